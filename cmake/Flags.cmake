@@ -1,0 +1,16 @@
+# Compiler flags for Ferry's own targets.
+add_library(ferry_flags INTERFACE)
+
+# The bits of a sum are promised, so the compiler may not fuse operations on its own.
+target_compile_options(ferry_flags INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")
+
+if(FERRY_WERROR)
+  target_compile_options(ferry_flags INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings;-Xcompiler=-Wall,-Wextra,-Werror>")
+endif()
+
+if(FERRY_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${FERRY_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=${FERRY_SANITIZE})
+endif()

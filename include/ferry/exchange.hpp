@@ -1,0 +1,148 @@
+// Dispatch and combine between the ranks of a group.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "ferry/error.hpp"
+#include "ferry/group.hpp"
+#include "ferry/types.hpp"
+
+namespace ferry {
+
+struct Config {
+  std::string device = "cuda";  ///< "cuda" (the current device), "cuda:N" or "cpu".
+  /// The size of each rank's window, equal on all ranks: see `window_bytes_for`. Any batch fits any
+  /// window that holds two tokens; a larger batch takes more rounds.
+  std::int64_t window_bytes = std::int64_t{128} << 20;
+  std::int64_t direct_bytes = 0;  ///< The pool behind `Exchange::allocate`, on top of the window.
+  int num_sms = 0;                ///< The most SMs that a call occupies; 0 asks the bandwidth model.
+  double timeout_seconds = 300;   ///< The longest single wait for a peer.
+};
+
+/// The batch that a window should dispatch in one round, in a 2-byte type.
+struct Sizing {
+  std::int64_t ranks = 0;
+  std::int64_t num_experts = 0;
+  std::int64_t hidden = 0;
+  std::int64_t topk = 0;
+  std::int64_t max_tokens = 0;
+};
+
+/// A `Config::window_bytes` for this batch. It also fits FP32 rows and a routing map.
+FERRY_API std::int64_t window_bytes_for(const Sizing& sizing);
+
+/// Whether this build has CUDA kernels. Loads nothing.
+FERRY_API bool built_with_cuda();
+
+/// Where one dispatch put its rows. It can be copied and used any number of times, and must outlive
+/// the work queued with it unless its memory is freed in stream order, as the default allocator's is.
+class Route {
+ public:
+  struct Plan;
+
+  Route() = default;
+
+ private:
+  friend class Exchange;
+  std::shared_ptr<const Plan> plan_;
+};
+
+struct DispatchArgs {
+  Rows x{};
+  std::optional<Rows> scales{};  ///< A second matrix that travels with `x`, row for row.
+
+  Routing routing{};
+  /// FP32, dense, shaped like the routing. Given on all ranks or on none.
+  std::optional<const float*> weights{};
+  Layout layout = Layout::kExpert;
+  std::int64_t align = 1;  ///< Each expert starts at a multiple of this row; the padding is zero.
+  /// Fixes the number of output rows and removes the host wait. Rows beyond it are dropped.
+  std::optional<std::int64_t> capacity{};
+  /// Repeats an earlier dispatch with no host wait. It replaces the routing, layout, align and capacity.
+  std::optional<Route> route{};
+  bool zero_unused = false;  ///< Also zero the rows of `x` and `scales` that `capacity` leaves unused.
+
+  Stream stream = nullptr;
+  Allocator allocator{};  ///< By default the heap, or `cudaMallocAsync` on `stream`.
+};
+
+/// Dense matrices, valid in stream order.
+struct Dispatched {
+  std::int64_t rows = 0;
+  Buffer x;
+  Buffer scales;
+  /// FP32: [rows] by expert; shaped like `topk_idx` by rank, and 0 where that is -1.
+  Buffer weights;
+  /// By rank only: local expert ids or -1, as [rows, topk] of the ids' type, or for a map as int32
+  /// [rows, local experts]. A repeated dispatch leaves it empty.
+  Buffer topk_idx;
+  Buffer counts;    ///< int32 [local experts]: unpadded rows. A repeated dispatch leaves it empty.
+  Buffer overflow;  ///< int32 [1]: rows dropped. A repeated dispatch leaves it empty.
+  Route route;
+};
+
+struct CombineArgs {
+  /// Values that go back to the tokens' ranks beside the rows, such as the weights' gradients.
+  struct Scalars {
+    const float* in = nullptr;  ///< Shaped like `Dispatched::weights`.
+    float* out = nullptr;       ///< Shaped like the routing; 0 where nothing was selected or kept.
+  };
+
+  Rows y{};  ///< In the dispatch's row order. Memory from `Exchange::allocate` is read in place.
+  Route route{};
+  void* out = nullptr;               ///< Dense [tokens, y.columns], of `y`'s type.
+  const float* weights = nullptr;    ///< One factor per row of `y`, or null for a plain sum.
+  std::optional<Scalars> scalars{};  ///< Given on all ranks or on none.
+  Stream stream = nullptr;
+};
+
+/// Running totals for one rank.
+struct Stats {
+  std::int64_t dispatches = 0;
+  std::int64_t combines = 0;
+  std::int64_t host_waits = 0;
+  /// Rows, lists and flags that this rank read from or wrote to other ranks' windows.
+  std::int64_t link_bytes = 0;
+};
+
+/// Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same
+/// order. On CUDA a call only queues work, so a failure of that work is thrown by a later call or by
+/// `synchronize`, and the failed call's rows are filled with NaN.
+class FERRY_API Exchange {
+ public:
+  class Impl;
+
+  Exchange(const Group& group, const Config& config);
+  explicit Exchange(std::unique_ptr<Impl> impl);
+  Exchange(Exchange&&) noexcept;
+  Exchange& operator=(Exchange&&) noexcept;
+  /// Waits for this rank's queued work, and releases its windows.
+  ~Exchange();
+
+  Dispatched dispatch(const DispatchArgs& args);
+  void combine(const CombineArgs& args);
+
+  /// Window memory for the experts' output, which combine then reads in place. Once freed it can be
+  /// handed out again at once, so use it on one stream.
+  Buffer allocate(std::int64_t bytes);
+
+  /// Waits for this rank's queued calls, and throws if one failed.
+  void synchronize();
+  /// Like `synchronize`, but throws only a failure that no call has thrown yet. For the end of a job.
+  void finish();
+  /// Waits for this rank's queued calls.
+  Stats stats();
+
+  /// All the memory that the exchange holds on this rank.
+  std::int64_t window_bytes() const;
+  /// 0 on CPU.
+  int num_sms() const;
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace ferry

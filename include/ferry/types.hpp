@@ -1,0 +1,72 @@
+// The plain types that Ferry's calls take and return.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#define FERRY_API __attribute__((visibility("default")))
+
+namespace ferry {
+
+inline constexpr int kMaxRanks = 128;
+inline constexpr int kMaxTopk = 64;
+inline constexpr int kMaxExperts = 8192;
+/// The most tokens that one rank passes to one call.
+inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
+/// The most rows that one rank receives from one dispatch, padding included.
+inline constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
+
+/// The element type of a row. `kByte` stands for any 1-byte type and cannot be combined.
+enum class Type { kByte, kBFloat16, kFloat16, kFloat32 };
+
+constexpr std::int64_t size_of(Type type) {
+  if (type == Type::kByte) return 1;
+  return type == Type::kFloat32 ? 4 : 2;
+}
+
+/// The order of the rows that dispatch returns.
+enum class Layout {
+  kExpert,  ///< A row per token and choice, by local expert, source rank, token, column.
+  kRank,    ///< A row per token and rank, by source rank, token.
+};
+
+/// A matrix on the exchange's device. The elements of a row are adjacent.
+struct Rows {
+  static constexpr std::int64_t kDense = -1;
+
+  const void* data = nullptr;
+  std::int64_t count = 0;
+  std::int64_t columns = 0;
+  Type type = Type::kBFloat16;
+  std::int64_t stride_bytes = kDense;  ///< From one row to the next.
+};
+
+/// Which experts each token goes to: a dense matrix on the exchange's device, a row per token.
+struct Routing {
+  enum class Kind {
+    kInt32,  ///< `topk` expert ids a token; -1 selects nothing.
+    kInt64,
+    kMap,  ///< `num_experts` bytes a token; non-zero selects the expert. `topk` is ignored.
+  };
+
+  const void* data = nullptr;
+  Kind kind = Kind::kInt64;
+  std::int64_t topk = 0;
+  std::int64_t num_experts = 0;
+};
+
+/// A `cudaStream_t`. CPU ranks ignore it.
+using Stream = void*;
+
+/// Memory on the exchange's device, freed with its last copy.
+using Buffer = std::shared_ptr<void>;
+
+/// What dispatch wants memory for.
+enum class Output { kRoute, kCounts, kOverflow, kWeights, kTopkIdx, kX, kScales };
+
+/// Returns `bytes` of memory, aligned to 16 and usable on the call's stream. `rows` is the number of
+/// output rows for `kWeights`, `kTopkIdx`, `kX` and `kScales`, and 0 for the rest.
+using Allocator = std::function<Buffer(Output what, std::int64_t rows, std::int64_t bytes)>;
+
+}  // namespace ferry

@@ -1,0 +1,58 @@
+"""Checks of what only Python knows: types, devices and shapes. The library checks the limits."""
+
+import operator
+from typing import Any
+
+import torch
+
+SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def integer(name: str, value: Any, bits: int = 63) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} is {value!r}; pass an integer") from None
+    if abs(number) >> bits:
+        raise ValueError(f"{name} is {number}; use a value below 2**{bits}")
+    return number
+
+
+def seconds(name: str, value: Any) -> float:
+    if not isinstance(value, int | float):
+        raise ValueError(f"{name} is {value!r}; pass a number of seconds")
+    return float(value)
+
+
+def tensor(name: str, value: Any, device: torch.device, shape: tuple[int | None, ...], meaning: str) -> torch.Tensor:
+    """`shape` has None for any size; `meaning` names its dimensions."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        raise ValueError(f"{name} is a {type(value).__name__}; pass a dense tensor of shape {meaning}")
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}; move it to the exchange's device, {device}")
+    sizes = value.shape
+    if len(sizes) != len(shape) or any(want not in (None, size) for want, size in zip(shape, sizes, strict=True)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(sizes)}; pass {meaning} = [{wanted}]")
+    return value
+
+
+def weights(name: str, value: Any, device: torch.device, shape: tuple[int, ...], meaning: str) -> torch.Tensor:
+    checked = tensor(name, value, device, shape, meaning)
+    if checked.dtype is not torch.float32:
+        raise ValueError(f"{name} has dtype {checked.dtype}; pass torch.float32, with {name}.float()")
+    return checked.contiguous()
+
+
+def device(value: Any) -> torch.device:
+    try:
+        parsed = torch.device(value) if isinstance(value, str | torch.device) else None
+    except RuntimeError:
+        parsed = None
+    if parsed is None or parsed.type not in ("cpu", "cuda"):
+        raise ValueError(f'device is {value!r}; use "cuda", "cuda:N" or "cpu"')
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    if parsed.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return parsed

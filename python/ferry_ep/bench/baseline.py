@@ -1,0 +1,60 @@
+"""Dispatch and combine in plain torch: index, all_to_all_single, index_add.
+
+Like Ferry it sends a token once to each rank, so the two move the same rows.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from .options import Options
+
+
+@dataclass
+class Plan:
+    tokens: int
+    sent: torch.Tensor  # The token of each row sent.
+    sent_counts: list[int]
+    received_counts: list[int]
+    picked: torch.Tensor | None = None  # By expert: the received row behind each output row.
+    weights: torch.Tensor | None = None
+
+
+class Baseline:
+    def __init__(self, options: Options, nccl: bool) -> None:
+        self._options = options
+        self._group = dist.new_group(backend="nccl") if nccl else None
+        self.name = "nccl" if nccl else "gloo"
+
+    def _trade(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        wire = (rows if self._group is not None else rows.cpu()).view(torch.uint8)
+        arrived = wire.new_empty((sum(received), wire.shape[1]))
+        dist.all_to_all_single(arrived, wire, received, sent, group=self._group)
+        return arrived.view(rows.dtype).to(rows.device)
+
+    def dispatch(
+        self, matrices: list[torch.Tensor], topk_idx: torch.Tensor, weights: torch.Tensor, by_expert: bool
+    ) -> tuple[list[torch.Tensor], Plan]:
+        ranks, per_rank = self._options.ranks, self._options.experts_per_rank
+        goes = topk_idx.new_zeros((len(topk_idx), ranks), dtype=torch.bool).scatter_(1, topk_idx // per_rank, True)
+        counts = goes.sum(0)
+        received = self._trade(counts[:, None], [1] * ranks, [1] * ranks)
+        plan = Plan(len(topk_idx), goes.T.nonzero()[:, 1], counts.tolist(), received.flatten().tolist())
+        *rows, ids, weights = (
+            self._trade(matrix.index_select(0, plan.sent), plan.sent_counts, plan.received_counts)
+            for matrix in (*matrices, topk_idx, weights)
+        )
+        if by_expert:
+            taken, columns = (ids // per_rank == dist.get_rank()).nonzero(as_tuple=True)
+            order = ids[taken, columns].argsort(stable=True)
+            plan.picked, plan.weights = taken[order], weights[taken, columns][order]
+            rows = [matrix.index_select(0, plan.picked) for matrix in rows]
+        return rows, plan
+
+    def combine(self, y: torch.Tensor, plan: Plan) -> torch.Tensor:
+        if plan.picked is not None and plan.weights is not None:
+            partials = y.new_zeros((sum(plan.received_counts), y.shape[1]))
+            y = partials.index_add_(0, plan.picked, y * plan.weights[:, None].to(y.dtype))
+        arrived = self._trade(y, plan.received_counts, plan.sent_counts)
+        return y.new_zeros((plan.tokens, y.shape[1])).index_add_(0, plan.sent, arrived)

@@ -1,0 +1,77 @@
+"""What each call must return, bit for bit, worked out in plain torch."""
+
+from collections.abc import Iterator
+
+import torch
+
+from .. import Dispatched
+from .inputs import Inputs, make_inputs
+from .options import Options
+
+
+def _same(got: torch.Tensor | None, want: torch.Tensor) -> bool:
+    return got is not None and torch.equal(got.view(torch.uint8), want.view(torch.uint8))
+
+
+def _factor(owner: torch.Tensor) -> torch.Tensor:
+    """What an expert, or a rank, multiplies its rows by, so that a row from the wrong one shows."""
+    return (1 + owner % 61 / 64).bfloat16()[:, None]
+
+
+class Verifier:
+    def __init__(self, options: Options, rank: int, device: torch.device) -> None:
+        self._options, self._rank, self._device = options, rank, device
+        self._first = rank * options.experts_per_rank
+        self._experts = len(range(options.experts)[self._first : self._first + options.experts_per_rank])
+
+    def _sources(self) -> Iterator[tuple[Inputs, torch.Tensor]]:
+        """Each rank's inputs, with its ids made local to this rank, or -1."""
+        for source in range(self._options.ranks):
+            inputs = make_inputs(self._options, source, self._device)
+            local = inputs.topk_idx - self._first
+            yield inputs, local.where((local >= 0) & (local < self._experts), -1)
+
+    def dispatch_by_rank(self, got: Dispatched) -> bool:
+        start, right = 0, True
+        for inputs, local in self._sources():
+            taken = (local >= 0).any(1)
+            rows = slice(start, start := start + int(taken.sum()))
+            right &= _same(got.x[rows], inputs.x[taken].to(got.x.dtype))
+            right &= got.scales is None or _same(got.scales[rows], inputs.scales[taken])
+            right &= got.topk_idx is not None and _same(got.topk_idx[rows], local[taken])
+            right &= got.weights is not None and _same(got.weights[rows], inputs.weights.where(local >= 0, 0)[taken])
+        return right and start == len(got.x)
+
+    def dispatch_by_expert(self, got: Dispatched) -> bool:
+        experts = torch.cat([local[local >= 0] for _, local in self._sources()])
+        if len(experts) != len(got.x) or got.weights is None:
+            return False
+        right = torch.equal(got.counts, experts.bincount(minlength=self._experts).int())
+        rows, start = experts.argsort(stable=True).argsort(), 0
+        for inputs, local in self._sources():
+            tokens, columns = (local >= 0).nonzero(as_tuple=True)
+            theirs = rows[start : (start := start + len(tokens))]
+            right &= _same(got.x[theirs], inputs.x[tokens]) and _same(got.weights[theirs], inputs.weights[tokens, columns])
+        return right
+
+    def run_experts(self, got: Dispatched) -> torch.Tensor:
+        if got.topk_idx is not None:
+            return got.x * _factor(torch.tensor([self._rank], device=self._device))
+        experts = torch.arange(self._experts, device=self._device) + self._first
+        return got.x * _factor(experts.repeat_interleave(got.counts.long()))
+
+    def combine(self, out: torch.Tensor, inputs: Inputs, by_expert: bool) -> bool:
+        total = torch.zeros_like(inputs.x, dtype=torch.float32)
+        owners = inputs.topk_idx // self._options.experts_per_rank
+        for rank in range(self._options.ranks):
+            partial = torch.zeros_like(total)
+            if by_expert:
+                for column in range(self._options.topk):
+                    here = owners[:, column] == rank
+                    rows = inputs.x[here] * _factor(inputs.topk_idx[here, column])
+                    partial[here] += rows * inputs.weights[here, column, None]
+            else:
+                here = (owners == rank).any(1)
+                partial[here] += inputs.x[here] * _factor(torch.tensor([rank], device=self._device))
+            total += partial.bfloat16()
+        return _same(out, total.bfloat16())

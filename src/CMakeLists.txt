@@ -1,0 +1,43 @@
+# Compiled once, for the shared library, the Python module and the tests.
+add_library(ferry_objects OBJECT
+  core/settings.cpp
+  platform/agree.cpp
+  platform/descriptor.cpp
+  platform/thread_group.cpp
+  platform/windows.cpp
+  devices/cpu/cpu_device.cpp
+  devices/cpu/shared_memory.cpp
+  devices/cpu/sum.cpp
+  devices/cpu/thread_team.cpp
+  devices/cuda/geometry.cpp
+  exchange/direct_pool.cpp
+  exchange/exchange.cpp
+  exchange/failure.cpp
+  exchange/setup.cpp
+  exchange/sizing.cpp)
+target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ferry_objects PUBLIC Threads::Threads ferry_flags)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(ferry_objects PRIVATE devices/cpu/sum_avx2.cpp devices/cpu/sum_avx512.cpp)
+  set_source_files_properties(devices/cpu/sum_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(devices/cpu/sum_avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx512f")
+endif()
+
+if(FERRY_WITH_CUDA)
+  target_sources(ferry_objects PRIVATE
+    devices/cuda/combine_kernel.cu
+    devices/cuda/dispatch_kernel.cu
+    devices/cuda/plan_kernels.cu
+    devices/cuda/cuda_device.cpp
+    devices/cuda/device_memory.cpp
+    devices/cuda/runtime.cpp)
+  list(JOIN CMAKE_CUDA_ARCHITECTURES ", " ferry_architectures)
+  target_compile_definitions(ferry_objects PUBLIC FERRY_WITH_CUDA)
+  set_source_files_properties(devices/cuda/cuda_device.cpp PROPERTIES
+    COMPILE_DEFINITIONS "FERRY_CUDA_ARCHITECTURES=\"${ferry_architectures}\"")
+  target_compile_options(ferry_objects PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
+  target_link_libraries(ferry_objects PUBLIC CUDA::cudart_static)
+  # The application's own CUDA runtime must not be confused with this one.
+  target_link_options(ferry_objects INTERFACE LINKER:--exclude-libs,ALL)
+endif()

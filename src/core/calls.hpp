@@ -1,0 +1,132 @@
+// What the host hands to a device: plain values, passed to kernels as they are.
+#pragma once
+
+#include "core/route_layout.hpp"
+#include "core/window_layout.hpp"
+
+namespace ferry {
+
+/// Host memory that the workers write. Each flag is stored after the fields below it.
+struct Report {
+  static constexpr int64_t kRejected = -1;
+
+  uint64_t sized;  ///< The serial number of the last dispatch whose size is known.
+  int64_t rows;    ///< Or `kRejected`, for a bad id.
+
+  uint64_t bad_calls;  ///< Dispatches that met an expert id out of range.
+  BadId bad_id;
+
+  uint64_t notice;  ///< Non-zero once a call has failed.
+  bool accused[kMaxRanks];
+};
+
+/// The ranks that map each other's windows, as one of them sees them.
+struct Node {
+  int32_t rank = 0;
+  int32_t ranks = 0;
+  int64_t timeout_ns = 0;
+  /// Whether a call must outlast its readers, because a window dies with its owner.
+  bool linger = false;
+  WindowLayout layout;
+  Report* report = nullptr;
+  std::byte* windows[kMaxRanks] = {};
+};
+
+/// How a device walks the jobs. It affects the speed alone, and may differ between ranks.
+struct Pace {
+  int32_t batch = 1;  ///< Jobs that a worker takes at once: at most one a lane.
+  int32_t lead = 1;   ///< Tokens by which a ring's producer runs ahead of its consumer.
+};
+
+/// The two steps of planning: count, then list.
+struct PlanCall {
+  RouteView route;
+  ListLayout lists;
+  uint64_t signature = 0;
+
+  const void* routing = nullptr;
+  bool wide_ids = false;  ///< int64, in `routing` and `out_ids`.
+  bool weighted = false;
+  const float* weights = nullptr;
+  int64_t align = 1;
+  int64_t capacity = -1;
+  uint64_t serial = 0;
+  /// Whether the host hears of a bad id in time to raise it before anything is sent.
+  bool reject_bad_ids = false;
+  /// The route is complete, and only the weights travel.
+  bool repeat = false;
+
+  int64_t rows = 0;
+  int32_t* out_counts = nullptr;
+  int32_t* out_overflow = nullptr;
+  void* out_ids = nullptr;
+  float* out_weights = nullptr;
+};
+
+/// One of the matrices that a dispatch moves.
+struct Field {
+  const std::byte* input = nullptr;
+  int64_t input_stride = 0;
+  std::byte* output = nullptr;
+  int64_t bytes = 0;   ///< Per row; 0 if the field is absent.
+  int64_t offset = 0;  ///< In a ring's record.
+};
+inline constexpr int kFields = 2;
+
+struct DispatchCall {
+  RouteView route;
+  Ring ring;
+  uint64_t signature = 0;
+  bool greeted = false;  ///< Whether planning has opened the call.
+  bool zero_unused = false;
+  int64_t rows = 0;
+  Field fields[kFields];
+};
+
+struct CombineCall {
+  RouteView route;
+  Ring ring;
+  uint64_t signature = 0;
+  Type type = Type::kBFloat16;
+  int64_t rows = 0;
+  int64_t row_bytes = 0;
+  const std::byte* input = nullptr;
+  int64_t input_stride = 0;
+  int64_t direct_offset = Placement::kStaged;
+  const float* weights = nullptr;
+  std::byte* output = nullptr;
+
+  bool has_scalars = false;
+  int64_t scalars_offset = 0;  ///< In a ring's record.
+  const float* scalars_in = nullptr;
+  float* scalars_out = nullptr;
+};
+
+/// One row for the fan-out mover.
+struct Spread {
+  bool active = false;
+  Job job{};                          ///< Its output rows.
+  const std::byte* record = nullptr;  ///< To read from; null for this rank's input row `job.token`.
+  std::byte* stage = nullptr;         ///< A record to write as well, or null.
+
+  FERRY_SHARED const std::byte* source(const Field& field) const {
+    return record != nullptr ? record + field.offset : field.input + job.token * field.input_stride;
+  }
+};
+
+/// One row for the fan-in mover. Adjacent terms of one group are summed apart and rounded to the row
+/// type before they join the total.
+struct Term {
+  static constexpr int32_t kUngrouped = -1;
+
+  const std::byte* row = nullptr;  ///< Null for no term.
+  float weight = 1;
+  int32_t group = kUngrouped;
+  bool staged = false;  ///< The row is a ring's record, which nobody reads again.
+};
+
+/// Where a sum goes. A partial is read again soon, and only as a term, so the sign of its zeros and
+/// the payload of its NaNs do not matter.
+enum class Sum { kPartial, kFinal };
+
+}  // namespace ferry

@@ -1,0 +1,69 @@
+// What lets one source serve the host compiler and nvcc.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FERRY_SHARED __host__ __device__ __forceinline__  // Arithmetic that the host and the kernels both do.
+#define FERRY_WORK __device__ __forceinline__             // Code that a worker runs.
+#define FERRY_UNROLL _Pragma("unroll 8")
+#else
+#define FERRY_SHARED inline
+#define FERRY_WORK inline
+#define FERRY_UNROLL
+#endif
+
+namespace ferry {
+
+using std::int16_t;
+using std::int32_t;
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+template <class T>
+FERRY_SHARED constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+FERRY_SHARED constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+FERRY_SHARED constexpr T ceil_div(T value, T unit) {
+  return (value + unit - 1) / unit;
+}
+
+FERRY_SHARED constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+
+FERRY_SHARED int count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return std::popcount(bits);
+#endif
+}
+
+/// `bits` must not be 0.
+FERRY_SHARED int lowest_bit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __ffs(static_cast<int>(bits)) - 1;
+#else
+  return std::countr_zero(bits);
+#endif
+}
+
+FERRY_SHARED constexpr uint32_t bits_below(int bit) { return (1U << bit) - 1; }
+
+template <class T>
+FERRY_SHARED T* at_offset(std::byte* base, int64_t offset) {
+  return reinterpret_cast<T*>(base + offset);
+}
+
+}  // namespace ferry

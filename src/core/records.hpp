@@ -1,0 +1,77 @@
+// The records of a plan, and those that ranks send each other.
+#pragma once
+
+#include "core/portable.hpp"
+
+namespace ferry {
+
+/// Tokens are planned in blocks, so that one word says which of them go to a rank.
+inline constexpr int32_t kBlockTokens = 32;
+
+/// One expert that a token selected. A token's choices are kept sorted by rank, then column, which is
+/// the order of its sum.
+struct alignas(8) Choice {
+  int32_t position;  ///< Among the rows that the token's rank sends to the same bin.
+  int16_t expert;
+  int16_t column;
+};
+
+/// One output row of a token, on the expert's rank.
+struct alignas(8) Target {
+  int32_t row;
+  int32_t column;  ///< See `Shape::local_column`.
+};
+
+/// One token of one source, as the expert's rank sees it: a fan-out in dispatch, a fan-in in combine.
+/// 16 bytes, so that a lane fetches it with one load.
+struct alignas(16) Job {
+  int32_t token;
+  int16_t source;
+  uint8_t seat;    ///< See `Shape::seat`.
+  uint8_t shared;  ///< Whether any other rank takes this token too.
+  int32_t first;   ///< The row if there is only one, else an index into the route's targets.
+  int16_t count;
+  int16_t column;  ///< Of the only row.
+};
+static_assert(sizeof(Job) == 16);
+
+/// The value of a flag. No two uses of a flag share one, so flags are never cleared, and none is 0.
+/// A step is a lap of a ring or a round of lists; there are fewer than `kMaxTokens`.
+FERRY_SHARED constexpr uint64_t stamp(uint64_t epoch, int32_t step = 0) {
+  return epoch << 25 | (static_cast<uint64_t>(step) + 1);
+}
+
+/// Opens every call, from each rank to each rank.
+struct Greeting {
+  uint64_t stamp;
+  uint64_t signature;  ///< A hash of all that the ranks must agree on.
+  int32_t tokens;      ///< In a new dispatch: how many tokens the sender has.
+};
+
+/// Tells a token's rank where the sender keeps its rows. It travels with the first row of each bin.
+struct Placement {
+  static constexpr int64_t kStaged = -1;
+
+  uint64_t stamp;
+  int64_t direct_offset;  ///< Of the rows in the sender's window, if they are to be read in place.
+  int64_t direct_stride;
+  int32_t rows;     ///< Rows from this one on were dropped.
+  uint8_t dropped;  ///< Whether there are any such.
+  uint8_t weighted;
+};
+
+enum class Failure : uint8_t {
+  kSilent = 1,   ///< The accused ranks were waited for in vain.
+  kMismatch,     ///< The accused ranks made another call.
+  kTooManyRows,  ///< The reporter would receive more than `kMaxRows`.
+  kStalled,      ///< Some of the reporter's own workers never ran.
+};
+
+/// The first rank to fail leaves a notice with every rank.
+FERRY_SHARED constexpr uint64_t make_notice(Failure failure, int32_t reporter) {
+  return static_cast<uint64_t>(reporter) << 8 | static_cast<uint64_t>(failure);
+}
+constexpr Failure failure_of(uint64_t notice) { return static_cast<Failure>(notice & 0xff); }
+constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8); }
+
+}  // namespace ferry

@@ -1,0 +1,82 @@
+// The device memory of a route. It lies outside the window, so any number of routes can be alive.
+#pragma once
+
+#include "core/records.hpp"
+#include "core/shape.hpp"
+
+namespace ferry {
+
+struct RouteTotals {
+  int32_t rows;         ///< Of the output.
+  int32_t used_rows;    ///< Up to the end of the last expert's padding.
+  int32_t dropped;      ///< Rows lost to `capacity`.
+  int32_t most_tokens;  ///< On any rank.
+  int32_t jobs;
+  int32_t targets;
+};
+
+struct RouteView {
+  Shape shape;
+  int32_t tokens = 0;
+
+  // Sized by this rank's tokens, before the counts are known.
+  RouteTotals* totals = nullptr;
+  int32_t* source_tokens = nullptr;  ///< [source]
+  int32_t* first_rows = nullptr;     ///< [source][local bin]
+  int32_t* expert_ends = nullptr;    ///< [local expert]: the row after its last
+  int32_t* chosen = nullptr;         ///< [token]: choices in use
+  Choice* choices = nullptr;         ///< [token][width]
+  uint32_t* masks = nullptr;         ///< [rank][block]: the tokens that go to the rank
+  int32_t* masks_before = nullptr;   ///< [rank][block]: bits set in the rank's earlier masks
+  Job* own = nullptr;                ///< [token]: its rows on this rank
+
+  // Sized by the output rows.
+  /// In ascending order of token: each token of this rank, and each of another that has a row here.
+  Job* jobs = nullptr;
+  Target* targets = nullptr;
+
+  FERRY_SHARED int32_t blocks() const { return ceil_div(tokens, kBlockTokens); }
+  FERRY_SHARED Choice* choices_of(int32_t token) const { return choices + int64_t{token} * shape.width; }
+  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t block) const { return int64_t{rank} * blocks() + block; }
+  FERRY_SHARED int32_t* first_rows_of(int32_t source) const {
+    return first_rows + int64_t{source} * shape.bins_per_rank();
+  }
+  FERRY_SHARED Target target(const Job& job, int32_t index) const {
+    return job.count == 1 ? Target{job.first, job.column} : targets[job.first + index];
+  }
+
+  /// These two point the arrays into `memory`, if there is any, and return the bytes that they take.
+  int64_t place_tokens(void* memory) {
+    Carver carve{static_cast<std::byte*>(memory)};
+    carve(totals, 1);
+    carve(source_tokens, shape.ranks);
+    carve(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
+    carve(expert_ends, shape.experts_per_rank);
+    carve(chosen, tokens);
+    carve(choices, int64_t{tokens} * shape.width);
+    carve(masks, mask_index(shape.ranks, 0));
+    carve(masks_before, mask_index(shape.ranks, 0));
+    carve(own, tokens);
+    return carve.used;
+  }
+  int64_t place_rows(void* memory, int64_t rows) {
+    Carver carve{static_cast<std::byte*>(memory)};
+    carve(jobs, rows + tokens);
+    carve(targets, shape.by_expert ? rows : 0);
+    return carve.used;
+  }
+
+ private:
+  struct Carver {
+    std::byte* memory;
+    int64_t used = 0;
+
+    template <class T>
+    void operator()(T*& array, int64_t count) {
+      if (memory != nullptr) array = at_offset<T>(memory, used);
+      used += round_up(count * static_cast<int64_t>(sizeof(T)), 16);
+    }
+  };
+};
+
+}  // namespace ferry

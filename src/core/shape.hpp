@@ -1,0 +1,54 @@
+// Which rank holds which expert, and the sizes that follow from it.
+#pragma once
+
+#include "core/records.hpp"
+#include "ferry/types.hpp"
+
+namespace ferry {
+
+/// The part of a routing that is equal on all ranks.
+struct Shape {
+  int32_t ranks = 0;
+  int32_t experts = 0;
+  int32_t width = 0;  ///< Columns of the routing: top-k, or the experts of a map.
+  int32_t experts_per_rank = 0;
+  uint32_t reciprocal = 0;  ///< Of `experts_per_rank`, times 2^31.
+  bool is_map = false;
+  bool by_expert = false;
+
+  static Shape make(int32_t ranks, int32_t experts, int32_t topk, bool is_map, Layout layout) {
+    const int32_t per_rank = ceil_div(experts, ranks);
+    const auto reciprocal = static_cast<uint32_t>(ceil_div<int64_t>(int64_t{1} << 31, per_rank));
+    return {ranks, experts, is_map ? experts : topk, per_rank, reciprocal, is_map, layout == Layout::kExpert};
+  }
+
+  /// `expert / experts_per_rank`, exact while their product is below 2^31.
+  FERRY_SHARED int32_t rank_of(int32_t expert) const {
+    return static_cast<int32_t>(static_cast<uint64_t>(static_cast<uint32_t>(expert) * 2) * reciprocal >> 32);
+  }
+  FERRY_SHARED int32_t local_expert(int32_t expert) const { return expert - rank_of(expert) * experts_per_rank; }
+  /// The last ranks hold fewer, or none, when the ranks do not divide the experts.
+  FERRY_SHARED int32_t experts_on(int32_t rank) const {
+    return greater(0, lesser(experts_per_rank, experts - rank * experts_per_rank));
+  }
+
+  /// The rows of one source are adjacent within a bin: an expert, or a whole rank.
+  FERRY_SHARED int32_t bins_per_rank() const { return by_expert ? experts_per_rank : 1; }
+  FERRY_SHARED int32_t bin_of(int32_t expert) const { return by_expert ? expert : rank_of(expert); }
+  FERRY_SHARED int32_t local_bin_of(int32_t expert) const { return by_expert ? local_expert(expert) : 0; }
+
+  /// Each rank that takes a token has a seat at the token's place in a ring.
+  FERRY_SHARED int32_t seats() const { return lesser(ranks, width); }
+  /// `first` is the index of the rank's first choice among the token's sorted choices.
+  FERRY_SHARED int32_t seat(int32_t rank, int32_t first) const { return ranks <= width ? rank : first; }
+
+  /// Columns of the ids and weights that `rank` gets in the rank layout. Rank 0 has the most.
+  FERRY_SHARED int32_t columns_on(int32_t rank) const { return is_map ? experts_on(rank) : width; }
+  /// The ids or weights that go with each output row of `rank`.
+  FERRY_SHARED int32_t cells_per_row(int32_t rank) const { return by_expert ? 1 : columns_on(rank); }
+  FERRY_SHARED int32_t local_column(Choice choice) const {
+    return is_map ? local_expert(choice.expert) : choice.column;
+  }
+};
+
+}  // namespace ferry

@@ -1,0 +1,41 @@
+// Building error messages.
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ferry {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+/// "rank 1" or "ranks 1, 4".
+inline std::string name_ranks(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank" : "ranks";
+  for (size_t i = 0; i < ranks.size(); ++i) text += concat(i == 0 ? " " : ", ", ranks[i]);
+  return text;
+}
+
+template <class... Parts>
+[[noreturn]] void reject(const Parts&... parts) {
+  throw std::invalid_argument(concat(parts...));
+}
+
+inline void require_range(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value < least || value > most) reject(name, " is ", value, "; use a value from ", least, " to ", most);
+}
+
+inline void require_timeout(std::string_view name, double seconds) {
+  constexpr double kMost = 1e9;  // Three of these still fit 64 bits of nanoseconds.
+  if (!(seconds > 0 && seconds <= kMost)) reject(name, " is ", seconds, "; use seconds above 0, up to ", kMost);
+}
+
+}  // namespace ferry

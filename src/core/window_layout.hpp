@@ -1,0 +1,172 @@
+// What lies where in a window. Equal on all ranks up to the direct pool.
+//
+//   | Control | slot 0 | slot 1 | factors | direct pool |
+//   a slot: | SlotHead | flags | data |        the data of a call: | lists | ring |
+#pragma once
+
+#include "core/records.hpp"
+#include "core/shape.hpp"
+
+namespace ferry {
+
+/// Calls take the slots in turn, so a call starts while peers still read the one before it.
+inline constexpr int32_t kSlots = 2;
+inline constexpr int64_t kLineBytes = 128;
+inline constexpr int32_t kMaxBins = kMaxExperts + kMaxRanks;
+inline constexpr int32_t kHistogramEntries = 1 << 16;
+
+struct BadId {
+  int64_t token;
+  int64_t column;
+  int64_t value;
+  int64_t experts;
+};
+
+/// Only this rank's workers touch it. Each contended word has a cache line.
+struct State {
+  uint64_t epoch;  ///< Calls completed. On the device, so that a graph replay advances it.
+  uint64_t failed;
+  uint64_t link_bytes;
+  uint64_t bad_calls;
+  // The last worker of a step zeroes these for the next.
+  alignas(kLineBytes) uint64_t tickets;
+  alignas(kLineBytes) uint64_t arrivals;
+  alignas(kLineBytes) uint64_t exits;
+  uint64_t bad_ids;
+  BadId bad_id;
+  /// Choices per expert in each segment of this rank's tokens.
+  alignas(kLineBytes) int32_t histogram[kHistogramEntries];
+};
+
+struct Control {
+  uint64_t done[kMaxRanks];  ///< The last epoch that each rank completed.
+  uint64_t accused[kMaxRanks];
+  alignas(kLineBytes) uint64_t notice;
+  alignas(kLineBytes) uint32_t asleep;  ///< A CPU rank's futex.
+  State state;
+};
+
+/// Entry r of each array is written by rank r alone.
+struct SlotHead {
+  Greeting greetings[kMaxRanks];
+  Placement placements[kMaxRanks];
+  uint64_t lists_written[kMaxRanks];
+  uint64_t lists_read[kMaxRanks];
+  int32_t token_counts[kMaxRanks];  ///< How many of its tokens a source sends here.
+  int32_t choice_counts[kMaxBins];  ///< [source][local expert]
+  int32_t first_rows[kMaxBins];     ///< [bin]: where this rank's rows start on the bin's rank.
+};
+
+struct WindowLayout {
+  static constexpr int64_t kControlBytes = round_up(sizeof(Control), 4096);
+  static constexpr int64_t kHeadBytes = round_up(sizeof(SlotHead), 4096);
+  /// Room for 9 flags a token when rows are 4.5 KB or more; shorter rows use less of the data.
+  static constexpr int64_t kDataBytesPerFlag = 512;
+  static constexpr int64_t kLeastFlags = 8192;
+  /// Room for a factor per row of the direct pool when rows are 256 bytes or more.
+  static constexpr int64_t kDirectBytesPerFactor = 256;
+
+  int64_t flags = 0;
+  int64_t data_bytes = 0;
+  int64_t factors = 0;
+  int64_t direct_bytes = 0;
+
+  static constexpr WindowLayout with_data(int64_t data_bytes, int64_t direct_bytes = 0) {
+    return {kLeastFlags + data_bytes / kDataBytesPerFlag, data_bytes, direct_bytes / kDirectBytesPerFactor,
+            direct_bytes};
+  }
+
+  /// The largest layout whose slots end within `window_bytes`.
+  static constexpr WindowLayout within(int64_t window_bytes, int64_t direct_bytes) {
+    const int64_t spare = window_bytes - with_data(0).factors_offset();
+    const int64_t step = with_data(kDataUnit).factors_offset() - with_data(0).factors_offset();
+    return with_data(spare / step * kDataUnit, direct_bytes);
+  }
+
+  /// The smallest window with `data_bytes` in each slot.
+  static constexpr int64_t window_bytes_with(int64_t data_bytes) {
+    return with_data(round_up(data_bytes, kDataUnit)).factors_offset();
+  }
+
+  FERRY_SHARED constexpr int64_t data_offset() const { return kHeadBytes + flags * 8; }
+  FERRY_SHARED constexpr int64_t slot_offset(int64_t slot) const {
+    return kControlBytes + slot * (data_offset() + data_bytes);
+  }
+  FERRY_SHARED constexpr int64_t factors_offset() const { return slot_offset(kSlots); }
+  constexpr int64_t direct_offset() const { return round_up(factors_offset() + factors * 4, 4096); }
+  constexpr int64_t total_bytes() const { return direct_offset() + direct_bytes; }
+
+ private:
+  /// Keeps the data of every slot aligned to a cache line.
+  static constexpr int64_t kDataUnit = kDataBytesPerFlag * kLineBytes / 8;
+};
+
+/// One round of a source's routing, as it lies in the source's slot.
+struct Lists {
+  Choice* choices;   ///< [token][width]
+  float* weights;    ///< [token][width], in the order of `choices`
+  int32_t* chosen;   ///< [token]: choices in use
+  uint32_t* masks;   ///< [source][block]: the tokens that each source sends to the slot's owner
+  int32_t* totals;   ///< [block]: jobs of the slot's owner
+};
+
+struct ListLayout {
+  static constexpr int64_t kMostBlocks = 256;
+  /// Lists take this share of a slot at most, unless a single block needs more.
+  static constexpr int64_t kShare = 16;
+
+  int32_t blocks = 0;  ///< Per round.
+  int64_t bytes = 0;
+
+  static constexpr int64_t block_bytes(const Shape& shape) {
+    return kBlockTokens * (shape.width * int64_t{12} + 4) + shape.ranks * int64_t{4} + 4;
+  }
+  static constexpr ListLayout make(const Shape& shape, int64_t data_bytes) {
+    const int64_t blocks = greater<int64_t>(1, lesser(kMostBlocks, data_bytes / kShare / block_bytes(shape)));
+    return {static_cast<int32_t>(blocks), round_up(blocks * block_bytes(shape), kLineBytes)};
+  }
+
+  FERRY_SHARED int32_t tokens() const { return blocks * kBlockTokens; }
+  FERRY_SHARED Lists in(std::byte* data, const Shape& shape) const {
+    const int64_t entries = int64_t{tokens()} * shape.width;
+    const int64_t masks = entries * 12 + int64_t{tokens()} * 4;
+    return {at_offset<Choice>(data, 0), at_offset<float>(data, entries * 8),
+            at_offset<int32_t>(data, entries * 12), at_offset<uint32_t>(data, masks),
+            at_offset<int32_t>(data, masks + int64_t{shape.ranks} * blocks * 4)};
+  }
+};
+
+/// A rank's tokens pass through the ring in its own slot: token t takes place t % places, on lap
+/// t / places. A place holds one record in dispatch, and one for each seat in combine. It has a flag
+/// that its owner writes, and one for each seat.
+struct Ring {
+  /// With fewer, the producer could not lead the consumer.
+  static constexpr int32_t kLeastPlaces = 2;
+
+  int32_t places = 0;
+  int32_t seats = 0;
+  int64_t offset = 0;  ///< In the slot's data.
+  int64_t record_bytes = 0;
+  int64_t place_bytes = 0;
+
+  static constexpr Ring make(const WindowLayout& layout, int64_t offset, int32_t seats, int64_t record_bytes,
+                             int32_t records_per_place) {
+    const int64_t stride = round_up(record_bytes, kLineBytes);
+    const int64_t fit = greater<int64_t>(0, layout.data_bytes - offset) / (stride * records_per_place);
+    const int64_t places = lesser(lesser(fit, layout.flags / (seats + 1)), kMaxTokens);
+    return {static_cast<int32_t>(places), seats, offset, stride, stride * records_per_place};
+  }
+
+  struct Spot {
+    int32_t place;
+    int32_t lap;
+  };
+  FERRY_SHARED Spot spot(int32_t token) const { return {token % places, token / places}; }
+  FERRY_SHARED int64_t record_offset(Spot spot, int32_t seat) const {
+    return offset + spot.place * place_bytes + seat * record_bytes;
+  }
+  FERRY_SHARED int64_t owner_flag(Spot spot) const { return int64_t{spot.place} * (seats + 1); }
+  FERRY_SHARED int64_t seat_flag(Spot spot, int32_t seat) const { return owner_flag(spot) + 1 + seat; }
+};
+
+}  // namespace ferry

@@ -1,0 +1,27 @@
+// CPU ranks: the calling thread runs each step to its end.
+#pragma once
+
+#include "devices/cpu/sum.hpp"
+#include "devices/device.hpp"
+
+namespace ferry {
+
+class CpuDevice : public Device {
+ public:
+  explicit CpuDevice(const Settings& settings) : sum_rows_(choose_sum_rows(settings.widest_isa)) {}
+
+  Connection connect(const Group& group, const Config& config, int64_t bytes) override;
+  Report& report() override { return report_; }
+  void count(const Node& node, const PlanCall& call, Stream stream) override;
+  void list(const Node& node, const PlanCall& call, Stream stream) override;
+  void dispatch(const Node& node, const DispatchCall& call, Stream stream) override;
+  void combine(const Node& node, const CombineCall& call, Stream stream) override;
+  Buffer allocate(int64_t bytes, Stream stream) override;
+
+ private:
+  SumRows sum_rows_;
+  Report report_{};
+  uint32_t spins_ = 0;
+};
+
+}  // namespace ferry

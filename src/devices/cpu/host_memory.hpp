@@ -1,0 +1,22 @@
+// The memory operations of a `Team` that runs on a CPU. Each flag access carries its own ordering,
+// which costs nothing on x86 and which ThreadSanitizer can follow.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+
+#include "core/portable.hpp"
+
+namespace ferry {
+
+struct HostMemory {
+  static uint64_t observe(const uint64_t* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
+  static void signal(uint64_t* flag, uint64_t value) { std::atomic_ref(*flag).store(value, std::memory_order_release); }
+  static uint64_t arrive(uint64_t* counter) { return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel); }
+
+  static int64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+};
+
+}  // namespace ferry

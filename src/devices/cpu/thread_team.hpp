@@ -1,0 +1,64 @@
+// A CPU rank's only worker: the calling thread, as a team of one lane.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "core/calls.hpp"
+#include "devices/cpu/host_memory.hpp"
+
+namespace ferry {
+
+/// A waiting rank sleeps on a futex in its window. Waking is put off for a few signals, so that a
+/// sleeper wakes to a run of rows, but never past a wait or the end of the step.
+class ThreadTeam : public HostMemory {
+ public:
+  static constexpr int kLanes = 1;
+  static constexpr uint32_t kPollsPerCheck = 1;
+
+  /// `spins`: how often a wait polls before it sleeps.
+  ThreadTeam(const Node& node, uint32_t spins) : node_(node), spins_(spins) {}
+  ThreadTeam(const ThreadTeam&) = delete;
+  ~ThreadTeam() { wake_peers(); }
+
+  static int lane() { return 0; }
+  static int worker() { return 0; }
+  static int workers() { return 1; }
+  static void sync() {}
+  static uint32_t ballot(bool bit) { return bit ? 1 : 0; }
+  static uint32_t match(int32_t /*key*/) { return 1; }
+  template <class T>
+  static T shuffle(const T& value, int /*lane*/) {
+    return value;
+  }
+
+  static void acquire() {}
+  static void release() {}
+  void signal(uint64_t* flag, uint64_t value) {
+    HostMemory::signal(flag, value);
+    if (++unannounced_ >= kSignalsPerWake + node_.ranks) wake_peers();
+  }
+  template <class T>
+  static T add(T* word, T amount) {
+    return std::exchange(*word, *word + amount);
+  }
+  static void set_bits(uint32_t* word, uint32_t bits) { *word |= bits; }
+
+  void idle(uint32_t polls);
+
+  static void fill(std::byte* to, uint8_t byte, int64_t bytes) {
+    if (bytes > 0) std::memset(to, byte, bytes);
+  }
+
+ private:
+  static constexpr int kSignalsPerWake = 32;
+
+  void wake_peers();
+
+  const Node& node_;
+  uint32_t spins_;
+  int unannounced_ = 0;
+  bool armed_ = false;
+};
+
+}  // namespace ferry

@@ -1,0 +1,44 @@
+// How many SMs it takes to fill the link. Rates are in GB/s, one way.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+namespace ferry {
+
+struct Hardware {
+  int sms = 0;
+  int generation = 0;  ///< The major compute capability.
+  double memory_rate = 0;
+  int ranks = 0;
+  int ranks_on_gpu = 0;
+  bool nvlink = false;
+};
+
+/// What one SM copies, measured on an H200.
+inline constexpr double kSmCopyRate = 50;
+/// Rows written for each that crosses the link: one staged, and the expert layout's repeats, at top-8.
+inline constexpr double kWritesPerLinkRow = 1.5;
+
+inline double link_rate(const Hardware& hardware) {
+  // With all ranks on one GPU the link is its memory, which reads and writes each row.
+  if (hardware.ranks_on_gpu == hardware.ranks) return hardware.memory_rate / 2 / hardware.ranks;
+  if (!hardware.nvlink) return hardware.generation < 9 ? 32 : 64;
+  if (hardware.generation < 9) return 300;
+  return hardware.generation == 9 ? 450 : 900;
+}
+
+/// All ranks' kernels wait for each other, so they must fit on their GPU together.
+inline int most_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
+
+inline int default_sms(const Hardware& hardware) {
+  const auto needed = static_cast<int>(std::ceil(link_rate(hardware) * kWritesPerLinkRow / kSmCopyRate));
+  return std::min(std::max(needed, 4), most_sms(hardware));
+}
+
+/// See `Device::Connection::link_bound`.
+inline bool link_bound(const Hardware& hardware, int sms) {
+  return hardware.ranks_on_gpu < hardware.ranks && link_rate(hardware) * kWritesPerLinkRow < sms * kSmCopyRate;
+}
+
+}  // namespace ferry

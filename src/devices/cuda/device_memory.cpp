@@ -1,0 +1,164 @@
+#include "devices/cuda/device_memory.hpp"
+
+#include <cstring>
+
+#include "core/portable.hpp"
+#include "core/text.hpp"
+#include "devices/cuda/runtime.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry {
+namespace {
+
+/// On a stream of its own, so that it waits for no other rank's kernel.
+void zero(const Mapping& mapping, int64_t bytes) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(stream, cudaStreamDestroy);
+  check(cudaMemsetAsync(mapping.get(), 0, bytes, stream), "clearing the window");
+  check(cudaStreamSynchronize(stream), "clearing the window");
+}
+
+/// Virtual memory, shared by descriptor within a host or by fabric handle across multi-node NVLink. The
+/// driver keeps it alive while any process maps it.
+class VirtualMemory final : public WindowMemory {
+ public:
+  VirtualMemory(int device, bool fabric)
+      : device_(device), type_(fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {}
+
+  bool crosses_hosts() const override { return type_ == CU_MEM_HANDLE_TYPE_FABRIC; }
+
+  Created create(int64_t bytes) override {
+    if (!supports(crosses_hosts() ? CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED
+                                  : CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+      throw Error(concat("its GPU has no ", crosses_hosts() ? "fabric" : "file-descriptor", " handles"));
+    }
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = type_;
+    properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
+    size_t granularity = 0;
+    check(Driver::get().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+          "cuMemGetAllocationGranularity");
+
+    Created created;
+    created.handle.bytes = round_up(bytes, static_cast<int64_t>(granularity));
+    Allocation allocation;
+    check(Driver::get().create(&allocation.handle, created.handle.bytes, &properties, 0),
+          concat("allocating a window of ", created.handle.bytes, " bytes"));
+    int descriptor = -1;
+    static_assert(sizeof(CUmemFabricHandle) <= sizeof created.handle.token);
+    void* exported = crosses_hosts() ? static_cast<void*>(created.handle.token.data()) : &descriptor;
+    check(Driver::get().export_handle(exported, allocation.handle, type_, 0), "exporting the window");
+    created.descriptor = Descriptor(descriptor);
+    created.mapping = map(allocation, created.handle);
+    zero(created.mapping, created.handle.bytes);
+    return created;
+  }
+
+  Mapping open(const WindowHandle& handle, const Descriptor& descriptor) override {
+    auto token = handle.token;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor in place of a pointer.
+    void* exported = crosses_hosts() ? token.data() : reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
+    Allocation allocation;
+    check(Driver::get().import_handle(&allocation.handle, exported, type_), "importing it");
+    return map(allocation, handle);
+  }
+
+  void adopt(const WindowHandle& handle, const Mapping& mapping) override {
+    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    check(Driver::get().set_access(reinterpret_cast<CUdeviceptr>(mapping.get()), handle.bytes, &access, 1),
+          "enabling peer access");
+  }
+
+ private:
+  /// A mapping holds its own reference.
+  struct Allocation {
+    Allocation() = default;
+    Allocation(const Allocation&) = delete;
+    ~Allocation() {
+      if (handle != 0) Driver::get().release(handle);
+    }
+    CUmemGenericAllocationHandle handle = 0;
+  };
+
+  bool supports(CUdevice_attribute attribute) const {
+    int value = 0;
+    return Driver::get().attribute(&value, attribute, device_) == CUDA_SUCCESS && value != 0;
+  }
+
+  Mapping map(const Allocation& allocation, const WindowHandle& handle) {
+    CUdeviceptr base = 0;
+    check(Driver::get().reserve(&base, handle.bytes, 0, 0, 0), "reserving addresses");
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are integers.
+    Mapping mapping(reinterpret_cast<std::byte*>(base), [base, bytes = handle.bytes, device = device_](std::byte*) {
+      const DeviceScope scope(device);
+      Driver::get().unmap(base, bytes);
+      Driver::get().free_address(base, bytes);
+    });
+    check(Driver::get().map(base, handle.bytes, 0, allocation.handle, 0), "mapping it");
+    adopt(handle, mapping);
+    return mapping;
+  }
+
+  int device_;
+  CUmemAllocationHandleType type_;
+};
+
+/// Legacy IPC. A peer must not touch it once its owner has freed it.
+class IpcMemory final : public WindowMemory {
+ public:
+  explicit IpcMemory(int device) : device_(device) {}
+
+  Created create(int64_t bytes) override {
+    // A smaller allocation would share its 2 MiB block, and a handle exports the whole block.
+    constexpr int64_t kBlockBytes = 2 << 20;
+    Created created;
+    created.handle.bytes = round_up(bytes, kBlockBytes);
+    void* base = nullptr;
+    check(cudaMalloc(&base, created.handle.bytes), concat("allocating a window of ", created.handle.bytes, " bytes"));
+    created.mapping = own(base, cudaFree);
+    cudaIpcMemHandle_t handle;
+    static_assert(sizeof handle <= sizeof created.handle.token);
+    check(cudaIpcGetMemHandle(&handle, base), "exporting the window");
+    std::memcpy(created.handle.token.data(), &handle, sizeof handle);
+    zero(created.mapping, created.handle.bytes);
+    return created;
+  }
+
+  Mapping open(const WindowHandle& handle, const Descriptor& /*descriptor*/) override {
+    cudaIpcMemHandle_t token;
+    std::memcpy(&token, handle.token.data(), sizeof token);
+    void* base = nullptr;
+    check(cudaIpcOpenMemHandle(&base, token, cudaIpcMemLazyEnablePeerAccess), "opening its IPC handle");
+    return own(base, cudaIpcCloseMemHandle);
+  }
+
+  void adopt(const WindowHandle& /*handle*/, const Mapping& mapping) override {
+    cudaPointerAttributes owner{};
+    check(cudaPointerGetAttributes(&owner, mapping.get()), "finding its GPU");
+    if (owner.device == device_) return;
+    const cudaError_t code = cudaDeviceEnablePeerAccess(owner.device, 0);
+    if (code != cudaErrorPeerAccessAlreadyEnabled) check(code, "enabling peer access");
+    cudaGetLastError();
+  }
+
+ private:
+  Mapping own(void* base, cudaError_t (*release)(void*)) const {
+    return {static_cast<std::byte*>(base), [release, device = device_](std::byte* memory) {
+              const DeviceScope scope(device);
+              release(memory);
+            }};
+  }
+
+  int device_;
+};
+
+}  // namespace
+
+std::unique_ptr<WindowMemory> make_device_memory(CudaWindow kind, int device) {
+  if (kind == CudaWindow::kIpc) return std::make_unique<IpcMemory>(device);
+  return std::make_unique<VirtualMemory>(device, kind == CudaWindow::kFabric);
+}
+
+}  // namespace ferry

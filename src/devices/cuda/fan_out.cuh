@@ -1,0 +1,147 @@
+// The fan-out mover: reads a row once, and writes it to several places.
+//
+// Each lane drives the bulk copy engine for its own row. Stores are left in flight, so they drain while
+// the warp fetches its next jobs. A misaligned field is copied by the whole warp instead.
+#pragma once
+
+#include "devices/cuda/geometry.hpp"
+#include "devices/cuda/warp_team.cuh"
+
+namespace ferry {
+
+class WarpFanOut {
+ public:
+  FERRY_WORK WarpFanOut(const DispatchCall& call, const FanOutGeometry& geometry, std::byte* shared)
+      : call_(call), geometry_(geometry) {
+    const int index = WarpTeam::warp() * geometry.pace.batch + WarpTeam::lane();
+    const int buffers = geometry.warps * geometry.pace.batch;
+    buffer_ = ptx::shared_address(shared) + index * geometry.piece_bytes;
+    barrier_ = ptx::shared_address(shared) + buffers * geometry.piece_bytes + index * kBarrierBytes;
+    if (geometry.piece_bytes > 0 && WarpTeam::lane() < geometry.pace.batch) ptx::barrier_init(barrier_);
+  }
+
+  FERRY_WORK void fan_out(const Spread& spread) {
+#pragma unroll
+    for (int i = 0; i < kFields; ++i) {
+      if (call_.fields[i].bytes != geometry_.bulk_bytes[i]) copy_by_warp(call_.fields[i], spread);
+    }
+    if (ptx::kHasBulkCopy && spread.active && geometry_.piece_bytes > 0) copy_in_bulk(spread);
+    WarpTeam::sync();
+  }
+
+  /// The loads ended at their barrier. The proxy fence lets the release that follows cover both them
+  /// and the stores.
+  FERRY_WORK void settle(bool wrote) {
+    if (wrote) ptx::bulk_wait_written();
+    ptx::fence_bulk_global();
+  }
+
+  FERRY_WORK void drain() { settle(true); }
+
+ private:
+  /// The part of a field that lies in one piece of a record.
+  struct Part {
+    int64_t in_field;
+    uint32_t in_buffer;
+    uint32_t bytes;
+  };
+
+  FERRY_WORK Part part_of(int field, int64_t piece_begin) const {
+    const int64_t offset = call_.fields[field].offset;
+    const int64_t begin = greater(offset, piece_begin);
+    const int64_t end = lesser(offset + geometry_.bulk_bytes[field], piece_begin + geometry_.piece_bytes);
+    return {begin - offset, buffer_ + static_cast<uint32_t>(begin - piece_begin),
+            static_cast<uint32_t>(greater<int64_t>(0, end - begin))};
+  }
+
+  FERRY_WORK void copy_in_bulk(const Spread& spread) {
+    const Job& job = spread.job;
+    if (job.count == 0 && spread.stage == nullptr) return;
+    const Tune& tune = geometry_.tune;
+    const uint64_t streamed = ptx::cache_policy(ptx::Keep(tune.out_keep));
+    const uint64_t staged = ptx::cache_policy(ptx::Keep(tune.ring_store_keep));
+    const uint64_t loaded = ptx::cache_policy(ptx::Keep(spread.record != nullptr ? tune.ring_load_keep : tune.in_keep));
+    // Extends the acquire of the row's flag, or of its place in the ring, to the copies below.
+    ptx::fence_bulk_global();
+    const int64_t end = geometry_.bulk_bytes[1] > 0 ? call_.fields[1].offset + geometry_.bulk_bytes[1]
+                                                    : geometry_.bulk_bytes[0];
+    for (int64_t begin = 0; begin < end; begin += geometry_.piece_bytes) {
+      const Part parts[kFields] = {part_of(0, begin), part_of(1, begin)};
+      const auto for_each_part = [&](auto action) {
+#pragma unroll
+        for (int i = 0; i < kFields; ++i) {
+          if (parts[i].bytes > 0) action(call_.fields[i], parts[i]);
+        }
+      };
+      ptx::bulk_wait_read();
+      ptx::barrier_expect(barrier_, parts[0].bytes + parts[1].bytes);
+      for_each_part([&](const Field& field, const Part& part) {
+        ptx::bulk_load(part.in_buffer, spread.source(field) + part.in_field, part.bytes, barrier_, loaded);
+      });
+      int32_t row = job.count > 0 ? call_.route.target(job, 0).row : 0;
+      ptx::barrier_wait(barrier_, parity_);
+      parity_ ^= 1;
+
+      if (spread.stage != nullptr) {
+        for_each_part([&](const Field& field, const Part& part) {
+          ptx::bulk_store(spread.stage + field.offset + part.in_field, part.in_buffer, part.bytes, staged);
+        });
+      }
+      for (int32_t i = 1; i <= job.count; ++i) {
+        const int32_t next = i < job.count ? call_.route.target(job, i).row : 0;
+        for_each_part([&](const Field& field, const Part& part) {
+          ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes, streamed);
+        });
+        row = next;
+      }
+      ptx::bulk_commit();
+    }
+  }
+
+  FERRY_WORK void copy_by_warp(const Field& field, const Spread& mine) const {
+    for (uint32_t lanes = WarpTeam::ballot(mine.active); lanes != 0; lanes &= lanes - 1) {
+      const int lane = lowest_bit(lanes);
+      const Job job = WarpTeam::shuffle(mine.job, lane);
+      const std::byte* from = WarpTeam::shuffle(mine.source(field), lane);
+      std::byte* stage = WarpTeam::shuffle(mine.stage, lane);
+      const auto bits = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(field.output) | field.bytes;
+      if (bits % 16 == 0) {
+        copy_units<uint4>(field, job, from, stage);
+      } else if (bits % 4 == 0) {
+        copy_units<uint32_t>(field, job, from, stage);
+      } else if (bits % 2 == 0) {
+        copy_units<uint16_t>(field, job, from, stage);
+      } else {
+        copy_units<uint8_t>(field, job, from, stage);
+      }
+    }
+  }
+
+  template <class Unit>
+  FERRY_WORK void copy_units(const Field& field, const Job& job, const std::byte* from, std::byte* stage) const {
+    constexpr int kInFlight = 8;
+    const int64_t units = field.bytes / static_cast<int64_t>(sizeof(Unit));
+    for (int64_t first = WarpTeam::lane(); first < units; first += kInFlight * WarpTeam::kLanes) {
+      const Unit* source = reinterpret_cast<const Unit*>(from) + first;
+      const int64_t left = units - first;
+      Unit values[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) values[i] = i * WarpTeam::kLanes < left ? source[i * WarpTeam::kLanes] : Unit{};
+      for (int32_t target = stage != nullptr ? -1 : 0; target < job.count; ++target) {
+        std::byte* row = target < 0 ? stage + field.offset : field.output + call_.route.target(job, target).row * field.bytes;
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (i * WarpTeam::kLanes < left) reinterpret_cast<Unit*>(row)[first + i * WarpTeam::kLanes] = values[i];
+        }
+      }
+    }
+  }
+
+  const DispatchCall& call_;
+  const FanOutGeometry& geometry_;
+  uint32_t buffer_;
+  uint32_t barrier_;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,59 @@
+#include "devices/cuda/geometry.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace ferry {
+namespace {
+
+int knob(const char* name, int value) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : value;
+}
+
+Tune tune() {
+  return {knob("X_IN", 0), knob("X_RS", 1), knob("X_RL", 1), knob("X_OUT", 0), knob("X_DISCARD", 1), knob("X_SF", 1)};
+}
+
+bool aligned(const Field& field) {
+  const auto bits = reinterpret_cast<std::intptr_t>(field.input) | reinterpret_cast<std::intptr_t>(field.output);
+  return (bits | field.input_stride | field.bytes) % 16 == 0;
+}
+
+}  // namespace
+
+FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resources) {
+  FanOutGeometry geometry;
+  int64_t record_bytes = 0;
+  for (int i = 0; i < kFields && resources.bulk_shared_bytes > 0; ++i) {
+    const Field& field = call.fields[i];
+    if (field.bytes == 0 || !aligned(field)) continue;
+    geometry.bulk_bytes[i] = field.bytes;
+    record_bytes = field.offset + field.bytes;
+  }
+  if (record_bytes > 0) {
+    // A whole number of rows or equal pieces a warp, on as many warps as then fit.
+    const int64_t share = resources.bulk_shared_bytes / (kMoverWarps - 1);
+    const int64_t pieces = ceil_div(record_bytes, share + share / 4);
+    geometry.piece_bytes = static_cast<int32_t>(round_up(ceil_div(record_bytes, pieces), kLineBytes));
+    const int32_t buffer_bytes = geometry.piece_bytes + kBarrierBytes;
+    geometry.pace.batch = std::clamp(static_cast<int32_t>(share / buffer_bytes), 1, 32);
+    geometry.pace.batch = knob("X_DBATCH", geometry.pace.batch);
+    geometry.warps = std::min(kMoverWarps, resources.bulk_shared_bytes / (geometry.pace.batch * buffer_bytes));
+  }
+  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * knob("X_DLEAD", 100) / 100;
+  geometry.tune = tune();
+  return geometry;
+}
+
+FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resources) {
+  FanInGeometry geometry;
+  geometry.stages = resources.bulk_shared_bytes / kMoverWarps / (FanInGeometry::kPieceBytes + kBarrierBytes);
+  const int64_t ring_bytes = std::max(geometry.stages, 1) * int64_t{FanInGeometry::kPieceBytes};
+  geometry.pace.batch = knob("X_CBATCH", static_cast<int32_t>(std::clamp<int64_t>(ring_bytes / call.row_bytes, 1, 32)));
+  geometry.pace.lead = std::max(1, resources.sms * kMoverWarps * geometry.pace.batch * knob("X_CLEAD", 40) / 100);
+  geometry.tune = tune();
+  return geometry;
+}
+
+}  // namespace ferry

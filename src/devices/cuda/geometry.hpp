@@ -1,0 +1,49 @@
+// How the movers divide an SM. The host picks it for each launch.
+#pragma once
+
+#include "core/calls.hpp"
+
+namespace ferry {
+
+inline constexpr int kMoverWarps = 16;
+inline constexpr int kPlannerWarps = 32;
+inline constexpr int kBarrierBytes = 8;
+
+struct Tune {
+  int in_keep = 0, ring_store_keep = 1, ring_load_keep = 1, out_keep = 0, discard = 1, shared_fence = 1;
+};
+
+/// Each of a warp's first `pace.batch` lanes has a buffer, and moves a row through it in pieces.
+struct FanOutGeometry {
+  Pace pace;
+  int32_t warps = kMoverWarps;
+  int32_t piece_bytes = 0;
+  /// Of each field, the bytes that the bulk copy engine moves: all, or none if they are misaligned.
+  int64_t bulk_bytes[kFields] = {};
+  Tune tune;
+
+  int32_t shared_bytes() const { return warps * pace.batch * (piece_bytes + kBarrierBytes); }
+};
+
+/// Each warp streams pieces of its terms through a ring of stages.
+struct FanInGeometry {
+  /// 64 bytes a lane: two FP32 sums of that much leave room in 128 registers.
+  static constexpr int32_t kPieceBytes = 2048;
+
+  Pace pace;
+  int32_t stages = 0;  ///< 0 without the bulk copy engine.
+  Tune tune;
+
+  int32_t shared_bytes() const { return kMoverWarps * stages * (kPieceBytes + kBarrierBytes); }
+};
+
+/// What the kernels can count on.
+struct Resources {
+  int32_t sms = 0;
+  int32_t bulk_shared_bytes = 0;  ///< Per block; 0 without the bulk copy engine.
+};
+
+FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resources);
+FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resources);
+
+}  // namespace ferry

@@ -1,0 +1,149 @@
+// All inline assembly, and all that differs between architectures.
+#pragma once
+
+#include "core/portable.hpp"
+
+namespace ferry::ptx {
+
+/// Whether the code being compiled has the bulk copy engine (TMA). Without it, the functions that
+/// drive it are empty and are never called.
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasBulkCopy = true;
+#define FERRY_BULK_ASM(...) asm volatile(__VA_ARGS__)
+#else
+inline constexpr bool kHasBulkCopy = false;
+#define FERRY_BULK_ASM(...)
+#endif
+
+FERRY_WORK uint64_t load_relaxed(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+FERRY_WORK void store_relaxed(uint64_t* address, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+FERRY_WORK uint64_t increment_acquire_release(uint64_t* address) {
+  uint64_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(address) : "memory");
+  return before;
+}
+
+/// One-sided fences came with SM90. The acquire only drops the SM's L1 lines.
+FERRY_WORK void fence_acquire() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+#endif
+}
+
+FERRY_WORK void fence_release() {
+#if __CUDA_ARCH__ >= 900
+#ifdef FERRY_EXPERIMENT_GPU_SCOPE
+  asm volatile("fence.release.gpu;" ::: "memory");
+#else
+  asm volatile("fence.release.sys;" ::: "memory");
+#endif
+#else
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+#endif
+}
+
+FERRY_WORK int64_t now_ns() {
+  int64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+/// Bulk copies reach memory through the async proxy, which ordinary fences do not order. These two
+/// order it against ordinary accesses, in both directions.
+FERRY_WORK void fence_bulk_global() { FERRY_BULK_ASM("fence.proxy.async.global;" ::: "memory"); }
+FERRY_WORK void fence_bulk_shared() { FERRY_BULK_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// How eagerly L2 gives up a line.
+enum class Keep { kBriefly, kNormally, kLongest };
+
+FERRY_WORK uint64_t cache_policy(Keep keep) {
+  uint64_t policy;
+  if (keep == Keep::kBriefly) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else if (keep == Keep::kLongest) {
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+FERRY_WORK void store(void* address, uint4 value, uint64_t policy) {
+  asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
+               : "memory");
+}
+
+/// Drops a 128-byte line from L2 without writing it back. It counts as a write of unknown bytes.
+FERRY_WORK void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
+FERRY_WORK uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+FERRY_WORK uint4 load_shared(uint32_t address) {
+  uint4 value;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}
+
+/// A barrier that completes a phase when one thread has said how many bytes come, and they have.
+FERRY_WORK void barrier_init([[maybe_unused]] uint32_t barrier) {
+  FERRY_BULK_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
+  fence_bulk_shared();
+}
+
+FERRY_WORK void barrier_expect([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t bytes) {
+  FERRY_BULK_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/// Needs no deadline: it waits for loads from mapped memory, never for a peer's code.
+FERRY_WORK void barrier_wait([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t parity) {
+  FERRY_BULK_ASM(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
+}
+
+FERRY_WORK void bulk_load([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* from,
+                          [[maybe_unused]] uint32_t bytes, [[maybe_unused]] uint32_t barrier,
+                          [[maybe_unused]] uint64_t policy) {
+  FERRY_BULK_ASM(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+FERRY_WORK void bulk_store([[maybe_unused]] void* to, [[maybe_unused]] uint32_t from,
+                           [[maybe_unused]] uint32_t bytes, [[maybe_unused]] uint64_t policy) {
+  FERRY_BULK_ASM("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
+                 "r"(from), "r"(bytes), "l"(policy)
+                 : "memory");
+}
+
+FERRY_WORK void bulk_commit() { FERRY_BULK_ASM("cp.async.bulk.commit_group;" ::: "memory"); }
+/// Until this thread's stores have read their shared memory.
+FERRY_WORK void bulk_wait_read() { FERRY_BULK_ASM("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Until this thread's stores are complete.
+FERRY_WORK void bulk_wait_written() { FERRY_BULK_ASM("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+#undef FERRY_BULK_ASM
+
+}  // namespace ferry::ptx

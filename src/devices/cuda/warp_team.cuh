@@ -1,0 +1,74 @@
+// A GPU rank's workers: each warp of the grid is a team of 32 lanes.
+#pragma once
+
+#include <cstring>
+
+#include "devices/cuda/ptx.cuh"
+
+namespace ferry {
+
+struct WarpTeam {
+  static constexpr int kLanes = 32;
+  static constexpr uint32_t kPollsPerCheck = 64;
+  static constexpr uint32_t kAllLanes = ~0U;
+
+  static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+  static FERRY_WORK int warp() { return static_cast<int>(threadIdx.x / kLanes); }
+  static FERRY_WORK int warps() { return static_cast<int>(blockDim.x / kLanes); }
+  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
+  static FERRY_WORK int worker() { return warp() * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x); }
+  static FERRY_WORK int workers() { return warps() * static_cast<int>(gridDim.x); }
+
+  static FERRY_WORK void sync() { __syncwarp(); }
+  static FERRY_WORK uint32_t ballot(bool bit) { return __ballot_sync(kAllLanes, bit); }
+  static FERRY_WORK uint32_t match(int32_t key) { return __match_any_sync(kAllLanes, key); }
+
+  template <class T>
+  static FERRY_WORK T shuffle(T value, int from) {
+    uint32_t words[sizeof(T) / 4];
+    static_assert(sizeof words == sizeof(T));
+    memcpy(words, &value, sizeof words);
+#pragma unroll
+    for (uint32_t& word : words) word = __shfl_sync(kAllLanes, word, from);
+    memcpy(&value, words, sizeof words);
+    return value;
+  }
+
+  // Flags are relaxed and the fences stand apart, so that polling leaves the SM's L1 alone and one
+  // fence serves many flags. Fences are cumulative: with the warp barrier on their inner side, they
+  // cover every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the
+  // system scope.
+  static FERRY_WORK uint64_t observe(const uint64_t* flag) { return ptx::load_relaxed(flag); }
+  static FERRY_WORK void signal(uint64_t* flag, uint64_t value) { ptx::store_relaxed(flag, value); }
+  static FERRY_WORK void acquire() {
+    ptx::fence_acquire();
+    sync();
+  }
+  static FERRY_WORK void release() {
+    sync();
+    ptx::fence_release();
+  }
+
+  static FERRY_WORK int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
+  static FERRY_WORK uint64_t add(uint64_t* word, uint64_t amount) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
+  }
+  static FERRY_WORK void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+  static FERRY_WORK uint64_t arrive(uint64_t* counter) { return ptx::increment_acquire_release(counter); }
+
+  static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
+  static FERRY_WORK void idle(uint32_t polls) { __nanosleep(polls < 1024 ? 64 : 1024); }
+
+  static FERRY_WORK void fill(std::byte* to, uint8_t byte, int64_t bytes) {
+    const int64_t head = lesser(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % 16));
+    const int64_t tail = head + (bytes - head) / 16 * 16;
+    const uint32_t word = byte * 0x01010101U;
+    if (lane() < head) to[lane()] = std::byte{byte};
+    for (int64_t i = head + lane() * 16; i < tail; i += kLanes * 16) {
+      *at_offset<uint4>(to, i) = {word, word, word, word};
+    }
+    if (tail + lane() < bytes) to[tail + lane()] = std::byte{byte};
+  }
+};
+
+}  // namespace ferry

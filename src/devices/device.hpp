@@ -1,0 +1,51 @@
+// What an exchange needs from the processor that runs its workers.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "core/calls.hpp"
+#include "core/settings.hpp"
+#include "ferry/exchange.hpp"
+#include "platform/windows.hpp"
+
+namespace ferry {
+
+class Device {
+ public:
+  struct Connection {
+    Windows windows;
+    bool linger = false;  ///< See `Node::linger`.
+    /// Whether the link, and not the work of summing, limits a combine. Reading experts' rows in place
+    /// then costs more than it saves, as it moves a row per choice.
+    bool link_bound = false;
+    int num_sms = 0;
+  };
+
+  virtual ~Device() = default;
+
+  /// Collective.
+  virtual Connection connect(const Group& group, const Config& config, int64_t bytes) = 0;
+  virtual Report& report() = 0;
+
+  /// Whether a step has ended when its method returns.
+  virtual bool synchronous() const { return true; }
+  /// Whether the stream records work and does not run it.
+  virtual bool capturing(Stream /*stream*/) { return false; }
+  /// Runs `queue`, which queues the steps of one call, and orders them after those of the call before.
+  virtual void call(Stream /*stream*/, const std::function<void()>& queue) { queue(); }
+
+  virtual void count(const Node& node, const PlanCall& call, Stream stream) = 0;
+  virtual void list(const Node& node, const PlanCall& call, Stream stream) = 0;
+  virtual void dispatch(const Node& node, const DispatchCall& call, Stream stream) = 0;
+  virtual void combine(const Node& node, const CombineCall& call, Stream stream) = 0;
+
+  /// Waits until a queued step has made `reported` true.
+  virtual void await_report(const std::function<bool()>& /*reported*/, Stream /*stream*/) {}
+  virtual void synchronize() {}
+  virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
+  /// Reads a word of the window, between calls.
+  virtual uint64_t read(const uint64_t* word) { return *word; }
+};
+
+}  // namespace ferry

@@ -1,0 +1,48 @@
+#include "exchange/failure.hpp"
+
+#include <vector>
+
+#include "core/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry {
+
+void throw_failure(const Node& node) {
+  const Report& report = *node.report;
+  const int reporter = reporter_of(report.notice);
+  std::vector<int> accused;
+  for (int rank = 0; rank < node.ranks; ++rank) {
+    if (report.accused[rank] && rank != node.rank) accused.push_back(rank);
+  }
+  const bool blamed = accused.empty();
+  if (blamed) accused.push_back(reporter);
+  const std::string here = concat("rank ", node.rank, ": ");
+  const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
+
+  switch (failure_of(report.notice)) {
+    case Failure::kSilent:
+      throw PeerError(concat(here, name_ranks(accused),
+                             blamed ? " gave up waiting for this rank"
+                                    : concat(" did not answer within the timeout of ", seconds, " s"),
+                             ". All ranks must make the same calls; raise the timeout if one is only slow. ",
+                             "This exchange cannot be used again"),
+                      accused);
+    case Failure::kMismatch:
+      throw Error(concat(here, name_ranks(accused), " made a different call. All ranks must agree on the operation, ",
+                         "the route, the type and width of the rows and scales, the kind and width of the routing, ",
+                         "the experts, the layout, and whether weights travel. This exchange cannot be used again"));
+    case Failure::kTooManyRows:
+      throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ", kMaxRows,
+                         "; send fewer tokens a call or lower align, on a new exchange"));
+    case Failure::kStalled: break;
+  }
+  throw Error(concat(here, "part of the kernel of rank ", reporter, " did not run within three timeouts; lower num_sms ",
+                     "to what the GPU has free. This exchange cannot be used again"));
+}
+
+std::string describe(const BadId& bad) {
+  return concat("topk_idx[", bad.token, ", ", bad.column, "] is ", bad.value, "; use an expert from 0 to ",
+                bad.experts - 1, " (num_experts is ", bad.experts, "), or -1 for none");
+}
+
+}  // namespace ferry

@@ -1,0 +1,57 @@
+// File descriptors: owning them, and passing them between the processes of one host.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+namespace ferry {
+
+/// Throws an `Error` that names `call` and `errno`.
+[[noreturn]] void throw_system_error(std::string_view call, std::string_view remedy = {});
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_ = -1;
+};
+
+/// A Unix socket in the abstract namespace, which leaves no file behind. It trades descriptors only
+/// with processes of the same user.
+class Mailbox {
+ public:
+  struct Letter {
+    int sender;
+    Descriptor descriptor;
+  };
+
+  explicit Mailbox(double timeout_seconds);
+
+  std::uint64_t address() const { return address_; }
+  /// Does not wait for the receiver.
+  void send(std::uint64_t address, int sender, const Descriptor& descriptor) const;
+  Letter receive() const;
+
+ private:
+  Descriptor open_socket() const;
+
+  double timeout_seconds_;
+  std::uint64_t address_;
+  Descriptor listener_;
+};
+
+std::uint64_t random_word();
+
+}  // namespace ferry

@@ -1,0 +1,183 @@
+// A source's own part of planning: its routing becomes sorted, numbered choices. Nothing here waits.
+//
+// The tokens are cut into segments of whole blocks, one worker each. A choice's position among those
+// for the same expert is the count in earlier segments, from a scan of the segments' histograms, plus
+// the count before it in its own segment.
+#pragma once
+
+#include "protocol/worker.hpp"
+
+namespace ferry {
+
+/// Calls `visit(valid, token, index)` in all lanes, for the choices of a block in token order.
+template <class Team, class Visit>
+FERRY_WORK void for_each_choice(Team& team, const RouteView& route, int32_t block, Visit visit) {
+  const int32_t first = block * kBlockTokens;
+  const int32_t tokens = lesser(kBlockTokens, route.tokens - first);
+  if constexpr (Team::kLanes == 1) {
+    for (int32_t token = first; token < first + tokens; ++token) {
+      for (int32_t index = 0; index < route.chosen[token]; ++index) visit(true, token, index);
+    }
+  } else {
+    static_assert(Team::kLanes == kBlockTokens);
+    const int32_t chosen = team.lane() < tokens ? route.chosen[first + team.lane()] : 0;
+    const int32_t span = maximum(team, chosen);
+    for (int32_t i = team.lane(); i < Team::kLanes * span; i += Team::kLanes) {
+      visit(i % span < team.shuffle(chosen, i / span), first + i / span, i % span);
+    }
+  }
+}
+
+template <class Team>
+class Chooser {
+ public:
+  FERRY_WORK Chooser(Worker<Team>& worker, const PlanCall& call)
+      : team_(worker.team), state_(worker.state), call_(call), route_(call.route), shape_(call.route.shape) {
+    const int32_t most = lesser(team_.workers(), kHistogramEntries / shape_.experts);
+    segment_blocks_ = greater(1, ceil_div(route_.blocks(), most));
+    segments_ = ceil_div(route_.blocks(), segment_blocks_);
+    first_block_ = team_.worker() * segment_blocks_;
+    end_block_ = lesser(route_.blocks(), first_block_ + segment_blocks_);
+  }
+
+  /// Step 1: sorts this worker's segment, and fills its histogram and masks.
+  FERRY_WORK void sort() {
+    if (team_.worker() >= segments_) return;
+    int32_t* counts = histogram(team_.worker());
+    for (int32_t expert = team_.lane(); expert < shape_.experts; expert += Team::kLanes) counts[expert] = 0;
+    for (int32_t block = first_block_; block < end_block_; ++block) {
+      for (int32_t rank = team_.lane(); rank < shape_.ranks; rank += Team::kLanes) {
+        route_.masks[route_.mask_index(rank, block)] = 0;
+      }
+      team_.sync();
+      const int32_t first = block * kBlockTokens;
+      const int32_t tokens = lesser(kBlockTokens, route_.tokens - first);
+      if (shape_.is_map) {
+        sort_map(first, tokens);
+      } else if (call_.wide_ids) {
+        sort_ids(static_cast<const int64_t*>(call_.routing), first, tokens);
+      } else {
+        sort_ids(static_cast<const int32_t*>(call_.routing), first, tokens);
+      }
+    }
+  }
+
+  /// Step 2, for each expert: returns how often it was chosen.
+  FERRY_WORK int32_t scan_expert(int32_t expert) {
+    return scan_range(
+        team_, segments_, [&](int32_t segment) { return histogram(segment)[expert]; },
+        [&](int32_t segment, int32_t before) { histogram(segment)[expert] = before; });
+  }
+
+  /// Step 2, for each rank: returns how many tokens go to it.
+  FERRY_WORK int32_t scan_rank(int32_t rank) {
+    const int64_t first = route_.mask_index(rank, 0);
+    return scan_range(
+        team_, route_.blocks(), [&](int32_t block) { return count_bits(route_.masks[first + block]); },
+        [&](int32_t block, int32_t before) { route_.masks_before[first + block] = before; });
+  }
+
+  /// Step 3: gives each choice of this worker's segment its position.
+  FERRY_WORK void number() {
+    for (int32_t block = first_block_; block < end_block_; ++block) {
+      for_each_choice(team_, route_, block, [&](bool valid, int32_t token, int32_t index) {
+        const int32_t expert = valid ? route_.choices_of(token)[index].expert : -1;
+        int32_t position = 0;
+        if (shape_.by_expert) {
+          position = next_position(expert);
+        } else if (valid) {
+          const int64_t mask = route_.mask_index(shape_.rank_of(expert), block);
+          position = route_.masks_before[mask] + count_bits(route_.masks[mask] & bits_below(token % kBlockTokens));
+        }
+        if (valid) route_.choices_of(token)[index].position = position;
+      });
+    }
+  }
+
+ private:
+  FERRY_WORK int32_t* histogram(int32_t segment) const {
+    return state_.histogram + int64_t{segment} * shape_.experts;
+  }
+
+  FERRY_WORK void choose(int32_t token, int32_t index, int32_t expert, int32_t column) {
+    route_.choices_of(token)[index] = {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)};
+    team_.add(histogram(team_.worker()) + expert, 1);
+    team_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kBlockTokens),
+                   1U << token % kBlockTokens);
+  }
+
+  /// A lane takes an id, and finds its place by counting the ids that go before it.
+  template <class Id>
+  FERRY_WORK void sort_ids(const Id* all_ids, int32_t first, int32_t tokens) {
+    const int32_t width = shape_.width;
+    const Id* ids = all_ids + int64_t{first} * width;
+    const auto valid = [&](Id id) { return id >= 0 && id < shape_.experts; };
+
+    // Checking apart also fetches the block with independent loads.
+    int32_t bad = -1;
+    FERRY_UNROLL
+    for (int32_t i = team_.lane(); i < tokens * width; i += Team::kLanes) {
+      if (ids[i] != -1 && !valid(ids[i]) && bad < 0) bad = i;
+    }
+    if (bad >= 0 && team_.add(&state_.bad_ids, uint64_t{1}) == 0) {
+      state_.bad_id = {first + bad / width, bad % width, ids[bad], shape_.experts};
+    }
+
+    for (int32_t i = team_.lane(); i < tokens * width; i += Team::kLanes) {
+      const int32_t column = i % width;
+      const Id* row = ids + (i - column);
+      const int32_t expert = valid(row[column]) ? static_cast<int32_t>(row[column]) : 0;
+      const int32_t rank_begin = expert - shape_.local_expert(expert);
+      int32_t index = 0;
+      int32_t chosen = 0;
+      for (int32_t other = 0; other < width; ++other) {
+        const int32_t bound = rank_begin + (other < column ? shape_.experts_per_rank : 0);
+        chosen += valid(row[other]);
+        index += valid(row[other]) && row[other] < bound;
+      }
+      if (column == 0) route_.chosen[first + i / width] = chosen;
+      if (valid(row[column])) choose(first + i / width, index, expert, column);
+    }
+  }
+
+  /// A lane takes a token. A map is sorted as it stands.
+  FERRY_WORK void sort_map(int32_t first, int32_t tokens) {
+    for (int32_t token = first + team_.lane(); token < first + tokens; token += Team::kLanes) {
+      const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
+      int32_t chosen = 0;
+      for (int32_t base = 0; base < shape_.experts; base += 32) {
+        uint32_t bits = 0;
+        FERRY_UNROLL
+        for (int32_t bit = 0; bit < lesser(32, shape_.experts - base); ++bit) {
+          bits |= static_cast<uint32_t>(row[base + bit] != 0) << bit;
+        }
+        for (; bits != 0; bits &= bits - 1) choose(token, chosen++, base + lowest_bit(bits), base + lowest_bit(bits));
+      }
+      route_.chosen[token] = chosen;
+    }
+  }
+
+  /// Lanes with the same expert take consecutive positions, in lane order. -1 takes none.
+  FERRY_WORK int32_t next_position(int32_t expert) {
+    const uint32_t same = team_.match(expert);
+    const int leader = lowest_bit(same);
+    int32_t first = 0;
+    if (expert >= 0 && team_.lane() == leader) {
+      first = team_.add(histogram(team_.worker()) + expert, count_bits(same));
+    }
+    team_.sync();
+    return team_.shuffle(first, leader) + count_bits(same & bits_below(team_.lane()));
+  }
+
+  Team& team_;
+  State& state_;
+  const PlanCall& call_;
+  const RouteView& route_;
+  const Shape& shape_;
+  int32_t segment_blocks_;
+  int32_t segments_;
+  int32_t first_block_;
+  int32_t end_block_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,158 @@
+// The first step of a new dispatch: ranks trade the counts of their whole batch, and each lays out its
+// output. The host, if it waits, is told the size at once; the workers go on to number the choices and
+// to publish the first round of lists while it allocates.
+#pragma once
+
+#include "protocol/choices.hpp"
+#include "protocol/list.hpp"
+
+namespace ferry {
+
+template <class Team>
+class Counter {
+ public:
+  FERRY_WORK Counter(Worker<Team>& worker, const PlanCall& call)
+      : worker_(worker), team_(worker.team), call_(call), route_(call.route), shape_(call.route.shape) {}
+
+  FERRY_WORK void run() {
+    if (!worker_.begin()) return;
+    Chooser<Team> chooser(worker_, call_);
+    chooser.sort();
+    if (!worker_.barrier()) return;
+
+    // The last worker is the least likely to have a segment.
+    const bool speaker = team_.worker() == team_.workers() - 1;
+    if (worker_.state.bad_ids != 0) {
+      if (speaker) report_bad_id();
+      if (call_.reject_bad_ids) return;
+    }
+    send_counts(chooser);
+    if (!worker_.barrier()) return;
+
+    if (speaker) {
+      worker_.greet(call_.signature, route_.tokens);
+      if (!worker_.meet(call_.signature) || !lay_out()) return;
+    }
+    chooser.number();
+    if (worker_.barrier()) Lister<Team>(worker_, call_).publish(0);
+  }
+
+ private:
+  FERRY_WORK void report_bad_id() {
+    Report& report = *worker_.node.report;
+    if (team_.lane() == 0) report.bad_id = worker_.state.bad_id;
+    team_.release();
+    if (team_.lane() == 0) team_.signal(&report.bad_calls, ++worker_.state.bad_calls);
+    if (call_.reject_bad_ids) report_size(Report::kRejected);
+  }
+
+  FERRY_WORK void report_size(int64_t rows) {
+    Report& report = *worker_.node.report;
+    if (team_.lane() == 0) report.rows = rows;
+    team_.release();
+    if (team_.lane() == 0) team_.signal(&report.sized, call_.serial);
+  }
+
+  FERRY_WORK void send_counts(Chooser<Team>& chooser) {
+    const int32_t me = worker_.node.rank;
+    for (int32_t i = team_.worker(); i < shape_.experts + shape_.ranks; i += team_.workers()) {
+      const bool is_expert = i < shape_.experts;
+      const int32_t rank = is_expert ? shape_.rank_of(i) : i - shape_.experts;
+      const int32_t count = is_expert ? chooser.scan_expert(i) : chooser.scan_rank(rank);
+      if (team_.lane() != 0) continue;
+      SlotHead& head = *worker_.slot(rank).head;
+      if (is_expert) {
+        head.choice_counts[me * shape_.experts_per_rank + shape_.local_expert(i)] = count;
+      } else {
+        head.token_counts[me] = count;
+      }
+      worker_.count_link(rank, sizeof count);
+    }
+  }
+
+  FERRY_WORK int32_t choices_from(int32_t source, int32_t expert) const {
+    return worker_.inbox().choice_counts[source * shape_.experts_per_rank + expert];
+  }
+
+  FERRY_WORK int64_t choices_for(int32_t expert) const {
+    int64_t sum = 0;
+    FERRY_UNROLL
+    for (int32_t source = 0; source < shape_.ranks; ++source) sum += choices_from(source, expert);
+    return sum;
+  }
+
+  /// Rows beyond the limit are dropped or make the call fail, so their numbers may saturate.
+  FERRY_WORK static int32_t narrow(int64_t row) { return static_cast<int32_t>(lesser(row, kMaxRows)); }
+
+  FERRY_WORK bool lay_out() {
+    const int64_t limit = call_.capacity < 0 ? kMaxRows : call_.capacity;
+    int64_t dropped = 0;
+    const int64_t needed = shape_.by_expert ? lay_out_experts(limit, dropped) : lay_out_ranks(limit, dropped);
+    if (call_.capacity < 0) {
+      if (needed > limit) return worker_.fail(Failure::kTooManyRows, [](int32_t) { return false; });
+      report_size(needed);
+    }
+
+    int32_t most_tokens = 0;
+    for (int32_t source = team_.lane(); source < shape_.ranks; source += Team::kLanes) {
+      route_.source_tokens[source] = worker_.inbox().greetings[source].tokens;
+      most_tokens = greater(most_tokens, route_.source_tokens[source]);
+    }
+    most_tokens = maximum(team_, most_tokens);
+    if (team_.lane() == 0) {
+      const int32_t rows = narrow(call_.capacity < 0 ? needed : limit);
+      *route_.totals = {rows, narrow(lesser(needed, limit)), narrow(dropped), most_tokens, 0, 0};
+      *call_.out_overflow = narrow(dropped);
+    }
+    return true;
+  }
+
+  FERRY_WORK int64_t lay_out_experts(int64_t limit, int64_t& dropped) {
+    int64_t count = 0;
+    const int64_t needed = scan_range(
+        team_, shape_.experts_on(worker_.node.rank),
+        [&](int32_t expert) {
+          count = choices_for(expert);
+          return round_up(count, call_.align);
+        },
+        [&](int32_t expert, int64_t start) {
+          const int64_t kept = greater<int64_t>(0, lesser(count, limit - start));
+          dropped += count - kept;
+          call_.out_counts[expert] = narrow(kept);
+          route_.expert_ends[expert] = narrow(start + count);
+          for (int32_t source = 0; source < shape_.ranks; ++source) {
+            route_.first_rows_of(source)[expert] = narrow(start);
+            start += choices_from(source, expert);
+          }
+        });
+    dropped = total(team_, dropped);
+    return needed;
+  }
+
+  FERRY_WORK int64_t lay_out_ranks(int64_t limit, int64_t& dropped) {
+    const int64_t needed = scan_range(
+        team_, shape_.ranks, [&](int32_t source) { return int64_t{worker_.inbox().token_counts[source]}; },
+        [&](int32_t source, int64_t start) { *route_.first_rows_of(source) = narrow(start); });
+    dropped = greater<int64_t>(0, needed - limit);
+    // When rows are dropped, the list step counts the choices of those that remain.
+    for (int32_t expert = team_.lane(); expert < shape_.experts_on(worker_.node.rank); expert += Team::kLanes) {
+      call_.out_counts[expert] = dropped == 0 ? narrow(choices_for(expert)) : 0;
+    }
+    return needed;
+  }
+
+  Worker<Team>& worker_;
+  Team& team_;
+  const PlanCall& call_;
+  const RouteView& route_;
+  const Shape& shape_;
+};
+
+template <class Team>
+FERRY_WORK void run_count(Team& team, const Node& node, const PlanCall& call) {
+  Worker<Team> worker(team, node);
+  Counter<Team>(worker, call).run();
+  if (worker.leave()) worker.report_failure();
+}
+
+}  // namespace ferry

@@ -1,0 +1,164 @@
+// Moving the rows of a dispatch: publish and gather, in one pass over the route's jobs.
+//
+// A job for another rank's token t gathers it. The job for this rank's token t publishes token
+// t + lead, and writes its rows on this rank from the same read; the first `lead` tokens go before all
+// jobs. A gather waits for a publish that lies `lead` tokens back, and a publish for gathers that lie
+// `places - lead` tokens back. Workers take the jobs in order, so the earliest unfinished job on any
+// rank can always run.
+//
+// A `Mover` has `fan_out(spread)`, which returns once it has read each lane's row; `settle(wrote)`, after
+// which a release covers this lane's reads and, if asked, its writes; and `drain()`, for the end.
+#pragma once
+
+#include "protocol/placement.hpp"
+
+namespace ferry {
+
+template <class Team, class Mover>
+class Dispatcher {
+ public:
+  FERRY_WORK Dispatcher(Worker<Team>& worker, Mover& mover, const DispatchCall& call, Pace pace)
+      : worker_(worker),
+        team_(worker.team),
+        mover_(mover),
+        call_(call),
+        route_(call.route),
+        ring_(call.ring),
+        placements_(worker, call.route),
+        me_(worker.node.rank),
+        batch_(pace.batch),
+        lead_(lesser(lesser(pace.lead, ring_.places - 1), route_.tokens)) {}
+
+  FERRY_WORK void run() {
+    if (!worker_.begin()) return;
+    if (!call_.greeted && team_.worker() == 0) worker_.greet(call_.signature);
+    placements_.send({0, Placement::kStaged, 0, 0, 0, 0}, ring_.places);
+
+    const int64_t items = int64_t{lead_} + route_.totals->jobs;
+    for (int64_t first = worker_.take_tickets(batch_); first < items; first = worker_.take_tickets(batch_)) {
+      const int64_t item = first + team_.lane();
+      if (!move(team_.lane() < batch_ && item < items ? spread_of(item) : Spread{})) return;
+    }
+    zero_gaps();
+  }
+
+ private:
+  FERRY_WORK Spread spread_of(int64_t item) const {
+    auto token = static_cast<int32_t>(item);
+    if (item >= lead_) {
+      const Job job = route_.jobs[item - lead_];
+      if (job.source != me_) return {true, job, record(job), nullptr};
+      token = job.token + lead_;
+      if (token >= route_.tokens) return {};
+    }
+    const Job job = route_.own[token];
+    return {true, job, nullptr, job.shared ? record(job) : nullptr};
+  }
+
+  FERRY_WORK std::byte* record(const Job& job) const {
+    return worker_.slot(job.source).data + ring_.record_offset(ring_.spot(job.token), 0);
+  }
+
+  /// Moves whichever lanes' rows are ready, until all are moved: one may be waiting for another.
+  FERRY_WORK bool move(Spread spread) {
+    const Job& job = spread.job;
+    const bool own = job.source == me_;
+    const Ring::Spot spot = ring_.spot(job.token);
+    bool pending = spread.active;
+    if (team_.ballot(pending && !own) != 0 && !worker_.meet(call_.signature)) return false;
+    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.signature)) return false;
+
+    uint64_t* flags = worker_.slot(job.source).flags;
+    uint64_t* flag = flags + (own ? ring_.owner_flag(spot) : ring_.seat_flag(spot, job.seat));
+    const uint64_t value = stamp(worker_.epoch, spot.lap);
+    // Only a place that a later token takes has to be handed on.
+    const bool signals = pending && (spread.stage != nullptr || job.token + ring_.places < route_.source_tokens[job.source]);
+
+    for (Patience patience; team_.ballot(pending) != 0;) {
+      int32_t blocker = kNobody;
+      if (pending && own) {
+        blocker = holder_of_place(job.token, spot);
+      } else if (pending && team_.observe(flags + ring_.owner_flag(spot)) != value) {
+        blocker = job.source;
+      }
+      spread.active = pending && blocker == kNobody;
+      if (team_.ballot(spread.active) == 0) {
+        if (!worker_.idle_for(patience, blocker)) return false;
+        continue;
+      }
+      team_.acquire();
+      mover_.fan_out(spread);
+      if (team_.ballot(spread.active && signals) != 0) {
+        if (spread.active && signals) mover_.settle(own);
+        team_.release();
+        if (spread.active && signals) team_.signal(flag, value);
+      }
+      if (spread.active) {
+        worker_.count_link(job.source, call_.fields[0].bytes + call_.fields[1].bytes + (signals ? 16 : 8));
+      }
+      pending = pending && !spread.active;
+      patience = {};
+    }
+    return true;
+  }
+
+  /// The rank that is not yet done with the token that had this one's place on the lap before.
+  FERRY_WORK int32_t holder_of_place(int32_t token, Ring::Spot spot) {
+    if (spot.lap == 0) return kNobody;
+    const uint64_t* flags = worker_.slot(me_).flags;
+    const uint64_t previous = stamp(worker_.epoch, spot.lap - 1);
+    if (team_.observe(flags + ring_.owner_flag(spot)) != previous) return me_;
+    const Choice* choices = route_.choices_of(token - ring_.places);
+    const int32_t chosen = route_.chosen[token - ring_.places];
+    for (int32_t i = 0; i < chosen; ++i) {
+      const int32_t rank = route_.shape.rank_of(choices[i].expert);
+      if (rank == me_ || !placements_.leads(choices, i) || !placements_.takes(choices, i, chosen)) continue;
+      if (team_.observe(flags + ring_.seat_flag(spot, route_.shape.seat(rank, i))) != previous) return rank;
+    }
+    return kNobody;
+  }
+
+  /// Zeroes the padding after each expert. A gap is cut into pieces when there are workers to spare.
+  FERRY_WORK void zero_gaps() {
+    const int32_t used = route_.totals->used_rows;
+    const int32_t experts = route_.shape.by_expert ? route_.shape.experts_on(me_) : 0;
+    const int32_t pieces = ceil_div(team_.workers(), greater(experts, 1));
+    for (int32_t i = team_.worker(); i < experts * pieces; i += team_.workers()) {
+      const int32_t expert = i / pieces;
+      const int32_t end = expert + 1 < experts ? lesser(route_.first_rows_of(0)[expert + 1], used) : used;
+      zero_rows(route_.expert_ends[expert], end, i % pieces, pieces);
+    }
+    if (call_.zero_unused) zero_rows(used, call_.rows, team_.worker(), team_.workers());
+  }
+
+  FERRY_WORK void zero_rows(int64_t begin, int64_t end, int32_t piece, int32_t pieces) {
+    if (begin >= end) return;
+    const int64_t first = begin + (end - begin) * piece / pieces;
+    const int64_t rows = begin + (end - begin) * (piece + 1) / pieces - first;
+    for (const Field& field : call_.fields) team_.fill(field.output + first * field.bytes, 0, rows * field.bytes);
+  }
+
+  Worker<Team>& worker_;
+  Team& team_;
+  Mover& mover_;
+  const DispatchCall& call_;
+  const RouteView& route_;
+  const Ring& ring_;
+  Placements<Team> placements_;
+  const int32_t me_;
+  const int32_t batch_;
+  const int32_t lead_;
+};
+
+template <class Team, class Mover>
+FERRY_WORK void run_dispatch(Team& team, Mover& mover, const Node& node, const DispatchCall& call, Pace pace) {
+  Worker<Team> worker(team, node);
+  Dispatcher<Team, Mover>(worker, mover, call, pace).run();
+  mover.drain();
+  if (!worker.leave()) return;
+  worker.complete(call.signature, false);
+  if (!worker.report_failure()) return;
+  for (const Field& field : call.fields) team.fill(field.output, 0xff, call.rows * field.bytes);
+}
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+// The protocol is written once, for workers made of lanes that run in step: a warp of 32 on a GPU, a
+// thread of 1 on a CPU. A device supplies them as a `Team`:
+//
+//   kLanes, lane(), worker(), workers()
+//   sync(), ballot(bit), shuffle(value, lane), match(key)     collective, as in a CUDA warp
+//   release(), then signal(flag, value)                       release() is collective, at system scope
+//   observe(flag), then acquire()                             acquire() is collective, at system scope
+//   add(word, n), set_bits(word, bits)                        atomic among this rank's workers
+//   arrive(counter)                                           add(counter, 1), acquiring and releasing
+//   now_ns(), idle(polls), kPollsPerCheck                     for waiting
+//   fill(to, byte, bytes)                                     collective
+//
+// and the movers as objects of its own. This file builds the rest from those.
+#pragma once
+
+#include "core/portable.hpp"
+
+namespace ferry {
+
+template <class T>
+struct Scanned {
+  T before;  ///< The sum over the lower lanes.
+  T total;
+};
+
+template <class Team, class T>
+FERRY_WORK Scanned<T> scan(Team& team, T value) {
+  T sum = value;
+  for (int step = 1; step < Team::kLanes; step *= 2) {
+    const T lower = team.shuffle(sum, greater(team.lane() - step, 0));
+    if (team.lane() >= step) sum += lower;
+  }
+  return {sum - value, team.shuffle(sum, Team::kLanes - 1)};
+}
+
+template <class Team, class T>
+FERRY_WORK T total(Team& team, T value) {
+  for (int step = 1; step < Team::kLanes; step *= 2) value += team.shuffle(value, team.lane() ^ step);
+  return value;
+}
+
+template <class Team, class T>
+FERRY_WORK T maximum(Team& team, T value) {
+  for (int step = 1; step < Team::kLanes; step *= 2) {
+    value = greater(value, team.shuffle(value, team.lane() ^ step));
+  }
+  return value;
+}
+
+/// Calls `visit(i, before)` for each `i < count`, where `before` sums `value_of` over the lower `i`.
+/// Returns the sum of all.
+template <class Team, class ValueOf, class Visit>
+FERRY_WORK auto scan_range(Team& team, int32_t count, ValueOf value_of, Visit visit) {
+  decltype(value_of(0)) carry = 0;
+  for (int32_t base = 0; base < count; base += Team::kLanes) {
+    const int32_t i = base + team.lane();
+    const auto sums = scan(team, i < count ? value_of(i) : 0);
+    if (i < count) visit(i, carry + sums.before);
+    carry += sums.total;
+  }
+  return carry;
+}
+
+/// Fills this worker's share of an array that all workers fill together.
+template <class Team>
+FERRY_WORK void fill_share(Team& team, void* array, uint8_t byte, int64_t bytes) {
+  const int64_t share = round_up(ceil_div<int64_t>(bytes, team.workers()), 512);
+  const int64_t begin = team.worker() * share;
+  if (begin < bytes) team.fill(static_cast<std::byte*>(array) + begin, byte, lesser(share, bytes - begin));
+}
+
+}  // namespace ferry

@@ -1,0 +1,236 @@
+// What every step of a call shares: its epoch and slot, bounded waits, failure, and the end of a call.
+//
+// Whatever crosses ranks follows one pattern. The writer stores data, calls `release()` and signals a
+// flag; the reader observes the flag, calls `acquire()` and loads the data. Memory is handed back in
+// the same way. Each flag has one writer at a time, so no atomic operation crosses ranks.
+#pragma once
+
+#include "core/calls.hpp"
+#include "protocol/lanes.hpp"
+
+namespace ferry {
+
+inline constexpr int32_t kNobody = -1;
+
+/// One rank's slot.
+struct Slot {
+  SlotHead* head;
+  uint64_t* flags;
+  std::byte* data;
+};
+
+/// One wait so far.
+struct Patience {
+  uint32_t polls = 0;
+  int64_t since_ns = 0;
+};
+
+/// Every method that can wait is collective, and returns false once the call has failed.
+template <class Team>
+class Worker {
+ public:
+  FERRY_WORK Worker(Team& team, const Node& node)
+      : team(team), node(node), state(control(node.rank).state), epoch(state.epoch + 1) {}
+
+  Team& team;
+  const Node& node;
+  State& state;
+  const uint64_t epoch;
+  int64_t link_bytes = 0;  ///< This lane's.
+
+  FERRY_WORK Control& control(int32_t rank) const { return *at_offset<Control>(node.windows[rank], 0); }
+  FERRY_WORK Slot slot(int32_t rank) const {
+    std::byte* base = node.windows[rank] + node.layout.slot_offset(epoch % kSlots);
+    return {at_offset<SlotHead>(base, 0), at_offset<uint64_t>(base, WindowLayout::kHeadBytes),
+            base + node.layout.data_offset()};
+  }
+  FERRY_WORK SlotHead& inbox() const { return *slot(node.rank).head; }
+  FERRY_WORK void count_link(int32_t peer, int64_t bytes) { link_bytes += peer == node.rank ? 0 : bytes; }
+
+  /// Must precede any use of a slot: all ranks have to be done with the call that last used it. They
+  /// nearly always are, so this is no barrier.
+  FERRY_WORK bool begin() {
+    if (noticed()) return false;
+    const uint64_t* done = control(node.rank).done;
+    return await_ranks([&](int32_t rank) { return team.observe(done + rank) + kSlots >= epoch; });
+  }
+
+  /// One worker opens the call with this.
+  FERRY_WORK void greet(uint64_t signature, int32_t tokens = 0) {
+    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
+      Greeting& greeting = slot(rank).head->greetings[node.rank];
+      greeting.signature = signature;
+      greeting.tokens = tokens;
+      count_link(rank, sizeof signature + sizeof tokens);
+    }
+    signal_all([&](int32_t rank) { return &slot(rank).head->greetings[node.rank].stamp; }, stamp(epoch));
+  }
+
+  /// Must precede any use of what a peer sent: waits for all greetings, and checks that they agree.
+  FERRY_WORK bool meet(uint64_t signature) {
+    if (met_) return true;
+    const Greeting* greetings = inbox().greetings;
+    if (!await_ranks([&](int32_t rank) { return team.observe(&greetings[rank].stamp) == stamp(epoch); })) {
+      return false;
+    }
+    const auto differs = [&](int32_t rank) { return greetings[rank].signature != signature; };
+    if (any_rank(differs)) return fail(Failure::kMismatch, differs);
+    met_ = true;
+    return true;
+  }
+
+  /// Releases, then signals `flag_of(rank)` for every rank.
+  template <class FlagOf>
+  FERRY_WORK void signal_all(FlagOf flag_of, uint64_t value) {
+    team.release();
+    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
+      team.signal(flag_of(rank), value);
+      count_link(rank, sizeof value);
+    }
+  }
+
+  template <class Arrived>
+  FERRY_WORK bool await_ranks(Arrived arrived) {
+    const auto missing = [&](int32_t rank) { return !arrived(rank); };
+    for (Patience patience; any_rank(missing);) {
+      if (!idle(patience, missing)) return false;
+    }
+    team.acquire();
+    return true;
+  }
+
+  /// Waits until each lane's flag, where it has one, holds its value. `peer` is the flag's writer.
+  FERRY_WORK bool await(const uint64_t* flag, uint64_t value, int32_t peer) {
+    for (Patience patience;;) {
+      const bool missing = flag != nullptr && team.observe(flag) != value;
+      if (team.ballot(missing) == 0) break;
+      if (!idle_for(patience, missing ? peer : kNobody)) return false;
+    }
+    team.acquire();
+    return true;
+  }
+
+  /// Lets time pass after a poll in which some lane found its `peer` missing.
+  FERRY_WORK bool idle_for(Patience& patience, int32_t peer) {
+    const uint32_t waiting = team.ballot(peer != kNobody && peer != node.rank);
+    if (waiting == 0) return idle_for_siblings(patience);
+    const int32_t first = team.shuffle(peer, lowest_bit(waiting));
+    return idle(patience, [first](int32_t rank) { return rank == first; });
+  }
+
+  /// Waits for all of this rank's workers, and sees what they wrote.
+  FERRY_WORK bool barrier() {
+    arrivals_ += team.workers();
+    team.sync();
+    if (team.lane() == 0) team.arrive(&state.arrivals);
+    for (Patience patience; team.ballot(team.observe(&state.arrivals) < arrivals_) != 0;) {
+      if (!idle_for_siblings(patience)) return false;
+    }
+    team.acquire();
+    return true;
+  }
+
+  /// The first of the next `count` work items.
+  FERRY_WORK int64_t take_tickets(int32_t count) {
+    const uint64_t first = team.lane() == 0 ? team.add(&state.tickets, uint64_t(count)) : 0;
+    return static_cast<int64_t>(team.shuffle(first, 0));
+  }
+
+  /// Ends the call on all ranks. Returns false, for the caller to pass on.
+  template <class Accused>
+  FERRY_WORK bool fail(Failure failure, Accused accused) {
+    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
+      if (!accused(rank)) continue;
+      for (int32_t to = 0; to < node.ranks; ++to) team.signal(control(to).accused + rank, 1);
+    }
+    signal_all([&](int32_t rank) { return &control(rank).notice; }, make_notice(failure, node.rank));
+    team.signal(&state.failed, 1);
+    return false;
+  }
+
+  /// Ends this worker's part of a step. True for the last to leave, which sees what all others did.
+  FERRY_WORK bool leave() {
+    flush_link_bytes();
+    team.sync();
+    const uint64_t before = team.lane() == 0 ? team.arrive(&state.exits) : 0;
+    team.sync();
+    if (team.shuffle(before, 0) + 1 != static_cast<uint64_t>(team.workers())) return false;
+    if (team.lane() == 0) state.tickets = state.arrivals = state.exits = state.bad_ids = 0;
+    return true;
+  }
+
+  /// For the last worker of a call: frees the slot. `linger` also waits until all peers are done.
+  FERRY_WORK void complete(uint64_t signature, bool linger) {
+    if (failed() || !meet(signature)) return;
+    signal_all([&](int32_t rank) { return control(rank).done + node.rank; }, epoch);
+    flush_link_bytes();
+    const uint64_t* done = control(node.rank).done;
+    if (linger || node.linger) await_ranks([&](int32_t rank) { return team.observe(done + rank) >= epoch; });
+    if (team.lane() == 0) state.epoch = epoch;
+  }
+
+  /// For the last worker of a step: tells the host if the call has failed, and returns whether it has.
+  FERRY_WORK bool report_failure() {
+    if (!failed()) return false;
+    Control& own = control(node.rank);
+    if (team.ballot(team.observe(&node.report->notice) != 0) != 0) return true;
+    const uint64_t notice = team.observe(&own.notice);
+    team.acquire();
+    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
+      node.report->accused[rank] = team.observe(own.accused + rank) != 0;
+    }
+    team.release();
+    if (team.lane() == 0) team.signal(&node.report->notice, notice);
+    return true;
+  }
+
+ private:
+  template <class Test>
+  FERRY_WORK bool any_rank(Test test) {
+    bool any = false;
+    for (int32_t rank = team.lane(); rank < node.ranks && !any; rank += Team::kLanes) any = test(rank);
+    return team.ballot(any) != 0;
+  }
+
+  FERRY_WORK bool failed() {
+    team.sync();
+    return team.ballot(team.observe(&state.failed) != 0) != 0;
+  }
+
+  FERRY_WORK bool noticed() {
+    if (team.ballot(team.observe(&control(node.rank).notice) != 0) == 0) return false;
+    team.signal(&state.failed, 1);
+    return true;
+  }
+
+  /// The one place where time passes, so that every wait is bounded.
+  template <class Missing>
+  FERRY_WORK bool idle(Patience& patience, Missing missing, Failure failure = Failure::kSilent,
+                       int64_t limit_ns = 0) {
+    if (++patience.polls % Team::kPollsPerCheck == 0) {
+      if (noticed()) return false;
+      const int64_t now = team.shuffle(team.now_ns(), 0);
+      if (patience.since_ns == 0) patience.since_ns = now;
+      if (now - patience.since_ns > greater(limit_ns, node.timeout_ns)) return fail(failure, missing);
+    }
+    team.idle(patience.polls);
+    return true;
+  }
+
+  /// A sibling may itself be waiting for a peer, and gets the time to name it.
+  FERRY_WORK bool idle_for_siblings(Patience& patience) {
+    return idle(
+        patience, [](int32_t) { return false; }, Failure::kStalled, 3 * node.timeout_ns + 1'000'000'000);
+  }
+
+  FERRY_WORK void flush_link_bytes() {
+    const auto bytes = static_cast<uint64_t>(total(team, link_bytes));
+    if (team.lane() == 0 && bytes != 0) team.add(&state.link_bytes, bytes);
+    link_bytes = 0;
+  }
+
+  uint64_t arrivals_ = 0;
+  bool met_ = false;
+};
+
+}  // namespace ferry

@@ -1,0 +1,125 @@
+// Bad arguments are named, and leave the exchange as it was.
+#include "support/small_call.hpp"
+
+namespace ferry::test {
+namespace {
+
+using Arguments = BackendTest;
+using std::int64_t;
+using std::invalid_argument;
+
+template <class Args>
+struct Spoiled {
+  std::function<void(Args&)> spoil;
+  const char* message;
+};
+
+TEST_P(Arguments, OfDispatch) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(SmallCall::config());
+    const SmallCall call(rank);
+    const std::vector<Spoiled<DispatchArgs>> cases{
+        {[](auto& a) { a.routing.topk = 65; }, "topk is 65; use a value from 1 to 64"},
+        {[](auto& a) { a.routing.num_experts = 8193; }, "num_experts is 8193; use a value from 1 to 8192"},
+        {[](auto& a) { a.x.count = kMaxTokens + 1; }, "tokens in x is 16777217; use a value from 0 to 16777216"},
+        {[](auto& a) { a.x.columns = 0; }, "x has 0 columns"},
+        {[](auto& a) { a.x.columns = 1 << 20; }, "raise window_bytes to"},
+        {[](auto& a) { a.x.data = nullptr; }, "x is null"},
+        {[](auto& a) { a.x.data = static_cast<const char*>(a.x.data) + 1; }, "align it to its element size, 4"},
+        {[](auto& a) { a.x.stride_bytes = 130; }, "stride of 130"},
+        {[](auto& a) { a.routing.data = nullptr; }, "routing is null"},
+        {[](auto& a) { a.weights = nullptr; }, "weights is null"},
+        {[](auto& a) { a.scales = Rows{a.x.data, 3, 1}; }, "scales has 3 rows"},
+        {[](auto& a) { a.align = 0; }, "align is 0"},
+        {[](auto& a) { a.align = 8, a.layout = Layout::kRank; }, "align is 8, but the rank layout"},
+        {[](auto& a) { a.capacity = -1; }, "capacity is -1; use a value from 0 to 1073741824"},
+        {[](auto& a) { a.route = Route(); }, "route is empty"}};
+    for (const Spoiled<DispatchArgs>& one : cases) {
+      DispatchArgs args = call.dispatch();
+      one.spoil(args);
+      if (rank.index() == 0) {
+        EXPECT_THAT([&] { exchange.dispatch(args); }, throws<invalid_argument>(one.message));
+      }
+    }
+    call.expect_round_trip(exchange);
+  });
+}
+
+TEST_P(Arguments, OfCombine) {
+  run(1, [](Rank& rank) {
+    Exchange exchange = rank.connect(SmallCall::config());
+    Exchange other = rank.connect(SmallCall::config());
+    const SmallCall call(rank);
+    const Dispatched got = exchange.dispatch(call.dispatch());
+    const std::vector<Spoiled<CombineArgs>> cases{
+        {[](auto& a) { a.y.count = 3; }, "y has 3 rows; pass the 80"},
+        {[](auto& a) { a.y.type = Type::kByte; }, "cannot be summed"},
+        {[](auto& a) { a.out = nullptr; }, "out is null"},
+        {[](auto& a) { a.scalars.emplace(); }, "scalars.in is null"},
+        {[&](auto& a) { a.route = other.dispatch(call.dispatch()).route; }, "another exchange"}};
+    for (const Spoiled<CombineArgs>& one : cases) {
+      CombineArgs args = call.combine(got);
+      one.spoil(args);
+      EXPECT_THAT([&] { exchange.combine(args); }, throws<invalid_argument>(one.message));
+    }
+    call.expect_round_trip(exchange);
+  });
+}
+
+TEST_P(Arguments, IdOutOfRangeIsRejectedBeforeAnythingIsSent) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(SmallCall::config());
+    const SmallCall call(rank);
+    for (const int64_t id : {int64_t{SmallCall::kExperts}, int64_t{-2}, int64_t{1} << 32}) {
+      std::vector<int64_t> ids(size_t{2} * SmallCall::kTokens, 0);
+      ids[2 * 37 + 1] = id;
+      const Buffer bad = rank.upload(ids);
+      DispatchArgs args = call.dispatch();
+      args.routing.data = bad.get();
+      if (rank.index() == 1) {
+        EXPECT_THAT([&] { exchange.dispatch(args); },
+                    throws<invalid_argument>("topk_idx[37, 1] is " + std::to_string(id), "from 0 to 11"));
+      }
+      call.expect_round_trip(exchange);
+    }
+  });
+}
+
+TEST_P(Arguments, DirectPoolIsReused) {
+  run(1, [](Rank& rank) {
+    Config config = SmallCall::config();
+    config.direct_bytes = 4096;
+    Exchange exchange = rank.connect(config);
+    Buffer first = exchange.allocate(1000);
+    const void* address = first.get();
+    const Buffer second = exchange.allocate(3072);
+    EXPECT_EQ(static_cast<const char*>(second.get()) - static_cast<const char*>(address), 1024);
+    EXPECT_THAT([&] { exchange.allocate(1); }, throws<invalid_argument>("direct_bytes is 4096 and 4072 are in use"));
+    first.reset();
+    EXPECT_THROW(exchange.allocate(1025), invalid_argument);
+    EXPECT_EQ(exchange.allocate(1024).get(), address);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, Arguments, all_backends(), backend_name);
+
+TEST(Configuration, IsChecked) {
+  const std::vector<Spoiled<Config>> cases{{[](auto& c) { c.device = "gpu"; }, "device is \"gpu\""},
+                                           {[](auto& c) { c.device = "cuda:"; }, "device is \"cuda:\""},
+                                           {[](auto& c) { c.window_bytes = 100; }, "window_bytes is 100"},
+                                           {[](auto& c) { c.direct_bytes = -1; }, "direct_bytes is -1"},
+                                           {[](auto& c) { c.num_sms = -1; }, "num_sms is -1"},
+                                           {[](auto& c) { c.timeout_seconds = 0; }, "timeout is 0"}};
+  Group group = thread_groups(1)[0];
+  for (const Spoiled<Config>& one : cases) {
+    Config config{.device = "cpu"};
+    one.spoil(config);
+    EXPECT_THAT([&] { const Exchange exchange(group, config); }, throws<invalid_argument>(one.message));
+  }
+  group.size = kMaxRanks + 1;
+  EXPECT_THAT([&] { const Exchange exchange(group, {.device = "cpu"}); },
+              throws<invalid_argument>("size is 129; use a value from 1 to 128"));
+}
+
+}  // namespace
+}  // namespace ferry::test

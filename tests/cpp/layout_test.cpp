@@ -1,0 +1,78 @@
+// The arithmetic of windows, rings and launches.
+#include "devices/cuda/bandwidth_model.hpp"
+#include "devices/cuda/geometry.hpp"
+#include "exchange/sizing.hpp"
+#include "support/harness.hpp"
+
+namespace ferry::test {
+namespace {
+
+TEST(Shape, DividesExactly) {
+  for (const int ranks : {1, 2, 3, 7, 64, kMaxRanks}) {
+    for (int experts = 1; experts <= kMaxExperts; experts += experts < 300 ? 1 : 263) {
+      const Shape shape = Shape::make(ranks, experts, 1, false, Layout::kExpert);
+      for (int expert = 0; expert < experts; ++expert) {
+        ASSERT_EQ(shape.rank_of(expert), expert / ((experts + ranks - 1) / ranks)) << experts << " on " << ranks;
+      }
+    }
+  }
+}
+
+TEST(Window, HoldsWhatItWasSizedFor) {
+  for (const Sizing& sizing : {Sizing{8, 256, 7168, 8, 4096}, Sizing{128, 8192, 7, 64, 1}, Sizing{1, 1, 1, 1, 1},
+                               Sizing{2, 4, 512, 2, 128}, Sizing{128, 128, 16384, 1, 2}, Sizing{16, 448, 7168, 8, kMaxTokens}}) {
+    SCOPED_TRACE(sizing.hidden);
+    const int64_t bytes = window_bytes_for(sizing);
+    const WindowLayout layout = WindowLayout::within(bytes, 0);
+    EXPECT_EQ(layout.factors_offset(), bytes);
+    EXPECT_EQ((layout.slot_offset(1) + layout.data_offset()) % kLineBytes, 0);
+    for (const bool is_map : {false, true}) {
+      CombineCall call;
+      call.route.shape = Shape::make(static_cast<int>(sizing.ranks), static_cast<int>(sizing.num_experts),
+                                     static_cast<int>(sizing.topk), is_map, Layout::kRank);
+      Field fields[kFields] = {{.bytes = sizing.hidden * 2}, {}};
+      const Ring ring = dispatch_ring(layout, call.route.shape, fields);
+      EXPECT_GE(ring.places, is_map ? Ring::kLeastPlaces : sizing.max_tokens);
+      EXPECT_LE(ring.record_offset({ring.places, 0}, 0), layout.data_bytes);
+      EXPECT_LE(ring.owner_flag({ring.places, 0}), layout.flags);
+      call.row_bytes = sizing.hidden * 4;
+      call.has_scalars = true;
+      EXPECT_LE(combine_ring(layout, call).record_offset({Ring::kLeastPlaces, 0}, 0), layout.data_bytes);
+    }
+  }
+}
+
+TEST(Window, GrowsWithNeitherRanksNorExperts) {
+  const int64_t bytes = window_bytes_for({8, 256, 7168, 8, 4096});
+  EXPECT_LT(bytes, 128'000'000);
+  EXPECT_LT(window_bytes_for({kMaxRanks, kMaxExperts, 7168, 8, 4096}), bytes + bytes / 100);
+}
+
+TEST(Geometry, FitsSharedMemory) {
+  const Resources hopper{8, 232448};
+  for (int64_t bytes = 16; bytes < 300'000; bytes += bytes / 160 * 16 + 16) {
+    DispatchCall call;
+    call.fields[0] = {.input_stride = bytes, .bytes = bytes};
+    const FanOutGeometry geometry = fan_out_geometry(call, hopper);
+    ASSERT_LE(geometry.shared_bytes(), hopper.bulk_shared_bytes) << bytes;
+    ASSERT_GE(geometry.warps, kMoverWarps / 2) << bytes;
+    ASSERT_EQ(geometry.bulk_bytes[0], bytes);
+    call.fields[0].input_stride += 2;
+    ASSERT_EQ(fan_out_geometry(call, hopper).bulk_bytes[0], 0);
+  }
+}
+
+TEST(BandwidthModel, FollowsTheLink) {
+  Hardware hardware{.sms = 132, .generation = 9, .memory_rate = 4800, .ranks = 8, .ranks_on_gpu = 1, .nvlink = true};
+  EXPECT_EQ(default_sms(hardware), 14);
+  EXPECT_FALSE(link_bound(hardware, 8));
+  EXPECT_TRUE(link_bound(hardware, 32));
+  hardware.nvlink = false;
+  EXPECT_EQ(default_sms(hardware), 4);
+  EXPECT_TRUE(link_bound(hardware, 4));
+  hardware.ranks = hardware.ranks_on_gpu = 64;
+  EXPECT_EQ(default_sms(hardware), 2);
+}
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,57 @@
+// Seeded round trips on every backend, against the reference.
+#include "support/scenario.hpp"
+
+namespace ferry::test {
+namespace {
+
+class Protocol : public BackendTest {
+ protected:
+  /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
+  static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds) {
+    if (GetParam() == Backend::kWarps) seeds = (seeds + 3) / 4;
+    std::vector<Scenario> scenarios;
+    for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) scenarios.emplace_back(seed, bounds);
+    run(bounds.ranks, [&](Rank& rank) {
+      Exchange exchange = rank.connect(Scenario::config(bounds, window_tokens), first_seed);
+      for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
+    });
+  }
+};
+
+TEST_P(Protocol, OneRank) { sweep({.ranks = 1}, 40, 0, 40); }
+
+TEST_P(Protocol, BatchesWithinTheWindow) {
+  for (const int ranks : {2, 3, 5, 8}) sweep({.ranks = ranks}, 100, ranks * 1000, 24);
+}
+
+TEST_P(Protocol, BatchesOfManyLapsAndRounds) {
+  for (const int ranks : {2, 3, 4}) sweep({.ranks = ranks, .tokens = 300, .experts = 12}, 1, ranks * 2000 + 500, 20);
+}
+
+TEST_P(Protocol, MoreRanksThanExpertsOrChoices) { sweep({.ranks = 7, .tokens = 70, .experts = 9, .topk = 3}, 2, 11000, 24); }
+
+TEST_P(Protocol, MoreChoicesThanLanes) {
+  sweep({.ranks = 3, .tokens = 20, .experts = 90, .topk = kMaxTopk}, 4, 12000, 16);
+  sweep({.ranks = 2, .tokens = 35, .hidden = 32, .experts = 5, .topk = kMaxTopk, .exact = true}, 4, 12500, 4);
+}
+
+TEST_P(Protocol, MostExperts) {
+  sweep({.ranks = 3, .tokens = 300, .hidden = 16, .experts = kMaxExperts, .exact = true}, 64, 13000, 3);
+  sweep({.ranks = 2, .tokens = 6, .hidden = 16, .experts = kMaxExperts}, 64, 13500, 6);
+}
+
+TEST_P(Protocol, LongRows) { sweep({.ranks = 3, .tokens = 12, .hidden = 12000, .experts = 6, .topk = 4}, 2, 14000, 12); }
+
+TEST_P(Protocol, ManyRanks) {
+  if (GetParam() == Backend::kCuda) return sweep({.ranks = 16, .tokens = 70, .experts = 64}, 8, 15000, 8);
+  if (GetParam() != Backend::kCpu) return sweep({.ranks = 34, .tokens = 6, .hidden = 16, .experts = 70}, 2, 15000, 2);
+  sweep({.ranks = kMaxRanks, .tokens = 8, .hidden = 16, .experts = 200, .exact = true}, 2, 15000, 2);
+}
+
+/// Small enough for tools that slow a GPU down.
+TEST_P(Protocol, Smoke) { sweep({.ranks = 2, .tokens = 50, .hidden = 1500, .experts = 6}, 2, 16000, 8); }
+
+INSTANTIATE_TEST_SUITE_P(, Protocol, all_backends(), backend_name);
+
+}  // namespace
+}  // namespace ferry::test

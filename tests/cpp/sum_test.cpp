@@ -1,0 +1,50 @@
+// Every instruction set gives the reference's bits, for every 16-bit value.
+#include "devices/cpu/sum.hpp"
+
+#include <cmath>
+#include <random>
+
+#include "support/harness.hpp"
+#include "support/reference.hpp"
+
+namespace ferry::test {
+namespace {
+
+class Sums : public testing::TestWithParam<std::tuple<CpuIsa, Type>> {};
+
+TEST_P(Sums, MatchTheReference) {
+  const auto [isa, type] = GetParam();
+  const SumRows sum_rows = choose_sum_rows(isa);
+  if (isa != CpuIsa::kPortable && sum_rows == choose_sum_rows(static_cast<CpuIsa>(static_cast<int>(isa) - 1))) {
+    GTEST_SKIP() << "this processor lacks the instruction set";
+  }
+  std::vector<uint16_t> values(65536 + 6);
+  std::iota(values.begin(), values.end(), 0);
+  std::vector<std::vector<uint16_t>> rows(3, values);
+  std::mt19937 random(1);
+  for (size_t row = 1; row < rows.size(); ++row) std::shuffle(rows[row].begin(), rows[row].end(), random);
+  const auto bytes = static_cast<int64_t>(values.size() * 2);
+  const auto row = [&](int index) { return reinterpret_cast<const std::byte*>(rows[index].data()); };
+
+  for (const float weight : {1.0F, 0.7F, -0x1p-9F, 3.0F}) {
+    const std::array<Term, 3> terms{{{row(0), weight, 0}, {row(1), 0.3F, 0}, {row(2), 1.0F, 1}}};
+    for (const int count : {0, 1, 3}) {
+      Bytes want(bytes);
+      for (int64_t at = 0; at < bytes; at += size_of(type)) {
+        float sum = count > 0 ? std::fma(weight, decode(type, row(0) + at), 0.0F) : 0;
+        if (count > 1) sum = std::fma(0.3F, decode(type, row(1) + at), sum);
+        encode(type, 0 + round_to(type, sum) + (count > 2 ? decode(type, row(2) + at) : 0), &want[at]);
+      }
+      Bytes got(bytes, std::byte{1});
+      sum_rows(type, terms.data(), terms.data() + count, got.data(), bytes);
+      EXPECT_TRUE(got == want) << count << " terms, weight " << weight;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Sums,
+                         testing::Combine(testing::Values(CpuIsa::kPortable, CpuIsa::kAvx2, CpuIsa::kAvx512),
+                                          testing::Values(Type::kBFloat16, Type::kFloat16, Type::kFloat32)));
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,132 @@
+// A warp on a CPU: its lanes are coroutines of one thread, which take turns between collective calls.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "devices/cpu/host_memory.hpp"
+
+namespace ferry::test {
+
+template <int kCount>
+class SimulatedTeam : public HostMemory {
+ public:
+  static constexpr int kLanes = kCount;
+  static constexpr uint32_t kPollsPerCheck = 4;
+
+  SimulatedTeam(int worker, int workers, unsigned seed) : worker_(worker), workers_(workers), random_(seed) {}
+
+  /// Runs `body` in every lane. The lanes go in a new order each time, which shows a missing `sync`.
+  void run(const std::function<void()>& body) {
+    if constexpr (kLanes == 1) return body();
+    body_ = &body;
+    current = this;
+    const std::unique_ptr<char[]> stacks(new char[kLanes * kStackBytes]);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      getcontext(&lanes_[lane]);
+      lanes_[lane].uc_stack = {stacks.get() + lane * kStackBytes, 0, kStackBytes};
+      makecontext(&lanes_[lane], enter, 0);
+    }
+    std::array<int, kLanes> order{};
+    std::iota(order.begin(), order.end(), 0);
+    do {
+      std::shuffle(order.begin(), order.end(), random_);
+      for (const int lane : order) swapcontext(&scheduler_, &lanes_[lane_ = lane]);
+      if (std::count(calls_.begin(), calls_.end(), calls_[0]) != kLanes) {
+        std::fputs("the lanes of a warp made different collective calls\n", stderr);
+        std::abort();
+      }
+      posted_ = posting_;
+    } while (calls_[0] != Call::kExit);
+  }
+
+  int lane() const { return lane_; }
+  int worker() const { return worker_; }
+  int workers() const { return workers_; }
+
+  void sync() { post(Call::kSync, 0); }
+  void acquire() { post(Call::kAcquire, 0); }
+  void release() { post(Call::kRelease, 0); }
+  uint32_t ballot(bool bit) {
+    post(Call::kBallot, int32_t{bit});
+    return lanes_with(1);
+  }
+  uint32_t match(int32_t key) {
+    post(Call::kMatch, key);
+    return lanes_with(key);
+  }
+  template <class T>
+  T shuffle(T value, int from) {
+    post(Call::kShuffle, value);
+    return posted<T>(from);
+  }
+
+  template <class T>
+  static T add(T* word, T amount) {
+    return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
+  }
+  static void set_bits(uint32_t* word, uint32_t bits) { std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed); }
+
+  void idle(uint32_t polls) const {
+    if (lane_ != 0) return;
+    if (polls < 16) return std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  void fill(std::byte* to, uint8_t byte, int64_t bytes) const {
+    for (int64_t i = lane_; i < bytes; i += kLanes) to[i] = std::byte{byte};
+  }
+
+ private:
+  enum class Call { kSync, kAcquire, kRelease, kBallot, kMatch, kShuffle, kExit };
+  using Value = std::array<std::byte, 32>;
+  static constexpr size_t kStackBytes = size_t{64} << 10;
+  static inline thread_local SimulatedTeam* current = nullptr;
+
+  static void enter() {
+    (*current->body_)();
+    current->post(Call::kExit, 0);
+  }
+
+  template <class T>
+  void post(Call call, const T& value) {
+    static_assert(sizeof(T) <= sizeof(Value));
+    std::memcpy((kLanes == 1 ? posted_ : posting_)[lane_].data(), &value, sizeof value);
+    calls_[lane_] = call;
+    if constexpr (kLanes > 1) swapcontext(&lanes_[lane_], &scheduler_);
+  }
+
+  template <class T>
+  T posted(int lane) const {
+    T value;
+    std::memcpy(&value, posted_.at(lane).data(), sizeof value);
+    return value;
+  }
+
+  uint32_t lanes_with(int32_t key) const {
+    uint32_t bits = 0;
+    for (int lane = 0; lane < kLanes; ++lane) bits |= static_cast<uint32_t>(posted<int32_t>(lane) == key) << lane;
+    return bits;
+  }
+
+  int worker_;
+  int workers_;
+  std::minstd_rand random_;
+  int lane_ = 0;
+  const std::function<void()>* body_ = nullptr;
+  ucontext_t scheduler_{};
+  std::array<ucontext_t, kLanes> lanes_{};
+  std::array<Call, kLanes> calls_{};
+  std::array<Value, kLanes> posting_{};
+  std::array<Value, kLanes> posted_{};
+};
+
+}  // namespace ferry::test
