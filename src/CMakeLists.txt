@@ -28,7 +28,7 @@ if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
     devices/cuda/combine_kernel.cu
     devices/cuda/dispatch_kernel.cu
-    devices/cuda/plan_kernels.cu
+    devices/cuda/plan_kernel.cu
     devices/cuda/cuda_device.cpp
     devices/cuda/device_memory.cpp
     devices/cuda/runtime.cpp)

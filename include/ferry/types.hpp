@@ -66,7 +66,8 @@ using Buffer = std::shared_ptr<void>;
 enum class Output { kRoute, kCounts, kOverflow, kWeights, kTopkIdx, kX, kScales };
 
 /// Returns `bytes` of memory, aligned to 16 and usable on the call's stream. `rows` is the number of
-/// output rows for `kWeights`, `kTopkIdx`, `kX` and `kScales`, and 0 for the rest.
+/// output rows for `kWeights`, `kTopkIdx`, `kX` and `kScales`, and 0 for the rest. `kRoute`, `kWeights`
+/// and `kTopkIdx` are sized by a guess: they may get more rows than are used, and be asked for again.
 using Allocator = std::function<Buffer(Output what, std::int64_t rows, std::int64_t bytes)>;
 
 }  // namespace ferry

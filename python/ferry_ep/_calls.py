@@ -148,6 +148,9 @@ class Calls:
         )
         if route is not how:
             route._plan, route._rows, route._topk_idx = plan, len(made[Output.X]), made.get(Output.TOPK_IDX)
+            for guessed in (made.get(Output.WEIGHTS), route._topk_idx):
+                if guessed is not None:
+                    guessed.resize_((route._rows, *route._cells))
             route._counts, route._overflow = made[Output.COUNTS], made[Output.OVERFLOW]
         return Dispatched(
             made[Output.X],

@@ -8,10 +8,11 @@ namespace ferry {
 
 /// Host memory that the workers write. Each flag is stored after the fields below it.
 struct Report {
-  static constexpr int64_t kRejected = -1;
+  static constexpr int64_t kRejected = 0xffffffff;  ///< In place of the rows, for a bad id.
 
-  uint64_t sized;  ///< The serial number of the last dispatch whose size is known.
-  int64_t rows;    ///< Or `kRejected`, for a bad id.
+  /// Of the last dispatch whose size is known. One word needs no fence across PCIe.
+  uint64_t size;
+  FERRY_SHARED static uint64_t size_word(uint32_t serial, int64_t rows) { return uint64_t{serial} << 32 | rows; }
 
   uint64_t bad_calls;  ///< Dispatches that met an expert id out of range.
   BadId bad_id;
@@ -38,8 +39,14 @@ struct Pace {
   int32_t lead = 1;   ///< Tokens by which a ring's producer runs ahead of its consumer.
 };
 
-/// The two steps of planning: count, then list.
+enum class PlanStep {
+  kAll,
+  kLists,    ///< After `kAll` found too little room for them.
+  kWeights,  ///< The route is complete, and only new weights travel.
+};
+
 struct PlanCall {
+  PlanStep step = PlanStep::kAll;
   RouteView route;
   ListLayout lists;
   uint64_t signature = 0;
@@ -50,13 +57,11 @@ struct PlanCall {
   const float* weights = nullptr;
   int64_t align = 1;
   int64_t capacity = -1;
-  uint64_t serial = 0;
+  uint32_t serial = 0;
   /// Whether the host hears of a bad id in time to raise it before anything is sent.
   bool reject_bad_ids = false;
-  /// The route is complete, and only the weights travel.
-  bool repeat = false;
 
-  int64_t rows = 0;
+  int64_t room = 0;  ///< The rows that the route, `out_ids` and `out_weights` can hold.
   int32_t* out_counts = nullptr;
   int32_t* out_overflow = nullptr;
   void* out_ids = nullptr;
@@ -114,18 +119,16 @@ struct Spread {
   }
 };
 
-/// One row for the fan-in mover. Adjacent terms of one group are summed apart and rounded to the row
-/// type before they join the total.
+/// One row for the fan-in mover. The terms of a group are adjacent. They are summed apart, and rounded to
+/// the row type before they join the total.
 struct Term {
-  static constexpr int32_t kUngrouped = -1;
-
   const std::byte* row = nullptr;  ///< Null for no term.
   float weight = 1;
-  int32_t group = kUngrouped;
+  int32_t group = 0;  ///< Not negative.
   bool staged = false;  ///< The row is a ring's record, which nobody reads again.
 };
 
-/// Where a sum goes. A partial is read again soon, and only as a term, so the sign of its zeros and
+/// Where a sum goes. A partial is one group. It is read again soon, and only as a term, so the sign of its zeros and
 /// the payload of its NaNs do not matter.
 enum class Sum { kPartial, kFinal };
 

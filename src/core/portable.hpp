@@ -8,11 +8,20 @@
 #ifdef __CUDACC__
 #define FERRY_SHARED __host__ __device__ __forceinline__  // Arithmetic that the host and the kernels both do.
 #define FERRY_WORK __device__ __forceinline__             // Code that a worker runs.
-#define FERRY_UNROLL _Pragma("unroll 8")
+#define FERRY_UNROLL _Pragma("unroll 8")  // For a loop of independent loads.
+#define FERRY_ROLLED _Pragma("unroll 1")  // For a short one, whose copies would only crowd the instruction cache.
 #else
 #define FERRY_SHARED inline
 #define FERRY_WORK inline
 #define FERRY_UNROLL
+#define FERRY_ROLLED
+#endif
+
+#if defined(__CUDACC__) && defined(FERRY_TRACE)
+static __device__ long long ferry_marks[2][16];
+#define FERRY_MARK(i) do { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); if (threadIdx.x == 0 && blockIdx.x == 0) ferry_marks[0][i] = t; if (threadIdx.x == blockDim.x - 32 && blockIdx.x == gridDim.x - 1) ferry_marks[1][i] = t; } while (0)
+#else
+#define FERRY_MARK(i)
 #endif
 
 namespace ferry {

@@ -28,7 +28,7 @@ struct alignas(16) Job {
   int32_t token;
   int16_t source;
   uint8_t seat;    ///< See `Shape::seat`.
-  uint8_t shared;  ///< Whether any other rank takes this token too.
+  uint8_t shared;  ///< For a token of this rank: whether any other rank takes it.
   int32_t first;   ///< The row if there is only one, else an index into the route's targets.
   int16_t count;
   int16_t column;  ///< Of the only row.
@@ -72,6 +72,6 @@ FERRY_SHARED constexpr uint64_t make_notice(Failure failure, int32_t reporter) {
   return static_cast<uint64_t>(reporter) << 8 | static_cast<uint64_t>(failure);
 }
 constexpr Failure failure_of(uint64_t notice) { return static_cast<Failure>(notice & 0xff); }
-constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8); }
+FERRY_SHARED constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8); }
 
 }  // namespace ferry

@@ -101,11 +101,17 @@ struct WindowLayout {
   static constexpr int64_t kDataUnit = kDataBytesPerFlag * kLineBytes / 8;
 };
 
+/// Which of a token's sorted choices are on one rank.
+struct alignas(4) Span {
+  int16_t begin;
+  int16_t end;
+};
+
 /// One round of a source's routing, as it lies in the source's slot.
 struct Lists {
   Choice* choices;   ///< [token][width]
   float* weights;    ///< [token][width], in the order of `choices`
-  int32_t* chosen;   ///< [token]: choices in use
+  Span* spans;   ///< [rank][token], set where the token goes to the rank
   uint32_t* masks;   ///< [source][block]: the tokens that each source sends to the slot's owner
   int32_t* totals;   ///< [block]: jobs of the slot's owner
 };
@@ -119,7 +125,7 @@ struct ListLayout {
   int64_t bytes = 0;
 
   static constexpr int64_t block_bytes(const Shape& shape) {
-    return kBlockTokens * (shape.width * int64_t{12} + 4) + shape.ranks * int64_t{4} + 4;
+    return kBlockTokens * (shape.width * int64_t{12} + shape.ranks * int64_t{4}) + shape.ranks * int64_t{4} + 4;
   }
   static constexpr ListLayout make(const Shape& shape, int64_t data_bytes) {
     const int64_t blocks = greater<int64_t>(1, lesser(kMostBlocks, data_bytes / kShare / block_bytes(shape)));
@@ -129,9 +135,9 @@ struct ListLayout {
   FERRY_SHARED int32_t tokens() const { return blocks * kBlockTokens; }
   FERRY_SHARED Lists in(std::byte* data, const Shape& shape) const {
     const int64_t entries = int64_t{tokens()} * shape.width;
-    const int64_t masks = entries * 12 + int64_t{tokens()} * 4;
+    const int64_t masks = entries * 12 + int64_t{tokens()} * shape.ranks * 4;
     return {at_offset<Choice>(data, 0), at_offset<float>(data, entries * 8),
-            at_offset<int32_t>(data, entries * 12), at_offset<uint32_t>(data, masks),
+            at_offset<Span>(data, entries * 12), at_offset<uint32_t>(data, masks),
             at_offset<int32_t>(data, masks + int64_t{shape.ranks} * blocks * 4)};
   }
 };

@@ -30,14 +30,14 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   }
 
   PlanCall call;
-  call.repeat = args.route.has_value();
-  if (call.repeat) {
+  const bool repeat = args.route.has_value();
+  if (repeat) {
     const Route::Plan& plan = plan_of(*args.route);
     if (args.x.count != plan.view.tokens) {
       reject("x has ", args.x.count, " tokens; the route was made for ", plan.view.tokens);
     }
     call.route = plan.view;
-    call.rows = plan.rows;
+    call.step = PlanStep::kWeights;
   } else {
     call.route.shape = check_routing(args, node_.ranks);
     call.route.tokens = static_cast<int32_t>(args.x.count);
@@ -51,26 +51,24 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   if (call.weighted) check_pointer("weights", call.weights, args.x.count * shape.width, sizeof(float));
   call.lists = ListLayout::make(shape, node_.layout.data_bytes);
   rows.ring = dispatch_ring(node_.layout, shape, rows.fields);
-  rows.greeted = !call.repeat || call.weighted;
+  rows.greeted = !repeat || call.weighted;
   rows.zero_unused = args.zero_unused;
-  const uint64_t number = call.repeat ? args.route->plan_->number : routes_;
+  const uint64_t number = repeat ? args.route->plan_->number : routes_;
   call.signature = rows.signature = signature_of(
-      {call.repeat ? kRepeat : kDispatch, static_cast<int64_t>(number), shape.experts, shape.width, shape.is_map,
+      {repeat ? kRepeat : kDispatch, static_cast<int64_t>(number), shape.experts, shape.width, shape.is_map,
        shape.by_expert, call.weighted, static_cast<int64_t>(args.x.type), rows.fields[0].bytes, rows.fields[1].bytes});
   check_earlier_calls();
 
   Dispatched got;
   device_->call(args.stream, [&] {
-    if (call.repeat) {
+    if (repeat) {
       got.route = *args.route;
+      if (call.weighted) plan(args, call, got.route.plan_->rows, nullptr, got);
     } else {
-      const auto plan = std::make_shared<Route::Plan>();
-      count(args, call, *plan, got);
-      got.route.plan_ = plan;
+      make_route(args, call, got);
     }
-    got.rows = rows.rows = call.rows;
+    got.rows = rows.rows = got.route.plan_->rows;
     rows.route = call.route;
-    if (rows.greeted) list(args, call, got);
     move(args, rows, got);
   });
   ++stats_.dispatches;
@@ -78,9 +76,10 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   return got;
 }
 
-void Exchange::Impl::count(const DispatchArgs& args, PlanCall& call, Route::Plan& plan, Dispatched& got) {
-  plan.token_memory = allocate(args, Output::kRoute, 0, call.route.place_tokens(nullptr));
-  call.route.place_tokens(plan.token_memory.get());
+void Exchange::Impl::make_route(const DispatchArgs& args, PlanCall& call, Dispatched& got) {
+  const auto route = std::make_shared<Route::Plan>();
+  route->token_memory = allocate(args, Output::kRoute, 0, call.route.place_tokens(nullptr));
+  call.route.place_tokens(route->token_memory.get());
   got.counts = allocate(args, Output::kCounts, 0, call.route.shape.experts_on(node_.rank) * int64_t{4});
   got.overflow = allocate(args, Output::kOverflow, 0, 4);
   call.out_counts = as<int32_t>(got.counts);
@@ -91,42 +90,53 @@ void Exchange::Impl::count(const DispatchArgs& args, PlanCall& call, Route::Plan
   call.capacity = args.capacity.value_or(-1);
   call.serial = ++attempts_;
   call.reject_bad_ids = !args.capacity || device_->synchronous();
-  device_->count(node_, call, args.stream);
-  mid_call_ = true;
 
+  int64_t& guess = room_[call.route.shape.by_expert ? 1 : 0];
+  plan(args, call, args.capacity.value_or(guess), route.get(), got);
+  route->rows = await_rows(args, call);
+  if (route->rows > call.room) {
+    call.step = PlanStep::kLists;
+    plan(args, call, route->rows, route.get(), got);
+  }
+  // A quarter above the recent peak, which fades.
+  if (!args.capacity) guess = greater(route->rows + route->rows / 4 + 64, guess - guess / 8);
+  route->exchange = id_;
+  route->number = routes_++;
+  route->view = call.route;
+  got.route.plan_ = route;
+}
+
+/// Queues a planning step with outputs of `room` rows. `route` is null if it is complete already.
+void Exchange::Impl::plan(const DispatchArgs& args, PlanCall& call, int64_t room, Route::Plan* route, Dispatched& got) {
+  const int64_t cells = room * call.route.shape.cells_per_row(node_.rank);
+  if (route != nullptr) {
+    route->row_memory = allocate(args, Output::kRoute, 0, call.route.place_rows(nullptr, room));
+    call.route.place_rows(route->row_memory.get(), room);
+    if (!call.route.shape.by_expert) got.topk_idx = allocate(args, Output::kTopkIdx, room, cells * (call.wide_ids ? 8 : 4));
+  }
+  if (call.weighted) got.weights = allocate(args, Output::kWeights, room, cells * 4);
+  call.room = room;
+  call.out_weights = as<float>(got.weights);
+  call.out_ids = got.topk_idx.get();
+  device_->plan(node_, call, args.stream);
+  mid_call_ = true;
+}
+
+int64_t Exchange::Impl::await_rows(const DispatchArgs& args, const PlanCall& call) {
   const Report& report = *node_.report;
-  const auto sized = [&] { return HostMemory::observe(&report.sized) == call.serial; };
+  const auto sized = [&] { return HostMemory::observe(&report.size) >> 32 == call.serial; };
   if (!args.capacity) {
     ++stats_.host_waits;
     device_->await_report([&] { return sized() || HostMemory::observe(&report.notice) != 0; }, args.stream);
     if (HostMemory::observe(&report.notice) != 0 || !sized()) check_failure();
   }
-  if (call.reject_bad_ids && sized() && report.rows == Report::kRejected) {
+  const uint64_t size = HostMemory::observe(&report.size);
+  if (call.reject_bad_ids && size == Report::size_word(call.serial, Report::kRejected)) {
     mid_call_ = false;
     ++bad_calls_seen_;
     reject(describe(report.bad_id));
   }
-  call.rows = args.capacity ? *args.capacity : report.rows;
-
-  plan.row_memory = allocate(args, Output::kRoute, 0, call.route.place_rows(nullptr, call.rows));
-  call.route.place_rows(plan.row_memory.get(), call.rows);
-  plan.exchange = id_;
-  plan.number = routes_++;
-  plan.view = call.route;
-  plan.rows = call.rows;
-}
-
-void Exchange::Impl::list(const DispatchArgs& args, PlanCall& call, Dispatched& got) {
-  const Shape& shape = call.route.shape;
-  const int64_t cells = call.rows * shape.cells_per_row(node_.rank);
-  if (call.weighted) got.weights = allocate(args, Output::kWeights, call.rows, cells * 4);
-  if (!shape.by_expert && !call.repeat) {
-    got.topk_idx = allocate(args, Output::kTopkIdx, call.rows, cells * (call.wide_ids ? 8 : 4));
-  }
-  call.out_weights = as<float>(got.weights);
-  call.out_ids = got.topk_idx.get();
-  device_->list(node_, call, args.stream);
-  mid_call_ = true;
+  return args.capacity.value_or(static_cast<uint32_t>(size));
 }
 
 void Exchange::Impl::move(const DispatchArgs& args, DispatchCall& call, Dispatched& got) {

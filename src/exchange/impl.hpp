@@ -38,8 +38,9 @@ class Exchange::Impl {
  private:
   const Route::Plan& plan_of(const Route& route) const;
   Buffer allocate(const DispatchArgs& args, Output what, int64_t rows, int64_t bytes);
-  void count(const DispatchArgs& args, PlanCall& call, Route::Plan& plan, Dispatched& got);
-  void list(const DispatchArgs& args, PlanCall& call, Dispatched& got);
+  void make_route(const DispatchArgs& args, PlanCall& call, Dispatched& got);
+  void plan(const DispatchArgs& args, PlanCall& call, int64_t room, Route::Plan* route, Dispatched& got);
+  int64_t await_rows(const DispatchArgs& args, const PlanCall& call);
   void move(const DispatchArgs& args, DispatchCall& call, Dispatched& got);
   int64_t direct_offset(const CombineCall& call) const;
 
@@ -55,7 +56,8 @@ class Exchange::Impl {
   std::shared_ptr<DirectPool> pool_;
   Node node_;
   Stats stats_;
-  uint64_t attempts_ = 0;  ///< At a new dispatch, rejected ones too.
+  std::array<int64_t, 2> room_{};  ///< A guess at the rows of the next dispatch, by rank and by expert.
+  uint32_t attempts_ = 0;  ///< At a new dispatch, rejected ones too.
   uint64_t routes_ = 0;
   uint64_t bad_calls_seen_ = 0;
   bool failure_thrown_ = false;

@@ -22,7 +22,9 @@ FERRY_WORK void for_each_choice(Team& team, const RouteView& route, int32_t bloc
     static_assert(Team::kLanes == kBlockTokens);
     const int32_t chosen = team.lane() < tokens ? route.chosen[first + team.lane()] : 0;
     const int32_t span = maximum(team, chosen);
-    for (int32_t i = team.lane(); i < Team::kLanes * span; i += Team::kLanes) {
+    FERRY_ROLLED
+    for (int32_t step = 0; step < span; ++step) {
+      const int32_t i = step * Team::kLanes + team.lane();
       visit(i % span < team.shuffle(chosen, i / span), first + i / span, i % span);
     }
   }
@@ -39,6 +41,8 @@ class Chooser {
     first_block_ = team_.worker() * segment_blocks_;
     end_block_ = lesser(route_.blocks(), first_block_ + segment_blocks_);
   }
+
+  FERRY_WORK bool block_each() const { return segment_blocks_ == 1; }
 
   /// Step 1: sorts this worker's segment, and fills its histogram and masks.
   FERRY_WORK void sort() {

@@ -7,7 +7,7 @@
 // A rank whose rows lie in its window sends no partials: the token's rank reads those rows in place, as
 // it does its own, and rounds their sum as the partial would have been. Each rank decides for itself.
 //
-// A `Mover` has `fan_in(count, term_of, output, sum)`, which calls `term_of(i)` in lane `i % kLanes`;
+// A `Mover` has `fan_in<sum>(count, term_of, output)`, which calls `term_of(i)` in lane `i % kLanes`;
 // and `settle()`, after which a release covers its reads and writes.
 #pragma once
 
@@ -59,7 +59,6 @@ class Combiner {
   struct Awaited {
     Term term;
     const uint64_t* flag = nullptr;
-    int32_t rank = kNobody;
   };
 
   FERRY_WORK float* factors(int32_t rank) const {
@@ -117,17 +116,16 @@ class Combiner {
     flag_ = nullptr;
   }
 
-  FERRY_WORK Term own_term(int64_t row, int32_t group) const {
-    return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F, group};
+  FERRY_WORK Term own_term(int64_t row) const {
+    return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F, me_};
   }
 
   FERRY_WORK void send_partial(const Job& job, int32_t lane) {
     const Slot slot = worker_.slot(job.source);
     const Ring::Spot spot = ring_.spot(job.token);
     std::byte* record = slot.data + ring_.record_offset(spot, job.seat);
-    mover_.fan_in(
-        job.count, [&](int32_t i) { return own_term(route_.target(job, i).row, Term::kUngrouped); }, record,
-        Sum::kPartial);
+    mover_.template fan_in<Sum::kPartial>(
+        job.count, [&](int32_t i) { return own_term(route_.target(job, i).row); }, record);
     if (call_.has_scalars) send_scalars(job, at_offset<float>(record, call_.scalars_offset));
     if (team_.lane() == 0) worker_.count_link(job.source, call_.row_bytes + (spot.lap > 0 ? 16 : 8));
     defer(lane, slot.flags + ring_.seat_flag(spot, job.seat), spot);
@@ -158,23 +156,20 @@ class Combiner {
       if (!leads || !placements_.takes(choices, index, chosen)) return {};
       const Slot slot = worker_.slot(me_);
       const int32_t seat = shape_.seat(rank, index);
-      return {{slot.data + ring_.record_offset(spot, seat), 1.0F, Term::kUngrouped, true},
-              slot.flags + ring_.seat_flag(spot, seat),
-              rank};
+      return {{slot.data + ring_.record_offset(spot, seat), 1.0F, rank, true},
+              slot.flags + ring_.seat_flag(spot, seat)};
     }
     if (row >= placement.rows || !(leads || shape_.by_expert)) return {};
-    if (rank == me_) return {own_term(row, rank), nullptr, rank};
+    if (rank == me_) return {own_term(row), nullptr};
     const std::byte* rows = worker_.node.windows[rank] + placement.direct_offset;
-    return {{rows + row * placement.direct_stride, placement.weighted ? factors(rank)[row] : 1.0F, rank},
-            nullptr,
-            rank};
+    return {{rows + row * placement.direct_stride, placement.weighted ? factors(rank)[row] : 1.0F, rank}, nullptr};
   }
 
   FERRY_WORK bool await_term(const Awaited& awaited, Ring::Spot spot) {
     if (awaited.term.row != nullptr && !awaited.term.staged) {
-      worker_.count_link(awaited.rank, call_.row_bytes + (placements_.of(awaited.rank).weighted ? 4 : 0));
+      worker_.count_link(awaited.term.group, call_.row_bytes + (placements_.of(awaited.term.group).weighted ? 4 : 0));
     }
-    return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.rank);
+    return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.term.group);
   }
 
   FERRY_WORK bool finish(int32_t token, int32_t lane) {
@@ -189,9 +184,9 @@ class Combiner {
     for (int32_t base = Team::kLanes; base < chosen; base += Team::kLanes) {
       if (!await_term(term_of(choices, base + team_.lane(), chosen, spot), spot)) return false;
     }
-    mover_.fan_in(
+    mover_.template fan_in<Sum::kFinal>(
         chosen, [&](int32_t i) { return i < Team::kLanes ? first.term : term_of(choices, i, chosen, spot).term; },
-        call_.output + token * call_.row_bytes, Sum::kFinal);
+        call_.output + token * call_.row_bytes);
     if (call_.has_scalars) receive_scalars(token, spot);
 
     if (!ring_used_ || token + ring_.places >= route_.tokens) return true;
@@ -206,11 +201,8 @@ class Combiner {
   }
 
   FERRY_WORK void find_ring_used() {
-    bool staged = false;
-    for (int32_t rank = team_.lane(); rank < shape_.ranks; rank += Team::kLanes) {
-      staged = staged || (rank != me_ && placements_.of(rank).direct_offset == Placement::kStaged);
-    }
-    ring_used_ = team_.ballot(staged) != 0;
+    ring_used_ = worker_.any_rank(
+        [&](int32_t rank) { return rank != me_ && placements_.of(rank).direct_offset == Placement::kStaged; });
     know_ring_used_ = true;
   }
 

@@ -17,6 +17,17 @@
 
 namespace ferry {
 
+/// Calls `visit(i)` for each `i < count`, in lane `i % kLanes`. All lanes go round equally often: after a
+/// loop that they leave at different times and that touches a flag, nvcc stops assuming that a warp runs
+/// in step, and the movers' inner loops grow by half.
+template <class Team, class Visit>
+FERRY_WORK void for_each(Team& team, int32_t count, Visit visit) {
+  FERRY_ROLLED
+  for (int32_t base = 0; base < count; base += Team::kLanes) {
+    if (base + team.lane() < count) visit(base + team.lane());
+  }
+}
+
 template <class T>
 struct Scanned {
   T before;  ///< The sum over the lower lanes.

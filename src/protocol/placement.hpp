@@ -20,9 +20,9 @@ class Placements {
     for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.ranks; rank += team_.workers()) {
       if (route_.source_tokens[rank] <= least_tokens) continue;
       SlotHead& head = *worker_.slot(rank).head;
-      for (int32_t bin = team_.lane(); bin < bins; bin += Team::kLanes) {
+      for_each(team_, bins, [&](int32_t bin) {
         head.first_rows[me * shape_.bins_per_rank() + bin] = route_.first_rows_of(rank)[bin];
-      }
+      });
       Placement& theirs = head.placements[me];
       if (team_.lane() == 0) {
         theirs.direct_offset = placement.direct_offset;
@@ -62,6 +62,7 @@ class Placements {
   FERRY_WORK bool takes(const Choice* choices, int32_t first, int32_t chosen) const {
     const int32_t rank = shape_.rank_of(choices[first].expert);
     if (!of(rank).dropped) return true;
+    FERRY_ROLLED
     for (int32_t i = first; i < chosen && shape_.rank_of(choices[i].expert) == rank; ++i) {
       if (kept(choices[i])) return true;
     }

@@ -57,12 +57,12 @@ class Worker {
 
   /// One worker opens the call with this.
   FERRY_WORK void greet(uint64_t signature, int32_t tokens = 0) {
-    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
+    for_each(team, node.ranks, [&](int32_t rank) {
       Greeting& greeting = slot(rank).head->greetings[node.rank];
       greeting.signature = signature;
       greeting.tokens = tokens;
       count_link(rank, sizeof signature + sizeof tokens);
-    }
+    });
     signal_all([&](int32_t rank) { return &slot(rank).head->greetings[node.rank].stamp; }, stamp(epoch));
   }
 
@@ -83,10 +83,17 @@ class Worker {
   template <class FlagOf>
   FERRY_WORK void signal_all(FlagOf flag_of, uint64_t value) {
     team.release();
-    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
+    for_each(team, node.ranks, [&](int32_t rank) {
       team.signal(flag_of(rank), value);
       count_link(rank, sizeof value);
-    }
+    });
+  }
+
+  template <class Test>
+  FERRY_WORK bool any_rank(Test test) {
+    bool any = false;
+    for_each(team, node.ranks, [&](int32_t rank) { any = any || test(rank); });
+    return team.ballot(any) != 0;
   }
 
   template <class Arrived>
@@ -136,14 +143,14 @@ class Worker {
     return static_cast<int64_t>(team.shuffle(first, 0));
   }
 
-  /// Ends the call on all ranks. Returns false, for the caller to pass on.
+  /// Ends the call. Returns false, for the caller to pass on.
   template <class Accused>
   FERRY_WORK bool fail(Failure failure, Accused accused) {
-    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
-      if (!accused(rank)) continue;
-      for (int32_t to = 0; to < node.ranks; ++to) team.signal(control(to).accused + rank, 1);
-    }
-    signal_all([&](int32_t rank) { return &control(rank).notice; }, make_notice(failure, node.rank));
+    Control& own = control(node.rank);
+    for_each(team, node.ranks, [&](int32_t rank) {
+      if (accused(rank)) team.signal(own.accused + rank, 1);
+    });
+    team.signal(&own.notice, make_notice(failure, node.rank));
     team.signal(&state.failed, 1);
     return false;
   }
@@ -169,29 +176,28 @@ class Worker {
     if (team.lane() == 0) state.epoch = epoch;
   }
 
-  /// For the last worker of a step: tells the host if the call has failed, and returns whether it has.
+  /// For the last worker of a step: returns whether the call has failed. If so it tells the host, and
+  /// passes a notice of its own on to the peers, which then blame the same ranks.
   FERRY_WORK bool report_failure() {
     if (!failed()) return false;
-    Control& own = control(node.rank);
     if (team.ballot(team.observe(&node.report->notice) != 0) != 0) return true;
-    const uint64_t notice = team.observe(&own.notice);
+    const Control& own = control(node.rank);
+    const uint64_t notice = team.shuffle(team.observe(&own.notice), 0);
     team.acquire();
-    for (int32_t rank = team.lane(); rank < node.ranks; rank += Team::kLanes) {
-      node.report->accused[rank] = team.observe(own.accused + rank) != 0;
+    const int32_t peers = reporter_of(notice) == node.rank ? node.ranks : 0;
+    FERRY_ROLLED
+    for (int32_t rank = 0; rank < node.ranks; ++rank) {
+      if (team.ballot(team.observe(own.accused + rank) != 0) == 0) continue;
+      if (team.lane() == 0) node.report->accused[rank] = true;
+      for_each(team, peers, [&](int32_t peer) { team.signal(control(peer).accused + rank, 1); });
     }
     team.release();
+    for_each(team, peers, [&](int32_t peer) { team.signal(&control(peer).notice, notice); });
     if (team.lane() == 0) team.signal(&node.report->notice, notice);
     return true;
   }
 
  private:
-  template <class Test>
-  FERRY_WORK bool any_rank(Test test) {
-    bool any = false;
-    for (int32_t rank = team.lane(); rank < node.ranks && !any; rank += Team::kLanes) any = test(rank);
-    return team.ballot(any) != 0;
-  }
-
   FERRY_WORK bool failed() {
     team.sync();
     return team.ballot(team.observe(&state.failed) != 0) != 0;

@@ -45,7 +45,7 @@ TEST(Window, HoldsWhatItWasSizedFor) {
 TEST(Window, GrowsWithNeitherRanksNorExperts) {
   const int64_t bytes = window_bytes_for({8, 256, 7168, 8, 4096});
   EXPECT_LT(bytes, 128'000'000);
-  EXPECT_LT(window_bytes_for({kMaxRanks, kMaxExperts, 7168, 8, 4096}), bytes + bytes / 100);
+  EXPECT_LT(window_bytes_for({kMaxRanks, kMaxExperts, 7168, 8, 4096}), bytes + bytes / (ListLayout::kShare - 1));
 }
 
 TEST(Geometry, FitsSharedMemory) {

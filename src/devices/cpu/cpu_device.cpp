@@ -10,7 +10,7 @@
 #include "devices/cpu/shared_memory.hpp"
 #include "devices/cpu/thread_team.hpp"
 #include "protocol/combine.hpp"
-#include "protocol/count.hpp"
+#include "protocol/plan.hpp"
 #include "protocol/dispatch.hpp"
 
 namespace ferry {
@@ -56,14 +56,9 @@ Device::Connection CpuDevice::connect(const Group& group, const Config& config, 
   return {map_windows(group, memory, bytes, config.timeout_seconds)};
 }
 
-void CpuDevice::count(const Node& node, const PlanCall& call, Stream /*stream*/) {
+void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
   ThreadTeam team(node, spins_);
-  run_count(team, node, call);
-}
-
-void CpuDevice::list(const Node& node, const PlanCall& call, Stream /*stream*/) {
-  ThreadTeam team(node, spins_);
-  run_list(team, node, call);
+  run_plan(team, node, call);
 }
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {

@@ -12,8 +12,7 @@ class CpuDevice : public Device {
 
   Connection connect(const Group& group, const Config& config, int64_t bytes) override;
   Report& report() override { return report_; }
-  void count(const Node& node, const PlanCall& call, Stream stream) override;
-  void list(const Node& node, const PlanCall& call, Stream stream) override;
+  void plan(const Node& node, const PlanCall& call, Stream stream) override;
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override;
   void combine(const Node& node, const CombineCall& call, Stream stream) override;
   Buffer allocate(int64_t bytes, Stream stream) override;

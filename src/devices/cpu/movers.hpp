@@ -35,13 +35,13 @@ class CpuFanIn {
  public:
   CpuFanIn(const CombineCall& call, SumRows sum_rows) : call_(call), sum_rows_(sum_rows) {}
 
-  template <class TermOf>
-  void fan_in(int32_t count, TermOf term_of, std::byte* output, Sum sum) {
+  template <Sum kSum, class TermOf>
+  void fan_in(int32_t count, TermOf term_of, std::byte* output) {
     terms_.clear();
     for (int32_t i = 0; i < count; ++i) {
       if (const Term term = term_of(i); term.row != nullptr) terms_.push_back(term);
     }
-    if (sum == Sum::kPartial && terms_.size() == 1 && terms_[0].weight == 1) {
+    if (kSum == Sum::kPartial && terms_.size() == 1 && terms_[0].weight == 1) {
       std::memcpy(output, terms_[0].row, call_.row_bytes);
     } else {
       sum_rows_(call_.type, terms_.data(), terms_.data() + terms_.size(), output, call_.row_bytes);

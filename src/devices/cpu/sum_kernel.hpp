@@ -85,7 +85,7 @@ template <class Isa, Type kType, int kCount>
   while (term != end) {
     const int32_t group = term->group;
     const bool alone = term + 1 == end || term[1].group != group;
-    if (group == Term::kUngrouped || (alone && term->weight == 1)) {
+    if (alone && term->weight == 1) {
       accumulate(totals, *term++);
       continue;
     }

@@ -119,12 +119,8 @@ class CudaDevice final : public Device {
     check(cudaEventRecord(last_call_.get(), cuda(stream)), "recording an event");
   }
 
-  void count(const Node& node, const PlanCall& call, Stream stream) override {
-    launch(count_kernel(), kPlannerWarps, 0, stream, node, call);
-  }
-
-  void list(const Node& node, const PlanCall& call, Stream stream) override {
-    launch(list_kernel(), kPlannerWarps, 0, stream, node, call);
+  void plan(const Node& node, const PlanCall& call, Stream stream) override {
+    launch(plan_kernel(), kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
@@ -192,7 +188,7 @@ class CudaDevice final : public Device {
   void load_kernels() {
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};
-    for (const void* kernel : {count_kernel(), list_kernel(), dispatch_kernel(), combine_kernel(Type::kBFloat16),
+    for (const void* kernel : {plan_kernel(), dispatch_kernel(), combine_kernel(Type::kBFloat16),
                                combine_kernel(Type::kFloat16), combine_kernel(Type::kFloat32)}) {
       const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
       if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) {

@@ -1,13 +1,11 @@
 // The fan-in mover: reads several rows, sums them in FP32, and writes one.
 //
-// Each lane holds one term. The bulk copy engine streams the terms through the warp's stages, a piece
-// of each in turn, while the lanes sum the pieces that have landed and store from registers. Sums of
-// misaligned rows, or of more terms than lanes, load straight into registers instead.
+// Each lane holds one term. The lanes sum the pieces that the bulk copy engine has brought, and store from
+// registers. Sums of misaligned rows, or of more terms than lanes, load straight into registers instead.
 #pragma once
 
-#include "devices/cuda/geometry.hpp"
 #include "devices/cuda/sums.cuh"
-#include "devices/cuda/warp_team.cuh"
+#include "devices/cuda/term_stream.cuh"
 
 namespace ferry {
 
@@ -15,115 +13,99 @@ template <Type kType>
 class WarpFanIn {
  public:
   FERRY_WORK WarpFanIn(const CombineCall& call, const FanInGeometry& geometry, std::byte* shared)
-      : row_bytes_(static_cast<int32_t>(call.row_bytes)), stages_(geometry.stages), tune_(geometry.tune) {
-    const int first = WarpTeam::warp() * stages_;
-    pieces_ = ptx::shared_address(shared) + first * kPieceBytes;
-    barriers_ = ptx::shared_address(shared) + kMoverWarps * stages_ * kPieceBytes + first * kBarrierBytes;
-    if (WarpTeam::lane() < stages_) ptx::barrier_init(barriers_ + WarpTeam::lane() * kBarrierBytes);
-    WarpTeam::sync();
-  }
+      : row_bytes_(static_cast<int32_t>(call.row_bytes)), weighted_(call.weights != nullptr), tune_(geometry.tune), stream_(shared, geometry.stages, row_bytes_) {}
 
-  template <class TermOf>
-  FERRY_WORK void fan_in(int32_t count, TermOf term_of, std::byte* output, Sum sum) {
+  template <Sum kSum, class TermOf>
+  FERRY_WORK void fan_in(int32_t count, TermOf term_of, std::byte* output) {
     const auto term_at = [&](int32_t base) {
       return base + WarpTeam::lane() < count ? term_of(base + WarpTeam::lane()) : Term{};
     };
     const Term first = term_at(0);
     const auto bits = reinterpret_cast<uintptr_t>(first.row) | reinterpret_cast<uintptr_t>(output) | row_bytes_;
     const uint32_t live = WarpTeam::ballot(first.row != nullptr);
-    if (ptx::kHasBulkCopy && count <= kLanes && live != 0 && WarpTeam::ballot(bits % 16 != 0) == 0) {
-      sum_in_bulk(first, live, output, sum);
-    } else {
+    if (!ptx::kHasBulkCopy || count > kLanes || live == 0 || WarpTeam::ballot(bits % 16 != 0) != 0) {
       sum_in_registers(
           count, [&](int32_t base) { return base == 0 ? first : term_at(base); }, output);
+    } else if constexpr (kSum == Sum::kFinal) {
+      sum_final(first, live, output);
+    } else if (count == 1 && !weighted_) {
+      stream_.copy(WarpTeam::shuffle(first.row, 0), output, ptx::Keep(tune_.ring_store_keep));
+    } else {
+      sum_partial(first, live, output);
     }
   }
 
-  /// The loads ended at their barriers; the proxy fence lets the release that follows cover them.
-  static FERRY_WORK void settle() { ptx::fence_bulk_global(); }
+  /// The loads ended at their barriers. The proxy fence lets the release that follows cover both them
+  /// and the engine's stores.
+  static FERRY_WORK void settle() {
+    ptx::bulk_wait_written();
+    ptx::fence_bulk_global();
+  }
 
  private:
   static constexpr int kLanes = WarpTeam::kLanes;
-  static constexpr int kPieceBytes = FanInGeometry::kPieceBytes;
-  static constexpr int kVectors = kPieceBytes / 16 / kLanes;
+  using PieceSum = LaneSum<kType, TermStream::kVectors * 4>;
 
-  /// A walk over the pieces of all terms: the terms of one offset, then those of the next.
-  struct Cursor {
-    uint32_t terms;  ///< The lanes whose piece at this offset is still to come.
-    int32_t offset = 0;
-
-    FERRY_WORK int lane() const { return lowest_bit(terms); }
-    FERRY_WORK void advance(uint32_t live) {
+  /// Sums the next pieces of the stream, which are those of the lanes in `terms`.
+  FERRY_WORK PieceSum sum_pieces(uint32_t terms, float weight) {
+    PieceSum sum;
+    const auto add_next = [&] {
+      const float factor = WarpTeam::shuffle(weight, lowest_bit(terms));
+      TermStream::Words words;
+      stream_.take(words);
+      sum.add(words, factor);
       terms &= terms - 1;
-      if (terms == 0) {
-        terms = live;
-        offset += kPieceBytes;
-      }
-    }
-  };
-
-  FERRY_WORK void sum_in_bulk(const Term& term, uint32_t live, std::byte* output, Sum sum) {
-    const int lane = WarpTeam::lane();
-    // Rounding a lone term of weight 1 changes nothing, so it joins the total directly.
-    const uint32_t group = WarpTeam::match(term.row != nullptr ? term.group : Term::kUngrouped);
-    const bool apart = term.row != nullptr && term.group != Term::kUngrouped && (group != 1U << lane || term.weight != 1);
-    const uint32_t grouped = WarpTeam::ballot(apart);
-    const uint32_t closing = WarpTeam::ballot(apart && group >> lane == 1);
-    const bool copy = sum == Sum::kPartial && count_bits(live) == 1 && WarpTeam::ballot(term.weight != 1) == 0;
-    const uint64_t load_policy = ptx::cache_policy(ptx::Keep(term.staged ? tune_.ring_load_keep : tune_.in_keep));
-    const uint64_t store_policy = ptx::cache_policy(ptx::Keep(sum == Sum::kPartial ? tune_.ring_store_keep : tune_.out_keep));
-
-    Cursor ahead{live};
-    const auto load = [&](int stage) {
-      if (lane == ahead.lane()) {
-        const uint32_t bytes = lesser(kPieceBytes, row_bytes_ - ahead.offset);
-        const uint32_t barrier = barriers_ + stage * kBarrierBytes;
-        ptx::barrier_expect(barrier, bytes);
-        ptx::bulk_load(pieces_ + stage * kPieceBytes, term.row + ahead.offset, bytes, barrier, load_policy);
-      }
-      ahead.advance(live);
     };
-    // Extends the acquire of the terms' flags to the loads, and keeps them behind the last sum's reads.
-    ptx::fence_bulk_global();
-    ptx::fence_bulk_shared();
-    WarpTeam::sync();
-    for (int stage = 0; stage < stages_ && ahead.offset < row_bytes_; ++stage) load(stage);
+    // Apart from the loop, the first needs no zeroed registers.
+    add_next();
+    while (terms != 0) add_next();
+    return sum;
+  }
 
-    Sums<kType, kVectors * 4> sums;
-    int stage = 0;
-    for (Cursor at{live}; at.offset < row_bytes_; at.advance(live)) {
-      const uint32_t bit = 1U << at.lane();
-      const float weight = WarpTeam::shuffle(term.weight, at.lane());
-      ptx::barrier_wait(barriers_ + stage * kBarrierBytes, parities_ >> stage & 1);
-      parities_ ^= 1U << stage;
-      uint32_t words[kVectors * 4];
+  template <Sum kSum>
+  FERRY_WORK void store_piece(const PieceSum& sum, std::byte* output, int32_t offset) const {
+    TermStream::Words words;
+    sum.round_into(words);
+    uint4* first = at_offset<uint4>(output, offset + TermStream::offset_of(0));
+    const int32_t left = row_bytes_ - offset - TermStream::offset_of(0);
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        const uint4 vector = ptx::load_shared(pieces_ + stage * kPieceBytes + (i * kLanes + lane) * 16);
-        memcpy(words + i * 4, &vector, sizeof vector);
-      }
-      if (ahead.offset < row_bytes_) {
-        // Every lane's reads of the stage come before the engine writes it again.
-        if (tune_.shared_fence) ptx::fence_bulk_shared();
-        WarpTeam::sync();
-        load(stage);
-      }
-      stage = stage + 1 < stages_ ? stage + 1 : 0;
+    for (int i = 0; i < TermStream::kVectors; ++i) {
+      const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
+      if (i * kLanes * 16 >= left) continue;
+      kSum == Sum::kFinal ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
+    }
+  }
 
-      if ((grouped & bit) != 0) {
-        sums.add_to_group(words, weight);
-        if ((closing & bit) != 0) sums.close_group();
-      } else if (!copy) {
-        sums.add_to_total(words, weight);
+  FERRY_WORK void sum_partial(const Term& term, uint32_t live, std::byte* output) {
+    stream_.open(term.row, live);
+    for (int32_t offset = 0; offset < row_bytes_; offset += TermStream::kPieceBytes) {
+      store_piece<Sum::kPartial>(sum_pieces(live, term.weight), output, offset);
+    }
+  }
+
+  FERRY_WORK void sum_final(const Term& term, uint32_t live, std::byte* output) {
+    stream_.open(term.row, live);
+    const uint32_t lane_bit = 1U << WarpTeam::lane();
+    const uint32_t group = WarpTeam::match(term.row != nullptr ? term.group : -1);
+    // Rounding a lone term of weight 1 changes nothing, so it joins the total directly.
+    const uint32_t lone = WarpTeam::ballot(group == lane_bit && term.weight == 1);
+    const uint32_t last_of_group = WarpTeam::ballot(term.row != nullptr && group >> WarpTeam::lane() == 1);
+
+    for (int32_t offset = 0; offset < row_bytes_; offset += TermStream::kPieceBytes) {
+      PieceSum total;
+      uint32_t rest = live;
+      for (uint32_t ends = last_of_group; ends != 0; ends &= ends - 1) {
+        const uint32_t terms = rest & (ends ^ (ends - 1));
+        rest ^= terms;
+        if ((terms & lone) != 0) {
+          TermStream::Words words;
+          stream_.take(words);
+          total.add(words, 1.0F);
+        } else {
+          total.add_rounded(sum_pieces(terms, term.weight));
+        }
       }
-      if (at.terms != bit) continue;
-      if (!copy) sums.take_total(words);
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        const int32_t offset = at.offset + (i * kLanes + lane) * 16;
-        const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
-        if (offset < row_bytes_) ptx::store(output + offset, vector, store_policy);
-      }
+      store_piece<Sum::kFinal>(total, output, offset);
     }
     if (tune_.discard) discard_staged(term);
   }
@@ -147,26 +129,25 @@ class WarpFanIn {
     for (int32_t begin = 0; begin < row_bytes_; begin += kLanes * kWords * 4) {
       const int32_t offset = begin + WarpTeam::lane() * kWords * 4;
       const int32_t bytes = row_bytes_ - offset;
-      Sums<kType, kWords> sums;
+      LaneSum<kType, kWords> total;
+      LaneSum<kType, kWords> group;
       uint32_t words[kWords];
-      int32_t open = Term::kUngrouped;
+      int32_t open = -1;
       for (int32_t base = 0; base < count; base += kLanes) {
         const Term mine = term_at(base);
         for (uint32_t live = WarpTeam::ballot(mine.row != nullptr); live != 0; live &= live - 1) {
-          const int32_t group = WarpTeam::shuffle(mine.group, lowest_bit(live));
-          const float weight = WarpTeam::shuffle(mine.weight, lowest_bit(live));
-          load_words(WarpTeam::shuffle(mine.row, lowest_bit(live)) + offset, bytes, words);
-          if (open != group && open != Term::kUngrouped) sums.close_group();
-          open = group;
-          if (group == Term::kUngrouped) {
-            sums.add_to_total(words, weight);
-          } else {
-            sums.add_to_group(words, weight);
+          const int lane = lowest_bit(live);
+          load_words(WarpTeam::shuffle(mine.row, lane) + offset, bytes, words);
+          if (const int32_t next = WarpTeam::shuffle(mine.group, lane); next != open) {
+            total.add_rounded(group);
+            group = {};
+            open = next;
           }
+          group.add(words, WarpTeam::shuffle(mine.weight, lane));
         }
       }
-      if (open != Term::kUngrouped) sums.close_group();
-      sums.take_total(words);
+      total.add_rounded(group);
+      total.round_into(words);
       store_words(output + offset, bytes, words);
     }
   }
@@ -204,11 +185,9 @@ class WarpFanIn {
   }
 
   const int32_t row_bytes_;
-  const int32_t stages_;
+  const bool weighted_;
   const Tune& tune_;
-  uint32_t pieces_;
-  uint32_t barriers_;
-  uint32_t parities_ = 0;  ///< Of each stage's next phase.
+  TermStream stream_;
 };
 
 }  // namespace ferry

@@ -41,7 +41,7 @@ FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resou
     geometry.pace.batch = knob("X_DBATCH", geometry.pace.batch);
     geometry.warps = std::min(kMoverWarps, resources.bulk_shared_bytes / (geometry.pace.batch * buffer_bytes));
   }
-  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * knob("X_DLEAD", 100) / 100;
+  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * knob("X_DLEAD", 50) / 100;
   geometry.tune = tune();
   return geometry;
 }

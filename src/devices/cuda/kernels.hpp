@@ -5,8 +5,7 @@
 
 namespace ferry {
 
-const void* count_kernel();
-const void* list_kernel();
+const void* plan_kernel();
 const void* dispatch_kernel();
 const void* combine_kernel(Type type);
 

@@ -42,11 +42,7 @@ FERRY_WORK void fence_acquire() {
 
 FERRY_WORK void fence_release() {
 #if __CUDA_ARCH__ >= 900
-#ifdef FERRY_EXPERIMENT_GPU_SCOPE
-  asm volatile("fence.release.gpu;" ::: "memory");
-#else
   asm volatile("fence.release.sys;" ::: "memory");
-#endif
 #else
   asm volatile("fence.acq_rel.sys;" ::: "memory");
 #endif
@@ -78,10 +74,11 @@ FERRY_WORK uint64_t cache_policy(Keep keep) {
   return policy;
 }
 
-FERRY_WORK void store(void* address, uint4 value, uint64_t policy) {
-  asm volatile("st.global.L1::no_allocate.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
-               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
-               : "memory");
+/// True in one lane of the warp, always the same.
+FERRY_WORK bool elect() {
+  uint32_t elected = 0;
+  FERRY_BULK_ASM("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected != 0;
 }
 
 /// Drops a 128-byte line from L2 without writing it back. It counts as a write of unknown bytes.

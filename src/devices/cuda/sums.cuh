@@ -1,4 +1,4 @@
-// A lane's FP32 sums over part of a row, in each row type.
+// A lane's FP32 sum over part of a row, in each row type.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,8 +6,8 @@
 
 #include <cstring>
 
-#include "ferry/types.hpp"
 #include "core/portable.hpp"
+#include "ferry/types.hpp"
 
 namespace ferry {
 
@@ -26,58 +26,55 @@ struct Word {
     }
   }
 
-  static FERRY_WORK uint32_t pack(const float* elements) {
+  static FERRY_WORK uint32_t pack(float low, float high) {
     uint32_t word;
     if constexpr (kType == Type::kBFloat16) {
-      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(elements[0], elements[1]);
+      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
       memcpy(&word, &pair, sizeof word);
     } else if constexpr (kType == Type::kFloat16) {
-      const __half2_raw pair = __floats2half2_rn(elements[0], elements[1]);
+      const __half2_raw pair = __floats2half2_rn(low, high);
       memcpy(&word, &pair, sizeof word);
     } else {
-      word = __float_as_uint(elements[0]);
+      word = __float_as_uint(low);
     }
     return word;
   }
+
+  static FERRY_WORK float round(float value) {
+    // A BF16 value in the upper half of a word is that value in FP32.
+    if constexpr (kType == Type::kBFloat16) return __uint_as_float(pack(0, value));
+    return element(pack(value, 0), 0);
+  }
 };
 
-/// A running total and the sum of the open group, for `kWords` words. The intrinsics keep the compiler
-/// from fusing or splitting any operation, since the bits are promised.
+/// The intrinsics keep the compiler from fusing or splitting any operation, since the bits are promised.
 template <Type kType, int kWords>
-class Sums {
+class LaneSum {
  public:
-  FERRY_WORK void add_to_total(const uint32_t (&words)[kWords], float weight) { accumulate(total_, words, weight); }
-  FERRY_WORK void add_to_group(const uint32_t (&words)[kWords], float weight) { accumulate(group_, words, weight); }
+  using Words = uint32_t[kWords];
 
-  FERRY_WORK void close_group() {
-    uint32_t rounded[kWords];
-    take(group_, rounded);
-    add_to_total(rounded, 1.0F);
-  }
-
-  /// Rounds the total, and starts a new one.
-  FERRY_WORK void take_total(uint32_t (&words)[kWords]) { take(total_, words); }
-
- private:
-  static constexpr int kPerWord = Word<kType>::kElements;
-  using Elements = float[kWords * kPerWord];
-
-  static FERRY_WORK void accumulate(Elements& sums, const uint32_t (&words)[kWords], float weight) {
+  FERRY_WORK void add(const Words& words, float weight) {
 #pragma unroll
-    for (int i = 0; i < kWords * kPerWord; ++i) {
-      sums[i] = __fmaf_rn(weight, Word<kType>::element(words[i / kPerWord], i % kPerWord), sums[i]);
+    for (int i = 0; i < kCount; ++i) {
+      sums_[i] = __fmaf_rn(weight, Word<kType>::element(words[i / kPerWord], i % kPerWord), sums_[i]);
     }
   }
 
-  static FERRY_WORK void take(Elements& sums, uint32_t (&words)[kWords]) {
+  FERRY_WORK void add_rounded(const LaneSum& group) {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = Word<kType>::pack(sums + i * kPerWord);
-#pragma unroll
-    for (float& sum : sums) sum = 0;
+    for (int i = 0; i < kCount; ++i) sums_[i] = __fadd_rn(sums_[i], Word<kType>::round(group.sums_[i]));
   }
 
-  Elements total_ = {};
-  Elements group_ = {};
+  FERRY_WORK void round_into(Words& words) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = Word<kType>::pack(sums_[i * kPerWord], sums_[(i + 1) * kPerWord - 1]);
+  }
+
+ private:
+  static constexpr int kPerWord = Word<kType>::kElements;
+  static constexpr int kCount = kWords * kPerWord;
+
+  float sums_[kCount] = {};
 };
 
 }  // namespace ferry

@@ -7,16 +7,17 @@
 
 namespace ferry {
 
-struct WarpTeam {
+class WarpTeam {
+ public:
   static constexpr int kLanes = 32;
   static constexpr uint32_t kPollsPerCheck = 64;
   static constexpr uint32_t kAllLanes = ~0U;
 
   static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
-  static FERRY_WORK int warp() { return static_cast<int>(threadIdx.x / kLanes); }
+  /// Collective: the shuffle tells the compiler that all lanes agree, so it can use uniform registers.
+  static FERRY_WORK int warp() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0); }
   static FERRY_WORK int warps() { return static_cast<int>(blockDim.x / kLanes); }
-  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
-  static FERRY_WORK int worker() { return warp() * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x); }
+  FERRY_WORK int worker() const { return worker_; }
   static FERRY_WORK int workers() { return warps() * static_cast<int>(gridDim.x); }
 
   static FERRY_WORK void sync() { __syncwarp(); }
@@ -69,6 +70,10 @@ struct WarpTeam {
     }
     if (tail + lane() < bytes) to[tail + lane()] = std::byte{byte};
   }
+
+ private:
+  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
+  const int worker_ = warp() * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x);
 };
 
 }  // namespace ferry

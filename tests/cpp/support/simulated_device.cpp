@@ -3,7 +3,7 @@
 #include "devices/cpu/cpu_device.hpp"
 #include "devices/cpu/movers.hpp"
 #include "protocol/combine.hpp"
-#include "protocol/count.hpp"
+#include "protocol/plan.hpp"
 #include "protocol/dispatch.hpp"
 #include "support/simulated_team.hpp"
 
@@ -16,16 +16,16 @@ class SimulatedFanIn {
  public:
   SimulatedFanIn(Team& team, const CombineCall& call) : team_(team), mover_(call, sum_rows_portable) {}
 
-  template <class TermOf>
-  void fan_in(int32_t count, TermOf term_of, std::byte* output, Sum sum) {
+  template <Sum kSum, class TermOf>
+  void fan_in(int32_t count, TermOf term_of, std::byte* output) {
     std::vector<Term> terms;
     for (int32_t base = 0; base < count; base += Team::kLanes) {
       const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
       for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane) terms.push_back(team_.shuffle(mine, lane));
     }
     if (team_.lane() != 0) return;
-    mover_.fan_in(
-        count, [&](int32_t i) { return terms[i]; }, output, sum);
+    mover_.fan_in<kSum>(
+        count, [&](int32_t i) { return terms[i]; }, output);
   }
   static void settle() {}
 
@@ -41,12 +41,8 @@ class SimulatedDevice final : public CpuDevice {
 
   SimulatedDevice(const Settings& settings, unsigned seed) : CpuDevice(settings), random_(seed) {}
 
-  void count(const Node& node, const PlanCall& call, Stream /*stream*/) override {
-    launch([&](Team& team, Pace /*pace*/) { run_count(team, node, call); });
-  }
-
-  void list(const Node& node, const PlanCall& call, Stream /*stream*/) override {
-    launch([&](Team& team, Pace /*pace*/) { run_list(team, node, call); });
+  void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
+    launch([&](Team& team, Pace /*pace*/) { run_plan(team, node, call); });
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {

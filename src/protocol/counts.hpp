@@ -1,10 +1,8 @@
-// The first step of a new dispatch: ranks trade the counts of their whole batch, and each lays out its
-// output. The host, if it waits, is told the size at once; the workers go on to number the choices and
-// to publish the first round of lists while it allocates.
+// Ranks trade the counts of their whole batch, and each lays out its output. The host, if it waits, is
+// told the size at once.
 #pragma once
 
 #include "protocol/choices.hpp"
-#include "protocol/list.hpp"
 
 namespace ferry {
 
@@ -14,27 +12,28 @@ class Counter {
   FERRY_WORK Counter(Worker<Team>& worker, const PlanCall& call)
       : worker_(worker), team_(worker.team), call_(call), route_(call.route), shape_(call.route.shape) {}
 
-  FERRY_WORK void run() {
-    if (!worker_.begin()) return;
-    Chooser<Team> chooser(worker_, call_);
+  /// Only one worker waits for the peers, so the layout is known to all after the next barrier.
+  FERRY_WORK bool run(Chooser<Team>& chooser) {
+    FERRY_MARK(1);
     chooser.sort();
-    if (!worker_.barrier()) return;
+    FERRY_MARK(2);
+    if (!worker_.barrier()) return false;
 
     // The last worker is the least likely to have a segment.
     const bool speaker = team_.worker() == team_.workers() - 1;
     if (worker_.state.bad_ids != 0) {
       if (speaker) report_bad_id();
-      if (call_.reject_bad_ids) return;
+      if (call_.reject_bad_ids) return false;
     }
+    FERRY_MARK(3);
     send_counts(chooser);
-    if (!worker_.barrier()) return;
-
-    if (speaker) {
-      worker_.greet(call_.signature, route_.tokens);
-      if (!worker_.meet(call_.signature) || !lay_out()) return;
-    }
-    chooser.number();
-    if (worker_.barrier()) Lister<Team>(worker_, call_).publish(0);
+    if (!worker_.barrier()) return false;
+    FERRY_MARK(4);
+    if (!speaker) return true;
+    worker_.greet(call_.signature, route_.tokens);
+    if (!worker_.meet(call_.signature)) return false;
+    FERRY_MARK(15);
+    return lay_out();
   }
 
  private:
@@ -43,14 +42,12 @@ class Counter {
     if (team_.lane() == 0) report.bad_id = worker_.state.bad_id;
     team_.release();
     if (team_.lane() == 0) team_.signal(&report.bad_calls, ++worker_.state.bad_calls);
+    team_.release();
     if (call_.reject_bad_ids) report_size(Report::kRejected);
   }
 
   FERRY_WORK void report_size(int64_t rows) {
-    Report& report = *worker_.node.report;
-    if (team_.lane() == 0) report.rows = rows;
-    team_.release();
-    if (team_.lane() == 0) team_.signal(&report.sized, call_.serial);
+    if (team_.lane() == 0) team_.signal(&worker_.node.report->size, Report::size_word(call_.serial, rows));
   }
 
   FERRY_WORK void send_counts(Chooser<Team>& chooser) {
@@ -88,10 +85,8 @@ class Counter {
     const int64_t limit = call_.capacity < 0 ? kMaxRows : call_.capacity;
     int64_t dropped = 0;
     const int64_t needed = shape_.by_expert ? lay_out_experts(limit, dropped) : lay_out_ranks(limit, dropped);
-    if (call_.capacity < 0) {
-      if (needed > limit) return worker_.fail(Failure::kTooManyRows, [](int32_t) { return false; });
-      report_size(needed);
-    }
+    if (call_.capacity < 0 && needed > limit) return worker_.fail(Failure::kTooManyRows, [](int32_t) { return false; });
+    if (call_.capacity < 0) report_size(needed);
 
     int32_t most_tokens = 0;
     for (int32_t source = team_.lane(); source < shape_.ranks; source += Team::kLanes) {
@@ -147,12 +142,5 @@ class Counter {
   const RouteView& route_;
   const Shape& shape_;
 };
-
-template <class Team>
-FERRY_WORK void run_count(Team& team, const Node& node, const PlanCall& call) {
-  Worker<Team> worker(team, node);
-  Counter<Team>(worker, call).run();
-  if (worker.leave()) worker.report_failure();
-}
 
 }  // namespace ferry

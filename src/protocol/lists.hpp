@@ -1,4 +1,4 @@
-// The second step of a new dispatch: each rank learns which tokens come to it, and lists its jobs.
+// Each rank learns which tokens come to it, and lists its jobs.
 //
 // A source publishes its choices in its own slot, a bounded round of tokens at a time, and sends each
 // rank a bit per token. That rank reads the choices of only the tokens that come to it. It orders its
@@ -21,20 +21,22 @@ class Lister {
         me_(worker.node.rank) {}
 
   FERRY_WORK void run() {
-    if (!worker_.begin()) return;
-    if (call_.repeat && team_.worker() == 0) worker_.greet(call_.signature);
+    if (repeat() && team_.worker() == 0) worker_.greet(call_.signature);
+    rows_ = route_.totals->rows;
+    dropped_ = route_.totals->dropped != 0;
     clear_outputs();
+    FERRY_MARK(9);
     const int32_t most_blocks = ceil_div(route_.totals->most_tokens, kBlockTokens);
     const int32_t rounds = ceil_div(most_blocks, call_.lists.blocks);
     int32_t jobs = 0;
     for (int32_t round = 0; round < rounds; ++round) {
-      if ((round > 0 || call_.repeat) && !publish(round)) return;
+      if ((round > 0 || repeat()) && !publish(round)) return;
       if (!read(round, lesser(call_.lists.blocks, most_blocks - round * call_.lists.blocks), jobs)) return;
       if (round + 1 == rounds) break;
       if (!worker_.barrier()) return;
       announce(&SlotHead::lists_read, round);
     }
-    if (!call_.repeat && team_.worker() == 0 && team_.lane() == 0) route_.totals->jobs = jobs;
+    if (!repeat() && team_.worker() == 0 && team_.lane() == 0) route_.totals->jobs = jobs;
   }
 
   FERRY_WORK bool publish(int32_t round) {
@@ -50,16 +52,18 @@ class Lister {
         worker_.count_link(rank, sizeof(uint32_t));
       }
     }
+    FERRY_MARK(7);
     if (!worker_.barrier()) return false;
+    FERRY_MARK(8);
     announce(&SlotHead::lists_written, round);
     return true;
   }
 
   /// Leaves outputs that no consumer of a failed call can trip over.
   FERRY_WORK void spoil_outputs() {
-    if (call_.repeat) return;
+    if (repeat()) return;
     team_.fill(reinterpret_cast<std::byte*>(call_.out_counts), 0, shape_.experts_on(me_) * int64_t{4});
-    if (call_.out_ids != nullptr) team_.fill(static_cast<std::byte*>(call_.out_ids), 0xff, ids_bytes());
+    if (call_.out_ids != nullptr) team_.fill(static_cast<std::byte*>(call_.out_ids), 0xff, ids_bytes(call_.room));
     if (team_.lane() == 0) *call_.out_overflow = -1;
   }
 
@@ -72,18 +76,20 @@ class Lister {
     const float* weights;
     int32_t begin;
     int32_t end;
-    int32_t chosen;
   };
 
   FERRY_WORK Lists lists(int32_t rank) const { return call_.lists.in(worker_.slot(rank).data, shape_); }
   FERRY_WORK uint32_t& mask(int32_t rank, int32_t source, int32_t block) const {
     return lists(rank).masks[source * call_.lists.blocks + block];
   }
-  FERRY_WORK int64_t cells() const { return call_.rows * shape_.cells_per_row(me_); }
-  FERRY_WORK int64_t ids_bytes() const { return cells() * (call_.wide_ids ? 8 : 4); }
+  FERRY_WORK Span& span(int32_t source, int32_t rank, int32_t token) const {
+    return lists(source).spans[rank * call_.lists.tokens() + token];
+  }
+  FERRY_WORK bool repeat() const { return call_.step == PlanStep::kWeights; }
+  FERRY_WORK int64_t ids_bytes(int64_t rows) const { return rows * shape_.cells_per_row(me_) * (call_.wide_ids ? 8 : 4); }
 
   FERRY_WORK void announce(RoundFlags flags, int32_t round) {
-    if (team_.worker() != 0) return;
+    if (team_.worker() != team_.workers() - 1) return;
     worker_.signal_all([&](int32_t rank) { return &(worker_.slot(rank).head->*flags)[me_]; },
                        stamp(worker_.epoch, round));
   }
@@ -96,19 +102,22 @@ class Lister {
 
   /// Whole lines here are much cheaper than the scattered stores that would fill the gaps later.
   FERRY_WORK void clear_outputs() {
-    if (call_.out_ids != nullptr) fill_share(team_, call_.out_ids, 0xff, ids_bytes());
-    if (call_.weighted) fill_share(team_, call_.out_weights, 0, cells() * 4);
+    if (call_.out_ids != nullptr) fill_share(team_, call_.out_ids, 0xff, ids_bytes(rows_));
+    if (call_.weighted) fill_share(team_, call_.out_weights, 0, int64_t{4} * rows_ * shape_.cells_per_row(me_));
   }
 
   FERRY_WORK void publish_block(int32_t block, int32_t first_token) {
     const Lists own = lists(me_);
-    const int32_t end = lesser(route_.tokens, (block + 1) * kBlockTokens);
-    for (int32_t token = block * kBlockTokens + team_.lane(); token < end; token += Team::kLanes) {
-      own.chosen[token - first_token] = route_.chosen[token];
-    }
     for_each_choice(team_, route_, block, [&](bool valid, int32_t token, int32_t index) {
       if (!valid) return;
-      const Choice choice = route_.choices_of(token)[index];
+      const Choice* choices = route_.choices_of(token);
+      const Choice choice = choices[index];
+      const int32_t rank = shape_.rank_of(choice.expert);
+      const auto bounds = [&](int32_t other) {
+        return other < 0 || other == route_.chosen[token] || shape_.rank_of(choices[other].expert) != rank;
+      };
+      if (bounds(index - 1)) span(me_, rank, token - first_token).begin = static_cast<int16_t>(index);
+      if (bounds(index + 1)) span(me_, rank, token - first_token).end = static_cast<int16_t>(index + 1);
       const int64_t at = int64_t{token - first_token} * shape_.width + index;
       own.choices[at] = choice;
       if (call_.weighted) own.weights[at] = call_.weights[int64_t{token} * shape_.width + choice.column];
@@ -116,21 +125,24 @@ class Lister {
   }
 
   FERRY_WORK bool read(int32_t round, int32_t blocks, int32_t& jobs) {
-    if (call_.repeat && !worker_.meet(call_.signature)) return false;
+    if (repeat() && !worker_.meet(call_.signature)) return false;
     if (!await_all(&SlotHead::lists_written, round)) return false;
+    FERRY_MARK(10);
     const int32_t first_block = round * call_.lists.blocks;
     for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
       count_jobs(first_block, block);
     }
     if (!worker_.barrier()) return false;
 
-    if (!call_.repeat) {
+    FERRY_MARK(11);
+    if (!repeat()) {
       for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
         order_jobs(first_block, block, jobs + jobs_before(block));
       }
       if (!worker_.barrier()) return false;
     }
 
+    FERRY_MARK(12);
     const int32_t end = jobs + jobs_before(blocks);
     for (int32_t base = jobs + team_.worker() * Team::kLanes; base < end; base += team_.workers() * Team::kLanes) {
       resolve_job(base + team_.lane(), base + team_.lane() < end, first_block * kBlockTokens);
@@ -149,7 +161,7 @@ class Lister {
         bits = tokens < kBlockTokens ? bits_below(tokens) : ~0U;
       } else if (tokens > 0) {
         bits = mask(me_, source, block);
-        for (uint32_t rest = route_.totals->dropped != 0 ? bits : 0; rest != 0; rest &= rest - 1) {
+        for (uint32_t rest = dropped_ ? bits : 0; rest != 0; rest &= rest - 1) {
           const int bit = lowest_bit(rest);
           if (kept_rows(source, entry(source, block * kBlockTokens + bit)) == 0) bits &= ~(1U << bit);
         }
@@ -197,15 +209,9 @@ class Lister {
   FERRY_WORK Entry entry(int32_t source, int32_t token) {
     const Lists theirs = lists(source);
     const int64_t at = int64_t{token} * shape_.width;
-    Entry entry{theirs.choices + at, theirs.weights + at, 0, 0, theirs.chosen[token]};
-    for (; entry.end < entry.chosen; ++entry.end) {
-      const int32_t rank = shape_.rank_of(entry.choices[entry.end].expert);
-      if (rank > me_) break;
-      entry.begin += rank < me_;
-    }
-    worker_.count_link(source, 4 + lesser(entry.end + 1, entry.chosen) * int64_t{sizeof(Choice)} +
-                                   (call_.weighted ? (entry.end - entry.begin) * 4 : 0));
-    return entry;
+    const Span here = span(source, me_, token);
+    worker_.count_link(source, int64_t{sizeof(Span)} + (here.end - here.begin) * (call_.weighted ? 12 : 8));
+    return {theirs.choices + at, theirs.weights + at, here.begin, here.end};
   }
 
   FERRY_WORK int64_t row_of(int32_t source, Choice choice) const {
@@ -214,8 +220,9 @@ class Lister {
 
   FERRY_WORK int32_t kept_rows(int32_t source, const Entry& entry) const {
     int32_t kept = entry.end - entry.begin;
-    if (route_.totals->dropped != 0) {
-      for (int32_t i = entry.begin; i < entry.end; ++i) kept -= row_of(source, entry.choices[i]) >= call_.rows;
+    if (dropped_) {
+      FERRY_ROLLED
+      for (int32_t i = entry.begin; i < entry.end; ++i) kept -= row_of(source, entry.choices[i]) >= rows_;
     }
     return shape_.by_expert ? kept : lesser(kept, 1);
   }
@@ -224,26 +231,30 @@ class Lister {
   FERRY_WORK void resolve_job(int32_t index, bool valid, int32_t first_token) {
     Job job{};
     Entry found{};
-    if (valid) {
-      job = route_.jobs[index];
+    if (valid) job = route_.jobs[index];
+    const bool own = valid && job.source == me_;
+    const int32_t chosen = own ? route_.chosen[job.token] : 0;
+    if (own ? route_.masks[route_.mask_index(me_, job.token / kBlockTokens)] >> job.token % kBlockTokens & 1 : valid) {
       found = entry(job.source, job.token - first_token);
     }
-    if (!call_.repeat) {
+    if (!repeat()) {
       job.count = static_cast<int16_t>(kept_rows(job.source, found));
       job.seat = static_cast<uint8_t>(shape_.seat(me_, found.begin));
-      job.shared = found.end - found.begin < found.chosen;
+      job.shared = found.end - found.begin < chosen;
       if (shape_.by_expert) job.first = reserve_targets(job.count > 1 ? job.count : 0);
     }
 
     int32_t kept = 0;
+    FERRY_ROLLED
     for (int32_t i = found.begin; i < found.end; ++i) {
       const Choice choice = found.choices[i];
+      const float weight = call_.weighted ? found.weights[i] : 0;
       const int64_t row = row_of(job.source, choice);
-      if (row >= call_.rows) continue;
+      if (row >= rows_) continue;
       const Target target{static_cast<int32_t>(row), shape_.local_column(choice)};
       const int64_t cell = shape_.by_expert ? row : row * shape_.columns_on(me_) + target.column;
-      if (call_.weighted) call_.out_weights[cell] = found.weights[i];
-      if (call_.repeat) continue;
+      if (call_.weighted) call_.out_weights[cell] = weight;
+      if (repeat()) continue;
       if (!shape_.by_expert) write_id(cell, shape_.local_expert(choice.expert));
       if (job.count > 1) {
         route_.targets[job.first + kept++] = target;
@@ -252,9 +263,9 @@ class Lister {
         job.column = static_cast<int16_t>(target.column);
       }
     }
-    if (!valid || call_.repeat) return;
+    if (!valid || repeat()) return;
     route_.jobs[index] = job;
-    if (job.source == me_) route_.own[job.token] = job;
+    if (own) route_.own[job.token] = job;
   }
 
   /// Where a job's targets lie depends on timing, but no result does.
@@ -270,7 +281,7 @@ class Lister {
     } else {
       static_cast<int32_t*>(call_.out_ids)[cell] = expert;
     }
-    if (route_.totals->dropped != 0) team_.add(call_.out_counts + expert, 1);
+    if (dropped_) team_.add(call_.out_counts + expert, 1);
   }
 
   Worker<Team>& worker_;
@@ -279,14 +290,8 @@ class Lister {
   const RouteView& route_;
   const Shape& shape_;
   const int32_t me_;
+  int32_t rows_ = 0;
+  bool dropped_ = false;
 };
-
-template <class Team>
-FERRY_WORK void run_list(Team& team, const Node& node, const PlanCall& call) {
-  Worker<Team> worker(team, node);
-  Lister<Team> lister(worker, call);
-  lister.run();
-  if (worker.leave() && worker.report_failure()) lister.spoil_outputs();
-}
 
 }  // namespace ferry
