@@ -1,0 +1,46 @@
+import contextlib
+
+import pytest
+import torch
+from ranks import Pool
+
+import ferry_ep
+from ferry_ep.bench import mps
+
+HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="no GPU"))])
+def device(request):
+    return request.param
+
+
+class Pools:
+    """Keeps the ranks of a test for the next, since starting them takes longer than most tests."""
+
+    def __init__(self, folders, environment):
+        self.folders, self.environment, self.idle = folders, environment, {}
+
+    def take(self, size, device, fresh):
+        kept = None if fresh else self.idle.pop((size, device), None)
+        return kept or Pool(size, device, self.folders.mktemp("ranks"), self.environment)
+
+    def give_back(self, pool, size, device, reuse):
+        if reuse:
+            self.idle[size, device] = pool
+        else:
+            pool.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_environment():
+    with mps.private_daemon() if HAS_GPU else contextlib.nullcontext({}) as environment:
+        yield environment
+
+
+@pytest.fixture(scope="session")
+def pools(tmp_path_factory, gpu_environment):
+    pools = Pools(tmp_path_factory, gpu_environment)
+    yield pools
+    for pool in pools.idle.values():
+        pool.close()

@@ -1,0 +1,136 @@
+"""Bad arguments, and peers that fail."""
+
+import os
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from reference import FP8, Job
+
+import ferry_ep
+
+
+@on_ranks(2)
+def test_bad_constructor_arguments(rank):
+    cases = [
+        ({"topk": 65}, "topk is 65; use a value from 1 to 64"),
+        ({"num_experts": 8193}, "num_experts is 8193; use a value from 1 to 8192"),
+        ({"hidden": 0}, "hidden is 0"),
+        ({"hidden": 1.5}, "hidden is 1.5; pass an integer"),
+        ({"max_tokens": 0}, "max_tokens is 0"),
+        ({"max_tokens": 2**70}, f"max_tokens is {2**70}"),
+        ({"device": "tpu"}, "device is 'tpu'"),
+        ({"num_sms": 0}, "num_sms is 0"),
+        ({"timeout": -1}, "timeout is -1"),
+        ({"timeout": "soon"}, "timeout is 'soon'"),
+        ({"direct_bytes": -1}, "direct_bytes is -1"),
+        ({"transport": "libfabric"}, "transport is 'libfabric'"),
+        ({"ranks_per_node": 1}, "ranks_per_node is 1"),
+        ({"group": "world"}, "group is 'world'"),
+    ]
+    # On one rank only: had it communicated, the next set-up would be out of step.
+    for arguments, message in cases if rank.index == 0 else []:
+        with pytest.raises(ValueError, match=message):
+            rank.exchange(**arguments)
+    with rank.exchange() as ex:
+        Job([4, 4]).round_trip(rank, ex)
+
+
+@on_ranks(2)
+def test_bad_call_arguments_lose_nothing(rank):
+    job = Job([4, 4])
+    x, ids, weights = job.arguments(rank)
+    with rank.exchange() as ex, rank.exchange() as other:
+        got, foreign = ex.dispatch(x, ids, weights), other.dispatch(x, ids)
+        cases = [
+            (lambda: ex.dispatch(x[:, :100], ids), r"x has shape \[4, 100\]; pass .* \[any, 512\]"),
+            (lambda: ex.dispatch(x.tolist(), ids), "x is a list|x has 4 parts"),
+            (lambda: ex.dispatch(x.double(), ids), "x has dtype torch.float64"),
+            (lambda: ex.dispatch(x.to("meta"), ids), "x is on meta"),
+            (lambda: ex.dispatch((x.to(FP8), weights[:3]), ids), r"scales has shape \[3, 2\]"),
+            (lambda: ex.dispatch(x), "topk_idx is None"),
+            (lambda: ex.dispatch(x, ids[:3]), r"topk_idx has shape \[3, 2\]"),
+            (lambda: ex.dispatch(x, ids >= 0), r"\[tokens, num_experts\] = \[4, 4\]"),
+            (lambda: ex.dispatch(x, ids.short()), "topk_idx has dtype torch.int16"),
+            (lambda: ex.dispatch(x, torch.full_like(ids, 4)), r"topk_idx\[\d, \d\] is 4; use an expert from 0 to 3"),
+            (lambda: ex.dispatch(x, ids, weights.half()), "topk_weights has dtype torch.float16"),
+            (lambda: ex.dispatch(x, ids, layout="token"), "layout is 'token'"),
+            (lambda: ex.dispatch(x, ids, align=0), "align is 0"),
+            (lambda: ex.dispatch(x, ids, capacity=-1), "capacity is -1"),
+            (lambda: ex.dispatch(x, ids, capacity=2**30 + 1), "capacity is 1073741825; .* to 1073741824"),
+            (lambda: ex.dispatch(x, ids, route=got.route), "topk_idx was passed with route"),
+            (lambda: ex.dispatch(x, route=got.route, layout="rank"), "the route was made for 'expert'"),
+            (lambda: ex.dispatch(x[:3], route=got.route), "x has 3 tokens; the route was made for 4"),
+            (lambda: ex.combine(got.x, got), "route is a Dispatched"),
+            (lambda: ex.combine(foreign.x, foreign.route), "another exchange"),
+            (lambda: ex.combine(got.x[1:], got.route), "y has shape"),
+            (lambda: ex.combine(got.x.to(FP8), got.route), "cannot be summed"),
+            (lambda: ex.combine(got.x, got.route, weights), "one factor per row of y"),
+            (lambda: ex.empty((4, 512)), "direct_bytes is 0"),
+            (lambda: ex.empty((-1, 512)), r"shape is \[-1, 512\]"),
+        ]
+        for call, message in cases if rank.index == 0 else []:
+            with pytest.raises(ValueError, match=message):
+                call()
+        job.round_trip(rank, ex)
+
+
+@on_ranks(1)
+def test_bad_id_is_reported_without_a_host_wait(rank):
+    job = Job([4], capacity=8)
+    x, ids, weights = job.arguments(rank)
+    ids[2, 1] = 10**6
+    with rank.exchange() as ex:
+        if rank.on_gpu:
+            got = ex.dispatch(x, ids, weights, capacity=8)
+            with pytest.raises(ferry_ep.Error, match=r"earlier dispatch, topk_idx\[2, 1\] is 1000000"):
+                ex.synchronize()
+            assert got.counts.sum() == ((ids >= 0) & (ids < 4)).sum()
+        else:
+            with pytest.raises(ValueError, match=r"topk_idx\[2, 1\] is 1000000"):
+                ex.dispatch(x, ids, weights, capacity=8)
+        job.round_trip(rank, ex)
+
+
+@on_ranks(3)
+def test_silent_peer_is_named(rank):
+    job = Job([4, 4, 4])
+    with rank.exchange(timeout=0.5) as ex:
+        if rank.index != 1:
+            with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer") as raised:
+                ex.dispatch(*job.arguments(rank))
+            assert pickle.loads(pickle.dumps(raised.value)).ranks == [1]
+        dist.barrier()
+    with rank.exchange() as ex:
+        job.round_trip(rank, ex)
+
+
+@on_ranks(2, fresh=True)
+def test_peer_that_exited_is_named_by_close_at_the_latest(rank):
+    ex = rank.exchange(timeout=2)
+    got = ex.dispatch(*Job([4, 4]).arguments(rank))
+    ex.synchronize()
+    if rank.index == 1:
+        os._exit(0)
+    with pytest.raises(ferry_ep.PeerError) as raised, ex:
+        ex.combine(got.x, got.route)
+    assert raised.value.ranks == [1]
+
+
+@on_ranks(2)
+def test_set_up_fails_alike_on_all_ranks(rank):
+    with pytest.raises(ferry_ep.Error, match=r"rank 1 and rank 0 disagree on hidden \(513 and 512\)"):
+        rank.exchange(hidden=512 + rank.index)
+    with pytest.raises(ferry_ep.Error, match=r"set-up failed on rank 1: .*direct_bytes"):
+        rank.exchange(direct_bytes=rank.index << 44)
+    with pytest.raises(ferry_ep.Error, match='set-up failed on rank 0: device is "cuda'):
+        rank.exchange(device="cuda:100")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRY_CPU_ISA", "sse")
+        with pytest.raises(ferry_ep.Error, match='FERRY_CPU_ISA is "sse"'):
+            rank.exchange()
+    if rank.on_gpu:
+        with pytest.raises(ferry_ep.Error, match=r"num_sms is 1000, .* use at most"):
+            rank.exchange(num_sms=1000)

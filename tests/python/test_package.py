@@ -1,0 +1,125 @@
+"""The installed package and the `ferry` command, from outside."""
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ferry_ep
+from ferry_ep import cli
+from ferry_ep.bench import inputs, options, verify
+
+SMALL = ["--tokens", "40", "--calls", "1", "--runs", "1"]
+
+
+@pytest.fixture
+def python(gpu_environment):
+    def run(*arguments, launcher=()):
+        environment = os.environ | gpu_environment | {"GLOO_SOCKET_IFNAME": "lo"}
+        command = [*launcher, sys.executable, *arguments]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200, check=False)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run
+
+
+def test_module_needs_no_torch_nccl_nvshmem_or_cuda_library(python):
+    script = f"""
+import importlib.util
+spec = importlib.util.spec_from_file_location("_native", {ferry_ep._native.__file__!r})
+native = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(native)
+exchange = native.Exchange(0, 1, lambda mine: [mine], "cpu", 1 << 20, 0, 0, 1.0)
+print(open("/proc/self/maps").read())
+"""
+    libraries = [os.path.basename(word) for word in python("-c", script).stdout.split() if "/" in word]
+    assert "memfd:ferry-window" in libraries
+    assert not [name for name in libraries if name.startswith(("libtorch", "libnccl", "libnvshmem", "libcuda"))]
+
+
+def test_bench_prints_one_verified_object(python, device):
+    done = python("-m", "ferry_ep", "bench", "--device", device, "--ranks", "3", "--routing", "skewed", "--json", *SMALL)
+    result = json.loads(done.stdout)
+    assert (result["verified"], result["device"], result["ranks"]) == (True, device, 3)
+    assert result["window_bytes"] > 0
+    assert len(result["operations"]) == 7
+    for operation in result["operations"]:
+        assert min(operation["us"], operation["baseline_us"], operation["link_bytes"]) > 0
+    assert "[7/7]" in done.stderr
+
+
+def test_bench_under_torchrun(python, device):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    bench = ["-m", "ferry_ep", "bench", "--device", device, "--preset", "gpt-oss", "--routing", "group-limited"]
+    table = python(*torchrun, *loopback, *bench, *SMALL).stdout
+    assert "hidden 2880, 128 experts, top-4" in table
+    assert table.count(" ok\n") == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ranks", "0"], "ranks is 0; use a value from 1 to 128"),
+        (["--tokens", "-1"], "--tokens is -1"),
+        (["--topk", "9", "--experts", "8"], "--topk is 9"),
+        (["--experts", "9000"], "num_experts is 9000"),
+    ],
+)
+def test_bench_rejects_bad_arguments(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["bench", "--device", "cpu", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def bench_options(routing="uniform", ranks=1):
+    return options.Options("cpu", ranks, 500, 16, 64, 8, routing, None, 1, 1, False, 0, 5.0, False)
+
+
+def test_bench_routings():
+    def ids(routing):
+        return inputs.make_inputs(bench_options(routing), 0, torch.device("cpu")).topk_idx
+
+    assert max(len(groups.unique()) for groups in ids("group-limited") // 8) == 4
+    assert max(len(groups.unique()) for groups in ids("uniform") // 8) > 4
+    assert (ids("skewed") == 0).sum() > 5 * (ids("skewed") == 63).sum()
+
+
+class Alone:
+    Get_rank, Get_size, allgather = (lambda _: 0), (lambda _: 1), (lambda _, mine: [mine])
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_bench_notices_one_wrong_element(layout):
+    verifier = verify.Verifier(bench_options(), 0, torch.device("cpu"))
+    batch = inputs.make_inputs(bench_options(), 0, torch.device("cpu"))
+    with ferry_ep.Exchange(Alone(), 64, 16, 8, 500, "cpu") as ex:
+        got = ex.dispatch(batch.x, batch.topk_idx, batch.weights, layout=layout)
+        out = ex.combine(verifier.run_experts(got), got.route, got.weights if layout == "expert" else None)
+    check = getattr(verifier, f"dispatch_by_{layout}")
+    for right in (True, False):
+        assert check(got) is right
+        assert verifier.combine(out, batch, layout == "expert") is right
+        got.x[-1, -1] += 1
+        out[-1, -1] += 1
+
+
+@pytest.mark.skipif(not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")), reason="no MPI")
+def test_mpi4py_communicator(python):
+    script = """
+import torch, ferry_ep
+from mpi4py import MPI
+with ferry_ep.Exchange(MPI.COMM_WORLD, 2, 8, 2, 4, "cpu", timeout=20) as ex:
+    got = ex.dispatch(torch.full((3, 8), MPI.COMM_WORLD.rank + 1.0), torch.tensor([[0, 1]] * 3))
+    print(f"<{got.x.sum():.0f} {ex.combine(got.x, got.route).sum():.0f}>")
+"""
+    loopback = ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"]
+    printed = python("-c", script, launcher=["mpirun", "--allow-run-as-root", "--oversubscribe", *loopback, "-n", "2"])
+    assert "<72 48>" in printed.stdout
+    assert "<72 96>" in printed.stdout
