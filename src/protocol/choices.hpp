@@ -48,11 +48,9 @@ class Chooser {
   FERRY_WORK void sort() {
     if (team_.worker() >= segments_) return;
     int32_t* counts = histogram(team_.worker());
-    for (int32_t expert = team_.lane(); expert < shape_.experts; expert += Team::kLanes) counts[expert] = 0;
+    for_each(team_, shape_.experts, [&](int32_t expert) { counts[expert] = 0; });
     for (int32_t block = first_block_; block < end_block_; ++block) {
-      for (int32_t rank = team_.lane(); rank < shape_.ranks; rank += Team::kLanes) {
-        route_.masks[route_.mask_index(rank, block)] = 0;
-      }
+      for_each(team_, shape_.ranks, [&](int32_t rank) { route_.masks[route_.mask_index(rank, block)] = 0; });
       team_.sync();
       const int32_t first = block * kBlockTokens;
       const int32_t tokens = lesser(kBlockTokens, route_.tokens - first);
@@ -66,11 +64,19 @@ class Chooser {
     }
   }
 
-  /// Step 2, for each expert: returns how often it was chosen.
+  /// Step 2, for each expert, in one lane: returns how often it was chosen.
   FERRY_WORK int32_t scan_expert(int32_t expert) {
-    return scan_range(
-        team_, segments_, [&](int32_t segment) { return histogram(segment)[expert]; },
-        [&](int32_t segment, int32_t before) { histogram(segment)[expert] = before; });
+    constexpr int32_t kInFlight = 16;
+    int32_t sum = 0;
+    for (int32_t first = 0; first < segments_; first += kInFlight) {
+      int32_t counts[kInFlight];
+      for (int32_t i = 0; i < kInFlight; ++i) counts[i] = first + i < segments_ ? histogram(first + i)[expert] : 0;
+      for (int32_t i = 0; i < kInFlight; ++i) {
+        if (first + i < segments_) histogram(first + i)[expert] = sum;
+        sum += counts[i];
+      }
+    }
+    return sum;
   }
 
   /// Step 2, for each rank: returns how many tokens go to it.
@@ -99,13 +105,17 @@ class Chooser {
   }
 
  private:
+  static constexpr int32_t kMapRun = 16;
+
   FERRY_WORK int32_t* histogram(int32_t segment) const {
     return state_.histogram + int64_t{segment} * shape_.experts;
   }
 
-  FERRY_WORK void choose(int32_t token, int32_t index, int32_t expert, int32_t column) {
-    route_.choices_of(token)[index] = {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)};
+  /// `leads`: whether it is the token's first choice on its rank.
+  FERRY_WORK void choose(int32_t token, int32_t index, int32_t expert, int32_t column, bool leads) {
+    team_.store(route_.choices_of(token) + index, {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)});
     team_.add(histogram(team_.worker()) + expert, 1);
+    if (!leads) return;
     team_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kBlockTokens),
                    1U << token % kBlockTokens);
   }
@@ -127,38 +137,57 @@ class Chooser {
       state_.bad_id = {first + bad / width, bad % width, ids[bad], shape_.experts};
     }
 
-    for (int32_t i = team_.lane(); i < tokens * width; i += Team::kLanes) {
+    for_each(team_, tokens * width, [&](int32_t i) {
       const int32_t column = i % width;
       const Id* row = ids + (i - column);
       const int32_t expert = valid(row[column]) ? static_cast<int32_t>(row[column]) : 0;
       const int32_t rank_begin = expert - shape_.local_expert(expert);
-      int32_t index = 0;
+      int32_t on_lower_ranks = 0;
+      int32_t earlier_here = 0;
       int32_t chosen = 0;
       for (int32_t other = 0; other < width; ++other) {
-        const int32_t bound = rank_begin + (other < column ? shape_.experts_per_rank : 0);
-        chosen += valid(row[other]);
-        index += valid(row[other]) && row[other] < bound;
+        if (!valid(row[other])) continue;
+        const int32_t distance = static_cast<int32_t>(row[other]) - rank_begin;
+        ++chosen;
+        on_lower_ranks += distance < 0;
+        earlier_here += other < column && distance >= 0 && distance < shape_.experts_per_rank;
       }
       if (column == 0) route_.chosen[first + i / width] = chosen;
-      if (valid(row[column])) choose(first + i / width, index, expert, column);
-    }
+      if (valid(row[column])) choose(first + i / width, on_lower_ranks + earlier_here, expert, column, earlier_here == 0);
+    });
   }
 
   /// A lane takes a token. A map is sorted as it stands.
   FERRY_WORK void sort_map(int32_t first, int32_t tokens) {
-    for (int32_t token = first + team_.lane(); token < first + tokens; token += Team::kLanes) {
-      const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
+    for_each(team_, tokens, [&](int32_t i) {
+      const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{first + i} * shape_.experts;
       int32_t chosen = 0;
-      for (int32_t base = 0; base < shape_.experts; base += 32) {
-        uint32_t bits = 0;
-        FERRY_UNROLL
-        for (int32_t bit = 0; bit < lesser(32, shape_.experts - base); ++bit) {
-          bits |= static_cast<uint32_t>(row[base + bit] != 0) << bit;
+      int32_t rank = -1;
+      for (int32_t base = 0; base < shape_.experts; base += kMapRun) {
+        for (uint32_t bits = selected(row + base, shape_.experts - base); bits != 0; bits &= bits - 1) {
+          const int32_t expert = base + lowest_bit(bits);
+          choose(first + i, chosen++, expert, expert, shape_.rank_of(expert) != rank);
+          rank = shape_.rank_of(expert);
         }
-        for (; bits != 0; bits &= bits - 1) choose(token, chosen++, base + lowest_bit(bits), base + lowest_bit(bits));
       }
-      route_.chosen[token] = chosen;
+      route_.chosen[first + i] = chosen;
+    });
+  }
+
+  /// A bit for each of the next entries of a map's row, of which `left` remain.
+  FERRY_WORK uint32_t selected(const uint8_t* entries, int32_t left) const {
+    struct alignas(kMapRun) Run {
+      uint8_t entries[kMapRun];
+    };
+    uint32_t bits = 0;
+    if (left >= kMapRun && reinterpret_cast<uintptr_t>(entries) % kMapRun == 0) {
+      const Run run = team_.load(reinterpret_cast<const Run*>(entries));
+      for (int32_t i = 0; i < kMapRun; ++i) bits |= static_cast<uint32_t>(run.entries[i] != 0) << i;
+    } else {
+      FERRY_ROLLED
+      for (int32_t i = 0; i < lesser(left, int32_t{kMapRun}); ++i) bits |= static_cast<uint32_t>(entries[i] != 0) << i;
     }
+    return bits;
   }
 
   /// Lanes with the same expert take consecutive positions, in lane order. -1 takes none.

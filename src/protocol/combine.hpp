@@ -45,7 +45,7 @@ class Combiner {
       const int64_t item = first + team_.lane();
       Job job{-1, static_cast<int16_t>(me_), 0, 0, 0, 0, 0};
       if (team_.lane() < count && item < jobs) {
-        job = route_.jobs[item];
+        job = team_.load(route_.jobs + item);
         if (job.source == me_) job.token -= lead_;
       } else if (team_.lane() < count) {
         job.token = static_cast<int32_t>(route_.tokens - (items - item));

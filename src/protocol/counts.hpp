@@ -52,18 +52,18 @@ class Counter {
 
   FERRY_WORK void send_counts(Chooser<Team>& chooser) {
     const int32_t me = worker_.node.rank;
-    for (int32_t i = team_.worker(); i < shape_.experts + shape_.ranks; i += team_.workers()) {
-      const bool is_expert = i < shape_.experts;
-      const int32_t rank = is_expert ? shape_.rank_of(i) : i - shape_.experts;
-      const int32_t count = is_expert ? chooser.scan_expert(i) : chooser.scan_rank(rank);
+    const int32_t step = team_.workers() * Team::kLanes;
+    for (int32_t expert = team_.worker() * Team::kLanes + team_.lane(); expert < shape_.experts; expert += step) {
+      const int32_t rank = shape_.rank_of(expert);
+      worker_.slot(rank).head->choice_counts[me * shape_.experts_per_rank + shape_.local_expert(expert)] =
+          chooser.scan_expert(expert);
+      worker_.count_link(rank, sizeof(int32_t));
+    }
+    for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.ranks; rank += team_.workers()) {
+      const int32_t tokens = chooser.scan_rank(rank);
       if (team_.lane() != 0) continue;
-      SlotHead& head = *worker_.slot(rank).head;
-      if (is_expert) {
-        head.choice_counts[me * shape_.experts_per_rank + shape_.local_expert(i)] = count;
-      } else {
-        head.token_counts[me] = count;
-      }
-      worker_.count_link(rank, sizeof count);
+      worker_.slot(rank).head->token_counts[me] = tokens;
+      worker_.count_link(rank, sizeof tokens);
     }
   }
 

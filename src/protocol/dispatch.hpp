@@ -46,12 +46,12 @@ class Dispatcher {
   FERRY_WORK Spread spread_of(int64_t item) const {
     auto token = static_cast<int32_t>(item);
     if (item >= lead_) {
-      const Job job = route_.jobs[item - lead_];
+      const Job job = team_.load(route_.jobs + item - lead_);
       if (job.source != me_) return {true, job, record(job), nullptr};
       token = job.token + lead_;
       if (token >= route_.tokens) return {};
     }
-    const Job job = route_.own[token];
+    const Job job = team_.load(route_.own + token);
     return {true, job, nullptr, job.shared ? record(job) : nullptr};
   }
 

@@ -5,6 +5,7 @@
 //   sync(), ballot(bit), shuffle(value, lane), match(key)     collective, as in a CUDA warp
 //   release(), then signal(flag, value)                       release() is collective, at system scope
 //   observe(flag), then acquire()                             acquire() is collective, at system scope
+//   load(record), store(to, record)                           8 or 16 aligned bytes at once
 //   add(word, n), set_bits(word, bits)                        atomic among this rank's workers
 //   arrive(counter)                                           add(counter, 1), acquiring and releasing
 //   now_ns(), idle(polls), kPollsPerCheck                     for waiting

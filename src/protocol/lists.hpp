@@ -24,7 +24,7 @@ class Lister {
     if (repeat() && team_.worker() == 0) worker_.greet(call_.signature);
     rows_ = route_.totals->rows;
     dropped_ = route_.totals->dropped != 0;
-    clear_outputs();
+    if (call_.step != PlanStep::kAll) clear_outputs();
     FERRY_MARK(9);
     const int32_t most_blocks = ceil_div(route_.totals->most_tokens, kBlockTokens);
     const int32_t rounds = ceil_div(most_blocks, call_.lists.blocks);
@@ -59,11 +59,18 @@ class Lister {
     return true;
   }
 
+  /// Must come a barrier before the lists are read. Whole lines here are much cheaper than the scattered
+  /// stores that would fill the gaps later.
+  FERRY_WORK void clear_outputs() {
+    if (call_.out_ids != nullptr) fill_share(team_, call_.out_ids, 0xff, ids_bytes());
+    if (call_.weighted) fill_share(team_, call_.out_weights, 0, cells() * 4);
+  }
+
   /// Leaves outputs that no consumer of a failed call can trip over.
   FERRY_WORK void spoil_outputs() {
     if (repeat()) return;
     team_.fill(reinterpret_cast<std::byte*>(call_.out_counts), 0, shape_.experts_on(me_) * int64_t{4});
-    if (call_.out_ids != nullptr) team_.fill(static_cast<std::byte*>(call_.out_ids), 0xff, ids_bytes(call_.room));
+    if (call_.out_ids != nullptr) team_.fill(static_cast<std::byte*>(call_.out_ids), 0xff, ids_bytes());
     if (team_.lane() == 0) *call_.out_overflow = -1;
   }
 
@@ -86,7 +93,8 @@ class Lister {
     return lists(source).spans[rank * call_.lists.tokens() + token];
   }
   FERRY_WORK bool repeat() const { return call_.step == PlanStep::kWeights; }
-  FERRY_WORK int64_t ids_bytes(int64_t rows) const { return rows * shape_.cells_per_row(me_) * (call_.wide_ids ? 8 : 4); }
+  FERRY_WORK int64_t cells() const { return call_.room * shape_.cells_per_row(me_); }
+  FERRY_WORK int64_t ids_bytes() const { return cells() * (call_.wide_ids ? 8 : 4); }
 
   FERRY_WORK void announce(RoundFlags flags, int32_t round) {
     if (team_.worker() != team_.workers() - 1) return;
@@ -98,12 +106,6 @@ class Lister {
     return worker_.await_ranks([&](int32_t rank) {
       return team_.observe(&(worker_.inbox().*flags)[rank]) == stamp(worker_.epoch, round);
     });
-  }
-
-  /// Whole lines here are much cheaper than the scattered stores that would fill the gaps later.
-  FERRY_WORK void clear_outputs() {
-    if (call_.out_ids != nullptr) fill_share(team_, call_.out_ids, 0xff, ids_bytes(rows_));
-    if (call_.weighted) fill_share(team_, call_.out_weights, 0, int64_t{4} * rows_ * shape_.cells_per_row(me_));
   }
 
   FERRY_WORK void publish_block(int32_t block, int32_t first_token) {
@@ -119,7 +121,7 @@ class Lister {
       if (bounds(index - 1)) span(me_, rank, token - first_token).begin = static_cast<int16_t>(index);
       if (bounds(index + 1)) span(me_, rank, token - first_token).end = static_cast<int16_t>(index + 1);
       const int64_t at = int64_t{token - first_token} * shape_.width + index;
-      own.choices[at] = choice;
+      team_.store(own.choices + at, choice);
       if (call_.weighted) own.weights[at] = call_.weights[int64_t{token} * shape_.width + choice.column];
     });
   }
@@ -200,7 +202,7 @@ class Lister {
           const int32_t token = (first_block + block) * kBlockTokens + bit;
           for (int32_t i = me_ + 1; i <= me_ + shape_.ranks; ++i) {
             const int32_t source = i < shape_.ranks ? i : i - shape_.ranks;
-            if (takes(source, bit)) *job++ = {token, static_cast<int16_t>(source), 0, 0, 0, 0, 0};
+            if (takes(source, bit)) team_.store(job++, {token, static_cast<int16_t>(source), 0, 0, 0, 0, 0});
           }
         });
   }
@@ -231,7 +233,7 @@ class Lister {
   FERRY_WORK void resolve_job(int32_t index, bool valid, int32_t first_token) {
     Job job{};
     Entry found{};
-    if (valid) job = route_.jobs[index];
+    if (valid) job = team_.load(route_.jobs + index);
     const bool own = valid && job.source == me_;
     const int32_t chosen = own ? route_.chosen[job.token] : 0;
     if (own ? route_.masks[route_.mask_index(me_, job.token / kBlockTokens)] >> job.token % kBlockTokens & 1 : valid) {
@@ -247,7 +249,7 @@ class Lister {
     int32_t kept = 0;
     FERRY_ROLLED
     for (int32_t i = found.begin; i < found.end; ++i) {
-      const Choice choice = found.choices[i];
+      const Choice choice = team_.load(found.choices + i);
       const float weight = call_.weighted ? found.weights[i] : 0;
       const int64_t row = row_of(job.source, choice);
       if (row >= rows_) continue;
@@ -257,15 +259,15 @@ class Lister {
       if (repeat()) continue;
       if (!shape_.by_expert) write_id(cell, shape_.local_expert(choice.expert));
       if (job.count > 1) {
-        route_.targets[job.first + kept++] = target;
+        team_.store(route_.targets + job.first + kept++, target);
       } else {
         job.first = target.row;
         job.column = static_cast<int16_t>(target.column);
       }
     }
     if (!valid || repeat()) return;
-    route_.jobs[index] = job;
-    if (own) route_.own[job.token] = job;
+    team_.store(route_.jobs + index, job);
+    if (own) team_.store(route_.own + job.token, job);
   }
 
   /// Where a job's targets lie depends on timing, but no result does.

@@ -17,6 +17,7 @@ FERRY_WORK bool count_and_publish(Worker<Team>& worker, const PlanCall& call, Li
   if (!Counter<Team>(worker, call).run(chooser)) return false;
   FERRY_MARK(5);
   chooser.number();
+  lister.clear_outputs();
   worker.team.sync();
   FERRY_MARK(6);
   // With a block each, the workers publish what they numbered themselves.

@@ -49,16 +49,24 @@ TEST(Window, GrowsWithNeitherRanksNorExperts) {
 }
 
 TEST(Geometry, FitsSharedMemory) {
-  const Resources hopper{8, 232448};
+  const Resources hopper{8, 232448, true};
   for (int64_t bytes = 16; bytes < 300'000; bytes += bytes / 160 * 16 + 16) {
     DispatchCall call;
     call.fields[0] = {.input_stride = bytes, .bytes = bytes};
     const FanOutGeometry geometry = fan_out_geometry(call, hopper);
-    ASSERT_LE(geometry.shared_bytes(), hopper.bulk_shared_bytes) << bytes;
+    ASSERT_LE(geometry.shared_bytes(), hopper.shared_bytes) << bytes;
     ASSERT_GE(geometry.warps, kMoverWarps / 2) << bytes;
     ASSERT_EQ(geometry.bulk_bytes[0], bytes);
     call.fields[0].input_stride += 2;
     ASSERT_EQ(fan_out_geometry(call, hopper).bulk_bytes[0], 0);
+  }
+}
+
+TEST(Geometry, FanInFitsEachGpu) {
+  CombineCall call;
+  call.row_bytes = 14336;
+  for (const Resources& gpu : {Resources{8, 101376, false}, {8, 166912, false}, {8, 232448, true}}) {
+    EXPECT_LE(fan_in_geometry(call, gpu).shared_bytes(), gpu.shared_bytes);
   }
 }
 

@@ -14,6 +14,15 @@ struct HostMemory {
   static void signal(uint64_t* flag, uint64_t value) { std::atomic_ref(*flag).store(value, std::memory_order_release); }
   static uint64_t arrive(uint64_t* counter) { return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel); }
 
+  template <class T>
+  static T load(const T* record) {
+    return *record;
+  }
+  template <class T>
+  static void store(T* to, const T& record) {
+    *to = record;
+  }
+
   static int64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   }

@@ -120,7 +120,7 @@ class CudaDevice final : public Device {
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
-    launch(plan_kernel(), kPlannerWarps, 0, stream, node, call);
+    launch(plan_kernel(), getenv("X_PW") ? 16 : kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
@@ -200,7 +200,8 @@ class CudaDevice final : public Device {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "reserving shared memory");
     }
-    resources_.bulk_shared_bytes = attributes.ptxVersion >= 90 ? shared_bytes : 0;
+    resources_.shared_bytes = shared_bytes;
+    resources_.bulk_copy = attributes.ptxVersion >= 90;
   }
 
   Hardware survey(const std::vector<Gpu>& gpus, int rank) const {

@@ -1,7 +1,8 @@
 // The fan-in mover: reads several rows, sums them in FP32, and writes one.
 //
-// Each lane holds one term. The lanes sum the pieces that the bulk copy engine has brought, and store from
-// registers. Sums of misaligned rows, or of more terms than lanes, load straight into registers instead.
+// Each lane holds one term. The lanes sum the pieces that a `TermStream` brings, and store from registers.
+// A lone unweighted partial goes through the bulk copy engine, untouched. Sums of misaligned rows, or of
+// more terms than lanes, load straight into registers.
 #pragma once
 
 #include "devices/cuda/sums.cuh"
@@ -13,7 +14,16 @@ template <Type kType>
 class WarpFanIn {
  public:
   FERRY_WORK WarpFanIn(const CombineCall& call, const FanInGeometry& geometry, std::byte* shared)
-      : row_bytes_(static_cast<int32_t>(call.row_bytes)), weighted_(call.weights != nullptr), tune_(geometry.tune), stream_(shared, geometry.stages, row_bytes_) {}
+      : row_bytes_(static_cast<int32_t>(call.row_bytes)),
+        weighted_(call.weights != nullptr),
+        tune_(geometry.tune),
+        buffer_bytes_(geometry.buffer_bytes()),
+        buffer_(ptx::shared_address(shared) + WarpTeam::warp() * buffer_bytes_),
+        barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ + WarpTeam::warp() * kBarrierBytes),
+        stream_(buffer_, geometry.stages, row_bytes_) {
+    if (ptx::elect()) ptx::barrier_init(barrier_);
+    WarpTeam::sync();
+  }
 
   template <Sum kSum, class TermOf>
   FERRY_WORK void fan_in(int32_t count, TermOf term_of, std::byte* output) {
@@ -23,13 +33,13 @@ class WarpFanIn {
     const Term first = term_at(0);
     const auto bits = reinterpret_cast<uintptr_t>(first.row) | reinterpret_cast<uintptr_t>(output) | row_bytes_;
     const uint32_t live = WarpTeam::ballot(first.row != nullptr);
-    if (!ptx::kHasBulkCopy || count > kLanes || live == 0 || WarpTeam::ballot(bits % 16 != 0) != 0) {
+    if (count > kLanes || live == 0 || WarpTeam::ballot(bits % 16 != 0) != 0) {
       sum_in_registers(
           count, [&](int32_t base) { return base == 0 ? first : term_at(base); }, output);
     } else if constexpr (kSum == Sum::kFinal) {
       sum_final(first, live, output);
-    } else if (count == 1 && !weighted_) {
-      stream_.copy(WarpTeam::shuffle(first.row, 0), output, ptx::Keep(tune_.ring_store_keep));
+    } else if (ptx::kHasBulkCopy && count == 1 && !weighted_) {
+      copy(WarpTeam::shuffle(first.row, 0), output);
     } else {
       sum_partial(first, live, output);
     }
@@ -45,6 +55,38 @@ class WarpFanIn {
  private:
   static constexpr int kLanes = WarpTeam::kLanes;
   using PieceSum = LaneSum<kType, TermStream::kVectors * 4>;
+
+  /// The store stays in flight.
+  FERRY_WORK void copy(const std::byte* from, std::byte* to) {
+    // The lanes' reads of the buffer come before the engine's writes. The global fence extends the acquire
+    // of the place in the ring to the engine.
+    ptx::fence_bulk_shared();
+    WarpTeam::sync();
+    ptx::fence_bulk_global();
+    for (int32_t offset = 0; offset < row_bytes_; offset += buffer_bytes_) {
+      const uint32_t bytes = lesser(buffer_bytes_, row_bytes_ - offset);
+      ptx::bulk_wait_read();
+      if (ptx::elect()) {
+        ptx::barrier_expect(barrier_, bytes);
+        ptx::bulk_load(buffer_, from + offset, bytes, barrier_, ptx::cache_policy(ptx::Keep::kBriefly));
+      }
+      ptx::barrier_wait(barrier_, parity_);
+      parity_ ^= 1;
+      // No lane may still wait for this phase when the next but one begins.
+      WarpTeam::sync();
+      if (ptx::elect()) {
+        ptx::bulk_store(to + offset, buffer_, bytes, ptx::cache_policy(ptx::Keep::kNormally));
+        ptx::bulk_commit();
+      }
+    }
+  }
+
+  /// Takes the buffer back from the engine first.
+  FERRY_WORK void open(const std::byte* row, uint32_t live) {
+    ptx::bulk_wait_read();
+    WarpTeam::sync();
+    stream_.open(row, live);
+  }
 
   /// Sums the next pieces of the stream, which are those of the lanes in `terms`.
   FERRY_WORK PieceSum sum_pieces(uint32_t terms, float weight) {
@@ -66,25 +108,25 @@ class WarpFanIn {
   FERRY_WORK void store_piece(const PieceSum& sum, std::byte* output, int32_t offset) const {
     TermStream::Words words;
     sum.round_into(words);
-    uint4* first = at_offset<uint4>(output, offset + TermStream::offset_of(0));
-    const int32_t left = row_bytes_ - offset - TermStream::offset_of(0);
+    uint4* first = at_offset<uint4>(output, offset + TermStream::lane_offset());
+    const int32_t left = row_bytes_ - offset - TermStream::lane_offset();
 #pragma unroll
     for (int i = 0; i < TermStream::kVectors; ++i) {
       const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
-      if (i * kLanes * 16 >= left) continue;
+      if (i * TermStream::kVectorStride >= left) continue;
       kSum == Sum::kFinal ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
     }
   }
 
   FERRY_WORK void sum_partial(const Term& term, uint32_t live, std::byte* output) {
-    stream_.open(term.row, live);
+    open(term.row, live);
     for (int32_t offset = 0; offset < row_bytes_; offset += TermStream::kPieceBytes) {
       store_piece<Sum::kPartial>(sum_pieces(live, term.weight), output, offset);
     }
   }
 
   FERRY_WORK void sum_final(const Term& term, uint32_t live, std::byte* output) {
-    stream_.open(term.row, live);
+    open(term.row, live);
     const uint32_t lane_bit = 1U << WarpTeam::lane();
     const uint32_t group = WarpTeam::match(term.row != nullptr ? term.group : -1);
     // Rounding a lone term of weight 1 changes nothing, so it joins the total directly.
@@ -112,9 +154,7 @@ class WarpFanIn {
 
   /// A partial that has been summed is dead. Dropping it from L2 spares the write to device memory.
   FERRY_WORK void discard_staged(const Term& term) const {
-    uint32_t staged = WarpTeam::ballot(term.staged);
-    if (staged != 0) ptx::fence_bulk_global();
-    for (; staged != 0; staged &= staged - 1) {
+    for (uint32_t staged = WarpTeam::ballot(term.staged); staged != 0; staged &= staged - 1) {
       const std::byte* row = WarpTeam::shuffle(term.row, lowest_bit(staged));
       for (int32_t end = (WarpTeam::lane() + 1) * kLineBytes; end <= row_bytes_; end += kLanes * kLineBytes) {
         ptx::discard_line(row + end - kLineBytes);
@@ -187,6 +227,10 @@ class WarpFanIn {
   const int32_t row_bytes_;
   const bool weighted_;
   const Tune& tune_;
+  const int32_t buffer_bytes_;
+  const uint32_t buffer_;
+  const uint32_t barrier_;
+  uint32_t parity_ = 0;
   TermStream stream_;
 };
 

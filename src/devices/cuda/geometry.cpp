@@ -25,7 +25,7 @@ bool aligned(const Field& field) {
 FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resources) {
   FanOutGeometry geometry;
   int64_t record_bytes = 0;
-  for (int i = 0; i < kFields && resources.bulk_shared_bytes > 0; ++i) {
+  for (int i = 0; i < kFields && resources.bulk_copy; ++i) {
     const Field& field = call.fields[i];
     if (field.bytes == 0 || !aligned(field)) continue;
     geometry.bulk_bytes[i] = field.bytes;
@@ -33,25 +33,25 @@ FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resou
   }
   if (record_bytes > 0) {
     // A whole number of rows or equal pieces a warp, on as many warps as then fit.
-    const int64_t share = resources.bulk_shared_bytes / (kMoverWarps - 1);
+    const int64_t share = resources.shared_bytes / (kMoverWarps - 1);
     const int64_t pieces = ceil_div(record_bytes, share + share / 4);
     geometry.piece_bytes = static_cast<int32_t>(round_up(ceil_div(record_bytes, pieces), kLineBytes));
     const int32_t buffer_bytes = geometry.piece_bytes + kBarrierBytes;
     geometry.pace.batch = std::clamp(static_cast<int32_t>(share / buffer_bytes), 1, 32);
     geometry.pace.batch = knob("X_DBATCH", geometry.pace.batch);
-    geometry.warps = std::min(kMoverWarps, resources.bulk_shared_bytes / (geometry.pace.batch * buffer_bytes));
+    geometry.warps = std::min(kMoverWarps, resources.shared_bytes / (geometry.pace.batch * buffer_bytes));
   }
-  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * knob("X_DLEAD", 50) / 100;
+  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * knob("X_DLEAD", 40) / 100;
   geometry.tune = tune();
   return geometry;
 }
 
 FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resources) {
   FanInGeometry geometry;
-  geometry.stages = resources.bulk_shared_bytes / kMoverWarps / (FanInGeometry::kPieceBytes + kBarrierBytes);
-  const int64_t ring_bytes = std::max(geometry.stages, 1) * int64_t{FanInGeometry::kPieceBytes};
+  if (geometry.shared_bytes() > resources.shared_bytes || knob("X_FEW", 0)) geometry.stages = FanInGeometry::kFewStages;
+  const int64_t ring_bytes = geometry.buffer_bytes();
   geometry.pace.batch = knob("X_CBATCH", static_cast<int32_t>(std::clamp<int64_t>(ring_bytes / call.row_bytes, 1, 32)));
-  geometry.pace.lead = std::max(1, resources.sms * kMoverWarps * geometry.pace.batch * knob("X_CLEAD", 40) / 100);
+  geometry.pace.lead = std::max(1, resources.sms * kMoverWarps * geometry.pace.batch * knob("X_CLEAD", 15) / 100);
   geometry.tune = tune();
   return geometry;
 }

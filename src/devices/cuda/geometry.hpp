@@ -29,18 +29,23 @@ struct FanOutGeometry {
 struct FanInGeometry {
   /// 64 bytes a lane: two FP32 sums of that much leave room in 128 registers.
   static constexpr int32_t kPieceBytes = 2048;
+  /// A wait names its depth at compile time. The few fit any GPU from Ampere on.
+  static constexpr int32_t kFewStages = 3;
+  static constexpr int32_t kManyStages = 7;
 
   Pace pace;
-  int32_t stages = 0;  ///< 0 without the bulk copy engine.
+  int32_t stages = kManyStages;
   Tune tune;
 
-  int32_t shared_bytes() const { return kMoverWarps * stages * (kPieceBytes + kBarrierBytes); }
+  FERRY_SHARED int32_t buffer_bytes() const { return stages * kPieceBytes; }
+  int32_t shared_bytes() const { return kMoverWarps * (buffer_bytes() + kBarrierBytes); }
 };
 
 /// What the kernels can count on.
 struct Resources {
   int32_t sms = 0;
-  int32_t bulk_shared_bytes = 0;  ///< Per block; 0 without the bulk copy engine.
+  int32_t shared_bytes = 0;  ///< Per block.
+  bool bulk_copy = false;
 };
 
 FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resources);

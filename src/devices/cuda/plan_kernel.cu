@@ -6,7 +6,8 @@
 
 namespace ferry {
 
-__global__ void __launch_bounds__(kPlannerWarps * 32, 1)
+template <int W>
+__global__ void __launch_bounds__(W * 32, 1)
     ferry_plan(const __grid_constant__ Node node, const __grid_constant__ PlanCall call) {
   WarpTeam team;
 #ifdef FERRY_TRACE
@@ -18,6 +19,6 @@ __global__ void __launch_bounds__(kPlannerWarps * 32, 1)
   run_plan(team, node, call);
 }
 
-const void* plan_kernel() { return reinterpret_cast<const void*>(ferry_plan); }
+const void* plan_kernel() { return getenv("X_PW") ? (const void*)ferry_plan<16> : (const void*)ferry_plan<32>; }
 
 }  // namespace ferry

@@ -1,6 +1,8 @@
 // All inline assembly, and all that differs between architectures.
 #pragma once
 
+#include <cstring>
+
 #include "core/portable.hpp"
 
 namespace ferry::ptx {
@@ -23,6 +25,33 @@ FERRY_WORK uint64_t load_relaxed(const uint64_t* address) {
 
 FERRY_WORK void store_relaxed(uint64_t* address, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+/// A record of 8 or 16 bytes, in one access.
+template <class T>
+FERRY_WORK T load_whole(const T* address) {
+  static_assert(sizeof(T) == alignof(T) && (sizeof(T) == 8 || sizeof(T) == 16));
+  uint64_t words[2];
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.global.u64 %0, [%1];" : "=l"(words[0]) : "l"(address) : "memory");
+  } else {
+    asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(words[0]), "=l"(words[1]) : "l"(address) : "memory");
+  }
+  T record;
+  memcpy(&record, words, sizeof record);
+  return record;
+}
+
+template <class T>
+FERRY_WORK void store_whole(T* address, const T& record) {
+  static_assert(sizeof(T) == alignof(T) && (sizeof(T) == 8 || sizeof(T) == 16));
+  uint64_t words[2];
+  memcpy(words, &record, sizeof record);
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("st.global.u64 [%0], %1;" ::"l"(address), "l"(words[0]) : "memory");
+  } else {
+    asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(words[0]), "l"(words[1]) : "memory");
+  }
 }
 
 FERRY_WORK uint64_t increment_acquire_release(uint64_t* address) {
@@ -60,14 +89,12 @@ FERRY_WORK void fence_bulk_global() { FERRY_BULK_ASM("fence.proxy.async.global;"
 FERRY_WORK void fence_bulk_shared() { FERRY_BULK_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// How eagerly L2 gives up a line.
-enum class Keep { kBriefly, kNormally, kLongest };
+enum class Keep { kBriefly, kNormally };
 
 FERRY_WORK uint64_t cache_policy(Keep keep) {
   uint64_t policy;
   if (keep == Keep::kBriefly) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else if (keep == Keep::kLongest) {
-    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
   } else {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   }
@@ -97,6 +124,21 @@ FERRY_WORK uint4 load_shared(uint32_t address) {
                : "r"(address)
                : "memory");
   return value;
+}
+
+/// Asynchronous copies by a single lane, 16 bytes each, in groups that complete in order. They go past L1.
+///
+/// `to` must not be the sum of a register and a uniform value: with a cache hint, ptxas 13.0 encodes that
+/// as an illegal instruction.
+FERRY_WORK void async_load(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(cache_policy(Keep::kBriefly))
+               : "memory");
+}
+FERRY_WORK void async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+FERRY_WORK void async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 /// A barrier that completes a phase when one thread has said how many bytes come, and they have.

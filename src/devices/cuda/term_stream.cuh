@@ -1,8 +1,8 @@
-// Streams the terms of a sum through a warp's shared memory with the bulk copy engine: a piece of each
-// term, then the next piece of each.
+// Streams the terms of a sum through a warp's shared memory: a piece of each term, then the next piece of
+// each. Every lane copies the bytes that it will sum, so the lanes need no barrier between them.
 //
-// A fan-in is bound by instruction issue long before bandwidth, so all that steers this stream is the
-// same in every lane, and the compiler keeps it in uniform registers.
+// The bulk copy engine is no use for this. It needs transfers of 7 KB to reach its rate, and brings an SM
+// only 29 GB/s in pieces that fit the sums' registers, where these copies bring 99 (both on an H100).
 #pragma once
 
 #include "devices/cuda/geometry.hpp"
@@ -13,101 +13,70 @@ namespace ferry {
 class TermStream {
  public:
   static constexpr int kPieceBytes = FanInGeometry::kPieceBytes;
-  static constexpr int kVectors = kPieceBytes / 16 / WarpTeam::kLanes;
+  static constexpr int kVectorStride = WarpTeam::kLanes * 16;
+  static constexpr int kVectors = kPieceBytes / kVectorStride;
   using Words = uint32_t[kVectors * 4];
 
-  FERRY_WORK TermStream(std::byte* shared, int32_t stages, int32_t row_bytes) : stages_(stages), row_bytes_(row_bytes) {
-    const int first = WarpTeam::warp() * stages;
-    pieces_ = ptx::shared_address(shared) + first * kPieceBytes;
-    barriers_ = ptx::shared_address(shared) + kMoverWarps * stages * kPieceBytes + first * kBarrierBytes;
-    if (WarpTeam::lane() < stages) ptx::barrier_init(barriers_ + WarpTeam::lane() * kBarrierBytes);
-    WarpTeam::sync();
-  }
+  /// `buffer` is the warp's.
+  FERRY_WORK TermStream(uint32_t buffer, int32_t stages, int32_t row_bytes)
+      : stages_(stages),
+        row_bytes_(row_bytes),
+        // The shuffle hides that part of the address is uniform: see `ptx::async_load`.
+        first_(WarpTeam::shuffle(buffer + lane_offset(), WarpTeam::lane())),
+        stage_(first_) {}
 
-  /// Where in a piece the lane's vector `index` lies.
-  static FERRY_WORK int32_t offset_of(int index) { return (index * WarpTeam::kLanes + WarpTeam::lane()) * 16; }
+  /// Where in a piece the lane's first vector lies.
+  static FERRY_WORK int32_t lane_offset() { return WarpTeam::lane() * 16; }
 
   /// Starts on the rows of the lanes in `live`.
   FERRY_WORK void open(const std::byte* row, uint32_t live) {
     row_ = row;
     live_ = to_load_ = live;
     offset_ = 0;
-    claim_stages();
-    for (stage_ = 0; stage_ < stages_ && offset_ < row_bytes_; ++stage_) load_next();
-    stage_ = 0;
+    FERRY_ROLLED
+    for (int32_t i = 0; i < stages_; ++i) refill();
   }
 
   /// Beyond the end of the row, the words are junk.
   FERRY_WORK void take(Words& words) {
-    await_stage();
+    if (stages_ == FanInGeometry::kManyStages) {
+      ptx::async_wait<FanInGeometry::kManyStages - 1>();
+    } else {
+      ptx::async_wait<FanInGeometry::kFewStages - 1>();
+    }
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const uint4 vector = ptx::load_shared(pieces_ + stage_ * kPieceBytes + offset_of(i));
+      const uint4 vector = ptx::load_shared(stage_ + i * kVectorStride);
       memcpy(words + i * 4, &vector, sizeof vector);
     }
-    if (offset_ < row_bytes_) {
-      hand_back();
-      load_next();
-    }
-    stage_ = stage_ + 1 < stages_ ? stage_ + 1 : 0;
-  }
-
-  /// Moves a row through all the stages at once, untouched by the lanes. The store stays in flight.
-  FERRY_WORK void copy(const std::byte* from, std::byte* to, ptx::Keep keep) {
-    stage_ = 0;
-    for (int32_t offset = 0; offset < row_bytes_; offset += stages_ * kPieceBytes) {
-      const uint32_t bytes = lesser(stages_ * kPieceBytes, row_bytes_ - offset);
-      claim_stages();
-      load(from + offset, bytes);
-      await_stage();
-      if (ptx::elect()) {
-        ptx::bulk_store(to + offset, pieces_, bytes, ptx::cache_policy(keep));
-        ptx::bulk_commit();
-      }
-    }
+    refill();
   }
 
  private:
-  /// Every lane's reads of a stage come before the engine writes it again.
-  static FERRY_WORK void hand_back() {
-    ptx::fence_bulk_shared();
-    WarpTeam::sync();
-  }
-
-  /// The global fence extends the acquire of the rows' flags to the engine.
-  static FERRY_WORK void claim_stages() {
-    ptx::bulk_wait_read();
-    hand_back();
-    ptx::fence_bulk_global();
-  }
-
-  FERRY_WORK void await_stage() {
-    ptx::barrier_wait(barriers_ + stage_ * kBarrierBytes, parities_ >> stage_ & 1);
-    parities_ ^= 1U << stage_;
-  }
-
-  FERRY_WORK void load(const std::byte* from, uint32_t bytes) const {
-    if (!ptx::elect()) return;
-    const uint32_t barrier = barriers_ + stage_ * kBarrierBytes;
-    ptx::barrier_expect(barrier, bytes);
-    ptx::bulk_load(pieces_ + stage_ * kPieceBytes, from, bytes, barrier, ptx::cache_policy(ptx::Keep::kBriefly));
-  }
-
-  FERRY_WORK void load_next() {
-    load(WarpTeam::shuffle(row_, lowest_bit(to_load_)) + offset_, lesser(kPieceBytes, row_bytes_ - offset_));
-    to_load_ &= to_load_ - 1;
-    if (to_load_ == 0) {
-      to_load_ = live_;
-      offset_ += kPieceBytes;
+  /// Commits a group even when no piece is left, so that the oldest group is always the next piece.
+  FERRY_WORK void refill() {
+    if (offset_ < row_bytes_) {
+      const std::byte* from = WarpTeam::shuffle(row_, lowest_bit(to_load_)) + offset_ + lane_offset();
+      const int32_t left = row_bytes_ - offset_ - lane_offset();
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (i * kVectorStride < left) ptx::async_load(stage_ + i * kVectorStride, from + i * kVectorStride);
+      }
+      to_load_ &= to_load_ - 1;
+      if (to_load_ == 0) {
+        to_load_ = live_;
+        offset_ += kPieceBytes;
+      }
     }
+    ptx::async_commit();
+    stage_ += kPieceBytes;
+    if (stage_ == first_ + stages_ * kPieceBytes) stage_ = first_;
   }
 
   const int32_t stages_;
   const int32_t row_bytes_;
-  uint32_t pieces_;
-  uint32_t barriers_;
-  uint32_t parities_ = 0;  ///< Of each stage's next phase.
-  int32_t stage_ = 0;
+  const uint32_t first_;  ///< This lane's address in the first stage.
+  uint32_t stage_;
 
   const std::byte* row_ = nullptr;  ///< This lane's term.
   uint32_t live_ = 0;

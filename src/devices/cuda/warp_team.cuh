@@ -50,6 +50,16 @@ class WarpTeam {
     ptx::fence_release();
   }
 
+  // nvcc would move a record field by field, and each scattered access costs an SM two cycles a lane.
+  template <class T>
+  static FERRY_WORK T load(const T* record) {
+    return ptx::load_whole(record);
+  }
+  template <class T>
+  static FERRY_WORK void store(T* to, const T& record) {
+    ptx::store_whole(to, record);
+  }
+
   static FERRY_WORK int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
   static FERRY_WORK uint64_t add(uint64_t* word, uint64_t amount) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
@@ -65,6 +75,7 @@ class WarpTeam {
     const int64_t tail = head + (bytes - head) / 16 * 16;
     const uint32_t word = byte * 0x01010101U;
     if (lane() < head) to[lane()] = std::byte{byte};
+    FERRY_ROLLED
     for (int64_t i = head + lane() * 16; i < tail; i += kLanes * 16) {
       *at_offset<uint4>(to, i) = {word, word, word, word};
     }
