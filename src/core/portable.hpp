@@ -17,13 +17,6 @@
 #define FERRY_ROLLED
 #endif
 
-#if defined(__CUDACC__) && defined(FERRY_TRACE)
-static __device__ long long ferry_marks[2][16];
-#define FERRY_MARK(i) do { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); if (threadIdx.x == 0 && blockIdx.x == 0) ferry_marks[0][i] = t; if (threadIdx.x == blockDim.x - 32 && blockIdx.x == gridDim.x - 1) ferry_marks[1][i] = t; } while (0)
-#else
-#define FERRY_MARK(i)
-#endif
-
 namespace ferry {
 
 using std::int16_t;

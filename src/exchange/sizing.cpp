@@ -1,7 +1,6 @@
 #include "exchange/sizing.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/text.hpp"
 
@@ -68,8 +67,7 @@ Ring combine_ring(const WindowLayout& layout, CombineCall& call) {
   const Shape& shape = call.route.shape;
   call.scalars_offset = round_up(call.row_bytes, 16);
   const int64_t record_bytes = call.scalars_offset + (call.has_scalars ? shape.columns_on(0) * 4 : 0);
-  Ring ring = Ring::make(layout, 0, shape.seats(), record_bytes, shape.seats());
-  if (const char* places = std::getenv("X_PLACES")) ring.places = std::min(ring.places, std::atoi(places));
+  const Ring ring = Ring::make(layout, 0, shape.seats(), record_bytes, shape.seats());
   require_fit(ring, "y", call.row_bytes);
   return ring;
 }

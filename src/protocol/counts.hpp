@@ -14,9 +14,7 @@ class Counter {
 
   /// Only one worker waits for the peers, so the layout is known to all after the next barrier.
   FERRY_WORK bool run(Chooser<Team>& chooser) {
-    FERRY_MARK(1);
     chooser.sort();
-    FERRY_MARK(2);
     if (!worker_.barrier()) return false;
 
     // The last worker is the least likely to have a segment.
@@ -25,14 +23,11 @@ class Counter {
       if (speaker) report_bad_id();
       if (call_.reject_bad_ids) return false;
     }
-    FERRY_MARK(3);
     send_counts(chooser);
     if (!worker_.barrier()) return false;
-    FERRY_MARK(4);
     if (!speaker) return true;
     worker_.greet(call_.signature, route_.tokens);
     if (!worker_.meet(call_.signature)) return false;
-    FERRY_MARK(15);
     return lay_out();
   }
 

@@ -25,7 +25,6 @@ class Lister {
     rows_ = route_.totals->rows;
     dropped_ = route_.totals->dropped != 0;
     if (call_.step != PlanStep::kAll) clear_outputs();
-    FERRY_MARK(9);
     const int32_t most_blocks = ceil_div(route_.totals->most_tokens, kBlockTokens);
     const int32_t rounds = ceil_div(most_blocks, call_.lists.blocks);
     int32_t jobs = 0;
@@ -52,9 +51,7 @@ class Lister {
         worker_.count_link(rank, sizeof(uint32_t));
       }
     }
-    FERRY_MARK(7);
     if (!worker_.barrier()) return false;
-    FERRY_MARK(8);
     announce(&SlotHead::lists_written, round);
     return true;
   }
@@ -129,14 +126,12 @@ class Lister {
   FERRY_WORK bool read(int32_t round, int32_t blocks, int32_t& jobs) {
     if (repeat() && !worker_.meet(call_.signature)) return false;
     if (!await_all(&SlotHead::lists_written, round)) return false;
-    FERRY_MARK(10);
     const int32_t first_block = round * call_.lists.blocks;
     for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
       count_jobs(first_block, block);
     }
     if (!worker_.barrier()) return false;
 
-    FERRY_MARK(11);
     if (!repeat()) {
       for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
         order_jobs(first_block, block, jobs + jobs_before(block));
@@ -144,7 +139,6 @@ class Lister {
       if (!worker_.barrier()) return false;
     }
 
-    FERRY_MARK(12);
     const int32_t end = jobs + jobs_before(blocks);
     for (int32_t base = jobs + team_.worker() * Team::kLanes; base < end; base += team_.workers() * Team::kLanes) {
       resolve_job(base + team_.lane(), base + team_.lane() < end, first_block * kBlockTokens);

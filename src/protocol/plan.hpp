@@ -15,11 +15,9 @@ template <class Team>
 FERRY_WORK bool count_and_publish(Worker<Team>& worker, const PlanCall& call, Lister<Team>& lister) {
   Chooser<Team> chooser(worker, call);
   if (!Counter<Team>(worker, call).run(chooser)) return false;
-  FERRY_MARK(5);
   chooser.number();
   lister.clear_outputs();
   worker.team.sync();
-  FERRY_MARK(6);
   // With a block each, the workers publish what they numbered themselves.
   if (!chooser.block_each() && !worker.barrier()) return false;
   return lister.publish(0) && call.route.totals->rows <= call.room;
@@ -27,13 +25,10 @@ FERRY_WORK bool count_and_publish(Worker<Team>& worker, const PlanCall& call, Li
 
 template <class Team>
 FERRY_WORK void run_plan(Team& team, const Node& node, const PlanCall& call) {
-  FERRY_MARK(0);
   Worker<Team> worker(team, node);
   Lister<Team> lister(worker, call);
   if (worker.begin() && (call.step != PlanStep::kAll || count_and_publish(worker, call, lister))) lister.run();
-  FERRY_MARK(13);
   if (worker.leave() && worker.report_failure()) lister.spoil_outputs();
-  FERRY_MARK(14);
 }
 
 }  // namespace ferry

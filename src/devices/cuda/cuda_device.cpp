@@ -120,7 +120,7 @@ class CudaDevice final : public Device {
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
-    launch(plan_kernel(), getenv("X_PW") ? 16 : kPlannerWarps, 0, stream, node, call);
+    launch(plan_kernel(), kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {

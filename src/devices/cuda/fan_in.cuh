@@ -16,7 +16,6 @@ class WarpFanIn {
   FERRY_WORK WarpFanIn(const CombineCall& call, const FanInGeometry& geometry, std::byte* shared)
       : row_bytes_(static_cast<int32_t>(call.row_bytes)),
         weighted_(call.weights != nullptr),
-        tune_(geometry.tune),
         buffer_bytes_(geometry.buffer_bytes()),
         buffer_(ptx::shared_address(shared) + WarpTeam::warp() * buffer_bytes_),
         barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ + WarpTeam::warp() * kBarrierBytes),
@@ -149,7 +148,7 @@ class WarpFanIn {
       }
       store_piece<Sum::kFinal>(total, output, offset);
     }
-    if (tune_.discard) discard_staged(term);
+    discard_staged(term);
   }
 
   /// A partial that has been summed is dead. Dropping it from L2 spares the write to device memory.
@@ -226,7 +225,6 @@ class WarpFanIn {
 
   const int32_t row_bytes_;
   const bool weighted_;
-  const Tune& tune_;
   const int32_t buffer_bytes_;
   const uint32_t buffer_;
   const uint32_t barrier_;

@@ -57,10 +57,10 @@ class WarpFanOut {
   FERRY_WORK void copy_in_bulk(const Spread& spread) {
     const Job& job = spread.job;
     if (job.count == 0 && spread.stage == nullptr) return;
-    const Tune& tune = geometry_.tune;
-    const uint64_t streamed = ptx::cache_policy(ptx::Keep(tune.out_keep));
-    const uint64_t staged = ptx::cache_policy(ptx::Keep(tune.ring_store_keep));
-    const uint64_t loaded = ptx::cache_policy(ptx::Keep(spread.record != nullptr ? tune.ring_load_keep : tune.in_keep));
+    // A staged row is read by several ranks. Inputs and outputs pass through L2 once.
+    const uint64_t streamed = ptx::cache_policy(ptx::Keep::kBriefly);
+    const uint64_t staged = ptx::cache_policy(ptx::Keep::kNormally);
+    const uint64_t loaded = spread.record != nullptr ? staged : streamed;
     // Extends the acquire of the row's flag, or of its place in the ring, to the copies below.
     ptx::fence_bulk_global();
     const int64_t end = geometry_.bulk_bytes[1] > 0 ? call_.fields[1].offset + geometry_.bulk_bytes[1]

@@ -1,19 +1,14 @@
 #include "devices/cuda/geometry.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace ferry {
 namespace {
 
-int knob(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : value;
-}
-
-Tune tune() {
-  return {knob("X_IN", 0), knob("X_RS", 1), knob("X_RL", 1), knob("X_OUT", 0), knob("X_DISCARD", 1), knob("X_SF", 1)};
-}
+/// The lead, as a percentage of the jobs that a rank has in flight. A shorter one makes workers wait for
+/// rows, and a longer one pushes the rows out of L2 before they are read.
+constexpr int32_t kFanOutLead = 40;
+constexpr int32_t kFanInLead = 15;
 
 bool aligned(const Field& field) {
   const auto bits = reinterpret_cast<std::intptr_t>(field.input) | reinterpret_cast<std::intptr_t>(field.output);
@@ -38,21 +33,21 @@ FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resou
     geometry.piece_bytes = static_cast<int32_t>(round_up(ceil_div(record_bytes, pieces), kLineBytes));
     const int32_t buffer_bytes = geometry.piece_bytes + kBarrierBytes;
     geometry.pace.batch = std::clamp(static_cast<int32_t>(share / buffer_bytes), 1, 32);
-    geometry.pace.batch = knob("X_DBATCH", geometry.pace.batch);
     geometry.warps = std::min(kMoverWarps, resources.shared_bytes / (geometry.pace.batch * buffer_bytes));
   }
-  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * knob("X_DLEAD", 40) / 100;
-  geometry.tune = tune();
+  geometry.pace.lead = resources.sms * geometry.warps * geometry.pace.batch * kFanOutLead / 100;
   return geometry;
 }
 
 FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resources) {
   FanInGeometry geometry;
-  if (geometry.shared_bytes() > resources.shared_bytes || knob("X_FEW", 0)) geometry.stages = FanInGeometry::kFewStages;
+  // A direct combine copies no whole rows through the buffer, and runs faster with the space left to L1.
+  if (call.direct_offset != Placement::kStaged || geometry.shared_bytes() > resources.shared_bytes) {
+    geometry.stages = FanInGeometry::kFewStages;
+  }
   const int64_t ring_bytes = geometry.buffer_bytes();
-  geometry.pace.batch = knob("X_CBATCH", static_cast<int32_t>(std::clamp<int64_t>(ring_bytes / call.row_bytes, 1, 32)));
-  geometry.pace.lead = std::max(1, resources.sms * kMoverWarps * geometry.pace.batch * knob("X_CLEAD", 15) / 100);
-  geometry.tune = tune();
+  geometry.pace.batch = static_cast<int32_t>(std::clamp<int64_t>(ring_bytes / call.row_bytes, 1, 32));
+  geometry.pace.lead = std::max(1, resources.sms * kMoverWarps * geometry.pace.batch * kFanInLead / 100);
   return geometry;
 }
 

@@ -9,10 +9,6 @@ inline constexpr int kMoverWarps = 16;
 inline constexpr int kPlannerWarps = 32;
 inline constexpr int kBarrierBytes = 8;
 
-struct Tune {
-  int in_keep = 0, ring_store_keep = 1, ring_load_keep = 1, out_keep = 0, discard = 1, shared_fence = 1;
-};
-
 /// Each of a warp's first `pace.batch` lanes has a buffer, and moves a row through it in pieces.
 struct FanOutGeometry {
   Pace pace;
@@ -20,7 +16,6 @@ struct FanOutGeometry {
   int32_t piece_bytes = 0;
   /// Of each field, the bytes that the bulk copy engine moves: all, or none if they are misaligned.
   int64_t bulk_bytes[kFields] = {};
-  Tune tune;
 
   int32_t shared_bytes() const { return warps * pace.batch * (piece_bytes + kBarrierBytes); }
 };
@@ -35,7 +30,6 @@ struct FanInGeometry {
 
   Pace pace;
   int32_t stages = kManyStages;
-  Tune tune;
 
   FERRY_SHARED int32_t buffer_bytes() const { return stages * kPieceBytes; }
   int32_t shared_bytes() const { return kMoverWarps * (buffer_bytes() + kBarrierBytes); }
