@@ -61,7 +61,8 @@ std::int64_t run_layer(const ferry::Group& group) {
     const std::int64_t* chosen = &ids[i / kHidden * kTopk];
     wrong += out[i] == x[i] * 0.5F * static_cast<float>(chosen[0] + 1 + chosen[1] + 1) ? 0 : 1;
   }
-  std::cout << "rank " << group.rank << ": " << got.rows << " rows received, " << wrong << " wrong elements\n";
+  std::cout << "rank " << group.rank << ": " << got.rows << " rows received, " << wrong
+            << " wrong elements\n";
   return wrong;
 }
 

@@ -26,8 +26,8 @@ inline Group mpi_group(MPI_Comm comm) {
     std::vector<int> starts(size);
     std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), 0);
     std::string joined(starts.back() + lengths.back(), '\0');
-    check(MPI_Allgatherv(mine.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(), MPI_BYTE,
-                         comm));
+    check(MPI_Allgatherv(mine.data(), length, MPI_BYTE, joined.data(), lengths.data(), starts.data(),
+                         MPI_BYTE, comm));
     std::vector<std::string> all(size);
     for (int rank = 0; rank < size; ++rank) all[rank] = joined.substr(starts[rank], lengths[rank]);
     return all;

@@ -14,7 +14,11 @@ def _needs_gradient(*tensors: torch.Tensor | None) -> bool:
 
 
 def dispatch(
-    calls: Calls, x: torch.Tensor, scales: torch.Tensor | None, weights: torch.Tensor | None, how: Request | Route
+    calls: Calls,
+    x: torch.Tensor,
+    scales: torch.Tensor | None,
+    weights: torch.Tensor | None,
+    how: Request | Route,
 ) -> Dispatched:
     # Junk in unused rows would reach the gradients of the experts' parameters, as junk times zero.
     zero_unused = torch.is_grad_enabled()
@@ -60,7 +64,9 @@ class _Dispatch(torch.autograd.Function):
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, weights: torch.Tensor | None, calls: Calls, route: Route) -> torch.Tensor:
+    def forward(
+        ctx: Any, y: torch.Tensor, weights: torch.Tensor | None, calls: Calls, route: Route
+    ) -> torch.Tensor:
         ctx.calls, ctx.route = calls, route
         ctx.save_for_backward(y if ctx.needs_input_grad[1] else None, weights)
         return calls.combine(y, route, weights)[0]

@@ -68,11 +68,19 @@ def _describe(matrix: torch.Tensor) -> tuple[int, int, int, Type, int]:
     rows, columns = matrix.shape
     kind = _TYPES.get(matrix.dtype, Type.BYTE)
     size = matrix.element_size()
-    return matrix.data_ptr(), rows, columns * size if kind is Type.BYTE else columns, kind, matrix.stride(0) * size
+    return (
+        matrix.data_ptr(),
+        rows,
+        columns * size if kind is Type.BYTE else columns,
+        kind,
+        matrix.stride(0) * size,
+    )
 
 
 class Calls:
-    def __init__(self, native: _native.Exchange, device: torch.device, num_experts: int, local_experts: int) -> None:
+    def __init__(
+        self, native: _native.Exchange, device: torch.device, num_experts: int, local_experts: int
+    ) -> None:
         self._native: _native.Exchange | None = native
         self._device = device
         self._num_experts = num_experts
@@ -174,7 +182,9 @@ class Calls:
             returned = torch.empty(route._routing_shape, dtype=torch.float32, device=self._device)
             addresses = (scalars.data_ptr(), returned.data_ptr())
         factors = 0 if weights is None else weights.data_ptr()
-        self.native.combine(_describe(y), route._plan, out.data_ptr(), factors, addresses, self._stream(route))
+        self.native.combine(
+            _describe(y), route._plan, out.data_ptr(), factors, addresses, self._stream(route)
+        )
         return out, returned
 
     def _stream(self, how: Request | Route) -> int:

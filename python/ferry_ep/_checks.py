@@ -24,20 +24,26 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def tensor(name: str, value: Any, device: torch.device, shape: tuple[int | None, ...], meaning: str) -> torch.Tensor:
+def tensor(
+    name: str, value: Any, device: torch.device, shape: tuple[int | None, ...], meaning: str
+) -> torch.Tensor:
     """`shape` has None for any size; `meaning` names its dimensions."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         raise ValueError(f"{name} is a {type(value).__name__}; pass a dense tensor of shape {meaning}")
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}; move it to the exchange's device, {device}")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(want not in (None, size) for want, size in zip(shape, sizes, strict=True)):
+    if len(sizes) != len(shape) or any(
+        want not in (None, size) for want, size in zip(shape, sizes, strict=True)
+    ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(sizes)}; pass {meaning} = [{wanted}]")
     return value
 
 
-def weights(name: str, value: Any, device: torch.device, shape: tuple[int, ...], meaning: str) -> torch.Tensor:
+def weights(
+    name: str, value: Any, device: torch.device, shape: tuple[int, ...], meaning: str
+) -> torch.Tensor:
     checked = tensor(name, value, device, shape, meaning)
     if checked.dtype is not torch.float32:
         raise ValueError(f"{name} has dtype {checked.dtype}; pass torch.float32, with {name}.float()")

@@ -17,7 +17,13 @@ _LAYOUTS: Final = {"expert": _native.Layout.EXPERT, "rank": _native.Layout.RANK}
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
     """The window of each rank of such an exchange, before it is rounded up to whole pages."""
-    sizes = {"ranks": ranks, "num_experts": num_experts, "hidden": hidden, "topk": topk, "max_tokens": max_tokens}
+    sizes = {
+        "ranks": ranks,
+        "num_experts": num_experts,
+        "hidden": hidden,
+        "topk": topk,
+        "max_tokens": max_tokens,
+    }
     return _native.window_bytes_for(*(_checks.integer(name, value) for name, value in sizes.items()))
 
 
@@ -70,7 +76,9 @@ class Exchange:
             )
         on_gpu = self._device.type == "cuda" and torch.cuda.is_available()
         if on_gpu and torch.cuda.is_current_stream_capturing():
-            raise Error("an exchange cannot be made during CUDA graph capture; construct it before the capture")
+            raise Error(
+                "an exchange cannot be made during CUDA graph capture; construct it before the capture"
+            )
 
         compared = False
 
@@ -79,7 +87,10 @@ class Exchange:
             nonlocal compared
             if not compared:
                 peers.require_equal(
-                    num_experts=self._num_experts, hidden=self._hidden, topk=self._topk, max_tokens=int(max_tokens)
+                    num_experts=self._num_experts,
+                    hidden=self._hidden,
+                    topk=self._topk,
+                    max_tokens=int(max_tokens),
                 )
                 compared = True
             return peers.all_gather(mine)
@@ -152,7 +163,9 @@ class Exchange:
             if layout not in (None, made := "rank" if how._cells else "expert"):
                 raise ValueError(f"layout is {layout!r}, but the route was made for {made!r}; leave it out")
         if topk_weights is not None:
-            topk_weights = _checks.weights("topk_weights", topk_weights, self._device, shape, "the routing's shape")
+            topk_weights = _checks.weights(
+                "topk_weights", topk_weights, self._device, shape, "the routing's shape"
+            )
         return _autograd.dispatch(self._calls, data, scales, topk_weights, how)
 
     def combine(self, y: torch.Tensor, route: Route, weights: torch.Tensor | None = None) -> torch.Tensor:
@@ -166,14 +179,18 @@ class Exchange:
         rows = self._check_route(route)._rows
         _checks.tensor("y", y, self._device, (rows, self._hidden), "[the dispatch's rows, hidden]")
         if y.dtype not in _checks.SUMMABLE:
-            raise ValueError(f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32")
+            raise ValueError(
+                f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32"
+            )
         if weights is not None:
             weights = _checks.weights("weights", weights, self._device, (rows,), "one factor per row of y")
         return _autograd.combine(self._calls, y, route, weights)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """A tensor in window memory, which `combine` reads in place. Use it on one stream."""
-        sizes = [_checks.integer("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+        sizes = [
+            _checks.integer("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])
+        ]
         if any(size < 0 for size in sizes):
             raise ValueError(f"shape is {sizes}; use sizes of 0 or more")
         if not isinstance(dtype, torch.dtype):
@@ -221,7 +238,9 @@ class Exchange:
         one_byte = isinstance(x, torch.Tensor) and x.element_size() == 1
         # A byte may hold two 4-bit values.
         packed = one_byte and x.shape[1:] == ((self._hidden + 1) // 2,)
-        data = _checks.tensor("x", x, self._device, (None, None if packed else self._hidden), "[tokens, hidden]")
+        data = _checks.tensor(
+            "x", x, self._device, (None, None if packed else self._hidden), "[tokens, hidden]"
+        )
         if not one_byte and data.dtype not in _checks.SUMMABLE:
             raise ValueError(f"x has dtype {data.dtype}; use bfloat16, float16, float32 or a 1-byte type")
         if scales is not None:

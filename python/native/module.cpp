@@ -150,14 +150,16 @@ void define(nb::module_& module) {
   nb::register_exception_translator(raise_in_python);
   define_enums(module);
   module.def("built_with_cuda", built_with_cuda);
-  module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden, std::int64_t topk,
-                                    std::int64_t tokens) { return window_bytes_for({ranks, experts, hidden, topk, tokens}); });
+  module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
+                                    std::int64_t topk, std::int64_t tokens) {
+    return window_bytes_for({ranks, experts, hidden, topk, tokens});
+  });
 
   const nb::class_<Route> route(module, "Route");
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__", construct)
-      .def("dispatch", dispatch, "x"_a, "scales"_a.none(), "routing"_a.none(), "weights"_a.none(), "layout"_a, "align"_a,
-           "capacity"_a.none(), "route"_a.none(), "zero_unused"_a, "stream"_a, "allocate"_a)
+      .def("dispatch", dispatch, "x"_a, "scales"_a.none(), "routing"_a.none(), "weights"_a.none(), "layout"_a,
+           "align"_a, "capacity"_a.none(), "route"_a.none(), "zero_unused"_a, "stream"_a, "allocate"_a)
       .def("combine", combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(), "stream"_a)
       .def("allocate", allocate)
       .def("synchronize", &Exchange::synchronize, nb::call_guard<nb::gil_scoped_release>())

@@ -12,7 +12,9 @@ struct Report {
 
   /// Of the last dispatch whose size is known. One word needs no fence across PCIe.
   uint64_t size;
-  FERRY_SHARED static uint64_t size_word(uint32_t serial, int64_t rows) { return uint64_t{serial} << 32 | rows; }
+  FERRY_SHARED static uint64_t size_word(uint32_t serial, int64_t rows) {
+    return uint64_t{serial} << 32 | rows;
+  }
 
   uint64_t bad_calls;  ///< Dispatches that met an expert id out of range.
   BadId bad_id;
@@ -124,12 +126,12 @@ struct Spread {
 struct Term {
   const std::byte* row = nullptr;  ///< Null for no term.
   float weight = 1;
-  int32_t group = 0;  ///< Not negative.
+  int32_t group = 0;    ///< Not negative.
   bool staged = false;  ///< The row is a ring's record, which nobody reads again.
 };
 
-/// Where a sum goes. A partial is one group. It is read again soon, and only as a term, so the sign of its zeros and
-/// the payload of its NaNs do not matter.
+/// Where a sum goes. A partial is one group. It is read again soon, and only as a term, so the sign of its
+/// zeros and the payload of its NaNs do not matter.
 enum class Sum { kPartial, kFinal };
 
 }  // namespace ferry

@@ -8,8 +8,9 @@
 #ifdef __CUDACC__
 #define FERRY_SHARED __host__ __device__ __forceinline__  // Arithmetic that the host and the kernels both do.
 #define FERRY_WORK __device__ __forceinline__             // Code that a worker runs.
-#define FERRY_UNROLL _Pragma("unroll 8")  // For a loop of independent loads.
-#define FERRY_ROLLED _Pragma("unroll 1")  // For a short one, whose copies would only crowd the instruction cache.
+#define FERRY_UNROLL _Pragma("unroll 8")                  // For a loop of independent loads.
+#define FERRY_ROLLED \
+  _Pragma("unroll 1")  // For a short one, whose copies would only crowd the instruction cache.
 #else
 #define FERRY_SHARED inline
 #define FERRY_WORK inline

@@ -37,7 +37,9 @@ struct RouteView {
 
   FERRY_SHARED int32_t blocks() const { return ceil_div(tokens, kBlockTokens); }
   FERRY_SHARED Choice* choices_of(int32_t token) const { return choices + int64_t{token} * shape.width; }
-  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t block) const { return int64_t{rank} * blocks() + block; }
+  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t block) const {
+    return int64_t{rank} * blocks() + block;
+  }
   FERRY_SHARED int32_t* first_rows_of(int32_t source) const {
     return first_rows + int64_t{source} * shape.bins_per_rank();
   }

@@ -11,7 +11,8 @@ namespace ferry {
 namespace {
 
 template <class T>
-void read_choice(const char* name, std::initializer_list<std::pair<std::string_view, T>> choices, T& setting) {
+void read_choice(const char* name, std::initializer_list<std::pair<std::string_view, T>> choices,
+                 T& setting) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return;
   std::string known;

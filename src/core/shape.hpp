@@ -26,7 +26,9 @@ struct Shape {
   FERRY_SHARED int32_t rank_of(int32_t expert) const {
     return static_cast<int32_t>(static_cast<uint64_t>(static_cast<uint32_t>(expert) * 2) * reciprocal >> 32);
   }
-  FERRY_SHARED int32_t local_expert(int32_t expert) const { return expert - rank_of(expert) * experts_per_rank; }
+  FERRY_SHARED int32_t local_expert(int32_t expert) const {
+    return expert - rank_of(expert) * experts_per_rank;
+  }
   /// The last ranks hold fewer, or none, when the ranks do not divide the experts.
   FERRY_SHARED int32_t experts_on(int32_t rank) const {
     return greater(0, lesser(experts_per_rank, experts - rank * experts_per_rank));

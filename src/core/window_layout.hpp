@@ -109,11 +109,11 @@ struct alignas(4) Span {
 
 /// One round of a source's routing, as it lies in the source's slot.
 struct Lists {
-  Choice* choices;   ///< [token][width]
-  float* weights;    ///< [token][width], in the order of `choices`
-  Span* spans;   ///< [rank][token], set where the token goes to the rank
-  uint32_t* masks;   ///< [source][block]: the tokens that each source sends to the slot's owner
-  int32_t* totals;   ///< [block]: jobs of the slot's owner
+  Choice* choices;  ///< [token][width]
+  float* weights;   ///< [token][width], in the order of `choices`
+  Span* spans;      ///< [rank][token], set where the token goes to the rank
+  uint32_t* masks;  ///< [source][block]: the tokens that each source sends to the slot's owner
+  int32_t* totals;  ///< [block]: jobs of the slot's owner
 };
 
 struct ListLayout {
@@ -125,7 +125,8 @@ struct ListLayout {
   int64_t bytes = 0;
 
   static constexpr int64_t block_bytes(const Shape& shape) {
-    return kBlockTokens * (shape.width * int64_t{12} + shape.ranks * int64_t{4}) + shape.ranks * int64_t{4} + 4;
+    return kBlockTokens * (shape.width * int64_t{12} + shape.ranks * int64_t{4}) + shape.ranks * int64_t{4} +
+           4;
   }
   static constexpr ListLayout make(const Shape& shape, int64_t data_bytes) {
     const int64_t blocks = greater<int64_t>(1, lesser(kMostBlocks, data_bytes / kShare / block_bytes(shape)));

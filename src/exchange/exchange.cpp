@@ -42,7 +42,9 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
     call.route.shape = check_routing(args, node_.ranks);
     call.route.tokens = static_cast<int32_t>(args.x.count);
     if (!args.capacity && device_->capturing(args.stream)) {
-      reject("capacity is not set, so dispatch would wait on the host inside a graph capture; pass capacity or a route");
+      reject(
+          "capacity is not set, so dispatch would wait on the host inside a graph capture; pass capacity or "
+          "a route");
     }
   }
   const Shape& shape = call.route.shape;
@@ -54,9 +56,10 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   rows.greeted = !repeat || call.weighted;
   rows.zero_unused = args.zero_unused;
   const uint64_t number = repeat ? args.route->plan_->number : routes_;
-  call.signature = rows.signature = signature_of(
-      {repeat ? kRepeat : kDispatch, static_cast<int64_t>(number), shape.experts, shape.width, shape.is_map,
-       shape.by_expert, call.weighted, static_cast<int64_t>(args.x.type), rows.fields[0].bytes, rows.fields[1].bytes});
+  call.signature = rows.signature =
+      signature_of({repeat ? kRepeat : kDispatch, static_cast<int64_t>(number), shape.experts, shape.width,
+                    shape.is_map, shape.by_expert, call.weighted, static_cast<int64_t>(args.x.type),
+                    rows.fields[0].bytes, rows.fields[1].bytes});
   check_earlier_calls();
 
   Dispatched got;
@@ -107,12 +110,14 @@ void Exchange::Impl::make_route(const DispatchArgs& args, PlanCall& call, Dispat
 }
 
 /// Queues a planning step with outputs of `room` rows. `route` is null if it is complete already.
-void Exchange::Impl::plan(const DispatchArgs& args, PlanCall& call, int64_t room, Route::Plan* route, Dispatched& got) {
+void Exchange::Impl::plan(const DispatchArgs& args, PlanCall& call, int64_t room, Route::Plan* route,
+                          Dispatched& got) {
   const int64_t cells = room * call.route.shape.cells_per_row(node_.rank);
   if (route != nullptr) {
     route->row_memory = allocate(args, Output::kRoute, 0, call.route.place_rows(nullptr, room));
     call.route.place_rows(route->row_memory.get(), room);
-    if (!call.route.shape.by_expert) got.topk_idx = allocate(args, Output::kTopkIdx, room, cells * (call.wide_ids ? 8 : 4));
+    if (!call.route.shape.by_expert)
+      got.topk_idx = allocate(args, Output::kTopkIdx, room, cells * (call.wide_ids ? 8 : 4));
   }
   if (call.weighted) got.weights = allocate(args, Output::kWeights, room, cells * 4);
   call.room = room;
@@ -152,7 +157,8 @@ Buffer Exchange::Impl::allocate(const DispatchArgs& args, Output what, int64_t r
   if (!args.allocator) return bytes > 0 ? device_->allocate(bytes, args.stream) : nullptr;
   Buffer buffer = args.allocator(what, rows, bytes);
   if (bytes > 0 && (buffer == nullptr || reinterpret_cast<std::uintptr_t>(buffer.get()) % 16 != 0)) {
-    throw Error(concat("the allocator returned ", buffer.get(), " for ", bytes, " bytes; return memory aligned to 16"));
+    throw Error(concat("the allocator returned ", buffer.get(), " for ", bytes,
+                       " bytes; return memory aligned to 16"));
   }
   return buffer;
 }
@@ -160,8 +166,10 @@ Buffer Exchange::Impl::allocate(const DispatchArgs& args, Output what, int64_t r
 void Exchange::Impl::combine(const CombineArgs& args) {
   const std::scoped_lock lock(mutex_);
   const Route::Plan& plan = plan_of(args.route);
-  if (args.y.type == Type::kByte) reject("y has a 1-byte type, which cannot be summed; use BF16, FP16 or FP32");
-  if (args.y.count != plan.rows) reject("y has ", args.y.count, " rows; pass the ", plan.rows, " that the dispatch gave");
+  if (args.y.type == Type::kByte)
+    reject("y has a 1-byte type, which cannot be summed; use BF16, FP16 or FP32");
+  if (args.y.count != plan.rows)
+    reject("y has ", args.y.count, " rows; pass the ", plan.rows, " that the dispatch gave");
   const Field y = check_rows("y", args.y);
   check_pointer("out", args.out, plan.view.tokens * args.y.columns, size_of(args.y.type));
   if (args.weights != nullptr) check_pointer("weights", args.weights, plan.rows, sizeof(float));
@@ -186,8 +194,8 @@ void Exchange::Impl::combine(const CombineArgs& args) {
   }
   call.ring = combine_ring(node_.layout, call);
   call.direct_offset = direct_offset(call);
-  call.signature = signature_of(
-      {kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type), call.row_bytes, call.has_scalars});
+  call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
+                                 call.row_bytes, call.has_scalars});
   check_earlier_calls();
 
   device_->call(args.stream, [&] { device_->combine(node_, call, args.stream); });
@@ -205,7 +213,8 @@ int64_t Exchange::Impl::direct_offset(const CombineCall& call) const {
 
 const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   if (route.plan_ == nullptr) reject("route is empty; pass the one that dispatch returned");
-  if (route.plan_->exchange != id_) reject("route belongs to another exchange; pass one that this exchange returned");
+  if (route.plan_->exchange != id_)
+    reject("route belongs to another exchange; pass one that this exchange returned");
   return *route.plan_;
 }
 
@@ -244,7 +253,8 @@ Stats Exchange::Impl::stats() {
   const std::scoped_lock lock(mutex_);
   device_->synchronize();
   Stats stats = stats_;
-  stats.link_bytes = static_cast<int64_t>(device_->read(&at_offset<Control>(node_.windows[node_.rank], 0)->state.link_bytes));
+  stats.link_bytes = static_cast<int64_t>(
+      device_->read(&at_offset<Control>(node_.windows[node_.rank], 0)->state.link_bytes));
   return stats;
 }
 

@@ -28,15 +28,17 @@ void throw_failure(const Node& node) {
                              "This exchange cannot be used again"),
                       accused);
     case Failure::kMismatch:
-      throw Error(concat(here, name_ranks(accused), " made a different call. All ranks must agree on the operation, ",
-                         "the route, the type and width of the rows and scales, the kind and width of the routing, ",
-                         "the experts, the layout, and whether weights travel. This exchange cannot be used again"));
+      throw Error(
+          concat(here, name_ranks(accused), " made a different call. All ranks must agree on the operation, ",
+                 "the route, the type and width of the rows and scales, the kind and width of the routing, ",
+                 "the experts, the layout, and whether weights travel. This exchange cannot be used again"));
     case Failure::kTooManyRows:
-      throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ", kMaxRows,
-                         "; send fewer tokens a call or lower align, on a new exchange"));
+      throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
+                         kMaxRows, "; send fewer tokens a call or lower align, on a new exchange"));
     case Failure::kStalled: break;
   }
-  throw Error(concat(here, "part of the kernel of rank ", reporter, " did not run within three timeouts; lower num_sms ",
+  throw Error(concat(here, "part of the kernel of rank ", reporter,
+                     " did not run within three timeouts; lower num_sms ",
                      "to what the GPU has free. This exchange cannot be used again"));
 }
 

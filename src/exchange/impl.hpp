@@ -57,7 +57,7 @@ class Exchange::Impl {
   Node node_;
   Stats stats_;
   std::array<int64_t, 2> room_{};  ///< A guess at the rows of the next dispatch, by rank and by expert.
-  uint32_t attempts_ = 0;  ///< At a new dispatch, rejected ones too.
+  uint32_t attempts_ = 0;          ///< At a new dispatch, rejected ones too.
   uint64_t routes_ = 0;
   uint64_t bad_calls_seen_ = 0;
   bool failure_thrown_ = false;

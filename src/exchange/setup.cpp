@@ -24,7 +24,8 @@ struct Terms {
   int64_t cuda_window;
 };
 
-void require_equal(const std::vector<Terms>& all, int64_t Terms::*term, const char* name, const char* remedy) {
+void require_equal(const std::vector<Terms>& all, int64_t Terms::*term, const char* name,
+                   const char* remedy) {
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank].*term == all[0].*term) continue;
     throw SetupError(concat("rank ", rank, " and rank 0 disagree on ", name, " (", all[rank].*term, " and ",
@@ -38,7 +39,8 @@ void check_config(const Group& group, const Config& config) {
   if (!group.all_gather) reject("the group has no all_gather; set one");
   require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMostBytes);
   require_range("direct_bytes", config.direct_bytes, 0, kMostBytes);
-  if (config.num_sms < 0) reject("num_sms is ", config.num_sms, "; use a positive count, or 0 for the default");
+  if (config.num_sms < 0)
+    reject("num_sms is ", config.num_sms, "; use a positive count, or 0 for the default");
   require_timeout("timeout", config.timeout_seconds);
 }
 
@@ -48,7 +50,8 @@ Exchange::Impl::MakeDevice parse_device(const std::string& name) {
   if (name != "cuda") {
     constexpr std::string_view kPrefix = "cuda:";
     const char* end = name.data() + name.size();
-    if (!name.starts_with(kPrefix) || std::from_chars(name.data() + kPrefix.size(), end, index).ptr != end || index < 0) {
+    if (!name.starts_with(kPrefix) || std::from_chars(name.data() + kPrefix.size(), end, index).ptr != end ||
+        index < 0) {
       reject("device is \"", name, R"("; use "cuda", "cuda:N" or "cpu")");
     }
   }
@@ -56,7 +59,8 @@ Exchange::Impl::MakeDevice parse_device(const std::string& name) {
 #ifdef FERRY_WITH_CUDA
     return make_cuda_device(index, settings);
 #else
-    throw Error(concat("device is \"", name, "\", but this build of Ferry is CPU-only; use \"cpu\", or build it again ",
+    throw Error(concat("device is \"", name,
+                       "\", but this build of Ferry is CPU-only; use \"cpu\", or build it again ",
                        "with nvcc on the PATH"));
 #endif
   };
@@ -75,12 +79,14 @@ bool built_with_cuda() {
 Exchange::Exchange(const Group& group, const Config& config)
     : impl_(std::make_unique<Impl>(group, config, parse_device(config.device))) {}
 
-Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice& make_device) : id_(random_word()) {
+Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice& make_device)
+    : id_(random_word()) {
   check_config(group, config);
   const std::vector<Terms> all = agree(group, [&] {
     const Settings settings = read_settings();
     device_ = make_device(settings);
-    return Terms{kWireVersion, device_->synchronous(), config.window_bytes, static_cast<int64_t>(settings.cuda_window)};
+    return Terms{kWireVersion, device_->synchronous(), config.window_bytes,
+                 static_cast<int64_t>(settings.cuda_window)};
   });
   require_equal(all, &Terms::wire_version, "the wire version", "run the same version of Ferry on all ranks");
   require_equal(all, &Terms::synchronous, "whether device is \"cpu\"", "use one kind of device on all ranks");
@@ -94,7 +100,8 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
   node_.timeout_ns = static_cast<int64_t>(config.timeout_seconds * 1e9);
   node_.linger = connection_.linger;
   node_.report = &device_->report();
-  for (int rank = 0; rank < group.size; ++rank) node_.windows[rank] = connection_.windows.mappings[rank].get();
+  for (int rank = 0; rank < group.size; ++rank)
+    node_.windows[rank] = connection_.windows.mappings[rank].get();
   pool_ = std::make_shared<DirectPool>(connection_.windows.mappings[group.rank], node_.layout.direct_offset(),
                                        config.direct_bytes);
 }

@@ -9,7 +9,8 @@ namespace {
 
 void require_fit(const Ring& ring, const char* name, int64_t row_bytes) {
   if (ring.places >= Ring::kLeastPlaces) return;
-  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + Ring::kLeastPlaces * ring.place_bytes));
+  const int64_t needed =
+      WindowLayout::window_bytes_with(2 * (ring.offset + Ring::kLeastPlaces * ring.place_bytes));
   reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold two tokens of this call; ",
          "raise window_bytes to ", needed, ", or max_tokens");
 }
@@ -48,8 +49,8 @@ Shape check_routing(const DispatchArgs& args, int ranks) {
     reject("align is ", args.align, ", but the rank layout has no padding; use 1, or the expert layout");
   }
   if (args.capacity) require_range("capacity", *args.capacity, 0, kMaxRows);
-  const Shape shape = Shape::make(ranks, static_cast<int32_t>(routing.num_experts), static_cast<int32_t>(routing.topk),
-                                  is_map, args.layout);
+  const Shape shape = Shape::make(ranks, static_cast<int32_t>(routing.num_experts),
+                                  static_cast<int32_t>(routing.topk), is_map, args.layout);
   const int64_t id_bytes = routing.kind == Routing::Kind::kInt64 ? 8 : 4;
   check_pointer("routing", routing.data, args.x.count * shape.width, is_map ? 1 : id_bytes);
   return shape;

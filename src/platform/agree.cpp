@@ -13,7 +13,8 @@ std::vector<std::string> agree_on_bytes(const Group& group, const std::function<
   }
   std::vector<std::string> all = group.all_gather(mine);
   if (all.size() != static_cast<size_t>(group.size)) {
-    throw Error(concat("the group's all_gather returned ", all.size(), " entries for ", group.size, " ranks"));
+    throw Error(
+        concat("the group's all_gather returned ", all.size(), " entries for ", group.size, " ranks"));
   }
   for (size_t rank = 0; rank < all.size(); ++rank) {
     const bool passed = all[rank].starts_with(kPassed);

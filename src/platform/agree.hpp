@@ -38,8 +38,9 @@ auto agree(const Group& group, Step step) {
            return std::string(reinterpret_cast<const char*>(&record), sizeof record);
          })) {
       if (bytes.size() != sizeof(Record)) {
-        throw SetupError(concat("rank ", records.size(), " sent a set-up record of ", bytes.size(), " bytes, not ",
-                                sizeof(Record), "; run the same version of Ferry on all ranks"));
+        throw SetupError(concat("rank ", records.size(), " sent a set-up record of ", bytes.size(),
+                                " bytes, not ", sizeof(Record),
+                                "; run the same version of Ferry on all ranks"));
       }
       std::memcpy(&records.emplace_back(), bytes.data(), sizeof(Record));
     }

@@ -63,8 +63,9 @@ std::vector<Group> thread_groups(int size, double timeout_seconds) {
   const auto rendezvous = std::make_shared<Rendezvous>(size, timeout_seconds);
   std::vector<Group> groups(size);
   for (int rank = 0; rank < size; ++rank) {
-    groups[rank] = {rank, size,
-                    [rendezvous, rank](const std::string& mine) { return rendezvous->all_gather(rank, mine); }};
+    groups[rank] = {rank, size, [rendezvous, rank](const std::string& mine) {
+                      return rendezvous->all_gather(rank, mine);
+                    }};
   }
   return groups;
 }

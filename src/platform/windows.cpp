@@ -67,7 +67,8 @@ class Trade {
       if (letter.sender < 0 || letter.sender >= size) throw Error("a window arrived from outside the group");
       map(letter.sender, letter.descriptor);
     }
-    if (!unreachable_.empty()) throw Error(concat("it cannot map the window of ", name_ranks(unreachable_), ": ", cause_));
+    if (!unreachable_.empty())
+      throw Error(concat("it cannot map the window of ", name_ranks(unreachable_), ": ", cause_));
     return mappings_;
   }
 
@@ -129,7 +130,8 @@ Windows map_windows(const Group& group, WindowMemory& memory, std::int64_t bytes
   });
   for (int rank = 0; rank < group.size && !memory.crosses_hosts(); ++rank) {
     if (offers[rank].host != offers[0].host) {
-      throw SetupError(concat("ranks 0 and ", rank, " cannot share memory, because they are on different hosts or ",
+      throw SetupError(concat("ranks 0 and ", rank,
+                              " cannot share memory, because they are on different hosts or ",
                               "in different network namespaces; put the group's ranks on one node"));
     }
   }

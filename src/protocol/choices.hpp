@@ -70,7 +70,8 @@ class Chooser {
     int32_t sum = 0;
     for (int32_t first = 0; first < segments_; first += kInFlight) {
       int32_t counts[kInFlight];
-      for (int32_t i = 0; i < kInFlight; ++i) counts[i] = first + i < segments_ ? histogram(first + i)[expert] : 0;
+      for (int32_t i = 0; i < kInFlight; ++i)
+        counts[i] = first + i < segments_ ? histogram(first + i)[expert] : 0;
       for (int32_t i = 0; i < kInFlight; ++i) {
         if (first + i < segments_) histogram(first + i)[expert] = sum;
         sum += counts[i];
@@ -97,7 +98,8 @@ class Chooser {
           position = next_position(expert);
         } else if (valid) {
           const int64_t mask = route_.mask_index(shape_.rank_of(expert), block);
-          position = route_.masks_before[mask] + count_bits(route_.masks[mask] & bits_below(token % kBlockTokens));
+          position =
+              route_.masks_before[mask] + count_bits(route_.masks[mask] & bits_below(token % kBlockTokens));
         }
         if (valid) route_.choices_of(token)[index].position = position;
       });
@@ -113,7 +115,8 @@ class Chooser {
 
   /// `leads`: whether it is the token's first choice on its rank.
   FERRY_WORK void choose(int32_t token, int32_t index, int32_t expert, int32_t column, bool leads) {
-    team_.store(route_.choices_of(token) + index, {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)});
+    team_.store(route_.choices_of(token) + index,
+                {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)});
     team_.add(histogram(team_.worker()) + expert, 1);
     if (!leads) return;
     team_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kBlockTokens),
@@ -153,7 +156,8 @@ class Chooser {
         earlier_here += other < column && distance >= 0 && distance < shape_.experts_per_rank;
       }
       if (column == 0) route_.chosen[first + i / width] = chosen;
-      if (valid(row[column])) choose(first + i / width, on_lower_ranks + earlier_here, expert, column, earlier_here == 0);
+      if (valid(row[column]))
+        choose(first + i / width, on_lower_ranks + earlier_here, expert, column, earlier_here == 0);
     });
   }
 
@@ -185,7 +189,8 @@ class Chooser {
       for (int32_t i = 0; i < kMapRun; ++i) bits |= static_cast<uint32_t>(run.entries[i] != 0) << i;
     } else {
       FERRY_ROLLED
-      for (int32_t i = 0; i < lesser(left, int32_t{kMapRun}); ++i) bits |= static_cast<uint32_t>(entries[i] != 0) << i;
+      for (int32_t i = 0; i < lesser(left, int32_t{kMapRun}); ++i)
+        bits |= static_cast<uint32_t>(entries[i] != 0) << i;
     }
     return bits;
   }

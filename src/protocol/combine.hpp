@@ -117,7 +117,8 @@ class Combiner {
   }
 
   FERRY_WORK Term own_term(int64_t row) const {
-    return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F, me_};
+    return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F,
+            me_};
   }
 
   FERRY_WORK void send_partial(const Job& job, int32_t lane) {
@@ -162,12 +163,14 @@ class Combiner {
     if (row >= placement.rows || !(leads || shape_.by_expert)) return {};
     if (rank == me_) return {own_term(row), nullptr};
     const std::byte* rows = worker_.node.windows[rank] + placement.direct_offset;
-    return {{rows + row * placement.direct_stride, placement.weighted ? factors(rank)[row] : 1.0F, rank}, nullptr};
+    return {{rows + row * placement.direct_stride, placement.weighted ? factors(rank)[row] : 1.0F, rank},
+            nullptr};
   }
 
   FERRY_WORK bool await_term(const Awaited& awaited, Ring::Spot spot) {
     if (awaited.term.row != nullptr && !awaited.term.staged) {
-      worker_.count_link(awaited.term.group, call_.row_bytes + (placements_.of(awaited.term.group).weighted ? 4 : 0));
+      worker_.count_link(awaited.term.group,
+                         call_.row_bytes + (placements_.of(awaited.term.group).weighted ? 4 : 0));
     }
     return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.term.group);
   }
@@ -185,7 +188,8 @@ class Combiner {
       if (!await_term(term_of(choices, base + team_.lane(), chosen, spot), spot)) return false;
     }
     mover_.template fan_in<Sum::kFinal>(
-        chosen, [&](int32_t i) { return i < Team::kLanes ? first.term : term_of(choices, i, chosen, spot).term; },
+        chosen,
+        [&](int32_t i) { return i < Team::kLanes ? first.term : term_of(choices, i, chosen, spot).term; },
         call_.output + token * call_.row_bytes);
     if (call_.has_scalars) receive_scalars(token, spot);
 
@@ -201,8 +205,9 @@ class Combiner {
   }
 
   FERRY_WORK void find_ring_used() {
-    ring_used_ = worker_.any_rank(
-        [&](int32_t rank) { return rank != me_ && placements_.of(rank).direct_offset == Placement::kStaged; });
+    ring_used_ = worker_.any_rank([&](int32_t rank) {
+      return rank != me_ && placements_.of(rank).direct_offset == Placement::kStaged;
+    });
     know_ring_used_ = true;
   }
 

@@ -48,7 +48,8 @@ class Counter {
   FERRY_WORK void send_counts(Chooser<Team>& chooser) {
     const int32_t me = worker_.node.rank;
     const int32_t step = team_.workers() * Team::kLanes;
-    for (int32_t expert = team_.worker() * Team::kLanes + team_.lane(); expert < shape_.experts; expert += step) {
+    for (int32_t expert = team_.worker() * Team::kLanes + team_.lane(); expert < shape_.experts;
+         expert += step) {
       const int32_t rank = shape_.rank_of(expert);
       worker_.slot(rank).head->choice_counts[me * shape_.experts_per_rank + shape_.local_expert(expert)] =
           chooser.scan_expert(expert);
@@ -80,7 +81,8 @@ class Counter {
     const int64_t limit = call_.capacity < 0 ? kMaxRows : call_.capacity;
     int64_t dropped = 0;
     const int64_t needed = shape_.by_expert ? lay_out_experts(limit, dropped) : lay_out_ranks(limit, dropped);
-    if (call_.capacity < 0 && needed > limit) return worker_.fail(Failure::kTooManyRows, [](int32_t) { return false; });
+    if (call_.capacity < 0 && needed > limit)
+      return worker_.fail(Failure::kTooManyRows, [](int32_t) { return false; });
     if (call_.capacity < 0) report_size(needed);
 
     int32_t most_tokens = 0;
@@ -125,7 +127,8 @@ class Counter {
         [&](int32_t source, int64_t start) { *route_.first_rows_of(source) = narrow(start); });
     dropped = greater<int64_t>(0, needed - limit);
     // When rows are dropped, the list step counts the choices of those that remain.
-    for (int32_t expert = team_.lane(); expert < shape_.experts_on(worker_.node.rank); expert += Team::kLanes) {
+    for (int32_t expert = team_.lane(); expert < shape_.experts_on(worker_.node.rank);
+         expert += Team::kLanes) {
       call_.out_counts[expert] = dropped == 0 ? narrow(choices_for(expert)) : 0;
     }
     return needed;

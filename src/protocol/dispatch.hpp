@@ -66,13 +66,15 @@ class Dispatcher {
     const Ring::Spot spot = ring_.spot(job.token);
     bool pending = spread.active;
     if (team_.ballot(pending && !own) != 0 && !worker_.meet(call_.signature)) return false;
-    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.signature)) return false;
+    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.signature))
+      return false;
 
     uint64_t* flags = worker_.slot(job.source).flags;
     uint64_t* flag = flags + (own ? ring_.owner_flag(spot) : ring_.seat_flag(spot, job.seat));
     const uint64_t value = stamp(worker_.epoch, spot.lap);
     // Only a place that a later token takes has to be handed on.
-    const bool signals = pending && (spread.stage != nullptr || job.token + ring_.places < route_.source_tokens[job.source]);
+    const bool signals =
+        pending && (spread.stage != nullptr || job.token + ring_.places < route_.source_tokens[job.source]);
 
     for (Patience patience; team_.ballot(pending) != 0;) {
       int32_t blocker = kNobody;
@@ -135,7 +137,8 @@ class Dispatcher {
     if (begin >= end) return;
     const int64_t first = begin + (end - begin) * piece / pieces;
     const int64_t rows = begin + (end - begin) * (piece + 1) / pieces - first;
-    for (const Field& field : call_.fields) team_.fill(field.output + first * field.bytes, 0, rows * field.bytes);
+    for (const Field& field : call_.fields)
+      team_.fill(field.output + first * field.bytes, 0, rows * field.bytes);
   }
 
   Worker<Team>& worker_;
@@ -151,7 +154,8 @@ class Dispatcher {
 };
 
 template <class Team, class Mover>
-FERRY_WORK void run_dispatch(Team& team, Mover& mover, const Node& node, const DispatchCall& call, Pace pace) {
+FERRY_WORK void run_dispatch(Team& team, Mover& mover, const Node& node, const DispatchCall& call,
+                             Pace pace) {
   Worker<Team> worker(team, node);
   Dispatcher<Team, Mover>(worker, mover, call, pace).run();
   mover.drain();

@@ -140,7 +140,8 @@ class Lister {
     }
 
     const int32_t end = jobs + jobs_before(blocks);
-    for (int32_t base = jobs + team_.worker() * Team::kLanes; base < end; base += team_.workers() * Team::kLanes) {
+    for (int32_t base = jobs + team_.worker() * Team::kLanes; base < end;
+         base += team_.workers() * Team::kLanes) {
       resolve_job(base + team_.lane(), base + team_.lane() < end, first_block * kBlockTokens);
     }
     jobs = end;
@@ -230,7 +231,8 @@ class Lister {
     if (valid) job = team_.load(route_.jobs + index);
     const bool own = valid && job.source == me_;
     const int32_t chosen = own ? route_.chosen[job.token] : 0;
-    if (own ? route_.masks[route_.mask_index(me_, job.token / kBlockTokens)] >> job.token % kBlockTokens & 1 : valid) {
+    if (own ? route_.masks[route_.mask_index(me_, job.token / kBlockTokens)] >> job.token % kBlockTokens & 1
+            : valid) {
       found = entry(job.source, job.token - first_token);
     }
     if (!repeat()) {
@@ -267,7 +269,8 @@ class Lister {
   /// Where a job's targets lie depends on timing, but no result does.
   FERRY_WORK int32_t reserve_targets(int32_t count) {
     const Scanned<int32_t> sums = scan(team_, count);
-    const int32_t first = team_.lane() == 0 && sums.total != 0 ? team_.add(&route_.totals->targets, sums.total) : 0;
+    const int32_t first =
+        team_.lane() == 0 && sums.total != 0 ? team_.add(&route_.totals->targets, sums.total) : 0;
     return team_.shuffle(first, 0) + sums.before;
   }
 

@@ -51,7 +51,9 @@ class Placements {
     return int64_t{worker_.inbox().first_rows[shape_.bin_of(choice.expert)]} + choice.position;
   }
 
-  FERRY_WORK bool kept(Choice choice) const { return row_of(choice) < of(shape_.rank_of(choice.expert)).rows; }
+  FERRY_WORK bool kept(Choice choice) const {
+    return row_of(choice) < of(shape_.rank_of(choice.expert)).rows;
+  }
 
   /// Whether a token's choice `index` is its first on its rank.
   FERRY_WORK bool leads(const Choice* choices, int32_t index) const {

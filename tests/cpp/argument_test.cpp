@@ -21,15 +21,20 @@ TEST_P(Arguments, OfDispatch) {
     const std::vector<Spoiled<DispatchArgs>> cases{
         {[](auto& a) { a.routing.topk = 65; }, "topk is 65; use a value from 1 to 64"},
         {[](auto& a) { a.routing.num_experts = 8193; }, "num_experts is 8193; use a value from 1 to 8192"},
-        {[](auto& a) { a.x.count = kMaxTokens + 1; }, "tokens in x is 16777217; use a value from 0 to 16777216"},
+        {[](auto& a) { a.x.count = kMaxTokens + 1; },
+         "tokens in x is 16777217; use a value from 0 to 16777216"},
         {[](auto& a) { a.x.columns = 0; }, "x has 0 columns"},
         {[](auto& a) { a.x.columns = 1 << 20; }, "raise window_bytes to"},
         {[](auto& a) { a.x.data = nullptr; }, "x is null"},
-        {[](auto& a) { a.x.data = static_cast<const char*>(a.x.data) + 1; }, "align it to its element size, 4"},
+        {[](auto& a) { a.x.data = static_cast<const char*>(a.x.data) + 1; },
+         "align it to its element size, 4"},
         {[](auto& a) { a.x.stride_bytes = 130; }, "stride of 130"},
         {[](auto& a) { a.routing.data = nullptr; }, "routing is null"},
         {[](auto& a) { a.weights = nullptr; }, "weights is null"},
-        {[](auto& a) { a.scales = Rows{a.x.data, 3, 1}; }, "scales has 3 rows"},
+        {[](auto& a) {
+           a.scales = Rows{a.x.data, 3, 1};
+         },
+         "scales has 3 rows"},
         {[](auto& a) { a.align = 0; }, "align is 0"},
         {[](auto& a) { a.align = 8, a.layout = Layout::kRank; }, "align is 8, but the rank layout"},
         {[](auto& a) { a.capacity = -1; }, "capacity is -1; use a value from 0 to 1073741824"},
@@ -94,7 +99,8 @@ TEST_P(Arguments, DirectPoolIsReused) {
     const void* address = first.get();
     const Buffer second = exchange.allocate(3072);
     EXPECT_EQ(static_cast<const char*>(second.get()) - static_cast<const char*>(address), 1024);
-    EXPECT_THAT([&] { exchange.allocate(1); }, throws<invalid_argument>("direct_bytes is 4096 and 4072 are in use"));
+    EXPECT_THAT([&] { exchange.allocate(1); },
+                throws<invalid_argument>("direct_bytes is 4096 and 4072 are in use"));
     first.reset();
     EXPECT_THROW(exchange.allocate(1025), invalid_argument);
     EXPECT_EQ(exchange.allocate(1024).get(), address);

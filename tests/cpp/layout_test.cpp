@@ -12,15 +12,17 @@ TEST(Shape, DividesExactly) {
     for (int experts = 1; experts <= kMaxExperts; experts += experts < 300 ? 1 : 263) {
       const Shape shape = Shape::make(ranks, experts, 1, false, Layout::kExpert);
       for (int expert = 0; expert < experts; ++expert) {
-        ASSERT_EQ(shape.rank_of(expert), expert / ((experts + ranks - 1) / ranks)) << experts << " on " << ranks;
+        ASSERT_EQ(shape.rank_of(expert), expert / ((experts + ranks - 1) / ranks))
+            << experts << " on " << ranks;
       }
     }
   }
 }
 
 TEST(Window, HoldsWhatItWasSizedFor) {
-  for (const Sizing& sizing : {Sizing{8, 256, 7168, 8, 4096}, Sizing{128, 8192, 7, 64, 1}, Sizing{1, 1, 1, 1, 1},
-                               Sizing{2, 4, 512, 2, 128}, Sizing{128, 128, 16384, 1, 2}, Sizing{16, 448, 7168, 8, kMaxTokens}}) {
+  for (const Sizing& sizing :
+       {Sizing{8, 256, 7168, 8, 4096}, Sizing{128, 8192, 7, 64, 1}, Sizing{1, 1, 1, 1, 1},
+        Sizing{2, 4, 512, 2, 128}, Sizing{128, 128, 16384, 1, 2}, Sizing{16, 448, 7168, 8, kMaxTokens}}) {
     SCOPED_TRACE(sizing.hidden);
     const int64_t bytes = window_bytes_for(sizing);
     const WindowLayout layout = WindowLayout::within(bytes, 0);
@@ -45,7 +47,8 @@ TEST(Window, HoldsWhatItWasSizedFor) {
 TEST(Window, GrowsWithNeitherRanksNorExperts) {
   const int64_t bytes = window_bytes_for({8, 256, 7168, 8, 4096});
   EXPECT_LT(bytes, 128'000'000);
-  EXPECT_LT(window_bytes_for({kMaxRanks, kMaxExperts, 7168, 8, 4096}), bytes + bytes / (ListLayout::kShare - 1));
+  EXPECT_LT(window_bytes_for({kMaxRanks, kMaxExperts, 7168, 8, 4096}),
+            bytes + bytes / (ListLayout::kShare - 1));
 }
 
 TEST(Geometry, FitsSharedMemory) {
@@ -71,7 +74,8 @@ TEST(Geometry, FanInFitsEachGpu) {
 }
 
 TEST(BandwidthModel, FollowsTheLink) {
-  Hardware hardware{.sms = 132, .generation = 9, .memory_rate = 4800, .ranks = 8, .ranks_on_gpu = 1, .nvlink = true};
+  Hardware hardware{
+      .sms = 132, .generation = 9, .memory_rate = 4800, .ranks = 8, .ranks_on_gpu = 1, .nvlink = true};
   EXPECT_EQ(default_sms(hardware), 14);
   EXPECT_FALSE(link_bound(hardware, 8));
   EXPECT_TRUE(link_bound(hardware, 32));

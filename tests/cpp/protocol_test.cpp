@@ -25,10 +25,13 @@ TEST_P(Protocol, BatchesWithinTheWindow) {
 }
 
 TEST_P(Protocol, BatchesOfManyLapsAndRounds) {
-  for (const int ranks : {2, 3, 4}) sweep({.ranks = ranks, .tokens = 300, .experts = 12}, 1, ranks * 2000 + 500, 20);
+  for (const int ranks : {2, 3, 4})
+    sweep({.ranks = ranks, .tokens = 300, .experts = 12}, 1, ranks * 2000 + 500, 20);
 }
 
-TEST_P(Protocol, MoreRanksThanExpertsOrChoices) { sweep({.ranks = 7, .tokens = 70, .experts = 9, .topk = 3}, 2, 11000, 24); }
+TEST_P(Protocol, MoreRanksThanExpertsOrChoices) {
+  sweep({.ranks = 7, .tokens = 70, .experts = 9, .topk = 3}, 2, 11000, 24);
+}
 
 TEST_P(Protocol, MoreChoicesThanLanes) {
   sweep({.ranks = 3, .tokens = 20, .experts = 90, .topk = kMaxTopk}, 4, 12000, 16);
@@ -40,11 +43,14 @@ TEST_P(Protocol, MostExperts) {
   sweep({.ranks = 2, .tokens = 6, .hidden = 16, .experts = kMaxExperts}, 64, 13500, 6);
 }
 
-TEST_P(Protocol, LongRows) { sweep({.ranks = 3, .tokens = 12, .hidden = 12000, .experts = 6, .topk = 4}, 2, 14000, 12); }
+TEST_P(Protocol, LongRows) {
+  sweep({.ranks = 3, .tokens = 12, .hidden = 12000, .experts = 6, .topk = 4}, 2, 14000, 12);
+}
 
 TEST_P(Protocol, ManyRanks) {
   if (GetParam() == Backend::kCuda) return sweep({.ranks = 16, .tokens = 70, .experts = 64}, 8, 15000, 8);
-  if (GetParam() != Backend::kCpu) return sweep({.ranks = 34, .tokens = 6, .hidden = 16, .experts = 70}, 2, 15000, 2);
+  if (GetParam() != Backend::kCpu)
+    return sweep({.ranks = 34, .tokens = 6, .hidden = 16, .experts = 70}, 2, 15000, 2);
   sweep({.ranks = kMaxRanks, .tokens = 8, .hidden = 16, .experts = 200, .exact = true}, 2, 15000, 2);
 }
 

@@ -15,7 +15,8 @@ class Sums : public testing::TestWithParam<std::tuple<CpuIsa, Type>> {};
 TEST_P(Sums, MatchTheReference) {
   const auto [isa, type] = GetParam();
   const SumRows sum_rows = choose_sum_rows(isa);
-  if (isa != CpuIsa::kPortable && sum_rows == choose_sum_rows(static_cast<CpuIsa>(static_cast<int>(isa) - 1))) {
+  if (isa != CpuIsa::kPortable &&
+      sum_rows == choose_sum_rows(static_cast<CpuIsa>(static_cast<int>(isa) - 1))) {
     GTEST_SKIP() << "this processor lacks the instruction set";
   }
   std::vector<uint16_t> values(65536 + 6);

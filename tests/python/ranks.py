@@ -32,7 +32,9 @@ class Rank:
 
     def exchange(self, num_experts=4, hidden=512, topk=2, max_tokens=16, **options):
         options = {"device": self.device, "timeout": 20, "group": dist.group.WORLD} | options
-        return ferry_ep.Exchange(num_experts=num_experts, hidden=hidden, topk=topk, max_tokens=max_tokens, **options)
+        return ferry_ep.Exchange(
+            num_experts=num_experts, hidden=hidden, topk=topk, max_tokens=max_tokens, **options
+        )
 
     def delay(self, seconds):
         """Holds up the current stream, or on CPU this rank."""
@@ -52,7 +54,9 @@ def _serve(pipe, index, size, device, store, environment):
     while request := pipe.recv():
         module, name, arguments = request
         try:
-            getattr(importlib.import_module(module), name).body(Rank(index, size, torch.device(device)), **arguments)
+            getattr(importlib.import_module(module), name).body(
+                Rank(index, size, torch.device(device)), **arguments
+            )
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())
@@ -109,7 +113,9 @@ def on_ranks(size, fresh=False):
                 pytest.fail("\n".join(problems), pytrace=False)
 
         names = ["device", "pools", *list(inspect.signature(body).parameters)[1:]]
-        test.__signature__ = inspect.Signature([inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names])
+        test.__signature__ = inspect.Signature(
+            [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+        )
         test.body = body
         return test
 

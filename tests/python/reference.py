@@ -49,8 +49,16 @@ class Origins:
 class Job:
     """Seeded inputs for all ranks, and what each rank must get."""
 
-    def __init__(self, tokens, experts=4, hidden=512, topk=2, dtype=torch.bfloat16, seed=0, as_map=False, **options):
-        self.experts, self.hidden, self.as_map, self.seed, self.options = experts, hidden, as_map, seed, options
+    def __init__(
+        self, tokens, experts=4, hidden=512, topk=2, dtype=torch.bfloat16, seed=0, as_map=False, **options
+    ):
+        self.experts, self.hidden, self.as_map, self.seed, self.options = (
+            experts,
+            hidden,
+            as_map,
+            seed,
+            options,
+        )
         self.by_expert = options.get("layout", "expert") == "expert"
         self.per_rank = -(-experts // len(tokens))
         random = torch.Generator().manual_seed(seed)
@@ -58,7 +66,9 @@ class Job:
         for count in tokens:
             ids = torch.randint(-1, experts, (count, topk), generator=random)
             if as_map:
-                ids = torch.arange(experts).where(torch.rand(count, experts, generator=random) < topk / experts, -1)
+                ids = torch.arange(experts).where(
+                    torch.rand(count, experts, generator=random) < topk / experts, -1
+                )
             x = torch.randn(count, hidden, generator=random).to(dtype)
             scales = torch.rand(count, -(-hidden // 128), generator=random) if dtype.itemsize == 1 else None
             self.batches.append(Batch(x, scales, ids, torch.randn(ids.shape, generator=random)))
@@ -70,7 +80,9 @@ class Job:
     def _origins(self, rank):
         def rows_where(test):
             parts = [test(batch.ids).nonzero() for batch in self.batches]
-            return torch.cat([torch.nn.functional.pad(part, (1, 0), value=source) for source, part in enumerate(parts)])
+            return torch.cat(
+                [torch.nn.functional.pad(part, (1, 0), value=source) for source, part in enumerate(parts)]
+            )
 
         rows = torch.zeros(0, 3, dtype=torch.int64)
         if self.by_expert:
@@ -108,7 +120,9 @@ class Job:
         """What the rank's experts return, and a factor for each row."""
         random = torch.Generator().manual_seed(self.seed * 1000 + rank)
         rows, dtype = len(self.origins[rank].source), self.batches[0].x.dtype
-        y = torch.randn(rows, self.hidden, generator=random).to(torch.bfloat16 if dtype.itemsize == 1 else dtype)
+        y = torch.randn(rows, self.hidden, generator=random).to(
+            torch.bfloat16 if dtype.itemsize == 1 else dtype
+        )
         return y, torch.randn(rows, generator=random)
 
     def combined(self, rank, weighted):
@@ -137,7 +151,9 @@ class Job:
         assert len(got.x) == len(origins.source)
         assert_bits(got.x[rows], self.gather(rank.index, [batch.x for batch in self.batches])[rows])
         if self.batches[0].scales is not None:
-            assert_bits(got.scales[rows], self.gather(rank.index, [batch.scales for batch in self.batches])[rows])
+            assert_bits(
+                got.scales[rows], self.gather(rank.index, [batch.scales for batch in self.batches])[rows]
+            )
         ids, weights = self.ids_and_weights(rank.index)
         assert_bits(got.weights, weights)
         assert got.topk_idx is None if self.by_expert else torch.equal(got.topk_idx.cpu().long(), ids)

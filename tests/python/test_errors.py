@@ -54,7 +54,10 @@ def test_bad_call_arguments_lose_nothing(rank):
             (lambda: ex.dispatch(x, ids[:3]), r"topk_idx has shape \[3, 2\]"),
             (lambda: ex.dispatch(x, ids >= 0), r"\[tokens, num_experts\] = \[4, 4\]"),
             (lambda: ex.dispatch(x, ids.short()), "topk_idx has dtype torch.int16"),
-            (lambda: ex.dispatch(x, torch.full_like(ids, 4)), r"topk_idx\[\d, \d\] is 4; use an expert from 0 to 3"),
+            (
+                lambda: ex.dispatch(x, torch.full_like(ids, 4)),
+                r"topk_idx\[\d, \d\] is 4; use an expert from 0 to 3",
+            ),
             (lambda: ex.dispatch(x, ids, weights.half()), "topk_weights has dtype torch.float16"),
             (lambda: ex.dispatch(x, ids, layout="token"), "layout is 'token'"),
             (lambda: ex.dispatch(x, ids, align=0), "align is 0"),

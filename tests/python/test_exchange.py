@@ -28,7 +28,9 @@ def random_round_trips(rank, seed, trips=4):
                 options["capacity"] = draw.randint(0, 300)
             tokens = [draw.choice([0, draw.randint(1, 150), draw.randint(1, 150)]) for _ in range(rank.size)]
             dtype = draw.choice([torch.bfloat16, torch.float16, torch.float32, FP8, torch.int8])
-            job = Job(tokens, experts, hidden, topk, dtype, seed * 100 + trip, as_map=draw.random() < 0.3, **options)
+            job = Job(
+                tokens, experts, hidden, topk, dtype, seed * 100 + trip, as_map=draw.random() < 0.3, **options
+            )
             direct = [draw.random() < 0.5 for _ in range(rank.size)][rank.index]
             with torch.set_grad_enabled(draw.random() < 0.5):
                 job.round_trip(rank, ex, weighted=draw.random() < 0.7, direct=direct)
@@ -105,7 +107,9 @@ def test_strided_and_misaligned_inputs(rank, spacing, dtype):
             "odd gap": (3, (columns + 1, 1)),
             "transposed": (0, (1, rows)),
         }[spacing]
-        return dense.new_empty(rows * (columns + 16) + 3).as_strided(dense.shape, strides, offset).copy_(dense)
+        return (
+            dense.new_empty(rows * (columns + 16) + 3).as_strided(dense.shape, strides, offset).copy_(dense)
+        )
 
     job = Job([9, 40], dtype=dtype)
     x, ids, weights = job.arguments(rank)

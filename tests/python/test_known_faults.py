@@ -73,7 +73,9 @@ def test_queued_work_outlives_a_dropped_route(rank):
             out = ex.combine(ex.dispatch(x.requires_grad_(), route=got.route).x, got.route)
             (gradient,) = torch.autograd.grad(out, x, torch.ones_like(out))
         del got, out
-        scribbles = [torch.full((size,), -1, dtype=torch.int32, device=rank.device) for size in range(1, 400, 4)]
+        scribbles = [
+            torch.full((size,), -1, dtype=torch.int32, device=rank.device) for size in range(1, 400, 4)
+        ]
         scribbles += [torch.full((4,), -1, pin_memory=rank.on_gpu) for _ in range(100)]
         ex.synchronize()
     assert (gradient == 2).all()
@@ -97,7 +99,11 @@ def test_many_rounds_to_one_rank_stay_exact(rank):
 @on_ranks(2)
 def test_an_event_on_any_stream_means_the_rows_have_landed(rank):
     x, ids = two_experts_each(rank, 4)
-    streams = [torch.cuda.ExternalStream(torch.cuda.Stream().cuda_stream) for _ in range(2)] if rank.on_gpu else None
+    streams = (
+        [torch.cuda.ExternalStream(torch.cuda.Stream().cuda_stream) for _ in range(2)]
+        if rank.on_gpu
+        else None
+    )
     inputs = [x * (trip % 7) for trip in range(1000)]
     outputs = []
     with rank.exchange() as ex:
@@ -136,7 +142,9 @@ def test_one_node_needs_no_network_stack(rank):
         Job([128, 128], 16, 1024).round_trip(rank, ex)
         assert ex.stats()["net_bytes_sent"] == 0
         loaded = set(Path("/proc/self/maps").read_text().split()) - before
-    assert not [name for name in loaded if any(part in name for part in ("verbs", "fabric", "nvshmem", "nccl"))]
+    assert not [
+        name for name in loaded if any(part in name for part in ("verbs", "fabric", "nvshmem", "nccl"))
+    ]
 
 
 @on_ranks(2)
@@ -146,7 +154,9 @@ def test_batch_above_max_tokens(rank):
             Job(tokens).round_trip(rank, ex)
 
 
-@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16e9, reason="needs 16 GB of memory")
+@pytest.mark.skipif(
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16e9, reason="needs 16 GB of memory"
+)
 @on_ranks(2, fresh=True)
 def test_offsets_beyond_32_bits(rank):
     tokens, hidden = 131_080, 8192
@@ -161,7 +171,9 @@ def test_offsets_beyond_32_bits(rank):
         return all(torch.equal(piece, want) for piece, want in pieces)
 
     with rank.exchange(hidden=hidden, topk=1, max_tokens=1024, timeout=120) as ex:
-        got = ex.dispatch(rows(rank.index).reshape(tokens, hidden), torch.zeros(tokens, 1, device=rank.device).long())
+        got = ex.dispatch(
+            rows(rank.index).reshape(tokens, hidden), torch.zeros(tokens, 1, device=rank.device).long()
+        )
         assert len(got.x) == (2 * tokens if rank.index == 0 else 0)
         assert rank.index == 1 or (matches(got.x[:tokens], 0) and matches(got.x[tokens:], 1))
         assert matches(ex.combine(got.x, got.route), rank.index)

@@ -22,7 +22,9 @@ def python(gpu_environment):
     def run(*arguments, launcher=()):
         environment = os.environ | gpu_environment | {"GLOO_SOCKET_IFNAME": "lo"}
         command = [*launcher, sys.executable, *arguments]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200, check=False)
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=200, check=False
+        )
         assert done.returncode == 0, done.stderr
         return done
 
@@ -40,11 +42,15 @@ print(open("/proc/self/maps").read())
 """
     libraries = [os.path.basename(word) for word in python("-c", script).stdout.split() if "/" in word]
     assert "memfd:ferry-window" in libraries
-    assert not [name for name in libraries if name.startswith(("libtorch", "libnccl", "libnvshmem", "libcuda"))]
+    assert not [
+        name for name in libraries if name.startswith(("libtorch", "libnccl", "libnvshmem", "libcuda"))
+    ]
 
 
 def test_bench_prints_one_verified_object(python, device):
-    done = python("-m", "ferry_ep", "bench", "--device", device, "--ranks", "3", "--routing", "skewed", "--json", *SMALL)
+    done = python(
+        "-m", "ferry_ep", "bench", "--device", device, "--ranks", "3", "--routing", "skewed", "--json", *SMALL
+    )
     result = json.loads(done.stdout)
     assert (result["verified"], result["device"], result["ranks"]) == (True, device, 3)
     assert result["window_bytes"] > 0
@@ -57,7 +63,17 @@ def test_bench_prints_one_verified_object(python, device):
 def test_bench_under_torchrun(python, device):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    bench = ["-m", "ferry_ep", "bench", "--device", device, "--preset", "gpt-oss", "--routing", "group-limited"]
+    bench = [
+        "-m",
+        "ferry_ep",
+        "bench",
+        "--device",
+        device,
+        "--preset",
+        "gpt-oss",
+        "--routing",
+        "group-limited",
+    ]
     table = python(*torchrun, *loopback, *bench, *SMALL).stdout
     assert "hidden 2880, 128 experts, top-4" in table
     assert table.count(" ok\n") == 7
@@ -120,6 +136,8 @@ with ferry_ep.Exchange(MPI.COMM_WORLD, 2, 8, 2, 4, "cpu", timeout=20) as ex:
     print(f"<{got.x.sum():.0f} {ex.combine(got.x, got.route).sum():.0f}>")
 """
     loopback = ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"]
-    printed = python("-c", script, launcher=["mpirun", "--allow-run-as-root", "--oversubscribe", *loopback, "-n", "2"])
+    printed = python(
+        "-c", script, launcher=["mpirun", "--allow-run-as-root", "--oversubscribe", *loopback, "-n", "2"]
+    )
     assert "<72 48>" in printed.stdout
     assert "<72 96>" in printed.stdout

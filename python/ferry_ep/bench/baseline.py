@@ -37,7 +37,9 @@ class Baseline:
         self, matrices: list[torch.Tensor], topk_idx: torch.Tensor, weights: torch.Tensor, by_expert: bool
     ) -> tuple[list[torch.Tensor], Plan]:
         ranks, per_rank = self._options.ranks, self._options.experts_per_rank
-        goes = topk_idx.new_zeros((len(topk_idx), ranks), dtype=torch.bool).scatter_(1, topk_idx // per_rank, True)
+        goes = topk_idx.new_zeros((len(topk_idx), ranks), dtype=torch.bool).scatter_(
+            1, topk_idx // per_rank, True
+        )
         counts = goes.sum(0)
         received = self._trade(counts[:, None], [1] * ranks, [1] * ranks)
         plan = Plan(len(topk_idx), goes.T.nonzero()[:, 1], counts.tolist(), received.flatten().tolist())

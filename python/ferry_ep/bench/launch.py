@@ -31,7 +31,9 @@ def launch(options: Options) -> int:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
         ranks = [
-            context.Process(target=_child, args=(options, f"file://{folder}/store", rank, environment), daemon=True)
+            context.Process(
+                target=_child, args=(options, f"file://{folder}/store", rank, environment), daemon=True
+            )
             for rank in range(options.ranks)
         ]
         for process in ranks:
@@ -41,7 +43,9 @@ def launch(options: Options) -> int:
             process.join()
         for rank, process in enumerate(ranks):
             if (process.exitcode or 0) < 0:
-                raise Error(f"rank {rank} was ended by signal {-(process.exitcode or 0)}; if memory ran out, lower --tokens")
+                raise Error(
+                    f"rank {rank} was ended by signal {-(process.exitcode or 0)}; if memory ran out, lower --tokens"
+                )
         return int(any(process.exitcode for process in ranks))
 
 

@@ -36,7 +36,9 @@ class Benchmark:
         self._rank = dist.get_rank()
         self._inputs = make_inputs(options, self._rank, device)
         self._verifier = Verifier(options, self._rank, device)
-        self._baseline = Baseline(options, nccl=device.type == "cuda" and not sharing) if options.baseline else None
+        self._baseline = (
+            Baseline(options, nccl=device.type == "cuda" and not sharing) if options.baseline else None
+        )
         self._results: list[dict[str, Any]] = []
         owners = (self._inputs.topk_idx // options.experts_per_rank).sort(1).values
         distinct = owners.diff(dim=1, prepend=owners[:, :1] - 1) != 0
@@ -64,7 +66,12 @@ class Benchmark:
         options = self._options
         shape = (options.experts, options.hidden, options.topk, max(options.tokens, 1))
         return Exchange(
-            None, *shape, self._device, num_sms=options.num_sms, timeout=options.timeout, direct_bytes=direct_bytes
+            None,
+            *shape,
+            self._device,
+            num_sms=options.num_sms,
+            timeout=options.timeout,
+            direct_bytes=direct_bytes,
         )
 
     def _dispatch(self, exchange: Exchange, layout: str, fp8: bool = False) -> Dispatched:
@@ -77,7 +84,8 @@ class Benchmark:
             lambda: exchange.dispatch(x, inputs.topk_idx, inputs.weights, layout=layout),
             self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert,
             lambda got: (len(got.x), _row_bytes(*matrices)),
-            baseline and (lambda: baseline.dispatch(matrices, inputs.topk_idx, inputs.weights, layout == "expert")),
+            baseline
+            and (lambda: baseline.dispatch(matrices, inputs.topk_idx, inputs.weights, layout == "expert")),
         )
         return got
 
@@ -96,14 +104,26 @@ class Benchmark:
         if baseline:
             plan = baseline.dispatch([], inputs.topk_idx, inputs.weights, by_expert)[1]
             plain = lambda: baseline.combine(y, plan)  # noqa: E731
-        self._measure(f"combine by {layout}", exchange, lambda: exchange.combine(y, got.route, weights), right, size, plain)
+        self._measure(
+            f"combine by {layout}",
+            exchange,
+            lambda: exchange.combine(y, got.route, weights),
+            right,
+            size,
+            plain,
+        )
         baseline_us = self._results[-1]["baseline_us"]
 
         with self._exchange(direct_bytes=y.nbytes) as direct:
             route = direct.dispatch(inputs.x, inputs.topk_idx, layout=layout).route
             placed = direct.empty(y.shape, y.dtype).copy_(y)
             self._measure(
-                f"direct combine by {layout}", direct, lambda: direct.combine(placed, route, weights), right, size, None
+                f"direct combine by {layout}",
+                direct,
+                lambda: direct.combine(placed, route, weights),
+                right,
+                size,
+                None,
             )
             self._results[-1]["baseline_us"] = baseline_us
 
@@ -146,7 +166,9 @@ class Benchmark:
     def _time_baseline(self, plain: Callable[[], object]) -> float:
         # Through the host, a call takes about a second.
         slow = self._sharing
-        return self._time(plain, 1 if slow else self._options.calls, min(self._options.runs, 1 if slow else 5))
+        return self._time(
+            plain, 1 if slow else self._options.calls, min(self._options.runs, 1 if slow else 5)
+        )
 
     def _time(self, call: Callable[[], object], calls: int, runs: int) -> float:
         """The slowest rank's microseconds per call, as the median of the runs."""

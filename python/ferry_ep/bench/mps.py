@@ -28,7 +28,9 @@ def private_daemon() -> Iterator[dict[str, str]]:
     with tempfile.TemporaryDirectory(prefix="ferry-mps-", ignore_cleanup_errors=True) as folder:
         settings = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
         environment = os.environ | settings
-        if subprocess.run([_CONTROL, "-d"], env=environment, stdout=subprocess.DEVNULL, check=False).returncode:
+        if subprocess.run(
+            [_CONTROL, "-d"], env=environment, stdout=subprocess.DEVNULL, check=False
+        ).returncode:
             yield {}
             return
         try:

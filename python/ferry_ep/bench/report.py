@@ -18,7 +18,9 @@ def _cells(operation: dict[str, Any]) -> list[str]:
 
 
 def table(result: dict[str, Any]) -> str:
-    where = f"{result['ranks']} ranks {'sharing' if result['ranks_share_a_gpu'] else 'on'} {result['hardware']}"
+    where = (
+        f"{result['ranks']} ranks {'sharing' if result['ranks_share_a_gpu'] else 'on'} {result['hardware']}"
+    )
     if result["num_sms"]:
         where += f", {result['num_sms']} SMs each"
     baseline = f"{result['baseline'] or 'baseline'} us"
@@ -35,6 +37,8 @@ def table(result: dict[str, Any]) -> str:
             *lines,
             "",
             "GB/s and link MB are per rank. The least is one row per token and remote rank.",
-            "Every result matches plain torch, bit for bit." if result["verified"] else "SOME RESULTS ARE WRONG.",
+            "Every result matches plain torch, bit for bit."
+            if result["verified"]
+            else "SOME RESULTS ARE WRONG.",
         ]
     )

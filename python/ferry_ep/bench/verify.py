@@ -39,7 +39,9 @@ class Verifier:
             right &= _same(got.x[rows], inputs.x[taken].to(got.x.dtype))
             right &= got.scales is None or _same(got.scales[rows], inputs.scales[taken])
             right &= got.topk_idx is not None and _same(got.topk_idx[rows], local[taken])
-            right &= got.weights is not None and _same(got.weights[rows], inputs.weights.where(local >= 0, 0)[taken])
+            right &= got.weights is not None and _same(
+                got.weights[rows], inputs.weights.where(local >= 0, 0)[taken]
+            )
         return right and start == len(got.x)
 
     def dispatch_by_expert(self, got: Dispatched) -> bool:
@@ -51,7 +53,9 @@ class Verifier:
         for inputs, local in self._sources():
             tokens, columns = (local >= 0).nonzero(as_tuple=True)
             theirs = rows[start : (start := start + len(tokens))]
-            right &= _same(got.x[theirs], inputs.x[tokens]) and _same(got.weights[theirs], inputs.weights[tokens, columns])
+            right &= _same(got.x[theirs], inputs.x[tokens]) and _same(
+                got.weights[theirs], inputs.weights[tokens, columns]
+            )
         return right
 
     def run_experts(self, got: Dispatched) -> torch.Tensor:

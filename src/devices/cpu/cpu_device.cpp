@@ -10,8 +10,8 @@
 #include "devices/cpu/shared_memory.hpp"
 #include "devices/cpu/thread_team.hpp"
 #include "protocol/combine.hpp"
-#include "protocol/plan.hpp"
 #include "protocol/dispatch.hpp"
+#include "protocol/plan.hpp"
 
 namespace ferry {
 namespace {

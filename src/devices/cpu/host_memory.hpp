@@ -11,8 +11,12 @@ namespace ferry {
 
 struct HostMemory {
   static uint64_t observe(const uint64_t* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
-  static void signal(uint64_t* flag, uint64_t value) { std::atomic_ref(*flag).store(value, std::memory_order_release); }
-  static uint64_t arrive(uint64_t* counter) { return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel); }
+  static void signal(uint64_t* flag, uint64_t value) {
+    std::atomic_ref(*flag).store(value, std::memory_order_release);
+  }
+  static uint64_t arrive(uint64_t* counter) {
+    return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel);
+  }
 
   template <class T>
   static T load(const T* record) {

@@ -15,7 +15,8 @@ WindowMemory::Created SharedMemory::create(std::int64_t bytes) {
   // Pages come on first use, so the kernel would accept a size that it can never provide.
   struct sysinfo machine {};
   if (sysinfo(&machine) == 0 && static_cast<uint64_t>(bytes) / machine.mem_unit > machine.totalram) {
-    throw Error(concat("a window of ", bytes, " bytes exceeds this machine's ", machine.totalram * machine.mem_unit,
+    throw Error(concat("a window of ", bytes, " bytes exceeds this machine's ",
+                       machine.totalram * machine.mem_unit,
                        " bytes of memory; lower max_tokens or direct_bytes"));
   }
   Created created;
@@ -33,9 +34,11 @@ WindowMemory::Created SharedMemory::create(std::int64_t bytes) {
 Mapping SharedMemory::open(const WindowHandle& handle, const Descriptor& descriptor) {
   void* base = mmap(nullptr, handle.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor.get(), 0);
   if (base == MAP_FAILED) {
-    throw_system_error(concat("mapping a window of ", handle.bytes, " bytes"), "lower max_tokens or raise ulimit -v");
+    throw_system_error(concat("mapping a window of ", handle.bytes, " bytes"),
+                       "lower max_tokens or raise ulimit -v");
   }
-  return {static_cast<std::byte*>(base), [bytes = handle.bytes](std::byte* mapped) { munmap(mapped, bytes); }};
+  return {static_cast<std::byte*>(base),
+          [bytes = handle.bytes](std::byte* mapped) { munmap(mapped, bytes); }};
 }
 
 }  // namespace ferry

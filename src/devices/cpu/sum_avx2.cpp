@@ -6,7 +6,9 @@ namespace ferry {
 namespace {
 
 struct Avx2 : Vectors<8> {
-  static Floats fma(float weight, Floats value, Floats sum) { return _mm256_fmadd_ps(_mm256_set1_ps(weight), value, sum); }
+  static Floats fma(float weight, Floats value, Floats sum) {
+    return _mm256_fmadd_ps(_mm256_set1_ps(weight), value, sum);
+  }
   static Words widen(Halves halves) {
     return reinterpret_cast<Words>(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(halves)));
   }

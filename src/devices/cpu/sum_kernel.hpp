@@ -9,7 +9,8 @@ namespace {
 
 template <class T, int kCount>
 struct VectorOf {
-  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));  // NOLINT(modernize-use-using): GCC needs this.
+  typedef T type
+      __attribute__((vector_size(sizeof(T) * kCount)));  // NOLINT(modernize-use-using): GCC needs this.
 };
 
 template <int kCount>
@@ -20,8 +21,8 @@ struct Vectors {
   using Halves = typename VectorOf<uint16_t, kCount>::type;
 };
 
-/// An `Isa` adds `fma`, `widen`, `from_half` and `to_half` to `Vectors`. A GPU turns every NaN into all ones but
-/// the sign, so stores here do too.
+/// An `Isa` adds `fma`, `widen`, `from_half` and `to_half` to `Vectors`. A GPU turns every NaN into all ones
+/// but the sign, so stores here do too.
 template <class Isa, Type kType>
 struct Format {
   using Floats = typename Isa::Floats;
@@ -71,8 +72,8 @@ struct Format {
 
 /// Sums `kCount` vectors of each term, from `offset` on, each of `bytes`.
 template <class Isa, Type kType, int kCount>
-[[gnu::always_inline]] inline void sum_vectors(const Term* term, const Term* end, std::byte* output, int64_t offset,
-                                               int64_t bytes) {
+[[gnu::always_inline]] inline void sum_vectors(const Term* term, const Term* end, std::byte* output,
+                                               int64_t offset, int64_t bytes) {
   using Row = Format<Isa, kType>;
   using Floats = typename Isa::Floats;
   const auto accumulate = [&](Floats* sums, const Term& one) {
@@ -102,7 +103,8 @@ template <class Isa, Type kType>
 void sum_typed(const Term* begin, const Term* end, std::byte* output, int64_t bytes) {
   constexpr int64_t kStep = Format<Isa, kType>::kBytes;
   int64_t offset = 0;
-  for (; offset + 4 * kStep <= bytes; offset += 4 * kStep) sum_vectors<Isa, kType, 4>(begin, end, output, offset, kStep);
+  for (; offset + 4 * kStep <= bytes; offset += 4 * kStep)
+    sum_vectors<Isa, kType, 4>(begin, end, output, offset, kStep);
   for (; offset < bytes; offset += kStep) {
     sum_vectors<Isa, kType, 1>(begin, end, output, offset, bytes - offset < kStep ? bytes - offset : kStep);
   }

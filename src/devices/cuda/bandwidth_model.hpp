@@ -38,7 +38,8 @@ inline int default_sms(const Hardware& hardware) {
 
 /// See `Device::Connection::link_bound`.
 inline bool link_bound(const Hardware& hardware, int sms) {
-  return hardware.ranks_on_gpu < hardware.ranks && link_rate(hardware) * kWritesPerLinkRow < sms * kSmCopyRate;
+  return hardware.ranks_on_gpu < hardware.ranks &&
+         link_rate(hardware) * kWritesPerLinkRow < sms * kSmCopyRate;
 }
 
 }  // namespace ferry

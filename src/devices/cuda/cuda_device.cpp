@@ -40,7 +40,8 @@ int attribute_of(int device, cudaDeviceAttr attribute) {
 int find_device(int index) {
   int devices = 0;
   if (const cudaError_t code = cudaGetDeviceCount(&devices); code != cudaSuccess) {
-    throw Error(concat("device is \"cuda\", but no GPU is usable (", cudaGetErrorString(code), "); use \"cpu\""));
+    throw Error(
+        concat("device is \"cuda\", but no GPU is usable (", cudaGetErrorString(code), "); use \"cpu\""));
   }
   if (index >= devices) throw Error(concat("device is \"cuda:", index, "\"; use an index below ", devices));
   if (index < 0) check(cudaGetDevice(&index), "finding the current device");
@@ -54,7 +55,8 @@ class CudaDevice final : public Device {
     const DeviceScope scope(device_);
     load_kernels();
     void* report = nullptr;
-    check(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable), "pinning host memory");
+    check(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable),
+          "pinning host memory");
     report_.reset(new (report) Report{});
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
@@ -69,8 +71,8 @@ class CudaDevice final : public Device {
       const Hardware hardware = survey(gpus, group.rank);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
       if (resources_.sms < 1 || resources_.sms > most_sms(hardware)) {
-        throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu, " ranks share a GPU of ",
-                           hardware.sms, " SMs; use at most ", most_sms(hardware)));
+        throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
+                           " ranks share a GPU of ", hardware.sms, " SMs; use at most ", most_sms(hardware)));
       }
       connection.num_sms = resources_.sms;
       connection.link_bound = link_bound(hardware, resources_.sms);
@@ -78,17 +80,20 @@ class CudaDevice final : public Device {
 
     std::vector<CudaWindow> kinds{kind_};
     if (kind_ == CudaWindow::kAuto) {
-      kinds = one_host(gpus) ? std::vector{CudaWindow::kVmm, CudaWindow::kIpc} : std::vector{CudaWindow::kFabric};
+      kinds =
+          one_host(gpus) ? std::vector{CudaWindow::kVmm, CudaWindow::kIpc} : std::vector{CudaWindow::kFabric};
     }
     for (const CudaWindow kind : kinds) {
       try {
-        connection.windows = map_windows(group, *make_device_memory(kind, device_), bytes, config.timeout_seconds);
+        connection.windows =
+            map_windows(group, *make_device_memory(kind, device_), bytes, config.timeout_seconds);
         connection.linger = kind == CudaWindow::kIpc;
         break;
       } catch (const SetupError& error) {
         if (kind != kinds.back()) continue;
         if (one_host(gpus)) throw;
-        throw SetupError(concat("ranks on several hosts need multi-node NVLink and its IMEX service, and ", error.what()));
+        throw SetupError(
+            concat("ranks on several hosts need multi-node NVLink and its IMEX service, and ", error.what()));
       }
     }
     return connection;
@@ -166,7 +171,8 @@ class CudaDevice final : public Device {
   uint64_t read(const uint64_t* word) override {
     const DeviceScope scope(device_);
     uint64_t value = 0;
-    check(cudaMemcpyAsync(&value, word, sizeof value, cudaMemcpyDeviceToHost, cudaStreamPerThread), "reading a counter");
+    check(cudaMemcpyAsync(&value, word, sizeof value, cudaMemcpyDeviceToHost, cudaStreamPerThread),
+          "reading a counter");
     check(cudaStreamSynchronize(cudaStreamPerThread), "reading a counter");
     return value;
   }
@@ -193,8 +199,8 @@ class CudaDevice final : public Device {
       const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
       if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) {
         const cudaDeviceProp gpu = properties_of(device_);
-        throw Error(concat("this build has kernels for ", FERRY_CUDA_ARCHITECTURES, ", and the GPU is SM", gpu.major,
-                           gpu.minor, "; rebuild with it in CMAKE_CUDA_ARCHITECTURES"));
+        throw Error(concat("this build has kernels for ", FERRY_CUDA_ARCHITECTURES, ", and the GPU is SM",
+                           gpu.major, gpu.minor, "; rebuild with it in CMAKE_CUDA_ARCHITECTURES"));
       }
       check(code, "loading the kernels");
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
@@ -213,7 +219,8 @@ class CudaDevice final : public Device {
                            attribute_of(device_, cudaDevAttrGlobalMemoryBusWidth);
     hardware.ranks = static_cast<int>(gpus.size());
     const auto ranks_on = [&](const Uuid& uuid) {
-      return static_cast<int>(std::count_if(gpus.begin(), gpus.end(), [&](const Gpu& gpu) { return gpu.uuid == uuid; }));
+      return static_cast<int>(
+          std::count_if(gpus.begin(), gpus.end(), [&](const Gpu& gpu) { return gpu.uuid == uuid; }));
     };
     hardware.ranks_on_gpu = ranks_on(gpus[rank].uuid);
 
@@ -225,7 +232,8 @@ class CudaDevice final : public Device {
     for (int peer = 0; peer < devices; ++peer) {
       if (peer == device_ || ranks_on(uuid_of(peer)) == 0) continue;
       int atomics = 0;
-      check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device_, peer), "probing a link");
+      check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device_, peer),
+            "probing a link");
       hardware.nvlink = hardware.nvlink && atomics != 0;
     }
     return hardware;
@@ -235,7 +243,8 @@ class CudaDevice final : public Device {
   template <class... Arguments>
   void launch(const void* kernel, int warps, int shared_bytes, Stream stream, const Arguments&... arguments) {
     std::array<void*, sizeof...(Arguments)> pointers{const_cast<Arguments*>(&arguments)...};
-    check(cudaLaunchKernel(kernel, dim3(resources_.sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
+    check(cudaLaunchKernel(kernel, dim3(resources_.sms), dim3(warps * 32), pointers.data(), shared_bytes,
+                           cuda(stream)),
           "launching a kernel");
   }
 

@@ -24,7 +24,8 @@ void zero(const Mapping& mapping, int64_t bytes) {
 class VirtualMemory final : public WindowMemory {
  public:
   VirtualMemory(int device, bool fabric)
-      : device_(device), type_(fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {}
+      : device_(device),
+        type_(fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {}
 
   bool crosses_hosts() const override { return type_ == CU_MEM_HANDLE_TYPE_FABRIC; }
 
@@ -59,7 +60,8 @@ class VirtualMemory final : public WindowMemory {
   Mapping open(const WindowHandle& handle, const Descriptor& descriptor) override {
     auto token = handle.token;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor in place of a pointer.
-    void* exported = crosses_hosts() ? token.data() : reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
+    void* exported =
+        crosses_hosts() ? token.data() : reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
     Allocation allocation;
     check(Driver::get().import_handle(&allocation.handle, exported, type_), "importing it");
     return map(allocation, handle);
@@ -91,11 +93,12 @@ class VirtualMemory final : public WindowMemory {
     CUdeviceptr base = 0;
     check(Driver::get().reserve(&base, handle.bytes, 0, 0, 0), "reserving addresses");
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are integers.
-    Mapping mapping(reinterpret_cast<std::byte*>(base), [base, bytes = handle.bytes, device = device_](std::byte*) {
-      const DeviceScope scope(device);
-      Driver::get().unmap(base, bytes);
-      Driver::get().free_address(base, bytes);
-    });
+    Mapping mapping(reinterpret_cast<std::byte*>(base),
+                    [base, bytes = handle.bytes, device = device_](std::byte*) {
+                      const DeviceScope scope(device);
+                      Driver::get().unmap(base, bytes);
+                      Driver::get().free_address(base, bytes);
+                    });
     check(Driver::get().map(base, handle.bytes, 0, allocation.handle, 0), "mapping it");
     adopt(handle, mapping);
     return mapping;
@@ -116,7 +119,8 @@ class IpcMemory final : public WindowMemory {
     Created created;
     created.handle.bytes = round_up(bytes, kBlockBytes);
     void* base = nullptr;
-    check(cudaMalloc(&base, created.handle.bytes), concat("allocating a window of ", created.handle.bytes, " bytes"));
+    check(cudaMalloc(&base, created.handle.bytes),
+          concat("allocating a window of ", created.handle.bytes, " bytes"));
     created.mapping = own(base, cudaFree);
     cudaIpcMemHandle_t handle;
     static_assert(sizeof handle <= sizeof created.handle.token);

@@ -18,7 +18,8 @@ class WarpFanIn {
         weighted_(call.weights != nullptr),
         buffer_bytes_(geometry.buffer_bytes()),
         buffer_(ptx::shared_address(shared) + WarpTeam::warp() * buffer_bytes_),
-        barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ + WarpTeam::warp() * kBarrierBytes),
+        barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ +
+                 WarpTeam::warp() * kBarrierBytes),
         stream_(buffer_, geometry.stages, row_bytes_) {
     if (ptx::elect()) ptx::barrier_init(barrier_);
     WarpTeam::sync();
@@ -30,7 +31,8 @@ class WarpFanIn {
       return base + WarpTeam::lane() < count ? term_of(base + WarpTeam::lane()) : Term{};
     };
     const Term first = term_at(0);
-    const auto bits = reinterpret_cast<uintptr_t>(first.row) | reinterpret_cast<uintptr_t>(output) | row_bytes_;
+    const auto bits =
+        reinterpret_cast<uintptr_t>(first.row) | reinterpret_cast<uintptr_t>(output) | row_bytes_;
     const uint32_t live = WarpTeam::ballot(first.row != nullptr);
     if (count > kLanes || live == 0 || WarpTeam::ballot(bits % 16 != 0) != 0) {
       sum_in_registers(
@@ -219,7 +221,8 @@ class WarpFanIn {
     }
 #pragma unroll
     for (int i = 0; i < kWords * 2; ++i) {
-      if (i * 2 < bytes) reinterpret_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(words[i / 2] >> i % 2 * 16);
+      if (i * 2 < bytes)
+        reinterpret_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(words[i / 2] >> i % 2 * 16);
     }
   }
 

@@ -90,7 +90,8 @@ class WarpFanOut {
       for (int32_t i = 1; i <= job.count; ++i) {
         const int32_t next = i < job.count ? call_.route.target(job, i).row : 0;
         for_each_part([&](const Field& field, const Part& part) {
-          ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes, streamed);
+          ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes,
+                          streamed);
         });
         row = next;
       }
@@ -104,7 +105,8 @@ class WarpFanOut {
       const Job job = WarpTeam::shuffle(mine.job, lane);
       const std::byte* from = WarpTeam::shuffle(mine.source(field), lane);
       std::byte* stage = WarpTeam::shuffle(mine.stage, lane);
-      const auto bits = reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(field.output) | field.bytes;
+      const auto bits =
+          reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(field.output) | field.bytes;
       if (bits % 16 == 0) {
         copy_units<uint4>(field, job, from, stage);
       } else if (bits % 4 == 0) {
@@ -118,7 +120,8 @@ class WarpFanOut {
   }
 
   template <class Unit>
-  FERRY_WORK void copy_units(const Field& field, const Job& job, const std::byte* from, std::byte* stage) const {
+  FERRY_WORK void copy_units(const Field& field, const Job& job, const std::byte* from,
+                             std::byte* stage) const {
     constexpr int kInFlight = 8;
     const int64_t units = field.bytes / static_cast<int64_t>(sizeof(Unit));
     for (int64_t first = WarpTeam::lane(); first < units; first += kInFlight * WarpTeam::kLanes) {
@@ -126,12 +129,15 @@ class WarpFanOut {
       const int64_t left = units - first;
       Unit values[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) values[i] = i * WarpTeam::kLanes < left ? source[i * WarpTeam::kLanes] : Unit{};
+      for (int i = 0; i < kInFlight; ++i)
+        values[i] = i * WarpTeam::kLanes < left ? source[i * WarpTeam::kLanes] : Unit{};
       for (int32_t target = stage != nullptr ? -1 : 0; target < job.count; ++target) {
-        std::byte* row = target < 0 ? stage + field.offset : field.output + call_.route.target(job, target).row * field.bytes;
+        std::byte* row = target < 0 ? stage + field.offset
+                                    : field.output + call_.route.target(job, target).row * field.bytes;
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          if (i * WarpTeam::kLanes < left) reinterpret_cast<Unit*>(row)[first + i * WarpTeam::kLanes] = values[i];
+          if (i * WarpTeam::kLanes < left)
+            reinterpret_cast<Unit*>(row)[first + i * WarpTeam::kLanes] = values[i];
         }
       }
     }

@@ -11,7 +11,8 @@ constexpr int32_t kFanOutLead = 40;
 constexpr int32_t kFanInLead = 15;
 
 bool aligned(const Field& field) {
-  const auto bits = reinterpret_cast<std::intptr_t>(field.input) | reinterpret_cast<std::intptr_t>(field.output);
+  const auto bits =
+      reinterpret_cast<std::intptr_t>(field.input) | reinterpret_cast<std::intptr_t>(field.output);
   return (bits | field.input_stride | field.bytes) % 16 == 0;
 }
 

@@ -35,7 +35,10 @@ FERRY_WORK T load_whole(const T* address) {
   if constexpr (sizeof(T) == 8) {
     asm volatile("ld.global.u64 %0, [%1];" : "=l"(words[0]) : "l"(address) : "memory");
   } else {
-    asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(words[0]), "=l"(words[1]) : "l"(address) : "memory");
+    asm volatile("ld.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(words[0]), "=l"(words[1])
+                 : "l"(address)
+                 : "memory");
   }
   T record;
   memcpy(&record, words, sizeof record);
@@ -148,14 +151,15 @@ FERRY_WORK void barrier_init([[maybe_unused]] uint32_t barrier) {
 }
 
 FERRY_WORK void barrier_expect([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t bytes) {
-  FERRY_BULK_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  FERRY_BULK_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
 }
 
 /// Needs no deadline: it waits for loads from mapped memory, never for a peer's code.
 FERRY_WORK void barrier_wait([[maybe_unused]] uint32_t barrier, [[maybe_unused]] uint32_t parity) {
   FERRY_BULK_ASM(
-      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-          barrier),
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; "
+      "}" ::"r"(barrier),
       "r"(parity)
       : "memory");
 }
@@ -164,8 +168,8 @@ FERRY_WORK void bulk_load([[maybe_unused]] uint32_t to, [[maybe_unused]] const v
                           [[maybe_unused]] uint32_t bytes, [[maybe_unused]] uint32_t barrier,
                           [[maybe_unused]] uint64_t policy) {
   FERRY_BULK_ASM(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(to),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 }

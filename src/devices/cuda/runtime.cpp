@@ -40,7 +40,8 @@ Driver load_driver() {
 void check(cudaError_t code, std::string_view action) {
   if (code == cudaSuccess) return;
   cudaGetLastError();
-  throw Error(concat(action, " failed: ", cudaGetErrorString(code), code == cudaErrorMemoryAllocation ? kMemoryRemedy : ""));
+  throw Error(concat(action, " failed: ", cudaGetErrorString(code),
+                     code == cudaErrorMemoryAllocation ? kMemoryRemedy : ""));
 }
 
 void check(CUresult code, std::string_view action) {
@@ -66,7 +67,8 @@ DeviceScope::~DeviceScope() {
   if (previous_ == device_ || previous_ < 0) return;
   unsigned flags = 0;
   int active = 0;
-  if (Driver::get().context_state(previous_, &flags, &active) == CUDA_SUCCESS && active != 0) cudaSetDevice(previous_);
+  if (Driver::get().context_state(previous_, &flags, &active) == CUDA_SUCCESS && active != 0)
+    cudaSetDevice(previous_);
 }
 
 }  // namespace ferry

@@ -67,7 +67,8 @@ class LaneSum {
 
   FERRY_WORK void round_into(Words& words) const {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = Word<kType>::pack(sums_[i * kPerWord], sums_[(i + 1) * kPerWord - 1]);
+    for (int i = 0; i < kWords; ++i)
+      words[i] = Word<kType>::pack(sums_[i * kPerWord], sums_[(i + 1) * kPerWord - 1]);
   }
 
  private:

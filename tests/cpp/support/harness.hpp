@@ -66,7 +66,9 @@ class BackendTest : public testing::TestWithParam<Backend> {
 
 std::string backend_name(const testing::TestParamInfo<Backend>& info);
 
-inline auto all_backends() { return testing::Values(Backend::kCpu, Backend::kWorkers, Backend::kWarps, Backend::kCuda); }
+inline auto all_backends() {
+  return testing::Values(Backend::kCpu, Backend::kWorkers, Backend::kWarps, Backend::kCuda);
+}
 
 /// Matches a callable that throws an `Exception` whose message has all these parts.
 template <class Exception, class... Parts>

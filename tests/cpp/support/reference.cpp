@@ -11,7 +11,8 @@ namespace {
 int fraction_bits(Type type) { return type == Type::kBFloat16 ? 7 : 10; }
 int bias(Type type) { return type == Type::kBFloat16 ? 127 : 15; }
 
-/// Appends a row for each token of `source` that has any column in `[first, end)`, or one for each such column.
+/// Appends a row for each token of `source` that has any column in `[first, end)`, or one for each such
+/// column.
 void append_rows(const Problem& problem, int source, int first, int end, std::vector<Origin>& rows) {
   for (int token = 0; token < problem.tokens(source); ++token) {
     bool open = false;
@@ -56,10 +57,12 @@ void encode(Type type, float value, std::byte* element) {
   int size = value == 0 ? 0 : infinity;
   if (value != 0 && std::isfinite(value)) {
     const int exponent = std::max(std::ilogb(value), 1 - bias(type));
-    const auto units = static_cast<int>(std::nearbyint(std::ldexp(std::fabs(double{value}), fraction_bits(type) - exponent)));
+    const auto units = static_cast<int>(
+        std::nearbyint(std::ldexp(std::fabs(double{value}), fraction_bits(type) - exponent)));
     size = std::min(infinity, ((exponent + bias(type) - 1) << fraction_bits(type)) + units);
   }
-  const auto bits = static_cast<std::uint16_t>(std::isnan(value) ? 0x7fff : size + (std::signbit(value) ? 0x8000 : 0));
+  const auto bits =
+      static_cast<std::uint16_t>(std::isnan(value) ? 0x7fff : size + (std::signbit(value) ? 0x8000 : 0));
   std::memcpy(element, &bits, sizeof bits);
 }
 
@@ -76,7 +79,8 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   std::vector<Origin>& rows = expected.rows;
   const int step = problem.layout == Layout::kExpert ? 1 : problem.per_rank();
   for (int expert = first; expert < end; expert += step) {
-    for (int source = 0; source < problem.ranks(); ++source) append_rows(problem, source, expert, expert + step, rows);
+    for (int source = 0; source < problem.ranks(); ++source)
+      append_rows(problem, source, expert, expert + step, rows);
     while (rows.size() % problem.align != 0) rows.emplace_back();
   }
 
@@ -87,20 +91,23 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   rows.resize(capacity);
   expected.counts.resize(end - first);
   for (const Origin& row : rows) {
-    for (const int column : row.columns) ++expected.counts[problem.ids[row.source][row.token * problem.width + column] - first];
+    for (const int column : row.columns)
+      ++expected.counts[problem.ids[row.source][row.token * problem.width + column] - first];
   }
   return expected;
 }
 
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,
-                                      const std::vector<ExpertOutput>& outputs, Type type, int hidden, int rank) {
+                                      const std::vector<ExpertOutput>& outputs, Type type, int hidden,
+                                      int rank) {
   const std::int64_t size = size_of(type);
   std::vector<float> totals(std::int64_t{problem.tokens(rank)} * hidden);
   for (int holder = 0; holder < problem.ranks(); ++holder) {
     std::map<int, std::map<int, std::int64_t>> rows_by_token_and_column;
     for (size_t row = 0; row < dispatched[holder].rows.size(); ++row) {
       const Origin& origin = dispatched[holder].rows[row];
-      if (origin.source == rank) rows_by_token_and_column[origin.token][origin.columns[0]] = static_cast<std::int64_t>(row);
+      if (origin.source == rank)
+        rows_by_token_and_column[origin.token][origin.columns[0]] = static_cast<std::int64_t>(row);
     }
     const ExpertOutput& output = outputs[holder];
     for (const auto& [token, rows] : rows_by_token_and_column) {

@@ -12,11 +12,13 @@ using std::int64_t;
 /// Reports the first difference only.
 template <class T>
 testing::AssertionResult same(const std::vector<T>& got, const std::vector<T>& want, int64_t row_length) {
-  if (got.size() != want.size()) return testing::AssertionFailure() << got.size() << " elements, not " << want.size();
+  if (got.size() != want.size())
+    return testing::AssertionFailure() << got.size() << " elements, not " << want.size();
   const int64_t at = std::mismatch(got.begin(), got.end(), want.begin()).first - got.begin();
   if (at == static_cast<int64_t>(got.size())) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "row " << at / row_length << ", element " << at % row_length << " is "
-                                     << static_cast<double>(got[at]) << ", not " << static_cast<double>(want[at]);
+                                     << static_cast<double>(got[at]) << ", not "
+                                     << static_cast<double>(want[at]);
 }
 
 struct Placed {
@@ -25,13 +27,15 @@ struct Placed {
 };
 
 /// `pool` is the exchange to take the memory from, if any.
-Placed place(const Rank& rank, const Bytes& dense, Type type, int64_t columns, int64_t offset, int64_t gap, Exchange* pool) {
+Placed place(const Rank& rank, const Bytes& dense, Type type, int64_t columns, int64_t offset, int64_t gap,
+             Exchange* pool) {
   const int64_t bytes = columns * size_of(type);
   const int64_t count = static_cast<int64_t>(dense.size()) / bytes;
   const int64_t start = count > 0 ? offset * size_of(type) : 0;
   const int64_t stride = bytes + gap * size_of(type);
   Bytes spaced(start + count * stride);
-  for (int64_t row = 0; row < count; ++row) std::memcpy(&spaced[start + row * stride], &dense[row * bytes], bytes);
+  for (int64_t row = 0; row < count; ++row)
+    std::memcpy(&spaced[start + row * stride], &dense[row * bytes], bytes);
   const auto size = static_cast<int64_t>(spaced.size());
   const Buffer memory = pool != nullptr ? pool->allocate(size) : rank.allocate(size);
   rank.write(memory.get(), spaced.data(), size);
@@ -102,7 +106,8 @@ Bytes Scenario::draw_rows(Type type, int64_t elements) {
   Bytes bytes(elements * size_of(type));
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
   for (int64_t i = 0; i < elements && type != Type::kByte; ++i) {
-    if (!one_in(64)) encode(type, std::uniform_real_distribution(-2.0F, 2.0F)(random_), &bytes[i * size_of(type)]);
+    if (!one_in(64))
+      encode(type, std::uniform_real_distribution(-2.0F, 2.0F)(random_), &bytes[i * size_of(type)]);
   }
   return bytes;
 }
@@ -114,8 +119,10 @@ std::vector<float> Scenario::draw_floats(size_t count) {
 }
 
 Config Scenario::config(const Bounds& bounds, int tokens) {
-  const int64_t most_rows = int64_t{bounds.ranks} * bounds.tokens * std::max(bounds.topk, bounds.exact ? 0 : bounds.experts);
-  return {.window_bytes = window_bytes_for({bounds.ranks, bounds.experts, bounds.hidden + 32, bounds.topk, tokens}),
+  const int64_t most_rows =
+      int64_t{bounds.ranks} * bounds.tokens * std::max(bounds.topk, bounds.exact ? 0 : bounds.experts);
+  return {.window_bytes =
+              window_bytes_for({bounds.ranks, bounds.experts, bounds.hidden + 32, bounds.topk, tokens}),
           .direct_bytes = (2 * most_rows + 1000) * (bounds.hidden + 64) * 4,
           .timeout_seconds = 30};
 }
@@ -142,7 +149,8 @@ Buffer Scenario::upload_routing(const Rank& rank) const {
 void Scenario::run(Rank& rank, Exchange& exchange) const {
   SCOPED_TRACE(concat("seed ", seed_, ", rank ", rank.index()));
   const Inputs& inputs = inputs_[rank.index()];
-  const Placed x = place(rank, inputs.x, x_type_, hidden_, inputs.x_placing.offset, inputs.x_placing.gap, nullptr);
+  const Placed x =
+      place(rank, inputs.x, x_type_, hidden_, inputs.x_placing.offset, inputs.x_placing.gap, nullptr);
   const Buffer scales = rank.upload(inputs.scales);
   const Buffer routing = upload_routing(rank);
   const Buffer weights = rank.upload(inputs.weights);
@@ -178,7 +186,8 @@ void Scenario::check_rows(const Rank& rank, const Dispatched& got, bool zero_unu
     Bytes want(rows * bytes);
     for (int64_t row = 0; row < rows && bytes > 0; ++row) {
       const Origin& origin = expected.rows[row];
-      if (origin.source >= 0) std::memcpy(&want[row * bytes], &(inputs_[origin.source].*matrix)[origin.token * bytes], bytes);
+      if (origin.source >= 0)
+        std::memcpy(&want[row * bytes], &(inputs_[origin.source].*matrix)[origin.token * bytes], bytes);
     }
     return same(rank.download(output, want.size()), want, bytes);
   };
@@ -217,8 +226,8 @@ void Scenario::check_cells(const Rank& rank, const Dispatched& got, bool repeate
 void Scenario::combine(Rank& rank, Exchange& exchange, const Route& route) const {
   const int me = rank.index();
   const Placing& placing = inputs_[me].y_placing;
-  const Placed y =
-      place(rank, outputs_[me].rows, y_type_, hidden_, placing.offset, placing.gap, placing.direct ? &exchange : nullptr);
+  const Placed y = place(rank, outputs_[me].rows, y_type_, hidden_, placing.offset, placing.gap,
+                         placing.direct ? &exchange : nullptr);
   const Buffer weights = rank.upload(outputs_[me].weights);
   const Bytes want = expect_combine(problem_, expected_, outputs_, y_type_, hidden_, me);
   const Buffer out = rank.allocate(static_cast<int64_t>(want.size()));
@@ -227,7 +236,8 @@ void Scenario::combine(Rank& rank, Exchange& exchange, const Route& route) const
   const Buffer scalars_out = rank.allocate(static_cast<int64_t>(want_scalars.size()) * 4);
 
   CombineArgs args{y.rows, route, out.get(), static_cast<const float*>(weights.get()), {}, rank.stream()};
-  if (with_scalars_) args.scalars = {static_cast<const float*>(scalars_in.get()), static_cast<float*>(scalars_out.get())};
+  if (with_scalars_)
+    args.scalars = {static_cast<const float*>(scalars_in.get()), static_cast<float*>(scalars_out.get())};
   exchange.combine(args);
   // The call is over, so peers must be done with rows that they read in place.
   const Bytes zeros(y.rows.count * y.rows.stride_bytes);
@@ -240,7 +250,8 @@ void Scenario::combine(Rank& rank, Exchange& exchange, const Route& route) const
       const Origin& origin = expected_[holder].rows[row];
       if (origin.source != me) continue;
       for (const int column : origin.columns) {
-        want_scalars[origin.token * problem_.width + column] = inputs_[holder].scalars[row * cells(holder) + cell_of(column)];
+        want_scalars[origin.token * problem_.width + column] =
+            inputs_[holder].scalars[row * cells(holder) + cell_of(column)];
       }
     }
   }

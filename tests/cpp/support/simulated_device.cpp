@@ -3,8 +3,8 @@
 #include "devices/cpu/cpu_device.hpp"
 #include "devices/cpu/movers.hpp"
 #include "protocol/combine.hpp"
-#include "protocol/plan.hpp"
 #include "protocol/dispatch.hpp"
+#include "protocol/plan.hpp"
 #include "support/simulated_team.hpp"
 
 namespace ferry::test {
@@ -21,7 +21,8 @@ class SimulatedFanIn {
     std::vector<Term> terms;
     for (int32_t base = 0; base < count; base += Team::kLanes) {
       const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
-      for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane) terms.push_back(team_.shuffle(mine, lane));
+      for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane)
+        terms.push_back(team_.shuffle(mine, lane));
     }
     if (team_.lane() != 0) return;
     mover_.fan_in<kSum>(

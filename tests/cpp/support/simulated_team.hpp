@@ -74,7 +74,9 @@ class SimulatedTeam : public HostMemory {
   static T add(T* word, T amount) {
     return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
   }
-  static void set_bits(uint32_t* word, uint32_t bits) { std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed); }
+  static void set_bits(uint32_t* word, uint32_t bits) {
+    std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
+  }
 
   void idle(uint32_t polls) const {
     if (lane_ != 0) return;
@@ -113,7 +115,8 @@ class SimulatedTeam : public HostMemory {
 
   uint32_t lanes_with(int32_t key) const {
     uint32_t bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) bits |= static_cast<uint32_t>(posted<int32_t>(lane) == key) << lane;
+    for (int lane = 0; lane < kLanes; ++lane)
+      bits |= static_cast<uint32_t>(posted<int32_t>(lane) == key) << lane;
     return bits;
   }
 

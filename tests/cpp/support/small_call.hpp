@@ -12,7 +12,8 @@ struct SmallCall {
   static constexpr int kExperts = 12;
 
   static Config config(double timeout_seconds = 20) {
-    return {.window_bytes = window_bytes_for({4, kExperts, kHidden, 2, 4}), .timeout_seconds = timeout_seconds};
+    return {.window_bytes = window_bytes_for({4, kExperts, kHidden, 2, 4}),
+            .timeout_seconds = timeout_seconds};
   }
 
   explicit SmallCall(const Rank& rank)
@@ -31,7 +32,10 @@ struct SmallCall {
   }
 
   CombineArgs combine(const Dispatched& got) const {
-    return {.y = {got.x.get(), got.rows, kHidden, Type::kFloat32}, .route = got.route, .out = out.get(), .stream = rank.stream()};
+    return {.y = {got.x.get(), got.rows, kHidden, Type::kFloat32},
+            .route = got.route,
+            .out = out.get(),
+            .stream = rank.stream()};
   }
 
   std::vector<float> result() const { return rank.download<float>(out, size_t{kTokens} * kHidden); }
