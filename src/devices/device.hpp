@@ -28,6 +28,9 @@ class Device {
   virtual Connection connect(const Group& group, const Config& config, int64_t bytes) = 0;
   virtual Report& report() = 0;
 
+  /// Of a ring that fits the window, the places worth using. It must not depend on the rank.
+  virtual int32_t places_to_use(const Ring& ring) const { return ring.places; }
+
   /// Whether a step has ended when its method returns.
   virtual bool synchronous() const { return true; }
   /// Whether the stream records work and does not run it.

@@ -53,6 +53,7 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   if (call.weighted) check_pointer("weights", call.weights, args.x.count * shape.width, sizeof(float));
   call.lists = ListLayout::make(shape, node_.layout.data_bytes);
   rows.ring = dispatch_ring(node_.layout, shape, rows.fields);
+  rows.ring.places = device_->places_to_use(rows.ring);
   rows.greeted = !repeat || call.weighted;
   rows.zero_unused = args.zero_unused;
   const uint64_t number = repeat ? args.route->plan_->number : routes_;
@@ -193,6 +194,7 @@ void Exchange::Impl::combine(const CombineArgs& args) {
     call.scalars_out = args.scalars->out;
   }
   call.ring = combine_ring(node_.layout, call);
+  call.ring.places = device_->places_to_use(call.ring);
   call.direct_offset = direct_offset(call);
   call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
                                  call.row_bytes, call.has_scalars});

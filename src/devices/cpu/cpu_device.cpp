@@ -30,12 +30,8 @@ class DefaultArithmetic {
   std::fenv_t saved_{};
 };
 
-/// Half a ring each way gives the most work between sleeps, but rows in flight should stay in cache.
-Pace pace_for(const Ring& ring) {
-  constexpr int64_t kLeadBytes = 1 << 20;
-  const int64_t cached = greater<int64_t>(16, kLeadBytes / ring.record_bytes);
-  return {1, static_cast<int32_t>(lesser<int64_t>(cached, ring.places / 2))};
-}
+/// Half a ring each way gives the most work between sleeps.
+Pace pace_for(const Ring& ring) { return {1, ring.places / 2}; }
 
 /// A fresh output otherwise costs a page fault every 4 KiB, which takes longer than writing it.
 void prefer_huge_pages(std::byte* memory, int64_t bytes) {
@@ -54,6 +50,13 @@ Device::Connection CpuDevice::connect(const Group& group, const Config& config, 
   if (sched_getaffinity(0, sizeof cores, &cores) == 0 && group.size <= CPU_COUNT(&cores)) spins_ = 1000;
   SharedMemory memory;
   return {map_windows(group, memory, bytes, config.timeout_seconds)};
+}
+
+/// A ring that stays in cache spares each row a trip through memory.
+int32_t CpuDevice::places_to_use(const Ring& ring) const {
+  constexpr int64_t kCachedBytes = 1 << 20;
+  return static_cast<int32_t>(
+      lesser<int64_t>(ring.places, greater<int64_t>(32, kCachedBytes / ring.record_bytes)));
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
