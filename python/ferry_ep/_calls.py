@@ -119,7 +119,7 @@ class Calls:
             layout, align, capacity = how.layout, how.align, how.capacity
             ids_dtype = torch.int64 if kind is RoutingKind.INT64 else torch.int32
 
-        # The shape after the rows, and the type. It is worked out first because the GPU idles during `allocate`.
+        # The shape after the rows, and the type. Worked out first, as the GPU idles during `allocate`.
         per_row = {
             Output.X: (x.shape[1:], x.dtype),
             Output.WEIGHTS: (route._cells, torch.float32),

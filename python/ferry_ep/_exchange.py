@@ -83,7 +83,7 @@ class Exchange:
         compared = False
 
         def all_gather(mine: bytes) -> list[bytes]:
-            # The library checks its own arguments before its first all-gather, so the shapes are compared then.
+            # The library has checked its own arguments by its first all-gather, so compare shapes then.
             nonlocal compared
             if not compared:
                 peers.require_equal(
@@ -142,7 +142,7 @@ class Exchange:
 
         Args:
             x: [tokens, hidden] in BF16, FP16, FP32 or any 1-byte type; or that and its scales, [tokens, any].
-            topk_idx: [tokens, topk] int32 or int64 expert ids, -1 for none; or a [tokens, num_experts] bool map.
+            topk_idx: [tokens, topk] int32 or int64 ids, -1 for none; or a [tokens, num_experts] bool map.
             topk_weights: FP32, shaped like `topk_idx`.
             layout: "expert" (the default) for a row per token and choice, "rank" for one per token and rank.
             align: In the expert layout, each expert starts at a multiple of this row.
@@ -172,7 +172,7 @@ class Exchange:
         """Sums each token's rows, and returns [tokens, hidden] on the token's rank.
 
         Args:
-            y: [rows, hidden] in BF16, FP16 or FP32, in the dispatch's order. Rows from `empty` are read in place.
+            y: [rows, hidden] in BF16, FP16 or FP32, in the dispatch's order. Read in place if from `empty`.
             route: The dispatch's.
             weights: One FP32 factor per row of `y`, applied before the sum.
         """

@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 import torch
-from ranks import Pool
 
 import ferry_ep
 from ferry_ep.bench import mps
+from ranks import Pool
 
 HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
 

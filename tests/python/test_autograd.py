@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from ranks import on_ranks
 from reference import FP8, Job
 

@@ -6,10 +6,10 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from reference import FP8, Job
 
 import ferry_ep
+from ranks import on_ranks
+from reference import FP8, Job
 
 
 @on_ranks(2)

@@ -7,10 +7,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from reference import FP8, Job, assert_bits
 
 import ferry_ep
+from ranks import on_ranks
+from reference import FP8, Job, assert_bits
 
 LAYOUTS = pytest.mark.parametrize("layout", ["expert", "rank"])
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
-from reference import FP8, Job
 
 import ferry_ep
+from ranks import on_ranks
+from reference import FP8, Job
 
 
 def two_experts_each(rank, tokens):

@@ -4,6 +4,7 @@ Like Ferry it sends a token once to each rank, so the two move the same rows.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -24,7 +25,7 @@ class Plan:
 class Baseline:
     def __init__(self, options: Options, nccl: bool) -> None:
         self._options = options
-        self._group = dist.new_group(backend="nccl") if nccl else None
+        self._group = cast(dist.ProcessGroup, dist.new_group(backend="nccl")) if nccl else None
         self.name = "nccl" if nccl else "gloo"
 
     def _trade(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:

@@ -24,6 +24,7 @@ def launch(options: Options) -> int:
         return _run_rank(options, "env://", int(os.environ["RANK"]), local_rank, local_ranks)
 
     sharing = options.device == "cuda" and options.ranks > torch.cuda.device_count()
+    daemon: contextlib.AbstractContextManager[dict[str, str]]
     daemon = mps.private_daemon() if sharing else contextlib.nullcontext({})
     with daemon as settings, tempfile.TemporaryDirectory(prefix="ferry-bench-") as folder:
         environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **settings}
@@ -42,10 +43,8 @@ def launch(options: Options) -> int:
         for process in ranks:
             process.join()
         for rank, process in enumerate(ranks):
-            if (process.exitcode or 0) < 0:
-                raise Error(
-                    f"rank {rank} was ended by signal {-(process.exitcode or 0)}; if memory ran out, lower --tokens"
-                )
+            if (signal := -(process.exitcode or 0)) > 0:
+                raise Error(f"rank {rank} was ended by signal {signal}; if memory ran out, lower --tokens")
         return int(any(process.exitcode for process in ranks))
 
 

@@ -78,14 +78,14 @@ class Benchmark:
         inputs, baseline = self._inputs, self._baseline
         x = inputs.fp8() if fp8 else inputs.x
         matrices = [x[0].view(torch.uint8), x[1]] if isinstance(x, tuple) else [x]
+        routing = (inputs.topk_idx, inputs.weights)
         got: Dispatched = self._measure(
             f"dispatch {'fp8' if fp8 else 'bf16'} by {layout}",
             exchange,
-            lambda: exchange.dispatch(x, inputs.topk_idx, inputs.weights, layout=layout),
+            lambda: exchange.dispatch(x, *routing, layout=layout),
             self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert,
             lambda got: (len(got.x), _row_bytes(*matrices)),
-            baseline
-            and (lambda: baseline.dispatch(matrices, inputs.topk_idx, inputs.weights, layout == "expert")),
+            (lambda: baseline.dispatch(matrices, *routing, layout == "expert")) if baseline else None,
         )
         return got
 
