@@ -5,12 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
+// FERRY_SHARED marks arithmetic that the host and the kernels both do, and FERRY_WORK code that a worker
+// runs. FERRY_UNROLL is for a loop of independent loads, and FERRY_ROLLED for a short one, whose copies
+// would only crowd the instruction cache.
 #ifdef __CUDACC__
-#define FERRY_SHARED __host__ __device__ __forceinline__  // Arithmetic that the host and the kernels both do.
-#define FERRY_WORK __device__ __forceinline__             // Code that a worker runs.
-#define FERRY_UNROLL _Pragma("unroll 8")                  // For a loop of independent loads.
-#define FERRY_ROLLED \
-  _Pragma("unroll 1")  // For a short one, whose copies would only crowd the instruction cache.
+#define FERRY_SHARED __host__ __device__ __forceinline__
+#define FERRY_WORK __device__ __forceinline__
+#define FERRY_UNROLL _Pragma("unroll 8")
+#define FERRY_ROLLED _Pragma("unroll 1")
 #else
 #define FERRY_SHARED inline
 #define FERRY_WORK inline

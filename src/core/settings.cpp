@@ -13,7 +13,7 @@ namespace {
 template <class T>
 void read_choice(const char* name, std::initializer_list<std::pair<std::string_view, T>> choices,
                  T& setting) {
-  const char* value = std::getenv(name);
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry never sets one.
   if (value == nullptr || *value == '\0') return;
   std::string known;
   for (const auto& [word, meaning] : choices) {

@@ -35,8 +35,9 @@ inline void require_range(std::string_view name, std::int64_t value, std::int64_
 
 inline void require_timeout(std::string_view name, double seconds) {
   constexpr double kMost = 1e9;  // Three of these still fit 64 bits of nanoseconds.
-  if (!(seconds > 0 && seconds <= kMost))
+  if (!(seconds > 0 && seconds <= kMost)) {
     reject(name, " is ", seconds, "; use seconds above 0, up to ", kMost);
+  }
 }
 
 }  // namespace ferry

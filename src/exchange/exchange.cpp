@@ -117,8 +117,9 @@ void Exchange::Impl::plan(const DispatchArgs& args, PlanCall& call, int64_t room
   if (route != nullptr) {
     route->row_memory = allocate(args, Output::kRoute, 0, call.route.place_rows(nullptr, room));
     call.route.place_rows(route->row_memory.get(), room);
-    if (!call.route.shape.by_expert)
+    if (!call.route.shape.by_expert) {
       got.topk_idx = allocate(args, Output::kTopkIdx, room, cells * (call.wide_ids ? 8 : 4));
+    }
   }
   if (call.weighted) got.weights = allocate(args, Output::kWeights, room, cells * 4);
   call.room = room;
@@ -167,10 +168,12 @@ Buffer Exchange::Impl::allocate(const DispatchArgs& args, Output what, int64_t r
 void Exchange::Impl::combine(const CombineArgs& args) {
   const std::scoped_lock lock(mutex_);
   const Route::Plan& plan = plan_of(args.route);
-  if (args.y.type == Type::kByte)
+  if (args.y.type == Type::kByte) {
     reject("y has a 1-byte type, which cannot be summed; use BF16, FP16 or FP32");
-  if (args.y.count != plan.rows)
+  }
+  if (args.y.count != plan.rows) {
     reject("y has ", args.y.count, " rows; pass the ", plan.rows, " that the dispatch gave");
+  }
   const Field y = check_rows("y", args.y);
   check_pointer("out", args.out, plan.view.tokens * args.y.columns, size_of(args.y.type));
   if (args.weights != nullptr) check_pointer("weights", args.weights, plan.rows, sizeof(float));
@@ -215,8 +218,9 @@ int64_t Exchange::Impl::direct_offset(const CombineCall& call) const {
 
 const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   if (route.plan_ == nullptr) reject("route is empty; pass the one that dispatch returned");
-  if (route.plan_->exchange != id_)
+  if (route.plan_->exchange != id_) {
     reject("route belongs to another exchange; pass one that this exchange returned");
+  }
   return *route.plan_;
 }
 

@@ -39,8 +39,9 @@ void check_config(const Group& group, const Config& config) {
   if (!group.all_gather) reject("the group has no all_gather; set one");
   require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMostBytes);
   require_range("direct_bytes", config.direct_bytes, 0, kMostBytes);
-  if (config.num_sms < 0)
+  if (config.num_sms < 0) {
     reject("num_sms is ", config.num_sms, "; use a positive count, or 0 for the default");
+  }
   require_timeout("timeout", config.timeout_seconds);
 }
 
@@ -100,8 +101,9 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
   node_.timeout_ns = static_cast<int64_t>(config.timeout_seconds * 1e9);
   node_.linger = connection_.linger;
   node_.report = &device_->report();
-  for (int rank = 0; rank < group.size; ++rank)
+  for (int rank = 0; rank < group.size; ++rank) {
     node_.windows[rank] = connection_.windows.mappings[rank].get();
+  }
   pool_ = std::make_shared<DirectPool>(connection_.windows.mappings[group.rank], node_.layout.direct_offset(),
                                        config.direct_bytes);
 }

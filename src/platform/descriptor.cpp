@@ -66,8 +66,9 @@ Descriptor::~Descriptor() {
 Mailbox::Mailbox(double timeout_seconds)
     : timeout_seconds_(timeout_seconds), address_(random_word()), listener_(open_socket()) {
   const sockaddr_un name = socket_address(address_);
-  if (bind(listener_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) != 0)
+  if (bind(listener_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) != 0) {
     throw_system_error("bind");
+  }
   if (listen(listener_.get(), SOMAXCONN) != 0) throw_system_error("listen");
 }
 
@@ -76,8 +77,9 @@ Descriptor Mailbox::open_socket() const {
   if (!result) throw_system_error("socket");
   const timeval timeout{static_cast<time_t>(timeout_seconds_) + 1, 0};
   for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO}) {
-    if (setsockopt(result.get(), SOL_SOCKET, option, &timeout, sizeof timeout) != 0)
+    if (setsockopt(result.get(), SOL_SOCKET, option, &timeout, sizeof timeout) != 0) {
       throw_system_error("setsockopt");
+    }
   }
   return result;
 }
@@ -89,8 +91,9 @@ void Mailbox::send(std::uint64_t address, int sender, const Descriptor& descript
       0) {
     throw_system_error("connecting to a peer on this host");
   }
-  if (!same_user(connection))
+  if (!same_user(connection)) {
     throw Error("a peer on this host runs as another user; run all ranks as one user");
+  }
   Message message(sender);
   cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_level = SOL_SOCKET;

@@ -67,8 +67,9 @@ class Trade {
       if (letter.sender < 0 || letter.sender >= size) throw Error("a window arrived from outside the group");
       map(letter.sender, letter.descriptor);
     }
-    if (!unreachable_.empty())
+    if (!unreachable_.empty()) {
       throw Error(concat("it cannot map the window of ", name_ranks(unreachable_), ": ", cause_));
+    }
     return mappings_;
   }
 

@@ -70,8 +70,9 @@ class Chooser {
     int32_t sum = 0;
     for (int32_t first = 0; first < segments_; first += kInFlight) {
       int32_t counts[kInFlight];
-      for (int32_t i = 0; i < kInFlight; ++i)
+      for (int32_t i = 0; i < kInFlight; ++i) {
         counts[i] = first + i < segments_ ? histogram(first + i)[expert] : 0;
+      }
       for (int32_t i = 0; i < kInFlight; ++i) {
         if (first + i < segments_) histogram(first + i)[expert] = sum;
         sum += counts[i];
@@ -156,8 +157,9 @@ class Chooser {
         earlier_here += other < column && distance >= 0 && distance < shape_.experts_per_rank;
       }
       if (column == 0) route_.chosen[first + i / width] = chosen;
-      if (valid(row[column]))
+      if (valid(row[column])) {
         choose(first + i / width, on_lower_ranks + earlier_here, expert, column, earlier_here == 0);
+      }
     });
   }
 
@@ -189,8 +191,9 @@ class Chooser {
       for (int32_t i = 0; i < kMapRun; ++i) bits |= static_cast<uint32_t>(run.entries[i] != 0) << i;
     } else {
       FERRY_ROLLED
-      for (int32_t i = 0; i < lesser(left, int32_t{kMapRun}); ++i)
+      for (int32_t i = 0; i < lesser(left, int32_t{kMapRun}); ++i) {
         bits |= static_cast<uint32_t>(entries[i] != 0) << i;
+      }
     }
     return bits;
   }

@@ -81,8 +81,9 @@ class Counter {
     const int64_t limit = call_.capacity < 0 ? kMaxRows : call_.capacity;
     int64_t dropped = 0;
     const int64_t needed = shape_.by_expert ? lay_out_experts(limit, dropped) : lay_out_ranks(limit, dropped);
-    if (call_.capacity < 0 && needed > limit)
+    if (call_.capacity < 0 && needed > limit) {
       return worker_.fail(Failure::kTooManyRows, [](int32_t) { return false; });
+    }
     if (call_.capacity < 0) report_size(needed);
 
     int32_t most_tokens = 0;

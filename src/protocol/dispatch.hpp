@@ -66,8 +66,9 @@ class Dispatcher {
     const Ring::Spot spot = ring_.spot(job.token);
     bool pending = spread.active;
     if (team_.ballot(pending && !own) != 0 && !worker_.meet(call_.signature)) return false;
-    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.signature))
+    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.signature)) {
       return false;
+    }
 
     uint64_t* flags = worker_.slot(job.source).flags;
     uint64_t* flag = flags + (own ? ring_.owner_flag(spot) : ring_.seat_flag(spot, job.seat));
@@ -137,8 +138,9 @@ class Dispatcher {
     if (begin >= end) return;
     const int64_t first = begin + (end - begin) * piece / pieces;
     const int64_t rows = begin + (end - begin) * (piece + 1) / pieces - first;
-    for (const Field& field : call_.fields)
+    for (const Field& field : call_.fields) {
       team_.fill(field.output + first * field.bytes, 0, rows * field.bytes);
+    }
   }
 
   Worker<Team>& worker_;

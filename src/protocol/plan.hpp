@@ -27,8 +27,9 @@ template <class Team>
 FERRY_WORK void run_plan(Team& team, const Node& node, const PlanCall& call) {
   Worker<Team> worker(team, node);
   Lister<Team> lister(worker, call);
-  if (worker.begin() && (call.step != PlanStep::kAll || count_and_publish(worker, call, lister)))
+  if (worker.begin() && (call.step != PlanStep::kAll || count_and_publish(worker, call, lister))) {
     lister.run();
+  }
   if (worker.leave() && worker.report_failure()) lister.spoil_outputs();
 }
 

@@ -60,7 +60,7 @@ TEST_P(Arguments, OfCombine) {
         {[](auto& a) { a.y.count = 3; }, "y has 3 rows; pass the 80"},
         {[](auto& a) { a.y.type = Type::kByte; }, "cannot be summed"},
         {[](auto& a) { a.out = nullptr; }, "out is null"},
-        {[](auto& a) { a.scalars.emplace(); }, "scalars.in is null"},
+        {[](auto& a) { a.scalars = CombineArgs::Scalars{}; }, "scalars.in is null"},
         {[&](auto& a) { a.route = other.dispatch(call.dispatch()).route; }, "another exchange"}};
     for (const Spoiled<CombineArgs>& one : cases) {
       CombineArgs args = call.combine(got);

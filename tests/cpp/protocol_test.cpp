@@ -25,8 +25,9 @@ TEST_P(Protocol, BatchesWithinTheWindow) {
 }
 
 TEST_P(Protocol, BatchesOfManyLapsAndRounds) {
-  for (const int ranks : {2, 3, 4})
+  for (const int ranks : {2, 3, 4}) {
     sweep({.ranks = ranks, .tokens = 300, .experts = 12}, 1, ranks * 2000 + 500, 20);
+  }
 }
 
 TEST_P(Protocol, MoreRanksThanExpertsOrChoices) {
@@ -49,8 +50,9 @@ TEST_P(Protocol, LongRows) {
 
 TEST_P(Protocol, ManyRanks) {
   if (GetParam() == Backend::kCuda) return sweep({.ranks = 16, .tokens = 70, .experts = 64}, 8, 15000, 8);
-  if (GetParam() != Backend::kCpu)
+  if (GetParam() != Backend::kCpu) {
     return sweep({.ranks = 34, .tokens = 6, .hidden = 16, .experts = 70}, 2, 15000, 2);
+  }
   sweep({.ranks = kMaxRanks, .tokens = 8, .hidden = 16, .experts = 200, .exact = true}, 2, 15000, 2);
 }
 

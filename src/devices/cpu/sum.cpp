@@ -57,8 +57,9 @@ SumRows choose_sum_rows([[maybe_unused]] CpuIsa widest) {
 #if defined(__x86_64__)
   if (widest >= CpuIsa::kAvx512 && __builtin_cpu_supports("avx512f")) return sum_rows_avx512;
   // Every processor with these two has F16C as well.
-  if (widest >= CpuIsa::kAvx2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+  if (widest >= CpuIsa::kAvx2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return sum_rows_avx2;
+  }
 #endif
   return sum_rows_portable;
 }

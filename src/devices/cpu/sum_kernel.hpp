@@ -9,8 +9,8 @@ namespace {
 
 template <class T, int kCount>
 struct VectorOf {
-  typedef T type
-      __attribute__((vector_size(sizeof(T) * kCount)));  // NOLINT(modernize-use-using): GCC needs this.
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from an alias.
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
 };
 
 template <int kCount>
@@ -103,8 +103,9 @@ template <class Isa, Type kType>
 void sum_typed(const Term* begin, const Term* end, std::byte* output, int64_t bytes) {
   constexpr int64_t kStep = Format<Isa, kType>::kBytes;
   int64_t offset = 0;
-  for (; offset + 4 * kStep <= bytes; offset += 4 * kStep)
+  for (; offset + 4 * kStep <= bytes; offset += 4 * kStep) {
     sum_vectors<Isa, kType, 4>(begin, end, output, offset, kStep);
+  }
   for (; offset < bytes; offset += kStep) {
     sum_vectors<Isa, kType, 1>(begin, end, output, offset, bytes - offset < kStep ? bytes - offset : kStep);
   }

@@ -221,8 +221,9 @@ class WarpFanIn {
     }
 #pragma unroll
     for (int i = 0; i < kWords * 2; ++i) {
-      if (i * 2 < bytes)
+      if (i * 2 < bytes) {
         reinterpret_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(words[i / 2] >> i % 2 * 16);
+      }
     }
   }
 

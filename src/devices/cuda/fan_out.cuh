@@ -129,15 +129,17 @@ class WarpFanOut {
       const int64_t left = units - first;
       Unit values[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
+      for (int i = 0; i < kInFlight; ++i) {
         values[i] = i * WarpTeam::kLanes < left ? source[i * WarpTeam::kLanes] : Unit{};
+      }
       for (int32_t target = stage != nullptr ? -1 : 0; target < job.count; ++target) {
         std::byte* row = target < 0 ? stage + field.offset
                                     : field.output + call_.route.target(job, target).row * field.bytes;
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i) {
-          if (i * WarpTeam::kLanes < left)
+          if (i * WarpTeam::kLanes < left) {
             reinterpret_cast<Unit*>(row)[first + i * WarpTeam::kLanes] = values[i];
+          }
         }
       }
     }

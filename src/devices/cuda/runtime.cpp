@@ -67,8 +67,9 @@ DeviceScope::~DeviceScope() {
   if (previous_ == device_ || previous_ < 0) return;
   unsigned flags = 0;
   int active = 0;
-  if (Driver::get().context_state(previous_, &flags, &active) == CUDA_SUCCESS && active != 0)
+  if (Driver::get().context_state(previous_, &flags, &active) == CUDA_SUCCESS && active != 0) {
     cudaSetDevice(previous_);
+  }
 }
 
 }  // namespace ferry

@@ -67,8 +67,9 @@ class LaneSum {
 
   FERRY_WORK void round_into(Words& words) const {
 #pragma unroll
-    for (int i = 0; i < kWords; ++i)
+    for (int i = 0; i < kWords; ++i) {
       words[i] = Word<kType>::pack(sums_[i * kPerWord], sums_[(i + 1) * kPerWord - 1]);
+    }
   }
 
  private:

@@ -79,8 +79,9 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   std::vector<Origin>& rows = expected.rows;
   const int step = problem.layout == Layout::kExpert ? 1 : problem.per_rank();
   for (int expert = first; expert < end; expert += step) {
-    for (int source = 0; source < problem.ranks(); ++source)
+    for (int source = 0; source < problem.ranks(); ++source) {
       append_rows(problem, source, expert, expert + step, rows);
+    }
     while (rows.size() % problem.align != 0) rows.emplace_back();
   }
 
@@ -91,8 +92,9 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   rows.resize(capacity);
   expected.counts.resize(end - first);
   for (const Origin& row : rows) {
-    for (const int column : row.columns)
+    for (const int column : row.columns) {
       ++expected.counts[problem.ids[row.source][row.token * problem.width + column] - first];
+    }
   }
   return expected;
 }
@@ -106,8 +108,9 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
     std::map<int, std::map<int, std::int64_t>> rows_by_token_and_column;
     for (size_t row = 0; row < dispatched[holder].rows.size(); ++row) {
       const Origin& origin = dispatched[holder].rows[row];
-      if (origin.source == rank)
+      if (origin.source == rank) {
         rows_by_token_and_column[origin.token][origin.columns[0]] = static_cast<std::int64_t>(row);
+      }
     }
     const ExpertOutput& output = outputs[holder];
     for (const auto& [token, rows] : rows_by_token_and_column) {

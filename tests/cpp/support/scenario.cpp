@@ -12,8 +12,9 @@ using std::int64_t;
 /// Reports the first difference only.
 template <class T>
 testing::AssertionResult same(const std::vector<T>& got, const std::vector<T>& want, int64_t row_length) {
-  if (got.size() != want.size())
+  if (got.size() != want.size()) {
     return testing::AssertionFailure() << got.size() << " elements, not " << want.size();
+  }
   const int64_t at = std::mismatch(got.begin(), got.end(), want.begin()).first - got.begin();
   if (at == static_cast<int64_t>(got.size())) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "row " << at / row_length << ", element " << at % row_length << " is "
@@ -34,8 +35,9 @@ Placed place(const Rank& rank, const Bytes& dense, Type type, int64_t columns, i
   const int64_t start = count > 0 ? offset * size_of(type) : 0;
   const int64_t stride = bytes + gap * size_of(type);
   Bytes spaced(start + count * stride);
-  for (int64_t row = 0; row < count; ++row)
+  for (int64_t row = 0; row < count; ++row) {
     std::memcpy(&spaced[start + row * stride], &dense[row * bytes], bytes);
+  }
   const auto size = static_cast<int64_t>(spaced.size());
   const Buffer memory = pool != nullptr ? pool->allocate(size) : rank.allocate(size);
   rank.write(memory.get(), spaced.data(), size);
@@ -106,8 +108,9 @@ Bytes Scenario::draw_rows(Type type, int64_t elements) {
   Bytes bytes(elements * size_of(type));
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());
   for (int64_t i = 0; i < elements && type != Type::kByte; ++i) {
-    if (!one_in(64))
+    if (!one_in(64)) {
       encode(type, std::uniform_real_distribution(-2.0F, 2.0F)(random_), &bytes[i * size_of(type)]);
+    }
   }
   return bytes;
 }
@@ -186,8 +189,9 @@ void Scenario::check_rows(const Rank& rank, const Dispatched& got, bool zero_unu
     Bytes want(rows * bytes);
     for (int64_t row = 0; row < rows && bytes > 0; ++row) {
       const Origin& origin = expected.rows[row];
-      if (origin.source >= 0)
+      if (origin.source >= 0) {
         std::memcpy(&want[row * bytes], &(inputs_[origin.source].*matrix)[origin.token * bytes], bytes);
+      }
     }
     return same(rank.download(output, want.size()), want, bytes);
   };
@@ -236,8 +240,9 @@ void Scenario::combine(Rank& rank, Exchange& exchange, const Route& route) const
   const Buffer scalars_out = rank.allocate(static_cast<int64_t>(want_scalars.size()) * 4);
 
   CombineArgs args{y.rows, route, out.get(), static_cast<const float*>(weights.get()), {}, rank.stream()};
-  if (with_scalars_)
+  if (with_scalars_) {
     args.scalars = {static_cast<const float*>(scalars_in.get()), static_cast<float*>(scalars_out.get())};
+  }
   exchange.combine(args);
   // The call is over, so peers must be done with rows that they read in place.
   const Bytes zeros(y.rows.count * y.rows.stride_bytes);

@@ -21,8 +21,9 @@ class SimulatedFanIn {
     std::vector<Term> terms;
     for (int32_t base = 0; base < count; base += Team::kLanes) {
       const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
-      for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane)
+      for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane) {
         terms.push_back(team_.shuffle(mine, lane));
+      }
     }
     if (team_.lane() != 0) return;
     mover_.fan_in<kSum>(

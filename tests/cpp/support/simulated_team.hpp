@@ -115,8 +115,9 @@ class SimulatedTeam : public HostMemory {
 
   uint32_t lanes_with(int32_t key) const {
     uint32_t bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane)
+    for (int lane = 0; lane < kLanes; ++lane) {
       bits |= static_cast<uint32_t>(posted<int32_t>(lane) == key) << lane;
+    }
     return bits;
   }
 
