@@ -187,14 +187,14 @@ def test_direct_memory_is_reused_and_outlives_the_exchange(rank):
 def test_window_is_as_promised_and_leaves_nothing_behind(rank):
     def held():
         with open("/proc/self/maps") as maps:
-            return maps.read().count("ferry-window"), len(os.listdir("/proc/self/fd"))
+            # A memfd has no name in any folder, so even a crash leaves nothing.
+            return maps.read().count("/memfd:ferry-window"), len(os.listdir("/proc/self/fd"))
 
     rank.exchange().close()
     before = held()
     with rank.exchange() as ex:
         assert 0 <= ex.window_bytes - ferry_ep.window_bytes_for(2, 4, 512, 2, 16) <= 2 << 20
         assert held()[0] == before[0] + (0 if rank.on_gpu else 2)
-        assert not [name for name in os.listdir("/dev/shm") if "ferry" in name]
     ex.close()
     assert held() == before
     with pytest.raises(ferry_ep.Error, match="closed"):
