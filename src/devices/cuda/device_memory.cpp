@@ -60,8 +60,8 @@ class VirtualMemory final : public WindowMemory {
   Mapping open(const WindowHandle& handle, const Descriptor& descriptor) override {
     auto token = handle.token;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes a descriptor in place of a pointer.
-    void* exported =
-        crosses_hosts() ? token.data() : reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
+    void* exported = reinterpret_cast<void*>(std::intptr_t{descriptor.get()});
+    if (crosses_hosts()) exported = token.data();
     Allocation allocation;
     check(Driver::get().import_handle(&allocation.handle, exported, type_), "importing it");
     return map(allocation, handle);

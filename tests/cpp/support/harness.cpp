@@ -21,7 +21,7 @@ cudaStream_t cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
 bool has_gpu() {
   // Ranks whose streams shared a hardware queue would wait for each other.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);  // NOLINT(concurrency-mt-unsafe): no rank runs yet.
   int devices = 0;
   return cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0;
 }
