@@ -21,6 +21,7 @@ find_package(Threads REQUIRED)
 include(cmake/Flags.cmake)
 include(cmake/Cuda.cmake)
 add_subdirectory(src)
+include(cmake/Hwloc.cmake)
 
 if(FERRY_PYTHON)
   add_subdirectory(python/native)
