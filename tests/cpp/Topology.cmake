@@ -1,0 +1,5 @@
+# A program of its own, because one test counts the shared libraries that the process loads.
+add_executable(ferry_topology_tests support/synthetic_machine.cpp topology_test.cpp)
+target_include_directories(ferry_topology_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ferry_topology_tests PRIVATE ferry_objects GTest::gmock GTest::gtest_main)
+gtest_discover_tests(ferry_topology_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 60)
