@@ -13,6 +13,7 @@ struct PciAddress {
   unsigned device = 0;
   unsigned function = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it takes the implied comparison with 0 for a null pointer.
   auto operator<=>(const PciAddress&) const = default;
 };
 
