@@ -1,0 +1,35 @@
+// Keeps the application's signal handlers across calls into libraries that install their own.
+#pragma once
+
+#include <array>
+#include <csignal>
+#include <mutex>
+
+namespace ferry {
+
+/// Puts back the handlers that changed during its life. Guards take turns, or one would save what another
+/// is about to undo.
+class SignalGuard {
+ public:
+  SignalGuard() {
+    for (int number = 1; number < kSignals; ++number) sigaction(number, nullptr, &saved_[number]);
+  }
+  SignalGuard(const SignalGuard&) = delete;
+
+  ~SignalGuard() {
+    for (int number = 1; number < kSignals; ++number) {
+      struct sigaction now {};
+      if (sigaction(number, nullptr, &now) == 0 && now.sa_handler != saved_[number].sa_handler)
+        sigaction(number, &saved_[number], nullptr);
+    }
+  }
+
+ private:
+  static constexpr int kSignals = 32;  // The real-time signals above these belong to the C library first.
+  static inline std::mutex turn_;
+
+  std::lock_guard<std::mutex> lock_{turn_};
+  std::array<struct sigaction, kSignals> saved_{};
+};
+
+}  // namespace ferry

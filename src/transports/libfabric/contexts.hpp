@@ -1,0 +1,50 @@
+// The memory that libfabric borrows for each operation, and gives back in its completion.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace ferry::libfabric {
+
+struct Context {
+  fi_context2 scratch{};  ///< The provider's, while the operation lasts.
+  std::uint32_t cookie = 0;
+  int peer = 0;
+  bool lent = false;
+};
+
+class Contexts {
+ public:
+  explicit Contexts(int count) : all_(count) {
+    for (Context& context : all_) free_.push_back(&context);
+  }
+
+  /// The context for the next operation, or null if all are lent.
+  Context* next() const { return free_.empty() ? nullptr : free_.back(); }
+
+  /// Call it once libfabric has accepted `next()`.
+  void lend() {
+    free_.back()->lent = true;
+    free_.pop_back();
+  }
+
+  /// Null unless `pointer` is one that is lent: arrivals and errors may carry any value as their context.
+  const Context* take_back(const void* pointer) {
+    const std::uintptr_t offset =
+        reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(all_.data());
+    const std::size_t index = offset / sizeof(Context);
+    if (offset % sizeof(Context) != 0 || index >= all_.size() || !all_[index].lent) return nullptr;
+    all_[index].lent = false;
+    free_.push_back(&all_[index]);
+    return &all_[index];
+  }
+
+ private:
+  std::vector<Context> all_;
+  std::vector<Context*> free_;
+};
+
+}  // namespace ferry::libfabric

@@ -1,0 +1,66 @@
+// What makes the shm provider survive its peers. Left alone it has three faults:
+// - It uses the mapping of a peer in the same process as its own, and crashes once that peer has closed.
+// - Before libfabric 1.19 it guards each endpoint with a spin lock, so a peer that is killed, stopped or
+//   only descheduled while it holds one blocks the others.
+// - Only its signal handlers, which Ferry removes, delete its file when the process is ended.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transports/libfabric/address.hpp"
+
+namespace ferry::libfabric {
+
+/// A lock in shared memory that is only ever tried. Whoever works on an endpoint's queues holds its gate
+/// first, and so finds the provider's own lock free.
+using Gate = std::atomic_flag;
+
+class GateTurn {
+ public:
+  /// A null gate is always open.
+  explicit GateTurn(Gate* gate)
+      : entered_(gate == nullptr || !gate->test_and_set(std::memory_order_acquire)), gate_(gate) {}
+  GateTurn(const GateTurn&) = delete;
+  ~GateTurn() {
+    if (entered_ && gate_ != nullptr) gate_->clear(std::memory_order_release);
+  }
+
+  explicit operator bool() const { return entered_; }
+
+ private:
+  bool entered_;
+  Gate* gate_;
+};
+
+/// One shm rail's files, and its hold on its peers.
+class ShmNeighbours {
+ public:
+  ShmNeighbours();
+  ShmNeighbours(const ShmNeighbours&) = delete;
+  ~ShmNeighbours();
+
+  std::string endpoint_name() const;
+  /// From now on, peers in this process keep the endpoint open for as long as they are.
+  void publish(const std::shared_ptr<void>& endpoint);
+  Gate* gate() const { return gate_.get(); }
+
+  /// Returns the peer's gate. Throws an `Error` if the peer is not on this host.
+  Gate* add(const Address& peer);
+  /// Call it once for each peer, when a write to it is delivered: that peer has then mapped this rail.
+  /// After the last, the files are deleted, so that no way of ending the process can leave them behind.
+  void note_mapped();
+
+ private:
+  void delete_files();
+
+  std::string file_;
+  std::shared_ptr<Gate> gate_;
+  std::vector<std::shared_ptr<void>> held_;
+  int unmapped_ = 0;
+  bool deleted_ = false;
+};
+
+}  // namespace ferry::libfabric
