@@ -32,6 +32,10 @@ static_assert(kCudaApiPermitted == FI_OPT_CUDA_API_PERMITTED &&
 constexpr std::size_t kMostInFlight = 128;
 constexpr std::size_t kMostWriteBytes = std::size_t{1} << 30;
 
+/// RxM sizes a queue of the NIC's for 1,024 peers, and pins buffers of its own.
+constexpr std::string_view kRxmRemedy =
+    "raise ulimit -l, or lower FI_UNIVERSE_SIZE if the NIC's queues are small";
+
 /// Calls a function that opens an object through its last but one parameter.
 template <class Object, class Open>
 void open_into(Handle<Object>& handle, std::string_view call, const Open& open) {
@@ -71,7 +75,7 @@ Endpoint::Endpoint(const fi_info& info, const Region& region, int most_arrivals,
     check(fi_ep_bind(get(), &completions_->fid, FI_TRANSMIT | FI_RECV), "binding the completion queue");
     check(fi_ep_bind(get(), &peers_->fid, 0), "binding the address vector");
     set_options(region);
-    check(fi_enable(get()), "fi_enable");
+    check(fi_enable(get()), "fi_enable", info_->ep_attr->protocol == FI_PROTO_RXM ? kRxmRemedy : "");
   }
   register_region(region);
   read_limits();

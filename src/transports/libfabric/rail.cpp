@@ -52,7 +52,7 @@ class FabricRail final : public Rail {
 
   int connect(const std::string& text) override {
     if (const auto known = numbers_.find(text); known != numbers_.end()) return known->second;
-    const Address address = decode(text, endpoint_->address());
+    Address address = decode(text, endpoint_->address());
     if (medium_ == Medium::kSockets) descriptors_.add(1);
     Gate* gate = shm_ ? shm_->add(address) : nullptr;
     peers_.push_back({endpoint_->insert(address), address.key, address.base, address.bytes, gate});
@@ -124,7 +124,8 @@ class FabricRail final : public Rail {
     // Some providers repeat FI_REMOTE_CQ_DATA in the writer's own completion, so the context decides.
     if (const Context* write =
             (entry.flags & FI_REMOTE_WRITE) != 0 ? nullptr : writes_.take_back(entry.op_context)) {
-      if (!std::exchange(peers_[write->peer].reached, true) && shm_) shm_->note_mapped();
+      if (!std::exchange(peers_[write->peer].reached, true) && shm_)
+        shm_->note_mapped(peers_[write->peer].gate);
       event = {Event::Kind::kDelivered, write->cookie};
       return true;
     }

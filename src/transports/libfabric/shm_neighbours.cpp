@@ -1,11 +1,13 @@
 #include "transports/libfabric/shm_neighbours.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <filesystem>
 #include <iomanip>
 #include <map>
 #include <mutex>
@@ -15,6 +17,9 @@
 
 namespace ferry::libfabric {
 namespace {
+
+constexpr int kMostPlaces = 256;
+constexpr std::string_view kGateSuffix = ".gate";
 
 struct Published {
   std::weak_ptr<void> endpoint;
@@ -33,7 +38,31 @@ Registry& registry() {
   return *kRegistry;
 }
 
-std::string gate_file(const std::string& file) { return file + ".gate"; }
+std::string gate_file(const std::string& file) { return concat(file, kGateSuffix); }
+
+void delete_pair(const std::string& file) {
+  shm_unlink(file.c_str());
+  shm_unlink(gate_file(file).c_str());
+}
+
+/// An owner locks its gate's file before it gives it a size, so one with a size and no lock has lost it.
+void delete_orphans() {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  for (fs::directory_iterator entry("/dev/shm", ignored), end; entry != end; entry.increment(ignored)) {
+    const std::string name = entry->path().filename();
+    const std::string file = name.substr(0, kShmPrefix.size() + kShmDigits);
+    if (!name.starts_with(kShmPrefix) || name != gate_file(file)) continue;
+    const int descriptor = shm_open(name.c_str(), O_RDWR, 0);
+    if (descriptor < 0) continue;
+    struct stat status {};
+    if (fstat(descriptor, &status) == 0 && status.st_uid == geteuid() && status.st_size > 0 &&
+        flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
+      delete_pair(file);
+    }
+    close(descriptor);
+  }
+}
 
 /// A new file is zero, which is an open gate.
 std::shared_ptr<Gate> map_gate(const std::string& file, bool create) {
@@ -43,6 +72,7 @@ std::shared_ptr<Gate> map_gate(const std::string& file, bool create) {
           create ? "check that /dev/shm is writable"
                  : "shm needs its peers alive, on this host, and all connected before the first write");
   }
+  if (create) flock(descriptor, LOCK_SH);  // The mapping keeps the lock once the descriptor is closed.
   // Allocated now, because touching a page that a full /dev/shm cannot give raises SIGBUS.
   int cause = posix_fallocate(descriptor, 0, sizeof(Gate));
   void* memory = mmap(nullptr, sizeof(Gate), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
@@ -65,7 +95,10 @@ std::string random_file() {
 
 }  // namespace
 
-ShmNeighbours::ShmNeighbours() : file_(random_file()), gate_(map_gate(file_, true)) {}
+ShmNeighbours::ShmNeighbours() : file_(random_file()), gate_(map_gate(file_, true)) {
+  const std::lock_guard lock(registry().mutex);
+  if (registry().rails.empty()) delete_orphans();
+}
 
 ShmNeighbours::~ShmNeighbours() {
   delete_files();
@@ -80,7 +113,7 @@ void ShmNeighbours::publish(const std::shared_ptr<void>& endpoint) {
   registry().rails[file_] = {endpoint, gate_};
 }
 
-Gate* ShmNeighbours::add(const Address& peer) {
+Gate* ShmNeighbours::add(Address& peer) {
   if (deleted_)
     throw Error("an shm rail cannot connect after its writes have begun; connect to all peers first");
   const std::string file = peer.name.substr(kShmScheme.size(), kShmPrefix.size() + kShmDigits);
@@ -92,19 +125,28 @@ Gate* ShmNeighbours::add(const Address& peer) {
       gate = found->second.gate.lock();
     }
   }
+  // Under another name for the same file, a peer in this process is mapped as any other is. It then takes
+  // a second place in the provider's table, under its own name, which nothing checks for overflow.
+  const bool aliased = gate && fi_version() >= FI_VERSION(2, 0);
+  const int places = places_ + (aliased ? 2 : 1);
+  if (places > kMostPlaces) throw Error("an shm rail has no room for another peer; use tcp");
   if (!gate) gate = map_gate(file, false);
+  if (aliased) {
+    peer.name = concat(kShmScheme, '/', file, '\0');
+    aliased_.insert(gate.get());
+  }
+  places_ = places;
   held_.push_back(gate);
   ++unmapped_;
   return gate.get();
 }
 
-void ShmNeighbours::note_mapped() {
-  if (--unmapped_ == 0) delete_files();
+void ShmNeighbours::note_mapped(const Gate* peer) {
+  if (!aliased_.contains(peer) && --unmapped_ == 0) delete_files();
 }
 
 void ShmNeighbours::delete_files() {
-  shm_unlink(file_.c_str());
-  shm_unlink(gate_file(file_).c_str());
+  delete_pair(file_);
   deleted_ = true;
 }
 

@@ -1,5 +1,6 @@
-// What makes the shm provider survive its peers. Left alone it has three faults:
+// What makes the shm provider survive its peers. Left alone it has four faults:
 // - It uses the mapping of a peer in the same process as its own, and crashes once that peer has closed.
+// - In libfabric 2.6 it forgets where that mapping is, and crashes when the peer writes back.
 // - Before libfabric 1.19 it guards each endpoint with a spin lock, so a peer that is killed, stopped or
 //   only descheduled while it holds one blocks the others.
 // - Only its signal handlers, which Ferry removes, delete its file when the process is ended.
@@ -7,6 +8,7 @@
 
 #include <atomic>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,11 +49,13 @@ class ShmNeighbours {
   void publish(const std::shared_ptr<void>& endpoint);
   Gate* gate() const { return gate_.get(); }
 
-  /// Returns the peer's gate. Throws an `Error` if the peer is not on this host.
-  Gate* add(const Address& peer);
+  /// Returns the peer's gate. Throws an `Error` if the peer is not on this host. It may change the
+  /// peer's name to the one that the provider must be given.
+  Gate* add(Address& peer);
   /// Call it once for each peer, when a write to it is delivered: that peer has then mapped this rail.
   /// After the last, the files are deleted, so that no way of ending the process can leave them behind.
-  void note_mapped();
+  /// The files of a process that is killed earlier go when the next one opens its first rail.
+  void note_mapped(const Gate* peer);
 
  private:
   void delete_files();
@@ -59,6 +63,8 @@ class ShmNeighbours {
   std::string file_;
   std::shared_ptr<Gate> gate_;
   std::vector<std::shared_ptr<void>> held_;
+  std::set<const Gate*> aliased_;  ///< They open the file at their own first write, which may come any time.
+  int places_ = 0;
   int unmapped_ = 0;
   bool deleted_ = false;
 };
