@@ -15,3 +15,4 @@ add_executable(ferry_tests
 target_include_directories(ferry_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_tests PRIVATE ferry_objects GTest::gmock GTest::gtest_main)
 gtest_discover_tests(ferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+include(libfabric.cmake)

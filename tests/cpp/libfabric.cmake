@@ -1,0 +1,16 @@
+# The plugin's tests. They stand apart because they need libfabric, which the core must work without.
+if(NOT TARGET ferry_libfabric)
+  return()
+endif()
+
+add_executable(ferry_libfabric_tests
+  fabric_address_test.cpp
+  fabric_offers_test.cpp
+  plugin_test.cpp
+  rail_test.cpp)
+target_include_directories(ferry_libfabric_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ferry_libfabric_tests PRIVATE
+  ferry_objects ferry_libfabric_parts GTest::gmock GTest::gtest_main)
+# What these use makes no call into libfabric. Left out, it is loaded by the plugin, as in an application.
+target_link_options(ferry_libfabric_tests PRIVATE LINKER:--as-needed)
+gtest_discover_tests(ferry_libfabric_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

@@ -1,0 +1,85 @@
+// Loading the libfabric plugin, and what that may do to the process.
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "support/station.hpp"
+#include "transports/plugins.hpp"
+
+namespace ferry::test {
+namespace {
+
+using testing::AllOf;
+using testing::ExitedWithCode;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+TEST(Plugin, SaysWhatToInstallWhenItIsMissing) {
+  EXPECT_THAT([] { load_plugin("absent"); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("libferry_absent.so"), HasSubstr("install absent"))));
+}
+
+TEST(Plugin, TakesNoPathForAName) {
+  EXPECT_THAT([] { load_plugin("../libfabric"); },
+              ThrowsMessage<Error>(HasSubstr("not the name of a plugin")));
+}
+
+TEST(Plugin, ListsItsProvidersWhenOneIsUnknown) {
+  EXPECT_THAT(
+      [] {
+        load_plugin("libfabric").providers({"pigeon", true});
+      },
+      ThrowsMessage<Error>(HasSubstr("use efa, verbs, tcp or shm")));
+}
+
+TEST(Plugin, KeepsTcpOnLoopbackForOneHost) {
+  const std::vector<Nic> nics = load_plugin("libfabric").providers({"tcp", true}).at(0)->nics();
+  ASSERT_EQ(nics.size(), 1);
+  EXPECT_EQ(nics[0].name, "lo");
+  EXPECT_TRUE(nics[0].by_default);
+  EXPECT_FALSE(nics[0].rdma || nics[0].device_memory);
+}
+
+/// In a new process, because libraries install their handlers only once.
+class FreshProcess : public testing::Test {
+  void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+};
+
+void own_handler(int /*number*/) {}
+
+int count_changed_handlers() {
+  constexpr std::array kNumbers{SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGPIPE};
+  for (const int number : kNumbers) std::signal(number, own_handler);
+  for (const char* name : {"tcp", "shm"})
+    const Station station(*load_plugin("libfabric").providers({name, true}).at(0), 4096);
+  int changed = 0;
+  for (const int number : kNumbers) changed += std::signal(number, SIG_DFL) == own_handler ? 0 : 1;
+  return changed;
+}
+
+TEST_F(FreshProcess, KeepsItsSignalHandlers) {
+  EXPECT_EXIT(std::_Exit(count_changed_handlers()), ExitedWithCode(0), "");
+}
+
+void open_rails_within(rlimit limit) {
+  setrlimit(RLIMIT_NOFILE, &limit);
+  const auto provider = load_plugin("libfabric").providers({"tcp", true}).at(0);
+  std::array<std::unique_ptr<Station>, 40> stations;
+  try {
+    for (auto& station : stations) station = std::make_unique<Station>(*provider, 4096);
+  } catch (const Error& error) {
+    std::fputs(error.what(), stderr);
+    std::_Exit(1);
+  }
+  std::_Exit(0);
+}
+
+TEST_F(FreshProcess, RaisesItsSoftLimitOfDescriptorsAndReportsItsHardOne) {
+  EXPECT_EXIT(open_rails_within({64, 1024}), ExitedWithCode(0), "");
+  EXPECT_EXIT(open_rails_within({64, 128}), ExitedWithCode(1), "raise ulimit -Hn");
+}
+
+}  // namespace
+}  // namespace ferry::test

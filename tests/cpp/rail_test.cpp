@@ -1,0 +1,483 @@
+// What every rail promises, on tcp and shm. FERRY_TEST_PROVIDER names another provider instead:
+//   FERRY_TEST_PROVIDER=verbs tests/soft_roce/run ferry_libfabric_tests
+#include <gmock/gmock.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <limits>
+#include <numeric>
+
+#include "support/station.hpp"
+#include "transports/plugins.hpp"
+
+namespace ferry::test {
+namespace {
+
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Not;
+using testing::ThrowsMessage;
+using testing::UnorderedElementsAreArray;
+
+constexpr std::int64_t kPage = 4096;
+/// How long a test watches for something that must not happen.
+constexpr double kWatchSeconds = 0.3;
+
+/// Never zero, which is what a new region holds.
+std::byte pattern(std::size_t index, std::uint32_t seed) {
+  return static_cast<std::byte>(1 + (index + index / 251 + seed) % 255);
+}
+
+void fill(std::span<std::byte> bytes, std::uint32_t seed) {
+  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] = pattern(i, seed);
+}
+
+/// From the end, which a write that is still under way reaches last.
+bool holds(std::span<const std::byte> bytes, std::uint32_t seed) {
+  for (std::size_t i = bytes.size(); i-- > 0;)
+    if (bytes[i] != pattern(i, seed)) return false;
+  return true;
+}
+
+bool blank(std::span<const std::byte> bytes) {
+  return std::all_of(bytes.begin(), bytes.end(), [](std::byte value) { return value == std::byte{0}; });
+}
+
+std::vector<std::uint32_t> numbers_below(std::size_t count) {
+  std::vector<std::uint32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+std::vector<std::uint32_t> sorted(std::vector<std::uint32_t> numbers) {
+  std::sort(numbers.begin(), numbers.end());
+  return numbers;
+}
+
+/// Those in /dev/shm whose name starts with what `address` holds.
+int count_files(const std::string& address) {
+  const std::size_t start = address.find("ferry-");
+  if (start == std::string::npos) return 0;
+  const std::string name = address.substr(start, address.find('\0', start) - start);
+  int count = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/dev/shm"))
+    count += entry.path().filename().string().starts_with(name) ? 1 : 0;
+  return count;
+}
+
+/// A rail in a process of its own. It answers each arrival with one write of the same tag, and stops
+/// polling after `kLastTag`. Make it before any other rail, because a rail does not survive a fork.
+class Echo {
+ public:
+  static constexpr std::uint32_t kLastTag = 99;
+
+  explicit Echo(Provider& provider) {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) != 0 || (process_ = fork()) < 0)
+      throw Error("the test cannot start a process");
+    socket_ = ends[process_ == 0 ? 1 : 0];
+    close(ends[process_ == 0 ? 0 : 1]);
+    if (process_ == 0) serve(provider);
+    address = receive();
+  }
+  Echo(const Echo&) = delete;
+  ~Echo() {
+    end();
+    close(socket_);
+  }
+
+  int connect(Station& station) const {
+    send(station.rail->address());
+    receive();
+    return station.rail->connect(address);
+  }
+
+  bool stopped() const {
+    char first = 0;
+    return recv(socket_, &first, 1, MSG_DONTWAIT | MSG_PEEK) > 0;
+  }
+
+  void end() {
+    if (process_ == 0) return;
+    kill(process_, SIGKILL);
+    waitpid(std::exchange(process_, 0), nullptr, 0);
+  }
+
+  std::string address;
+
+ private:
+  [[noreturn]] void serve(Provider& provider) const noexcept {
+    alarm(120);
+    Station station(provider, kPage);
+    send(station.rail->address());
+    const int peer = station.rail->connect(receive());
+    send("connected");
+    std::size_t answered = 0;
+    eventually([&] {
+      station.poll();
+      if (answered < station.arrived.size() &&
+          station.rail->write({peer, 0, kPage / 2, 64, station.arrived[answered], 0}))
+        ++answered;
+      return answered > 0 && station.arrived.back() == kLastTag &&
+             station.delivered.size() == station.arrived.size();
+    });
+    send("stopped");
+    pause();
+    std::_Exit(0);
+  }
+
+  void send(const std::string& text) const { ::send(socket_, text.data(), text.size(), MSG_NOSIGNAL); }
+
+  std::string receive() const {
+    std::array<char, 1024> text{};
+    const ssize_t bytes = recv(socket_, text.data(), text.size(), 0);
+    if (bytes <= 0) throw Error("the test's other process has ended");
+    return {text.data(), static_cast<std::size_t>(bytes)};
+  }
+
+  pid_t process_ = 0;
+  int socket_ = -1;
+};
+
+class Rails : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override { provider_ = load_plugin("libfabric").providers({GetParam(), true}).at(0); }
+
+  Station& open(std::int64_t bytes = kPage, int most_arrivals = 1024) {
+    return *stations_.emplace_back(std::make_unique<Station>(*provider_, bytes, most_arrivals));
+  }
+
+  /// Returns what `from` calls `to`.
+  static int join(Station& from, Station& to) {
+    to.rail->connect(from.rail->address());
+    return from.rail->connect(to.rail->address());
+  }
+
+  /// Polls every open rail meanwhile.
+  bool until(const std::function<bool()>& done, double seconds = 30) {
+    const auto step = [&] {
+      for (const auto& station : stations_)
+        if (station->rail) station->poll();
+      return done();
+    };
+    return eventually(step, seconds);
+  }
+
+  bool post(Station& from, const Write& write, double seconds = 30) {
+    return from.rail->write(write) || until([&] { return from.rail->write(write); }, seconds);
+  }
+
+  bool deliver(Station& from, const Write& write) {
+    const std::size_t before = from.delivered.size();
+    return post(from, write) && until([&] { return from.delivered.size() > before; });
+  }
+
+  /// A write to a peer that has gone may fail, wait for ever, or never be taken. The others are still
+  /// reached.
+  void expect_to_outlive(Station& survivor, int gone, Station& other, int other_number) {
+    constexpr std::uint32_t kLost = 1000;
+    for (int attempt = 0; attempt < 3; ++attempt)
+      post(survivor, {gone, 0, 0, 64, kLost, kLost}, kWatchSeconds);
+    ASSERT_TRUE(post(survivor, {other_number, 0, 0, 64, 7, 7}));
+    EXPECT_TRUE(until([&] { return !other.arrived.empty(); }));
+    EXPECT_TRUE(
+        until([&] { return std::count(survivor.delivered.begin(), survivor.delivered.end(), 7) > 0; }, 3));
+    EXPECT_THAT(survivor.delivered, Not(Contains(kLost)));
+    EXPECT_THAT(survivor.failed, testing::Each(kLost));
+  }
+
+  std::shared_ptr<Provider> provider_;
+  std::vector<std::unique_ptr<Station>> stations_;
+};
+
+TEST_P(Rails, AWriteIsWholeWhenItsTagArrivesAndTouchesNothingElse) {
+  const std::vector<std::int64_t> sizes{4 << 20, 16, 17, 255, 4096, 4097, 1 << 20, 16385, 64, 300'001};
+  constexpr std::int64_t kGap = 13;
+  std::vector<std::int64_t> starts{0};
+  for (const std::int64_t size : sizes) starts.push_back(starts.back() + size + kGap);
+  Station& from = open(starts.back());
+  Station& to = open(starts.back() + kPage);
+  const int peer = join(from, to);
+  to.on_arrival = [&](std::uint32_t tag) {
+    EXPECT_TRUE(holds(to.memory(starts.at(tag) + kPage, sizes.at(tag)), tag)) << sizes[tag] << " bytes";
+  };
+
+  fill(from.memory(0, starts.back()), 77);
+  for (std::uint32_t i = 0; i < sizes.size(); ++i) fill(from.memory(starts[i], sizes[i]), i);
+  for (std::uint32_t i = 0; i < sizes.size(); ++i)
+    ASSERT_TRUE(post(from, {peer, starts[i], starts[i] + kPage, sizes[i], i, i}));
+  ASSERT_TRUE(
+      until([&] { return to.arrived.size() >= sizes.size() && from.delivered.size() >= sizes.size(); }));
+
+  EXPECT_EQ(sorted(to.arrived), numbers_below(sizes.size()));
+  EXPECT_EQ(sorted(from.delivered), numbers_below(sizes.size()));
+  EXPECT_THAT(from.arrived, IsEmpty());
+  EXPECT_TRUE(blank(to.memory(0, kPage)));
+  for (std::size_t i = 1; i < starts.size(); ++i)
+    EXPECT_TRUE(blank(to.memory(starts[i] + kPage - kGap, kGap)));
+}
+
+TEST_P(Rails, TagsAndCookiesKeepAllTheirBits) {
+  Station& from = open();
+  Station& to = open();
+  const int peer = join(from, to);
+  const std::vector<std::uint32_t> tags{0, 1, 0x8000'0000, 0xffff'ffff, 0x0102'0304, 1};
+  for (const std::uint32_t tag : tags) {
+    ASSERT_TRUE(deliver(from, {peer, 0, kPage - 16, 16, tag, ~tag}));
+    EXPECT_EQ(from.delivered.back(), ~tag);
+  }
+  ASSERT_TRUE(until([&] { return to.arrived.size() >= tags.size(); }));
+  EXPECT_THAT(to.arrived, UnorderedElementsAreArray(tags));
+}
+
+TEST_P(Rails, DeliveredMeansInThePeersMemory) {
+  Station& from = open();
+  Station& to = open();
+  const int peer = join(from, to);
+  ASSERT_TRUE(deliver(from, {peer, 0, 0, 16, 0, 0}));
+  fill(from.memory(0, 64), 1);
+  ASSERT_TRUE(post(from, {peer, 0, 0, 64, 1, 1}));
+
+  // Only a NIC can deliver it while the peer does not poll.
+  const auto delivered = [&] {
+    from.poll();
+    return from.delivered.size() == 2;
+  };
+  ASSERT_TRUE(eventually(delivered, kWatchSeconds) || until(delivered));
+  EXPECT_TRUE(holds(to.memory(0, 64), 1));
+}
+
+TEST_P(Rails, APeerThatStopsPollingHoldsTheWriterBackAndLosesNothing) {
+  constexpr std::uint32_t kWrites = 1500;
+  constexpr std::int64_t kBytes = 8192;
+  Station& from = open(kWrites * kBytes);
+  Station& to = open(kWrites * kBytes, kWrites);
+  const int peer = join(from, to);
+  fill(from.memory(0, kWrites * kBytes), 3);
+  const auto numbered = [&](std::uint32_t i) { return Write{peer, i * kBytes, i * kBytes, kBytes, i, i}; };
+  ASSERT_TRUE(deliver(from, numbered(0)));
+
+  std::uint32_t sent = 1;
+  while (sent < kWrites && from.rail->write(numbered(sent))) ++sent;
+  EXPECT_GT(sent, 1);
+  EXPECT_LE(sent - 1, from.rail->most_in_flight());
+
+  const auto push = [&] {
+    while (sent < kWrites && from.rail->write(numbered(sent))) ++sent;
+    from.poll(1);
+    return from.delivered.size() >= kWrites && to.arrived.size() >= kWrites;
+  };
+  eventually(push, kWatchSeconds);
+  ASSERT_TRUE(until(push, 100));
+  EXPECT_EQ(sorted(to.arrived), numbers_below(kWrites));
+  EXPECT_EQ(sorted(from.delivered), numbers_below(kWrites));
+  EXPECT_TRUE(holds(to.memory(0, kWrites * kBytes), 3));
+}
+
+TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
+  constexpr int kRanks = 8;
+  constexpr int kRounds = 20;
+  constexpr int kWrites = (kRanks - 1) * kRounds;
+  constexpr std::int64_t kBytes = 5000;
+  std::vector<std::vector<Write>> writes(kRanks);
+  for (int rank = 0; rank < kRanks; ++rank)
+    fill(open((kRanks * kRounds + 1) * kBytes).memory(0, kBytes), rank);
+  for (int rank = 0; rank < kRanks; ++rank) {
+    Station& own = *stations_[rank];
+    own.on_arrival = [&own](std::uint32_t tag) {
+      EXPECT_TRUE(holds(own.memory((tag + 1) * kBytes, kBytes), tag % kRanks));
+    };
+    for (std::uint32_t tag = rank; tag < kRanks * kRounds; tag += kRanks) {
+      for (const auto& other : stations_)
+        if (other.get() != &own)
+          writes[rank].push_back({join(own, *other), 0, (tag + 1) * kBytes, kBytes, tag, 0});
+    }
+  }
+
+  std::atomic<int> finished = 0;
+  const auto work = [&](Station& own, std::vector<Write>& left) {
+    bool done = false;
+    const auto step = [&] {
+      std::erase_if(left, [&](const Write& write) { return own.rail->write(write); });
+      own.poll();
+      if (own.delivered.size() == kWrites && own.arrived.size() == kWrites && !std::exchange(done, true))
+        ++finished;
+      return finished == kRanks;
+    };
+    EXPECT_TRUE(eventually(step, 100)) << own.rail->last_failure();
+  };
+  std::array<std::jthread, kRanks> threads;
+  for (int rank = 0; rank < kRanks; ++rank)
+    threads[rank] = std::jthread(work, std::ref(*stations_[rank]), std::ref(writes[rank]));
+}
+
+TEST_P(Rails, TwoOnOneNicShareARegionAndNotTheirTags) {
+  Station& from = open();
+  Station& to = open();
+  Station& twin = open();
+  twin.rail = provider_->open(provider_->nics().front(), {to.memory(0, kPage).data(), kPage}, 16);
+  const int first = join(from, to);
+  const int second = join(from, twin);
+  EXPECT_EQ(from.rail->connect(to.rail->address()), first);
+  fill(from.memory(0, 128), 5);
+  ASSERT_TRUE(deliver(from, {first, 0, 0, 64, 1, 0}));
+  ASSERT_TRUE(deliver(from, {second, 64, 64, 64, 2, 0}));
+  ASSERT_TRUE(until([&] { return !to.arrived.empty() && !twin.arrived.empty(); }));
+  EXPECT_THAT(to.arrived, ElementsAre(1));
+  EXPECT_THAT(twin.arrived, ElementsAre(2));
+  EXPECT_TRUE(holds(to.memory(0, 128), 5));
+  twin.rail.reset();
+}
+
+TEST_P(Rails, ThePeerThatWasWrittenToCanWriteBack) {
+  Station& first = open();
+  Station& second = open();
+  const int forth = join(first, second);
+  const int back = join(second, first);
+  ASSERT_TRUE(deliver(first, {forth, 0, 0, 64, 1, 0}));
+  ASSERT_TRUE(deliver(second, {back, 0, 0, 64, 2, 0}));
+  ASSERT_TRUE(until([&] { return !first.arrived.empty(); }));
+  EXPECT_THAT(first.arrived, ElementsAre(2));
+}
+
+TEST_P(Rails, AWriteOutOfBoundsFailsAlone) {
+  Station& from = open(2 * kPage);
+  Station& to = open();
+  const int peer = join(from, to);
+  constexpr std::int64_t kHuge = std::numeric_limits<std::int64_t>::max();
+  const std::vector<Write> bad{{peer + 1, 0, 0, 16, 0, 0}, {-1, 0, 0, 16, 0, 1},
+                               {peer, -1, 0, 16, 0, 2},    {peer, 2 * kPage - 15, 0, 16, 0, 3},
+                               {peer, 0, kHuge, 16, 0, 4}, {peer, 0, kPage - 15, 16, 0, 5},
+                               {peer, 0, 0, -16, 0, 6},    {peer, 0, 0, kPage + 1, 0, 7}};
+  for (const Write& write : bad) EXPECT_TRUE(from.rail->write(write));
+  EXPECT_THAT(from.rail->last_failure(), HasSubstr("out of bounds"));
+  ASSERT_TRUE(deliver(from, {peer, kPage, 0, kPage, 9, 9}));
+  ASSERT_TRUE(until([&] { return !to.arrived.empty(); }));
+  EXPECT_EQ(sorted(from.failed), numbers_below(bad.size()));
+  EXPECT_THAT(to.arrived, ElementsAre(9));
+}
+
+TEST_P(Rails, ABadAddressIsRefusedAndDoesNoHarm) {
+  Station& from = open();
+  Station& to = open();
+  const std::string good = to.rail->address();
+  for (std::size_t bytes = 0; bytes < good.size(); ++bytes)
+    EXPECT_THROW(from.rail->connect(good.substr(0, bytes)), Error) << bytes << " bytes";
+  EXPECT_THROW(from.rail->connect(good + '\0'), Error);
+  EXPECT_THROW(from.rail->connect(std::string(good.size(), '\xff')), Error);
+  const Station foreign(
+      *load_plugin("libfabric").providers({GetParam() == "shm" ? "tcp" : "shm", true}).at(0), kPage);
+  EXPECT_THAT([&] { from.rail->connect(foreign.rail->address()); },
+              ThrowsMessage<Error>(HasSubstr("same provider")));
+  EXPECT_TRUE(deliver(from, {join(from, to), 0, 0, 16, 0, 0}));
+}
+
+TEST_P(Rails, OpeningSaysWhatIsWrong) {
+  std::array<std::byte, 64> memory{};
+  Nic nic = provider_->nics().front();
+  EXPECT_THAT([&] { provider_->open(nic, {}, 1); }, ThrowsMessage<Error>(HasSubstr("needs a region")));
+  if (!nic.device_memory) {
+    EXPECT_THAT(
+        [&] {
+          provider_->open(nic, {memory.data(), 64, 0}, 1);
+        },
+        ThrowsMessage<Error>(HasSubstr("stage in host memory")));
+  }
+  const std::string known = std::exchange(nic.name, "absent0");
+  EXPECT_THAT(
+      [&] {
+        provider_->open(nic, {memory.data(), 64}, 1);
+      },
+      ThrowsMessage<Error>(HasSubstr("use one of " + known)));
+}
+
+TEST_P(Rails, OutlivesAPeerThatCloses) {
+  Station& survivor = open();
+  Station& leaver = open();
+  Station& other = open();
+  const int gone = join(survivor, leaver);
+  const int other_number = join(survivor, other);
+  ASSERT_TRUE(deliver(survivor, {gone, 0, 0, 64, 0, 0}));
+  leaver.rail.reset();
+  expect_to_outlive(survivor, gone, other, other_number);
+}
+
+TEST_P(Rails, OutlivesAPeerThatClosesBeforeTheFirstWrite) {
+  Station& survivor = open();
+  Station& leaver = open();
+  Station& other = open();
+  const int gone = join(survivor, leaver);
+  const int other_number = join(survivor, other);
+  leaver.rail.reset();
+  expect_to_outlive(survivor, gone, other, other_number);
+}
+
+TEST_P(Rails, OutlivesAPeerThatIsKilled) {
+  Echo echo(*provider_);
+  Station& survivor = open();
+  Station& other = open();
+  const int gone = echo.connect(survivor);
+  const int other_number = join(survivor, other);
+  fill(survivor.memory(0, 64), 4);
+  ASSERT_TRUE(deliver(survivor, {gone, 0, 0, 64, Echo::kLastTag, 0}));
+  ASSERT_TRUE(until([&] { return !survivor.arrived.empty() && echo.stopped(); }));
+  EXPECT_TRUE(holds(survivor.memory(kPage / 2, 64), 4));
+  echo.end();
+  EXPECT_EQ(count_files(echo.address), 0);
+  expect_to_outlive(survivor, gone, other, other_number);
+}
+
+TEST_P(Rails, ClosesWithWritesInFlightAndLeavesNoFile) {
+  constexpr std::int64_t kBytes = 1 << 20;
+  Station& from = open(kBytes);
+  Station& to = open(8 * kBytes);
+  const int peer = join(from, to);
+  const std::array addresses{from.rail->address(), to.rail->address()};
+  fill(from.memory(0, kBytes), 6);
+  to.on_arrival = [&](std::uint32_t tag) { EXPECT_TRUE(holds(to.memory(tag * kBytes, kBytes), 6)); };
+  ASSERT_TRUE(deliver(from, {peer, 0, 0, kBytes, 0, 0}));
+  for (std::uint32_t i = 1; i < 8; ++i) from.rail->write({peer, 0, i * kBytes, kBytes, i, i});
+
+  // The memory is the caller's again, so what it holds from now on must never arrive.
+  from.rail.reset();
+  fill(from.memory(0, kBytes), 7);
+  until([] { return false; }, kWatchSeconds);
+  to.rail.reset();
+  for (const std::string& address : addresses) EXPECT_EQ(count_files(address), 0);
+}
+
+std::vector<std::string> tested_providers() {
+  const char* named =
+      std::getenv("FERRY_TEST_PROVIDER");  // NOLINT(concurrency-mt-unsafe): before any thread.
+  if (named != nullptr) return {named};
+  return {"tcp", "shm"};
+}
+
+INSTANTIATE_TEST_SUITE_P(, Rails, testing::ValuesIn(tested_providers()),
+                         [](const auto& info) { return info.param; });
+
+TEST(ShmRails, TheNextProcessDeletesTheFilesOfAKilledOneAndNoOthers) {
+  const auto provider = load_plugin("libfabric").providers({"shm", true}).at(0);
+  Echo alive(*provider);
+  Echo killed(*provider);
+  ASSERT_EQ(count_files(killed.address), 2);
+  killed.end();
+  const auto open_and_close = [&] { const Station next(*provider, kPage); };
+  open_and_close();
+  EXPECT_EQ(count_files(killed.address), 0);
+  EXPECT_EQ(count_files(alive.address), 2);
+  alive.end();
+  open_and_close();
+  EXPECT_EQ(count_files(alive.address), 0);
+}
+
+}  // namespace
+}  // namespace ferry::test
