@@ -39,7 +39,10 @@ set_target_properties(ferry_libfabric PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
 
 # The loader looks beside the binary that holds it, so whatever links the loader gets the plugin too.
-add_dependencies(ferry_objects ferry_libfabric)
+# Ninja would drop a dependency of the object library itself, but not one that it hands on.
+add_library(ferry_needs_libfabric INTERFACE)
+add_dependencies(ferry_needs_libfabric ferry_libfabric)
+target_link_libraries(ferry_objects INTERFACE ferry_needs_libfabric)
 foreach(folder IN ITEMS tests/cpp python/native)
   add_custom_command(TARGET ferry_libfabric POST_BUILD VERBATIM
     COMMAND ${CMAKE_COMMAND} -E make_directory ${PROJECT_BINARY_DIR}/${folder}

@@ -69,6 +69,7 @@ class FabricRail final : public Rail {
       return refuse(write, concat(write.bytes, " bytes from offset ", write.from, " to ", write.to,
                                   " are out of bounds"));
     }
+    if (peer.gate != nullptr && peer.gate->closed.test()) return refuse(write, "it has closed");
     Context* context = writes_.next();
     if (context == nullptr) return false;
     const GateTurn turn(peer.gate);

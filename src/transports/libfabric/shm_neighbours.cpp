@@ -101,6 +101,7 @@ ShmNeighbours::ShmNeighbours() : file_(random_file()), gate_(map_gate(file_, tru
 }
 
 ShmNeighbours::~ShmNeighbours() {
+  gate_->closed.test_and_set();
   delete_files();
   const std::lock_guard lock(registry().mutex);
   registry().rails.erase(file_);

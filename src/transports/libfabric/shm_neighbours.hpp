@@ -4,6 +4,10 @@
 // - Before libfabric 1.19 it guards each endpoint with a spin lock, so a peer that is killed, stopped or
 //   only descheduled while it holds one blocks the others.
 // - Only its signal handlers, which Ferry removes, delete its file when the process is ended.
+//
+// Two remain. The target reads a write's bytes when it polls, even if the writer has closed since. And in
+// libfabric 1, writes complete in order, so one that a peer never takes holds back the events of all later
+// ones.
 #pragma once
 
 #include <atomic>
@@ -18,16 +22,19 @@ namespace ferry::libfabric {
 
 /// A lock in shared memory that is only ever tried. Whoever works on an endpoint's queues holds its gate
 /// first, and so finds the provider's own lock free.
-using Gate = std::atomic_flag;
+struct Gate {
+  std::atomic_flag held;
+  std::atomic_flag closed;  ///< Its rail will never poll again.
+};
 
 class GateTurn {
  public:
   /// A null gate is always open.
   explicit GateTurn(Gate* gate)
-      : entered_(gate == nullptr || !gate->test_and_set(std::memory_order_acquire)), gate_(gate) {}
+      : entered_(gate == nullptr || !gate->held.test_and_set(std::memory_order_acquire)), gate_(gate) {}
   GateTurn(const GateTurn&) = delete;
   ~GateTurn() {
-    if (entered_ && gate_ != nullptr) gate_->clear(std::memory_order_release);
+    if (entered_ && gate_ != nullptr) gate_->held.clear(std::memory_order_release);
   }
 
   explicit operator bool() const { return entered_; }
