@@ -437,6 +437,26 @@ TEST_P(Rails, OutlivesAPeerThatIsKilled) {
   EXPECT_TRUE(until([&] { return survivor.delivered.back() == 7; }));
 }
 
+TEST_P(Rails, ArrivalsOutliveTheirWriter) {
+  constexpr std::uint32_t kWrites = 100;
+  Station& from = open();
+  Station& to = open();
+  const int peer = join(from, to);
+  ASSERT_TRUE(deliver(from, {peer, 0, 0, 64, 0, 0}));
+  for (std::uint32_t i = 1; i < kWrites; ++i) ASSERT_TRUE(post(from, {peer, 0, 0, 64, i, i}));
+
+  // Where a NIC delivers them, they are all still unread when the connection closes.
+  const auto delivered = [&] {
+    from.poll();
+    return from.delivered.size() == kWrites;
+  };
+  ASSERT_TRUE(eventually(delivered, kWatchSeconds) || until(delivered));
+  from.rail.reset();
+  std::this_thread::sleep_for(std::chrono::duration<double>(kWatchSeconds));
+  ASSERT_TRUE(until([&] { return to.arrived.size() >= kWrites; }));
+  EXPECT_EQ(sorted(to.arrived), numbers_below(kWrites));
+}
+
 TEST_P(Rails, ClosesWithWritesInFlightAndLeavesNoFile) {
   constexpr std::int64_t kBytes = 1 << 20;
   Station& from = open(kBytes);

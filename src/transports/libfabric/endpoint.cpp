@@ -1,10 +1,13 @@
 #include "transports/libfabric/endpoint.hpp"
 
 #include <rdma/fi_cm.h>
+#include <strings.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <cstdlib>
 #include <new>
 #include <random>
 
@@ -59,11 +62,36 @@ std::uint64_t random_key(std::size_t key_bytes) {
   return word >> (65 - 8 * std::clamp<std::size_t>(key_bytes, 1, sizeof word));
 }
 
+bool over_verbs(const fi_info& info) { return text_of(info.fabric_attr->prov_name).starts_with("verbs;"); }
+
+/// libfabric reads this only from the environment, and no call tells what it found.
+bool shares_receives() {
+  const std::string value = text_of(std::getenv("FI_OFI_RXM_USE_SRX"));  // NOLINT(concurrency-mt-unsafe)
+  constexpr std::array kTrue{"1", "on", "true", "yes"};
+  return std::any_of(kTrue.begin(), kTrue.end(),
+                     [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
+}
+
+/// Discards completions until none has come for a while.
+void drain(fid_cq* completions) {
+  constexpr int kQuietReads = 64;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  for (int quiet = 0; quiet < kQuietReads && std::chrono::steady_clock::now() < deadline;) {
+    fi_cq_data_entry entry{};
+    fi_cq_err_entry error{};
+    const ssize_t read = fi_cq_read(completions, &entry, 1);
+    if (read == -FI_EAVAIL) fi_cq_readerr(completions, &error, 0);
+    quiet = read > 0 || read == -FI_EAVAIL ? 0 : quiet + 1;
+  }
+}
+
 }  // namespace
 
 Endpoint::Endpoint(const fi_info& info, const Region& region, int most_arrivals, const std::string& name)
     : info_(fi_dupinfo(&info)) {
   if (!info_) throw std::bad_alloc();
+  if (over_verbs(info) && shares_receives())
+    throw Error("with FI_OFI_RXM_USE_SRX, libfabric drops the tags of writes; unset it");
   {
     // shm, which efa opens too, takes over SIGINT, SIGTERM, SIGSEGV and SIGBUS with its first endpoint.
     const SignalGuard guard;
@@ -83,6 +111,9 @@ Endpoint::Endpoint(const fi_info& info, const Region& region, int most_arrivals,
 }
 
 Endpoint::~Endpoint() {
+  // RxM answers an arrival that is unread at closing by posting a receive on the connection it has just
+  // freed.
+  if (over_verbs(*info_)) drain(completions());
   // A region that is bound to the endpoint must close first. Any other outlives the writes that use it.
   if ((info_->domain_attr->mr_mode & FI_MR_ENDPOINT) != 0 && fi_close(&registration_->fid) == 0)
     static_cast<void>(registration_.release());  // NOLINT(bugprone-unused-return-value)
