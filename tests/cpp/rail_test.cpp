@@ -1,18 +1,16 @@
 // What every rail promises, on tcp and shm. FERRY_TEST_PROVIDER names another provider instead:
 //   FERRY_TEST_PROVIDER=verbs tests/soft_roce/run ferry_libfabric_tests
 #include <gmock/gmock.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
 #include <numeric>
+#include <utility>
 
+#include "support/echo.hpp"
 #include "support/station.hpp"
 #include "transports/plugins.hpp"
 
@@ -72,80 +70,6 @@ int count_files(const std::string& address) {
     count += entry.path().filename().string().starts_with(name) ? 1 : 0;
   return count;
 }
-
-/// A rail in a process of its own. It answers each arrival with one write of the same tag, and stops
-/// polling after `kLastTag`. Make it before any other rail, because a rail does not survive a fork.
-class Echo {
- public:
-  static constexpr std::uint32_t kLastTag = 99;
-
-  explicit Echo(Provider& provider) {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) != 0 || (process_ = fork()) < 0)
-      throw Error("the test cannot start a process");
-    socket_ = ends[process_ == 0 ? 1 : 0];
-    close(ends[process_ == 0 ? 0 : 1]);
-    if (process_ == 0) serve(provider);
-    address = receive();
-  }
-  Echo(const Echo&) = delete;
-  ~Echo() {
-    end();
-    close(socket_);
-  }
-
-  int connect(Station& station) const {
-    send(station.rail->address());
-    receive();
-    return station.rail->connect(address);
-  }
-
-  bool stopped() const {
-    char first = 0;
-    return recv(socket_, &first, 1, MSG_DONTWAIT | MSG_PEEK) > 0;
-  }
-
-  void end() {
-    if (process_ == 0) return;
-    kill(process_, SIGKILL);
-    waitpid(std::exchange(process_, 0), nullptr, 0);
-  }
-
-  std::string address;
-
- private:
-  [[noreturn]] void serve(Provider& provider) const noexcept {
-    alarm(120);
-    Station station(provider, kPage);
-    send(station.rail->address());
-    const int peer = station.rail->connect(receive());
-    send("connected");
-    std::size_t answered = 0;
-    eventually([&] {
-      station.poll();
-      if (answered < station.arrived.size() &&
-          station.rail->write({peer, 0, kPage / 2, 64, station.arrived[answered], 0}))
-        ++answered;
-      return answered > 0 && station.arrived.back() == kLastTag &&
-             station.delivered.size() == station.arrived.size();
-    });
-    send("stopped");
-    pause();
-    std::_Exit(0);
-  }
-
-  void send(const std::string& text) const { ::send(socket_, text.data(), text.size(), MSG_NOSIGNAL); }
-
-  std::string receive() const {
-    std::array<char, 1024> text{};
-    const ssize_t bytes = recv(socket_, text.data(), text.size(), 0);
-    if (bytes <= 0) throw Error("the test's other process has ended");
-    return {text.data(), static_cast<std::size_t>(bytes)};
-  }
-
-  pid_t process_ = 0;
-  int socket_ = -1;
-};
 
 class Rails : public testing::TestWithParam<std::string> {
  protected:
@@ -421,17 +345,17 @@ TEST_P(Rails, OutlivesAPeerThatClosesBeforeTheFirstWrite) {
 }
 
 TEST_P(Rails, OutlivesAPeerThatIsKilled) {
-  Echo echo(*provider_);
+  Echo echo(GetParam());
   Station& survivor = open();
   Station& other = open();
   const int gone = echo.connect(survivor);
   const int other_number = join(survivor, other);
-  fill(survivor.memory(0, 64), 4);
-  ASSERT_TRUE(deliver(survivor, {gone, 0, 0, 64, Echo::kLastTag, 0}));
+  fill(survivor.memory(0, Echo::kBytes), 4);
+  ASSERT_TRUE(deliver(survivor, {gone, 0, 0, Echo::kBytes, 0, 0}));
   ASSERT_TRUE(until([&] { return !survivor.arrived.empty() && echo.stopped(); }));
-  EXPECT_TRUE(holds(survivor.memory(kPage / 2, 64), 4));
-  echo.end();
-  EXPECT_EQ(count_files(echo.address), 0);
+  EXPECT_TRUE(holds(survivor.memory(Echo::kAnswerOffset, Echo::kBytes), 4));
+  echo.kill();
+  EXPECT_EQ(count_files(echo.address()), 0);
   expect_to_outlive(survivor, gone, other, other_number);
   if (GetParam() == "shm") return;  // Its events may wait behind the lost write.
   EXPECT_TRUE(until([&] { return survivor.delivered.back() == 7; }));
@@ -487,17 +411,17 @@ INSTANTIATE_TEST_SUITE_P(, Rails, testing::ValuesIn(tested_providers()),
 
 TEST(ShmRails, TheNextProcessDeletesTheFilesOfAKilledOneAndNoOthers) {
   const auto provider = load_plugin("libfabric").providers({"shm", true}).at(0);
-  Echo alive(*provider);
-  Echo killed(*provider);
-  ASSERT_EQ(count_files(killed.address), 2);
-  killed.end();
+  Echo alive("shm");
+  Echo killed("shm");
+  ASSERT_EQ(count_files(killed.address()), 2);
+  killed.kill();
   const auto open_and_close = [&] { const Station next(*provider, kPage); };
   open_and_close();
-  EXPECT_EQ(count_files(killed.address), 0);
-  EXPECT_EQ(count_files(alive.address), 2);
-  alive.end();
+  EXPECT_EQ(count_files(killed.address()), 0);
+  EXPECT_EQ(count_files(alive.address()), 2);
+  alive.kill();
   open_and_close();
-  EXPECT_EQ(count_files(alive.address), 0);
+  EXPECT_EQ(count_files(alive.address()), 0);
 }
 
 }  // namespace

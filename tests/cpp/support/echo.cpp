@@ -1,0 +1,87 @@
+#include "support/echo.hpp"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <utility>
+
+#include "transports/plugins.hpp"
+
+namespace ferry::test {
+namespace {
+
+/// Every wait on the other process ends with it.
+constexpr unsigned kLifeSeconds = 120;
+
+void send_text(int socket, const std::string& text) { send(socket, text.data(), text.size(), MSG_NOSIGNAL); }
+
+std::string receive_text(int socket) {
+  std::array<char, 1024> text{};
+  const ssize_t bytes = recv(socket, text.data(), text.size(), 0);
+  if (bytes <= 0) throw Error("the test's other process has ended");
+  return {text.data(), static_cast<std::size_t>(bytes)};
+}
+
+}  // namespace
+
+void Echo::serve(const std::string& provider) {
+  alarm(kLifeSeconds);
+  Station station(*load_plugin("libfabric").providers({provider, true}).at(0), kBytes);
+  send_text(STDIN_FILENO, station.rail->address());
+  const int peer = station.rail->connect(receive_text(STDIN_FILENO));
+  send_text(STDIN_FILENO, "connected");
+  bool answered = false;
+  eventually([&] {
+    station.poll();
+    if (!answered && !station.arrived.empty())
+      answered = station.rail->write({peer, 0, kAnswerOffset, kBytes, 0, 0});
+    return !station.delivered.empty();
+  });
+  send_text(STDIN_FILENO, "stopped");
+  pause();
+  _exit(0);
+}
+
+Echo::Echo(const std::string& provider) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw Error("socketpair failed");
+  socket_ = ends[0];
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+  const std::array<const char*, 4> words{"/proc/self/exe", kOption, provider.c_str(), nullptr};
+  const int result =
+      posix_spawn(&process_, words[0], &actions, nullptr, const_cast<char* const*>(words.data()), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  if (result != 0) throw Error("the test cannot start a process");
+  address_ = receive_text(socket_);
+}
+
+Echo::~Echo() {
+  kill();
+  close(socket_);
+}
+
+int Echo::connect(Station& station) const {
+  send_text(socket_, station.rail->address());
+  receive_text(socket_);
+  return station.rail->connect(address_);
+}
+
+bool Echo::stopped() const {
+  char first = 0;
+  return recv(socket_, &first, 1, MSG_DONTWAIT | MSG_PEEK) > 0;
+}
+
+void Echo::kill() {
+  if (process_ == 0) return;
+  ::kill(process_, SIGKILL);
+  waitpid(std::exchange(process_, 0), nullptr, 0);
+}
+
+}  // namespace ferry::test

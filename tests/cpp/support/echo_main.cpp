@@ -1,0 +1,13 @@
+// The entry point of tests that start an `Echo`.
+#include <gmock/gmock.h>
+
+#include <string_view>
+
+#include "support/echo.hpp"
+
+int main(int count, char** words) {  // NOLINT(bugprone-exception-escape): the message is then printed.
+  using ferry::test::Echo;
+  if (count == 3 && std::string_view(words[1]) == Echo::kOption) Echo::serve(words[2]);
+  testing::InitGoogleMock(&count, words);
+  return RUN_ALL_TESTS();
+}
