@@ -19,8 +19,9 @@ class SignalGuard {
   ~SignalGuard() {
     for (int number = 1; number < kSignals; ++number) {
       struct sigaction now {};
-      if (sigaction(number, nullptr, &now) == 0 && now.sa_handler != saved_[number].sa_handler)
+      if (sigaction(number, nullptr, &now) == 0 && now.sa_handler != saved_[number].sa_handler) {
         sigaction(number, &saved_[number], nullptr);
+      }
     }
   }
 

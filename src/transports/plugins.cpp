@@ -19,8 +19,9 @@ fs::path own_folder() {
   static const char kAnchor = 0;
   Dl_info info{};
   link_map* binary = nullptr;
-  if (dladdr1(&kAnchor, &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0)
+  if (dladdr1(&kAnchor, &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0) {
     throw Error("Ferry cannot find its own binary, beside which its plugins lie; link it dynamically");
+  }
   // The main program has no name here, and the one that `dladdr` gives it is only `argv[0]`.
   if (*binary->l_name == '\0') {
     std::error_code ignored;
@@ -30,8 +31,9 @@ fs::path own_folder() {
 }
 
 const Plugin& open_plugin(const std::string& name) {
-  if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos)
+  if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
     throw Error(concat('"', name, "\" is not the name of a plugin; use one such as \"libfabric\""));
+  }
   const std::string path = own_folder() / concat("libferry_", name, ".so");
   if (std::error_code ignored; !fs::exists(path, ignored)) {
     throw Error(concat("this build of Ferry has no ", name, " plugin (", path, " is missing); install ", name,

@@ -30,8 +30,9 @@ void expect_refusal(const Address& peer, const Address& own, const char* reason)
 
 TEST(FabricAddress, SurvivesTheTrip) {
   for (const Address& address :
-       {tcp("192.0.2.1"), tcp("2001:db8::1"), shm("ferry-0123456789abcdef"), efa("efa", 1)})
+       {tcp("192.0.2.1"), tcp("2001:db8::1"), shm("ferry-0123456789abcdef"), efa("efa", 1)}) {
     EXPECT_EQ(decode(encode(address), address), address);
+  }
 }
 
 TEST(FabricAddress, MustNameOneHostAndPortOnThisNetwork) {

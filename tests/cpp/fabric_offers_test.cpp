@@ -75,8 +75,9 @@ class Offers : public testing::Test {
   /// Those that must be named are in brackets.
   std::vector<std::string> names(Medium medium, bool one_host = false) const {
     std::vector<std::string> result;
-    for (const Offer& offer : choose(medium, one_host))
+    for (const Offer& offer : choose(medium, one_host)) {
       result.push_back(offer.nic.by_default ? offer.nic.name : concat("(", offer.nic.name, ")"));
+    }
     return result;
   }
 
@@ -90,8 +91,9 @@ constexpr const char* kVerbs = "verbs;ofi_rxm";
 TEST_F(Offers, RenamedRoceDevicesGetTheirRoutableAddress) {
   std::vector<const fi_info*> routable;
   for (const std::string rail : {"0", "1"}) {
-    for (const char* link_local : {"fe80::1", "fe80::1", "169.254.7.1"})
+    for (const char* link_local : {"fe80::1", "fe80::1", "169.254.7.1"}) {
       add(kVerbs, "roce_rail" + rail, link_local);
+    }
     routable.push_back(&add(kVerbs, "roce_rail" + rail, "2001:db8::1" + rail).info);
     add(kVerbs, "roce_rail" + rail, "fe80::2");
   }
@@ -161,8 +163,10 @@ TEST_F(Offers, TcpPrefersIpv4AndNoLayer) {
 TEST(Interfaces, ABridgeIsLocalUnlessHardwareLiesUnderIt) {
   namespace fs = std::filesystem;
   const fs::path top = fs::path(testing::TempDir()) / concat("ferry-interfaces-", getpid());
-  for (const char* folder : {"0000:00:01.0/0000:3b:00.1/virtio0", "eth0", "veth", "br0/bridge", "br1/bridge"})
+  for (const char* folder :
+       {"0000:00:01.0/0000:3b:00.1/virtio0", "eth0", "veth", "br0/bridge", "br1/bridge"}) {
     fs::create_directories(top / folder);
+  }
   fs::create_symlink(top / "0000:00:01.0/0000:3b:00.1/virtio0", top / "eth0/device");
   fs::create_symlink(top / "eth0", top / "br0/lower_eth0");
   fs::create_symlink(top / "veth", top / "br1/lower_veth");

@@ -52,8 +52,9 @@ void own_handler(int /*number*/) {}
 int count_changed_handlers() {
   constexpr std::array kNumbers{SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGPIPE};
   for (const int number : kNumbers) std::signal(number, own_handler);
-  for (const char* name : {"tcp", "shm"})
+  for (const char* name : {"tcp", "shm"}) {
     const Station station(*load_plugin("libfabric").providers({name, true}).at(0), 4096);
+  }
   int changed = 0;
   for (const int number : kNumbers) changed += std::signal(number, SIG_DFL) == own_handler ? 0 : 1;
   return changed;

@@ -40,8 +40,9 @@ void fill(std::span<std::byte> bytes, std::uint32_t seed) {
 
 /// From the end, which a write that is still under way reaches last.
 bool holds(std::span<const std::byte> bytes, std::uint32_t seed) {
-  for (std::size_t i = bytes.size(); i-- > 0;)
+  for (std::size_t i = bytes.size(); i-- > 0;) {
     if (bytes[i] != pattern(i, seed)) return false;
+  }
   return true;
 }
 
@@ -66,8 +67,9 @@ int count_files(const std::string& address) {
   if (start == std::string::npos) return 0;
   const std::string name = address.substr(start, address.find('\0', start) - start);
   int count = 0;
-  for (const auto& entry : std::filesystem::directory_iterator("/dev/shm"))
+  for (const auto& entry : std::filesystem::directory_iterator("/dev/shm")) {
     count += entry.path().filename().string().starts_with(name) ? 1 : 0;
+  }
   return count;
 }
 
@@ -88,8 +90,9 @@ class Rails : public testing::TestWithParam<std::string> {
   /// Polls every open rail meanwhile.
   bool until(const std::function<bool()>& done, double seconds = 30) {
     const auto step = [&] {
-      for (const auto& station : stations_)
+      for (const auto& station : stations_) {
         if (station->rail) station->poll();
+      }
       return done();
     };
     return eventually(step, seconds);
@@ -108,8 +111,9 @@ class Rails : public testing::TestWithParam<std::string> {
   /// reached.
   void expect_to_outlive(Station& survivor, int gone, Station& other, int other_number) {
     constexpr std::uint32_t kLost = 1000;
-    for (int attempt = 0; attempt < 3; ++attempt)
+    for (int attempt = 0; attempt < 3; ++attempt) {
       post(survivor, {gone, 0, 0, 64, kLost, kLost}, kWatchSeconds);
+    }
     ASSERT_TRUE(post(survivor, {other_number, 0, 0, 64, 7, 7}));
     EXPECT_TRUE(until([&] { return !other.arrived.empty(); }));
     EXPECT_THAT(survivor.delivered, Not(Contains(kLost)));
@@ -134,8 +138,9 @@ TEST_P(Rails, AWriteIsWholeWhenItsTagArrivesAndTouchesNothingElse) {
 
   fill(from.memory(0, starts.back()), 77);
   for (std::uint32_t i = 0; i < sizes.size(); ++i) fill(from.memory(starts[i], sizes[i]), i);
-  for (std::uint32_t i = 0; i < sizes.size(); ++i)
+  for (std::uint32_t i = 0; i < sizes.size(); ++i) {
     ASSERT_TRUE(post(from, {peer, starts[i], starts[i] + kPage, sizes[i], i, i}));
+  }
   ASSERT_TRUE(
       until([&] { return to.arrived.size() >= sizes.size() && from.delivered.size() >= sizes.size(); }));
 
@@ -143,8 +148,9 @@ TEST_P(Rails, AWriteIsWholeWhenItsTagArrivesAndTouchesNothingElse) {
   EXPECT_EQ(sorted(from.delivered), numbers_below(sizes.size()));
   EXPECT_THAT(from.arrived, IsEmpty());
   EXPECT_TRUE(blank(to.memory(0, kPage)));
-  for (std::size_t i = 1; i < starts.size(); ++i)
+  for (std::size_t i = 1; i < starts.size(); ++i) {
     EXPECT_TRUE(blank(to.memory(starts[i] + kPage - kGap, kGap)));
+  }
 }
 
 TEST_P(Rails, TagsAndCookiesKeepAllTheirBits) {
@@ -210,17 +216,20 @@ TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
   constexpr int kWrites = (kRanks - 1) * kRounds;
   constexpr std::int64_t kBytes = 5000;
   std::vector<std::vector<Write>> writes(kRanks);
-  for (int rank = 0; rank < kRanks; ++rank)
+  for (int rank = 0; rank < kRanks; ++rank) {
     fill(open((kRanks * kRounds + 1) * kBytes).memory(0, kBytes), rank);
+  }
   for (int rank = 0; rank < kRanks; ++rank) {
     Station& own = *stations_[rank];
     own.on_arrival = [&own](std::uint32_t tag) {
       EXPECT_TRUE(holds(own.memory((tag + 1) * kBytes, kBytes), tag % kRanks));
     };
     for (std::uint32_t tag = rank; tag < kRanks * kRounds; tag += kRanks) {
-      for (const auto& other : stations_)
-        if (other.get() != &own)
+      for (const auto& other : stations_) {
+        if (other.get() != &own) {
           writes[rank].push_back({join(own, *other), 0, (tag + 1) * kBytes, kBytes, tag, 0});
+        }
+      }
     }
   }
 
@@ -230,15 +239,17 @@ TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
     const auto step = [&] {
       std::erase_if(left, [&](const Write& write) { return own.rail->write(write); });
       own.poll();
-      if (own.delivered.size() == kWrites && own.arrived.size() == kWrites && !std::exchange(done, true))
+      if (own.delivered.size() == kWrites && own.arrived.size() == kWrites && !std::exchange(done, true)) {
         ++finished;
+      }
       return finished == kRanks;
     };
     EXPECT_TRUE(eventually(step, 100)) << own.rail->last_failure();
   };
   std::array<std::jthread, kRanks> threads;
-  for (int rank = 0; rank < kRanks; ++rank)
+  for (int rank = 0; rank < kRanks; ++rank) {
     threads[rank] = std::jthread(work, std::ref(*stations_[rank]), std::ref(writes[rank]));
+  }
 }
 
 TEST_P(Rails, TwoOnOneNicShareARegionAndNotTheirTags) {
@@ -291,8 +302,9 @@ TEST_P(Rails, ABadAddressIsRefusedAndDoesNoHarm) {
   Station& from = open();
   Station& to = open();
   const std::string good = to.rail->address();
-  for (std::size_t bytes = 0; bytes < good.size(); ++bytes)
+  for (std::size_t bytes = 0; bytes < good.size(); ++bytes) {
     EXPECT_THROW(from.rail->connect(good.substr(0, bytes)), Error) << bytes << " bytes";
+  }
   EXPECT_THROW(from.rail->connect(good + '\0'), Error);
   EXPECT_THROW(from.rail->connect(std::string(good.size(), '\xff')), Error);
   const Station foreign(

@@ -52,10 +52,12 @@ void check_ip_name(std::string& name, const std::string& own_name) {
   const IpAddress peer = read_ip(name);
   const IpAddress own = read_ip(own_name);
   if (peer.reach == Reach::kInvalid || peer.family != own.family ||
-      (peer.reach != Reach::kNotIp && !peer.has_port))
+      (peer.reach != Reach::kNotIp && !peer.has_port)) {
     refuse_malformed("IP address or port");
-  if ((peer.reach == Reach::kLoopback) != (own.reach == Reach::kLoopback))
+  }
+  if ((peer.reach == Reach::kLoopback) != (own.reach == Reach::kLoopback)) {
     refuse("and this rank's are not both on loopback; set FERRY_NICS to NICs on one network");
+  }
   if (peer.family == AF_INET6) {
     // The scope is the number of an interface on the peer's host, and means nothing on this one.
     constexpr std::size_t kScope = offsetof(sockaddr_in6, sin6_scope_id);
@@ -99,10 +101,12 @@ Address decode(std::string_view text, const Address& own) {
     refuse("is for \"", peer.protocol, "\", and this rank's for \"", own.protocol,
            "\"; use the same provider and version of libfabric on all ranks");
   }
-  if (peer.format != own.format || peer.name.size() != own.name.size())
+  if (peer.format != own.format || peer.name.size() != own.name.size()) {
     refuse("is of another kind than this rank's, as IPv6 is to IPv4; set FERRY_NICS to NICs on one network");
-  if (peer.bytes <= 0 || peer.base > std::numeric_limits<std::uint64_t>::max() - peer.bytes)
+  }
+  if (peer.bytes <= 0 || peer.base > std::numeric_limits<std::uint64_t>::max() - peer.bytes) {
     refuse_malformed("region");
+  }
 
   switch (peer.format) {
     case FI_ADDR_STR: check_shm_name(peer.name); break;

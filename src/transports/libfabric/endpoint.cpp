@@ -90,16 +90,18 @@ void drain(fid_cq* completions) {
 Endpoint::Endpoint(const fi_info& info, const Region& region, int most_arrivals, const std::string& name)
     : info_(fi_dupinfo(&info)) {
   if (!info_) throw std::bad_alloc();
-  if (over_verbs(info) && shares_receives())
+  if (over_verbs(info) && shares_receives()) {
     throw Error("with FI_OFI_RXM_USE_SRX, libfabric drops the tags of writes; unset it");
+  }
   {
     // shm, which efa opens too, takes over SIGINT, SIGTERM, SIGSEGV and SIGBUS with its first endpoint.
     const SignalGuard guard;
     open_queues(most_arrivals);
     open_into(endpoint_, "fi_endpoint",
               [&](fid_ep** out) { return fi_endpoint(domain_.get(), info_.get(), out, nullptr); });
-    if (std::string own = name; !own.empty())
+    if (std::string own = name; !own.empty()) {
       check(fi_setname(&endpoint_->fid, own.data(), own.size() + 1), "fi_setname");
+    }
     check(fi_ep_bind(get(), &completions_->fid, FI_TRANSMIT | FI_RECV), "binding the completion queue");
     check(fi_ep_bind(get(), &peers_->fid, 0), "binding the address vector");
     set_options(region);
@@ -115,15 +117,17 @@ Endpoint::~Endpoint() {
   // freed.
   if (over_verbs(*info_)) drain(completions());
   // A region that is bound to the endpoint must close first. Any other outlives the writes that use it.
-  if ((info_->domain_attr->mr_mode & FI_MR_ENDPOINT) != 0 && fi_close(&registration_->fid) == 0)
+  if ((info_->domain_attr->mr_mode & FI_MR_ENDPOINT) != 0 && fi_close(&registration_->fid) == 0) {
     static_cast<void>(registration_.release());  // NOLINT(bugprone-unused-return-value)
+  }
 }
 
 void Endpoint::open_queues(int most_arrivals) {
   most_in_flight_ = static_cast<int>(std::clamp<std::size_t>(info_->tx_attr->size, 1, kMostInFlight));
   // If more tags come than there are receives, the sender's NIC retries until one is posted again.
-  if (((info_->mode | info_->rx_attr->mode) & FI_RX_CQ_DATA) != 0)
+  if (((info_->mode | info_->rx_attr->mode) & FI_RX_CQ_DATA) != 0) {
     receives_ = static_cast<int>(std::min<std::size_t>(info_->rx_attr->size, most_arrivals));
+  }
 
   open_into(fabric_, "fi_fabric",
             [&](fid_fabric** out) { return fi_fabric(info_->fabric_attr, out, nullptr); });
@@ -147,16 +151,18 @@ void Endpoint::open_queues(int most_arrivals) {
 void Endpoint::set_options(const Region& region) {
   // Ferry has its own path inside a node, and efa's would leave files behind a killed process. It is
   // only an economy, so a refusal is no error.
-  if (fi_version() >= FI_VERSION(1, 19) && text_of(info_->fabric_attr->prov_name) == "efa")
+  if (fi_version() >= FI_VERSION(1, 19) && text_of(info_->fabric_attr->prov_name) == "efa") {
     set_option(get(), kSharedMemoryPermitted, false);
+  }
   if (region.cuda_device < 0) return;
 
   // A copy by the CUDA API would queue behind the very kernel that waits for it.
   constexpr std::string_view kRemedy = "the NIC cannot reach the GPU directly, so stage in host memory";
   check(set_option(get(), FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED}), "requiring GPUDirect RDMA",
         kRemedy);
-  if (fi_version() >= FI_VERSION(1, 18))
+  if (fi_version() >= FI_VERSION(1, 18)) {
     check(set_option(get(), kCudaApiPermitted, false), "forbidding libfabric's CUDA calls", kRemedy);
+  }
 }
 
 void Endpoint::register_region(const Region& region) {
@@ -219,8 +225,9 @@ void Endpoint::read_address(const Region& region) {
 
   address_.key = fi_mr_key(registration_.get());
   if (address_.key == FI_KEY_NOTAVAIL) check(-FI_ENOKEY, "fi_mr_key");
-  if ((info_->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0)
+  if ((info_->domain_attr->mr_mode & FI_MR_VIRT_ADDR) != 0) {
     address_.base = reinterpret_cast<std::uintptr_t>(region.base);
+  }
   address_.bytes = region.bytes;
 }
 

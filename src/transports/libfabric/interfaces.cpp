@@ -25,8 +25,10 @@ bool reaches_hardware(const fs::path& folder, int most_levels) {  // NOLINT(misc
   if (fs::exists(folder / "device", ignored)) return true;
   if (most_levels == 0) return false;
   for (fs::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
-    if (entry->path().filename().string().starts_with("lower_") && reaches_hardware(*entry, most_levels - 1))
+    if (entry->path().filename().string().starts_with("lower_") &&
+        reaches_hardware(*entry, most_levels - 1)) {
       return true;
+    }
   }
   return false;
 }

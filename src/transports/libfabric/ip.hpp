@@ -40,8 +40,9 @@ inline IpAddress read_ip(std::string_view bytes) {
     if (bytes.size() < sizeof address) return {};
     std::memcpy(&address, bytes.data(), sizeof address);
     const in6_addr* number = &address.sin6_addr;
-    if (IN6_IS_ADDR_UNSPECIFIED(number) || IN6_IS_ADDR_MULTICAST(number) || IN6_IS_ADDR_V4MAPPED(number))
+    if (IN6_IS_ADDR_UNSPECIFIED(number) || IN6_IS_ADDR_MULTICAST(number) || IN6_IS_ADDR_V4MAPPED(number)) {
       return {};
+    }
     Reach reach = Reach::kRoutable;
     if (IN6_IS_ADDR_LOOPBACK(number)) reach = Reach::kLoopback;
     if (IN6_IS_ADDR_LINKLOCAL(number)) reach = Reach::kLinkLocal;

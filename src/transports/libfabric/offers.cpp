@@ -33,8 +33,9 @@ std::string name_of(const fi_info& info, Medium medium) {
 }
 
 std::string pci_of(const fi_info& info) {
-  if (info.nic == nullptr || info.nic->bus_attr == nullptr || info.nic->bus_attr->bus_type != FI_BUS_PCI)
+  if (info.nic == nullptr || info.nic->bus_attr == nullptr || info.nic->bus_attr->bus_type != FI_BUS_PCI) {
     return "";
+  }
   const fi_pci_attr& pci = info.nic->bus_attr->attr.pci;
   std::array<char, 16> text{};
   std::snprintf(text.data(), text.size(), "%04x:%02x:%02x.%x", pci.domain_id, pci.bus_id, pci.device_id,

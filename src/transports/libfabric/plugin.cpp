@@ -24,8 +24,9 @@ class FabricProvider final : public Provider {
 
   std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int most_arrivals) override {
     try {
-      if (region.base == nullptr || region.bytes <= 0 || most_arrivals <= 0)
+      if (region.base == nullptr || region.bytes <= 0 || most_arrivals <= 0) {
         throw Error("a rail needs a region, and room for one arrival or more");
+      }
       const Offer& offer = offer_for(nic);
       const fi_info* info = region.cuda_device < 0 ? offer.host : offer.device;
       if (info == nullptr) throw Error("it cannot register GPU memory, so stage in host memory");
@@ -50,8 +51,9 @@ class FabricProvider final : public Provider {
 
 std::string what_it_needs(const ProviderQuery& query) {
   if (query.name == "efa") return "it needs an EFA device in /dev/infiniband";
-  if (query.name == "verbs")
+  if (query.name == "verbs") {
     return "it needs an active RDMA device with an IP address, and /dev/infiniband/rdma_cm";
+  }
   if (query.name == "shm") return "it needs a libfabric that was built with it";
   return query.one_host ? "tcp needs the loopback interface up"
                         : "tcp needs an interface that is up, with an address";

@@ -60,8 +60,9 @@ class FabricRail final : public Rail {
   }
 
   bool write(const Write& write) override {
-    if (write.peer < 0 || std::cmp_greater_equal(write.peer, peers_.size()))
+    if (write.peer < 0 || std::cmp_greater_equal(write.peer, peers_.size())) {
       return refuse(write, "it is not connected");
+    }
     const Peer& peer = peers_[write.peer];
     // One write out of bounds would make verbs and tcp drop the connection, and all writes on it.
     if (write.bytes <= 0 || write.bytes > most_write_bytes() ||
@@ -91,8 +92,9 @@ class FabricRail final : public Rail {
 
   std::size_t poll(std::span<Event> events) override {
     std::size_t count = 0;
-    for (; count < events.size() && !refused_.empty(); refused_.pop_back())
+    for (; count < events.size() && !refused_.empty(); refused_.pop_back()) {
       events[count++] = {Event::Kind::kFailed, refused_.back()};
+    }
     if (count == events.size()) return count;
     const GateTurn turn(shm_ ? shm_->gate() : nullptr);
     if (!turn) return count;
@@ -125,8 +127,9 @@ class FabricRail final : public Rail {
     // Some providers repeat FI_REMOTE_CQ_DATA in the writer's own completion, so the context decides.
     if (const Context* write =
             (entry.flags & FI_REMOTE_WRITE) != 0 ? nullptr : writes_.take_back(entry.op_context)) {
-      if (!std::exchange(peers_[write->peer].reached, true) && shm_)
+      if (!std::exchange(peers_[write->peer].reached, true) && shm_) {
         shm_->note_mapped(peers_[write->peer].gate);
+      }
       event = {Event::Kind::kDelivered, write->cookie};
       return true;
     }
@@ -140,8 +143,9 @@ class FabricRail final : public Rail {
     const ssize_t read = fi_cq_readerr(endpoint_->completions(), &error, 0);
     if (read == -FI_EAGAIN) return false;
     check(read, "fi_cq_readerr");
-    if (error.err == FI_EOVERRUN)
+    if (error.err == FI_EOVERRUN) {
       check(-FI_EOVERRUN, "fi_cq_read", "more tags waited than the rail was opened for");
+    }
 
     std::string cause = error_text(error.err);
     if (error.prov_errno != 0) {

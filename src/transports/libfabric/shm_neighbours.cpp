@@ -79,8 +79,9 @@ std::shared_ptr<Gate> map_gate(const std::string& file, bool create) {
   if (memory == MAP_FAILED) cause = errno;
   close(descriptor);
   std::shared_ptr<Gate> gate;
-  if (memory != MAP_FAILED)
+  if (memory != MAP_FAILED) {
     gate.reset(static_cast<Gate*>(memory), [](Gate* at) { munmap(at, sizeof(Gate)); });
+  }
   if (cause != 0 && create) shm_unlink(gate_file(file).c_str());
   check(-cause, concat("mapping /dev/shm/", gate_file(file)), "make room in /dev/shm");
   return gate;
@@ -115,8 +116,9 @@ void ShmNeighbours::publish(const std::shared_ptr<void>& endpoint) {
 }
 
 Gate* ShmNeighbours::add(Address& peer) {
-  if (deleted_)
+  if (deleted_) {
     throw Error("an shm rail cannot connect after its writes have begun; connect to all peers first");
+  }
   const std::string file = peer.name.substr(kShmScheme.size(), kShmPrefix.size() + kShmDigits);
   std::shared_ptr<Gate> gate;
   {

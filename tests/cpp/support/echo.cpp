@@ -36,8 +36,9 @@ void Echo::serve(const std::string& provider) {
   bool answered = false;
   eventually([&] {
     station.poll();
-    if (!answered && !station.arrived.empty())
+    if (!answered && !station.arrived.empty()) {
       answered = station.rail->write({peer, 0, kAnswerOffset, kBytes, 0, 0});
+    }
     return !station.delivered.empty();
   });
   send_text(STDIN_FILENO, "stopped");
@@ -47,8 +48,9 @@ void Echo::serve(const std::string& provider) {
 
 Echo::Echo(const std::string& provider) {
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw Error("socketpair failed");
+  }
   socket_ = ends[0];
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
