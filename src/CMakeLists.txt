@@ -3,9 +3,11 @@ add_library(ferry_objects OBJECT
   core/settings.cpp
   platform/agree.cpp
   platform/descriptor.cpp
+  platform/nodes.cpp
   platform/thread_group.cpp
   platform/windows.cpp
   devices/cpu/cpu_device.cpp
+  devices/cpu/output_cache.cpp
   devices/cpu/shared_memory.cpp
   devices/cpu/sum.cpp
   devices/cpu/thread_team.cpp
@@ -13,9 +15,15 @@ add_library(ferry_objects OBJECT
   exchange/direct_pool.cpp
   exchange/exchange.cpp
   exchange/failure.cpp
+  exchange/gateway.cpp
   exchange/setup.cpp
   exchange/sizing.cpp
-  transports/plugins.cpp)
+  transports/channel.cpp
+  transports/choice.cpp
+  transports/links.cpp
+  transports/plain_writes.cpp
+  transports/plugins.cpp
+  transports/proxy.cpp)
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_objects PUBLIC Threads::Threads ferry_flags ${CMAKE_DL_LIBS})
 add_subdirectory(transports/libfabric)
@@ -33,6 +41,7 @@ if(FERRY_WITH_CUDA)
     devices/cuda/plan_kernel.cu
     devices/cuda/cuda_device.cpp
     devices/cuda/device_memory.cpp
+    devices/cuda/nic_access.cpp
     devices/cuda/runtime.cpp)
   list(JOIN CMAKE_CUDA_ARCHITECTURES ", " ferry_architectures)
   target_compile_definitions(ferry_objects PUBLIC FERRY_WITH_CUDA)

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
@@ -20,6 +21,13 @@ struct Config {
   std::int64_t direct_bytes = 0;  ///< The pool behind `Exchange::allocate`, on top of the window.
   int num_sms = 0;                ///< The most SMs that a call occupies; 0 asks the bandwidth model.
   double timeout_seconds = 300;   ///< The longest single wait for a peer.
+
+  /// Between nodes: "libfabric", "libfabric:PROVIDER", or "auto" for FERRY_TRANSPORT or else the best.
+  std::string transport = "auto";
+  /// Cuts each discovered node into nodes of this size, so that one machine can stand for a cluster.
+  int ranks_per_node = kMaxNodeRanks;
+  /// The most that goes to another node at once; 0 for the default. See `message_bytes_for`.
+  std::int64_t message_bytes = 0;
 };
 
 /// The batch that a window should dispatch in one round, in a 2-byte type.
@@ -33,6 +41,8 @@ struct Sizing {
 
 /// A `Config::window_bytes` for this batch. It also fits FP32 rows and a routing map.
 FERRY_API std::int64_t window_bytes_for(const Sizing& sizing);
+/// A `Config::message_bytes` for the same. It is 0 unless the rows or the routing are very wide.
+FERRY_API std::int64_t message_bytes_for(const Sizing& sizing);
 
 /// Whether this build has CUDA kernels. Loads nothing.
 FERRY_API bool built_with_cuda();
@@ -106,6 +116,8 @@ struct Stats {
   std::int64_t host_waits = 0;
   /// Rows, lists and flags that this rank read from or wrote to other ranks' windows.
   std::int64_t link_bytes = 0;
+  std::int64_t net_bytes_sent = 0;  ///< In all writes to other nodes.
+  std::int64_t net_writes = 0;      ///< Those that carried rows or lists, and not only a credit.
 };
 
 /// Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same
@@ -140,6 +152,8 @@ class FERRY_API Exchange {
   std::int64_t window_bytes() const;
   /// 0 on CPU.
   int num_sms() const;
+  /// Each rank's node. Nodes are numbered in the order of their lowest ranks.
+  std::vector<int> nodes() const;
 
  private:
   std::unique_ptr<Impl> impl_;

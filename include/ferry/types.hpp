@@ -9,7 +9,9 @@
 
 namespace ferry {
 
-inline constexpr int kMaxRanks = 128;
+inline constexpr int kMaxRanks = 1024;
+/// More ranks than this that can share memory are split into several nodes.
+inline constexpr int kMaxNodeRanks = 128;
 inline constexpr int kMaxTopk = 64;
 inline constexpr int kMaxExperts = 8192;
 /// The most tokens that one rank passes to one call.

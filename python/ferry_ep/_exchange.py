@@ -16,7 +16,7 @@ _LAYOUTS: Final = {"expert": _native.Layout.EXPERT, "rank": _native.Layout.RANK}
 
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
-    """The window of each rank of such an exchange, before it is rounded up to whole pages."""
+    """The window of each rank of such an exchange within one node, before it is rounded up to whole pages."""
     sizes = {
         "ranks": ranks,
         "num_experts": num_experts,
@@ -41,8 +41,10 @@ class Exchange:
         device: "cuda", "cuda:N" or "cpu".
         num_sms: The most SMs that a call occupies. By default, what fills the link.
         timeout: The longest single wait for a peer, in seconds.
-        transport: Only "auto": the ranks must share one node.
-        ranks_per_node: Only None, or at least the group's size, for the same reason.
+        transport: Between nodes: "libfabric", "libfabric:PROVIDER", or "auto" for FERRY_TRANSPORT or else
+            the best that all ranks have.
+        ranks_per_node: Cuts each discovered node into nodes of this size, so that one machine can stand
+            for a cluster.
         direct_bytes: The size of the pool behind `empty`.
     """
 
@@ -62,18 +64,20 @@ class Exchange:
         direct_bytes: int = 0,
     ) -> None:
         peers = _group.adapt(group)
-        window_bytes = window_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
+        config = _native.Config()
+        config.window_bytes = window_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
+        config.message_bytes = _native.message_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
         self._num_experts, self._hidden, self._topk = int(num_experts), int(hidden), int(topk)
         self._device = _checks.device(device)
         if num_sms is not None and _checks.integer("num_sms", num_sms, bits=31) < 1:
             raise ValueError(f"num_sms is {num_sms}; use 1 or more, or None for the default")
-        if transport != "auto":
-            raise ValueError(f'transport is {transport!r}, but Ferry has no network transport; use "auto"')
-        if ranks_per_node is not None and _checks.integer("ranks_per_node", ranks_per_node) < peers.size:
-            raise ValueError(
-                f"ranks_per_node is {ranks_per_node}, but Ferry has no network transport to join the nodes; "
-                f"use None, or at least the group's {peers.size} ranks"
-            )
+        if not isinstance(transport, str):
+            raise ValueError(f'transport is {transport!r}; pass a name, such as "auto"')
+        config.device, config.num_sms, config.transport = str(self._device), int(num_sms or 0), transport
+        config.direct_bytes = _checks.integer("direct_bytes", direct_bytes)
+        config.timeout_seconds = _checks.seconds("timeout", timeout)
+        if ranks_per_node is not None:
+            config.ranks_per_node = _checks.integer("ranks_per_node", ranks_per_node, bits=31)
         on_gpu = self._device.type == "cuda" and torch.cuda.is_available()
         if on_gpu and torch.cuda.is_current_stream_capturing():
             raise Error(
@@ -95,21 +99,13 @@ class Exchange:
                 compared = True
             return peers.all_gather(mine)
 
-        native = _native.Exchange(
-            peers.rank,
-            peers.size,
-            all_gather,
-            str(self._device),
-            window_bytes,
-            _checks.integer("direct_bytes", direct_bytes),
-            int(num_sms or 0),
-            _checks.seconds("timeout", timeout),
-        )
+        native = _native.Exchange(peers.rank, peers.size, all_gather, config)
         if self._device.type == "cuda" and not on_gpu:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
         per_rank = -(-self._num_experts // peers.size)
         self._local_experts = range(self._num_experts)[peers.rank * per_rank : (peers.rank + 1) * per_rank]
         self._window_bytes, self._num_sms = native.window_bytes(), native.num_sms()
+        self._nodes = tuple(native.nodes())
         self._calls = Calls(native, self._device, self._num_experts, len(self._local_experts))
 
     @property
@@ -121,6 +117,11 @@ class Exchange:
     def num_sms(self) -> int:
         """The most SMs that a call occupies; 0 on CPU."""
         return self._num_sms
+
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        """Each rank's node. Nodes are numbered in the order of their lowest ranks."""
+        return self._nodes
 
     @property
     def local_experts(self) -> range:
@@ -208,8 +209,7 @@ class Exchange:
 
     def stats(self) -> dict[str, int]:
         """Running totals for this rank. Waits for its queued calls."""
-        # The ranks share one node, so nothing crosses a network.
-        return self._calls.native.stats() | {"net_bytes_sent": 0, "net_writes": 0}
+        return self._calls.native.stats()
 
     def close(self) -> None:
         """Waits for this rank's queued calls and releases the windows. It can be repeated.

@@ -7,7 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "ferry/exchange.hpp"
+#include "exchange/impl.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -15,6 +15,8 @@ using namespace nb::literals;
 namespace ferry {
 namespace {
 
+/// The benchmark also needs what the public class hides.
+using Impl = Exchange::Impl;
 using Address = std::uintptr_t;
 /// Address, count, columns, type, stride in bytes.
 using RowsTuple = std::tuple<Address, std::int64_t, std::int64_t, Type, std::int64_t>;
@@ -31,23 +33,31 @@ Rows to_rows(const RowsTuple& rows) {
   return {pointer(address), count, columns, type, stride};
 }
 
-void construct(Exchange* self, int rank, int size, const nb::callable& all_gather, const std::string& device,
-               std::int64_t window_bytes, std::int64_t direct_bytes, int num_sms, double timeout) {
-  const Group group{rank, size, [&](const std::string& mine) {
-                      const nb::gil_scoped_acquire held;
-                      std::vector<std::string> all;
-                      for (const nb::handle part : all_gather(nb::bytes(mine.data(), mine.size()))) {
-                        const auto bytes = nb::cast<nb::bytes>(part);
-                        all.emplace_back(bytes.c_str(), bytes.size());
-                      }
-                      return all;
-                    }};
+/// `all_gather` must outlive the result.
+Group to_group(int rank, int size, const nb::callable& all_gather) {
+  return {rank, size, [&](const std::string& mine) {
+            const nb::gil_scoped_acquire held;
+            std::vector<std::string> all;
+            for (const nb::handle part : all_gather(nb::bytes(mine.data(), mine.size()))) {
+              const auto bytes = nb::cast<nb::bytes>(part);
+              all.emplace_back(bytes.c_str(), bytes.size());
+            }
+            return all;
+          }};
+}
+
+void construct(Impl* self, int rank, int size, const nb::callable& all_gather, const Config& config) {
   const nb::gil_scoped_release released;
-  new (self) Exchange(group, {device, window_bytes, direct_bytes, num_sms, timeout});
+  new (self) Impl(to_group(rank, size, all_gather), config);
+}
+
+double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_gather, std::int64_t bytes) {
+  const nb::gil_scoped_release released;
+  return self.gateway()->plain_write_rate(to_group(rank, size, all_gather), bytes);
 }
 
 /// `allocate` returns the address of a tensor, and keeps the tensor alive.
-Route dispatch(Exchange& self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
+Route dispatch(Impl& self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
                const std::optional<RoutingTuple>& routing, std::optional<Address> weights, Layout layout,
                std::int64_t align, std::optional<std::int64_t> capacity, const std::optional<Route>& route,
                bool zero_unused, Address stream, const nb::callable& allocate) {
@@ -72,7 +82,7 @@ Route dispatch(Exchange& self, const RowsTuple& x, const std::optional<RowsTuple
   return self.dispatch(args).route;
 }
 
-void combine(Exchange& self, const RowsTuple& y, const Route& route, Address out, Address weights,
+void combine(Impl& self, const RowsTuple& y, const Route& route, Address out, Address weights,
              std::optional<std::pair<Address, Address>> scalars, Address stream) {
   CombineArgs args{.y = to_rows(y),
                    .route = route,
@@ -85,8 +95,8 @@ void combine(Exchange& self, const RowsTuple& y, const Route& route, Address out
 }
 
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
-nb::ndarray<nb::pytorch, std::uint8_t> allocate(Exchange& self, std::int64_t bytes, int cuda_index) {
-  auto* buffer = new Buffer(self.allocate(bytes));
+nb::ndarray<nb::pytorch, std::uint8_t> to_tensor(Buffer memory, std::int64_t bytes, int cuda_index) {
+  auto* buffer = new Buffer(std::move(memory));
   const nb::capsule owner(buffer, [](void* held) noexcept { delete static_cast<Buffer*>(held); });
   return {buffer->get(),
           {static_cast<size_t>(bytes)},
@@ -97,7 +107,7 @@ nb::ndarray<nb::pytorch, std::uint8_t> allocate(Exchange& self, std::int64_t byt
           std::max(cuda_index, 0)};
 }
 
-nb::dict stats(Exchange& self) {
+nb::dict stats(Impl& self) {
   Stats totals;
   {
     const nb::gil_scoped_release released;
@@ -108,6 +118,8 @@ nb::dict stats(Exchange& self) {
   result["combines"] = totals.combines;
   result["host_waits"] = totals.host_waits;
   result["link_bytes"] = totals.link_bytes;
+  result["net_bytes_sent"] = totals.net_bytes_sent;
+  result["net_writes"] = totals.net_writes;
   return result;
 }
 
@@ -154,19 +166,39 @@ void define(nb::module_& module) {
                                     std::int64_t topk, std::int64_t tokens) {
     return window_bytes_for({ranks, experts, hidden, topk, tokens});
   });
+  module.def("message_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
+                                     std::int64_t topk, std::int64_t tokens) {
+    return message_bytes_for({ranks, experts, hidden, topk, tokens});
+  });
+  nb::class_<Config>(module, "Config")
+      .def(nb::init<>())
+      .def_rw("device", &Config::device)
+      .def_rw("window_bytes", &Config::window_bytes)
+      .def_rw("direct_bytes", &Config::direct_bytes)
+      .def_rw("num_sms", &Config::num_sms)
+      .def_rw("timeout_seconds", &Config::timeout_seconds)
+      .def_rw("transport", &Config::transport)
+      .def_rw("ranks_per_node", &Config::ranks_per_node)
+      .def_rw("message_bytes", &Config::message_bytes);
 
   const nb::class_<Route> route(module, "Route");
-  nb::class_<Exchange>(module, "Exchange")
+  nb::class_<Impl>(module, "Exchange")
       .def("__init__", construct)
       .def("dispatch", dispatch, "x"_a, "scales"_a.none(), "routing"_a.none(), "weights"_a.none(), "layout"_a,
            "align"_a, "capacity"_a.none(), "route"_a.none(), "zero_unused"_a, "stream"_a, "allocate"_a)
       .def("combine", combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(), "stream"_a)
-      .def("allocate", allocate)
-      .def("synchronize", &Exchange::synchronize, nb::call_guard<nb::gil_scoped_release>())
-      .def("finish", &Exchange::finish, nb::call_guard<nb::gil_scoped_release>())
+      .def("allocate", [](Impl& self, std::int64_t bytes,
+                          int cuda_index) { return to_tensor(self.allocate(bytes), bytes, cuda_index); })
+      .def("allocate_on_cpu",
+           [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })
+      .def("synchronize", &Impl::synchronize, nb::call_guard<nb::gil_scoped_release>())
+      .def("finish", &Impl::finish, nb::call_guard<nb::gil_scoped_release>())
       .def("stats", stats)
-      .def("window_bytes", &Exchange::window_bytes)
-      .def("num_sms", &Exchange::num_sms);
+      .def("window_bytes", &Impl::window_bytes)
+      .def("num_sms", &Impl::num_sms)
+      .def("nodes", &Impl::nodes)
+      .def("network", [](Impl& self) { return self.gateway() != nullptr ? self.gateway()->describe() : ""; })
+      .def("plain_write_rate", plain_write_rate);
 }
 
 }  // namespace

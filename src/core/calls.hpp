@@ -25,14 +25,19 @@ struct Report {
 
 /// The ranks that map each other's windows, as one of them sees them.
 struct Node {
-  int32_t rank = 0;
+  int32_t rank = 0;  ///< Within the node.
   int32_t ranks = 0;
+  int32_t group_rank = 0;
+  int32_t group_ranks = 0;
   int64_t timeout_ns = 0;
   /// Whether a call must outlast its readers, because a window dies with its owner.
   bool linger = false;
   WindowLayout layout;
   Report* report = nullptr;
-  std::byte* windows[kMaxRanks] = {};
+  Network net;
+  std::byte* windows[kMaxNodeRanks] = {};
+
+  FERRY_SHARED bool across() const { return ranks < group_ranks; }
 };
 
 /// How a device walks the jobs. It affects the speed alone, and may differ between ranks.
@@ -88,6 +93,7 @@ struct DispatchCall {
   bool zero_unused = false;
   int64_t rows = 0;
   Field fields[kFields];
+  RowMessage message;  ///< Across nodes.
 };
 
 struct CombineCall {
@@ -107,6 +113,10 @@ struct CombineCall {
   int64_t scalars_offset = 0;  ///< In a ring's record.
   const float* scalars_in = nullptr;
   float* scalars_out = nullptr;
+
+  // Across nodes. A message's record has the scalars of every seat.
+  RowMessage message;
+  int32_t slice_tokens = 0;
 };
 
 /// One row for the fan-out mover.

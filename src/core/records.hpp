@@ -65,6 +65,8 @@ enum class Failure : uint8_t {
   kMismatch,     ///< The accused ranks made another call.
   kTooManyRows,  ///< The reporter would receive more than `kMaxRows`.
   kStalled,      ///< Some of the reporter's own workers never ran.
+  kCorrupt,      ///< A message from the accused rank held a length or an index out of range.
+  kNetwork,      ///< The reporter's transport failed, in a write to the accused rank if there is one.
 };
 
 /// The first rank to fail leaves a notice with every rank.

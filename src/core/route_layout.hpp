@@ -21,14 +21,15 @@ struct RouteView {
 
   // Sized by this rank's tokens, before the counts are known.
   RouteTotals* totals = nullptr;
-  int32_t* source_tokens = nullptr;  ///< [source]
-  int32_t* first_rows = nullptr;     ///< [source][local bin]
-  int32_t* expert_ends = nullptr;    ///< [local expert]: the row after its last
-  int32_t* chosen = nullptr;         ///< [token]: choices in use
-  Choice* choices = nullptr;         ///< [token][width]
-  uint32_t* masks = nullptr;         ///< [rank][block]: the tokens that go to the rank
-  int32_t* masks_before = nullptr;   ///< [rank][block]: bits set in the rank's earlier masks
-  Job* own = nullptr;                ///< [token]: its rows on this rank
+  int32_t* source_tokens = nullptr;    ///< [source]
+  int32_t* first_rows = nullptr;       ///< [source][local bin]
+  int32_t* expert_ends = nullptr;      ///< [local expert]: the row after its last
+  int32_t* chosen = nullptr;           ///< [token]: choices on this node, which come first
+  int32_t* chosen_anywhere = nullptr;  ///< [token]: choices in use
+  Choice* choices = nullptr;           ///< [token][width]
+  uint32_t* masks = nullptr;           ///< [rank][block]: the tokens that go to the rank
+  int32_t* masks_before = nullptr;     ///< [rank][block]: bits set in the rank's earlier masks
+  Job* own = nullptr;                  ///< [token]: its rows on this rank
 
   // Sized by the output rows.
   /// In ascending order of token: each token of this rank, and each of another that has a row here.
@@ -37,6 +38,15 @@ struct RouteView {
 
   FERRY_SHARED int32_t blocks() const { return ceil_div(tokens, kBlockTokens); }
   FERRY_SHARED Choice* choices_of(int32_t token) const { return choices + int64_t{token} * shape.width; }
+  /// Whether a token has a choice on these ranks of another node.
+  FERRY_SHARED bool goes_to(int32_t token, int32_t first_rank, int32_t ranks) const {
+    bool found = false;
+    for (int32_t i = chosen[token]; i < chosen_anywhere[token]; ++i) {
+      const int32_t rank = shape.rank_of(choices_of(token)[i].expert);
+      found = found || (rank >= first_rank && rank < first_rank + ranks);
+    }
+    return found;
+  }
   FERRY_SHARED int64_t mask_index(int32_t rank, int32_t block) const {
     return int64_t{rank} * blocks() + block;
   }
@@ -55,6 +65,8 @@ struct RouteView {
     carve(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
     carve(expert_ends, shape.experts_per_rank);
     carve(chosen, tokens);
+    chosen_anywhere = chosen;
+    if (shape.node_ranks < shape.ranks) carve(chosen_anywhere, tokens);
     carve(choices, int64_t{tokens} * shape.width);
     carve(masks, mask_index(shape.ranks, 0));
     carve(masks_before, mask_index(shape.ranks, 0));

@@ -10,11 +10,16 @@
 namespace ferry {
 namespace {
 
+std::string read_text(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry never sets one.
+  return value != nullptr ? value : "";
+}
+
 template <class T>
 void read_choice(const char* name, std::initializer_list<std::pair<std::string_view, T>> choices,
                  T& setting) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry never sets one.
-  if (value == nullptr || *value == '\0') return;
+  const std::string value = read_text(name);
+  if (value.empty()) return;
   std::string known;
   for (const auto& [word, meaning] : choices) {
     if (word == value) {
@@ -39,6 +44,12 @@ Settings read_settings() {
                {"vmm", CudaWindow::kVmm},
                {"ipc", CudaWindow::kIpc}},
               settings.cuda_window);
+  settings.transport = read_text("FERRY_TRANSPORT");
+  settings.nics = read_text("FERRY_NICS");
+  read_choice("FERRY_GPU_DIRECT", {{"auto", Wish::kAuto}, {"on", Wish::kOn}, {"off", Wish::kOff}},
+              settings.gpu_direct);
+  read_choice("FERRY_LOG", {{"off", LogLevel::kOff}, {"warn", LogLevel::kWarn}, {"info", LogLevel::kInfo}},
+              settings.log);
   return settings;
 }
 

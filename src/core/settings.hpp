@@ -1,6 +1,8 @@
 // The environment variables that Ferry reads. Each new exchange reads them again.
 #pragma once
 
+#include <string>
+
 namespace ferry {
 
 /// In ascending order of width.
@@ -8,9 +10,18 @@ enum class CpuIsa { kPortable, kAvx2, kAvx512 };
 
 enum class CudaWindow { kAuto, kFabric, kVmm, kIpc };
 
+enum class Wish { kAuto, kOn, kOff };
+
+/// In ascending order of detail.
+enum class LogLevel { kOff, kWarn, kInfo };
+
 struct Settings {
   CpuIsa widest_isa = CpuIsa::kAvx512;         ///< FERRY_CPU_ISA
   CudaWindow cuda_window = CudaWindow::kAuto;  ///< FERRY_CUDA_WINDOW
+  std::string transport;                       ///< FERRY_TRANSPORT
+  std::string nics;                            ///< FERRY_NICS
+  Wish gpu_direct = Wish::kAuto;               ///< FERRY_GPU_DIRECT
+  LogLevel log = LogLevel::kWarn;              ///< FERRY_LOG
 };
 
 Settings read_settings();

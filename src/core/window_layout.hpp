@@ -1,9 +1,11 @@
-// What lies where in a window. Equal on all ranks up to the direct pool.
+// What lies where in a window. Equal on all ranks of a node up to the direct pool. The harbour and the wire
+// serve other nodes: see cluster.hpp and wire.hpp.
 //
-//   | Control | slot 0 | slot 1 | factors | direct pool |
+//   | Control | slot 0 | slot 1 | harbour | factors | direct pool | wire |
 //   a slot: | SlotHead | flags | data |        the data of a call: | lists | ring |
 #pragma once
 
+#include "core/cluster.hpp"
 #include "core/records.hpp"
 #include "core/shape.hpp"
 
@@ -32,6 +34,7 @@ struct State {
   alignas(kLineBytes) uint64_t tickets;
   alignas(kLineBytes) uint64_t arrivals;
   alignas(kLineBytes) uint64_t exits;
+  alignas(kLineBytes) uint64_t closers[kRoundLag];
   uint64_t bad_ids;
   BadId bad_id;
   /// Choices per expert in each segment of this rank's tokens.
@@ -39,26 +42,33 @@ struct State {
 };
 
 struct Control {
-  uint64_t done[kMaxRanks];  ///< The last epoch that each rank completed.
-  uint64_t accused[kMaxRanks];
+  uint64_t done[kMaxNodeRanks];    ///< The last epoch that each rank completed.
+  uint64_t closed[kMaxNodeRanks];  ///< The stamp of the last round that each rank closed.
+  uint64_t accused[kMaxRanks];     ///< By rank in the group.
   alignas(kLineBytes) uint64_t notice;
   alignas(kLineBytes) uint32_t asleep;  ///< A CPU rank's futex.
   State state;
 };
 
-/// Entry r of each array is written by rank r alone.
+/// Entry r of each array is written by rank r alone, or by its relay.
 struct SlotHead {
   Greeting greetings[kMaxRanks];
-  Placement placements[kMaxRanks];
-  uint64_t lists_written[kMaxRanks];
-  uint64_t lists_read[kMaxRanks];
-  int32_t token_counts[kMaxRanks];  ///< How many of its tokens a source sends here.
-  int32_t choice_counts[kMaxBins];  ///< [source][local expert]
-  int32_t first_rows[kMaxBins];     ///< [bin]: where this rank's rows start on the bin's rank.
+  Placement placements[kMaxNodeRanks];
+  uint64_t lists_written[kMaxNodeRanks];
+  uint64_t lists_read[kMaxNodeRanks];
+  int32_t counts[kMaxBins + kMaxRanks];
+  int32_t first_rows[kMaxBins];  ///< [bin]: where this rank's rows start on the bin's rank.
+
+  /// How often a source chose a local expert; at `experts_per_rank`, how many of its tokens it sends here.
+  FERRY_SHARED int32_t& count(const Shape& shape, int32_t source, int32_t index) {
+    return counts[source * (shape.experts_per_rank + 1) + index];
+  }
 };
 
 struct WindowLayout {
   static constexpr int64_t kControlBytes = round_up(sizeof(Control), 4096);
+  /// A NIC registers whole pages, of the GPU or of any host.
+  static constexpr int64_t kPageBytes = 64 << 10;
   static constexpr int64_t kHeadBytes = round_up(sizeof(SlotHead), 4096);
   /// Room for 9 flags a token when rows are 4.5 KB or more; shorter rows use less of the data.
   static constexpr int64_t kDataBytesPerFlag = 512;
@@ -70,6 +80,8 @@ struct WindowLayout {
   int64_t data_bytes = 0;
   int64_t factors = 0;
   int64_t direct_bytes = 0;
+  int64_t harbour_bytes = 0;
+  int64_t wire_bytes = 0;  ///< 0 if the wire is in host memory.
 
   static constexpr WindowLayout with_data(int64_t data_bytes, int64_t direct_bytes = 0) {
     return {kLeastFlags + data_bytes / kDataBytesPerFlag, data_bytes, direct_bytes / kDirectBytesPerFactor,
@@ -78,23 +90,27 @@ struct WindowLayout {
 
   /// The largest layout whose slots end within `window_bytes`.
   static constexpr WindowLayout within(int64_t window_bytes, int64_t direct_bytes) {
-    const int64_t spare = window_bytes - with_data(0).factors_offset();
-    const int64_t step = with_data(kDataUnit).factors_offset() - with_data(0).factors_offset();
+    const int64_t spare = window_bytes - with_data(0).harbour_offset();
+    const int64_t step = with_data(kDataUnit).harbour_offset() - with_data(0).harbour_offset();
     return with_data(spare / step * kDataUnit, direct_bytes);
   }
 
   /// The smallest window with `data_bytes` in each slot.
   static constexpr int64_t window_bytes_with(int64_t data_bytes) {
-    return with_data(round_up(data_bytes, kDataUnit)).factors_offset();
+    return with_data(round_up(data_bytes, kDataUnit)).harbour_offset();
   }
 
   FERRY_SHARED constexpr int64_t data_offset() const { return kHeadBytes + flags * 8; }
   FERRY_SHARED constexpr int64_t slot_offset(int64_t slot) const {
     return kControlBytes + slot * (data_offset() + data_bytes);
   }
-  FERRY_SHARED constexpr int64_t factors_offset() const { return slot_offset(kSlots); }
+  FERRY_SHARED constexpr int64_t harbour_offset() const { return slot_offset(kSlots); }
+  FERRY_SHARED constexpr int64_t factors_offset() const { return harbour_offset() + harbour_bytes; }
   constexpr int64_t direct_offset() const { return round_up(factors_offset() + factors * 4, 4096); }
-  constexpr int64_t total_bytes() const { return direct_offset() + direct_bytes; }
+  constexpr int64_t wire_offset() const { return round_up(direct_offset() + direct_bytes, kPageBytes); }
+  constexpr int64_t total_bytes() const {
+    return wire_bytes > 0 ? wire_offset() + wire_bytes : direct_offset() + direct_bytes;
+  }
 
  private:
   /// Keeps the data of every slot aligned to a cache line.
@@ -111,7 +127,7 @@ struct alignas(4) Span {
 struct Lists {
   Choice* choices;  ///< [token][width]
   float* weights;   ///< [token][width], in the order of `choices`
-  Span* spans;      ///< [rank][token], set where the token goes to the rank
+  Span* spans;      ///< [rank of the node][token], set where the token goes to the rank
   uint32_t* masks;  ///< [source][block]: the tokens that each source sends to the slot's owner
   int32_t* totals;  ///< [block]: jobs of the slot's owner
 };
@@ -125,18 +141,19 @@ struct ListLayout {
   int64_t bytes = 0;
 
   static constexpr int64_t block_bytes(const Shape& shape) {
-    return kBlockTokens * (shape.width * int64_t{12} + shape.ranks * int64_t{4}) + shape.ranks * int64_t{4} +
-           4;
+    return kBlockTokens * (shape.width * int64_t{12} + shape.node_ranks * int64_t{4}) +
+           shape.ranks * int64_t{4} + 4;
   }
-  static constexpr ListLayout make(const Shape& shape, int64_t data_bytes) {
-    const int64_t blocks = greater<int64_t>(1, lesser(kMostBlocks, data_bytes / kShare / block_bytes(shape)));
+  static constexpr ListLayout make(const Shape& shape, int64_t data_bytes,
+                                   int64_t most_blocks = kMostBlocks) {
+    const int64_t blocks = greater<int64_t>(1, lesser(most_blocks, data_bytes / kShare / block_bytes(shape)));
     return {static_cast<int32_t>(blocks), round_up(blocks * block_bytes(shape), kLineBytes)};
   }
 
   FERRY_SHARED int32_t tokens() const { return blocks * kBlockTokens; }
   FERRY_SHARED Lists in(std::byte* data, const Shape& shape) const {
     const int64_t entries = int64_t{tokens()} * shape.width;
-    const int64_t masks = entries * 12 + int64_t{tokens()} * shape.ranks * 4;
+    const int64_t masks = entries * 12 + int64_t{tokens()} * shape.node_ranks * 4;
     return {at_offset<Choice>(data, 0), at_offset<float>(data, entries * 8),
             at_offset<Span>(data, entries * 12), at_offset<uint32_t>(data, masks),
             at_offset<int32_t>(data, masks + int64_t{shape.ranks} * blocks * 4)};

@@ -1,6 +1,8 @@
 // What an exchange needs from the processor that runs its workers.
 #pragma once
 
+#include <chrono>
+#include <cstring>
 #include <functional>
 #include <memory>
 
@@ -22,10 +24,21 @@ class Device {
     int num_sms = 0;
   };
 
+  struct NetworkTraits {
+    std::chrono::microseconds spin{};  ///< See `ProxyHabits`.
+    std::chrono::microseconds longest_nap{};
+    int cuda_device = -1;
+    std::string pci{};
+    std::string obstacle{};  ///< Why no NIC can write to the window, if none can.
+  };
+
   virtual ~Device() = default;
 
-  /// Collective.
-  virtual Connection connect(const Group& group, const Config& config, int64_t bytes) = 0;
+  /// Collective, like `connect`, which follows.
+  virtual Islands survey(const Group& group, double timeout_seconds) = 0;
+  /// `members` are the ranks of this rank's node.
+  virtual Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
+                             int64_t bytes) = 0;
   virtual Report& report() = 0;
 
   /// Of a ring that fits the window, the places worth using. It must not depend on the rank.
@@ -48,6 +61,17 @@ class Device {
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
   /// Reads a word of the window, between calls.
   virtual uint64_t read(const uint64_t* word) { return *word; }
+  /// Writes to the window, at set-up.
+  virtual void write(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+
+  virtual NetworkTraits network_traits() = 0;
+  /// Zeroed host memory, aligned to a page, that the workers can reach.
+  virtual Buffer allocate_host(int64_t bytes) = 0;
+  /// A dmabuf for part of the window, if there can be one.
+  virtual Descriptor export_to_nics(std::byte* /*base*/, int64_t /*bytes*/) { return {}; }
+  /// These two are for the proxy's thread. See `ProxyHabits`.
+  virtual void flush_arrivals() {}
+  virtual void wake(const Node& /*node*/) {}
 };
 
 }  // namespace ferry

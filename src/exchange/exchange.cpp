@@ -39,7 +39,7 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
     call.route = plan.view;
     call.step = PlanStep::kWeights;
   } else {
-    call.route.shape = check_routing(args, node_.ranks);
+    call.route.shape = check_routing(args, node_);
     call.route.tokens = static_cast<int32_t>(args.x.count);
     if (!args.capacity && device_->capturing(args.stream)) {
       reject(
@@ -51,8 +51,8 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   call.weighted = args.weights.has_value();
   call.weights = args.weights.value_or(nullptr);
   if (call.weighted) check_pointer("weights", call.weights, args.x.count * shape.width, sizeof(float));
-  call.lists = ListLayout::make(shape, node_.layout.data_bytes);
-  rows.ring = dispatch_ring(node_.layout, shape, rows.fields);
+  call.lists = fit_lists(node_, shape);
+  fit_dispatch(node_, shape, call.lists, rows);
   rows.ring.places = device_->places_to_use(rows.ring);
   rows.greeted = !repeat || call.weighted;
   rows.zero_unused = args.zero_unused;
@@ -84,7 +84,7 @@ void Exchange::Impl::make_route(const DispatchArgs& args, PlanCall& call, Dispat
   const auto route = std::make_shared<Route::Plan>();
   route->token_memory = allocate(args, Output::kRoute, 0, call.route.place_tokens(nullptr));
   call.route.place_tokens(route->token_memory.get());
-  got.counts = allocate(args, Output::kCounts, 0, call.route.shape.experts_on(node_.rank) * int64_t{4});
+  got.counts = allocate(args, Output::kCounts, 0, call.route.shape.experts_on(node_.group_rank) * int64_t{4});
   got.overflow = allocate(args, Output::kOverflow, 0, 4);
   call.out_counts = as<int32_t>(got.counts);
   call.out_overflow = as<int32_t>(got.overflow);
@@ -113,7 +113,7 @@ void Exchange::Impl::make_route(const DispatchArgs& args, PlanCall& call, Dispat
 /// Queues a planning step with outputs of `room` rows. `route` is null if it is complete already.
 void Exchange::Impl::plan(const DispatchArgs& args, PlanCall& call, int64_t room, Route::Plan* route,
                           Dispatched& got) {
-  const int64_t cells = room * call.route.shape.cells_per_row(node_.rank);
+  const int64_t cells = room * call.route.shape.cells_per_row(node_.group_rank);
   if (route != nullptr) {
     route->row_memory = allocate(args, Output::kRoute, 0, call.route.place_rows(nullptr, room));
     call.route.place_rows(route->row_memory.get(), room);
@@ -189,15 +189,16 @@ void Exchange::Impl::combine(const CombineArgs& args) {
   call.output = static_cast<std::byte*>(args.out);
   if (args.scalars) {
     const Shape& shape = plan.view.shape;
-    const int64_t cells = plan.rows * shape.cells_per_row(node_.rank);
+    const int64_t cells = plan.rows * shape.cells_per_row(node_.group_rank);
     check_pointer("scalars.in", args.scalars->in, cells, sizeof(float));
     check_pointer("scalars.out", args.scalars->out, int64_t{plan.view.tokens} * shape.width, sizeof(float));
     call.has_scalars = true;
     call.scalars_in = args.scalars->in;
     call.scalars_out = args.scalars->out;
   }
-  call.ring = combine_ring(node_.layout, call);
+  fit_combine(node_, call);
   call.ring.places = device_->places_to_use(call.ring);
+  call.slice_tokens = slice_tokens(node_, call);
   call.direct_offset = direct_offset(call);
   call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
                                  call.row_bytes, call.has_scalars});
@@ -227,10 +228,11 @@ const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
 void Exchange::Impl::check_failure() {
   if (HostMemory::observe(&node_.report->notice) != 0) {
     failure_thrown_ = true;
-    throw_failure(node_);
+    throw_failure(node_, gateway_ ? gateway_->proxy().cause() : "");
   }
   if (mid_call_) {
-    throw Error(concat("rank ", node_.rank, ": a dispatch was cut short after it had begun to communicate; ",
+    throw Error(concat("rank ", node_.group_rank,
+                       ": a dispatch was cut short after it had begun to communicate; ",
                        "this exchange cannot be used again"));
   }
 }
@@ -239,7 +241,7 @@ void Exchange::Impl::check_earlier_calls() {
   check_failure();
   const uint64_t bad_calls = HostMemory::observe(&node_.report->bad_calls);
   if (std::exchange(bad_calls_seen_, bad_calls) == bad_calls) return;
-  throw Error(concat("rank ", node_.rank, ": in an earlier dispatch, ", describe(node_.report->bad_id),
+  throw Error(concat("rank ", node_.group_rank, ": in an earlier dispatch, ", describe(node_.report->bad_id),
                      ". That id selected nothing. The present call did nothing, and can be made again"));
 }
 
@@ -261,6 +263,11 @@ Stats Exchange::Impl::stats() {
   Stats stats = stats_;
   stats.link_bytes = static_cast<int64_t>(
       device_->read(&at_offset<Control>(node_.windows[node_.rank], 0)->state.link_bytes));
+  if (gateway_) {
+    const Proxy::Totals totals = gateway_->proxy().totals();
+    stats.net_bytes_sent = totals.bytes;
+    stats.net_writes = totals.data_writes;
+  }
   return stats;
 }
 
@@ -277,5 +284,6 @@ void Exchange::finish() { impl_->finish(); }
 Stats Exchange::stats() { return impl_->stats(); }
 int64_t Exchange::window_bytes() const { return impl_->window_bytes(); }
 int Exchange::num_sms() const { return impl_->num_sms(); }
+std::vector<int> Exchange::nodes() const { return impl_->nodes(); }
 
 }  // namespace ferry

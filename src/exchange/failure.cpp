@@ -7,16 +7,16 @@
 
 namespace ferry {
 
-void throw_failure(const Node& node) {
+void throw_failure(const Node& node, const std::string& network_cause) {
   const Report& report = *node.report;
   const int reporter = reporter_of(report.notice);
   std::vector<int> accused;
-  for (int rank = 0; rank < node.ranks; ++rank) {
-    if (report.accused[rank] && rank != node.rank) accused.push_back(rank);
+  for (int rank = 0; rank < node.group_ranks; ++rank) {
+    if (report.accused[rank] && rank != node.group_rank) accused.push_back(rank);
   }
   const bool blamed = accused.empty();
   if (blamed) accused.push_back(reporter);
-  const std::string here = concat("rank ", node.rank, ": ");
+  const std::string here = concat("rank ", node.group_rank, ": ");
   const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
 
   switch (failure_of(report.notice)) {
@@ -35,6 +35,19 @@ void throw_failure(const Node& node) {
     case Failure::kTooManyRows:
       throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
                          kMaxRows, "; send fewer tokens a call or lower align, on a new exchange"));
+    case Failure::kCorrupt:
+      throw Error(concat(here, "rank ", reporter,
+                         " received a message with a length or an index out of range",
+                         blamed ? "" : " from " + name_ranks(accused),
+                         ". Check the network, and that nothing else writes to its ports. This exchange "
+                         "cannot be used again"));
+    case Failure::kNetwork:
+      throw PeerError(
+          concat(here, "the transport of rank ", reporter, " failed",
+                 blamed ? "" : " in a write to " + name_ranks(accused),
+                 network_cause.empty() ? "" : " (" + network_cause + ")",
+                 ". Check that every rank is running and can be reached. This exchange cannot be used again"),
+          accused);
     case Failure::kStalled: break;
   }
   throw Error(concat(here, "part of the kernel of rank ", reporter,

@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-[[noreturn]] void throw_failure(const Node& node);
+[[noreturn]] void throw_failure(const Node& node, const std::string& network_cause);
 std::string describe(const BadId& bad);
 
 }  // namespace ferry

@@ -6,6 +6,7 @@
 
 #include "devices/device.hpp"
 #include "exchange/direct_pool.hpp"
+#include "exchange/gateway.hpp"
 #include "ferry/exchange.hpp"
 
 namespace ferry {
@@ -21,19 +22,30 @@ struct Route::Plan {
 
 class Exchange::Impl {
  public:
-  using MakeDevice = std::function<std::unique_ptr<Device>(const Settings&)>;
+  /// It may also change the settings, for this rank alone.
+  using MakeDevice = std::function<std::unique_ptr<Device>(Settings&)>;
+  static MakeDevice device_named(const std::string& name);
 
-  Impl(const Group& group, const Config& config, const MakeDevice& make_device);
+  Impl(const Group& group, const Config& config);
+  Impl(const Group& group, const Config& config, const MakeDevice& make_device,
+       const FindProviders& find_providers);
   ~Impl();
 
   Dispatched dispatch(const DispatchArgs& args);
   void combine(const CombineArgs& args);
   Buffer allocate(int64_t bytes) { return pool_->allocate(bytes); }
+  /// As the default allocator gives it.
+  Buffer allocate_output(int64_t bytes) { return device_->allocate(bytes, nullptr); }
   void synchronize();
   void finish();
   Stats stats();
-  int64_t window_bytes() const { return connection_.windows.own_bytes; }
+  int64_t window_bytes() const {
+    return connection_.windows.own_bytes + (gateway_ ? gateway_->host_bytes() : 0);
+  }
   int num_sms() const { return connection_.num_sms; }
+  const std::vector<int>& nodes() const { return nodes_; }
+  /// Null within one node.
+  Gateway* gateway() { return gateway_.get(); }
 
  private:
   const Route::Plan& plan_of(const Route& route) const;
@@ -55,6 +67,8 @@ class Exchange::Impl {
   Device::Connection connection_;
   std::shared_ptr<DirectPool> pool_;
   Node node_;
+  std::vector<int> nodes_;
+  std::unique_ptr<Gateway> gateway_;  ///< Its proxy uses all of the above.
   Stats stats_;
   std::array<int64_t, 2> room_{};  ///< A guess at the rows of the next dispatch, by rank and by expert.
   uint32_t attempts_ = 0;          ///< At a new dispatch, rejected ones too.

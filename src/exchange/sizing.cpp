@@ -15,6 +15,52 @@ void require_fit(const Ring& ring, const char* name, int64_t row_bytes) {
          "raise window_bytes to ", needed, ", or max_tokens");
 }
 
+/// Many nodes get smaller messages, so that the memory for all of them grows slowly.
+constexpr int64_t kLeastMessageBytes = 512 << 10;
+constexpr int64_t kMostMessageBytes = 2 << 20;
+constexpr int64_t kAllMessagesBytes = 14 << 20;
+
+/// The shape as the largest node has it.
+Shape widest(const Node& node, Shape shape) {
+  if (node.across()) shape.node_ranks = node.net.most_node_ranks;
+  return shape;
+}
+
+int64_t list_message_bytes(const Shape& shape, int32_t blocks) {
+  const int32_t tokens = blocks * kBlockTokens;
+  return ListMessage{shape.node_ranks * (shape.experts_per_rank + 1), tokens}.bytes(int64_t{tokens} *
+                                                                                    shape.width);
+}
+
+int64_t row_message_bytes(int64_t record_bytes) {
+  return BerthLayout::kLeastRows * round_up(record_bytes, kLineBytes) + 4 * kLineBytes;
+}
+
+void require_message(const Node& node, int64_t bytes, const std::string& what) {
+  if (bytes <= node.net.layout.message_bytes) return;
+  reject(what, ", too many for messages of ", node.net.layout.message_bytes,
+         " bytes between nodes; raise message_bytes to ", bytes, ", or size the exchange for this shape");
+}
+
+RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, int64_t record_bytes) {
+  if (!node.across()) return {};
+  require_message(node, row_message_bytes(record_bytes), concat(name, " has rows of ", row_bytes, " bytes"));
+  return RowMessage::make(node.net.layout.message_bytes, record_bytes);
+}
+
+/// As the largest possible node has it.
+Shape shape_of(const Sizing& sizing, bool is_map) {
+  require_range("ranks", sizing.ranks, 1, kMaxRanks);
+  require_range("num_experts", sizing.num_experts, 1, kMaxExperts);
+  require_range("hidden", sizing.hidden, 1, kMaxRowBytes / 4);
+  require_range("topk", sizing.topk, 1, kMaxTopk);
+  require_range("max_tokens", sizing.max_tokens, 1, kMaxTokens);
+  Shape shape = Shape::make(static_cast<int32_t>(sizing.ranks), static_cast<int32_t>(sizing.num_experts),
+                            static_cast<int32_t>(sizing.topk), is_map, Layout::kExpert);
+  shape.node_ranks = std::min(shape.ranks, kMaxNodeRanks);
+  return shape;
+}
+
 }  // namespace
 
 void check_pointer(const char* name, const void* pointer, int64_t elements, int64_t alignment) {
@@ -39,7 +85,7 @@ Field check_rows(const char* name, const Rows& rows) {
   return {static_cast<const std::byte*>(rows.data), stride, nullptr, bytes, 0};
 }
 
-Shape check_routing(const DispatchArgs& args, int ranks) {
+Shape check_routing(const DispatchArgs& args, const Node& node) {
   const Routing& routing = args.routing;
   const bool is_map = routing.kind == Routing::Kind::kMap;
   require_range("num_experts", routing.num_experts, 1, kMaxExperts);
@@ -49,28 +95,55 @@ Shape check_routing(const DispatchArgs& args, int ranks) {
     reject("align is ", args.align, ", but the rank layout has no padding; use 1, or the expert layout");
   }
   if (args.capacity) require_range("capacity", *args.capacity, 0, kMaxRows);
-  const Shape shape = Shape::make(ranks, static_cast<int32_t>(routing.num_experts),
-                                  static_cast<int32_t>(routing.topk), is_map, args.layout);
+  Shape shape = Shape::make(node.group_ranks, static_cast<int32_t>(routing.num_experts),
+                            static_cast<int32_t>(routing.topk), is_map, args.layout);
+  shape.node_ranks = node.ranks;
   const int64_t id_bytes = routing.kind == Routing::Kind::kInt64 ? 8 : 4;
   check_pointer("routing", routing.data, args.x.count * shape.width, is_map ? 1 : id_bytes);
   return shape;
 }
 
-Ring dispatch_ring(const WindowLayout& layout, const Shape& shape, Field (&fields)[kFields]) {
-  fields[1].offset = round_up(fields[0].bytes, 16);
-  const int64_t offset = ListLayout::make(shape, layout.data_bytes).bytes;
-  const Ring ring = Ring::make(layout, offset, shape.seats(), fields[1].offset + fields[1].bytes, 1);
-  require_fit(ring, "x", fields[0].bytes + fields[1].bytes);
-  return ring;
+ListLayout fit_lists(const Node& node, const Shape& shape) {
+  const Shape wide = widest(node, shape);
+  if (!node.across()) return ListLayout::make(wide, node.layout.data_bytes);
+  const int64_t fixed = list_message_bytes(wide, 0);
+  const int64_t per_block = list_message_bytes(wide, 1) - fixed;
+  require_message(node, fixed + per_block,
+                  concat("the routing has ", shape.width, " columns and ", shape.experts, " experts"));
+  return ListLayout::make(
+      wide, node.layout.data_bytes,
+      std::min(ListLayout::kMostBlocks, (node.net.layout.message_bytes - fixed) / per_block));
 }
 
-Ring combine_ring(const WindowLayout& layout, CombineCall& call) {
+void fit_dispatch(const Node& node, const Shape& shape, const ListLayout& lists, DispatchCall& call) {
+  Field(&fields)[kFields] = call.fields;
+  fields[1].offset = round_up(fields[0].bytes, 16);
+  const int64_t record_bytes = fields[1].offset + fields[1].bytes;
+  call.ring = Ring::make(node.layout, lists.bytes, shape.seats(), record_bytes, 1);
+  require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes);
+  call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, record_bytes);
+}
+
+void fit_combine(const Node& node, CombineCall& call) {
   const Shape& shape = call.route.shape;
   call.scalars_offset = round_up(call.row_bytes, 16);
-  const int64_t record_bytes = call.scalars_offset + (call.has_scalars ? shape.columns_on(0) * 4 : 0);
-  const Ring ring = Ring::make(layout, 0, shape.seats(), record_bytes, shape.seats());
-  require_fit(ring, "y", call.row_bytes);
-  return ring;
+  const int64_t scalar_bytes = call.has_scalars ? shape.most_columns() * 4 : 0;
+  const auto ring = [&](int32_t seats) {
+    return Ring::make(node.layout, 0, seats, call.scalars_offset + scalar_bytes, seats);
+  };
+  const int32_t most_seats = widest(node, shape).seats();
+  require_fit(ring(most_seats), "y", call.row_bytes);
+  call.ring = ring(shape.seats());
+  call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + most_seats * scalar_bytes);
+}
+
+int32_t slice_tokens(const Node& node, const CombineCall& call) {
+  if (!node.across()) return 0;
+  const int64_t places = std::min({node.net.berths.data_bytes / call.ring.place_bytes,
+                                   BerthLayout::kFlags / call.ring.seats, int64_t{call.ring.places}});
+  const int32_t chunk = call.message.chunks.tokens;
+  // Even slices. The ring's least two places serve slices of one token.
+  return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(places / kRoundsHeld))));
 }
 
 uint64_t signature_of(std::initializer_list<int64_t> values) {
@@ -83,17 +156,8 @@ uint64_t signature_of(std::initializer_list<int64_t> values) {
 }
 
 int64_t window_bytes_for(const Sizing& sizing) {
-  require_range("ranks", sizing.ranks, 1, kMaxRanks);
-  require_range("num_experts", sizing.num_experts, 1, kMaxExperts);
-  require_range("hidden", sizing.hidden, 1, kMaxRowBytes / 4);
-  require_range("topk", sizing.topk, 1, kMaxTopk);
-  require_range("max_tokens", sizing.max_tokens, 1, kMaxTokens);
-  const auto shape = [&](bool is_map) {
-    return Shape::make(static_cast<int32_t>(sizing.ranks), static_cast<int32_t>(sizing.num_experts),
-                       static_cast<int32_t>(sizing.topk), is_map, Layout::kExpert);
-  };
-  const Shape ids = shape(false);
-  const Shape map = shape(true);
+  const Shape ids = shape_of(sizing, false);
+  const Shape map = shape_of(sizing, true);
   const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
 
   // Dispatch takes the batch in one lap, beside its lists.
@@ -103,10 +167,31 @@ int64_t window_bytes_for(const Sizing& sizing) {
   constexpr int64_t kCombineBytes = 16 << 20;
   const int64_t combine = std::min(rows * ids.seats(), kCombineBytes);
   // The widest token: FP32, from every rank, with scalars.
-  const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.columns_on(0), ids.width), kLineBytes);
+  const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.most_columns(), ids.width), kLineBytes);
   const int64_t least = 2 * std::max({ListLayout::block_bytes(map), ListLayout::block_bytes(ids),
                                       Ring::kLeastPlaces * widest * std::max(map.seats(), ids.seats())});
   return WindowLayout::window_bytes_with(std::max({dispatch, combine, least + kLineBytes}));
+}
+
+int64_t least_message_bytes(const Sizing& sizing) {
+  int64_t least = 0;
+  for (const bool is_map : {false, true}) {
+    const Shape shape = shape_of(sizing, is_map);
+    const int64_t widest =
+        round_up(sizing.hidden * 4, 16) + int64_t{4} * shape.seats() * shape.most_columns();
+    least = std::max({least, list_message_bytes(shape, 1), row_message_bytes(widest)});
+  }
+  return least;
+}
+
+int64_t message_bytes_for(const Sizing& sizing) {
+  const int64_t least = least_message_bytes(sizing);
+  return least <= kLeastMessageBytes ? 0 : std::clamp(least, kMostMessageBytes, kMaxMessageBytes);
+}
+
+int64_t default_message_bytes(const WindowLayout& layout, int other_nodes) {
+  const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / other_nodes);
+  return round_up(std::clamp(wanted, kLeastMessageBytes, kMostMessageBytes), kLineBytes);
 }
 
 }  // namespace ferry

@@ -1,4 +1,4 @@
-// Checks a call's sizes, and fits its lists and ring into a slot.
+// Checks a call's sizes, and fits its lists and rows into a slot and into messages.
 #pragma once
 
 #include <initializer_list>
@@ -11,16 +11,25 @@ namespace ferry {
 
 /// Offsets within a row are 32-bit in the kernels.
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
+inline constexpr int64_t kMaxMessageBytes = int64_t{1} << 30;
 
 /// The matrix as a field without an output. `name` is the argument's, for errors.
 Field check_rows(const char* name, const Rows& rows);
-Shape check_routing(const DispatchArgs& args, int ranks);
+Shape check_routing(const DispatchArgs& args, const Node& node);
 void check_pointer(const char* name, const void* pointer, int64_t elements, int64_t alignment);
 
-/// Sets the fields' offsets as well.
-Ring dispatch_ring(const WindowLayout& layout, const Shape& shape, Field (&fields)[kFields]);
-/// Sets the scalars' offset as well.
-Ring combine_ring(const WindowLayout& layout, CombineCall& call);
+// A call that does not fit one node fits none, so all ranks reject it.
+
+ListLayout fit_lists(const Node& node, const Shape& shape);
+/// Sets the ring, the fields' offsets and the message.
+void fit_dispatch(const Node& node, const Shape& shape, const ListLayout& lists, DispatchCall& call);
+/// Sets the ring, the scalars' offset and the message.
+void fit_combine(const Node& node, CombineCall& call);
+/// Once the ring's places are final.
+int32_t slice_tokens(const Node& node, const CombineCall& call);
+
+int64_t least_message_bytes(const Sizing& sizing);
+int64_t default_message_bytes(const WindowLayout& layout, int other_nodes);
 
 uint64_t signature_of(std::initializer_list<int64_t> values);
 

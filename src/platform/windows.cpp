@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -49,50 +50,72 @@ class Registration {
 /// for a descriptor.
 class Trade {
  public:
-  Trade(int rank, const std::vector<Offer>& offers, WindowMemory& memory)
-      : rank_(rank), offers_(offers), memory_(memory), mappings_(offers.size()) {}
+  /// Collective.
+  Trade(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds)
+      : rank_(group.rank), memory_(memory) {
+    offers_ = agree(group, [&] {
+      own_ = memory.create(bytes);
+      mailbox_ = std::make_unique<Mailbox>(timeout_seconds);
+      registration_ = std::make_unique<Registration>(mailbox_->address(), own_.mapping);
+      return Offer{host_id(), process_id(), mailbox_->address(), own_.handle};
+    });
+  }
 
-  std::vector<Mapping> run(const WindowMemory::Created& own, const Mailbox& mailbox) {
-    const auto size = static_cast<int>(offers_.size());
-    mappings_[rank_] = own.mapping;
+  std::int64_t own_bytes() const { return own_.handle.bytes; }
+  bool same_host(int peer) const { return offers_[peer].host == offers_[rank_].host; }
+
+  /// All of `members` call it with the same list. A window that cannot be mapped is null.
+  std::vector<Mapping> run(const std::vector<int>& members) {
+    const auto size = static_cast<int>(members.size());
+    const int me = index_in(members, rank_);
+    std::vector<Mapping> mappings(size);
+    mappings[me] = own_.mapping;
     // Taking a descriptor for each one sent bounds those in flight, which count against ulimit -n.
     for (int step = 1; step < size; ++step) {
-      const int peer = (rank_ + step) % size;
-      if (!own.descriptor || offers_[peer].process == offers_[rank_].process) {
-        map(peer, {});
+      const int index = (me + step) % size;
+      const Offer& offer = offers_[members[index]];
+      if (!own_.descriptor || offer.process == offers_[rank_].process) {
+        mappings[index] = map(members[index], {});
         continue;
       }
-      mailbox.send(offers_[peer].mailbox, rank_, own.descriptor);
-      const Mailbox::Letter letter = mailbox.receive();
+      mailbox_->send(offer.mailbox, me, own_.descriptor);
+      const Mailbox::Letter letter = mailbox_->receive();
       if (letter.sender < 0 || letter.sender >= size) throw Error("a window arrived from outside the group");
-      map(letter.sender, letter.descriptor);
+      mappings[letter.sender] = map(members[letter.sender], letter.descriptor);
     }
-    if (!unreachable_.empty()) {
-      throw Error(concat("it cannot map the window of ", name_ranks(unreachable_), ": ", cause_));
-    }
-    return mappings_;
+    return mappings;
+  }
+
+  /// Empty if it mapped the windows of all ranks that pass `among`.
+  template <class Among>
+  std::string obstacle(Among among) const {
+    std::vector<int> ranks;
+    std::copy_if(unreachable_.begin(), unreachable_.end(), std::back_inserter(ranks), among);
+    std::sort(ranks.begin(), ranks.end());
+    return ranks.empty() ? "" : concat("cannot map the window of ", name_ranks(ranks), ": ", cause_);
   }
 
  private:
-  void map(int peer, const Descriptor& descriptor) {
+  Mapping map(int peer, const Descriptor& descriptor) {
     const Offer& offer = offers_[peer];
     try {
-      if (offer.process == offers_[rank_].process) {
-        mappings_[peer] = Registration::find(offer.mailbox);
-        memory_.adopt(offer.handle, mappings_[peer]);
-      } else {
-        mappings_[peer] = memory_.open(offer.handle, descriptor);
-      }
+      if (offer.process != offers_[rank_].process) return memory_.open(offer.handle, descriptor);
+      Mapping mapping = Registration::find(offer.mailbox);
+      memory_.adopt(offer.handle, mapping);
+      return mapping;
     } catch (const Error& error) {
       unreachable_.push_back(peer);
       cause_ = error.what();
+      return nullptr;
     }
   }
 
   int rank_;
-  const std::vector<Offer>& offers_;
   WindowMemory& memory_;
-  std::vector<Mapping> mappings_;
+  WindowMemory::Created own_;
+  std::unique_ptr<Mailbox> mailbox_;
+  std::unique_ptr<Registration> registration_;
+  std::vector<Offer> offers_;
   std::vector<int> unreachable_;
   std::string cause_;
 };
@@ -119,26 +142,47 @@ std::uint64_t process_id() {
   return kRandom + static_cast<std::uint64_t>(getpid());
 }
 
-Windows map_windows(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds) {
-  WindowMemory::Created own;
-  std::unique_ptr<Mailbox> mailbox;
-  std::unique_ptr<Registration> registration;
-  const std::vector<Offer> offers = agree(group, [&] {
-    own = memory.create(bytes);
-    mailbox = std::make_unique<Mailbox>(timeout_seconds);
-    registration = std::make_unique<Registration>(mailbox->address(), own.mapping);
-    return Offer{host_id(), process_id(), mailbox->address(), own.handle};
+Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
+                    std::int64_t bytes, double timeout_seconds) {
+  Trade trade(group, memory, bytes, timeout_seconds);
+  Windows windows{{}, trade.own_bytes()};
+  agree(group, [&] {
+    windows.mappings = trade.run(members);
+    const std::string obstacle = trade.obstacle([](int /*peer*/) { return true; });
+    if (!obstacle.empty()) throw Error("it " + obstacle);
   });
-  for (int rank = 0; rank < group.size && !memory.crosses_hosts(); ++rank) {
-    if (offers[rank].host != offers[0].host) {
-      throw SetupError(concat("ranks 0 and ", rank,
-                              " cannot share memory, because they are on different hosts or ",
-                              "in different network namespaces; put the group's ranks on one node"));
-    }
-  }
-  Windows windows{{}, own.handle.bytes};
-  agree(group, [&] { windows.mappings = Trade(group.rank, offers, memory).run(own, *mailbox); });
   return windows;
+}
+
+Islands find_hosts(const Group& group) {
+  const std::vector<std::uint64_t> hosts = agree(group, host_id);
+  Islands islands;
+  for (const std::uint64_t host : hosts) {
+    islands.labels.push_back(static_cast<int>(std::find(hosts.begin(), hosts.end(), host) - hosts.begin()));
+  }
+  return islands;
+}
+
+Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {
+  Trade trade(group, memory, 1, timeout_seconds);
+  // A byte for each rank, and then the obstacle.
+  std::vector<std::string> reaches = agree_on_bytes(group, [&] {
+    std::vector<int> members;
+    for (int rank = 0; rank < group.size; ++rank) {
+      if (memory.crosses_hosts() || trade.same_host(rank)) members.push_back(rank);
+    }
+    const std::vector<Mapping> mappings = trade.run(members);
+    std::string reach(group.size, '\0');
+    for (size_t i = 0; i < members.size(); ++i) reach[members[i]] = mappings[i] != nullptr ? 1 : 0;
+    return reach + trade.obstacle([&](int peer) { return trade.same_host(peer); });
+  });
+  std::string obstacle;
+  for (int rank = group.size - 1; rank >= 0; --rank) {
+    if (std::ssize(reaches[rank]) > group.size)
+      obstacle = concat("rank ", rank, " ", reaches[rank].substr(group.size));
+    reaches[rank].resize(group.size);
+  }
+  return {Islands::of(reaches).labels, obstacle};
 }
 
 }  // namespace ferry

@@ -9,6 +9,7 @@
 
 #include "ferry/group.hpp"
 #include "platform/descriptor.hpp"
+#include "platform/nodes.hpp"
 
 namespace ferry {
 
@@ -42,12 +43,19 @@ class WindowMemory {
 };
 
 struct Windows {
-  std::vector<Mapping> mappings;  ///< By rank.
+  std::vector<Mapping> mappings;  ///< By rank within the node.
   std::int64_t own_bytes = 0;
 };
 
-/// Collective. Throws `SetupError` on all ranks if any rank cannot map any window.
-Windows map_windows(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds);
+/// Collective over the whole group; `members` are the ranks of this rank's node. Throws `SetupError` on all
+/// ranks if any rank cannot map any member's window.
+Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
+                    std::int64_t bytes, double timeout_seconds);
+
+/// Collective. The ranks of each host.
+Islands find_hosts(const Group& group);
+/// Collective. Finds out by trial, with small windows, since a process may not even see its peers' devices.
+Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
 
 /// Equal for two processes that can pass each other descriptors.
 std::uint64_t host_id();

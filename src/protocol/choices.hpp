@@ -9,18 +9,20 @@
 
 namespace ferry {
 
-/// Calls `visit(valid, token, index)` in all lanes, for the choices of a block in token order.
+/// Calls `visit(valid, token, index)` in all lanes, for the first `counts[token]` choices of each token of a
+/// block, in token order.
 template <class Team, class Visit>
-FERRY_WORK void for_each_choice(Team& team, const RouteView& route, int32_t block, Visit visit) {
+FERRY_WORK void for_each_choice(Team& team, const RouteView& route, const int32_t* counts, int32_t block,
+                                Visit visit) {
   const int32_t first = block * kBlockTokens;
   const int32_t tokens = lesser(kBlockTokens, route.tokens - first);
   if constexpr (Team::kLanes == 1) {
     for (int32_t token = first; token < first + tokens; ++token) {
-      for (int32_t index = 0; index < route.chosen[token]; ++index) visit(true, token, index);
+      for (int32_t index = 0; index < counts[token]; ++index) visit(true, token, index);
     }
   } else {
     static_assert(Team::kLanes == kBlockTokens);
-    const int32_t chosen = team.lane() < tokens ? route.chosen[first + team.lane()] : 0;
+    const int32_t chosen = team.lane() < tokens ? counts[first + team.lane()] : 0;
     const int32_t span = maximum(team, chosen);
     FERRY_ROLLED
     for (int32_t step = 0; step < span; ++step) {
@@ -30,12 +32,17 @@ FERRY_WORK void for_each_choice(Team& team, const RouteView& route, int32_t bloc
   }
 }
 
-template <class Team>
+template <class Team, bool kAcross>
 class Chooser {
  public:
   FERRY_WORK Chooser(Worker<Team>& worker, const PlanCall& call)
-      : team_(worker.team), state_(worker.state), call_(call), route_(call.route), shape_(call.route.shape) {
-    const int32_t most = lesser(team_.workers(), kHistogramEntries / shape_.experts);
+      : worker_(worker),
+        team_(worker.team),
+        state_(worker.state),
+        call_(call),
+        route_(call.route),
+        shape_(call.route.shape) {
+    const int32_t most = lesser(team_.workers(), kHistogramEntries / shape_.expert_numbers());
     segment_blocks_ = greater(1, ceil_div(route_.blocks(), most));
     segments_ = ceil_div(route_.blocks(), segment_blocks_);
     first_block_ = team_.worker() * segment_blocks_;
@@ -48,7 +55,7 @@ class Chooser {
   FERRY_WORK void sort() {
     if (team_.worker() >= segments_) return;
     int32_t* counts = histogram(team_.worker());
-    for_each(team_, shape_.experts, [&](int32_t expert) { counts[expert] = 0; });
+    for_each(team_, shape_.expert_numbers(), [&](int32_t expert) { counts[expert] = 0; });
     for (int32_t block = first_block_; block < end_block_; ++block) {
       for_each(team_, shape_.ranks, [&](int32_t rank) { route_.masks[route_.mask_index(rank, block)] = 0; });
       team_.sync();
@@ -92,18 +99,19 @@ class Chooser {
   /// Step 3: gives each choice of this worker's segment its position.
   FERRY_WORK void number() {
     for (int32_t block = first_block_; block < end_block_; ++block) {
-      for_each_choice(team_, route_, block, [&](bool valid, int32_t token, int32_t index) {
-        const int32_t expert = valid ? route_.choices_of(token)[index].expert : -1;
-        int32_t position = 0;
-        if (shape_.by_expert) {
-          position = next_position(expert);
-        } else if (valid) {
-          const int64_t mask = route_.mask_index(shape_.rank_of(expert), block);
-          position =
-              route_.masks_before[mask] + count_bits(route_.masks[mask] & bits_below(token % kBlockTokens));
-        }
-        if (valid) route_.choices_of(token)[index].position = position;
-      });
+      for_each_choice(team_, route_, route_.chosen_anywhere, block,
+                      [&](bool valid, int32_t token, int32_t index) {
+                        const int32_t expert = valid ? route_.choices_of(token)[index].expert : -1;
+                        int32_t position = 0;
+                        if (shape_.by_expert) {
+                          position = next_position(expert);
+                        } else if (valid) {
+                          const int64_t mask = route_.mask_index(shape_.rank_of(expert), block);
+                          position = route_.masks_before[mask] +
+                                     count_bits(route_.masks[mask] & bits_below(token % kBlockTokens));
+                        }
+                        if (valid) route_.choices_of(token)[index].position = position;
+                      });
     }
   }
 
@@ -111,7 +119,19 @@ class Chooser {
   static constexpr int32_t kMapRun = 16;
 
   FERRY_WORK int32_t* histogram(int32_t segment) const {
-    return state_.histogram + int64_t{segment} * shape_.experts;
+    return state_.histogram + int64_t{segment} * shape_.expert_numbers();
+  }
+
+  /// The workers' number for one of the group's experts.
+  FERRY_WORK int32_t number_of(int32_t id) const {
+    if constexpr (!kAcross) return id;
+    const int32_t rank = shape_.rank_of(id);
+    return id + (worker_.cluster().position_of[rank] - rank) * shape_.experts_per_rank;
+  }
+
+  FERRY_WORK void set_chosen(int32_t token, int32_t on_node, int32_t anywhere) {
+    route_.chosen_anywhere[token] = anywhere;
+    if constexpr (kAcross) route_.chosen[token] = on_node;
   }
 
   /// `leads`: whether it is the token's first choice on its rank.
@@ -144,40 +164,56 @@ class Chooser {
     for_each(team_, tokens * width, [&](int32_t i) {
       const int32_t column = i % width;
       const Id* row = ids + (i - column);
-      const int32_t expert = valid(row[column]) ? static_cast<int32_t>(row[column]) : 0;
+      const int32_t expert = valid(row[column]) ? number_of(static_cast<int32_t>(row[column])) : 0;
       const int32_t rank_begin = expert - shape_.local_expert(expert);
       int32_t on_lower_ranks = 0;
       int32_t earlier_here = 0;
+      int32_t on_node = 0;
       int32_t chosen = 0;
       for (int32_t other = 0; other < width; ++other) {
         if (!valid(row[other])) continue;
-        const int32_t distance = static_cast<int32_t>(row[other]) - rank_begin;
+        const int32_t distance = number_of(static_cast<int32_t>(row[other])) - rank_begin;
         ++chosen;
+        on_node += distance + rank_begin < shape_.node_ranks * shape_.experts_per_rank;
         on_lower_ranks += distance < 0;
         earlier_here += other < column && distance >= 0 && distance < shape_.experts_per_rank;
       }
-      if (column == 0) route_.chosen[first + i / width] = chosen;
+      if (column == 0) set_chosen(first + i / width, on_node, chosen);
       if (valid(row[column])) {
         choose(first + i / width, on_lower_ranks + earlier_here, expert, column, earlier_here == 0);
       }
     });
   }
 
-  /// A lane takes a token. A map is sorted as it stands.
+  /// A lane takes a token. A map is sorted as it stands, if its ranks are taken by position.
   FERRY_WORK void sort_map(int32_t first, int32_t tokens) {
     for_each(team_, tokens, [&](int32_t i) {
-      const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{first + i} * shape_.experts;
+      if constexpr (!kAcross)
+        return set_chosen(first + i, 0, choose_columns(first + i, 0, shape_.experts, 0));
+      int32_t on_node = 0;
       int32_t chosen = 0;
-      int32_t rank = -1;
-      for (int32_t base = 0; base < shape_.experts; base += kMapRun) {
-        for (uint32_t bits = selected(row + base, shape_.experts - base); bits != 0; bits &= bits - 1) {
-          const int32_t expert = base + lowest_bit(bits);
-          choose(first + i, chosen++, expert, expert, shape_.rank_of(expert) != rank);
-          rank = shape_.rank_of(expert);
-        }
+      for (int32_t position = 0; position < shape_.ranks; ++position) {
+        const int32_t rank = worker_.cluster().rank_at[position];
+        const int32_t begin = rank * shape_.experts_per_rank;
+        chosen = choose_columns(first + i, begin, begin + shape_.experts_on(rank), chosen);
+        if (position < shape_.node_ranks) on_node = chosen;
       }
-      route_.chosen[first + i] = chosen;
+      set_chosen(first + i, on_node, chosen);
     });
+  }
+
+  /// Adds to a token's `chosen` choices so far, and returns their new count.
+  FERRY_WORK int32_t choose_columns(int32_t token, int32_t begin, int32_t end, int32_t chosen) {
+    const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
+    int32_t rank = -1;
+    for (int32_t base = begin; base < end; base += kMapRun) {
+      for (uint32_t bits = selected(row + base, end - base); bits != 0; bits &= bits - 1) {
+        const int32_t column = base + lowest_bit(bits);
+        choose(token, chosen++, number_of(column), column, shape_.rank_of(column) != rank);
+        rank = shape_.rank_of(column);
+      }
+    }
+    return chosen;
   }
 
   /// A bit for each of the next entries of a map's row, of which `left` remain.
@@ -210,6 +246,7 @@ class Chooser {
     return team_.shuffle(first, leader) + count_bits(same & bits_below(team_.lane()));
   }
 
+  Worker<Team>& worker_;
   Team& team_;
   State& state_;
   const PlanCall& call_;

@@ -32,12 +32,9 @@ class Combiner {
         batch_(direct_ ? 1 : pace.batch),
         lead_(direct_ ? route_.tokens : lesser(lesser(pace.lead, ring_.places - 1), route_.tokens)) {}
 
+  /// The whole call, within one node. Across nodes a `CombineRelay` paces the steps below.
   FERRY_WORK void run() {
-    if (!worker_.begin()) return;
-    if (team_.worker() == 0) worker_.greet(call_.signature);
-    if (direct_ && call_.weights != nullptr && !publish_factors()) return;
-    placements_.send({0, call_.direct_offset, call_.input_stride, 0, 0, call_.weights != nullptr}, 0);
-
+    if (!start()) return;
     const int32_t jobs = direct_ ? 0 : route_.totals->jobs;
     const int64_t items = int64_t{jobs} + lead_;
     for (int64_t first = worker_.take_tickets(batch_); first < items; first = worker_.take_tickets(batch_)) {
@@ -50,8 +47,63 @@ class Combiner {
       } else if (team_.lane() < count) {
         job.token = static_cast<int32_t>(route_.tokens - (items - item));
       }
-      if (!run_batch(job, count)) return;
+      if (!run_batch<true>(job, count)) return;
     }
+  }
+
+  FERRY_WORK bool start() {
+    if (!worker_.begin()) return false;
+    if (team_.worker() == 0) worker_.greet(call_.signature);
+    if (direct_ && call_.weights != nullptr && !publish_factors()) return false;
+    placements_.send({0, call_.direct_offset, call_.input_stride, 0, 0, call_.weights != nullptr}, 0);
+    return true;
+  }
+
+  FERRY_WORK bool direct() const { return direct_; }
+
+  /// Each lane holds a job, and later its signal, so that one fence serves a run of short jobs. The
+  /// signals go out before any wait, since the wait may depend on them.
+  template <bool kWithOwn>
+  FERRY_WORK bool run_batch(const Job& mine, int32_t count) {
+    const Ring::Spot spot = ring_.spot(greater(mine.token, 0));
+    const uint64_t* credit = nullptr;
+    if (mine.source != me_ && spot.lap > 0) credit = worker_.slot(mine.source).flags + ring_.owner_flag(spot);
+    const uint64_t freed = stamp(worker_.epoch, spot.lap - 1);
+    const uint32_t blocked = team_.ballot(credit != nullptr && team_.observe(credit) != freed);
+    team_.acquire();
+
+    for (int32_t i = 0; i < count; ++i) {
+      const Job job = team_.shuffle(mine, i);
+      if (job.token < 0) continue;
+      if constexpr (kWithOwn) {
+        if (job.source == me_) {
+          flush();
+          if (!finish(job.token, i)) return false;
+          continue;
+        }
+      }
+      if (blocked >> i & 1) {
+        flush();
+        if (!worker_.await(team_.lane() == i ? credit : nullptr, freed, job.source)) return false;
+      }
+      send_partial(job, i);
+    }
+    flush();
+    return true;
+  }
+
+  FERRY_WORK bool finish_alone(int32_t token) {
+    if (!finish(token, 0)) return false;
+    flush();
+    return true;
+  }
+
+  /// `record` is in the window of `host`.
+  FERRY_WORK void write_partial(const Job& job, std::byte* record, int32_t host) {
+    mover_.template fan_in<Sum::kPartial>(
+        job.count, [&](int32_t i) { return own_term(route_.target(job, i).row); }, record);
+    if (call_.has_scalars) send_scalars(job, at_offset<float>(record, call_.scalars_offset), host);
+    if (team_.lane() == 0) worker_.count_link(host, call_.row_bytes + 8);
   }
 
  private:
@@ -72,34 +124,6 @@ class Combiner {
       factors(me_)[row] = call_.weights[row];
     }
     return worker_.barrier();
-  }
-
-  /// Each lane holds a job, and later its signal, so that one fence serves a run of short jobs. The
-  /// signals go out before any wait, since the wait may depend on them.
-  FERRY_WORK bool run_batch(const Job& mine, int32_t count) {
-    const Ring::Spot spot = ring_.spot(greater(mine.token, 0));
-    const uint64_t* credit = nullptr;
-    if (mine.source != me_ && spot.lap > 0) credit = worker_.slot(mine.source).flags + ring_.owner_flag(spot);
-    const uint64_t freed = stamp(worker_.epoch, spot.lap - 1);
-    const uint32_t blocked = team_.ballot(credit != nullptr && team_.observe(credit) != freed);
-    team_.acquire();
-
-    for (int32_t i = 0; i < count; ++i) {
-      const Job job = team_.shuffle(mine, i);
-      if (job.token < 0) continue;
-      if (job.source == me_) {
-        flush();
-        if (!finish(job.token, i)) return false;
-        continue;
-      }
-      if (blocked >> i & 1) {
-        flush();
-        if (!worker_.await(team_.lane() == i ? credit : nullptr, freed, job.source)) return false;
-      }
-      send_partial(job, i);
-    }
-    flush();
-    return true;
   }
 
   FERRY_WORK void defer(int32_t lane, uint64_t* flag, Ring::Spot spot) {
@@ -124,24 +148,22 @@ class Combiner {
   FERRY_WORK void send_partial(const Job& job, int32_t lane) {
     const Slot slot = worker_.slot(job.source);
     const Ring::Spot spot = ring_.spot(job.token);
-    std::byte* record = slot.data + ring_.record_offset(spot, job.seat);
-    mover_.template fan_in<Sum::kPartial>(
-        job.count, [&](int32_t i) { return own_term(route_.target(job, i).row); }, record);
-    if (call_.has_scalars) send_scalars(job, at_offset<float>(record, call_.scalars_offset));
-    if (team_.lane() == 0) worker_.count_link(job.source, call_.row_bytes + (spot.lap > 0 ? 16 : 8));
+    write_partial(job, slot.data + ring_.record_offset(spot, job.seat), job.source);
+    if (team_.lane() == 0 && spot.lap > 0) worker_.count_link(job.source, 8);
     defer(lane, slot.flags + ring_.seat_flag(spot, job.seat), spot);
   }
 
+  FERRY_WORK int32_t columns() const { return shape_.columns_on(worker_.node.group_rank); }
   FERRY_WORK float scalar(int64_t row, int32_t column) const {
-    return call_.scalars_in[shape_.by_expert ? row : row * shape_.columns_on(me_) + column];
+    return call_.scalars_in[shape_.by_expert ? row : row * columns() + column];
   }
 
-  FERRY_WORK void send_scalars(const Job& job, float* scalars) {
-    const int32_t count = shape_.by_expert ? job.count : shape_.columns_on(me_);
+  FERRY_WORK void send_scalars(const Job& job, float* scalars, int32_t host) {
+    const int32_t count = shape_.by_expert ? job.count : columns();
     for (int32_t i = team_.lane(); i < count; i += Team::kLanes) {
       const Target target = shape_.by_expert ? route_.target(job, i) : Target{job.first, i};
       scalars[target.column] = scalar(target.row, target.column);
-      worker_.count_link(job.source, sizeof(float));
+      worker_.count_link(host, sizeof(float));
     }
   }
 
@@ -246,21 +268,5 @@ class Combiner {
   uint64_t* flag_ = nullptr;  ///< This lane's deferred signal.
   int32_t lap_ = 0;
 };
-
-template <class Team, class Mover>
-FERRY_WORK void run_combine(Team& team, Mover& mover, const Node& node, const CombineCall& call, Pace pace) {
-  Worker<Team> worker(team, node);
-  Combiner<Team, Mover>(worker, mover, call, pace).run();
-  mover.settle();
-  if (!worker.leave()) return;
-  // The caller may overwrite rows that are read in place as soon as this call ends.
-  worker.complete(call.signature, call.direct_offset != Placement::kStaged);
-  if (!worker.report_failure()) return;
-  team.fill(call.output, 0xff, call.route.tokens * call.row_bytes);
-  if (call.has_scalars) {
-    team.fill(reinterpret_cast<std::byte*>(call.scalars_out), 0xff,
-              int64_t{call.route.tokens} * call.route.shape.width * 4);
-  }
-}
 
 }  // namespace ferry

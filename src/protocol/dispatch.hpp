@@ -29,34 +29,37 @@ class Dispatcher {
         batch_(pace.batch),
         lead_(lesser(lesser(pace.lead, ring_.places - 1), route_.tokens)) {}
 
+  /// The whole call, within one node. Across nodes a `DispatchRelay` paces the steps below.
   FERRY_WORK void run() {
-    if (!worker_.begin()) return;
-    if (!call_.greeted && team_.worker() == 0) worker_.greet(call_.signature);
-    placements_.send({0, Placement::kStaged, 0, 0, 0, 0}, ring_.places);
-
-    const int64_t items = int64_t{lead_} + route_.totals->jobs;
+    if (!start()) return;
+    const int64_t items = this->items();
     for (int64_t first = worker_.take_tickets(batch_); first < items; first = worker_.take_tickets(batch_)) {
       const int64_t item = first + team_.lane();
-      if (!move(team_.lane() < batch_ && item < items ? spread_of(item) : Spread{})) return;
+      if (!move(team_.lane() < batch_ && item < items ? spread_of(job_at(item)) : Spread{})) return;
     }
     zero_gaps();
   }
 
- private:
-  FERRY_WORK Spread spread_of(int64_t item) const {
-    auto token = static_cast<int32_t>(item);
-    if (item >= lead_) {
-      const Job job = team_.load(route_.jobs + item - lead_);
-      if (job.source != me_) return {true, job, record(job), nullptr};
-      token = job.token + lead_;
-      if (token >= route_.tokens) return {};
-    }
-    const Job job = team_.load(route_.own + token);
-    return {true, job, nullptr, job.shared ? record(job) : nullptr};
+  FERRY_WORK bool start() {
+    if (!worker_.begin()) return false;
+    if (!call_.greeted && team_.worker() == 0) worker_.greet(call_.signature);
+    placements_.send({0, Placement::kStaged, 0, 0, 0, 0}, ring_.places);
+    return true;
   }
 
-  FERRY_WORK std::byte* record(const Job& job) const {
-    return worker_.slot(job.source).data + ring_.record_offset(ring_.spot(job.token), 0);
+  FERRY_WORK int64_t items() const { return int64_t{lead_} + route_.totals->jobs; }
+
+  /// The first `lead` items stand for this rank's tokens before the first.
+  FERRY_WORK Job job_at(int64_t item) const {
+    if (item >= lead_) return team_.load(route_.jobs + item - lead_);
+    return {static_cast<int32_t>(item - lead_), static_cast<int16_t>(me_), 0, 0, 0, 0, 0};
+  }
+
+  FERRY_WORK Spread spread_of(const Job& job) const {
+    if (job.source != me_) return {true, job, record(job), nullptr};
+    if (job.token + lead_ >= route_.tokens) return {};
+    const Job own = team_.load(route_.own + job.token + lead_);
+    return {true, own, nullptr, own.shared ? record(own) : nullptr};
   }
 
   /// Moves whichever lanes' rows are ready, until all are moved: one may be waiting for another.
@@ -105,6 +108,25 @@ class Dispatcher {
     return true;
   }
 
+  /// Zeroes the padding after each expert. A gap is cut into pieces when there are workers to spare.
+  FERRY_WORK void zero_gaps() {
+    const int32_t used = route_.totals->used_rows;
+    const int32_t experts = route_.shape.by_expert ? route_.shape.experts_on(worker_.node.group_rank) : 0;
+    const int32_t* starts = route_.first_rows_of(worker_.position_of(0));
+    const int32_t pieces = ceil_div(team_.workers(), greater(experts, 1));
+    for (int32_t i = team_.worker(); i < experts * pieces; i += team_.workers()) {
+      const int32_t expert = i / pieces;
+      const int32_t end = expert + 1 < experts ? lesser(starts[expert + 1], used) : used;
+      zero_rows(route_.expert_ends[expert], end, i % pieces, pieces);
+    }
+    if (call_.zero_unused) zero_rows(used, call_.rows, team_.worker(), team_.workers());
+  }
+
+ private:
+  FERRY_WORK std::byte* record(const Job& job) const {
+    return worker_.slot(job.source).data + ring_.record_offset(ring_.spot(job.token), 0);
+  }
+
   /// The rank that is not yet done with the token that had this one's place on the lap before.
   FERRY_WORK int32_t holder_of_place(int32_t token, Ring::Spot spot) {
     if (spot.lap == 0) return kNobody;
@@ -119,19 +141,6 @@ class Dispatcher {
       if (team_.observe(flags + ring_.seat_flag(spot, route_.shape.seat(rank, i))) != previous) return rank;
     }
     return kNobody;
-  }
-
-  /// Zeroes the padding after each expert. A gap is cut into pieces when there are workers to spare.
-  FERRY_WORK void zero_gaps() {
-    const int32_t used = route_.totals->used_rows;
-    const int32_t experts = route_.shape.by_expert ? route_.shape.experts_on(me_) : 0;
-    const int32_t pieces = ceil_div(team_.workers(), greater(experts, 1));
-    for (int32_t i = team_.worker(); i < experts * pieces; i += team_.workers()) {
-      const int32_t expert = i / pieces;
-      const int32_t end = expert + 1 < experts ? lesser(route_.first_rows_of(0)[expert + 1], used) : used;
-      zero_rows(route_.expert_ends[expert], end, i % pieces, pieces);
-    }
-    if (call_.zero_unused) zero_rows(used, call_.rows, team_.worker(), team_.workers());
   }
 
   FERRY_WORK void zero_rows(int64_t begin, int64_t end, int32_t piece, int32_t pieces) {
@@ -154,17 +163,5 @@ class Dispatcher {
   const int32_t batch_;
   const int32_t lead_;
 };
-
-template <class Team, class Mover>
-FERRY_WORK void run_dispatch(Team& team, Mover& mover, const Node& node, const DispatchCall& call,
-                             Pace pace) {
-  Worker<Team> worker(team, node);
-  Dispatcher<Team, Mover>(worker, mover, call, pace).run();
-  mover.drain();
-  if (!worker.leave()) return;
-  worker.complete(call.signature, false);
-  if (!worker.report_failure()) return;
-  for (const Field& field : call.fields) team.fill(field.output, 0xff, call.rows * field.bytes);
-}
 
 }  // namespace ferry

@@ -9,12 +9,13 @@
 
 namespace ferry {
 
-template <class Team>
+template <class Team, class Relay>
 class Lister {
  public:
-  FERRY_WORK Lister(Worker<Team>& worker, const PlanCall& call)
+  FERRY_WORK Lister(Worker<Team>& worker, Relay& relay, const PlanCall& call)
       : worker_(worker),
         team_(worker.team),
+        relay_(relay),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
@@ -40,21 +41,32 @@ class Lister {
 
   FERRY_WORK bool publish(int32_t round) {
     if (round > 0 && !await_all(&SlotHead::lists_read, round - 1)) return false;
+    if constexpr (kAcross) {
+      // The counts of a new dispatch are in the first round's messages already.
+      if ((round > 0 || repeat()) && !relay_.await_outboxes(round)) return false;
+    }
     const int32_t first_block = round * call_.lists.blocks;
     const int32_t blocks = lesser(call_.lists.blocks, route_.blocks() - first_block);
     for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
       publish_block(first_block + block, first_block * kBlockTokens);
+      if constexpr (kAcross) relay_.pack(round, block);
     }
-    for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.ranks; rank += team_.workers()) {
+    for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.node_ranks;
+         rank += team_.workers()) {
       for (int32_t block = team_.lane(); block < blocks; block += Team::kLanes) {
         mask(rank, me_, block) = route_.masks[route_.mask_index(rank, first_block + block)];
         worker_.count_link(rank, sizeof(uint32_t));
       }
     }
     if (!worker_.barrier()) return false;
+    if constexpr (kAcross) {
+      if (!relay_.trade(round)) return false;
+    }
     announce(&SlotHead::lists_written, round);
     return true;
   }
+
+  FERRY_WORK bool await_published(int32_t round) { return await_all(&SlotHead::lists_written, round); }
 
   /// Must come a barrier before the lists are read. Whole lines here are much cheaper than the scattered
   /// stores that would fill the gaps later.
@@ -66,13 +78,15 @@ class Lister {
   /// Leaves outputs that no consumer of a failed call can trip over.
   FERRY_WORK void spoil_outputs() {
     if (repeat()) return;
-    team_.fill(reinterpret_cast<std::byte*>(call_.out_counts), 0, shape_.experts_on(me_) * int64_t{4});
+    team_.fill(reinterpret_cast<std::byte*>(call_.out_counts), 0,
+               shape_.experts_on(worker_.node.group_rank) * int64_t{4});
     if (call_.out_ids != nullptr) team_.fill(static_cast<std::byte*>(call_.out_ids), 0xff, ids_bytes());
     if (team_.lane() == 0) *call_.out_overflow = -1;
   }
 
  private:
-  using RoundFlags = uint64_t (SlotHead::*)[kMaxRanks];
+  static constexpr bool kAcross = Relay::kAcross;
+  using RoundFlags = uint64_t (SlotHead::*)[kMaxNodeRanks];
 
   /// The choices that one token of a source made on this rank.
   struct Entry {
@@ -82,7 +96,10 @@ class Lister {
     int32_t end;
   };
 
-  FERRY_WORK Lists lists(int32_t rank) const { return call_.lists.in(worker_.slot(rank).data, shape_); }
+  FERRY_WORK bool stranger(int32_t source) const { return kAcross && source >= shape_.node_ranks; }
+  FERRY_WORK Lists lists(int32_t rank) const {
+    return call_.lists.in(stranger(rank) ? worker_.berth(rank).data : worker_.slot(rank).data, shape_);
+  }
   FERRY_WORK uint32_t& mask(int32_t rank, int32_t source, int32_t block) const {
     return lists(rank).masks[source * call_.lists.blocks + block];
   }
@@ -90,7 +107,7 @@ class Lister {
     return lists(source).spans[rank * call_.lists.tokens() + token];
   }
   FERRY_WORK bool repeat() const { return call_.step == PlanStep::kWeights; }
-  FERRY_WORK int64_t cells() const { return call_.room * shape_.cells_per_row(me_); }
+  FERRY_WORK int64_t cells() const { return call_.room * shape_.cells_per_row(worker_.node.group_rank); }
   FERRY_WORK int64_t ids_bytes() const { return cells() * (call_.wide_ids ? 8 : 4); }
 
   FERRY_WORK void announce(RoundFlags flags, int32_t round) {
@@ -107,7 +124,7 @@ class Lister {
 
   FERRY_WORK void publish_block(int32_t block, int32_t first_token) {
     const Lists own = lists(me_);
-    for_each_choice(team_, route_, block, [&](bool valid, int32_t token, int32_t index) {
+    for_each_choice(team_, route_, route_.chosen, block, [&](bool valid, int32_t token, int32_t index) {
       if (!valid) return;
       const Choice* choices = route_.choices_of(token);
       const Choice choice = choices[index];
@@ -125,13 +142,18 @@ class Lister {
 
   FERRY_WORK bool read(int32_t round, int32_t blocks, int32_t& jobs) {
     if (repeat() && !worker_.meet(call_.signature)) return false;
-    if (!await_all(&SlotHead::lists_written, round)) return false;
+    if (!await_published(round)) return false;
     const int32_t first_block = round * call_.lists.blocks;
     for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
       count_jobs(first_block, block);
     }
     if (!worker_.barrier()) return false;
 
+    const int32_t end = jobs + jobs_before(blocks);
+    // Only a stranger's lists can disagree with the counts, or with those that made the route.
+    if (kAcross && end > (repeat() ? route_.totals->jobs : call_.room + route_.tokens)) {
+      return worker_.fail_with(Failure::kCorrupt, kNobody);
+    }
     if (!repeat()) {
       for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
         order_jobs(first_block, block, jobs + jobs_before(block));
@@ -139,10 +161,11 @@ class Lister {
       if (!worker_.barrier()) return false;
     }
 
-    const int32_t end = jobs + jobs_before(blocks);
     for (int32_t base = jobs + team_.worker() * Team::kLanes; base < end;
          base += team_.workers() * Team::kLanes) {
-      resolve_job(base + team_.lane(), base + team_.lane() < end, first_block * kBlockTokens);
+      const int32_t suspect =
+          resolve_job(base + team_.lane(), base + team_.lane() < end, first_block * kBlockTokens);
+      if (kAcross && !worker_.trust(suspect)) return false;
     }
     jobs = end;
     return true;
@@ -207,7 +230,8 @@ class Lister {
     const Lists theirs = lists(source);
     const int64_t at = int64_t{token} * shape_.width;
     const Span here = span(source, me_, token);
-    worker_.count_link(source, int64_t{sizeof(Span)} + (here.end - here.begin) * (call_.weighted ? 12 : 8));
+    worker_.count_link(stranger(source) ? worker_.cluster().strangers[source].host : source,
+                       int64_t{sizeof(Span)} + (here.end - here.begin) * (call_.weighted ? 12 : 8));
     return {theirs.choices + at, theirs.weights + at, here.begin, here.end};
   }
 
@@ -224,11 +248,14 @@ class Lister {
     return shape_.by_expert ? kept : lesser(kept, 1);
   }
 
-  /// Finds a job's rows, and writes their ids and weights.
-  FERRY_WORK void resolve_job(int32_t index, bool valid, int32_t first_token) {
+  /// Finds a job's rows, and writes their ids and weights. Returns its source, if they are out of range.
+  FERRY_WORK int32_t resolve_job(int32_t index, bool valid, int32_t first_token) {
     Job job{};
     Entry found{};
     if (valid) job = team_.load(route_.jobs + index);
+    bool sound =
+        !(kAcross && valid) || (job.token >= first_token && job.token - first_token < call_.lists.tokens());
+    valid = valid && sound;
     const bool own = valid && job.source == me_;
     const int32_t chosen = own ? route_.chosen[job.token] : 0;
     if (own ? route_.masks[route_.mask_index(me_, job.token / kBlockTokens)] >> job.token % kBlockTokens & 1
@@ -240,6 +267,10 @@ class Lister {
       job.seat = static_cast<uint8_t>(shape_.seat(me_, found.begin));
       job.shared = found.end - found.begin < chosen;
       if (shape_.by_expert) job.first = reserve_targets(job.count > 1 ? job.count : 0);
+      if (kAcross && job.count > 1 && job.first + job.count > call_.room) {
+        sound = false;
+        found.end = found.begin;
+      }
     }
 
     int32_t kept = 0;
@@ -248,9 +279,11 @@ class Lister {
       const Choice choice = team_.load(found.choices + i);
       const float weight = call_.weighted ? found.weights[i] : 0;
       const int64_t row = row_of(job.source, choice);
+      if (kAcross && row >= rows_ && !dropped_) sound = false;
       if (row >= rows_) continue;
       const Target target{static_cast<int32_t>(row), shape_.local_column(choice)};
-      const int64_t cell = shape_.by_expert ? row : row * shape_.columns_on(me_) + target.column;
+      const int64_t cell =
+          shape_.by_expert ? row : row * shape_.columns_on(worker_.node.group_rank) + target.column;
       if (call_.weighted) call_.out_weights[cell] = weight;
       if (repeat()) continue;
       if (!shape_.by_expert) write_id(cell, shape_.local_expert(choice.expert));
@@ -261,9 +294,11 @@ class Lister {
         job.column = static_cast<int16_t>(target.column);
       }
     }
-    if (!valid || repeat()) return;
-    team_.store(route_.jobs + index, job);
-    if (own) team_.store(route_.own + job.token, job);
+    if (valid && !repeat()) {
+      team_.store(route_.jobs + index, job);
+      if (own) team_.store(route_.own + job.token, job);
+    }
+    return sound ? kNobody : job.source;
   }
 
   /// Where a job's targets lie depends on timing, but no result does.
@@ -285,6 +320,7 @@ class Lister {
 
   Worker<Team>& worker_;
   Team& team_;
+  Relay& relay_;
   const PlanCall& call_;
   const RouteView& route_;
   const Shape& shape_;

@@ -16,8 +16,9 @@ class Placements {
   /// The workers share the ranks, and send `placement` to each that has more than `least_tokens`.
   FERRY_WORK void send(Placement placement, int32_t least_tokens) {
     const int32_t me = worker_.node.rank;
-    const int32_t bins = shape_.by_expert ? shape_.experts_on(me) : 1;
-    for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.ranks; rank += team_.workers()) {
+    const int32_t bins = shape_.by_expert ? shape_.experts_on(worker_.node.group_rank) : 1;
+    for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.node_ranks;
+         rank += team_.workers()) {
       if (route_.source_tokens[rank] <= least_tokens) continue;
       SlotHead& head = *worker_.slot(rank).head;
       for_each(team_, bins, [&](int32_t bin) {

@@ -107,7 +107,7 @@ TEST_P(Arguments, DirectPoolIsReused) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Arguments, all_backends(), backend_name);
+INSTANTIATE_TEST_SUITE_P(, Arguments, testing::ValuesIn(all_rigs()), rig_name);
 
 TEST(Configuration, IsChecked) {
   const std::vector<Spoiled<Config>> cases{{[](auto& c) { c.device = "gpu"; }, "device is \"gpu\""},
@@ -124,7 +124,7 @@ TEST(Configuration, IsChecked) {
   }
   group.size = kMaxRanks + 1;
   EXPECT_THAT([&] { const Exchange exchange(group, {.device = "cpu"}); },
-              throws<invalid_argument>("size is 129; use a value from 1 to 128"));
+              throws<invalid_argument>("size is 1025; use a value from 1 to 1024"));
 }
 
 }  // namespace

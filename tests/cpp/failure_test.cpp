@@ -29,8 +29,11 @@ TEST_P(Failures, SilentRanksAreNamedInDispatch) {
     const SmallCall call(rank);
     rank.barrier();
     if (rank.index() % 2 == 0) {
-      EXPECT_THAT([&] { exchange.dispatch(call.dispatch()); }, blames(1, 3));
-      EXPECT_THAT([&] { exchange.dispatch(call.dispatch()); }, throws<PeerError>("ranks 1, 3", "0.5 s"));
+      const auto dispatch = [&] { exchange.dispatch(call.dispatch()); };
+      // Across nodes, the first notice may name only those of one node.
+      EXPECT_THAT(dispatch, testing::Conditional(across(), testing::AnyOf(blames(1), blames(3), blames(1, 3)),
+                                                 blames(1, 3)));
+      EXPECT_THAT(dispatch, throws<PeerError>(across() ? "" : "ranks 1, 3", "0.5 s"));
       EXPECT_NO_THROW(exchange.finish());
     }
     rank.barrier();
@@ -83,7 +86,11 @@ TEST_P(Failures, LateRankLearnsWhoGaveUp) {
     Exchange exchange = rank.connect(SmallCall::config(kShort));
     const SmallCall call(rank);
     if (rank.index() == 1) rank.barrier();
-    EXPECT_THAT([&] { exchange.dispatch(call.dispatch()); }, blames(1 - rank.index()));
+    const auto dispatch = [&] {
+      exchange.dispatch(call.dispatch());
+      exchange.synchronize();
+    };
+    EXPECT_THAT(dispatch, blames(1 - rank.index()));
     if (rank.index() == 0) rank.barrier();
   });
 }
@@ -177,7 +184,7 @@ TEST_P(Failures, SetUpFailsAlikeOnAllRanks) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Failures, all_backends(), backend_name);
+INSTANTIATE_TEST_SUITE_P(, Failures, testing::ValuesIn(all_rigs()), rig_name);
 
 }  // namespace
 }  // namespace ferry::test

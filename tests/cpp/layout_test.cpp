@@ -26,20 +26,25 @@ TEST(Window, HoldsWhatItWasSizedFor) {
     SCOPED_TRACE(sizing.hidden);
     const int64_t bytes = window_bytes_for(sizing);
     const WindowLayout layout = WindowLayout::within(bytes, 0);
+    Node node;
+    node.layout = layout;
     EXPECT_EQ(layout.factors_offset(), bytes);
     EXPECT_EQ((layout.slot_offset(1) + layout.data_offset()) % kLineBytes, 0);
     for (const bool is_map : {false, true}) {
       CombineCall call;
       call.route.shape = Shape::make(static_cast<int>(sizing.ranks), static_cast<int>(sizing.num_experts),
                                      static_cast<int>(sizing.topk), is_map, Layout::kRank);
-      Field fields[kFields] = {{.bytes = sizing.hidden * 2}, {}};
-      const Ring ring = dispatch_ring(layout, call.route.shape, fields);
+      DispatchCall dispatch;
+      dispatch.fields[0].bytes = sizing.hidden * 2;
+      fit_dispatch(node, call.route.shape, fit_lists(node, call.route.shape), dispatch);
+      const Ring& ring = dispatch.ring;
       EXPECT_GE(ring.places, is_map ? Ring::kLeastPlaces : sizing.max_tokens);
       EXPECT_LE(ring.record_offset({ring.places, 0}, 0), layout.data_bytes);
       EXPECT_LE(ring.owner_flag({ring.places, 0}), layout.flags);
       call.row_bytes = sizing.hidden * 4;
       call.has_scalars = true;
-      EXPECT_LE(combine_ring(layout, call).record_offset({Ring::kLeastPlaces, 0}, 0), layout.data_bytes);
+      fit_combine(node, call);
+      EXPECT_LE(call.ring.record_offset({Ring::kLeastPlaces, 0}, 0), layout.data_bytes);
     }
   }
 }
@@ -47,7 +52,7 @@ TEST(Window, HoldsWhatItWasSizedFor) {
 TEST(Window, GrowsWithNeitherRanksNorExperts) {
   const int64_t bytes = window_bytes_for({8, 256, 7168, 8, 4096});
   EXPECT_LT(bytes, 128'000'000);
-  EXPECT_LT(window_bytes_for({kMaxRanks, kMaxExperts, 7168, 8, 4096}),
+  EXPECT_LT(window_bytes_for({kMaxNodeRanks, kMaxExperts, 7168, 8, 4096}),
             bytes + bytes / (ListLayout::kShare - 1));
 }
 

@@ -8,12 +8,14 @@ class Protocol : public BackendTest {
  protected:
   /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
   static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds) {
-    if (GetParam() == Backend::kWarps) seeds = (seeds + 3) / 4;
+    if (backend() == Backend::kWarps) seeds = (seeds + 3) / 4;
     std::vector<Scenario> scenarios;
     for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) scenarios.emplace_back(seed, bounds);
     run(bounds.ranks, [&](Rank& rank) {
       Exchange exchange = rank.connect(Scenario::config(bounds, window_tokens), first_seed);
       for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
+      // Freeing pinned memory waits for the other threads' kernels, and holds up their proxies' copies.
+      rank.barrier();
     });
   }
 };
@@ -49,17 +51,18 @@ TEST_P(Protocol, LongRows) {
 }
 
 TEST_P(Protocol, ManyRanks) {
-  if (GetParam() == Backend::kCuda) return sweep({.ranks = 16, .tokens = 70, .experts = 64}, 8, 15000, 8);
-  if (GetParam() != Backend::kCpu) {
+  if (backend() == Backend::kCuda) return sweep({.ranks = 16, .tokens = 70, .experts = 64}, 8, 15000, 8);
+  if (backend() != Backend::kCpu) {
     return sweep({.ranks = 34, .tokens = 6, .hidden = 16, .experts = 70}, 2, 15000, 2);
   }
-  sweep({.ranks = kMaxRanks, .tokens = 8, .hidden = 16, .experts = 200, .exact = true}, 2, 15000, 2);
+  sweep({.ranks = across() ? 24 : kMaxNodeRanks, .tokens = 8, .hidden = 16, .experts = 200, .exact = true}, 2,
+        15000, 2);
 }
 
 /// Small enough for tools that slow a GPU down.
 TEST_P(Protocol, Smoke) { sweep({.ranks = 2, .tokens = 50, .hidden = 1500, .experts = 6}, 2, 16000, 8); }
 
-INSTANTIATE_TEST_SUITE_P(, Protocol, all_backends(), backend_name);
+INSTANTIATE_TEST_SUITE_P(, Protocol, testing::ValuesIn(all_rigs()), rig_name);
 
 }  // namespace
 }  // namespace ferry::test

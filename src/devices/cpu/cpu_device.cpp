@@ -1,17 +1,16 @@
 #include "devices/cpu/cpu_device.hpp"
 
-#include <sched.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cfenv>
-#include <new>
 
 #include "devices/cpu/movers.hpp"
 #include "devices/cpu/shared_memory.hpp"
 #include "devices/cpu/thread_team.hpp"
-#include "protocol/combine.hpp"
-#include "protocol/dispatch.hpp"
-#include "protocol/plan.hpp"
+#include "platform/affinity.hpp"
+#include "platform/futex.hpp"
+#include "protocol/steps.hpp"
 
 namespace ferry {
 namespace {
@@ -33,7 +32,8 @@ class DefaultArithmetic {
 /// Half a ring each way gives the most work between sleeps.
 Pace pace_for(const Ring& ring) { return {1, ring.places / 2}; }
 
-/// A fresh output otherwise costs a page fault every 4 KiB, which takes longer than writing it.
+/// A fresh output of the caller's otherwise costs a page fault every 4 KiB, which takes longer than writing
+/// it.
 void prefer_huge_pages(std::byte* memory, int64_t bytes) {
   constexpr int64_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<std::intptr_t>(memory);
@@ -44,13 +44,31 @@ void prefer_huge_pages(std::byte* memory, int64_t bytes) {
 
 }  // namespace
 
-Device::Connection CpuDevice::connect(const Group& group, const Config& config, int64_t bytes) {
-  // Spinning for some 50 us spares most sleeps, unless it takes a core from the rank that is awaited.
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0 && group.size <= CPU_COUNT(&cores)) spins_ = 1000;
-  SharedMemory memory;
-  return {map_windows(group, memory, bytes, config.timeout_seconds)};
+Islands CpuDevice::survey(const Group& group, double /*timeout_seconds*/) {
+  Islands hosts = find_hosts(group);
+  cores_per_rank_ = std::ssize(allowed_cpus()) /
+                    std::count(hosts.labels.begin(), hosts.labels.end(), hosts.labels[group.rank]);
+  return hosts;
 }
+
+Device::Connection CpuDevice::connect(const Group& group, const std::vector<int>& members,
+                                      const Config& config, int64_t bytes) {
+  // Spinning for some 50 us spares most sleeps, unless it takes a core from the rank or proxy that is
+  // awaited.
+  if (cores_per_rank_ >= (std::ssize(members) < group.size ? 2 : 1)) spins_ = 1000;
+  SharedMemory memory;
+  return {map_windows(group, members, memory, bytes, config.timeout_seconds)};
+}
+
+/// The rank wakes its proxy for each command, so only arrivals wait for a nap to end.
+Device::NetworkTraits CpuDevice::network_traits() {
+  using namespace std::chrono_literals;
+  return {cores_per_rank_ >= 1 ? 200us : 0us, 10ms};
+}
+
+Buffer CpuDevice::allocate_host(int64_t bytes) { return map_private_memory(bytes); }
+
+void CpuDevice::wake(const Node& node) { futex::wake(futex_of(node, node.rank)); }
 
 /// A ring that stays in cache spares each row a trip through memory.
 int32_t CpuDevice::places_to_use(const Ring& ring) const {
@@ -61,14 +79,14 @@ int32_t CpuDevice::places_to_use(const Ring& ring) const {
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
   ThreadTeam team(node, spins_);
-  run_plan(team, node, call);
+  with_reach(node, [&](auto across) { run_plan<across>(team, node, call); });
 }
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {
   prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
   ThreadTeam team(node, spins_);
   CpuFanOut mover(call);
-  run_dispatch(team, mover, node, call, pace_for(call.ring));
+  with_reach(node, [&](auto across) { run_dispatch<across>(team, mover, node, call, pace_for(call.ring)); });
 }
 
 void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stream*/) {
@@ -76,12 +94,9 @@ void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stre
   const DefaultArithmetic arithmetic;
   ThreadTeam team(node, spins_);
   CpuFanIn mover(call, sum_rows_);
-  run_combine(team, mover, node, call, pace_for(call.ring));
+  with_reach(node, [&](auto across) { run_combine<across>(team, mover, node, call, pace_for(call.ring)); });
 }
 
-Buffer CpuDevice::allocate(int64_t bytes, Stream /*stream*/) {
-  static constexpr std::align_val_t kAlignment{kLineBytes};
-  return {operator new(bytes, kAlignment), [](void* memory) { operator delete(memory, kAlignment); }};
-}
+Buffer CpuDevice::allocate(int64_t bytes, Stream /*stream*/) { return outputs_->allocate(bytes); }
 
 }  // namespace ferry

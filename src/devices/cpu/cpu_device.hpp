@@ -1,6 +1,7 @@
 // CPU ranks: the calling thread runs each step to its end.
 #pragma once
 
+#include "devices/cpu/output_cache.hpp"
 #include "devices/cpu/sum.hpp"
 #include "devices/device.hpp"
 
@@ -10,17 +11,24 @@ class CpuDevice : public Device {
  public:
   explicit CpuDevice(const Settings& settings) : sum_rows_(choose_sum_rows(settings.widest_isa)) {}
 
-  Connection connect(const Group& group, const Config& config, int64_t bytes) override;
+  Islands survey(const Group& group, double timeout_seconds) override;
+  Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
+                     int64_t bytes) override;
   Report& report() override { return report_; }
   int32_t places_to_use(const Ring& ring) const override;
   void plan(const Node& node, const PlanCall& call, Stream stream) override;
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override;
   void combine(const Node& node, const CombineCall& call, Stream stream) override;
   Buffer allocate(int64_t bytes, Stream stream) override;
+  NetworkTraits network_traits() override;
+  Buffer allocate_host(int64_t bytes) override;
+  void wake(const Node& node) override;
 
  private:
   SumRows sum_rows_;
   Report report_{};
+  std::shared_ptr<OutputCache> outputs_ = std::make_shared<OutputCache>();
+  int64_t cores_per_rank_ = 0;
   uint32_t spins_ = 0;
 };
 

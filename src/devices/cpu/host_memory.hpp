@@ -17,6 +17,9 @@ struct HostMemory {
   static uint64_t arrive(uint64_t* counter) {
     return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel);
   }
+  static bool claim(uint64_t* word) {
+    return std::atomic_ref(*word).exchange(1, std::memory_order_acquire) == 0;
+  }
 
   template <class T>
   static T load(const T* record) {

@@ -9,6 +9,10 @@
 
 namespace ferry {
 
+inline uint32_t& futex_of(const Node& node, int rank) {
+  return at_offset<Control>(node.windows[rank], 0)->asleep;
+}
+
 /// A waiting rank sleeps on a futex in its window. Waking is put off for a few signals, so that a
 /// sleeper wakes to a run of rows, but never past a wait or the end of the step.
 class ThreadTeam : public HostMemory {
@@ -44,6 +48,7 @@ class ThreadTeam : public HostMemory {
   }
   static void set_bits(uint32_t* word, uint32_t bits) { *word |= bits; }
 
+  void wake_peers();
   void idle(uint32_t polls);
 
   static void fill(std::byte* to, uint8_t byte, int64_t bytes) {
@@ -52,8 +57,6 @@ class ThreadTeam : public HostMemory {
 
  private:
   static constexpr int kSignalsPerWake = 32;
-
-  void wake_peers();
 
   const Node& node_;
   uint32_t spins_;

@@ -10,6 +10,7 @@
 #include "devices/cuda/device_memory.hpp"
 #include "devices/cuda/geometry.hpp"
 #include "devices/cuda/kernels.hpp"
+#include "devices/cuda/nic_access.hpp"
 #include "devices/cuda/runtime.hpp"
 #include "platform/agree.hpp"
 
@@ -18,11 +19,6 @@ namespace {
 
 using Uuid = std::array<char, sizeof(cudaUUID_t)>;
 
-struct Gpu {
-  Uuid uuid;
-  uint64_t host;
-};
-
 cudaDeviceProp properties_of(int device) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
@@ -30,12 +26,6 @@ cudaDeviceProp properties_of(int device) {
 }
 
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
-
-int attribute_of(int device, cudaDeviceAttr attribute) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, device), "reading the GPU's properties");
-  return value;
-}
 
 int find_device(int index) {
   int devices = 0;
@@ -50,25 +40,47 @@ int find_device(int index) {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int index, const Settings& settings) : device_(find_device(index)), kind_(settings.cuda_window) {
-    Driver::get();
+  CudaDevice(int index, const Settings& settings)
+      : device_(find_device(index)),
+        kind_(settings.cuda_window),
+        nic_access_(device_),
+        report_(pin_host_memory(device_, sizeof(Report))) {
     const DeviceScope scope(device_);
-    load_kernels();
-    void* report = nullptr;
-    check(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable),
-          "pinning host memory");
-    report_.reset(new (report) Report{});
     cudaEvent_t event = nullptr;
     check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
     last_call_.reset(event);
   }
 
-  Connection connect(const Group& group, const Config& config, int64_t bytes) override {
+  /// Takes the kind of window that joins the most ranks.
+  Islands survey(const Group& group, double timeout_seconds) override {
     const DeviceScope scope(device_);
-    const std::vector<Gpu> gpus = agree(group, [&] { return Gpu{uuid_of(device_), host_id()}; });
+    const int hosts = find_hosts(group).count();
+    std::vector<CudaWindow> kinds{kind_};
+    if (kind_ == CudaWindow::kAuto) kinds = {CudaWindow::kVmm, CudaWindow::kIpc};
+    if (kind_ == CudaWindow::kAuto && hosts > 1) kinds.push_back(CudaWindow::kFabric);
+    std::optional<Islands> best;
+    for (const CudaWindow kind : kinds) {
+      if (kind == CudaWindow::kIpc && best && best->count() == hosts) continue;
+      try {
+        const Islands islands = probe_windows(group, *make_device_memory(kind, device_), timeout_seconds);
+        if (best && islands.count() >= best->count()) continue;
+        best = islands;
+        kind_ = kind;
+      } catch (const SetupError&) {
+        if (!best && kind == kinds.back()) throw;
+      }
+    }
+    return best.value_or(Islands{});
+  }
+
+  Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
+                     int64_t bytes) override {
+    const DeviceScope scope(device_);
+    const std::vector<Uuid> gpus = agree(group, [&] { return uuid_of(device_); });
     Connection connection;
     agree(group, [&] {
-      const Hardware hardware = survey(gpus, group.rank);
+      load_kernels(std::ssize(members) < group.size);
+      const Hardware hardware = describe(gpus, members, group.rank);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
       if (resources_.sms < 1 || resources_.sms > most_sms(hardware)) {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
@@ -77,29 +89,13 @@ class CudaDevice final : public Device {
       connection.num_sms = resources_.sms;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
-
-    std::vector<CudaWindow> kinds{kind_};
-    if (kind_ == CudaWindow::kAuto) {
-      kinds =
-          one_host(gpus) ? std::vector{CudaWindow::kVmm, CudaWindow::kIpc} : std::vector{CudaWindow::kFabric};
-    }
-    for (const CudaWindow kind : kinds) {
-      try {
-        connection.windows =
-            map_windows(group, *make_device_memory(kind, device_), bytes, config.timeout_seconds);
-        connection.linger = kind == CudaWindow::kIpc;
-        break;
-      } catch (const SetupError& error) {
-        if (kind != kinds.back()) continue;
-        if (one_host(gpus)) throw;
-        throw SetupError(
-            concat("ranks on several hosts need multi-node NVLink and its IMEX service, and ", error.what()));
-      }
-    }
+    connection.windows =
+        map_windows(group, members, *make_device_memory(kind_, device_), bytes, config.timeout_seconds);
+    connection.linger = kind_ == CudaWindow::kIpc;
     return connection;
   }
 
-  Report& report() override { return *report_; }
+  Report& report() override { return *static_cast<Report*>(report_.get()); }
   bool synchronous() const override { return false; }
 
   bool capturing(Stream stream) override {
@@ -125,17 +121,19 @@ class CudaDevice final : public Device {
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
-    launch(plan_kernel(), kPlannerWarps, 0, stream, node, call);
+    launch(plan_kernel(node.across()), kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_);
-    launch(dispatch_kernel(), geometry.warps, geometry.shared_bytes(), stream, node, call, geometry);
+    launch(dispatch_kernel(node.across()), geometry.warps, geometry.shared_bytes(), stream, node, call,
+           geometry);
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
     const FanInGeometry geometry = fan_in_geometry(call, resources_);
-    launch(combine_kernel(call.type), kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
+    launch(combine_kernel(node.across(), call.type), kMoverWarps, geometry.shared_bytes(), stream, node, call,
+           geometry);
   }
 
   /// The kernel bounds the wait for peers. Spins at first, because the GPU idles until this returns.
@@ -169,13 +167,22 @@ class CudaDevice final : public Device {
   }
 
   uint64_t read(const uint64_t* word) override {
-    const DeviceScope scope(device_);
     uint64_t value = 0;
-    check(cudaMemcpyAsync(&value, word, sizeof value, cudaMemcpyDeviceToHost, cudaStreamPerThread),
-          "reading a counter");
-    check(cudaStreamSynchronize(cudaStreamPerThread), "reading a counter");
+    copy(&value, word, sizeof value);
     return value;
   }
+  void write(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
+
+  /// Nothing wakes the proxy. With the timer's slack and the wake-up, a nap stays under 100 us.
+  NetworkTraits network_traits() override {
+    using namespace std::chrono_literals;
+    return {2ms, 50us, device_, pci_address_of(device_), nic_access_.obstacle()};
+  }
+  Buffer allocate_host(int64_t bytes) override { return pin_host_memory(device_, bytes); }
+  Descriptor export_to_nics(std::byte* base, int64_t bytes) override {
+    return nic_access_.export_range(base, bytes);
+  }
+  void flush_arrivals() override { nic_access_.flush(); }
 
  private:
   static cudaStream_t cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
@@ -186,16 +193,20 @@ class CudaDevice final : public Device {
     return status != cudaStreamCaptureStatusNone;
   }
 
-  static bool one_host(const std::vector<Gpu>& gpus) {
-    return std::all_of(gpus.begin(), gpus.end(), [&](const Gpu& gpu) { return gpu.host == gpus[0].host; });
+  void copy(void* to, const void* from, int64_t bytes) const {
+    const DeviceScope scope(device_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread),
+          "copying to or from the window");
+    check(cudaStreamSynchronize(cudaStreamPerThread), "copying to or from the window");
   }
 
   /// Now, because loading a kernel at its first launch can wait for another thread's running kernel.
-  void load_kernels() {
+  void load_kernels(bool across) {
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};
-    for (const void* kernel : {plan_kernel(), dispatch_kernel(), combine_kernel(Type::kBFloat16),
-                               combine_kernel(Type::kFloat16), combine_kernel(Type::kFloat32)}) {
+    for (const void* kernel :
+         {plan_kernel(across), dispatch_kernel(across), combine_kernel(across, Type::kBFloat16),
+          combine_kernel(across, Type::kFloat16), combine_kernel(across, Type::kFloat32)}) {
       const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
       if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) {
         const cudaDeviceProp gpu = properties_of(device_);
@@ -210,7 +221,7 @@ class CudaDevice final : public Device {
     resources_.bulk_copy = attributes.ptxVersion >= 90;
   }
 
-  Hardware survey(const std::vector<Gpu>& gpus, int rank) const {
+  Hardware describe(const std::vector<Uuid>& gpus, const std::vector<int>& members, int rank) const {
     Hardware hardware;
     hardware.sms = attribute_of(device_, cudaDevAttrMultiProcessorCount);
     hardware.generation = attribute_of(device_, cudaDevAttrComputeCapabilityMajor);
@@ -218,11 +229,10 @@ class CudaDevice final : public Device {
     hardware.memory_rate = 2e-6 / 8 * attribute_of(device_, cudaDevAttrMemoryClockRate) *
                            attribute_of(device_, cudaDevAttrGlobalMemoryBusWidth);
     hardware.ranks = static_cast<int>(gpus.size());
-    const auto ranks_on = [&](const Uuid& uuid) {
-      return static_cast<int>(
-          std::count_if(gpus.begin(), gpus.end(), [&](const Gpu& gpu) { return gpu.uuid == uuid; }));
+    hardware.ranks_on_gpu = static_cast<int>(std::count(gpus.begin(), gpus.end(), gpus[rank]));
+    const auto in_node = [&](const Uuid& uuid) {
+      return std::any_of(members.begin(), members.end(), [&](int member) { return gpus[member] == uuid; });
     };
-    hardware.ranks_on_gpu = ranks_on(gpus[rank].uuid);
 
     // Peer atomics come with NVLink and not with PCIe. A peer that this process cannot see is taken to
     // be on NVLink, where a wrong guess costs SMs and not speed.
@@ -230,7 +240,7 @@ class CudaDevice final : public Device {
     int devices = 0;
     check(cudaGetDeviceCount(&devices), "counting the GPUs");
     for (int peer = 0; peer < devices; ++peer) {
-      if (peer == device_ || ranks_on(uuid_of(peer)) == 0) continue;
+      if (peer == device_ || !in_node(uuid_of(peer))) continue;
       int atomics = 0;
       check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device_, peer),
             "probing a link");
@@ -250,8 +260,9 @@ class CudaDevice final : public Device {
 
   int device_;
   CudaWindow kind_;
+  NicAccess nic_access_;
+  Buffer report_;
   Resources resources_;
-  std::unique_ptr<Report, cudaError_t (*)(void*)> report_{nullptr, cudaFreeHost};
   std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> last_call_{nullptr, cudaEventDestroy};
   Stream last_stream_ = nullptr;
 };

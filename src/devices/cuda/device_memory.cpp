@@ -30,14 +30,17 @@ class VirtualMemory final : public WindowMemory {
   bool crosses_hosts() const override { return type_ == CU_MEM_HANDLE_TYPE_FABRIC; }
 
   Created create(int64_t bytes) override {
-    if (!supports(crosses_hosts() ? CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED
-                                  : CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+    if (!Driver::get().supports(
+            device_, crosses_hosts() ? CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED
+                                     : CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
       throw Error(concat("its GPU has no ", crosses_hosts() ? "fabric" : "file-descriptor", " handles"));
     }
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = type_;
     properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
+    properties.allocFlags.gpuDirectRDMACapable =
+        Driver::get().supports(device_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) ? 1 : 0;
     size_t granularity = 0;
     check(Driver::get().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
@@ -83,11 +86,6 @@ class VirtualMemory final : public WindowMemory {
     }
     CUmemGenericAllocationHandle handle = 0;
   };
-
-  bool supports(CUdevice_attribute attribute) const {
-    int value = 0;
-    return Driver::get().attribute(&value, attribute, device_) == CUDA_SUCCESS && value != 0;
-  }
 
   Mapping map(const Allocation& allocation, const WindowHandle& handle) {
     CUdeviceptr base = 0;
@@ -159,6 +157,15 @@ class IpcMemory final : public WindowMemory {
 };
 
 }  // namespace
+
+Buffer pin_host_memory(int device, int64_t bytes) {
+  const DeviceScope scope(device);
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+        concat("pinning ", bytes, " bytes of host memory"));
+  std::memset(memory, 0, bytes);
+  return {memory, cudaFreeHost};
+}
 
 std::unique_ptr<WindowMemory> make_device_memory(CudaWindow kind, int device) {
   if (kind == CudaWindow::kIpc) return std::make_unique<IpcMemory>(device);

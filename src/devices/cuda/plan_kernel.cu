@@ -5,12 +5,15 @@
 
 namespace ferry {
 
+template <bool kAcross>
 __global__ void __launch_bounds__(kPlannerWarps * 32, 1)
     ferry_plan(const __grid_constant__ Node node, const __grid_constant__ PlanCall call) {
   WarpTeam team;
-  run_plan(team, node, call);
+  run_plan<kAcross>(team, node, call);
 }
 
-const void* plan_kernel() { return reinterpret_cast<const void*>(ferry_plan); }
+const void* plan_kernel(bool across) {
+  return reinterpret_cast<const void*>(across ? ferry_plan<true> : ferry_plan<false>);
+}
 
 }  // namespace ferry

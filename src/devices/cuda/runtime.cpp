@@ -32,6 +32,8 @@ Driver load_driver() {
   find(driver.map, "cuMemMap");
   find(driver.unmap, "cuMemUnmap");
   find(driver.set_access, "cuMemSetAccess");
+  find(driver.export_range, "cuMemGetHandleForAddressRange");
+  find(driver.set_pointer_attribute, "cuPointerSetAttribute");
   return driver;
 }
 
@@ -50,6 +52,17 @@ void check(CUresult code, std::string_view action) {
   Driver::get().error_string(code, &text);
   throw Error(concat(action, " failed: ", text != nullptr ? text : "unknown error",
                      code == CUDA_ERROR_OUT_OF_MEMORY ? kMemoryRemedy : ""));
+}
+
+int attribute_of(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "reading the GPU's properties");
+  return value;
+}
+
+bool Driver::supports(int device, CUdevice_attribute what) const {
+  int value = 0;
+  return attribute(&value, what, device) == CUDA_SUCCESS && value != 0;
 }
 
 const Driver& Driver::get() {

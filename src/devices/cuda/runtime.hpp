@@ -13,9 +13,13 @@ namespace ferry {
 void check(cudaError_t code, std::string_view action);
 void check(CUresult code, std::string_view action);
 
-/// The driver's virtual memory calls, which the runtime does not wrap.
+int attribute_of(int device, cudaDeviceAttr attribute);
+
+/// The driver's calls that the runtime does not wrap.
 struct Driver {
   static const Driver& get();
+  /// False for an attribute that this driver does not know.
+  bool supports(int device, CUdevice_attribute what) const;
 
   PFN_cuGetErrorString_v6000 error_string;
   PFN_cuDeviceGetAttribute_v2000 attribute;
@@ -30,6 +34,8 @@ struct Driver {
   PFN_cuMemMap_v10020 map;
   PFN_cuMemUnmap_v10020 unmap;
   PFN_cuMemSetAccess_v10020 set_access;
+  PFN_cuMemGetHandleForAddressRange_v11070 export_range;
+  PFN_cuPointerSetAttribute_v6000 set_pointer_attribute;
 };
 
 /// Makes a device current for a scope. It cannot fail loudly, as destructors use it; the calls in the

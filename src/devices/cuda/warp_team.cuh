@@ -65,8 +65,12 @@ class WarpTeam {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
   }
   static FERRY_WORK void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+  static FERRY_WORK bool claim(uint64_t* word) {
+    return atomicExch(reinterpret_cast<unsigned long long*>(word), 1) == 0;
+  }
   static FERRY_WORK uint64_t arrive(uint64_t* counter) { return ptx::increment_acquire_release(counter); }
 
+  static FERRY_WORK void wake_peers() {}
   static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
   static FERRY_WORK void idle(uint32_t polls) { __nanosleep(polls < 1024 ? 64 : 1024); }
 

@@ -1,8 +1,10 @@
 #include "support/harness.hpp"
 
 #include <cstring>
+#include <random>
 #include <thread>
 
+#include "core/text.hpp"
 #include "exchange/impl.hpp"
 #include "support/simulated_device.hpp"
 
@@ -48,8 +50,14 @@ void copy_with_gpu(void* to, const void* from, int64_t bytes, Stream stream) {
   check(cudaStreamSynchronize(cuda(stream)), "a copy");
 }
 
+/// For a proxy's thread, whose own stream holds no kernel.
+void copy_past_kernels(void* to, const void* from, int64_t bytes) {
+  copy_with_gpu(to, from, bytes, cudaStreamPerThread);
+}
+
 #else
 
+void copy_past_kernels(void* /*to*/, const void* /*from*/, int64_t /*bytes*/) { std::abort(); }
 bool has_gpu() { return false; }
 Stream open_stream() { std::abort(); }
 void close_stream(Stream /*stream*/) { std::abort(); }
@@ -58,44 +66,87 @@ void copy_with_gpu(void* /*to*/, const void* /*from*/, int64_t /*bytes*/, Stream
 
 #endif
 
+void copy_on_host(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+
+std::string provider_of(Net net) {
+  if (net == Net::kVerbs) return "verbs";
+  return net == Net::kTcp ? "tcp" : "shm";
+}
+
+/// At least two, of any sizes.
+std::vector<int> draw_islands(int ranks, unsigned seed) {
+  std::mt19937 random(seed);
+  const unsigned count = 2 + random() % 3;
+  std::vector<int> labels(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    labels[rank] = rank < 2 ? rank : static_cast<int>(random() % count);
+  std::shuffle(labels.begin(), labels.end(), random);
+  return labels;
+}
+
 }  // namespace
 
-Rank::Rank(Backend backend, Group group) : backend_(backend), group_(std::move(group)) {
-  if (backend_ == Backend::kCuda) stream_ = open_stream();
+Rank::Rank(Rig rig, Group group) : rig_(rig), group_(std::move(group)) {
+  if (rig_.backend == Backend::kCuda) stream_ = open_stream();
 }
 
 Rank::~Rank() {
-  if (backend_ == Backend::kCuda) close_stream(stream_);
+  if (rig_.backend == Backend::kCuda) close_stream(stream_);
 }
 
 Exchange Rank::connect(Config config, unsigned seed) const {
-  config.device = backend_ == Backend::kCuda ? "cuda" : "cpu";
+  const bool on_gpu = rig_.backend == Backend::kCuda;
+  config.device = on_gpu ? "cuda" : "cpu";
   if (config.num_sms == 0) config.num_sms = 1 + static_cast<int>(seed + index()) % 4;
-  if (backend_ == Backend::kCpu || backend_ == Backend::kCuda) return {group_, config};
-  return Exchange(std::make_unique<Exchange::Impl>(group_, config, [&](const Settings& settings) {
-    return make_simulated_device(settings, backend_ == Backend::kWarps ? 32 : 1, seed * kMaxRanks + index());
-  }));
+  if (rig_.ranks_per_node > 0) config.ranks_per_node = std::clamp(group_.size - 1, 1, rig_.ranks_per_node);
+  if (rig_.net > Net::kShuffled && config.transport == "auto")
+    config.transport = "libfabric:" + provider_of(rig_.net);
+  if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) return {group_, config};
+
+  std::minstd_rand random(seed * kMaxRanks + index() + 1);
+  random.discard(2);
+  Simulation simulation{rig_.backend == Backend::kWarps ? 32 : (rig_.backend == Backend::kWorkers ? 1 : 0),
+                        static_cast<unsigned>(random()), islands, random() % 2 == 0};
+  if (rig_.net == Net::kShuffled && rig_.ranks_per_node == 0 && islands.empty()) {
+    simulation.islands = draw_islands(group_.size, seed);
+  }
+  const Weather weather{static_cast<unsigned>(random()),
+                        rails > 0 ? rails : 1 + static_cast<int>(random() % 3),
+                        on_gpu ? copy_past_kernels : copy_on_host, tamper};
+  return Exchange(std::make_unique<Exchange::Impl>(
+      group_, config,
+      [&](Settings& settings) {
+        settings.log = LogLevel::kOff;
+        settings.nics = "mock0";
+        for (int rail = 1; rail < weather.rails; ++rail) settings.nics += concat(",mock", rail);
+        return on_gpu ? Exchange::Impl::device_named(config.device)(settings)
+                      : make_simulated_device(settings, simulation);
+      },
+      [&](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
+        if (!has_network) throw Error("no NIC");
+        return std::vector{make_shuffled_provider(index(), weather)};
+      }));
 }
 
 Buffer Rank::allocate(int64_t bytes) const {
   if (bytes == 0) return nullptr;
-  if (backend_ == Backend::kCuda) return allocate_on_gpu(bytes, stream_);
+  if (rig_.backend == Backend::kCuda) return allocate_on_gpu(bytes, stream_);
   const auto memory = std::make_shared<Bytes>(bytes, std::byte{kJunk});
   return {memory, memory->data()};
 }
 
 void Rank::write(void* to, const void* from, int64_t bytes) const {
   if (bytes == 0) return;
-  if (backend_ == Backend::kCuda) return copy_with_gpu(to, from, bytes, stream_);
+  if (rig_.backend == Backend::kCuda) return copy_with_gpu(to, from, bytes, stream_);
   std::memcpy(to, from, bytes);
 }
 
-void run_ranks(Backend backend, int ranks, const std::function<void(Rank&)>& body) {
+void run_ranks(Rig rig, int ranks, const std::function<void(Rank&)>& body) {
   std::vector<std::jthread> threads;
   for (const Group& group : thread_groups(ranks, 60)) {
     threads.emplace_back([&, group] {
       try {
-        Rank rank(backend, group);
+        Rank rank(rig, group);
         body(rank);
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << group.rank << " threw: " << error.what();
@@ -105,15 +156,42 @@ void run_ranks(Backend backend, int ranks, const std::function<void(Rank&)>& bod
 }
 
 void BackendTest::SetUp() {
-  if (GetParam() == Backend::kCuda && !has_gpu()) GTEST_SKIP() << "no GPU";
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  if (GetParam() == Backend::kWarps) GTEST_SKIP() << "sanitizers cannot follow swapcontext";
-#endif
+  if (backend() == Backend::kCuda && !has_gpu()) GTEST_SKIP() << "no GPU";
+  if (kSanitized && backend() == Backend::kWarps) GTEST_SKIP() << "sanitizers cannot follow swapcontext";
+  if (kSanitized && GetParam().net > Net::kShuffled) GTEST_SKIP() << "sanitizers cannot see into libfabric";
+  if (GetParam().net == Net::kVerbs && read_settings().transport != "libfabric:verbs") {
+    GTEST_SKIP() << "FERRY_TRANSPORT is not libfabric:verbs";
+  }
 }
 
-std::string backend_name(const testing::TestParamInfo<Backend>& info) {
-  constexpr std::array kNames{"Cpu", "Workers", "Warps", "Cuda"};
-  return kNames.at(static_cast<size_t>(info.param));
+std::string rig_name(const testing::TestParamInfo<Rig>& info) {
+  constexpr std::array kBackends{"Cpu", "Workers", "Warps", "Cuda"};
+  constexpr std::array kNets{"", "Shuffled", "Tcp", "Shm", "Verbs"};
+  const Rig& rig = info.param;
+  return concat(kBackends.at(static_cast<size_t>(rig.backend)), kNets.at(static_cast<size_t>(rig.net)),
+                rig.ranks_per_node > 0 ? std::to_string(rig.ranks_per_node) : "");
+}
+
+std::vector<Rig> node_rigs() {
+  return {{Backend::kCpu}, {Backend::kWorkers}, {Backend::kWarps}, {Backend::kCuda}};
+}
+
+std::vector<Rig> shuffled_rigs() {
+  return {{Backend::kCpu, Net::kShuffled},
+          {Backend::kWorkers, Net::kShuffled},
+          {Backend::kWarps, Net::kShuffled},
+          {Backend::kCuda, Net::kShuffled, 3}};
+}
+
+std::vector<Rig> all_rigs() {
+  std::vector<Rig> rigs = node_rigs();
+  for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
+  for (const Net net : {Net::kTcp, Net::kShm}) {
+    for (const int size : {1, 2, 3}) rigs.push_back({Backend::kCpu, net, size});
+    for (const int size : {2, 4}) rigs.push_back({Backend::kCuda, net, size});
+  }
+  rigs.push_back({Backend::kCpu, Net::kVerbs, 2});
+  return rigs;
 }
 
 }  // namespace ferry::test

@@ -1,4 +1,4 @@
-// Runs a test's ranks as threads, on each kind of device.
+// Runs a test's ranks as threads, on each kind of device and network.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -9,17 +9,34 @@
 #include <vector>
 
 #include "ferry/exchange.hpp"
+#include "support/shuffled_network.hpp"
 
 namespace ferry::test {
 
 using Bytes = std::vector<std::byte>;
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
 enum class Backend { kCpu, kWorkers, kWarps, kCuda };
+
+/// `kVerbs` needs an RDMA stack, and `kShuffled` is the test transport.
+enum class Net { kNone, kShuffled, kTcp, kShm, kVerbs };
+
+struct Rig {
+  Backend backend = Backend::kCpu;
+  Net net = Net::kNone;
+  /// The most; a smaller group still gets two nodes. 0 draws nodes whose ranks are not adjacent.
+  int ranks_per_node = 0;
+};
 
 /// One rank of a test: its group, its stream, and memory on its device.
 class Rank {
  public:
-  Rank(Backend backend, Group group);
+  Rank(Rig rig, Group group);
   Rank(const Rank&) = delete;
   ~Rank();
 
@@ -27,8 +44,14 @@ class Rank {
   Stream stream() const { return stream_; }
   void barrier() const { group_.all_gather(""); }
 
-  /// Sets the device, and on a GPU a small number of SMs if there is none.
+  /// Sets the device and the network, and on a GPU a small number of SMs if there is none.
   Exchange connect(Config config, unsigned seed = 0) const;
+  /// For the next `connect`, on a shuffled network.
+  std::function<void(Parcel&)> tamper;
+  std::vector<int> islands;
+  int rails = 0;  ///< 0 draws them.
+  bool has_network = true;
+
   /// Memory that is full of junk.
   Buffer allocate(std::int64_t bytes) const;
   void write(void* to, const void* from, std::int64_t bytes) const;
@@ -49,26 +72,31 @@ class Rank {
   }
 
  private:
-  Backend backend_;
+  Rig rig_;
   Group group_;
   Stream stream_ = nullptr;
 };
 
 /// An exception that leaves `body` fails the test.
-void run_ranks(Backend backend, int ranks, const std::function<void(Rank&)>& body);
+void run_ranks(Rig rig, int ranks, const std::function<void(Rank&)>& body);
 
-/// Skips a backend that this machine or build lacks.
-class BackendTest : public testing::TestWithParam<Backend> {
+/// Skips a rig that this machine or build lacks.
+class BackendTest : public testing::TestWithParam<Rig> {
  protected:
   void SetUp() override;
+  static Backend backend() { return GetParam().backend; }
+  static bool across() { return GetParam().net != Net::kNone; }
   static void run(int ranks, const std::function<void(Rank&)>& body) { run_ranks(GetParam(), ranks, body); }
 };
 
-std::string backend_name(const testing::TestParamInfo<Backend>& info);
+std::string rig_name(const testing::TestParamInfo<Rig>& info);
 
-inline auto all_backends() {
-  return testing::Values(Backend::kCpu, Backend::kWorkers, Backend::kWarps, Backend::kCuda);
-}
+/// One node on each backend.
+std::vector<Rig> node_rigs();
+/// Each backend on the shuffled network.
+std::vector<Rig> shuffled_rigs();
+/// Those, and real networks with nodes of several sizes.
+std::vector<Rig> all_rigs();
 
 /// Matches a callable that throws an `Exception` whose message has all these parts.
 template <class Exception, class... Parts>

@@ -101,10 +101,12 @@ Expected expect_dispatch(const Problem& problem, int rank) {
 
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,
                                       const std::vector<ExpertOutput>& outputs, Type type, int hidden,
-                                      int rank) {
+                                      const std::vector<int>& nodes, int rank) {
   const std::int64_t size = size_of(type);
-  std::vector<float> totals(std::int64_t{problem.tokens(rank)} * hidden);
+  const size_t elements = std::int64_t{problem.tokens(rank)} * hidden;
+  std::map<int, std::vector<float>> sums_by_node;
   for (int holder = 0; holder < problem.ranks(); ++holder) {
+    std::vector<float>& sums = sums_by_node.try_emplace(nodes[holder], elements).first->second;
     std::map<int, std::map<int, std::int64_t>> rows_by_token_and_column;
     for (size_t row = 0; row < dispatched[holder].rows.size(); ++row) {
       const Origin& origin = dispatched[holder].rows[row];
@@ -120,12 +122,16 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
           const float weight = output.weights.empty() ? 1 : output.weights[row];
           partial = std::fma(weight, decode(type, &output.rows[(row * hidden + channel) * size]), partial);
         }
-        totals[std::int64_t{token} * hidden + channel] += round_to(type, partial);
+        sums[std::int64_t{token} * hidden + channel] += round_to(type, partial);
       }
     }
   }
-  std::vector<std::byte> result(totals.size() * size);
-  for (size_t i = 0; i < totals.size(); ++i) encode(type, totals[i], &result[i * size]);
+  std::vector<std::byte> result(elements * size);
+  for (size_t i = 0; i < elements; ++i) {
+    float total = 0;
+    for (const auto& [node, sums] : sums_by_node) total += round_to(type, sums[i]);
+    encode(type, total, &result[i * size]);
+  }
   return result;
 }
 

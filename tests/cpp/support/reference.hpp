@@ -53,6 +53,6 @@ struct ExpertOutput {
 
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,
                                       const std::vector<ExpertOutput>& outputs, Type type, int hidden,
-                                      int rank);
+                                      const std::vector<int>& nodes, int rank);
 
 }  // namespace ferry::test

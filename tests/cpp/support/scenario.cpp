@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/text.hpp"
+#include "exchange/sizing.hpp"
 
 namespace ferry::test {
 namespace {
@@ -124,10 +125,11 @@ std::vector<float> Scenario::draw_floats(size_t count) {
 Config Scenario::config(const Bounds& bounds, int tokens) {
   const int64_t most_rows =
       int64_t{bounds.ranks} * bounds.tokens * std::max(bounds.topk, bounds.exact ? 0 : bounds.experts);
-  return {.window_bytes =
-              window_bytes_for({bounds.ranks, bounds.experts, bounds.hidden + 32, bounds.topk, tokens}),
+  const Sizing sizing{bounds.ranks, bounds.experts, bounds.hidden + 32, bounds.topk, tokens};
+  return {.window_bytes = window_bytes_for(sizing),
           .direct_bytes = (2 * most_rows + 1000) * (bounds.hidden + 64) * 4,
-          .timeout_seconds = 30};
+          .timeout_seconds = 30,
+          .message_bytes = std::max(least_message_bytes(sizing), tokens * sizing.hidden * 2)};
 }
 
 int Scenario::cells(int rank) const {
@@ -233,7 +235,7 @@ void Scenario::combine(Rank& rank, Exchange& exchange, const Route& route) const
   const Placed y = place(rank, outputs_[me].rows, y_type_, hidden_, placing.offset, placing.gap,
                          placing.direct ? &exchange : nullptr);
   const Buffer weights = rank.upload(outputs_[me].weights);
-  const Bytes want = expect_combine(problem_, expected_, outputs_, y_type_, hidden_, me);
+  const Bytes want = expect_combine(problem_, expected_, outputs_, y_type_, hidden_, exchange.nodes(), me);
   const Buffer out = rank.allocate(static_cast<int64_t>(want.size()));
   std::vector<float> want_scalars(problem_.ids[me].size());
   const Buffer scalars_in = rank.upload(inputs_[me].scalars);

@@ -22,7 +22,7 @@ class Scenario {
  public:
   Scenario(unsigned seed, const Bounds& bounds);
 
-  /// A window for any scenario within `bounds`, which holds about `tokens` of them.
+  /// A window and messages for any scenario within `bounds`, which hold about `tokens` of them.
   static Config config(const Bounds& bounds, int tokens);
 
   /// One rank's part: dispatch, combine, and the dispatch again from its route.

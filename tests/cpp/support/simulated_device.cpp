@@ -1,10 +1,11 @@
 #include "support/simulated_device.hpp"
 
+#include <gtest/gtest.h>
+
 #include "devices/cpu/cpu_device.hpp"
 #include "devices/cpu/movers.hpp"
-#include "protocol/combine.hpp"
-#include "protocol/dispatch.hpp"
-#include "protocol/plan.hpp"
+#include "devices/cpu/shared_memory.hpp"
+#include "protocol/steps.hpp"
 #include "support/simulated_team.hpp"
 
 namespace ferry::test {
@@ -21,6 +22,9 @@ class SimulatedFanIn {
     std::vector<Term> terms;
     for (int32_t base = 0; base < count; base += Team::kLanes) {
       const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
+      // A GPU drops the cache lines of a staged row.
+      EXPECT_TRUE(!mine.staged ||
+                  (mine.row != nullptr && reinterpret_cast<uintptr_t>(mine.row) % kLineBytes == 0));
       for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane) {
         terms.push_back(team_.shuffle(mine, lane));
       }
@@ -36,28 +40,76 @@ class SimulatedFanIn {
   CpuFanIn mover_;
 };
 
+/// Threads adopt each other's windows, so that is where peer access is refused.
+class FencedMemory final : public WindowMemory {
+ public:
+  explicit FencedMemory(int island) : island_(static_cast<std::byte>(island)) {}
+
+  Created create(int64_t bytes) override {
+    Created created = memory_.create(bytes);
+    created.handle.token[0] = island_;
+    return created;
+  }
+  Mapping open(const WindowHandle& handle, const Descriptor& descriptor) override {
+    return memory_.open(handle, descriptor);
+  }
+  void adopt(const WindowHandle& handle, const Mapping& /*mapping*/) override {
+    if (handle.token[0] != island_) throw Error("no peer access");
+  }
+
+ private:
+  std::byte island_;
+  SharedMemory memory_;
+};
+
+class MadeUpMachine : public CpuDevice {
+ public:
+  MadeUpMachine(const Settings& settings, Simulation simulation)
+      : CpuDevice(settings), simulation_(std::move(simulation)) {}
+
+  Islands survey(const Group& group, double timeout_seconds) override {
+    if (simulation_.islands.empty()) return CpuDevice::survey(group, timeout_seconds);
+    FencedMemory memory(simulation_.islands[group.rank]);
+    return probe_windows(group, memory, timeout_seconds);
+  }
+
+  /// Like a GPU, a simulated team cannot wake the proxy.
+  NetworkTraits network_traits() override {
+    NetworkTraits traits = CpuDevice::network_traits();
+    if (simulation_.lanes > 0) traits.longest_nap = std::chrono::microseconds(300);
+    if (simulation_.staged) traits.obstacle = "the test says so";
+    return traits;
+  }
+
+ private:
+  Simulation simulation_;
+};
+
 template <int kLanes>
-class SimulatedDevice final : public CpuDevice {
+class SimulatedDevice final : public MadeUpMachine {
  public:
   using Team = SimulatedTeam<kLanes>;
 
-  SimulatedDevice(const Settings& settings, unsigned seed) : CpuDevice(settings), random_(seed) {}
+  SimulatedDevice(const Settings& settings, const Simulation& simulation)
+      : MadeUpMachine(settings, simulation), random_(simulation.seed) {}
 
   void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
-    launch([&](Team& team, Pace /*pace*/) { run_plan(team, node, call); });
+    launch([&](Team& team, Pace /*pace*/) {
+      with_reach(node, [&](auto across) { run_plan<across>(team, node, call); });
+    });
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
     launch([&](Team& team, Pace pace) {
       CpuFanOut mover(call);
-      run_dispatch(team, mover, node, call, pace);
+      with_reach(node, [&](auto across) { run_dispatch<across>(team, mover, node, call, pace); });
     });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
     launch([&](Team& team, Pace pace) {
       SimulatedFanIn<Team> mover(team, call);
-      run_combine(team, mover, node, call, pace);
+      with_reach(node, [&](auto across) { run_combine<across>(team, mover, node, call, pace); });
     });
   }
 
@@ -82,9 +134,10 @@ class SimulatedDevice final : public CpuDevice {
 
 }  // namespace
 
-std::unique_ptr<Device> make_simulated_device(const Settings& settings, int lanes, unsigned seed) {
-  if (lanes == 1) return std::make_unique<SimulatedDevice<1>>(settings, seed);
-  return std::make_unique<SimulatedDevice<32>>(settings, seed);
+std::unique_ptr<Device> make_simulated_device(const Settings& settings, const Simulation& simulation) {
+  if (simulation.lanes == 0) return std::make_unique<MadeUpMachine>(settings, simulation);
+  if (simulation.lanes == 1) return std::make_unique<SimulatedDevice<1>>(settings, simulation);
+  return std::make_unique<SimulatedDevice<32>>(settings, simulation);
 }
 
 }  // namespace ferry::test

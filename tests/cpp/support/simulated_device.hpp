@@ -1,12 +1,19 @@
-// A CPU device that runs the protocol as a GPU does: on several workers at once, each of 1 or 32
-// lanes, in batches. It lets a machine without a GPU find mistakes in the lane and ticket logic.
+// CPU devices for tests: with the shape of a GPU, or on a made-up machine.
 #pragma once
 
 #include "devices/device.hpp"
 
 namespace ferry::test {
 
-/// Each step gets a number of workers and a pace drawn from `seed`.
-std::unique_ptr<Device> make_simulated_device(const Settings& settings, int lanes, unsigned seed);
+struct Simulation {
+  /// 1 or 32, for several workers with a seeded pace. 0 runs the calling thread, as a CPU rank does.
+  int lanes = 0;
+  unsigned seed = 0;
+  std::vector<int>
+      islands{};        ///< A label for each rank, if ranks are to reach only the windows of their own.
+  bool staged = false;  ///< No NIC can reach the window.
+};
+
+std::unique_ptr<Device> make_simulated_device(const Settings& settings, const Simulation& simulation);
 
 }  // namespace ferry::test

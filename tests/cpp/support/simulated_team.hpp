@@ -78,6 +78,7 @@ class SimulatedTeam : public HostMemory {
     std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
   }
 
+  static void wake_peers() {}
   void idle(uint32_t polls) const {
     if (lane_ != 0) return;
     if (polls < 16) return std::this_thread::yield();

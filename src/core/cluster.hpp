@@ -1,0 +1,108 @@
+// The other nodes, as one rank's workers see them.
+//
+// A rank sends its tokens to one rank of each other node: its relay there. It is that relay's guest, and has
+// a berth in the relay's window, where the node finds its lists and rows and leaves its partials.
+//
+// Workers know ranks by position: this node's come first, and then the other nodes' in order. So the code
+// for one node serves a cluster as it is. Experts are numbered to match.
+#pragma once
+
+#include "core/wire.hpp"
+
+namespace ferry {
+
+/// The far end of a channel.
+struct alignas(8) Peer {
+  int16_t position;
+  int16_t channel;
+  int16_t node_first;  ///< The position of its node's first rank.
+  int16_t node_ranks;
+};
+
+/// A rank of another node.
+struct alignas(8) Stranger {
+  int16_t host;   ///< Its relay on this node.
+  int16_t berth;  ///< Among that relay's.
+  int16_t node;   ///< An index into `Cluster::relays`.
+};
+
+/// Written once, at set-up.
+struct Cluster {
+  int16_t position_of[kMaxRanks];
+  int16_t rank_at[kMaxRanks];
+  Stranger strangers[kMaxRanks];  ///< By position.
+  Peer relays[kMaxRanks];         ///< One for each other node, in order.
+  Peer guests[kMaxRanks];         ///< By berth.
+};
+
+/// What this rank's workers have done with one channel.
+struct ChannelState {
+  uint64_t sent;  ///< Before this step, like `received`.
+  uint64_t received;
+  uint64_t arrived;  ///< A copy of the board's, like `delivered`.
+  uint64_t delivered;
+  int32_t sent_now;
+  int32_t received_now;
+  int32_t records[kOutboxes];  ///< Packed so far.
+  Head outgoing[kOutboxes];
+  Head incoming[kInboxes];
+};
+
+/// A window's harbour: | Harbour | berths | a ChannelState for each channel |. Peers touch only the berths.
+struct Harbour {
+  Cluster cluster;
+  uint64_t commands;  ///< Posted so far.
+  uint64_t watched;   ///< Whether a worker is polling the board.
+};
+
+/// Workers pass through a call in rounds, and none opens a round before its whole node has closed the one
+/// this far back.
+inline constexpr int32_t kRoundLag = 2;
+/// A berth's rows are written in one round and read a lag later, and are free after another lag.
+inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
+
+/// A berth: | flags | landings | data |. The data is the guest's lists, then its rows if they landed in host
+/// memory, and in combine a ring of partials. Every call across nodes ends with a barrier of the node.
+struct BerthLayout {
+  static constexpr int64_t kFlags = int64_t{kRoundsHeld} * Chunks::kMostTokens;
+  static constexpr int64_t kLandingsOffset = kFlags * 8;
+  static constexpr int64_t kDataOffset = 2 * kLandingsOffset;
+  /// A message holds at least this many of a call's widest rows.
+  static constexpr int64_t kLeastRows = 8;
+
+  int64_t data_bytes = 0;
+
+  /// Room for a quarter of a message's tokens a round at 8 seats, and for one token at any number.
+  static constexpr BerthLayout make(int64_t message_bytes, int64_t most_node_ranks) {
+    return {message_bytes * greater<int64_t>(8, ceil_div(kRoundsHeld * most_node_ranks, kLeastRows))};
+  }
+
+  static constexpr int64_t kFirstOffset = round_up(sizeof(Harbour), 4096);
+  FERRY_SHARED constexpr int64_t offset_of(int32_t berth) const {
+    return kFirstOffset + berth * (kDataOffset + data_bytes);
+  }
+};
+
+struct Berth {
+  uint64_t* flags;    ///< [place][seat]
+  int64_t* landings;  ///< [place]: where in the relay's window a token's record is, or 0.
+  std::byte* data;
+};
+
+/// Not set if the group is one node.
+struct Network {
+  Harbour* harbour = nullptr;
+  ChannelState* states = nullptr;
+  Board* board = nullptr;
+  std::byte* wire = nullptr;
+  bool staged = false;  ///< The wire is in host memory, and not in the window.
+  int32_t relays = 0;
+  int32_t nodes_before = 0;  ///< How many of the other nodes come before this one in a sum.
+  int32_t guests = 0;
+  int32_t channels = 0;
+  int32_t most_node_ranks = 0;
+  WireLayout layout;
+  BerthLayout berths;
+};
+
+}  // namespace ferry

@@ -1,0 +1,162 @@
+// What crosses the network, and what the workers and the proxy tell each other about it.
+//
+// Two ranks on different nodes share a channel: a stream of messages each way, numbered from the start of
+// the exchange. A message goes from one of the sender's outboxes to one of the receiver's inboxes, and the
+// receiver hands the inbox back with a credit. So memory is bounded, whatever the batch.
+#pragma once
+
+#include "core/records.hpp"
+#include "ferry/types.hpp"
+
+namespace ferry {
+
+inline constexpr int32_t kOutboxes = 4;
+/// A dispatch holds up to five at a time, so three more can be on their way.
+inline constexpr int32_t kInboxes = 8;
+
+/// The one range of memory that the NICs touch.
+struct WireLayout {
+  /// Writes that only carry a tag go from the first bytes to the next.
+  static constexpr int64_t kSignalBytes = 16;
+  static constexpr int64_t kScratchBytes = 4096;
+
+  int64_t message_bytes = 0;
+
+  FERRY_SHARED int64_t outbox(int32_t channel, uint64_t message) const {
+    return start_of(channel) + static_cast<int64_t>(message % kOutboxes) * message_bytes;
+  }
+  FERRY_SHARED int64_t inbox(int32_t channel, uint64_t message) const {
+    return start_of(channel) + static_cast<int64_t>(kOutboxes + message % kInboxes) * message_bytes;
+  }
+  FERRY_SHARED int64_t start_of(int32_t channel) const {
+    return kScratchBytes + channel * message_bytes * (kOutboxes + kInboxes);
+  }
+};
+
+/// One word, so that a worker posts it with one store.
+struct alignas(8) Command {
+  enum Kind : uint8_t {
+    kPut,     ///< Send the channel's next outbox.
+    kCredit,  ///< The channel's oldest inbox is free.
+  };
+
+  uint32_t bytes;
+  uint16_t channel;
+  Kind kind;
+  uint8_t lap;  ///< Of the ring, so that no entry has to be cleared.
+
+  FERRY_SHARED uint64_t word() const {
+    return bytes | uint64_t{channel} << 32 | uint64_t{kind} << 48 | uint64_t{lap} << 56;
+  }
+  static Command from(uint64_t word) {
+    return {static_cast<uint32_t>(word), static_cast<uint16_t>(word >> 32), static_cast<Kind>(word >> 48),
+            static_cast<uint8_t>(word >> 56)};
+  }
+};
+
+/// Host memory between a rank's workers and its proxy.
+struct Board {
+  /// Each waiting command stands for an outbox or an inbox, so the ring cannot overflow.
+  static constexpr uint64_t kCommands = 16384;
+  static_assert(kCommands >= uint64_t{kMaxRanks} * (kOutboxes + kInboxes));
+  FERRY_SHARED static uint8_t lap_of(uint64_t command) { return (command / kCommands + 1) & 0xff; }
+
+  // Written by the workers.
+  uint64_t commands[kCommands];
+  alignas(128) uint32_t asleep;  ///< The proxy's futex, which only a CPU rank can wake.
+
+  // Written by the proxy.
+  alignas(128) uint64_t notice;  ///< Of a failure on another node or in the network; after `accused`.
+  int32_t accused;               ///< A rank, or -1.
+  alignas(128) uint64_t arrived[kMaxRanks];  ///< [channel]: messages that are whole in their inbox.
+  uint64_t delivered[kMaxRanks];             ///< [channel]: messages that have left their outbox for good.
+};
+
+/// Opens every message.
+struct alignas(16) Envelope {
+  uint64_t signature;
+  uint64_t epoch;
+  int32_t tokens;      ///< In the whole batch of the rank whose tokens the message is about.
+  int32_t records;     ///< Rows or choices.
+  int32_t head_bytes;  ///< Of this envelope, and of the index that may follow it.
+};
+
+/// How a call cuts a rank's tokens into chunks, of a message each. An empty batch has one empty chunk, so
+/// that a peer in another call is found out.
+struct Chunks {
+  static constexpr int32_t kMostTokens = 4096;
+
+  int32_t tokens = 0;
+
+  FERRY_SHARED int32_t count(int32_t batch) const { return greater(1, ceil_div(batch, tokens)); }
+  FERRY_SHARED int32_t length(int32_t batch, int32_t chunk) const {
+    return lesser(tokens, batch - chunk * tokens);
+  }
+};
+
+/// The start of a message, which all workers read or write. A GPU makes its accesses to one line of host
+/// memory one after another, so the workers use a copy in the window, and one of them moves it whole.
+struct Head {
+  Envelope envelope;
+  uint16_t indices[Chunks::kMostTokens + 48];  ///< With room to end on a cache line.
+};
+
+/// A message of rows: | Envelope | each token's index among the records | records |
+/// The index lets workers pack in any order, and spares the receiver the sender's routing.
+struct RowMessage {
+  static constexpr uint16_t kAbsent = 0xffff;
+
+  Chunks chunks;
+  int64_t record_bytes = 0;
+
+  static constexpr RowMessage make(int64_t message_bytes, int64_t record_bytes) {
+    const int64_t stride = round_up(record_bytes, 16);
+    const int64_t fit = (message_bytes - records_offset(0) - 128) / (stride + 2);
+    return {{static_cast<int32_t>(lesser<int64_t>(fit, Chunks::kMostTokens))}, stride};
+  }
+
+  FERRY_SHARED static int32_t head_bytes(int32_t length) {
+    return static_cast<int32_t>(records_offset(length));
+  }
+  /// `length` is the chunk's. With an index past the last record, this is the size of the message.
+  FERRY_SHARED int64_t offset_of(int32_t length, int32_t index) const {
+    return records_offset(length) + index * record_bytes;
+  }
+
+ private:
+  FERRY_SHARED static constexpr int64_t records_offset(int64_t length) {
+    return round_up(int64_t{sizeof(Envelope)} + length * 2, 128);
+  }
+};
+
+/// One round of a source's routing, for one node: | Envelope | counts | each token's run | choices |
+/// The counts are of the whole batch: for each rank of the node, one per expert and then its tokens.
+struct ListMessage {
+  struct alignas(8) Run {
+    int32_t first;
+    int32_t count;
+  };
+  struct alignas(16) Entry {
+    Choice choice;  ///< With the expert as the receiving node numbers it.
+    float weight;
+  };
+
+  int32_t counts = 0;
+  int32_t length = 0;  ///< Tokens.
+
+  FERRY_SHARED static int32_t* counts_in(std::byte* message) {
+    return at_offset<int32_t>(message, sizeof(Envelope));
+  }
+  FERRY_SHARED Run* runs_in(std::byte* message) const { return at_offset<Run>(message, runs_offset()); }
+  FERRY_SHARED Entry* entries_in(std::byte* message) const { return at_offset<Entry>(message, bytes(0)); }
+  FERRY_SHARED constexpr int64_t bytes(int64_t entries) const {
+    return round_up(runs_offset() + length * int64_t{sizeof(Run)}, 16) + entries * int64_t{sizeof(Entry)};
+  }
+
+ private:
+  FERRY_SHARED constexpr int64_t runs_offset() const {
+    return round_up(int64_t{sizeof(Envelope)} + counts * int64_t{4}, 16);
+  }
+};
+
+}  // namespace ferry

@@ -1,0 +1,50 @@
+// Which ranks form a node, and who talks to whom between nodes. Every rank works out the same answers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace ferry {
+
+/// Sets of ranks that can all map each other's windows.
+struct Islands {
+  std::vector<int> labels;  ///< By rank: the lowest rank of its set.
+  std::string obstacle;     ///< What keeps ranks of one host apart, if anything does.
+
+  /// `reaches[a][b]` is non-zero if rank a can map rank b's window.
+  static Islands of(const std::vector<std::string>& reaches);
+  int count() const;
+};
+
+/// Nodes are in the order of their lowest ranks, and a node's ranks ascend.
+class Nodes {
+ public:
+  /// Cuts each island into nodes of `most_ranks`, and one of the rest.
+  Nodes(const Islands& islands, int most_ranks);
+
+  int count() const { return static_cast<int>(members_.size()); }
+  int ranks() const { return static_cast<int>(node_of_.size()); }
+  const std::vector<int>& members(int node) const { return members_[node]; }
+  int size(int node) const { return static_cast<int>(members_[node].size()); }
+  int largest() const;
+  int node_of(int rank) const { return node_of_[rank]; }
+  int index_of(int rank) const { return index_of_[rank]; }
+
+  /// The rank of another node that takes this rank's tokens.
+  int relay(int rank, int node) const;
+  /// The ranks whose relay this one is, ascending.
+  std::vector<int> guests(int rank) const;
+  /// Its relays and guests, ascending. A peer's index is the number of their channel at this end.
+  std::vector<int> peers(int rank) const;
+
+ private:
+  std::vector<std::vector<int>> members_;
+  std::vector<int> node_of_;
+  std::vector<int> index_of_;
+  std::vector<int> ranks_before_;  ///< By node.
+};
+
+/// `value` must be there.
+int index_in(const std::vector<int>& ascending, int value);
+
+}  // namespace ferry

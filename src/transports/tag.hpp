@@ -1,0 +1,39 @@
+// The 32 bits that go with every write, which is all that EFA carries.
+#pragma once
+
+#include <cstdint>
+
+#include "ferry/types.hpp"
+
+namespace ferry {
+
+/// | kind: 2 | who: 10 | high: 10 | low: 10 |
+struct Tag {
+  enum Kind : std::uint8_t {
+    kHello,   ///< On channel `who`, once for each pair of rails.
+    kPart,    ///< On channel `who`: one of the `low` writes that make message `high`.
+    kCredit,  ///< On channel `who`: `high` inboxes have been freed so far.
+    kNotice,  ///< Rank `who` reported failure `low`, and accused rank `high`, or itself for none.
+  };
+  /// Counts wrap at this, far beyond the messages that can be on their way.
+  static constexpr std::uint32_t kFieldValues = 1024;
+  static_assert(kMaxRanks <= kFieldValues);
+
+  Kind kind;
+  std::uint32_t who = 0;
+  std::uint32_t high = 0;
+  std::uint32_t low = 0;
+
+  static std::uint32_t wrap(std::uint64_t count) { return count % kFieldValues; }
+  /// How far the count in `high` is ahead of `base`; negative if it is behind.
+  int ahead_of(std::uint64_t base) const {
+    return static_cast<int>(wrap(high - base + kFieldValues / 2)) - static_cast<int>(kFieldValues / 2);
+  }
+
+  std::uint32_t word() const { return std::uint32_t{kind} << 30 | who << 20 | high << 10 | low; }
+  static Tag from(std::uint32_t word) {
+    return {static_cast<Kind>(word >> 30), wrap(word >> 20), wrap(word >> 10), wrap(word)};
+  }
+};
+
+}  // namespace ferry
