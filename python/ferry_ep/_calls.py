@@ -15,6 +15,7 @@ ROUTING_KINDS: Final = {
     torch.int64: RoutingKind.INT64,
     torch.bool: RoutingKind.MAP,
 }
+_CACHED_BYTES: Final = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,9 @@ class Calls:
         device = self._device
 
         def allocate(what: Output, rows: int, size: int) -> int:
-            if what in per_row:
+            if what is Output.X and device.type == "cpu":
+                tensor = self._rows_on_cpu(rows, x.shape[1], x.dtype)
+            elif what in per_row:
                 shape, dtype = per_row[what]
                 tensor = torch.empty((rows, *shape), dtype=dtype, device=device)
             else:
@@ -175,7 +178,10 @@ class Calls:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`scalars`, shaped like a dispatch's weights, come back shaped like its routing."""
         y = _adjacent_columns(y)
-        out = torch.empty((route._routing_shape[0], y.shape[1]), dtype=y.dtype, device=self._device)
+        if self._device.type == "cpu":
+            out = self._rows_on_cpu(route._routing_shape[0], y.shape[1], y.dtype)
+        else:
+            out = torch.empty((route._routing_shape[0], y.shape[1]), dtype=y.dtype, device=self._device)
         returned = addresses = None
         if scalars is not None:
             scalars = scalars.contiguous()
@@ -186,6 +192,15 @@ class Calls:
             _describe(y), route._plan, out.data_ptr(), factors, addresses, self._stream(route)
         )
         return out, returned
+
+    def _rows_on_cpu(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        """Torch caches no CPU memory, so a large output comes from the library, which does."""
+        size = rows * columns * dtype.itemsize
+        if size < _CACHED_BYTES:
+            return torch.empty((rows, columns), dtype=dtype, device="cpu")
+        # Not a view of the bytes, which autograd would not let anyone change in place.
+        storage = self.native.allocate_on_cpu(size).untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, columns))
 
     def _stream(self, how: Request | Route) -> int:
         """The current stream, for which a route's memory is then kept from reuse."""

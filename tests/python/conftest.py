@@ -1,4 +1,7 @@
 import contextlib
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,6 +15,12 @@ HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="no GPU"))])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[None, "tcp", "shm"], ids=["node", "tcp", "shm"])
+def provider(request):
+    """What joins the nodes of a test. With None, its ranks are one node."""
     return request.param
 
 
@@ -44,3 +53,17 @@ def pools(tmp_path_factory, gpu_environment):
     yield pools
     for pool in pools.idle.values():
         pool.close()
+
+
+@pytest.fixture
+def python(gpu_environment):
+    def run(*arguments, launcher=()):
+        environment = os.environ | gpu_environment | {"GLOO_SOCKET_IFNAME": "lo"}
+        command = [*launcher, sys.executable, *arguments]
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=200, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run

@@ -25,12 +25,22 @@ class Rank:
     index: int
     size: int
     device: torch.device
+    provider: str | None = None
+
+    @property
+    def per_node(self):
+        """Between them, the tests' groups get nodes of 1, 2, 3 and mixed sizes."""
+        if self.provider is None:
+            return self.size
+        return min(2, self.size - 1) if self.provider == "tcp" else 3 if self.size > 3 else 1
 
     @property
     def on_gpu(self):
         return self.device.type == "cuda"
 
     def exchange(self, num_experts=4, hidden=512, topk=2, max_tokens=16, **options):
+        if self.provider is not None:
+            options = {"transport": f"libfabric:{self.provider}", "ranks_per_node": self.per_node} | options
         options = {"device": self.device, "timeout": 20, "group": dist.group.WORLD} | options
         return ferry_ep.Exchange(
             num_experts=num_experts, hidden=hidden, topk=topk, max_tokens=max_tokens, **options
@@ -52,10 +62,10 @@ def _serve(pipe, index, size, device, store, environment):
         torch.cuda.set_device(device)
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=PATIENCE / 4), size, index)
     while request := pipe.recv():
-        module, name, arguments = request
+        module, name, provider, arguments = request
         try:
             getattr(importlib.import_module(module), name).body(
-                Rank(index, size, torch.device(device)), **arguments
+                Rank(index, size, torch.device(device), provider), **arguments
             )
             pipe.send(None)
         except BaseException:
@@ -100,19 +110,23 @@ class Pool:
             process.join(30)
 
 
-def on_ranks(size, fresh=False):
-    """Makes `body(rank, **parameters)` a test for each device. `fresh` ranks serve that test alone."""
+def on_ranks(size, fresh=False, across=True):
+    """Makes `body(rank, **parameters)` a test for each device, in one node and, if `across`, in several.
+
+    `fresh` ranks serve that test alone.
+    """
 
     def decorate(body):
         @functools.wraps(body)
-        def test(device, pools, **arguments):
+        def test(device, pools, provider=None, **arguments):
             pool = pools.take(size, device, fresh)
-            problems = pool.run((body.__module__, body.__name__, arguments))
+            problems = pool.run((body.__module__, body.__name__, provider, arguments))
             pools.give_back(pool, size, device, reuse=not fresh and not problems)
             if problems:
                 pytest.fail("\n".join(problems), pytrace=False)
 
         names = ["device", "pools", *list(inspect.signature(body).parameters)[1:]]
+        names += ["provider"] if across and size > 1 else []
         test.__signature__ = inspect.Signature(
             [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
         )

@@ -126,15 +126,19 @@ class Job:
         return y, torch.randn(rows, generator=random)
 
     def combined(self, rank, weighted):
-        total = torch.zeros(len(self.batches[rank].x), self.hidden)
+        total = torch.zeros(len(self.batches[rank.index].x), self.hidden)
+        node_sum = torch.zeros_like(total)
         for holder, origins in enumerate(self.origins):
             y, factors = self.outputs(holder)
             partial = torch.zeros_like(total)
             for column in origins.column.unique():
-                rows = (origins.source == rank) & (origins.column == column)
+                rows = (origins.source == rank.index) & (origins.column == column)
                 factor = factors[rows, None] if weighted else torch.ones(1)
                 partial[origins.token[rows]] = fma(factor, y[rows], partial[origins.token[rows]])
-            total += partial.to(y.dtype)
+            node_sum += partial.to(y.dtype)
+            if (holder + 1) % rank.per_node == 0 or holder + 1 == rank.size:
+                total += node_sum.to(y.dtype)
+                node_sum.zero_()
         return total.to(y.dtype)
 
     def arguments(self, rank, ids_dtype=torch.int64):
@@ -165,7 +169,7 @@ class Job:
         y, factors = (tensor.to(rank.device) for tensor in self.outputs(rank.index))
         if direct:
             y = ex.empty(y.shape, y.dtype).copy_(y)
-        assert_bits(ex.combine(y, route, factors if weighted else None), self.combined(rank.index, weighted))
+        assert_bits(ex.combine(y, route, factors if weighted else None), self.combined(rank, weighted))
 
     def round_trip(self, rank, ex, **how):
         got = ex.dispatch(*self.arguments(rank), **self.options)

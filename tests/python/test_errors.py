@@ -26,8 +26,9 @@ def test_bad_constructor_arguments(rank):
         ({"timeout": -1}, "timeout is -1"),
         ({"timeout": "soon"}, "timeout is 'soon'"),
         ({"direct_bytes": -1}, "direct_bytes is -1"),
-        ({"transport": "libfabric"}, "transport is 'libfabric'"),
-        ({"ranks_per_node": 1}, "ranks_per_node is 1"),
+        ({"transport": "pigeon"}, 'transport is "pigeon"; use "auto", "libfabric"'),
+        ({"transport": None}, "transport is None"),
+        ({"ranks_per_node": 0}, "ranks_per_node is 0; use 1 or more"),
         ({"group": "world"}, "group is 'world'"),
     ]
     # On one rank only: had it communicated, the next set-up would be out of step.

@@ -55,7 +55,7 @@ def test_subgroup(rank):
         with pytest.raises(ValueError, match="group that this rank belongs to"):
             rank.exchange(group=group)
         return
-    member = type(rank)(rank.index // 2, 2, rank.device)
+    member = type(rank)(rank.index // 2, 2, rank.device, rank.provider)
     with member.exchange(group=group) as ex:
         assert ex.local_experts == range(2 * member.index, 2 * member.index + 2)
         Job([4, 9]).round_trip(member, ex)
@@ -118,7 +118,7 @@ def test_strided_and_misaligned_inputs(rank, spacing, dtype):
         job.check_dispatch(rank, got)
         y, factors = (tensor.to(rank.device) for tensor in job.outputs(rank.index))
         out = ex.combine(spaced(y), got.route, spaced(factors[:, None])[:, 0])
-        assert_bits(out, job.combined(rank.index, weighted=True))
+        assert_bits(out, job.combined(rank, weighted=True))
 
 
 @on_ranks(2)
@@ -150,7 +150,7 @@ def test_only_an_unsized_dispatch_waits_on_the_host(rank):
 
 @pytest.mark.parametrize("direct", [False, True])
 @LAYOUTS
-@on_ranks(3)
+@on_ranks(3, across=False)
 def test_link_bytes(rank, layout, direct):
     job = Job([200] * 3, experts=12, hidden=4096, topk=4, layout=layout)
     with rank.exchange(12, 4096, 4, 200, direct_bytes=16 << 20, num_sms=2) as ex:
@@ -170,6 +170,18 @@ def test_link_bytes(rank, layout, direct):
 
 
 @on_ranks(1)
+def test_large_outputs_are_reused_only_once_dropped(rank):
+    x = torch.randn(700, 4096, device=rank.device).bfloat16().requires_grad_()
+    ids = torch.zeros(700, 1, dtype=torch.int64, device=rank.device)
+    with rank.exchange(hidden=4096, topk=1) as ex:
+        kept, dropped = ex.dispatch(x, ids).x[1:], ex.dispatch(-x, ids).x.detach().data_ptr()
+        doubled = ex.dispatch(x, ids).x.mul_(2)
+    assert rank.on_gpu or doubled.data_ptr() == dropped
+    assert torch.equal(kept, x[1:])
+    assert torch.equal(doubled, 2 * x)
+
+
+@on_ranks(1)
 def test_direct_memory_is_reused_and_outlives_the_exchange(rank):
     with rank.exchange(direct_bytes=4096) as ex:
         first = ex.empty((2, 1024))
@@ -183,7 +195,7 @@ def test_direct_memory_is_reused_and_outlives_the_exchange(rank):
     assert second.fill_(1).sum() == 1024
 
 
-@on_ranks(2)
+@on_ranks(2, across=False)
 def test_window_is_as_promised_and_leaves_nothing_behind(rank):
     def held():
         with open("/proc/self/maps") as maps:

@@ -135,7 +135,7 @@ def test_any_topk(rank, topk):
             Job([4, 4], 64, topk=topk, layout=layout).round_trip(rank, ex)
 
 
-@on_ranks(2)
+@on_ranks(2, fresh=True, across=False)
 def test_one_node_needs_no_network_stack(rank):
     before = set(Path("/proc/self/maps").read_text().split())
     with rank.exchange(16, 1024, 2, 128) as ex:
@@ -157,7 +157,7 @@ def test_batch_above_max_tokens(rank):
 @pytest.mark.skipif(
     os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16e9, reason="needs 16 GB of memory"
 )
-@on_ranks(2, fresh=True)
+@on_ranks(2, fresh=True, across=False)
 def test_offsets_beyond_32_bits(rank):
     tokens, hidden = 131_080, 8192
 
@@ -179,7 +179,7 @@ def test_offsets_beyond_32_bits(rank):
         assert matches(ex.combine(got.x, got.route), rank.index)
 
 
-@on_ranks(16, fresh=True)
+@on_ranks(16, fresh=True, across=False)
 def test_redundant_experts_need_no_more_memory(rank):
     promised = ferry_ep.window_bytes_for(16, 448, 7168, 8, 2048)
     assert promised < 70e6

@@ -4,8 +4,6 @@ import importlib.util
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,27 +15,15 @@ from ferry_ep.bench import inputs, options, verify
 SMALL = ["--tokens", "40", "--calls", "1", "--runs", "1"]
 
 
-@pytest.fixture
-def python(gpu_environment):
-    def run(*arguments, launcher=()):
-        environment = os.environ | gpu_environment | {"GLOO_SOCKET_IFNAME": "lo"}
-        command = [*launcher, sys.executable, *arguments]
-        done = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=200, check=False
-        )
-        assert done.returncode == 0, done.stderr
-        return done
-
-    return run
-
-
 def test_module_needs_no_torch_nccl_nvshmem_or_cuda_library(python):
     script = f"""
 import importlib.util
 spec = importlib.util.spec_from_file_location("_native", {ferry_ep._native.__file__!r})
 native = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(native)
-exchange = native.Exchange(0, 1, lambda mine: [mine], "cpu", 1 << 20, 0, 0, 1.0)
+config = native.Config()
+config.device = "cpu"
+exchange = native.Exchange(0, 1, lambda mine: [mine], config)
 print(open("/proc/self/maps").read())
 """
     libraries = [os.path.basename(word) for word in python("-c", script).stdout.split() if "/" in word]
@@ -82,7 +68,7 @@ def test_bench_under_torchrun(python, device):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--ranks", "0"], "ranks is 0; use a value from 1 to 128"),
+        (["--ranks", "0"], "ranks is 0; use a value from 1 to 1024"),
         (["--tokens", "-1"], "--tokens is -1"),
         (["--topk", "9", "--experts", "8"], "--topk is 9"),
         (["--experts", "9000"], "num_experts is 9000"),
@@ -121,7 +107,7 @@ def test_bench_notices_one_wrong_element(layout):
     check = getattr(verifier, f"dispatch_by_{layout}")
     for right in (True, False):
         assert check(got) is right
-        assert verifier.combine(out, batch, layout == "expert") is right
+        assert verifier.combine(out, batch, layout == "expert", [0]) is right
         got.x[-1, -1] += 1
         out[-1, -1] += 1
 

@@ -5,13 +5,13 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import Dispatched, Exchange
+from .. import Dispatched, Exchange, _group
 from .baseline import Baseline
 from .inputs import make_inputs
 from .options import Options
@@ -40,15 +40,30 @@ class Benchmark:
             Baseline(options, nccl=device.type == "cuda" and not sharing) if options.baseline else None
         )
         self._results: list[dict[str, Any]] = []
-        owners = (self._inputs.topk_idx // options.experts_per_rank).sort(1).values
-        distinct = owners.diff(dim=1, prepend=owners[:, :1] - 1) != 0
-        self._remote_rows = _reduce(int((distinct & (owners != self._rank)).sum())) / options.ranks
+
+    def _remote_rows(self, homes: Sequence[int]) -> float:
+        """For the mean rank, a row per token and each other home that it goes to. `homes` is by rank."""
+        ranks = self._inputs.topk_idx // self._options.experts_per_rank
+        goes_to = torch.tensor(homes, device=self._device)[ranks].sort(1).values
+        distinct = goes_to.diff(dim=1, prepend=goes_to[:, :1] - 1) != 0
+        return _reduce(int((distinct & (goes_to != homes[self._rank])).sum())) / self._options.ranks
+
+    def _network(self, exchange: Exchange) -> dict[str, Any] | None:
+        if max(exchange.nodes) == 0:
+            return None
+        native, peers = exchange._calls.native, _group.adapt(None)
+        # As much as a timed run sends.
+        sent = max(self._results[1]["net_bytes"] * self._options.calls, 1)
+        rates = [native.plain_write_rate(peers.rank, peers.size, peers.all_gather, sent) for _ in range(3)]
+        rate = _reduce(statistics.median(rates)) / peers.size
+        return {"path": native.network(), "plain_gb_per_s": round(rate / 1e9, 3)}
 
     def run(self) -> dict[str, Any]:
         with self._exchange() as exchange:
             self._dispatch(exchange, "rank", fp8=True)
             for layout in ("rank", "expert"):
                 self._combines(exchange, layout, self._dispatch(exchange, layout))
+            network = self._network(exchange)
         settings = dataclasses.asdict(self._options)
         del settings["json"]
         on_gpu = self._device.type == "cuda"
@@ -58,6 +73,8 @@ class Benchmark:
             "num_sms": exchange.num_sms if on_gpu else None,
             "baseline": self._baseline and self._baseline.name,
             "window_bytes": exchange.window_bytes,
+            "nodes": max(exchange.nodes) + 1,
+            "network": network,
             "operations": self._results,
             "verified": all(result["verified"] for result in self._results),
         }
@@ -71,6 +88,8 @@ class Benchmark:
             self._device,
             num_sms=options.num_sms,
             timeout=options.timeout,
+            transport=options.transport,
+            ranks_per_node=options.ranks_per_node,
             direct_bytes=direct_bytes,
         )
 
@@ -95,7 +114,7 @@ class Benchmark:
         weights = got.weights if by_expert else None
 
         def right(out: torch.Tensor) -> bool:
-            return self._verifier.combine(out, inputs, by_expert)
+            return self._verifier.combine(out, inputs, by_expert, exchange.nodes)
 
         def size(_: torch.Tensor) -> tuple[int, int]:
             return len(y), _row_bytes(y)
@@ -141,9 +160,11 @@ class Benchmark:
             print(f"[{len(self._results) + 1}/{_OPERATIONS}] {name}", file=sys.stderr, flush=True)
         options = self._options
         dist.barrier()
-        before = exchange.stats()["link_bytes"]
+        before = exchange.stats()
         result = call()
-        link_bytes = _reduce(exchange.stats()["link_bytes"] - before) / options.ranks
+        moved = {
+            name: _reduce(total - before[name]) / options.ranks for name, total in exchange.stats().items()
+        }
         verified = right(result)
         microseconds = self._time(call, options.calls, options.runs)
         # Once more, now that the rings and flags have been used.
@@ -155,8 +176,11 @@ class Benchmark:
                 "name": name,
                 "us": round(microseconds, 1),
                 "gb_per_s": round(_reduce(rows) / options.ranks * row_bytes / microseconds / 1e3, 2),
-                "link_bytes": round(link_bytes),
-                "least_link_bytes": round(self._remote_rows * row_bytes),
+                "link_bytes": round(moved["link_bytes"]),
+                "least_link_bytes": round(self._remote_rows(range(options.ranks)) * row_bytes),
+                "net_bytes": round(moved["net_bytes_sent"]),
+                "least_net_bytes": round(self._remote_rows(exchange.nodes) * row_bytes),
+                "net_writes": moved["net_writes"],
                 "baseline_us": plain and round(self._time_baseline(plain), 1),
                 "verified": _reduce(not verified) == 0,
             }

@@ -31,6 +31,8 @@ class Options:
     seed: int
     timeout: float
     json: bool
+    ranks_per_node: int | None = None
+    transport: str = "auto"
 
     @property
     def experts_per_rank(self) -> int:
@@ -41,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
     add("--ranks", type=int, metavar="N", help="default: one per GPU and at least 2, or torchrun's")
+    add("--ranks-per-node", type=int, metavar="N", help="cuts a machine into nodes; default: as discovered")
+    add("--transport", default="auto", metavar="NAME", help="between nodes, such as libfabric:tcp")
     add("--tokens", type=int, metavar="T", help="per rank; default: 4096 on GPUs, 1024 on CPU")
     add("--preset", choices=PRESETS, default="deepseek-v3", help="the model's shape; default: %(default)s")
     add("--hidden", type=int, metavar="H", help="overrides the preset")
@@ -108,6 +112,8 @@ def resolve(arguments: argparse.Namespace) -> Options:
         seed=given("seed", 0, least=0),
         timeout=arguments.timeout,
         json=arguments.json,
+        ranks_per_node=given("ranks_per_node", 0) or None,
+        transport=arguments.transport,
     )
     window_bytes_for(ranks, options.experts, options.hidden, options.topk, max(options.tokens, 1))
     if options.topk > options.experts:

@@ -3,17 +3,41 @@
 from typing import Any
 
 
-def _cells(operation: dict[str, Any]) -> list[str]:
-    baseline, least = operation["baseline_us"], operation["least_link_bytes"]
+def _ratio(part: float, whole: float, digits: int) -> str:
+    return f"{part / whole:.{digits}f}" if whole else "-"
+
+
+def _cells(operation: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
+    cells = {
+        "operation": operation["name"],
+        "us": f"{operation['us']:.0f}",
+        "GB/s": f"{operation['gb_per_s']:.1f}",
+        "link MB": f"{operation['link_bytes'] / 1e6:.2f}",
+    }
+    if network := result["network"]:
+        sent = operation["net_bytes"]
+        cells |= {
+            "net MB": f"{sent / 1e6:.2f}",
+            "/ least": _ratio(sent, operation["least_net_bytes"], 3),
+            "writes": f"{operation['net_writes']:.1f}",
+            "/ plain": _ratio(sent / operation["us"] / 1e3, network["plain_gb_per_s"], 2),
+        }
+    else:
+        cells["/ least"] = _ratio(operation["link_bytes"], operation["least_link_bytes"], 3)
+    baseline = operation["baseline_us"]
+    return cells | {
+        f"{result['baseline'] or 'baseline'} us": f"{baseline:.0f}" if baseline else "-",
+        "speed-up": f"{baseline / operation['us']:.1f}x" if baseline else "-",
+        "check": "ok" if operation["verified"] else "WRONG",
+    }
+
+
+def _notes(result: dict[str, Any]) -> list[str]:
+    if not (network := result["network"]):
+        return ["GB/s and link MB are per rank. The least is one row per token and remote rank."]
     return [
-        operation["name"],
-        f"{operation['us']:.0f}",
-        f"{operation['gb_per_s']:.1f}",
-        f"{operation['link_bytes'] / 1e6:.2f}",
-        f"{operation['link_bytes'] / least:.3f}" if least else "-",
-        f"{baseline:.0f}" if baseline else "-",
-        f"{baseline / operation['us']:.1f}x" if baseline else "-",
-        "ok" if operation["verified"] else "WRONG",
+        f"{result['nodes']} nodes over {network['path']}. Plain writes reach {network['plain_gb_per_s']:.2f} GB/s.",
+        "Rates, bytes and writes are per rank. The least is one row per token and remote node.",
     ]
 
 
@@ -23,9 +47,8 @@ def table(result: dict[str, Any]) -> str:
     )
     if result["num_sms"]:
         where += f", {result['num_sms']} SMs each"
-    baseline = f"{result['baseline'] or 'baseline'} us"
-    rows = [["operation", "us", "GB/s", "link MB", "/ least", baseline, "speed-up", "check"]]
-    rows += [_cells(operation) for operation in result["operations"]]
+    operations = [_cells(operation, result) for operation in result["operations"]]
+    rows = [list(operations[0]), *(list(cells.values()) for cells in operations)]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
     return "\n".join(
@@ -36,7 +59,7 @@ def table(result: dict[str, Any]) -> str:
             "",
             *lines,
             "",
-            "GB/s and link MB are per rank. The least is one row per token and remote rank.",
+            *_notes(result),
             "Every result matches plain torch, bit for bit."
             if result["verified"]
             else "SOME RESULTS ARE WRONG.",

@@ -1,6 +1,6 @@
 """What each call must return, bit for bit, worked out in plain torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -64,18 +64,23 @@ class Verifier:
         experts = torch.arange(self._experts, device=self._device) + self._first
         return got.x * _factor(experts.repeat_interleave(got.counts.long()))
 
-    def combine(self, out: torch.Tensor, inputs: Inputs, by_expert: bool) -> bool:
+    def combine(self, out: torch.Tensor, inputs: Inputs, by_expert: bool, nodes: Sequence[int]) -> bool:
         total = torch.zeros_like(inputs.x, dtype=torch.float32)
-        owners = inputs.topk_idx // self._options.experts_per_rank
-        for rank in range(self._options.ranks):
-            partial = torch.zeros_like(total)
-            if by_expert:
-                for column in range(self._options.topk):
-                    here = owners[:, column] == rank
-                    rows = inputs.x[here] * _factor(inputs.topk_idx[here, column])
-                    partial[here] += rows * inputs.weights[here, column, None]
-            else:
-                here = (owners == rank).any(1)
-                partial[here] += inputs.x[here] * _factor(torch.tensor([rank], device=self._device))
-            total += partial.bfloat16()
+        for node in sorted(set(nodes)):
+            node_sum = torch.zeros_like(total)
+            for rank in (rank for rank, home in enumerate(nodes) if home == node):
+                node_sum += self._partial(inputs, rank, by_expert).bfloat16()
+            total += node_sum.bfloat16()
         return _same(out, total.bfloat16())
+
+    def _partial(self, inputs: Inputs, rank: int, by_expert: bool) -> torch.Tensor:
+        partial = torch.zeros_like(inputs.x, dtype=torch.float32)
+        chosen = inputs.topk_idx // self._options.experts_per_rank == rank
+        if by_expert:
+            for column, here in enumerate(chosen.T):
+                rows = inputs.x[here] * _factor(inputs.topk_idx[here, column])
+                partial[here] += rows * inputs.weights[here, column, None]
+        else:
+            here = chosen.any(1)
+            partial[here] += inputs.x[here] * _factor(torch.tensor([rank], device=self._device))
+        return partial

@@ -1,0 +1,158 @@
+"""What only a group of several nodes shows."""
+
+import ipaddress
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import ferry_ep
+from ranks import on_ranks
+from reference import Job
+
+SMALL = ["--tokens", "300", "--hidden", "2048", "--calls", "1", "--runs", "1", "--json"]
+UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
+
+
+def in_nodes(rank, provider, per_node=1):
+    rank.provider = provider
+    assert rank.per_node == per_node
+    return rank
+
+
+def with_settings(rank, settings, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        return rank.exchange(**options)
+
+
+@on_ranks(3)
+def test_nodes_and_network_totals(rank):
+    with rank.exchange() as ex:
+        assert ex.nodes == tuple(index // rank.per_node for index in range(3))
+        Job([20, 20, 20]).round_trip(rank, ex)
+        totals = ex.stats()
+    assert (totals["net_bytes_sent"] > 1024) == (totals["net_writes"] > 0) == (rank.provider is not None)
+
+
+@on_ranks(2, across=False)
+def test_two_rails(rank):
+    job = Job([900, 700], hidden=4096)
+    writes = []
+    for nics in ("lo", "lo,lo"):
+        with with_settings(in_nodes(rank, "tcp"), {"FERRY_NICS": nics}, hidden=4096, max_tokens=900) as ex:
+            job.round_trip(rank, ex)
+            writes.append(ex.stats()["net_writes"])
+    assert writes[1] > 1.5 * writes[0]
+
+
+@on_ranks(2, across=False)
+def test_the_choice_of_network_is_logged_and_has_a_default(rank):
+    settings = {"FERRY_LOG": "info", "FERRY_TRANSPORT": "libfabric:tcp"}
+    with tempfile.TemporaryFile("w+") as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            with_settings(rank, settings, ranks_per_node=1).close()
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+        log.seek(0)
+        path = "through host memory, because" if rank.on_gpu else "straight into the window"
+        assert f"node {rank.index} of 2, with rank {rank.index}; tcp (lo), {path}" in log.read()
+
+
+@on_ranks(2, across=False)
+def test_rows_can_pass_through_host_memory_on_one_side(rank):
+    with with_settings(in_nodes(rank, "tcp"), {"FERRY_GPU_DIRECT": ["off", "auto"][rank.index]}) as ex:
+        Job([300, 200]).round_trip(rank, ex)
+
+
+@on_ranks(2, across=False)
+def test_a_network_that_one_rank_lacks_is_the_same_error_on_all(rank):
+    cases = [
+        ({"FERRY_NICS": ["lo", "mlx5_7"][rank.index]}, {}, "set-up failed on rank 1: FERRY_NICS.*mlx5_7"),
+        ({}, {"transport": "libfabric:pigeon"}, "set-up failed on rank 0: .*pigeon"),
+        (
+            {"FERRY_TRANSPORT": ["", "pigeon"][rank.index]},
+            {"transport": "auto"},
+            "rank 1: FERRY_TRANSPORT is",
+        ),
+        ({}, {"transport": f"libfabric:{['tcp', 'shm'][rank.index]}"}, "disagree on the transport"),
+        ({}, {"ranks_per_node": 1 + rank.index}, "disagree on ranks_per_node"),
+    ]
+    if rank.on_gpu:
+        cases.append(({"FERRY_GPU_DIRECT": "on"}, {}, "FERRY_GPU_DIRECT is on, but tcp cannot register"))
+    for settings, options, message in cases:
+        with pytest.raises(ferry_ep.Error, match=message):
+            with_settings(in_nodes(rank, "tcp"), settings, **options)
+    with rank.exchange() as ex:
+        Job([4, 4]).round_trip(rank, ex)
+
+
+def own_tcp_addresses():
+    links = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
+    addresses = {}
+    for table in ("tcp", "tcp6"):
+        path = Path("/proc/self/net", table)
+        for line in path.read_text().splitlines()[1:] if path.exists() else []:
+            _, local, *_, inode = line.split()[:10]
+            if any(link.endswith(f"socket:[{inode}]") for link in links):
+                words = bytes.fromhex(local.split(":")[0])
+                packed = b"".join(words[at : at + 4][::-1] for at in range(0, len(words), 4))
+                addresses[inode] = ipaddress.ip_address(packed)
+    return addresses
+
+
+@on_ranks(2, across=False)
+def test_one_host_stays_on_loopback_and_leaves_nothing_open(rank):
+    in_nodes(rank, "tcp").exchange().close()
+    before, threads = own_tcp_addresses(), len(os.listdir("/proc/self/task"))
+    with rank.exchange():
+        opened = [address for inode, address in own_tcp_addresses().items() if inode not in before]
+        dist.barrier()
+    assert opened
+    assert all(address.is_loopback for address in opened)
+    assert (own_tcp_addresses(), len(os.listdir("/proc/self/task"))) == (before, threads)
+
+
+@pytest.mark.parametrize("name", ["tcp", "shm"])
+@on_ranks(2, fresh=True, across=False)
+def test_needs_no_privilege(rank, name):
+    # Another user may not be able to read this checkout, so everything is loaded first.
+    job = Job([4, 4])
+    with in_nodes(rank, name).exchange() as ex:
+        job.round_trip(rank, ex)
+    if os.getuid() == 0 and not rank.on_gpu:
+        os.setuid(65534)
+    with rank.exchange() as ex:
+        job.round_trip(rank, ex)
+
+
+def test_bench_across_nodes(python, device):
+    nodes = ["--ranks", "4", "--ranks-per-node", "2", "--transport", "libfabric:tcp"]
+    result = json.loads(python("-m", "ferry_ep", "bench", "--device", device, *nodes, *SMALL).stdout)
+    assert (result["verified"], result["nodes"]) == (True, 2)
+    assert result["network"]["plain_gb_per_s"] > 0
+    for operation in result["operations"]:
+        assert 1 <= operation["net_bytes"] / operation["least_net_bytes"] <= 1.06
+
+
+def has_namespaces():
+    veth = [*UNSHARE, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    return shutil.which("unshare") and subprocess.run(veth, capture_output=True, check=False).returncode == 0
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
+def test_hosts_are_discovered_under_torchrun(python):
+    hosts = [*UNSHARE, str(Path(__file__).with_name("two_hosts"))]
+    done = python("-m", "ferry_ep", "bench", "--device", "cpu", *SMALL, launcher=hosts)
+    result = json.loads(done.stdout)
+    assert (result["verified"], result["ranks"], result["nodes"]) == (True, 3, 2)
+    assert result["network"]["path"].startswith("tcp (cable)")
