@@ -21,7 +21,7 @@ install_packages() {
 }
 
 enter_venv() {
-  install_packages g++ make python3-dev python3-venv
+  install_packages g++ libfabric-dev libhwloc-dev make python3-dev python3-venv
   [[ -x .venv/bin/pip ]] || python3 -m venv .venv
   export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
 }

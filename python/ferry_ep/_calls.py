@@ -200,7 +200,7 @@ class Calls:
             return torch.empty((rows, columns), dtype=dtype, device="cpu")
         # Not a view of the bytes, which autograd would not let anyone change in place.
         storage = self.native.allocate_on_cpu(size).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, columns))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, columns), (columns, 1))
 
     def _stream(self, how: Request | Route) -> int:
         """The current stream, for which a route's memory is then kept from reuse."""

@@ -36,7 +36,8 @@ def _notes(result: dict[str, Any]) -> list[str]:
     if not (network := result["network"]):
         return ["GB/s and link MB are per rank. The least is one row per token and remote rank."]
     return [
-        f"{result['nodes']} nodes over {network['path']}. Plain writes reach {network['plain_gb_per_s']:.2f} GB/s.",
+        f"{result['nodes']} nodes over {network['path']}.",
+        f"Plain writes of one message each reach {network['plain_gb_per_s']:.2f} GB/s on the same rails.",
         "Rates, bytes and writes are per rank. The least is one row per token and remote node.",
     ]
 
