@@ -144,6 +144,7 @@ class FERRY_API Exchange {
   /// Waits for this rank's queued calls, and throws if one failed.
   void synchronize();
   /// Like `synchronize`, but throws only a failure that no call has thrown yet. For the end of a job.
+  /// If a call was ever captured in a graph, it waits for the whole GPU, as the destructor does.
   void finish();
   /// Waits for this rank's queued calls.
   Stats stats();

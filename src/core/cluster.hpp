@@ -73,8 +73,8 @@ struct BerthLayout {
   int64_t data_bytes = 0;
 
   /// Room for a quarter of a message's tokens a round at 8 seats, and for one token at any number.
-  static constexpr BerthLayout make(int64_t message_bytes, int64_t most_node_ranks) {
-    return {message_bytes * greater<int64_t>(8, ceil_div(kRoundsHeld * most_node_ranks, kLeastRows))};
+  static constexpr BerthLayout make(int64_t message_bytes, int64_t node_ranks) {
+    return {message_bytes * greater<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kLeastRows))};
   }
 
   static constexpr int64_t kFirstOffset = round_up(sizeof(Harbour), 4096);

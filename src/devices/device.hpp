@@ -58,6 +58,8 @@ class Device {
   /// Waits until a queued step has made `reported` true.
   virtual void await_report(const std::function<bool()>& /*reported*/, Stream /*stream*/) {}
   virtual void synchronize() {}
+  /// For the end: also waits for replays of captured calls, which need the windows and the proxy.
+  virtual void drain() {}
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
   /// Reads a word of the window, between calls.
   virtual uint64_t read(const uint64_t* word) { return *word; }

@@ -253,7 +253,7 @@ void Exchange::Impl::synchronize() {
 
 void Exchange::Impl::finish() {
   const std::scoped_lock lock(mutex_);
-  device_->synchronize();
+  device_->drain();
   if (!failure_thrown_ && !mid_call_) check_earlier_calls();
 }
 

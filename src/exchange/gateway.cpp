@@ -74,7 +74,7 @@ Gateway::Gateway(const Group& group, const Config& config, const Settings& setti
   net_.most_node_ranks = nodes_.largest();
   net_.layout.message_bytes = config.message_bytes > 0 ? round_up(config.message_bytes, kLineBytes)
                                                        : default_message_bytes(layout, net_.relays);
-  net_.berths = BerthLayout::make(net_.layout.message_bytes, net_.most_node_ranks);
+  net_.berths = BerthLayout::make(net_.layout.message_bytes, nodes_.size(nodes_.node_of(rank_)));
   wire_bytes_ = round_up(net_.layout.start_of(net_.channels), WindowLayout::kPageBytes);
   agree(group, [&] { choose_memory(); });
 

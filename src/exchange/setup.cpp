@@ -49,7 +49,7 @@ void check_config(const Group& group, const Config& config) {
   require_timeout("timeout", config.timeout_seconds);
   TransportName::parse(config.transport, "transport");
   if (config.ranks_per_node < 1) reject("ranks_per_node is ", config.ranks_per_node, "; use 1 or more");
-  if (config.message_bytes != 0) require_range("message_bytes", config.message_bytes, 1024, kMaxMessageBytes);
+  if (config.message_bytes != 0) require_range("message_bytes", config.message_bytes, 1536, kMaxMessageBytes);
 }
 
 TransportName agree_on_transport(const Group& group, const Config& config, const Settings& settings) {
@@ -161,7 +161,7 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
 
 Exchange::Impl::~Impl() {
   try {
-    device_->synchronize();
+    device_->drain();
   } catch (const Error&) {
     // A broken device runs no kernel, so the windows are safe to release.
   }

@@ -60,12 +60,17 @@ void Channel::free_inbox() {
 }
 
 /// One at a time. Each gives the running total, so it stands for all before it.
-void Channel::send_credit() {
-  if (credit_in_flight_ || freed_told_ == freed_) return;
+void Channel::send_credit(bool again) {
+  if (credit_in_flight_ || (freed_told_ == freed_ && !again)) return;
   credit_in_flight_ = true;
   freed_told_ = freed_;
   queue_.push_front(
       signal(link_.paths[next_path_ % link_.paths.size()], {Tag::kCredit, 0, Tag::wrap(freed_)}));
+}
+
+void Channel::on_lost_credit() {
+  credit_in_flight_ = false;
+  if (++credits_lost_ <= 3) send_credit(true);
 }
 
 void Channel::notify(Tag notice) { queue_.push_front(signal(link_.paths[0], notice)); }
@@ -108,6 +113,7 @@ void Channel::on_delivery(Tag cookie) {
   if (cookie.kind == Tag::kHello && hellos_left_ > 0) --hellos_left_;
   if (cookie.kind == Tag::kCredit) {
     credit_in_flight_ = false;
+    credits_lost_ = 0;
     send_credit();
   }
   if (const int ahead = cookie.ahead_of(delivered_); cookie.kind == Tag::kPart && ahead >= 0) {

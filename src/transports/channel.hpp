@@ -34,8 +34,8 @@ class Channel {
   /// False if the tag cannot be from a peer that keeps to the protocol.
   bool on_arrival(Tag tag);
   void on_delivery(Tag cookie);
-  /// Once the peer has left, it cannot take a credit and needs none.
-  void on_lost_credit() { credit_in_flight_ = false; }
+  /// Tries again a few times. It is no failure, since a peer that has left needs no credit.
+  void on_lost_credit();
 
  private:
   struct Outbox {
@@ -48,7 +48,7 @@ class Channel {
   };
 
   void start_messages();
-  void send_credit();
+  void send_credit(bool again = false);
   void count_delivered();
   Queued signal(const Path& path, Tag tag) const;
   bool on_part(Tag tag);
@@ -73,6 +73,7 @@ class Channel {
   uint64_t freed_ = 0;
   uint64_t freed_told_ = 0;
   bool credit_in_flight_ = false;
+  int credits_lost_ = 0;  ///< In a row.
   std::array<Inbox, kInboxes> inboxes_{};
 };
 

@@ -203,8 +203,9 @@ void Proxy::on_failure(Tag cookie, const Rail& rail) {
     return raise(Failure::kNetwork, rank_, channel.link().rank, rail.last_failure());
   if (cookie.kind == Tag::kCredit) return channel.on_lost_credit();
   const int ahead = cookie.ahead_of(channel.delivered());
-  if (cookie.kind != Tag::kPart || ahead < 0 || doubt_) return;
-  doubt_ = {static_cast<int>(cookie.who), channel.delivered() + ahead, Clock::now(), rail.last_failure()};
+  if (cookie.kind != Tag::kPart || ahead < 0) return;
+  doubts_.push_back(
+      {static_cast<int>(cookie.who), channel.delivered() + ahead, Clock::now(), rail.last_failure()});
 }
 
 void Proxy::publish() {
@@ -222,11 +223,12 @@ void Proxy::publish() {
 }
 
 void Proxy::watch_failures() {
-  if (doubt_ && channels_[doubt_->channel].delivered() > doubt_->message) doubt_.reset();
-  if (doubt_ && Clock::now() - doubt_->since > kGrace) {
-    raise(Failure::kNetwork, rank_, channels_[doubt_->channel].link().rank, doubt_->cause);
-    doubt_.reset();
-  }
+  std::erase_if(doubts_, [&](const Doubt& doubt) {
+    if (channels_[doubt.channel].delivered() > doubt.message) return true;
+    if (Clock::now() - doubt.since < kGrace) return false;
+    raise(Failure::kNetwork, rank_, channels_[doubt.channel].link().rank, doubt.cause);
+    return true;
+  });
 
   // Every rank that fails tells its peers, so the notice reaches all nodes even if the reporter cannot.
   const uint64_t notice = notice_passed_on_ ? 0 : observe(report_.notice);

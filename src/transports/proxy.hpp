@@ -1,13 +1,12 @@
 // The thread that posts a rank's writes, and tells its workers what has arrived.
 //
-// A graph replay cannot wake it, so it polls, further apart the longer it has been idle. It calls nothing
-// that could wait for a kernel.
+// A graph replay cannot wake it, so it polls, further apart the longer it has been idle. Its only call
+// to the device is `ProxyHabits::flush`, which must not wait for a kernel.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <mutex>
-#include <optional>
 #include <thread>
 
 #include "core/calls.hpp"
@@ -84,7 +83,7 @@ class Proxy {
   std::vector<char> is_touched_;
   bool needs_flush_ = false;
   bool notice_passed_on_ = false;
-  std::optional<Doubt> doubt_;
+  std::vector<Doubt> doubts_;
 
   std::vector<std::atomic<bool>> greeted_;  ///< By channel.
   std::atomic<int64_t> bytes_ = 0;

@@ -63,6 +63,17 @@ TEST(Channel, TakesACreditAsProofOfDelivery) {
   EXPECT_EQ(channel.delivered(), 2);
 }
 
+TEST(Channel, SendsALostCreditAgainButNotForEver) {
+  Channel channel = make_channel(1);
+  channel.free_inbox();
+  int attempts = 0;
+  for (; !channel.queue().empty() && attempts < 100; ++attempts) {
+    EXPECT_EQ(Tag::from(take_writes(channel).at(0).tag).high, 1);
+    channel.on_lost_credit();
+  }
+  EXPECT_EQ(attempts, 4);
+}
+
 TEST(Channel, CountsPartsInAnyOrderAcrossTheWrapOfItsTags) {
   std::mt19937 random(1);
   Channel sender = make_channel(3);

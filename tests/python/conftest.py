@@ -4,16 +4,12 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-import ferry_ep
 from ferry_ep.bench import mps
-from ranks import Pool
-
-HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
+from ranks import HAS_GPU, NEEDS_GPU, Pool
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="no GPU"))])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
     return request.param
 

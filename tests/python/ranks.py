@@ -18,6 +18,8 @@ import torch.distributed as dist
 import ferry_ep
 
 PATIENCE = 240
+HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
+NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="no GPU")
 
 
 @dataclass

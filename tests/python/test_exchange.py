@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
-from ranks import on_ranks
+from ranks import NEEDS_GPU, on_ranks
 from reference import FP8, Job, assert_bits
 
 LAYOUTS = pytest.mark.parametrize("layout", ["expert", "rank"])
@@ -235,6 +235,28 @@ def test_waiting_rank_leaves_its_core(rank):
         before = time.thread_time()
         ex.dispatch(x, ids)
         assert time.thread_time() - before < 0.5
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+@on_ranks(3)
+def test_graph_replays_after_a_pause_and_up_to_the_close(rank):
+    jobs = [Job([9, 9, 9], seed=seed, capacity=64) for seed in range(3)]
+    inputs = jobs[0].arguments(rank)
+    y, graph = torch.empty(64, 512, dtype=torch.bfloat16, device=rank.device), torch.cuda.CUDAGraph()
+    outputs = []
+    with torch.no_grad(), rank.exchange() as ex:
+        with torch.cuda.graph(graph):
+            out = ex.combine(y, ex.dispatch(*inputs, capacity=64).route)
+        for job in jobs:
+            for tensor, new in zip(
+                (*inputs, y), (*job.arguments(rank), job.outputs(rank.index)[0]), strict=True
+            ):
+                tensor.copy_(new)
+            rank.delay(0.2)
+            graph.replay()
+            outputs.append(out.clone())
+    for job, output in zip(jobs, outputs, strict=True):
+        assert_bits(output, job.combined(rank, weighted=False))
 
 
 @on_ranks(2)

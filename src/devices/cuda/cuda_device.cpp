@@ -6,6 +6,7 @@
 #include <cstring>
 #include <thread>
 
+#include "core/log.hpp"
 #include "devices/cuda/bandwidth_model.hpp"
 #include "devices/cuda/device_memory.hpp"
 #include "devices/cuda/geometry.hpp"
@@ -42,6 +43,7 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const Settings& settings)
       : device_(find_device(index)),
+        settings_(settings),
         kind_(settings.cuda_window),
         nic_access_(device_),
         report_(pin_host_memory(device_, sizeof(Report))) {
@@ -59,6 +61,7 @@ class CudaDevice final : public Device {
     if (kind_ == CudaWindow::kAuto) kinds = {CudaWindow::kVmm, CudaWindow::kIpc};
     if (kind_ == CudaWindow::kAuto && hosts > 1) kinds.push_back(CudaWindow::kFabric);
     std::optional<Islands> best;
+    std::string first_error;
     for (const CudaWindow kind : kinds) {
       if (kind == CudaWindow::kIpc && best && best->count() == hosts) continue;
       try {
@@ -66,11 +69,15 @@ class CudaDevice final : public Device {
         if (best && islands.count() >= best->count()) continue;
         best = islands;
         kind_ = kind;
-      } catch (const SetupError&) {
-        if (!best && kind == kinds.back()) throw;
+      } catch (const SetupError& error) {
+        if (first_error.empty()) first_error = error.what();
+        if (kind == CudaWindow::kFabric && best && group.rank == 0) {
+          log(settings_, LogLevel::kInfo, 0, "no multi-node NVLink, because ", error.what());
+        }
       }
     }
-    return best.value_or(Islands{});
+    if (!best) throw SetupError(first_error);
+    return *best;
   }
 
   Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
@@ -106,7 +113,10 @@ class CudaDevice final : public Device {
   void call(Stream stream, const std::function<void()>& queue) override {
     const DeviceScope scope(device_);
     // An event cannot cross the edge of a capture. The graph's owner orders its replays.
-    if (is_capturing(stream)) return queue();
+    if (is_capturing(stream)) {
+      captured_ = true;
+      return queue();
+    }
     if (stream != last_stream_ || stream == cudaStreamPerThread) {
       check(cudaStreamWaitEvent(cuda(stream), last_call_.get()), "ordering the stream");
     }
@@ -155,6 +165,12 @@ class CudaDevice final : public Device {
   void synchronize() override {
     const DeviceScope scope(device_);
     check(cudaEventSynchronize(last_call_.get()), "work on the stream");
+  }
+
+  void drain() override {
+    synchronize();
+    const DeviceScope scope(device_);
+    if (std::exchange(captured_, false)) check(cudaDeviceSynchronize(), "work on the GPU");
   }
 
   Buffer allocate(int64_t bytes, Stream stream) override {
@@ -259,12 +275,14 @@ class CudaDevice final : public Device {
   }
 
   int device_;
+  Settings settings_;
   CudaWindow kind_;
   NicAccess nic_access_;
   Buffer report_;
   Resources resources_;
   std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> last_call_{nullptr, cudaEventDestroy};
   Stream last_stream_ = nullptr;
+  bool captured_ = false;
 };
 
 }  // namespace
