@@ -248,9 +248,8 @@ def test_graph_replays_after_a_pause_and_up_to_the_close(rank):
         with torch.cuda.graph(graph):
             out = ex.combine(y, ex.dispatch(*inputs, capacity=64).route)
         for job in jobs:
-            for tensor, new in zip(
-                (*inputs, y), (*job.arguments(rank), job.outputs(rank.index)[0]), strict=True
-            ):
+            news = (*job.arguments(rank), job.outputs(rank.index)[0])
+            for tensor, new in zip((*inputs, y), news, strict=True):
                 tensor.copy_(new)
             rank.delay(0.2)
             graph.replay()

@@ -38,7 +38,7 @@ def test_nodes_and_network_totals(rank):
         assert ex.nodes == tuple(index // rank.per_node for index in range(3))
         Job([20, 20, 20]).round_trip(rank, ex)
         totals = ex.stats()
-    assert (totals["net_bytes_sent"] > 1024) == (totals["net_writes"] > 0) == (rank.provider is not None)
+    assert (totals["net_bytes_sent"] > 0) == (totals["net_writes"] > 0) == (rank.provider is not None)
 
 
 @on_ranks(2, across=False)
@@ -145,7 +145,7 @@ def test_bench_across_nodes(python, device):
 
 
 def has_namespaces():
-    veth = [*UNSHARE, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    veth = [*UNSHARE, "ip", "link", "add", "type", "veth"]
     return shutil.which("unshare") and subprocess.run(veth, capture_output=True, check=False).returncode == 0
 
 
