@@ -152,8 +152,9 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
 
   connection_ = device_->connect(group, members, config, node_.layout.total_bytes());
   node_.linger = connection_.linger;
-  for (int rank = 0; rank < node_.ranks; ++rank)
+  for (int rank = 0; rank < node_.ranks; ++rank) {
     node_.windows[rank] = connection_.windows.mappings[rank].get();
+  }
   pool_ = std::make_shared<DirectPool>(connection_.windows.mappings[node_.rank], node_.layout.direct_offset(),
                                        config.direct_bytes);
   if (gateway_) gateway_->open(group, node_);

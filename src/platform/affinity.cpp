@@ -20,16 +20,18 @@ std::vector<int> allowed_cpus() {
   CpuMask mask{};
   if (sched_getaffinity(0, sizeof mask, mask.data()) != 0) return {};
   std::vector<int> cpus;
-  for (int cpu = 0; cpu < kMaxCpus; ++cpu)
+  for (int cpu = 0; cpu < kMaxCpus; ++cpu) {
     if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);
+  }
   return cpus;
 }
 
 std::vector<int> proxy_cpus(const Topology& topology, const std::vector<std::string>& nic_pci_addresses,
                             const std::vector<int>& allowed) {
   std::set<int> near;
-  for (const std::string& nic : nic_pci_addresses)
+  for (const std::string& nic : nic_pci_addresses) {
     for (const int cpu : topology.cpus_near(nic)) near.insert(cpu);
+  }
   std::vector<int> cpus;
   std::ranges::copy_if(allowed, std::back_inserter(cpus), [&](int cpu) { return near.contains(cpu); });
   return cpus.empty() ? allowed : cpus;
@@ -37,8 +39,9 @@ std::vector<int> proxy_cpus(const Topology& topology, const std::vector<std::str
 
 bool pin_this_thread(const std::vector<int>& cpus) {
   CpuMask mask{};
-  for (const int cpu : cpus)
+  for (const int cpu : cpus) {
     if (cpu >= 0 && cpu < kMaxCpus) CPU_SET_S(cpu, sizeof mask, mask.data());
+  }
   return sched_setaffinity(0, sizeof mask, mask.data()) == 0;
 }
 

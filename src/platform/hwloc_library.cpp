@@ -82,8 +82,9 @@ HwlocLibrary::Tree HwlocLibrary::new_tree() const {
   }
   // The GPU components may be built in, or already opened for MPI. "x86" moves the thread to each CPU in
   // turn. The "linux" component finds all that is needed. A name that this hwloc lacks fails harmlessly.
-  for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"})
+  for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"}) {
     topology_set_components(tree, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+  }
   return {tree, topology_destroy};
 }
 

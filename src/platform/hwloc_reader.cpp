@@ -30,8 +30,9 @@ Topology::Place place_of(const HwlocLibrary& hwloc, const hwloc_obj& device) {
     if (holder->parent != nullptr) place.path.push_back(holder->gp_index);
   }
   std::ranges::reverse(place.path);
-  for (int cpu = hwloc.bitmap_next(cpus, -1); cpu >= 0; cpu = hwloc.bitmap_next(cpus, cpu))
+  for (int cpu = hwloc.bitmap_next(cpus, -1); cpu >= 0; cpu = hwloc.bitmap_next(cpus, cpu)) {
     place.cpus.push_back(cpu);
+  }
   return place;
 }
 
@@ -46,8 +47,9 @@ Topology::Places read_with_hwloc(std::optional<std::string_view> xml) {
 
   // Ranks in different cgroups must see the same tree, or they would not agree on who gets which NIC.
   hwloc.topology_set_flags(tree.get(), HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-  for (const hwloc_obj_type_t type : {HWLOC_OBJ_BRIDGE, HWLOC_OBJ_PCI_DEVICE})
+  for (const hwloc_obj_type_t type : {HWLOC_OBJ_BRIDGE, HWLOC_OBJ_PCI_DEVICE}) {
     hwloc.topology_set_type_filter(tree.get(), type, HWLOC_TYPE_FILTER_KEEP_ALL);
+  }
 
   const int size_with_zero = static_cast<int>(text.size() + 1);
   if ((xml && hwloc.topology_set_xmlbuffer(tree.get(), text.c_str(), size_with_zero) != 0) ||

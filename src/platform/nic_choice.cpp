@@ -125,8 +125,9 @@ std::vector<int> named_nics(std::string_view setting, int local_rank, const std:
       if (nic == nics.end()) refuse(setting, concat("no NIC is called \"", name, "\""), nics);
       rails.push_back(static_cast<int>(nic - nics.begin()));
     }
-    if (std::ssize(rails) > kMaxRails)
+    if (std::ssize(rails) > kMaxRails) {
       refuse(setting, concat("a rank can have at most ", kMaxRails, " rails, not ", rails.size()), nics);
+    }
   }
   return groups[local_rank % groups.size()];
 }

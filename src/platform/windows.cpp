@@ -178,8 +178,9 @@ Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_s
   });
   std::string obstacle;
   for (int rank = group.size - 1; rank >= 0; --rank) {
-    if (std::ssize(reaches[rank]) > group.size)
+    if (std::ssize(reaches[rank]) > group.size) {
       obstacle = concat("rank ", rank, " ", reaches[rank].substr(group.size));
+    }
     reaches[rank].resize(group.size);
   }
   return {Islands::of(reaches).labels, obstacle};

@@ -102,8 +102,9 @@ class Channels {
     });
     team_.sync();
     for (int32_t index = 0; index < side.count; ++index) {
-      if (has(side, index, chunk))
+      if (has(side, index, chunk)) {
         copy(outbox(side.peers[index], chunk), &head_out(side.peers[index], chunk), 0, head_bytes(index));
+      }
     }
     // At system scope, so that it holds for the proxy and for the NIC that the proxy then starts.
     team_.release();

@@ -188,8 +188,9 @@ class Chooser {
   /// A lane takes a token. A map is sorted as it stands, if its ranks are taken by position.
   FERRY_WORK void sort_map(int32_t first, int32_t tokens) {
     for_each(team_, tokens, [&](int32_t i) {
-      if constexpr (!kAcross)
+      if constexpr (!kAcross) {
         return set_chosen(first + i, 0, choose_columns(first + i, 0, shape_.experts, 0));
+      }
       int32_t on_node = 0;
       int32_t chosen = 0;
       for (int32_t position = 0; position < shape_.ranks; ++position) {

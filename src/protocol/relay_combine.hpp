@@ -51,8 +51,9 @@ class CombineRelay {
       mover_.settle();
       rounds_.close(round, [&] {
         if (merged >= 0 && ends_chunk(merged)) channels_.credit(channels_.relays(), merged / slices_);
-        if (summed >= 0 && (summed == last || ends_chunk(summed)))
+        if (summed >= 0 && (summed == last || ends_chunk(summed))) {
           channels_.put_rows(channels_.guests(), summed / slices_, message_);
+        }
       });
     }
 

@@ -85,8 +85,9 @@ bool Channel::on_arrival(Tag tag) {
 
 bool Channel::on_part(Tag tag) {
   const int ahead = tag.ahead_of(arrived_);
-  if (ahead < 0 || arrived_ + ahead >= freed_told_ + kInboxes || tag.low < 1 || tag.low > kMaxRails)
+  if (ahead < 0 || arrived_ + ahead >= freed_told_ + kInboxes || tag.low < 1 || tag.low > kMaxRails) {
     return false;
+  }
   Inbox& inbox = inboxes_[(arrived_ + ahead) % kInboxes];
   if (inbox.parts == 0) inbox.parts = tag.low;
   if (inbox.parts != tag.low || ++inbox.parts_seen > inbox.parts) return false;

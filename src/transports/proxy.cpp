@@ -199,8 +199,9 @@ void Proxy::on_arrival(Tag tag) {
 
 void Proxy::on_failure(Tag cookie, const Rail& rail) {
   Channel& channel = channels_[cookie.who];
-  if (cookie.kind == Tag::kHello)
+  if (cookie.kind == Tag::kHello) {
     return raise(Failure::kNetwork, rank_, channel.link().rank, rail.last_failure());
+  }
   if (cookie.kind == Tag::kCredit) return channel.on_lost_credit();
   const int ahead = cookie.ahead_of(channel.delivered());
   if (cookie.kind != Tag::kPart || ahead < 0) return;

@@ -57,11 +57,13 @@ Rails assign_without_topology(const std::vector<std::string>& ranks, const std::
 }
 
 TEST(PciAddress, ReadsEverySpellingAndNothingElse) {
-  for (const char* text : {"000a:4f:1b.2", "000A:4F:1B.2", "0000000A:4F:1b.2"})
+  for (const char* text : {"000a:4f:1b.2", "000A:4F:1B.2", "0000000A:4F:1b.2"}) {
     EXPECT_EQ(parse_pci_address(text), (PciAddress{0xa, 0x4f, 0x1b, 2})) << text;
+  }
   for (const char* text : {"", "eth0", "4f:00.0", "0000:4f:00", "0000:4f:00.", "0000:4f:00.0x", "-1:4f:00.0",
-                           "100000000:4f:00.0"})
+                           "100000000:4f:00.0"}) {
     EXPECT_FALSE(parse_pci_address(text)) << text;
+  }
 }
 
 TEST(UnknownTopology, SaysWhyAndKnowsNoDevice) {
@@ -145,15 +147,18 @@ TEST_F(WithHwloc, ReadsXmlWithCommentsFromManyThreads) {
   std::string xml = machine_xml({{"<!-- a -->" + devices({1})}, {devices({2})}});
   xml.insert(xml.find("<topology"), "<!-- b -->\n<!--\n c\n-->\n");
   std::vector<std::thread> threads(8);
-  for (std::thread& thread : threads)
+  for (std::thread& thread : threads) {
     thread = std::thread([&] { EXPECT_THAT(Topology::from_xml(xml).cpus_near(pci(2)), ElementsAre(2, 3)); });
+  }
   for (std::thread& thread : threads) thread.join();
 }
 
 TEST_F(WithHwloc, RefusesBadXml) {
   const std::string good = machine_xml({{devices({1})}});
-  for (const std::string& xml : std::vector<std::string>{"", "text", "<!--", good.substr(0, good.size() / 2)})
+  for (const std::string& xml :
+       std::vector<std::string>{"", "text", "<!--", good.substr(0, good.size() / 2)}) {
     EXPECT_THAT([&] { Topology::from_xml(xml); }, ThrowsMessage<Error>(HasSubstr("cannot read this XML")));
+  }
 }
 
 TEST_F(WithHwloc, TwoGpusUnderOneSwitchGetANicEach) {
@@ -183,8 +188,9 @@ TEST_F(WithHwloc, CapabilityComesBeforeNearness) {
   const Topology topology = machine({{pci_switch(devices({1, 20}))}, {devices({21})}});
   Nic named_only = rdma_nic(20, 400);
   named_only.by_default = false;
-  for (const Nic& near : {ip_nic(20, 400), rdma_nic(20, 25), rdma_nic(20, 0), named_only})
+  for (const Nic& near : {ip_nic(20, 400), rdma_nic(20, 25), rdma_nic(20, 0), named_only}) {
     EXPECT_EQ(assign_nics(topology, gpus({1}), {near, rdma_nic(21)}), (Rails{{1}}));
+  }
 }
 
 TEST_F(WithHwloc, RankGetsOneOfItsNearestIpNics) {
@@ -306,8 +312,9 @@ class RealMachine : public WithHwloc {
       EXPECT_EQ(rails.size(), rails_per_gpu);
       for (const int nic : rails) ++num_users.at(nic);
     }
-    for (size_t nic = 0; nic < nics_.size(); ++nic)
+    for (size_t nic = 0; nic < nics_.size(); ++nic) {
       EXPECT_EQ(num_users[nic], nics_[nic].rdma ? gpus_per_nic : 0) << nics_[nic].name;
+    }
   }
 
   void expect_rails_under_the_gpus_host_bridge(int num_cpus_near) const {

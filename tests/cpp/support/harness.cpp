@@ -78,8 +78,9 @@ std::vector<int> draw_islands(int ranks, unsigned seed) {
   std::mt19937 random(seed);
   const unsigned count = 2 + random() % 3;
   std::vector<int> labels(ranks);
-  for (int rank = 0; rank < ranks; ++rank)
+  for (int rank = 0; rank < ranks; ++rank) {
     labels[rank] = rank < 2 ? rank : static_cast<int>(random() % count);
+  }
   std::shuffle(labels.begin(), labels.end(), random);
   return labels;
 }
@@ -99,8 +100,9 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   config.device = on_gpu ? "cuda" : "cpu";
   if (config.num_sms == 0) config.num_sms = 1 + static_cast<int>(seed + index()) % 4;
   if (rig_.ranks_per_node > 0) config.ranks_per_node = std::clamp(group_.size - 1, 1, rig_.ranks_per_node);
-  if (rig_.net > Net::kShuffled && config.transport == "auto")
+  if (rig_.net > Net::kShuffled && config.transport == "auto") {
     config.transport = "libfabric:" + provider_of(rig_.net);
+  }
   if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) return {group_, config};
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);

@@ -39,8 +39,9 @@ std::string machine_xml(const std::vector<std::vector<std::string>>& packages) {
     const unsigned node = 1U << p;
     std::string inside = object("NUMANode", location(p, cpus, node));
     for (const int cpu : {2 * p, 2 * p + 1}) inside += object("PU", location(cpu, 1U << cpu, node));
-    for (const std::string& below : packages[p])
+    for (const std::string& below : packages[p]) {
       inside += object("Bridge", R"(bridge_type="0-1" bridge_pci="0000:[00-ff]")", below);
+    }
     all += object("Package", location(p, cpus, node), inside);
     all_cpus |= cpus;
     all_nodes |= node;
