@@ -1,6 +1,10 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optimising the matchers takes far longer than running them.
+file(GLOB ferry_test_sources *_test.cpp)
+set_source_files_properties(${ferry_test_sources} PROPERTIES COMPILE_OPTIONS -O0)
+
 add_executable(ferry_tests
   support/harness.cpp
   support/reference.cpp

@@ -1,11 +1,10 @@
 #include "support/simulated_device.hpp"
 
-#include <gtest/gtest.h>
-
 #include "devices/cpu/cpu_device.hpp"
 #include "devices/cpu/movers.hpp"
 #include "devices/cpu/shared_memory.hpp"
 #include "protocol/steps.hpp"
+#include "support/harness.hpp"
 #include "support/simulated_team.hpp"
 
 namespace ferry::test {
@@ -137,7 +136,8 @@ class SimulatedDevice final : public MadeUpMachine {
 std::unique_ptr<Device> make_simulated_device(const Settings& settings, const Simulation& simulation) {
   if (simulation.lanes == 0) return std::make_unique<MadeUpMachine>(settings, simulation);
   if (simulation.lanes == 1) return std::make_unique<SimulatedDevice<1>>(settings, simulation);
-  return std::make_unique<SimulatedDevice<32>>(settings, simulation);
+  // Sanitizers skip the warps, and would take a minute to compile them.
+  return std::make_unique<SimulatedDevice<kSanitized ? 1 : 32>>(settings, simulation);
 }
 
 }  // namespace ferry::test
