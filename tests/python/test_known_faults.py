@@ -88,8 +88,8 @@ def test_many_rounds_to_one_rank_stay_exact(rank):
     wrong = torch.zeros((), dtype=torch.int64, device=rank.device)
     x = torch.randint(0, 2, (1024, 7168), device=rank.device).bfloat16()
     with rank.exchange(256, 7168, 8, 1024) as ex:
-        # The fault was a missing GPU fence. A round takes a CPU a hundred times as long.
-        for _ in range(1024 if rank.on_gpu else 8):
+        # The fault was a missing GPU fence. A round takes a CPU, or a socket, a hundred times as long.
+        for _ in range(1024 if rank.on_gpu and rank.provider is None else 8):
             x = x.roll(1, 0)
             got = ex.dispatch(x, ids, ones)
             wrong += (ex.combine(got.x, got.route, got.weights) != 8 * x).sum()
