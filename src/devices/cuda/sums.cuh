@@ -1,17 +1,12 @@
 // A lane's FP32 sum over part of a row, in each row type.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstring>
-
 #include "core/portable.hpp"
 #include "ferry/types.hpp"
 
 namespace ferry {
 
-/// Converts between a 32-bit word of a row and its elements.
+/// Converts between a 32-bit word of a row and its elements. In PTX, because NVRTC has no CUDA headers.
 template <Type kType>
 struct Word {
   static constexpr int kElements = kType == Type::kFloat32 ? 1 : 2;
@@ -20,7 +15,9 @@ struct Word {
     if constexpr (kType == Type::kBFloat16) {
       return __uint_as_float(index == 0 ? word << 16 : word & 0xffff0000U);
     } else if constexpr (kType == Type::kFloat16) {
-      return __half2float(__ushort_as_half(static_cast<uint16_t>(word >> 16 * index)));
+      float value;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(word >> 16 * index)));
+      return value;
     } else {
       return __uint_as_float(word);
     }
@@ -29,11 +26,9 @@ struct Word {
   static FERRY_WORK uint32_t pack(float low, float high) {
     uint32_t word;
     if constexpr (kType == Type::kBFloat16) {
-      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-      memcpy(&word, &pair, sizeof word);
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
     } else if constexpr (kType == Type::kFloat16) {
-      const __half2_raw pair = __floats2half2_rn(low, high);
-      memcpy(&word, &pair, sizeof word);
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
     } else {
       word = __float_as_uint(low);
     }
