@@ -27,6 +27,9 @@ add_library(ferry_objects OBJECT
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_objects PUBLIC Threads::Threads ferry_flags ${CMAKE_DL_LIBS})
 add_subdirectory(transports/libfabric)
+if(FERRY_WITH_CUDA OR FERRY_TESTS)
+  include(${PROJECT_SOURCE_DIR}/cmake/Jit.cmake)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferry_objects PRIVATE devices/cpu/sum_avx2.cpp devices/cpu/sum_avx512.cpp)

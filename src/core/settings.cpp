@@ -31,6 +31,14 @@ void read_choice(const char* name, std::initializer_list<std::pair<std::string_v
   reject(name, " is \"", value, "\"; unset it or use one of ", known);
 }
 
+std::string read_cache_dir() {
+  if (std::string own = read_text("FERRY_CACHE_DIR"); !own.empty()) return own;
+  // The XDG specification has a relative path ignored.
+  if (const std::string xdg = read_text("XDG_CACHE_HOME"); xdg.starts_with('/')) return xdg + "/ferry";
+  const std::string home = read_text("HOME");
+  return home.empty() ? "" : home + "/.cache/ferry";
+}
+
 }  // namespace
 
 Settings read_settings() {
@@ -48,9 +56,16 @@ Settings read_settings() {
   settings.nics = read_text("FERRY_NICS");
   read_choice("FERRY_GPU_DIRECT", {{"auto", Wish::kAuto}, {"on", Wish::kOn}, {"off", Wish::kOff}},
               settings.gpu_direct);
+  read_choice("FERRY_JIT", {{"off", false}, {"on", true}}, settings.jit);
+  settings.cache_dir = read_cache_dir();
   read_choice("FERRY_LOG", {{"off", LogLevel::kOff}, {"warn", LogLevel::kWarn}, {"info", LogLevel::kInfo}},
               settings.log);
   return settings;
+}
+
+std::string cuda_home() {
+  const std::string home = read_text("CUDA_HOME");
+  return home.empty() ? "/usr/local/cuda" : home;
 }
 
 }  // namespace ferry

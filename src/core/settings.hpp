@@ -21,9 +21,14 @@ struct Settings {
   std::string transport;                       ///< FERRY_TRANSPORT
   std::string nics;                            ///< FERRY_NICS
   Wish gpu_direct = Wish::kAuto;               ///< FERRY_GPU_DIRECT
+  bool jit = false;                            ///< FERRY_JIT
+  std::string cache_dir;                       ///< FERRY_CACHE_DIR, or its default
   LogLevel log = LogLevel::kWarn;              ///< FERRY_LOG
 };
 
 Settings read_settings();
+
+/// CUDA_HOME, or its usual place.
+std::string cuda_home();
 
 }  // namespace ferry

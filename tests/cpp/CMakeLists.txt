@@ -15,6 +15,7 @@ add_executable(ferry_tests
   channel_test.cpp
   cluster_test.cpp
   failure_test.cpp
+  jit_test.cpp
   layout_test.cpp
   network_failure_test.cpp
   nodes_test.cpp

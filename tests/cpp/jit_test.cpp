@@ -1,0 +1,378 @@
+// Run-time specialisation, as far as it goes without a GPU: keys, the disk cache, and the embedded source.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <thread>
+
+#include "core/text.hpp"
+#include "devices/cuda/jit/kernel_cache.hpp"
+#include "devices/cuda/jit/nvrtc.hpp"
+#include "devices/cuda/jit/specialiser.hpp"
+#include "support/harness.hpp"
+
+namespace ferry::test {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+constexpr uid_t kNobody = 65534;
+constexpr KernelKey kCombineKey{Kernel::kCombine, false, Type::kBFloat16, 8, 14336, 0};
+
+std::string contents(const fs::path& path) { return concat(std::ifstream(path).rdbuf()); }
+
+/// Runs `body` in a process of its own.
+pid_t spawn(const std::function<bool()>& body) {
+  const pid_t child = fork();
+  if (child == 0) _exit(body() ? 0 : 1);
+  return child;
+}
+
+bool succeeds(pid_t child) {
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+class KernelCacheTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    ASSERT_NE(mkdtemp(root_.data()), nullptr);
+    cache_.folder = root_ + "/not/yet";
+  }
+  void TearDown() override { fs::remove_all(root_); }
+
+  /// What a process gets whose own build would be `built`.
+  std::string fetch(const std::string& built, const std::string& key = "key") const {
+    return cache_.fetch(key, [&] { return built; }).binary;
+  }
+
+  std::vector<fs::path> files(const char* extension) const {
+    std::vector<fs::path> found;
+    for (const fs::path& file : fs::directory_iterator(cache_.folder)) {
+      if (file.extension() == extension) found.push_back(file);
+    }
+    return found;
+  }
+  fs::path entry() const { return files(".kernel").at(0); }
+
+  std::string root_ = testing::TempDir() + "ferry-cache-XXXXXX";
+  KernelCache cache_;
+};
+
+TEST_F(KernelCacheTest, KeepsEachKeyForItsOwnerAlone) {
+  const std::string binary("a\0\n\xff", 4);
+  EXPECT_EQ(fetch(binary), binary);
+  EXPECT_EQ(fetch("other", "other key"), "other");
+  EXPECT_EQ(fetch("again"), binary);
+  EXPECT_EQ(fs::status(cache_.folder).permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::status(entry()).permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
+TEST_F(KernelCacheTest, EightProcessesOnAColdCacheCompileOnce) {
+  const std::string binary(1 << 18, 'k');
+  const auto build = [&] {
+    std::ofstream(root_ + "/builds", std::ios::app) << '+';
+    std::this_thread::sleep_for(100ms);
+    return std::string(binary);
+  };
+  std::vector<pid_t> children(8);
+  for (pid_t& child : children) child = spawn([&] { return cache_.fetch("key", build).binary == binary; });
+  for (const pid_t child : children) EXPECT_TRUE(succeeds(child));
+  EXPECT_EQ(contents(root_ + "/builds"), "+");
+}
+
+TEST_F(KernelCacheTest, EightProcessesThatDoNotWaitLeaveOneWholeEntry) {
+  cache_.patience = 0ms;
+  const auto whole = [](const std::string& binary) { return binary == std::string(1 << 18, binary[0]); };
+  std::vector<pid_t> children(8);
+  char letter = 'a';
+  for (pid_t& child : children) {
+    child = spawn([&] { return whole(fetch(std::string(1 << 18, letter))); });
+    ++letter;
+  }
+  for (const pid_t child : children) EXPECT_TRUE(succeeds(child));
+  EXPECT_TRUE(whole(fetch("rebuilt")));
+  EXPECT_THAT(files(".tmp"), testing::IsEmpty());
+}
+
+TEST_F(KernelCacheTest, LoserOfARenameUsesItsOwnBuildWhileTheWinnerIsInvisible) {
+  cache_.rename = [](const char*, const char*) {
+    errno = EEXIST;
+    return -1;
+  };
+  EXPECT_EQ(fetch("own"), "own");
+  EXPECT_THAT(files(".kernel"), testing::IsEmpty());
+  EXPECT_THAT(files(".tmp"), testing::IsEmpty());
+}
+
+TEST_F(KernelCacheTest, NobodyWaitsForADeadBuilder) {
+  ASSERT_TRUE(
+      succeeds(spawn([&] { return cache_.fetch("key", []() -> std::string { _exit(0); }).binary == "-"; })));
+  const auto start = std::chrono::steady_clock::now();
+  EXPECT_EQ(fetch("own"), "own");
+  EXPECT_LT(std::chrono::steady_clock::now() - start, cache_.patience / 2);
+}
+
+TEST_F(KernelCacheTest, WaitForAStuckBuilderIsBounded) {
+  cache_.patience = 50ms;
+  std::string waiter;
+  cache_.fetch("key", [&] {
+    waiter = fetch("own");
+    return "stuck";
+  });
+  EXPECT_EQ(waiter, "own");
+}
+
+TEST_F(KernelCacheTest, ReadOnlyCacheServesWhatItHas) {
+  fetch("kept");
+  fs::permissions(root_, fs::perms(0755));
+  fs::permissions(root_ + "/not", fs::perms(0755));
+  fs::permissions(entry(), fs::perms(0444));
+  fs::permissions(cache_.folder, fs::perms(0555));
+  EXPECT_TRUE(succeeds(spawn([&] {
+    // Root may write anywhere.
+    if (geteuid() == 0 && setuid(kNobody) != 0) return false;
+    const KernelCache::Fetched fresh = cache_.fetch("new key", [] { return "own"; });
+    return fetch("rebuilt") == "kept" && fresh.binary == "own" &&
+           fresh.trouble.ends_with("Permission denied");
+  })));
+  fs::permissions(cache_.folder, fs::perms::owner_all);
+}
+
+TEST_F(KernelCacheTest, WorksWithoutAFolder) {
+  std::ofstream(root_ + "/not") << "a file";
+  for (const std::string& folder : {cache_.folder, std::string()}) {
+    const KernelCache::Fetched fetched = KernelCache{folder}.fetch("key", [] { return "own"; });
+    EXPECT_EQ(fetched.binary, "own");
+    EXPECT_NE(fetched.trouble, "");
+  }
+}
+
+TEST_F(KernelCacheTest, MendsAnEntryThatIsCutOrChangedAnywhere) {
+  fetch("binary");
+  const std::string sound = contents(entry());
+  for (size_t at = 0; at < sound.size(); ++at) {
+    std::string changed = sound;
+    changed[at] ^= 1;
+    for (const std::string& damaged : {changed, sound.substr(0, at), sound + 'x'}) {
+      std::ofstream(entry()) << damaged;
+      ASSERT_EQ(fetch("rebuilt"), "rebuilt") << at;
+      ASSERT_EQ(fetch("again"), "rebuilt") << at;
+    }
+  }
+}
+
+TEST_F(KernelCacheTest, IgnoresAnotherKeysEntryUnderItsName) {
+  fetch("first", "key 1");
+  const std::string first = contents(entry());
+  fs::remove(entry());
+  fetch("second", "key 2");
+  std::ofstream(entry()) << first;
+  EXPECT_EQ(fetch("rebuilt", "key 2"), "rebuilt");
+}
+
+TEST_F(KernelCacheTest, IgnoresAnEntryThatOthersMayWrite) {
+  fetch("kept");
+  fs::permissions(entry(), fs::perms::others_write, fs::perm_options::add);
+  EXPECT_EQ(fetch("rebuilt"), "rebuilt");
+}
+
+/// A kernel is the text of its recipe, and any stream but the null one is capturing.
+class FakeToolchain final : public Toolchain {
+ public:
+  explicit FakeToolchain(std::string failing_step) : failing_step_(std::move(failing_step)) {}
+
+  bool capturing(Stream stream) override { return stream != nullptr; }
+  std::string identify(const KernelKey& key) override { return step("identify", key); }
+  std::string compile(const KernelKey& key) override { return step("compile", key); }
+  const void* load(const std::string& binary, Stream /*stream*/) override {
+    step("load", {});
+    const std::scoped_lock lock(mutex_);
+    return loaded_.insert(binary)->c_str();
+  }
+
+ private:
+  std::string step(const char* name, const KernelKey& key) const {
+    if (failing_step_ == name) throw Error(concat("cannot ", name));
+    return recipe_for(key, 90).describe();
+  }
+
+  std::string failing_step_;
+  std::mutex mutex_;
+  std::multiset<std::string> loaded_;
+};
+
+class SpecialiserTest : public KernelCacheTest {
+ protected:
+  void SetUp() override {
+    KernelCacheTest::SetUp();
+    settings_.jit = true;
+    settings_.cache_dir = cache_.folder;
+  }
+
+  static Specialiser start(const char* failing_step = "") {
+    return Specialiser(std::make_unique<FakeToolchain>(failing_step));
+  }
+  const char* kernel(Specialiser& specialiser, const KernelKey& key, Stream stream = nullptr) const {
+    return static_cast<const char*>(specialiser.kernel(key, stream, settings_, 0));
+  }
+
+  Settings settings_;
+};
+
+TEST_F(SpecialiserTest, TokensAndCapacityNeverCompile) {
+  Specialiser specialiser = start();
+  std::vector<std::byte> memory(257);
+  const Node node;
+  DispatchCall dispatch;
+  CombineCall combine;
+  dispatch.route.shape = combine.route.shape = Shape::make(8, 256, 8, false, Layout::kExpert);
+  dispatch.fields[0].bytes = combine.row_bytes = 14336;
+  for (int32_t tokens = 1; tokens <= 256; ++tokens) {
+    dispatch.route.tokens = combine.route.tokens = tokens;
+    dispatch.ring.places = combine.ring.places = tokens;
+    dispatch.signature = combine.signature = tokens;
+    dispatch.fields[0].output = combine.output = &memory[tokens];
+    for (int64_t capacity = 1; capacity <= 256; ++capacity) {
+      dispatch.rows = combine.rows = capacity;
+      kernel(specialiser, key_of(node, dispatch));
+      kernel(specialiser, key_of(node, combine));
+    }
+  }
+  EXPECT_EQ(specialiser.compilations(), 2);
+}
+
+TEST_F(SpecialiserTest, EachConstantGivesAnotherKernel) {
+  Specialiser specialiser = start();
+  std::set<std::string> kernels;
+  for (int bits = 0; bits < 16; ++bits) {
+    Node node;
+    DispatchCall dispatch;
+    CombineCall combine;
+    node.group_ranks = bits & 1;
+    dispatch.route.shape.width = combine.route.shape.width = 2 + (bits & 2);
+    dispatch.fields[0].bytes = combine.row_bytes = 16 + (bits & 4);
+    dispatch.fields[1].bytes = bits & 8;
+    combine.type = (bits & 8) != 0 ? Type::kFloat16 : Type::kBFloat16;
+    kernels.insert(kernel(specialiser, key_of(node, dispatch)));
+    kernels.insert(kernel(specialiser, key_of(node, combine)));
+  }
+  EXPECT_EQ(kernels.size(), 32);
+  EXPECT_NE(recipe_for(kCombineKey, 90).describe(), recipe_for(kCombineKey, 100).describe());
+}
+
+TEST_F(SpecialiserTest, ThreadsShareAKernelAndTheNextProcessFindsIt) {
+  Specialiser first = start();
+  std::vector<std::future<const char*>> threads(8);
+  for (auto& thread : threads) {
+    thread = std::async(std::launch::async, [&] { return kernel(first, kCombineKey); });
+  }
+  for (auto& thread : threads) EXPECT_TRUE(thread.get() == kernel(first, kCombineKey));
+  EXPECT_EQ(first.compilations(), 1);
+
+  Specialiser next = start();
+  EXPECT_EQ(kernel(next, kCombineKey), recipe_for(kCombineKey, 90).describe());
+  EXPECT_EQ(next.compilations(), 0);
+}
+
+TEST_F(SpecialiserTest, CaptureTakesOnlyWhatIsLoaded) {
+  Specialiser specialiser = start();
+  EXPECT_EQ(kernel(specialiser, kCombineKey, this), nullptr);
+  EXPECT_EQ(specialiser.compilations(), 0);
+  EXPECT_NE(kernel(specialiser, kCombineKey), nullptr);
+  EXPECT_NE(kernel(specialiser, kCombineKey, this), nullptr);
+}
+
+TEST_F(SpecialiserTest, OffTouchesNothing) {
+  settings_.jit = false;
+  Specialiser specialiser = start();
+  EXPECT_EQ(kernel(specialiser, kCombineKey), nullptr);
+  EXPECT_TRUE(fs::is_empty(root_));
+}
+
+TEST_F(SpecialiserTest, FailureFallsBackForGoodWithOneLine) {
+  for (const char* step : {"identify", "compile", "load"}) {
+    Specialiser specialiser = start(step);
+    testing::internal::CaptureStderr();
+    for (const KernelKey& key : {kCombineKey, KernelKey{}, kCombineKey}) {
+      EXPECT_EQ(kernel(specialiser, key), nullptr);
+    }
+    EXPECT_EQ(testing::internal::GetCapturedStderr(),
+              concat("ferry: rank 0: warning: using a precompiled kernel, because cannot ", step, '\n'));
+    EXPECT_LE(specialiser.compilations(), 2);
+  }
+}
+
+TEST(JitSettings, CacheFolderFallsBackToXdgAndHome) {
+  const auto folder_with = [](std::vector<const char*> variables) {
+    variables.push_back(nullptr);
+    char** const original = std::exchange(environ, const_cast<char**>(variables.data()));
+    std::string folder = read_settings().cache_dir;
+    environ = original;
+    return folder;
+  };
+  EXPECT_EQ(folder_with({"FERRY_CACHE_DIR=/own", "XDG_CACHE_HOME=/xdg", "HOME=/home"}), "/own");
+  EXPECT_EQ(folder_with({"XDG_CACHE_HOME=/xdg", "HOME=/home"}), "/xdg/ferry");
+  EXPECT_EQ(folder_with({"XDG_CACHE_HOME=relative", "HOME=/home"}), "/home/.cache/ferry");
+  EXPECT_EQ(folder_with({}), "");
+}
+
+TEST(KernelSource, ChecksumFollowsTheText) {
+  std::vector<SourceFile> files = kernel_source();
+  files.front().text = "";
+  EXPECT_NE(checksum_of(files), checksum_of(kernel_source()));
+}
+
+TEST(KernelSource, NeedsARecentNvrtc) {
+  EXPECT_THAT([] { return Nvrtc(11); }, throws<Error>("no libnvrtc of CUDA 12.8"));
+}
+
+class NvrtcTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (kSanitized) GTEST_SKIP() << "NVRTC is not built for the sanitizers";
+    try {
+      nvrtc_ = std::make_unique<Nvrtc>(13);
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  /// Without optimising, which takes most of the time.
+  std::string compile(const KernelKey& key) const {
+    Recipe recipe = recipe_for(key, 90);
+    if (nvrtc_->version() != "12.8") recipe.options.emplace_back("--Ofast-compile=max");
+    return nvrtc_->compile(recipe, kernel_source());
+  }
+
+  std::unique_ptr<Nvrtc> nvrtc_;
+};
+
+TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
+  for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
+    const std::string binary = compile({kernel, true, Type::kFloat16, 8, 7168, 224});
+    const size_t end = binary.find('\0');
+    EXPECT_THAT(binary.substr(0, end), HasSubstr(kernel == Kernel::kCombine ? "combine" : "dispatch"));
+    EXPECT_EQ(binary.substr(end + 1, 4), "\177ELF");
+  }
+}
+
+TEST_F(NvrtcTest, KeyReachesTheCode) {
+  for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
+    EXPECT_TRUE(compile({kernel, false, Type::kBFloat16, 8, 7168}) !=
+                compile({kernel, false, Type::kBFloat16, 8, 256}));
+  }
+}
+
+TEST_F(NvrtcTest, ReportsTheFirstError) {
+  const SourceFile file{"bad.cu", "__global__ void kernel() { missing(); }"};
+  const Recipe recipe{file.name, "kernel", {}};
+  EXPECT_THAT([&] { nvrtc_->compile(recipe, {&file, 1}); }, throws<Error>("bad.cu(1)", "missing"));
+}
+
+}  // namespace
+}  // namespace ferry::test
