@@ -10,6 +10,7 @@
 #include "devices/cuda/bandwidth_model.hpp"
 #include "devices/cuda/device_memory.hpp"
 #include "devices/cuda/geometry.hpp"
+#include "devices/cuda/jit/cuda_toolchain.hpp"
 #include "devices/cuda/kernels.hpp"
 #include "devices/cuda/nic_access.hpp"
 #include "devices/cuda/runtime.hpp"
@@ -136,14 +137,14 @@ class CudaDevice final : public Device {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_);
-    launch(dispatch_kernel(node.across()), geometry.warps, geometry.shared_bytes(), stream, node, call,
-           geometry);
+    launch(choose(dispatch_kernel(node.across()), node, call, stream), geometry.warps,
+           geometry.shared_bytes(), stream, node, call, geometry);
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
     const FanInGeometry geometry = fan_in_geometry(call, resources_);
-    launch(combine_kernel(node.across(), call.type), kMoverWarps, geometry.shared_bytes(), stream, node, call,
-           geometry);
+    launch(choose(combine_kernel(node.across(), call.type), node, call, stream), kMoverWarps,
+           geometry.shared_bytes(), stream, node, call, geometry);
   }
 
   /// The kernel bounds the wait for peers. Spins at first, because the GPU idles until this returns.
@@ -265,6 +266,12 @@ class CudaDevice final : public Device {
     return hardware;
   }
 
+  template <class Call>
+  const void* choose(const void* precompiled, const Node& node, const Call& call, Stream stream) {
+    const void* specialised = specialiser_.kernel(key_of(node, call), stream, settings_, node.group_rank);
+    return specialised != nullptr ? specialised : precompiled;
+  }
+
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
   template <class... Arguments>
   void launch(const void* kernel, int warps, int shared_bytes, Stream stream, const Arguments&... arguments) {
@@ -276,6 +283,7 @@ class CudaDevice final : public Device {
 
   int device_;
   Settings settings_;
+  Specialiser& specialiser_ = specialiser_of(device_);
   CudaWindow kind_;
   NicAccess nic_access_;
   Buffer report_;

@@ -1,4 +1,5 @@
 #include "devices/cuda/fan_out.cuh"
+#include "devices/cuda/jit/constants.cuh"
 #include "devices/cuda/kernels.hpp"
 #include "protocol/steps.hpp"
 
@@ -6,16 +7,19 @@ namespace ferry {
 
 template <bool kAcross>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
-    ferry_dispatch(const __grid_constant__ Node node, const __grid_constant__ DispatchCall call,
+    ferry_dispatch(const __grid_constant__ Node node, const __grid_constant__ DispatchCall given,
                    const __grid_constant__ FanOutGeometry geometry) {
   extern __shared__ __align__(kLineBytes) std::byte shared[];
+  const auto& call = with_constants(given);
   WarpTeam team;
   WarpFanOut mover(call, geometry, shared);
   run_dispatch<kAcross>(team, mover, node, call, geometry.pace);
 }
 
+#ifndef __CUDACC_RTC__
 const void* dispatch_kernel(bool across) {
   return reinterpret_cast<const void*>(across ? ferry_dispatch<true> : ferry_dispatch<false>);
 }
+#endif
 
 }  // namespace ferry
