@@ -8,13 +8,17 @@ add_library(ferry_objects OBJECT
   platform/windows.cpp
   devices/cpu/cpu_device.cpp
   devices/cpu/output_cache.cpp
+  devices/cpu/quantize.cpp
   devices/cpu/shared_memory.cpp
   devices/cpu/sum.cpp
   devices/cpu/thread_team.cpp
   devices/cuda/geometry.cpp
+  exchange/combine.cpp
   exchange/direct_pool.cpp
+  exchange/dispatch.cpp
   exchange/exchange.cpp
   exchange/failure.cpp
+  exchange/formats.cpp
   exchange/gateway.cpp
   exchange/setup.cpp
   exchange/sizing.cpp

@@ -62,24 +62,29 @@ class Route {
 
 struct DispatchArgs {
   Rows x{};
-  std::optional<Rows> scales{};  ///< A second matrix that travels with `x`, row for row.
+  std::optional<Rows> scales{};         ///< A second matrix that travels with `x`, row for row.
+  Quantize quantize = Quantize::kNone;  ///< Makes the scales, in place of `scales`.
+  const float* global_scale = nullptr;  ///< For NVFP4: one factor of all scales, on the device. Null is 1.
+  ScaleLayout scale_layout = ScaleLayout::kRow;
 
   Routing routing{};
   /// FP32, dense, shaped like the routing. Given on all ranks or on none.
   std::optional<const float*> weights{};
   Layout layout = Layout::kExpert;
   std::int64_t align = 1;  ///< Each expert starts at a multiple of this row; the padding is zero.
-  /// Fixes the number of output rows and removes the host wait. Rows beyond it are dropped.
+  /// Fixes the number of output rows and removes the host wait. Rows beyond it are dropped. The masked
+  /// layout needs it, and gives that many to each local expert.
   std::optional<std::int64_t> capacity{};
   /// Repeats an earlier dispatch with no host wait. It replaces the routing, layout, align and capacity.
   std::optional<Route> route{};
   bool zero_unused = false;  ///< Also zero the rows of `x` and `scales` that `capacity` leaves unused.
 
+  int num_sms = 0;  ///< In place of the exchange's, for this call.
   Stream stream = nullptr;
   Allocator allocator{};  ///< By default the heap, or `cudaMallocAsync` on `stream`.
 };
 
-/// Dense matrices, valid in stream order.
+/// Valid in stream order. The matrices are dense, but for scales in another `ScaleLayout`.
 struct Dispatched {
   std::int64_t rows = 0;
   Buffer x;
@@ -101,12 +106,32 @@ struct CombineArgs {
     float* out = nullptr;       ///< Shaped like the routing; 0 where nothing was selected or kept.
   };
 
+  /// Lets the call start on an expert's rows while other experts still run, on another stream.
+  struct Ready {
+    const std::int32_t* signals = nullptr;  ///< [local experts], on the device.
+    std::int32_t value = 1;                 ///< What a signal holds once the expert's rows are written.
+  };
+
   Rows y{};  ///< In the dispatch's row order. Memory from `Exchange::allocate` is read in place.
   Route route{};
   void* out = nullptr;               ///< Dense [tokens, y.columns], of `y`'s type.
   const float* weights = nullptr;    ///< One factor per row of `y`, or null for a plain sum.
   std::optional<Scalars> scalars{};  ///< Given on all ranks or on none.
   Stream stream = nullptr;
+  std::optional<Ready> ready{};
+  /// Across nodes, a small batch sends each rank's partial sums at once, and not their sum over the node.
+  /// That takes more bytes, and lets them travel between the halves. Equal on all ranks.
+  bool rank_partials = false;
+  int num_sms = 0;  ///< In place of the exchange's, for this call.
+};
+
+/// A call whose send half is queued. Its arguments' memory must stay as it is until the receive half has run.
+template <class Result>
+class Pending {
+ private:
+  friend class Exchange;
+  std::uint64_t exchange_ = 0;
+  std::uint64_t call_ = 0;
 };
 
 /// Running totals for one rank.
@@ -137,9 +162,17 @@ class FERRY_API Exchange {
   Dispatched dispatch(const DispatchArgs& args);
   void combine(const CombineArgs& args);
 
+  /// The same calls in two halves, with no SM held between them. A call must be received before the fourth
+  /// call after it starts. The allocator runs in `send` if there is a capacity or a route, else in `receive`.
+  Pending<Dispatched> send(const DispatchArgs& args);
+  Pending<void> send(const CombineArgs& args);
+  Dispatched receive(const Pending<Dispatched>& pending, Stream stream = nullptr);
+  void receive(const Pending<void>& pending, Stream stream = nullptr);
+
   /// Window memory for the experts' output, which combine then reads in place. Once freed it can be
-  /// handed out again at once, so use it on one stream.
-  Buffer allocate(std::int64_t bytes);
+  /// handed out again at once, so use it on one stream. If peers may still be reading it for a split combine,
+  /// `stream` waits for them.
+  Buffer allocate(std::int64_t bytes, Stream stream = nullptr);
 
   /// Waits for this rank's queued calls, and throws if one failed.
   void synchronize();

@@ -31,6 +31,25 @@ constexpr std::int64_t size_of(Type type) {
 enum class Layout {
   kExpert,  ///< A row per token and choice, by local expert, source rank, token, column.
   kRank,    ///< A row per token and rank, by source rank, token.
+  kMasked,  ///< Like `kExpert`, with `capacity` rows for each local expert.
+};
+
+/// What dispatch turns rows into on the way. A block of channels shares a scale.
+enum class Quantize {
+  kNone,
+  kFp8,      ///< E4M3 in blocks of 128, with FP32 scales.
+  kFp8Pow2,  ///< The same, with scales rounded up to a power of two.
+  kMxFp8,    ///< E4M3 in blocks of 32, with E8M0 scales.
+  kNvFp4,    ///< E2M1, two to a byte and low half first, in blocks of 16 with E4M3 scales.
+};
+
+/// How dispatch stores scales. All but `kRow` see a row's scales as `words` words of 4 bytes, and store each
+/// matrix apart: the whole output, or one expert's in the masked layout.
+enum class ScaleLayout {
+  kRow,
+  kColumn,  ///< [words, rows rounded up to 4]
+  kPacked,  ///< Like `kColumn`, with each power of two as an E8M0 byte.
+  kTiled,   ///< [rows / 128 rounded up, words, 32, 4], with a row at [row / 128, :, row % 32, row / 32 % 4]
 };
 
 /// A matrix on the exchange's device. The elements of a row are adjacent.

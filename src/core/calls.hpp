@@ -1,6 +1,8 @@
 // What the host hands to a device: plain values, passed to kernels as they are.
 #pragma once
 
+#include "core/formats.hpp"
+#include "core/parcel.hpp"
 #include "core/route_layout.hpp"
 #include "core/window_layout.hpp"
 
@@ -32,6 +34,8 @@ struct Node {
   int64_t timeout_ns = 0;
   /// Whether a call must outlast its readers, because a window dies with its owner.
   bool linger = false;
+  /// Whether parcels are written to their readers' slots, so that a slow link works during the send half.
+  bool push = false;
   WindowLayout layout;
   Report* report = nullptr;
   Network net;
@@ -44,16 +48,59 @@ struct Node {
 struct Pace {
   int32_t batch = 1;  ///< Jobs that a worker takes at once: at most one a lane.
   int32_t lead = 1;   ///< Tokens by which a ring's producer runs ahead of its consumer.
+  int32_t crews = 1;  ///< Those that stream. A quick call may have more.
+  /// A quick call has fewer rows than workers, so it cuts them into parts of at least this size.
+  int32_t part_bytes = 1 << 30;
+};
+
+/// The halves of a call that a step belongs to.
+struct Turn {
+  enum Half : uint8_t { kWhole, kSend, kReceive };
+
+  Half half = kWhole;
+  uint8_t receipt = 0;  ///< See `State::receipts`.
+
+  FERRY_SHARED bool sends() const { return half != kReceive; }
+  FERRY_SHARED bool receives() const { return half != kSend; }
+};
+
+/// One of the equal parts of a row.
+struct Part {
+  struct Stretch {
+    int32_t begin;
+    int32_t end;
+  };
+
+  int32_t index = 0;
+  int32_t count = 1;
+
+  /// Parts start at multiples of `unit`, a power of two, so the last may be empty.
+  FERRY_SHARED Stretch of(int32_t length, int32_t unit) const {
+    if (count == 1) return {0, length};
+    const int32_t share = (ceil_div(length, count) + unit - 1) & -unit;
+    return {lesser(index * share, length), lesser((index + 1) * share, length)};
+  }
 };
 
 enum class PlanStep {
   kAll,
   kLists,    ///< After `kAll` found too little room for them.
   kWeights,  ///< The route is complete, and only new weights travel.
+  kSettle,   ///< No call: waits until the node is done with every call that this rank is done with.
+};
+
+/// What planning does about an expert id out of range, besides selecting nothing.
+enum class BadIds : uint8_t {
+  kReject,  ///< The host hears of it in time to raise it before anything is sent.
+  kReport,
+  kKnown,  ///< The send half has reported it.
 };
 
 struct PlanCall {
   PlanStep step = PlanStep::kAll;
+  Turn turn;
+  bool opens = false;  ///< Whether the peers have heard nothing of the call yet.
+  int32_t sms = 0;     ///< Asked for by the caller, or 0.
   RouteView route;
   ListLayout lists;
   uint64_t signature = 0;
@@ -65,14 +112,31 @@ struct PlanCall {
   int64_t align = 1;
   int64_t capacity = -1;
   uint32_t serial = 0;
-  /// Whether the host hears of a bad id in time to raise it before anything is sent.
-  bool reject_bad_ids = false;
+  BadIds bad_ids = BadIds::kReport;
 
   int64_t room = 0;  ///< The rows that the route, `out_ids` and `out_weights` can hold.
   int32_t* out_counts = nullptr;
   int32_t* out_overflow = nullptr;
   void* out_ids = nullptr;
   float* out_weights = nullptr;
+
+  FERRY_SHARED bool repeats() const { return step == PlanStep::kWeights; }
+  FERRY_SHARED int32_t id_bytes() const { return wide_ids ? 8 : 4; }
+  FERRY_SHARED int64_t id_in(const void* ids, int64_t cell) const {
+    return wide_ids ? static_cast<const int64_t*>(ids)[cell] : static_cast<const int32_t*>(ids)[cell];
+  }
+  /// Of the routing, unchecked. A map's column holds its own index or -1.
+  FERRY_SHARED int64_t id_at(int32_t cell) const {
+    if (!route.shape.is_map) return id_in(routing, cell);
+    return static_cast<const uint8_t*>(routing)[cell] != 0 ? cell % route.shape.width : -1;
+  }
+  FERRY_SHARED void write_id(int64_t cell, int32_t expert) const {
+    if (wide_ids) {
+      static_cast<int64_t*>(out_ids)[cell] = expert;
+    } else {
+      static_cast<int32_t*>(out_ids)[cell] = expert;
+    }
+  }
 };
 
 /// One of the matrices that a dispatch moves.
@@ -80,25 +144,59 @@ struct Field {
   const std::byte* input = nullptr;
   int64_t input_stride = 0;
   std::byte* output = nullptr;
-  int64_t bytes = 0;   ///< Per row; 0 if the field is absent.
-  int64_t offset = 0;  ///< In a ring's record.
+  int64_t bytes = 0;   ///< Per row, once quantised; 0 if the field is absent.
+  int64_t offset = 0;  ///< In a record.
+
+  /// In `record`, or if that is null in the input.
+  FERRY_SHARED const std::byte* source(const std::byte* record, int32_t token) const {
+    return record != nullptr ? record + offset : input + token * input_stride;
+  }
 };
 inline constexpr int kFields = 2;
 
+/// Where the fan-out mover writes a row: to a record, or to a row of the output.
+struct Outlet {
+  std::byte* data = nullptr;  ///< Null for nowhere.
+  std::byte* scales = nullptr;
+  int64_t word_stride = 4;  ///< See `ScaleMap`.
+};
+
 struct DispatchCall {
-  RouteView route;
+  /// A quick call that has to stream after all runs this itself.
+  PlanCall plan;
   Ring ring;
-  uint64_t signature = 0;
-  bool greeted = false;  ///< Whether planning has opened the call.
+  bool offers = false;  ///< Whether this rank's batch makes a parcel.
   bool zero_unused = false;
+  int32_t parcel_tokens = -1;  ///< See `most_parcel_tokens`.
+  int64_t parcel_pitch = 0;    ///< Between the sources' parcels in a slot, if they are pushed.
   int64_t rows = 0;
+  int64_t record_bytes = 0;  ///< In a parcel.
   Field fields[kFields];
+  Quantizer quantizer;
+  ScaleMap scale_map;
   RowMessage message;  ///< Across nodes.
+
+  /// Whether the step runs a quick call, or only declines one.
+  FERRY_SHARED bool quick() const { return offers || !plan.turn.receives(); }
+  FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
+  FERRY_SHARED int32_t input_bytes() const {
+    return quantizer.active() ? quantizer.columns * quantizer.element_bytes()
+                              : static_cast<int32_t>(fields[0].bytes);
+  }
+  FERRY_SHARED Outlet outlet_at(std::byte* record) const { return {record, record + fields[1].offset}; }
+  FERRY_SHARED Outlet outlet_for(int32_t row) const {
+    return {fields[0].output + row * fields[0].bytes, fields[1].output + scale_map.offset_of(row),
+            scale_map.word_stride};
+  }
 };
 
 struct CombineCall {
+  Turn turn;
   RouteView route;
   Ring ring;
+  /// The call is quick if no rank has more tokens. Equal on all ranks; -1 for never.
+  int32_t quick_tokens = -1;
+  int32_t sms = 0;  ///< Asked for by the caller, or 0.
   uint64_t signature = 0;
   Type type = Type::kBFloat16;
   int64_t rows = 0;
@@ -108,6 +206,8 @@ struct CombineCall {
   int64_t direct_offset = Placement::kStaged;
   const float* weights = nullptr;
   std::byte* output = nullptr;
+  const int32_t* signals = nullptr;  ///< See `CombineArgs::Ready`.
+  int32_t signal_value = 0;
 
   bool has_scalars = false;
   int64_t scalars_offset = 0;  ///< In a ring's record.
@@ -126,9 +226,7 @@ struct Spread {
   const std::byte* record = nullptr;  ///< To read from; null for this rank's input row `job.token`.
   std::byte* stage = nullptr;         ///< A record to write as well, or null.
 
-  FERRY_SHARED const std::byte* source(const Field& field) const {
-    return record != nullptr ? record + field.offset : field.input + job.token * field.input_stride;
-  }
+  FERRY_SHARED const std::byte* source(const Field& field) const { return field.source(record, job.token); }
 };
 
 /// One row for the fan-in mover. The terms of a group are adjacent. They are summed apart, and rounded to
@@ -139,6 +237,9 @@ struct Term {
   int32_t group = 0;    ///< Not negative.
   bool staged = false;  ///< The row is a ring's record, which nobody reads again.
 };
+
+/// The parts of a sum start at multiples of this many bytes.
+inline constexpr int32_t kSumUnit = 1024;
 
 /// Where a sum goes. A partial is one group. It is read again soon, and only as a term, so the sign of its
 /// zeros and the payload of its NaNs do not matter.

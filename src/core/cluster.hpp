@@ -61,8 +61,9 @@ inline constexpr int32_t kRoundLag = 2;
 /// A berth's rows are written in one round and read a lag later, and are free after another lag.
 inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
 
-/// A berth: | flags | landings | data |. The data is the guest's lists, then its rows if they landed in host
-/// memory, and in combine a ring of partials. Every call across nodes ends with a barrier of the node.
+/// A berth: | flags | landings | data | a parcel for each slot |. The data is the guest's lists, then its
+/// rows if they landed in host memory, and in combine a ring of partials. It needs no slots, because a call
+/// that streams across nodes runs in one half, and ends with a barrier of the node.
 struct BerthLayout {
   static constexpr int64_t kFlags = int64_t{kRoundsHeld} * Chunks::kMostTokens;
   static constexpr int64_t kLandingsOffset = kFlags * 8;
@@ -71,15 +72,20 @@ struct BerthLayout {
   static constexpr int64_t kLeastRows = 8;
 
   int64_t data_bytes = 0;
+  int64_t parcel_bytes = 0;
 
   /// Room for a quarter of a message's tokens a round at 8 seats, and for one token at any number.
-  static constexpr BerthLayout make(int64_t message_bytes, int64_t node_ranks) {
-    return {message_bytes * greater<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kLeastRows))};
+  static constexpr BerthLayout make(int64_t chunk_bytes, int64_t parcel_bytes, int64_t node_ranks) {
+    return {chunk_bytes * greater<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kLeastRows)), parcel_bytes};
   }
 
   static constexpr int64_t kFirstOffset = round_up(sizeof(Harbour), 4096);
   FERRY_SHARED constexpr int64_t offset_of(int32_t berth) const {
-    return kFirstOffset + berth * (kDataOffset + data_bytes);
+    return kFirstOffset + berth * (kDataOffset + data_bytes + kSlots * parcel_bytes);
+  }
+  /// In a berth's data.
+  FERRY_SHARED constexpr int64_t parcel_offset(int64_t slot) const {
+    return data_bytes + slot * parcel_bytes;
   }
 };
 
@@ -101,6 +107,7 @@ struct Network {
   int32_t guests = 0;
   int32_t channels = 0;
   int32_t most_node_ranks = 0;
+  int64_t chunk_bytes = 0;  ///< The most in a message of a stream. Only a parcel may fill a whole box.
   WireLayout layout;
   BerthLayout berths;
 };

@@ -5,6 +5,9 @@
 
 namespace ferry {
 
+/// Calls take the slots of a window in turn, so a call starts while peers still read those before it.
+inline constexpr int32_t kSlots = 4;
+
 /// Tokens are planned in blocks, so that one word says which of them go to a rank.
 inline constexpr int32_t kBlockTokens = 32;
 
@@ -25,6 +28,8 @@ struct alignas(8) Target {
 /// One token of one source, as the expert's rank sees it: a fan-out in dispatch, a fan-in in combine.
 /// 16 bytes, so that a lane fetches it with one load.
 struct alignas(16) Job {
+  static constexpr int16_t kHole = -1;  ///< As the source: there is nothing to do.
+
   int32_t token;
   int16_t source;
   uint8_t seat;    ///< See `Shape::seat`.
@@ -41,11 +46,34 @@ FERRY_SHARED constexpr uint64_t stamp(uint64_t epoch, int32_t step = 0) {
   return epoch << 25 | (static_cast<uint64_t>(step) + 1);
 }
 
-/// Opens every call, from each rank to each rank.
+FERRY_SHARED constexpr uint64_t epoch_of(uint64_t stamp) { return stamp >> 25; }
+FERRY_SHARED constexpr int32_t step_of(uint64_t stamp) { return static_cast<int32_t>(stamp & 0x1ffffff) - 1; }
+
+/// Opens every call, from each rank to each rank. It makes an offer: the tokens of a parcel that is ready to
+/// be read, or one of these two. Unless all ranks offer a parcel, the call streams.
 struct Greeting {
+  static constexpr int32_t kStreaming = -2;  ///< In a new dispatch, the sender's counts are in.
+  static constexpr int32_t kDeclined = -1;
+
+  FERRY_SHARED static uint64_t stamp_for(uint64_t epoch, int32_t offer) {
+    return ferry::stamp(epoch, offer - kStreaming);
+  }
+  FERRY_SHARED static int32_t offer_in(uint64_t stamp) { return step_of(stamp) + kStreaming; }
+
   uint64_t stamp;
   uint64_t signature;  ///< A hash of all that the ranks must agree on.
   int32_t tokens;      ///< In a new dispatch: how many tokens the sender has.
+};
+
+/// Which rows of an output exist.
+struct RowLimit {
+  int32_t rows;
+  int32_t expert_rows;  ///< In the masked layout, each expert's; else 0.
+
+  /// A row of this local expert is dropped unless it comes before this one.
+  FERRY_SHARED int32_t of(int32_t expert) const {
+    return expert_rows > 0 ? (expert + 1) * expert_rows : rows;
+  }
 };
 
 /// Tells a token's rank where the sender keeps its rows. It travels with the first row of each bin.
@@ -55,8 +83,8 @@ struct Placement {
   uint64_t stamp;
   int64_t direct_offset;  ///< Of the rows in the sender's window, if they are to be read in place.
   int64_t direct_stride;
-  int32_t rows;     ///< Rows from this one on were dropped.
-  uint8_t dropped;  ///< Whether there are any such.
+  RowLimit limit;
+  uint8_t dropped;  ///< Whether any row is beyond the limit.
   uint8_t weighted;
 };
 
@@ -67,6 +95,7 @@ enum class Failure : uint8_t {
   kStalled,      ///< Some of the reporter's own workers never ran.
   kCorrupt,      ///< A message from the accused rank held a length or an index out of range.
   kNetwork,      ///< The reporter's transport failed, in a write to the accused rank if there is one.
+  kUnready,      ///< The reporter waited in vain for an expert's signal.
 };
 
 /// The first rank to fail leaves a notice with every rank.

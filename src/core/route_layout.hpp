@@ -13,17 +13,26 @@ struct RouteTotals {
   int32_t most_tokens;  ///< On any rank.
   int32_t jobs;
   int32_t targets;
+  /// A quick dispatch leaves a job or a hole for every token of every source, which takes no prefix sum.
+  bool has_holes;
+};
+
+/// Where the rows that an expert kept end, and where their padding does.
+struct Extent {
+  int32_t end;
+  int32_t padded_end;
 };
 
 struct RouteView {
   Shape shape;
   int32_t tokens = 0;
+  int32_t expert_rows = 0;  ///< See `RowLimit`.
 
   // Sized by this rank's tokens, before the counts are known.
   RouteTotals* totals = nullptr;
   int32_t* source_tokens = nullptr;    ///< [source]
   int32_t* first_rows = nullptr;       ///< [source][local bin]
-  int32_t* expert_ends = nullptr;      ///< [local expert]: the row after its last
+  Extent* extents = nullptr;           ///< [local expert]
   int32_t* chosen = nullptr;           ///< [token]: choices on this node, which come first
   int32_t* chosen_anywhere = nullptr;  ///< [token]: choices in use
   Choice* choices = nullptr;           ///< [token][width]
@@ -53,6 +62,7 @@ struct RouteView {
   FERRY_SHARED int32_t* first_rows_of(int32_t source) const {
     return first_rows + int64_t{source} * shape.bins_per_rank();
   }
+  FERRY_SHARED RowLimit limit() const { return {totals->rows, expert_rows}; }
   FERRY_SHARED Target target(const Job& job, int32_t index) const {
     return job.count == 1 ? Target{job.first, job.column} : targets[job.first + index];
   }
@@ -63,7 +73,7 @@ struct RouteView {
     carve(totals, 1);
     carve(source_tokens, shape.ranks);
     carve(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
-    carve(expert_ends, shape.experts_per_rank);
+    carve(extents, shape.experts_per_rank);
     carve(chosen, tokens);
     chosen_anywhere = chosen;
     if (shape.node_ranks < shape.ranks) carve(chosen_anywhere, tokens);
@@ -73,10 +83,11 @@ struct RouteView {
     carve(own, tokens);
     return carve.used;
   }
-  int64_t place_rows(void* memory, int64_t rows) {
+  /// `parcel_tokens`: the most that a quick dispatch may bring from each source.
+  int64_t place_rows(void* memory, int64_t rows, int64_t parcel_tokens) {
     Carver carve{static_cast<std::byte*>(memory)};
-    carve(jobs, rows + tokens);
-    carve(targets, shape.by_expert ? rows : 0);
+    carve(jobs, greater(rows + tokens, parcel_tokens * shape.ranks));
+    carve(targets, shape.by_expert ? greater(rows, parcel_tokens * shape.ranks * shape.width) : 0);
     return carve.used;
   }
 

@@ -58,6 +58,7 @@ Settings read_settings() {
               settings.gpu_direct);
   read_choice("FERRY_JIT", {{"off", false}, {"on", true}}, settings.jit);
   settings.cache_dir = read_cache_dir();
+  read_choice("FERRY_PUSH", {{"auto", Wish::kAuto}, {"on", Wish::kOn}, {"off", Wish::kOff}}, settings.push);
   read_choice("FERRY_LOG", {{"off", LogLevel::kOff}, {"warn", LogLevel::kWarn}, {"info", LogLevel::kInfo}},
               settings.log);
   return settings;

@@ -23,6 +23,7 @@ struct Settings {
   Wish gpu_direct = Wish::kAuto;               ///< FERRY_GPU_DIRECT
   bool jit = false;                            ///< FERRY_JIT
   std::string cache_dir;                       ///< FERRY_CACHE_DIR, or its default
+  Wish push = Wish::kAuto;                     ///< FERRY_PUSH
   LogLevel log = LogLevel::kWarn;              ///< FERRY_LOG
 };
 

@@ -21,7 +21,7 @@ struct Shape {
     const int32_t per_rank = ceil_div(experts, ranks);
     const auto reciprocal = static_cast<uint32_t>(ceil_div<int64_t>(int64_t{1} << 31, per_rank));
     return {ranks,    ranks,      experts, is_map ? experts : topk,
-            per_rank, reciprocal, is_map,  layout == Layout::kExpert};
+            per_rank, reciprocal, is_map,  layout != Layout::kRank};
   }
 
   /// Bounds the experts' numbers. Across nodes a rank with fewer experts may have any position.
@@ -39,6 +39,11 @@ struct Shape {
   /// By rank in the group. The last hold fewer, or none, when the ranks do not divide the experts.
   FERRY_SHARED int32_t experts_on(int32_t rank) const {
     return greater(0, lesser(experts_per_rank, experts - rank * experts_per_rank));
+  }
+
+  /// See `SlotHead::count`.
+  FERRY_SHARED int32_t count_index(int32_t rank, int32_t index) const {
+    return rank * (experts_per_rank + 1) + index;
   }
 
   /// The rows of one source are adjacent within a bin: an expert, or a whole rank.

@@ -1,8 +1,8 @@
 // What lies where in a window. Equal on all ranks of a node up to the direct pool. The harbour and the wire
 // serve other nodes: see cluster.hpp and wire.hpp.
 //
-//   | Control | slot 0 | slot 1 | harbour | factors | direct pool | wire |
-//   a slot: | SlotHead | flags | data |        the data of a call: | lists | ring |
+//   | Control | slots | harbour | factors for each slot | direct pool | wire |
+//   a slot: | SlotHead | flags | data |        the data of a call: | lists | ring |, or parcels
 #pragma once
 
 #include "core/cluster.hpp"
@@ -11,8 +11,6 @@
 
 namespace ferry {
 
-/// Calls take the slots in turn, so a call starts while peers still read the one before it.
-inline constexpr int32_t kSlots = 2;
 inline constexpr int64_t kLineBytes = 128;
 inline constexpr int32_t kMaxBins = kMaxExperts + kMaxRanks;
 inline constexpr int32_t kHistogramEntries = 1 << 16;
@@ -26,13 +24,21 @@ struct BadId {
 
 /// Only this rank's workers touch it. Each contended word has a cache line.
 struct State {
-  uint64_t epoch;  ///< Calls completed. On the device, so that a graph replay advances it.
+  /// For eager calls and for captured ones, since a graph may be replayed between two halves.
+  static constexpr int32_t kReceipts = 2 * kSlots;
+  static constexpr int32_t kTallies = 256;
+
+  /// Calls that have ended or been sent. On the device, so that a graph replay advances it.
+  uint64_t epoch;
   uint64_t failed;
-  uint64_t link_bytes;
+  uint64_t receipts[kReceipts];  ///< The epochs of split calls.
+  uint64_t unlanded[kSlots];     ///< The epoch of a call whose guests' parcels are still to be landed.
   uint64_t bad_calls;
+  alignas(kLineBytes) uint64_t link_bytes[kTallies];  ///< To be summed; one word would be fought over.
   // The last worker of a step zeroes these for the next.
   alignas(kLineBytes) uint64_t tickets;
   alignas(kLineBytes) uint64_t arrivals;
+  alignas(kLineBytes) uint64_t senders;
   alignas(kLineBytes) uint64_t exits;
   alignas(kLineBytes) uint64_t closers[kRoundLag];
   uint64_t bad_ids;
@@ -42,9 +48,9 @@ struct State {
 };
 
 struct Control {
-  uint64_t done[kMaxNodeRanks];    ///< The last epoch that each rank completed.
-  uint64_t closed[kMaxNodeRanks];  ///< The stamp of the last round that each rank closed.
-  uint64_t accused[kMaxRanks];     ///< By rank in the group.
+  uint64_t done[kSlots][kMaxNodeRanks];    ///< The last epoch that each rank completed in the slot.
+  uint64_t closed[kSlots][kMaxNodeRanks];  ///< The stamp of the last round that each rank closed.
+  uint64_t accused[kMaxRanks];             ///< By rank in the group.
   alignas(kLineBytes) uint64_t notice;
   alignas(kLineBytes) uint32_t asleep;  ///< A CPU rank's futex.
   State state;
@@ -61,7 +67,7 @@ struct SlotHead {
 
   /// How often a source chose a local expert; at `experts_per_rank`, how many of its tokens it sends here.
   FERRY_SHARED int32_t& count(const Shape& shape, int32_t source, int32_t index) {
-    return counts[source * (shape.experts_per_rank + 1) + index];
+    return counts[shape.count_index(source, index)];
   }
 };
 
@@ -105,8 +111,10 @@ struct WindowLayout {
     return kControlBytes + slot * (data_offset() + data_bytes);
   }
   FERRY_SHARED constexpr int64_t harbour_offset() const { return slot_offset(kSlots); }
-  FERRY_SHARED constexpr int64_t factors_offset() const { return harbour_offset() + harbour_bytes; }
-  constexpr int64_t direct_offset() const { return round_up(factors_offset() + factors * 4, 4096); }
+  FERRY_SHARED constexpr int64_t factors_offset(int64_t slot) const {
+    return harbour_offset() + harbour_bytes + slot * factors * 4;
+  }
+  constexpr int64_t direct_offset() const { return round_up(factors_offset(kSlots), 4096); }
   constexpr int64_t wire_offset() const { return round_up(direct_offset() + direct_bytes, kPageBytes); }
   constexpr int64_t total_bytes() const {
     return wire_bytes > 0 ? wire_offset() + wire_bytes : direct_offset() + direct_bytes;

@@ -10,7 +10,8 @@
 
 namespace ferry {
 
-inline constexpr int32_t kOutboxes = 4;
+/// So that a send half waits only for the parcel of the call that last had its slot.
+inline constexpr int32_t kOutboxes = kSlots;
 /// A dispatch holds up to five at a time, so three more can be on their way.
 inline constexpr int32_t kInboxes = 8;
 
@@ -79,6 +80,7 @@ struct alignas(16) Envelope {
   int32_t tokens;      ///< In the whole batch of the rank whose tokens the message is about.
   int32_t records;     ///< Rows or choices.
   int32_t head_bytes;  ///< Of this envelope, and of the index that may follow it.
+  int32_t bytes;       ///< Of the whole message.
 };
 
 /// How a call cuts a rank's tokens into chunks, of a message each. An empty batch has one empty chunk, so
@@ -111,21 +113,19 @@ struct RowMessage {
 
   static constexpr RowMessage make(int64_t message_bytes, int64_t record_bytes) {
     const int64_t stride = round_up(record_bytes, 16);
-    const int64_t fit = (message_bytes - records_offset(0) - 128) / (stride + 2);
+    const int64_t fit = (message_bytes - head_bytes(0) - 128) / (stride + 2);
     return {{static_cast<int32_t>(lesser<int64_t>(fit, Chunks::kMostTokens))}, stride};
   }
 
-  FERRY_SHARED static int32_t head_bytes(int32_t length) {
-    return static_cast<int32_t>(records_offset(length));
+  FERRY_SHARED static constexpr int32_t head_bytes(int32_t length) {
+    return (int32_t{sizeof(Envelope)} + length * 2 + 127) & -128;
+  }
+  FERRY_SHARED static const uint16_t* indices_in(const std::byte* message) {
+    return reinterpret_cast<const uint16_t*>(message + sizeof(Envelope));
   }
   /// `length` is the chunk's. With an index past the last record, this is the size of the message.
   FERRY_SHARED int64_t offset_of(int32_t length, int32_t index) const {
-    return records_offset(length) + index * record_bytes;
-  }
-
- private:
-  FERRY_SHARED static constexpr int64_t records_offset(int64_t length) {
-    return round_up(int64_t{sizeof(Envelope)} + length * 2, 128);
+    return head_bytes(length) + index * record_bytes;
   }
 };
 

@@ -21,6 +21,7 @@ class Device {
     /// Whether the link, and not the work of summing, limits a combine. Reading experts' rows in place
     /// then costs more than it saves, as it moves a row per choice.
     bool link_bound = false;
+    bool slow_link = false;  ///< Whether some peer is across PCIe. See `Node::push`.
     int num_sms = 0;
   };
 
@@ -46,8 +47,12 @@ class Device {
 
   /// Whether a step has ended when its method returns.
   virtual bool synchronous() const { return true; }
-  /// Whether the stream records work and does not run it.
-  virtual bool capturing(Stream /*stream*/) { return false; }
+  /// Tells captures apart, while the stream records work and does not run it. Else 0.
+  virtual uint64_t capture_of(Stream /*stream*/) { return 0; }
+  /// One that waits for no other.
+  virtual Stream own_stream() const { return nullptr; }
+  /// Rejects a call's own count of SMs, if it is too high.
+  virtual void check_sms(int /*sms*/, bool /*split*/) const {}
   /// Runs `queue`, which queues the steps of one call, and orders them after those of the call before.
   virtual void call(Stream /*stream*/, const std::function<void()>& queue) { queue(); }
 
@@ -61,8 +66,8 @@ class Device {
   /// For the end: also waits for replays of captured calls, which need the windows and the proxy.
   virtual void drain() {}
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
-  /// Reads a word of the window, between calls.
-  virtual uint64_t read(const uint64_t* word) { return *word; }
+  /// Reads from the window, between calls.
+  virtual void read(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
   /// Writes to the window, at set-up.
   virtual void write(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 

@@ -31,7 +31,8 @@ void throw_failure(const Node& node, const std::string& network_cause) {
       throw Error(
           concat(here, name_ranks(accused), " made a different call. All ranks must agree on the operation, ",
                  "the route, the type and width of the rows and scales, the kind and width of the routing, ",
-                 "the experts, the layout, and whether weights travel. This exchange cannot be used again"));
+                 "the experts, the layout, quantize, rank_partials, and whether weights travel. This "
+                 "exchange cannot be used again"));
     case Failure::kTooManyRows:
       throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
                          kMaxRows, "; send fewer tokens a call or lower align, on a new exchange"));
@@ -48,6 +49,11 @@ void throw_failure(const Node& node, const std::string& network_cause) {
                  network_cause.empty() ? "" : " (" + network_cause + ")",
                  ". Check that every rank is running and can be reached. This exchange cannot be used again"),
           accused);
+    case Failure::kUnready:
+      throw Error(concat(here, "rank ", reporter, " waited ", seconds,
+                         " s for its experts' ready signals; set ",
+                         "each to the call's value from another stream, and leave that stream some SMs. ",
+                         "This exchange cannot be used again"));
     case Failure::kStalled: break;
   }
   throw Error(concat(here, "part of the kernel of rank ", reporter,

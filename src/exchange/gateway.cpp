@@ -72,9 +72,13 @@ Gateway::Gateway(const Group& group, const Config& config, const Settings& setti
   net_.guests = static_cast<int32_t>(nodes_.guests(rank_).size());
   net_.channels = static_cast<int32_t>(nodes_.peers(rank_).size());
   net_.most_node_ranks = nodes_.largest();
-  net_.layout.message_bytes = config.message_bytes > 0 ? round_up(config.message_bytes, kLineBytes)
-                                                       : default_message_bytes(layout, net_.relays);
-  net_.berths = BerthLayout::make(net_.layout.message_bytes, nodes_.size(nodes_.node_of(rank_)));
+  net_.chunk_bytes = net_.layout.message_bytes = round_up(config.message_bytes, kLineBytes);
+  if (config.message_bytes == 0) {
+    net_.chunk_bytes = default_chunk_bytes(layout, net_.relays);
+    net_.layout.message_bytes = std::max(net_.chunk_bytes, default_parcel_bytes(layout, nodes_.count()));
+  }
+  net_.berths =
+      BerthLayout::make(net_.chunk_bytes, net_.layout.message_bytes, nodes_.size(nodes_.node_of(rank_)));
   wire_bytes_ = round_up(net_.layout.start_of(net_.channels), WindowLayout::kPageBytes);
   agree(group, [&] { choose_memory(); });
 
@@ -153,7 +157,7 @@ void Gateway::open(const Group& group, Node& node) {
   });
   log(settings_, LogLevel::kInfo, rank_, "node ", net_.nodes_before, " of ", nodes_.count(), ", with ",
       name_ranks(nodes_.members(net_.nodes_before)), "; ", describe(), net_.staged ? ", because " : "",
-      why_staged_, "; messages of ", net_.layout.message_bytes, " bytes");
+      why_staged_, "; messages of ", net_.chunk_bytes, " bytes, and parcels of ", net_.layout.message_bytes);
 }
 
 std::string Gateway::describe() const {
@@ -161,20 +165,21 @@ std::string Gateway::describe() const {
 }
 
 double Gateway::plain_write_rate(const Group& group, int64_t bytes) {
+  const WireLayout layout{net_.chunk_bytes};
+  const int64_t size = round_up(layout.start_of(net_.channels), WindowLayout::kPageBytes);
   Buffer memory;
   Rails rails;
   agree(group, [&] {
-    memory = device_.allocate_host(wire_bytes_);
+    memory = device_.allocate_host(size);
     // Untouched pages would all be the one page of zeros, which never leaves the cache.
-    std::memset(memory.get(), 1, wire_bytes_);
-    rails = open_rails(attachment_, {static_cast<std::byte*>(memory.get()), wire_bytes_}, net_.layout,
-                       net_.channels);
+    std::memset(memory.get(), 1, size);
+    rails = open_rails(attachment_, {static_cast<std::byte*>(memory.get()), size}, layout, net_.channels);
   });
   Links links = connect_rails(group, nodes_, std::move(rails));
-  const auto messages = static_cast<int>(ceil_div(bytes, net_.layout.message_bytes * net_.relays));
+  const auto messages = static_cast<int>(ceil_div(bytes, layout.message_bytes * net_.relays));
   const std::vector<double> seconds =
-      agree(group, [&] { return time_plain_writes(links, net_.layout, messages, timeout_seconds_); });
-  return static_cast<double>(net_.layout.message_bytes * messages * net_.channels) /
+      agree(group, [&] { return time_plain_writes(links, layout, messages, timeout_seconds_); });
+  return static_cast<double>(layout.message_bytes * messages * net_.channels) /
          *std::max_element(seconds.begin(), seconds.end());
 }
 

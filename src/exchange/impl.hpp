@@ -16,6 +16,7 @@ struct Route::Plan {
   uint64_t number = 0;  ///< Of its dispatch; equal on all ranks.
   RouteView view;
   int64_t rows = 0;
+  int64_t align = 1;
   Buffer token_memory;
   Buffer row_memory;
 };
@@ -33,7 +34,11 @@ class Exchange::Impl {
 
   Dispatched dispatch(const DispatchArgs& args);
   void combine(const CombineArgs& args);
-  Buffer allocate(int64_t bytes) { return pool_->allocate(bytes); }
+  Pending<Dispatched> send(const DispatchArgs& args);
+  Pending<void> send(const CombineArgs& args);
+  Dispatched receive(const Pending<Dispatched>& pending, Stream stream);
+  void receive(const Pending<void>& pending, Stream stream);
+  Buffer allocate(int64_t bytes, Stream stream);
   /// As the default allocator gives it.
   Buffer allocate_output(int64_t bytes) { return device_->allocate(bytes, nullptr); }
   void synchronize();
@@ -48,13 +53,39 @@ class Exchange::Impl {
   Gateway* gateway() { return gateway_.get(); }
 
  private:
+  struct Dispatching;
+
+  /// A call between its halves.
+  struct Sent {
+    uint64_t call = 0;
+    uint64_t capture = 0;
+    std::function<Dispatched(Stream)> receive;
+  };
+
+  /// Rejects a call that cannot start now.
+  Turn next_turn(bool split, int sms, Stream stream);
+  /// Of the call that has just been sent; returns its number.
+  uint64_t remember(Stream stream, std::function<Dispatched(Stream)> receive);
+  Dispatched receive(uint64_t exchange, uint64_t call, Stream stream);
+  /// Makes the stream wait until the node is done with this rank's calls so far.
+  void settle(Stream stream);
+  /// If the window dies with this rank, and its last receive half did not wait for the readers.
+  void outlast_readers();
   const Route::Plan& plan_of(const Route& route) const;
+
+  void prepare(Dispatching& work, bool split);
+  static void check_ids(const PlanCall& call);
+  void start(Dispatching& work);
+  void end(Dispatching& work);
   Buffer allocate(const DispatchArgs& args, Output what, int64_t rows, int64_t bytes);
-  void make_route(const DispatchArgs& args, PlanCall& call, Dispatched& got);
-  void plan(const DispatchArgs& args, PlanCall& call, int64_t room, Route::Plan* route, Dispatched& got);
-  int64_t await_rows(const DispatchArgs& args, const PlanCall& call);
-  void move(const DispatchArgs& args, DispatchCall& call, Dispatched& got);
-  int64_t direct_offset(const CombineCall& call) const;
+  void allocate_route(Dispatching& work);
+  void allocate_lists(Dispatching& work, int64_t room);
+  void allocate_rows(Dispatching& work, int64_t rows);
+  void plan_and_await(Dispatching& work);
+
+  CombineCall prepare(const CombineArgs& args, bool split);
+  void start(const CombineCall& call, Stream stream);
+  int64_t direct_offset(const CombineCall& call, bool rank_partials) const;
 
   /// Throws if this or an earlier call has failed, which no later call can recover from.
   void check_failure();
@@ -68,6 +99,9 @@ class Exchange::Impl {
   std::shared_ptr<DirectPool> pool_;
   Node node_;
   std::vector<int> nodes_;
+  uint64_t calls_ = 0;  ///< Started by the host. The device counts replays too.
+  std::array<Sent, kSlots> sent_;
+  bool split_unsettled_ = false;
   std::unique_ptr<Gateway> gateway_;  ///< Its proxy uses all of the above.
   Stats stats_;
   std::array<int64_t, 2> room_{};  ///< A guess at the rows of the next dispatch, by rank and by expert.

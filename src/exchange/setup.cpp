@@ -1,4 +1,5 @@
 // Constructing an exchange.
+#include <algorithm>
 #include <charconv>
 
 #include "core/log.hpp"
@@ -15,7 +16,7 @@ namespace ferry {
 namespace {
 
 /// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 2;
+constexpr int64_t kWireVersion = 3;
 constexpr int64_t kMostBytes = int64_t{1} << 60;
 
 /// What all ranks must have in common.
@@ -152,6 +153,10 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
 
   connection_ = device_->connect(group, members, config, node_.layout.total_bytes());
   node_.linger = connection_.linger;
+  const std::vector<uint8_t> pushes = agree(group, [&]() -> uint8_t {
+    return settings.push == Wish::kAuto ? connection_.slow_link : settings.push == Wish::kOn;
+  });
+  node_.push = std::any_of(members.begin(), members.end(), [&](int member) { return pushes[member] != 0; });
   for (int rank = 0; rank < node_.ranks; ++rank) {
     node_.windows[rank] = connection_.windows.mappings[rank].get();
   }
@@ -162,6 +167,7 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
 
 Exchange::Impl::~Impl() {
   try {
+    outlast_readers();
     device_->drain();
   } catch (const Error&) {
     // A broken device runs no kernel, so the windows are safe to release.

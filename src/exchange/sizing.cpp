@@ -37,15 +37,26 @@ int64_t row_message_bytes(int64_t record_bytes) {
 }
 
 void require_message(const Node& node, int64_t bytes, const std::string& what) {
-  if (bytes <= node.net.layout.message_bytes) return;
-  reject(what, ", too many for messages of ", node.net.layout.message_bytes,
+  if (bytes <= node.net.chunk_bytes) return;
+  reject(what, ", too many for messages of ", node.net.chunk_bytes,
          " bytes between nodes; raise message_bytes to ", bytes, ", or size the exchange for this shape");
+}
+
+ListLayout fit_lists(const Node& node, const Shape& shape) {
+  const Shape wide = widest(node, shape);
+  if (!node.across()) return ListLayout::make(wide, node.layout.data_bytes);
+  const int64_t fixed = list_message_bytes(wide, 0);
+  const int64_t per_block = list_message_bytes(wide, 1) - fixed;
+  require_message(node, fixed + per_block,
+                  concat("the routing has ", shape.width, " columns and ", shape.experts, " experts"));
+  return ListLayout::make(wide, node.layout.data_bytes,
+                          std::min(ListLayout::kMostBlocks, (node.net.chunk_bytes - fixed) / per_block));
 }
 
 RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, int64_t record_bytes) {
   if (!node.across()) return {};
   require_message(node, row_message_bytes(record_bytes), concat(name, " has rows of ", row_bytes, " bytes"));
-  return RowMessage::make(node.net.layout.message_bytes, record_bytes);
+  return RowMessage::make(node.net.chunk_bytes, record_bytes);
 }
 
 /// As the largest possible node has it.
@@ -94,37 +105,43 @@ Shape check_routing(const DispatchArgs& args, const Node& node) {
   if (args.layout == Layout::kRank && args.align != 1) {
     reject("align is ", args.align, ", but the rank layout has no padding; use 1, or the expert layout");
   }
-  if (args.capacity) require_range("capacity", *args.capacity, 0, kMaxRows);
+  if (args.layout == Layout::kMasked && !args.capacity) {
+    reject("capacity is not set, but the masked layout needs it; pass the rows for each expert");
+  }
   Shape shape = Shape::make(node.group_ranks, static_cast<int32_t>(routing.num_experts),
                             static_cast<int32_t>(routing.topk), is_map, args.layout);
   shape.node_ranks = node.ranks;
+  if (args.capacity) {
+    require_range("capacity", *args.capacity, 0,
+                  kMaxRows / (args.layout == Layout::kMasked ? shape.experts_per_rank : 1));
+  }
   const int64_t id_bytes = routing.kind == Routing::Kind::kInt64 ? 8 : 4;
   check_pointer("routing", routing.data, args.x.count * shape.width, is_map ? 1 : id_bytes);
   return shape;
 }
 
-ListLayout fit_lists(const Node& node, const Shape& shape) {
-  const Shape wide = widest(node, shape);
-  if (!node.across()) return ListLayout::make(wide, node.layout.data_bytes);
-  const int64_t fixed = list_message_bytes(wide, 0);
-  const int64_t per_block = list_message_bytes(wide, 1) - fixed;
-  require_message(node, fixed + per_block,
-                  concat("the routing has ", shape.width, " columns and ", shape.experts, " experts"));
-  return ListLayout::make(
-      wide, node.layout.data_bytes,
-      std::min(ListLayout::kMostBlocks, (node.net.layout.message_bytes - fixed) / per_block));
-}
-
-void fit_dispatch(const Node& node, const Shape& shape, const ListLayout& lists, DispatchCall& call) {
+void fit_dispatch(const Node& node, DispatchCall& call) {
+  const Shape& shape = call.plan.route.shape;
   Field(&fields)[kFields] = call.fields;
   fields[1].offset = round_up(fields[0].bytes, 16);
-  const int64_t record_bytes = fields[1].offset + fields[1].bytes;
-  call.ring = Ring::make(node.layout, lists.bytes, shape.seats(), record_bytes, 1);
+  call.record_bytes = round_up(fields[1].offset + fields[1].bytes, 16);
+  call.plan.lists = fit_lists(node, shape);
+  call.ring = Ring::make(node.layout, call.plan.lists.bytes, shape.seats(), call.record_bytes, 1);
   require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes);
-  call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, record_bytes);
+  call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, call.record_bytes);
+  call.parcel_tokens = most_parcel_tokens(shape);
+  if (node.push) call.parcel_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
 }
 
-void fit_combine(const Node& node, CombineCall& call) {
+bool makes_parcel(const Node& node, const DispatchCall& call) {
+  const int32_t tokens = call.plan.route.tokens;
+  if (tokens > call.parcel_tokens) return false;
+  const int64_t bytes = Parcel(call.plan.route.shape, tokens).record_at(tokens, call.record_bytes);
+  return bytes <= (node.push ? call.parcel_pitch : node.layout.data_bytes) &&
+         (!node.across() || bytes <= node.net.berths.parcel_bytes);
+}
+
+void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
   const Shape& shape = call.route.shape;
   call.scalars_offset = round_up(call.row_bytes, 16);
   const int64_t scalar_bytes = call.has_scalars ? shape.most_columns() * 4 : 0;
@@ -135,6 +152,12 @@ void fit_combine(const Node& node, CombineCall& call) {
   require_fit(ring(most_seats), "y", call.row_bytes);
   call.ring = ring(shape.seats());
   call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + most_seats * scalar_bytes);
+
+  if (call.has_scalars || (node.across() && !rank_partials)) return;
+  call.quick_tokens = std::min(ring(most_seats).places, kMostQuickTokens);
+  if (!node.across()) return;
+  const int64_t indices = std::min<int64_t>(Chunks::kMostTokens, node.net.berths.parcel_bytes / 4);
+  call.quick_tokens = std::min(call.quick_tokens, static_cast<int32_t>(indices) / node.net.most_node_ranks);
 }
 
 int32_t slice_tokens(const Node& node, const CombineCall& call) {
@@ -160,17 +183,19 @@ int64_t window_bytes_for(const Sizing& sizing) {
   const Shape map = shape_of(sizing, true);
   const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
 
-  // Dispatch takes the batch in one lap, beside its lists.
-  const int64_t rows = sizing.max_tokens * row;
+  // A small batch has a record for each seat of each token: its partials, or its parcels if they are pushed.
+  constexpr int64_t kMostQuickBytes = 30'000'000;
+  const auto tokens = static_cast<int32_t>(std::min<int64_t>(sizing.max_tokens, kMostQuickTokens));
+  const int64_t quick = round_up(Parcel(ids, tokens).record_at(tokens, row), kLineBytes) * ids.seats();
+  // A large one passes through the ring in two laps, beside its lists.
+  const int64_t rows = ceil_div<int64_t>(sizing.max_tokens, 2) * row;
   const int64_t dispatch = rows + ListLayout::make(ids, rows + rows / (ListLayout::kShare - 1)).bytes;
-  // Combine does so for a small batch. For a large one it only needs to cover the rows in flight.
-  constexpr int64_t kCombineBytes = 16 << 20;
-  const int64_t combine = std::min(rows * ids.seats(), kCombineBytes);
   // The widest token: FP32, from every rank, with scalars.
   const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.most_columns(), ids.width), kLineBytes);
   const int64_t least = 2 * std::max({ListLayout::block_bytes(map), ListLayout::block_bytes(ids),
                                       Ring::kLeastPlaces * widest * std::max(map.seats(), ids.seats())});
-  return WindowLayout::window_bytes_with(std::max({dispatch, combine, least + kLineBytes}));
+  return WindowLayout::window_bytes_with(
+      std::max({dispatch, std::min(quick, kMostQuickBytes), least + kLineBytes}));
 }
 
 int64_t least_message_bytes(const Sizing& sizing) {
@@ -189,9 +214,14 @@ int64_t message_bytes_for(const Sizing& sizing) {
   return least <= kLeastMessageBytes ? 0 : std::clamp(least, kMostMessageBytes, kMaxMessageBytes);
 }
 
-int64_t default_message_bytes(const WindowLayout& layout, int other_nodes) {
+int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes) {
   const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / other_nodes);
   return round_up(std::clamp(wanted, kLeastMessageBytes, kMostMessageBytes), kLineBytes);
+}
+
+int64_t default_parcel_bytes(const WindowLayout& layout, int nodes) {
+  // A rank's partials fill about a slot, and are spread over the nodes.
+  return round_up(std::min(layout.data_bytes, kAllMessagesBytes) / nodes, kLineBytes);
 }
 
 }  // namespace ferry

@@ -20,17 +20,19 @@ void check_pointer(const char* name, const void* pointer, int64_t elements, int6
 
 // A call that does not fit one node fits none, so all ranks reject it.
 
-ListLayout fit_lists(const Node& node, const Shape& shape);
-/// Sets the ring, the fields' offsets and the message.
-void fit_dispatch(const Node& node, const Shape& shape, const ListLayout& lists, DispatchCall& call);
-/// Sets the ring, the scalars' offset and the message.
-void fit_combine(const Node& node, CombineCall& call);
+/// Sets the lists, the ring, the records and the message.
+void fit_dispatch(const Node& node, DispatchCall& call);
+bool makes_parcel(const Node& node, const DispatchCall& call);
+/// Sets the ring, the scalars' offset, the message, and the tokens of a quick call.
+void fit_combine(const Node& node, bool rank_partials, CombineCall& call);
 /// Once the ring's places are final.
 int32_t slice_tokens(const Node& node, const CombineCall& call);
 
 int64_t least_message_bytes(const Sizing& sizing);
-int64_t default_message_bytes(const WindowLayout& layout, int other_nodes);
+int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes);
+int64_t default_parcel_bytes(const WindowLayout& layout, int nodes);
 
+enum Operation : int64_t { kDispatch, kRepeat, kCombine };
 uint64_t signature_of(std::initializer_list<int64_t> values);
 
 }  // namespace ferry

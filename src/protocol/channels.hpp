@@ -59,9 +59,12 @@ class Channels {
     return state(peer).incoming[incoming(peer, chunk) % kInboxes];
   }
 
+  FERRY_WORK int32_t& records_for(Peer peer, int32_t chunk) const {
+    return state(peer).records[chunk % kOutboxes];
+  }
   /// The first of `count` records of a message that is being packed.
   FERRY_WORK int32_t reserve(Peer peer, int32_t chunk, int32_t count) {
-    return team_.add(state(peer).records + chunk % kOutboxes, count);
+    return team_.add(&records_for(peer, chunk), count);
   }
 
   FERRY_WORK bool await_outboxes(const Side& side, int32_t chunk) {
@@ -70,12 +73,14 @@ class Channels {
     });
   }
 
-  /// `batches_known`: false if the envelopes are to tell the peers' batches.
+  FERRY_WORK bool await_arrivals(const Side& side, int32_t chunk) {
+    return await(side, chunk,
+                 [&](Peer peer) { return team_.observe(&state(peer).arrived) > incoming(peer, chunk); });
+  }
+
+  /// Also checks the envelopes. `batches_known`: false if the envelopes are to tell the peers' batches.
   FERRY_WORK bool await_inboxes(const Side& side, int32_t chunk, bool batches_known = true) {
-    if (!await(side, chunk,
-               [&](Peer peer) { return team_.observe(&state(peer).arrived) > incoming(peer, chunk); })) {
-      return false;
-    }
+    if (!await_arrivals(side, chunk)) return false;
     int32_t other_call = kNobody;
     int32_t corrupt = kNobody;
     for_each_peer(side, chunk, [&](Peer peer, int32_t index) {
@@ -97,21 +102,22 @@ class Channels {
                      : int32_t{sizeof(Envelope)};
     };
     for_each_peer(side, chunk, [&](Peer peer, int32_t index) {
-      head_out(peer, chunk).envelope = {signature_, worker_.epoch, side.batch(index),
-                                        state(peer).records[chunk % kOutboxes], head_bytes(index)};
+      const int32_t records = records_for(peer, chunk);
+      head_out(peer, chunk).envelope = {signature_,        worker_.epoch,
+                                        side.batch(index), records,
+                                        head_bytes(index), static_cast<int32_t>(bytes_of(index, records))};
     });
     team_.sync();
     for (int32_t index = 0; index < side.count; ++index) {
       if (has(side, index, chunk)) {
-        copy(outbox(side.peers[index], chunk), &head_out(side.peers[index], chunk), 0, head_bytes(index));
+        team_.copy(outbox(side.peers[index], chunk), &head_out(side.peers[index], chunk), head_bytes(index));
       }
     }
     // At system scope, so that it holds for the proxy and for the NIC that the proxy then starts.
     team_.release();
-    for_each_peer(side, chunk, [&](Peer peer, int32_t index) {
-      int32_t& records = state(peer).records[chunk % kOutboxes];
-      post(Command::kPut, peer, bytes_of(index, records));
-      records = 0;
+    for_each_peer(side, chunk, [&](Peer peer, int32_t /*index*/) {
+      post(Command::kPut, peer, head_out(peer, chunk).envelope.bytes);
+      records_for(peer, chunk) = 0;
       ++state(peer).sent_now;
     });
     team_.wake_peers();
@@ -225,22 +231,12 @@ class Channels {
     for (uint64_t message = team_.observe(&seen.arrived); message < arrived; ++message) {
       Head& head = seen.incoming[message % kInboxes];
       const std::byte* from = net_.wire + net_.layout.inbox(channel, message);
-      copy(&head, from, 0, kFirstBytes);
+      team_.copy(&head, from, kFirstBytes);
       team_.sync();
       const int64_t most = lesser<int64_t>(sizeof(Head), net_.layout.message_bytes);
-      copy(&head, from, kFirstBytes,
-           static_cast<int32_t>(lesser<int64_t>(greater(head.envelope.head_bytes, 0), most)));
+      const int64_t rest = (lesser<int64_t>(head.envelope.head_bytes, most) - kFirstBytes) & -16;
+      if (rest > 0) team_.copy(reinterpret_cast<std::byte*>(&head) + kFirstBytes, from + kFirstBytes, rest);
     }
-  }
-
-  FERRY_WORK void copy(void* to, const void* from, int32_t begin, int32_t end) {
-    struct alignas(16) Piece {
-      std::byte bytes[16];
-    };
-    for_each(team_, (end - begin) / 16, [&](int32_t i) {
-      team_.store(static_cast<Piece*>(to) + begin / 16 + i,
-                  team_.load(static_cast<const Piece*>(from) + begin / 16 + i));
-    });
   }
 
   FERRY_WORK void post(Command::Kind kind, Peer peer, int64_t bytes) {

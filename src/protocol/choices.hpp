@@ -32,6 +32,57 @@ FERRY_WORK void for_each_choice(Team& team, const RouteView& route, const int32_
   }
 }
 
+/// The workers' number for one of the group's experts.
+template <bool kAcross, class Team>
+FERRY_WORK int32_t number_of(const Worker<Team>& worker, const Shape& shape, int32_t id) {
+  if constexpr (!kAcross) return id;
+  const int32_t rank = shape.rank_of(id);
+  return id + (worker.cluster().position_of[rank] - rank) * shape.experts_per_rank;
+}
+
+/// A choice's place among its token's, and how many those are.
+struct Standing {
+  int32_t index = 0;
+  bool leads = true;  ///< Whether it is the first on its rank.
+  int32_t on_node = 0;
+  int32_t chosen = 0;
+};
+
+/// Counts the choices that go before this one. `number_at(column)` is negative where nothing is chosen.
+template <class NumberAt>
+FERRY_WORK Standing standing_of(const Shape& shape, int32_t expert, int32_t column, NumberAt number_at) {
+  const int32_t rank_begin = expert - shape.local_expert(expert);
+  Standing standing;
+  FERRY_UNROLL
+  for (int32_t other = 0; other < shape.width; ++other) {
+    const int32_t number = number_at(other);
+    const bool earlier_here =
+        other < column && number >= rank_begin && number < rank_begin + shape.experts_per_rank;
+    standing.index += (number >= 0 && number < rank_begin) || earlier_here;
+    standing.leads = standing.leads && !earlier_here;
+    standing.on_node += number >= 0 && number < shape.node_ranks * shape.experts_per_rank;
+    standing.chosen += number >= 0;
+  }
+  return standing;
+}
+
+/// The first of a step stands.
+template <class Team>
+FERRY_WORK void note_bad_id(Worker<Team>& worker, const BadId& bad) {
+  if (worker.team.add(&worker.state.bad_ids, uint64_t{1}) == 0) worker.state.bad_id = bad;
+}
+
+/// For one worker, a barrier after the note.
+template <class Team>
+FERRY_WORK void report_bad_id(Worker<Team>& worker) {
+  Team& team = worker.team;
+  Report& report = *worker.node.report;
+  if (team.lane() == 0) report.bad_id = worker.state.bad_id;
+  team.release();
+  if (team.lane() == 0) team.signal(&report.bad_calls, ++worker.state.bad_calls);
+  team.release();
+}
+
 template <class Team, bool kAcross>
 class Chooser {
  public:
@@ -122,12 +173,7 @@ class Chooser {
     return state_.histogram + int64_t{segment} * shape_.expert_numbers();
   }
 
-  /// The workers' number for one of the group's experts.
-  FERRY_WORK int32_t number_of(int32_t id) const {
-    if constexpr (!kAcross) return id;
-    const int32_t rank = shape_.rank_of(id);
-    return id + (worker_.cluster().position_of[rank] - rank) * shape_.experts_per_rank;
-  }
+  FERRY_WORK int32_t number_of(int32_t id) const { return ferry::number_of<kAcross>(worker_, shape_, id); }
 
   FERRY_WORK void set_chosen(int32_t token, int32_t on_node, int32_t anywhere) {
     route_.chosen_anywhere[token] = anywhere;
@@ -144,7 +190,7 @@ class Chooser {
                    1U << token % kBlockTokens);
   }
 
-  /// A lane takes an id, and finds its place by counting the ids that go before it.
+  /// A lane takes an id.
   template <class Id>
   FERRY_WORK void sort_ids(const Id* all_ids, int32_t first, int32_t tokens) {
     const int32_t width = shape_.width;
@@ -157,31 +203,19 @@ class Chooser {
     for (int32_t i = team_.lane(); i < tokens * width; i += Team::kLanes) {
       if (ids[i] != -1 && !valid(ids[i]) && bad < 0) bad = i;
     }
-    if (bad >= 0 && team_.add(&state_.bad_ids, uint64_t{1}) == 0) {
-      state_.bad_id = {first + bad / width, bad % width, ids[bad], shape_.experts};
+    if (bad >= 0 && call_.bad_ids != BadIds::kKnown) {
+      note_bad_id(worker_, {first + bad / width, bad % width, ids[bad], shape_.experts});
     }
 
     for_each(team_, tokens * width, [&](int32_t i) {
       const int32_t column = i % width;
       const Id* row = ids + (i - column);
       const int32_t expert = valid(row[column]) ? number_of(static_cast<int32_t>(row[column])) : 0;
-      const int32_t rank_begin = expert - shape_.local_expert(expert);
-      int32_t on_lower_ranks = 0;
-      int32_t earlier_here = 0;
-      int32_t on_node = 0;
-      int32_t chosen = 0;
-      for (int32_t other = 0; other < width; ++other) {
-        if (!valid(row[other])) continue;
-        const int32_t distance = number_of(static_cast<int32_t>(row[other])) - rank_begin;
-        ++chosen;
-        on_node += distance + rank_begin < shape_.node_ranks * shape_.experts_per_rank;
-        on_lower_ranks += distance < 0;
-        earlier_here += other < column && distance >= 0 && distance < shape_.experts_per_rank;
-      }
-      if (column == 0) set_chosen(first + i / width, on_node, chosen);
-      if (valid(row[column])) {
-        choose(first + i / width, on_lower_ranks + earlier_here, expert, column, earlier_here == 0);
-      }
+      const Standing standing = standing_of(shape_, expert, column, [&](int32_t other) {
+        return valid(row[other]) ? number_of(static_cast<int32_t>(row[other])) : -1;
+      });
+      if (column == 0) set_chosen(first + i / width, standing.on_node, standing.chosen);
+      if (valid(row[column])) choose(first + i / width, standing.index, expert, column, standing.leads);
     });
   }
 

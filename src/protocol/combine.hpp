@@ -7,11 +7,11 @@
 // A rank whose rows lie in its window sends no partials: the token's rank reads those rows in place, as
 // it does its own, and rounds their sum as the partial would have been. Each rank decides for itself.
 //
-// A `Mover` has `fan_in<sum>(count, term_of, output)`, which calls `term_of(i)` in lane `i % kLanes`;
+// A `Mover` has `fan_in<sum>(count, term_of, output, part)`, which calls `term_of(i)` in lane `i % kLanes`;
 // and `settle()`, after which a release covers its reads and writes.
 #pragma once
 
-#include "protocol/placement.hpp"
+#include "protocol/terms.hpp"
 
 namespace ferry {
 
@@ -26,7 +26,8 @@ class Combiner {
         route_(call.route),
         shape_(call.route.shape),
         ring_(call.ring),
-        placements_(worker, call.route),
+        terms_(worker, call),
+        placements_(terms_.placements),
         me_(worker.node.rank),
         direct_(call.direct_offset != Placement::kStaged),
         batch_(direct_ ? 1 : pace.batch),
@@ -44,6 +45,7 @@ class Combiner {
       if (team_.lane() < count && item < jobs) {
         job = team_.load(route_.jobs + item);
         if (job.source == me_) job.token -= lead_;
+        if (job.source == Job::kHole) job.token = -1;
       } else if (team_.lane() < count) {
         job.token = static_cast<int32_t>(route_.tokens - (items - item));
       }
@@ -52,10 +54,13 @@ class Combiner {
   }
 
   FERRY_WORK bool start() {
-    if (!worker_.begin()) return false;
-    if (team_.worker() == 0) worker_.greet(call_.signature);
-    if (direct_ && call_.weights != nullptr && !publish_factors()) return false;
-    placements_.send({0, call_.direct_offset, call_.input_stride, 0, 0, call_.weights != nullptr}, 0);
+    // The jobs go by token, so the first few need nearly every expert.
+    if (!terms_.await_all_experts()) return false;
+    if (direct_ && call_.weights != nullptr) {
+      terms_.publish_factors();
+      if (!worker_.barrier()) return false;
+    }
+    terms_.send_placements(true);
     return true;
   }
 
@@ -101,31 +106,12 @@ class Combiner {
   /// `record` is in the window of `host`.
   FERRY_WORK void write_partial(const Job& job, std::byte* record, int32_t host) {
     mover_.template fan_in<Sum::kPartial>(
-        job.count, [&](int32_t i) { return own_term(route_.target(job, i).row); }, record);
+        job.count, [&](int32_t i) { return terms_.own(route_.target(job, i).row); }, record, {});
     if (call_.has_scalars) send_scalars(job, at_offset<float>(record, call_.scalars_offset), host);
     if (team_.lane() == 0) worker_.count_link(host, call_.row_bytes + 8);
   }
 
  private:
-  /// A term of a token's sum, and the flag that says it has arrived.
-  struct Awaited {
-    Term term;
-    const uint64_t* flag = nullptr;
-  };
-
-  FERRY_WORK float* factors(int32_t rank) const {
-    return at_offset<float>(worker_.node.windows[rank], worker_.node.layout.factors_offset());
-  }
-
-  FERRY_WORK bool publish_factors() {
-    const int64_t step = int64_t{team_.workers()} * Team::kLanes;
-    FERRY_UNROLL
-    for (int64_t row = team_.worker() * Team::kLanes + team_.lane(); row < call_.rows; row += step) {
-      factors(me_)[row] = call_.weights[row];
-    }
-    return worker_.barrier();
-  }
-
   FERRY_WORK void defer(int32_t lane, uint64_t* flag, Ring::Spot spot) {
     if (team_.lane() != lane) return;
     flag_ = flag;
@@ -138,11 +124,6 @@ class Combiner {
     team_.release();
     if (flag_ != nullptr) team_.signal(flag_, stamp(worker_.epoch, lap_));
     flag_ = nullptr;
-  }
-
-  FERRY_WORK Term own_term(int64_t row) const {
-    return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F,
-            me_};
   }
 
   FERRY_WORK void send_partial(const Job& job, int32_t lane) {
@@ -167,33 +148,8 @@ class Combiner {
     }
   }
 
-  /// What a token's choice `index` adds to its sum. A rank's partial stands at its first choice.
-  FERRY_WORK Awaited term_of(const Choice* choices, int32_t index, int32_t chosen, Ring::Spot spot) const {
-    if (index >= chosen) return {};
-    const Choice choice = choices[index];
-    const bool leads = placements_.leads(choices, index);
-    const int32_t rank = shape_.rank_of(choice.expert);
-    const Placement& placement = placements_.of(rank);
-    const int64_t row = placements_.row_of(choice);
-    if (rank != me_ && placement.direct_offset == Placement::kStaged) {
-      if (!leads || !placements_.takes(choices, index, chosen)) return {};
-      const Slot slot = worker_.slot(me_);
-      const int32_t seat = shape_.seat(rank, index);
-      return {{slot.data + ring_.record_offset(spot, seat), 1.0F, rank, true},
-              slot.flags + ring_.seat_flag(spot, seat)};
-    }
-    if (row >= placement.rows || !(leads || shape_.by_expert)) return {};
-    if (rank == me_) return {own_term(row), nullptr};
-    const std::byte* rows = worker_.node.windows[rank] + placement.direct_offset;
-    return {{rows + row * placement.direct_stride, placement.weighted ? factors(rank)[row] : 1.0F, rank},
-            nullptr};
-  }
-
   FERRY_WORK bool await_term(const Awaited& awaited, Ring::Spot spot) {
-    if (awaited.term.row != nullptr && !awaited.term.staged) {
-      worker_.count_link(awaited.term.group,
-                         call_.row_bytes + (placements_.of(awaited.term.group).weighted ? 4 : 0));
-    }
+    terms_.count_read(awaited.term);
     return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.term.group);
   }
 
@@ -204,15 +160,15 @@ class Combiner {
     const int32_t chosen = route_.chosen[token];
     const Ring::Spot spot = ring_.spot(token);
 
-    const Awaited first = term_of(choices, team_.lane(), chosen, spot);
+    const Awaited first = terms_.of(choices, team_.lane(), chosen, spot);
     if (!await_term(first, spot)) return false;
     for (int32_t base = Team::kLanes; base < chosen; base += Team::kLanes) {
-      if (!await_term(term_of(choices, base + team_.lane(), chosen, spot), spot)) return false;
+      if (!await_term(terms_.of(choices, base + team_.lane(), chosen, spot), spot)) return false;
     }
     mover_.template fan_in<Sum::kFinal>(
         chosen,
-        [&](int32_t i) { return i < Team::kLanes ? first.term : term_of(choices, i, chosen, spot).term; },
-        call_.output + token * call_.row_bytes);
+        [&](int32_t i) { return i < Team::kLanes ? first.term : terms_.of(choices, i, chosen, spot).term; },
+        call_.output + token * call_.row_bytes, {});
     if (call_.has_scalars) receive_scalars(token, spot);
 
     if (!ring_used_ || token + ring_.places >= route_.tokens) return true;
@@ -258,7 +214,8 @@ class Combiner {
   const RouteView& route_;
   const Shape& shape_;
   const Ring& ring_;
-  Placements<Team> placements_;
+  Terms<Team> terms_;
+  Placements<Team>& placements_;
   const int32_t me_;
   const bool direct_;
   const int32_t batch_;

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "protocol/choices.hpp"
+#include "protocol/offers.hpp"
+#include "protocol/output.hpp"
 
 namespace ferry {
 
@@ -27,26 +29,32 @@ class Counter {
     if (!worker_.barrier()) return false;
 
     if (worker_.state.bad_ids != 0) {
-      if (speaker()) report_bad_id();
-      if (call_.reject_bad_ids) return false;
+      if (speaker()) report_bad_id(worker_);
+      if (call_.bad_ids == BadIds::kReject) {
+        if (speaker()) report_size(Report::kRejected);
+        return false;
+      }
     }
     if constexpr (Relay::kAcross) {
-      if (!relay_.await_outboxes(0)) return false;
+      if (!clear_channels(worker_, route_, call_.signature, call_.opens) || !relay_.await_outboxes(0)) {
+        return false;
+      }
     }
     send_counts(chooser);
     if (!worker_.barrier()) return false;
-    if (speaker()) worker_.greet(call_.signature, route_.tokens);
+    if (speaker()) worker_.greet(call_.signature, Greeting::kStreaming, route_.tokens);
     return true;
   }
 
-  /// For the speaker, once all counts are in. The others know the layout after the next barrier.
+  /// For the speaker. The others know the layout after the next barrier.
   FERRY_WORK bool lay_out() {
-    const int64_t limit = call_.capacity < 0 ? kMaxRows : call_.capacity;
-    int64_t dropped = 0;
-    const int64_t needed = shape_.by_expert ? lay_out_experts(limit, dropped) : lay_out_ranks(limit, dropped);
-    if (call_.capacity < 0 && needed > limit) {
-      return worker_.fail_with(Failure::kTooManyRows, kNobody);
+    if (!worker_.meet(call_.signature) ||
+        !worker_.await_ranks([&](int32_t rank) { return worker_.offer_of(rank) == Greeting::kStreaming; })) {
+      return false;
     }
+    Arranger<Team, Relay::kAcross> arranger(worker_, call_, worker_.inbox().counts);
+    const int64_t needed = arranger.arrange(route_.first_rows, route_.extents, call_.out_counts);
+    if (call_.capacity < 0 && needed > kMaxRows) return worker_.fail_with(Failure::kTooManyRows, kNobody);
     if (call_.capacity < 0) report_size(needed);
 
     int32_t most_tokens = 0;
@@ -56,23 +64,13 @@ class Counter {
     }
     most_tokens = maximum(team_, most_tokens);
     if (team_.lane() == 0) {
-      const int32_t rows = narrow(call_.capacity < 0 ? needed : limit);
-      *route_.totals = {rows, narrow(lesser(needed, limit)), narrow(dropped), most_tokens, 0, 0};
-      *call_.out_overflow = narrow(dropped);
+      *route_.totals = arranger.totals(most_tokens);
+      *call_.out_overflow = route_.totals->dropped;
     }
     return true;
   }
 
  private:
-  FERRY_WORK void report_bad_id() {
-    Report& report = *worker_.node.report;
-    if (team_.lane() == 0) report.bad_id = worker_.state.bad_id;
-    team_.release();
-    if (team_.lane() == 0) team_.signal(&report.bad_calls, ++worker_.state.bad_calls);
-    team_.release();
-    if (call_.reject_bad_ids) report_size(Report::kRejected);
-  }
-
   FERRY_WORK void report_size(int64_t rows) {
     if (team_.lane() == 0) team_.signal(&worker_.node.report->size, Report::size_word(call_.serial, rows));
   }
@@ -99,63 +97,6 @@ class Counter {
     }
     worker_.slot(rank).head->count(shape_, worker_.node.rank, index) = count;
     worker_.count_link(rank, sizeof count);
-  }
-
-  /// Rows are ordered by their source's rank in the group.
-  FERRY_WORK int32_t source_at(int32_t rank) const {
-    if constexpr (Relay::kAcross) return worker_.cluster().position_of[rank];
-    return rank;
-  }
-
-  FERRY_WORK int32_t count_from(int32_t source, int32_t expert) const {
-    return worker_.inbox().count(shape_, source, expert);
-  }
-
-  FERRY_WORK int64_t choices_for(int32_t expert) const {
-    int64_t sum = 0;
-    FERRY_UNROLL
-    for (int32_t source = 0; source < shape_.ranks; ++source) sum += count_from(source, expert);
-    return sum;
-  }
-
-  /// Rows beyond the limit are dropped or make the call fail, so their numbers may saturate.
-  FERRY_WORK static int32_t narrow(int64_t row) { return static_cast<int32_t>(lesser(row, kMaxRows)); }
-
-  FERRY_WORK int64_t lay_out_experts(int64_t limit, int64_t& dropped) {
-    int64_t count = 0;
-    const int64_t needed = scan_range(
-        team_, shape_.experts_on(worker_.node.group_rank),
-        [&](int32_t expert) {
-          count = choices_for(expert);
-          return round_up(count, call_.align);
-        },
-        [&](int32_t expert, int64_t start) {
-          const int64_t kept = greater<int64_t>(0, lesser(count, limit - start));
-          dropped += count - kept;
-          call_.out_counts[expert] = narrow(kept);
-          route_.expert_ends[expert] = narrow(start + count);
-          for (int32_t rank = 0; rank < shape_.ranks; ++rank) {
-            const int32_t source = source_at(rank);
-            route_.first_rows_of(source)[expert] = narrow(start);
-            start += count_from(source, expert);
-          }
-        });
-    dropped = total(team_, dropped);
-    return needed;
-  }
-
-  FERRY_WORK int64_t lay_out_ranks(int64_t limit, int64_t& dropped) {
-    const int64_t needed = scan_range(
-        team_, shape_.ranks,
-        [&](int32_t rank) { return int64_t{count_from(source_at(rank), shape_.experts_per_rank)}; },
-        [&](int32_t rank, int64_t start) { *route_.first_rows_of(source_at(rank)) = narrow(start); });
-    dropped = greater<int64_t>(0, needed - limit);
-    // When rows are dropped, the list step counts the choices of those that remain.
-    for (int32_t expert = team_.lane(); expert < shape_.experts_on(worker_.node.group_rank);
-         expert += Team::kLanes) {
-      call_.out_counts[expert] = dropped == 0 ? narrow(choices_for(expert)) : 0;
-    }
-    return needed;
   }
 
   Worker<Team>& worker_;

@@ -10,6 +10,7 @@
 // which a release covers this lane's reads and, if asked, its writes; and `drain()`, for the end.
 #pragma once
 
+#include "protocol/output.hpp"
 #include "protocol/placement.hpp"
 
 namespace ferry {
@@ -22,9 +23,9 @@ class Dispatcher {
         team_(worker.team),
         mover_(mover),
         call_(call),
-        route_(call.route),
+        route_(call.plan.route),
         ring_(call.ring),
-        placements_(worker, call.route),
+        placements_(worker, call.plan.route),
         me_(worker.node.rank),
         batch_(pace.batch),
         lead_(lesser(lesser(pace.lead, ring_.places - 1), route_.tokens)) {}
@@ -41,10 +42,9 @@ class Dispatcher {
   }
 
   FERRY_WORK bool start() {
-    if (!worker_.begin()) return false;
-    if (!call_.greeted && team_.worker() == 0) worker_.greet(call_.signature);
-    placements_.send({0, Placement::kStaged, 0, 0, 0, 0}, ring_.places);
-    return true;
+    placements_.send({0, Placement::kStaged, 0, {}, 0, 0}, ring_.places);
+    // Until it has greeted, a peer may be pushing a parcel into the ring.
+    return !worker_.node.push || worker_.meet(call_.plan.signature);
   }
 
   FERRY_WORK int64_t items() const { return int64_t{lead_} + route_.totals->jobs; }
@@ -56,6 +56,7 @@ class Dispatcher {
   }
 
   FERRY_WORK Spread spread_of(const Job& job) const {
+    if (job.source == Job::kHole) return {};
     if (job.source != me_) return {true, job, record(job), nullptr};
     if (job.token + lead_ >= route_.tokens) return {};
     const Job own = team_.load(route_.own + job.token + lead_);
@@ -68,8 +69,8 @@ class Dispatcher {
     const bool own = job.source == me_;
     const Ring::Spot spot = ring_.spot(job.token);
     bool pending = spread.active;
-    if (team_.ballot(pending && !own) != 0 && !worker_.meet(call_.signature)) return false;
-    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.signature)) {
+    if (team_.ballot(pending && !own) != 0 && !worker_.meet(call_.plan.signature)) return false;
+    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.plan.signature)) {
       return false;
     }
 
@@ -108,19 +109,7 @@ class Dispatcher {
     return true;
   }
 
-  /// Zeroes the padding after each expert. A gap is cut into pieces when there are workers to spare.
-  FERRY_WORK void zero_gaps() {
-    const int32_t used = route_.totals->used_rows;
-    const int32_t experts = route_.shape.by_expert ? route_.shape.experts_on(worker_.node.group_rank) : 0;
-    const int32_t* starts = route_.first_rows_of(worker_.position_of(0));
-    const int32_t pieces = ceil_div(team_.workers(), greater(experts, 1));
-    for (int32_t i = team_.worker(); i < experts * pieces; i += team_.workers()) {
-      const int32_t expert = i / pieces;
-      const int32_t end = expert + 1 < experts ? lesser(starts[expert + 1], used) : used;
-      zero_rows(route_.expert_ends[expert], end, i % pieces, pieces);
-    }
-    if (call_.zero_unused) zero_rows(used, call_.rows, team_.worker(), team_.workers());
-  }
+  FERRY_WORK void zero_gaps() { pad_rows(worker_, call_, route_.extents, route_.totals->used_rows); }
 
  private:
   FERRY_WORK std::byte* record(const Job& job) const {
@@ -141,15 +130,6 @@ class Dispatcher {
       if (team_.observe(flags + ring_.seat_flag(spot, route_.shape.seat(rank, i))) != previous) return rank;
     }
     return kNobody;
-  }
-
-  FERRY_WORK void zero_rows(int64_t begin, int64_t end, int32_t piece, int32_t pieces) {
-    if (begin >= end) return;
-    const int64_t first = begin + (end - begin) * piece / pieces;
-    const int64_t rows = begin + (end - begin) * (piece + 1) / pieces - first;
-    for (const Field& field : call_.fields) {
-      team_.fill(field.output + first * field.bytes, 0, rows * field.bytes);
-    }
   }
 
   Worker<Team>& worker_;

@@ -2,6 +2,9 @@
 // thread of 1 on a CPU. A device supplies them as a `Team`:
 //
 //   kLanes, lane(), worker(), workers()
+//   crew(), crews(), mate(), mates()                          a crew of workers is a GPU's block
+//   rally(bit), scratch()                                     a crew's barrier, true if all bits are; its
+//   memory narrow(crews)                                             makes only those workers; true in them
 //   sync(), ballot(bit), shuffle(value, lane), match(key)     collective, as in a CUDA warp
 //   release(), then signal(flag, value)                       release() is collective, at system scope
 //   observe(flag), then acquire()                             acquire() is collective, at system scope
@@ -11,7 +14,8 @@
 //   claim(word)                                               sets it to 1; true if it was 0
 //   wake_peers()                                              of any that sleep on the signals so far
 //   now_ns(), idle(polls), kPollsPerCheck                     for waiting
-//   fill(to, byte, bytes)                                     collective
+//   fill(to, byte, bytes), copy(to, from, bytes)              collective; a copy is aligned to 16
+//   prefetch(memory, bytes)                                   collective, and only a hint
 //
 // and the movers as objects of its own. This file builds the rest from those.
 #pragma once
@@ -27,6 +31,15 @@ template <class Team, class Visit>
 FERRY_WORK void for_each(Team& team, int32_t count, Visit visit) {
   FERRY_ROLLED
   for (int32_t base = 0; base < count; base += Team::kLanes) {
+    if (base + team.lane() < count) visit(base + team.lane());
+  }
+}
+
+/// Likewise, over all lanes of a crew.
+template <class Team, class Visit>
+FERRY_WORK void for_each_in_crew(Team& team, int32_t count, Visit visit) {
+  FERRY_ROLLED
+  for (int32_t base = team.mate() * Team::kLanes; base < count; base += team.mates() * Team::kLanes) {
     if (base + team.lane() < count) visit(base + team.lane());
   }
 }
@@ -75,12 +88,30 @@ FERRY_WORK auto scan_range(Team& team, int32_t count, ValueOf value_of, Visit vi
   return carry;
 }
 
-/// Fills this worker's share of an array that all workers fill together.
-template <class Team>
-FERRY_WORK void fill_share(Team& team, void* array, uint8_t byte, int64_t bytes) {
+/// Calls `visit(offset, bytes)` for this worker's share of an array that all workers go through together.
+template <class Team, class Visit>
+FERRY_WORK void for_share(Team& team, int64_t bytes, Visit visit) {
   const int64_t share = round_up(ceil_div<int64_t>(bytes, team.workers()), 512);
   const int64_t begin = team.worker() * share;
-  if (begin < bytes) team.fill(static_cast<std::byte*>(array) + begin, byte, lesser(share, bytes - begin));
+  if (begin < bytes) visit(begin, lesser(share, bytes - begin));
+}
+
+template <class Team>
+FERRY_WORK void fill_share(Team& team, void* array, uint8_t byte, int64_t bytes) {
+  for_share(team, bytes, [&](int64_t offset, int64_t share) {
+    team.fill(static_cast<std::byte*>(array) + offset, byte, share);
+  });
+}
+
+/// Counts `expected` arrivals. True for the last, which sees what all others did, and resets the counter.
+template <class Team>
+FERRY_WORK bool arrives_last(Team& team, uint64_t* counter, int32_t expected) {
+  team.sync();
+  const uint64_t before = team.lane() == 0 ? team.arrive(counter) : 0;
+  team.sync();
+  if (team.shuffle(before, 0) + 1 != static_cast<uint64_t>(expected)) return false;
+  if (team.lane() == 0) *counter = 0;
+  return true;
 }
 
 }  // namespace ferry

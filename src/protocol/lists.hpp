@@ -22,8 +22,7 @@ class Lister {
         me_(worker.node.rank) {}
 
   FERRY_WORK void run() {
-    if (repeat() && team_.worker() == 0) worker_.greet(call_.signature);
-    rows_ = route_.totals->rows;
+    limit_ = route_.limit();
     dropped_ = route_.totals->dropped != 0;
     if (call_.step != PlanStep::kAll) clear_outputs();
     const int32_t most_blocks = ceil_div(route_.totals->most_tokens, kBlockTokens);
@@ -40,6 +39,8 @@ class Lister {
   }
 
   FERRY_WORK bool publish(int32_t round) {
+    // Until it has greeted, a peer may be writing a parcel where the lists go.
+    if (!worker_.meet(call_.signature)) return false;
     if (round > 0 && !await_all(&SlotHead::lists_read, round - 1)) return false;
     if constexpr (kAcross) {
       // The counts of a new dispatch are in the first round's messages already.
@@ -75,15 +76,6 @@ class Lister {
     if (call_.weighted) fill_share(team_, call_.out_weights, 0, cells() * 4);
   }
 
-  /// Leaves outputs that no consumer of a failed call can trip over.
-  FERRY_WORK void spoil_outputs() {
-    if (repeat()) return;
-    team_.fill(reinterpret_cast<std::byte*>(call_.out_counts), 0,
-               shape_.experts_on(worker_.node.group_rank) * int64_t{4});
-    if (call_.out_ids != nullptr) team_.fill(static_cast<std::byte*>(call_.out_ids), 0xff, ids_bytes());
-    if (team_.lane() == 0) *call_.out_overflow = -1;
-  }
-
  private:
   static constexpr bool kAcross = Relay::kAcross;
   using RoundFlags = uint64_t (SlotHead::*)[kMaxNodeRanks];
@@ -106,9 +98,9 @@ class Lister {
   FERRY_WORK Span& span(int32_t source, int32_t rank, int32_t token) const {
     return lists(source).spans[rank * call_.lists.tokens() + token];
   }
-  FERRY_WORK bool repeat() const { return call_.step == PlanStep::kWeights; }
+  FERRY_WORK bool repeat() const { return call_.repeats(); }
   FERRY_WORK int64_t cells() const { return call_.room * shape_.cells_per_row(worker_.node.group_rank); }
-  FERRY_WORK int64_t ids_bytes() const { return cells() * (call_.wide_ids ? 8 : 4); }
+  FERRY_WORK int64_t ids_bytes() const { return cells() * call_.id_bytes(); }
 
   FERRY_WORK void announce(RoundFlags flags, int32_t round) {
     if (team_.worker() != team_.workers() - 1) return;
@@ -141,7 +133,6 @@ class Lister {
   }
 
   FERRY_WORK bool read(int32_t round, int32_t blocks, int32_t& jobs) {
-    if (repeat() && !worker_.meet(call_.signature)) return false;
     if (!await_published(round)) return false;
     const int32_t first_block = round * call_.lists.blocks;
     for (int32_t block = team_.worker(); block < blocks; block += team_.workers()) {
@@ -149,7 +140,10 @@ class Lister {
     }
     if (!worker_.barrier()) return false;
 
-    const int32_t end = jobs + jobs_before(blocks);
+    const int32_t end =
+        repeat() && route_.totals->has_holes
+            ? lesser(route_.totals->jobs, (first_block + blocks) * kBlockTokens * shape_.ranks)
+            : jobs + jobs_before(blocks);
     // Only a stranger's lists can disagree with the counts, or with those that made the route.
     if (kAcross && end > (repeat() ? route_.totals->jobs : call_.room + route_.tokens)) {
       return worker_.fail_with(Failure::kCorrupt, kNobody);
@@ -239,11 +233,15 @@ class Lister {
     return int64_t{route_.first_rows_of(source)[shape_.local_bin_of(choice.expert)]} + choice.position;
   }
 
+  FERRY_WORK bool keeps(int32_t source, Choice choice) const {
+    return row_of(source, choice) < limit_.of(shape_.local_expert(choice.expert));
+  }
+
   FERRY_WORK int32_t kept_rows(int32_t source, const Entry& entry) const {
     int32_t kept = entry.end - entry.begin;
     if (dropped_) {
       FERRY_ROLLED
-      for (int32_t i = entry.begin; i < entry.end; ++i) kept -= row_of(source, entry.choices[i]) >= rows_;
+      for (int32_t i = entry.begin; i < entry.end; ++i) kept -= !keeps(source, entry.choices[i]);
     }
     return shape_.by_expert ? kept : lesser(kept, 1);
   }
@@ -253,6 +251,7 @@ class Lister {
     Job job{};
     Entry found{};
     if (valid) job = team_.load(route_.jobs + index);
+    valid = valid && job.source != Job::kHole;
     bool sound =
         !(kAcross && valid) || (job.token >= first_token && job.token - first_token < call_.lists.tokens());
     valid = valid && sound;
@@ -279,8 +278,10 @@ class Lister {
       const Choice choice = team_.load(found.choices + i);
       const float weight = call_.weighted ? found.weights[i] : 0;
       const int64_t row = row_of(job.source, choice);
-      if (kAcross && row >= rows_ && !dropped_) sound = false;
-      if (row >= rows_) continue;
+      if (row >= limit_.of(shape_.local_expert(choice.expert))) {
+        sound = sound && (!kAcross || dropped_);
+        continue;
+      }
       const Target target{static_cast<int32_t>(row), shape_.local_column(choice)};
       const int64_t cell =
           shape_.by_expert ? row : row * shape_.columns_on(worker_.node.group_rank) + target.column;
@@ -310,11 +311,7 @@ class Lister {
   }
 
   FERRY_WORK void write_id(int64_t cell, int32_t expert) {
-    if (call_.wide_ids) {
-      static_cast<int64_t*>(call_.out_ids)[cell] = expert;
-    } else {
-      static_cast<int32_t*>(call_.out_ids)[cell] = expert;
-    }
+    call_.write_id(cell, expert);
     if (dropped_) team_.add(call_.out_counts + expert, 1);
   }
 
@@ -325,7 +322,7 @@ class Lister {
   const RouteView& route_;
   const Shape& shape_;
   const int32_t me_;
-  int32_t rows_ = 0;
+  RowLimit limit_{};
   bool dropped_ = false;
 };
 

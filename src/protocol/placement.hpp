@@ -13,8 +13,9 @@ class Placements {
   FERRY_WORK Placements(Worker<Team>& worker, const RouteView& route)
       : worker_(worker), team_(worker.team), route_(route), shape_(route.shape) {}
 
-  /// The workers share the ranks, and send `placement` to each that has more than `least_tokens`.
-  FERRY_WORK void send(Placement placement, int32_t least_tokens) {
+  /// The workers share the ranks, and send `placement` to each that has more than `least_tokens`. It needs
+  /// no `flag` if the greeting comes after it.
+  FERRY_WORK void send(Placement placement, int32_t least_tokens, bool flag = true) {
     const int32_t me = worker_.node.rank;
     const int32_t bins = shape_.by_expert ? shape_.experts_on(worker_.node.group_rank) : 1;
     for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.node_ranks;
@@ -29,10 +30,11 @@ class Placements {
         theirs.direct_offset = placement.direct_offset;
         theirs.direct_stride = placement.direct_stride;
         theirs.weighted = placement.weighted;
-        theirs.rows = route_.totals->rows;
+        theirs.limit = route_.limit();
         theirs.dropped = route_.totals->dropped != 0;
         worker_.count_link(rank, bins * int64_t{4} + int64_t{sizeof(Placement)});
       }
+      if (!flag) continue;
       team_.release();
       if (team_.lane() == 0) team_.signal(&theirs.stamp, stamp(worker_.epoch));
     }
@@ -53,7 +55,7 @@ class Placements {
   }
 
   FERRY_WORK bool kept(Choice choice) const {
-    return row_of(choice) < of(shape_.rank_of(choice.expert)).rows;
+    return row_of(choice) < of(shape_.rank_of(choice.expert)).limit.of(shape_.local_expert(choice.expert));
   }
 
   /// Whether a token's choice `index` is its first on its rank.

@@ -21,7 +21,7 @@ FERRY_WORK bool count_and_publish(Worker<Team>& worker, Relay& relay, const Plan
   Counter<Team, Relay> counter(worker, relay, call);
   if (!counter.send(chooser)) return false;
   if constexpr (!Relay::kAcross) {
-    if (counter.speaker() && !(worker.meet(call.signature) && counter.lay_out())) return false;
+    if (counter.speaker() && !counter.lay_out()) return false;
   }
   chooser.number();
   lister.clear_outputs();
@@ -38,17 +38,63 @@ FERRY_WORK bool count_and_publish(Worker<Team>& worker, Relay& relay, const Plan
 }
 
 template <bool kAcross, class Team>
-FERRY_WORK void run_plan(Team& team, const Node& node, const PlanCall& call) {
+class Planner {
+ public:
+  FERRY_WORK Planner(Worker<Team>& worker, const PlanCall& call)
+      : worker_(worker), call_(call), relay_(worker, call), lister_(worker, relay_, call) {}
+
+  FERRY_WORK void run() {
+    if (call_.repeats() && !reopen()) return;
+    if (call_.step != PlanStep::kAll || count_and_publish(worker_, relay_, call_, lister_)) lister_.run();
+  }
+
+  /// For one worker, once all have run.
+  FERRY_WORK void end() { relay_.end_step(); }
+
+  /// Both, for a kernel that goes on to move the rows.
+  FERRY_WORK bool run_and_end() {
+    run();
+    if (worker_.failed() || !worker_.barrier()) return false;
+    if (kAcross && worker_.team.worker() == 0) end();
+    return !kAcross || worker_.barrier();
+  }
+
+ private:
   using Relay = std::conditional_t<kAcross, ListRelay<Team>, NoRelay>;
-  Worker<Team> worker(team, node);
-  Relay relay(worker, call);
-  Lister<Team, Relay> lister(worker, relay, call);
-  if (worker.begin() && (call.step != PlanStep::kAll || count_and_publish(worker, relay, call, lister))) {
-    lister.run();
+
+  FERRY_WORK bool reopen() {
+    if constexpr (kAcross) return clear_channels(worker_, call_.route, call_.signature, call_.opens);
+    if (call_.opens && worker_.team.worker() == 0) worker_.greet(call_.signature);
+    return true;
+  }
+
+  Worker<Team>& worker_;
+  const PlanCall& call_;
+  Relay relay_;
+  Lister<Team, Relay> lister_;
+};
+
+template <class Team>
+FERRY_WORK void settle(Worker<Team>& worker) {
+  const Control& own = worker.control(worker.node.rank);
+  if (worker.team.worker() != 0) return;
+  for (int32_t slot = 0; slot < kSlots; ++slot) {
+    if (!worker.await_done(slot, worker.team.observe(own.done[slot] + worker.node.rank))) return;
+  }
+}
+
+template <bool kAcross, class Team>
+FERRY_WORK void run_plan(Team& team, const Node& node, const PlanCall& call) {
+  Worker<Team> worker(team, node, call.turn);
+  Planner<kAcross, Team> planner(worker, call);
+  if (call.step == PlanStep::kSettle) {
+    settle(worker);
+  } else if (worker.begin()) {
+    planner.run();
   }
   if (!worker.leave()) return;
-  relay.end_step();
-  if (worker.report_failure()) lister.spoil_outputs();
+  planner.end();
+  if (worker.report_failure()) spoil_plan(worker, call);
 }
 
 }  // namespace ferry

@@ -71,7 +71,7 @@ class CombineRelay {
       channels_.credit(channels_.relays(), chunk);
     }
     channels_.end_step();
-    channels_.await_delivery(channels_.guests());
+    if (channels_.await_delivery(channels_.guests())) channels_.await_delivery(channels_.relays());
   }
 
  private:
@@ -128,7 +128,10 @@ class CombineRelay {
       // The flag only says which seats are taken. The close of the round publishes both it and the row.
       if (team_.lane() == 0) place.flags[job.seat] = place.stamp;
     }
-    if (!due || stranger || mine.source == worker_.node.rank || local_.direct()) mine.token = -1;
+    if (!due || stranger || mine.source == Job::kHole || mine.source == worker_.node.rank ||
+        local_.direct()) {
+      mine.token = -1;
+    }
     return team_.ballot(mine.token >= 0) == 0 || local_.template run_batch<false>(mine, batch_);
   }
 
@@ -174,7 +177,7 @@ class CombineRelay {
         [&](int32_t seat) {
           return partial(seat) != nullptr ? Term{partial(seat), 1.0F, seat, true} : Term{};
         },
-        sum);
+        sum, {});
     const int32_t columns = shape_.most_columns();
     for_each(team_, call_.has_scalars ? call_.ring.seats * columns : 0, [&](int32_t i) {
       std::byte* from = partial(i / columns);
@@ -211,7 +214,7 @@ class CombineRelay {
             if (node == before) return Term{route_.chosen[token] > 0 ? output : nullptr, 1.0F, node};
             return Term{sum_from(node < before ? node : node - 1, chunk, token, suspect), 1.0F, node};
           },
-          output);
+          output, {});
       if (!worker_.trust(suspect)) return false;
       if (call_.has_scalars) merge_scalars(chunk, token);
     }

@@ -90,7 +90,7 @@ class ListRelay {
       });
     }
     const bool counted = call_.step == PlanStep::kAll && round == 0;
-    if (!worker_.meet(call_.signature) || !channels_.await_inboxes(guests, round, !counted)) return false;
+    if (!channels_.await_inboxes(guests, round, !counted)) return false;
 
     // A guest's blocks, and then its counts.
     const int32_t duties = call_.lists.blocks + 1;

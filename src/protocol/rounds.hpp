@@ -18,7 +18,7 @@ class Rounds {
     // The workers take turns at the first duty of a round.
     first_duty_ = (team_.worker() + round) % team_.workers();
     if (round < lag) return true;
-    const uint64_t* closed = worker_.control(worker_.node.rank).closed;
+    const uint64_t* closed = worker_.control(worker_.node.rank).closed[worker_.slot_index()];
     const uint64_t needed = stamp(worker_.epoch, round - lag);
     return worker_.await_ranks([&](int32_t rank) { return team_.observe(closed + rank) >= needed; });
   }
@@ -29,15 +29,10 @@ class Rounds {
   /// The worker's mover must have settled. The last worker sees all that the others did, and runs `speak`.
   template <class Speak>
   FERRY_WORK void close(int32_t round, Speak speak) {
-    uint64_t* closers = worker_.state.closers + round % kRoundLag;
-    team_.sync();
-    const uint64_t before = team_.lane() == 0 ? team_.arrive(closers) : 0;
-    team_.sync();
-    if (team_.shuffle(before, 0) + 1 != static_cast<uint64_t>(team_.workers())) return;
-    if (team_.lane() == 0) *closers = 0;
+    if (!arrives_last(team_, worker_.state.closers + round % kRoundLag, team_.workers())) return;
     speak();
     const int32_t me = worker_.node.rank;
-    worker_.signal_all([&](int32_t rank) { return worker_.control(rank).closed + me; },
+    worker_.signal_all([&](int32_t rank) { return worker_.control(rank).closed[worker_.slot_index()] + me; },
                        stamp(worker_.epoch, round));
     team_.wake_peers();
   }

@@ -1,39 +1,100 @@
 // The steps that a device runs, from their start to the report of a failure. `kAcross` is `Node::across()`.
+//
+// A step is a whole call or one of its halves. It is quick if every rank's batch is small, and otherwise it
+// streams, all of it in the receive half. The streaming fan-out mover is made only when it is needed, since
+// its buffers are the scratch memory of a quick dispatch.
 #pragma once
 
+#include "protocol/parcel_receive.hpp"
 #include "protocol/plan.hpp"
+#include "protocol/quick_combine.hpp"
 #include "protocol/relay_combine.hpp"
 #include "protocol/relay_dispatch.hpp"
 
 namespace ferry {
 
-template <bool kAcross, class Team, class Mover>
-FERRY_WORK void run_dispatch(Team& team, Mover& mover, const Node& node, const DispatchCall& call,
-                             Pace pace) {
-  Worker<Team> worker(team, node);
-  std::conditional_t<kAcross, DispatchRelay<Team, Mover>, Dispatcher<Team, Mover>> step(worker, mover, call,
-                                                                                        pace);
-  step.run();
-  mover.drain();
+template <bool kAcross, class Team>
+FERRY_WORK bool prepare_to_stream(Worker<Team>& worker, const DispatchCall& call) {
+  const PlanCall& plan = call.plan;
+  if (call.planned()) return call.offers ? Planner<kAcross, Team>(worker, plan).run_and_end() : true;
+  if constexpr (kAcross) return clear_channels(worker, plan.route, plan.signature, plan.opens);
+  if (plan.opens && worker.team.worker() == 0) worker.greet(plan.signature);
+  return true;
+}
+
+template <bool kAcross, class Team, class Spreader, class MakeMover>
+FERRY_WORK void run_dispatch(Team& team, Spreader& spreader, MakeMover make_mover, const Node& node,
+                             const DispatchCall& call, Pace pace) {
+  using Mover = decltype(make_mover());
+  using Stream = std::conditional_t<kAcross, DispatchRelay<Team, Mover>, Dispatcher<Team, Mover>>;
+  const PlanCall& plan = call.plan;
+  Worker<Team> worker(team, node, plan.turn);
+  Outcome outcome = Outcome::kStreams;
+  if (call.quick()) {
+    const bool sound =
+        !plan.turn.sends() || ParcelSender<Team, Spreader, kAcross>(worker, spreader, call, pace).run();
+    if (!plan.turn.receives()) return;
+    outcome = ParcelReceiver<Team, Spreader, kAcross>(worker, spreader, call, pace).run(sound);
+  }
+  if (outcome == Outcome::kStreams && team.narrow(pace.crews) && worker.begin() &&
+      prepare_to_stream<kAcross>(worker, call)) {
+    Mover mover = make_mover();
+    Stream(worker, mover, call, pace).run();
+    mover.drain();
+  }
+
   if (!worker.leave()) return;
-  if (worker.complete(call.signature, kAcross)) {
-    if constexpr (kAcross) step.complete();
+  const bool streamed = outcome == Outcome::kStreams;
+  if (worker.complete(plan.signature, kAcross && streamed)) {
+    if (!streamed) count_kept(worker, call);
+    if constexpr (kAcross) {
+      streamed ? Stream::complete(worker, call) : Post<Team>(worker, plan.route, plan.signature).complete();
+    } else {
+      return;
+    }
   }
   if (!worker.report_failure()) return;
-  for (const Field& field : call.fields) team.fill(field.output, 0xff, call.rows * field.bytes);
+  spoil_plan(worker, plan);
+  team.fill(call.fields[0].output, 0xff, call.rows * call.fields[0].bytes);
+  team.fill(call.fields[1].output, 0xff, call.scale_map.total_bytes);
+}
+
+template <bool kAcross, class Team>
+FERRY_WORK bool prepare_to_stream(Worker<Team>& worker, const CombineCall& call, bool greeted) {
+  if (!greeted && worker.team.worker() == 0) worker.greet(call.signature);
+  if constexpr (kAcross) return clear_channels(worker, call.route, call.signature, false);
+  return true;
 }
 
 template <bool kAcross, class Team, class Mover>
 FERRY_WORK void run_combine(Team& team, Mover& mover, const Node& node, const CombineCall& call, Pace pace) {
-  Worker<Team> worker(team, node);
-  std::conditional_t<kAcross, CombineRelay<Team, Mover>, Combiner<Team, Mover>> step(worker, mover, call,
-                                                                                     pace);
-  step.run();
-  mover.settle();
+  using Stream = std::conditional_t<kAcross, CombineRelay<Team, Mover>, Combiner<Team, Mover>>;
+  Worker<Team> worker(team, node, call.turn);
+  QuickCombiner<Team, Mover, kAcross> quick(worker, mover, call, pace);
+  Outcome outcome = Outcome::kStreams;
+  if (quick.applies() || !call.turn.receives()) {
+    const bool sound = !call.turn.sends() || quick.send();
+    if (!call.turn.receives()) return;
+    outcome = quick.receive(sound);
+  }
+  if (outcome == Outcome::kStreams && team.narrow(pace.crews) && worker.begin() &&
+      prepare_to_stream<kAcross>(worker, call, quick.applies() || !call.turn.sends())) {
+    Stream(worker, mover, call, pace).run();
+    mover.settle();
+  }
+
   if (!worker.leave()) return;
-  // The caller may overwrite rows that are read in place as soon as this call ends.
-  if (worker.complete(call.signature, kAcross || call.direct_offset != Placement::kStaged)) {
-    if constexpr (kAcross) step.complete();
+  const bool streamed = outcome == Outcome::kStreams;
+  // After a whole call, the caller may overwrite rows that are read in place.
+  const bool lingers =
+      (kAcross && streamed) || (call.direct_offset != Placement::kStaged && call.turn.sends());
+  if (worker.complete(call.signature, lingers)) {
+    if constexpr (kAcross) {
+      streamed ? Stream(worker, mover, call, pace).complete()
+               : Post<Team>(worker, call.route, call.signature).complete();
+    } else {
+      return;
+    }
   }
   if (!worker.report_failure()) return;
   team.fill(call.output, 0xff, call.route.tokens * call.row_bytes);

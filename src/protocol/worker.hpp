@@ -34,18 +34,25 @@ struct Patience {
 template <class Team>
 class Worker {
  public:
-  FERRY_WORK Worker(Team& team, const Node& node)
-      : team(team), node(node), state(control(node.rank).state), epoch(state.epoch + 1) {}
+  FERRY_WORK Worker(Team& team, const Node& node, Turn turn)
+      : team(team),
+        node(node),
+        turn(turn),
+        state(control(node.rank).state),
+        epoch(turn.sends() ? state.epoch + 1 : state.receipts[turn.receipt]) {}
 
   Team& team;
   const Node& node;
+  const Turn turn;
   State& state;
   const uint64_t epoch;
   int64_t link_bytes = 0;  ///< This lane's.
 
   FERRY_WORK Control& control(int32_t rank) const { return *at_offset<Control>(node.windows[rank], 0); }
-  FERRY_WORK Slot slot(int32_t rank) const {
-    std::byte* base = node.windows[rank] + node.layout.slot_offset(epoch % kSlots);
+  FERRY_WORK int32_t slot_index() const { return static_cast<int32_t>(epoch % kSlots); }
+  FERRY_WORK Slot slot(int32_t rank) const { return slot(rank, slot_index()); }
+  FERRY_WORK Slot slot(int32_t rank, int32_t index) const {
+    std::byte* base = node.windows[rank] + node.layout.slot_offset(index);
     return {at_offset<SlotHead>(base, 0), at_offset<uint64_t>(base, WindowLayout::kHeadBytes),
             base + node.layout.data_offset()};
   }
@@ -53,6 +60,9 @@ class Worker {
   FERRY_WORK const Cluster& cluster() const { return node.net.harbour->cluster; }
   FERRY_WORK int32_t position_of(int32_t rank) const {
     return node.across() ? cluster().position_of[rank] : rank;
+  }
+  FERRY_WORK int32_t group_rank(int32_t position) const {
+    return node.across() ? cluster().rank_at[position] : position;
   }
   /// Of a rank of another node.
   FERRY_WORK Berth berth(int32_t position) const {
@@ -62,35 +72,59 @@ class Worker {
     return {at_offset<uint64_t>(base, 0), at_offset<int64_t>(base, BerthLayout::kLandingsOffset),
             base + BerthLayout::kDataOffset};
   }
+  FERRY_WORK std::byte* parcel_of(int32_t stranger, int32_t slot) const {
+    return berth(stranger).data + node.net.berths.parcel_offset(slot);
+  }
   FERRY_WORK void count_link(int32_t peer, int64_t bytes) { link_bytes += peer == node.rank ? 0 : bytes; }
+  FERRY_WORK void flush_link_bytes() {
+    if (team.ballot(link_bytes != 0) == 0) return;
+    const auto bytes = static_cast<uint64_t>(total(team, link_bytes));
+    if (team.lane() == 0) team.add(state.link_bytes + team.crew() % State::kTallies, bytes);
+    link_bytes = 0;
+  }
 
   /// Must precede any use of a slot: all ranks have to be done with the call that last used it. They
   /// nearly always are, so this is no barrier.
   FERRY_WORK bool begin() {
-    if (noticed()) return false;
-    const uint64_t* done = control(node.rank).done;
-    return await_ranks([&](int32_t rank) { return team.observe(done + rank) + kSlots >= epoch; });
+    if (!turn.sends()) return !noticed();
+    // One after the other, these loads would be much of a quick call's time.
+    const uint64_t notice = team.observe(&control(node.rank).notice);
+    const uint64_t* done = control(node.rank).done[slot_index()];
+    const auto free = [&](int32_t rank) { return team.observe(done + rank) + kSlots >= epoch; };
+    const bool busy = any_rank([&](int32_t rank) { return !free(rank); });
+    if (busy || team.ballot(notice != 0) != 0) return !noticed() && await_ranks(free);
+    team.acquire();
+    return true;
   }
 
-  /// One worker opens the call with this.
-  FERRY_WORK void greet(uint64_t signature, int32_t tokens = 0) {
+  /// One worker opens the call with this, and may follow an offer up with `kStreaming`.
+  FERRY_WORK void greet(uint64_t signature, int32_t offer = Greeting::kStreaming, int32_t tokens = 0) {
     for_each(team, node.ranks, [&](int32_t rank) {
       Greeting& greeting = slot(rank).head->greetings[node.rank];
-      greeting.signature = signature;
-      greeting.tokens = tokens;
+      team.signal(&greeting.signature, signature);
+      if (offer == Greeting::kStreaming) greeting.tokens = tokens;
       count_link(rank, sizeof signature + sizeof tokens);
     });
-    signal_all([&](int32_t rank) { return &slot(rank).head->greetings[node.rank].stamp; }, stamp(epoch));
+    signal_all([&](int32_t rank) { return &slot(rank).head->greetings[node.rank].stamp; },
+               Greeting::stamp_for(epoch, offer));
+  }
+
+  FERRY_WORK bool greeted_by(int32_t position) const {
+    return epoch_of(team.observe(&inbox().greetings[position].stamp)) == epoch;
+  }
+  FERRY_WORK int32_t offer_of(int32_t position) const {
+    return Greeting::offer_in(team.observe(&inbox().greetings[position].stamp));
+  }
+  FERRY_WORK bool differs(int32_t position, uint64_t signature) const {
+    return team.observe(&inbox().greetings[position].signature) != signature;
   }
 
   /// Must precede any use of what a peer sent: waits for all greetings, and checks that they agree.
   FERRY_WORK bool meet(uint64_t signature) {
     if (met_) return true;
-    const Greeting* greetings = inbox().greetings;
-    const auto greeted = [&](int32_t rank) { return team.observe(&greetings[rank].stamp) == stamp(epoch); };
-    if (!await_ranks(greeted, Wait::kForGreeting)) return false;
-    const auto differs = [&](int32_t rank) { return greetings[rank].signature != signature; };
-    if (any_rank(differs)) return fail(Failure::kMismatch, differs);
+    if (!await_ranks([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) return false;
+    const auto other_call = [&](int32_t rank) { return differs(rank, signature); };
+    if (any_rank(other_call)) return fail(Failure::kMismatch, other_call);
     met_ = true;
     return true;
   }
@@ -143,6 +177,18 @@ class Worker {
     return fail_with(Failure::kSilent, team.shuffle(peer, lowest_bit(waiting)));
   }
 
+  /// Waits until the collective `ready()` holds, for what this rank's other kernels write.
+  template <class Ready>
+  FERRY_WORK bool await_experts(Ready ready) {
+    for (Patience patience; !ready();) {
+      const Verdict verdict = idle(patience, Wait::kForGreeting);
+      if (verdict != Verdict::kGoOn)
+        return verdict == Verdict::kLate && fail_with(Failure::kUnready, kNobody);
+    }
+    team.acquire();
+    return true;
+  }
+
   /// Ends the call if any lane has a `suspect`.
   FERRY_WORK bool trust(int32_t suspect, Failure failure = Failure::kCorrupt) {
     const uint32_t lanes = team.ballot(suspect != kNobody);
@@ -180,26 +226,40 @@ class Worker {
     return false;
   }
 
+  FERRY_WORK bool failed() {
+    team.sync();
+    return team.ballot(team.observe(&state.failed) != 0) != 0;
+  }
+
+  /// Ends this worker's part of sending, like `leave`. A send half needs no `leave` after it.
+  FERRY_WORK bool end_sending() {
+    if (!last_through(&state.senders)) return false;
+    if (!turn.receives() && team.lane() == 0) {
+      state.epoch = state.receipts[turn.receipt] = epoch;
+      state.arrivals = 0;
+    }
+    return true;
+  }
+
   /// Ends this worker's part of a step. True for the last to leave, which sees what all others did.
   FERRY_WORK bool leave() {
-    flush_link_bytes();
-    team.sync();
-    const uint64_t before = team.lane() == 0 ? team.arrive(&state.exits) : 0;
-    team.sync();
-    if (team.shuffle(before, 0) + 1 != static_cast<uint64_t>(team.workers())) return false;
-    if (team.lane() == 0) state.tickets = state.arrivals = state.exits = state.bad_ids = 0;
+    if (!last_through(&state.exits)) return false;
+    if (team.lane() == 0) state.tickets = state.arrivals = state.bad_ids = 0;
     return true;
   }
 
   /// For the last worker of a call: frees the slot. `linger` also waits until all peers are done.
   FERRY_WORK bool complete(uint64_t signature, bool linger) {
     if (failed() || !meet(signature)) return false;
-    signal_all([&](int32_t rank) { return control(rank).done + node.rank; }, epoch);
+    signal_all([&](int32_t rank) { return control(rank).done[slot_index()] + node.rank; }, epoch);
     flush_link_bytes();
-    const uint64_t* done = control(node.rank).done;
-    if (team.lane() == 0) state.epoch = epoch;
-    return !(linger || node.linger) ||
-           await_ranks([&](int32_t rank) { return team.observe(done + rank) >= epoch; });
+    if (turn.sends() && team.lane() == 0) state.epoch = epoch;
+    return !(linger || (node.linger && turn.sends())) || await_done(slot_index(), epoch);
+  }
+
+  FERRY_WORK bool await_done(int32_t slot, uint64_t call) {
+    const uint64_t* done = control(node.rank).done[slot];
+    return await_ranks([&](int32_t rank) { return team.observe(done + rank) >= call; });
   }
 
   /// For the last worker of a step: returns whether the call has failed. If so it tells the host, and
@@ -228,8 +288,11 @@ class Worker {
  private:
   enum class Verdict { kGoOn, kLate, kFailed };
 
-  FERRY_WORK int32_t group_rank(int32_t position) const {
-    return node.across() ? cluster().rank_at[position] : position;
+  /// True in one worker of the last crew to get here.
+  FERRY_WORK bool last_through(uint64_t* counter) {
+    flush_link_bytes();
+    team.rally(true);
+    return team.mate() == 0 && arrives_last(team, counter, team.crews());
   }
 
   FERRY_WORK void record(uint64_t notice, int32_t accused) {
@@ -237,11 +300,6 @@ class Worker {
     if (accused != kNobody) team.signal(own.accused + accused, 1);
     team.signal(&own.notice, notice);
     team.signal(&state.failed, 1);
-  }
-
-  FERRY_WORK bool failed() {
-    team.sync();
-    return team.ballot(team.observe(&state.failed) != 0) != 0;
   }
 
   FERRY_WORK bool noticed() {
@@ -285,12 +343,6 @@ class Worker {
   FERRY_WORK bool idle_for_siblings(Patience& patience) {
     const Verdict verdict = idle(patience, Wait::kForSibling);
     return verdict == Verdict::kGoOn || (verdict == Verdict::kLate && fail_with(Failure::kStalled, kNobody));
-  }
-
-  FERRY_WORK void flush_link_bytes() {
-    const auto bytes = static_cast<uint64_t>(total(team, link_bytes));
-    if (team.lane() == 0 && bytes != 0) team.add(&state.link_bytes, bytes);
-    link_bytes = 0;
   }
 
   uint64_t arrivals_ = 0;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "devices/cpu/host_memory.hpp"
 #include "platform/affinity.hpp"
 #include "platform/futex.hpp"
 
@@ -17,12 +18,12 @@ using namespace std::chrono_literals;
 /// For a credit that was on its way when a write failed, and for the last writes at close.
 constexpr auto kGrace = 100ms;
 
-uint64_t observe(const uint64_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
+uint64_t observe(const uint64_t& word) { return HostMemory::observe(&word); }
 
 /// The workers poll these words across PCIe, so one that has not changed is left alone.
 bool update(uint64_t& word, uint64_t value) {
   if (word == value) return false;
-  std::atomic_ref(word).store(value, std::memory_order_release);
+  HostMemory::signal(&word, value);
   return true;
 }
 
@@ -187,7 +188,7 @@ void Proxy::on_arrival(Tag tag) {
   if (tag.kind == Tag::kNotice) {
     const auto accused = static_cast<int>(tag.high);
     const bool known = tag.low >= static_cast<uint32_t>(Failure::kSilent) &&
-                       tag.low <= static_cast<uint32_t>(Failure::kNetwork);
+                       tag.low <= static_cast<uint32_t>(Failure::kUnready);
     if (!known || who >= ranks_ || accused >= ranks_) return raise(Failure::kCorrupt, rank_, -1);
     return raise(static_cast<Failure>(tag.low), who, accused == who ? -1 : accused);
   }

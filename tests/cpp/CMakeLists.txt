@@ -8,9 +8,11 @@ set_source_files_properties(${ferry_test_sources} PROPERTIES COMPILE_OPTIONS -O0
 add_executable(ferry_tests
   support/harness.cpp
   support/reference.cpp
+  support/reference_formats.cpp
   support/scenario.cpp
   support/shuffled_network.cpp
   support/simulated_device.cpp
+  support/trip.cpp
   argument_test.cpp
   channel_test.cpp
   cluster_test.cpp
@@ -21,6 +23,7 @@ add_executable(ferry_tests
   nodes_test.cpp
   platform_test.cpp
   protocol_test.cpp
+  quick_test.cpp
   sum_test.cpp)
 target_include_directories(ferry_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_tests PRIVATE ferry_objects GTest::gmock GTest::gtest_main)

@@ -230,12 +230,12 @@ TEST_F(SpecialiserTest, TokensAndCapacityNeverCompile) {
   const Node node;
   DispatchCall dispatch;
   CombineCall combine;
-  dispatch.route.shape = combine.route.shape = Shape::make(8, 256, 8, false, Layout::kExpert);
+  dispatch.plan.route.shape = combine.route.shape = Shape::make(8, 256, 8, false, Layout::kExpert);
   dispatch.fields[0].bytes = combine.row_bytes = 14336;
   for (int32_t tokens = 1; tokens <= 256; ++tokens) {
-    dispatch.route.tokens = combine.route.tokens = tokens;
+    dispatch.plan.route.tokens = combine.route.tokens = tokens;
     dispatch.ring.places = combine.ring.places = tokens;
-    dispatch.signature = combine.signature = tokens;
+    dispatch.plan.signature = combine.signature = tokens;
     dispatch.fields[0].output = combine.output = &memory[tokens];
     for (int64_t capacity = 1; capacity <= 256; ++capacity) {
       dispatch.rows = combine.rows = capacity;
@@ -254,7 +254,7 @@ TEST_F(SpecialiserTest, EachConstantGivesAnotherKernel) {
     DispatchCall dispatch;
     CombineCall combine;
     node.group_ranks = bits & 1;
-    dispatch.route.shape.width = combine.route.shape.width = 2 + (bits & 2);
+    dispatch.plan.route.shape.width = combine.route.shape.width = 2 + (bits & 2);
     dispatch.fields[0].bytes = combine.row_bytes = 16 + (bits & 4);
     dispatch.fields[1].bytes = bits & 8;
     combine.type = (bits & 8) != 0 ? Type::kFloat16 : Type::kBFloat16;

@@ -28,7 +28,7 @@ TEST(Window, HoldsWhatItWasSizedFor) {
     const WindowLayout layout = WindowLayout::within(bytes, 0);
     Node node;
     node.layout = layout;
-    EXPECT_EQ(layout.factors_offset(), bytes);
+    EXPECT_EQ(layout.factors_offset(0), bytes);
     EXPECT_EQ((layout.slot_offset(1) + layout.data_offset()) % kLineBytes, 0);
     for (const bool is_map : {false, true}) {
       CombineCall call;
@@ -36,14 +36,15 @@ TEST(Window, HoldsWhatItWasSizedFor) {
                                      static_cast<int>(sizing.topk), is_map, Layout::kRank);
       DispatchCall dispatch;
       dispatch.fields[0].bytes = sizing.hidden * 2;
-      fit_dispatch(node, call.route.shape, fit_lists(node, call.route.shape), dispatch);
+      dispatch.plan.route.shape = call.route.shape;
+      fit_dispatch(node, dispatch);
       const Ring& ring = dispatch.ring;
-      EXPECT_GE(ring.places, is_map ? Ring::kLeastPlaces : sizing.max_tokens);
+      EXPECT_GE(ring.places, is_map ? Ring::kLeastPlaces : sizing.max_tokens / 2);
       EXPECT_LE(ring.record_offset({ring.places, 0}, 0), layout.data_bytes);
       EXPECT_LE(ring.owner_flag({ring.places, 0}), layout.flags);
       call.row_bytes = sizing.hidden * 4;
       call.has_scalars = true;
-      fit_combine(node, call);
+      fit_combine(node, false, call);
       EXPECT_LE(call.ring.record_offset({Ring::kLeastPlaces, 0}, 0), layout.data_bytes);
     }
   }
@@ -56,11 +57,29 @@ TEST(Window, GrowsWithNeitherRanksNorExperts) {
             bytes + bytes / (ListLayout::kShare - 1));
 }
 
+TEST(Window, DecodeIsQuickOnAnyLink) {
+  Node node{.ranks = 8, .group_ranks = 8, .push = true, .layout = {}, .net = {}};
+  EXPECT_LT(window_bytes_for({8, 256, 7168, 8, 128}), 62'000'000);
+  for (const int tokens : {1, 128, 256}) {
+    node.layout = WindowLayout::within(window_bytes_for({8, 256, 7168, 8, tokens}), 0);
+    DispatchCall dispatch;
+    CombineCall combine;
+    dispatch.plan.route.shape = combine.route.shape = Shape::make(8, 256, 8, false, Layout::kMasked);
+    dispatch.plan.route.tokens = tokens;
+    dispatch.fields[0].bytes = combine.row_bytes = 14336;
+    fit_dispatch(node, dispatch);
+    fit_combine(node, false, combine);
+    EXPECT_TRUE(makes_parcel(node, dispatch)) << tokens;
+    EXPECT_GE(combine.quick_tokens, tokens);
+  }
+}
+
 TEST(Geometry, FitsSharedMemory) {
   const Resources hopper{8, 232448, true};
   for (int64_t bytes = 16; bytes < 300'000; bytes += bytes / 160 * 16 + 16) {
     DispatchCall call;
     call.fields[0] = {.input_stride = bytes, .bytes = bytes};
+    call.record_bytes = bytes;
     const FanOutGeometry geometry = fan_out_geometry(call, hopper);
     ASSERT_LE(geometry.shared_bytes(), hopper.shared_bytes) << bytes;
     ASSERT_GE(geometry.warps, kMoverWarps / 2) << bytes;
@@ -75,6 +94,7 @@ TEST(Geometry, FanInFitsEachGpu) {
   call.row_bytes = 14336;
   for (const Resources& gpu : {Resources{8, 101376, false}, {8, 166912, false}, {8, 232448, true}}) {
     EXPECT_LE(fan_in_geometry(call, gpu).shared_bytes(), gpu.shared_bytes);
+    EXPECT_LE(kScratchBytes, gpu.shared_bytes);
   }
 }
 

@@ -15,7 +15,7 @@
 namespace ferry {
 namespace {
 
-/// Sums round to nearest and keep subnormals, whatever mode the caller's thread is in.
+/// Rounds to nearest and keeps subnormals, whatever mode the caller's thread is in.
 class DefaultArithmetic {
  public:
   DefaultArithmetic() {
@@ -78,21 +78,27 @@ int32_t CpuDevice::places_to_use(const Ring& ring) const {
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
-  ThreadTeam team(node, spins_);
+  ThreadTeam team(node, spins_, scratch_.data());
   with_reach(node, [&](auto across) { run_plan<across>(team, node, call); });
 }
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {
-  prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
-  ThreadTeam team(node, spins_);
-  CpuFanOut mover(call);
-  with_reach(node, [&](auto across) { run_dispatch<across>(team, mover, node, call, pace_for(call.ring)); });
+  // Most of a masked output is never touched.
+  if (call.plan.route.expert_rows == 0)
+    prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
+  const DefaultArithmetic arithmetic;
+  ThreadTeam team(node, spins_, scratch_.data());
+  CpuFanOut spreader(call);
+  const auto make_mover = [&] { return CpuFanOut(call); };
+  with_reach(node, [&](auto across) {
+    run_dispatch<across>(team, spreader, make_mover, node, call, pace_for(call.ring));
+  });
 }
 
 void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stream*/) {
   prefer_huge_pages(call.output, call.route.tokens * call.row_bytes);
   const DefaultArithmetic arithmetic;
-  ThreadTeam team(node, spins_);
+  ThreadTeam team(node, spins_, scratch_.data());
   CpuFanIn mover(call, sum_rows_);
   with_reach(node, [&](auto across) { run_combine<across>(team, mover, node, call, pace_for(call.ring)); });
 }

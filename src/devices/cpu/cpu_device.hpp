@@ -28,6 +28,7 @@ class CpuDevice : public Device {
   SumRows sum_rows_;
   Report report_{};
   std::shared_ptr<OutputCache> outputs_ = std::make_shared<OutputCache>();
+  std::vector<std::byte> scratch_ = std::vector<std::byte>(kScratchBytes);
   int64_t cores_per_rank_ = 0;
   uint32_t spins_ = 0;
 };

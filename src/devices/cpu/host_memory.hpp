@@ -10,7 +10,10 @@
 namespace ferry {
 
 struct HostMemory {
-  static uint64_t observe(const uint64_t* flag) { return __atomic_load_n(flag, __ATOMIC_ACQUIRE); }
+  template <class Word>
+  static Word observe(const Word* flag) {
+    return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+  }
   static void signal(uint64_t* flag, uint64_t value) {
     std::atomic_ref(*flag).store(value, std::memory_order_release);
   }
@@ -29,6 +32,8 @@ struct HostMemory {
   static void store(T* to, const T& record) {
     *to = record;
   }
+
+  static void prefetch(const void* /*memory*/, int32_t /*bytes*/) {}
 
   static int64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

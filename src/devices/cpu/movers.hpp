@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "core/calls.hpp"
+#include "devices/cpu/quantize.hpp"
 #include "devices/cpu/sum.hpp"
 
 namespace ferry {
@@ -13,22 +15,59 @@ class CpuFanOut {
  public:
   explicit CpuFanOut(const DispatchCall& call) : call_(call) {}
 
-  void fan_out(const Spread& spread) const {
-    if (!spread.active) return;
-    for (const Field& field : call_.fields) {
-      if (field.bytes == 0) continue;
-      const std::byte* from = spread.source(field);
-      if (spread.stage != nullptr) std::memcpy(spread.stage + field.offset, from, field.bytes);
-      for (int32_t i = 0; i < spread.job.count; ++i) {
-        std::memcpy(field.output + call_.route.target(spread.job, i).row * field.bytes, from, field.bytes);
-      }
+  void fan_out(const Spread& row) {
+    if (!row.active) return;
+    if (row.stage != nullptr) spread(row.record, row.job.token, {}, call_.outlet_at(row.stage));
+    for (int32_t i = 0; i < row.job.count; ++i) {
+      spread(row.record, row.job.token, {}, call_.outlet_for(call_.plan.route.target(row.job, i).row));
     }
   }
+
+  void spread(const std::byte* record, int32_t token, Part part, const Outlet& to) {
+    if (to.data == nullptr) return;
+    const Quantizer& quantizer = call_.quantizer;
+    Part::Stretch data = part.of(bytes_of(0), Quantizer::kUnit);
+    Part::Stretch scales = part.of(bytes_of(1), 4);
+    if (record == nullptr && quantizer.active()) {
+      const Part::Stretch channels = part.of(quantizer.columns, Quantizer::kUnit);
+      if (channels.begin == channels.end) return;
+      record = quantized(token, channels);
+      const auto scale_at = [&](int32_t channel) {
+        return channel == quantizer.columns ? bytes_of(1)
+                                            : channel / quantizer.block() * quantizer.scale_bytes();
+      };
+      data = {quantizer.data_bytes(channels.begin), quantizer.data_bytes(channels.end)};
+      scales = {scale_at(channels.begin), scale_at(channels.end)};
+    }
+    std::memcpy(to.data + data.begin, call_.fields[0].source(record, token) + data.begin,
+                data.end - data.begin);
+    const int32_t run = to.word_stride == 4 ? bytes_of(1) : 4;
+    for (int32_t at = scales.begin; at < scales.end; at += run) {
+      std::memcpy(to.scales + ScaleMap::within(at, to.word_stride),
+                  call_.fields[1].source(record, token) + at, lesser(run, scales.end - at));
+    }
+  }
+
+  static void prefetch(const std::byte* /*record*/, int32_t /*token*/, Part /*part*/) {}
   static void settle(bool /*wrote*/) {}
   static void drain() {}
 
  private:
+  int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }
+
+  /// A token's outlets come one after another, so the last record is kept.
+  const std::byte* quantized(int32_t token, Part::Stretch channels) {
+    if (const std::pair wanted{token, channels.begin}; std::exchange(held_, wanted) != wanted) {
+      record_.resize(call_.record_bytes);
+      quantize_row(call_.quantizer, call_.fields[0].source(nullptr, token), channels, record_.data(),
+                   record_.data() + call_.fields[1].offset, bytes_of(1));
+    }
+    return record_.data();
+  }
+
   const DispatchCall& call_;
+  std::vector<std::byte> record_;
+  std::pair<int32_t, int32_t> held_{-1, 0};
 };
 
 class CpuFanIn {
@@ -36,15 +75,16 @@ class CpuFanIn {
   CpuFanIn(const CombineCall& call, SumRows sum_rows) : call_(call), sum_rows_(sum_rows) {}
 
   template <Sum kSum, class TermOf>
-  void fan_in(int32_t count, TermOf term_of, std::byte* output) {
+  void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
+    const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), kSumUnit);
     terms_.clear();
     for (int32_t i = 0; i < count; ++i) {
-      if (const Term term = term_of(i); term.row != nullptr) terms_.push_back(term);
+      if (const Term term = term_of(i); term.row != nullptr) terms_.emplace_back(term).row += begin;
     }
     if (kSum == Sum::kPartial && terms_.size() == 1 && terms_[0].weight == 1) {
-      std::memcpy(output, terms_[0].row, call_.row_bytes);
+      std::memcpy(output + begin, terms_[0].row, end - begin);
     } else {
-      sum_rows_(call_.type, terms_.data(), terms_.data() + terms_.size(), output, call_.row_bytes);
+      sum_rows_(call_.type, terms_.data(), terms_.data() + terms_.size(), output + begin, end - begin);
     }
   }
   static void settle() {}

@@ -21,13 +21,22 @@ class ThreadTeam : public HostMemory {
   static constexpr uint32_t kPollsPerCheck = 1;
 
   /// `spins`: how often a wait polls before it sleeps.
-  ThreadTeam(const Node& node, uint32_t spins) : node_(node), spins_(spins) {}
+  ThreadTeam(const Node& node, uint32_t spins, std::byte* scratch)
+      : node_(node), spins_(spins), scratch_(scratch) {}
   ThreadTeam(const ThreadTeam&) = delete;
   ~ThreadTeam() { wake_peers(); }
 
   static int lane() { return 0; }
   static int worker() { return 0; }
   static int workers() { return 1; }
+  static int crew() { return 0; }
+  static int crews() { return 1; }
+  static int mate() { return 0; }
+  static int mates() { return 1; }
+  static bool narrow(int /*crews*/) { return true; }
+  static bool rally(bool bit) { return bit; }
+  std::byte* scratch() const { return scratch_; }
+
   static void sync() {}
   static uint32_t ballot(bool bit) { return bit ? 1 : 0; }
   static uint32_t match(int32_t /*key*/) { return 1; }
@@ -54,12 +63,14 @@ class ThreadTeam : public HostMemory {
   static void fill(std::byte* to, uint8_t byte, int64_t bytes) {
     if (bytes > 0) std::memset(to, byte, bytes);
   }
+  static void copy(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
  private:
   static constexpr int kSignalsPerWake = 32;
 
   const Node& node_;
   uint32_t spins_;
+  std::byte* scratch_;
   int unannounced_ = 0;
   bool armed_ = false;
 };

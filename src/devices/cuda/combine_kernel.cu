@@ -9,10 +9,9 @@ template <bool kAcross, Type kType>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ FanInGeometry geometry) {
-  extern __shared__ __align__(kLineBytes) std::byte shared[];
   const auto& call = with_constants(given);
   WarpTeam team;
-  WarpFanIn<kType> mover(call, geometry, shared);
+  WarpFanIn<kType> mover(call, geometry, WarpTeam::scratch());
   run_combine<kAcross>(team, mover, node, call, geometry.pace);
 }
 

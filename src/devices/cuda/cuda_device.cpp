@@ -40,6 +40,14 @@ int find_device(int index) {
   return index;
 }
 
+/// What makes a call wait for the one before, on whichever stream. An event cannot cross the edge of a
+/// capture, so a graph's owner orders its replays.
+struct Order {
+  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> last_call{nullptr, cudaEventDestroy};
+  Stream stream = nullptr;
+  uint64_t capture = 0;
+};
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const Settings& settings)
@@ -49,9 +57,11 @@ class CudaDevice final : public Device {
         nic_access_(device_),
         report_(pin_host_memory(device_, sizeof(Report))) {
     const DeviceScope scope(device_);
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-    last_call_.reset(event);
+    for (Order* order : {&eager_, &recorded_}) {
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+      order->last_call.reset(event);
+    }
   }
 
   /// Takes the kind of window that joins the most ranks.
@@ -94,7 +104,10 @@ class CudaDevice final : public Device {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
                            " ranks share a GPU of ", hardware.sms, " SMs; use at most ", most_sms(hardware)));
       }
+      hardware_ = hardware;
+      quick_sms_ = config.num_sms > 0 ? config.num_sms : most_sms(hardware);
       connection.num_sms = resources_.sms;
+      connection.slow_link = !hardware.nvlink;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
     connection.windows =
@@ -106,44 +119,58 @@ class CudaDevice final : public Device {
   Report& report() override { return *static_cast<Report*>(report_.get()); }
   bool synchronous() const override { return false; }
 
-  bool capturing(Stream stream) override {
+  uint64_t capture_of(Stream stream) override {
     const DeviceScope scope(device_);
-    return is_capturing(stream);
+    return capture_in(stream);
+  }
+
+  Stream own_stream() const override { return cudaStreamPerThread; }
+
+  void check_sms(int sms, bool split) const override {
+    // Halves need not run at the same time as their peers'.
+    const int most = split ? hardware_.sms : most_sms(hardware_);
+    if (sms <= most) return;
+    reject("num_sms is ", sms, ", but the GPU has ", hardware_.sms, " SMs for ", hardware_.ranks_on_gpu,
+           hardware_.ranks_on_gpu == 1 ? " rank" : " ranks", "; use at most ", most);
   }
 
   void call(Stream stream, const std::function<void()>& queue) override {
     const DeviceScope scope(device_);
-    // An event cannot cross the edge of a capture. The graph's owner orders its replays.
-    if (is_capturing(stream)) {
-      captured_ = true;
-      return queue();
+    const uint64_t capture = capture_in(stream);
+    captured_ = captured_ || capture != 0;
+    Order& order = capture != 0 ? recorded_ : eager_;
+    if (capture == order.capture && (stream != order.stream || stream == cudaStreamPerThread)) {
+      check(cudaStreamWaitEvent(cuda(stream), order.last_call.get()), "ordering the stream");
     }
-    if (stream != last_stream_ || stream == cudaStreamPerThread) {
-      check(cudaStreamWaitEvent(cuda(stream), last_call_.get()), "ordering the stream");
-    }
-    last_stream_ = stream;
+    order.stream = stream;
+    order.capture = capture;
     try {
       queue();
     } catch (...) {
-      cudaEventRecord(last_call_.get(), cuda(stream));
+      cudaEventRecord(order.last_call.get(), cuda(stream));
       throw;
     }
-    check(cudaEventRecord(last_call_.get(), cuda(stream)), "recording an event");
+    check(cudaEventRecord(order.last_call.get(), cuda(stream)), "recording an event");
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
-    launch(plan_kernel(node.across()), kPlannerWarps, 0, stream, node, call);
+    const int sms = call.step == PlanStep::kSettle ? 1 : resources_for(call.sms).sms;
+    launch(plan_kernel(node.across()), sms, kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
-    const FanOutGeometry geometry = fan_out_geometry(call, resources_);
-    launch(choose(dispatch_kernel(node.across()), node, call, stream), geometry.warps,
-           geometry.shared_bytes(), stream, node, call, geometry);
+    const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
+    launch(choose(dispatch_kernel(node.across()), node, call, stream),
+           sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
+           std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call, geometry);
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
-    const FanInGeometry geometry = fan_in_geometry(call, resources_);
-    launch(choose(combine_kernel(node.across(), call.type), node, call, stream), kMoverWarps,
+    const FanInGeometry geometry = fan_in_geometry(call, resources_for(call.sms));
+    // The experts need SMs while their signals are awaited.
+    const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
+    launch(choose(combine_kernel(node.across(), call.type), node, call, stream),
+           sms_for(asked, call.route.tokens <= call.quick_tokens, call.turn), kMoverWarps,
            geometry.shared_bytes(), stream, node, call, geometry);
   }
 
@@ -165,7 +192,7 @@ class CudaDevice final : public Device {
 
   void synchronize() override {
     const DeviceScope scope(device_);
-    check(cudaEventSynchronize(last_call_.get()), "work on the stream");
+    check(cudaEventSynchronize(eager_.last_call.get()), "work on the stream");
   }
 
   void drain() override {
@@ -183,11 +210,7 @@ class CudaDevice final : public Device {
             }};
   }
 
-  uint64_t read(const uint64_t* word) override {
-    uint64_t value = 0;
-    copy(&value, word, sizeof value);
-    return value;
-  }
+  void read(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
   void write(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
 
   /// Nothing wakes the proxy. With the timer's slack and the wake-up, a nap stays under 100 us.
@@ -204,10 +227,23 @@ class CudaDevice final : public Device {
  private:
   static cudaStream_t cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
-  static bool is_capturing(Stream stream) {
+  static uint64_t capture_in(Stream stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(cuda(stream), &status), "inspecting the stream");
-    return status != cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    check(cudaStreamGetCaptureInfo(cuda(stream), &status, &id), "inspecting the stream");
+    return status != cudaStreamCaptureStatusNone ? id + 1 : 0;
+  }
+
+  /// Of a call that streams, and that `asked` for this many SMs or for 0.
+  Resources resources_for(int asked) const {
+    Resources resources = resources_;
+    if (asked > 0) resources.sms = std::min(asked, most_sms(hardware_));
+    return resources;
+  }
+
+  int sms_for(int asked, bool may_be_quick, Turn turn) const {
+    if (may_be_quick) return asked > 0 ? asked : quick_sms_;
+    return turn.receives() ? resources_for(asked).sms : 1;
   }
 
   void copy(void* to, const void* from, int64_t bytes) const {
@@ -274,10 +310,10 @@ class CudaDevice final : public Device {
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
   template <class... Arguments>
-  void launch(const void* kernel, int warps, int shared_bytes, Stream stream, const Arguments&... arguments) {
+  void launch(const void* kernel, int sms, int warps, int shared_bytes, Stream stream,
+              const Arguments&... arguments) {
     std::array<void*, sizeof...(Arguments)> pointers{const_cast<Arguments*>(&arguments)...};
-    check(cudaLaunchKernel(kernel, dim3(resources_.sms), dim3(warps * 32), pointers.data(), shared_bytes,
-                           cuda(stream)),
+    check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
           "launching a kernel");
   }
 
@@ -288,8 +324,10 @@ class CudaDevice final : public Device {
   NicAccess nic_access_;
   Buffer report_;
   Resources resources_;
-  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> last_call_{nullptr, cudaEventDestroy};
-  Stream last_stream_ = nullptr;
+  Hardware hardware_;
+  int quick_sms_ = 0;
+  Order eager_;
+  Order recorded_;
   bool captured_ = false;
 };
 

@@ -9,11 +9,11 @@ template <bool kAcross>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_dispatch(const __grid_constant__ Node node, const __grid_constant__ DispatchCall given,
                    const __grid_constant__ FanOutGeometry geometry) {
-  extern __shared__ __align__(kLineBytes) std::byte shared[];
   const auto& call = with_constants(given);
   WarpTeam team;
-  WarpFanOut mover(call, geometry, shared);
-  run_dispatch<kAcross>(team, mover, node, call, geometry.pace);
+  WarpSpreader<true> spreader(call);
+  const auto make_mover = [&] { return WarpFanOut(call, geometry, WarpTeam::scratch()); };
+  run_dispatch<kAcross>(team, spreader, make_mover, node, call, geometry.pace);
 }
 
 #ifndef __CUDACC_RTC__

@@ -14,21 +14,26 @@ template <Type kType>
 class WarpFanIn {
  public:
   FERRY_WORK WarpFanIn(const CombineCall& call, const FanInGeometry& geometry, std::byte* shared)
-      : row_bytes_(static_cast<int32_t>(call.row_bytes)),
+      : whole_bytes_(static_cast<int32_t>(call.row_bytes)),
         weighted_(call.weights != nullptr),
         buffer_bytes_(geometry.buffer_bytes()),
         buffer_(ptx::shared_address(shared) + WarpTeam::warp() * buffer_bytes_),
         barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ +
                  WarpTeam::warp() * kBarrierBytes),
-        stream_(buffer_, geometry.stages, row_bytes_) {
+        stream_(buffer_, geometry.stages) {
     if (ptx::elect()) ptx::barrier_init(barrier_);
     WarpTeam::sync();
   }
 
   template <Sum kSum, class TermOf>
-  FERRY_WORK void fan_in(int32_t count, TermOf term_of, std::byte* output) {
+  FERRY_WORK void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
+    const Part::Stretch stretch = part.of(whole_bytes_, kSumUnit);
+    row_bytes_ = stretch.end - stretch.begin;
+    output += stretch.begin;
     const auto term_at = [&](int32_t base) {
-      return base + WarpTeam::lane() < count ? term_of(base + WarpTeam::lane()) : Term{};
+      Term term = base + WarpTeam::lane() < count ? term_of(base + WarpTeam::lane()) : Term{};
+      if (term.row != nullptr) term.row += stretch.begin;
+      return term;
     };
     const Term first = term_at(0);
     const auto bits =
@@ -86,7 +91,7 @@ class WarpFanIn {
   FERRY_WORK void open(const std::byte* row, uint32_t live) {
     ptx::bulk_wait_read();
     WarpTeam::sync();
-    stream_.open(row, live);
+    stream_.open(row, row_bytes_, live);
   }
 
   /// Sums the next pieces of the stream, which are those of the lanes in `terms`.
@@ -163,7 +168,7 @@ class WarpFanIn {
     }
   }
 
-  /// A lane takes 32 adjacent bytes, with the widest accesses that their address allows.
+  /// A lane takes 32 adjacent bytes.
   template <class TermAt>
   FERRY_WORK void sum_in_registers(int32_t count, TermAt term_at, std::byte* output) const {
     constexpr int kWords = 8;
@@ -193,41 +198,8 @@ class WarpFanIn {
     }
   }
 
-  template <int kWords>
-  static FERRY_WORK void load_words(const std::byte* from, int32_t bytes, uint32_t (&words)[kWords]) {
-    if (reinterpret_cast<uintptr_t>(from) % 16 == 0 && bytes >= kWords * 4) {
-#pragma unroll
-      for (int i = 0; i < kWords / 4; ++i) {
-        const uint4 vector = reinterpret_cast<const uint4*>(from)[i];
-        memcpy(words + i * 4, &vector, sizeof vector);
-      }
-      return;
-    }
-    const auto* halves = reinterpret_cast<const uint16_t*>(from);
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      words[i] = (i * 4 < bytes ? halves[i * 2] : 0U) | (i * 4 + 2 < bytes ? halves[i * 2 + 1] : 0U) << 16;
-    }
-  }
-
-  template <int kWords>
-  static FERRY_WORK void store_words(std::byte* to, int32_t bytes, const uint32_t (&words)[kWords]) {
-    if (reinterpret_cast<uintptr_t>(to) % 16 == 0 && bytes >= kWords * 4) {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      }
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kWords * 2; ++i) {
-      if (i * 2 < bytes) {
-        reinterpret_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(words[i / 2] >> i % 2 * 16);
-      }
-    }
-  }
-
-  const int32_t row_bytes_;
+  const int32_t whole_bytes_;
+  int32_t row_bytes_ = 0;  ///< Of the part at hand.
   const bool weighted_;
   const int32_t buffer_bytes_;
   const uint32_t buffer_;

@@ -1,18 +1,19 @@
 // The fan-out mover: reads a row once, and writes it to several places.
 //
 // Each lane drives the bulk copy engine for its own row. Stores are left in flight, so they drain while
-// the warp fetches its next jobs. A misaligned field is copied by the whole warp instead.
+// the warp fetches its next jobs. The whole warp instead quantises a row, and copies a field that the
+// engine cannot: one that is misaligned or scattered, or any before SM90.
 #pragma once
 
 #include "devices/cuda/geometry.hpp"
-#include "devices/cuda/warp_team.cuh"
+#include "devices/cuda/spreader.cuh"
 
 namespace ferry {
 
 class WarpFanOut {
  public:
   FERRY_WORK WarpFanOut(const DispatchCall& call, const FanOutGeometry& geometry, std::byte* shared)
-      : call_(call), geometry_(geometry) {
+      : call_(call), geometry_(geometry), spreader_(call) {
     const int index = WarpTeam::warp() * geometry.pace.batch + WarpTeam::lane();
     const int buffers = geometry.warps * geometry.pace.batch;
     buffer_ = ptx::shared_address(shared) + index * geometry.piece_bytes;
@@ -21,11 +22,10 @@ class WarpFanOut {
   }
 
   FERRY_WORK void fan_out(const Spread& spread) {
-#pragma unroll
-    for (int i = 0; i < kFields; ++i) {
-      if (call_.fields[i].bytes != geometry_.bulk_bytes[i]) copy_by_warp(call_.fields[i], spread);
-    }
-    if (ptx::kHasBulkCopy && spread.active && geometry_.piece_bytes > 0) copy_in_bulk(spread);
+    const bool active = spread.active && (spread.job.count > 0 || spread.stage != nullptr);
+    const bool quantized = spreader_.quantizes(spread.record);
+    spread_by_warp(spread, WarpTeam::ballot(active && (quantized || by_warp(0) || by_warp(1))));
+    if (ptx::kHasBulkCopy && active && !quantized && geometry_.piece_bytes > 0) copy_in_bulk(spread);
     WarpTeam::sync();
   }
 
@@ -40,13 +40,13 @@ class WarpFanOut {
 
  private:
   /// The part of a field that lies in one piece of a record.
-  struct Part {
+  struct Overlap {
     int64_t in_field;
     uint32_t in_buffer;
     uint32_t bytes;
   };
 
-  FERRY_WORK Part part_of(int field, int64_t piece_begin) const {
+  FERRY_WORK Overlap part_of(int field, int64_t piece_begin) const {
     const int64_t offset = call_.fields[field].offset;
     const int64_t begin = greater(offset, piece_begin);
     const int64_t end = lesser(offset + geometry_.bulk_bytes[field], piece_begin + geometry_.piece_bytes);
@@ -56,7 +56,6 @@ class WarpFanOut {
 
   FERRY_WORK void copy_in_bulk(const Spread& spread) {
     const Job& job = spread.job;
-    if (job.count == 0 && spread.stage == nullptr) return;
     // A staged row is read by several ranks. Inputs and outputs pass through L2 once.
     const uint64_t streamed = ptx::cache_policy(ptx::Keep::kBriefly);
     const uint64_t staged = ptx::cache_policy(ptx::Keep::kNormally);
@@ -66,7 +65,7 @@ class WarpFanOut {
     const int64_t end = geometry_.bulk_bytes[1] > 0 ? call_.fields[1].offset + geometry_.bulk_bytes[1]
                                                     : geometry_.bulk_bytes[0];
     for (int64_t begin = 0; begin < end; begin += geometry_.piece_bytes) {
-      const Part parts[kFields] = {part_of(0, begin), part_of(1, begin)};
+      const Overlap parts[kFields] = {part_of(0, begin), part_of(1, begin)};
       const auto for_each_part = [&](auto action) {
 #pragma unroll
         for (int i = 0; i < kFields; ++i) {
@@ -75,21 +74,21 @@ class WarpFanOut {
       };
       ptx::bulk_wait_read();
       ptx::barrier_expect(barrier_, parts[0].bytes + parts[1].bytes);
-      for_each_part([&](const Field& field, const Part& part) {
+      for_each_part([&](const Field& field, const Overlap& part) {
         ptx::bulk_load(part.in_buffer, spread.source(field) + part.in_field, part.bytes, barrier_, loaded);
       });
-      int32_t row = job.count > 0 ? call_.route.target(job, 0).row : 0;
+      int32_t row = job.count > 0 ? call_.plan.route.target(job, 0).row : 0;
       ptx::barrier_wait(barrier_, parity_);
       parity_ ^= 1;
 
       if (spread.stage != nullptr) {
-        for_each_part([&](const Field& field, const Part& part) {
+        for_each_part([&](const Field& field, const Overlap& part) {
           ptx::bulk_store(spread.stage + field.offset + part.in_field, part.in_buffer, part.bytes, staged);
         });
       }
       for (int32_t i = 1; i <= job.count; ++i) {
-        const int32_t next = i < job.count ? call_.route.target(job, i).row : 0;
-        for_each_part([&](const Field& field, const Part& part) {
+        const int32_t next = i < job.count ? call_.plan.route.target(job, i).row : 0;
+        for_each_part([&](const Field& field, const Overlap& part) {
           ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes,
                           streamed);
         });
@@ -99,54 +98,31 @@ class WarpFanOut {
     }
   }
 
-  FERRY_WORK void copy_by_warp(const Field& field, const Spread& mine) const {
-    for (uint32_t lanes = WarpTeam::ballot(mine.active); lanes != 0; lanes &= lanes - 1) {
-      const int lane = lowest_bit(lanes);
-      const Job job = WarpTeam::shuffle(mine.job, lane);
-      const std::byte* from = WarpTeam::shuffle(mine.source(field), lane);
-      std::byte* stage = WarpTeam::shuffle(mine.stage, lane);
-      const auto bits =
-          reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(field.output) | field.bytes;
-      if (bits % 16 == 0) {
-        copy_units<uint4>(field, job, from, stage);
-      } else if (bits % 4 == 0) {
-        copy_units<uint32_t>(field, job, from, stage);
-      } else if (bits % 2 == 0) {
-        copy_units<uint16_t>(field, job, from, stage);
-      } else {
-        copy_units<uint8_t>(field, job, from, stage);
-      }
-    }
+  FERRY_WORK bool by_warp(int field) const {
+    return call_.fields[field].bytes != geometry_.bulk_bytes[field];
   }
 
-  template <class Unit>
-  FERRY_WORK void copy_units(const Field& field, const Job& job, const std::byte* from,
-                             std::byte* stage) const {
-    constexpr int kInFlight = 8;
-    const int64_t units = field.bytes / static_cast<int64_t>(sizeof(Unit));
-    for (int64_t first = WarpTeam::lane(); first < units; first += kInFlight * WarpTeam::kLanes) {
-      const Unit* source = reinterpret_cast<const Unit*>(from) + first;
-      const int64_t left = units - first;
-      Unit values[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        values[i] = i * WarpTeam::kLanes < left ? source[i * WarpTeam::kLanes] : Unit{};
-      }
-      for (int32_t target = stage != nullptr ? -1 : 0; target < job.count; ++target) {
-        std::byte* row = target < 0 ? stage + field.offset
-                                    : field.output + call_.route.target(job, target).row * field.bytes;
-#pragma unroll
-        for (int i = 0; i < kInFlight; ++i) {
-          if (i * WarpTeam::kLanes < left) {
-            reinterpret_cast<Unit*>(row)[first + i * WarpTeam::kLanes] = values[i];
-          }
-        }
+  /// The lanes take a row's outlets: its stage, and then its targets.
+  FERRY_WORK void spread_by_warp(const Spread& mine, uint32_t lanes) const {
+    FERRY_ROLLED
+    for (; lanes != 0; lanes &= lanes - 1) {
+      const Job job = WarpTeam::shuffle(mine.job, lowest_bit(lanes));
+      const std::byte* record = WarpTeam::shuffle(mine.record, lowest_bit(lanes));
+      std::byte* stage = WarpTeam::shuffle(mine.stage, lowest_bit(lanes));
+      FERRY_ROLLED
+      for (int32_t base = -1; base < job.count; base += WarpTeam::kLanes) {
+        const int32_t i = base + WarpTeam::lane();
+        Outlet outlet;
+        if (i < 0 && stage != nullptr) outlet = call_.outlet_at(stage);
+        if (i >= 0 && i < job.count) outlet = call_.outlet_for(call_.plan.route.target(job, i).row);
+        spreader_.spread(record, job.token, {}, outlet, by_warp(0), by_warp(1));
       }
     }
   }
 
   const DispatchCall& call_;
   const FanOutGeometry& geometry_;
+  WarpSpreader<false> spreader_;
   uint32_t buffer_;
   uint32_t barrier_;
   uint32_t parity_ = 0;

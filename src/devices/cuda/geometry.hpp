@@ -37,7 +37,7 @@ struct FanInGeometry {
 
 /// What the kernels can count on.
 struct Resources {
-  int32_t sms = 0;
+  int32_t sms = 0;           ///< Those that stream.
   int32_t shared_bytes = 0;  ///< Per block.
   bool bulk_copy = false;
 };

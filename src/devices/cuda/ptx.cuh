@@ -1,9 +1,9 @@
-// All inline assembly, and all that differs between architectures.
+// All that differs between architectures, and all inline assembly but the conversions in sums.cuh.
 #pragma once
 
 #include <cstring>
 
-#include "core/portable.hpp"
+#include "core/formats.hpp"
 
 namespace ferry::ptx {
 
@@ -20,6 +20,12 @@ inline constexpr bool kHasBulkCopy = false;
 FERRY_WORK uint64_t load_relaxed(const uint64_t* address) {
   uint64_t value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+FERRY_WORK int32_t load_relaxed(const int32_t* address) {
+  int32_t value;
+  asm volatile("ld.relaxed.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
 
@@ -55,6 +61,37 @@ FERRY_WORK void store_whole(T* address, const T& record) {
   } else {
     asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(words[0]), "l"(words[1]) : "memory");
   }
+}
+
+/// For rows, which no SM reads twice, so they go past L1.
+template <class Unit>
+FERRY_WORK Unit load_once(const Unit* address) {
+  return __ldcg(address);
+}
+template <class Unit>
+FERRY_WORK void store_once(Unit* address, Unit value) {
+  __stcg(address, value);
+}
+
+FERRY_WORK void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+FERRY_WORK float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+/// Two bytes, of finite values. The instruction came with SM89.
+FERRY_WORK uint32_t e4m3_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return E4M3::encode(low) | E4M3::encode(high) << 8;
+#endif
 }
 
 FERRY_WORK uint64_t increment_acquire_release(uint64_t* address) {

@@ -1,6 +1,8 @@
 // A lane's FP32 sum over part of a row, in each row type.
 #pragma once
 
+#include <cstring>
+
 #include "core/portable.hpp"
 #include "ferry/types.hpp"
 
@@ -41,6 +43,41 @@ struct Word {
     return element(pack(value, 0), 0);
   }
 };
+
+/// These two take the widest accesses that the address allows. Of the words, `bytes` are within the row.
+template <int kWords>
+FERRY_WORK void load_words(const std::byte* from, int32_t bytes, uint32_t (&words)[kWords]) {
+  if (reinterpret_cast<uintptr_t>(from) % 16 == 0 && bytes >= kWords * 4) {
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i) {
+      const uint4 vector = reinterpret_cast<const uint4*>(from)[i];
+      memcpy(words + i * 4, &vector, sizeof vector);
+    }
+    return;
+  }
+  const auto* halves = reinterpret_cast<const uint16_t*>(from);
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    words[i] = (i * 4 < bytes ? halves[i * 2] : 0U) | (i * 4 + 2 < bytes ? halves[i * 2 + 1] : 0U) << 16;
+  }
+}
+
+template <int kWords>
+FERRY_WORK void store_words(std::byte* to, int32_t bytes, const uint32_t (&words)[kWords]) {
+  if (reinterpret_cast<uintptr_t>(to) % 16 == 0 && bytes >= kWords * 4) {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kWords * 2; ++i) {
+    if (i * 2 < bytes) {
+      reinterpret_cast<uint16_t*>(to)[i] = static_cast<uint16_t>(words[i / 2] >> i % 2 * 16);
+    }
+  }
+}
 
 /// The intrinsics keep the compiler from fusing or splitting any operation, since the bits are promised.
 template <Type kType, int kWords>

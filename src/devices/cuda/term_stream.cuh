@@ -18,9 +18,8 @@ class TermStream {
   using Words = uint32_t[kVectors * 4];
 
   /// `buffer` is the warp's.
-  FERRY_WORK TermStream(uint32_t buffer, int32_t stages, int32_t row_bytes)
+  FERRY_WORK TermStream(uint32_t buffer, int32_t stages)
       : stages_(stages),
-        row_bytes_(row_bytes),
         // The shuffle hides that part of the address is uniform: see `ptx::async_load`.
         first_(WarpTeam::shuffle(buffer + lane_offset(), WarpTeam::lane())),
         stage_(first_) {}
@@ -29,8 +28,9 @@ class TermStream {
   static FERRY_WORK int32_t lane_offset() { return WarpTeam::lane() * 16; }
 
   /// Starts on the rows of the lanes in `live`.
-  FERRY_WORK void open(const std::byte* row, uint32_t live) {
+  FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live) {
     row_ = row;
+    row_bytes_ = row_bytes;
     live_ = to_load_ = live;
     offset_ = 0;
     FERRY_ROLLED
@@ -74,11 +74,11 @@ class TermStream {
   }
 
   const int32_t stages_;
-  const int32_t row_bytes_;
   const uint32_t first_;  ///< This lane's address in the first stage.
   uint32_t stage_;
 
   const std::byte* row_ = nullptr;  ///< This lane's term.
+  int32_t row_bytes_ = 0;
   uint32_t live_ = 0;
   uint32_t to_load_ = 0;  ///< The lanes whose piece at `offset_` has not been asked for.
   int32_t offset_ = 0;

@@ -1,4 +1,4 @@
-// A GPU rank's workers: each warp of the grid is a team of 32 lanes.
+// A GPU rank's workers: each warp of the grid is a team of 32 lanes, and each block a crew.
 #pragma once
 
 #include <cstring>
@@ -16,9 +16,22 @@ class WarpTeam {
   static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
   /// Collective: the shuffle tells the compiler that all lanes agree, so it can use uniform registers.
   static FERRY_WORK int warp() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0); }
-  static FERRY_WORK int warps() { return static_cast<int>(blockDim.x / kLanes); }
-  FERRY_WORK int worker() const { return worker_; }
-  static FERRY_WORK int workers() { return warps() * static_cast<int>(gridDim.x); }
+  FERRY_WORK int mate() const { return mate_; }
+  static FERRY_WORK int mates() { return static_cast<int>(blockDim.x / kLanes); }
+  static FERRY_WORK int crew() { return static_cast<int>(blockIdx.x); }
+  static FERRY_WORK int crews() { return static_cast<int>(gridDim.x); }
+  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
+  FERRY_WORK int worker() const { return mate_ * working_ + crew(); }
+  FERRY_WORK int workers() const { return mates() * working_; }
+  FERRY_WORK bool narrow(int crews) {
+    working_ = crews;
+    return crew() < crews;
+  }
+  static FERRY_WORK bool rally(bool bit) { return __syncthreads_and(bit) != 0; }
+  static FERRY_WORK std::byte* scratch() {
+    extern __shared__ __align__(128) std::byte shared[];
+    return shared;
+  }
 
   static FERRY_WORK void sync() { __syncwarp(); }
   static FERRY_WORK uint32_t ballot(bool bit) { return __ballot_sync(kAllLanes, bit); }
@@ -40,6 +53,7 @@ class WarpTeam {
   // cover every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the
   // system scope.
   static FERRY_WORK uint64_t observe(const uint64_t* flag) { return ptx::load_relaxed(flag); }
+  static FERRY_WORK int32_t observe(const int32_t* flag) { return ptx::load_relaxed(flag); }
   static FERRY_WORK void signal(uint64_t* flag, uint64_t value) { ptx::store_relaxed(flag, value); }
   static FERRY_WORK void acquire() {
     ptx::fence_acquire();
@@ -86,9 +100,35 @@ class WarpTeam {
     if (tail + lane() < bytes) to[tail + lane()] = std::byte{byte};
   }
 
+  static FERRY_WORK void copy(void* to, const void* from, int64_t bytes) {
+    constexpr int kInFlight = 4;
+    FERRY_ROLLED
+    for (int64_t base = 0; base < bytes / 16; base += kInFlight * kLanes) {
+      uint4 values[kInFlight];
+      const int64_t first = base + lane();
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const bool valid = first + i * kLanes < bytes / 16;
+        values[i] = valid ? load(static_cast<const uint4*>(from) + first + i * kLanes) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * kLanes < bytes / 16) store(static_cast<uint4*>(to) + first + i * kLanes, values[i]);
+      }
+    }
+  }
+
+  static FERRY_WORK void prefetch(const void* memory, int32_t bytes) {
+    FERRY_ROLLED
+    for (int32_t base = 0; base < bytes; base += kLanes * 128) {
+      if (base + lane() * 128 < bytes)
+        ptx::prefetch_line(static_cast<const char*>(memory) + base + lane() * 128);
+    }
+  }
+
  private:
-  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
-  const int worker_ = warp() * static_cast<int>(gridDim.x) + static_cast<int>(blockIdx.x);
+  const int mate_ = warp();
+  int working_ = crews();
 };
 
 }  // namespace ferry

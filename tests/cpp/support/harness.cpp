@@ -1,5 +1,6 @@
 #include "support/harness.hpp"
 
+#include <atomic>
 #include <cstring>
 #include <random>
 #include <thread>
@@ -99,11 +100,22 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   const bool on_gpu = rig_.backend == Backend::kCuda;
   config.device = on_gpu ? "cuda" : "cpu";
   if (config.num_sms == 0) config.num_sms = 1 + static_cast<int>(seed + index()) % 4;
-  if (rig_.ranks_per_node > 0) config.ranks_per_node = std::clamp(group_.size - 1, 1, rig_.ranks_per_node);
+  if (rig_.ranks_per_node > 0) {
+    config.ranks_per_node =
+        std::clamp(group_.size - 1, 1, std::min(rig_.ranks_per_node, config.ranks_per_node));
+  }
   if (rig_.net > Net::kShuffled && config.transport == "auto") {
     config.transport = "libfabric:" + provider_of(rig_.net);
   }
-  if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) return {group_, config};
+  const Wish pushes = push || (seed > 0 && seed % 3 == 0) ? Wish::kOn : Wish::kOff;
+  if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) {
+    if (pushes == Wish::kOff) return {group_, config};
+    const auto make_device = [&](Settings& settings) {
+      settings.push = pushes;
+      return Exchange::Impl::device_named(config.device)(settings);
+    };
+    return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, providers_in_plugin));
+  }
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);
   random.discard(2);
@@ -119,6 +131,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
       group_, config,
       [&](Settings& settings) {
         settings.log = LogLevel::kOff;
+        settings.push = pushes;
         settings.nics = "mock0";
         for (int rail = 1; rail < weather.rails; ++rail) settings.nics += concat(",mock", rail);
         return on_gpu ? Exchange::Impl::device_named(config.device)(settings)
@@ -141,6 +154,15 @@ void Rank::write(void* to, const void* from, int64_t bytes) const {
   if (bytes == 0) return;
   if (rig_.backend == Backend::kCuda) return copy_with_gpu(to, from, bytes, stream_);
   std::memcpy(to, from, bytes);
+}
+
+void Rank::write_meanwhile(void* to, const void* from, int64_t bytes) const {
+  (rig_.backend == Backend::kCuda ? copy_past_kernels : copy_on_host)(to, from, bytes);
+}
+
+void Rank::signal_meanwhile(std::int32_t* signal, std::int32_t value) const {
+  if (rig_.backend == Backend::kCuda) return copy_past_kernels(signal, &value, sizeof value);
+  std::atomic_ref(*signal).store(value, std::memory_order_release);
 }
 
 void run_ranks(Rig rig, int ranks, const std::function<void(Rank&)>& body) {

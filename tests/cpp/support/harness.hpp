@@ -46,6 +46,7 @@ class Rank {
 
   /// Sets the device and the network, and on a GPU a small number of SMs if there is none.
   Exchange connect(Config config, unsigned seed = 0) const;
+  bool push = false;  ///< For the next `connect`, which also pushes for every third seed.
   /// For the next `connect`, on a shuffled network.
   std::function<void(Parcel&)> tamper;
   std::vector<int> islands;
@@ -55,6 +56,9 @@ class Rank {
   /// Memory that is full of junk.
   Buffer allocate(std::int64_t bytes) const;
   void write(void* to, const void* from, std::int64_t bytes) const;
+  /// These two are for another thread, while a call runs.
+  void write_meanwhile(void* to, const void* from, std::int64_t bytes) const;
+  void signal_meanwhile(std::int32_t* signal, std::int32_t value) const;
 
   template <class T>
   Buffer upload(const std::vector<T>& values) const {

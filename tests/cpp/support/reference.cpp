@@ -77,19 +77,22 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   const int end = std::min(first + problem.per_rank(), problem.experts);
   Expected expected;
   std::vector<Origin>& rows = expected.rows;
-  const int step = problem.layout == Layout::kExpert ? 1 : problem.per_rank();
+  const auto cut = [&](std::int64_t size) {
+    for (std::int64_t row = size; row < std::ssize(rows); ++row)
+      expected.overflow += rows[row].source >= 0 ? 1 : 0;
+    rows.resize(size, {-1, 0, {}, true});
+  };
+  const int step = problem.layout == Layout::kRank ? problem.per_rank() : 1;
   for (int expert = first; expert < end; expert += step) {
+    const std::int64_t start = std::ssize(rows);
     for (int source = 0; source < problem.ranks(); ++source) {
       append_rows(problem, source, expert, expert + step, rows);
     }
-    while (rows.size() % problem.align != 0) rows.emplace_back();
+    while ((std::ssize(rows) - start) % problem.align != 0) rows.emplace_back();
+    if (problem.layout == Layout::kMasked) cut(start + problem.capacity[rank].value_or(0));
   }
+  if (problem.layout != Layout::kMasked) cut(problem.capacity[rank].value_or(std::ssize(rows)));
 
-  const auto needed = static_cast<std::int64_t>(rows.size());
-  const std::int64_t capacity = problem.capacity[rank].value_or(needed);
-  for (std::int64_t row = capacity; row < needed; ++row) expected.overflow += rows[row].source >= 0 ? 1 : 0;
-  expected.used_rows = std::min(needed, capacity);
-  rows.resize(capacity);
   expected.counts.resize(end - first);
   for (const Origin& row : rows) {
     for (const int column : row.columns) {

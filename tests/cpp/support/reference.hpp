@@ -34,11 +34,11 @@ struct Origin {
   int source = -1;  ///< -1 for padding and for unused rows.
   int token = 0;
   std::vector<int> columns;
+  bool unused = false;
 };
 
 struct Expected {
   std::vector<Origin> rows;
-  std::int64_t used_rows = 0;
   std::vector<std::int32_t> counts;
   std::int32_t overflow = 0;
 };

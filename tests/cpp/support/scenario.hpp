@@ -1,10 +1,10 @@
-// A seeded round trip, checked against the reference bit for bit.
+// All ranks' inputs to a seeded round trip, and what they must get. See trip.hpp.
 #pragma once
 
 #include <random>
 
 #include "support/harness.hpp"
-#include "support/reference.hpp"
+#include "support/reference_formats.hpp"
 
 namespace ferry::test {
 
@@ -20,15 +20,6 @@ struct Bounds {
 
 class Scenario {
  public:
-  Scenario(unsigned seed, const Bounds& bounds);
-
-  /// A window and messages for any scenario within `bounds`, which hold about `tokens` of them.
-  static Config config(const Bounds& bounds, int tokens);
-
-  /// One rank's part: dispatch, combine, and the dispatch again from its route.
-  void run(Rank& rank, Exchange& exchange) const;
-
- private:
   /// How one rank passes a matrix.
   struct Placing {
     std::int64_t offset = 0;  ///< In elements, like `gap`.
@@ -37,39 +28,52 @@ class Scenario {
   };
   struct Inputs {
     Bytes x;
-    Bytes scales;
+    Quantized sent;  ///< What its peers must get, quantised or not.
     std::vector<float> weights;
     std::vector<float> scalars;
     Placing x_placing;
     Placing y_placing;
+    bool splits = false;
+    bool signals = false;
   };
 
-  int draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
-  bool one_in(int count) { return draw(1, count) == 1; }
-  void draw_routing(const Bounds& bounds);
-  Bytes draw_rows(Type type, std::int64_t elements);
-  std::vector<float> draw_floats(size_t count);
+  Scenario(unsigned seed, const Bounds& bounds);
+
+  /// A window and messages for any scenario within `bounds`, which hold about `tokens` of them.
+  static Config config(const Bounds& bounds, int tokens);
+
+  /// See `Trip::run`.
+  void run(Rank& rank, Exchange& exchange) const;
 
   int cells(int rank) const;
   int cell_of(int column) const;
-  Buffer upload_routing(const Rank& rank) const;
-  void check_rows(const Rank& rank, const Dispatched& got, bool zero_unused) const;
-  void check_cells(const Rank& rank, const Dispatched& got, bool repeated) const;
-  void combine(Rank& rank, Exchange& exchange, const Route& route) const;
 
-  unsigned seed_;
+  unsigned seed;
+  Problem problem;
+  Routing::Kind kind = Routing::Kind::kInt64;
+  Type x_type = Type::kBFloat16;
+  Type y_type = Type::kBFloat16;
+  Format format;
+  int hidden = 0;
+  bool weighted = false;
+  bool with_scalars = false;
+  bool rank_partials = false;
+  std::vector<Inputs> inputs;
+  std::vector<Expected> expected;
+  std::vector<ExpertOutput> outputs;
+
+ private:
+  int draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
+  bool one_in(int count) { return draw(1, count) == 1; }
+  /// Returns the bytes of a row's given scales.
+  int draw_format();
+  void draw_routing(const Bounds& bounds);
+  void draw_capacities(const Bounds& bounds);
+  Bytes draw_rows(Type type, std::int64_t elements, int odd_one_in = 64);
+  Bytes draw_tokens(std::int64_t tokens);
+  std::vector<float> draw_floats(size_t count);
+
   std::mt19937 random_;
-  Problem problem_;
-  Routing::Kind kind_ = Routing::Kind::kInt64;
-  Type x_type_ = Type::kBFloat16;
-  Type y_type_ = Type::kBFloat16;
-  int hidden_ = 0;
-  int scale_bytes_ = 0;
-  bool weighted_ = false;
-  bool with_scalars_ = false;
-  std::vector<Inputs> inputs_;
-  std::vector<Expected> expected_;
-  std::vector<ExpertOutput> outputs_;
 };
 
 }  // namespace ferry::test

@@ -1,5 +1,7 @@
 #include "support/simulated_device.hpp"
 
+#include <deque>
+
 #include "devices/cpu/cpu_device.hpp"
 #include "devices/cpu/movers.hpp"
 #include "devices/cpu/shared_memory.hpp"
@@ -17,7 +19,7 @@ class SimulatedFanIn {
   SimulatedFanIn(Team& team, const CombineCall& call) : team_(team), mover_(call, sum_rows_portable) {}
 
   template <Sum kSum, class TermOf>
-  void fan_in(int32_t count, TermOf term_of, std::byte* output) {
+  void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
     std::vector<Term> terms;
     for (int32_t base = 0; base < count; base += Team::kLanes) {
       const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
@@ -30,7 +32,7 @@ class SimulatedFanIn {
     }
     if (team_.lane() != 0) return;
     mover_.fan_in<kSum>(
-        count, [&](int32_t i) { return terms[i]; }, output);
+        count, [&](int32_t i) { return terms[i]; }, output, part);
   }
   static void settle() {}
 
@@ -100,8 +102,10 @@ class SimulatedDevice final : public MadeUpMachine {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
     launch([&](Team& team, Pace pace) {
-      CpuFanOut mover(call);
-      with_reach(node, [&](auto across) { run_dispatch<across>(team, mover, node, call, pace); });
+      CpuFanOut spreader(call);
+      const auto make_mover = [&] { return CpuFanOut(call); };
+      with_reach(node,
+                 [&](auto across) { run_dispatch<across>(team, spreader, make_mover, node, call, pace); });
     });
   }
 
@@ -116,15 +120,19 @@ class SimulatedDevice final : public MadeUpMachine {
   int draw(int most) { return std::uniform_int_distribution(1, most)(random_); }
 
   void launch(const std::function<void(Team&, Pace)>& body) {
-    const int workers = draw(3);
-    const Pace pace{draw(kLanes), draw(draw(2) == 1 ? 4 : 100)};
+    const int crews = draw(3);
+    const int mates = crews < 3 ? draw(2) : 1;
+    const Pace pace{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(crews), 256};
+    std::deque<SimulatedCrew> shared;
     std::vector<std::jthread> threads;
-    threads.reserve(workers);
-    for (int worker = 0; worker < workers; ++worker) {
-      threads.emplace_back([&, worker, seed = random_()] {
-        const auto team = std::make_unique<Team>(worker, workers, seed);
-        team->run([&] { body(*team, pace); });
-      });
+    for (int crew = 0; crew < crews; ++crew) {
+      SimulatedCrew& memory = shared.emplace_back(mates);
+      for (int mate = 0; mate < mates; ++mate) {
+        threads.emplace_back([&, crew, mate, seed = random_()] {
+          const auto team = std::make_unique<Team>(memory, mate, crew, crews, seed);
+          team->run([&] { body(*team, pace); });
+        });
+      }
     }
   }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <barrier>
 #include <cstdio>
 #include <cstring>
 #include <functional>
@@ -13,9 +14,32 @@
 #include <thread>
 #include <vector>
 
+#include "core/parcel.hpp"
 #include "devices/cpu/host_memory.hpp"
 
 namespace ferry::test {
+
+/// What the workers of a block share.
+class SimulatedCrew {
+ public:
+  explicit SimulatedCrew(int mates) : bits_(mates), barrier_(mates) {}
+
+  int mates() const { return static_cast<int>(bits_.size()); }
+  std::byte* scratch() { return scratch_.data(); }
+
+  bool rally(int mate, bool bit) {
+    bits_[mate] = bit ? 1 : 0;
+    barrier_.arrive_and_wait();
+    const bool all = std::count(bits_.begin(), bits_.end(), 0) == 0;
+    barrier_.arrive_and_wait();
+    return all;
+  }
+
+ private:
+  std::vector<int> bits_;
+  std::barrier<> barrier_;
+  std::vector<std::byte> scratch_ = std::vector<std::byte>(kScratchBytes, std::byte{0xa5});
+};
 
 template <int kCount>
 class SimulatedTeam : public HostMemory {
@@ -23,7 +47,10 @@ class SimulatedTeam : public HostMemory {
   static constexpr int kLanes = kCount;
   static constexpr uint32_t kPollsPerCheck = 4;
 
-  SimulatedTeam(int worker, int workers, unsigned seed) : worker_(worker), workers_(workers), random_(seed) {}
+  SimulatedTeam(SimulatedCrew& shared, int mate, int crew, int crews, unsigned seed)
+      : shared_(shared), mate_(mate), crew_(crew), crews_(crews), random_(seed) {
+    working_.fill(crews);
+  }
 
   /// Runs `body` in every lane. The lanes go in a new order each time, which shows a missing `sync`.
   void run(const std::function<void()>& body) {
@@ -50,8 +77,21 @@ class SimulatedTeam : public HostMemory {
   }
 
   int lane() const { return lane_; }
-  int worker() const { return worker_; }
-  int workers() const { return workers_; }
+  int mate() const { return mate_; }
+  int mates() const { return shared_.mates(); }
+  int crew() const { return crew_; }
+  int crews() const { return crews_; }
+  int worker() const { return mate_ * working_[lane_] + crew_; }
+  int workers() const { return mates() * working_[lane_]; }
+  bool narrow(int crews) {
+    working_[lane_] = crews;
+    return crew_ < crews;
+  }
+  std::byte* scratch() const { return shared_.scratch(); }
+  bool rally(bool bit) {
+    const bool all = ballot(!bit) == 0;
+    return shuffle(lane_ == 0 && shared_.rally(mate_, all), 0);
+  }
 
   void sync() { post(Call::kSync, 0); }
   void acquire() { post(Call::kAcquire, 0); }
@@ -86,6 +126,12 @@ class SimulatedTeam : public HostMemory {
   }
   void fill(std::byte* to, uint8_t byte, int64_t bytes) const {
     for (int64_t i = lane_; i < bytes; i += kLanes) to[i] = std::byte{byte};
+  }
+  void copy(void* to, const void* from, int64_t bytes) const {
+    if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) std::abort();
+    for (int64_t i = int64_t{lane_} * 16; i < bytes; i += int64_t{kLanes} * 16) {
+      std::memcpy(static_cast<std::byte*>(to) + i, static_cast<const std::byte*>(from) + i, 16);
+    }
   }
 
  private:
@@ -122,8 +168,11 @@ class SimulatedTeam : public HostMemory {
     return bits;
   }
 
-  int worker_;
-  int workers_;
+  SimulatedCrew& shared_;
+  int mate_;
+  int crew_;
+  int crews_;
+  std::array<int, kLanes> working_{};
   std::minstd_rand random_;
   int lane_ = 0;
   const std::function<void()>* body_ = nullptr;

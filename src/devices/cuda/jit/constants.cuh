@@ -9,7 +9,7 @@ namespace ferry {
 
 #ifdef __CUDACC_RTC__
 FERRY_WORK DispatchCall with_constants(DispatchCall call) {
-  call.route.shape.width = FERRY_KEY_WIDTH;
+  call.plan.route.shape.width = FERRY_KEY_WIDTH;
   call.fields[0].bytes = FERRY_KEY_ROW_BYTES;
   call.fields[1].bytes = FERRY_KEY_SCALE_BYTES;
   return call;

@@ -25,7 +25,7 @@ struct KernelKey {
 inline KernelKey key_of(const Node& node, const DispatchCall& call) {
   return {.kernel = Kernel::kDispatch,
           .across = node.across(),
-          .width = call.route.shape.width,
+          .width = call.plan.route.shape.width,
           .row_bytes = call.fields[0].bytes,
           .scale_bytes = call.fields[1].bytes};
 }

@@ -1,0 +1,13 @@
+// Quantises a row on a CPU, to the bits that a GPU gives.
+#pragma once
+
+#include "core/calls.hpp"
+
+namespace ferry {
+
+/// Writes a stretch of `row`'s channels to a record's `data`, and their scales to its `scale_bytes` of
+/// `scales`.
+void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch, std::byte* data,
+                  std::byte* scales, int32_t scale_bytes);
+
+}  // namespace ferry

@@ -1,0 +1,108 @@
+// The host's part of a combine.
+#include "core/text.hpp"
+#include "exchange/impl.hpp"
+#include "exchange/sizing.hpp"
+
+namespace ferry {
+namespace {
+
+int64_t input_bytes(const CombineCall& call) { return (call.rows - 1) * call.input_stride + call.row_bytes; }
+
+void check_scalars(const CombineArgs::Scalars& scalars, int rank, CombineCall& call) {
+  const Shape& shape = call.route.shape;
+  check_pointer("scalars.in", scalars.in, call.rows * shape.cells_per_row(rank), sizeof(float));
+  check_pointer("scalars.out", scalars.out, int64_t{call.route.tokens} * shape.width, sizeof(float));
+  call.has_scalars = true;
+  call.scalars_in = scalars.in;
+  call.scalars_out = scalars.out;
+}
+
+void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
+  if (!call.route.shape.by_expert) {
+    reject(
+        "ready is set, but a row of the rank layout has no one expert; use the expert or the masked layout");
+  }
+  check_pointer("ready", ready.signals, call.route.shape.experts_on(rank), sizeof(int32_t));
+  call.signals = ready.signals;
+  call.signal_value = ready.value;
+}
+
+}  // namespace
+
+void Exchange::Impl::combine(const CombineArgs& args) {
+  const std::scoped_lock lock(mutex_);
+  start(prepare(args, false), args.stream);
+}
+
+Pending<void> Exchange::Impl::send(const CombineArgs& args) {
+  const std::scoped_lock lock(mutex_);
+  CombineCall call = prepare(args, true);
+  start(call, args.stream);
+
+  call.turn.half = Turn::kReceive;
+  const Buffer pinned = call.rows > 0 && pool_->holds(call.input, 1) ? pool_->pin(call.input) : nullptr;
+  Pending<void> pending;
+  pending.exchange_ = id_;
+  pending.call_ = remember(args.stream, [this, call, pinned, route = args.route](Stream stream) {
+    device_->call(stream, [&] { device_->combine(node_, call, stream); });
+    if (call.direct_offset != Placement::kStaged) pool_->lend(call.input, input_bytes(call));
+    return Dispatched{};
+  });
+  return pending;
+}
+
+void Exchange::Impl::start(const CombineCall& call, Stream stream) {
+  device_->call(stream, [&] { device_->combine(node_, call, stream); });
+  ++calls_;
+  ++stats_.combines;
+  if (device_->synchronous()) check_failure();
+}
+
+CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
+  const Route::Plan& plan = plan_of(args.route);
+  if (args.y.type == Type::kByte) {
+    reject("y has a 1-byte type, which cannot be summed; use BF16, FP16 or FP32");
+  }
+  if (args.y.count != plan.rows) {
+    reject("y has ", args.y.count, " rows; pass the ", plan.rows, " that the dispatch gave");
+  }
+  const Field y = check_rows("y", args.y);
+  check_pointer("out", args.out, plan.view.tokens * args.y.columns, size_of(args.y.type));
+  if (args.weights != nullptr) check_pointer("weights", args.weights, plan.rows, sizeof(float));
+
+  CombineCall call;
+  call.route = plan.view;
+  call.type = args.y.type;
+  call.rows = plan.rows;
+  call.row_bytes = y.bytes;
+  call.input = y.input;
+  call.input_stride = y.input_stride;
+  call.weights = args.weights;
+  call.output = static_cast<std::byte*>(args.out);
+  if (args.scalars) check_scalars(*args.scalars, node_.group_rank, call);
+  if (args.ready) check_ready(*args.ready, node_.group_rank, call);
+
+  const bool rank_partials = args.rank_partials && node_.across();
+  fit_combine(node_, rank_partials, call);
+  call.ring.places = device_->places_to_use(call.ring);
+  call.slice_tokens = slice_tokens(node_, call);
+  call.sms = args.num_sms;
+  call.turn = next_turn(split, args.num_sms, args.stream);
+  call.direct_offset = direct_offset(call, rank_partials);
+  call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
+                                 call.row_bytes, call.has_scalars, rank_partials});
+  check_earlier_calls();
+  return call;
+}
+
+int64_t Exchange::Impl::direct_offset(const CombineCall& call, bool rank_partials) const {
+  const bool possible = call.rows > 0 && !call.has_scalars && !rank_partials &&
+                        (call.weights == nullptr || call.rows <= node_.layout.factors) &&
+                        pool_->holds(call.input, input_bytes(call));
+  // Reading in place puts the link's time in the receive half.
+  const bool pays =
+      !(call.route.shape.by_expert && connection_.link_bound) && !(node_.push && !call.turn.receives());
+  return possible && pays ? call.input - node_.windows[node_.rank] : Placement::kStaged;
+}
+
+}  // namespace ferry

@@ -1,0 +1,253 @@
+// The host's part of a dispatch.
+#include "core/text.hpp"
+#include "devices/cpu/host_memory.hpp"
+#include "exchange/failure.hpp"
+#include "exchange/formats.hpp"
+#include "exchange/impl.hpp"
+#include "exchange/sizing.hpp"
+
+namespace ferry {
+namespace {
+
+template <class T>
+T* as(const Buffer& buffer) {
+  return static_cast<T*>(buffer.get());
+}
+
+}  // namespace
+
+/// A dispatch, from its checks to its last step.
+struct Exchange::Impl::Dispatching {
+  DispatchArgs args;
+  DispatchCall call{};
+  std::shared_ptr<Route::Plan> route{};  ///< Null if the call repeats one.
+  Dispatched got{};
+
+  /// Whether the number of output rows is known without a host wait.
+  bool sized() const { return call.plan.capacity >= 0; }
+};
+
+Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
+  const std::scoped_lock lock(mutex_);
+  Dispatching work{args};
+  prepare(work, false);
+  device_->call(args.stream, [&] {
+    start(work);
+    end(work);
+  });
+  ++calls_;
+  ++stats_.dispatches;
+  routes_ += work.route != nullptr ? 1 : 0;
+  if (device_->synchronous()) check_failure();
+  return std::move(work.got);
+}
+
+Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
+  const std::scoped_lock lock(mutex_);
+  const auto work = std::make_shared<Dispatching>(Dispatching{args});
+  prepare(*work, true);
+  device_->call(args.stream, [&] {
+    start(*work);
+    device_->dispatch(node_, work->call, args.stream);
+  });
+  ++calls_;
+  ++stats_.dispatches;
+  routes_ += work->route != nullptr ? 1 : 0;
+  if (device_->synchronous()) check_failure();
+
+  Pending<Dispatched> pending;
+  pending.exchange_ = id_;
+  pending.call_ = remember(args.stream, [this, work](Stream stream) {
+    work->args.stream = stream;
+    work->call.plan.turn.half = Turn::kReceive;
+    mid_call_ = true;
+    device_->call(stream, [&] { end(*work); });
+    return std::move(work->got);
+  });
+  return pending;
+}
+
+void Exchange::Impl::prepare(Dispatching& work, bool split) {
+  const DispatchArgs& args = work.args;
+  DispatchCall& call = work.call;
+  PlanCall& plan = call.plan;
+  require_range("the number of tokens in x", args.x.count, 0, kMaxTokens);
+  check_fields(args, call);
+
+  uint64_t number = routes_;
+  if (args.route) {
+    const Route::Plan& known = plan_of(*args.route);
+    if (args.x.count != known.view.tokens) {
+      reject("x has ", args.x.count, " tokens; the route was made for ", known.view.tokens);
+    }
+    plan.step = PlanStep::kWeights;
+    plan.route = known.view;
+    plan.align = known.align;
+    plan.capacity = known.rows;
+    number = known.number;
+    work.got.route = *args.route;
+  } else {
+    plan.route.shape = check_routing(args, node_);
+    plan.route.tokens = static_cast<int32_t>(args.x.count);
+    plan.routing = args.routing.data;
+    plan.wide_ids = args.routing.kind == Routing::Kind::kInt64;
+    plan.align = args.align;
+    plan.capacity = args.capacity.value_or(-1);
+    if (args.layout == Layout::kMasked) {
+      plan.route.expert_rows = static_cast<int32_t>(plan.capacity);
+      plan.capacity *= plan.route.shape.experts_on(node_.group_rank);
+    }
+    if (!args.capacity && device_->capture_of(args.stream) != 0) {
+      reject(
+          "capacity is not set, so dispatch would wait on the host inside a graph capture; pass capacity or "
+          "a route");
+    }
+    if (device_->synchronous()) check_ids(plan);
+    work.got.route.plan_ = work.route =
+        std::make_shared<Route::Plan>(Route::Plan{id_, number, {}, 0, plan.align, {}, {}});
+  }
+
+  const Shape& shape = plan.route.shape;
+  plan.weighted = args.weights.has_value();
+  plan.weights = args.weights.value_or(nullptr);
+  if (plan.weighted) check_pointer("weights", plan.weights, args.x.count * shape.width, sizeof(float));
+  fit_dispatch(node_, call);
+  call.ring.places = device_->places_to_use(call.ring);
+  call.offers = work.sized() && makes_parcel(node_, call);
+  call.zero_unused = args.zero_unused;
+  plan.sms = args.num_sms;
+  plan.turn = next_turn(split, args.num_sms, args.stream);
+  plan.opens = !split && !call.offers;
+  plan.bad_ids = call.offers ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
+  plan.signature = signature_of({args.route ? kRepeat : kDispatch, static_cast<int64_t>(number),
+                                 shape.experts, shape.width, shape.is_map, shape.by_expert, plan.weighted,
+                                 static_cast<int64_t>(args.x.type), static_cast<int64_t>(args.quantize),
+                                 call.fields[0].bytes, call.fields[1].bytes});
+  check_earlier_calls();
+}
+
+/// For a routing in host memory.
+void Exchange::Impl::check_ids(const PlanCall& call) {
+  const Shape& shape = call.route.shape;
+  const int64_t cells = shape.is_map ? 0 : int64_t{call.route.tokens} * shape.width;
+  for (int64_t cell = 0; cell < cells; ++cell) {
+    const int64_t id = call.id_in(call.routing, cell);
+    if (id < -1 || id >= shape.experts)
+      reject(describe({cell / shape.width, cell % shape.width, id, shape.experts}));
+  }
+}
+
+/// Allocates all that can be, before anything is sent.
+void Exchange::Impl::start(Dispatching& work) {
+  if (!work.sized()) return;
+  if (work.route != nullptr) allocate_route(work);
+  allocate_lists(work, work.call.plan.capacity);
+  allocate_rows(work, work.call.plan.capacity);
+}
+
+void Exchange::Impl::end(Dispatching& work) {
+  const DispatchCall& call = work.call;
+  if (!work.sized()) {
+    plan_and_await(work);
+  } else if (!call.offers && call.planned()) {
+    device_->plan(node_, call.plan, work.args.stream);
+    mid_call_ = true;
+  }
+  device_->dispatch(node_, call, work.args.stream);
+  mid_call_ = false;
+}
+
+void Exchange::Impl::plan_and_await(Dispatching& work) {
+  PlanCall& call = work.call.plan;
+  const Stream stream = work.args.stream;
+  int64_t& guess = room_[call.route.shape.by_expert ? 1 : 0];
+  allocate_route(work);
+  allocate_lists(work, guess);
+  call.serial = ++attempts_;
+  device_->plan(node_, call, stream);
+  mid_call_ = true;
+
+  const Report& report = *node_.report;
+  const auto sized = [&] { return HostMemory::observe(&report.size) >> 32 == call.serial; };
+  ++stats_.host_waits;
+  device_->await_report([&] { return sized() || HostMemory::observe(&report.notice) != 0; }, stream);
+  if (HostMemory::observe(&report.notice) != 0 || !sized()) check_failure();
+  const int64_t rows = static_cast<uint32_t>(HostMemory::observe(&report.size));
+  if (rows == Report::kRejected) {
+    mid_call_ = false;
+    ++bad_calls_seen_;
+    reject(describe(report.bad_id));
+  }
+
+  if (rows > call.room) {
+    call.step = PlanStep::kLists;
+    allocate_lists(work, rows);
+    device_->plan(node_, call, stream);
+  }
+  // A quarter above the recent peak, which fades.
+  guess = greater(rows + rows / 4 + 64, guess - guess / 8);
+  allocate_rows(work, rows);
+}
+
+void Exchange::Impl::allocate_route(Dispatching& work) {
+  PlanCall& call = work.call.plan;
+  Dispatched& got = work.got;
+  work.route->token_memory = allocate(work.args, Output::kRoute, 0, call.route.place_tokens(nullptr));
+  call.route.place_tokens(work.route->token_memory.get());
+  got.counts =
+      allocate(work.args, Output::kCounts, 0, call.route.shape.experts_on(node_.group_rank) * int64_t{4});
+  got.overflow = allocate(work.args, Output::kOverflow, 0, 4);
+  call.out_counts = as<int32_t>(got.counts);
+  call.out_overflow = as<int32_t>(got.overflow);
+}
+
+/// What planning writes, for `room` rows.
+void Exchange::Impl::allocate_lists(Dispatching& work, int64_t room) {
+  PlanCall& call = work.call.plan;
+  Dispatched& got = work.got;
+  const int64_t cells = room * call.route.shape.cells_per_row(node_.group_rank);
+  if (work.route != nullptr) {
+    const int32_t tokens = work.call.offers ? work.call.parcel_tokens : 0;
+    work.route->row_memory =
+        allocate(work.args, Output::kRoute, 0, call.route.place_rows(nullptr, room, tokens));
+    call.route.place_rows(work.route->row_memory.get(), room, tokens);
+    if (!call.route.shape.by_expert) {
+      got.topk_idx = allocate(work.args, Output::kTopkIdx, room, cells * call.id_bytes());
+    }
+  }
+  if (call.weighted) got.weights = allocate(work.args, Output::kWeights, room, cells * 4);
+  call.room = room;
+  call.out_weights = as<float>(got.weights);
+  call.out_ids = got.topk_idx.get();
+}
+
+void Exchange::Impl::allocate_rows(Dispatching& work, int64_t rows) {
+  DispatchCall& call = work.call;
+  Dispatched& got = work.got;
+  got.rows = call.rows = rows;
+  if (work.route != nullptr) {
+    work.route->rows = rows;
+    work.route->view = call.plan.route;
+  }
+  got.x = allocate(work.args, Output::kX, rows, rows * call.fields[0].bytes);
+  call.fields[0].output = as<std::byte>(got.x);
+  if (call.fields[1].bytes == 0) return;
+  const int64_t expert_rows = call.plan.route.expert_rows;
+  call.scale_map =
+      ScaleMap::make(work.args.scale_layout, call.fields[1].bytes, expert_rows > 0 ? rows / expert_rows : 1,
+                     expert_rows > 0 ? expert_rows : rows);
+  got.scales = allocate(work.args, Output::kScales, rows, call.scale_map.total_bytes);
+  call.fields[1].output = as<std::byte>(got.scales);
+}
+
+Buffer Exchange::Impl::allocate(const DispatchArgs& args, Output what, int64_t rows, int64_t bytes) {
+  if (!args.allocator) return bytes > 0 ? device_->allocate(bytes, args.stream) : nullptr;
+  Buffer buffer = args.allocator(what, rows, bytes);
+  if (bytes > 0 && (buffer == nullptr || reinterpret_cast<std::uintptr_t>(buffer.get()) % 16 != 0)) {
+    throw Error(concat("the allocator returned ", buffer.get(), " for ", bytes,
+                       " bytes; return memory aligned to 16"));
+  }
+  return buffer;
+}
+
+}  // namespace ferry

@@ -1,0 +1,12 @@
+// Checks what a dispatch moves, and in which format.
+#pragma once
+
+#include "core/calls.hpp"
+#include "ferry/exchange.hpp"
+
+namespace ferry {
+
+/// Sets the fields but for their outputs and offsets, and the quantiser.
+void check_fields(const DispatchArgs& args, DispatchCall& call);
+
+}  // namespace ferry

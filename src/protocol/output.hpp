@@ -1,0 +1,168 @@
+// A dispatch's output: where each source's rows go, and what fills the rows that no token does.
+#pragma once
+
+#include "protocol/worker.hpp"
+
+namespace ferry {
+
+/// For one worker, which has the counts of all sources as `SlotHead::count` orders them.
+template <class Team, bool kAcross>
+class Arranger {
+ public:
+  FERRY_WORK Arranger(Worker<Team>& worker, const PlanCall& call, const int32_t* counts)
+      : worker_(worker),
+        team_(worker.team),
+        call_(call),
+        shape_(call.route.shape),
+        counts_(counts),
+        limit_(call.capacity < 0 ? kMaxRows : call.capacity) {}
+
+  /// Fills arrays like the route's, and the rows that each expert `kept`. Returns the rows needed.
+  FERRY_WORK int64_t arrange(int32_t* first_rows, Extent* extents, int32_t* kept) {
+    needed_ = shape_.by_expert ? by_expert(first_rows, extents, kept) : by_rank(first_rows, kept);
+    return needed_;
+  }
+
+  FERRY_WORK RouteTotals totals(int32_t most_tokens) const {
+    return {narrow(call_.capacity < 0 ? needed_ : limit_),
+            narrow(lesser(needed_, limit_)),
+            narrow(dropped_),
+            most_tokens,
+            0,
+            0,
+            false};
+  }
+
+ private:
+  /// Rows are ordered by their source's rank in the group.
+  FERRY_WORK int32_t source_at(int32_t rank) const {
+    if constexpr (kAcross) return worker_.cluster().position_of[rank];
+    return rank;
+  }
+
+  FERRY_WORK int32_t experts() const { return shape_.experts_on(worker_.node.group_rank); }
+  FERRY_WORK int32_t count_from(int32_t source, int32_t expert) const {
+    return counts_[shape_.count_index(source, expert)];
+  }
+
+  FERRY_WORK int64_t choices_for(int32_t expert) const {
+    int64_t sum = 0;
+    FERRY_UNROLL
+    for (int32_t source = 0; source < shape_.ranks; ++source) sum += count_from(source, expert);
+    return sum;
+  }
+
+  /// Rows beyond the limit are dropped or make the call fail, so their numbers may saturate.
+  FERRY_WORK static int32_t narrow(int64_t row) { return static_cast<int32_t>(lesser(row, kMaxRows)); }
+
+  FERRY_WORK int64_t by_expert(int32_t* first_rows, Extent* extents, int32_t* kept) {
+    const int64_t expert_rows = call_.route.expert_rows;
+    int64_t count = 0;
+    int64_t padded = 0;
+    const int64_t needed = scan_range(
+        team_, experts(),
+        [&](int32_t expert) {
+          count = choices_for(expert);
+          padded = call_.align == 1 ? count : round_up(count, call_.align);
+          return expert_rows > 0 ? expert_rows : padded;
+        },
+        [&](int32_t expert, int64_t start) {
+          const int64_t limit = expert_rows > 0 ? start + expert_rows : limit_;
+          extents[expert] = {narrow(lesser(start + count, limit)), narrow(lesser(start + padded, limit))};
+          const int64_t rows = greater<int64_t>(0, lesser(count, limit - start));
+          kept[expert] = narrow(rows);
+          dropped_ += count - rows;
+          FERRY_UNROLL
+          for (int32_t rank = 0; rank < shape_.ranks; ++rank) {
+            const int32_t source = source_at(rank);
+            first_rows[source * shape_.experts_per_rank + expert] = narrow(start);
+            start += count_from(source, expert);
+          }
+        });
+    if (team_.ballot(dropped_ != 0) != 0) dropped_ = total(team_, dropped_);
+    return needed;
+  }
+
+  FERRY_WORK int64_t by_rank(int32_t* first_rows, int32_t* kept) {
+    const int64_t needed = scan_range(
+        team_, shape_.ranks,
+        [&](int32_t rank) { return int64_t{count_from(source_at(rank), shape_.experts_per_rank)}; },
+        [&](int32_t rank, int64_t start) { first_rows[source_at(rank)] = narrow(start); });
+    dropped_ = greater<int64_t>(0, needed - limit_);
+    // When rows are dropped, the choices of those that remain are counted later.
+    for_each(team_, experts(),
+             [&](int32_t expert) { kept[expert] = dropped_ == 0 ? narrow(choices_for(expert)) : 0; });
+    return needed;
+  }
+
+  Worker<Team>& worker_;
+  Team& team_;
+  const PlanCall& call_;
+  const Shape& shape_;
+  const int32_t* counts_;
+  const int64_t limit_;
+  int64_t needed_ = 0;
+  int64_t dropped_ = 0;
+};
+
+/// Calls `visit(first, count)` for this worker's share of the padding rows, and of the `unused` ones. A gap
+/// is cut into pieces when there are workers to spare. Those from the far end go first: the others have jobs.
+template <class Team, class Visit>
+FERRY_WORK void for_each_gap(Worker<Team>& worker, const RouteView& route, const Extent* extents,
+                             int32_t used, int32_t rows, bool unused, int32_t workers, Visit visit) {
+  const int32_t experts = route.shape.by_expert ? route.shape.experts_on(worker.node.group_rank) : 0;
+  const int32_t me = worker.team.workers() - 1 - worker.team.worker();
+  if (me >= workers) return;
+  const int32_t pieces = ceil_div(workers, greater(experts, 1));
+  const int32_t tasks = experts * pieces;
+  FERRY_ROLLED
+  for (int32_t task = me; task < tasks + (unused && used < rows ? workers : 0); task += workers) {
+    Extent gap{used, rows};
+    Part part{task - tasks, workers};
+    if (task < tasks) {
+      const int32_t expert = task / pieces;
+      gap = extents[expert];
+      if (unused && route.expert_rows > 0) gap.padded_end = (expert + 1) * route.expert_rows;
+      part = {task - expert * pieces, pieces};
+    }
+    if (gap.end == gap.padded_end) continue;
+    const Part::Stretch share = part.of(gap.padded_end - gap.end, 1);
+    if (share.begin < share.end) visit(gap.end + share.begin, share.end - share.begin);
+  }
+}
+
+/// Such rows are zero, and their scales too unless the call made them: a GEMM may insist on powers of two.
+template <class Team>
+FERRY_WORK void pad_rows(Worker<Team>& worker, const DispatchCall& call, const Extent* extents,
+                         int32_t used) {
+  if (call.plan.align == 1 && !call.zero_unused) return;
+  Team& team = worker.team;
+  const int64_t scale_bytes = call.fields[1].bytes;
+  const uint32_t word = call.quantizer.active() ? call.quantizer.ones() : 0;
+  for_each_gap(worker, call.plan.route, extents, used, static_cast<int32_t>(call.rows), call.zero_unused,
+               team.workers(), [&](int32_t first, int32_t count) {
+                 team.fill(call.outlet_for(first).data, 0, count * call.fields[0].bytes);
+                 for (int32_t row = first; row < first + count && scale_bytes > 0; ++row) {
+                   const Outlet to = call.outlet_for(row);
+                   for_each(team, static_cast<int32_t>(scale_bytes), [&](int32_t byte) {
+                     to.scales[ScaleMap::within(byte, to.word_stride)] = std::byte(word >> byte % 4 * 8);
+                   });
+                 }
+               });
+}
+
+/// Leaves outputs that no consumer of a failed call can trip over.
+template <class Team>
+FERRY_WORK void spoil_plan(Worker<Team>& worker, const PlanCall& call) {
+  if (call.step != PlanStep::kAll && call.step != PlanStep::kLists) return;
+  const Shape& shape = call.route.shape;
+  const int32_t rank = worker.node.group_rank;
+  worker.team.fill(reinterpret_cast<std::byte*>(call.out_counts), 0, shape.experts_on(rank) * int64_t{4});
+  if (call.out_ids != nullptr) {
+    worker.team.fill(static_cast<std::byte*>(call.out_ids), 0xff,
+                     call.room * shape.cells_per_row(rank) * call.id_bytes());
+  }
+  if (worker.team.lane() == 0) *call.out_overflow = -1;
+}
+
+}  // namespace ferry

@@ -1,0 +1,217 @@
+// Calls in halves, and what a small batch does without its peers.
+#include <thread>
+
+#include "support/small_call.hpp"
+#include "support/trip.hpp"
+
+namespace ferry::test {
+namespace {
+
+using testing::Each;
+
+Config roomy(double timeout_seconds = 20) {
+  return {.window_bytes = window_bytes_for({4, SmallCall::kExperts, 2 * SmallCall::kHidden, 4, 64}),
+          .direct_bytes = 1 << 20,
+          .timeout_seconds = timeout_seconds};
+}
+
+DispatchArgs sized(const SmallCall& call, int ranks) {
+  DispatchArgs args = call.dispatch();
+  args.capacity = ranks * SmallCall::kTokens;
+  return args;
+}
+
+using Halves = BackendTest;
+
+TEST_P(Halves, FourCallsOverlapAndEndInAnyOrder) {
+  const Bounds bounds{.ranks = 4, .tokens = 24, .experts = 12};
+  const unsigned rounds = backend() == Backend::kWarps ? 1 : 4;
+  std::vector<Scenario> scenarios;
+  for (unsigned seed = 0; seed < 4 * rounds; ++seed) scenarios.emplace_back(21000 + seed, bounds);
+  run(bounds.ranks, [&](Rank& rank) {
+    Config config = Scenario::config(bounds, 24);
+    config.direct_bytes *= 4;
+    Exchange exchange = rank.connect(config, 21001);
+    std::mt19937 random(1);
+    for (unsigned round = 0; round < rounds; ++round) {
+      std::vector<std::unique_ptr<Trip>> trips;
+      for (unsigned i = 0; i < 4; ++i)
+        trips.push_back(std::make_unique<Trip>(scenarios[4 * round + i], rank, exchange));
+      for (const auto step : {&Trip::send_dispatch, &Trip::receive_dispatch, &Trip::send_combine,
+                              &Trip::receive_combine, &Trip::send_dispatch, &Trip::receive_dispatch}) {
+        std::shuffle(trips.begin(), trips.end(), random);
+        for (const auto& trip : trips) (*trip.*step)();
+      }
+    }
+    exchange.synchronize();
+    rank.barrier();
+  });
+}
+
+/// A half that needed a peer's half of the same kind would time out.
+TEST_P(Halves, RanksCanTakeTurns) {
+  constexpr int kRanks = 3;
+  for (const bool push : {false, true}) {
+    run(kRanks, [&](Rank& rank) {
+      rank.push = push;
+      Config config = roomy(5);
+      if (across()) config.ranks_per_node = 1;
+      Exchange exchange = rank.connect(config);
+      const SmallCall call(rank);
+      const auto in_turn = [&](const auto& half) {
+        for (int turn = 0; turn < kRanks; ++turn) {
+          if (turn == rank.index()) {
+            half();
+            exchange.synchronize();
+          }
+          rank.barrier();
+        }
+      };
+      Pending<Dispatched> dispatching;
+      Pending<void> combining;
+      Dispatched got;
+      in_turn([&] { dispatching = exchange.send(sized(call, kRanks)); });
+      const int64_t sent = exchange.stats().link_bytes;
+      in_turn([&] { got = exchange.receive(dispatching, rank.stream()); });
+      if (!across() && rank.index() == 0) {
+        EXPECT_EQ(sent >= SmallCall::kTokens * SmallCall::kHidden * 4, push);
+      }
+      CombineArgs args = call.combine(got);
+      args.rank_partials = true;
+      in_turn([&] { combining = exchange.send(args); });
+      in_turn([&] { exchange.receive(combining, rank.stream()); });
+      EXPECT_THAT(call.result(), Each(2.0F));
+      EXPECT_EQ(exchange.stats().host_waits, 0);
+      rank.barrier();
+    });
+  }
+}
+
+TEST_P(Halves, MisuseLosesNothing) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(roomy());
+    const SmallCall call(rank);
+    std::vector<Pending<Dispatched>> open(4);
+    for (auto& pending : open) pending = exchange.send(sized(call, 2));
+    const auto fifth = [&] { exchange.dispatch(sized(call, 2)); };
+    EXPECT_THAT(fifth, throws<std::invalid_argument>("at most 4 calls"));
+    exchange.receive(open[1], rank.stream());
+    EXPECT_THAT(fifth, throws<std::invalid_argument>("4 calls back"));
+    EXPECT_THAT([&] { exchange.receive(open[1], rank.stream()); }, throws<std::invalid_argument>("already"));
+    EXPECT_THAT([&] { exchange.receive(Pending<void>()); },
+                throws<std::invalid_argument>("not from this exchange"));
+    for (const int i : {0, 3, 2}) exchange.receive(open[i], rank.stream());
+    call.expect_round_trip(exchange);
+    rank.barrier();
+  });
+}
+
+TEST_P(Halves, SilentRankIsNamedInTheReceiveHalf) {
+  run(3, [](Rank& rank) {
+    Exchange exchange = rank.connect(roomy(0.5));
+    const SmallCall call(rank);
+    rank.barrier();
+    if (rank.index() != 1) {
+      const Pending<Dispatched> pending = exchange.send(sized(call, 3));
+      exchange.synchronize();
+      try {
+        exchange.receive(pending, rank.stream());
+        exchange.synchronize();
+        ADD_FAILURE() << "no error";
+      } catch (const PeerError& error) {
+        EXPECT_THAT(error.ranks(), testing::ElementsAre(1));
+      }
+    }
+    rank.barrier();
+  });
+}
+
+/// Rank 1 holds the last two experts' rows. Those of the first are spoilt after its signal and before the
+/// other's.
+TEST_P(Halves, CombineStartsOnEachExpertsSignal) {
+  if (backend() != Backend::kCuda && backend() != Backend::kWarps)
+    GTEST_SKIP() << "one lane takes jobs in order";
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(roomy());
+    SmallCall call(rank);
+    std::vector<std::int64_t> ids(size_t{2} * SmallCall::kTokens, -1);
+    for (size_t token = 0; token < 4 && rank.index() == 0; ++token) ids[2 * token] = token < 2 ? 11 : 10;
+    call.ids = rank.upload(ids);
+    const Dispatched got = exchange.dispatch(sized(call, 2));
+    const Buffer signals = rank.upload(std::vector<std::int32_t>{0, 0, 0, 0, 1, 0});
+    CombineArgs args = call.combine(got);
+    args.ready = {static_cast<const std::int32_t*>(signals.get())};
+    args.rank_partials = true;
+    exchange.synchronize();
+    const std::jthread experts([&] {
+      if (rank.index() == 0) return;
+      std::this_thread::sleep_for(std::chrono::seconds(1));
+      std::vector<float> rows(size_t{4} * SmallCall::kHidden, 5);
+      rank.write_meanwhile(got.x.get(), rows.data(), std::ssize(rows) * 4);
+      rank.signal_meanwhile(static_cast<std::int32_t*>(signals.get()) + 5, 1);
+    });
+    exchange.combine(args);
+    exchange.synchronize();
+    if (rank.index() == 0) {
+      EXPECT_EQ(call.result()[0], 5) << "read before its signal";
+      EXPECT_EQ(call.result()[size_t{2} * SmallCall::kHidden], 1) << "waited for another expert's signal";
+    }
+    rank.barrier();
+  });
+}
+
+TEST_P(Halves, MissingSignalIsAnError) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(roomy(rank.index() == 0 ? 0.5 : 20));
+    const SmallCall call(rank);
+    const Buffer signals = rank.upload(std::vector<std::int32_t>(6, rank.index()));
+    rank.barrier();
+    const Dispatched got = exchange.dispatch(sized(call, 2));
+    CombineArgs args = call.combine(got);
+    args.ready = {static_cast<const std::int32_t*>(signals.get())};
+    const auto combine = [&] {
+      exchange.combine(args);
+      exchange.synchronize();
+    };
+    EXPECT_THAT(combine, throws<Error>("rank 0 waited", "ready signals"));
+    rank.barrier();
+  });
+}
+
+TEST_P(Halves, PoolWaitsForTheReadersOfASplitCombine) {
+  if (across()) GTEST_SKIP() << "only a node reads in place";
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(roomy());
+    const SmallCall call(rank);
+    const Dispatched got = exchange.dispatch(sized(call, 2));
+    std::vector<float> rows(got.rows * SmallCall::kHidden, 1);
+    const int64_t bytes = std::ssize(rows) * 4;
+    Buffer y = exchange.allocate(bytes, rank.stream());
+    rank.write(y.get(), rows.data(), bytes);
+    CombineArgs args = call.combine(got);
+    args.y.data = y.get();
+    const Pending<void> pending = exchange.send(args);
+    y = nullptr;
+    EXPECT_NE(exchange.allocate(bytes, rank.stream()).get(), args.y.data);
+    if (rank.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    exchange.receive(pending, rank.stream());
+    y = exchange.allocate(bytes, rank.stream());
+    EXPECT_EQ(y.get(), args.y.data);
+    std::fill(rows.begin(), rows.end(), 9);
+    rank.write(y.get(), rows.data(), bytes);
+    EXPECT_THAT(call.result(), Each(2.0F));
+    rank.barrier();
+  });
+}
+
+std::vector<Rig> rigs() {
+  std::vector<Rig> rigs = node_rigs();
+  for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
+  for (const Backend backend : {Backend::kCpu, Backend::kCuda}) rigs.push_back({backend, Net::kTcp, 2});
+  return rigs;
+}
+
+INSTANTIATE_TEST_SUITE_P(, Halves, testing::ValuesIn(rigs()), rig_name);
+
+}  // namespace
+}  // namespace ferry::test

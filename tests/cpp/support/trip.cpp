@@ -1,0 +1,227 @@
+#include "support/trip.hpp"
+
+#include <cstring>
+
+#include "core/text.hpp"
+
+namespace ferry::test {
+namespace {
+
+using std::int64_t;
+
+/// Reports the first difference only.
+template <class T>
+testing::AssertionResult same(const std::vector<T>& got, const std::vector<T>& want, int64_t row_length) {
+  if (got.size() != want.size()) {
+    return testing::AssertionFailure() << got.size() << " elements, not " << want.size();
+  }
+  const int64_t at = std::mismatch(got.begin(), got.end(), want.begin()).first - got.begin();
+  if (at == static_cast<int64_t>(got.size())) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "row " << at / row_length << ", element " << at % row_length << " is "
+                                     << static_cast<double>(got[at]) << ", not "
+                                     << static_cast<double>(want[at]);
+}
+
+}  // namespace
+
+Trip::Trip(const Scenario& scenario, Rank& rank, Exchange& exchange)
+    : scenario_(scenario),
+      problem_(scenario.problem),
+      rank_(rank),
+      exchange_(exchange),
+      me_(rank.index()),
+      inputs_(scenario.inputs[me_]),
+      expected_(scenario.expected[me_]) {
+  const auto hold = [&](Buffer buffer) { return held_.emplace_back(std::move(buffer)).get(); };
+  const Placed x = place(inputs_.x, scenario.x_type, inputs_.x_placing);
+  hold(x.memory);
+  dispatch_ = {.x = x.rows,
+               .quantize = scenario.format.quantize,
+               .scale_layout = scenario.format.layout,
+               .routing = {hold(upload_routing()), scenario.kind, problem_.width, problem_.experts},
+               .layout = problem_.layout,
+               .align = problem_.align,
+               .capacity = problem_.capacity[me_],
+               .stream = rank.stream(),
+               .allocator = [&](Output, int64_t, int64_t bytes) { return rank.allocate(bytes); }};
+  if (scenario.format.quantize == Quantize::kNone && inputs_.sent.scale_bytes > 0) {
+    dispatch_.scales =
+        Rows{hold(rank.upload(inputs_.sent.scales)), x.rows.count, inputs_.sent.scale_bytes, Type::kByte};
+  }
+  if (scenario.format.global_scale != 1) {
+    dispatch_.global_scale =
+        static_cast<const float*>(hold(rank.upload(std::vector{scenario.format.global_scale})));
+  }
+  if (scenario.weighted) dispatch_.weights = static_cast<const float*>(hold(rank.upload(inputs_.weights)));
+}
+
+void Trip::run() {
+  dispatch();
+  if (inputs_.splits) {
+    send_combine();
+    receive_combine();
+  } else {
+    exchange_.combine(combine_args());
+    // The call is over, so peers must be done with rows that they read in place.
+    const Bytes zeros(y_.rows.count * y_.rows.stride_bytes);
+    rank_.write(y_.memory.get(), zeros.data(), std::ssize(zeros));
+    check_combine();
+  }
+  dispatch();
+  exchange_.synchronize();
+}
+
+void Trip::dispatch() {
+  if (!inputs_.splits) return check_dispatch(exchange_.dispatch(dispatch_));
+  send_dispatch();
+  receive_dispatch();
+}
+
+void Trip::receive_combine() {
+  exchange_.receive(combining_, rank_.stream());
+  check_combine();
+}
+
+Trip::Placed Trip::place(const Bytes& dense, Type type, const Scenario::Placing& placing) {
+  const int64_t bytes = scenario_.hidden * size_of(type);
+  const int64_t count = std::ssize(dense) / bytes;
+  const int64_t start = count > 0 ? placing.offset * size_of(type) : 0;
+  const int64_t stride = bytes + placing.gap * size_of(type);
+  Bytes spaced(start + count * stride);
+  for (int64_t row = 0; row < count; ++row) {
+    std::memcpy(&spaced[start + row * stride], &dense[row * bytes], bytes);
+  }
+  const int64_t size = std::ssize(spaced);
+  const Buffer memory = placing.direct ? exchange_.allocate(size, rank_.stream()) : rank_.allocate(size);
+  rank_.write(memory.get(), spaced.data(), size);
+  return {memory, {static_cast<std::byte*>(memory.get()) + start, count, scenario_.hidden, type, stride}};
+}
+
+Buffer Trip::upload_routing() const {
+  const std::vector<int>& ids = problem_.ids[me_];
+  if (scenario_.kind == Routing::Kind::kInt32) return rank_.upload(ids);
+  if (scenario_.kind == Routing::Kind::kInt64)
+    return rank_.upload(std::vector<int64_t>(ids.begin(), ids.end()));
+  std::vector<std::uint8_t> map(ids.size());
+  std::transform(ids.begin(), ids.end(), map.begin(), [](int id) { return id >= 0; });
+  return rank_.upload(map);
+}
+
+void Trip::check_dispatch(const Dispatched& got) {
+  SCOPED_TRACE(concat("seed ", scenario_.seed, ", rank ", me_, dispatch_.route ? ", repeated" : ""));
+  EXPECT_EQ(got.rows, std::ssize(expected_.rows));
+  if (got.rows == std::ssize(expected_.rows)) {
+    check_rows(got);
+    check_cells(got);
+  }
+  dispatch_.route = got.route;
+  dispatch_.zero_unused = true;
+  dispatch_.allocator = nullptr;
+}
+
+void Trip::check_rows(const Dispatched& got) const {
+  const int64_t width = inputs_.sent.data_bytes;
+  const int64_t scale_width = inputs_.sent.scale_bytes;
+  const int64_t matrix_rows =
+      problem_.layout == Layout::kMasked ? problem_.capacity[me_].value_or(0) : got.rows;
+  const auto scale_at = [&](int64_t row, int64_t byte) {
+    return scale_offset(scenario_.format.layout, matrix_rows, scale_width, row, byte);
+  };
+  int64_t scales_end = 0;
+  for (int64_t row = 0; row < got.rows && scale_width > 0; ++row) {
+    scales_end = std::max(scales_end, scale_at(row, scale_width - 1) + 1);
+  }
+
+  const Bytes data = rank_.download(got.x, got.rows * width);
+  const Bytes scales = rank_.download(got.scales, scales_end);
+  Bytes want_data = data;
+  Bytes want_scales = scales;
+  for (int64_t row = 0; row < got.rows; ++row) {
+    const Origin& origin = expected_.rows[row];
+    if (origin.unused && !dispatch_.zero_unused) continue;
+    const Quantized* sent = origin.source >= 0 ? &scenario_.inputs[origin.source].sent : nullptr;
+    for (int64_t i = 0; i < width; ++i) {
+      want_data[row * width + i] = sent != nullptr ? sent->data[origin.token * width + i] : std::byte{};
+    }
+    for (int64_t i = 0; i < scale_width; ++i) {
+      want_scales[scale_at(row, i)] =
+          sent != nullptr ? sent->scales[origin.token * scale_width + i] : inputs_.sent.padding_scales[i];
+    }
+  }
+  EXPECT_TRUE(same(data, want_data, width));
+  EXPECT_TRUE(same(scales, want_scales, scale_width));
+}
+
+void Trip::check_cells(const Dispatched& got) const {
+  const int length = scenario_.cells(me_);
+  std::vector<float> weights(got.rows * length);
+  std::vector<int64_t> ids(weights.size(), -1);
+  for (int64_t row = 0; row < got.rows; ++row) {
+    const Origin& origin = expected_.rows[row];
+    for (const int column : origin.columns) {
+      const int at = origin.token * problem_.width + column;
+      weights[row * length + scenario_.cell_of(column)] = scenario_.inputs[origin.source].weights[at];
+      ids[row * length + scenario_.cell_of(column)] = problem_.ids[origin.source][at] % problem_.per_rank();
+    }
+  }
+  if (scenario_.weighted) {
+    EXPECT_TRUE(same(rank_.download<float>(got.weights, weights.size()), weights, length));
+  }
+  if (dispatch_.route) return;
+  EXPECT_EQ(rank_.download<std::int32_t>(got.counts, expected_.counts.size()), expected_.counts);
+  EXPECT_EQ(rank_.download<std::int32_t>(got.overflow, 1)[0], expected_.overflow);
+  if (problem_.layout != Layout::kRank) return;
+  if (scenario_.kind == Routing::Kind::kInt64) {
+    EXPECT_TRUE(same(rank_.download<int64_t>(got.topk_idx, ids.size()), ids, length));
+  } else {
+    EXPECT_TRUE(same(rank_.download<int>(got.topk_idx, ids.size()), {ids.begin(), ids.end()}, length));
+  }
+}
+
+CombineArgs Trip::combine_args() {
+  const auto hold = [&](const auto& values) {
+    return static_cast<decltype(values.data())>(held_.emplace_back(rank_.upload(values)).get());
+  };
+  y_ = place(scenario_.outputs[me_].rows, scenario_.y_type, inputs_.y_placing);
+  out_ = rank_.allocate(size_of(scenario_.y_type) * problem_.tokens(me_) * scenario_.hidden);
+  CombineArgs args{.y = y_.rows,
+                   .route = dispatch_.route.value_or(Route()),
+                   .out = out_.get(),
+                   .weights = hold(scenario_.outputs[me_].weights),
+                   .stream = rank_.stream(),
+                   .rank_partials = scenario_.rank_partials};
+  if (scenario_.with_scalars) {
+    scalars_out_ = rank_.allocate(std::ssize(problem_.ids[me_]) * 4);
+    args.scalars = {hold(inputs_.scalars), static_cast<float*>(scalars_out_.get())};
+  }
+  if (inputs_.signals) {
+    // An expert without rows need not signal.
+    std::vector<std::int32_t> signals;
+    for (const int count : expected_.counts) signals.push_back(count > 0 ? 7 : 0);
+    args.ready = {hold(signals), 7};
+  }
+  return args;
+}
+
+void Trip::check_combine() const {
+  SCOPED_TRACE(concat("seed ", scenario_.seed, ", rank ", me_));
+  const Bytes want = expect_combine(problem_, scenario_.expected, scenario_.outputs, scenario_.y_type,
+                                    scenario_.hidden, exchange_.nodes(), me_);
+  EXPECT_TRUE(same(rank_.download(out_, want.size()), want, scenario_.hidden * size_of(scenario_.y_type)));
+
+  if (!scenario_.with_scalars) return;
+  std::vector<float> scalars(problem_.ids[me_].size());
+  for (int holder = 0; holder < problem_.ranks(); ++holder) {
+    for (size_t row = 0; row < scenario_.expected[holder].rows.size(); ++row) {
+      const Origin& origin = scenario_.expected[holder].rows[row];
+      if (origin.source != me_) continue;
+      for (const int column : origin.columns) {
+        scalars[origin.token * problem_.width + column] =
+            scenario_.inputs[holder].scalars[row * scenario_.cells(holder) + scenario_.cell_of(column)];
+      }
+    }
+  }
+  EXPECT_TRUE(same(rank_.download<float>(scalars_out_, scalars.size()), scalars, problem_.width));
+}
+
+}  // namespace ferry::test
