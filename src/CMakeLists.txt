@@ -42,9 +42,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(FERRY_WITH_CUDA)
+  foreach(reach Across Node Stream)
+    foreach(mover combine dispatch)
+      set(source ${CMAKE_CURRENT_BINARY_DIR}/${mover}_${reach}.cu)
+      file(CONFIGURE OUTPUT ${source}
+           CONTENT "#define FERRY_REACH k${reach}\n#include \"devices/cuda/${mover}_kernel.cu\"\n")
+      target_sources(ferry_objects PRIVATE ${source})
+    endforeach()
+  endforeach()
   target_sources(ferry_objects PRIVATE
-    devices/cuda/combine_kernel.cu
-    devices/cuda/dispatch_kernel.cu
     devices/cuda/plan_kernel.cu
     devices/cuda/cuda_device.cpp
     devices/cuda/device_memory.cpp

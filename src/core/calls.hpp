@@ -217,6 +217,9 @@ struct CombineCall {
   // Across nodes. A message's record has the scalars of every seat.
   RowMessage message;
   int32_t slice_tokens = 0;
+
+  /// As far as this rank's host can tell.
+  bool may_be_quick() const { return route.tokens <= quick_tokens; }
 };
 
 /// One row for the fan-out mover.

@@ -27,7 +27,6 @@ class Combiner {
         shape_(call.route.shape),
         ring_(call.ring),
         terms_(worker, call),
-        placements_(terms_.placements),
         me_(worker.node.rank),
         direct_(call.direct_offset != Placement::kStaged),
         batch_(direct_ ? 1 : pace.batch),
@@ -154,7 +153,7 @@ class Combiner {
   }
 
   FERRY_WORK bool finish(int32_t token, int32_t lane) {
-    if (!placements_.receive(call_.signature)) return false;
+    if (!terms_.placements.receive(call_.signature)) return false;
     if (!know_ring_used_) find_ring_used();
     const Choice* choices = route_.choices_of(token);
     const int32_t chosen = route_.chosen[token];
@@ -184,7 +183,7 @@ class Combiner {
 
   FERRY_WORK void find_ring_used() {
     ring_used_ = worker_.any_rank([&](int32_t rank) {
-      return rank != me_ && placements_.of(rank).direct_offset == Placement::kStaged;
+      return rank != me_ && terms_.placements.of(rank).direct_offset == Placement::kStaged;
     });
     know_ring_used_ = true;
   }
@@ -196,13 +195,13 @@ class Combiner {
     const Choice* choices = route_.choices_of(token);
     for (int32_t i = team_.lane(); i < route_.chosen[token]; i += Team::kLanes) {
       const Choice choice = choices[i];
-      if (!placements_.kept(choice)) continue;
+      if (!terms_.placements.kept(choice)) continue;
       const int32_t rank = shape_.rank_of(choice.expert);
       int32_t first = i;
-      while (!placements_.leads(choices, first)) --first;
+      while (!terms_.placements.leads(choices, first)) --first;
       std::byte* record = worker_.slot(me_).data + ring_.record_offset(spot, shape_.seat(rank, first));
       const int32_t column = shape_.local_column(choice);
-      out[choice.column] = rank == me_ ? scalar(placements_.row_of(choice), column)
+      out[choice.column] = rank == me_ ? scalar(terms_.placements.row_of(choice), column)
                                        : at_offset<float>(record, call_.scalars_offset)[column];
     }
   }
@@ -215,7 +214,6 @@ class Combiner {
   const Shape& shape_;
   const Ring& ring_;
   Terms<Team> terms_;
-  Placements<Team>& placements_;
   const int32_t me_;
   const bool direct_;
   const int32_t batch_;

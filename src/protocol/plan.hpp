@@ -37,42 +37,33 @@ FERRY_WORK bool count_and_publish(Worker<Team>& worker, Relay& relay, const Plan
   return call.route.totals->rows <= call.room;
 }
 
+/// Opens a repeated dispatch that streams.
 template <bool kAcross, class Team>
-class Planner {
- public:
-  FERRY_WORK Planner(Worker<Team>& worker, const PlanCall& call)
-      : worker_(worker), call_(call), relay_(worker, call), lister_(worker, relay_, call) {}
+FERRY_WORK bool reopen(Worker<Team>& worker, const PlanCall& call) {
+  if constexpr (kAcross) return clear_channels(worker, call.route, call.signature, call.opens);
+  if (call.opens && worker.team.worker() == 0) worker.greet(call.signature);
+  return true;
+}
 
-  FERRY_WORK void run() {
-    if (call_.repeats() && !reopen()) return;
-    if (call_.step != PlanStep::kAll || count_and_publish(worker_, relay_, call_, lister_)) lister_.run();
-  }
+template <bool kAcross, class Team>
+using RelayFor = std::conditional_t<kAcross, ListRelay<Team>, NoRelay>;
 
-  /// For one worker, once all have run.
-  FERRY_WORK void end() { relay_.end_step(); }
+template <bool kAcross, class Team>
+FERRY_WORK void plan(Worker<Team>& worker, const PlanCall& call) {
+  RelayFor<kAcross, Team> relay(worker, call);
+  Lister<Team, RelayFor<kAcross, Team>> lister(worker, relay, call);
+  if (call.repeats() && !reopen<kAcross>(worker, call)) return;
+  if (call.step != PlanStep::kAll || count_and_publish(worker, relay, call, lister)) lister.run();
+}
 
-  /// Both, for a kernel that goes on to move the rows.
-  FERRY_WORK bool run_and_end() {
-    run();
-    if (worker_.failed() || !worker_.barrier()) return false;
-    if (kAcross && worker_.team.worker() == 0) end();
-    return !kAcross || worker_.barrier();
-  }
-
- private:
-  using Relay = std::conditional_t<kAcross, ListRelay<Team>, NoRelay>;
-
-  FERRY_WORK bool reopen() {
-    if constexpr (kAcross) return clear_channels(worker_, call_.route, call_.signature, call_.opens);
-    if (call_.opens && worker_.team.worker() == 0) worker_.greet(call_.signature);
-    return true;
-  }
-
-  Worker<Team>& worker_;
-  const PlanCall& call_;
-  Relay relay_;
-  Lister<Team, Relay> lister_;
-};
+/// For a step that goes on to move the rows.
+template <bool kAcross, class Team>
+FERRY_WORK bool plan_within(Worker<Team>& worker, const PlanCall& call) {
+  plan<kAcross>(worker, call);
+  if (worker.failed() || !worker.barrier()) return false;
+  if (worker.team.worker() == 0) RelayFor<kAcross, Team>(worker, call).end_step();
+  return !kAcross || worker.barrier();
+}
 
 template <class Team>
 FERRY_WORK void settle(Worker<Team>& worker) {
@@ -86,14 +77,13 @@ FERRY_WORK void settle(Worker<Team>& worker) {
 template <bool kAcross, class Team>
 FERRY_WORK void run_plan(Team& team, const Node& node, const PlanCall& call) {
   Worker<Team> worker(team, node, call.turn);
-  Planner<kAcross, Team> planner(worker, call);
   if (call.step == PlanStep::kSettle) {
     settle(worker);
   } else if (worker.begin()) {
-    planner.run();
+    plan<kAcross>(worker, call);
   }
   if (!worker.leave()) return;
-  planner.end();
+  RelayFor<kAcross, Team>(worker, call).end_step();
   if (worker.report_failure()) spoil_plan(worker, call);
 }
 

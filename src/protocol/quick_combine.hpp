@@ -120,7 +120,7 @@ class QuickCombiner {
   FERRY_WORK bool await_any(const Job& mine, uint32_t left, uint32_t& ready) {
     ready = left;
     return call_.signals == nullptr || worker_.await_experts([&] {
-      ready = team_.ballot((left >> team_.lane() & 1) != 0 && terms_.written(mine));
+      ready = team_.ballot(terms_.written(mine)) & left;
       return ready != 0;
     });
   }

@@ -14,15 +14,13 @@
 namespace ferry {
 
 template <bool kAcross, class Team>
-FERRY_WORK bool prepare_to_stream(Worker<Team>& worker, const DispatchCall& call) {
-  const PlanCall& plan = call.plan;
-  if (call.planned()) return call.offers ? Planner<kAcross, Team>(worker, plan).run_and_end() : true;
-  if constexpr (kAcross) return clear_channels(worker, plan.route, plan.signature, plan.opens);
-  if (plan.opens && worker.team.worker() == 0) worker.greet(plan.signature);
-  return true;
+FERRY_WORK bool prepare_to_stream(Worker<Team>& worker, const DispatchCall& call, bool offered) {
+  if (!call.planned()) return reopen<kAcross>(worker, call.plan);
+  return !offered || plan_within<kAcross>(worker, call.plan);
 }
 
-template <bool kAcross, class Team, class Spreader, class MakeMover>
+/// Without `kMayBeQuick`, a step is only for a call that the host knows to stream.
+template <bool kAcross, bool kMayBeQuick = true, class Team, class Spreader, class MakeMover>
 FERRY_WORK void run_dispatch(Team& team, Spreader& spreader, MakeMover make_mover, const Node& node,
                              const DispatchCall& call, Pace pace) {
   using Mover = decltype(make_mover());
@@ -30,14 +28,14 @@ FERRY_WORK void run_dispatch(Team& team, Spreader& spreader, MakeMover make_move
   const PlanCall& plan = call.plan;
   Worker<Team> worker(team, node, plan.turn);
   Outcome outcome = Outcome::kStreams;
-  if (call.quick()) {
+  if (kMayBeQuick && call.quick()) {
     const bool sound =
         !plan.turn.sends() || ParcelSender<Team, Spreader, kAcross>(worker, spreader, call, pace).run();
     if (!plan.turn.receives()) return;
     outcome = ParcelReceiver<Team, Spreader, kAcross>(worker, spreader, call, pace).run(sound);
   }
   if (outcome == Outcome::kStreams && team.narrow(pace.crews) && worker.begin() &&
-      prepare_to_stream<kAcross>(worker, call)) {
+      prepare_to_stream<kAcross>(worker, call, kMayBeQuick && call.offers)) {
     Mover mover = make_mover();
     Stream(worker, mover, call, pace).run();
     mover.drain();
@@ -66,19 +64,20 @@ FERRY_WORK bool prepare_to_stream(Worker<Team>& worker, const CombineCall& call,
   return true;
 }
 
-template <bool kAcross, class Team, class Mover>
+template <bool kAcross, bool kMayBeQuick = true, class Team, class Mover>
 FERRY_WORK void run_combine(Team& team, Mover& mover, const Node& node, const CombineCall& call, Pace pace) {
   using Stream = std::conditional_t<kAcross, CombineRelay<Team, Mover>, Combiner<Team, Mover>>;
   Worker<Team> worker(team, node, call.turn);
   QuickCombiner<Team, Mover, kAcross> quick(worker, mover, call, pace);
   Outcome outcome = Outcome::kStreams;
-  if (quick.applies() || !call.turn.receives()) {
+  const bool applies = kMayBeQuick && quick.applies();
+  if (applies || (kMayBeQuick && !call.turn.receives())) {
     const bool sound = !call.turn.sends() || quick.send();
     if (!call.turn.receives()) return;
     outcome = quick.receive(sound);
   }
   if (outcome == Outcome::kStreams && team.narrow(pace.crews) && worker.begin() &&
-      prepare_to_stream<kAcross>(worker, call, quick.applies() || !call.turn.sends())) {
+      prepare_to_stream<kAcross>(worker, call, applies || !call.turn.sends())) {
     Stream(worker, mover, call, pace).run();
     mover.settle();
   }

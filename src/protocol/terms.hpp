@@ -77,11 +77,13 @@ class Terms {
     worker_.count_link(term.group, call_.row_bytes + (placements.of(term.group).weighted ? 4 : 0));
   }
 
-  /// Whether the experts have written a job's rows. An acquire must follow.
+  /// Collective: whether the experts have written the rows of this lane's job. An acquire must follow.
   FERRY_WORK bool written(const Job& job) const {
     bool all = true;
     FERRY_ROLLED
-    for (int32_t i = 0; i < job.count; ++i) all = all && signalled(expert_of(route_.target(job, i).row));
+    for (int32_t i = 0; team_.ballot(all && i < job.count) != 0; ++i) {
+      if (all && i < job.count) all = signalled(expert_of(route_.target(job, i).row));
+    }
     return all;
   }
 

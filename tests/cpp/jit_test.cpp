@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 
 constexpr uid_t kNobody = 65534;
-constexpr KernelKey kCombineKey{Kernel::kCombine, false, Type::kBFloat16, 8, 14336, 0};
+constexpr KernelKey kCombineKey{Kernel::kCombine, Reach::kStream, Type::kBFloat16, 8, 14336, 0};
 
 std::string contents(const fs::path& path) { return concat(std::ifstream(path).rdbuf()); }
 
@@ -354,7 +354,7 @@ class NvrtcTest : public testing::Test {
 
 TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    const std::string binary = compile({kernel, true, Type::kFloat16, 8, 7168, 224});
+    const std::string binary = compile({kernel, Reach::kAcross, Type::kFloat16, 8, 7168, 224});
     const size_t end = binary.find('\0');
     EXPECT_THAT(binary.substr(0, end), HasSubstr(kernel == Kernel::kCombine ? "combine" : "dispatch"));
     EXPECT_EQ(binary.substr(end + 1, 4), "\177ELF");
@@ -363,8 +363,8 @@ TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
 
 TEST_F(NvrtcTest, KeyReachesTheCode) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    EXPECT_TRUE(compile({kernel, false, Type::kBFloat16, 8, 7168}) !=
-                compile({kernel, false, Type::kBFloat16, 8, 256}));
+    EXPECT_TRUE(compile({kernel, Reach::kStream, Type::kBFloat16, 8, 7168}) !=
+                compile({kernel, Reach::kStream, Type::kBFloat16, 8, 256}));
   }
 }
 

@@ -13,25 +13,55 @@ namespace {
 
 using NetworkFailures = BackendTest;
 
-bool is_message(const Parcel& parcel, uint32_t number) {
-  const Tag tag = Tag::from(parcel.tag);
+const Config kRoomy{.window_bytes = 4 << 20, .timeout_seconds = 20};
+
+bool is_message(const Packet& packet, uint32_t number) {
+  const Tag tag = Tag::from(packet.tag);
   return tag.kind == Tag::kPart && tag.high == number;
 }
 
 template <class T>
-T& at(Parcel& parcel, int64_t offset) {
-  return *at_offset<T>(parcel.bytes.data(), offset);
+T& at(Packet& packet, int64_t offset) {
+  return *at_offset<T>(packet.bytes.data(), offset);
 }
 
-void round_trip(const SmallCall& call, Exchange& exchange) {
-  const Dispatched got = exchange.dispatch(call.dispatch());
-  exchange.combine(call.combine(got));
+void round_trip(const SmallCall& call, Exchange& exchange, bool quick = false) {
+  DispatchArgs rows = call.dispatch();
+  if (quick) rows.capacity = 3 * SmallCall::kTokens;
+  const Dispatched got = exchange.dispatch(rows);
+  CombineArgs sums = call.combine(got);
+  sums.rank_partials = quick;
+  exchange.combine(sums);
   exchange.synchronize();
+}
+
+/// Each spoils one of rank 0's messages. A round trip that streams sends its offer, lists, rows and sums, and
+/// a quick one two parcels.
+using Faults = std::vector<std::pair<uint32_t, std::function<void(Packet&)>>>;
+
+void expect_caught(const Faults& faults, bool quick) {
+  for (size_t i = 0; i < faults.size(); ++i) {
+    run_ranks(NetworkFailures::GetParam(), 2, [&](Rank& rank) {
+      rank.tamper = [&](Packet& packet) {
+        if (packet.sender == 0 && is_message(packet, faults[i].first)) faults[i].second(packet);
+      };
+      Exchange exchange = rank.connect(kRoomy);
+      const SmallCall call(rank);
+      // Rank 0 may be through a round trip before it hears of the failure.
+      const auto calls = [&] {
+        round_trip(call, exchange, quick);
+        round_trip(call, exchange, quick);
+      };
+      EXPECT_THAT(calls, throws<Error>("rank 1 received a message with a length or an index out of range"))
+          << "fault " << i;
+      rank.barrier();
+    });
+  }
 }
 
 TEST_P(NetworkFailures, BrokenPathIsFoundAtSetUp) {
   run(3, [](Rank& rank) {
-    rank.tamper = [](Parcel& parcel) { parcel.fails = parcel.sender == 0; };
+    rank.tamper = [](Packet& packet) { packet.fails = packet.sender == 0; };
     EXPECT_THAT([&] { rank.connect(SmallCall::config(1)); },
                 throws<Error>("set-up failed on rank 0: it cannot reach rank", "the cable is cut", "mock0",
                               "FERRY_NICS"));
@@ -40,7 +70,7 @@ TEST_P(NetworkFailures, BrokenPathIsFoundAtSetUp) {
 
 TEST_P(NetworkFailures, FailedWriteEndsTheCallLongBeforeTheTimeout) {
   run(2, [](Rank& rank) {
-    rank.tamper = [](Parcel& parcel) { parcel.fails = parcel.sender == 0 && is_message(parcel, 1); };
+    rank.tamper = [](Packet& packet) { packet.fails = packet.sender == 0 && is_message(packet, 1); };
     Exchange exchange = rank.connect(SmallCall::config(100));
     const SmallCall call(rank);
     EXPECT_THAT([&] { round_trip(call, exchange); },
@@ -53,47 +83,48 @@ TEST_P(NetworkFailures, FailedWriteEndsTheCallLongBeforeTheTimeout) {
 TEST_P(NetworkFailures, EachIndexFromTheWireIsChecked) {
   constexpr ListMessage kLists{SmallCall::kExperts / 2 + 1, SmallCall::kTokens};
   using Entry = ListMessage::Entry;
-  const auto entry = [&](Parcel& parcel) -> Choice& { return at<Entry>(parcel, kLists.bytes(0)).choice; };
-  const auto run_of = [&](Parcel& parcel) -> ListMessage::Run& {
-    return *kLists.runs_in(parcel.bytes.data());
+  const auto entry = [&](Packet& packet) -> Choice& { return at<Entry>(packet, kLists.bytes(0)).choice; };
+  const auto run_of = [&](Packet& packet) -> ListMessage::Run& {
+    return *kLists.runs_in(packet.bytes.data());
   };
-  const auto count = [](Parcel& parcel, int index) -> int32_t& {
-    return ListMessage::counts_in(parcel.bytes.data())[index];
+  const auto count = [](Packet& packet, int index) -> int32_t& {
+    return ListMessage::counts_in(packet.bytes.data())[index];
   };
-  const std::vector<std::pair<uint32_t, std::function<void(Parcel&)>>> faults{
-      {0, [](Parcel& parcel) { at<Envelope>(parcel, 0).tokens = -1; }},
-      {0, [](Parcel& parcel) { at<Envelope>(parcel, 0).records = 1 << 30; }},
-      {0, [&](Parcel& parcel) { count(parcel, 0) = -5; }},
-      {0, [&](Parcel& parcel) { count(parcel, 5) = 1 << 20; }},
-      {0, [&](Parcel& parcel) { run_of(parcel).first = 1 << 28; }},
-      {0, [&](Parcel& parcel) { run_of(parcel).count = 3; }},
-      {0, [&](Parcel& parcel) { entry(parcel).expert = 6; }},
-      {0, [&](Parcel& parcel) { entry(parcel).expert = -1; }},
-      {0, [&](Parcel& parcel) { entry(parcel).column = 2; }},
-      {0, [&](Parcel& parcel) { entry(parcel).position = -1; }},
-      {0, [&](Parcel& parcel) { entry(parcel).position = 1 << 29; }},
-      {0, [](Parcel& parcel) { parcel.tag += 5 << 20; }},
-      {1, [](Parcel& parcel) { at<Envelope>(parcel, 0).tokens += 1; }},
-      {1, [](Parcel& parcel) { at<uint16_t>(parcel, sizeof(Envelope) + 6) = SmallCall::kTokens; }},
-      {2, [](Parcel& parcel) { at<uint16_t>(parcel, sizeof(Envelope) + 6) = SmallCall::kTokens; }}};
-  for (size_t i = 0; i < faults.size(); ++i) {
-    run(2, [&](Rank& rank) {
-      rank.tamper = [&](Parcel& parcel) {
-        if (parcel.sender == 0 && is_message(parcel, faults[i].first)) faults[i].second(parcel);
-      };
-      // The lists, the rows and the sums are then a message each.
-      Exchange exchange = rank.connect({.window_bytes = 4 << 20, .timeout_seconds = 20});
-      const SmallCall call(rank);
-      // Rank 0 may be through a round trip before it hears of the failure.
-      const auto calls = [&] {
-        round_trip(call, exchange);
-        round_trip(call, exchange);
-      };
-      EXPECT_THAT(calls, throws<Error>("rank 1 received a message with a length or an index out of range"))
-          << "fault " << i;
-      rank.barrier();
-    });
-  }
+  const Faults faults{
+      {0, [](Packet& packet) { at<Envelope>(packet, 0).tokens = -2; }},
+      {0, [](Packet& packet) { at<Envelope>(packet, 0).bytes = 1 << 30; }},
+      {1, [](Packet& packet) { at<Envelope>(packet, 0).tokens = -1; }},
+      {1, [](Packet& packet) { at<Envelope>(packet, 0).records = 1 << 30; }},
+      {1, [&](Packet& packet) { count(packet, 0) = -5; }},
+      {1, [&](Packet& packet) { count(packet, 5) = 1 << 20; }},
+      {1, [&](Packet& packet) { run_of(packet).first = 1 << 28; }},
+      {1, [&](Packet& packet) { run_of(packet).count = 3; }},
+      {1, [&](Packet& packet) { entry(packet).expert = 6; }},
+      {1, [&](Packet& packet) { entry(packet).expert = -1; }},
+      {1, [&](Packet& packet) { entry(packet).column = 2; }},
+      {1, [&](Packet& packet) { entry(packet).position = -1; }},
+      {1, [&](Packet& packet) { entry(packet).position = 1 << 29; }},
+      {1, [](Packet& packet) { packet.tag += 5 << 20; }},
+      {2, [](Packet& packet) { at<Envelope>(packet, 0).tokens += 1; }},
+      {2, [](Packet& packet) { at<uint16_t>(packet, sizeof(Envelope) + 6) = SmallCall::kTokens; }},
+      {3, [](Packet& packet) { at<uint16_t>(packet, sizeof(Envelope) + 6) = SmallCall::kTokens; }}};
+  expect_caught(faults, false);
+}
+
+TEST_P(NetworkFailures, EachIndexInAParcelIsChecked) {
+  const Parcel layout(Shape::make(2, SmallCall::kExperts, 2, false, Layout::kExpert), SmallCall::kTokens);
+  const auto position = [&](Packet& packet) -> int16_t& {
+    return at<Parcel::Entry>(packet, layout.entries_at + 8).position;
+  };
+  const auto index = [](Packet& packet) -> uint16_t& { return at<uint16_t>(packet, sizeof(Envelope) + 6); };
+  const Faults faults{{0, [](Packet& packet) { at<Envelope>(packet, 0).tokens = kMostQuickTokens + 1; }},
+                      {0, [&](Packet& packet) { at<int32_t>(packet, layout.masks_at - 8) = -1; }},
+                      {0, [&](Packet& packet) { position(packet) = -1; }},
+                      {0, [&](Packet& packet) { position(packet) = SmallCall::kTokens; }},
+                      {0, [&](Packet& packet) { index(packet) = 60000; }},
+                      {1, [](Packet& packet) { at<Envelope>(packet, 0).tokens += 1; }},
+                      {1, [&](Packet& packet) { index(packet) = 60000; }}};
+  expect_caught(faults, true);
 }
 
 /// A changed row or weight cannot be noticed. Under a sanitizer this shows that nothing else goes unnoticed.
@@ -101,19 +132,20 @@ TEST_P(NetworkFailures, RandomDamageEndsInAResultOrAnError) {
   std::atomic<int> errors = 0;
   for (unsigned seed = 0; seed < (backend() == Backend::kCpu ? 60 : 6); ++seed) {
     run(3, [&](Rank& rank) {
-      rank.tamper = [random = std::mt19937(seed), seed](Parcel& parcel) mutable {
-        if (parcel.sender != 0 || !is_message(parcel, seed % 4 == 3 ? 1 : 0)) return;
+      rank.tamper = [random = std::mt19937(seed), seed](Packet& packet) mutable {
+        if (packet.sender != 0 || !is_message(packet, seed % 2 + (seed % 4 < 2 ? 0 : 1))) return;
         // Past the envelope: a large token count is sound, and only makes the call long.
-        for (int i = 0; i < 3; ++i) {
-          const size_t span = std::min<size_t>(parcel.bytes.size() - sizeof(Envelope), 1500);
-          parcel.bytes[sizeof(Envelope) + random() % span] =
+        for (int i = 0; i < 3 && packet.bytes.size() > sizeof(Envelope); ++i) {
+          const size_t span = std::min<size_t>(packet.bytes.size() - sizeof(Envelope), 1500);
+          packet.bytes[sizeof(Envelope) + random() % span] =
               static_cast<std::byte>(random() >> random() % 32);
         }
       };
-      Exchange exchange = rank.connect(SmallCall::config(), seed);
+      const bool quick = seed % 4 < 2;
+      Exchange exchange = rank.connect(quick ? kRoomy : SmallCall::config(), seed);
       const SmallCall call(rank);
       try {
-        round_trip(call, exchange);
+        round_trip(call, exchange, quick);
       } catch (const Error& error) {
         EXPECT_THAT(error.what(), testing::HasSubstr("out of range")) << "seed " << seed;
         ++errors;

@@ -29,6 +29,29 @@ cudaDeviceProp properties_of(int device) {
 
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
 
+const void* dispatch_kernel(Reach reach) {
+  if (reach == Reach::kStream) return ferry::dispatch_kernel<Reach::kStream>();
+  return reach == Reach::kNode ? ferry::dispatch_kernel<Reach::kNode>()
+                               : ferry::dispatch_kernel<Reach::kAcross>();
+}
+
+const void* combine_kernel(Reach reach, Type type) {
+  if (reach == Reach::kStream) return ferry::combine_kernel<Reach::kStream>(type);
+  return reach == Reach::kNode ? ferry::combine_kernel<Reach::kNode>(type)
+                               : ferry::combine_kernel<Reach::kAcross>(type);
+}
+
+std::vector<const void*> kernels_for(bool across) {
+  std::vector<const void*> kernels{plan_kernel(across)};
+  for (const Reach reach : {Reach::kStream, Reach::kNode, Reach::kAcross}) {
+    if ((reach == Reach::kAcross) != across) continue;
+    kernels.insert(kernels.end(),
+                   {dispatch_kernel(reach), combine_kernel(reach, Type::kBFloat16),
+                    combine_kernel(reach, Type::kFloat16), combine_kernel(reach, Type::kFloat32)});
+  }
+  return kernels;
+}
+
 int find_device(int index) {
   int devices = 0;
   if (const cudaError_t code = cudaGetDeviceCount(&devices); code != cudaSuccess) {
@@ -160,7 +183,7 @@ class CudaDevice final : public Device {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
-    launch(choose(dispatch_kernel(node.across()), node, call, stream),
+    launch(choose(dispatch_kernel(reach_of(node, call)), node, call, stream),
            sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
            std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call, geometry);
   }
@@ -169,9 +192,9 @@ class CudaDevice final : public Device {
     const FanInGeometry geometry = fan_in_geometry(call, resources_for(call.sms));
     // The experts need SMs while their signals are awaited.
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    launch(choose(combine_kernel(node.across(), call.type), node, call, stream),
-           sms_for(asked, call.route.tokens <= call.quick_tokens, call.turn), kMoverWarps,
-           geometry.shared_bytes(), stream, node, call, geometry);
+    launch(choose(combine_kernel(reach_of(node, call), call.type), node, call, stream),
+           sms_for(asked, call.may_be_quick(), call.turn), kMoverWarps, geometry.shared_bytes(), stream, node,
+           call, geometry);
   }
 
   /// The kernel bounds the wait for peers. Spins at first, because the GPU idles until this returns.
@@ -257,9 +280,7 @@ class CudaDevice final : public Device {
   void load_kernels(bool across) {
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};
-    for (const void* kernel :
-         {plan_kernel(across), dispatch_kernel(across), combine_kernel(across, Type::kBFloat16),
-          combine_kernel(across, Type::kFloat16), combine_kernel(across, Type::kFloat32)}) {
+    for (const void* kernel : kernels_for(across)) {
       const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
       if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) {
         const cudaDeviceProp gpu = properties_of(device_);

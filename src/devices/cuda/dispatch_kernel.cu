@@ -5,7 +5,7 @@
 
 namespace ferry {
 
-template <bool kAcross>
+template <Reach kReach>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_dispatch(const __grid_constant__ Node node, const __grid_constant__ DispatchCall given,
                    const __grid_constant__ FanOutGeometry geometry) {
@@ -13,12 +13,14 @@ __global__ void __launch_bounds__(kMoverWarps * 32, 1)
   WarpTeam team;
   WarpSpreader<true> spreader(call);
   const auto make_mover = [&] { return WarpFanOut(call, geometry, WarpTeam::scratch()); };
-  run_dispatch<kAcross>(team, spreader, make_mover, node, call, geometry.pace);
+  run_dispatch<kReach == Reach::kAcross, kReach != Reach::kStream>(team, spreader, make_mover, node, call,
+                                                                   geometry.pace);
 }
 
 #ifndef __CUDACC_RTC__
-const void* dispatch_kernel(bool across) {
-  return reinterpret_cast<const void*>(across ? ferry_dispatch<true> : ferry_dispatch<false>);
+template <>
+const void* dispatch_kernel<Reach::FERRY_REACH>() {
+  return reinterpret_cast<const void*>(ferry_dispatch<Reach::FERRY_REACH>);
 }
 #endif
 

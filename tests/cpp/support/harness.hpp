@@ -48,7 +48,7 @@ class Rank {
   Exchange connect(Config config, unsigned seed = 0) const;
   bool push = false;  ///< For the next `connect`, which also pushes for every third seed.
   /// For the next `connect`, on a shuffled network.
-  std::function<void(Parcel&)> tamper;
+  std::function<void(Packet&)> tamper;
   std::vector<int> islands;
   int rails = 0;  ///< 0 draws them.
   bool has_network = true;

@@ -93,13 +93,13 @@ class ShuffledRail final : public Rail {
       ADD_FAILURE() << "a write leaves its region";
       return false;
     }
-    Parcel parcel{rank_, write.tag, std::vector<std::byte>(write.bytes)};
-    weather_.copy(parcel.bytes.data(), port_->region.base + write.from, write.bytes);
-    if (weather_.tamper) weather_.tamper(parcel);
+    Packet packet{rank_, write.tag, std::vector<std::byte>(write.bytes)};
+    weather_.copy(packet.bytes.data(), port_->region.base + write.from, write.bytes);
+    if (weather_.tamper) weather_.tamper(packet);
     const std::scoped_lock lock(landing, port.mutex);
-    if (parcel.fails || !port.open) return false;
-    weather_.copy(port.region.base + write.to, parcel.bytes.data(), write.bytes);
-    port.tags.push_back(parcel.tag);
+    if (packet.fails || !port.open) return false;
+    weather_.copy(port.region.base + write.to, packet.bytes.data(), write.bytes);
+    port.tags.push_back(packet.tag);
     EXPECT_LE(port.tags.size(), port.most_arrivals);
     return true;
   }

@@ -1,10 +1,10 @@
 // What a specialised kernel is compiled for. Nothing here may follow the tokens, the capacity or the ring,
-// or a server would compile for every batch size.
+// or a server would compile for every batch size. The reach only tells small batches from large ones.
 #pragma once
 
 #include <compare>
 
-#include "core/calls.hpp"
+#include "devices/cuda/kernels.hpp"
 
 namespace ferry {
 
@@ -12,7 +12,7 @@ enum class Kernel { kDispatch, kCombine };
 
 struct KernelKey {
   Kernel kernel = Kernel::kDispatch;
-  bool across = false;
+  Reach reach = Reach::kStream;
   Type type = Type::kByte;  ///< Dispatch moves bytes.
   int32_t width = 0;
   int64_t row_bytes = 0;
@@ -24,7 +24,7 @@ struct KernelKey {
 
 inline KernelKey key_of(const Node& node, const DispatchCall& call) {
   return {.kernel = Kernel::kDispatch,
-          .across = node.across(),
+          .reach = reach_of(node, call),
           .width = call.plan.route.shape.width,
           .row_bytes = call.fields[0].bytes,
           .scale_bytes = call.fields[1].bytes};
@@ -32,7 +32,7 @@ inline KernelKey key_of(const Node& node, const DispatchCall& call) {
 
 inline KernelKey key_of(const Node& node, const CombineCall& call) {
   return {.kernel = Kernel::kCombine,
-          .across = node.across(),
+          .reach = reach_of(node, call),
           .type = call.type,
           .width = call.route.shape.width,
           .row_bytes = call.row_bytes};
