@@ -1,8 +1,18 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models."""
 
-from ._calls import Dispatched, Route
 from ._errors import Error, PeerError
 from ._exchange import Exchange, window_bytes_for
 from ._native import built_with_cuda
+from ._pending import Pending
+from ._results import Dispatched, Route
 
-__all__ = ["Dispatched", "Error", "Exchange", "PeerError", "Route", "built_with_cuda", "window_bytes_for"]
+__all__ = [
+    "Dispatched",
+    "Error",
+    "Exchange",
+    "PeerError",
+    "Pending",
+    "Route",
+    "built_with_cuda",
+    "window_bytes_for",
+]

@@ -1,91 +1,90 @@
-"""Dispatch and combine on checked tensors, without autograd."""
+"""Checked calls on real tensors, without autograd."""
 
-from dataclasses import dataclass, field
-from typing import Final
+import math
+from dataclasses import dataclass
+from typing import Any, Final
 
 import torch
 
-from . import _native
+from . import _handles, _native, _outputs
 from ._errors import Error
-from ._native import Layout, Output, RoutingKind, Type
+from ._native import Output, Quantize, Type
+from ._requests import LAYOUTS, ROUTING_KINDS, CombineCall, Combined, DispatchCall, Outputs
 
 _TYPES: Final = {torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16, torch.float32: Type.FLOAT32}
-ROUTING_KINDS: Final = {
-    torch.int32: RoutingKind.INT32,
-    torch.int64: RoutingKind.INT64,
-    torch.bool: RoutingKind.MAP,
-}
 _CACHED_BYTES: Final = 4 << 20
+_SEVERAL_STREAMS: Final = -1
+_EMPTY: Final = {
+    Output.WEIGHTS: _outputs.empty_weights,
+    Output.SCALES: _outputs.empty_scales,
+    Output.TOPK_IDX: _outputs.empty_topk_idx,
+}
+_RETURNED: Final = (Output.X, Output.WEIGHTS, Output.SCALES, Output.TOPK_IDX, Output.COUNTS, Output.OVERFLOW)
 
 
-@dataclass(frozen=True)
-class Request:
-    """What a new dispatch is asked for."""
+@dataclass(slots=True)
+class _Plan:
+    """What the handle in a `Route` stands for."""
 
-    routing: torch.Tensor
-    layout: Layout
-    align: int
-    capacity: int | None
-
-
-@dataclass(eq=False, repr=False)
-class Route:
-    """Where one dispatch put its rows. Opaque; it can be used any number of times."""
-
-    _routing_shape: tuple[int, ...]
-    _cells: tuple[int, ...]  # The shape of one output row's ids and weights.
-    _stream: int
-    _memory: list[torch.Tensor] = field(default_factory=list)
-    _rows: int = field(init=False)
-    _plan: _native.Route = field(init=False)
-    _counts: torch.Tensor = field(init=False)
-    _overflow: torch.Tensor = field(init=False)
-    _topk_idx: torch.Tensor | None = field(init=False)
-
-
-@dataclass(eq=False)
-class Dispatched:
-    """The rows that came to this rank's experts."""
-
-    x: torch.Tensor
-    scales: torch.Tensor | None
-    weights: torch.Tensor | None
-    """FP32: [rows] by expert; shaped like `topk_idx` by rank, and 0 where that is -1."""
-    topk_idx: torch.Tensor | None
-    """By rank only: local expert ids, or -1."""
-    counts: torch.Tensor
-    """int32: the unpadded rows of each local expert."""
-    overflow: torch.Tensor
-    """int32: how many rows `capacity` dropped."""
-    route: Route
-
-
-def _adjacent_columns(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    native: _native.Route
+    memory: list[torch.Tensor]
+    stream: int  # That `memory` was allocated on.
 
 
 def _describe(matrix: torch.Tensor) -> tuple[int, int, int, Type, int]:
     """A type that cannot be summed travels as bytes."""
+    if matrix.dim() == 3:
+        matrix = matrix.view(matrix.shape[0] * matrix.shape[1], matrix.shape[2])
     rows, columns = matrix.shape
-    kind = _TYPES.get(matrix.dtype, Type.BYTE)
     size = matrix.element_size()
-    return (
-        matrix.data_ptr(),
-        rows,
-        columns * size if kind is Type.BYTE else columns,
-        kind,
-        matrix.stride(0) * size,
-    )
+    kind = _TYPES.get(matrix.dtype)
+    if kind is None:
+        kind, columns = Type.BYTE, columns * size
+    return matrix.data_ptr(), rows, columns, kind, matrix.stride(0) * size
+
+
+class _Flight:
+    """One call and its memory, from its first half to its last."""
+
+    __slots__ = ("call", "calls", "made", "memory", "pending", "stream")
+    pending: _native.PendingDispatch | _native.PendingCombine
+
+    def __init__(self, calls: "Calls", call: DispatchCall | CombineCall) -> None:
+        self.calls: Calls = calls
+        self.call: Any = call
+        self.stream = calls.stream()
+        self.made: dict[Output, torch.Tensor] = {}
+        self.memory: list[torch.Tensor] = []  # Of the route.
+
+    def use(self, handle: torch.Tensor) -> _native.Route:
+        plan: _Plan = _handles.unwrap(handle)
+        self.memory = plan.memory
+        if plan.stream != self.stream:
+            self.calls.keep_for_stream(plan.memory)
+        return plan.native
+
+    def __call__(self, what: Output, rows: int, size: int) -> int:
+        """The allocator of a dispatch."""
+        if what in _EMPTY:
+            tensor = _EMPTY[what](self.call, rows)
+        elif what is Output.X:
+            tensor = self.calls.empty_rows(*_outputs.x_form(self.call, rows))
+        else:
+            tensor = self.call.x.new_empty(size // 4, dtype=torch.int32)
+            if what is Output.ROUTE:
+                self.memory.append(tensor)
+        self.made[what] = tensor
+        return tensor.data_ptr()
 
 
 class Calls:
-    def __init__(
-        self, native: _native.Exchange, device: torch.device, num_experts: int, local_experts: int
-    ) -> None:
+    def __init__(self, native: _native.Exchange, device: torch.device, num_experts: int) -> None:
         self._native: _native.Exchange | None = native
         self._device = device
+        self._cuda_index = -1 if device.type == "cpu" else device.index
         self._num_experts = num_experts
-        self._local_experts = local_experts
+        # The library uses their memory and allocators even if the caller drops them.
+        self._unreceived: set[_Flight] = set()
 
     @property
     def native(self) -> _native.Exchange:
@@ -93,123 +92,131 @@ class Calls:
             raise Error("the exchange is closed; make a new one")
         return self._native
 
-    def detach(self) -> _native.Exchange | None:
+    def close(self) -> None:
         native, self._native = self._native, None
-        return native
+        try:
+            if native is not None:
+                native.finish()
+        finally:
+            self._unreceived.clear()
 
-    def dispatch(
-        self,
-        x: torch.Tensor,
-        scales: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        how: Request | Route,
-        zero_unused: bool,
-    ) -> Dispatched:
-        x = _adjacent_columns(x)
-        scales = None if scales is None else _adjacent_columns(scales)
-        stream = self._stream(how)
-        if isinstance(how, Route):
-            route, plan, routing = how, how._plan, None
-            layout, align, capacity, ids_dtype = Layout.EXPERT, 1, None, torch.int32
+    def send_dispatch(self, call: DispatchCall) -> torch.Tensor:
+        flight = _Flight(self, call)
+        return self._send(flight, self._dispatch_args(flight, call))
+
+    def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs:
+        if sent is None:
+            flight = _Flight(self, call)
+            route = self.native.run(self._dispatch_args(flight, call))
         else:
-            kind = ROUTING_KINDS[how.routing.dtype]
-            width = how.routing.shape[1]
-            columns = self._local_experts if kind is RoutingKind.MAP else width
-            route = Route(tuple(how.routing.shape), () if how.layout is Layout.EXPERT else (columns,), stream)
-            plan, routing = None, (how.routing.data_ptr(), kind, width, self._num_experts)
-            layout, align, capacity = how.layout, how.align, how.capacity
-            ids_dtype = torch.int64 if kind is RoutingKind.INT64 else torch.int32
-
-        # The shape after the rows, and the type. Worked out first, as the GPU idles during `allocate`.
-        per_row = {
-            Output.X: (x.shape[1:], x.dtype),
-            Output.WEIGHTS: (route._cells, torch.float32),
-            Output.TOPK_IDX: (route._cells, ids_dtype),
-        }
-        if scales is not None:
-            per_row[Output.SCALES] = (scales.shape[1:], scales.dtype)
-        made: dict[Output, torch.Tensor] = {}
-        device = self._device
-
-        def allocate(what: Output, rows: int, size: int) -> int:
-            if what is Output.X and device.type == "cpu":
-                tensor = self._rows_on_cpu(rows, x.shape[1], x.dtype)
-            elif what in per_row:
-                shape, dtype = per_row[what]
-                tensor = torch.empty((rows, *shape), dtype=dtype, device=device)
-            else:
-                tensor = torch.empty(size // 4, dtype=torch.int32, device=device)
-                if what is Output.ROUTE:
-                    route._memory.append(tensor)
-            made[what] = tensor
-            return tensor.data_ptr()
-
-        plan = self.native.dispatch(
-            _describe(x),
-            None if scales is None else _describe(scales),
-            routing,
-            None if weights is None else weights.data_ptr(),
-            layout,
-            align,
-            capacity,
-            plan,
-            zero_unused,
-            stream,
-            allocate,
-        )
-        if route is not how:
-            route._plan, route._rows, route._topk_idx = plan, len(made[Output.X]), made.get(Output.TOPK_IDX)
-            for guessed in (made.get(Output.WEIGHTS), route._topk_idx):
+            flight, route = self._receive(sent)
+        made, plan = flight.made, None
+        if call.plan is None:
+            assert route is not None
+            plan = _handles.wrap(_Plan(route, flight.memory, flight.stream))
+        if call.capacity is None:
+            for guessed in (made.get(Output.WEIGHTS), made.get(Output.TOPK_IDX)):
                 if guessed is not None:
-                    guessed.resize_((route._rows, *route._cells))
-            route._counts, route._overflow = made[Output.COUNTS], made[Output.OVERFLOW]
-        return Dispatched(
-            made[Output.X],
-            made.get(Output.SCALES),
-            made.get(Output.WEIGHTS),
-            route._topk_idx,
-            route._counts,
-            route._overflow,
-            route,
-        )
+                    guessed.resize_((made[Output.X].shape[0], *guessed.shape[1:]))
+        return Outputs._make((*map(made.get, _RETURNED), plan))
 
-    def combine(
-        self, y: torch.Tensor, route: Route, weights: torch.Tensor | None, scalars: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """`scalars`, shaped like a dispatch's weights, come back shaped like its routing."""
-        y = _adjacent_columns(y)
-        if self._device.type == "cpu":
-            out = self._rows_on_cpu(route._routing_shape[0], y.shape[1], y.dtype)
+    def send_combine(self, call: CombineCall) -> torch.Tensor:
+        flight = _Flight(self, call)
+        return self._send(flight, self._combine_args(flight, call))
+
+    def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined:
+        if sent is None:
+            flight = _Flight(self, call)
+            self.native.run(self._combine_args(flight, call))
         else:
-            out = torch.empty((route._routing_shape[0], y.shape[1]), dtype=y.dtype, device=self._device)
-        returned = addresses = None
-        if scalars is not None:
-            scalars = scalars.contiguous()
-            returned = torch.empty(route._routing_shape, dtype=torch.float32, device=self._device)
-            addresses = (scalars.data_ptr(), returned.data_ptr())
-        factors = 0 if weights is None else weights.data_ptr()
-        self.native.combine(
-            _describe(y), route._plan, out.data_ptr(), factors, addresses, self._stream(route)
-        )
-        return out, returned
+            flight, _ = self._receive(sent)
+        return flight.made[Output.X], flight.made.get(Output.WEIGHTS)
 
-    def _rows_on_cpu(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    def allocate(self, size: int) -> torch.Tensor:
+        """Bytes of the direct pool."""
+        native = self.native
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8, device=self._device)
+        return native.allocate(size, self._cuda_index, self.stream())
+
+    def empty_rows(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Torch caches no CPU memory, so a large output comes from the library, which does."""
-        size = rows * columns * dtype.itemsize
-        if size < _CACHED_BYTES:
-            return torch.empty((rows, columns), dtype=dtype, device="cpu")
+        if self._cuda_index >= 0 or (size := math.prod(shape) * dtype.itemsize) < _CACHED_BYTES:
+            return torch.empty(shape, dtype=dtype, device=self._device)
         # Not a view of the bytes, which autograd would not let anyone change in place.
         storage = self.native.allocate_on_cpu(size).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, (rows, columns), (columns, 1))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 
-    def _stream(self, how: Request | Route) -> int:
-        """The current stream, for which a route's memory is then kept from reuse."""
-        if self._device.type == "cpu":
-            return 0
+    def stream(self) -> int:
+        """The current one. `torch.cuda.current_stream` takes several microseconds."""
+        return 0 if self._cuda_index < 0 else torch._C._cuda_getCurrentRawStream(self._cuda_index)
+
+    def keep_for_stream(self, values: list[Any]) -> None:
+        """Keeps the GPU tensors among them from reuse until the current stream has done with them."""
         stream = torch.cuda.current_stream(self._device)
-        handle: int = stream.cuda_stream
-        if isinstance(how, Route) and how._stream != handle:
-            for tensor in how._memory:
-                if tensor.is_cuda:
-                    tensor.record_stream(stream)
-        return handle
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.is_cuda:
+                value.record_stream(stream)
+
+    def _send(self, flight: _Flight, args: _native.DispatchArgs | _native.CombineArgs) -> torch.Tensor:
+        flight.pending = self.native.send(args)
+        self._unreceived.add(flight)
+        return _handles.wrap(flight)
+
+    def _receive(self, sent: torch.Tensor) -> tuple[_Flight, _native.Route | None]:
+        flight: _Flight = _handles.unwrap(sent)
+        stream = self.stream()
+        route = self.native.receive(flight.pending, stream)
+        if stream != flight.stream:
+            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory])
+            flight.stream = _SEVERAL_STREAMS
+        self._unreceived.discard(flight)
+        return flight, route
+
+    def _dispatch_args(self, flight: _Flight, call: DispatchCall) -> _native.DispatchArgs:
+        routing = call.routing
+        how: _native.Route | tuple[int, _native.RoutingKind, int, int, _native.Layout, int, int | None]
+        if routing is None:
+            assert call.plan is not None
+            how = flight.use(call.plan)
+        else:
+            how = (
+                routing.data_ptr(),
+                ROUTING_KINDS[routing.dtype],
+                routing.shape[1],
+                self._num_experts,
+                LAYOUTS[call.layout],
+                call.align,
+                call.capacity,
+            )
+        return _native.DispatchArgs(
+            _describe(call.x),
+            None if call.scales is None else _describe(call.scales),
+            Quantize.NONE if call.quantize is None else _outputs.FORMATS[call.quantize].native,
+            0 if call.global_scale is None else call.global_scale.data_ptr(),
+            _outputs.SCALE_LAYOUTS[call.scale_layout],
+            how,
+            None if call.weights is None else call.weights.data_ptr(),
+            call.zero_unused,
+            call.num_sms,
+            flight.stream,
+            flight,
+        )
+
+    def _combine_args(self, flight: _Flight, call: CombineCall) -> _native.CombineArgs:
+        out = flight.made[Output.X] = self.empty_rows((call.tokens, call.y.shape[-1]), call.y.dtype)
+        scalars = None
+        if call.scalars is not None:
+            returned = flight.made[Output.WEIGHTS] = call.scalars.new_empty((call.tokens, call.width))
+            scalars = (call.scalars.data_ptr(), returned.data_ptr())
+        return _native.CombineArgs(
+            _describe(call.y),
+            flight.use(call.plan),
+            out.data_ptr(),
+            0 if call.weights is None else call.weights.data_ptr(),
+            scalars,
+            None if call.ready is None else (call.ready.data_ptr(), call.ready_value),
+            call.rank_partials,
+            call.num_sms,
+            flight.stream,
+        )

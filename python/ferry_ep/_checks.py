@@ -1,6 +1,7 @@
 """Checks of what only Python knows: types, devices and shapes. The library checks the limits."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,12 +11,30 @@ SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
 
 def integer(name: str, value: Any, bits: int = 63) -> int:
     try:
-        number = operator.index(value)
+        # torch.compile would take `index` of a symbolic size as a reason to fix its value.
+        number = value if type(value) is int else operator.index(value)
     except TypeError:
         raise ValueError(f"{name} is {value!r}; pass an integer") from None
-    if abs(number) >> bits:
+    if not -(1 << bits) < number < 1 << bits:
         raise ValueError(f"{name} is {number}; use a value below 2**{bits}")
     return number
+
+
+def num_sms(value: Any) -> int:
+    """The library takes 0 for the default."""
+    if value is None:
+        return 0
+    number = integer("num_sms", value, bits=31)
+    if number < 1:
+        raise ValueError(f"num_sms is {number}; use 1 or more, or None for the default")
+    return number
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = (f'"{each}"' for each in choices)
+        raise ValueError(f"{name} is {value!r}; use {', '.join(others)} or {last}")
+    return value
 
 
 def seconds(name: str, value: Any) -> float:
@@ -33,9 +52,10 @@ def tensor(
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}; move it to the exchange's device, {device}")
     sizes = value.shape
-    if len(sizes) != len(shape) or any(
-        want not in (None, size) for want, size in zip(shape, sizes, strict=True)
-    ):
+    fits = len(sizes) == len(shape)
+    for want, size in zip(shape, sizes):  # noqa: B905
+        fits = fits and (want is None or want == size)
+    if not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(sizes)}; pass {meaning} = [{wanted}]")
     return value

@@ -4,15 +4,16 @@ import contextlib
 import math
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, Final
+from typing import Any
 
 import torch
 
-from . import _autograd, _checks, _group, _native
-from ._calls import ROUTING_KINDS, Calls, Dispatched, Request, Route
+from . import _checks, _group, _native
+from ._arguments import Arguments
+from ._calls import Calls
 from ._errors import Error
-
-_LAYOUTS: Final = {"expert": _native.Layout.EXPERT, "rank": _native.Layout.RANK}
+from ._pending import Issuers, Pending
+from ._results import Dispatched, Route, dispatched
 
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
@@ -30,7 +31,7 @@ def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_t
 class Exchange:
     """Dispatch and combine between the ranks of `group`.
 
-    Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same order.
+    Construction, the calls and their halves are collective: all ranks make the same ones in the same order.
 
     Args:
         group: A torch.distributed group or an mpi4py communicator. It is used only here.
@@ -69,11 +70,10 @@ class Exchange:
         config.message_bytes = _native.message_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
         self._num_experts, self._hidden, self._topk = int(num_experts), int(hidden), int(topk)
         self._device = _checks.device(device)
-        if num_sms is not None and _checks.integer("num_sms", num_sms, bits=31) < 1:
-            raise ValueError(f"num_sms is {num_sms}; use 1 or more, or None for the default")
+        config.num_sms = _checks.num_sms(num_sms)
         if not isinstance(transport, str):
             raise ValueError(f'transport is {transport!r}; pass a name, such as "auto"')
-        config.device, config.num_sms, config.transport = str(self._device), int(num_sms or 0), transport
+        config.device, config.transport = str(self._device), transport
         config.direct_bytes = _checks.integer("direct_bytes", direct_bytes)
         config.timeout_seconds = _checks.seconds("timeout", timeout)
         if ranks_per_node is not None:
@@ -106,7 +106,11 @@ class Exchange:
         self._local_experts = range(self._num_experts)[peers.rank * per_rank : (peers.rank + 1) * per_rank]
         self._window_bytes, self._num_sms = native.window_bytes(), native.num_sms()
         self._nodes = tuple(native.nodes())
-        self._calls = Calls(native, self._device, self._num_experts, len(self._local_experts))
+        self._calls = Calls(native, self._device, self._num_experts)
+        self._issuers = Issuers(self._calls)
+        self._arguments = Arguments(
+            self._device, self._num_experts, len(self._local_experts), self._hidden, self._topk
+        )
 
     @property
     def window_bytes(self) -> int:
@@ -138,6 +142,10 @@ class Exchange:
         align: int = 1,
         capacity: int | None = None,
         route: Route | None = None,
+        quantize: str | None = None,
+        global_scale: torch.Tensor | None = None,
+        scale_layout: str = "row",
+        num_sms: int | None = None,
     ) -> Dispatched:
         """Sends each token to the ranks that hold its experts.
 
@@ -145,50 +153,108 @@ class Exchange:
             x: [tokens, hidden] in BF16, FP16, FP32 or any 1-byte type; or that and its scales, [tokens, any].
             topk_idx: [tokens, topk] int32 or int64 ids, -1 for none; or a [tokens, num_experts] bool map.
             topk_weights: FP32, shaped like `topk_idx`.
-            layout: "expert" (the default) for a row per token and choice, "rank" for one per token and rank.
-            align: In the expert layout, each expert starts at a multiple of this row.
-            capacity: Fixes the number of output rows, drops those beyond it, and removes the host wait.
+            layout: "expert" (the default) for a row per token and choice, "rank" for one per token and rank,
+                or "masked" for [local experts, capacity, hidden].
+            align: Pads each expert's rows with zeros to a multiple of this.
+            capacity: Fixes the number of output rows (masked: of each expert), drops those beyond it, and
+                removes the host wait.
             route: Repeats an earlier dispatch with no host wait, in place of `topk_idx` and the three above.
+            quantize: "fp8", "fp8_pow2", "mxfp8" or "nvfp4": the format that `x` takes on the way.
+            global_scale: For "nvfp4": one FP32 factor of all the scales, on the device.
+            scale_layout: "row", "column", "packed" or "tiled".
+            num_sms: In place of the exchange's, for this call.
         """
-        data, scales = self._check_rows(x)
-        how: Request | Route
-        if route is None:
-            how = self._check_request(len(data), topk_idx, layout, align, capacity)
-            shape = tuple(how.routing.shape)
-        elif topk_idx is not None or capacity is not None or align != 1:
-            name = "topk_idx" if topk_idx is not None else "capacity" if capacity is not None else "align"
-            raise ValueError(f"{name} was passed with route, which fixes it already; pass one or the other")
-        else:
-            how = self._check_route(route)
-            shape = how._routing_shape
-            if layout not in (None, made := "rank" if how._cells else "expert"):
-                raise ValueError(f"layout is {layout!r}, but the route was made for {made!r}; leave it out")
-        if topk_weights is not None:
-            topk_weights = _checks.weights(
-                "topk_weights", topk_weights, self._device, shape, "the routing's shape"
-            )
-        return _autograd.dispatch(self._calls, data, scales, topk_weights, how)
+        call = self._arguments.dispatch(
+            x,
+            topk_idx,
+            topk_weights,
+            layout,
+            align,
+            capacity,
+            route,
+            quantize,
+            global_scale,
+            scale_layout,
+            num_sms,
+        )
+        return dispatched(call, self._issuers.current().dispatch(call, None), route)
 
-    def combine(self, y: torch.Tensor, route: Route, weights: torch.Tensor | None = None) -> torch.Tensor:
+    def send_dispatch(
+        self,
+        x: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        *,
+        layout: str | None = None,
+        align: int = 1,
+        capacity: int | None = None,
+        route: Route | None = None,
+        quantize: str | None = None,
+        global_scale: torch.Tensor | None = None,
+        scale_layout: str = "row",
+        num_sms: int | None = None,
+    ) -> Pending[Dispatched]:
+        """Queues the send half of `dispatch`. Its arguments must not change until the receive has run."""
+        call = self._arguments.dispatch(
+            x,
+            topk_idx,
+            topk_weights,
+            layout,
+            align,
+            capacity,
+            route,
+            quantize,
+            global_scale,
+            scale_layout,
+            num_sms,
+        )
+        return Pending(self._issuers, call, self._issuers.current().send_dispatch(call), route)
+
+    def combine(
+        self,
+        y: torch.Tensor,
+        route: Route,
+        weights: torch.Tensor | None = None,
+        *,
+        ready: torch.Tensor | None = None,
+        ready_value: int = 1,
+        rank_partials: bool = False,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
         """Sums each token's rows, and returns [tokens, hidden] on the token's rank.
 
         Args:
-            y: [rows, hidden] in BF16, FP16 or FP32, in the dispatch's order. Read in place if from `empty`.
+            y: The dispatch's rows by hidden, in BF16, FP16 or FP32. Read in place if from `empty`.
             route: The dispatch's.
             weights: One FP32 factor per row of `y`, applied before the sum.
+            ready: int32 or uint32 [local experts]. An expert's rows are read once its entry is `ready_value`.
+            rank_partials: Across nodes, a small batch sends each rank's sums at once, and not their sum over
+                the node: more bytes, which travel between the halves. Equal on all ranks.
+            num_sms: In place of the exchange's, for this call.
         """
-        rows = self._check_route(route)._rows
-        _checks.tensor("y", y, self._device, (rows, self._hidden), "[the dispatch's rows, hidden]")
-        if y.dtype not in _checks.SUMMABLE:
-            raise ValueError(
-                f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32"
-            )
-        if weights is not None:
-            weights = _checks.weights("weights", weights, self._device, (rows,), "one factor per row of y")
-        return _autograd.combine(self._calls, y, route, weights)
+        call = self._arguments.combine(y, route, weights, ready, ready_value, rank_partials, num_sms)
+        return self._issuers.current().combine(call, None)[0]
+
+    def send_combine(
+        self,
+        y: torch.Tensor,
+        route: Route,
+        weights: torch.Tensor | None = None,
+        *,
+        ready: torch.Tensor | None = None,
+        ready_value: int = 1,
+        rank_partials: bool = False,
+        num_sms: int | None = None,
+    ) -> Pending[torch.Tensor]:
+        """Queues the send half of `combine`. Its arguments must not change until the receive has run."""
+        call = self._arguments.combine(y, route, weights, ready, ready_value, rank_partials, num_sms)
+        return Pending(self._issuers, call, self._issuers.current().send_combine(call), route)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        """A tensor in window memory, which `combine` reads in place. Use it on one stream."""
+        """A tensor in window memory, which `combine` reads in place. Use it on one stream.
+
+        Inside `torch.compile` it is ordinary memory: the compiler would reuse it while peers still read it.
+        """
         sizes = [
             _checks.integer("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])
         ]
@@ -196,12 +262,10 @@ class Exchange:
             raise ValueError(f"shape is {sizes}; use sizes of 0 or more")
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"dtype is {dtype!r}; pass a torch.dtype")
-        native = self._calls.native
-        size = _checks.integer("the size of shape in bytes", math.prod(sizes) * dtype.itemsize)
-        if size == 0:
+        if torch.compiler.is_compiling():
             return torch.empty(sizes, dtype=dtype, device=self._device)
-        memory = native.allocate(size, -1 if self._device.type == "cpu" else self._device.index)
-        return memory.view(dtype).view(sizes).detach()
+        size = _checks.integer("the size of shape in bytes", math.prod(sizes) * dtype.itemsize)
+        return self._calls.allocate(size).view(dtype).view(sizes).detach()
 
     def synchronize(self) -> None:
         """Waits for this rank's queued calls, and raises if one of them failed."""
@@ -216,9 +280,7 @@ class Exchange:
 
         Raises a failure that no call has raised yet.
         """
-        native = self._calls.detach()
-        if native is not None:
-            native.finish()
+        self._calls.close()
 
     def __enter__(self) -> "Exchange":
         return self
@@ -228,46 +290,3 @@ class Exchange:
     ) -> None:
         with contextlib.nullcontext() if error is None else contextlib.suppress(Error):
             self.close()
-
-    def _check_rows(self, x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        scales = None
-        if isinstance(x, tuple | list):
-            if len(x) != 2:
-                raise ValueError(f"x has {len(x)} parts; pass a tensor, or (data, scales)")
-            x, scales = x
-        one_byte = isinstance(x, torch.Tensor) and x.element_size() == 1
-        # A byte may hold two 4-bit values.
-        packed = one_byte and x.shape[1:] == ((self._hidden + 1) // 2,)
-        data = _checks.tensor(
-            "x", x, self._device, (None, None if packed else self._hidden), "[tokens, hidden]"
-        )
-        if not one_byte and data.dtype not in _checks.SUMMABLE:
-            raise ValueError(f"x has dtype {data.dtype}; use bfloat16, float16, float32 or a 1-byte type")
-        if scales is not None:
-            _checks.tensor("scales", scales, self._device, (len(data), None), "[tokens, scales]")
-        return data, scales
-
-    def _check_request(self, tokens: int, topk_idx: Any, layout: Any, align: Any, capacity: Any) -> Request:
-        if topk_idx is None:
-            raise ValueError("topk_idx is None; pass the routing, or the route of an earlier dispatch")
-        if isinstance(topk_idx, torch.Tensor) and topk_idx.dtype is torch.bool:
-            width, meaning = self._num_experts, "[tokens, num_experts]"
-        else:
-            width, meaning = self._topk, "[tokens, topk]"
-        routing = _checks.tensor("topk_idx", topk_idx, self._device, (tokens, width), meaning)
-        if routing.dtype not in ROUTING_KINDS:
-            raise ValueError(f"topk_idx has dtype {routing.dtype}; pass int32 or int64 ids, or a bool map")
-        if layout not in (None, *_LAYOUTS):
-            raise ValueError(f'layout is {layout!r}; use "expert" or "rank"')
-        return Request(
-            routing.contiguous(),
-            _LAYOUTS[layout or "expert"],
-            _checks.integer("align", align),
-            None if capacity is None else _checks.integer("capacity", capacity),
-        )
-
-    @staticmethod
-    def _check_route(route: Any) -> Route:
-        if not isinstance(route, Route):
-            raise ValueError(f"route is a {type(route).__name__}; pass the .route of what dispatch returned")
-        return route

@@ -12,6 +12,20 @@ class Type(enum.Enum):
 class Layout(enum.Enum):
     EXPERT = 0
     RANK = 1
+    MASKED = 2
+
+class Quantize(enum.Enum):
+    NONE = 0
+    FP8 = 1
+    FP8_POW2 = 2
+    MXFP8 = 3
+    NVFP4 = 4
+
+class ScaleLayout(enum.Enum):
+    ROW = 0
+    COLUMN = 1
+    PACKED = 2
+    TILED = 3
 
 class RoutingKind(enum.Enum):
     INT32 = 0
@@ -28,6 +42,38 @@ class Output(enum.IntEnum):
     SCALES = 6
 
 class Route: ...
+class PendingDispatch: ...
+class PendingCombine: ...
+
+class DispatchArgs:
+    def __init__(
+        self,
+        x: tuple[int, int, int, Type, int],
+        scales: tuple[int, int, int, Type, int] | None,
+        quantize: Quantize,
+        global_scale: int,
+        scale_layout: ScaleLayout,
+        how: Route | tuple[int, RoutingKind, int, int, Layout, int, int | None],
+        weights: int | None,
+        zero_unused: bool,
+        num_sms: int,
+        stream: int,
+        allocate: Callable[[Output, int, int], int],
+    ) -> None: ...
+
+class CombineArgs:
+    def __init__(
+        self,
+        y: tuple[int, int, int, Type, int],
+        route: Route,
+        out: int,
+        weights: int,
+        scalars: tuple[int, int] | None,
+        ready: tuple[int, int] | None,
+        rank_partials: bool,
+        num_sms: int,
+        stream: int,
+    ) -> None: ...
 
 class Config:
     device: str
@@ -43,30 +89,10 @@ class Exchange:
     def __init__(
         self, rank: int, size: int, all_gather: Callable[[bytes], Iterable[bytes]], config: Config, /
     ) -> None: ...
-    def dispatch(
-        self,
-        x: tuple[int, int, int, Type, int],
-        scales: tuple[int, int, int, Type, int] | None,
-        routing: tuple[int, RoutingKind, int, int] | None,
-        weights: int | None,
-        layout: Layout,
-        align: int,
-        capacity: int | None,
-        route: Route | None,
-        zero_unused: bool,
-        stream: int,
-        allocate: Callable[[Output, int, int], int],
-    ) -> Route: ...
-    def combine(
-        self,
-        y: tuple[int, int, int, Type, int],
-        route: Route,
-        out: int,
-        weights: int,
-        scalars: tuple[int, int] | None,
-        stream: int,
-    ) -> None: ...
-    def allocate(self, size: int, cuda_index: int, /) -> torch.Tensor: ...
+    def run(self, args: DispatchArgs | CombineArgs, /) -> Route | None: ...
+    def send(self, args: DispatchArgs | CombineArgs, /) -> PendingDispatch | PendingCombine: ...
+    def receive(self, pending: PendingDispatch | PendingCombine, stream: int, /) -> Route | None: ...
+    def allocate(self, size: int, cuda_index: int, stream: int, /) -> torch.Tensor: ...
     def allocate_on_cpu(self, size: int, /) -> torch.Tensor: ...
     def synchronize(self) -> None: ...
     def finish(self) -> None: ...

@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "exchange/impl.hpp"
@@ -20,8 +21,9 @@ using Impl = Exchange::Impl;
 using Address = std::uintptr_t;
 /// Address, count, columns, type, stride in bytes.
 using RowsTuple = std::tuple<Address, std::int64_t, std::int64_t, Type, std::int64_t>;
-/// Address, kind, topk, experts.
-using RoutingTuple = std::tuple<Address, Routing::Kind, std::int64_t, std::int64_t>;
+/// Address, kind, topk, experts, layout, align, capacity.
+using RoutingTuple = std::tuple<Address, Routing::Kind, std::int64_t, std::int64_t, Layout, std::int64_t,
+                                std::optional<std::int64_t>>;
 
 template <class T = void>
 T* pointer(Address address) {
@@ -56,42 +58,51 @@ double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_
   return self.gateway()->plain_write_rate(to_group(rank, size, all_gather), bytes);
 }
 
-/// `allocate` returns the address of a tensor, and keeps the tensor alive.
-Route dispatch(Impl& self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
-               const std::optional<RoutingTuple>& routing, std::optional<Address> weights, Layout layout,
-               std::int64_t align, std::optional<std::int64_t> capacity, const std::optional<Route>& route,
-               bool zero_unused, Address stream, const nb::callable& allocate) {
-  DispatchArgs args{.x = to_rows(x),
-                    .layout = layout,
-                    .align = align,
-                    .capacity = capacity,
-                    .route = route,
-                    .zero_unused = zero_unused,
-                    .stream = pointer(stream)};
+/// `allocate` returns the address of a tensor, and keeps the tensor alive. The caller keeps `allocate` alive
+/// until the call is received, as the library copies and drops its allocator without the GIL.
+void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
+                       Quantize quantize, Address global_scale, ScaleLayout scale_layout,
+                       const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
+                       bool zero_unused, int num_sms, Address stream, nb::handle allocate) {
+  DispatchArgs& args = *new (self) DispatchArgs{.x = to_rows(x),
+                                                .quantize = quantize,
+                                                .global_scale = pointer<const float>(global_scale),
+                                                .scale_layout = scale_layout,
+                                                .zero_unused = zero_unused,
+                                                .num_sms = num_sms,
+                                                .stream = pointer(stream)};
   if (scales) args.scales = to_rows(*scales);
-  if (routing) {
-    const auto& [address, kind, topk, experts] = *routing;
+  if (const auto* routing = std::get_if<RoutingTuple>(&how)) {
+    const auto& [address, kind, topk, experts, layout, align, capacity] = *routing;
     args.routing = {pointer(address), kind, topk, experts};
+    args.layout = layout;
+    args.align = align;
+    args.capacity = capacity;
+  } else {
+    args.route = std::get<Route>(how);
   }
   if (weights) args.weights = pointer<const float>(*weights);
-  args.allocator = [&](Output what, std::int64_t rows, std::int64_t bytes) {
+  args.allocator = [allocate](Output what, std::int64_t rows, std::int64_t bytes) {
     const nb::gil_scoped_acquire held;
     return Buffer(Buffer(), pointer(nb::cast<Address>(allocate(what, rows, bytes))));
   };
-  const nb::gil_scoped_release released;
-  return self.dispatch(args).route;
 }
 
-void combine(Impl& self, const RowsTuple& y, const Route& route, Address out, Address weights,
-             std::optional<std::pair<Address, Address>> scalars, Address stream) {
-  CombineArgs args{.y = to_rows(y),
-                   .route = route,
-                   .out = pointer(out),
-                   .weights = pointer<const float>(weights),
-                   .stream = pointer(stream)};
+void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route, Address out, Address weights,
+                      std::optional<std::pair<Address, Address>> scalars,
+                      std::optional<std::pair<Address, std::int64_t>> ready, bool rank_partials, int num_sms,
+                      Address stream) {
+  CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
+                                              .route = route,
+                                              .out = pointer(out),
+                                              .weights = pointer<const float>(weights),
+                                              .stream = pointer(stream),
+                                              .rank_partials = rank_partials,
+                                              .num_sms = num_sms};
   if (scalars) args.scalars = {pointer<const float>(scalars->first), pointer<float>(scalars->second)};
-  const nb::gil_scoped_release released;
-  self.combine(args);
+  // The value of an unsigned signal wraps.
+  if (ready)
+    args.ready = {pointer<const std::int32_t>(ready->first), static_cast<std::int32_t>(ready->second)};
 }
 
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
@@ -105,6 +116,15 @@ nb::ndarray<nb::pytorch, std::uint8_t> to_tensor(Buffer memory, std::int64_t byt
           nb::dtype<std::uint8_t>(),
           cuda_index < 0 ? nb::device::cpu::value : nb::device::cuda::value,
           std::max(cuda_index, 0)};
+}
+
+auto allocate(Impl& self, std::int64_t bytes, int cuda_index, Address stream) {
+  Buffer memory;
+  {
+    const nb::gil_scoped_release released;
+    memory = self.allocate(bytes, pointer(stream));
+  }
+  return to_tensor(std::move(memory), bytes, cuda_index);
 }
 
 nb::dict stats(Impl& self) {
@@ -141,7 +161,21 @@ void define_enums(nb::module_& module) {
       .value("BFLOAT16", Type::kBFloat16)
       .value("FLOAT16", Type::kFloat16)
       .value("FLOAT32", Type::kFloat32);
-  nb::enum_<Layout>(module, "Layout").value("EXPERT", Layout::kExpert).value("RANK", Layout::kRank);
+  nb::enum_<Layout>(module, "Layout")
+      .value("EXPERT", Layout::kExpert)
+      .value("RANK", Layout::kRank)
+      .value("MASKED", Layout::kMasked);
+  nb::enum_<Quantize>(module, "Quantize")
+      .value("NONE", Quantize::kNone)
+      .value("FP8", Quantize::kFp8)
+      .value("FP8_POW2", Quantize::kFp8Pow2)
+      .value("MXFP8", Quantize::kMxFp8)
+      .value("NVFP4", Quantize::kNvFp4);
+  nb::enum_<ScaleLayout>(module, "ScaleLayout")
+      .value("ROW", ScaleLayout::kRow)
+      .value("COLUMN", ScaleLayout::kColumn)
+      .value("PACKED", ScaleLayout::kPacked)
+      .value("TILED", ScaleLayout::kTiled);
   nb::enum_<Routing::Kind>(module, "RoutingKind")
       .value("INT32", Routing::Kind::kInt32)
       .value("INT64", Routing::Kind::kInt64)
@@ -154,6 +188,40 @@ void define_enums(nb::module_& module) {
       .value("TOPK_IDX", Output::kTopkIdx)
       .value("X", Output::kX)
       .value("SCALES", Output::kScales);
+}
+
+nb::class_<Impl> define_calls(nb::module_& module) {
+  const nb::class_<Route> route(module, "Route");
+  const nb::class_<Pending<Dispatched>> pending_dispatch(module, "PendingDispatch");
+  const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
+  nb::class_<DispatchArgs>(module, "DispatchArgs")
+      .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
+           "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "num_sms"_a, "stream"_a,
+           "allocate"_a);
+  nb::class_<CombineArgs>(module, "CombineArgs")
+      .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
+           "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "stream"_a);
+
+  // A thread that holds the exchange's lock may need the GIL, to allocate.
+  const nb::call_guard<nb::gil_scoped_release> released;
+  return nb::class_<Impl>(module, "Exchange")
+      .def(
+          "run", [](Impl& self, const DispatchArgs& args) { return self.dispatch(args).route; }, released)
+      .def("run", &Impl::combine, released)
+      .def("send", nb::overload_cast<const DispatchArgs&>(&Impl::send), released)
+      .def("send", nb::overload_cast<const CombineArgs&>(&Impl::send), released)
+      .def(
+          "receive",
+          [](Impl& self, const Pending<Dispatched>& pending, Address stream) {
+            return self.receive(pending, pointer(stream)).route;
+          },
+          released)
+      .def(
+          "receive",
+          [](Impl& self, const Pending<void>& pending, Address stream) {
+            self.receive(pending, pointer(stream));
+          },
+          released);
 }
 
 void define(nb::module_& module) {
@@ -181,14 +249,9 @@ void define(nb::module_& module) {
       .def_rw("ranks_per_node", &Config::ranks_per_node)
       .def_rw("message_bytes", &Config::message_bytes);
 
-  const nb::class_<Route> route(module, "Route");
-  nb::class_<Impl>(module, "Exchange")
+  define_calls(module)
       .def("__init__", construct)
-      .def("dispatch", dispatch, "x"_a, "scales"_a.none(), "routing"_a.none(), "weights"_a.none(), "layout"_a,
-           "align"_a, "capacity"_a.none(), "route"_a.none(), "zero_unused"_a, "stream"_a, "allocate"_a)
-      .def("combine", combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(), "stream"_a)
-      .def("allocate", [](Impl& self, std::int64_t bytes,
-                          int cuda_index) { return to_tensor(self.allocate(bytes), bytes, cuda_index); })
+      .def("allocate", allocate)
       .def("allocate_on_cpu",
            [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })
       .def("synchronize", &Impl::synchronize, nb::call_guard<nb::gil_scoped_release>())

@@ -20,6 +20,7 @@ import ferry_ep
 PATIENCE = 240
 HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="no GPU")
+ONLY_ON_GPU = pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
 
 
 @dataclass
@@ -47,6 +48,18 @@ class Rank:
         return ferry_ep.Exchange(
             num_experts=num_experts, hidden=hidden, topk=topk, max_tokens=max_tokens, **options
         )
+
+    def new_stream(self):
+        """A context with a stream of its own, which starts after the work queued so far."""
+        if not self.on_gpu:
+            return contextlib.nullcontext()
+        stream = torch.cuda.Stream(self.device)
+        stream.wait_stream(torch.cuda.current_stream(self.device))
+        return torch.cuda.stream(stream)
+
+    def wait_for_device(self):
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
 
     def delay(self, seconds):
         """Holds up the current stream, or on CPU this rank."""

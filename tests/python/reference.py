@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-FP8 = torch.float8_e4m3fn
+import formats
 
 
 def assert_bits(got, want):
@@ -43,7 +43,7 @@ class Origins:
     token: torch.Tensor
     column: torch.Tensor
     overflow: int
-    used: int
+    defined: torch.Tensor  # Tokens and padding, as against what the capacity leaves unused.
 
 
 class Job:
@@ -59,7 +59,8 @@ class Job:
             seed,
             options,
         )
-        self.by_expert = options.get("layout", "expert") == "expert"
+        self.by_expert = options.get("layout") != "rank"
+        self.masked = options.get("layout") == "masked"
         self.per_rank = -(-experts // len(tokens))
         random = torch.Generator().manual_seed(seed)
         self.batches = []
@@ -72,7 +73,11 @@ class Job:
             x = torch.randn(count, hidden, generator=random).to(dtype)
             scales = torch.rand(count, -(-hidden // 128), generator=random) if dtype.itemsize == 1 else None
             self.batches.append(Batch(x, scales, ids, torch.randn(ids.shape, generator=random)))
-        self.origins = [self._origins(rank) for rank in range(len(tokens))]
+        self.place()
+
+    def place(self):
+        """Works out where the rows go. Call it again after changing the batches' ids."""
+        self.origins = [self._origins(rank) for rank in range(len(self.batches))]
 
     def local_experts(self, rank):
         return range(self.experts)[rank * self.per_rank : (rank + 1) * self.per_rank]
@@ -84,16 +89,28 @@ class Job:
                 [torch.nn.functional.pad(part, (1, 0), value=source) for source, part in enumerate(parts)]
             )
 
-        rows = torch.zeros(0, 3, dtype=torch.int64)
+        def blank(count):
+            return torch.full((count, 3), -1)
+
         if self.by_expert:
-            for expert in self.local_experts(rank):
-                rows = torch.cat([rows, rows_where(lambda ids, expert=expert: ids == expert)])
-                rows = torch.cat([rows, torch.full((-len(rows) % self.options.get("align", 1), 3), -1)])
+            parts = [
+                rows_where(lambda ids, expert=expert: ids == expert) for expert in self.local_experts(rank)
+            ]
+            parts = [torch.cat([rows, blank(-len(rows) % self.options.get("align", 1))]) for rows in parts]
         else:
-            rows = rows_where(lambda ids: (ids // self.per_rank == rank).any(1, keepdim=True))
-        capacity = self.options.get("capacity", len(rows))
-        kept = torch.cat([rows, torch.full((capacity, 3), -1)])[:capacity]
-        return Origins(*kept.T, int((rows[capacity:, 0] >= 0).sum()), min(capacity, len(rows)))
+            parts = [rows_where(lambda ids: (ids // self.per_rank == rank).any(1, keepdim=True))]
+        kept, defined, overflow = [blank(0)], [torch.zeros(0, dtype=torch.bool)], 0
+        for rows in parts if self.masked else [torch.cat([blank(0), *parts])]:
+            capacity = self.options.get("capacity", len(rows))
+            kept.append(torch.cat([rows, blank(capacity)])[:capacity])
+            defined.append(torch.arange(capacity) < len(rows))
+            overflow += int((rows[capacity:, 0] >= 0).sum())
+        return Origins(*torch.cat(kept).T, overflow, torch.cat(defined))
+
+    def rows_shape(self, rank):
+        if self.masked:
+            return len(self.local_experts(rank)), self.options["capacity"]
+        return (len(self.origins[rank].source),)
 
     def gather(self, rank, matrices, fill=0):
         """Row `token` of each source's matrix, for each output row of `rank`."""
@@ -125,6 +142,11 @@ class Job:
         )
         return y, torch.randn(rows, generator=random)
 
+    def combine_arguments(self, rank):
+        """`outputs` on the rank's device, in the layout's shape."""
+        shape = self.rows_shape(rank.index)
+        return [tensor.unflatten(0, shape).to(rank.device) for tensor in self.outputs(rank.index)]
+
     def combined(self, rank, weighted):
         total = torch.zeros(len(self.batches[rank.index].x), self.hidden)
         node_sum = torch.zeros_like(total)
@@ -148,28 +170,44 @@ class Job:
         rows = x if batch.scales is None else (x, batch.scales.to(rank.device))
         return rows, routing.to(rank.device, copy=True), batch.weights.to(rank.device, copy=True)
 
+    def _as_sent(self, batch):
+        if "quantize" not in self.options:
+            return batch.x, batch.scales
+        how = {name: self.options[name] for name in ("global_scale", "scale_layout") if name in self.options}
+        return formats.quantize(batch.x, self.options["quantize"], **how)
+
     def check_dispatch(self, rank, got):
         origins = self.origins[rank.index]
         # Rows that capacity leaves unused are zeroed only while gradients are on.
-        rows = slice(None if torch.is_grad_enabled() else origins.used)
-        assert len(got.x) == len(origins.source)
-        assert_bits(got.x[rows], self.gather(rank.index, [batch.x for batch in self.batches])[rows])
-        if self.batches[0].scales is not None:
-            assert_bits(
-                got.scales[rows], self.gather(rank.index, [batch.scales for batch in self.batches])[rows]
-            )
+        rows = origins.defined | torch.is_grad_enabled()
+        shape = self.rows_shape(rank.index)
+        data, scales = zip(*map(self._as_sent, self.batches), strict=True)
+        assert (got.x.shape[:-1], got.x.dtype) == (shape, data[0].dtype)
+        assert_bits(
+            formats.as_bytes(got.x.flatten(0, -2))[rows],
+            formats.as_bytes(self.gather(rank.index, data))[rows],
+        )
+        if scales[0] is None:
+            assert got.scales is None
+        else:
+            padding = formats.one(scales[0].dtype) if "quantize" in self.options else 0
+            want = self.gather(rank.index, scales, padding)
+            stored = formats.read_scales(got.scales, self.options.get("scale_layout", "row"), shape, want)
+            assert_bits(stored[rows], formats.as_bytes(want)[rows])
         ids, weights = self.ids_and_weights(rank.index)
-        assert_bits(got.weights, weights)
+        assert_bits(got.weights, weights.unflatten(0, shape))
         assert got.topk_idx is None if self.by_expert else torch.equal(got.topk_idx.cpu().long(), ids)
         assert got.counts.device == got.overflow.device == rank.device
         assert_bits(got.counts, ids[ids >= 0].bincount(minlength=len(self.local_experts(rank.index))).int())
         assert got.overflow.item() == origins.overflow
 
-    def check_combine(self, rank, ex, route, weighted=True, direct=False):
-        y, factors = (tensor.to(rank.device) for tensor in self.outputs(rank.index))
+    def check_combine(self, rank, ex, route, weighted=True, direct=False, **options):
+        y, factors = self.combine_arguments(rank)
         if direct:
             y = ex.empty(y.shape, y.dtype).copy_(y)
-        assert_bits(ex.combine(y, route, factors if weighted else None), self.combined(rank, weighted))
+        assert_bits(
+            ex.combine(y, route, factors if weighted else None, **options), self.combined(rank, weighted)
+        )
 
     def round_trip(self, rank, ex, **how):
         got = ex.dispatch(*self.arguments(rank), **self.options)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from formats import FP8
 from ranks import on_ranks
-from reference import FP8, Job
+from reference import Job
 
 EXPERTS, HIDDEN, TOPK = 7, 24, 3
 
@@ -80,3 +81,25 @@ def test_gradients_through_a_route_and_direct_memory(rank):
         rows = ex.dispatch(x.requires_grad_(), route=route).x
         ex.combine(ex.empty(rows.shape).copy_(rows.mul_(2)), route).sum().backward()
     assert torch.equal(x.grad, 2 * (ids >= 0).sum(1, keepdim=True).expand_as(x).bfloat16())
+
+
+@on_ranks(3)
+def test_gradients_through_halves_and_the_masked_layout(rank):
+    job = Job([12, 0, 40], EXPERTS, HIDDEN, TOPK, torch.float32)
+    experts = torch.randn(EXPERTS, HIDDEN, generator=torch.Generator().manual_seed(1)).to(rank.device)
+    x, ids, weights = job.arguments(rank)
+    inputs = [x.requires_grad_(), weights.requires_grad_()]
+    masked = {"layout": "masked", "capacity": 48}
+    with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
+        got = ex.send_dispatch(x, ids, weights, **masked).receive()
+        y = (got.x * experts[list(ex.local_experts), None]).tanh()
+        out = ex.send_combine(y, got.route, got.weights).receive()
+        want = dense_layer(x, ids, weights, experts)
+        for_halves, for_dense = (torch.autograd.grad(each, inputs, x.detach()) for each in (out, want))
+        torch.testing.assert_close([out, *for_halves], [want, *for_dense], atol=1e-4, rtol=1e-4)
+
+        quantised = ex.dispatch(x, ids, weights, quantize="fp8", **masked)
+        assert not quantised.x.requires_grad
+        quantised.weights.square().sum().backward()
+    assert x.grad is None
+    torch.testing.assert_close(weights.grad, 2 * weights.where(ids >= 0, 0))

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
+from formats import FP8
 from ranks import on_ranks
-from reference import FP8, Job
+from reference import Job
 
 
 @on_ranks(2)
@@ -45,6 +46,9 @@ def test_bad_call_arguments_lose_nothing(rank):
     x, ids, weights = job.arguments(rank)
     with rank.exchange() as ex, rank.exchange() as other:
         got, foreign = ex.dispatch(x, ids, weights), other.dispatch(x, ids)
+        masked = ex.dispatch(x, ids, weights, layout="masked", capacity=8)
+        by_rank = ex.dispatch(x, ids, layout="rank")
+        ready = torch.ones(2, dtype=torch.int32, device=rank.device)
         cases = [
             (lambda: ex.dispatch(x[:, :100], ids), r"x has shape \[4, 100\]; pass .* \[any, 512\]"),
             (lambda: ex.dispatch(x.tolist(), ids), "x is a list|x has 4 parts"),
@@ -72,6 +76,37 @@ def test_bad_call_arguments_lose_nothing(rank):
             (lambda: ex.combine(got.x[1:], got.route), "y has shape"),
             (lambda: ex.combine(got.x.to(FP8), got.route), "cannot be summed"),
             (lambda: ex.combine(got.x, got.route, weights), "one factor per row of y"),
+            (lambda: ex.dispatch(x, ids, layout="masked"), 'capacity is None, but layout is "masked"'),
+            (lambda: ex.dispatch(x, ids, layout="masked", capacity=2**30), "capacity is 1073741824"),
+            (lambda: ex.dispatch(x, ids, quantize="fp6"), "quantize is 'fp6'; use .*\"nvfp4\""),
+            (lambda: ex.dispatch(x.to(FP8), ids, quantize="fp8"), "but x has dtype torch.float8_e4m3fn"),
+            (lambda: ex.dispatch((x, weights), ids, quantize="fp8"), "but x has scales already"),
+            (lambda: ex.dispatch(x, ids, global_scale=weights[0, 0]), "global_scale was passed"),
+            (lambda: ex.dispatch(x, ids, quantize="nvfp4", global_scale=2.0), "global_scale is a float"),
+            (lambda: ex.dispatch(x, ids, quantize="nvfp4", global_scale=weights), "global_scale has shape"),
+            (lambda: ex.dispatch(x, ids, quantize="nvfp4", global_scale=x[0, 0]), "global_scale has dtype"),
+            (lambda: ex.dispatch(x, ids, quantize="fp8", scale_layout=None), "scale_layout is None"),
+            (lambda: ex.dispatch(x, ids, scale_layout="column"), "scale_layout"),
+            (lambda: ex.dispatch(x, ids, quantize="fp8", scale_layout="packed"), "scale_layout"),
+            (lambda: ex.dispatch(x, ids, quantize="fp8_pow2", scale_layout="tiled"), "scale_layout"),
+            (lambda: ex.dispatch(x, ids, quantize="nvfp4", scale_layout="packed"), "scale_layout"),
+            (lambda: ex.dispatch((x, x[:, :3]), ids, scale_layout="column"), "scale_layout"),
+            (lambda: ex.send_dispatch(x, ids, num_sms=0), "num_sms is 0"),
+            (lambda: ex.send_dispatch(x, ids, capacity=-1), "capacity is -1"),
+            (lambda: ex.send_combine(got.x[1:], got.route), "y has shape"),
+            (lambda: ex.combine(masked.x.flatten(0, 1), masked.route), r"= \[2, 8, 512\]"),
+            (lambda: ex.combine(masked.x, masked.route, masked.weights.flatten()), "weights has shape"),
+            (lambda: ex.combine(got.x, got.route, ready=ready[:1]), r"ready has shape \[1\]"),
+            (lambda: ex.combine(got.x, got.route, ready=ready.long()), "ready has dtype torch.int64"),
+            (lambda: ex.combine(got.x, got.route, ready=ready[:1].expand(2)), "ready has stride 0"),
+            (lambda: ex.combine(got.x.T.contiguous().T, got.route, ready=ready), "y has strides"),
+            (lambda: ex.combine(by_rank.x, by_rank.route, ready=ready), 'layout is "rank"'),
+            (
+                lambda: ex.combine(got.x, got.route, ready=ready, ready_value=2**32),
+                "ready_value is 4294967296",
+            ),
+            (lambda: ex.combine(got.x, got.route, rank_partials="yes"), "rank_partials is 'yes'"),
+            (lambda: ex.combine(got.x, got.route, num_sms=1.5), "num_sms is 1.5"),
             (lambda: ex.empty((4, 512)), "direct_bytes is 0"),
             (lambda: ex.empty((-1, 512)), r"shape is \[-1, 512\]"),
         ]

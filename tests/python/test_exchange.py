@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
-from ranks import NEEDS_GPU, on_ranks
-from reference import FP8, Job, assert_bits
+from formats import FP8
+from ranks import ONLY_ON_GPU, on_ranks
+from reference import Job, assert_bits
 
 LAYOUTS = pytest.mark.parametrize("layout", ["expert", "rank"])
 
@@ -237,7 +238,7 @@ def test_waiting_rank_leaves_its_core(rank):
         assert time.thread_time() - before < 0.5
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+@ONLY_ON_GPU
 @on_ranks(3)
 def test_graph_replays_after_a_pause_and_up_to_the_close(rank):
     jobs = [Job([9, 9, 9], seed=seed, capacity=64) for seed in range(3)]

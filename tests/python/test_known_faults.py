@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
+from formats import FP8
 from ranks import on_ranks
-from reference import FP8, Job
+from reference import Job
 
 
 def two_experts_each(rank, tokens):

@@ -1,0 +1,194 @@
+"""Turns the arguments of the public calls into checked calls, before anything is sent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _checks
+from ._outputs import FORMATS, SCALE_LAYOUTS
+from ._requests import LAYOUTS, ROUTING_KINDS, CombineCall, DispatchCall
+from ._results import Route
+
+
+def _check_route(route: Any) -> Route:
+    if not isinstance(route, Route):
+        raise ValueError(f"route is a {type(route).__name__}; pass the .route of what dispatch returned")
+    return route
+
+
+def _is_matrix(rows: torch.Tensor) -> bool:
+    """Whether the library can read it in place: evenly spaced rows of adjacent elements."""
+    if rows.stride(-1) != 1:
+        return False
+    if rows.dim() == 2 or rows.shape[0] == 1 or rows.shape[1] == 1:
+        return True
+    return rows.stride(0) == rows.shape[1] * rows.stride(1)
+
+
+def as_matrix(rows: torch.Tensor) -> torch.Tensor:
+    return rows if _is_matrix(rows) else rows.contiguous()
+
+
+@dataclass(frozen=True)
+class Arguments:
+    device: torch.device
+    num_experts: int
+    local_experts: int
+    hidden: int
+    topk: int
+
+    def dispatch(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        layout: Any,
+        align: Any,
+        capacity: Any,
+        route: Any,
+        quantize: Any,
+        global_scale: Any,
+        scale_layout: Any,
+        num_sms: Any,
+    ) -> DispatchCall:
+        data, scales = self._rows(x)
+        if quantize is not None or global_scale is not None:
+            self._check_format(data, scales, quantize, global_scale)
+        if route is None:
+            routing, plan = self._routing(data.shape[0], topk_idx), None
+            tokens, width = routing.shape
+            cells = self.local_experts if routing.dtype is torch.bool else width
+            layout = "expert" if layout is None else _checks.choice("layout", layout, LAYOUTS)
+            align = _checks.integer("align", align)
+            if capacity is not None:
+                capacity = _checks.integer("capacity", capacity)
+            elif layout == "masked":
+                raise ValueError('capacity is None, but layout is "masked"; pass the rows of each expert')
+        elif topk_idx is not None or capacity is not None or align != 1:
+            name = "topk_idx" if topk_idx is not None else "capacity" if capacity is not None else "align"
+            raise ValueError(f"{name} was passed with route, which fixes it already; pass one or the other")
+        elif layout not in (None, made := _check_route(route)._layout):
+            raise ValueError(f"layout is {layout!r}, but the route was made for {made!r}; leave it out")
+        else:
+            routing, plan, layout, capacity = None, route._plan, made, route._rows
+            tokens, width, cells, align = route._tokens, route._width, route._cells, 1
+        if topk_weights is not None:
+            topk_weights = _checks.weights(
+                "topk_weights", topk_weights, self.device, (tokens, width), "the routing's shape"
+            )
+        return DispatchCall(
+            data,
+            topk_weights,
+            scales,
+            routing,
+            plan,
+            layout,
+            capacity,
+            self.local_experts,
+            cells,
+            align,
+            quantize,
+            global_scale,
+            _checks.choice("scale_layout", scale_layout, SCALE_LAYOUTS),
+            # Junk in unused rows would reach the gradients of the experts' parameters, as junk times zero.
+            torch.is_grad_enabled(),
+            _checks.num_sms(num_sms),
+        )
+
+    def combine(
+        self, y: Any, route: Any, weights: Any, ready: Any, ready_value: Any, rank_partials: Any, num_sms: Any
+    ) -> CombineCall:
+        rows: tuple[int, ...]
+        if _check_route(route)._layout == "masked":
+            rows, meaning = (self.local_experts, route._rows), "[local experts, capacity, hidden]"
+        else:
+            rows, meaning = (route._rows,), "[the dispatch's rows, hidden]"
+        _checks.tensor("y", y, self.device, (*rows, self.hidden), meaning)
+        if y.dtype not in _checks.SUMMABLE:
+            raise ValueError(
+                f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32"
+            )
+        if weights is not None:
+            weights = _checks.weights("weights", weights, self.device, rows, "one factor per row of y")
+        if ready is not None:
+            self._check_ready(ready, y, route)
+        if not isinstance(rank_partials, bool):
+            raise ValueError(f"rank_partials is {rank_partials!r}; pass True or False")
+        return CombineCall(
+            as_matrix(y),
+            weights,
+            route._plan,
+            route._tokens,
+            None,
+            0,
+            ready,
+            _checks.integer("ready_value", ready_value, bits=32),
+            rank_partials,
+            _checks.num_sms(num_sms),
+        )
+
+    def _rows(self, x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        scales = None
+        if isinstance(x, (tuple, list)):
+            if len(x) != 2:
+                raise ValueError(f"x has {len(x)} parts; pass a tensor, or (data, scales)")
+            x, scales = x
+        one_byte = isinstance(x, torch.Tensor) and x.element_size() == 1
+        # A byte may hold two 4-bit values.
+        packed = one_byte and x.dim() == 2 and x.shape[1] == (self.hidden + 1) // 2
+        data = _checks.tensor(
+            "x", x, self.device, (None, None if packed else self.hidden), "[tokens, hidden]"
+        )
+        if not one_byte and data.dtype not in _checks.SUMMABLE:
+            raise ValueError(f"x has dtype {data.dtype}; use bfloat16, float16, float32 or a 1-byte type")
+        if scales is not None:
+            scales = as_matrix(
+                _checks.tensor("scales", scales, self.device, (data.shape[0], None), "[tokens, scales]")
+            )
+        return as_matrix(data), scales
+
+    def _routing(self, tokens: int, topk_idx: Any) -> torch.Tensor:
+        if topk_idx is None:
+            raise ValueError("topk_idx is None; pass the routing, or the route of an earlier dispatch")
+        if isinstance(topk_idx, torch.Tensor) and topk_idx.dtype is torch.bool:
+            width, meaning = self.num_experts, "[tokens, num_experts]"
+        else:
+            width, meaning = self.topk, "[tokens, topk]"
+        routing = _checks.tensor("topk_idx", topk_idx, self.device, (tokens, width), meaning)
+        if routing.dtype not in ROUTING_KINDS:
+            raise ValueError(f"topk_idx has dtype {routing.dtype}; pass int32 or int64 ids, or a bool map")
+        return routing.contiguous()
+
+    def _check_format(
+        self, data: torch.Tensor, scales: torch.Tensor | None, quantize: Any, global_scale: Any
+    ) -> None:
+        if quantize is not None:
+            _checks.choice("quantize", quantize, FORMATS)
+            if scales is not None or data.dtype not in _checks.SUMMABLE:
+                what = f"has dtype {data.dtype}" if scales is None else "has scales already"
+                raise ValueError(
+                    f"quantize is {quantize!r}, but x {what}; pass one bfloat16, float16 or float32 tensor"
+                )
+        if global_scale is None:
+            return
+        if quantize != "nvfp4":
+            raise ValueError(
+                f'global_scale was passed, but quantize is {quantize!r}; use it with "nvfp4" only'
+            )
+        shape = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
+        _checks.weights("global_scale", global_scale, self.device, shape, "a single value")
+
+    def _check_ready(self, ready: Any, y: torch.Tensor, route: Route) -> None:
+        _checks.tensor("ready", ready, self.device, (self.local_experts,), "[local experts]")
+        if ready.dtype not in (torch.int32, torch.uint32):
+            raise ValueError(f"ready has dtype {ready.dtype}; pass torch.int32 or torch.uint32")
+        if route._layout == "rank":
+            raise ValueError('ready was passed, but the route\'s layout is "rank"; use "expert" or "masked"')
+        # A copy of either would be taken too early.
+        if not ready.is_contiguous():
+            raise ValueError(f"ready has stride {ready.stride(0)}; pass a contiguous tensor")
+        if y.numel() > 0 and not _is_matrix(y):
+            raise ValueError(
+                f"y has strides {list(y.stride())}; with ready, pass evenly spaced rows of adjacent elements"
+            )

@@ -1,0 +1,85 @@
+"""The shapes, strides and types of a dispatch's outputs, for real and for traced calls alike."""
+
+from typing import Final, NamedTuple
+
+import torch
+
+from ._native import Quantize, ScaleLayout
+from ._requests import DispatchCall
+
+
+class Format(NamedTuple):
+    native: Quantize
+    dtype: torch.dtype
+    values_per_byte: int
+    block: int
+    scale_dtype: torch.dtype
+
+
+_E4M3: Final = torch.float8_e4m3fn
+FORMATS: Final = {
+    "fp8": Format(Quantize.FP8, _E4M3, 1, 128, torch.float32),
+    "fp8_pow2": Format(Quantize.FP8_POW2, _E4M3, 1, 128, torch.float32),
+    "mxfp8": Format(Quantize.MXFP8, _E4M3, 1, 32, getattr(torch, "float8_e8m0fnu", torch.uint8)),
+    "nvfp4": Format(Quantize.NVFP4, torch.uint8, 2, 16, _E4M3),
+}
+SCALE_LAYOUTS: Final = {
+    "row": ScaleLayout.ROW,
+    "column": ScaleLayout.COLUMN,
+    "packed": ScaleLayout.PACKED,
+    "tiled": ScaleLayout.TILED,
+}
+
+
+def _ceil_div(number: int, divisor: int) -> int:
+    return (number + divisor - 1) // divisor
+
+
+def _rows_shape(call: DispatchCall, rows: int) -> tuple[int, ...]:
+    if call.layout != "masked":
+        return (rows,)
+    assert call.capacity is not None
+    return (call.local_experts, call.capacity)
+
+
+def x_form(call: DispatchCall, rows: int) -> tuple[tuple[int, ...], torch.dtype]:
+    columns, dtype = call.x.shape[1], call.x.dtype
+    if call.quantize is not None:
+        form = FORMATS[call.quantize]
+        columns, dtype = _ceil_div(columns, form.values_per_byte), form.dtype
+    return (*_rows_shape(call, rows), columns), dtype
+
+
+def empty_weights(call: DispatchCall, rows: int) -> torch.Tensor:
+    shape = (rows, call.cells) if call.layout == "rank" else _rows_shape(call, rows)
+    return call.x.new_empty(shape, dtype=torch.float32)
+
+
+def empty_topk_idx(call: DispatchCall, rows: int) -> torch.Tensor:
+    assert call.routing is not None
+    dtype = torch.int64 if call.routing.dtype is torch.int64 else torch.int32
+    return call.x.new_empty((rows, call.cells), dtype=dtype)
+
+
+def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:
+    if call.quantize is None:
+        assert call.scales is not None
+        count, dtype = call.scales.shape[1], call.scales.dtype
+    else:
+        form = FORMATS[call.quantize]
+        count, dtype = _ceil_div(call.x.shape[1], form.block), form.scale_dtype
+    *matrices, rows = _rows_shape(call, rows)
+    if call.scale_layout == "row":
+        return call.x.new_empty((*matrices, rows, count), dtype=dtype)
+
+    if call.scale_layout == "packed":
+        dtype = torch.uint8
+    words = _ceil_div(count * dtype.itemsize, 4)
+    if call.scale_layout == "tiled":
+        shape = (*matrices, _ceil_div(rows, 128), words, 32, 4, 4)
+        return call.x.new_empty(shape, dtype=dtype if dtype.itemsize == 1 else torch.uint8)
+    stored = call.x.new_empty(
+        (*matrices, words, _ceil_div(rows, 4) * 4), dtype=dtype if dtype is torch.float32 else torch.int32
+    )
+    *between_matrices, between_words, _ = stored.stride()
+    return stored.as_strided((*matrices, rows, words), (*between_matrices, 1, between_words))

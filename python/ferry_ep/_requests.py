@@ -1,0 +1,72 @@
+"""Checked calls and their outputs, as flat tuples that also serve as the arguments of custom ops."""
+
+from typing import Final, NamedTuple, Protocol
+
+import torch
+
+from ._native import Layout, RoutingKind
+
+LAYOUTS: Final = {"expert": Layout.EXPERT, "rank": Layout.RANK, "masked": Layout.MASKED}
+ROUTING_KINDS: Final = {
+    torch.int32: RoutingKind.INT32,
+    torch.int64: RoutingKind.INT64,
+    torch.bool: RoutingKind.MAP,
+}
+
+
+class DispatchCall(NamedTuple):
+    """It has a `routing`, or else the `plan` of the route that it repeats."""
+
+    x: torch.Tensor
+    weights: torch.Tensor | None
+    scales: torch.Tensor | None
+    routing: torch.Tensor | None
+    plan: torch.Tensor | None
+    layout: str
+    capacity: int | None  # Always known for a repeat.
+    local_experts: int
+    cells: int = 0  # By rank: the columns of the output's ids and weights.
+    align: int = 1
+    quantize: str | None = None
+    global_scale: torch.Tensor | None = None
+    scale_layout: str = "row"
+    zero_unused: bool = True
+    num_sms: int = 0
+
+
+class CombineCall(NamedTuple):
+    y: torch.Tensor
+    weights: torch.Tensor | None
+    plan: torch.Tensor
+    tokens: int
+    scalars: torch.Tensor | None = None  # Shaped like a dispatch's weights; they return as [tokens, width].
+    width: int = 0
+    ready: torch.Tensor | None = None
+    ready_value: int = 1
+    rank_partials: bool = False
+    num_sms: int = 0
+
+
+class Outputs(NamedTuple):
+    """Of a dispatch. A repeat has only the first three."""
+
+    x: torch.Tensor
+    weights: torch.Tensor | None
+    scales: torch.Tensor | None
+    topk_idx: torch.Tensor | None
+    counts: torch.Tensor | None
+    overflow: torch.Tensor | None
+    plan: torch.Tensor | None
+
+
+Combined = tuple[torch.Tensor, torch.Tensor | None]
+"""The tokens and the scalars."""
+
+
+class Issuer(Protocol):
+    """Queues calls. Given the handle from a send half, `dispatch` or `combine` is the receive half."""
+
+    def send_dispatch(self, call: DispatchCall) -> torch.Tensor: ...
+    def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs: ...
+    def send_combine(self, call: CombineCall) -> torch.Tensor: ...
+    def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined: ...
