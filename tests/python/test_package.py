@@ -10,7 +10,7 @@ import torch
 
 import ferry_ep
 from ferry_ep import cli
-from ferry_ep.bench import inputs, options, verify
+from ferry_ep.bench import inputs, options, report, verify
 
 SMALL = ["--tokens", "40", "--calls", "1", "--runs", "1"]
 
@@ -40,10 +40,25 @@ def test_bench_prints_one_verified_object(python, device):
     result = json.loads(done.stdout)
     assert (result["verified"], result["device"], result["ranks"]) == (True, device, 3)
     assert result["window_bytes"] > 0
-    assert len(result["operations"]) == 7
+    assert len(result["operations"]) == 8
     for operation in result["operations"]:
         assert min(operation["us"], operation["baseline_us"], operation["link_bytes"]) > 0
-    assert "[7/7]" in done.stderr
+        per_sm = result["num_sms"] and pytest.approx(operation["gb_per_s"] / result["num_sms"], abs=0.01)
+        assert operation["gb_per_s_per_sm"] == per_sm
+    assert "[8/8]" in done.stderr
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_decode_bench(python, device, nodes):
+    where = ["--device", device, "--ranks", str(2 * nodes), "--ranks-per-node=2", "--transport=libfabric:tcp"]
+    shape = ["--hidden", "520", "--experts", "16", *SMALL]
+    result = json.loads(python("-m", "ferry_ep", "bench", "--decode", "--json", *where, *shape).stdout)
+    halves, trips = result["halves"], result["round_trips"]
+    assert (result["verified"], result["nodes"], len(halves)) == (True, nodes, 4 if nodes == 1 else 0)
+    assert [trip["tokens"] for trip in trips] == sorted([1, 16, 40] * nodes)
+    assert all(min(each["send_us"], each["receive_us"], each["link_bytes"]) > 0 for each in halves)
+    assert all(trip["us"] > 0 and (trip["net_bytes"] > 0) == (nodes > 1) for trip in trips)
+    assert report.table(result).count(" ok\n") == len(halves) + len(trips)
 
 
 def test_bench_under_torchrun(python, device):
@@ -62,7 +77,7 @@ def test_bench_under_torchrun(python, device):
     ]
     table = python(*torchrun, *loopback, *bench, *SMALL).stdout
     assert "hidden 2880, 128 experts, top-4" in table
-    assert table.count(" ok\n") == 7
+    assert table.count(" ok\n") == 8
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from .options import Options
 
 _GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's.
 _SCALE_BLOCK = 128
+_FP8_MAX = 448
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,21 @@ class Inputs:
     topk_idx: torch.Tensor
     weights: torch.Tensor
 
-    def fp8(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.x.to(torch.float8_e4m3fn), self.scales
+    def matrices(self, form: str) -> list[torch.Tensor]:
+        """What a dispatch delivers: the rows, as bytes if they are FP8, and then any scales."""
+        if form == "bf16":
+            return [self.x]
+        data, scales = (self.x, self.scales) if form == "fp8" else _scaled_for_fp8(self.x)
+        return [data.to(torch.float8_e4m3fn).view(torch.uint8), scales]
+
+
+def _scaled_for_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden = x.shape[1]
+    blocks = torch.nn.functional.pad(x.float(), (0, -hidden % _SCALE_BLOCK)).unflatten(1, (-1, _SCALE_BLOCK))
+    peaks = blocks.abs().amax(2).clamp(min=1e-4)
+    # With a number for a dividend, torch would multiply by a rounded reciprocal.
+    multipliers = torch.full_like(peaks, _FP8_MAX) / peaks
+    return (blocks * multipliers[..., None]).flatten(1)[:, :hidden].contiguous(), peaks * (1 / _FP8_MAX)
 
 
 def make_inputs(options: Options, rank: int, device: torch.device) -> Inputs:

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from .. import Error
-from . import measure, mps, report
+from . import decode, measure, mps, report
 from .options import Options, under_torchrun
+from .session import Session
 
 
 def launch(options: Options) -> int:
@@ -61,12 +62,13 @@ def _child(options: Options, store: str, rank: int, environment: dict[str, str])
 def _run_rank(options: Options, store: str, rank: int, local_rank: int, local_ranks: int) -> int:
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))
     device = torch.device("cpu")
-    sharing = False
+    ranks_per_gpu = 0
     if options.device == "cuda":
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        sharing = local_ranks > torch.cuda.device_count()
-    if sharing and rank == 0 and not mps.running():
+        ranks_per_gpu = -(-local_ranks // torch.cuda.device_count())
+    session = Session(options, device, rank, ranks_per_gpu)
+    if session.sharing and rank == 0 and not mps.running():
         print("warning: ranks take turns on a GPU without MPS, so the times mean little", file=sys.stderr)
 
     # Checking a result can take longer than any wait inside a call.
@@ -74,7 +76,7 @@ def _run_rank(options: Options, store: str, rank: int, local_rank: int, local_ra
     dist.init_process_group("gloo", store, timeout, options.ranks, rank)
     try:
         with torch.no_grad():
-            result = measure.Benchmark(options, device, sharing).run()
+            result = (decode.Decode if options.decode else measure.Benchmark)(session).run()
     finally:
         dist.destroy_process_group()
     if rank == 0:

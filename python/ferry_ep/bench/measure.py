@@ -1,29 +1,18 @@
 """One rank's part of the benchmark: each operation is checked, then timed."""
 
-import dataclasses
-import platform
 import statistics
-import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import Dispatched, Exchange, _group
 from .baseline import Baseline
 from .inputs import make_inputs
-from .options import Options
+from .session import Session, on_all_ranks, reduce
 from .verify import Verifier
 
-_OPERATIONS = 7
-
-
-def _reduce(value: float, operation: Any = dist.ReduceOp.SUM) -> float:
-    tensor = torch.tensor([value], dtype=torch.float64)
-    dist.all_reduce(tensor, operation)
-    return float(tensor)
+_OPERATIONS = 8
 
 
 def _row_bytes(*matrices: torch.Tensor) -> int:
@@ -31,80 +20,68 @@ def _row_bytes(*matrices: torch.Tensor) -> int:
 
 
 class Benchmark:
-    def __init__(self, options: Options, device: torch.device, sharing: bool) -> None:
-        self._options, self._device, self._sharing = options, device, sharing
-        self._rank = dist.get_rank()
-        self._inputs = make_inputs(options, self._rank, device)
-        self._verifier = Verifier(options, self._rank, device)
-        self._baseline = (
-            Baseline(options, nccl=device.type == "cuda" and not sharing) if options.baseline else None
-        )
+    def __init__(self, session: Session) -> None:
+        options, rank, device = session.options, session.rank, session.device
+        self._session, self._options, self._rank = session, options, rank
+        self._inputs = make_inputs(options, rank, device)
+        self._verifier = Verifier(options, rank, device)
+        nccl = session.on_gpu and not session.sharing
+        self._baseline = Baseline(options, nccl) if options.baseline else None
         self._results: list[dict[str, Any]] = []
 
     def _remote_rows(self, homes: Sequence[int]) -> float:
         """For the mean rank, a row per token and each other home that it goes to. `homes` is by rank."""
         ranks = self._inputs.topk_idx // self._options.experts_per_rank
-        goes_to = torch.tensor(homes, device=self._device)[ranks].sort(1).values
+        goes_to = torch.tensor(homes, device=ranks.device)[ranks].sort(1).values
         distinct = goes_to.diff(dim=1, prepend=goes_to[:, :1] - 1) != 0
-        return _reduce(int((distinct & (goes_to != homes[self._rank])).sum())) / self._options.ranks
+        return reduce(int((distinct & (goes_to != homes[self._rank])).sum())) / self._options.ranks
 
     def _network(self, exchange: Exchange) -> dict[str, Any] | None:
         if max(exchange.nodes) == 0:
             return None
         native, peers = exchange._calls.native, _group.adapt(None)
         # As much as a timed run sends.
-        sent = max(self._results[1]["net_bytes"] * self._options.calls, 1)
+        plain = next(result for result in self._results if result["name"] == "dispatch bf16 by rank")
+        sent = max(plain["net_bytes"] * self._options.calls, 1)
         rates = [native.plain_write_rate(peers.rank, peers.size, peers.all_gather, sent) for _ in range(3)]
-        rate = _reduce(statistics.median(rates)) / peers.size
+        rate = reduce(statistics.median(rates)) / peers.size
         return {"path": native.network(), "plain_gb_per_s": round(rate / 1e9, 3)}
 
     def run(self) -> dict[str, Any]:
-        with self._exchange() as exchange:
-            self._dispatch(exchange, "rank", fp8=True)
+        with self._session.exchange(self._options.num_sms) as exchange:
+            for form in ("fp8", "bf16 to fp8"):
+                self._dispatch(exchange, "rank", form)
             for layout in ("rank", "expert"):
-                self._combines(exchange, layout, self._dispatch(exchange, layout))
+                self._combines(exchange, layout, self._dispatch(exchange, layout, "bf16"))
             network = self._network(exchange)
-        settings = dataclasses.asdict(self._options)
-        del settings["json"]
-        on_gpu = self._device.type == "cuda"
-        return settings | {
-            "hardware": torch.cuda.get_device_name(self._device) if on_gpu else f"{platform.machine()} CPU",
-            "ranks_share_a_gpu": self._sharing,
-            "num_sms": exchange.num_sms if on_gpu else None,
+        return self._session.describe(exchange) | {
             "baseline": self._baseline and self._baseline.name,
-            "window_bytes": exchange.window_bytes,
-            "nodes": max(exchange.nodes) + 1,
             "network": network,
             "operations": self._results,
             "verified": all(result["verified"] for result in self._results),
         }
 
-    def _exchange(self, direct_bytes: int = 0) -> Exchange:
-        options = self._options
-        shape = (options.experts, options.hidden, options.topk, max(options.tokens, 1))
-        return Exchange(
-            None,
-            *shape,
-            self._device,
-            num_sms=options.num_sms,
-            timeout=options.timeout,
-            transport=options.transport,
-            ranks_per_node=options.ranks_per_node,
-            direct_bytes=direct_bytes,
-        )
-
-    def _dispatch(self, exchange: Exchange, layout: str, fp8: bool = False) -> Dispatched:
+    def _dispatch(self, exchange: Exchange, layout: str, form: str) -> Dispatched:
         inputs, baseline = self._inputs, self._baseline
-        x = inputs.fp8() if fp8 else inputs.x
-        matrices = [x[0].view(torch.uint8), x[1]] if isinstance(x, tuple) else [x]
+        quantize = "fp8" if form == "bf16 to fp8" else None
+        matrices = inputs.matrices(form)
+        x = (matrices[0].view(torch.float8_e4m3fn), matrices[1]) if form == "fp8" else inputs.x
         routing = (inputs.topk_idx, inputs.weights)
+        right = self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert
+
+        def plain() -> object:
+            assert baseline is not None
+            return baseline.dispatch(
+                inputs.matrices(form) if quantize else matrices, *routing, layout == "expert"
+            )
+
         got: Dispatched = self._measure(
-            f"dispatch {'fp8' if fp8 else 'bf16'} by {layout}",
+            f"dispatch {form} by {layout}",
             exchange,
-            lambda: exchange.dispatch(x, *routing, layout=layout),
-            self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert,
+            lambda: exchange.dispatch(x, *routing, layout=layout, quantize=quantize),
+            lambda got: right(got, form),
             lambda got: (len(got.x), _row_bytes(*matrices)),
-            (lambda: baseline.dispatch(matrices, *routing, layout == "expert")) if baseline else None,
+            plain if baseline else None,
         )
         return got
 
@@ -133,7 +110,7 @@ class Benchmark:
         )
         baseline_us = self._results[-1]["baseline_us"]
 
-        with self._exchange(direct_bytes=y.nbytes) as direct:
+        with self._session.exchange(self._options.num_sms, direct_bytes=y.nbytes) as direct:
             route = direct.dispatch(inputs.x, inputs.topk_idx, layout=layout).route
             placed = direct.empty(y.shape, y.dtype).copy_(y)
             self._measure(
@@ -156,63 +133,36 @@ class Benchmark:
         plain: Callable[[], object] | None,
     ) -> Any:
         """`size` gives the rows on the experts' side, and their bytes each. Returns the call's result."""
-        if self._rank == 0:
-            print(f"[{len(self._results) + 1}/{_OPERATIONS}] {name}", file=sys.stderr, flush=True)
-        options = self._options
-        dist.barrier()
-        before = exchange.stats()
-        result = call()
-        moved = {
-            name: _reduce(total - before[name]) / options.ranks for name, total in exchange.stats().items()
-        }
+        session, options = self._session, self._options
+        session.announce(len(self._results) + 1, _OPERATIONS, name)
+        result, moved = session.count(exchange, call)
         verified = right(result)
-        microseconds = self._time(call, options.calls, options.runs)
+        microseconds = session.time(call, options.calls, options.runs)
         # Once more, now that the rings and flags have been used.
         verified &= right(call())
         exchange.synchronize()
         rows, row_bytes = size(result)
+        rate = reduce(rows) / options.ranks * row_bytes / microseconds / 1e3
         self._results.append(
             {
                 "name": name,
                 "us": round(microseconds, 1),
-                "gb_per_s": round(_reduce(rows) / options.ranks * row_bytes / microseconds / 1e3, 2),
+                "gb_per_s": round(rate, 2),
+                "gb_per_s_per_sm": round(rate / exchange.num_sms, 3) if session.on_gpu else None,
                 "link_bytes": round(moved["link_bytes"]),
                 "least_link_bytes": round(self._remote_rows(range(options.ranks)) * row_bytes),
                 "net_bytes": round(moved["net_bytes_sent"]),
                 "least_net_bytes": round(self._remote_rows(exchange.nodes) * row_bytes),
                 "net_writes": moved["net_writes"],
                 "baseline_us": plain and round(self._time_baseline(plain), 1),
-                "verified": _reduce(not verified) == 0,
+                "verified": on_all_ranks(verified),
             }
         )
         return result
 
     def _time_baseline(self, plain: Callable[[], object]) -> float:
         # Through the host, a call takes about a second.
-        slow = self._sharing
-        return self._time(
+        slow = self._session.sharing
+        return self._session.time(
             plain, 1 if slow else self._options.calls, min(self._options.runs, 1 if slow else 5)
         )
-
-    def _time(self, call: Callable[[], object], calls: int, runs: int) -> float:
-        """The slowest rank's microseconds per call, as the median of the runs."""
-        times = []
-        for _ in range(runs):
-            dist.barrier()
-            call()  # Lines the ranks up.
-            times.append(_reduce(self._time_calls(call, calls) / calls, dist.ReduceOp.MAX))
-        return statistics.median(times)
-
-    def _time_calls(self, call: Callable[[], object], calls: int) -> float:
-        if self._device.type == "cpu":
-            began = time.perf_counter()
-            for _ in range(calls):
-                call()
-            return (time.perf_counter() - began) * 1e6
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        for _ in range(calls):
-            call()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3

@@ -33,6 +33,7 @@ class Options:
     json: bool
     ranks_per_node: int | None = None
     transport: str = "auto"
+    decode: bool = False
 
     @property
     def experts_per_rank(self) -> int:
@@ -41,17 +42,23 @@ class Options:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--decode", action="store_true", help="small batches: each half of a call, and graph replays")
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
     add("--ranks", type=int, metavar="N", help="default: one per GPU and at least 2, or torchrun's")
     add("--ranks-per-node", type=int, metavar="N", help="cuts a machine into nodes; default: as discovered")
     add("--transport", default="auto", metavar="NAME", help="between nodes, such as libfabric:tcp")
-    add("--tokens", type=int, metavar="T", help="per rank; default: 4096 on GPUs, 1024 on CPU")
+    add(
+        "--tokens",
+        type=int,
+        metavar="T",
+        help="per rank; default: 4096 on GPUs, 1024 on CPU, 128 for --decode",
+    )
     add("--preset", choices=PRESETS, default="deepseek-v3", help="the model's shape; default: %(default)s")
     add("--hidden", type=int, metavar="H", help="overrides the preset")
     add("--experts", type=int, metavar="E", help="overrides the preset")
     add("--topk", type=int, metavar="K", help="overrides the preset")
     add("--routing", choices=ROUTINGS, default="uniform", help="default: %(default)s")
-    add("--num-sms", type=int, metavar="S", help="per rank; default: from the bandwidth model")
+    add("--num-sms", type=int, metavar="S", help="per rank; default: what fills the link, 16 for --decode")
     add("--calls", type=int, help="per timed run; default: 10 on GPUs, 3 on CPU")
     add("--runs", type=int, default=5, help="a figure is their median; default: %(default)s")
     add("--no-baseline", action="store_true", help="skip the baseline")
@@ -100,7 +107,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     options = Options(
         device=device,
         ranks=ranks,
-        tokens=given("tokens", tokens, least=0),
+        tokens=given("tokens", 128) if arguments.decode else given("tokens", tokens, least=0),
         hidden=given("hidden", hidden),
         experts=given("experts", experts),
         topk=given("topk", topk),
@@ -114,6 +121,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
         json=arguments.json,
         ranks_per_node=given("ranks_per_node", 0) or None,
         transport=arguments.transport,
+        decode=arguments.decode,
     )
     window_bytes_for(ranks, options.experts, options.hidden, options.topk, max(options.tokens, 1))
     if options.topk > options.experts:

@@ -7,19 +7,38 @@ def _ratio(part: float, whole: float, digits: int) -> str:
     return f"{part / whole:.{digits}f}" if whole else "-"
 
 
+def _check(result: dict[str, Any]) -> dict[str, str]:
+    return {"check": "ok" if result["verified"] else "WRONG"}
+
+
+def _link(result: dict[str, Any]) -> dict[str, str]:
+    return {"link MB": f"{result['link_bytes'] / 1e6:.2f}"}
+
+
+def _net(result: dict[str, Any]) -> dict[str, str]:
+    return {"net MB": f"{result['net_bytes'] / 1e6:.2f}", "writes": f"{result['net_writes']:.1f}"}
+
+
+def _aligned(results: list[dict[str, str]]) -> list[str]:
+    rows = [list(results[0]), *(list(cells.values()) for cells in results)]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+
 def _cells(operation: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
     cells = {
         "operation": operation["name"],
         "us": f"{operation['us']:.0f}",
         "GB/s": f"{operation['gb_per_s']:.1f}",
-        "link MB": f"{operation['link_bytes'] / 1e6:.2f}",
     }
+    if result["num_sms"]:
+        cells["per SM"] = f"{operation['gb_per_s_per_sm']:.2f}"
+    cells |= _link(operation)
     if network := result["network"]:
         sent = operation["net_bytes"]
         cells |= {
-            "net MB": f"{sent / 1e6:.2f}",
+            **_net(operation),
             "/ least": _ratio(sent, operation["least_net_bytes"], 3),
-            "writes": f"{operation['net_writes']:.1f}",
             "/ plain": _ratio(sent / operation["us"] / 1e3, network["plain_gb_per_s"], 2),
         }
     else:
@@ -28,7 +47,7 @@ def _cells(operation: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
     return cells | {
         f"{result['baseline'] or 'baseline'} us": f"{baseline:.0f}" if baseline else "-",
         "speed-up": f"{baseline / operation['us']:.1f}x" if baseline else "-",
-        "check": "ok" if operation["verified"] else "WRONG",
+        **_check(operation),
     }
 
 
@@ -42,25 +61,62 @@ def _notes(result: dict[str, Any]) -> list[str]:
     ]
 
 
+def _throughput(result: dict[str, Any]) -> list[str]:
+    return [*_aligned([_cells(operation, result) for operation in result["operations"]]), "", *_notes(result)]
+
+
+def _halves(result: dict[str, Any]) -> list[str]:
+    rows = [
+        {"operation": operation["name"]}
+        | {name.replace("_", " "): f"{operation[name]:.1f}" for name in ("send_us", "receive_us", "us")}
+        | _link(operation)
+        | _check(operation)
+        for operation in result["halves"]
+    ]
+    note = "Each half is timed while its rank runs alone"
+    if floor := result["floor"]:
+        note += (
+            f", on {result['halves_num_sms']} SMs.\nTimed alike, nothing takes {floor['empty_us']:.1f} us "
+            f"and an empty kernel {floor['kernel_us']:.1f} us"
+        )
+    return [*_aligned(rows), "", f"{note}.", ""]
+
+
+def _decode(result: dict[str, Any]) -> list[str]:
+    across = result["nodes"] > 1
+    rows = [
+        {"tokens": str(trip["tokens"])}
+        | ({"partials of": "rank" if trip["rank_partials"] else "node"} if across else {})
+        | {"round trip us": f"{trip['us']:.1f}"}
+        | _link(trip)
+        | (_net(trip) if across else {})
+        | _check(trip)
+        for trip in result["round_trips"]
+    ]
+    how = ", replayed in a graph" if result["num_sms"] else ""
+    where = f" of {result['nodes']} nodes" if across else ""
+    return [
+        *(_halves(result) if result["halves"] else []),
+        *_aligned(rows),
+        "",
+        f"A round trip is a dispatch to FP8 and a weighted combine on all ranks{where}{how}.",
+        "Bytes are per rank.",
+    ]
+
+
 def table(result: dict[str, Any]) -> str:
     where = (
         f"{result['ranks']} ranks {'sharing' if result['ranks_share_a_gpu'] else 'on'} {result['hardware']}"
     )
     if result["num_sms"]:
         where += f", {result['num_sms']} SMs each"
-    operations = [_cells(operation, result) for operation in result["operations"]]
-    rows = [list(operations[0]), *(list(cells.values()) for cells in operations)]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
     return "\n".join(
         [
             f"{where}; window {result['window_bytes'] / 1e6:.1f} MB a rank",
             f"{result['tokens']} tokens a rank, hidden {result['hidden']}, {result['experts']} experts, "
             f"top-{result['topk']}, {result['routing']} routing",
             "",
-            *lines,
-            "",
-            *_notes(result),
+            *(_decode(result) if result["decode"] else _throughput(result)),
             "Every result matches plain torch, bit for bit."
             if result["verified"]
             else "SOME RESULTS ARE WRONG.",

@@ -13,6 +13,15 @@ def _same(got: torch.Tensor | None, want: torch.Tensor) -> bool:
     return got is not None and torch.equal(got.view(torch.uint8), want.view(torch.uint8))
 
 
+def _same_rows(
+    got: Dispatched, rows: torch.Tensor | slice, sent: list[torch.Tensor], tokens: torch.Tensor
+) -> bool:
+    arrived = [matrix.view(torch.uint8) for matrix in (got.x, got.scales) if matrix is not None]
+    return len(arrived) == len(sent) and all(
+        _same(ours[rows], theirs[tokens]) for ours, theirs in zip(arrived, sent, strict=True)
+    )
+
+
 def _factor(owner: torch.Tensor) -> torch.Tensor:
     """What an expert, or a rank, multiplies its rows by, so that a row from the wrong one shows."""
     return (1 + owner % 61 / 64).bfloat16()[:, None]
@@ -31,20 +40,19 @@ class Verifier:
             local = inputs.topk_idx - self._first
             yield inputs, local.where((local >= 0) & (local < self._experts), -1)
 
-    def dispatch_by_rank(self, got: Dispatched) -> bool:
+    def dispatch_by_rank(self, got: Dispatched, form: str = "bf16") -> bool:
         start, right = 0, True
         for inputs, local in self._sources():
             taken = (local >= 0).any(1)
             rows = slice(start, start := start + int(taken.sum()))
-            right &= _same(got.x[rows], inputs.x[taken].to(got.x.dtype))
-            right &= got.scales is None or _same(got.scales[rows], inputs.scales[taken])
+            right &= _same_rows(got, rows, inputs.matrices(form), taken)
             right &= got.topk_idx is not None and _same(got.topk_idx[rows], local[taken])
             right &= got.weights is not None and _same(
                 got.weights[rows], inputs.weights.where(local >= 0, 0)[taken]
             )
         return right and start == len(got.x)
 
-    def dispatch_by_expert(self, got: Dispatched) -> bool:
+    def dispatch_by_expert(self, got: Dispatched, form: str = "bf16") -> bool:
         experts = torch.cat([local[local >= 0] for _, local in self._sources()])
         if len(experts) != len(got.x) or got.weights is None:
             return False
@@ -53,9 +61,8 @@ class Verifier:
         for inputs, local in self._sources():
             tokens, columns = (local >= 0).nonzero(as_tuple=True)
             theirs = rows[start : (start := start + len(tokens))]
-            right &= _same(got.x[theirs], inputs.x[tokens]) and _same(
-                got.weights[theirs], inputs.weights[tokens, columns]
-            )
+            right &= _same_rows(got, theirs, inputs.matrices(form), tokens)
+            right &= _same(got.weights[theirs], inputs.weights[tokens, columns])
         return right
 
     def run_experts(self, got: Dispatched) -> torch.Tensor:

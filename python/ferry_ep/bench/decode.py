@@ -1,0 +1,197 @@
+"""One rank's part of `ferry bench --decode`: small batches in the masked layout, checked and timed."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+
+from .. import Dispatched, Exchange, Pending
+from .inputs import make_inputs
+from .session import Session, on_all_ranks
+from .verify import Verifier
+
+_SMS: Final = 16
+_BATCHES: Final = (1, 16)  # And --tokens.
+_REPLAYS_PER_CALL: Final = 10
+_HEAD_START_CYCLES: Final = 1_000_000
+
+
+class _Batch:
+    """One size of batch on one exchange, with the experts' output for it."""
+
+    def __init__(self, session: Session, exchange: Exchange, tokens: int, direct: bool = False) -> None:
+        options = dataclasses.replace(session.options, tokens=tokens)
+        self._nodes = exchange.nodes
+        self._inputs = make_inputs(options, session.rank, session.device)
+        self._verifier = Verifier(options, session.rank, session.device)
+        self.arguments = (self._inputs.x, self._inputs.topk_idx, self._inputs.weights)
+        self.layout: dict[str, Any] = {"layout": "masked", "capacity": options.ranks * tokens}
+        got = exchange.dispatch(*self.arguments, **self.layout)
+        self.route, self.weights = got.route, got.weights
+        self.y = exchange.empty(got.x.shape) if direct else torch.empty_like(got.x)
+        self.y[_used(got)] = self._verifier.run_experts(_compact(got))
+
+    def right(self, result: Dispatched | torch.Tensor) -> bool:
+        if isinstance(result, torch.Tensor):
+            return self._verifier.combine(result, self._inputs, True, self._nodes)
+        form = "bf16" if result.scales is None else "bf16 to fp8"
+        return self._verifier.dispatch_by_expert(_compact(result), form)
+
+
+def _used(got: Dispatched) -> torch.Tensor:
+    return torch.arange(got.x.shape[1], device=got.x.device) < got.counts[:, None]
+
+
+def _compact(got: Dispatched) -> Dispatched:
+    """The same rows in the expert layout."""
+    used = _used(got)
+    x = got.x.view(torch.uint8)[used].view(got.x.dtype)
+    scales, weights = (None if each is None else each[used] for each in (got.scales, got.weights))
+    return dataclasses.replace(got, x=x, scales=scales, weights=weights)
+
+
+@dataclass
+class _Halves:
+    name: str
+    exchange: Exchange
+    batch: _Batch
+    send: Callable[[], Pending[Any]]
+    sends: list[float] = field(default_factory=list)
+    receives: list[float] = field(default_factory=list)
+
+
+class Decode:
+    def __init__(self, session: Session) -> None:
+        self._session, self._options = session, session.options
+        self._all_sms = None
+        self._sms = self._options.num_sms
+        if session.on_gpu:
+            self._all_sms = torch.cuda.get_device_properties(session.device).multi_processor_count
+            self._sms = self._sms or min(_SMS, self._all_sms // session.ranks_per_gpu)
+
+    def run(self) -> dict[str, Any]:
+        session, tokens = self._session, self._options.tokens
+        halves: list[dict[str, Any]] = []
+        floor = None
+        with session.exchange(self._sms) as exchange:
+            across = max(exchange.nodes) > 0
+            # Across nodes a receive half needs its peers' too, so the ranks cannot take turns.
+            if not across:
+                session.announce(1, 2, "halves")
+                halves, floor = self._halves(exchange)
+            session.announce(2 - across, 2 - across, "round trips")
+            round_trips = [
+                self._round_trip(exchange, size, rank_partials)
+                for size in (*(size for size in _BATCHES if size < tokens), tokens)
+                for rank_partials in ((False, True) if across else (False,))
+            ]
+        return session.describe(exchange) | {
+            "baseline": None,
+            "halves_num_sms": self._all_sms,
+            "halves": halves,
+            "floor": floor,
+            "round_trips": round_trips,
+            "verified": all(result["verified"] for result in halves + round_trips),
+        }
+
+    def _halves(self, exchange: Exchange) -> tuple[list[dict[str, Any]], dict[str, float] | None]:
+        session, options, sms = self._session, self._options, self._all_sms
+        staged = _Batch(session, exchange, options.tokens)
+
+        def dispatch(name: str, quantize: str | None) -> _Halves:
+            how: dict[str, Any] = staged.layout | {"quantize": quantize, "num_sms": sms}
+            return _Halves(name, exchange, staged, lambda: exchange.send_dispatch(*staged.arguments, **how))
+
+        def combine(name: str, on: Exchange, batch: _Batch) -> _Halves:
+            arguments = (batch.y, batch.route, batch.weights)
+            return _Halves(name, on, batch, lambda: on.send_combine(*arguments, num_sms=sms))
+
+        with session.exchange(self._sms, direct_bytes=staged.y.nbytes) as direct:
+            operations = [
+                dispatch("dispatch bf16 to fp8", "fp8"),
+                dispatch("dispatch bf16", None),
+                combine("combine", exchange, staged),
+                combine("direct combine", direct, _Batch(session, direct, options.tokens, direct=True)),
+            ]
+            empty: list[float] = []
+            kernel: list[float] = []
+            for _ in range(options.calls * options.runs):
+                for operation in operations:
+                    self._take_turns(operation)
+                if session.on_gpu:
+                    self._in_turn(lambda: None, empty)
+                    self._in_turn(lambda: torch.cuda._sleep(0), kernel)
+            results = [self._summary(operation) for operation in operations]
+        return results, {"empty_us": _median(empty), "kernel_us": _median(kernel)} if empty else None
+
+    def _take_turns(self, operation: _Halves) -> Any:
+        return self._in_turn(self._in_turn(operation.send, operation.sends).receive, operation.receives)
+
+    def _in_turn(self, call: Callable[[], Any], samples: list[float]) -> Any:
+        """Times the call on one rank after another, so that each has the device to itself."""
+        results = []
+        for turn in range(self._options.ranks):
+            if turn == self._session.rank:
+                if self._session.on_gpu:
+                    # Keeps the host's launch time out of the figure.
+                    torch.cuda._sleep(_HEAD_START_CYCLES)
+                samples.append(self._session.clock(lambda: results.append(call())))
+            dist.barrier()
+        return results.pop()
+
+    def _summary(self, operation: _Halves) -> dict[str, Any]:
+        result, moved = self._session.count(operation.exchange, lambda: self._take_turns(operation))
+        send, receive = _median(operation.sends), _median(operation.receives)
+        return {
+            "name": operation.name,
+            "send_us": send,
+            "receive_us": receive,
+            "us": round(send + receive, 1),
+            "link_bytes": round(moved["link_bytes"]),
+            "verified": on_all_ranks(operation.batch.right(result)),
+        }
+
+    def _round_trip(self, exchange: Exchange, tokens: int, rank_partials: bool) -> dict[str, Any]:
+        session, calls = self._session, self._options.calls
+        batch = _Batch(session, exchange, tokens)
+        results: list[Any] = []
+
+        def queue() -> None:
+            got = exchange.dispatch(*batch.arguments, **batch.layout, quantize="fp8")
+            results[:] = got, exchange.combine(batch.y, got.route, got.weights, rank_partials=rank_partials)
+
+        _, moved = session.count(exchange, queue)
+        verified = all(map(batch.right, results))
+        replay: Callable[[], None] = queue
+        if session.on_gpu:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                queue()
+            replay, calls = graph.replay, calls * _REPLAYS_PER_CALL
+        microseconds = session.time(replay, calls, self._options.runs)
+        # So that what is checked comes from the last replay.
+        results[0].scales.zero_()
+        results[1].zero_()
+        replay()
+        verified &= all(map(batch.right, results))
+        exchange.synchronize()
+        return {
+            "tokens": tokens,
+            "rank_partials": rank_partials,
+            "us": round(microseconds, 1),
+            "link_bytes": round(moved["link_bytes"]),
+            "net_bytes": round(moved["net_bytes_sent"]),
+            "net_writes": moved["net_writes"],
+            "verified": on_all_ranks(verified),
+        }
+
+
+def _median(samples: list[float]) -> float:
+    """Of all ranks' samples."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, samples)
+    return round(float(statistics.median(sample for theirs in gathered for sample in theirs)), 1)

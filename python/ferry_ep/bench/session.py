@@ -1,0 +1,104 @@
+"""What the benchmarks share on one rank: exchanges, clocks, and the head of the result."""
+
+import dataclasses
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import Exchange
+from .options import Options
+
+
+def reduce(value: float, operation: Any = dist.ReduceOp.SUM) -> float:
+    tensor = torch.tensor([value], dtype=torch.float64)
+    dist.all_reduce(tensor, operation)
+    return float(tensor)
+
+
+def on_all_ranks(holds: bool) -> bool:
+    return reduce(not holds) == 0
+
+
+@dataclass(frozen=True)
+class Session:
+    options: Options
+    device: torch.device
+    rank: int
+    ranks_per_gpu: int  # 0 on CPU.
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def sharing(self) -> bool:
+        return self.ranks_per_gpu > 1
+
+    def announce(self, step: int, steps: int, name: str) -> None:
+        if self.rank == 0:
+            print(f"[{step}/{steps}] {name}", file=sys.stderr, flush=True)
+
+    def exchange(self, num_sms: int | None, direct_bytes: int = 0) -> Exchange:
+        options = self.options
+        shape = (options.experts, options.hidden, options.topk, max(options.tokens, 1))
+        return Exchange(
+            None,
+            *shape,
+            self.device,
+            num_sms=num_sms,
+            timeout=options.timeout,
+            transport=options.transport,
+            ranks_per_node=options.ranks_per_node,
+            direct_bytes=direct_bytes,
+        )
+
+    def describe(self, exchange: Exchange) -> dict[str, Any]:
+        settings = dataclasses.asdict(self.options)
+        del settings["json"]
+        hardware = torch.cuda.get_device_name(self.device) if self.on_gpu else f"{platform.machine()} CPU"
+        return settings | {
+            "hardware": hardware,
+            "ranks_share_a_gpu": self.sharing,
+            "num_sms": exchange.num_sms if self.on_gpu else None,
+            "window_bytes": exchange.window_bytes,
+            "nodes": max(exchange.nodes) + 1,
+        }
+
+    def count(self, exchange: Exchange, call: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
+        """The call's result, and what it adds to the mean rank's `stats`."""
+        dist.barrier()
+        before = exchange.stats()
+        result = call()
+        after = exchange.stats()
+        return result, {name: reduce(after[name] - before[name]) / self.options.ranks for name in after}
+
+    def time(self, call: Callable[[], object], calls: int, runs: int) -> float:
+        """The slowest rank's microseconds per call, as the median of the runs."""
+        times = []
+        for _ in range(runs):
+            dist.barrier()
+            call()  # Lines the ranks up.
+            times.append(reduce(self.clock(call, calls) / calls, dist.ReduceOp.MAX))
+        return statistics.median(times)
+
+    def clock(self, call: Callable[[], object], calls: int = 1) -> float:
+        """This rank's microseconds for all of the calls."""
+        if not self.on_gpu:
+            began = time.perf_counter()
+            for _ in range(calls):
+                call()
+            return (time.perf_counter() - began) * 1e6
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3
