@@ -21,12 +21,12 @@ def check_layer(rank, backend):
     def layer(ex, x, ids, weights):
         pending = ex.send_dispatch(x * 2, ids, weights, layout="masked", capacity=24)
         whole = ex.dispatch(x, ids, weights, capacity=48, align=2)
-        # Nothing uses these two, and they are alike, but the other ranks count on them.
-        ex.dispatch(x.detach(), route=whole.route)
-        ex.dispatch(x.detach(), route=whole.route)
         y = ex.empty(whole.x.shape, x.dtype).copy_(whole.x * whole.x)
         combining = ex.send_combine(y, whole.route, whole.weights, rank_partials=True)
         masked = pending.receive()
+        # Nothing uses these two, and they are alike, but the other ranks count on them.
+        ex.dispatch(x.detach(), route=whole.route)
+        ex.dispatch(x.detach(), route=whole.route)
         return ex.combine(masked.x * 3, masked.route, masked.weights, num_sms=2) - combining.receive()
 
     def run(function, seed):
