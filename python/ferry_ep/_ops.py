@@ -24,6 +24,10 @@ _SCHEMA_TYPES: Final = {
     str | None: "str?",
     bool: "bool",
 }
+# Inductor's own CUDA graphs allow no memory that outlives an op and is not its output, as a route's does.
+_TAGS: Final[dict[str, Any]] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 
 
 class Traced:
@@ -118,7 +122,7 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
     inputs = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in get_type_hints(kind).items())
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     schema = f"({inputs}, Tensor exchange, Tensor? sent) -> {returns}"
-    op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema)
+    op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema, **_TAGS)
     op.register_fake(fake)
     overload = getattr(torch.ops.ferry, name).default
     _ordering.declare_ordered(overload)

@@ -49,6 +49,15 @@ def test_masked_rows_may_be_a_slice(rank):
             assert_bits(out, job.combined(rank, weighted=True))
 
 
+@on_ranks(2, across=False)
+def test_direct_pools_may_differ_in_size(rank):
+    job = Job([4, 6], layout="masked", capacity=8)
+    with rank.exchange(direct_bytes=(1 + rank.index) << 20) as ex:
+        route = ex.dispatch(*job.arguments(rank), **job.options).route
+        for _ in range(4):  # Once in each slot.
+            job.check_combine(rank, ex, route, direct=True)
+
+
 @on_ranks(2)
 def test_large_and_small_batches_alternate_with_a_late_rank(rank):
     large, small = (torch.randn(0 if rank.index else count, 64, device=rank.device) for count in (512, 1))

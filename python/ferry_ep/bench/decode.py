@@ -9,7 +9,7 @@ from typing import Any, Final
 import torch
 import torch.distributed as dist
 
-from .. import Dispatched, Exchange, Pending
+from .. import Dispatched, Error, Exchange, PeerError, Pending
 from .inputs import make_inputs
 from .session import Session, on_all_ranks
 from .verify import Verifier
@@ -129,7 +129,15 @@ class Decode:
         return results, {"empty_us": _median(empty), "kernel_us": _median(kernel)} if empty else None
 
     def _take_turns(self, operation: _Halves) -> Any:
-        return self._in_turn(self._in_turn(operation.send, operation.sends).receive, operation.receives)
+        pending = self._in_turn(operation.send, operation.sends)
+        try:
+            result = self._in_turn(pending.receive, operation.receives)
+            operation.exchange.synchronize()
+        except PeerError as error:
+            raise Error(
+                f"{error}. The ranks cannot take turns if a batch needs several rounds; lower --tokens"
+            ) from error
+        return result
 
     def _in_turn(self, call: Callable[[], Any], samples: list[float]) -> Any:
         """Times the call on one rank after another, so that each has the device to itself."""
