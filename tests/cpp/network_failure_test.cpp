@@ -4,6 +4,7 @@
 #include <random>
 #include <thread>
 
+#include "core/parcel.hpp"
 #include "core/wire.hpp"
 #include "support/small_call.hpp"
 #include "transports/tag.hpp"
