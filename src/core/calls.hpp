@@ -119,6 +119,13 @@ struct PlanCall {
   int32_t* out_overflow = nullptr;
   void* out_ids = nullptr;
   float* out_weights = nullptr;
+  /// See `Dispatched::Sources`. Null unless they are asked for.
+  struct Sources {
+    int32_t* counts = nullptr;
+    int32_t* ranges = nullptr;
+    int32_t* tokens = nullptr;
+    int32_t* columns = nullptr;
+  } sources;
 
   FERRY_SHARED bool repeats() const { return step == PlanStep::kWeights; }
   FERRY_SHARED int32_t id_bytes() const { return wide_ids ? 8 : 4; }
@@ -129,6 +136,10 @@ struct PlanCall {
   FERRY_SHARED int64_t id_at(int32_t cell) const {
     if (!route.shape.is_map) return id_in(routing, cell);
     return static_cast<const uint8_t*>(routing)[cell] != 0 ? cell % route.shape.width : -1;
+  }
+  FERRY_SHARED void write_source(Target target, int32_t token) const {
+    if (sources.tokens != nullptr) sources.tokens[target.row] = token;
+    if (sources.columns != nullptr) sources.columns[target.row] = target.column;
   }
   FERRY_SHARED void write_id(int64_t cell, int32_t expert) const {
     if (wide_ids) {
@@ -209,7 +220,14 @@ struct CombineCall {
   const int32_t* signals = nullptr;  ///< See `CombineArgs::Ready`.
   int32_t signal_value = 0;
 
+  Summation summation = Summation::kByRank;
+  const float* topk_weights = nullptr;
+  int32_t biases = 0;
+  const std::byte* first_bias = nullptr;
+  const std::byte* second_bias = nullptr;
+
   bool has_scalars = false;
+  bool sums_scalars = false;
   int64_t scalars_offset = 0;  ///< In a ring's record.
   const float* scalars_in = nullptr;
   float* scalars_out = nullptr;
@@ -218,6 +236,8 @@ struct CombineCall {
   RowMessage message;
   int32_t slice_tokens = 0;
 
+  /// Whether each row is a partial of its own, whose seat is its last column.
+  FERRY_SHARED bool rows_apart() const { return summation == Summation::kOnce; }
   /// As far as this rank's host can tell.
   bool may_be_quick() const { return route.tokens <= quick_tokens; }
 };

@@ -61,6 +61,12 @@ inline constexpr int32_t kRoundLag = 2;
 /// A berth's rows are written in one round and read a lag later, and are free after another lag.
 inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
 
+/// In combine, a chunk is sent at most two chunks after its start, which leaves it one or more to travel.
+inline constexpr int32_t kChunksBehind = 3;
+static_assert(kChunksBehind + 2 <= kInboxes);
+/// When rows travel apart, a token keeps its place in the ring until the other nodes' rows are in.
+inline constexpr int32_t kChunksHeld = kChunksBehind + kRoundLag;
+
 /// A berth: | flags | landings | data | a parcel for each slot |. The data is the guest's lists, then its
 /// rows if they landed in host memory, and in combine a ring of partials. It needs no slots, because a call
 /// that streams across nodes runs in one half, and ends with a barrier of the node.

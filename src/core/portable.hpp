@@ -64,6 +64,14 @@ FERRY_SHARED int lowest_bit(uint32_t bits) {
 #endif
 }
 
+FERRY_SHARED int highest_bit(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<int>(bits));
+#else
+  return 31 - std::countl_zero(bits);
+#endif
+}
+
 FERRY_SHARED constexpr uint32_t bits_below(int bit) { return (1U << bit) - 1; }
 
 template <class T>

@@ -36,7 +36,7 @@ struct alignas(16) Job {
   uint8_t shared;  ///< For a token of this rank: whether any other rank takes it.
   int32_t first;   ///< The row if there is only one, else an index into the route's targets.
   int16_t count;
-  int16_t column;  ///< Of the only row.
+  int16_t column;  ///< Of the only row. In the rank layout, the last that chose this rank.
 };
 static_assert(sizeof(Job) == 16);
 
@@ -83,9 +83,9 @@ struct Placement {
   uint64_t stamp;
   int64_t direct_offset;  ///< Of the rows in the sender's window, if they are to be read in place.
   int64_t direct_stride;
+  int64_t factors_offset;  ///< Of those rows' weights, or 0.
   RowLimit limit;
-  uint8_t dropped;  ///< Whether any row is beyond the limit.
-  uint8_t weighted;
+  bool dropped;  ///< Whether any row is beyond the limit.
 };
 
 enum class Failure : uint8_t {

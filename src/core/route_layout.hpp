@@ -67,6 +67,8 @@ struct RouteView {
     return job.count == 1 ? Target{job.first, job.column} : targets[job.first + index];
   }
 
+  FERRY_SHARED int32_t last_column(const Job& job) const { return target(job, job.count - 1).column; }
+
   /// These two point the arrays into `memory`, if there is any, and return the bytes that they take.
   int64_t place_tokens(void* memory) {
     Carver carve{static_cast<std::byte*>(memory)};

@@ -1,4 +1,4 @@
-// What lies where in a window. Equal on all ranks of a node up to the direct pool. The harbour and the wire
+// What lies where in a window. Equal on all ranks of a node up to the factors. The harbour and the wire
 // serve other nodes: see cluster.hpp and wire.hpp.
 //
 //   | Control | slots | harbour | factors for each slot | direct pool | wire |

@@ -129,6 +129,21 @@ struct RowMessage {
   }
 };
 
+/// When rows travel apart, a token's records in a message are adjacent, and this follows the row of the
+/// first.
+struct alignas(16) ColumnSet {
+  uint32_t low;
+  uint32_t high;
+
+  FERRY_SHARED void add(int32_t column) { (column < 32 ? low : high) |= 1U << column % 32; }
+  FERRY_SHARED bool has(int32_t column) const { return ((column < 32 ? low : high) >> column % 32 & 1) != 0; }
+  FERRY_SHARED int32_t before(int32_t column) const {
+    return column < 32 ? count_bits(low & bits_below(column))
+                       : count_bits(low) + count_bits(high & bits_below(column - 32));
+  }
+};
+static_assert(kMaxTopk <= 64);
+
 /// One round of a source's routing, for one node: | Envelope | counts | each token's run | choices |
 /// The counts are of the whole batch: for each rank of the node, one per expert and then its tokens.
 struct ListMessage {

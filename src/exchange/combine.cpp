@@ -12,9 +12,41 @@ void check_scalars(const CombineArgs::Scalars& scalars, int rank, CombineCall& c
   const Shape& shape = call.route.shape;
   check_pointer("scalars.in", scalars.in, call.rows * shape.cells_per_row(rank), sizeof(float));
   check_pointer("scalars.out", scalars.out, int64_t{call.route.tokens} * shape.width, sizeof(float));
+  if (scalars.summed && (shape.by_expert || shape.is_map)) {
+    reject("scalars.summed is set, but the route is ", shape.is_map ? "of a map" : "by expert",
+           "; use ids and the rank layout");
+  }
+  if (call.rows_apart()) reject("scalars is set, but summation is kOnce; send them in a call of their own");
   call.has_scalars = true;
+  call.sums_scalars = scalars.summed;
   call.scalars_in = scalars.in;
   call.scalars_out = scalars.out;
+}
+
+void check_sum(const CombineArgs& args, CombineCall& call) {
+  const Shape& shape = call.route.shape;
+  require_range("summation", static_cast<int>(args.summation), 0, static_cast<int>(Summation::kOnce));
+  call.summation = args.summation;
+  if (args.summation != Summation::kByRank && shape.is_map) {
+    reject("summation is ", call.rows_apart() ? "kOnce" : "kByColumn",
+           ", but the route is of a map; dispatch with ids, or use kByRank");
+  }
+  if (call.rows_apart() && args.weights != nullptr) {
+    reject("weights is set, but summation is kOnce; pass this rank's own as topk_weights");
+  }
+  if (args.topk_weights != nullptr) {
+    if (!call.rows_apart() || !shape.by_expert) {
+      reject("topk_weights is set, but ", shape.by_expert ? "summation is not kOnce" : "the route is by rank",
+             "; pass a factor for each row as weights, with another summation than kOnce");
+    }
+    check_pointer("topk_weights", args.topk_weights, int64_t{call.route.tokens} * shape.width, sizeof(float));
+    call.topk_weights = args.topk_weights;
+  }
+  for (const void* bias : args.biases) {
+    if (bias == nullptr) continue;
+    check_pointer("a bias", bias, call.route.tokens * args.y.columns, size_of(call.type));
+    (call.biases++ == 0 ? call.first_bias : call.second_bias) = static_cast<const std::byte*>(bias);
+  }
 }
 
 void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
@@ -79,18 +111,21 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   call.input_stride = y.input_stride;
   call.weights = args.weights;
   call.output = static_cast<std::byte*>(args.out);
+  check_sum(args, call);
   if (args.scalars) check_scalars(*args.scalars, node_.group_rank, call);
   if (args.ready) check_ready(*args.ready, node_.group_rank, call);
 
-  const bool rank_partials = args.rank_partials && node_.across();
+  const bool rank_partials = args.rank_partials && node_.across() && args.summation != Summation::kByColumn;
   fit_combine(node_, rank_partials, call);
-  call.ring.places = device_->places_to_use(call.ring);
+  // With rows apart, the chunks of all nodes count on the whole ring.
+  if (!(call.rows_apart() && node_.across())) call.ring.places = device_->places_to_use(call.ring);
   call.slice_tokens = slice_tokens(node_, call);
   call.sms = args.num_sms;
   call.turn = next_turn(split, args.num_sms, args.stream);
   call.direct_offset = direct_offset(call, rank_partials);
   call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
-                                 call.row_bytes, call.has_scalars, rank_partials});
+                                 call.row_bytes, call.has_scalars, call.sums_scalars,
+                                 static_cast<int64_t>(call.summation), rank_partials});
   check_earlier_calls();
   return call;
 }
@@ -100,8 +135,8 @@ int64_t Exchange::Impl::direct_offset(const CombineCall& call, bool rank_partial
                         (call.weights == nullptr || call.rows <= node_.layout.factors) &&
                         pool_->holds(call.input, input_bytes(call));
   // Reading in place puts the link's time in the receive half.
-  const bool pays =
-      !(call.route.shape.by_expert && connection_.link_bound) && !(node_.push && !call.turn.receives());
+  const bool pays = !(call.route.shape.by_expert && connection_.link_bound && !call.rows_apart()) &&
+                    !(node_.push && !call.turn.receives());
   return possible && pays ? call.input - node_.windows[node_.rank] : Placement::kStaged;
 }
 

@@ -199,6 +199,15 @@ void Exchange::Impl::allocate_route(Dispatching& work) {
   got.overflow = allocate(work.args, Output::kOverflow, 0, 4);
   call.out_counts = as<int32_t>(got.counts);
   call.out_overflow = as<int32_t>(got.overflow);
+  if (!work.args.sources) return;
+  const Shape& shape = call.route.shape;
+  got.sources.counts = allocate(work.args, Output::kSourceCounts, 0, shape.ranks * int64_t{4});
+  if (shape.by_expert) {
+    const int64_t ranges = int64_t{shape.experts_on(node_.group_rank)} * shape.ranks;
+    got.sources.ranges = allocate(work.args, Output::kSourceRanges, 0, ranges * 8);
+  }
+  call.sources.counts = as<int32_t>(got.sources.counts);
+  call.sources.ranges = as<int32_t>(got.sources.ranges);
 }
 
 /// What planning writes, for `room` rows.
@@ -214,11 +223,17 @@ void Exchange::Impl::allocate_lists(Dispatching& work, int64_t room) {
     if (!call.route.shape.by_expert) {
       got.topk_idx = allocate(work.args, Output::kTopkIdx, room, cells * call.id_bytes());
     }
+    if (work.args.sources) got.sources.tokens = allocate(work.args, Output::kSourceTokens, room, room * 4);
+    if (work.args.sources && call.route.shape.by_expert) {
+      got.sources.columns = allocate(work.args, Output::kSourceColumns, room, room * 4);
+    }
   }
   if (call.weighted) got.weights = allocate(work.args, Output::kWeights, room, cells * 4);
   call.room = room;
   call.out_weights = as<float>(got.weights);
   call.out_ids = got.topk_idx.get();
+  call.sources.tokens = as<int32_t>(got.sources.tokens);
+  call.sources.columns = as<int32_t>(got.sources.columns);
 }
 
 void Exchange::Impl::allocate_rows(Dispatching& work, int64_t rows) {

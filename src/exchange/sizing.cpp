@@ -7,12 +7,12 @@
 namespace ferry {
 namespace {
 
-void require_fit(const Ring& ring, const char* name, int64_t row_bytes) {
-  if (ring.places >= Ring::kLeastPlaces) return;
-  const int64_t needed =
-      WindowLayout::window_bytes_with(2 * (ring.offset + Ring::kLeastPlaces * ring.place_bytes));
-  reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold two tokens of this call; ",
-         "raise window_bytes to ", needed, ", or max_tokens");
+void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t least = Ring::kLeastPlaces) {
+  if (ring.places >= least) return;
+  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + least * ring.place_bytes));
+  reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold ",
+         least == 2 ? "two" : concat(least), " tokens of this call; ", "raise window_bytes to ", needed,
+         ", or max_tokens");
 }
 
 /// Many nodes get smaller messages, so that the memory for all of them grows slowly.
@@ -32,8 +32,9 @@ int64_t list_message_bytes(const Shape& shape, int32_t blocks) {
                                                                                     shape.width);
 }
 
-int64_t row_message_bytes(int64_t record_bytes) {
-  return BerthLayout::kLeastRows * round_up(record_bytes, kLineBytes) + 4 * kLineBytes;
+int64_t row_message_bytes(int64_t record_bytes, int64_t records_per_token = 1) {
+  return std::max(BerthLayout::kLeastRows, records_per_token) * round_up(record_bytes, kLineBytes) +
+         4 * kLineBytes;
 }
 
 void require_message(const Node& node, int64_t bytes, const std::string& what) {
@@ -53,10 +54,14 @@ ListLayout fit_lists(const Node& node, const Shape& shape) {
                           std::min(ListLayout::kMostBlocks, (node.net.chunk_bytes - fixed) / per_block));
 }
 
-RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, int64_t record_bytes) {
+RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, int64_t record_bytes,
+                       int32_t records_per_token = 1) {
   if (!node.across()) return {};
-  require_message(node, row_message_bytes(record_bytes), concat(name, " has rows of ", row_bytes, " bytes"));
-  return RowMessage::make(node.net.chunk_bytes, record_bytes);
+  require_message(node, row_message_bytes(record_bytes, records_per_token),
+                  concat(name, " has rows of ", row_bytes, " bytes"));
+  RowMessage message = RowMessage::make(node.net.chunk_bytes, record_bytes);
+  message.chunks.tokens /= records_per_token;
+  return message;
 }
 
 /// As the largest possible node has it.
@@ -148,10 +153,17 @@ void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
   const auto ring = [&](int32_t seats) {
     return Ring::make(node.layout, 0, seats, call.scalars_offset + scalar_bytes, seats);
   };
-  const int32_t most_seats = widest(node, shape).seats();
-  require_fit(ring(most_seats), "y", call.row_bytes);
-  call.ring = ring(shape.seats());
-  call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + most_seats * scalar_bytes);
+  const int32_t most_seats = call.rows_apart() ? shape.width : widest(node, shape).seats();
+  call.ring = ring(call.rows_apart() ? shape.width : shape.seats());
+  if (call.rows_apart() && node.across()) {
+    require_fit(call.ring, "y", call.row_bytes, kChunksHeld);
+    call.message =
+        fit_message(node, "y", call.row_bytes, call.scalars_offset + int64_t{sizeof(ColumnSet)}, shape.width);
+    call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.places / kChunksHeld);
+  } else {
+    require_fit(ring(most_seats), "y", call.row_bytes);
+    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + most_seats * scalar_bytes);
+  }
 
   if (call.has_scalars || (node.across() && !rank_partials)) return;
   call.quick_tokens = std::min(ring(most_seats).places, kMostQuickTokens);
@@ -194,12 +206,13 @@ int64_t window_bytes_for(const Sizing& sizing) {
   const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.most_columns(), ids.width), kLineBytes);
   const int64_t least = 2 * std::max({ListLayout::block_bytes(map), ListLayout::block_bytes(ids),
                                       Ring::kLeastPlaces * widest * std::max(map.seats(), ids.seats())});
+  const int64_t rows_apart = kChunksHeld * row * ids.width;
   return WindowLayout::window_bytes_with(
-      std::max({dispatch, std::min(quick, kMostQuickBytes), least + kLineBytes}));
+      std::max({dispatch, std::min(quick, kMostQuickBytes), least + kLineBytes, rows_apart}));
 }
 
 int64_t least_message_bytes(const Sizing& sizing) {
-  int64_t least = 0;
+  int64_t least = row_message_bytes(sizing.hidden * 2 + 32, shape_of(sizing, false).width);
   for (const bool is_map : {false, true}) {
     const Shape shape = shape_of(sizing, is_map);
     const int64_t widest =

@@ -19,18 +19,20 @@ template <class Team, class Mover>
 class Combiner {
  public:
   FERRY_WORK Combiner(Worker<Team>& worker, Mover& mover, const CombineCall& call, Pace pace)
-      : worker_(worker),
+      : terms(worker, call),
+        worker_(worker),
         team_(worker.team),
         mover_(mover),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
         ring_(call.ring),
-        terms_(worker, call),
         me_(worker.node.rank),
         direct_(call.direct_offset != Placement::kStaged),
         batch_(direct_ ? 1 : pace.batch),
         lead_(direct_ ? route_.tokens : lesser(lesser(pace.lead, ring_.places - 1), route_.tokens)) {}
+
+  Terms<Team> terms;
 
   /// The whole call, within one node. Across nodes a `CombineRelay` paces the steps below.
   FERRY_WORK void run() {
@@ -54,12 +56,12 @@ class Combiner {
 
   FERRY_WORK bool start() {
     // The jobs go by token, so the first few need nearly every expert.
-    if (!terms_.await_all_experts()) return false;
+    if (!terms.await_all_experts()) return false;
     if (direct_ && call_.weights != nullptr) {
-      terms_.publish_factors();
+      terms.publish_factors();
       if (!worker_.barrier()) return false;
     }
-    terms_.send_placements(true);
+    terms.send_placements(true);
     return true;
   }
 
@@ -82,7 +84,8 @@ class Combiner {
       if constexpr (kWithOwn) {
         if (job.source == me_) {
           flush();
-          if (!finish(job.token, i)) return false;
+          if (!finish(job.token, i, call_.biases, [](Choice) -> const std::byte* { return nullptr; }))
+            return false;
           continue;
         }
       }
@@ -96,18 +99,22 @@ class Combiner {
     return true;
   }
 
-  FERRY_WORK bool finish_alone(int32_t token) {
-    if (!finish(token, 0)) return false;
+  /// See `Terms::at`. Only a sum that is whole has the biases.
+  template <class Remote>
+  FERRY_WORK bool finish_alone(int32_t token, Remote remote) {
+    if (!finish(token, 0, call_.rows_apart() ? call_.biases : 0, remote)) return false;
     flush();
     return true;
   }
 
-  /// `record` is in the window of `host`.
-  FERRY_WORK void write_partial(const Job& job, std::byte* record, int32_t host) {
-    mover_.template fan_in<Sum::kPartial>(
-        job.count, [&](int32_t i) { return terms_.own(route_.target(job, i).row); }, record, {});
-    if (call_.has_scalars) send_scalars(job, at_offset<float>(record, call_.scalars_offset), host);
-    if (team_.lane() == 0) worker_.count_link(host, call_.row_bytes + 8);
+  /// `place` has a record for each seat, in the window of `host`.
+  FERRY_WORK void write_partial(const Job& job, std::byte* place, int32_t host) {
+    terms.write_partials(mover_, job, {},
+                         [&](int32_t /*i*/, int32_t seat) { return place + seat * ring_.record_bytes; });
+    if (call_.has_scalars) {
+      send_scalars(job, at_offset<float>(place, job.seat * ring_.record_bytes + call_.scalars_offset), host);
+    }
+    if (team_.lane() == 0) worker_.count_link(host, terms.partials_of(job) * call_.row_bytes + 8);
   }
 
  private:
@@ -128,7 +135,7 @@ class Combiner {
   FERRY_WORK void send_partial(const Job& job, int32_t lane) {
     const Slot slot = worker_.slot(job.source);
     const Ring::Spot spot = ring_.spot(job.token);
-    write_partial(job, slot.data + ring_.record_offset(spot, job.seat), job.source);
+    write_partial(job, slot.data + ring_.record_offset(spot, 0), job.source);
     if (team_.lane() == 0 && spot.lap > 0) worker_.count_link(job.source, 8);
     defer(lane, slot.flags + ring_.seat_flag(spot, job.seat), spot);
   }
@@ -148,27 +155,33 @@ class Combiner {
   }
 
   FERRY_WORK bool await_term(const Awaited& awaited, Ring::Spot spot) {
-    terms_.count_read(awaited.term);
-    return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.term.group);
+    terms.count_read(awaited);
+    return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.rank);
   }
 
-  FERRY_WORK bool finish(int32_t token, int32_t lane) {
-    if (!terms_.placements.receive(call_.signature)) return false;
+  template <class Remote>
+  FERRY_WORK bool finish(int32_t token, int32_t lane, int32_t biases, Remote remote) {
+    if (!terms.placements.receive(call_.signature)) return false;
     if (!know_ring_used_) find_ring_used();
-    const Choice* choices = route_.choices_of(token);
-    const int32_t chosen = route_.chosen[token];
     const Ring::Spot spot = ring_.spot(token);
+    const Token choices = terms.token(token, spot);
+    const int32_t count = biases + terms.count(choices);
+    const auto term_at = [&](int32_t i) {
+      return i < biases ? Awaited{terms.bias(token, i)} : terms.at(choices, i - biases, remote);
+    };
 
-    const Awaited first = terms_.of(choices, team_.lane(), chosen, spot);
-    if (!await_term(first, spot)) return false;
-    for (int32_t base = Team::kLanes; base < chosen; base += Team::kLanes) {
-      if (!await_term(terms_.of(choices, base + team_.lane(), chosen, spot), spot)) return false;
+    // From the back, so that each lane is left with its first term.
+    Awaited first;
+    FERRY_ROLLED
+    for (int32_t base = greater(count - 1, 0) / Team::kLanes * Team::kLanes; base >= 0;
+         base -= Team::kLanes) {
+      first = term_at(base + team_.lane());
+      if (!await_term(first, spot)) return false;
     }
     mover_.template fan_in<Sum::kFinal>(
-        chosen,
-        [&](int32_t i) { return i < Team::kLanes ? first.term : terms_.of(choices, i, chosen, spot).term; },
+        count, [&](int32_t i) { return i < Team::kLanes ? first.term : term_at(i).term; },
         call_.output + token * call_.row_bytes, {});
-    if (call_.has_scalars) receive_scalars(token, spot);
+    if (call_.has_scalars) receive_scalars(choices);
 
     if (!ring_used_ || token + ring_.places >= route_.tokens) return true;
     // A token with no partial may finish before the one that had its place, and must not free it then.
@@ -183,26 +196,38 @@ class Combiner {
 
   FERRY_WORK void find_ring_used() {
     ring_used_ = worker_.any_rank([&](int32_t rank) {
-      return rank != me_ && terms_.placements.of(rank).direct_offset == Placement::kStaged;
+      return rank != me_ && terms.placements.of(rank).direct_offset == Placement::kStaged;
     });
     know_ring_used_ = true;
   }
 
-  FERRY_WORK void receive_scalars(int32_t token, Ring::Spot spot) {
-    float* out = call_.scalars_out + int64_t{token} * shape_.width;
-    for (int32_t column = team_.lane(); column < shape_.width; column += Team::kLanes) out[column] = 0;
+  /// The scalars of the rank of a token's choice `index`, or for this rank those of that choice's row.
+  FERRY_WORK float scalar_from(const Token& token, int32_t index, int32_t column) const {
+    const Choice choice = token.choices[index];
+    const int32_t rank = shape_.rank_of(choice.expert);
+    if (rank == me_) return scalar(terms.placements.row_of(choice), column);
+    while (!terms.placements.leads(token.choices, index)) --index;
+    std::byte* record = worker_.slot(me_).data + ring_.record_offset(token.spot, shape_.seat(rank, index));
+    return at_offset<float>(record, call_.scalars_offset)[column];
+  }
+
+  FERRY_WORK void receive_scalars(const Token& token) {
+    float* out = call_.scalars_out + int64_t{token.index} * shape_.width;
+    for (int32_t column = team_.lane(); column < shape_.width; column += Team::kLanes) {
+      float sum = 0;
+      FERRY_ROLLED
+      for (int32_t i = 0; i < (call_.sums_scalars ? token.chosen : 0); ++i) {
+        if (terms.placements.leads(token.choices, i) && terms.placements.kept(token.choices[i])) {
+          sum += scalar_from(token, i, column);
+        }
+      }
+      out[column] = sum;
+    }
     team_.sync();
-    const Choice* choices = route_.choices_of(token);
-    for (int32_t i = team_.lane(); i < route_.chosen[token]; i += Team::kLanes) {
-      const Choice choice = choices[i];
-      if (!terms_.placements.kept(choice)) continue;
-      const int32_t rank = shape_.rank_of(choice.expert);
-      int32_t first = i;
-      while (!terms_.placements.leads(choices, first)) --first;
-      std::byte* record = worker_.slot(me_).data + ring_.record_offset(spot, shape_.seat(rank, first));
-      const int32_t column = shape_.local_column(choice);
-      out[choice.column] = rank == me_ ? scalar(terms_.placements.row_of(choice), column)
-                                       : at_offset<float>(record, call_.scalars_offset)[column];
+    for (int32_t i = team_.lane(); i < (call_.sums_scalars ? 0 : token.chosen); i += Team::kLanes) {
+      const Choice choice = token.choices[i];
+      if (terms.placements.kept(choice))
+        out[choice.column] = scalar_from(token, i, shape_.local_column(choice));
     }
   }
 
@@ -213,7 +238,6 @@ class Combiner {
   const RouteView& route_;
   const Shape& shape_;
   const Ring& ring_;
-  Terms<Team> terms_;
   const int32_t me_;
   const bool direct_;
   const int32_t batch_;

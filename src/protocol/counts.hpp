@@ -63,10 +63,13 @@ class Counter {
       most_tokens = greater(most_tokens, route_.source_tokens[source]);
     }
     most_tokens = maximum(team_, most_tokens);
+    const RouteTotals totals = arranger.totals(most_tokens);
     if (team_.lane() == 0) {
-      *route_.totals = arranger.totals(most_tokens);
-      *call_.out_overflow = route_.totals->dropped;
+      *route_.totals = totals;
+      *call_.out_overflow = totals.dropped;
     }
+    describe_sources(worker_, call_, worker_.inbox().counts, route_.first_rows,
+                     {totals.rows, route_.expert_rows});
     return true;
   }
 

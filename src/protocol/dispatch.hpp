@@ -42,7 +42,7 @@ class Dispatcher {
   }
 
   FERRY_WORK bool start() {
-    placements_.send({0, Placement::kStaged, 0, {}, 0, 0}, ring_.places);
+    placements_.send({0, Placement::kStaged, 0, 0, {}, false}, ring_.places);
     // Until it has greeted, a peer may be pushing a parcel into the ring.
     return !worker_.node.push || worker_.meet(call_.plan.signature);
   }

@@ -287,6 +287,7 @@ class Lister {
           shape_.by_expert ? row : row * shape_.columns_on(worker_.node.group_rank) + target.column;
       if (call_.weighted) call_.out_weights[cell] = weight;
       if (repeat()) continue;
+      call_.write_source(target, job.token);
       if (!shape_.by_expert) write_id(cell, shape_.local_expert(choice.expert));
       if (job.count > 1) {
         team_.store(route_.targets + job.first + kept++, target);

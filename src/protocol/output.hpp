@@ -105,6 +105,26 @@ class Arranger {
   int64_t dropped_ = 0;
 };
 
+/// For the worker that arranged the output: see `Dispatched::Sources`.
+template <class Team>
+FERRY_WORK void describe_sources(Worker<Team>& worker, const PlanCall& call, const int32_t* counts,
+                                 const int32_t* first_rows, RowLimit limit) {
+  if (call.sources.counts == nullptr) return;
+  const Shape& shape = call.route.shape;
+  const int32_t experts = shape.by_expert ? shape.experts_on(worker.node.group_rank) : 0;
+  worker.team.sync();
+  for_each(worker.team, shape.ranks, [&](int32_t rank) {
+    call.sources.counts[rank] = counts[shape.count_index(worker.position_of(rank), shape.experts_per_rank)];
+  });
+  for_each(worker.team, experts * shape.ranks, [&](int32_t i) {
+    const int32_t expert = i / shape.ranks;
+    const int32_t source = worker.position_of(i - expert * shape.ranks);
+    const int32_t first = lesser(first_rows[source * shape.experts_per_rank + expert], limit.of(expert));
+    call.sources.ranges[2 * i] = lesser(counts[shape.count_index(source, expert)], limit.of(expert) - first);
+    call.sources.ranges[2 * i + 1] = first - expert * limit.expert_rows;
+  });
+}
+
 /// Calls `visit(first, count)` for this worker's share of the padding rows, and of the `unused` ones. A gap
 /// is cut into pieces when there are workers to spare. Those from the far end go first: the others have jobs.
 template <class Team, class Visit>

@@ -57,6 +57,7 @@ class ParcelReceiver {
   FERRY_WORK bool stranger(int32_t source) const { return kAcross && source >= shape_.node_ranks; }
   FERRY_WORK int32_t columns() const { return shape_.columns_on(worker_.node.group_rank); }
   FERRY_WORK int32_t first_expert() const { return worker_.node.group_rank * shape_.experts_per_rank; }
+  FERRY_WORK RowLimit limit() const { return {scratch_.totals.rows, route_.expert_rows}; }
   FERRY_WORK Parcel layout_of(int32_t source) const { return {shape_, scratch_.tokens[source]}; }
   FERRY_WORK bool fits(const Parcel& layout, int32_t records) const {
     return layout.record_at(records, call_.record_bytes) <= worker_.node.net.berths.parcel_bytes;
@@ -161,6 +162,9 @@ class ParcelReceiver {
   FERRY_WORK void keep_layout() {
     for_each_in_crew(team_, shape_.ranks * shape_.bins_per_rank(),
                      [&](int32_t i) { route_.first_rows[i] = scratch_.first_rows[i]; });
+    if (team_.mate() == greater(team_.mates() - 2, 0)) {
+      describe_sources(worker_, plan_, scratch_.counts, scratch_.first_rows, limit());
+    }
     if (team_.mate() != team_.mates() - 1) return;
     for_each(team_, shape_.ranks, [&](int32_t i) { route_.source_tokens[i] = scratch_.tokens[i]; });
     for_each(team_, shape_.experts_on(worker_.node.group_rank), [&](int32_t expert) {
@@ -198,7 +202,7 @@ class ParcelReceiver {
     int32_t lower = 0;  ///< On lower ranks.
     bool shared = false;
     int32_t rows = 0;  ///< Kept here.
-    Target first{};
+    Target last{};
   };
 
   FERRY_WORK void write_job(const Visit& visit, const Tally& tally) {
@@ -208,9 +212,9 @@ class ParcelReceiver {
                   static_cast<int16_t>(own || tally.rows > 0 ? visit.source : Job::kHole),
                   static_cast<uint8_t>(shape_.seat(me_, tally.lower)),
                   visit.record >= 0 ? tally.shared : own && route_.chosen[visit.token] > 0,
-                  tally.rows > 1 ? visit.item.row * shape_.width : tally.first.row,
+                  tally.rows > 1 ? visit.item.row * shape_.width : tally.last.row,
                   static_cast<int16_t>(tally.rows),
-                  static_cast<int16_t>(tally.first.column)};
+                  static_cast<int16_t>(tally.last.column)};
     team_.store(route_.jobs + visit.item.row, job);
     if (own) team_.store(route_.own + visit.token, job);
   }
@@ -227,7 +231,7 @@ class ParcelReceiver {
     const int32_t row =
         scratch_.first_rows[source * shape_.bins_per_rank() + (shape_.by_expert ? expert : 0)] +
         entry.position;
-    return row < RowLimit{scratch_.totals.rows, route_.expert_rows}.of(expert) ? row : -1;
+    return row < limit().of(expert) ? row : -1;
   }
 
   FERRY_WORK bool here(int32_t expert) const {
@@ -258,7 +262,7 @@ class ParcelReceiver {
       tally.rows += count_bits(kept);
     }
     if (!leads) return;
-    if (!shape_.by_expert && tally.rows > 0) write_cells(entries, tally.first.row);
+    if (!shape_.by_expert && tally.rows > 0) write_cells(entries, tally.last.row);
     if (team_.lane() != 0) return;
     write_job(visit, tally);
     count_read(visit.source, shape_.width * int64_t{sizeof(Parcel::Entry)} + 4 +
@@ -273,7 +277,10 @@ class ParcelReceiver {
       const int32_t index = tally.rows + count_bits(kept & bits_below(team_.lane()));
       if (!plan_.repeats()) team_.store(route_.targets + visit.item.row * shape_.width + index, target);
     }
-    if (tally.rows == 0 && kept != 0) tally.first = team_.shuffle(target, lowest_bit(kept));
+    if (target.row >= 0) plan_.write_source(target, visit.token);
+    if (const uint32_t lanes = team_.ballot(target.row >= 0); lanes != 0) {
+      tally.last = team_.shuffle(target, highest_bit(lanes));
+    }
     int32_t rank = shape_.ranks;
     if (entry.expert >= 0 && entry.expert < shape_.experts) {
       rank = kAcross ? worker_.cluster().position_of[shape_.rank_of(entry.expert)]

@@ -29,7 +29,7 @@ class Placements {
       if (team_.lane() == 0) {
         theirs.direct_offset = placement.direct_offset;
         theirs.direct_stride = placement.direct_stride;
-        theirs.weighted = placement.weighted;
+        theirs.factors_offset = placement.factors_offset;
         theirs.limit = route_.limit();
         theirs.dropped = route_.totals->dropped != 0;
         worker_.count_link(rank, bins * int64_t{4} + int64_t{sizeof(Placement)});

@@ -70,7 +70,8 @@ class QuickCombiner {
   /// Of a parcel's index: [rank of the node][token].
   FERRY_WORK int32_t length() const { return worker_.node.net.most_node_ranks * most_tokens_; }
   FERRY_WORK bool fits(int32_t records) const {
-    return call_.message.offset_of(length(), records) <= worker_.node.net.berths.parcel_bytes;
+    return records < RowMessage::kAbsent &&
+           call_.message.offset_of(length(), records) <= worker_.node.net.berths.parcel_bytes;
   }
 
   FERRY_WORK bool send_partials() {
@@ -125,29 +126,40 @@ class QuickCombiner {
     });
   }
 
-  /// Null if the parcel is full.
-  FERRY_WORK std::byte* record_in_parcel(const Job& job) {
+  /// The job's first record, or null if the parcel is full.
+  FERRY_WORK std::byte* records_in_parcel(const Job& job) {
     const Peer relay = worker_.cluster().relays[worker_.cluster().strangers[job.source].node];
-    const int32_t record = team_.shuffle(team_.lane() == 0 ? post_.channels.reserve(relay, 0, 1) : 0, 0);
-    if (!fits(record + 1)) return nullptr;
-    if (team_.lane() == 0) {
-      post_.channels.head_out(relay, 0).indices[(job.source - relay.node_first) * most_tokens_ + job.token] =
-          static_cast<uint16_t>(record);
+    const int32_t count = terms_.partials_of(job);
+    const int32_t first = team_.shuffle(team_.lane() == 0 ? post_.channels.reserve(relay, 0, count) : 0, 0);
+    if (!fits(first + count)) return nullptr;
+    std::byte* records = post_.channels.outbox(relay, 0) + call_.message.offset_of(length(), first);
+    if (team_.lane() != 0) return records;
+    post_.channels.head_out(relay, 0).indices[(job.source - relay.node_first) * most_tokens_ + job.token] =
+        static_cast<uint16_t>(first);
+    if (call_.rows_apart()) {
+      ColumnSet columns{};
+      FERRY_ROLLED
+      for (int32_t i = 0; i < count; ++i) columns.add(route_.target(job, i).column);
+      team_.store(at_offset<ColumnSet>(records, call_.scalars_offset), columns);
     }
-    return post_.channels.outbox(relay, 0) + call_.message.offset_of(length(), record);
+    return records;
   }
 
   FERRY_WORK void write_partial(const Job& job, Part part) {
-    std::byte* record = nullptr;
-    if (kAcross && job.source >= shape_.node_ranks) {
-      record = record_in_parcel(job);
-      if (record == nullptr) return;
+    const bool mailed = kAcross && job.source >= shape_.node_ranks;
+    std::byte* records = nullptr;
+    if (mailed) {
+      records = records_in_parcel(job);
+      if (records == nullptr) return;
     } else {
-      record = worker_.slot(job.source).data + call_.ring.record_offset({job.token, 0}, job.seat);
-      if (team_.lane() == 0 && part.index == 0) worker_.count_link(job.source, call_.row_bytes);
+      records = worker_.slot(job.source).data + call_.ring.record_offset({job.token, 0}, 0);
+      if (team_.lane() == 0 && part.index == 0) {
+        worker_.count_link(job.source, terms_.partials_of(job) * call_.row_bytes);
+      }
     }
-    mover_.template fan_in<Sum::kPartial>(
-        job.count, [&](int32_t i) { return terms_.own(route_.target(job, i).row); }, record, part);
+    terms_.write_partials(mover_, job, part, [&](int32_t i, int32_t seat) {
+      return records + (mailed ? i * call_.message.record_bytes : seat * call_.ring.record_bytes);
+    });
   }
 
   /// Returns the offer.
@@ -161,24 +173,24 @@ class QuickCombiner {
     return offer;
   }
 
-  FERRY_WORK void finish(int32_t token, Part part) {
-    const Choice* choices = route_.choices_of(token);
-    const int32_t chosen = route_.chosen_anywhere[token];
-    const int32_t early = kAcross ? choices_on_earlier_nodes(token) : 0;
+  FERRY_WORK void finish(int32_t index, Part part) {
+    const Token token = terms_.token(index, {index, 0});
+    const bool by_node = kAcross && !call_.rows_apart();
+    const int32_t early = by_node ? choices_on_earlier_nodes(index) : 0;
     mover_.template fan_in<Sum::kFinal>(
-        chosen,
+        call_.biases + (by_node ? route_.chosen_anywhere[index] : terms_.count(token)),
         [&](int32_t i) {
-          if constexpr (kAcross) {
-            // This node's choices are listed first, and summed in their turn.
-            const int32_t local = route_.chosen[token];
-            return partial_of(token, i < early ? local + i : (i < early + local ? i - early : i));
-          } else {
-            const Term term = terms_.of(choices, i, chosen, {token, 0}).term;
-            if (part.index == 0) terms_.count_read(term);
-            return term;
-          }
+          if (i < call_.biases) return terms_.bias(index, i);
+          i -= call_.biases;
+          // This node's choices are listed first, and summed in their turn.
+          const int32_t local = token.chosen;
+          if (by_node) return partial_of(token, i < early ? local + i : (i < early + local ? i - early : i));
+          const Awaited awaited =
+              terms_.at(token, i, [&](Choice choice) { return kAcross ? mailed(index, choice) : nullptr; });
+          if (part.index == 0) terms_.count_read(awaited);
+          return awaited.term;
         },
-        call_.output + token * call_.row_bytes, part);
+        call_.output + index * call_.row_bytes, part);
   }
 
   FERRY_WORK Stranger stranger_of(Choice choice) const {
@@ -195,24 +207,28 @@ class QuickCombiner {
   }
 
   /// In the group of its node.
-  FERRY_WORK Term partial_of(int32_t token, int32_t index) {
-    const Choice* choices = route_.choices_of(token);
-    if (index < route_.chosen[token]) {
-      Term term = terms_.partial(choices, index, route_.chosen[token], {token, 0}).term;
+  FERRY_WORK Term partial_of(const Token& token, int32_t index) {
+    if (index < token.chosen) {
+      Term term = terms_.partial(token, index).term;
       term.group = worker_.node.net.relays;
       return term;
     }
-    if (!terms_.placements.leads(choices, index)) return {};
-    const int32_t rank = shape_.rank_of(choices[index].expert);
+    if (!terms_.placements.leads(token.choices, index)) return {};
+    return {mailed(token.index, token.choices[index]), 1.0F, stranger_of(token.choices[index]).node};
+  }
+
+  /// What a rank of another node sent for a choice, or null.
+  FERRY_WORK const std::byte* mailed(int32_t token, Choice choice) {
+    const int32_t rank = shape_.rank_of(choice.expert);
     const std::byte* parcel = worker_.parcel_of(rank, worker_.slot_index());
-    const int32_t record = RowMessage::indices_in(parcel)[me_ * most_tokens_ + token];
-    if (record == RowMessage::kAbsent) return {};
-    if (!fits(record + 1)) {
-      suspect_ = rank;
-      return {};
+    int32_t record = RowMessage::indices_in(parcel)[me_ * most_tokens_ + token];
+    if (call_.rows_apart() && record != RowMessage::kAbsent && fits(record + 1)) {
+      record = terms_.record_of_column(parcel, length(), record, choice.column);
     }
-    const Stranger stranger = stranger_of(choices[index]);
-    return {parcel + call_.message.offset_of(length(), record), 1.0F, stranger.node};
+    if (record == RowMessage::kAbsent) return nullptr;
+    if (fits(record + 1)) return parcel + call_.message.offset_of(length(), record);
+    suspect_ = rank;
+    return nullptr;
   }
 
   Worker<Team>& worker_;

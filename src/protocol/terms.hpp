@@ -9,6 +9,15 @@ namespace ferry {
 struct Awaited {
   Term term;
   const uint64_t* flag = nullptr;
+  int32_t rank = kNobody;  ///< Of this node, whose row or partial it is.
+};
+
+/// A token's choices. Those on this node come first.
+struct Token {
+  int32_t index;
+  const Choice* choices;
+  int32_t chosen;
+  Ring::Spot spot;
 };
 
 template <class Team>
@@ -26,7 +35,13 @@ class Terms {
   Placements<Team> placements;
 
   FERRY_WORK void send_placements(bool flag) {
-    placements.send({0, call_.direct_offset, call_.input_stride, {}, 0, call_.weights != nullptr}, 0, flag);
+    placements.send({0,
+                     call_.direct_offset,
+                     call_.input_stride,
+                     call_.weights != nullptr ? factors_offset() : 0,
+                     {},
+                     false},
+                    0, flag);
   }
 
   /// For peers that read this rank's rows in place. The workers share the rows.
@@ -34,7 +49,7 @@ class Terms {
     const int64_t step = int64_t{team_.workers()} * Team::kLanes;
     FERRY_UNROLL
     for (int64_t row = team_.worker() * Team::kLanes + team_.lane(); row < call_.rows; row += step) {
-      factors(me_)[row] = call_.weights[row];
+      at_offset<float>(worker_.node.windows[me_], factors_offset())[row] = call_.weights[row];
     }
   }
 
@@ -43,38 +58,89 @@ class Terms {
             me_};
   }
 
-  /// The partial of the rank of a token's choice `index`, which stands at its first choice there.
-  FERRY_WORK Awaited partial(const Choice* choices, int32_t index, int32_t chosen, Ring::Spot spot) const {
-    if (!placements.leads(choices, index) || !placements.takes(choices, index, chosen)) return {};
-    const int32_t rank = shape_.rank_of(choices[index].expert);
-    const Slot slot = worker_.slot(me_);
-    const int32_t seat = shape_.seat(rank, index);
-    return {{slot.data + call_.ring.record_offset(spot, seat), 1.0F, rank, true},
-            slot.flags + call_.ring.seat_flag(spot, seat)};
+  FERRY_WORK Token token(int32_t index, Ring::Spot spot) const {
+    return {index, route_.choices_of(index), route_.chosen[index], spot};
   }
 
-  /// What a token's choice `index` adds to its sum.
-  FERRY_WORK Awaited of(const Choice* choices, int32_t index, int32_t chosen, Ring::Spot spot) const {
-    if (index >= chosen) return {};
-    const Choice choice = choices[index];
-    const bool leads = placements.leads(choices, index);
-    const int32_t rank = shape_.rank_of(choice.expert);
-    const Placement& placement = placements.of(rank);
-    const int64_t row = placements.row_of(choice);
-    if (rank != me_ && placement.direct_offset == Placement::kStaged) {
-      return partial(choices, index, chosen, spot);
+  /// Writes a job's partial, or its rows apart. `record_for(i, seat)` says where.
+  template <class Mover, class RecordFor>
+  FERRY_WORK void write_partials(Mover& mover, const Job& job, Part part, RecordFor record_for) const {
+    const bool apart = call_.rows_apart();
+    FERRY_ROLLED
+    for (int32_t first = 0; first < partials_of(job); ++first) {
+      mover.template fan_in<Sum::kPartial>(
+          apart ? 1 : job.count, [&](int32_t i) { return own(route_.target(job, first + i).row); },
+          record_for(first, apart ? route_.target(job, first).column : job.seat), part);
     }
-    if (!placements.kept(choice) || !(leads || shape_.by_expert)) return {};
-    if (rank == me_) return {own(row), nullptr};
-    const std::byte* rows = worker_.node.windows[rank] + placement.direct_offset;
-    return {{rows + row * placement.direct_stride, placement.weighted ? factors(rank)[row] : 1.0F, rank},
-            nullptr};
+  }
+  FERRY_WORK int32_t partials_of(const Job& job) const { return call_.rows_apart() ? job.count : 1; }
+
+  FERRY_WORK Term bias(int32_t token, int32_t index) const {
+    return {(index == 0 ? call_.first_bias : call_.second_bias) + token * call_.row_bytes, 1.0F,
+            kOneGroup + (call_.rows_apart() ? 0 : index)};
   }
 
-  /// Of a term from `of`.
-  FERRY_WORK void count_read(const Term& term) {
-    if (term.row == nullptr || term.staged) return;
-    worker_.count_link(term.group, call_.row_bytes + (placements.of(term.group).weighted ? 4 : 0));
+  /// Of the sum of a token on this node, without its biases. With rows apart, of its whole sum.
+  FERRY_WORK int32_t count(const Token& token) const {
+    return call_.rows_apart() ? shape_.width : token.chosen;
+  }
+
+  /// With rows apart, `remote(choice)` is the row of a choice on another node, or null.
+  template <class Remote>
+  FERRY_WORK Awaited at(const Token& token, int32_t position, Remote remote) const {
+    if (position >= count(token)) return {};
+    if (call_.summation == Summation::kByRank) return of(token, position);
+    if (!call_.rows_apart()) return of(token, index_by_column(token, position));
+
+    const int32_t chosen = route_.chosen_anywhere[token.index];
+    const float weight = call_.topk_weights != nullptr
+                             ? call_.topk_weights[int64_t{token.index} * shape_.width + position]
+                             : 1;
+    const int32_t index = index_of_column(token.choices, chosen, position);
+    if (index < 0 ||
+        !(shape_.by_expert || index + 1 == chosen || placements.leads(token.choices, index + 1))) {
+      return {};
+    }
+    const Choice choice = token.choices[index];
+    if (index >= token.chosen) return {{remote(choice), weight, kOneGroup}};
+    if (!placements.kept(choice)) return {};
+    int32_t first = index;
+    while (!placements.leads(token.choices, first)) --first;
+    Awaited awaited = is_staged(choice) ? staged(token, first, position) : in_place(choice);
+    awaited.term.weight = weight;
+    awaited.term.group = kOneGroup;
+    return awaited;
+  }
+
+  /// The partial of the rank of a token's choice `index`, which stands at its first choice there.
+  FERRY_WORK Awaited partial(const Token& token, int32_t index) const {
+    if (!placements.leads(token.choices, index) || !placements.takes(token.choices, index, token.chosen)) {
+      return {};
+    }
+    return staged(token, index, shape_.seat(shape_.rank_of(token.choices[index].expert), index));
+  }
+
+  FERRY_WORK void count_read(const Awaited& awaited) {
+    if (awaited.rank == kNobody || awaited.term.staged) return;
+    worker_.count_link(awaited.rank,
+                       call_.row_bytes + (placements.of(awaited.rank).factors_offset != 0 ? 4 : 0));
+  }
+
+  /// -1 if the column chose nothing.
+  FERRY_WORK static int32_t index_of_column(const Choice* choices, int32_t chosen, int32_t column) {
+    int32_t index = -1;
+    FERRY_UNROLL
+    for (int32_t i = 0; i < chosen; ++i) index = choices[i].column == column ? i : index;
+    return index;
+  }
+
+  /// With rows apart: the record of a column in a message from another node, given the token's `first`.
+  /// `RowMessage::kAbsent` if there is none. The caller checks that both lie within the message.
+  FERRY_WORK int32_t record_of_column(const std::byte* message, int32_t length, int32_t first,
+                                      int32_t column) const {
+    const ColumnSet columns = team_.load(reinterpret_cast<const ColumnSet*>(
+        message + call_.message.offset_of(length, first) + call_.scalars_offset));
+    return columns.has(column) ? first + columns.before(column) : RowMessage::kAbsent;
   }
 
   /// Collective: whether the experts have written the rows of this lane's job. An acquire must follow.
@@ -99,9 +165,77 @@ class Terms {
   }
 
  private:
-  FERRY_WORK float* factors(int32_t rank) const {
-    return at_offset<float>(worker_.node.windows[rank],
-                            worker_.node.layout.factors_offset(worker_.slot_index()));
+  /// Unlike that of any rank or node.
+  static constexpr int32_t kOneGroup = kMaxRanks;
+
+  FERRY_WORK bool is_staged(Choice choice) const {
+    const int32_t rank = shape_.rank_of(choice.expert);
+    return rank != me_ && placements.of(rank).direct_offset == Placement::kStaged;
+  }
+
+  /// `first` is the token's first choice on the rank, which decides the flag.
+  FERRY_WORK Awaited staged(const Token& token, int32_t first, int32_t seat) const {
+    const int32_t rank = shape_.rank_of(token.choices[first].expert);
+    const Slot slot = worker_.slot(me_);
+    return {{slot.data + call_.ring.record_offset(token.spot, seat), 1.0F, rank, true},
+            slot.flags + call_.ring.seat_flag(token.spot, shape_.seat(rank, first)),
+            rank};
+  }
+
+  FERRY_WORK Awaited in_place(Choice choice) const {
+    const int32_t rank = shape_.rank_of(choice.expert);
+    const int64_t row = placements.row_of(choice);
+    if (rank == me_) return {own(row), nullptr, rank};
+    const Placement& placement = placements.of(rank);
+    std::byte* window = worker_.node.windows[rank];
+    const float weight =
+        placement.factors_offset != 0 ? at_offset<float>(window, placement.factors_offset)[row] : 1;
+    return {{window + placement.direct_offset + row * placement.direct_stride, weight, rank}, nullptr, rank};
+  }
+
+  /// What a token's choice `index` adds to its sum.
+  FERRY_WORK Awaited of(const Token& token, int32_t index) const {
+    const Choice choice = token.choices[index];
+    if (is_staged(choice)) return partial(token, index);
+    if (!placements.kept(choice) || !(shape_.by_expert || placements.leads(token.choices, index))) return {};
+    return in_place(choice);
+  }
+
+  /// A token's choices on one rank.
+  struct Run {
+    int32_t end;
+    int32_t last_column;  ///< That is kept, or else its first.
+  };
+  FERRY_WORK Run run_from(const Token& token, int32_t first) const {
+    const bool dropped = placements.of(shape_.rank_of(token.choices[first].expert)).dropped;
+    Run run{first + 1, token.choices[first].column};
+    FERRY_ROLLED
+    for (; run.end < token.chosen && !placements.leads(token.choices, run.end); ++run.end) {
+      if (!dropped || placements.kept(token.choices[run.end]))
+        run.last_column = token.choices[run.end].column;
+    }
+    return run;
+  }
+
+  /// The choice at `position` once the ranks are in the order of their last columns.
+  FERRY_WORK int32_t index_by_column(const Token& token, int32_t position) const {
+    FERRY_ROLLED
+    for (int32_t first = 0;;) {
+      const Run run = run_from(token, first);
+      int32_t index = first + position;
+      FERRY_ROLLED
+      for (int32_t other = 0; other < token.chosen;) {
+        const Run theirs = run_from(token, other);
+        if (theirs.last_column < run.last_column) index -= theirs.end - other;
+        other = theirs.end;
+      }
+      if ((index >= first && index < run.end) || run.end == token.chosen) return index;
+      first = run.end;
+    }
+  }
+
+  FERRY_WORK int64_t factors_offset() const {
+    return worker_.node.layout.factors_offset(worker_.slot_index());
   }
 
   FERRY_WORK int32_t experts() const { return shape_.experts_on(worker_.node.group_rank); }

@@ -12,7 +12,9 @@ class Protocol : public BackendTest {
     std::vector<Scenario> scenarios;
     for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) scenarios.emplace_back(seed, bounds);
     run(bounds.ranks, [&](Rank& rank) {
-      Exchange exchange = rank.connect(Scenario::config(bounds, window_tokens), first_seed);
+      Config config = Scenario::config(bounds, window_tokens);
+      config.direct_bytes += rank.index() * std::int64_t{5000};
+      Exchange exchange = rank.connect(config, first_seed);
       for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
       // Freeing pinned memory waits for the other threads' kernels, and holds up their proxies' copies.
       rank.barrier();

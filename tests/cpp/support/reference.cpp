@@ -1,9 +1,11 @@
 #include "support/reference.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
-#include <map>
+#include <set>
+#include <span>
 
 namespace ferry::test {
 namespace {
@@ -24,6 +26,47 @@ void append_rows(const Problem& problem, int source, int first, int end, std::ve
       open = problem.layout == Layout::kRank;
     }
   }
+}
+
+/// One row of a token's sum.
+struct Addend {
+  std::array<int, 3> order;  ///< Of its node, of its rank in that, and of itself in that.
+  int holder;
+  float weight;
+  const std::byte* row;
+};
+
+void put_in_order(const Problem& problem, const std::vector<int>& nodes, const int* ids,
+                  std::vector<Addend>& addends) {
+  for (Addend& addend : addends) {
+    auto& [node, rank, column] = addend.order;
+    if (problem.summation == Summation::kByRank) {
+      node = nodes[addend.holder];
+      rank = addend.holder;
+    } else if (problem.summation == Summation::kByColumn) {
+      for (int i = 0; i < problem.width; ++i) {
+        if (ids[i] >= 0 && nodes[ids[i] / problem.per_rank()] == nodes[addend.holder]) node = i;
+      }
+      for (const Addend& other : addends) {
+        if (other.holder == addend.holder) rank = std::max(rank, other.order[2]);
+      }
+    }
+  }
+  std::sort(addends.begin(), addends.end(),
+            [](const Addend& a, const Addend& b) { return a.order < b.order; });
+}
+
+/// Adds the elements `at` to `sum`. Those that agree at this level of their order are summed and rounded
+/// first.
+// NOLINTNEXTLINE(misc-no-recursion)
+float add_up(Type type, std::span<const Addend> addends, std::int64_t at, size_t level, float sum) {
+  for (size_t first = 0, end = 0; first < addends.size(); first = end) {
+    while (end < addends.size() && addends[end].order[level] == addends[first].order[level]) ++end;
+    sum = level == 2
+              ? std::fma(addends[first].weight, decode(type, addends[first].row + at), sum)
+              : sum + round_to(type, add_up(type, addends.subspan(first, end - first), at, level + 1, 0));
+  }
+  return sum;
 }
 
 }  // namespace
@@ -86,13 +129,29 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   for (int expert = first; expert < end; expert += step) {
     const std::int64_t start = std::ssize(rows);
     for (int source = 0; source < problem.ranks(); ++source) {
+      const bool masked = problem.layout == Layout::kMasked;
+      const std::int64_t limit = problem.capacity[rank].value_or(kMaxRows);
+      const auto place = [&] {
+        return static_cast<int>(std::min(std::ssize(rows) - (masked ? start : 0), limit));
+      };
+      const int before = place();
       append_rows(problem, source, expert, expert + step, rows);
+      if (problem.layout != Layout::kRank) {
+        expected.source_ranges.insert(expected.source_ranges.end(), {place() - before, before});
+      }
     }
     while ((std::ssize(rows) - start) % problem.align != 0) rows.emplace_back();
     if (problem.layout == Layout::kMasked) cut(start + problem.capacity[rank].value_or(0));
   }
   if (problem.layout != Layout::kMasked) cut(problem.capacity[rank].value_or(std::ssize(rows)));
 
+  for (int source = 0; source < problem.ranks(); ++source) {
+    std::vector<Origin> sent;
+    append_rows(problem, source, first, end, sent);
+    std::set<int> tokens;
+    for (const Origin& row : sent) tokens.insert(row.token);
+    expected.source_counts.push_back(static_cast<int>(tokens.size()));
+  }
   expected.counts.resize(end - first);
   for (const Origin& row : rows) {
     for (const int column : row.columns) {
@@ -105,35 +164,35 @@ Expected expect_dispatch(const Problem& problem, int rank) {
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,
                                       const std::vector<ExpertOutput>& outputs, Type type, int hidden,
                                       const std::vector<int>& nodes, int rank) {
-  const std::int64_t size = size_of(type);
-  const size_t elements = std::int64_t{problem.tokens(rank)} * hidden;
-  std::map<int, std::vector<float>> sums_by_node;
+  const std::int64_t row_bytes = hidden * size_of(type);
+  const ExpertOutput& own = outputs[rank];
+  std::vector<std::vector<Addend>> addends(problem.tokens(rank));
   for (int holder = 0; holder < problem.ranks(); ++holder) {
-    std::vector<float>& sums = sums_by_node.try_emplace(nodes[holder], elements).first->second;
-    std::map<int, std::map<int, std::int64_t>> rows_by_token_and_column;
     for (size_t row = 0; row < dispatched[holder].rows.size(); ++row) {
       const Origin& origin = dispatched[holder].rows[row];
-      if (origin.source == rank) {
-        rows_by_token_and_column[origin.token][origin.columns[0]] = static_cast<std::int64_t>(row);
-      }
-    }
-    const ExpertOutput& output = outputs[holder];
-    for (const auto& [token, rows] : rows_by_token_and_column) {
-      for (int channel = 0; channel < hidden; ++channel) {
-        float partial = 0;
-        for (const auto& [column, row] : rows) {
-          const float weight = output.weights.empty() ? 1 : output.weights[row];
-          partial = std::fma(weight, decode(type, &output.rows[(row * hidden + channel) * size]), partial);
-        }
-        sums[std::int64_t{token} * hidden + channel] += round_to(type, partial);
-      }
+      if (origin.source != rank) continue;
+      const int column = origin.columns.back();
+      float weight = outputs[holder].weights.empty() ? 1 : outputs[holder].weights[row];
+      if (!own.topk_weights.empty()) weight = own.topk_weights[origin.token * problem.width + column];
+      addends[origin.token].push_back(
+          {{0, 0, column}, holder, weight, &outputs[holder].rows[row * row_bytes]});
     }
   }
-  std::vector<std::byte> result(elements * size);
-  for (size_t i = 0; i < elements; ++i) {
-    float total = 0;
-    for (const auto& [node, sums] : sums_by_node) total += round_to(type, sums[i]);
-    encode(type, total, &result[i * size]);
+
+  std::vector<std::byte> result(problem.tokens(rank) * row_bytes);
+  for (int token = 0; token < problem.tokens(rank); ++token) {
+    put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.width], addends[token]);
+    const bool one_node = *std::max_element(nodes.begin(), nodes.end()) == 0;
+    for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {
+      float total = 0;
+      for (const std::vector<std::byte>& bias : own.biases) {
+        if (!bias.empty()) total += decode(type, &bias[token * row_bytes + at]);
+      }
+      const size_t level = problem.summation == Summation::kOnce ? 2 : (one_node ? 1 : 0);
+      // A sum that underflows to -0 is +0 once it joins the zero that every total starts from.
+      total = 0 + round_to(type, add_up(type, addends[token], at, level, total));
+      encode(type, total, &result[token * row_bytes + at]);
+    }
   }
   return result;
 }

@@ -23,6 +23,7 @@ struct Problem {
   std::int64_t align = 1;
   std::vector<std::vector<int>> ids;                  ///< [rank][token * width + column]
   std::vector<std::optional<std::int64_t>> capacity;  ///< [rank]
+  Summation summation = Summation::kByRank;
 
   int ranks() const { return static_cast<int>(ids.size()); }
   int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / width; }
@@ -41,6 +42,9 @@ struct Expected {
   std::vector<Origin> rows;
   std::vector<std::int32_t> counts;
   std::int32_t overflow = 0;
+  /// See `Dispatched::Sources`.
+  std::vector<std::int32_t> source_counts;
+  std::vector<std::int32_t> source_ranges;
 };
 
 Expected expect_dispatch(const Problem& problem, int rank);
@@ -48,7 +52,9 @@ Expected expect_dispatch(const Problem& problem, int rank);
 /// One rank's arguments to combine.
 struct ExpertOutput {
   std::vector<std::byte> rows;
-  std::vector<float> weights;  ///< Empty for a plain sum.
+  std::vector<float> weights;  ///< Empty for a plain sum, like the next.
+  std::vector<float> topk_weights;
+  std::vector<std::byte> biases[2];
 };
 
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,

@@ -20,6 +20,7 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
   rank_partials = one_in(2);
   draw_routing(bounds);
   draw_capacities(bounds);
+  draw_summation(bounds);
 
   const int direct_ranks = draw(0, 2);
   const auto draw_placing = [&](bool direct) {
@@ -39,9 +40,34 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
     inputs.push_back({x, sent, draw_floats(problem.ids[rank].size()), draw_floats(rows * cells(rank)),
                       draw_placing(false),
                       draw_placing(direct_ranks == 2 || (direct_ranks == 1 && one_in(2))), one_in(3),
-                      problem.layout != Layout::kRank && one_in(4)});
-    outputs.push_back({draw_rows(y_type, rows * hidden), draw_floats(one_in(3) ? 0 : rows)});
+                      problem.layout != Layout::kRank && one_in(4), one_in(2)});
+    // Whole numbers have the same sum in any order.
+    for (float& scalar : inputs.back().scalars) scalar = sums_scalars ? std::round(scalar * 100) : scalar;
+    outputs.push_back(draw_output(rows, tokens));
   }
+}
+
+void Scenario::draw_summation(const Bounds& bounds) {
+  if (kind == Routing::Kind::kMap) return;
+  if (one_in(2)) problem.summation = one_in(2) ? Summation::kByColumn : Summation::kOnce;
+  if (problem.summation == Summation::kOnce) {
+    with_scalars = false;
+    // The window is sized for rows apart in a 2-byte type.
+    if (y_type == Type::kFloat32 && 2 * hidden > bounds.hidden) y_type = Type::kBFloat16;
+  }
+  sums_scalars = with_scalars && problem.layout == Layout::kRank && one_in(2);
+}
+
+ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens) {
+  ExpertOutput output;
+  output.rows = draw_rows(y_type, rows * hidden);
+  if (problem.summation != Summation::kOnce) {
+    output.weights = draw_floats(one_in(3) ? 0 : rows);
+  } else if (problem.layout != Layout::kRank) {
+    output.topk_weights = draw_floats(one_in(3) ? 0 : tokens * problem.width);
+  }
+  for (Bytes& bias : output.biases) bias = draw_rows(y_type, one_in(4) ? tokens * hidden : 0);
+  return output;
 }
 
 int Scenario::draw_format() {

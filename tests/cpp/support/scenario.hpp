@@ -35,6 +35,7 @@ class Scenario {
     Placing y_placing;
     bool splits = false;
     bool signals = false;
+    bool sources = false;
   };
 
   Scenario(unsigned seed, const Bounds& bounds);
@@ -57,6 +58,7 @@ class Scenario {
   int hidden = 0;
   bool weighted = false;
   bool with_scalars = false;
+  bool sums_scalars = false;
   bool rank_partials = false;
   std::vector<Inputs> inputs;
   std::vector<Expected> expected;
@@ -69,6 +71,8 @@ class Scenario {
   int draw_format();
   void draw_routing(const Bounds& bounds);
   void draw_capacities(const Bounds& bounds);
+  void draw_summation(const Bounds& bounds);
+  ExpertOutput draw_output(std::int64_t rows, std::int64_t tokens);
   Bytes draw_rows(Type type, std::int64_t elements, int odd_one_in = 64);
   Bytes draw_tokens(std::int64_t tokens);
   std::vector<float> draw_floats(size_t count);

@@ -42,6 +42,7 @@ Trip::Trip(const Scenario& scenario, Rank& rank, Exchange& exchange)
                .layout = problem_.layout,
                .align = problem_.align,
                .capacity = problem_.capacity[me_],
+               .sources = inputs_.sources,
                .stream = rank.stream(),
                .allocator = [&](Output, int64_t, int64_t bytes) { return rank.allocate(bytes); }};
   if (scenario.format.quantize == Quantize::kNone && inputs_.sent.scale_bytes > 0) {
@@ -113,6 +114,7 @@ void Trip::check_dispatch(const Dispatched& got) {
   if (got.rows == std::ssize(expected_.rows)) {
     check_rows(got);
     check_cells(got);
+    if (inputs_.sources && !dispatch_.route) check_sources(got);
   }
   dispatch_.route = got.route;
   dispatch_.zero_unused = true;
@@ -178,21 +180,44 @@ void Trip::check_cells(const Dispatched& got) const {
   }
 }
 
+void Trip::check_sources(const Dispatched& got) const {
+  EXPECT_EQ(rank_.download<int>(got.sources.counts, problem_.ranks()), expected_.source_counts);
+  EXPECT_EQ(rank_.download<int>(got.sources.ranges, expected_.source_ranges.size()), expected_.source_ranges);
+  const bool by_rank = problem_.layout == Layout::kRank;
+  const std::vector<int> tokens = rank_.download<int>(got.sources.tokens, got.rows);
+  const std::vector<int> columns = rank_.download<int>(got.sources.columns, by_rank ? 0 : got.rows);
+  std::vector<int> want_tokens = tokens;
+  std::vector<int> want_columns = columns;
+  const int period = scenario_.kind == Routing::Kind::kMap ? problem_.per_rank() : problem_.width;
+  for (int64_t row = 0; row < got.rows; ++row) {
+    const Origin& origin = expected_.rows[row];
+    if (origin.source < 0) continue;
+    want_tokens[row] = origin.token;
+    if (!by_rank) want_columns[row] = origin.columns[0] % period;
+  }
+  EXPECT_TRUE(same(tokens, want_tokens, 1));
+  EXPECT_TRUE(same(columns, want_columns, 1));
+}
+
 CombineArgs Trip::combine_args() {
   const auto hold = [&](const auto& values) {
     return static_cast<decltype(values.data())>(held_.emplace_back(rank_.upload(values)).get());
   };
   y_ = place(scenario_.outputs[me_].rows, scenario_.y_type, inputs_.y_placing);
   out_ = rank_.allocate(size_of(scenario_.y_type) * problem_.tokens(me_) * scenario_.hidden);
+  const ExpertOutput& output = scenario_.outputs[me_];
   CombineArgs args{.y = y_.rows,
                    .route = dispatch_.route.value_or(Route()),
                    .out = out_.get(),
-                   .weights = hold(scenario_.outputs[me_].weights),
+                   .weights = hold(output.weights),
                    .stream = rank_.stream(),
-                   .rank_partials = scenario_.rank_partials};
+                   .rank_partials = scenario_.rank_partials,
+                   .summation = problem_.summation,
+                   .topk_weights = hold(output.topk_weights),
+                   .biases = {hold(output.biases[0]), hold(output.biases[1])}};
   if (scenario_.with_scalars) {
     scalars_out_ = rank_.allocate(std::ssize(problem_.ids[me_]) * 4);
-    args.scalars = {hold(inputs_.scalars), static_cast<float*>(scalars_out_.get())};
+    args.scalars = {hold(inputs_.scalars), static_cast<float*>(scalars_out_.get()), scenario_.sums_scalars};
   }
   if (inputs_.signals) {
     // An expert without rows need not signal.
@@ -215,8 +240,9 @@ void Trip::check_combine() const {
     for (size_t row = 0; row < scenario_.expected[holder].rows.size(); ++row) {
       const Origin& origin = scenario_.expected[holder].rows[row];
       if (origin.source != me_) continue;
-      for (const int column : origin.columns) {
-        scalars[origin.token * problem_.width + column] =
+      for (int column = 0; column < problem_.width; ++column) {
+        if (!scenario_.sums_scalars && std::ranges::count(origin.columns, column) == 0) continue;
+        scalars[origin.token * problem_.width + column] +=
             scenario_.inputs[holder].scalars[row * scenario_.cells(holder) + scenario_.cell_of(column)];
       }
     }

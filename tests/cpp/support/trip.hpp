@@ -31,6 +31,7 @@ class Trip {
   void check_dispatch(const Dispatched& got);
   void check_rows(const Dispatched& got) const;
   void check_cells(const Dispatched& got) const;
+  void check_sources(const Dispatched& got) const;
   CombineArgs combine_args();
   void check_combine() const;
 
