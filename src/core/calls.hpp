@@ -51,6 +51,7 @@ struct Pace {
   int32_t crews = 1;  ///< Those that stream. A quick call may have more.
   /// A quick call has fewer rows than workers, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
+  int32_t lister_shift = 4;  ///< One crew in 2 to this power makes a parcel's lists.
 };
 
 /// The halves of a call that a step belongs to.
@@ -64,8 +65,21 @@ struct Turn {
   FERRY_SHARED bool receives() const { return half != kSend; }
 };
 
+/// Which steps a piece of code can run. A launch fetches only the first 32 KB of a kernel ahead of time, and
+/// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a quick call.
+enum class Scope {
+  kStream,   ///< A call within one node that is known to stream.
+  kSend,     ///< Within one node, up to the offer.
+  kReceive,  ///< Within one node, all after the offer.
+  kNode,
+  kAcross,
+};
+
 /// One of the equal parts of a row.
 struct Part {
+  /// Only a shorter row has several.
+  static constexpr int32_t kLongest = 1 << 20;
+
   struct Stretch {
     int32_t begin;
     int32_t end;
@@ -76,8 +90,8 @@ struct Part {
 
   /// Parts start at multiples of `unit`, a power of two, so the last may be empty.
   FERRY_SHARED Stretch of(int32_t length, int32_t unit) const {
-    if (count == 1) return {0, length};
-    const int32_t share = (ceil_div(length, count) + unit - 1) & -unit;
+    if (count == 1 || length == 0) return {0, length};
+    const int32_t share = (small_quotient(length - 1, count) + unit) & -unit;
     return {lesser(index * share, length), lesser((index + 1) * share, length)};
   }
 };
@@ -178,8 +192,10 @@ struct DispatchCall {
   Ring ring;
   bool offers = false;  ///< Whether this rank's batch makes a parcel.
   bool zero_unused = false;
+  bool aligned =
+      false;  ///< Whether rows are whole units of 16 bytes and of 16 channels, and scales of 4 bytes.
   int32_t parcel_tokens = -1;  ///< See `most_parcel_tokens`.
-  int64_t parcel_pitch = 0;    ///< Between the sources' parcels in a slot, if they are pushed.
+  int64_t parcel_pitch = 0;    ///< Between the sources' parcels in a slot, if they are pushed; else 0.
   int64_t rows = 0;
   int64_t record_bytes = 0;  ///< In a parcel.
   Field fields[kFields];
@@ -189,6 +205,7 @@ struct DispatchCall {
 
   /// Whether the step runs a quick call, or only declines one.
   FERRY_SHARED bool quick() const { return offers || !plan.turn.receives(); }
+  FERRY_SHARED bool pushes() const { return parcel_pitch != 0; }
   FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
   FERRY_SHARED int32_t input_bytes() const {
     return quantizer.active() ? quantizer.columns * quantizer.element_bytes()
@@ -214,6 +231,8 @@ struct CombineCall {
   int64_t row_bytes = 0;
   const std::byte* input = nullptr;
   int64_t input_stride = 0;
+  bool aligned = false;  ///< Whether the rows of all the matrices are whole units of 16 bytes.
+  bool narrow = false;   ///< Whether no sum has more than 32 terms.
   int64_t direct_offset = Placement::kStaged;
   const float* weights = nullptr;
   std::byte* output = nullptr;
@@ -259,6 +278,14 @@ struct Term {
   float weight = 1;
   int32_t group = 0;    ///< Not negative.
   bool staged = false;  ///< The row is a ring's record, which nobody reads again.
+};
+
+/// One row of one of several partials that are summed together. Those of a partial are in adjacent lanes.
+struct Addend {
+  const std::byte* row = nullptr;  ///< Null for none.
+  float weight = 1;
+  bool last = false;  ///< Of its partial.
+  std::byte* output = nullptr;
 };
 
 /// The parts of a sum start at multiples of this many bytes.

@@ -9,6 +9,7 @@ namespace ferry {
 
 /// The most tokens of a quick call. Beyond it the rings, which overlap the steps, are faster.
 inline constexpr int32_t kMostQuickTokens = 512;
+inline constexpr int32_t kMostQuickAlign = 1 << 16;
 
 /// | Envelope | indices | counts | masks | entries | records |
 /// Only a message has the first two, as in `RowMessage`. Elsewhere a token's record is at its own index.
@@ -27,7 +28,7 @@ struct Parcel {
   int32_t records_at;
 
   FERRY_SHARED Parcel(const Shape& shape, int32_t tokens)
-      : blocks((tokens + kBlockTokens - 1) / kBlockTokens),
+      : blocks(static_cast<int32_t>(ceil_div<uint32_t>(tokens, kBlockTokens))),
         counts_at(RowMessage::head_bytes(tokens)),
         masks_at(counts_at + shape.ranks * (shape.experts_per_rank + 1) * 4),
         entries_at(aligned(masks_at + shape.ranks * blocks * 4, 32)),
@@ -45,6 +46,8 @@ struct Parcel {
 /// What a crew may keep in its scratch memory. It fits any GPU from Ampere on.
 inline constexpr int32_t kScratchBytes = 96 << 10;
 
+inline constexpr int32_t kMostQuickExperts = 4096;
+
 /// A sender's scratch memory, in which it makes its lists.
 struct ListScratch {
   static constexpr int32_t kMostChoices = 4096;
@@ -53,29 +56,28 @@ struct ListScratch {
 
   float weights[kMostChoices];
   int16_t experts[kMostChoices];
-  int16_t numbers[kMostChoices];    ///< As this node's workers know the experts.
-  int16_t positions[kMostChoices];  ///< Within their segment.
+  int16_t numbers[kMostChoices];      ///< As this node's workers know the experts.
+  int16_t positions[kMostChoices];    ///< Within their segment.
+  int32_t before[kMostQuickExperts];  ///< Choices before the first segment.
   uint32_t masks[kMostMasks];
   int16_t histogram[kHistogramEntries];  ///< [segment][expert]
 };
 
 /// A receiver's, in which it lays out its output.
 struct LayoutScratch {
-  static constexpr int32_t kMostExperts = 4096;
-
   RouteTotals totals;
   int32_t tokens[kMaxRanks];
-  int32_t counts[kMostExperts + kMaxRanks];  ///< See `SlotHead::count`.
-  int32_t first_rows[kMostExperts];
-  int32_t kept[kMostExperts];
-  Extent extents[kMostExperts];
+  int32_t counts[kMostQuickExperts + kMaxRanks];  ///< See `SlotHead::count`.
+  int32_t first_rows[kMostQuickExperts];
+  int32_t kept[kMostQuickExperts];
+  Extent extents[kMostQuickExperts];
 };
 static_assert(sizeof(ListScratch) <= kScratchBytes && sizeof(LayoutScratch) <= kScratchBytes);
 
 /// The most tokens in a parcel, or -1 if the shape allows none. It also bounds the jobs of a quick route.
 inline int32_t most_parcel_tokens(const Shape& shape) {
   constexpr int32_t kMostJobs = 32768;
-  if (shape.ranks * shape.experts_per_rank > LayoutScratch::kMostExperts) return -1;
+  if (shape.ranks * shape.experts_per_rank > kMostQuickExperts) return -1;
   return lesser(kMostQuickTokens, lesser(ListScratch::kMostChoices / shape.width, kMostJobs / shape.ranks));
 }
 

@@ -112,6 +112,9 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   call.weights = args.weights;
   call.output = static_cast<std::byte*>(args.out);
   check_sum(args, call);
+  call.aligned =
+      all_aligned(16, {y.input, args.out, call.first_bias, call.second_bias}, {y.input_stride, y.bytes});
+  call.narrow = plan.view.shape.width + call.biases <= 32;
   if (args.scalars) check_scalars(*args.scalars, node_.group_rank, call);
   if (args.ready) check_ready(*args.ready, node_.group_rank, call);
 
@@ -131,7 +134,9 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
 }
 
 int64_t Exchange::Impl::direct_offset(const CombineCall& call, bool rank_partials) const {
-  const bool possible = call.rows > 0 && !call.has_scalars && !rank_partials &&
+  // Readers rely on their own `aligned`, and only the length of a row is the same for all.
+  const bool in_step = call.row_bytes % 16 != 0 || all_aligned(16, {call.input}, {call.input_stride});
+  const bool possible = call.rows > 0 && in_step && !call.has_scalars && !rank_partials &&
                         (call.weights == nullptr || call.rows <= node_.layout.factors) &&
                         pool_->holds(call.input, input_bytes(call));
   // Reading in place puts the link's time in the receive half.

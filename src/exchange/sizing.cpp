@@ -87,6 +87,14 @@ void check_pointer(const char* name, const void* pointer, int64_t elements, int6
   }
 }
 
+bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,
+                 std::initializer_list<int64_t> sizes) {
+  int64_t bits = 0;
+  for (const void* pointer : pointers) bits |= reinterpret_cast<std::intptr_t>(pointer);
+  for (const int64_t size : sizes) bits |= size;
+  return bits % unit == 0;
+}
+
 Field check_rows(const char* name, const Rows& rows) {
   const int64_t element = size_of(rows.type);
   if (rows.columns < 1 || rows.columns > kMaxRowBytes / element) {
@@ -136,11 +144,15 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, call.record_bytes);
   call.parcel_tokens = most_parcel_tokens(shape);
   if (node.push) call.parcel_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
+  call.aligned =
+      all_aligned(16, {fields[0].input}, {fields[0].input_stride, fields[0].bytes, call.quantizer.columns}) &&
+      all_aligned(4, {fields[1].input}, {fields[1].input_stride, fields[1].bytes});
 }
 
 bool makes_parcel(const Node& node, const DispatchCall& call) {
   const int32_t tokens = call.plan.route.tokens;
-  if (tokens > call.parcel_tokens) return false;
+  // The receivers count their rows in 32 bits.
+  if (tokens > call.parcel_tokens || call.plan.align > kMostQuickAlign) return false;
   const int64_t bytes = Parcel(call.plan.route.shape, tokens).record_at(tokens, call.record_bytes);
   return bytes <= (node.push ? call.parcel_pitch : node.layout.data_bytes) &&
          (!node.across() || bytes <= node.net.berths.parcel_bytes);

@@ -8,7 +8,7 @@
 // it does its own, and rounds their sum as the partial would have been. Each rank decides for itself.
 //
 // A `Mover` has `fan_in<sum>(count, term_of, output, part)`, which calls `term_of(i)` in lane `i % kLanes`;
-// and `settle()`, after which a release covers its reads and writes.
+// `sum_partials(addend, part)`; and `settle()`, after which a release covers its reads and writes.
 #pragma once
 
 #include "protocol/terms.hpp"
@@ -75,25 +75,27 @@ class Combiner {
     const uint64_t* credit = nullptr;
     if (mine.source != me_ && spot.lap > 0) credit = worker_.slot(mine.source).flags + ring_.owner_flag(spot);
     const uint64_t freed = stamp(worker_.epoch, spot.lap - 1);
-    const uint32_t blocked = team_.ballot(credit != nullptr && team_.observe(credit) != freed);
-    team_.acquire();
+    const bool due = team_.lane() < count && mine.token >= 0;
+    const uint32_t partials = team_.ballot(due && mine.source != me_);
 
-    for (int32_t i = 0; i < count; ++i) {
-      const Job job = team_.shuffle(mine, i);
-      if (job.token < 0) continue;
-      if constexpr (kWithOwn) {
-        if (job.source == me_) {
-          flush();
-          if (!finish(job.token, i, call_.biases, [](Choice) -> const std::byte* { return nullptr; }))
-            return false;
-          continue;
-        }
-      }
-      if (blocked >> i & 1) {
+    for (uint32_t left = kWithOwn ? team_.ballot(due) : partials; left != 0;) {
+      if ((left & partials) != 0) {
+        const uint32_t ready =
+            left & partials & ~team_.ballot(credit != nullptr && team_.observe(credit) != freed);
+        team_.acquire();
+        if (ready != 0) send_partials(ready, mine, spot);
+        left &= ~ready;
+        if (left == 0) break;
         flush();
-        if (!worker_.await(team_.lane() == i ? credit : nullptr, freed, job.source)) return false;
       }
-      send_partial(job, i);
+      const int lane = lowest_bit(left);
+      if (!kWithOwn || (partials >> lane & 1) != 0) {
+        if (!worker_.await(team_.lane() == lane ? credit : nullptr, freed, mine.source)) return false;
+        continue;
+      }
+      const auto nowhere = [](Choice) -> const std::byte* { return nullptr; };
+      if (!finish(team_.shuffle(mine.token, lane), lane, call_.biases, nowhere)) return false;
+      left &= left - 1;
     }
     flush();
     return true;
@@ -107,19 +109,22 @@ class Combiner {
     return true;
   }
 
-  /// `place` has a record for each seat, in the window of `host`.
-  FERRY_WORK void write_partial(const Job& job, std::byte* place, int32_t host) {
-    terms.write_partials(mover_, job, {},
-                         [&](int32_t /*i*/, int32_t seat) { return place + seat * ring_.record_bytes; });
-    if (call_.has_scalars) {
-      send_scalars(job, at_offset<float>(place, job.seat * ring_.record_bytes + call_.scalars_offset), host);
+  /// For the jobs in `lanes`. A lane's `place` has a record for each seat, in the window of `host`.
+  FERRY_WORK void write_partials(uint32_t lanes, const Job& mine, std::byte* place, int32_t host) {
+    terms.write_partials(mover_, lanes, mine, {place, static_cast<int32_t>(ring_.record_bytes), 0}, {});
+    if ((lanes >> team_.lane() & 1) != 0)
+      worker_.count_link(host, terms.partials_of(mine) * call_.row_bytes + 8);
+    for (; call_.has_scalars && lanes != 0; lanes &= lanes - 1) {
+      const Job job = team_.shuffle(mine, lowest_bit(lanes));
+      std::byte* record = team_.shuffle(place, lowest_bit(lanes)) + job.seat * ring_.record_bytes;
+      send_scalars(job, at_offset<float>(record, call_.scalars_offset),
+                   team_.shuffle(host, lowest_bit(lanes)));
     }
-    if (team_.lane() == 0) worker_.count_link(host, terms.partials_of(job) * call_.row_bytes + 8);
   }
 
  private:
-  FERRY_WORK void defer(int32_t lane, uint64_t* flag, Ring::Spot spot) {
-    if (team_.lane() != lane) return;
+  FERRY_WORK void defer(uint32_t lanes, uint64_t* flag, Ring::Spot spot) {
+    if ((lanes >> team_.lane() & 1) == 0) return;
     flag_ = flag;
     lap_ = spot.lap;
   }
@@ -132,12 +137,13 @@ class Combiner {
     flag_ = nullptr;
   }
 
-  FERRY_WORK void send_partial(const Job& job, int32_t lane) {
-    const Slot slot = worker_.slot(job.source);
-    const Ring::Spot spot = ring_.spot(job.token);
-    write_partial(job, slot.data + ring_.record_offset(spot, 0), job.source);
-    if (team_.lane() == 0 && spot.lap > 0) worker_.count_link(job.source, 8);
-    defer(lane, slot.flags + ring_.seat_flag(spot, job.seat), spot);
+  FERRY_WORK void send_partials(uint32_t lanes, const Job& mine, Ring::Spot spot) {
+    const bool sends = (lanes >> team_.lane() & 1) != 0;
+    const int32_t source = sends ? mine.source : me_;
+    const Slot slot = worker_.slot(source);
+    write_partials(lanes, mine, slot.data + ring_.record_offset(spot, 0), source);
+    if (spot.lap > 0) worker_.count_link(source, 8);
+    defer(lanes, slot.flags + ring_.seat_flag(spot, mine.seat), spot);
   }
 
   FERRY_WORK int32_t columns() const { return shape_.columns_on(worker_.node.group_rank); }
@@ -147,6 +153,11 @@ class Combiner {
 
   FERRY_WORK void send_scalars(const Job& job, float* scalars, int32_t host) {
     const int32_t count = shape_.by_expert ? job.count : columns();
+    // Across nodes, the source does not know which rows were dropped here.
+    if (job.source >= shape_.node_ranks) {
+      for_each(team_, shape_.most_columns(), [&](int32_t i) { scalars[i] = 0; });
+      team_.sync();
+    }
     for (int32_t i = team_.lane(); i < count; i += Team::kLanes) {
       const Target target = shape_.by_expert ? route_.target(job, i) : Target{job.first, i};
       scalars[target.column] = scalar(target.row, target.column);
@@ -154,9 +165,20 @@ class Combiner {
     }
   }
 
+  /// With no flag it spares the acquire, which would empty the SM's cache.
+  FERRY_WORK bool await(const uint64_t* flag, uint64_t value, int32_t peer) {
+    if (team_.ballot(flag != nullptr) == 0) return true;
+    if (team_.ballot(flag != nullptr && team_.observe(flag) != value) == 0) {
+      team_.acquire();
+      return true;
+    }
+    flush();
+    return worker_.await(flag, value, peer);
+  }
+
   FERRY_WORK bool await_term(const Awaited& awaited, Ring::Spot spot) {
     terms.count_read(awaited);
-    return worker_.await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.rank);
+    return await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.rank);
   }
 
   template <class Remote>
@@ -187,10 +209,10 @@ class Combiner {
     // A token with no partial may finish before the one that had its place, and must not free it then.
     uint64_t* freed = worker_.slot(me_).flags + ring_.owner_flag(spot);
     if (spot.lap > 0 && team_.ballot(first.term.staged) == 0 &&
-        !worker_.await(freed, stamp(worker_.epoch, spot.lap - 1), me_)) {
+        !await(freed, stamp(worker_.epoch, spot.lap - 1), me_)) {
       return false;
     }
-    defer(lane, freed, spot);
+    defer(1U << lane, freed, spot);
     return true;
   }
 

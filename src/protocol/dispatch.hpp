@@ -7,7 +7,7 @@
 // rank can always run.
 //
 // A `Mover` has `fan_out(spread)`, which returns once it has read each lane's row; `settle(wrote)`, after
-// which a release covers this lane's reads and, if asked, its writes; and `drain()`, for the end.
+// which a release covers the reads and, if asked, the writes; and `drain()`, for the end.
 #pragma once
 
 #include "protocol/output.hpp"
@@ -38,6 +38,7 @@ class Dispatcher {
       const int64_t item = first + team_.lane();
       if (!move(team_.lane() < batch_ && item < items ? spread_of(job_at(item)) : Spread{})) return;
     }
+    flush();
     zero_gaps();
   }
 
@@ -90,15 +91,18 @@ class Dispatcher {
       }
       spread.active = pending && blocker == kNobody;
       if (team_.ballot(spread.active) == 0) {
+        flush();
         if (!worker_.idle_for(patience, blocker)) return false;
         continue;
       }
       team_.acquire();
       mover_.fan_out(spread);
       if (team_.ballot(spread.active && signals) != 0) {
-        if (spread.active && signals) mover_.settle(own);
-        team_.release();
-        if (spread.active && signals) team_.signal(flag, value);
+        const bool published = team_.ballot(spread.active && signals && own) != 0;
+        mover_.settle(published);
+        defer(spread.active && signals ? flag : nullptr, spot.lap);
+        // A place is wanted back only a lap later, so that signal can wait for a fence that others need.
+        if (published || deferred_ + batch_ > Team::kLanes) flush();
       }
       if (spread.active) {
         worker_.count_link(job.source, call_.fields[0].bytes + call_.fields[1].bytes + (signals ? 16 : 8));
@@ -109,9 +113,30 @@ class Dispatcher {
     return true;
   }
 
+  /// Must precede any wait, which may depend on the signals that `move` has held back.
+  FERRY_WORK void flush() {
+    if (deferred_ == 0) return;
+    team_.release();
+    if (flag_ != nullptr) team_.signal(flag_, stamp(worker_.epoch, lap_));
+    flag_ = nullptr;
+    deferred_ = 0;
+  }
+
   FERRY_WORK void zero_gaps() { pad_rows(worker_, call_, route_.extents, route_.totals->used_rows); }
 
  private:
+  /// Hands the flags of the batch's lanes to the next free lanes.
+  FERRY_WORK void defer(uint64_t* flag, int32_t lap) {
+    const int32_t from = greater(team_.lane() - deferred_, 0);
+    flag = team_.shuffle(flag, from);
+    lap = team_.shuffle(lap, from);
+    if (team_.lane() >= deferred_) {
+      flag_ = flag;
+      lap_ = lap;
+    }
+    deferred_ += batch_;
+  }
+
   FERRY_WORK std::byte* record(const Job& job) const {
     return worker_.slot(job.source).data + ring_.record_offset(ring_.spot(job.token), 0);
   }
@@ -121,13 +146,27 @@ class Dispatcher {
     if (spot.lap == 0) return kNobody;
     const uint64_t* flags = worker_.slot(me_).flags;
     const uint64_t previous = stamp(worker_.epoch, spot.lap - 1);
-    if (team_.observe(flags + ring_.owner_flag(spot)) != previous) return me_;
     const Choice* choices = route_.choices_of(token - ring_.places);
     const int32_t chosen = route_.chosen[token - ring_.places];
+    // All flags first, so that their loads overlap.
+    const bool staged = team_.observe(flags + ring_.owner_flag(spot)) == previous;
+    uint64_t missing[2] = {};
+    static_assert(kMaxNodeRanks == 128);
+    FERRY_UNROLL
+    for (int32_t seat = 0; seat < ring_.seats; ++seat) {
+      const uint64_t bit = uint64_t{team_.observe(flags + ring_.seat_flag(spot, seat)) != previous}
+                           << (seat & 63);
+      seat < 64 ? missing[0] |= bit : missing[1] |= bit;
+    }
+    if (!staged) return me_;
+    FERRY_ROLLED
     for (int32_t i = 0; i < chosen; ++i) {
       const int32_t rank = route_.shape.rank_of(choices[i].expert);
-      if (rank == me_ || !placements_.leads(choices, i) || !placements_.takes(choices, i, chosen)) continue;
-      if (team_.observe(flags + ring_.seat_flag(spot, route_.shape.seat(rank, i))) != previous) return rank;
+      const int32_t seat = route_.shape.seat(rank, i);
+      if (((seat < 64 ? missing[0] : missing[1]) >> (seat & 63) & 1) != 0 && rank != me_ &&
+          placements_.leads(choices, i) && placements_.takes(choices, i, chosen)) {
+        return rank;
+      }
     }
     return kNobody;
   }
@@ -142,6 +181,9 @@ class Dispatcher {
   const int32_t me_;
   const int32_t batch_;
   const int32_t lead_;
+  int32_t deferred_ = 0;  ///< Lanes that may hold a signal.
+  uint64_t* flag_ = nullptr;
+  int32_t lap_ = 0;
 };
 
 }  // namespace ferry

@@ -3,8 +3,8 @@
 //
 //   kLanes, lane(), worker(), workers()
 //   crew(), crews(), mate(), mates()                          a crew of workers is a GPU's block
-//   rally(bit), scratch()                                     a crew's barrier, true if all bits are; its
-//   memory narrow(crews)                                             makes only those workers; true in them
+//   rally(bit), scratch()                                     its barrier, true if all bits are; its memory
+//   narrow(crews)                                             makes only those workers; true in them
 //   sync(), ballot(bit), shuffle(value, lane), match(key)     collective, as in a CUDA warp
 //   release(), then signal(flag, value)                       release() is collective, at system scope
 //   observe(flag), then acquire()                             acquire() is collective, at system scope
@@ -15,7 +15,7 @@
 //   wake_peers()                                              of any that sleep on the signals so far
 //   now_ns(), idle(polls), kPollsPerCheck                     for waiting
 //   fill(to, byte, bytes), copy(to, from, bytes)              collective; a copy is aligned to 16
-//   prefetch(memory, bytes)                                   collective, and only a hint
+//   prefetch(memory, bytes), prefetch_line(memory)            hints; the first is collective
 //
 // and the movers as objects of its own. This file builds the rest from those.
 #pragma once

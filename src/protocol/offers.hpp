@@ -163,21 +163,21 @@ template <bool kAcross, class Team, class Note>
 FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, uint64_t signature,
                                   bool sound, Note note) {
   Team& team = worker.team;
+  bool all = true;
+  int32_t suspect = kNobody;
+  const auto hear = [&](int32_t source, int32_t offer) {
+    all = all && offer >= 0;
+    if (offer >= 0 && !note(source, offer)) suspect = source;
+  };
   if constexpr (kAcross) {
     sound = sound && worker.meet(signature) && Post<Team>(worker, route, signature).land(worker.epoch);
     sound = sound && (team.mate() != 0 || meet_strangers(worker, signature));
+    if (sound && team.mate() == 0) {
+      for_each(team, worker.node.group_ranks, [&](int32_t source) { hear(source, worker.offer_of(source)); });
+      sound = worker.trust(suspect);
+    }
   } else {
-    sound = sound && (team.mate() != 0 || worker.meet(signature));
-  }
-  bool all = true;
-  if (sound && team.mate() == 0) {
-    int32_t suspect = kNobody;
-    for_each(team, worker.node.group_ranks, [&](int32_t source) {
-      const int32_t offer = worker.offer_of(source);
-      all = all && offer >= 0;
-      if (offer >= 0 && !note(source, offer)) suspect = source;
-    });
-    sound = !kAcross || worker.trust(suspect);
+    sound = sound && (team.mate() != 0 || worker.meet(signature, hear));
   }
   if (team.rally(sound && all)) return Outcome::kQuick;
   return team.rally(sound) ? Outcome::kStreams : Outcome::kFailed;

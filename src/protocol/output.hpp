@@ -5,8 +5,9 @@
 
 namespace ferry {
 
-/// For one worker, which has the counts of all sources as `SlotHead::count` orders them.
-template <class Team, bool kAcross>
+/// For one worker, which has the counts of all sources as `SlotHead::count` orders them. No sum of them may
+/// overflow a `Row`.
+template <class Team, bool kAcross, class Row = int64_t>
 class Arranger {
  public:
   FERRY_WORK Arranger(Worker<Team>& worker, const PlanCall& call, const int32_t* counts)
@@ -15,10 +16,10 @@ class Arranger {
         call_(call),
         shape_(call.route.shape),
         counts_(counts),
-        limit_(call.capacity < 0 ? kMaxRows : call.capacity) {}
+        limit_(static_cast<Row>(call.capacity < 0 ? kMaxRows : call.capacity)) {}
 
   /// Fills arrays like the route's, and the rows that each expert `kept`. Returns the rows needed.
-  FERRY_WORK int64_t arrange(int32_t* first_rows, Extent* extents, int32_t* kept) {
+  FERRY_WORK Row arrange(int32_t* first_rows, Extent* extents, int32_t* kept) {
     needed_ = shape_.by_expert ? by_expert(first_rows, extents, kept) : by_rank(first_rows, kept);
     return needed_;
   }
@@ -45,31 +46,32 @@ class Arranger {
     return counts_[shape_.count_index(source, expert)];
   }
 
-  FERRY_WORK int64_t choices_for(int32_t expert) const {
-    int64_t sum = 0;
+  FERRY_WORK Row choices_for(int32_t expert) const {
+    Row sum = 0;
     FERRY_UNROLL
     for (int32_t source = 0; source < shape_.ranks; ++source) sum += count_from(source, expert);
     return sum;
   }
 
   /// Rows beyond the limit are dropped or make the call fail, so their numbers may saturate.
-  FERRY_WORK static int32_t narrow(int64_t row) { return static_cast<int32_t>(lesser(row, kMaxRows)); }
+  FERRY_WORK static int32_t narrow(Row row) { return static_cast<int32_t>(lesser(row, Row{kMaxRows})); }
 
-  FERRY_WORK int64_t by_expert(int32_t* first_rows, Extent* extents, int32_t* kept) {
-    const int64_t expert_rows = call_.route.expert_rows;
-    int64_t count = 0;
-    int64_t padded = 0;
-    const int64_t needed = scan_range(
+  FERRY_WORK Row by_expert(int32_t* first_rows, Extent* extents, int32_t* kept) {
+    const Row expert_rows = call_.route.expert_rows;
+    const auto align = static_cast<Row>(call_.align);
+    Row count = 0;
+    Row padded = 0;
+    const Row needed = scan_range(
         team_, experts(),
         [&](int32_t expert) {
           count = choices_for(expert);
-          padded = call_.align == 1 ? count : round_up(count, call_.align);
+          padded = align == 1 ? count : ceil_div(count, align) * align;
           return expert_rows > 0 ? expert_rows : padded;
         },
-        [&](int32_t expert, int64_t start) {
-          const int64_t limit = expert_rows > 0 ? start + expert_rows : limit_;
+        [&](int32_t expert, Row start) {
+          const Row limit = expert_rows > 0 ? start + expert_rows : limit_;
           extents[expert] = {narrow(lesser(start + count, limit)), narrow(lesser(start + padded, limit))};
-          const int64_t rows = greater<int64_t>(0, lesser(count, limit - start));
+          const Row rows = greater<Row>(0, lesser(count, limit - start));
           kept[expert] = narrow(rows);
           dropped_ += count - rows;
           FERRY_UNROLL
@@ -83,12 +85,12 @@ class Arranger {
     return needed;
   }
 
-  FERRY_WORK int64_t by_rank(int32_t* first_rows, int32_t* kept) {
-    const int64_t needed = scan_range(
+  FERRY_WORK Row by_rank(int32_t* first_rows, int32_t* kept) {
+    const Row needed = scan_range(
         team_, shape_.ranks,
-        [&](int32_t rank) { return int64_t{count_from(source_at(rank), shape_.experts_per_rank)}; },
-        [&](int32_t rank, int64_t start) { first_rows[source_at(rank)] = narrow(start); });
-    dropped_ = greater<int64_t>(0, needed - limit_);
+        [&](int32_t rank) { return Row{count_from(source_at(rank), shape_.experts_per_rank)}; },
+        [&](int32_t rank, Row start) { first_rows[source_at(rank)] = narrow(start); });
+    dropped_ = greater<Row>(0, needed - limit_);
     // When rows are dropped, the choices of those that remain are counted later.
     for_each(team_, experts(),
              [&](int32_t expert) { kept[expert] = dropped_ == 0 ? narrow(choices_for(expert)) : 0; });
@@ -100,9 +102,9 @@ class Arranger {
   const PlanCall& call_;
   const Shape& shape_;
   const int32_t* counts_;
-  const int64_t limit_;
-  int64_t needed_ = 0;
-  int64_t dropped_ = 0;
+  const Row limit_;
+  Row needed_ = 0;
+  Row dropped_ = 0;
 };
 
 /// For the worker that arranged the output: see `Dispatched::Sources`.
@@ -117,7 +119,7 @@ FERRY_WORK void describe_sources(Worker<Team>& worker, const PlanCall& call, con
     call.sources.counts[rank] = counts[shape.count_index(worker.position_of(rank), shape.experts_per_rank)];
   });
   for_each(worker.team, experts * shape.ranks, [&](int32_t i) {
-    const int32_t expert = i / shape.ranks;
+    const int32_t expert = small_quotient(i, shape.ranks);
     const int32_t source = worker.position_of(i - expert * shape.ranks);
     const int32_t first = lesser(first_rows[source * shape.experts_per_rank + expert], limit.of(expert));
     call.sources.ranges[2 * i] = lesser(counts[shape.count_index(source, expert)], limit.of(expert) - first);
@@ -133,21 +135,22 @@ FERRY_WORK void for_each_gap(Worker<Team>& worker, const RouteView& route, const
   const int32_t experts = route.shape.by_expert ? route.shape.experts_on(worker.node.group_rank) : 0;
   const int32_t me = worker.team.workers() - 1 - worker.team.worker();
   if (me >= workers) return;
-  const int32_t pieces = ceil_div(workers, greater(experts, 1));
+  const int32_t pieces = small_quotient(workers - 1, greater(experts, 1)) + 1;
   const int32_t tasks = experts * pieces;
   FERRY_ROLLED
   for (int32_t task = me; task < tasks + (unused && used < rows ? workers : 0); task += workers) {
     Extent gap{used, rows};
     Part part{task - tasks, workers};
     if (task < tasks) {
-      const int32_t expert = task / pieces;
+      const int32_t expert = small_quotient(task, pieces);
       gap = extents[expert];
       if (unused && route.expert_rows > 0) gap.padded_end = (expert + 1) * route.expert_rows;
       part = {task - expert * pieces, pieces};
     }
     if (gap.end == gap.padded_end) continue;
-    const Part::Stretch share = part.of(gap.padded_end - gap.end, 1);
-    if (share.begin < share.end) visit(gap.end + share.begin, share.end - share.begin);
+    const auto share = static_cast<int32_t>(ceil_div<uint32_t>(gap.padded_end - gap.end, part.count));
+    const int32_t first = gap.end + part.index * share;
+    if (first < gap.padded_end) visit(first, lesser(share, gap.padded_end - first));
   }
 }
 

@@ -37,6 +37,7 @@ class ParcelReceiver {
 
   /// For all workers, whether or not they are `sound` so far.
   FERRY_WORK Outcome run(bool sound) {
+    if (team_.mate() == team_.mates() - 1) prefetch_lists();
     const Outcome outcome =
         collect_offers<kAcross>(worker_, route_, plan_.signature, sound, [&](int32_t source, int32_t tokens) {
           scratch_.tokens[source] = tokens;
@@ -73,16 +74,24 @@ class ParcelReceiver {
   FERRY_WORK void count_read(int32_t source, int64_t bytes) {
     if (stranger(source)) {
       worker_.count_link(worker_.cluster().strangers[source].host, bytes);
-    } else if (!worker_.node.push) {
+    } else if (!call_.pushes()) {
       worker_.count_link(source, bytes);
     }
+  }
+
+  /// The crews take a line each. If a source is late, or has another number of tokens, it is only in vain.
+  FERRY_WORK void prefetch_lists() {
+    const int32_t offset = team_.crew() * static_cast<int32_t>(kLineBytes);
+    if (offset >= Parcel(shape_, route_.tokens).records_at) return;
+    for_each(team_, shape_.node_ranks,
+             [&](int32_t source) { team_.prefetch_line(in_parcel<std::byte>(source, offset)); });
   }
 
   FERRY_WORK bool gather() {
     int32_t most_tokens = 0;
     for_each(team_, shape_.ranks, [&](int32_t i) { most_tokens = greater(most_tokens, scratch_.tokens[i]); });
     most_tokens = maximum(team_, most_tokens);
-    const Shares shares(most_tokens * shape_.ranks, static_cast<int32_t>(call_.fields[0].bytes), part_bytes_,
+    const Shares shares(most_tokens * shape_.ranks, most_parts(call_.record_bytes, part_bytes_),
                         team_.worker(), team_.workers());
 
     // Each lane looks at one of the worker's items. The first row is on its way while the layout is made.
@@ -113,7 +122,7 @@ class ParcelReceiver {
   /// As in a streamed route, each rank starts a token's sources after itself.
   FERRY_WORK Visit look_at(Item item) {
     if (item.row < 0) return {item, 0, 0, -1};
-    const int32_t token = item.row / shape_.ranks;
+    const int32_t token = small_quotient(item.row, shape_.ranks);
     int32_t source = item.row - token * shape_.ranks + me_ + 1;
     if (source >= shape_.ranks) source -= shape_.ranks;
     if (token >= scratch_.tokens[source]) return {item, Job::kHole, token, -1};
@@ -139,19 +148,20 @@ class ParcelReceiver {
   FERRY_WORK bool fetch_counts() {
     const int32_t length = shape_.experts_per_rank + 1;
     for_each_in_crew(team_, shape_.ranks * length, [&](int32_t i) {
-      const int32_t source = i / length;
+      const int32_t source = small_quotient(i, length);
       const int32_t count = in_parcel<int32_t>(
           source,
           layout_of(source).counts_at)[shape_.count_index(worker_.node.group_rank, i - source * length)];
       if (kAcross && (count < 0 || count > ListScratch::kMostChoices)) suspect_ = source;
       scratch_.counts[i] = count;
-      count_read(source, sizeof count);
     });
+    if (team_.mate() == 0)
+      for_each(team_, shape_.ranks, [&](int32_t source) { count_read(source, length * int64_t{4}); });
     return !kAcross || worker_.trust(suspect_);
   }
 
   FERRY_WORK void lay_out(int32_t most_tokens) {
-    Arranger<Team, kAcross> arranger(worker_, plan_, scratch_.counts);
+    Arranger<Team, kAcross, int32_t> arranger(worker_, plan_, scratch_.counts);
     arranger.arrange(scratch_.first_rows, scratch_.extents, scratch_.kept);
     RouteTotals totals = arranger.totals(most_tokens);
     totals.jobs = most_tokens * shape_.ranks;

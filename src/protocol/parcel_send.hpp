@@ -16,12 +16,30 @@ namespace ferry {
 template <class Team>
 FERRY_WORK std::byte* parcel_between(const Worker<Team>& worker, const DispatchCall& call, int32_t source,
                                      int32_t reader) {
-  return worker.slot(worker.node.push ? reader : source).data + source * call.parcel_pitch;
+  return worker.slot(call.pushes() ? reader : source).data + source * call.parcel_pitch;
 }
 
 template <class Team, class Mover, bool kAcross>
 class ParcelSender {
  public:
+  /// This worker's tokens. It starts to fetch its input, which needs no slot.
+  FERRY_WORK static Shares start(Team& team, Mover& mover, const DispatchCall& call, Pace pace) {
+    const PlanCall& plan = call.plan;
+    const int32_t crews = team.crews() - (team.crews() >= kManyCrews ? listers(team, call, pace) : 0);
+    // Across nodes, a token's parts would have to share a record's index.
+    const int32_t parts =
+        kAcross ? 1 : most_parts(greater<int64_t>(call.input_bytes(), call.record_bytes), pace.part_bytes);
+    const Shares shares(call.offers && team.crew() < crews ? plan.route.tokens : 0, parts,
+                        team.mate() * crews + team.crew(), team.mates() * crews);
+    if (const Item item = shares.item(0); item.row >= 0) mover.prefetch(nullptr, item.row, item.part);
+    if (call.offers && team.worker() == team.crews() - 1 && !plan.repeats()) {
+      const int32_t cells = plan.route.tokens * plan.route.shape.width;
+      team.prefetch(plan.routing, plan.route.shape.is_map ? cells : cells * plan.id_bytes());
+      if (plan.weighted) team.prefetch(plan.weights, cells * 4);
+    }
+    return shares;
+  }
+
   FERRY_WORK ParcelSender(Worker<Team>& worker, Mover& mover, const DispatchCall& call, Pace pace)
       : worker_(worker),
         team_(worker.team),
@@ -32,12 +50,12 @@ class ParcelSender {
         layout_(shape_, call.offers ? route_.tokens : 0),
         post_(worker, route_, call.plan.signature),
         me_(worker.node.rank),
-        // Its tokens' parts would have to share a record's index.
-        part_bytes_(kAcross ? 1 << 30 : pace.part_bytes) {}
+        listers_(listers(team_, call, pace)) {}
 
   /// Returns false if this worker knows that the call has failed.
-  FERRY_WORK bool run() {
-    const bool sound = call_.offers ? publish() : open();
+  FERRY_WORK bool run(const Shares& shares) {
+    const bool sound = publish(shares);
+    if (worker_.hasty && !sound) return false;
     end_sending(worker_, [&] {
       const int32_t offer = call_.offers ? route_.tokens : Greeting::kDeclined;
       if constexpr (kAcross) {
@@ -49,8 +67,12 @@ class ParcelSender {
   }
 
  private:
-  /// With this many crews, one only makes the lists.
   static constexpr int32_t kManyCrews = 32;
+
+  /// The last crews. If there are many crews, they do nothing else. Lists that are copied have one maker.
+  FERRY_WORK static int32_t listers(Team& team, const DispatchCall& call, Pace pace) {
+    return kAcross || call.pushes() ? 1 : greater(1, team.crews() >> pace.lister_shift);
+  }
 
   FERRY_WORK bool open() {
     bool sound = true;
@@ -61,27 +83,19 @@ class ParcelSender {
     return team_.rally(sound);
   }
 
-  FERRY_WORK bool publish() {
-    const bool lists = team_.crew() == team_.crews() - 1;
-    const int32_t crews = team_.crews() - (team_.crews() >= kManyCrews ? 1 : 0);
-    const Shares shares(team_.crew() < crews ? route_.tokens : 0, call_.input_bytes(), part_bytes_,
-                        team_.mate() * crews + team_.crew(), team_.mates() * crews);
-    Item item = shares.item(0);
-    if (item.row >= 0) mover_.prefetch(nullptr, item.row, item.part);
-
-    if (lists) {
-      ParcelLister<Team, kAcross> lister(worker_, call_.plan);
-      lister.count();
-      if (!open()) return false;
+  FERRY_WORK bool publish(const Shares& shares) {
+    const Part share{team_.crew() - team_.crews() + listers_, listers_};
+    const bool listing = call_.offers && share.index >= 0;
+    ParcelLister<Team, kAcross> lister(worker_, call_.plan, share);
+    if (listing && !lister.count()) return false;
+    if (!open()) return false;
+    if (listing) {
       lister.write(parcel_for(me_));
-      if (kAcross || worker_.node.push) copy_lists();
-    } else if (!open()) {
-      return false;
+      if (kAcross || call_.pushes()) copy_lists();
     }
-
     FERRY_ROLLED
-    for (int32_t turn = 0; shares.has(turn); item = shares.item(++turn)) {
-      if (item.row >= 0) publish(item.row, item.part);
+    for (int32_t turn = 0; shares.has(turn); ++turn) {
+      if (const Item item = shares.item(turn); item.row >= 0) publish(item.row, item.part);
     }
     return true;
   }
@@ -90,7 +104,7 @@ class ParcelSender {
     return parcel_between(worker_, call_, me_, reader);
   }
   /// Parcels on this node, and then those for other nodes.
-  FERRY_WORK int32_t local_parcels() const { return worker_.node.push ? shape_.node_ranks : 1; }
+  FERRY_WORK int32_t local_parcels() const { return call_.pushes() ? shape_.node_ranks : 1; }
   FERRY_WORK int32_t parcels() const { return local_parcels() + (kAcross ? worker_.node.net.relays : 0); }
   FERRY_WORK Peer relay_for(int32_t parcel) const {
     return worker_.cluster().relays[parcel - local_parcels()];
@@ -130,7 +144,7 @@ class ParcelSender {
   /// Null if the parcel does without the token.
   FERRY_WORK std::byte* record_in(int32_t parcel, int32_t token, Part part) {
     if (!kAcross || parcel < local_parcels()) {
-      if (worker_.node.push) {
+      if (call_.pushes()) {
         if (!goes_to(token, parcel, 1)) return nullptr;
         if (part.index == 0) worker_.count_link(parcel, call_.fields[0].bytes + call_.fields[1].bytes);
       }
@@ -161,7 +175,7 @@ class ParcelSender {
   const Parcel layout_;
   Post<Team> post_;
   const int32_t me_;
-  const int32_t part_bytes_;
+  const int32_t listers_;
 };
 
 }  // namespace ferry

@@ -48,6 +48,11 @@ class Placements {
     return received_;
   }
 
+  FERRY_WORK void prefetch() const {
+    team_.prefetch(worker_.inbox().placements, shape_.node_ranks * int32_t{sizeof(Placement)} + 127);
+    team_.prefetch(worker_.inbox().first_rows, shape_.node_ranks * shape_.bins_per_rank() * 4 + 127);
+  }
+
   FERRY_WORK const Placement& of(int32_t rank) const { return worker_.inbox().placements[rank]; }
 
   FERRY_WORK int64_t row_of(Choice choice) const {

@@ -34,7 +34,11 @@ class QuickCombiner {
 
   /// Returns false if this worker knows that the call has failed.
   FERRY_WORK bool send() {
-    const bool sound = worker_.begin() && (!applies() || send_partials());
+    const Lot lot = own_lot();
+    const Job first = job_at(lot.first, lot);
+    const bool sound = team_.rally(team_.mate() != team_.mates() - 1 || worker_.begin()) &&
+                       (!applies() || send_partials(lot, first));
+    if (worker_.hasty && !sound) return false;
     mover_.settle();
     end_sending(worker_, [&] {
       int32_t offer = applies() ? 0 : Greeting::kDeclined;
@@ -48,12 +52,14 @@ class QuickCombiner {
 
   /// For all workers, whether or not they are `sound` so far.
   FERRY_WORK Outcome receive(bool sound) {
-    const Shares shares(route_.tokens, row_bytes(), part_bytes_, team_.worker(), team_.workers());
+    const Shares shares(route_.tokens, most_parts(call_.row_bytes, part_bytes_), team_.worker(),
+                        team_.workers());
     Item item = shares.item(0);
-    if (item.row >= 0) {
-      team_.prefetch(route_.chosen_anywhere + item.row, 4);
-      team_.prefetch(route_.choices_of(item.row), int32_t{sizeof(Choice)} * shape_.width);
+    if (item.row >= 0 && item.part.index == 0 && team_.lane() == 0) {
+      team_.prefetch_line(route_.chosen + item.row);
+      team_.prefetch_line(route_.choices_of(item.row));
     }
+    if (team_.worker() == team_.workers() - 1) terms_.placements.prefetch();
     const Outcome outcome = collect_offers<kAcross>(
         worker_, route_, call_.signature, sound,
         [&](int32_t /*source*/, int32_t offer) { return !kAcross || offer == length(); });
@@ -66,7 +72,25 @@ class QuickCombiner {
   }
 
  private:
-  FERRY_WORK int32_t row_bytes() const { return static_cast<int32_t>(call_.row_bytes); }
+  /// The same part of some jobs. Their rows move together, and long and short jobs even out.
+  struct Lot {
+    int32_t first;
+    int32_t end;
+    Part part;
+  };
+
+  FERRY_WORK Lot own_lot() const {
+    if (!applies() || call_.direct_offset != Placement::kStaged) return {0, 0, {}};
+    // Across nodes, a job's parts would have to share a record's index.
+    const int32_t parts = kAcross ? 1 : lesser(most_parts(call_.row_bytes, part_bytes_), team_.workers());
+    const int32_t each = small_quotient(jobs_, small_quotient(team_.workers(), parts)) + 1;
+    const int32_t index = small_quotient(team_.worker(), parts);
+    return {index * each, lesser(jobs_, (index + 1) * each), {team_.worker() - index * parts, parts}};
+  }
+  FERRY_WORK Job job_at(int32_t base, const Lot& lot) const {
+    return base + team_.lane() < lot.end ? team_.load(route_.jobs + base + team_.lane()) : Job{};
+  }
+
   /// Of a parcel's index: [rank of the node][token].
   FERRY_WORK int32_t length() const { return worker_.node.net.most_node_ranks * most_tokens_; }
   FERRY_WORK bool fits(int32_t records) const {
@@ -74,14 +98,14 @@ class QuickCombiner {
            call_.message.offset_of(length(), records) <= worker_.node.net.berths.parcel_bytes;
   }
 
-  FERRY_WORK bool send_partials() {
+  FERRY_WORK bool send_partials(const Lot& lot, const Job& first) {
     if constexpr (kAcross) {
       if (!open_parcels()) return false;
     }
     terms_.send_placements(false);
     if (call_.direct_offset != Placement::kStaged) {
       if (call_.weights != nullptr) terms_.publish_factors();
-    } else if (!sum_jobs()) {
+    } else if (!sum_jobs(lot, first)) {
       return false;
     }
     // For the rows that are read in place, by this rank or by others.
@@ -100,19 +124,13 @@ class QuickCombiner {
   }
 
   /// Each lane holds a job, and the worker takes whichever the experts have finished.
-  FERRY_WORK bool sum_jobs() {
-    // Across nodes, a job's parts would have to share a record's index.
-    const Shares shares(jobs_, row_bytes(), kAcross ? 1 << 30 : part_bytes_, team_.worker(), team_.workers());
+  FERRY_WORK bool sum_jobs(const Lot& lot, Job mine) {
     FERRY_ROLLED
-    for (int32_t turn = 0; shares.has(turn); turn += Team::kLanes) {
-      const Item item = shares.item(turn + team_.lane());
-      const Job mine = item.row >= 0 ? team_.load(route_.jobs + item.row) : Job{};
-      uint32_t left = team_.ballot(mine.count > 0 && (kAcross || mine.source != me_));
-      for (uint32_t ready = 0; left != 0; ready &= ready - 1) {
-        if (ready == 0 && !await_any(mine, left, ready)) return false;
-        const int lane = lowest_bit(ready);
-        write_partial(team_.shuffle(mine, lane), team_.shuffle(item.part, lane));
-        left &= ~(1U << lane);
+    for (int32_t base = lot.first; base < lot.end; mine = job_at(base += Team::kLanes, lot)) {
+      const Records records = records_for(mine, lot.part);
+      for (uint32_t left = team_.ballot(records.first != nullptr), ready = 0; left != 0; left &= ~ready) {
+        if (!await_any(mine, left, ready)) return false;
+        terms_.write_partials(mover_, ready, mine, records, lot.part);
       }
     }
     return true;
@@ -126,14 +144,19 @@ class QuickCombiner {
     });
   }
 
-  /// The job's first record, or null if the parcel is full.
-  FERRY_WORK std::byte* records_in_parcel(const Job& job) {
-    const Peer relay = worker_.cluster().relays[worker_.cluster().strangers[job.source].node];
+  /// Null if the job sends nothing, or its parcel is full.
+  FERRY_WORK Records records_for(const Job& job, Part part) {
+    if (job.count == 0 || (!kAcross && job.source == me_)) return {};
     const int32_t count = terms_.partials_of(job);
-    const int32_t first = team_.shuffle(team_.lane() == 0 ? post_.channels.reserve(relay, 0, count) : 0, 0);
-    if (!fits(first + count)) return nullptr;
+    if (!kAcross || job.source < shape_.node_ranks) {
+      if (part.index == 0) worker_.count_link(job.source, count * call_.row_bytes);
+      return {worker_.slot(job.source).data + call_.ring.record_offset({job.token, 0}, 0),
+              static_cast<int32_t>(call_.ring.record_bytes), 0};
+    }
+    const Peer relay = worker_.cluster().relays[worker_.cluster().strangers[job.source].node];
+    const int32_t first = post_.channels.reserve(relay, 0, count);
+    if (!fits(first + count)) return {};
     std::byte* records = post_.channels.outbox(relay, 0) + call_.message.offset_of(length(), first);
-    if (team_.lane() != 0) return records;
     post_.channels.head_out(relay, 0).indices[(job.source - relay.node_first) * most_tokens_ + job.token] =
         static_cast<uint16_t>(first);
     if (call_.rows_apart()) {
@@ -142,24 +165,7 @@ class QuickCombiner {
       for (int32_t i = 0; i < count; ++i) columns.add(route_.target(job, i).column);
       team_.store(at_offset<ColumnSet>(records, call_.scalars_offset), columns);
     }
-    return records;
-  }
-
-  FERRY_WORK void write_partial(const Job& job, Part part) {
-    const bool mailed = kAcross && job.source >= shape_.node_ranks;
-    std::byte* records = nullptr;
-    if (mailed) {
-      records = records_in_parcel(job);
-      if (records == nullptr) return;
-    } else {
-      records = worker_.slot(job.source).data + call_.ring.record_offset({job.token, 0}, 0);
-      if (team_.lane() == 0 && part.index == 0) {
-        worker_.count_link(job.source, terms_.partials_of(job) * call_.row_bytes);
-      }
-    }
-    terms_.write_partials(mover_, job, part, [&](int32_t i, int32_t seat) {
-      return records + (mailed ? i * call_.message.record_bytes : seat * call_.ring.record_bytes);
-    });
+    return {records, static_cast<int32_t>(call_.message.record_bytes), 1};
   }
 
   /// Returns the offer.

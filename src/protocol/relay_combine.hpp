@@ -133,30 +133,23 @@ class CombineRelay {
 
   FERRY_WORK bool send_partials(Job mine, bool due) {
     const bool stranger = due && mine.source >= shape_.node_ranks;
-    for (uint32_t lanes = team_.ballot(stranger); lanes != 0; lanes &= lanes - 1) {
-      const Job job = team_.shuffle(mine, lowest_bit(lanes));
-      const Place place = place_of(job.source, job.token);
-      const int32_t host = worker_.cluster().strangers[job.source].host;
-      std::byte* record = place.records + job.seat * call_.ring.record_bytes;
-      // The source does not know which rows were dropped here.
-      if (call_.has_scalars) clear(at_offset<float>(record, call_.scalars_offset), shape_.most_columns());
-      local_.write_partial(job, place.records, host);
+    if (const uint32_t lanes = team_.ballot(stranger); lanes != 0) {
+      const Place place = stranger ? place_of(mine.source, mine.token) : Place{};
+      local_.write_partials(lanes, mine, place.records,
+                            stranger ? worker_.cluster().strangers[mine.source].host : 0);
       // The close of the round publishes both the flags and the rows.
-      for_each(team_, local_.terms.partials_of(job), [&](int32_t i) {
-        const int32_t seat = call_.rows_apart() ? route_.target(job, i).column : job.seat;
-        place.flags[seat] = place.flag_for(by_column() ? route_.last_column(job) : 0);
-      });
+      FERRY_ROLLED
+      for (int32_t i = 0; i < (stranger ? local_.terms.partials_of(mine) : 0); ++i) {
+        const int32_t seat = call_.rows_apart() ? route_.target(mine, i).column : mine.seat;
+        place.flags[seat] = place.flag_for(by_column() ? route_.last_column(mine) : 0);
+      }
+      team_.sync();
     }
     if (!due || stranger || mine.source == Job::kHole || mine.source == worker_.node.rank ||
         local_.direct()) {
       mine.token = -1;
     }
     return team_.ballot(mine.token >= 0) == 0 || local_.template run_batch<false>(mine, batch_);
-  }
-
-  FERRY_WORK void clear(float* values, int32_t count) {
-    for_each(team_, count, [&](int32_t i) { values[i] = 0; });
-    team_.sync();
   }
 
   FERRY_WORK bool sum_for_guests(int32_t slice) {

@@ -149,7 +149,9 @@ class DispatchRelay {
       mover_.fan_out({stranger, job, worker_.node.windows[host] + landing, nullptr});
       if (stranger) worker_.count_link(host, call_.fields[0].bytes + call_.fields[1].bytes + 8);
     }
-    return local_.move(due && !stranger ? local_.spread_of(job) : Spread{});
+    if (!local_.move(due && !stranger ? local_.spread_of(job) : Spread{})) return false;
+    local_.flush();
+    return true;
   }
 
   Worker<Team>& worker_;

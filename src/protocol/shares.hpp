@@ -12,11 +12,16 @@ struct Item {
   Part part;
 };
 
+/// Into how many parts at most a row is cut.
+FERRY_WORK int32_t most_parts(int64_t row_bytes, int32_t part_bytes) {
+  return row_bytes < Part::kLongest ? small_quotient(static_cast<int32_t>(row_bytes) - 1, part_bytes) + 1 : 1;
+}
+
 class Shares {
  public:
-  FERRY_WORK Shares(int32_t rows, int32_t row_bytes, int32_t part_bytes, int32_t worker, int32_t workers)
+  FERRY_WORK Shares(int32_t rows, int32_t parts, int32_t worker, int32_t workers)
       : worker_(worker), workers_(workers) {
-    if (rows > 0 && 2 * rows <= workers) parts_ = lesser(workers / rows, ceil_div(row_bytes, part_bytes));
+    if (rows > 0 && 2 * rows <= workers) parts_ = lesser(small_quotient(workers, rows), parts);
     items_ = rows * parts_;
   }
 
@@ -25,9 +30,10 @@ class Shares {
 
   /// The workers move on by one each turn, or one of them would get all the rows of one source.
   FERRY_WORK Item item(int32_t turn) const {
-    const int32_t index = turn * workers_ + (turn == 0 ? worker_ : (worker_ + turn) % workers_);
+    const int32_t index =
+        turn * workers_ + worker_ + turn - small_quotient(worker_ + turn, workers_) * workers_;
     if (index >= items_) return {};
-    const int32_t row = index / parts_;
+    const int32_t row = small_quotient(index, parts_);
     return {row, {index - row * parts_, parts_}};
   }
 

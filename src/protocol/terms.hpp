@@ -20,6 +20,13 @@ struct Token {
   Ring::Spot spot;
 };
 
+/// Where a job's partials go.
+struct Records {
+  std::byte* first = nullptr;
+  int32_t stride = 0;
+  int32_t packed = 0;  ///< Whether they follow each other, and not each take their seat.
+};
+
 template <class Team>
 class Terms {
  public:
@@ -62,15 +69,50 @@ class Terms {
     return {index, route_.choices_of(index), route_.chosen[index], spot};
   }
 
-  /// Writes a job's partial, or its rows apart. `record_for(i, seat)` says where.
-  template <class Mover, class RecordFor>
-  FERRY_WORK void write_partials(Mover& mover, const Job& job, Part part, RecordFor record_for) const {
+  /// Writes the partials of the jobs in `lanes`, as many at once as their rows fill the lanes.
+  template <class Mover>
+  FERRY_WORK void write_partials(Mover& mover, uint32_t lanes, const Job& mine, Records records,
+                                 Part part) const {
     const bool apart = call_.rows_apart();
-    FERRY_ROLLED
-    for (int32_t first = 0; first < partials_of(job); ++first) {
-      mover.template fan_in<Sum::kPartial>(
-          apart ? 1 : job.count, [&](int32_t i) { return own(route_.target(job, first + i).row); },
-          record_for(first, apart ? route_.target(job, first).column : job.seat), part);
+    const auto record_for = [&](const Records& to, const Job& job, int32_t i, Target target) {
+      return to.first +
+             (to.packed ? (apart ? i : 0) : (apart ? target.column : job.seat)) * int64_t{to.stride};
+    };
+    while (lanes != 0) {
+      const int32_t first_count = team_.shuffle(int32_t{mine.count}, lowest_bit(lanes));
+      if (!call_.aligned || ((Team::kLanes == 1 || !call_.narrow) && first_count > Team::kLanes)) {
+        const Job job = team_.shuffle(mine, lowest_bit(lanes));
+        const Records to = team_.shuffle(records, lowest_bit(lanes));
+        FERRY_ROLLED
+        for (int32_t first = 0; first < partials_of(job); ++first) {
+          mover.template fan_in<Sum::kPartial>(
+              apart ? 1 : job.count, [&](int32_t i) { return own(route_.target(job, first + i).row); },
+              record_for(to, job, first, route_.target(job, first)), part);
+        }
+        lanes &= lanes - 1;
+        continue;
+      }
+
+      int32_t owner = 0;
+      int32_t index = -1;
+      for (int32_t used = 0; lanes != 0; lanes &= lanes - 1) {
+        const int32_t count = team_.shuffle(int32_t{mine.count}, lowest_bit(lanes));
+        if (used + count > Team::kLanes) break;
+        if (team_.lane() >= used && team_.lane() < used + count) {
+          owner = lowest_bit(lanes);
+          index = team_.lane() - used;
+        }
+        used += count;
+      }
+      const Job job = team_.shuffle(mine, owner);
+      const Records to = team_.shuffle(records, owner);
+      Addend addend;
+      if (index >= 0) {
+        const Target target = route_.target(job, index);
+        const Term term = own(target.row);
+        addend = {term.row, term.weight, apart || index == job.count - 1, record_for(to, job, index, target)};
+      }
+      mover.sum_partials(addend, part);
     }
   }
   FERRY_WORK int32_t partials_of(const Job& job) const { return call_.rows_apart() ? job.count : 1; }

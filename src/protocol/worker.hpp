@@ -30,6 +30,21 @@ struct Patience {
   int64_t looked_ns = 0;  ///< How far into it the board was last read.
 };
 
+/// Starts to fetch what a quick step reads once it knows its slot, while it finds that out.
+template <class Team>
+FERRY_WORK void prefetch_flags(Team& team, const Node& node) {
+  if (team.worker() != 0 || team.lane() >= kSlots) return;
+  std::byte* window = node.windows[node.rank];
+  const Control& control = *at_offset<Control>(window, 0);
+  const SlotHead& head = *at_offset<SlotHead>(window, node.layout.slot_offset(team.lane()));
+  team.prefetch_line(control.done[team.lane()]);
+  team.prefetch_line(head.greetings);
+  team.prefetch_line(head.greetings + lesser(node.ranks, 8) - 1);
+  team.prefetch_line(&control.notice);
+  team.prefetch_line(&control.state.senders);
+  team.prefetch_line(&control.state.exits);
+}
+
 /// Every method that can wait is collective, and returns false once the call has failed.
 template <class Team>
 class Worker {
@@ -47,6 +62,10 @@ class Worker {
   State& state;
   const uint64_t epoch;
   int64_t link_bytes = 0;  ///< This lane's.
+  uint64_t arrivals = 0;   ///< At the barriers of this step so far.
+  /// A hasty worker gives up where another would wait long or fail, and leaves no trace of that. Set to a
+  /// constant, this keeps all such code out of a step's first attempt.
+  bool hasty = false;
 
   FERRY_WORK Control& control(int32_t rank) const { return *at_offset<Control>(node.windows[rank], 0); }
   FERRY_WORK int32_t slot_index() const { return static_cast<int32_t>(epoch % kSlots); }
@@ -77,9 +96,8 @@ class Worker {
   }
   FERRY_WORK void count_link(int32_t peer, int64_t bytes) { link_bytes += peer == node.rank ? 0 : bytes; }
   FERRY_WORK void flush_link_bytes() {
-    if (team.ballot(link_bytes != 0) == 0) return;
-    const auto bytes = static_cast<uint64_t>(total(team, link_bytes));
-    if (team.lane() == 0) team.add(state.link_bytes + team.crew() % State::kTallies, bytes);
+    if (link_bytes != 0)
+      team.add(state.link_bytes + team.crew() % State::kTallies, static_cast<uint64_t>(link_bytes));
     link_bytes = 0;
   }
 
@@ -92,7 +110,7 @@ class Worker {
     const uint64_t* done = control(node.rank).done[slot_index()];
     const auto free = [&](int32_t rank) { return team.observe(done + rank) + kSlots >= epoch; };
     const bool busy = any_rank([&](int32_t rank) { return !free(rank); });
-    if (busy || team.ballot(notice != 0) != 0) return !noticed() && await_ranks(free);
+    if (busy || team.ballot(notice != 0) != 0) return !hasty && !noticed() && await_ranks(free);
     team.acquire();
     return true;
   }
@@ -121,10 +139,20 @@ class Worker {
 
   /// Must precede any use of what a peer sent: waits for all greetings, and checks that they agree.
   FERRY_WORK bool meet(uint64_t signature) {
-    if (met_) return true;
+    return met_ || meet(signature, [](int32_t /*rank*/, int32_t /*offer*/) {});
+  }
+  /// A lane also calls `hear(rank, offer)` for each greeting.
+  template <class Hear>
+  FERRY_WORK bool meet(uint64_t signature, Hear hear) {
     if (!await_ranks([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) return false;
     const auto other_call = [&](int32_t rank) { return differs(rank, signature); };
-    if (any_rank(other_call)) return fail(Failure::kMismatch, other_call);
+    bool any = false;
+    for_each(team, node.ranks, [&](int32_t rank) {
+      const int32_t offer = offer_of(rank);
+      any = other_call(rank) || any;
+      hear(rank, offer);
+    });
+    if (team.ballot(any) != 0) return fail(Failure::kMismatch, other_call);
     met_ = true;
     return true;
   }
@@ -197,10 +225,10 @@ class Worker {
 
   /// Waits for all of this rank's workers, and sees what they wrote.
   FERRY_WORK bool barrier() {
-    arrivals_ += team.workers();
+    arrivals += team.workers();
     team.sync();
     if (team.lane() == 0) team.arrive(&state.arrivals);
-    for (Patience patience; team.ballot(team.observe(&state.arrivals) < arrivals_) != 0;) {
+    for (Patience patience; team.ballot(team.observe(&state.arrivals) < arrivals) != 0;) {
       if (!idle_for_siblings(patience)) return false;
     }
     team.acquire();
@@ -216,6 +244,7 @@ class Worker {
   /// Ends the call, accusing ranks of this node. Returns false, for the caller to pass on.
   template <class Accused>
   FERRY_WORK bool fail(Failure failure, Accused accused) {
+    if (hasty) return false;
     for_each(team, node.ranks, [&](int32_t rank) {
       if (accused(rank)) team.signal(control(node.rank).accused + group_rank(rank), 1);
     });
@@ -250,7 +279,11 @@ class Worker {
 
   /// For the last worker of a call: frees the slot. `linger` also waits until all peers are done.
   FERRY_WORK bool complete(uint64_t signature, bool linger) {
-    if (failed() || !meet(signature)) return false;
+    return !failed() && meet(signature) && free_slot(linger);
+  }
+
+  /// The same, for a worker that has met its peers and knows of no failure.
+  FERRY_WORK bool free_slot(bool linger) {
     signal_all([&](int32_t rank) { return control(rank).done[slot_index()] + node.rank; }, epoch);
     flush_link_bytes();
     if (turn.sends() && team.lane() == 0) state.epoch = epoch;
@@ -287,6 +320,7 @@ class Worker {
 
  private:
   enum class Verdict { kGoOn, kLate, kFailed };
+  static constexpr uint32_t kHastyPolls = 1024;
 
   /// True in one worker of the last crew to get here.
   FERRY_WORK bool last_through(uint64_t* counter) {
@@ -318,6 +352,10 @@ class Worker {
 
   /// The one place where time passes, so that every wait is bounded.
   FERRY_WORK Verdict idle(Patience& patience, Wait wait) {
+    if (hasty) {
+      team.idle(0);
+      return ++patience.polls < kHastyPolls ? Verdict::kGoOn : Verdict::kFailed;
+    }
     if (++patience.polls % Team::kPollsPerCheck == 0) {
       if (noticed()) return Verdict::kFailed;
       const int64_t now = team.shuffle(team.now_ns(), 0);
@@ -345,7 +383,6 @@ class Worker {
     return verdict == Verdict::kGoOn || (verdict == Verdict::kLate && fail_with(Failure::kStalled, kNobody));
   }
 
-  uint64_t arrivals_ = 0;
   bool met_ = false;
 };
 

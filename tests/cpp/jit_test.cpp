@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 
 constexpr uid_t kNobody = 65534;
-constexpr KernelKey kCombineKey{Kernel::kCombine, Reach::kStream, Type::kBFloat16, 8, 14336, 0};
+constexpr KernelKey kCombineKey{Kernel::kCombine, Scope::kStream, Type::kBFloat16, 8, 14336, 0};
 
 std::string contents(const fs::path& path) { return concat(std::ifstream(path).rdbuf()); }
 
@@ -227,7 +227,6 @@ class SpecialiserTest : public KernelCacheTest {
 TEST_F(SpecialiserTest, TokensAndCapacityNeverCompile) {
   Specialiser specialiser = start();
   std::vector<std::byte> memory(257);
-  const Node node;
   DispatchCall dispatch;
   CombineCall combine;
   dispatch.plan.route.shape = combine.route.shape = Shape::make(8, 256, 8, false, Layout::kExpert);
@@ -239,8 +238,8 @@ TEST_F(SpecialiserTest, TokensAndCapacityNeverCompile) {
     dispatch.fields[0].output = combine.output = &memory[tokens];
     for (int64_t capacity = 1; capacity <= 256; ++capacity) {
       dispatch.rows = combine.rows = capacity;
-      kernel(specialiser, key_of(node, dispatch));
-      kernel(specialiser, key_of(node, combine));
+      kernel(specialiser, key_of(Scope::kStream, dispatch));
+      kernel(specialiser, key_of(Scope::kStream, combine));
     }
   }
   EXPECT_EQ(specialiser.compilations(), 2);
@@ -250,16 +249,15 @@ TEST_F(SpecialiserTest, EachConstantGivesAnotherKernel) {
   Specialiser specialiser = start();
   std::set<std::string> kernels;
   for (int bits = 0; bits < 16; ++bits) {
-    Node node;
     DispatchCall dispatch;
     CombineCall combine;
-    node.group_ranks = bits & 1;
+    const Scope scope = (bits & 1) != 0 ? Scope::kAcross : Scope::kSend;
     dispatch.plan.route.shape.width = combine.route.shape.width = 2 + (bits & 2);
     dispatch.fields[0].bytes = combine.row_bytes = 16 + (bits & 4);
     dispatch.fields[1].bytes = bits & 8;
     combine.type = (bits & 8) != 0 ? Type::kFloat16 : Type::kBFloat16;
-    kernels.insert(kernel(specialiser, key_of(node, dispatch)));
-    kernels.insert(kernel(specialiser, key_of(node, combine)));
+    kernels.insert(kernel(specialiser, key_of(scope, dispatch)));
+    kernels.insert(kernel(specialiser, key_of(scope, combine)));
   }
   EXPECT_EQ(kernels.size(), 32);
   EXPECT_NE(recipe_for(kCombineKey, 90).describe(), recipe_for(kCombineKey, 100).describe());
@@ -354,7 +352,7 @@ class NvrtcTest : public testing::Test {
 
 TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    const std::string binary = compile({kernel, Reach::kAcross, Type::kFloat16, 8, 7168, 224});
+    const std::string binary = compile({kernel, Scope::kAcross, Type::kFloat16, 8, 7168, 224});
     const size_t end = binary.find('\0');
     EXPECT_THAT(binary.substr(0, end), HasSubstr(kernel == Kernel::kCombine ? "combine" : "dispatch"));
     EXPECT_EQ(binary.substr(end + 1, 4), "\177ELF");
@@ -363,8 +361,8 @@ TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
 
 TEST_F(NvrtcTest, KeyReachesTheCode) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    EXPECT_TRUE(compile({kernel, Reach::kStream, Type::kBFloat16, 8, 7168}) !=
-                compile({kernel, Reach::kStream, Type::kBFloat16, 8, 256}));
+    EXPECT_TRUE(compile({kernel, Scope::kStream, Type::kBFloat16, 8, 7168}) !=
+                compile({kernel, Scope::kStream, Type::kBFloat16, 8, 256}));
   }
 }
 

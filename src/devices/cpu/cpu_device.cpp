@@ -79,7 +79,7 @@ int32_t CpuDevice::places_to_use(const Ring& ring) const {
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
   ThreadTeam team(node, spins_, scratch_.data());
-  with_reach(node, [&](auto across) { run_plan<across>(team, node, call); });
+  with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(team, node, call); });
 }
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {
@@ -90,8 +90,8 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
   ThreadTeam team(node, spins_, scratch_.data());
   CpuFanOut spreader(call);
   const auto make_mover = [&] { return CpuFanOut(call); };
-  with_reach(node, [&](auto across) {
-    run_dispatch<across>(team, spreader, make_mover, node, call, pace_for(call.ring));
+  with_scope(node, [&](auto scope) {
+    run_dispatch<scope>(team, spreader, make_mover, node, call, pace_for(call.ring));
   });
 }
 
@@ -100,7 +100,7 @@ void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stre
   const DefaultArithmetic arithmetic;
   ThreadTeam team(node, spins_, scratch_.data());
   CpuFanIn mover(call, sum_rows_);
-  with_reach(node, [&](auto across) { run_combine<across>(team, mover, node, call, pace_for(call.ring)); });
+  with_scope(node, [&](auto scope) { run_combine<scope>(team, mover, node, call, pace_for(call.ring)); });
 }
 
 Buffer CpuDevice::allocate(int64_t bytes, Stream /*stream*/) { return outputs_->allocate(bytes); }

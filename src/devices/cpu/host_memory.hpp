@@ -33,6 +33,7 @@ struct HostMemory {
     *to = record;
   }
 
+  static void prefetch_line(const void* /*memory*/) {}
   static void prefetch(const void* /*memory*/, int32_t /*bytes*/) {}
 
   static int64_t now_ns() {

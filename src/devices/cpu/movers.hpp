@@ -87,6 +87,15 @@ class CpuFanIn {
       sum_rows_(call_.type, terms_.data(), terms_.data() + terms_.size(), output + begin, end - begin);
     }
   }
+
+  void sum_partials(const Addend& addend, Part part) {
+    fan_in<Sum::kPartial>(
+        1,
+        [&](int32_t /*i*/) {
+          return Term{addend.row, addend.weight};
+        },
+        addend.output, part);
+  }
   static void settle() {}
 
  private:

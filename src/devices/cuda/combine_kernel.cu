@@ -1,3 +1,4 @@
+#include "devices/cuda/common_case.hpp"
 #include "devices/cuda/fan_in.cuh"
 #include "devices/cuda/jit/constants.cuh"
 #include "devices/cuda/kernels.hpp"
@@ -5,23 +6,31 @@
 
 namespace ferry {
 
-template <Reach kReach, Type kType>
+template <Scope kScope, Type kType>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ FanInGeometry geometry) {
   const auto& call = with_constants(given);
   WarpTeam team;
-  WarpFanIn<kType> mover(call, geometry, WarpTeam::scratch());
-  run_combine<kReach == Reach::kAcross, kReach != Reach::kStream>(team, mover, node, call, geometry.pace);
+  if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
+    if (is_common(call, true)) {
+      const CombineCall common = as_common(call, true);
+      WarpFanIn<kType, false> mover(common, geometry, WarpTeam::scratch());
+      if (run_quick_combine<kScope, true>(team, mover, node, common, geometry.pace)) return;
+    }
+  }
+  const CombineCall narrowed = kScope == Scope::kStream ? as_common(call, false) : call;
+  WarpFanIn<kType, kScope != Scope::kSend> mover(narrowed, geometry, WarpTeam::scratch());
+  run_combine<kScope>(team, mover, node, narrowed, geometry.pace);
 }
 
 #ifndef __CUDACC_RTC__
 template <>
-const void* combine_kernel<Reach::FERRY_REACH>(Type type) {
-  constexpr Reach kReach = Reach::FERRY_REACH;
-  if (type == Type::kBFloat16) return reinterpret_cast<const void*>(ferry_combine<kReach, Type::kBFloat16>);
-  if (type == Type::kFloat16) return reinterpret_cast<const void*>(ferry_combine<kReach, Type::kFloat16>);
-  return reinterpret_cast<const void*>(ferry_combine<kReach, Type::kFloat32>);
+const void* combine_kernel<Scope::FERRY_SCOPE>(Type type) {
+  constexpr Scope kScope = Scope::FERRY_SCOPE;
+  if (type == Type::kBFloat16) return reinterpret_cast<const void*>(ferry_combine<kScope, Type::kBFloat16>);
+  if (type == Type::kFloat16) return reinterpret_cast<const void*>(ferry_combine<kScope, Type::kFloat16>);
+  return reinterpret_cast<const void*>(ferry_combine<kScope, Type::kFloat32>);
 }
 #endif
 

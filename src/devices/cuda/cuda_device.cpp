@@ -8,6 +8,7 @@
 
 #include "core/log.hpp"
 #include "devices/cuda/bandwidth_model.hpp"
+#include "devices/cuda/common_case.hpp"
 #include "devices/cuda/device_memory.hpp"
 #include "devices/cuda/geometry.hpp"
 #include "devices/cuda/jit/cuda_toolchain.hpp"
@@ -29,27 +30,33 @@ cudaDeviceProp properties_of(int device) {
 
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
 
-const void* dispatch_kernel(Reach reach) {
-  if (reach == Reach::kStream) return ferry::dispatch_kernel<Reach::kStream>();
-  return reach == Reach::kNode ? ferry::dispatch_kernel<Reach::kNode>()
-                               : ferry::dispatch_kernel<Reach::kAcross>();
-}
-
-const void* combine_kernel(Reach reach, Type type) {
-  if (reach == Reach::kStream) return ferry::combine_kernel<Reach::kStream>(type);
-  return reach == Reach::kNode ? ferry::combine_kernel<Reach::kNode>(type)
-                               : ferry::combine_kernel<Reach::kAcross>(type);
+/// `type` is that of a combine, or `kByte` for a dispatch.
+const void* mover_kernel(Scope scope, Type type) {
+  const auto pick = [&]<Scope kScope>() {
+    return type == Type::kByte ? dispatch_kernel<kScope>() : combine_kernel<kScope>(type);
+  };
+  if (scope == Scope::kStream) return pick.operator()<Scope::kStream>();
+  if (scope == Scope::kSend) return pick.operator()<Scope::kSend>();
+  return scope == Scope::kReceive ? pick.operator()<Scope::kReceive>() : pick.operator()<Scope::kAcross>();
 }
 
 std::vector<const void*> kernels_for(bool across) {
   std::vector<const void*> kernels{plan_kernel(across)};
-  for (const Reach reach : {Reach::kStream, Reach::kNode, Reach::kAcross}) {
-    if ((reach == Reach::kAcross) != across) continue;
-    kernels.insert(kernels.end(),
-                   {dispatch_kernel(reach), combine_kernel(reach, Type::kBFloat16),
-                    combine_kernel(reach, Type::kFloat16), combine_kernel(reach, Type::kFloat32)});
+  for (const Scope scope : {Scope::kStream, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
+    if ((scope == Scope::kAcross) != across) continue;
+    for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+      kernels.push_back(mover_kernel(scope, type));
+    }
   }
   return kernels;
+}
+
+/// Calls `launch(scope)` for each kernel of a step.
+template <class Launch>
+void for_each_scope(const Node& node, bool may_be_quick, Turn turn, Launch launch) {
+  if (node.across()) return launch(Scope::kAcross);
+  if (turn.sends() && (may_be_quick || !turn.receives())) launch(Scope::kSend);
+  if (turn.receives()) launch(may_be_quick ? Scope::kReceive : Scope::kStream);
 }
 
 int find_device(int index) {
@@ -183,18 +190,22 @@ class CudaDevice final : public Device {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
-    launch(choose(dispatch_kernel(reach_of(node, call)), node, call, stream),
-           sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
-           std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call, geometry);
+    for_each_scope(node, call.offers, call.plan.turn, [&](Scope scope) {
+      launch(choose(node, key_of(scope, call), stream), sms_for(call.plan.sms, call.offers, call.plan.turn),
+             geometry.warps, std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node,
+             call, geometry);
+    });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
     const FanInGeometry geometry = fan_in_geometry(call, resources_for(call.sms));
     // The experts need SMs while their signals are awaited.
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    launch(choose(combine_kernel(reach_of(node, call), call.type), node, call, stream),
-           sms_for(asked, call.may_be_quick(), call.turn), kMoverWarps, geometry.shared_bytes(), stream, node,
-           call, geometry);
+    for_each_scope(node, call.may_be_quick(), call.turn, [&](Scope scope) {
+      if (scope == Scope::kStream && !is_common(call, false)) scope = Scope::kReceive;
+      launch(choose(node, key_of(scope, call), stream), sms_for(asked, call.may_be_quick(), call.turn),
+             kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
+    });
   }
 
   /// The kernel bounds the wait for peers. Spins at first, because the GPU idles until this returns.
@@ -323,10 +334,9 @@ class CudaDevice final : public Device {
     return hardware;
   }
 
-  template <class Call>
-  const void* choose(const void* precompiled, const Node& node, const Call& call, Stream stream) {
-    const void* specialised = specialiser_.kernel(key_of(node, call), stream, settings_, node.group_rank);
-    return specialised != nullptr ? specialised : precompiled;
+  const void* choose(const Node& node, const KernelKey& key, Stream stream) {
+    const void* specialised = specialiser_.kernel(key, stream, settings_, node.group_rank);
+    return specialised != nullptr ? specialised : mover_kernel(key.scope, key.type);
   }
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.

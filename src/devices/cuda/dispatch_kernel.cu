@@ -1,3 +1,4 @@
+#include "devices/cuda/common_case.hpp"
 #include "devices/cuda/fan_out.cuh"
 #include "devices/cuda/jit/constants.cuh"
 #include "devices/cuda/kernels.hpp"
@@ -5,22 +6,28 @@
 
 namespace ferry {
 
-template <Reach kReach>
+template <Scope kScope>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_dispatch(const __grid_constant__ Node node, const __grid_constant__ DispatchCall given,
                    const __grid_constant__ FanOutGeometry geometry) {
   const auto& call = with_constants(given);
   WarpTeam team;
-  WarpSpreader<true> spreader(call);
+  if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
+    if (is_common(call)) {
+      const DispatchCall common = as_common(call);
+      WarpSpreader<kScope> spreader(common);
+      if (run_quick_dispatch<kScope, true>(team, spreader, node, common, geometry.pace)) return;
+    }
+  }
+  WarpSpreader<kScope> spreader(call);
   const auto make_mover = [&] { return WarpFanOut(call, geometry, WarpTeam::scratch()); };
-  run_dispatch<kReach == Reach::kAcross, kReach != Reach::kStream>(team, spreader, make_mover, node, call,
-                                                                   geometry.pace);
+  run_dispatch<kScope>(team, spreader, make_mover, node, call, geometry.pace);
 }
 
 #ifndef __CUDACC_RTC__
 template <>
-const void* dispatch_kernel<Reach::FERRY_REACH>() {
-  return reinterpret_cast<const void*>(ferry_dispatch<Reach::FERRY_REACH>);
+const void* dispatch_kernel<Scope::FERRY_SCOPE>() {
+  return reinterpret_cast<const void*>(ferry_dispatch<Scope::FERRY_SCOPE>);
 }
 #endif
 

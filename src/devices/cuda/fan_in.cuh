@@ -10,18 +10,21 @@
 
 namespace ferry {
 
-template <Type kType>
+/// Without `kEngine` it never uses the bulk copy engine, whose start-up would show in a quick call.
+template <Type kType, bool kEngine>
 class WarpFanIn {
  public:
   FERRY_WORK WarpFanIn(const CombineCall& call, const FanInGeometry& geometry, std::byte* shared)
       : whole_bytes_(static_cast<int32_t>(call.row_bytes)),
         weighted_(call.weights != nullptr),
+        aligned_(call.aligned),
+        narrow_(call.narrow),
         buffer_bytes_(geometry.buffer_bytes()),
         buffer_(ptx::shared_address(shared) + WarpTeam::warp() * buffer_bytes_),
         barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ +
                  WarpTeam::warp() * kBarrierBytes),
         stream_(buffer_, geometry.stages) {
-    if (ptx::elect()) ptx::barrier_init(barrier_);
+    if (kCopies && ptx::elect()) ptx::barrier_init(barrier_);
     WarpTeam::sync();
   }
 
@@ -39,27 +42,67 @@ class WarpFanIn {
     const auto bits =
         reinterpret_cast<uintptr_t>(first.row) | reinterpret_cast<uintptr_t>(output) | row_bytes_;
     const uint32_t live = WarpTeam::ballot(first.row != nullptr);
-    if (count > kLanes || live == 0 || WarpTeam::ballot(bits % 16 != 0) != 0) {
+    if (kSum == Sum::kPartial || (!narrow_ && count > kLanes) ||
+        (!aligned_ && WarpTeam::ballot(bits % 16 != 0) != 0)) {
       sum_in_registers(
           count, [&](int32_t base) { return base == 0 ? first : term_at(base); }, output);
-    } else if constexpr (kSum == Sum::kFinal) {
-      sum_final(first, live, output);
-    } else if (ptx::kHasBulkCopy && count == 1 && !weighted_) {
-      copy(WarpTeam::shuffle(first.row, 0), output);
+    } else if (live == 0) {
+      WarpTeam::fill(output, 0, row_bytes_);
     } else {
-      sum_partial(first, live, output);
+      sum_final(first, live, output);
+    }
+  }
+
+  /// The rows are aligned, and start at lane 0.
+  FERRY_WORK void sum_partials(const Addend& addend, Part part) {
+    const Part::Stretch stretch = part.of(whole_bytes_, kSumUnit);
+    row_bytes_ = stretch.end - stretch.begin;
+    const uint32_t live = WarpTeam::ballot(addend.row != nullptr);
+    std::byte* const mine = addend.output + stretch.begin;
+    if (kCopies && live == 1 && !weighted_) {
+      return copy(WarpTeam::shuffle(addend.row, 0) + stretch.begin, WarpTeam::shuffle(mine, 0));
+    }
+    open(addend.row + stretch.begin, live);
+    const uint32_t lasts = WarpTeam::ballot(addend.last);
+    // A long row comes alone, and is 4% faster for a loop of its own.
+    if (kEngine && (lasts & (lasts - 1)) == 0) {
+      std::byte* const output = WarpTeam::shuffle(mine, 0);
+      for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
+        Words words;
+        sum_pieces(live, addend.weight).round_into(words);
+        store_piece<Sum::kPartial>(words, output, offset);
+      }
+      return;
+    }
+    for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
+      uint32_t rest = live;
+      for (uint32_t ends = lasts; ends != 0; ends &= ends - 1) {
+        const uint32_t terms = rest & (ends ^ (ends - 1));
+        rest ^= terms;
+        Words words;
+        if (!weighted_ && (terms & (terms - 1)) == 0) {
+          stream_.take(words);
+        } else {
+          sum_pieces(terms, addend.weight).round_into(words);
+        }
+        store_piece<Sum::kPartial>(words, WarpTeam::shuffle(mine, lowest_bit(ends)), offset);
+      }
     }
   }
 
   /// The loads ended at their barriers. The proxy fence lets the release that follows cover both them
   /// and the engine's stores.
   static FERRY_WORK void settle() {
+    if constexpr (!kCopies) return;
     ptx::bulk_wait_written();
     ptx::fence_bulk_global();
   }
 
  private:
   static constexpr int kLanes = WarpTeam::kLanes;
+  static constexpr bool kCopies = ptx::kHasBulkCopy && kEngine;
+  static constexpr int kPieceBytes = TermStream::kPieceBytes;
+  using Words = TermStream::Words;
   using PieceSum = LaneSum<kType, TermStream::kVectors * 4>;
 
   /// The store stays in flight.
@@ -89,7 +132,7 @@ class WarpFanIn {
 
   /// Takes the buffer back from the engine first.
   FERRY_WORK void open(const std::byte* row, uint32_t live) {
-    ptx::bulk_wait_read();
+    if constexpr (kCopies) ptx::bulk_wait_read();
     WarpTeam::sync();
     stream_.open(row, row_bytes_, live);
   }
@@ -99,7 +142,7 @@ class WarpFanIn {
     PieceSum sum;
     const auto add_next = [&] {
       const float factor = WarpTeam::shuffle(weight, lowest_bit(terms));
-      TermStream::Words words;
+      Words words;
       stream_.take(words);
       sum.add(words, factor);
       terms &= terms - 1;
@@ -111,9 +154,7 @@ class WarpFanIn {
   }
 
   template <Sum kSum>
-  FERRY_WORK void store_piece(const PieceSum& sum, std::byte* output, int32_t offset) const {
-    TermStream::Words words;
-    sum.round_into(words);
+  FERRY_WORK void store_piece(const Words& words, std::byte* output, int32_t offset) const {
     uint4* first = at_offset<uint4>(output, offset + TermStream::lane_offset());
     const int32_t left = row_bytes_ - offset - TermStream::lane_offset();
 #pragma unroll
@@ -121,13 +162,6 @@ class WarpFanIn {
       const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
       if (i * TermStream::kVectorStride >= left) continue;
       kSum == Sum::kFinal ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
-    }
-  }
-
-  FERRY_WORK void sum_partial(const Term& term, uint32_t live, std::byte* output) {
-    open(term.row, live);
-    for (int32_t offset = 0; offset < row_bytes_; offset += TermStream::kPieceBytes) {
-      store_piece<Sum::kPartial>(sum_pieces(live, term.weight), output, offset);
     }
   }
 
@@ -139,21 +173,23 @@ class WarpFanIn {
     const uint32_t lone = WarpTeam::ballot(group == lane_bit && term.weight == 1);
     const uint32_t last_of_group = WarpTeam::ballot(term.row != nullptr && group >> WarpTeam::lane() == 1);
 
-    for (int32_t offset = 0; offset < row_bytes_; offset += TermStream::kPieceBytes) {
+    for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
       PieceSum total;
       uint32_t rest = live;
       for (uint32_t ends = last_of_group; ends != 0; ends &= ends - 1) {
         const uint32_t terms = rest & (ends ^ (ends - 1));
         rest ^= terms;
         if ((terms & lone) != 0) {
-          TermStream::Words words;
+          Words words;
           stream_.take(words);
           total.add(words, 1.0F);
         } else {
           total.add_rounded(sum_pieces(terms, term.weight));
         }
       }
-      store_piece<Sum::kFinal>(total, output, offset);
+      Words words;
+      total.round_into(words);
+      store_piece<Sum::kFinal>(words, output, offset);
     }
     discard_staged(term);
   }
@@ -201,6 +237,8 @@ class WarpFanIn {
   const int32_t whole_bytes_;
   int32_t row_bytes_ = 0;  ///< Of the part at hand.
   const bool weighted_;
+  const bool aligned_;
+  const bool narrow_;
   const int32_t buffer_bytes_;
   const uint32_t buffer_;
   const uint32_t barrier_;

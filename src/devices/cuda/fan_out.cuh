@@ -1,7 +1,7 @@
 // The fan-out mover: reads a row once, and writes it to several places.
 //
-// Each lane drives the bulk copy engine for its own row. Stores are left in flight, so they drain while
-// the warp fetches its next jobs. The whole warp instead quantises a row, and copies a field that the
+// Each lane with a buffer drives the bulk copy engine for a row. Stores are left in flight, so they drain
+// while the warp fetches its next jobs. The whole warp instead quantises a row, and copies a field that the
 // engine cannot: one that is misaligned or scattered, or any before SM90.
 #pragma once
 
@@ -14,19 +14,30 @@ class WarpFanOut {
  public:
   FERRY_WORK WarpFanOut(const DispatchCall& call, const FanOutGeometry& geometry, std::byte* shared)
       : call_(call), geometry_(geometry), spreader_(call) {
-    const int index = WarpTeam::warp() * geometry.pace.batch + WarpTeam::lane();
-    const int buffers = geometry.warps * geometry.pace.batch;
+    const int index = WarpTeam::warp() * geometry.buffers + WarpTeam::lane();
+    const int buffers = geometry.warps * geometry.buffers;
     buffer_ = ptx::shared_address(shared) + index * geometry.piece_bytes;
     barrier_ = ptx::shared_address(shared) + buffers * geometry.piece_bytes + index * kBarrierBytes;
-    if (geometry.piece_bytes > 0 && WarpTeam::lane() < geometry.pace.batch) ptx::barrier_init(barrier_);
+    if (WarpTeam::lane() < geometry.buffers) ptx::barrier_init(barrier_);
   }
 
   FERRY_WORK void fan_out(const Spread& spread) {
     const bool active = spread.active && (spread.job.count > 0 || spread.stage != nullptr);
     const bool quantized = spreader_.quantizes(spread.record);
     spread_by_warp(spread, WarpTeam::ballot(active && (quantized || by_warp(0) || by_warp(1))));
-    if (ptx::kHasBulkCopy && active && !quantized && geometry_.piece_bytes > 0) copy_in_bulk(spread);
-    WarpTeam::sync();
+    if constexpr (ptx::kHasBulkCopy) {
+      Spread mine = spread;
+      mine.active = active && !quantized;
+      FERRY_ROLLED
+      for (uint32_t lanes = geometry_.buffers > 0 ? WarpTeam::ballot(mine.active) : 0; lanes != 0;) {
+        if (mine.active && WarpTeam::lane() < geometry_.buffers) copy_in_bulk(mine);
+        WarpTeam::sync();
+        lanes = static_cast<uint32_t>(uint64_t{lanes} >> geometry_.buffers);
+        if (lanes == 0) break;
+        mine = WarpTeam::shuffle(mine, (WarpTeam::lane() + geometry_.buffers) % WarpTeam::kLanes);
+        mine.active = (lanes >> WarpTeam::lane() & 1) != 0;
+      }
+    }
   }
 
   /// The loads ended at their barrier. The proxy fence lets the release that follows cover both them
@@ -122,7 +133,7 @@ class WarpFanOut {
 
   const DispatchCall& call_;
   const FanOutGeometry& geometry_;
-  WarpSpreader<false> spreader_;
+  WarpSpreader<Scope::kStream> spreader_;
   uint32_t buffer_;
   uint32_t barrier_;
   uint32_t parity_ = 0;

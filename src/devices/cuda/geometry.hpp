@@ -9,15 +9,16 @@ inline constexpr int kMoverWarps = 16;
 inline constexpr int kPlannerWarps = 32;
 inline constexpr int kBarrierBytes = 8;
 
-/// Each of a warp's first `pace.batch` lanes has a buffer, and moves a row through it in pieces.
+/// Each of a warp's first `buffers` lanes has a buffer, and moves a row through it in pieces.
 struct FanOutGeometry {
   Pace pace;
   int32_t warps = kMoverWarps;
+  int32_t buffers = 0;
   int32_t piece_bytes = 0;
   /// Of each field, the bytes that the bulk copy engine moves: all, or none if they are misaligned.
   int64_t bulk_bytes[kFields] = {};
 
-  int32_t shared_bytes() const { return warps * pace.batch * (piece_bytes + kBarrierBytes); }
+  int32_t shared_bytes() const { return warps * buffers * (piece_bytes + kBarrierBytes); }
 };
 
 /// Each warp streams pieces of its terms through a ring of stages.

@@ -73,6 +73,7 @@ FERRY_WORK void store_once(Unit* address, Unit value) {
   __stcg(address, value);
 }
 
+/// Lanes that name the same line each cost a request.
 FERRY_WORK void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -12,14 +12,22 @@ class LaneChannels {
   static constexpr int kCount = Quantizer::kUnit / WarpTeam::kLanes;
 
   /// `left` channels remain in the row, and any beyond them are zero.
-  FERRY_WORK void load(const std::byte* from, int32_t left, Type type) {
+  FERRY_WORK void load(const std::byte* from, int32_t left, Type type, bool aligned) {
     if (type == Type::kFloat32) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values_[i] = i < left ? reinterpret_cast<const float*>(from)[i] : 0;
       return;
     }
     uint32_t words[kCount / 2];
-    load_words(from, left * 2, words);
+    if (aligned) {
+#pragma unroll
+      for (int i = 0; i < kCount / 8; ++i) {
+        const uint4 vector = left > 0 ? reinterpret_cast<const uint4*>(from)[i] : uint4{};
+        memcpy(words + i * 4, &vector, sizeof vector);
+      }
+    } else {
+      load_words(from, left * 2, words);
+    }
     if (type == Type::kBFloat16) {
       unpack<Type::kBFloat16>(words);
     } else {
@@ -83,9 +91,9 @@ FERRY_WORK void store_codes(std::byte* to, uint4 codes, int32_t bytes) {
 }
 
 /// Collective: writes a stretch of `row` to each lane's outlet. A row has `scale_bytes`, which may end in the
-/// scales of blocks beyond it.
+/// scales of blocks beyond it. See `DispatchCall::aligned`.
 FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch,
-                             int32_t scale_bytes, const Outlet& mine) {
+                             int32_t scale_bytes, const Outlet& mine, bool aligned) {
   constexpr int kCount = LaneChannels::kCount;
   const uint32_t outlets = WarpTeam::ballot(mine.data != nullptr);
   const float global = quantizer.global();
@@ -94,7 +102,7 @@ FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, P
     const int32_t column = base + WarpTeam::lane() * kCount;
     const int32_t left = greater(0, lesser(quantizer.columns - column, int32_t{kCount}));
     LaneChannels channels;
-    channels.load(row + column * quantizer.element_bytes(), left, quantizer.type);
+    channels.load(row + column * quantizer.element_bytes(), left, quantizer.type, aligned);
     const BlockScale scale =
         quantizer.scale_for(channels.largest_of_block(quantizer.block() / kCount), global);
     const uint4 codes = channels.encode(quantizer, scale);
@@ -104,7 +112,11 @@ FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, P
     FERRY_ROLLED
     for (uint32_t rest = outlets; rest != 0; rest &= rest - 1) {
       const Outlet to = WarpTeam::shuffle(mine, lowest_bit(rest));
-      store_codes(to.data + quantizer.data_bytes(column), codes, quantizer.data_bytes(left));
+      if (!aligned || quantizer.four_bits()) {
+        store_codes(to.data + quantizer.data_bytes(column), codes, quantizer.data_bytes(left));
+      } else if (left > 0) {
+        ptx::store_whole(at_offset<uint4>(to.data, column), codes);
+      }
       std::byte* stored = to.scales + ScaleMap::within(scale_at, to.word_stride);
       if (leads && quantizer.byte_scales) *stored = std::byte(scale.stored);
       if (leads && !quantizer.byte_scales) *reinterpret_cast<uint32_t*>(stored) = scale.stored;

@@ -55,17 +55,16 @@ __device__ __noinline__ inline void copy_scale_bytes(const std::byte* from, Part
 
 __device__ __noinline__ inline void quantize_apart(Quantizer quantizer, const std::byte* row,
                                                    Part::Stretch stretch, int32_t scale_bytes, Outlet mine) {
-  quantize_row(quantizer, row, stretch, scale_bytes, mine);
+  quantize_row(quantizer, row, stretch, scale_bytes, mine, false);
 }
 
-/// `kQuick` has the quantiser inline.
-template <bool kQuick>
+template <Scope kScope>
 class WarpSpreader {
  public:
   FERRY_WORK explicit WarpSpreader(const DispatchCall& call) : call_(call) {}
 
   FERRY_WORK bool quantizes(const std::byte* record) const {
-    return record == nullptr && call_.quantizer.active();
+    return kScope != Scope::kReceive && record == nullptr && call_.quantizer.active();
   }
 
   FERRY_WORK void prefetch(const std::byte* record, int32_t token, Part part) const {
@@ -73,6 +72,8 @@ class WarpSpreader {
     const Part::Stretch stretch = part.of(quantizes(record) ? call_.quantizer.columns : bytes_of(0), kUnit);
     WarpTeam::prefetch(call_.fields[0].source(record, token) + stretch.begin * size,
                        (stretch.end - stretch.begin) * size);
+    if (record != nullptr && WarpTeam::lane() == 0)
+      WarpTeam::prefetch_line(record + call_.fields[1].offset + part.of(bytes_of(1), 4).begin);
   }
 
   /// A copy can leave out a field.
@@ -82,14 +83,16 @@ class WarpSpreader {
     if (quantizes(record)) {
       const Part::Stretch stretch = part.of(call_.quantizer.columns, kUnit);
       if (stretch.end - stretch.begin > kUnit) prefetch(record, token, part);
-      if constexpr (kQuick) return quantize_row(call_.quantizer, from, stretch, bytes_of(1), mine);
+      if constexpr (kScope != Scope::kStream)
+        return quantize_row(call_.quantizer, from, stretch, bytes_of(1), mine, call_.aligned);
       return quantize_apart(call_.quantizer, from, stretch, bytes_of(1), mine);
     }
 
     // The first word of scales is on its way while the data moves.
     const std::byte* scales_from = call_.fields[1].source(record, token);
     const Part::Stretch words = scales && bytes_of(1) > 0 ? part.of(bytes_of(1), 4) : Part::Stretch{0, 0};
-    const bool whole_words = (reinterpret_cast<uintptr_t>(scales_from) | bytes_of(1)) % 4 == 0;
+    const bool whole_words =
+        call_.aligned || (reinterpret_cast<uintptr_t>(scales_from) | bytes_of(1)) % 4 == 0;
     int32_t at = words.begin + WarpTeam::lane() * 4;
     const auto load_word = [&] {
       return whole_words && at < words.end
@@ -125,7 +128,8 @@ class WarpSpreader {
   FERRY_WORK void copy(const std::byte* from, Part::Stretch stretch, std::byte* mine) const {
     const uintptr_t bits =
         reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(mine) | bytes_of(0);
-    if (WarpTeam::ballot(bits % 16 != 0) != 0) return copy_misaligned(from, stretch, mine, bits);
+    if (!call_.aligned && WarpTeam::ballot(bits % 16 != 0) != 0)
+      return copy_misaligned(from, stretch, mine, bits);
     copy_units<uint4>(from, stretch, mine);
   }
 

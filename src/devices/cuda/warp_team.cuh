@@ -118,6 +118,7 @@ class WarpTeam {
     }
   }
 
+  static FERRY_WORK void prefetch_line(const void* memory) { ptx::prefetch_line(memory); }
   static FERRY_WORK void prefetch(const void* memory, int32_t bytes) {
     FERRY_ROLLED
     for (int32_t base = 0; base < bytes; base += kLanes * 128) {

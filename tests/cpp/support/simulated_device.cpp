@@ -34,6 +34,22 @@ class SimulatedFanIn {
     mover_.fan_in<kSum>(
         count, [&](int32_t i) { return terms[i]; }, output, part);
   }
+
+  void sum_partials(const Addend& mine, Part part) {
+    std::vector<Term> terms;
+    for (uint32_t lanes = team_.ballot(mine.row != nullptr); lanes != 0; lanes &= lanes - 1) {
+      const int lane = lowest_bit(lanes);
+      terms.push_back({team_.shuffle(mine.row, lane), team_.shuffle(mine.weight, lane)});
+      std::byte* output = team_.shuffle(mine.last ? mine.output : nullptr, lane);
+      if (output == nullptr) continue;
+      if (team_.lane() == 0) {
+        mover_.fan_in<Sum::kPartial>(
+            static_cast<int32_t>(terms.size()), [&](int32_t i) { return terms[i]; }, output, part);
+      }
+      terms.clear();
+    }
+    EXPECT_TRUE(terms.empty());
+  }
   static void settle() {}
 
  private:
@@ -96,7 +112,7 @@ class SimulatedDevice final : public MadeUpMachine {
 
   void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
     launch([&](Team& team, Pace /*pace*/) {
-      with_reach(node, [&](auto across) { run_plan<across>(team, node, call); });
+      with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(team, node, call); });
     });
   }
 
@@ -104,15 +120,15 @@ class SimulatedDevice final : public MadeUpMachine {
     launch([&](Team& team, Pace pace) {
       CpuFanOut spreader(call);
       const auto make_mover = [&] { return CpuFanOut(call); };
-      with_reach(node,
-                 [&](auto across) { run_dispatch<across>(team, spreader, make_mover, node, call, pace); });
+      with_scope(node,
+                 [&](auto scope) { run_dispatch<scope>(team, spreader, make_mover, node, call, pace); });
     });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
     launch([&](Team& team, Pace pace) {
       SimulatedFanIn<Team> mover(team, call);
-      with_reach(node, [&](auto across) { run_combine<across>(team, mover, node, call, pace); });
+      with_scope(node, [&](auto scope) { run_combine<scope>(team, mover, node, call, pace); });
     });
   }
 
@@ -122,7 +138,7 @@ class SimulatedDevice final : public MadeUpMachine {
   void launch(const std::function<void(Team&, Pace)>& body) {
     const int crews = draw(3);
     const int mates = crews < 3 ? draw(2) : 1;
-    const Pace pace{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(crews), 256};
+    const Pace pace{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(crews), 256, draw(2) - 1};
     std::deque<SimulatedCrew> shared;
     std::vector<std::jthread> threads;
     for (int crew = 0; crew < crews; ++crew) {

@@ -1,5 +1,6 @@
 // What a specialised kernel is compiled for. Nothing here may follow the tokens, the capacity or the ring,
-// or a server would compile for every batch size. The reach only tells small batches from large ones.
+// or a server would compile for every batch size. The scope only tells small batches from large ones, and
+// their halves.
 #pragma once
 
 #include <compare>
@@ -12,7 +13,7 @@ enum class Kernel { kDispatch, kCombine };
 
 struct KernelKey {
   Kernel kernel = Kernel::kDispatch;
-  Reach reach = Reach::kStream;
+  Scope scope = Scope::kStream;
   Type type = Type::kByte;  ///< Dispatch moves bytes.
   int32_t width = 0;
   int64_t row_bytes = 0;
@@ -22,17 +23,17 @@ struct KernelKey {
   auto operator<=>(const KernelKey&) const = default;
 };
 
-inline KernelKey key_of(const Node& node, const DispatchCall& call) {
+inline KernelKey key_of(Scope scope, const DispatchCall& call) {
   return {.kernel = Kernel::kDispatch,
-          .reach = reach_of(node, call),
+          .scope = scope,
           .width = call.plan.route.shape.width,
           .row_bytes = call.fields[0].bytes,
           .scale_bytes = call.fields[1].bytes};
 }
 
-inline KernelKey key_of(const Node& node, const CombineCall& call) {
+inline KernelKey key_of(Scope scope, const CombineCall& call) {
   return {.kernel = Kernel::kCombine,
-          .reach = reach_of(node, call),
+          .scope = scope,
           .type = call.type,
           .width = call.route.shape.width,
           .row_bytes = call.row_bytes};

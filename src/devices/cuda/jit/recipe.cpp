@@ -12,14 +12,14 @@ std::string Recipe::describe() const {
 
 Recipe recipe_for(const KernelKey& key, int architecture) {
   Recipe recipe;
-  const std::string reach = concat("ferry::Reach(", static_cast<int>(key.reach), ")");
+  const std::string scope = concat("ferry::Scope(", static_cast<int>(key.scope), ")");
   if (key.kernel == Kernel::kDispatch) {
     recipe.file = "devices/cuda/dispatch_kernel.cu";
-    recipe.kernel = concat("ferry::ferry_dispatch<", reach, ">");
+    recipe.kernel = concat("ferry::ferry_dispatch<", scope, ">");
   } else {
     recipe.file = "devices/cuda/combine_kernel.cu";
     recipe.kernel =
-        concat("ferry::ferry_combine<", reach, ", ferry::Type(", static_cast<int>(key.type), ")>");
+        concat("ferry::ferry_combine<", scope, ", ferry::Type(", static_cast<int>(key.type), ")>");
   }
   // Not through a stream, whose locale may put commas in a number.
   const auto option = [](const char* name, int64_t value) { return name + std::to_string(value); };
