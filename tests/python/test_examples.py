@@ -1,0 +1,56 @@
+"""The Python examples print, under torchrun, what one process computes."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from ranks import on_ranks
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+STEPS = 20
+
+
+@pytest.fixture
+def launch(python, device):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options = [f"--device={device}", f"--steps={STEPS}"]
+    return lambda name: python(*torchrun, *loopback, EXAMPLES / name, *options).stdout.splitlines()
+
+
+@pytest.fixture
+def losses(launch):
+    return [float(line.split()[-1]) for line in launch("train.py")]
+
+
+@pytest.fixture
+def decoded(launch):
+    return launch("decode.py")
+
+
+def example(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLES)
+        return importlib.import_module(name)
+
+
+@on_ranks(1)
+def test_training_follows_the_curve_of_one_process(rank, losses):
+    alone = list(example("train").train(rank.device, STEPS))
+    assert losses[:5] == pytest.approx(alone[:5], rel=1e-4)
+    # Rounding may in time tip a token to another expert.
+    assert losses == pytest.approx(alone, rel=1e-2)
+    assert losses[-1] < losses[0] / 2
+
+
+@on_ranks(1)
+def test_decode_gives_the_tokens_of_one_eager_process(rank, decoded):
+    decode = example("decode")
+    model, tokens = decode.Model(rank.device), torch.tensor(decode.PROMPTS, device=rank.device)
+    with torch.no_grad(), model.exchange:
+        for _ in range(STEPS):
+            tokens = torch.cat([tokens, model(tokens[:, -2:]).argmax(1, keepdim=True)], 1)
+    assert len(tokens[:, 2:].unique()) > 2
+    assert decoded == [*(" ".join(map(str, sequence)) for sequence in tokens.tolist()), "host waits: 0"]
