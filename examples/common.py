@@ -42,7 +42,7 @@ def start(description: str | None) -> Iterator[tuple[torch.device, int]]:
     has_gpu = ferry_ep.built_with_cuda() and torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpu else "cpu")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args()
     if options.steps < 1:
         parser.error(f"--steps is {options.steps}; use 1 or more")

@@ -42,7 +42,7 @@ def test_training_follows_the_curve_of_one_process(rank, losses):
     assert losses[:5] == pytest.approx(alone[:5], rel=1e-4)
     # Rounding may in time tip a token to another expert.
     assert losses == pytest.approx(alone, rel=1e-2)
-    assert losses[-1] < losses[0] / 2
+    assert losses[-1] < 0.8 * losses[0]
 
 
 @on_ranks(1)

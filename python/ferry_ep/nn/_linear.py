@@ -42,10 +42,11 @@ class Linear:
 
 
 def _can_group(matrices: torch.Tensor) -> bool:
-    """Whether torch has one kernel for all the experts. It needs rows that are multiples of 16 bytes."""
+    """Whether torch's one kernel for all the experts takes these."""
     return (
         hasattr(torch.nn.functional, "grouped_mm")
         and matrices.dtype is torch.bfloat16
+        and len(matrices) < 1024
         and all(size % 8 == 0 for size in matrices.shape[1:])
         and (not matrices.is_cuda or torch.cuda.get_device_capability(matrices.device) >= (8, 0))
     )
