@@ -1,6 +1,7 @@
 // Dispatch and combine between the ranks of a group.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -78,6 +79,7 @@ struct DispatchArgs {
   /// Repeats an earlier dispatch with no host wait. It replaces the routing, layout, align and capacity.
   std::optional<Route> route{};
   bool zero_unused = false;  ///< Also zero the rows of `x` and `scales` that `capacity` leaves unused.
+  bool sources = false;      ///< Also return `Dispatched::sources`. A repeated dispatch leaves them empty.
 
   int num_sms = 0;  ///< In place of the exchange's, for this call.
   Stream stream = nullptr;
@@ -86,6 +88,16 @@ struct DispatchArgs {
 
 /// Valid in stream order. The matrices are dense, but for scales in another `ScaleLayout`.
 struct Dispatched {
+  /// Where the rows came from, in int32. Nothing is written for a row that no token fills.
+  struct Sources {
+    Buffer counts;   ///< [ranks]: the tokens that each rank sent here, dropped or not.
+    Buffer tokens;   ///< [rows]: the token's index on its rank.
+    Buffer columns;  ///< Not by rank. [rows]: the column of the ids, or for a map the local expert.
+    /// Not by rank. [local experts, ranks, 2]: how many rows each rank gave the expert, and the first of
+    /// them. In the masked layout that counts from the expert's first row.
+    Buffer ranges;
+  };
+
   std::int64_t rows = 0;
   Buffer x;
   Buffer scales;
@@ -96,6 +108,7 @@ struct Dispatched {
   Buffer topk_idx;
   Buffer counts;    ///< int32 [local experts]: unpadded rows. A repeated dispatch leaves it empty.
   Buffer overflow;  ///< int32 [1]: rows dropped. A repeated dispatch leaves it empty.
+  Sources sources;
   Route route;
 };
 
@@ -104,6 +117,8 @@ struct CombineArgs {
   struct Scalars {
     const float* in = nullptr;  ///< Shaped like `Dispatched::weights`.
     float* out = nullptr;       ///< Shaped like the routing; 0 where nothing was selected or kept.
+    /// By rank, with ids: each column is the sum over the token's ranks, and not its own rank's value.
+    bool summed = false;
   };
 
   /// Lets the call start on an expert's rows while other experts still run, on another stream.
@@ -116,13 +131,18 @@ struct CombineArgs {
   Route route{};
   void* out = nullptr;               ///< Dense [tokens, y.columns], of `y`'s type.
   const float* weights = nullptr;    ///< One factor per row of `y`, or null for a plain sum.
-  std::optional<Scalars> scalars{};  ///< Given on all ranks or on none.
+  std::optional<Scalars> scalars{};  ///< Given on all ranks or on none, and not with `kOnce`.
   Stream stream = nullptr;
   std::optional<Ready> ready{};
   /// Across nodes, a small batch sends each rank's partial sums at once, and not their sum over the node.
   /// That takes more bytes, and lets them travel between the halves. Equal on all ranks.
   bool rank_partials = false;
   int num_sms = 0;  ///< In place of the exchange's, for this call.
+
+  Summation summation = Summation::kByRank;  ///< Equal on all ranks.
+  /// With `kOnce`, in place of `weights`, and not by rank: this rank's factors, shaped like its routing.
+  const float* topk_weights = nullptr;
+  std::array<const void*, 2> biases{};  ///< Each null, or shaped like `out`. A token's sum starts with them.
 };
 
 /// A call whose send half is queued. Its arguments' memory must stay as it is until the receive half has run.

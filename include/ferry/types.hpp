@@ -52,6 +52,13 @@ enum class ScaleLayout {
   kTiled,   ///< [rows / 128 rounded up, words, 32, 4], with a row at [row / 128, :, row % 32, row / 32 % 4]
 };
 
+/// The order of a token's sum, which is in FP32. All but `kByRank` need ids, and not a map.
+enum class Summation {
+  kByRank,    ///< Columns within a rank, then ranks, then nodes, rounded to the row type after each level.
+  kByColumn,  ///< The same levels, with ranks and nodes in the order of the last column that each holds.
+  kOnce,      ///< All rows in the order of their last columns, rounded once. Every row crosses the link.
+};
+
 /// A matrix on the exchange's device. The elements of a row are adjacent.
 struct Rows {
   static constexpr std::int64_t kDense = -1;
@@ -84,11 +91,23 @@ using Stream = void*;
 using Buffer = std::shared_ptr<void>;
 
 /// What dispatch wants memory for.
-enum class Output { kRoute, kCounts, kOverflow, kWeights, kTopkIdx, kX, kScales };
+enum class Output {
+  kRoute,
+  kCounts,
+  kOverflow,
+  kSourceCounts,
+  kSourceRanges,
+  kWeights,
+  kTopkIdx,
+  kSourceTokens,
+  kSourceColumns,
+  kX,
+  kScales,
+};
 
 /// Returns `bytes` of memory, aligned to 16 and usable on the call's stream. `rows` is the number of
-/// output rows for `kWeights`, `kTopkIdx`, `kX` and `kScales`, and 0 for the rest. `kRoute`, `kWeights`
-/// and `kTopkIdx` are sized by a guess: they may get more rows than are used, and be asked for again.
+/// output rows from `kWeights` on, and 0 before it. `kRoute`, and those from `kWeights` to `kSourceColumns`,
+/// are sized by a guess: they may get more rows than are used, and be asked for again.
 using Allocator = std::function<Buffer(Output what, std::int64_t rows, std::int64_t bytes)>;
 
 }  // namespace ferry
