@@ -94,10 +94,19 @@ class Arguments:
             # Junk in unused rows would reach the gradients of the experts' parameters, as junk times zero.
             torch.is_grad_enabled(),
             _checks.num_sms(num_sms),
+            self.num_experts,
         )
 
     def combine(
-        self, y: Any, route: Any, weights: Any, ready: Any, ready_value: Any, rank_partials: Any, num_sms: Any
+        self,
+        y: Any,
+        route: Any,
+        weights: Any,
+        ready: Any,
+        ready_value: Any,
+        rank_partials: Any,
+        round_once: Any,
+        num_sms: Any,
     ) -> CombineCall:
         rows: tuple[int, ...]
         if _check_route(route)._layout == "masked":
@@ -109,12 +118,19 @@ class Arguments:
             raise ValueError(
                 f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32"
             )
+        if _checks.flag("round_once", round_once):
+            rows, meaning = (route._tokens, route._width), "for round_once the router's [tokens, topk]"
+        else:
+            meaning = "one factor per row of y"
         if weights is not None:
-            weights = _checks.weights("weights", weights, self.device, rows, "one factor per row of y")
+            if round_once and route._layout == "rank":
+                raise ValueError(
+                    'weights was passed with round_once, but a row of the "rank" layout has no one weight; '
+                    'use "expert" or "masked"'
+                )
+            weights = _checks.weights("weights", weights, self.device, rows, meaning)
         if ready is not None:
             self._check_ready(ready, y, route)
-        if not isinstance(rank_partials, bool):
-            raise ValueError(f"rank_partials is {rank_partials!r}; pass True or False")
         return CombineCall(
             as_matrix(y),
             weights,
@@ -124,8 +140,9 @@ class Arguments:
             0,
             ready,
             _checks.integer("ready_value", ready_value, bits=32),
-            rank_partials,
+            _checks.flag("rank_partials", rank_partials),
             _checks.num_sms(num_sms),
+            "once" if round_once else "rank",
         )
 
     def _rows(self, x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:

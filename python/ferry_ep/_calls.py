@@ -9,7 +9,7 @@ import torch
 from . import _handles, _native, _outputs
 from ._errors import Error
 from ._native import Output, Quantize, Type
-from ._requests import LAYOUTS, ROUTING_KINDS, CombineCall, Combined, DispatchCall, Outputs
+from ._requests import LAYOUTS, ROUTING_KINDS, SUMMATIONS, CombineCall, Combined, DispatchCall, Outputs
 
 _TYPES: Final = {torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16, torch.float32: Type.FLOAT32}
 _CACHED_BYTES: Final = 4 << 20
@@ -19,6 +19,7 @@ _EMPTY: Final = {
     Output.SCALES: _outputs.empty_scales,
     Output.TOPK_IDX: _outputs.empty_topk_idx,
 }
+_GUESSED: Final = (Output.WEIGHTS, Output.TOPK_IDX, Output.SOURCE_TOKENS, Output.SOURCE_COLUMNS)
 _RETURNED: Final = (Output.X, Output.WEIGHTS, Output.SCALES, Output.TOPK_IDX, Output.COUNTS, Output.OVERFLOW)
 
 
@@ -43,10 +44,14 @@ def _describe(matrix: torch.Tensor) -> tuple[int, int, int, Type, int]:
     return matrix.data_ptr(), rows, columns, kind, matrix.stride(0) * size
 
 
-class _Flight:
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+class Flight:
     """One call and its memory, from its first half to its last."""
 
-    __slots__ = ("call", "calls", "made", "memory", "pending", "stream")
+    __slots__ = ("call", "calls", "made", "memory", "pending", "plan", "stream")
     pending: _native.PendingDispatch | _native.PendingCombine
 
     def __init__(self, calls: "Calls", call: DispatchCall | CombineCall) -> None:
@@ -55,6 +60,7 @@ class _Flight:
         self.stream = calls.stream()
         self.made: dict[Output, torch.Tensor] = {}
         self.memory: list[torch.Tensor] = []  # Of the route.
+        self.plan: torch.Tensor | None = None  # Of a new route, once its dispatch is queued in full.
 
     def use(self, handle: torch.Tensor) -> _native.Route:
         plan: _Plan = _handles.unwrap(handle)
@@ -62,6 +68,16 @@ class _Flight:
         if plan.stream != self.stream:
             self.calls.keep_for_stream(plan.memory)
         return plan.native
+
+    def take(self, route: _native.Route | None) -> None:
+        """Ends the call, with what the library returned."""
+        if route is None or self.call.plan is not None:
+            return
+        self.plan = _handles.wrap(_Plan(route, self.memory, self.stream))
+        if self.call.capacity is None:
+            for guessed in map(self.made.get, _GUESSED):
+                if guessed is not None:
+                    guessed.resize_((self.made[Output.X].shape[0], *guessed.shape[1:]))
 
     def __call__(self, what: Output, rows: int, size: int) -> int:
         """The allocator of a dispatch."""
@@ -78,13 +94,12 @@ class _Flight:
 
 
 class Calls:
-    def __init__(self, native: _native.Exchange, device: torch.device, num_experts: int) -> None:
+    def __init__(self, native: _native.Exchange, device: torch.device) -> None:
         self._native: _native.Exchange | None = native
         self._device = device
         self._cuda_index = -1 if device.type == "cpu" else device.index
-        self._num_experts = num_experts
         # The library uses their memory and allocators even if the caller drops them.
-        self._unreceived: set[_Flight] = set()
+        self._unreceived: set[Flight] = set()
 
     @property
     def native(self) -> _native.Exchange:
@@ -101,36 +116,37 @@ class Calls:
             self._unreceived.clear()
 
     def send_dispatch(self, call: DispatchCall) -> torch.Tensor:
-        flight = _Flight(self, call)
-        return self._send(flight, self._dispatch_args(flight, call))
+        return _handles.wrap(self.send(Flight(self, call)))
 
     def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs:
-        if sent is None:
-            flight = _Flight(self, call)
-            route = self.native.run(self._dispatch_args(flight, call))
-        else:
-            flight, route = self._receive(sent)
-        made, plan = flight.made, None
-        if call.plan is None:
-            assert route is not None
-            plan = _handles.wrap(_Plan(route, flight.memory, flight.stream))
-        if call.capacity is None:
-            for guessed in (made.get(Output.WEIGHTS), made.get(Output.TOPK_IDX)):
-                if guessed is not None:
-                    guessed.resize_((made[Output.X].shape[0], *guessed.shape[1:]))
-        return Outputs._make((*map(made.get, _RETURNED), plan))
+        flight = self._finish(call, sent)
+        return Outputs._make((*map(flight.made.get, _RETURNED), flight.plan))
 
     def send_combine(self, call: CombineCall) -> torch.Tensor:
-        flight = _Flight(self, call)
-        return self._send(flight, self._combine_args(flight, call))
+        return _handles.wrap(self.send(Flight(self, call)))
 
     def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined:
-        if sent is None:
-            flight = _Flight(self, call)
-            self.native.run(self._combine_args(flight, call))
-        else:
-            flight, _ = self._receive(sent)
-        return flight.made[Output.X], flight.made.get(Output.WEIGHTS)
+        made = self._finish(call, sent).made
+        return made[Output.X], made.get(Output.WEIGHTS)
+
+    def run(self, flight: Flight) -> Flight:
+        flight.take(self.native.run(self._args(flight)))
+        return flight
+
+    def send(self, flight: Flight) -> Flight:
+        flight.pending = self.native.send(self._args(flight))
+        self._unreceived.add(flight)
+        return flight
+
+    def receive(self, flight: Flight) -> Flight:
+        stream = self.stream()
+        route = self.native.receive(flight.pending, stream)
+        if stream != flight.stream:
+            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory])
+            flight.stream = _SEVERAL_STREAMS
+        self._unreceived.discard(flight)
+        flight.take(route)
+        return flight
 
     def allocate(self, size: int) -> torch.Tensor:
         """Bytes of the direct pool."""
@@ -158,22 +174,15 @@ class Calls:
             if isinstance(value, torch.Tensor) and value.is_cuda:
                 value.record_stream(stream)
 
-    def _send(self, flight: _Flight, args: _native.DispatchArgs | _native.CombineArgs) -> torch.Tensor:
-        flight.pending = self.native.send(args)
-        self._unreceived.add(flight)
-        return _handles.wrap(flight)
+    def _finish(self, call: DispatchCall | CombineCall, sent: torch.Tensor | None) -> Flight:
+        return self.run(Flight(self, call)) if sent is None else self.receive(_handles.unwrap(sent))
 
-    def _receive(self, sent: torch.Tensor) -> tuple[_Flight, _native.Route | None]:
-        flight: _Flight = _handles.unwrap(sent)
-        stream = self.stream()
-        route = self.native.receive(flight.pending, stream)
-        if stream != flight.stream:
-            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory])
-            flight.stream = _SEVERAL_STREAMS
-        self._unreceived.discard(flight)
-        return flight, route
+    def _args(self, flight: Flight) -> _native.DispatchArgs | _native.CombineArgs:
+        if isinstance(flight.call, DispatchCall):
+            return self._dispatch_args(flight, flight.call)
+        return self._combine_args(flight, flight.call)
 
-    def _dispatch_args(self, flight: _Flight, call: DispatchCall) -> _native.DispatchArgs:
+    def _dispatch_args(self, flight: Flight, call: DispatchCall) -> _native.DispatchArgs:
         routing = call.routing
         how: _native.Route | tuple[int, _native.RoutingKind, int, int, _native.Layout, int, int | None]
         if routing is None:
@@ -184,7 +193,7 @@ class Calls:
                 routing.data_ptr(),
                 ROUTING_KINDS[routing.dtype],
                 routing.shape[1],
-                self._num_experts,
+                call.num_experts,
                 LAYOUTS[call.layout],
                 call.align,
                 call.capacity,
@@ -193,30 +202,35 @@ class Calls:
             _describe(call.x),
             None if call.scales is None else _describe(call.scales),
             Quantize.NONE if call.quantize is None else _outputs.FORMATS[call.quantize].native,
-            0 if call.global_scale is None else call.global_scale.data_ptr(),
+            _address(call.global_scale),
             _outputs.SCALE_LAYOUTS[call.scale_layout],
             how,
             None if call.weights is None else call.weights.data_ptr(),
             call.zero_unused,
+            call.sources,
             call.num_sms,
             flight.stream,
             flight,
         )
 
-    def _combine_args(self, flight: _Flight, call: CombineCall) -> _native.CombineArgs:
-        out = flight.made[Output.X] = self.empty_rows((call.tokens, call.y.shape[-1]), call.y.dtype)
-        scalars = None
+    def _combine_args(self, flight: Flight, call: CombineCall) -> _native.CombineArgs:
+        if Output.X not in flight.made:
+            flight.made[Output.X] = self.empty_rows((call.tokens, call.y.shape[-1]), call.y.dtype)
+        once, scalars = call.summation == "once", None
         if call.scalars is not None:
             returned = flight.made[Output.WEIGHTS] = call.scalars.new_empty((call.tokens, call.width))
-            scalars = (call.scalars.data_ptr(), returned.data_ptr())
+            scalars = (call.scalars.data_ptr(), returned.data_ptr(), call.sum_scalars)
         return _native.CombineArgs(
             _describe(call.y),
             flight.use(call.plan),
-            out.data_ptr(),
-            0 if call.weights is None else call.weights.data_ptr(),
+            flight.made[Output.X].data_ptr(),
+            0 if once else _address(call.weights),
             scalars,
             None if call.ready is None else (call.ready.data_ptr(), call.ready_value),
             call.rank_partials,
             call.num_sms,
+            SUMMATIONS[call.summation],
+            _address(call.weights) if once else 0,
+            (_address(call.bias), _address(call.second_bias)),
             flight.stream,
         )

@@ -30,6 +30,12 @@ def num_sms(value: Any) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {value!r}; pass True or False")
+    return value
+
+
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         *others, last = (f'"{each}"' for each in choices)

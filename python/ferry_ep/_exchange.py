@@ -106,7 +106,7 @@ class Exchange:
         self._local_experts = range(self._num_experts)[peers.rank * per_rank : (peers.rank + 1) * per_rank]
         self._window_bytes, self._num_sms = native.window_bytes(), native.num_sms()
         self._nodes = tuple(native.nodes())
-        self._calls = Calls(native, self._device, self._num_experts)
+        self._calls = Calls(native, self._device)
         self._issuers = Issuers(self._calls)
         self._arguments = Arguments(
             self._device, self._num_experts, len(self._local_experts), self._hidden, self._topk
@@ -219,6 +219,7 @@ class Exchange:
         ready: torch.Tensor | None = None,
         ready_value: int = 1,
         rank_partials: bool = False,
+        round_once: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Sums each token's rows, and returns [tokens, hidden] on the token's rank.
@@ -230,9 +231,13 @@ class Exchange:
             ready: int32 or uint32 [local experts]. An expert's rows are read once its entry is `ready_value`.
             rank_partials: Across nodes, a small batch sends each rank's sums at once, and not their sum over
                 the node: more bytes, which travel between the halves. Equal on all ranks.
+            round_once: Sends every row, and sums them in the order of their columns with one rounding.
+                `weights` is then this rank's [tokens, topk]. Equal on all ranks, and not for a map.
             num_sms: In place of the exchange's, for this call.
         """
-        call = self._arguments.combine(y, route, weights, ready, ready_value, rank_partials, num_sms)
+        call = self._arguments.combine(
+            y, route, weights, ready, ready_value, rank_partials, round_once, num_sms
+        )
         return self._issuers.current().combine(call, None)[0]
 
     def send_combine(
@@ -244,10 +249,13 @@ class Exchange:
         ready: torch.Tensor | None = None,
         ready_value: int = 1,
         rank_partials: bool = False,
+        round_once: bool = False,
         num_sms: int | None = None,
     ) -> Pending[torch.Tensor]:
         """Queues the send half of `combine`. Its arguments must not change until the receive has run."""
-        call = self._arguments.combine(y, route, weights, ready, ready_value, rank_partials, num_sms)
+        call = self._arguments.combine(
+            y, route, weights, ready, ready_value, rank_partials, round_once, num_sms
+        )
         return Pending(self._issuers, call, self._issuers.current().send_combine(call), route)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

@@ -27,6 +27,11 @@ class ScaleLayout(enum.Enum):
     PACKED = 2
     TILED = 3
 
+class Summation(enum.Enum):
+    BY_RANK = 0
+    BY_COLUMN = 1
+    ONCE = 2
+
 class RoutingKind(enum.Enum):
     INT32 = 0
     INT64 = 1
@@ -36,10 +41,14 @@ class Output(enum.IntEnum):
     ROUTE = 0
     COUNTS = 1
     OVERFLOW = 2
-    WEIGHTS = 3
-    TOPK_IDX = 4
-    X = 5
-    SCALES = 6
+    SOURCE_COUNTS = 3
+    SOURCE_RANGES = 4
+    WEIGHTS = 5
+    TOPK_IDX = 6
+    SOURCE_TOKENS = 7
+    SOURCE_COLUMNS = 8
+    X = 9
+    SCALES = 10
 
 class Route: ...
 class PendingDispatch: ...
@@ -56,6 +65,7 @@ class DispatchArgs:
         how: Route | tuple[int, RoutingKind, int, int, Layout, int, int | None],
         weights: int | None,
         zero_unused: bool,
+        sources: bool,
         num_sms: int,
         stream: int,
         allocate: Callable[[Output, int, int], int],
@@ -68,10 +78,13 @@ class CombineArgs:
         route: Route,
         out: int,
         weights: int,
-        scalars: tuple[int, int] | None,
+        scalars: tuple[int, int, bool] | None,
         ready: tuple[int, int] | None,
         rank_partials: bool,
         num_sms: int,
+        summation: Summation,
+        topk_weights: int,
+        biases: tuple[int, int],
         stream: int,
     ) -> None: ...
 

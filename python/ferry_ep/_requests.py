@@ -4,9 +4,10 @@ from typing import Final, NamedTuple, Protocol
 
 import torch
 
-from ._native import Layout, RoutingKind
+from ._native import Layout, RoutingKind, Summation
 
 LAYOUTS: Final = {"expert": Layout.EXPERT, "rank": Layout.RANK, "masked": Layout.MASKED}
+SUMMATIONS: Final = {"rank": Summation.BY_RANK, "column": Summation.BY_COLUMN, "once": Summation.ONCE}
 ROUTING_KINDS: Final = {
     torch.int32: RoutingKind.INT32,
     torch.int64: RoutingKind.INT64,
@@ -32,11 +33,13 @@ class DispatchCall(NamedTuple):
     scale_layout: str = "row"
     zero_unused: bool = True
     num_sms: int = 0
+    num_experts: int = 0  # With a routing.
+    sources: bool = False
 
 
 class CombineCall(NamedTuple):
     y: torch.Tensor
-    weights: torch.Tensor | None
+    weights: torch.Tensor | None  # One per row, or shaped like the routing if the summation is "once".
     plan: torch.Tensor
     tokens: int
     scalars: torch.Tensor | None = None  # Shaped like a dispatch's weights; they return as [tokens, width].
@@ -45,6 +48,10 @@ class CombineCall(NamedTuple):
     ready_value: int = 1
     rank_partials: bool = False
     num_sms: int = 0
+    summation: str = "rank"
+    sum_scalars: bool = False
+    bias: torch.Tensor | None = None
+    second_bias: torch.Tensor | None = None
 
 
 class Outputs(NamedTuple):

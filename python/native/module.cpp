@@ -63,12 +63,13 @@ double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_
 void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
                        Quantize quantize, Address global_scale, ScaleLayout scale_layout,
                        const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
-                       bool zero_unused, int num_sms, Address stream, nb::handle allocate) {
+                       bool zero_unused, bool sources, int num_sms, Address stream, nb::handle allocate) {
   DispatchArgs& args = *new (self) DispatchArgs{.x = to_rows(x),
                                                 .quantize = quantize,
                                                 .global_scale = pointer<const float>(global_scale),
                                                 .scale_layout = scale_layout,
                                                 .zero_unused = zero_unused,
+                                                .sources = sources,
                                                 .num_sms = num_sms,
                                                 .stream = pointer(stream)};
   if (scales) args.scales = to_rows(*scales);
@@ -89,8 +90,9 @@ void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::option
 }
 
 void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route, Address out, Address weights,
-                      std::optional<std::pair<Address, Address>> scalars,
+                      std::optional<std::tuple<Address, Address, bool>> scalars,
                       std::optional<std::pair<Address, std::int64_t>> ready, bool rank_partials, int num_sms,
+                      Summation summation, Address topk_weights, std::pair<Address, Address> biases,
                       Address stream) {
   CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
                                               .route = route,
@@ -98,8 +100,14 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
                                               .weights = pointer<const float>(weights),
                                               .stream = pointer(stream),
                                               .rank_partials = rank_partials,
-                                              .num_sms = num_sms};
-  if (scalars) args.scalars = {pointer<const float>(scalars->first), pointer<float>(scalars->second)};
+                                              .num_sms = num_sms,
+                                              .summation = summation,
+                                              .topk_weights = pointer<const float>(topk_weights),
+                                              .biases = {pointer(biases.first), pointer(biases.second)}};
+  if (scalars) {
+    const auto& [from, to, summed] = *scalars;
+    args.scalars = {pointer<const float>(from), pointer<float>(to), summed};
+  }
   // The value of an unsigned signal wraps.
   if (ready)
     args.ready = {pointer<const std::int32_t>(ready->first), static_cast<std::int32_t>(ready->second)};
@@ -176,6 +184,10 @@ void define_enums(nb::module_& module) {
       .value("COLUMN", ScaleLayout::kColumn)
       .value("PACKED", ScaleLayout::kPacked)
       .value("TILED", ScaleLayout::kTiled);
+  nb::enum_<Summation>(module, "Summation")
+      .value("BY_RANK", Summation::kByRank)
+      .value("BY_COLUMN", Summation::kByColumn)
+      .value("ONCE", Summation::kOnce);
   nb::enum_<Routing::Kind>(module, "RoutingKind")
       .value("INT32", Routing::Kind::kInt32)
       .value("INT64", Routing::Kind::kInt64)
@@ -184,8 +196,12 @@ void define_enums(nb::module_& module) {
       .value("ROUTE", Output::kRoute)
       .value("COUNTS", Output::kCounts)
       .value("OVERFLOW", Output::kOverflow)
+      .value("SOURCE_COUNTS", Output::kSourceCounts)
+      .value("SOURCE_RANGES", Output::kSourceRanges)
       .value("WEIGHTS", Output::kWeights)
       .value("TOPK_IDX", Output::kTopkIdx)
+      .value("SOURCE_TOKENS", Output::kSourceTokens)
+      .value("SOURCE_COLUMNS", Output::kSourceColumns)
       .value("X", Output::kX)
       .value("SCALES", Output::kScales);
 }
@@ -196,11 +212,12 @@ nb::class_<Impl> define_calls(nb::module_& module) {
   const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
-           "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "num_sms"_a, "stream"_a,
-           "allocate"_a);
+           "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "num_sms"_a,
+           "stream"_a, "allocate"_a);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
-           "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "stream"_a);
+           "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "topk_weights"_a, "biases"_a,
+           "stream"_a);
 
   // A thread that holds the exchange's lock may need the GIL, to allocate.
   const nb::call_guard<nb::gil_scoped_release> released;
