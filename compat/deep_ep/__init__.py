@@ -1,0 +1,27 @@
+"""The interfaces of DeepEP 1, DeepEP 2 and Hybrid-EP, implemented on Ferry."""
+
+import torch
+
+from ._config import Config
+from ._ep_handle import EPHandle
+from .buffers.elastic import ElasticBuffer, get_logical_domain_size, get_physical_domain_size
+from .buffers.legacy import Buffer
+from .hybrid_ep_buffer import HybridEPBuffer, HybridEpConfigInstance
+from .utils import EventHandle, EventOverlap
+
+__version__ = "2.1.0"  # Of the interface.
+topk_idx_t = torch.int64
+
+__all__ = [
+    "Buffer",
+    "Config",
+    "EPHandle",
+    "ElasticBuffer",
+    "EventHandle",
+    "EventOverlap",
+    "HybridEPBuffer",
+    "HybridEpConfigInstance",
+    "get_logical_domain_size",
+    "get_physical_domain_size",
+    "topk_idx_t",
+]

@@ -1,0 +1,118 @@
+"""Checks of the arguments that all three buffers share. They raise `ValueError`, which `entry` translates."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from ferry_ep import _checks
+from ferry_ep._arguments import as_matrix
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+MaybeTensor = torch.Tensor | None
+Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+
+
+class ArgumentError(ValueError, AssertionError, RuntimeError):
+    """Nothing was sent. DeepEP raises one of these three, depending on where it makes the check."""
+
+
+def entry(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Marks a public call. Its results are outside autograd, as callers write their own backward passes."""
+
+    @functools.wraps(method)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        try:
+            with torch.no_grad():
+                return method(*arguments, **keywords)
+        except ArgumentError:
+            raise
+        except ValueError as error:
+            raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
+
+    return call
+
+
+def at_least(name: str, value: Any, least: int) -> int:
+    number = _checks.integer(name, value, bits=62)
+    if number < least:
+        raise ValueError(f"{name} is {number}; use {least} or more")
+    return number
+
+
+def typed(
+    name: str,
+    value: Any,
+    device: torch.device,
+    shape: tuple[int | None, ...],
+    meaning: str,
+    *dtypes: torch.dtype,
+) -> torch.Tensor:
+    tensor = _checks.tensor(name, value, device, shape, meaning)
+    if dtypes and tensor.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {tensor.dtype}; pass {' or '.join(map(str, dtypes))}")
+    return tensor
+
+
+def matrix(name: str, value: Any, device: torch.device, rows: int | None = None) -> torch.Tensor:
+    return as_matrix(_checks.tensor(name, value, device, (rows, None), "[tokens, columns]"))
+
+
+def data_and_scales(
+    x: Any, device: torch.device, tokens: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    if not isinstance(x, (tuple, list)):
+        return matrix("x", x, device, tokens), None
+    if len(x) != 2:
+        raise ValueError(f"x has {len(x)} parts; pass a tensor, or (data, scales)")
+    data = matrix("x", x[0], device, tokens)
+    return data, matrix("x's scales", x[1], device, data.shape[0])
+
+
+def ids(value: Any, device: torch.device, tokens: int | None = None, topk: int | None = None) -> torch.Tensor:
+    shape = (tokens, topk)
+    return typed("topk_idx", value, device, shape, "[tokens, topk]", torch.int64, torch.int32).contiguous()
+
+
+def floats(
+    name: str, value: Any, device: torch.device, shape: tuple[int | None, ...], meaning: str
+) -> torch.Tensor | None:
+    return None if value is None else typed(name, value, device, shape, meaning, torch.float32).contiguous()
+
+
+def expert_rows(name: str, value: Any, device: torch.device, *rows: int) -> torch.Tensor:
+    meaning = "[the dispatch's rows, hidden]"
+    return as_matrix(typed(name, value, device, (*rows, None), meaning, *_checks.SUMMABLE))
+
+
+def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
+    parts = bias if isinstance(bias, (tuple, list)) else (bias,)
+    if len(parts) > 2:
+        raise ValueError(f"bias has {len(parts)} parts; pass one tensor or two")
+    return [
+        typed("bias", part, y.device, (tokens, y.shape[-1]), "[tokens, hidden]", y.dtype).contiguous()
+        for part in parts
+        if part is not None
+    ]
+
+
+def expert_totals(value: Any, device: torch.device, local_experts: int) -> torch.Tensor | None:
+    if value is None:
+        return None
+    name = "cumulative_local_expert_recv_stats"
+    return typed(name, value, device, (local_experts,), "[local experts]", torch.int32)
+
+
+def within_cap(name: str, cap: Any, tokens: int) -> int:
+    most = at_least(name, cap, 1)
+    if tokens > most:
+        raise ValueError(f"x has {tokens} tokens, but {name} is {most}; raise it on all ranks, or split x")
+    return most
+
+
+def leave_out(reason: str, **values: object) -> None:
+    for name, value in values.items():
+        if value is not None:
+            raise ValueError(f"{name} was passed {reason}; leave it out")

@@ -1,0 +1,191 @@
+"""A buffer's connection to its peers: Ferry exchanges that take any shape, and new dispatches on them."""
+
+import os
+import threading
+from typing import Any, Final
+
+import torch
+
+from ferry_ep import Error, _native, window_bytes_for
+from ferry_ep._calls import Calls, Flight
+from ferry_ep._group import Group
+from ferry_ep._native import Output
+from ferry_ep._requests import DispatchCall
+
+from . import _sizes
+from ._routes import Received, Route
+
+TIMEOUT_SECONDS = 300.0
+_MOST_EXPERTS: Final = 8192
+
+
+def _node_size(*settings: str) -> int | None:
+    for name in settings:
+        if text := os.environ.get(name):
+            if not text.isdecimal() or not 0 < int(text) < 1 << 31:
+                raise ValueError(f'{name} is "{text}"; unset it, or use a number of ranks')
+            return int(text)
+    return None
+
+
+def _row_bytes(*matrices: torch.Tensor | None) -> int:
+    return sum(each.shape[1] * each.element_size() for each in matrices if each is not None)
+
+
+class _Awaited(Flight):
+    """A dispatch whose counts go straight to host memory, so that reading them waits for no row."""
+
+    __slots__ = ("counts", "planned")
+    counts: torch.Tensor
+    planned: torch.cuda.Event
+
+    def __call__(self, what: Output, rows: int, size: int) -> int:
+        if what is Output.COUNTS:
+            return self.counts.data_ptr()
+        # Ferry asks for the rows after it has queued the plan, and before it queues their move.
+        if what is Output.X:
+            self.planned.record(torch.cuda.current_stream(self.call.x.device))
+        return super().__call__(what, rows, size)
+
+
+class Link:
+    def __init__(
+        self,
+        peers: Group,
+        asked_bytes: int,
+        timeout: float | None = None,
+        node_settings: tuple[str, ...] = (),
+    ) -> None:
+        self.peers, self.rank, self.ranks = peers, peers.rank, peers.size
+        self.on_gpu = torch.cuda.is_available()
+        self.device = (
+            torch.device("cuda", torch.cuda.current_device()) if self.on_gpu else torch.device("cpu")
+        )
+        self._refuse_capture("construct the buffer before the capture")
+        self._config = config = _native.Config()
+        config.device = str(self.device)
+        config.timeout_seconds = TIMEOUT_SECONDS if timeout is None else timeout
+        if (node_size := _node_size(*node_settings, "FERRY_RANKS_PER_NODE")) is not None:
+            config.ranks_per_node = node_size
+
+        gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
+        asked, gpus = zip(*peers.all_gather((asked_bytes, gpu and str(gpu.uuid))), strict=True)
+        config.window_bytes = _sizes.first_window(self.ranks, max(asked))
+        self._exchanges = [self._open()]
+        self._by_shape: dict[tuple[int, int, int], Calls] = {}
+        native = self._exchanges[0].native
+        self.nodes, self.default_sms = native.nodes(), native.num_sms()
+        self.across = max(self.nodes) > 0
+        self.neighbours = [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]
+        self.gpu_sms: int = 0 if gpu is None else gpu.multi_processor_count
+        # Kernels that wait for each other must fit on their GPU together.
+        self.share_sms = self.gpu_sms // gpus.count(gpus[self.rank])
+        self._lock = threading.Lock()
+        if self.on_gpu:
+            self._counts = torch.empty(_MOST_EXPERTS, dtype=torch.int32, device="cpu", pin_memory=True)
+            self._planned = torch.cuda.Event()
+
+    def close(self) -> None:
+        for calls in self._exchanges:
+            calls.close()
+
+    def sms(self, asked: int | None) -> int:
+        """0 leaves the choice to Ferry."""
+        return min(asked or 0, self.share_sms)
+
+    def local_experts(self, experts: int) -> range:
+        per_rank = -(-experts // self.ranks)
+        return range(experts)[self.rank * per_rank : (self.rank + 1) * per_rank]
+
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        routing: torch.Tensor,
+        experts: int,
+        layout: str,
+        *,
+        scales: torch.Tensor | None = None,
+        weights: torch.Tensor | None = None,
+        side: torch.Tensor | None = None,
+        capacity: int | None = None,
+        split: bool = False,
+        **options: Any,
+    ) -> Received:
+        """`side` is a small matrix that travels row for row. `options` are fields of `DispatchCall`."""
+        tokens, width = routing.shape
+        is_map, local = routing.dtype is torch.bool, len(self.local_experts(experts))
+        calls = self._fit(_row_bytes(x, scales, side), experts, 1 if is_map else width)
+        cells = local if is_map else width
+        second = side if scales is None else scales
+        fields = (x, weights, second, routing, None, layout, capacity, local, cells)
+        call = DispatchCall(*fields, zero_unused=False, num_experts=experts, **options)
+        counts = None
+        if capacity is None:
+            flight, counts = self._await(calls, call)
+        else:
+            flight = (calls.send if split else calls.run)(Flight(calls, call))
+        rows = flight.made[Output.X].shape[-2]
+        route = Route(calls, flight.plan, layout, tokens, width, rows, local, cells)
+        return route.received(flight, side, scales is None, counts)
+
+    def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
+        """Row r goes to rank r, with no host wait."""
+        routing = torch.eye(self.ranks, dtype=torch.bool, device=self.device)
+        return self.dispatch(rows, routing, self.ranks, "rank", capacity=self.ranks, num_sms=self.sms(1)).x
+
+    def barrier(self) -> None:
+        self.all_to_all(torch.zeros(self.ranks, 4, dtype=torch.float32, device=self.device))
+
+    def check_host_wait(self) -> None:
+        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                "this dispatch waits on the host, which a CUDA graph cannot capture; pass a handle, or "
+                "num_worst_tokens, do_cpu_sync=False or non_blocking=True, whichever this buffer has"
+            )
+
+    def _await(self, calls: Calls, call: DispatchCall) -> tuple[Flight, list[int]]:
+        if not self.on_gpu:
+            flight = calls.run(Flight(calls, call))
+            return flight, flight.made.pop(Output.COUNTS).tolist()
+        self.check_host_wait()
+        awaited = _Awaited(calls, call)
+        awaited.counts, awaited.planned = self._counts, self._planned
+        with self._lock:
+            calls.run(awaited)
+            self._planned.synchronize()
+            return awaited, self._counts[: call.local_experts].tolist()
+
+    def _fit(self, row_bytes: int, experts: int, topk: int) -> Calls:
+        """The exchange for a shape. All ranks pass the same shapes, so they grow together, unasked.
+
+        A shape stays on its first exchange, where handles and graphs expect it.
+        """
+        calls = self._by_shape.get((row_bytes, experts, topk))
+        if calls is not None:
+            return calls
+        config, shape = self._config, (self.ranks, experts, (row_bytes + 1) // 2, topk)
+        window = window_bytes_for(*shape, 1)
+        message = _native.message_bytes_for(*shape, 1) if self.across else 0
+        if window > config.window_bytes or message > config.message_bytes:
+            self._refuse_capture("this shape needs a larger buffer, so make the call once before the capture")
+            faster = _sizes.hint(self.ranks, shape[2], experts, topk)
+            config.window_bytes = max(config.window_bytes, window, faster)
+            config.message_bytes = max(config.message_bytes, message)
+            self._exchanges.append(self._open())
+        calls = self._by_shape[row_bytes, experts, topk] = self._exchanges[-1]
+        return calls
+
+    def _open(self) -> Calls:
+        return Calls(
+            _native.Exchange(self.rank, self.ranks, self.peers.all_gather, self._config), self.device
+        )
+
+    def _refuse_capture(self, remedy: str) -> None:
+        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+            raise Error(f"ranks cannot be connected during CUDA graph capture; {remedy}")
+
+
+def alive(link: Link | None) -> Link:
+    if link is None:
+        raise Error("the buffer was destroyed; make a new one")
+    return link

@@ -1,0 +1,309 @@
+"""The low-latency mode of DeepEP 1's `Buffer`. By default its calls launch no kernel but Ferry's."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, Final
+
+import torch
+
+from ferry_ep import _checks
+from ferry_ep._native import Output
+
+from . import _arguments
+from ._arguments import MaybeTensor, Rows, at_least, entry
+from ._gate import Gate
+from ._handles import Handle
+from ._layout import Stamp
+from ._link import Link, alive
+from ._routes import Received
+from ._streams import Scope, Streams
+from .utils import EventOverlap
+
+_KIND: Final = "Buffer.low_latency_dispatch"
+_SIGNAL_TYPES: Final = (torch.int32, torch.uint32)
+Hook = Callable[[], None]
+
+
+def _format(
+    fp8: bool, round_scale: bool, ue8m0: bool, nvfp4: bool, global_scale: Any, device: torch.device
+) -> dict[str, Any]:
+    if nvfp4:
+        shape = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
+        factor = _arguments.floats("x_global_scale", global_scale, device, shape, "a single value")
+        return {"quantize": "nvfp4", "scale_layout": "tiled", "global_scale": factor}
+    if not fp8:
+        return {}
+    if ue8m0 and not round_scale:
+        raise ValueError("use_ue8m0 is True, which stores only powers of two; pass round_scale=True too")
+    return {"quantize": "fp8_pow2" if round_scale else "fp8", "scale_layout": "packed" if ue8m0 else "column"}
+
+
+def _rows(got: Received, nvfp4: bool) -> Rows:
+    if nvfp4 and got.scales is not None:
+        return got.x.permute(1, 2, 0), got.scales.permute(3, 4, 1, 5, 2, 0)
+    return got.rows
+
+
+def _fill_source_ranks(ranks: torch.Tensor, ranges: torch.Tensor) -> None:
+    """`ranges` is [experts, ranks, 2], and each rank's rows follow those of the rank before."""
+    ends = ranges[..., 0].cumsum(1)
+    rows = torch.arange(ranks.shape[1], device=ranks.device).repeat(len(ranks), 1)
+    torch.searchsorted(ends, rows, right=True, out_int32=True, out=ranks)
+
+
+def _check_wait_costs(name: str, value: Any, link: Link) -> None:
+    if value is not None:
+        shape = (link.ranks,) * (2 if getattr(value, "ndim", 1) == 2 else 1)
+        _arguments.typed(name, value, link.device, shape, "[ranks]", torch.int64)
+
+
+def _sms(link: Link, split: bool) -> int:
+    """A receive half waits for no kernel that runs beside it, except for a relay's in a cluster."""
+    return link.gpu_sms if split and not link.across else link.share_sms
+
+
+def _hook(link: Link, receive: Callable[[], object]) -> Hook:
+    """It runs `receive` on the stream that is current now."""
+    stream = torch.cuda.current_stream(link.device) if link.on_gpu else None
+
+    @entry
+    def hook() -> None:
+        moved = stream is not None and stream != torch.cuda.current_stream(link.device)
+        with torch.cuda.stream(stream) if moved else contextlib.nullcontext():
+            receive()
+
+    return hook
+
+
+class LowLatencyMode:
+    runtime: Link | None
+    _streams: Streams
+    _mask: MaybeTensor = None  # bool [ranks], on the device so that graphs follow it.
+    _gate: Gate | None = None
+    _staging: MaybeTensor = None
+    _staging_used = False
+
+    @entry
+    def low_latency_dispatch(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: MaybeTensor = None,
+        dispatch_wait_recv_cost_stats: MaybeTensor = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: MaybeTensor = None,
+        use_ue8m0_for_sf: bool = False,
+        topk_weights: MaybeTensor = None,
+    ) -> tuple[Any, ...]:
+        """Returns each local expert's rows, their counts, a handle, an event and a hook.
+
+        With `topk_weights`, each row's weight and source rank follow the counts.
+        """
+        if use_nvfp4 and use_ue8m0_for_sf:
+            raise NotImplementedError("use_ue8m0_for_sf is True, but NVFP4 has only E4M3 scales; pass False")
+        link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
+        device, local = link.device, len(link.local_experts(experts))
+        with self._scope(async_finish, return_recv_hook) as scope:
+            data = _arguments.matrix("x", x, device)
+            tokens, hidden = data.shape
+            name = "num_max_dispatch_tokens_per_rank"
+            most = _arguments.within_cap(name, num_max_dispatch_tokens_per_rank, tokens)
+            ids = _arguments.ids(topk_idx, device, tokens)
+            weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
+            totals = _arguments.expert_totals(cumulative_local_expert_recv_stats, device, local)
+            _check_wait_costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, link)
+            if self._mask is not None:
+                ids = ids.masked_fill(self._masked(link, ids, experts), -1)
+            rows = link.ranks * most
+            got = link.dispatch(
+                data,
+                ids,
+                experts,
+                "masked",
+                weights=weights,
+                capacity=rows,
+                split=return_recv_hook,
+                sources=True,
+                num_sms=_sms(link, return_recv_hook),
+                **_format(use_fp8, round_scale, use_ue8m0, use_nvfp4, x_global_scale, device),
+            )
+            counts = got.output(Output.COUNTS)
+            ranges = got.output(Output.SOURCE_RANGES).view(local, link.ranks, 2)
+            ranks = None if weights is None else counts.new_empty((local, rows))
+
+            def finish() -> None:
+                if return_recv_hook:
+                    got.route.plan = got.route.calls.receive(got.flight).plan
+                if totals is not None:
+                    totals.add_(counts)
+                if ranks is not None:
+                    _fill_source_ranks(ranks, ranges)
+
+            hook = _hook(link, finish) if return_recv_hook else None
+            if hook is None:
+                finish()
+            scope.keep((x, topk_idx, topk_weights, x_global_scale, totals), (ranks, got.tensors()))
+
+        sources = got.output(Output.SOURCE_TOKENS).view(local, rows), ranges.view(torch.int64)[..., 0]
+        handle = Handle.make(_KIND, got.route, (*sources, most, hidden, experts), Stamp.of(topk_idx))
+        extras = () if weights is None else (got.weights, ranks)
+        return _rows(got, use_nvfp4), counts, *extras, handle, scope.event, hook
+
+    @entry
+    def low_latency_combine(
+        self,
+        x: torch.Tensor,
+        topk_idx: torch.Tensor,
+        topk_weights: torch.Tensor,
+        handle: tuple[Any, ...],
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: MaybeTensor = None,
+        combine_wait_recv_cost_stats: MaybeTensor = None,
+        *,
+        overlap: bool = False,
+        src_signals: MaybeTensor = None,
+        src_signal_expect_value: int = 0,
+        packed_recv_count: MaybeTensor = None,
+        comp_signal: MaybeTensor = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int = 3,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+        """Returns each token's weighted sum, an event and a hook."""
+        link, known = alive(self.runtime), Handle.check(handle, _KIND)
+        route, device, experts = known.route, link.device, known[4]
+        if use_logfmt and zero_copy:
+            raise ValueError("use_logfmt and zero_copy are both True; choose one")
+        with self._scope(async_finish, return_recv_hook) as scope:
+            rows = self._staged(x) if zero_copy else x
+            y = _arguments.expert_rows("x", rows, device, route.local_experts, route.rows)
+            if overlap and y is not rows:
+                raise ValueError(f"x has strides {list(rows.stride())}; with overlap, pass a contiguous one")
+            ids = _arguments.ids(topk_idx, device, route.tokens, route.width)
+            weights = _checks.weights("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
+            _check_wait_costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, link)
+            if out is not None:
+                _arguments.typed("out", out, device, (route.tokens, y.shape[2]), "[tokens, hidden]", y.dtype)
+                if not out.is_contiguous():
+                    raise ValueError(f"out has strides {list(out.stride())}; pass a contiguous tensor")
+            if not known.notes.fits(topk_idx):
+                weights = weights.masked_fill(ids < 0, 0)
+            if self._mask is not None:
+                weights = weights.masked_fill(self._masked(link, ids, experts), 0)
+
+            options: dict[str, Any] = {"num_sms": _sms(link, return_recv_hook)}
+            if overlap and comp_signal is not None:
+                self._await_blocks(y, comp_signal, packed_recv_count, block_m, threshold)
+            elif overlap:
+                # Ferry's own choice of SMs leaves the rest to the experts.
+                options = {
+                    "ready": _signals(
+                        "src_signals", src_signals, device, route.local_experts, "local experts"
+                    ),
+                    "ready_value": _checks.integer("src_signal_expect_value", src_signal_expect_value, 32),
+                }
+            flight = route.combining(y, weights, summation="once", rank_partials=True, **options)
+            if out is not None:
+                flight.made[Output.X] = out
+            (route.calls.send if return_recv_hook else route.calls.run)(flight)
+            self._staging_used = self._staging_used or zero_copy
+            out = flight.made[Output.X]
+            scope.keep(
+                (rows, topk_idx, topk_weights, src_signals, comp_signal, packed_recv_count, out), (out,)
+            )
+        hook = _hook(link, functools.partial(route.calls.receive, flight)) if return_recv_hook else None
+        return out, scope.event, hook
+
+    @entry
+    def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
+        """Where the experts write their rows for the next combine with `zero_copy`."""
+        link, known = alive(self.runtime), Handle.check(handle, _KIND)
+        shape = (known.route.local_experts, known.route.rows, known[3])
+        if self._staging is None or self._staging_used or self._staging.shape != shape:
+            self._staging = None  # So that the allocator can reuse it.
+            with torch.inference_mode(False):
+                self._staging = torch.empty(shape, dtype=torch.bfloat16, device=link.device)
+            self._staging_used = False
+        return self._staging
+
+    @entry
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """Only a barrier on the current stream, as the two modes leave nothing for each other to clean."""
+        alive(self.runtime).barrier()
+
+    @entry
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        masks = self._masks()
+        if not 0 <= _checks.integer("rank_to_mask", rank_to_mask) < len(masks):
+            raise ValueError(f"rank_to_mask is {rank_to_mask}; use a rank from 0 to {len(masks) - 1}")
+        masks[rank_to_mask].fill_(bool(mask))
+
+    @entry
+    def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
+        masks = self._masks()
+        _arguments.typed("mask_status", mask_status, masks.device, masks.shape, "[ranks]", torch.int32)
+        mask_status.copy_(masks)
+
+    @entry
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._masks().zero_()
+
+    def _scope(self, asynchronous: bool, split: bool) -> Scope:
+        if asynchronous and split:
+            raise ValueError("async_finish and return_recv_hook are both True; choose one")
+        return self._streams.scope(None, True) if asynchronous else Scope(None, [], False, False)
+
+    def _masks(self) -> torch.Tensor:
+        if self._mask is None:
+            raise ValueError("enable_shrink is False; construct the buffer with enable_shrink=True")
+        return self._mask
+
+    def _masked(self, link: Link, ids: torch.Tensor, experts: int) -> torch.Tensor:
+        """Which choices are on masked ranks: all, if this rank is masked itself."""
+        masks = self._masks()
+        owners = (ids // -(-experts // link.ranks)).clamp_(0, link.ranks - 1)
+        return masks[owners] | masks[link.rank]
+
+    def _staged(self, x: Any) -> torch.Tensor:
+        if self._staging is None:
+            raise ValueError(
+                "zero_copy is True; first write the rows to get_next_low_latency_combine_buffer()"
+            )
+        _checks.tensor("x", x, self._staging.device, self._staging.shape, "the combine buffer's shape")
+        return self._staging
+
+    def _await_blocks(self, y: torch.Tensor, signals: Any, counts: Any, block_m: Any, threshold: Any) -> None:
+        experts, rows, _ = y.shape
+        block_rows = at_least("block_m", block_m, 1)
+        blocks = -(-rows // block_rows)
+        ready = _signals("comp_signal", signals, y.device, experts * blocks, "local experts * blocks")
+        counts = _arguments.typed(
+            "packed_recv_count", counts, y.device, (experts,), "[local experts]", torch.int32
+        )
+        value = _checks.integer("threshold", threshold, 32)
+        if experts > 0:
+            self._gate = self._gate or Gate()
+            self._gate.wait(ready.view(experts, blocks), value, counts, block_rows)
+
+
+def _signals(name: str, value: Any, device: torch.device, count: int, meaning: str) -> torch.Tensor:
+    """The first `count` of them, in place: a copy would be taken before they are set."""
+    if isinstance(value, torch.Tensor):
+        if not value.is_contiguous():
+            raise ValueError(f"{name} has strides {list(value.stride())}; pass a contiguous tensor")
+        value = value.view(-1)[:count]
+    return _arguments.typed(name, value, device, (count,), f"[{meaning}]", *_SIGNAL_TYPES)

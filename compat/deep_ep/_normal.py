@@ -1,0 +1,178 @@
+"""The normal mode of DeepEP 1's `Buffer`."""
+
+from typing import Any, Final
+
+import torch
+
+from ferry_ep._native import Output
+
+from . import _arguments, _layout, _sizes
+from ._arguments import MaybeTensor, Rows, at_least, entry
+from ._config import NODE_RANKS, Config
+from ._handles import Handle, Later
+from ._link import Link, alive
+from ._routes import Received
+from ._streams import Streams
+from .utils import EventHandle, EventOverlap
+
+_KIND: Final = "Buffer.dispatch"
+
+
+def handle_fields(
+    rank: int, counts: torch.Tensor, tokens: torch.Tensor, in_rank: torch.Tensor, done: EventHandle | None
+) -> tuple[Any, ...]:
+    """The fields that are private to DeepEP's kernels are None."""
+    ranks = len(counts)
+    prefix = Later(lambda: counts.cumsum(0, dtype=torch.int32), done)
+    if ranks > NODE_RANKS:
+        return in_rank, None, None, None, None, None, prefix, None, None, None
+
+    def matrix() -> torch.Tensor:
+        return torch.nn.functional.pad(prefix()[:, None], (rank, ranks - 1 - rank))
+
+    return Later(matrix), None, None, tokens, in_rank, None
+
+
+def _counts_from_peers(link: Link, per_expert: torch.Tensor) -> list[int]:
+    link.check_host_wait()
+    experts = len(per_expert)
+    rows = torch.nn.functional.pad(per_expert, (0, -experts % link.ranks)).reshape(link.ranks, -1)
+    return link.all_to_all(rows).sum(0).tolist()[: len(link.local_experts(experts))]
+
+
+def _localised(
+    got: Received, weights: MaybeTensor, ids: torch.Tensor, local: range
+) -> tuple[MaybeTensor, MaybeTensor]:
+    """For a dispatch that was routed by the map."""
+    sent = got.route.repeat(ids, weights, num_sms=got.flight.call.num_sms)
+    here = (sent.x >= local.start) & (sent.x < local.stop) & (got.output(Output.TOPK_IDX) >= 0)
+    return (sent.x - local.start).where(here, -1), None if sent.scales is None else sent.scales.where(here, 0)
+
+
+class NormalMode:
+    num_sms: int = 20
+    runtime: Link | None
+    _streams: Streams
+
+    @entry
+    def get_dispatch_layout(
+        self,
+        topk_idx: torch.Tensor,
+        num_experts: int,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, MaybeTensor, torch.Tensor, torch.Tensor, EventOverlap]:
+        """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map. Local."""
+        link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
+        with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
+            layout = _layout.count(_arguments.ids(topk_idx, link.device), experts, link.ranks)
+            scope.keep((topk_idx,), layout)
+        _layout.remember(layout[3], topk_idx, experts)
+        return *layout, scope.event
+
+    @entry
+    def dispatch(
+        self,
+        x: Rows,
+        handle: tuple[Any, ...] | None = None,
+        num_tokens_per_rank: MaybeTensor = None,
+        num_tokens_per_rdma_rank: MaybeTensor = None,
+        is_token_in_rank: MaybeTensor = None,
+        num_tokens_per_expert: MaybeTensor = None,
+        topk_idx: MaybeTensor = None,
+        topk_weights: MaybeTensor = None,
+        expert_alignment: int = 1,
+        num_worst_tokens: int = 0,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Rows, MaybeTensor, MaybeTensor, list[int] | None, tuple[Any, ...] | None, EventOverlap]:
+        """Returns the rows, their local ids and weights, each expert's count, a handle and an event."""
+        link = alive(self.runtime)
+        device, sms = link.device, self._sms(link, config)
+        with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
+            if handle is not None:
+                route = Handle.check(handle, _KIND).route
+                _arguments.leave_out("with handle", topk_idx=topk_idx, topk_weights=topk_weights)
+                got = route.repeat(*_arguments.data_and_scales(x, device, route.tokens), num_sms=sms)
+                scope.keep((x,), (got.rows,))
+                return got.rows, None, None, None, None, scope.event
+
+            data, scales = _arguments.data_and_scales(x, device)
+            tokens = data.shape[0]
+            in_rank = _arguments.typed(
+                "is_token_in_rank",
+                is_token_in_rank,
+                device,
+                (tokens, link.ranks),
+                "[tokens, ranks]",
+                torch.bool,
+            )
+            per_expert = _arguments.typed(
+                "num_tokens_per_expert", num_tokens_per_expert, device, (None,), "[experts]", torch.int32
+            )
+            experts, alignment = per_expert.shape[0], at_least("expert_alignment", expert_alignment, 1)
+            capacity = at_least("num_worst_tokens", num_worst_tokens, 0) or None
+            ids = weights = None
+            if topk_idx is None:
+                _arguments.leave_out("without topk_idx", topk_weights=topk_weights)
+            else:
+                ids = _arguments.ids(topk_idx, device, tokens)
+                weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
+
+            options: dict[str, Any] = {
+                "scales": scales,
+                "capacity": capacity,
+                "sources": True,
+                "num_sms": sms,
+            }
+            by_ids = topk_idx is not None and _layout.follows_from(in_rank, topk_idx, experts)
+            if ids is not None and by_ids:
+                got = link.dispatch(data, ids, experts, "rank", weights=weights, **options)
+                ids, weights, counts = got.output(Output.TOPK_IDX), got.weights, got.host_counts or []
+            else:
+                counts = _counts_from_peers(link, per_expert) if capacity is None else []
+                got = link.dispatch(data, in_rank.contiguous(), link.ranks, "rank", **options)
+                if ids is not None:
+                    ids, weights = _localised(got, weights, ids, link.local_experts(experts))
+            scope.keep((x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, got.tensors()))
+
+        sources = got.output(Output.SOURCE_COUNTS), got.output(Output.SOURCE_TOKENS)
+        fields = handle_fields(link.rank, *sources, in_rank, scope.event.event)
+        aligned = [_sizes.align(count, alignment) for count in counts]
+        return got.rows, ids, weights, aligned, Handle.make(_KIND, got.route, fields, by_ids), scope.event
+
+    @entry
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: tuple[Any, ...],
+        topk_weights: MaybeTensor = None,
+        bias: Rows | None = None,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, MaybeTensor, EventOverlap]:
+        """Returns the plain sums of each token's rows of `x` and of `topk_weights`, and an event."""
+        link, known = alive(self.runtime), Handle.check(handle, _KIND)
+        route, by_ids, sms = known.route, known.notes, self._sms(link, config)
+        with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
+            y = _arguments.expert_rows("x", x, link.device, route.rows)
+            biases = _arguments.biases(bias, y, route.tokens)
+            shape = (route.rows, None)
+            weights = _arguments.floats("topk_weights", topk_weights, link.device, shape, "[rows, topk]")
+            if weights is None or (by_ids and weights.shape[1] == route.width):
+                out, sums = route.combine(y, weights, biases, sum_scalars=True, num_sms=sms)
+            else:
+                out = route.combine(y, None, biases, num_sms=sms)[0]
+                sums = route.combine(weights, num_sms=sms)[0]
+            scope.keep((x, topk_weights, bias), (out, sums))
+        return out, sums, scope.event
+
+    def _sms(self, link: Link, config: Config | None) -> int:
+        if config is not None and not isinstance(config, Config):
+            raise ValueError(f"config is a {type(config).__name__}; pass a deep_ep.Config, or None")
+        return link.sms((config or self).num_sms)

@@ -1,0 +1,83 @@
+"""Which stream a call runs on, and what keeps its memory safe there."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .utils import EventHandle, EventOverlap
+
+
+def _event_in(value: Any) -> EventHandle | None:
+    event = value.event if isinstance(value, EventOverlap) else value
+    if event is not None and not isinstance(event, EventHandle):
+        raise ValueError(f"previous_event is a {type(event).__name__}; pass what capture() returned")
+    return event
+
+
+def _record(values: Iterable[Any], stream: torch.cuda.Stream) -> None:
+    for value in values:
+        if isinstance(value, (tuple, list)):
+            _record(value, stream)
+        elif isinstance(value, torch.Tensor) and value.is_cuda:
+            value.record_stream(stream)
+
+
+class Scope:
+    """The body of a call: its checks, allocations and kernels all happen on one stream.
+
+    Memory from the caller's stream could still be in use by work that a call on the buffer's stream does not
+    wait for, such as the NaN fill of deterministic mode. So there, outputs belong to the buffer's stream.
+    """
+
+    def __init__(
+        self, own: torch.cuda.Stream | None, after: list[EventHandle], follow: bool, asynchronous: bool
+    ) -> None:
+        self._own, self._after, self._follow, self._asynchronous = own, after, follow, asynchronous
+        self.event = EventOverlap()
+
+    def __enter__(self) -> "Scope":
+        if self._own is not None:
+            self._callers = torch.cuda.current_stream(self._own.device)
+            if self._follow:
+                self._own.wait_stream(self._callers)
+            self._switch = torch.cuda.stream(self._own)
+            self._switch.__enter__()
+            for event in self._after:
+                event.current_stream_wait()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if self._asynchronous and failure is None:
+                self.event.event = EventHandle()
+            elif self._own is not None:
+                self._callers.wait_stream(self._own)
+        finally:
+            if self._own is not None:
+                self._switch.__exit__(None, None, None)
+
+    def keep(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> None:
+        """Keeps the tensors among them from reuse until the stream that does not own them is done too."""
+        if self._own is not None:
+            _record(inputs, self._own)
+            _record(outputs, self._callers)
+
+
+class Streams:
+    def __init__(self, device: torch.device) -> None:
+        self._own = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._handed_out = False
+
+    def hand_out(self) -> Any:
+        self._handed_out = True
+        return torch.cpu.current_stream() if self._own is None else self._own
+
+    def scope(
+        self, previous: Any = None, asynchronous: bool = False, allocate: bool = False, also_after: Any = None
+    ) -> Scope:
+        """A plain synchronous call stays on the caller's stream, which orders it alike with no events."""
+        first = _event_in(previous)
+        after = [event for event in (first, _event_in(also_after)) if event is not None]
+        moves = asynchronous or allocate or after or self._handed_out
+        return Scope(self._own if moves else None, after, first is None, asynchronous)

@@ -1,0 +1,1 @@
+"""The buffers of DeepEP 1 and 2."""

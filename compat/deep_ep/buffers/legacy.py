@@ -1,0 +1,124 @@
+"""DeepEP 1's `Buffer`. One window serves both of its modes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ferry_ep import _group
+
+from .. import _sizes
+from .._arguments import at_least, entry
+from .._config import Config
+from .._link import Link, alive
+from .._low_latency import LowLatencyMode
+from .._normal import NormalMode
+from .._streams import Streams
+from ..utils import EventHandle, EventOverlap
+
+__all__ = ["Buffer"]
+
+
+class Buffer(NormalMode, LowLatencyMode):
+    @entry
+    def __init__(
+        self,
+        group: Any,
+        num_nvl_bytes: int = 0,
+        num_rdma_bytes: int = 0,
+        low_latency_mode: bool = False,
+        num_qps_per_rank: int = 24,
+        allow_nvlink_for_low_latency_mode: bool = True,
+        allow_mnnvl: bool = False,
+        explicitly_destroy: bool = False,
+        enable_shrink: bool = False,
+        comm: Any = None,
+        *,
+        use_fabric: bool = False,
+        allow_nvlink_for_normal_mode: bool = True,
+    ) -> None:
+        """Collective. The window has the larger of the two sizes, up to 128 MiB."""
+        if group is None and comm is None:
+            raise ValueError(
+                "group and comm are None; pass a torch.distributed group or an mpi4py communicator"
+            )
+        self.num_nvl_bytes = at_least("num_nvl_bytes", num_nvl_bytes, 0)
+        self.num_rdma_bytes = at_least("num_rdma_bytes", num_rdma_bytes, 0)
+        self.group = comm if group is None else group
+        self.low_latency_mode = low_latency_mode
+        self.explicitly_destroy = explicitly_destroy
+        self.enable_shrink = enable_shrink
+        link = self.runtime = Link(_group.adapt(self.group), max(self.num_nvl_bytes, self.num_rdma_bytes))
+        self.rank, self.group_size = link.rank, link.ranks
+        self._streams = Streams(link.device)
+        self._scratch: dict[bool, torch.Tensor] = {}
+        if enable_shrink:
+            with torch.inference_mode(False):
+                self._mask = torch.zeros(link.ranks, dtype=torch.bool, device=link.device)
+
+    @entry
+    def destroy(self) -> None:
+        if not self.explicitly_destroy:
+            raise ValueError("explicitly_destroy is False; pass True to the constructor, or drop the buffer")
+        link, self.runtime, self._staging = alive(self.runtime), None, None
+        self._scratch.clear()
+        link.close()
+        if self._gate is not None:
+            self._gate.close()
+
+    def get_comm_stream(self) -> Any:
+        return self._streams.hand_out()
+
+    @entry
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: Sequence[int] | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> torch.Tensor:
+        """A view of scratch memory, made at the first call. Writing to the real window would break it."""
+        link = alive(self.runtime)
+        total = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
+        elements = total // dtype.itemsize
+        wanted = at_least("offset", offset, 0) + (0 if size is None else math.prod(size))
+        if wanted > elements:
+            raise ValueError(f"offset and size reach element {wanted}; stay within the buffer's {elements}")
+        if use_rdma_buffer not in self._scratch:
+            with torch.inference_mode(False):
+                self._scratch[use_rdma_buffer] = torch.zeros(total, dtype=torch.uint8, device=link.device)
+        view = self._scratch[use_rdma_buffer][: elements * dtype.itemsize].view(dtype)
+        return view[offset:] if size is None else view[offset:wanted].view(size)
+
+    @staticmethod
+    @entry
+    def set_num_sms(new_num_sms: int) -> None:
+        if at_least("new_num_sms", new_num_sms, 0) % 2 != 0:
+            raise ValueError(f"new_num_sms is {new_num_sms}; use an even number")
+        Buffer.num_sms = new_num_sms
+
+    @staticmethod
+    def capture() -> EventOverlap:
+        return EventOverlap(EventHandle())
+
+    @staticmethod
+    def is_sm90_compiled() -> bool:
+        """Callers ask this to learn whether FP8 works, which it does on every device."""
+        return True
+
+    @staticmethod
+    def get_dispatch_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    @staticmethod
+    def get_combine_config(num_ranks: int) -> Config:
+        return Config(Buffer.num_sms)
+
+    @staticmethod
+    @entry
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        tokens = at_least("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
+        return _sizes.choices_hint(at_least("num_ranks", num_ranks, 1), hidden, tokens, experts=num_experts)
