@@ -60,7 +60,7 @@ def _selected(sources: Sources, local_experts: int) -> torch.Tensor:
     """[tokens received, local experts], by source rank and token."""
     origins = sources.origins()
     tokens, token_of_row = ((origins.rank << 32) + origins.token).unique(return_inverse=True)
-    selected = tokens.new_zeros((len(tokens), local_experts), dtype=torch.bool)
+    selected = origins.row.new_zeros((len(tokens), local_experts), dtype=torch.bool)
     selected[token_of_row, origins.expert] = True
     return selected
 

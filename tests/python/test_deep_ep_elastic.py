@@ -1,0 +1,225 @@
+"""DeepEP 2's ElasticBuffer."""
+
+import itertools
+import time
+
+import pytest
+import torch
+
+import deep_ep
+from dropin import Work, assert_ints, elastic, on_drop_in, replayable, treacherous, world
+from formats import FP8
+from reference import assert_bits
+
+MOST, ALIGN = 16, 4
+
+
+def work_for(tokens, expand, sync=True, most=MOST, **options):
+    """There are 3 experts on each rank, which is less than top-k."""
+    rows = len(tokens) * most
+    shape = {"align": ALIGN} if expand else {"layout": "rank"}
+    if not sync:
+        shape["capacity"] = -(-(rows * 3 + (ALIGN - 1) * 3) // ALIGN) * ALIGN if expand else rows
+    return Work(tokens, 3 * len(tokens), **shape, **options)
+
+
+def dispatch(rank, buffer, work, **options):
+    sync = None if "capacity" not in work.options else False
+    return buffer.dispatch(
+        *work.arguments(rank),
+        num_experts=work.experts,
+        expert_alignment=ALIGN,
+        do_expand=work.by_expert,
+        do_cpu_sync=sync,
+        do_zero_padding=work.by_expert,
+        **options,
+    )
+
+
+def check_outputs(rank, work, rows, local_ids, weights):
+    work.check_rows(rank, rows)
+    defined = work.origins[rank.index].defined
+    want_ids, want_weights = work.ids_and_weights(rank.index)
+    if work.by_expert:
+        assert local_ids is None
+    else:
+        assert_bits(local_ids.cpu()[defined], want_ids[defined])
+        want_weights = work.gather(rank.index, work.of_all("weights"))
+    assert_bits(weights.cpu()[defined], want_weights[defined])
+
+
+def check_handle(rank, buffer, work, handle):
+    sync, origins = "capacity" not in work.options, work.origins[rank.index]
+    counts, aligned = work.counts(rank.index), work.counts(rank.index, ALIGN)
+    assert isinstance(handle, deep_ep.EPHandle)
+    assert (handle.do_expand, handle.num_experts) == (work.by_expert, work.experts)
+    assert (handle.expert_alignment, handle.num_max_tokens_per_rank) == (ALIGN, MOST)
+    assert handle.num_sms == buffer.get_theoretical_num_sms(work.experts, 5)
+    assert_bits(handle.topk_idx, work.batches[rank.index].ids)
+    assert handle.num_recv_tokens_per_expert_list == (aligned if sync else [])
+    assert_ints(handle.num_unaligned_recv_tokens_per_expert, counts)
+    last = counts if work.by_expert else aligned
+    assert_ints(handle.psum_num_recv_tokens_per_expert, [sum(aligned[:e]) + last[e] for e in range(3)])
+    per_rank, scaleup = work.tokens_from(rank.index), buffer.num_scaleup_ranks
+    folded = [sum(per_rank[each::scaleup]) for each in range(scaleup)]
+    assert_ints(handle.psum_num_recv_tokens_per_scaleup_rank, list(itertools.accumulate(folded)))
+    assert handle.num_recv_tokens == (sum(per_rank) if sync else rank.size * MOST)
+    assert not work.by_expert or handle.num_expanded_tokens == len(origins.source)
+    assert isinstance(handle.dst_buffer_slot_idx, torch.Tensor)
+
+    table = {}
+    for row in (origins.source >= 0).nonzero()[:, 0].tolist():
+        rows = table.setdefault(int(origins.source[row] * MOST + origins.token[row]), [-1] * 5)
+        rows[origins.column[row]] = row
+    metadata = handle.recv_src_metadata
+    assert metadata.shape == (handle.num_recv_tokens, 7)
+    assert_ints(metadata[: len(table), 0], sorted(table))
+    assert not work.by_expert or metadata[: len(table), 2:].tolist() == [table[key] for key in sorted(table)]
+
+
+def check_combine(rank, buffer, work, handle, weights, levels):
+    batch = work.batches[rank.index]
+    biases = tuple(treacherous(batch.x.shape, seed).to(rank.device) for seed in (70, 71))
+    out, gathered, event = buffer.combine(work.combine_arguments(rank)[0], handle, weights, biases)
+    assert event.event is None
+    assert_bits(out, work.sums(rank, "column", levels, biases))
+    assert_bits(gathered, batch.weights.where(batch.ids >= 0, 0))
+
+
+@on_drop_in(4)
+def test_round_trips_follow_the_contract(rank):
+    buffer = elastic()
+    nodes = {None: (1, 4), "tcp": (2, 2), "shm": (2, 3)}[rank.provider]
+    assert buffer.get_physical_domain_size() == nodes
+    assert buffer.get_logical_domain_size() == ((2, 2) if rank.provider == "tcp" else (1, 4))
+    assert buffer.scaleout_rank_idx * buffer.num_scaleup_ranks + buffer.scaleup_rank_idx == buffer.rank_idx
+    for expand, sync in itertools.product((False, True), repeat=2):
+        fp8 = expand != sync
+        work = work_for([16, 0, 7, 3], expand, sync, dtype=FP8 if fp8 else torch.bfloat16, hidden=256)
+        totals = torch.ones(3, dtype=torch.int32, device=rank.device)
+        *outputs, handle, event = dispatch(
+            rank, buffer, work, cumulative_local_expert_recv_stats=totals, use_tma_aligned_col_major_sf=expand
+        )
+        assert event.event is None
+        check_outputs(rank, work, *outputs)
+        check_handle(rank, buffer, work, handle)
+        assert_ints(totals, [count + 1 for count in work.counts(rank.index)])
+        if fp8:
+            scales = outputs[0][1]
+            assert scales.stride() == ((1, len(scales) + -len(scales) % 4) if expand else (2, 1))
+        levels = ("rank", "node") if expand or buffer.num_scaleout_ranks > 1 else ()
+        check_combine(rank, buffer, work, handle, outputs[2], levels)
+
+        if not expand:
+            outputs[1].fill_(7)
+        x, _, weights = work.arguments(rank)
+        *outputs, same, _ = buffer.dispatch(x, topk_weights=weights, handle=handle, do_expand=expand)
+        assert same is handle
+        check_outputs(rank, work, *outputs)
+
+
+@on_drop_in(3)
+def test_single_reduction_rounds_once(rank):
+    buffer = elastic(allow_multiple_reduction=False)
+    for expand, tokens in itertools.product((False, True), ([9, 16, 2], [0, 0, 0])):
+        work = work_for(tokens, expand)
+        _, _, weights, handle, _ = dispatch(rank, buffer, work)
+        check_handle(rank, buffer, work, handle)
+        check_combine(rank, buffer, work, handle, weights, levels=())
+
+
+@on_drop_in(2)
+def test_graphs_with_their_own_caps_replay_in_any_order(rank):
+    buffer = elastic()
+
+    def graph(most, expand):
+        first = work_for([most] * 2, expand, False, most)
+        *tokens, y = inputs = (*first.arguments(rank), first.combine_arguments(rank)[0])
+        options = {"num_max_tokens_per_rank": most, "expert_alignment": ALIGN, "do_expand": expand}
+
+        def queue():
+            *outputs, handle, event = buffer.dispatch(
+                *tokens, num_experts=6, do_cpu_sync=False, async_with_compute_stream=True, **options
+            )
+            event.current_stream_wait()
+            return outputs, buffer.combine(y, handle, allocate_on_comm_stream=True)[0]
+
+        return inputs, replayable(rank, queue)
+
+    graphs = {most: graph(most, expand=most == 4) for most in (1, 4, 32)}
+    for seed, most in enumerate((32, 1, 4, 1)):
+        work, (inputs, replay) = work_for([most] * 2, most == 4, False, most, seed=seed), graphs[most]
+        for tensor, new in zip(inputs, (*work.arguments(rank), work.combine_arguments(rank)[0]), strict=True):
+            tensor.copy_(new)
+        outputs, out = replay()
+        check_outputs(rank, work, *outputs)
+        assert_bits(out, work.sums(rank, "column"))
+
+
+@on_drop_in(2, across=False)
+def test_work_follows_events_and_the_buffers_stream(rank):
+    buffer, work = elastic(), work_for([16, 9], expand=True)
+    x, ids, weights = work.arguments(rank)
+    options = {"num_experts": 6, "expert_alignment": ALIGN, "do_expand": True}
+    for name in ("previous_event", "previous_event_before_epilogue", None):
+        late = torch.zeros_like(x)
+        rank.wait_for_device()
+        on_own = torch.cuda.stream(buffer.get_comm_stream()) if name is None and rank.on_gpu else None
+        with on_own or rank.new_stream():
+            rank.delay(0.02)
+            late.copy_(x)
+            events = {} if name is None else {name: buffer.capture()}
+        *outputs, handle, event = buffer.dispatch(
+            late, ids, weights, async_with_compute_stream=name is not None, **options, **events
+        )
+        check_handle(rank, buffer, work, handle) if name is None else handle.recv_src_metadata
+        with event:
+            assert handle.topk_idx is not ids
+        check_outputs(rank, work, *outputs)
+    assert buffer.dispatch(x, ids, do_handle_copy=False, **options)[3].topk_idx is ids
+
+
+@on_drop_in(2)
+def test_barrier_waits_for_all_ranks(rank):
+    buffer = elastic(explicitly_destroy=True)
+    assert deep_ep.get_physical_domain_size(world()) == ((2, 1) if rank.provider else (1, 2))
+    assert deep_ep.get_logical_domain_size(world(), allow_hybrid_mode=False) == (1, 2)
+    buffer.barrier(with_cpu_sync=True)
+    start = time.monotonic()
+    time.sleep(0.1 * rank.index)
+    arrived = time.monotonic()
+    buffer.barrier(use_comm_stream=False, with_cpu_sync=True)
+    left, arrivals = time.monotonic(), [None] * 2
+    torch.distributed.all_gather_object(arrivals, arrived)
+    assert start < max(arrivals) < left
+    buffer.destroy()
+    buffer.destroy()
+    assert buffer.runtime is None
+
+
+@on_drop_in(2, across=False)
+def test_bad_arguments_are_named_and_send_nothing(rank):
+    buffer, work = elastic(), work_for([9, 9], expand=True)
+    x, ids, _ = work.arguments(rank)
+    rows, _, weights, handle, _ = dispatch(rank, buffer, work)
+    calls = {
+        "num_experts is None": lambda: buffer.dispatch(x, ids),
+        "topk_idx is a NoneType": lambda: buffer.dispatch(x, num_experts=6),
+        "x has 9 tokens, but num_max_tokens_per_rank is 8": lambda: dispatch(
+            rank, buffer, work, num_max_tokens_per_rank=8
+        ),
+        "topk_idx was passed with handle": lambda: buffer.dispatch(x, ids, handle=handle, do_expand=True),
+        "do_cpu_sync was passed": lambda: buffer.dispatch(x, handle=handle, do_cpu_sync=True, do_expand=True),
+        "do_expand is False": lambda: buffer.dispatch(x, handle=handle),
+        "handle is a tuple": lambda: buffer.combine(rows, ()),
+        "topk_weights has shape": lambda: buffer.combine(rows, handle, weights[:, None]),
+        "num_sms is -1": lambda: buffer.combine(rows, handle, num_sms=-1),
+        "hidden is 0": lambda: elastic(hidden=0),
+    }
+    for message, call in calls.items():
+        with pytest.raises(AssertionError, match=message):
+            call()
+    for extra in (buffer.engram_write, buffer.pp_send, deep_ep.ElasticBuffer.get_agrs_buffer_size_hint):
+        with pytest.raises(NotImplementedError, match="Engram, PP and AGRS"):
+            extra(x)
+    check_combine(rank, buffer, work, handle, weights, ("rank",))

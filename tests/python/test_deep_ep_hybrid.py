@@ -1,0 +1,221 @@
+"""Hybrid-EP's buffer."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+import deep_ep
+from deep_ep.hybrid_ep_buffer import indices_to_map
+from dropin import Work, assert_ints, on_drop_in, replayable, world
+from formats import FP8
+from reference import assert_bits
+
+PAD = 4
+
+
+def inputs(rank, work):
+    rows = work.arguments(rank)[0]
+    hidden, scales = rows if isinstance(rows, tuple) else (rows, None)
+    routing, probs = (each.to(rank.device) for each in work.as_map_and_probs(rank.index))
+    return {"hidden": hidden, "scaling_factor": scales, "routing_map": routing, "probs": probs}
+
+
+def check_rows(rank, work, rows, scales):
+    work.check_rows(rank, rows if scales is None else (rows, scales))
+
+
+def check_received(rank, work, handle, tokens):
+    local = work.local_experts(rank.index)
+    maps = torch.cat(
+        [work.as_map_and_probs(each)[0][:, local.start : local.stop] for each in range(rank.size)]
+    )
+    want = maps[maps.any(1)]
+    assert_ints(handle[3], [len(want)])
+    assert len(handle[4]) == max(len(want), rank.size * tokens)
+    assert_bits(handle[4][: len(want)], want)
+
+
+def check_permuted(rank, work, rows, probs, scales):
+    check_rows(rank, work, rows, scales)
+    defined = work.origins[rank.index].defined
+    assert_bits(probs.cpu()[defined], work.ids_and_weights(rank.index)[1][defined])
+
+
+def kept_probs(rank, work):
+    batch, want = work.batches[rank.index], torch.zeros_like(work.as_map_and_probs(rank.index)[1])
+    for origins in work.origins:
+        tokens, columns = (each[origins.source == rank.index] for each in (origins.token, origins.column))
+        want[tokens, batch.ids[tokens, columns]] = batch.weights[tokens, columns]
+    return want
+
+
+@on_drop_in(3)
+def test_plain_round_trips_follow_the_contract(rank):
+    buffer = deep_ep.HybridEPBuffer(world(), 128, 8, 4, use_fp8=True, num_sms_dispatch_api=1000)
+    node = [each for each in range(3) if each // rank.per_node == rank.index // rank.per_node]
+    assert (buffer.local_rank, buffer.node_rank) == (node.index(rank.index), rank.index // rank.per_node)
+    assert buffer.num_of_hybrid_ep_ranks_per_nvlink_domain == len(node)
+    assert buffer.num_of_nodes == -(-3 // rank.per_node)
+    columns = slice(node[0] * 4, node[-1] * 4 + 4)
+    for tokens, dtype in (([8, 12, 5], torch.bfloat16), ([6, 0, 1], FP8)):
+        work = Work(tokens, dtype=dtype, layout="rank")
+        arguments = inputs(rank, work)
+        rows, probs, scales, handle = buffer.dispatch(**arguments)
+        check_rows(rank, work, rows, scales)
+        want = work.gather(rank.index, [work.as_map_and_probs(each)[1] for each in range(3)])[:, columns]
+        assert_bits(probs, want)
+        assert (len(handle), handle[5], handle[6].hidden_dim) == (7, tokens[rank.index], 128)
+        check_received(rank, work, handle, tokens[rank.index])
+
+        again = buffer.dispatch(**(arguments | {"routing_map": None}), handle=handle)
+        check_rows(rank, work, again[0], again[2])
+        assert_bits(again[1], want)
+
+        # Each rank adds 1 to all the columns of its node.
+        out, sums = buffer.combine(work.combine_arguments(rank)[0], torch.ones_like(probs), handle)
+        assert_bits(out, work.sums(rank, "rank"))
+        holders = work.as_map_and_probs(rank.index)[0].view(-1, 3, 4).any(2).float()
+        nodes = torch.arange(3) // rank.per_node
+        assert_bits(sums, (holders @ (nodes[:, None] == nodes).float()).repeat_interleave(4, 1))
+
+
+@on_drop_in(3)
+def test_permuted_round_trips_follow_the_contract(rank):
+    buffer = deep_ep.HybridEPBuffer(world(), 128, 8, 4)
+    for tokens, dtype in (([8, 12, 5], torch.bfloat16), ([6, 0, 1], FP8), ([0, 0, 0], torch.bfloat16)):
+        work = Work(tokens, dtype=dtype, align=PAD)
+        arguments = inputs(rank, work) | {"use_fp8": dtype == FP8, "pad_multiple": PAD}
+        *outputs, counts, handle = buffer.dispatch_with_permute(**arguments)
+        assert counts.device.type == "cpu"
+        assert not rank.on_gpu or counts.is_pinned()
+        assert_ints(counts, work.counts(rank.index, PAD), torch.int64)
+        check_permuted(rank, work, *outputs)
+        assert (len(handle), handle[8]) == (11, tokens[rank.index])
+        assert_ints(handle[7], work.counts(rank.index))
+        check_received(rank, work, handle, tokens[rank.index])
+
+        arguments["routing_map"] = None
+        *again, nothing, _ = buffer.dispatch_with_permute(
+            **arguments, handle=handle, num_permuted_tokens=counts.sum()
+        )
+        check_permuted(rank, work, *again)
+        assert nothing is None
+        y = work.combine_arguments(rank)[0]
+        out, probs = buffer.combine_with_unpermute(hidden=y, probs=outputs[1], handle=handle)
+        assert_bits(out, work.sums(rank, "expert"))
+        assert_bits(probs, kept_probs(rank, work))
+
+
+@pytest.mark.parametrize("rows", [16, 96])
+@on_drop_in(2)
+def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
+    buffer = deep_ep.HybridEPBuffer(world(), 128, 8, 6)
+    works = [Work([8, 11], seed=seed, align=PAD, capacity=rows) for seed in range(3)]
+    arguments, y = inputs(rank, works[0]), works[0].combine_arguments(rank)[0]
+    fixed = {"pad_multiple": PAD, "num_permuted_tokens": rows}
+
+    def queue():
+        got = buffer.dispatch_with_permute(**arguments, **fixed, non_blocking=True)
+        return got, buffer.combine_with_unpermute(hidden=y, probs=got[1], handle=got[4], pad_multiple=PAD)
+
+    replay = replayable(rank, queue)
+    for work in works[1:]:
+        y.copy_(work.combine_arguments(rank)[0])
+        for name in ("hidden", "routing_map", "probs"):
+            arguments[name].copy_(inputs(rank, work)[name])
+        (*outputs, counts, handle), (out, probs) = replay()
+        check_permuted(rank, work, *outputs)
+        assert counts.device == handle[-1].device == rank.device
+        assert_ints(counts, work.counts(rank.index, PAD), torch.int64)
+        assert_ints(handle[-1], [rows == 16])
+        assert_bits(out, work.sums(rank, "expert"))
+        assert_bits(probs, kept_probs(rank, work))
+    assert_bits(buffer.dispatch_with_permute(**arguments, **fixed)[3], counts.cpu())
+
+
+@on_drop_in(2)
+def test_any_token_counts_work_and_the_shape_grows(rank):
+    buffer = deep_ep.HybridEPBuffer(world(), 8, 8, 1)
+    config = buffer.configurer.buffer_config
+    assert (config.hidden_dim, config.max_num_of_tokens_per_rank, config.num_of_experts_per_rank) == (
+        8,
+        512,
+        1,
+    )
+    trips = []
+    for tokens, experts, hidden in (
+        ([1, 1], 2, 8),
+        ([8, 600], 6, 24),
+        ([4095, 4095], 6, 8),
+        ([5, 6], 8, 40000),
+    ):
+        work = Work(tokens, experts, hidden, topk=2)
+        x, ids, weights = work.arguments(rank)
+        rows, probs, _, _, handle = buffer.dispatch_with_permute(
+            hidden=x, topk_idx=ids, topk_weights=weights, num_of_experts=experts
+        )
+        check_permuted(rank, work, rows, probs, None)
+        trips.append((rows, handle, x * (ids >= 0).sum(1, keepdim=True)))
+    assert len(buffer._link._exchanges) > 1
+    assert (config.hidden_dim, config.max_num_of_tokens_per_rank) == (40000, 4096)
+    for rows, handle, want in trips:
+        assert torch.equal(buffer.combine_with_unpermute(hidden=rows, handle=handle)[0], want)
+
+
+@on_drop_in(2, across=False)
+def test_queued_calls_outlive_their_handle(rank):
+    buffer, work = deep_ep.HybridEPBuffer(world(), 128, 8, 6), Work([8, 8], align=PAD)
+    arguments = inputs(rank, work)
+    *_, counts, handle = buffer.dispatch_with_permute(**arguments, pad_multiple=PAD)
+    rank.delay(0.02)
+    *outputs, _, _ = buffer.dispatch_with_permute(
+        **arguments, handle=handle, num_permuted_tokens=counts.sum()
+    )
+    del handle, counts
+    junk = [torch.full((size,), -1, pin_memory=rank.on_gpu) for size in (1, 6, 64)]
+    junk += [each.to(rank.device, non_blocking=True) for each in junk]
+    check_permuted(rank, work, *outputs)
+
+
+@on_drop_in(2, across=False)
+def test_settings_and_bad_arguments(rank):
+    nodes = {"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": "1", "FERRY_TRANSPORT": "libfabric:shm"}
+    with mock.patch.dict(os.environ, nodes):
+        assert deep_ep.HybridEPBuffer(world(), 128, 8, 6).num_of_nodes == 2
+    with mock.patch.dict(os.environ, FERRY_RANKS_PER_NODE="two"), pytest.raises(ValueError, match='is "two"'):
+        deep_ep.HybridEPBuffer(world(), 128, 8, 6)
+
+    buffer, work = deep_ep.HybridEPBuffer(world(), 128, 8, 6), Work([8, 8], dtype=FP8, capacity=64)
+    arguments = inputs(rank, work)
+    with pytest.warns(DeprecationWarning, match="use_host_meta"):
+        rows, _, scales, counts, handle = buffer.dispatch_with_permute(
+            **arguments, use_host_meta=False, num_permuted_tokens=64
+        )
+    assert scales is None
+    assert counts.device == rank.device
+    for message, options in {
+        "routing_map is None": {"routing_map": None},
+        "num_of_experts is None": {"routing_map": None, "topk_idx": work.arguments(rank)[1]},
+        "probs has shape": {"probs": arguments["probs"][:, :3]},
+        "num_of_experts_per_rank is 5": {"num_of_experts_per_rank": 5},
+        "num_permuted_tokens is None": {"non_blocking": True},
+        "num_permuted_tokens is 6;": {"non_blocking": True, "num_permuted_tokens": 6, "pad_multiple": 4},
+        "num_permuted_tokens is 60, but": {"handle": handle, "num_permuted_tokens": 60},
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            buffer.dispatch_with_permute(**(arguments | options))
+    with pytest.raises(AssertionError, match=r"hidden has dtype torch\.float8_e4m3fn"):
+        buffer.combine_with_unpermute(hidden=rows, handle=handle)
+    with pytest.raises(AssertionError, match=r"handle is from HybridEPBuffer\.dispatch_with_permute"):
+        buffer.combine(rows, handle=handle)
+
+
+def test_indices_to_map():
+    ids, weights = torch.tensor([[2, 0], [-1, 1]]), torch.tensor([[0.5, 0.25], [9, 2]])
+    routing, probs = indices_to_map(ids, weights.requires_grad_(), 2, 3)
+    assert routing.tolist() == [[True, False, True], [False, True, False]]
+    assert probs.tolist() == [[0.25, 0, 0.5], [0, 2, 0]]
+    assert torch.autograd.grad(probs.sum(), weights)[0].tolist() == [[1, 1], [0, 1]]
+    assert indices_to_map(ids.int(), None, 2, 3)[1] is None

@@ -1,0 +1,360 @@
+"""DeepEP 1's Buffer in low-latency mode."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import deep_ep
+import formats
+from dropin import HOOK_SMS, Work, assert_ints, layout_of, on_drop_in, replayable, world
+from reference import assert_bits
+
+MOST = 8
+
+
+def low_latency_buffer(rank, hidden=128, **options):
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(MOST, hidden, rank.size, 12)
+    return deep_ep.Buffer(world(), 0, size, low_latency_mode=True, **options)
+
+
+def decode(tokens, most=MOST, **options):
+    return Work(tokens, layout="masked", capacity=len(tokens) * most, **options)
+
+
+def dispatch(rank, buffer, work, **options):
+    x, ids, _ = work.arguments(rank)
+    most = work.options["capacity"] // rank.size
+    return buffer.low_latency_dispatch(x, ids, most, work.experts, **({"use_fp8": False} | options))
+
+
+def combine(rank, buffer, work, handle, y=None, **options):
+    _, ids, weights = work.arguments(rank)
+    y = work.combine_arguments(rank)[0] if y is None else y
+    return buffer.low_latency_combine(y, ids, weights, handle, **options)
+
+
+def weighted(rank, work):
+    return work.sums(rank, "column", (), weights=work.batches[rank.index].weights)
+
+
+def check_handle(rank, work, counts, handle):
+    origins, (local, rows) = work.origins[rank.index], work.rows_shape(rank.index)
+    assert_ints(counts, work.counts(rank.index))
+    tokens, ranges, *shape = handle
+    assert shape == [rows // rank.size, work.hidden, work.experts]
+    assert tokens.shape == (local, rows)
+    assert_bits(tokens.cpu().flatten()[origins.defined], origins.token[origins.defined].int())
+    from_rank = (origins.source.view(local, rows, 1) == torch.arange(rank.size)).sum(1)
+    assert_bits(ranges, ((from_rank.cumsum(1) - from_rank) << 32) + from_rank)
+
+
+@on_drop_in(3)
+def test_round_trips_follow_the_contract(rank):
+    buffer = low_latency_buffer(rank)
+    totals, want_totals = torch.ones(4, dtype=torch.int32, device=rank.device), torch.ones(4)
+    ways = ({}, {"async_finish": True}, {"return_recv_hook": True})
+    for seed, tokens in enumerate(([8, 0, 5], [0, 0, 0], [1, 8, 8])):
+        work = decode(tokens, seed=seed, topk=(5, 1, 12)[seed])
+        for how in ways:
+            rows, counts, handle, event, hook = dispatch(
+                rank, buffer, work, cumulative_local_expert_recv_stats=totals, **how
+            )
+            assert (event.event is not None, hook is not None) == (how is ways[1], how is ways[2])
+            with event:
+                hook and hook()
+            work.check_rows(rank, rows)
+            check_handle(rank, work, counts, handle)
+            want_totals += torch.tensor(work.counts(rank.index))
+
+            given = rows.new_empty(tokens[rank.index], work.hidden) if seed else None
+            out, event, hook = combine(rank, buffer, work, handle, out=given, use_logfmt=not how, **how)
+            with event:
+                hook and hook()
+            assert given is None or out is given
+            assert_bits(out, weighted(rank, work))
+    assert_bits(totals, want_totals.int())
+
+
+@on_drop_in(2)
+def test_formats_have_the_contracts_bits_and_strides(rank):
+    buffer, work = low_latency_buffer(rank, 1024), decode([8, 3], hidden=1024)
+    factor = torch.tensor(37.5, device=rank.device)
+    cases = [
+        ({"use_fp8": True}, "fp8", "column"),
+        ({"use_fp8": True, "round_scale": True}, "fp8_pow2", "column"),
+        ({"use_fp8": True, "round_scale": True, "use_ue8m0": True}, "fp8_pow2", "packed"),
+        ({"use_nvfp4": True, "x_global_scale": factor}, "nvfp4", "tiled"),
+    ]
+    defined = work.origins[rank.index].defined
+    for options, name, layout in cases:
+        data, scales = dispatch(rank, buffer, work, **options)[0]
+        if name == "nvfp4":
+            assert (data.shape, scales.shape) == ((16, 512, 6), (32, 4, 1, 4, 16, 6))
+            data, scales = data.permute(2, 0, 1), scales.permute(5, 2, 4, 0, 1, 3)
+        else:
+            words = 2 if layout == "packed" else 8
+            assert (scales.shape, scales.stride()) == ((6, 16, words), (16 * words, 1, 16))
+        sent = [formats.quantize(x, name, factor, layout) for x in work.of_all("x")]
+        want_data, want_scales = (work.gather(rank.index, each) for each in zip(*sent, strict=True))
+        assert data.is_contiguous()
+        assert data.dtype == want_data.dtype
+        assert_bits(formats.as_bytes(data.flatten(0, 1))[defined], formats.as_bytes(want_data)[defined])
+        stored = formats.read_scales(scales, layout, (6, 16), want_scales)
+        assert_bits(stored[defined], formats.as_bytes(want_scales)[defined])
+
+
+@on_drop_in(3, across=False)
+def test_weights_and_source_ranks_follow_the_counts(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 2, 6])
+    origins = work.origins[rank.index]
+    _, counts, weights, ranks, handle, _, hook = dispatch(
+        rank, buffer, work, topk_weights=work.arguments(rank)[2], return_recv_hook=True
+    )
+    hook()
+    check_handle(rank, work, counts, handle)
+    assert weights.shape == ranks.shape == (4, 24)
+    assert_bits(
+        weights.cpu().flatten()[origins.defined], work.ids_and_weights(rank.index)[1][origins.defined]
+    )
+    assert_bits(ranks.cpu().flatten()[origins.defined], origins.source[origins.defined].int())
+
+
+@on_drop_in(2)
+def test_two_calls_can_be_pending_and_hooks_keep_their_stream(rank):
+    buffer = low_latency_buffer(rank)
+    first, second = decode([8, 3]), decode([2, 8], seed=1)
+    _, _, handle, _, hook = dispatch(rank, buffer, first, return_recv_hook=True)
+    rows, _, other_handle, _, other_hook = dispatch(rank, buffer, second, return_recv_hook=True)
+    with pytest.raises(ValueError, match="call its hook first"):
+        combine(rank, buffer, first, handle)
+    hook()
+    out, _, hook = combine(rank, buffer, first, handle, return_recv_hook=True)
+    with rank.new_stream():
+        rank.delay(0.02)
+        other_hook()
+        hook()
+    second.check_rows(rank, rows)
+    assert_bits(out, weighted(rank, first))
+    assert_bits(combine(rank, buffer, second, other_handle)[0], weighted(rank, second))
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if not operation.is_view:
+            self.names.add(operation.overloadpacket.__name__)
+        return operation(*arguments, **(keywords or {}))
+
+
+@on_drop_in(2, across=False)
+def test_halves_need_no_peer_beside_them_and_no_torch_kernel(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 8])
+    x, ids, weights = work.arguments(rank)
+    y, seen = work.combine_arguments(rank)[0], Operations()
+
+    def in_turn(call, *arguments, **options):
+        for turn in range(rank.size):
+            if turn == rank.index:
+                with seen:
+                    result = call(*arguments, **options)
+                rank.wait_for_device()
+            dist.barrier()
+        return result
+
+    with mock.patch("deep_ep._low_latency._sms", HOOK_SMS):
+        _, counts, handle, _, hook = in_turn(
+            buffer.low_latency_dispatch, x, ids, MOST, 12, return_recv_hook=True
+        )
+        in_turn(hook)
+        out, _, hook = in_turn(buffer.low_latency_combine, y, ids, weights, handle, return_recv_hook=True)
+        in_turn(hook)
+    check_handle(rank, work, counts, handle)
+    assert_bits(out, weighted(rank, work))
+    assert seen.names == {"empty", "new_empty"}
+
+
+@on_drop_in(2)
+def test_zero_copy_reads_the_combine_buffer(rank):
+    buffer, pending = low_latency_buffer(rank), []
+    for work in (decode([8, 3]), decode([4, 4], seed=1)):
+        rows, _, handle, _, _ = dispatch(rank, buffer, work)
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(work.combine_arguments(rank)[0])
+        pending.append(
+            (work, *combine(rank, buffer, work, handle, rows, zero_copy=True, return_recv_hook=True))
+        )
+    for work, out, _, hook in pending:
+        hook()
+        assert_bits(out, weighted(rank, work))
+
+
+@pytest.mark.parametrize("blocks", [1, 4], ids=["src_signals", "comp_signal"])
+@on_drop_in(2, across=False)
+def test_overlapped_combine_waits_for_the_experts(rank, blocks):
+    buffer, work = low_latency_buffer(rank), decode([8, 8])
+    _, counts, handle, _, _ = dispatch(rank, buffer, work)
+    _, ids, weights = work.arguments(rank)
+    results, size = work.combine_arguments(rank)[0], 16 // blocks
+    y, signals = torch.empty_like(results), counts.new_zeros(6, blocks)
+    used = [(e, b) for e, count in enumerate(work.counts(rank.index)) for b in range(-(-count // size))]
+    assert blocks == 1 or 6 < len(used) < 6 * blocks
+    options = {"src_signals": signals.view(torch.uint32), "src_signal_expect_value": 3}
+    if blocks > 1:
+        options = {
+            "comp_signal": signals.view(-1),
+            "packed_recv_count": counts,
+            "block_m": size,
+            "threshold": 3,
+        }
+
+    def run_experts():
+        for expert, block in reversed(used):
+            rank.delay(0.003)
+            y[expert].split(size)[block].copy_(results[expert].split(size)[block])
+            signals[expert, block].fill_(3)
+
+    def overlapped():
+        out, _, hook = buffer.low_latency_combine(
+            y, ids, weights, handle, return_recv_hook=True, overlap=True, **options
+        )
+        hook()
+        return out
+
+    # Loading a kernel can wait for one that runs, so all are loaded first.
+    run_experts()
+    overlapped()
+    y.fill_(torch.nan)
+    signals.zero_()
+    rank.wait_for_device()
+    thread = threading.Thread(target=run_experts)
+    if rank.on_gpu:
+        with rank.new_stream():
+            run_experts()
+    else:
+        thread.start()
+    assert_bits(overlapped(), weighted(rank, work))
+    rank.wait_for_device() if rank.on_gpu else thread.join()
+
+
+@on_drop_in(3)
+def test_masked_ranks_drop_out(rank):
+    buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
+    status = torch.full((3,), 9, dtype=torch.int32, device=rank.device)
+    before = dispatch(rank, buffer, work)[2]
+    buffer.low_latency_update_mask_buffer(0, True)
+    buffer.low_latency_update_mask_buffer(1, True)
+    buffer.low_latency_update_mask_buffer(0)
+    buffer.low_latency_query_mask_buffer(status)
+    assert_ints(status, [0, 1, 0])
+
+    without = decode([8, 6, 7])
+    for index, batch in enumerate(without.batches):
+        batch.ids = batch.ids.where((batch.ids // 4 != 1) & (index != 1), -1)
+    without.place()
+    rows, counts, handle, _, _ = dispatch(rank, buffer, work)
+    without.check_rows(rank, rows)
+    check_handle(rank, without, counts, handle)
+    y = without.combine_arguments(rank)[0]
+    assert_bits(combine(rank, buffer, work, handle, y)[0], weighted(rank, without))
+    kept = work.batches[rank.index].weights.where(without.batches[rank.index].ids >= 0, 0)
+    assert torch.equal(
+        combine(rank, buffer, work, before)[0].cpu(), work.sums(rank, "column", (), weights=kept)
+    )
+
+    buffer.low_latency_clean_mask_buffer()
+    buffer.low_latency_query_mask_buffer(status)
+    assert_ints(status, [0, 0, 0])
+    work.check_rows(rank, dispatch(rank, buffer, work)[0])
+
+
+@on_drop_in(2, across=False)
+def test_combine_skips_ids_that_became_minus_one(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 8])
+    x, ids, weights = work.arguments(rank)
+    handle = buffer.low_latency_dispatch(x, ids, MOST, 12)[2]
+    ids[:, 1] = -1
+    out = buffer.low_latency_combine(work.combine_arguments(rank)[0], ids, weights, handle)[0]
+    kept = weights.cpu().index_fill(1, torch.tensor([1]), 0)
+    assert torch.equal(out.cpu(), work.sums(rank, "column", (), weights=kept))
+
+
+@on_drop_in(2)
+def test_graphs_and_normal_calls_share_a_buffer_with_no_cleaning(rank):
+    buffer = low_latency_buffer(rank)
+
+    def graph(tokens, split):
+        first = decode([tokens] * 2, tokens)
+        x, ids, weights, y = inputs = (*first.arguments(rank), first.combine_arguments(rank)[0])
+
+        def queue():
+            rows, _, handle, _, hook = buffer.low_latency_dispatch(
+                x, ids, tokens, 12, use_fp8=False, return_recv_hook=split
+            )
+            hook and hook()
+            out, _, hook = buffer.low_latency_combine(y, ids, weights, handle, return_recv_hook=split)
+            hook and hook()
+            return rows, out
+
+        return inputs, replayable(rank, queue)
+
+    graphs = {tokens: graph(tokens, split=tokens != 4) for tokens in (1, 4, 8)}
+    large = Work([600, 0], layout="rank")
+    x, ids, _ = large.arguments(rank)
+    for seed, tokens in enumerate((8, 1, 4, 1)):
+        work, (inputs, replay) = decode([tokens] * 2, tokens, seed=seed), graphs[tokens]
+        for tensor, new in zip(inputs, (*work.arguments(rank), work.combine_arguments(rank)[0]), strict=True):
+            tensor.copy_(new)
+        rank.delay(0.005 * rank.index)
+        rows, out = replay()
+        work.check_rows(rank, rows)
+        assert_bits(out, weighted(rank, work))
+        large.check_rows(rank, buffer.dispatch(x, topk_idx=ids, **layout_of(buffer, ids, 12)[0])[0])
+
+
+@on_drop_in(2, across=False)
+def test_sizes_beyond_the_upstream_lists_work(rank):
+    buffer = low_latency_buffer(rank)
+    for hidden, topk, most in ((2880, 33, 3), (40, 2, 600)):
+        work = decode([most, 1], most, experts=64 if topk > 2 else 5, hidden=hidden, topk=topk)
+        rows, _, handle, _, _ = dispatch(rank, buffer, work)
+        work.check_rows(rank, rows)
+        assert_bits(combine(rank, buffer, work, handle)[0], weighted(rank, work))
+
+
+@on_drop_in(2, across=False)
+def test_bad_arguments_are_named_and_send_nothing(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 8])
+    x, ids, _ = work.arguments(rank)
+    rows, counts, handle, _, _ = dispatch(rank, buffer, work)
+    for message, options in {
+        "round_scale=True": {"use_fp8": True, "use_ue8m0": True},
+        "choose one": {"async_finish": True, "return_recv_hook": True},
+        "dispatch_wait_recv_cost_stats has dtype": {"dispatch_wait_recv_cost_stats": counts[:2]},
+        "cumulative_local_expert_recv_stats has shape": {"cumulative_local_expert_recv_stats": counts[:2]},
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            dispatch(rank, buffer, work, **options)
+    for message, options in {
+        "use_logfmt and zero_copy": {"use_logfmt": True, "zero_copy": True},
+        "get_next_low_latency_combine_buffer": {"zero_copy": True},
+        "out has strides": {"out": x.T.contiguous().T},
+        "src_signals is a NoneType": {"overlap": True},
+        "comp_signal has shape": {"overlap": True, "comp_signal": counts, "block_m": 4},
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            combine(rank, buffer, work, handle, **options)
+    with pytest.raises(RuntimeError, match="x has 8 tokens, but num_max_dispatch_tokens_per_rank is 7"):
+        buffer.low_latency_dispatch(x, ids, 7, 12)
+    with pytest.raises(RuntimeError, match=r"handle is from Buffer\.low_latency_dispatch"):
+        buffer.combine(rows, handle)
+    with pytest.raises(RuntimeError, match="enable_shrink is False"):
+        buffer.low_latency_clean_mask_buffer()
+    with pytest.raises(NotImplementedError, match="use_ue8m0_for_sf"):
+        dispatch(rank, buffer, work, use_nvfp4=True, use_ue8m0_for_sf=True)
+    assert_bits(combine(rank, buffer, work, handle)[0], weighted(rank, work))

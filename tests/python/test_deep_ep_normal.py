@@ -1,0 +1,213 @@
+"""DeepEP 1's Buffer in normal mode."""
+
+import pytest
+import torch
+
+import deep_ep
+from dropin import Work, assert_ints, layout_of, on_drop_in, replayable, treacherous, world
+from formats import FP8
+from reference import assert_bits
+
+
+def dispatch(rank, buffer, work, own_map=False, **options):
+    x, ids, weights = work.arguments(rank)
+    layout, _ = layout_of(buffer, ids, work.experts)
+    if own_map:
+        layout["is_token_in_rank"] = layout["is_token_in_rank"].clone()
+    return buffer.dispatch(x, topk_idx=ids, topk_weights=weights, **layout, **options)
+
+
+def check_dispatch(rank, work, got):
+    work.check_rows(rank, got[0])
+    defined = work.origins[rank.index].defined
+    ids, weights = work.ids_and_weights(rank.index)
+    assert_bits(got[1], ids)
+    assert_bits(got[2].cpu()[defined], weights[defined])
+
+
+def check_combine(rank, buffer, work, handle, biases=0):
+    tokens, topk = work.batches[rank.index].ids.shape
+    parts = [treacherous((tokens, work.hidden), 77 + each).to(rank.device) for each in range(biases)]
+    # Whole numbers, whose sum has no order.
+    payloads = [
+        work.outputs(each)[1][:, None].mul(torch.arange(9, 9 + topk)).round() for each in range(rank.size)
+    ]
+    y, payload = work.combine_arguments(rank)[0], payloads[rank.index].to(rank.device)
+    out, sums, event = buffer.combine(y, handle, payload, [None, *parts[:1], tuple(parts)][min(biases, 2)])
+    assert event.event is None
+    assert_bits(out, work.sums(rank, "rank", biases=parts))
+    want = torch.zeros(tokens, topk)
+    for origins, theirs in zip(work.origins, payloads, strict=True):
+        want[origins.token[origins.source == rank.index]] += theirs[origins.source == rank.index]
+    assert torch.equal(sums.cpu(), want)
+
+
+@on_drop_in(3)
+def test_round_trips_follow_the_contract(rank):
+    buffer = deep_ep.Buffer(world(), 1 << 20)
+    cases = [([9, 0, 14], torch.bfloat16, 12), ([0, 0, 0], torch.bfloat16, 12), ([5, 7, 1], FP8, 10)]
+    for biases, (tokens, dtype, experts) in zip((2, 0, 1), cases, strict=True):
+        work = Work(tokens, experts, dtype=dtype, layout="rank")
+        for own_map in (False, True):
+            got = dispatch(rank, buffer, work, own_map, expert_alignment=4, config=deep_ep.Config(1000))
+            check_dispatch(rank, work, got)
+            counts, handle, event = got[3:]
+            assert counts == work.counts(rank.index, 4)
+            assert isinstance(event, deep_ep.EventOverlap)
+            assert event.event is None
+            assert len(handle) == 6
+            prefix, _, _, sources, in_rank, _ = handle
+            assert (prefix.shape, in_rank.shape) == ((3, 3), (tokens[rank.index], 3))
+            assert_bits(prefix[:, rank.index], torch.tensor(work.tokens_from(rank.index)).cumsum(0).int())
+            assert_bits(sources, work.origins[rank.index].token.int())
+            check_combine(rank, buffer, work, handle, biases)
+
+
+@on_drop_in(2, across=False)
+def test_layout_counts_tokens_once_for_each_rank(rank):
+    buffer = deep_ep.Buffer(world())
+    ids = torch.tensor([[0, 1, -1], [3, 0, 2], [-1, -1, -1], [2, -1, -1]], device=rank.device)
+    for dtype in (torch.int64, torch.int32):
+        per_rank, per_node, per_expert, in_rank, event = buffer.get_dispatch_layout(ids.to(dtype), 4)
+        assert_ints(per_rank, [2, 2])
+        assert_ints(per_expert, [2, 1, 2, 1])
+        assert_ints(in_rank, [[1, 0], [1, 1], [0, 0], [0, 1]], torch.bool)
+        assert in_rank.is_contiguous()
+        assert per_node is event.event is None
+
+
+@on_drop_in(2)
+def test_routing_comes_from_the_map(rank):
+    buffer = deep_ep.Buffer(world())
+    x = torch.arange(3, device=rank.device).add(10 * rank.index)[:, None].repeat(1, 8).bfloat16()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            ids = torch.tensor([[0, 2], [1, -1], [3, 0]], device=rank.device)
+            layout, _ = layout_of(buffer, ids, 4)
+            rows, no_ids, no_weights, counts, _, _ = buffer.dispatch(x, **layout)
+            assert rows[:, 0].tolist() == [[0, 1, 2, 10, 11, 12], [0, 2, 10, 12]][rank.index]
+            assert counts == [[4, 2], [2, 2]][rank.index]
+            assert no_ids is no_weights is None
+
+            layout["is_token_in_rank"][:, 1].logical_not_()
+            rows, local, *_ = buffer.dispatch(x, topk_idx=ids, topk_weights=ids.float(), **layout)
+            assert rows[:, 0].tolist() == [[0, 1, 2, 10, 11, 12], [1, 11]][rank.index]
+            assert local.tolist() == [[[0, -1], [1, -1], [-1, 0]], [[-1, -1]]][rank.index] * 2
+
+
+@on_drop_in(2)
+def test_handles_outlive_growth_and_repeat_in_any_type(rank):
+    buffer = deep_ep.Buffer(world())
+    first = Work([6, 300], layout="rank", hidden=2880)
+    handle = dispatch(rank, buffer, first)[4]
+    wide = Work([2, 3], layout="rank", hidden=200_000)
+    check_dispatch(rank, wide, dispatch(rank, buffer, wide))
+    assert len(buffer.runtime._exchanges) == 2
+
+    again = Work([6, 300], layout="rank", hidden=2880, dtype=FP8)
+    data, scales = again.arguments(rank)[0]
+    rows, *nothing, _ = buffer.dispatch((data, scales.T.contiguous().T), handle=handle)
+    again.check_rows(rank, rows)
+    assert rows[1].is_contiguous()
+    assert nothing == [None] * 4
+    check_combine(rank, buffer, first, handle)
+
+
+@on_drop_in(3)
+def test_worst_case_rows_replay_in_a_graph(rank):
+    buffer = deep_ep.Buffer(world(), 1 << 20)
+    works = [Work([8, 3, 5], seed=seed, layout="rank", capacity=20) for seed in range(3)]
+    x, ids, weights = works[0].arguments(rank)
+    y = works[0].combine_arguments(rank)[0]
+
+    def queue(own_map):
+        layout, event = layout_of(buffer, ids, 12, async_finish=True)
+        event.current_stream_wait()
+        if own_map:
+            layout["is_token_in_rank"] = layout["is_token_in_rank"].clone()
+        got = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, num_worst_tokens=20, **layout)
+        out, _, event = buffer.combine(y, got[4], async_finish=True)
+        event.current_stream_wait()
+        return got, out
+
+    for own_map in (False, True):
+        replay = replayable(rank, lambda own_map=own_map: queue(own_map))
+        for work in works[1:]:
+            fresh = (*work.arguments(rank), work.combine_arguments(rank)[0])
+            for tensor, new in zip((x, ids, weights, y), fresh, strict=True):
+                tensor.copy_(new)
+            got, out = replay()
+            check_dispatch(rank, work, got)
+            assert got[3] == []
+            assert_bits(out, work.sums(rank, "rank"))
+    assert buffer.runtime._exchanges[0].native.stats()["host_waits"] == 0
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@on_drop_in(2, across=False)
+def test_calls_wait_for_their_inputs_in_deterministic_mode(rank, asynchronous):
+    buffer = deep_ep.Buffer(world(), 1 << 20)
+    work = Work([40, 64], layout="rank")
+    source, ids, weights = work.arguments(rank)
+    results, want = work.combine_arguments(rank)[0], work.sums(rank, "rank")
+    torch.use_deterministic_algorithms(True)
+    try:
+        for turn in range(8):
+            flags = {"async_finish": asynchronous, "allocate_on_comm_stream": turn % 4 == 3}
+            with rank.new_stream():
+                rank.delay(0.005)
+                x, y = source.clone(), results.clone()
+                flags["previous_event"] = buffer.capture() if turn % 2 else deep_ep.EventOverlap()
+                rank.delay(0.005)
+                layout, _ = layout_of(buffer, ids, 12, **flags)
+                got = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, **layout, **flags)
+                out, _, event = buffer.combine(y, got[4], **flags)
+                # These would take the inputs' memory, if the calls did not hold it.
+                del x, y
+                junk = [torch.full_like(each, torch.nan) for each in (source, results)]
+                assert (event.event is not None) == asynchronous
+                with event:
+                    junk.clear()
+                check_dispatch(rank, work, got)
+                assert_bits(out, want)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@on_drop_in(2, across=False)
+def test_bad_arguments_are_named_and_send_nothing(rank):
+    buffer = deep_ep.Buffer(world(), 1 << 20, explicitly_destroy=True)
+    work = Work([4, 4], layout="rank")
+    x, ids, weights = work.arguments(rank)
+    layout, _ = layout_of(buffer, ids, 12)
+    rows, *_, handle, _ = dispatch(rank, buffer, work)
+    bad_ids = ids.clone().fill_(12)
+    calls = {
+        "is_token_in_rank is a NoneType": lambda: buffer.dispatch(x),
+        r"is_token_in_rank has shape \[4, 2\]": lambda: buffer.dispatch(x[:3], **layout),
+        "topk_weights was passed without": lambda: buffer.dispatch(x, topk_weights=weights, **layout),
+        "topk_weights has dtype torch.float16": lambda: buffer.dispatch(
+            x, topk_idx=ids, topk_weights=weights.half(), **layout
+        ),
+        "topk_idx was passed with handle": lambda: buffer.dispatch(x, handle, topk_idx=ids),
+        "expert_alignment is 0": lambda: buffer.dispatch(x, expert_alignment=0, **layout),
+        "config is a dict": lambda: buffer.dispatch(x, handle, config={}),
+        "previous_event is a str": lambda: buffer.dispatch(x, handle, previous_event="now"),
+        "12": lambda: buffer.dispatch(x, topk_idx=bad_ids, **layout_of(buffer, bad_ids, 12)[0]),
+        "handle is a tuple": lambda: buffer.combine(rows, tuple(handle)),
+        "x has shape": lambda: buffer.combine(rows[1:], handle),
+        "bias has dtype torch.float32": lambda: buffer.combine(rows, handle, bias=x.float()),
+        "new_num_sms is 7": lambda: buffer.set_num_sms(7),
+        "group and comm are None": lambda: deep_ep.Buffer(None),
+        "explicitly_destroy is False": lambda: deep_ep.Buffer(world()).destroy(),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message) as caught:
+            call()
+        assert isinstance(caught.value, AssertionError)
+        assert isinstance(caught.value, RuntimeError)
+    check_combine(rank, buffer, work, handle)
+    buffer.destroy()
+    assert buffer.runtime is None
+    with pytest.raises(RuntimeError, match="destroyed"):
+        buffer.combine(rows, handle)

@@ -1,0 +1,145 @@
+"""The deep_ep package's names, and what needs no peer."""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import deep_ep
+from deep_ep import _layout, _normal
+from dropin import assert_ints, on_drop_in, world
+from ranks import ONLY_ON_GPU
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("deep_ep.utils", "EventHandle EventOverlap"),
+        ("deep_ep.buffer", "Buffer"),
+        ("deep_ep.buffers.legacy", "Buffer"),
+        ("deep_ep.buffers.elastic", "ElasticBuffer EPHandle"),
+        ("deep_ep.hybrid_ep_buffer", "HybridEPBuffer HybridEpConfigInstance"),
+        ("deep_ep._C", "Config EventHandle"),
+        ("deep_ep_cpp", "Config EventHandle"),
+    ],
+)
+def test_every_import_path_gives_the_same_classes(module, names):
+    for name in names.split():
+        assert getattr(importlib.import_module(module), name) is getattr(deep_ep, name)
+
+
+def test_versions():
+    assert (deep_ep.__version__, deep_ep.topk_idx_t) == ("2.1.0", torch.int64)
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert f'"ferry-ep=={version}"' in (ROOT / "compat/pyproject.toml").read_text()
+
+
+STREAM = "previous_event async_finish allocate_on_comm_stream"
+EVENTS = "previous_event previous_event_before_epilogue async_with_compute_stream allocate_on_comm_stream"
+POSITIONAL = {
+    "Buffer.__init__": "group num_nvl_bytes num_rdma_bytes low_latency_mode num_qps_per_rank "
+    "allow_nvlink_for_low_latency_mode allow_mnnvl explicitly_destroy enable_shrink comm",
+    "Buffer.get_dispatch_layout": f"topk_idx num_experts {STREAM}",
+    "Buffer.dispatch": "x handle num_tokens_per_rank num_tokens_per_rdma_rank is_token_in_rank "
+    f"num_tokens_per_expert topk_idx topk_weights expert_alignment num_worst_tokens config {STREAM}",
+    "Buffer.combine": f"x handle topk_weights bias config {STREAM}",
+    "Buffer.low_latency_dispatch": "x topk_idx num_max_dispatch_tokens_per_rank num_experts "
+    "cumulative_local_expert_recv_stats dispatch_wait_recv_cost_stats use_fp8 round_scale use_ue8m0 "
+    "async_finish return_recv_hook",
+    "Buffer.low_latency_combine": "x topk_idx topk_weights handle use_logfmt zero_copy async_finish "
+    "return_recv_hook out combine_wait_recv_cost_stats",
+    "ElasticBuffer.dispatch": "x topk_idx topk_weights cumulative_local_expert_recv_stats num_experts "
+    f"num_max_tokens_per_rank expert_alignment num_sms num_qps {EVENTS} handle do_handle_copy do_cpu_sync "
+    "do_expand do_zero_padding use_tma_aligned_col_major_sf",
+    "ElasticBuffer.combine": f"x handle topk_weights bias num_sms num_qps {EVENTS}",
+    "HybridEPBuffer.dispatch": "hidden scaling_factor topk_idx topk_weights num_of_experts probs routing_map "
+    "num_dispatched_tokens_tensor num_dispatched_tokens handle",
+    "HybridEPBuffer.combine": "hidden probs handle",
+}
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+def test_positional_arguments_are_in_upstreams_order(name):
+    owner, method = name.split(".")
+    parameters = inspect.signature(getattr(getattr(deep_ep, owner), method)).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    assert names == ["self", *POSITIONAL[name].split()]
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8, 16, 192])
+def test_size_hints_are_small_for_any_ranks(ranks):
+    config = deep_ep.Buffer.get_dispatch_config(ranks)
+    assert config.num_sms == deep_ep.Buffer.num_sms == 20
+    rdma = config.get_rdma_buffer_size_hint(7168 * 2, ranks)
+    assert (rdma == 0) == (ranks <= 8)
+    decode = deep_ep.Buffer.get_low_latency_rdma_size_hint(2048, 7168, ranks, 448)
+    for size in (config.get_nvl_buffer_size_hint(7168 * 2, ranks), decode):
+        assert 0 < size <= 128 << 20
+        assert size % 128 == rdma % 128 == 0
+    with pytest.raises(RuntimeError, match="num_max_nvl_chunked_send_tokens is 0"):
+        deep_ep.Config(20, 0)
+
+
+def test_more_than_eight_ranks_get_the_internode_forms():
+    ids = torch.tensor([[0, 15, 16], [39, -1, 1], [2, 3, 4]])
+    per_rank, per_node, _, in_rank = _layout.count(ids, 40, 20)
+    assert_ints(per_node, [3, 1, 1])
+    assert per_rank.nonzero()[:, 0].tolist() == [0, 1, 2, 7, 8, 19]
+    counts = torch.arange(20, dtype=torch.int32)
+    handle = _normal.Handle(_normal.handle_fields(3, counts, counts, in_rank, None))
+    assert len(handle) == 10
+    assert handle[0] is in_rank
+    assert_ints(handle[-4], [rank * (rank + 1) // 2 for rank in range(20)])
+
+
+@on_drop_in(1)
+def test_events(rank):
+    calls = []
+    event = deep_ep.EventOverlap(deep_ep.EventHandle(), extra_tensors=(1,))
+    event.register_hook_after_wait(lambda: calls.append("hook"))
+    with event:
+        assert calls == []
+    event.current_stream_wait()
+    assert (calls, event.extra_tensors) == (["hook"], (1,))
+    assert event.event is not None
+    with event(release_handle=True):
+        pass
+    assert event.event is None
+    with event, pytest.raises(AssertionError, match="event is None"):
+        event.current_stream_wait()
+    assert isinstance(deep_ep.Buffer.capture().event, deep_ep.EventHandle)
+    assert isinstance(deep_ep.ElasticBuffer.capture(), deep_ep.EventHandle)
+
+
+@on_drop_in(1)
+def test_a_communicator_and_the_raw_buffer(rank):
+    class Communicator:
+        Get_rank, Get_size = staticmethod(lambda: 0), staticmethod(lambda: 1)
+        allgather = staticmethod(lambda mine: [mine])
+
+    buffer = deep_ep.Buffer(None, 1024, 64, comm=Communicator())
+    assert (buffer.rank, buffer.group_size) == (0, 1)
+    buffer.get_local_buffer_tensor(torch.int32, torch.Size([2, 2]), offset=3).fill_(5)
+    assert_ints(buffer.get_local_buffer_tensor(torch.int32), [0] * 3 + [5] * 4 + [0] * 249)
+    assert_ints(buffer.get_local_buffer_tensor(torch.int32, use_rdma_buffer=True), [0] * 16)
+    with pytest.raises(RuntimeError, match="reach element 257"):
+        buffer.get_local_buffer_tensor(torch.int32, (7,), 250)
+
+
+@ONLY_ON_GPU
+@on_drop_in(1)
+def test_what_cannot_be_captured_fails_at_once(rank):
+    buffer = deep_ep.HybridEPBuffer(world(), 8, 8, 2)
+    x, routing = torch.ones(4, 8, device=rank.device), torch.ones(4, 2, dtype=torch.bool, device=rank.device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.clone()
+        with pytest.raises(RuntimeError, match="non_blocking=True"):
+            buffer.dispatch_with_permute(hidden=x, routing_map=routing)
+        with pytest.raises(RuntimeError, match="construct the buffer before the capture"):
+            deep_ep.Buffer(world())
+    assert len(buffer.dispatch_with_permute(hidden=x, routing_map=routing)[0]) == 8
