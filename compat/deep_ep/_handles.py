@@ -83,8 +83,6 @@ class Sources(NamedTuple):
         counts, firsts = self.ranges.view(-1, 2).long().unbind(1)
         run = torch.repeat_interleave(counts)
         row = torch.arange(len(run), device=run.device) + (firsts - counts.cumsum(0) + counts)[run]
-        kept = row < len(self.tokens)
-        row, run = row[kept], run[kept]
         return Origins(
             row, run // self.ranks, run % self.ranks, self.tokens[row].long(), self.columns[row].long()
         )

@@ -35,16 +35,17 @@ def _row_bytes(*matrices: torch.Tensor | None) -> int:
 class _Awaited(Flight):
     """A dispatch whose counts go straight to host memory, so that reading them waits for no row."""
 
-    __slots__ = ("counts", "planned")
+    __slots__ = ("counts", "planned", "queue")
     counts: torch.Tensor
     planned: torch.cuda.Event
+    queue: torch.cuda.Stream
 
     def __call__(self, what: Output, rows: int, size: int) -> int:
         if what is Output.COUNTS:
             return self.counts.data_ptr()
         # Ferry asks for the rows after it has queued the plan, and before it queues their move.
         if what is Output.X:
-            self.planned.record(torch.cuda.current_stream(self.call.x.device))
+            self.planned.record(self.queue)
         return super().__call__(what, rows, size)
 
 
@@ -150,6 +151,7 @@ class Link:
         self.check_host_wait()
         awaited = _Awaited(calls, call)
         awaited.counts, awaited.planned = self._counts, self._planned
+        awaited.queue = torch.cuda.current_stream(self.device)
         with self._lock:
             calls.run(awaited)
             self._planned.synchronize()

@@ -198,6 +198,17 @@ def test_barrier_waits_for_all_ranks(rank):
 
 
 @on_drop_in(2, across=False)
+def test_a_silent_rank_is_named_after_the_timeout(rank):
+    buffer = elastic(num_gpu_timeout_secs=1)
+    if rank.index == 0:
+        with pytest.raises(RuntimeError, match="rank 1") as caught:
+            dispatch(rank, buffer, work_for([4, 4], expand=False))
+        assert caught.value.ranks == [1]
+    rank.wait_for_device()
+    torch.distributed.barrier()
+
+
+@on_drop_in(2, across=False)
 def test_bad_arguments_are_named_and_send_nothing(rank):
     buffer, work = elastic(), work_for([9, 9], expand=True)
     x, ids, _ = work.arguments(rank)

@@ -1,65 +1,14 @@
-"""The calls that each framework makes, in its order and with its keywords, around experts that scale rows.
+"""The calls of vLLM and SGLang, in their order and with their keywords. Neither is imported."""
 
-These stand in for the frameworks, which are not imported.
-"""
-
-import inspect
 import threading
 
-import pytest
 import torch
 
 import deep_ep
 from deep_ep import Buffer, Config, ElasticBuffer, HybridEPBuffer
-from deep_ep.hybrid_ep_buffer import indices_to_map
-from deep_ep.utils import EventHandle, EventOverlap
-from dropin import Work, assert_ints, layout_of, on_drop_in, world
+from dropin import assert_ints, layout_of, on_drop_in, world
+from dropin_layer import EXPERTS, HIDDEN, LOCAL, MOST, TOPK, Layer
 from formats import FP8
-
-EXPERTS, LOCAL, HIDDEN, TOPK, MOST = 8, 4, 512, 3, 16
-
-
-class Layer:
-    """Expert e multiplies by e + 1."""
-
-    def __init__(self, rank, tokens=(11, 5), seed=0):
-        self.x, self.ids, self.weights = Work(list(tokens), EXPERTS, HIDDEN, TOPK, seed=seed).arguments(rank)
-        self.gains = torch.arange(1.0, LOCAL + 1, device=rank.device) + rank.index * LOCAL
-
-    def by_token(self, rows, local_ids, weights):
-        factors = (self.gains[local_ids.clamp(0, LOCAL - 1)] * weights).where(local_ids >= 0, 0)
-        return (rows * factors.sum(1, keepdim=True)).bfloat16()
-
-    def by_expert(self, rows, ends, weights):
-        owners = torch.searchsorted(
-            ends.to(rows.device).long(), torch.arange(len(rows), device=rows.device), right=True
-        )
-        return (rows * (self.gains[owners.clamp(max=LOCAL - 1)] * weights)[:, None]).bfloat16()
-
-    def masked(self, rows):
-        return (rows * self.gains[:, None, None]).bfloat16()
-
-    def dense(self):
-        return self.x * ((self.ids + 1) * self.weights).sum(1, keepdim=True)
-
-    def check(self, out, tolerance=0.02):
-        assert_near(out, self.dense(), tolerance)
-
-    def check_gradients(self, out):
-        got, want = (torch.autograd.grad(each.sum(), (self.x, self.weights)) for each in (out, self.dense()))
-        self.check(out)
-        for mine, theirs in zip(got, want, strict=True):
-            assert_near(mine, theirs, 0.02)
-
-    def trainable(self):
-        self.x.requires_grad_()
-        self.weights.requires_grad_()
-        return self
-
-
-def assert_near(got, want, tolerance):
-    assert got.shape == want.shape
-    assert (got.float() - want).norm() <= tolerance * want.float().norm()
 
 
 def dequantised(data, scales):
@@ -76,28 +25,6 @@ def halved(x, blocks):
     return (x / 2).to(FP8), scales.T.contiguous().T
 
 
-class Paired(torch.autograd.Function):
-    """`there` and `back` each map (rows, weights) to (rows, weights)."""
-
-    @staticmethod
-    def forward(ctx, there, back, rows, weights):
-        ctx.back = back
-        return there(rows, weights)
-
-    @staticmethod
-    def backward(ctx, rows, weights):
-        return None, None, *ctx.back(rows.contiguous(), None if weights is None else weights.float())
-
-
-def train(layer, dispatch, experts, combine, repeat, x_weights=None):
-    """`dispatch` keeps what the others need. Its gradient is a combine, and a combine's is a repeat."""
-    rows, weights = Paired.apply(
-        dispatch, combine, layer.x, layer.weights if x_weights is None else x_weights
-    )
-    out, _ = Paired.apply(combine, lambda grad, _: (repeat(grad), None), experts(rows, weights), None)
-    layer.check_gradients(out)
-
-
 @on_drop_in(2)
 def test_vllm_normal_with_two_threads(rank):
     buffer = Buffer(
@@ -108,7 +35,7 @@ def test_vllm_normal_with_two_threads(rank):
         num_qps_per_rank=10,
         explicitly_destroy=True,
     )
-    assert buffer.runtime._exchanges[0].native.window_bytes() < 256 << 20
+    assert rank.provider or buffer.runtime._exchanges[0].native.window_bytes() < 132 << 20
     Buffer.set_num_sms(4)
     turns, results = [threading.Semaphore(1), threading.Semaphore(0)], {}
 
@@ -317,129 +244,6 @@ def test_sglang_and_torchtitan_elastic_inference(rank):
         out, _, event = buffer.combine(y, handle, **tuning)
         event.current_stream_wait()
         layer.check(out, 0.06)
-
-
-@on_drop_in(2)
-def test_megatron_deepep_trains(rank):
-    configs = (Buffer.get_dispatch_config(2), Buffer.get_combine_config(2))
-    nvl = max(config.get_nvl_buffer_size_hint(HIDDEN * 2, 2) for config in configs)
-    buffer, layer, kept = Buffer(world(), nvl, 0), Layer(rank).trainable(), {}
-    assert (buffer.group, buffer.num_nvl_bytes, buffer.num_rdma_bytes) == (world(), nvl, 0)
-
-    def flags():
-        previous = EventOverlap(EventHandle())
-        return {"previous_event": previous, "async_finish": True, "allocate_on_comm_stream": True}
-
-    def awaited(results):
-        results[-1].current_stream_wait()
-        return results
-
-    def dispatch(x, weights):
-        layout, event = layout_of(buffer, layer.ids, EXPERTS, **flags())
-        options = layout | flags() | {"previous_event": event}
-        got = awaited(buffer.dispatch(x, topk_idx=layer.ids, topk_weights=weights, **options))
-        kept.update(ids=got[1], handle=got[4])
-        return got[0], got[2]
-
-    train(
-        layer,
-        dispatch,
-        lambda rows, weights: layer.by_token(rows, kept["ids"], weights),
-        lambda y, weights: awaited(buffer.combine(y, kept["handle"], topk_weights=weights, **flags()))[:2],
-        lambda grad: awaited(buffer.dispatch(grad, handle=kept["handle"], **flags()))[0],
-    )
-
-
-@on_drop_in(2)
-def test_megatron_and_torchtitan_elastic_train(rank):
-    size = ElasticBuffer.get_buffer_size_hint(
-        world(), num_max_tokens_per_rank=MOST, hidden=HIDDEN, num_topk=TOPK
-    )
-    buffer = ElasticBuffer(
-        world(), num_bytes=size, num_max_tokens_per_rank=MOST, deterministic=True, explicitly_destroy=True
-    )
-    assert (buffer.group, buffer.num_bytes, buffer.num_max_tokens_per_rank) == (world(), size, MOST)
-    layer, kept = Layer(rank).trainable(), {}
-
-    def flags():
-        return {
-            "previous_event": buffer.capture(),
-            "async_with_compute_stream": True,
-            "allocate_on_comm_stream": True,
-        }
-
-    def dispatch(x, weights):
-        rows, kept["ids"], weights, kept["handle"], event = buffer.dispatch(
-            x,
-            topk_idx=layer.ids,
-            topk_weights=weights,
-            num_experts=EXPERTS,
-            expert_alignment=1,
-            num_sms=4,
-            **flags(),
-        )
-        with event:
-            return rows, weights
-
-    def combine(y, weights):
-        out, weights, event = buffer.combine(y, handle=kept["handle"], topk_weights=weights, **flags())
-        with event:
-            return out, weights
-
-    def repeat(grad):
-        assert kept["handle"].num_sms == 4
-        return buffer.dispatch(grad, handle=kept["handle"], num_sms=4, do_cpu_sync=False)[0]
-
-    train(layer, dispatch, lambda rows, weights: layer.by_token(rows, kept["ids"], weights), combine, repeat)
-
-
-@pytest.mark.parametrize("rows", [None, 96], ids=["blocking", "non_blocking"])
-@on_drop_in(2)
-def test_megatron_and_torchtitan_hybrid_train(rank, rows):
-    assert "fuse_permute_dispatch" in inspect.signature(HybridEPBuffer.dispatch_with_permute).parameters
-    layer, kept = Layer(rank).trainable(), {}
-    buffer = HybridEPBuffer(
-        group=world(),
-        hidden_dim=HIDDEN,
-        max_num_of_tokens_per_rank=len(layer.x),
-        num_local_experts=LOCAL,
-        use_fp8=False,
-        num_sms_dispatch_api=16,
-        num_sms_combine_api=16,
-        load_cached_kernels=True,
-        use_shared_buffer=True,
-        enable_custom_allgather=True,
-    )
-    routing, probs = indices_to_map(layer.ids, layer.weights, len(layer.x), EXPERTS)
-    shared = {"scaling_factor": None, "pad_multiple": 4, "fuse_permute_dispatch": True}
-
-    def dispatch(x, probs):
-        hidden, probs, _, kept["counts"], kept["handle"] = buffer.dispatch_with_permute(
-            hidden=x,
-            routing_map=routing,
-            probs=probs,
-            num_of_experts_per_rank=LOCAL,
-            num_permuted_tokens=rows,
-            non_blocking=rows is not None,
-            **shared,
-        )
-        assert kept["handle"][-1] == 0
-        return hidden, probs
-
-    def combine(y, probs):
-        options = {"handle": kept["handle"], "pad_multiple": 4, "fuse_unpermute_combine": True}
-        return buffer.combine_with_unpermute(hidden=y, probs=probs, **options)
-
-    def repeat(grad):
-        count = rows or kept["counts"].sum()
-        return buffer.dispatch_with_permute(
-            hidden=grad, handle=kept["handle"], num_permuted_tokens=count, **shared
-        )[0]
-
-    def experts(hidden, probs):
-        return layer.by_expert(hidden, kept["counts"].cumsum(0), probs)
-
-    train(layer, dispatch, experts, combine, repeat, probs)
 
 
 @on_drop_in(2, across=False)
