@@ -7,11 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import silu
 
-from ranks import ONLY_ON_GPU, on_ranks
+from dropin import on_drop_in
+from ranks import ONLY_ON_GPU
 
-pytestmark = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ["megatron", "deep_ep"])), reason="no megatron-core or deep_ep"
-)
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="no megatron-core")
 
 RANKS, EXPERTS, TOPK, HIDDEN, INNER = 4, 8, 2, 256, 64
 
@@ -72,8 +71,10 @@ def assert_near(name, got, want):
 
 @ONLY_ON_GPU
 @pytest.mark.parametrize("backend", ["deepep", "hybridep", "deepepv2"])
-@on_ranks(RANKS, across=False)
+@on_drop_in(RANKS)
 def test_moe_layer_matches_one_process(rank, backend):
+    from megatron.core.transformer.moe.fused_a2a import reset_fused_a2a_buffers
+
     layer = megatron_layer(backend).to(rank.device)
     # Multiples of 1/8 and 1/64 sum exactly, so both sides pick the same experts; column 1 breaks the ties.
     router = (draw(rank, 0, EXPERTS, HIDDEN) * 4).round() / 64
@@ -112,3 +113,4 @@ def test_moe_layer_matches_one_process(rank, backend):
         for index, expert in experts.items():
             assert_near(f"fc1's gradient in expert {index}", expert.linear_fc1.weight.grad, for_fc1[index])
             assert_near(f"fc2's gradient in expert {index}", expert.linear_fc2.weight.grad, for_fc2[index])
+    reset_fused_a2a_buffers()
