@@ -63,17 +63,18 @@ def _sms(link: Link, split: bool) -> int:
     return link.gpu_sms if split and not link.across else link.share_sms
 
 
+@entry
+def _run_on(stream: torch.cuda.Stream | None, receive: Callable[[], object]) -> None:
+    moved = stream is not None and stream != torch.cuda.current_stream(stream.device)
+    with torch.cuda.stream(stream) if moved else contextlib.nullcontext():
+        receive()
+
+
 def _hook(link: Link, receive: Callable[[], object]) -> Hook:
     """It runs `receive` on the stream that is current now."""
-    stream = torch.cuda.current_stream(link.device) if link.on_gpu else None
-
-    @entry
-    def hook() -> None:
-        moved = stream is not None and stream != torch.cuda.current_stream(link.device)
-        with torch.cuda.stream(stream) if moved else contextlib.nullcontext():
-            receive()
-
-    return hook
+    return functools.partial(
+        _run_on, torch.cuda.current_stream(link.device) if link.on_gpu else None, receive
+    )
 
 
 class LowLatencyMode:
