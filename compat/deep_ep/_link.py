@@ -110,6 +110,7 @@ class Link:
         side: torch.Tensor | None = None,
         capacity: int | None = None,
         split: bool = False,
+        wait_ns: torch.Tensor | None = None,
         **options: Any,
     ) -> Received:
         """`side` is a small matrix that travels row for row. `options` are fields of `DispatchCall`."""
@@ -124,7 +125,9 @@ class Link:
         if capacity is None:
             flight, counts = self._await(calls, call)
         else:
-            flight = (calls.send if split else calls.run)(Flight(calls, call))
+            flight = Flight(calls, call)
+            flight.wait_ns = wait_ns
+            (calls.send if split else calls.run)(flight)
         rows = flight.made[Output.X].shape[-2]
         route = Route(calls, flight.plan, layout, tokens, width, rows, local, cells)
         return route.received(flight, side, scales is None, counts)

@@ -31,7 +31,11 @@ def _format(
     if nvfp4:
         shape = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
         factor = _arguments.floats("x_global_scale", global_scale, device, shape, "a single value")
-        return {"quantize": "nvfp4", "scale_layout": "tiled", "global_scale": factor}
+        return {
+            "quantize": "nvfp4_pow2" if ue8m0 else "nvfp4",
+            "scale_layout": "tiled",
+            "global_scale": factor,
+        }
     if not fp8:
         return {}
     if ue8m0 and not round_scale:
@@ -52,10 +56,15 @@ def _fill_source_ranks(ranks: torch.Tensor, ranges: torch.Tensor) -> None:
     torch.searchsorted(ends, rows, right=True, out_int32=True, out=ranks)
 
 
-def _check_wait_costs(name: str, value: Any, link: Link) -> None:
-    if value is not None:
-        shape = (link.ranks,) * (2 if getattr(value, "ndim", 1) == 2 else 1)
-        _arguments.typed(name, value, link.device, shape, "[ranks]", torch.int64)
+def _wait_costs(name: str, value: Any, link: Link) -> MaybeTensor:
+    """Of a matrix, which upstream's documentation asks for, the first row is used."""
+    if value is None:
+        return None
+    shape = (link.ranks,) * (2 if getattr(value, "ndim", 1) == 2 else 1)
+    costs = _arguments.typed(name, value, link.device, shape, "[ranks]", torch.int64)
+    if not costs.is_contiguous():
+        raise ValueError(f"{name} has strides {list(costs.stride())}; pass a contiguous tensor")
+    return costs
 
 
 def _sms(link: Link, split: bool) -> int:
@@ -109,8 +118,6 @@ class LowLatencyMode:
 
         With `topk_weights`, each row's weight and source rank follow the counts.
         """
-        if use_nvfp4 and use_ue8m0_for_sf:
-            raise NotImplementedError("use_ue8m0_for_sf is True, but NVFP4 has only E4M3 scales; pass False")
         link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
         device, local = link.device, len(link.local_experts(experts))
         with self._scope(async_finish, return_recv_hook) as scope:
@@ -121,7 +128,7 @@ class LowLatencyMode:
             ids = _arguments.ids(topk_idx, device, tokens)
             weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
             totals = _arguments.expert_totals(cumulative_local_expert_recv_stats, device, local)
-            _check_wait_costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, link)
+            costs = _wait_costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, link)
             if self._mask is not None:
                 ids = ids.masked_fill(self._masked(link, ids, experts), -1)
             rows = link.ranks * most
@@ -134,8 +141,16 @@ class LowLatencyMode:
                 capacity=rows,
                 split=return_recv_hook,
                 sources=True,
+                wait_ns=costs,
                 num_sms=_sms(link, return_recv_hook),
-                **_format(use_fp8, round_scale, use_ue8m0, use_nvfp4, x_global_scale, device),
+                **_format(
+                    use_fp8,
+                    round_scale,
+                    use_ue8m0_for_sf if use_nvfp4 else use_ue8m0,
+                    use_nvfp4,
+                    x_global_scale,
+                    device,
+                ),
             )
             counts = got.output(Output.COUNTS)
             ranges = got.output(Output.SOURCE_RANGES).view(local, link.ranks, 2)
@@ -152,7 +167,7 @@ class LowLatencyMode:
             hook = _hook(link, finish) if return_recv_hook else None
             if hook is None:
                 finish()
-            scope.keep((x, topk_idx, topk_weights, x_global_scale, totals), (ranks, got.tensors()))
+            scope.keep((x, topk_idx, topk_weights, x_global_scale, totals, costs), (ranks, got.tensors()))
 
         sources = got.output(Output.SOURCE_TOKENS).view(local, rows), ranges.view(torch.int64)[..., 0]
         handle = Handle.make(_KIND, got.route, (*sources, most, hidden, experts), Stamp.of(topk_idx))
@@ -194,7 +209,7 @@ class LowLatencyMode:
                 raise ValueError(f"x has strides {list(rows.stride())}; with overlap, pass a contiguous one")
             ids = _arguments.ids(topk_idx, device, route.tokens, route.width)
             weights = _checks.weights("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
-            _check_wait_costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, link)
+            costs = _wait_costs("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, link)
             if out is not None:
                 _arguments.typed("out", out, device, (route.tokens, y.shape[2]), "[tokens, hidden]", y.dtype)
                 if not out.is_contiguous():
@@ -216,13 +231,15 @@ class LowLatencyMode:
                     "ready_value": _checks.integer("src_signal_expect_value", src_signal_expect_value, 32),
                 }
             flight = route.combining(y, weights, summation="once", rank_partials=True, **options)
+            flight.wait_ns = costs
             if out is not None:
                 flight.made[Output.X] = out
             (route.calls.send if return_recv_hook else route.calls.run)(flight)
             self._staging_used = self._staging_used or zero_copy
             out = flight.made[Output.X]
             scope.keep(
-                (rows, topk_idx, topk_weights, src_signals, comp_signal, packed_recv_count, out), (out,)
+                (rows, topk_idx, topk_weights, src_signals, comp_signal, packed_recv_count, out, costs),
+                (out,),
             )
         hook = _hook(link, functools.partial(route.calls.receive, flight)) if return_recv_hook else None
         return out, scope.event, hook

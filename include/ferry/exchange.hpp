@@ -80,6 +80,9 @@ struct DispatchArgs {
   std::optional<Route> route{};
   bool zero_unused = false;  ///< Also zero the rows of `x` and `scales` that `capacity` leaves unused.
   bool sources = false;      ///< Also return `Dispatched::sources`. A repeated dispatch leaves them empty.
+  /// int64 [ranks], or null. A call of one round adds the nanoseconds that it waited for each rank's batch.
+  /// All of other nodes count as late as the last of them.
+  std::int64_t* wait_ns = nullptr;
 
   int num_sms = 0;  ///< In place of the exchange's, for this call.
   Stream stream = nullptr;
@@ -143,6 +146,7 @@ struct CombineArgs {
   /// With `kOnce`, in place of `weights`, and not by rank: this rank's factors, shaped like its routing.
   const float* topk_weights = nullptr;
   std::array<const void*, 2> biases{};  ///< Each null, or shaped like `out`. A token's sum starts with them.
+  std::int64_t* wait_ns = nullptr;      ///< As in a dispatch.
 };
 
 /// A call whose send half is queued. Its arguments' memory must stay as it is until the receive half has run.

@@ -37,10 +37,11 @@ enum class Layout {
 /// What dispatch turns rows into on the way. A block of channels shares a scale.
 enum class Quantize {
   kNone,
-  kFp8,      ///< E4M3 in blocks of 128, with FP32 scales.
-  kFp8Pow2,  ///< The same, with scales rounded up to a power of two.
-  kMxFp8,    ///< E4M3 in blocks of 32, with E8M0 scales.
-  kNvFp4,    ///< E2M1, two to a byte and low half first, in blocks of 16 with E4M3 scales.
+  kFp8,        ///< E4M3 in blocks of 128, with FP32 scales.
+  kFp8Pow2,    ///< The same, with scales rounded up to a power of two.
+  kMxFp8,      ///< E4M3 in blocks of 32, with E8M0 scales.
+  kNvFp4,      ///< E2M1, two to a byte and low half first, in blocks of 16 with E4M3 scales.
+  kNvFp4Pow2,  ///< The same, with E8M0 scales.
 };
 
 /// How dispatch stores scales. All but `kRow` see a row's scales as `words` words of 4 bytes, and store each

@@ -189,9 +189,9 @@ class Arguments:
                 )
         if global_scale is None:
             return
-        if quantize != "nvfp4":
+        if quantize not in ("nvfp4", "nvfp4_pow2"):
             raise ValueError(
-                f'global_scale was passed, but quantize is {quantize!r}; use it with "nvfp4" only'
+                f'global_scale was passed, but quantize is {quantize!r}; use it with "nvfp4" or "nvfp4_pow2"'
             )
         shape = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
         _checks.weights("global_scale", global_scale, self.device, shape, "a single value")

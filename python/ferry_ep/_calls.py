@@ -51,7 +51,7 @@ def _address(tensor: torch.Tensor | None) -> int:
 class Flight:
     """One call and its memory, from its first half to its last."""
 
-    __slots__ = ("call", "calls", "made", "memory", "pending", "plan", "stream")
+    __slots__ = ("call", "calls", "made", "memory", "pending", "plan", "stream", "wait_ns")
     pending: _native.PendingDispatch | _native.PendingCombine
 
     def __init__(self, calls: "Calls", call: DispatchCall | CombineCall) -> None:
@@ -61,6 +61,7 @@ class Flight:
         self.made: dict[Output, torch.Tensor] = {}
         self.memory: list[torch.Tensor] = []  # Of the route.
         self.plan: torch.Tensor | None = None  # Of a new route, once its dispatch is queued in full.
+        self.wait_ns: torch.Tensor | None = None
 
     def use(self, handle: torch.Tensor) -> _native.Route:
         plan: _Plan = _handles.unwrap(handle)
@@ -142,7 +143,7 @@ class Calls:
         stream = self.stream()
         route = self.native.receive(flight.pending, stream)
         if stream != flight.stream:
-            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory])
+            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory, flight.wait_ns])
             flight.stream = _SEVERAL_STREAMS
         self._unreceived.discard(flight)
         flight.take(route)
@@ -208,6 +209,7 @@ class Calls:
             None if call.weights is None else call.weights.data_ptr(),
             call.zero_unused,
             call.sources,
+            _address(flight.wait_ns),
             call.num_sms,
             flight.stream,
             flight,
@@ -232,5 +234,6 @@ class Calls:
             SUMMATIONS[call.summation],
             _address(call.weights) if once else 0,
             (_address(call.bias), _address(call.second_bias)),
+            _address(flight.wait_ns),
             flight.stream,
         )

@@ -159,8 +159,8 @@ class Exchange:
             capacity: Fixes the number of output rows (masked: of each expert), drops those beyond it, and
                 removes the host wait.
             route: Repeats an earlier dispatch with no host wait, in place of `topk_idx` and the three above.
-            quantize: "fp8", "fp8_pow2", "mxfp8" or "nvfp4": the format that `x` takes on the way.
-            global_scale: For "nvfp4": one FP32 factor of all the scales, on the device.
+            quantize: "fp8", "fp8_pow2", "mxfp8", "nvfp4" or "nvfp4_pow2": what `x` becomes on the way.
+            global_scale: For the last two: one FP32 factor of all the scales, on the device.
             scale_layout: "row", "column", "packed" or "tiled".
             num_sms: In place of the exchange's, for this call.
         """

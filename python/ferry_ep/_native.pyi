@@ -20,6 +20,7 @@ class Quantize(enum.Enum):
     FP8_POW2 = 2
     MXFP8 = 3
     NVFP4 = 4
+    NVFP4_POW2 = 5
 
 class ScaleLayout(enum.Enum):
     ROW = 0
@@ -66,6 +67,7 @@ class DispatchArgs:
         weights: int | None,
         zero_unused: bool,
         sources: bool,
+        wait_ns: int,
         num_sms: int,
         stream: int,
         allocate: Callable[[Output, int, int], int],
@@ -85,6 +87,7 @@ class CombineArgs:
         summation: Summation,
         topk_weights: int,
         biases: tuple[int, int],
+        wait_ns: int,
         stream: int,
     ) -> None: ...
 

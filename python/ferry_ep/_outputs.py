@@ -17,11 +17,13 @@ class Format(NamedTuple):
 
 
 _E4M3: Final = torch.float8_e4m3fn
+_E8M0: Final = getattr(torch, "float8_e8m0fnu", torch.uint8)
 FORMATS: Final = {
     "fp8": Format(Quantize.FP8, _E4M3, 1, 128, torch.float32),
     "fp8_pow2": Format(Quantize.FP8_POW2, _E4M3, 1, 128, torch.float32),
-    "mxfp8": Format(Quantize.MXFP8, _E4M3, 1, 32, getattr(torch, "float8_e8m0fnu", torch.uint8)),
+    "mxfp8": Format(Quantize.MXFP8, _E4M3, 1, 32, _E8M0),
     "nvfp4": Format(Quantize.NVFP4, torch.uint8, 2, 16, _E4M3),
+    "nvfp4_pow2": Format(Quantize.NVFP4_POW2, torch.uint8, 2, 16, _E8M0),
 }
 SCALE_LAYOUTS: Final = {
     "row": ScaleLayout.ROW,

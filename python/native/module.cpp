@@ -63,13 +63,15 @@ double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_
 void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
                        Quantize quantize, Address global_scale, ScaleLayout scale_layout,
                        const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
-                       bool zero_unused, bool sources, int num_sms, Address stream, nb::handle allocate) {
+                       bool zero_unused, bool sources, Address wait_ns, int num_sms, Address stream,
+                       nb::handle allocate) {
   DispatchArgs& args = *new (self) DispatchArgs{.x = to_rows(x),
                                                 .quantize = quantize,
                                                 .global_scale = pointer<const float>(global_scale),
                                                 .scale_layout = scale_layout,
                                                 .zero_unused = zero_unused,
                                                 .sources = sources,
+                                                .wait_ns = pointer<std::int64_t>(wait_ns),
                                                 .num_sms = num_sms,
                                                 .stream = pointer(stream)};
   if (scales) args.scales = to_rows(*scales);
@@ -93,7 +95,7 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
                       std::optional<std::tuple<Address, Address, bool>> scalars,
                       std::optional<std::pair<Address, std::int64_t>> ready, bool rank_partials, int num_sms,
                       Summation summation, Address topk_weights, std::pair<Address, Address> biases,
-                      Address stream) {
+                      Address wait_ns, Address stream) {
   CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
                                               .route = route,
                                               .out = pointer(out),
@@ -103,7 +105,8 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
                                               .num_sms = num_sms,
                                               .summation = summation,
                                               .topk_weights = pointer<const float>(topk_weights),
-                                              .biases = {pointer(biases.first), pointer(biases.second)}};
+                                              .biases = {pointer(biases.first), pointer(biases.second)},
+                                              .wait_ns = pointer<std::int64_t>(wait_ns)};
   if (scalars) {
     const auto& [from, to, summed] = *scalars;
     args.scalars = {pointer<const float>(from), pointer<float>(to), summed};
@@ -178,7 +181,8 @@ void define_enums(nb::module_& module) {
       .value("FP8", Quantize::kFp8)
       .value("FP8_POW2", Quantize::kFp8Pow2)
       .value("MXFP8", Quantize::kMxFp8)
-      .value("NVFP4", Quantize::kNvFp4);
+      .value("NVFP4", Quantize::kNvFp4)
+      .value("NVFP4_POW2", Quantize::kNvFp4Pow2);
   nb::enum_<ScaleLayout>(module, "ScaleLayout")
       .value("ROW", ScaleLayout::kRow)
       .value("COLUMN", ScaleLayout::kColumn)
@@ -212,12 +216,12 @@ nb::class_<Impl> define_calls(nb::module_& module) {
   const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
-           "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "num_sms"_a,
-           "stream"_a, "allocate"_a);
+           "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "wait_ns"_a,
+           "num_sms"_a, "stream"_a, "allocate"_a);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "topk_weights"_a, "biases"_a,
-           "stream"_a);
+           "wait_ns"_a, "stream"_a);
 
   // A thread that holds the exchange's lock may need the GIL, to allocate.
   const nb::call_guard<nb::gil_scoped_release> released;

@@ -197,6 +197,7 @@ struct DispatchCall {
   int32_t parcel_tokens = -1;  ///< See `most_parcel_tokens`.
   int64_t parcel_pitch = 0;    ///< Between the sources' parcels in a slot, if they are pushed; else 0.
   int64_t rows = 0;
+  int64_t* wait_ns = nullptr;
   int64_t record_bytes = 0;  ///< In a parcel.
   Field fields[kFields];
   Quantizer quantizer;
@@ -238,6 +239,7 @@ struct CombineCall {
   std::byte* output = nullptr;
   const int32_t* signals = nullptr;  ///< See `CombineArgs::Ready`.
   int32_t signal_value = 0;
+  int64_t* wait_ns = nullptr;
 
   Summation summation = Summation::kByRank;
   const float* topk_weights = nullptr;

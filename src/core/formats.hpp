@@ -73,7 +73,7 @@ struct Quantizer {
   const float* global_scale = nullptr;
 
   FERRY_SHARED bool active() const { return format != Quantize::kNone; }
-  FERRY_SHARED bool four_bits() const { return format == Quantize::kNvFp4; }
+  FERRY_SHARED bool four_bits() const { return format >= Quantize::kNvFp4; }
   FERRY_SHARED int32_t block_shift() const {
     if (format == Quantize::kMxFp8) return 5;
     return four_bits() ? 4 : 7;
@@ -89,7 +89,7 @@ struct Quantizer {
 
   /// A word of scales that are all 1, for padding rows.
   FERRY_SHARED uint32_t ones() const {
-    if (four_bits()) return 0x38383838;
+    if (format == Quantize::kNvFp4) return 0x38383838;
     return byte_scales ? 0x7f7f7f7f : bits_of(1.0F);
   }
   /// Every data byte of a block that holds an infinity or a NaN. Its scale is NaN.
@@ -98,19 +98,29 @@ struct Quantizer {
   /// `largest` is the greatest of a block's magnitudes, as bits. Taken so, NaN is above infinity.
   FERRY_SHARED BlockScale scale_for(uint32_t largest, float global_factor) const {
     if (largest >= kInfinityBits) {
-      if (four_bits()) return {kE4M3Nan, 0, false};
+      if (format == Quantize::kNvFp4) return {kE4M3Nan, 0, false};
       return {byte_scales ? 0xff : kMagnitudeBits, 0, false};
     }
     if (four_bits()) {
-      const uint32_t code = E4M3::encode(global_factor * (float_of(largest) * (1 / E2M1::kLargest))) & 0x7f;
+      const float wanted = global_factor * (float_of(largest) * (1 / E2M1::kLargest));
+      if (format == Quantize::kNvFp4Pow2) {
+        // The limits keep the multiplier normal and finite.
+        const uint32_t exponent = lesser(exponent_above(bits_of(wanted) & kMagnitudeBits), 253U);
+        return {exponent, lesser(global_factor * reciprocal_of(exponent), float_of(kInfinityBits - 1))};
+      }
+      const uint32_t code = E4M3::encode(wanted) & 0x7f;
       return {code, code == 0 ? 0 : global_factor / E4M3::decode(code)};
     }
     const float size = format == Quantize::kMxFp8 ? float_of(largest) : greater(float_of(largest), 1e-4F);
     const uint32_t scale = bits_of(size * (1 / E4M3::kLargest));
     if (format == Quantize::kFp8) return {scale, E4M3::kLargest / size};
-    const uint32_t exponent = (scale + 0x7fffff) >> 23;
-    return {byte_scales ? exponent : exponent << 23, float_of((254 - exponent) << 23)};
+    const uint32_t exponent = exponent_above(scale);
+    return {byte_scales ? exponent : exponent << 23, reciprocal_of(exponent)};
   }
+
+  /// As E8M0: the least power of two that is no less.
+  FERRY_SHARED static uint32_t exponent_above(uint32_t bits) { return (bits + 0x7fffff) >> 23; }
+  FERRY_SHARED static float reciprocal_of(uint32_t exponent) { return float_of((254 - exponent) << 23); }
 };
 
 /// A `ScaleLayout` for one output. Byte b of a row's scales is at `offset_of(row) + within(b, word_stride)`.

@@ -123,6 +123,8 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   // With rows apart, the chunks of all nodes count on the whole ring.
   if (!(call.rows_apart() && node_.across())) call.ring.places = device_->places_to_use(call.ring);
   call.slice_tokens = slice_tokens(node_, call);
+  if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
+  call.wait_ns = args.wait_ns;
   call.sms = args.num_sms;
   call.turn = next_turn(split, args.num_sms, args.stream);
   call.direct_offset = direct_offset(call, rank_partials);

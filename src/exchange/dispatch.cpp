@@ -115,6 +115,8 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
   call.ring.places = device_->places_to_use(call.ring);
   call.offers = work.sized() && makes_parcel(node_, call);
   call.zero_unused = args.zero_unused;
+  if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
+  call.wait_ns = args.wait_ns;
   plan.sms = args.num_sms;
   plan.turn = next_turn(split, args.num_sms, args.stream);
   plan.opens = !split && !call.offers;

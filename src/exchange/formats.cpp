@@ -9,7 +9,8 @@ namespace ferry {
 namespace {
 
 const char* name_of(Quantize format) {
-  return std::array{"none", "fp8", "fp8_pow2", "mxfp8", "nvfp4"}.at(static_cast<size_t>(format));
+  return std::array{"none", "fp8", "fp8_pow2", "mxfp8", "nvfp4", "nvfp4_pow2"}.at(
+      static_cast<size_t>(format));
 }
 
 const char* name_of(ScaleLayout layout) {
@@ -43,8 +44,8 @@ Quantizer check_quantizer(const DispatchArgs& args) {
     reject("quantize is \"", name_of(format), "\", but x has ", args.scales ? "scales" : "a 1-byte type",
            " already; pass BF16, FP16 or FP32 rows alone, or leave quantize out");
   }
-  const bool fine_grained = format == Quantize::kMxFp8 || format == Quantize::kNvFp4;
-  if (layout == ScaleLayout::kPacked && format != Quantize::kFp8Pow2 && format != Quantize::kMxFp8) {
+  const bool fine_grained = format >= Quantize::kMxFp8;
+  if (layout == ScaleLayout::kPacked && (format == Quantize::kFp8 || format == Quantize::kNvFp4)) {
     reject(R"(scale_layout is "packed", but the scales of ")", name_of(format),
            R"(" are not powers of two; use "column", or quantize to "fp8_pow2" or "mxfp8")");
   }
@@ -59,14 +60,14 @@ Quantizer check_quantizer(const DispatchArgs& args) {
 }  // namespace
 
 void check_fields(const DispatchArgs& args, DispatchCall& call) {
-  require_range("quantize", static_cast<int>(args.quantize), 0, static_cast<int>(Quantize::kNvFp4));
+  require_range("quantize", static_cast<int>(args.quantize), 0, static_cast<int>(Quantize::kNvFp4Pow2));
   require_range("scale_layout", static_cast<int>(args.scale_layout), 0,
                 static_cast<int>(ScaleLayout::kTiled));
   call.fields[0] = check_rows("x", args.x);
   if (args.global_scale != nullptr) {
-    if (args.quantize != Quantize::kNvFp4) {
+    if (args.quantize < Quantize::kNvFp4) {
       reject("global_scale is set, but quantize is \"", name_of(args.quantize),
-             "\"; pass it only with \"nvfp4\"");
+             "\"; pass it only with \"nvfp4\" or \"nvfp4_pow2\"");
     }
     check_pointer("global_scale", args.global_scale, 1, sizeof(float));
   }

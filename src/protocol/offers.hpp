@@ -157,12 +157,33 @@ FERRY_WORK bool meet_strangers(Worker<Team>& worker, uint64_t signature) {
   return worker.trust(other_call, Failure::kMismatch);
 }
 
+/// For one worker: awaits the node's greetings, and adds to each rank's `wait_ns` how long its own took.
+template <class Team>
+FERRY_WORK bool time_greetings(Worker<Team>& worker, int64_t* wait_ns, int64_t start) {
+  static_assert(kMaxNodeRanks <= 128);
+  uint64_t low = 0;  // With `high`, the ranks that this lane has timed.
+  uint64_t high = 0;
+  return worker.await_ranks(
+      [&](int32_t rank) {
+        const uint64_t bit = uint64_t{1} << rank % 64;
+        if (((rank < 64 ? low : high) & bit) != 0) return true;
+        if (!worker.greeted_by(rank)) return false;
+        rank < 64 ? low |= bit : high |= bit;
+        wait_ns[worker.group_rank(rank)] += worker.team.now_ns() - start;
+        return true;
+      },
+      Wait::kForGreeting);
+}
+
 /// For all workers, whether or not they are `sound` so far. In one worker of each crew, `note(source, offer)`
 /// hears each parcel's offer, and returns whether it is in range. The crew's barrier passes its acquire on.
 template <bool kAcross, class Team, class Note>
 FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, uint64_t signature,
-                                  bool sound, Note note) {
+                                  int64_t* wait_ns, bool sound, Note note) {
   Team& team = worker.team;
+  const bool times = wait_ns != nullptr && team.worker() == 0;
+  const int64_t start = times ? team.now_ns() : 0;
+  sound = sound && (!times || time_greetings(worker, wait_ns, start));
   bool all = true;
   int32_t suspect = kNobody;
   const auto hear = [&](int32_t source, int32_t offer) {
@@ -173,7 +194,10 @@ FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, 
     sound = sound && worker.meet(signature) && Post<Team>(worker, route, signature).land(worker.epoch);
     sound = sound && (team.mate() != 0 || meet_strangers(worker, signature));
     if (sound && team.mate() == 0) {
-      for_each(team, worker.node.group_ranks, [&](int32_t source) { hear(source, worker.offer_of(source)); });
+      for_each(team, worker.node.group_ranks, [&](int32_t source) {
+        hear(source, worker.offer_of(source));
+        if (times && source >= worker.node.ranks) wait_ns[worker.group_rank(source)] += team.now_ns() - start;
+      });
       sound = worker.trust(suspect);
     }
   } else {

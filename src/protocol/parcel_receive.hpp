@@ -38,8 +38,8 @@ class ParcelReceiver {
   /// For all workers, whether or not they are `sound` so far.
   FERRY_WORK Outcome run(bool sound) {
     if (team_.mate() == team_.mates() - 1) prefetch_lists();
-    const Outcome outcome =
-        collect_offers<kAcross>(worker_, route_, plan_.signature, sound, [&](int32_t source, int32_t tokens) {
+    const Outcome outcome = collect_offers<kAcross>(
+        worker_, route_, plan_.signature, call_.wait_ns, sound, [&](int32_t source, int32_t tokens) {
           scratch_.tokens[source] = tokens;
           return !stranger(source) || (tokens <= call_.parcel_tokens && fits(Parcel(shape_, tokens), 0));
         });

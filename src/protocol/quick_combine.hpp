@@ -61,7 +61,7 @@ class QuickCombiner {
     }
     if (team_.worker() == team_.workers() - 1) terms_.placements.prefetch();
     const Outcome outcome = collect_offers<kAcross>(
-        worker_, route_, call_.signature, sound,
+        worker_, route_, call_.signature, call_.wait_ns, sound,
         [&](int32_t /*source*/, int32_t offer) { return !kAcross || offer == length(); });
     if (outcome != Outcome::kQuick) return outcome;
     FERRY_ROLLED

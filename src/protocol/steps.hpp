@@ -85,8 +85,9 @@ FERRY_WORK void run_dispatch(Team& team, Spreader& spreader, MakeMover make_move
   const bool quick = kScope != Scope::kStream && call.quick();
   uint64_t arrivals = 0;
   if ((quick && run_quick_dispatch<kScope, false>(team, spreader, node, call, pace, &arrivals)) ||
-      kScope == Scope::kSend)
+      kScope == Scope::kSend) {
     return;
+  }
 
   Worker<Team> worker(team, node, plan.turn);
   worker.arrivals = arrivals;
@@ -143,8 +144,9 @@ FERRY_WORK void run_combine(Team& team, Mover& mover, const Node& node, const Co
   uint64_t arrivals = 0;
   if ((kScope != Scope::kStream &&
        run_quick_combine<kScope, false>(team, mover, node, call, pace, &arrivals)) ||
-      kScope == Scope::kSend)
+      kScope == Scope::kSend) {
     return;
+  }
 
   Worker<Team> worker(team, node, call.turn);
   worker.arrivals = arrivals;

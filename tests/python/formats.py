@@ -4,7 +4,7 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
-BLOCKS = {"fp8": 128, "fp8_pow2": 128, "mxfp8": 32, "nvfp4": 16}
+BLOCKS = {"fp8": 128, "fp8_pow2": 128, "mxfp8": 32, "nvfp4": 16, "nvfp4_pow2": 16}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
@@ -39,7 +39,7 @@ def _exponents_above(values):
 def quantize(x, name, global_scale=None, scale_layout="row"):
     """The data and each row's scales. Layouts of words fill the last one with the scales of zero blocks."""
     (tokens, hidden), block = x.shape, BLOCKS[name]
-    byte_scales = name in ("mxfp8", "nvfp4") or scale_layout == "packed"
+    byte_scales = block < 128 or scale_layout == "packed"
     span = 4 * block if byte_scales and scale_layout != "row" else block
     padded = torch.nn.functional.pad(x.float(), (0, -hidden % span))
     blocks = padded.view(tokens, padded.shape[1] // block, block)
@@ -47,13 +47,20 @@ def quantize(x, name, global_scale=None, scale_layout="row"):
     blocks = blocks.where(finite, 0)
     peak = blocks.abs().amax(2, keepdim=True)
 
-    if name == "nvfp4":
+    if block == 16:
         factor = torch.tensor(1.0) if global_scale is None else global_scale.cpu()
-        scales = _e4m3(factor * (peak * torch.tensor(1 / 6)))
-        multiplier = (factor / scales.float()).where(scales.float() != 0, 0)
+        wanted = factor * (peak * torch.tensor(1 / 6))
+        if name == "nvfp4":
+            scales = _e4m3(wanted)
+            multiplier = (factor / scales.float()).where(scales.float() != 0, 0)
+            scales = scales.view(torch.uint8).where(finite, 0x7F).view(FP8)
+        else:
+            exponents = _exponents_above(wanted).clamp(max=253)
+            multiplier = (factor * 2.0 ** (127 - exponents).double()).clamp(max=torch.finfo().max).float()
+            scales = exponents.where(finite, 0xFF).byte().view(torch.float8_e8m0fnu)
         codes = _e2m1(blocks * multiplier).flatten(1)
         data = (codes[:, 0::2] + 16 * codes[:, 1::2])[:, : (hidden + 1) // 2]
-        return data, scales.view(torch.uint8).where(finite, 0x7F)[..., 0].view(FP8)
+        return data, scales[..., 0]
 
     if name != "mxfp8":
         peak = peak.clamp(min=1e-4)

@@ -1,6 +1,7 @@
 """DeepEP 1's Buffer in low-latency mode."""
 
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -79,6 +80,23 @@ def test_round_trips_follow_the_contract(rank):
     assert_bits(totals, want_totals.int())
 
 
+@on_drop_in(3, across=False)
+def test_wait_costs_name_the_late_rank(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 3, 5])
+    handle = dispatch(rank, buffer, work)[2]
+    for name, call in {
+        "dispatch_wait_recv_cost_stats": lambda **costs: dispatch(rank, buffer, work, **costs),
+        "combine_wait_recv_cost_stats": lambda **costs: combine(rank, buffer, work, handle, **costs),
+    }.items():
+        costs = torch.full((3,), 7, device=rank.device)
+        dist.barrier()
+        time.sleep(0.5 if rank.index == 1 else 0)
+        call(**{name: costs})
+        assert costs[rank.index] < 1e8
+        assert costs.min() >= 7
+        assert rank.index == 1 or costs.argmax() == 1
+
+
 @on_drop_in(2)
 def test_formats_have_the_contracts_bits_and_strides(rank):
     buffer, work = low_latency_buffer(rank, 1024), decode([8, 3], hidden=1024)
@@ -88,11 +106,12 @@ def test_formats_have_the_contracts_bits_and_strides(rank):
         ({"use_fp8": True, "round_scale": True}, "fp8_pow2", "column"),
         ({"use_fp8": True, "round_scale": True, "use_ue8m0": True}, "fp8_pow2", "packed"),
         ({"use_nvfp4": True, "x_global_scale": factor}, "nvfp4", "tiled"),
+        ({"use_nvfp4": True, "x_global_scale": factor, "use_ue8m0_for_sf": True}, "nvfp4_pow2", "tiled"),
     ]
     defined = work.origins[rank.index].defined
     for options, name, layout in cases:
         data, scales = dispatch(rank, buffer, work, **options)[0]
-        if name == "nvfp4":
+        if layout == "tiled":
             assert (data.shape, scales.shape) == ((16, 512, 6), (32, 4, 1, 4, 16, 6))
             data, scales = data.permute(2, 0, 1), scales.permute(5, 2, 4, 0, 1, 3)
         else:
@@ -355,6 +374,4 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
         buffer.combine(rows, handle)
     with pytest.raises(RuntimeError, match="enable_shrink is False"):
         buffer.low_latency_clean_mask_buffer()
-    with pytest.raises(NotImplementedError, match="use_ue8m0_for_sf"):
-        dispatch(rank, buffer, work, use_nvfp4=True, use_ue8m0_for_sf=True)
     assert_bits(combine(rank, buffer, work, handle)[0], weighted(rank, work))

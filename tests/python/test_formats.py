@@ -15,6 +15,7 @@ SCALE_LAYOUTS = {
     "fp8_pow2": ["row", "column", "packed"],
     "mxfp8": ["row", "column", "packed", "tiled"],
     "nvfp4": ["row", "column", "tiled"],
+    "nvfp4_pow2": ["row", "tiled"],
 }
 FORMATS = [{"quantize": name, "scale_layout": each} for name in SCALE_LAYOUTS for each in SCALE_LAYOUTS[name]]
 PLACEMENTS = [

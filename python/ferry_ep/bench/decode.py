@@ -17,7 +17,7 @@ from .verify import Verifier
 _SMS: Final = 16
 _BATCHES: Final = (1, 16)  # And --tokens.
 _REPLAYS_PER_CALL: Final = 10
-_HEAD_START_CYCLES: Final = 1_000_000
+_HEAD_START_CYCLES: Final = 3_000_000
 
 
 class _Batch:

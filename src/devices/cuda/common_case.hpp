@@ -10,8 +10,8 @@ namespace ferry {
 FERRY_SHARED bool is_common(const DispatchCall& call) {
   const Quantizer& quantizer = call.quantizer;
   const Shape& shape = call.plan.route.shape;
-  return call.offers && call.aligned && !call.pushes() && !call.zero_unused && !call.plan.repeats() &&
-         call.plan.align == 1 && !shape.is_map && shape.width <= 32 &&
+  return call.offers && call.aligned && call.wait_ns == nullptr && !call.pushes() && !call.zero_unused &&
+         !call.plan.repeats() && call.plan.align == 1 && !shape.is_map && shape.width <= 32 &&
          (!quantizer.active() || (quantizer.type == Type::kBFloat16 && !quantizer.four_bits()));
 }
 
@@ -19,6 +19,7 @@ FERRY_SHARED DispatchCall as_common(DispatchCall call) {
   call.offers = call.aligned = true;
   call.zero_unused = call.plan.route.shape.is_map = false;
   call.parcel_pitch = 0;
+  call.wait_ns = nullptr;
   call.plan.step = PlanStep::kAll;
   call.plan.align = 1;
   call.plan.route.shape.width = lesser(call.plan.route.shape.width, 32);
@@ -30,13 +31,15 @@ FERRY_SHARED DispatchCall as_common(DispatchCall call) {
 /// What a quick call and one that streams need of the order of summation differs.
 FERRY_SHARED bool is_common(const CombineCall& call, bool quick) {
   return call.aligned && call.signals == nullptr &&
-         (quick ? call.narrow && call.summation != Summation::kByColumn : !call.rows_apart());
+         (quick ? call.narrow && call.wait_ns == nullptr && call.summation != Summation::kByColumn
+                : !call.rows_apart());
 }
 
 FERRY_SHARED CombineCall as_common(CombineCall call, bool quick) {
   call.aligned = true;
   call.narrow = call.narrow || quick;
   call.signals = nullptr;
+  call.wait_ns = nullptr;
   const Summation other = quick ? Summation::kOnce : Summation::kByColumn;
   call.summation = call.summation == other ? other : Summation::kByRank;
   return call;

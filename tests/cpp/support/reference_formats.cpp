@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace ferry::test {
 namespace {
@@ -41,8 +42,7 @@ int nearest(const std::vector<double>& values, float value) {
 }
 
 bool has_byte_scales(const Format& format) {
-  return format.quantize == Quantize::kMxFp8 || format.quantize == Quantize::kNvFp4 ||
-         format.layout == ScaleLayout::kPacked;
+  return format.quantize >= Quantize::kMxFp8 || format.layout == ScaleLayout::kPacked;
 }
 
 /// Returns the multiplier.
@@ -51,6 +51,13 @@ float append_scale(const Format& format, float largest, std::vector<std::byte>& 
     const int code = nearest(e4m3(), format.global_scale * (largest * (1.0F / 6)));
     scales.push_back(static_cast<std::byte>(std::isnan(largest) ? 0x7f : code));
     return code == 0 ? 0 : format.global_scale / static_cast<float>(e4m3()[code]);
+  }
+  if (format.quantize == Quantize::kNvFp4Pow2) {
+    const double wanted = std::isnan(largest) ? 0 : format.global_scale * (largest * (1.0F / 6));
+    const int power =
+        wanted == 0 ? -127 : static_cast<int>(std::clamp(std::ceil(std::log2(wanted)), -126.0, 126.0));
+    scales.push_back(static_cast<std::byte>(std::isnan(largest) ? 255 : power + 127));
+    return std::min(format.global_scale * std::ldexp(1.0F, -power), std::numeric_limits<float>::max());
   }
   if (format.quantize != Quantize::kMxFp8 && largest < 1e-4F) largest = 1e-4F;
   float scale = largest * (1.0F / 448);
@@ -72,7 +79,7 @@ float append_scale(const Format& format, float largest, std::vector<std::byte>& 
 
 /// Turns the values of a block into their codes, in place.
 void quantize_block(const Format& format, float* begin, float* end, std::vector<std::byte>& scales) {
-  const bool four_bits = format.quantize == Quantize::kNvFp4;
+  const bool four_bits = format.quantize >= Quantize::kNvFp4;
   const bool finite = std::all_of(begin, end, [](float value) { return std::isfinite(value); });
   float largest = 0;
   std::for_each(begin, end, [&](float value) { largest = std::max(largest, std::fabs(value)); });
@@ -88,7 +95,7 @@ void quantize_block(const Format& format, float* begin, float* end, std::vector<
 }  // namespace
 
 Quantized expect_quantized(const std::vector<std::byte>& rows, Type type, int hidden, const Format& format) {
-  const bool four_bits = format.quantize == Quantize::kNvFp4;
+  const bool four_bits = format.quantize >= Quantize::kNvFp4;
   const int block = four_bits ? 16 : (format.quantize == Quantize::kMxFp8 ? 32 : 128);
   int blocks = (hidden + block - 1) / block;
   while (has_byte_scales(format) && format.layout != ScaleLayout::kRow && blocks % 4 != 0) ++blocks;
