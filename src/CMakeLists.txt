@@ -48,6 +48,7 @@ if(FERRY_WITH_CUDA)
       file(CONFIGURE OUTPUT ${source}
            CONTENT "#define FERRY_SCOPE k${scope}\n#include \"devices/cuda/${mover}_kernel.cu\"\n")
       target_sources(ferry_objects PRIVATE ${source})
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
     endforeach()
   endforeach()
   target_sources(ferry_objects PRIVATE

@@ -24,13 +24,17 @@ def entry(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(method)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        # `torch.no_grad` would be a tenth of a decode call's time on the host.
+        tracking = torch.is_grad_enabled()
         try:
-            with torch.no_grad():
-                return method(*arguments, **keywords)
+            torch._C._set_grad_enabled(False)
+            return method(*arguments, **keywords)
         except ArgumentError:
             raise
         except ValueError as error:
             raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
+        finally:
+            torch._C._set_grad_enabled(tracking)
 
     return call
 

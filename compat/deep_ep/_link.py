@@ -13,10 +13,19 @@ from ferry_ep._native import Output
 from ferry_ep._requests import DispatchCall
 
 from . import _sizes
+from ._handles import Later
 from ._routes import Received, Route
 
 TIMEOUT_SECONDS = 300.0
 _MOST_EXPERTS: Final = 8192
+_PACKED: Final = {
+    Output.ROUTE,
+    Output.OVERFLOW,
+    Output.SOURCE_COUNTS,
+    Output.SOURCE_RANGES,
+    Output.SOURCE_TOKENS,
+    Output.SOURCE_COLUMNS,
+}
 
 
 def _node_size(*settings: str) -> int | None:
@@ -47,6 +56,30 @@ class _Awaited(Flight):
         if what is Output.X:
             self.planned.record(self.queue)
         return super().__call__(what, rows, size)
+
+
+class Packed(Flight):
+    """A dispatch with no host wait, whose route and rarely read outputs share a block. Torch's allocations are
+    most of a decode call's time on the host."""
+
+    __slots__ = ("spots", "used")
+    spots: dict[Output, tuple[torch.Tensor, int, int]]
+    used: int  # Bytes of the block, were it large enough.
+
+    def __call__(self, what: Output, rows: int, size: int) -> int:
+        if what not in _PACKED:
+            return super().__call__(what, rows, size)
+        block, start = self.memory[0], self.used
+        self.used += size + -size % 16
+        if self.used > block.nbytes:
+            block, start = block.new_empty(size // 4), 0
+            self.memory.append(block)
+        self.spots[what] = block, start // 4, size // 4
+        return block.data_ptr() + start
+
+    def later(self, what: Output, *shape: int, dtype: torch.dtype = torch.int32) -> Later:
+        block, start, count = self.spots[what]
+        return Later(lambda: block[start : start + count].view(dtype).view(shape))
 
 
 class Link:
@@ -82,6 +115,7 @@ class Link:
         # Kernels that wait for each other must fit on their GPU together.
         self.share_sms = self.gpu_sms // gpus.count(gpus[self.rank])
         self._lock = threading.Lock()
+        self._block_bytes = 0
         if self.on_gpu:
             self._counts = torch.empty(_MOST_EXPERTS, dtype=torch.int32, device="cpu", pin_memory=True)
             self._planned = torch.cuda.Event()
@@ -109,8 +143,6 @@ class Link:
         weights: torch.Tensor | None = None,
         side: torch.Tensor | None = None,
         capacity: int | None = None,
-        split: bool = False,
-        wait_ns: torch.Tensor | None = None,
         **options: Any,
     ) -> Received:
         """`side` is a small matrix that travels row for row. `options` are fields of `DispatchCall`."""
@@ -125,12 +157,27 @@ class Link:
         if capacity is None:
             flight, counts = self._await(calls, call)
         else:
-            flight = Flight(calls, call)
-            flight.wait_ns = wait_ns
-            (calls.send if split else calls.run)(flight)
+            flight = calls.run(Flight(calls, call))
         rows = flight.made[Output.X].shape[-2]
         route = Route(calls, flight.plan, layout, tokens, width, rows, local, cells)
         return route.received(flight, side, scales is None, counts)
+
+    def dispatch_masked(
+        self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None
+    ) -> tuple[Packed, Route]:
+        x, routing = call.x, call.routing
+        assert routing is not None
+        assert call.capacity is not None
+        tokens, width = routing.shape
+        calls = self._fit(x.shape[1] * x.element_size(), call.num_experts, width)
+        flight = Packed(calls, call)
+        flight.wait_ns, flight.spots, flight.used = wait_ns, {}, 0
+        flight.memory.append(x.new_empty(self._block_bytes // 4, dtype=torch.int32))
+        (calls.send if split else calls.run)(flight)
+        self._block_bytes = flight.used
+        return flight, Route(
+            calls, flight.plan, "masked", tokens, width, call.capacity, call.local_experts, width
+        )
 
     def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
         """Row r goes to rank r, with no host wait."""

@@ -1,6 +1,5 @@
 """The low-latency mode of DeepEP 1's `Buffer`. By default its calls launch no kernel but Ferry's."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Final
@@ -9,6 +8,7 @@ import torch
 
 from ferry_ep import _checks
 from ferry_ep._native import Output
+from ferry_ep._requests import DispatchCall
 
 from . import _arguments
 from ._arguments import MaybeTensor, Rows, at_least, entry
@@ -16,7 +16,6 @@ from ._gate import Gate
 from ._handles import Handle
 from ._layout import Stamp
 from ._link import Link, alive
-from ._routes import Received
 from ._streams import Scope, Streams
 from .utils import EventOverlap
 
@@ -27,31 +26,28 @@ Hook = Callable[[], None]
 
 def _format(
     fp8: bool, round_scale: bool, ue8m0: bool, nvfp4: bool, global_scale: Any, device: torch.device
-) -> dict[str, Any]:
+) -> tuple[str | None, MaybeTensor, str]:
+    """The format, its global scale, and the layout of its scales."""
     if nvfp4:
         shape = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
         factor = _arguments.floats("x_global_scale", global_scale, device, shape, "a single value")
-        return {
-            "quantize": "nvfp4_pow2" if ue8m0 else "nvfp4",
-            "scale_layout": "tiled",
-            "global_scale": factor,
-        }
+        return "nvfp4_pow2" if ue8m0 else "nvfp4", factor, "tiled"
     if not fp8:
-        return {}
+        return None, None, "row"
     if ue8m0 and not round_scale:
         raise ValueError("use_ue8m0 is True, which stores only powers of two; pass round_scale=True too")
-    return {"quantize": "fp8_pow2" if round_scale else "fp8", "scale_layout": "packed" if ue8m0 else "column"}
+    return "fp8_pow2" if round_scale else "fp8", None, "packed" if ue8m0 else "column"
 
 
-def _rows(got: Received, nvfp4: bool) -> Rows:
-    if nvfp4 and got.scales is not None:
-        return got.x.permute(1, 2, 0), got.scales.permute(3, 4, 1, 5, 2, 0)
-    return got.rows
+def _rows(x: torch.Tensor, scales: MaybeTensor, nvfp4: bool) -> Rows:
+    if scales is None:
+        return x
+    return (x.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)) if nvfp4 else (x, scales)
 
 
 def _fill_source_ranks(ranks: torch.Tensor, ranges: torch.Tensor) -> None:
-    """`ranges` is [experts, ranks, 2], and each rank's rows follow those of the rank before."""
-    ends = ranges[..., 0].cumsum(1)
+    """The low half of a range is its count, and each rank's rows follow those of the rank before."""
+    ends = (ranges & 0xFFFFFFFF).cumsum(1)
     rows = torch.arange(ranks.shape[1], device=ranks.device).repeat(len(ranks), 1)
     torch.searchsorted(ends, rows, right=True, out_int32=True, out=ranks)
 
@@ -73,17 +69,20 @@ def _sms(link: Link, split: bool) -> int:
 
 
 @entry
-def _run_on(stream: torch.cuda.Stream | None, receive: Callable[[], object]) -> None:
-    moved = stream is not None and stream != torch.cuda.current_stream(stream.device)
-    with torch.cuda.stream(stream) if moved else contextlib.nullcontext():
+def _run_on(stream: tuple[int, int, int] | None, receive: Callable[[], object]) -> None:
+    if stream is None or stream == torch._C._cuda_getCurrentStream(stream[1]):
+        receive()
+        return
+    with torch.cuda.stream(
+        torch.cuda.Stream(stream_id=stream[0], device_index=stream[1], device_type=stream[2])
+    ):
         receive()
 
 
 def _hook(link: Link, receive: Callable[[], object]) -> Hook:
-    """It runs `receive` on the stream that is current now."""
-    return functools.partial(
-        _run_on, torch.cuda.current_stream(link.device) if link.on_gpu else None, receive
-    )
+    """It runs `receive` on the stream that is current now, which `torch.cuda.current_stream` is slow to tell."""
+    stream = torch._C._cuda_getCurrentStream(link.device.index) if link.on_gpu else None
+    return functools.partial(_run_on, stream, receive)
 
 
 class LowLatencyMode:
@@ -132,47 +131,37 @@ class LowLatencyMode:
             if self._mask is not None:
                 ids = ids.masked_fill(self._masked(link, ids, experts), -1)
             rows = link.ranks * most
-            got = link.dispatch(
-                data,
-                ids,
-                experts,
-                "masked",
-                weights=weights,
-                capacity=rows,
-                split=return_recv_hook,
-                sources=True,
-                wait_ns=costs,
-                num_sms=_sms(link, return_recv_hook),
-                **_format(
-                    use_fp8,
-                    round_scale,
-                    use_ue8m0_for_sf if use_nvfp4 else use_ue8m0,
-                    use_nvfp4,
-                    x_global_scale,
-                    device,
-                ),
+            ue8m0 = use_ue8m0_for_sf if use_nvfp4 else use_ue8m0
+            form = _format(use_fp8, round_scale, ue8m0, use_nvfp4, x_global_scale, device)
+            fields = (data, weights, None, ids, None, "masked", rows, local, ids.shape[1], 1, *form)
+            call = DispatchCall(
+                *fields, False, _sms(link, return_recv_hook), num_experts=experts, sources=True
             )
-            counts = got.output(Output.COUNTS)
-            ranges = got.output(Output.SOURCE_RANGES).view(local, link.ranks, 2)
+            flight, route = link.dispatch_masked(call, return_recv_hook, costs)
+            made = flight.made
+            counts = made[Output.COUNTS]
+            ranges = flight.later(Output.SOURCE_RANGES, local, link.ranks, dtype=torch.int64)
             ranks = None if weights is None else counts.new_empty((local, rows))
 
             def finish() -> None:
                 if return_recv_hook:
-                    got.route.plan = got.route.calls.receive(got.flight).plan
+                    route.plan = route.calls.receive(flight).plan
                 if totals is not None:
                     totals.add_(counts)
                 if ranks is not None:
-                    _fill_source_ranks(ranks, ranges)
+                    _fill_source_ranks(ranks, ranges())
 
             hook = _hook(link, finish) if return_recv_hook else None
             if hook is None:
                 finish()
-            scope.keep((x, topk_idx, topk_weights, x_global_scale, totals, costs), (ranks, got.tensors()))
+            inputs = (x, topk_idx, topk_weights, x_global_scale, totals, costs)
+            scope.keep(inputs, (ranks, *made.values(), flight.memory))
 
-        sources = got.output(Output.SOURCE_TOKENS).view(local, rows), ranges.view(torch.int64)[..., 0]
-        handle = Handle.make(_KIND, got.route, (*sources, most, hidden, experts), Stamp.of(topk_idx))
-        extras = () if weights is None else (got.weights, ranks)
-        return _rows(got, use_nvfp4), counts, *extras, handle, scope.event, hook
+        sources = flight.later(Output.SOURCE_TOKENS, local, rows), ranges
+        handle = Handle.make(_KIND, route, (*sources, most, hidden, experts), Stamp.of(topk_idx))
+        extras = () if weights is None else (made[Output.WEIGHTS], ranks)
+        received = _rows(made[Output.X], made.get(Output.SCALES), use_nvfp4)
+        return received, counts, *extras, handle, scope.event, hook
 
     @entry
     def low_latency_combine(

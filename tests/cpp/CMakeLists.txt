@@ -1,18 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# Optimising the matchers takes far longer than running them.
-file(GLOB ferry_test_sources *_test.cpp)
-set_source_files_properties(${ferry_test_sources} PROPERTIES COMPILE_OPTIONS -O0)
-
-add_executable(ferry_tests
-  support/harness.cpp
-  support/reference.cpp
-  support/reference_formats.cpp
-  support/scenario.cpp
-  support/shuffled_network.cpp
-  support/simulated_device.cpp
-  support/trip.cpp
+add_library(ferry_test_cases OBJECT
   argument_test.cpp
   channel_test.cpp
   cluster_test.cpp
@@ -25,12 +14,32 @@ add_executable(ferry_tests
   protocol_test.cpp
   quick_test.cpp
   sum_test.cpp)
-target_include_directories(ferry_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(ferry_tests PRIVATE ferry_objects GTest::gmock GTest::gtest_main)
+target_include_directories(ferry_test_cases PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)
+# Optimising the matchers takes far longer than running them.
+target_compile_options(ferry_test_cases PRIVATE -O0)
+
+add_executable(ferry_tests
+  support/harness.cpp
+  support/reference.cpp
+  support/reference_formats.cpp
+  support/scenario.cpp
+  support/shuffled_network.cpp
+  support/simulated_device.cpp
+  support/trip.cpp)
+target_link_libraries(ferry_tests PRIVATE ferry_test_cases ferry_objects GTest::gtest_main)
 gtest_discover_tests(ferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
 add_executable(ferry_proxy_benchmark proxy_benchmark.cpp)
 target_link_libraries(ferry_proxy_benchmark PRIVATE ferry_objects)
+
+# The module must import whichever GPUs it was built for, and with none present.
+if(FERRY_PYTHON AND FERRY_WITH_CUDA)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  add_test(NAME Package.ImportsWithTheseArchitecturesAlone
+           COMMAND Python::Interpreter -c "import _native, sys; sys.exit(not _native.built_with_cuda())"
+           WORKING_DIRECTORY $<TARGET_FILE_DIR:_native>)
+endif()
 
 include(topology.cmake)
 include(libfabric.cmake)

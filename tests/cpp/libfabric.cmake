@@ -13,6 +13,7 @@ add_executable(ferry_libfabric_tests
 target_include_directories(ferry_libfabric_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_libfabric_tests PRIVATE
   ferry_objects ferry_libfabric_parts GTest::gmock)
+target_compile_options(ferry_libfabric_tests PRIVATE -O0)
 # What these use makes no call into libfabric. Left out, it is loaded by the plugin, as in an application.
 target_link_options(ferry_libfabric_tests PRIVATE LINKER:--as-needed)
 gtest_discover_tests(ferry_libfabric_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

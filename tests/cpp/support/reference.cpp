@@ -29,7 +29,7 @@ void append_rows(const Problem& problem, int source, int first, int end, std::ve
 }
 
 /// One row of a token's sum.
-struct Addend {
+struct Summand {
   std::array<int, 3> order;  ///< Of its node, of its rank in that, and of itself in that.
   int holder;
   float weight;
@@ -37,34 +37,34 @@ struct Addend {
 };
 
 void put_in_order(const Problem& problem, const std::vector<int>& nodes, const int* ids,
-                  std::vector<Addend>& addends) {
-  for (Addend& addend : addends) {
-    auto& [node, rank, column] = addend.order;
+                  std::vector<Summand>& summands) {
+  for (Summand& summand : summands) {
+    auto& [node, rank, column] = summand.order;
     if (problem.summation == Summation::kByRank) {
-      node = nodes[addend.holder];
-      rank = addend.holder;
+      node = nodes[summand.holder];
+      rank = summand.holder;
     } else if (problem.summation == Summation::kByColumn) {
       for (int i = 0; i < problem.width; ++i) {
-        if (ids[i] >= 0 && nodes[ids[i] / problem.per_rank()] == nodes[addend.holder]) node = i;
+        if (ids[i] >= 0 && nodes[ids[i] / problem.per_rank()] == nodes[summand.holder]) node = i;
       }
-      for (const Addend& other : addends) {
-        if (other.holder == addend.holder) rank = std::max(rank, other.order[2]);
+      for (const Summand& other : summands) {
+        if (other.holder == summand.holder) rank = std::max(rank, other.order[2]);
       }
     }
   }
-  std::sort(addends.begin(), addends.end(),
-            [](const Addend& a, const Addend& b) { return a.order < b.order; });
+  std::sort(summands.begin(), summands.end(),
+            [](const Summand& a, const Summand& b) { return a.order < b.order; });
 }
 
 /// Adds the elements `at` to `sum`. Those that agree at this level of their order are summed and rounded
 /// first.
 // NOLINTNEXTLINE(misc-no-recursion)
-float add_up(Type type, std::span<const Addend> addends, std::int64_t at, size_t level, float sum) {
-  for (size_t first = 0, end = 0; first < addends.size(); first = end) {
-    while (end < addends.size() && addends[end].order[level] == addends[first].order[level]) ++end;
+float add_up(Type type, std::span<const Summand> summands, std::int64_t at, size_t level, float sum) {
+  for (size_t first = 0, end = 0; first < summands.size(); first = end) {
+    while (end < summands.size() && summands[end].order[level] == summands[first].order[level]) ++end;
     sum = level == 2
-              ? std::fma(addends[first].weight, decode(type, addends[first].row + at), sum)
-              : sum + round_to(type, add_up(type, addends.subspan(first, end - first), at, level + 1, 0));
+              ? std::fma(summands[first].weight, decode(type, summands[first].row + at), sum)
+              : sum + round_to(type, add_up(type, summands.subspan(first, end - first), at, level + 1, 0));
   }
   return sum;
 }
@@ -166,7 +166,7 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
                                       const std::vector<int>& nodes, int rank) {
   const std::int64_t row_bytes = hidden * size_of(type);
   const ExpertOutput& own = outputs[rank];
-  std::vector<std::vector<Addend>> addends(problem.tokens(rank));
+  std::vector<std::vector<Summand>> summands(problem.tokens(rank));
   for (int holder = 0; holder < problem.ranks(); ++holder) {
     for (size_t row = 0; row < dispatched[holder].rows.size(); ++row) {
       const Origin& origin = dispatched[holder].rows[row];
@@ -174,14 +174,14 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
       const int column = origin.columns.back();
       float weight = outputs[holder].weights.empty() ? 1 : outputs[holder].weights[row];
       if (!own.topk_weights.empty()) weight = own.topk_weights[origin.token * problem.width + column];
-      addends[origin.token].push_back(
+      summands[origin.token].push_back(
           {{0, 0, column}, holder, weight, &outputs[holder].rows[row * row_bytes]});
     }
   }
 
   std::vector<std::byte> result(problem.tokens(rank) * row_bytes);
   for (int token = 0; token < problem.tokens(rank); ++token) {
-    put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.width], addends[token]);
+    put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.width], summands[token]);
     const bool one_node = *std::max_element(nodes.begin(), nodes.end()) == 0;
     for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {
       float total = 0;
@@ -190,7 +190,7 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
       }
       const size_t level = problem.summation == Summation::kOnce ? 2 : (one_node ? 1 : 0);
       // A sum that underflows to -0 is +0 once it joins the zero that every total starts from.
-      total = 0 + round_to(type, add_up(type, addends[token], at, level, total));
+      total = 0 + round_to(type, add_up(type, summands[token], at, level, total));
       encode(type, total, &result[token * row_bytes + at]);
     }
   }

@@ -76,9 +76,9 @@ void make_folders(const std::filesystem::path& folder) {
 }
 
 /// The right to build an entry, or the end of the patience for it. The system takes it from a dead process.
-class Turn {
+class BuildLock {
  public:
-  Turn(const std::string& path, std::chrono::milliseconds patience)
+  BuildLock(const std::string& path, std::chrono::milliseconds patience)
       : file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)) {
     const auto deadline = std::chrono::steady_clock::now() + patience;
     while (file_ && flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR) &&
@@ -86,9 +86,9 @@ class Turn {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
   }
-  Turn(const Turn&) = delete;
+  BuildLock(const BuildLock&) = delete;
   /// Closing is not enough, if the process has forked in the meantime.
-  ~Turn() {
+  ~BuildLock() {
     if (file_) flock(file_.get(), LOCK_UN);
   }
 
@@ -106,7 +106,7 @@ KernelCache::Fetched KernelCache::fetch(const std::string& key,
   if (auto binary = read_entry(path, key)) return {std::move(*binary)};
 
   make_folders(folder);
-  const Turn turn(stem + ".lock", patience);
+  const BuildLock turn(stem + ".lock", patience);
   if (auto binary = read_entry(path, key)) return {std::move(*binary)};
   Fetched fetched{build()};
   if (const int error = write_entry(*this, path, header(key, fetched.binary) + fetched.binary); error != 0) {
