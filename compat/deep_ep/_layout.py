@@ -28,18 +28,19 @@ def count(
     tokens, per_rank = ids.shape[0], -(-experts // ranks)
     # -1 lands in a spare bin. An id out of range lands in some bin, and the dispatch reports it.
     bins = ids.long().remainder(ranks * per_rank + 1)
-    hits = ids.new_zeros((tokens, ranks + 1), dtype=torch.bool).scatter_(1, bins // per_rank, True)
+    # Each kernel here adds some 5 us to a dispatch.
+    zeros = ids.new_zeros(ranks * per_rank + 1 + tokens * (ranks + 1), dtype=torch.int32)
+    per_expert = zeros[: ranks * per_rank + 1].scatter_(0, bins.reshape(-1), 1, reduce="add")
+    hits = zeros[len(per_expert) :].view(tokens, ranks + 1).scatter_(1, bins // per_rank, 1)[:, :ranks]
     # An inference tensor would not count the changes made to it.
     with torch.inference_mode(False):
-        in_rank = hits[:, :ranks].clone(memory_format=torch.contiguous_format)
-    per_expert = ids.new_zeros(ranks * per_rank + 1, dtype=torch.int32)
-    per_expert.scatter_add_(0, bins.view(-1), per_expert.new_ones(1).expand(bins.numel()))
+        in_rank = hits.to(torch.bool, memory_format=torch.contiguous_format)
     per_node = None
     if ranks > NODE_RANKS:
         nodes = -(-ranks // NODE_RANKS)
         whole = torch.nn.functional.pad(in_rank, (0, -ranks % NODE_RANKS))
         per_node = whole.view(tokens, nodes, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
-    return in_rank.sum(0, dtype=torch.int32), per_node, per_expert[:experts], in_rank
+    return hits.sum(0, dtype=torch.int32), per_node, per_expert[:experts], in_rank
 
 
 def remember(in_rank: torch.Tensor, ids: torch.Tensor, experts: int) -> None:

@@ -99,10 +99,9 @@ class Dispatcher {
       mover_.fan_out(spread);
       if (team_.ballot(spread.active && signals) != 0) {
         const bool published = team_.ballot(spread.active && signals && own) != 0;
-        mover_.settle(published);
         defer(spread.active && signals ? flag : nullptr, spot.lap);
         // A place is wanted back only a lap later, so that signal can wait for a fence that others need.
-        if (published || deferred_ + batch_ > Team::kLanes) flush();
+        if (published || deferred_ + batch_ > Team::kLanes) flush(published);
       }
       if (spread.active) {
         worker_.count_link(job.source, call_.fields[0].bytes + call_.fields[1].bytes + (signals ? 16 : 8));
@@ -114,8 +113,9 @@ class Dispatcher {
   }
 
   /// Must precede any wait, which may depend on the signals that `move` has held back.
-  FERRY_WORK void flush() {
+  FERRY_WORK void flush(bool published = false) {
     if (deferred_ == 0) return;
+    mover_.settle(published);
     team_.release();
     if (flag_ != nullptr) team_.signal(flag_, stamp(worker_.epoch, lap_));
     flag_ = nullptr;
@@ -148,6 +148,7 @@ class Dispatcher {
     const uint64_t previous = stamp(worker_.epoch, spot.lap - 1);
     const Choice* choices = route_.choices_of(token - ring_.places);
     const int32_t chosen = route_.chosen[token - ring_.places];
+    team_.prefetch_line(choices);
     // All flags first, so that their loads overlap.
     const bool staged = team_.observe(flags + ring_.owner_flag(spot)) == previous;
     uint64_t missing[2] = {};

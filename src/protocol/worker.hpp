@@ -170,7 +170,7 @@ class Worker {
   template <class Test>
   FERRY_WORK bool any_rank(Test test) {
     bool any = false;
-    for_each(team, node.ranks, [&](int32_t rank) { any = any || test(rank); });
+    for_each(team, node.ranks, [&](int32_t rank) { any = test(rank) || any; });
     return team.ballot(any) != 0;
   }
 

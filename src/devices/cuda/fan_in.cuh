@@ -65,7 +65,7 @@ class WarpFanIn {
     open(addend.row + stretch.begin, live);
     const uint32_t lasts = WarpTeam::ballot(addend.last);
     // A long row comes alone, and is 4% faster for a loop of its own.
-    if (kEngine && (lasts & (lasts - 1)) == 0) {
+    if (kEngine && (lasts & (lasts - 1)) == 0 && (weighted_ || live != 1)) {
       std::byte* const output = WarpTeam::shuffle(mine, 0);
       for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
         Words words;

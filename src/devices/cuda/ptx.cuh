@@ -17,15 +17,27 @@ inline constexpr bool kHasBulkCopy = false;
 #define FERRY_BULK_ASM(...)
 #endif
 
-FERRY_WORK uint64_t load_relaxed(const uint64_t* address) {
+/// One-sided fences came with SM90, where an acquire only drops the SM's L1 lines. Before it a fence also
+/// waits for all stores, so there each load of a flag acquires instead.
+#if __CUDA_ARCH__ >= 900
+#define FERRY_FLAG_ORDER "relaxed"
+FERRY_WORK void fence_acquire() { asm volatile("fence.acquire.sys;" ::: "memory"); }
+FERRY_WORK void fence_release() { asm volatile("fence.release.sys;" ::: "memory"); }
+#else
+#define FERRY_FLAG_ORDER "acquire"
+FERRY_WORK void fence_acquire() {}
+FERRY_WORK void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+#endif
+
+FERRY_WORK uint64_t load_flag(const uint64_t* address) {
   uint64_t value;
-  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  asm volatile("ld." FERRY_FLAG_ORDER ".sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
   return value;
 }
 
-FERRY_WORK int32_t load_relaxed(const int32_t* address) {
+FERRY_WORK int32_t load_flag(const int32_t* address) {
   int32_t value;
-  asm volatile("ld.relaxed.sys.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  asm volatile("ld." FERRY_FLAG_ORDER ".sys.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
 }
 
@@ -101,21 +113,13 @@ FERRY_WORK uint64_t increment_acquire_release(uint64_t* address) {
   return before;
 }
 
-/// One-sided fences came with SM90. The acquire only drops the SM's L1 lines.
-FERRY_WORK void fence_acquire() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.acquire.sys;" ::: "memory");
-#else
-  asm volatile("fence.acq_rel.sys;" ::: "memory");
-#endif
-}
-
-FERRY_WORK void fence_release() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.release.sys;" ::: "memory");
-#else
-  asm volatile("fence.acq_rel.sys;" ::: "memory");
-#endif
+FERRY_WORK uint64_t exchange_acquire(uint64_t* address, uint64_t value) {
+  uint64_t before;
+  asm volatile("atom.acquire.gpu.global.exch.b64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(address), "l"(value)
+               : "memory");
+  return before;
 }
 
 FERRY_WORK int64_t now_ns() {
@@ -140,6 +144,21 @@ FERRY_WORK uint64_t cache_policy(Keep keep) {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
   }
   return policy;
+}
+
+FERRY_WORK uint4 load_with(const uint4* address, uint64_t policy) {
+  uint4 value;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address), "l"(policy)
+               : "memory");
+  return value;
+}
+
+FERRY_WORK void store_with(uint4* address, uint4 value, uint64_t policy) {
+  asm volatile("st.global.cg.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
+               : "memory");
 }
 
 /// True in one lane of the warp, always the same.
@@ -226,5 +245,6 @@ FERRY_WORK void bulk_wait_read() { FERRY_BULK_ASM("cp.async.bulk.wait_group.read
 FERRY_WORK void bulk_wait_written() { FERRY_BULK_ASM("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 #undef FERRY_BULK_ASM
+#undef FERRY_FLAG_ORDER
 
 }  // namespace ferry::ptx

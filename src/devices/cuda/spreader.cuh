@@ -6,10 +6,10 @@
 
 namespace ferry {
 
-/// Collective, with eight loads a lane in flight.
-template <class Unit>
-FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::byte* mine) {
-  constexpr int kInFlight = sizeof(Unit) == 1 ? 4 : 8;
+/// Collective. `store(to, value, lane)` writes to the outlet of a lane.
+template <class Unit, int kInFlight, class Load, class Store>
+FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::byte* mine, Load load,
+                           Store store) {
   constexpr int32_t kStride = WarpTeam::kLanes * sizeof(Unit);
   const uint32_t outlets = WarpTeam::ballot(mine != nullptr);
   FERRY_ROLLED
@@ -19,19 +19,36 @@ FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::by
     Unit values[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      values[i] = i * kStride < left
-                      ? ptx::load_once(reinterpret_cast<const Unit*>(from + offset + i * kStride))
-                      : Unit{};
+      values[i] =
+          i * kStride < left ? load(reinterpret_cast<const Unit*>(from + offset + i * kStride)) : Unit{};
     }
     FERRY_ROLLED
     for (uint32_t rest = outlets; rest != 0; rest &= rest - 1) {
       std::byte* to = WarpTeam::shuffle(mine, lowest_bit(rest)) + offset;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (i * kStride < left) ptx::store_once(at_offset<Unit>(to, i * kStride), values[i]);
+        if (i * kStride < left) store(at_offset<Unit>(to, i * kStride), values[i], lowest_bit(rest));
       }
     }
   }
+}
+
+template <class Unit>
+FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::byte* mine) {
+  copy_units<Unit, sizeof(Unit) == 1 ? 4 : 8>(
+      from, stretch, mine, [](const Unit* unit) { return ptx::load_once(unit); },
+      [](Unit* to, Unit value, int /*lane*/) { ptx::store_once(to, value); });
+}
+
+/// In place of the bulk copy engine, and as sparing of L2. A `staged` row comes from a ring, and lane 0's
+/// outlet may be one.
+FERRY_WORK void stream_row(const std::byte* from, bool staged, Part::Stretch stretch, std::byte* mine) {
+  const uint64_t briefly = ptx::cache_policy(ptx::Keep::kBriefly);
+  const uint64_t normally = ptx::cache_policy(ptx::Keep::kNormally);
+  copy_units<uint4, 14>(
+      from, stretch, mine,
+      [&](const uint4* unit) { return ptx::load_with(unit, staged ? normally : briefly); },
+      [&](uint4* to, uint4 value, int lane) { ptx::store_with(to, value, lane == 0 ? normally : briefly); });
 }
 
 // The rare cases stand apart, since the kernels call a mover from several places.
@@ -100,7 +117,7 @@ class WarpSpreader {
                  : 0;
     };
     uint32_t word = load_word();
-    if (data) copy(from, part.of(bytes_of(0), kUnit), mine.data);
+    if (data) copy(from, record != nullptr, part.of(bytes_of(0), kUnit), mine.data);
     if (words.begin == words.end) return;
     if (!whole_words) return copy_scale_bytes(scales_from, words, mine);
 
@@ -125,11 +142,13 @@ class WarpSpreader {
 
   FERRY_WORK int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }
 
-  FERRY_WORK void copy(const std::byte* from, Part::Stretch stretch, std::byte* mine) const {
+  FERRY_WORK void copy(const std::byte* from, bool staged, Part::Stretch stretch, std::byte* mine) const {
     const uintptr_t bits =
         reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(mine) | bytes_of(0);
     if (!call_.aligned && WarpTeam::ballot(bits % 16 != 0) != 0)
       return copy_misaligned(from, stretch, mine, bits);
+    if constexpr (kScope == Scope::kStream && !ptx::kHasBulkCopy)
+      return stream_row(from, staged, stretch, mine);
     copy_units<uint4>(from, stretch, mine);
   }
 

@@ -48,12 +48,11 @@ class WarpTeam {
     return value;
   }
 
-  // Flags are relaxed and the fences stand apart, so that polling leaves the SM's L1 alone and one
-  // fence serves many flags. Fences are cumulative: with the warp barrier on their inner side, they
-  // cover every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the
-  // system scope.
-  static FERRY_WORK uint64_t observe(const uint64_t* flag) { return ptx::load_relaxed(flag); }
-  static FERRY_WORK int32_t observe(const int32_t* flag) { return ptx::load_relaxed(flag); }
+  // From SM90 on, flags are relaxed and the fences stand apart, so that polling leaves the SM's L1 alone and
+  // one fence serves many flags. Fences are cumulative: with the warp barrier on their inner side, they cover
+  // every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the system scope.
+  static FERRY_WORK uint64_t observe(const uint64_t* flag) { return ptx::load_flag(flag); }
+  static FERRY_WORK int32_t observe(const int32_t* flag) { return ptx::load_flag(flag); }
   static FERRY_WORK void signal(uint64_t* flag, uint64_t value) { ptx::store_relaxed(flag, value); }
   static FERRY_WORK void acquire() {
     ptx::fence_acquire();
@@ -79,9 +78,7 @@ class WarpTeam {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
   }
   static FERRY_WORK void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
-  static FERRY_WORK bool claim(uint64_t* word) {
-    return atomicExch(reinterpret_cast<unsigned long long*>(word), 1) == 0;
-  }
+  static FERRY_WORK bool claim(uint64_t* word) { return ptx::exchange_acquire(word, 1) == 0; }
   static FERRY_WORK uint64_t arrive(uint64_t* counter) { return ptx::increment_acquire_release(counter); }
 
   static FERRY_WORK void wake_peers() {}
