@@ -68,7 +68,7 @@ struct Turn {
 /// Which steps a piece of code can run. A launch fetches only the first 32 KB of a kernel ahead of time, and
 /// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a quick call.
 enum class Scope {
-  kStream,   ///< A call within one node that is known to stream.
+  kStream,   ///< A call within one node that is known to stream. On a GPU, only a common one.
   kSend,     ///< Within one node, up to the offer.
   kReceive,  ///< Within one node, all after the offer.
   kNode,

@@ -148,7 +148,6 @@ class Dispatcher {
     const uint64_t previous = stamp(worker_.epoch, spot.lap - 1);
     const Choice* choices = route_.choices_of(token - ring_.places);
     const int32_t chosen = route_.chosen[token - ring_.places];
-    team_.prefetch_line(choices);
     // All flags first, so that their loads overlap.
     const bool staged = team_.observe(flags + ring_.owner_flag(spot)) == previous;
     uint64_t missing[2] = {};

@@ -6,29 +6,30 @@
 
 namespace ferry {
 
-/// Of a quick call.
-FERRY_SHARED bool is_common(const DispatchCall& call) {
+FERRY_SHARED bool is_common(const DispatchCall& call, bool quick) {
   const Quantizer& quantizer = call.quantizer;
   const Shape& shape = call.plan.route.shape;
-  return call.offers && call.aligned && call.wait_ns == nullptr && !call.pushes() && !call.zero_unused &&
-         !call.plan.repeats() && call.plan.align == 1 && !shape.is_map && shape.width <= 32 &&
-         (!quantizer.active() || (quantizer.type == Type::kBFloat16 && !quantizer.four_bits()));
+  if (!call.aligned || (quantizer.active() && (quantizer.type != Type::kBFloat16 || quantizer.four_bits())))
+    return false;
+  return !quick || (call.offers && call.wait_ns == nullptr && !call.pushes() && !call.zero_unused &&
+                    !call.plan.repeats() && call.plan.align == 1 && !shape.is_map && shape.width <= 32);
 }
 
-FERRY_SHARED DispatchCall as_common(DispatchCall call) {
-  call.offers = call.aligned = true;
+FERRY_SHARED DispatchCall as_common(DispatchCall call, bool quick) {
+  call.aligned = true;
+  call.quantizer.type = Type::kBFloat16;
+  if (call.quantizer.four_bits()) call.quantizer.format = Quantize::kNone;
+  if (!quick) return call;
+  call.offers = true;
   call.zero_unused = call.plan.route.shape.is_map = false;
   call.parcel_pitch = 0;
   call.wait_ns = nullptr;
   call.plan.step = PlanStep::kAll;
   call.plan.align = 1;
   call.plan.route.shape.width = lesser(call.plan.route.shape.width, 32);
-  call.quantizer.type = Type::kBFloat16;
-  if (call.quantizer.four_bits()) call.quantizer.format = Quantize::kNone;
   return call;
 }
 
-/// What a quick call and one that streams need of the order of summation differs.
 FERRY_SHARED bool is_common(const CombineCall& call, bool quick) {
   return call.aligned && call.signals == nullptr &&
          (quick ? call.narrow && call.wait_ns == nullptr && call.summation != Summation::kByColumn

@@ -53,10 +53,10 @@ std::vector<const void*> kernels_for(bool across) {
 
 /// Calls `launch(scope)` for each kernel of a step.
 template <class Launch>
-void for_each_scope(const Node& node, bool may_be_quick, Turn turn, Launch launch) {
+void for_each_scope(const Node& node, bool may_be_quick, bool common, Turn turn, Launch launch) {
   if (node.across()) return launch(Scope::kAcross);
   if (turn.sends() && (may_be_quick || !turn.receives())) launch(Scope::kSend);
-  if (turn.receives()) launch(may_be_quick ? Scope::kReceive : Scope::kStream);
+  if (turn.receives()) launch(may_be_quick || !common ? Scope::kReceive : Scope::kStream);
 }
 
 int find_device(int index) {
@@ -190,7 +190,7 @@ class CudaDevice final : public Device {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
-    for_each_scope(node, call.offers, call.plan.turn, [&](Scope scope) {
+    for_each_scope(node, call.offers, is_common(call, false), call.plan.turn, [&](Scope scope) {
       launch(choose(node, key_of(scope, call), stream), sms_for(call.plan.sms, call.offers, call.plan.turn),
              geometry.warps, std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node,
              call, geometry);
@@ -201,8 +201,7 @@ class CudaDevice final : public Device {
     const FanInGeometry geometry = fan_in_geometry(call, resources_for(call.sms));
     // The experts need SMs while their signals are awaited.
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    for_each_scope(node, call.may_be_quick(), call.turn, [&](Scope scope) {
-      if (scope == Scope::kStream && !is_common(call, false)) scope = Scope::kReceive;
+    for_each_scope(node, call.may_be_quick(), is_common(call, false), call.turn, [&](Scope scope) {
       launch(choose(node, key_of(scope, call), stream), sms_for(asked, call.may_be_quick(), call.turn),
              kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
     });

@@ -13,15 +13,16 @@ __global__ void __launch_bounds__(kMoverWarps * 32, 1)
   const auto& call = with_constants(given);
   WarpTeam team;
   if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
-    if (is_common(call)) {
-      const DispatchCall common = as_common(call);
+    if (is_common(call, true)) {
+      const DispatchCall common = as_common(call, true);
       WarpSpreader<kScope> spreader(common);
       if (run_quick_dispatch<kScope, true>(team, spreader, node, common, geometry.pace)) return;
     }
   }
-  WarpSpreader<kScope> spreader(call);
-  const auto make_mover = [&] { return WarpFanOut(call, geometry, WarpTeam::scratch()); };
-  run_dispatch<kScope>(team, spreader, make_mover, node, call, geometry.pace);
+  const DispatchCall narrowed = kScope == Scope::kStream ? as_common(call, false) : call;
+  WarpSpreader<kScope> spreader(narrowed);
+  const auto make_mover = [&] { return WarpFanOut<kScope>(narrowed, geometry, WarpTeam::scratch()); };
+  run_dispatch<kScope>(team, spreader, make_mover, node, narrowed, geometry.pace);
 }
 
 #ifndef __CUDACC_RTC__

@@ -10,6 +10,7 @@
 
 namespace ferry {
 
+template <Scope kScope>
 class WarpFanOut {
  public:
   FERRY_WORK WarpFanOut(const DispatchCall& call, const FanOutGeometry& geometry, std::byte* shared)
@@ -133,7 +134,7 @@ class WarpFanOut {
 
   const DispatchCall& call_;
   const FanOutGeometry& geometry_;
-  WarpSpreader<Scope::kStream> spreader_;
+  WarpSpreader<kScope, true> spreader_;
   uint32_t buffer_;
   uint32_t barrier_;
   uint32_t parity_ = 0;

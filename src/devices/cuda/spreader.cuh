@@ -75,13 +75,14 @@ __device__ __noinline__ inline void quantize_apart(Quantizer quantizer, const st
   quantize_row(quantizer, row, stretch, scale_bytes, mine, false);
 }
 
-template <Scope kScope>
+/// `kStreams`: whether it serves a call that streams.
+template <Scope kScope, bool kStreams = false>
 class WarpSpreader {
  public:
   FERRY_WORK explicit WarpSpreader(const DispatchCall& call) : call_(call) {}
 
   FERRY_WORK bool quantizes(const std::byte* record) const {
-    return kScope != Scope::kReceive && record == nullptr && call_.quantizer.active();
+    return (kStreams || kScope != Scope::kReceive) && record == nullptr && call_.quantizer.active();
   }
 
   FERRY_WORK void prefetch(const std::byte* record, int32_t token, Part part) const {
@@ -100,7 +101,7 @@ class WarpSpreader {
     if (quantizes(record)) {
       const Part::Stretch stretch = part.of(call_.quantizer.columns, kUnit);
       if (stretch.end - stretch.begin > kUnit) prefetch(record, token, part);
-      if constexpr (kScope != Scope::kStream)
+      if constexpr (!kStreams || kScope == Scope::kStream)
         return quantize_row(call_.quantizer, from, stretch, bytes_of(1), mine, call_.aligned);
       return quantize_apart(call_.quantizer, from, stretch, bytes_of(1), mine);
     }
@@ -147,8 +148,7 @@ class WarpSpreader {
         reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(mine) | bytes_of(0);
     if (!call_.aligned && WarpTeam::ballot(bits % 16 != 0) != 0)
       return copy_misaligned(from, stretch, mine, bits);
-    if constexpr (kScope == Scope::kStream && !ptx::kHasBulkCopy)
-      return stream_row(from, staged, stretch, mine);
+    if constexpr (kStreams && !ptx::kHasBulkCopy) return stream_row(from, staged, stretch, mine);
     copy_units<uint4>(from, stretch, mine);
   }
 
