@@ -69,6 +69,7 @@ struct Turn {
 /// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a quick call.
 enum class Scope {
   kStream,   ///< A call within one node that is known to stream. On a GPU, only a common one.
+  kPlain,    ///< The same, for the plainest combine on a GPU.
   kSend,     ///< Within one node, up to the offer.
   kReceive,  ///< Within one node, all after the offer.
   kNode,

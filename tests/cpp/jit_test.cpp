@@ -361,8 +361,8 @@ TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
 
 TEST_F(NvrtcTest, KeyReachesTheCode) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    EXPECT_TRUE(compile({kernel, Scope::kStream, Type::kBFloat16, 8, 7168}) !=
-                compile({kernel, Scope::kStream, Type::kBFloat16, 8, 256}));
+    EXPECT_TRUE(compile({kernel, Scope::kSend, Type::kBFloat16, 8, 7168}) !=
+                compile({kernel, Scope::kSend, Type::kBFloat16, 8, 256}));
   }
 }
 

@@ -19,9 +19,11 @@ __global__ void __launch_bounds__(kMoverWarps * 32, 1)
       if (run_quick_combine<kScope, true>(team, mover, node, common, geometry.pace)) return;
     }
   }
-  const CombineCall narrowed = kScope == Scope::kStream ? as_common(call, false) : call;
+  constexpr bool kPlain = kScope == Scope::kPlain;
+  const CombineCall common = kPlain || kScope == Scope::kStream ? as_common(call, false) : call;
+  const CombineCall narrowed = kPlain ? as_plain(common) : common;
   WarpFanIn<kType, kScope != Scope::kSend> mover(narrowed, geometry, WarpTeam::scratch());
-  run_combine<kScope>(team, mover, node, narrowed, geometry.pace);
+  run_combine<(kPlain ? Scope::kStream : kScope)>(team, mover, node, narrowed, geometry.pace);
 }
 
 #ifndef __CUDACC_RTC__

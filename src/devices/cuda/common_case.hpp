@@ -46,4 +46,17 @@ FERRY_SHARED CombineCall as_common(CombineCall call, bool quick) {
   return call;
 }
 
+/// Of a common call that streams. Its loop is then short enough for an SM's instruction cache.
+FERRY_SHARED bool is_plain(const CombineCall& call) {
+  return call.narrow && call.summation == Summation::kByRank && !call.has_scalars && call.biases == 0;
+}
+
+FERRY_SHARED CombineCall as_plain(CombineCall call) {
+  call.narrow = true;
+  call.summation = Summation::kByRank;
+  call.has_scalars = false;
+  call.biases = 0;
+  return call;
+}
+
 }  // namespace ferry

@@ -35,14 +35,15 @@ const void* mover_kernel(Scope scope, Type type) {
   const auto pick = [&]<Scope kScope>() {
     return type == Type::kByte ? dispatch_kernel<kScope>() : combine_kernel<kScope>(type);
   };
-  if (scope == Scope::kStream) return pick.operator()<Scope::kStream>();
+  if (scope == Scope::kPlain && type != Type::kByte) return combine_kernel<Scope::kPlain>(type);
+  if (scope == Scope::kStream || scope == Scope::kPlain) return pick.operator()<Scope::kStream>();
   if (scope == Scope::kSend) return pick.operator()<Scope::kSend>();
   return scope == Scope::kReceive ? pick.operator()<Scope::kReceive>() : pick.operator()<Scope::kAcross>();
 }
 
 std::vector<const void*> kernels_for(bool across) {
   std::vector<const void*> kernels{plan_kernel(across)};
-  for (const Scope scope : {Scope::kStream, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
+  for (const Scope scope : {Scope::kStream, Scope::kPlain, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
       kernels.push_back(mover_kernel(scope, type));
@@ -202,6 +203,7 @@ class CudaDevice final : public Device {
     // The experts need SMs while their signals are awaited.
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     for_each_scope(node, call.may_be_quick(), is_common(call, false), call.turn, [&](Scope scope) {
+      if (scope == Scope::kStream && is_plain(call)) scope = Scope::kPlain;
       launch(choose(node, key_of(scope, call), stream), sms_for(asked, call.may_be_quick(), call.turn),
              kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
     });
