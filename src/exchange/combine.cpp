@@ -114,7 +114,7 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   check_sum(args, call);
   call.aligned =
       all_aligned(16, {y.input, args.out, call.first_bias, call.second_bias}, {y.input_stride, y.bytes});
-  call.narrow = plan.view.shape.width + call.biases <= 32;
+  call.narrow = greater(plan.view.shape.width, node_.net.relays + 1) + call.biases <= 32;
   if (args.scalars) check_scalars(*args.scalars, node_.group_rank, call);
   if (args.ready) check_ready(*args.ready, node_.group_rank, call);
 

@@ -185,7 +185,12 @@ FERRY_WORK void spoil_plan(Worker<Team>& worker, const PlanCall& call) {
     worker.team.fill(static_cast<std::byte*>(call.out_ids), 0xff,
                      call.room * shape.cells_per_row(rank) * call.id_bytes());
   }
-  if (worker.team.lane() == 0) *call.out_overflow = -1;
+  // Calls that are queued already read these before they learn of the failure.
+  worker.team.fill(reinterpret_cast<std::byte*>(call.route.chosen_anywhere), 0,
+                   call.route.tokens * int64_t{4});
+  if (worker.team.lane() != 0) return;
+  *call.route.totals = {};
+  *call.out_overflow = -1;
 }
 
 }  // namespace ferry

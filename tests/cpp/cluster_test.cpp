@@ -67,6 +67,12 @@ TEST(HugeCluster, Of192And256Ranks) {
   expect_exact({Backend::kCpu, Net::kShuffled, 8}, {256, 4, 16, 512, 8, true}, 4, 256);
 }
 
+TEST(HugeCluster, OfMoreNodesThanLanes) {
+  if (kSanitized) GTEST_SKIP() << "too slow under a sanitizer";
+  for (const unsigned seed : {1, 2})
+    expect_exact({Backend::kWorkers, Net::kShuffled, 1}, {33, 2, 16, 33, 2, true}, 2, seed);
+}
+
 TEST(PeerAccess, DecidesTheNodes) {
   const Bounds bounds{.ranks = 4};
   const Scenario scenario(3, bounds);

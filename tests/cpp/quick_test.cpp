@@ -126,6 +126,35 @@ TEST_P(Halves, SilentRankIsNamedInTheReceiveHalf) {
   });
 }
 
+TEST_P(Halves, CallsBehindAFailedDispatchUseNoJunk) {
+  if (backend() != Backend::kCuda) GTEST_SKIP() << "only a GPU queues calls behind a failure";
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(roomy(0.5));
+    const SmallCall call(rank);
+    std::vector<Buffer> memory;
+    // As a route: a small batch of very many jobs, and choices far out of range.
+    std::vector<std::int32_t> junk(1 << 16, 0x7f7f7f7f);
+    junk[3] = 1;
+    for (int i = 0; i < 16; ++i) memory.push_back(rank.upload(junk));
+    DispatchArgs args = sized(call, 2);
+    size_t used = 0;
+    args.allocator = [&](Output, std::int64_t, std::int64_t) { return memory.at(used++); };
+    rank.barrier();
+    const auto queue = [&] {
+      exchange.dispatch(args);
+      const Dispatched got = exchange.dispatch(args);
+      exchange.combine(call.combine(got));
+      args.route = got.route;
+      exchange.dispatch(args);
+      exchange.synchronize();
+    };
+    if (rank.index() == 0) {
+      EXPECT_THAT(queue, throws<PeerError>("rank 1"));
+    }
+    rank.barrier();
+  });
+}
+
 /// Rank 1 holds the last two experts' rows. Those of the first are spoilt after its signal and before the
 /// other's.
 TEST_P(Halves, CombineStartsOnEachExpertsSignal) {

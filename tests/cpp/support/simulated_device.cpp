@@ -16,10 +16,12 @@ namespace {
 template <class Team>
 class SimulatedFanIn {
  public:
-  SimulatedFanIn(Team& team, const CombineCall& call) : team_(team), mover_(call, sum_rows_portable) {}
+  SimulatedFanIn(Team& team, const CombineCall& call)
+      : team_(team), mover_(call, sum_rows_portable), narrow_(call.narrow) {}
 
   template <Sum kSum, class TermOf>
   void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
+    EXPECT_TRUE(!narrow_ || count <= 32) << count;
     std::vector<Term> terms;
     for (int32_t base = 0; base < count; base += Team::kLanes) {
       const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
@@ -55,6 +57,7 @@ class SimulatedFanIn {
  private:
   Team& team_;
   CpuFanIn mover_;
+  bool narrow_;
 };
 
 /// Threads adopt each other's windows, so that is where peer access is refused.
