@@ -109,7 +109,7 @@ class Pool:
         for index, pipe in enumerate(self.pipes):
             try:
                 problem = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else "no answer"
-            except EOFError:
+            except (EOFError, ConnectionResetError):
                 self.processes[index].join(PATIENCE)
                 problem = self.processes[index].exitcode and f"exit code {self.processes[index].exitcode}"
             if problem:
