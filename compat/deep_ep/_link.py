@@ -59,8 +59,10 @@ class _Awaited(Flight):
 
 
 class Packed(Flight):
-    """A dispatch with no host wait, whose route and rarely read outputs share a block. Torch's allocations are
-    most of a decode call's time on the host."""
+    """A dispatch with no host wait, whose route and rarely read outputs share a block.
+
+    Torch's allocations are much of a decode call's time on the host.
+    """
 
     __slots__ = ("spots", "used")
     spots: dict[Output, tuple[torch.Tensor, int, int]]

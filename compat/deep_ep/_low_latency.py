@@ -80,7 +80,7 @@ def _run_on(stream: tuple[int, int, int] | None, receive: Callable[[], object]) 
 
 
 def _hook(link: Link, receive: Callable[[], object]) -> Hook:
-    """It runs `receive` on the stream that is current now, which `torch.cuda.current_stream` is slow to tell."""
+    """It runs `receive` on the stream that is current now. `torch.cuda.current_stream` is slow."""
     stream = torch._C._cuda_getCurrentStream(link.device.index) if link.on_gpu else None
     return functools.partial(_run_on, stream, receive)
 

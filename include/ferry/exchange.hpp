@@ -166,7 +166,7 @@ struct Stats {
   /// Rows, lists and flags that this rank read from or wrote to other ranks' windows.
   std::int64_t link_bytes = 0;
   std::int64_t net_bytes_sent = 0;  ///< In all writes to other nodes.
-  std::int64_t net_writes = 0;      ///< Those that carried rows or lists, and not only a credit.
+  std::int64_t net_writes = 0;      ///< Those that carried rows or lists.
 };
 
 /// Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same

@@ -158,7 +158,10 @@ bool Proxy::post_writes() {
       if (in_flight_[rail] >= rails_[rail]->most_in_flight() || !rails_[rail]->write(write)) continue;
       ++in_flight_[rail];
       add(bytes_, write.bytes);
-      if (Tag::from(write.tag).kind == Tag::kPart) add(data_writes_, 1);
+      // A bare envelope declines a quick call, and carries no more data than a credit.
+      const bool data =
+          Tag::from(write.tag).kind == Tag::kPart && static_cast<size_t>(write.bytes) != sizeof(Envelope);
+      if (data) add(data_writes_, 1);
       queue.pop_front();
       posted = true;
     }
