@@ -8,7 +8,6 @@ import pytest
 from ferry_ep.bench import mps
 from ranks import HAS_GPU, NEEDS_GPU, Pool
 
-
 _ON_BOTH_PROVIDERS = ("test_exchange", "test_network", "test_split")
 
 

@@ -71,7 +71,8 @@ FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resource
   const int64_t fit = int64_t{call.ring.places} * call.ring.seats / (4 * workers);
   const int64_t batch = 2 * call.row_bytes > geometry.buffer_bytes() ? 1 : kFanInBatchBytes / call.row_bytes;
   geometry.pace.batch = static_cast<int32_t>(std::clamp<int64_t>(std::min(batch, fit), 1, 32));
-  geometry.pace.lead = std::clamp(workers * geometry.pace.batch * kFanInLead / 100, 1, call.ring.places / 2);
+  geometry.pace.lead =
+      std::max(1, std::min(workers * geometry.pace.batch * kFanInLead / 100, call.ring.places / 2));
   geometry.pace.crews = resources.sms;
   geometry.pace.part_bytes = FanInGeometry::kPieceBytes;
   return geometry;
