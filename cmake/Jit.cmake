@@ -16,6 +16,7 @@ add_custom_command(OUTPUT ${ferry_embedded_output}
   COMMENT "Embedding the kernels' source"
   VERBATIM)
 
+set_source_files_properties(${ferry_embedded_output} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(ferry_objects PRIVATE
   ${ferry_embedded_output}
   devices/cuda/jit/kernel_cache.cpp

@@ -112,8 +112,9 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
     args.scalars = {pointer<const float>(from), pointer<float>(to), summed};
   }
   // The value of an unsigned signal wraps.
-  if (ready)
+  if (ready) {
     args.ready = {pointer<const std::int32_t>(ready->first), static_cast<std::int32_t>(ready->second)};
+  }
 }
 
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.

@@ -134,8 +134,9 @@ void Exchange::Impl::check_ids(const PlanCall& call) {
   const int64_t cells = shape.is_map ? 0 : int64_t{call.route.tokens} * shape.width;
   for (int64_t cell = 0; cell < cells; ++cell) {
     const int64_t id = call.id_in(call.routing, cell);
-    if (id < -1 || id >= shape.experts)
+    if (id < -1 || id >= shape.experts) {
       reject(describe({cell / shape.width, cell % shape.width, id, shape.experts}));
+    }
   }
 }
 
@@ -161,7 +162,7 @@ void Exchange::Impl::end(Dispatching& work) {
 
 void Exchange::Impl::plan_and_await(Dispatching& work) {
   PlanCall& call = work.call.plan;
-  const Stream stream = work.args.stream;
+  Stream stream = work.args.stream;
   int64_t& guess = room_[call.route.shape.by_expert ? 1 : 0];
   allocate_route(work);
   allocate_lists(work, guess);

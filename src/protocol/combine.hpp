@@ -112,8 +112,9 @@ class Combiner {
   /// For the jobs in `lanes`. A lane's `place` has a record for each seat, in the window of `host`.
   FERRY_WORK void write_partials(uint32_t lanes, const Job& mine, std::byte* place, int32_t host) {
     terms.write_partials(mover_, lanes, mine, {place, static_cast<int32_t>(ring_.record_bytes), 0}, {});
-    if ((lanes >> team_.lane() & 1) != 0)
+    if ((lanes >> team_.lane() & 1) != 0) {
       worker_.count_link(host, terms.partials_of(mine) * call_.row_bytes + 8);
+    }
     for (; call_.has_scalars && lanes != 0; lanes &= lanes - 1) {
       const Job job = team_.shuffle(mine, lowest_bit(lanes));
       std::byte* record = team_.shuffle(place, lowest_bit(lanes)) + job.seat * ring_.record_bytes;
@@ -248,8 +249,9 @@ class Combiner {
     team_.sync();
     for (int32_t i = team_.lane(); i < (call_.sums_scalars ? 0 : token.chosen); i += Team::kLanes) {
       const Choice choice = token.choices[i];
-      if (terms.placements.kept(choice))
+      if (terms.placements.kept(choice)) {
         out[choice.column] = scalar_from(token, i, shape_.local_column(choice));
+      }
     }
   }
 

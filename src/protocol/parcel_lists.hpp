@@ -93,8 +93,9 @@ class ParcelLister {
       const int64_t id = call_.id_at(i);
       const bool bad = id < -1 || id >= shape_.experts;
       keep(i, bad ? -1 : static_cast<int32_t>(id), weight);
-      if (bad && sound && last() && !worker_.hasty)
+      if (bad && sound && last() && !worker_.hasty) {
         note_bad_id(worker_, {i / shape_.width, i % shape_.width, id, shape_.experts});
+      }
       sound = sound && !bad;
     });
     return sound;

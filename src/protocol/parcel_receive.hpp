@@ -155,8 +155,9 @@ class ParcelReceiver {
       if (kAcross && (count < 0 || count > ListScratch::kMostChoices)) suspect_ = source;
       scratch_.counts[i] = count;
     });
-    if (team_.mate() == 0)
+    if (team_.mate() == 0) {
       for_each(team_, shape_.ranks, [&](int32_t source) { count_read(source, length * int64_t{4}); });
+    }
     return !kAcross || worker_.trust(suspect_);
   }
 
@@ -265,10 +266,12 @@ class ParcelReceiver {
       // In the rank layout they are all one row.
       if (!shape_.by_expert) kept = tally.rows > 0 ? 0 : kept & (0U - kept);
       const bool takes = (kept >> team_.lane() & 1) != 0;
-      if (kept != 0)
+      if (kept != 0) {
         mover_.spread(record_of(visit), 0, visit.item.part, takes ? call_.outlet_for(row) : Outlet{});
-      if (leads)
+      }
+      if (leads) {
         note(visit, entry, {row, shape_.is_map ? entry.expert - first_expert() : column}, kept, tally);
+      }
       tally.rows += count_bits(kept);
     }
     if (!leads) return;

@@ -197,8 +197,9 @@ class CombineRelay {
           },
           sum + record * message_.record_bytes, {});
     }
-    if (call_.rows_apart() && team_.lane() == 0)
+    if (call_.rows_apart() && team_.lane() == 0) {
       team_.store(at_offset<ColumnSet>(sum, call_.scalars_offset), passed);
+    }
     const int32_t columns = shape_.most_columns();
     for_each(team_, call_.has_scalars ? call_.ring.seats * columns : 0, [&](int32_t i) {
       std::byte* from = partial(i / columns);
@@ -231,8 +232,9 @@ class CombineRelay {
     const int32_t length = message_.chunks.length(route_.tokens, chunk);
     const int32_t records = column >= 0 ? length * shape_.width : length;
     int32_t record = channels_.head_in(relay, chunk).indices[token - chunk * message_.chunks.tokens];
-    if (column >= 0 && record < records)
+    if (column >= 0 && record < records) {
       record = local_.terms.record_of_column(message, length, record, column);
+    }
     if (record >= records && record != RowMessage::kAbsent) suspect = relay.position;
     return record < records ? message + message_.offset_of(length, record) : nullptr;
   }

@@ -253,8 +253,9 @@ class Terms {
     Run run{first + 1, token.choices[first].column};
     FERRY_ROLLED
     for (; run.end < token.chosen && !placements.leads(token.choices, run.end); ++run.end) {
-      if (!dropped || placements.kept(token.choices[run.end]))
+      if (!dropped || placements.kept(token.choices[run.end])) {
         run.last_column = token.choices[run.end].column;
+      }
     }
     return run;
   }

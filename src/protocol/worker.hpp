@@ -96,8 +96,9 @@ class Worker {
   }
   FERRY_WORK void count_link(int32_t peer, int64_t bytes) { link_bytes += peer == node.rank ? 0 : bytes; }
   FERRY_WORK void flush_link_bytes() {
-    if (link_bytes != 0)
+    if (link_bytes != 0) {
       team.add(state.link_bytes + team.crew() % State::kTallies, static_cast<uint64_t>(link_bytes));
+    }
     link_bytes = 0;
   }
 
@@ -210,8 +211,9 @@ class Worker {
   FERRY_WORK bool await_experts(Ready ready) {
     for (Patience patience; !ready();) {
       const Verdict verdict = idle(patience, Wait::kForGreeting);
-      if (verdict != Verdict::kGoOn)
+      if (verdict != Verdict::kGoOn) {
         return verdict == Verdict::kLate && fail_with(Failure::kUnready, kNobody);
+      }
     }
     team.acquire();
     return true;

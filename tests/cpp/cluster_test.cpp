@@ -69,8 +69,9 @@ TEST(HugeCluster, Of192And256Ranks) {
 
 TEST(HugeCluster, OfMoreNodesThanLanes) {
   if (kSanitized) GTEST_SKIP() << "too slow under a sanitizer";
-  for (const unsigned seed : {1, 2})
+  for (const unsigned seed : {1, 2}) {
     expect_exact({Backend::kWorkers, Net::kShuffled, 1}, {33, 2, 16, 33, 2, true}, 2, seed);
+  }
 }
 
 TEST(PeerAccess, DecidesTheNodes) {

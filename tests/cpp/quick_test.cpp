@@ -35,8 +35,9 @@ TEST_P(Halves, FourCallsOverlapAndEndInAnyOrder) {
     std::mt19937 random(1);
     for (unsigned round = 0; round < rounds; ++round) {
       std::vector<std::unique_ptr<Trip>> trips;
-      for (unsigned i = 0; i < 4; ++i)
+      for (unsigned i = 0; i < 4; ++i) {
         trips.push_back(std::make_unique<Trip>(scenarios[4 * round + i], rank, exchange));
+      }
       for (const auto step : {&Trip::send_dispatch, &Trip::receive_dispatch, &Trip::send_combine,
                               &Trip::receive_combine, &Trip::send_dispatch, &Trip::receive_dispatch}) {
         std::shuffle(trips.begin(), trips.end(), random);
@@ -131,11 +132,11 @@ TEST_P(Halves, CallsBehindAFailedDispatchUseNoJunk) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(roomy(0.5));
     const SmallCall call(rank);
-    std::vector<Buffer> memory;
+    std::vector<Buffer> memory(16);
     // As a route: a small batch of very many jobs, and choices far out of range.
     std::vector<std::int32_t> junk(1 << 16, 0x7f7f7f7f);
     junk[3] = 1;
-    for (int i = 0; i < 16; ++i) memory.push_back(rank.upload(junk));
+    for (Buffer& buffer : memory) buffer = rank.upload(junk);
     DispatchArgs args = sized(call, 2);
     size_t used = 0;
     args.allocator = [&](Output, std::int64_t, std::int64_t) { return memory.at(used++); };
@@ -158,8 +159,9 @@ TEST_P(Halves, CallsBehindAFailedDispatchUseNoJunk) {
 /// Rank 1 holds the last two experts' rows. Those of the first are spoilt after its signal and before the
 /// other's.
 TEST_P(Halves, CombineStartsOnEachExpertsSignal) {
-  if (backend() != Backend::kCuda && backend() != Backend::kWarps)
+  if (backend() != Backend::kCuda && backend() != Backend::kWarps) {
     GTEST_SKIP() << "one lane takes jobs in order";
+  }
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(roomy());
     SmallCall call(rank);

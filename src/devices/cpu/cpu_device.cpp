@@ -84,8 +84,9 @@ void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) 
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {
   // Most of a masked output is never touched.
-  if (call.plan.route.expert_rows == 0)
+  if (call.plan.route.expert_rows == 0) {
     prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
+  }
   const DefaultArithmetic arithmetic;
   ThreadTeam team(node, spins_, scratch_.data());
   CpuFanOut spreader(call);

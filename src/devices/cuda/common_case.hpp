@@ -9,8 +9,9 @@ namespace ferry {
 FERRY_SHARED bool is_common(const DispatchCall& call, bool quick) {
   const Quantizer& quantizer = call.quantizer;
   const Shape& shape = call.plan.route.shape;
-  if (!call.aligned || (quantizer.active() && (quantizer.type != Type::kBFloat16 || quantizer.four_bits())))
+  if (!call.aligned || (quantizer.active() && (quantizer.type != Type::kBFloat16 || quantizer.four_bits()))) {
     return false;
+  }
   return !quick || (call.offers && call.wait_ns == nullptr && !call.pushes() && !call.zero_unused &&
                     !call.plan.repeats() && call.plan.align == 1 && !shape.is_map && shape.width <= 32);
 }

@@ -121,8 +121,9 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   Expected expected;
   std::vector<Origin>& rows = expected.rows;
   const auto cut = [&](std::int64_t size) {
-    for (std::int64_t row = size; row < std::ssize(rows); ++row)
+    for (std::int64_t row = size; row < std::ssize(rows); ++row) {
       expected.overflow += rows[row].source >= 0 ? 1 : 0;
+    }
     rows.resize(size, {-1, 0, {}, true});
   };
   const int step = problem.layout == Layout::kRank ? problem.per_rank() : 1;

@@ -125,8 +125,9 @@ int64_t scale_offset(ScaleLayout layout, int64_t rows, int64_t bytes, int64_t ro
   const int64_t matrix = row / rows;
   const int64_t at = row % rows;
   const int64_t words = bytes / 4;
-  if (layout != ScaleLayout::kTiled)
+  if (layout != ScaleLayout::kTiled) {
     return ((matrix * words + byte / 4) * ((rows + 3) / 4 * 4) + at) * 4 + byte % 4;
+  }
   const int64_t tile = (matrix * ((rows + 127) / 128) + at / 128) * words + byte / 4;
   return ((tile * 32 + at % 32) * 4 + at % 128 / 32) * 4 + byte % 4;
 }

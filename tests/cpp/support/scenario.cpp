@@ -74,11 +74,13 @@ int Scenario::draw_format() {
   if (x_type != Type::kByte && one_in(2)) {
     format = {static_cast<Quantize>(draw(1, 5)), static_cast<ScaleLayout>(draw(0, 3))};
     const bool powers = format.quantize != Quantize::kFp8 && format.quantize != Quantize::kNvFp4;
-    if (format.layout == ScaleLayout::kTiled && format.quantize < Quantize::kMxFp8)
+    if (format.layout == ScaleLayout::kTiled && format.quantize < Quantize::kMxFp8) {
       format.layout = ScaleLayout::kPacked;
+    }
     if (format.layout == ScaleLayout::kPacked && !powers) format.layout = ScaleLayout::kColumn;
-    if (format.quantize >= Quantize::kNvFp4 && one_in(2))
+    if (format.quantize >= Quantize::kNvFp4 && one_in(2)) {
       format.global_scale = static_cast<float>(draw(1, 999)) / 7;
+    }
     return 0;
   }
   const int bytes = one_in(2) ? 16 * draw(1, 3) : draw(1, 40);

@@ -101,8 +101,9 @@ Trip::Placed Trip::place(const Bytes& dense, Type type, const Scenario::Placing&
 Buffer Trip::upload_routing() const {
   const std::vector<int>& ids = problem_.ids[me_];
   if (scenario_.kind == Routing::Kind::kInt32) return rank_.upload(ids);
-  if (scenario_.kind == Routing::Kind::kInt64)
+  if (scenario_.kind == Routing::Kind::kInt64) {
     return rank_.upload(std::vector<int64_t>(ids.begin(), ids.end()));
+  }
   std::vector<std::uint8_t> map(ids.size());
   std::transform(ids.begin(), ids.end(), map.begin(), [](int id) { return id >= 0; });
   return rank_.upload(map);
