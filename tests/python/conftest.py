@@ -32,10 +32,6 @@ class Pools:
 
     def take(self, size, device, fresh):
         kept = None if fresh else self.idle.pop((size, device), None)
-        if device == "cuda" and size > 8:
-            # Each process takes some of the GPU's channels.
-            for key in [key for key in self.idle if key[1] == device]:
-                self.idle.pop(key).close()
         return kept or Pool(size, device, self.folders.mktemp("ranks"), self.environment)
 
     def give_back(self, pool, size, device, reuse):

@@ -183,7 +183,9 @@ def test_offsets_beyond_32_bits(rank):
 @on_ranks(16, fresh=True, across=False)
 def test_redundant_experts_need_no_more_memory(rank):
     promised = ferry_ep.window_bytes_for(16, 448, 7168, 8, 2048)
-    assert promised < 70e6
+    # Four slots of at most 30 MB for small batches, which also hold this one in two laps.
+    assert promised < 126e6
+    assert promised < 1.01 * ferry_ep.window_bytes_for(16, 256, 7168, 8, 2048)
     assert ferry_ep.window_bytes_for(16, 448, 7168, 8, 2**24) > 2**38
     with rank.exchange(448, 7168, 8, 2048, timeout=60) as ex:
         assert promised <= ex.window_bytes <= promised + (2 << 20)
