@@ -18,7 +18,7 @@
 namespace ferry {
 namespace {
 
-constexpr off_t kMostBytes = off_t{1} << 28;
+constexpr off_t kMostEntryBytes = off_t{1} << 28;
 
 /// The binary follows it.
 std::string header(const std::string& key, std::string_view binary) {
@@ -48,7 +48,8 @@ bool move_all(Move move, const Descriptor& file, Byte* data, size_t bytes) {
 std::optional<std::string> read_entry(const std::string& path, const std::string& key) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status {};
-  if (!file || fstat(file.get(), &status) != 0 || !trusted(status) || status.st_size > kMostBytes) return {};
+  if (!file || fstat(file.get(), &status) != 0 || !trusted(status) || status.st_size > kMostEntryBytes)
+    return {};
   std::string entry(status.st_size, '\0');
   const size_t header_bytes = header(key, "").size();
   if (entry.size() < header_bytes || !move_all(read, file, entry.data(), entry.size())) return {};
