@@ -48,8 +48,9 @@ bool move_all(Move move, const Descriptor& file, Byte* data, size_t bytes) {
 std::optional<std::string> read_entry(const std::string& path, const std::string& key) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status {};
-  if (!file || fstat(file.get(), &status) != 0 || !trusted(status) || status.st_size > kMostEntryBytes)
+  if (!file || fstat(file.get(), &status) != 0 || !trusted(status) || status.st_size > kMostEntryBytes) {
     return {};
+  }
   std::string entry(status.st_size, '\0');
   const size_t header_bytes = header(key, "").size();
   if (entry.size() < header_bytes || !move_all(read, file, entry.data(), entry.size())) return {};
