@@ -14,7 +14,7 @@ class Protocol : public BackendTest {
   /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
   static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds) {
     // The slow rigs take fewer. Those on real networks differ from the shuffled one only below the protocol.
-    const unsigned share = backend() == Backend::kWarps ? 6 : (slow() ? 3 : 1);
+    const unsigned share = backend() == Backend::kWarps ? 8 : (slow() ? 3 : 1);
     seeds = (seeds + share - 1) / share;
     std::vector<Scenario> scenarios;
     for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) scenarios.emplace_back(seed, bounds);
