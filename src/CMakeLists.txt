@@ -1,6 +1,7 @@
 # Compiled once, for the shared library, the Python module and the tests.
+file(GLOB ferry_sources CONFIGURE_DEPENDS core/*.cpp exchange/*.cpp transports/*.cpp)
 add_library(ferry_objects OBJECT
-  core/settings.cpp
+  ${ferry_sources}
   platform/agree.cpp
   platform/descriptor.cpp
   platform/nodes.cpp
@@ -12,25 +13,15 @@ add_library(ferry_objects OBJECT
   devices/cpu/shared_memory.cpp
   devices/cpu/sum.cpp
   devices/cpu/thread_team.cpp
-  devices/cuda/geometry.cpp
-  exchange/combine.cpp
-  exchange/direct_pool.cpp
-  exchange/dispatch.cpp
-  exchange/exchange.cpp
-  exchange/failure.cpp
-  exchange/formats.cpp
-  exchange/gateway.cpp
-  exchange/setup.cpp
-  exchange/sizing.cpp
-  transports/channel.cpp
-  transports/choice.cpp
-  transports/links.cpp
-  transports/plain_writes.cpp
-  transports/plugins.cpp
-  transports/proxy.cpp)
+  devices/cuda/geometry.cpp)
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_objects PUBLIC Threads::Threads ferry_flags ${CMAKE_DL_LIBS})
-add_subdirectory(transports/libfabric)
+include(${PROJECT_SOURCE_DIR}/cmake/Plugin.cmake)
+file(GLOB ferry_plugins CONFIGURE_DEPENDS transports/*/CMakeLists.txt)
+foreach(plugin IN LISTS ferry_plugins)
+  cmake_path(GET plugin PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()
 if(FERRY_WITH_CUDA OR FERRY_TESTS)
   include(${PROJECT_SOURCE_DIR}/cmake/Jit.cmake)
 endif()

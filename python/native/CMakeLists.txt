@@ -3,6 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_DOMAIN ferry NB_SUPPRESS_WARNINGS module.cpp)
+file(GLOB ferry_bindings CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_native NB_DOMAIN ferry NB_SUPPRESS_WARNINGS ${ferry_bindings})
 target_link_libraries(_native PRIVATE ferry_objects)
 install(TARGETS _native LIBRARY DESTINATION ferry_ep COMPONENT python)

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "exchange/impl.hpp"
+#include "inspection.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -251,6 +252,7 @@ void define(nb::module_& module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(raise_in_python);
   define_enums(module);
+  define_inspection(module);
   module.def("built_with_cuda", built_with_cuda);
   module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
                                     std::int64_t topk, std::int64_t tokens) {

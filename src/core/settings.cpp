@@ -54,6 +54,7 @@ Settings read_settings() {
               settings.cuda_window);
   settings.transport = read_text("FERRY_TRANSPORT");
   settings.nics = read_text("FERRY_NICS");
+  settings.control_interface = read_text("FERRY_CONTROL_INTERFACE");
   read_choice("FERRY_GPU_DIRECT", {{"auto", Wish::kAuto}, {"on", Wish::kOn}, {"off", Wish::kOff}},
               settings.gpu_direct);
   read_choice("FERRY_JIT", {{"off", false}, {"on", true}}, settings.jit);

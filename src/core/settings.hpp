@@ -1,6 +1,7 @@
 // The environment variables that Ferry reads. Each new exchange reads them again.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace ferry {
@@ -25,6 +26,8 @@ struct Settings {
   std::string cache_dir;                       ///< FERRY_CACHE_DIR, or its default
   Wish push = Wish::kAuto;                     ///< FERRY_PUSH
   LogLevel log = LogLevel::kWarn;              ///< FERRY_LOG
+  std::string control_interface;               ///< FERRY_CONTROL_INTERFACE
+  std::uint64_t first_epoch = 0;               ///< For tests: the calls that a new window counts as past.
 };
 
 Settings read_settings();

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/log.hpp"
-#include "exchange/sizing.hpp"
+#include "exchange/harbour.hpp"
 #include "platform/affinity.hpp"
 #include "platform/agree.hpp"
 #include "transports/plain_writes.hpp"
@@ -66,30 +66,13 @@ Gateway::Gateway(const Group& group, const Config& config, const Settings& setti
       nodes_(std::move(nodes)),
       device_(device),
       traits_(device.network_traits()),
-      attachment_(attach(group, transport, find, traits_.pci, settings)) {
-  net_.relays = nodes_.count() - 1;
-  net_.nodes_before = nodes_.node_of(rank_);
-  net_.guests = static_cast<int32_t>(nodes_.guests(rank_).size());
-  net_.channels = static_cast<int32_t>(nodes_.peers(rank_).size());
-  net_.most_node_ranks = nodes_.largest();
-  net_.chunk_bytes = net_.layout.message_bytes = round_up(config.message_bytes, kLineBytes);
-  if (config.message_bytes == 0) {
-    net_.chunk_bytes = default_chunk_bytes(layout, net_.relays);
-    net_.layout.message_bytes = std::max(net_.chunk_bytes, default_parcel_bytes(layout, nodes_.count()));
-  }
-  net_.berths =
-      BerthLayout::make(net_.chunk_bytes, net_.layout.message_bytes, nodes_.size(nodes_.node_of(rank_)));
-  wire_bytes_ = round_up(net_.layout.start_of(net_.channels), WindowLayout::kPageBytes);
+      attachment_(attach(group, transport, find, traits_.pci, traits_.cuda_device, settings)) {
+  const HarbourPlan plan = plan_harbour(nodes_, rank_, layout, config.message_bytes);
+  net_ = plan.net;
+  wire_bytes_ = plan.wire_bytes;
+  states_offset_ = plan.states_offset;
   agree(group, [&] { choose_memory(); });
-
-  size_t berths = 0;
-  size_t channels = 0;
-  for (const int member : nodes_.members(nodes_.node_of(rank_))) {
-    berths = std::max(berths, nodes_.guests(member).size());
-    channels = std::max(channels, nodes_.peers(member).size());
-  }
-  states_offset_ = net_.berths.offset_of(static_cast<int32_t>(berths));
-  layout.harbour_bytes = states_offset_ + static_cast<int64_t>(channels * sizeof(ChannelState));
+  layout.harbour_bytes = plan.harbour_bytes;
   layout.wire_bytes = net_.staged ? 0 : wire_bytes_;
 }
 

@@ -85,7 +85,7 @@ std::string Attachment::describe() const {
 }
 
 Attachment attach(const Group& group, const TransportName& name, const FindProviders& find,
-                  const std::string& gpu, const Settings& settings) {
+                  const std::string& gpu, int cuda_device, const Settings& settings) {
   const std::vector<Seat> seats = agree(group, [&] {
     Seat seat{host_id(), {}};
     gpu.copy(seat.gpu.data(), seat.gpu.size() - 1);
@@ -94,7 +94,9 @@ Attachment attach(const Group& group, const TransportName& name, const FindProvi
   const bool one_host =
       std::all_of(seats.begin(), seats.end(), [&](const Seat& seat) { return seat.host == seats[0].host; });
   Attachment attachment;
-  attachment.provider = common_provider(group, [&] { return find(name.plugin, {name.provider, one_host}); });
+  attachment.provider = common_provider(group, [&] {
+    return find(name.plugin, {name.provider, one_host, cuda_device});
+  });
   agree(group, [&] { attachment.nics = choose_nics(*attachment.provider, seats, group.rank, settings); });
   return attachment;
 }

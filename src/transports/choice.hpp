@@ -31,8 +31,8 @@ struct Attachment {
   std::string describe() const;
 };
 
-/// Collective. `gpu` is the PCI address of this rank's GPU, if it has one.
+/// Collective. `gpu` is the PCI address of this rank's GPU, and `cuda_device` its index, if it has one.
 Attachment attach(const Group& group, const TransportName& name, const FindProviders& find,
-                  const std::string& gpu, const Settings& settings);
+                  const std::string& gpu, int cuda_device, const Settings& settings);
 
 }  // namespace ferry

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ferry/error.hpp"
+#include "ferry/group.hpp"
 #include "platform/nic.hpp"
 
 namespace ferry {
@@ -67,6 +68,8 @@ class Rail {
   virtual std::string last_failure() const = 0;
 };
 
+class Courier;
+
 /// One way to reach other nodes, such as a libfabric provider.
 class Provider {
  public:
@@ -78,17 +81,23 @@ class Provider {
   virtual std::vector<Nic> nics() const = 0;
   /// Binds to that NIC alone, and registers `region` alone. At most `most_arrivals` tags wait to be polled.
   virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int most_arrivals) = 0;
+
+  /// Whether kernels post its writes. It then has a courier in place of rails, and chooses its own NICs.
+  virtual bool posts_from_kernels() const { return false; }
+  /// Collective. See courier.hpp.
+  virtual std::shared_ptr<Courier> open_courier(const Group& /*group*/) { return nullptr; }
 };
 
 struct ProviderQuery {
   std::string name;       ///< Empty for all that are fit to be chosen unasked.
   bool one_host = false;  ///< All ranks share a host and its network namespace, so IP stays on loopback.
+  int cuda_device = -1;   ///< The rank's GPU, or -1 on CPU.
 };
 
 /// What a plugin exports, as `extern "C" const Plugin* ferry_plugin()`.
 struct Plugin {
   /// Changes with anything in this file.
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
   int version = kVersion;
   /// The best first. If there is none, it throws an error that says what is missing.

@@ -109,9 +109,10 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   }
   const Wish pushes = push || (seed > 0 && seed % 3 == 0) ? Wish::kOn : Wish::kOff;
   if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) {
-    if (pushes == Wish::kOff) return {group_, config};
+    if (pushes == Wish::kOff && !adjust) return {group_, config};
     const auto make_device = [&](Settings& settings) {
       settings.push = pushes;
+      if (adjust) adjust(settings);
       return Exchange::Impl::device_named(config.device)(settings);
     };
     return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, providers_in_plugin));
@@ -134,6 +135,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
         settings.push = pushes;
         settings.nics = "mock0";
         for (int rail = 1; rail < weather.rails; ++rail) settings.nics += concat(",mock", rail);
+        if (adjust) adjust(settings);
         return on_gpu ? Exchange::Impl::device_named(config.device)(settings)
                       : make_simulated_device(settings, simulation);
       },

@@ -8,6 +8,7 @@
 #include <functional>
 #include <vector>
 
+#include "core/settings.hpp"
 #include "ferry/exchange.hpp"
 #include "support/shuffled_network.hpp"
 
@@ -46,7 +47,8 @@ class Rank {
 
   /// Sets the device and the network, and on a GPU a small number of SMs if there is none.
   Exchange connect(Config config, unsigned seed = 0) const;
-  bool push = false;  ///< For the next `connect`, which also pushes for every third seed.
+  bool push = false;                      ///< For the next `connect`, which also pushes for every third seed.
+  std::function<void(Settings&)> adjust;  ///< For the next `connect`.
   /// For the next `connect`, on a shuffled network.
   std::function<void(Packet&)> tamper;
   std::vector<int> islands;
