@@ -1,12 +1,5 @@
-# Adds the choice of NICs and CPUs to ferry_objects, with hwloc to find the topology where it can.
+# Lets ferry_objects find the topology with hwloc, where it can.
 set(FERRY_HWLOC AUTO CACHE STRING "Find the topology with hwloc: ON, OFF, or AUTO for when its header is found")
-
-set(ferry_platform ${PROJECT_SOURCE_DIR}/src/platform)
-target_sources(ferry_objects PRIVATE
-  ${ferry_platform}/affinity.cpp
-  ${ferry_platform}/nic_choice.cpp
-  ${ferry_platform}/pci_address.cpp
-  ${ferry_platform}/topology.cpp)
 
 # Only the header is needed: the library is loaded at run time, so that Ferry also runs without it.
 set(FERRY_WITH_HWLOC OFF)
@@ -23,7 +16,7 @@ if(FERRY_HWLOC)
 endif()
 
 if(FERRY_WITH_HWLOC)
-  target_sources(ferry_objects PRIVATE ${ferry_platform}/hwloc_library.cpp ${ferry_platform}/hwloc_reader.cpp)
+  target_sources(ferry_objects PRIVATE src/platform/hwloc_library.cpp src/platform/hwloc_reader.cpp)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${FERRY_HWLOC_INCLUDE_DIR})
   target_compile_definitions(ferry_objects PUBLIC FERRY_WITH_HWLOC)
   target_link_libraries(ferry_objects PUBLIC ${CMAKE_DL_LIBS})

@@ -1,12 +1,8 @@
 # Compiled once, for the shared library, the Python module and the tests.
-file(GLOB ferry_sources CONFIGURE_DEPENDS core/*.cpp exchange/*.cpp transports/*.cpp)
+file(GLOB ferry_sources CONFIGURE_DEPENDS core/*.cpp exchange/*.cpp platform/*.cpp transports/*.cpp)
+list(FILTER ferry_sources EXCLUDE REGEX "/platform/hwloc_[^/]*$")
 add_library(ferry_objects OBJECT
   ${ferry_sources}
-  platform/agree.cpp
-  platform/descriptor.cpp
-  platform/nodes.cpp
-  platform/thread_group.cpp
-  platform/windows.cpp
   devices/cpu/cpu_device.cpp
   devices/cpu/output_cache.cpp
   devices/cpu/quantize.cpp

@@ -1,7 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+file(GLOB ferry_fault_tests CONFIGURE_DEPENDS faults/*.cpp)
 add_library(ferry_test_cases OBJECT
+  ${ferry_fault_tests}
   argument_test.cpp
   channel_test.cpp
   cluster_test.cpp
