@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "core/log.hpp"
 #include "platform/agree.hpp"
 #include "platform/nic_choice.hpp"
 #include "platform/windows.hpp"
 #include "transports/plugins.hpp"
+#include "transports/selection.hpp"
 
 namespace ferry {
 namespace {
@@ -16,30 +18,23 @@ struct Seat {
   std::array<char, 32> gpu;
 };
 
-using Providers = std::vector<std::shared_ptr<Provider>>;
+struct KnownPlugin {
+  std::string_view name;
+  std::array<std::string_view, 4> providers;  ///< The usual ones. Without any, the name takes no suffix.
+};
 
-/// The best of rank 0's that every rank has.
-std::shared_ptr<Provider> common_provider(const Group& group, const std::function<Providers()>& find) {
-  Providers mine;
-  const std::vector<std::string> lists = agree_on_bytes(group, [&] {
-    mine = find();
-    std::string names;
-    for (const auto& provider : mine) names += provider->name() + ' ';
-    return names;
-  });
-  std::istringstream candidates(lists[0]);
-  size_t lacking = 0;
-  for (std::string name; candidates >> name;) {
-    const auto lacks = [&](const std::string& list) {
-      return (' ' + list).find(' ' + name + ' ') == list.npos;
-    };
-    lacking = std::find_if(lists.begin(), lists.end(), lacks) - lists.begin();
-    if (lacking < lists.size()) continue;
-    return *std::find_if(mine.begin(), mine.end(),
-                         [&](const auto& provider) { return provider->name() == name; });
+constexpr std::array<KnownPlugin, 4> kKnownPlugins{{{"libfabric", {"efa", "verbs", "tcp", "shm"}},
+                                                    {"nixl", {"UCX", "LIBFABRIC"}},
+                                                    {"nvshmem", {}},
+                                                    {"gin", {}}}};
+
+TransportState state_of(const std::string& plugin, const ProviderQuery& query) {
+  const std::string name = query.name.empty() ? plugin : concat(plugin, ':', query.name);
+  try {
+    return {name, true, "", providers_in_plugin(plugin, query).at(0)->nics()};
+  } catch (const std::exception& error) {
+    return {name, false, error.what(), {}};
   }
-  throw SetupError(concat("no provider is on every rank: rank 0 has [ ", lists[0], "] and rank ", lacking,
-                          " has [ ", lists[lacking], "]; install the same network software on all hosts"));
 }
 
 std::vector<Nic> choose_nics(const Provider& provider, const std::vector<Seat>& seats, int rank,
@@ -65,20 +60,25 @@ std::vector<Nic> choose_nics(const Provider& provider, const std::vector<Seat>& 
 }  // namespace
 
 TransportName TransportName::parse(const std::string& text, const char* origin) {
-  const std::string plugin = "libfabric";
-  if (text == "auto" || text == plugin) return {plugin, ""};
-  if (text.starts_with(plugin + ':') && text.size() > plugin.size() + 1) {
-    return {plugin, text.substr(plugin.size() + 1)};
+  if (text == "auto") return {};
+  for (const KnownPlugin& known : kKnownPlugins) {
+    const std::string plugin(known.name);
+    if (text == plugin) return {plugin, ""};
+    if (!known.providers[0].empty() && text.starts_with(plugin + ':') && text.size() > plugin.size() + 1) {
+      return {plugin, text.substr(plugin.size() + 1)};
+    }
   }
-  reject(origin, " is \"", text,
-         R"("; use "auto", "libfabric", or "libfabric:PROVIDER" such as "libfabric:efa")");
+  reject(origin, " is \"", text, R"("; use "auto", "libfabric", "nixl", "nvshmem" or "gin", )",
+         R"(or name a provider as in "libfabric:efa" and "nixl:UCX")");
 }
 
-Providers providers_in_plugin(const std::string& plugin, const ProviderQuery& query) {
+std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& plugin,
+                                                           const ProviderQuery& query) {
   return load_plugin(plugin).providers(query);
 }
 
 std::string Attachment::describe() const {
+  if (nics.empty()) return provider->name();
   std::string names;
   for (const Nic& nic : nics) names += (names.empty() ? "" : ", ") + nic.name;
   return concat(provider->name(), " (", names, ")");
@@ -93,12 +93,36 @@ Attachment attach(const Group& group, const TransportName& name, const FindProvi
   });
   const bool one_host =
       std::all_of(seats.begin(), seats.end(), [&](const Seat& seat) { return seat.host == seats[0].host; });
-  Attachment attachment;
-  attachment.provider = common_provider(group, [&] {
-    return find(name.plugin, {name.provider, one_host, cuda_device});
-  });
+  const Selection selection =
+      select_provider(group, name, find, {one_host, cuda_device, rdma_devices()}, settings);
+  if (group.rank == 0) log(settings, LogLevel::kInfo, 0, selection.reason);
+  if (!selection.warning.empty()) log(settings, LogLevel::kWarn, group.rank, selection.warning);
+
+  Attachment attachment{selection.provider, {}};
+  if (attachment.provider->posts_from_kernels()) return attachment;
   agree(group, [&] { attachment.nics = choose_nics(*attachment.provider, seats, group.rank, settings); });
   return attachment;
+}
+
+std::vector<TransportState> survey_transports(const ProviderQuery& query) {
+  std::vector<TransportState> states;
+  for (const KnownPlugin& known : kKnownPlugins) {
+    const std::string plugin(known.name);
+    const size_t first = states.size();
+    for (const std::string_view provider : known.providers) {
+      if (provider.empty() && states.size() > first) break;
+      states.push_back(state_of(plugin, {std::string(provider), query.one_host, query.cuda_device}));
+    }
+    // One reason for all providers is the plugin's own.
+    const auto differs = [&](const TransportState& state) {
+      return state.usable || state.reason != states[first].reason;
+    };
+    if (std::none_of(states.begin() + first, states.end(), differs)) {
+      states.resize(first + 1);
+      states[first].name = plugin;
+    }
+  }
+  return states;
 }
 
 }  // namespace ferry

@@ -11,7 +11,7 @@ namespace ferry {
 
 /// As in `Config::transport`.
 struct TransportName {
-  std::string plugin;
+  std::string plugin;    ///< Empty for "auto".
   std::string provider;  ///< Empty for the best.
 
   /// Throws `std::invalid_argument`, naming `origin`. Loads nothing.
@@ -25,7 +25,7 @@ std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& pl
 
 struct Attachment {
   std::shared_ptr<Provider> provider;
-  std::vector<Nic> nics;  ///< One for each rail.
+  std::vector<Nic> nics;  ///< One for each rail. None if the provider posts from kernels.
 
   /// Such as "efa (rdmap79s0, rdmap80s0)".
   std::string describe() const;
@@ -34,5 +34,16 @@ struct Attachment {
 /// Collective. `gpu` is the PCI address of this rank's GPU, and `cuda_device` its index, if it has one.
 Attachment attach(const Group& group, const TransportName& name, const FindProviders& find,
                   const std::string& gpu, int cuda_device, const Settings& settings);
+
+struct TransportState {
+  std::string name;  ///< As `Config::transport` takes it, such as "libfabric:efa".
+  bool usable = false;
+  std::string reason;  ///< Why not, with the remedy.
+  std::vector<Nic> nics;
+};
+
+/// What this process could use: an entry for each provider, or one for a plugin that cannot be loaded.
+/// It loads every plugin, connects to nothing, and ignores `query.name`.
+std::vector<TransportState> survey_transports(const ProviderQuery& query);
 
 }  // namespace ferry

@@ -1,0 +1,28 @@
+// Ranking the providers that all ranks of a group have.
+#pragma once
+
+#include "transports/choice.hpp"
+
+namespace ferry {
+
+/// What a rank knows before it loads any plugin.
+struct Surroundings {
+  bool one_host = false;
+  int cuda_device = -1;
+  std::vector<std::string> rdma_devices{};
+};
+
+/// The host's RDMA devices that have an active port, whether or not any library can use them.
+std::vector<std::string> rdma_devices(const std::string& folder = "/sys/class/infiniband");
+
+struct Selection {
+  std::shared_ptr<Provider> provider;
+  std::string reason;   ///< The same on all ranks.
+  std::string warning;  ///< On one rank at most.
+};
+
+/// Collective. Asks `find` for no plugin that could not beat an earlier one. Throws `SetupError`.
+Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
+                          const Surroundings& here, const Settings& settings);
+
+}  // namespace ferry
