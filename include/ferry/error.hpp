@@ -16,7 +16,8 @@ class FERRY_API Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A peer was silent for the whole timeout, or gave up on this rank.
+/// These ranks were silent for the whole timeout, or are gone. If the others gave up on this rank, it is
+/// named.
 class FERRY_API PeerError : public Error {
  public:
   PeerError(const std::string& message, std::vector<int> ranks) : Error(message), ranks_(std::move(ranks)) {}

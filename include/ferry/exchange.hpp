@@ -23,12 +23,20 @@ struct Config {
   int num_sms = 0;                ///< The most SMs that a call occupies; 0 asks the bandwidth model.
   double timeout_seconds = 300;   ///< The longest single wait for a peer.
 
-  /// Between nodes: "libfabric", "libfabric:PROVIDER", or "auto" for FERRY_TRANSPORT or else the best.
+  /// Between nodes: "libfabric[:PROVIDER]", "nixl[:BACKEND]", "nvshmem", "gin", or "auto" for FERRY_TRANSPORT
+  /// or else the best.
   std::string transport = "auto";
   /// Cuts each discovered node into nodes of this size, so that one machine can stand for a cluster.
+  /// FERRY_RANKS_PER_NODE replaces the default.
   int ranks_per_node = kMaxNodeRanks;
   /// The most that goes to another node at once; 0 for the default. See `message_bytes_for`.
   std::int64_t message_bytes = 0;
+
+  /// The call that throws a `PeerError` has excluded its ranks first. Equal on all ranks.
+  bool auto_exclude = false;
+  /// Runs every 50 ms or so in a thread that waits for peers. If it throws, as on Ctrl-C, the wait ends with
+  /// that exception, and the calls in flight fail on all ranks.
+  std::function<void()> on_wait{};
 };
 
 /// The batch that a window should dispatch in one round, in a 2-byte type.
@@ -134,7 +142,7 @@ struct CombineArgs {
   Route route{};
   void* out = nullptr;               ///< Dense [tokens, y.columns], of `y`'s type.
   const float* weights = nullptr;    ///< One factor per row of `y`, or null for a plain sum.
-  std::optional<Scalars> scalars{};  ///< Given on all ranks or on none, and not with `kOnce`.
+  std::optional<Scalars> scalars{};  ///< Given on all ranks or on none, and not with `kOnce` or `kFlat`.
   Stream stream = nullptr;
   std::optional<Ready> ready{};
   /// Across nodes, a small batch sends each rank's partial sums at once, and not their sum over the node.
@@ -167,6 +175,12 @@ struct Stats {
   std::int64_t link_bytes = 0;
   std::int64_t net_bytes_sent = 0;  ///< In all writes to other nodes.
   std::int64_t net_writes = 0;      ///< Those that carried rows or lists.
+  /// By rank: how long this rank's calls waited for it to begin them. A rank of another node counts only at
+  /// its relay. Waits of a few microseconds are left out, and in a small batch on a GPU the first 0.1 ms or
+  /// so.
+  std::vector<std::int64_t> wait_ns{};
+  /// By local expert: how often new dispatches chose it, dropped rows too.
+  std::vector<std::int64_t> expert_rows{};
 };
 
 /// Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same
@@ -205,6 +219,23 @@ class FERRY_API Exchange {
   void finish();
   /// Waits for this rank's queued calls.
   Stats stats();
+  /// On the device, at one address for good: 0, or 1 from the step that fails until `exclude` or `include`.
+  const std::int32_t* status() const;
+  /// In any thread: makes the calls that are waiting for peers fail, so that the exchange can close at once.
+  void abandon();
+
+  /// Carries on without these ranks as well: their experts drop out. Every rank that remains calls it, and
+  /// waits up to three timeouts for the others, without the group. It clears any failure, so it also serves
+  /// with no ranks. Routes and pending calls become void. A rank that names itself leaves at once.
+  void exclude(const std::vector<int>& ranks);
+  /// Like `exclude`, but lets these ranks back in. They call it too.
+  void include(const std::vector<int>& ranks);
+  std::vector<int> excluded() const;
+
+  /// Waits for this rank's queued calls, and frees its windows. Calls need a `resume` first.
+  void release();
+  /// Collective, without the group. Routes stay valid.
+  void resume();
 
   /// All the memory that the exchange holds on this rank.
   std::int64_t window_bytes() const;

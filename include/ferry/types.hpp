@@ -58,6 +58,7 @@ enum class Summation {
   kByRank,    ///< Columns within a rank, then ranks, then nodes, rounded to the row type after each level.
   kByColumn,  ///< The same levels, with ranks and nodes in the order of the last column that each holds.
   kOnce,      ///< All rows in the order of their last columns, rounded once. Every row crosses the link.
+  kFlat,      ///< Ranks in the order of the last column that chose each, with no level for nodes.
 };
 
 /// A matrix on the exchange's device. The elements of a row are adjacent.

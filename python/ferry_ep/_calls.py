@@ -1,6 +1,9 @@
 """Checked calls on real tensors, without autograd."""
 
+import atexit
 import math
+import sys
+import weakref
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -14,6 +17,7 @@ from ._requests import LAYOUTS, ROUTING_KINDS, SUMMATIONS, CombineCall, Combined
 _TYPES: Final = {torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16, torch.float32: Type.FLOAT32}
 _CACHED_BYTES: Final = 4 << 20
 _SEVERAL_STREAMS: Final = -1
+_MOST_OPEN: Final = 4
 _EMPTY: Final = {
     Output.WEIGHTS: _outputs.empty_weights,
     Output.SCALES: _outputs.empty_scales,
@@ -100,13 +104,24 @@ class Calls:
         self._device = device
         self._cuda_index = -1 if device.type == "cpu" else device.index
         # The library uses their memory and allocators even if the caller drops them.
-        self._unreceived: set[Flight] = set()
+        self._unreceived: dict[Flight, None] = {}
+        _OPEN.add(self)
 
     @property
     def native(self) -> _native.Exchange:
         if self._native is None:
             raise Error("the exchange is closed; make a new one")
         return self._native
+
+    def abandon(self) -> None:
+        if self._native is not None:
+            self._native.abandon()
+
+    def held_bytes(self) -> int:
+        return 0 if self._native is None else self._native.window_bytes()
+
+    def status(self) -> torch.Tensor:
+        return self.native.status(self._cuda_index).view(torch.int32)
 
     def close(self) -> None:
         native, self._native = self._native, None
@@ -136,7 +151,9 @@ class Calls:
 
     def send(self, flight: Flight) -> Flight:
         flight.pending = self.native.send(self._args(flight))
-        self._unreceived.add(flight)
+        self._unreceived[flight] = None
+        if len(self._unreceived) > _MOST_OPEN:  # An exclusion has voided the oldest.
+            del self._unreceived[next(iter(self._unreceived))]
         return flight
 
     def receive(self, flight: Flight) -> Flight:
@@ -145,7 +162,7 @@ class Calls:
         if stream != flight.stream:
             self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory, flight.wait_ns])
             flight.stream = _SEVERAL_STREAMS
-        self._unreceived.discard(flight)
+        del self._unreceived[flight]
         flight.take(route)
         return flight
 
@@ -237,3 +254,14 @@ class Calls:
             _address(flight.wait_ns),
             flight.stream,
         )
+
+
+_OPEN: Final[weakref.WeakSet[Calls]] = weakref.WeakSet()
+
+
+@atexit.register
+def _abandon_after_a_crash() -> None:
+    """Or the process would outlive its traceback for as long as a queued call waits for a peer."""
+    if hasattr(sys, "last_value"):
+        for calls in _OPEN:
+            calls.abandon()

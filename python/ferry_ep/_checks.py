@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -88,3 +89,9 @@ def device(value: Any) -> torch.device:
     if parsed.index is None and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return parsed
+
+
+def ranks(value: Any) -> list[int]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise ValueError(f"ranks is {value!r}; pass a list of ranks, such as a PeerError's")
+    return [integer("a rank in ranks", rank, bits=31) for rank in value]

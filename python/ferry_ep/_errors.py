@@ -10,7 +10,7 @@ class Error(RuntimeError):
 
 
 class PeerError(Error):
-    """The peers in `ranks` were silent for the whole timeout, or gave up on this rank."""
+    """`ranks` were silent for the whole timeout, or are gone. This rank is among them if it was too slow."""
 
     __module__ = "ferry_ep"
 

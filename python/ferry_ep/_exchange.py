@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -42,11 +42,12 @@ class Exchange:
         device: "cuda", "cuda:N" or "cpu".
         num_sms: The most SMs that a call occupies. By default, what fills the link.
         timeout: The longest single wait for a peer, in seconds.
-        transport: Between nodes: "libfabric", "libfabric:PROVIDER", or "auto" for FERRY_TRANSPORT or else
-            the best that all ranks have.
+        transport: Between nodes: "libfabric[:PROVIDER]", "nixl[:BACKEND]", "nvshmem", "gin", or "auto" for
+            FERRY_TRANSPORT or else the best that all ranks have.
         ranks_per_node: Cuts each discovered node into nodes of this size, so that one machine can stand
             for a cluster.
         direct_bytes: The size of the pool behind `empty`.
+        auto_exclude: The call that raises a `PeerError` has excluded its ranks first.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Exchange:
         transport: str = "auto",
         ranks_per_node: int | None = None,
         direct_bytes: int = 0,
+        auto_exclude: bool = False,
     ) -> None:
         peers = _group.adapt(group)
         config = _native.Config()
@@ -76,6 +78,7 @@ class Exchange:
         config.device, config.transport = str(self._device), transport
         config.direct_bytes = _checks.integer("direct_bytes", direct_bytes)
         config.timeout_seconds = _checks.seconds("timeout", timeout)
+        config.auto_exclude = bool(auto_exclude)
         if ranks_per_node is not None:
             config.ranks_per_node = _checks.integer("ranks_per_node", ranks_per_node, bits=31)
         on_gpu = self._device.type == "cuda" and torch.cuda.is_available()
@@ -104,9 +107,10 @@ class Exchange:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
         per_rank = -(-self._num_experts // peers.size)
         self._local_experts = range(self._num_experts)[peers.rank * per_rank : (peers.rank + 1) * per_rank]
-        self._window_bytes, self._num_sms = native.window_bytes(), native.num_sms()
+        self._num_sms = native.num_sms()
         self._nodes = tuple(native.nodes())
         self._calls = Calls(native, self._device)
+        self._status = self._calls.status()
         self._issuers = Issuers(self._calls)
         self._arguments = Arguments(
             self._device, self._num_experts, len(self._local_experts), self._hidden, self._topk
@@ -115,7 +119,7 @@ class Exchange:
     @property
     def window_bytes(self) -> int:
         """All the memory that the exchange holds on this rank."""
-        return self._window_bytes
+        return self._calls.held_bytes()
 
     @property
     def num_sms(self) -> int:
@@ -131,6 +135,16 @@ class Exchange:
     def local_experts(self) -> range:
         """The experts that live on this rank."""
         return self._local_experts
+
+    @property
+    def status(self) -> torch.Tensor:
+        """int32 [1] on the device: 0, or 1 from the call that fails until the ranks regroup."""
+        return self._status
+
+    @property
+    def excluded(self) -> list[int]:
+        """The ranks that are excluded, ascending."""
+        return self._calls.native.excluded()
 
     def dispatch(
         self,
@@ -279,9 +293,37 @@ class Exchange:
         """Waits for this rank's queued calls, and raises if one of them failed."""
         self._calls.native.synchronize()
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         """Running totals for this rank. Waits for its queued calls."""
-        return self._calls.native.stats()
+        totals = self._calls.native.stats()
+        totals["expert_rows"] = totals["expert_rows"] or [0] * len(self._local_experts)
+        return totals
+
+    def exclude(self, ranks: Iterable[int]) -> None:
+        """Carries on without these ranks as well: their experts drop out.
+
+        Every rank that remains calls it, and waits up to three timeouts for the others, without the group. It
+        clears any failure, so it also serves with no ranks. Routes and pending calls become void. A rank that
+        names itself leaves at once.
+        """
+        self._regroup("exclude").exclude(_checks.ranks(ranks))
+
+    def include(self, ranks: Iterable[int]) -> None:
+        """Like `exclude`, but lets these ranks back in. They call it too."""
+        self._regroup("include").include(_checks.ranks(ranks))
+
+    def release(self) -> None:
+        """Waits for this rank's queued calls and frees its windows, until `resume`."""
+        self._regroup("release").release()
+
+    def resume(self) -> None:
+        """Takes windows again. Collective, without the group. Routes stay valid."""
+        self._regroup("resume").resume()
+
+    def _regroup(self, what: str) -> _native.Exchange:
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise Error(f"{what} cannot run during CUDA graph capture; call it outside the capture")
+        return self._calls.native
 
     def close(self) -> None:
         """Waits for this rank's queued calls and releases the windows. It can be repeated.
@@ -296,5 +338,7 @@ class Exchange:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._calls.abandon()
         with contextlib.nullcontext() if error is None else contextlib.suppress(Error):
             self.close()

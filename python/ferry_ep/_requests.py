@@ -7,7 +7,12 @@ import torch
 from ._native import Layout, RoutingKind, Summation
 
 LAYOUTS: Final = {"expert": Layout.EXPERT, "rank": Layout.RANK, "masked": Layout.MASKED}
-SUMMATIONS: Final = {"rank": Summation.BY_RANK, "column": Summation.BY_COLUMN, "once": Summation.ONCE}
+SUMMATIONS: Final = {
+    "rank": Summation.BY_RANK,
+    "column": Summation.BY_COLUMN,
+    "once": Summation.ONCE,
+    "flat": Summation.FLAT,
+}
 ROUTING_KINDS: Final = {
     torch.int32: RoutingKind.INT32,
     torch.int64: RoutingKind.INT64,

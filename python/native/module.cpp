@@ -49,7 +49,12 @@ Group to_group(int rank, int size, const nb::callable& all_gather) {
           }};
 }
 
-void construct(Impl* self, int rank, int size, const nb::callable& all_gather, const Config& config) {
+void construct(Impl* self, int rank, int size, const nb::callable& all_gather, Config config) {
+  config.on_wait = [] {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
   const nb::gil_scoped_release released;
   new (self) Impl(to_group(rank, size, all_gather), config);
 }
@@ -153,6 +158,8 @@ nb::dict stats(Impl& self) {
   result["link_bytes"] = totals.link_bytes;
   result["net_bytes_sent"] = totals.net_bytes_sent;
   result["net_writes"] = totals.net_writes;
+  result["wait_ns"] = totals.wait_ns;
+  result["expert_rows"] = totals.expert_rows;
   return result;
 }
 
@@ -193,7 +200,8 @@ void define_enums(nb::module_& module) {
   nb::enum_<Summation>(module, "Summation")
       .value("BY_RANK", Summation::kByRank)
       .value("BY_COLUMN", Summation::kByColumn)
-      .value("ONCE", Summation::kOnce);
+      .value("ONCE", Summation::kOnce)
+      .value("FLAT", Summation::kFlat);
   nb::enum_<Routing::Kind>(module, "RoutingKind")
       .value("INT32", Routing::Kind::kInt32)
       .value("INT64", Routing::Kind::kInt64)
@@ -271,15 +279,27 @@ void define(nb::module_& module) {
       .def_rw("timeout_seconds", &Config::timeout_seconds)
       .def_rw("transport", &Config::transport)
       .def_rw("ranks_per_node", &Config::ranks_per_node)
-      .def_rw("message_bytes", &Config::message_bytes);
+      .def_rw("message_bytes", &Config::message_bytes)
+      .def_rw("auto_exclude", &Config::auto_exclude);
 
+  const nb::call_guard<nb::gil_scoped_release> released;
   define_calls(module)
       .def("__init__", construct)
       .def("allocate", allocate)
       .def("allocate_on_cpu",
            [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })
-      .def("synchronize", &Impl::synchronize, nb::call_guard<nb::gil_scoped_release>())
-      .def("finish", &Impl::finish, nb::call_guard<nb::gil_scoped_release>())
+      .def("synchronize", &Impl::synchronize, released)
+      .def("finish", &Impl::finish, released)
+      .def("abandon", &Impl::abandon)
+      .def("exclude", &Impl::exclude, released)
+      .def("include", &Impl::include, released)
+      .def("excluded", &Impl::excluded, released)
+      .def("release", &Impl::release, released)
+      .def("resume", &Impl::resume, released)
+      .def("status",
+           [](Impl& self, int cuda_index) {
+             return to_tensor(self.status(), sizeof(std::int32_t), cuda_index);
+           })
       .def("stats", stats)
       .def("window_bytes", &Impl::window_bytes)
       .def("num_sms", &Impl::num_sms)

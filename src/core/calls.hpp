@@ -22,7 +22,11 @@ struct Report {
   BadId bad_id;
 
   uint64_t notice;  ///< Non-zero once a call has failed.
+  uint64_t failed_epoch;
   bool accused[kMaxRanks];
+
+  /// The other way round: a failure that the host knows of, which ends any wait. See `raise_alarm`.
+  alignas(kLineBytes) uint64_t alarm;
 };
 
 /// The ranks that map each other's windows, as one of them sees them.
@@ -38,8 +42,9 @@ struct Node {
   bool push = false;
   WindowLayout layout;
   Report* report = nullptr;
+  int32_t* status = nullptr;  ///< See `Exchange::status`.
   Network net;
-  std::byte* windows[kMaxNodeRanks] = {};
+  std::byte* windows[kMaxNodeRanks] = {};  ///< That of an absent rank must not be touched.
 
   FERRY_SHARED bool across() const { return ranks < group_ranks; }
 };
@@ -260,6 +265,8 @@ struct CombineCall {
 
   /// Whether each row is a partial of its own, whose seat is its last column.
   FERRY_SHARED bool rows_apart() const { return summation == Summation::kOnce; }
+  /// Whether relays pass partials on, and do not sum them.
+  FERRY_SHARED bool passes_on() const { return summation >= Summation::kOnce; }
   /// As far as this rank's host can tell.
   bool may_be_quick() const { return route.tokens <= quick_tokens; }
 };

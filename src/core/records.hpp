@@ -46,7 +46,14 @@ FERRY_SHARED constexpr uint64_t stamp(uint64_t epoch, int32_t step = 0) {
   return epoch << 25 | (static_cast<uint64_t>(step) + 1);
 }
 
-FERRY_SHARED constexpr uint64_t epoch_of(uint64_t stamp) { return stamp >> 25; }
+/// A stamp keeps the low 39 bits of its epoch, so two are compared only through their difference.
+FERRY_SHARED constexpr bool is_of(uint64_t stamp, uint64_t epoch) {
+  return (stamp - (epoch << 25)) >> 25 == 0;
+}
+/// Whether it is `least`, or that of a later step of the same call.
+FERRY_SHARED constexpr bool has_reached(uint64_t stamp, uint64_t least) {
+  return (stamp ^ least) >> 25 == 0 && stamp >= least;
+}
 FERRY_SHARED constexpr int32_t step_of(uint64_t stamp) { return static_cast<int32_t>(stamp & 0x1ffffff) - 1; }
 
 /// Opens every call, from each rank to each rank. It makes an offer: the tokens of a parcel that is ready to
@@ -96,13 +103,23 @@ enum class Failure : uint8_t {
   kCorrupt,      ///< A message from the accused rank held a length or an index out of range.
   kNetwork,      ///< The reporter's transport failed, in a write to the accused rank if there is one.
   kUnready,      ///< The reporter waited in vain for an expert's signal.
+  kInterrupted,  ///< The reporter's host gave up its calls.
+  kStale,        ///< The reporter replayed a graph whose windows have been replaced.
 };
 
 /// The first rank to fail leaves a notice with every rank.
 FERRY_SHARED constexpr uint64_t make_notice(Failure failure, int32_t reporter) {
   return static_cast<uint64_t>(reporter) << 8 | static_cast<uint64_t>(failure);
 }
+constexpr bool is_failure(uint64_t value) { return value >= 1 && value <= static_cast<int>(Failure::kStale); }
 constexpr Failure failure_of(uint64_t notice) { return static_cast<Failure>(notice & 0xff); }
-FERRY_SHARED constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8); }
+FERRY_SHARED constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8 & 0xffffff); }
+
+/// A notice from the host, with one accused rank or -1.
+constexpr uint64_t make_alarm(uint64_t notice, int32_t accused) {
+  return static_cast<uint64_t>(accused + 1) << 32 | notice;
+}
+FERRY_SHARED constexpr uint64_t notice_in(uint64_t alarm) { return alarm & 0xffffffff; }
+FERRY_SHARED constexpr int32_t accused_in(uint64_t alarm) { return static_cast<int32_t>(alarm >> 32) - 1; }
 
 }  // namespace ferry

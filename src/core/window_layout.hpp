@@ -22,11 +22,25 @@ struct BadId {
   int64_t experts;
 };
 
+/// What the workers add up for `Stats`.
+struct Tallies {
+  static constexpr int32_t kLinkWords = 256;
+
+  uint64_t link_bytes[kLinkWords];  ///< To be summed; one word would be fought over.
+  uint64_t wait_ns[kMaxRanks];      ///< By rank in the group.
+  uint64_t expert_rows[kMaxExperts];
+};
+
+/// The ranks that are excluded. Written when the window is made.
+struct Absences {
+  uint64_t any;
+  bool at[kMaxRanks];  ///< By position.
+};
+
 /// Only this rank's workers touch it. Each contended word has a cache line.
 struct State {
   /// For eager calls and for captured ones, since a graph may be replayed between two halves.
   static constexpr int32_t kReceipts = 2 * kSlots;
-  static constexpr int32_t kTallies = 256;
 
   /// Calls that have ended or been sent. On the device, so that a graph replay advances it.
   uint64_t epoch;
@@ -34,7 +48,9 @@ struct State {
   uint64_t receipts[kReceipts];  ///< The epochs of split calls.
   uint64_t unlanded[kSlots];     ///< The epoch of a call whose guests' parcels are still to be landed.
   uint64_t bad_calls;
-  alignas(kLineBytes) uint64_t link_bytes[kTallies];  ///< To be summed; one word would be fought over.
+  Absences absences;
+  alignas(kLineBytes) Tallies tallies;
+  uint64_t awaited_since[kMaxRanks];  ///< By position: when a worker first missed its greeting, or 0.
   // The last worker of a step zeroes these for the next.
   alignas(kLineBytes) uint64_t tickets;
   alignas(kLineBytes) uint64_t arrivals;

@@ -16,8 +16,8 @@ namespace ferry {
 class Device {
  public:
   struct Connection {
-    Windows windows;
-    bool linger = false;  ///< See `Node::linger`.
+    bool movable = false;  ///< Whether `relocate` works.
+    bool linger = false;   ///< See `Node::linger`.
     /// Whether the link, and not the work of summing, limits a combine. Reading experts' rows in place
     /// then costs more than it saves, as it moves a row per choice.
     bool link_bound = false;
@@ -33,14 +33,40 @@ class Device {
     std::string obstacle{};  ///< Why no NIC can write to the window, if none can.
   };
 
+  /// One kernel of a step across nodes, for `cudaLaunchKernel`. Its arguments are those in kernels.hpp.
+  struct Launch {
+    enum class Step { kPlan, kDispatch, kCombine };
+
+    Step step;
+    Type type;  ///< Of a combine.
+    int blocks;
+    int threads;
+    int shared_bytes;
+    Stream stream;
+    void** arguments;
+  };
+
   virtual ~Device() = default;
+
+  /// Runs every so often while the calling thread waits for a step.
+  std::function<void()> on_wait = [] {};
 
   /// Collective, like `connect`, which follows.
   virtual Islands survey(const Group& group, double timeout_seconds) = 0;
   /// `members` are the ranks of this rank's node.
-  virtual Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
-                             int64_t bytes) = 0;
+  virtual Connection connect(const Group& group, const std::vector<int>& members, const Config& config) = 0;
+  /// Collective: see `ferry::map_windows`.
+  virtual Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                              double timeout_seconds) = 0;
+  /// Puts the memory of `from` at the addresses of `to`, or with no `from` only frees what was there.
+  virtual void relocate(const Mapping& /*from*/, const Mapping& /*to*/, int64_t /*bytes*/) {}
+  /// Frees what it keeps for later calls.
+  virtual void trim() {}
   virtual Report& report() = 0;
+  /// Zeroed memory that outlasts the windows.
+  virtual Buffer allocate_status() = 0;
+  /// From now on `launch` starts every kernel, with the rank's GPU current.
+  virtual void use_kernels(const std::function<void(const Launch&)>& /*launch*/) {}
 
   /// Of a ring that fits the window, the places worth using. It must not depend on the rank.
   virtual int32_t places_to_use(const Ring& ring) const { return ring.places; }
@@ -49,6 +75,8 @@ class Device {
   virtual bool synchronous() const { return true; }
   /// Tells captures apart, while the stream records work and does not run it. Else 0.
   virtual uint64_t capture_of(Stream /*stream*/) { return 0; }
+  /// Whether any call was ever captured.
+  virtual bool captured() const { return false; }
   /// One that waits for no other.
   virtual Stream own_stream() const { return nullptr; }
   /// Rejects a call's own count of SMs, if it is too high.
@@ -66,9 +94,9 @@ class Device {
   /// For the end: also waits for replays of captured calls, which need the windows and the proxy.
   virtual void drain() {}
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
-  /// Reads from the window, between calls.
-  virtual void read(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
-  /// Writes to the window, at set-up.
+  /// Reads whole words from the window, in any thread, and waits for no step.
+  virtual void read(void* to, const void* from, int64_t bytes) = 0;
+  /// Writes to the window, while none of this rank's steps runs.
   virtual void write(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
   virtual NetworkTraits network_traits() = 0;

@@ -6,6 +6,10 @@
 namespace ferry {
 namespace {
 
+const char* name_of(Summation summation) {
+  return std::array{"kByRank", "kByColumn", "kOnce", "kFlat"}.at(static_cast<size_t>(summation));
+}
+
 int64_t input_bytes(const CombineCall& call) { return (call.rows - 1) * call.input_stride + call.row_bytes; }
 
 void check_scalars(const CombineArgs::Scalars& scalars, int rank, CombineCall& call) {
@@ -16,7 +20,10 @@ void check_scalars(const CombineArgs::Scalars& scalars, int rank, CombineCall& c
     reject("scalars.summed is set, but the route is ", shape.is_map ? "of a map" : "by expert",
            "; use ids and the rank layout");
   }
-  if (call.rows_apart()) reject("scalars is set, but summation is kOnce; send them in a call of their own");
+  if (call.passes_on()) {
+    reject("scalars is set, but summation is ", name_of(call.summation),
+           "; send them in a call of their own");
+  }
   call.has_scalars = true;
   call.sums_scalars = scalars.summed;
   call.scalars_in = scalars.in;
@@ -25,10 +32,10 @@ void check_scalars(const CombineArgs::Scalars& scalars, int rank, CombineCall& c
 
 void check_sum(const CombineArgs& args, CombineCall& call) {
   const Shape& shape = call.route.shape;
-  require_range("summation", static_cast<int>(args.summation), 0, static_cast<int>(Summation::kOnce));
+  require_range("summation", static_cast<int>(args.summation), 0, static_cast<int>(Summation::kFlat));
   call.summation = args.summation;
   if (args.summation != Summation::kByRank && shape.is_map) {
-    reject("summation is ", call.rows_apart() ? "kOnce" : "kByColumn",
+    reject("summation is ", name_of(args.summation),
            ", but the route is of a map; dispatch with ids, or use kByRank");
   }
   if (call.rows_apart() && args.weights != nullptr) {
@@ -62,22 +69,23 @@ void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
 }  // namespace
 
 void Exchange::Impl::combine(const CombineArgs& args) {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   start(prepare(args, false), args.stream);
 }
 
 Pending<void> Exchange::Impl::send(const CombineArgs& args) {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   CombineCall call = prepare(args, true);
   start(call, args.stream);
 
   call.turn.half = Turn::kReceive;
-  const Buffer pinned = call.rows > 0 && pool_->holds(call.input, 1) ? pool_->pin(call.input) : nullptr;
+  const Buffer pinned =
+      call.rows > 0 && quarters_.pool().holds(call.input, 1) ? quarters_.pool().pin(call.input) : nullptr;
   Pending<void> pending;
   pending.exchange_ = id_;
   pending.call_ = remember(args.stream, [this, call, pinned, route = args.route](Stream stream) {
     device_->call(stream, [&] { device_->combine(node_, call, stream); });
-    if (call.direct_offset != Placement::kStaged) pool_->lend(call.input, input_bytes(call));
+    if (call.direct_offset != Placement::kStaged) quarters_.pool().lend(call.input, input_bytes(call));
     return Dispatched{};
   });
   return pending;
@@ -91,6 +99,7 @@ void Exchange::Impl::start(const CombineCall& call, Stream stream) {
 }
 
 CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
+  check_phase();
   const Route::Plan& plan = plan_of(args.route);
   if (args.y.type == Type::kByte) {
     reject("y has a 1-byte type, which cannot be summed; use BF16, FP16 or FP32");
@@ -120,8 +129,8 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
 
   const bool rank_partials = args.rank_partials && node_.across() && args.summation != Summation::kByColumn;
   fit_combine(node_, rank_partials, call);
-  // With rows apart, the chunks of all nodes count on the whole ring.
-  if (!(call.rows_apart() && node_.across())) call.ring.places = device_->places_to_use(call.ring);
+  // If relays pass partials on, the chunks of all nodes count on the whole ring.
+  if (!(call.passes_on() && node_.across())) call.ring.places = device_->places_to_use(call.ring);
   call.slice_tokens = slice_tokens(node_, call);
   if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
   call.wait_ns = args.wait_ns;
@@ -140,10 +149,11 @@ int64_t Exchange::Impl::direct_offset(const CombineCall& call, bool rank_partial
   const bool in_step = call.row_bytes % 16 != 0 || all_aligned(16, {call.input}, {call.input_stride});
   const bool possible = call.rows > 0 && in_step && !call.has_scalars && !rank_partials &&
                         (call.weights == nullptr || call.rows <= node_.layout.factors) &&
-                        pool_->holds(call.input, input_bytes(call));
+                        quarters_.pool().holds(call.input, input_bytes(call));
   // Reading in place puts the link's time in the receive half.
-  const bool pays = !(call.route.shape.by_expert && connection_.link_bound && !call.rows_apart()) &&
-                    !(node_.push && !call.turn.receives());
+  const bool pays =
+      !(call.route.shape.by_expert && quarters_.connection().link_bound && !call.rows_apart()) &&
+      !(node_.push && !call.turn.receives());
   return possible && pays ? call.input - node_.windows[node_.rank] : Placement::kStaged;
 }
 

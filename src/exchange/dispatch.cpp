@@ -28,7 +28,7 @@ struct Exchange::Impl::Dispatching {
 };
 
 Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   Dispatching work{args};
   prepare(work, false);
   device_->call(args.stream, [&] {
@@ -43,7 +43,7 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
 }
 
 Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   const auto work = std::make_shared<Dispatching>(Dispatching{args});
   prepare(*work, true);
   device_->call(args.stream, [&] {
@@ -71,6 +71,7 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
   const DispatchArgs& args = work.args;
   DispatchCall& call = work.call;
   PlanCall& plan = call.plan;
+  check_phase();
   require_range("the number of tokens in x", args.x.count, 0, kMaxTokens);
   check_fields(args, call);
 
@@ -104,7 +105,7 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
     }
     if (device_->synchronous()) check_ids(plan);
     work.got.route.plan_ = work.route =
-        std::make_shared<Route::Plan>(Route::Plan{id_, number, {}, 0, plan.align, {}, {}});
+        std::make_shared<Route::Plan>(Route::Plan{id_, roster_, number, {}, 0, plan.align, {}, {}});
   }
 
   const Shape& shape = plan.route.shape;
@@ -126,6 +127,7 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
                                  static_cast<int64_t>(args.x.type), static_cast<int64_t>(args.quantize),
                                  call.fields[0].bytes, call.fields[1].bytes});
   check_earlier_calls();
+  most_local_experts_ = greater(most_local_experts_, shape.experts_on(node_.group_rank));
 }
 
 /// For a routing in host memory.
@@ -174,7 +176,7 @@ void Exchange::Impl::plan_and_await(Dispatching& work) {
   const auto sized = [&] { return HostMemory::observe(&report.size) >> 32 == call.serial; };
   ++stats_.host_waits;
   device_->await_report([&] { return sized() || HostMemory::observe(&report.notice) != 0; }, stream);
-  if (HostMemory::observe(&report.notice) != 0 || !sized()) check_failure();
+  if (HostMemory::observe(&report.notice) != 0 || !sized() || interruption_) check_failure();
   const int64_t rows = static_cast<uint32_t>(HostMemory::observe(&report.size));
   if (rows == Report::kRejected) {
     mid_call_ = false;

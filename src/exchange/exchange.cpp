@@ -1,12 +1,25 @@
 // What an exchange's calls share: their order, their halves, and their failures.
-#include <numeric>
-
+#include "core/alarm.hpp"
 #include "core/text.hpp"
 #include "devices/cpu/host_memory.hpp"
 #include "exchange/failure.hpp"
 #include "exchange/impl.hpp"
 
 namespace ferry {
+
+Exchange::Impl::Hold::Hold(Impl& exchange) : exchange_(exchange) {
+  if (exchange.holder_ == std::this_thread::get_id()) {
+    throw Error(
+        "the exchange was called from within its own call, as by a signal handler; raise an exception there");
+  }
+  exchange.mutex_.lock();
+  exchange.holder_ = std::this_thread::get_id();
+}
+
+Exchange::Impl::Hold::~Hold() {
+  exchange_.holder_ = std::thread::id();
+  exchange_.mutex_.unlock();
+}
 
 Turn Exchange::Impl::next_turn(bool split, int sms, Stream stream) {
   if (sms < 0) reject("num_sms is ", sms, "; use a positive count, or 0 for the exchange's");
@@ -27,10 +40,13 @@ uint64_t Exchange::Impl::remember(Stream stream, std::function<Dispatched(Stream
 }
 
 Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Stream stream) {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   if (exchange != id_) reject("pending is not from this exchange; pass what its send returned");
   Sent& sent = sent_[call % kSlots];
-  if (sent.call != call || !sent.receive) reject("pending has been received already; receive each call once");
+  check_phase();
+  if (sent.call != call || !sent.receive) {
+    reject("pending has been received already, or is from before an exclusion; receive each call once");
+  }
   if (sent.capture != device_->capture_of(stream)) {
     reject("pending was sent ", sent.capture != 0 ? "in a graph capture" : "outside this graph capture",
            "; put both halves in one capture, or neither");
@@ -51,12 +67,13 @@ void Exchange::Impl::receive(const Pending<void>& pending, Stream stream) {
 }
 
 Buffer Exchange::Impl::allocate(int64_t bytes, Stream stream) {
-  const std::scoped_lock lock(mutex_);
-  Buffer buffer = pool_->allocate(bytes);
-  if (pool_->lent(buffer.get(), bytes)) {
+  const Hold hold(*this);
+  check_phase();
+  Buffer buffer = quarters_.pool().allocate(bytes);
+  if (quarters_.pool().lent(buffer.get(), bytes)) {
     settle(stream);
     // A capture only records the wait.
-    if (device_->capture_of(stream) == 0) pool_->take_back();
+    if (device_->capture_of(stream) == 0) quarters_.pool().take_back();
     if (device_->synchronous()) check_failure();
   }
   return buffer;
@@ -69,7 +86,7 @@ void Exchange::Impl::settle(Stream stream) {
 }
 
 void Exchange::Impl::outlast_readers() {
-  if (!std::exchange(split_unsettled_, false) || !node_.linger) return;
+  if (!std::exchange(split_unsettled_, false) || !node_.linger || phase_ != Phase::kOpen) return;
   device_->drain();
   if (HostMemory::observe(&node_.report->notice) == 0) settle(device_->own_stream());
 }
@@ -79,23 +96,51 @@ const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   if (route.plan_->exchange != id_) {
     reject("route belongs to another exchange; pass one that this exchange returned");
   }
+  if (route.plan_->roster != roster_)
+    reject("route is from before the last exclude or include; dispatch again");
   return *route.plan_;
 }
 
-void Exchange::Impl::check_failure() {
-  if (HostMemory::observe(&node_.report->notice) != 0) {
-    failure_thrown_ = true;
-    throw_failure(node_, gateway_ ? gateway_->proxy().cause() : "");
-  }
-  if (mid_call_) {
-    throw Error(concat("rank ", node_.group_rank,
-                       ": a dispatch was cut short after it had begun to communicate; ",
-                       "this exchange cannot be used again"));
+void Exchange::Impl::abandon() {
+  raise_alarm(*node_.report, make_alarm(make_notice(Failure::kInterrupted, node_.group_rank), -1));
+}
+
+void Exchange::Impl::poll_caller() {
+  try {
+    if (!interruption_) config_.on_wait();
+  } catch (...) {
+    interruption_ = std::current_exception();
+    abandon();
   }
 }
 
-void Exchange::Impl::check_earlier_calls() {
-  check_failure();
+void Exchange::Impl::rethrow_interruption() {
+  if (!interruption_) return;
+  failure_thrown_ = true;
+  std::rethrow_exception(std::exchange(interruption_, nullptr));
+}
+
+void Exchange::Impl::check_failure(bool may_exclude) {
+  rethrow_interruption();
+  if (HostMemory::observe(&node_.report->notice) != 0) {
+    failure_thrown_ = true;
+    const RankSet culprits = council_.culprits();
+    const bool excludes = may_exclude && config_.auto_exclude;
+    try {
+      throw_failure(node_, ranks_in(culprits), gateway() != nullptr ? gateway()->cause() : "", excludes);
+    } catch (const PeerError&) {
+      if (excludes) leave_out(culprits);
+      throw;
+    }
+  }
+  if (mid_call_) {
+    throw Error(concat("rank ", node_.group_rank,
+                       ": a dispatch was cut short after it had begun to communicate. ", kRecovery));
+  }
+}
+
+void Exchange::Impl::check_earlier_calls(bool may_exclude) {
+  check_failure(may_exclude);
   const uint64_t bad_calls = HostMemory::observe(&node_.report->bad_calls);
   if (std::exchange(bad_calls_seen_, bad_calls) == bad_calls) return;
   throw Error(concat("rank ", node_.group_rank, ": in an earlier dispatch, ", describe(node_.report->bad_id),
@@ -103,32 +148,34 @@ void Exchange::Impl::check_earlier_calls() {
 }
 
 void Exchange::Impl::synchronize() {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   device_->synchronize();
+  if (phase_ != Phase::kReleased) check_phase();
   check_earlier_calls();
 }
 
 void Exchange::Impl::finish() {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   outlast_readers();
   device_->drain();
-  if (!failure_thrown_ && !mid_call_) check_earlier_calls();
+  rethrow_interruption();
+  if (phase_ == Phase::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(false);
 }
 
 Stats Exchange::Impl::stats() {
-  const std::scoped_lock lock(mutex_);
+  const Hold hold(*this);
   device_->synchronize();
+  rethrow_interruption();
   Stats stats = stats_;
-  std::array<int64_t, State::kTallies> tallies{};
-  device_->read(tallies.data(), at_offset<Control>(node_.windows[node_.rank], 0)->state.link_bytes,
-                sizeof tallies);
-  stats.link_bytes = std::accumulate(tallies.begin(), tallies.end(), int64_t{0});
-  if (gateway_) {
-    const Proxy::Totals totals = gateway_->proxy().totals();
-    stats.net_bytes_sent = totals.bytes;
-    stats.net_writes = totals.data_writes;
-  }
+  quarters_.read_totals(stats);
+  stats.expert_rows.resize(most_local_experts_);
   return stats;
+}
+
+std::vector<int> Exchange::Impl::nodes() const {
+  std::vector<int> nodes(node_.group_ranks);
+  for (int rank = 0; rank < node_.group_ranks; ++rank) nodes[rank] = quarters_.nodes().node_of(rank);
+  return nodes;
 }
 
 Exchange::Exchange(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -148,6 +195,8 @@ Buffer Exchange::allocate(int64_t bytes, Stream stream) { return impl_->allocate
 void Exchange::synchronize() { impl_->synchronize(); }
 void Exchange::finish() { impl_->finish(); }
 Stats Exchange::stats() { return impl_->stats(); }
+const int32_t* Exchange::status() const { return static_cast<const int32_t*>(impl_->status().get()); }
+void Exchange::abandon() { impl_->abandon(); }
 int64_t Exchange::window_bytes() const { return impl_->window_bytes(); }
 int Exchange::num_sms() const { return impl_->num_sms(); }
 std::vector<int> Exchange::nodes() const { return impl_->nodes(); }

@@ -1,64 +1,68 @@
 #include "exchange/failure.hpp"
 
-#include <vector>
+#include <algorithm>
 
 #include "core/text.hpp"
 #include "ferry/error.hpp"
 
 namespace ferry {
 
-void throw_failure(const Node& node, const std::string& network_cause) {
+void throw_failure(const Node& node, const std::vector<int>& culprits, const std::string& network_cause,
+                   bool excludes) {
   const Report& report = *node.report;
   const int reporter = reporter_of(report.notice);
-  std::vector<int> accused;
-  for (int rank = 0; rank < node.group_ranks; ++rank) {
-    if (report.accused[rank] && rank != node.group_rank) accused.push_back(rank);
-  }
-  const bool blamed = accused.empty();
-  if (blamed) accused.push_back(reporter);
+  const bool at_fault = std::ranges::count(culprits, node.group_rank) > 0;
+  const std::string named = name_ranks(culprits);
+  const bool only_reporter = culprits == std::vector{reporter};
   const std::string here = concat("rank ", node.group_rank, ": ");
   const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
+  std::string remedy = concat("To carry on without ", named, ", call exclude on the other ranks");
+  if (excludes)
+    remedy = concat("The exchange has excluded ", named, at_fault ? "" : "; start the step again");
 
   switch (failure_of(report.notice)) {
     case Failure::kSilent:
-      throw PeerError(concat(here, name_ranks(accused),
-                             blamed ? " gave up waiting for this rank"
-                                    : concat(" did not answer within the timeout of ", seconds, " s"),
-                             ". All ranks must make the same calls; raise the timeout if one is only slow. ",
-                             "This exchange cannot be used again"),
-                      accused);
+      throw PeerError(
+          concat(here, at_fault ? "the other ranks gave up waiting for this rank" : named + " did not answer",
+                 " within the timeout of ", seconds,
+                 " s. All ranks must make the same calls; raise the timeout if one is only slow. ", remedy),
+          culprits);
+    case Failure::kNetwork:
+      throw PeerError(concat(here, "the transport of rank ", reporter, " failed",
+                             only_reporter ? "" : " in a write to " + named,
+                             network_cause.empty() ? "" : " (" + network_cause + ")",
+                             ". Check that every rank is running and can be reached. ", remedy),
+                      culprits);
+    case Failure::kInterrupted:
+      throw PeerError(concat(here, "rank ", reporter, " was interrupted, and gave up its calls. ", remedy),
+                      culprits);
     case Failure::kMismatch:
-      throw Error(
-          concat(here, name_ranks(accused), " made a different call. All ranks must agree on the operation, ",
-                 "the route, the type and width of the rows and scales, the kind and width of the routing, ",
-                 "the experts, the layout, quantize, rank_partials, and whether weights travel. This "
-                 "exchange cannot be used again"));
+      throw Error(concat(
+          here, at_fault ? name_ranks({reporter}) : named,
+          " made a different call. All ranks must agree on the operation, ",
+          "the route, the type and width of the rows and scales, the kind and width of the routing, ",
+          "the experts, the layout, quantize, rank_partials, and whether weights travel. ", kRecovery));
     case Failure::kTooManyRows:
       throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
-                         kMaxRows, "; send fewer tokens a call or lower align, on a new exchange"));
+                         kMaxRows, "; send fewer tokens a call or lower align. ", kRecovery));
     case Failure::kCorrupt:
       throw Error(concat(here, "rank ", reporter,
                          " received a message with a length or an index out of range",
-                         blamed ? "" : " from " + name_ranks(accused),
-                         ". Check the network, and that nothing else writes to its ports. This exchange "
-                         "cannot be used again"));
-    case Failure::kNetwork:
-      throw PeerError(
-          concat(here, "the transport of rank ", reporter, " failed",
-                 blamed ? "" : " in a write to " + name_ranks(accused),
-                 network_cause.empty() ? "" : " (" + network_cause + ")",
-                 ". Check that every rank is running and can be reached. This exchange cannot be used again"),
-          accused);
+                         only_reporter ? "" : " from " + named,
+                         ". Check the network, and that nothing else writes to its ports. ", kRecovery));
     case Failure::kUnready:
-      throw Error(concat(here, "rank ", reporter, " waited ", seconds,
-                         " s for its experts' ready signals; set ",
-                         "each to the call's value from another stream, and leave that stream some SMs. ",
-                         "This exchange cannot be used again"));
+      throw Error(concat(
+          here, "rank ", reporter, " waited ", seconds, " s for its experts' ready signals; set ",
+          "each to the call's value from another stream, and leave that stream some SMs. ", kRecovery));
+    case Failure::kStale:
+      throw Error(concat(here, "rank ", reporter,
+                         " replayed a graph from before its windows moved; capture it again ",
+                         "after exclude or include. ", kRecovery));
     case Failure::kStalled: break;
   }
   throw Error(concat(here, "part of the kernel of rank ", reporter,
-                     " did not run within three timeouts; lower num_sms ",
-                     "to what the GPU has free. This exchange cannot be used again"));
+                     " did not run within three timeouts; lower num_sms ", "to what the GPU has free. ",
+                     kRecovery));
 }
 
 std::string describe(const BadId& bad) {

@@ -10,8 +10,9 @@ HarbourPlan plan_harbour(const Nodes& nodes, int rank, const WindowLayout& layou
   const int home = nodes.node_of(rank);
   HarbourPlan plan;
   Network& net = plan.net;
-  net.relays = nodes.count() - 1;
-  net.nodes_before = home;
+  const std::vector<int> others = nodes.others(rank);
+  net.relays = static_cast<int32_t>(others.size());
+  net.nodes_before = index_in(others, home);
   net.guests = static_cast<int32_t>(nodes.guests(rank).size());
   net.channels = static_cast<int32_t>(nodes.peers(rank).size());
   net.most_node_ranks = nodes.largest();
@@ -25,7 +26,7 @@ HarbourPlan plan_harbour(const Nodes& nodes, int rank, const WindowLayout& layou
 
   size_t berths = 0;
   size_t channels = 0;
-  for (const int member : nodes.members(home)) {
+  for (const int member : nodes.present(home)) {
     berths = std::max(berths, nodes.guests(member).size());
     channels = std::max(channels, nodes.peers(member).size());
   }

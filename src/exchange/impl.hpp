@@ -1,18 +1,19 @@
 // One rank of an exchange: it checks a call, sizes its memory, and queues its steps on a device.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <mutex>
 
-#include "devices/device.hpp"
-#include "exchange/direct_pool.hpp"
-#include "exchange/gateway.hpp"
+#include "exchange/council.hpp"
+#include "exchange/quarters.hpp"
 #include "ferry/exchange.hpp"
 
 namespace ferry {
 
 struct Route::Plan {
   uint64_t exchange = 0;
+  uint64_t roster = 0;
   uint64_t number = 0;  ///< Of its dispatch; equal on all ranks.
   RouteView view;
   int64_t rows = 0;
@@ -44,16 +45,44 @@ class Exchange::Impl {
   void synchronize();
   void finish();
   Stats stats();
-  int64_t window_bytes() const {
-    return connection_.windows.own_bytes + (gateway_ ? gateway_->host_bytes() : 0);
-  }
-  int num_sms() const { return connection_.num_sms; }
-  const std::vector<int>& nodes() const { return nodes_; }
+  const Buffer& status() const { return quarters_.status(); }
+  void abandon();
+
+  void exclude(const std::vector<int>& ranks);
+  void include(const std::vector<int>& ranks);
+  std::vector<int> excluded();
+  void release();
+  void resume();
+
+  int64_t window_bytes() const { return quarters_.held_bytes(); }
+  int num_sms() const { return quarters_.connection().num_sms; }
+  std::vector<int> nodes() const;
   /// Null within one node.
-  Gateway* gateway() { return gateway_.get(); }
+  Gateway* gateway() const { return quarters_.gateway(); }
 
  private:
   struct Dispatching;
+
+  enum class Phase {
+    kOpen,
+    kReleased,
+    kExcluded,  ///< This rank is.
+    kAdrift,    ///< Between the old windows and the new.
+  };
+
+  /// The exchange's lock. `Config::on_wait` may run a signal handler, which must not wait for it.
+  class Hold {
+   public:
+    explicit Hold(Impl& exchange);
+    Hold(const Hold&) = delete;
+    ~Hold();
+
+   private:
+    Impl& exchange_;
+  };
+
+  /// Collective. Checks the arguments and what all ranks must have in common, and returns the device.
+  std::unique_ptr<Device> agree_on_terms(const Group& group, const MakeDevice& make_device);
 
   /// A call between its halves.
   struct Sent {
@@ -87,26 +116,45 @@ class Exchange::Impl {
   void start(const CombineCall& call, Stream stream);
   int64_t direct_offset(const CombineCall& call, bool rank_partials) const;
 
-  /// Throws if this or an earlier call has failed, which no later call can recover from.
-  void check_failure();
+  /// Throws if this or an earlier call has failed, as every call then does until the ranks regroup.
+  void check_failure(bool may_exclude = true);
   /// Also throws, once, if a call without a host wait met a bad id.
-  void check_earlier_calls();
+  void check_earlier_calls(bool may_exclude = true);
+  void poll_caller();
+  void rethrow_interruption();
+
+  RankSet check_ranks(const std::vector<int>& ranks) const;
+  void require_regrouping(const char* what) const;
+  void check_phase() const;
+  void leave_out(const RankSet& ranks);
+  void stop(Phase phase);
+  /// See `Assembly::convene`.
+  void regroup(std::optional<RankSet> absent, bool keeps_routes);
+  void open(const Group& group);
 
   std::mutex mutex_;
+  std::atomic<std::thread::id> holder_;
   const uint64_t id_;
+  Config config_;
+  Settings settings_;
   std::unique_ptr<Device> device_;
-  Device::Connection connection_;
-  std::shared_ptr<DirectPool> pool_;
-  Node node_;
-  std::vector<int> nodes_;
+  Quarters quarters_;
+  const Node& node_ = quarters_.node();
+  Council council_;  ///< Its thread uses all of the above.
+
+  Phase phase_ = Phase::kAdrift;
+  RankSet absent_;
+  RankSet unwanted_;     ///< Named in an `exclude` that has not succeeded yet.
+  uint64_t roster_ = 0;  ///< Counts the times that routes became void.
+  std::exception_ptr interruption_;
   uint64_t calls_ = 0;  ///< Started by the host. The device counts replays too.
   std::array<Sent, kSlots> sent_;
   bool split_unsettled_ = false;
-  std::unique_ptr<Gateway> gateway_;  ///< Its proxy uses all of the above.
   Stats stats_;
   std::array<int64_t, 2> room_{};  ///< A guess at the rows of the next dispatch, by rank and by expert.
   uint32_t attempts_ = 0;          ///< At a new dispatch, rejected ones too.
   uint64_t routes_ = 0;
+  int32_t most_local_experts_ = 0;
   uint64_t bad_calls_seen_ = 0;
   bool failure_thrown_ = false;
   bool mid_call_ = false;  ///< Left set if a call ends after its first step and before its last.

@@ -1,8 +1,7 @@
 // Constructing an exchange.
-#include <algorithm>
 #include <charconv>
 
-#include "core/log.hpp"
+#include "core/text.hpp"
 #include "devices/cpu/cpu_device.hpp"
 #include "exchange/impl.hpp"
 #include "exchange/sizing.hpp"
@@ -16,7 +15,7 @@ namespace ferry {
 namespace {
 
 /// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 3;
+constexpr int64_t kWireVersion = 4;
 constexpr int64_t kMostBytes = int64_t{1} << 60;
 
 /// What all ranks must have in common.
@@ -27,6 +26,7 @@ struct Terms {
   int64_t cuda_window;
   int64_t ranks_per_node;
   int64_t message_bytes;
+  int64_t auto_exclude;
 };
 
 void require_equal(const std::vector<Terms>& all, int64_t Terms::*term, const char* name,
@@ -69,6 +69,10 @@ TransportName agree_on_transport(const Group& group, const Config& config, const
   return name;
 }
 
+std::string interface_of(const Gateway* gateway) {
+  return gateway != nullptr && !gateway->attachment().nics.empty() ? gateway->attachment().nics[0].name : "";
+}
+
 }  // namespace
 
 Exchange::Impl::MakeDevice Exchange::Impl::device_named(const std::string& name) {
@@ -108,15 +112,30 @@ Exchange::Impl::Impl(const Group& group, const Config& config)
 
 Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice& make_device,
                      const FindProviders& find_providers)
-    : id_(random_word()) {
-  check_config(group, config);
-  Settings settings;
+    : id_(random_word()),
+      config_(config),
+      device_(agree_on_terms(group, make_device)),
+      quarters_(group, config_, settings_, *device_, agree_on_transport(group, config_, settings_),
+                find_providers),
+      council_(group, config_, settings_, interface_of(gateway()), device_->report()) {
+  if (config_.auto_exclude) require_regrouping("auto_exclude");
+  if (config_.on_wait) device_->on_wait = [this] { poll_caller(); };
+  open(group);
+}
+
+std::unique_ptr<Device> Exchange::Impl::agree_on_terms(const Group& group, const MakeDevice& make_device) {
+  check_config(group, config_);
+  std::unique_ptr<Device> device;
   const std::vector<Terms> all = agree(group, [&] {
-    settings = read_settings();
-    device_ = make_device(settings);
-    return Terms{kWireVersion,          device_->synchronous(),
-                 config.window_bytes,   static_cast<int64_t>(settings.cuda_window),
-                 config.ranks_per_node, config.message_bytes};
+    settings_ = read_settings();
+    device = make_device(settings_);
+    if (config_.ranks_per_node == kMaxNodeRanks && settings_.ranks_per_node > 0) {
+      config_.ranks_per_node = settings_.ranks_per_node;
+    }
+    return Terms{kWireVersion,           device->synchronous(),
+                 config_.window_bytes,   static_cast<int64_t>(settings_.cuda_window),
+                 config_.ranks_per_node, config_.message_bytes,
+                 config_.auto_exclude};
   });
   require_equal(all, &Terms::wire_version, "the wire version", "run the same version of Ferry on all ranks");
   require_equal(all, &Terms::synchronous, "whether device is \"cpu\"", "use one kind of device on all ranks");
@@ -124,45 +143,8 @@ Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice&
   require_equal(all, &Terms::cuda_window, "FERRY_CUDA_WINDOW", "set it alike on all ranks");
   require_equal(all, &Terms::ranks_per_node, "ranks_per_node", "pass the same on all ranks");
   require_equal(all, &Terms::message_bytes, "message_bytes", "size the exchange alike on all ranks");
-  const TransportName transport = agree_on_transport(group, config, settings);
-
-  const Islands islands = device_->survey(group, config.timeout_seconds);
-  const Nodes nodes(islands, std::min(config.ranks_per_node, kMaxNodeRanks));
-  for (int rank = 0; rank < group.size; ++rank) nodes_.push_back(nodes.node_of(rank));
-  const std::vector<int>& members = nodes.members(nodes_[group.rank]);
-  node_.rank = nodes.index_of(group.rank);
-  node_.ranks = static_cast<int32_t>(members.size());
-  node_.group_rank = group.rank;
-  node_.group_ranks = group.size;
-  node_.timeout_ns = static_cast<int64_t>(config.timeout_seconds * 1e9);
-  node_.report = &device_->report();
-  node_.layout = WindowLayout::within(config.window_bytes, config.direct_bytes);
-  try {
-    if (node_.across()) {
-      gateway_ = std::make_unique<Gateway>(group, config, settings, nodes, *device_, transport,
-                                           find_providers, node_.layout);
-    }
-  } catch (const SetupError& error) {
-    if (islands.obstacle.empty()) throw;
-    throw SetupError(concat(error.what(), ". The network is needed because ", islands.obstacle));
-  }
-  if (!islands.obstacle.empty() && group.rank == 0) {
-    log(settings, LogLevel::kWarn, 0, "some ranks of one host will use the network, because ",
-        islands.obstacle);
-  }
-
-  connection_ = device_->connect(group, members, config, node_.layout.total_bytes());
-  node_.linger = connection_.linger;
-  const std::vector<uint8_t> pushes = agree(group, [&]() -> uint8_t {
-    return settings.push == Wish::kAuto ? connection_.slow_link : settings.push == Wish::kOn;
-  });
-  node_.push = std::any_of(members.begin(), members.end(), [&](int member) { return pushes[member] != 0; });
-  for (int rank = 0; rank < node_.ranks; ++rank) {
-    node_.windows[rank] = connection_.windows.mappings[rank].get();
-  }
-  pool_ = std::make_shared<DirectPool>(connection_.windows.mappings[node_.rank], node_.layout.direct_offset(),
-                                       config.direct_bytes);
-  if (gateway_) gateway_->open(group, node_);
+  require_equal(all, &Terms::auto_exclude, "auto_exclude", "pass the same on all ranks");
+  return device;
 }
 
 Exchange::Impl::~Impl() {

@@ -165,9 +165,9 @@ void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
   const auto ring = [&](int32_t seats) {
     return Ring::make(node.layout, 0, seats, call.scalars_offset + scalar_bytes, seats);
   };
-  const int32_t most_seats = call.rows_apart() ? shape.width : widest(node, shape).seats();
-  call.ring = ring(call.rows_apart() ? shape.width : shape.seats());
-  if (call.rows_apart() && node.across()) {
+  const int32_t most_seats = call.passes_on() ? shape.width : widest(node, shape).seats();
+  call.ring = ring(call.passes_on() ? shape.width : shape.seats());
+  if (call.passes_on() && node.across()) {
     require_fit(call.ring, "y", call.row_bytes, kChunksHeld);
     call.message =
         fit_message(node, "y", call.row_bytes, call.scalars_offset + int64_t{sizeof(ColumnSet)}, shape.width);

@@ -1,10 +1,8 @@
 #include "platform/descriptor.hpp"
 
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -13,17 +11,10 @@
 
 #include "core/text.hpp"
 #include "ferry/error.hpp"
+#include "platform/socket_address.hpp"
 
 namespace ferry {
 namespace {
-
-sockaddr_un socket_address(std::uint64_t address) {
-  sockaddr_un result{};
-  result.sun_family = AF_UNIX;
-  const std::string name = concat("ferry-", std::hex, address);
-  std::copy(name.begin(), name.end(), result.sun_path + 1);
-  return result;
-}
 
 bool same_user(const Descriptor& socket) {
   ucred peer{};
@@ -65,8 +56,8 @@ Descriptor::~Descriptor() {
 
 Mailbox::Mailbox(double timeout_seconds)
     : timeout_seconds_(timeout_seconds), address_(random_word()), listener_(open_socket()) {
-  const sockaddr_un name = socket_address(address_);
-  if (bind(listener_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) != 0) {
+  const SocketAddress name = SocketAddress::on_host(address_);
+  if (bind(listener_.get(), name.get(), name.length) != 0) {
     throw_system_error("bind");
   }
   if (listen(listener_.get(), SOMAXCONN) != 0) throw_system_error("listen");
@@ -86,9 +77,8 @@ Descriptor Mailbox::open_socket() const {
 
 void Mailbox::send(std::uint64_t address, int sender, const Descriptor& descriptor) const {
   const Descriptor connection = open_socket();
-  const sockaddr_un name = socket_address(address);
-  if (TEMP_FAILURE_RETRY(connect(connection.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name)) !=
-      0) {
+  const SocketAddress name = SocketAddress::on_host(address);
+  if (TEMP_FAILURE_RETRY(connect(connection.get(), name.get(), name.length)) != 0) {
     throw_system_error("connecting to a peer on this host");
   }
   if (!same_user(connection)) {

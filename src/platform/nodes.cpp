@@ -6,6 +6,14 @@
 
 namespace ferry {
 
+std::vector<int> ranks_in(const RankSet& set) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < kMaxRanks; ++rank) {
+    if (set[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 Islands Islands::of(const std::vector<std::string>& reaches) {
   Islands islands;
   std::vector<std::vector<int>> sets;
@@ -44,16 +52,49 @@ int Nodes::largest() const {
   return most;
 }
 
+std::vector<int> Nodes::by_position(int rank) const {
+  std::vector<int> ranks = members_[node_of(rank)];
+  for (int node = 0; node < count(); ++node) {
+    if (node != node_of(rank)) ranks.insert(ranks.end(), members_[node].begin(), members_[node].end());
+  }
+  return ranks;
+}
+
+Nodes Nodes::without(const RankSet& absent) const {
+  Nodes nodes = *this;
+  nodes.absent_ = absent;
+  return nodes;
+}
+
+std::vector<int> Nodes::present(int node) const {
+  std::vector<int> ranks = members_[node];
+  std::erase_if(ranks, [&](int rank) { return absent_[rank]; });
+  return ranks;
+}
+
+std::vector<int> Nodes::others(int rank) const {
+  std::vector<int> nodes;
+  for (int node = 0; node < count(); ++node) {
+    if (node != node_of(rank) && !present(node).empty()) nodes.push_back(node);
+  }
+  return nodes;
+}
+
 int Nodes::relay(int rank, int node) const {
   // Equal indices share a rail of the network. Between unequal nodes it matters more to spread the load.
   const int shift = size(node) == size(node_of(rank)) ? 0 : ranks_before_[node_of(rank)];
-  return members_[node][(shift + index_of(rank)) % size(node)];
+  const int usual = members_[node][(shift + index_of(rank)) % size(node)];
+  if (!absent_[usual]) return usual;
+  // The guests of an absent relay are spread over the rest.
+  const std::vector<int> rest = present(node);
+  return rest[(node_of(rank) + index_of(rank)) % rest.size()];
 }
 
 std::vector<int> Nodes::guests(int rank) const {
   std::vector<int> guests;
   for (int other = 0; other < ranks(); ++other) {
-    if (node_of(other) != node_of(rank) && relay(other, node_of(rank)) == rank) guests.push_back(other);
+    if (absent_[other] || node_of(other) == node_of(rank)) continue;
+    if (relay(other, node_of(rank)) == rank) guests.push_back(other);
   }
   return guests;
 }
@@ -61,7 +102,7 @@ std::vector<int> Nodes::guests(int rank) const {
 std::vector<int> Nodes::peers(int rank) const {
   std::vector<int> peers;
   for (int other = 0; other < ranks(); ++other) {
-    if (node_of(other) == node_of(rank)) continue;
+    if (absent_[other] || node_of(other) == node_of(rank)) continue;
     if (relay(other, node_of(rank)) == rank || relay(rank, node_of(other)) == other) peers.push_back(other);
   }
   return peers;

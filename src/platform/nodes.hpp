@@ -1,10 +1,18 @@
 // Which ranks form a node, and who talks to whom between nodes. Every rank works out the same answers.
 #pragma once
 
+#include <bitset>
 #include <string>
 #include <vector>
 
+#include "ferry/types.hpp"
+
 namespace ferry {
+
+using RankSet = std::bitset<kMaxRanks>;
+
+/// Ascending.
+std::vector<int> ranks_in(const RankSet& set);
 
 /// Sets of ranks that can all map each other's windows.
 struct Islands {
@@ -29,7 +37,14 @@ class Nodes {
   int largest() const;
   int node_of(int rank) const { return node_of_[rank]; }
   int index_of(int rank) const { return index_of_[rank]; }
+  /// All ranks, as this one's workers number them: see cluster.hpp.
+  std::vector<int> by_position(int rank) const;
 
+  /// The same nodes, in which these ranks keep their places and do nothing. The methods below leave them out.
+  Nodes without(const RankSet& absent) const;
+  std::vector<int> present(int node) const;
+  /// The nodes other than this rank's, ascending.
+  std::vector<int> others(int rank) const;
   /// The rank of another node that takes this rank's tokens.
   int relay(int rank, int node) const;
   /// The ranks whose relay this one is, ascending.
@@ -42,6 +57,7 @@ class Nodes {
   std::vector<int> node_of_;
   std::vector<int> index_of_;
   std::vector<int> ranks_before_;  ///< By node.
+  RankSet absent_;
 };
 
 /// `value` must be there.

@@ -61,7 +61,8 @@ class Trade {
     });
   }
 
-  std::int64_t own_bytes() const { return own_.handle.bytes; }
+  std::int64_t bytes_of(int peer) const { return offers_[peer].handle.bytes; }
+  bool same_process(int peer) const { return offers_[peer].process == offers_[rank_].process; }
   bool same_host(int peer) const { return offers_[peer].host == offers_[rank_].host; }
 
   /// All of `members` call it with the same list. A window that cannot be mapped is null.
@@ -74,7 +75,7 @@ class Trade {
     for (int step = 1; step < size; ++step) {
       const int index = (me + step) % size;
       const Offer& offer = offers_[members[index]];
-      if (!own_.descriptor || offer.process == offers_[rank_].process) {
+      if (!own_.descriptor || same_process(members[index])) {
         mappings[index] = map(members[index], {});
         continue;
       }
@@ -99,7 +100,7 @@ class Trade {
   Mapping map(int peer, const Descriptor& descriptor) {
     const Offer& offer = offers_[peer];
     try {
-      if (offer.process != offers_[rank_].process) return memory_.open(offer.handle, descriptor);
+      if (!same_process(peer)) return memory_.open(offer.handle, descriptor);
       Mapping mapping = Registration::find(offer.mailbox);
       memory_.adopt(offer.handle, mapping);
       return mapping;
@@ -145,7 +146,11 @@ std::uint64_t process_id() {
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
                     std::int64_t bytes, double timeout_seconds) {
   Trade trade(group, memory, bytes, timeout_seconds);
-  Windows windows{{}, trade.own_bytes()};
+  Windows windows;
+  for (const int member : members) {
+    windows.bytes.push_back(trade.bytes_of(member));
+    windows.shares_addresses |= member != group.rank && trade.same_process(member);
+  }
   agree(group, [&] {
     windows.mappings = trade.run(members);
     const std::string obstacle = trade.obstacle([](int /*peer*/) { return true; });

@@ -43,8 +43,9 @@ class WindowMemory {
 };
 
 struct Windows {
-  std::vector<Mapping> mappings;  ///< By rank within the node.
-  std::int64_t own_bytes = 0;
+  std::vector<Mapping> mappings;  ///< By member, like `bytes`.
+  std::vector<std::int64_t> bytes;
+  bool shares_addresses = false;  ///< With a member that is a thread of this process.
 };
 
 /// Collective over the whole group; `members` are the ranks of this rank's node. Throws `SetupError` on all

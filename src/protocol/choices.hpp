@@ -195,13 +195,17 @@ class Chooser {
   FERRY_WORK void sort_ids(const Id* all_ids, int32_t first, int32_t tokens) {
     const int32_t width = shape_.width;
     const Id* ids = all_ids + int64_t{first} * width;
-    const auto valid = [&](Id id) { return id >= 0 && id < shape_.experts; };
+    const bool degraded = worker_.degraded();
+    const auto in_range = [&](Id id) { return id >= 0 && id < shape_.experts; };
+    const auto valid = [&](Id id) {
+      return in_range(id) && !(degraded && worker_.lost(shape_, static_cast<int32_t>(id)));
+    };
 
     // Checking apart also fetches the block with independent loads.
     int32_t bad = -1;
     FERRY_UNROLL
     for (int32_t i = team_.lane(); i < tokens * width; i += Team::kLanes) {
-      if (ids[i] != -1 && !valid(ids[i]) && bad < 0) bad = i;
+      if (ids[i] != -1 && !in_range(ids[i]) && bad < 0) bad = i;
     }
     if (bad >= 0 && call_.bad_ids != BadIds::kKnown) {
       note_bad_id(worker_, {first + bad / width, bad % width, ids[bad], shape_.experts});
@@ -240,10 +244,12 @@ class Chooser {
   /// Adds to a token's `chosen` choices so far, and returns their new count.
   FERRY_WORK int32_t choose_columns(int32_t token, int32_t begin, int32_t end, int32_t chosen) {
     const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
+    const bool degraded = worker_.degraded();
     int32_t rank = -1;
     for (int32_t base = begin; base < end; base += kMapRun) {
       for (uint32_t bits = selected(row + base, end - base); bits != 0; bits &= bits - 1) {
         const int32_t column = base + lowest_bit(bits);
+        if (degraded && worker_.lost(shape_, column)) continue;
         choose(token, chosen++, number_of(column), column, shape_.rank_of(column) != rank);
         rank = shape_.rank_of(column);
       }

@@ -104,7 +104,7 @@ class Combiner {
   /// See `Terms::at`. Only a sum that is whole has the biases.
   template <class Remote>
   FERRY_WORK bool finish_alone(int32_t token, Remote remote) {
-    if (!finish(token, 0, call_.rows_apart() ? call_.biases : 0, remote)) return false;
+    if (!finish(token, 0, call_.passes_on() ? call_.biases : 0, remote)) return false;
     flush();
     return true;
   }

@@ -52,6 +52,7 @@ class Counter {
         !worker_.await_ranks([&](int32_t rank) { return worker_.offer_of(rank) == Greeting::kStreaming; })) {
       return false;
     }
+    if (worker_.degraded()) clear_absent_counts();
     Arranger<Team, Relay::kAcross> arranger(worker_, call_, worker_.inbox().counts);
     const int64_t needed = arranger.arrange(route_.first_rows, route_.extents, call_.out_counts);
     if (call_.capacity < 0 && needed > kMaxRows) return worker_.fail_with(Failure::kTooManyRows, kNobody);
@@ -68,6 +69,7 @@ class Counter {
       *route_.totals = totals;
       *call_.out_overflow = totals.dropped;
     }
+    tally_experts(worker_, shape_, worker_.inbox().counts);
     describe_sources(worker_, call_, worker_.inbox().counts, route_.first_rows,
                      {totals.rows, route_.expert_rows});
     return true;
@@ -76,6 +78,15 @@ class Counter {
  private:
   FERRY_WORK void report_size(int64_t rows) {
     if (team_.lane() == 0) team_.signal(&worker_.node.report->size, Report::size_word(call_.serial, rows));
+  }
+
+  /// A call of another shape may have left counts in their place.
+  FERRY_WORK void clear_absent_counts() {
+    const int32_t length = shape_.experts_per_rank + 1;
+    for_each(team_, shape_.ranks * length, [&](int32_t i) {
+      if (worker_.absent(i / length)) worker_.inbox().counts[i] = 0;
+    });
+    team_.sync();
   }
 
   FERRY_WORK void send_counts(Choices& chooser) {
@@ -92,6 +103,7 @@ class Counter {
 
   /// See `SlotHead::count`.
   FERRY_WORK void send_count(int32_t rank, int32_t index, int32_t count) {
+    if (worker_.absent(rank)) return;
     if constexpr (Relay::kAcross) {
       if (rank >= shape_.node_ranks) {
         relay_.counts_for(rank)[index] = count;

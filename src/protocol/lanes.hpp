@@ -11,6 +11,7 @@
 //   load(record), store(to, record)                           8 or 16 aligned bytes at once
 //   add(word, n), set_bits(word, bits)                        atomic among this rank's workers
 //   arrive(counter)                                           add(counter, 1), acquiring and releasing
+//   swap(word, value)                                         atomic, with no ordering
 //   claim(word)                                               sets it to 1; true if it was 0
 //   wake_peers()                                              of any that sleep on the signals so far
 //   now_ns(), idle(polls), kPollsPerCheck                     for waiting

@@ -54,6 +54,7 @@ class Lister {
     }
     for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.node_ranks;
          rank += team_.workers()) {
+      if (worker_.absent(rank)) continue;
       for (int32_t block = team_.lane(); block < blocks; block += Team::kLanes) {
         mask(rank, me_, block) = route_.masks[route_.mask_index(rank, first_block + block)];
         worker_.count_link(rank, sizeof(uint32_t));

@@ -65,9 +65,24 @@ class Post {
     return side;
   }
 
+  /// The first worker takes the guests in turn, so that it can time the wait for each.
+  FERRY_WORK bool await_guests(const Side& side, int32_t message) {
+    const bool times = team_.worker() == 0;
+    FERRY_ROLLED
+    for (int32_t first = 0; first < side.count; first += times ? 1 : side.count) {
+      const Side awaited{side.peers + first, times ? 1 : side.count, nullptr, side.own_batch};
+      const int64_t start = times ? team_.now_ns() : 0;
+      if (!channels.await_arrivals(awaited, message)) return false;
+      if (!times || team_.lane() != 0) continue;
+      team_.add(worker_.state.tallies.wait_ns + worker_.group_rank(side.peers[first].position),
+                static_cast<uint64_t>(team_.now_ns() - start));
+    }
+    return true;
+  }
+
   FERRY_WORK bool copy(uint64_t call, int32_t message) {
     const Side side = guests();
-    if (!channels.await_arrivals(side, message)) return false;
+    if (!await_guests(side, message)) return false;
     FERRY_ROLLED
     for (int32_t berth = 0; berth < side.count; ++berth) {
       const Peer guest = side.peers[berth];
@@ -95,6 +110,7 @@ class Post {
       if (worker_.state.unlanded[slot] != call) continue;
       const auto greet = [&](auto write) {
         for_each(team_, side.count * ranks, [&](int32_t i) {
+          if (worker_.absent(i % ranks)) return;
           const Peer guest = side.peers[i / ranks];
           write(worker_.slot(i % ranks, slot).head->greetings[guest.position],
                 channels.head_in(guest, message).envelope);
@@ -163,7 +179,7 @@ FERRY_WORK bool time_greetings(Worker<Team>& worker, int64_t* wait_ns, int64_t s
   static_assert(kMaxNodeRanks <= 128);
   uint64_t low = 0;  // With `high`, the ranks that this lane has timed.
   uint64_t high = 0;
-  return worker.await_ranks(
+  return worker.template await_ranks<true>(
       [&](int32_t rank) {
         const uint64_t bit = uint64_t{1} << rank % 64;
         if (((rank < 64 ? low : high) & bit) != 0) return true;
@@ -188,7 +204,7 @@ FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, 
   int32_t suspect = kNobody;
   const auto hear = [&](int32_t source, int32_t offer) {
     all = all && offer >= 0;
-    if (offer >= 0 && !note(source, offer)) suspect = source;
+    if (offer >= 0 && !note(source, offer) && !worker.absent(source)) suspect = source;
   };
   if constexpr (kAcross) {
     sound = sound && worker.meet(signature) && Post<Team>(worker, route, signature).land(worker.epoch);

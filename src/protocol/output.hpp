@@ -107,6 +107,18 @@ class Arranger {
   Row dropped_ = 0;
 };
 
+/// For one worker, which has the counts of all sources. See `Stats::expert_rows`.
+template <class Team>
+FERRY_WORK void tally_experts(Worker<Team>& worker, const Shape& shape, const int32_t* counts) {
+  for_each(worker.team, shape.experts_on(worker.node.group_rank), [&](int32_t expert) {
+    uint64_t rows = 0;
+    FERRY_ROLLED
+    for (int32_t source = 0; source < shape.ranks; ++source)
+      rows += counts[shape.count_index(source, expert)];
+    worker.team.add(worker.state.tallies.expert_rows + expert, rows);
+  });
+}
+
 /// For the worker that arranged the output: see `Dispatched::Sources`.
 template <class Team>
 FERRY_WORK void describe_sources(Worker<Team>& worker, const PlanCall& call, const int32_t* counts,

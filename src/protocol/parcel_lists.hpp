@@ -92,7 +92,8 @@ class ParcelLister {
       const float weight = i >= first_ ? weight_at(i) : 0;
       const int64_t id = call_.id_at(i);
       const bool bad = id < -1 || id >= shape_.experts;
-      keep(i, bad ? -1 : static_cast<int32_t>(id), weight);
+      const auto expert = static_cast<int32_t>(bad ? -1 : id);
+      keep(i, expert >= 0 && worker_.lost(shape_, expert) ? -1 : expert, weight);
       if (bad && sound && last() && !worker_.hasty) {
         note_bad_id(worker_, {i / shape_.width, i % shape_.width, id, shape_.experts});
       }

@@ -83,8 +83,8 @@ class ParcelReceiver {
   FERRY_WORK void prefetch_lists() {
     const int32_t offset = team_.crew() * static_cast<int32_t>(kLineBytes);
     if (offset >= Parcel(shape_, route_.tokens).records_at) return;
-    for_each(team_, shape_.node_ranks,
-             [&](int32_t source) { team_.prefetch_line(in_parcel<std::byte>(source, offset)); });
+    worker_.for_each_present(
+        [&](int32_t source) { team_.prefetch_line(in_parcel<std::byte>(source, offset)); });
   }
 
   FERRY_WORK bool gather() {
@@ -149,14 +149,17 @@ class ParcelReceiver {
     const int32_t length = shape_.experts_per_rank + 1;
     for_each_in_crew(team_, shape_.ranks * length, [&](int32_t i) {
       const int32_t source = small_quotient(i, length);
-      const int32_t count = in_parcel<int32_t>(
-          source,
-          layout_of(source).counts_at)[shape_.count_index(worker_.node.group_rank, i - source * length)];
+      const int32_t count = worker_.absent(source)
+                                ? 0
+                                : in_parcel<int32_t>(source, layout_of(source).counts_at)[shape_.count_index(
+                                      worker_.node.group_rank, i - source * length)];
       if (kAcross && (count < 0 || count > ListScratch::kMostChoices)) suspect_ = source;
       scratch_.counts[i] = count;
     });
     if (team_.mate() == 0) {
-      for_each(team_, shape_.ranks, [&](int32_t source) { count_read(source, length * int64_t{4}); });
+      for_each(team_, shape_.ranks, [&](int32_t source) {
+        if (!worker_.absent(source)) count_read(source, length * int64_t{4});
+      });
     }
     return !kAcross || worker_.trust(suspect_);
   }
@@ -176,6 +179,7 @@ class ParcelReceiver {
     if (team_.mate() == greater(team_.mates() - 2, 0)) {
       describe_sources(worker_, plan_, scratch_.counts, scratch_.first_rows, limit());
     }
+    if (team_.mate() == greater(team_.mates() - 3, 0)) tally_experts(worker_, shape_, scratch_.counts);
     if (team_.mate() != team_.mates() - 1) return;
     for_each(team_, shape_.ranks, [&](int32_t i) { route_.source_tokens[i] = scratch_.tokens[i]; });
     for_each(team_, shape_.experts_on(worker_.node.group_rank), [&](int32_t expert) {

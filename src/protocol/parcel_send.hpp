@@ -116,6 +116,7 @@ class ParcelSender {
     const int32_t bytes = layout_.records_at - layout_.counts_at;
     for (int32_t i = 0; i < parcels(); ++i) {
       const bool local = !kAcross || i < local_parcels();
+      if (local && worker_.absent(i)) continue;
       std::byte* to = local ? parcel_for(i) : post_.channels.outbox(relay_for(i), 0);
       if (to == own) continue;
       const Part::Stretch share = Part{team_.mate(), team_.mates()}.of(bytes, 512);
@@ -136,7 +137,7 @@ class ParcelSender {
       if (!plan.repeats() && (id < 0 || id >= shape_.experts)) continue;
       const int32_t rank = shape_.rank_of(static_cast<int32_t>(id));
       const int32_t position = plan.repeats() ? rank : worker_.position_of(rank);
-      found = found || (position >= first_rank && position < first_rank + ranks);
+      found = found || (position >= first_rank && position < first_rank + ranks && !worker_.absent(position));
     }
     return found;
   }

@@ -159,10 +159,10 @@ class QuickCombiner {
     std::byte* records = post_.channels.outbox(relay, 0) + call_.message.offset_of(length(), first);
     post_.channels.head_out(relay, 0).indices[(job.source - relay.node_first) * most_tokens_ + job.token] =
         static_cast<uint16_t>(first);
-    if (call_.rows_apart()) {
+    if (call_.passes_on()) {
       ColumnSet columns{};
       FERRY_ROLLED
-      for (int32_t i = 0; i < count; ++i) columns.add(route_.target(job, i).column);
+      for (int32_t i = 0; i < count; ++i) columns.add(terms_.column_of(job, i));
       team_.store(at_offset<ColumnSet>(records, call_.scalars_offset), columns);
     }
     return {records, static_cast<int32_t>(call_.message.record_bytes), 1};
@@ -181,7 +181,7 @@ class QuickCombiner {
 
   FERRY_WORK void finish(int32_t index, Part part) {
     const Token token = terms_.token(index, {index, 0});
-    const bool by_node = kAcross && !call_.rows_apart();
+    const bool by_node = kAcross && !call_.passes_on();
     const int32_t early = by_node ? choices_on_earlier_nodes(index) : 0;
     mover_.template fan_in<Sum::kFinal>(
         call_.biases + (by_node ? route_.chosen_anywhere[index] : terms_.count(token)),
@@ -228,7 +228,7 @@ class QuickCombiner {
     const int32_t rank = shape_.rank_of(choice.expert);
     const std::byte* parcel = worker_.parcel_of(rank, worker_.slot_index());
     int32_t record = RowMessage::indices_in(parcel)[me_ * most_tokens_ + token];
-    if (call_.rows_apart() && record != RowMessage::kAbsent && fits(record + 1)) {
+    if (call_.passes_on() && record != RowMessage::kAbsent && fits(record + 1)) {
       record = terms_.record_of_column(parcel, length(), record, choice.column);
     }
     if (record == RowMessage::kAbsent) return nullptr;

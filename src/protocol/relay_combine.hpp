@@ -8,8 +8,8 @@
 //
 // Nodes slice chunks differently, but a merge waits only for a chunk that every node sent earlier.
 //
-// With rows apart there are no sums but the last. A relay passes its guests' rows on, and a token is finished
-// when it would have been merged.
+// Some summations have no level for nodes. A relay then passes its guests' partials on, and a token is
+// finished when it would have been merged.
 #pragma once
 
 #include "protocol/channels.hpp"
@@ -44,7 +44,7 @@ class CombineRelay {
     for (int32_t round = 0; round < rounds(); ++round) {
       const int32_t summed = round - kRoundLag;
       const int32_t merged = round - merge_lag();
-      if (!rounds_.open(round) || !finish(call_.rows_apart() ? merged : summed) ||
+      if (!rounds_.open(round) || !finish(call_.passes_on() ? merged : summed) ||
           !cursor.advance(start_of(round + 1), job_at,
                           [&](const Job& job, bool due) { return send_partials(job, due); }) ||
           !sum_for_guests(summed) ||
@@ -81,7 +81,7 @@ class CombineRelay {
   FERRY_WORK bool by_column() const { return call_.summation == Summation::kByColumn; }
   FERRY_WORK int32_t merge_lag() const { return kChunksBehind * slices_ + kRoundLag; }
   FERRY_WORK int32_t rounds() const {
-    return last_slice() + 1 + (call_.rows_apart() ? merge_lag() : kRoundLag);
+    return last_slice() + 1 + (call_.passes_on() ? merge_lag() : kRoundLag);
   }
   FERRY_WORK int32_t first_unmerged() const { return greater(0, rounds() - merge_lag()); }
   FERRY_WORK bool ends_chunk(int32_t slice) const { return slice % slices_ == slices_ - 1; }
@@ -115,7 +115,7 @@ class CombineRelay {
   FERRY_WORK bool finish(int32_t slice) {
     if (slice < 0) return true;
     const int32_t chunk = slice / slices_;
-    if (call_.rows_apart() && slice % slices_ == 0 && !channels_.await_inboxes(channels_.relays(), chunk)) {
+    if (call_.passes_on() && slice % slices_ == 0 && !channels_.await_inboxes(channels_.relays(), chunk)) {
       return false;
     }
     const int32_t end = lesser(start_of(slice + 1), route_.tokens);
@@ -134,13 +134,14 @@ class CombineRelay {
   FERRY_WORK bool send_partials(Job mine, bool due) {
     const bool stranger = due && mine.source >= shape_.node_ranks;
     if (const uint32_t lanes = team_.ballot(stranger); lanes != 0) {
+      if (stranger && call_.passes_on()) mine.seat = static_cast<uint8_t>(route_.last_column(mine));
       const Place place = stranger ? place_of(mine.source, mine.token) : Place{};
       local_.write_partials(lanes, mine, place.records,
                             stranger ? worker_.cluster().strangers[mine.source].host : 0);
       // The close of the round publishes both the flags and the rows.
       FERRY_ROLLED
       for (int32_t i = 0; i < (stranger ? local_.terms.partials_of(mine) : 0); ++i) {
-        const int32_t seat = call_.rows_apart() ? route_.target(mine, i).column : mine.seat;
+        const int32_t seat = call_.passes_on() ? local_.terms.column_of(mine, i) : mine.seat;
         place.flags[seat] = place.flag_for(by_column() ? route_.last_column(mine) : 0);
       }
       team_.sync();
@@ -173,7 +174,7 @@ class CombineRelay {
     };
     int32_t taken = 0;
     for_each(team_, call_.ring.seats, [&](int32_t seat) { taken += place.taken(seat) ? 1 : 0; });
-    const int32_t records = lesser(total(team_, taken), call_.rows_apart() ? shape_.width : 1);
+    const int32_t records = lesser(total(team_, taken), call_.passes_on() ? shape_.width : 1);
     const int32_t first =
         team_.shuffle(records > 0 && team_.lane() == 0 ? channels_.reserve(guest, chunk, records) : 0, 0);
     if (team_.lane() == 0) {
@@ -187,17 +188,17 @@ class CombineRelay {
     ColumnSet passed{};
     FERRY_ROLLED
     for (int32_t record = 0, next = 0; record < records; ++record, ++next) {
-      while (call_.rows_apart() && !place.taken(next)) ++next;
+      while (call_.passes_on() && !place.taken(next)) ++next;
       passed.add(next);
       mover_.template fan_in<Sum::kFinal>(
-          call_.rows_apart() ? 1 : (by_column() ? shape_.width : call_.ring.seats),
+          call_.passes_on() ? 1 : (by_column() ? shape_.width : call_.ring.seats),
           [&](int32_t i) {
             std::byte* row = partial(by_column() ? seat_of_column(place, i) : next + i);
             return Term{row, 1.0F, i, row != nullptr};
           },
           sum + record * message_.record_bytes, {});
     }
-    if (call_.rows_apart() && team_.lane() == 0) {
+    if (call_.passes_on() && team_.lane() == 0) {
       team_.store(at_offset<ColumnSet>(sum, call_.scalars_offset), passed);
     }
     const int32_t columns = shape_.most_columns();
@@ -224,7 +225,8 @@ class CombineRelay {
     return rank < shape_.node_ranks ? -1 : worker_.cluster().strangers[rank].node;
   }
 
-  /// The sum that another node sent for a token, or with rows apart the row of a `column`. Null if none.
+  /// The sum that another node sent for a token, or the partial of a `column` that it passed on. Null if
+  /// none.
   FERRY_WORK std::byte* sum_from(int32_t node, int32_t chunk, int32_t token, int32_t& suspect,
                                  int32_t column = -1) const {
     const Peer relay = worker_.cluster().relays[node];
@@ -259,7 +261,7 @@ class CombineRelay {
 
   FERRY_WORK bool merge(int32_t chunk, int32_t begin, int32_t end) {
     const Side relays = channels_.relays();
-    if (call_.rows_apart() || !channels_.has(relays, 0, chunk)) return true;
+    if (call_.passes_on() || !channels_.has(relays, 0, chunk)) return true;
     if (begin == chunk * message_.chunks.tokens && !channels_.await_inboxes(relays, chunk)) return false;
     const int32_t workers = team_.workers();
     for (int32_t token = begin + (rounds_.first_duty() + workers / 2) % workers;

@@ -135,8 +135,9 @@ class ListRelay {
     const int64_t tokens = letter.envelope.tokens;
     bool sound = true;
     for_each(team_, letter.layout.counts, [&](int32_t i) {
-      const int32_t count = ListMessage::counts_in(letter.message)[i];
       const int32_t rank = i / counts_per_rank();
+      if (worker_.absent(rank)) return;
+      const int32_t count = ListMessage::counts_in(letter.message)[i];
       const int32_t index = i % counts_per_rank();
       SlotHead& head = *worker_.slot(rank).head;
       head.count(shape_, letter.source, index) = count;
@@ -153,7 +154,7 @@ class ListRelay {
     const int32_t tokens = lesser(kBlockTokens, letter.layout.length - first);
     for_each(team_, tokens, [&](int32_t i) { sound = sound && unpack_token(letter, lists, first + i); });
     team_.sync();
-    for_each(team_, shape_.node_ranks, [&](int32_t rank) {
+    worker_.for_each_present([&](int32_t rank) {
       const Span* spans = lists.spans + int64_t{rank} * chunks_.tokens + first;
       uint32_t bits = 0;
       FERRY_UNROLL

@@ -20,7 +20,8 @@ class Rounds {
     if (round < lag) return true;
     const uint64_t* closed = worker_.control(worker_.node.rank).closed[worker_.slot_index()];
     const uint64_t needed = stamp(worker_.epoch, round - lag);
-    return worker_.await_ranks([&](int32_t rank) { return team_.observe(closed + rank) >= needed; });
+    return worker_.await_ranks(
+        [&](int32_t rank) { return has_reached(team_.observe(closed + rank), needed); });
   }
 
   /// Of a round's duties, this worker has this one and every `workers()`th after it.

@@ -116,23 +116,32 @@ class Terms {
     }
   }
   FERRY_WORK int32_t partials_of(const Job& job) const { return call_.rows_apart() ? job.count : 1; }
+  /// The last column of one of them.
+  FERRY_WORK int32_t column_of(const Job& job, int32_t partial) const {
+    return route_.target(job, call_.rows_apart() ? partial : job.count - 1).column;
+  }
 
   FERRY_WORK Term bias(int32_t token, int32_t index) const {
     return {(index == 0 ? call_.first_bias : call_.second_bias) + token * call_.row_bytes, 1.0F,
             kOneGroup + (call_.rows_apart() ? 0 : index)};
   }
 
-  /// Of the sum of a token on this node, without its biases. With rows apart, of its whole sum.
+  /// Of the sum of a token on this node, without its biases. If relays pass partials on, of its whole sum.
   FERRY_WORK int32_t count(const Token& token) const {
+    if (call_.summation == Summation::kFlat) return route_.chosen_anywhere[token.index];
     return call_.rows_apart() ? shape_.width : token.chosen;
   }
 
-  /// With rows apart, `remote(choice)` is the row of a choice on another node, or null.
+  /// If relays pass partials on, `remote(choice)` is the one whose last column is the choice's, or null.
   template <class Remote>
   FERRY_WORK Awaited at(const Token& token, int32_t position, Remote remote) const {
     if (position >= count(token)) return {};
     if (call_.summation == Summation::kByRank) return of(token, position);
-    if (!call_.rows_apart()) return of(token, index_by_column(token, position));
+    if (!call_.rows_apart()) {
+      const int32_t index = index_by_column({token.index, token.choices, count(token), {}}, position);
+      if (!call_.passes_on() || index < token.chosen) return of(token, index);
+      return {{remote(token.choices[index]), 1.0F, shape_.rank_of(token.choices[index].expert)}};
+    }
 
     const int32_t chosen = route_.chosen_anywhere[token.index];
     const float weight = call_.topk_weights != nullptr
@@ -176,8 +185,8 @@ class Terms {
     return index;
   }
 
-  /// With rows apart: the record of a column in a message from another node, given the token's `first`.
-  /// `RowMessage::kAbsent` if there is none. The caller checks that both lie within the message.
+  /// If relays pass partials on: the record of a column in a message from another node, given the token's
+  /// `first`. `RowMessage::kAbsent` if there is none. The caller checks that both lie within the message.
   FERRY_WORK int32_t record_of_column(const std::byte* message, int32_t length, int32_t first,
                                       int32_t column) const {
     const ColumnSet columns = team_.load(reinterpret_cast<const ColumnSet*>(
@@ -249,7 +258,8 @@ class Terms {
     int32_t last_column;  ///< That is kept, or else its first.
   };
   FERRY_WORK Run run_from(const Token& token, int32_t first) const {
-    const bool dropped = placements.of(shape_.rank_of(token.choices[first].expert)).dropped;
+    const bool dropped =
+        !call_.passes_on() && placements.of(shape_.rank_of(token.choices[first].expert)).dropped;
     Run run{first + 1, token.choices[first].column};
     FERRY_ROLLED
     for (; run.end < token.chosen && !placements.leads(token.choices, run.end); ++run.end) {

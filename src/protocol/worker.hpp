@@ -3,6 +3,9 @@
 // Whatever crosses ranks follows one pattern. The writer stores data, calls `release()` and signals a
 // flag; the reader observes the flag, calls `acquire()` and loads the data. Memory is handed back in
 // the same way. Each flag has one writer at a time, so no atomic operation crosses ranks.
+//
+// An excluded rank keeps its position, and is absent: it has no tokens, no choice goes to it, and nobody
+// waits for it or touches its window. What it would have written in the others' windows stays zero.
 #pragma once
 
 #include "core/calls.hpp"
@@ -27,7 +30,7 @@ enum class Wait { kForGreeting = 0, kForNetwork = 1, kForNode = 2, kForSibling }
 struct Patience {
   uint32_t polls = 0;
   int64_t since_ns = 0;
-  int64_t looked_ns = 0;  ///< How far into it the board was last read.
+  int64_t looked_ns = 0;  ///< How far into it the host's alarm was last read.
 };
 
 /// Starts to fetch what a quick step reads once it knows its slot, while it finds that out.
@@ -83,6 +86,20 @@ class Worker {
   FERRY_WORK int32_t group_rank(int32_t position) const {
     return node.across() ? cluster().rank_at[position] : position;
   }
+  /// A hasty worker gives up if any rank is, so its code need not ask.
+  FERRY_WORK bool degraded() const { return !hasty && state.absences.any != 0; }
+  FERRY_WORK bool absent(int32_t position) const { return !hasty && state.absences.at[position]; }
+  /// Whether the rank of one of the group's experts is.
+  FERRY_WORK bool lost(const Shape& shape, int32_t id) const {
+    return absent(position_of(shape.rank_of(id)));
+  }
+  /// Calls `visit(rank)` in one lane for each rank of the node that is not absent.
+  template <class Visit>
+  FERRY_WORK void for_each_present(Visit visit) {
+    for_each(team, node.ranks, [&](int32_t rank) {
+      if (!absent(rank)) visit(rank);
+    });
+  }
   /// Of a rank of another node.
   FERRY_WORK Berth berth(int32_t position) const {
     const Stranger stranger = cluster().strangers[position];
@@ -97,7 +114,8 @@ class Worker {
   FERRY_WORK void count_link(int32_t peer, int64_t bytes) { link_bytes += peer == node.rank ? 0 : bytes; }
   FERRY_WORK void flush_link_bytes() {
     if (link_bytes != 0) {
-      team.add(state.link_bytes + team.crew() % State::kTallies, static_cast<uint64_t>(link_bytes));
+      team.add(state.tallies.link_bytes + team.crew() % Tallies::kLinkWords,
+               static_cast<uint64_t>(link_bytes));
     }
     link_bytes = 0;
   }
@@ -110,7 +128,8 @@ class Worker {
     const uint64_t notice = team.observe(&control(node.rank).notice);
     const uint64_t* done = control(node.rank).done[slot_index()];
     const auto free = [&](int32_t rank) { return team.observe(done + rank) + kSlots >= epoch; };
-    const bool busy = any_rank([&](int32_t rank) { return !free(rank); });
+    const bool busy =
+        any_rank([&](int32_t rank) { return !free(rank); }) || (hasty && state.absences.any != 0);
     if (busy || team.ballot(notice != 0) != 0) return !hasty && !noticed() && await_ranks(free);
     team.acquire();
     return true;
@@ -118,7 +137,7 @@ class Worker {
 
   /// One worker opens the call with this, and may follow an offer up with `kStreaming`.
   FERRY_WORK void greet(uint64_t signature, int32_t offer = Greeting::kStreaming, int32_t tokens = 0) {
-    for_each(team, node.ranks, [&](int32_t rank) {
+    for_each_present([&](int32_t rank) {
       Greeting& greeting = slot(rank).head->greetings[node.rank];
       team.signal(&greeting.signature, signature);
       if (offer == Greeting::kStreaming) greeting.tokens = tokens;
@@ -129,13 +148,15 @@ class Worker {
   }
 
   FERRY_WORK bool greeted_by(int32_t position) const {
-    return epoch_of(team.observe(&inbox().greetings[position].stamp)) == epoch;
+    return is_of(team.observe(&inbox().greetings[position].stamp), epoch) || absent(position);
   }
+  /// An absent rank offers an empty parcel.
   FERRY_WORK int32_t offer_of(int32_t position) const {
-    return Greeting::offer_in(team.observe(&inbox().greetings[position].stamp));
+    const uint64_t stamp = team.observe(&inbox().greetings[position].stamp);
+    return !hasty && stamp == 0 ? 0 : Greeting::offer_in(stamp);
   }
   FERRY_WORK bool differs(int32_t position, uint64_t signature) const {
-    return team.observe(&inbox().greetings[position].signature) != signature;
+    return team.observe(&inbox().greetings[position].signature) != signature && !absent(position);
   }
 
   /// Must precede any use of what a peer sent: waits for all greetings, and checks that they agree.
@@ -145,7 +166,7 @@ class Worker {
   /// A lane also calls `hear(rank, offer)` for each greeting.
   template <class Hear>
   FERRY_WORK bool meet(uint64_t signature, Hear hear) {
-    if (!await_ranks([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) return false;
+    if (!await_ranks<true>([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) return false;
     const auto other_call = [&](int32_t rank) { return differs(rank, signature); };
     bool any = false;
     for_each(team, node.ranks, [&](int32_t rank) {
@@ -162,7 +183,7 @@ class Worker {
   template <class FlagOf>
   FERRY_WORK void signal_all(FlagOf flag_of, uint64_t value) {
     team.release();
-    for_each(team, node.ranks, [&](int32_t rank) {
+    for_each_present([&](int32_t rank) {
       team.signal(flag_of(rank), value);
       count_link(rank, sizeof value);
     });
@@ -175,15 +196,31 @@ class Worker {
     return team.ballot(any) != 0;
   }
 
-  template <class Arrived>
+  /// `kTimed` adds the wait for each rank to its tally, unless it is over within a few polls.
+  template <bool kTimed = false, class Arrived>
   FERRY_WORK bool await_ranks(Arrived arrived, Wait wait = Wait::kForNode) {
-    const auto missing = [&](int32_t rank) { return !arrived(rank); };
-    for (Patience patience; any_rank(missing);) {
+    const auto missing = [&](int32_t rank) { return !arrived(rank) && !absent(rank); };
+    for (Patience patience;;) {
+      const bool any = any_rank(missing);
+      if (kTimed && !hasty &&
+          (any ? (patience.polls + 1) % Team::kPollsPerCheck == 0 : patience.polls >= Team::kPollsPerCheck)) {
+        for_each(team, node.ranks, [&](int32_t rank) { time_wait(rank, missing(rank)); });
+      }
+      if (!any) break;
       const Verdict verdict = idle(patience, wait);
       if (verdict != Verdict::kGoOn) return verdict == Verdict::kLate && fail(Failure::kSilent, missing);
     }
     team.acquire();
     return true;
+  }
+
+  /// Starts a rank's clock, or stops it. However many workers wait, each stretch of time counts once.
+  FERRY_WORK void time_wait(int32_t position, bool missing) {
+    uint64_t* since = state.awaited_since + position;
+    if ((team.observe(since) != 0) == missing) return;
+    const auto now = static_cast<uint64_t>(team.now_ns());
+    const uint64_t before = team.swap(since, missing ? now : 0);
+    if (before != 0 && now > before) team.add(state.tallies.wait_ns + group_rank(position), now - before);
   }
 
   /// Waits until each lane's flag, where it has one, holds its value. `peer` is the flag's writer.
@@ -306,15 +343,19 @@ class Worker {
     const uint64_t notice = team.shuffle(team.observe(&own.notice), 0);
     team.acquire();
     const int32_t reporter = position_of(reporter_of(notice));
-    const int32_t peers = reporter == node.rank || reporter >= node.ranks ? node.ranks : 0;
+    const bool news = reporter == node.rank || reporter >= node.ranks;
     FERRY_ROLLED
     for (int32_t rank = 0; rank < node.group_ranks; ++rank) {
       if (team.ballot(team.observe(own.accused + rank) != 0) == 0) continue;
       if (team.lane() == 0) node.report->accused[rank] = true;
-      for_each(team, peers, [&](int32_t peer) { team.signal(control(peer).accused + rank, 1); });
+      if (news) for_each_present([&](int32_t peer) { team.signal(control(peer).accused + rank, 1); });
+    }
+    if (team.lane() == 0) {
+      node.report->failed_epoch = epoch;
+      *node.status = 1;
     }
     team.release();
-    for_each(team, peers, [&](int32_t peer) { team.signal(&control(peer).notice, notice); });
+    if (news) for_each_present([&](int32_t peer) { team.signal(&control(peer).notice, notice); });
     if (team.lane() == 0) team.signal(&node.report->notice, notice);
     team.wake_peers();
     return true;
@@ -344,29 +385,27 @@ class Worker {
     return true;
   }
 
-  FERRY_WORK bool noticed_by_proxy() {
-    const uint64_t notice = node.across() ? team.shuffle(team.observe(&node.net.board->notice), 0) : 0;
-    if (notice == 0) return false;
-    team.acquire();
-    record(notice, node.net.board->accused);
-    return true;
+  FERRY_WORK bool alarmed() {
+    const uint64_t alarm = team.shuffle(team.observe(&node.report->alarm), 0);
+    if (alarm != 0) record(notice_in(alarm), accused_in(alarm));
+    return alarm != 0;
   }
 
   /// The one place where time passes, so that every wait is bounded.
   FERRY_WORK Verdict idle(Patience& patience, Wait wait) {
     if (hasty) {
       team.idle(0);
-      return ++patience.polls < kHastyPolls ? Verdict::kGoOn : Verdict::kFailed;
+      return ++patience.polls < kHastyPolls && state.absences.any == 0 ? Verdict::kGoOn : Verdict::kFailed;
     }
     if (++patience.polls % Team::kPollsPerCheck == 0) {
       if (noticed()) return Verdict::kFailed;
       const int64_t now = team.shuffle(team.now_ns(), 0);
       if (patience.since_ns == 0) patience.since_ns = now;
       const int64_t waited = now - patience.since_ns;
-      // Rarely, since all workers' reads of the board queue up.
+      // Rarely, since all workers' reads of host memory queue up.
       if (waited > lesser(patience.looked_ns + 10'000'000, limit_ns(wait))) {
         patience.looked_ns = waited;
-        if (noticed_by_proxy()) return Verdict::kFailed;
+        if (alarmed()) return Verdict::kFailed;
       }
       if (waited > limit_ns(wait)) return Verdict::kLate;
     }

@@ -38,7 +38,7 @@ std::vector<std::string> split_addresses(std::string_view joined, int rank) {
 
 Rails open_rails(const Attachment& attachment, const Region& region, const WireLayout& layout, int channels) {
   // Every part of every inbox, a credit for each, the hellos and a notice, if all came over one rail.
-  const int most_arrivals = channels * (kInboxes + 1) * (kMaxRails + 1);
+  const int most_arrivals = std::max(channels, 1) * (kInboxes + 1) * (kMaxRails + 1);
   Rails rails;
   for (const Nic& nic : attachment.nics) {
     rails.push_back(attachment.provider->open(nic, region, most_arrivals));

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/alarm.hpp"
 #include "core/text.hpp"
 #include "devices/cpu/host_memory.hpp"
 #include "platform/affinity.hpp"
@@ -34,7 +35,7 @@ void add(std::atomic<int64_t>& total, int64_t amount) {
 
 }  // namespace
 
-Proxy::Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, const Report& report,
+Proxy::Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, Report& report,
              ProxyHabits habits)
     : rank_(rank),
       ranks_(ranks),
@@ -62,11 +63,12 @@ void Proxy::await_greetings(double timeout_seconds) const {
   const Clock::time_point start = Clock::now();
   for (size_t channel = 0; channel < channels_.size(); ++channel) {
     while (!greeted_[channel]) {
-      const bool failed = observe(board_.notice) != 0;
+      const uint64_t alarm = observe(report_.alarm);
+      const bool failed = alarm != 0;
       if (failed || Clock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
         throw Error(concat("it cannot reach rank ",
-                           failed && board_.accused >= 0 ? board_.accused : channels_[channel].link().rank,
-                           " (", failed ? cause() : "no answer within the timeout", ")"));
+                           accused_in(alarm) >= 0 ? accused_in(alarm) : channels_[channel].link().rank, " (",
+                           failed ? cause() : "no answer within the timeout", ")"));
       }
       std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 4, 200us, 20ms));
     }
@@ -190,9 +192,8 @@ void Proxy::on_arrival(Tag tag) {
   const auto who = static_cast<int>(tag.who);
   if (tag.kind == Tag::kNotice) {
     const auto accused = static_cast<int>(tag.high);
-    const bool known = tag.low >= static_cast<uint32_t>(Failure::kSilent) &&
-                       tag.low <= static_cast<uint32_t>(Failure::kUnready);
-    if (!known || who >= ranks_ || accused >= ranks_) return raise(Failure::kCorrupt, rank_, -1);
+    if (!is_failure(tag.low) || who >= ranks_ || accused >= ranks_)
+      return raise(Failure::kCorrupt, rank_, -1);
     return raise(static_cast<Failure>(tag.low), who, accused == who ? -1 : accused);
   }
   if (who >= std::ssize(channels_)) return raise(Failure::kCorrupt, rank_, -1);
@@ -240,25 +241,19 @@ void Proxy::watch_failures() {
   if (notice == 0) return;
   notice_passed_on_ = true;
   const auto reporter = static_cast<uint32_t>(reporter_of(notice));
-  const auto accused =
-      static_cast<int>(std::find(report_.accused, report_.accused + ranks_, true) - report_.accused);
+  const int accused = first_accused(report_);
   for (int channel = 0; channel < std::ssize(channels_); ++channel) {
     channels_[channel].notify({Tag::kNotice, reporter,
-                               accused < ranks_ ? static_cast<uint32_t>(accused) : reporter,
+                               accused >= 0 ? static_cast<uint32_t>(accused) : reporter,
                                static_cast<uint32_t>(failure_of(notice))});
     touch(channel);
   }
 }
 
-/// The first stands.
 void Proxy::raise(Failure failure, int reporter, int accused, const std::string& cause) {
-  if (board_.notice != 0) return;
-  {
-    const std::scoped_lock lock(mutex_);
-    cause_ = cause;
-  }
-  board_.accused = accused;
-  update(board_.notice, make_notice(failure, reporter));
+  const std::scoped_lock lock(mutex_);
+  if (!raise_alarm(report_, make_alarm(make_notice(failure, reporter), accused))) return;
+  cause_ = cause;
   habits_.wake();
 }
 

@@ -30,8 +30,8 @@ class Proxy {
     int64_t data_writes = 0;
   };
 
-  /// The ranks are the group's. `report` is where this rank's workers tell of a failure.
-  Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, const Report& report,
+  /// The ranks are the group's. `report` is where this rank's workers tell of a failure, and hear of one.
+  Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, Report& report,
         ProxyHabits habits);
   Proxy(const Proxy&) = delete;
   /// Gives the last credits and notices a moment to leave.
@@ -72,7 +72,7 @@ class Proxy {
   const int rank_;
   const int ranks_;
   Board& board_;
-  const Report& report_;
+  Report& report_;
   const ProxyHabits habits_;
   Rails rails_;
   std::vector<Channel> channels_;

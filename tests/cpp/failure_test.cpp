@@ -2,23 +2,16 @@
 #include <cmath>
 #include <thread>
 
+#include "support/faults.hpp"
 #include "support/small_call.hpp"
 
 namespace ferry::test {
 namespace {
 
 using testing::Each;
-using testing::ElementsAre;
 using testing::IsNan;
-using testing::Property;
-using testing::Throws;
 
 constexpr double kShort = 0.5;
-
-template <class... Ranks>
-auto blames(Ranks... ranks) {
-  return Throws<PeerError>(Property(&PeerError::ranks, ElementsAre(ranks...)));
-}
 
 /// The matchers call what they test again to explain a failure, which a failed exchange tolerates.
 using Failures = BackendTest;
@@ -30,10 +23,8 @@ TEST_P(Failures, SilentRanksAreNamedInDispatch) {
     rank.barrier();
     if (rank.index() % 2 == 0) {
       const auto dispatch = [&] { exchange.dispatch(call.dispatch()); };
-      // Across nodes, the first notice may name only those of one node.
-      EXPECT_THAT(dispatch, testing::Conditional(across(), testing::AnyOf(blames(1), blames(3), blames(1, 3)),
-                                                 blames(1, 3)));
-      EXPECT_THAT(dispatch, throws<PeerError>(across() ? "" : "ranks 1, 3", "0.5 s"));
+      EXPECT_THAT(dispatch, blames(1, 3));
+      EXPECT_THAT(dispatch, throws<PeerError>("ranks 1, 3", "0.5 s"));
       EXPECT_NO_THROW(exchange.finish());
     }
     rank.barrier();
@@ -81,7 +72,7 @@ TEST_P(Failures, SilenceIsReportedWithoutAHostWait) {
   });
 }
 
-TEST_P(Failures, LateRankLearnsWhoGaveUp) {
+TEST_P(Failures, LateRankLearnsThatItWasLate) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config(kShort));
     const SmallCall call(rank);
@@ -90,7 +81,7 @@ TEST_P(Failures, LateRankLearnsWhoGaveUp) {
       exchange.dispatch(call.dispatch());
       exchange.synchronize();
     };
-    EXPECT_THAT(dispatch, blames(1 - rank.index()));
+    EXPECT_THAT(dispatch, blames(1));
     if (rank.index() == 0) rank.barrier();
   });
 }
@@ -141,7 +132,7 @@ TEST_P(Failures, DispatchCutShortStrandsNobody) {
         return what == Output::kX ? throw std::bad_alloc() : rank.allocate(bytes);
       };
       EXPECT_THROW(exchange.dispatch(args), std::bad_alloc);
-      EXPECT_THAT([&] { exchange.dispatch(args); }, throws<Error>("cannot be used again"));
+      EXPECT_THAT([&] { exchange.dispatch(args); }, throws<Error>("cut short"));
     } else {
       const auto dispatch = [&] {
         exchange.dispatch(args);

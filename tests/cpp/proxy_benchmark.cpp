@@ -40,7 +40,7 @@ double commands_a_second(int channels) {
   links.rails.push_back(std::make_unique<NullRail>());
   for (int channel = 0; channel < channels; ++channel) links.by_channel.push_back({0, channel, {Path{}}});
   const auto board = std::make_unique<Board>();
-  const Report report{};
+  Report report{};
   const Proxy proxy(0, 1, std::move(links), {1 << 20}, *board, report,
                     {std::chrono::seconds(1), std::chrono::microseconds(50)});
   proxy.await_greetings(10);
@@ -53,7 +53,7 @@ double commands_a_second(int channels) {
     HostMemory::signal(board->commands + commands++ % Board::kCommands, command.word());
   };
   const int64_t start = HostMemory::now_ns();
-  while (commands < kCommands && HostMemory::observe(&board->notice) == 0) {
+  while (commands < kCommands && HostMemory::observe(&report.alarm) == 0) {
     for (int channel = 0; channel < channels; ++channel) {
       const uint64_t delivered = HostMemory::observe(board->delivered + channel);
       const uint64_t arrived = HostMemory::observe(board->arrived + channel);

@@ -52,12 +52,23 @@ Islands CpuDevice::survey(const Group& group, double /*timeout_seconds*/) {
 }
 
 Device::Connection CpuDevice::connect(const Group& group, const std::vector<int>& members,
-                                      const Config& config, int64_t bytes) {
+                                      const Config& /*config*/) {
   // Spinning for some 50 us spares most sleeps, unless it takes a core from the rank or proxy that is
   // awaited.
   if (cores_per_rank_ >= (std::ssize(members) < group.size ? 2 : 1)) spins_ = 1000;
+  return {};
+}
+
+Windows CpuDevice::map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                               double timeout_seconds) {
   SharedMemory memory;
-  return {map_windows(group, members, memory, bytes, config.timeout_seconds)};
+  return ferry::map_windows(group, members, memory, bytes, timeout_seconds);
+}
+
+void CpuDevice::read(void* to, const void* from, int64_t bytes) {
+  for (int64_t i = 0; i < bytes / 8; ++i) {
+    static_cast<uint64_t*>(to)[i] = HostMemory::observe(static_cast<const uint64_t*>(from) + i);
+  }
 }
 
 /// The rank wakes its proxy for each command, so only arrivals wait for a nap to end.
@@ -78,7 +89,7 @@ int32_t CpuDevice::places_to_use(const Ring& ring) const {
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
-  ThreadTeam team(node, spins_, scratch_.data());
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
   with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(team, node, call); });
 }
 
@@ -88,7 +99,7 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
     prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
   }
   const DefaultArithmetic arithmetic;
-  ThreadTeam team(node, spins_, scratch_.data());
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
   CpuFanOut spreader(call);
   const auto make_mover = [&] { return CpuFanOut(call); };
   with_scope(node, [&](auto scope) {
@@ -99,7 +110,7 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
 void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stream*/) {
   prefer_huge_pages(call.output, call.route.tokens * call.row_bytes);
   const DefaultArithmetic arithmetic;
-  ThreadTeam team(node, spins_, scratch_.data());
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
   CpuFanIn mover(call, sum_rows_);
   with_scope(node, [&](auto scope) { run_combine<scope>(team, mover, node, call, pace_for(call.ring)); });
 }

@@ -12,8 +12,12 @@ class CpuDevice : public Device {
   explicit CpuDevice(const Settings& settings) : sum_rows_(choose_sum_rows(settings.widest_isa)) {}
 
   Islands survey(const Group& group, double timeout_seconds) override;
-  Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
-                     int64_t bytes) override;
+  Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override;
+  Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                      double timeout_seconds) override;
+  void trim() override { outputs_ = std::make_shared<OutputCache>(); }
+  Buffer allocate_status() override { return std::make_shared<int32_t>(0); }
+  void read(void* to, const void* from, int64_t bytes) override;
   Report& report() override { return report_; }
   int32_t places_to_use(const Ring& ring) const override;
   void plan(const Node& node, const PlanCall& call, Stream stream) override;

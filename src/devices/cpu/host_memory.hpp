@@ -20,6 +20,9 @@ struct HostMemory {
   static uint64_t arrive(uint64_t* counter) {
     return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel);
   }
+  static uint64_t swap(uint64_t* word, uint64_t value) {
+    return std::atomic_ref(*word).exchange(value, std::memory_order_relaxed);
+  }
   static bool claim(uint64_t* word) {
     return std::atomic_ref(*word).exchange(1, std::memory_order_acquire) == 0;
   }

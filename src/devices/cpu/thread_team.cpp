@@ -19,7 +19,7 @@ void ThreadTeam::idle(uint32_t polls) {
   constexpr int64_t kDeadlineCheckNs = 50'000'000;
   uint32_t& word = futex_of(node_, node_.rank);
   if (armed_) {
-    futex::sleep(word, kDeadlineCheckNs);
+    if (!futex::sleep(word, kDeadlineCheckNs)) on_wait_();
   } else {
     futex::arm(word);
   }
@@ -30,7 +30,7 @@ void ThreadTeam::wake_peers() {
   if (std::exchange(unannounced_, 0) == 0) return;
   if (node_.across()) futex::wake(node_.net.board->asleep);
   for (int rank = 0; rank < node_.ranks; ++rank) {
-    if (rank != node_.rank) futex::wake(futex_of(node_, rank));
+    if (rank != node_.rank && node_.windows[rank] != nullptr) futex::wake(futex_of(node_, rank));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 #include <utility>
 
 #include "core/calls.hpp"
@@ -20,9 +21,9 @@ class ThreadTeam : public HostMemory {
   static constexpr int kLanes = 1;
   static constexpr uint32_t kPollsPerCheck = 1;
 
-  /// `spins`: how often a wait polls before it sleeps.
-  ThreadTeam(const Node& node, uint32_t spins, std::byte* scratch)
-      : node_(node), spins_(spins), scratch_(scratch) {}
+  /// `spins`: how often a wait polls before it sleeps. `on_wait` runs after a sleep that no peer ended.
+  ThreadTeam(const Node& node, uint32_t spins, std::byte* scratch, const std::function<void()>& on_wait)
+      : node_(node), spins_(spins), scratch_(scratch), on_wait_(on_wait) {}
   ThreadTeam(const ThreadTeam&) = delete;
   ~ThreadTeam() { wake_peers(); }
 
@@ -71,6 +72,7 @@ class ThreadTeam : public HostMemory {
   const Node& node_;
   uint32_t spins_;
   std::byte* scratch_;
+  const std::function<void()>& on_wait_;
   int unannounced_ = 0;
   bool armed_ = false;
 };

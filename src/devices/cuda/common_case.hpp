@@ -33,8 +33,9 @@ FERRY_SHARED DispatchCall as_common(DispatchCall call, bool quick) {
 
 FERRY_SHARED bool is_common(const CombineCall& call, bool quick) {
   return call.aligned && call.signals == nullptr &&
-         (quick ? call.narrow && call.wait_ns == nullptr && call.summation != Summation::kByColumn
-                : !call.rows_apart());
+         (quick ? call.narrow && call.wait_ns == nullptr &&
+                      (call.summation == Summation::kByRank || call.rows_apart())
+                : !call.passes_on());
 }
 
 FERRY_SHARED CombineCall as_common(CombineCall call, bool quick) {

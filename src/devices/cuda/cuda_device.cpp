@@ -1,5 +1,7 @@
 #include "devices/cuda/cuda_device.hpp"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -59,6 +61,18 @@ void for_each_scope(const Node& node, bool may_be_quick, bool common, Turn turn,
   if (turn.sends() && (may_be_quick || !turn.receives())) launch(Scope::kSend);
   if (turn.receives()) launch(may_be_quick || !common ? Scope::kReceive : Scope::kStream);
 }
+
+const char* half_of(Scope scope, const char* send, const char* receive, const char* whole) {
+  if (scope == Scope::kSend) return send;
+  return scope == Scope::kReceive ? receive : whole;
+}
+
+/// Marks a step for a profiler, which ties the kernels launched within to it.
+struct Range {
+  explicit Range(const char* name) { nvtxRangePushA(name); }
+  Range(const Range&) = delete;
+  ~Range() { nvtxRangePop(); }
+};
 
 int find_device(int index) {
   int devices = 0;
@@ -122,8 +136,7 @@ class CudaDevice final : public Device {
     return *best;
   }
 
-  Connection connect(const Group& group, const std::vector<int>& members, const Config& config,
-                     int64_t bytes) override {
+  Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override {
     const DeviceScope scope(device_);
     const std::vector<Uuid> gpus = agree(group, [&] { return uuid_of(device_); });
     Connection connection;
@@ -141,13 +154,30 @@ class CudaDevice final : public Device {
       connection.slow_link = !hardware.nvlink;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
-    connection.windows =
-        map_windows(group, members, *make_device_memory(kind_, device_), bytes, config.timeout_seconds);
     connection.linger = kind_ == CudaWindow::kIpc;
+    connection.movable = kind_ != CudaWindow::kIpc;
     return connection;
   }
 
+  Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                      double timeout_seconds) override {
+    const DeviceScope scope(device_);
+    return ferry::map_windows(group, members, *make_device_memory(kind_, device_), bytes, timeout_seconds);
+  }
+
+  void relocate(const Mapping& from, const Mapping& to, int64_t bytes) override {
+    const DeviceScope scope(device_);
+    relocate_window(device_, from, to, bytes);
+  }
+
+  Buffer allocate_status() override {
+    const DeviceScope scope(device_);
+    return allocate_zeroed(device_, sizeof(int32_t));
+  }
+
+  void use_kernels(const std::function<void(const Launch&)>& launch) override { plugin_launch_ = launch; }
   Report& report() override { return *static_cast<Report*>(report_.get()); }
+  bool captured() const override { return captured_; }
   bool synchronous() const override { return false; }
 
   uint64_t capture_of(Stream stream) override {
@@ -186,15 +216,18 @@ class CudaDevice final : public Device {
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kSettle ? 1 : resources_for(call.sms).sms;
-    launch(plan_kernel(node.across()), sms, kPlannerWarps, 0, stream, node, call);
+    const Range range(call.step == PlanStep::kSettle ? "ferry settle" : "ferry plan");
+    launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
     for_each_scope(node, call.offers, is_common(call, false), call.plan.turn, [&](Scope scope) {
-      launch(choose(node, key_of(scope, call), stream), sms_for(call.plan.sms, call.offers, call.plan.turn),
-             geometry.warps, std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node,
-             call, geometry);
+      const Range range(half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
+      launch(Launch::Step::kDispatch, key_of(scope, call),
+             sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
+             std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call,
+             geometry);
     });
   }
 
@@ -204,36 +237,26 @@ class CudaDevice final : public Device {
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     for_each_scope(node, call.may_be_quick(), is_common(call, false), call.turn, [&](Scope scope) {
       if (scope == Scope::kStream && is_plain(call)) scope = Scope::kPlain;
-      launch(choose(node, key_of(scope, call), stream), sms_for(asked, call.may_be_quick(), call.turn),
+      const Range range(half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
+      launch(Launch::Step::kCombine, key_of(scope, call), sms_for(asked, call.may_be_quick(), call.turn),
              kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
     });
   }
 
-  /// The kernel bounds the wait for peers. Spins at first, because the GPU idles until this returns.
   void await_report(const std::function<bool()>& reported, Stream stream) override {
-    using Clock = std::chrono::steady_clock;
-    const Clock::time_point start = Clock::now();
-    while (!reported()) {
-      const Clock::duration waited = Clock::now() - start;
-      if (waited < std::chrono::milliseconds(20)) {
-        std::this_thread::yield();
-        continue;
-      }
-      const cudaError_t code = cudaStreamQuery(cuda(stream));
-      if (code != cudaErrorNotReady) return check(code, "work on the stream");
-      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 1000, std::chrono::milliseconds(1)));
-    }
+    const Range range("ferry host wait");
+    await([&](bool long_wait) { return reported() || (long_wait && over(cudaStreamQuery(cuda(stream)))); });
   }
 
   void synchronize() override {
     const DeviceScope scope(device_);
-    check(cudaEventSynchronize(eager_.last_call.get()), "work on the stream");
+    await([&](bool /*long_wait*/) { return over(cudaEventQuery(eager_.last_call.get())); });
   }
 
   void drain() override {
     synchronize();
     const DeviceScope scope(device_);
-    if (std::exchange(captured_, false)) check(cudaDeviceSynchronize(), "work on the GPU");
+    if (captured_) check(cudaDeviceSynchronize(), "work on the GPU");
   }
 
   Buffer allocate(int64_t bytes, Stream stream) override {
@@ -261,6 +284,29 @@ class CudaDevice final : public Device {
 
  private:
   static cudaStream_t cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+  static bool over(cudaError_t code) {
+    if (code != cudaErrorNotReady) check(code, "work on the stream");
+    return code == cudaSuccess;
+  }
+
+  /// The kernels bound the wait for peers. Spins at first, because the GPU may idle until this returns.
+  template <class Done>
+  void await(Done done) {
+    using namespace std::chrono_literals;
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point start = Clock::now();
+    for (Clock::duration waited{}, told{}; !done(waited >= 20ms); waited = Clock::now() - start) {
+      if (waited < 20ms) {
+        std::this_thread::yield();
+      } else if (waited - told < 50ms) {
+        std::this_thread::sleep_for(std::min<Clock::duration>(waited / 1000, 1ms));
+      } else {
+        told = waited;
+        on_wait();
+      }
+    }
+  }
 
   static uint64_t capture_in(Stream stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -342,9 +388,13 @@ class CudaDevice final : public Device {
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
   template <class... Arguments>
-  void launch(const void* kernel, int sms, int warps, int shared_bytes, Stream stream,
-              const Arguments&... arguments) {
-    std::array<void*, sizeof...(Arguments)> pointers{const_cast<Arguments*>(&arguments)...};
+  void launch(Launch::Step step, const KernelKey& key, int sms, int warps, int shared_bytes, Stream stream,
+              const Node& node, const Arguments&... arguments) {
+    std::array<void*, 1 + sizeof...(Arguments)> pointers{const_cast<Node*>(&node),
+                                                         const_cast<Arguments*>(&arguments)...};
+    if (plugin_launch_)
+      return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
+    const void* kernel = step == Launch::Step::kPlan ? plan_kernel(node.across()) : choose(node, key, stream);
     check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
           "launching a kernel");
   }
@@ -361,6 +411,7 @@ class CudaDevice final : public Device {
   Order eager_;
   Order recorded_;
   bool captured_ = false;
+  std::function<void(const Launch&)> plugin_launch_;
 };
 
 }  // namespace

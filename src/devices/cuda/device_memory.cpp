@@ -19,6 +19,29 @@ void zero(const Mapping& mapping, int64_t bytes) {
   check(cudaStreamSynchronize(stream), "clearing the window");
 }
 
+/// A mapping holds its own reference.
+struct Allocation {
+  Allocation() = default;
+  Allocation(const Allocation&) = delete;
+  ~Allocation() {
+    if (handle != 0) Driver::get().release(handle);
+  }
+  CUmemGenericAllocationHandle handle = 0;
+};
+
+void grant_access(int device, const Mapping& mapping, int64_t bytes) {
+  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  check(Driver::get().set_access(reinterpret_cast<CUdeviceptr>(mapping.get()), bytes, &access, 1),
+        "enabling peer access");
+}
+
+Mapping own(int device, void* base, cudaError_t (*release)(void*)) {
+  return {static_cast<std::byte*>(base), [release, device](std::byte* memory) {
+            const DeviceScope scope(device);
+            release(memory);
+          }};
+}
+
 /// Virtual memory, shared by descriptor within a host or by fabric handle across multi-node NVLink. The
 /// driver keeps it alive while any process maps it.
 class VirtualMemory final : public WindowMemory {
@@ -71,22 +94,10 @@ class VirtualMemory final : public WindowMemory {
   }
 
   void adopt(const WindowHandle& handle, const Mapping& mapping) override {
-    const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device_}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    check(Driver::get().set_access(reinterpret_cast<CUdeviceptr>(mapping.get()), handle.bytes, &access, 1),
-          "enabling peer access");
+    grant_access(device_, mapping, handle.bytes);
   }
 
  private:
-  /// A mapping holds its own reference.
-  struct Allocation {
-    Allocation() = default;
-    Allocation(const Allocation&) = delete;
-    ~Allocation() {
-      if (handle != 0) Driver::get().release(handle);
-    }
-    CUmemGenericAllocationHandle handle = 0;
-  };
-
   Mapping map(const Allocation& allocation, const WindowHandle& handle) {
     CUdeviceptr base = 0;
     check(Driver::get().reserve(&base, handle.bytes, 0, 0, 0), "reserving addresses");
@@ -116,15 +127,11 @@ class IpcMemory final : public WindowMemory {
     constexpr int64_t kBlockBytes = 2 << 20;
     Created created;
     created.handle.bytes = round_up(bytes, kBlockBytes);
-    void* base = nullptr;
-    check(cudaMalloc(&base, created.handle.bytes),
-          concat("allocating a window of ", created.handle.bytes, " bytes"));
-    created.mapping = own(base, cudaFree);
+    created.mapping = std::static_pointer_cast<std::byte>(allocate_zeroed(device_, created.handle.bytes));
     cudaIpcMemHandle_t handle;
     static_assert(sizeof handle <= sizeof created.handle.token);
-    check(cudaIpcGetMemHandle(&handle, base), "exporting the window");
+    check(cudaIpcGetMemHandle(&handle, created.mapping.get()), "exporting the window");
     std::memcpy(created.handle.token.data(), &handle, sizeof handle);
-    zero(created.mapping, created.handle.bytes);
     return created;
   }
 
@@ -133,7 +140,7 @@ class IpcMemory final : public WindowMemory {
     std::memcpy(&token, handle.token.data(), sizeof token);
     void* base = nullptr;
     check(cudaIpcOpenMemHandle(&base, token, cudaIpcMemLazyEnablePeerAccess), "opening its IPC handle");
-    return own(base, cudaIpcCloseMemHandle);
+    return own(device_, base, cudaIpcCloseMemHandle);
   }
 
   void adopt(const WindowHandle& /*handle*/, const Mapping& mapping) override {
@@ -146,17 +153,28 @@ class IpcMemory final : public WindowMemory {
   }
 
  private:
-  Mapping own(void* base, cudaError_t (*release)(void*)) const {
-    return {static_cast<std::byte*>(base), [release, device = device_](std::byte* memory) {
-              const DeviceScope scope(device);
-              release(memory);
-            }};
-  }
-
   int device_;
 };
 
 }  // namespace
+
+void relocate_window(int device, const Mapping& from, const Mapping& to, int64_t bytes) {
+  const auto base = reinterpret_cast<CUdeviceptr>(to.get());
+  Driver::get().unmap(base, bytes);  // It fails if they are vacant already.
+  if (from == nullptr) return;
+  Allocation allocation;
+  check(Driver::get().retain(&allocation.handle, from.get()), "moving a window");
+  check(Driver::get().map(base, bytes, 0, allocation.handle, 0), "moving a window");
+  grant_access(device, to, bytes);
+}
+
+Buffer allocate_zeroed(int device, int64_t bytes) {
+  void* base = nullptr;
+  check(cudaMalloc(&base, bytes), concat("allocating ", bytes, " bytes for a window"));
+  const Mapping memory = own(device, base, cudaFree);
+  zero(memory, bytes);
+  return memory;
+}
 
 Buffer pin_host_memory(int device, int64_t bytes) {
   const DeviceScope scope(device);

@@ -11,6 +11,12 @@ namespace ferry {
 /// `kind` is not `kAuto`. The device must be current whenever the result is used.
 std::unique_ptr<WindowMemory> make_device_memory(CudaWindow kind, int device);
 
+/// For windows that are not of legacy IPC: see `Device::relocate`. The device must be current.
+void relocate_window(int device, const Mapping& from, const Mapping& to, std::int64_t bytes);
+
+/// Zeroed. The device must be current.
+Buffer allocate_zeroed(int device, std::int64_t bytes);
+
 /// Zeroed, and at the same address for kernels.
 Buffer pin_host_memory(int device, std::int64_t bytes);
 

@@ -24,6 +24,7 @@ Driver load_driver() {
   find(driver.context_state, "cuDevicePrimaryCtxGetState");
   find(driver.granularity, "cuMemGetAllocationGranularity");
   find(driver.create, "cuMemCreate");
+  find(driver.retain, "cuMemRetainAllocationHandle");
   find(driver.release, "cuMemRelease");
   find(driver.export_handle, "cuMemExportToShareableHandle");
   find(driver.import_handle, "cuMemImportFromShareableHandle");

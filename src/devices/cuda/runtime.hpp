@@ -26,6 +26,7 @@ struct Driver {
   PFN_cuDevicePrimaryCtxGetState_v7000 context_state;
   PFN_cuMemGetAllocationGranularity_v10020 granularity;
   PFN_cuMemCreate_v10020 create;
+  PFN_cuMemRetainAllocationHandle_v11000 retain;
   PFN_cuMemRelease_v10020 release;
   PFN_cuMemExportToShareableHandle_v10020 export_handle;
   PFN_cuMemImportFromShareableHandle_v10020 import_handle;

@@ -78,6 +78,9 @@ class WarpTeam {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
   }
   static FERRY_WORK void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+  static FERRY_WORK uint64_t swap(uint64_t* word, uint64_t value) {
+    return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
+  }
   static FERRY_WORK bool claim(uint64_t* word) { return ptx::exchange_acquire(word, 1) == 0; }
   static FERRY_WORK uint64_t arrive(uint64_t* counter) { return ptx::increment_acquire_release(counter); }
 

@@ -50,6 +50,10 @@ void put_in_order(const Problem& problem, const std::vector<int>& nodes, const i
       for (const Summand& other : summands) {
         if (other.holder == summand.holder) rank = std::max(rank, other.order[2]);
       }
+    } else if (problem.summation == Summation::kFlat) {
+      for (int i = 0; i < problem.width; ++i) {
+        if (ids[i] >= 0 && ids[i] / problem.per_rank() == summand.holder) rank = i;
+      }
     }
   }
   std::sort(summands.begin(), summands.end(),
@@ -183,13 +187,14 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
   std::vector<std::byte> result(problem.tokens(rank) * row_bytes);
   for (int token = 0; token < problem.tokens(rank); ++token) {
     put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.width], summands[token]);
-    const bool one_node = *std::max_element(nodes.begin(), nodes.end()) == 0;
+    const bool flat =
+        problem.summation == Summation::kFlat || *std::max_element(nodes.begin(), nodes.end()) == 0;
     for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {
       float total = 0;
       for (const std::vector<std::byte>& bias : own.biases) {
         if (!bias.empty()) total += decode(type, &bias[token * row_bytes + at]);
       }
-      const size_t level = problem.summation == Summation::kOnce ? 2 : (one_node ? 1 : 0);
+      const size_t level = problem.summation == Summation::kOnce ? 2 : (flat ? 1 : 0);
       // A sum that underflows to -0 is +0 once it joins the zero that every total starts from.
       total = 0 + round_to(type, add_up(type, summands[token], at, level, total));
       encode(type, total, &result[token * row_bytes + at]);

@@ -19,6 +19,14 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
   with_scalars = one_in(4);
   rank_partials = one_in(2);
   draw_routing(bounds);
+  passed_ids = problem.ids;
+  for (const int absent : bounds.absent) {
+    problem.ids[absent].clear();
+    for (std::vector<int>& ids : problem.ids) {
+      std::ranges::replace_if(
+          ids, [&](int id) { return id >= 0 && id / problem.per_rank() == absent; }, -1);
+    }
+  }
   draw_capacities(bounds);
   draw_summation(bounds);
 
@@ -49,8 +57,8 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
 
 void Scenario::draw_summation(const Bounds& bounds) {
   if (kind == Routing::Kind::kMap) return;
-  if (one_in(2)) problem.summation = one_in(2) ? Summation::kByColumn : Summation::kOnce;
-  if (problem.summation == Summation::kOnce) {
+  if (one_in(2)) problem.summation = static_cast<Summation>(draw(1, 3));
+  if (problem.summation >= Summation::kOnce) {
     with_scalars = false;
     // The window is sized for rows apart in a 2-byte type.
     if (y_type == Type::kFloat32 && 2 * hidden > bounds.hidden) y_type = Type::kBFloat16;

@@ -15,7 +15,8 @@ struct Bounds {
   int hidden = 64;
   int experts = 24;
   int topk = 8;
-  bool exact = false;  ///< Use the bounds themselves, with top-k ids and nothing dropped.
+  bool exact = false;         ///< Use the bounds themselves, with top-k ids and nothing dropped.
+  std::vector<int> absent{};  ///< Excluded ranks.
 };
 
 class Scenario {
@@ -51,6 +52,7 @@ class Scenario {
 
   unsigned seed;
   Problem problem;
+  std::vector<std::vector<int>> passed_ids;  ///< Unlike the problem's, they also choose absent ranks.
   Routing::Kind kind = Routing::Kind::kInt64;
   Type x_type = Type::kBFloat16;
   Type y_type = Type::kBFloat16;

@@ -99,7 +99,7 @@ Trip::Placed Trip::place(const Bytes& dense, Type type, const Scenario::Placing&
 }
 
 Buffer Trip::upload_routing() const {
-  const std::vector<int>& ids = problem_.ids[me_];
+  const std::vector<int>& ids = scenario_.passed_ids[me_];
   if (scenario_.kind == Routing::Kind::kInt32) return rank_.upload(ids);
   if (scenario_.kind == Routing::Kind::kInt64) {
     return rank_.upload(std::vector<int64_t>(ids.begin(), ids.end()));

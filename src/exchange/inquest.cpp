@@ -1,0 +1,135 @@
+#include "exchange/inquest.hpp"
+
+#include <utility>
+
+#include "core/alarm.hpp"
+#include "devices/cpu/host_memory.hpp"
+
+namespace ferry {
+
+using namespace std::chrono_literals;
+
+Inquest::Inquest(int rank, int ranks, Clock::duration timeout, Report& report, SendLetter send,
+                 std::function<Progress()> probe)
+    : rank_(rank),
+      ranks_(ranks),
+      timeout_(timeout),
+      grace_(std::clamp<Clock::duration>(timeout / 4, 500ms, 5s)),
+      report_(report),
+      send_(std::move(send)),
+      probe_(std::move(probe)) {
+  open(0, {});
+}
+
+void Inquest::open(uint64_t generation, const RankSet& absent) {
+  generation_ = generation;
+  members_ = ~RankSet() >> (kMaxRanks - ranks_) & ~absent;
+  last_pause_ = roll_call_ = std::nullopt;
+  awaited_ = gone_ = {};
+  answers_.assign(ranks_, std::nullopt);
+  verdict_.reset();
+}
+
+void Inquest::dismiss(const RankSet& ranks) { send_dismissal(ranks & members_, generation_); }
+
+void Inquest::send_dismissal(const RankSet& ranks, uint64_t generation) {
+  const uint64_t alarm = make_alarm(make_notice(Failure::kSilent, rank_), -1);
+  send_(ranks, {{.kind = Letter::kVerdict, .topic = generation, .number = alarm, .ranks = ranks}});
+}
+
+RankSet Inquest::accused() const {
+  RankSet ranks;
+  for (int rank = 0; rank < ranks_; ++rank) ranks[rank] = report_.accused[rank];
+  if (ranks.none()) ranks.set(reporter_of(report_.notice));
+  return ranks;
+}
+
+uint64_t Inquest::own_alarm() const { return make_alarm(report_.notice, first_accused(report_)); }
+
+Progress Inquest::own_progress() const {
+  // In this order, so that a call which has just failed does not pass for none.
+  Progress progress = HostMemory::observe(&report_.notice) == 0 ? probe_() : Progress{};
+  if (HostMemory::observe(&report_.notice) != 0) progress.failed_epoch = report_.failed_epoch;
+  progress.paused = last_pause_ && Clock::now() - *last_pause_ < timeout_ + grace_ ? 1 : 0;
+  return progress;
+}
+
+void Inquest::on_letter(int sender, const Letter& letter) {
+  if (!members_[sender] && letter.kind == Letter::kAsk) send_dismissal(RankSet().set(sender), letter.topic);
+  if (!members_[sender] || letter.topic != generation_) return;
+  if (letter.kind == Letter::kAnswer) {
+    answers_[sender] = letter.progress;
+    awaited_.reset(sender);
+    return;
+  }
+  raise_alarm(report_, letter.number);
+  if (letter.kind == Letter::kAsk) {
+    send_(RankSet().set(sender),
+          {{.kind = Letter::kAnswer, .topic = generation_, .progress = own_progress()}});
+  } else if (letter.ranks.any() &&
+             (!verdict_ || (letter.ranks[rank_] && failure_of(letter.number) == Failure::kSilent))) {
+    verdict_ = letter.ranks;
+  }
+}
+
+void Inquest::tick() {
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(last_tick_, now) > std::max<Clock::duration>(timeout_ - timeout_ / 10, 200ms))
+    last_pause_ = now;
+  if (verdict_ || HostMemory::observe(&report_.notice) == 0) return;
+
+  const bool reporter = reporter_of(report_.notice) == rank_;
+  if (!timed_out() && failure_of(report_.notice) != Failure::kNetwork) {
+    verdict_ = accused();
+    if (reporter)
+      send_(members_,
+            {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = *verdict_}});
+    return;
+  }
+  // The others step in only if the reporter's verdict does not come.
+  if (!roll_call_) roll_call_ = next_ask_ = reporter ? now : now + grace_ + 250ms;
+  if (now >= *roll_call_) call_roll(now);
+}
+
+Inquest::Standing Inquest::standing_of(int rank, uint64_t epoch) const {
+  const std::optional<Progress>& answer = answers_[rank];
+  if (!answer || answer->paused != 0) return Standing::kMissing;
+  // A transport fails long before the timeout, when a rank may well be behind.
+  if (!timed_out() || answer->failed_epoch != 0 || answer->done[epoch % kSlots] >= epoch)
+    return Standing::kInnocent;
+  return is_of(answer->greeted[epoch % kSlots], epoch) ? Standing::kUnfinished : Standing::kMissing;
+}
+
+void Inquest::call_roll(Clock::time_point now) {
+  answers_[rank_] = own_progress();
+  uint64_t epoch = report_.failed_epoch;
+  for (const std::optional<Progress>& answer : answers_) {
+    if (answer && answer->failed_epoch != 0) epoch = std::min(epoch, answer->failed_epoch);
+  }
+  RankSet missing;
+  RankSet unfinished;
+  RankSet undecided;
+  for (const int rank : ranks_in(members_)) {
+    const Standing standing = standing_of(rank, epoch);
+    const bool settled =
+        gone_[rank] || (answers_[rank] && (answers_[rank]->idle | answers_[rank]->paused) != 0);
+    missing[rank] = standing == Standing::kMissing;
+    unfinished[rank] = standing == Standing::kUnfinished;
+    undecided[rank] = standing != Standing::kInnocent && !settled;
+  }
+
+  if (undecided.any() && now < *roll_call_ + grace_) {
+    if (now < next_ask_) return;
+    next_ask_ = now + 20ms;
+    send_(undecided & ~awaited_, {{.kind = Letter::kAsk, .topic = generation_, .number = own_alarm()}});
+    awaited_ |= undecided;
+    return;
+  }
+  // A rank between the halves of the call is to blame only if no other is. If all have come by now, the
+  // workers know best who was late.
+  verdict_ = missing.any() ? missing : (unfinished.any() ? unfinished : accused());
+  send_(members_,
+        {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = *verdict_}});
+}
+
+}  // namespace ferry

@@ -1,0 +1,71 @@
+// What ranks tell each other over the switchboard.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <functional>
+#include <optional>
+
+#include "core/records.hpp"
+#include "platform/nodes.hpp"
+
+namespace ferry {
+
+/// How far a rank has come, as it answers after a failure.
+struct Progress {
+  uint64_t failed_epoch = 0;  ///< Of the call in which its workers learnt of the failure, if they have.
+  std::array<uint64_t, kSlots> greeted{};  ///< Stamps.
+  std::array<uint64_t, kSlots> done{};     ///< Epochs.
+  uint32_t paused = 0;                     ///< Its whole process has just stood still for a timeout.
+  uint32_t idle = 0;                       ///< It is sure that none of its calls is running.
+};
+
+struct LetterHead {
+  enum Kind : uint32_t {
+    kPing,
+    // See inquest.hpp. The topic is the generation.
+    kAsk,      ///< `number` is an alarm.
+    kAnswer,   ///< With `progress`.
+    kVerdict,  ///< `number` is an alarm, and `ranks` are at fault.
+    // See assembly.hpp.
+    kHello,   ///< `ranks` are to be absent, and `number` is the nanoseconds for which the sender will wait.
+    kReturn,  ///< The same, from a rank that is being let back in and does not know who is absent.
+    kStep,    ///< The sender's `bytes` for all-gather `number` of the meeting that is the topic.
+  };
+
+  uint32_t kind = kPing;
+  uint32_t unused = 0;
+  uint64_t serial = 0;  ///< Ascends with each letter of the sender's.
+  uint64_t topic = 0;
+  uint64_t number = 0;
+  RankSet ranks{};
+  Progress progress{};
+};
+
+struct Letter : LetterHead {
+  std::string bytes{};
+};
+
+inline std::string encode(const Letter& letter) {
+  const LetterHead& head = letter;
+  return std::string(reinterpret_cast<const char*>(&head), sizeof head) + letter.bytes;
+}
+
+/// Nothing, unless it is sound for a group of `ranks`.
+inline std::optional<Letter> decode(const std::string& text, int ranks) {
+  LetterHead head;
+  if (text.size() < sizeof head) return std::nullopt;
+  std::memcpy(&head, text.data(), sizeof head);
+  if (head.kind > Letter::kStep || (head.ranks >> ranks).any()) return std::nullopt;
+  if ((head.kind == Letter::kAsk || head.kind == Letter::kVerdict) &&
+      (!is_failure(head.number & 0xff) || reporter_of(head.number) >= ranks ||
+       head.number >> 32 > static_cast<uint64_t>(ranks))) {
+    return std::nullopt;
+  }
+  return Letter{head, text.substr(sizeof head)};
+}
+
+/// Posts a letter to these ranks, but not to this one, and returns its serial.
+using SendLetter = std::function<uint64_t(const RankSet& to, Letter letter)>;
+
+}  // namespace ferry

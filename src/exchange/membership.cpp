@@ -1,0 +1,153 @@
+// Carrying on without some ranks, letting them back in, and giving the windows up for a while.
+#include <algorithm>
+
+#include "core/log.hpp"
+#include "exchange/impl.hpp"
+
+namespace ferry {
+
+RankSet Exchange::Impl::check_ranks(const std::vector<int>& ranks) const {
+  RankSet set;
+  for (const int rank : ranks) {
+    require_range("a rank in ranks", rank, 0, node_.group_ranks - 1);
+    set.set(rank);
+  }
+  return set;
+}
+
+void Exchange::Impl::require_regrouping(const char* what) const {
+  std::string obstacle = council_.obstacle();
+  if (gateway() != nullptr && !gateway()->reopens()) {
+    obstacle = concat(gateway()->attachment().provider->name(),
+                      " needs all ranks to set its memory up; use libfabric or nixl");
+  }
+  if (!obstacle.empty()) throw Error(concat(what, " cannot work, because ", obstacle));
+}
+
+void Exchange::Impl::exclude(const std::vector<int>& ranks) {
+  const Hold hold(*this);
+  const RankSet set = check_ranks(ranks);
+  require_regrouping("exclude");
+  leave_out(set);
+}
+
+void Exchange::Impl::leave_out(const RankSet& ranks) {
+  if (ranks[node_.group_rank]) {
+    absent_ |= ranks;
+    return stop(Phase::kExcluded);
+  }
+  if (phase_ == Phase::kExcluded) check_phase();
+  regroup(absent_ | (unwanted_ |= ranks), false);
+}
+
+void Exchange::Impl::include(const std::vector<int>& ranks) {
+  const Hold hold(*this);
+  const RankSet set = check_ranks(ranks);
+  require_regrouping("include");
+  if (set[node_.group_rank]) return regroup(std::nullopt, false);
+  if (phase_ == Phase::kExcluded) check_phase();
+  regroup(absent_ & ~set, false);
+}
+
+std::vector<int> Exchange::Impl::excluded() {
+  const Hold hold(*this);
+  return ranks_in(absent_);
+}
+
+void Exchange::Impl::release() {
+  const Hold hold(*this);
+  require_regrouping("release");
+  if (std::ranges::any_of(sent_, [](const Sent& sent) { return bool(sent.receive); })) {
+    reject("a call has been sent and not received; receive it before release");
+  }
+  if (const std::string why = quarters_.why_pinned(); !why.empty())
+    throw Error("release cannot work, because " + why);
+  if (phase_ == Phase::kOpen) {
+    outlast_readers();
+    device_->drain();
+    if (!failure_thrown_ && !mid_call_) check_earlier_calls();
+  }
+  stop(phase_ == Phase::kOpen ? Phase::kReleased : phase_);
+  quarters_.release();
+}
+
+void Exchange::Impl::resume() {
+  const Hold hold(*this);
+  if (phase_ != Phase::kReleased) return check_phase();
+  regroup(absent_, !failure_thrown_ && !mid_call_);
+}
+
+/// Leaves the windows mapped, since a peer may still be reading them.
+void Exchange::Impl::stop(Phase phase) {
+  device_->drain();
+  rethrow_interruption();
+  phase_ = phase;
+  sent_ = {};
+  council_.watch(nullptr);
+  quarters_.close();
+}
+
+void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes) {
+  const std::function<void()> on_wait = config_.on_wait ? config_.on_wait : [] {};
+  // Until the ranks have met, nothing is lost if they do not.
+  device_->drain();
+  rethrow_interruption();
+  for (;;) {
+    try {
+      const Assembly::Meeting meeting = council_.meet(absent, on_wait);
+      stop(Phase::kAdrift);
+      keeps_routes = keeps_routes && meeting.absent == absent_;
+      absent = absent_ = meeting.absent;
+      unwanted_ = {};
+      council_.open(meeting);
+      bad_calls_seen_ = 0;
+      failure_thrown_ = mid_call_ = split_unsettled_ = false;
+      open(council_.group(on_wait));
+      break;
+    } catch (const PeerError& error) {
+      const RankSet lost = check_ranks(error.ranks());
+      if (lost[node_.group_rank]) leave_out(lost);
+      if (!config_.auto_exclude || !absent || lost[node_.group_rank]) throw;
+      *absent |= lost;
+    }
+  }
+  if (keeps_routes) return;
+  routes_ = 0;
+  ++roster_;
+  log(settings_, LogLevel::kInfo, node_.group_rank, "carrying on with ",
+      absent_.any() ? "all but " + name_ranks(ranks_in(absent_)) : "all ranks");
+}
+
+void Exchange::Impl::open(const Group& group) {
+  quarters_.open(group, absent_);
+  council_.watch([this] {
+    const bool idle = device_->synchronous() && holder_ == std::thread::id();
+    try {
+      Progress progress = quarters_.progress();
+      progress.idle = idle ? 1 : 0;
+      return progress;
+    } catch (const Error&) {
+      return Progress{.idle = 1};  // The GPU is broken.
+    }
+  });
+  phase_ = Phase::kOpen;
+}
+
+void Exchange::Impl::check_phase() const {
+  if (phase_ == Phase::kOpen) return;
+  const std::string here = concat("rank ", node_.group_rank, ": ");
+  if (phase_ == Phase::kReleased) throw Error(here + "the windows are released; call resume on all ranks");
+  if (phase_ == Phase::kAdrift)
+    throw Error(here + "making new windows failed; call exclude again, on all ranks that remain");
+  throw PeerError(concat(here, "this rank is excluded. To return, call include([", node_.group_rank,
+                         "]) together with the ranks that remain"),
+                  {node_.group_rank});
+}
+
+void Exchange::exclude(const std::vector<int>& ranks) { impl_->exclude(ranks); }
+void Exchange::include(const std::vector<int>& ranks) { impl_->include(ranks); }
+std::vector<int> Exchange::excluded() const { return impl_->excluded(); }
+void Exchange::release() { impl_->release(); }
+void Exchange::resume() { impl_->resume(); }
+
+}  // namespace ferry

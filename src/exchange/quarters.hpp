@@ -1,0 +1,67 @@
+// What a rank's calls run on: its node's windows, and its way to the other nodes. They can be given up and
+// made again, with or without some ranks, and need only an all-gather for that.
+//
+// New windows are always new memory, so a rank that is excluded can write to the old ones for as long as it
+// likes. Where the device allows it they take the old addresses, so that captured graphs stay valid.
+#pragma once
+
+#include "exchange/direct_pool.hpp"
+#include "exchange/gateway.hpp"
+#include "exchange/letters.hpp"
+
+namespace ferry {
+
+class Quarters {
+ public:
+  /// Collective. Finds the nodes and chooses the network, but makes no window.
+  Quarters(const Group& group, const Config& config, const Settings& settings, Device& device,
+           const TransportName& transport, const FindProviders& find_providers);
+
+  /// Collective over the ranks that are not `absent`.
+  void open(const Group& group, const RankSet& absent);
+  /// Once no step runs: leaves the network, and makes any replayed call fail.
+  void close();
+  /// Frees the windows, after `close`.
+  void release();
+  /// Why `release` cannot work now, if it cannot.
+  std::string why_pinned() const;
+
+  const Node& node() const { return node_; }
+  const Nodes& nodes() const { return nodes_; }
+  const Device::Connection& connection() const { return connection_; }
+  DirectPool& pool() const { return *pool_; }
+  /// Null within one node.
+  Gateway* gateway() const { return gateway_.get(); }
+  const Buffer& status() const { return status_; }
+  int64_t held_bytes() const;
+
+  /// In any thread, while they are open.
+  Progress progress() const;
+  /// Sets what the workers and the network have counted. Between calls.
+  void read_totals(Stats& stats) const;
+
+ private:
+  Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
+  void settle_in(Windows fresh, const RankSet& absent);
+  void furnish(const RankSet& absent);
+  void add_tallies(Stats& stats) const;
+
+  const Config& config_;
+  const Settings& settings_;
+  Device& device_;
+  Nodes nodes_{{}, 1};
+  Device::Connection connection_;
+  Node node_;
+  Buffer status_;
+
+  Windows windows_;  ///< By rank within the node. With `vacant_`, only their addresses.
+  bool vacant_ = false;
+  bool open_ = false;
+  RankSet absent_;                ///< When the windows were made.
+  std::vector<Mapping> retired_;  ///< Graphs may still point at them.
+  std::shared_ptr<DirectPool> pool_;
+  Stats earlier_;                     ///< The tallies of windows that were closed.
+  std::unique_ptr<Gateway> gateway_;  ///< It uses all of the above.
+};
+
+}  // namespace ferry

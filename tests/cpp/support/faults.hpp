@@ -1,0 +1,37 @@
+// What the tests of faults share.
+#pragma once
+
+#include <cstdlib>
+
+#include "support/scenario.hpp"
+
+namespace ferry::test {
+
+template <class... Ranks>
+auto blames(Ranks... ranks) {
+  return testing::Throws<PeerError>(testing::Property(&PeerError::ranks, testing::ElementsAre(ranks...)));
+}
+
+/// Runs seeded round trips without the `absent` ranks.
+inline void run_scenarios(Rank& rank, Exchange& exchange, Bounds bounds, std::vector<int> absent,
+                          unsigned first_seed, unsigned seeds) {
+  bounds.absent = std::move(absent);
+  for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed)
+    Scenario(seed, bounds).run(rank, exchange);
+}
+
+/// The number in an environment variable, for a longer run than the usual.
+inline int count_from(const char* name, int usual) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): no rank runs yet.
+  return text != nullptr ? std::stoi(text) : usual;
+}
+
+/// Each backend in one node and across nodes, and one real network for each device.
+inline std::vector<Rig> fault_rigs() {
+  std::vector<Rig> rigs = node_rigs();
+  for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
+  rigs.insert(rigs.end(), {{Backend::kCpu, Net::kTcp, 2}, {Backend::kCuda, Net::kTcp, 2}});
+  return rigs;
+}
+
+}  // namespace ferry::test

@@ -1,0 +1,227 @@
+"""Slow and dead ranks, interruptions, and windows that come and go. The C++ tests cover more shapes."""
+
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ferry_ep
+from ranks import ONLY_ON_GPU, on_ranks
+from test_network import UNSHARE, has_namespaces
+
+
+class Trip:
+    """Token t has the value t + 1, and chooses one expert on every rank."""
+
+    def __init__(self, rank, ex, tokens=4, **options):
+        self.rank, self.ex, self.options = rank, ex, options
+        self.x = torch.arange(1.0, tokens + 1, device=rank.device)[:, None].repeat(1, 512)
+        self.ids = torch.arange(rank.size, device=rank.device).repeat(tokens, 1)
+
+    def queue(self):
+        got = self.ex.dispatch(self.x, self.ids, **self.options)
+        return self.ex.combine(got.x, got.route)
+
+    def check(self, ranks):
+        out = self.queue()
+        self.ex.synchronize()
+        assert torch.equal(out, self.x * ranks)
+
+    def capture(self):
+        self.check(self.rank.size - len(self.ex.excluded))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = self.queue()
+
+        def replay():
+            graph.replay()
+            torch.cuda.synchronize()
+            return out
+
+        return replay
+
+
+def exchange(rank, **options):
+    ex = rank.exchange(num_experts=rank.size, topk=rank.size, **options)
+    dist.barrier()
+    return ex
+
+
+def blamed(action):
+    with pytest.raises(ferry_ep.PeerError) as raised:
+        action()
+    return raised.value.ranks
+
+
+@pytest.mark.parametrize("timeout", [1, 30])
+@on_ranks(2, across=False)
+def test_the_timeout_decides_between_slow_and_silent(rank, timeout):
+    with exchange(rank, timeout=timeout) as ex:
+        trip = Trip(rank, ex)
+        time.sleep(2.5 * rank.index)
+        if timeout == 1:
+            assert blamed(lambda: trip.check(2)) == [1]
+        else:
+            trip.check(2)
+            waited = ex.stats()["wait_ns"]
+            assert (waited[1] > 1e9) == (rank.index == 0)
+            assert ex.stats()["expert_rows"] == [8]
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_a_rank_just_too_late_is_no_success(rank):
+    with exchange(rank, timeout=1) as ex:
+        trip = Trip(rank, ex, capacity=8)
+        if rank.index == 1:
+            dist.barrier()
+        assert blamed(lambda: trip.check(2)) == [1]
+        if rank.index == 0:
+            dist.barrier()
+        assert (ex.status + 1).item() == 2
+        ex.exclude([])
+        assert ex.status.item() == 0
+        trip.check(2)
+
+
+@pytest.mark.parametrize("provider", [None, "tcp"])
+@on_ranks(4, fresh=True)
+def test_survivors_carry_on_without_a_rank_that_ends_mid_loop(rank):
+    ex = exchange(rank, timeout=2)
+    trip = Trip(rank, ex, tokens=100)
+    if rank.index == 2:
+        # A process must not die while its kernel runs on a GPU that it shares.
+        if not rank.on_gpu:
+            threading.Timer(0.05, os._exit, [0]).start()
+        for _ in range(20 if rank.on_gpu else 10**5):
+            trip.check(4)
+        os._exit(0)
+
+    def loop():
+        for _ in range(10**5):
+            trip.check(4)
+
+    assert blamed(loop) == [2]
+    dist.destroy_process_group()
+    ex.exclude([2])
+    assert ex.excluded == [2]
+    trip.check(3)
+    Trip(rank, ex, capacity=16).check(3)
+
+
+@ONLY_ON_GPU
+@on_ranks(3)
+def test_a_graph_reports_on_the_device_and_never_reads_old_windows(rank):
+    with exchange(rank, timeout=2, auto_exclude=True) as ex:
+        trip = Trip(rank, ex, capacity=12)
+        replay = trip.capture()
+        dist.barrier()
+        if rank.index != 1:
+            assert replay().isnan().all()
+            assert ex.status.item() == 1
+            assert blamed(ex.synchronize) == [1]
+            assert ex.excluded == [1]
+            if rank.provider is not None:
+                assert replay().isnan().all()
+                with pytest.raises(ferry_ep.Error, match="capture it again"):
+                    ex.synchronize()
+                ex.exclude([])
+                replay = trip.capture()
+            assert torch.equal(replay(), trip.x * 2)
+        dist.barrier()
+        ex.include([1])
+        assert torch.equal((replay if rank.provider is None else trip.capture())(), trip.x * 3)
+        dist.barrier()
+
+
+def memory_in_use(rank):
+    rank.wait_for_device()
+    dist.barrier()
+    if rank.on_gpu:
+        free, total = torch.cuda.mem_get_info()
+        used = total - free
+    else:
+        spans = [
+            line.split()[0].split("-") for line in Path("/proc/self/maps").open() if "ferry-window" in line
+        ]
+        used = sum(int(end, 16) - int(start, 16) for start, end in spans)
+    dist.barrier()
+    return used
+
+
+@on_ranks(2)
+def test_windows_are_released_and_taken_again(rank):
+    baseline = memory_in_use(rank)
+    with exchange(rank, max_tokens=8192) as ex:
+        trip, held = Trip(rank, ex, capacity=8), ex.window_bytes
+        replay = trip.capture() if rank.on_gpu else trip.queue
+        released = []
+        for _ in range(20):
+            assert torch.equal(replay(), trip.x * 2)
+            in_use = memory_in_use(rank)
+            ex.release()
+            released.append(memory_in_use(rank))
+            assert in_use - released[-1] >= held - ex.window_bytes > 0
+            with pytest.raises(ferry_ep.Error, match="call resume"):
+                trip.queue()
+            ex.resume()
+        # A GPU also holds the kernels and the graph by now.
+        assert released[-1] == (released[1] if rank.on_gpu else baseline)
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_a_wait(rank):
+    with exchange(rank, timeout=100) as ex:
+        trip = Trip(rank, ex)
+        if rank.index == 0:
+            handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                trip.queue()
+            signal.signal(signal.SIGINT, handler)
+        dist.barrier()
+        with pytest.raises(ferry_ep.PeerError, match="rank 0 was interrupted"):
+            trip.check(2)
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_closing_early_strands_nobody(rank):
+    ex = exchange(rank)
+    trip = Trip(rank, ex, capacity=8)
+    got = ex.dispatch(trip.x, trip.ids, capacity=8)
+    pending = ex.send_combine(got.x, got.route, rank_partials=True)
+    if rank.index == 1:
+        dist.barrier()
+    out = pending.receive()
+    ex.close()
+    ex.close()
+    if rank.index == 0:
+        dist.barrier()
+    assert torch.equal(out, trip.x * 2)
+    assert ex.window_bytes == 0
+
+
+@on_ranks(1)
+def test_bad_ranks_lose_nothing(rank):
+    with exchange(rank) as ex:
+        for ranks, message in (
+            (0, "ranks is 0; pass a list"),
+            ([1], "is 1; use a value from 0 to 0"),
+            (["0"], "'0'"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                ex.exclude(ranks)
+        Trip(rank, ex).check(1)
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
+def test_a_cut_link_parts_the_hosts_until_it_is_mended(python):
+    here = Path(__file__).parent
+    done = python(str(here / "cut_link.py"), launcher=[*UNSHARE, str(here / "two_hosts")])
+    assert done.stdout.count("rejoined") == 3
