@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Collection
 from typing import Any, Final
 
 import torch
@@ -91,6 +92,7 @@ class Link:
         asked_bytes: int,
         timeout: float | None = None,
         node_settings: tuple[str, ...] = (),
+        auto_exclude: bool = False,
     ) -> None:
         self.peers, self.rank, self.ranks = peers, peers.rank, peers.size
         self.on_gpu = torch.cuda.is_available()
@@ -99,9 +101,9 @@ class Link:
         )
         self._refuse_capture("construct the buffer before the capture")
         self._config = config = _native.Config()
-        config.device = str(self.device)
+        config.device, config.auto_exclude = str(self.device), auto_exclude
         config.timeout_seconds = TIMEOUT_SECONDS if timeout is None else timeout
-        if (node_size := _node_size(*node_settings, "FERRY_RANKS_PER_NODE")) is not None:
+        if (node_size := _node_size(*node_settings)) is not None:
             config.ranks_per_node = node_size
 
         gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
@@ -125,6 +127,34 @@ class Link:
     def close(self) -> None:
         for calls in self._exchanges:
             calls.close()
+
+    def synchronize(self) -> None:
+        """Also waits for graphs on the current stream."""
+        if self.on_gpu:
+            torch.cuda.current_stream(self.device).synchronize()
+        for calls in self._exchanges:
+            calls.native.synchronize()
+
+    def excluded(self) -> set[int]:
+        return {rank for calls in self._exchanges for rank in calls.native.excluded()}
+
+    def exclude(self, ranks: Collection[int]) -> None:
+        for calls in self._exchanges:
+            calls.native.exclude(list(ranks))
+
+    def include(self, ranks: Collection[int]) -> None:
+        for calls in self._exchanges:
+            calls.native.include(list(ranks))
+
+    def follow_exclusions(self) -> None:
+        """Makes all exchanges exclude the ranks that any has."""
+        ranks = sorted(self.excluded())
+        for calls in self._exchanges:
+            if calls.native.excluded() != ranks:
+                calls.native.exclude(ranks)
+
+    def capturing(self) -> bool:
+        return self.on_gpu and torch.cuda.is_current_stream_capturing()
 
     def sms(self, asked: int | None) -> int:
         """0 leaves the choice to Ferry."""
@@ -167,19 +197,37 @@ class Link:
     def dispatch_masked(
         self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None
     ) -> tuple[Packed, Route]:
+        flight, route = self._prepare_masked(call)
+        flight.wait_ns = wait_ns
+        route.plan = (route.calls.send if split else route.calls.run)(flight).plan
+        self._block_bytes = flight.used
+        return flight, route
+
+    def dispatch_nothing(self, call: DispatchCall) -> tuple[Packed, Route]:
+        """The outputs of `dispatch_masked` when no token comes, without a word to any peer."""
+        flight, route = self._prepare_masked(call)
+        local, rows = route.local_experts, route.local_experts * route.rows
+        sizes = {Output.X: 0, Output.COUNTS: local * 4, Output.SOURCE_TOKENS: rows * 4}
+        sizes[Output.SOURCE_RANGES] = local * self.ranks * 8
+        for what, given in ((Output.SCALES, call.quantize), (Output.WEIGHTS, call.weights)):
+            if given is not None:
+                sizes[what] = 0
+        for what, size in sizes.items():
+            flight(what, rows, size)
+        for each in (flight.made[Output.COUNTS], *flight.memory):
+            each.zero_()
+        return flight, route
+
+    def _prepare_masked(self, call: DispatchCall) -> tuple[Packed, Route]:
         x, routing = call.x, call.routing
         assert routing is not None
         assert call.capacity is not None
         tokens, width = routing.shape
         calls = self._fit(x.shape[1] * x.element_size(), call.num_experts, width)
         flight = Packed(calls, call)
-        flight.wait_ns, flight.spots, flight.used = wait_ns, {}, 0
+        flight.spots, flight.used = {}, 0
         flight.memory.append(x.new_empty(self._block_bytes // 4, dtype=torch.int32))
-        (calls.send if split else calls.run)(flight)
-        self._block_bytes = flight.used
-        return flight, Route(
-            calls, flight.plan, "masked", tokens, width, call.capacity, call.local_experts, width
-        )
+        return flight, Route(calls, None, "masked", tokens, width, call.capacity, call.local_experts, width)
 
     def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
         """Row r goes to rank r, with no host wait."""
@@ -190,7 +238,7 @@ class Link:
         self.all_to_all(torch.zeros(self.ranks, 4, dtype=torch.float32, device=self.device))
 
     def check_host_wait(self) -> None:
-        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+        if self.capturing():
             raise ValueError(
                 "this dispatch waits on the host, which a CUDA graph cannot capture; pass a handle, or "
                 "num_worst_tokens, do_cpu_sync=False or non_blocking=True, whichever this buffer has"
@@ -222,6 +270,10 @@ class Link:
         message = _native.message_bytes_for(*shape, 1) if self.across else 0
         if window > config.window_bytes or message > config.message_bytes:
             self._refuse_capture("this shape needs a larger buffer, so make the call once before the capture")
+            if self.excluded():
+                raise Error(
+                    "this shape needs a larger buffer, which takes all ranks; unmask them, or ask for more bytes"
+                )
             faster = _sizes.hint(self.ranks, shape[2], experts, topk)
             config.window_bytes = max(config.window_bytes, window, faster)
             config.message_bytes = max(config.message_bytes, message)
@@ -235,7 +287,7 @@ class Link:
         )
 
     def _refuse_capture(self, remedy: str) -> None:
-        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+        if self.capturing():
             raise Error(f"ranks cannot be connected during CUDA graph capture; {remedy}")
 
 

@@ -16,6 +16,7 @@ from ._gate import Gate
 from ._handles import Handle
 from ._layout import Stamp
 from ._link import Link, alive
+from ._masks import Masks
 from ._streams import Scope, Streams
 from .utils import EventOverlap
 
@@ -88,7 +89,7 @@ def _hook(link: Link, receive: Callable[[], object]) -> Hook:
 class LowLatencyMode:
     runtime: Link | None
     _streams: Streams
-    _mask: MaybeTensor = None  # bool [ranks], on the device so that graphs follow it.
+    _masks: Masks | None = None
     _gate: Gate | None = None
     _staging: MaybeTensor = None
     _staging_used = False
@@ -128,8 +129,8 @@ class LowLatencyMode:
             weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
             totals = _arguments.expert_totals(cumulative_local_expert_recv_stats, device, local)
             costs = _wait_costs("dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats, link)
-            if self._mask is not None:
-                ids = ids.masked_fill(self._masked(link, ids, experts), -1)
+            if (masks := self._masks) is not None:
+                ids = ids.masked_fill(masks.drops(ids, experts), -1)
             rows = link.ranks * most
             ue8m0 = use_ue8m0_for_sf if use_nvfp4 else use_ue8m0
             form = _format(use_fp8, round_scale, ue8m0, use_nvfp4, x_global_scale, device)
@@ -137,14 +138,18 @@ class LowLatencyMode:
             call = DispatchCall(
                 *fields, False, _sms(link, return_recv_hook), num_experts=experts, sources=True
             )
-            flight, route = link.dispatch_masked(call, return_recv_hook, costs)
+            flight, route = (link.dispatch_masked if masks is None else masks.dispatch)(
+                call, return_recv_hook, costs
+            )
             made = flight.made
             counts = made[Output.COUNTS]
             ranges = flight.later(Output.SOURCE_RANGES, local, link.ranks, dtype=torch.int64)
             ranks = None if weights is None else counts.new_empty((local, rows))
 
             def finish() -> None:
-                if return_recv_hook:
+                if return_recv_hook and masks is not None:
+                    masks.receive_dispatch(flight, route)
+                elif return_recv_hook:
                     route.plan = route.calls.receive(flight).plan
                 if totals is not None:
                     totals.add_(counts)
@@ -205,8 +210,8 @@ class LowLatencyMode:
                     raise ValueError(f"out has strides {list(out.stride())}; pass a contiguous tensor")
             if not known.notes.fits(topk_idx):
                 weights = weights.masked_fill(ids < 0, 0)
-            if self._mask is not None:
-                weights = weights.masked_fill(self._masked(link, ids, experts), 0)
+            if (masks := self._masks) is not None:
+                weights = weights.masked_fill(masks.drops(ids, experts), 0)
 
             options: dict[str, Any] = {"num_sms": _sms(link, return_recv_hook)}
             if overlap and comp_signal is not None:
@@ -219,19 +224,25 @@ class LowLatencyMode:
                     ),
                     "ready_value": _checks.integer("src_signal_expect_value", src_signal_expect_value, 32),
                 }
-            flight = route.combining(y, weights, summation="once", rank_partials=True, **options)
-            flight.wait_ns = costs
-            if out is not None:
-                flight.made[Output.X] = out
-            (route.calls.send if return_recv_hook else route.calls.run)(flight)
+            result = route.calls.empty_rows((route.tokens, y.shape[2]), y.dtype) if out is None else out
+            flights = []
+
+            def start() -> None:
+                flight = route.combining(y, weights, summation="once", rank_partials=True, **options)
+                flight.wait_ns, flight.made[Output.X] = costs, result
+                flights.append((route.calls.send if return_recv_hook else route.calls.run)(flight))
+
+            def receive() -> None:
+                route.calls.receive(flights[0])
+
+            start() if masks is None else masks.combine(start, route, result)
             self._staging_used = self._staging_used or zero_copy
-            out = flight.made[Output.X]
             scope.keep(
-                (rows, topk_idx, topk_weights, src_signals, comp_signal, packed_recv_count, out, costs),
-                (out,),
+                (rows, topk_idx, topk_weights, src_signals, comp_signal, packed_recv_count, result, costs),
+                (result,),
             )
-        hook = _hook(link, functools.partial(route.calls.receive, flight)) if return_recv_hook else None
-        return out, scope.event, hook
+        finish = receive if masks is None else functools.partial(masks.combine, receive, route, result)
+        return result, scope.event, _hook(link, finish) if return_recv_hook else None
 
     @entry
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
@@ -250,40 +261,30 @@ class LowLatencyMode:
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """Only a barrier on the current stream, as the two modes leave nothing for each other to clean."""
-        alive(self.runtime).barrier()
+        link = alive(self.runtime)
+        link.barrier() if self._masks is None else self._masks.attempt(link.barrier)
 
     @entry
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        masks = self._masks()
-        if not 0 <= _checks.integer("rank_to_mask", rank_to_mask) < len(masks):
-            raise ValueError(f"rank_to_mask is {rank_to_mask}; use a rank from 0 to {len(masks) - 1}")
-        masks[rank_to_mask].fill_(bool(mask))
+        self._shrinking().update(rank_to_mask, bool(mask))
 
     @entry
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
-        masks = self._masks()
-        _arguments.typed("mask_status", mask_status, masks.device, masks.shape, "[ranks]", torch.int32)
-        mask_status.copy_(masks)
+        self._shrinking().query(mask_status)
 
     @entry
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks().zero_()
+        self._shrinking().clean()
 
     def _scope(self, asynchronous: bool, split: bool) -> Scope:
         if asynchronous and split:
             raise ValueError("async_finish and return_recv_hook are both True; choose one")
         return self._streams.scope(None, True) if asynchronous else Scope(None, [], False, False)
 
-    def _masks(self) -> torch.Tensor:
-        if self._mask is None:
+    def _shrinking(self) -> Masks:
+        if self._masks is None:
             raise ValueError("enable_shrink is False; construct the buffer with enable_shrink=True")
-        return self._mask
-
-    def _masked(self, link: Link, ids: torch.Tensor, experts: int) -> torch.Tensor:
-        """Which choices are on masked ranks: all, if this rank is masked itself."""
-        masks = self._masks()
-        owners = (ids // -(-experts // link.ranks)).clamp_(0, link.ranks - 1)
-        return masks[owners] | masks[link.rank]
+        return self._masks
 
     def _staged(self, x: Any) -> torch.Tensor:
         if self._staging is None:

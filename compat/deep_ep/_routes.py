@@ -51,6 +51,7 @@ class Route:
     rows: int  # In the masked layout, of each expert.
     local_experts: int
     cells: int
+    generation: int = 0  # See `Masks`.
 
     def repeat(
         self,
@@ -95,8 +96,8 @@ class Route:
         biases: Sequence[torch.Tensor] = (),
         **options: Any,
     ) -> Combined:
-        if scalars is not None and options.get("summation") == "once":
-            # That summation takes no scalars.
+        if scalars is not None and options.get("summation") in ("once", "flat"):
+            # These take no scalars.
             return (
                 self.combine(y, None, biases, **options)[0],
                 self.combine(carrier(scalars, 1), scalars, num_sms=options["num_sms"])[1],

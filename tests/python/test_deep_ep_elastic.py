@@ -128,6 +128,15 @@ def test_single_reduction_rounds_once(rank):
         check_combine(rank, buffer, work, handle, weights, levels=())
 
 
+@on_drop_in(3)
+def test_without_hybrid_mode_no_node_is_rounded(rank):
+    buffer = elastic(allow_hybrid_mode=False)
+    for expand in (False, True):
+        work = work_for([9, 16, 2], expand)
+        _, _, weights, handle, _ = dispatch(rank, buffer, work)
+        check_combine(rank, buffer, work, handle, weights, levels=("rank",))
+
+
 @on_drop_in(2)
 def test_graphs_with_their_own_caps_replay_in_any_order(rank):
     buffer = elastic()

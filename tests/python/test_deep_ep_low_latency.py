@@ -261,35 +261,100 @@ def test_overlapped_combine_waits_for_the_experts(rank, blocks):
     rank.wait_for_device() if rank.on_gpu else thread.join()
 
 
+def without(absent, tokens):
+    work = decode([0 if index == absent else count for index, count in enumerate(tokens)])
+    for batch, whole in zip(work.batches, decode(tokens).batches, strict=True):
+        count = len(batch.x)
+        batch.x, batch.weights = whole.x[:count], whole.weights[:count]
+        batch.ids = whole.ids.where(whole.ids // 4 != absent, -1)[:count]
+    work.place()
+    return work
+
+
+def masks_of(rank, buffer):
+    status = torch.full((rank.size,), 9, dtype=torch.int32, device=rank.device)
+    buffer.low_latency_query_mask_buffer(status)
+    return status.tolist()
+
+
+def check_round_trip(rank, buffer, given, expected, **how):
+    rows, counts, handle, _, hook = dispatch(rank, buffer, given, **how)
+    hook and hook()
+    expected.check_rows(rank, rows)
+    check_handle(rank, expected, counts, handle)
+    out, _, hook = combine(rank, buffer, given, handle, expected.combine_arguments(rank)[0], **how)
+    hook and hook()
+    assert_bits(out, weighted(rank, expected))
+
+
 @on_drop_in(3)
-def test_masked_ranks_drop_out(rank):
+def test_masked_ranks_are_not_waited_for_and_can_return(rank):
     buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
-    status = torch.full((3,), 9, dtype=torch.int32, device=rank.device)
     before = dispatch(rank, buffer, work)[2]
     buffer.low_latency_update_mask_buffer(0, True)
     buffer.low_latency_update_mask_buffer(1, True)
     buffer.low_latency_update_mask_buffer(0)
-    buffer.low_latency_query_mask_buffer(status)
-    assert_ints(status, [0, 1, 0])
-
-    without = decode([8, 6, 7])
-    for index, batch in enumerate(without.batches):
-        batch.ids = batch.ids.where((batch.ids // 4 != 1) & (index != 1), -1)
-    without.place()
-    rows, counts, handle, _, _ = dispatch(rank, buffer, work)
-    without.check_rows(rank, rows)
-    check_handle(rank, without, counts, handle)
-    y = without.combine_arguments(rank)[0]
-    assert_bits(combine(rank, buffer, work, handle, y)[0], weighted(rank, without))
-    kept = work.batches[rank.index].weights.where(without.batches[rank.index].ids >= 0, 0)
+    assert masks_of(rank, buffer) == [0, 1, 0]
+    batch = work.batches[rank.index]
+    kept = batch.weights.where((batch.ids // 4 != 1) & (rank.index != 1), 0)
     assert torch.equal(
         combine(rank, buffer, work, before)[0].cpu(), work.sums(rank, "column", (), weights=kept)
     )
 
+    if rank.index == 1:
+        _, counts, handle, _, hook = dispatch(rank, buffer, work, use_fp8=True, return_recv_hook=True)
+        hook()
+        assert not counts.any()
+        assert not combine(rank, buffer, work, handle)[0].any()
+    else:
+        for how in ({}, {"return_recv_hook": True}):
+            check_round_trip(rank, buffer, work, without(1, [8, 6, 7]), **how)
+        assert combine(rank, buffer, work, before)[0].isnan().all()
+    dist.barrier()
+
     buffer.low_latency_clean_mask_buffer()
-    buffer.low_latency_query_mask_buffer(status)
-    assert_ints(status, [0, 0, 0])
-    work.check_rows(rank, dispatch(rank, buffer, work)[0])
+    assert masks_of(rank, buffer) == [0, 0, 0]
+    check_round_trip(rank, buffer, work, work)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@on_drop_in(3)
+def test_a_silent_rank_is_masked(rank, hooked):
+    with mock.patch.object(deep_ep._link, "TIMEOUT_SECONDS", 1.5):
+        buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
+    rest = without(2, [8, 6, 7])
+    dist.barrier()
+    handle = dispatch(rank, buffer, work)[2]
+    if rank.index != 2:
+        out, _, hook = combine(rank, buffer, work, handle, return_recv_hook=hooked)
+        hook and hook()
+        assert masks_of(rank, buffer) == [0, 0, 1]
+        assert out.isnan().all()
+        check_round_trip(rank, buffer, work, rest, return_recv_hook=hooked)
+    dist.barrier()
+    if rank.index == 2:
+        combine(rank, buffer, work, handle)
+        assert masks_of(rank, buffer) == [0, 0, 1]
+    dist.barrier()
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@on_drop_in(3, across=False)
+def test_survivors_meet_again_in_the_same_layer(rank):
+    with mock.patch.object(deep_ep._link, "TIMEOUT_SECONDS", 1.5):
+        buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
+    dist.barrier()
+    # Rank 0 sends a layer ahead, and learns of the failure in a hook. Rank 1 learns of it in the first dispatch.
+    if rank.index == 0:
+        calls = [dispatch(rank, buffer, work, return_recv_hook=True) for _ in range(2)]
+        for call in calls:
+            call[4]()
+    else:
+        calls = [dispatch(rank, buffer, work) for _ in range(2 if rank.index == 1 else 0)]
+    assert not any(call[1].any() for call in calls)
+    if rank.index != 2:
+        check_round_trip(rank, buffer, work, without(2, [8, 6, 7]))
+    dist.barrier()
 
 
 @on_drop_in(2, across=False)

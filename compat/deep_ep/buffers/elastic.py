@@ -264,8 +264,9 @@ class ElasticBuffer:
         """Returns the plain sum of each token's rows, each choice's weight from its owner, and an event."""
         link, route = alive(self.runtime), _check_handle(handle)._route
         sms, expanded = link.sms(at_least("num_sms", num_sms, 0) or handle.num_sms), route.layout == "expert"
-        flat = not expanded and link.across and self.num_scaleout_ranks == 1
-        summation = "column" if self.allow_multiple_reduction and not flat else "once"
+        summation = "flat" if link.across and self.num_scaleout_ranks == 1 else "column"
+        if not self.allow_multiple_reduction:
+            summation = "once"
         with self._streams.scope(
             previous_event, async_with_compute_stream, allocate_on_comm_stream, previous_event_before_epilogue
         ) as scope:

@@ -13,6 +13,7 @@ from .._arguments import at_least, entry
 from .._config import Config
 from .._link import Link, alive
 from .._low_latency import LowLatencyMode
+from .._masks import Masks
 from .._normal import NormalMode
 from .._streams import Streams
 from ..utils import EventHandle, EventOverlap
@@ -49,13 +50,16 @@ class Buffer(NormalMode, LowLatencyMode):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        link = self.runtime = Link(_group.adapt(self.group), max(self.num_nvl_bytes, self.num_rdma_bytes))
+        link = self.runtime = Link(
+            _group.adapt(self.group),
+            max(self.num_nvl_bytes, self.num_rdma_bytes),
+            auto_exclude=bool(enable_shrink),
+        )
         self.rank, self.group_size = link.rank, link.ranks
         self._streams = Streams(link.device)
         self._scratch: dict[bool, torch.Tensor] = {}
         if enable_shrink:
-            with torch.inference_mode(False):
-                self._mask = torch.zeros(link.ranks, dtype=torch.bool, device=link.device)
+            self._masks = Masks(link)
 
     @entry
     def destroy(self) -> None:
