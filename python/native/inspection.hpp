@@ -5,6 +5,14 @@
 
 namespace ferry {
 
-inline void define_inspection(nanobind::module_& /*module*/) {}
+/// The settings, and what this host has.
+void define_surveys(nanobind::module_& module);
+/// Seeded routings, and what an exchange would do with them.
+void define_forecasts(nanobind::module_& module);
+
+inline void define_inspection(nanobind::module_& module) {
+  define_surveys(module);
+  define_forecasts(module);
+}
 
 }  // namespace ferry
