@@ -1,12 +1,53 @@
 """The `ferry` command."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Final
 
 from . import Error, built_with_cuda
-from .bench import launch, options
+from .bench import launch as bench_launch
+from .bench import options as bench_options
+from .doctor import launch as doctor_launch
+from .doctor import options as doctor_options
+from .plan import forecast
+from .plan import options as plan_options
+from .plan import report as plan_report
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    return bench_launch.launch(bench_options.resolve(arguments))
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    return doctor_launch.launch(doctor_options.resolve(arguments))
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    plan = forecast.forecast(plan_options.resolve(arguments))
+    print(json.dumps(plan) if arguments.json else plan_report.table(plan))
+    return 0
+
+
+_COMMANDS: Final = {
+    "bench": (
+        "Check and time dispatch and combine, beside a baseline in plain torch.",
+        bench_options.add_arguments,
+        _bench,
+    ),
+    "doctor": (
+        "Examine the GPUs, the network and the settings, and try an exchange between the ranks.",
+        doctor_options.add_arguments,
+        _doctor,
+    ),
+    "plan": (
+        "Work out the memory and the bytes on each link for a model and a cluster, without running it.",
+        plan_options.add_arguments,
+        _plan,
+    ),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,16 +55,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     build = "CUDA and CPU" if built_with_cuda() else "CPU-only: built without nvcc"
     parser.add_argument("--version", action="version", version=f"ferry {version('ferry-ep')} ({build})")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "Check and time dispatch and combine, beside a baseline in plain torch."
-    bench = commands.add_parser("bench", help=summary, description=summary)
-    options.add_arguments(bench)
+    for name, (summary, add_arguments, run) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object in place of the text")
+        command.set_defaults(run=run)
     arguments = parser.parse_args(argv)
     try:
-        return launch.launch(options.resolve(arguments))
+        return int(arguments.run(arguments))
     except ValueError as error:
-        bench.error(str(error))
+        commands.choices[arguments.command].error(str(error))
     except Error as error:
-        print(f"ferry bench: {error}", file=sys.stderr)
+        print(f"ferry {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

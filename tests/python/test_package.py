@@ -87,6 +87,8 @@ def test_bench_under_torchrun(python, device):
         (["--tokens", "-1"], "--tokens is -1"),
         (["--topk", "9", "--experts", "8"], "--topk is 9"),
         (["--experts", "9000"], "num_experts is 9000"),
+        (["--transport", "pigeon"], '--transport is "pigeon"'),
+        (["--tokens", "0", "--plot", "a.png"], "nothing to draw"),
     ],
 )
 def test_bench_rejects_bad_arguments(capsys, arguments, message):

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from .options import Options
+from .session import Session
 
 
 @dataclass
@@ -23,8 +23,9 @@ class Plan:
 
 
 class Baseline:
-    def __init__(self, options: Options, nccl: bool) -> None:
-        self._options = options
+    def __init__(self, session: Session) -> None:
+        self._options = session.options
+        nccl = session.on_gpu and not session.sharing
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="nccl")) if nccl else None
         self.name = "nccl" if nccl else "gloo"
 

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from .. import Dispatched, Error, Exchange, PeerError, Pending
+from . import sweep
+from .baseline import Baseline
 from .inputs import make_inputs
 from .session import Session, on_all_ranks
 from .verify import Verifier
@@ -74,9 +76,12 @@ class Decode:
             self._sms = self._sms or min(_SMS, self._all_sms // session.ranks_per_gpu)
 
     def run(self) -> dict[str, Any]:
-        session, tokens = self._session, self._options.tokens
+        session, options, tokens = self._session, self._options, self._options.tokens
         halves: list[dict[str, Any]] = []
         floor = None
+        sizes = (
+            sweep.sizes(tokens) if options.plot else [*(size for size in _BATCHES if size < tokens), tokens]
+        )
         with session.exchange(self._sms) as exchange:
             across = max(exchange.nodes) > 0
             # Across nodes a receive half needs its peers' too, so the ranks cannot take turns.
@@ -86,15 +91,17 @@ class Decode:
             session.announce(2 - across, 2 - across, "round trips")
             round_trips = [
                 self._round_trip(exchange, size, rank_partials)
-                for size in (*(size for size in _BATCHES if size < tokens), tokens)
+                for size in sizes
                 for rank_partials in ((False, True) if across else (False,))
             ]
+        baseline = Baseline(session) if options.plot and options.baseline else None
         return session.describe(exchange) | {
-            "baseline": None,
+            "baseline": baseline and baseline.name,
             "halves_num_sms": self._all_sms,
             "halves": halves,
             "floor": floor,
             "round_trips": round_trips,
+            "plot": sweep.round_trips(session, exchange, baseline, round_trips) if options.plot else None,
             "verified": all(result["verified"] for result in halves + round_trips),
         }
 

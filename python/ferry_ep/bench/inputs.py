@@ -1,12 +1,13 @@
 """Each rank's tokens and routing, made from the seed, so that any rank can make any other's."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
-from .options import Options
+from .._native import draw_routing
+from .options import ROUTINGS, Options
 
-_GROUPS, _GROUPS_PER_TOKEN = 8, 4  # DeepSeek-V3's.
 _SCALE_BLOCK = 128
 _FP8_MAX = 448
 
@@ -35,24 +36,44 @@ def _scaled_for_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (blocks * multipliers[..., None]).flatten(1)[:, :hidden].contiguous(), peaks * (1 / _FP8_MAX)
 
 
+class Routed(Protocol):
+    """What decides a routing."""
+
+    @property
+    def routing(self) -> str: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def ranks(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def experts(self) -> int: ...
+    @property
+    def topk(self) -> int: ...
+
+
+def _seed_of(options: Routed, rank: int) -> int:
+    return (options.seed * options.ranks + rank) % (1 << 63)
+
+
+def make_routing(options: Routed, rank: int) -> torch.Tensor:
+    """Drawn on the host, so that `ferry plan` knows it for any device."""
+    ids = torch.empty(options.tokens, options.topk, dtype=torch.int64)
+    draw_routing(ROUTINGS[options.routing], _seed_of(options, rank), options.experts, ids)
+    return ids
+
+
 def make_inputs(options: Options, rank: int, device: torch.device) -> Inputs:
-    generator = torch.Generator(device).manual_seed((options.seed * options.ranks + rank) % 2**63)
+    generator = torch.Generator(device).manual_seed(_seed_of(options, rank))
 
     def uniform(columns: int) -> torch.Tensor:
         return torch.rand(options.tokens, columns, generator=generator, device=device)
 
-    scores = uniform(options.experts)
-    experts = torch.arange(options.experts, device=device)
-    if options.routing == "skewed":
-        # Draws without replacement with Zipf's law, so that the first ranks hold the hot experts.
-        scores = scores.log() * (experts + 1)
-    elif options.routing == "group-limited":
-        groups = uniform(_GROUPS).argsort(1) < _GROUPS_PER_TOKEN
-        scores += groups[:, experts * _GROUPS // options.experts]
     return Inputs(
         x=(uniform(options.hidden) * 4 - 2).bfloat16(),
         scales=uniform(-(-options.hidden // _SCALE_BLOCK)),
-        topk_idx=scores.topk(options.topk).indices,
+        topk_idx=make_routing(options, rank).to(device),
         # With so few digits a product is exact in FP32, so torch's multiply and add equal a fused one.
         weights=uniform(options.topk).bfloat16().float(),
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import Dispatched, Exchange, _group
+from . import sweep
 from .baseline import Baseline
 from .inputs import make_inputs
 from .session import Session, on_all_ranks, reduce
@@ -25,8 +26,7 @@ class Benchmark:
         self._session, self._options, self._rank = session, options, rank
         self._inputs = make_inputs(options, rank, device)
         self._verifier = Verifier(options, rank, device)
-        nccl = session.on_gpu and not session.sharing
-        self._baseline = Baseline(options, nccl) if options.baseline else None
+        self._baseline = Baseline(session) if options.baseline else None
         self._results: list[dict[str, Any]] = []
 
     def _remote_rows(self, homes: Sequence[int]) -> float:
@@ -45,7 +45,8 @@ class Benchmark:
         sent = max(plain["net_bytes"] * self._options.calls, 1)
         rates = [native.plain_write_rate(peers.rank, peers.size, peers.all_gather, sent) for _ in range(3)]
         rate = reduce(statistics.median(rates)) / peers.size
-        return {"path": native.network(), "plain_gb_per_s": round(rate / 1e9, 3)}
+        # A transport that posts from kernels has no plain writes, and gives 0.
+        return {"path": native.network(), "plain_gb_per_s": round(rate / 1e9, 3) if rate else None}
 
     def run(self) -> dict[str, Any]:
         with self._session.exchange(self._options.num_sms) as exchange:
@@ -54,11 +55,13 @@ class Benchmark:
             for layout in ("rank", "expert"):
                 self._combines(exchange, layout, self._dispatch(exchange, layout, "bf16"))
             network = self._network(exchange)
+            drawn = sweep.calls(self._session, exchange, self._baseline) if self._options.plot else None
         return self._session.describe(exchange) | {
             "baseline": self._baseline and self._baseline.name,
             "network": network,
             "operations": self._results,
-            "verified": all(result["verified"] for result in self._results),
+            "plot": drawn,
+            "verified": all(result["verified"] for result in self._results) and sweep.verified(drawn),
         }
 
     def _dispatch(self, exchange: Exchange, layout: str, form: str) -> Dispatched:
@@ -154,15 +157,8 @@ class Benchmark:
                 "net_bytes": round(moved["net_bytes_sent"]),
                 "least_net_bytes": round(self._remote_rows(exchange.nodes) * row_bytes),
                 "net_writes": moved["net_writes"],
-                "baseline_us": plain and round(self._time_baseline(plain), 1),
+                "baseline_us": plain and round(session.time_baseline(plain), 1),
                 "verified": on_all_ranks(verified),
             }
         )
         return result
-
-    def _time_baseline(self, plain: Callable[[], object]) -> float:
-        # Through the host, a call takes about a second.
-        slow = self._session.sharing
-        return self._session.time(
-            plain, 1 if slow else self._options.calls, min(self._options.runs, 1 if slow else 5)
-        )

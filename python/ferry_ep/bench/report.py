@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def _ratio(part: float, whole: float, digits: int) -> str:
+def _ratio(part: float, whole: float | None, digits: int) -> str:
     return f"{part / whole:.{digits}f}" if whole else "-"
 
 
@@ -19,7 +19,7 @@ def _net(result: dict[str, Any]) -> dict[str, str]:
     return {"net MB": f"{result['net_bytes'] / 1e6:.2f}", "writes": f"{result['net_writes']:.1f}"}
 
 
-def _aligned(results: list[dict[str, str]]) -> list[str]:
+def aligned(results: list[dict[str, str]]) -> list[str]:
     rows = [list(results[0]), *(list(cells.values()) for cells in results)]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
@@ -56,13 +56,15 @@ def _notes(result: dict[str, Any]) -> list[str]:
         return ["GB/s and link MB are per rank. The least is one row per token and remote rank."]
     return [
         f"{result['nodes']} nodes over {network['path']}.",
-        f"Plain writes of one message each reach {network['plain_gb_per_s']:.2f} GB/s on the same rails.",
+        "This transport has no plain writes to compare with."
+        if (plain := network["plain_gb_per_s"]) is None
+        else f"Plain writes of one message each reach {plain:.2f} GB/s on the same rails.",
         "Rates, bytes and writes are per rank. The least is one row per token and remote node.",
     ]
 
 
 def _throughput(result: dict[str, Any]) -> list[str]:
-    return [*_aligned([_cells(operation, result) for operation in result["operations"]]), "", *_notes(result)]
+    return [*aligned([_cells(operation, result) for operation in result["operations"]]), "", *_notes(result)]
 
 
 def _halves(result: dict[str, Any]) -> list[str]:
@@ -79,7 +81,7 @@ def _halves(result: dict[str, Any]) -> list[str]:
             f", on {result['halves_num_sms']} SMs.\nTimed alike, nothing takes {floor['empty_us']:.1f} us "
             f"and an empty kernel {floor['kernel_us']:.1f} us"
         )
-    return [*_aligned(rows), "", f"{note}.", ""]
+    return [*aligned(rows), "", f"{note}.", ""]
 
 
 def _decode(result: dict[str, Any]) -> list[str]:
@@ -97,24 +99,32 @@ def _decode(result: dict[str, Any]) -> list[str]:
     where = f" of {result['nodes']} nodes" if across else ""
     return [
         *(_halves(result) if result["halves"] else []),
-        *_aligned(rows),
+        *aligned(rows),
         "",
         f"A round trip is a dispatch to FP8 and a weighted combine on all ranks{where}{how}.",
         "Bytes are per rank.",
     ]
 
 
-def table(result: dict[str, Any]) -> str:
+def batch_line(result: dict[str, Any]) -> str:
+    return (
+        f"{result['tokens']} tokens a rank, hidden {result['hidden']}, {result['experts']} experts, "
+        f"top-{result['topk']}, {result['routing']} routing"
+    )
+
+
+def ranks_line(result: dict[str, Any]) -> str:
     where = (
         f"{result['ranks']} ranks {'sharing' if result['ranks_share_a_gpu'] else 'on'} {result['hardware']}"
     )
-    if result["num_sms"]:
-        where += f", {result['num_sms']} SMs each"
+    return where + (f", {result['num_sms']} SMs each" if result["num_sms"] else "")
+
+
+def table(result: dict[str, Any]) -> str:
     return "\n".join(
         [
-            f"{where}; window {result['window_bytes'] / 1e6:.1f} MB a rank",
-            f"{result['tokens']} tokens a rank, hidden {result['hidden']}, {result['experts']} experts, "
-            f"top-{result['topk']}, {result['routing']} routing",
+            f"{ranks_line(result)}; window {result['window_bytes'] / 1e6:.1f} MB a rank",
+            batch_line(result),
             "",
             *(_decode(result) if result["decode"] else _throughput(result)),
             "Every result matches plain torch, bit for bit."

@@ -7,13 +7,15 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import torch
 import torch.distributed as dist
 
 from .. import Exchange
 from .options import Options
+
+_COUNTED: Final = ("link_bytes", "net_bytes_sent", "net_writes")
 
 
 def reduce(value: float, operation: Any = dist.ReduceOp.SUM) -> float:
@@ -45,11 +47,11 @@ class Session:
         if self.rank == 0:
             print(f"[{step}/{steps}] {name}", file=sys.stderr, flush=True)
 
-    def exchange(self, num_sms: int | None, direct_bytes: int = 0) -> Exchange:
+    def exchange(self, num_sms: int | None, direct_bytes: int = 0, group: Any = None) -> Exchange:
         options = self.options
         shape = (options.experts, options.hidden, options.topk, max(options.tokens, 1))
         return Exchange(
-            None,
+            group,
             *shape,
             self.device,
             num_sms=num_sms,
@@ -61,7 +63,7 @@ class Session:
 
     def describe(self, exchange: Exchange) -> dict[str, Any]:
         settings = dataclasses.asdict(self.options)
-        del settings["json"]
+        del settings["json"], settings["plot"]
         hardware = torch.cuda.get_device_name(self.device) if self.on_gpu else f"{platform.machine()} CPU"
         return settings | {
             "hardware": hardware,
@@ -72,12 +74,12 @@ class Session:
         }
 
     def count(self, exchange: Exchange, call: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
-        """The call's result, and what it adds to the mean rank's `stats`."""
+        """The call's result, and what it adds to the mean rank's totals of traffic."""
         dist.barrier()
         before = exchange.stats()
         result = call()
         after = exchange.stats()
-        return result, {name: reduce(after[name] - before[name]) / self.options.ranks for name in after}
+        return result, {name: reduce(after[name] - before[name]) / self.options.ranks for name in _COUNTED}
 
     def time(self, call: Callable[[], object], calls: int, runs: int) -> float:
         """The slowest rank's microseconds per call, as the median of the runs."""
@@ -87,6 +89,12 @@ class Session:
             call()  # Lines the ranks up.
             times.append(reduce(self.clock(call, calls) / calls, dist.ReduceOp.MAX))
         return statistics.median(times)
+
+    def time_baseline(self, call: Callable[[], object]) -> float:
+        # Through the host, a call takes about a second.
+        if self.sharing:
+            return self.time(call, 1, 1)
+        return self.time(call, self.options.calls, min(self.options.runs, 5))
 
     def clock(self, call: Callable[[], object], calls: int = 1) -> float:
         """This rank's microseconds for all of the calls."""

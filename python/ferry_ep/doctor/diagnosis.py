@@ -1,0 +1,86 @@
+"""Joins the ranks' notes into one result. Any step may be missing from any rank's."""
+
+from typing import Any
+
+from ..bench.options import Options
+from . import problems
+from .examination import Notes
+
+
+def _host(ranks: list[int], notes: dict[int, Notes]) -> dict[str, Any]:
+    def first(step: str) -> Any:
+        return next((notes[rank][step] for rank in ranks if step in notes[rank]), None)
+
+    topology = first("topology")
+    return {
+        "ranks": ranks,
+        "software": first("host"),
+        "limits": first("limits"),
+        "gpus": first("gpus"),
+        "transports": first("transports"),
+        "topology": topology and {name: topology[name] for name in ("why_unknown", "rdma_devices")},
+        "nic_map": [
+            {
+                "rank": rank,
+                "gpu": notes[rank].get("device", {}).get("pci") or None,
+                "nics": {name: rails["nics"] for name, rails in notes[rank]["topology"]["rails"].items()},
+            }
+            for rank in ranks
+            if "topology" in notes[rank]
+        ],
+    }
+
+
+def _settings(notes: dict[int, Notes]) -> list[dict[str, Any]]:
+    """An entry for each setting and each value that it has."""
+    ranks_with: dict[str, dict[tuple[str, bool], list[int]]] = {}
+    for rank, each in notes.items():
+        for setting in each.get("settings", {}).get("known", []):
+            values = ranks_with.setdefault(setting["name"], {})
+            values.setdefault((setting["value"], setting["is_set"]), []).append(rank)
+    return [
+        {"name": name, "value": value, "is_set": is_set, "ranks": ranks}
+        for name, values in ranks_with.items()
+        for (value, is_set), ranks in values.items()
+    ]
+
+
+def _exchange(ranks: int, notes: dict[int, Notes]) -> dict[str, Any] | None:
+    made = {rank: each["set-up"] for rank, each in notes.items() if "set-up" in each}
+    if not made:
+        return None
+    checks = [each["round trip"] for each in notes.values() if "round trip" in each]
+    return {
+        "nodes": next(iter(made.values()))["nodes"],
+        "networks": [made[rank]["network"] if rank in made else None for rank in range(ranks)],
+        "verified": len(checks) == ranks and all(all(calls.values()) for calls in checks),
+    }
+
+
+def diagnose(options: Options, notes: dict[int, Notes]) -> dict[str, Any]:
+    hosts: dict[int | None, list[int]] = {}
+    for rank, each in notes.items():
+        hosts.setdefault(each.get("host", {}).get("id"), []).append(rank)
+    pairs = [pair for each in notes.values() for pair in each.get("pairs", [])]
+    pairs.sort(key=lambda pair: (pair["source"], pair["target"]))
+
+    found: dict[problems.Problem, list[int]] = {}
+    for ranks in hosts.values():
+        neighbours = [notes[rank] for rank in ranks]
+        for rank in ranks:
+            for problem in problems.of_rank(notes[rank], neighbours):
+                found.setdefault(problem, []).append(rank)
+    found |= problems.of_group(options.ranks, notes, pairs)
+
+    skipped = list(dict.fromkeys(step for each in notes.values() for step in each["skipped"]))
+    return {
+        "ok": not skipped and all(problem.severity != "error" for problem in found),
+        "ranks": options.ranks,
+        "device": options.device,
+        "hosts": [_host(ranks, notes) for ranks in hosts.values()],
+        "settings": _settings(notes),
+        "exchange": _exchange(options.ranks, notes),
+        "pairs": pairs,
+        "skipped": skipped,
+        "problems": [problem._asdict() | {"ranks": sorted(ranks)} for problem, ranks in found.items()],
+    }

@@ -1,0 +1,222 @@
+"""The rules: what in the notes is a problem, and its remedy.
+
+An error is something that failed or will fail. A warning costs speed, or fails only in some uses.
+"""
+
+import statistics
+from collections.abc import Iterator
+from typing import Any, Final, NamedTuple
+
+from .examination import Notes
+from .wording import name_bytes, name_ranks
+
+# The message buffers of a rank take 176 MB among 8 nodes, and seldom more than this.
+_ENOUGH_LOCKED_BYTES: Final = 1 << 30
+_ENOUGH_SHM_BYTES_A_RANK: Final = 32 << 20
+_SLOW_SHARE: Final = 0.5
+
+_REMEDIES: Final = {
+    "meeting": "check that every host reaches MASTER_ADDR at MASTER_PORT, and that torchrun runs on each",
+    "device": "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu",
+}
+_LAST_RESORT: Final = "mend any problem above first, and then read standard error with FERRY_LOG=debug"
+
+
+class Problem(NamedTuple):
+    severity: str
+    what: str
+    remedy: str
+
+
+def _error(what: str, remedy: str) -> Problem:
+    return Problem("error", what, remedy)
+
+
+def _warning(what: str, remedy: str) -> Problem:
+    return Problem("warning", what, remedy)
+
+
+def _from_message(severity: str, message: str, otherwise: str = _LAST_RESORT) -> Problem:
+    """Ferry's messages have their remedy after a semicolon."""
+    what, _, remedy = message.partition("; ")
+    return Problem(severity, what, remedy or otherwise)
+
+
+def _settings(notes: Notes) -> Iterator[Problem]:
+    for setting in notes["settings"]["known"]:
+        if setting["problem"]:
+            yield _from_message("error", setting["problem"])
+    for name, nearest in notes["settings"]["unknown"].items():
+        yield _warning(f"{name} is not a setting, and has no effect", f"unset it, or rename it to {nearest}")
+
+
+def _gpus(notes: Notes) -> Iterator[Problem]:
+    gpus = notes["gpus"]
+    if gpus["visible"] and not gpus["torch_can_use"]:
+        yield _warning("the host has GPUs, but this torch cannot use them", "install a CUDA build of torch")
+    elif gpus["why_none"] and (gpus["host_has_driver"] or gpus["torch_can_use"]):
+        built = notes.get("host", {}).get("built_with_cuda")
+        yield _warning(
+            f"the host has a GPU driver, but Ferry can use no GPU: {gpus['why_none']}",
+            "check nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"
+            if built
+            else "install Ferry again, with nvcc 12.8 or later on the PATH",
+        )
+
+
+def _peers(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
+    device, visible = notes["device"], notes.get("gpus", {}).get("visible")
+    if not (device["pci"] and visible):
+        return
+    in_use = [each["device"]["pci"] for each in neighbours if "device" in each]
+    if in_use.count(device["pci"]) > 1 and not device["mps"]:
+        yield _warning(
+            "ranks share a GPU without MPS, so they take turns and each wait costs milliseconds",
+            "start one rank for each GPU, or run nvidia-cuda-mps-control -d",
+        )
+    links = zip(visible, visible[device["index"]]["peers"], strict=True)
+    if cut_off := [gpu["pci"] for gpu, link in links if link == "none" and gpu["pci"] in in_use]:
+        yield _warning(
+            f"its GPU has no peer access to {', '.join(cut_off)}, so rows between them take the network",
+            "turn off PCIe ACS or set iommu=pt, and on NVSwitch start the fabric manager; "
+            "nvidia-smi topo -p2p r shows the result",
+        )
+
+
+def _rdma_nics(notes: Notes) -> set[str]:
+    return {nic["name"] for each in notes.get("transports", []) for nic in each["nics"] if nic["rdma"]}
+
+
+def _limits(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
+    limits = notes["limits"]
+    locked, has_rdma = (
+        limits["locked_bytes"],
+        _rdma_nics(notes) or notes.get("topology", {}).get("rdma_devices"),
+    )
+    if has_rdma and locked is not None and locked < _ENOUGH_LOCKED_BYTES and not limits["cap_ipc_lock"]:
+        yield _warning(
+            f"locked memory is limited to {name_bytes(locked)}, and RDMA locks the message buffers",
+            "raise ulimit -l to unlimited (Docker: --ulimit memlock=-1); `ferry plan` gives the need",
+        )
+    if limits["shm_free_bytes"] < _ENOUGH_SHM_BYTES_A_RANK * len(neighbours):
+        yield _warning(
+            f"/dev/shm has less than {name_bytes(_ENOUGH_SHM_BYTES_A_RANK)} free for each rank, which "
+            "Ferry's windows do not need, but transports over shared memory do",
+            "clear it or enlarge it (Docker: --shm-size=1g)",
+        )
+
+
+def _network(notes: Notes) -> Iterator[Problem]:
+    topology, rdma = notes["topology"], _rdma_nics(notes)
+    if topology["rdma_devices"] and not rdma:
+        yield _warning(
+            f"no transport can use the RDMA devices {', '.join(topology['rdma_devices'])}",
+            "install what libfabric:efa, libfabric:verbs or nixl lacks, as the list of transports says",
+        )
+    if topology["why_unknown"] and len(rdma) > 1:
+        cause = _from_message("warning", topology["why_unknown"], "install hwloc 2")
+        yield _warning(
+            f"the topology is unknown, so a GPU may get a far NIC: {cause.what}",
+            f"{cause.remedy}, or name each rank's NICs in FERRY_NICS",
+        )
+    rails = list(topology["rails"].values())
+    # FERRY_NICS names the NICs of one transport, so the others may well not know them.
+    if rails and all(each["problem"] for each in rails):
+        yield _from_message("warning", rails[0]["problem"])
+    if far := sorted({name for each in rails for name in each["far"] if name in rdma}):
+        yield _warning(
+            f"its GPU shares no CPU socket with its NICs {', '.join(far)}",
+            "give the job a NIC beside each GPU, or name nearer ones in FERRY_NICS",
+        )
+
+
+def _path(notes: Notes) -> Iterator[Problem]:
+    path = notes["set-up"]["network"]
+    if path.startswith("tcp ") and notes["meeting"]["hosts"] > 1:
+        yield _warning(
+            "rows between hosts go over TCP",
+            "for speed, make a transport with RDMA usable on every host, and leave the transport at auto",
+        )
+    elif (
+        "host memory" in path
+        and notes["device"]["pci"]
+        and _rdma_nics(notes)
+        and not path.startswith(("tcp ", "shm "))
+    ):
+        gpu = notes["gpus"]["visible"][notes["device"]["index"]] if "gpus" in notes else {}
+        yield _warning(
+            "rows between nodes pass through host memory"
+            + (f": {why}" if (why := gpu.get("why_no_rdma")) else ""),
+            "load nvidia-peermem or use a driver with dmabuf, and leave FERRY_GPU_DIRECT unset; "
+            "FERRY_LOG=info prints the cause",
+        )
+
+
+def _results(notes: Notes) -> Iterator[Problem]:
+    wrong = [f"the {call}" for call, right in notes.get("round trip", {}).items() if not right]
+    wrong += [
+        f"the rows from rank {pair['source']}" for pair in notes.get("pairs", []) if not pair["verified"]
+    ]
+    for what in wrong:
+        yield _error(
+            f"wrong data in {what}",
+            "do not use this set-up; check for ECC errors, PCIe ACS and the IOMMU, try FERRY_GPU_DIRECT=off, "
+            "and report it with the output of `ferry doctor --json`",
+        )
+    for step, message in notes["failures"].items():
+        problem = _from_message("error", message, _REMEDIES.get(step, _LAST_RESORT))
+        yield problem._replace(what=f"{step}: {problem.what}")
+
+
+def of_rank(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
+    """`neighbours` are the notes of the host's ranks, with this one's. Causes come before their effects."""
+    if "settings" in notes:
+        yield from _settings(notes)
+    if "gpus" in notes:
+        yield from _gpus(notes)
+    if "device" in notes:
+        yield from _peers(notes, neighbours)
+    if "limits" in notes:
+        yield from _limits(notes, neighbours)
+    if "topology" in notes:
+        yield from _network(notes)
+    if "set-up" in notes:
+        yield from _path(notes)
+    yield from _results(notes)
+
+
+def of_group(
+    ranks: int, notes: dict[int, Notes], pairs: list[dict[str, Any]]
+) -> Iterator[tuple[Problem, list[int]]]:
+    """Each with the ranks that it concerns."""
+    if silent := [rank for rank in range(ranks) if rank not in notes]:
+        yield _error("no report arrived", _REMEDIES["meeting"]), silent
+
+    versions: dict[str, list[int]] = {}
+    for rank, each in notes.items():
+        if "host" in each:
+            versions.setdefault(each["host"]["ferry"], []).append(rank)
+    if len(versions) > 1:
+        found = ", ".join(f"{version} on {name_ranks(where)}" for version, where in versions.items())
+        yield (
+            _error(f"the versions of Ferry differ: {found}", "install the same one on every host"),
+            sorted(notes),
+        )
+
+    for across, remedy in (
+        (False, "check the link's width and state (nvidia-smi nvlink -s, lspci -vv), and for other jobs"),
+        (True, "check both ranks' NICs and cables, FERRY_NICS, and that each proxy thread has a core"),
+    ):
+        alike = [pair for pair in pairs if pair["across_nodes"] == across]
+        usual = statistics.median(pair["gb_per_s"] for pair in alike) if alike else 0
+        if slow := [pair for pair in alike if pair["gb_per_s"] < _SLOW_SHARE * usual]:
+            named = ", ".join(
+                f"{pair['source']} to {pair['target']} ({pair['gb_per_s']:.3g})" for pair in slow
+            )
+            where = "across nodes" if across else "within a node"
+            yield (
+                _warning(
+                    f"some pairs reach under half of the median {where}, {usual:.3g} GB/s: {named}", remedy
+                ),
+                sorted({pair[end] for pair in slow for end in ("source", "target")}),
+            )

@@ -1,0 +1,202 @@
+"""The doctor's result as text."""
+
+import statistics
+import textwrap
+from collections.abc import Iterator
+from typing import Any, Final
+
+from ..bench.report import aligned
+from .wording import name_bytes, name_ranks
+
+_WIDTH: Final = 110
+_LINKS: Final = {"self": "-", "nvlink": "NVLink", "pcie": "PCIe", "none": "NONE"}
+
+
+def _wrapped(head: str, body: str) -> list[str]:
+    """With the later lines under the start of `body`."""
+    return textwrap.wrap(
+        body,
+        _WIDTH,
+        initial_indent=head,
+        subsequent_indent=" " * len(head),
+        break_long_words=False,
+        break_on_hyphens=False,
+    ) or [head.rstrip()]
+
+
+def _indented(lines: list[str], depth: int = 2) -> list[str]:
+    return [" " * depth + line for line in lines]
+
+
+def _gpus(gpus: dict[str, Any]) -> Iterator[str]:
+    if not (visible := gpus["visible"]):
+        yield from _wrapped("  GPUs: ", f"none ({gpus['why_none'] or 'none is visible'})")
+        return
+    yield "  GPUs:"
+    for index, gpu in enumerate(visible):
+        yield (
+            f"    {index}: {gpu['name']} at {gpu['pci']}, {gpu['architecture']}, {gpu['sms']} SMs, "
+            f"{name_bytes(gpu['memory_bytes'])}; {gpu['why_no_rdma'] or 'has GPUDirect RDMA'}"
+        )
+    if len(visible) > 1:
+        rows = [
+            {"peer access": f"from {index}"}
+            | {str(peer): _LINKS[link] for peer, link in enumerate(gpu["peers"])}
+            for index, gpu in enumerate(visible)
+        ]
+        yield from _indented(aligned(rows), 4)
+
+
+def _nic(nic: dict[str, Any]) -> str:
+    traits = {
+        nic["pci"]: nic["pci"],
+        f"{nic['gigabits']:g} Gbit/s": nic["gigabits"],
+        "RDMA": nic["rdma"],
+        "GPU memory": nic["device_memory"],
+        "only if named": not nic["by_default"],
+    }
+    listed = ", ".join(words for words, holds in traits.items() if holds)
+    return f"{nic['name']} ({listed})" if listed else str(nic["name"])
+
+
+def _transports(transports: list[dict[str, Any]]) -> Iterator[str]:
+    yield "  Transports:"
+    width = max(len(each["name"]) for each in transports)
+    for each in transports:
+        nics = ", ".join(map(_nic, each["nics"]))
+        state = (
+            f"not usable: {each['reason']}" if not each["usable"] else f"usable: {nics}" if nics else "usable"
+        )
+        yield from _wrapped(f"    {each['name']:{width}}  ", state)
+
+
+def _nic_map(host: dict[str, Any]) -> Iterator[str]:
+    why = host["topology"]["why_unknown"]
+    yield from _wrapped(
+        "  Topology: ", f"unknown, so all NICs count as equally near: {why}" if why else "known"
+    )
+    rows = [
+        {"local rank": str(host["ranks"].index(entry["rank"])), "GPU": entry["gpu"] or "-"}
+        | {name: ",".join(entry["nics"].get(name, [])) or "-" for name in host["nic_map"][0]["nics"]}
+        for entry in host["nic_map"]
+    ]
+    if len(rows[0]) > 2:
+        yield "  NICs of each rank:"
+        yield from _indented(aligned(rows), 4)
+
+
+def _limits(limits: dict[str, Any]) -> list[str]:
+    size = {
+        name.removesuffix("_bytes"): name_bytes(limits[name]) for name in limits if name.endswith("_bytes")
+    }
+    lifted = (
+        " (lifted by CAP_IPC_LOCK)" if limits["cap_ipc_lock"] and limits["locked_bytes"] is not None else ""
+    )
+    return _wrapped(
+        "  Limits: ",
+        f"locked memory {size['locked']}{lifted}; /dev/shm {size['shm']}, with {size['shm_free']} free; "
+        f"file size {size['file']}; address space {size['address_space']}; "
+        f"open files {limits['open_files'] or 'unlimited'}",
+    )
+
+
+def _host(host: dict[str, Any]) -> Iterator[str]:
+    if software := host["software"]:
+        build = "CUDA and CPU" if software["built_with_cuda"] else "CPU-only"
+        yield f"  Ferry {software['ferry']} ({build}), torch {software['torch']}, {software['cores']} cores"
+    if host["gpus"]:
+        yield from _gpus(host["gpus"])
+    if host["transports"]:
+        yield from _transports(host["transports"])
+    if host["topology"]:
+        yield from _nic_map(host)
+    if host["limits"]:
+        yield from _limits(host["limits"])
+
+
+def _hosts(hosts: list[dict[str, Any]]) -> Iterator[str]:
+    """Hosts that are alike are shown once, so that an odd one stands out."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for host in hosts:
+        name = host["software"]["name"] if host["software"] else "unknown"
+        alike.setdefault(tuple(_host(host)), []).append(f"{name} ({name_ranks(host['ranks'])})")
+    for lines, names in alike.items():
+        yield from _wrapped("Host " if len(names) == 1 else "Hosts ", ", ".join(names))
+        yield from (*lines, "")
+
+
+def _settings(settings: list[dict[str, Any]]) -> Iterator[str]:
+    names = [setting["name"] for setting in settings]
+    yield "Settings"
+    for setting in settings:
+        where = f" on {name_ranks(setting['ranks'])}" if names.count(setting["name"]) > 1 else ""
+        default = f"{setting['value']} (default)" if setting["value"] else "(not set)"
+        value = setting["value"] if setting["is_set"] else default
+        yield f"  {setting['name']:{max(map(len, names))}}  {value}{where}"
+    yield ""
+
+
+def _bandwidth(ranks: int, pairs: list[dict[str, Any]]) -> Iterator[str]:
+    yield "  GB/s of a dispatch from one rank to another, with the others idle:"
+    if len(pairs) == ranks * (ranks - 1):
+        rates = {(pair["source"], pair["target"]): f"{pair['gb_per_s']:.2f}" for pair in pairs}
+        rows = [
+            {"from": str(source)}
+            | {f"to {target}": rates.get((source, target), "-") for target in range(ranks)}
+            for source in range(ranks)
+        ]
+    else:
+        rows = [
+            {
+                "pairs": f"{len(alike)} {where}",
+                "median": f"{statistics.median(pair['gb_per_s'] for pair in alike):.2f}",
+                "slowest": "{gb_per_s:.2f} ({source} to {target})".format(**min(alike, key=_rate)),
+                "fastest": "{gb_per_s:.2f} ({source} to {target})".format(**max(alike, key=_rate)),
+            }
+            for across, where in ((False, "within a node"), (True, "across nodes"))
+            if (alike := [pair for pair in pairs if pair["across_nodes"] == across])
+        ]
+    yield from _indented(aligned(rows), 4)
+
+
+def _rate(pair: dict[str, Any]) -> float:
+    return float(pair["gb_per_s"])
+
+
+def _exchange(result: dict[str, Any]) -> Iterator[str]:
+    exchange = result["exchange"]
+    yield f"Exchange on {result['device']}"
+    nodes, networks = exchange["nodes"], exchange["networks"]
+    members = ([rank for rank, home in enumerate(nodes) if home == node] for node in range(max(nodes) + 1))
+    yield from _wrapped("  Nodes: ", "; ".join(map(name_ranks, members)))
+    for path in dict.fromkeys(filter(None, networks)):
+        users = name_ranks(rank for rank, theirs in enumerate(networks) if theirs == path)
+        yield from _wrapped("  Network: ", f"{path}, on {users}")
+    if exchange["verified"]:
+        yield "  Dispatch and combine match plain torch, bit for bit."
+    if result["pairs"]:
+        yield from _bandwidth(result["ranks"], result["pairs"])
+    yield ""
+
+
+def _problems(result: dict[str, Any]) -> Iterator[str]:
+    for problem in result["problems"]:
+        where = "all ranks" if len(problem["ranks"]) == result["ranks"] else name_ranks(problem["ranks"])
+        yield f"{problem['severity'].upper()} on {where}"
+        yield from _wrapped("  ", problem["what"])
+        yield from (*_wrapped("  Remedy: ", problem["remedy"]), "")
+    if result["skipped"]:
+        yield f"Skipped after a failure: {', '.join(result['skipped'])}."
+    severities = [problem["severity"] for problem in result["problems"]]
+    yield f"Errors: {severities.count('error')}. Warnings: {severities.count('warning')}."
+
+
+def text(result: dict[str, Any]) -> str:
+    return "\n".join(
+        [
+            *_hosts(result["hosts"]),
+            *(_settings(result["settings"]) if result["settings"] else []),
+            *(_exchange(result) if result["exchange"] else []),
+            *_problems(result),
+        ]
+    )

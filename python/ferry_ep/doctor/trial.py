@@ -1,0 +1,78 @@
+"""The doctor's calls on a real exchange: a checked round trip, and then the pairs one at a time."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import Any, Final
+
+import torch
+
+from .. import Exchange
+from ..bench.inputs import make_inputs
+from ..bench.session import Session
+from ..bench.verify import Verifier
+
+_CHECKED_TOKENS: Final = 64
+_MOST_RANKS_FOR_ALL_PAIRS: Final = 16
+
+
+def round_trip(session: Session, exchange: Exchange) -> dict[str, bool]:
+    """Whether each call gave what plain torch does, bit for bit."""
+    options = dataclasses.replace(session.options, tokens=_CHECKED_TOKENS)
+    inputs = make_inputs(options, session.rank, session.device)
+    verifier = Verifier(options, session.rank, session.device)
+    got = exchange.dispatch(inputs.x, inputs.topk_idx, inputs.weights)
+    out = exchange.combine(verifier.run_experts(got), got.route, got.weights)
+    exchange.synchronize()
+    return {
+        "dispatch": verifier.dispatch_by_expert(got),
+        "combine": verifier.combine(out, inputs, True, exchange.nodes),
+    }
+
+
+def choose_pairs(nodes: Sequence[int]) -> list[tuple[int, int]]:
+    """All ordered pairs, or in a large group two rings, which try each rank's link and NIC both ways."""
+    ranks = range(len(nodes))
+    if len(nodes) <= _MOST_RANKS_FOR_ALL_PAIRS:
+        return [(source, target) for source in ranks for target in ranks if source != target]
+    members = [[rank for rank in ranks if nodes[rank] == node] for node in range(max(nodes) + 1)]
+    pairs = set()
+    for here, there in zip(members, members[1:] + members[:1], strict=True):
+        pairs |= set(zip(here, here[1:] + here[:1], strict=True))
+        pairs |= {(here[i % len(here)], there[i % len(there)]) for i in range(max(len(here), len(there)))}
+    return sorted((source, target) for source, target in pairs if source != target)
+
+
+class PairTimer:
+    def __init__(self, session: Session, exchange: Exchange) -> None:
+        self._session, self._exchange = session, exchange
+        self._rows = self._rows_of(session.rank)
+
+    def _rows_of(self, rank: int) -> torch.Tensor:
+        return make_inputs(self._session.options, rank, self._session.device).x
+
+    def run(self, source: int, target: int) -> dict[str, Any] | None:
+        """Collective: only `source` has tokens, and all go to `target`, which gets the result."""
+        session, exchange, options = self._session, self._exchange, self._session.options
+        x = self._rows if session.rank == source else self._rows[:0]
+        ids = torch.full((len(x), options.topk), -1, device=session.device)
+        ids[:, 0] = target * options.experts_per_rank
+        first = exchange.dispatch(x, ids, layout="rank")
+        last = [first]
+
+        def repeat() -> None:
+            last[:] = [exchange.dispatch(x, route=first.route)]
+
+        # The median, since the first run may wait for a rank that is checking the pair before.
+        microseconds = statistics.median(session.clock(repeat, options.calls) for _ in range(options.runs))
+        exchange.synchronize()
+        if session.rank != target:
+            return None
+        sent = self._rows_of(source)
+        return {
+            "source": source,
+            "target": target,
+            "across_nodes": exchange.nodes[source] != exchange.nodes[target],
+            "gb_per_s": round(sent.nbytes * options.calls / microseconds / 1e3, 3),
+            "verified": torch.equal(first.x, sent) and torch.equal(last[0].x, sent),
+        }

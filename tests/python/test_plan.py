@@ -1,0 +1,158 @@
+"""`ferry plan`, against what real exchanges hold and move."""
+
+import argparse
+import json
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ferry_ep import cli
+from ferry_ep.bench.inputs import make_routing
+from ferry_ep.plan import forecast, options
+from ranks import on_ranks
+
+CREDIT = 16
+
+# Each with the calls that are quick: in a node of three, and in nodes of three and one.
+WORKLOADS = [
+    ("--tokens 70 --hidden 520 --experts 13 --topk 3", "combine", ""),
+    ("--tokens 1 --hidden 16 --experts 2 --topk 1 --layout rank", "combine", ""),
+    # Several laps of both rings, and several chunks of rows.
+    ("--tokens 700 --hidden 2048 --experts 16 --topk 4 --routing skewed --layout rank", "", ""),
+    # Several rounds of lists, in a window that is far too small for the batch.
+    ("--tokens 2500 --max-tokens 8 --hidden 128 --experts 64 --topk 8 --routing group-limited", "", ""),
+    ("--tokens 600 --hidden 1000 --experts 10 --topk 2 --quantize nvfp4 --seed 5", "", ""),
+    ("--decode --tokens 40 --hidden 520 --experts 13 --topk 3 --quantize fp8", "both", "dispatch"),
+    ("--decode --tokens 33 --hidden 256 --experts 8 --topk 4 --push --rank-partials", "both", "both"),
+    ("--decode --tokens 600 --hidden 64 --experts 8 --topk 2 --no-gpu-direct --rank-partials", "", ""),
+    # The lone rank's partials outgrow a parcel, so the others' offers are in vain.
+    ("--decode --tokens 256 --hidden 2048 --experts 64 --topk 8 --rank-partials", "both", "dispatch"),
+    # A pushed parcel fits the slot of the lone rank, and not the thirds of the others'.
+    ("--decode --tokens 20 --max-tokens 8 --hidden 512 --experts 6 --topk 2 --push", "", ""),
+]
+
+
+def options_for(words):
+    parser = argparse.ArgumentParser()
+    options.add_arguments(parser)
+    return options.resolve(parser.parse_args(words.split()))
+
+
+def compare(rank, words, per_node):
+    """Returns the plan, which a real dispatch and combine have matched."""
+    # No provider of the tests writes to GPU memory.
+    place = f"--device {rank.device.type} --ranks {rank.size} --ranks-per-node {per_node}"
+    asked = options_for(f"{words} {place} {'--no-gpu-direct' if rank.on_gpu else ''}")
+    plan = forecast.forecast(asked)
+    settings = {
+        "FERRY_PUSH": "on" if asked.push else "off",
+        "FERRY_GPU_DIRECT": "auto" if asked.gpu_direct else "off",
+    }
+    with mock.patch.dict(os.environ, settings):
+        shape = (asked.experts, asked.hidden, asked.topk, asked.max_tokens)
+        ex = rank.exchange(*shape, ranks_per_node=per_node, transport="libfabric:tcp")
+    with ex:
+        assert ex.window_bytes == plan["window_bytes"][rank.index], words
+        x = torch.ones(asked.tokens, asked.hidden, dtype=torch.bfloat16, device=rank.device)
+        ids = make_routing(asked, rank.index).to(rank.device)
+        capacity = rank.size * asked.tokens * asked.topk if asked.decode else None
+        dist.barrier()
+        totals = [ex.stats()]
+        got = ex.dispatch(
+            x, ids, ids.float(), layout=asked.layout, quantize=asked.quantize, capacity=capacity
+        )
+        totals.append(ex.stats())
+        ex.combine(x.new_ones(len(got.x), asked.hidden), got.route, rank_partials=asked.rank_partials)
+        totals.append(ex.stats())
+
+    sent = credits = 0
+    for call, before, after in zip(("dispatch", "combine"), totals, totals[1:], strict=False):
+        planned = {name: value[rank.index] for name, value in plan[call].items() if isinstance(value, list)}
+        # On a GPU each block of a quick dispatch reads the sources' counts for itself.
+        rereads = 0
+        if rank.on_gpu and call == "dispatch" and plan[call]["quick"]:
+            blocks = torch.cuda.get_device_properties(rank.device).multi_processor_count
+            rereads = (blocks - 1) * rank.size * (-(-asked.experts // rank.size) + 1) * 4
+        excess = after["link_bytes"] - before["link_bytes"] - planned["link_bytes"]
+        assert 0 <= excess <= rereads, (words, call, excess)
+        assert after["net_writes"] - before["net_writes"] == planned["messages"], (words, call)
+        # Credits merge, and may leave after their call has ended.
+        sent, credits = sent + planned["net_bytes_sent"], credits + planned["credit_bytes"]
+        excess = after["net_bytes_sent"] - totals[0]["net_bytes_sent"] - sent
+        assert excess in range(0, credits + 1, CREDIT), (words, call, excess, credits)
+    return plan
+
+
+def quick_calls(plan):
+    calls = [call for call in ("dispatch", "combine") if plan[call]["quick"]]
+    return "both" if len(calls) == 2 else "".join(calls)
+
+
+@on_ranks(3, across=False)
+def test_plan_matches_one_node(rank):
+    for words, quick, _ in WORKLOADS:
+        assert quick_calls(compare(rank, words, 3)) == quick, words
+
+
+@on_ranks(4, across=False)
+def test_plan_matches_across_nodes(rank):
+    for words, _, quick in WORKLOADS:
+        assert quick_calls(compare(rank, words, 3)) == quick, words
+    for per_node, workload in ((1, 3), (1, 5), (2, 2), (2, 6)):
+        compare(rank, WORKLOADS[workload][0], per_node)
+
+
+def planned(capsys, words):
+    assert cli.main(["plan", "--json", *words.split()]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_times_follow_the_busiest_link(capsys):
+    shape = "--nodes 2 --gpus-per-node 4 --tokens 256 --routing skewed --link-gb-per-s 100"
+    own, shared, striped = (planned(capsys, f"{shape} --nics-per-node {nics}") for nics in (4, 1, 8))
+    dispatch, combine = own["dispatch"], own["combine"]
+    # The hot experts are on rank 0: rows come to it in dispatch, and leave it in combine.
+    assert dispatch["busiest_link_bytes"] == dispatch["link_in"][0]
+    assert combine["busiest_link_bytes"] == combine["link_out"][0]
+    for call in (dispatch, combine):
+        assert sum(call["link_in"]) == sum(call["link_out"]) == sum(call["link_bytes"])
+        assert sum(call["net_bytes_sent"]) == sum(call["net_bytes_received"])
+    sent = dispatch["net_bytes_sent"]
+    assert dispatch["model"]["link_us"] == pytest.approx(dispatch["link_in"][0] / 100e9 * 1e6)
+    assert dispatch["model"]["nic_us"] == pytest.approx(max(sent) / 50e9 * 1e6)
+    assert dispatch["model"]["least_us"] == dispatch["model"]["link_us"] > dispatch["model"]["nic_us"]
+    assert shared["dispatch"]["busiest_nic_bytes"] == sum(sent[4:])
+    assert shared["dispatch"]["model"]["least_us"] == shared["dispatch"]["model"]["nic_us"]
+    assert striped["dispatch"]["busiest_nic_bytes"] == max(sent) / 2
+
+
+def test_the_largest_cluster_is_quick_and_its_times_are_labelled(capsys):
+    start = time.process_time()
+    assert cli.main(["plan", "--nodes", "128", "--experts", "1024", "--tokens", "512"]) == 0
+    assert time.process_time() - start < 10
+    table = capsys.readouterr().out
+    assert "1024 ranks in 128 nodes of 8" in table
+    assert "Times are a model, not a measurement" in table
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--nodes 129", "ranks is 1032; use a value from 1 to 1024"),
+        ("--gpus-per-node 256", "ranks_per_node is 256; use a value from 1 to 128"),
+        ("--tokens 0", "--tokens is 0; use 1 or more"),
+        ("--tokens 99999999999999999999", "99999999999999999999"),
+        ("--link-gb-per-s nan", "--link-gb-per-s is nan"),
+        ("--nic-gbit-per-s 0", "--nic-gbit-per-s is 0"),
+        ("--nics-per-node 5000", "--nics-per-node is 5000"),
+        ("--topk 9 --experts 8", "--topk is 9"),
+    ],
+)
+def test_plan_rejects_bad_arguments(capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["plan", *words.split()])
+    assert message in capsys.readouterr().err
