@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <cctype>
 #include <filesystem>
 #include <map>
 #include <mutex>
@@ -36,8 +37,10 @@ const Plugin& open_plugin(const std::string& name) {
   }
   const std::string path = own_folder() / concat("libferry_", name, ".so");
   if (std::error_code ignored; !fs::exists(path, ignored)) {
+    std::string option = name;
+    for (char& letter : option) letter = static_cast<char>(std::toupper(letter));
     throw Error(concat("this build of Ferry has no ", name, " plugin (", path, " is missing); install ", name,
-                       " with its headers, and build Ferry again"));
+                       ", and build Ferry again with -DFERRY_", option, "=ON"));
   }
 
   // Debian's libfabric links libinfinipath, which takes over SIGINT, SIGTERM and SIGSEGV as it loads.

@@ -1,8 +1,6 @@
 #include "transports/selection.hpp"
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 
 #include "platform/agree.hpp"
 #include "platform/nic_choice.hpp"
@@ -152,22 +150,6 @@ const char* why_untried(std::string_view plugin, const Candidate& best, const st
 }
 
 }  // namespace
-
-std::vector<std::string> rdma_devices(const std::string& folder) {
-  namespace fs = std::filesystem;
-  std::vector<std::string> names;
-  std::error_code ignored;
-  for (const fs::directory_entry& device : fs::directory_iterator(folder, ignored)) {
-    for (const fs::directory_entry& port : fs::directory_iterator(device.path() / "ports", ignored)) {
-      constexpr int kActive = 4;
-      if (int state = 0; !(std::ifstream(port.path() / "state") >> state) || state != kActive) continue;
-      names.push_back(device.path().filename());
-      break;
-    }
-  }
-  std::ranges::sort(names);
-  return names;
-}
 
 Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
                           const Surroundings& here, const Settings& settings) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transports/choice.hpp"
+#include "transports/sysfs/rdma_devices.hpp"
 
 namespace ferry {
 
@@ -11,9 +12,6 @@ struct Surroundings {
   int cuda_device = -1;
   std::vector<std::string> rdma_devices{};
 };
-
-/// The host's RDMA devices that have an active port, whether or not any library can use them.
-std::vector<std::string> rdma_devices(const std::string& folder = "/sys/class/infiniband");
 
 struct Selection {
   std::shared_ptr<Provider> provider;

@@ -66,6 +66,10 @@ class Rail {
   /// Never blocks. Makes progress, and returns how many events it stored. Throws if the rail is broken.
   virtual std::size_t poll(std::span<Event> events) = 0;
   virtual std::string last_failure() const = 0;
+
+  /// For a yardstick, before the first write: leaves out whatever the plugin adds to its library's writes.
+  /// `kDelivered` may then mean only that the library has finished with one.
+  virtual void go_plain() {}
 };
 
 class Courier;
@@ -97,7 +101,7 @@ struct ProviderQuery {
 /// What a plugin exports, as `extern "C" const Plugin* ferry_plugin()`.
 struct Plugin {
   /// Changes with anything in this file.
-  static constexpr int kVersion = 2;
+  static constexpr int kVersion = 3;
 
   int version = kVersion;
   /// The best first. If there is none, it throws an error that says what is missing.

@@ -13,7 +13,6 @@
 namespace ferry::test {
 namespace {
 
-using libfabric::InterfaceFacts;
 using libfabric::Medium;
 using libfabric::Offer;
 using testing::ElementsAre;
@@ -172,10 +171,10 @@ TEST(Interfaces, ABridgeIsLocalUnlessHardwareLiesUnderIt) {
   fs::create_symlink(top / "veth", top / "br1/lower_veth");
   std::ofstream(top / "eth0/speed") << 25000;
 
-  EXPECT_EQ(libfabric::read_interface(top / "eth0").pci, "0000:3b:00.1");
-  EXPECT_EQ(libfabric::read_interface(top / "eth0").gigabits, 25);
-  EXPECT_FALSE(libfabric::read_interface(top / "br0").local_bridge);
-  EXPECT_TRUE(libfabric::read_interface(top / "br1").local_bridge);
+  EXPECT_EQ(read_interface(top / "eth0").pci, "0000:3b:00.1");
+  EXPECT_EQ(read_interface(top / "eth0").gigabits, 25);
+  EXPECT_FALSE(read_interface(top / "br0").local_bridge);
+  EXPECT_TRUE(read_interface(top / "br1").local_bridge);
   fs::remove_all(top);
 }
 

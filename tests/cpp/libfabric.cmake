@@ -3,16 +3,14 @@ if(NOT TARGET ferry_libfabric)
   return()
 endif()
 
+include(support/rail_cases.cmake)
 add_executable(ferry_libfabric_tests
-  support/echo.cpp
-  support/echo_main.cpp
   fabric_address_test.cpp
   fabric_offers_test.cpp
-  plugin_test.cpp
-  rail_test.cpp)
+  plugin_test.cpp)
 target_include_directories(ferry_libfabric_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_libfabric_tests PRIVATE
-  ferry_objects ferry_libfabric_parts GTest::gmock)
+  ferry_objects ferry_rail_cases ferry_libfabric_parts GTest::gmock)
 target_compile_options(ferry_libfabric_tests PRIVATE -O0)
 # What these use makes no call into libfabric. Left out, it is loaded by the plugin, as in an application.
 target_link_options(ferry_libfabric_tests PRIVATE LINKER:--as-needed)

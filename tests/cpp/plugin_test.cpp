@@ -5,6 +5,8 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "support/echo.hpp"
+#include "support/providers.hpp"
 #include "support/station.hpp"
 #include "transports/plugins.hpp"
 
@@ -82,5 +84,23 @@ TEST_F(FreshProcess, RaisesItsSoftLimitOfDescriptorsAndReportsItsHardOne) {
   EXPECT_EXIT(open_rails_within({64, 128}), ExitedWithCode(1), "raise ulimit -Hn");
 }
 
+TEST(ShmRails, TheNextProcessDeletesTheFilesOfAKilledOneAndNoOthers) {
+  const auto provider = load_plugin("libfabric").providers({"shm", true}).at(0);
+  Echo alive("shm");
+  Echo killed("shm");
+  ASSERT_EQ(count_files(killed.address()), 2);
+  killed.kill();
+  const auto open_and_close = [&] { const Station next(*provider, 4096); };
+  open_and_close();
+  EXPECT_EQ(count_files(killed.address()), 0);
+  EXPECT_EQ(count_files(alive.address()), 2);
+  alive.kill();
+  open_and_close();
+  EXPECT_EQ(count_files(alive.address()), 0);
+}
+
 }  // namespace
+
+std::vector<std::string> usual_providers() { return {"tcp", "shm"}; }
+
 }  // namespace ferry::test

@@ -1,9 +1,11 @@
 """What only a group of several nodes shows."""
 
+import importlib.util
 import ipaddress
 import json
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,6 +19,12 @@ from reference import Job
 
 SMALL = ["--tokens", "300", "--hidden", "2048", "--calls", "1", "--runs", "1", "--json"]
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
+TWO_HOSTS = str(Path(__file__).with_name("two_hosts"))
+NEEDS_NIXL = pytest.mark.skipif(
+    "nixl" not in os.environ.get("FERRY_TEST_REQUIRE", "")
+    and not any(importlib.util.find_spec(f"nixl_cu{cuda}") for cuda in (12, 13)),
+    reason="NIXL's wheel is not installed",
+)
 
 
 def in_nodes(rank, provider, per_node=1):
@@ -65,7 +73,9 @@ def test_the_choice_of_network_is_logged_and_has_a_default(rank):
             os.close(stderr)
         log.seek(0)
         path = "through host memory, because" if rank.on_gpu else "straight into the window"
-        assert f"node {rank.index} of 2, with rank {rank.index}; tcp (lo), {path}" in log.read()
+        text = log.read()
+    assert f"node {rank.index} of 2, with rank {rank.index}; tcp (lo), {path}" in text
+    assert ("the transport is libfabric:tcp: it was asked for" in text) == (rank.index == 0)
 
 
 @on_ranks(2, across=False)
@@ -110,16 +120,54 @@ def own_tcp_addresses():
     return addresses
 
 
+@pytest.mark.parametrize("transport", ["libfabric:tcp", pytest.param("nixl:UCX", marks=NEEDS_NIXL)])
 @on_ranks(2, across=False)
-def test_one_host_stays_on_loopback_and_leaves_nothing_open(rank):
-    in_nodes(rank, "tcp").exchange().close()
+def test_one_host_stays_on_loopback_and_leaves_nothing_open(rank, transport):
+    options = {"transport": transport, "ranks_per_node": 1}
+    rank.exchange(**options).close()
     before, threads = own_tcp_addresses(), len(os.listdir("/proc/self/task"))
-    with rank.exchange():
+    with rank.exchange(**options):
         opened = [address for inode, address in own_tcp_addresses().items() if inode not in before]
         dist.barrier()
     assert opened
     assert all(address.is_loopback for address in opened)
     assert (own_tcp_addresses(), len(os.listdir("/proc/self/task"))) == (before, threads)
+
+
+@NEEDS_NIXL
+@on_ranks(3, across=False)
+def test_two_exchanges_at_once_over_nixl(rank):
+    options = {"transport": "nixl", "hidden": 4096, "max_tokens": 300}
+    with (
+        rank.exchange(ranks_per_node=2, **options) as ex,
+        rank.exchange(ranks_per_node=1, **options) as other,
+    ):
+        for exchange, tokens in ((ex, [900, 0, 700]), (other, [3, 300, 1]), (ex, [4, 4, 4])):
+            Job(tokens, hidden=4096).round_trip(rank, exchange)
+        assert ex.stats()["net_bytes_sent"] > 0
+
+
+@NEEDS_NIXL
+@pytest.mark.parametrize("fate", ["exits", "pauses"])
+@on_ranks(2, fresh=True, across=False)
+def test_nixl_names_a_lost_peer_and_closes(rank, fate):
+    pids = [0, 0]
+    dist.all_gather_object(pids, os.getpid())
+    ex = rank.exchange(transport="nixl", ranks_per_node=1, timeout=1, hidden=4096, max_tokens=900)
+    got = ex.dispatch(*Job([900, 900], hidden=4096).arguments(rank))
+    ex.synchronize()
+    dist.barrier()
+    if rank.index == 1:
+        if fate == "pauses":
+            signal.raise_signal(signal.SIGSTOP)
+        os._exit(0)
+    try:
+        with pytest.raises(ferry_ep.PeerError) as raised, ex:
+            ex.combine(got.x, got.route)
+        assert raised.value.ranks == [1]
+    finally:
+        if fate == "pauses":
+            os.kill(pids[1], signal.SIGCONT)
 
 
 @pytest.mark.parametrize("name", ["tcp", "shm"])
@@ -151,8 +199,19 @@ def has_namespaces():
 
 @pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
 def test_hosts_are_discovered_under_torchrun(python):
-    hosts = [*UNSHARE, str(Path(__file__).with_name("two_hosts"))]
-    done = python("-m", "ferry_ep", "bench", "--device", "cpu", *SMALL, launcher=hosts)
+    done = python("-m", "ferry_ep", "bench", "--device", "cpu", *SMALL, launcher=[*UNSHARE, TWO_HOSTS])
     result = json.loads(done.stdout)
     assert (result["verified"], result["ranks"], result["nodes"]) == (True, 3, 2)
     assert result["network"]["path"].startswith("tcp (cable)")
+
+
+@NEEDS_NIXL
+def test_nixl_over_libfabric_between_hosts(python):
+    libraries = str(Path(__file__).parents[1] / "nixl_libfabric")
+    probe = subprocess.run([libraries, "true"], capture_output=True, text=True, check=False)
+    if probe.returncode == 77:
+        pytest.skip(probe.stderr)
+    bench = ["-m", "ferry_ep", "bench", "--device", "cpu", "--transport", "nixl:LIBFABRIC", "--no-baseline"]
+    result = json.loads(python(*bench, *SMALL, launcher=[libraries, TWO_HOSTS]).stdout)
+    assert (result["verified"], result["ranks"], result["nodes"]) == (True, 3, 2)
+    assert result["network"]["path"].startswith("nixl:LIBFABRIC (cable)")

@@ -14,7 +14,7 @@ add_library(ferry_libfabric_parts STATIC
   descriptor_budget.cpp
   discovery.cpp
   endpoint.cpp
-  interfaces.cpp
+  ../sysfs/interfaces.cpp
   offers.cpp
   rail.cpp
   shm_neighbours.cpp)

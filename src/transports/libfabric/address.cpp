@@ -10,7 +10,7 @@
 
 #include "core/text.hpp"
 #include "ferry/error.hpp"
-#include "transports/libfabric/ip.hpp"
+#include "transports/sysfs/ip.hpp"
 
 namespace ferry::libfabric {
 namespace {

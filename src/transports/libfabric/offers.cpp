@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "transports/libfabric/handles.hpp"
-#include "transports/libfabric/ip.hpp"
+#include "transports/sysfs/ip.hpp"
 
 namespace ferry::libfabric {
 namespace {

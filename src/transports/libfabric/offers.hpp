@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "platform/nic.hpp"
-#include "transports/libfabric/interfaces.hpp"
+#include "transports/sysfs/interfaces.hpp"
 
 namespace ferry::libfabric {
 

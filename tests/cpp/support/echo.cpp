@@ -6,9 +6,10 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 #include <utility>
 
-#include "transports/plugins.hpp"
+#include "support/providers.hpp"
 
 namespace ferry::test {
 namespace {
@@ -19,7 +20,7 @@ constexpr unsigned kLifeSeconds = 120;
 void send_text(int socket, const std::string& text) { send(socket, text.data(), text.size(), MSG_NOSIGNAL); }
 
 std::string receive_text(int socket) {
-  std::array<char, 1024> text{};
+  std::array<char, 16384> text{};
   const ssize_t bytes = recv(socket, text.data(), text.size(), 0);
   if (bytes <= 0) throw Error("the test's other process has ended");
   return {text.data(), static_cast<std::size_t>(bytes)};
@@ -27,9 +28,20 @@ std::string receive_text(int socket) {
 
 }  // namespace
 
+int count_files(const std::string& address) {
+  const std::size_t start = address.find("ferry-");
+  if (start == std::string::npos) return 0;
+  const std::string name = address.substr(start, address.find('\0', start) - start);
+  int count = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/dev/shm")) {
+    count += entry.path().filename().string().starts_with(name) ? 1 : 0;
+  }
+  return count;
+}
+
 void Echo::serve(const std::string& provider) {
   alarm(kLifeSeconds);
-  Station station(*load_plugin("libfabric").providers({provider, true}).at(0), kBytes);
+  Station station(*provider_named(provider), kBytes);
   send_text(STDIN_FILENO, station.rail->address());
   const int peer = station.rail->connect(receive_text(STDIN_FILENO));
   send_text(STDIN_FILENO, "connected");

@@ -37,4 +37,7 @@ class Echo {
   std::string address_;
 };
 
+/// Those in /dev/shm whose name starts with what `address` holds.
+int count_files(const std::string& address);
+
 }  // namespace ferry::test

@@ -7,6 +7,7 @@
 
 #include "core/text.hpp"
 #include "exchange/impl.hpp"
+#include "support/providers.hpp"
 #include "support/simulated_device.hpp"
 
 #ifdef FERRY_WITH_CUDA
@@ -69,10 +70,14 @@ void copy_with_gpu(void* /*to*/, const void* /*from*/, int64_t /*bytes*/, Stream
 
 void copy_on_host(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
-std::string provider_of(Net net) {
-  if (net == Net::kVerbs) return "verbs";
-  return net == Net::kTcp ? "tcp" : "shm";
+std::string transport_of(Net net) {
+  if (net == Net::kNixl) return "nixl:UCX";
+  if (net == Net::kVerbs) return "libfabric:verbs";
+  return net == Net::kTcp ? "libfabric:tcp" : "libfabric:shm";
 }
+
+/// Ranks that are threads share a host, where this back end is not offered.
+bool on_nixl_libfabric(Net net) { return net == Net::kNixl && provider_asked_for() == "nixl:LIBFABRIC"; }
 
 /// At least two, of any sizes.
 std::vector<int> draw_islands(int ranks, unsigned seed) {
@@ -105,17 +110,22 @@ Exchange Rank::connect(Config config, unsigned seed) const {
         std::clamp(group_.size - 1, 1, std::min(rig_.ranks_per_node, config.ranks_per_node));
   }
   if (rig_.net > Net::kShuffled && config.transport == "auto") {
-    config.transport = "libfabric:" + provider_of(rig_.net);
+    config.transport = transport_of(rig_.net);
   }
   const Wish pushes = push || (seed > 0 && seed % 3 == 0) ? Wish::kOn : Wish::kOff;
   if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) {
-    if (pushes == Wish::kOff && !adjust) return {group_, config};
+    if (pushes == Wish::kOff && !adjust && !on_nixl_libfabric(rig_.net)) return {group_, config};
     const auto make_device = [&](Settings& settings) {
       settings.push = pushes;
+      if (on_nixl_libfabric(rig_.net)) settings.nics = kCable;
       if (adjust) adjust(settings);
       return Exchange::Impl::device_named(config.device)(settings);
     };
-    return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, providers_in_plugin));
+    const auto find = [&](const std::string& plugin, const ProviderQuery& query) {
+      return on_nixl_libfabric(rig_.net) ? std::vector{provider_named(provider_asked_for())}
+                                         : providers_in_plugin(plugin, query);
+    };
+    return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
   }
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);
@@ -184,15 +194,20 @@ void run_ranks(Rig rig, int ranks, const std::function<void(Rank&)>& body) {
 void BackendTest::SetUp() {
   if (backend() == Backend::kCuda && !has_gpu()) GTEST_SKIP() << "no GPU";
   if (kSanitized && backend() == Backend::kWarps) GTEST_SKIP() << "sanitizers cannot follow swapcontext";
-  if (kSanitized && GetParam().net > Net::kShuffled) GTEST_SKIP() << "sanitizers cannot see into libfabric";
+  if (kSanitized && GetParam().net > Net::kShuffled) {
+    GTEST_SKIP() << "sanitizers cannot see into network libraries";
+  }
   if (GetParam().net == Net::kVerbs && read_settings().transport != "libfabric:verbs") {
     GTEST_SKIP() << "FERRY_TRANSPORT is not libfabric:verbs";
+  }
+  if (GetParam().net == Net::kNixl) {
+    if (const std::string excuse = excuse_from_nixl(); !excuse.empty()) GTEST_SKIP() << excuse;
   }
 }
 
 std::string rig_name(const testing::TestParamInfo<Rig>& info) {
   constexpr std::array kBackends{"Cpu", "Workers", "Warps", "Cuda"};
-  constexpr std::array kNets{"", "Shuffled", "Tcp", "Shm", "Verbs"};
+  constexpr std::array kNets{"", "Shuffled", "Tcp", "Shm", "Verbs", "Nixl"};
   const Rig& rig = info.param;
   return concat(kBackends.at(static_cast<size_t>(rig.backend)), kNets.at(static_cast<size_t>(rig.net)),
                 rig.ranks_per_node > 0 ? std::to_string(rig.ranks_per_node) : "");
@@ -217,6 +232,8 @@ std::vector<Rig> all_rigs() {
     for (const int size : {2, 4}) rigs.push_back({Backend::kCuda, net, size});
   }
   rigs.push_back({Backend::kCpu, Net::kVerbs, 2});
+  rigs.push_back({Backend::kCpu, Net::kNixl, 2});
+  rigs.push_back({Backend::kCuda, Net::kNixl, 4});
   return rigs;
 }
 

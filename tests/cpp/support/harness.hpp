@@ -24,8 +24,9 @@ inline constexpr bool kSanitized = false;
 
 enum class Backend { kCpu, kWorkers, kWarps, kCuda };
 
-/// `kVerbs` needs an RDMA stack, and `kShuffled` is the test transport.
-enum class Net { kNone, kShuffled, kTcp, kShm, kVerbs };
+/// `kVerbs` needs an RDMA stack, `kShuffled` is the test transport, and `kNixl` is UCX over tcp,
+/// unless FERRY_TEST_PROVIDER is nixl:LIBFABRIC.
+enum class Net { kNone, kShuffled, kTcp, kShm, kVerbs, kNixl };
 
 struct Rig {
   Backend backend = Backend::kCpu;
@@ -42,6 +43,7 @@ class Rank {
   ~Rank();
 
   int index() const { return group_.rank; }
+  const Group& group() const { return group_; }
   Stream stream() const { return stream_; }
   void barrier() const { group_.all_gather(""); }
 

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <string_view>
 
-namespace ferry::libfabric {
+namespace ferry {
 
 /// From the least to the most useful.
 enum class Reach { kInvalid, kLoopback, kLinkLocal, kNotIp, kRoutable };
@@ -51,4 +51,4 @@ inline IpAddress read_ip(std::string_view bytes) {
   return {family == AF_IB ? Reach::kNotIp : Reach::kInvalid, family};
 }
 
-}  // namespace ferry::libfabric
+}  // namespace ferry

@@ -1,9 +1,9 @@
-#include "transports/libfabric/interfaces.hpp"
+#include "transports/sysfs/interfaces.hpp"
 
 #include <filesystem>
 #include <fstream>
 
-namespace ferry::libfabric {
+namespace ferry {
 namespace {
 
 namespace fs = std::filesystem;
@@ -46,4 +46,4 @@ InterfaceFacts read_interface(const std::string& folder) {
   return facts;
 }
 
-}  // namespace ferry::libfabric
+}  // namespace ferry

@@ -1,9 +1,9 @@
-// What the kernel knows about a NIC, and libfabric does not say.
+// What the kernel knows about a NIC, and network libraries do not say.
 #pragma once
 
 #include <string>
 
-namespace ferry::libfabric {
+namespace ferry {
 
 struct InterfaceFacts {
   std::string pci;
@@ -15,4 +15,4 @@ struct InterfaceFacts {
 /// Reads a device's folder in /sys/class. What cannot be read keeps its default.
 InterfaceFacts read_interface(const std::string& folder);
 
-}  // namespace ferry::libfabric
+}  // namespace ferry

@@ -1,0 +1,1 @@
+target_sources(ferry_test_cases PRIVATE selection_test.cpp)

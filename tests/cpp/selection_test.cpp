@@ -1,0 +1,204 @@
+// Which transport a group takes, among made-up plugins.
+#include "transports/selection.hpp"
+
+#include <fstream>
+#include <map>
+
+#include "platform/agree.hpp"
+#include "support/harness.hpp"
+
+namespace ferry::test {
+namespace {
+
+/// Without NICs, it posts from kernels.
+class PaperProvider final : public Provider {
+ public:
+  PaperProvider(std::string name, std::vector<Nic> nics) : name_(std::move(name)), nics_(std::move(nics)) {}
+  std::string name() const override { return name_; }
+  std::vector<Nic> nics() const override { return nics_; }
+  bool posts_from_kernels() const override { return nics_.empty(); }
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) override {
+    throw Error("it exists only on paper");
+  }
+
+ private:
+  std::string name_;
+  std::vector<Nic> nics_;
+};
+
+/// A rank's host. At first it has a GPU, an RDMA NIC, and every plugin at its best.
+struct PaperHost {
+  inline static const Nic kDirect{"mlx5_0", "", 400, true, true};
+  inline static const Nic kStaged{"mlx5_0", "", 400, true, false};
+  inline static const Nic kEthernet{"eth0", ""};
+
+  std::map<std::string, std::vector<PaperProvider>> plugins{
+      {"libfabric", {{"verbs", {kDirect}}, {"tcp", {kEthernet}}}},
+      {"nixl", {{"nixl:UCX", {kDirect, kEthernet}}}},
+      {"nvshmem", {{"nvshmem", {}}}},
+      {"gin", {{"gin", {}}}}};
+  Surroundings here{false, 0, {"mlx5_0"}};
+  Settings settings{};
+  std::string loaded{};
+
+  void lose_verbs() { plugins["libfabric"] = {{"tcp", {kEthernet}}}; }
+
+  std::vector<std::shared_ptr<Provider>> find(const std::string& plugin, const ProviderQuery& query) {
+    loaded += plugin + ' ';
+    std::vector<std::shared_ptr<Provider>> found;
+    for (const PaperProvider& provider : plugins[plugin]) {
+      if (provider.name().ends_with(query.name)) found.push_back(std::make_shared<PaperProvider>(provider));
+    }
+    if (found.empty()) throw Error("install " + plugin);
+    return found;
+  }
+};
+
+class Selecting : public testing::Test {
+ protected:
+  /// Returns the provider's name, or the error, after checking that all ranks have the same.
+  std::string choose(const std::string& transport = "auto") {
+    std::array<std::string, 2> outcomes;
+    run_ranks({}, 2, [&](Rank& rank) {
+      PaperHost& host = hosts_[rank.index()];
+      Selection& selection = selections_[rank.index()];
+      host.loaded.clear();
+      try {
+        selection = select_provider(rank.group(), TransportName::parse(transport, "transport"),
+                                    std::bind_front(&PaperHost::find, &host), host.here, host.settings);
+        outcomes[rank.index()] = selection.provider->name();
+      } catch (const SetupError& error) {
+        outcomes[rank.index()] = error.what();
+      }
+    });
+    EXPECT_EQ(outcomes[0], outcomes[1]);
+    return outcomes[0];
+  }
+
+  std::string warnings() const { return selections_[0].warning + '|' + selections_[1].warning; }
+
+  std::array<PaperHost, 2> hosts_;
+  std::array<Selection, 2> selections_;
+};
+
+TEST(TransportNames, AreThoseOfThePlugins) {
+  EXPECT_EQ(TransportName::parse("auto", "").plugin, "");
+  for (const char* name : {"libfabric", "nixl", "nvshmem", "gin"}) {
+    EXPECT_EQ(TransportName::parse(name, "").plugin, name);
+  }
+  EXPECT_EQ(TransportName::parse("nixl:UCX", "").provider, "UCX");
+  for (const char* bad : {"", "nixl:", "nixlUCX", "nvshmem:ibgda", "auto:tcp", "NIXL"}) {
+    EXPECT_THAT([&] { TransportName::parse(bad, "transport"); },
+                throws<std::invalid_argument>("transport is", "nixl:UCX"));
+  }
+}
+
+TEST_F(Selecting, LoadsNothingAfterAPluginThatCannotBeBeaten) {
+  EXPECT_EQ(choose(), "verbs");
+  EXPECT_EQ(hosts_[0].loaded, "libfabric ");
+  EXPECT_THAT(selections_[0].reason, testing::HasSubstr("libfabric:verbs has RDMA. nixl was not tried"));
+  EXPECT_EQ(warnings(), "|");
+
+  for (PaperHost& host : hosts_) {
+    host.lose_verbs();
+    host.here.rdma_devices.clear();
+  }
+  EXPECT_EQ(choose(), "tcp");
+  EXPECT_EQ(hosts_[0].loaded, "libfabric ");
+  EXPECT_EQ(warnings(), "|");
+}
+
+TEST_F(Selecting, GoesDownTheListAsOneRankLosesEach) {
+  hosts_[1].plugins["libfabric"][0] = {"verbs", {PaperHost::kStaged}};
+  EXPECT_EQ(choose(), "nixl:UCX");
+  hosts_[0].plugins.erase("nixl");
+  EXPECT_EQ(choose(), "verbs");
+  EXPECT_EQ(hosts_[0].loaded, "libfabric nixl ");
+  hosts_[1].lose_verbs();
+  EXPECT_EQ(choose(), "nvshmem");
+  EXPECT_EQ(warnings(), "|");
+  hosts_[1].plugins.erase("nvshmem");
+  EXPECT_EQ(choose(), "tcp");
+  EXPECT_THAT(warnings(),
+              testing::AllOf(testing::HasSubstr("falls back to TCP"), testing::HasSubstr("mlx5_0"),
+                             testing::HasSubstr("rank 1: install nvshmem"), testing::EndsWith("|")));
+  hosts_[1].plugins.erase("libfabric");
+  EXPECT_THAT(choose(), testing::AllOf(testing::HasSubstr("no transport works on every rank"),
+                                       testing::HasSubstr("rank 1: install libfabric"),
+                                       testing::HasSubstr("rank 0: install nixl")));
+  EXPECT_EQ(hosts_[0].loaded, "libfabric nixl nvshmem ");
+}
+
+TEST_F(Selecting, OnCpusAsksNeitherForGpuMemoryNorForNvshmem) {
+  for (PaperHost& host : hosts_) {
+    host.here.cuda_device = -1;
+    host.plugins["libfabric"][0] = {"verbs", {PaperHost::kStaged}};
+  }
+  EXPECT_EQ(choose(), "verbs");
+  hosts_[0].lose_verbs();
+  hosts_[0].plugins.erase("nixl");
+  EXPECT_EQ(choose(), "tcp");
+}
+
+TEST_F(Selecting, WarnsOnTheHostThatHasTheNicUnlessTcpWasChosen) {
+  hosts_[0].lose_verbs();
+  hosts_[0].here.rdma_devices.clear();
+  for (const char* transport : {"auto", "libfabric"}) {
+    EXPECT_EQ(choose(transport), "tcp");
+    EXPECT_THAT(warnings(), testing::StartsWith("|traffic"));
+  }
+  EXPECT_EQ(choose("libfabric:tcp"), "tcp");
+  EXPECT_EQ(warnings(), "|");
+}
+
+TEST_F(Selecting, FollowsTheNicsThatAreNamed) {
+  for (PaperHost& host : hosts_) host.settings.nics = "eth0";
+  EXPECT_EQ(choose(), "tcp");
+  EXPECT_EQ(warnings(), "|");
+}
+
+TEST_F(Selecting, NeverSwitchesFromAnExplicitChoice) {
+  EXPECT_EQ(choose("gin"), "gin");
+  hosts_[1].plugins.erase("nixl");
+  EXPECT_EQ(choose("nixl"), "set-up failed on rank 1: install nixl");
+  EXPECT_EQ(hosts_[0].loaded, "nixl ");
+  hosts_[0].plugins["libfabric"].pop_back();
+  hosts_[1].lose_verbs();
+  EXPECT_THAT(choose("libfabric"), testing::HasSubstr("rank 0 has [ verbs ] and rank 1 has [ tcp ]"));
+}
+
+TEST(Attaching, LeavesItsNicsToAProviderThatPostsFromKernels) {
+  run_ranks({}, 1, [](Rank& rank) {
+    PaperHost host;
+    host.settings.nics = "absent0";
+    const Attachment attachment =
+        attach(rank.group(), {"nvshmem", ""}, std::bind_front(&PaperHost::find, &host), "", 0, host.settings);
+    EXPECT_EQ(attachment.describe(), "nvshmem");
+  });
+}
+
+TEST(RdmaDevices, AreThoseWithAnActivePort) {
+  const auto root = std::filesystem::temp_directory_path() / concat("ferry-rdma-", getpid());
+  for (const auto& [name, state] : {std::pair{"b", "4: ACTIVE"}, {"down", "1: DOWN"}, {"a", "4: ACTIVE"}}) {
+    std::filesystem::create_directories(root / name / "ports/1");
+    std::ofstream(root / name / "ports/1/state") << state;
+  }
+  EXPECT_THAT(rdma_devices(root), testing::ElementsAre("a", "b"));
+  std::filesystem::remove_all(root);
+  EXPECT_THAT(rdma_devices(root), testing::IsEmpty());
+}
+
+TEST(TransportSurvey, GivesEachPluginNicsOrAReason) {
+  if (kSanitized) GTEST_SKIP() << "sanitizers cannot see into network libraries";
+  std::vector<std::string> plugins;
+  for (const TransportState& state : survey_transports({"", true})) {
+    EXPECT_EQ(state.usable, state.reason.empty()) << state.name;
+    EXPECT_EQ(state.usable, !state.nics.empty()) << state.name;
+    plugins.push_back(TransportName::parse(state.name, "the survey").plugin);
+  }
+  plugins.erase(std::unique(plugins.begin(), plugins.end()), plugins.end());
+  EXPECT_THAT(plugins, testing::ElementsAre("libfabric", "nixl", "nvshmem", "gin"));
+}
+
+}  // namespace
+}  // namespace ferry::test
