@@ -1,0 +1,71 @@
+// Damage to what the group's all_gather returns to the constructor, followed by calls if set-up passes.
+#include "cluster.hpp"
+
+namespace ferry::fuzz {
+namespace {
+
+struct [[gnu::packed]] Blow {
+  enum What : std::uint8_t { kResize, kCopy, kDrop, kKinds = 16 };
+  static constexpr int kMostRounds = 32;
+
+  std::uint8_t round;
+  std::uint8_t ends;
+  std::uint8_t what;  ///< Any other kind patches the record.
+  Patch patch;
+
+  /// Half of the blows are seen by all ranks, and the others by one.
+  bool strikes(int rank, int now, int ranks) const {
+    return round % kMostRounds == now && (ends < 128 || ends / ranks % ranks == rank);
+  }
+
+  void apply(std::vector<std::string>& all) const {
+    if (all.empty()) return;
+    std::string& record = all[ends % all.size()];
+    switch (what % kKinds) {
+      case kResize:
+        record.resize(patch.offset % (2 * record.size() + 2), static_cast<char>(patch.value));
+        break;
+      case kCopy: record = all[patch.offset % all.size()]; break;
+      case kDrop: all.pop_back(); break;
+      default:
+        // Past the byte that says that the step passed, where the fields are aligned.
+        if (!record.empty()) patch.apply(std::as_writable_bytes(std::span(record).subspan(1)));
+    }
+    // A network namespace does not confine a socket's address that has become a path.
+    std::ranges::replace(record, '/', '.');
+  }
+};
+
+int run_with(const RoundTrip& trip, const std::vector<Blow>& blows) {
+  if (blows.empty()) return run_cluster(trip, {});
+  return run_cluster(trip, {.to_set_up = [&](int rank, int round, std::vector<std::string>& all) {
+                       require(round < Blow::kMostRounds, "blows reach every round of set-up");
+                       for (const Blow& blow : blows) {
+                         if (blow.strikes(rank, round, trip.ranks)) blow.apply(all);
+                       }
+                     }});
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  require_isolation();
+  Input none(nullptr, 0);
+  require(run_with(RoundTrip(none), {{0, 0, Blow::kDrop, {}}}) > 0, "blows reach the ranks");
+  return 0;
+}
+
+extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t most,
+                                               unsigned seed) {
+  return mutate({data, most}, size, sizeof(Blow), seed);
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  Input input(data, size);
+  const RoundTrip trip(input);
+  const std::vector<Blow> blows = input.take_all<Blow>();
+  require(run_with(trip, blows) == 0 || !blows.empty(), "an undamaged set-up passes");
+  return 0;
+}
+
+}  // namespace ferry::fuzz
