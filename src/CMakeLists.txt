@@ -29,17 +29,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(FERRY_WITH_CUDA)
-  foreach(kernel combine_Across dispatch_Across combine_Receive dispatch_Receive combine_Stream dispatch_Stream
-                 combine_Plain combine_Send dispatch_Send)
-    set(source ${CMAKE_CURRENT_BINARY_DIR}/${kernel}.cu)
-    string(REGEX MATCH "(.*)_(.*)" _ ${kernel})
-    file(CONFIGURE OUTPUT ${source}
-         CONTENT "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"devices/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
-    target_sources(ferry_objects PRIVATE ${source})
-    set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  endforeach()
+  include(${PROJECT_SOURCE_DIR}/cmake/Kernels.cmake)
   target_sources(ferry_objects PRIVATE
-    devices/cuda/plan_kernel.cu
     devices/cuda/cuda_device.cpp
     devices/cuda/device_memory.cpp
     devices/cuda/nic_access.cpp

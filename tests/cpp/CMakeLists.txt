@@ -29,6 +29,7 @@ add_executable(ferry_tests
   support/shuffled_network.cpp
   support/simulated_device.cpp
   support/trip.cpp)
+target_compile_options(ferry_tests PRIVATE -O1)
 target_link_libraries(ferry_tests PRIVATE ferry_test_cases ferry_objects GTest::gtest_main)
 gtest_discover_tests(ferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
@@ -47,3 +48,4 @@ file(GLOB ferry_test_parts CONFIGURE_DEPENDS *.cmake)
 foreach(part IN LISTS ferry_test_parts)
   include(${part})
 endforeach()
+ferry_unite_by_folder(ferry_test_cases)
