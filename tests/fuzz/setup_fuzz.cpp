@@ -26,7 +26,7 @@ struct [[gnu::packed]] Blow {
         record.resize(patch.offset % (2 * record.size() + 2), static_cast<char>(patch.value));
         break;
       case kCopy: record = all[patch.offset % all.size()]; break;
-      case kDrop: all.pop_back(); break;
+      case kDrop: return all.pop_back();
       default:
         // Past the byte that says that the step passed, where the fields are aligned.
         if (!record.empty()) patch.apply(std::as_writable_bytes(std::span(record).subspan(1)));
