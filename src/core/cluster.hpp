@@ -35,24 +35,49 @@ struct Cluster {
   Peer guests[kMaxRanks];         ///< By berth.
 };
 
+/// Where a courier takes a channel's writes. Written once, at set-up.
+struct Address {
+  int32_t rank;
+  int32_t channel;  ///< As that rank numbers it.
+  int64_t wire;     ///< Its offset in the memory that the courier allocated there.
+};
+
+/// What a proxy would know of one channel.
+struct CourierState {
+  Address address;
+  uint64_t posted;    ///< Messages.
+  uint64_t freed;     ///< Inboxes.
+  int32_t due_bytes;  ///< Of a message that waits for its credit, or 0.
+  int32_t position;   ///< Of the peer, while one does.
+};
+
+/// As in `Stats`.
+struct CourierTotals {
+  uint64_t bytes;
+  uint64_t data_writes;
+};
+
 /// What this rank's workers have done with one channel.
 struct ChannelState {
   uint64_t sent;  ///< Before this step, like `received`.
   uint64_t received;
-  uint64_t arrived;  ///< A copy of the board's, like `delivered`.
+  uint64_t arrived;  ///< As in `Board`, like `delivered`.
   uint64_t delivered;
   int32_t sent_now;
   int32_t received_now;
   int32_t records[kOutboxes];  ///< Packed so far.
   Head outgoing[kOutboxes];
   Head incoming[kInboxes];
+  CourierState courier;
 };
 
 /// A window's harbour: | Harbour | berths | a ChannelState for each channel |. Peers touch only the berths.
 struct Harbour {
   Cluster cluster;
   uint64_t commands;  ///< Posted so far.
-  uint64_t watched;   ///< Whether a worker is polling the board.
+  uint64_t watched;   ///< Whether a worker is polling the board, or a courier's signals.
+  uint64_t settling;  ///< Whether one is waiting for a courier's puts.
+  CourierTotals totals;
 };
 
 /// Workers pass through a call in rounds, and none opens a round before its whole node has closed the one
@@ -105,9 +130,10 @@ struct Berth {
 struct Network {
   Harbour* harbour = nullptr;
   ChannelState* states = nullptr;
-  Board* board = nullptr;
+  Board* board = nullptr;      ///< With a proxy.
+  const void* port = nullptr;  ///< With a courier: what its device code needs.
   std::byte* wire = nullptr;
-  bool staged = false;  ///< The wire is in host memory, and not in the window.
+  bool staged = false;  ///< The wire is not in the window. With a proxy, it is then in host memory.
   int32_t relays = 0;
   int32_t nodes_before = 0;  ///< How many of the other nodes come before this one in a sum.
   int32_t guests = 0;

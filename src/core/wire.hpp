@@ -1,4 +1,4 @@
-// What crosses the network, and what the workers and the proxy tell each other about it.
+// What crosses the network, and what the workers tell the proxy or the courier that moves it.
 //
 // Two ranks on different nodes share a channel: a stream of messages each way, numbered from the start of
 // the exchange. A message goes from one of the sender's outboxes to one of the receiver's inboxes, and the
@@ -67,10 +67,52 @@ struct Board {
   alignas(128) uint32_t asleep;  ///< The proxy's futex, which only a CPU rank can wake.
 
   // Written by the proxy.
-  alignas(128) uint64_t notice;  ///< Of a failure on another node or in the network; after `accused`.
-  int32_t accused;               ///< A rank, or -1.
   alignas(128) uint64_t arrived[kMaxRanks];  ///< [channel]: messages that are whole in their inbox.
   uint64_t delivered[kMaxRanks];             ///< [channel]: messages that have left their outbox for good.
+};
+
+/// Without a proxy, the workers post the writes through a courier, and peers tell each other with signals.
+/// Each inbox has a word at the receiver that counts its messages, and one at the sender that counts its
+/// credits. A word's next write is made only once the last has been seen, so no two can overtake each other.
+struct Signal {
+  static constexpr int32_t kWordsPerChannel = 2 * kInboxes;
+  /// One for each outbox, so that its puts can be awaited alone, and one that spares credits the queueing.
+  static constexpr int32_t kQueues = kOutboxes + 1;
+  static_assert(kInboxes % kOutboxes == 0);
+
+  int32_t word;
+  uint64_t count;  ///< One more than the word held before.
+
+  /// `channel` is as the word's owner numbers it.
+  FERRY_SHARED static Signal arrival(int32_t channel, uint64_t message) {
+    return {channel * kWordsPerChannel + static_cast<int32_t>(message % kInboxes), message / kInboxes + 1};
+  }
+  FERRY_SHARED static Signal credit(int32_t channel, uint64_t message) {
+    const Signal same_inbox = arrival(channel, message);
+    return {same_inbox.word + kInboxes, same_inbox.count};
+  }
+
+  FERRY_SHARED bool is_credit() const { return word % kWordsPerChannel >= kInboxes; }
+  FERRY_SHARED int32_t queue() const { return is_credit() ? kOutboxes : word % kOutboxes; }
+};
+
+/// A message, as a courier takes it.
+struct Shipment {
+  int32_t rank;
+  int32_t channel;  ///< At this end.
+  const std::byte* from;
+  int64_t to;  ///< In the memory that the courier allocated for `rank`.
+  int64_t bytes;
+  Signal signal;
+};
+
+/// Counts of a channel's outgoing messages. Nothing is asked unless `delivered < wanted`.
+struct Backlog {
+  int32_t rank;
+  int32_t channel;
+  uint64_t delivered;
+  uint64_t wanted;  ///< At most `posted`.
+  uint64_t posted;
 };
 
 /// Opens every message.

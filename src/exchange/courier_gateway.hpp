@@ -6,8 +6,6 @@
 namespace ferry {
 
 /// Collective.
-inline std::unique_ptr<Gateway> make_courier_gateway(const Group& /*group*/, const Gateway::Site& site) {
-  throw Error(site.attachment.provider->name() + " posts from kernels, which this build cannot do");
-}
+std::unique_ptr<Gateway> make_courier_gateway(const Group& group, const Gateway::Site& site);
 
 }  // namespace ferry

@@ -1,10 +1,10 @@
-// The workers' end of the channels: the one seam between the protocol and whatever posts the writes.
+// The channels, as the protocol sees them. Whatever posts the writes is behind an `End`: see proxy_end.hpp.
 //
 // Messages are numbered from the start of the step. All that arrives is untrusted: this file checks the
 // envelope, and its callers each index.
 #pragma once
 
-#include "protocol/worker.hpp"
+#include "protocol/proxy_end.hpp"
 
 namespace ferry {
 
@@ -30,6 +30,7 @@ class Channels {
       : worker_(worker),
         team_(worker.team),
         net_(worker.node.net),
+        end_(worker),
         route_(route),
         signature_(signature),
         chunks_(chunks),
@@ -56,7 +57,7 @@ class Channels {
     return state(peer).outgoing[outgoing(peer, chunk) % kOutboxes];
   }
   FERRY_WORK const Head& head_in(Peer peer, int32_t chunk) const {
-    return state(peer).incoming[incoming(peer, chunk) % kInboxes];
+    return end_.head_in(peer, incoming(peer, chunk));
   }
 
   FERRY_WORK int32_t& records_for(Peer peer, int32_t chunk) const {
@@ -68,14 +69,11 @@ class Channels {
   }
 
   FERRY_WORK bool await_outboxes(const Side& side, int32_t chunk) {
-    return await(side, chunk, [&](Peer peer) {
-      return team_.observe(&state(peer).delivered) + kOutboxes > outgoing(peer, chunk);
-    });
+    return await(side, chunk, News::kDeliveries, kOutboxes, [&](Peer peer) { return outgoing(peer, chunk); });
   }
 
   FERRY_WORK bool await_arrivals(const Side& side, int32_t chunk) {
-    return await(side, chunk,
-                 [&](Peer peer) { return team_.observe(&state(peer).arrived) > incoming(peer, chunk); });
+    return await(side, chunk, News::kArrivals, 0, [&](Peer peer) { return incoming(peer, chunk); });
   }
 
   /// Also checks the envelopes. `batches_known`: false if the envelopes are to tell the peers' batches.
@@ -113,14 +111,14 @@ class Channels {
         team_.copy(outbox(side.peers[index], chunk), &head_out(side.peers[index], chunk), head_bytes(index));
       }
     }
-    // At system scope, so that it holds for the proxy and for the NIC that the proxy then starts.
+    // At system scope, so that it holds for a proxy, and for the NIC that reads the outbox.
     team_.release();
     for_each_peer(side, chunk, [&](Peer peer, int32_t /*index*/) {
-      post(Command::kPut, peer, head_out(peer, chunk).envelope.bytes);
+      end_.put(peer, head_out(peer, chunk).envelope.bytes);
       records_for(peer, chunk) = 0;
       ++state(peer).sent_now;
     });
-    team_.wake_peers();
+    end_.send();
   }
 
   FERRY_WORK void put_rows(const Side& side, int32_t chunk, const RowMessage& message) {
@@ -133,7 +131,7 @@ class Channels {
   FERRY_WORK void credit(const Side& side, int32_t chunk) {
     team_.release();
     for_each_peer(side, chunk, [&](Peer peer, int32_t /*index*/) {
-      post(Command::kCredit, peer, 0);
+      end_.credit(peer);
       ++state(peer).received_now;
     });
   }
@@ -152,8 +150,7 @@ class Channels {
 
   /// After `end_step`. A rank may exit once its call is over, so its messages must have arrived by then.
   FERRY_WORK bool await_delivery(const Side& side) {
-    return await(side, 0,
-                 [&](Peer peer) { return team_.observe(&state(peer).delivered) >= state(peer).sent; });
+    return await(side, 0, News::kDeliveries, 1, [&](Peer peer) { return state(peer).sent; });
   }
 
  private:
@@ -172,14 +169,23 @@ class Channels {
     });
   }
 
-  /// The board is across PCIe, where all workers' polls would crowd out the rows. So one of the waiting
-  /// workers watches it, and the others poll that one's copy.
-  template <class Ready>
-  FERRY_WORK bool await(const Side& side, int32_t chunk, Ready ready) {
-    uint64_t* watched = &net_.harbour->watched;
+  /// Waits until each peer's count of the `news`, with `slack` added, exceeds `number(peer)`.
+  /// News is costly to fetch: all workers' polls of a board across PCIe would crowd out the rows, and a
+  /// courier may have to ask its NIC. So one of the waiting workers watches, and the others poll its copy.
+  template <class Number>
+  FERRY_WORK bool await(const Side& side, int32_t chunk, News news, uint64_t slack, Number number) {
+    const auto ready = [&](Peer peer) {
+      const ChannelState& seen = state(peer);
+      return team_.observe(news == News::kArrivals ? &seen.arrived : &seen.delivered) + slack > number(peer);
+    };
+    const auto goal_of = [&](int32_t index) {
+      const Peer peer = side.peers[index];
+      return Goal{peer.channel, has(side, index, chunk) ? greater(number(peer) + 1, slack) - slack : 0};
+    };
+    uint64_t* watched = end_.lock(news);
     bool watching = false;
     for (Patience patience;;) {
-      if (watching) copy_board();
+      if (watching) end_.fetch(news, side.count, goal_of);
       int32_t missing = kNobody;
       for_each_peer(side, chunk, [&](Peer peer, int32_t /*index*/) {
         if (missing == kNobody && !ready(peer)) missing = peer.position;
@@ -201,54 +207,10 @@ class Channels {
     return true;
   }
 
-  /// Fences are cumulative, so a worker that acquires the copy sees what the proxy released.
-  FERRY_WORK void copy_board() {
-    for (int32_t base = 0; base < net_.channels; base += Team::kLanes) {
-      const int32_t channel = lesser(base + team_.lane(), net_.channels - 1);
-      ChannelState& copy = net_.states[channel];
-      const uint64_t arrived = team_.observe(net_.board->arrived + channel);
-      const uint64_t delivered = team_.observe(net_.board->delivered + channel);
-      const bool news = channel == base + team_.lane() && (arrived != team_.observe(&copy.arrived) ||
-                                                           delivered != team_.observe(&copy.delivered));
-      if (team_.ballot(news) == 0) continue;
-      team_.acquire();
-      for (uint32_t lanes = team_.ballot(news); lanes != 0; lanes &= lanes - 1) {
-        fetch_heads(base + lowest_bit(lanes), team_.shuffle(arrived, lowest_bit(lanes)));
-      }
-      team_.release();
-      if (news) {
-        team_.signal(&copy.arrived, arrived);
-        team_.signal(&copy.delivered, delivered);
-      }
-    }
-    team_.sync();
-  }
-
-  FERRY_WORK void fetch_heads(int32_t channel, uint64_t arrived) {
-    // One access brings the head of a chunk of long rows, and no message's buffer is shorter.
-    constexpr int32_t kFirstBytes = 512;
-    ChannelState& seen = net_.states[channel];
-    for (uint64_t message = team_.observe(&seen.arrived); message < arrived; ++message) {
-      Head& head = seen.incoming[message % kInboxes];
-      const std::byte* from = net_.wire + net_.layout.inbox(channel, message);
-      team_.copy(&head, from, kFirstBytes);
-      team_.sync();
-      const int64_t most = lesser<int64_t>(sizeof(Head), net_.layout.message_bytes);
-      const int64_t rest = (lesser<int64_t>(head.envelope.head_bytes, most) - kFirstBytes) & -16;
-      if (rest > 0) team_.copy(reinterpret_cast<std::byte*>(&head) + kFirstBytes, from + kFirstBytes, rest);
-    }
-  }
-
-  FERRY_WORK void post(Command::Kind kind, Peer peer, int64_t bytes) {
-    const uint64_t index = team_.add(&net_.harbour->commands, uint64_t{1});
-    const Command command{static_cast<uint32_t>(bytes), static_cast<uint16_t>(peer.channel), kind,
-                          Board::lap_of(index)};
-    team_.signal(net_.board->commands + index % Board::kCommands, command.word());
-  }
-
   Worker<Team>& worker_;
   Team& team_;
   const Network& net_;
+  typename EndOf<Team>::Type end_;
   const RouteView& route_;
   const uint64_t signature_;
   const Chunks chunks_;

@@ -7,7 +7,7 @@
 #include "devices/cpu/shared_memory.hpp"
 #include "protocol/steps.hpp"
 #include "support/harness.hpp"
-#include "support/simulated_team.hpp"
+#include "support/simulated_end.hpp"
 
 namespace ferry::test {
 namespace {

@@ -16,6 +16,7 @@
 
 #include "core/parcel.hpp"
 #include "devices/cpu/host_memory.hpp"
+#include "support/simulated_courier.hpp"
 
 namespace ferry::test {
 
@@ -116,6 +117,22 @@ class SimulatedTeam : public HostMemory {
   }
   static void set_bits(uint32_t* word, uint32_t bits) {
     std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
+  }
+
+  void put(const void* port, const Shipment& shipment) {
+    sync();
+    if (lane_ == 0) SimulatedPort::at(port).post(shipment);
+    sync();
+  }
+  static void advance(const void* port, int32_t rank, Signal signal) {
+    SimulatedPort::at(port).post({rank, 0, nullptr, 0, 0, signal});
+  }
+  static bool has_reached(const void* port, Signal signal) {
+    return SimulatedPort::at(port).has_reached(signal);
+  }
+  uint64_t settle(const void* port, const Backlog& backlog) {
+    sync();
+    return SimulatedPort::at(port).settle(backlog);
   }
 
   static void wake_peers() {}
