@@ -6,12 +6,12 @@
 
 namespace ferry {
 
-template <Scope kScope, Type kType>
+template <Scope kScope, Type kType, class Team = WarpTeam>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ FanInGeometry geometry) {
   const auto& call = with_constants(given);
-  WarpTeam team;
+  Team team;
   if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
     if (is_common(call, true)) {
       const CombineCall common = as_common(call, true);
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMoverWarps * 32, 1)
   run_combine<(kPlain ? Scope::kStream : kScope)>(team, mover, node, narrowed, geometry.pace);
 }
 
-#ifndef __CUDACC_RTC__
+#ifdef FERRY_SCOPE
 template <>
 const void* combine_kernel<Scope::FERRY_SCOPE>(Type type) {
   constexpr Scope kScope = Scope::FERRY_SCOPE;

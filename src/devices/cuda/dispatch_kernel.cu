@@ -6,12 +6,12 @@
 
 namespace ferry {
 
-template <Scope kScope>
+template <Scope kScope, class Team = WarpTeam>
 __global__ void __launch_bounds__(kMoverWarps * 32, 1)
     ferry_dispatch(const __grid_constant__ Node node, const __grid_constant__ DispatchCall given,
                    const __grid_constant__ FanOutGeometry geometry) {
   const auto& call = with_constants(given);
-  WarpTeam team;
+  Team team;
   if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
     if (is_common(call, true)) {
       const DispatchCall common = as_common(call, true);
@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMoverWarps * 32, 1)
   run_dispatch<kScope>(team, spreader, make_mover, node, narrowed, geometry.pace);
 }
 
-#ifndef __CUDACC_RTC__
+#ifdef FERRY_SCOPE
 template <>
 const void* dispatch_kernel<Scope::FERRY_SCOPE>() {
   return reinterpret_cast<const void*>(ferry_dispatch<Scope::FERRY_SCOPE>);
