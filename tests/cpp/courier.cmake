@@ -1,3 +1,13 @@
-# The channel logic runs on a simulated courier, so any build tests it.
-target_sources(ferry_test_cases PRIVATE courier_test.cpp)
+# The channel logic runs on a simulated courier, and the plugins' choices on a made-up host, so any build tests them.
+target_sources(ferry_test_cases PRIVATE
+  courier_test.cpp
+  courier_plugin_test.cpp
+  ${PROJECT_SOURCE_DIR}/src/transports/couriers/verbs_nics.cpp
+  ${PROJECT_SOURCE_DIR}/src/transports/nvshmem/preferences.cpp)
 target_sources(ferry_tests PRIVATE support/simulated_courier.cpp)
+foreach(name IN ITEMS nvshmem gin)
+  if(TARGET ferry_${name})
+    string(TOUPPER FERRY_TESTS_${name} definition)
+    target_compile_definitions(ferry_test_cases PRIVATE ${definition})
+  endif()
+endforeach()
