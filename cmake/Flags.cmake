@@ -4,6 +4,11 @@ add_library(ferry_flags INTERFACE)
 # The bits of a sum are promised, so the compiler may not fuse operations on its own.
 target_compile_options(ferry_flags INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")
 
+# GCC 12 sees overlapping copies in std::string where there are none (its bug 105329).
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  target_compile_options(ferry_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
+endif()
+
 if(FERRY_WERROR)
   target_compile_options(ferry_flags INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
