@@ -278,6 +278,8 @@ class Link:
             config.window_bytes = max(config.window_bytes, window, faster)
             config.message_bytes = max(config.message_bytes, message)
             self._exchanges.append(self._open())
+            if config.auto_exclude:  # Survivors must wait for each other on the same exchange.
+                self._by_shape.clear()
         calls = self._by_shape[row_bytes, experts, topk] = self._exchanges[-1]
         return calls
 

@@ -262,7 +262,7 @@ class LowLatencyMode:
     ) -> None:
         """Only a barrier on the current stream, as the two modes leave nothing for each other to clean."""
         link = alive(self.runtime)
-        link.barrier() if self._masks is None else self._masks.attempt(link.barrier)
+        link.barrier() if self._masks is None else self._masks.step(link.barrier)
 
     @entry
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:

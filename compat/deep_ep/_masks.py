@@ -5,9 +5,10 @@ combine gives NaN. Survivors learn of a failure in different layers. Those that 
 dispatches too, so that all meet again in the same one.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import torch
 
@@ -20,6 +21,7 @@ from ._link import Link, Packed
 from ._routes import Route
 
 _VOID: Final = -1
+Result = TypeVar("Result")
 
 
 class Masks:
@@ -31,7 +33,7 @@ class Masks:
         self._masked: set[int] = set()
         self._excluded: set[int] = set()  # It follows `_masked` at the next dispatch.
         self._generation = 0
-        self._dispatches = 0  # Since the ranks were last in step; negative while this one is behind.
+        self._steps = 0  # Since the ranks were last in step; negative while this one is behind.
 
     def update(self, rank: Any, masked: bool) -> None:
         if not 0 <= _checks.integer("rank_to_mask", rank) < self._link.ranks:
@@ -59,20 +61,24 @@ class Masks:
 
     def dispatch(self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None) -> tuple[Packed, Route]:
         link = self._link
-        if self._masked != self._excluded and self._dispatches >= 0 and not link.capturing():
+        if self._masked != self._excluded and self._steps >= 0 and not link.capturing():
             self._apply()
-        while self._dispatches >= 0 and link.rank not in self._excluded:
+        started = self.step(lambda: link.dispatch_masked(call, split, wait_ns))
+        flight, route = started or link.dispatch_nothing(call)
+        route.generation = self._generation if started else _VOID
+        return flight, route
+
+    def step(self, action: Callable[[], Result]) -> Result | None:
+        """Makes a call that needs no handle, again if it fails, unless it is void."""
+        result = None
+        while self._steps >= 0 and self._link.rank not in self._excluded:
             try:
-                flight, route = link.dispatch_masked(call, split, wait_ns)
-                route.generation = self._generation
+                result = action()
                 break
             except PeerError:
                 self._recover()
-        else:
-            flight, route = link.dispatch_nothing(call)
-            route.generation = _VOID
-        self._dispatches += 1
-        return flight, route
+        self._steps += 1
+        return result
 
     def attempt(self, action: Callable[[], object], route: Route | None = None) -> bool:
         """Returns whether `action` ran, and was not void."""
@@ -99,20 +105,22 @@ class Masks:
         self._note_exclusions()
         link, me = self._link, self._link.rank
         leaving, returning = self._masked - self._excluded, self._excluded - self._masked
-        if me in self._masked:
-            link.exclude(self._masked)
-        elif me in returning:
-            link.include([me])
-        else:
-            if leaving:
-                link.exclude(leaving)
-            if returning:
-                link.include(returning)
+        # If the others do not let this rank in, it stays masked.
+        with contextlib.suppress(PeerError):
+            if me in self._masked:
+                link.exclude(self._masked)
+            elif me in returning:
+                link.include([me])
+            else:
+                if leaving:
+                    link.exclude(leaving)
+                if returning:
+                    link.include(returning)
         self.clean()
         self._excluded.clear()
         self._note_exclusions()
         self._generation += 1
-        self._dispatches = 0
+        self._steps = 0
 
     def _note_exclusions(self) -> None:
         excluded = self._link.excluded()
@@ -130,11 +138,9 @@ class Masks:
             try:
                 link.follow_exclusions()
                 if link.rank not in self._excluded:
-                    counts = link.all_to_all(
-                        torch.full((link.ranks, 2), self._dispatches, device=link.device)
-                    )
+                    counts = link.all_to_all(torch.full((link.ranks, 2), self._steps, device=link.device))
                     link.synchronize()
-                    self._dispatches -= int(counts[: link.ranks - len(self._excluded)].max())
+                    self._steps -= int(counts[: link.ranks - len(self._excluded)].max())
                 return
             except PeerError:
                 continue  # Each time, one more rank is excluded.

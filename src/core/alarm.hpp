@@ -14,6 +14,11 @@ inline bool raise_alarm(Report& report, uint64_t alarm) {
   return std::atomic_ref(report.alarm).compare_exchange_strong(none, alarm);
 }
 
+/// If it is the one that stands.
+inline void lower_alarm(Report& report, uint64_t alarm) {
+  std::atomic_ref(report.alarm).compare_exchange_strong(alarm, 0);
+}
+
 /// Once there is a notice. -1 if nobody is accused.
 inline int first_accused(const Report& report) {
   const bool* found = std::find(report.accused, report.accused + kMaxRanks, true);

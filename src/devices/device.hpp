@@ -91,8 +91,9 @@ class Device {
   /// Waits until a queued step has made `reported` true.
   virtual void await_report(const std::function<bool()>& /*reported*/, Stream /*stream*/) {}
   virtual void synchronize() {}
-  /// For the end: also waits for replays of captured calls, which need the windows and the proxy.
-  virtual void drain() {}
+  /// For the end: also waits for replays of captured calls, which need the windows and the proxy. With
+  /// `all_work`, for the application's too.
+  virtual void drain(bool /*all_work*/) {}
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
   /// Reads whole words from the window, in any thread, and waits for no step.
   virtual void read(void* to, const void* from, int64_t bytes) = 0;

@@ -118,6 +118,7 @@ std::optional<Assembly::Meeting> Assembly::poll_meeting() {
     return Meeting{name_, absent_};
   }
 
+  probe(missing);
   // One that came and has just given up is not to blame while any never came.
   if ((missing & ~came_).any()) missing &= ~came_ | gone_;
   // A returning rank waits to hear whether those that are gone are meant to be absent.
@@ -140,6 +141,11 @@ void Assembly::contribute(const std::string& bytes) {
 std::optional<std::vector<std::string>> Assembly::poll_gathered() {
   if (const RankSet missing = missing_steps(); missing.any()) {
     if (hopeless(missing).any()) give_up_on(hopeless(missing));
+    for (const int rank : ranks_in(missing)) {
+      // It has given this meeting up, and says for whom.
+      if (live(rank)) give_up_on(hellos_[rank].head.ranks & ~absent_);
+    }
+    probe(missing);
     return std::nullopt;
   }
   std::vector<std::string> all;
@@ -148,11 +154,17 @@ std::optional<std::vector<std::string>> Assembly::poll_gathered() {
   return all;
 }
 
+/// Only a letter finds out that a rank has died.
+void Assembly::probe(const RankSet& missing) {
+  if (Clock::now() < next_probe_) return;
+  next_probe_ = Clock::now() + std::min<Clock::duration>(patience_ / 12, std::chrono::seconds(2));
+  send_(missing, {});
+}
+
 void Assembly::give_up_on(const RankSet& ranks) const {
   throw PeerError(
       concat("rank ", rank_, ": ", name_ranks(ranks_in(ranks)),
-             (ranks & ~gone_).none() ? " closed or died, and cannot join"
-                                     : " did not join within three timeouts",
+             (ranks & ~gone_).none() ? " closed or died, and cannot join" : " did not join in time",
              ". Every rank that remains must call exclude, include or resume; exclude those that cannot"),
       ranks_in(ranks));
 }

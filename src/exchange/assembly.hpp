@@ -36,7 +36,8 @@ class Assembly {
   void withdraw();
 
   void contribute(const std::string& bytes);
-  /// Polls for what `contribute` began. An absent rank's entry is a copy of this rank's.
+  /// Polls for what `contribute` began. An absent rank's entry is a copy of this rank's. A `PeerError`
+  /// with no ranks means that a member has convened again.
   std::optional<std::vector<std::string>> poll_gathered();
 
  private:
@@ -55,6 +56,7 @@ class Assembly {
   RankSet hopeless(const RankSet& missing) const {
     return Clock::now() > deadline_ ? missing : missing & gone_;
   }
+  void probe(const RankSet& missing);
   [[noreturn]] void give_up_on(const RankSet& ranks) const;
 
   const int rank_;
@@ -73,6 +75,7 @@ class Assembly {
   RankSet absent_;
   RankSet came_;
   Clock::time_point deadline_;
+  Clock::time_point next_probe_;
   uint64_t name_ = 0;
   uint64_t step_ = 0;
 };

@@ -140,7 +140,7 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
                                  call.row_bytes, call.has_scalars, call.sums_scalars,
                                  static_cast<int64_t>(call.summation), rank_partials});
-  check_earlier_calls();
+  check_earlier_calls(args.stream);
   return call;
 }
 

@@ -31,7 +31,7 @@ Council::Council(const Group& group, const Config& config, const Settings& setti
       report_(report),
       inquest_(rank_, ranks_, duration_of(config.timeout_seconds), report,
                std::bind_front(&Council::send, this),
-               [this] { return probe_ ? probe_() : Progress{.idle = 1}; }),
+               [this] { return probe_ && !meeting_ ? probe_() : Progress{.meeting = meeting_, .idle = 1}; }),
       assembly_(rank_, ranks_, duration_of(3 * config.timeout_seconds), config.auto_exclude,
                 std::bind_front(&Council::send, this)) {
   const bool one_host = find_hosts(group).count() == 1;
@@ -126,9 +126,13 @@ RankSet Council::culprits() {
 Assembly::Meeting Council::meet(const std::optional<RankSet>& absent, const std::function<void()>& on_wait) {
   std::unique_lock lock(mutex_);
   assembly_.convene(absent);
+  meeting_ = true;
   try {
-    return await(lock, on_wait, [&] { return assembly_.poll_meeting(); });
+    const Assembly::Meeting meeting = await(lock, on_wait, [&] { return assembly_.poll_meeting(); });
+    meeting_ = false;
+    return meeting;
   } catch (...) {
+    meeting_ = false;
     assembly_.withdraw();
     throw;
   }

@@ -52,6 +52,7 @@ class Council {
   std::condition_variable news_;
   uint64_t serial_ = 0;
   bool pinged_ = false;
+  bool meeting_ = false;
   Probe probe_;
   Inquest inquest_;
   Assembly assembly_;

@@ -126,7 +126,7 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
                                  shape.experts, shape.width, shape.is_map, shape.by_expert, plan.weighted,
                                  static_cast<int64_t>(args.x.type), static_cast<int64_t>(args.quantize),
                                  call.fields[0].bytes, call.fields[1].bytes});
-  check_earlier_calls();
+  check_earlier_calls(args.stream);
   most_local_experts_ = greater(most_local_experts_, shape.experts_on(node_.group_rank));
 }
 
@@ -176,7 +176,11 @@ void Exchange::Impl::plan_and_await(Dispatching& work) {
   const auto sized = [&] { return HostMemory::observe(&report.size) >> 32 == call.serial; };
   ++stats_.host_waits;
   device_->await_report([&] { return sized() || HostMemory::observe(&report.notice) != 0; }, stream);
-  if (HostMemory::observe(&report.notice) != 0 || !sized() || interruption_) check_failure();
+  if (HostMemory::observe(&report.notice) != 0 || !sized() || interruption_) {
+    // The ranks may regroup, which the queued plan must not outlast.
+    device_->await_report([] { return false; }, stream);
+    check_failure();
+  }
   const int64_t rows = static_cast<uint32_t>(HostMemory::observe(&report.size));
   if (rows == Report::kRejected) {
     mid_call_ = false;

@@ -6,6 +6,13 @@
 #include "exchange/impl.hpp"
 
 namespace ferry {
+namespace {
+
+uint64_t interrupted_alarm(const Node& node) {
+  return make_alarm(make_notice(Failure::kInterrupted, node.group_rank), -1);
+}
+
+}  // namespace
 
 Exchange::Impl::Hold::Hold(Impl& exchange) : exchange_(exchange) {
   if (exchange.holder_ == std::this_thread::get_id()) {
@@ -51,7 +58,7 @@ Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Stream stre
     reject("pending was sent ", sent.capture != 0 ? "in a graph capture" : "outside this graph capture",
            "; put both halves in one capture, or neither");
   }
-  check_failure();
+  check_failure(stream);
   Dispatched got = std::exchange(sent, {}).receive(stream);
   split_unsettled_ = true;
   if (device_->synchronous()) check_failure();
@@ -87,7 +94,7 @@ void Exchange::Impl::settle(Stream stream) {
 
 void Exchange::Impl::outlast_readers() {
   if (!std::exchange(split_unsettled_, false) || !node_.linger || phase_ != Phase::kOpen) return;
-  device_->drain();
+  device_->drain(false);
   if (HostMemory::observe(&node_.report->notice) == 0) settle(device_->own_stream());
 }
 
@@ -101,9 +108,7 @@ const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   return *route.plan_;
 }
 
-void Exchange::Impl::abandon() {
-  raise_alarm(*node_.report, make_alarm(make_notice(Failure::kInterrupted, node_.group_rank), -1));
-}
+void Exchange::Impl::abandon() { raise_alarm(*node_.report, interrupted_alarm(node_)); }
 
 void Exchange::Impl::poll_caller() {
   try {
@@ -116,16 +121,21 @@ void Exchange::Impl::poll_caller() {
 
 void Exchange::Impl::rethrow_interruption() {
   if (!interruption_) return;
-  failure_thrown_ = true;
+  if (HostMemory::observe(&node_.report->notice) != 0) {
+    failure_thrown_ = true;
+  } else {
+    // The calls ended in time, so later ones are not to fail for it.
+    lower_alarm(*node_.report, interrupted_alarm(node_));
+  }
   std::rethrow_exception(std::exchange(interruption_, nullptr));
 }
 
-void Exchange::Impl::check_failure(bool may_exclude) {
+void Exchange::Impl::check_failure(Stream stream, bool closing) {
   rethrow_interruption();
   if (HostMemory::observe(&node_.report->notice) != 0) {
     failure_thrown_ = true;
     const RankSet culprits = council_.culprits();
-    const bool excludes = may_exclude && config_.auto_exclude;
+    const bool excludes = config_.auto_exclude && !closing && device_->capture_of(stream) == 0;
     try {
       throw_failure(node_, ranks_in(culprits), gateway() != nullptr ? gateway()->cause() : "", excludes);
     } catch (const PeerError&) {
@@ -139,8 +149,8 @@ void Exchange::Impl::check_failure(bool may_exclude) {
   }
 }
 
-void Exchange::Impl::check_earlier_calls(bool may_exclude) {
-  check_failure(may_exclude);
+void Exchange::Impl::check_earlier_calls(Stream stream, bool closing) {
+  check_failure(stream, closing);
   const uint64_t bad_calls = HostMemory::observe(&node_.report->bad_calls);
   if (std::exchange(bad_calls_seen_, bad_calls) == bad_calls) return;
   throw Error(concat("rank ", node_.group_rank, ": in an earlier dispatch, ", describe(node_.report->bad_id),
@@ -157,9 +167,9 @@ void Exchange::Impl::synchronize() {
 void Exchange::Impl::finish() {
   const Hold hold(*this);
   outlast_readers();
-  device_->drain();
+  device_->drain(false);
   rethrow_interruption();
-  if (phase_ == Phase::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(false);
+  if (phase_ == Phase::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(nullptr, true);
 }
 
 Stats Exchange::Impl::stats() {

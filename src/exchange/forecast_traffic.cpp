@@ -28,8 +28,6 @@ class CountedSteps {
         traffic_(traffic.ranks) {}
 
   void greet() { tell_node(kGreetingBytes); }
-  /// `Stats` misses these if a quick step lands them and then has to stream, so the callers leave them out
-  /// too.
   void land_offers() {
     tell_node(std::ssize(guests_) * int64_t{sizeof(Greeting::stamp) + sizeof(Greeting::signature)});
   }
@@ -217,7 +215,7 @@ CallTraffic dispatch_traffic(const Forecast& forecast) {
   for (int rank = 0; rank < ranks; ++rank) {
     CountedSteps steps(forecast, rank, traffic);
     steps.offer_dispatch();
-    if (traffic.quick || !forecast.rank(rank).dispatch.offers) steps.land_offers();
+    steps.land_offers();
     if (traffic.quick) {
       steps.receive_parcels();
     } else {
@@ -236,13 +234,14 @@ CallTraffic combine_traffic(const Forecast& forecast) {
     CountedSteps steps(forecast, rank, traffic);
     if (!forecast.rank(rank).combine.may_be_quick()) {
       steps.greet();
-    } else if (!steps.offer_combine()) {
-      traffic.quick = false;
+    } else {
+      traffic.quick = steps.offer_combine() && traffic.quick;
+      steps.land_offers();
     }
   }
   for (int rank = 0; rank < ranks; ++rank) {
     CountedSteps steps(forecast, rank, traffic);
-    traffic.quick ? steps.land_offers() : steps.stream_combine();
+    if (!traffic.quick) steps.stream_combine();
     steps.free_slot();
   }
   return traffic;

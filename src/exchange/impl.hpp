@@ -117,9 +117,10 @@ class Exchange::Impl {
   int64_t direct_offset(const CombineCall& call, bool rank_partials) const;
 
   /// Throws if this or an earlier call has failed, as every call then does until the ranks regroup.
-  void check_failure(bool may_exclude = true);
+  /// With `auto_exclude` they do so first, unless `stream` is being captured or the exchange is `closing`.
+  void check_failure(Stream stream = nullptr, bool closing = false);
   /// Also throws, once, if a call without a host wait met a bad id.
-  void check_earlier_calls(bool may_exclude = true);
+  void check_earlier_calls(Stream stream = nullptr, bool closing = false);
   void poll_caller();
   void rethrow_interruption();
 

@@ -95,7 +95,8 @@ Inquest::Standing Inquest::standing_of(int rank, uint64_t epoch) const {
   const std::optional<Progress>& answer = answers_[rank];
   if (!answer || answer->paused != 0) return Standing::kMissing;
   // A transport fails long before the timeout, when a rank may well be behind.
-  if (!timed_out() || answer->failed_epoch != 0 || answer->done[epoch % kSlots] >= epoch)
+  if (!timed_out() || answer->failed_epoch != 0 || answer->meeting != 0 ||
+      answer->done[epoch % kSlots] >= epoch)
     return Standing::kInnocent;
   return is_of(answer->greeted[epoch % kSlots], epoch) ? Standing::kUnfinished : Standing::kMissing;
 }

@@ -16,6 +16,7 @@ struct Progress {
   uint64_t failed_epoch = 0;  ///< Of the call in which its workers learnt of the failure, if they have.
   std::array<uint64_t, kSlots> greeted{};  ///< Stamps.
   std::array<uint64_t, kSlots> done{};     ///< Epochs.
+  uint64_t meeting = 0;                    ///< It is waiting for others to regroup.
   uint32_t paused = 0;                     ///< Its whole process has just stood still for a timeout.
   uint32_t idle = 0;                       ///< It is sure that none of its calls is running.
 };

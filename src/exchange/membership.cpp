@@ -3,6 +3,7 @@
 
 #include "core/log.hpp"
 #include "exchange/impl.hpp"
+#include "platform/agree.hpp"
 
 namespace ferry {
 
@@ -64,7 +65,7 @@ void Exchange::Impl::release() {
     throw Error("release cannot work, because " + why);
   if (phase_ == Phase::kOpen) {
     outlast_readers();
-    device_->drain();
+    device_->drain(false);
     if (!failure_thrown_ && !mid_call_) check_earlier_calls();
   }
   stop(phase_ == Phase::kOpen ? Phase::kReleased : phase_);
@@ -79,7 +80,7 @@ void Exchange::Impl::resume() {
 
 /// Leaves the windows mapped, since a peer may still be reading them.
 void Exchange::Impl::stop(Phase phase) {
-  device_->drain();
+  device_->drain(false);
   rethrow_interruption();
   phase_ = phase;
   sent_ = {};
@@ -90,7 +91,7 @@ void Exchange::Impl::stop(Phase phase) {
 void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes) {
   const std::function<void()> on_wait = config_.on_wait ? config_.on_wait : [] {};
   // Until the ranks have met, nothing is lost if they do not.
-  device_->drain();
+  device_->drain(false);
   rethrow_interruption();
   for (;;) {
     try {
@@ -102,11 +103,14 @@ void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes) {
       council_.open(meeting);
       bad_calls_seen_ = 0;
       failure_thrown_ = mid_call_ = split_unsettled_ = false;
-      open(council_.group(on_wait));
+      const Group group = council_.group(on_wait);
+      keeps_routes = std::ranges::count(agree(group, [&] { return uint8_t{keeps_routes}; }), 0) == 0;
+      open(group);
       break;
     } catch (const PeerError& error) {
       const RankSet lost = check_ranks(error.ranks());
       if (lost[node_.group_rank]) leave_out(lost);
+      if (lost.none()) continue;  // A member has started again.
       if (!config_.auto_exclude || !absent || lost[node_.group_rank]) throw;
       *absent |= lost;
     }

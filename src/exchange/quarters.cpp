@@ -64,7 +64,8 @@ void Quarters::settle_in(Windows fresh, const RankSet& absent) {
   const bool in_place = connection_.movable && !windows_.mappings.empty() && (!gateway_ || absent == absent_);
   connection_.movable = connection_.movable && !fresh.shares_addresses;
   if (!in_place) {
-    if (device_.captured())
+    // Under legacy IPC, an excluded rank must not find a window freed.
+    if (device_.captured() || (node_.linger && (absent & ~absent_).any()))
       retired_.insert(retired_.end(), windows_.mappings.begin(), windows_.mappings.end());
     windows_ = {std::vector<Mapping>(node_.ranks), std::vector<int64_t>(node_.ranks)};
   }
@@ -111,6 +112,8 @@ void Quarters::furnish(const RankSet& absent) {
 void Quarters::close() {
   if (gateway_) gateway_->close();
   if (!open_) return;
+  // The application's kernels may be using the pool, and unmapping waits for none.
+  if (connection_.movable && config_.direct_bytes > 0) device_.drain(true);
   add_tallies(earlier_);
   open_ = false;
   const uint64_t notice = make_notice(Failure::kStale, node_.group_rank);

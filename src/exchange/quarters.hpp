@@ -58,7 +58,7 @@ class Quarters {
   bool vacant_ = false;
   bool open_ = false;
   RankSet absent_;                ///< When the windows were made.
-  std::vector<Mapping> retired_;  ///< Graphs may still point at them.
+  std::vector<Mapping> retired_;  ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;
   Stats earlier_;                     ///< The tallies of windows that were closed.
   std::unique_ptr<Gateway> gateway_;  ///< It uses all of the above.

@@ -150,7 +150,7 @@ std::unique_ptr<Device> Exchange::Impl::agree_on_terms(const Group& group, const
 Exchange::Impl::~Impl() {
   try {
     outlast_readers();
-    device_->drain();
+    device_->drain(false);
   } catch (const Error&) {
     // A broken device runs no kernel, so the windows are safe to release.
   }

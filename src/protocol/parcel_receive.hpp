@@ -82,9 +82,9 @@ class ParcelReceiver {
   /// The crews take a line each. If a source is late, or has another number of tokens, it is only in vain.
   FERRY_WORK void prefetch_lists() {
     const int32_t offset = team_.crew() * static_cast<int32_t>(kLineBytes);
-    if (offset >= Parcel(shape_, route_.tokens).records_at) return;
-    worker_.for_each_present(
-        [&](int32_t source) { team_.prefetch_line(in_parcel<std::byte>(source, offset)); });
+    if (offset >= Parcel(shape_, route_.tokens).records_at || worker_.state.absences.any != 0) return;
+    for_each(team_, shape_.node_ranks,
+             [&](int32_t source) { team_.prefetch_line(in_parcel<std::byte>(source, offset)); });
   }
 
   FERRY_WORK bool gather() {

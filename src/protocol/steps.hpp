@@ -70,6 +70,7 @@ FERRY_WORK bool run_quick_dispatch(Team& team, Spreader& spreader, const Node& n
 
   const Outcome outcome = ParcelReceiver<Team, Spreader, kAcross>(worker, spreader, call, pace).run(sound);
   if (arrivals != nullptr) *arrivals = worker.arrivals;
+  if (kAcross && outcome == Outcome::kStreams) worker.flush_link_bytes();
   if (outcome == Outcome::kStreams || (kHasty && outcome == Outcome::kFailed)) return false;
   end_quickly<kAcross>(worker, call, plan.route, plan.signature, false, [&] { count_kept(worker, call); });
   return true;
@@ -132,6 +133,7 @@ FERRY_WORK bool run_quick_combine(Team& team, Mover& mover, const Node& node, co
 
   const Outcome outcome = combiner.receive(sound);
   if (arrivals != nullptr) *arrivals = worker.arrivals;
+  if (kAcross && outcome == Outcome::kStreams) worker.flush_link_bytes();
   if (outcome == Outcome::kStreams || (kHasty && outcome == Outcome::kFailed)) return false;
   end_quickly<kAcross>(worker, call, call.route, call.signature, lingers(call), [] {});
   return true;

@@ -253,10 +253,10 @@ class CudaDevice final : public Device {
     await([&](bool /*long_wait*/) { return over(cudaEventQuery(eager_.last_call.get())); });
   }
 
-  void drain() override {
+  void drain(bool all_work) override {
     synchronize();
     const DeviceScope scope(device_);
-    if (captured_) check(cudaDeviceSynchronize(), "work on the GPU");
+    if (captured_ || all_work) check(cudaDeviceSynchronize(), "work on the GPU");
   }
 
   Buffer allocate(int64_t bytes, Stream stream) override {
@@ -268,8 +268,8 @@ class CudaDevice final : public Device {
             }};
   }
 
-  void read(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
-  void write(void* to, const void* from, int64_t bytes) override { copy(to, from, bytes); }
+  void read(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
+  void write(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
 
   /// Nothing wakes the proxy. With the timer's slack and the wake-up, a nap stays under 100 us.
   NetworkTraits network_traits() override {
@@ -325,13 +325,6 @@ class CudaDevice final : public Device {
   int sms_for(int asked, bool may_be_quick, Turn turn) const {
     if (may_be_quick) return asked > 0 ? asked : quick_sms_;
     return turn.receives() ? resources_for(asked).sms : 1;
-  }
-
-  void copy(void* to, const void* from, int64_t bytes) const {
-    const DeviceScope scope(device_);
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread),
-          "copying to or from the window");
-    check(cudaStreamSynchronize(cudaStreamPerThread), "copying to or from the window");
   }
 
   /// Now, because loading a kernel at its first launch can wait for another thread's running kernel.

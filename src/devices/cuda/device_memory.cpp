@@ -10,13 +10,20 @@
 namespace ferry {
 namespace {
 
-/// On a stream of its own, so that it waits for no other rank's kernel.
-void zero(const Mapping& mapping, int64_t bytes) {
+/// On a stream of its own, so that it waits for nothing that is queued and disturbs no capture.
+template <class Queue>
+void run_aside(std::string_view action, Queue queue) {
+  const RelaxedCapture relaxed;
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   const std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> owner(stream, cudaStreamDestroy);
-  check(cudaMemsetAsync(mapping.get(), 0, bytes, stream), "clearing the window");
-  check(cudaStreamSynchronize(stream), "clearing the window");
+  check(queue(stream), action);
+  check(cudaStreamSynchronize(stream), action);
+}
+
+void zero(const Mapping& mapping, int64_t bytes) {
+  run_aside("clearing the window",
+            [&](cudaStream_t stream) { return cudaMemsetAsync(mapping.get(), 0, bytes, stream); });
 }
 
 /// A mapping holds its own reference.
@@ -157,6 +164,12 @@ class IpcMemory final : public WindowMemory {
 };
 
 }  // namespace
+
+void copy_aside(int device, void* to, const void* from, int64_t bytes) {
+  const DeviceScope scope(device);
+  run_aside("copying to or from the window",
+            [&](cudaStream_t stream) { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream); });
+}
 
 void relocate_window(int device, const Mapping& from, const Mapping& to, int64_t bytes) {
   const auto base = reinterpret_cast<CUdeviceptr>(to.get());

@@ -11,6 +11,9 @@ namespace ferry {
 /// `kind` is not `kAuto`. The device must be current whenever the result is used.
 std::unique_ptr<WindowMemory> make_device_memory(CudaWindow kind, int device);
 
+/// In any thread. It waits for the copy, and for nothing that is queued.
+void copy_aside(int device, void* to, const void* from, std::int64_t bytes);
+
 /// For windows that are not of legacy IPC: see `Device::relocate`. The device must be current.
 void relocate_window(int device, const Mapping& from, const Mapping& to, std::int64_t bytes);
 

@@ -39,6 +39,17 @@ struct Driver {
   PFN_cuPointerSetAttribute_v6000 set_pointer_attribute;
 };
 
+/// Keeps this thread's calls from breaking a capture on another stream.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 /// Makes a device current for a scope. It cannot fail loudly, as destructors use it; the calls in the
 /// scope report a broken device.
 class DeviceScope {

@@ -22,17 +22,6 @@ const Nvrtc& nvrtc() {
   return kNvrtc;
 }
 
-/// Keeps this thread's calls from breaking a capture on another stream.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 /// Loading may wait for running kernels and hold up other threads' launches, which those kernels may be
 /// waiting for. Once the stream is idle, the peers have launched them. The wait is bounded, because this
 /// thread may have a peer's launch to make itself.
