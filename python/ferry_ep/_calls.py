@@ -101,7 +101,7 @@ class Flight:
 class Calls:
     def __init__(self, native: _native.Exchange, device: torch.device) -> None:
         self._native: _native.Exchange | None = native
-        self._device = device
+        self._device, self._held_bytes = device, 0
         self._cuda_index = -1 if device.type == "cpu" else device.index
         # The library uses their memory and allocators even if the caller drops them.
         self._unreceived: dict[Flight, None] = {}
@@ -118,12 +118,16 @@ class Calls:
             self._native.abandon()
 
     def held_bytes(self) -> int:
-        return 0 if self._native is None else self._native.window_bytes()
+        """Once it is closed, what it held last."""
+        if self._native is not None:
+            self._held_bytes = self._native.window_bytes()
+        return self._held_bytes
 
     def status(self) -> torch.Tensor:
         return self.native.status(self._cuda_index).view(torch.int32)
 
     def close(self) -> None:
+        self.held_bytes()
         native, self._native = self._native, None
         try:
             if native is not None:

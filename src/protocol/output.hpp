@@ -113,8 +113,9 @@ FERRY_WORK void tally_experts(Worker<Team>& worker, const Shape& shape, const in
   for_each(worker.team, shape.experts_on(worker.node.group_rank), [&](int32_t expert) {
     uint64_t rows = 0;
     FERRY_ROLLED
-    for (int32_t source = 0; source < shape.ranks; ++source)
+    for (int32_t source = 0; source < shape.ranks; ++source) {
       rows += counts[shape.count_index(source, expert)];
+    }
     worker.team.add(worker.state.tallies.expert_rows + expert, rows);
   });
 }

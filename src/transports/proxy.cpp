@@ -192,8 +192,9 @@ void Proxy::on_arrival(Tag tag) {
   const auto who = static_cast<int>(tag.who);
   if (tag.kind == Tag::kNotice) {
     const auto accused = static_cast<int>(tag.high);
-    if (!is_failure(tag.low) || who >= ranks_ || accused >= ranks_)
+    if (!is_failure(tag.low) || who >= ranks_ || accused >= ranks_) {
       return raise(Failure::kCorrupt, rank_, -1);
+    }
     return raise(static_cast<Failure>(tag.low), who, accused == who ? -1 : accused);
   }
   if (who >= std::ssize(channels_)) return raise(Failure::kCorrupt, rank_, -1);

@@ -204,7 +204,6 @@ def test_closing_early_strands_nobody(rank):
     if rank.index == 0:
         dist.barrier()
     assert torch.equal(out, trip.x * 2)
-    assert ex.window_bytes == 0
 
 
 @on_ranks(1)

@@ -26,11 +26,13 @@ inline int count_from(const char* name, int usual) {
   return text != nullptr ? std::stoi(text) : usual;
 }
 
-/// Each backend in one node and across nodes, and one real network for each device.
+/// Each backend in one node and across nodes, and real networks.
 inline std::vector<Rig> fault_rigs() {
   std::vector<Rig> rigs = node_rigs();
   for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
-  rigs.insert(rigs.end(), {{Backend::kCpu, Net::kTcp, 2}, {Backend::kCuda, Net::kTcp, 2}});
+  rigs.insert(
+      rigs.end(),
+      {{Backend::kCpu, Net::kTcp, 2}, {Backend::kCuda, Net::kTcp, 2}, {Backend::kCpu, Net::kNixl, 2}});
   return rigs;
 }
 
