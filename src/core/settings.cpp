@@ -19,7 +19,7 @@ namespace ferry {
 namespace {
 
 std::string read_text(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry never sets one.
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): only set-up gets here.
   return value != nullptr ? value : "";
 }
 

@@ -1,11 +1,11 @@
 // The `End` of workers that post their own writes. It keeps the credits and the counts that a proxy would,
 // for a team that also has a courier's four operations, each on the `Network::port`:
 //
-//   put(port, shipment)          collective. Starts the write, and then its signal, which must not overtake
-//   it advance(port, rank, signal)  for one lane. Starts a signal alone has_reached(port, signal)    for one
-//   lane, of its own rank's word. If so, that signal's write can be read settle(port, backlog) collective,
-//   with a backlog in each lane. Returns how many of its messages are
-//                                now delivered. It may wait for the NIC, but never for a peer's workers
+//   put(port, shipment)           collective: starts the write, and a signal that must not overtake it
+//   advance(port, rank, signal)   for one lane: starts a signal alone
+//   has_reached(port, signal)     for one lane, of its rank's word; if so, the write can be read
+//   settle(port, backlog)         collective, with a backlog in each lane: how many of its messages
+//                                 are delivered. It may wait for the NIC, but for no peer's workers
 #pragma once
 
 #include "protocol/proxy_end.hpp"
