@@ -19,7 +19,6 @@ if(FERRY_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${FERRY_SANITIZE};-fno-sanitize-recover=all;-g1>")
   add_link_options(-fsanitize=${FERRY_SANITIZE})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-    add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsanitize-ignorelist=${CMAKE_CURRENT_LIST_DIR}/sanitizer_ignores.txt>)
     # GCC defines these itself. libstdc++ and the tests read them.
     foreach(kind IN ITEMS address thread)
       if(FERRY_SANITIZE MATCHES ${kind})
