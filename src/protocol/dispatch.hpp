@@ -75,7 +75,7 @@ class Dispatcher {
       return false;
     }
 
-    uint64_t* flags = worker_.slot(job.source).flags;
+    uint64_t* flags = worker_.slot(pending ? job.source : me_).flags;  // An absent rank has no window.
     uint64_t* flag = flags + (own ? ring_.owner_flag(spot) : ring_.seat_flag(spot, job.seat));
     const uint64_t value = stamp(worker_.epoch, spot.lap);
     // Only a place that a later token takes has to be handed on.

@@ -132,9 +132,9 @@ Candidate nominate(const Group& group, const TransportName& name, const FindProv
 
 /// What bounds the grade that any plugin can reach on a rank.
 struct Means {
-  bool rdma;
-  bool gpu;
-  bool names_nics;
+  std::uint8_t rdma;
+  std::uint8_t gpu;
+  std::uint8_t names_nics;
 };
 
 /// Why `auto` need not load `plugin`, or null if it must.

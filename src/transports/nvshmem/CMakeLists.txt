@@ -19,7 +19,8 @@ if(NOT includes OR NOT host OR NOT device)
   ferry_plugin_missing(nvshmem
     "NVSHMEM was not found; run `pip install nvidia-nvshmem-cu${major}`, or set FERRY_NVSHMEM_ROOT to its folder")
 endif()
-ferry_version_in(version ${includes}/non_abi/nvshmem_version.h
+find_file(header nvshmem_version.h PATHS ${includes}/c_api ${includes}/non_abi NO_CACHE NO_DEFAULT_PATH REQUIRED)
+ferry_version_in(version ${header}
   NVSHMEM_VENDOR_MAJOR_VERSION NVSHMEM_VENDOR_MINOR_VERSION NVSHMEM_VENDOR_PATCH_VERSION)
 if(version VERSION_LESS 3.4.5)
   ferry_plugin_missing(nvshmem "${includes} is of NVSHMEM ${version}; install 3.4.5 or later")

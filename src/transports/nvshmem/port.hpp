@@ -1,7 +1,11 @@
 // What the plugin's device code knows of an exchange.
 #pragma once
 
+#if __has_include(<c_api/nvshmem_version.h>)  // From 3.9 on.
+#include <c_api/nvshmem_version.h>
+#else
 #include <non_abi/nvshmem_version.h>
+#endif
 
 #include "core/wire.hpp"
 
