@@ -19,14 +19,6 @@ from ._routes import Received, Route
 
 TIMEOUT_SECONDS = 300.0
 _MOST_EXPERTS: Final = 8192
-_PACKED: Final = {
-    Output.ROUTE,
-    Output.OVERFLOW,
-    Output.SOURCE_COUNTS,
-    Output.SOURCE_RANGES,
-    Output.SOURCE_TOKENS,
-    Output.SOURCE_COLUMNS,
-}
 
 
 def _node_size(*settings: str) -> int | None:
@@ -59,30 +51,18 @@ class _Awaited(Flight):
         return super().__call__(what, rows, size)
 
 
-class Packed(Flight):
-    """A dispatch with no host wait, whose route and rarely read outputs share a block.
+def later(flight: Flight, what: Output, *shape: int, dtype: torch.dtype = torch.int32) -> Later:
+    """An output of a masked dispatch, which lies in its block if that had room."""
+    apart, memory, block = flight.made.get(what), flight.memory[0], flight.block
 
-    Torch's allocations are much of a decode call's time on the host.
-    """
+    def find() -> torch.Tensor:
+        if apart is not None:
+            return apart
+        assert block is not None
+        start, end = block.spot_of(what)
+        return memory[start // 4 : end // 4]
 
-    __slots__ = ("spots", "used")
-    spots: dict[Output, tuple[torch.Tensor, int, int]]
-    used: int  # Bytes of the block, were it large enough.
-
-    def __call__(self, what: Output, rows: int, size: int) -> int:
-        if what not in _PACKED:
-            return super().__call__(what, rows, size)
-        block, start = self.memory[0], self.used
-        self.used += size + -size % 16
-        if self.used > block.nbytes:
-            block, start = block.new_empty(size // 4), 0
-            self.memory.append(block)
-        self.spots[what] = block, start // 4, size // 4
-        return block.data_ptr() + start
-
-    def later(self, what: Output, *shape: int, dtype: torch.dtype = torch.int32) -> Later:
-        block, start, count = self.spots[what]
-        return Later(lambda: block[start : start + count].view(dtype).view(shape))
+    return Later(lambda: find().view(dtype).view(shape))
 
 
 class Link:
@@ -196,14 +176,15 @@ class Link:
 
     def dispatch_masked(
         self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None
-    ) -> tuple[Packed, Route]:
+    ) -> tuple[Flight, Route]:
         flight, route = self._prepare_masked(call)
+        block = flight.block = _native.Block(flight.memory[0].data_ptr(), self._block_bytes)
         flight.wait_ns = wait_ns
         route.plan = (route.calls.send if split else route.calls.run)(flight).plan
-        self._block_bytes = flight.used
+        self._block_bytes = block.needed_bytes()
         return flight, route
 
-    def dispatch_nothing(self, call: DispatchCall) -> tuple[Packed, Route]:
+    def dispatch_nothing(self, call: DispatchCall) -> tuple[Flight, Route]:
         """The outputs of `dispatch_masked` when no token comes, without a word to any peer."""
         flight, route = self._prepare_masked(call)
         local, rows = route.local_experts, route.local_experts * route.rows
@@ -214,18 +195,17 @@ class Link:
                 sizes[what] = 0
         for what, size in sizes.items():
             flight(what, rows, size)
-        for each in (flight.made[Output.COUNTS], *flight.memory):
-            each.zero_()
+        flight.made[Output.COUNTS].zero_()
+        flight.made[Output.SOURCE_RANGES].zero_()
         return flight, route
 
-    def _prepare_masked(self, call: DispatchCall) -> tuple[Packed, Route]:
+    def _prepare_masked(self, call: DispatchCall) -> tuple[Flight, Route]:
         x, routing = call.x, call.routing
         assert routing is not None
         assert call.capacity is not None
         tokens, width = routing.shape
         calls = self._fit(x.shape[1] * x.element_size(), call.num_experts, width)
-        flight = Packed(calls, call)
-        flight.spots, flight.used = {}, 0
+        flight = Flight(calls, call)
         flight.memory.append(x.new_empty(self._block_bytes // 4, dtype=torch.int32))
         return flight, Route(calls, None, "masked", tokens, width, call.capacity, call.local_experts, width)
 
@@ -271,9 +251,7 @@ class Link:
         if window > config.window_bytes or message > config.message_bytes:
             self._refuse_capture("this shape needs a larger buffer, so make the call once before the capture")
             if self.excluded():
-                raise Error(
-                    "this shape needs a larger buffer, which takes all ranks; unmask them, or ask for more bytes"
-                )
+                raise Error("this shape needs a larger buffer, which takes all ranks; unmask them first")
             faster = _sizes.hint(self.ranks, shape[2], experts, topk)
             config.window_bytes = max(config.window_bytes, window, faster)
             config.message_bytes = max(config.message_bytes, message)

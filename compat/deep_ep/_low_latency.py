@@ -15,7 +15,7 @@ from ._arguments import MaybeTensor, Rows, at_least, entry
 from ._gate import Gate
 from ._handles import Handle
 from ._layout import Stamp
-from ._link import Link, alive
+from ._link import Link, alive, later
 from ._masks import Masks
 from ._streams import Scope, Streams
 from .utils import EventOverlap
@@ -143,7 +143,7 @@ class LowLatencyMode:
             )
             made = flight.made
             counts = made[Output.COUNTS]
-            ranges = flight.later(Output.SOURCE_RANGES, local, link.ranks, dtype=torch.int64)
+            ranges = later(flight, Output.SOURCE_RANGES, local, link.ranks, dtype=torch.int64)
             ranks = None if weights is None else counts.new_empty((local, rows))
 
             def finish() -> None:
@@ -162,7 +162,7 @@ class LowLatencyMode:
             inputs = (x, topk_idx, topk_weights, x_global_scale, totals, costs)
             scope.keep(inputs, (ranks, *made.values(), flight.memory))
 
-        sources = flight.later(Output.SOURCE_TOKENS, local, rows), ranges
+        sources = later(flight, Output.SOURCE_TOKENS, local, rows), ranges
         handle = Handle.make(_KIND, route, (*sources, most, hidden, experts), Stamp.of(topk_idx))
         extras = () if weights is None else (made[Output.WEIGHTS], ranks)
         received = _rows(made[Output.X], made.get(Output.SCALES), use_nvfp4)

@@ -13,11 +13,12 @@ from typing import Any, Final, TypeVar
 import torch
 
 from ferry_ep import PeerError, _checks
+from ferry_ep._calls import Flight
 from ferry_ep._native import Output
 from ferry_ep._requests import DispatchCall
 
 from . import _arguments
-from ._link import Link, Packed
+from ._link import Link
 from ._routes import Route
 
 _VOID: Final = -1
@@ -59,7 +60,7 @@ class Masks:
         owners = (ids // -(-experts // link.ranks)).clamp_(0, link.ranks - 1)
         return self._flags[owners] | self._flags[link.rank]
 
-    def dispatch(self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None) -> tuple[Packed, Route]:
+    def dispatch(self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None) -> tuple[Flight, Route]:
         link = self._link
         if self._masked != self._excluded and self._steps >= 0 and not link.capturing():
             self._apply()
@@ -91,7 +92,7 @@ class Masks:
             return False
         return True
 
-    def receive_dispatch(self, flight: Packed, route: Route) -> None:
+    def receive_dispatch(self, flight: Flight, route: Route) -> None:
         if self.attempt(lambda: route.calls.receive(flight), route):
             route.plan = flight.plan
         else:

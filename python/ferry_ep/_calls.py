@@ -55,7 +55,7 @@ def _address(tensor: torch.Tensor | None) -> int:
 class Flight:
     """One call and its memory, from its first half to its last."""
 
-    __slots__ = ("call", "calls", "made", "memory", "pending", "plan", "stream", "wait_ns")
+    __slots__ = ("block", "call", "calls", "made", "memory", "pending", "plan", "stream", "wait_ns")
     pending: _native.PendingDispatch | _native.PendingCombine
 
     def __init__(self, calls: "Calls", call: DispatchCall | CombineCall) -> None:
@@ -65,6 +65,7 @@ class Flight:
         self.made: dict[Output, torch.Tensor] = {}
         self.memory: list[torch.Tensor] = []  # Of the route.
         self.plan: torch.Tensor | None = None  # Of a new route, once its dispatch is queued in full.
+        self.block: _native.Block | None = None  # In `memory`.
         self.wait_ns: torch.Tensor | None = None
 
     def use(self, handle: torch.Tensor) -> _native.Route:
@@ -234,6 +235,7 @@ class Calls:
             call.num_sms,
             flight.stream,
             flight,
+            flight.block,
         )
 
     def _combine_args(self, flight: Flight, call: CombineCall) -> _native.CombineArgs:

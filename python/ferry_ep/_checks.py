@@ -1,8 +1,7 @@
 """Checks of what only Python knows: types, devices and shapes. The library checks the limits."""
 
 import operator
-from collections.abc import Collection
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch

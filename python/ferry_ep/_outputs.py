@@ -80,8 +80,10 @@ def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:
     if call.scale_layout == "tiled":
         shape = (*matrices, _ceil_div(rows, 128), words, 32, 4, 4)
         return call.x.new_empty(shape, dtype=dtype if dtype.itemsize == 1 else torch.uint8)
-    stored = call.x.new_empty(
-        (*matrices, words, _ceil_div(rows, 4) * 4), dtype=dtype if dtype is torch.float32 else torch.int32
-    )
+    dtype = dtype if dtype is torch.float32 else torch.int32
+    if isinstance(rows, int) and rows > 0 and rows % 4 == 0:  # No padding, so one operation does.
+        strides = (rows * words,) * len(matrices)
+        return call.x.new_empty_strided((*matrices, rows, words), (*strides, 1, rows), dtype=dtype)
+    stored = call.x.new_empty((*matrices, words, _ceil_div(rows, 4) * 4), dtype=dtype)
     *between_matrices, between_words, _ = stored.stride()
     return stored.as_strided((*matrices, rows, words), (*between_matrices, 1, between_words))

@@ -8,6 +8,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "block.hpp"
 #include "exchange/impl.hpp"
 #include "inspection.hpp"
 
@@ -64,13 +65,13 @@ double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_
   return self.gateway()->plain_write_rate(to_group(rank, size, all_gather), bytes);
 }
 
-/// `allocate` returns the address of a tensor, and keeps the tensor alive. The caller keeps `allocate` alive
-/// until the call is received, as the library copies and drops its allocator without the GIL.
+/// `allocate` returns the address of a tensor, and keeps the tensor alive. The caller keeps it and `block`
+/// alive until the call is received, as the library copies and drops its allocator without the GIL.
 void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
                        Quantize quantize, Address global_scale, ScaleLayout scale_layout,
                        const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
                        bool zero_unused, bool sources, Address wait_ns, int num_sms, Address stream,
-                       nb::handle allocate) {
+                       nb::handle allocate, Block* block) {
   DispatchArgs& args = *new (self) DispatchArgs{.x = to_rows(x),
                                                 .quantize = quantize,
                                                 .global_scale = pointer<const float>(global_scale),
@@ -91,7 +92,10 @@ void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::option
     args.route = std::get<Route>(how);
   }
   if (weights) args.weights = pointer<const float>(*weights);
-  args.allocator = [allocate](Output what, std::int64_t rows, std::int64_t bytes) {
+  args.allocator = [allocate, block](Output what, std::int64_t rows, std::int64_t bytes) {
+    if (const auto packed = block != nullptr ? block->take(what, bytes) : std::nullopt) {
+      return Buffer(Buffer(), pointer(*packed));
+    }
     const nb::gil_scoped_acquire held;
     return Buffer(Buffer(), pointer(nb::cast<Address>(allocate(what, rows, bytes))));
   };
@@ -224,10 +228,14 @@ nb::class_<Impl> define_calls(nb::module_& module) {
   const nb::class_<Route> route(module, "Route");
   const nb::class_<Pending<Dispatched>> pending_dispatch(module, "PendingDispatch");
   const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
+  nb::class_<Block>(module, "Block")
+      .def(nb::init<Address, std::int64_t>())
+      .def("needed_bytes", &Block::needed_bytes)
+      .def("spot_of", &Block::spot_of);
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
            "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "wait_ns"_a,
-           "num_sms"_a, "stream"_a, "allocate"_a);
+           "num_sms"_a, "stream"_a, "allocate"_a, "block"_a.none());
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "topk_weights"_a, "biases"_a,

@@ -60,6 +60,13 @@ SocketAddress SocketAddress::on_interface(const std::string& name) {
   return {};
 }
 
+bool SocketAddress::is_like(const SocketAddress& other) const {
+  if (length > sizeof storage) return false;
+  if (other.storage.ss_family != AF_UNIX)
+    return storage.ss_family == AF_INET || storage.ss_family == AF_INET6;
+  return storage.ss_family == AF_UNIX && reinterpret_cast<const sockaddr_un*>(get())->sun_path[0] == 0;
+}
+
 std::string outward_interface() {
   std::ifstream routes("/proc/self/net/route");
   for (std::string name, destination, rest; routes >> name >> destination && std::getline(routes, rest);) {

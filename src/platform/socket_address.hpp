@@ -17,6 +17,9 @@ struct SocketAddress {
   /// With no port yet. `length` is 0 if the interface is down, or has no address that leaves its link.
   static SocketAddress on_interface(const std::string& name);
 
+  /// Whether it is sound, and on one host if and only if `other` is.
+  bool is_like(const SocketAddress& other) const;
+
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
 };

@@ -45,10 +45,7 @@ Switchboard::Switchboard(const Group& group, const SocketAddress& address, Clock
   });
   secret_ = cards[0].secret;
   for (const Card& card : cards) {
-    const int family = card.address.storage.ss_family;
-    const bool fits =
-        address.storage.ss_family == AF_UNIX ? family == AF_UNIX : family == AF_INET || family == AF_INET6;
-    if (!fits || card.address.length > sizeof(sockaddr_storage)) {
+    if (!card.address.is_like(address)) {
       throw SetupError(
           concat("rank ", addresses_.size(),
                  " sent a malformed control address; run the same version of Ferry on all ranks"));

@@ -8,7 +8,6 @@
 #include <map>
 #include <mutex>
 
-#include "platform/affinity.hpp"
 #include "platform/agree.hpp"
 
 namespace ferry {
@@ -167,11 +166,6 @@ Islands find_hosts(const Group& group) {
     islands.labels.push_back(static_cast<int>(std::find(hosts.begin(), hosts.end(), host) - hosts.begin()));
   }
   return islands;
-}
-
-std::int64_t cores_per_rank(const Islands& hosts, int rank) {
-  return std::ssize(allowed_cpus()) /
-         std::count(hosts.labels.begin(), hosts.labels.end(), hosts.labels[rank]);
 }
 
 Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {

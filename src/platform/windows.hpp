@@ -55,8 +55,6 @@ Windows map_windows(const Group& group, const std::vector<int>& members, WindowM
 
 /// Collective. The ranks of each host.
 Islands find_hosts(const Group& group);
-/// The cores that this thread may use, for each rank of its host, rounded down.
-std::int64_t cores_per_rank(const Islands& hosts, int rank);
 /// Collective. Finds out by trial, with small windows, since a process may not even see its peers' devices.
 Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
 

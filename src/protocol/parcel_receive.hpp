@@ -102,6 +102,9 @@ class ParcelReceiver {
     } else if (const Visit first = team_.shuffle(mine, 0); first.record >= 0) {
       mover_.prefetch(record_of(first), 0, first.item.part);
     }
+    // So early that the closing fence need not wait for it.
+    if (!plan_.repeats() && team_.worker() == team_.crews() - 1)
+      tally_experts(worker_, shape_, scratch_.counts);
     team_.rally(true);
 
     FERRY_ROLLED
@@ -179,7 +182,6 @@ class ParcelReceiver {
     if (team_.mate() == greater(team_.mates() - 2, 0)) {
       describe_sources(worker_, plan_, scratch_.counts, scratch_.first_rows, limit());
     }
-    if (team_.mate() == greater(team_.mates() - 3, 0)) tally_experts(worker_, shape_, scratch_.counts);
     if (team_.mate() != team_.mates() - 1) return;
     for_each(team_, shape_.ranks, [&](int32_t i) { route_.source_tokens[i] = scratch_.tokens[i]; });
     for_each(team_, shape_.experts_on(worker_.node.group_rank), [&](int32_t expert) {

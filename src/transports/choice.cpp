@@ -43,7 +43,10 @@ std::vector<Nic> choose_nics(const Provider& provider, const std::vector<Seat>& 
   int local_rank = 0;
   for (int other = 0; other < static_cast<int>(seats.size()); ++other) {
     if (other == rank) local_rank = static_cast<int>(gpus.size());
-    if (seats[other].host == seats[rank].host) gpus.emplace_back(seats[other].gpu.data());
+    if (seats[other].host == seats[rank].host) {
+      const auto& gpu = seats[other].gpu;
+      gpus.emplace_back(gpu.begin(), std::ranges::find(gpu, '\0'));
+    }
   }
   const std::vector<Nic> all = provider.nics();
   std::vector<int> rails{0};

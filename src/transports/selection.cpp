@@ -122,8 +122,9 @@ Candidate nominate(const Group& group, const TransportName& name, const FindProv
     if (rank < all.size()) {
       best.obstacle = concat("no provider is on every rank: rank 0 has ", all[0].names(), " and rank ", rank,
                              " has ", all[rank].names(), "; install the same network software on all hosts");
-    } else if (!best.provider || grade > best.grade) {
-      best.provider = *std::ranges::find(mine, wanted, &Provider::name);
+    } else if (const auto own = std::ranges::find(mine, wanted, &Provider::name);
+               own != mine.end() && (!best.provider || grade > best.grade)) {
+      best.provider = *own;
       best.grade = grade;
     }
   }

@@ -1,4 +1,5 @@
 // GPU memory through NIXL. Without a NIC, UCX copies it through the host, but Ferry's side is the same.
+#include "devices/cuda/device_memory.hpp"
 #include "support/harness.hpp"
 #include "support/providers.hpp"
 #include "support/station.hpp"
@@ -15,7 +16,9 @@ TEST_P(NixlGpuMemory, IsWrittenToAndFrom) {
     Nic nic = provider->nics().back();
     nic.device_memory = true;
     const Bytes sent(kBytes, std::byte{7});
-    const Buffer on_gpu = rank.upload(sent);
+    // Not from a stream's pool, which UCX takes for managed memory.
+    const Buffer on_gpu = allocate_zeroed(0, kBytes);
+    rank.write(on_gpu.get(), sent.data(), kBytes);
     Station host(*provider, 2 * kBytes);
     Station gpu(*provider, 4096);
     gpu.rail = provider->open(nic, {static_cast<std::byte*>(on_gpu.get()), kBytes, 0}, 16);

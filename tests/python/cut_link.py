@@ -1,4 +1,4 @@
-"""Runs under `two_hosts`. The second host pulls its cable in the middle of a loop, and later plugs it in again."""
+"""Runs under `two_hosts`. The second host pulls its cable in mid-loop, and later plugs it in again."""
 
 import subprocess
 import threading

@@ -184,7 +184,10 @@ def test_settings_and_bad_arguments(rank):
     nodes = {"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": "1", "FERRY_TRANSPORT": "libfabric:shm"}
     with mock.patch.dict(os.environ, nodes):
         assert deep_ep.HybridEPBuffer(world(), 128, 8, 6).num_of_nodes == 2
-    with mock.patch.dict(os.environ, FERRY_RANKS_PER_NODE="two"), pytest.raises(ValueError, match='is "two"'):
+    with (
+        mock.patch.dict(os.environ, FERRY_RANKS_PER_NODE="two"),
+        pytest.raises(RuntimeError, match='is "two"'),
+    ):
         deep_ep.HybridEPBuffer(world(), 128, 8, 6)
 
     buffer, work = deep_ep.HybridEPBuffer(world(), 128, 8, 6), Work([8, 8], dtype=FP8, capacity=64)

@@ -344,7 +344,7 @@ def test_survivors_meet_again_in_the_same_layer(rank):
     with mock.patch.object(deep_ep._link, "TIMEOUT_SECONDS", 1.5):
         buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
     dist.barrier()
-    # Rank 0 sends a layer ahead, and learns of the failure in a hook. Rank 1 learns of it in the first dispatch.
+    # Rank 0 sends a layer ahead, and learns of the failure in a hook. Rank 1 learns of it a layer earlier.
     if rank.index == 0:
         calls = [dispatch(rank, buffer, work, return_recv_hook=True) for _ in range(2)]
         for call in calls:

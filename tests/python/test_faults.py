@@ -146,9 +146,8 @@ def memory_in_use(rank):
         free, total = torch.cuda.mem_get_info()
         used = total - free
     else:
-        spans = [
-            line.split()[0].split("-") for line in Path("/proc/self/maps").open() if "ferry-window" in line
-        ]
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        spans = [line.split()[0].split("-") for line in lines if "ferry-window" in line]
         used = sum(int(end, 16) - int(start, 16) for start, end in spans)
     dist.barrier()
     return used

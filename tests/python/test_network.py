@@ -72,9 +72,10 @@ def test_the_choice_of_network_is_logged_and_has_a_default(rank):
             os.dup2(stderr, 2)
             os.close(stderr)
         log.seek(0)
-        path = "through host memory, because" if rank.on_gpu else "straight into the window"
+        path = "through host memory" if rank.on_gpu else "straight into the window"
         text = log.read()
     assert f"node {rank.index} of 2, with rank {rank.index}; tcp (lo), {path}" in text
+    assert ("through host memory, because" in text) == rank.on_gpu
     assert ("the transport is libfabric:tcp: it was asked for" in text) == (rank.index == 0)
 
 

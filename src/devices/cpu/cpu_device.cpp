@@ -2,11 +2,13 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cfenv>
 
 #include "devices/cpu/movers.hpp"
 #include "devices/cpu/shared_memory.hpp"
 #include "devices/cpu/thread_team.hpp"
+#include "platform/affinity.hpp"
 #include "platform/futex.hpp"
 #include "protocol/steps.hpp"
 
@@ -44,7 +46,8 @@ void prefer_huge_pages(std::byte* memory, int64_t bytes) {
 
 Islands CpuDevice::survey(const Group& group, double /*timeout_seconds*/) {
   Islands hosts = find_hosts(group);
-  cores_per_rank_ = cores_per_rank(hosts, group.rank);
+  cores_per_rank_ = std::ssize(allowed_cpus()) /
+                    std::count(hosts.labels.begin(), hosts.labels.end(), hosts.labels[group.rank]);
   return hosts;
 }
 

@@ -112,9 +112,7 @@ class CudaDevice final : public Device {
   /// Takes the kind of window that joins the most ranks.
   Islands survey(const Group& group, double timeout_seconds) override {
     const DeviceScope scope(device_);
-    const Islands by_host = find_hosts(group);
-    const int hosts = by_host.count();
-    crowded_ = cores_per_rank(by_host, group.rank) == 0;
+    const int hosts = find_hosts(group).count();
     std::vector<CudaWindow> kinds{kind_};
     if (kind_ == CudaWindow::kAuto) kinds = {CudaWindow::kVmm, CudaWindow::kIpc};
     if (kind_ == CudaWindow::kAuto && hosts > 1) kinds.push_back(CudaWindow::kFabric);
@@ -292,8 +290,7 @@ class CudaDevice final : public Device {
     return code == cudaSuccess;
   }
 
-  /// The kernels bound the wait for peers. Spins at first, because the GPU may idle until this returns,
-  /// unless that takes a core from a rank that is awaited.
+  /// The kernels bound the wait for peers. Spins at first, because the GPU may idle until this returns.
   template <class Done>
   void await(Done done) {
     using namespace std::chrono_literals;
@@ -301,7 +298,7 @@ class CudaDevice final : public Device {
     const Clock::time_point start = Clock::now();
     for (Clock::duration waited{}, told{}; !done(waited >= 20ms); waited = Clock::now() - start) {
       if (waited < 20ms) {
-        crowded_ ? std::this_thread::sleep_for(10us) : std::this_thread::yield();
+        std::this_thread::yield();
       } else if (waited - told < 50ms) {
         std::this_thread::sleep_for(std::min<Clock::duration>(waited / 1000, 1ms));
       } else {
@@ -407,7 +404,6 @@ class CudaDevice final : public Device {
   Order eager_;
   Order recorded_;
   bool captured_ = false;
-  bool crowded_ = false;  ///< Whether the host has fewer cores than ranks.
   std::function<void(const Launch&)> plugin_launch_;
 };
 

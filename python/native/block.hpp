@@ -1,0 +1,44 @@
+// One allocation for a dispatch's route and its rarely read outputs. Each call back into Python, and each of
+// torch's allocations, is a good part of a decode call's time on the host.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/portable.hpp"
+#include "ferry/types.hpp"
+
+namespace ferry {
+
+class Block {
+ public:
+  /// Where an output begins and ends in the block, in bytes.
+  using Spot = std::pair<int64_t, int64_t>;
+
+  Block(std::uintptr_t address, int64_t bytes) : address_(address), bytes_(bytes) {}
+
+  /// Nothing if the output is not one of those, or does not fit.
+  std::optional<std::uintptr_t> take(Output what, int64_t bytes) {
+    if (what == Output::kCounts || what == Output::kWeights || what == Output::kTopkIdx ||
+        what >= Output::kX) {
+      return std::nullopt;
+    }
+    const int64_t start = needed_;
+    needed_ += round_up(bytes, 16);
+    if (needed_ > bytes_) return std::nullopt;
+    spots_.at(static_cast<size_t>(what)) = {start, start + bytes};
+    return address_ + start;
+  }
+
+  /// For all that was asked of it.
+  int64_t needed_bytes() const { return needed_; }
+  Spot spot_of(Output what) const { return spots_.at(static_cast<size_t>(what)); }
+
+ private:
+  std::uintptr_t address_;
+  int64_t bytes_;
+  int64_t needed_ = 0;
+  std::array<Spot, static_cast<size_t>(Output::kX)> spots_{};
+};
+
+}  // namespace ferry
