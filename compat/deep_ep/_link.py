@@ -178,7 +178,7 @@ class Link:
         self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None
     ) -> tuple[Flight, Route]:
         flight, route = self._prepare_masked(call)
-        block = flight.block = _native.Block(flight.memory[0].data_ptr(), self._block_bytes)
+        block = flight.block = _native.Block(flight.memory[0].data_ptr(), flight.memory[0].nbytes)
         flight.wait_ns = wait_ns
         route.plan = (route.calls.send if split else route.calls.run)(flight).plan
         self._block_bytes = block.needed_bytes()
