@@ -66,7 +66,7 @@ def _wait_costs(name: str, value: Any, link: Link) -> MaybeTensor:
 
 def _sms(link: Link, split: bool) -> int:
     """A receive half waits for no kernel that runs beside it, except for a relay's in a cluster."""
-    return link.gpu_sms if split and not link.across else link.share_sms
+    return link.gpu_sms if link.share_sms == link.gpu_sms or (split and not link.across) else 0
 
 
 @entry

@@ -31,9 +31,16 @@ inline double link_rate(const Hardware& hardware) {
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
 inline int most_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
 
+/// The most that a call takes unasked. Ranks that share a GPU leave half of it free: a GEMM that needs a
+/// cluster of neighbouring SMs could otherwise not start while the others wait for its rank.
+inline int most_default_sms(const Hardware& hardware) {
+  const int most = most_sms(hardware);
+  return hardware.ranks_on_gpu == 1 ? most : std::max(most / 2, std::min(most, 2));
+}
+
 inline int default_sms(const Hardware& hardware) {
   const auto needed = static_cast<int>(std::ceil(link_rate(hardware) * kWritesPerLinkRow / kSmCopyRate));
-  return std::min(std::max(needed, 4), most_sms(hardware));
+  return std::min(std::max(needed, 4), most_default_sms(hardware));
 }
 
 /// See `Device::Connection::link_bound`.

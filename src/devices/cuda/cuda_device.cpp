@@ -149,7 +149,7 @@ class CudaDevice final : public Device {
                            " ranks share a GPU of ", hardware.sms, " SMs; use at most ", most_sms(hardware)));
       }
       hardware_ = hardware;
-      quick_sms_ = config.num_sms > 0 ? config.num_sms : most_sms(hardware);
+      quick_sms_ = config.num_sms > 0 ? config.num_sms : most_default_sms(hardware);
       connection.num_sms = resources_.sms;
       connection.slow_link = !hardware.nvlink;
       connection.link_bound = link_bound(hardware, resources_.sms);
