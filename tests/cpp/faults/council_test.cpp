@@ -91,6 +91,7 @@ TEST(Council, ExcludesWhatAnyRankNames) {
     if (rank.index() == 2) {
       EXPECT_THAT([&] { exchange.exclude({}); }, blames(2));
     }
+    rank.barrier();
     // Rank 2 returns without knowing of rank 3.
     if (rank.index() < 3) {
       exchange.include({2});
