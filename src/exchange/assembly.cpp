@@ -149,8 +149,9 @@ std::optional<std::vector<std::string>> Assembly::poll_gathered() {
     return std::nullopt;
   }
   std::vector<std::string> all;
-  for (const int rank : ranks_in(everyone_))
+  for (const int rank : ranks_in(everyone_)) {
     all.push_back(steps_[absent_[rank] ? rank_ : rank][step_ % 2].bytes);
+  }
   return all;
 }
 

@@ -103,8 +103,9 @@ const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   if (route.plan_->exchange != id_) {
     reject("route belongs to another exchange; pass one that this exchange returned");
   }
-  if (route.plan_->roster != roster_)
+  if (route.plan_->roster != roster_) {
     reject("route is from before the last exclude or include; dispatch again");
+  }
   return *route.plan_;
 }
 

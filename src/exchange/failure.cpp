@@ -17,8 +17,9 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
   const std::string here = concat("rank ", node.group_rank, ": ");
   const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
   std::string remedy = concat("To carry on without ", named, ", call exclude on the other ranks");
-  if (excludes)
+  if (excludes) {
     remedy = concat("The exchange has excluded ", named, at_fault ? "" : "; start the step again");
+  }
 
   switch (failure_of(report.notice)) {
     case Failure::kSilent:

@@ -29,8 +29,7 @@ class Exchange::Impl {
   static MakeDevice device_named(const std::string& name);
 
   Impl(const Group& group, const Config& config);
-  Impl(const Group& group, const Config& config, const MakeDevice& make_device,
-       const FindProviders& find_providers);
+  Impl(const Group& group, Config config, const MakeDevice& make_device, const FindProviders& find_providers);
   ~Impl();
 
   Dispatched dispatch(const DispatchArgs& args);
@@ -127,6 +126,8 @@ class Exchange::Impl {
   RankSet check_ranks(const std::vector<int>& ranks) const;
   void require_regrouping(const char* what) const;
   void check_phase() const;
+  /// This rank is among `ranks`.
+  void leave(const RankSet& ranks);
   void leave_out(const RankSet& ranks);
   void stop(Phase phase);
   /// See `Assembly::convene`.

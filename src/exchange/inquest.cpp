@@ -74,16 +74,18 @@ void Inquest::on_letter(int sender, const Letter& letter) {
 
 void Inquest::tick() {
   const Clock::time_point now = Clock::now();
-  if (now - std::exchange(last_tick_, now) > std::max<Clock::duration>(timeout_ - timeout_ / 10, 200ms))
+  if (now - std::exchange(last_tick_, now) > std::max<Clock::duration>(timeout_ - timeout_ / 10, 200ms)) {
     last_pause_ = now;
+  }
   if (verdict_ || HostMemory::observe(&report_.notice) == 0) return;
 
   const bool reporter = reporter_of(report_.notice) == rank_;
   if (!timed_out() && failure_of(report_.notice) != Failure::kNetwork) {
     verdict_ = accused();
-    if (reporter)
+    if (reporter) {
       send_(members_,
             {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = *verdict_}});
+    }
     return;
   }
   // The others step in only if the reporter's verdict does not come.
@@ -96,8 +98,9 @@ Inquest::Standing Inquest::standing_of(int rank, uint64_t epoch) const {
   if (!answer || answer->paused != 0) return Standing::kMissing;
   // A transport fails long before the timeout, when a rank may well be behind.
   if (!timed_out() || answer->failed_epoch != 0 || answer->meeting != 0 ||
-      answer->done[epoch % kSlots] >= epoch)
+      answer->done[epoch % kSlots] >= epoch) {
     return Standing::kInnocent;
+  }
   return is_of(answer->greeted[epoch % kSlots], epoch) ? Standing::kUnfinished : Standing::kMissing;
 }
 

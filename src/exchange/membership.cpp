@@ -32,11 +32,13 @@ void Exchange::Impl::exclude(const std::vector<int>& ranks) {
   leave_out(set);
 }
 
+void Exchange::Impl::leave(const RankSet& ranks) {
+  absent_ |= ranks;
+  stop(Phase::kExcluded);
+}
+
 void Exchange::Impl::leave_out(const RankSet& ranks) {
-  if (ranks[node_.group_rank]) {
-    absent_ |= ranks;
-    return stop(Phase::kExcluded);
-  }
+  if (ranks[node_.group_rank]) return leave(ranks);
   if (phase_ == Phase::kExcluded) check_phase();
   regroup(absent_ | (unwanted_ |= ranks), false);
 }
@@ -61,8 +63,9 @@ void Exchange::Impl::release() {
   if (std::ranges::any_of(sent_, [](const Sent& sent) { return bool(sent.receive); })) {
     reject("a call has been sent and not received; receive it before release");
   }
-  if (const std::string why = quarters_.why_pinned(); !why.empty())
+  if (const std::string why = quarters_.why_pinned(); !why.empty()) {
     throw Error("release cannot work, because " + why);
+  }
   if (phase_ == Phase::kOpen) {
     outlast_readers();
     device_->drain(false);
@@ -109,7 +112,7 @@ void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes) {
       break;
     } catch (const PeerError& error) {
       const RankSet lost = check_ranks(error.ranks());
-      if (lost[node_.group_rank]) leave_out(lost);
+      if (lost[node_.group_rank]) leave(lost);
       if (lost.none()) continue;  // A member has started again.
       if (!config_.auto_exclude || !absent || lost[node_.group_rank]) throw;
       *absent |= lost;
@@ -141,8 +144,9 @@ void Exchange::Impl::check_phase() const {
   if (phase_ == Phase::kOpen) return;
   const std::string here = concat("rank ", node_.group_rank, ": ");
   if (phase_ == Phase::kReleased) throw Error(here + "the windows are released; call resume on all ranks");
-  if (phase_ == Phase::kAdrift)
+  if (phase_ == Phase::kAdrift) {
     throw Error(here + "making new windows failed; call exclude again, on all ranks that remain");
+  }
   throw PeerError(concat(here, "this rank is excluded. To return, call include([", node_.group_rank,
                          "]) together with the ranks that remain"),
                   {node_.group_rank});

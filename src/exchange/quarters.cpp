@@ -65,8 +65,9 @@ void Quarters::settle_in(Windows fresh, const RankSet& absent) {
   connection_.movable = connection_.movable && !fresh.shares_addresses;
   if (!in_place) {
     // Under legacy IPC, an excluded rank must not find a window freed.
-    if (device_.captured() || (node_.linger && (absent & ~absent_).any()))
+    if (device_.captured() || (node_.linger && (absent & ~absent_).any())) {
       retired_.insert(retired_.end(), windows_.mappings.begin(), windows_.mappings.end());
+    }
     windows_ = {std::vector<Mapping>(node_.ranks), std::vector<int64_t>(node_.ranks)};
   }
   const std::vector<int>& members = nodes_.members(nodes_.node_of(node_.group_rank));
@@ -98,8 +99,9 @@ void Quarters::furnish(const RankSet& absent) {
   if (absent.any()) {
     Absences absences{1, {}};
     const std::vector<int> ranks = nodes_.by_position(node_.group_rank);
-    for (size_t position = 0; position < ranks.size(); ++position)
+    for (size_t position = 0; position < ranks.size(); ++position) {
       absences.at[position] = absent[ranks[position]];
+    }
     device_.write(&control().state.absences, &absences, sizeof absences);
   }
   if (const uint64_t epoch = settings_.first_epoch; epoch != 0) {
@@ -134,8 +136,9 @@ void Quarters::release() {
     pool_.reset();
   }
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
-    if (windows_.mappings[rank] != nullptr)
+    if (windows_.mappings[rank] != nullptr) {
       device_.relocate(nullptr, windows_.mappings[rank], windows_.bytes[rank]);
+    }
   }
 }
 
@@ -156,11 +159,12 @@ Progress Quarters::progress() const {
 void Quarters::add_tallies(Stats& stats) const {
   const auto tallies = std::make_unique<Tallies>();
   device_.read(tallies.get(), &control().state.tallies, sizeof(Tallies));
-  stats.link_bytes += std::reduce(tallies->link_bytes, std::end(tallies->link_bytes), int64_t{0});
+  stats.link_bytes += static_cast<int64_t>(std::reduce(tallies->link_bytes, std::end(tallies->link_bytes)));
   stats.wait_ns.resize(node_.group_ranks);
   stats.expert_rows.resize(kMaxExperts);
-  for (int rank = 0; rank < node_.group_ranks; ++rank)
+  for (int rank = 0; rank < node_.group_ranks; ++rank) {
     stats.wait_ns[rank] += static_cast<int64_t>(tallies->wait_ns[rank]);
+  }
   for (int expert = 0; expert < kMaxExperts; ++expert) {
     stats.expert_rows[expert] += static_cast<int64_t>(tallies->expert_rows[expert]);
   }

@@ -110,10 +110,10 @@ Exchange::Exchange(const Group& group, const Config& config) : impl_(std::make_u
 Exchange::Impl::Impl(const Group& group, const Config& config)
     : Impl(group, config, device_named(config.device), providers_in_plugin) {}
 
-Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice& make_device,
+Exchange::Impl::Impl(const Group& group, Config config, const MakeDevice& make_device,
                      const FindProviders& find_providers)
     : id_(random_word()),
-      config_(config),
+      config_(std::move(config)),
       device_(agree_on_terms(group, make_device)),
       quarters_(group, config_, settings_, *device_, agree_on_transport(group, config_, settings_),
                 find_providers),

@@ -33,8 +33,9 @@ std::vector<InterfaceAddress> interface_addresses() {
       SocketAddress copy;
       copy.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
       std::memcpy(&copy.storage, address, copy.length);
-      if (family == AF_INET6 && reinterpret_cast<const sockaddr_in6*>(copy.get())->sin6_scope_id != 0)
+      if (family == AF_INET6 && reinterpret_cast<const sockaddr_in6*>(copy.get())->sin6_scope_id != 0) {
         continue;
+      }
       found.push_back({entry->ifa_name, (entry->ifa_flags & IFF_LOOPBACK) != 0, copy});
     }
   }

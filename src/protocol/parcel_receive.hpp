@@ -103,8 +103,9 @@ class ParcelReceiver {
       mover_.prefetch(record_of(first), 0, first.item.part);
     }
     // So early that the closing fence need not wait for it.
-    if (!plan_.repeats() && team_.worker() == team_.crews() - 1)
+    if (!plan_.repeats() && team_.worker() == team_.crews() - 1) {
       tally_experts(worker_, shape_, scratch_.counts);
+    }
     team_.rally(true);
 
     FERRY_ROLLED

@@ -23,7 +23,7 @@ def _settings(rank):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(_link, "TIMEOUT_SECONDS", 20.0))
         # Halves that take the whole GPU would keep out those of the ranks that share it.
-        stack.enter_context(mock.patch.object(_low_latency, "_sms", lambda link, split: 0))
+        stack.enter_context(mock.patch.object(_low_latency, "_sms", return_value=0))
         nodes = {"FERRY_TRANSPORT": f"libfabric:{rank.provider}", "FERRY_RANKS_PER_NODE": str(rank.per_node)}
         stack.enter_context(mock.patch.dict(os.environ, nodes if rank.provider else {}))
         if not rank.on_gpu:

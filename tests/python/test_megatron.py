@@ -1,6 +1,7 @@
 """Megatron Core's MoE layer, unmodified, on the drop-in `deep_ep`. Its router runs only on a GPU."""
 
 import importlib.util
+import time
 
 import pytest
 import torch
@@ -89,6 +90,9 @@ def test_moe_layer_matches_one_process(rank, backend):
         for index, expert in experts.items():
             expert.linear_fc1.weight.copy_(fc1[index])
             expert.linear_fc2.weight.copy_(fc2[index])
+
+    # The last rank's experts must find room on a shared GPU while all other ranks wait in their combine.
+    layer.experts.register_forward_pre_hook(lambda *_: time.sleep(0.2 * (rank.index == RANKS - 1)))
 
     # The second batch outgrows the buffer that the first one sized, and the third leaves the last rank idle.
     for length, aversion in [(16, 0), (320, 0), (32, 16)]:

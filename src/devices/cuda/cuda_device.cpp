@@ -385,8 +385,9 @@ class CudaDevice final : public Device {
               const Node& node, const Arguments&... arguments) {
     std::array<void*, 1 + sizeof...(Arguments)> pointers{const_cast<Node*>(&node),
                                                          const_cast<Arguments*>(&arguments)...};
-    if (plugin_launch_)
+    if (plugin_launch_) {
       return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
+    }
     const void* kernel = step == Launch::Step::kPlan ? plan_kernel(node.across()) : choose(node, key, stream);
     check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
           "launching a kernel");

@@ -154,8 +154,9 @@ using ProcessFaults = testing::TestWithParam<int>;
 
 TEST_P(ProcessFaults, SurvivorsNameTheRankAndCarryOn) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer does not follow a fork into threads";
-  for (int seed = GetParam(); seed < count_from("FERRY_TEST_FAULT_RUNS", 8) && !HasFailure(); seed += 4)
+  for (int seed = GetParam(); seed < count_from("FERRY_TEST_FAULT_RUNS", 8) && !HasFailure(); seed += 4) {
     FaultRun(seed).run();
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, ProcessFaults, testing::Range(0, 4));

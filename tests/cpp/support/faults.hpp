@@ -16,8 +16,9 @@ auto blames(Ranks... ranks) {
 inline void run_scenarios(Rank& rank, Exchange& exchange, Bounds bounds, std::vector<int> absent,
                           unsigned first_seed, unsigned seeds) {
   bounds.absent = std::move(absent);
-  for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed)
+  for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) {
     Scenario(seed, bounds).run(rank, exchange);
+  }
 }
 
 /// The number in an environment variable, for a longer run than the usual.
