@@ -1,5 +1,5 @@
 // The host's part of a combine.
-#include "core/text.hpp"
+#include "core/log.hpp"
 #include "exchange/impl.hpp"
 #include "exchange/sizing.hpp"
 
@@ -141,6 +141,8 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
                                  call.row_bytes, call.has_scalars, call.sums_scalars,
                                  static_cast<int64_t>(call.summation), rank_partials});
   check_earlier_calls(args.stream);
+  log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, " combines route ", plan.number,
+      ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
   return call;
 }
 

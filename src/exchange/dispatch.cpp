@@ -1,5 +1,5 @@
 // The host's part of a dispatch.
-#include "core/text.hpp"
+#include "core/log.hpp"
 #include "devices/cpu/host_memory.hpp"
 #include "exchange/failure.hpp"
 #include "exchange/formats.hpp"
@@ -127,6 +127,8 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
                                  static_cast<int64_t>(args.x.type), static_cast<int64_t>(args.quantize),
                                  call.fields[0].bytes, call.fields[1].bytes});
   check_earlier_calls(args.stream);
+  log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, args.route ? " repeats" : " makes",
+      " route ", number, ", with ", args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
   most_local_experts_ = greater(most_local_experts_, shape.experts_on(node_.group_rank));
 }
 

@@ -80,6 +80,18 @@ TEST(Blame, AnInterruptionEndsTheWaitOnAllRanks) {
   });
 }
 
+TEST(Blame, CanBeFollowedInTheLog) {
+  testing::internal::CaptureStderr();
+  run_ranks({}, 1, [](Rank& rank) {
+    rank.adjust = [](Settings& settings) { settings.log = LogLevel::kDebug; };
+    Exchange exchange = rank.connect(SmallCall::config());
+    SmallCall(rank).expect_round_trip(exchange);
+  });
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "ferry: rank 0: call 1 makes route 0, with 40 tokens of 128 bytes\n"
+            "ferry: rank 0: call 2 combines route 0, with 80 rows of 128 bytes\n");
+}
+
 TEST(Council, ExcludesWhatAnyRankNames) {
   run_ranks({}, 4, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config());
