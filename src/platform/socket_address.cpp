@@ -63,8 +63,9 @@ SocketAddress SocketAddress::on_interface(const std::string& name) {
 
 bool SocketAddress::is_like(const SocketAddress& other) const {
   if (length > sizeof storage) return false;
-  if (other.storage.ss_family != AF_UNIX)
+  if (other.storage.ss_family != AF_UNIX) {
     return storage.ss_family == AF_INET || storage.ss_family == AF_INET6;
+  }
   return storage.ss_family == AF_UNIX && reinterpret_cast<const sockaddr_un*>(get())->sun_path[0] == 0;
 }
 

@@ -133,8 +133,9 @@ bool Switchboard::read_letters(Incoming& incoming) const {
   while (bytes.size() >= sizeof(Frame)) {
     Frame frame{};
     std::memcpy(&frame, bytes.data(), sizeof frame);
-    if (frame.secret != secret_ || frame.sender >= addresses_.size() || frame.bytes > kMostLetterBytes)
+    if (frame.secret != secret_ || frame.sender >= addresses_.size() || frame.bytes > kMostLetterBytes) {
       return false;
+    }
     if (bytes.size() < sizeof frame + frame.bytes) break;
     handlers_.on_letter(static_cast<int>(frame.sender), bytes.substr(sizeof frame, frame.bytes));
     bytes.erase(0, sizeof frame + frame.bytes);
@@ -176,8 +177,9 @@ int Switchboard::write_letters(int rank, Outgoing& outgoing, bool may_connect) {
     const SocketAddress& address = addresses_[rank];
     outgoing.socket = stream_socket(address);
     outgoing.next_change = Clock::now() + kMostStuck;
-    if (connect(outgoing.socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS)
+    if (connect(outgoing.socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) {
       return errno;
+    }
   }
   while (!outgoing.letters.empty()) {
     const std::string& letter = outgoing.letters.front();
