@@ -1,5 +1,6 @@
 """Slow and dead ranks, interruptions, and windows that come and go. The C++ tests cover more shapes."""
 
+import gc
 import os
 import signal
 import threading
@@ -155,6 +156,7 @@ def memory_in_use(rank):
 
 @on_ranks(2)
 def test_windows_are_released_and_taken_again(rank):
+    gc.collect()  # These processes may hold an earlier test's buffer, which would vanish halfway.
     baseline = memory_in_use(rank)
     with exchange(rank, max_tokens=8192) as ex:
         trip, held = Trip(rank, ex, capacity=8), ex.window_bytes
@@ -170,7 +172,7 @@ def test_windows_are_released_and_taken_again(rank):
                 trip.queue()
             ex.resume()
         # A GPU also holds the kernels and the graph by now.
-        assert released[-1] == (released[1] if rank.on_gpu else baseline)
+        assert released[-1] == (released[1] if rank.on_gpu else baseline), (baseline, released)
 
 
 @on_ranks(2)
