@@ -125,6 +125,13 @@ def given(arguments: argparse.Namespace, name: str, default: int, least: int = 1
     return default if value is None else value
 
 
+def given_up_to(arguments: argparse.Namespace, name: str, default: int, most: int) -> int:
+    value = given(arguments, name, default)
+    if value > most:
+        raise ValueError(f"--{name.replace('_', '-')} is {value}; use at most {most}")
+    return value
+
+
 def model_shape(arguments: argparse.Namespace, ranks: int, tokens: int) -> tuple[int, int, int]:
     """Hidden, experts and top-k, within the library's limits."""
     preset = zip(("hidden", "experts", "topk"), PRESETS[arguments.preset], strict=True)

@@ -13,6 +13,7 @@ from ..bench.options import (
     choose_device,
     choose_ranks,
     given,
+    given_up_to,
 )
 
 _HIDDEN: Final = 4096
@@ -32,9 +33,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     # A GPU that was asked for and is missing is a finding, and not a mistake in the arguments.
     device = arguments.device or choose_device(None)
     ranks = choose_ranks(arguments.ranks, torch.cuda.device_count() if device == "cuda" else 0)
-    megabytes = given(arguments, "megabytes", 64 if device == "cuda" else 8)
-    if megabytes > _MOST_MEGABYTES:
-        raise ValueError(f"--megabytes is {megabytes}; use at most {_MOST_MEGABYTES}")
+    megabytes = given_up_to(arguments, "megabytes", 64 if device == "cuda" else 8, _MOST_MEGABYTES)
     tokens = (megabytes << 20) // (_HIDDEN * torch.bfloat16.itemsize)
     window_bytes_for(ranks, ranks * _TOPK, _HIDDEN, _TOPK, tokens)
     return Options(

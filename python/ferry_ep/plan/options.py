@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from .._outputs import FORMATS
-from ..bench.options import add_model_arguments, given, model_shape
+from ..bench.options import add_model_arguments, given, given_up_to, model_shape
 
 _MOST_NICS: Final = 1024
 
@@ -59,13 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank-partials", action="store_true", help="as in combine")
 
 
-def _at_most(arguments: argparse.Namespace, name: str, default: int, most: int) -> int:
-    value = given(arguments, name, default)
-    if value > most:
-        raise ValueError(f"--{name.replace('_', '-')} is {value}; use at most {most}")
-    return value
-
-
 def _rate(arguments: argparse.Namespace, name: str) -> float:
     value: float = getattr(arguments, name)
     if not 1e-6 <= value < math.inf:
@@ -83,7 +76,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     return Options(
         ranks=ranks,
         ranks_per_node=per_node,
-        nics_per_node=_at_most(arguments, "nics_per_node", per_node, _MOST_NICS),
+        nics_per_node=given_up_to(arguments, "nics_per_node", per_node, _MOST_NICS),
         link_gb_per_s=_rate(arguments, "link_gb_per_s"),
         nic_gbit_per_s=_rate(arguments, "nic_gbit_per_s"),
         device=arguments.device,
