@@ -37,6 +37,10 @@ void Inquest::send_dismissal(const RankSet& ranks, uint64_t generation) {
   send_(ranks, {{.kind = Letter::kVerdict, .topic = generation, .number = alarm, .ranks = ranks}});
 }
 
+void Inquest::send_verdict(const RankSet& ranks) {
+  send_(members_, {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = ranks}});
+}
+
 RankSet Inquest::accused() const {
   RankSet ranks;
   for (int rank = 0; rank < ranks_; ++rank) ranks[rank] = report_.accused[rank];
@@ -82,10 +86,7 @@ void Inquest::tick() {
   const bool reporter = reporter_of(report_.notice) == rank_;
   if (!timed_out() && failure_of(report_.notice) != Failure::kNetwork) {
     verdict_ = accused();
-    if (reporter) {
-      send_(members_,
-            {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = *verdict_}});
-    }
+    if (reporter) send_verdict(*verdict_);
     return;
   }
   // The others step in only if the reporter's verdict does not come.
@@ -132,8 +133,7 @@ void Inquest::call_roll(Clock::time_point now) {
   // A rank between the halves of the call is to blame only if no other is. If all have come by now, the
   // workers know best who was late.
   verdict_ = missing.any() ? missing : (unfinished.any() ? unfinished : accused());
-  send_(members_,
-        {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = *verdict_}});
+  send_verdict(*verdict_);
 }
 
 }  // namespace ferry

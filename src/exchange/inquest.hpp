@@ -46,6 +46,7 @@ class Inquest {
   bool timed_out() const { return failure_of(report_.notice) == Failure::kSilent; }
   Standing standing_of(int rank, uint64_t epoch) const;
   void call_roll(Clock::time_point now);
+  void send_verdict(const RankSet& ranks);
   void send_dismissal(const RankSet& ranks, uint64_t generation);
 
   const int rank_;
