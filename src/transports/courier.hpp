@@ -5,6 +5,7 @@
 #pragma once
 
 #include "devices/device.hpp"
+#include "ferry/error.hpp"
 #include "transports/transport.hpp"
 
 namespace ferry {
@@ -28,6 +29,15 @@ class Courier {
   virtual void launch(const Device::Launch& launch) = 0;
   /// Such as "NVSHMEM 3.4.5, IBGDA".
   virtual std::string describe() const = 0;
+};
+
+/// A provider that has a courier in place of rails.
+class CourierProvider : public Provider {
+ public:
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) final {
+    throw Error(name() + " has no rails, because kernels post its writes; open its courier");
+  }
+  bool posts_from_kernels() const final { return true; }
 };
 
 }  // namespace ferry

@@ -39,16 +39,12 @@ class GinCourier final : public Courier {
   std::shared_ptr<GinCommunicator> communicator_;
 };
 
-class GinProvider final : public Provider {
+class GinProvider final : public CourierProvider {
  public:
   GinProvider(int device, std::vector<Nic> nics) : device_(device), nics_(std::move(nics)) {}
 
   std::string name() const override { return "gin"; }
   std::vector<Nic> nics() const override { return nics_; }
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) override {
-    throw Error("gin has no rails, because kernels post its writes; open its courier");
-  }
-  bool posts_from_kernels() const override { return true; }
   std::shared_ptr<Courier> open_courier(const Group& group) override {
     return std::make_shared<GinCourier>(group, device_);
   }

@@ -74,7 +74,7 @@ class NvshmemCourier final : public Courier {
   NvshmemWorld& world_;
 };
 
-class NvshmemProvider final : public Provider {
+class NvshmemProvider final : public CourierProvider {
  public:
   NvshmemProvider(ProviderQuery query, std::vector<Nic> nics)
       : query_(std::move(query)), nics_(std::move(nics)) {
@@ -83,10 +83,6 @@ class NvshmemProvider final : public Provider {
 
   std::string name() const override { return "nvshmem"; }
   std::vector<Nic> nics() const override { return nics_; }
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) override {
-    throw Error("nvshmem has no rails, because kernels post its writes; open its courier");
-  }
-  bool posts_from_kernels() const override { return true; }
   std::shared_ptr<Courier> open_courier(const Group& group) override {
     return std::make_shared<NvshmemCourier>(group, query_);
   }

@@ -127,16 +127,12 @@ class SimulatedCourier final : public Courier, public SimulatedPort {
   std::jthread nic_;
 };
 
-class SimulatedCourierProvider final : public Provider {
+class SimulatedCourierProvider final : public CourierProvider {
  public:
   explicit SimulatedCourierProvider(CourierHabits habits) : habits_(std::move(habits)) {}
 
   std::string name() const override { return "simulated"; }
   std::vector<Nic> nics() const override { return {{"mock0", ""}}; }
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) override {
-    throw Error("a courier has no rails");
-  }
-  bool posts_from_kernels() const override { return true; }
   std::shared_ptr<Courier> open_courier(const Group& group) override {
     return std::make_shared<SimulatedCourier>(group.rank, habits_);
   }
