@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
@@ -50,14 +51,14 @@ Group to_group(int rank, int size, const nb::callable& all_gather) {
           }};
 }
 
-void construct(Impl* self, int rank, int size, const nb::callable& all_gather, Config config) {
+std::shared_ptr<Impl> construct(int rank, int size, const nb::callable& all_gather, Config config) {
   config.on_wait = [] {
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire held;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
   const nb::gil_scoped_release released;
-  new (self) Impl(to_group(rank, size, all_gather), config);
+  return {new Impl(to_group(rank, size, all_gather), config), Impl::dispose};
 }
 
 double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_gather, std::int64_t bytes) {
@@ -292,7 +293,7 @@ void define(nb::module_& module) {
 
   const nb::call_guard<nb::gil_scoped_release> released;
   define_calls(module)
-      .def("__init__", construct)
+      .def(nb::new_(&construct))
       .def("allocate", allocate)
       .def("allocate_on_cpu",
            [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })

@@ -15,6 +15,9 @@ uint64_t interrupted_alarm(const Node& node) {
 }  // namespace
 
 Exchange::Impl::Hold::Hold(Impl& exchange) : exchange_(exchange) {
+  if (exchange.birthplace_.inherited()) {
+    throw Error("this process was forked from the exchange's; call it there, or make a new one here");
+  }
   if (exchange.holder_ == std::this_thread::get_id()) {
     throw Error(
         "the exchange was called from within its own call, as by a signal handler; raise an exception there");
@@ -109,7 +112,9 @@ const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   return *route.plan_;
 }
 
-void Exchange::Impl::abandon() { raise_alarm(*node_.report, interrupted_alarm(node_)); }
+void Exchange::Impl::abandon() {
+  if (!birthplace_.inherited()) raise_alarm(*node_.report, interrupted_alarm(node_));
+}
 
 void Exchange::Impl::poll_caller() {
   try {
@@ -166,6 +171,7 @@ void Exchange::Impl::synchronize() {
 }
 
 void Exchange::Impl::finish() {
+  if (birthplace_.inherited()) return;
   const Hold hold(*this);
   outlast_readers();
   device_->drain(false);
@@ -191,8 +197,13 @@ std::vector<int> Exchange::Impl::nodes() const {
 
 Exchange::Exchange(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Exchange::Exchange(Exchange&&) noexcept = default;
-Exchange& Exchange::operator=(Exchange&&) noexcept = default;
-Exchange::~Exchange() = default;
+Exchange::~Exchange() { Impl::dispose(impl_.release()); }
+
+Exchange& Exchange::operator=(Exchange&& other) noexcept {
+  Exchange former(std::move(other));
+  impl_.swap(former.impl_);
+  return *this;
+}
 
 Dispatched Exchange::dispatch(const DispatchArgs& args) { return impl_->dispatch(args); }
 void Exchange::combine(const CombineArgs& args) { impl_->combine(args); }

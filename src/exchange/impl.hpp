@@ -8,6 +8,7 @@
 #include "exchange/council.hpp"
 #include "exchange/quarters.hpp"
 #include "ferry/exchange.hpp"
+#include "platform/forks.hpp"
 
 namespace ferry {
 
@@ -31,6 +32,9 @@ class Exchange::Impl {
   Impl(const Group& group, const Config& config);
   Impl(const Group& group, Config config, const MakeDevice& make_device, const FindProviders& find_providers);
   ~Impl();
+  /// In place of `delete`. A forked child's copy is left as it is, since ending it would join threads that
+  /// the child lacks, and close connections that the parent still uses.
+  static void dispose(Impl* exchange);
 
   Dispatched dispatch(const DispatchArgs& args);
   void combine(const CombineArgs& args);
@@ -134,6 +138,7 @@ class Exchange::Impl {
   void regroup(std::optional<RankSet> absent, bool keeps_routes);
   void open(const Group& group);
 
+  const Birthplace birthplace_;
   std::mutex mutex_;
   std::atomic<std::thread::id> holder_;
   const uint64_t id_;

@@ -147,6 +147,10 @@ std::unique_ptr<Device> Exchange::Impl::agree_on_terms(const Group& group, const
   return device;
 }
 
+void Exchange::Impl::dispose(Impl* exchange) {
+  if (exchange != nullptr && !exchange->birthplace_.inherited()) delete exchange;
+}
+
 Exchange::Impl::~Impl() {
   try {
     outlast_readers();

@@ -41,6 +41,7 @@ Switchboard::Switchboard(const Group& group, const SocketAddress& address, Clock
         getsockname(listener_.get(), card.address.get(), &card.address.length) != 0) {
       throw_system_error("opening the control socket", "raise ulimit -n, or set FERRY_CONTROL_INTERFACE");
     }
+    unshared_.emplace(listener_);
     return card;
   });
   secret_ = cards[0].secret;

@@ -8,10 +8,11 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "ferry/group.hpp"
-#include "platform/descriptor.hpp"
+#include "platform/forks.hpp"
 #include "platform/socket_address.hpp"
 
 namespace ferry {
@@ -78,6 +79,7 @@ class Switchboard {
   std::uint64_t secret_ = 0;
   std::vector<SocketAddress> addresses_;
   Descriptor listener_;
+  std::optional<ClosedInChildren> unshared_;  ///< Or a child would take the letters for a dead rank.
   Descriptor bell_;
   Handlers handlers_;
   std::list<Incoming> incoming_;
