@@ -2,8 +2,9 @@
 target_sources(ferry_test_cases PRIVATE
   courier_test.cpp
   courier_plugin_test.cpp
-  ${PROJECT_SOURCE_DIR}/src/transports/couriers/verbs_nics.cpp
-  ${PROJECT_SOURCE_DIR}/src/transports/nvshmem/preferences.cpp)
+  ${PROJECT_SOURCE_DIR}/src/transports/nvshmem/preferences.cpp
+  ${PROJECT_SOURCE_DIR}/src/transports/sysfs/interfaces.cpp
+  ${PROJECT_SOURCE_DIR}/src/transports/sysfs/verbs_nics.cpp)
 target_sources(ferry_tests PRIVATE support/simulated_courier.cpp)
 foreach(name IN ITEMS nvshmem gin)
   if(TARGET ferry_${name})

@@ -7,8 +7,8 @@
 #include "support/harness.hpp"
 #include "transports/choice.hpp"
 #include "transports/courier.hpp"
-#include "transports/couriers/verbs_nics.hpp"
 #include "transports/nvshmem/preferences.hpp"
+#include "transports/sysfs/verbs_nics.hpp"
 
 namespace ferry::test {
 namespace {
@@ -69,6 +69,7 @@ TEST_F(VerbsHost, OffersOnlyNicsThatCanBeOpened) {
   ASSERT_EQ(names(nics), "mlx5_0 mlx5_1 ");
   EXPECT_EQ(nics[0].pci, "0000:41:00.0");
   EXPECT_EQ(nics[0].gigabits, 400);
+  EXPECT_EQ(names(verbs_nics(NicMake::kEfa, root)), "rdmap79s0 ");
   EXPECT_TRUE(verbs_nics(NicMake::kAny, root / "nowhere").empty());
 }
 

@@ -45,7 +45,8 @@ function(ferry_add_courier name basis wheel includes)
       ${here}/dispatch.cu
       ${here}/plan.cu
       ${here}/kernels.cpp
-      ${here}/verbs_nics.cpp
+      ${here}/../sysfs/interfaces.cpp
+      ${here}/../sysfs/verbs_nics.cpp
       ${PROJECT_SOURCE_DIR}/src/devices/cuda/runtime.cpp
       ${PROJECT_SOURCE_DIR}/src/platform/agree.cpp)
     # A function that is not inlined must fit the registers of its kernel, whose launch bounds it does not see.

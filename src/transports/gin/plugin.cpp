@@ -2,8 +2,8 @@
 #include "platform/agree.hpp"
 #include "transports/courier.hpp"
 #include "transports/couriers/kernels.hpp"
-#include "transports/couriers/verbs_nics.hpp"
 #include "transports/gin/communicator.hpp"
+#include "transports/sysfs/verbs_nics.hpp"
 
 namespace ferry {
 namespace {

@@ -4,6 +4,7 @@ ferry_plugin_option(nixl)
 # Apart from the module, so that tests can reach what it hides.
 add_library(ferry_nixl_parts STATIC
   ../sysfs/interfaces.cpp
+  ../sysfs/verbs_nics.cpp
   address.cpp
   agent.cpp
   backends.cpp

@@ -9,7 +9,7 @@
 #include "ferry/error.hpp"
 #include "transports/sysfs/interfaces.hpp"
 #include "transports/sysfs/ip.hpp"
-#include "transports/sysfs/rdma_devices.hpp"
+#include "transports/sysfs/verbs_nics.hpp"
 
 namespace ferry::nixl {
 namespace {
@@ -66,25 +66,7 @@ Recipe ucx_recipe(const Nic& nic, bool gpu_memory) {
 }  // namespace
 
 Machine Machine::read(bool one_host) {
-  Machine machine{{}, {}, ip_interfaces(one_host)};
-  for (const std::string& name : rdma_devices()) {
-    const auto folder = std::filesystem::path(kRdmaFolder) / name;
-    Nic nic{name, read_interface(folder).pci, 0, true, true};
-    std::ifstream(folder / "ports/1/rate") >> nic.gigabits;
-    // A container may see its host's devices in /sys, and yet have none of their files.
-    bool open = false;
-    std::error_code ignored;
-    for (const auto& file :
-         std::filesystem::directory_iterator(folder / "device/infiniband_verbs", ignored)) {
-      open = open || std::filesystem::exists("/dev/infiniband" / file.path().filename(), ignored);
-    }
-    if (!open) continue;
-    machine.rdma.push_back(nic);
-    if (std::filesystem::read_symlink(folder / "device/driver", ignored).filename() == "efa") {
-      machine.efa.push_back(nic);
-    }
-  }
-  return machine;
+  return {verbs_nics(NicMake::kAny), verbs_nics(NicMake::kEfa), ip_interfaces(one_host)};
 }
 
 std::vector<Nic> nics_of(const std::string& backend, const Machine& machine) {

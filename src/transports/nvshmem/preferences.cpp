@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "transports/couriers/verbs_nics.hpp"
+#include "transports/sysfs/verbs_nics.hpp"
 
 namespace ferry {
 namespace {

@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-enum class NicMake { kAny, kMellanox };
+enum class NicMake { kAny, kMellanox, kEfa };
 
 /// Those with an active port and a device file that this process may open, by name. A container sees all of
 /// its host's in sysfs. `root` holds `sys` and `dev`.

@@ -1,7 +1,8 @@
-#include "transports/couriers/verbs_nics.hpp"
+#include "transports/sysfs/verbs_nics.hpp"
 
 #include <unistd.h>
 
+#include "transports/sysfs/interfaces.hpp"
 #include "transports/sysfs/rdma_devices.hpp"
 
 namespace ferry {
@@ -13,15 +14,14 @@ std::vector<Nic> verbs_nics(NicMake make, const std::filesystem::path& root) {
   std::error_code ignored;
   for (const std::string& name : rdma_devices(devices)) {
     const fs::path card = devices / name / "device";
-    if (make == NicMake::kMellanox && fs::read_symlink(card / "driver", ignored).filename() != "mlx5_core") {
-      continue;
-    }
+    const fs::path driver = fs::read_symlink(card / "driver", ignored).filename();
+    if (make != NicMake::kAny && driver != (make == NicMake::kEfa ? "efa" : "mlx5_core")) continue;
     for (const fs::directory_entry& verbs : fs::directory_iterator(card / "infiniband_verbs", ignored)) {
       std::string owner;
       std::ifstream(verbs.path() / "ibdev") >> owner;
       const fs::path file = root / "dev/infiniband" / verbs.path().filename();
       if (owner != name || access(file.c_str(), R_OK | W_OK) != 0) continue;
-      Nic& nic = nics.emplace_back(Nic{name, fs::read_symlink(card, ignored).filename()});
+      Nic& nic = nics.emplace_back(Nic{name, read_interface(devices / name).pci});
       std::ifstream(devices / name / "ports/1/rate") >> nic.gigabits;
       nic.rdma = nic.device_memory = true;
     }
