@@ -37,9 +37,11 @@ RoundTrip::RoundTrip(Input& input) {
   for (bool* flag : {&map, &sized, &cramped, &quantized, &rank_partials, &scalars, &sources, &probes}) {
     *flag = draw(bits, 2) == 1;
   }
+  // Last, so that the inputs in found/ keep their meaning.
+  if (draw(bits, 4) == 3) summation = Summation::kFlat;
   map = map && summation == Summation::kByRank;
   sized = sized || layout == Layout::kMasked;
-  scalars = scalars && summation != Summation::kOnce;
+  scalars = scalars && summation < Summation::kOnce;
 }
 
 Config RoundTrip::config() const {
