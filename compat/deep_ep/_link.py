@@ -177,16 +177,17 @@ class Link:
     def dispatch_masked(
         self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None
     ) -> tuple[Flight, Route]:
-        flight, route = self._prepare_masked(call)
+        flight = self._prepare_masked(call)
         block = flight.block = _native.Block(flight.memory[0].data_ptr(), flight.memory[0].nbytes)
         flight.wait_ns = wait_ns
-        route.plan = (route.calls.send if split else route.calls.run)(flight).plan
+        (flight.calls.send if split else flight.calls.run)(flight)
         self._block_bytes = block.needed_bytes()
-        return flight, route
+        return flight, Route.masked(flight)
 
     def dispatch_nothing(self, call: DispatchCall) -> tuple[Flight, Route]:
         """The outputs of `dispatch_masked` when no token comes, without a word to any peer."""
-        flight, route = self._prepare_masked(call)
+        flight = self._prepare_masked(call)
+        route = Route.masked(flight)
         local, rows = route.local_experts, route.local_experts * route.rows
         sizes = {Output.X: 0, Output.COUNTS: local * 4, Output.SOURCE_TOKENS: rows * 4}
         sizes[Output.SOURCE_RANGES] = local * self.ranks * 8
@@ -199,15 +200,12 @@ class Link:
         flight.made[Output.SOURCE_RANGES].zero_()
         return flight, route
 
-    def _prepare_masked(self, call: DispatchCall) -> tuple[Flight, Route]:
+    def _prepare_masked(self, call: DispatchCall) -> Flight:
         x, routing = call.x, call.routing
         assert routing is not None
-        assert call.capacity is not None
-        tokens, width = routing.shape
-        calls = self._fit(x.shape[1] * x.element_size(), call.num_experts, width)
-        flight = Flight(calls, call)
+        flight = Flight(self._fit(x.shape[1] * x.element_size(), call.num_experts, routing.shape[1]), call)
         flight.memory.append(x.new_empty(self._block_bytes // 4, dtype=torch.int32))
-        return flight, Route(calls, None, "masked", tokens, width, call.capacity, call.local_experts, width)
+        return flight
 
     def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
         """Row r goes to rank r, with no host wait."""

@@ -7,6 +7,7 @@ from typing import Any, Final
 import torch
 
 from ferry_ep import _checks
+from ferry_ep._calls import Flight
 from ferry_ep._native import Output
 from ferry_ep._requests import DispatchCall
 
@@ -17,6 +18,8 @@ from ._handles import Handle
 from ._layout import Stamp
 from ._link import Link, alive, later
 from ._masks import Masks
+from ._rehearsals import Rehearsals, RehearsedCombine, RehearsedDispatch
+from ._routes import Route
 from ._streams import Scope, Streams
 from .utils import EventOverlap
 
@@ -86,6 +89,14 @@ def _hook(link: Link, receive: Callable[[], object]) -> Hook:
     return functools.partial(_run_on, stream, receive)
 
 
+def _handle(link: Link, flight: Flight, route: Route, topk_idx: torch.Tensor) -> Handle:
+    local, rows, call = route.local_experts, route.rows, flight.call
+    tokens = later(flight, Output.SOURCE_TOKENS, local, rows)
+    ranges = later(flight, Output.SOURCE_RANGES, local, link.ranks, dtype=torch.int64)
+    fields = tokens, ranges, rows // link.ranks, call.x.shape[1], call.num_experts
+    return Handle.make(_KIND, route, fields, Stamp.of(topk_idx))
+
+
 class LowLatencyMode:
     runtime: Link | None
     _streams: Streams
@@ -93,6 +104,10 @@ class LowLatencyMode:
     _gate: Gate | None = None
     _staging: MaybeTensor = None
     _staging_used = False
+
+    def __init__(self) -> None:
+        self._dispatches: Rehearsals[RehearsedDispatch] = Rehearsals()
+        self._combines: Rehearsals[RehearsedCombine] = Rehearsals()
 
     @entry
     def low_latency_dispatch(
@@ -118,11 +133,23 @@ class LowLatencyMode:
 
         With `topk_weights`, each row's weight and source rank follow the counts.
         """
-        link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
+        link, form, split = alive(self.runtime), None, return_recv_hook
+        tallies = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
+        if not (async_finish or use_nvfp4 or tallies or self._masks) and topk_weights is None:
+            settings = num_max_dispatch_tokens_per_rank, num_experts, use_fp8, round_scale, use_ue8m0, split
+            form, rehearsed = self._dispatches.find((x, topk_idx), settings)
+            if rehearsed is not None:
+                flight, route = rehearsed.again(x, topk_idx, split)
+                made, handle = flight.made, _handle(link, flight, route, topk_idx)
+                received = _rows(made[Output.X], made.get(Output.SCALES), False)
+                hook = _hook(link, functools.partial(route.receive, flight)) if split else None
+                return received, made[Output.COUNTS], handle, EventOverlap(), hook
+
+        experts = at_least("num_experts", num_experts, 1)
         device, local = link.device, len(link.local_experts(experts))
-        with self._scope(async_finish, return_recv_hook) as scope:
+        with self._scope(async_finish, split) as scope:
             data = _arguments.matrix("x", x, device)
-            tokens, hidden = data.shape
+            tokens = data.shape[0]
             name = "num_max_dispatch_tokens_per_rank"
             most = _arguments.within_cap(name, num_max_dispatch_tokens_per_rank, tokens)
             ids = _arguments.ids(topk_idx, device, tokens)
@@ -133,37 +160,32 @@ class LowLatencyMode:
                 ids = ids.masked_fill(masks.drops(ids, experts), -1)
             rows = link.ranks * most
             ue8m0 = use_ue8m0_for_sf if use_nvfp4 else use_ue8m0
-            form = _format(use_fp8, round_scale, ue8m0, use_nvfp4, x_global_scale, device)
-            fields = (data, weights, None, ids, None, "masked", rows, local, ids.shape[1], 1, *form)
-            call = DispatchCall(
-                *fields, False, _sms(link, return_recv_hook), num_experts=experts, sources=True
-            )
-            flight, route = (link.dispatch_masked if masks is None else masks.dispatch)(
-                call, return_recv_hook, costs
-            )
-            made = flight.made
+            wire = _format(use_fp8, round_scale, ue8m0, use_nvfp4, x_global_scale, device)
+            fields = (data, weights, None, ids, None, "masked", rows, local, ids.shape[1], 1, *wire)
+            call = DispatchCall(*fields, False, _sms(link, split), num_experts=experts, sources=True)
+            flight, route = (link.dispatch_masked if masks is None else masks.dispatch)(call, split, costs)
+            if form is not None and RehearsedDispatch.can_follow(flight, x, topk_idx):
+                self._dispatches.add(form, RehearsedDispatch(flight))
+            made, handle = flight.made, _handle(link, flight, route, topk_idx)
             counts = made[Output.COUNTS]
-            ranges = later(flight, Output.SOURCE_RANGES, local, link.ranks, dtype=torch.int64)
             ranks = None if weights is None else counts.new_empty((local, rows))
 
             def finish() -> None:
-                if return_recv_hook and masks is not None:
+                if split and masks is not None:
                     masks.receive_dispatch(flight, route)
-                elif return_recv_hook:
-                    route.plan = route.calls.receive(flight).plan
+                elif split:
+                    route.receive(flight)
                 if totals is not None:
                     totals.add_(counts)
                 if ranks is not None:
-                    _fill_source_ranks(ranks, ranges())
+                    _fill_source_ranks(ranks, handle[1])
 
-            hook = _hook(link, finish) if return_recv_hook else None
+            hook = _hook(link, finish) if split else None
             if hook is None:
                 finish()
             inputs = (x, topk_idx, topk_weights, x_global_scale, totals, costs)
             scope.keep(inputs, (ranks, *made.values(), flight.memory))
 
-        sources = later(flight, Output.SOURCE_TOKENS, local, rows), ranges
-        handle = Handle.make(_KIND, route, (*sources, most, hidden, experts), Stamp.of(topk_idx))
         extras = () if weights is None else (made[Output.WEIGHTS], ranks)
         received = _rows(made[Output.X], made.get(Output.SCALES), use_nvfp4)
         return received, counts, *extras, handle, scope.event, hook
@@ -193,10 +215,21 @@ class LowLatencyMode:
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, an event and a hook."""
         link, known = alive(self.runtime), Handle.check(handle, _KIND)
-        route, device, experts = known.route, link.device, known[4]
+        route, device = known.route, link.device
         if use_logfmt and zero_copy:
             raise ValueError("use_logfmt and zero_copy are both True; choose one")
-        with self._scope(async_finish, return_recv_hook) as scope:
+        form, split, unchanged = None, return_recv_hook, known.notes.fits(topk_idx)
+        plain = not (async_finish or zero_copy or overlap or self._masks)
+        if unchanged and plain and combine_wait_recv_cost_stats is None:
+            tensors = (x, topk_weights) if out is None else (x, topk_weights, out)
+            settings = route.local_experts, route.rows, route.tokens, route.width, split
+            form, rehearsed = self._combines.find(tensors, settings)
+            if rehearsed is not None:
+                flight = rehearsed.again(x, topk_weights, route, out, split)
+                hook = _hook(link, functools.partial(route.calls.receive, flight)) if split else None
+                return flight.made[Output.X], EventOverlap(), hook
+
+        with self._scope(async_finish, split) as scope:
             rows = self._staged(x) if zero_copy else x
             y = _arguments.expert_rows("x", rows, device, route.local_experts, route.rows)
             if overlap and y is not rows:
@@ -208,12 +241,12 @@ class LowLatencyMode:
                 _arguments.typed("out", out, device, (route.tokens, y.shape[2]), "[tokens, hidden]", y.dtype)
                 if not out.is_contiguous():
                     raise ValueError(f"out has strides {list(out.stride())}; pass a contiguous tensor")
-            if not known.notes.fits(topk_idx):
+            if not unchanged:
                 weights = weights.masked_fill(ids < 0, 0)
             if (masks := self._masks) is not None:
-                weights = weights.masked_fill(masks.drops(ids, experts), 0)
+                weights = weights.masked_fill(masks.drops(ids, known[4]), 0)
 
-            options: dict[str, Any] = {"num_sms": _sms(link, return_recv_hook)}
+            options: dict[str, Any] = {"num_sms": _sms(link, split)}
             if overlap and comp_signal is not None:
                 self._await_blocks(y, comp_signal, packed_recv_count, block_m, threshold)
             elif overlap:
@@ -224,25 +257,27 @@ class LowLatencyMode:
                     ),
                     "ready_value": _checks.integer("src_signal_expect_value", src_signal_expect_value, 32),
                 }
-            result = route.calls.empty_rows((route.tokens, y.shape[2]), y.dtype) if out is None else out
+            result = route.calls.empty_rows(y, (route.tokens, y.shape[2]), y.dtype) if out is None else out
             flights = []
 
             def start() -> None:
                 flight = route.combining(y, weights, summation="once", rank_partials=True, **options)
                 flight.wait_ns, flight.made[Output.X] = costs, result
-                flights.append((route.calls.send if return_recv_hook else route.calls.run)(flight))
+                flights.append((route.calls.send if split else route.calls.run)(flight))
 
             def receive() -> None:
                 route.calls.receive(flights[0])
 
             start() if masks is None else masks.combine(start, route, result)
+            if form is not None and y is x and weights is topk_weights:
+                self._combines.add(form, RehearsedCombine(flights[0]))
             self._staging_used = self._staging_used or zero_copy
             scope.keep(
                 (rows, topk_idx, topk_weights, src_signals, comp_signal, packed_recv_count, result, costs),
                 (result,),
             )
         finish = receive if masks is None else functools.partial(masks.combine, receive, route, result)
-        return result, scope.event, _hook(link, finish) if return_recv_hook else None
+        return result, scope.event, _hook(link, finish) if split else None
 
     @entry
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:

@@ -93,9 +93,7 @@ class Masks:
         return True
 
     def receive_dispatch(self, flight: Flight, route: Route) -> None:
-        if self.attempt(lambda: route.calls.receive(flight), route):
-            route.plan = flight.plan
-        else:
+        if not self.attempt(lambda: route.receive(flight), route):
             flight.made[Output.COUNTS].zero_()
 
     def combine(self, action: Callable[[], object], route: Route, out: torch.Tensor) -> None:

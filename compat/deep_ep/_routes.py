@@ -53,6 +53,23 @@ class Route:
     cells: int
     generation: int = 0  # See `Masks`.
 
+    @classmethod
+    def masked(cls, flight: Flight) -> "Route":
+        call = flight.call
+        tokens, width = call.routing.shape
+        return cls(
+            flight.calls, flight.plan, "masked", tokens, width, call.capacity, call.local_experts, width
+        )
+
+    def receive(self, flight: Flight) -> None:
+        """The second half of its dispatch."""
+        self.plan = self.calls.receive(flight).plan
+
+    def planned(self) -> torch.Tensor:
+        if self.plan is None:
+            raise ValueError("handle is from a dispatch that has not been received; call its hook first")
+        return self.plan
+
     def repeat(
         self,
         x: torch.Tensor,
@@ -62,7 +79,7 @@ class Route:
         **options: Any,
     ) -> Received:
         second = side if scales is None else scales
-        fields = (x, weights, second, None, self._plan(), self.layout, self.rows, self.local_experts)
+        fields = (x, weights, second, None, self.planned(), self.layout, self.rows, self.local_experts)
         call = DispatchCall(*fields, self.cells, zero_unused=False, **options)
         return self.received(self.calls.run(Flight(self.calls, call)), side, scales is None, None)
 
@@ -86,7 +103,7 @@ class Route:
         **options: Any,
     ) -> Flight:
         """A combine that is not yet queued. `options` are fields of `CombineCall`."""
-        call = CombineCall(y, weights, self._plan(), self.tokens, scalars, self.width, **options)
+        call = CombineCall(y, weights, self.planned(), self.tokens, scalars, self.width, **options)
         return Flight(self.calls, call)
 
     def combine(
@@ -105,8 +122,3 @@ class Route:
         options.update(zip(("bias", "second_bias"), biases, strict=False))
         made = self.calls.run(self.combining(y, None, scalars, **options)).made
         return made[Output.X], made.get(Output.WEIGHTS)
-
-    def _plan(self) -> torch.Tensor:
-        if self.plan is None:
-            raise ValueError("handle is from a dispatch that has not been received; call its hook first")
-        return self.plan

@@ -38,14 +38,15 @@ class _Plan:
 
 def _describe(matrix: torch.Tensor) -> tuple[int, int, int, Type, int]:
     """A type that cannot be summed travels as bytes."""
-    if matrix.dim() == 3:
-        matrix = matrix.view(matrix.shape[0] * matrix.shape[1], matrix.shape[2])
-    rows, columns = matrix.shape
+    *outer, rows, columns = matrix.shape
+    stride = matrix.stride(-2)
+    if outer:
+        rows, stride = outer[0] * rows, matrix.stride(0) if rows == 1 else stride
     size = matrix.element_size()
     kind = _TYPES.get(matrix.dtype)
     if kind is None:
         kind, columns = Type.BYTE, columns * size
-    return matrix.data_ptr(), rows, columns, kind, matrix.stride(0) * size
+    return matrix.data_ptr(), rows, columns, kind, stride * size
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -55,12 +56,13 @@ def _address(tensor: torch.Tensor | None) -> int:
 class Flight:
     """One call and its memory, from its first half to its last."""
 
-    __slots__ = ("block", "call", "calls", "made", "memory", "pending", "plan", "stream", "wait_ns")
+    __slots__ = ("args", "block", "call", "calls", "made", "memory", "pending", "plan", "stream", "wait_ns")
     pending: _native.PendingDispatch | _native.PendingCombine
 
     def __init__(self, calls: "Calls", call: DispatchCall | CombineCall) -> None:
         self.calls: Calls = calls
         self.call: Any = call
+        self.args: _native.DispatchArgs | _native.CombineArgs | None = None  # As the library takes `call`.
         self.stream = calls.stream()
         self.made: dict[Output, torch.Tensor] = {}
         self.memory: list[torch.Tensor] = []  # Of the route.
@@ -90,7 +92,7 @@ class Flight:
         if what in _EMPTY:
             tensor = _EMPTY[what](self.call, rows)
         elif what is Output.X:
-            tensor = self.calls.empty_rows(*_outputs.x_form(self.call, rows))
+            tensor = self.calls.empty_rows(self.call.x, *_outputs.x_form(self.call, rows))
         else:
             tensor = self.call.x.new_empty(size // 4, dtype=torch.int32)
             if what is Output.ROUTE:
@@ -151,11 +153,11 @@ class Calls:
         return made[Output.X], made.get(Output.WEIGHTS)
 
     def run(self, flight: Flight) -> Flight:
-        flight.take(self.native.run(self._args(flight)))
+        flight.take(self.native.run(flight.args or self._args(flight)))
         return flight
 
     def send(self, flight: Flight) -> Flight:
-        flight.pending = self.native.send(self._args(flight))
+        flight.pending = self.native.send(flight.args or self._args(flight))
         self._unreceived[flight] = None
         if len(self._unreceived) > _MOST_OPEN:  # An exclusion has voided the oldest.
             del self._unreceived[next(iter(self._unreceived))]
@@ -178,10 +180,11 @@ class Calls:
             return torch.empty(0, dtype=torch.uint8, device=self._device)
         return native.allocate(size, self._cuda_index, self.stream())
 
-    def empty_rows(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def empty_rows(self, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Torch caches no CPU memory, so a large output comes from the library, which does."""
         if self._cuda_index >= 0 or (size := math.prod(shape) * dtype.itemsize) < _CACHED_BYTES:
-            return torch.empty(shape, dtype=dtype, device=self._device)
+            # As for the other outputs: from cold caches, each further kind of allocation costs 20 us.
+            return like.new_empty(shape, dtype=dtype)
         # Not a view of the bytes, which autograd would not let anyone change in place.
         storage = self.native.allocate_on_cpu(size).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
@@ -202,8 +205,10 @@ class Calls:
 
     def _args(self, flight: Flight) -> _native.DispatchArgs | _native.CombineArgs:
         if isinstance(flight.call, DispatchCall):
-            return self._dispatch_args(flight, flight.call)
-        return self._combine_args(flight, flight.call)
+            flight.args = self._dispatch_args(flight, flight.call)
+        else:
+            flight.args = self._combine_args(flight, flight.call)
+        return flight.args
 
     def _dispatch_args(self, flight: Flight, call: DispatchCall) -> _native.DispatchArgs:
         routing = call.routing
@@ -240,7 +245,7 @@ class Calls:
 
     def _combine_args(self, flight: Flight, call: CombineCall) -> _native.CombineArgs:
         if Output.X not in flight.made:
-            flight.made[Output.X] = self.empty_rows((call.tokens, call.y.shape[-1]), call.y.dtype)
+            flight.made[Output.X] = self.empty_rows(call.y, (call.tokens, call.y.shape[-1]), call.y.dtype)
         once, scalars = call.summation == "once", None
         if call.scalars is not None:
             returned = flight.made[Output.WEIGHTS] = call.scalars.new_empty((call.tokens, call.width))

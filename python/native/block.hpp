@@ -15,10 +15,16 @@ class Block {
   /// Where an output begins and ends in the block, in bytes.
   using Spot = std::pair<int64_t, int64_t>;
 
-  Block(std::uintptr_t address, int64_t bytes) : address_(address), bytes_(bytes) {}
+  /// Of the counts, the rows and their scales, if the caller knows their sizes and has allocated them.
+  using Given = std::array<std::uintptr_t, 3>;
+
+  Block(std::uintptr_t address, int64_t bytes, std::optional<Given> given)
+      : address_(address), bytes_(bytes), given_(given) {}
 
   /// Nothing if the output is not one of those, or does not fit.
   std::optional<std::uintptr_t> take(Output what, int64_t bytes) {
+    if (given_ && what == Output::kCounts) return (*given_)[0];
+    if (given_ && what >= Output::kX) return (*given_)[what == Output::kX ? 1 : 2];
     if (what == Output::kCounts || what == Output::kWeights || what == Output::kTopkIdx ||
         what >= Output::kX) {
       return std::nullopt;
@@ -37,6 +43,7 @@ class Block {
  private:
   std::uintptr_t address_;
   int64_t bytes_;
+  std::optional<Given> given_;
   int64_t needed_ = 0;
   std::array<Spot, static_cast<size_t>(Output::kX)> spots_{};
 };

@@ -1,6 +1,7 @@
 // The C++ API for Python, with tensors as addresses, so that nothing here depends on torch.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -68,6 +69,16 @@ double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_
 
 /// `allocate` returns the address of a tensor, and keeps the tensor alive. The caller keeps it and `block`
 /// alive until the call is received, as the library copies and drops its allocator without the GIL.
+Allocator to_allocator(nb::handle allocate, Block* block) {
+  return [allocate, block](Output what, std::int64_t rows, std::int64_t bytes) {
+    if (const auto packed = block != nullptr ? block->take(what, bytes) : std::nullopt) {
+      return Buffer(Buffer(), pointer(*packed));
+    }
+    const nb::gil_scoped_acquire held;
+    return Buffer(Buffer(), pointer(nb::cast<Address>(allocate(what, rows, bytes))));
+  };
+}
+
 void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
                        Quantize quantize, Address global_scale, ScaleLayout scale_layout,
                        const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
@@ -93,13 +104,17 @@ void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::option
     args.route = std::get<Route>(how);
   }
   if (weights) args.weights = pointer<const float>(*weights);
-  args.allocator = [allocate, block](Output what, std::int64_t rows, std::int64_t bytes) {
-    if (const auto packed = block != nullptr ? block->take(what, bytes) : std::nullopt) {
-      return Buffer(Buffer(), pointer(*packed));
-    }
-    const nb::gil_scoped_acquire held;
-    return Buffer(Buffer(), pointer(nb::cast<Address>(allocate(what, rows, bytes))));
-  };
+  args.allocator = to_allocator(allocate, block);
+}
+
+/// The same call on other memory, of the same forms.
+DispatchArgs dispatch_again(DispatchArgs args, Address x, Address routing, Address stream,
+                            nb::handle allocate, Block* block) {
+  args.x.data = pointer(x);
+  args.routing.data = pointer(routing);
+  args.stream = pointer(stream);
+  args.allocator = to_allocator(allocate, block);
+  return args;
 }
 
 void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route, Address out, Address weights,
@@ -126,6 +141,16 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
   if (ready) {
     args.ready = {pointer<const std::int32_t>(ready->first), static_cast<std::int32_t>(ready->second)};
   }
+}
+
+CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk_weights, const Route& route,
+                          Address stream) {
+  args.y.data = pointer(y);
+  args.out = pointer(out);
+  args.topk_weights = pointer<const float>(topk_weights);
+  args.route = route;
+  args.stream = pointer(stream);
+  return args;
 }
 
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
@@ -230,17 +255,20 @@ nb::class_<Impl> define_calls(nb::module_& module) {
   const nb::class_<Pending<Dispatched>> pending_dispatch(module, "PendingDispatch");
   const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
   nb::class_<Block>(module, "Block")
-      .def(nb::init<Address, std::int64_t>())
+      .def(nb::init<Address, std::int64_t, std::optional<Block::Given>>(), "address"_a, "size"_a,
+           "given"_a = nb::none())
       .def("needed_bytes", &Block::needed_bytes)
       .def("spot_of", &Block::spot_of);
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
            "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "wait_ns"_a,
-           "num_sms"_a, "stream"_a, "allocate"_a, "block"_a.none());
+           "num_sms"_a, "stream"_a, "allocate"_a, "block"_a.none())
+      .def("again", dispatch_again);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "topk_weights"_a, "biases"_a,
-           "wait_ns"_a, "stream"_a);
+           "wait_ns"_a, "stream"_a)
+      .def("again", combine_again);
 
   // A thread that holds the exchange's lock may need the GIL, to allocate.
   const nb::call_guard<nb::gil_scoped_release> released;

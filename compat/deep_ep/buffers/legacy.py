@@ -40,6 +40,7 @@ class Buffer(NormalMode, LowLatencyMode):
         allow_nvlink_for_normal_mode: bool = True,
     ) -> None:
         """Collective. The window has the larger of the two sizes, up to 128 MiB."""
+        super().__init__()
         if group is None and comm is None:
             raise ValueError(
                 "group and comm are None; pass a torch.distributed group or an mpi4py communicator"

@@ -1,0 +1,152 @@
+"""Low-latency calls that have the forms of earlier ones, and so skip the checks."""
+
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+import formats
+from deep_ep import _arguments, _rehearsals
+from dropin import on_drop_in, replayable
+from reference import assert_bits
+from test_deep_ep_low_latency import MOST, check_handle, decode, low_latency_buffer, weighted
+
+
+def round_trip(rank, buffer, work, change=lambda tensor: tensor, most=MOST, give_out=False, **options):
+    """Checks every result. `change` gives each input another form."""
+    x, ids, weights = map(change, work.arguments(rank))
+    hooked = {"return_recv_hook": options.get("return_recv_hook", False)}
+    rows, counts, handle, event, hook = buffer.low_latency_dispatch(x, ids, most, work.experts, **options)
+    assert (event.event, hook is not None) == (None, hooked["return_recv_hook"])
+    hook and hook()
+    check_handle(rank, work, counts, handle)
+    if options["use_fp8"]:
+        sent = [formats.quantize(each, "fp8", None, "column") for each in work.of_all("x")]
+        data, scales = (work.gather(rank.index, each) for each in zip(*sent, strict=True))
+        stored = formats.read_scales(rows[1], "column", work.rows_shape(rank.index), scales)
+        assert rows[1].untyped_storage().nbytes() == len(rows[1]) * rows[1].stride(0) * 4
+        defined = work.origins[rank.index].defined
+        assert_bits(formats.as_bytes(rows[0].flatten(0, 1))[defined], formats.as_bytes(data)[defined])
+        assert_bits(stored[defined], formats.as_bytes(scales)[defined])
+    else:
+        work.check_rows(rank, rows)
+
+    y, given = change(work.combine_arguments(rank)[0]), x.new_empty(x.shape) if give_out else None
+    out, _, hook = buffer.low_latency_combine(y, ids, weights, handle, out=given, **hooked)
+    hook and hook()
+    assert given is None or out is given
+    assert_bits(out, weighted(rank, work))
+
+
+def counting_checks():
+    return mock.patch.object(_arguments, "ids", wraps=_arguments.ids)
+
+
+@on_drop_in(3)
+def test_each_form_is_checked_once(rank):
+    buffer = low_latency_buffer(rank, 256)
+    ways = [
+        {"use_fp8": False},
+        {"use_fp8": True, "return_recv_hook": True},
+        {"use_fp8": True, "give_out": True},
+    ]
+    for seed in range(3):
+        with counting_checks() as checks:
+            for tokens in ([8, 0, 5], [1, 8, 8]):
+                for options in ways:
+                    round_trip(rank, buffer, decode(tokens, hidden=256, seed=seed), **options)
+        assert checks.call_count == (12 if seed == 0 else 0)
+
+
+def only(dtype, change):
+    return lambda tensor: change(tensor) if tensor.dtype is dtype else tensor
+
+
+def in_wider_rows(tensor):
+    return torch.cat([tensor, tensor], -1)[..., : tensor.shape[-1]]
+
+
+def by_column(tensor):
+    return tensor.mT.contiguous().mT
+
+
+@on_drop_in(2, across=False)
+def test_other_strides_types_and_padding_are_other_forms(rank):
+    buffer = low_latency_buffer(rank)
+    changes = [
+        lambda tensor: tensor,
+        only(torch.int64, torch.Tensor.int),
+        only(torch.bfloat16, in_wider_rows),
+    ]
+    changes += [only(dtype, by_column) for dtype in (torch.bfloat16, torch.int64, torch.float32)]
+    for seed in range(2):
+        for change in changes:
+            round_trip(rank, buffer, decode([8, 3], seed=seed), change, use_fp8=False)
+        # Its columns of scales are padded from 10 rows to 12.
+        round_trip(rank, buffer, decode([5, 3], most=5, seed=seed), most=5, use_fp8=True)
+
+
+@on_drop_in(2, across=False)
+def test_a_known_form_excuses_no_other(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 8])
+    round_trip(rank, buffer, work, use_fp8=False)
+    x, ids, weights = work.arguments(rank)
+    for arguments, message in (
+        ((x.tolist(), ids, MOST), "x is a list"),
+        ((x.to("meta"), ids, MOST), "x is on meta"),
+        ((x, ids.float(), MOST), "topk_idx has dtype"),
+        ((x, ids, [MOST]), "pass an integer"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            buffer.low_latency_dispatch(*arguments, 12, use_fp8=False)
+
+    most = torch.tensor(MOST)
+    buffer.low_latency_dispatch(x, ids, most, 12, use_fp8=False)
+    with pytest.raises(ValueError, match="x has 8 tokens"):
+        buffer.low_latency_dispatch(x, ids, most.sub_(1), 12, use_fp8=False)
+
+    y = work.combine_arguments(rank)[0]
+    _, _, handle, _, hook = buffer.low_latency_dispatch(x, ids, MOST, 12, return_recv_hook=True)
+    with pytest.raises(ValueError, match="call its hook first"):
+        buffer.low_latency_combine(y, ids, weights, handle)
+    hook()
+    with pytest.raises(ValueError, match="topk_weights has dtype"):
+        buffer.low_latency_combine(y, ids, weights.double(), handle)
+    assert_bits(buffer.low_latency_combine(y, ids, weights, handle)[0], weighted(rank, work))
+    assert not buffer.low_latency_combine(y, ids.fill_(-1), weights, handle)[0].any()
+
+
+@on_drop_in(2, across=False)
+def test_a_graph_takes_the_addresses_of_its_own_call(rank):
+    buffer, first, second = low_latency_buffer(rank), decode([8, 3]), decode([8, 3], seed=1)
+    round_trip(rank, buffer, first, use_fp8=False)
+    x, ids, weights = second.arguments(rank)
+    y = second.combine_arguments(rank)[0]
+
+    def queue():
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, MOST, 12, use_fp8=False)
+        return rows, buffer.low_latency_combine(y, ids, weights, handle)[0]
+
+    replay = replayable(rank, queue)
+    round_trip(rank, buffer, first, use_fp8=False)
+    rows, out = replay()
+    second.check_rows(rank, rows)
+    assert_bits(out, weighted(rank, second))
+
+
+@on_drop_in(1)
+def test_rehearsals_are_few_and_hold_no_tensor(rank):
+    buffer, seen = low_latency_buffer(rank), []
+
+    def watch(tensor):
+        seen.append(weakref.ref(tensor))
+        return tensor
+
+    with mock.patch.object(_rehearsals, "_MOST_FORMS", 2):
+        for tokens in (1, 2, 3):
+            round_trip(rank, buffer, decode([tokens]), watch, use_fp8=False)
+        assert [each() for each in seen] == [None] * 12
+        with counting_checks() as checks:
+            round_trip(rank, buffer, decode([1]), use_fp8=False)
+        assert checks.call_count == 2
