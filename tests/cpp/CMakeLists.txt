@@ -7,6 +7,7 @@ add_library(ferry_test_cases OBJECT
   argument_test.cpp
   channel_test.cpp
   cluster_test.cpp
+  cpu_fan_out_test.cpp
   failure_test.cpp
   jit_test.cpp
   layout_test.cpp

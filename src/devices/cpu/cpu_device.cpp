@@ -100,8 +100,8 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
   }
   const DefaultArithmetic arithmetic;
   ThreadTeam team(node, spins_, scratch_.data(), on_wait);
-  CpuFanOut spreader(call);
-  const auto make_mover = [&] { return CpuFanOut(call); };
+  const auto make_mover = [&] { return CpuFanOut(call, quantize_row_); };
+  CpuFanOut spreader = make_mover();
   with_scope(node, [&](auto scope) {
     run_dispatch<scope>(team, spreader, make_mover, node, call, pace_for(call.ring));
   });

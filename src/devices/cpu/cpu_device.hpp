@@ -2,6 +2,7 @@
 #pragma once
 
 #include "devices/cpu/output_cache.hpp"
+#include "devices/cpu/quantize.hpp"
 #include "devices/cpu/sum.hpp"
 #include "devices/device.hpp"
 
@@ -9,7 +10,9 @@ namespace ferry {
 
 class CpuDevice : public Device {
  public:
-  explicit CpuDevice(const Settings& settings) : sum_rows_(choose_sum_rows(settings.widest_isa)) {}
+  explicit CpuDevice(const Settings& settings)
+      : quantize_row_(choose_quantize_row(settings.widest_isa)),
+        sum_rows_(choose_sum_rows(settings.widest_isa)) {}
 
   Islands survey(const Group& group, double timeout_seconds) override;
   Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override;
@@ -29,6 +32,7 @@ class CpuDevice : public Device {
   void wake(const Node& node) override;
 
  private:
+  QuantizeRow quantize_row_;
   SumRows sum_rows_;
   Report report_{};
   std::shared_ptr<OutputCache> outputs_ = std::make_shared<OutputCache>();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/calls.hpp"
+#include "devices/cpu/far_copy.hpp"
 #include "devices/cpu/quantize.hpp"
 #include "devices/cpu/sum.hpp"
 
@@ -13,17 +14,20 @@ namespace ferry {
 
 class CpuFanOut {
  public:
-  explicit CpuFanOut(const DispatchCall& call) : call_(call) {}
+  CpuFanOut(const DispatchCall& call, QuantizeRow quantize_row)
+      : call_(call),
+        quantize_row_(quantize_row),
+        far_(bytes_of(0) >= 1024 && call.rows * bytes_of(0) >= kFarOutputBytes) {}
 
   void fan_out(const Spread& row) {
     if (!row.active) return;
     if (row.stage != nullptr) spread(row.record, row.job.token, {}, call_.outlet_at(row.stage));
     for (int32_t i = 0; i < row.job.count; ++i) {
-      spread(row.record, row.job.token, {}, call_.outlet_for(call_.plan.route.target(row.job, i).row));
+      spread(row.record, row.job.token, {}, call_.outlet_for(call_.plan.route.target(row.job, i).row), far_);
     }
   }
 
-  void spread(const std::byte* record, int32_t token, Part part, const Outlet& to) {
+  void spread(const std::byte* record, int32_t token, Part part, const Outlet& to, bool far = false) {
     if (to.data == nullptr) return;
     const Quantizer& quantizer = call_.quantizer;
     Part::Stretch data = part.of(bytes_of(0), Quantizer::kUnit);
@@ -39,8 +43,12 @@ class CpuFanOut {
       data = {quantizer.data_bytes(channels.begin), quantizer.data_bytes(channels.end)};
       scales = {scale_at(channels.begin), scale_at(channels.end)};
     }
-    std::memcpy(to.data + data.begin, call_.fields[0].source(record, token) + data.begin,
-                data.end - data.begin);
+    const std::byte* from = call_.fields[0].source(record, token) + data.begin;
+    if (far) {
+      far_copy(to.data + data.begin, from, data.end - data.begin);
+    } else {
+      std::memcpy(to.data + data.begin, from, data.end - data.begin);
+    }
     const int32_t run = to.word_stride == 4 ? bytes_of(1) : 4;
     for (int32_t at = scales.begin; at < scales.end; at += run) {
       std::memcpy(to.scales + ScaleMap::within(at, to.word_stride),
@@ -50,7 +58,7 @@ class CpuFanOut {
 
   static void prefetch(const std::byte* /*record*/, int32_t /*token*/, Part /*part*/) {}
   static void settle(bool /*wrote*/) {}
-  static void drain() {}
+  static void drain() { end_far_copies(); }
 
  private:
   int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }
@@ -59,13 +67,15 @@ class CpuFanOut {
   const std::byte* quantized(int32_t token, Part::Stretch channels) {
     if (const std::pair wanted{token, channels.begin}; std::exchange(held_, wanted) != wanted) {
       record_.resize(call_.record_bytes);
-      quantize_row(call_.quantizer, call_.fields[0].source(nullptr, token), channels, record_.data(),
-                   record_.data() + call_.fields[1].offset, bytes_of(1));
+      quantize_row_(call_.quantizer, call_.fields[0].source(nullptr, token), channels, record_.data(),
+                    record_.data() + call_.fields[1].offset, bytes_of(1));
     }
     return record_.data();
   }
 
   const DispatchCall& call_;
+  QuantizeRow quantize_row_;
+  bool far_;  ///< Short rows would be mostly parts of lines.
   std::vector<std::byte> record_;
   std::pair<int32_t, int32_t> held_{-1, 0};
 };

@@ -54,8 +54,6 @@ uint32_t quantize_block(const Quantizer& quantizer, float global, const float* v
   return scale.stored;
 }
 
-}  // namespace
-
 void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch, std::byte* data,
                   std::byte* scales, int32_t scale_bytes) {
   const float global = quantizer.global();
@@ -74,6 +72,29 @@ void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretc
     }
     std::memcpy(data + quantizer.data_bytes(base), codes.data(), quantizer.data_bytes(count));
   }
+}
+
+#if defined(__x86_64__)
+// All that they call is compiled into them, for their instructions.
+template <class... Arguments>
+[[gnu::target("avx2"), gnu::flatten]] void quantize_row_avx2(Arguments... arguments) {
+  quantize_row(arguments...);
+}
+
+template <class... Arguments>
+[[gnu::target("avx512bw"), gnu::flatten]] void quantize_row_avx512(Arguments... arguments) {
+  quantize_row(arguments...);
+}
+#endif
+
+}  // namespace
+
+QuantizeRow choose_quantize_row([[maybe_unused]] CpuIsa widest) {
+#if defined(__x86_64__)
+  if (widest >= CpuIsa::kAvx512 && __builtin_cpu_supports("avx512bw")) return quantize_row_avx512;
+  if (widest >= CpuIsa::kAvx2 && __builtin_cpu_supports("avx2")) return quantize_row_avx2;
+#endif
+  return quantize_row;
 }
 
 }  // namespace ferry

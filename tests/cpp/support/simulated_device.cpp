@@ -121,8 +121,8 @@ class SimulatedDevice final : public MadeUpMachine {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
     launch([&](Team& team, Pace pace) {
-      CpuFanOut spreader(call);
-      const auto make_mover = [&] { return CpuFanOut(call); };
+      const auto make_mover = [&] { return CpuFanOut(call, choose_quantize_row(CpuIsa::kPortable)); };
+      CpuFanOut spreader = make_mover();
       with_scope(node,
                  [&](auto scope) { run_dispatch<scope>(team, spreader, make_mover, node, call, pace); });
     });
