@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -138,9 +139,6 @@ with ferry_ep.Exchange(MPI.COMM_WORLD, 2, 8, 2, 4, "cpu", timeout=20) as ex:
     got = ex.dispatch(torch.full((3, 8), MPI.COMM_WORLD.rank + 1.0), torch.tensor([[0, 1]] * 3))
     print(f"<{got.x.sum():.0f} {ex.combine(got.x, got.route).sum():.0f}>")
 """
-    loopback = ["--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"]
-    printed = python(
-        "-c", script, launcher=["mpirun", "--allow-run-as-root", "--oversubscribe", *loopback, "-n", "2"]
-    )
+    printed = python("-c", script, launcher=[Path(__file__).parents[1] / "local_mpirun", "-n", "2"])
     assert "<72 48>" in printed.stdout
     assert "<72 96>" in printed.stdout
