@@ -57,7 +57,7 @@ def quantize(x, name, global_scale=None, scale_layout="row"):
         else:
             exponents = _exponents_above(wanted).clamp(max=253)
             multiplier = (factor * 2.0 ** (127 - exponents).double()).clamp(max=torch.finfo().max).float()
-            scales = exponents.where(finite, 0xFF).byte().view(torch.float8_e8m0fnu)
+            scales = exponents.where(finite, 0xFF).byte().view(E8M0)
         codes = _e2m1(blocks * multiplier).flatten(1)
         data = (codes[:, 0::2] + 16 * codes[:, 1::2])[:, : (hidden + 1) // 2]
         return data, scales[..., 0]
