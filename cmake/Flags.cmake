@@ -9,6 +9,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   target_compile_options(ferry_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
 endif()
 
+# GCC 11 takes the `npos` of a search for the length of a string_view.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  target_compile_options(ferry_flags INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-stringop-overread>)
+endif()
+
 if(FERRY_WERROR)
   target_compile_options(ferry_flags INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Werror>"
