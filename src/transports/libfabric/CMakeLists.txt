@@ -7,6 +7,13 @@ find_library(LIBFABRIC_LIBRARY fabric HINTS /opt/amazon/efa/lib64 /opt/amazon/ef
 if(NOT LIBFABRIC_INCLUDE_DIR OR NOT LIBFABRIC_LIBRARY)
   ferry_plugin_missing(libfabric "libfabric was not found; install libfabric-dev, or add its prefix to CMAKE_PREFIX_PATH")
 endif()
+file(READ ${LIBFABRIC_INCLUDE_DIR}/rdma/fabric.h header)
+string(REGEX MATCH "define FI_MAJOR_VERSION +([0-9]+).*define FI_MINOR_VERSION +([0-9]+)" matched "${header}")
+set(version ${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
+if(version VERSION_LESS 1.17)
+  ferry_plugin_missing(libfabric
+    "the libfabric in ${LIBFABRIC_INCLUDE_DIR} is ${version}; add the prefix of 1.17 or later to CMAKE_PREFIX_PATH")
+endif()
 
 # Apart from the module, so that tests can reach what it hides.
 add_library(ferry_libfabric_parts STATIC

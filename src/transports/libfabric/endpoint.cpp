@@ -14,10 +14,6 @@
 #include "platform/signal_guard.hpp"
 #include "transports/libfabric/discovery.hpp"
 
-#if FI_VERSION_LT(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), FI_VERSION(1, 14))
-#error "Ferry needs libfabric 1.14 or newer"
-#endif
-
 namespace ferry::libfabric {
 namespace {
 
