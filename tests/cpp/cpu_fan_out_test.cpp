@@ -24,8 +24,9 @@ TEST_P(Quantizers, MatchTheReference) {
   std::vector<uint16_t> values(65536 + 6);
   std::iota(values.begin(), values.end(), 0);
   std::mt19937 random(1);
-  for (auto run = values.begin(); values.end() - run >= 2048; run += 2048)
+  for (auto run = values.begin(); values.end() - run >= 2048; run += 2048) {
     std::shuffle(run, run + 2048, random);
+  }
   const auto* first = reinterpret_cast<const std::byte*>(values.data());
   const Bytes row(first, first + values.size() * 2);
   const auto hidden = static_cast<int>(row.size() / size_of(type));
