@@ -6,20 +6,17 @@
 #include "devices/cpu/quantize.hpp"
 #include "exchange/formats.hpp"
 #include "support/harness.hpp"
+#include "support/instruction_sets.hpp"
 #include "support/reference_formats.hpp"
 
 namespace ferry::test {
 namespace {
 
-class Quantizers : public testing::TestWithParam<std::tuple<CpuIsa, Type>> {};
+using Quantizers = OnEachInstructionSet<choose_quantize_row>;
 
 TEST_P(Quantizers, MatchTheReference) {
   const auto [isa, type] = GetParam();
   const QuantizeRow quantize_row = choose_quantize_row(isa);
-  if (isa != CpuIsa::kPortable &&
-      quantize_row == choose_quantize_row(static_cast<CpuIsa>(static_cast<int>(isa) - 1))) {
-    GTEST_SKIP() << "this processor lacks the instruction set";
-  }
   // Every 16-bit value, among others that are near enough to share a scale with it. The last block is short.
   std::vector<uint16_t> values(65536 + 6);
   std::iota(values.begin(), values.end(), 0);
@@ -44,9 +41,7 @@ TEST_P(Quantizers, MatchTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Quantizers,
-                         testing::Combine(testing::Values(CpuIsa::kPortable, CpuIsa::kAvx2, CpuIsa::kAvx512),
-                                          testing::Values(Type::kBFloat16, Type::kFloat16, Type::kFloat32)));
+INSTANTIATE_TEST_SUITE_P(, Quantizers, Quantizers::cases());
 
 TEST(FarCopy, WritesExactlyItsBytes) {
   Bytes from(300);

@@ -5,20 +5,17 @@
 #include <random>
 
 #include "support/harness.hpp"
+#include "support/instruction_sets.hpp"
 #include "support/reference.hpp"
 
 namespace ferry::test {
 namespace {
 
-class Sums : public testing::TestWithParam<std::tuple<CpuIsa, Type>> {};
+using Sums = OnEachInstructionSet<choose_sum_rows>;
 
 TEST_P(Sums, MatchTheReference) {
   const auto [isa, type] = GetParam();
   const SumRows sum_rows = choose_sum_rows(isa);
-  if (isa != CpuIsa::kPortable &&
-      sum_rows == choose_sum_rows(static_cast<CpuIsa>(static_cast<int>(isa) - 1))) {
-    GTEST_SKIP() << "this processor lacks the instruction set";
-  }
   std::vector<uint16_t> values(65536 + 6);
   std::iota(values.begin(), values.end(), 0);
   std::vector<std::vector<uint16_t>> rows(3, values);
@@ -43,9 +40,7 @@ TEST_P(Sums, MatchTheReference) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Sums,
-                         testing::Combine(testing::Values(CpuIsa::kPortable, CpuIsa::kAvx2, CpuIsa::kAvx512),
-                                          testing::Values(Type::kBFloat16, Type::kFloat16, Type::kFloat32)));
+INSTANTIATE_TEST_SUITE_P(, Sums, Sums::cases());
 
 }  // namespace
 }  // namespace ferry::test

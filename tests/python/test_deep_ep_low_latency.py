@@ -53,6 +53,17 @@ def check_handle(rank, work, counts, handle):
     assert_bits(ranges, ((from_rank.cumsum(1) - from_rank) << 32) + from_rank)
 
 
+def check_quantised(rank, work, data, scales, shape, name, layout, factor=None):
+    defined = work.origins[rank.index].defined
+    sent = [formats.quantize(x, name, factor, layout) for x in work.of_all("x")]
+    want_data, want_scales = (work.gather(rank.index, each) for each in zip(*sent, strict=True))
+    assert data.is_contiguous()
+    assert data.dtype == want_data.dtype
+    assert_bits(formats.as_bytes(data.flatten(0, 1))[defined], formats.as_bytes(want_data)[defined])
+    stored = formats.read_scales(scales, layout, shape, want_scales)
+    assert_bits(stored[defined], formats.as_bytes(want_scales)[defined])
+
+
 @on_drop_in(3)
 def test_round_trips_follow_the_contract(rank):
     buffer = low_latency_buffer(rank)
@@ -108,7 +119,6 @@ def test_formats_have_the_contracts_bits_and_strides(rank):
         ({"use_nvfp4": True, "x_global_scale": factor}, "nvfp4", "tiled"),
         ({"use_nvfp4": True, "x_global_scale": factor, "use_ue8m0_for_sf": True}, "nvfp4_pow2", "tiled"),
     ]
-    defined = work.origins[rank.index].defined
     for options, name, layout in cases:
         data, scales = dispatch(rank, buffer, work, **options)[0]
         if layout == "tiled":
@@ -117,13 +127,7 @@ def test_formats_have_the_contracts_bits_and_strides(rank):
         else:
             words = 2 if layout == "packed" else 8
             assert (scales.shape, scales.stride()) == ((6, 16, words), (16 * words, 1, 16))
-        sent = [formats.quantize(x, name, factor, layout) for x in work.of_all("x")]
-        want_data, want_scales = (work.gather(rank.index, each) for each in zip(*sent, strict=True))
-        assert data.is_contiguous()
-        assert data.dtype == want_data.dtype
-        assert_bits(formats.as_bytes(data.flatten(0, 1))[defined], formats.as_bytes(want_data)[defined])
-        stored = formats.read_scales(scales, layout, (6, 16), want_scales)
-        assert_bits(stored[defined], formats.as_bytes(want_scales)[defined])
+        check_quantised(rank, work, data, scales, (6, 16), name, layout, factor)
 
 
 @on_drop_in(3, across=False)

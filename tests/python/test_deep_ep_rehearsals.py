@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-import formats
 from deep_ep import _arguments, _rehearsals
 from dropin import on_drop_in, replayable
 from reference import assert_bits
-from test_deep_ep_low_latency import MOST, check_handle, decode, low_latency_buffer, weighted
+from test_deep_ep_low_latency import MOST, check_handle, check_quantised, decode, low_latency_buffer, weighted
 
 
 def round_trip(rank, buffer, work, change=lambda tensor: tensor, most=MOST, give_out=False, **options):
@@ -22,13 +21,8 @@ def round_trip(rank, buffer, work, change=lambda tensor: tensor, most=MOST, give
     hook and hook()
     check_handle(rank, work, counts, handle)
     if options["use_fp8"]:
-        sent = [formats.quantize(each, "fp8", None, "column") for each in work.of_all("x")]
-        data, scales = (work.gather(rank.index, each) for each in zip(*sent, strict=True))
-        stored = formats.read_scales(rows[1], "column", work.rows_shape(rank.index), scales)
+        check_quantised(rank, work, *rows, work.rows_shape(rank.index), "fp8", "column")
         assert rows[1].untyped_storage().nbytes() == len(rows[1]) * rows[1].stride(0) * 4
-        defined = work.origins[rank.index].defined
-        assert_bits(formats.as_bytes(rows[0].flatten(0, 1))[defined], formats.as_bytes(data)[defined])
-        assert_bits(stored[defined], formats.as_bytes(scales)[defined])
     else:
         work.check_rows(rank, rows)
 
