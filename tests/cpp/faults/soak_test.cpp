@@ -5,12 +5,25 @@
 
 #include "support/faults.hpp"
 
+// Every sanitizer has this, but GCC ships no header for it.
+extern "C" size_t __sanitizer_get_current_allocated_bytes();  // NOLINT(bugprone-reserved-identifier)
+
 namespace ferry::test {
 namespace {
 
 using Soak = BackendTest;
 
 constexpr int kCallsPerTrip = 3;
+
+/// A sanitizer replaces malloc. glibc's heap then counts nothing, and threads that ask it race to set it up.
+size_t heap_in_use() {
+  if constexpr (kSanitized) {
+    return __sanitizer_get_current_allocated_bytes();
+  } else {
+    const struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+  }
+}
 
 TEST_P(Soak, MixedCallsWithDelaysAreExactInFlatMemory) {
   const Bounds bounds{.ranks = 4, .tokens = 24, .hidden = 48, .experts = 12, .topk = 4};
@@ -20,9 +33,9 @@ TEST_P(Soak, MixedCallsWithDelaysAreExactInFlatMemory) {
     std::minstd_rand random(rank.index() + 1);
     const auto heap_at_rest = [&] {
       rank.barrier();
-      const struct mallinfo2 heap = mallinfo2();
+      const size_t heap = heap_in_use();
       rank.barrier();
-      return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd) + exchange.window_bytes();
+      return static_cast<std::int64_t>(heap) + exchange.window_bytes();
     };
     std::int64_t warm = 0;
     for (int trip = 0; trip < trips && !HasFailure(); ++trip) {
