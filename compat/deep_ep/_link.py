@@ -180,7 +180,7 @@ class Link:
         flight = self._prepare_masked(call)
         block = flight.block = _native.Block(flight.memory[0].data_ptr(), flight.memory[0].nbytes)
         flight.wait_ns = wait_ns
-        (flight.calls.send if split else flight.calls.run)(flight)
+        flight.calls.start(flight, split)
         self._block_bytes = block.needed_bytes()
         return flight, Route.masked(flight)
 

@@ -263,7 +263,7 @@ class LowLatencyMode:
             def start() -> None:
                 flight = route.combining(y, weights, summation="once", rank_partials=True, **options)
                 flight.wait_ns, flight.made[Output.X] = costs, result
-                flights.append((route.calls.send if split else route.calls.run)(flight))
+                flights.append(route.calls.start(flight, split))
 
             def receive() -> None:
                 route.calls.receive(flights[0])

@@ -79,7 +79,7 @@ class RehearsedDispatch:
             memory.data_ptr(), words * 4, (counts.data_ptr(), rows.data_ptr(), scales)
         )
         flight.args = self._args.again(x.data_ptr(), ids.data_ptr(), flight.stream, flight, flight.block)
-        return flight, Route.masked((calls.send if split else calls.run)(flight))
+        return flight, Route.masked(calls.start(flight, split))
 
 
 class RehearsedCombine:
@@ -98,4 +98,4 @@ class RehearsedCombine:
         out = flight.made[Output.X] = calls.empty_rows(y, *self._out) if out is None else out
         addresses = y.data_ptr(), out.data_ptr(), weights.data_ptr()
         flight.args = self._args.again(*addresses, flight.use(plan), flight.stream)
-        return (calls.send if split else calls.run)(flight)
+        return calls.start(flight, split)

@@ -156,6 +156,10 @@ class Calls:
         flight.take(self.native.run(flight.args or self._args(flight)))
         return flight
 
+    def start(self, flight: Flight, split: bool) -> Flight:
+        """The send half if `split`, or else the whole call."""
+        return self.send(flight) if split else self.run(flight)
+
     def send(self, flight: Flight) -> Flight:
         flight.pending = self.native.send(flight.args or self._args(flight))
         self._unreceived[flight] = None
