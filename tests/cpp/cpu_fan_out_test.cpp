@@ -1,5 +1,4 @@
 // What a CPU's fan-out does to a row, with each instruction set and at each alignment.
-#include <numeric>
 #include <random>
 
 #include "devices/cpu/far_copy.hpp"
@@ -17,9 +16,8 @@ using Quantizers = OnEachInstructionSet<choose_quantize_row>;
 TEST_P(Quantizers, MatchTheReference) {
   const auto [isa, type] = GetParam();
   const QuantizeRow quantize_row = choose_quantize_row(isa);
-  // Every 16-bit value, among others that are near enough to share a scale with it. The last block is short.
-  std::vector<uint16_t> values(65536 + 6);
-  std::iota(values.begin(), values.end(), 0);
+  // Each value lies among others that are near enough to share a scale with it.
+  std::vector<uint16_t> values = every_16_bit_value();
   std::mt19937 random(1);
   for (auto run = values.begin(); values.end() - run >= 2048; run += 2048) {
     std::shuffle(run, run + 2048, random);

@@ -16,8 +16,7 @@ using Sums = OnEachInstructionSet<choose_sum_rows>;
 TEST_P(Sums, MatchTheReference) {
   const auto [isa, type] = GetParam();
   const SumRows sum_rows = choose_sum_rows(isa);
-  std::vector<uint16_t> values(65536 + 6);
-  std::iota(values.begin(), values.end(), 0);
+  const std::vector<uint16_t> values = every_16_bit_value();
   std::vector<std::vector<uint16_t>> rows(3, values);
   std::mt19937 random(1);
   for (size_t row = 1; row < rows.size(); ++row) std::shuffle(rows[row].begin(), rows[row].end(), random);

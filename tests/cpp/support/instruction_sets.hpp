@@ -3,10 +3,20 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+#include <vector>
+
 #include "core/settings.hpp"
 #include "ferry/types.hpp"
 
 namespace ferry::test {
+
+/// In order, and a few more, so that the last vector or block is short.
+inline std::vector<uint16_t> every_16_bit_value() {
+  std::vector<uint16_t> values(65536 + 6);
+  std::iota(values.begin(), values.end(), 0);
+  return values;
+}
 
 /// Each instruction set with each type that can be summed. `kChoose` gives a set's build of the code.
 template <auto kChoose>
