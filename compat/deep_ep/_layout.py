@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from ferry_ep._calls import Calls
+from ferry_ep._requests import ROUTING_KINDS
+
 from ._config import NODE_RANKS
 
 
@@ -22,25 +25,21 @@ class Stamp(NamedTuple):
 
 
 def count(
-    ids: torch.Tensor, experts: int, ranks: int
+    calls: Calls, ids: torch.Tensor, experts: int, ranks: int
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, torch.Tensor]:
-    """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map."""
-    tokens, per_rank = ids.shape[0], -(-experts // ranks)
-    # -1 lands in a spare bin. An id out of range lands in some bin, and the dispatch reports it.
-    bins = ids.long().remainder(ranks * per_rank + 1)
-    # Each kernel here adds some 5 us to a dispatch.
-    zeros = ids.new_zeros(ranks * per_rank + 1 + tokens * (ranks + 1), dtype=torch.int32)
-    per_expert = zeros[: ranks * per_rank + 1].scatter_(0, bins.reshape(-1), 1, reduce="add")
-    hits = zeros[len(per_expert) :].view(tokens, ranks + 1).scatter_(1, bins // per_rank, 1)[:, :ranks]
+    """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map.
+
+    An id out of range counts nowhere, and the dispatch reports it.
+    """
+    lengths = experts, ranks, -(-ranks // NODE_RANKS)
+    counts = ids.new_empty(sum(lengths), dtype=torch.int32)
     # An inference tensor would not count the changes made to it.
     with torch.inference_mode(False):
-        in_rank = hits.to(torch.bool, memory_format=torch.contiguous_format)
-    per_node = None
-    if ranks > NODE_RANKS:
-        nodes = -(-ranks // NODE_RANKS)
-        whole = torch.nn.functional.pad(in_rank, (0, -ranks % NODE_RANKS))
-        per_node = whole.view(tokens, nodes, NODE_RANKS).any(2).sum(0, dtype=torch.int32)
-    return hits.sum(0, dtype=torch.int32), per_node, per_expert[:experts], in_rank
+        in_rank = ids.new_empty((ids.shape[0], ranks), dtype=torch.bool)
+    routing = ids.data_ptr(), ROUTING_KINDS[ids.dtype], ids.shape[0], ids.shape[1], experts
+    calls.native.census(*routing, ranks, NODE_RANKS, counts.data_ptr(), in_rank.data_ptr(), calls.stream())
+    per_expert, per_rank, per_node = counts.split_with_sizes(lengths)
+    return per_rank, per_node if ranks > NODE_RANKS else None, per_expert, in_rank
 
 
 def remember(in_rank: torch.Tensor, ids: torch.Tensor, experts: int) -> None:

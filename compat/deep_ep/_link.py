@@ -89,9 +89,10 @@ class Link:
         gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
         asked, gpus = zip(*peers.all_gather((asked_bytes, gpu and str(gpu.uuid))), strict=True)
         config.window_bytes = _sizes.first_window(self.ranks, max(asked))
-        self._exchanges = [self._open()]
+        self.first = self._open()
+        self._exchanges = [self.first]
         self._by_shape: dict[tuple[int, int, int], Calls] = {}
-        native = self._exchanges[0].native
+        native = self.first.native
         self.nodes, self.default_sms = native.nodes(), native.num_sms()
         self.across = max(self.nodes) > 0
         self.neighbours = [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]

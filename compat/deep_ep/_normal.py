@@ -66,7 +66,7 @@ class NormalMode:
         """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map. Local."""
         link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
         with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
-            layout = _layout.count(_arguments.ids(topk_idx, link.device), experts, link.ranks)
+            layout = _layout.count(link.first, _arguments.ids(topk_idx, link.device), experts, link.ranks)
             scope.keep((topk_idx,), layout)
         _layout.remember(layout[3], topk_idx, experts)
         return *layout, scope.event

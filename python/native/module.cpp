@@ -153,6 +153,12 @@ CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk
   return args;
 }
 
+void census(Impl& self, Address ids, Routing::Kind kind, std::int64_t tokens, std::int64_t topk,
+            std::int64_t experts, int ranks, int group_ranks, Address counts, Address map, Address stream) {
+  self.census({pointer(ids), kind, topk, experts}, tokens, ranks, group_ranks, pointer<std::int32_t>(counts),
+              pointer<std::byte>(map), pointer(stream));
+}
+
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
 nb::ndarray<nb::pytorch, std::uint8_t> to_tensor(Buffer memory, std::int64_t bytes, int cuda_index) {
   auto* buffer = new Buffer(std::move(memory));
@@ -322,6 +328,7 @@ void define(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   define_calls(module)
       .def(nb::new_(&construct))
+      .def("census", census, released)
       .def("allocate", allocate)
       .def("allocate_on_cpu",
            [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })

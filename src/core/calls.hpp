@@ -102,6 +102,26 @@ struct Part {
   }
 };
 
+/// Ids are int64 if they are `wide`, else int32.
+FERRY_SHARED int64_t read_id(const void* ids, bool wide, int64_t cell) {
+  return wide ? static_cast<const int64_t*>(ids)[cell] : static_cast<const int32_t*>(ids)[cell];
+}
+
+/// An id out of range counts nowhere.
+struct CensusCall {
+  Shape shape;
+  int32_t tokens = 0;
+  int32_t group_ranks = 1;  ///< Consecutive ranks that are also counted as one.
+  const void* ids = nullptr;
+  bool wide_ids = false;
+  int32_t* counts = nullptr;  ///< The choices of each expert, then the tokens for each rank and each group.
+  std::byte* map = nullptr;   ///< [token][rank]: 1 if it goes there, else 0.
+
+  FERRY_SHARED int32_t length() const {
+    return shape.experts + shape.ranks + ceil_div(shape.ranks, group_ranks);
+  }
+};
+
 enum class PlanStep {
   kAll,
   kLists,    ///< After `kAll` found too little room for them.
@@ -149,9 +169,7 @@ struct PlanCall {
 
   FERRY_SHARED bool repeats() const { return step == PlanStep::kWeights; }
   FERRY_SHARED int32_t id_bytes() const { return wide_ids ? 8 : 4; }
-  FERRY_SHARED int64_t id_in(const void* ids, int64_t cell) const {
-    return wide_ids ? static_cast<const int64_t*>(ids)[cell] : static_cast<const int32_t*>(ids)[cell];
-  }
+  FERRY_SHARED int64_t id_in(const void* ids, int64_t cell) const { return read_id(ids, wide_ids, cell); }
   /// Of the routing, unchecked. A map's column holds its own index or -1.
   FERRY_SHARED int64_t id_at(int32_t cell) const {
     if (!route.shape.is_map) return id_in(routing, cell);

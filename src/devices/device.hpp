@@ -84,6 +84,8 @@ class Device {
   /// Runs `queue`, which queues the steps of one call, and orders them after those of the call before.
   virtual void call(Stream /*stream*/, const std::function<void()>& queue) { queue(); }
 
+  /// Not a step of a call, so it needs no order among those.
+  virtual void census(const Node& node, const CensusCall& call, Stream stream) = 0;
   virtual void plan(const Node& node, const PlanCall& call, Stream stream) = 0;
   virtual void dispatch(const Node& node, const DispatchCall& call, Stream stream) = 0;
   virtual void combine(const Node& node, const CombineCall& call, Stream stream) = 0;

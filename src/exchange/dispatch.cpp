@@ -67,6 +67,16 @@ Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
   return pending;
 }
 
+void Exchange::Impl::census(const Routing& routing, int64_t tokens, int ranks, int group_ranks,
+                            int32_t* counts, std::byte* map, Stream stream) {
+  const Hold hold(*this);
+  require_range("the number of tokens in topk_idx", tokens, 0, kMaxTokens);
+  const Shape shape = check_shape(routing, ranks, Layout::kRank);
+  const bool wide = routing.kind == Routing::Kind::kInt64;
+  device_->census(node_, {shape, static_cast<int32_t>(tokens), group_ranks, routing.data, wide, counts, map},
+                  stream);
+}
+
 void Exchange::Impl::prepare(Dispatching& work, bool split) {
   const DispatchArgs& args = work.args;
   DispatchCall& call = work.call;

@@ -42,6 +42,9 @@ class Exchange::Impl {
   Pending<void> send(const CombineArgs& args);
   Dispatched receive(const Pending<Dispatched>& pending, Stream stream);
   void receive(const Pending<void>& pending, Stream stream);
+  /// For a group of any number of `ranks`: see `CensusCall`. It is local, and works after a failure too.
+  void census(const Routing& routing, int64_t tokens, int ranks, int group_ranks, int32_t* counts,
+              std::byte* map, Stream stream);
   Buffer allocate(int64_t bytes, Stream stream);
   /// As the default allocator gives it.
   Buffer allocate_output(int64_t bytes) { return device_->allocate(bytes, nullptr); }

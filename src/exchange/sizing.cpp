@@ -109,11 +109,17 @@ Field check_rows(const char* name, const Rows& rows) {
   return {static_cast<const std::byte*>(rows.data), stride, nullptr, bytes, 0};
 }
 
-Shape check_routing(const DispatchArgs& args, const Node& node) {
-  const Routing& routing = args.routing;
+Shape check_shape(const Routing& routing, int ranks, Layout layout) {
   const bool is_map = routing.kind == Routing::Kind::kMap;
   require_range("num_experts", routing.num_experts, 1, kMaxExperts);
   if (!is_map) require_range("topk", routing.topk, 1, kMaxTopk);
+  return Shape::make(ranks, static_cast<int32_t>(routing.num_experts), static_cast<int32_t>(routing.topk),
+                     is_map, layout);
+}
+
+Shape check_routing(const DispatchArgs& args, const Node& node) {
+  const Routing& routing = args.routing;
+  Shape shape = check_shape(routing, node.group_ranks, args.layout);
   require_range("align", args.align, 1, kMaxRows);
   if (args.layout == Layout::kRank && args.align != 1) {
     reject("align is ", args.align, ", but the rank layout has no padding; use 1, or the expert layout");
@@ -121,15 +127,13 @@ Shape check_routing(const DispatchArgs& args, const Node& node) {
   if (args.layout == Layout::kMasked && !args.capacity) {
     reject("capacity is not set, but the masked layout needs it; pass the rows for each expert");
   }
-  Shape shape = Shape::make(node.group_ranks, static_cast<int32_t>(routing.num_experts),
-                            static_cast<int32_t>(routing.topk), is_map, args.layout);
   shape.node_ranks = node.ranks;
   if (args.capacity) {
     require_range("capacity", *args.capacity, 0,
                   kMaxRows / (args.layout == Layout::kMasked ? shape.experts_per_rank : 1));
   }
   const int64_t id_bytes = routing.kind == Routing::Kind::kInt64 ? 8 : 4;
-  check_pointer("routing", routing.data, args.x.count * shape.width, is_map ? 1 : id_bytes);
+  check_pointer("routing", routing.data, args.x.count * shape.width, shape.is_map ? 1 : id_bytes);
   return shape;
 }
 

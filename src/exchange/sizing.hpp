@@ -17,6 +17,7 @@ inline constexpr int64_t kMaxMessageBytes = int64_t{1} << 30;
 bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,
                  std::initializer_list<int64_t> sizes);
 Field check_rows(const char* name, const Rows& rows);
+Shape check_shape(const Routing& routing, int ranks, Layout layout);
 Shape check_routing(const DispatchArgs& args, const Node& node);
 void check_pointer(const char* name, const void* pointer, int64_t elements, int64_t alignment);
 

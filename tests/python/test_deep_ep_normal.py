@@ -190,6 +190,7 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
             x, topk_idx=ids, topk_weights=weights.half(), **layout
         ),
         "topk_idx was passed with handle": lambda: buffer.dispatch(x, handle, topk_idx=ids),
+        "num_experts is 9000": lambda: buffer.get_dispatch_layout(ids, 9000),
         "expert_alignment is 0": lambda: buffer.dispatch(x, expert_alignment=0, **layout),
         "config is a dict": lambda: buffer.dispatch(x, handle, config={}),
         "previous_event is a str": lambda: buffer.dispatch(x, handle, previous_event="now"),

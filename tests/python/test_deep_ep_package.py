@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -85,11 +86,29 @@ def test_size_hints_are_small_for_any_ranks(ranks):
         deep_ep.Config(20, 0)
 
 
-def test_more_than_eight_ranks_get_the_internode_forms():
-    ids = torch.tensor([[0, 15, 16], [39, -1, 1], [2, 3, 4]])
-    per_rank, per_node, _, in_rank = _layout.count(ids, 40, 20)
-    assert_ints(per_node, [3, 1, 1])
-    assert per_rank.nonzero()[:, 0].tolist() == [0, 1, 2, 7, 8, 19]
+@pytest.mark.parametrize(
+    ("tokens", "topk", "experts", "ranks"),
+    [(0, 2, 5, 9), (3, 3, 40, 20), (5001, 8, 250, 19), (70, 64, 8192, 1024)],
+)
+@on_drop_in(1)
+def test_layout_of_more_than_eight_ranks(rank, tokens, topk, experts, ranks):
+    ids = torch.randint(-1, experts + 2, (tokens, topk), generator=torch.Generator().manual_seed(tokens))
+    valid = [[each for each in row if 0 <= each < experts] for row in ids.tolist()]
+    homes = [{each // -(-experts // ranks) for each in row} for row in valid]
+    nodes = [{home // 8 for home in row} for row in homes]
+    buffer = deep_ep.Buffer(world())
+    for dtype in (torch.int64, torch.int32):
+        *counts, in_rank = _layout.count(buffer.runtime.first, ids.to(rank.device, dtype), experts, ranks)
+        for got, rows, length in zip(
+            counts, (homes, nodes, valid), (ranks, -(-ranks // 8), experts), strict=True
+        ):
+            seen = Counter(each for row in rows for each in row)
+            assert_ints(got, [seen[index] for index in range(length)])
+        assert in_rank.tolist() == [[home in row for home in range(ranks)] for row in homes]
+
+
+def test_more_than_eight_ranks_get_the_internode_handle():
+    in_rank = torch.ones(3, 20, dtype=torch.bool)
     counts = torch.arange(20, dtype=torch.int32)
     handle = _normal.Handle(_normal.handle_fields(3, counts, counts, in_rank, None))
     assert len(handle) == 10

@@ -10,6 +10,7 @@
 #include "devices/cpu/thread_team.hpp"
 #include "platform/affinity.hpp"
 #include "platform/futex.hpp"
+#include "protocol/census.hpp"
 #include "protocol/steps.hpp"
 
 namespace ferry {
@@ -86,6 +87,12 @@ int32_t CpuDevice::places_to_use(const Ring& ring) const {
   constexpr int64_t kCachedBytes = 1 << 20;
   return static_cast<int32_t>(
       lesser<int64_t>(ring.places, greater<int64_t>(32, kCachedBytes / ring.record_bytes)));
+}
+
+void CpuDevice::census(const Node& node, const CensusCall& call, Stream /*stream*/) {
+  std::fill_n(call.counts, call.length(), 0);
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
+  take_census(team, call);
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {

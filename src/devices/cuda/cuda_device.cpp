@@ -44,7 +44,7 @@ const void* mover_kernel(Scope scope, Type type) {
 }
 
 std::vector<const void*> kernels_for(bool across) {
-  std::vector<const void*> kernels{plan_kernel(across)};
+  std::vector<const void*> kernels{census_kernel(), plan_kernel(across)};
   for (const Scope scope : {Scope::kStream, Scope::kPlain, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
@@ -212,6 +212,17 @@ class CudaDevice final : public Device {
       throw;
     }
     check(cudaEventRecord(order.last_call.get(), cuda(stream)), "recording an event");
+  }
+
+  void census(const Node& /*node*/, const CensusCall& call, Stream stream) override {
+    const DeviceScope scope(device_);
+    const Range range("ferry census");
+    const size_t bytes = call.length() * sizeof(int32_t);
+    check(cudaMemsetAsync(call.counts, 0, bytes, cuda(stream)), "clearing the counts");
+    void* argument = const_cast<CensusCall*>(&call);
+    check(cudaLaunchKernel(census_kernel(), dim3(resources_.sms), dim3(kPlannerWarps * 32), &argument, bytes,
+                           cuda(stream)),
+          "launching a kernel");
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
