@@ -29,13 +29,14 @@ template <int kBits, int kFraction, int kBias, int kMost>
 struct SmallFloat {
   static constexpr float kLargest = kMost;
 
+  /// Added to a carrier whose last place is the step between its neighbouring codes, a value rounds as it
+  /// must. The sum's low bits then count the steps. The product is exact, so fusing it changes nothing.
   static FERRY_SHARED uint32_t encode(float value) {
-    const float magnitude = float_of(bits_of(value) & kMagnitudeBits);
-    const float size = magnitude < kLargest ? magnitude : kLargest;
-    const uint32_t bits = bits_of(size);
-    const uint32_t normal = ((bits + (1U << (kShift - 1)) - 1 + (bits >> kShift & 1)) >> kShift) - kRebias;
-    const uint32_t subnormal = bits_of(size + kCarrier) - bits_of(kCarrier);
-    return (size < kLeastNormal ? subnormal : normal) | bits_of(value) >> 31 << (kBits - 1);
+    const uint32_t size = lesser(bits_of(value) & kMagnitudeBits, bits_of(kLargest));
+    const uint32_t binade = greater(size & kInfinityBits, bits_of(kLeastNormal));
+    const uint32_t sum = bits_of(float_of(binade) * (1 << kShift) + float_of(size));
+    const uint32_t code = sum + ((binade - bits_of(kLeastNormal)) >> kShift);
+    return (code & (kSignBit - 1)) | (bits_of(value) >> (32 - kBits) & kSignBit);
   }
 
   /// Of a code without a sign.
@@ -46,6 +47,7 @@ struct SmallFloat {
 
  private:
   static constexpr int kShift = 23 - kFraction;
+  static constexpr uint32_t kSignBit = 1U << (kBits - 1);
   static constexpr uint32_t kRebias = (127 - kBias) << kFraction;
   static constexpr float kLeastNormal = 1.0F / (1 << (kBias - 1));
   /// Its last place is the step between subnormals.

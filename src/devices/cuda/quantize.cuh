@@ -11,28 +11,40 @@ class LaneChannels {
  public:
   static constexpr int kCount = Quantizer::kUnit / WarpTeam::kLanes;
 
-  /// `left` channels remain in the row, and any beyond them are zero.
-  FERRY_WORK void load(const std::byte* from, int32_t left, Type type, bool aligned) {
+  /// Channels of a 16-bit type, as they lie in memory.
+  struct Packed {
+    uint32_t words[kCount / 2];
+  };
+
+  /// Of an aligned row, which has all of them or none.
+  static FERRY_WORK Packed fetch(const std::byte* from, bool present) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kCount / 8; ++i) {
+      const uint4 vector = present ? reinterpret_cast<const uint4*>(from)[i] : uint4{};
+      memcpy(packed.words + i * 4, &vector, sizeof vector);
+    }
+    return packed;
+  }
+
+  FERRY_WORK void unpack(const Packed& packed, Type type) {
+    if (type == Type::kBFloat16) {
+      unpack<Type::kBFloat16>(packed);
+    } else {
+      unpack<Type::kFloat16>(packed);
+    }
+  }
+
+  /// Of any row. `left` channels remain in it, and any beyond them are zero.
+  FERRY_WORK void load(const std::byte* from, int32_t left, Type type) {
     if (type == Type::kFloat32) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values_[i] = i < left ? reinterpret_cast<const float*>(from)[i] : 0;
       return;
     }
-    uint32_t words[kCount / 2];
-    if (aligned) {
-#pragma unroll
-      for (int i = 0; i < kCount / 8; ++i) {
-        const uint4 vector = left > 0 ? reinterpret_cast<const uint4*>(from)[i] : uint4{};
-        memcpy(words + i * 4, &vector, sizeof vector);
-      }
-    } else {
-      load_words(from, left * 2, words);
-    }
-    if (type == Type::kBFloat16) {
-      unpack<Type::kBFloat16>(words);
-    } else {
-      unpack<Type::kFloat16>(words);
-    }
+    Packed packed;
+    load_words(from, left * 2, packed.words);
+    unpack(packed, type);
   }
 
   /// Collective. As bits: see `Quantizer::scale_for`.
@@ -66,9 +78,9 @@ class LaneChannels {
 
  private:
   template <Type kType>
-  FERRY_WORK void unpack(const uint32_t (&words)[kCount / 2]) {
+  FERRY_WORK void unpack(const Packed& packed) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values_[i] = Word<kType>::element(words[i / 2], i % 2);
+    for (int i = 0; i < kCount; ++i) values_[i] = Word<kType>::element(packed.words[i / 2], i % 2);
   }
 
   float values_[kCount];
@@ -91,18 +103,31 @@ FERRY_WORK void store_codes(std::byte* to, uint4 codes, int32_t bytes) {
 }
 
 /// Collective: writes a stretch of `row` to each lane's outlet. A row has `scale_bytes`, which may end in the
-/// scales of blocks beyond it. See `DispatchCall::aligned`.
+/// scales of blocks beyond it. See `DispatchCall::aligned`. `kAhead` loads a unit while it encodes the one
+/// before, which pays in a long stretch.
+template <bool kAhead = false>
 FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch,
                              int32_t scale_bytes, const Outlet& mine, bool aligned) {
   constexpr int kCount = LaneChannels::kCount;
   const uint32_t outlets = WarpTeam::ballot(mine.data != nullptr);
   const float global = quantizer.global();
+  const bool packed = aligned && quantizer.type != Type::kFloat32;
+  const auto fetch = [&](int32_t base) {
+    const int32_t column = base + WarpTeam::lane() * kCount;
+    return LaneChannels::fetch(row + column * 2, packed && column < stretch.end);
+  };
+  LaneChannels::Packed next = kAhead ? fetch(stretch.begin) : LaneChannels::Packed{};
   FERRY_ROLLED
   for (int32_t base = stretch.begin; base < stretch.end; base += Quantizer::kUnit) {
     const int32_t column = base + WarpTeam::lane() * kCount;
     const int32_t left = greater(0, lesser(quantizer.columns - column, int32_t{kCount}));
     LaneChannels channels;
-    channels.load(row + column * quantizer.element_bytes(), left, quantizer.type, aligned);
+    if (packed) {
+      channels.unpack(kAhead ? next : fetch(base), quantizer.type);
+      if (kAhead) next = fetch(base + Quantizer::kUnit);
+    } else {
+      channels.load(row + column * quantizer.element_bytes(), left, quantizer.type);
+    }
     const BlockScale scale =
         quantizer.scale_for(channels.largest_of_block(quantizer.block() / kCount), global);
     const uint4 codes = channels.encode(quantizer, scale);

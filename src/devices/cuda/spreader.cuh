@@ -102,7 +102,7 @@ class WarpSpreader {
       const Part::Stretch stretch = part.of(call_.quantizer.columns, kUnit);
       if (stretch.end - stretch.begin > kUnit) prefetch(record, token, part);
       if constexpr (!kStreams || kScope == Scope::kStream)
-        return quantize_row(call_.quantizer, from, stretch, bytes_of(1), mine, call_.aligned);
+        return quantize_row<kStreams>(call_.quantizer, from, stretch, bytes_of(1), mine, call_.aligned);
       return quantize_apart(call_.quantizer, from, stretch, bytes_of(1), mine);
     }
 
