@@ -103,7 +103,9 @@ class Session:
             for _ in range(calls):
                 call()
             return (time.perf_counter() - began) * 1e6
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        # Spinning until the end would take a core from a proxy, or from a rank that has calls left to queue.
+        end = torch.cuda.Event(enable_timing=True, blocking=calls > 1)
         start.record()
         for _ in range(calls):
             call()
