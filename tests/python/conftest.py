@@ -8,8 +8,6 @@ import pytest
 from ferry_ep.bench import mps
 from ranks import HAS_GPU, NEEDS_GPU, Pool
 
-_ON_BOTH_PROVIDERS = ("test_exchange", "test_network", "test_split")
-
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
@@ -19,8 +17,6 @@ def device(request):
 @pytest.fixture(params=[None, "tcp", "shm"], ids=["node", "tcp", "shm"])
 def provider(request):
     """What joins the nodes of a test. With None, its ranks are one node."""
-    if request.param == "shm" and not HAS_GPU and not request.path.name.startswith(_ON_BOTH_PROVIDERS):
-        pytest.skip("tcp stands for it here")
     return request.param
 
 

@@ -107,7 +107,7 @@ def test_round_trips_follow_the_contract(rank):
         if fp8:
             scales = outputs[0][1]
             assert scales.stride() == ((1, len(scales) + -len(scales) % 4) if expand else (2, 1))
-        levels = ("rank", "node") if expand or buffer.num_scaleout_ranks > 1 else ()
+        levels = ("rank", "node") if buffer.num_scaleout_ranks > 1 else ("rank",) if expand else ()
         check_combine(rank, buffer, work, handle, outputs[2], levels)
 
         if not expand:
