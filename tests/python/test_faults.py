@@ -140,6 +140,35 @@ def test_a_graph_reports_on_the_device_and_never_reads_old_windows(rank):
         dist.barrier()
 
 
+@ONLY_ON_GPU
+@on_ranks(3, across=False)
+def test_legacy_ipc_regroups_but_keeps_no_graph(rank):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRY_CUDA_WINDOW", "ipc")
+        ex = exchange(rank, timeout=2)
+    with ex:
+        trip = Trip(rank, ex, capacity=12)
+        trip.check(3)
+        ex.release()
+        ex.resume()
+        replay = trip.capture()
+        with pytest.raises(ferry_ep.Error, match="a graph holds the windows"):
+            ex.release()
+        dist.barrier()
+        if rank.index != 1:
+            assert blamed(lambda: trip.check(3)) == [1]
+            ex.exclude([1])
+            trip.check(2)
+            assert replay().isnan().all()
+            with pytest.raises(ferry_ep.Error, match="capture it again"):
+                ex.synchronize()
+            ex.exclude([])
+        dist.barrier()
+        ex.include([1])
+        assert torch.equal(trip.capture()(), trip.x * 3)
+        dist.barrier()
+
+
 def memory_in_use(rank):
     rank.wait_for_device()
     dist.barrier()
