@@ -22,8 +22,6 @@ if(FERRY_WITH_CUDA OR FERRY_TESTS)
   include(${PROJECT_SOURCE_DIR}/cmake/Jit.cmake)
 endif()
 
-# Or GCC keeps the branches of an encoding, and so makes no vector code of it. The bits stay the same.
-set_source_files_properties(devices/cpu/quantize.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferry_objects PRIVATE devices/cpu/sum_avx2.cpp devices/cpu/sum_avx512.cpp)
   set_source_files_properties(devices/cpu/sum_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
