@@ -86,6 +86,10 @@ inline constexpr int32_t kRoundLag = 2;
 /// A berth's rows are written in one round and read a lag later, and are free after another lag.
 inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
 
+/// In dispatch, packing runs this many chunks ahead: as far as the credits allow. At 4 or more the first
+/// landing also follows a barrier of the node, as it must, since it overwrites the lists.
+inline constexpr int32_t kPackAhead = kInboxes - kRoundLag - 1;
+static_assert(kPackAhead >= kRoundsHeld);
 /// In combine, a chunk is sent at most two chunks after its start, which leaves it one or more to travel.
 inline constexpr int32_t kChunksBehind = 3;
 static_assert(kChunksBehind + 2 <= kInboxes);

@@ -86,7 +86,6 @@ class CountedSteps {
       if (!stranger) write(host, load.handed_on * kFlagBytes);
     });
     if (!node_.across()) return;
-    constexpr int32_t kPackAhead = kInboxes - kRoundLag - 1;
     tell_node((dispatch_.message.chunks.count(tokens_) + kPackAhead) * kFlagBytes);
     for_each_other_node([&](int node) {
       stream_rows(nodes_.relay(me_, node), dispatch_.message, forecast_.to_node(me_, node).tokens);

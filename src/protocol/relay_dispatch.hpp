@@ -63,11 +63,6 @@ class DispatchRelay {
   }
 
  private:
-  /// As far as the credits allow. At 4 or more the first landing also follows a barrier of the node, as it
-  /// must, since it overwrites the lists.
-  static constexpr int32_t kPackAhead = kInboxes - kRoundLag - 1;
-  static_assert(kPackAhead >= kRoundsHeld);
-
   struct Copy {
     const std::byte* record = nullptr;
     std::byte* stage = nullptr;
