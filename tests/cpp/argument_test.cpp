@@ -47,6 +47,7 @@ TEST_P(Arguments, OfDispatch) {
       }
     }
     call.expect_round_trip(exchange);
+    rank.barrier();
   });
 }
 
@@ -68,6 +69,7 @@ TEST_P(Arguments, OfCombine) {
       EXPECT_THAT([&] { exchange.combine(args); }, throws<invalid_argument>(one.message));
     }
     call.expect_round_trip(exchange);
+    rank.barrier();
   });
 }
 
@@ -87,6 +89,7 @@ TEST_P(Arguments, IdOutOfRangeIsRejectedBeforeAnythingIsSent) {
       }
       call.expect_round_trip(exchange);
     }
+    rank.barrier();
   });
 }
 

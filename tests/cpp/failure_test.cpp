@@ -91,6 +91,7 @@ TEST_P(Failures, SlowRankIsWaitedFor) {
     Exchange exchange = rank.connect(SmallCall::config());
     if (rank.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(300));
     SmallCall(rank).expect_round_trip(exchange);
+    rank.barrier();
   });
 }
 
@@ -172,6 +173,7 @@ TEST_P(Failures, SetUpFailsAlikeOnAllRanks) {
     EXPECT_THAT([&] { rank.connect(config); }, throws<Error>("set-up failed on rank 1"));
     Exchange exchange = rank.connect(SmallCall::config());
     SmallCall(rank).expect_round_trip(exchange);
+    rank.barrier();
   });
 }
 

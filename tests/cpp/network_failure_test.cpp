@@ -181,6 +181,7 @@ TEST_P(NetworkFailures, RowsTooWideForAMessageLoseNothing) {
     EXPECT_THAT([&] { exchange.dispatch(args); },
                 throws<std::invalid_argument>("x has rows of 1024 bytes", "raise message_bytes to 8704"));
     call.expect_round_trip(exchange);
+    rank.barrier();
   });
 }
 

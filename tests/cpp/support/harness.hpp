@@ -45,6 +45,8 @@ class Rank {
   int index() const { return group_.rank; }
   const Group& group() const { return group_; }
   Stream stream() const { return stream_; }
+  /// A test on a GPU ends with one. Ending an exchange synchronises the device, which holds up the shuffled
+  /// network's copies while other ranks' kernels wait for them.
   void barrier() const { group_.all_gather(""); }
 
   /// Sets the device and the network, and on a GPU a small number of SMs if there is none.
