@@ -39,6 +39,22 @@ TEST_P(Sums, MatchTheReference) {
   }
 }
 
+TEST_P(Sums, EndAfterAnyValue) {
+  const auto [isa, type] = GetParam();
+  constexpr int64_t kMost = 320;
+  const int64_t size = size_of(type);
+  Bytes row(kMost);
+  Bytes want(kMost, std::byte{1});
+  const Term term{row.data(), 2.0F, 0};
+  for (int64_t at = 0; at < kMost; at += size) {
+    encode(type, static_cast<float>(at), &row[at]);
+    encode(type, static_cast<float>(2 * at), &want[at]);
+    Bytes got(kMost, std::byte{1});
+    choose_sum_rows(isa)(type, &term, &term + 1, got.data(), at + size);
+    ASSERT_TRUE(got == want) << at + size << " bytes";
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Sums, Sums::cases());
 
 }  // namespace

@@ -34,7 +34,6 @@ struct Portable : Vectors<4> {
     for (int i = 0; i < kWidth; ++i) sum[i] = std::fma(weight, value[i], sum[i]);
     return sum;
   }
-  static Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
   static Floats from_half(Halves halves) {
     Floats value{};
     for (int i = 0; i < kWidth; ++i) value[i] = half_to_float(halves[i]);

@@ -9,9 +9,6 @@ struct Avx2 : Vectors<8> {
   static Floats fma(float weight, Floats value, Floats sum) {
     return _mm256_fmadd_ps(_mm256_set1_ps(weight), value, sum);
   }
-  static Words widen(Halves halves) {
-    return reinterpret_cast<Words>(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(halves)));
-  }
   static Floats from_half(Halves halves) { return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves)); }
   static Halves to_half(Floats value) {
     return reinterpret_cast<Halves>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

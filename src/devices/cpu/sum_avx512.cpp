@@ -12,9 +12,6 @@ struct Avx512 : Vectors<16> {
   static Floats fma(float weight, Floats value, Floats sum) {
     return _mm512_fmadd_ps(_mm512_set1_ps(weight), value, sum);
   }
-  static Words widen(Halves halves) {
-    return reinterpret_cast<Words>(_mm512_maskz_cvtepu16_epi32(kAll, reinterpret_cast<__m256i>(halves)));
-  }
   static Floats from_half(Halves halves) {
     return _mm512_maskz_cvtph_ps(kAll, reinterpret_cast<__m256i>(halves));
   }

@@ -21,22 +21,27 @@ struct Vectors {
   using Halves = typename VectorOf<uint16_t, kCount>::type;
 };
 
-/// An `Isa` adds `fma`, `widen`, `from_half` and `to_half` to `Vectors`. A GPU turns every NaN into all ones
-/// but the sign, so stores here do too.
+/// An `Isa` adds `fma`, `from_half` and `to_half` to `Vectors`. A GPU turns every NaN into all ones but the
+/// sign, so stores here do too.
 template <class Isa, Type kType>
 struct Format {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   using Halves = typename Isa::Halves;
-  static constexpr int64_t kBytes = Isa::kWidth * (kType == Type::kFloat32 ? 4 : 2);
+  /// The vectors that one piece of a row makes. In BF16 they hold its even and its odd values, so that no
+  /// value changes its lane.
+  static constexpr int kParts = kType == Type::kBFloat16 ? 2 : 1;
+  static constexpr int64_t kBytes = kType == Type::kFloat16 ? sizeof(Halves) : sizeof(Words);
 
-  static Words canonical(Floats value, Words bits, uint32_t nan) {
-    return (reinterpret_cast<Words>(value) & 0x7fffffffU) > 0x7f800000U ? Words{} + nan : bits;
+  static Words canonical(Floats value, Words bits) {
+    // NOLINTNEXTLINE(misc-redundant-expression): only a NaN differs from itself.
+    return value == value ? bits : Words{} + 0x7fffffffU;
   }
 
+  /// In the upper half of each word.
   static Words to_bfloat(Floats value) {
     const auto bits = reinterpret_cast<Words>(value);
-    return canonical(value, (bits + 0x7fffU + (bits >> 16 & 1U)) & 0xffff0000U, 0x7fff0000U);
+    return canonical(value, bits + 0x7fffU + (bits >> 16 & 1U)) & 0xffff0000U;
   }
 
   static Floats round(Floats value) {
@@ -45,41 +50,42 @@ struct Format {
     return value;
   }
 
-  static Floats load(const std::byte* from, int64_t bytes) {
-    if constexpr (kType == Type::kFloat32) {
-      Floats value{};
-      __builtin_memcpy(&value, from, bytes);
-      return value;
-    } else {
+  static Floats load(const std::byte* from, int64_t bytes, int part) {
+    if constexpr (kType == Type::kFloat16) {
       Halves halves{};
       __builtin_memcpy(&halves, from, bytes);
-      if constexpr (kType == Type::kFloat16) return Isa::from_half(halves);
-      return reinterpret_cast<Floats>(Isa::widen(halves) << 16);
+      return Isa::from_half(halves);
+    } else {
+      Words words{};
+      __builtin_memcpy(&words, from, bytes);
+      if constexpr (kType == Type::kBFloat16) words = part == 0 ? words << 16 : words & 0xffff0000U;
+      return reinterpret_cast<Floats>(words);
     }
   }
 
-  static void store(std::byte* to, Floats value, int64_t bytes) {
-    const Words bits = canonical(value, reinterpret_cast<Words>(value), 0x7fffffffU);
-    if constexpr (kType == Type::kFloat32) {
-      __builtin_memcpy(to, &bits, bytes);
+  static auto pack(const Floats* parts) {
+    if constexpr (kType == Type::kBFloat16) {
+      return to_bfloat(parts[0]) >> 16 | to_bfloat(parts[1]);
+    } else if constexpr (kType == Type::kFloat16) {
+      return Isa::to_half(reinterpret_cast<Floats>(canonical(*parts, reinterpret_cast<Words>(*parts))));
     } else {
-      const Halves halves = kType == Type::kFloat16 ? Isa::to_half(reinterpret_cast<Floats>(bits))
-                                                    : __builtin_convertvector(to_bfloat(value) >> 16, Halves);
-      __builtin_memcpy(to, &halves, bytes);
+      return canonical(*parts, reinterpret_cast<Words>(*parts));
     }
   }
 };
 
-/// Sums `kCount` vectors of each term, from `offset` on, each of `bytes`.
-template <class Isa, Type kType, int kCount>
-[[gnu::always_inline]] inline void sum_vectors(const Term* term, const Term* end, std::byte* output,
-                                               int64_t offset, int64_t bytes) {
+/// Sums `kPieces` pieces of each term, from `offset` on, each of `bytes`.
+template <class Isa, Type kType, int kPieces>
+[[gnu::always_inline]] inline void sum_pieces(const Term* term, const Term* end, std::byte* output,
+                                              int64_t offset, int64_t bytes) {
   using Row = Format<Isa, kType>;
   using Floats = typename Isa::Floats;
+  constexpr int kCount = kPieces * Row::kParts;
   const auto accumulate = [&](Floats* sums, const Term& one) {
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) {
-      sums[i] = Isa::fma(one.weight, Row::load(one.row + offset + i * bytes, bytes), sums[i]);
+      const Floats values = Row::load(one.row + offset + i / Row::kParts * bytes, bytes, i % Row::kParts);
+      sums[i] = Isa::fma(one.weight, values, sums[i]);
     }
   };
   Floats totals[kCount] = {};
@@ -96,18 +102,22 @@ template <class Isa, Type kType, int kCount>
     for (int i = 0; i < kCount; ++i) totals[i] += Row::round(sums[i]);
   }
 #pragma GCC unroll 4
-  for (int i = 0; i < kCount; ++i) Row::store(output + offset + i * bytes, totals[i], bytes);
+  for (int i = 0; i < kPieces; ++i) {
+    const auto piece = Row::pack(totals + i * Row::kParts);
+    __builtin_memcpy(output + offset + i * bytes, &piece, bytes);
+  }
 }
 
 template <class Isa, Type kType>
 void sum_typed(const Term* begin, const Term* end, std::byte* output, int64_t bytes) {
   constexpr int64_t kStep = Format<Isa, kType>::kBytes;
+  constexpr int kPieces = 4 / Format<Isa, kType>::kParts;
   int64_t offset = 0;
-  for (; offset + 4 * kStep <= bytes; offset += 4 * kStep) {
-    sum_vectors<Isa, kType, 4>(begin, end, output, offset, kStep);
+  for (; offset + kPieces * kStep <= bytes; offset += kPieces * kStep) {
+    sum_pieces<Isa, kType, kPieces>(begin, end, output, offset, kStep);
   }
   for (; offset < bytes; offset += kStep) {
-    sum_vectors<Isa, kType, 1>(begin, end, output, offset, bytes - offset < kStep ? bytes - offset : kStep);
+    sum_pieces<Isa, kType, 1>(begin, end, output, offset, bytes - offset < kStep ? bytes - offset : kStep);
   }
 }
 
