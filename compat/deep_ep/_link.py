@@ -1,8 +1,8 @@
 """A buffer's connection to its peers: Ferry exchanges that take any shape, and new dispatches on them."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Collection
 from typing import Any, Final
 
 import torch
@@ -17,7 +17,8 @@ from . import _sizes
 from ._handles import Later
 from ._routes import Received, Route
 
-TIMEOUT_SECONDS = 300.0
+# vLLM and SGLang give up after 300 s. Across nodes a wait lasts up to 1.5 timeouts, and must end first.
+_TIMEOUT_SECONDS: Final = 180.0
 _MOST_EXPERTS: Final = 8192
 
 
@@ -32,6 +33,13 @@ def _node_size(*settings: str) -> int | None:
 
 def _row_bytes(*matrices: torch.Tensor | None) -> int:
     return sum(each.shape[1] * each.element_size() for each in matrices if each is not None)
+
+
+def copied(call: DispatchCall) -> DispatchCall:
+    dense = torch.contiguous_format
+    return call._make(
+        each.clone(memory_format=dense) if isinstance(each, torch.Tensor) else each for each in call
+    )
 
 
 class _Awaited(Flight):
@@ -53,14 +61,14 @@ class _Awaited(Flight):
 
 def later(flight: Flight, what: Output, *shape: int, dtype: torch.dtype = torch.int32) -> Later:
     """An output of a masked dispatch, which lies in its block if that had room."""
-    apart, memory, block = flight.made.get(what), flight.memory[0], flight.block
+    apart, memory, block = flight.made.get(what), flight.memory, flight.block
 
     def find() -> torch.Tensor:
         if apart is not None:
             return apart
         assert block is not None
         start, end = block.spot_of(what)
-        return memory[start // 4 : end // 4]
+        return memory[0][start // 4 : end // 4]
 
     return Later(lambda: find().view(dtype).view(shape))
 
@@ -73,7 +81,9 @@ class Link:
         timeout: float | None = None,
         node_settings: tuple[str, ...] = (),
         auto_exclude: bool = False,
+        default_timeout: float = _TIMEOUT_SECONDS,
     ) -> None:
+        """Without a `timeout` it is FERRY_TIMEOUT, or else `default_timeout`."""
         self.peers, self.rank, self.ranks = peers, peers.rank, peers.size
         self.on_gpu = torch.cuda.is_available()
         self.device = (
@@ -82,23 +92,25 @@ class Link:
         self._refuse_capture("construct the buffer before the capture")
         self._config = config = _native.Config()
         config.device, config.auto_exclude = str(self.device), auto_exclude
-        config.timeout_seconds = TIMEOUT_SECONDS if timeout is None else timeout
+        config.timeout_seconds = _native.default_timeout(default_timeout) if timeout is None else timeout
         if (node_size := _node_size(*node_settings)) is not None:
             config.ranks_per_node = node_size
 
         gpu = torch.cuda.get_device_properties(self.device) if self.on_gpu else None
         asked, gpus = zip(*peers.all_gather((asked_bytes, gpu and str(gpu.uuid))), strict=True)
         config.window_bytes = _sizes.first_window(self.ranks, max(asked))
-        self.first = self._open()
+        self.first = self._latest = self._open()
         self._exchanges = [self.first]
         self._by_shape: dict[tuple[int, int, int], Calls] = {}
         native = self.first.native
         self.nodes, self.default_sms = native.nodes(), native.num_sms()
+        self.cycles_per_ns = native.cycles_per_ns()
         self.across = max(self.nodes) > 0
         self.neighbours = [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]
         self.gpu_sms: int = 0 if gpu is None else gpu.multi_processor_count
-        # Kernels that wait for each other must fit on their GPU together.
-        self.share_sms = self.gpu_sms // gpus.count(gpus[self.rank])
+        # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
+        shared = gpus.count(gpus[self.rank]) > 1
+        self._most_sms = native.most_default_sms() if shared else self.gpu_sms
         self._lock = threading.Lock()
         self._block_bytes = 0
         if self.on_gpu:
@@ -109,41 +121,32 @@ class Link:
         for calls in self._exchanges:
             calls.close()
 
-    def synchronize(self) -> None:
-        """Also waits for graphs on the current stream."""
-        if self.on_gpu:
-            torch.cuda.current_stream(self.device).synchronize()
-        for calls in self._exchanges:
-            calls.native.synchronize()
+    def alone(self) -> "Link":
+        """A link of this rank with itself."""
+        link = Link(Group(0, 1, lambda mine: [mine]), self._config.window_bytes, self._config.timeout_seconds)
+        self._exchanges.append(link.first)
+        return link
 
-    def excluded(self) -> set[int]:
-        return {rank for calls in self._exchanges for rank in calls.native.excluded()}
-
-    def exclude(self, ranks: Collection[int]) -> None:
-        for calls in self._exchanges:
-            calls.native.exclude(list(ranks))
-
-    def include(self, ranks: Collection[int]) -> None:
-        for calls in self._exchanges:
-            calls.native.include(list(ranks))
-
-    def follow_exclusions(self) -> None:
-        """Makes all exchanges exclude the ranks that any has."""
-        ranks = sorted(self.excluded())
-        for calls in self._exchanges:
-            if calls.native.excluded() != ranks:
-                calls.native.exclude(ranks)
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        """Makes its GPU the current one, as a new thread needs."""
+        return torch.cuda.device(self.device) if self.on_gpu else contextlib.nullcontext()
 
     def capturing(self) -> bool:
         return self.on_gpu and torch.cuda.is_current_stream_capturing()
 
     def sms(self, asked: int | None) -> int:
         """0 leaves the choice to Ferry."""
-        return min(asked or 0, self.share_sms)
+        return min(asked or 0, self._most_sms)
 
     def local_experts(self, experts: int) -> range:
-        per_rank = -(-experts // self.ranks)
-        return range(experts)[self.rank * per_rank : (self.rank + 1) * per_rank]
+        per_rank, rest = divmod(experts, self.ranks)
+        if rest != 0:
+            # Callers place such experts in different ways, so any guess would give some the wrong rows.
+            raise ValueError(
+                f"num_experts is {experts}, which {self.ranks} ranks cannot share equally; use a multiple of "
+                f"{self.ranks}, with redundant experts if need be"
+            )
+        return range(self.rank * per_rank, (self.rank + 1) * per_rank)
 
     def dispatch(
         self,
@@ -172,41 +175,43 @@ class Link:
         else:
             flight = calls.run(Flight(calls, call))
         rows = flight.made[Output.X].shape[-2]
-        route = Route(calls, flight.plan, layout, tokens, width, rows, local, cells)
+        route = Route(
+            calls, flight.plan, layout, tokens, width, rows, local, cells, routing.dtype is torch.int64
+        )
         return route.received(flight, side, scales is None, counts)
 
     def dispatch_masked(
         self, call: DispatchCall, split: bool, wait_ns: torch.Tensor | None
     ) -> tuple[Flight, Route]:
-        flight = self._prepare_masked(call)
+        """A send half is the last to read the call's tensors, as upstream's is."""
+        assert call.capacity is not None
+        calls = self.fit_masked(call)
+        if split and calls.reads_late(Flight(calls, call), call.capacity // self.ranks):
+            call = copied(call)
+        flight = Flight(calls, call)
+        flight.memory.append(call.x.new_empty(self._block_bytes // 4, dtype=torch.int32))
         block = flight.block = _native.Block(flight.memory[0].data_ptr(), flight.memory[0].nbytes)
         flight.wait_ns = wait_ns
-        flight.calls.start(flight, split)
+        calls.start(flight, split)
         self._block_bytes = block.needed_bytes()
         return flight, Route.masked(flight)
 
-    def dispatch_nothing(self, call: DispatchCall) -> tuple[Flight, Route]:
-        """The outputs of `dispatch_masked` when no token comes, without a word to any peer."""
-        flight = self._prepare_masked(call)
-        route = Route.masked(flight)
-        local, rows = route.local_experts, route.local_experts * route.rows
-        sizes = {Output.X: 0, Output.COUNTS: local * 4, Output.SOURCE_TOKENS: rows * 4}
+    def dispatch_nothing(self, call: DispatchCall) -> Flight:
+        """The outputs of `dispatch_masked`, undefined, without a word to any peer."""
+        assert call.capacity is not None
+        flight, local = Flight(self.fit_masked(call), call), call.local_experts
+        sizes = {Output.X: 0, Output.COUNTS: local * 4, Output.SOURCE_TOKENS: local * call.capacity * 4}
         sizes[Output.SOURCE_RANGES] = local * self.ranks * 8
         for what, given in ((Output.SCALES, call.quantize), (Output.WEIGHTS, call.weights)):
             if given is not None:
                 sizes[what] = 0
         for what, size in sizes.items():
-            flight(what, rows, size)
-        flight.made[Output.COUNTS].zero_()
-        flight.made[Output.SOURCE_RANGES].zero_()
-        return flight, route
-
-    def _prepare_masked(self, call: DispatchCall) -> Flight:
-        x, routing = call.x, call.routing
-        assert routing is not None
-        flight = Flight(self._fit(x.shape[1] * x.element_size(), call.num_experts, routing.shape[1]), call)
-        flight.memory.append(x.new_empty(self._block_bytes // 4, dtype=torch.int32))
+            flight(what, local * call.capacity, size)
         return flight
+
+    def fit_masked(self, call: DispatchCall) -> Calls:
+        assert call.routing is not None
+        return self._fit(call.x.shape[1] * call.x.element_size(), call.num_experts, call.routing.shape[1])
 
     def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
         """Row r goes to rank r, with no host wait."""
@@ -249,15 +254,16 @@ class Link:
         message = _native.message_bytes_for(*shape, 1) if self.across else 0
         if window > config.window_bytes or message > config.message_bytes:
             self._refuse_capture("this shape needs a larger buffer, so make the call once before the capture")
-            if self.excluded():
+            if self._latest.native.excluded():
                 raise Error("this shape needs a larger buffer, which takes all ranks; unmask them first")
             faster = _sizes.hint(self.ranks, shape[2], experts, topk)
             config.window_bytes = max(config.window_bytes, window, faster)
             config.message_bytes = max(config.message_bytes, message)
-            self._exchanges.append(self._open())
+            self._latest = self._open()
+            self._exchanges.append(self._latest)
             if config.auto_exclude:  # Survivors must wait for each other on the same exchange.
                 self._by_shape.clear()
-        calls = self._by_shape[row_bytes, experts, topk] = self._exchanges[-1]
+        calls = self._by_shape[row_bytes, experts, topk] = self._latest
         return calls
 
     def _open(self) -> Calls:

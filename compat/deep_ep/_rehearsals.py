@@ -46,7 +46,7 @@ class Rehearsals(Generic[Rehearsal]):
 class RehearsedDispatch:
     """In the masked layout, of rows and ids alone. It holds no tensor."""
 
-    def __init__(self, flight: Flight) -> None:
+    def __init__(self, flight: Flight, x: torch.Tensor) -> None:
         assert isinstance(flight.args, _native.DispatchArgs)
         assert flight.block is not None
         self._calls, self._args, self._rest = flight.calls, flight.args, flight.call[4:]
@@ -54,15 +54,17 @@ class RehearsedDispatch:
         self._rows = flight.made[Output.X].shape, flight.made[Output.X].dtype
         scales = flight.made.get(Output.SCALES)
         self._scales = None if scales is None else (scales.shape, scales.stride(), scales.dtype)
+        self._copies = flight.call.x is not x
 
     @staticmethod
-    def can_follow(flight: Flight, x: torch.Tensor, ids: torch.Tensor) -> bool:
-        """Not if an input was copied, or the scales have padding that their shape does not show."""
+    def can_follow(flight: Flight) -> bool:
+        """Not if the scales have padding that their shape does not show."""
         scales = flight.made.get(Output.SCALES)
-        dense = scales is None or scales.untyped_storage().nbytes() == scales.nbytes
-        return dense and flight.call.x is x and flight.call.routing is ids
+        return scales is None or scales.untyped_storage().nbytes() == scales.nbytes
 
     def again(self, x: torch.Tensor, ids: torch.Tensor, split: bool) -> tuple[Flight, Route]:
+        if self._copies:
+            x, ids = (each.clone(memory_format=torch.contiguous_format) for each in (x, ids))
         calls, call = self._calls, DispatchCall(x, None, None, ids, *self._rest)
         flight = Flight(calls, call)
         made, words = flight.made, self._block_words
@@ -87,15 +89,33 @@ class RehearsedCombine:
 
     def __init__(self, flight: Flight) -> None:
         assert isinstance(flight.args, _native.CombineArgs)
-        self._args, self._rest = flight.args, flight.call[3:]
+        self._args, self._rest = flight.args, flight.call[3:-2]
+        self._copies = flight.copy is not None
         self._out = flight.made[Output.X].shape, flight.made[Output.X].dtype
 
     def again(
-        self, y: torch.Tensor, weights: torch.Tensor, route: Route, out: torch.Tensor | None, split: bool
+        self,
+        y: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        route: Route,
+        out: torch.Tensor | None,
+        split: bool,
     ) -> Flight:
         calls, plan = route.calls, route.planned()
-        flight = Flight(calls, CombineCall(y, weights, plan, *self._rest))
+        flight = Flight(calls, CombineCall(y, weights, plan, *self._rest, ids))
         out = flight.made[Output.X] = calls.empty_rows(y, *self._out) if out is None else out
-        addresses = y.data_ptr(), out.data_ptr(), weights.data_ptr()
-        flight.args = self._args.again(*addresses, flight.use(plan), flight.stream)
+        flight.scratch = y.new_empty((route.tokens, route.width), dtype=torch.float32)
+        copy = 0
+        if self._copies:
+            flight.copy = calls.empty_rows(y, y.shape, y.dtype)
+            copy = flight.copy.data_ptr()
+        addresses = (
+            y.data_ptr(),
+            out.data_ptr(),
+            weights.data_ptr(),
+            ids.data_ptr(),
+            flight.scratch.data_ptr(),
+        )
+        flight.args = self._args.again(*addresses, copy, flight.use(plan), flight.stream)
         return calls.start(flight, split)

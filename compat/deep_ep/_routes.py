@@ -25,6 +25,11 @@ class Received(NamedTuple):
     def rows(self) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         return self.x if self.scales is None else (self.x, self.scales)
 
+    @property
+    def unexpected(self) -> bool:
+        """Whether on any rank the ids did not give its `expected_ranks`."""
+        return self.flight.unexpected
+
     def output(self, what: Output) -> torch.Tensor:
         return self.flight.made[what]
 
@@ -51,7 +56,8 @@ class Route:
     rows: int  # In the masked layout, of each expert.
     local_experts: int
     cells: int
-    generation: int = 0  # See `Masks`.
+    wide_ids: bool = False
+    origin: Any = None  # With `enable_shrink`, what it takes to make the route again.
 
     @classmethod
     def masked(cls, flight: Flight) -> "Route":
@@ -80,7 +86,7 @@ class Route:
     ) -> Received:
         second = side if scales is None else scales
         fields = (x, weights, second, None, self.planned(), self.layout, self.rows, self.local_experts)
-        call = DispatchCall(*fields, self.cells, zero_unused=False, **options)
+        call = DispatchCall(*fields, self.cells, zero_unused=False, wide_ids=self.wide_ids, **options)
         return self.received(self.calls.run(Flight(self.calls, call)), side, scales is None, None)
 
     def received(
@@ -95,6 +101,10 @@ class Route:
             side = self.repeat(side, num_sms=flight.call.num_sms).x
         return Received(self, flight, made[Output.X], scales, made.get(Output.WEIGHTS), side, counts)
 
+    def flag_heard(self) -> bool:
+        """Whether any rank passed `flag` to the last call, a combine. It waits for the device."""
+        return self.calls.native.flag_heard()
+
     def combining(
         self,
         y: torch.Tensor,
@@ -105,6 +115,19 @@ class Route:
         """A combine that is not yet queued. `options` are fields of `CombineCall`."""
         call = CombineCall(y, weights, self.planned(), self.tokens, scalars, self.width, **options)
         return Flight(self.calls, call)
+
+    def combining_choices(
+        self, y: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, **options: Any
+    ) -> Flight:
+        """A low-latency combine that is not yet queued: the rows for `ids`, weighted and rounded once."""
+        return self.combining(y, weights, summation="once", rank_partials=True, topk_idx=ids, **options)
+
+    def copy_rows_if_needed(self, flight: Flight, always: bool = False) -> None:
+        """Makes the send half of such a combine the last to read its rows, as upstream's is."""
+        if always or self.calls.reads_late(flight, self.rows // len(self.calls.native.nodes())):
+            y = flight.call.y
+            flight.copy, flight.copies_always = self.calls.empty_rows(y, y.shape, y.dtype), always
+            flight.args = None
 
     def combine(
         self,

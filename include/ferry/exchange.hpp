@@ -14,6 +14,9 @@
 
 namespace ferry {
 
+/// FERRY_TIMEOUT in seconds, or `otherwise` if it is not set. Set-up reports a bad value.
+FERRY_API double default_timeout(double otherwise = 300);
+
 struct Config {
   std::string device = "cuda";  ///< "cuda" (the current device), "cuda:N" or "cpu".
   /// The size of each rank's window, equal on all ranks: see `window_bytes_for`. Any batch fits any
@@ -21,7 +24,8 @@ struct Config {
   std::int64_t window_bytes = std::int64_t{128} << 20;
   std::int64_t direct_bytes = 0;  ///< The pool behind `Exchange::allocate`, on top of the window.
   int num_sms = 0;                ///< The most SMs that a call occupies; 0 asks the bandwidth model.
-  double timeout_seconds = 300;   ///< The longest single wait for a peer.
+  /// The longest single wait for a peer, without the time in which this process is stopped.
+  double timeout_seconds = default_timeout();
 
   /// Between nodes: "libfabric[:PROVIDER]", "nixl[:BACKEND]", "nvshmem", "gin", or "auto" for FERRY_TRANSPORT
   /// or else the best.
@@ -74,6 +78,7 @@ struct DispatchArgs {
   std::optional<Rows> scales{};         ///< A second matrix that travels with `x`, row for row.
   Quantize quantize = Quantize::kNone;  ///< Makes the scales, in place of `scales`.
   const float* global_scale = nullptr;  ///< For NVFP4: one factor of all scales, on the device. Null is 1.
+                                        ///< Its value must be equal on all ranks.
   ScaleLayout scale_layout = ScaleLayout::kRow;
 
   Routing routing{};
@@ -81,8 +86,9 @@ struct DispatchArgs {
   std::optional<const float*> weights{};
   Layout layout = Layout::kExpert;
   std::int64_t align = 1;  ///< Each expert starts at a multiple of this row; the padding is zero.
-  /// Fixes the number of output rows and removes the host wait. Rows beyond it are dropped. The masked
-  /// layout needs it, and gives that many to each local expert.
+  /// Fixes the number of output rows and removes the host wait. The masked layout needs it, and gives that
+  /// many to each local expert. If more rows come, the combine gives NaN, and an `Error` follows once on all
+  /// ranks.
   std::optional<std::int64_t> capacity{};
   /// Repeats an earlier dispatch with no host wait. It replaces the routing, layout, align and capacity.
   std::optional<Route> route{};
@@ -95,6 +101,14 @@ struct DispatchArgs {
   int num_sms = 0;  ///< In place of the exchange's, for this call.
   Stream stream = nullptr;
   Allocator allocator{};  ///< By default the heap, or `cudaMallocAsync` on `stream`.
+
+  bool drop = false;     ///< Rows beyond `capacity` are no error: they are dropped, and left out of combine.
+  bool counted = false;  ///< With `route`: also return `topk_idx`, `counts` and `overflow`.
+  /// More that must be equal on all ranks, as "name=value;name=value". A mismatch is an error that names it.
+  std::string agreed{};
+  /// For a whole call with a host wait, on all ranks or on none: [tokens, ranks] bytes on the device,
+  /// non-zero where the caller expects a token to go. See `Dispatched::unexpected`.
+  const void* expected_ranks = nullptr;
 };
 
 /// Valid in stream order. The matrices are dense, but for scales in another `ScaleLayout`.
@@ -115,12 +129,13 @@ struct Dispatched {
   /// FP32: [rows] by expert; shaped like `topk_idx` by rank, and 0 where that is -1.
   Buffer weights;
   /// By rank only: local expert ids or -1, as [rows, topk] of the ids' type, or for a map as int32
-  /// [rows, local experts]. A repeated dispatch leaves it empty.
+  /// [rows, local experts]. A repeated dispatch leaves this and the next two empty, unless it is `counted`.
   Buffer topk_idx;
-  Buffer counts;    ///< int32 [local experts]: unpadded rows. A repeated dispatch leaves it empty.
-  Buffer overflow;  ///< int32 [1]: rows dropped. A repeated dispatch leaves it empty.
+  Buffer counts;    ///< int32 [local experts]: unpadded rows.
+  Buffer overflow;  ///< int32 [1]: rows beyond the capacity.
   Sources sources;
   Route route;
+  bool unexpected = false;  ///< Whether the routing of any rank differs from its `expected_ranks`.
 };
 
 struct CombineArgs {
@@ -136,6 +151,21 @@ struct CombineArgs {
   struct Ready {
     const std::int32_t* signals = nullptr;  ///< [local experts], on the device.
     std::int32_t value = 1;                 ///< What a signal holds once the expert's rows are written.
+    /// In the masked layout: if not 0, each block of this many rows has a signal, as [local experts, blocks].
+    std::int64_t block_rows = 0;
+  };
+
+  /// The ids that `topk_weights` belong to, if they may differ from the dispatch's. A token's row counts only
+  /// if its expert is among them, in any column. An id that the dispatch lacked is a later `Error`.
+  struct Choices {
+    Routing ids{};             ///< Its `num_experts` is ignored.
+    float* scratch = nullptr;  ///< Shaped like the dispatch's routing, and in use until the call has run.
+  };
+
+  /// Memory into which the send half copies the rows of `y` that the receive half would read.
+  struct Copy {
+    void* rows = nullptr;  ///< Dense, shaped like `y`, and aligned to 16.
+    bool always = false;   ///< Copy all that hold a token, even if the receive half reads none.
   };
 
   Rows y{};  ///< In the dispatch's row order. Memory from `Exchange::allocate` is read in place.
@@ -155,6 +185,10 @@ struct CombineArgs {
   const float* topk_weights = nullptr;
   std::array<const void*, 2> biases{};  ///< Each null, or shaped like `out`. A token's sum starts with them.
   std::int64_t* wait_ns = nullptr;      ///< As in a dispatch.
+
+  std::optional<Choices> choices{};  ///< With `topk_weights`, which are then shaped like these ids.
+  std::optional<Copy> copy{};        ///< For `send`. With it, `y` is free to change after the send half.
+  bool flag = false;                 ///< All ranks can learn of it from `Exchange::flag_heard`.
 };
 
 /// A call whose send half is queued. Its arguments' memory must stay as it is until the receive half has run.
@@ -219,6 +253,8 @@ class FERRY_API Exchange {
   void finish();
   /// Waits for this rank's queued calls.
   Stats stats();
+  /// Like `synchronize`. Returns whether any rank passed `flag` to the last call, a whole combine.
+  bool flag_heard();
   /// On the device, at one address for good: 0, or 1 from the step that fails until `exclude` or `include`.
   const std::int32_t* status() const;
   /// In any thread: makes the calls that are waiting for peers fail, so that the exchange can close at once.
@@ -227,10 +263,18 @@ class FERRY_API Exchange {
   /// Carries on without these ranks as well: their experts drop out. Every rank that remains calls it, and
   /// waits up to three timeouts for the others, without the group. It clears any failure, so it also serves
   /// with no ranks. Routes and pending calls become void. A rank that names itself leaves at once.
+  ///
+  /// Throws a `PeerError` that names this rank if it cannot reach most of the ranks that may be running.
+  /// Throws an `Error`, after regrouping, if the ranks may be in different steps and none has called
+  /// `set_step`.
   void exclude(const std::vector<int>& ranks);
   /// Like `exclude`, but lets these ranks back in. They call it too.
   void include(const std::vector<int>& ranks);
   std::vector<int> excluded() const;
+  /// The step that the program is in, as it has set it; at first 0. After any regrouping it is the lowest
+  /// among the survivors, who must all go on from there: they can hear of a failure in different steps.
+  std::int64_t step() const;
+  void set_step(std::int64_t step);
 
   /// Waits for this rank's queued calls, and frees its windows. Calls need a `resume` first.
   void release();

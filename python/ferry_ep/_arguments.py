@@ -30,6 +30,24 @@ def as_matrix(rows: torch.Tensor) -> torch.Tensor:
     return rows if _is_matrix(rows) else rows.contiguous()
 
 
+def _refuse_lost_gradients(
+    data: torch.Tensor, scales: torch.Tensor | None, quantize: str | None, global_scale: torch.Tensor | None
+) -> None:
+    """Quantised rows and scales carry no gradient, and a residual path would hide that."""
+    if data.requires_grad and (quantize is not None or data.dtype not in _checks.SUMMABLE):
+        name, cause = "x", f"quantize is {quantize!r}" if quantize else f"it has dtype {data.dtype}"
+    elif scales is not None and scales.requires_grad:
+        name, cause = "scales", "scales travel as plain bytes"
+    elif global_scale is not None and global_scale.requires_grad:
+        name, cause = "global_scale", f"quantize is {quantize!r}"
+    else:
+        return
+    raise ValueError(
+        f"{name} needs a gradient, but {cause}, so none would come back through dispatch; pass "
+        f"{name}.detach(), run under torch.no_grad(), or dispatch rows that are not quantised"
+    )
+
+
 @dataclass(frozen=True)
 class Arguments:
     device: torch.device
@@ -46,6 +64,7 @@ class Arguments:
         layout: Any,
         align: Any,
         capacity: Any,
+        drop: Any,
         route: Any,
         quantize: Any,
         global_scale: Any,
@@ -55,6 +74,11 @@ class Arguments:
         data, scales = self._rows(x)
         if quantize is not None or global_scale is not None:
             self._check_format(data, scales, quantize, global_scale)
+        if torch.is_grad_enabled():
+            _refuse_lost_gradients(data, scales, quantize, global_scale)
+        if _checks.flag("drop", drop) and capacity is None:
+            cause = "capacity is None" if route is None else "route fixes that already"
+            raise ValueError(f"drop is True, but {cause}; pass it with a capacity, or leave it out")
         if route is None:
             routing, plan = self._routing(data.shape[0], topk_idx), None
             tokens, width = routing.shape
@@ -95,6 +119,10 @@ class Arguments:
             torch.is_grad_enabled(),
             _checks.num_sms(num_sms),
             self.num_experts,
+            False,
+            drop,
+            route is not None,
+            route is not None and route._wide_ids,
         )
 
     def combine(

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import torch
 
-from . import _handles, _native, _outputs
+from . import _handles, _inputs, _native, _outputs
 from ._errors import Error
 from ._native import Output, Quantize, Type
 from ._requests import LAYOUTS, ROUTING_KINDS, SUMMATIONS, CombineCall, Combined, DispatchCall, Outputs
@@ -53,10 +53,35 @@ def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def _agreed(call: DispatchCall) -> str:
+    """The library sees only bytes in a type that it cannot sum."""
+    agreed = call.agreed
+    for name, rows in (("scales", call.scales), ("x", call.x)):
+        if rows is not None and rows.dtype not in _TYPES:
+            agreed = f"the dtype of {name}={rows.dtype};{agreed}"
+    return agreed
+
+
 class Flight:
     """One call and its memory, from its first half to its last."""
 
-    __slots__ = ("args", "block", "call", "calls", "made", "memory", "pending", "plan", "stream", "wait_ns")
+    __slots__ = (
+        "args",
+        "block",
+        "call",
+        "calls",
+        "copies_always",
+        "copy",
+        "inputs",
+        "made",
+        "memory",
+        "pending",
+        "plan",
+        "scratch",
+        "stream",
+        "unexpected",
+        "wait_ns",
+    )
     pending: _native.PendingDispatch | _native.PendingCombine
 
     def __init__(self, calls: "Calls", call: DispatchCall | CombineCall) -> None:
@@ -69,6 +94,12 @@ class Flight:
         self.plan: torch.Tensor | None = None  # Of a new route, once its dispatch is queued in full.
         self.block: _native.Block | None = None  # In `memory`.
         self.wait_ns: torch.Tensor | None = None
+        self.inputs: list[_inputs.Input] = []  # Those to check between the halves.
+        self.unexpected = False  # See `Dispatched` in the C++ API.
+        # Of a combine: see `Choices` and `Copy` in the C++ API.
+        self.scratch: torch.Tensor | None = None
+        self.copy: torch.Tensor | None = None
+        self.copies_always = False
 
     def use(self, handle: torch.Tensor) -> _native.Route:
         plan: _Plan = _handles.unwrap(handle)
@@ -77,12 +108,13 @@ class Flight:
             self.calls.keep_for_stream(plan.memory)
         return plan.native
 
-    def take(self, route: _native.Route | None) -> None:
+    def take(self, got: _native.Dispatched | None) -> None:
         """Ends the call, with what the library returned."""
-        if route is None or self.call.plan is not None:
+        if got is None or self.call.plan is not None:
             return
-        self.plan = _handles.wrap(_Plan(route, self.memory, self.stream))
+        self.plan = _handles.wrap(_Plan(got.route, self.memory, self.stream))
         if self.call.capacity is None:
+            self.unexpected = got.unexpected
             for guessed in map(self.made.get, _GUESSED):
                 if guessed is not None:
                     guessed.resize_((self.made[Output.X].shape[0], *guessed.shape[1:]))
@@ -138,15 +170,15 @@ class Calls:
         finally:
             self._unreceived.clear()
 
-    def send_dispatch(self, call: DispatchCall) -> torch.Tensor:
-        return _handles.wrap(self.send(Flight(self, call)))
+    def send_dispatch(self, call: DispatchCall, watch: bool = False) -> torch.Tensor:
+        return self._send_held(*_inputs.hold(call), watch)
 
     def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs:
         flight = self._finish(call, sent)
         return Outputs._make((*map(flight.made.get, _RETURNED), flight.plan))
 
-    def send_combine(self, call: CombineCall) -> torch.Tensor:
-        return _handles.wrap(self.send(Flight(self, call)))
+    def send_combine(self, call: CombineCall, watch: bool = False) -> torch.Tensor:
+        return self._send_held(*_inputs.hold(call), watch)
 
     def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined:
         made = self._finish(call, sent).made
@@ -167,14 +199,19 @@ class Calls:
             del self._unreceived[next(iter(self._unreceived))]
         return flight
 
+    def reads_late(self, flight: Flight, most_tokens: int) -> bool:
+        """Whether the receive half may read the call's rows, if no rank has more than `most_tokens`."""
+        return self.native.reads_late(flight.args or self._args(flight), most_tokens)
+
     def receive(self, flight: Flight) -> Flight:
         stream = self.stream()
-        route = self.native.receive(flight.pending, stream)
+        got = self.native.receive(flight.pending, stream)
         if stream != flight.stream:
-            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory, flight.wait_ns])
+            extras = flight.wait_ns, flight.scratch, flight.copy
+            self.keep_for_stream([*flight.call, *flight.made.values(), *flight.memory, *extras])
             flight.stream = _SEVERAL_STREAMS
         del self._unreceived[flight]
-        flight.take(route)
+        flight.take(got)
         return flight
 
     def allocate(self, size: int) -> torch.Tensor:
@@ -205,7 +242,20 @@ class Calls:
                 value.record_stream(stream)
 
     def _finish(self, call: DispatchCall | CombineCall, sent: torch.Tensor | None) -> Flight:
-        return self.run(Flight(self, call)) if sent is None else self.receive(_handles.unwrap(sent))
+        if sent is None:
+            return self.run(Flight(self, call))
+        flight: Flight = _handles.unwrap(sent)
+        _inputs.check_memory(flight.inputs)
+        self.receive(flight)
+        _inputs.check_values(flight.inputs)
+        return flight
+
+    def _send_held(
+        self, call: DispatchCall | CombineCall, inputs: list[_inputs.Input], watch: bool
+    ) -> torch.Tensor:
+        flight = Flight(self, call)
+        flight.inputs = inputs if watch else []
+        return _handles.wrap(self.send(flight))
 
     def _args(self, flight: Flight) -> _native.DispatchArgs | _native.CombineArgs:
         if isinstance(flight.call, DispatchCall):
@@ -243,6 +293,10 @@ class Calls:
             _address(flight.wait_ns),
             call.num_sms,
             flight.stream,
+            call.drop,
+            call.counted,
+            _agreed(call),
+            _address(call.expected_ranks),
             flight,
             flight.block,
         )
@@ -254,13 +308,17 @@ class Calls:
         if call.scalars is not None:
             returned = flight.made[Output.WEIGHTS] = call.scalars.new_empty((call.tokens, call.width))
             scalars = (call.scalars.data_ptr(), returned.data_ptr(), call.sum_scalars)
+        choices = None
+        if (ids := call.topk_idx) is not None:
+            flight.scratch = call.y.new_empty((call.tokens, call.width), dtype=torch.float32)
+            choices = (ids.data_ptr(), ROUTING_KINDS[ids.dtype], ids.shape[1], flight.scratch.data_ptr())
         return _native.CombineArgs(
             _describe(call.y),
             flight.use(call.plan),
             flight.made[Output.X].data_ptr(),
             0 if once else _address(call.weights),
             scalars,
-            None if call.ready is None else (call.ready.data_ptr(), call.ready_value),
+            None if call.ready is None else (call.ready.data_ptr(), call.ready_value, call.ready_rows),
             call.rank_partials,
             call.num_sms,
             SUMMATIONS[call.summation],
@@ -268,6 +326,9 @@ class Calls:
             (_address(call.bias), _address(call.second_bias)),
             _address(flight.wait_ns),
             flight.stream,
+            choices,
+            None if flight.copy is None else (flight.copy.data_ptr(), flight.copies_always),
+            call.flag,
         )
 
 

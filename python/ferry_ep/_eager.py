@@ -19,17 +19,17 @@ class Eager:
         self._calls = calls
 
     def send_dispatch(self, call: DispatchCall) -> torch.Tensor:
-        return self._calls.send_dispatch(call)
+        return self._calls.send_dispatch(call, watch=True)
 
     def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs:
         outputs = self._calls.dispatch(call, sent)
-        if not (torch.is_grad_enabled() and _wanted(_gradients.keeps_gradient(call), call.weights)):
+        if not (torch.is_grad_enabled() and _wanted(call.x.requires_grad, call.weights)):
             return outputs
         x, weights = _Dispatch.apply(call.x, call.weights, self._calls, call, outputs)
         return outputs._replace(x=x, weights=weights)
 
     def send_combine(self, call: CombineCall) -> torch.Tensor:
-        return self._calls.send_combine(call)
+        return self._calls.send_combine(call, watch=True)
 
     def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined:
         if not (torch.is_grad_enabled() and _wanted(call.y.requires_grad, call.weights)):

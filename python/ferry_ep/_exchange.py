@@ -41,7 +41,7 @@ class Exchange:
         max_tokens: Sizes the window. A larger batch works too, in more rounds.
         device: "cuda", "cuda:N" or "cpu".
         num_sms: The most SMs that a call occupies. By default, what fills the link.
-        timeout: The longest single wait for a peer, in seconds.
+        timeout: The longest single wait for a peer, in seconds. By default FERRY_TIMEOUT, or else 300.
         transport: Between nodes: "libfabric[:PROVIDER]", "nixl[:BACKEND]", "nvshmem", "gin", or "auto" for
             FERRY_TRANSPORT or else the best that all ranks have.
         ranks_per_node: Cuts each discovered node into nodes of this size, so that one machine can stand
@@ -60,7 +60,7 @@ class Exchange:
         device: str | torch.device = "cuda",
         *,
         num_sms: int | None = None,
-        timeout: float = 300.0,
+        timeout: float | None = None,
         transport: str = "auto",
         ranks_per_node: int | None = None,
         direct_bytes: int = 0,
@@ -77,7 +77,8 @@ class Exchange:
             raise ValueError(f'transport is {transport!r}; pass a name, such as "auto"')
         config.device, config.transport = str(self._device), transport
         config.direct_bytes = _checks.integer("direct_bytes", direct_bytes)
-        config.timeout_seconds = _checks.seconds("timeout", timeout)
+        if timeout is not None:
+            config.timeout_seconds = _checks.seconds("timeout", timeout)
         config.auto_exclude = bool(auto_exclude)
         if ranks_per_node is not None:
             config.ranks_per_node = _checks.integer("ranks_per_node", ranks_per_node, bits=31)
@@ -146,6 +147,19 @@ class Exchange:
         """The ranks that are excluded, ascending."""
         return self._calls.native.excluded()
 
+    @property
+    def step(self) -> int:
+        """The step that the program is in, as it has set it; at first 0.
+
+        After any regrouping it is the lowest among the survivors. They must all go on from there, since they
+        can hear of a failure in different steps.
+        """
+        return self._calls.native.step
+
+    @step.setter
+    def step(self, value: int) -> None:
+        self._calls.native.step = _checks.integer("step", value)
+
     def dispatch(
         self,
         x: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
@@ -155,6 +169,7 @@ class Exchange:
         layout: str | None = None,
         align: int = 1,
         capacity: int | None = None,
+        drop: bool = False,
         route: Route | None = None,
         quantize: str | None = None,
         global_scale: torch.Tensor | None = None,
@@ -170,11 +185,12 @@ class Exchange:
             layout: "expert" (the default) for a row per token and choice, "rank" for one per token and rank,
                 or "masked" for [local experts, capacity, hidden].
             align: Pads each expert's rows with zeros to a multiple of this.
-            capacity: Fixes the number of output rows (masked: of each expert), drops those beyond it, and
-                removes the host wait.
-            route: Repeats an earlier dispatch with no host wait, in place of `topk_idx` and the three above.
+            capacity: Fixes the number of output rows (masked: of each expert), and removes the host wait.
+                If more come, the combine gives NaN and an `Error` follows on all ranks.
+            drop: Rows beyond `capacity` are no error: they are dropped, and left out of combine.
+            route: Repeats an earlier dispatch with no host wait, in place of `topk_idx` and the four above.
             quantize: "fp8", "fp8_pow2", "mxfp8", "nvfp4" or "nvfp4_pow2": what `x` becomes on the way.
-            global_scale: For the last two: one FP32 factor of all the scales, on the device.
+            global_scale: For the last two: one FP32 factor of all scales, on the device. Equal on all ranks.
             scale_layout: "row", "column", "packed" or "tiled".
             num_sms: In place of the exchange's, for this call.
         """
@@ -185,6 +201,7 @@ class Exchange:
             layout,
             align,
             capacity,
+            drop,
             route,
             quantize,
             global_scale,
@@ -202,6 +219,7 @@ class Exchange:
         layout: str | None = None,
         align: int = 1,
         capacity: int | None = None,
+        drop: bool = False,
         route: Route | None = None,
         quantize: str | None = None,
         global_scale: torch.Tensor | None = None,
@@ -216,6 +234,7 @@ class Exchange:
             layout,
             align,
             capacity,
+            drop,
             route,
             quantize,
             global_scale,
@@ -304,7 +323,7 @@ class Exchange:
 
         Every rank that remains calls it, and waits up to three timeouts for the others, without the group. It
         clears any failure, so it also serves with no ranks. Routes and pending calls become void. A rank that
-        names itself leaves at once.
+        names itself leaves at once. Afterwards, go on from `step`.
         """
         self._regroup("exclude").exclude(_checks.ranks(ranks))
 

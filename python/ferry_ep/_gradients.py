@@ -8,15 +8,9 @@ from typing import Any
 import torch
 
 from ._arguments import as_matrix
-from ._checks import SUMMABLE
 from ._requests import CombineCall, DispatchCall, Issuer, Outputs
 
 Gradients = tuple[torch.Tensor | None, torch.Tensor | None]
-
-
-def keeps_gradient(call: DispatchCall) -> bool:
-    """Whether the output rows are differentiable."""
-    return call.x.requires_grad and call.quantize is None and call.x.dtype in SUMMABLE
 
 
 def carrier(scalars: torch.Tensor, row_dims: int) -> torch.Tensor:
@@ -30,7 +24,7 @@ def after_dispatch(ctx: Any, call: DispatchCall, outputs: Outputs) -> list[torch
     ctx.tokens = call.x.shape[0]
     ctx.width = 0 if call.weights is None else call.weights.shape[1]
     ctx.row_dims = outputs.x.dim() - 1
-    ctx.for_x, ctx.for_weights = keeps_gradient(call), ctx.needs_input_grad[1]
+    ctx.for_x, ctx.for_weights = call.x.requires_grad, ctx.needs_input_grad[1]
     constants = [] if ctx.for_x else [outputs.x]
     return constants if ctx.for_weights or outputs.weights is None else [*constants, outputs.weights]
 

@@ -86,7 +86,8 @@ class _Fake:
 def _has(call: DispatchCall) -> tuple[bool, ...]:
     """Which of the `Outputs` the call has."""
     new, scaled = call.plan is None, call.scales is not None or call.quantize is not None
-    return True, call.weights is not None, scaled, new and call.layout == "rank", new, new, new
+    counted = new or call.counted
+    return True, call.weights is not None, scaled, counted and call.layout == "rank", counted, counted, new
 
 
 def _present(call: DispatchCall, tensors: Sequence[torch.Tensor]) -> Outputs:

@@ -57,10 +57,12 @@ def empty_weights(call: DispatchCall, rows: int) -> torch.Tensor:
     return call.x.new_empty(shape, dtype=torch.float32)
 
 
+def has_wide_ids(call: DispatchCall) -> bool:
+    return call.wide_ids if call.routing is None else call.routing.dtype is torch.int64
+
+
 def empty_topk_idx(call: DispatchCall, rows: int) -> torch.Tensor:
-    assert call.routing is not None
-    dtype = torch.int64 if call.routing.dtype is torch.int64 else torch.int32
-    return call.x.new_empty((rows, call.cells), dtype=dtype)
+    return call.x.new_empty((rows, call.cells), dtype=torch.int64 if has_wide_ids(call) else torch.int32)
 
 
 def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:

@@ -32,6 +32,8 @@ class Pending(Generic[Result]):
         self, issuers: Issuers, call: DispatchCall | CombineCall, sent: torch.Tensor, route: Route | None
     ) -> None:
         self._issuers = issuers
+        if isinstance(call, DispatchCall) and call.routing is not None:
+            call = call._replace(routing=call.routing.detach())  # Its shape is read again.
         self._held: tuple[DispatchCall | CombineCall, torch.Tensor, Route | None] | None = (call, sent, route)
 
     def receive(self) -> Result:

@@ -40,6 +40,11 @@ class DispatchCall(NamedTuple):
     num_sms: int = 0
     num_experts: int = 0  # With a routing.
     sources: bool = False
+    drop: bool = False
+    counted: bool = False  # Whether a repeat also returns the ids, the counts and the overflow.
+    wide_ids: bool = False  # Of a repeat: whether its route was made from int64 ids.
+    agreed: str = ""  # See `DispatchArgs` in the C++ API, for this and the next.
+    expected_ranks: torch.Tensor | None = None
 
 
 class CombineCall(NamedTuple):
@@ -57,10 +62,13 @@ class CombineCall(NamedTuple):
     sum_scalars: bool = False
     bias: torch.Tensor | None = None
     second_bias: torch.Tensor | None = None
+    ready_rows: int = 0  # If not 0, each block of this many rows has a signal in `ready`.
+    topk_idx: torch.Tensor | None = None  # The ids that `weights` belong to, if they may be new.
+    flag: bool = False
 
 
 class Outputs(NamedTuple):
-    """Of a dispatch. A repeat has only the first three."""
+    """Of a dispatch. A repeat has no plan, and only the first three unless it is counted."""
 
     x: torch.Tensor
     weights: torch.Tensor | None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ._outputs import has_wide_ids
 from ._requests import DispatchCall
 
 
@@ -18,9 +19,7 @@ class Route:
     _width: int  # The columns of the routing.
     _rows: int  # In the masked layout, of each expert.
     _cells: int
-    _topk_idx: torch.Tensor | None
-    _counts: torch.Tensor
-    _overflow: torch.Tensor
+    _wide_ids: bool
 
 
 @dataclass(eq=False)
@@ -37,7 +36,7 @@ class Dispatched:
     counts: torch.Tensor
     """int32: the unpadded rows of each local expert."""
     overflow: torch.Tensor
-    """int32: how many rows `capacity` dropped."""
+    """int32: how many rows came beyond `capacity`."""
     route: Route
 
 
@@ -47,5 +46,5 @@ def dispatched(call: DispatchCall, outputs: tuple[Any, ...], route: Route | None
     if route is None:
         assert call.routing is not None
         tokens, width = call.routing.shape
-        route = Route(plan, call.layout, tokens, width, x.shape[-2], call.cells, topk_idx, counts, overflow)
-    return Dispatched(x, scales, weights, route._topk_idx, route._counts, route._overflow, route)
+        route = Route(plan, call.layout, tokens, width, x.shape[-2], call.cells, has_wide_ids(call))
+    return Dispatched(x, scales, weights, topk_idx, counts, overflow, route)

@@ -29,6 +29,9 @@ using RowsTuple = std::tuple<Address, std::int64_t, std::int64_t, Type, std::int
 using RoutingTuple = std::tuple<Address, Routing::Kind, std::int64_t, std::int64_t, Layout, std::int64_t,
                                 std::optional<std::int64_t>>;
 
+/// Address, kind, topk, and the address of the scratch memory.
+using ChoicesTuple = std::tuple<Address, Routing::Kind, std::int64_t, Address>;
+
 template <class T = void>
 T* pointer(Address address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
@@ -83,6 +86,7 @@ void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::option
                        Quantize quantize, Address global_scale, ScaleLayout scale_layout,
                        const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
                        bool zero_unused, bool sources, Address wait_ns, int num_sms, Address stream,
+                       bool drop, bool counted, const std::string& agreed, Address expected_ranks,
                        nb::handle allocate, Block* block) {
   DispatchArgs& args = *new (self) DispatchArgs{.x = to_rows(x),
                                                 .quantize = quantize,
@@ -92,7 +96,11 @@ void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::option
                                                 .sources = sources,
                                                 .wait_ns = pointer<std::int64_t>(wait_ns),
                                                 .num_sms = num_sms,
-                                                .stream = pointer(stream)};
+                                                .stream = pointer(stream),
+                                                .drop = drop,
+                                                .counted = counted,
+                                                .agreed = agreed,
+                                                .expected_ranks = pointer(expected_ranks)};
   if (scales) args.scales = to_rows(*scales);
   if (const auto* routing = std::get_if<RoutingTuple>(&how)) {
     const auto& [address, kind, topk, experts, layout, align, capacity] = *routing;
@@ -119,9 +127,11 @@ DispatchArgs dispatch_again(DispatchArgs args, Address x, Address routing, Addre
 
 void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route, Address out, Address weights,
                       std::optional<std::tuple<Address, Address, bool>> scalars,
-                      std::optional<std::pair<Address, std::int64_t>> ready, bool rank_partials, int num_sms,
-                      Summation summation, Address topk_weights, std::pair<Address, Address> biases,
-                      Address wait_ns, Address stream) {
+                      std::optional<std::tuple<Address, std::int64_t, std::int64_t>> ready,
+                      bool rank_partials, int num_sms, Summation summation, Address topk_weights,
+                      std::pair<Address, Address> biases, Address wait_ns, Address stream,
+                      const std::optional<ChoicesTuple>& choices,
+                      std::optional<std::pair<Address, bool>> copy, bool flag) {
   CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
                                               .route = route,
                                               .out = pointer(out),
@@ -132,22 +142,34 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
                                               .summation = summation,
                                               .topk_weights = pointer<const float>(topk_weights),
                                               .biases = {pointer(biases.first), pointer(biases.second)},
-                                              .wait_ns = pointer<std::int64_t>(wait_ns)};
+                                              .wait_ns = pointer<std::int64_t>(wait_ns),
+                                              .flag = flag};
   if (scalars) {
     const auto& [from, to, summed] = *scalars;
     args.scalars = {pointer<const float>(from), pointer<float>(to), summed};
   }
   // The value of an unsigned signal wraps.
   if (ready) {
-    args.ready = {pointer<const std::int32_t>(ready->first), static_cast<std::int32_t>(ready->second)};
+    const auto& [signals, value, block_rows] = *ready;
+    args.ready = {pointer<const std::int32_t>(signals), static_cast<std::int32_t>(value), block_rows};
   }
+  if (choices) {
+    const auto& [ids, kind, topk, scratch] = *choices;
+    args.choices = {{pointer(ids), kind, topk}, pointer<float>(scratch)};
+  }
+  if (copy) args.copy = {pointer(copy->first), copy->second};
 }
 
-CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk_weights, const Route& route,
-                          Address stream) {
+CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk_weights, Address ids,
+                          Address scratch, Address copy, const Route& route, Address stream) {
   args.y.data = pointer(y);
   args.out = pointer(out);
   args.topk_weights = pointer<const float>(topk_weights);
+  if (args.choices) {
+    args.choices->ids.data = pointer(ids);
+    args.choices->scratch = pointer<float>(scratch);
+  }
+  if (args.copy) args.copy->rows = pointer(copy);
   args.route = route;
   args.stream = pointer(stream);
   return args;
@@ -258,6 +280,9 @@ void define_enums(nb::module_& module) {
 
 nb::class_<Impl> define_calls(nb::module_& module) {
   const nb::class_<Route> route(module, "Route");
+  nb::class_<Dispatched>(module, "Dispatched")
+      .def_ro("unexpected", &Dispatched::unexpected)
+      .def_prop_ro("route", [](const Dispatched& got) { return got.route; });
   const nb::class_<Pending<Dispatched>> pending_dispatch(module, "PendingDispatch");
   const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
   nb::class_<Block>(module, "Block")
@@ -268,26 +293,28 @@ nb::class_<Impl> define_calls(nb::module_& module) {
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
            "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "wait_ns"_a,
-           "num_sms"_a, "stream"_a, "allocate"_a, "block"_a.none())
+           "num_sms"_a, "stream"_a, "drop"_a, "counted"_a, "agreed"_a, "expected_ranks"_a, "allocate"_a,
+           "block"_a.none())
       .def("again", dispatch_again);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "topk_weights"_a, "biases"_a,
-           "wait_ns"_a, "stream"_a)
+           "wait_ns"_a, "stream"_a, "choices"_a.none(), "copy"_a.none(), "flag"_a)
       .def("again", combine_again);
 
   // A thread that holds the exchange's lock may need the GIL, to allocate.
   const nb::call_guard<nb::gil_scoped_release> released;
   return nb::class_<Impl>(module, "Exchange")
-      .def(
-          "run", [](Impl& self, const DispatchArgs& args) { return self.dispatch(args).route; }, released)
+      .def("run", &Impl::dispatch, released)
+      .def("reads_late", nb::overload_cast<const DispatchArgs&, std::int64_t>(&Impl::reads_late), released)
+      .def("reads_late", nb::overload_cast<const CombineArgs&, std::int64_t>(&Impl::reads_late), released)
       .def("run", &Impl::combine, released)
       .def("send", nb::overload_cast<const DispatchArgs&>(&Impl::send), released)
       .def("send", nb::overload_cast<const CombineArgs&>(&Impl::send), released)
       .def(
           "receive",
           [](Impl& self, const Pending<Dispatched>& pending, Address stream) {
-            return self.receive(pending, pointer(stream)).route;
+            return self.receive(pending, pointer(stream));
           },
           released)
       .def(
@@ -305,6 +332,7 @@ void define(nb::module_& module) {
   define_enums(module);
   define_inspection(module);
   module.def("built_with_cuda", built_with_cuda);
+  module.def("default_timeout", default_timeout);
   module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
                                     std::int64_t topk, std::int64_t tokens) {
     return window_bytes_for({ranks, experts, hidden, topk, tokens});
@@ -338,6 +366,18 @@ void define(nb::module_& module) {
       .def("exclude", &Impl::exclude, released)
       .def("include", &Impl::include, released)
       .def("excluded", &Impl::excluded, released)
+      .def("set_masked", &Impl::set_masked, released)
+      .def("masked", &Impl::masked, released)
+      .def("apply_masks", &Impl::apply_masks, released)
+      .def("in_minority", &Impl::in_minority)
+      // It keeps the GIL, since a daemon thread that takes it back as Python exits aborts the process.
+      .def("awaited", &Impl::awaited)
+      .def("next_epoch", &Impl::next_epoch, released)
+      .def("captured", &Impl::captured)
+      .def("flag_heard", &Impl::flag_heard, released)
+      .def_prop_rw(
+          "step", [](Impl& self) { return self.step().get(); },
+          [](Impl& self, std::int64_t step) { self.step().set(step); })
       .def("release", &Impl::release, released)
       .def("resume", &Impl::resume, released)
       .def("status",
@@ -347,6 +387,8 @@ void define(nb::module_& module) {
       .def("stats", stats)
       .def("window_bytes", &Impl::window_bytes)
       .def("num_sms", &Impl::num_sms)
+      .def("most_default_sms", [](Impl& self) { return self.connection().most_default_sms; })
+      .def("cycles_per_ns", [](Impl& self) { return self.connection().cycles_per_ns; })
       .def("nodes", &Impl::nodes)
       .def("network", [](Impl& self) { return self.gateway() != nullptr ? self.gateway()->describe() : ""; })
       .def("plain_write_rate", plain_write_rate);

@@ -11,6 +11,7 @@ namespace ferry {
 /// Host memory that the workers write. Each flag is stored after the fields below it.
 struct Report {
   static constexpr int64_t kRejected = 0xffffffff;  ///< In place of the rows, for a bad id.
+  static constexpr int64_t kFlagged = 0x80000000;   ///< Beside the rows: see `Signature::kFlag`.
 
   /// Of the last dispatch whose size is known. One word needs no fence across PCIe.
   uint64_t size;
@@ -21,12 +22,27 @@ struct Report {
   uint64_t bad_calls;  ///< Dispatches that met an expert id out of range.
   BadId bad_id;
 
+  // Mistakes that fail no call. Each is one word, which the host clears when it raises the error.
+  uint64_t overflow;  ///< A dispatch of this rank lost rows to its capacity.
+  FERRY_SHARED static uint64_t overflow_word(int32_t capacity, int32_t dropped) {
+    return static_cast<uint64_t>(capacity) << 32 | static_cast<uint32_t>(dropped);
+  }
+  uint64_t lost_rows;  ///< A combine followed such a dispatch, on one less than this rank.
+  uint64_t unsent_id;  ///< A combine was given an id that its dispatch was not.
+  FERRY_SHARED static uint64_t cell_word(int32_t token, int32_t column) {
+    return static_cast<uint64_t>(token + 1) << 32 | static_cast<uint32_t>(column);
+  }
+
   uint64_t notice;  ///< Non-zero once a call has failed.
   uint64_t failed_epoch;
   bool accused[kMaxRanks];
 
   /// The other way round: a failure that the host knows of, which ends any wait. See `raise_alarm`.
   alignas(kLineBytes) uint64_t alarm;
+  /// The ticks for which the host's process has run, without those in which it was stopped. 0 if unknown.
+  uint64_t running_ticks;
+  /// About a millisecond, so that 32 bits count a wait.
+  FERRY_SHARED static constexpr int64_t ticks_in(int64_t ns) { return ns >> 20; }
 };
 
 /// The ranks that map each other's windows, as one of them sees them.
@@ -36,6 +52,8 @@ struct Node {
   int32_t group_rank = 0;
   int32_t group_ranks = 0;
   int64_t timeout_ns = 0;
+  /// How much longer a wait may last because the host's process is stopped, or has died under its kernel.
+  int64_t longest_stop_ns = 0;
   /// Whether a call must outlast its readers, because a window dies with its owner.
   bool linger = false;
   /// Whether parcels are written to their readers' slots, so that a slow link works during the send half.
@@ -144,6 +162,8 @@ struct PlanCall {
   RouteView route;
   ListLayout lists;
   uint64_t signature = 0;
+  const float* global_scale = nullptr;      ///< The ranks must agree on its value too.
+  const uint8_t* expected_ranks = nullptr;  ///< See `DispatchArgs`.
 
   const void* routing = nullptr;
   bool wide_ids = false;  ///< int64, in `routing` and `out_ids`.
@@ -181,10 +201,15 @@ struct PlanCall {
   }
   FERRY_SHARED void write_id(int64_t cell, int32_t expert) const {
     if (wide_ids) {
-      static_cast<int64_t*>(out_ids)[cell] = expert;
+      static_cast<int64_t*>(out_ids)[cell] = at_offset<int64_t>(route.ids, 0)[cell] = expert;
     } else {
-      static_cast<int32_t*>(out_ids)[cell] = expert;
+      static_cast<int32_t*>(out_ids)[cell] = at_offset<int32_t>(route.ids, 0)[cell] = expert;
     }
+  }
+  /// Calls `visit` for the output's ids, and for the route's copy of them.
+  template <class Visit>
+  FERRY_SHARED void for_both_ids(Visit visit) const {
+    for (int i = 0; i < 2; ++i) visit(i == 0 ? static_cast<std::byte*>(out_ids) : route.ids);
   }
 };
 
@@ -243,6 +268,18 @@ struct DispatchCall {
   }
 };
 
+/// See `CombineArgs::Choices`.
+struct GivenRouting {
+  /// As a weight: the row is no term of the sum. No arithmetic gives this NaN.
+  static constexpr uint32_t kLeftOut = 0xff800001;
+
+  const void* ids = nullptr;
+  bool wide_ids = false;
+  int32_t columns = 0;
+  const float* weights = nullptr;
+  float* matched = nullptr;  ///< The call's `topk_weights`, once they are written.
+};
+
 struct CombineCall {
   Turn turn;
   RouteView route;
@@ -263,10 +300,15 @@ struct CombineCall {
   std::byte* output = nullptr;
   const int32_t* signals = nullptr;  ///< See `CombineArgs::Ready`.
   int32_t signal_value = 0;
+  int32_t signal_rows = kMaxRows;  ///< That one signal stands for.
+  int32_t expert_signals = 1;
+  std::byte* input_copy = nullptr;  ///< See `CombineArgs::Copy`.
+  bool copies_always = false;
   int64_t* wait_ns = nullptr;
 
   Summation summation = Summation::kByRank;
   const float* topk_weights = nullptr;
+  GivenRouting given;
   int32_t biases = 0;
   const std::byte* first_bias = nullptr;
   const std::byte* second_bias = nullptr;
@@ -285,6 +327,7 @@ struct CombineCall {
   FERRY_SHARED bool rows_apart() const { return summation == Summation::kOnce; }
   /// Whether relays pass partials on, and do not sum them.
   FERRY_SHARED bool passes_on() const { return summation >= Summation::kOnce; }
+  FERRY_SHARED bool matches_weights() const { return rows_apart() && given.ids != nullptr; }
   /// As far as this rank's host can tell.
   bool may_be_quick() const { return route.tokens <= quick_tokens; }
 };

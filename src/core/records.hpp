@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/portable.hpp"
+#include "core/signature.hpp"
 
 namespace ferry {
 
@@ -50,6 +51,9 @@ FERRY_SHARED constexpr uint64_t stamp(uint64_t epoch, int32_t step = 0) {
 FERRY_SHARED constexpr bool is_of(uint64_t stamp, uint64_t epoch) {
   return (stamp - (epoch << 25)) >> 25 == 0;
 }
+constexpr bool is_of_later_call(uint64_t stamp, uint64_t other) {
+  return other == 0 || static_cast<int64_t>((stamp >> 25 << 25) - (other >> 25 << 25)) > 0;
+}
 /// Whether it is `least`, or that of a later step of the same call.
 FERRY_SHARED constexpr bool has_reached(uint64_t stamp, uint64_t least) {
   return (stamp ^ least) >> 25 == 0 && stamp >= least;
@@ -68,7 +72,7 @@ struct Greeting {
   FERRY_SHARED static int32_t offer_in(uint64_t stamp) { return step_of(stamp) + kStreaming; }
 
   uint64_t stamp;
-  uint64_t signature;  ///< A hash of all that the ranks must agree on.
+  uint64_t signature;  ///< See signature.hpp.
   int32_t tokens;      ///< In a new dispatch: how many tokens the sender has.
 };
 
@@ -104,7 +108,8 @@ enum class Failure : uint8_t {
   kNetwork,      ///< The reporter's transport failed, in a write to the accused rank if there is one.
   kUnready,      ///< The reporter waited in vain for an expert's signal.
   kInterrupted,  ///< The reporter's host gave up its calls.
-  kStale,        ///< The reporter replayed a graph whose windows have been replaced.
+  kRegrouping,   ///< The reporter is waiting to regroup, and will not make this call.
+  kStale,        ///< The reporter replayed a graph whose windows have been released or replaced.
 };
 
 /// The first rank to fail leaves a notice with every rank.
@@ -112,7 +117,7 @@ FERRY_SHARED constexpr uint64_t make_notice(Failure failure, int32_t reporter) {
   return static_cast<uint64_t>(reporter) << 8 | static_cast<uint64_t>(failure);
 }
 constexpr bool is_failure(uint64_t value) { return value >= 1 && value <= static_cast<int>(Failure::kStale); }
-constexpr Failure failure_of(uint64_t notice) { return static_cast<Failure>(notice & 0xff); }
+FERRY_SHARED constexpr Failure failure_of(uint64_t notice) { return static_cast<Failure>(notice & 0xff); }
 FERRY_SHARED constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8 & 0xffffff); }
 
 /// A notice from the host, with one accused rank or -1.

@@ -27,12 +27,14 @@ struct RouteView {
   Shape shape;
   int32_t tokens = 0;
   int32_t expert_rows = 0;  ///< See `RowLimit`.
+  bool may_drop = false;    ///< See `DispatchArgs::drop`.
 
   // Sized by this rank's tokens, before the counts are known.
   RouteTotals* totals = nullptr;
   int32_t* source_tokens = nullptr;    ///< [source]
   int32_t* first_rows = nullptr;       ///< [source][local bin]
   Extent* extents = nullptr;           ///< [local expert]
+  int32_t* counts = nullptr;           ///< [local expert]: a copy of the output, which the caller may change
   int32_t* chosen = nullptr;           ///< [token]: choices on this node, which come first
   int32_t* chosen_anywhere = nullptr;  ///< [token]: choices in use
   Choice* choices = nullptr;           ///< [token][width]
@@ -44,6 +46,7 @@ struct RouteView {
   /// In ascending order of token: each token of this rank, and each of another that has a row here.
   Job* jobs = nullptr;
   Target* targets = nullptr;
+  std::byte* ids = nullptr;  ///< By rank: a copy of the output, like `counts`.
 
   FERRY_SHARED int32_t blocks() const { return ceil_div(tokens, kBlockTokens); }
   FERRY_SHARED Choice* choices_of(int32_t token) const { return choices + int64_t{token} * shape.width; }
@@ -76,6 +79,7 @@ struct RouteView {
     carve(source_tokens, shape.ranks);
     carve(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
     carve(extents, shape.experts_per_rank);
+    carve(counts, shape.experts_per_rank);
     carve(chosen, tokens);
     chosen_anywhere = chosen;
     if (shape.node_ranks < shape.ranks) carve(chosen_anywhere, tokens);
@@ -86,10 +90,11 @@ struct RouteView {
     return carve.used;
   }
   /// `parcel_tokens`: the most that a quick dispatch may bring from each source.
-  int64_t place_rows(void* memory, int64_t rows, int64_t parcel_tokens) {
+  int64_t place_rows(void* memory, int64_t rows, int64_t parcel_tokens, int64_t ids_bytes) {
     Carver carve{static_cast<std::byte*>(memory)};
     carve(jobs, greater(rows + tokens, parcel_tokens * shape.ranks));
     carve(targets, shape.by_expert ? greater(rows, parcel_tokens * shape.ranks * shape.width) : 0);
+    carve(ids, ids_bytes);
     return carve.used;
   }
 

@@ -14,6 +14,7 @@
 
 #include "core/log.hpp"
 #include "core/text.hpp"
+#include "ferry/exchange.hpp"
 
 namespace ferry {
 namespace {
@@ -42,6 +43,24 @@ struct RanksForm {
   static std::string show(int ranks) { return ranks > 0 ? std::to_string(ranks) : ""; }
 };
 
+struct SecondsForm {
+  static double parse(const char* name, const std::string& text) {
+    std::istringstream input(text);
+    input.imbue(std::locale::classic());
+    double seconds = 0;
+    std::string unit;
+    std::string rest;
+    const bool is_number = static_cast<bool>(input >> seconds);
+    input >> unit >> rest;
+    if (!is_number || !(unit.empty() || unit == "s") || !rest.empty()) {
+      reject(name, " is \"", text, "\"; unset it, or use a number of seconds, such as 60");
+    }
+    require_timeout(name, seconds);
+    return seconds;
+  }
+  static std::string show(double seconds) { return seconds > 0 ? concat(seconds) : ""; }
+};
+
 template <class T>
 struct WordForm {
   std::vector<std::string_view> words;  ///< In the order of the values of `T`.
@@ -61,6 +80,7 @@ template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
   const WordForm<Wish> wish{{"auto", "on", "off"}};
   visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}});
+  visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
   visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});
   visit("FERRY_PUSH", settings.push, wish);
@@ -170,6 +190,15 @@ std::vector<UnknownSetting> unknown_settings() {
     unknown.push_back({std::string(name), nearest_setting(name, known)});
   }
   return unknown;
+}
+
+double default_timeout(double otherwise) {
+  try {
+    const std::string text = read_text("FERRY_TIMEOUT");
+    return text.empty() ? otherwise : SecondsForm::parse("FERRY_TIMEOUT", text);
+  } catch (const std::invalid_argument&) {
+    return otherwise;  // `read_settings` raises it, on all ranks together.
+  }
 }
 
 std::string cuda_home() {

@@ -30,6 +30,7 @@ struct Settings {
   LogLevel log = LogLevel::kWarn;              ///< FERRY_LOG
   std::string control_interface;               ///< FERRY_CONTROL_INTERFACE
   int ranks_per_node = 0;                      ///< FERRY_RANKS_PER_NODE, or 0
+  double timeout_seconds = 0;                  ///< FERRY_TIMEOUT, or 0
   std::uint64_t first_epoch = 0;               ///< For tests: the calls that a new window counts as past.
 };
 

@@ -48,6 +48,11 @@ struct State {
   uint64_t receipts[kReceipts];  ///< The epochs of split calls.
   uint64_t unlanded[kSlots];     ///< The epoch of a call whose guests' parcels are still to be landed.
   uint64_t bad_calls;
+  uint64_t global_scales[kSlots];  ///< How each changed its call's form: see signing.hpp.
+  // Each holds the epoch of the last call that it applied to, so none is cleared.
+  uint64_t unexpected;  ///< This rank's ids did not give `PlanCall::expected_ranks`.
+  uint64_t flagged;     ///< Some rank set `Signature::kFlag`.
+  uint64_t overflowed;  ///< Some rank set `Signature::kOverflow`. The mark lies below the epoch.
   Absences absences;
   alignas(kLineBytes) Tallies tallies;
   uint64_t awaited_since[kMaxRanks];  ///< By position: when a worker first missed its greeting, or 0.

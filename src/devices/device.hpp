@@ -23,6 +23,8 @@ class Device {
     bool link_bound = false;
     bool slow_link = false;  ///< Whether some peer is across PCIe. See `Node::push`.
     int num_sms = 0;
+    int most_default_sms = 0;  ///< The most that leave room for other kernels.
+    double cycles_per_ns = 1;
   };
 
   struct NetworkTraits {
@@ -46,6 +48,11 @@ class Device {
     void** arguments;
   };
 
+  struct Range {
+    std::byte* begin;
+    int64_t bytes;
+  };
+
   virtual ~Device() = default;
 
   /// Runs every so often while the calling thread waits for a step.
@@ -60,6 +67,11 @@ class Device {
                               double timeout_seconds) = 0;
   /// Puts the memory of `from` at the addresses of `to`, or with no `from` only frees what was there.
   virtual void relocate(const Mapping& /*from*/, const Mapping& /*to*/, int64_t /*bytes*/) {}
+  /// Where `relocate` works: frees the windows, but leaves their addresses valid. Those that are `kept` read
+  /// as zeros, and all others share one page. Returns the bytes that this takes.
+  virtual int64_t shrink_windows(const std::vector<Range>& /*windows*/, const std::vector<Range>& /*kept*/) {
+    return 0;
+  }
   /// Frees what it keeps for later calls.
   virtual void trim() {}
   virtual Report& report() = 0;
@@ -97,6 +109,10 @@ class Device {
   /// `all_work`, for the application's too.
   virtual void drain(bool /*all_work*/) {}
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
+  /// Within the device's memory, in stream order.
+  virtual void copy(void* to, const void* from, int64_t bytes, Stream /*stream*/) {
+    std::memcpy(to, from, bytes);
+  }
   /// Reads whole words from the window, in any thread, and waits for no step.
   virtual void read(void* to, const void* from, int64_t bytes) = 0;
   /// Writes to the window, while none of this rank's steps runs.

@@ -1,9 +1,10 @@
 #include "exchange/assembly.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/text.hpp"
-#include "exchange/sizing.hpp"
+#include "exchange/call_forms.hpp"
 #include "ferry/error.hpp"
 
 namespace ferry {
@@ -16,15 +17,43 @@ Assembly::Assembly(int rank, int ranks, Clock::duration patience, bool drops_mis
       send_(std::move(send)),
       hellos_(ranks),
       spent_(ranks),
-      steps_(ranks) {}
+      steps_(ranks),
+      last_members_(everyone_) {}
 
-void Assembly::on_letter(int sender, const Letter& letter) {
-  if (letter.kind == Letter::kStep) {
+void Assembly::on_letter(int sender, const Letter& letter, const RankSet& blamed) {
+  if (letter.kind == Letter::kYield) {
+    if (letter.topic >= first_serial_) yielded_.set(sender);
+  } else if (letter.kind == Letter::kStep) {
     Letter& kept = steps_[sender][letter.number % 2];
     if (letter.serial > kept.serial) kept = letter;
   } else if (letter.serial > hellos_[sender].head.serial) {
     hellos_[sender] = {letter, Clock::now()};
+    if (letter.kind == Letter::kHello) consider_yielding(sender, letter, blamed);
   }
+}
+
+void Assembly::consider_yielding(int sender, const Letter& hello, const RankSet& blamed) {
+  const bool withdrawn = hello.number == 0;
+  if (withdrawn && yielded_to_ == sender && hello.topic == generation_) yielded_to_.reset();
+  if (withdrawn || !hello.ranks[rank_] || convening_ || !last_members_[sender]) return;
+  if (!yielded_to_ && !blamed[sender]) yielded_to_ = sender;
+  if (yielded_to_) send_(RankSet().set(sender), {{.kind = Letter::kYield, .topic = hello.serial}});
+}
+
+void Assembly::leave() {
+  yielded_to_ = rank_;
+  send_(everyone_, {{.kind = Letter::kYield, .topic = ~uint64_t{0}}});
+}
+
+std::vector<std::pair<int, Progress>> Assembly::waiting_members() const {
+  std::vector<std::pair<int, Progress>> waiting;
+  for (const int rank : ranks_in(convening_ || yielded_to_ ? RankSet() : last_members_)) {
+    const LetterHead& hello = hellos_[rank].head;
+    if (rank != rank_ && live(rank) && hello.kind == Letter::kHello && hello.topic == generation_) {
+      waiting.emplace_back(rank, hello.progress);
+    }
+  }
+  return waiting;
 }
 
 bool Assembly::live(int rank) const {
@@ -33,26 +62,35 @@ bool Assembly::live(int rank) const {
   return hello.head.serial > spent_[rank] && (rank == rank_ || age < hello.head.number);
 }
 
-void Assembly::convene(const std::optional<RankSet>& absent) {
-  returning_ = !absent;
-  absent_ = absent.value_or(RankSet());
-  gone_ = came_ = {};
+void Assembly::convene(const Request& request) {
+  returning_ = !request.absent;
+  if (yielded_to_ && !returning_) throw_excluded(*yielded_to_);
+  convening_ = true;
+  request_ = request;
+  absent_ = request.absent.value_or(RankSet());
+  gone_ = came_ = yielded_ = {};
   name_ = 0;
-  deadline_ = Clock::now() + patience_;
+  majority_deadline_.reset();
+  deadline_ = Clock::now() + (request.prompt ? patience_ / 3 : patience_);
   say_hello();
+  first_serial_ = hellos_[rank_].head.serial;
 }
 
 void Assembly::say_hello() {
   const int64_t left = std::max<int64_t>(std::chrono::nanoseconds(deadline_ - Clock::now()).count(), 0);
   Letter hello{{.kind = returning_ ? Letter::kReturn : Letter::kHello,
+                .topic = generation_,
                 .number = static_cast<uint64_t>(left),
-                .ranks = absent_}};
+                .ranks = absent_,
+                .masked = request_.masked,
+                .progress = request_.progress}};
   // Absent ranks hear it too, in case they are waiting for a meeting of their own.
   hello.serial = send_(everyone_, hello);
   hellos_[rank_] = {hello, Clock::now()};
 }
 
 void Assembly::withdraw() {
+  convening_ = false;
   deadline_ = {};
   say_hello();
 }
@@ -68,16 +106,54 @@ void Assembly::hear_wishes() {
       newest = hello.arrived;
       absent_ = hello.head.ranks;
     } else if (!absent_[rank]) {
-      if (hello.head.ranks[rank_]) {
-        throw PeerError(
-            concat("rank ", rank_, ": rank ", rank, " has excluded this rank. To return, call include([",
-                   rank_, "]) together with the ranks that remain"),
-            {rank_});
-      }
+      if (hello.head.ranks[rank_]) throw_excluded(rank);
       absent_ |= hello.head.ranks;
     }
   }
-  if (!returning_ && absent_ != before) say_hello();
+  if (returning_) return;
+  if (const RankSet masked = masked_by_all(); masked.any() && outnumbers(masked)) absent_ |= masked;
+  if (absent_ != before) say_hello();
+}
+
+void Assembly::throw_excluded(int by) const {
+  throw PeerError(concat("rank ", rank_, ": rank ", by, " has excluded this rank. To return, call include([",
+                         rank_, "]) together with the ranks that remain"),
+                  {rank_});
+}
+
+/// The largest set of members that all the other members mask.
+RankSet Assembly::masked_by_all() const {
+  RankSet masked = (request_.masked & members()).reset(rank_);
+  for (RankSet before; masked != before;) {
+    before = masked;
+    for (const int rank : ranks_in(members() & last_members_ & ~before)) {
+      masked &= live(rank) ? hellos_[rank].head.masked : RankSet();
+    }
+  }
+  return masked;
+}
+
+bool Assembly::outnumbers(const RankSet& others) const {
+  const RankSet ours = members() & last_members_ & ~others;
+  const RankSet theirs = others & last_members_ & ~gone_ & ~yielded_;
+  return ours.count() != theirs.count() ? ours.count() > theirs.count()
+                                        : ours[ranks_in(ours | theirs).front()];
+}
+
+/// Ranks that have ended or will yield say so within moments, if they can be reached at all.
+bool Assembly::has_majority() {
+  using namespace std::chrono_literals;
+  if (returning_ || outnumbers(absent_)) return true;
+  const RankSet unreachable = absent_ & last_members_ & ~gone_ & ~yielded_;
+  if (!majority_deadline_)
+    majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(patience_ / 6, 2s, 10s);
+  probe(unreachable);
+  if (Clock::now() <= *majority_deadline_) return false;
+  throw MinorityError(concat("rank ", rank_, ": ", name_ranks(ranks_in(unreachable)),
+                             " cannot be reached, and may be carrying on as the larger side, so ",
+                             name_ranks(ranks_in(members())),
+                             " must stop. To return, call include together with the ranks that remain"),
+                      ranks_in(members()));
 }
 
 RankSet Assembly::missing_hellos() const {
@@ -103,9 +179,10 @@ std::optional<Assembly::Meeting> Assembly::poll_meeting() {
   RankSet missing = missing_hellos();
   came_ |= members() & ~missing;
   if (missing.none()) {
+    if (!has_majority()) return std::nullopt;
     uint64_t name = std::hash<RankSet>()(absent_);
     for (const int rank : ranks_in(members())) {
-      name = signature_of({static_cast<int64_t>(name), static_cast<int64_t>(hellos_[rank].head.serial)});
+      name = hash_of({static_cast<int64_t>(name), static_cast<int64_t>(hellos_[rank].head.serial)});
     }
     if (std::exchange(name_, name) != name) {
       step_ = ~uint64_t{0};
@@ -114,8 +191,16 @@ std::optional<Assembly::Meeting> Assembly::poll_meeting() {
     missing = missing_steps();
   }
   if (missing.none()) {
-    for (const int rank : ranks_in(members())) spent_[rank] = hellos_[rank].head.serial;
-    return Meeting{name_, absent_};
+    RankSet masked;
+    for (const int rank : ranks_in(members())) {
+      spent_[rank] = hellos_[rank].head.serial;
+      masked |= hellos_[rank].head.masked;
+    }
+    convening_ = false;
+    generation_ = name_;
+    last_members_ = members();
+    yielded_to_.reset();
+    return Meeting{name_, absent_, masked};
   }
 
   probe(missing);

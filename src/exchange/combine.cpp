@@ -6,9 +6,9 @@
 namespace ferry {
 namespace {
 
-const char* name_of(Summation summation) {
-  return std::array{"kByRank", "kByColumn", "kOnce", "kFlat"}.at(static_cast<size_t>(summation));
-}
+constexpr const char* kSummationWords[] = {"kByRank", "kByColumn", "kOnce", "kFlat"};
+
+const char* name_of(Summation summation) { return kSummationWords[static_cast<size_t>(summation)]; }
 
 int64_t input_bytes(const CombineCall& call) { return (call.rows - 1) * call.input_stride + call.row_bytes; }
 
@@ -30,6 +30,19 @@ void check_scalars(const CombineArgs::Scalars& scalars, int rank, CombineCall& c
   call.scalars_out = scalars.out;
 }
 
+void check_choices(const CombineArgs::Choices& choices, CombineCall& call) {
+  const int64_t tokens = call.route.tokens;
+  const bool wide = choices.ids.kind == Routing::Kind::kInt64;
+  if (choices.ids.kind == Routing::Kind::kMap) reject("choices.ids is a map; pass ids");
+  require_range("the number of columns in topk_idx", choices.ids.topk, 1, kMaxTopk);
+  check_pointer("choices.ids", choices.ids.data, tokens * choices.ids.topk, wide ? 8 : 4);
+  check_pointer("topk_weights", call.topk_weights, tokens * choices.ids.topk, sizeof(float));
+  check_pointer("choices.scratch", choices.scratch, tokens * call.route.shape.width, sizeof(float));
+  call.given = {choices.ids.data, wide, static_cast<int32_t>(choices.ids.topk), call.topk_weights,
+                choices.scratch};
+  call.topk_weights = choices.scratch;
+}
+
 void check_sum(const CombineArgs& args, CombineCall& call) {
   const Shape& shape = call.route.shape;
   require_range("summation", static_cast<int>(args.summation), 0, static_cast<int>(Summation::kFlat));
@@ -49,6 +62,7 @@ void check_sum(const CombineArgs& args, CombineCall& call) {
     check_pointer("topk_weights", args.topk_weights, int64_t{call.route.tokens} * shape.width, sizeof(float));
     call.topk_weights = args.topk_weights;
   }
+  if (args.choices) check_choices(*args.choices, call);
   for (const void* bias : args.biases) {
     if (bias == nullptr) continue;
     check_pointer("a bias", bias, call.route.tokens * args.y.columns, size_of(call.type));
@@ -61,6 +75,12 @@ void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
     reject(
         "ready is set, but a row of the rank layout has no one expert; use the expert or the masked layout");
   }
+  require_range("ready.block_rows", ready.block_rows, 0, kMaxRows);
+  if (ready.block_rows > 0) {
+    if (call.route.expert_rows == 0) reject("ready.block_rows is set, but the layout is not masked; use 0");
+    call.signal_rows = static_cast<int32_t>(ready.block_rows);
+    call.expert_signals = ceil_div(call.route.expert_rows, call.signal_rows);
+  }
   check_pointer("ready", ready.signals, call.route.shape.experts_on(rank), sizeof(int32_t));
   call.signals = ready.signals;
   call.signal_value = ready.value;
@@ -71,14 +91,22 @@ void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
 void Exchange::Impl::combine(const CombineArgs& args) {
   const Hold hold(*this);
   start(prepare(args, false), args.stream);
+  end_call(Moment::kCombine);
 }
 
 Pending<void> Exchange::Impl::send(const CombineArgs& args) {
   const Hold hold(*this);
   CombineCall call = prepare(args, true);
   start(call, args.stream);
+  end_call(Moment::kDispatch);
 
   call.turn.half = Turn::kReceive;
+  if (call.input_copy != nullptr) {
+    call.input = call.input_copy;
+    call.input_stride = call.row_bytes;
+    call.signals = nullptr;
+    call.copies_always = false;
+  }
   const Buffer pinned =
       call.rows > 0 && quarters_.pool().holds(call.input, 1) ? quarters_.pool().pin(call.input) : nullptr;
   Pending<void> pending;
@@ -95,7 +123,20 @@ void Exchange::Impl::start(const CombineCall& call, Stream stream) {
   device_->call(stream, [&] { device_->combine(node_, call, stream); });
   ++calls_;
   ++stats_.combines;
-  if (device_->synchronous()) check_failure();
+  combined_ = true;
+}
+
+bool Exchange::Impl::reads_late(const CombineArgs& args, int64_t most_tokens) {
+  const Hold hold(*this);
+  check_phase();
+  CombineCall call;
+  call.route = plan_of(args.route).view;
+  call.row_bytes = check_rows("y", args.y).bytes;
+  call.summation = args.summation;
+  call.has_scalars = args.scalars.has_value();
+  fit_combine(node_, args.rank_partials, call);
+  // Across nodes, whether a rank's partials fit its messages depends on the routing.
+  return node_.across() || most_tokens > call.quick_tokens;
 }
 
 CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
@@ -126,6 +167,12 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   call.narrow = greater(plan.view.shape.width, node_.net.relays + 1) + call.biases <= 32;
   if (args.scalars) check_scalars(*args.scalars, node_.group_rank, call);
   if (args.ready) check_ready(*args.ready, node_.group_rank, call);
+  if (args.copy) {
+    if (!split) reject("copy is set, but a whole call has read y when it has run; leave it out");
+    check_pointer("copy.rows", args.copy->rows, plan.rows * args.y.columns, 16);
+    call.input_copy = static_cast<std::byte*>(args.copy->rows);
+    call.copies_always = args.copy->always;
+  }
 
   const bool rank_partials = args.rank_partials && node_.across() && args.summation != Summation::kByColumn;
   fit_combine(node_, rank_partials, call);
@@ -137,10 +184,18 @@ CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
   call.sms = args.num_sms;
   call.turn = next_turn(split, args.num_sms, args.stream);
   call.direct_offset = direct_offset(call, rank_partials);
-  call.signature = signature_of({kCombine, static_cast<int64_t>(plan.number), static_cast<int64_t>(call.type),
-                                 call.row_bytes, call.has_scalars, call.sums_scalars,
-                                 static_cast<int64_t>(call.summation), rank_partials});
-  check_earlier_calls(args.stream);
+  static constexpr const char* kScalars[] = {"not sent", "sent", "summed"};
+  call.signature = forms_.sign({{"the operation", kCombine, kOperationWords},
+                                {"the type of y", static_cast<int64_t>(call.type), kTypeWords},
+                                {"the width of y", args.y.columns},
+                                {"round_once", call.rows_apart(), kFlagWords},
+                                {"summation", static_cast<int64_t>(call.summation), kSummationWords},
+                                {"rank_partials", rank_partials, kFlagWords},
+                                {"a second payload, such as the weights' gradient,",
+                                 int64_t{call.has_scalars} + int64_t{call.sums_scalars}, kScalars}},
+                               "", plan.number) |
+                   (args.flag ? Signature::kFlag : 0);
+  check_earlier_calls(Moment::kCombine, args.stream);
   log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, " combines route ", plan.number,
       ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
   return call;
@@ -150,6 +205,7 @@ int64_t Exchange::Impl::direct_offset(const CombineCall& call, bool rank_partial
   // Readers rely on their own `aligned`, and only the length of a row is the same for all.
   const bool in_step = call.row_bytes % 16 != 0 || all_aligned(16, {call.input}, {call.input_stride});
   const bool possible = call.rows > 0 && in_step && !call.has_scalars && !rank_partials &&
+                        call.input_copy == nullptr &&
                         (call.weights == nullptr || call.rows <= node_.layout.factors) &&
                         quarters_.pool().holds(call.input, input_bytes(call));
   // Reading in place puts the link's time in the receive half.

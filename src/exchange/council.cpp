@@ -1,6 +1,8 @@
 #include "exchange/council.hpp"
 
+#include "core/alarm.hpp"
 #include "core/log.hpp"
+#include "devices/cpu/host_memory.hpp"
 #include "platform/agree.hpp"
 #include "platform/windows.hpp"
 
@@ -28,10 +30,14 @@ Council::Council(const Group& group, const Config& config, const Settings& setti
                  const std::string& interface, Report& report)
     : rank_(group.rank),
       ranks_(group.size),
+      auto_exclude_(config.auto_exclude),
       report_(report),
-      inquest_(rank_, ranks_, duration_of(config.timeout_seconds), report,
-               std::bind_front(&Council::send, this),
-               [this] { return probe_ && !meeting_ ? probe_() : Progress{.meeting = meeting_, .idle = 1}; }),
+      inquest_(
+          rank_, ranks_, duration_of(config.timeout_seconds), report, std::bind_front(&Council::send, this),
+          [this] {
+            return probes_ && !meeting_ ? probes_->progress() : Progress{.meeting = meeting_, .idle = 1};
+          },
+          [this](uint64_t epoch) { return probes_ ? probes_->describe_call(epoch) : ""; }),
       assembly_(rank_, ranks_, duration_of(3 * config.timeout_seconds), config.auto_exclude,
                 std::bind_front(&Council::send, this)) {
   const bool one_host = find_hosts(group).count() == 1;
@@ -40,12 +46,7 @@ Council::Council(const Group& group, const Config& config, const Settings& setti
   })[rank_];
   try {
     switchboard_.emplace(group, address, duration_of(3 * config.timeout_seconds));
-    switchboard_->start({[this] {
-                           const std::scoped_lock lock(mutex_);
-                           inquest_.tick();
-                           news_.notify_all();
-                         },
-                         std::bind_front(&Council::on_letter, this),
+    switchboard_->start({[this] { tick(); }, std::bind_front(&Council::on_letter, this),
                          [this](int rank) {
                            const std::scoped_lock lock(mutex_);
                            inquest_.on_refusal(rank);
@@ -80,6 +81,38 @@ auto Council::await(std::unique_lock<std::mutex>& lock, const std::function<void
   }
 }
 
+void Council::tick() {
+  const std::scoped_lock lock(mutex_);
+  HostMemory::signal(&report_.running_ticks,
+                     Report::ticks_in(RunningClock::now().time_since_epoch().count()));
+  if (auto_exclude_ && probes_) end_calls_in_vain();
+  inquest_.tick();
+  news_.notify_all();
+}
+
+/// A member that is waiting to regroup makes no further call, so there is no point in waiting for it in one.
+void Council::end_calls_in_vain() {
+  for (const auto& [rank, theirs] : assembly_.waiting_members()) {
+    if (theirs.failed_epoch != 0 || HostMemory::observe(&report_.alarm) != 0) continue;
+    const Progress own = probes_->progress();
+    for (int32_t slot = 0; slot < kSlots; ++slot) {
+      if (own.greeted[slot] == 0 || !is_of_later_call(own.greeted[slot], theirs.greeted[slot])) continue;
+      raise_alarm(report_, make_alarm(make_notice(Failure::kRegrouping, rank), -1));
+    }
+  }
+}
+
+bool Council::awaited() {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(assembly_.waiting_members(),
+                             [](const auto& member) { return member.second.failed_epoch != 0; });
+}
+
+void Council::leave() {
+  const std::scoped_lock lock(mutex_);
+  assembly_.leave();
+}
+
 /// A firewall or a wrong interface would otherwise make every rank look dead.
 void Council::check_reach(const Group& group, double timeout_seconds) {
   agree(group, [&] {
@@ -110,22 +143,25 @@ void Council::on_letter(int sender, const std::string& text) {
   } else if (letter->kind <= Letter::kVerdict) {
     inquest_.on_letter(sender, *letter);
   } else {
-    assembly_.on_letter(sender, *letter);
+    assembly_.on_letter(sender, *letter, inquest_.verdict() ? inquest_.verdict()->ranks : RankSet());
   }
   switchboard_->wake();
 }
 
-RankSet Council::culprits() {
+Inquest::Verdict Council::verdict() {
   std::unique_lock lock(mutex_);
-  if (!obstacle_.empty()) return inquest_.accused();
+  if (!obstacle_.empty()) return {inquest_.accused()};
   switchboard_->wake();
   return await(
       lock, [] {}, [&] { return inquest_.verdict(); });
 }
 
-Assembly::Meeting Council::meet(const std::optional<RankSet>& absent, const std::function<void()>& on_wait) {
+Assembly::Meeting Council::meet(Assembly::Request request, const std::function<void()>& on_wait) {
   std::unique_lock lock(mutex_);
-  assembly_.convene(absent);
+  if (probes_) request.progress = probes_->progress();
+  const uint64_t notice = HostMemory::observe(&report_.notice);
+  if (notice != 0) request.progress.failed_epoch = report_.failed_epoch;
+  assembly_.convene(request);
   meeting_ = true;
   try {
     const Assembly::Meeting meeting = await(lock, on_wait, [&] { return assembly_.poll_meeting(); });
@@ -150,12 +186,14 @@ void Council::open(const Assembly::Meeting& meeting) {
   const std::scoped_lock lock(mutex_);
   inquest_.dismiss(meeting.absent);
   inquest_.open(meeting.name, meeting.absent);
+  const uint64_t running_ticks = report_.running_ticks;
   report_ = {};
+  report_.running_ticks = running_ticks;
 }
 
-void Council::watch(Probe probe) {
+void Council::watch(std::optional<Probes> probes) {
   const std::scoped_lock lock(mutex_);
-  probe_ = std::move(probe);
+  probes_ = std::move(probes);
 }
 
 }  // namespace ferry

@@ -38,7 +38,7 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
   ++calls_;
   ++stats_.dispatches;
   routes_ += work.route != nullptr ? 1 : 0;
-  if (device_->synchronous()) check_failure();
+  end_call(Moment::kDispatch);
   return std::move(work.got);
 }
 
@@ -53,7 +53,7 @@ Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
   ++calls_;
   ++stats_.dispatches;
   routes_ += work->route != nullptr ? 1 : 0;
-  if (device_->synchronous()) check_failure();
+  end_call(Moment::kDispatch);
 
   Pending<Dispatched> pending;
   pending.exchange_ = id_;
@@ -77,6 +77,24 @@ void Exchange::Impl::census(const Routing& routing, int64_t tokens, int ranks, i
                   stream);
 }
 
+bool Exchange::Impl::reads_late(const DispatchArgs& args, int64_t most_tokens) {
+  const Hold hold(*this);
+  check_phase();
+  DispatchCall call;
+  check_fields(args, call);
+  call.plan.route.shape = check_routing(args, node_);
+  call.plan.route.tokens = static_cast<int32_t>(std::min(most_tokens, kMaxTokens));
+  call.plan.align = args.align;
+  // Another node may be larger, and may push its small batches, which leaves less room for each.
+  Node tightest = node_;
+  if (node_.across()) {
+    tightest.push = true;
+    tightest.ranks = node_.net.most_node_ranks;
+  }
+  fit_dispatch(tightest, call);
+  return !args.capacity || !makes_parcel(tightest, call);
+}
+
 void Exchange::Impl::prepare(Dispatching& work, bool split) {
   const DispatchArgs& args = work.args;
   DispatchCall& call = work.call;
@@ -95,11 +113,13 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
     plan.route = known.view;
     plan.align = known.align;
     plan.capacity = known.rows;
+    plan.wide_ids = known.wide_ids;
     number = known.number;
     work.got.route = *args.route;
   } else {
     plan.route.shape = check_routing(args, node_);
     plan.route.tokens = static_cast<int32_t>(args.x.count);
+    plan.route.may_drop = args.drop;
     plan.routing = args.routing.data;
     plan.wide_ids = args.routing.kind == Routing::Kind::kInt64;
     plan.align = args.align;
@@ -114,8 +134,8 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
           "a route");
     }
     if (device_->synchronous()) check_ids(plan);
-    work.got.route.plan_ = work.route =
-        std::make_shared<Route::Plan>(Route::Plan{id_, roster_, number, {}, 0, plan.align, {}, {}});
+    work.got.route.plan_ = work.route = std::make_shared<Route::Plan>(
+        Route::Plan{id_, roster_, number, {}, 0, plan.align, plan.wide_ids, {}, {}});
   }
 
   const Shape& shape = plan.route.shape;
@@ -128,18 +148,48 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
   call.zero_unused = args.zero_unused;
   if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
   call.wait_ns = args.wait_ns;
+  if (args.expected_ranks != nullptr && (split || work.sized())) {
+    reject("expected_ranks is set, but the call is split or has no host wait; leave it out");
+  }
+  plan.expected_ranks = static_cast<const uint8_t*>(args.expected_ranks);
+  plan.global_scale = args.global_scale;
   plan.sms = args.num_sms;
   plan.turn = next_turn(split, args.num_sms, args.stream);
   plan.opens = !split && !call.offers;
   plan.bad_ids = call.offers ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
-  plan.signature = signature_of({args.route ? kRepeat : kDispatch, static_cast<int64_t>(number),
-                                 shape.experts, shape.width, shape.is_map, shape.by_expert, plan.weighted,
-                                 static_cast<int64_t>(args.x.type), static_cast<int64_t>(args.quantize),
-                                 call.fields[0].bytes, call.fields[1].bytes});
-  check_earlier_calls(args.stream);
+  plan.signature = sign(work, number);
+  check_earlier_calls(Moment::kDispatch, args.stream);
   log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, args.route ? " repeats" : " makes",
       " route ", number, ", with ", args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
   most_local_experts_ = greater(most_local_experts_, shape.experts_on(node_.group_rank));
+  combined_ = false;
+}
+
+uint64_t Exchange::Impl::sign(const Dispatching& work, uint64_t route) {
+  static constexpr const char* kRoutings[] = {"ids", "a map"};
+  static constexpr const char* kLayouts[] = {"by rank", "by expert or masked"};
+  static constexpr const char* kGiven[] = {"not given", "given"};
+  static constexpr const char* kPacking[] = {"not packed", "packed"};
+  const DispatchArgs& args = work.args;
+  const Shape& shape = work.call.plan.route.shape;
+  const Rows scales = args.scales.value_or(Rows{});
+  return forms_.sign(
+      {{"the operation", args.route ? kRepeat : kDispatch, kOperationWords},
+       {"the routing", shape.is_map, kRoutings},
+       {"num_experts", shape.experts},
+       {"topk", shape.width},
+       {"layout", shape.by_expert, kLayouts},
+       {"topk_weights", args.weights.has_value(), kGiven},
+       {"the type of x", static_cast<int64_t>(args.x.type), kTypeWords},
+       {"the width of x", args.x.columns},
+       {"quantize", static_cast<int64_t>(args.quantize), kQuantizeWords},
+       {"scale_layout", args.quantize == Quantize::kFp8Pow2 && args.scale_layout == ScaleLayout::kPacked,
+        kPacking},
+       {"scales", args.scales.has_value(), kGiven},
+       {"the type of scales", static_cast<int64_t>(scales.type), kTypeWords},
+       {"the width of scales", scales.columns},
+       {"the size that scale_layout gives a row's scales", work.call.fields[1].bytes}},
+      args.agreed, route);
 }
 
 /// For a routing in host memory.
@@ -172,6 +222,24 @@ void Exchange::Impl::end(Dispatching& work) {
   }
   device_->dispatch(node_, call, work.args.stream);
   mid_call_ = false;
+  if (work.route == nullptr && work.args.counted) copy_counts(work);
+}
+
+/// From the route's own copies, since the caller may have changed what the first dispatch returned.
+void Exchange::Impl::copy_counts(Dispatching& work) {
+  const PlanCall& plan = work.call.plan;
+  const Shape& shape = plan.route.shape;
+  const auto copy = [&](Output what, int64_t rows, const void* from, int64_t bytes) {
+    Buffer buffer = allocate(work.args, what, rows, bytes);
+    if (bytes > 0) device_->copy(buffer.get(), from, bytes, work.args.stream);
+    return buffer;
+  };
+  work.got.counts =
+      copy(Output::kCounts, 0, plan.route.counts, shape.experts_on(node_.group_rank) * int64_t{4});
+  work.got.overflow = copy(Output::kOverflow, 0, &plan.route.totals->dropped, 4);
+  if (shape.by_expert) return;
+  const int64_t cells = plan.capacity * shape.cells_per_row(node_.group_rank);
+  work.got.topk_idx = copy(Output::kTopkIdx, plan.capacity, plan.route.ids, cells * plan.id_bytes());
 }
 
 void Exchange::Impl::plan_and_await(Dispatching& work) {
@@ -191,15 +259,17 @@ void Exchange::Impl::plan_and_await(Dispatching& work) {
   if (HostMemory::observe(&report.notice) != 0 || !sized() || interruption_) {
     // The ranks may regroup, which the queued plan must not outlast.
     device_->await_report([] { return false; }, stream);
-    check_failure();
+    check_failure(Moment::kDispatch);
   }
-  const int64_t rows = static_cast<uint32_t>(HostMemory::observe(&report.size));
+  int64_t rows = static_cast<uint32_t>(HostMemory::observe(&report.size));
   if (rows == Report::kRejected) {
     mid_call_ = false;
     ++bad_calls_seen_;
     reject(describe(report.bad_id));
   }
 
+  work.got.unexpected = (rows & Report::kFlagged) != 0;
+  rows &= ~Report::kFlagged;
   if (rows > call.room) {
     call.step = PlanStep::kLists;
     allocate_lists(work, rows);
@@ -238,11 +308,12 @@ void Exchange::Impl::allocate_lists(Dispatching& work, int64_t room) {
   const int64_t cells = room * call.route.shape.cells_per_row(node_.group_rank);
   if (work.route != nullptr) {
     const int32_t tokens = work.call.offers ? work.call.parcel_tokens : 0;
+    const int64_t ids_bytes = call.route.shape.by_expert ? 0 : cells * call.id_bytes();
     work.route->row_memory =
-        allocate(work.args, Output::kRoute, 0, call.route.place_rows(nullptr, room, tokens));
-    call.route.place_rows(work.route->row_memory.get(), room, tokens);
+        allocate(work.args, Output::kRoute, 0, call.route.place_rows(nullptr, room, tokens, ids_bytes));
+    call.route.place_rows(work.route->row_memory.get(), room, tokens, ids_bytes);
     if (!call.route.shape.by_expert) {
-      got.topk_idx = allocate(work.args, Output::kTopkIdx, room, cells * call.id_bytes());
+      got.topk_idx = allocate(work.args, Output::kTopkIdx, room, ids_bytes);
     }
     if (work.args.sources) got.sources.tokens = allocate(work.args, Output::kSourceTokens, room, room * 4);
     if (work.args.sources && call.route.shape.by_expert) {

@@ -49,7 +49,7 @@ uint64_t Exchange::Impl::remember(Stream stream, std::function<Dispatched(Stream
   return calls_;
 }
 
-Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Stream stream) {
+Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Moment moment, Stream stream) {
   const Hold hold(*this);
   if (exchange != id_) reject("pending is not from this exchange; pass what its send returned");
   Sent& sent = sent_[call % kSlots];
@@ -61,19 +61,19 @@ Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Stream stre
     reject("pending was sent ", sent.capture != 0 ? "in a graph capture" : "outside this graph capture",
            "; put both halves in one capture, or neither");
   }
-  check_failure(stream);
+  check_failure(moment, stream);
   Dispatched got = std::exchange(sent, {}).receive(stream);
   split_unsettled_ = true;
-  if (device_->synchronous()) check_failure();
+  end_call(moment);
   return got;
 }
 
 Dispatched Exchange::Impl::receive(const Pending<Dispatched>& pending, Stream stream) {
-  return receive(pending.exchange_, pending.call_, stream);
+  return receive(pending.exchange_, pending.call_, Moment::kDispatch, stream);
 }
 
 void Exchange::Impl::receive(const Pending<void>& pending, Stream stream) {
-  receive(pending.exchange_, pending.call_, stream);
+  receive(pending.exchange_, pending.call_, Moment::kCombine, stream);
 }
 
 Buffer Exchange::Impl::allocate(int64_t bytes, Stream stream) {
@@ -84,7 +84,7 @@ Buffer Exchange::Impl::allocate(int64_t bytes, Stream stream) {
     settle(stream);
     // A capture only records the wait.
     if (device_->capture_of(stream) == 0) quarters_.pool().take_back();
-    if (device_->synchronous()) check_failure();
+    if (device_->synchronous()) check_failure(Moment::kSynchronize);
   }
   return buffer;
 }
@@ -128,7 +128,7 @@ void Exchange::Impl::poll_caller() {
 void Exchange::Impl::rethrow_interruption() {
   if (!interruption_) return;
   if (HostMemory::observe(&node_.report->notice) != 0) {
-    failure_thrown_ = true;
+    note_failure(Moment::kDispatch);
   } else {
     // The calls ended in time, so later ones are not to fail for it.
     lower_alarm(*node_.report, interrupted_alarm(node_));
@@ -136,16 +136,24 @@ void Exchange::Impl::rethrow_interruption() {
   std::rethrow_exception(std::exchange(interruption_, nullptr));
 }
 
-void Exchange::Impl::check_failure(Stream stream, bool closing) {
+void Exchange::Impl::note_failure(Moment moment) {
+  failure_thrown_ = true;
+  step_.note_failure(moment >= Moment::kSynchronize, device_->captured() ? node_.report->failed_epoch : 0);
+}
+
+void Exchange::Impl::check_failure(Moment moment, Stream stream) {
   rethrow_interruption();
   if (HostMemory::observe(&node_.report->notice) != 0) {
-    failure_thrown_ = true;
-    const RankSet culprits = council_.culprits();
-    const bool excludes = config_.auto_exclude && !closing && device_->capture_of(stream) == 0;
+    note_failure(moment);
+    const Inquest::Verdict verdict = council_.verdict();
+    const bool excludes =
+        config_.auto_exclude && moment != Moment::kClose && device_->capture_of(stream) == 0;
+    const std::string cause =
+        verdict.cause.empty() && gateway() != nullptr ? gateway()->cause() : verdict.cause;
     try {
-      throw_failure(node_, ranks_in(culprits), gateway() != nullptr ? gateway()->cause() : "", excludes);
-    } catch (const PeerError&) {
-      if (excludes) leave_out(culprits);
+      throw_failure(node_, ranks_in(verdict.ranks), cause, excludes);
+    } catch (const PeerError& error) {
+      if (excludes) leave_out(check_ranks(error.ranks()));
       throw;
     }
   }
@@ -155,19 +163,60 @@ void Exchange::Impl::check_failure(Stream stream, bool closing) {
   }
 }
 
-void Exchange::Impl::check_earlier_calls(Stream stream, bool closing) {
-  check_failure(stream, closing);
+void Exchange::Impl::check_earlier_calls(Moment moment, Stream stream) {
+  check_failure(moment, stream);
+  const char* sequel =
+      moment < Moment::kSynchronize ? ". The present call did nothing, and can be made again" : "";
   const uint64_t bad_calls = HostMemory::observe(&node_.report->bad_calls);
-  if (std::exchange(bad_calls_seen_, bad_calls) == bad_calls) return;
-  throw Error(concat("rank ", node_.group_rank, ": in an earlier dispatch, ", describe(node_.report->bad_id),
-                     ". That id selected nothing. The present call did nothing, and can be made again"));
+  if (std::exchange(bad_calls_seen_, bad_calls) != bad_calls) {
+    throw Error(concat("rank ", node_.group_rank, ": in an earlier dispatch, ",
+                       describe(node_.report->bad_id), ". That id selected nothing", sequel));
+  }
+  // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.
+  if (moment != Moment::kCombine) check_combines(sequel, moment != Moment::kDispatch || !combined_);
+}
+
+void Exchange::Impl::check_combines(const char* sequel, bool dispatches_too) {
+  Report& report = *node_.report;
+  const auto take = [](uint64_t& word) {
+    return HostMemory::observe(&word) != 0 ? HostMemory::swap(&word, 0) : 0;
+  };
+  const uint64_t mark = take(report.lost_rows);
+  const uint64_t own = mark != 0 || dispatches_too ? take(report.overflow) : 0;
+  if (mark != 0 || own != 0) {
+    throw Error(concat("rank ", node_.group_rank, ": ", describe_overflow(own, mark), sequel));
+  }
+  if (const uint64_t cell = take(report.unsent_id); cell != 0) {
+    throw Error(concat("rank ", node_.group_rank, ": ", describe_unsent_id(cell), sequel));
+  }
+}
+
+void Exchange::Impl::end_call(Moment moment) {
+  if (device_->synchronous()) {
+    check_failure(moment);
+    if (moment == Moment::kCombine) check_combines("", false);
+  }
+  step_.count_call();
 }
 
 void Exchange::Impl::synchronize() {
   const Hold hold(*this);
   device_->synchronize();
   if (phase_ != Phase::kReleased) check_phase();
-  check_earlier_calls();
+  check_earlier_calls(Moment::kSynchronize);
+}
+
+bool Exchange::Impl::flag_heard() {
+  const uint64_t last = next_epoch() - 1;
+  const Hold hold(*this);
+  return last != 0 && quarters_.read_state(&State::flagged) == last;
+}
+
+uint64_t Exchange::Impl::next_epoch() {
+  synchronize();
+  const Hold hold(*this);
+  check_phase();
+  return quarters_.read_state(&State::epoch) + 1;
 }
 
 void Exchange::Impl::finish() {
@@ -176,7 +225,7 @@ void Exchange::Impl::finish() {
   outlast_readers();
   device_->drain(false);
   rethrow_interruption();
-  if (phase_ == Phase::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(nullptr, true);
+  if (phase_ == Phase::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(Moment::kClose);
 }
 
 Stats Exchange::Impl::stats() {
@@ -216,6 +265,7 @@ void Exchange::receive(const Pending<void>& pending, Stream stream) { impl_->rec
 Buffer Exchange::allocate(int64_t bytes, Stream stream) { return impl_->allocate(bytes, stream); }
 void Exchange::synchronize() { impl_->synchronize(); }
 void Exchange::finish() { impl_->finish(); }
+bool Exchange::flag_heard() { return impl_->flag_heard(); }
 Stats Exchange::stats() { return impl_->stats(); }
 const int32_t* Exchange::status() const { return static_cast<const int32_t*>(impl_->status().get()); }
 void Exchange::abandon() { impl_->abandon(); }

@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-void throw_failure(const Node& node, const std::vector<int>& culprits, const std::string& network_cause,
+void throw_failure(const Node& node, const std::vector<int>& culprits, const std::string& cause,
                    bool excludes) {
   const Report& report = *node.report;
   const int reporter = reporter_of(report.notice);
@@ -29,20 +29,22 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
                  " s. All ranks must make the same calls; raise the timeout if one is only slow. ", remedy),
           culprits);
     case Failure::kNetwork:
-      throw PeerError(concat(here, "the transport of rank ", reporter, " failed",
-                             only_reporter ? "" : " in a write to " + named,
-                             network_cause.empty() ? "" : " (" + network_cause + ")",
-                             ". Check that every rank is running and can be reached. ", remedy),
-                      culprits);
+      throw PeerError(
+          concat(here, "the transport of rank ", reporter, " failed",
+                 only_reporter ? "" : " in a write to " + named, cause.empty() ? "" : " (" + cause + ")",
+                 ". Check that every rank is running and can be reached. ", remedy),
+          culprits);
     case Failure::kInterrupted:
       throw PeerError(concat(here, "rank ", reporter, " was interrupted, and gave up its calls. ", remedy),
                       culprits);
     case Failure::kMismatch:
-      throw Error(concat(
-          here, at_fault ? name_ranks({reporter}) : named,
-          " made a different call. All ranks must agree on the operation, ",
-          "the route, the type and width of the rows and scales, the kind and width of the routing, ",
-          "the experts, the layout, quantize, rank_partials, and whether weights travel. ", kRecovery));
+      throw Error(concat(here, at_fault ? name_ranks({reporter}) : named, " made a different call",
+                         cause.empty() ? "" : ": " + cause,
+                         ". All ranks must make the same calls, in the same order. ", kRecovery));
+    case Failure::kRegrouping:
+      throw PeerError(concat(here, "rank ", reporter, " is regrouping, and will not make this call. ",
+                             excludes ? "This rank has joined it; start the step again" : kRecovery),
+                      {});
     case Failure::kTooManyRows:
       throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
                          kMaxRows, "; send fewer tokens a call or lower align. ", kRecovery));
@@ -56,9 +58,10 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
           here, "rank ", reporter, " waited ", seconds, " s for its experts' ready signals; set ",
           "each to the call's value from another stream, and leave that stream some SMs. ", kRecovery));
     case Failure::kStale:
-      throw Error(concat(here, "rank ", reporter,
-                         " replayed a graph from before its windows moved; capture it again ",
-                         "after exclude or include. ", kRecovery));
+      throw Error(
+          concat(here, "rank ", reporter,
+                 " replayed a graph while its windows were released, or after they had moved; replay it ",
+                 "only after resume, and capture it again after exclude or include. ", kRecovery));
     case Failure::kStalled: break;
   }
   throw Error(concat(here, "part of the kernel of rank ", reporter,
@@ -69,6 +72,21 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
 std::string describe(const BadId& bad) {
   return concat("topk_idx[", bad.token, ", ", bad.column, "] is ", bad.value, "; use an expert from 0 to ",
                 bad.experts - 1, " (num_experts is ", bad.experts, "), or -1 for none");
+}
+
+std::string describe_overflow(uint64_t overflow, uint64_t lost_rows) {
+  const std::string what =
+      overflow != 0 ? concat("capacity is ", overflow >> 32, ", and a dispatch brought this rank ",
+                             static_cast<uint32_t>(overflow), " rows beyond it")
+                    : concat("a dispatch brought rank ", lost_rows - 1, " more rows than its capacity");
+  return concat(what, lost_rows != 0 ? ", so the combine gave NaN" : "",
+                "; raise capacity, or pass drop=True to leave such rows out");
+}
+
+std::string describe_unsent_id(uint64_t cell) {
+  return concat("in a combine, topk_idx[", (cell >> 32) - 1, ", ", static_cast<uint32_t>(cell),
+                "] was an expert that the token was not dispatched to, and selected nothing; pass the "
+                "dispatch's ids, or -1");
 }
 
 }  // namespace ferry

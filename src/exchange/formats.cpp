@@ -8,10 +8,7 @@
 namespace ferry {
 namespace {
 
-const char* name_of(Quantize format) {
-  return std::array{"none", "fp8", "fp8_pow2", "mxfp8", "nvfp4", "nvfp4_pow2"}.at(
-      static_cast<size_t>(format));
-}
+const char* name_of(Quantize format) { return kQuantizeWords[static_cast<size_t>(format)]; }
 
 const char* name_of(ScaleLayout layout) {
   return std::array{"row", "column", "packed", "tiled"}.at(static_cast<size_t>(layout));

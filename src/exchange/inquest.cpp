@@ -4,20 +4,22 @@
 
 #include "core/alarm.hpp"
 #include "devices/cpu/host_memory.hpp"
+#include "exchange/call_forms.hpp"
 
 namespace ferry {
 
 using namespace std::chrono_literals;
 
 Inquest::Inquest(int rank, int ranks, Clock::duration timeout, Report& report, SendLetter send,
-                 std::function<Progress()> probe)
+                 std::function<Progress()> probe, std::function<std::string(uint64_t)> describe)
     : rank_(rank),
       ranks_(ranks),
       timeout_(timeout),
       grace_(std::clamp<Clock::duration>(timeout / 4, 500ms, 5s)),
       report_(report),
       send_(std::move(send)),
-      probe_(std::move(probe)) {
+      probe_(std::move(probe)),
+      describe_(std::move(describe)) {
   open(0, {});
 }
 
@@ -27,6 +29,7 @@ void Inquest::open(uint64_t generation, const RankSet& absent) {
   last_pause_ = roll_call_ = std::nullopt;
   awaited_ = gone_ = {};
   answers_.assign(ranks_, std::nullopt);
+  difference_.reset();
   verdict_.reset();
 }
 
@@ -37,8 +40,10 @@ void Inquest::send_dismissal(const RankSet& ranks, uint64_t generation) {
   send_(ranks, {{.kind = Letter::kVerdict, .topic = generation, .number = alarm, .ranks = ranks}});
 }
 
-void Inquest::send_verdict(const RankSet& ranks) {
-  send_(members_, {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = ranks}});
+void Inquest::send_verdict() {
+  send_(members_,
+        {{.kind = Letter::kVerdict, .topic = generation_, .number = own_alarm(), .ranks = verdict_->ranks},
+         verdict_->cause});
 }
 
 RankSet Inquest::accused() const {
@@ -64,39 +69,62 @@ void Inquest::on_letter(int sender, const Letter& letter) {
   if (letter.kind == Letter::kAnswer) {
     answers_[sender] = letter.progress;
     awaited_.reset(sender);
+    if (HostMemory::observe(&report_.notice) != 0 && failure_of(report_.notice) == Failure::kMismatch) {
+      difference_ = first_difference(rank_, describe_(report_.failed_epoch), sender, letter.bytes);
+    }
     return;
   }
   raise_alarm(report_, letter.number);
   if (letter.kind == Letter::kAsk) {
-    send_(RankSet().set(sender),
-          {{.kind = Letter::kAnswer, .topic = generation_, .progress = own_progress()}});
+    const bool mismatch = failure_of(letter.number) == Failure::kMismatch;
+    send_(RankSet().set(sender), {{.kind = Letter::kAnswer, .topic = generation_, .progress = own_progress()},
+                                  mismatch ? describe_(letter.progress.failed_epoch) : ""});
   } else if (letter.ranks.any() &&
              (!verdict_ || (letter.ranks[rank_] && failure_of(letter.number) == Failure::kSilent))) {
-    verdict_ = letter.ranks;
+    verdict_ = {letter.ranks, letter.bytes};
   }
 }
 
 void Inquest::tick() {
   const Clock::time_point now = Clock::now();
-  if (now - std::exchange(last_tick_, now) > std::max<Clock::duration>(timeout_ - timeout_ / 10, 200ms)) {
+  const auto real_now = std::chrono::steady_clock::now();
+  if (real_now - std::exchange(last_tick_, real_now) >
+      std::max<Clock::duration>(timeout_ - timeout_ / 10, 200ms)) {
     last_pause_ = now;
   }
   if (verdict_ || HostMemory::observe(&report_.notice) == 0) return;
 
   const bool reporter = reporter_of(report_.notice) == rank_;
-  if (!timed_out() && failure_of(report_.notice) != Failure::kNetwork) {
-    verdict_ = accused();
-    if (reporter) send_verdict(*verdict_);
+  const Failure failure = failure_of(report_.notice);
+  if (!timed_out() && failure != Failure::kNetwork && failure != Failure::kMismatch) {
+    verdict_ = {accused()};
+    if (reporter) send_verdict();
     return;
   }
   // The others step in only if the reporter's verdict does not come.
   if (!roll_call_) roll_call_ = next_ask_ = reporter ? now : now + grace_ + 250ms;
-  if (now >= *roll_call_) call_roll(now);
+  if (now >= *roll_call_) failure == Failure::kMismatch ? compare_calls(now) : call_roll(now);
+}
+
+void Inquest::compare_calls(Clock::time_point now) {
+  RankSet other = accused().reset(rank_);
+  if (other.any()) other = RankSet().set(ranks_in(other).front());
+  if (!difference_ && (other & ~gone_).any() && now < *roll_call_ + grace_) {
+    send_(other & ~awaited_, {{.kind = Letter::kAsk,
+                               .topic = generation_,
+                               .number = own_alarm(),
+                               .progress = {.failed_epoch = report_.failed_epoch}}});
+    awaited_ |= other;
+    return;
+  }
+  verdict_ = {other.any() ? accused().reset(rank_) : accused(), difference_.value_or("")};
+  send_verdict();
 }
 
 Inquest::Standing Inquest::standing_of(int rank, uint64_t epoch) const {
   const std::optional<Progress>& answer = answers_[rank];
-  if (!answer || answer->paused != 0) return Standing::kMissing;
+  // A pause explains nothing if this rank had one too, as when the whole job was stopped.
+  if (!answer || (answer->paused != 0 && answers_[rank_]->paused == 0)) return Standing::kMissing;
   // A transport fails long before the timeout, when a rank may well be behind.
   if (!timed_out() || answer->failed_epoch != 0 || answer->meeting != 0 ||
       answer->done[epoch % kSlots] >= epoch) {
@@ -117,7 +145,8 @@ void Inquest::call_roll(Clock::time_point now) {
   for (const int rank : ranks_in(members_)) {
     const Standing standing = standing_of(rank, epoch);
     const bool settled =
-        gone_[rank] || (answers_[rank] && (answers_[rank]->idle | answers_[rank]->paused) != 0);
+        gone_[rank] ||
+        (answers_[rank] && (answers_[rank]->idle != 0 || answers_[rank]->paused > answers_[rank_]->paused));
     missing[rank] = standing == Standing::kMissing;
     unfinished[rank] = standing == Standing::kUnfinished;
     undecided[rank] = standing != Standing::kInnocent && !settled;
@@ -132,8 +161,8 @@ void Inquest::call_roll(Clock::time_point now) {
   }
   // A rank between the halves of the call is to blame only if no other is. If all have come by now, the
   // workers know best who was late.
-  verdict_ = missing.any() ? missing : (unfinished.any() ? unfinished : accused());
-  send_verdict(*verdict_);
+  verdict_ = {missing.any() ? missing : (unfinished.any() ? unfinished : accused())};
+  send_verdict();
 }
 
 }  // namespace ferry

@@ -5,6 +5,8 @@
 // rank is innocent if it was waiting, or had done its part of the earliest call that failed. The first
 // verdict goes to all ranks, so that they name the same ones.
 //
+// After a mismatch the reporter asks only the rank that differed, for a description of its call.
+//
 // Not thread-safe: see `Council`.
 #pragma once
 
@@ -12,16 +14,23 @@
 
 #include "core/calls.hpp"
 #include "exchange/letters.hpp"
+#include "platform/running_clock.hpp"
 
 namespace ferry {
 
 class Inquest {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
 
-  /// `probe` gives this rank's progress, but for `failed_epoch` and `paused`.
+  struct Verdict {
+    RankSet ranks;
+    std::string cause{};
+  };
+
+  /// `probe` gives this rank's progress, but for `failed_epoch` and `paused`. `describe` gives its call of an
+  /// epoch: see `CallForms`.
   Inquest(int rank, int ranks, Clock::duration timeout, Report& report, SendLetter send,
-          std::function<Progress()> probe);
+          std::function<Progress()> probe, std::function<std::string(uint64_t)> describe);
 
   /// Forgets any failure. A generation lasts from one set of windows to the next.
   void open(uint64_t generation, const RankSet& absent);
@@ -33,7 +42,7 @@ class Inquest {
   void on_refusal(int rank) { gone_.set(rank); }
 
   /// There is one soon after this rank's workers have reported a failure.
-  const std::optional<RankSet>& verdict() const { return verdict_; }
+  const std::optional<Verdict>& verdict() const { return verdict_; }
   /// What the workers themselves suspect.
   RankSet accused() const;
 
@@ -46,7 +55,8 @@ class Inquest {
   bool timed_out() const { return failure_of(report_.notice) == Failure::kSilent; }
   Standing standing_of(int rank, uint64_t epoch) const;
   void call_roll(Clock::time_point now);
-  void send_verdict(const RankSet& ranks);
+  void compare_calls(Clock::time_point now);
+  void send_verdict();
   void send_dismissal(const RankSet& ranks, uint64_t generation);
 
   const int rank_;
@@ -56,10 +66,11 @@ class Inquest {
   Report& report_;
   const SendLetter send_;
   const std::function<Progress()> probe_;
+  const std::function<std::string(uint64_t)> describe_;
 
   uint64_t generation_ = 0;
   RankSet members_;
-  Clock::time_point last_tick_ = Clock::now();
+  std::chrono::steady_clock::time_point last_tick_ = std::chrono::steady_clock::now();
   std::optional<Clock::time_point> last_pause_;  ///< When it ended.
 
   std::optional<Clock::time_point> roll_call_;  ///< When it starts.
@@ -67,7 +78,9 @@ class Inquest {
   RankSet awaited_;  ///< Asked, with no answer since.
   RankSet gone_;
   std::vector<std::optional<Progress>> answers_;
-  std::optional<RankSet> verdict_;
+  std::optional<std::string>
+      difference_;  ///< Between this rank's call and the other's, once that has answered.
+  std::optional<Verdict> verdict_;
 };
 
 }  // namespace ferry

@@ -25,12 +25,13 @@ struct LetterHead {
   enum Kind : uint32_t {
     kPing,
     // See inquest.hpp. The topic is the generation.
-    kAsk,      ///< `number` is an alarm.
-    kAnswer,   ///< With `progress`.
-    kVerdict,  ///< `number` is an alarm, and `ranks` are at fault.
-    // See assembly.hpp.
+    kAsk,      ///< `number` is an alarm, and `progress` has the epoch of the call that failed.
+    kAnswer,   ///< With `progress`. After a mismatch, `bytes` describe the call that was asked about.
+    kVerdict,  ///< `number` is an alarm, `ranks` are at fault, and `bytes` may say why.
+    // See assembly.hpp. The topic of a hello is the generation.
     kHello,   ///< `ranks` are to be absent, and `number` is the nanoseconds for which the sender will wait.
     kReturn,  ///< The same, from a rank that is being let back in and does not know who is absent.
+    kYield,   ///< The sender is out, and will not carry on. The topic is the serial of the hello it answers.
     kStep,    ///< The sender's `bytes` for all-gather `number` of the meeting that is the topic.
   };
 
@@ -40,6 +41,7 @@ struct LetterHead {
   uint64_t topic = 0;
   uint64_t number = 0;
   RankSet ranks{};
+  RankSet masked{};  ///< In a hello: the ranks that the sender can do without.
   Progress progress{};
 };
 
@@ -57,7 +59,7 @@ inline std::optional<Letter> decode(const std::string& text, int ranks) {
   LetterHead head;
   if (text.size() < sizeof head) return std::nullopt;
   std::memcpy(&head, text.data(), sizeof head);
-  if (head.kind > Letter::kStep || (head.ranks >> ranks).any()) return std::nullopt;
+  if (head.kind > Letter::kStep || ((head.ranks | head.masked) >> ranks).any()) return std::nullopt;
   if ((head.kind == Letter::kAsk || head.kind == Letter::kVerdict) &&
       (!is_failure(head.number & 0xff) || reporter_of(head.number) >= ranks ||
        head.number >> 32 > static_cast<uint64_t>(ranks))) {

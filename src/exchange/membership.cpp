@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/log.hpp"
+#include "devices/cpu/host_memory.hpp"
 #include "exchange/impl.hpp"
 #include "platform/agree.hpp"
 
@@ -34,13 +35,30 @@ void Exchange::Impl::exclude(const std::vector<int>& ranks) {
 
 void Exchange::Impl::leave(const RankSet& ranks) {
   absent_ |= ranks;
+  council_.leave();
   stop(Phase::kExcluded);
 }
 
 void Exchange::Impl::leave_out(const RankSet& ranks) {
   if (ranks[node_.group_rank]) return leave(ranks);
   if (phase_ == Phase::kExcluded) check_phase();
-  regroup(absent_ | (unwanted_ |= ranks), false);
+  regroup(kept_out() | (unwanted_ |= ranks), false);
+}
+
+void Exchange::Impl::set_masked(const std::vector<int>& ranks) {
+  const Hold hold(*this);
+  masked_ = check_ranks(ranks);
+}
+
+std::vector<int> Exchange::Impl::masked() {
+  const Hold hold(*this);
+  return ranks_in(masked_.value_or(absent_));
+}
+
+void Exchange::Impl::apply_masks() {
+  const Hold hold(*this);
+  if (phase_ == Phase::kExcluded) check_phase();
+  regroup(kept_out(), false, true);
 }
 
 void Exchange::Impl::include(const std::vector<int>& ranks) {
@@ -69,7 +87,7 @@ void Exchange::Impl::release() {
   if (phase_ == Phase::kOpen) {
     outlast_readers();
     device_->drain(false);
-    if (!failure_thrown_ && !mid_call_) check_earlier_calls();
+    if (!failure_thrown_ && !mid_call_) check_earlier_calls(Moment::kSynchronize);
   }
   stop(phase_ == Phase::kOpen ? Phase::kReleased : phase_);
   quarters_.release();
@@ -78,7 +96,13 @@ void Exchange::Impl::release() {
 void Exchange::Impl::resume() {
   const Hold hold(*this);
   if (phase_ != Phase::kReleased) return check_phase();
+  device_->drain(false);
+  const bool replayed = !failure_thrown_ && HostMemory::observe(&node_.report->notice) != 0;
   regroup(absent_, !failure_thrown_ && !mid_call_);
+  if (!replayed) return;
+  throw Error(concat("rank ", node_.group_rank,
+                     ": a graph was replayed while the windows were released, and gave NaN; replay it only "
+                     "after resume. The exchange has resumed"));
 }
 
 /// Leaves the windows mapped, since a peer may still be reading them.
@@ -87,20 +111,24 @@ void Exchange::Impl::stop(Phase phase) {
   rethrow_interruption();
   phase_ = phase;
   sent_ = {};
-  council_.watch(nullptr);
+  council_.watch(std::nullopt);
   quarters_.close();
 }
 
-void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes) {
+void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes, bool prompt) {
   const std::function<void()> on_wait = config_.on_wait ? config_.on_wait : [] {};
   // Until the ranks have met, nothing is lost if they do not.
   device_->drain(false);
   rethrow_interruption();
+  const bool returning = !absent;
+  bool in_step = true;
   for (;;) {
     try {
-      const Assembly::Meeting meeting = council_.meet(absent, on_wait);
+      const Assembly::Meeting meeting = council_.meet({absent, masked_.value_or(RankSet()), prompt}, on_wait);
       stop(Phase::kAdrift);
       keeps_routes = keeps_routes && meeting.absent == absent_;
+      // A rank that this one has unmasked stays so while it is out only because another still masks it.
+      if (masked_) *masked_ |= meeting.absent & (returning ? meeting.absent : ~(absent_ & meeting.masked));
       absent = absent_ = meeting.absent;
       unwanted_ = {};
       council_.open(meeting);
@@ -108,35 +136,54 @@ void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes) {
       failure_thrown_ = mid_call_ = split_unsettled_ = false;
       const Group group = council_.group(on_wait);
       keeps_routes = std::ranges::count(agree(group, [&] { return uint8_t{keeps_routes}; }), 0) == 0;
+      in_step = step_.agree(group, returning);
       open(group);
       break;
     } catch (const PeerError& error) {
       const RankSet lost = check_ranks(error.ranks());
+      in_minority_ = dynamic_cast<const MinorityError*>(&error) != nullptr;
       if (lost[node_.group_rank]) leave(lost);
       if (lost.none()) continue;  // A member has started again.
       if (!config_.auto_exclude || !absent || lost[node_.group_rank]) throw;
       *absent |= lost;
     }
   }
-  if (keeps_routes) return;
-  routes_ = 0;
-  ++roster_;
-  log(settings_, LogLevel::kInfo, node_.group_rank, "carrying on with ",
-      absent_.any() ? "all but " + name_ranks(ranks_in(absent_)) : "all ranks");
+  step_.restart();
+  if (!keeps_routes) {
+    routes_ = 0;
+    ++roster_;
+    log(settings_, LogLevel::kInfo, node_.group_rank, "carrying on with ",
+        absent_.any() ? "all but " + name_ranks(ranks_in(absent_)) : "all ranks");
+  }
+  if (in_step) return;
+  throw Error(
+      concat("rank ", node_.group_rank,
+             ": the ranks have regrouped, but heard of the failure in different calls, so starting "
+             "again could mix the tokens of different steps. Set ex.step (set_step in C++) at the start "
+             "of each step, and after regrouping go on from the step that it then holds"));
 }
 
 void Exchange::Impl::open(const Group& group) {
   quarters_.open(group, absent_);
-  council_.watch([this] {
+  const auto progress = [this] {
     const bool idle = device_->synchronous() && holder_ == std::thread::id();
     try {
-      Progress progress = quarters_.progress();
-      progress.idle = idle ? 1 : 0;
-      return progress;
+      Progress now = quarters_.progress();
+      now.idle = idle ? 1 : 0;
+      return now;
     } catch (const Error&) {
       return Progress{.idle = 1};  // The GPU is broken.
     }
-  });
+  };
+  const auto describe_call = [this](uint64_t epoch) -> std::string {
+    try {
+      const auto [signature, scale_change] = quarters_.signature_of(epoch);
+      return forms_.describe(signature, scale_change);
+    } catch (const Error&) {
+      return "";
+    }
+  };
+  council_.watch(Council::Probes{progress, describe_call});
   phase_ = Phase::kOpen;
 }
 
@@ -155,6 +202,8 @@ void Exchange::Impl::check_phase() const {
 void Exchange::exclude(const std::vector<int>& ranks) { impl_->exclude(ranks); }
 void Exchange::include(const std::vector<int>& ranks) { impl_->include(ranks); }
 std::vector<int> Exchange::excluded() const { return impl_->excluded(); }
+int64_t Exchange::step() const { return impl_->step().get(); }
+void Exchange::set_step(int64_t step) { impl_->step().set(step); }
 void Exchange::release() { impl_->release(); }
 void Exchange::resume() { impl_->resume(); }
 

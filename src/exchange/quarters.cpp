@@ -1,6 +1,7 @@
 #include "exchange/quarters.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "core/log.hpp"
@@ -19,6 +20,9 @@ Quarters::Quarters(const Group& group, const Config& config, const Settings& set
   node_.group_rank = group.rank;
   node_.group_ranks = group.size;
   node_.timeout_ns = static_cast<int64_t>(config.timeout_seconds * 1e9);
+  node_.longest_stop_ns =
+      device.synchronous() ? std::numeric_limits<int64_t>::max()
+                           : static_cast<int64_t>(std::clamp(20 * config.timeout_seconds, 60.0, 1e9) * 1e9);
   node_.report = &device.report();
   try {
     if (node_.across()) gateway_ = Gateway::make(group, config, settings, device, transport, find_providers);
@@ -118,6 +122,10 @@ void Quarters::close() {
   if (connection_.movable && config_.direct_bytes > 0) device_.drain(true);
   add_tallies(earlier_);
   open_ = false;
+  fail_replays();
+}
+
+void Quarters::fail_replays() {
   const uint64_t notice = make_notice(Failure::kStale, node_.group_rank);
   if (device_.captured()) device_.write(&control().notice, &notice, sizeof notice);
 }
@@ -135,6 +143,8 @@ void Quarters::release() {
     windows_ = {};
     pool_.reset();
   }
+  stand_in_bytes_ = 0;
+  if (device_.captured()) return stand_in();
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
     if (windows_.mappings[rank] != nullptr) {
       device_.relocate(nullptr, windows_.mappings[rank], windows_.bytes[rank]);
@@ -142,18 +152,54 @@ void Quarters::release() {
   }
 }
 
+/// A graph holds the windows' addresses, and a replay must find its failure there and not an illegal address.
+/// A call that fails at its start relies only on this rank's `Control` and `Cluster`.
+void Quarters::stand_in() {
+  std::vector<Device::Range> windows;
+  for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
+    if (windows_.mappings[rank] != nullptr)
+      windows.push_back({windows_.mappings[rank].get(), windows_.bytes[rank]});
+  }
+  std::byte* own = node_.windows[node_.rank];
+  std::vector<Device::Range> kept{{own, sizeof(Control)}};
+  if (gateway_) kept.push_back({own + node_.layout.harbour_offset(), sizeof(Cluster)});
+  stand_in_bytes_ = device_.shrink_windows(windows, kept);
+  fail_replays();
+}
+
 int64_t Quarters::held_bytes() const {
-  return (vacant_ ? 0 : windows_.bytes[node_.rank]) + (gateway_ ? gateway_->own_bytes() : 0);
+  return (vacant_ ? stand_in_bytes_ : windows_.bytes[node_.rank]) + (gateway_ ? gateway_->own_bytes() : 0);
 }
 
 Progress Quarters::progress() const {
   Progress progress;
   for (int32_t slot = 0; slot < kSlots; ++slot) {
-    const SlotHead* head = at_offset<SlotHead>(node_.windows[node_.rank], node_.layout.slot_offset(slot));
-    device_.read(&progress.greeted[slot], &head->greetings[node_.rank].stamp, sizeof(uint64_t));
+    device_.read(&progress.greeted[slot], &own_header(slot).stamp, sizeof(uint64_t));
     device_.read(&progress.done[slot], &control().done[slot][node_.rank], sizeof(uint64_t));
   }
   return progress;
+}
+
+const Greeting& Quarters::own_header(uint64_t slot) const {
+  const int64_t offset = node_.layout.slot_offset(static_cast<int64_t>(slot));
+  return at_offset<SlotHead>(node_.windows[node_.rank], offset)->greetings[node_.rank];
+}
+
+std::pair<uint64_t, uint32_t> Quarters::signature_of(uint64_t epoch) const {
+  uint64_t stamp = 0;
+  uint64_t signature = 0;
+  uint64_t scale_change = 0;
+  device_.read(&stamp, &own_header(epoch % kSlots).stamp, sizeof stamp);
+  if (!is_of(stamp, epoch)) return {};
+  device_.read(&signature, &own_header(epoch % kSlots).signature, sizeof signature);
+  device_.read(&scale_change, control().state.global_scales + epoch % kSlots, sizeof scale_change);
+  return {signature, static_cast<uint32_t>(scale_change)};
+}
+
+uint64_t Quarters::read_state(uint64_t State::*word) const {
+  uint64_t value = 0;
+  device_.read(&value, &(control().state.*word), sizeof value);
+  return value;
 }
 
 void Quarters::add_tallies(Stats& stats) const {

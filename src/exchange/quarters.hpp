@@ -37,11 +37,17 @@ class Quarters {
 
   /// In any thread, while they are open.
   Progress progress() const;
+  /// Of this rank's call of an epoch, with its entry of `State::global_scales`. Zeros if it has made none.
+  std::pair<uint64_t, uint32_t> signature_of(uint64_t epoch) const;
+  uint64_t read_state(uint64_t State::*word) const;
   /// Sets what the workers and the network have counted. Between calls.
   void read_totals(Stats& stats) const;
 
  private:
   Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
+  const Greeting& own_header(uint64_t slot) const;
+  void fail_replays();
+  void stand_in();
   void settle_in(Windows fresh, const RankSet& absent);
   void furnish(const RankSet& absent);
   void add_tallies(Stats& stats) const;
@@ -56,6 +62,7 @@ class Quarters {
 
   Windows windows_;  ///< By rank within the node. With `vacant_`, only their addresses.
   bool vacant_ = false;
+  int64_t stand_in_bytes_ = 0;  ///< What lies at those addresses meanwhile.
   bool open_ = false;
   RankSet absent_;                ///< When the windows were made.
   std::vector<Mapping> retired_;  ///< Graphs or excluded ranks may still use them.

@@ -15,7 +15,7 @@ namespace ferry {
 namespace {
 
 /// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 4;
+constexpr int64_t kWireVersion = 5;
 constexpr int64_t kMostBytes = int64_t{1} << 60;
 
 /// What all ranks must have in common.

@@ -197,15 +197,6 @@ int32_t slice_tokens(const Node& node, const CombineCall& call) {
   return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(places / kRoundsHeld))));
 }
 
-uint64_t signature_of(std::initializer_list<int64_t> values) {
-  uint64_t hash = 0;
-  for (const int64_t value : values) {
-    hash = (hash ^ static_cast<uint64_t>(value)) * 0x9e3779b97f4a7c15U + 1;
-    hash ^= hash >> 32;
-  }
-  return hash;
-}
-
 int64_t window_bytes_for(const Sizing& sizing) {
   const Shape ids = shape_of(sizing, false);
   const Shape map = shape_of(sizing, true);
@@ -222,13 +213,14 @@ int64_t window_bytes_for(const Sizing& sizing) {
   const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.most_columns(), ids.width), kLineBytes);
   const int64_t least = 2 * std::max({ListLayout::block_bytes(map), ListLayout::block_bytes(ids),
                                       Ring::kLeastPlaces * widest * std::max(map.seats(), ids.seats())});
-  const int64_t rows_apart = kChunksHeld * row * ids.width;
+  // Across nodes, a combine that rounds once holds every row of a few tokens, which may be FP32.
+  const int64_t rows_apart = kChunksHeld * 2 * row * ids.width;
   return WindowLayout::window_bytes_with(
       std::max({dispatch, std::min(quick, kMostQuickBytes), least + kLineBytes, rows_apart}));
 }
 
 int64_t least_message_bytes(const Sizing& sizing) {
-  int64_t least = row_message_bytes(sizing.hidden * 2 + 32, shape_of(sizing, false).width);
+  int64_t least = row_message_bytes(sizing.hidden * 4 + 32, shape_of(sizing, false).width);
   for (const bool is_map : {false, true}) {
     const Shape shape = shape_of(sizing, is_map);
     const int64_t widest =

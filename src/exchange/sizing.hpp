@@ -35,7 +35,4 @@ int64_t least_message_bytes(const Sizing& sizing);
 int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes);
 int64_t default_parcel_bytes(const WindowLayout& layout, int nodes);
 
-enum Operation : int64_t { kDispatch, kRepeat, kCombine };
-uint64_t signature_of(std::initializer_list<int64_t> values);
-
 }  // namespace ferry

@@ -13,13 +13,14 @@
 
 #include "ferry/group.hpp"
 #include "platform/forks.hpp"
+#include "platform/running_clock.hpp"
 #include "platform/socket_address.hpp"
 
 namespace ferry {
 
 class Switchboard {
  public:
-  using Clock = std::chrono::steady_clock;
+  using Clock = RunningClock;
   static constexpr std::uint32_t kMostLetterBytes = 4 << 20;
 
   /// They run in the switchboard's thread, and may `send`.

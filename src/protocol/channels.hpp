@@ -25,14 +25,12 @@ template <class Team>
 class Channels {
  public:
   /// `first_chunk` is that of the step's first message.
-  FERRY_WORK Channels(Worker<Team>& worker, const RouteView& route, uint64_t signature, Chunks chunks,
-                      int32_t first_chunk = 0)
+  FERRY_WORK Channels(Worker<Team>& worker, const RouteView& route, Chunks chunks, int32_t first_chunk = 0)
       : worker_(worker),
         team_(worker.team),
         net_(worker.node.net),
         end_(worker),
         route_(route),
-        signature_(signature),
         chunks_(chunks),
         first_chunk_(first_chunk) {}
 
@@ -83,7 +81,7 @@ class Channels {
     int32_t corrupt = kNobody;
     for_each_peer(side, chunk, [&](Peer peer, int32_t index) {
       const Envelope got = head_in(peer, chunk).envelope;
-      if (got.signature != signature_ || got.epoch != worker_.epoch) other_call = peer.position;
+      if (!worker_.accepts(got.signature) || got.epoch != worker_.epoch) other_call = peer.position;
       if (batches_known ? got.tokens != side.batch(index) : got.tokens < 0 || got.tokens > kMaxTokens) {
         corrupt = peer.position;
       }
@@ -99,9 +97,13 @@ class Channels {
       return indexed ? RowMessage::head_bytes(chunks_.length(side.batch(index), chunk))
                      : int32_t{sizeof(Envelope)};
     };
+    // Another node hears from only one rank of this, so that rank passes on the marks of all.
+    const uint64_t own = worker_.signature_from(worker_.node.rank);
+    const uint64_t heard = worker_.marks_heard();
+    const uint64_t signature = heard != 0 ? (own & ~Signature::kMarks) | heard : own;
     for_each_peer(side, chunk, [&](Peer peer, int32_t index) {
       const int32_t records = records_for(peer, chunk);
-      head_out(peer, chunk).envelope = {signature_,        worker_.epoch,
+      head_out(peer, chunk).envelope = {signature,         worker_.epoch,
                                         side.batch(index), records,
                                         head_bytes(index), static_cast<int32_t>(bytes_of(index, records))};
     });
@@ -212,7 +214,6 @@ class Channels {
   const Network& net_;
   typename EndOf<Team>::Type end_;
   const RouteView& route_;
-  const uint64_t signature_;
   const Chunks chunks_;
   const int32_t first_chunk_;
 };

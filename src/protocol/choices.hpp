@@ -119,6 +119,7 @@ class Chooser {
       } else {
         sort_ids(static_cast<const int32_t*>(call_.routing), first, tokens);
       }
+      if (call_.expected_ranks != nullptr) compare_ranks(block, tokens);
     }
   }
 
@@ -188,6 +189,22 @@ class Chooser {
     if (!leads) return;
     team_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kBlockTokens),
                    1U << token % kBlockTokens);
+  }
+
+  /// Notes if a sorted block's tokens go to other ranks than the caller expects.
+  FERRY_WORK void compare_ranks(int32_t block, int32_t tokens) {
+    const uint8_t* expected = call_.expected_ranks + int64_t{block} * kBlockTokens * shape_.ranks;
+    bool differs = false;
+    team_.sync();
+    for_each(team_, tokens * shape_.ranks, [&](int32_t i) {
+      const int32_t token = small_quotient(i, shape_.ranks);
+      const int32_t position = worker_.position_of(i - token * shape_.ranks);
+      // The masks were set by atomic operations, which a plain load might not see.
+      const int32_t mask =
+          team_.observe(reinterpret_cast<const int32_t*>(route_.masks + route_.mask_index(position, block)));
+      differs = differs || (((mask >> token & 1) != 0) != (expected[i] != 0) && !worker_.absent(position));
+    });
+    if (team_.ballot(differs) != 0) team_.signal(&state_.unexpected, worker_.epoch);
   }
 
   /// A lane takes an id.

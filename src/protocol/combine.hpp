@@ -11,6 +11,7 @@
 // `sum_partials(addend, part)`; and `settle()`, after which a release covers its reads and writes.
 #pragma once
 
+#include "protocol/combine_inputs.hpp"
 #include "protocol/terms.hpp"
 
 namespace ferry {
@@ -57,10 +58,11 @@ class Combiner {
   FERRY_WORK bool start() {
     // The jobs go by token, so the first few need nearly every expert.
     if (!terms.await_all_experts()) return false;
-    if (direct_ && call_.weights != nullptr) {
-      terms.publish_factors();
-      if (!worker_.barrier()) return false;
-    }
+    const bool publishes = direct_ && call_.weights != nullptr;
+    const bool matches = call_.matches_weights() && call_.turn.sends();
+    if (publishes) terms.publish_factors();
+    if (matches) CombineInputs<Team>(worker_, call_).match_weights();
+    if ((publishes || matches) && !worker_.barrier()) return false;
     terms.send_placements(true);
     return true;
   }
@@ -184,7 +186,7 @@ class Combiner {
 
   template <class Remote>
   FERRY_WORK bool finish(int32_t token, int32_t lane, int32_t biases, Remote remote) {
-    if (!terms.placements.receive(call_.signature)) return false;
+    if (!terms.placements.receive()) return false;
     if (!know_ring_used_) find_ring_used();
     const Ring::Spot spot = ring_.spot(token);
     const Token choices = terms.token(token, spot);

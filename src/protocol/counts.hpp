@@ -36,27 +36,29 @@ class Counter {
       }
     }
     if constexpr (Relay::kAcross) {
-      if (!clear_channels(worker_, route_, call_.signature, call_.opens) || !relay_.await_outboxes(0)) {
+      if (!clear_channels(worker_, call_) || !relay_.await_outboxes(0)) {
         return false;
       }
     }
     send_counts(chooser);
     if (!worker_.barrier()) return false;
-    if (speaker()) worker_.greet(call_.signature, Greeting::kStreaming, route_.tokens);
+    if (speaker()) worker_.greet(signature_of(worker_, call_), Greeting::kStreaming, route_.tokens);
     return true;
   }
 
   /// For the speaker. The others know the layout after the next barrier.
   FERRY_WORK bool lay_out() {
-    if (!worker_.meet(call_.signature) ||
+    if (!worker_.meet() ||
         !worker_.await_ranks([&](int32_t rank) { return worker_.offer_of(rank) == Greeting::kStreaming; })) {
       return false;
     }
     if (worker_.degraded()) clear_absent_counts();
     Arranger<Team, Relay::kAcross> arranger(worker_, call_, worker_.inbox().counts);
-    const int64_t needed = arranger.arrange(route_.first_rows, route_.extents, call_.out_counts);
+    const int64_t needed = arranger.arrange(route_.first_rows, route_.extents, route_.counts);
     if (call_.capacity < 0 && needed > kMaxRows) return worker_.fail_with(Failure::kTooManyRows, kNobody);
-    if (call_.capacity < 0) report_size(needed);
+    if (call_.capacity < 0) report_size(needed | (any_unexpected() ? Report::kFlagged : 0));
+    for_each(team_, shape_.experts_on(worker_.node.group_rank),
+             [&](int32_t expert) { call_.out_counts[expert] = route_.counts[expert]; });
 
     int32_t most_tokens = 0;
     for (int32_t source = team_.lane(); source < shape_.ranks; source += Team::kLanes) {
@@ -68,6 +70,7 @@ class Counter {
     if (team_.lane() == 0) {
       *route_.totals = totals;
       *call_.out_overflow = totals.dropped;
+      report_overflow(worker_, route_, totals);
     }
     tally_experts(worker_, shape_, worker_.inbox().counts);
     describe_sources(worker_, call_, worker_.inbox().counts, route_.first_rows,
@@ -78,6 +81,14 @@ class Counter {
  private:
   FERRY_WORK void report_size(int64_t rows) {
     if (team_.lane() == 0) team_.signal(&worker_.node.report->size, Report::size_word(call_.serial, rows));
+  }
+
+  /// Whether any rank's ids did not give its `expected_ranks`.
+  FERRY_WORK bool any_unexpected() {
+    bool any = false;
+    for_each(team_, call_.capacity < 0 ? shape_.ranks : 0,
+             [&](int32_t source) { any = (worker_.signature_from(source) & Signature::kFlag) != 0 || any; });
+    return team_.ballot(any) != 0;
   }
 
   /// A call of another shape may have left counts in their place.

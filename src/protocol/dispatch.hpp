@@ -45,7 +45,7 @@ class Dispatcher {
   FERRY_WORK bool start() {
     placements_.send({0, Placement::kStaged, 0, 0, {}, false}, ring_.places);
     // Until it has greeted, a peer may be pushing a parcel into the ring.
-    return !worker_.node.push || worker_.meet(call_.plan.signature);
+    return !worker_.node.push || worker_.meet();
   }
 
   FERRY_WORK int64_t items() const { return int64_t{lead_} + route_.totals->jobs; }
@@ -70,8 +70,8 @@ class Dispatcher {
     const bool own = job.source == me_;
     const Ring::Spot spot = ring_.spot(job.token);
     bool pending = spread.active;
-    if (team_.ballot(pending && !own) != 0 && !worker_.meet(call_.plan.signature)) return false;
-    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive(call_.plan.signature)) {
+    if (team_.ballot(pending && !own) != 0 && !worker_.meet()) return false;
+    if (team_.ballot(pending && own && spot.lap > 0) != 0 && !placements_.receive()) {
       return false;
     }
 

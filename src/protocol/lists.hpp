@@ -6,6 +6,7 @@
 #pragma once
 
 #include "protocol/choices.hpp"
+#include "protocol/output.hpp"
 
 namespace ferry {
 
@@ -40,7 +41,7 @@ class Lister {
 
   FERRY_WORK bool publish(int32_t round) {
     // Until it has greeted, a peer may be writing a parcel where the lists go.
-    if (!worker_.meet(call_.signature)) return false;
+    if (!worker_.meet()) return false;
     if (round > 0 && !await_all(&SlotHead::lists_read, round - 1)) return false;
     if constexpr (kAcross) {
       // The counts of a new dispatch are in the first round's messages already.
@@ -73,7 +74,8 @@ class Lister {
   /// Must come a barrier before the lists are read. Whole lines here are much cheaper than the scattered
   /// stores that would fill the gaps later.
   FERRY_WORK void clear_outputs() {
-    if (call_.out_ids != nullptr) fill_share(team_, call_.out_ids, 0xff, ids_bytes());
+    if (call_.out_ids != nullptr)
+      call_.for_both_ids([&](std::byte* ids) { fill_share(team_, ids, 0xff, ids_bytes()); });
     if (call_.weighted) fill_share(team_, call_.out_weights, 0, cells() * 4);
   }
 
@@ -314,7 +316,7 @@ class Lister {
 
   FERRY_WORK void write_id(int64_t cell, int32_t expert) {
     call_.write_id(cell, expert);
-    if (dropped_) team_.add(call_.out_counts + expert, 1);
+    if (dropped_) count_row(team_, call_, expert);
   }
 
   Worker<Team>& worker_;

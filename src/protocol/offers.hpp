@@ -8,6 +8,7 @@
 #pragma once
 
 #include "protocol/channels.hpp"
+#include "protocol/signing.hpp"
 
 namespace ferry {
 
@@ -15,8 +16,8 @@ namespace ferry {
 template <class Team>
 class Post {
  public:
-  FERRY_WORK Post(Worker<Team>& worker, const RouteView& route, uint64_t signature)
-      : channels(worker, route, signature, {Chunks::kMostTokens}), worker_(worker), team_(worker.team) {}
+  FERRY_WORK Post(Worker<Team>& worker, const RouteView& route)
+      : channels(worker, route, {Chunks::kMostTokens}), worker_(worker), team_(worker.team) {}
 
   Channels<Team> channels;
 
@@ -24,7 +25,8 @@ class Post {
 
   /// For one worker, as `Channels::put`. An offer is also the length of the message's index.
   template <class BytesOf>
-  FERRY_WORK void mail(int32_t offer, BytesOf bytes_of) {
+  FERRY_WORK void mail(uint64_t signature, int32_t offer, BytesOf bytes_of) {
+    worker_.sign(signature);
     Side relays = channels.relays();
     relays.own_batch = offer;
     channels.put(relays, 0, offer >= 0, [&](int32_t /*index*/, int32_t records) {
@@ -133,27 +135,32 @@ class Post {
   Team& team_;
 };
 
-/// Starts a call that streams across nodes, for all workers. `declines`: whether the other nodes await an
-/// offer that this rank has not made yet.
+/// Starts a call that streams across nodes, for all workers.
 template <class Team>
-FERRY_WORK bool clear_channels(Worker<Team>& worker, const RouteView& route, uint64_t signature,
-                               bool declines) {
-  Post<Team> post(worker, route, signature);
-  if (declines) {
+FERRY_WORK bool clear_channels(Worker<Team>& worker, const RouteView& route) {
+  return worker.meet() && Post<Team>(worker, route).land(greater(worker.epoch, worker.state.epoch));
+}
+
+/// The same for a dispatch. If this step opens the call, the other nodes still await this rank's offer.
+template <class Team>
+FERRY_WORK bool clear_channels(Worker<Team>& worker, const PlanCall& call) {
+  if (call.opens) {
     if (worker.team.worker() == 0) {
+      Post<Team> post(worker, call.route);
+      const uint64_t signature = signature_of(worker, call);
       worker.greet(signature, Greeting::kDeclined);
       if (!post.await_outboxes()) return false;
-      post.mail(Greeting::kDeclined, [](int32_t /*records*/) { return int64_t{0}; });
+      post.mail(signature, Greeting::kDeclined, [](int32_t /*records*/) { return int64_t{0}; });
     }
     if (!worker.barrier()) return false;
   }
-  return worker.meet(signature) && post.land(greater(worker.epoch, worker.state.epoch));
+  return clear_channels(worker, call.route);
 }
 
 enum class Outcome { kFailed, kStreams, kQuick };
 
 template <class Team>
-FERRY_WORK bool meet_strangers(Worker<Team>& worker, uint64_t signature) {
+FERRY_WORK bool meet_strangers(Worker<Team>& worker) {
   Team& team = worker.team;
   const int32_t first = worker.node.ranks;
   const int32_t strangers = worker.node.group_ranks - first;
@@ -168,7 +175,7 @@ FERRY_WORK bool meet_strangers(Worker<Team>& worker, uint64_t signature) {
   team.acquire();
   int32_t other_call = kNobody;
   for_each(team, strangers, [&](int32_t i) {
-    if (worker.differs(first + i, signature)) other_call = first + i;
+    if (worker.differs(first + i)) other_call = first + i;
   });
   return worker.trust(other_call, Failure::kMismatch);
 }
@@ -194,8 +201,8 @@ FERRY_WORK bool time_greetings(Worker<Team>& worker, int64_t* wait_ns, int64_t s
 /// For all workers, whether or not they are `sound` so far. In one worker of each crew, `note(source, offer)`
 /// hears each parcel's offer, and returns whether it is in range. The crew's barrier passes its acquire on.
 template <bool kAcross, class Team, class Note>
-FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, uint64_t signature,
-                                  int64_t* wait_ns, bool sound, Note note) {
+FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, int64_t* wait_ns, bool sound,
+                                  Note note) {
   Team& team = worker.team;
   const bool times = wait_ns != nullptr && team.worker() == 0;
   const int64_t start = times ? team.now_ns() : 0;
@@ -207,8 +214,8 @@ FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, 
     if (offer >= 0 && !note(source, offer) && !worker.absent(source)) suspect = source;
   };
   if constexpr (kAcross) {
-    sound = sound && worker.meet(signature) && Post<Team>(worker, route, signature).land(worker.epoch);
-    sound = sound && (team.mate() != 0 || meet_strangers(worker, signature));
+    sound = sound && worker.meet() && Post<Team>(worker, route).land(worker.epoch);
+    sound = sound && (team.mate() != 0 || meet_strangers(worker));
     if (sound && team.mate() == 0) {
       for_each(team, worker.node.group_ranks, [&](int32_t source) {
         hear(source, worker.offer_of(source));
@@ -217,7 +224,7 @@ FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, 
       sound = worker.trust(suspect);
     }
   } else {
-    sound = sound && (team.mate() != 0 || worker.meet(signature, hear));
+    sound = sound && (team.mate() != 0 || worker.meet(hear));
   }
   if (team.rally(sound && all)) return Outcome::kQuick;
   return team.rally(sound) ? Outcome::kStreams : Outcome::kFailed;

@@ -120,6 +120,13 @@ FERRY_WORK void tally_experts(Worker<Team>& worker, const Shape& shape, const in
   });
 }
 
+/// In the rank layout, if rows were dropped: counts one choice of a row that was kept.
+template <class Team>
+FERRY_WORK void count_row(Team& team, const PlanCall& call, int64_t expert) {
+  team.add(call.out_counts + expert, 1);
+  team.add(call.route.counts + expert, 1);
+}
+
 /// For the worker that arranged the output: see `Dispatched::Sources`.
 template <class Team>
 FERRY_WORK void describe_sources(Worker<Team>& worker, const PlanCall& call, const int32_t* counts,
@@ -193,10 +200,11 @@ FERRY_WORK void spoil_plan(Worker<Team>& worker, const PlanCall& call) {
   if (call.step != PlanStep::kAll && call.step != PlanStep::kLists) return;
   const Shape& shape = call.route.shape;
   const int32_t rank = worker.node.group_rank;
-  worker.team.fill(reinterpret_cast<std::byte*>(call.out_counts), 0, shape.experts_on(rank) * int64_t{4});
+  for_each(worker.team, shape.experts_on(rank),
+           [&](int32_t expert) { call.out_counts[expert] = call.route.counts[expert] = 0; });
   if (call.out_ids != nullptr) {
-    worker.team.fill(static_cast<std::byte*>(call.out_ids), 0xff,
-                     call.room * shape.cells_per_row(rank) * call.id_bytes());
+    const int64_t bytes = call.room * shape.cells_per_row(rank) * call.id_bytes();
+    call.for_both_ids([&](std::byte* ids) { worker.team.fill(ids, 0xff, bytes); });
   }
   // Calls that are queued already read these before they learn of the failure.
   worker.team.fill(reinterpret_cast<std::byte*>(call.route.chosen_anywhere), 0,

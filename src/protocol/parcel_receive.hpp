@@ -16,7 +16,7 @@ FERRY_WORK void count_kept(Worker<Team>& worker, const DispatchCall& call) {
   const int64_t cells = call.rows * plan.route.shape.columns_on(worker.node.group_rank);
   for_each(worker.team, static_cast<int32_t>(cells), [&](int32_t cell) {
     const int64_t expert = plan.id_in(plan.out_ids, cell);
-    if (expert >= 0) worker.team.add(plan.out_counts + expert, 1);
+    if (expert >= 0) count_row(worker.team, plan, expert);
   });
 }
 
@@ -38,8 +38,8 @@ class ParcelReceiver {
   /// For all workers, whether or not they are `sound` so far.
   FERRY_WORK Outcome run(bool sound) {
     if (team_.mate() == team_.mates() - 1) prefetch_lists();
-    const Outcome outcome = collect_offers<kAcross>(
-        worker_, route_, plan_.signature, call_.wait_ns, sound, [&](int32_t source, int32_t tokens) {
+    const Outcome outcome =
+        collect_offers<kAcross>(worker_, route_, call_.wait_ns, sound, [&](int32_t source, int32_t tokens) {
           scratch_.tokens[source] = tokens;
           return !stranger(source) || (tokens <= call_.parcel_tokens && fits(Parcel(shape_, tokens), 0));
         });
@@ -186,12 +186,13 @@ class ParcelReceiver {
     if (team_.mate() != team_.mates() - 1) return;
     for_each(team_, shape_.ranks, [&](int32_t i) { route_.source_tokens[i] = scratch_.tokens[i]; });
     for_each(team_, shape_.experts_on(worker_.node.group_rank), [&](int32_t expert) {
-      plan_.out_counts[expert] = scratch_.kept[expert];
+      plan_.out_counts[expert] = route_.counts[expert] = scratch_.kept[expert];
       if (shape_.by_expert) route_.extents[expert] = scratch_.extents[expert];
     });
     if (team_.lane() != 0) return;
     *route_.totals = scratch_.totals;
     *plan_.out_overflow = scratch_.totals.dropped;
+    report_overflow(worker_, route_, scratch_.totals);
   }
 
   /// The ids and weights of the rows that no token fills.
@@ -202,17 +203,17 @@ class ParcelReceiver {
     constexpr int32_t kCellsEach = 1024;
     const auto workers =
         static_cast<int32_t>(lesser<int64_t>(team_.workers(), 1 + call_.rows * cells / kCellsEach));
-    for_each_gap(worker_, route_, scratch_.extents, scratch_.totals.used_rows, scratch_.totals.rows, true,
-                 workers, [&](int32_t first, int32_t count) {
-                   if (plan_.weighted) {
-                     team_.fill(reinterpret_cast<std::byte*>(plan_.out_weights + first * cells), 0,
-                                count * cells * 4);
-                   }
-                   if (ids) {
-                     team_.fill(static_cast<std::byte*>(plan_.out_ids) + first * cells * plan_.id_bytes(),
-                                0xff, count * cells * plan_.id_bytes());
-                   }
-                 });
+    for_each_gap(
+        worker_, route_, scratch_.extents, scratch_.totals.used_rows, scratch_.totals.rows, true, workers,
+        [&](int32_t first, int32_t count) {
+          if (plan_.weighted) {
+            team_.fill(reinterpret_cast<std::byte*>(plan_.out_weights + first * cells), 0, count * cells * 4);
+          }
+          if (ids) {
+            const int64_t bytes = cells * plan_.id_bytes();
+            plan_.for_both_ids([&](std::byte* all) { team_.fill(all + first * bytes, 0xff, count * bytes); });
+          }
+        });
   }
 
   /// A token's choices on this node, as this rank sees them.

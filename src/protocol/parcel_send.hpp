@@ -48,7 +48,7 @@ class ParcelSender {
         route_(call.plan.route),
         shape_(route_.shape),
         layout_(shape_, call.offers ? route_.tokens : 0),
-        post_(worker, route_, call.plan.signature),
+        post_(worker, route_),
         me_(worker.node.rank),
         listers_(listers(team_, call, pace)) {}
 
@@ -58,10 +58,12 @@ class ParcelSender {
     if (worker_.hasty && !sound) return false;
     end_sending(worker_, [&] {
       const int32_t offer = call_.offers ? route_.tokens : Greeting::kDeclined;
+      const uint64_t signature = signature_of(worker_, call_.plan);
       if constexpr (kAcross) {
-        post_.mail(offer, [&](int32_t records) { return layout_.record_at(records, call_.record_bytes); });
+        post_.mail(signature, offer,
+                   [&](int32_t records) { return layout_.record_at(records, call_.record_bytes); });
       }
-      worker_.greet(call_.plan.signature, offer);
+      worker_.greet(signature, offer);
     });
     return sound;
   }

@@ -41,8 +41,8 @@ class Placements {
   }
 
   /// Must precede the methods below.
-  FERRY_WORK bool receive(uint64_t signature) {
-    received_ = received_ || (worker_.meet(signature) && worker_.await_ranks([&](int32_t rank) {
+  FERRY_WORK bool receive() {
+    received_ = received_ || (worker_.meet() && worker_.await_ranks([&](int32_t rank) {
                   return team_.observe(&of(rank).stamp) == stamp(worker_.epoch);
                 }));
     return received_;

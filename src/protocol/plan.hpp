@@ -40,8 +40,8 @@ FERRY_WORK bool count_and_publish(Worker<Team>& worker, Relay& relay, const Plan
 /// Opens a repeated dispatch that streams.
 template <bool kAcross, class Team>
 FERRY_WORK bool reopen(Worker<Team>& worker, const PlanCall& call) {
-  if constexpr (kAcross) return clear_channels(worker, call.route, call.signature, call.opens);
-  if (call.opens && worker.team.worker() == 0) worker.greet(call.signature);
+  if constexpr (kAcross) return clear_channels(worker, call);
+  if (call.opens && worker.team.worker() == 0) worker.greet(signature_of(worker, call));
   return true;
 }
 

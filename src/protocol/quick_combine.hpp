@@ -6,6 +6,7 @@
 // declines.
 #pragma once
 
+#include "protocol/combine_inputs.hpp"
 #include "protocol/offers.hpp"
 #include "protocol/shares.hpp"
 #include "protocol/terms.hpp"
@@ -22,12 +23,13 @@ class QuickCombiner {
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
-        terms_(worker, call),
-        post_(worker, call.route, call.signature),
+        terms_(worker, call, stages_own()),
+        post_(worker, call.route),
         me_(worker.node.rank),
         part_bytes_(pace.part_bytes),
         most_tokens_(call.route.totals->most_tokens),
-        jobs_(call.route.totals->jobs) {}
+        jobs_(call.route.totals->jobs),
+        overflow_mark_(overflow_mark(worker, call.route)) {}
 
   /// All ranks know this from the route.
   FERRY_WORK bool applies() const { return most_tokens_ <= call_.quick_tokens; }
@@ -36,8 +38,11 @@ class QuickCombiner {
   FERRY_WORK bool send() {
     const Lot lot = own_lot();
     const Job first = job_at(lot.first, lot);
-    const bool sound = team_.rally(team_.mate() != team_.mates() - 1 || worker_.begin()) &&
-                       (!applies() || send_partials(lot, first));
+    const bool copies = call_.input_copy != nullptr && (call_.copies_always || kAcross || !applies());
+    if (worker_.hasty && copies) return false;
+    bool sound = team_.rally(team_.mate() != team_.mates() - 1 || worker_.begin());
+    if (sound && call_.matches_weights()) CombineInputs<Team>(worker_, call_).match_weights();
+    sound = sound && (!applies() || send_partials(lot, first)) && (!copies || copy_input());
     if (worker_.hasty && !sound) return false;
     mover_.settle();
     end_sending(worker_, [&] {
@@ -45,7 +50,7 @@ class QuickCombiner {
       if constexpr (kAcross) {
         if (applies()) offer = mail();
       }
-      worker_.greet(call_.signature, offer);
+      worker_.greet(signature(), offer);
     });
     return sound;
   }
@@ -61,7 +66,7 @@ class QuickCombiner {
     }
     if (team_.worker() == team_.workers() - 1) terms_.placements.prefetch();
     const Outcome outcome = collect_offers<kAcross>(
-        worker_, route_, call_.signature, call_.wait_ns, sound,
+        worker_, route_, call_.wait_ns, sound,
         [&](int32_t /*source*/, int32_t offer) { return !kAcross || offer == length(); });
     if (outcome != Outcome::kQuick) return outcome;
     FERRY_ROLLED
@@ -78,6 +83,17 @@ class QuickCombiner {
     int32_t end;
     Part part;
   };
+
+  FERRY_WORK uint64_t signature() const { return call_.signature | overflow_mark_; }
+
+  /// Whether this rank's own tokens get partials too, so that the receive half reads nothing of the input.
+  FERRY_WORK bool stages_own() const { return kAcross || call_.turn.half != Turn::kWhole; }
+
+  FERRY_WORK bool copy_input() {
+    if (!terms_.await_all_experts()) return false;
+    CombineInputs<Team>(worker_, call_).copy_rows();
+    return true;
+  }
 
   FERRY_WORK Lot own_lot() const {
     if (!applies() || call_.direct_offset != Placement::kStaged) return {0, 0, {}};
@@ -146,7 +162,7 @@ class QuickCombiner {
 
   /// Null if the job sends nothing, or its parcel is full.
   FERRY_WORK Records records_for(const Job& job, Part part) {
-    if (job.count == 0 || (!kAcross && job.source == me_)) return {};
+    if (job.count == 0 || (job.source == me_ && !stages_own())) return {};
     const int32_t count = terms_.partials_of(job);
     if (!kAcross || job.source < shape_.node_ranks) {
       if (part.index == 0) worker_.count_link(job.source, count * call_.row_bytes);
@@ -175,7 +191,8 @@ class QuickCombiner {
     for_each(team_, relays.count,
              [&](int32_t i) { full = full || !fits(post_.channels.records_for(relays.peers[i], 0)); });
     const int32_t offer = team_.ballot(full) != 0 ? Greeting::kDeclined : length();
-    post_.mail(offer, [&](int32_t records) { return call_.message.offset_of(length(), records); });
+    post_.mail(signature(), offer,
+               [&](int32_t records) { return call_.message.offset_of(length(), records); });
     return offer;
   }
 
@@ -249,6 +266,7 @@ class QuickCombiner {
   const int32_t part_bytes_;
   const int32_t most_tokens_;
   const int32_t jobs_;
+  const int32_t overflow_mark_;
   int32_t suspect_ = kNobody;
 };
 

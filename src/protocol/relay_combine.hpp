@@ -32,11 +32,11 @@ class CombineRelay {
         slices_(ceil_div(call.message.chunks.tokens, call.slice_tokens)),
         batch_(pace.batch),
         local_(worker, mover, call, pace),
-        channels_(worker, call.route, call.signature, call.message.chunks),
+        channels_(worker, call.route, call.message.chunks),
         rounds_(worker) {}
 
   FERRY_WORK void run() {
-    if (!local_.start() || !worker_.meet(call_.signature)) return;
+    if (!local_.start() || !worker_.meet()) return;
     const int32_t last = last_slice();
     JobCursor<Team> cursor(worker_, route_.totals->jobs, batch_);
     const auto job_at = [&](int64_t item) { return team_.load(route_.jobs + item); };

@@ -26,7 +26,7 @@ class DispatchRelay {
         message_(call.message),
         batch_(pace.batch),
         local_(worker, mover, call, pace),
-        channels_(worker, call.plan.route, call.plan.signature, call.message.chunks),
+        channels_(worker, call.plan.route, call.message.chunks),
         rounds_(worker) {}
 
   FERRY_WORK void run() {
@@ -36,7 +36,7 @@ class DispatchRelay {
 
     for (int32_t round = 0; round < chunks() + kPackAhead; ++round) {
       const int32_t chunk = round - kPackAhead;
-      if ((round > 0 && !worker_.meet(call_.plan.signature)) || !rounds_.open(round) || !pack(round)) return;
+      if ((round > 0 && !worker_.meet()) || !rounds_.open(round) || !pack(round)) return;
       // The first chunk is on its way before any other work.
       if (round > 0 && !cursor.advance(greater(chunk + 1, 0) * message_.chunks.tokens, job_at,
                                        [&](const Job& job, bool due) { return gather(job, due); })) {
@@ -55,7 +55,7 @@ class DispatchRelay {
 
   /// For the last worker, once the whole node is done.
   FERRY_WORK static void complete(Worker<Team>& worker, const DispatchCall& call) {
-    Channels<Team> channels(worker, call.plan.route, call.plan.signature, call.message.chunks);
+    Channels<Team> channels(worker, call.plan.route, call.message.chunks);
     const int32_t chunks = call.message.chunks.count(call.plan.route.totals->most_tokens);
     for (int32_t back = kRoundLag; back > 0; --back) channels.credit(channels.guests(), chunks - back);
     channels.end_step();

@@ -28,7 +28,7 @@ class ListRelay {
         route_(call.route),
         shape_(call.route.shape),
         chunks_{call.lists.tokens()},
-        channels_(worker, call.route, call.signature, chunks_, call.step == PlanStep::kLists ? 1 : 0) {}
+        channels_(worker, call.route, chunks_, call.step == PlanStep::kLists ? 1 : 0) {}
 
   FERRY_WORK bool await_outboxes(int32_t round) {
     return channels_.await_outboxes(channels_.relays(), round);

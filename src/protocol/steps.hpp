@@ -29,8 +29,7 @@ FERRY_WORK void spoil_if_failed(Worker<Team>& worker, const DispatchCall& call) 
 }
 
 template <class Team>
-FERRY_WORK void spoil_if_failed(Worker<Team>& worker, const CombineCall& call) {
-  if (!worker.report_failure()) return;
+FERRY_WORK void fill_with_nan(Worker<Team>& worker, const CombineCall& call) {
   worker.team.fill(call.output, 0xff, call.route.tokens * call.row_bytes);
   if (call.has_scalars) {
     worker.team.fill(reinterpret_cast<std::byte*>(call.scalars_out), 0xff,
@@ -38,17 +37,22 @@ FERRY_WORK void spoil_if_failed(Worker<Team>& worker, const CombineCall& call) {
   }
 }
 
+template <class Team>
+FERRY_WORK void spoil_if_failed(Worker<Team>& worker, const CombineCall& call) {
+  if (worker.report_failure()) fill_with_nan(worker, call);
+}
+
 /// Ends a quick call's receive half, for all workers. `last_words` is for the last, if all went well. It
 /// repeats the end of a call that streams, so that all the code of a quick one is in one stretch.
 template <bool kAcross, class Team, class Call, class LastWords>
-FERRY_WORK void end_quickly(Worker<Team>& worker, const Call& call, const RouteView& route,
-                            uint64_t signature, bool lingers, LastWords last_words) {
+FERRY_WORK void end_quickly(Worker<Team>& worker, const Call& call, const RouteView& route, bool lingers,
+                            LastWords last_words) {
   worker.hasty = false;
   if (!worker.leave()) return;
   if (!worker.failed() && worker.free_slot(lingers)) {
     last_words();
     if constexpr (!kAcross) return;
-    Post<Team>(worker, route, signature).complete();
+    Post<Team>(worker, route).complete();
   }
   spoil_if_failed(worker, call);
 }
@@ -72,7 +76,7 @@ FERRY_WORK bool run_quick_dispatch(Team& team, Spreader& spreader, const Node& n
   if (arrivals != nullptr) *arrivals = worker.arrivals;
   if (kAcross && outcome == Outcome::kStreams) worker.flush_link_bytes();
   if (outcome == Outcome::kStreams || (kHasty && outcome == Outcome::kFailed)) return false;
-  end_quickly<kAcross>(worker, call, plan.route, plan.signature, false, [&] { count_kept(worker, call); });
+  end_quickly<kAcross>(worker, call, plan.route, false, [&] { count_kept(worker, call); });
   return true;
 }
 
@@ -98,7 +102,7 @@ FERRY_WORK void run_dispatch(Team& team, Spreader& spreader, MakeMover make_move
     mover.drain();
   }
   if (!worker.leave()) return;
-  if (worker.complete(plan.signature, kAcross)) {
+  if (worker.complete(kAcross)) {
     if constexpr (kAcross) Stream::complete(worker, call);
   }
   spoil_if_failed(worker, call);
@@ -106,8 +110,8 @@ FERRY_WORK void run_dispatch(Team& team, Spreader& spreader, MakeMover make_move
 
 template <bool kAcross, class Team>
 FERRY_WORK bool prepare_to_stream(Worker<Team>& worker, const CombineCall& call, bool greeted) {
-  if (!greeted && worker.team.worker() == 0) worker.greet(call.signature);
-  if constexpr (kAcross) return clear_channels(worker, call.route, call.signature, false);
+  if (!greeted && worker.team.worker() == 0) worker.greet(call.signature | overflow_mark(worker, call.route));
+  if constexpr (kAcross) return clear_channels(worker, call.route);
   return true;
 }
 
@@ -135,7 +139,9 @@ FERRY_WORK bool run_quick_combine(Team& team, Mover& mover, const Node& node, co
   if (arrivals != nullptr) *arrivals = worker.arrivals;
   if (kAcross && outcome == Outcome::kStreams) worker.flush_link_bytes();
   if (outcome == Outcome::kStreams || (kHasty && outcome == Outcome::kFailed)) return false;
-  end_quickly<kAcross>(worker, call, call.route, call.signature, lingers(call), [] {});
+  end_quickly<kAcross>(worker, call, call.route, lingers(call), [&] {
+    if (!kHasty && report_lost_rows(worker)) fill_with_nan(worker, call);
+  });
   return true;
 }
 
@@ -159,7 +165,8 @@ FERRY_WORK void run_combine(Team& team, Mover& mover, const Node& node, const Co
     mover.settle();
   }
   if (!worker.leave()) return;
-  if (worker.complete(call.signature, kAcross || lingers(call))) {
+  if (worker.complete(kAcross || lingers(call))) {
+    if (report_lost_rows(worker)) fill_with_nan(worker, call);
     if constexpr (kAcross) Stream(worker, mover, call, pace).complete();
   }
   spoil_if_failed(worker, call);

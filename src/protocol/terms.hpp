@@ -30,14 +30,16 @@ struct Records {
 template <class Team>
 class Terms {
  public:
-  FERRY_WORK Terms(Worker<Team>& worker, const CombineCall& call)
+  /// `stages_own`: whether this rank's rows for its own tokens lie in the ring, like any other rank's.
+  FERRY_WORK Terms(Worker<Team>& worker, const CombineCall& call, bool stages_own = false)
       : placements(worker, call.route),
         worker_(worker),
         team_(worker.team),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
-        me_(worker.node.rank) {}
+        me_(worker.node.rank),
+        read_in_place_(stages_own ? kNobody : me_) {}
 
   Placements<Team> placements;
 
@@ -153,13 +155,16 @@ class Terms {
       return {};
     }
     const Choice choice = token.choices[index];
-    if (index >= token.chosen) return {{remote(choice), weight, kOneGroup}};
+    const bool left_out = bits_of(weight) == GivenRouting::kLeftOut;
+    if (index >= token.chosen) return {{left_out ? nullptr : remote(choice), weight, kOneGroup}};
     if (!placements.kept(choice)) return {};
     int32_t first = index;
     while (!placements.leads(token.choices, first)) --first;
     Awaited awaited = is_staged(choice) ? staged(token, first, position) : in_place(choice);
     awaited.term.weight = weight;
     awaited.term.group = kOneGroup;
+    // Its flag is still awaited, or the row could arrive after a later token has taken its place.
+    if (left_out) awaited.term = {};
     return awaited;
   }
 
@@ -172,7 +177,7 @@ class Terms {
   }
 
   FERRY_WORK void count_read(const Awaited& awaited) {
-    if (awaited.rank == kNobody || awaited.term.staged) return;
+    if (awaited.rank == kNobody || awaited.term.staged || awaited.term.row == nullptr) return;
     worker_.count_link(awaited.rank,
                        call_.row_bytes + (placements.of(awaited.rank).factors_offset != 0 ? 4 : 0));
   }
@@ -199,7 +204,7 @@ class Terms {
     bool all = true;
     FERRY_ROLLED
     for (int32_t i = 0; team_.ballot(all && i < job.count) != 0; ++i) {
-      if (all && i < job.count) all = signalled(expert_of(route_.target(job, i).row));
+      if (all && i < job.count) all = signalled(signal_of(route_.target(job, i).row));
     }
     return all;
   }
@@ -208,8 +213,10 @@ class Terms {
     return call_.signals == nullptr || worker_.await_experts([&] {
       const int32_t* starts = route_.first_rows_of(worker_.position_of(0));
       bool all = true;
-      for_each(team_, experts(), [&](int32_t expert) {
-        all = all && (route_.extents[expert].end <= starts[expert] || signalled(expert));
+      for_each(team_, experts() * call_.expert_signals, [&](int32_t signal) {
+        const int32_t expert = signal / call_.expert_signals;
+        const int32_t before = signal % call_.expert_signals * call_.signal_rows;
+        all = all && (route_.extents[expert].end - starts[expert] <= before || signalled(signal));
       });
       return team_.ballot(!all) == 0;
     });
@@ -221,7 +228,7 @@ class Terms {
 
   FERRY_WORK bool is_staged(Choice choice) const {
     const int32_t rank = shape_.rank_of(choice.expert);
-    return rank != me_ && placements.of(rank).direct_offset == Placement::kStaged;
+    return rank != read_in_place_ && placements.of(rank).direct_offset == Placement::kStaged;
   }
 
   /// `first` is the token's first choice on the rank, which decides the flag.
@@ -292,13 +299,15 @@ class Terms {
   }
 
   FERRY_WORK int32_t experts() const { return shape_.experts_on(worker_.node.group_rank); }
-  FERRY_WORK bool signalled(int32_t expert) const {
-    return team_.observe(call_.signals + expert) == call_.signal_value;
+  FERRY_WORK bool signalled(int32_t signal) const {
+    return team_.observe(call_.signals + signal) == call_.signal_value;
   }
 
-  /// The first whose rows end after this one.
-  FERRY_WORK int32_t expert_of(int32_t row) const {
-    if (route_.expert_rows > 0) return row / route_.expert_rows;
+  /// Outside the masked layout, that of the first expert whose rows end after this one.
+  FERRY_WORK int32_t signal_of(int32_t row) const {
+    if (route_.expert_rows > 0) {
+      return row / route_.expert_rows * call_.expert_signals + row % route_.expert_rows / call_.signal_rows;
+    }
     int32_t low = 0;
     for (int32_t high = experts() - 1; low < high;) {
       const int32_t middle = (low + high) / 2;
@@ -317,6 +326,7 @@ class Terms {
   const RouteView& route_;
   const Shape& shape_;
   const int32_t me_;
+  const int32_t read_in_place_;  ///< The rank whose rows always are.
 };
 
 }  // namespace ferry

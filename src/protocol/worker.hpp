@@ -29,8 +29,10 @@ enum class Wait { kForGreeting = 0, kForNetwork = 1, kForNode = 2, kForSibling }
 /// One wait so far.
 struct Patience {
   uint32_t polls = 0;
-  int64_t since_ns = 0;
-  int64_t looked_ns = 0;  ///< How far into it the host's alarm was last read.
+  // In the ticks of `Report`.
+  uint32_t since = 0;
+  uint32_t looked = 0;      ///< When the host's alarm and clock were last read.
+  uint32_t host_since = 0;  ///< What that clock showed the first time.
 };
 
 /// Starts to fetch what a quick step reads once it knows its slot, while it finds that out.
@@ -155,19 +157,45 @@ class Worker {
     const uint64_t stamp = team.observe(&inbox().greetings[position].stamp);
     return !hasty && stamp == 0 ? 0 : Greeting::offer_in(stamp);
   }
-  FERRY_WORK bool differs(int32_t position, uint64_t signature) const {
-    return team.observe(&inbox().greetings[position].signature) != signature && !absent(position);
+
+  /// For one worker that has to send this call's signature to other nodes before it greets its own.
+  FERRY_WORK void sign(uint64_t signature) {
+    if (team.lane() == 0) team.signal(&inbox().greetings[node.rank].signature, signature);
+    team.sync();
+  }
+  /// Once that rank has opened the call, with its marks.
+  FERRY_WORK uint64_t signature_from(int32_t position) const {
+    return team.observe(&inbox().greetings[position].signature);
+  }
+  /// Compares a peer's signature with this rank's, and notes its marks. Those make a fast attempt give up.
+  FERRY_WORK bool accepts(uint64_t theirs) {
+    const uint64_t own = signature_from(node.rank) & ~Signature::kMarks;
+    if (hasty || theirs == own) return theirs == own;
+    if ((theirs & Signature::kFlag) != 0) team.signal(&state.flagged, epoch);
+    if ((theirs & Signature::kOverflow) != 0) {
+      team.signal(&state.overflowed, epoch << 12 | (theirs & Signature::kOverflow));
+    }
+    return (theirs & ~Signature::kMarks) == own;
+  }
+  FERRY_WORK bool differs(int32_t position) {
+    return !accepts(signature_from(position)) && !absent(position);
+  }
+  /// Of the signatures that this rank's workers have accepted in this call.
+  FERRY_WORK uint64_t marks_heard() const {
+    const uint64_t overflow = team.observe(&state.overflowed) ^ epoch << 12;
+    return (overflow <= Signature::kOverflow ? overflow : 0) |
+           (team.observe(&state.flagged) == epoch ? Signature::kFlag : 0);
   }
 
   /// Must precede any use of what a peer sent: waits for all greetings, and checks that they agree.
-  FERRY_WORK bool meet(uint64_t signature) {
-    return met_ || meet(signature, [](int32_t /*rank*/, int32_t /*offer*/) {});
+  FERRY_WORK bool meet() {
+    return met_ || meet([](int32_t /*rank*/, int32_t /*offer*/) {});
   }
   /// A lane also calls `hear(rank, offer)` for each greeting.
   template <class Hear>
-  FERRY_WORK bool meet(uint64_t signature, Hear hear) {
+  FERRY_WORK bool meet(Hear hear) {
     if (!await_ranks<true>([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) return false;
-    const auto other_call = [&](int32_t rank) { return differs(rank, signature); };
+    const auto other_call = [&](int32_t rank) { return differs(rank); };
     bool any = false;
     for_each(team, node.ranks, [&](int32_t rank) {
       const int32_t offer = offer_of(rank);
@@ -317,9 +345,7 @@ class Worker {
   }
 
   /// For the last worker of a call: frees the slot. `linger` also waits until all peers are done.
-  FERRY_WORK bool complete(uint64_t signature, bool linger) {
-    return !failed() && meet(signature) && free_slot(linger);
-  }
+  FERRY_WORK bool complete(bool linger) { return !failed() && meet() && free_slot(linger); }
 
   /// The same, for a worker that has met its peers and knows of no failure.
   FERRY_WORK bool free_slot(bool linger) {
@@ -343,7 +369,9 @@ class Worker {
     const uint64_t notice = team.shuffle(team.observe(&own.notice), 0);
     team.acquire();
     const int32_t reporter = position_of(reporter_of(notice));
-    const bool news = reporter == node.rank || reporter >= node.ranks;
+    // Each rank's own host ends a call for a regrouping, so that no earlier call is lost to it.
+    const bool news =
+        (reporter == node.rank || reporter >= node.ranks) && failure_of(notice) != Failure::kRegrouping;
     FERRY_ROLLED
     for (int32_t rank = 0; rank < node.group_ranks; ++rank) {
       if (team.ballot(team.observe(own.accused + rank) != 0) == 0) continue;
@@ -364,6 +392,8 @@ class Worker {
  private:
   enum class Verdict { kGoOn, kLate, kFailed };
   static constexpr uint32_t kHastyPolls = 1024;
+  /// Between reads of host memory, which are rare because all workers' queue up.
+  static constexpr uint32_t kTicksPerLook = 10;
 
   /// True in one worker of the last crew to get here.
   FERRY_WORK bool last_through(uint64_t* counter) {
@@ -399,18 +429,26 @@ class Worker {
     }
     if (++patience.polls % Team::kPollsPerCheck == 0) {
       if (noticed()) return Verdict::kFailed;
-      const int64_t now = team.shuffle(team.now_ns(), 0);
-      if (patience.since_ns == 0) patience.since_ns = now;
-      const int64_t waited = now - patience.since_ns;
-      // Rarely, since all workers' reads of host memory queue up.
-      if (waited > lesser(patience.looked_ns + 10'000'000, limit_ns(wait))) {
-        patience.looked_ns = waited;
+      const uint32_t now = team.shuffle(static_cast<uint32_t>(Report::ticks_in(team.now_ns())), 0);
+      if (patience.since == 0) patience.since = patience.looked = now;
+      if (now - patience.looked >= kTicksPerLook) {
+        patience.looked = now;
         if (alarmed()) return Verdict::kFailed;
+        if (is_late(patience, wait)) return Verdict::kLate;
       }
-      if (waited > limit_ns(wait)) return Verdict::kLate;
     }
     team.idle(patience.polls);
     return Verdict::kGoOn;
+  }
+
+  /// Time in which this rank's process was stopped does not count: its peers may have been stopped too.
+  FERRY_WORK bool is_late(Patience& patience, Wait wait) {
+    const auto host_now = static_cast<uint32_t>(team.shuffle(team.observe(&node.report->running_ticks), 0));
+    if (patience.host_since == 0) patience.host_since = host_now;
+    const int64_t limit = Report::ticks_in(limit_ns(wait));
+    const int64_t waited = patience.looked - patience.since;
+    return waited > limit && (host_now == 0 || host_now - patience.host_since > limit ||
+                              waited - limit > Report::ticks_in(node.longest_stop_ns));
   }
 
   FERRY_WORK int64_t limit_ns(Wait wait) const {

@@ -11,19 +11,14 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
-from deep_ep import _link, _low_latency
 from ranks import on_ranks
 from reference import Job, assert_bits, fma
-
-HOOK_SMS = _low_latency._sms
 
 
 @contextlib.contextmanager
 def _settings(rank):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_link, "TIMEOUT_SECONDS", 20.0))
-        # Halves that take the whole GPU would keep out those of the ranks that share it.
-        stack.enter_context(mock.patch.object(_low_latency, "_sms", return_value=0))
+        stack.enter_context(mock.patch.dict(os.environ, FERRY_TIMEOUT="20"))
         nodes = {"FERRY_TRANSPORT": f"libfabric:{rank.provider}", "FERRY_RANKS_PER_NODE": str(rank.per_node)}
         stack.enter_context(mock.patch.dict(os.environ, nodes if rank.provider else {}))
         if not rank.on_gpu:

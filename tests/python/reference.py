@@ -78,6 +78,10 @@ class Job:
     def place(self):
         """Works out where the rows go. Call it again after changing the batches' ids."""
         self.origins = [self._origins(rank) for rank in range(len(self.batches))]
+        # Only where rows are lost, so that the other jobs show that no error comes without cause.
+        self.options.pop("drop", None)
+        if any(origins.overflow for origins in self.origins):
+            self.options["drop"] = True
 
     def local_experts(self, rank):
         return range(self.experts)[rank * self.per_rank : (rank + 1) * self.per_rank]

@@ -52,7 +52,7 @@ def test_dropped_choices_get_no_gradient(rank):
     job = Job([20, 20], dtype=torch.float32, capacity=9)
     x, ids, weights = job.arguments(rank)
     with rank.exchange() as ex:
-        got = ex.dispatch(x.requires_grad_(), ids, weights.requires_grad_(), capacity=9)
+        got = ex.dispatch(x.requires_grad_(), ids, weights.requires_grad_(), capacity=9, drop=True)
         ex.combine(got.x, got.route, got.weights).sum().backward()
     kept = torch.zeros_like(weights)
     for origins in job.origins:

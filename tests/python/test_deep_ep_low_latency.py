@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep
 import formats
-from dropin import HOOK_SMS, Work, assert_ints, layout_of, on_drop_in, replayable, world
+from dropin import Work, assert_ints, layout_of, on_drop_in, replayable, world
 from reference import assert_bits
 
 MOST = 8
@@ -191,13 +191,10 @@ def test_halves_need_no_peer_beside_them_and_no_torch_kernel(rank):
             dist.barrier()
         return result
 
-    with mock.patch("deep_ep._low_latency._sms", HOOK_SMS):
-        _, counts, handle, _, hook = in_turn(
-            buffer.low_latency_dispatch, x, ids, MOST, 12, return_recv_hook=True
-        )
-        in_turn(hook)
-        out, _, hook = in_turn(buffer.low_latency_combine, y, ids, weights, handle, return_recv_hook=True)
-        in_turn(hook)
+    _, counts, handle, _, hook = in_turn(buffer.low_latency_dispatch, x, ids, MOST, 12, return_recv_hook=True)
+    in_turn(hook)
+    out, _, hook = in_turn(buffer.low_latency_combine, y, ids, weights, handle, return_recv_hook=True)
+    in_turn(hook)
     check_handle(rank, work, counts, handle)
     assert_bits(out, weighted(rank, work))
     assert seen.names == {"empty", "new_empty", "new_empty_strided"}

@@ -94,7 +94,7 @@ def test_a_small_capacity_drops_and_counts_the_last_rows(rank):
     x, ids, weights = batch(rank, 4, among=TOPK)
     with torch.inference_mode(), rank.exchange(6, HIDDEN, TOPK, timeout=60) as ex:
         experts = layer_of(ex)
-        with ferry_ep.nn.fixed_capacity(experts, 6):
+        with ferry_ep.nn.fixed_capacity(experts, 6, drop=True):
             limited = experts(x, ids, weights)
         want = experts(x, ids, weights)
         assert want.any(1).all()

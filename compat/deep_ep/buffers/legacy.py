@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 import torch
 
@@ -13,12 +13,14 @@ from .._arguments import at_least, entry
 from .._config import Config
 from .._link import Link, alive
 from .._low_latency import LowLatencyMode
-from .._masks import Masks
 from .._normal import NormalMode
+from .._recovery import Recovery
 from .._streams import Streams
 from ..utils import EventHandle, EventOverlap
 
 __all__ = ["Buffer"]
+
+_SHRINK_TIMEOUT_SECONDS: Final = 100.0  # As upstream.
 
 
 class Buffer(NormalMode, LowLatencyMode):
@@ -51,26 +53,26 @@ class Buffer(NormalMode, LowLatencyMode):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        link = self.runtime = Link(
-            _group.adapt(self.group),
-            max(self.num_nvl_bytes, self.num_rdma_bytes),
-            auto_exclude=bool(enable_shrink),
-        )
+        peers, size = _group.adapt(self.group), max(self.num_nvl_bytes, self.num_rdma_bytes)
+        if enable_shrink:
+            link = Link(peers, size, auto_exclude=True, default_timeout=_SHRINK_TIMEOUT_SECONDS)
+            self._recovery = Recovery(link)
+        else:
+            link = Link(peers, size)
+        self.runtime = link
         self.rank, self.group_size = link.rank, link.ranks
         self._streams = Streams(link.device)
         self._scratch: dict[bool, torch.Tensor] = {}
-        if enable_shrink:
-            self._masks = Masks(link)
 
     @entry
     def destroy(self) -> None:
         if not self.explicitly_destroy:
             raise ValueError("explicitly_destroy is False; pass True to the constructor, or drop the buffer")
-        link, self.runtime, self._staging = alive(self.runtime), None, None
+        link, self.runtime, self._staging = alive(self.runtime), None, ([], [])
         self._scratch.clear()
+        if self._recovery is not None:
+            self._recovery.close()
         link.close()
-        if self._gate is not None:
-            self._gate.close()
 
     def get_comm_stream(self) -> Any:
         return self._streams.hand_out()

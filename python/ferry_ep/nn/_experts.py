@@ -50,6 +50,7 @@ class Experts(torch.nn.Module):
     def _join(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self._capacity: int | None = None
+        self._drop = False
         # Not a buffer, as captured graphs hold its address and the ranks' values differ.
         with torch.inference_mode(False):
             self.dropped = torch.zeros(1, dtype=torch.int64, device=exchange._device)
@@ -73,7 +74,7 @@ class Experts(torch.nn.Module):
         if self._capacity is None:
             got = self.exchange.dispatch(*tokens)
         else:
-            got = self.exchange.dispatch(*tokens, layout="masked", capacity=self._capacity)
+            got = self.exchange.dispatch(*tokens, layout="masked", capacity=self._capacity, drop=self._drop)
             self.dropped.add_(got.overflow)
         y = self._compute(got.x, Linear(got.counts, dtype))
         return self.exchange.combine(y, got.route, got.weights).to(x.dtype)
@@ -110,17 +111,19 @@ def experts_in(model: torch.nn.Module) -> list[Experts]:
 
 
 @contextlib.contextmanager
-def fixed_capacity(model: torch.nn.Module, capacity: int) -> Iterator[None]:
+def fixed_capacity(model: torch.nn.Module, capacity: int, drop: bool = False) -> Iterator[None]:
     """Within it, each expert takes `capacity` rows and never waits on the host, as a CUDA graph requires.
 
-    Further rows are dropped. There are none if `capacity` is the number of tokens of all ranks together.
+    Further rows are an error, or with `drop` are left out. There are none if `capacity` is the number of
+    tokens of all ranks together.
     """
     layers, rows = experts_in(model), _positive("capacity", capacity)
-    before = [layer._capacity for layer in layers]
+    _checks.flag("drop", drop)
+    before = [(layer._capacity, layer._drop) for layer in layers]
     for layer in layers:
-        layer._capacity = rows
+        layer._capacity, layer._drop = rows, drop
     try:
         yield
     finally:
         for layer, previous in zip(layers, before, strict=True):
-            layer._capacity = previous
+            layer._capacity, layer._drop = previous

@@ -31,11 +31,13 @@ inline double link_rate(const Hardware& hardware) {
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
 inline int most_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
 
-/// The most that a call takes unasked. Ranks that share a GPU leave half of it free: a GEMM that needs a
-/// cluster of neighbouring SMs could otherwise not start while the others wait for its rank.
+/// The most that a call takes unasked. A kernel that waits for a peer holds its SMs, and that peer may be
+/// waiting for another kernel of this rank, such as NCCL's or a second exchange's. A third of the GPU leaves
+/// room for two such. Ranks that share a GPU leave half of it free: a GEMM that needs a cluster of
+/// neighbouring SMs could otherwise not start while the others wait for its rank.
 inline int most_default_sms(const Hardware& hardware) {
   const int most = most_sms(hardware);
-  return hardware.ranks_on_gpu == 1 ? most : std::max(most / 2, std::min(most, 2));
+  return std::max(most / (hardware.ranks_on_gpu == 1 ? 3 : 2), std::min(most, 2));
 }
 
 inline int default_sms(const Hardware& hardware) {

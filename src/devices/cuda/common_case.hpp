@@ -20,7 +20,9 @@ FERRY_SHARED DispatchCall as_common(DispatchCall call, bool quick) {
   call.aligned = true;
   call.quantizer.type = Type::kBFloat16;
   if (call.quantizer.four_bits()) call.quantizer.format = Quantize::kNone;
+  call.plan.global_scale = nullptr;
   if (!quick) return call;
+  call.plan.expected_ranks = nullptr;
   call.offers = true;
   call.zero_unused = call.plan.route.shape.is_map = false;
   call.parcel_pitch = 0;
@@ -33,7 +35,7 @@ FERRY_SHARED DispatchCall as_common(DispatchCall call, bool quick) {
 
 FERRY_SHARED bool is_common(const CombineCall& call, bool quick) {
   return call.aligned && call.signals == nullptr &&
-         (quick ? call.narrow && call.wait_ns == nullptr &&
+         (quick ? call.narrow && call.wait_ns == nullptr && !call.copies_always &&
                       (call.summation == Summation::kByRank || call.rows_apart())
                 : !call.passes_on());
 }
@@ -42,6 +44,7 @@ FERRY_SHARED CombineCall as_common(CombineCall call, bool quick) {
   call.aligned = true;
   call.narrow = call.narrow || quick;
   call.signals = nullptr;
+  call.copies_always = false;
   call.wait_ns = nullptr;
   const Summation other = quick ? Summation::kOnce : Summation::kByColumn;
   call.summation = call.summation == other ? other : Summation::kByRank;

@@ -68,10 +68,10 @@ const char* half_of(Scope scope, const char* send, const char* receive, const ch
 }
 
 /// Marks a step for a profiler, which ties the kernels launched within to it.
-struct Range {
-  explicit Range(const char* name) { nvtxRangePushA(name); }
-  Range(const Range&) = delete;
-  ~Range() { nvtxRangePop(); }
+struct ProfilerRange {
+  explicit ProfilerRange(const char* name) { nvtxRangePushA(name); }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ~ProfilerRange() { nvtxRangePop(); }
 };
 
 int find_device(int index) {
@@ -151,6 +151,8 @@ class CudaDevice final : public Device {
       hardware_ = hardware;
       quick_sms_ = config.num_sms > 0 ? config.num_sms : most_default_sms(hardware);
       connection.num_sms = resources_.sms;
+      connection.most_default_sms = most_default_sms(hardware);
+      connection.cycles_per_ns = attribute_of(device_, cudaDevAttrClockRate) / 1e6;
       connection.slow_link = !hardware.nvlink;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
@@ -168,6 +170,11 @@ class CudaDevice final : public Device {
   void relocate(const Mapping& from, const Mapping& to, int64_t bytes) override {
     const DeviceScope scope(device_);
     relocate_window(device_, from, to, bytes);
+  }
+
+  int64_t shrink_windows(const std::vector<Range>& windows, const std::vector<Range>& kept) override {
+    const DeviceScope scope(device_);
+    return ferry::shrink_windows(device_, windows, kept);
   }
 
   Buffer allocate_status() override {
@@ -216,7 +223,7 @@ class CudaDevice final : public Device {
 
   void census(const Node& /*node*/, const CensusCall& call, Stream stream) override {
     const DeviceScope scope(device_);
-    const Range range("ferry census");
+    const ProfilerRange range("ferry census");
     const size_t bytes = call.length() * sizeof(int32_t);
     check(cudaMemsetAsync(call.counts, 0, bytes, cuda(stream)), "clearing the counts");
     void* argument = const_cast<CensusCall*>(&call);
@@ -227,14 +234,15 @@ class CudaDevice final : public Device {
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kSettle ? 1 : resources_for(call.sms).sms;
-    const Range range(call.step == PlanStep::kSettle ? "ferry settle" : "ferry plan");
+    const ProfilerRange range(call.step == PlanStep::kSettle ? "ferry settle" : "ferry plan");
     launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
     for_each_scope(node, call.offers, is_common(call, false), call.plan.turn, [&](Scope scope) {
-      const Range range(half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
+      const ProfilerRange range(
+          half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
       launch(Launch::Step::kDispatch, key_of(scope, call),
              sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
              std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call,
@@ -248,14 +256,17 @@ class CudaDevice final : public Device {
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     for_each_scope(node, call.may_be_quick(), is_common(call, false), call.turn, [&](Scope scope) {
       if (scope == Scope::kStream && is_plain(call)) scope = Scope::kPlain;
-      const Range range(half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-      launch(Launch::Step::kCombine, key_of(scope, call), sms_for(asked, call.may_be_quick(), call.turn),
-             kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
+      const ProfilerRange range(
+          half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
+      launch(
+          Launch::Step::kCombine, key_of(scope, call),
+          sms_for(asked, call.may_be_quick() || (call.input_copy != nullptr && call.turn.sends()), call.turn),
+          kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
     });
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
-    const Range range("ferry host wait");
+    const ProfilerRange range("ferry host wait");
     await([&](bool long_wait) { return reported() || (long_wait && over(cudaStreamQuery(cuda(stream)))); });
   }
 
@@ -277,6 +288,10 @@ class CudaDevice final : public Device {
               const DeviceScope scope(device);
               cudaFreeAsync(allocated, cuda(stream));
             }};
+  }
+
+  void copy(void* to, const void* from, int64_t bytes, Stream stream) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cuda(stream)), "copying an output");
   }
 
   void read(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }

@@ -1,5 +1,6 @@
 #include "devices/cuda/device_memory.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/portable.hpp"
@@ -21,9 +22,9 @@ void run_aside(std::string_view action, Queue queue) {
   check(cudaStreamSynchronize(stream), action);
 }
 
-void zero(const Mapping& mapping, int64_t bytes) {
+void zero(std::byte* memory, int64_t bytes) {
   run_aside("clearing the window",
-            [&](cudaStream_t stream) { return cudaMemsetAsync(mapping.get(), 0, bytes, stream); });
+            [&](cudaStream_t stream) { return cudaMemsetAsync(memory, 0, bytes, stream); });
 }
 
 /// A mapping holds its own reference.
@@ -36,9 +37,9 @@ struct Allocation {
   CUmemGenericAllocationHandle handle = 0;
 };
 
-void grant_access(int device, const Mapping& mapping, int64_t bytes) {
+void grant_access(int device, std::byte* memory, int64_t bytes) {
   const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  check(Driver::get().set_access(reinterpret_cast<CUdeviceptr>(mapping.get()), bytes, &access, 1),
+  check(Driver::get().set_access(reinterpret_cast<CUdeviceptr>(memory), bytes, &access, 1),
         "enabling peer access");
 }
 
@@ -86,7 +87,7 @@ class VirtualMemory final : public WindowMemory {
     check(Driver::get().export_handle(exported, allocation.handle, type_, 0), "exporting the window");
     created.descriptor = Descriptor(descriptor);
     created.mapping = map(allocation, created.handle);
-    zero(created.mapping, created.handle.bytes);
+    zero(created.mapping.get(), created.handle.bytes);
     return created;
   }
 
@@ -101,7 +102,7 @@ class VirtualMemory final : public WindowMemory {
   }
 
   void adopt(const WindowHandle& handle, const Mapping& mapping) override {
-    grant_access(device_, mapping, handle.bytes);
+    grant_access(device_, mapping.get(), handle.bytes);
   }
 
  private:
@@ -178,14 +179,49 @@ void relocate_window(int device, const Mapping& from, const Mapping& to, int64_t
   Allocation allocation;
   check(Driver::get().retain(&allocation.handle, from.get()), "moving a window");
   check(Driver::get().map(base, bytes, 0, allocation.handle, 0), "moving a window");
-  grant_access(device, to, bytes);
+  grant_access(device, to.get(), bytes);
+}
+
+int64_t shrink_windows(int device, const std::vector<Device::Range>& windows,
+                       const std::vector<Device::Range>& kept) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+  size_t granularity = 0;
+  check(Driver::get().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+        "cuMemGetAllocationGranularity");
+  const auto page_bytes = static_cast<int64_t>(granularity);
+  int64_t held = 0;
+  const auto create = [&](Allocation& page) {
+    check(Driver::get().create(&page.handle, granularity, &properties, 0), "allocating a page");
+    held += page_bytes;
+  };
+
+  Allocation shared;
+  create(shared);
+  for (const Device::Range& window : windows) {
+    Driver::get().unmap(reinterpret_cast<CUdeviceptr>(window.begin), window.bytes);
+    for (std::byte* page = window.begin; page < window.begin + window.bytes; page += page_bytes) {
+      Allocation own;
+      const auto overlaps = [&](const Device::Range& range) {
+        return page < range.begin + range.bytes && range.begin < page + page_bytes;
+      };
+      if (std::ranges::any_of(kept, overlaps)) create(own);
+      check(Driver::get().map(reinterpret_cast<CUdeviceptr>(page), granularity, 0,
+                              own.handle != 0 ? own.handle : shared.handle, 0),
+            "mapping a page");
+    }
+    grant_access(device, window.begin, window.bytes);
+  }
+  for (const Device::Range& range : kept) zero(range.begin, range.bytes);
+  return held;
 }
 
 Buffer allocate_zeroed(int device, int64_t bytes) {
   void* base = nullptr;
   check(cudaMalloc(&base, bytes), concat("allocating ", bytes, " bytes for a window"));
   const Mapping memory = own(device, base, cudaFree);
-  zero(memory, bytes);
+  zero(memory.get(), bytes);
   return memory;
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "core/settings.hpp"
+#include "devices/device.hpp"
 #include "platform/windows.hpp"
 
 namespace ferry {
@@ -16,6 +17,10 @@ void copy_aside(int device, void* to, const void* from, std::int64_t bytes);
 
 /// For windows that are not of legacy IPC: see `Device::relocate`. The device must be current.
 void relocate_window(int device, const Mapping& from, const Mapping& to, std::int64_t bytes);
+
+/// Likewise: see `Device::shrink_windows`.
+std::int64_t shrink_windows(int device, const std::vector<Device::Range>& windows,
+                            const std::vector<Device::Range>& kept);
 
 /// Zeroed. The device must be current.
 Buffer allocate_zeroed(int device, std::int64_t bytes);

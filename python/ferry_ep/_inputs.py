@@ -1,0 +1,56 @@
+"""Keeps the arguments of a split call as they were, since a large batch travels in the receive half."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from ._errors import Error
+from ._requests import CombineCall, DispatchCall
+
+Call = TypeVar("Call", DispatchCall, CombineCall)
+# A plan is no data, and the signals in `ready` are meant to change.
+_UNWATCHED = ("plan", "ready")
+_PUBLIC_NAMES = {"routing": "topk_idx"}
+
+
+class Input(NamedTuple):
+    name: str
+    given: torch.Tensor
+    alias: torch.Tensor
+    address: int
+    version: int | None
+
+
+def hold(call: Call) -> tuple[Call, list[Input]]:
+    """The call on aliases, which keep their memory and shape whatever becomes of the caller's tensors."""
+    fields, inputs = list(call), []
+    for index, given in enumerate(call):
+        if isinstance(given, torch.Tensor):
+            alias = fields[index] = given.detach()
+            # A view also counts the writes to the rest of its base, and an inference tensor counts none.
+            counts = given._base is None and not given.is_inference()
+            if (name := call._fields[index]) not in _UNWATCHED:
+                version = given._version if counts else None
+                inputs.append(Input(_PUBLIC_NAMES.get(name, name), given, alias, alias.data_ptr(), version))
+    return call._make(fields), inputs
+
+
+def check_memory(inputs: list[Input]) -> None:
+    for each in inputs:
+        storage = each.alias.untyped_storage()
+        if each.alias.numel() > 0 and (storage.nbytes() == 0 or each.alias.data_ptr() != each.address):
+            raise Error(
+                f"the storage of {each.name} was resized between the halves of a call, so its values are "
+                "gone; free it only after receive(). To go on, call exclude with no ranks on all ranks"
+            )
+
+
+def check_values(inputs: list[Input]) -> None:
+    for each in inputs:
+        # A tensor that was only pointed at other memory has left the old values as they were.
+        changed = each.version is not None and each.given._version != each.version
+        if changed and each.given.data_ptr() == each.address:
+            raise Error(
+                f"{each.name} was written between the halves of a call, which may have sent the new values; "
+                "write to it only after receive(), or pass a copy"
+            )

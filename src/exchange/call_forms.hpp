@@ -1,0 +1,44 @@
+// The arguments that all ranks must agree on. Calls compare only a hash of them: see signature.hpp. Each rank
+// keeps what its hashes stand for, so that after a mismatch the error can name the argument.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+namespace ferry {
+
+struct Agreed {
+  const char* name;
+  std::int64_t value;
+  std::span<const char* const> words{};  ///< For each value, unless it is shown as a number.
+};
+
+inline constexpr const char* kFlagWords[] = {"false", "true"};
+inline constexpr const char* kTypeWords[] = {"a 1-byte type", "BF16", "FP16", "FP32"};
+enum Operation : std::int64_t { kDispatch, kRepeat, kCombine };
+inline constexpr const char* kOperationWords[] = {"a dispatch", "a dispatch with a route", "a combine"};
+
+std::uint64_t hash_of(std::initializer_list<std::int64_t> values);
+
+class CallForms {
+ public:
+  /// For the thread that makes the call. `more` is `DispatchArgs::agreed`.
+  std::uint64_t sign(std::initializer_list<Agreed> arguments, const std::string& more, std::uint64_t route);
+  /// In any thread: "name=value;" for each argument, or nothing if this rank made no such call.
+  /// `scale_change` is as in `State::global_scales`, and may be that of an earlier call.
+  std::string describe(std::uint64_t signature, std::uint32_t scale_change) const;
+
+ private:
+  mutable std::mutex mutex_;  ///< The thread that adds forms reads them without it.
+  std::unordered_map<std::uint32_t, std::string> descriptions_;
+};
+
+/// The first argument in which two ranks' descriptions differ, with both values. Empty if there is none.
+std::string first_difference(int rank, const std::string& description, int other_rank,
+                             const std::string& other);
+
+}  // namespace ferry

@@ -1,0 +1,48 @@
+// `Exchange::step`: which of the program's steps the survivors of a failure start from.
+#pragma once
+
+#include <atomic>
+#include <optional>
+
+#include "ferry/group.hpp"
+
+namespace ferry {
+
+class StepCounter {
+ public:
+  /// These two are for any thread.
+  std::int64_t get() const { return step_; }
+  void set(std::int64_t step) {
+    step_ = step;
+    is_set_ = true;
+  }
+
+  /// A call, or one of its halves, returns to the program.
+  void count_call() { ++calls_; }
+  /// The program hears of a failure: from its next call, or `between_calls`. `graph_epoch` is that of the
+  /// failed call if graphs make calls that the host does not count, and else 0.
+  void note_failure(bool between_calls, std::uint64_t graph_epoch);
+
+  /// Collective, while the ranks regroup. Takes the lowest step of those that are not `returning`. Returns
+  /// false if the program sets no step, and the ranks may be in different ones.
+  bool agree(const Group& group, bool returning);
+  /// Once they have regrouped.
+  void restart();
+
+ private:
+  /// Ranks that run one program, and are at the same place, are in the same step.
+  struct Place {
+    std::uint64_t calls = 0;
+    std::uint64_t between_calls = 0;
+    std::uint64_t graph_epoch = 0;
+
+    bool operator==(const Place&) const = default;
+  };
+
+  std::atomic<std::int64_t> step_ = 0;
+  std::atomic<bool> is_set_ = false;
+  std::uint64_t calls_ = 0;
+  std::optional<Place> failure_;
+};
+
+}  // namespace ferry
