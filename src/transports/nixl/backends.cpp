@@ -3,7 +3,9 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <memory>
 
 #include "core/text.hpp"
 #include "ferry/error.hpp"
