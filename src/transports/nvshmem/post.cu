@@ -9,6 +9,9 @@
 #include "devices/cuda/runtime.hpp"
 #include "transports/couriers/courier_team.cuh"
 #include "transports/nvshmem/port.hpp"
+#if FERRY_NVSHMEM_HAS_QUEUES
+#include "transports/nvshmem/quiet.hpp"
+#endif
 
 namespace ferry {
 namespace {
@@ -19,7 +22,9 @@ __global__ void quiet_kernel() { nvshmem_quiet(); }
 
 }  // namespace
 
-/// As a warp, because to a peer that it maps NVSHMEM copies with the threads that call it.
+/// As a warp, because to a peer that it maps NVSHMEM copies with the threads that call it. Also, up to 3.8
+/// the form for one thread moves a put that spans two memory registrations to the default queue pair, where
+/// neither its signal nor `quiet_outboxes` would wait for it.
 __device__ void CourierTeam::put(const void* port, Shipment shipment) {
   const NvshmemPort& own = port_at(port);
   char* to = at_offset<char>(own.memory, shipment.to);
@@ -57,11 +62,7 @@ __device__ bool CourierTeam::has_reached(const void* port, Signal signal) {
 __device__ uint64_t CourierTeam::settle([[maybe_unused]] const void* port, Backlog backlog) {
 #if FERRY_NVSHMEM_HAS_QUEUES
   if (const NvshmemPort& own = port_at(port); own.queues.distinct) {
-    // A queue holds one outbox's puts, so the later messages stay on their way.
-    for (uint64_t message = backlog.delivered; message < backlog.wanted; ++message) {
-      nvshmemx_qp_handle_t queue = own.queues.handles[Signal::arrival(0, message).queue()];
-      nvshmemx_qp_quiet(own.pes[backlog.rank], &queue, 1);
-    }
+    quiet_outboxes(own, backlog);
     sync();
     return backlog.wanted;
   }
