@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
+#include <deque>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -252,6 +254,37 @@ TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
   for (int rank = 0; rank < kRanks; ++rank) {
     threads[rank] = std::jthread(work, std::ref(*stations_[rank]), std::ref(writes[rank]));
   }
+}
+
+/// Threads would not do: a library may number its transfers with one counter a process, so that only senders
+/// in different processes use the same numbers.
+TEST_P(Rails, SeveralProcessesWriteToOneAndNothingIsLost) {
+  constexpr std::uint32_t kSenders = 3;
+  constexpr std::uint32_t kWrites = kSenders * Sender::kWrites;
+  std::deque<Sender> senders;
+  for (std::uint32_t i = 0; i < kSenders; ++i) senders.emplace_back(GetParam());
+  Station& to = open(kWrites * Sender::kBytes, kWrites);
+  std::vector<std::uint32_t> incomplete;
+  to.on_arrival = [&](std::uint32_t tag) {
+    ASSERT_LT(tag, kWrites);
+    const std::vector<std::byte> sent(Sender::kBytes, Sender::content(tag));
+    if (std::memcmp(to.memory(tag * Sender::kBytes, Sender::kBytes).data(), sent.data(), sent.size()) != 0) {
+      incomplete.push_back(tag);
+    }
+  };
+
+  std::array<int, kSenders> peers{};
+  for (std::uint32_t i = 0; i < kSenders; ++i) peers[i] = senders[i].connect(to);
+  for (std::uint32_t i = 0; i < kSenders; ++i) {
+    ASSERT_TRUE(post(to, {peers[i], 0, 0, 16, i * Sender::kWrites, i}));
+  }
+  const auto finished = [&] {
+    return to.arrived.size() >= kWrites && std::ranges::all_of(senders, &Sender::stopped);
+  };
+  ASSERT_TRUE(until(finished, 60)) << to.arrived.size() << " of " << kWrites << " writes arrived";
+  EXPECT_EQ(sorted(to.arrived), numbers_below(kWrites));
+  EXPECT_THAT(incomplete, IsEmpty());
+  to.rail.reset();  // Before the senders are killed, because closing writes to them.
 }
 
 TEST_P(Rails, TwoOnOneNicShareARegionAndNotTheirTags) {

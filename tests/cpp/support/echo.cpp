@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <utility>
 
@@ -26,6 +27,20 @@ std::string receive_text(int socket) {
   return {text.data(), static_cast<std::size_t>(bytes)};
 }
 
+/// The child's side of `PeerProcess::connect`.
+int connect_to_parent(Station& station) {
+  send_text(STDIN_FILENO, station.rail->address());
+  const int peer = station.rail->connect(receive_text(STDIN_FILENO));
+  send_text(STDIN_FILENO, "connected");
+  return peer;
+}
+
+[[noreturn]] void stop_until_killed() {
+  send_text(STDIN_FILENO, "stopped");
+  pause();
+  _exit(0);
+}
+
 }  // namespace
 
 int count_files(const std::string& address) {
@@ -42,9 +57,7 @@ int count_files(const std::string& address) {
 void Echo::serve(const std::string& provider) {
   alarm(kLifeSeconds);
   Station station(*provider_named(provider), kBytes);
-  send_text(STDIN_FILENO, station.rail->address());
-  const int peer = station.rail->connect(receive_text(STDIN_FILENO));
-  send_text(STDIN_FILENO, "connected");
+  const int peer = connect_to_parent(station);
   bool answered = false;
   eventually([&] {
     station.poll();
@@ -53,12 +66,30 @@ void Echo::serve(const std::string& provider) {
     }
     return !station.delivered.empty();
   });
-  send_text(STDIN_FILENO, "stopped");
-  pause();
-  _exit(0);
+  stop_until_killed();
 }
 
-Echo::Echo(const std::string& provider) {
+void Sender::serve(const std::string& provider) {
+  alarm(kLifeSeconds);
+  // The parent writes to the first bytes, so the sources lie behind them.
+  Station station(*provider_named(provider), (1 + kWrites) * kBytes);
+  const int peer = connect_to_parent(station);
+  std::uint32_t sent = 0;
+  const auto send_all = [&] {
+    station.poll();
+    for (; !station.arrived.empty() && sent < kWrites; ++sent) {
+      const std::uint32_t tag = station.arrived[0] + sent;
+      const std::int64_t from = (1 + sent) * kBytes;
+      std::memset(station.memory(from, kBytes).data(), std::to_integer<int>(content(tag)), kBytes);
+      if (!station.rail->write({peer, from, tag * kBytes, kBytes, tag, sent})) break;
+    }
+    return station.delivered.size() == kWrites;
+  };
+  if (!eventually(send_all, kLifeSeconds)) _exit(1);
+  stop_until_killed();
+}
+
+PeerProcess::PeerProcess(const char* option, const std::string& provider) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     throw Error("socketpair failed");
@@ -67,7 +98,7 @@ Echo::Echo(const std::string& provider) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-  const std::array<const char*, 4> words{"/proc/self/exe", kOption, provider.c_str(), nullptr};
+  const std::array<const char*, 4> words{"/proc/self/exe", option, provider.c_str(), nullptr};
   const int result =
       posix_spawn(&process_, words[0], &actions, nullptr, const_cast<char* const*>(words.data()), environ);
   posix_spawn_file_actions_destroy(&actions);
@@ -76,23 +107,23 @@ Echo::Echo(const std::string& provider) {
   address_ = receive_text(socket_);
 }
 
-Echo::~Echo() {
+PeerProcess::~PeerProcess() {
   kill();
   close(socket_);
 }
 
-int Echo::connect(Station& station) const {
+int PeerProcess::connect(Station& station) const {
   send_text(socket_, station.rail->address());
   receive_text(socket_);
   return station.rail->connect(address_);
 }
 
-bool Echo::stopped() const {
+bool PeerProcess::stopped() const {
   char first = 0;
   return recv(socket_, &first, 1, MSG_DONTWAIT | MSG_PEEK) > 0;
 }
 
-void Echo::kill() {
+void PeerProcess::kill() {
   if (process_ == 0) return;
   ::kill(process_, SIGKILL);
   waitpid(std::exchange(process_, 0), nullptr, 0);

@@ -10,24 +10,18 @@
 
 namespace ferry::test {
 
-/// It answers the first arrival by writing its first `kBytes` to `kAnswerOffset`, and then stops polling.
 /// It is this executable started anew, because a forked child cannot use its parent's RDMA devices.
-class Echo {
+class PeerProcess {
  public:
-  static constexpr std::int64_t kBytes = 64;
-  static constexpr std::int64_t kAnswerOffset = 2048;
-  /// With this and a provider's name as arguments, `main` must call `serve`.
-  static constexpr const char* kOption = "--echo";
-
-  [[noreturn]] static void serve(const std::string& provider);
-
-  explicit Echo(const std::string& provider);
-  Echo(const Echo&) = delete;
-  ~Echo();
+  /// With `option` and the provider's name as arguments, `main` must call the subclass's `serve`.
+  PeerProcess(const char* option, const std::string& provider);
+  PeerProcess(const PeerProcess&) = delete;
+  ~PeerProcess();
 
   const std::string& address() const { return address_; }
   /// Connects both ends, and returns what `station` calls this one.
   int connect(Station& station) const;
+  /// Whether its writes were delivered, after which it no longer polls.
   bool stopped() const;
   void kill();
 
@@ -35,6 +29,32 @@ class Echo {
   pid_t process_ = 0;
   int socket_ = -1;
   std::string address_;
+};
+
+/// It answers the first arrival by writing its first `kBytes` to `kAnswerOffset`.
+class Echo : public PeerProcess {
+ public:
+  static constexpr std::int64_t kBytes = 64;
+  static constexpr std::int64_t kAnswerOffset = 2048;
+  static constexpr const char* kOption = "--echo";
+
+  [[noreturn]] static void serve(const std::string& provider);
+
+  explicit Echo(const std::string& provider) : PeerProcess(kOption, provider) {}
+};
+
+/// It answers the first arrival with `kWrites` writes, whose tags count up from that arrival's tag. Each goes
+/// to `tag * kBytes`, and is filled with `content(tag)`.
+class Sender : public PeerProcess {
+ public:
+  static constexpr std::uint32_t kWrites = 200;
+  static constexpr std::int64_t kBytes = 16384;
+  static constexpr const char* kOption = "--send";
+
+  static std::byte content(std::uint32_t tag) { return static_cast<std::byte>(1 + tag % 255); }
+  [[noreturn]] static void serve(const std::string& provider);
+
+  explicit Sender(const std::string& provider) : PeerProcess(kOption, provider) {}
 };
 
 /// Those in /dev/shm whose name starts with what `address` holds.
