@@ -19,5 +19,5 @@ function(ferry_test_on_nixl_libfabric name target filter)
   set_tests_properties(${name}.OnNixlWithLibfabric PROPERTIES
     ENVIRONMENT FERRY_TEST_PROVIDER=nixl:LIBFABRIC SKIP_RETURN_CODE 77 TIMEOUT 300)
 endfunction()
-ferry_test_on_nixl_libfabric(Rails ferry_nixl_tests "Rails.*:Nixl.ListensOnlyOn*")
+ferry_test_on_nixl_libfabric(Rails ferry_nixl_tests "Rails.*:Nixl.ListensOnlyOn*:NixlLibfabricVersion.*")
 ferry_test_on_nixl_libfabric(Protocol ferry_tests "Protocol.Batches*/CpuNixl2:Failures.SilentRanks*/CpuNixl2")

@@ -13,6 +13,7 @@
 #include "support/providers.hpp"
 #include "support/station.hpp"
 #include "transports/nixl/address.hpp"
+#include "transports/nixl/providers.hpp"
 #include "transports/nixl/search.hpp"
 #include "transports/nixl/shelter.hpp"
 
@@ -74,6 +75,61 @@ TEST_F(NixlSearch, SaysWhatEachCandidateLacks) {
   EXPECT_THAT([&] { nixl::Library::load(unfit); },
               refuses("is NIXL 0.10.1, and Ferry needs 1.", "is NIXL 2.0.0", "file too short",
                       "libm.so.6 lacks nixl_capi_", "pip install 'ferry-ep[nixl]'"));
+}
+
+class NixlLibfabricVersion : public NixlSearch {
+ protected:
+  /// The folder of a made-up wheel's back ends.
+  fs::path backends_of(const std::string& version) const {
+    return install(version, 13, version).parent_path() / "plugins";
+  }
+
+  static constexpr const char* kFile = "libplugin_LIBFABRIC.so";
+};
+
+TEST_F(NixlLibfabricVersion, OfAWheelMustBeAtLeast1Point4) {
+  for (const std::string old : {"1.0.1", "1.3.2"}) {
+    EXPECT_THAT([&] { nixl::check_libfabric_version(backends_of(old) / kFile); },
+                refuses("loses notifications", "is of NIXL " + old, "pip install 'nixl>=1.4'", "nixl:UCX"));
+  }
+  for (const char* fit : {"1.4.0", "1.5.2", "1.10.0"}) {
+    EXPECT_NO_THROW(nixl::check_libfabric_version(backends_of(fit) / kFile)) << fit;
+  }
+}
+
+TEST_F(NixlLibfabricVersion, OutsideAWheelIsRefusedWithoutTheHandshake) {
+  for (const fs::path& file : {fs::path("libm.so.6"), root_ / kFile}) {
+    EXPECT_THAT([&] { nixl::check_libfabric_version(file); },
+                refuses(file.string() + " is from no wheel", "pip install 'nixl>=1.4'"));
+  }
+}
+
+TEST_F(NixlLibfabricVersion, OutsideAWheelIsAcceptedWithTheHandshake) {
+  if (provider_asked_for() != "nixl:LIBFABRIC") GTEST_SKIP() << "it runs in Rails.OnNixlWithLibfabric";
+  provider_named("nixl:LIBFABRIC");
+  fs::create_directories(root_);
+  fs::create_symlink(nixl::backend_folder() / kFile, root_ / kFile);
+  EXPECT_NO_THROW(nixl::check_libfabric_version(root_ / kFile));
+}
+
+TEST_F(NixlLibfabricVersion, ThatIsTooOldIsAnErrorIfNamedAndElseGivesWayToUcx) {
+  if (const std::string excuse = excuse_from_nixl(); !excuse.empty()) GTEST_SKIP() << excuse;
+  const Nic efa{"rdmap0", "", 100, true, true};
+  const nixl::Machine cloud{{efa}, {efa}, {}};
+  const auto unasked = [&](const char* version) {
+    std::vector<std::string> names;
+    for (const auto& provider : nixl::providers("", cloud, backends_of(version))) {
+      names.push_back(provider->name());
+    }
+    return names;
+  };
+  EXPECT_THAT([&] { nixl::providers("LIBFABRIC", cloud, backends_of("1.3.2")); },
+              refuses("is of NIXL 1.3.2"));
+  EXPECT_THAT(unasked("1.3.2"), ElementsAre("nixl:UCX"));
+  // Only then can the back end be loaded.
+  if (provider_asked_for() == "nixl:LIBFABRIC") {
+    EXPECT_THAT(unasked("1.4.0"), ElementsAre("nixl:LIBFABRIC", "nixl:UCX"));
+  }
 }
 
 TEST(NixlAddress, IsCheckedBeforeNixlSeesIt) {

@@ -9,6 +9,7 @@ add_library(ferry_nixl_parts STATIC
   agent.cpp
   backends.cpp
   library.cpp
+  providers.cpp
   rail.cpp
   search.cpp
   shelter.cpp)

@@ -22,6 +22,7 @@ struct Whereabouts {
 std::vector<std::filesystem::path> candidates(const Whereabouts& where);
 
 /// Such as "1.5.2". NIXL cannot be asked for it, so it is empty unless `library` came from a wheel.
+/// `library` may also be a folder beside the wheel's libraries.
 std::string wheel_version(const std::filesystem::path& library);
 
 }  // namespace ferry::nixl
