@@ -8,7 +8,7 @@
 namespace ferry {
 namespace {
 
-/// From the worst to the best. NVSHMEM comes after proxied RDMA because it cannot exclude a rank.
+/// From the worst to the best.
 enum class Grade : char { kUnfit = '0', kSockets, kFromKernels, kStagedRdma, kRdma };
 
 const char* words_for(Grade grade) {
@@ -138,16 +138,19 @@ struct Means {
   std::uint8_t names_nics;
 };
 
-/// Why `auto` need not load `plugin`, or null if it must.
-const char* why_untried(std::string_view plugin, const Candidate& best, const std::vector<Means>& means) {
+/// Why `auto` need not load another plugin, or null if it must.
+const char* why_untried(const Candidate& best, const std::vector<Means>& means) {
   const bool all_rdma = std::ranges::all_of(means, &Means::rdma);
-  if (best.provider && best.grade >= (all_rdma ? Grade::kRdma : Grade::kSockets)) {
-    return best.grade == Grade::kSockets ? "some rank has no RDMA NIC" : "it could do no better";
-  }
-  if (plugin != "nvshmem") return nullptr;
-  if (best.provider && best.grade > Grade::kFromKernels) return "it cannot exclude ranks";
-  if (!all_rdma || !std::ranges::all_of(means, &Means::gpu)) return "some rank has no GPU or no RDMA NIC";
-  return std::ranges::any_of(means, &Means::names_nics) ? "it ignores FERRY_NICS" : nullptr;
+  if (!best.provider || best.grade < (all_rdma ? Grade::kRdma : Grade::kSockets)) return nullptr;
+  return best.grade == Grade::kSockets ? "some rank has no RDMA NIC" : "it could do no better";
+}
+
+/// Whether NVSHMEM might give the RDMA that no proxy has. `auto` only says so, because NVSHMEM's waits for
+/// the NIC have no timeout: a peer that fails would hang or end the healthy ranks.
+bool suggests_nvshmem(const Candidate& best, const std::vector<Means>& means) {
+  return best.grade <= Grade::kSockets && std::ranges::all_of(means, [](const Means& rank) {
+           return rank.rdma != 0 && rank.gpu != 0 && rank.names_nics == 0;
+         });
 }
 
 }  // namespace
@@ -164,15 +167,20 @@ Selection select_provider(const Group& group, const TransportName& name, const F
     if (!best.provider) throw SetupError(best.obstacle);
     verdicts = concat("it was asked for, and ", words_for(best.grade));
   } else {
-    for (const char* plugin : {"libfabric", "nixl", "nvshmem"}) {
+    for (const char* plugin : {"libfabric", "nixl"}) {
       if (!verdicts.empty()) verdicts += ". ";
-      if (const char* why = why_untried(plugin, best, means)) {
+      if (const char* why = why_untried(best, means)) {
         verdicts += concat(plugin, " was not tried, because ", why);
         continue;
       }
       const Candidate candidate = nominate(group, {plugin, ""}, find, here, settings);
       verdicts += candidate.verdict();
       if (candidate.provider && (!best.provider || candidate.grade > best.grade)) best = candidate;
+    }
+    if (suggests_nvshmem(best, means)) {
+      verdicts +=
+          R"(. nvshmem may have RDMA, but the timeout does not bound its waits; to use it all the same, )"
+          R"(name the transport "nvshmem")";
     }
     if (!best.provider) throw SetupError(concat("no transport works on every rank. ", verdicts));
   }

@@ -115,18 +115,31 @@ TEST_F(Selecting, GoesDownTheListAsOneRankLosesEach) {
   EXPECT_EQ(choose(), "verbs");
   EXPECT_EQ(hosts_[0].loaded, "libfabric nixl ");
   hosts_[1].lose_verbs();
-  EXPECT_EQ(choose(), "nvshmem");
-  EXPECT_EQ(warnings(), "|");
-  hosts_[1].plugins.erase("nvshmem");
   EXPECT_EQ(choose(), "tcp");
   EXPECT_THAT(warnings(),
               testing::AllOf(testing::HasSubstr("falls back to TCP"), testing::HasSubstr("mlx5_0"),
-                             testing::HasSubstr("rank 1: install nvshmem"), testing::EndsWith("|")));
+                             testing::HasSubstr("rank 0: install nixl"), testing::EndsWith("|")));
   hosts_[1].plugins.erase("libfabric");
   EXPECT_THAT(choose(), testing::AllOf(testing::HasSubstr("no transport works on every rank"),
                                        testing::HasSubstr("rank 1: install libfabric"),
                                        testing::HasSubstr("rank 0: install nixl")));
-  EXPECT_EQ(hosts_[0].loaded, "libfabric nixl nvshmem ");
+  EXPECT_EQ(hosts_[0].loaded, "libfabric nixl ");
+}
+
+TEST_F(Selecting, SuggestsNvshmemButTakesItOnlyByName) {
+  const auto suggestion = testing::HasSubstr("name the transport \"nvshmem\"");
+  EXPECT_EQ(choose(), "verbs");
+  EXPECT_THAT(selections_[0].reason, testing::Not(suggestion));
+  hosts_[1].lose_verbs();
+  hosts_[1].plugins.erase("nixl");
+  EXPECT_EQ(choose(), "tcp");
+  EXPECT_THAT(warnings(), suggestion);
+  hosts_[1].plugins.erase("libfabric");
+  EXPECT_THAT(choose(), testing::AllOf(testing::HasSubstr("no transport works"), suggestion));
+  EXPECT_EQ(choose("nvshmem"), "nvshmem");
+  EXPECT_EQ(warnings(), "|");
+  hosts_[1].here.cuda_device = -1;
+  EXPECT_THAT(choose(), testing::Not(suggestion));
 }
 
 TEST_F(Selecting, OnCpusAsksNeitherForGpuMemoryNorForNvshmem) {
