@@ -36,10 +36,11 @@ def _row_bytes(*matrices: torch.Tensor | None) -> int:
 
 
 def copied(call: DispatchCall) -> DispatchCall:
-    dense = torch.contiguous_format
-    return call._make(
-        each.clone(memory_format=dense) if isinstance(each, torch.Tensor) else each for each in call
-    )
+    fields: list[Any] = list(call)
+    for index, field in enumerate(fields):
+        if isinstance(field, torch.Tensor):
+            fields[index] = field.clone(memory_format=torch.contiguous_format)
+    return DispatchCall(*fields)
 
 
 class _Awaited(Flight):

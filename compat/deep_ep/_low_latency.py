@@ -264,6 +264,7 @@ class LowLatencyMode:
                 )
             result = route.calls.empty_rows(y, (route.tokens, y.shape[2]), y.dtype) if out is None else out
 
+            receive: Callable[[], object]
             if recovery is not None:
                 origin, masks = route.origin, recovery.masks
                 if origin.ranges is None:

@@ -54,11 +54,13 @@ class Recovery:
     def update_mask(self, rank: Any, masked: bool) -> None:
         with self._lock:
             self.masks.update(rank, masked)
+            self._applied |= self.masks.excluded & {int(rank)}  # So that the next call asks for it again.
             self._tell_masks()
 
     def clean_masks(self) -> None:
         with self._lock:
             self.masks.set((), self.masks.excluded)
+            self._applied |= self.masks.excluded
             self._tell_masks()
 
     def query_masks(self, status: Any) -> None:
@@ -207,7 +209,7 @@ class Recovery:
 
     def _tell_masks(self) -> None:
         """A rank is let back in only by `_apply_masks`."""
-        self._native.set_masked(sorted(self.masks.wanted | self.masks.excluded))
+        self._native.set_masked(sorted(self.masks.wanted | (self.masks.excluded & self._applied)))
 
     def _begin(self, members: Membership, step: int) -> None:
         self._members, self._next = members, 0

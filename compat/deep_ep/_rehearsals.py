@@ -5,7 +5,7 @@ been made once is made again with only new addresses, and with outputs like thos
 """
 
 from collections.abc import Hashable
-from typing import Final, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
 import torch
 
@@ -89,7 +89,7 @@ class RehearsedCombine:
 
     def __init__(self, flight: Flight) -> None:
         assert isinstance(flight.args, _native.CombineArgs)
-        self._args, self._rest = flight.args, flight.call[3:-2]
+        self._args, self._rest = flight.args, flight.call[3:-2]  # Up to the ids.
         self._copies = flight.copy is not None
         self._out = flight.made[Output.X].shape, flight.made[Output.X].dtype
 
@@ -103,7 +103,8 @@ class RehearsedCombine:
         split: bool,
     ) -> Flight:
         calls, plan = route.calls, route.planned()
-        flight = Flight(calls, CombineCall(y, weights, plan, *self._rest, ids))
+        fields: tuple[Any, ...] = y, weights, plan, *self._rest, ids
+        flight = Flight(calls, CombineCall(*fields))
         out = flight.made[Output.X] = calls.empty_rows(y, *self._out) if out is None else out
         flight.scratch = y.new_empty((route.tokens, route.width), dtype=torch.float32)
         copy = 0

@@ -1,6 +1,6 @@
 """Keeps the arguments of a split call as they were, since a large batch travels in the receive half."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -23,7 +23,8 @@ class Input(NamedTuple):
 
 def hold(call: Call) -> tuple[Call, list[Input]]:
     """The call on aliases, which keep their memory and shape whatever becomes of the caller's tensors."""
-    fields, inputs = list(call), []
+    fields: list[Any] = list(call)
+    inputs = []
     for index, given in enumerate(call):
         if isinstance(given, torch.Tensor):
             alias = fields[index] = given.detach()
@@ -32,7 +33,7 @@ def hold(call: Call) -> tuple[Call, list[Input]]:
             if (name := call._fields[index]) not in _UNWATCHED:
                 version = given._version if counts else None
                 inputs.append(Input(_PUBLIC_NAMES.get(name, name), given, alias, alias.data_ptr(), version))
-    return call._make(fields), inputs
+    return type(call)(*fields), inputs
 
 
 def check_memory(inputs: list[Input]) -> None:

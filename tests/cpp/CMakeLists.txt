@@ -5,8 +5,10 @@ file(GLOB ferry_fault_tests CONFIGURE_DEPENDS faults/*.cpp)
 add_library(ferry_test_cases OBJECT
   ${ferry_fault_tests}
   argument_test.cpp
+  agreement_test.cpp
   channel_test.cpp
   cluster_test.cpp
+  combine_inputs_test.cpp
   cpu_fan_out_test.cpp
   failure_test.cpp
   jit_test.cpp

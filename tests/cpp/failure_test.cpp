@@ -117,7 +117,8 @@ TEST_P(Failures, DifferentCallsAreAnError) {
         }
         exchange.synchronize();
       };
-      EXPECT_THAT(differ, throws<Error>("made a different call"));
+      EXPECT_THAT(differ, throws<Error>("made a different call",
+                                        other_operation ? "the operation is a " : "the width of x is "));
       rank.barrier();
     });
   }

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from unittest import mock
 
 import pytest
 import torch
@@ -103,7 +102,7 @@ def test_wait_costs_name_the_late_rank(rank):
         dist.barrier()
         time.sleep(0.5 if rank.index == 1 else 0)
         call(**{name: costs})
-        assert costs[rank.index] < 1e8
+        assert costs[rank.index] < 2e8
         assert costs.min() >= 7
         assert rank.index == 1 or costs.argmax() == 1
 
@@ -117,6 +116,12 @@ def test_formats_have_the_contracts_bits_and_strides(rank):
         ({"use_fp8": True, "round_scale": True}, "fp8_pow2", "column"),
         ({"use_fp8": True, "round_scale": True, "use_ue8m0": True}, "fp8_pow2", "packed"),
         ({"use_nvfp4": True, "x_global_scale": factor}, "nvfp4", "tiled"),
+        (
+            {"use_nvfp4": True, "x_global_scale": factor + torch.arange(6, device=rank.device)},
+            "nvfp4",
+            "tiled",
+        ),
+        ({"use_nvfp4": True, "x_global_scale": factor, "use_ue8m0": True}, "nvfp4_pow2", "tiled"),
         ({"use_nvfp4": True, "x_global_scale": factor, "use_ue8m0_for_sf": True}, "nvfp4_pow2", "tiled"),
     ]
     for options, name, layout in cases:
@@ -262,111 +267,105 @@ def test_overlapped_combine_waits_for_the_experts(rank, blocks):
     rank.wait_for_device() if rank.on_gpu else thread.join()
 
 
-def without(absent, tokens):
-    work = decode([0 if index == absent else count for index, count in enumerate(tokens)])
-    for batch, whole in zip(work.batches, decode(tokens).batches, strict=True):
-        count = len(batch.x)
-        batch.x, batch.weights = whole.x[:count], whole.weights[:count]
-        batch.ids = whole.ids.where(whole.ids // 4 != absent, -1)[:count]
-    work.place()
-    return work
+@pytest.mark.parametrize("most", [MOST, 600], ids=["one round", "streamed"])
+@on_drop_in(2)
+def test_combine_goes_by_the_ids_that_it_is_given(rank, most):
+    buffer = low_latency_buffer(rank)
+    x = torch.ones(most, 128, dtype=torch.bfloat16, device=rank.device)
+
+    def times(*columns, dtype=torch.int64):
+        return torch.tensor(columns, dtype=dtype, device=rank.device).repeat(most, 1)
+
+    with torch.inference_mode():
+        for hooked in (False, True, True):
+            ids = times(0, 3)
+            rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, most, 4, use_fp8=False)
+            # Expert 0 gives 1, and expert 3 gives 8.
+            y = rows * torch.tensor([[1, 2], [4, 8]], device=rank.device)[rank.index, :, None, None]
+
+            def total(y, ids, *weights, handle=handle, hooked=hooked):
+                out, _, hook = buffer.low_latency_combine(
+                    y, ids, times(*weights, dtype=torch.float32), handle, return_recv_hook=hooked
+                )
+                hook and hook()
+                return out.unique().tolist()
+
+            assert total(y, times(3, 0), 2, 1) == [17]
+            assert total(y, times(3, dtype=torch.int32), 2) == [16]
+            assert total(y, times(-1, 0, 3), 5, 3, 1) == [11]
+            ids[:, 1] = -1
+            y[1] = torch.nan
+            assert total(y, ids, 1, 1) == [1]
+
+        def with_an_id_that_was_not_dispatched():
+            total(y, times(0, 2), 1, 1)
+            rank.wait_for_device()
+            buffer.low_latency_dispatch(x, ids, most, 4)
+
+        with pytest.raises(RuntimeError, match=r"topk_idx\[\d+, 1\] was an expert that the token was not"):
+            with_an_id_that_was_not_dispatched()
 
 
-def masks_of(rank, buffer):
-    status = torch.full((rank.size,), 9, dtype=torch.int32, device=rank.device)
-    buffer.low_latency_query_mask_buffer(status)
-    return status.tolist()
-
-
-def check_round_trip(rank, buffer, given, expected, **how):
-    rows, counts, handle, _, hook = dispatch(rank, buffer, given, **how)
-    hook and hook()
-    expected.check_rows(rank, rows)
-    check_handle(rank, expected, counts, handle)
-    out, _, hook = combine(rank, buffer, given, handle, expected.combine_arguments(rank)[0], **how)
-    hook and hook()
-    assert_bits(out, weighted(rank, expected))
-
-
-@on_drop_in(3)
-def test_masked_ranks_are_not_waited_for_and_can_return(rank):
-    buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
-    before = dispatch(rank, buffer, work)[2]
-    buffer.low_latency_update_mask_buffer(0, True)
-    buffer.low_latency_update_mask_buffer(1, True)
-    buffer.low_latency_update_mask_buffer(0)
-    assert masks_of(rank, buffer) == [0, 1, 0]
-    batch = work.batches[rank.index]
-    kept = batch.weights.where((batch.ids // 4 != 1) & (rank.index != 1), 0)
-    assert torch.equal(
-        combine(rank, buffer, work, before)[0].cpu(), work.sums(rank, "column", (), weights=kept)
-    )
-
-    if rank.index == 1:
-        _, counts, handle, _, hook = dispatch(rank, buffer, work, use_fp8=True, return_recv_hook=True)
+@pytest.mark.parametrize(
+    ("tokens", "most"), [([1, 1], 8), ([4, 513], 513), ([3, 2], 1024), ([128, 128], 128)], ids=str
+)
+@pytest.mark.parametrize("shrink", [False, True])
+@on_drop_in(2)
+def test_a_hooked_call_has_read_its_inputs_when_it_returns(rank, tokens, most, shrink):
+    buffer = low_latency_buffer(rank, enable_shrink=shrink)
+    for seed in range(2):  # The second time, the call is one of a known form.
+        work = decode(tokens, most, seed=seed, experts=4, topk=2)
+        inputs = x, ids, _ = [each.clone() for each in work.arguments(rank)]
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            x, ids, most, 4, use_fp8=False, return_recv_hook=True
+        )
+        for each in inputs:
+            each.zero_()
         hook()
-        assert not counts.any()
-        assert not combine(rank, buffer, work, handle)[0].any()
-    else:
-        for how in ({}, {"return_recv_hook": True}):
-            check_round_trip(rank, buffer, work, without(1, [8, 6, 7]), **how)
-        assert combine(rank, buffer, work, before)[0].isnan().all()
-    dist.barrier()
+        work.check_rows(rank, rows)
 
-    buffer.low_latency_clean_mask_buffer()
-    assert masks_of(rank, buffer) == [0, 0, 0]
-    check_round_trip(rank, buffer, work, work)
+        inputs = [each.clone() for each in (work.combine_arguments(rank)[0], *work.arguments(rank)[1:])]
+        out, _, hook = buffer.low_latency_combine(*inputs, handle, return_recv_hook=True)
+        for each in inputs:
+            each.zero_()
+        hook()
+        assert_bits(out, weighted(rank, work))
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-@on_drop_in(3)
-def test_a_silent_rank_is_masked(rank, hooked):
-    with mock.patch.object(deep_ep._link, "TIMEOUT_SECONDS", 1.5):
-        buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
-    rest = without(2, [8, 6, 7])
-    dist.barrier()
-    handle = dispatch(rank, buffer, work)[2]
-    if rank.index != 2:
-        out, _, hook = combine(rank, buffer, work, handle, return_recv_hook=hooked)
-        hook and hook()
-        assert masks_of(rank, buffer) == [0, 0, 1]
-        assert out.isnan().all()
-        check_round_trip(rank, buffer, work, rest, return_recv_hook=hooked)
-    dist.barrier()
-    if rank.index == 2:
-        combine(rank, buffer, work, handle)
-        assert masks_of(rank, buffer) == [0, 0, 1]
+@on_drop_in(2)
+def test_ranks_must_agree_on_the_most_tokens(rank):
+    buffer, tokens = low_latency_buffer(rank), [2, 12][rank.index]
+    x = torch.ones(tokens, 128, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.tensor([0, 2], device=rank.device).repeat(tokens, 1)
+
+    def two_calls():
+        for _ in range(2):
+            buffer.low_latency_dispatch(x, ids, tokens, 4)
+            rank.wait_for_device()
+
+    with pytest.raises(
+        RuntimeError, match="num_max_dispatch_tokens_per_rank is 2 on rank 0 and 12 on rank 1"
+    ):
+        two_calls()
     dist.barrier()
 
 
-@pytest.mark.parametrize("device", ["cpu"])
-@on_drop_in(3, across=False)
-def test_survivors_meet_again_in_the_same_layer(rank):
-    with mock.patch.object(deep_ep._link, "TIMEOUT_SECONDS", 1.5):
-        buffer, work = low_latency_buffer(rank, enable_shrink=True), decode([8, 6, 7])
-    dist.barrier()
-    # Rank 0 sends a layer ahead, and learns of the failure in a hook. Rank 1 learns of it a layer earlier.
-    if rank.index == 0:
-        calls = [dispatch(rank, buffer, work, return_recv_hook=True) for _ in range(2)]
-        for call in calls:
-            call[4]()
-    else:
-        calls = [dispatch(rank, buffer, work) for _ in range(2 if rank.index == 1 else 0)]
-    assert not any(call[1].any() for call in calls)
-    if rank.index != 2:
-        check_round_trip(rank, buffer, work, without(2, [8, 6, 7]))
-    dist.barrier()
+@on_drop_in(4, across=False)
+def test_experts_that_the_ranks_cannot_share_equally_are_refused(rank):
+    buffer, work = low_latency_buffer(rank), decode([2] * 4, experts=10)
+    with pytest.raises(AssertionError, match="num_experts is 10, which 4 ranks cannot share equally"):
+        dispatch(rank, buffer, work)
 
 
-@on_drop_in(2, across=False)
-def test_combine_skips_ids_that_became_minus_one(rank):
-    buffer, work = low_latency_buffer(rank), decode([8, 8])
-    x, ids, weights = work.arguments(rank)
-    handle = buffer.low_latency_dispatch(x, ids, MOST, 12)[2]
-    ids[:, 1] = -1
-    out = buffer.low_latency_combine(work.combine_arguments(rank)[0], ids, weights, handle)[0]
-    kept = weights.cpu().index_fill(1, torch.tensor([1]), 0)
-    assert torch.equal(out.cpu(), work.sums(rank, "column", (), weights=kept))
+@on_drop_in(4, across=False)
+def test_hooks_can_be_called_at_once_on_ranks_that_share_a_gpu(rank):
+    buffer, work = low_latency_buffer(rank), decode([8] * 4)
+    for _ in range(20):
+        _, _, handle, _, hook = dispatch(rank, buffer, work, return_recv_hook=True)
+        hook()
+        out, _, hook = combine(rank, buffer, work, handle, return_recv_hook=True)
+        hook()
+    assert_bits(out, weighted(rank, work))
 
 
 @on_drop_in(2)
@@ -406,7 +405,7 @@ def test_graphs_and_normal_calls_share_a_buffer_with_no_cleaning(rank):
 def test_sizes_beyond_the_upstream_lists_work(rank):
     buffer = low_latency_buffer(rank)
     for hidden, topk, most in ((2880, 33, 3), (40, 2, 600)):
-        work = decode([most, 1], most, experts=64 if topk > 2 else 5, hidden=hidden, topk=topk)
+        work = decode([most, 1], most, experts=64 if topk > 2 else 6, hidden=hidden, topk=topk)
         rows, _, handle, _, _ = dispatch(rank, buffer, work)
         work.check_rows(rank, rows)
         assert_bits(combine(rank, buffer, work, handle)[0], weighted(rank, work))

@@ -1,63 +1,12 @@
 // Ranks that are processes, one of which is killed or stopped at a random point. FERRY_TEST_FAULT_RUNS sets
 // the runs, which the shards share.
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <atomic>
-#include <csignal>
-#include <cstring>
-#include <thread>
-
 #include "core/text.hpp"
-#include "support/faults.hpp"
+#include "support/processes.hpp"
 
 namespace ferry::test {
 namespace {
 
-using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
-
-constexpr int kFaultRanks = 4;
 constexpr double kFaultTimeout = 1.5;
-
-template <class Ready>
-bool eventually(Ready ready) {
-  for (const Clock::time_point end = Clock::now() + 60s; !ready(); std::this_thread::sleep_for(500us)) {
-    if (Clock::now() > end) return false;
-  }
-  return true;
-}
-
-/// Memory that the test and its ranks share.
-struct Stage {
-  struct Post {
-    std::atomic<int> gathers;
-    std::array<size_t, 2> lengths;
-    std::array<std::array<char, 16384>, 2> bytes;
-  };
-
-  std::array<Post, kFaultRanks> posts;
-  std::atomic<int> running;
-  std::atomic<int> recovered;
-  std::atomic<int> returning;
-
-  Group group_of(int rank) {
-    return {rank, kFaultRanks, [this, rank](const std::string& mine) {
-              Post& own = posts[rank];
-              const int turn = own.gathers % 2;
-              own.lengths[turn] = mine.copy(own.bytes[turn].data(), own.bytes[turn].size());
-              const int gathers = ++own.gathers;
-              std::vector<std::string> all;
-              for (const Post& post : posts) {
-                if (!eventually([&] { return post.gathers >= gathers; })) throw Error("a rank left set-up");
-                all.emplace_back(post.bytes[turn].data(), post.lengths[turn]);
-              }
-              return all;
-            }};
-  }
-};
 
 class FaultRun {
  public:
@@ -66,43 +15,15 @@ class FaultRun {
   void run() {
     SCOPED_TRACE(concat("run ", seed_, ": rank ", victim_, kills_ ? " is killed" : " is stopped",
                         ", in nodes of ", rig_.ranks_per_node, automatic_ ? ", automatically" : ""));
-    std::array<pid_t, kFaultRanks> children{};
-    std::fflush(nullptr);
-    for (int rank = 0; rank < kFaultRanks; ++rank) {
-      children[rank] = fork();
-      ASSERT_GE(children[rank], 0);
-      if (children[rank] == 0) be_rank(rank);
-    }
-    EXPECT_TRUE(eventually([&] { return stage_->running == kFaultRanks; }));
+    processes_.start(rig_, [&](Rank& rank) { work(rank); });
     std::this_thread::sleep_for(std::chrono::microseconds(random_() % 60000));
-    kill(children[victim_], kills_ ? SIGKILL : SIGSTOP);
+    processes_.signal(victim_, kills_ ? SIGKILL : SIGSTOP);
     EXPECT_TRUE(eventually([&] { return stage_->recovered == kFaultRanks - 1; }));
-    kill(children[victim_], SIGCONT);
-
-    for (int rank = 0; rank < kFaultRanks; ++rank) {
-      int status = 0;
-      if (!eventually([&] { return waitpid(children[rank], &status, WNOHANG) != 0; })) {
-        ADD_FAILURE() << "rank " << rank << " hangs";
-        kill(children[rank], SIGKILL);
-        waitpid(children[rank], &status, 0);
-      }
-      EXPECT_EQ(status, kills_ && rank == victim_ ? SIGKILL : 0) << "rank " << rank;
-    }
+    processes_.signal(victim_, SIGCONT);
+    processes_.join(kills_ ? victim_ : -1);
   }
 
  private:
-  [[noreturn]] void be_rank(int index) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    try {
-      Rank rank(rig_, stage_->group_of(index));
-      work(rank);
-    } catch (const std::exception& error) {
-      ADD_FAILURE() << "rank " << index << " threw: " << error.what();
-    }
-    std::fflush(nullptr);
-    _exit(testing::Test::HasFailure() ? 1 : 0);
-  }
-
   void work(Rank& rank) {
     Config config = Scenario::config(bounds_, window_tokens_);
     config.timeout_seconds = kFaultTimeout;
@@ -112,6 +33,7 @@ class FaultRun {
     for (unsigned i = 0; i < 4; ++i) scenarios.emplace_back(50000 + seed_ * 4 + i, bounds_);
     rank.barrier();
     Exchange exchange = rank.connect(config, seed_);
+    exchange.set_step(0);
     ++stage_->running;
     const auto calls = [&] {
       for (int trip = 0; trip < 100'000; ++trip) scenarios[trip % scenarios.size()].run(rank, exchange);
@@ -133,11 +55,6 @@ class FaultRun {
     run_scenarios(rank, exchange, bounds_, {}, 70000 + seed_ * 2, 2);
   }
 
-  static std::shared_ptr<Stage> share_stage() {
-    void* memory = mmap(nullptr, sizeof(Stage), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    return {static_cast<Stage*>(memory), [](Stage* stage) { munmap(stage, sizeof(Stage)); }};
-  }
-
   const unsigned seed_;
   std::mt19937 random_;
   const bool kills_ = seed_ % 2 == 0;
@@ -147,7 +64,8 @@ class FaultRun {
   const bool automatic_ = random_() % 2 == 0;
   const int window_tokens_ = random_() % 2 == 0 ? 2 : 100;
   const Bounds bounds_{.ranks = kFaultRanks, .tokens = 60};
-  const std::shared_ptr<Stage> stage_ = share_stage();
+  Processes processes_;
+  const std::shared_ptr<Stage> stage_ = processes_.stage;
 };
 
 using ProcessFaults = testing::TestWithParam<int>;

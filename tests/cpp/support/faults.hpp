@@ -27,10 +27,16 @@ inline int count_from(const char* name, int usual) {
   return text != nullptr ? std::stoi(text) : usual;
 }
 
-/// Each backend in one node and across nodes, and real networks.
-inline std::vector<Rig> fault_rigs() {
+/// Each backend in one node, and across nodes on the shuffled network.
+inline std::vector<Rig> simulated_rigs() {
   std::vector<Rig> rigs = node_rigs();
   for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
+  return rigs;
+}
+
+/// Those, and real networks.
+inline std::vector<Rig> fault_rigs() {
+  std::vector<Rig> rigs = simulated_rigs();
   rigs.insert(
       rigs.end(),
       {{Backend::kCpu, Net::kTcp, 2}, {Backend::kCuda, Net::kTcp, 2}, {Backend::kCpu, Net::kNixl, 2}});

@@ -16,6 +16,11 @@ struct SmallCall {
             .timeout_seconds = timeout_seconds};
   }
 
+  /// One in which the call can take one round, and one in which its combine streams.
+  static std::vector<Config> both_windows() {
+    return {{.window_bytes = 4 << 20, .timeout_seconds = 20}, config()};
+  }
+
   explicit SmallCall(const Rank& rank)
       : rank(rank),
         x(rank.upload(std::vector<float>(size_t{kTokens} * kHidden, 1))),

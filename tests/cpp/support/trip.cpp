@@ -44,7 +44,8 @@ Trip::Trip(const Scenario& scenario, Rank& rank, Exchange& exchange)
                .capacity = problem_.capacity[me_],
                .sources = inputs_.sources,
                .stream = rank.stream(),
-               .allocator = [&](Output, int64_t, int64_t bytes) { return rank.allocate(bytes); }};
+               .allocator = [&](Output, int64_t, int64_t bytes) { return rank.allocate(bytes); },
+               .drop = expected_.overflow != 0};
   if (scenario.format.quantize == Quantize::kNone && inputs_.sent.scale_bytes > 0) {
     dispatch_.scales =
         Rows{hold(rank.upload(inputs_.sent.scales)), x.rows.count, inputs_.sent.scale_bytes, Type::kByte};

@@ -1,0 +1,78 @@
+// Which side of a cut link carries on. The ranks here are bare `Assembly`s, whose messages cross no cut.
+#include <deque>
+#include <thread>
+
+#include "exchange/assembly.hpp"
+#include "support/faults.hpp"
+
+namespace ferry::test {
+namespace {
+
+/// Each side excludes all other ranks. Returns those that carry on. `ended` ranks are on no side, and known
+/// to have ended only to the first.
+std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, const RankSet& ended = {}) {
+  using namespace std::chrono_literals;
+  struct Message {
+    int from;
+    RankSet to;
+    Letter body;
+  };
+  std::deque<Message> queue;
+  uint64_t serial = 0;
+  const auto side_of = [&](int rank) {
+    return *std::ranges::find_if(sides, [&](const RankSet& side) { return side[rank]; });
+  };
+  const RankSet everyone = ~RankSet() >> (kMaxRanks - ranks);
+  std::deque<Assembly> members;
+  for (int rank = 0; rank < ranks; ++rank) {
+    members.emplace_back(rank, ranks, 6s, false, [&, rank](const RankSet& to, Letter body) {
+      body.serial = ++serial;
+      queue.push_back({rank, (to & side_of(rank)).reset(rank), std::move(body)});
+      return serial;
+    });
+    if (ended[rank]) continue;
+    members[rank].convene({everyone & ~side_of(rank)});
+    for (const int gone : ranks_in(sides[0][rank] ? ended : RankSet())) members[rank].on_refusal(gone);
+  }
+
+  RankSet survivors;
+  RankSet open = everyone & ~ended;
+  for (int poll = 0; poll < 10'000 && open.any(); ++poll, std::this_thread::sleep_for(2ms)) {
+    for (; !queue.empty(); queue.pop_front()) {
+      const Message message = queue.front();
+      for (const int to : ranks_in(message.body.kind != Letter::kPing ? message.to : RankSet())) {
+        members[to].on_letter(message.from, message.body, {});
+      }
+    }
+    for (const int rank : ranks_in(open)) {
+      try {
+        survivors[rank] = members[rank].poll_meeting().has_value();
+        open[rank] = !survivors[rank];
+      } catch (const MinorityError& error) {
+        EXPECT_EQ(error.ranks(), ranks_in(side_of(rank)));
+        open.reset(rank);
+      }
+    }
+  }
+  EXPECT_TRUE(open.none());
+  return ranks_in(survivors);
+}
+
+TEST(CutLink, TheLargerSideCarriesOn) {
+  EXPECT_THAT(survivors_of(5, {0b00011, 0b11100}), testing::ElementsAre(2, 3, 4));
+}
+
+TEST(CutLink, InATieThatOfTheLowestRankDoes) {
+  EXPECT_THAT(survivors_of(4, {0b0110, 0b1001}), testing::ElementsAre(0, 3));
+}
+
+TEST(CutLink, NoneOfThreeEqualSidesDoes) {
+  EXPECT_THAT(survivors_of(3, {0b001, 0b010, 0b100}), testing::IsEmpty());
+}
+
+TEST(CutLink, RanksThatAreKnownToHaveEndedDoNotCount) {
+  EXPECT_THAT(survivors_of(6, {0b110000, 0b001000}, 0b000111), testing::ElementsAre(4, 5));
+}
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,188 @@
+// After a failure the survivors go on from one step. Each step multiplies by a factor of its own, so a token
+// that meets the experts of another step shows it.
+#include "core/text.hpp"
+#include "support/processes.hpp"
+#include "support/small_call.hpp"
+
+namespace ferry::test {
+namespace {
+
+/// Each token goes to every rank. Returns the value of all tokens, or -1 if they differ.
+class NumberedStep {
+ public:
+  NumberedStep(const Rank& rank, int tokens, bool split)
+      : tokens_(tokens), split_(split), stream_(rank.stream()), x_(size(), 1), out_(size()) {
+    for (int cell = 0; cell < tokens * kFaultRanks; ++cell) ids_.push_back(cell % kFaultRanks);
+  }
+
+  static Config config(double timeout_seconds) {
+    return {.window_bytes = window_bytes_for({kFaultRanks, kFaultRanks, kWidth, kFaultRanks, 64}),
+            .timeout_seconds = timeout_seconds};
+  }
+  static float factor(int64_t step) { return static_cast<float>(step % 1000 + 1); }
+
+  float run(Exchange& exchange) {
+    DispatchArgs rows{.x = {x_.data(), tokens_, kWidth, Type::kFloat32},
+                      .routing = {ids_.data(), Routing::Kind::kInt64, kFaultRanks, kFaultRanks},
+                      .stream = stream_};
+    if (split_) rows.capacity = tokens_ * kFaultRanks;
+    const Dispatched got = split_ ? exchange.receive(exchange.send(rows)) : exchange.dispatch(rows);
+    const std::vector<float> factors(got.rows, factor(exchange.step()));
+    const CombineArgs sums{.y = {got.x.get(), got.rows, kWidth, Type::kFloat32},
+                           .route = got.route,
+                           .out = out_.data(),
+                           .weights = factors.data(),
+                           .rank_partials = split_};
+    split_ ? exchange.receive(exchange.send(sums)) : exchange.combine(sums);
+    exchange.synchronize();
+    return std::ranges::count(out_, out_[0]) == std::ssize(out_) ? out_[0] : -1;
+  }
+
+ private:
+  static constexpr int kWidth = 64;
+  size_t size() const { return static_cast<size_t>(tokens_) * kWidth; }
+
+  const int tokens_;
+  const bool split_;
+  Stream stream_;
+  std::vector<float> x_;
+  std::vector<float> out_;
+  std::vector<int64_t> ids_;
+};
+
+/// A seed chooses the nodes, the calls, the victim, its fate and the moment.
+class StepRun {
+ public:
+  explicit StepRun(unsigned seed) : seed_(seed), random_(seed * 104729 + 7) {}
+
+  void run() {
+    SCOPED_TRACE(concat("run ", seed_, ": fate ", static_cast<int>(fate_), " for rank ", victim_,
+                        ", in nodes of ", rig_.ranks_per_node));
+    Stage& stage = *processes_.stage;
+    processes_.start(rig_, [&](Rank& rank) { work(rank); });
+    std::this_thread::sleep_for(std::chrono::microseconds(random_() % 30000));
+    if (fate_ == Fate::kAllStopped) {
+      for (int rank = 0; rank < kFaultRanks; ++rank) processes_.signal(rank, SIGSTOP);
+      std::this_thread::sleep_for(std::chrono::duration<double>(2 * kTimeout));
+      for (int rank = 0; rank < kFaultRanks; ++rank)
+        processes_.signal((victim_ + rank) % kFaultRanks, SIGCONT);
+    } else {
+      processes_.signal(victim_, fate_ == Fate::kKilled ? SIGKILL : SIGSTOP);
+      EXPECT_TRUE(eventually([&] { return stage.recovered == kFaultRanks - 1; }));
+      processes_.signal(victim_, SIGCONT);
+    }
+    stage.returning = 1;
+    processes_.join(fate_ == Fate::kKilled ? victim_ : -1);
+  }
+
+ private:
+  enum class Fate { kKilled, kStopped, kAllStopped };
+  static constexpr double kTimeout = 1.5;
+
+  /// The loop of docs/faults.md.
+  void work(Rank& rank) {
+    Stage& stage = *processes_.stage;
+    Config config = NumberedStep::config(kTimeout);
+    config.auto_exclude = automatic_;
+    Exchange exchange = rank.connect(config, seed_);
+    NumberedStep step(rank, tokens_, split_);
+    exchange.set_step(0);
+    ++stage.running;
+    int ranks = kFaultRanks;
+    while (exchange.step() < (stage.last_step != 0 ? stage.last_step.load() : 10'000'000)) {
+      try {
+        const float value = step.run(exchange);
+        ASSERT_EQ(value, NumberedStep::factor(exchange.step()) * static_cast<float>(ranks))
+            << "rank " << rank.index() << ", step " << exchange.step();
+        exchange.set_step(exchange.step() + 1);
+        int64_t none = 0;
+        if (stage.returning != 0) stage.last_step.compare_exchange_strong(none, exchange.step() + 20);
+      } catch (const PeerError& error) {
+        ASSERT_NE(fate_, Fate::kAllStopped) << error.what();
+        ASSERT_THAT(error.ranks(), testing::ElementsAre(victim_)) << error.what();
+        if (rank.index() == victim_) return;
+        exchange.exclude(error.ranks());
+        ranks = kFaultRanks - 1;
+        ++stage.recovered;
+      }
+    }
+  }
+
+  const unsigned seed_;
+  std::mt19937 random_;
+  const Fate fate_ = seed_ % 8 >= 6 ? Fate::kAllStopped : static_cast<Fate>(seed_ / 2 % 2);
+  const Rig rig_ =
+      seed_ % 2 == 0 ? Rig{} : Rig{Backend::kCpu, Net::kTcp, 1 + static_cast<int>(random_() % 3)};
+  const int victim_ = static_cast<int>(random_() % kFaultRanks);
+  const bool automatic_ = random_() % 2 == 0;
+  const bool split_ = random_() % 2 == 0;
+  const int tokens_ = random_() % 2 == 0 ? 4 : 200;
+  Processes processes_;
+};
+
+using RandomFaults = testing::TestWithParam<int>;
+
+TEST_P(RandomFaults, LeaveEveryLaterStepRight) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer does not follow a fork into threads";
+  for (int seed = GetParam(); seed < count_from("FERRY_TEST_FAULT_RUNS", 8) && !HasFailure(); seed += 4) {
+    StepRun(seed).run();
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, RandomFaults, testing::Range(0, 4));
+
+TEST(Step, IsTheLowestAmongTheSurvivors) {
+  run_ranks({}, 3, [](Rank& rank) {
+    Exchange exchange = rank.connect(SmallCall::config());
+    EXPECT_EQ(exchange.step(), 0);
+    exchange.set_step(10 - rank.index());
+    exchange.exclude({2});
+    EXPECT_EQ(exchange.step(), rank.index() < 2 ? 9 : 8);
+    rank.barrier();
+    // A rank that returns takes the survivors' step, though its own is lower.
+    exchange.include({2});
+    EXPECT_EQ(exchange.step(), 9);
+  });
+}
+
+TEST(Step, MustBeSetIfTheSurvivorsFailInDifferentCalls) {
+  for (const bool together : {true, false}) {
+    run_ranks({}, 3, [&](Rank& rank) {
+      Exchange exchange = rank.connect(SmallCall::config(0.5));
+      const SmallCall call(rank);
+      if (rank.index() == 2) return rank.barrier();
+      const auto dispatch = [&] {
+        if (together || rank.index() == 0) return exchange.dispatch(call.dispatch());
+        return exchange.receive(exchange.send(call.dispatch()));
+      };
+      EXPECT_THAT(dispatch, blames(2));
+      if (together) {
+        exchange.exclude({2});
+      } else {
+        EXPECT_THAT([&] { exchange.exclude({2}); }, throws<Error>("different steps", "ex.step"));
+      }
+      EXPECT_THAT(exchange.excluded(), testing::ElementsAre(2));
+      rank.barrier();
+    });
+  }
+}
+
+TEST(Majority, DoesNotCountRanksThatHaveEndedOrYielded) {
+  run_ranks({}, 4, [](Rank& rank) {
+    Exchange exchange = rank.connect(SmallCall::config(1));
+    if (rank.index() == 0) {
+      const Exchange closed = std::move(exchange);
+    }
+    if (rank.index() == 1) exchange.exclude({1});
+    rank.barrier();
+    if (rank.index() == 3) exchange.exclude({0, 1, 2});
+    rank.barrier();
+    // It was idle, and gave way. So it cannot now carry on alone too.
+    if (rank.index() == 2) {
+      EXPECT_THAT([&] { exchange.exclude({0, 1, 3}); }, blames(2));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ferry::test

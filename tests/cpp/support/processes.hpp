@@ -1,0 +1,109 @@
+// Ranks that are forked processes, so that a test can kill or stop them.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "support/faults.hpp"
+
+namespace ferry::test {
+
+inline constexpr int kFaultRanks = 4;
+
+template <class Ready>
+bool eventually(Ready ready) {
+  using namespace std::chrono_literals;
+  using Clock = std::chrono::steady_clock;
+  for (const Clock::time_point end = Clock::now() + 60s; !ready(); std::this_thread::sleep_for(500us)) {
+    if (Clock::now() > end) return false;
+  }
+  return true;
+}
+
+/// Memory that the test and its ranks share.
+struct Stage {
+  struct Post {
+    std::atomic<int> gathers;
+    std::array<size_t, 2> lengths;
+    std::array<std::array<char, 16384>, 2> bytes;
+  };
+
+  std::array<Post, kFaultRanks> posts;
+  std::atomic<int> running;
+  std::atomic<int> recovered;
+  std::atomic<int> returning;
+  std::atomic<int64_t> last_step;
+
+  Group group_of(int rank) {
+    return {rank, kFaultRanks, [this, rank](const std::string& mine) {
+              Post& own = posts[rank];
+              const int turn = own.gathers % 2;
+              own.lengths[turn] = mine.copy(own.bytes[turn].data(), own.bytes[turn].size());
+              const int gathers = ++own.gathers;
+              std::vector<std::string> all;
+              for (const Post& post : posts) {
+                if (!eventually([&] { return post.gathers >= gathers; })) throw Error("a rank left set-up");
+                all.emplace_back(post.bytes[turn].data(), post.lengths[turn]);
+              }
+              return all;
+            }};
+  }
+};
+
+class Processes {
+ public:
+  /// Forks, and waits until each rank has counted itself as `running`.
+  void start(Rig rig, const std::function<void(Rank&)>& work) {
+    std::fflush(nullptr);
+    for (int rank = 0; rank < kFaultRanks; ++rank) {
+      children_[rank] = fork();
+      ASSERT_GE(children_[rank], 0);
+      if (children_[rank] == 0) be_rank(rig, rank, work);
+    }
+    EXPECT_TRUE(eventually([&] { return stage->running == kFaultRanks; }));
+  }
+
+  void signal(int rank, int number) const {
+    if (children_[rank] > 0) kill(children_[rank], number);
+  }
+
+  /// Expects all to pass, but for one that was `killed`, or -1.
+  void join(int killed) const {
+    for (int rank = 0; rank < kFaultRanks; ++rank) {
+      int status = 0;
+      if (!eventually([&] { return waitpid(children_[rank], &status, WNOHANG) != 0; })) {
+        ADD_FAILURE() << "rank " << rank << " hangs";
+        signal(rank, SIGKILL);
+        waitpid(children_[rank], &status, 0);
+      }
+      EXPECT_EQ(status, rank == killed ? SIGKILL : 0) << "rank " << rank;
+    }
+  }
+
+  const std::shared_ptr<Stage> stage{static_cast<Stage*>(mmap(nullptr, sizeof(Stage), PROT_READ | PROT_WRITE,
+                                                              MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
+                                     [](Stage* memory) { munmap(memory, sizeof(Stage)); }};
+
+ private:
+  [[noreturn]] void be_rank(Rig rig, int index, const std::function<void(Rank&)>& work) const {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    try {
+      Rank rank(rig, stage->group_of(index));
+      work(rank);
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << "rank " << index << " threw: " << error.what();
+    }
+    std::fflush(nullptr);
+    _exit(testing::Test::HasFailure() ? 1 : 0);
+  }
+
+  std::array<pid_t, kFaultRanks> children_{};
+};
+
+}  // namespace ferry::test

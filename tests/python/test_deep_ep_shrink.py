@@ -1,0 +1,272 @@
+"""The low-latency calls of `enable_shrink`: masks, and ranks that fall silent or die."""
+
+import os
+import random
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dropin import on_drop_in, replayable
+from ranks import ONLY_ON_GPU
+from reference import assert_bits
+from test_deep_ep_low_latency import check_handle, combine, decode, dispatch, low_latency_buffer, weighted
+
+ONLY_ON_CPU = pytest.mark.parametrize("device", ["cpu"])
+
+
+def shrinking(rank, timeout=1.5):
+    with mock.patch.dict(os.environ, FERRY_TIMEOUT=str(timeout)):
+        buffer = low_latency_buffer(rank, enable_shrink=True)
+    dist.barrier()
+    return buffer
+
+
+def without(absent, tokens):
+    work = decode([0 if index == absent else count for index, count in enumerate(tokens)])
+    for batch, whole in zip(work.batches, decode(tokens).batches, strict=True):
+        count = len(batch.x)
+        batch.x, batch.weights = whole.x[:count], whole.weights[:count]
+        batch.ids = whole.ids.where(whole.ids // 4 != absent, -1)[:count]
+    work.place()
+    return work
+
+
+def masks_of(rank, buffer):
+    status = torch.full((rank.size,), 9, dtype=torch.int32, device=rank.device)
+    buffer.low_latency_query_mask_buffer(status)
+    return status.tolist()
+
+
+def check_round_trip(rank, buffer, given, expected, **how):
+    rows, counts, handle, _, hook = dispatch(rank, buffer, given, **how)
+    hook and hook()
+    expected.check_rows(rank, rows)
+    check_handle(rank, expected, counts, handle)
+    out, _, hook = combine(rank, buffer, given, handle, expected.combine_arguments(rank)[0], **how)
+    hook and hook()
+    assert_bits(out, weighted(rank, expected))
+
+
+class Layer:
+    """Each rank's one expert multiplies by a factor. Token t has the value t + 1, and chooses them all."""
+
+    def __init__(self, rank, buffer, tokens=4, ids=None):
+        self.rank, self.buffer = rank, buffer
+        self.ids = torch.tensor(ids or [list(range(rank.size))] * tokens, device=rank.device)
+        self.x = torch.arange(1.0, len(self.ids) + 1, device=rank.device)[:, None].repeat(1, 128)
+
+    def dispatch(self, hooked=False):
+        x, ids = self.x.clone(), self.ids.clone()
+        self.rows, _, self.handle, _, hook = self.buffer.low_latency_dispatch(
+            x, ids, len(x), self.rank.size, use_fp8=False, return_recv_hook=hooked
+        )
+        x.zero_()
+        return hook
+
+    def combine(self, factor=1, hooked=False):
+        y, weights = self.rows * factor, torch.ones_like(self.ids, dtype=torch.float32)
+        self.out, _, hook = self.buffer.low_latency_combine(
+            y, self.ids, weights, self.handle, return_recv_hook=hooked
+        )
+        y.zero_()
+        return hook
+
+    def sums(self):
+        """The sum of the factors that each token met."""
+        ratios = self.out / self.x
+        assert torch.equal(ratios, ratios[:, :1].expand_as(ratios))
+        return ratios[:, 0].tolist()
+
+    def run(self, factor=1):
+        self.dispatch()
+        self.combine(factor)
+        (total,) = set(self.sums())
+        return total
+
+
+@on_drop_in(3)
+def test_masked_ranks_are_not_waited_for_and_can_return(rank):
+    buffer, work = shrinking(rank, 20), decode([8, 6, 7])
+    before = dispatch(rank, buffer, work)[2]
+    buffer.low_latency_update_mask_buffer(0, True)
+    buffer.low_latency_update_mask_buffer(1, True)
+    buffer.low_latency_update_mask_buffer(0)
+    assert masks_of(rank, buffer) == [0, 1, 0]
+    batch = work.batches[rank.index]
+    partial = work.sums(rank, "column", (), weights=batch.weights.where(batch.ids // 4 != 1, 0))
+    assert torch.equal(combine(rank, buffer, work, before)[0].cpu(), partial)
+
+    if rank.index == 1:
+        _, counts, handle, _, hook = dispatch(rank, buffer, work, use_fp8=True, return_recv_hook=True)
+        hook()
+        assert not counts.any()
+        assert not combine(rank, buffer, work, handle)[0].any()
+    else:
+        for how in ({}, {"return_recv_hook": True}):
+            check_round_trip(rank, buffer, work, without(1, [8, 6, 7]), **how)
+        assert torch.equal(combine(rank, buffer, work, before)[0].cpu(), partial)
+    dist.barrier()
+
+    buffer.low_latency_clean_mask_buffer()
+    check_round_trip(rank, buffer, work, work)
+    assert masks_of(rank, buffer) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@on_drop_in(3)
+def test_a_rank_that_falls_silent_before_a_combine_leaves_partial_sums(rank, hooked):
+    buffer = shrinking(rank)
+    layer = Layer(rank, buffer, ids=[[0, 1], [0, 2]])
+    layer.dispatch()
+    if rank.index == 2:
+        dist.barrier()
+    hook = layer.combine(hooked=hooked)
+    hook and hook()
+    # The late rank keeps only its own expert, as upstream's would.
+    assert layer.sums() == ([0, 1] if rank.index == 2 else [2, 1])
+    assert masks_of(rank, buffer) == ([1, 1, 0] if rank.index == 2 else [0, 0, 1])
+    assert Layer(rank, buffer).run() == (1 if rank.index == 2 else 2)
+    if rank.index != 2:
+        dist.barrier()
+
+    dist.barrier()
+    buffer.low_latency_clean_mask_buffer()
+    buffer.clean_low_latency_buffer(4, 128, 3)
+    assert Layer(rank, buffer).run() == 3
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@on_drop_in(3)
+def test_a_dispatch_that_waits_in_vain_brings_the_other_ranks_rows(rank, hooked):
+    buffer, work = shrinking(rank), decode([8, 6, 7])
+    if rank.index != 2:
+        check_round_trip(rank, buffer, work, without(2, [8, 6, 7]), return_recv_hook=hooked)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("first", [0, 2], ids=["in step", "a layer early"])
+@on_drop_in(4)
+def test_masks_need_not_be_set_in_step(rank, first):
+    # A timeout that no run of the test could wait for.
+    buffer = shrinking(rank, 1000 if first == 0 else 1.5)
+    layer = Layer(rank, buffer)
+    for index in range(0 if rank.index == 3 else 4):
+        if index == (0 if rank.index == 0 else first):
+            buffer.low_latency_update_mask_buffer(3, True)
+        assert layer.run() == 3
+    dist.barrier()
+
+
+@on_drop_in(3)
+def test_a_mask_on_one_rank_affects_only_its_tokens(rank):
+    buffer = shrinking(rank, 20)
+    layer = Layer(rank, buffer)
+    for masked in (False, True, True, False):
+        if rank.index == 0:
+            buffer.low_latency_update_mask_buffer(2, masked)
+        assert layer.run() == (2 if masked and rank.index == 0 else 3)
+        assert masks_of(rank, buffer) == [0, 0, masked and rank.index == 0]
+
+
+@on_drop_in(3, across=False)
+def test_a_rank_returns_once_all_have_unmasked_it(rank):
+    buffer = shrinking(rank, 20)
+    layer = Layer(rank, buffer)
+    buffer.low_latency_update_mask_buffer(2, True)
+    assert layer.run() == (0 if rank.index == 2 else 2)
+    if rank.index != 2:
+        buffer.low_latency_update_mask_buffer(2, rank.index == 1)
+        assert layer.run() == 2
+        assert masks_of(rank, buffer) == [0, 0, 1]
+    buffer.low_latency_clean_mask_buffer()
+    assert layer.run(5) == 15
+
+
+@ONLY_ON_GPU
+@on_drop_in(3, across=False)
+def test_a_graph_gives_partial_sums_without_a_silent_rank(rank):
+    buffer = shrinking(rank, 2)
+    layer = Layer(rank, buffer)
+    replay = replayable(rank, lambda: (layer.dispatch(), layer.combine()))
+    dist.barrier()
+    replay()
+    assert layer.sums() == [3] * 4
+    for _ in range(0 if rank.index == 2 else 3):
+        replay()
+        assert layer.sums() == [2] * 4
+        assert masks_of(rank, buffer) == [0, 0, 1]
+    if rank.index != 2:
+        assert layer.run() == 2
+    dist.barrier()
+
+
+@ONLY_ON_CPU
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FERRY_TEST_FAULT_RUNS", "8")) // 4))
+@pytest.mark.parametrize("provider", [None, "tcp"])
+@on_drop_in(4, fresh=True)
+def test_a_random_kill_costs_only_that_ranks_experts(rank, seed):
+    draws = random.Random(f"{seed} {rank.provider}")
+    victim, delay, hooked = draws.randrange(4), draws.uniform(0.01, 0.1), seed % 2 == 1
+    buffer = shrinking(rank)
+    layers = Layer(rank, buffer), Layer(rank, buffer, 7)
+    if rank.index == victim:
+        threading.Timer(delay, os._exit, [0]).start()
+    lost_at = None
+    for step in range(10**5):
+        factor = step % 50 + 1
+        for hook in [layer.dispatch(hooked) for layer in layers]:
+            hook and hook()
+        for hook in [layer.combine(factor, hooked) for layer in layers]:
+            hook and hook()
+        sums = {total / factor for layer in layers for total in layer.sums()}
+        assert sums <= ({3, 4} if lost_at is None else {3}), (step, sums)
+        if lost_at is None and 3 in sums:
+            lost_at = step
+        # The ranks may lose the victim a step apart, so they vote on when to stop.
+        if layers[0].run(int(lost_at is not None and step >= lost_at + 10)) > 0:
+            break
+    assert masks_of(rank, buffer) == [index == victim for index in range(4)]
+
+
+@ONLY_ON_CPU
+@on_drop_in(3, across=False)
+def test_a_rank_that_is_elsewhere_still_serves_the_call_that_a_peer_lost(rank):
+    buffer = shrinking(rank)
+    first, second = Layer(rank, buffer), Layer(rank, buffer)
+    first.dispatch()
+    hook = first.combine(hooked=True)
+    if rank.index != 2:
+        later = second.dispatch(hooked=True)
+    if rank.index == 0:
+        hook()
+    elif rank.index == 1:
+        # It fails in the later call, and must then make the combine again, while rank 0 is in the barrier.
+        later()
+        hook()
+        assert first.sums() == [2] * 4
+    dist.barrier()
+
+
+@ONLY_ON_CPU
+@on_drop_in(3, fresh=True, across=False)
+def test_a_job_that_is_stopped_as_a_whole_goes_on(rank):
+    buffer = shrinking(rank, 1)
+    layer, processes = Layer(rank, buffer), [None] * rank.size
+    dist.all_gather_object(processes, os.getpid())
+    if rank.index == 0 and (child := os.fork()) == 0:
+        for number in (signal.SIGSTOP, signal.SIGCONT):
+            time.sleep(0.2 if number == signal.SIGSTOP else 2)
+            for process in processes:
+                os.kill(process, number)
+        os._exit(0)
+    if rank.index == 2:
+        time.sleep(2.4)  # The others are waiting in their dispatch when they stop.
+    assert layer.run() == 3
+    assert masks_of(rank, buffer) == [0, 0, 0]
+    if rank.index == 0:
+        os.waitpid(child, 0)
