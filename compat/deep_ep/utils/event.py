@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._arguments import ArgumentError
+from .._arguments import ArgumentError
 
 __all__ = ["EventHandle", "EventOverlap"]
 
@@ -27,21 +27,27 @@ class EventOverlap:
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self._hook: Callable[[], object] | None = None
+        self.hook_after_wait: Callable[[], Any] | None = None
         self._release_on_exit = False
 
-    def register_hook_after_wait(self, fn: Callable[[], object]) -> None:
-        self._hook = fn
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
+        if self.hook_after_wait is not None:
+            raise ArgumentError("hook_after_wait is set already; wait first, or register one that does both")
+        self.hook_after_wait = hook_after_wait
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:
+        """Returns what the hook returns: for a call with `defer_epilogue`, its results."""
         if self.event is None:
             raise ArgumentError("event is None; wait only if the call was asynchronous, or use `with`")
         self.event.current_stream_wait()
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook()
+        hook, self.hook_after_wait = self.hook_after_wait, None
+        result = None if hook is None else hook()
         if release_handle:
             self.event = None
+        return result
+
+    def wait(self) -> Any:
+        return self.current_stream_wait()
 
     def __call__(self, release_handle: bool = False) -> "EventOverlap":
         self._release_on_exit = release_handle
