@@ -1,10 +1,11 @@
-"""The interfaces of DeepEP 1, DeepEP 2 and Hybrid-EP, implemented on Ferry."""
+"""The interfaces of DeepEP 1, DeepEP 2, DeepEP 2.5 and Hybrid-EP, implemented on Ferry."""
 
 import torch
 
 from ._config import Config
+from ._domains import get_logical_domain_size, get_physical_domain_size
 from ._ep_handle import EPHandle
-from .buffers.elastic import ElasticBuffer, get_logical_domain_size, get_physical_domain_size
+from .buffers.elastic import ElasticBuffer
 from .buffers.legacy import Buffer
 from .hybrid_ep_buffer import HybridEPBuffer, HybridEpConfigInstance
 from .utils import EventHandle, EventOverlap

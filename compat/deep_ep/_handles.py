@@ -1,32 +1,17 @@
-"""Handles that look like DeepEP's tuples, and the sources of rows from which some of their fields follow."""
+"""Handles that look like DeepEP's tuples, and that callers may take apart and put together again."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import torch
+from ._fields import Later, attached
+from ._routes import Route
 
-from ferry_ep._native import Output
-
-from ._routes import Received, Route
-from .utils import EventHandle
-
-
-class Later:
-    """A field that callers rarely read. It is computed at its first use, on the stream current then."""
-
-    def __init__(self, compute: Callable[[], torch.Tensor], after: EventHandle | None = None) -> None:
-        self._compute, self._after = compute, after
-        self._value: torch.Tensor | None = None
-
-    def __call__(self) -> torch.Tensor:
-        if self._value is None:
-            if self._after is not None:
-                self._after.current_stream_wait()
-            self._value = self._compute()
-        return self._value
+__all__ = ["Handle", "Later"]
 
 
 class Handle(tuple[Any, ...]):
+    """Each `Later` field becomes a tensor that holds the kind, route and notes, and not the handle itself."""
+
     route: Route
     kind: str
     notes: Any
@@ -39,50 +24,42 @@ class Handle(tuple[Any, ...]):
 
     @classmethod
     def check(cls, value: Any, kind: str) -> "Handle":
-        """`kind` names the call that must have made it."""
-        if isinstance(value, cls) and value.kind == kind:
-            return value
-        what = f"from {value.kind}" if isinstance(value, cls) else f"a {type(value).__name__}"
-        raise ValueError(f"handle is {what}; pass the very object that {kind} returned")
+        """`value` is a handle, or a sequence of its fields. `kind` names the call that must have made it."""
+        handle = value if isinstance(value, cls) else cls._reassemble(value, kind)
+        if handle.kind != kind:
+            raise ValueError(f"handle is from {handle.kind}; pass the one that {kind} returned")
+        return handle
+
+    @classmethod
+    def _reassemble(cls, fields: Any, kind: str) -> "Handle":
+        name = type(fields).__name__
+        if not isinstance(fields, (tuple, list)):
+            raise ValueError(f"handle is a {name}; pass the one that {kind} returned")
+        sources = [source for field in fields if (source := attached(field, "ferry_source"))]
+        if not sources:
+            raise ValueError(
+                f"handle is a {name} with none of the tensors that {kind} returned; pass those, and not "
+                "copies such as clone() or an offload to the host makes"
+            )
+        made_by, route, notes, length = sources[0]
+        if any(source[1] is not route for source in sources):
+            raise ValueError(f"handle is a {name} with fields of several dispatches; pass those of one")
+        if len(fields) != length:
+            raise ValueError(f"handle has {len(fields)} fields; pass all {length} that {made_by} returned")
+        return cls.make(made_by, route, fields, notes)
+
+    def _fetch(self, field: Any) -> Any:
+        return field((self.kind, self.route, self.notes, len(self))) if isinstance(field, Later) else field
 
     def __getitem__(self, index: Any) -> Any:
         field = super().__getitem__(index)
-        return tuple(map(_now, field)) if isinstance(index, slice) else _now(field)
+        return tuple(map(self._fetch, field)) if isinstance(index, slice) else self._fetch(field)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(_now, super().__iter__())
+        return map(self._fetch, super().__iter__())
 
+    def __add__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*self, *other) if isinstance(other, tuple) else NotImplemented
 
-def _now(field: Any) -> Any:
-    return field() if isinstance(field, Later) else field
-
-
-class Origins(NamedTuple):
-    """For each row of the expert layout that holds a token."""
-
-    row: torch.Tensor
-    expert: torch.Tensor
-    rank: torch.Tensor
-    token: torch.Tensor
-    column: torch.Tensor
-
-
-class Sources(NamedTuple):
-    ranges: torch.Tensor
-    tokens: torch.Tensor
-    columns: torch.Tensor
-    ranks: int
-
-    @classmethod
-    def of(cls, got: Received, ranks: int) -> "Sources":
-        ranges = got.output(Output.SOURCE_RANGES)
-        return cls(ranges, got.output(Output.SOURCE_TOKENS), got.output(Output.SOURCE_COLUMNS), ranks)
-
-    def origins(self) -> Origins:
-        """Waits for the device."""
-        counts, firsts = self.ranges.view(-1, 2).long().unbind(1)
-        run = torch.repeat_interleave(counts)
-        row = torch.arange(len(run), device=run.device) + (firsts - counts.cumsum(0) + counts)[run]
-        return Origins(
-            row, run // self.ranks, run % self.ranks, self.tokens[row].long(), self.columns[row].long()
-        )
+    def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*other, *self) if isinstance(other, tuple) else NotImplemented

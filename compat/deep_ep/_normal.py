@@ -9,28 +9,38 @@ from ferry_ep._native import Output
 from . import _arguments, _layout, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, entry
 from ._config import NODE_RANKS, Config
-from ._handles import Handle, Later
+from ._fields import Derived, Later, private
+from ._handles import Handle
 from ._link import Link, alive
 from ._routes import Received
 from ._streams import Streams
 from .utils import EventHandle, EventOverlap
 
 _KIND: Final = "Buffer.dispatch"
+Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, list[int] | None, tuple[Any, ...] | None, EventOverlap]
 
 
 def handle_fields(
-    rank: int, counts: torch.Tensor, tokens: torch.Tensor, in_rank: torch.Tensor, done: EventHandle | None
+    rank: int,
+    counts: torch.Tensor,
+    tokens: torch.Tensor,
+    in_rank: torch.Tensor,
+    captured: bool,
+    done: EventHandle | None,
 ) -> tuple[Any, ...]:
-    """The fields that are private to DeepEP's kernels are None."""
-    ranks = len(counts)
-    prefix = Later(lambda: counts.cumsum(0, dtype=torch.int32), done)
-    if ranks > NODE_RANKS:
-        return in_rank, None, None, None, None, None, prefix, None, None, None
+    """`counts` has the rows from each rank, and `tokens` each row's index on its rank."""
+    ranks, blank = len(counts), private(counts.device)
+
+    def prefix() -> torch.Tensor:
+        return counts.cumsum(0, dtype=torch.int32)
 
     def matrix() -> torch.Tensor:
         return torch.nn.functional.pad(prefix()[:, None], (rank, ranks - 1 - rank))
 
-    return Later(matrix), None, None, tokens, in_rank, None
+    if ranks > NODE_RANKS:
+        per_row = private(counts.device, len(tokens))  # Callers take its length for the number of rows.
+        return in_rank, *[blank] * 5, Derived(prefix, captured, done), per_row, blank, blank
+    return Derived(matrix, captured, done), blank, blank, Later(lambda: tokens), in_rank, blank
 
 
 def _counts_from_peers(link: Link, per_expert: torch.Tensor) -> list[int]:
@@ -88,7 +98,7 @@ class NormalMode:
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[Rows, MaybeTensor, MaybeTensor, list[int] | None, tuple[Any, ...] | None, EventOverlap]:
+    ) -> Dispatched:
         """Returns the rows, their local ids and weights, each expert's count, a handle and an event."""
         link = alive(self.runtime)
         device, sms = link.device, self._sms(link, config)
@@ -140,7 +150,7 @@ class NormalMode:
             scope.keep((x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, got.tensors()))
 
         sources = got.output(Output.SOURCE_COUNTS), got.output(Output.SOURCE_TOKENS)
-        fields = handle_fields(link.rank, *sources, in_rank, scope.event.event)
+        fields = handle_fields(link.rank, *sources, in_rank, link.capturing(), scope.event.event)
         aligned = [_sizes.align(count, alignment) for count in counts]
         return got.rows, ids, weights, aligned, Handle.make(_KIND, got.route, fields, by_ids), scope.event
 
@@ -171,6 +181,33 @@ class NormalMode:
                 sums = route.combine(weights, num_sms=sms)[0]
             scope.keep((x, topk_weights, bias), (out, sums))
         return out, sums, scope.event
+
+    def internode_dispatch(
+        self,
+        x: Rows,
+        handle: tuple[Any, ...] | None = None,
+        num_tokens_per_rank: MaybeTensor = None,
+        num_tokens_per_rdma_rank: MaybeTensor = None,
+        is_token_in_rank: MaybeTensor = None,
+        num_tokens_per_expert: MaybeTensor = None,
+        topk_idx: MaybeTensor = None,
+        topk_weights: MaybeTensor = None,
+        expert_alignment: int = 1,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+        *,
+        num_worst_tokens: int = 0,
+    ) -> Dispatched:
+        """The same as `dispatch`, which serves any number of nodes."""
+        layout = num_tokens_per_rank, num_tokens_per_rdma_rank, is_token_in_rank, num_tokens_per_expert
+        sizes, streams = (expert_alignment, num_worst_tokens), (async_finish, allocate_on_comm_stream)
+        return self.dispatch(
+            x, handle, *layout, topk_idx, topk_weights, *sizes, config, previous_event, *streams
+        )
+
+    internode_combine = combine
 
     def _sms(self, link: Link, config: Config | None) -> int:
         if config is not None and not isinstance(config, Config):

@@ -2,8 +2,9 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 
@@ -12,9 +13,12 @@ from ferry_ep._native import Output
 
 from . import _arguments, _sizes
 from ._arguments import MaybeTensor, at_least, entry
-from ._handles import Handle, Later, Sources
+from ._fields import Derived, private
+from ._handles import Handle
+from ._hybrid_arguments import indices_to_map, map_and_probs, token_slots, with_rows
 from ._link import Link
-from ._routes import Route, on_host
+from ._routes import Received, Route, on_host
+from ._sources import Sources
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
@@ -29,21 +33,15 @@ class HybridEpConfigInstance:
     num_of_experts_per_rank: int = 0
     num_of_ranks_per_node: int = 0
     num_of_nodes: int = 0
+    pad_multiple: int = 1
+    topk: int = 0  # The columns of `topk_idx`, or 0 for a map.
 
 
-def indices_to_map(
-    topk_idx: torch.Tensor, topk_weights: MaybeTensor, num_of_tokens: int, num_of_experts: int
-) -> tuple[torch.Tensor, MaybeTensor]:
-    """The [tokens, experts] routing map, and the weights in their experts' columns. -1 selects nothing."""
-    columns, shape = (
-        topk_idx.long().where(topk_idx != -1, num_of_experts),
-        (num_of_tokens, num_of_experts + 1),
-    )
-    routing = topk_idx.new_zeros(shape, dtype=torch.bool).scatter_(1, columns, True)[:, :-1].contiguous()
-    if topk_weights is None:
-        return routing, None
-    probs = topk_idx.new_zeros(shape, dtype=torch.float32).scatter(1, columns, topk_weights.float())
-    return routing, probs[:, :-1].contiguous()
+class _Notes(NamedTuple):
+    """What a handle remembers beside its route."""
+
+    use_fp8: bool
+    used_rows: Callable[[], int]  # Up to the last that holds a token or padding. It may wait for the device.
 
 
 def _deprecated(**values: object) -> None:
@@ -52,25 +50,16 @@ def _deprecated(**values: object) -> None:
             warnings.warn(f"{name} is deprecated", DeprecationWarning, stacklevel=4)
 
 
-def _expert_map(selected: torch.Tensor, least_rows: int) -> torch.Tensor:
-    return torch.nn.functional.pad(selected, (0, 0, 0, max(0, least_rows - len(selected))))
+def _filled_rows(local_ids: torch.Tensor) -> torch.Tensor:
+    """An unused row has no id but -1."""
+    return (local_ids >= 0).any(1).sum(0, keepdim=True, dtype=torch.int32)
 
 
-def _selected(sources: Sources, local_experts: int) -> torch.Tensor:
-    """[tokens received, local experts], by source rank and token."""
-    origins = sources.origins()
-    tokens, token_of_row = ((origins.rank << 32) + origins.token).unique(return_inverse=True)
-    selected = origins.row.new_zeros((len(tokens), local_experts), dtype=torch.bool)
-    selected[token_of_row, origins.expert] = True
-    return selected
-
-
-def _check_rows(name: str, value: Any, route: Route) -> None:
-    """A count on the GPU is not read, since that would wait."""
-    if value is not None and not getattr(value, "is_cuda", False) and int(value) != route.rows:
-        raise ValueError(
-            f"{name} is {int(value)}, but the handle's dispatch had {route.rows} rows; pass that"
-        )
+def _sized(
+    rows: int, x: torch.Tensor, probs: MaybeTensor, scales: MaybeTensor
+) -> tuple[torch.Tensor, MaybeTensor, MaybeTensor]:
+    probs, scales = (None if each is None else with_rows(each, rows) for each in (probs, scales))
+    return with_rows(x, rows), probs, scales
 
 
 class HybridEPBuffer:
@@ -121,8 +110,10 @@ class HybridEPBuffer:
         hidden_dim: int | None = None,
         num_of_tokens_per_rank: int | None = None,
         num_local_experts: int | None = None,
-        *tuning: Any,
-        **more_tuning: Any,
+        pad_multiple: int | None = None,
+        use_fp8: bool | None = None,
+        fuse_permute_dispatch: bool = False,
+        **fields: Any,
     ) -> HybridEpConfigInstance:
         """Raises `configurer.buffer_config` to this shape, and returns the shape's own."""
         most: HybridEpConfigInstance = self.configurer.buffer_config
@@ -131,7 +122,10 @@ class HybridEPBuffer:
         most.hidden_dim = max(most.hidden_dim, hidden)
         most.max_num_of_tokens_per_rank = tokens
         most.num_of_experts_per_rank = max(most.num_of_experts_per_rank, local)
-        return HybridEpConfigInstance(hidden, tokens, local, most.num_of_ranks_per_node, most.num_of_nodes)
+        nodes = most.num_of_ranks_per_node, most.num_of_nodes
+        config = HybridEpConfigInstance(hidden, tokens, local, *nodes, pad_multiple or 1)
+        vars(config).update(fields)
+        return config
 
     @entry
     def dispatch(
@@ -146,43 +140,51 @@ class HybridEPBuffer:
         num_dispatched_tokens_tensor: MaybeTensor = None,
         num_dispatched_tokens: int | None = None,
         handle: tuple[Any, ...] | None = None,
+        num_of_tokens_per_rank: int | None = None,
     ) -> tuple[torch.Tensor, MaybeTensor, MaybeTensor, tuple[Any, ...]]:
-        """Returns a row for each token that comes here, its probs for this node, its scales, and a handle."""
-        _deprecated(num_dispatched_tokens=num_dispatched_tokens)
-        link, sms = self._link, self._dispatch_sms
-        route = None if handle is None else Handle.check(handle, _PLAIN).route
+        """Returns a row for each token that comes here, its probs for this node, its scales, and a handle.
+
+        `num_dispatched_tokens` fixes the number of rows, so that the host need not wait. As in Hybrid-EP,
+        `num_dispatched_tokens_tensor` is not read: the handle has its own.
+        """
+        link, sms, name = self._link, self._dispatch_sms, "num_dispatched_tokens"
+        known = None if handle is None else Handle.check(handle, _PLAIN)
+        route = None if known is None else known.route
         x, scales = self._rows(hidden, scaling_factor, self.use_fp8, route)
-        routing, probs = self._routing(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
-        if route is not None:
-            got = route.repeat(x, scales, side=probs, num_sms=sms)
-        else:
-            assert routing is not None
-            got = link.dispatch(x, routing, routing.shape[1], "rank", scales=scales, side=probs, num_sms=sms)
-            ids, (tokens, _) = got.output(Output.TOPK_IDX), routing.shape
-            count = Later(lambda: ids.new_full((1,), len(ids)))
-            experts = Later(lambda: _expert_map(ids >= 0, link.ranks * tokens))
-            config = self._note_shape(x, routing)
-            handle = Handle.make(_PLAIN, got.route, (None, None, None, count, experts, tokens, config))
-        assert handle is not None
-        if got.side is None or not link.across:
-            return got.x, got.side, got.scales, handle
-        columns = [got.side[:, each] for each in self._node_columns(got.route)]
-        return got.x, torch.cat(columns, 1), got.scales, handle
+        routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
+        if known is not None:
+            rows = self._repeated_rows(name, num_dispatched_tokens, known)
+            got = known.route.repeat(x, scales, side=probs, num_sms=sms)
+            return *_sized(rows, got.x, self._node_probs(got), got.scales), known
+
+        assert routing is not None
+        slots = token_slots(num_of_tokens_per_rank, x.shape[0])
+        capacity = None if num_dispatched_tokens is None else at_least(name, num_dispatched_tokens, 0)
+        options: dict[str, Any] = {"capacity": capacity, "num_sms": sms}
+        got = link.dispatch(x, routing, routing.shape[1], "rank", scales=scales, side=probs, **options)
+        ids, captured = got.output(Output.TOPK_IDX), link.capturing()
+        count = Derived(lambda: _filled_rows(ids), captured)
+        chosen = Derived(lambda: with_rows(ids >= 0, max(len(ids), link.ranks * slots)), captured)
+        config = self._note_shape(x, routing, slots, None, topk_idx if routing_map is None else None)
+        fields = (*[private(link.device)] * 3, count, chosen, slots, config)
+        notes = _Notes(self.use_fp8, lambda: int(_filled_rows(ids)))
+        return got.x, self._node_probs(got), got.scales, Handle.make(_PLAIN, got.route, fields, notes)
 
     @entry
     def combine(
         self, hidden: torch.Tensor, probs: MaybeTensor = None, handle: tuple[Any, ...] | None = None
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sums of each token's rows of `hidden` and of `probs`."""
-        link, route, sms = self._link, Handle.check(handle, _PLAIN).route, self._combine_sms
-        y = _arguments.expert_rows("hidden", hidden, link.device, route.rows)
+        link, known, sms = self._link, Handle.check(handle, _PLAIN), self._combine_sms
+        route, y = known.route, self._expert_rows(hidden, known)
         if probs is None:
             return route.combine(y, num_sms=sms)
         columns = self._node_columns(route)
         widths = [each.stop - each.start for each in columns]
-        shape = (route.rows, sum(widths))
+        shape = (len(hidden), sum(widths))
         rows = _arguments.floats("probs", probs, link.device, shape, "[rows, the node's experts]")
         assert rows is not None
+        rows = with_rows(rows, route.rows)
         if link.across:
             parts, rows = rows.split(widths, 1), rows.new_zeros((route.rows, route.width))
             for each, part in zip(columns, parts, strict=True):
@@ -204,6 +206,7 @@ class HybridEPBuffer:
         scaling_factor: MaybeTensor = None,
         num_permuted_tokens: int | torch.Tensor | None = None,
         pad_multiple: int | None = None,
+        num_of_tokens_per_rank: int | None = None,
         handle: tuple[Any, ...] | None = None,
         non_blocking: bool = False,
         fuse_permute_dispatch: bool = False,
@@ -213,16 +216,19 @@ class HybridEPBuffer:
         """Returns a row for each token and local expert, its prob and scales, padded counts, and a handle."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens, use_host_meta=use_host_meta)
         link, sms = self._link, self._dispatch_sms
-        route = None if handle is None else Handle.check(handle, _PERMUTED).route
-        x, scales = self._rows(hidden, scaling_factor, self.use_fp8 if use_fp8 is None else use_fp8, route)
-        routing, probs = self._routing(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
-        if handle is not None and route is not None:
-            _check_rows("num_permuted_tokens", num_permuted_tokens, route)
-            got = route.repeat(x, scales, probs, num_sms=sms)
-            return got.x, got.weights, got.scales, None, handle
+        known = None if handle is None else Handle.check(handle, _PERMUTED)
+        route = None if known is None else known.route
+        if use_fp8 is None:
+            use_fp8 = self.use_fp8 or (known is not None and known.notes.use_fp8)
+        x, scales = self._rows(hidden, scaling_factor, use_fp8, route)
+        routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
+        if known is not None:
+            wanted = self._repeated_rows("num_permuted_tokens", num_permuted_tokens, known)
+            got = known.route.repeat(x, scales, probs, num_sms=sms)
+            return *_sized(wanted, got.x, got.weights, got.scales), None, known
 
         assert routing is not None
-        tokens, experts = routing.shape
+        experts, slots = routing.shape[1], token_slots(num_of_tokens_per_rank, x.shape[0])
         if num_of_experts_per_rank not in (None, -(-experts // link.ranks)):
             raise ValueError(
                 f"num_of_experts_per_rank is {num_of_experts_per_rank}, but the routing has {experts} "
@@ -244,20 +250,25 @@ class HybridEPBuffer:
 
         counts = got.device_counts()
         if blocking:
-            known = counts.tolist() if got.host_counts is None else got.host_counts
-            padded = on_host([_sizes.align(count, pad) for count in known], torch.int64, link.on_gpu)
+            listed = counts.tolist() if got.host_counts is None else got.host_counts
+            padded = on_host([_sizes.align(count, pad) for count in listed], torch.int64, link.on_gpu)
         else:
             padded = _sizes.align(counts.long(), pad)
         overflow = got.output(Output.OVERFLOW)
         if rows is not None:
             overflow = overflow.ne(0).int()
-        sources, per_rank = Sources.of(got, link.ranks), got.output(Output.SOURCE_COUNTS)
-        local = got.route.local_experts
-        count = Later(lambda: per_rank.sum(0, keepdim=True, dtype=torch.int32))
-        selected = Later(lambda: _expert_map(_selected(sources, local), link.ranks * tokens))
-        config = self._note_shape(x, routing)
-        fields = (None, None, None, count, selected, None, None, counts, tokens, config, overflow)
-        return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields)
+        sources, local, captured = Sources.of(got), got.route.local_experts, link.capturing()
+        # Unless the caller says how many tokens a rank may have, only the rows limit those received.
+        most = max(link.ranks * slots, got.route.rows if num_of_tokens_per_rank is None else 0)
+        received = (
+            Derived(sources.total, captured),
+            Derived(lambda: sources.chosen_experts(most, local), captured),
+        )
+        config = self._note_shape(x, routing, slots, pad, topk_idx if routing_map is None else None)
+        blank = private(link.device)
+        fields = (blank, blank, blank, *received, blank, blank, counts, slots, config, overflow)
+        notes = _Notes(use_fp8, lambda: int(_sizes.align(counts, pad).sum()))
+        return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields, notes)
 
     @entry
     def combine_with_unpermute(
@@ -272,9 +283,10 @@ class HybridEPBuffer:
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sum of each token's rows, and `probs` as [tokens, experts]."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens)
-        device, route = self._link.device, Handle.check(handle, _PERMUTED).route
-        y = _arguments.expert_rows("hidden", hidden, device, route.rows)
-        scalars = _arguments.floats("probs", probs, device, (route.rows,), "[the dispatch's rows]")
+        known = Handle.check(handle, _PERMUTED)
+        route, y = known.route, self._expert_rows(hidden, known)
+        scalars = _arguments.floats("probs", probs, y.device, (len(hidden),), "[the rows of hidden]")
+        scalars = None if scalars is None else with_rows(scalars, route.rows)
         return route.combine(y, scalars, num_sms=self._combine_sms)
 
     def _rows(
@@ -285,34 +297,39 @@ class HybridEPBuffer:
             return x, None
         return x, _arguments.matrix("scaling_factor", scales, x.device, x.shape[0])
 
-    def _routing(
-        self,
-        x: torch.Tensor,
-        routing: Any,
-        probs: Any,
-        ids: Any,
-        weights: Any,
-        experts: Any,
-        route: Route | None,
-    ) -> tuple[MaybeTensor, MaybeTensor]:
-        """The map, unless a route replaces it, and the probs."""
-        tokens, meaning = x.shape[0], "[tokens, experts]"
-        if routing is None and ids is not None:
-            ids = _arguments.ids(ids, x.device, tokens)
-            weights = _arguments.floats("topk_weights", weights, x.device, ids.shape, "[tokens, topk]")
-            experts = route.width if route else at_least("num_of_experts", experts, 1)
-            routing, spread = indices_to_map(ids, weights, tokens, experts)
-            probs = probs if spread is None else spread
-        if route is not None:
-            return None, _arguments.floats("probs", probs, x.device, (tokens, route.width), meaning)
-        if routing is None:
-            raise ValueError("routing_map is None; pass it, or topk_idx and num_of_experts, or a handle")
-        routing = _arguments.typed("routing_map", routing, x.device, (tokens, None), meaning, torch.bool)
-        return routing.contiguous(), _arguments.floats("probs", probs, x.device, routing.shape, meaning)
+    def _repeated_rows(self, name: str, value: Any, handle: Handle) -> int:
+        """A number on the GPU is read, unless a graph is being captured."""
+        if value is None or (getattr(value, "is_cuda", False) and self._link.capturing()):
+            return handle.route.rows
+        rows = at_least(name, value, 0)
+        if rows < handle.route.rows:
+            self._check_enough(f"{name} is {rows}", rows, handle)
+        return rows
 
-    def _note_shape(self, x: torch.Tensor, routing: torch.Tensor) -> HybridEpConfigInstance:
-        tokens, experts = routing.shape
-        return self.update_template_config(x.shape[1], tokens, -(-experts // self.group_size))
+    def _expert_rows(self, hidden: Any, handle: Handle) -> torch.Tensor:
+        """`hidden` may have more unused rows at its end than the dispatch gave, or fewer."""
+        rows = handle.route.rows
+        if isinstance(hidden, torch.Tensor) and hidden.dim() == 2 and hidden.shape[0] != rows:
+            if len(hidden) < rows:
+                self._check_enough(f"hidden has {len(hidden)} rows", len(hidden), handle)
+            hidden = with_rows(hidden, rows)
+        return _arguments.expert_rows("hidden", hidden, self._link.device, rows)
+
+    def _check_enough(self, given: str, rows: int, handle: Handle) -> None:
+        """It waits for the device, which a graph cannot do. There the caller's word holds."""
+        if not self._link.capturing() and rows < (used := min(handle.notes.used_rows(), handle.route.rows)):
+            raise ValueError(f"{given}, but the handle's dispatch filled {used} rows; pass at least those")
+
+    def _note_shape(
+        self, x: torch.Tensor, routing: torch.Tensor, slots: int, pad: int | None, ids: MaybeTensor
+    ) -> HybridEpConfigInstance:
+        local, topk = -(-routing.shape[1] // self.group_size), 0 if ids is None else ids.shape[1]
+        return self.update_template_config(x.shape[1], slots, local, pad, topk=topk)
+
+    def _node_probs(self, got: Received) -> MaybeTensor:
+        if got.side is None or not self._link.across:
+            return got.side
+        return torch.cat([got.side[:, each] for each in self._node_columns(got.route)], 1)
 
     def _node_columns(self, route: Route) -> list[slice]:
         """Of the experts on each rank of this node."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import deep_ep
+import hybrid_ep_cpp
 from deep_ep.hybrid_ep_buffer import indices_to_map
 from dropin import Work, assert_ints, on_drop_in, replayable, world
 from formats import FP8
@@ -33,8 +34,9 @@ def check_received(rank, work, handle, tokens):
     )
     want = maps[maps.any(1)]
     assert_ints(handle[3], [len(want)])
-    assert len(handle[4]) == max(len(want), rank.size * tokens)
+    assert len(handle[4]) >= rank.size * tokens
     assert_bits(handle[4][: len(want)], want)
+    assert not handle[4][len(want) :].any()
 
 
 def check_permuted(rank, work, rows, probs, scales):
@@ -135,6 +137,68 @@ def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
     assert_bits(buffer.dispatch_with_permute(**arguments, **fixed)[3], counts.cpu())
 
 
+@on_drop_in(2, across=False)
+def test_ids_of_any_integer_type_route_like_their_map(rank):
+    assert hasattr(hybrid_ep_cpp.HybridEpConfigInstance(), "topk")  # Only then does Megatron pass ids.
+    buffer, work = deep_ep.HybridEPBuffer(world(), 128, 8, 6), Work([8, 3])
+    x, ids, weights = work.arguments(rank)
+    options = {"hidden": x, "num_of_experts": 12, "num_of_tokens_per_rank": 8}
+    for dtype in (torch.int8, torch.uint8, torch.int16, torch.int32):
+        *outputs, _, handle = buffer.dispatch_with_permute(
+            topk_idx=ids.to(dtype), topk_weights=weights, **options
+        )
+        check_permuted(rank, work, *outputs)
+        check_received(rank, work, handle, 8)
+        assert (handle[4].shape, handle[8], handle[9].topk) == ((16, 6), 8, 5)
+    probs = inputs(rank, work)["probs"]
+    got = buffer.dispatch_with_permute(topk_idx=ids.short(), topk_weights=-weights, probs=probs, **options)
+    check_permuted(rank, work, *got[:3])
+
+
+@on_drop_in(2)
+def test_a_plain_dispatch_of_fixed_rows_replays(rank):
+    buffer, rows = deep_ep.HybridEPBuffer(world(), 128, 8, 6), 19 + rank.index
+    works = [Work([8, 11], seed=seed, layout="rank") for seed in range(3)]
+    arguments = inputs(rank, works[0])
+
+    def queue():
+        got = buffer.dispatch(**arguments, num_dispatched_tokens=rows)
+        return got, buffer.combine(got[0], handle=got[3])[0]
+
+    replay = replayable(rank, queue)
+    for work in works[1:]:
+        for name in ("hidden", "routing_map", "probs"):
+            arguments[name].copy_(inputs(rank, work)[name])
+        (hidden, probs, _, handle), out = replay()
+        assert len(hidden) == len(probs) == rows
+        work.check_rows(rank, hidden[: sum(work.tokens_from(rank.index))])
+        check_received(rank, work, handle, len(out))
+        holders = arguments["routing_map"].view(-1, 2, 6).any(2).sum(1, keepdim=True)
+        assert torch.equal(out, arguments["hidden"] * holders)
+    assert buffer._link.first.native.stats()["host_waits"] == 0
+
+
+@pytest.mark.parametrize("first", [None, 96], ids=["exact", "spare"])
+@on_drop_in(2)
+def test_a_handle_serves_any_number_of_rows_that_holds_its_tokens(rank, first):
+    buffer, work = deep_ep.HybridEPBuffer(world(), 128, 8, 6), Work([8, 11], dtype=FP8, align=PAD)
+    arguments, used = inputs(rank, work) | {"pad_multiple": PAD}, sum(work.counts(rank.index, PAD))
+    assert used + 8 < 96
+    fixed = {"num_permuted_tokens": first, "non_blocking": first is not None}
+    handle = buffer.dispatch_with_permute(**arguments, **fixed, use_fp8=True)[4]
+    y = work.combine_arguments(rank)[0]
+    for rows in (used, used + 8, torch.tensor(128, device=rank.device)):
+        outputs = buffer.dispatch_with_permute(**arguments, handle=handle, num_permuted_tokens=rows)[:3]
+        assert [len(each) for each in outputs] == [rows] * 3
+        check_permuted(rank, work, *(each[:used] for each in outputs))
+        longer = torch.cat([y, y.new_full((int(rows) - used, 128), torch.nan)])
+        out, probs = buffer.combine_with_unpermute(hidden=longer, probs=outputs[1], handle=handle)
+        assert_bits(out, work.sums(rank, "expert"))
+        assert_bits(probs, kept_probs(rank, work))
+    with pytest.raises(AssertionError, match=f"hidden has {used - 1} rows, but .* filled {used} rows"):
+        buffer.combine_with_unpermute(hidden=y[:-1], handle=handle)
+
+
 @on_drop_in(2)
 def test_any_token_counts_work_and_the_shape_grows(rank):
     buffer = deep_ep.HybridEPBuffer(world(), 8, 8, 1)
@@ -205,7 +269,9 @@ def test_settings_and_bad_arguments(rank):
         "num_of_experts_per_rank is 5": {"num_of_experts_per_rank": 5},
         "num_permuted_tokens is None": {"non_blocking": True},
         "num_permuted_tokens is 6;": {"non_blocking": True, "num_permuted_tokens": 6, "pad_multiple": 4},
-        "num_permuted_tokens is 60, but": {"handle": handle, "num_permuted_tokens": 60},
+        "num_permuted_tokens is 3, but": {"handle": handle, "num_permuted_tokens": 3},
+        "num_of_tokens_per_rank is 7, but hidden has 8": {"num_of_tokens_per_rank": 7},
+        "topk_idx has dtype torch.float32": {"routing_map": None, "topk_idx": arguments["probs"]},
     }.items():
         with pytest.raises(AssertionError, match=message):
             buffer.dispatch_with_permute(**(arguments | options))
@@ -222,3 +288,4 @@ def test_indices_to_map():
     assert probs.tolist() == [[0.25, 0, 0.5], [0, 2, 0]]
     assert torch.autograd.grad(probs.sum(), weights)[0].tolist() == [[1, 1], [0, 1]]
     assert indices_to_map(ids.int(), None, 2, 3)[1] is None
+    assert indices_to_map(torch.tensor([[3, -7, 1, 900]]), None, 1, 3)[0].tolist() == [[False, True, False]]

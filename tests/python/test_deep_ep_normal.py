@@ -195,7 +195,7 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
         "config is a dict": lambda: buffer.dispatch(x, handle, config={}),
         "previous_event is a str": lambda: buffer.dispatch(x, handle, previous_event="now"),
         "12": lambda: buffer.dispatch(x, topk_idx=bad_ids, **layout_of(buffer, bad_ids, 12)[0]),
-        "handle is a tuple": lambda: buffer.combine(rows, tuple(handle)),
+        "handle is a tuple with none": lambda: buffer.combine(rows, tuple(each.clone() for each in handle)),
         "x has shape": lambda: buffer.combine(rows[1:], handle),
         "bias has dtype torch.float32": lambda: buffer.combine(rows, handle, bias=x.float()),
         "new_num_sms is 7": lambda: buffer.set_num_sms(7),

@@ -1,0 +1,82 @@
+"""Tables of the tokens that a dispatch received. Their shapes are fixed, and no index leaves its range."""
+
+from typing import Final, NamedTuple
+
+import torch
+
+from ferry_ep._native import Output
+
+from ._routes import Received
+
+_NO_TOKEN: Final = 1 << 62
+
+
+class Origins(NamedTuple):
+    """An entry for each row of the expert layout that holds a token, and then unused ones."""
+
+    row: torch.Tensor
+    expert: torch.Tensor
+    rank: torch.Tensor
+    token: torch.Tensor
+    place: torch.Tensor  # Among the tokens received, by rank and token. An unused entry has the table's rows.
+
+
+class Sources(NamedTuple):
+    """The outputs of a dispatch that say where its rows came from."""
+
+    per_rank: torch.Tensor
+    tokens: torch.Tensor
+    ranges: torch.Tensor | None  # These two are None in the rank layout.
+    columns: torch.Tensor | None
+
+    @classmethod
+    def of(cls, got: Received) -> "Sources":
+        made = got.flight.made
+        by_expert = made.get(Output.SOURCE_RANGES), made.get(Output.SOURCE_COLUMNS)
+        return cls(made[Output.SOURCE_COUNTS], made[Output.SOURCE_TOKENS], *by_expert)
+
+    def total(self) -> torch.Tensor:
+        return self.per_rank.sum(0, keepdim=True, dtype=torch.int32)
+
+    def chosen_experts(self, rows: int, local_experts: int) -> torch.Tensor:
+        """Which local experts each token chose, as [rows, local experts]. For the expert layout."""
+        origins = self._origins(rows)
+        table = self.tokens.new_zeros((rows + 1) * local_experts, dtype=torch.bool)
+        table.scatter_(0, origins.place * local_experts + origins.expert, True)
+        return table.view(rows + 1, local_experts)[:rows]
+
+    def metadata(self, rows: int, topk: int, most_tokens: int) -> torch.Tensor:
+        """For each token: its global id, a private column, and the row of each choice. The rest is -1."""
+        width = topk + 2
+        table = self.tokens.new_full((rows + 1, width), -1)
+        if self.columns is None:
+            tokens = self.tokens[:rows]
+            ranks = _runs(self.per_rank, len(tokens))
+            table[: len(tokens), 0] = (ranks * most_tokens + tokens).where(ranks < len(self.per_rank), -1)
+        else:
+            origins = self._origins(rows)
+            firsts, columns = origins.place * width, self.columns[origins.row].clamp(0, topk - 1)
+            table.view(-1).scatter_(0, firsts, (origins.rank * most_tokens + origins.token).int())
+            table.view(-1).scatter_(0, firsts + 2 + columns, origins.row.int())
+        return table[:rows]
+
+    def _origins(self, table_rows: int) -> Origins:
+        assert self.ranges is not None
+        # A run is the rows that one rank gave one expert.
+        counts, firsts = self.ranges.view(-1, 2).long().unbind(1)
+        ranks, rows = len(self.per_rank), len(self.tokens)
+        run = _runs(counts, rows)
+        unused, run = run >= len(counts), run.clamp(max=len(counts) - 1)
+        row = torch.arange(rows, device=run.device) + (firsts + counts - counts.cumsum(0))[run]
+        row = row.clamp(0, rows - 1)
+        rank, token = run % ranks, self.tokens[row].long()
+
+        keys, order = ((rank << 32) + token).masked_fill(unused, _NO_TOKEN).sort()
+        sorted_places = keys.diff(prepend=keys[:1]).ne(0).cumsum(0)
+        place = torch.empty_like(order).scatter_(0, order, sorted_places)
+        return Origins(row, run // ranks, rank, token, place.clamp(max=table_rows).where(~unused, table_rows))
+
+
+def _runs(counts: torch.Tensor, length: int) -> torch.Tensor:
+    """Like `repeat_interleave`, in a fixed length. Entries past the last run get the number of runs."""
+    return torch.searchsorted(counts.cumsum(0), torch.arange(length, device=counts.device), right=True)

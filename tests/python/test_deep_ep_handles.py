@@ -1,0 +1,254 @@
+"""Handles that callers take apart, and the fields of theirs that are computed only when read."""
+
+import contextlib
+import copy
+import gc
+import inspect
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import deep_ep
+from deep_ep import _link
+from deep_ep._sources import Sources
+from dropin import Work, assert_ints, elastic, layout_of, on_drop_in, replayable, world
+from ranks import ONLY_ON_GPU
+from reference import assert_bits
+
+MOST = 16
+
+
+class Kind:
+    """One kind of dispatch with no host wait, its combine, and its derived fields."""
+
+    def __init__(self, name):
+        self.name = name
+        if name in ("normal", "low_latency"):
+            self.buffer = deep_ep.Buffer(world(), 1 << 20)
+        elif name in ("plain", "permuted"):
+            self.buffer = deep_ep.HybridEPBuffer(world(), 128, MOST, 6)
+        else:
+            self.buffer = elastic()
+
+    def dispatch(self, x, ids):
+        """The rows and the handle."""
+        buffer, by_ids = self.buffer, {"hidden": x, "topk_idx": ids, "num_of_experts": 12}
+        if self.name == "normal":
+            got = buffer.dispatch(x, topk_idx=ids, num_worst_tokens=32, **layout_of(buffer, ids, 12)[0])
+        elif self.name == "low_latency":
+            got = buffer.low_latency_dispatch(x, ids, MOST, 12, use_fp8=False)
+        elif self.name == "plain":
+            got = buffer.dispatch(**by_ids, num_dispatched_tokens=32)
+        elif self.name == "permuted":
+            got = buffer.dispatch_with_permute(**by_ids, num_permuted_tokens=160, non_blocking=True)
+        else:
+            got = buffer.dispatch(
+                x, ids, num_experts=12, do_cpu_sync=False, do_expand=self.name == "expanded"
+            )
+        return got[0], next(each for each in got if isinstance(each, tuple | deep_ep.EPHandle))
+
+    def combine(self, rows, ids, handle):
+        if self.name == "low_latency":
+            return self.buffer.low_latency_combine(rows, ids, torch.ones_like(ids).float(), handle)[0]
+        if self.name == "permuted":
+            return self.buffer.combine_with_unpermute(hidden=rows, handle=handle)[0]
+        return self.buffer.combine(rows, handle=handle)[0]
+
+    def derived(self, handle):
+        if isinstance(handle, deep_ep.EPHandle):
+            return [handle.recv_src_metadata]
+        return [handle[0]] if self.name == "normal" else [handle[3], handle[4]]
+
+
+def fields_of(handle):
+    if not isinstance(handle, deep_ep.EPHandle):
+        return list(handle)
+    return [getattr(handle, name) for name in inspect.signature(deep_ep.EPHandle).parameters]
+
+
+def assemble(like, fields):
+    return deep_ep.EPHandle(*fields) if like is deep_ep.EPHandle else tuple(fields)
+
+
+def through_autograd(fields):
+    """Saves the tensors among them for a backward pass, and returns what that gets."""
+    restored = []
+
+    class Saves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in fields))
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            restored.extend(ctx.saved_tensors)
+            return gradient
+
+    # With hooks, as in activation checkpointing, backward gets other Python objects than were saved.
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each):
+        Saves.apply(torch.ones((), requires_grad=True)).backward()
+    return [old if new is None else new for old, new in zip(fields, restored, strict=True)]
+
+
+@pytest.mark.parametrize("name", ["normal", "low_latency", "plain", "permuted", "compact", "expanded"])
+@on_drop_in(2, across=False)
+def test_a_handle_survives_being_taken_apart(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16]).arguments(rank)
+    rows, handle = kind.dispatch(x, ids)
+    want, like = kind.combine(rows, ids, handle), type(handle)
+    assert want.any()
+    forms = [copy.copy(handle), assemble(like, fields_of(handle))]
+    if like is not deep_ep.EPHandle:
+        assert all(each.device == rank.device for each in handle[:2])
+        assert not any(each is None for each in handle)
+        forms += [list(handle), handle[:1] + handle[1:], (handle + (0,))[:-1]]  # noqa: RUF005
+    for form in forms:
+        assert_bits(kind.combine(rows, ids, form), want)
+
+    gc.disable()  # So that a reference cycle would keep the route.
+    try:
+        rows, handle = kind.dispatch(x, ids)
+        route = handle._route if like is deep_ep.EPHandle else handle.route
+        plan, fields = weakref.ref(route.plan), fields_of(handle)
+        del handle, route
+        assert_bits(kind.combine(rows, ids, assemble(like, fields)), want)
+        del fields
+        assert plan() is None
+    finally:
+        gc.enable()
+
+    rows, handle = kind.dispatch(x, ids)
+    fields = through_autograd(fields_of(handle))
+    del handle
+    assert_bits(kind.combine(rows, ids, assemble(like, fields)), want)
+
+
+@on_drop_in(1)
+def test_fields_that_make_no_handle_are_refused(rank):
+    kind, (x, ids, _) = Kind("normal"), Work([9]).arguments(rank)
+    (rows, first), (_, second) = kind.dispatch(x, ids), kind.dispatch(x, ids)
+    for message, handle in {
+        "several dispatches": first[:3] + second[3:],
+        "has 5 fields; pass all 6": first[:5],
+        "is a dict": {},
+        "is from Buffer.low_latency_dispatch": tuple(kind.buffer.low_latency_dispatch(x, ids, MOST, 12)[2]),
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            kind.combine(rows, ids, handle)
+    fields = fields_of(Kind("compact").dispatch(x, ids)[1])
+    with pytest.raises(AssertionError, match="not from a dispatch's EPHandle"):
+        deep_ep.EPHandle(*(each.clone() if isinstance(each, torch.Tensor) else each for each in fields))
+
+
+def replayable_in_place(rank, queue):
+    """Like `replayable`, but on CPU too a replay changes the first call's outputs and returns no new ones."""
+    if rank.on_gpu:
+        return replayable(rank, queue)
+    dispatch = _link.Link.dispatch
+
+    def outputs_of_queue():
+        outputs = []
+
+        def recording(*arguments, **keywords):
+            got = dispatch(*arguments, **keywords)
+            outputs.extend(got.flight.made.values())
+            return got
+
+        with (
+            mock.patch.object(_link.Link, "dispatch", recording),
+            mock.patch.object(_link.Link, "capturing", return_value=True),
+        ):
+            return outputs, queue()
+
+    kept, results = outputs_of_queue()
+
+    def replay():
+        for old, new in zip(kept, outputs_of_queue()[0], strict=True):
+            old.copy_(new)
+        return results
+
+    return replay
+
+
+@pytest.mark.parametrize("name", ["normal", "plain", "permuted", "compact", "expanded"])
+@on_drop_in(2, across=False)
+def test_derived_fields_follow_a_replay(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16], topk=2).arguments(rank)
+    replay = replayable_in_place(rank, lambda: kind.dispatch(x, ids)[1])
+    handle = replay()
+    with torch.inference_mode():
+        fields = kind.derived(handle)
+    views, copies = [each[:1].detach().view(-1) for each in fields], [each.clone() for each in fields]
+    firsts = [each.tolist() for each in fields]
+    for seed in range(1, 4):
+        ids.copy_(Work([9, 16], topk=2, seed=seed).arguments(rank)[1])
+        ids[: 2 * seed] = -1
+        wants = kind.derived(kind.dispatch(x, ids)[1])
+        assert all(type(each) is torch.Tensor for each in wants)
+        replay()
+        # Each way comes first in one turn, since any read brings the others up to date.
+        for index, want in enumerate(wants):
+            if seed == 1:
+                assert torch.equal(want, other=fields[index])
+            elif seed == 2:
+                assert views[index].tolist() == want[:1].view(-1).tolist()
+            else:
+                fetched = kind.derived(handle)[index]
+                with torch._C.DisableTorchFunctionSubclass():  # As a C++ extension reads it.
+                    assert torch.equal(fetched, want)
+    assert [each.tolist() for each in copies] == firsts != [each.tolist() for each in fields]
+
+
+@ONLY_ON_GPU
+@pytest.mark.parametrize("name", ["normal", "plain", "permuted", "compact", "expanded"])
+@on_drop_in(2, across=False)
+def test_derived_fields_can_be_read_in_a_graph(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16], topk=2).arguments(rank)
+    replay = replayable(rank, lambda: [each.clone() for each in kind.derived(kind.dispatch(x, ids)[1])])
+    for seed in (1, 2):
+        ids.copy_(Work([9, 16], topk=2, seed=seed).arguments(rank)[1])
+        for got, want in zip(replay(), kind.derived(kind.dispatch(x, ids)[1]), strict=True):
+            assert_bits(got, want.cpu())
+
+
+@contextlib.contextmanager
+def operators():
+    """The names of the torch operators that run within."""
+    names = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.append(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with Recorder():
+        yield names
+
+
+@on_drop_in(1)
+def test_derived_fields_cost_nothing_until_they_are_read(rank):
+    kind, (x, ids, _) = Kind("permuted"), Work([9]).arguments(rank)
+    with operators() as unread:
+        rows, handle = kind.dispatch(x, ids)
+        kind.combine(rows, ids, handle)
+        assert_ints(handle[-1], [0])
+    with operators() as read:
+        kind.derived(handle)
+    assert {"sort", "sum"} <= set(read) - set(unread)
+    assert "_local_scalar_dense" not in read  # Which would wait for the device.
+
+
+@pytest.mark.parametrize("rows", [0, 1, 40])
+def test_tables_of_sources_bear_junk(rows):
+    """Outputs hold junk until a graph's first replay, and on a GPU an index out of range is fatal."""
+    random = torch.Generator().manual_seed(rows)
+    for most in (5, 2**31 - 1):
+        junk = [torch.randint(-most, most, (size,), generator=random).int() for size in (2, rows, 12, rows)]
+        assert Sources(*junk).chosen_experts(7, 3).shape == (7, 3)
+        assert (
+            Sources(*junk).metadata(7, 2, 4).shape == Sources(*junk[:2], None, None).metadata(7, 2, 4).shape
+        )
