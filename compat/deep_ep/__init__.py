@@ -2,11 +2,14 @@
 
 import torch
 
+from . import comm
 from ._config import Config
 from ._domains import get_logical_domain_size, get_physical_domain_size
 from ._ep_handle import EPHandle
 from .buffers.elastic import ElasticBuffer
+from .buffers.ep import EPBuffer, get_num_allocation_alignment
 from .buffers.legacy import Buffer
+from .comm import destroy_all_managed_nccl_comm
 from .hybrid_ep_buffer import HybridEPBuffer, HybridEpConfigInstance
 from .utils import EventHandle, EventOverlap
 
@@ -16,13 +19,17 @@ topk_idx_t = torch.int64
 __all__ = [
     "Buffer",
     "Config",
+    "EPBuffer",
     "EPHandle",
     "ElasticBuffer",
     "EventHandle",
     "EventOverlap",
     "HybridEPBuffer",
     "HybridEpConfigInstance",
+    "comm",
+    "destroy_all_managed_nccl_comm",
     "get_logical_domain_size",
+    "get_num_allocation_alignment",
     "get_physical_domain_size",
     "topk_idx_t",
 ]

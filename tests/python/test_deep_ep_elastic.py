@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -206,6 +207,81 @@ def test_barrier_waits_for_all_ranks(rank):
     assert buffer.runtime is None
 
 
+@on_drop_in(2)
+def test_domain_sizes_are_local_once_they_are_known(rank):
+    asked, used = (torch.distributed.new_group(backend="gloo") for _ in range(2))
+    want = (2, 1) if rank.provider else (1, 2)
+    assert deep_ep.get_physical_domain_size(asked) == want
+    buffer = deep_ep.ElasticBuffer(used, 0, allow_hybrid_mode=False)
+    with mock.patch.object(torch.distributed, "all_gather_object", side_effect=AssertionError):
+        for group in (asked, used):
+            assert deep_ep.get_physical_domain_size(group) == deep_ep.get_logical_domain_size(group) == want
+        assert deep_ep.get_physical_domain_size(buffer) == want
+        assert deep_ep.get_logical_domain_size(buffer) == (1, 2)
+
+
+def ep_buffer(**options):
+    return deep_ep.EPBuffer(world(), None, MOST, 128, num_gpu_timeout_secs=20, **options)
+
+
+@pytest.mark.parametrize("expand", [False, True])
+@on_drop_in(2)
+def test_ep_buffer_returns_results_at_once_or_from_the_wait(rank, expand):
+    buffer, work = ep_buffer(), work_for([16, 9], expand)
+    *outputs, handle, _ = dispatch(rank, buffer, work)
+    check_outputs(rank, work, *outputs)
+    check_combine(rank, buffer, work, handle, outputs[2], ("rank",))
+    deep_ep.comm.barrier(buffer, wait_comm_stream=False)
+
+    deferred = {"async_with_compute_stream": True, "defer_epilogue": True}
+    event = dispatch(rank, buffer, work, **deferred)
+    *outputs, handle = event.wait()
+    assert event.wait() is None
+    check_outputs(rank, work, *outputs)
+    check_handle(rank, buffer, work, handle)
+    y, batch = work.combine_arguments(rank)[0], work.batches[rank.index]
+    out, weights = buffer.combine(y, handle, outputs[2], **deferred).current_stream_wait(release_handle=True)
+    assert_bits(out, work.sums(rank, "column"))
+    assert_bits(weights, batch.weights.where(batch.ids >= 0, 0))
+
+    # As when a shared expert writes the bias while the rows travel.
+    bias = torch.full_like(out, torch.nan)
+    event = buffer.combine(y, handle, bias=bias, **deferred)
+    rank.delay(0.01)
+    bias.copy_(treacherous(bias.shape, 70))
+    assert_bits(event.wait()[0], work.sums(rank, "column", biases=[bias]))
+
+
+@on_drop_in(2)
+def test_ep_buffer_sums_into_fp32(rank):
+    buffer = ep_buffer()
+    x = torch.ones(3, 128, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.tensor([[0, 2]] * 3, device=rank.device)
+    for expand in (False, True):
+        rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=4, do_expand=expand)
+        out = buffer.combine(rows * (1, 512)[rank.index], handle, bias=x / 4, use_fp32_output=True)[0]
+        assert_bits(out, torch.full((3, 128), 513.25))
+
+
+@on_drop_in(1)
+def test_ep_buffer_refuses_what_upstream_does_and_load_balancing(rank):
+    buffer, work = ep_buffer(lb_allocation_plan_or_num_bytes=2 << 20), Work([4], 6, layout="rank")
+    assert buffer.num_bytes % deep_ep.get_num_allocation_alignment() == 0
+    rows, _, _, handle, _ = dispatch(rank, buffer, work)
+    for message, call in {
+        "do_handle_copy is True": lambda: dispatch(rank, buffer, work, do_handle_copy=True),
+        "async_with_compute_stream=True": lambda: buffer.combine(rows, handle, defer_epilogue=True),
+        "bias has shape": lambda: buffer.combine(
+            rows, handle, bias=rows[:1], async_with_compute_stream=True, defer_epilogue=True
+        ),
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            call()
+    for call in (buffer.lb_get_theoretical_num_sms, buffer.lb_prefetch_weights, buffer.lb_reduce_grads):
+        with pytest.raises(NotImplementedError, match="load balancing"):
+            call()
+
+
 @on_drop_in(2, across=False)
 def test_a_silent_rank_is_named_after_the_timeout(rank):
     buffer = elastic(num_gpu_timeout_secs=1)
@@ -231,6 +307,9 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
         "topk_idx was passed with handle": lambda: buffer.dispatch(x, ids, handle=handle, do_expand=True),
         "do_cpu_sync was passed": lambda: buffer.dispatch(x, handle=handle, do_cpu_sync=True, do_expand=True),
         "do_expand is False": lambda: buffer.dispatch(x, handle=handle),
+        "num_experts is 8, but the handle has 6": lambda: buffer.dispatch(
+            x, handle=handle, do_expand=True, num_experts=8
+        ),
         "handle is a tuple": lambda: buffer.combine(rows, ()),
         "topk_weights has shape": lambda: buffer.combine(rows, handle, weights[:, None]),
         "num_sms is -1": lambda: buffer.combine(rows, handle, num_sms=-1),

@@ -21,6 +21,10 @@ ROOT = Path(__file__).parents[2]
     ("module", "names"),
     [
         ("deep_ep.utils", "EventHandle EventOverlap"),
+        ("deep_ep.utils.event", "EventHandle EventOverlap"),
+        ("deep_ep.comm", "get_physical_domain_size get_logical_domain_size destroy_all_managed_nccl_comm"),
+        ("deep_ep.buffers.ep", "EPBuffer EPHandle"),
+        ("hybrid_ep_cpp", "HybridEpConfigInstance"),
         ("deep_ep.buffer", "Buffer"),
         ("deep_ep.buffers.legacy", "Buffer"),
         ("deep_ep.buffers.elastic", "ElasticBuffer EPHandle"),
@@ -42,6 +46,7 @@ def test_versions():
 
 STREAM = "previous_event async_finish allocate_on_comm_stream"
 EVENTS = "previous_event previous_event_before_epilogue async_with_compute_stream allocate_on_comm_stream"
+ONE_EVENT = "previous_event async_with_compute_stream allocate_on_comm_stream"
 POSITIONAL = {
     "Buffer.__init__": "group num_nvl_bytes num_rdma_bytes low_latency_mode num_qps_per_rank "
     "allow_nvlink_for_low_latency_mode allow_mnnvl explicitly_destroy enable_shrink comm",
@@ -49,6 +54,9 @@ POSITIONAL = {
     "Buffer.dispatch": "x handle num_tokens_per_rank num_tokens_per_rdma_rank is_token_in_rank "
     f"num_tokens_per_expert topk_idx topk_weights expert_alignment num_worst_tokens config {STREAM}",
     "Buffer.combine": f"x handle topk_weights bias config {STREAM}",
+    "Buffer.internode_dispatch": "x handle num_tokens_per_rank num_tokens_per_rdma_rank is_token_in_rank "
+    f"num_tokens_per_expert topk_idx topk_weights expert_alignment config {STREAM}",
+    "Buffer.internode_combine": f"x handle topk_weights bias config {STREAM}",
     "Buffer.low_latency_dispatch": "x topk_idx num_max_dispatch_tokens_per_rank num_experts "
     "cumulative_local_expert_recv_stats dispatch_wait_recv_cost_stats use_fp8 round_scale use_ue8m0 "
     "async_finish return_recv_hook",
@@ -58,8 +66,17 @@ POSITIONAL = {
     f"num_max_tokens_per_rank expert_alignment num_sms num_qps {EVENTS} handle do_handle_copy do_cpu_sync "
     "do_expand do_zero_padding use_tma_aligned_col_major_sf",
     "ElasticBuffer.combine": f"x handle topk_weights bias num_sms num_qps {EVENTS}",
+    "EPBuffer.__init__": "group num_bytes num_max_tokens_per_rank hidden num_topk use_fp8_dispatch "
+    "lb_allocation_plan_or_num_bytes deterministic allow_hybrid_mode allow_multiple_reduction "
+    "prefer_overlap_with_compute sl_idx num_allocated_qps num_cpu_timeout_secs num_gpu_timeout_secs "
+    "explicitly_destroy",
+    "EPBuffer.dispatch": "x topk_idx topk_weights cumulative_local_expert_recv_stats num_experts "
+    f"num_max_tokens_per_rank expert_alignment num_sms num_qps {ONE_EVENT} handle do_handle_copy do_cpu_sync "
+    "do_expand do_zero_padding use_tma_aligned_col_major_sf defer_epilogue",
+    "EPBuffer.combine": f"x handle topk_weights bias num_sms num_qps {ONE_EVENT} defer_epilogue "
+    "use_fp32_output",
     "HybridEPBuffer.dispatch": "hidden scaling_factor topk_idx topk_weights num_of_experts probs routing_map "
-    "num_dispatched_tokens_tensor num_dispatched_tokens handle",
+    "num_dispatched_tokens_tensor num_dispatched_tokens handle num_of_tokens_per_rank",
     "HybridEPBuffer.combine": "hidden probs handle",
 }
 
@@ -110,8 +127,10 @@ def test_layout_of_more_than_eight_ranks(rank, tokens, topk, experts, ranks):
 def test_more_than_eight_ranks_get_the_internode_handle():
     in_rank = torch.ones(3, 20, dtype=torch.bool)
     counts = torch.arange(20, dtype=torch.int32)
-    handle = _normal.Handle(_normal.handle_fields(3, counts, counts, in_rank, None))
-    assert len(handle) == 10
+    fields = _normal.handle_fields(3, counts, counts[:7], in_rank, False, None)
+    handle = _normal.Handle.make("Buffer.dispatch", None, fields)
+    assert (len(handle), len(handle[7])) == (10, 7)
+    assert all(isinstance(each, torch.Tensor) for each in handle)
     assert handle[0] is in_rank
     assert_ints(handle[-4], [rank * (rank + 1) // 2 for rank in range(20)])
 
@@ -121,6 +140,8 @@ def test_events(rank):
     calls = []
     event = deep_ep.EventOverlap(deep_ep.EventHandle(), extra_tensors=(1,))
     event.register_hook_after_wait(lambda: calls.append("hook"))
+    with pytest.raises(AssertionError, match="hook_after_wait is set already"):
+        event.register_hook_after_wait(print)
     with event:
         assert calls == []
     event.current_stream_wait()

@@ -1,0 +1,187 @@
+"""DeepEP 2.5's `EPBuffer`."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from .._arguments import MaybeTensor, Rows, at_least, entry
+from .._ep_base import PAGE_BYTES, Combined, Dispatched, EPBase
+from .._ep_handle import EPHandle
+from .._streams import Scope
+from ..utils import EventHandle, EventOverlap
+
+__all__ = ["EPBuffer", "EPHandle", "get_num_allocation_alignment"]
+
+
+def get_num_allocation_alignment() -> int:
+    """The size hints are multiples of this many bytes. Ferry takes other sizes too."""
+    return PAGE_BYTES
+
+
+def _refuse_load_balancing(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} is part of DeepEP's load balancing, which Ferry lacks; "
+        "move the experts' weights and gradients with torch.distributed"
+    )
+
+
+def _deferred(results: Dispatched | Combined) -> EventOverlap:
+    """The call is queued in full. Waiting for the event hands its results over."""
+    event, outputs = results[-1], results[:-1]
+    event.register_hook_after_wait(lambda: outputs)
+    return event
+
+
+class EPBuffer(EPBase):
+    @entry
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        lb_allocation_plan_or_num_bytes: int = 0,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int | None = None,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: float | None = None,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        """Collective. The shape only sizes the window, and the order of rows is always deterministic."""
+        if not isinstance(lb_allocation_plan_or_num_bytes, int):
+            _refuse_load_balancing("a plan in lb_allocation_plan_or_num_bytes")
+        self.num_lb_bytes = at_least("lb_allocation_plan_or_num_bytes", lb_allocation_plan_or_num_bytes, 0)
+        super().__init__(
+            group,
+            num_bytes=num_bytes,
+            num_max_tokens_per_rank=num_max_tokens_per_rank,
+            hidden=hidden,
+            num_topk=num_topk,
+            deterministic=deterministic,
+            allow_hybrid_mode=allow_hybrid_mode,
+            allow_multiple_reduction=allow_multiple_reduction,
+            prefer_overlap_with_compute=prefer_overlap_with_compute,
+            num_allocated_qps=num_allocated_qps,
+            num_gpu_timeout_secs=num_gpu_timeout_secs,
+            explicitly_destroy=explicitly_destroy,
+        )
+
+    @entry
+    def barrier(
+        self,
+        wait_comm_stream: bool = True,
+        with_cpu_sync: bool = False,
+        sequential: bool = True,
+        context_idx: int | None = None,
+    ) -> None:
+        """On the device. `with_cpu_sync` makes the host wait for it too."""
+        self._barrier(wait_comm_stream, with_cpu_sync)
+
+    @entry
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: MaybeTensor = None,
+        topk_weights: MaybeTensor = None,
+        cumulative_local_expert_recv_stats: MaybeTensor = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = False,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+        defer_epilogue: bool = False,
+    ) -> Dispatched | EventOverlap:
+        """Returns the rows, their local ids and weights, a handle and an event.
+
+        With `defer_epilogue` it returns only the event, whose `wait()` returns the others.
+        """
+        if do_handle_copy:
+            raise ValueError("do_handle_copy is True; leave it out, as the handle keeps topk_idx itself")
+        scope = self._scope(
+            previous_event, async_with_compute_stream, allocate_on_comm_stream, defer_epilogue
+        )
+        results = self._dispatch(
+            scope,
+            x,
+            topk_idx,
+            topk_weights,
+            stats=cumulative_local_expert_recv_stats,
+            num_experts=num_experts,
+            num_max_tokens_per_rank=num_max_tokens_per_rank,
+            expert_alignment=expert_alignment,
+            num_sms=num_sms,
+            handle=handle,
+            do_handle_copy=do_handle_copy,
+            do_cpu_sync=do_cpu_sync,
+            do_expand=do_expand,
+            column_scales=use_tma_aligned_col_major_sf,
+        )
+        return _deferred(results) if defer_epilogue else results
+
+    @entry
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: EPHandle,
+        topk_weights: MaybeTensor = None,
+        bias: Rows | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        defer_epilogue: bool = False,
+        use_fp32_output: bool = False,
+    ) -> Combined | EventOverlap:
+        """Returns the plain sum of each token's rows, each choice's weight from its owner, and an event.
+
+        With `defer_epilogue` it returns only the event, whose `wait()` reads `bias` and returns the others.
+        """
+        scope = self._scope(
+            previous_event, async_with_compute_stream, allocate_on_comm_stream, defer_epilogue
+        )
+        inputs = x, handle, topk_weights, bias, num_sms
+        if not defer_epilogue or bias is None:
+            results = self._combine(scope, *inputs, use_fp32_output)
+            return _deferred(results) if defer_epilogue else results
+
+        # The caller may still write the bias, and a sum starts with it. So the whole call runs in the wait.
+        @entry
+        def combine() -> tuple[torch.Tensor, MaybeTensor]:
+            return self._combine(self._streams.scope(None, False, True), *inputs, use_fp32_output)[:2]
+
+        with scope:
+            self._combine_inputs(*inputs)
+        scope.event.register_hook_after_wait(combine)
+        return scope.event
+
+    def lb_get_theoretical_num_sms(self) -> NoReturn:
+        _refuse_load_balancing("lb_get_theoretical_num_sms")
+
+    def lb_prefetch_weights(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        _refuse_load_balancing("lb_prefetch_weights")
+
+    def lb_reduce_grads(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        _refuse_load_balancing("lb_reduce_grads")
+
+    def _scope(self, previous: EventHandle | None, asynchronous: bool, allocate: bool, defer: bool) -> Scope:
+        if defer and not asynchronous:
+            raise ValueError(
+                "defer_epilogue is True, which needs an event; pass async_with_compute_stream=True"
+            )
+        return self._streams.scope(previous, asynchronous, allocate)
