@@ -45,18 +45,17 @@ def handle_fields(
 
 def _counts_from_peers(link: Link, per_expert: torch.Tensor) -> list[int]:
     link.check_host_wait()
-    experts = len(per_expert)
-    rows = torch.nn.functional.pad(per_expert, (0, -experts % link.ranks)).reshape(link.ranks, -1)
-    return link.all_to_all(rows).sum(0).tolist()[: len(link.local_experts(experts))]
+    return link.all_to_all(per_expert.contiguous().view(link.ranks, -1)).sum(0).tolist()
 
 
 def _localised(
     got: Received, weights: MaybeTensor, ids: torch.Tensor, local: range
 ) -> tuple[MaybeTensor, MaybeTensor]:
-    """For a dispatch that was routed by the map."""
-    sent = got.route.repeat(ids, weights, num_sms=got.flight.call.num_sms)
+    """For a dispatch that was routed by the map. The ids travel as int64, as ranks may differ in the type."""
+    sent = got.route.repeat(ids.long(), weights, num_sms=got.flight.call.num_sms)
     here = (sent.x >= local.start) & (sent.x < local.stop) & (got.output(Output.TOPK_IDX) >= 0)
-    return (sent.x - local.start).where(here, -1), None if sent.scales is None else sent.scales.where(here, 0)
+    local_ids = (sent.x - local.start).where(here, -1).to(ids.dtype)
+    return local_ids, None if sent.scales is None else sent.scales.where(here, 0)
 
 
 class NormalMode:
@@ -75,10 +74,10 @@ class NormalMode:
     ) -> tuple[torch.Tensor, MaybeTensor, torch.Tensor, torch.Tensor, EventOverlap]:
         """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map. Local."""
         link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
+        link.local_experts(experts)  # Refuses a number that the ranks cannot share.
         with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             layout = _layout.count(link.first, _arguments.ids(topk_idx, link.device), experts, link.ranks)
             scope.keep((topk_idx,), layout)
-        _layout.remember(layout[3], topk_idx, experts)
         return *layout, scope.event
 
     @entry
@@ -125,6 +124,7 @@ class NormalMode:
             )
             experts, alignment = per_expert.shape[0], at_least("expert_alignment", expert_alignment, 1)
             capacity = at_least("num_worst_tokens", num_worst_tokens, 0) or None
+            local, wanted = link.local_experts(experts), in_rank.contiguous()
             ids = weights = None
             if topk_idx is None:
                 _arguments.leave_out("without topk_idx", topk_weights=topk_weights)
@@ -138,15 +138,21 @@ class NormalMode:
                 "sources": True,
                 "num_sms": sms,
             }
-            by_ids = topk_idx is not None and _layout.follows_from(in_rank, topk_idx, experts)
-            if ids is not None and by_ids:
-                got = link.dispatch(data, ids, experts, "rank", weights=weights, **options)
+            # The map decides where a token goes. The ids nearly always say the same, and one call by them
+            # also gives the local ids and the counts. Only a host wait tells all ranks whether they did.
+            by_ids = False
+            if ids is not None and capacity is None:
+                got = link.dispatch(
+                    data, ids, experts, "rank", weights=weights, expected_ranks=wanted, **options
+                )
+                by_ids = not got.unexpected
+            if by_ids:
                 ids, weights, counts = got.output(Output.TOPK_IDX), got.weights, got.host_counts or []
             else:
                 counts = _counts_from_peers(link, per_expert) if capacity is None else []
-                got = link.dispatch(data, in_rank.contiguous(), link.ranks, "rank", **options)
+                got = link.dispatch(data, wanted, link.ranks, "rank", **options)
                 if ids is not None:
-                    ids, weights = _localised(got, weights, ids, link.local_experts(experts))
+                    ids, weights = _localised(got, weights, ids, local)
             scope.keep((x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, got.tensors()))
 
         sources = got.output(Output.SOURCE_COUNTS), got.output(Output.SOURCE_TOKENS)

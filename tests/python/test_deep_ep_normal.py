@@ -9,11 +9,9 @@ from formats import FP8
 from reference import assert_bits
 
 
-def dispatch(rank, buffer, work, own_map=False, **options):
+def dispatch(rank, buffer, work, **options):
     x, ids, weights = work.arguments(rank)
     layout, _ = layout_of(buffer, ids, work.experts)
-    if own_map:
-        layout["is_token_in_rank"] = layout["is_token_in_rank"].clone()
     return buffer.dispatch(x, topk_idx=ids, topk_weights=weights, **layout, **options)
 
 
@@ -45,22 +43,21 @@ def check_combine(rank, buffer, work, handle, biases=0):
 @on_drop_in(3)
 def test_round_trips_follow_the_contract(rank):
     buffer = deep_ep.Buffer(world(), 1 << 20)
-    cases = [([9, 0, 14], torch.bfloat16, 12), ([0, 0, 0], torch.bfloat16, 12), ([5, 7, 1], FP8, 10)]
+    cases = [([9, 0, 14], torch.bfloat16, 12), ([0, 0, 0], torch.bfloat16, 12), ([5, 7, 1], FP8, 9)]
     for biases, (tokens, dtype, experts) in zip((2, 0, 1), cases, strict=True):
         work = Work(tokens, experts, dtype=dtype, layout="rank")
-        for own_map in (False, True):
-            got = dispatch(rank, buffer, work, own_map, expert_alignment=4, config=deep_ep.Config(1000))
-            check_dispatch(rank, work, got)
-            counts, handle, event = got[3:]
-            assert counts == work.counts(rank.index, 4)
-            assert isinstance(event, deep_ep.EventOverlap)
-            assert event.event is None
-            assert len(handle) == 6
-            prefix, _, _, sources, in_rank, _ = handle
-            assert (prefix.shape, in_rank.shape) == ((3, 3), (tokens[rank.index], 3))
-            assert_bits(prefix[:, rank.index], torch.tensor(work.tokens_from(rank.index)).cumsum(0).int())
-            assert_bits(sources, work.origins[rank.index].token.int())
-            check_combine(rank, buffer, work, handle, biases)
+        got = dispatch(rank, buffer, work, expert_alignment=4, config=deep_ep.Config(1000))
+        check_dispatch(rank, work, got)
+        counts, handle, event = got[3:]
+        assert counts == work.counts(rank.index, 4)
+        assert isinstance(event, deep_ep.EventOverlap)
+        assert event.event is None
+        assert len(handle) == 6
+        prefix, _, _, sources, in_rank, _ = handle
+        assert (prefix.shape, in_rank.shape) == ((3, 3), (tokens[rank.index], 3))
+        assert_bits(prefix[:, rank.index], torch.tensor(work.tokens_from(rank.index)).cumsum(0).int())
+        assert_bits(sources, work.origins[rank.index].token.int())
+        check_combine(rank, buffer, work, handle, biases)
 
 
 @on_drop_in(2, across=False)
@@ -95,6 +92,70 @@ def test_routing_comes_from_the_map(rank):
             assert local.tolist() == [[[0, -1], [1, -1], [-1, 0]], [[-1, -1]]][rank.index] * 2
 
 
+@pytest.mark.parametrize("worst", [0, 32], ids=["host_wait", "worst_case"])
+@on_drop_in(2)
+def test_ranks_may_differ_in_the_type_of_their_ids(rank, worst):
+    buffer = deep_ep.Buffer(world())
+    work = Work([9, 7], layout="rank", **({"capacity": worst} if worst else {}))
+    x, ids, weights = work.arguments(rank)
+    ids = ids.int() if rank.index == 1 else ids
+    for convert in (torch.Tensor.long, torch.Tensor.clone):
+        layout, before = layout_of(buffer, convert(ids), 12)[0], buffer.runtime.first.native.stats()
+        layout["is_token_in_rank"] = layout["is_token_in_rank"].clone()
+        rows, local, *rest = buffer.dispatch(
+            x, topk_idx=convert(ids), topk_weights=weights, num_worst_tokens=worst, **layout
+        )
+        assert worst or buffer.runtime.first.native.stats()["dispatches"] == before["dispatches"] + 1
+        assert local.dtype == convert(ids).dtype
+        check_dispatch(rank, work, (rows, local.long(), *rest))
+        check_combine(rank, buffer, work, rest[2])
+
+
+@on_drop_in(3)
+def test_one_rank_may_change_its_ids_after_the_layout(rank):
+    buffer = deep_ep.Buffer(world())
+    x = torch.full((1, 8), rank.index, dtype=torch.bfloat16, device=rank.device)
+    with torch.inference_mode():
+        ids = torch.tensor([[0, 2]], device=rank.device)
+        layout, _ = layout_of(buffer, ids, 6)
+        if rank.index == 2:
+            ids[:, 1].fill_(4)
+        rows, local, weights, counts, handle, _ = buffer.dispatch(
+            x, topk_idx=ids, topk_weights=torch.ones_like(ids).float(), **layout
+        )
+        out, sums, _ = buffer.combine(rows, handle, weights)
+    assert rows[:, 0].tolist() == [[0, 1, 2], [0, 1, 2], []][rank.index]
+    assert local.tolist() == [[[0, -1]] * 3, [[-1, 0], [-1, 0], [-1, -1]], []][rank.index]
+    assert counts == [[3, 0], [3, 0], [0, 0]][rank.index]
+    assert torch.equal(out, 2 * x)
+    assert sums.tolist() == [[1, rank.index != 2]]
+
+
+@on_drop_in(2)
+def test_too_few_worst_case_rows_are_an_error(rank):
+    buffer, work = deep_ep.Buffer(world()), Work([9, 7], layout="rank")
+
+    def round_trip():
+        rows, *_, handle, _ = dispatch(rank, buffer, work, num_worst_tokens=3)
+        buffer.combine(rows, handle)
+        buffer.runtime.first.native.synchronize()
+
+    with pytest.raises(RuntimeError, match="capacity"):
+        round_trip()
+
+
+@on_drop_in(2)
+def test_internode_calls_are_the_plain_ones(rank):
+    buffer, work = deep_ep.Buffer(world()), Work([9, 7], layout="rank")
+    x, ids, weights = work.arguments(rank)
+    layout = layout_of(buffer, ids, 12)[0]
+    got = buffer.internode_dispatch(x, topk_idx=ids, topk_weights=weights, expert_alignment=4, **layout)
+    check_dispatch(rank, work, got)
+    assert got[3] == work.counts(rank.index, 4)
+    out = buffer.internode_combine(work.combine_arguments(rank)[0], got[4])[0]
+    assert_bits(out, work.sums(rank, "rank"))
+
+
 @on_drop_in(2)
 def test_handles_outlive_growth_and_repeat_in_any_type(rank):
     buffer = deep_ep.Buffer(world())
@@ -120,26 +181,23 @@ def test_worst_case_rows_replay_in_a_graph(rank):
     x, ids, weights = works[0].arguments(rank)
     y = works[0].combine_arguments(rank)[0]
 
-    def queue(own_map):
+    def queue():
         layout, event = layout_of(buffer, ids, 12, async_finish=True)
         event.current_stream_wait()
-        if own_map:
-            layout["is_token_in_rank"] = layout["is_token_in_rank"].clone()
         got = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, num_worst_tokens=20, **layout)
         out, _, event = buffer.combine(y, got[4], async_finish=True)
         event.current_stream_wait()
         return got, out
 
-    for own_map in (False, True):
-        replay = replayable(rank, lambda own_map=own_map: queue(own_map))
-        for work in works[1:]:
-            fresh = (*work.arguments(rank), work.combine_arguments(rank)[0])
-            for tensor, new in zip((x, ids, weights, y), fresh, strict=True):
-                tensor.copy_(new)
-            got, out = replay()
-            check_dispatch(rank, work, got)
-            assert got[3] == []
-            assert_bits(out, work.sums(rank, "rank"))
+    replay = replayable(rank, queue)
+    for work in works[1:]:
+        fresh = (*work.arguments(rank), work.combine_arguments(rank)[0])
+        for tensor, new in zip((x, ids, weights, y), fresh, strict=True):
+            tensor.copy_(new)
+        got, out = replay()
+        check_dispatch(rank, work, got)
+        assert got[3] == []
+        assert_bits(out, work.sums(rank, "rank"))
     assert buffer.runtime._exchanges[0].native.stats()["host_waits"] == 0
 
 
@@ -191,6 +249,7 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
         ),
         "topk_idx was passed with handle": lambda: buffer.dispatch(x, handle, topk_idx=ids),
         "num_experts is 9000": lambda: buffer.get_dispatch_layout(ids, 9000),
+        "num_experts is 13, which 2 ranks": lambda: buffer.get_dispatch_layout(ids, 13),
         "expert_alignment is 0": lambda: buffer.dispatch(x, expert_alignment=0, **layout),
         "config is a dict": lambda: buffer.dispatch(x, handle, config={}),
         "previous_event is a str": lambda: buffer.dispatch(x, handle, previous_event="now"),
