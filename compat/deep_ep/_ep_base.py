@@ -17,6 +17,7 @@ from ._streams import Scope, Streams
 from .utils import EventHandle, EventOverlap
 
 PAGE_BYTES: Final = 2 << 20
+_TIMEOUT_SECONDS: Final = 100.0  # DeepEP's default for `num_gpu_timeout_secs`.
 Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle, EventOverlap]
 Combined = tuple[torch.Tensor, MaybeTensor, EventOverlap]
 
@@ -64,8 +65,10 @@ class EPBase:
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.explicitly_destroy = explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or (65 if allow_hybrid_mode else 17)
-        timeout = _checks.seconds("num_gpu_timeout_secs", num_gpu_timeout_secs or 100)
-        link = Link(_group.adapt(group), self.num_bytes, timeout)
+        timeout = num_gpu_timeout_secs
+        if timeout is not None:
+            timeout = _checks.seconds("num_gpu_timeout_secs", timeout)
+        link = Link(_group.adapt(group), self.num_bytes, timeout, default_timeout=_TIMEOUT_SECONDS)
         self.runtime: Link | None = link
         _domains.remember(group, link)
         self._streams = Streams(link.device)
@@ -196,23 +199,21 @@ class EPBase:
                         most_expanded(rows, shape[1], local, alignment) if do_expand else rows
                     )
                 layout = "expert" if do_expand else "rank"
-                got = link.dispatch(data, ids, experts, layout, sources=True, **options)
+                # Each rank sizes its outputs for what it takes to be the most tokens of the others.
+                agreed = f"num_max_tokens_per_rank={most}"
+                got = link.dispatch(data, ids, experts, layout, sources=True, agreed=agreed, **options)
                 assert topk_idx is not None
                 kept = ids.clone() if do_handle_copy else topk_idx
-                handle = EPHandle._of(
-                    got, kept, most, alignment, sms, self.num_scaleup_ranks, link.capturing()
-                )
-                route = got.route
-                handle._local_ids = None if do_expand else got.output(Output.TOPK_IDX).to(torch.int16)
-                local_ids = None if do_expand else got.output(Output.TOPK_IDX)
+                scaleup = self.num_scaleup_ranks
+                handle = EPHandle._of(got, kept, most, alignment, sms, scaleup, link.capturing())
             else:
-                got = route.repeat(data, **options)
-                local_ids = None if handle._local_ids is None else handle._local_ids.to(handle.topk_idx.dtype)
+                # Callers change the ids and counts that they get in place, so these come from the route.
+                got = route.repeat(data, counted=not do_expand or totals is not None, **options)
+            local_ids = None if do_expand else got.output(Output.TOPK_IDX)
             if totals is not None:
-                totals.add_(handle.num_unaligned_recv_tokens_per_expert)
-            held = handle._tensors()
-            inputs = (x, topk_idx, topk_weights, totals, held if repeats else None)
-            scope.keep(inputs, (local_ids, got.tensors(), held))
+                totals.add_(got.device_counts() if repeats else handle.num_unaligned_recv_tokens_per_expert)
+            outputs = got.tensors(), None if repeats else handle._tensors()
+            scope.keep((x, topk_idx, topk_weights, totals), outputs)
         if not repeats:
             handle._done = scope.event.event
         return got.rows, local_ids, got.weights if do_expand else got.side, handle, scope.event

@@ -20,7 +20,6 @@ class EPHandle:
     _route: Route
     _sources: Sources
     _captured: bool
-    _local_ids: MaybeTensor = None
     _done: EventHandle | None = None
     _metadata: Derived | torch.Tensor | None = None
 

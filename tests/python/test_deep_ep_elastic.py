@@ -1,6 +1,8 @@
 """DeepEP 2's ElasticBuffer."""
 
 import itertools
+import os
+import re
 import time
 from unittest import mock
 
@@ -113,9 +115,11 @@ def test_round_trips_follow_the_contract(rank):
 
         if not expand:
             outputs[1].fill_(7)
+        handle.num_unaligned_recv_tokens_per_expert.cumsum_(0)
         x, _, weights = work.arguments(rank)
-        *outputs, same, _ = buffer.dispatch(x, topk_weights=weights, handle=handle, do_expand=expand)
+        *outputs, same, _ = buffer.dispatch(x, None, weights, totals, handle=handle, do_expand=expand)
         assert same is handle
+        assert_ints(totals, [2 * count + 1 for count in work.counts(rank.index)])
         check_outputs(rank, work, *outputs)
 
 
@@ -218,6 +222,35 @@ def test_domain_sizes_are_local_once_they_are_known(rank):
             assert deep_ep.get_physical_domain_size(group) == deep_ep.get_logical_domain_size(group) == want
         assert deep_ep.get_physical_domain_size(buffer) == want
         assert deep_ep.get_logical_domain_size(buffer) == (1, 2)
+
+
+@pytest.mark.parametrize("expand", [False, True])
+@on_drop_in(2)
+def test_ranks_must_agree_on_the_most_tokens(rank, expand):
+    buffer, tokens = elastic(), (2, 12)[rank.index]
+    x = torch.ones(tokens, 128, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.tensor([[0, 2]] * tokens, device=rank.device)
+
+    def queue_and_wait():
+        buffer.dispatch(
+            x, ids, num_experts=4, num_max_tokens_per_rank=tokens, do_cpu_sync=False, do_expand=expand
+        )
+        buffer.runtime.first.native.synchronize()
+
+    with pytest.raises(RuntimeError, match="num_max_tokens_per_rank") as caught:
+        queue_and_wait()
+    assert {"2", "12"} <= set(re.findall(r"\d+", str(caught.value)))
+
+
+@on_drop_in(1)
+def test_the_timeout_is_the_callers_or_else_the_environments(rank):
+    def timeout(**options):
+        return deep_ep.ElasticBuffer(world(), 0, **options).runtime._config.timeout_seconds
+
+    with mock.patch.dict(os.environ, FERRY_TIMEOUT="7"):
+        assert (timeout(), timeout(num_gpu_timeout_secs=100)) == (7, 100)
+        del os.environ["FERRY_TIMEOUT"]
+        assert timeout() == 100
 
 
 def ep_buffer(**options):
