@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple
 import torch
 
 from ferry_ep import _group
+from ferry_ep._gradients import carrier
 from ferry_ep._native import Output
 
 from . import _arguments, _sizes
@@ -175,21 +176,14 @@ class HybridEPBuffer:
         self, hidden: torch.Tensor, probs: MaybeTensor = None, handle: tuple[Any, ...] | None = None
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sums of each token's rows of `hidden` and of `probs`."""
-        link, known, sms = self._link, Handle.check(handle, _PLAIN), self._combine_sms
+        known, sms = Handle.check(handle, _PLAIN), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
-        if probs is None:
-            return route.combine(y, num_sms=sms)
-        columns = self._node_columns(route)
-        widths = [each.stop - each.start for each in columns]
-        shape = (len(hidden), sum(widths))
-        rows = _arguments.floats("probs", probs, link.device, shape, "[rows, the node's experts]")
-        assert rows is not None
-        rows = with_rows(rows, route.rows)
-        if link.across:
-            parts, rows = rows.split(widths, 1), rows.new_zeros((route.rows, route.width))
-            for each, part in zip(columns, parts, strict=True):
-                rows[:, each] = part
-        return route.combine(y, num_sms=sms)[0], route.combine(rows, num_sms=sms)[0]
+        if probs is not None:
+            probs = self._all_probs(probs, hidden.shape[0], route)
+        out = route.combine(y, flag=probs is not None, num_sms=sms)[0]
+        if probs is None and self._peers_have_probs(hidden, route):
+            probs = y.new_zeros((route.rows, route.width), dtype=torch.float32)
+        return out, None if probs is None else route.combine(probs, num_sms=sms)[0]
 
     @entry
     def dispatch_with_permute(
@@ -229,7 +223,7 @@ class HybridEPBuffer:
 
         assert routing is not None
         experts, slots = routing.shape[1], token_slots(num_of_tokens_per_rank, x.shape[0])
-        if num_of_experts_per_rank not in (None, -(-experts // link.ranks)):
+        if num_of_experts_per_rank is not None and num_of_experts_per_rank * link.ranks != experts:
             raise ValueError(
                 f"num_of_experts_per_rank is {num_of_experts_per_rank}, but the routing has {experts} "
                 f"experts for {link.ranks} ranks; make them agree"
@@ -246,6 +240,7 @@ class HybridEPBuffer:
         if blocking:
             link.check_host_wait()
         options: dict[str, Any] = {"align": pad, "capacity": rows, "sources": True, "num_sms": sms}
+        options["drop"] = rows is not None  # As in Hybrid-EP, the handle's last field reports it.
         got = link.dispatch(x, routing, experts, "expert", scales=scales, weights=probs, **options)
 
         counts = got.device_counts()
@@ -283,11 +278,26 @@ class HybridEPBuffer:
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sum of each token's rows, and `probs` as [tokens, experts]."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens)
-        known = Handle.check(handle, _PERMUTED)
+        known, sms = Handle.check(handle, _PERMUTED), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
-        scalars = _arguments.floats("probs", probs, y.device, (len(hidden),), "[the rows of hidden]")
-        scalars = None if scalars is None else with_rows(scalars, route.rows)
-        return route.combine(y, scalars, num_sms=self._combine_sms)
+        scalars = _arguments.floats(
+            "probs", probs, self._link.device, (hidden.shape[0],), "[the rows of hidden]"
+        )
+        out = route.combine(y, flag=scalars is not None, num_sms=sms)[0]
+        if scalars is None and self._peers_have_probs(hidden, route):
+            scalars = y.new_zeros(0, dtype=torch.float32)
+        if scalars is None:
+            return out, None
+        scalars = with_rows(scalars, route.rows)
+        return out, route.combine(carrier(scalars, 1), scalars, num_sms=sms)[1]
+
+    def _peers_have_probs(self, hidden: torch.Tensor, route: Route) -> bool:
+        """Whether a rank that passed no probs must join the second combine, in which they travel.
+
+        Callers such as torchtitan pass None for empty probs. So ranks with probs raise a flag in the rows'
+        combine, and a rank with no rows waits to hear it, which it cannot while a graph is being captured.
+        """
+        return hidden.shape[0] == 0 and not self._link.capturing() and route.flag_heard()
 
     def _rows(
         self, hidden: Any, scales: Any, use_fp8: bool, route: Route | None
@@ -310,8 +320,8 @@ class HybridEPBuffer:
         """`hidden` may have more unused rows at its end than the dispatch gave, or fewer."""
         rows = handle.route.rows
         if isinstance(hidden, torch.Tensor) and hidden.dim() == 2 and hidden.shape[0] != rows:
-            if len(hidden) < rows:
-                self._check_enough(f"hidden has {len(hidden)} rows", len(hidden), handle)
+            if hidden.shape[0] < rows:
+                self._check_enough(f"hidden has {hidden.shape[0]} rows", hidden.shape[0], handle)
             hidden = with_rows(hidden, rows)
         return _arguments.expert_rows("hidden", hidden, self._link.device, rows)
 
@@ -323,7 +333,7 @@ class HybridEPBuffer:
     def _note_shape(
         self, x: torch.Tensor, routing: torch.Tensor, slots: int, pad: int | None, ids: MaybeTensor
     ) -> HybridEpConfigInstance:
-        local, topk = -(-routing.shape[1] // self.group_size), 0 if ids is None else ids.shape[1]
+        local, topk = routing.shape[1] // self.group_size, 0 if ids is None else ids.shape[1]
         return self.update_template_config(x.shape[1], slots, local, pad, topk=topk)
 
     def _node_probs(self, got: Received) -> MaybeTensor:
@@ -331,8 +341,20 @@ class HybridEPBuffer:
             return got.side
         return torch.cat([got.side[:, each] for each in self._node_columns(got.route)], 1)
 
+    def _all_probs(self, probs: Any, rows: int, route: Route) -> torch.Tensor:
+        """Spreads those of this node's experts over the route's rows and all experts."""
+        columns, local = self._node_columns(route), route.local_experts
+        shape, meaning = (rows, len(columns) * local), "[rows, the node's experts]"
+        given = _arguments.typed("probs", probs, self._link.device, shape, meaning, torch.float32)
+        given = with_rows(given.contiguous(), route.rows)
+        if not self._link.across:
+            return given
+        spread = given.new_zeros((route.rows, route.width))
+        for each, part in zip(columns, given.split(local, 1), strict=True):
+            spread[:, each] = part
+        return spread
+
     def _node_columns(self, route: Route) -> list[slice]:
         """Of the experts on each rank of this node."""
-        step = -(-route.width // self.group_size)
-        ends = ((rank * step, (rank + 1) * step) for rank in self._link.neighbours)
-        return [slice(min(first, route.width), min(last, route.width)) for first, last in ends]
+        step = route.local_experts
+        return [slice(rank * step, (rank + 1) * step) for rank in self._link.neighbours]

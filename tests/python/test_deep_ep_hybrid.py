@@ -199,6 +199,42 @@ def test_a_handle_serves_any_number_of_rows_that_holds_its_tokens(rank, first):
         buffer.combine_with_unpermute(hidden=y[:-1], handle=handle)
 
 
+@pytest.mark.parametrize("permute", [False, True], ids=["plain", "permuted"])
+@on_drop_in(3)
+def test_a_rank_without_rows_need_not_pass_probs(rank, permute):
+    buffer = deep_ep.HybridEPBuffer(world(), 128, 8, 2)
+    x = torch.ones(4, 128, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.tensor([[0, 1]] * 4, device=rank.device)
+    routing, probs = indices_to_map(ids, torch.rand(4, 2, device=rank.device), 4, 6)
+    there = buffer.dispatch_with_permute if permute else buffer.dispatch
+    back = buffer.combine_with_unpermute if permute else buffer.combine
+    rows, received, *_, handle = there(hidden=x, routing_map=routing, probs=probs)
+    assert (len(rows) > 0) == (rank.index == 0)
+    stats = buffer._link.first.native.stats
+    for _ in range(2):
+        before = stats()["combines"]
+        out, nothing = back(hidden=rows, handle=handle)
+        assert nothing is None
+        assert stats()["combines"] == before + 1
+        assert_bits(out, x.cpu() * (1 + permute))
+        out, sums = back(hidden=rows, probs=None if rank.index == 1 else received, handle=handle)
+        assert_bits(out, x.cpu() * (1 + permute))
+        assert_bits(sums, probs.cpu())
+
+
+@on_drop_in(2)
+def test_too_few_dispatched_rows_are_an_error(rank):
+    buffer, work = deep_ep.HybridEPBuffer(world(), 128, 8, 6), Work([8, 11], layout="rank")
+
+    def round_trip():
+        rows, _, _, handle = buffer.dispatch(**inputs(rank, work), num_dispatched_tokens=3)
+        buffer.combine(rows, handle=handle)
+        buffer._link.first.native.synchronize()
+
+    with pytest.raises(RuntimeError, match="capacity"):
+        round_trip()
+
+
 @on_drop_in(2)
 def test_any_token_counts_work_and_the_shape_grows(rank):
     buffer = deep_ep.HybridEPBuffer(world(), 8, 8, 1)
@@ -213,7 +249,7 @@ def test_any_token_counts_work_and_the_shape_grows(rank):
         ([1, 1], 2, 8),
         ([8, 600], 6, 24),
         ([4095, 4095], 6, 8),
-        ([5, 6], 8, 40000),
+        ([5, 6], 8, 200_000),
     ):
         work = Work(tokens, experts, hidden, topk=2)
         x, ids, weights = work.arguments(rank)
@@ -223,7 +259,7 @@ def test_any_token_counts_work_and_the_shape_grows(rank):
         check_permuted(rank, work, rows, probs, None)
         trips.append((rows, handle, x * (ids >= 0).sum(1, keepdim=True)))
     assert len(buffer._link._exchanges) > 1
-    assert (config.hidden_dim, config.max_num_of_tokens_per_rank) == (40000, 4096)
+    assert (config.hidden_dim, config.max_num_of_tokens_per_rank) == (200_000, 4096)
     for rows, handle, want in trips:
         assert torch.equal(buffer.combine_with_unpermute(hidden=rows, handle=handle)[0], want)
 
