@@ -1,3 +1,6 @@
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
 # A unity build joins a target's sources by folder. In batches of a fixed size, whether two files' private
 # names clash would depend on the options, and on every file added before them.
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)

@@ -17,29 +17,40 @@ install_packages() {
   ((${#missing[@]} > 0)) || return 0
   ((EUID == 0)) || { touch build/apt.lock && apt=(sudo "${apt[@]}"); }
   step "Installing ${missing[*]}"
-  "${apt[@]}" update >&2
-  "${apt[@]}" install --no-install-recommends "${missing[@]}" >&2
+  "${apt[@]}" update >&2 && "${apt[@]}" install --no-install-recommends "${missing[@]}" >&2
 }
 
-enter_venv() {
-  install_packages ccache g++ libfabric-dev libhwloc-dev make python3-dev python3-venv
+activate_venv() {
   [[ -x .venv/bin/pip ]] || python3 -m venv .venv
   export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
   # Without bytecode, every process that imports torch compiles it first.
   unset PYTHONDONTWRITEBYTECODE
+  # While this file is there, .venv also sees the packages of the Python that made it.
+  outer_packages=$(python -c 'import site; print(site.getsitepackages()[0])')/outer-packages.pth
+  build_tools=(cmake ninja 'pip>=23.1' 'tomli; python_version < "3.11"')
+}
 
-  # uv installs several times faster than pip, but does not read its settings.
+# uv installs several times faster than pip, but does not read its settings.
+install_uv() {
   local index
   index=${PIP_INDEX_URL:-$(pip config get global.index-url 2> /dev/null || true)}
   [[ -z $index ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
   export UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-300}
   [[ -x .venv/bin/uv ]] || pip install -q uv >&2
-  uv pip install -q cmake ninja 'pip>=23.1' 'tomli; python_version < "3.11"'
 }
 
-# Installs the requirements that pyproject.toml lists for building, for running, and for the extras named.
-install_requirements() {
-  python - "$@" << 'END' | uv pip install -q -r -
+# For development, with packages of its own.
+enter_venv() {
+  install_packages ccache g++ libfabric-dev libhwloc-dev make python3-dev python3-venv
+  activate_venv
+  rm -f "$outer_packages"
+  install_uv
+  uv pip install -q "${build_tools[@]}"
+}
+
+# Prints the requirements that pyproject.toml lists for building, for running, and for the extras named.
+requirements() {
+  python - "$@" << 'END'
 import sys
 toml = __import__("tomllib" if sys.version_info >= (3, 11) else "tomli")
 with open("pyproject.toml", "rb") as file:
@@ -49,11 +60,12 @@ print(*sum(extras, config["build-system"]["requires"] + config["project"]["depen
 END
 }
 
+install_requirements() { requirements "$@" | uv pip install -q -r -; }
+
 # Sets `options` for a build of the library. The trees in build/ that use the same ones compile it once.
 # With `quick`, the kernels are only checked, and not made to run.
 share_builds() {
-  options=(CMAKE_BUILD_TYPE=Release CMAKE_UNITY_BUILD=ON FERRY_HWLOC=ON FERRY_WERROR=ON
-    "Python_EXECUTABLE=$VIRTUAL_ENV/bin/python")
+  options=(CMAKE_BUILD_TYPE=Release FERRY_HWLOC=ON FERRY_WERROR=ON "Python_EXECUTABLE=$VIRTUAL_ENV/bin/python")
   if [[ $1 == quick ]]; then
     options+=(FERRY_BUILD_QUICK_KERNELS=ON CMAKE_CUDA_ARCHITECTURES=90-real)
   else
@@ -75,7 +87,7 @@ build_sanitized() {
   [[ $kind == thread ]] || checks=("-DFERRY_SANITIZE=address,undefined" -DFERRY_LIBFABRIC=ON -DFERRY_FUZZ=ON)
   install_packages clang libclang-rt-dev libgmock-dev libgtest-dev llvm
   cmake -S . -B "build/$kind" -G Ninja --log-level WARNING -DCMAKE_CXX_COMPILER=clang++ \
-    -DCMAKE_UNITY_BUILD=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DFERRY_TESTS=ON "${checks[@]}" \
+    -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DFERRY_TESTS=ON "${checks[@]}" \
     -DFERRY_{CUDA,NIXL,NVSHMEM,GIN}=OFF
   cmake --build "build/$kind" --target "$@"
 }

@@ -20,7 +20,7 @@ class Masks:
         self.wanted: set[int] = set()  # As the caller has set them, and as failures have.
         self.excluded: set[int] = set()  # These stay masked until they are back, whatever is wanted.
         with torch.inference_mode(False):
-            # On the device, so that graphs follow it.
+            # On the device, so that graphs follow it. They also set it for a rank that they skip.
             self.flags = torch.zeros(link.ranks, dtype=torch.bool, device=link.device)
 
     def update(self, rank: Any, masked: bool) -> None:
@@ -32,8 +32,11 @@ class Masks:
     def set(self, wanted: Iterable[int], excluded: Iterable[int]) -> None:
         before = self.wanted | self.excluded
         self.wanted, self.excluded = set(wanted), set(excluded)
-        for rank in before ^ (self.wanted | self.excluded):
-            self.flags[rank].fill_(rank not in before)
+        self.write_flags(before ^ (self.wanted | self.excluded))
+
+    def write_flags(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self.flags[rank].fill_(rank in self.wanted or rank in self.excluded)
 
     def apply(self, ids: torch.Tensor, experts: int, flags: torch.Tensor) -> torch.Tensor:
         """A copy of `ids` with -1 for the experts of the ranks in `flags`. An id out of range stays."""

@@ -5,12 +5,14 @@ each keeps a log of its last few. All then go through their logs again from the 
 has not finished. The host waits for each half, to learn of a failure before the caller reads a result.
 
 A change of masks is applied in the same way: the rank that made it regroups, and the others join it.
+
+In a graph no host can step in, so the kernels skip a silent rank. The next call outside a graph regroups.
 """
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -40,6 +42,8 @@ class Recovery:
         self._next = 0  # In the log: the first half that is still to be made in this membership.
         self._offset = 0  # From the exchange's epochs, which start again when it regroups, to calls' indices.
         self._applied: set[int] = set()  # The masks that were wanted at the last regrouping.
+        self._captured = False
+        self._skipped: set[int] = set()  # By graphs, since the last regrouping.
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._tell_masks()
         threading.Thread(target=_watch, args=(weakref.ref(self), self._closed), daemon=True).start()
@@ -53,12 +57,14 @@ class Recovery:
 
     def update_mask(self, rank: Any, masked: bool) -> None:
         with self._lock:
+            self._note_skips()
             self.masks.update(rank, masked)
             self._applied |= self.masks.excluded & {int(rank)}  # So that the next call asks for it again.
             self._tell_masks()
 
     def clean_masks(self) -> None:
         with self._lock:
+            self._note_skips()
             self.masks.set((), self.masks.excluded)
             self._applied |= self.masks.excluded
             self._tell_masks()
@@ -69,6 +75,7 @@ class Recovery:
         with self._lock:
             if not link.capturing():
                 self._persist(self._next_index)
+                self._note_skips()
                 self._join_if_awaited()
             status.copy_(self.masks.flags)
 
@@ -79,10 +86,12 @@ class Recovery:
                 self._begin(Membership(self._link, calls), 0)
                 self._log.clear()
                 self._tell_masks()
+            self._note_skips()
             # With no call open, no survivor can need one that a returning rank has not seen.
             wanted = self.masks.wanted
+            excluded = self.masks.excluded
             changed = (
-                wanted - self._applied - self.masks.excluded or (self._applied - wanted) & self.masks.excluded
+                self._skipped or wanted - self._applied - excluded or (self._applied - wanted) & excluded
             )
             if changed and not self._link.capturing() and all(half.call.done for half in self._log):
                 self._persist(self._apply_masks, once=True)
@@ -90,7 +99,8 @@ class Recovery:
     def send(self, call: Repeatable) -> None:
         with self._lock:
             if self._link.capturing():
-                call.send(self._members)
+                with self._skipping():
+                    call.send(self._members)
                 return
             call.index = self._persist(self._next_index)
             self._append(_Half(call, True))
@@ -122,6 +132,29 @@ class Recovery:
     @property
     def _native(self) -> Any:
         return self._members.calls.native
+
+    @contextlib.contextmanager
+    def _skipping(self) -> Iterator[None]:
+        self._captured = True
+        self._native.skip_silent_ranks(self.masks.flags.data_ptr())
+        try:
+            yield
+        finally:
+            self._native.skip_silent_ranks(0)
+
+    def _note_skips(self) -> None:
+        link, masks = self._link, self.masks
+        if not self._captured or not self._in_group() or link.capturing():
+            return
+        if link.device.type == "cuda":
+            torch.cuda.current_stream(link.device).synchronize()
+        skipped = set(self._native.skipped())
+        if link.rank in skipped:
+            self._left_out(None)
+        else:
+            masks.set(masks.wanted | (skipped - self._skipped), masks.excluded)
+            self._skipped = skipped
+            self._tell_masks()
 
     def _in_group(self) -> bool:
         return self._members.alone is None and not self._members.idle
@@ -212,8 +245,10 @@ class Recovery:
         self._native.set_masked(sorted(self.masks.wanted | (self.masks.excluded & self._applied)))
 
     def _begin(self, members: Membership, step: int) -> None:
-        self._members, self._next = members, 0
+        self._members, self._next, self._skipped = members, 0, set()
         self._offset = step - 1
+        if self._captured and not self._link.capturing():
+            self.masks.write_flags(range(self._link.ranks))
 
     def _regrouped(self, error: PeerError | None) -> None:
         link, calls, masks, native = self._link, self._members.calls, self.masks, self._native

@@ -369,6 +369,10 @@ void define(nb::module_& module) {
       .def("set_masked", &Impl::set_masked, released)
       .def("masked", &Impl::masked, released)
       .def("apply_masks", &Impl::apply_masks, released)
+      .def(
+          "skip_silent_ranks",
+          [](Impl& self, Address flags) { self.skip_silent_ranks(pointer<bool>(flags)); }, released)
+      .def("skipped", &Impl::skipped, released)
       .def("in_minority", &Impl::in_minority)
       // It keeps the GIL, since a daemon thread that takes it back as Python exits aborts the process.
       .def("awaited", &Impl::awaited)

@@ -61,6 +61,7 @@ struct Node {
   WindowLayout layout;
   Report* report = nullptr;
   int32_t* status = nullptr;  ///< See `Exchange::status`.
+  bool* skipped = nullptr;    ///< See `Exchange::Impl::skip_silent_ranks`.
   Network net;
   std::byte* windows[kMaxNodeRanks] = {};  ///< That of an absent rank must not be touched.
 
@@ -83,6 +84,7 @@ struct Turn {
 
   Half half = kWhole;
   uint8_t receipt = 0;  ///< See `State::receipts`.
+  bool skips = false;   ///< See skipping.hpp.
 
   FERRY_SHARED bool sends() const { return half != kReceive; }
   FERRY_SHARED bool receives() const { return half != kSend; }

@@ -54,6 +54,8 @@ struct State {
   uint64_t flagged;     ///< Some rank set `Signature::kFlag`.
   uint64_t overflowed;  ///< Some rank set `Signature::kOverflow`. The mark lies below the epoch.
   Absences absences;
+  uint64_t decided;                 ///< The epoch for which `skipped` was last brought up to date.
+  uint64_t skipped[kMaxNodeRanks];  ///< What all workers of that call take `Control::to_skip` to be.
   alignas(kLineBytes) Tallies tallies;
   uint64_t awaited_since[kMaxRanks];  ///< By position: when a worker first missed its greeting, or 0.
   // The last worker of a step zeroes these for the next.
@@ -72,7 +74,11 @@ struct Control {
   uint64_t done[kSlots][kMaxNodeRanks];    ///< The last epoch that each rank completed in the slot.
   uint64_t closed[kSlots][kMaxNodeRanks];  ///< The stamp of the last round that each rank closed.
   uint64_t accused[kMaxRanks];             ///< By rank in the group.
+  // See skipping.hpp.
+  uint64_t to_skip[kMaxNodeRanks];  ///< This rank's own entry says that the others skip it.
+  uint64_t held_up[kMaxNodeRanks];  ///< The last epoch in which each rank waited long.
   alignas(kLineBytes) uint64_t notice;
+  uint64_t any_to_skip;
   alignas(kLineBytes) uint32_t asleep;  ///< A CPU rank's futex.
   State state;
 };

@@ -123,7 +123,7 @@ void Exchange::Impl::start(const CombineCall& call, Stream stream) {
   device_->call(stream, [&] { device_->combine(node_, call, stream); });
   ++calls_;
   ++stats_.combines;
-  combined_ = true;
+  uncombined_ = 0;
 }
 
 bool Exchange::Impl::reads_late(const CombineArgs& args, int64_t most_tokens) {

@@ -162,7 +162,7 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
   log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, args.route ? " repeats" : " makes",
       " route ", number, ", with ", args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
   most_local_experts_ = greater(most_local_experts_, shape.experts_on(node_.group_rank));
-  combined_ = false;
+  ++uncombined_;
 }
 
 uint64_t Exchange::Impl::sign(const Dispatching& work, uint64_t route) {

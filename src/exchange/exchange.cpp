@@ -40,8 +40,9 @@ Turn Exchange::Impl::next_turn(bool split, int sms, Stream stream) {
            " calls back, which has been sent and not received; ", "receive that one first, since at most ",
            kSlots, " calls can be open");
   }
-  if (!split) return {};
-  return {Turn::kSend, static_cast<uint8_t>(call % kSlots + (device_->capture_of(stream) != 0 ? kSlots : 0))};
+  if (!split) return {.skips = skips_};
+  const uint64_t receipt = call % kSlots + (device_->capture_of(stream) != 0 ? kSlots : 0);
+  return {Turn::kSend, static_cast<uint8_t>(receipt), skips_};
 }
 
 uint64_t Exchange::Impl::remember(Stream stream, std::function<Dispatched(Stream)> receive) {
@@ -173,7 +174,10 @@ void Exchange::Impl::check_earlier_calls(Moment moment, Stream stream) {
                        describe(node_.report->bad_id), ". That id selected nothing", sequel));
   }
   // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.
-  if (moment != Moment::kCombine) check_combines(sequel, moment != Moment::kDispatch || !combined_);
+  // After this many dispatches, none is expected.
+  constexpr int kMostUncombined = 4;
+  if (moment == Moment::kCombine) return;
+  check_combines(sequel, moment != Moment::kDispatch || uncombined_ >= kMostUncombined);
 }
 
 void Exchange::Impl::check_combines(const char* sequel, bool dispatches_too) {

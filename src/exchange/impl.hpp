@@ -77,6 +77,12 @@ class Exchange::Impl {
   /// Regroups now. The others join when their next call would wait for this rank, and raise a `PeerError`
   /// with no ranks. One that does not come within the timeout is excluded.
   void apply_masks();
+  /// From now on, quick calls within one node go on without a silent rank, and set its entry in `flags`,
+  /// which is device memory and outlives them. Null ends this for later calls, which fail while any rank is
+  /// skipped.
+  void skip_silent_ranks(bool* flags);
+  /// Those skipped since the last regrouping, with this rank if the others skip it. Between calls.
+  std::vector<int> skipped();
   /// Whether this rank is out because it could not reach the others, and not because they excluded it.
   bool in_minority() const { return in_minority_; }
   /// In any thread: whether a peer that has failed is waiting for this rank to regroup.
@@ -207,7 +213,8 @@ class Exchange::Impl {
   uint64_t routes_ = 0;
   int32_t most_local_experts_ = 0;
   uint64_t bad_calls_seen_ = 0;
-  bool combined_ = false;  ///< Since the last dispatch.
+  int64_t uncombined_ = 0;  ///< Dispatches since the last combine.
+  bool skips_ = false;
   bool failure_thrown_ = false;
   bool mid_call_ = false;  ///< Left set if a call ends after its first step and before its last.
 };

@@ -55,6 +55,17 @@ std::vector<int> Exchange::Impl::masked() {
   return ranks_in(masked_.value_or(absent_));
 }
 
+void Exchange::Impl::skip_silent_ranks(bool* flags) {
+  const Hold hold(*this);
+  skips_ = flags != nullptr && !node_.across();
+  if (skips_) quarters_.report_skips_in(flags);
+}
+
+std::vector<int> Exchange::Impl::skipped() {
+  const Hold hold(*this);
+  return phase_ == Phase::kOpen ? quarters_.skipped() : std::vector<int>{};
+}
+
 void Exchange::Impl::apply_masks() {
   const Hold hold(*this);
   if (phase_ == Phase::kExcluded) check_phase();

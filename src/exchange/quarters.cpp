@@ -180,6 +180,16 @@ Progress Quarters::progress() const {
   return progress;
 }
 
+std::vector<int> Quarters::skipped() const {
+  uint64_t words[kMaxNodeRanks];
+  device_.read(words, control().to_skip, sizeof words);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < node_.ranks; ++rank) {
+    if (words[rank] != 0) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 const Greeting& Quarters::own_header(uint64_t slot) const {
   const int64_t offset = node_.layout.slot_offset(static_cast<int64_t>(slot));
   return at_offset<SlotHead>(node_.windows[node_.rank], offset)->greetings[node_.rank];

@@ -40,6 +40,8 @@ class Quarters {
   /// Of this rank's call of an epoch, with its entry of `State::global_scales`. Zeros if it has made none.
   std::pair<uint64_t, uint32_t> signature_of(uint64_t epoch) const;
   uint64_t read_state(uint64_t State::*word) const;
+  std::vector<int> skipped() const;
+  void report_skips_in(bool* flags) { node_.skipped = flags; }
   /// Sets what the workers and the network have counted. Between calls.
   void read_totals(Stats& stats) const;
 

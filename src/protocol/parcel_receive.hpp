@@ -153,7 +153,7 @@ class ParcelReceiver {
     const int32_t length = shape_.experts_per_rank + 1;
     for_each_in_crew(team_, shape_.ranks * length, [&](int32_t i) {
       const int32_t source = small_quotient(i, length);
-      const int32_t count = worker_.absent(source)
+      const int32_t count = worker_.absent(source) || worker_.skipped(source)
                                 ? 0
                                 : in_parcel<int32_t>(source, layout_of(source).counts_at)[shape_.count_index(
                                       worker_.node.group_rank, i - source * length)];

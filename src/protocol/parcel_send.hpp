@@ -118,7 +118,7 @@ class ParcelSender {
     const int32_t bytes = layout_.records_at - layout_.counts_at;
     for (int32_t i = 0; i < parcels(); ++i) {
       const bool local = !kAcross || i < local_parcels();
-      if (local && worker_.absent(i)) continue;
+      if (local && (worker_.absent(i) || team_.ballot(worker_.to_skip(i)) != 0)) continue;
       std::byte* to = local ? parcel_for(i) : post_.channels.outbox(relay_for(i), 0);
       if (to == own) continue;
       const Part::Stretch share = Part{team_.mate(), team_.mates()}.of(bytes, 512);
@@ -148,7 +148,7 @@ class ParcelSender {
   FERRY_WORK std::byte* record_in(int32_t parcel, int32_t token, Part part) {
     if (!kAcross || parcel < local_parcels()) {
       if (call_.pushes()) {
-        if (!goes_to(token, parcel, 1)) return nullptr;
+        if (!goes_to(token, parcel, 1) || worker_.to_skip(parcel)) return nullptr;
         if (part.index == 0) worker_.count_link(parcel, call_.fields[0].bytes + call_.fields[1].bytes);
       }
       return parcel_for(parcel) + layout_.record_at(token, call_.record_bytes);

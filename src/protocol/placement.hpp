@@ -60,7 +60,8 @@ class Placements {
   }
 
   FERRY_WORK bool kept(Choice choice) const {
-    return row_of(choice) < of(shape_.rank_of(choice.expert)).limit.of(shape_.local_expert(choice.expert));
+    const int32_t rank = shape_.rank_of(choice.expert);
+    return !worker_.skipped(rank) && row_of(choice) < of(rank).limit.of(shape_.local_expert(choice.expert));
   }
 
   /// Whether a token's choice `index` is its first on its rank.
@@ -71,7 +72,7 @@ class Placements {
   /// Whether the rank whose choices start at `first` has a job for the token.
   FERRY_WORK bool takes(const Choice* choices, int32_t first, int32_t chosen) const {
     const int32_t rank = shape_.rank_of(choices[first].expert);
-    if (!of(rank).dropped) return true;
+    if (!of(rank).dropped && !worker_.skipped(rank)) return true;
     FERRY_ROLLED
     for (int32_t i = first; i < chosen && shape_.rank_of(choices[i].expert) == rank; ++i) {
       if (kept(choices[i])) return true;

@@ -162,7 +162,7 @@ class QuickCombiner {
 
   /// Null if the job sends nothing, or its parcel is full.
   FERRY_WORK Records records_for(const Job& job, Part part) {
-    if (job.count == 0 || (job.source == me_ && !stages_own())) return {};
+    if (job.count == 0 || (job.source == me_ && !stages_own()) || worker_.to_skip(job.source)) return {};
     const int32_t count = terms_.partials_of(job);
     if (!kAcross || job.source < shape_.node_ranks) {
       if (part.index == 0) worker_.count_link(job.source, count * call_.row_bytes);

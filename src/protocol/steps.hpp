@@ -65,10 +65,12 @@ FERRY_WORK bool run_quick_dispatch(Team& team, Spreader& spreader, const Node& n
   using Sender = ParcelSender<Team, Spreader, kAcross>;
   const PlanCall& plan = call.plan;
   const bool sends = kScope == Scope::kSend || (kScope != Scope::kReceive && plan.turn.sends());
+  if (kHasty && plan.turn.skips) return false;
   prefetch_flags(team, node);
   const Shares shares = sends ? Sender::start(team, spreader, call, pace) : Shares(0, 1, 0, 1);
   Worker<Team> worker(team, node, plan.turn);
   worker.hasty = kHasty;
+  worker.skips = !kHasty && !kAcross && plan.turn.skips;
   const bool sound = !sends || Sender(worker, spreader, call, pace).run(shares);
   if (kScope == Scope::kSend || !plan.turn.receives()) return sound || !kHasty;
 
@@ -126,9 +128,11 @@ FERRY_WORK bool run_quick_combine(Team& team, Mover& mover, const Node& node, co
                                   Pace pace, uint64_t* arrivals = nullptr) {
   constexpr bool kAcross = kScope == Scope::kAcross;
   const bool sends = kScope == Scope::kSend || (kScope != Scope::kReceive && call.turn.sends());
+  if (kHasty && call.turn.skips) return false;
   prefetch_flags(team, node);
   Worker<Team> worker(team, node, call.turn);
   worker.hasty = kHasty;
+  worker.skips = !kHasty && !kAcross && call.turn.skips;
   QuickCombiner<Team, Mover, kAcross> combiner(worker, mover, call, pace);
   // A whole call that streams makes no offer.
   if (!combiner.applies() && call.turn.receives()) return kScope == Scope::kSend;

@@ -10,6 +10,7 @@
 
 #include "core/calls.hpp"
 #include "protocol/lanes.hpp"
+#include "protocol/skipping.hpp"
 
 namespace ferry {
 
@@ -71,6 +72,7 @@ class Worker {
   /// A hasty worker gives up where another would wait long or fail, and leaves no trace of that. Set to a
   /// constant, this keeps all such code out of a step's first attempt.
   bool hasty = false;
+  bool skips = false;  ///< Whether it skips a silent rank where another would fail. Never with `hasty`.
 
   FERRY_WORK Control& control(int32_t rank) const { return *at_offset<Control>(node.windows[rank], 0); }
   FERRY_WORK int32_t slot_index() const { return static_cast<int32_t>(epoch % kSlots); }
@@ -91,15 +93,21 @@ class Worker {
   /// A hasty worker gives up if any rank is, so its code need not ask.
   FERRY_WORK bool degraded() const { return !hasty && state.absences.any != 0; }
   FERRY_WORK bool absent(int32_t position) const { return !hasty && state.absences.at[position]; }
+  /// This can become true at any moment, so it serves only to stop waiting and writing.
+  FERRY_WORK bool to_skip(int32_t rank) const {
+    return skips && rank != node.rank && team.observe(control(node.rank).to_skip + rank) != 0;
+  }
+  /// After `meet`: whether nothing of a rank's counts in this call.
+  FERRY_WORK bool skipped(int32_t rank) const { return skips && team.observe(state.skipped + rank) != 0; }
   /// Whether the rank of one of the group's experts is.
   FERRY_WORK bool lost(const Shape& shape, int32_t id) const {
     return absent(position_of(shape.rank_of(id)));
   }
-  /// Calls `visit(rank)` in one lane for each rank of the node that is not absent.
+  /// Calls `visit(rank)` in one lane for each rank of the node that is not absent or to be skipped.
   template <class Visit>
   FERRY_WORK void for_each_present(Visit visit) {
     for_each(team, node.ranks, [&](int32_t rank) {
-      if (!absent(rank)) visit(rank);
+      if (!absent(rank) && !to_skip(rank)) visit(rank);
     });
   }
   /// Of a rank of another node.
@@ -127,12 +135,15 @@ class Worker {
   FERRY_WORK bool begin() {
     if (!turn.sends()) return !noticed();
     // One after the other, these loads would be much of a quick call's time.
-    const uint64_t notice = team.observe(&control(node.rank).notice);
+    const uint64_t news =
+        team.observe(&control(node.rank).notice) | team.observe(&control(node.rank).any_to_skip);
     const uint64_t* done = control(node.rank).done[slot_index()];
     const auto free = [&](int32_t rank) { return team.observe(done + rank) + kSlots >= epoch; };
     const bool busy =
         any_rank([&](int32_t rank) { return !free(rank); }) || (hasty && state.absences.any != 0);
-    if (busy || team.ballot(notice != 0) != 0) return !hasty && !noticed() && await_ranks(free);
+    if (busy || team.ballot(news != 0) != 0) {
+      return !hasty && !noticed() && (skips || none_to_skip(*this)) && await_ranks(free);
+    }
     team.acquire();
     return true;
   }
@@ -155,7 +166,7 @@ class Worker {
   /// An absent rank offers an empty parcel.
   FERRY_WORK int32_t offer_of(int32_t position) const {
     const uint64_t stamp = team.observe(&inbox().greetings[position].stamp);
-    return !hasty && stamp == 0 ? 0 : Greeting::offer_in(stamp);
+    return (!hasty && stamp == 0) || skipped(position) ? 0 : Greeting::offer_in(stamp);
   }
 
   /// For one worker that has to send this call's signature to other nodes before it greets its own.
@@ -178,7 +189,7 @@ class Worker {
     return (theirs & ~Signature::kMarks) == own;
   }
   FERRY_WORK bool differs(int32_t position) {
-    return !accepts(signature_from(position)) && !absent(position);
+    return !skipped(position) && !accepts(signature_from(position)) && !absent(position);
   }
   /// Of the signatures that this rank's workers have accepted in this call.
   FERRY_WORK uint64_t marks_heard() const {
@@ -194,7 +205,13 @@ class Worker {
   /// A lane also calls `hear(rank, offer)` for each greeting.
   template <class Hear>
   FERRY_WORK bool meet(Hear hear) {
-    if (!await_ranks<true>([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) return false;
+    if (skips && team.worker() != 0) {
+      if (!await(&state.decided, epoch, node.rank)) return false;
+    } else {
+      if (!await_ranks<true>([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting))
+        return false;
+      if (skips) decide_skips(*this);
+    }
     const auto other_call = [&](int32_t rank) { return differs(rank); };
     bool any = false;
     for_each(team, node.ranks, [&](int32_t rank) {
@@ -227,7 +244,8 @@ class Worker {
   /// `kTimed` adds the wait for each rank to its tally, unless it is over within a few polls.
   template <bool kTimed = false, class Arrived>
   FERRY_WORK bool await_ranks(Arrived arrived, Wait wait = Wait::kForNode) {
-    const auto missing = [&](int32_t rank) { return !arrived(rank) && !absent(rank); };
+    const auto missing = [&](int32_t rank) { return !arrived(rank) && !absent(rank) && !to_skip(rank); };
+    bool again = false;
     for (Patience patience;;) {
       const bool any = any_rank(missing);
       if (kTimed && !hasty &&
@@ -236,7 +254,13 @@ class Worker {
       }
       if (!any) break;
       const Verdict verdict = idle(patience, wait);
-      if (verdict != Verdict::kGoOn) return verdict == Verdict::kLate && fail(Failure::kSilent, missing);
+      if (skips && verdict == Verdict::kLate) {
+        skip_ranks(*this, [&](int32_t rank) { return missing(rank) && (again || !held_up(*this, rank)); });
+        again = true;
+        patience = {};
+      } else if (verdict != Verdict::kGoOn) {
+        return verdict == Verdict::kLate && fail(Failure::kSilent, missing);
+      }
     }
     team.acquire();
     return true;
@@ -434,6 +458,7 @@ class Worker {
       if (now - patience.looked >= kTicksPerLook) {
         patience.looked = now;
         if (alarmed()) return Verdict::kFailed;
+        if (skips && now - patience.since > Report::ticks_in(node.timeout_ns / 2)) say_held_up(*this);
         if (is_late(patience, wait)) return Verdict::kLate;
       }
     }

@@ -10,6 +10,7 @@
 #include "devices/cpu/host_memory.hpp"
 #include "platform/affinity.hpp"
 #include "platform/futex.hpp"
+#include "platform/running_clock.hpp"
 
 namespace ferry {
 namespace {
@@ -60,17 +61,18 @@ Proxy::~Proxy() {
 }
 
 void Proxy::await_greetings(double timeout_seconds) const {
-  const Clock::time_point start = Clock::now();
+  const auto start = RunningClock::now();
   for (size_t channel = 0; channel < channels_.size(); ++channel) {
     while (!greeted_[channel]) {
       const uint64_t alarm = observe(report_.alarm);
       const bool failed = alarm != 0;
-      if (failed || Clock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
+      if (failed || RunningClock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
         throw Error(concat("it cannot reach rank ",
                            accused_in(alarm) >= 0 ? accused_in(alarm) : channels_[channel].link().rank, " (",
                            failed ? cause() : "no answer within the timeout", ")"));
       }
-      std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 4, 200us, 20ms));
+      std::this_thread::sleep_for(
+          std::clamp<Clock::duration>((RunningClock::now() - start) / 4, 200us, 20ms));
     }
   }
 }

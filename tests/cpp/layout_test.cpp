@@ -102,7 +102,7 @@ TEST(BandwidthModel, FollowsTheLink) {
   Hardware hardware{
       .sms = 132, .generation = 9, .memory_rate = 4800, .ranks = 8, .ranks_on_gpu = 1, .nvlink = true};
   EXPECT_EQ(default_sms(hardware), 14);
-  EXPECT_EQ(most_default_sms(hardware), 132);
+  EXPECT_EQ(most_default_sms(hardware), 44);
   EXPECT_EQ(most_default_sms({.sms = 132, .ranks = 4, .ranks_on_gpu = 4}), 16);
   EXPECT_FALSE(link_bound(hardware, 8));
   EXPECT_TRUE(link_bound(hardware, 32));

@@ -2,7 +2,6 @@
 
 import subprocess
 import threading
-import time
 
 import torch
 import torch.distributed as dist
@@ -24,12 +23,14 @@ def loop():
 dist.init_process_group("gloo")
 rank = Rank(dist.get_rank(), 3, torch.device("cpu"))
 ex = ferry_ep.Exchange(None, 3, 512, 3, 64, "cpu", timeout=2)
+ex.step = 0
 trip = Trip(rank, ex, tokens=100)
 dist.barrier()
 if rank.index == 2:
     threading.Timer(0.1, set_cable, ["down"]).start()
     assert blamed(loop) == [0, 1]
-    time.sleep(2)
+    # It is the smaller side, so it may not carry on alone.
+    assert blamed(lambda: ex.exclude([0, 1])) == [2]
     set_cable("up")
 else:
     assert blamed(loop) == [2]

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from dropin import on_drop_in, replayable
-from ranks import ONLY_ON_GPU
 from reference import assert_bits
 from test_deep_ep_low_latency import check_handle, combine, decode, dispatch, low_latency_buffer, weighted
 
@@ -187,22 +186,53 @@ def test_a_rank_returns_once_all_have_unmasked_it(rank):
     assert layer.run(5) == 15
 
 
-@ONLY_ON_GPU
+def graph_of(rank, buffer, layer, hooked):
+    """Its replay gives the sums and the masks. On CPU the calls are made as if they were being captured."""
+    status = torch.zeros(rank.size, dtype=torch.int32, device=rank.device)
+
+    def queue():
+        for half in (layer.dispatch, layer.combine):
+            hook = half(hooked=hooked)
+            hook and hook()
+        buffer.low_latency_query_mask_buffer(status)
+        return layer.out
+
+    run = replayable(rank, queue)
+
+    def replay():
+        with mock.patch.object(type(buffer.runtime), "capturing", return_value=True):
+            layer.out = run()
+        (total,) = set(layer.sums())
+        return total, status.tolist()
+
+    return replay
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("eager", [False, True], ids=["only graphs", "other calls too"])
 @on_drop_in(3, across=False)
-def test_a_graph_gives_partial_sums_without_a_silent_rank(rank):
-    buffer = shrinking(rank, 2)
+def test_a_graph_gives_partial_sums_without_a_silent_rank(rank, hooked, eager):
+    buffer = shrinking(rank, 1)
     layer = Layer(rank, buffer)
-    replay = replayable(rank, lambda: (layer.dispatch(), layer.combine()))
+    assert layer.run() == 3
+    replay = graph_of(rank, buffer, layer, hooked)
     dist.barrier()
-    replay()
-    assert layer.sums() == [3] * 4
-    for _ in range(0 if rank.index == 2 else 3):
-        replay()
-        assert layer.sums() == [2] * 4
-        assert masks_of(rank, buffer) == [0, 0, 1]
+    assert replay() == (3, [0, 0, 0])
+    if rank.index == 2:
+        dist.barrier()
+    partial = (1, [1, 1, 0]) if rank.index == 2 else (2, [0, 0, 1])
+    for _ in range(4):
+        assert replay() == partial
+    if eager:
+        assert (layer.run(), masks_of(rank, buffer)) == partial
+        assert replay() == partial
     if rank.index != 2:
-        assert layer.run() == 2
+        dist.barrier()
+
     dist.barrier()
+    buffer.low_latency_clean_mask_buffer()
+    assert layer.run() == 3
+    assert replay() == (3, [0, 0, 0])
 
 
 @ONLY_ON_CPU

@@ -85,6 +85,7 @@ def test_a_rank_just_too_late_is_no_success(rank):
         if rank.index == 0:
             dist.barrier()
         assert (ex.status + 1).item() == 2
+        ex.step = 1
         ex.exclude([])
         assert ex.status.item() == 0
         trip.check(2)

@@ -113,6 +113,10 @@ Exchange Rank::connect(Config config, unsigned seed) const {
     config.transport = transport_of(rig_.net);
   }
   const Wish pushes = push || (seed > 0 && seed % 3 == 0) ? Wish::kOn : Wish::kOff;
+  const auto adopt = [&](std::unique_ptr<Exchange::Impl> made) {
+    internals = made.get();
+    return Exchange(std::move(made));
+  };
   if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) {
     if (pushes == Wish::kOff && !adjust && !on_nixl_libfabric(rig_.net)) return {group_, config};
     const auto make_device = [&](Settings& settings) {
@@ -125,7 +129,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
       return on_nixl_libfabric(rig_.net) ? std::vector{provider_named(provider_asked_for())}
                                          : providers_in_plugin(plugin, query);
     };
-    return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
+    return adopt(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
   }
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);
@@ -138,7 +142,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   const Weather weather{static_cast<unsigned>(random()),
                         rails > 0 ? rails : 1 + static_cast<int>(random() % 3),
                         on_gpu ? copy_past_kernels : copy_on_host, tamper};
-  return Exchange(std::make_unique<Exchange::Impl>(
+  return adopt(std::make_unique<Exchange::Impl>(
       group_, config,
       [&](Settings& settings) {
         settings.log = LogLevel::kOff;

@@ -58,6 +58,8 @@ class Rank {
   std::vector<int> islands;
   int rails = 0;  ///< 0 draws them.
   bool has_network = true;
+  /// Of the last `connect` with `adjust`, for what only the bindings call.
+  mutable Exchange::Impl* internals = nullptr;
 
   /// Memory that is full of junk.
   Buffer allocate(std::int64_t bytes) const;

@@ -1,0 +1,121 @@
+// Quick calls that go on without a silent rank, with no regrouping.
+#include "exchange/impl.hpp"
+#include "support/faults.hpp"
+
+namespace ferry::test {
+namespace {
+
+using Skipping = BackendTest;
+constexpr int kSkipRanks = 4;
+
+/// Each token chooses every rank, and rank r's expert multiplies by 2^r. So a sum says who took part.
+class SkippingRank {
+ public:
+  SkippingRank(Rank& rank, bool push) : rank_(rank), exchange_(connect(rank, push)) {
+    std::vector<int64_t> ids;
+    for (int cell = 0; cell < kTokens * kSkipRanks; ++cell) ids.push_back(cell % kSkipRanks);
+    ids_ = rank.upload(ids);
+    rank.internals->skip_silent_ranks(static_cast<bool*>(flags_.get()));
+    rank.barrier();
+  }
+
+  void dispatch(bool split) {
+    const std::vector<float> x(size_t{kTokens} * kWidth, ++value_);
+    rank_.write(x_.get(), x.data(), std::ssize(x) * 4);
+    DispatchArgs args{.x = {x_.get(), kTokens, kWidth, Type::kFloat32},
+                      .routing = {ids_.get(), Routing::Kind::kInt64, kSkipRanks, kSkipRanks},
+                      .stream = rank_.stream()};
+    args.capacity = kRows;
+    got_ = split ? exchange_.receive(exchange_.send(args), args.stream) : exchange_.dispatch(args);
+  }
+
+  void expect_combine(bool split, float factors) {
+    const CombineArgs args{.y = {got_.x.get(), got_.rows, kWidth, Type::kFloat32},
+                           .route = got_.route,
+                           .out = x_.get(),
+                           .weights = static_cast<const float*>(factors_.get()),
+                           .stream = rank_.stream()};
+    split ? exchange_.receive(exchange_.send(args), args.stream) : exchange_.combine(args);
+    exchange_.synchronize();
+    EXPECT_THAT(rank_.download<float>(x_, size_t{kTokens} * kWidth), testing::Each(value_ * factors));
+  }
+
+  void expect_trips(float factors) {
+    for (int trip = 0; trip < 4; ++trip) {
+      dispatch(trip % 2 == 0);
+      expect_combine(trip < 2, factors);
+    }
+  }
+
+  std::vector<uint8_t> flags() const { return rank_.download<uint8_t>(flags_, kSkipRanks); }
+  Exchange& exchange() { return exchange_; }
+
+ private:
+  static constexpr int kTokens = 5;
+  static constexpr int kWidth = 64;
+  static constexpr int kRows = kTokens * kSkipRanks;
+
+  static Exchange connect(Rank& rank, bool push) {
+    rank.push = push;
+    rank.adjust = [](Settings& /*settings*/) {};
+    return rank.connect({.window_bytes = 4 << 20, .timeout_seconds = kSanitized ? 3.0 : 1.5});
+  }
+
+  Rank& rank_;
+  Buffer flags_ = rank_.upload(std::vector<uint8_t>(kSkipRanks));
+  Buffer factors_ = rank_.upload(std::vector<float>(kRows, static_cast<float>(1 << rank_.index())));
+  Buffer x_ = rank_.allocate(int64_t{kTokens} * kWidth * 4);
+  Buffer ids_;
+  Exchange exchange_;
+  Dispatched got_;
+  float value_ = static_cast<float>(100 * rank_.index());
+};
+
+TEST_P(Skipping, ALateRankAndTheOthersGoOnApart) {
+  for (const bool before_combine : {false, true}) {
+    run(kSkipRanks, [&](Rank& rank) {
+      SkippingRank own(rank, before_combine);
+      const bool late = rank.index() == 1;
+      const float factors = late ? 2 : 1 + 4 + 8;
+      own.expect_trips(15);
+      if (before_combine) own.dispatch(false);
+      if (late) rank.barrier();
+      if (!before_combine) own.dispatch(false);
+      own.expect_combine(false, factors);
+      if (!late) rank.barrier();
+      // Side by side, so that a write of the late rank's would land in a call of the others.
+      own.expect_trips(factors);
+      EXPECT_THAT(own.flags(), testing::ElementsAre(late, !late, late, late));
+      EXPECT_EQ(rank.internals->skipped(), late ? std::vector({0, 1, 2, 3}) : std::vector({1}));
+
+      rank.barrier();
+      own.exchange().exclude({});
+      own.expect_trips(15);
+      rank.barrier();
+    });
+  }
+}
+
+TEST_P(Skipping, ACallThatCannotSkipFails) {
+  run(kSkipRanks, [&](Rank& rank) {
+    SkippingRank own(rank, false);
+    if (rank.index() != 3) {
+      own.expect_trips(1 + 2 + 4);
+      rank.internals->skip_silent_ranks(nullptr);
+    }
+    rank.barrier();
+    const auto call = [&] {
+      own.dispatch(false);
+      own.exchange().synchronize();
+    };
+    if (rank.index() != 3) {
+      EXPECT_THAT(call, throws<PeerError>("rank 3"));
+    }
+    rank.barrier();
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, Skipping, testing::ValuesIn(node_rigs()), rig_name);
+
+}  // namespace
+}  // namespace ferry::test
