@@ -34,20 +34,21 @@ void Assembly::on_letter(int sender, const Letter& letter, const RankSet& blamed
 
 void Assembly::consider_yielding(int sender, const Letter& hello, const RankSet& blamed) {
   const bool withdrawn = hello.number == 0;
-  if (withdrawn && yielded_to_ == sender && hello.topic == generation_) yielded_to_.reset();
-  if (withdrawn || !hello.ranks[rank_] || convening_ || !last_members_[sender]) return;
-  if (!yielded_to_ && !blamed[sender]) yielded_to_ = sender;
-  if (yielded_to_) send_(RankSet().set(sender), {{.kind = Letter::kYield, .topic = hello.serial}});
+  if (withdrawn && hello.topic == generation_) yielded_to_.reset(sender);
+  if (withdrawn || !hello.ranks[rank_] || (convening_ && !returning_) || !last_members_[sender]) return;
+  if (yielded_to_.none() && blamed[sender]) return;
+  yielded_to_.set(sender);
+  send_(RankSet().set(sender), {{.kind = Letter::kYield, .topic = hello.serial}});
 }
 
 void Assembly::leave() {
-  yielded_to_ = rank_;
+  yielded_to_.set(rank_);
   send_(everyone_, {{.kind = Letter::kYield, .topic = ~uint64_t{0}}});
 }
 
 std::vector<std::pair<int, Progress>> Assembly::waiting_members() const {
   std::vector<std::pair<int, Progress>> waiting;
-  for (const int rank : ranks_in(convening_ || yielded_to_ ? RankSet() : last_members_)) {
+  for (const int rank : ranks_in(convening_ || yielded_to_.any() ? RankSet() : last_members_)) {
     const LetterHead& hello = hellos_[rank].head;
     if (rank != rank_ && live(rank) && hello.kind == Letter::kHello && hello.topic == generation_) {
       waiting.emplace_back(rank, hello.progress);
@@ -64,19 +65,19 @@ bool Assembly::live(int rank) const {
 
 void Assembly::convene(const Request& request) {
   returning_ = !request.absent;
-  if (yielded_to_ && !returning_) throw_excluded(*yielded_to_);
+  if (yielded_to_.any() && !returning_) throw_excluded(ranks_in(yielded_to_).front());
   convening_ = true;
   request_ = request;
   absent_ = request.absent.value_or(RankSet());
   gone_ = came_ = yielded_ = {};
   name_ = 0;
-  majority_deadline_.reset();
   deadline_ = Clock::now() + (request.prompt ? patience_ / 3 : patience_);
   say_hello();
   first_serial_ = hellos_[rank_].head.serial;
 }
 
 void Assembly::say_hello() {
+  majority_deadline_.reset();
   const int64_t left = std::max<int64_t>(std::chrono::nanoseconds(deadline_ - Clock::now()).count(), 0);
   Letter hello{{.kind = returning_ ? Letter::kReturn : Letter::kHello,
                 .topic = generation_,
@@ -145,8 +146,9 @@ bool Assembly::has_majority() {
   using namespace std::chrono_literals;
   if (returning_ || outnumbers(absent_)) return true;
   const RankSet unreachable = absent_ & last_members_ & ~gone_ & ~yielded_;
-  if (!majority_deadline_)
+  if (!majority_deadline_) {
     majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(patience_ / 6, 2s, 10s);
+  }
   probe(unreachable);
   if (Clock::now() <= *majority_deadline_) return false;
   throw MinorityError(concat("rank ", rank_, ": ", name_ranks(ranks_in(unreachable)),

@@ -102,9 +102,9 @@ class Assembly {
   std::vector<std::array<Letter, 2>> steps_;
   RankSet gone_;
 
-  uint64_t generation_ = 0;        ///< The name of the last meeting.
-  RankSet last_members_;           ///< Of that meeting.
-  std::optional<int> yielded_to_;  ///< This rank has; its own number if it left.
+  uint64_t generation_ = 0;  ///< The name of the last meeting.
+  RankSet last_members_;     ///< Of that meeting.
+  RankSet yielded_to_;       ///< By this rank; with its own number if it left.
 
   bool convening_ = false;
   Request request_;

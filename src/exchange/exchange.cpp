@@ -139,7 +139,7 @@ void Exchange::Impl::rethrow_interruption() {
 
 void Exchange::Impl::note_failure(Moment moment) {
   failure_thrown_ = true;
-  step_.note_failure(moment >= Moment::kSynchronize, device_->captured() ? node_.report->failed_epoch : 0);
+  step_.note_failure(moment >= Moment::kSynchronize, device_->captured());
 }
 
 void Exchange::Impl::check_failure(Moment moment, Stream stream) {

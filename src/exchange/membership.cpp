@@ -160,6 +160,7 @@ void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes, b
     }
   }
   step_.restart();
+  in_minority_ = false;
   if (!keeps_routes) {
     routes_ = 0;
     ++roster_;
@@ -169,7 +170,7 @@ void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes, b
   if (in_step) return;
   throw Error(
       concat("rank ", node_.group_rank,
-             ": the ranks have regrouped, but heard of the failure in different calls, so starting "
+             ": the ranks have regrouped, but may have heard of the failure in different calls, so starting "
              "again could mix the tokens of different steps. Set ex.step (set_step in C++) at the start "
              "of each step, and after regrouping go on from the step that it then holds"));
 }

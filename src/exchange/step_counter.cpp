@@ -6,8 +6,8 @@
 
 namespace ferry {
 
-void StepCounter::note_failure(bool between_calls, std::uint64_t graph_epoch) {
-  if (!failure_) failure_ = {calls_, between_calls ? 1U : 0U, graph_epoch};
+void StepCounter::note_failure(bool between_calls, bool graphs) {
+  if (!failure_) failure_ = {calls_, between_calls ? 1U : 0U, graphs ? 1U : 0U};
 }
 
 bool StepCounter::agree(const Group& group, bool returning) {
@@ -26,8 +26,11 @@ bool StepCounter::agree(const Group& group, bool returning) {
     std::erase_if(all, [](const Record& record) { return record.returning != 0; });
   }
   step_ = std::ranges::min(all, {}, &Record::step).step;
-  return std::ranges::any_of(all, &Record::is_set) || std::ranges::none_of(all, &Record::failed) ||
-         std::ranges::count(all, all[0].place, &Record::place) == std::ssize(all);
+  if (all.size() == 1 || std::ranges::any_of(all, &Record::is_set) ||
+      std::ranges::none_of(all, &Record::failed)) {
+    return true;
+  }
+  return all[0].place.graphs == 0 && std::ranges::count(all, all[0].place, &Record::place) == std::ssize(all);
 }
 
 void StepCounter::restart() {

@@ -19,9 +19,9 @@ class StepCounter {
 
   /// A call, or one of its halves, returns to the program.
   void count_call() { ++calls_; }
-  /// The program hears of a failure: from its next call, or `between_calls`. `graph_epoch` is that of the
-  /// failed call if graphs make calls that the host does not count, and else 0.
-  void note_failure(bool between_calls, std::uint64_t graph_epoch);
+  /// The program hears of a failure: from its next call, or `between_calls`. With `graphs`, the program
+  /// may have queued any number of steps that the host has not counted.
+  void note_failure(bool between_calls, bool graphs);
 
   /// Collective, while the ranks regroup. Takes the lowest step of those that are not `returning`. Returns
   /// false if the program sets no step, and the ranks may be in different ones.
@@ -34,7 +34,7 @@ class StepCounter {
   struct Place {
     std::uint64_t calls = 0;
     std::uint64_t between_calls = 0;
-    std::uint64_t graph_epoch = 0;
+    std::uint64_t graphs = 0;
 
     bool operator==(const Place&) const = default;
   };

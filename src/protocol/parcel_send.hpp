@@ -118,7 +118,7 @@ class ParcelSender {
     const int32_t bytes = layout_.records_at - layout_.counts_at;
     for (int32_t i = 0; i < parcels(); ++i) {
       const bool local = !kAcross || i < local_parcels();
-      if (local && (worker_.absent(i) || team_.ballot(worker_.to_skip(i)) != 0)) continue;
+      if (local && (worker_.absent(i) || (worker_.skips && team_.ballot(worker_.to_skip(i)) != 0))) continue;
       std::byte* to = local ? parcel_for(i) : post_.channels.outbox(relay_for(i), 0);
       if (to == own) continue;
       const Part::Stretch share = Part{team_.mate(), team_.mates()}.of(bytes, 512);

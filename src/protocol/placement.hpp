@@ -21,6 +21,7 @@ class Placements {
     for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.node_ranks;
          rank += team_.workers()) {
       if (route_.source_tokens[rank] <= least_tokens) continue;
+      if (worker_.skips && team_.ballot(worker_.to_skip(rank)) != 0) continue;
       SlotHead& head = *worker_.slot(rank).head;
       for_each(team_, bins, [&](int32_t bin) {
         head.first_rows[me * shape_.bins_per_rank() + bin] = route_.first_rows_of(rank)[bin];

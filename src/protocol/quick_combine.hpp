@@ -146,7 +146,9 @@ class QuickCombiner {
       const Records records = records_for(mine, lot.part);
       for (uint32_t left = team_.ballot(records.first != nullptr), ready = 0; left != 0; left &= ~ready) {
         if (!await_any(mine, left, ready)) return false;
-        terms_.write_partials(mover_, ready, mine, records, lot.part);
+        // The wait may have been long enough for the others to skip this rank, and use their slots again.
+        const uint32_t wanted = worker_.skips ? ready & team_.ballot(!worker_.to_skip(mine.source)) : ready;
+        terms_.write_partials(mover_, wanted, mine, records, lot.part);
       }
     }
     return true;
@@ -162,7 +164,7 @@ class QuickCombiner {
 
   /// Null if the job sends nothing, or its parcel is full.
   FERRY_WORK Records records_for(const Job& job, Part part) {
-    if (job.count == 0 || (job.source == me_ && !stages_own()) || worker_.to_skip(job.source)) return {};
+    if (job.count == 0 || (job.source == me_ && !stages_own())) return {};
     const int32_t count = terms_.partials_of(job);
     if (!kAcross || job.source < shape_.node_ranks) {
       if (part.index == 0) worker_.count_link(job.source, count * call_.row_bytes);

@@ -29,7 +29,7 @@ FERRY_WORK void skip_ranks(Worker& worker, Silent silent) {
   auto& team = worker.team;
   FERRY_ROLLED
   for (int32_t rank = 0; rank < worker.node.ranks; ++rank) {
-    if (team.ballot(silent(rank)) == 0) continue;
+    if (!worker.any_rank([&](int32_t each) { return each == rank && silent(rank); })) continue;
     for_each(team, worker.node.ranks, [&](int32_t other) {
       if (worker.absent(other)) return;
       team.signal(worker.control(other).to_skip + rank, 1);
@@ -52,6 +52,19 @@ FERRY_WORK bool none_to_skip(Worker& worker) {
   const uint64_t* marks = worker.control(worker.node.rank).to_skip;
   const auto marked = [&](int32_t rank) { return worker.team.observe(marks + rank) != 0; };
   return !worker.any_rank(marked) || worker.fail(Failure::kSilent, marked);
+}
+
+/// For the last worker: fails the call if the others began to skip this rank while it was reading their rows.
+template <class Worker>
+FERRY_WORK void fail_if_overtaken(Worker& worker) {
+  const int32_t me = worker.node.rank;
+  const uint64_t* own_mark = worker.control(me).to_skip + me;
+  const auto was_read = [&](int32_t rank) {
+    return rank != me && !worker.absent(rank) && !worker.skipped(rank);
+  };
+  if (worker.team.ballot(worker.team.observe(own_mark) != 0) != 0 && worker.any_rank(was_read)) {
+    worker.fail_with(Failure::kSilent, me);
+  }
 }
 
 /// For the first worker, once each rank has greeted or is to be skipped. It decides for all workers, since a

@@ -49,6 +49,7 @@ FERRY_WORK void end_quickly(Worker<Team>& worker, const Call& call, const RouteV
                             LastWords last_words) {
   worker.hasty = false;
   if (!worker.leave()) return;
+  if (worker.skips) fail_if_overtaken(worker);
   if (!worker.failed() && worker.free_slot(lingers)) {
     last_words();
     if constexpr (!kAcross) return;

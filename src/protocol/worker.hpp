@@ -95,7 +95,7 @@ class Worker {
   FERRY_WORK bool absent(int32_t position) const { return !hasty && state.absences.at[position]; }
   /// This can become true at any moment, so it serves only to stop waiting and writing.
   FERRY_WORK bool to_skip(int32_t rank) const {
-    return skips && rank != node.rank && team.observe(control(node.rank).to_skip + rank) != 0;
+    return skips && rank >= 0 && rank != node.rank && team.observe(control(node.rank).to_skip + rank) != 0;
   }
   /// After `meet`: whether nothing of a rank's counts in this call.
   FERRY_WORK bool skipped(int32_t rank) const { return skips && team.observe(state.skipped + rank) != 0; }
@@ -254,7 +254,8 @@ class Worker {
       }
       if (!any) break;
       const Verdict verdict = idle(patience, wait);
-      if (skips && verdict == Verdict::kLate) {
+      if (skips && verdict == Verdict::kLate &&
+          !any_rank([&](int32_t rank) { return rank == node.rank && missing(rank); })) {
         skip_ranks(*this, [&](int32_t rank) { return missing(rank) && (again || !held_up(*this, rank)); });
         again = true;
         patience = {};

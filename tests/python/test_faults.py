@@ -35,6 +35,7 @@ class Trip:
 
     def capture(self):
         self.check(self.rank.size - len(self.ex.excluded))
+        self.ex.step = 0
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             out = self.queue()
@@ -139,6 +140,41 @@ def test_a_graph_reports_on_the_device_and_never_reads_old_windows(rank):
         ex.include([1])
         assert torch.equal((replay if rank.provider is None else trip.capture())(), trip.x * 3)
         dist.barrier()
+
+
+@ONLY_ON_GPU
+@on_ranks(3, across=False)
+def test_survivors_that_replay_graphs_need_a_step(rank):
+    with exchange(rank, timeout=1) as ex:
+        x, ids = (
+            torch.ones(4, ex.hidden, device=rank.device),
+            torch.zeros(4, ex.topk, device=rank.device).long(),
+        )
+        ex.dispatch(x, ids, capacity=64)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ex.dispatch(x, ids, capacity=64)
+        dist.barrier()
+        if rank.index != 2:
+            for _ in range(1 + rank.index):
+                graph.replay()
+            rank.wait_for_device()
+            assert blamed(ex.synchronize) == [2]
+            with pytest.raises(ferry_ep.Error, match=r"Set ex\.step"):
+                ex.exclude([2])
+        dist.barrier()
+
+
+@on_ranks(2, across=False)
+def test_a_rank_that_asks_to_return_at_once_does_not_outvote_the_other(rank):
+    with exchange(rank, timeout=5) as ex:
+        trip = Trip(rank, ex)
+        if rank.index == 1:
+            time.sleep(0.3)
+        ex.exclude([0])
+        if rank.index == 1:
+            trip.check(1)
+        ex.include([0])
+        trip.check(2)
 
 
 @ONLY_ON_GPU
