@@ -146,13 +146,10 @@ def test_a_graph_reports_on_the_device_and_never_reads_old_windows(rank):
 @on_ranks(3, across=False)
 def test_survivors_that_replay_graphs_need_a_step(rank):
     with exchange(rank, timeout=1) as ex:
-        x, ids = (
-            torch.ones(4, ex.hidden, device=rank.device),
-            torch.zeros(4, ex.topk, device=rank.device).long(),
-        )
-        ex.dispatch(x, ids, capacity=64)
+        trip = Trip(rank, ex, capacity=12)
+        trip.check(3)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            ex.dispatch(x, ids, capacity=64)
+            trip.queue()
         dist.barrier()
         if rank.index != 2:
             for _ in range(1 + rank.index):
