@@ -34,7 +34,8 @@ class Exchange:
     Construction, the calls and their halves are collective: all ranks make the same ones in the same order.
 
     Args:
-        group: A torch.distributed group or an mpi4py communicator. It is used only here.
+        group: A torch.distributed group, an mpi4py communicator, or a DeviceMesh that has one dimension or
+            one named "ep". The exchange uses it only here.
         num_experts: Expert `e` lives on rank `e // ceil(num_experts / ranks)`.
         hidden: The columns of a token.
         topk: The columns of `topk_idx`. A boolean map may select any number of experts.
@@ -108,6 +109,7 @@ class Exchange:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
         per_rank = -(-self._num_experts // peers.size)
         self._local_experts = range(self._num_experts)[peers.rank * per_rank : (peers.rank + 1) * per_rank]
+        self._rank, self._weak_group, self._timeout = peers.rank, peers.process_group, config.timeout_seconds
         self._num_sms = native.num_sms()
         self._nodes = tuple(native.nodes())
         self._calls = Calls(native, self._device)
@@ -350,6 +352,10 @@ class Exchange:
         Raises a failure that no call has raised yet.
         """
         self._calls.close()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Exchange":
+        """A copy of a model shares its exchange, as making another would be collective."""
+        return self
 
     def __enter__(self) -> "Exchange":
         return self

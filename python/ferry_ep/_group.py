@@ -1,5 +1,6 @@
-"""One view of a torch.distributed group or an mpi4py communicator, for set-up."""
+"""One view of a torch.distributed group, a DeviceMesh or an mpi4py communicator, for set-up."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ class Group:
     rank: int
     size: int
     all_gather: Callable[[Any], list[Any]]
+    process_group: Callable[[], "dist.ProcessGroup | None"] = lambda: None
+    """A weak reference, so that the application can destroy the group. It gives None for mpi4py."""
 
     def require_equal(self, **values: object) -> None:
         """Collective: raises the same error on all ranks unless they pass the same values."""
@@ -28,15 +31,32 @@ class Group:
                     )
 
 
+def is_mesh(group: Any) -> bool:
+    return dist.is_available() and isinstance(group, dist.device_mesh.DeviceMesh)
+
+
+def _expert_dimension(mesh: Any) -> Any:
+    if mesh.ndim > 1 and "ep" not in (mesh.mesh_dim_names or ()):
+        raise ValueError(
+            f"group is a DeviceMesh of {mesh.ndim} dimensions named {mesh.mesh_dim_names}; name the one that "
+            'divides the experts "ep", or pass that dimension alone, as mesh[name]'
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"group is {mesh!r}; pass a DeviceMesh that this rank belongs to")
+    return mesh.get_group("ep" if mesh.ndim > 1 else 0)
+
+
 def adapt(group: Any) -> Group:
     if all(hasattr(group, name) for name in ("Get_rank", "Get_size", "allgather")):
         return Group(group.Get_rank(), group.Get_size(), group.allgather)
+    if is_mesh(group):
+        group = _expert_dimension(group)
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise ValueError(
             f"group is {group!r}; pass a torch.distributed group that this rank belongs to "
-            "(after init_process_group), or an mpi4py communicator"
+            "(after init_process_group), a DeviceMesh, or an mpi4py communicator"
         )
 
     def all_gather(mine: Any) -> list[Any]:
@@ -46,4 +66,4 @@ def adapt(group: Any) -> Group:
             dist.all_gather_object(gathered, mine, group)
         return gathered
 
-    return Group(group.rank(), group.size(), all_gather)
+    return Group(group.rank(), group.size(), all_gather, weakref.ref(group))

@@ -22,7 +22,9 @@ class Issuers:
             self._traced = Traced(_handles.wrap(calls))
 
     def current(self) -> Issuer:
-        return self._traced if torch.compiler.is_compiling() else self._eager
+        # A dispatch mode, such as selective activation checkpointing, sees only ops.
+        as_ops = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+        return self._traced if as_ops else self._eager
 
 
 class Pending(Generic[Result]):
