@@ -1,51 +1,20 @@
 """Hugging Face models with sharded experts equal the unsharded ones.
 
-Only the ranks of one pool import transformers, which takes seconds.
+Only the ranks import transformers, which takes seconds.
 """
 
 import copy
 import importlib.util
-import weakref
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import ferry_ep.nn
+from pretrained import MODELS, SIZES, build
 from ranks import on_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no transformers")
-
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.2,
-}
-# On three ranks, 4 experts leave one rank without any, and 20 tokens cannot reach all of 47.
-MODELS = {
-    "mixtral": {"num_local_experts": 4},
-    "qwen3_moe": {"num_experts": 47, "moe_intermediate_size": 16, "norm_topk_prob": True},
-    "gpt_oss": {"num_local_experts": 7},
-}
-
-
-def build(kind, **sizes):
-    import transformers
-
-    config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | sizes)
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
-    )
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            torch.nn.init.normal_(parameter)
-    return model
 
 
 def prompts(rank, index):
@@ -65,7 +34,7 @@ def test_logits_and_gradients_match(rank, kind, checkpointed):
     wanted = [plain(ids, labels=ids, output_router_logits=True) for ids in batches]
     (sum(each.loss for each in wanted) / rank.size).backward()
 
-    unsharded = weakref.ref(model.model.layers[0].mlp.experts.down_proj)
+    unsharded = StorageWeakRef(model.model.layers[0].mlp.experts.down_proj.untyped_storage())
     if checkpointed:
         model.gradient_checkpointing_enable()
     with ferry_ep.nn.shard_experts(model, max_tokens=16, device=rank.device, timeout=60) as ex:
@@ -73,7 +42,7 @@ def test_logits_and_gradients_match(rank, kind, checkpointed):
         got.loss.backward()
         ferry_ep.nn.average_gradients(model)
         assert ex.stats()["dispatches"] >= 2 * SIZES["num_hidden_layers"]
-    assert unsharded() is None
+    assert unsharded.expired()
     assert model.state_dict().keys() == plain.state_dict().keys()
 
     local = list(ex.local_experts)
@@ -95,6 +64,17 @@ def test_generation_matches_without_host_waits(rank):
 
 
 @on_ranks(3, across=False)
+def test_a_prefill_beyond_the_capacity_is_an_error(rank):
+    model, ids = build("mixtral").to(rank.device).eval(), prompts(rank, 0)
+    with (
+        pytest.raises(ferry_ep.Error, match="capacity"),
+        ferry_ep.nn.shard_experts(model, max_tokens=16, timeout=60),
+        ferry_ep.nn.fixed_capacity(model, rank.size * len(ids)),
+    ):
+        model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=2, max_new_tokens=2)
+
+
+@on_ranks(3, across=False)
 def test_unsupported_models_are_rejected_unchanged(rank):
     def rejected(model, message, **options):
         before = list(model.modules()), [id(parameter) for parameter in model.parameters()]
@@ -111,6 +91,7 @@ def test_unsupported_models_are_rejected_unchanged(rank):
     rejected(scaled, r"model.layers.1.mlp.experts holds \[.*'scales'\]")
 
     model = build("mixtral")
+    rejected(torch.nn.parallel.DistributedDataParallel(model), "call shard_experts first")
     rejected(model, "device is 'tpu'", device="tpu")
     ferry_ep.nn.shard_experts(model, max_tokens=16).close()
     rejected(model, "sharded already")

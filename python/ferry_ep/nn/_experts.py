@@ -1,14 +1,21 @@
 """Experts between a dispatch and a combine."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Final
 
 import torch
 
 from .. import _checks
 from .._exchange import Exchange
+from . import _data_parallel, _gradient_hooks, _integrations, _layers
 from ._linear import Linear
+from ._recomputation import count
+from ._sharding import Sharding
+
+# The layers of an exchange share one, so that what concerns all of them takes one collective.
+_SHARDINGS: Final[weakref.WeakKeyDictionary[Exchange, Sharding]] = weakref.WeakKeyDictionary()
 
 
 def _positive(name: str, value: Any) -> int:
@@ -27,6 +34,8 @@ class Experts(torch.nn.Module):
         dtype: Of the parameters: BF16, FP16 or FP32. By default, torch's.
     """
 
+    expert_rows: torch.Tensor
+    """On the device: how many rows each of this rank's experts has taken so far. Recomputation adds none."""
     dropped: torch.Tensor
     """On the device: how many rows this rank's experts have dropped so far, under `fixed_capacity`."""
 
@@ -51,9 +60,24 @@ class Experts(torch.nn.Module):
         self.exchange = exchange
         self._capacity: int | None = None
         self._drop = False
-        # Not a buffer, as captured graphs hold its address and the ranks' values differ.
+        self._sharding = _SHARDINGS.setdefault(exchange, Sharding(exchange))
+        self._averaging: _gradient_hooks.Averaging | None = None
+        self._seen_by_wrapper = self._under_fully_shard = False
+        self._is_fsdp_managed_module = False  # FSDP sets it on the modules whose parameters it takes.
+        # Not buffers, as captured graphs hold their addresses and the ranks' values differ.
         with torch.inference_mode(False):
-            self.dropped = torch.zeros(1, dtype=torch.int64, device=exchange._device)
+            self.expert_rows, self.dropped = (
+                torch.zeros(size, dtype=torch.int64, device=exchange._device)
+                for size in (len(exchange.local_experts), 1)
+            )
+        _layers.ALIVE.add(self)
+        _integrations.install()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Makes a copy known as a layer too."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _layers.ALIVE.add(self)
+        _gradient_hooks.prepare(self, self._sharding, self._averaging)
 
     @torch.no_grad()
     def _draw(self) -> None:
@@ -67,6 +91,7 @@ class Experts(torch.nn.Module):
 
     def forward(self, x: torch.Tensor, topk_idx: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """The weighted sum of each token's experts. The arguments are shaped as for `Exchange.dispatch`."""
+        self._prepare_gradients()
         dtype = self._compute_dtype(x)
         if not isinstance(topk_weights, torch.Tensor):
             raise ValueError(f"topk_weights is {topk_weights!r}; pass a tensor shaped like topk_idx")
@@ -75,9 +100,23 @@ class Experts(torch.nn.Module):
             got = self.exchange.dispatch(*tokens)
         else:
             got = self.exchange.dispatch(*tokens, layout="masked", capacity=self._capacity, drop=self._drop)
-            self.dropped.add_(got.overflow)
+            count(self.dropped, got.overflow)
+        count(self.expert_rows, got.counts)
         y = self._compute(got.x, Linear(got.counts, dtype))
         return self.exchange.combine(y, got.route, got.weights).to(x.dtype)
+
+    def _prepare_gradients(self) -> None:
+        """At each pass, since loading, copying or moving the layer may have replaced its parameters."""
+        if self._is_fsdp_managed_module:
+            raise ValueError(
+                "FSDP has taken the experts for copies of each other, which mixes them; build the model "
+                "again, shard its experts first, and then pass it to torch.distributed.fsdp.fully_shard"
+            )
+        if self._seen_by_wrapper:
+            self._under_fully_shard = _data_parallel.follow_fully_shard(self)
+            self._seen_by_wrapper = False
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            _gradient_hooks.prepare(self, self._sharding, self._averaging)
 
     def _compute(self, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
         gate, up = linear(rows, self.gate_up_proj.mT).chunk(2, dim=-1)
@@ -91,12 +130,42 @@ class Experts(torch.nn.Module):
             raise ValueError(f"the experts are on {weights.device}; move them to the exchange's, {device}")
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
-        if x.dtype != weights.dtype:
+        # The mixed precision of `fully_shard` casts the tokens, and only the parameters that it manages.
+        if x.dtype != weights.dtype and not self._under_fully_shard:
             raise ValueError(f"x has dtype {x.dtype}; pass the experts' {weights.dtype}, or use autocast")
         return x.dtype
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars:  # The caller wants the parameters themselves.
+            return
+        for name, parameter in self.named_parameters(prefix[:-1], recurse=False):
+            destination[name] = self._sharding.for_saving(parameter)
+        # A DTensor says whose shard it is. Without a torch.distributed group, only this does.
+        if hasattr(destination, "_metadata"):
+            local = self._sharding.local
+            destination._metadata[prefix[:-1]]["experts"] = (local.start, local.stop)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        for name, _ in self.named_parameters(prefix[:-1], recurse=False):
+            if name in state_dict:
+                value, sharding = state_dict[name], self._sharding
+                if (
+                    "experts" in local_metadata
+                    and sharding.is_shard(value)
+                    and len(value) < sharding.num_experts
+                ):
+                    sharding.require_own(name, range(*local_metadata["experts"]))
+                state_dict[name] = sharding.loaded(name, value)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
     def extra_repr(self) -> str:
         return f"local_experts={self.exchange.local_experts}, num_experts={self.exchange._num_experts}"
+
+
+_data_parallel.exempt_from_fully_shard(Experts)
 
 
 def experts_in(model: torch.nn.Module) -> list[Experts]:

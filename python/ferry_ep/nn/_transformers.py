@@ -6,46 +6,46 @@ import torch
 
 from .. import _checks
 from .._exchange import Exchange
+from . import _integrations
 from ._experts import Experts
 from ._linear import Linear
+from ._stacked import Stacked, is_stacked
 
-# What transformers' `use_experts_implementation` gives a module whose experts are stacked matrices.
-_INTERFACE: Final = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
-_TOPK_NAMES: Final = ("num_experts_per_tok", "top_k_experts")
-
-
-def _projections(module: Any) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+_TOPK_NAMES: Final = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
 
 
 class _Sharded(Experts):
-    """Takes over this rank's part of the original's parameters, under their names."""
+    """Takes over the original's parameters, under their names, and cuts them down to this rank's experts."""
 
     def __init__(self, exchange: Exchange, original: Any) -> None:
         torch.nn.Module.__init__(self)
         self._join(exchange)
         self.training = original.training
-        self._projections, self._is_transposed = _projections(original), original.is_transposed
-        self._activation = original._apply_gate if original.has_gate else original.act_fn
-        local = exchange.local_experts
-        for name, whole in list(original.named_parameters()):
-            part = whole.detach()[local.start : local.stop].to(exchange._device, copy=True)
-            self.register_parameter(name, torch.nn.Parameter(part, whole.requires_grad))
-            # The activation keeps the original alive, which must not keep the other ranks' experts.
+        self.is_transposed = original.is_transposed  # Read by peft.
+        self._stacked = Stacked(original)
+        for name, parameter in list(original.named_parameters()):
+            self._cut(name, parameter)
+            self.register_parameter(name, parameter)
+            # The activation keeps the original alive, and a deep copy would follow it.
             delattr(original, name)
 
-    def _compute(self, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
-        def project(rows: torch.Tensor, name: str) -> torch.Tensor:
-            matrices, biases = getattr(self, name), getattr(self, f"{name}_bias", None)
-            return linear(rows, matrices if self._is_transposed else matrices.mT, biases)
+    def _cut(self, name: str, parameter: torch.nn.Parameter) -> None:
+        """In place, so that an optimiser that has the parameter already goes on training it."""
+        if len(parameter) != self._sharding.num_experts:  # Tied to a layer that came first.
+            return
+        shard, gradient = (self._sharding.loaded(name, whole) for whole in (parameter.data, parameter.grad))
+        parameter.grad = None
+        # Autograd remembers the shape while an earlier graph lives, and forgets it when the type changes.
+        parameter.data = torch.empty(0, dtype=torch.float64)
+        parameter.data = shard.to(self._sharding.device)
+        parameter.grad = None if gradient is None else gradient.to(self._sharding.device)
 
-        up, down = self._projections
-        return project(self._activation(project(rows, up)), down)
+    def _compute(self, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
+        return self._stacked(self, rows, linear)
 
 
 def _check(name: str, module: Any) -> None:
-    expected = set(_projections(module))
-    expected |= {f"{each}_bias" for each in expected if module.has_bias}
+    expected = Stacked(module).parameter_names
     held = dict(module.named_parameters()) | dict(module.named_buffers())
     if held.keys() != expected:
         raise ValueError(
@@ -76,10 +76,12 @@ def _find(model: torch.nn.Module) -> dict[str, Any]:
         raise ValueError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     if any(isinstance(module, Experts) for module in model.modules()):
         raise ValueError(f"model is a {type(model).__name__} that is sharded already; use it as it is")
+    if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("model is in DistributedDataParallel; call shard_experts first, and then wrap it")
     found = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if name and all(hasattr(module, attribute) for attribute in _INTERFACE)
+        if name and is_stacked(module)
     }
     if not found:
         raise ValueError(
@@ -122,6 +124,7 @@ def shard_experts(
         if module not in sharded:
             sharded[module] = _Sharded(exchange, module)
         model.set_submodule(name, sharded[module])
+    _integrations.adapt_wrappers(model)
     if device is not None:
         model.to(exchange._device)
     return exchange

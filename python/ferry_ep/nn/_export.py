@@ -1,0 +1,154 @@
+"""Makes `save_pretrained` and the checkpoints of `Trainer` hold all the experts.
+
+Both write on one rank what that rank's state dict holds, so the experts are gathered there first.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _group
+from .._errors import Error
+from . import _groups, _layers, _optimisers
+from ._sharding import Sharding
+
+Shards = Iterable[tuple[Sharding, torch.Tensor]]
+
+
+def _shardings(model: torch.nn.Module) -> list[Sharding]:
+    return list(dict.fromkeys(layer._sharding for layer in _layers.within(model) if layer._sharding.size > 1))
+
+
+def _weights(model: torch.nn.Module) -> Shards:
+    """A model with adapters saves only what it trains."""
+    is_peft = any(kind.__name__ == "PeftModel" for kind in type(model).__mro__)
+    adapted = is_peft or getattr(model, "_hf_peft_config_loaded", False)
+    saved = (parameter for parameter in model.parameters() if parameter.requires_grad or not adapted)
+    return [(layer._sharding, shard) for shard, layer in _layers.owners(saved).items()]
+
+
+@contextlib.contextmanager
+def _gathered(model: torch.nn.Module, shards: Shards, writes: bool, purpose: str) -> Iterator[None]:
+    """Collective: within it, the state dicts of the ranks that write hold `shards` whole."""
+    shardings = _shardings(model)
+    peers = {sharding: _group.adapt(sharding.required_group(purpose)) for sharding in shardings}
+    for sharding in shardings:
+        if not _groups.all_arrive(sharding.required_group(purpose), "save", sharding.timeout):
+            raise Error(
+                f"{purpose} was not called on all ranks within {sharding.timeout:g} s, and wrote nothing; "
+                "call it on every rank, since each holds some of the experts"
+            )
+    writers = {sharding: group.all_gather(writes) for sharding, group in peers.items()}
+    wholes: dict[int, torch.Tensor] = {}
+    for sharding, shard in shards:
+        for rank, wanted in enumerate(writers.get(sharding, ())):
+            if wanted and (whole := sharding.gather(shard, rank)) is not None:
+                wholes[id(shard)] = whole
+    for sharding in shardings:
+        sharding.gathered = wholes
+    problem = None
+    try:
+        yield
+    except Exception as error:
+        problem = error
+    finally:
+        for sharding in shardings:
+            sharding.gathered = None
+    # No rank goes on before the files are there, or believes that they are when they are not.
+    reports = [text for group in peers.values() for text in group.all_gather(problem and repr(problem))]
+    if problem is not None:
+        raise problem
+    if any(reports):
+        raise Error(f"{purpose} failed on the rank that writes: {next(filter(None, reports))}")
+
+
+def is_pretrained_model(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained") and hasattr(type(module), "base_model_prefix")
+
+
+def extend_save_pretrained(model: Any) -> None:
+    # A partial, so that a deep copy of the model saves itself.
+    model.save_pretrained = functools.partial(_save_pretrained, model)
+
+
+def _save_pretrained(
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: dict[str, Any] | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    def save(state: dict[str, Any] | None) -> None:
+        type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **kwargs)
+
+    shardings = _shardings(model)
+    if not shardings or shardings[0].gathered is not None or not _weights(model):
+        return save(state_dict)
+    shards = dict(_named_shards(model, state_dict))
+    if not shards:  # The caller has gathered them.
+        return save(state_dict)
+    writes = is_main_process and shardings[0].rank == 0
+    with _gathered(model, shards.values(), writes, "save_pretrained"):
+        if writes:
+            wholes = {name: sharding.for_saving(shard) for name, (sharding, shard) in shards.items()}
+            save({**(model.state_dict() if state_dict is None else state_dict), **wholes})
+
+
+def _named_shards(
+    model: torch.nn.Module, state_dict: dict[str, Any] | None
+) -> Iterator[tuple[str, tuple[Sharding, torch.Tensor]]]:
+    owners = _layers.owners(model.parameters())
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter not in owners or (state_dict is not None and name not in state_dict):
+            continue
+        sharding, value = owners[parameter]._sharding, parameter if state_dict is None else state_dict[name]
+        if type(value) is not torch.Tensor or len(value) != sharding.num_experts:
+            yield name, (sharding, sharding.loaded(name, value))
+
+
+def extend_trainer() -> None:
+    """Only once the application has imported it, which takes seconds."""
+    if (trainer := getattr(sys.modules.get("transformers.trainer"), "Trainer", None)) is not None:
+        _extend_trainer(trainer)
+
+
+@functools.cache
+def _extend_trainer(trainer: Any) -> None:
+    """All ranks enter these methods of the class, but only one gets as far as the model or the optimiser."""
+
+    def extend(name: str, shards: Callable[[Any], Shards]) -> None:
+        method = getattr(trainer, name)
+
+        @functools.wraps(method)
+        def save(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not _shardings(self.model) or self.is_fsdp_enabled:
+                return method(self, *args, **kwargs)
+            with _gathered(self.model, shards(self), self.args.should_save, f"Trainer.{name}"):
+                return method(self, *args, **kwargs)
+
+        setattr(trainer, name, save)
+
+    extend("save_model", lambda self: _weights(self.model))
+    extend("_save_optimizer_and_scheduler", lambda self: _optimisers.shards_of(self.optimizer))
+    save_checkpoint = trainer._save_checkpoint
+
+    @functools.wraps(save_checkpoint)
+    def save_under_own_names(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer` resumes with `load_state_dict`, which skips experts that were saved one by one, in the
+        format that the model was published in.
+        """
+        save = vars(self.model).get("save_pretrained")
+        if save is None or not _shardings(self.model):
+            return save_checkpoint(self, *args, **kwargs)
+        self.model.save_pretrained = functools.partial(save, save_original_format=False)
+        try:
+            return save_checkpoint(self, *args, **kwargs)
+        finally:
+            self.model.save_pretrained = save
+
+    trainer._save_checkpoint = save_under_own_names

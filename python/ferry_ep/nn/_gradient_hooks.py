@@ -1,0 +1,85 @@
+"""What happens to an expert parameter's gradient as the backward pass accumulates it.
+
+The backward pass sums an expert's gradient over the tokens of all ranks. Where the shared parameters get the
+mean over the ranks, the experts need it too. Each new contribution is divided as it arrives, and never the
+accumulated gradient, so it makes no difference how often the gradients are averaged.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._expert_gradient import ExpertGradient
+from ._sharding import Sharding
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """How a layer's gradients are averaged under a wrapper that averages in the backward pass."""
+
+    over_exchange: bool
+    replicas: dist.ProcessGroup | None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Averaging":
+        return self
+
+
+class _Hooks:
+    def __init__(self, sharding: Sharding) -> None:
+        self.sharding = sharding
+        self.divides = False
+        self.replicas: dist.ProcessGroup | None = None
+
+    def divide(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient / self.sharding.size if self.divides and gradient is not None else None
+
+    def after_accumulation(self, parameter: torch.Tensor) -> None:
+        if self.replicas is not None and parameter.grad is not None:
+            dist.all_reduce(parameter.grad.div_(self.replicas.size()), group=self.replicas)
+        self.mark(parameter)
+
+    def mark(self, parameter: torch.Tensor) -> None:
+        if type(parameter.grad) is torch.Tensor and self.sharding.size > 1:
+            parameter.grad = ExpertGradient.of(parameter.grad, self.sharding)
+
+
+# Not an attribute of the parameter: a copy of that has no hooks.
+_INSTALLED: Final = WeakIdKeyDictionary()
+
+
+def _install(parameter: torch.Tensor, sharding: Sharding) -> _Hooks:
+    """Once for each parameter, be it frozen or not."""
+    hooks: _Hooks | None = _INSTALLED.get(parameter)
+    if hooks is None:
+        hooks = _INSTALLED[parameter] = _Hooks(sharding)
+        if not parameter.is_inference():
+            trains = parameter.requires_grad
+            parameter.requires_grad_(True)
+            parameter.register_hook(hooks.divide)
+            parameter.register_post_accumulate_grad_hook(hooks.after_accumulation)
+            parameter.requires_grad_(trains)
+    return hooks
+
+
+def take_mean(parameter: torch.Tensor, sharding: Sharding) -> None:
+    """Divides the gradient so far, and all that is added later, by the number of ranks of the exchange."""
+    hooks = _install(parameter, sharding)
+    if not hooks.divides and sharding.size > 1:
+        hooks.divides = True
+        if parameter.grad is not None:
+            parameter.grad.div_(sharding.size)
+    hooks.mark(parameter)
+
+
+def prepare(layer: torch.nn.Module, sharding: Sharding, averaging: Averaging | None) -> None:
+    for parameter in layer.parameters():
+        if not isinstance(parameter, torch.nn.Parameter):  # A functional call has replaced it.
+            continue
+        hooks = _install(parameter, sharding)
+        if averaging is not None:
+            hooks.replicas = averaging.replicas
+            if averaging.over_exchange:
+                take_mean(parameter, sharding)

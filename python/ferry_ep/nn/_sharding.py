@@ -1,0 +1,106 @@
+"""Which experts a rank holds, and the conversions between its shard, a DTensor and the whole tensor.
+
+Parameters are plain shards. They share an optimiser with the model's other parameters, and torch's foreach
+and fused kernels take no list that mixes DTensors with plain tensors. State dicts hold DTensors.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+# Imported now, as `torch.load` accepts a DTensor only once its module is.
+from torch.distributed.tensor import DTensor, Shard
+
+from .._exchange import Exchange
+
+
+class Sharding:
+    """Of tensors whose first dimension is the experts. An exchange divides them as `Shard(0)` does."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self.local, self.num_experts = exchange.local_experts, exchange._num_experts
+        self.rank, self.size = exchange._rank, len(exchange.nodes)
+        self.device, self.timeout = exchange._device, exchange._timeout
+        self.weak_group = exchange._weak_group
+        self.gathered: dict[int, torch.Tensor] | None = None
+        """While a whole model is being saved: the whole tensors, by the `id` of their shards."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sharding":
+        return self
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        """None if the exchange was made with mpi4py, or if its group has been destroyed."""
+        group = self.weak_group()
+        return group if group in dist.distributed_c10d._world.pg_group_ranks else None
+
+    def required_group(self, purpose: str) -> dist.ProcessGroup:
+        if (group := self.group) is None:
+            raise ValueError(
+                f"{purpose} needs the experts' torch.distributed group, which is destroyed or never existed; "
+                "make the exchange with such a group, and keep it"
+            )
+        return group
+
+    def is_shard(self, value: Any) -> bool:
+        plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+        return plain and value.shape[:1] == (len(self.local),)
+
+    def for_saving(self, shard: torch.Tensor) -> torch.Tensor:
+        """What stands for `shard` in a state dict: a DTensor on its memory, if there is a group."""
+        if self.gathered is not None and id(shard) in self.gathered:
+            return self.gathered[id(shard)]
+        group = self.group
+        if self.size == 1 or group is None or group.rank() != self.rank:
+            return shard.detach()
+        whole = torch.empty(self.num_experts, *shard.shape[1:], device="meta")
+        mesh = DeviceMesh.from_group(group, (self.device if shard.is_meta else shard.device).type)
+        return DTensor.from_local(shard.detach(), mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+    def loaded(self, name: str, value: Any) -> Any:
+        """This rank's shard of a DTensor or of a whole tensor. Anything else is returned as it is."""
+        if isinstance(value, DTensor):
+            if not all(placement.is_replicate() for placement in value.placements):
+                self.require_own(name, _experts_held(name, value))
+            value = value.to_local().detach()
+        if isinstance(value, torch.Tensor) and value.shape[:1] == (self.num_experts,) != (len(self.local),):
+            # A copy, since a view would keep the other ranks' experts in memory.
+            return value.detach()[self.local.start : self.local.stop].clone()
+        return value
+
+    def require_own(self, name: str, held: range) -> None:
+        if held != self.local:
+            raise ValueError(
+                f"{name} holds the experts in {held}, but this rank has those in {self.local}; load on each "
+                "rank the file that it saved, or use torch.distributed.checkpoint for any number of ranks"
+            )
+
+    def gather(self, shard: torch.Tensor, destination: int) -> torch.Tensor | None:
+        """Collective: the whole tensor, in host memory, on that rank of the group."""
+        group = self.required_group("gathering the experts")
+        device = "cpu" if "gloo" in dist.get_backend(group) else self.device
+        padded = shard.new_zeros((-(-self.num_experts // self.size), *shard.shape[1:]), device=device)
+        padded[: len(shard)] = shard.detach()
+        parts = padded.new_empty((self.size, *padded.shape)) if group.rank() == destination else None
+        dist.gather(
+            padded, None if parts is None else list(parts), dist.get_global_rank(group, destination), group
+        )
+        return None if parts is None else parts.flatten(0, 1)[: self.num_experts].to("cpu", copy=True)
+
+
+def _experts_held(name: str, tensor: DTensor) -> range:
+    """A DTensor from a file still has the mesh coordinate of the rank that saved it."""
+    held, coordinate = range(len(tensor)), tensor.device_mesh.get_coordinate()
+    for dimension, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            continue
+        if placement != Shard(0) or coordinate is None:
+            raise ValueError(
+                f"{name} is a DTensor with placements {tensor.placements}; pass one that is sharded only by "
+                "expert, or its full_tensor()"
+            )
+        count = -(-len(held) // tensor.device_mesh.size(dimension))
+        held = held[coordinate[dimension] * count :][:count]
+    return held

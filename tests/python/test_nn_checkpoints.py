@@ -1,0 +1,145 @@
+"""Checkpoints of a model with sharded experts hold all of it, and load on the right ranks only."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ferry_ep.nn
+from ranks import on_ranks
+from training import HIDDEN, TOPK, Net, adam, assert_same, train, train_twin, unsharded
+
+EXPERTS = 5
+# Written by format_1/write.py with the first release, on two ranks.
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def pairs():
+    return dist.new_subgroups(2)[0]
+
+
+def serialised(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return file.getvalue()
+
+
+def save(folder, model, optimiser):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    weights, state = get_state_dict(model, optimiser)
+    checkpoint.save({"model": weights, "optimiser": state}, checkpoint_id=folder)
+
+
+def load(folder, model, optimiser):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    weights, state = get_state_dict(model, optimiser)
+    checkpoint.load({"model": weights, "optimiser": state}, checkpoint_id=folder)
+    set_state_dict(model, optimiser, model_state_dict=weights, optim_state_dict=state)
+
+
+@pytest.mark.parametrize(("before", "after"), [(4, 2), (2, 4), (4, 1)])
+@on_ranks(4, across=False)
+def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(rank, before, after, tmp_path):
+    groups = {size: dist.new_subgroups(size)[0] for size in (before, after)}
+    with rank.exchange(EXPERTS, HIDDEN, TOPK, group=groups[before]) as ex:
+        model = Net(ex)
+        twin, optimiser = unsharded(model, groups[before]), adam(model)
+        train(rank, model, optimiser, range(2))
+        save(tmp_path, model, optimiser)
+    with rank.exchange(EXPERTS, HIDDEN, TOPK, group=groups[after]) as ex:
+        model = Net(ex, seed=1)
+        optimiser = adam(model)
+        load(tmp_path, model, optimiser)
+        train(rank, model, optimiser, range(2, 4))
+    train_twin(rank, twin, adam(twin), range(4))
+    assert_same(model, twin, ex)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@on_ranks(4, across=False)
+def test_a_rank_loads_its_own_file_and_no_other(rank, assign):
+    with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
+        model = Net(ex)
+        twin, optimiser = unsharded(model), adam(model)
+        train(rank, model, optimiser, range(2))
+        files = [None] * rank.size
+        dist.all_gather_object(files, serialised([model.state_dict(), optimiser.state_dict()]))
+
+        model = Net(ex, seed=1)
+        weights, state = torch.load(io.BytesIO(files[rank.index ^ 1]), weights_only=True)
+        for target, other in [(model, weights), (model, dict(weights)), (adam(model), state)]:
+            with pytest.raises(ValueError, match=r"holds the experts in range.*, but this rank has those in"):
+                target.load_state_dict(other)
+
+        weights, state = torch.load(io.BytesIO(files[rank.index]), map_location="cpu", weights_only=True)
+        model.load_state_dict(weights, assign=assign)
+        optimiser = adam(model.to(rank.device))
+        optimiser.load_state_dict(state)
+        train(rank, model, optimiser, range(2, 4))
+    train_twin(rank, twin, adam(twin), range(4))
+    assert_same(model, twin, ex)
+
+
+@on_ranks(4, across=False)
+def test_the_state_of_an_unsharded_model_loads(rank):
+    with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
+        twin, model = unsharded(Net(ex)), Net(ex, seed=1)
+        plain, optimiser = adam(twin), adam(model)
+        train_twin(rank, twin, plain, range(2))
+        weights, state = torch.load(io.BytesIO(serialised([twin.state_dict(), plain.state_dict()])))
+        model.load_state_dict(weights)
+        optimiser.load_state_dict(state)
+        train(rank, model, optimiser, [2])
+    train_twin(rank, twin, plain, [2])
+    assert_same(model, twin, ex)
+
+
+@on_ranks(4, across=False)
+def test_shards_say_whose_they_are_after_the_group_is_gone(rank):
+    group = pairs()
+    with rank.exchange(4, HIDDEN, TOPK, group=group) as ex:
+        model = Net(ex)
+    dist.barrier()
+    dist.destroy_process_group(group)
+    files = [None] * rank.size
+    dist.all_gather_object(files, serialised(model.state_dict()))
+    model.load_state_dict(torch.load(io.BytesIO(files[rank.index])))
+    with pytest.raises(ValueError, match="holds the experts in range"):
+        model.load_state_dict(torch.load(io.BytesIO(files[rank.index ^ 1])))
+
+
+@on_ranks(4, across=False)
+def test_files_of_format_1_load_whole_and_convert(rank, tmp_path):
+    files = [torch.load(FORMAT_1 / f"rank{index}.pt", map_location=rank.device) for index in range(2)]
+    mine, group = files[rank.index % 2], pairs()
+    with rank.exchange(3, 8, TOPK, group=group) as ex:
+        model = ferry_ep.nn.MoE(ex, 4)
+        optimiser = torch.optim.AdamW(model.parameters())
+        model.load_state_dict(mine["model"])
+        optimiser.load_state_dict(mine["optimiser"])
+        torch.testing.assert_close(dict(model.named_parameters()), mine["model"], atol=0, rtol=0)
+        save(tmp_path, model, optimiser)  # Before any step.
+
+        model(mine["x"]).square().mean().backward()
+        ferry_ep.nn.average_gradients(model)
+        optimiser.step()
+        torch.testing.assert_close(dict(model.named_parameters()), mine["after the next step"])
+
+    with rank.exchange(3, 8, TOPK) as ex:
+        model = ferry_ep.nn.MoE(ex, 4)
+        optimiser = torch.optim.AdamW(model.parameters())
+        with pytest.raises(ValueError, match="has 2 experts, but this rank has"):
+            optimiser.load_state_dict(files[0]["optimiser"])
+        load(tmp_path, model, optimiser)
+        model(mine["x"]).square().mean().backward()
+        ferry_ep.nn.average_gradients(model)
+        optimiser.step()
+    for name, shard in model.experts.named_parameters("experts"):
+        whole = torch.cat([file["after the next step"][name] for file in files])
+        torch.testing.assert_close(shard.detach(), whole[rank.index : rank.index + 1])
