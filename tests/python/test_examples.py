@@ -30,15 +30,16 @@ def decoded(launch):
     return launch("decode.py")
 
 
-def example(name):
+def program(path):
+    file = EXAMPLES.parent / path
     with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(EXAMPLES)
-        return importlib.import_module(name)
+        patch.syspath_prepend(file.parent)
+        return importlib.import_module(file.stem)
 
 
 @on_ranks(1)
 def test_training_follows_the_curve_of_one_process(rank, losses):
-    alone = list(example("train").train(rank.device, STEPS))
+    alone = list(program("examples/train.py").train(rank.device, STEPS))
     assert losses[:5] == pytest.approx(alone[:5], rel=1e-4)
     # Rounding may in time tip a token to another expert.
     assert losses == pytest.approx(alone, rel=1e-2)
@@ -47,7 +48,7 @@ def test_training_follows_the_curve_of_one_process(rank, losses):
 
 @on_ranks(1)
 def test_decode_gives_the_tokens_of_one_eager_process(rank, decoded):
-    decode = example("decode")
+    decode = program("examples/decode.py")
     model, tokens = decode.Model(rank.device), torch.tensor(decode.PROMPTS, device=rank.device)
     with torch.no_grad(), model.exchange:
         for _ in range(STEPS):
