@@ -3,7 +3,7 @@
 python scripts/bench_training.py step    # A training step through Ferry, and through the default exchange.
 python scripts/bench_training.py memory  # A rank's peak host memory while the model loads.
 
-The model is a Qwen3-MoE with random weights. On a GPU its layers have the sizes of Qwen3-30B-A3B's.
+The model is a Qwen3-MoE with random weights. On a GPU its experts have the sizes of Qwen3-30B-A3B's.
 """
 
 import argparse

@@ -8,6 +8,7 @@ import weakref
 from typing import Any, ClassVar, Final
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -81,7 +82,7 @@ class _Ferry(EPImplementation):
             DTensor.from_local(tensor, self.tp_mesh, [Replicate()]).redistribute(None, [Shard(0)]).to_local()
         )
 
-    @torch.compiler.disable
+    @_disable_dynamo
     def _connect(self, size: tuple[int, int, int], device: torch.device) -> Exchange:
         """At the first pass, as only the tokens show the top-k in every architecture."""
         # Selective checkpointing must not record these operations, which recomputation does not repeat.

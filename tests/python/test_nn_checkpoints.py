@@ -69,7 +69,9 @@ def test_a_rank_loads_its_own_file_and_no_other(rank, assign):
         twin, optimiser = unsharded(model), adam(model)
         train(rank, model, optimiser, range(2))
         files = [None] * rank.size
-        dist.all_gather_object(files, serialised([model.state_dict(), optimiser.state_dict()]))
+        with torch.inference_mode():
+            mine = serialised([model.state_dict(), optimiser.state_dict()])
+        dist.all_gather_object(files, mine)
 
         model = Net(ex, seed=1)
         weights, state = torch.load(io.BytesIO(files[rank.index ^ 1]), weights_only=True)

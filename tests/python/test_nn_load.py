@@ -78,7 +78,8 @@ def test_a_compiled_layer_counts_once(rank):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model, plain = Net(ex), Net(ex)
         compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-        own_loss(rank, plain).backward()
+        for each in (model, plain, plain):  # It is compiled with gradients in place.
+            own_loss(rank, each).backward()
         with ferry_ep.nn.fixed_capacity(model, 26):
             RECOMPUTE["whole"](compiled, tokens(rank, rank.index)).backward()
     for got, want in zip(model.layers, plain.layers, strict=True):

@@ -1,6 +1,7 @@
 """PyTorch's training tools give a model with sharded experts the results of the unsharded one."""
 
 import copy
+import types
 from unittest import mock
 
 import pytest
@@ -273,6 +274,28 @@ def test_a_deep_copy_shares_the_exchange_and_trains_by_itself(rank):
     train_twin(rank, twin, adam(twin), [1, 2])
     assert_same(copied, twin, ex)
     assert_same(model, before, ex)
+
+
+@on_ranks(4, across=False)
+def test_an_exchange_from_a_communicator_takes_the_group_that_averages(rank):
+    def allgather(mine):
+        everyone = [None] * rank.size
+        dist.all_gather_object(everyone, mine)
+        return everyone
+
+    communicator = types.SimpleNamespace(
+        Get_rank=dist.get_rank, Get_size=dist.get_world_size, allgather=allgather
+    )
+    with rank.exchange(EXPERTS, HIDDEN, TOPK, group=communicator) as ex:
+        model = Net(ex)
+        twin = unsharded(model)
+        own_loss(rank, model).backward()
+    with pytest.raises(ValueError, match=r"needs the experts' torch\.distributed group"):
+        CLIPS["torch"](model, 0.01)
+    ferry_ep.nn.average_gradients(model)
+    mean_loss(rank, twin).backward()
+    torch.testing.assert_close(*(CLIPS["torch"](each, 0.01) for each in (model, twin)), **CLOSE)
+    assert_same_gradients(model.double(), twin.double(), ex)
 
 
 @on_ranks(4, across=False)
