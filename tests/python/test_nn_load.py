@@ -74,6 +74,19 @@ def test_recomputation_is_not_counted_and_need_not_send(rank, how):
 
 
 @on_ranks(4, across=False)
+def test_the_results_of_halves_are_kept_too(rank):
+    def layer(x):
+        got = ex.send_dispatch(x, x[:, :EXPERTS].topk(TOPK).indices).receive()
+        return ex.send_combine(got.x.sin(), got.route).receive().square().sum()
+
+    x = tokens(rank, rank.index).requires_grad_()
+    with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
+        RECOMPUTE["selective"](layer, x).backward()
+        assert (ex.stats()["dispatches"], ex.stats()["combines"]) == (2, 2)
+    torch.testing.assert_close(x.grad, 2 * TOPK**2 * x.sin() * x.cos(), **CLOSE)
+
+
+@on_ranks(4, across=False)
 def test_a_compiled_layer_counts_once(rank):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model, plain = Net(ex), Net(ex)

@@ -40,6 +40,17 @@ def step(rank, model, optimiser, sharded):
     return loss
 
 
+def with_lora(model):
+    import peft
+
+    # For the other two, "all-linear" includes the experts.
+    named = ["experts.gate_up_proj", "experts.down_proj"] if model.config.model_type == "gpt_oss" else None
+    torch.manual_seed(1)
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=2, target_modules="all-linear", target_parameters=named)
+    )
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 @on_ranks(3, across=False)
 def test_save_pretrained_writes_the_whole_model(rank, kind, tmp_path):
@@ -96,18 +107,11 @@ def test_an_optimiser_from_before_the_sharding_trains_the_experts(rank):
 def test_lora_on_the_experts(rank, kind, adapted_first, tmp_path):
     import peft
 
-    def adapted(model):
-        named = (
-            {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if kind == "gpt_oss" else {}
-        )
-        torch.manual_seed(1)
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", **named))
-
-    model, plain = build(kind), adapted(build(kind)).to(rank.device)
+    model, plain = build(kind), with_lora(build(kind)).to(rank.device)
     assert any("experts.lora_A" in name for name, _ in plain.named_parameters())
-    model = adapted(model) if adapted_first else model
+    model = with_lora(model) if adapted_first else model
     with shard(rank, model) as ex:
-        model = model if adapted_first else adapted(model)
+        model = model if adapted_first else with_lora(model)
         optimiser, reference = adam(model), adam(plain)
         for _ in range(2):
             step(rank, model, optimiser, sharded=True)
@@ -134,4 +138,18 @@ def test_trainer_trains_saves_and_resumes(rank, tmp_path):
             trainer.save_model(tmp_path / "final")
         assert logged(trainer) == pytest.approx(want, rel=1e-3)
         assert_same_weights(load(tmp_path / "final"), plain)
+        dist.barrier()
+
+
+@needs("accelerate", "peft")
+@ONLY_ON_CPU
+@on_ranks(3, across=False)
+def test_trainer_with_lora_trains_and_resumes(rank, tmp_path):
+    want = train_alone(with_lora(build("mixtral")), 3)
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        model = build("mixtral")
+        with as_under_torchrun(rank), shard(rank, model):
+            trainer = trainer_for(with_lora(model), tmp_path, 3, save_steps=2)
+            trainer.train(resume)
+        assert logged(trainer) == pytest.approx(want, rel=1e-3)
         dist.barrier()
