@@ -66,7 +66,7 @@ def test_megatron_deepep_trains(rank):
 
 
 @on_drop_in(2)
-def test_megatron_and_torchtitan_elastic_train(rank):
+def test_megatron_elastic_train(rank):
     size = ElasticBuffer.get_buffer_size_hint(
         world(), num_max_tokens_per_rank=MOST, hidden=HIDDEN, num_topk=TOPK
     )
@@ -110,7 +110,7 @@ def test_megatron_and_torchtitan_elastic_train(rank):
 
 @pytest.mark.parametrize("rows", [None, 96], ids=["blocking", "non_blocking"])
 @on_drop_in(2)
-def test_megatron_and_torchtitan_hybrid_train(rank, rows):
+def test_megatron_hybrid_train(rank, rows):
     assert "fuse_permute_dispatch" in inspect.signature(HybridEPBuffer.dispatch_with_permute).parameters
     layer, kept = Layer(rank).trainable(), {}
     buffer = HybridEPBuffer(
