@@ -253,7 +253,7 @@ def enter(
 
 
 def on_new_ranks(body: Callable[[Options, Path], None], options: Options, folder: Path) -> bool:
-    """Returns whether all of them succeeded in time. If one fails, the others are ended."""
+    """Returns whether all of them succeeded in time."""
     with tempfile.TemporaryDirectory() as meeting:
         context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + options.timeout
         ranks = [
@@ -262,8 +262,9 @@ def on_new_ranks(body: Callable[[Options, Path], None], options: Options, folder
         ]
         for process in ranks:
             process.start()
-        while time.monotonic() < deadline and {process.exitcode for process in ranks} in ({None}, {None, 0}):
-            time.sleep(0.1)
+        # A kill under MPS can break the GPU's other clients, so the ranks' own timeouts come first.
+        for process in ranks:
+            process.join(max(0, deadline + options.timeout - time.monotonic()))
         codes = [process.exitcode for process in ranks]
         for process in ranks:
             process.kill()
@@ -275,13 +276,17 @@ def on_new_ranks(body: Callable[[Options, Path], None], options: Options, folder
 
 def main() -> int:
     options = parse()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO"
+    )
     if options.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or transformers would load onto a GPU.
-    if options.sharing and not mps.running():
+    if options.sharing and not mps.available():
         print("warning: ranks take turns on a GPU without MPS, so the times mean little", file=sys.stderr)
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as name:
+    daemon = mps.private_daemon() if options.sharing else contextlib.nullcontext({})
+    with daemon as environment, tempfile.TemporaryDirectory() as name:
+        os.environ.update(environment)
         write_model(options, Path(name))
         bodies = [time_steps] if options.what == "step" else [load_sharded, load_whole]
         succeeded = [on_new_ranks(body, options, Path(name)) for body in bodies]

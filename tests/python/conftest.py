@@ -8,6 +8,9 @@ import pytest
 from ferry_ep.bench import mps
 from ranks import HAS_GPU, NEEDS_GPU, Pool
 
+# On a GPU, transformers would download kernels.
+os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="NO")
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):

@@ -54,7 +54,7 @@ def unsharded(model, group=None):
 
 def tokens(rank, index, step=0):
     generator = torch.Generator().manual_seed(100 * step + index)
-    return torch.randn(5 + index, HIDDEN, generator=generator).to(rank.device)
+    return torch.randn(5 + index, HIDDEN, generator=generator, device="cpu").to(rank.device)
 
 
 def own_loss(rank, model, step=0):
