@@ -240,7 +240,7 @@ class HybridEPBuffer:
         if blocking:
             link.check_host_wait()
         options: dict[str, Any] = {"align": pad, "capacity": rows, "sources": True, "num_sms": sms}
-        options["drop"] = rows is not None  # As in Hybrid-EP, the handle's last field reports it.
+        options["drop"] = not blocking  # As in Hybrid-EP, the handle's last field reports it.
         got = link.dispatch(x, routing, experts, "expert", scales=scales, weights=probs, **options)
 
         counts = got.device_counts()

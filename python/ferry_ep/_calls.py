@@ -56,10 +56,9 @@ def _address(tensor: torch.Tensor | None) -> int:
 def _agreed(call: DispatchCall) -> str:
     """The library sees only bytes in a type that it cannot sum."""
     agreed = call.agreed
-    for name, rows in (("scales", call.scales), ("x", call.x)):
-        if rows is not None and rows.dtype not in _TYPES:
-            agreed = f"the dtype of {name}={rows.dtype};{agreed}"
-    return agreed
+    if call.scales is not None:
+        agreed = f"the dtype of scales={call.scales.dtype};{agreed}"
+    return agreed if call.x.dtype in _TYPES else f"the dtype of x={call.x.dtype};{agreed}"
 
 
 class Flight:
@@ -245,10 +244,8 @@ class Calls:
         if sent is None:
             return self.run(Flight(self, call))
         flight: Flight = _handles.unwrap(sent)
-        _inputs.check_memory(flight.inputs)
-        self.receive(flight)
-        _inputs.check_values(flight.inputs)
-        return flight
+        _inputs.check(flight.inputs)
+        return self.receive(flight)
 
     def _send_held(
         self, call: DispatchCall | CombineCall, inputs: list[_inputs.Input], watch: bool

@@ -33,7 +33,7 @@ class Pending(Generic[Result]):
     def __init__(
         self, issuers: Issuers, call: DispatchCall | CombineCall, sent: torch.Tensor, route: Route | None
     ) -> None:
-        self._issuers = issuers
+        self._issuers, self._grad_enabled = issuers, torch.is_grad_enabled()
         if isinstance(call, DispatchCall) and call.routing is not None:
             call = call._replace(routing=call.routing.detach())  # Its shape is read again.
         self._held: tuple[DispatchCall | CombineCall, torch.Tensor, Route | None] | None = (call, sent, route)
@@ -43,6 +43,14 @@ class Pending(Generic[Result]):
         if self._held is None:
             raise ValueError("this call was received already; keep what the first receive returned")
         call, sent, route = self._held
+        if torch.is_grad_enabled() != self._grad_enabled and any(
+            isinstance(value, torch.Tensor) and value.requires_grad for value in call
+        ):
+            mode = "enabled" if self._grad_enabled else "disabled"
+            raise ValueError(
+                f"this call was sent with gradients {mode}, and an argument needs one; receive it in the "
+                "same mode, or detach the argument"
+            )
         issuer = self._issuers.current()
         result: Any
         if isinstance(call, DispatchCall):

@@ -37,10 +37,13 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
     case Failure::kInterrupted:
       throw PeerError(concat(here, "rank ", reporter, " was interrupted, and gave up its calls. ", remedy),
                       culprits);
-    case Failure::kMismatch:
-      throw Error(concat(here, at_fault ? name_ranks({reporter}) : named, " made a different call",
+    case Failure::kMismatch: {
+      // Each of two ranks finds that the other differs, and the verdict may be the other's.
+      const std::string other = reporter == node.group_rank ? "another rank" : name_ranks({reporter});
+      throw Error(concat(here, at_fault ? other : named, " made a different call",
                          cause.empty() ? "" : ": " + cause,
                          ". All ranks must make the same calls, in the same order. ", kRecovery));
+    }
     case Failure::kRegrouping:
       throw PeerError(concat(here, "rank ", reporter, " is regrouping, and will not make this call. ",
                              excludes ? "This rank has joined it; start the step again" : kRecovery),

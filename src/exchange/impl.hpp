@@ -215,6 +215,7 @@ class Exchange::Impl {
   uint64_t bad_calls_seen_ = 0;
   int64_t uncombined_ = 0;  ///< Dispatches since the last combine.
   bool skips_ = false;
+  bool has_left_ = false;  ///< By naming itself in `exclude`, since the last regrouping.
   bool failure_thrown_ = false;
   bool mid_call_ = false;  ///< Left set if a call ends after its first step and before its last.
 };

@@ -30,6 +30,8 @@ void Exchange::Impl::exclude(const std::vector<int>& ranks) {
   const Hold hold(*this);
   const RankSet set = check_ranks(ranks);
   require_regrouping("exclude");
+  // Or a handler that excludes whoever an error names would catch this rank's errors without end.
+  if (set[node_.group_rank] && std::exchange(has_left_, true)) check_phase();
   leave_out(set);
 }
 
@@ -160,7 +162,7 @@ void Exchange::Impl::regroup(std::optional<RankSet> absent, bool keeps_routes, b
     }
   }
   step_.restart();
-  in_minority_ = false;
+  in_minority_ = has_left_ = false;
   if (!keeps_routes) {
     routes_ = 0;
     ++roster_;

@@ -1,5 +1,6 @@
 """Hybrid-EP's buffer."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -134,7 +135,17 @@ def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
         assert_ints(handle[-1], [rows == 16])
         assert_bits(out, work.sums(rank, "expert"))
         assert_bits(probs, kept_probs(rank, work))
-    assert_bits(buffer.dispatch_with_permute(**arguments, **fixed)[3], counts.cpu())
+
+    # A blocking call has no overflow flag.
+    tokens, _, _, host_counts, handle = buffer.dispatch_with_permute(**arguments, **fixed)
+    assert_bits(host_counts, counts.cpu())
+
+    def finish():
+        buffer.combine_with_unpermute(hidden=tokens, handle=handle, pad_multiple=PAD)
+        buffer._link.first.native.synchronize()
+
+    with pytest.raises(RuntimeError, match="capacity") if rows == 16 else contextlib.nullcontext():
+        finish()
 
 
 @on_drop_in(2, across=False)

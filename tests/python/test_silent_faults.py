@@ -101,15 +101,65 @@ def test_changing_a_tensor_between_the_halves_is_an_error(rank):
         both[4:] = 3  # The other micro-batch.
         got = pending.receive()
         y = got.x.clone()
-        pending = ex.send_combine(y, got.route)
-        y.zero_()
-        with pytest.raises(ferry_ep.Error, match="y was written between the halves"):
-            pending.receive()
+        for given in (y, y[None].view(y.shape)):
+            pending = ex.send_combine(given, got.route)
+            y.zero_()
+            with pytest.raises(ferry_ep.Error, match="y was written between the halves"):
+                pending.receive()
         pending = ex.send_combine(y, got.route)
         rank.wait_for_device()
         y.untyped_storage().resize_(0)
         with pytest.raises(ferry_ep.Error, match="the storage of y was resized"):
             pending.receive()
+
+
+@on_ranks(2, across=False)
+def test_no_peer_gets_rows_that_were_written_between_the_halves(rank):
+    with rank.exchange(timeout=1) as ex:
+        got = ex.dispatch(ones(rank, 600), choosing(rank, 0, 2, tokens=600))
+        pending = ex.send_combine(got.x, got.route)
+        if rank.index == 1:
+            got.x.zero_()
+
+        def finish():
+            pending.receive()
+            ex.synchronize()
+
+        with pytest.raises(ferry_ep.Error, match=["rank 1 did not answer", "y was written"][rank.index]):
+            finish()
+        ex.step = 0
+        ex.exclude([])
+        assert (round_trip(ex, ones(rank), choosing(rank, 0, 2)) == 2).all()
+
+
+@on_ranks(1)
+def test_both_halves_must_be_in_one_gradient_mode(rank):
+    with rank.exchange() as ex:
+        x = ones(rank).requires_grad_()
+        pending = ex.send_dispatch(x, choosing(rank, 0, 2))
+        with torch.no_grad(), pytest.raises(ValueError, match="sent with gradients enabled"):
+            pending.receive()
+        pending.receive().x.sum().backward()
+        assert (x.grad == 2).all()
+
+
+@on_ranks(2, across=False)
+def test_the_documented_handler_ends_on_a_rank_that_is_out(rank):
+    def loop():
+        for _ in range(3):
+            try:
+                round_trip(ex, ones(rank), choosing(rank, 0, 2))
+            except ferry_ep.PeerError as error:
+                ex.exclude(error.ranks)
+
+    with rank.exchange(timeout=1) as ex:
+        ex.step = 0
+        if rank.index == 0:
+            loop()
+        dist.barrier()
+        if rank.index == 1:
+            with pytest.raises(ferry_ep.PeerError, match="this rank is excluded"):
+                loop()
 
 
 @on_ranks(2)
