@@ -53,6 +53,11 @@ uint64_t CallForms::sign(std::initializer_list<Agreed> arguments, const std::str
     }
     const std::scoped_lock lock(mutex_);
     descriptions_.emplace(form, text);
+    by_age_.push(form);
+    if (by_age_.size() > kMostKept) {
+      descriptions_.erase(by_age_.front());
+      by_age_.pop();
+    }
   }
   return Signature::make(form, route);
 }

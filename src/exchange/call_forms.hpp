@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <mutex>
+#include <queue>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -33,8 +34,12 @@ class CallForms {
   std::string describe(std::uint64_t signature, std::uint32_t scale_change) const;
 
  private:
+  /// A program has a few forms. In one with ever new ones, an error in an old graph names no argument.
+  static constexpr size_t kMostKept = 128;
+
   mutable std::mutex mutex_;  ///< The thread that adds forms reads them without it.
   std::unordered_map<std::uint32_t, std::string> descriptions_;
+  std::queue<std::uint32_t> by_age_;
 };
 
 /// The first argument in which two ranks' descriptions differ, with both values. Empty if there is none.
