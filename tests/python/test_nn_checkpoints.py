@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +101,39 @@ def test_the_state_of_an_unsharded_model_loads(rank):
         train(rank, model, optimiser, [2])
     train_twin(rank, twin, plain, [2])
     assert_same(model, twin, ex)
+
+
+@on_ranks(4, across=False)
+def test_parametrised_experts_are_saved_whole_or_refused(rank, tmp_path):
+    from torch.nn.utils import parametrizations, parametrize
+
+    def parametrised(seed):
+        model = Net(ex, seed)
+        parametrize.register_parametrization(model.layers[0].experts, "down_proj", torch.nn.Tanh())
+        parametrizations.weight_norm(model.layers[1].experts, "down_proj")
+        return model
+
+    with rank.exchange(8, HIDDEN, TOPK) as ex:
+        model, loaded = parametrised(0), parametrised(1)
+        optimiser = adam(model)
+        train(rank, model, optimiser, [0])
+        save(tmp_path, model, optimiser)
+        load(tmp_path, loaded, adam(loaded))
+        torch.testing.assert_close(list(loaded.parameters()), list(model.parameters()), atol=0, rtol=0)
+
+        with mock.patch.object(torch.__future__, "get_swap_module_params_on_conversion", return_value=True):
+            for convert in (model.double, lambda: model.load_state_dict(loaded.state_dict())):
+                with pytest.raises(ValueError, match="would drop the hooks"):
+                    convert()
+
+        model = Net(ex)
+        with pytest.raises(TypeError, match=r"cannot be pickled.*save its state_dict"):
+            serialised(model)
+        parametrizations.weight_norm(model.layers[0].experts, "down_proj", dim=1)
+        with pytest.raises(ValueError, match="WeightNorm that spans experts"):
+            train(rank, model, adam(model), [0])
+        with pytest.raises(ValueError, match="cannot be saved as one tensor"):
+            model.state_dict()
 
 
 @on_ranks(4, across=False)

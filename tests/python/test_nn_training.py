@@ -323,3 +323,64 @@ def test_what_cannot_work_is_refused(rank):
         ]:
             with pytest.raises(ValueError, match=message):
                 call()
+
+
+@on_ranks(4, across=False)
+def test_distributed_data_parallel_names_copies_that_come_to_differ(rank):
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+    def steps(wrapped, count, after_backward=lambda: None):
+        optimiser = torch.optim.SGD(wrapped.parameters(), 0.1)
+        for step in range(count):
+            optimiser.zero_grad()
+            own_loss(rank, wrapped, step).backward()
+            after_backward()
+            optimiser.step()
+
+    def clip_copies():
+        gradients = [parameter.grad.detach() for parameter in model.parameters()]
+        torch._foreach_div_(gradients, torch.stack([each.norm() for each in gradients]).norm().item())
+
+    mesh = grid()
+    replicas = mesh.get_group("dp")
+    with rank.exchange(EXPERTS, HIDDEN, TOPK, group=mesh) as ex:
+        model = Net(ex)
+        with pytest.raises(ferry_ep.Error, match=r"model.first.weight differs .* not copies of them"):
+            steps(DistributedDataParallel(model), 2, clip_copies)
+        with pytest.raises(ferry_ep.Error, match=r"model.first.weight differs .* averages only over"):
+            steps(DistributedDataParallel(Net(ex), process_group=replicas), 2)
+
+        # The same group is right if the program averages over the exchange itself.
+        model = Net(ex)
+        twin = unsharded(model, mesh.get_group("ep"))
+        wrapped = DistributedDataParallel(model, process_group=replicas)
+        steps(wrapped, 2, lambda: ferry_ep.nn.average_gradients(model, mesh["ep"], find_replicas=False))
+        train_twin(rank, twin, torch.optim.SGD(twin.parameters(), 0.1), range(2))
+        with pytest.raises(ValueError, match="would mix different experts"):
+            PeriodicModelAverager(2).average_parameters(model.parameters())
+        PeriodicModelAverager(2, process_group=replicas).average_parameters(model.parameters())
+        assert_same(model, twin, ex)
+
+        with mock.patch("ferry_ep.nn._copies.compare") as compare:
+            steps(DistributedDataParallel(Net(ex)), 7)
+        assert compare.call_count == 3
+
+
+@ONLY_ON_CPU
+@on_ranks(4, across=False)
+def test_the_experts_follow_the_divide_factor_of_fully_shard(rank):
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    if not hasattr(FSDPModule, "set_force_sum_reduction_for_comms"):
+        return  # Gloo has no other way to apply a factor.
+    for group in (None, grid().get_group("ep")):
+        with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group) as ex:
+            model = Net(ex)
+            twin = unsharded(model, group)
+            fully_shard(model, mesh=dist.DeviceMesh.from_group(dist.group.WORLD, "cpu"))
+            model.set_force_sum_reduction_for_comms(True)
+            for factor in (1.0, 8.0):
+                model.set_gradient_divide_factor(factor)
+                own_loss(rank, model).backward()
+                (mean_loss(rank, twin) * rank.size / factor).backward()
+                assert_same_gradients(model, twin, ex)

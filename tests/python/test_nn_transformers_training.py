@@ -1,5 +1,6 @@
 """After `shard_experts`, the tools around a Hugging Face model give the unsharded model's results."""
 
+import contextlib
 import copy
 
 import pytest
@@ -153,3 +154,56 @@ def test_trainer_with_lora_trains_and_resumes(rank, tmp_path):
             trainer.train(resume)
         assert logged(trainer) == pytest.approx(want, rel=1e-3)
         dist.barrier()
+
+
+@needs("accelerate")
+@ONLY_ON_CPU
+@on_ranks(3, across=False)
+def test_accelerate_saves_all_experts_and_resumes(rank, tmp_path):
+    import accelerate
+    from safetensors.torch import load_file
+
+    def prepared():
+        accelerator, model = accelerate.Accelerator(cpu=True), build("mixtral")
+        exchange = stack.enter_context(shard(rank, model))
+        return accelerator, exchange, *accelerator.prepare(model, adam(model))
+
+    def wrapped_step(wrapped, optimiser):
+        ids = sequences(2 * rank.size).chunk(rank.size)[rank.index]
+        wrapped(ids, labels=ids).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    plain = build("mixtral")
+    reference = adam(plain)
+    step(rank, plain, reference, sharded=False)
+    with as_under_torchrun(rank), contextlib.ExitStack() as stack:
+        accelerator, _, wrapped, optimiser = prepared()
+        wrapped_step(wrapped, optimiser)
+        for safe, read, name in [
+            (True, load_file, "model.safetensors"),
+            (False, torch.load, "pytorch_model.bin"),
+        ]:
+            accelerator.save_state(tmp_path / f"state-{safe}", safe_serialization=safe)
+            accelerator.save_model(wrapped, tmp_path / "model", safe_serialization=safe)
+            torch.testing.assert_close(
+                read(tmp_path / "model" / name), plain.state_dict(), atol=1e-4, rtol=1e-3
+            )
+        step(rank, plain, reference, sharded=False)
+        for safe in (True, False):
+            accelerator, ex, wrapped, optimiser = prepared()
+            accelerator.load_state(tmp_path / f"state-{safe}")
+            wrapped_step(wrapped, optimiser)
+            assert_same(wrapped.module, plain, ex)
+
+
+@ONLY_ON_CPU
+@on_ranks(3, across=False)
+def test_save_pretrained_under_fully_shard(rank, tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    model = build("mixtral")
+    with shard(rank, model):
+        fully_shard(model, mesh=dist.DeviceMesh.from_group(dist.group.WORLD, "cpu"))
+        model.save_pretrained(tmp_path)
+    assert_same_weights(load(tmp_path), build("mixtral"))

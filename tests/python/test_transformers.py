@@ -96,6 +96,8 @@ def assert_same_gradients(model, plain):
 def test_gradients_clipping_and_export_match(rank, layout, tmp_path):
     model, plain = both(rank, tmp_path, "qwen3_moe", **layout)
     backward(rank, model, plain, layout.get("tp_size", 1))
+    with pytest.raises(ValueError, match="FSDP averages the gradients already"):
+        ferry_ep.nn.average_gradients(model)
     assert_same_gradients(model, plain)
     want = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
     torch.testing.assert_close(ferry_ep.nn.clip_grad_norm_(model, 0.1), want)

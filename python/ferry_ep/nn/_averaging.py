@@ -11,12 +11,15 @@ from torch.distributed.tensor import DTensor
 
 from .. import _checks, _group
 from .._errors import Error
-from . import _gradient_hooks, _groups, _layers
+from . import _copies, _gradient_hooks, _groups, _layers
 from ._experts import Experts, experts_in
 
 _BUCKET_BYTES: Final = 32 << 20
 _BUCKETS_IN_FLIGHT: Final = 2
-_FROZEN, _UNUSED, _DENSE, _SPARSE = range(4)
+_ADVICE: Final = (
+    f"{_copies.KEEP_EQUAL}. If they are to train separate models, pass each model's own group and "
+    "find_replicas=False"
+)
 # The answers of `_with_replicas`.
 _WIDENED: Final["weakref.WeakKeyDictionary[Experts, dist.ProcessGroup]"] = weakref.WeakKeyDictionary()
 
@@ -35,6 +38,13 @@ def average_gradients(model: torch.nn.Module, group: Any = None, *, find_replica
         find_replicas: If `group` is only the exchange's, the first call compares weights with all other ranks
             of the job, and from then on includes those that hold the same model.
     """
+    if isinstance(model, torch.nn.Module) and any(
+        "_ferry_exchanges" in vars(each) for each in model.modules()
+    ):
+        raise ValueError(
+            "model has Ferry as the back end of transformers, where FSDP averages the gradients already; "
+            "leave out average_gradients"
+        )
     layers, group = experts_in(model), _groups.resolve(group)
     for layer in layers:
         if layer._sharding.group is None and layer._sharding.size == group.size():
@@ -54,7 +64,7 @@ def average_gradients(model: torch.nn.Module, group: Any = None, *, find_replica
         holders: named for holders, named in copies.items() if holders is not None and holders.size() > 1
     }
     device = layers[0]._sharding.device
-    used = {holders: _compare(named, holders, device) for holders, named in shared.items()}
+    used = {holders: _copies.compare(named, holders, device, _ADVICE) for holders, named in shared.items()}
     for holders, parameters in used.items():
         _average([_gradient(parameter, sparse) for parameter, sparse in parameters], holders)
     for shard, layer in owners.items():
@@ -72,57 +82,11 @@ def _with_replicas(model: torch.nn.Module, first: Experts, group: dist.ProcessGr
                 f"group has {group.size()} of the job's {world.size()} ranks, and some of the others did not "
                 "call average_gradients; if they hold no replica of this model, pass find_replicas=False"
             )
-        weights = tuple(_checksums(list(model.parameters()), first._sharding.device).tolist())
+        weights = tuple(_copies.checksums(list(model.parameters()), first._sharding.device).tolist())
         everyone = _group.adapt(world).all_gather((_groups.ranks_of(group), weights))
         models = [tuple(everyone[member][1] for member in ranks) for ranks, _ in everyone]
         _WIDENED[first] = _groups.split(world, models)
     return _WIDENED[first]
-
-
-def _checksums(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """Sums of the bits as integers. Unlike sums of floats, they do not depend on the order of addition."""
-    sums = []
-    for parameter in parameters:
-        values = (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach().flatten()
-        word = {1: torch.uint8, 2: torch.int16}.get(values.element_size(), torch.int32)
-        # In the words' own type, which wraps around: a wider one would first make a wider copy.
-        sums.append(values.view(word).sum(dtype=word).to(device))
-    return torch.stack(sums).long()
-
-
-def _state(parameter: torch.Tensor) -> int:
-    if not parameter.requires_grad:
-        return _FROZEN
-    return _UNUSED if parameter.grad is None else _SPARSE if parameter.grad.is_sparse else _DENSE
-
-
-def _compare(
-    named: dict[str, torch.Tensor], group: dist.ProcessGroup, device: torch.device
-) -> list[tuple[torch.Tensor, bool]]:
-    """Collective: checks that the ranks' copies agree, and returns those that some rank has a gradient for,
-    each with whether that is sparse.
-    """
-    parameters = list(named.values())
-    states = torch.tensor([_state(parameter) for parameter in parameters], device=device)
-    # Frozen weights can be most of the model, and do not drift.
-    trained = [parameter if parameter.requires_grad else parameter.new_zeros(1) for parameter in parameters]
-    mine = torch.stack([states, _checksums(trained, device)])
-    extremes = torch.cat([mine, -mine]).T.contiguous()
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    used = []
-    for name, (highest, checksum, minus_lowest, minus_checksum) in zip(named, extremes.tolist(), strict=True):
-        if -minus_lowest == _FROZEN != highest:
-            raise Error(f"model.{name} is frozen on some ranks only; freeze the same parameters on all")
-        if checksum != -minus_checksum:
-            raise Error(
-                f"model.{name} differs between the ranks {list(_groups.ranks_of(group))}; seed or load the "
-                "model alike on all of them, give their optimisers the same settings, and clip with "
-                "ferry_ep.nn.clip_grad_norm_ or torch's. If they are to train separate models, pass each "
-                "model's own group and find_replicas=False"
-            )
-        if highest > _UNUSED:
-            used.append((named[name], highest == _SPARSE))
-    return used
 
 
 def _gradient(parameter: torch.Tensor, sparse: bool) -> torch.Tensor:

@@ -1,9 +1,12 @@
 """Lets `DistributedDataParallel` and `fully_shard` handle the shared parameters, and leave the experts alone.
 
 Both take every parameter for a copy of the other ranks', and have no public way for a submodule to object.
-This file holds all of Ferry's use of their private ones.
+This file and `_drift` hold all of Ferry's use of their private ones.
 """
 
+import functools
+import weakref
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +14,10 @@ import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch.distributed import _composable_state
 from torch.distributed._composable.contract import REGISTRY_KEY
+from torch.distributed.algorithms.model_averaging import utils as model_averaging
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _gradient_hooks, _groups, _layers
+from . import _drift, _gradient_hooks, _groups, _layers
 from ._sharding import Sharding
 
 if TYPE_CHECKING:
@@ -26,14 +30,16 @@ def _holds_same_experts(group: dist.ProcessGroup, sharding: Sharding) -> bool:
     return own is not None and len(set(_groups.ranks_of(group)) & set(_groups.ranks_of(own))) == 1
 
 
-def _follow(layer: "Experts", group: dist.ProcessGroup) -> dist.ProcessGroup | None:
+def _follow(
+    layer: "Experts", group: dist.ProcessGroup, scale: Callable[[], float] | None = None
+) -> dist.ProcessGroup | None:
     """Makes the backward pass average the layer's gradients as a wrapper over `group` does the others'.
 
     Returns the ranks that hold the same experts, if there are others.
     """
     across_replicas = _holds_same_experts(group, layer._sharding)
     replicas = group if across_replicas else _groups.replicas_within(group, layer._sharding)
-    layer._averaging = _gradient_hooks.Averaging(not across_replicas, replicas)
+    layer._averaging = _gradient_hooks.Averaging(not across_replicas, replicas, scale)
     _gradient_hooks.prepare(layer, layer._sharding, layer._averaging)
     return replicas
 
@@ -41,9 +47,10 @@ def _follow(layer: "Experts", group: dist.ProcessGroup) -> dist.ProcessGroup | N
 def exempt_from_ddp(wrapper: DistributedDataParallel, model: torch.nn.Module) -> None:
     """For the moment when `wrapper` stores `model`: it has its group by then, and has sent nothing."""
     group = wrapper.process_group
+    owners = _layers.owners(model.parameters())
     exempt = {
         parameter: layer
-        for parameter, layer in _layers.owners(model.parameters()).items()
+        for parameter, layer in owners.items()
         if not _holds_same_experts(group, layer._sharding)
     }
     others = [parameter for parameter in wrapper._module_parameters if parameter not in exempt]
@@ -53,6 +60,8 @@ def exempt_from_ddp(wrapper: DistributedDataParallel, model: torch.nn.Module) ->
             "module itself, and call ferry_ep.nn.average_gradients before each step"
         )
     wrapper._module_parameters = others
+    if divided := [layer._sharding for layer in owners.values() if layer._sharding.size > 1]:
+        _drift.watch(wrapper, divided[0], _holds_same_experts(group, divided[0]))
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in exempt:
             # It looks up a parameter of `model` itself under both.
@@ -86,14 +95,45 @@ def follow_fully_shard(layer: "Experts") -> bool:
         return False
     # The innermost that has parameters of its own, or else any module beside the layer.
     around.sort(key=lambda module: len(list(module.modules())))
-    meshes = (mesh for module in [*around, *around[-1].modules()] for mesh in _meshes(module))
-    _follow(layer, _groups.resolve(next(meshes, None)))
+    found = (each for module in [*around, *around[-1].modules()] for each in _parameter_groups(module))
+    if (nearest := next(found, None)) is None:
+        _follow(layer, _groups.resolve(None))
+    else:
+        group = _groups.resolve(nearest.mesh_info.mesh)
+        _follow(layer, group, functools.partial(_scale, weakref.ref(nearest), group.size()))
     return True
 
 
-def _meshes(module: Any) -> list[Any]:
+def _scale(parameter_group: Callable[[], Any], ranks: int) -> float:
+    """FSDP's gradients as a multiple of the mean. `set_gradient_divide_factor` can change it at any time."""
+    names = ("gradient_divide_factor", "reduce_scatter_divide_factor")  # The second is older torch's.
+    factors = (getattr(parameter_group(), name, None) for name in names)
+    return ranks / next(filter(None, factors), ranks)
+
+
+def _parameter_groups(module: Any) -> list[Any]:
     if not hasattr(module, "_get_fsdp_state"):
         return []
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group.mesh_info.mesh for group in groups if group is not None]
+    return [group for group in groups if group is not None]
+
+
+def guard_model_averagers() -> None:
+    """Torch's model averagers all call this function."""
+    average = model_averaging.average_parameters
+
+    @functools.wraps(average)
+    def average_parameters(params: Iterable[torch.nn.Parameter], process_group: Any) -> None:
+        parameters = list(params)
+        group: Any = dist.group.WORLD if process_group is None else process_group
+        for layer in _layers.owners(parameters).values() if isinstance(group, dist.ProcessGroup) else ():
+            if layer._sharding.size > 1 and not _holds_same_experts(group, layer._sharding):
+                raise ValueError(
+                    f"averaging parameters over the ranks {list(_groups.ranks_of(group))} would mix "
+                    "different experts; leave out the parameters of the Experts, or pass a group of ranks "
+                    "that hold the same experts"
+                )
+        average(iter(parameters), process_group)
+
+    model_averaging.average_parameters = average_parameters

@@ -9,7 +9,7 @@ import torch
 
 from .. import _checks
 from .._exchange import Exchange
-from . import _data_parallel, _gradient_hooks, _integrations, _layers
+from . import _data_parallel, _export, _gradient_hooks, _integrations, _layers
 from ._linear import Linear
 from ._recomputation import count
 from ._sharding import Sharding
@@ -57,10 +57,11 @@ class Experts(torch.nn.Module):
         self._draw()
 
     def _join(self, exchange: Exchange) -> None:
+        # First, so that an attempt to pickle the layer gets its explanation.
+        self._sharding = _SHARDINGS.setdefault(exchange, Sharding(exchange))
         self.exchange = exchange
         self._capacity: int | None = None
         self._drop = False
-        self._sharding = _SHARDINGS.setdefault(exchange, Sharding(exchange))
         self._averaging: _gradient_hooks.Averaging | None = None
         self._seen_by_wrapper = self._under_fully_shard = False
         self._is_fsdp_managed_module = False  # FSDP sets it on the modules whose parameters it takes.
@@ -72,6 +73,8 @@ class Experts(torch.nn.Module):
             )
         _layers.ALIVE.add(self)
         _integrations.install()
+        _export.extend_savers()
+        self._register_state_dict_hook(_save_shards)  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Makes a copy known as a layer too."""
@@ -115,8 +118,21 @@ class Experts(torch.nn.Module):
         if self._seen_by_wrapper:
             self._under_fully_shard = _data_parallel.follow_fully_shard(self)
             self._seen_by_wrapper = False
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
+            return
+        _export.extend_savers()  # The application may have imported them since.
+        self._check_parametrizations()
+        if torch.is_grad_enabled():
             _gradient_hooks.prepare(self, self._sharding, self._averaging)
+
+    def _check_parametrizations(self) -> None:
+        for module in self.modules():
+            kind = type(module).__name__
+            if kind == "_SpectralNorm" or (kind == "_WeightNorm" and module.dim != 0):
+                raise ValueError(
+                    f"the experts have a {kind[1:]} that spans experts, of which this rank has only some; "
+                    "use a parametrization that treats each expert by itself, such as weight_norm with dim=0"
+                )
 
     def _compute(self, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
         gate, up = linear(rows, self.gate_up_proj.mT).chunk(2, dim=-1)
@@ -135,21 +151,17 @@ class Experts(torch.nn.Module):
             raise ValueError(f"x has dtype {x.dtype}; pass the experts' {weights.dtype}, or use autocast")
         return x.dtype
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if keep_vars:  # The caller wants the parameters themselves.
-            return
-        for name, parameter in self.named_parameters(prefix[:-1], recurse=False):
-            destination[name] = self._sharding.for_saving(parameter)
-        # A DTensor says whose shard it is. Without a torch.distributed group, only this does.
-        if hasattr(destination, "_metadata"):
-            local = self._sharding.local
-            destination._metadata[prefix[:-1]]["experts"] = (local.start, local.stop)
+    def _shards(self, prefix: str = "") -> dict[str, torch.Tensor]:
+        """What is divided by expert. That includes the parameters of parametrizations, and pruning masks."""
+        buffers = self.named_buffers(prefix[:-1])
+        masks = {name: each for name, each in buffers if each.dim() == 3 and self._sharding.is_shard(each)}
+        return {**dict(self.named_parameters(prefix[:-1])), **masks}
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
-        for name, _ in self.named_parameters(prefix[:-1], recurse=False):
+        _gradient_hooks.refuse_swapping(self)
+        for name in self._shards(prefix):
             if name in state_dict:
                 value, sharding = state_dict[name], self._sharding
                 if (
@@ -161,8 +173,28 @@ class Experts(torch.nn.Module):
                 state_dict[name] = sharding.loaded(name, value)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        _gradient_hooks.refuse_swapping(self)
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def extra_repr(self) -> str:
         return f"local_experts={self.exchange.local_experts}, num_experts={self.exchange._num_experts}"
+
+
+def _save_shards(layer: Experts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    """A hook, as the layer's own `_save_to_state_dict` runs before its parametrizations are saved."""
+    sharding = layer._sharding
+    for name, shard in layer._shards(prefix).items():
+        if name not in state or state[name] is shard:  # With `keep_vars`, the caller wants the tensor itself.
+            continue
+        if sharding.size > 1 and shard.shape[:1] != (len(sharding.local),):
+            raise ValueError(
+                f"{name} has shape {list(shard.shape)}, so the ranks' values cannot be saved as one tensor; "
+                "give each parameter within Experts a first dimension of this rank's experts"
+            )
+        state[name] = sharding.for_saving(shard)
+    # A DTensor says whose shard it is. Without a torch.distributed group, only this does.
+    metadata["experts"] = (sharding.local.start, sharding.local.stop)
 
 
 _data_parallel.exempt_from_fully_shard(Experts)

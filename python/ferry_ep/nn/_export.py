@@ -1,6 +1,6 @@
-"""Makes `save_pretrained` and the checkpoints of `Trainer` hold all the experts.
+"""Makes `save_pretrained` and the checkpoints of `Trainer` and of accelerate hold all the experts.
 
-Both write on one rank what that rank's state dict holds, so the experts are gathered there first.
+They write on one rank what that rank's state dict holds, so the experts are gathered there first.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from .. import _group
 from .._errors import Error
@@ -32,8 +33,13 @@ def _weights(model: torch.nn.Module) -> Shards:
 
 
 @contextlib.contextmanager
-def _gathered(model: torch.nn.Module, shards: Shards, writes: bool, purpose: str) -> Iterator[None]:
-    """Collective: within it, the state dicts of the ranks that write hold `shards` whole."""
+def _gathered(
+    model: torch.nn.Module, shards: Shards, writes: bool, purpose: str, plain: bool = False
+) -> Iterator[None]:
+    """Collective: within it, the state dicts of the ranks that write hold `shards` whole.
+
+    With `plain`, those of the other ranks hold them as plain tensors, which safetensors can inspect.
+    """
     shardings = _shardings(model)
     peers = {sharding: _group.adapt(sharding.required_group(purpose)) for sharding in shardings}
     for sharding in shardings:
@@ -45,6 +51,8 @@ def _gathered(model: torch.nn.Module, shards: Shards, writes: bool, purpose: str
     writers = {sharding: group.all_gather(writes) for sharding, group in peers.items()}
     wholes: dict[int, torch.Tensor] = {}
     for sharding, shard in shards:
+        if plain:
+            wholes[id(shard)] = shard.detach()
         for rank, wanted in enumerate(writers.get(sharding, ())):
             if wanted and (whole := sharding.gather(shard, rank)) is not None:
                 wholes[id(shard)] = whole
@@ -94,9 +102,16 @@ def _save_pretrained(
         return save(state_dict)
     writes = is_main_process and shardings[0].rank == 0
     with _gathered(model, shards.values(), writes, "save_pretrained"):
+        state = dict(model.state_dict() if state_dict is None else state_dict)
+        for name, value in state.items():
+            if name in shards:
+                sharding, shard = shards[name]
+                state[name] = sharding.for_saving(shard)
+            elif isinstance(value, DTensor):  # `fully_shard` has divided it.
+                whole = value.full_tensor()
+                state[name] = whole.cpu() if writes else None
         if writes:
-            wholes = {name: sharding.for_saving(shard) for name, (sharding, shard) in shards.items()}
-            save({**(model.state_dict() if state_dict is None else state_dict), **wholes})
+            save(state)
 
 
 def _named_shards(
@@ -111,10 +126,71 @@ def _named_shards(
             yield name, (sharding, sharding.loaded(name, value))
 
 
-def extend_trainer() -> None:
-    """Only once the application has imported it, which takes seconds."""
+def extend_savers() -> None:
+    """Only those that the application has imported, which takes seconds."""
+    if (accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None)) is not None:
+        _extend_accelerator(accelerator)
     if (trainer := getattr(sys.modules.get("transformers.trainer"), "Trainer", None)) is not None:
         _extend_trainer(trainer)
+
+
+def _all_shards(model: torch.nn.Module) -> list[tuple[Sharding, torch.Tensor]]:
+    return [(layer._sharding, shard) for layer in _layers.within(model) for shard in layer._shards().values()]
+
+
+@functools.cache
+def _extend_accelerator(accelerator: Any) -> None:
+    save_model, save_state, load_state = (
+        accelerator.save_model,
+        accelerator.save_state,
+        accelerator.load_state,
+    )
+
+    def applies(self: Any, model: torch.nn.Module) -> bool:
+        """Not under accelerate's FSDP, which saves DTensors itself, nor within a save that has gathered."""
+        shardings = _shardings(model)
+        return bool(shardings) and shardings[0].gathered is None and self.distributed_type != "FSDP"
+
+    def writes(self: Any) -> bool:
+        on_each_node = self.project_configuration.save_on_each_node
+        return bool(self.is_local_main_process if on_each_node else self.is_main_process)
+
+    @functools.wraps(save_model)
+    def save_whole_model(self: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        if not applies(self, model):
+            save_model(self, model, *args, **kwargs)
+            return
+        with _gathered(model, _all_shards(model), writes(self), "Accelerator.save_model"):
+            if writes(self):  # Any other rank would write an index of the files by the sizes of its shards.
+                save_model(self, model, *args, **kwargs)
+
+    @functools.wraps(save_state)
+    def save_whole_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        models = torch.nn.ModuleList(self._models)
+        if not applies(self, models):
+            return save_state(self, *args, **kwargs)
+        shards = _all_shards(models)
+        shards += [shard for optimiser in self._optimizers for shard in _optimisers.shards_of(optimiser)]
+        with _gathered(models, shards, writes(self), "Accelerator.save_state", plain=True):
+            return save_state(self, *args, **kwargs)
+
+    @functools.wraps(load_state)
+    def load_whole_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Before safetensors loads a model it inspects its state dict, and takes no DTensor there."""
+        models = torch.nn.ModuleList(self._models)
+        if not applies(self, models):
+            return load_state(self, *args, **kwargs)
+        plain = {id(shard): shard.detach() for _, shard in _all_shards(models)}
+        for sharding in _shardings(models):
+            sharding.gathered = plain
+        try:
+            return load_state(self, *args, **kwargs)
+        finally:
+            for sharding in _shardings(models):
+                sharding.gathered = None
+
+    accelerator.save_model, accelerator.save_state = save_whole_model, save_whole_state
+    accelerator.load_state = load_whole_state
 
 
 @functools.cache

@@ -5,6 +5,7 @@ mean over the ranks, the experts need it too. Each new contribution is divided a
 accumulated gradient, so it makes no difference how often the gradients are averaged.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -22,6 +23,8 @@ class Averaging:
 
     over_exchange: bool
     replicas: dist.ProcessGroup | None
+    scale: Callable[[], float] | None = None
+    """Gives the factor on the mean, if the wrapper can divide by something other than its number of ranks."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Averaging":
         return self
@@ -32,9 +35,11 @@ class _Hooks:
         self.sharding = sharding
         self.divides = False
         self.replicas: dist.ProcessGroup | None = None
+        self.scale: Callable[[], float] | None = None
 
     def divide(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient / self.sharding.size if self.divides and gradient is not None else None
+        divisor = (self.sharding.size if self.divides else 1) / (self.scale() if self.scale else 1)
+        return gradient / divisor if divisor != 1 and gradient is not None else None
 
     def after_accumulation(self, parameter: torch.Tensor) -> None:
         if self.replicas is not None and parameter.grad is not None:
@@ -64,6 +69,15 @@ def _install(parameter: torch.Tensor, sharding: Sharding) -> _Hooks:
     return hooks
 
 
+def refuse_swapping(layer: torch.nn.Module) -> None:
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    if swaps and any(parameter in _INSTALLED for parameter in layer.parameters()):
+        raise ValueError(
+            "set_swap_module_params_on_conversion(True) would drop the hooks that average the experts' "
+            "gradients; turn it off, or convert and load the model before it is wrapped or run"
+        )
+
+
 def take_mean(parameter: torch.Tensor, sharding: Sharding) -> None:
     """Divides the gradient so far, and all that is added later, by the number of ranks of the exchange."""
     hooks = _install(parameter, sharding)
@@ -80,6 +94,6 @@ def prepare(layer: torch.nn.Module, sharding: Sharding, averaging: Averaging | N
             continue
         hooks = _install(parameter, sharding)
         if averaging is not None:
-            hooks.replicas = averaging.replicas
+            hooks.replicas, hooks.scale = averaging.replicas, averaging.scale
             if averaging.over_exchange:
                 take_mean(parameter, sharding)

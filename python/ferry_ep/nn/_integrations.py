@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _data_parallel, _export, _layers, _lora, _optimisers
+from . import _data_parallel, _drift, _export, _layers, _lora, _optimisers
 
 
 def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
@@ -15,7 +15,7 @@ def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
     if isinstance(parent, DistributedDataParallel) and name == "module":
         _data_parallel.exempt_from_ddp(parent, child)
         if _layers.within(child):
-            _export.extend_trainer()
+            _export.extend_savers()
     elif name == "_fsdp_wrapped_module" and _layers.within(child):
         raise ValueError(
             "module holds sharded experts, which FullyShardedDataParallel would train and save wrongly; "
@@ -25,7 +25,7 @@ def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
         _lora.cover_all_experts(parent, child)
     elif _export.is_pretrained_model(parent) and _layers.within(child):
         _export.extend_save_pretrained(parent)
-        _export.extend_trainer()
+        _export.extend_savers()
 
 
 def adapt_wrappers(model: torch.nn.Module) -> None:
@@ -39,4 +39,6 @@ def adapt_wrappers(model: torch.nn.Module) -> None:
 def install() -> None:
     """When the first layer is made, so that importing Ferry changes nothing in torch."""
     _optimisers.install()
+    _drift.install()
+    _data_parallel.guard_model_averagers()
     torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)

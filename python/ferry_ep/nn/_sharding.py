@@ -25,10 +25,16 @@ class Sharding:
         self.device, self.timeout = exchange._device, exchange._timeout
         self.weak_group = exchange._weak_group
         self.gathered: dict[int, torch.Tensor] | None = None
-        """While a whole model is being saved: the whole tensors, by the `id` of their shards."""
+        """While a whole model is saved or loaded: what state dicts hold for the shards, by their `id`."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Sharding":
         return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a model with ferry_ep.nn.Experts cannot be pickled, as they are connected to the other ranks; "
+            "save its state_dict() with torch.distributed.checkpoint, or to a file for each rank"
+        )
 
     @property
     def group(self) -> dist.ProcessGroup | None:
