@@ -109,6 +109,7 @@ enum class Failure : uint8_t {
   kUnready,      ///< The reporter waited in vain for an expert's signal.
   kInterrupted,  ///< The reporter's host gave up its calls.
   kRegrouping,   ///< The reporter is waiting to regroup, and will not make this call.
+  kSkipped,      ///< The accused ranks are being skipped, and this call cannot do without them.
   kStale,        ///< The reporter replayed a graph whose windows have been released or replaced.
 };
 

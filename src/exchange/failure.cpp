@@ -44,6 +44,10 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
                          cause.empty() ? "" : ": " + cause,
                          ". All ranks must make the same calls, in the same order. ", kRecovery));
     }
+    case Failure::kSkipped:
+      throw PeerError(concat(here, named, " did not answer an earlier call within the timeout of ", seconds,
+                             " s, and this call cannot do without it. ", remedy),
+                      culprits);
     case Failure::kRegrouping:
       throw PeerError(concat(here, "rank ", reporter, " is regrouping, and will not make this call. ",
                              excludes ? "This rank has joined it; start the step again" : kRecovery),

@@ -50,8 +50,12 @@ FERRY_WORK void skip_ranks(Worker& worker, Silent silent) {
 template <class Worker>
 FERRY_WORK bool none_to_skip(Worker& worker) {
   const uint64_t* marks = worker.control(worker.node.rank).to_skip;
-  const auto marked = [&](int32_t rank) { return worker.team.observe(marks + rank) != 0; };
-  return !worker.any_rank(marked) || worker.fail(Failure::kSilent, marked);
+  // A rank that the others skip has marks for them all, but is alone at fault.
+  const auto marked = [&](int32_t rank) {
+    const bool own = worker.team.observe(marks + worker.node.rank) != 0;
+    return own ? rank == worker.node.rank : worker.team.observe(marks + rank) != 0;
+  };
+  return !worker.any_rank(marked) || worker.fail(Failure::kSkipped, marked);
 }
 
 /// For the last worker: fails the call if the others began to skip this rank while it was reading their rows.
@@ -63,7 +67,7 @@ FERRY_WORK void fail_if_overtaken(Worker& worker) {
     return rank != me && !worker.absent(rank) && !worker.skipped(rank);
   };
   if (worker.team.ballot(worker.team.observe(own_mark) != 0) != 0 && worker.any_rank(was_read)) {
-    worker.fail_with(Failure::kSilent, me);
+    worker.fail_with(Failure::kSkipped, me);
   }
 }
 

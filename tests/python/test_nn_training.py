@@ -368,6 +368,20 @@ def test_distributed_data_parallel_names_copies_that_come_to_differ(rank):
 
 @ONLY_ON_CPU
 @on_ranks(4, across=False)
+def test_fully_shard_over_the_replicas_alone_is_an_error(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = grid()
+    with rank.exchange(EXPERTS, HIDDEN, TOPK, group=mesh) as ex:
+        model = fully_shard(Net(ex), mesh=mesh["dp"])
+        own_loss(rank, model).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        with pytest.raises(ferry_ep.Error, match=r"differs .* fully_shard averages only over"):
+            own_loss(rank, model, 1)
+
+
+@ONLY_ON_CPU
+@on_ranks(4, across=False)
 def test_the_experts_follow_the_divide_factor_of_fully_shard(rank):
     from torch.distributed.fsdp import FSDPModule, fully_shard
 

@@ -101,6 +101,8 @@ def follow_fully_shard(layer: "Experts") -> bool:
     else:
         group = _groups.resolve(nearest.mesh_info.mesh)
         _follow(layer, group, functools.partial(_scale, weakref.ref(nearest), group.size()))
+        if layer._sharding.size > 1 and _holds_same_experts(group, layer._sharding):
+            _drift.watch_fully_shard(around[-1], layer._sharding, group)
     return True
 
 

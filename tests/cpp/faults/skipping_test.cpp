@@ -1,4 +1,6 @@
 // Quick calls that go on without a silent rank, with no regrouping.
+#include <thread>
+
 #include "exchange/impl.hpp"
 #include "support/faults.hpp"
 
@@ -109,7 +111,9 @@ TEST_P(Skipping, ACallThatCannotSkipFails) {
       own.exchange().synchronize();
     };
     if (rank.index() != 3) {
-      EXPECT_THAT(call, throws<PeerError>("rank 3"));
+      // One that comes later is not to blame.
+      if (rank.index() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      EXPECT_THAT(call, throws<PeerError>(": rank 3 did not answer an earlier call"));
     }
     rank.barrier();
   });
