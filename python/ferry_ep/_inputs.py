@@ -26,12 +26,14 @@ def hold(call: Call) -> tuple[Call, list[Input]]:
     """The call on aliases, which keep their memory and shape whatever becomes of the caller's tensors."""
     fields: list[Any] = list(call)
     inputs = []
+    # With `ready`, the experts write their rows while the call is open.
+    written_later = getattr(call, "ready", None) is not None
     for index, given in enumerate(call):
         if isinstance(given, torch.Tensor):
             alias = fields[index] = given.detach()
             # A slice also counts the writes to the rest of its base, and an inference tensor counts none.
             whole = given._base is None or given._base.nbytes == given.nbytes
-            counts = whole and not given.is_inference()
+            counts = whole and not given.is_inference() and not written_later
             if (name := call._fields[index]) not in _UNWATCHED:
                 version = given._version if counts else None
                 inputs.append(Input(_PUBLIC_NAMES.get(name, name), given, alias, alias.data_ptr(), version))

@@ -75,9 +75,13 @@ std::string CallForms::describe(uint64_t signature, uint32_t scale_change) const
 
 std::string first_difference(int rank, const std::string& description, int other_rank,
                              const std::string& other) {
-  if (rank > other_rank) return first_difference(other_rank, other, rank, description);
-  const NamedValues ours = parse_description(description);
-  const NamedValues theirs = parse_description(other);
+  NamedValues ours = parse_description(description);
+  NamedValues theirs = parse_description(other);
+  // So that both ranks give the same text.
+  if (rank > other_rank) {
+    std::swap(rank, other_rank);
+    std::swap(ours, theirs);
+  }
   if (ours.empty() || theirs.empty()) return "";
   // Both lists, since only one may have some name.
   for (size_t i = 0; i < std::max(ours.size(), theirs.size()); ++i) {

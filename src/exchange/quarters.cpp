@@ -157,8 +157,9 @@ void Quarters::release() {
 void Quarters::stand_in() {
   std::vector<Device::Range> windows;
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
-    if (windows_.mappings[rank] != nullptr)
+    if (windows_.mappings[rank] != nullptr) {
       windows.push_back({windows_.mappings[rank].get(), windows_.bytes[rank]});
+    }
   }
   std::byte* own = node_.windows[node_.rank];
   std::vector<Device::Range> kept{{own, sizeof(Control)}};

@@ -74,8 +74,9 @@ class Lister {
   /// Must come a barrier before the lists are read. Whole lines here are much cheaper than the scattered
   /// stores that would fill the gaps later.
   FERRY_WORK void clear_outputs() {
-    if (call_.out_ids != nullptr)
+    if (call_.out_ids != nullptr) {
       call_.for_both_ids([&](std::byte* ids) { fill_share(team_, ids, 0xff, ids_bytes()); });
+    }
     if (call_.weighted) fill_share(team_, call_.out_weights, 0, cells() * 4);
   }
 

@@ -208,8 +208,9 @@ class Worker {
     if (skips && team.worker() != 0) {
       if (!await(&state.decided, epoch, node.rank)) return false;
     } else {
-      if (!await_ranks<true>([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting))
+      if (!await_ranks<true>([&](int32_t rank) { return greeted_by(rank); }, Wait::kForGreeting)) {
         return false;
+      }
       if (skips) decide_skips(*this);
     }
     const auto other_call = [&](int32_t rank) { return differs(rank); };

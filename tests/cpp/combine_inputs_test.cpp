@@ -12,8 +12,9 @@ constexpr int64_t kAllTokens = int64_t{kInputRanks} * SmallCall::kTokens;
 template <class T>
 Buffer for_each_token(const Rank& rank, std::vector<T> columns) {
   std::vector<T> all;
-  for (int token = 0; token < SmallCall::kTokens; ++token)
+  for (int token = 0; token < SmallCall::kTokens; ++token) {
     all.insert(all.end(), columns.begin(), columns.end());
+  }
   return rank.upload(all);
 }
 

@@ -61,7 +61,7 @@ POSITIONAL = {
     "cumulative_local_expert_recv_stats dispatch_wait_recv_cost_stats use_fp8 round_scale use_ue8m0 "
     "async_finish return_recv_hook",
     "Buffer.low_latency_combine": "x topk_idx topk_weights handle use_logfmt zero_copy async_finish "
-    "return_recv_hook out combine_wait_recv_cost_stats",
+    "return_recv_hook out combine_wait_recv_cost_stats overlap src_signals src_signal_expect_value",
     "ElasticBuffer.dispatch": "x topk_idx topk_weights cumulative_local_expert_recv_stats num_experts "
     f"num_max_tokens_per_rank expert_alignment num_sms num_qps {EVENTS} handle do_handle_copy do_cpu_sync "
     "do_expand do_zero_padding use_tma_aligned_col_major_sf",

@@ -101,6 +101,9 @@ def test_changing_a_tensor_between_the_halves_is_an_error(rank):
         both[4:] = 3  # The other micro-batch.
         got = pending.receive()
         y = got.x.clone()
+        pending = ex.send_combine(y, got.route, ready=torch.ones_like(got.counts))
+        y.copy_(got.x)  # As the experts would.
+        assert (pending.receive() == 2).all()
         for given in (y, y[None].view(y.shape)):
             pending = ex.send_combine(given, got.route)
             y.zero_()

@@ -14,8 +14,8 @@ constexpr int kSkipRanks = 4;
 class SkippingRank {
  public:
   SkippingRank(Rank& rank, bool push) : rank_(rank), exchange_(connect(rank, push)) {
-    std::vector<int64_t> ids;
-    for (int cell = 0; cell < kTokens * kSkipRanks; ++cell) ids.push_back(cell % kSkipRanks);
+    std::vector<int64_t> ids(kRows);
+    for (int cell = 0; cell < kRows; ++cell) ids[cell] = cell % kSkipRanks;
     ids_ = rank.upload(ids);
     rank.internals->skip_silent_ranks(static_cast<bool*>(flags_.get()));
     rank.barrier();

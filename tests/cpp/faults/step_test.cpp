@@ -64,8 +64,9 @@ class StepRun {
     if (fate_ == Fate::kAllStopped) {
       for (int rank = 0; rank < kFaultRanks; ++rank) processes_.signal(rank, SIGSTOP);
       std::this_thread::sleep_for(std::chrono::duration<double>(2 * kTimeout));
-      for (int rank = 0; rank < kFaultRanks; ++rank)
+      for (int rank = 0; rank < kFaultRanks; ++rank) {
         processes_.signal((victim_ + rank) % kFaultRanks, SIGCONT);
+      }
     } else {
       processes_.signal(victim_, fate_ == Fate::kKilled ? SIGKILL : SIGSTOP);
       EXPECT_TRUE(eventually([&] { return stage.recovered == kFaultRanks - 1; }));
@@ -171,7 +172,9 @@ TEST(Majority, DoesNotCountRanksThatHaveEndedOrYielded) {
   run_ranks({}, 4, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config(1));
     if (rank.index() == 0) {
-      const Exchange closed = std::move(exchange);
+      { const Exchange closed = std::move(exchange); }
+      for (int i = 0; i < 2; ++i) rank.barrier();
+      return;
     }
     if (rank.index() == 1) exchange.exclude({1});
     rank.barrier();
