@@ -107,6 +107,8 @@ void Assembly::hear_wishes() {
       newest = hello.arrived;
       absent_ = hello.head.ranks;
     } else if (!absent_[rank]) {
+      // What the smaller side of a cut link said arrives once the link is mended, and no longer counts.
+      if (hello.head.ranks[rank_] && !last_members_[rank]) continue;
       if (hello.head.ranks[rank_]) throw_excluded(rank);
       absent_ |= hello.head.ranks;
     }

@@ -74,5 +74,19 @@ TEST(CutLink, RanksThatAreKnownToHaveEndedDoNotCount) {
   EXPECT_THAT(survivors_of(6, {0b110000, 0b001000}, 0b000111), testing::ElementsAre(4, 5));
 }
 
+TEST(CutLink, ALateMessageOfTheSmallerSideExcludesNobody) {
+  using namespace std::chrono_literals;
+  uint64_t serial = 0;
+  Assembly survivor(0, 2, 6s, false, [&](const RankSet& /*to*/, const Letter& /*body*/) { return ++serial; });
+  survivor.convene({RankSet(0b10)});
+  ASSERT_TRUE(survivor.poll_meeting().has_value());
+
+  Letter late{{.kind = Letter::kHello, .number = 6'000'000'000, .ranks = 0b01}};
+  late.serial = 1;
+  survivor.on_letter(1, late, {});
+  survivor.convene({RankSet()});
+  EXPECT_FALSE(survivor.poll_meeting().has_value());
+}
+
 }  // namespace
 }  // namespace ferry::test
