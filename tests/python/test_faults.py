@@ -96,7 +96,7 @@ def test_a_rank_just_too_late_is_no_success(rank):
 @on_ranks(4, fresh=True)
 def test_survivors_carry_on_without_a_rank_that_ends_mid_loop(rank):
     ex = exchange(rank, timeout=2)
-    trip = Trip(rank, ex, tokens=100)
+    trip, ex.step = Trip(rank, ex, tokens=100), 0
     if rank.index == 2:
         # A process must not die while its kernel runs on a GPU that it shares.
         if not rank.on_gpu:

@@ -55,6 +55,7 @@ TEST(Blame, FallsOnARankThatClosedEarly) {
     call.expect_round_trip(exchange);
     if (rank.index() == 1) return;
     EXPECT_THAT([&] { exchange.dispatch(call.dispatch()); }, blames(1));
+    exchange.set_step(0);
     exchange.exclude({1});
     call.expect_round_trip(exchange);
   });
@@ -75,6 +76,7 @@ TEST(Blame, AnInterruptionEndsTheWaitOnAllRanks) {
       EXPECT_THAT([&] { exchange.dispatch(call.dispatch()); }, blames(0));
     }
     rank.barrier();
+    exchange.set_step(0);
     exchange.exclude({});
     call.expect_round_trip(exchange);
   });
@@ -137,6 +139,7 @@ TEST(Council, DropsASecondDeadRankIfAutomatic) {
     Config config = SmallCall::config();
     config.auto_exclude = true;
     Exchange exchange = rank.connect(config);
+    exchange.set_step(0);
     if (rank.index() == 1 || rank.index() == 2) {
       { const Exchange closed = std::move(exchange); }
       return rank.barrier();

@@ -70,6 +70,7 @@ TEST_P(Exclusion, SurvivorsCarryOnAndTheSlowRankReturns) {
     if (rank.index() != 3) {
       EXPECT_THAT(combine, blames(3));
       EXPECT_EQ(status_of(rank, exchange), 1);
+      exchange.set_step(0);
       exchange.exclude({3});
       EXPECT_EQ(status_of(rank, exchange), 0);
       EXPECT_THAT(combine, throws<std::invalid_argument>("route is from before the last exclude"));
@@ -95,6 +96,7 @@ TEST_P(Exclusion, CanBeAutomatic) {
     Config config = SmallCall::config(1);
     config.auto_exclude = true;
     Exchange exchange = rank.connect(config);
+    exchange.set_step(0);
     const SmallCall call(rank);
     if (rank.index() == 0) rank.barrier();
     EXPECT_THAT([&] { round_trip(call, exchange); }, blames(0));
@@ -116,6 +118,7 @@ TEST_P(Exclusion, OfNobodyClearsAFailure) {
     if (rank.index() == 1) args.x.type = Type::kFloat16;
     EXPECT_THAT([&] { exchange.dispatch(args); },
                 throws<Error>("made a different call", "call exclude with no ranks"));
+    exchange.set_step(0);
     exchange.exclude({});
     call.expect_round_trip(exchange);
     rank.barrier();
