@@ -73,6 +73,7 @@ void RoundTrip::run(Exchange& exchange, int rank) const {
                     .sources = sources,
                     .allocator = [](Output, int64_t, int64_t bytes) { return allocate(bytes); }};
   if (sized) rows.capacity = 2 * tokens;
+  rows.drop = sized;
   const Dispatched got = exchange.dispatch(rows);
 
   const Buffer y = allocate(got.rows * kHidden * 4);
