@@ -6,7 +6,7 @@ foreach(file IN LISTS FILES)
   string(APPEND entries "    {\"${CMAKE_MATCH_1}\", R\"ferry_file(${text})ferry_file\"},\n")
 endforeach()
 
-file(WRITE ${OUTPUT} "#include \"devices/cuda/jit/kernel_source.hpp\"
+file(WRITE ${OUTPUT} "#include \"backend/cuda/jit/kernel_source.hpp\"
 
 std::span<const ferry::SourceFile> ferry::embedded_files() {
   static constexpr SourceFile kFiles[] = {

@@ -6,11 +6,11 @@ function(ferry_add_kernel_source name text)
   set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
-set(ferry_kernels "#include \"devices/cuda/plan_kernel.cu\"\n")
+set(ferry_kernels "#include \"backend/cuda/plan_kernel.cu\"\n")
 foreach(kernel combine_Across dispatch_Across combine_Receive dispatch_Receive combine_Stream dispatch_Stream
                combine_Plain combine_Send dispatch_Send)
   string(REGEX MATCH "(.*)_(.*)" _ ${kernel})
-  set(text "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"devices/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
+  set(text "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"backend/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
   if(FERRY_BUILD_QUICK_KERNELS)
     # Unoptimised, most of the time goes to CUDA's headers. In one source, each template needs its own name.
     set(template ferry_${CMAKE_MATCH_1})

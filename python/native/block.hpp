@@ -5,7 +5,7 @@
 #include <array>
 #include <optional>
 
-#include "core/portable.hpp"
+#include "common/portable.hpp"
 #include "ferry/types.hpp"
 
 namespace ferry {

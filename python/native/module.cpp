@@ -11,7 +11,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "block.hpp"
-#include "exchange/impl.hpp"
+#include "runtime/impl.hpp"
 #include "inspection.hpp"
 
 namespace nb = nanobind;

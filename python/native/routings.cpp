@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 #include "ferry/types.hpp"
 
 namespace ferry {

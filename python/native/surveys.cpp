@@ -2,15 +2,15 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 #include "inspection.hpp"
-#include "platform/nic_choice.hpp"
-#include "platform/windows.hpp"
-#include "transports/selection.hpp"
+#include "bootstrap/nic_choice.hpp"
+#include "bootstrap/windows.hpp"
+#include "net/selection.hpp"
 
 #ifdef FERRY_WITH_CUDA
-#include "devices/cuda/nic_access.hpp"
-#include "devices/cuda/runtime.hpp"
+#include "backend/cuda/nic_access.hpp"
+#include "backend/cuda/runtime.hpp"
 #endif
 
 namespace nb = nanobind;

@@ -9,15 +9,15 @@ add_library(ferry_test_cases OBJECT
   channel_test.cpp
   cluster_test.cpp
   combine_inputs_test.cpp
-  cpu_fan_out_test.cpp
+  cpu_scatter_test.cpp
   failure_test.cpp
   jit_test.cpp
   layout_test.cpp
   network_failure_test.cpp
   nodes_test.cpp
-  platform_test.cpp
+  bootstrap_test.cpp
   protocol_test.cpp
-  quick_test.cpp
+  low_latency_test.cpp
   sum_test.cpp)
 target_include_directories(ferry_test_cases PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)

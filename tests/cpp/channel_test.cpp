@@ -1,5 +1,5 @@
 // The proxy's end of a channel, alone.
-#include "transports/channel.hpp"
+#include "net/proxy/channel.hpp"
 
 #include <random>
 

@@ -4,7 +4,7 @@
 
 #include "ferry/error.hpp"
 #include "support/socket_address.hpp"
-#include "transports/libfabric/address.hpp"
+#include "net/plugins/libfabric/address.hpp"
 
 namespace ferry::test {
 namespace {

@@ -6,9 +6,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 #include "support/socket_address.hpp"
-#include "transports/libfabric/offers.hpp"
+#include "net/plugins/libfabric/offers.hpp"
 
 namespace ferry::test {
 namespace {

@@ -7,10 +7,10 @@
 #include <future>
 #include <thread>
 
-#include "core/text.hpp"
-#include "devices/cuda/jit/kernel_cache.hpp"
-#include "devices/cuda/jit/nvrtc.hpp"
-#include "devices/cuda/jit/specialiser.hpp"
+#include "common/text.hpp"
+#include "backend/cuda/jit/kernel_cache.hpp"
+#include "backend/cuda/jit/nvrtc.hpp"
+#include "backend/cuda/jit/jit.hpp"
 #include "support/harness.hpp"
 
 namespace ferry::test {

@@ -1,7 +1,7 @@
 // The arithmetic of windows, rings and launches.
-#include "devices/cuda/bandwidth_model.hpp"
-#include "devices/cuda/geometry.hpp"
-#include "exchange/sizing.hpp"
+#include "backend/cuda/bandwidth_model.hpp"
+#include "backend/cuda/geometry.hpp"
+#include "runtime/sizing.hpp"
 #include "support/harness.hpp"
 
 namespace ferry::test {

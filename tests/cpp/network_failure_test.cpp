@@ -4,10 +4,10 @@
 #include <random>
 #include <thread>
 
-#include "core/parcel.hpp"
-#include "core/wire.hpp"
+#include "common/packet.hpp"
+#include "common/wire.hpp"
 #include "support/small_call.hpp"
-#include "transports/tag.hpp"
+#include "net/proxy/tag.hpp"
 
 namespace ferry::test {
 namespace {

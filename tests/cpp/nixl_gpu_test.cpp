@@ -1,5 +1,5 @@
 // GPU memory through NIXL. Without a NIC, UCX can only copy out of it, through the host.
-#include "devices/cuda/device_memory.hpp"
+#include "backend/cuda/device_memory.hpp"
 #include "support/harness.hpp"
 #include "support/providers.hpp"
 #include "support/station.hpp"

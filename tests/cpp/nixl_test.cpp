@@ -9,13 +9,13 @@
 #include <future>
 #include <set>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 #include "support/providers.hpp"
 #include "support/station.hpp"
-#include "transports/nixl/address.hpp"
-#include "transports/nixl/providers.hpp"
-#include "transports/nixl/search.hpp"
-#include "transports/nixl/shelter.hpp"
+#include "net/plugins/nixl/address.hpp"
+#include "net/plugins/nixl/providers.hpp"
+#include "net/plugins/nixl/search.hpp"
+#include "net/plugins/nixl/threaded_rail.hpp"
 
 namespace ferry::test {
 

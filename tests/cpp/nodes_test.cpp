@@ -1,5 +1,5 @@
 // Which ranks form a node, and who relays for whom.
-#include "platform/nodes.hpp"
+#include "bootstrap/nodes.hpp"
 
 #include "support/harness.hpp"
 

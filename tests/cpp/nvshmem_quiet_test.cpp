@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <set>
 
-#include "transports/nvshmem/port.hpp"
+#include "net/plugins/nvshmem/port.hpp"
 
 namespace {
 
@@ -81,7 +81,7 @@ void nvshmemx_qp_quiet(int pe, nvshmemx_qp_handle_t* handles, int count) {
 #define GDAKI_MAX_THREADS_PER_QUIET 32
 #include <nvshmem_quiet_functions.hpp>
 
-#include "transports/nvshmem/quiet.hpp"
+#include "net/plugins/nvshmem/quiet.hpp"
 
 namespace ferry::test {
 namespace {

@@ -8,7 +8,7 @@
 #include "support/echo.hpp"
 #include "support/providers.hpp"
 #include "support/station.hpp"
-#include "transports/plugins.hpp"
+#include "net/plugin_loader.hpp"
 
 namespace ferry::test {
 namespace {

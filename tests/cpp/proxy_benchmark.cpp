@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "devices/cpu/host_memory.hpp"
-#include "transports/proxy.hpp"
+#include "backend/cpu/host_memory.hpp"
+#include "net/proxy/proxy.hpp"
 
 namespace ferry {
 namespace {

@@ -1,10 +1,10 @@
 // Which transport a group takes, among made-up plugins.
-#include "transports/selection.hpp"
+#include "net/selection.hpp"
 
 #include <fstream>
 #include <map>
 
-#include "platform/agree.hpp"
+#include "bootstrap/agree.hpp"
 #include "support/harness.hpp"
 
 namespace ferry::test {

@@ -1,5 +1,5 @@
 // Every instruction set gives the reference's bits, for every 16-bit value.
-#include "devices/cpu/sum.hpp"
+#include "backend/cpu/sum.hpp"
 
 #include <cmath>
 #include <random>

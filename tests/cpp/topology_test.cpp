@@ -1,5 +1,5 @@
 // The machine's topology, and the NICs and CPUs chosen from it.
-#include "platform/topology.hpp"
+#include "bootstrap/topology.hpp"
 
 #include <gmock/gmock.h>
 #include <link.h>
@@ -10,10 +10,10 @@
 #include <fstream>
 #include <thread>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 #include "ferry/error.hpp"
-#include "platform/affinity.hpp"
-#include "platform/nic_choice.hpp"
+#include "bootstrap/affinity.hpp"
+#include "bootstrap/nic_choice.hpp"
 #include "support/synthetic_machine.hpp"
 
 namespace ferry::test {

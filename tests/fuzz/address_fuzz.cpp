@@ -6,7 +6,7 @@
 #include "ferry/error.hpp"
 #include "input.hpp"
 #include "support/socket_address.hpp"
-#include "transports/libfabric/address.hpp"
+#include "net/plugins/libfabric/address.hpp"
 
 namespace ferry::fuzz {
 

@@ -8,9 +8,9 @@
 #include <random>
 #include <thread>
 
-#include "devices/cpu/cpu_device.hpp"
-#include "devices/cpu/shared_memory.hpp"
-#include "exchange/impl.hpp"
+#include "backend/cpu/cpu_device.hpp"
+#include "backend/cpu/shared_memory.hpp"
+#include "runtime/impl.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);
 

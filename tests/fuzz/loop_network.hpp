@@ -5,7 +5,7 @@
 #include <functional>
 #include <mutex>
 
-#include "transports/transport.hpp"
+#include "net/transport.hpp"
 
 namespace ferry::fuzz {
 

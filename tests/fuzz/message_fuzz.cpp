@@ -1,7 +1,7 @@
 // Damaged envelopes, lists, parcels, rows and tags, into the proxy and the protocol of real ranks.
 #include "cluster.hpp"
-#include "core/wire.hpp"
-#include "transports/tag.hpp"
+#include "common/wire.hpp"
+#include "net/proxy/tag.hpp"
 
 namespace ferry::fuzz {
 namespace {

@@ -1,6 +1,6 @@
 #include "round_trip.hpp"
 
-#include "exchange/sizing.hpp"
+#include "runtime/sizing.hpp"
 
 namespace ferry::fuzz {
 namespace {

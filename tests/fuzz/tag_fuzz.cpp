@@ -1,6 +1,6 @@
 // Any tags, between a channel's own messages, credits and completions in any order.
 #include "input.hpp"
-#include "transports/channel.hpp"
+#include "net/proxy/channel.hpp"
 
 namespace ferry::fuzz {
 namespace {

@@ -2,7 +2,7 @@
 #include <deque>
 #include <thread>
 
-#include "exchange/assembly.hpp"
+#include "fault/membership.hpp"
 #include "support/faults.hpp"
 
 namespace ferry::test {

@@ -1,6 +1,6 @@
 // Ranks that are processes, one of which is killed or stopped at a random point. FERRY_TEST_FAULT_RUNS sets
 // the runs, which the shards share.
-#include "core/text.hpp"
+#include "common/text.hpp"
 #include "support/processes.hpp"
 
 namespace ferry::test {

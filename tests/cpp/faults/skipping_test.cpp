@@ -1,7 +1,7 @@
 // Quick calls that go on without a silent rank, with no regrouping.
 #include <thread>
 
-#include "exchange/impl.hpp"
+#include "runtime/impl.hpp"
 #include "support/faults.hpp"
 
 namespace ferry::test {

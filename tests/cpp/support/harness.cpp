@@ -5,13 +5,13 @@
 #include <random>
 #include <thread>
 
-#include "core/text.hpp"
-#include "exchange/impl.hpp"
+#include "common/text.hpp"
+#include "runtime/impl.hpp"
 #include "support/providers.hpp"
 #include "support/simulated_device.hpp"
 
 #ifdef FERRY_WITH_CUDA
-#include "devices/cuda/runtime.hpp"
+#include "backend/cuda/runtime.hpp"
 #endif
 
 namespace ferry::test {

@@ -8,7 +8,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/settings.hpp"
+#include "common/settings.hpp"
 #include "ferry/exchange.hpp"
 #include "support/shuffled_network.hpp"
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-#include "core/settings.hpp"
+#include "common/settings.hpp"
 #include "ferry/types.hpp"
 
 namespace ferry::test {

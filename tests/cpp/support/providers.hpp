@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "transports/choice.hpp"
+#include "net/choice.hpp"
 
 namespace ferry::test {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "exchange/sizing.hpp"
+#include "runtime/sizing.hpp"
 #include "support/trip.hpp"
 
 namespace ferry::test {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <random>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 
 namespace ferry::test {
 namespace {

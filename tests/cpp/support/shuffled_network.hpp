@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "transports/transport.hpp"
+#include "net/transport.hpp"
 
 namespace ferry::test {
 

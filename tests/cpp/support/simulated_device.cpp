@@ -2,12 +2,12 @@
 
 #include <deque>
 
-#include "devices/cpu/cpu_device.hpp"
-#include "devices/cpu/movers.hpp"
-#include "devices/cpu/shared_memory.hpp"
-#include "protocol/steps.hpp"
+#include "backend/cpu/cpu_device.hpp"
+#include "backend/cpu/row_operations.hpp"
+#include "backend/cpu/shared_memory.hpp"
+#include "kernels/steps.hpp"
 #include "support/harness.hpp"
-#include "support/simulated_end.hpp"
+#include "support/simulated_endpoint.hpp"
 
 namespace ferry::test {
 namespace {

@@ -1,7 +1,7 @@
 // CPU devices for tests: with the shape of a GPU, or on a made-up machine.
 #pragma once
 
-#include "devices/device.hpp"
+#include "backend/device.hpp"
 
 namespace ferry::test {
 

@@ -8,7 +8,7 @@
 #include <functional>
 #include <thread>
 
-#include "transports/transport.hpp"
+#include "net/transport.hpp"
 
 namespace ferry::test {
 

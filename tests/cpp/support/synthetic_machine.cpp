@@ -2,7 +2,7 @@
 
 #include <iomanip>
 
-#include "core/text.hpp"
+#include "common/text.hpp"
 
 namespace ferry::test {
 namespace {

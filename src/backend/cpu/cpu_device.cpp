@@ -1,0 +1,127 @@
+#include "backend/cpu/cpu_device.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cfenv>
+
+#include "backend/cpu/row_operations.hpp"
+#include "backend/cpu/shared_memory.hpp"
+#include "backend/cpu/cpu_warp.hpp"
+#include "bootstrap/affinity.hpp"
+#include "bootstrap/futex.hpp"
+#include "kernels/plan/dispatch_layout.hpp"
+#include "kernels/steps.hpp"
+
+namespace ferry {
+namespace {
+
+/// Rounds to nearest and keeps subnormals, whatever mode the caller's thread is in.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  ~DefaultArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+/// Half a ring each way gives the most work between sleeps.
+Pace pace_for(const Ring& ring) { return {1, ring.places / 2}; }
+
+/// A fresh output of the caller's otherwise costs a page fault every 4 KiB, which takes longer than writing
+/// it.
+void prefer_huge_pages(std::byte* memory, int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const auto address = reinterpret_cast<std::intptr_t>(memory);
+  const int64_t skipped = round_up(address, kHugePage) - address;
+  const int64_t whole = (bytes - skipped) / kHugePage * kHugePage;
+  if (whole > 0) madvise(memory + skipped, whole, MADV_HUGEPAGE);
+}
+
+}  // namespace
+
+Islands CpuDevice::survey(const Group& group, double /*timeout_seconds*/) {
+  Islands hosts = find_hosts(group);
+  cores_per_rank_ = std::ssize(allowed_cpus()) /
+                    std::count(hosts.labels.begin(), hosts.labels.end(), hosts.labels[group.rank]);
+  return hosts;
+}
+
+Device::Connection CpuDevice::connect(const Group& group, const std::vector<int>& members,
+                                      const Config& /*config*/) {
+  // Spinning for some 50 us spares most sleeps, unless it takes a core from the rank or proxy that is
+  // awaited.
+  if (cores_per_rank_ >= (std::ssize(members) < group.size ? 2 : 1)) spins_ = 1000;
+  return {};
+}
+
+Windows CpuDevice::map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                               double timeout_seconds) {
+  SharedMemory memory;
+  return ferry::map_windows(group, members, memory, bytes, timeout_seconds);
+}
+
+void CpuDevice::read(void* to, const void* from, int64_t bytes) {
+  for (int64_t i = 0; i < bytes / 8; ++i) {
+    static_cast<uint64_t*>(to)[i] = HostMemory::observe(static_cast<const uint64_t*>(from) + i);
+  }
+}
+
+/// The rank wakes its proxy for each command, so only arrivals wait for a nap to end.
+Device::NetworkTraits CpuDevice::network_traits() {
+  using namespace std::chrono_literals;
+  return {cores_per_rank_ >= 1 ? 200us : 0us, 10ms};
+}
+
+Buffer CpuDevice::allocate_host(int64_t bytes) { return map_private_memory(bytes); }
+
+void CpuDevice::wake(const Node& node) { futex::wake(futex_of(node, node.rank)); }
+
+/// A ring that stays in cache spares each row a trip through memory.
+int32_t CpuDevice::places_to_use(const Ring& ring) const {
+  constexpr int64_t kCachedBytes = 1 << 20;
+  return static_cast<int32_t>(
+      lesser<int64_t>(ring.places, greater<int64_t>(32, kCachedBytes / ring.record_bytes)));
+}
+
+void CpuDevice::census(const Node& node, const CensusCall& call, Stream /*stream*/) {
+  std::fill_n(call.counts, call.length(), 0);
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
+  take_census(team, call);
+}
+
+void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
+  with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(team, node, call); });
+}
+
+void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {
+  // Most of a masked output is never touched.
+  if (call.plan.route.expert_rows == 0) {
+    prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
+  }
+  const DefaultArithmetic arithmetic;
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
+  const auto make_mover = [&] { return CpuFanOut(call, quantize_row_); };
+  CpuFanOut spreader = make_mover();
+  with_scope(node, [&](auto scope) {
+    run_dispatch<scope>(team, spreader, make_mover, node, call, pace_for(call.ring));
+  });
+}
+
+void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stream*/) {
+  prefer_huge_pages(call.output, call.route.tokens * call.row_bytes);
+  const DefaultArithmetic arithmetic;
+  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
+  CpuFanIn mover(call, sum_rows_);
+  with_scope(node, [&](auto scope) { run_combine<scope>(team, mover, node, call, pace_for(call.ring)); });
+}
+
+Buffer CpuDevice::allocate(int64_t bytes, Stream /*stream*/) { return outputs_->allocate(bytes); }
+
+}  // namespace ferry

@@ -1,0 +1,143 @@
+// The fan-out mover: reads a row once, and writes it to several places.
+//
+// Each lane with a buffer drives the bulk copy engine for a row. Stores are left in flight, so they drain
+// while the warp fetches its next jobs. The whole warp instead quantises a row, and copies a field that the
+// engine cannot: one that is misaligned or scattered, or any before SM90.
+#pragma once
+
+#include "backend/cuda/geometry.hpp"
+#include "backend/cuda/register_scatter.cuh"
+
+namespace ferry {
+
+template <Scope kScope>
+class WarpFanOut {
+ public:
+  FERRY_WORK WarpFanOut(const DispatchCall& call, const FanOutGeometry& geometry, std::byte* shared)
+      : call_(call), geometry_(geometry), spreader_(call) {
+    const int index = WarpTeam::warp() * geometry.buffers + WarpTeam::lane();
+    const int buffers = geometry.warps * geometry.buffers;
+    buffer_ = ptx::shared_address(shared) + index * geometry.piece_bytes;
+    barrier_ = ptx::shared_address(shared) + buffers * geometry.piece_bytes + index * kBarrierBytes;
+    if (WarpTeam::lane() < geometry.buffers) ptx::barrier_init(barrier_);
+  }
+
+  FERRY_WORK void fan_out(const Spread& spread) {
+    const bool active = spread.active && (spread.job.count > 0 || spread.stage != nullptr);
+    const bool quantized = spreader_.quantizes(spread.record);
+    spread_by_warp(spread, WarpTeam::ballot(active && (quantized || by_warp(0) || by_warp(1))));
+    if constexpr (ptx::kHasBulkCopy) {
+      Spread mine = spread;
+      mine.active = active && !quantized;
+      FERRY_ROLLED
+      for (uint32_t lanes = geometry_.buffers > 0 ? WarpTeam::ballot(mine.active) : 0; lanes != 0;) {
+        if (mine.active && WarpTeam::lane() < geometry_.buffers) copy_in_bulk(mine);
+        WarpTeam::sync();
+        lanes = static_cast<uint32_t>(uint64_t{lanes} >> geometry_.buffers);
+        if (lanes == 0) break;
+        mine = WarpTeam::shuffle(mine, (WarpTeam::lane() + geometry_.buffers) % WarpTeam::kLanes);
+        mine.active = (lanes >> WarpTeam::lane() & 1) != 0;
+      }
+    }
+  }
+
+  /// The loads ended at their barrier. The proxy fence lets the release that follows cover both them
+  /// and the stores.
+  FERRY_WORK void settle(bool wrote) {
+    if (wrote) ptx::bulk_wait_written();
+    ptx::fence_bulk_global();
+  }
+
+  FERRY_WORK void drain() { settle(true); }
+
+ private:
+  /// The part of a field that lies in one piece of a record.
+  struct Overlap {
+    int64_t in_field;
+    uint32_t in_buffer;
+    uint32_t bytes;
+  };
+
+  FERRY_WORK Overlap part_of(int field, int64_t piece_begin) const {
+    const int64_t offset = call_.fields[field].offset;
+    const int64_t begin = greater(offset, piece_begin);
+    const int64_t end = lesser(offset + geometry_.bulk_bytes[field], piece_begin + geometry_.piece_bytes);
+    return {begin - offset, buffer_ + static_cast<uint32_t>(begin - piece_begin),
+            static_cast<uint32_t>(greater<int64_t>(0, end - begin))};
+  }
+
+  FERRY_WORK void copy_in_bulk(const Spread& spread) {
+    const Job& job = spread.job;
+    // A staged row is read by several ranks. Inputs and outputs pass through L2 once.
+    const uint64_t streamed = ptx::cache_policy(ptx::Keep::kBriefly);
+    const uint64_t staged = ptx::cache_policy(ptx::Keep::kNormally);
+    const uint64_t loaded = spread.record != nullptr ? staged : streamed;
+    // Extends the acquire of the row's flag, or of its place in the ring, to the copies below.
+    ptx::fence_bulk_global();
+    const int64_t end = geometry_.bulk_bytes[1] > 0 ? call_.fields[1].offset + geometry_.bulk_bytes[1]
+                                                    : geometry_.bulk_bytes[0];
+    for (int64_t begin = 0; begin < end; begin += geometry_.piece_bytes) {
+      const Overlap parts[kFields] = {part_of(0, begin), part_of(1, begin)};
+      const auto for_each_part = [&](auto action) {
+#pragma unroll
+        for (int i = 0; i < kFields; ++i) {
+          if (parts[i].bytes > 0) action(call_.fields[i], parts[i]);
+        }
+      };
+      ptx::bulk_wait_read();
+      ptx::barrier_expect(barrier_, parts[0].bytes + parts[1].bytes);
+      for_each_part([&](const Field& field, const Overlap& part) {
+        ptx::bulk_load(part.in_buffer, spread.source(field) + part.in_field, part.bytes, barrier_, loaded);
+      });
+      int32_t row = job.count > 0 ? call_.plan.route.target(job, 0).row : 0;
+      ptx::barrier_wait(barrier_, parity_);
+      parity_ ^= 1;
+
+      if (spread.stage != nullptr) {
+        for_each_part([&](const Field& field, const Overlap& part) {
+          ptx::bulk_store(spread.stage + field.offset + part.in_field, part.in_buffer, part.bytes, staged);
+        });
+      }
+      for (int32_t i = 1; i <= job.count; ++i) {
+        const int32_t next = i < job.count ? call_.plan.route.target(job, i).row : 0;
+        for_each_part([&](const Field& field, const Overlap& part) {
+          ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes,
+                          streamed);
+        });
+        row = next;
+      }
+      ptx::bulk_commit();
+    }
+  }
+
+  FERRY_WORK bool by_warp(int field) const {
+    return call_.fields[field].bytes != geometry_.bulk_bytes[field];
+  }
+
+  /// The lanes take a row's outlets: its stage, and then its targets.
+  FERRY_WORK void spread_by_warp(const Spread& mine, uint32_t lanes) const {
+    FERRY_ROLLED
+    for (; lanes != 0; lanes &= lanes - 1) {
+      const Job job = WarpTeam::shuffle(mine.job, lowest_bit(lanes));
+      const std::byte* record = WarpTeam::shuffle(mine.record, lowest_bit(lanes));
+      std::byte* stage = WarpTeam::shuffle(mine.stage, lowest_bit(lanes));
+      FERRY_ROLLED
+      for (int32_t base = -1; base < job.count; base += WarpTeam::kLanes) {
+        const int32_t i = base + WarpTeam::lane();
+        Outlet outlet;
+        if (i < 0 && stage != nullptr) outlet = call_.outlet_at(stage);
+        if (i >= 0 && i < job.count) outlet = call_.outlet_for(call_.plan.route.target(job, i).row);
+        spreader_.spread(record, job.token, {}, outlet, by_warp(0), by_warp(1));
+      }
+    }
+  }
+
+  const DispatchCall& call_;
+  const FanOutGeometry& geometry_;
+  WarpSpreader<kScope, true> spreader_;
+  uint32_t buffer_;
+  uint32_t barrier_;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,443 @@
+#include "backend/cuda/cuda_device.hpp"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+#include "common/log.hpp"
+#include "backend/cuda/bandwidth_model.hpp"
+#include "backend/cuda/fast_path.hpp"
+#include "backend/cuda/device_memory.hpp"
+#include "backend/cuda/geometry.hpp"
+#include "backend/cuda/jit/cuda_toolchain.hpp"
+#include "backend/cuda/kernels.hpp"
+#include "backend/cuda/nic_access.hpp"
+#include "backend/cuda/runtime.hpp"
+#include "bootstrap/agree.hpp"
+
+namespace ferry {
+namespace {
+
+using Uuid = std::array<char, sizeof(cudaUUID_t)>;
+
+cudaDeviceProp properties_of(int device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
+  return properties;
+}
+
+Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
+
+/// `type` is that of a combine, or `kByte` for a dispatch.
+const void* mover_kernel(Scope scope, Type type) {
+  const auto pick = [&]<Scope kScope>() {
+    return type == Type::kByte ? dispatch_kernel<kScope>() : combine_kernel<kScope>(type);
+  };
+  if (scope == Scope::kPlain && type != Type::kByte) return combine_kernel<Scope::kPlain>(type);
+  if (scope == Scope::kStream || scope == Scope::kPlain) return pick.operator()<Scope::kStream>();
+  if (scope == Scope::kSend) return pick.operator()<Scope::kSend>();
+  return scope == Scope::kReceive ? pick.operator()<Scope::kReceive>() : pick.operator()<Scope::kAcross>();
+}
+
+std::vector<const void*> kernels_for(bool across) {
+  std::vector<const void*> kernels{census_kernel(), plan_kernel(across)};
+  for (const Scope scope : {Scope::kStream, Scope::kPlain, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
+    if ((scope == Scope::kAcross) != across) continue;
+    for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
+      kernels.push_back(mover_kernel(scope, type));
+    }
+  }
+  return kernels;
+}
+
+/// Calls `launch(scope)` for each kernel of a step.
+template <class Launch>
+void for_each_scope(const Node& node, bool may_be_quick, bool common, Turn turn, Launch launch) {
+  if (node.across()) return launch(Scope::kAcross);
+  if (turn.sends() && (may_be_quick || !turn.receives())) launch(Scope::kSend);
+  if (turn.receives()) launch(may_be_quick || !common ? Scope::kReceive : Scope::kStream);
+}
+
+const char* half_of(Scope scope, const char* send, const char* receive, const char* whole) {
+  if (scope == Scope::kSend) return send;
+  return scope == Scope::kReceive ? receive : whole;
+}
+
+/// Marks a step for a profiler, which ties the kernels launched within to it.
+struct ProfilerRange {
+  explicit ProfilerRange(const char* name) { nvtxRangePushA(name); }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ~ProfilerRange() { nvtxRangePop(); }
+};
+
+int find_device(int index) {
+  int devices = 0;
+  if (const cudaError_t code = cudaGetDeviceCount(&devices); code != cudaSuccess) {
+    throw Error(
+        concat("device is \"cuda\", but no GPU is usable (", cudaGetErrorString(code), "); use \"cpu\""));
+  }
+  if (index >= devices) throw Error(concat("device is \"cuda:", index, "\"; use an index below ", devices));
+  if (index < 0) check(cudaGetDevice(&index), "finding the current device");
+  return index;
+}
+
+/// What makes a call wait for the one before, on whichever stream. An event cannot cross the edge of a
+/// capture, so a graph's owner orders its replays.
+struct Order {
+  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> last_call{nullptr, cudaEventDestroy};
+  Stream stream = nullptr;
+  uint64_t capture = 0;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int index, const Settings& settings)
+      : device_(find_device(index)),
+        settings_(settings),
+        kind_(settings.cuda_window),
+        nic_access_(device_),
+        report_(pin_host_memory(device_, sizeof(Report))) {
+    const DeviceScope scope(device_);
+    for (Order* order : {&eager_, &recorded_}) {
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+      order->last_call.reset(event);
+    }
+  }
+
+  /// Takes the kind of window that joins the most ranks.
+  Islands survey(const Group& group, double timeout_seconds) override {
+    const DeviceScope scope(device_);
+    const int hosts = find_hosts(group).count();
+    std::vector<CudaWindow> kinds{kind_};
+    if (kind_ == CudaWindow::kAuto) kinds = {CudaWindow::kVmm, CudaWindow::kIpc};
+    if (kind_ == CudaWindow::kAuto && hosts > 1) kinds.push_back(CudaWindow::kFabric);
+    std::optional<Islands> best;
+    std::string first_error;
+    for (const CudaWindow kind : kinds) {
+      if (kind == CudaWindow::kIpc && best && best->count() == hosts) continue;
+      try {
+        const Islands islands = probe_windows(group, *make_device_memory(kind, device_), timeout_seconds);
+        if (best && islands.count() >= best->count()) continue;
+        best = islands;
+        kind_ = kind;
+      } catch (const SetupError& error) {
+        if (first_error.empty()) first_error = error.what();
+        if (kind == CudaWindow::kFabric && best && group.rank == 0) {
+          log(settings_, LogLevel::kInfo, 0, "no multi-node NVLink, because ", error.what());
+        }
+      }
+    }
+    if (!best) throw SetupError(first_error);
+    return *best;
+  }
+
+  Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override {
+    const DeviceScope scope(device_);
+    const std::vector<Uuid> gpus = agree(group, [&] { return uuid_of(device_); });
+    Connection connection;
+    agree(group, [&] {
+      load_kernels(std::ssize(members) < group.size);
+      const Hardware hardware = describe(gpus, members, group.rank);
+      resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
+      if (resources_.sms < 1 || resources_.sms > most_sms(hardware)) {
+        throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
+                           " ranks share a GPU of ", hardware.sms, " SMs; use at most ", most_sms(hardware)));
+      }
+      hardware_ = hardware;
+      quick_sms_ = config.num_sms > 0 ? config.num_sms : most_default_sms(hardware);
+      connection.num_sms = resources_.sms;
+      connection.most_default_sms = most_default_sms(hardware);
+      connection.cycles_per_ns = attribute_of(device_, cudaDevAttrClockRate) / 1e6;
+      connection.slow_link = !hardware.nvlink;
+      connection.link_bound = link_bound(hardware, resources_.sms);
+    });
+    connection.linger = kind_ == CudaWindow::kIpc;
+    connection.movable = kind_ != CudaWindow::kIpc;
+    return connection;
+  }
+
+  Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                      double timeout_seconds) override {
+    const DeviceScope scope(device_);
+    return ferry::map_windows(group, members, *make_device_memory(kind_, device_), bytes, timeout_seconds);
+  }
+
+  void relocate(const Mapping& from, const Mapping& to, int64_t bytes) override {
+    const DeviceScope scope(device_);
+    relocate_window(device_, from, to, bytes);
+  }
+
+  int64_t shrink_windows(const std::vector<Range>& windows, const std::vector<Range>& kept) override {
+    const DeviceScope scope(device_);
+    return ferry::shrink_windows(device_, windows, kept);
+  }
+
+  Buffer allocate_status() override {
+    const DeviceScope scope(device_);
+    return allocate_zeroed(device_, sizeof(int32_t));
+  }
+
+  void use_kernels(const std::function<void(const Launch&)>& launch) override { plugin_launch_ = launch; }
+  Report& report() override { return *static_cast<Report*>(report_.get()); }
+  bool captured() const override { return captured_; }
+  bool synchronous() const override { return false; }
+
+  uint64_t capture_of(Stream stream) override {
+    const DeviceScope scope(device_);
+    return capture_in(stream);
+  }
+
+  Stream own_stream() const override { return cudaStreamPerThread; }
+
+  void check_sms(int sms, bool split) const override {
+    // Halves need not run at the same time as their peers'.
+    const int most = split ? hardware_.sms : most_sms(hardware_);
+    if (sms <= most) return;
+    reject("num_sms is ", sms, ", but the GPU has ", hardware_.sms, " SMs for ", hardware_.ranks_on_gpu,
+           hardware_.ranks_on_gpu == 1 ? " rank" : " ranks", "; use at most ", most);
+  }
+
+  void call(Stream stream, const std::function<void()>& queue) override {
+    const DeviceScope scope(device_);
+    const uint64_t capture = capture_in(stream);
+    captured_ = captured_ || capture != 0;
+    Order& order = capture != 0 ? recorded_ : eager_;
+    if (capture == order.capture && (stream != order.stream || stream == cudaStreamPerThread)) {
+      check(cudaStreamWaitEvent(cuda(stream), order.last_call.get()), "ordering the stream");
+    }
+    order.stream = stream;
+    order.capture = capture;
+    try {
+      queue();
+    } catch (...) {
+      cudaEventRecord(order.last_call.get(), cuda(stream));
+      throw;
+    }
+    check(cudaEventRecord(order.last_call.get(), cuda(stream)), "recording an event");
+  }
+
+  void census(const Node& /*node*/, const CensusCall& call, Stream stream) override {
+    const DeviceScope scope(device_);
+    const ProfilerRange range("ferry census");
+    const size_t bytes = call.length() * sizeof(int32_t);
+    check(cudaMemsetAsync(call.counts, 0, bytes, cuda(stream)), "clearing the counts");
+    void* argument = const_cast<CensusCall*>(&call);
+    check(cudaLaunchKernel(census_kernel(), dim3(resources_.sms), dim3(kPlannerWarps * 32), &argument, bytes,
+                           cuda(stream)),
+          "launching a kernel");
+  }
+
+  void plan(const Node& node, const PlanCall& call, Stream stream) override {
+    const int sms = call.step == PlanStep::kSettle ? 1 : resources_for(call.sms).sms;
+    const ProfilerRange range(call.step == PlanStep::kSettle ? "ferry settle" : "ferry plan");
+    launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
+  }
+
+  void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
+    const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
+    for_each_scope(node, call.offers, is_common(call, false), call.plan.turn, [&](Scope scope) {
+      const ProfilerRange range(
+          half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
+      launch(Launch::Step::kDispatch, key_of(scope, call),
+             sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
+             std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call,
+             geometry);
+    });
+  }
+
+  void combine(const Node& node, const CombineCall& call, Stream stream) override {
+    const FanInGeometry geometry = fan_in_geometry(call, resources_for(call.sms));
+    // The experts need SMs while their signals are awaited.
+    const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
+    for_each_scope(node, call.may_be_quick(), is_common(call, false), call.turn, [&](Scope scope) {
+      if (scope == Scope::kStream && is_plain(call)) scope = Scope::kPlain;
+      const ProfilerRange range(
+          half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
+      launch(
+          Launch::Step::kCombine, key_of(scope, call),
+          sms_for(asked, call.may_be_quick() || (call.input_copy != nullptr && call.turn.sends()), call.turn),
+          kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
+    });
+  }
+
+  void await_report(const std::function<bool()>& reported, Stream stream) override {
+    const ProfilerRange range("ferry host wait");
+    await([&](bool long_wait) { return reported() || (long_wait && over(cudaStreamQuery(cuda(stream)))); });
+  }
+
+  void synchronize() override {
+    const DeviceScope scope(device_);
+    await([&](bool /*long_wait*/) { return over(cudaEventQuery(eager_.last_call.get())); });
+  }
+
+  void drain(bool all_work) override {
+    synchronize();
+    const DeviceScope scope(device_);
+    if (captured_ || all_work) check(cudaDeviceSynchronize(), "work on the GPU");
+  }
+
+  Buffer allocate(int64_t bytes, Stream stream) override {
+    void* memory = nullptr;
+    check(cudaMallocAsync(&memory, bytes, cuda(stream)), concat("allocating ", bytes, " bytes of output"));
+    return {memory, [stream, device = device_](void* allocated) {
+              const DeviceScope scope(device);
+              cudaFreeAsync(allocated, cuda(stream));
+            }};
+  }
+
+  void copy(void* to, const void* from, int64_t bytes, Stream stream) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cuda(stream)), "copying an output");
+  }
+
+  void read(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
+  void write(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
+
+  /// Nothing wakes the proxy. With the timer's slack and the wake-up, a nap stays under 100 us.
+  NetworkTraits network_traits() override {
+    using namespace std::chrono_literals;
+    return {2ms, 50us, device_, pci_address_of(device_), nic_access_.obstacle()};
+  }
+  Buffer allocate_host(int64_t bytes) override { return pin_host_memory(device_, bytes); }
+  Descriptor export_to_nics(std::byte* base, int64_t bytes) override {
+    return nic_access_.export_range(base, bytes);
+  }
+  void flush_arrivals() override { nic_access_.flush(); }
+
+ private:
+  static cudaStream_t cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+  static bool over(cudaError_t code) {
+    if (code != cudaErrorNotReady) check(code, "work on the stream");
+    return code == cudaSuccess;
+  }
+
+  /// The kernels bound the wait for peers. Spins at first, because the GPU may idle until this returns.
+  template <class Done>
+  void await(Done done) {
+    using namespace std::chrono_literals;
+    using Clock = std::chrono::steady_clock;
+    const Clock::time_point start = Clock::now();
+    for (Clock::duration waited{}, told{}; !done(waited >= 20ms); waited = Clock::now() - start) {
+      if (waited < 20ms) {
+        std::this_thread::yield();
+      } else if (waited - told < 50ms) {
+        std::this_thread::sleep_for(std::min<Clock::duration>(waited / 1000, 1ms));
+      } else {
+        told = waited;
+        on_wait();
+      }
+    }
+  }
+
+  static uint64_t capture_in(Stream stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    check(cudaStreamGetCaptureInfo(cuda(stream), &status, &id), "inspecting the stream");
+    return status != cudaStreamCaptureStatusNone ? id + 1 : 0;
+  }
+
+  /// Of a call that streams, and that `asked` for this many SMs or for 0.
+  Resources resources_for(int asked) const {
+    Resources resources = resources_;
+    if (asked > 0) resources.sms = std::min(asked, most_sms(hardware_));
+    return resources;
+  }
+
+  int sms_for(int asked, bool may_be_quick, Turn turn) const {
+    if (may_be_quick) return asked > 0 ? asked : quick_sms_;
+    return turn.receives() ? resources_for(asked).sms : 1;
+  }
+
+  /// Now, because loading a kernel at its first launch can wait for another thread's running kernel.
+  void load_kernels(bool across) {
+    const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
+    cudaFuncAttributes attributes{};
+    for (const void* kernel : kernels_for(across)) {
+      const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
+      if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) {
+        const cudaDeviceProp gpu = properties_of(device_);
+        throw Error(concat("this build has kernels for ", FERRY_CUDA_ARCHITECTURES, ", and the GPU is SM",
+                           gpu.major, gpu.minor, "; rebuild with it in CMAKE_CUDA_ARCHITECTURES"));
+      }
+      check(code, "loading the kernels");
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+            "reserving shared memory");
+    }
+    resources_.shared_bytes = shared_bytes;
+    resources_.bulk_copy = attributes.ptxVersion >= 90;
+  }
+
+  Hardware describe(const std::vector<Uuid>& gpus, const std::vector<int>& members, int rank) const {
+    Hardware hardware;
+    hardware.sms = attribute_of(device_, cudaDevAttrMultiProcessorCount);
+    hardware.generation = attribute_of(device_, cudaDevAttrComputeCapabilityMajor);
+    // Two transfers a clock; kHz and bits to GB/s.
+    hardware.memory_rate = 2e-6 / 8 * attribute_of(device_, cudaDevAttrMemoryClockRate) *
+                           attribute_of(device_, cudaDevAttrGlobalMemoryBusWidth);
+    hardware.ranks = static_cast<int>(gpus.size());
+    hardware.ranks_on_gpu = static_cast<int>(std::count(gpus.begin(), gpus.end(), gpus[rank]));
+    const auto in_node = [&](const Uuid& uuid) {
+      return std::any_of(members.begin(), members.end(), [&](int member) { return gpus[member] == uuid; });
+    };
+
+    // Peer atomics come with NVLink and not with PCIe. A peer that this process cannot see is taken to
+    // be on NVLink, where a wrong guess costs SMs and not speed.
+    hardware.nvlink = true;
+    int devices = 0;
+    check(cudaGetDeviceCount(&devices), "counting the GPUs");
+    for (int peer = 0; peer < devices; ++peer) {
+      if (peer == device_ || !in_node(uuid_of(peer))) continue;
+      int atomics = 0;
+      check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device_, peer),
+            "probing a link");
+      hardware.nvlink = hardware.nvlink && atomics != 0;
+    }
+    return hardware;
+  }
+
+  const void* choose(const Node& node, const KernelKey& key, Stream stream) {
+    const void* specialised = specialiser_.kernel(key, stream, settings_, node.group_rank);
+    return specialised != nullptr ? specialised : mover_kernel(key.scope, key.type);
+  }
+
+  /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
+  template <class... Arguments>
+  void launch(Launch::Step step, const KernelKey& key, int sms, int warps, int shared_bytes, Stream stream,
+              const Node& node, const Arguments&... arguments) {
+    std::array<void*, 1 + sizeof...(Arguments)> pointers{const_cast<Node*>(&node),
+                                                         const_cast<Arguments*>(&arguments)...};
+    if (plugin_launch_) {
+      return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
+    }
+    const void* kernel = step == Launch::Step::kPlan ? plan_kernel(node.across()) : choose(node, key, stream);
+    check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
+          "launching a kernel");
+  }
+
+  int device_;
+  Settings settings_;
+  Specialiser& specialiser_ = specialiser_of(device_);
+  CudaWindow kind_;
+  NicAccess nic_access_;
+  Buffer report_;
+  Resources resources_;
+  Hardware hardware_;
+  int quick_sms_ = 0;
+  Order eager_;
+  Order recorded_;
+  bool captured_ = false;
+  std::function<void(const Launch&)> plugin_launch_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_cuda_device(int index, const Settings& settings) {
+  return std::make_unique<CudaDevice>(index, settings);
+}
+
+}  // namespace ferry

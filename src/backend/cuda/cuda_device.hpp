@@ -1,0 +1,11 @@
+// GPU ranks: each step is one kernel on the caller's stream.
+#pragma once
+
+#include "backend/device.hpp"
+
+namespace ferry {
+
+/// `index` -1 means the current device.
+std::unique_ptr<Device> make_cuda_device(int index, const Settings& settings);
+
+}  // namespace ferry

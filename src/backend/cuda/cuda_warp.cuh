@@ -1,0 +1,135 @@
+// A GPU rank's workers: each warp of the grid is a team of 32 lanes, and each block a crew.
+#pragma once
+
+#include <cstring>
+
+#include "backend/cuda/ptx.cuh"
+
+namespace ferry {
+
+class WarpTeam {
+ public:
+  static constexpr int kLanes = 32;
+  static constexpr uint32_t kPollsPerCheck = 64;
+  static constexpr uint32_t kAllLanes = ~0U;
+
+  static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+  /// Collective: the shuffle tells the compiler that all lanes agree, so it can use uniform registers.
+  static FERRY_WORK int warp() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0); }
+  FERRY_WORK int mate() const { return mate_; }
+  static FERRY_WORK int mates() { return static_cast<int>(blockDim.x / kLanes); }
+  static FERRY_WORK int crew() { return static_cast<int>(blockIdx.x); }
+  static FERRY_WORK int crews() { return static_cast<int>(gridDim.x); }
+  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
+  FERRY_WORK int worker() const { return mate_ * working_ + crew(); }
+  FERRY_WORK int workers() const { return mates() * working_; }
+  FERRY_WORK bool narrow(int crews) {
+    working_ = crews;
+    return crew() < crews;
+  }
+  static FERRY_WORK bool rally(bool bit) { return __syncthreads_and(bit) != 0; }
+  static FERRY_WORK std::byte* scratch() {
+    extern __shared__ __align__(128) std::byte shared[];
+    return shared;
+  }
+
+  static FERRY_WORK void sync() { __syncwarp(); }
+  static FERRY_WORK uint32_t ballot(bool bit) { return __ballot_sync(kAllLanes, bit); }
+  static FERRY_WORK uint32_t match(int32_t key) { return __match_any_sync(kAllLanes, key); }
+
+  template <class T>
+  static FERRY_WORK T shuffle(T value, int from) {
+    uint32_t words[sizeof(T) / 4];
+    static_assert(sizeof words == sizeof(T));
+    memcpy(words, &value, sizeof words);
+#pragma unroll
+    for (uint32_t& word : words) word = __shfl_sync(kAllLanes, word, from);
+    memcpy(&value, words, sizeof words);
+    return value;
+  }
+
+  // From SM90 on, flags are relaxed and the fences stand apart, so that polling leaves the SM's L1 alone and
+  // one fence serves many flags. Fences are cumulative: with the warp barrier on their inner side, they cover
+  // every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the system scope.
+  static FERRY_WORK uint64_t observe(const uint64_t* flag) { return ptx::load_flag(flag); }
+  static FERRY_WORK int32_t observe(const int32_t* flag) { return ptx::load_flag(flag); }
+  static FERRY_WORK void signal(uint64_t* flag, uint64_t value) { ptx::store_relaxed(flag, value); }
+  static FERRY_WORK void acquire() {
+    ptx::fence_acquire();
+    sync();
+  }
+  static FERRY_WORK void release() {
+    sync();
+    ptx::fence_release();
+  }
+
+  // nvcc would move a record field by field, and each scattered access costs an SM two cycles a lane.
+  template <class T>
+  static FERRY_WORK T load(const T* record) {
+    return ptx::load_whole(record);
+  }
+  template <class T>
+  static FERRY_WORK void store(T* to, const T& record) {
+    ptx::store_whole(to, record);
+  }
+
+  static FERRY_WORK int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
+  static FERRY_WORK uint64_t add(uint64_t* word, uint64_t amount) {
+    return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
+  }
+  static FERRY_WORK void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+  static FERRY_WORK uint64_t swap(uint64_t* word, uint64_t value) {
+    return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
+  }
+  static FERRY_WORK bool claim(uint64_t* word) { return ptx::exchange_acquire(word, 1) == 0; }
+  static FERRY_WORK uint64_t arrive(uint64_t* counter) { return ptx::increment_acquire_release(counter); }
+
+  static FERRY_WORK void wake_peers() {}
+  static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
+  static FERRY_WORK void idle(uint32_t polls) { __nanosleep(polls < 1024 ? 64 : 1024); }
+
+  static FERRY_WORK void fill(std::byte* to, uint8_t byte, int64_t bytes) {
+    const int64_t head = lesser(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % 16));
+    const int64_t tail = head + (bytes - head) / 16 * 16;
+    const uint32_t word = byte * 0x01010101U;
+    if (lane() < head) to[lane()] = std::byte{byte};
+    FERRY_ROLLED
+    for (int64_t i = head + lane() * 16; i < tail; i += kLanes * 16) {
+      *at_offset<uint4>(to, i) = {word, word, word, word};
+    }
+    if (tail + lane() < bytes) to[tail + lane()] = std::byte{byte};
+  }
+
+  static FERRY_WORK void copy(void* to, const void* from, int64_t bytes) {
+    constexpr int kInFlight = 4;
+    FERRY_ROLLED
+    for (int64_t base = 0; base < bytes / 16; base += kInFlight * kLanes) {
+      uint4 values[kInFlight];
+      const int64_t first = base + lane();
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const bool valid = first + i * kLanes < bytes / 16;
+        values[i] = valid ? load(static_cast<const uint4*>(from) + first + i * kLanes) : uint4{};
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * kLanes < bytes / 16) store(static_cast<uint4*>(to) + first + i * kLanes, values[i]);
+      }
+    }
+  }
+
+  static FERRY_WORK void prefetch_line(const void* memory) { ptx::prefetch_line(memory); }
+  static FERRY_WORK void prefetch(const void* memory, int32_t bytes) {
+    FERRY_ROLLED
+    for (int32_t base = 0; base < bytes; base += kLanes * 128) {
+      if (base + lane() * 128 < bytes)
+        ptx::prefetch_line(static_cast<const char*>(memory) + base + lane() * 128);
+    }
+  }
+
+ private:
+  const int mate_ = warp();
+  int working_ = crews();
+};
+
+}  // namespace ferry

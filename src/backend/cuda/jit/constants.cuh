@@ -1,0 +1,30 @@
+// `with_constants(call)` is the call, with what its `KernelKey` fixes as constants. The compiler dissolves
+// the copy, unless an array in it is indexed at run time. `__builtin_assume` does not fold a kernel's
+// arguments.
+#pragma once
+
+#include "common/calls.hpp"
+
+namespace ferry {
+
+#ifdef __CUDACC_RTC__
+FERRY_WORK DispatchCall with_constants(DispatchCall call) {
+  call.plan.route.shape.width = FERRY_KEY_WIDTH;
+  call.fields[0].bytes = FERRY_KEY_ROW_BYTES;
+  call.fields[1].bytes = FERRY_KEY_SCALE_BYTES;
+  return call;
+}
+
+FERRY_WORK CombineCall with_constants(CombineCall call) {
+  call.route.shape.width = FERRY_KEY_WIDTH;
+  call.row_bytes = FERRY_KEY_ROW_BYTES;
+  return call;
+}
+#else
+template <class Call>
+FERRY_WORK const Call& with_constants(const Call& call) {
+  return call;
+}
+#endif
+
+}  // namespace ferry

@@ -1,0 +1,12 @@
+// Compiling with NVRTC, and loading with the CUDA runtime.
+#pragma once
+
+#include "backend/cuda/jit/jit.hpp"
+
+namespace ferry {
+
+/// One for each GPU, which all exchanges of the process share. It touches neither CUDA nor NVRTC until it
+/// is asked for a kernel.
+Specialiser& specialiser_of(int device);
+
+}  // namespace ferry

@@ -1,0 +1,56 @@
+#include "backend/cuda/jit/jit.hpp"
+
+#include "common/log.hpp"
+#include "backend/cuda/jit/kernel_cache.hpp"
+
+namespace ferry {
+
+const void* Specialiser::kernel(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
+  if (!settings.jit) return nullptr;
+  Entry& entry = entry_of(key);
+  if (entry.made) return entry.kernel;
+  if (toolchain_->capturing(stream)) return nullptr;
+
+  const std::scoped_lock lock(entry.making);
+  if (entry.made) return entry.kernel;
+  try {
+    entry.kernel = make(key, stream, settings, rank);
+  } catch (const std::exception& error) {
+    warn_once(settings, rank, concat("using a precompiled kernel, because ", error.what()));
+  }
+  entry.made = true;
+  return entry.kernel;
+}
+
+Specialiser::Entry& Specialiser::entry_of(const KernelKey& key) {
+  {
+    const std::shared_lock lock(mutex_);
+    if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
+  }
+  const std::scoped_lock lock(mutex_);
+  return entries_[key];
+}
+
+const void* Specialiser::make(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
+  const std::string identity = toolchain_->identify(key);
+  bool compiled = false;
+  const KernelCache::Fetched fetched = KernelCache{settings.cache_dir}.fetch(identity, [&] {
+    compiled = true;
+    ++compilations_;
+    return toolchain_->compile(key);
+  });
+  if (!fetched.trouble.empty()) {
+    warn_once(settings, rank,
+              concat("a compiled kernel is not kept, because ", fetched.trouble, "; set FERRY_CACHE_DIR"));
+  }
+  const void* kernel = toolchain_->load(fetched.binary, stream);
+  log(settings, LogLevel::kInfo, rank, compiled ? "compiled " : "found in the cache: ", identity);
+  return kernel;
+}
+
+void Specialiser::warn_once(const Settings& settings, int rank, const std::string& warning) {
+  const std::scoped_lock lock(mutex_);
+  if (warnings_.insert(warning).second) log(settings, LogLevel::kWarn, rank, warning);
+}
+
+}  // namespace ferry

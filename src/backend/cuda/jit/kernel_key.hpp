@@ -1,0 +1,42 @@
+// What a specialised kernel is compiled for. Nothing here may follow the tokens, the capacity or the ring,
+// or a server would compile for every batch size. The scope only tells small batches from large ones, and
+// their halves.
+#pragma once
+
+#include <compare>
+
+#include "backend/cuda/kernels.hpp"
+
+namespace ferry {
+
+enum class Kernel { kDispatch, kCombine };
+
+struct KernelKey {
+  Kernel kernel = Kernel::kDispatch;
+  Scope scope = Scope::kStream;
+  Type type = Type::kByte;  ///< Dispatch moves bytes.
+  int32_t width = 0;
+  int64_t row_bytes = 0;
+  int64_t scale_bytes = 0;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 trips over the comparisons with 0 that this makes.
+  auto operator<=>(const KernelKey&) const = default;
+};
+
+inline KernelKey key_of(Scope scope, const DispatchCall& call) {
+  return {.kernel = Kernel::kDispatch,
+          .scope = scope,
+          .width = call.plan.route.shape.width,
+          .row_bytes = call.fields[0].bytes,
+          .scale_bytes = call.fields[1].bytes};
+}
+
+inline KernelKey key_of(Scope scope, const CombineCall& call) {
+  return {.kernel = Kernel::kCombine,
+          .scope = scope,
+          .type = call.type,
+          .width = call.route.shape.width,
+          .row_bytes = call.row_bytes};
+}
+
+}  // namespace ferry

@@ -1,0 +1,46 @@
+// NVRTC, opened at run time. It needs no GPU, and building this needs no CUDA.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "backend/cuda/jit/kernel_source.hpp"
+#include "backend/cuda/jit/compile_options.hpp"
+
+namespace ferry {
+
+class Nvrtc {
+ public:
+  /// Opens the newest NVRTC up to this major version of CUDA, for good. Throws an `Error` if there is none.
+  explicit Nvrtc(int newest_major);
+
+  /// As in "13.0".
+  std::string version() const;
+
+  /// The kernel's symbol, a null, and the cubin. Throws an `Error` with the compiler's first complaint.
+  std::string compile(const Recipe& recipe, std::span<const SourceFile> files) const;
+
+ private:
+  struct Program;
+
+  void load_builtins() const;
+  void check(int code, const char* action) const;
+  std::string first_error(Program* program) const;
+
+  int major_ = 0;
+  int minor_ = 0;
+
+  const char* (*error_string_)(int) = nullptr;
+  int (*create_)(Program**, const char*, const char*, int, const char* const*, const char* const*) = nullptr;
+  int (*destroy_)(Program**) = nullptr;
+  int (*add_name_)(Program*, const char*) = nullptr;
+  int (*compile_)(Program*, int, const char* const*) = nullptr;
+  int (*log_size_)(Program*, std::size_t*) = nullptr;
+  int (*log_)(Program*, char*) = nullptr;
+  int (*lowered_name_)(Program*, const char*, const char**) = nullptr;
+  int (*cubin_size_)(Program*, std::size_t*) = nullptr;
+  int (*cubin_)(Program*, char*) = nullptr;
+};
+
+}  // namespace ferry

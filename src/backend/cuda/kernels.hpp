@@ -1,0 +1,17 @@
+// The kernels, for `cudaLaunchKernel`. Each takes a `Node`, its call and, if it moves rows, a geometry.
+#pragma once
+
+#include "common/calls.hpp"
+
+namespace ferry {
+
+/// It takes only its call.
+const void* census_kernel();
+const void* plan_kernel(bool across);
+// The build compiles these once for each scope, as FERRY_SCOPE, so that they compile side by side.
+template <Scope kScope>
+const void* dispatch_kernel();
+template <Scope kScope>
+const void* combine_kernel(Type type);
+
+}  // namespace ferry

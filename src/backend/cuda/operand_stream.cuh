@@ -1,0 +1,87 @@
+// Streams the terms of a sum through a warp's shared memory: a piece of each term, then the next piece of
+// each. Every lane copies the bytes that it will sum, so the lanes need no barrier between them.
+//
+// The bulk copy engine is no use for this. It needs transfers of 7 KB to reach its rate, and brings an SM
+// only 29 GB/s in pieces that fit the sums' registers, where these copies bring 99 (both on an H100).
+#pragma once
+
+#include "backend/cuda/geometry.hpp"
+#include "backend/cuda/cuda_warp.cuh"
+
+namespace ferry {
+
+class TermStream {
+ public:
+  static constexpr int kPieceBytes = FanInGeometry::kPieceBytes;
+  static constexpr int kVectorStride = WarpTeam::kLanes * 16;
+  static constexpr int kVectors = kPieceBytes / kVectorStride;
+  using Words = uint32_t[kVectors * 4];
+
+  /// `buffer` is the warp's.
+  FERRY_WORK TermStream(uint32_t buffer, int32_t stages)
+      : stages_(stages),
+        // The shuffle hides that part of the address is uniform: see `ptx::async_load`.
+        first_(WarpTeam::shuffle(buffer + lane_offset(), WarpTeam::lane())),
+        stage_(first_) {}
+
+  /// Where in a piece the lane's first vector lies.
+  static FERRY_WORK int32_t lane_offset() { return WarpTeam::lane() * 16; }
+
+  /// Starts on the rows of the lanes in `live`.
+  FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live) {
+    row_ = row;
+    row_bytes_ = row_bytes;
+    live_ = to_load_ = live;
+    offset_ = 0;
+    FERRY_ROLLED
+    for (int32_t i = 0; i < stages_; ++i) refill();
+  }
+
+  /// Beyond the end of the row, the words are junk.
+  FERRY_WORK void take(Words& words) {
+    if (stages_ == FanInGeometry::kManyStages) {
+      ptx::async_wait<FanInGeometry::kManyStages - 1>();
+    } else {
+      ptx::async_wait<FanInGeometry::kFewStages - 1>();
+    }
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const uint4 vector = ptx::load_shared(stage_ + i * kVectorStride);
+      memcpy(words + i * 4, &vector, sizeof vector);
+    }
+    refill();
+  }
+
+ private:
+  /// Commits a group even when no piece is left, so that the oldest group is always the next piece.
+  FERRY_WORK void refill() {
+    if (offset_ < row_bytes_) {
+      const std::byte* from = WarpTeam::shuffle(row_, lowest_bit(to_load_)) + offset_ + lane_offset();
+      const int32_t left = row_bytes_ - offset_ - lane_offset();
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (i * kVectorStride < left) ptx::async_load(stage_ + i * kVectorStride, from + i * kVectorStride);
+      }
+      to_load_ &= to_load_ - 1;
+      if (to_load_ == 0) {
+        to_load_ = live_;
+        offset_ += kPieceBytes;
+      }
+    }
+    ptx::async_commit();
+    stage_ += kPieceBytes;
+    if (stage_ == first_ + stages_ * kPieceBytes) stage_ = first_;
+  }
+
+  const int32_t stages_;
+  const uint32_t first_;  ///< This lane's address in the first stage.
+  uint32_t stage_;
+
+  const std::byte* row_ = nullptr;  ///< This lane's term.
+  int32_t row_bytes_ = 0;
+  uint32_t live_ = 0;
+  uint32_t to_load_ = 0;  ///< The lanes whose piece at `offset_` has not been asked for.
+  int32_t offset_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,152 @@
+// Quantises a row on its way out. A lane takes 16 adjacent channels, so a block is 1, 2 or 8 lanes.
+#pragma once
+
+#include "common/calls.hpp"
+#include "backend/cuda/sums.cuh"
+#include "backend/cuda/cuda_warp.cuh"
+
+namespace ferry {
+
+class LaneChannels {
+ public:
+  static constexpr int kCount = Quantizer::kUnit / WarpTeam::kLanes;
+
+  /// Channels of a 16-bit type, as they lie in memory.
+  struct Packed {
+    uint32_t words[kCount / 2];
+  };
+
+  /// Of an aligned row, which has all of them or none.
+  static FERRY_WORK Packed fetch(const std::byte* from, bool present) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kCount / 8; ++i) {
+      const uint4 vector = present ? reinterpret_cast<const uint4*>(from)[i] : uint4{};
+      memcpy(packed.words + i * 4, &vector, sizeof vector);
+    }
+    return packed;
+  }
+
+  FERRY_WORK void unpack(const Packed& packed, Type type) {
+    if (type == Type::kBFloat16) {
+      unpack<Type::kBFloat16>(packed);
+    } else {
+      unpack<Type::kFloat16>(packed);
+    }
+  }
+
+  /// Of any row. `left` channels remain in it, and any beyond them are zero.
+  FERRY_WORK void load(const std::byte* from, int32_t left, Type type) {
+    if (type == Type::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values_[i] = i < left ? reinterpret_cast<const float*>(from)[i] : 0;
+      return;
+    }
+    Packed packed;
+    load_words(from, left * 2, packed.words);
+    unpack(packed, type);
+  }
+
+  /// Collective. As bits: see `Quantizer::scale_for`.
+  FERRY_WORK uint32_t largest_of_block(int32_t lanes) const {
+    float largest = 0;
+#pragma unroll
+    for (const float value : values_) largest = ptx::max_or_nan(largest, fabsf(value));
+    uint32_t bits = bits_of(largest);
+#pragma unroll
+    for (int step = 1; step < 8; step *= 2) {
+      if (step < lanes) bits = greater(bits, WarpTeam::shuffle(bits, WarpTeam::lane() ^ step));
+    }
+    return bits;
+  }
+
+  FERRY_WORK uint4 encode(const Quantizer& quantizer, const BlockScale& scale) const {
+    uint32_t words[4] = {};
+    const auto scaled = [&](int i) { return __fmul_rn(values_[i], scale.multiplier); };
+    if (quantizer.four_bits()) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) words[i / 8] |= E2M1::encode(scaled(i)) << i % 8 * 4;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2)
+        words[i / 4] |= ptx::e4m3_pair(scaled(i), scaled(i + 1)) << i % 4 * 8;
+    }
+    const uint32_t spoilt = quantizer.spoilt_byte() * 0x01010101U;
+    return scale.finite ? uint4{words[0], words[1], words[2], words[3]}
+                        : uint4{spoilt, spoilt, spoilt, spoilt};
+  }
+
+ private:
+  template <Type kType>
+  FERRY_WORK void unpack(const Packed& packed) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values_[i] = Word<kType>::element(packed.words[i / 2], i % 2);
+  }
+
+  float values_[kCount];
+};
+
+FERRY_WORK void store_codes(std::byte* to, uint4 codes, int32_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(to);
+  if (bytes == 16 && address % 16 == 0) {
+    ptx::store_whole(reinterpret_cast<uint4*>(to), codes);
+  } else if (bytes == 8 && address % 8 == 0) {
+    ptx::store_whole(reinterpret_cast<uint2*>(to), uint2{codes.x, codes.y});
+  } else {
+    FERRY_ROLLED
+    for (int32_t i = 0; i < bytes; ++i) {
+      to[i] = std::byte(codes.x);
+      codes = {__funnelshift_r(codes.x, codes.y, 8), __funnelshift_r(codes.y, codes.z, 8),
+               __funnelshift_r(codes.z, codes.w, 8), codes.w >> 8};
+    }
+  }
+}
+
+/// Collective: writes a stretch of `row` to each lane's outlet. A row has `scale_bytes`, which may end in the
+/// scales of blocks beyond it. See `DispatchCall::aligned`. `kAhead` loads a unit while it encodes the one
+/// before, which pays in a long stretch.
+template <bool kAhead = false>
+FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch,
+                             int32_t scale_bytes, const Outlet& mine, bool aligned) {
+  constexpr int kCount = LaneChannels::kCount;
+  const uint32_t outlets = WarpTeam::ballot(mine.data != nullptr);
+  const float global = quantizer.global();
+  const bool packed = aligned && quantizer.type != Type::kFloat32;
+  const auto fetch = [&](int32_t base) {
+    const int32_t column = base + WarpTeam::lane() * kCount;
+    return LaneChannels::fetch(row + column * 2, packed && column < stretch.end);
+  };
+  LaneChannels::Packed next = kAhead ? fetch(stretch.begin) : LaneChannels::Packed{};
+  FERRY_ROLLED
+  for (int32_t base = stretch.begin; base < stretch.end; base += Quantizer::kUnit) {
+    const int32_t column = base + WarpTeam::lane() * kCount;
+    const int32_t left = greater(0, lesser(quantizer.columns - column, int32_t{kCount}));
+    LaneChannels channels;
+    if (packed) {
+      channels.unpack(kAhead ? next : fetch(base), quantizer.type);
+      if (kAhead) next = fetch(base + Quantizer::kUnit);
+    } else {
+      channels.load(row + column * quantizer.element_bytes(), left, quantizer.type);
+    }
+    const BlockScale scale =
+        quantizer.scale_for(channels.largest_of_block(quantizer.block() / kCount), global);
+    const uint4 codes = channels.encode(quantizer, scale);
+    const int32_t scale_at = (column >> quantizer.block_shift()) * quantizer.scale_bytes();
+    const bool leads = (column & (quantizer.block() - 1)) == 0 && scale_at < scale_bytes;
+
+    FERRY_ROLLED
+    for (uint32_t rest = outlets; rest != 0; rest &= rest - 1) {
+      const Outlet to = WarpTeam::shuffle(mine, lowest_bit(rest));
+      if (!aligned || quantizer.four_bits()) {
+        store_codes(to.data + quantizer.data_bytes(column), codes, quantizer.data_bytes(left));
+      } else if (left > 0) {
+        ptx::store_whole(at_offset<uint4>(to.data, column), codes);
+      }
+      std::byte* stored = to.scales + ScaleMap::within(scale_at, to.word_stride);
+      if (leads && quantizer.byte_scales) *stored = std::byte(scale.stored);
+      if (leads && !quantizer.byte_scales) *reinterpret_cast<uint32_t*>(stored) = scale.stored;
+    }
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,89 @@
+#include "backend/cuda/runtime.hpp"
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr std::string_view kMemoryRemedy = "; free GPU memory, or lower max_tokens or direct_bytes";
+
+template <class Function>
+void find(Function& function, const char* name) {
+  constexpr unsigned kApiVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr), name);
+  if (address == nullptr) throw Error(concat("the CUDA driver lacks ", name, "; update it"));
+  function = reinterpret_cast<Function>(address);
+}
+
+Driver load_driver() {
+  Driver driver{};
+  find(driver.error_string, "cuGetErrorString");
+  find(driver.attribute, "cuDeviceGetAttribute");
+  find(driver.context_state, "cuDevicePrimaryCtxGetState");
+  find(driver.granularity, "cuMemGetAllocationGranularity");
+  find(driver.create, "cuMemCreate");
+  find(driver.retain, "cuMemRetainAllocationHandle");
+  find(driver.release, "cuMemRelease");
+  find(driver.export_handle, "cuMemExportToShareableHandle");
+  find(driver.import_handle, "cuMemImportFromShareableHandle");
+  find(driver.reserve, "cuMemAddressReserve");
+  find(driver.free_address, "cuMemAddressFree");
+  find(driver.map, "cuMemMap");
+  find(driver.unmap, "cuMemUnmap");
+  find(driver.set_access, "cuMemSetAccess");
+  find(driver.export_range, "cuMemGetHandleForAddressRange");
+  find(driver.set_pointer_attribute, "cuPointerSetAttribute");
+  return driver;
+}
+
+}  // namespace
+
+void check(cudaError_t code, std::string_view action) {
+  if (code == cudaSuccess) return;
+  cudaGetLastError();
+  throw Error(concat(action, " failed: ", cudaGetErrorString(code),
+                     code == cudaErrorMemoryAllocation ? kMemoryRemedy : ""));
+}
+
+void check(CUresult code, std::string_view action) {
+  if (code == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  Driver::get().error_string(code, &text);
+  throw Error(concat(action, " failed: ", text != nullptr ? text : "unknown error",
+                     code == CUDA_ERROR_OUT_OF_MEMORY ? kMemoryRemedy : ""));
+}
+
+int attribute_of(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device), "reading the GPU's properties");
+  return value;
+}
+
+bool Driver::supports(int device, CUdevice_attribute what) const {
+  int value = 0;
+  return attribute(&value, what, device) == CUDA_SUCCESS && value != 0;
+}
+
+const Driver& Driver::get() {
+  static const Driver kDriver = load_driver();
+  return kDriver;
+}
+
+DeviceScope::DeviceScope(int device) : device_(device) {
+  // A thread that never chose a device reads as device 0. Going back there would create a context.
+  cudaGetDevice(&previous_);
+  cudaSetDevice(device);
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ == device_ || previous_ < 0) return;
+  unsigned flags = 0;
+  int active = 0;
+  if (Driver::get().context_state(previous_, &flags, &active) == CUDA_SUCCESS && active != 0) {
+    cudaSetDevice(previous_);
+  }
+}
+
+}  // namespace ferry

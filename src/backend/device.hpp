@@ -1,0 +1,131 @@
+// What an exchange needs from the processor that runs its workers.
+#pragma once
+
+#include <chrono>
+#include <cstring>
+#include <functional>
+#include <memory>
+
+#include "common/calls.hpp"
+#include "common/settings.hpp"
+#include "ferry/exchange.hpp"
+#include "bootstrap/windows.hpp"
+
+namespace ferry {
+
+class Device {
+ public:
+  struct Connection {
+    bool movable = false;  ///< Whether `relocate` works.
+    bool linger = false;   ///< See `Node::linger`.
+    /// Whether the link, and not the work of summing, limits a combine. Reading experts' rows in place
+    /// then costs more than it saves, as it moves a row per choice.
+    bool link_bound = false;
+    bool slow_link = false;  ///< Whether some peer is across PCIe. See `Node::push`.
+    int num_sms = 0;
+    int most_default_sms = 0;  ///< The most that leave room for other kernels.
+    double cycles_per_ns = 1;
+  };
+
+  struct NetworkTraits {
+    std::chrono::microseconds spin{};  ///< See `ProxyHabits`.
+    std::chrono::microseconds longest_nap{};
+    int cuda_device = -1;
+    std::string pci{};
+    std::string obstacle{};  ///< Why no NIC can write to the window, if none can.
+  };
+
+  /// One kernel of a step across nodes, for `cudaLaunchKernel`. Its arguments are those in kernels.hpp.
+  struct Launch {
+    enum class Step { kPlan, kDispatch, kCombine };
+
+    Step step;
+    Type type;  ///< Of a combine.
+    int blocks;
+    int threads;
+    int shared_bytes;
+    Stream stream;
+    void** arguments;
+  };
+
+  struct Range {
+    std::byte* begin;
+    int64_t bytes;
+  };
+
+  virtual ~Device() = default;
+
+  /// Runs every so often while the calling thread waits for a step.
+  std::function<void()> on_wait = [] {};
+
+  /// Collective, like `connect`, which follows.
+  virtual Islands survey(const Group& group, double timeout_seconds) = 0;
+  /// `members` are the ranks of this rank's node.
+  virtual Connection connect(const Group& group, const std::vector<int>& members, const Config& config) = 0;
+  /// Collective: see `ferry::map_windows`.
+  virtual Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
+                              double timeout_seconds) = 0;
+  /// Puts the memory of `from` at the addresses of `to`, or with no `from` only frees what was there.
+  virtual void relocate(const Mapping& /*from*/, const Mapping& /*to*/, int64_t /*bytes*/) {}
+  /// Where `relocate` works: frees the windows, but leaves their addresses valid. Those that are `kept` read
+  /// as zeros, and all others share one page. Returns the bytes that this takes.
+  virtual int64_t shrink_windows(const std::vector<Range>& /*windows*/, const std::vector<Range>& /*kept*/) {
+    return 0;
+  }
+  /// Frees what it keeps for later calls.
+  virtual void trim() {}
+  virtual Report& report() = 0;
+  /// Zeroed memory that outlasts the windows.
+  virtual Buffer allocate_status() = 0;
+  /// From now on `launch` starts every kernel, with the rank's GPU current.
+  virtual void use_kernels(const std::function<void(const Launch&)>& /*launch*/) {}
+
+  /// Of a ring that fits the window, the places worth using. It must not depend on the rank.
+  virtual int32_t places_to_use(const Ring& ring) const { return ring.places; }
+
+  /// Whether a step has ended when its method returns.
+  virtual bool synchronous() const { return true; }
+  /// Tells captures apart, while the stream records work and does not run it. Else 0.
+  virtual uint64_t capture_of(Stream /*stream*/) { return 0; }
+  /// Whether any call was ever captured.
+  virtual bool captured() const { return false; }
+  /// One that waits for no other.
+  virtual Stream own_stream() const { return nullptr; }
+  /// Rejects a call's own count of SMs, if it is too high.
+  virtual void check_sms(int /*sms*/, bool /*split*/) const {}
+  /// Runs `queue`, which queues the steps of one call, and orders them after those of the call before.
+  virtual void call(Stream /*stream*/, const std::function<void()>& queue) { queue(); }
+
+  /// Not a step of a call, so it needs no order among those.
+  virtual void census(const Node& node, const CensusCall& call, Stream stream) = 0;
+  virtual void plan(const Node& node, const PlanCall& call, Stream stream) = 0;
+  virtual void dispatch(const Node& node, const DispatchCall& call, Stream stream) = 0;
+  virtual void combine(const Node& node, const CombineCall& call, Stream stream) = 0;
+
+  /// Waits until a queued step has made `reported` true.
+  virtual void await_report(const std::function<bool()>& /*reported*/, Stream /*stream*/) {}
+  virtual void synchronize() {}
+  /// For the end: also waits for replays of captured calls, which need the windows and the proxy. With
+  /// `all_work`, for the application's too.
+  virtual void drain(bool /*all_work*/) {}
+  virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
+  /// Within the device's memory, in stream order.
+  virtual void copy(void* to, const void* from, int64_t bytes, Stream /*stream*/) {
+    std::memcpy(to, from, bytes);
+  }
+  /// Reads whole words from the window, in any thread, and waits for no step.
+  virtual void read(void* to, const void* from, int64_t bytes) = 0;
+  /// Writes to the window, while none of this rank's steps runs.
+  virtual void write(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+
+  virtual NetworkTraits network_traits() = 0;
+  /// Zeroed host memory, aligned to a page, that the workers can reach.
+  virtual Buffer allocate_host(int64_t bytes) = 0;
+  /// A dmabuf for part of the window, if there can be one.
+  virtual Descriptor export_to_nics(std::byte* /*base*/, int64_t /*bytes*/) { return {}; }
+  /// These two are for the proxy's thread. See `ProxyHabits`.
+  virtual void flush_arrivals() {}
+  virtual void wake(const Node& /*node*/) {}
+};
+
+}  // namespace ferry

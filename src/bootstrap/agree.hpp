@@ -1,0 +1,51 @@
+// Set-up steps that all ranks pass or fail together.
+#pragma once
+
+#include <cstring>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+#include "ferry/group.hpp"
+
+namespace ferry {
+
+/// Thrown on every rank at the same step, so the group can still be used for another attempt.
+class SetupError : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Runs `step` and gathers its results. If it throws on any rank, all ranks throw the same error.
+std::vector<std::string> agree_on_bytes(const Group& group, const std::function<std::string()>& step);
+
+template <class Step>
+auto agree(const Group& group, Step step) {
+  using Record = decltype(step());
+  if constexpr (std::is_void_v<Record>) {
+    agree_on_bytes(group, [&] {
+      step();
+      return std::string();
+    });
+  } else {
+    static_assert(std::is_trivially_copyable_v<Record>);
+    std::vector<Record> records;
+    for (const std::string& bytes : agree_on_bytes(group, [&] {
+           const Record record = step();
+           return std::string(reinterpret_cast<const char*>(&record), sizeof record);
+         })) {
+      if (bytes.size() != sizeof(Record)) {
+        throw SetupError(concat("rank ", records.size(), " sent a set-up record of ", bytes.size(),
+                                " bytes, not ", sizeof(Record),
+                                "; run the same version of Ferry on all ranks"));
+      }
+      std::memcpy(&records.emplace_back(), bytes.data(), sizeof(Record));
+    }
+    return records;
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,91 @@
+#include "bootstrap/hwloc_library.hpp"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <deque>
+#include <vector>
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr const char* kLibraryName = "libhwloc.so.15";  // Every hwloc 2.x.
+
+template <class Function>
+void resolve(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (function == nullptr) throw Error(concat(kLibraryName, " lacks ", name, "; install hwloc 2.1 or later"));
+}
+
+HwlocLibrary load() {
+  void* library = dlopen(kLibraryName, RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps this message for each thread.
+    throw Error(concat("cannot load hwloc (", dlerror(), "); install it (Debian: libhwloc15)"));
+  }
+  HwlocLibrary hwloc{};
+  resolve(library, "hwloc_topology_init", hwloc.topology_init);
+  resolve(library, "hwloc_topology_destroy", hwloc.topology_destroy);
+  resolve(library, "hwloc_topology_set_components", hwloc.topology_set_components);
+  resolve(library, "hwloc_topology_set_flags", hwloc.topology_set_flags);
+  resolve(library, "hwloc_topology_set_type_filter", hwloc.topology_set_type_filter);
+  resolve(library, "hwloc_topology_set_xmlbuffer", hwloc.topology_set_xmlbuffer);
+  resolve(library, "hwloc_topology_load", hwloc.topology_load);
+  resolve(library, "hwloc_get_obj_by_depth", hwloc.get_obj_by_depth);
+  resolve(library, "hwloc_bitmap_next", hwloc.bitmap_next);
+  return hwloc;
+}
+
+/// `hwloc_topology_init` opens every plugin, and with them the GPU vendors' libraries, unless the environment
+/// points it elsewhere. `setenv` may free the array that another thread's `getenv` is reading, so a longer
+/// copy stands in for the whole array instead.
+class HiddenPlugins {
+ public:
+  HiddenPlugins() : original_(environ) {
+    static char no_plugins[] = "HWLOC_PLUGINS_PATH=/dev/null";
+    // Never freed, because a reader may still be in a copy after it has been taken back.
+    static auto& copies = *new std::deque<std::vector<char*>>;
+    std::vector<char*> copy{no_plugins};
+    for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
+    copy.push_back(nullptr);
+    if (copies.empty() || copies.back() != copy) copies.push_back(std::move(copy));
+    environ = stand_in_ = copies.back().data();
+  }
+  HiddenPlugins(const HiddenPlugins&) = delete;
+  HiddenPlugins& operator=(const HiddenPlugins&) = delete;
+
+  ~HiddenPlugins() {
+    // A `setenv` in the meantime has made a new array, and may have freed the original.
+    if (environ == stand_in_) environ = original_;
+  }
+
+ private:
+  char** original_;
+  char** stand_in_;
+};
+
+}  // namespace
+
+const HwlocLibrary& HwlocLibrary::get() {
+  static const HwlocLibrary hwloc = load();
+  return hwloc;
+}
+
+HwlocLibrary::Tree HwlocLibrary::new_tree() const {
+  hwloc_topology_t tree = nullptr;
+  {
+    const HiddenPlugins hidden;
+    if (topology_init(&tree) != 0) throw Error("hwloc could not start");
+  }
+  // The GPU components may be built in, or already opened for MPI. "x86" moves the thread to each CPU in
+  // turn. The "linux" component finds all that is needed. A name that this hwloc lacks fails harmlessly.
+  for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"}) {
+    topology_set_components(tree, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+  }
+  return {tree, topology_destroy};
+}
+
+}  // namespace ferry

@@ -1,0 +1,70 @@
+#include "bootstrap/hwloc_reader.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <string>
+
+#include "ferry/error.hpp"
+#include "bootstrap/hwloc_library.hpp"
+
+namespace ferry {
+namespace {
+
+/// hwloc's built-in parser refuses comments, and the blank lines that they would leave before the root.
+std::string without_comments(std::string_view xml) {
+  std::string text;
+  while (true) {
+    const size_t start = xml.find("<!--");
+    const size_t end = xml.find("-->", start);
+    if (end == std::string_view::npos) return text.append(xml);
+    text.append(xml.substr(0, start));
+    xml.remove_prefix(std::min(xml.find_first_not_of(" \t\r\n", end + 3), xml.size()));
+  }
+}
+
+Topology::Place place_of(const HwlocLibrary& hwloc, const hwloc_obj& device) {
+  Topology::Place place;
+  hwloc_const_cpuset_t cpus = nullptr;  // Bridges have none.
+  for (const hwloc_obj* holder = device.parent; holder != nullptr; holder = holder->parent) {
+    if (cpus == nullptr) cpus = holder->cpuset;
+    if (holder->parent != nullptr) place.path.push_back(holder->gp_index);
+  }
+  std::ranges::reverse(place.path);
+  for (int cpu = hwloc.bitmap_next(cpus, -1); cpu >= 0; cpu = hwloc.bitmap_next(cpus, cpu)) {
+    place.cpus.push_back(cpu);
+  }
+  return place;
+}
+
+}  // namespace
+
+Topology::Places read_with_hwloc(std::optional<std::string_view> xml) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const HwlocLibrary& hwloc = HwlocLibrary::get();
+  const std::string text = without_comments(xml.value_or(""));
+  const HwlocLibrary::Tree tree = hwloc.new_tree();
+
+  // Ranks in different cgroups must see the same tree, or they would not agree on who gets which NIC.
+  hwloc.topology_set_flags(tree.get(), HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
+  for (const hwloc_obj_type_t type : {HWLOC_OBJ_BRIDGE, HWLOC_OBJ_PCI_DEVICE}) {
+    hwloc.topology_set_type_filter(tree.get(), type, HWLOC_TYPE_FILTER_KEEP_ALL);
+  }
+
+  const int size_with_zero = static_cast<int>(text.size() + 1);
+  if ((xml && hwloc.topology_set_xmlbuffer(tree.get(), text.c_str(), size_with_zero) != 0) ||
+      hwloc.topology_load(tree.get()) != 0) {
+    throw Error(xml ? "hwloc cannot read this XML; write it with `lstopo --of xml` of hwloc 2"
+                    : "hwloc cannot read this machine's topology; check that /sys is mounted");
+  }
+
+  Topology::Places places;
+  const hwloc_obj* device = hwloc.get_obj_by_depth(tree.get(), HWLOC_TYPE_DEPTH_PCI_DEVICE, 0);
+  for (; device != nullptr; device = device->next_cousin) {
+    const auto& pci = device->attr->pcidev;
+    places[{pci.domain, pci.bus, pci.dev, pci.func}] = place_of(hwloc, *device);
+  }
+  return places;
+}
+
+}  // namespace ferry

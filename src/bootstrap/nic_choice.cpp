@@ -1,0 +1,135 @@
+#include "bootstrap/nic_choice.hpp"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry {
+namespace {
+
+using Indices = std::vector<int>;
+
+/// Those of `indices`, which is not empty, that have the highest score.
+template <class Score>
+Indices best_of(const Indices& indices, const Score& score) {
+  const auto highest = score(std::ranges::max(indices, {}, score));
+  Indices best = indices;
+  std::erase_if(best, [&](int index) { return score(index) < highest; });
+  return best;
+}
+
+/// A NIC of another speed is usually on another network, for storage or management, and would hold back a
+/// stripe if it were not. So one speed is kept: that which gives the host the most bandwidth.
+Indices capable_nics(const std::vector<Nic>& nics) {
+  Indices all(nics.size());
+  std::iota(all.begin(), all.end(), 0);
+  const Indices kind = best_of(all, [&](int nic) { return std::pair(nics[nic].by_default, nics[nic].rdma); });
+  std::map<double, double> total_at_speed;
+  for (const int nic : kind) total_at_speed[nics[nic].gigabits] += nics[nic].gigabits;
+  return best_of(kind, [&](int nic) {
+    // IP interfaces are not striped over, so their speeds do not add up.
+    return std::pair(nics[nic].rdma ? total_at_speed[nics[nic].gigabits] : 0, nics[nic].gigabits);
+  });
+}
+
+/// The first rank on the same GPU as `rank`. A CPU rank stands alone.
+int first_on_gpu(const std::vector<std::string>& gpus, int rank) {
+  const std::optional<PciAddress> address = parse_pci_address(gpus[rank]);
+  if (!address) return rank;
+  return static_cast<int>(std::ranges::find(gpus, address, parse_pci_address) - gpus.begin());
+}
+
+/// Ranks that have the same nearest NICs.
+struct Pool {
+  Indices nics;
+  Indices ranks;
+};
+
+/// Those with the least choice come first, so that the others can keep off their NICs.
+std::vector<Pool> form_pools(const Topology& topology, const std::vector<std::string>& gpus,
+                             const std::vector<Nic>& nics) {
+  const Indices capable = capable_nics(nics);
+  std::vector<Pool> pools;
+  for (int rank = 0; rank < std::ssize(gpus); ++rank) {
+    if (first_on_gpu(gpus, rank) != rank) continue;
+    const Indices nearest =
+        best_of(capable, [&](int nic) { return topology.nearness(gpus[rank], nics[nic].pci); });
+    auto pool = std::ranges::find(pools, nearest, &Pool::nics);
+    if (pool == pools.end()) pool = pools.insert(pool, {nearest, {}});
+    pool->ranks.push_back(rank);
+  }
+  std::ranges::sort(pools, {}, [](const Pool& pool) { return std::pair(pool.nics.size(), pool.ranks[0]); });
+  return pools;
+}
+
+/// Takes the `count` NICs of `choices` that have the fewest users, the first among equals.
+Indices take_least_used(Indices choices, int count, std::vector<int>& num_users) {
+  std::ranges::sort(choices, {}, [&](int nic) { return std::pair(num_users[nic], nic); });
+  choices.resize(count);
+  std::ranges::sort(choices);
+  for (const int nic : choices) ++num_users[nic];
+  return choices;
+}
+
+/// The parts between separators, empty ones too, without the spaces around them.
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t start = 0; start <= text.size();) {
+    const size_t end = std::min(text.find(separator, start), text.size());
+    std::string_view part = text.substr(start, end - start);
+    while (part.starts_with(' ')) part.remove_prefix(1);
+    while (part.ends_with(' ')) part.remove_suffix(1);
+    parts.push_back(part);
+    start = end + 1;
+  }
+  return parts;
+}
+
+[[noreturn]] void refuse(std::string_view setting, const std::string& fault, const std::vector<Nic>& nics) {
+  std::string names;
+  for (const Nic& nic : nics) names += concat(names.empty() ? "" : ", ", nic.name);
+  throw Error(concat("FERRY_NICS is \"", setting, "\", but ", fault, "; ",
+                     nics.empty() ? "this host has no NIC" : "unset it or choose among ", names));
+}
+
+}  // namespace
+
+std::vector<std::vector<int>> assign_nics(const Topology& topology, const std::vector<std::string>& gpus,
+                                          const std::vector<Nic>& nics) {
+  std::vector<Indices> rails(gpus.size());
+  if (nics.empty()) return rails;
+  std::vector<int> num_users(nics.size());
+  for (const Pool& pool : form_pools(topology, gpus, nics)) {
+    // Rounded down: a call ends with its slowest rank, so one more rail for only some gains nothing.
+    const auto num_free = std::ranges::count_if(pool.nics, [&](int nic) { return num_users[nic] == 0; });
+    const int share = static_cast<int>(num_free / std::ssize(pool.ranks));
+    const int count = nics[pool.nics[0]].rdma ? std::clamp(share, 1, kMaxRails) : 1;
+    for (const int rank : pool.ranks) rails[rank] = take_least_used(pool.nics, count, num_users);
+  }
+  for (int rank = 0; rank < std::ssize(gpus); ++rank) rails[rank] = rails[first_on_gpu(gpus, rank)];
+  return rails;
+}
+
+std::vector<int> named_nics(std::string_view setting, int local_rank, const std::vector<Nic>& nics) {
+  std::vector<Indices> groups;
+  for (const std::string_view group : split(setting, ';')) {
+    Indices& rails = groups.emplace_back();
+    for (const std::string_view name : split(group, ',')) {
+      if (name.empty()) refuse(setting, "a name in it is empty", nics);
+      const auto nic = std::ranges::find(nics, name, &Nic::name);
+      if (nic == nics.end()) refuse(setting, concat("no NIC is called \"", name, "\""), nics);
+      rails.push_back(static_cast<int>(nic - nics.begin()));
+    }
+    if (std::ssize(rails) > kMaxRails) {
+      refuse(setting, concat("a rank can have at most ", kMaxRails, " rails, not ", rails.size()), nics);
+    }
+  }
+  return groups[local_rank % groups.size()];
+}
+
+}  // namespace ferry

@@ -1,0 +1,115 @@
+#include "bootstrap/nodes.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+namespace ferry {
+
+std::vector<int> ranks_in(const RankSet& set) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < kMaxRanks; ++rank) {
+    if (set[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+Islands Islands::of(const std::vector<std::string>& reaches) {
+  Islands islands;
+  std::vector<std::vector<int>> sets;
+  for (int rank = 0; rank < static_cast<int>(reaches.size()); ++rank) {
+    const auto mutual = [&](int other) { return reaches[rank][other] != 0 && reaches[other][rank] != 0; };
+    auto set = std::find_if(sets.begin(), sets.end(), [&](const std::vector<int>& others) {
+      return std::all_of(others.begin(), others.end(), mutual);
+    });
+    if (set == sets.end()) set = sets.emplace(set);
+    set->push_back(rank);
+    islands.labels.push_back(set->front());
+  }
+  return islands;
+}
+
+int Islands::count() const { return static_cast<int>(std::set(labels.begin(), labels.end()).size()); }
+
+Nodes::Nodes(const Islands& islands, int most_ranks) {
+  std::map<int, int> filling;  // By label.
+  for (const int label : islands.labels) {
+    if (!filling.contains(label) || size(filling[label]) == most_ranks) {
+      filling[label] = count();
+      members_.emplace_back();
+    }
+    const int node = filling[label];
+    index_of_.push_back(size(node));
+    members_[node].push_back(ranks());
+    node_of_.push_back(node);
+  }
+  for (int node = 0, before = 0; node < count(); before += size(node++)) ranks_before_.push_back(before);
+}
+
+int Nodes::largest() const {
+  int most = 0;
+  for (int node = 0; node < count(); ++node) most = std::max(most, size(node));
+  return most;
+}
+
+std::vector<int> Nodes::by_position(int rank) const {
+  std::vector<int> ranks = members_[node_of(rank)];
+  for (int node = 0; node < count(); ++node) {
+    if (node != node_of(rank)) ranks.insert(ranks.end(), members_[node].begin(), members_[node].end());
+  }
+  return ranks;
+}
+
+Nodes Nodes::without(const RankSet& absent) const {
+  Nodes nodes = *this;
+  nodes.absent_ = absent;
+  return nodes;
+}
+
+std::vector<int> Nodes::present(int node) const {
+  std::vector<int> ranks = members_[node];
+  std::erase_if(ranks, [&](int rank) { return absent_[rank]; });
+  return ranks;
+}
+
+std::vector<int> Nodes::others(int rank) const {
+  std::vector<int> nodes;
+  for (int node = 0; node < count(); ++node) {
+    if (node != node_of(rank) && !present(node).empty()) nodes.push_back(node);
+  }
+  return nodes;
+}
+
+int Nodes::relay(int rank, int node) const {
+  // Equal indices share a rail of the network. Between unequal nodes it matters more to spread the load.
+  const int shift = size(node) == size(node_of(rank)) ? 0 : ranks_before_[node_of(rank)];
+  const int usual = members_[node][(shift + index_of(rank)) % size(node)];
+  if (!absent_[usual]) return usual;
+  // The guests of an absent relay are spread over the rest.
+  const std::vector<int> rest = present(node);
+  return rest[(node_of(rank) + index_of(rank)) % rest.size()];
+}
+
+std::vector<int> Nodes::guests(int rank) const {
+  std::vector<int> guests;
+  for (int other = 0; other < ranks(); ++other) {
+    if (absent_[other] || node_of(other) == node_of(rank)) continue;
+    if (relay(other, node_of(rank)) == rank) guests.push_back(other);
+  }
+  return guests;
+}
+
+std::vector<int> Nodes::peers(int rank) const {
+  std::vector<int> peers;
+  for (int other = 0; other < ranks(); ++other) {
+    if (absent_[other] || node_of(other) == node_of(rank)) continue;
+    if (relay(other, node_of(rank)) == rank || relay(rank, node_of(other)) == other) peers.push_back(other);
+  }
+  return peers;
+}
+
+int index_in(const std::vector<int>& ascending, int value) {
+  return static_cast<int>(std::lower_bound(ascending.begin(), ascending.end(), value) - ascending.begin());
+}
+
+}  // namespace ferry

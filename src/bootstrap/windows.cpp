@@ -1,0 +1,194 @@
+#include "bootstrap/windows.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <map>
+#include <mutex>
+
+#include "bootstrap/agree.hpp"
+
+namespace ferry {
+namespace {
+
+struct Offer {
+  std::uint64_t host;
+  std::uint64_t process;
+  std::uint64_t mailbox;
+  WindowHandle handle;
+};
+
+/// Lets the threads of a process share ownership of a window, so that it outlives its rank.
+class Registration {
+ public:
+  Registration(std::uint64_t key, const Mapping& mapping) : key_(key) {
+    const std::scoped_lock lock(mutex_);
+    mappings_[key] = mapping;
+  }
+  Registration(const Registration&) = delete;
+  ~Registration() {
+    const std::scoped_lock lock(mutex_);
+    mappings_.erase(key_);
+  }
+
+  static Mapping find(std::uint64_t key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = mappings_.find(key);
+    if (found == mappings_.end()) throw Error("a thread of the group left set-up early");
+    return found->second;
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline std::map<std::uint64_t, Mapping> mappings_;
+  std::uint64_t key_;
+};
+
+/// One rank's side of the trade. A failure to map is kept for the end, so that no peer is left waiting
+/// for a descriptor.
+class Trade {
+ public:
+  /// Collective.
+  Trade(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds)
+      : rank_(group.rank), memory_(memory) {
+    offers_ = agree(group, [&] {
+      own_ = memory.create(bytes);
+      mailbox_ = std::make_unique<Mailbox>(timeout_seconds);
+      registration_ = std::make_unique<Registration>(mailbox_->address(), own_.mapping);
+      return Offer{host_id(), process_id(), mailbox_->address(), own_.handle};
+    });
+  }
+
+  std::int64_t bytes_of(int peer) const { return offers_[peer].handle.bytes; }
+  bool same_process(int peer) const { return offers_[peer].process == offers_[rank_].process; }
+  bool same_host(int peer) const { return offers_[peer].host == offers_[rank_].host; }
+
+  /// All of `members` call it with the same list. A window that cannot be mapped is null.
+  std::vector<Mapping> run(const std::vector<int>& members) {
+    const auto size = static_cast<int>(members.size());
+    const int me = index_in(members, rank_);
+    std::vector<Mapping> mappings(size);
+    mappings[me] = own_.mapping;
+    // Taking a descriptor for each one sent bounds those in flight, which count against ulimit -n.
+    for (int step = 1; step < size; ++step) {
+      const int index = (me + step) % size;
+      const Offer& offer = offers_[members[index]];
+      if (!own_.descriptor || same_process(members[index])) {
+        mappings[index] = map(members[index], {});
+        continue;
+      }
+      mailbox_->send(offer.mailbox, me, own_.descriptor);
+      const Mailbox::Letter letter = mailbox_->receive();
+      if (letter.sender < 0 || letter.sender >= size) throw Error("a window arrived from outside the group");
+      mappings[letter.sender] = map(members[letter.sender], letter.descriptor);
+    }
+    return mappings;
+  }
+
+  /// Empty if it mapped the windows of all ranks that pass `among`.
+  template <class Among>
+  std::string obstacle(Among among) const {
+    std::vector<int> ranks;
+    std::copy_if(unreachable_.begin(), unreachable_.end(), std::back_inserter(ranks), among);
+    std::sort(ranks.begin(), ranks.end());
+    return ranks.empty() ? "" : concat("cannot map the window of ", name_ranks(ranks), ": ", cause_);
+  }
+
+ private:
+  Mapping map(int peer, const Descriptor& descriptor) {
+    const Offer& offer = offers_[peer];
+    try {
+      if (!same_process(peer)) return memory_.open(offer.handle, descriptor);
+      Mapping mapping = Registration::find(offer.mailbox);
+      memory_.adopt(offer.handle, mapping);
+      return mapping;
+    } catch (const Error& error) {
+      unreachable_.push_back(peer);
+      cause_ = error.what();
+      return nullptr;
+    }
+  }
+
+  int rank_;
+  WindowMemory& memory_;
+  WindowMemory::Created own_;
+  std::unique_ptr<Mailbox> mailbox_;
+  std::unique_ptr<Registration> registration_;
+  std::vector<Offer> offers_;
+  std::vector<int> unreachable_;
+  std::string cause_;
+};
+
+}  // namespace
+
+std::uint64_t host_id() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  if (boot.empty()) {
+    std::array<char, 256> name{};
+    gethostname(name.data(), name.size() - 1);
+    boot = name.data();
+  }
+  // Abstract sockets belong to a network namespace.
+  struct stat network {};
+  stat("/proc/self/ns/net", &network);
+  return std::hash<std::string>{}(concat(boot, ' ', network.st_ino));
+}
+
+std::uint64_t process_id() {
+  // The random part tells containers apart, and the pid the children of a fork.
+  static const std::uint64_t kRandom = random_word();
+  return kRandom + static_cast<std::uint64_t>(getpid());
+}
+
+Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
+                    std::int64_t bytes, double timeout_seconds) {
+  Trade trade(group, memory, bytes, timeout_seconds);
+  Windows windows;
+  for (const int member : members) {
+    windows.bytes.push_back(trade.bytes_of(member));
+    windows.shares_addresses |= member != group.rank && trade.same_process(member);
+  }
+  agree(group, [&] {
+    windows.mappings = trade.run(members);
+    const std::string obstacle = trade.obstacle([](int /*peer*/) { return true; });
+    if (!obstacle.empty()) throw Error("it " + obstacle);
+  });
+  return windows;
+}
+
+Islands find_hosts(const Group& group) {
+  const std::vector<std::uint64_t> hosts = agree(group, host_id);
+  Islands islands;
+  for (const std::uint64_t host : hosts) {
+    islands.labels.push_back(static_cast<int>(std::find(hosts.begin(), hosts.end(), host) - hosts.begin()));
+  }
+  return islands;
+}
+
+Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {
+  Trade trade(group, memory, 1, timeout_seconds);
+  // A byte for each rank, and then the obstacle.
+  std::vector<std::string> reaches = agree_on_bytes(group, [&] {
+    std::vector<int> members;
+    for (int rank = 0; rank < group.size; ++rank) {
+      if (memory.crosses_hosts() || trade.same_host(rank)) members.push_back(rank);
+    }
+    const std::vector<Mapping> mappings = trade.run(members);
+    std::string reach(group.size, '\0');
+    for (size_t i = 0; i < members.size(); ++i) reach[members[i]] = mappings[i] != nullptr ? 1 : 0;
+    return reach + trade.obstacle([&](int peer) { return trade.same_host(peer); });
+  });
+  std::string obstacle;
+  for (int rank = group.size - 1; rank >= 0; --rank) {
+    if (std::ssize(reaches[rank]) > group.size) {
+      obstacle = concat("rank ", rank, " ", reaches[rank].substr(group.size));
+    }
+    reaches[rank].resize(group.size);
+  }
+  return {Islands::of(reaches).labels, obstacle};
+}
+
+}  // namespace ferry

@@ -1,0 +1,114 @@
+// The device memory of a route. It lies outside the window, so any number of routes can be alive.
+#pragma once
+
+#include "common/records.hpp"
+#include "common/shape.hpp"
+
+namespace ferry {
+
+struct RouteTotals {
+  int32_t rows;         ///< Of the output.
+  int32_t used_rows;    ///< Up to the end of the last expert's padding.
+  int32_t dropped;      ///< Rows lost to `capacity`.
+  int32_t most_tokens;  ///< On any rank.
+  int32_t jobs;
+  int32_t targets;
+  /// A quick dispatch leaves a job or a hole for every token of every source, which takes no prefix sum.
+  bool has_holes;
+};
+
+/// Where the rows that an expert kept end, and where their padding does.
+struct Extent {
+  int32_t end;
+  int32_t padded_end;
+};
+
+struct RouteView {
+  Shape shape;
+  int32_t tokens = 0;
+  int32_t expert_rows = 0;  ///< See `RowLimit`.
+  bool may_drop = false;    ///< See `DispatchArgs::drop`.
+
+  // Sized by this rank's tokens, before the counts are known.
+  RouteTotals* totals = nullptr;
+  int32_t* source_tokens = nullptr;    ///< [source]
+  int32_t* first_rows = nullptr;       ///< [source][local bin]
+  Extent* extents = nullptr;           ///< [local expert]
+  int32_t* counts = nullptr;           ///< [local expert]: a copy of the output, which the caller may change
+  int32_t* chosen = nullptr;           ///< [token]: choices on this node, which come first
+  int32_t* chosen_anywhere = nullptr;  ///< [token]: choices in use
+  Choice* choices = nullptr;           ///< [token][width]
+  uint32_t* masks = nullptr;           ///< [rank][block]: the tokens that go to the rank
+  int32_t* masks_before = nullptr;     ///< [rank][block]: bits set in the rank's earlier masks
+  Job* own = nullptr;                  ///< [token]: its rows on this rank
+
+  // Sized by the output rows.
+  /// In ascending order of token: each token of this rank, and each of another that has a row here.
+  Job* jobs = nullptr;
+  Target* targets = nullptr;
+  std::byte* ids = nullptr;  ///< By rank: a copy of the output, like `counts`.
+
+  FERRY_SHARED int32_t blocks() const { return ceil_div(tokens, kBlockTokens); }
+  FERRY_SHARED Choice* choices_of(int32_t token) const { return choices + int64_t{token} * shape.width; }
+  /// Whether a token has a choice on these ranks of another node.
+  FERRY_SHARED bool goes_to(int32_t token, int32_t first_rank, int32_t ranks) const {
+    bool found = false;
+    for (int32_t i = chosen[token]; i < chosen_anywhere[token]; ++i) {
+      const int32_t rank = shape.rank_of(choices_of(token)[i].expert);
+      found = found || (rank >= first_rank && rank < first_rank + ranks);
+    }
+    return found;
+  }
+  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t block) const {
+    return int64_t{rank} * blocks() + block;
+  }
+  FERRY_SHARED int32_t* first_rows_of(int32_t source) const {
+    return first_rows + int64_t{source} * shape.bins_per_rank();
+  }
+  FERRY_SHARED RowLimit limit() const { return {totals->rows, expert_rows}; }
+  FERRY_SHARED Target target(const Job& job, int32_t index) const {
+    return job.count == 1 ? Target{job.first, job.column} : targets[job.first + index];
+  }
+
+  FERRY_SHARED int32_t last_column(const Job& job) const { return target(job, job.count - 1).column; }
+
+  /// These two point the arrays into `memory`, if there is any, and return the bytes that they take.
+  int64_t place_tokens(void* memory) {
+    Carver carve{static_cast<std::byte*>(memory)};
+    carve(totals, 1);
+    carve(source_tokens, shape.ranks);
+    carve(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
+    carve(extents, shape.experts_per_rank);
+    carve(counts, shape.experts_per_rank);
+    carve(chosen, tokens);
+    chosen_anywhere = chosen;
+    if (shape.node_ranks < shape.ranks) carve(chosen_anywhere, tokens);
+    carve(choices, int64_t{tokens} * shape.width);
+    carve(masks, mask_index(shape.ranks, 0));
+    carve(masks_before, mask_index(shape.ranks, 0));
+    carve(own, tokens);
+    return carve.used;
+  }
+  /// `parcel_tokens`: the most that a quick dispatch may bring from each source.
+  int64_t place_rows(void* memory, int64_t rows, int64_t parcel_tokens, int64_t ids_bytes) {
+    Carver carve{static_cast<std::byte*>(memory)};
+    carve(jobs, greater(rows + tokens, parcel_tokens * shape.ranks));
+    carve(targets, shape.by_expert ? greater(rows, parcel_tokens * shape.ranks * shape.width) : 0);
+    carve(ids, ids_bytes);
+    return carve.used;
+  }
+
+ private:
+  struct Carver {
+    std::byte* memory;
+    int64_t used = 0;
+
+    template <class T>
+    void operator()(T*& array, int64_t count) {
+      if (memory != nullptr) array = at_offset<T>(memory, used);
+      used += round_up(count * static_cast<int64_t>(sizeof(T)), 16);
+    }
+  };
+};
+
+}  // namespace ferry

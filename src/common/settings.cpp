@@ -1,0 +1,209 @@
+#include "common/settings.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <mutex>
+#include <numeric>
+#include <set>
+#include <string_view>
+
+#include "common/log.hpp"
+#include "common/text.hpp"
+#include "ferry/exchange.hpp"
+
+namespace ferry {
+namespace {
+
+std::string read_text(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): only set-up gets here.
+  return value != nullptr ? value : "";
+}
+
+// The forms that a value can have. `parse` gets text that is not empty.
+
+struct TextForm {
+  static std::string parse(const char* /*name*/, const std::string& text) { return text; }
+  static std::string show(const std::string& value) { return value; }
+};
+
+struct RanksForm {
+  static int parse(const char* name, const std::string& text) {
+    int ranks = 0;
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data(), end, ranks).ptr != end || ranks < 1) {
+      reject(name, " is \"", text, "\"; unset it, or use a number of ranks");
+    }
+    return ranks;
+  }
+  static std::string show(int ranks) { return ranks > 0 ? std::to_string(ranks) : ""; }
+};
+
+struct SecondsForm {
+  static double parse(const char* name, const std::string& text) {
+    std::istringstream input(text);
+    input.imbue(std::locale::classic());
+    double seconds = 0;
+    std::string unit;
+    std::string rest;
+    const bool is_number = static_cast<bool>(input >> seconds);
+    input >> unit >> rest;
+    if (!is_number || !(unit.empty() || unit == "s") || !rest.empty()) {
+      reject(name, " is \"", text, "\"; unset it, or use a number of seconds, such as 60");
+    }
+    require_timeout(name, seconds);
+    return seconds;
+  }
+  static std::string show(double seconds) { return seconds > 0 ? concat(seconds) : ""; }
+};
+
+template <class T>
+struct WordForm {
+  std::vector<std::string_view> words;  ///< In the order of the values of `T`.
+
+  T parse(const char* name, const std::string& text) const {
+    const auto found = std::ranges::find(words, text);
+    if (found != words.end()) return static_cast<T>(found - words.begin());
+    std::string known;
+    for (const std::string_view word : words) known += concat(known.empty() ? "" : ", ", word);
+    reject(name, " is \"", text, "\"; unset it or use one of ", known);
+  }
+  std::string show(T value) const { return std::string(words[static_cast<size_t>(value)]); }
+};
+
+/// The one list of settings: calls `visit(name, member, form)` for each.
+template <class Visit>
+void for_each_setting(Settings& settings, Visit visit) {
+  const WordForm<Wish> wish{{"auto", "on", "off"}};
+  visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}});
+  visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
+  visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
+  visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});
+  visit("FERRY_PUSH", settings.push, wish);
+  visit("FERRY_TRANSPORT", settings.transport, TextForm{});
+  visit("FERRY_NICS", settings.nics, TextForm{});
+  visit("FERRY_GPU_DIRECT", settings.gpu_direct, wish);
+  visit("FERRY_CONTROL_INTERFACE", settings.control_interface, TextForm{});
+  visit("FERRY_JIT", settings.jit, WordForm<bool>{{"off", "on"}});
+  visit("FERRY_CACHE_DIR", settings.cache_dir, TextForm{});
+  visit("FERRY_CPU_ISA", settings.widest_isa, WordForm<CpuIsa>{{"portable", "avx2", "avx512"}});
+}
+
+Settings default_settings() {
+  Settings settings;
+  // The XDG specification has a relative path ignored.
+  if (const std::string xdg = read_text("XDG_CACHE_HOME"); xdg.starts_with('/')) {
+    settings.cache_dir = xdg + "/ferry";
+  } else if (const std::string home = read_text("HOME"); !home.empty()) {
+    settings.cache_dir = home + "/.cache/ferry";
+  }
+  return settings;
+}
+
+/// Scripts often export a build's options under their own names, some with a suffix such as `_ROOT`.
+bool is_for_tests_or_builds(std::string_view name) {
+  constexpr std::array<std::string_view, 13> kStems{"TEST",   "TESTS",    "BUILD",  "CI",    "FUZZ",
+                                                    "PYTHON", "SANITIZE", "WERROR", "HWLOC", "LIBFABRIC",
+                                                    "NIXL",   "NVSHMEM",  "GIN"};
+  const std::string_view rest = name.substr(name.find('_') + 1);
+  return rest == "CUDA" || std::ranges::find(kStems, rest.substr(0, rest.find('_'))) != kStems.end();
+}
+
+/// The fewest letters to insert, drop or replace, whatever the case of `typed`.
+int edit_distance(std::string_view typed, std::string_view known) {
+  std::vector<int> row(known.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : typed) {
+    int diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const int replaced =
+          diagonal + (std::toupper(static_cast<unsigned char>(letter)) == known[i - 1] ? 0 : 1);
+      diagonal = row[i];
+      row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+/// A name with a word too many or too few, such as FERRY_LOG_LEVEL, is nearer than its letters say.
+std::string nearest_setting(std::string_view name, const std::vector<SettingState>& known) {
+  const auto distance = [&](const SettingState& setting) {
+    const bool extends = name.starts_with(setting.name) || setting.name.starts_with(name);
+    return std::pair(!extends, edit_distance(name, setting.name));
+  };
+  return std::ranges::min(known, {}, distance).name;
+}
+
+void warn_of_unknown_settings(const Settings& settings) {
+  static std::mutex mutex;
+  static std::set<std::string> told;
+  if (settings.log < LogLevel::kWarn) return;
+  for (const auto& [name, nearest] : unknown_settings()) {
+    const std::scoped_lock lock(mutex);
+    if (!told.insert(name).second) continue;
+    log(settings, LogLevel::kWarn, kWholeProcess, name,
+        " is not a setting, and has no effect; the nearest is ", nearest);
+  }
+}
+
+}  // namespace
+
+Settings read_settings() {
+  Settings settings = default_settings();
+  for_each_setting(settings, [](const char* name, auto& member, const auto& form) {
+    if (const std::string text = read_text(name); !text.empty()) member = form.parse(name, text);
+  });
+  warn_of_unknown_settings(settings);
+  return settings;
+}
+
+std::vector<SettingState> survey_settings() {
+  Settings defaults = default_settings();
+  std::vector<SettingState> states;
+  for_each_setting(defaults, [&](const char* name, const auto& member, const auto& form) {
+    const std::string text = read_text(name);
+    SettingState state{name, text.empty() ? form.show(member) : text, !text.empty(), ""};
+    try {
+      if (state.is_set) form.parse(name, text);
+    } catch (const std::invalid_argument& error) {
+      state.problem = error.what();
+    }
+    states.push_back(std::move(state));
+  });
+  return states;
+}
+
+std::vector<UnknownSetting> unknown_settings() {
+  const std::vector<SettingState> known = survey_settings();
+  std::vector<UnknownSetting> unknown;
+  for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view variable = *entry;
+    const std::string_view name = variable.substr(0, variable.find('='));
+    if (!name.starts_with("FERRY_") || is_for_tests_or_builds(name) ||
+        std::ranges::find(known, name, &SettingState::name) != known.end()) {
+      continue;
+    }
+    unknown.push_back({std::string(name), nearest_setting(name, known)});
+  }
+  return unknown;
+}
+
+double default_timeout(double otherwise) {
+  try {
+    const std::string text = read_text("FERRY_TIMEOUT");
+    return text.empty() ? otherwise : SecondsForm::parse("FERRY_TIMEOUT", text);
+  } catch (const std::invalid_argument&) {
+    return otherwise;  // `read_settings` raises it, on all ranks together.
+  }
+}
+
+std::string cuda_home() {
+  const std::string home = read_text("CUDA_HOME");
+  return home.empty() ? "/usr/local/cuda" : home;
+}
+
+}  // namespace ferry

@@ -1,0 +1,28 @@
+// The word with which a rank opens a call. Ranks compare these, so that a rank in another call is found out.
+//
+//   | form: 32 bits | route number: 20 | flag: 1 | overflow: 11 |
+//
+// The form is a hash of the arguments that the ranks must agree on. The last two fields are marks: they may
+// differ between ranks, and are how one rank tells all others something at no cost to the usual call.
+#pragma once
+
+#include "common/portable.hpp"
+
+namespace ferry {
+
+struct Signature {
+  /// In a combine: one more than a rank whose dispatch lost rows to its capacity unasked, or 0.
+  static constexpr uint64_t kOverflow = 0x7ff;
+  /// See `DispatchArgs::expected_ranks` and `CombineArgs::flag`.
+  static constexpr uint64_t kFlag = 0x800;
+  static constexpr uint64_t kMarks = kOverflow | kFlag;
+  static constexpr uint64_t kRoutes = 1 << 20;
+
+  static constexpr uint64_t make(uint32_t form, uint64_t route) {
+    return uint64_t{form} << 32 | route % kRoutes << 12;
+  }
+  static constexpr uint32_t form_of(uint64_t signature) { return static_cast<uint32_t>(signature >> 32); }
+  static constexpr uint64_t route_of(uint64_t signature) { return (signature >> 12) % kRoutes; }
+};
+
+}  // namespace ferry

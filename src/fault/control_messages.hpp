@@ -1,0 +1,74 @@
+// What ranks tell each other over the switchboard.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <functional>
+#include <optional>
+
+#include "common/records.hpp"
+#include "bootstrap/nodes.hpp"
+
+namespace ferry {
+
+/// How far a rank has come, as it answers after a failure.
+struct Progress {
+  uint64_t failed_epoch = 0;  ///< Of the call in which its workers learnt of the failure, if they have.
+  std::array<uint64_t, kSlots> greeted{};  ///< Stamps.
+  std::array<uint64_t, kSlots> done{};     ///< Epochs.
+  uint64_t meeting = 0;                    ///< It is waiting for others to regroup.
+  uint32_t paused = 0;                     ///< Its whole process has just stood still for a timeout.
+  uint32_t idle = 0;                       ///< It is sure that none of its calls is running.
+};
+
+struct LetterHead {
+  enum Kind : uint32_t {
+    kPing,
+    // See failure_detector.hpp. The topic is the generation.
+    kAsk,      ///< `number` is an alarm, and `progress` has the epoch of the call that failed.
+    kAnswer,   ///< With `progress`. After a mismatch, `bytes` describe the call that was asked about.
+    kVerdict,  ///< `number` is an alarm, `ranks` are at fault, and `bytes` may say why.
+    // See membership.hpp. The topic of a hello is the generation.
+    kHello,   ///< `ranks` are to be absent, and `number` is the nanoseconds for which the sender will wait.
+    kReturn,  ///< The same, from a rank that is being let back in and does not know who is absent.
+    kYield,   ///< The sender is out, and will not carry on. The topic is the serial of the hello it answers.
+    kStep,    ///< The sender's `bytes` for all-gather `number` of the meeting that is the topic.
+  };
+
+  uint32_t kind = kPing;
+  uint32_t unused = 0;
+  uint64_t serial = 0;  ///< Ascends with each letter of the sender's.
+  uint64_t topic = 0;
+  uint64_t number = 0;
+  RankSet ranks{};
+  RankSet masked{};  ///< In a hello: the ranks that the sender can do without.
+  Progress progress{};
+};
+
+struct Letter : LetterHead {
+  std::string bytes{};
+};
+
+inline std::string encode(const Letter& letter) {
+  const LetterHead& head = letter;
+  return std::string(reinterpret_cast<const char*>(&head), sizeof head) + letter.bytes;
+}
+
+/// Nothing, unless it is sound for a group of `ranks`.
+inline std::optional<Letter> decode(const std::string& text, int ranks) {
+  LetterHead head;
+  if (text.size() < sizeof head) return std::nullopt;
+  std::memcpy(&head, text.data(), sizeof head);
+  if (head.kind > Letter::kStep || ((head.ranks | head.masked) >> ranks).any()) return std::nullopt;
+  if ((head.kind == Letter::kAsk || head.kind == Letter::kVerdict) &&
+      (!is_failure(head.number & 0xff) || reporter_of(head.number) >= ranks ||
+       head.number >> 32 > static_cast<uint64_t>(ranks))) {
+    return std::nullopt;
+  }
+  return Letter{head, text.substr(sizeof head)};
+}
+
+/// Posts a letter to these ranks, but not to this one, and returns its serial.
+using SendLetter = std::function<uint64_t(const RankSet& to, Letter letter)>;
+
+}  // namespace ferry

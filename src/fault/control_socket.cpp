@@ -1,0 +1,200 @@
+#include "fault/control_socket.hpp"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+
+#include "bootstrap/agree.hpp"
+
+namespace ferry {
+namespace {
+
+/// Each way, so that a large group stays within ulimit -n.
+constexpr size_t kMostConnections = 256;
+/// After this a connection that is stuck makes room for another rank's.
+constexpr std::chrono::seconds kMostStuck{2};
+constexpr std::chrono::milliseconds kRedial{20};
+
+Descriptor stream_socket(const SocketAddress& address) {
+  return Descriptor(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+}
+
+}  // namespace
+
+Switchboard::Switchboard(const Group& group, const SocketAddress& address, Clock::duration patience)
+    : rank_(group.rank), patience_(patience) {
+  struct Card {
+    SocketAddress address;
+    std::uint64_t secret;
+  };
+  const std::vector<Card> cards = agree(group, [&] {
+    Card card{address, random_word()};
+    listener_ = stream_socket(address);
+    bell_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!listener_ || !bell_ || bind(listener_.get(), address.get(), address.length) != 0 ||
+        listen(listener_.get(), SOMAXCONN) != 0 ||
+        getsockname(listener_.get(), card.address.get(), &card.address.length) != 0) {
+      throw_system_error("opening the control socket", "raise ulimit -n, or set FERRY_CONTROL_INTERFACE");
+    }
+    unshared_.emplace(listener_);
+    return card;
+  });
+  secret_ = cards[0].secret;
+  for (const Card& card : cards) {
+    if (!card.address.is_like(address)) {
+      throw SetupError(
+          concat("rank ", addresses_.size(),
+                 " sent a malformed control address; run the same version of Ferry on all ranks"));
+    }
+    addresses_.push_back(card.address);
+  }
+}
+
+Switchboard::~Switchboard() {
+  thread_.request_stop();
+  wake();
+}
+
+void Switchboard::start(Handlers handlers) {
+  handlers_ = std::move(handlers);
+  thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
+}
+
+void Switchboard::send(int rank, const std::string& letter) {
+  const Frame frame{secret_, static_cast<std::uint32_t>(rank_), static_cast<std::uint32_t>(letter.size())};
+  const std::scoped_lock lock(mutex_);
+  Outgoing& outgoing = outgoing_[rank];
+  outgoing.letters.push_back(std::string(reinterpret_cast<const char*>(&frame), sizeof frame) + letter);
+  outgoing.last_posted = Clock::now();
+  wake();
+}
+
+void Switchboard::wake() const { eventfd_write(bell_.get(), 1); }
+
+bool Switchboard::idle() {
+  const std::scoped_lock lock(mutex_);
+  return outgoing_.empty();
+}
+
+void Switchboard::serve(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "ferry-control");
+  // So that Ctrl-C reaches a thread that waits.
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+
+  while (!stop.stop_requested()) {
+    handlers_.on_tick();
+    accept_callers();
+    incoming_.remove_if([&](Incoming& incoming) { return !read_letters(incoming); });
+    for (const int rank : write_letters()) handlers_.on_refusal(rank);
+    sleep();
+  }
+  incoming_.clear();
+  can_accept_ = false;
+  const Clock::time_point end = Clock::now() + std::chrono::milliseconds(100);
+  for (write_letters(); !idle() && Clock::now() < end; write_letters()) sleep();
+}
+
+void Switchboard::sleep() {
+  std::vector<pollfd> watched{{bell_.get(), POLLIN, 0}, {can_accept_ ? listener_.get() : -1, POLLIN, 0}};
+  for (const Incoming& incoming : incoming_) watched.push_back({incoming.socket.get(), POLLIN, 0});
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [rank, outgoing] : outgoing_) {
+      if (outgoing.socket) watched.push_back({outgoing.socket.get(), POLLOUT, 0});
+    }
+  }
+  poll(watched.data(), watched.size(), idle() ? 50 : kRedial.count());
+  eventfd_t rings = 0;
+  eventfd_read(bell_.get(), &rings);
+}
+
+void Switchboard::accept_callers() {
+  for (can_accept_ = false; incoming_.size() < kMostConnections;) {
+    Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!socket) {
+      can_accept_ = errno == EAGAIN;
+      return;
+    }
+    incoming_.push_back({std::move(socket), {}, Clock::now()});
+  }
+}
+
+bool Switchboard::read_letters(Incoming& incoming) const {
+  std::array<char, 16384> chunk;
+  const ssize_t count = recv(incoming.socket.get(), chunk.data(), chunk.size(), 0);
+  if (count < 0) return errno == EAGAIN && Clock::now() - incoming.opened < 5 * kMostStuck;
+  std::string& bytes = incoming.bytes.append(chunk.data(), count);
+  while (bytes.size() >= sizeof(Frame)) {
+    Frame frame{};
+    std::memcpy(&frame, bytes.data(), sizeof frame);
+    if (frame.secret != secret_ || frame.sender >= addresses_.size() || frame.bytes > kMostLetterBytes) {
+      return false;
+    }
+    if (bytes.size() < sizeof frame + frame.bytes) break;
+    handlers_.on_letter(static_cast<int>(frame.sender), bytes.substr(sizeof frame, frame.bytes));
+    bytes.erase(0, sizeof frame + frame.bytes);
+    incoming.opened = Clock::now();
+  }
+  return count > 0;
+}
+
+std::vector<int> Switchboard::write_letters() {
+  const std::scoped_lock lock(mutex_);
+  size_t connections =
+      std::ranges::count_if(outgoing_, [](const auto& entry) { return bool(entry.second.socket); });
+  std::vector<int> refused;
+  for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
+    auto& [rank, outgoing] = *entry;
+    connections -= outgoing.socket ? 1 : 0;
+    const int error = write_letters(rank, outgoing, connections < kMostConnections);
+    if (error == ECONNREFUSED) refused.push_back(rank);
+    if (error == ECONNREFUSED || outgoing.letters.empty() ||
+        Clock::now() - outgoing.last_posted > patience_) {
+      entry = outgoing_.erase(entry);
+      continue;
+    }
+    if (error != 0) {
+      outgoing.socket = {};
+      outgoing.written = 0;
+      outgoing.next_change = Clock::now() + (error == ETIMEDOUT ? kMostStuck : kRedial);
+    }
+    connections += outgoing.socket ? 1 : 0;
+    ++entry;
+  }
+  return refused;
+}
+
+/// Returns the error that ends the connection, or 0.
+int Switchboard::write_letters(int rank, Outgoing& outgoing, bool may_connect) {
+  if (!outgoing.socket) {
+    if (!may_connect || Clock::now() < outgoing.next_change) return 0;
+    const SocketAddress& address = addresses_[rank];
+    outgoing.socket = stream_socket(address);
+    outgoing.next_change = Clock::now() + kMostStuck;
+    if (connect(outgoing.socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) {
+      return errno;
+    }
+  }
+  while (!outgoing.letters.empty()) {
+    const std::string& letter = outgoing.letters.front();
+    const ssize_t count = ::send(outgoing.socket.get(), letter.data() + outgoing.written,
+                                 letter.size() - outgoing.written, MSG_NOSIGNAL);
+    if (count < 0 && errno != EAGAIN) return errno;
+    if (count < 0) return Clock::now() < outgoing.next_change ? 0 : ETIMEDOUT;
+    outgoing.next_change = Clock::now() + kMostStuck;
+    outgoing.written += count;
+    if (outgoing.written < letter.size()) continue;
+    outgoing.letters.pop_front();
+    outgoing.written = 0;
+  }
+  return 0;
+}
+
+}  // namespace ferry

@@ -1,0 +1,94 @@
+// Short letters between any two ranks, on sockets of Ferry's own. They work when the application's group no
+// longer does, because a rank of it is dead. No connection stays open, and no call's data passes here.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "ferry/group.hpp"
+#include "bootstrap/fork_guard.hpp"
+#include "fault/running_clock.hpp"
+#include "fault/socket_address.hpp"
+
+namespace ferry {
+
+class Switchboard {
+ public:
+  using Clock = RunningClock;
+  static constexpr std::uint32_t kMostLetterBytes = 4 << 20;
+
+  /// They run in the switchboard's thread, and may `send`.
+  struct Handlers {
+    std::function<void()> on_tick;  ///< At least every 50 ms, and before the letters of that moment.
+    std::function<void(int sender, const std::string& letter)> on_letter;
+    std::function<void(int rank)> on_refusal;  ///< Nobody listens there: the rank has closed or died.
+  };
+
+  /// Collective. Each rank listens at its own `address`. A letter is tried for `patience`.
+  Switchboard(const Group& group, const SocketAddress& address, Clock::duration patience);
+  Switchboard(const Switchboard&) = delete;
+  /// Gives the last letters a moment to leave.
+  ~Switchboard();
+
+  void start(Handlers handlers);
+  /// In any thread, and never waits. Letters may overtake each other.
+  void send(int rank, const std::string& letter);
+  /// Has the thread tick now.
+  void wake() const;
+
+ private:
+  /// Opens each letter. Only ranks of the group know the secret.
+  struct Frame {
+    std::uint64_t secret;
+    std::uint32_t sender;
+    std::uint32_t bytes;
+  };
+
+  /// The letters for one rank.
+  struct Outgoing {
+    std::deque<std::string> letters;
+    size_t written = 0;  ///< Of the first.
+    Descriptor socket;
+    Clock::time_point last_posted;
+    Clock::time_point next_change;  ///< When to connect, or to give a connection up that makes no progress.
+  };
+
+  struct Incoming {
+    Descriptor socket;
+    std::string bytes;
+    Clock::time_point opened;
+  };
+
+  void serve(const std::stop_token& stop);
+  /// Returns the ranks that refused.
+  std::vector<int> write_letters();
+  int write_letters(int rank, Outgoing& outgoing, bool may_connect);
+  void accept_callers();
+  /// Returns whether the connection stays open.
+  bool read_letters(Incoming& incoming) const;
+  void sleep();
+  bool idle();
+
+  const int rank_;
+  const Clock::duration patience_;
+  std::uint64_t secret_ = 0;
+  std::vector<SocketAddress> addresses_;
+  Descriptor listener_;
+  std::optional<ClosedInChildren> unshared_;  ///< Or a child would take the letters for a dead rank.
+  Descriptor bell_;
+  Handlers handlers_;
+  std::list<Incoming> incoming_;
+  bool can_accept_ = true;
+
+  std::mutex mutex_;  ///< Of `outgoing_`.
+  std::map<int, Outgoing> outgoing_;
+  std::jthread thread_;
+};
+
+}  // namespace ferry

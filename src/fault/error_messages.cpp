@@ -1,0 +1,99 @@
+#include "fault/error_messages.hpp"
+
+#include <algorithm>
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry {
+
+void throw_failure(const Node& node, const std::vector<int>& culprits, const std::string& cause,
+                   bool excludes) {
+  const Report& report = *node.report;
+  const int reporter = reporter_of(report.notice);
+  const bool at_fault = std::ranges::count(culprits, node.group_rank) > 0;
+  const std::string named = name_ranks(culprits);
+  const bool only_reporter = culprits == std::vector{reporter};
+  const std::string here = concat("rank ", node.group_rank, ": ");
+  const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
+  std::string remedy = concat("To carry on without ", named, ", call exclude on the other ranks");
+  if (excludes) {
+    remedy = concat("The exchange has excluded ", named, at_fault ? "" : "; start the step again");
+  }
+
+  switch (failure_of(report.notice)) {
+    case Failure::kSilent:
+      throw PeerError(
+          concat(here, at_fault ? "the other ranks gave up waiting for this rank" : named + " did not answer",
+                 " within the timeout of ", seconds,
+                 " s. All ranks must make the same calls; raise the timeout if one is only slow. ", remedy),
+          culprits);
+    case Failure::kNetwork:
+      throw PeerError(
+          concat(here, "the transport of rank ", reporter, " failed",
+                 only_reporter ? "" : " in a write to " + named, cause.empty() ? "" : " (" + cause + ")",
+                 ". Check that every rank is running and can be reached. ", remedy),
+          culprits);
+    case Failure::kInterrupted:
+      throw PeerError(concat(here, "rank ", reporter, " was interrupted, and gave up its calls. ", remedy),
+                      culprits);
+    case Failure::kMismatch: {
+      // Each of two ranks finds that the other differs, and the verdict may be the other's.
+      const std::string other = reporter == node.group_rank ? "another rank" : name_ranks({reporter});
+      throw Error(concat(here, at_fault ? other : named, " made a different call",
+                         cause.empty() ? "" : ": " + cause,
+                         ". All ranks must make the same calls, in the same order. ", kRecovery));
+    }
+    case Failure::kSkipped:
+      throw PeerError(concat(here, named, " did not answer an earlier call within the timeout of ", seconds,
+                             " s, and this call cannot do without it. ", remedy),
+                      culprits);
+    case Failure::kRegrouping:
+      throw PeerError(concat(here, "rank ", reporter, " is regrouping, and will not make this call. ",
+                             excludes ? "This rank has joined it; start the step again" : kRecovery),
+                      {});
+    case Failure::kTooManyRows:
+      throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
+                         kMaxRows, "; send fewer tokens a call or lower align. ", kRecovery));
+    case Failure::kCorrupt:
+      throw Error(concat(here, "rank ", reporter,
+                         " received a message with a length or an index out of range",
+                         only_reporter ? "" : " from " + named,
+                         ". Check the network, and that nothing else writes to its ports. ", kRecovery));
+    case Failure::kUnready:
+      throw Error(concat(
+          here, "rank ", reporter, " waited ", seconds, " s for its experts' ready signals; set ",
+          "each to the call's value from another stream, and leave that stream some SMs. ", kRecovery));
+    case Failure::kStale:
+      throw Error(
+          concat(here, "rank ", reporter,
+                 " replayed a graph while its windows were released, or after they had moved; replay it ",
+                 "only after resume, and capture it again after exclude or include. ", kRecovery));
+    case Failure::kStalled: break;
+  }
+  throw Error(concat(here, "part of the kernel of rank ", reporter,
+                     " did not run within three timeouts; lower num_sms ", "to what the GPU has free. ",
+                     kRecovery));
+}
+
+std::string describe(const BadId& bad) {
+  return concat("topk_idx[", bad.token, ", ", bad.column, "] is ", bad.value, "; use an expert from 0 to ",
+                bad.experts - 1, " (num_experts is ", bad.experts, "), or -1 for none");
+}
+
+std::string describe_overflow(uint64_t overflow, uint64_t lost_rows) {
+  const std::string what =
+      overflow != 0 ? concat("capacity is ", overflow >> 32, ", and a dispatch brought this rank ",
+                             static_cast<uint32_t>(overflow), " rows beyond it")
+                    : concat("a dispatch brought rank ", lost_rows - 1, " more rows than its capacity");
+  return concat(what, lost_rows != 0 ? ", so the combine gave NaN" : "",
+                "; raise capacity, or pass drop=True to leave such rows out");
+}
+
+std::string describe_unsent_id(uint64_t cell) {
+  return concat("in a combine, topk_idx[", (cell >> 32) - 1, ", ", static_cast<uint32_t>(cell),
+                "] was an expert that the token was not dispatched to, and selected nothing; pass the "
+                "dispatch's ids, or -1");
+}
+
+}  // namespace ferry

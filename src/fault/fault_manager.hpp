@@ -1,0 +1,73 @@
+// A rank's dealings with the others outside its calls: naming the ranks at fault, and meeting to carry on. It
+// runs an `Inquest` and an `Assembly` over a `Switchboard`, whose thread answers whatever the caller's does.
+#pragma once
+
+#include <condition_variable>
+
+#include "common/settings.hpp"
+#include "fault/membership.hpp"
+#include "fault/failure_detector.hpp"
+#include "ferry/exchange.hpp"
+#include "fault/control_socket.hpp"
+
+namespace ferry {
+
+class Council {
+ public:
+  /// They read the window, in the control socket's thread.
+  struct Probes {
+    std::function<Progress()> progress;
+    std::function<std::string(uint64_t epoch)> describe_call;
+  };
+
+  /// Collective. `interface` is the transport's, if it uses an IP one.
+  Council(const Group& group, const Config& config, const Settings& settings, const std::string& interface,
+          Report& report);
+
+  /// Why ranks cannot reach each other here, if they cannot. Equal on all ranks.
+  const std::string& obstacle() const { return obstacle_; }
+
+  /// Once this rank's workers have reported a failure. It may take a few seconds.
+  Inquest::Verdict verdict();
+  /// Whether a member that has failed is waiting for this rank to meet it.
+  bool awaited();
+  /// Tells all that this rank is out.
+  void leave();
+
+  /// See `Assembly::convene`. `on_wait` runs every so often, and may throw.
+  Assembly::Meeting meet(Assembly::Request request, const std::function<void()>& on_wait);
+  /// Of the last meeting, with the original numbers.
+  Group group(const std::function<void()>& on_wait);
+
+  /// For new windows: clears the report, and tells the ranks that are newly absent.
+  void open(const Assembly::Meeting& meeting);
+  /// With none while there is no window.
+  void watch(std::optional<Probes> probes);
+
+ private:
+  uint64_t send(const RankSet& to, Letter letter);
+  void on_letter(int sender, const std::string& text);
+  void tick();
+  void end_calls_in_vain();
+  void check_reach(const Group& group, double timeout_seconds);
+  template <class Poll>
+  auto await(std::unique_lock<std::mutex>& lock, const std::function<void()>& on_wait, Poll poll);
+
+  const int rank_;
+  const int ranks_;
+  const bool auto_exclude_;
+  Report& report_;
+  std::string obstacle_;
+
+  std::mutex mutex_;
+  std::condition_variable news_;
+  uint64_t serial_ = 0;
+  bool pinged_ = false;
+  bool meeting_ = false;
+  std::optional<Probes> probes_;
+  Inquest inquest_;
+  Assembly assembly_;
+  std::optional<Switchboard> switchboard_;  ///< Its thread uses all of the above.
+};
+
+}  // namespace ferry

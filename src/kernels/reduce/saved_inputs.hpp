@@ -1,0 +1,100 @@
+// What the send half of a combine saves, so that the caller may change its arguments before the receive half.
+#pragma once
+
+#include "kernels/primitives/context.hpp"
+
+namespace ferry {
+
+template <class Team>
+class CombineInputs {
+ public:
+  FERRY_WORK CombineInputs(Worker<Team>& worker, const CombineCall& call)
+      : worker_(worker), team_(worker.team), call_(call), route_(call.route), shape_(call.route.shape) {}
+
+  /// Gives each column of the dispatch's routing the weight that the caller's ids give its expert, or
+  /// `kLeftOut`. The last workers take the first cells, since they are the least likely to have rows.
+  FERRY_WORK void match_weights() {
+    const int32_t columns = greater(shape_.width, call_.given.columns);
+    const int32_t cells = route_.tokens * columns;
+    FERRY_ROLLED
+    for (int32_t base = (team_.workers() - 1 - team_.worker()) * Team::kLanes; base < cells;
+         base += team_.workers() * Team::kLanes) {
+      const int32_t cell = base + team_.lane();
+      if (cell < cells) match(cell / columns, cell % columns);
+    }
+  }
+
+  /// Copies the rows that hold a token, and no others: most of a masked input is unused.
+  FERRY_WORK void copy_rows() {
+    FERRY_ROLLED
+    for (int32_t index = team_.worker(); index < route_.totals->jobs; index += team_.workers()) {
+      const Job job = team_.load(route_.jobs + index);
+      FERRY_ROLLED
+      for (int32_t i = 0; i < job.count; ++i) {
+        const int64_t row = route_.target(job, i).row;
+        std::byte* to = call_.input_copy + row * call_.row_bytes;
+        const std::byte* from = call_.input + row * call_.input_stride;
+        if (call_.aligned) {
+          team_.copy(to, from, call_.row_bytes);
+        } else {
+          for_each(team_, static_cast<int32_t>(call_.row_bytes),
+                   [&](int32_t byte) { to[byte] = from[byte]; });
+        }
+      }
+    }
+  }
+
+ private:
+  /// As the group numbers it; -1 for none.
+  FERRY_WORK int64_t dispatched_id(int32_t token, int32_t column) const {
+    const Choice* choices = route_.choices_of(token);
+    int32_t number = -1;
+    FERRY_ROLLED
+    for (int32_t i = 0; i < route_.chosen_anywhere[token]; ++i) {
+      const Choice choice = team_.load(choices + i);
+      if (choice.column == column) number = choice.expert;
+    }
+    if (number < 0) return -1;
+    return worker_.group_rank(shape_.rank_of(number)) * shape_.experts_per_rank + shape_.local_expert(number);
+  }
+
+  FERRY_WORK int64_t given_id(int32_t token, int32_t column) const {
+    const GivenRouting& given = call_.given;
+    return column < given.columns ? read_id(given.ids, given.wide_ids, token * given.columns + column) : -1;
+  }
+
+  FERRY_WORK void match(int32_t token, int32_t column) {
+    const int64_t given = given_id(token, column);
+    int64_t dispatched = -1;
+    int32_t source = -1;  // The caller's column that holds this column's expert.
+    bool known = given == -1;
+    // The first step looks at the column itself, which nearly always settles it.
+    FERRY_ROLLED
+    for (int32_t step = -1; step < greater(shape_.width, call_.given.columns); ++step) {
+      const int32_t other = step < 0 ? column : step;
+      const int64_t there = dispatched_id(token, other);
+      const int64_t wanted = given_id(token, other);
+      if (step < 0) dispatched = there;
+      if (wanted == dispatched && (step < 0 || wanted != there)) source = other;
+      known = known || there == given;
+      if (step < 0 && source >= 0) break;
+    }
+    if (column < shape_.width) {
+      call_.given.matched[token * shape_.width + column] =
+          dispatched >= 0 && source >= 0 ? call_.given.weights[token * call_.given.columns + source]
+                                         : float_of(GivenRouting::kLeftOut);
+    }
+    const bool in_range = given >= 0 && given < shape_.experts;
+    if (!known && !(in_range && worker_.lost(shape_, static_cast<int32_t>(given)))) {
+      team_.signal(&worker_.node.report->unsent_id, Report::cell_word(token, column));
+    }
+  }
+
+  Worker<Team>& worker_;
+  Team& team_;
+  const CombineCall& call_;
+  const RouteView& route_;
+  const Shape& shape_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,49 @@
+// Which provider a group uses, and which of its NICs each rank does.
+#pragma once
+
+#include <functional>
+
+#include "common/settings.hpp"
+#include "ferry/group.hpp"
+#include "net/transport.hpp"
+
+namespace ferry {
+
+/// As in `Config::transport`.
+struct TransportName {
+  std::string plugin;    ///< Empty for "auto".
+  std::string provider;  ///< Empty for the best.
+
+  /// Throws `std::invalid_argument`, naming `origin`. Loads nothing.
+  static TransportName parse(const std::string& text, const char* origin);
+};
+
+using FindProviders =
+    std::function<std::vector<std::shared_ptr<Provider>>(const std::string& plugin, const ProviderQuery&)>;
+std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& plugin,
+                                                           const ProviderQuery& query);
+
+struct Attachment {
+  std::shared_ptr<Provider> provider;
+  std::vector<Nic> nics;  ///< One for each rail. None if the provider posts from kernels.
+
+  /// Such as "efa (rdmap79s0, rdmap80s0)".
+  std::string describe() const;
+};
+
+/// Collective. `gpu` is the PCI address of this rank's GPU, and `cuda_device` its index, if it has one.
+Attachment attach(const Group& group, const TransportName& name, const FindProviders& find,
+                  const std::string& gpu, int cuda_device, const Settings& settings);
+
+struct TransportState {
+  std::string name;  ///< As `Config::transport` takes it, such as "libfabric:efa".
+  bool usable = false;
+  std::string reason;  ///< Why not, with the remedy.
+  std::vector<Nic> nics;
+};
+
+/// What this process could use: an entry for each provider, or one for a plugin that cannot be loaded.
+/// It loads every plugin, connects to nothing, and ignores `query.name`.
+std::vector<TransportState> survey_transports(const ProviderQuery& query);
+
+}  // namespace ferry

@@ -1,0 +1,23 @@
+// A warp that posts its own writes. The kernels are compiled for it once, and each plugin links them with its
+// own definitions of the four operations: see kernels/internode/gpu_endpoint.hpp.
+#pragma once
+
+#include "backend/cuda/cuda_warp.cuh"
+#include "kernels/internode/gpu_endpoint.hpp"
+
+namespace ferry {
+
+class CourierTeam : public WarpTeam {
+ public:
+  static __device__ void put(const void* port, Shipment shipment);
+  static __device__ void advance(const void* port, int32_t rank, Signal signal);
+  static __device__ bool has_reached(const void* port, Signal signal);
+  static __device__ uint64_t settle(const void* port, Backlog backlog);
+};
+
+template <>
+struct EndOf<CourierTeam> {
+  using Type = CourierEnd<CourierTeam>;
+};
+
+}  // namespace ferry

@@ -1,0 +1,75 @@
+#include "net/plugin_loader.hpp"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <cctype>
+#include <filesystem>
+#include <map>
+#include <mutex>
+
+#include "common/text.hpp"
+#include "bootstrap/signal_guard.hpp"
+
+namespace ferry {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path own_folder() {
+  static const char kAnchor = 0;
+  Dl_info info{};
+  link_map* binary = nullptr;
+  if (dladdr1(&kAnchor, &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0) {
+    throw Error("Ferry cannot find its own binary, beside which its plugins lie; link it dynamically");
+  }
+  // The main program has no name here, and the one that `dladdr` gives it is only `argv[0]`.
+  if (*binary->l_name == '\0') {
+    std::error_code ignored;
+    return fs::read_symlink("/proc/self/exe", ignored).parent_path();
+  }
+  return fs::absolute(binary->l_name).parent_path();
+}
+
+const Plugin& open_plugin(const std::string& name) {
+  if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
+    throw Error(concat('"', name, "\" is not the name of a plugin; use one such as \"libfabric\""));
+  }
+  const std::string path = own_folder() / concat("libferry_", name, ".so");
+  if (std::error_code ignored; !fs::exists(path, ignored)) {
+    std::string option = name;
+    for (char& letter : option) letter = static_cast<char>(std::toupper(letter));
+    throw Error(concat("this build of Ferry has no ", name, " plugin (", path, " is missing); install ", name,
+                       ", and build Ferry again with -DFERRY_", option, "=ON"));
+  }
+
+  // Debian's libfabric links libinfinipath, which takes over SIGINT, SIGTERM and SIGSEGV as it loads.
+  const SignalGuard guard;
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    const char* cause = dlerror();  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
+    throw Error(concat("the ", name, " plugin cannot be loaded: ", cause, "; install ", name,
+                       ", or add its folder to LD_LIBRARY_PATH"));
+  }
+  const auto entry = reinterpret_cast<const Plugin* (*)()>(dlsym(library, "ferry_plugin"));
+  const Plugin* plugin = entry == nullptr ? nullptr : entry();
+  if (plugin == nullptr) throw Error(concat(path, " is not a Ferry plugin; install Ferry again"));
+  if (plugin->version != Plugin::kVersion) {
+    throw Error(concat(path, " has interface version ", plugin->version, ", and this Ferry needs ",
+                       Plugin::kVersion, "; install both from one build"));
+  }
+  return *plugin;
+}
+
+}  // namespace
+
+const Plugin& load_plugin(const std::string& name) {
+  static std::mutex mutex;
+  static std::map<std::string, const Plugin*> loaded;
+  const std::lock_guard lock(mutex);
+  const Plugin*& plugin = loaded[name];
+  if (plugin == nullptr) plugin = &open_plugin(name);
+  return *plugin;
+}
+
+}  // namespace ferry

@@ -1,0 +1,26 @@
+# The plugin for DOCA GPUNetIO, through NCCL's GIN device API. Only it links NCCL.
+ferry_plugin_option(gin)
+set(FERRY_GIN_ROOT "" CACHE PATH "Holds NCCL's include/ and lib/. By default pip's wheel, or the system's")
+if(NOT FERRY_WITH_CUDA)
+  ferry_plugin_missing(gin "this build is CPU-only")
+endif()
+include(../../gpu_initiated/GpuTransport.cmake)
+
+ferry_library_roots(roots nccl "${FERRY_GIN_ROOT}")
+set(only "")
+if(roots)
+  set(only NO_DEFAULT_PATH)
+endif()
+find_path(includes nccl.h HINTS ${roots} PATH_SUFFIXES include NO_CACHE ${only})
+find_library(nccl libnccl.so.2 HINTS ${roots} PATH_SUFFIXES lib NO_CACHE ${only})
+if(NOT includes OR NOT nccl)
+  ferry_plugin_missing(gin
+    "NCCL was not found; run `pip install nvidia-nccl-cu${CUDAToolkit_VERSION_MAJOR}`, or set FERRY_GIN_ROOT to its folder")
+endif()
+ferry_version_in(version ${includes}/nccl.h NCCL_MAJOR NCCL_MINOR NCCL_PATCH)
+if(version VERSION_LESS 2.32)
+  ferry_plugin_missing(gin "${includes} is of NCCL ${version}; install 2.32 or later")
+endif()
+
+ferry_add_gpu_transport(gin "NCCL ${version} (${nccl})" nccl ${includes} communicator.cpp plugin.cpp post.cu)
+target_link_libraries(ferry_gin PRIVATE ${nccl})

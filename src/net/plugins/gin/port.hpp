@@ -1,0 +1,17 @@
+// What the plugin's device code knows of an exchange.
+#pragma once
+
+#include <nccl.h>
+#include <nccl_device.h>
+
+#include "common/wire.hpp"
+
+namespace ferry {
+
+struct GinPort {
+  ncclDevComm communicator;
+  ncclWindow_t window;
+  const std::byte* memory;  ///< Where the window starts.
+};
+
+}  // namespace ferry

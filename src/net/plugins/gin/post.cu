@@ -1,0 +1,59 @@
+// A courier's operations, in NCCL's public GIN device API, on its DOCA GPUNetIO back end.
+//
+// A signal's word is one of GIN's indexed signals, and each outbox has a counter of its completed puts. The
+// caller has released at system scope, and acquires after each read, so GIN's default fences are enough.
+#include "net/gpu_initiated/gpu_transport_warp.cuh"
+#include "net/plugins/gin/port.hpp"
+
+namespace ferry {
+namespace {
+
+__device__ const GinPort& port_at(const void* port) { return *static_cast<const GinPort*>(port); }
+
+/// Each context has its own signals and counters, so both ends derive it from the word. NCCL may have made
+/// fewer contexts than were asked for, and deals them out over the rank's NICs.
+__device__ ncclGin context_for(const GinPort& port, Signal signal) {
+  return ncclGin(port.communicator, static_cast<int>(signal.queue() % port.communicator.ginContextCount));
+}
+
+__device__ ncclGinCounter_t counter_for(int32_t channel, Signal signal) {
+  return channel * kOutboxes + signal.queue();
+}
+
+}  // namespace
+
+/// A weak signal stands for its own put alone, which is all that is needed.
+__device__ void CourierTeam::put(const void* port, Shipment shipment) {
+  const GinPort& own = port_at(port);
+  context_for(own, shipment.signal)
+      .put(ncclTeamWorld(own.communicator), shipment.rank, own.window, shipment.to, own.window,
+           shipment.from - own.memory, shipment.bytes,
+           ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(shipment.signal.word)},
+           ncclGin_WeakCounterInc{counter_for(shipment.channel, shipment.signal)}, ncclCoopWarp{});
+}
+
+__device__ void CourierTeam::advance(const void* port, int32_t rank, Signal signal) {
+  const GinPort& own = port_at(port);
+  context_for(own, signal)
+      .signal(ncclTeamWorld(own.communicator), rank,
+              ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(signal.word)});
+}
+
+__device__ bool CourierTeam::has_reached(const void* port, Signal signal) {
+  return context_for(port_at(port), signal).readSignal(signal.word) >= signal.count;
+}
+
+/// Never waits. This back end has reliable connections, where a write completes once the peer's NIC has it.
+__device__ uint64_t CourierTeam::settle(const void* port, Backlog backlog) {
+  uint64_t message = backlog.delivered;
+  for (; message < backlog.wanted; ++message) {
+    const Signal signal = Signal::arrival(0, message);
+    const uint64_t completed =
+        context_for(port_at(port), signal).readCounter(counter_for(backlog.channel, signal));
+    if (completed <= message / kOutboxes) break;
+  }
+  sync();
+  return message;
+}
+
+}  // namespace ferry

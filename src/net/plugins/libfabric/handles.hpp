@@ -1,0 +1,42 @@
+// Owning libfabric's objects, and checking its results.
+#pragma once
+
+#include <rdma/fabric.h>
+#include <rdma/fi_errno.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry::libfabric {
+
+struct Close {
+  void operator()(fi_info* info) const { fi_freeinfo(info); }
+  template <class Object>
+  void operator()(Object* object) const {
+    fi_close(&object->fid);
+  }
+};
+
+template <class Object>
+using Handle = std::unique_ptr<Object, Close>;
+
+/// libfabric leaves a string null where it has nothing to say.
+inline std::string text_of(const char* text) { return text == nullptr ? "" : text; }
+
+inline std::string error_text(std::int64_t code) {
+  return fi_strerror(static_cast<int>(code < 0 ? -code : code));
+}
+
+inline void check(std::int64_t result, std::string_view call, std::string_view remedy = {}) {
+  if (result >= 0) return;
+  if (result == -FI_EMFILE) remedy = "raise ulimit -n";
+  throw Error(concat(call, " failed: ", error_text(result), "; ",
+                     remedy.empty() ? "set FI_LOG_LEVEL=warn for libfabric's reason" : remedy));
+}
+
+}  // namespace ferry::libfabric

@@ -1,0 +1,35 @@
+// Choosing, from all that libfabric lists, one way to use each NIC. Nothing here calls libfabric or reads
+// the system, and no choice depends on what a NIC is called.
+#pragma once
+
+#include <rdma/fabric.h>
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bootstrap/nic.hpp"
+#include "net/plugins/sysfs/interfaces.hpp"
+
+namespace ferry::libfabric {
+
+enum class Medium { kRdma, kSockets, kSharedMemory };
+
+struct Offer {
+  Nic nic;
+  const fi_info* host = nullptr;    ///< For a region in host memory.
+  const fi_info* device = nullptr;  ///< For one in GPU memory; null without `nic.device_memory`.
+};
+
+struct Survey {
+  Medium medium = Medium::kSockets;
+  bool one_host = false;
+  std::function<InterfaceFacts(const std::string& nic)> facts;
+};
+
+/// The offers point into `lists`, each of which is the head of a list, or null. Among equals the earlier
+/// entry wins. Only entries with `FI_HMEM` serve GPU memory, and only those without it serve host memory.
+std::vector<Offer> choose_offers(std::span<const fi_info* const> lists, const Survey& survey);
+
+}  // namespace ferry::libfabric

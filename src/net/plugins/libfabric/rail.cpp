@@ -1,0 +1,198 @@
+#include "net/plugins/libfabric/rail.hpp"
+
+#include <rdma/fi_rma.h>
+#include <sys/uio.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <utility>
+
+#include "net/plugins/libfabric/contexts.hpp"
+#include "net/plugins/libfabric/descriptor_budget.hpp"
+#include "net/plugins/libfabric/endpoint.hpp"
+#include "net/plugins/libfabric/shm_neighbours.hpp"
+
+namespace ferry::libfabric {
+namespace {
+
+/// The most that any provider was seen to open for an endpoint without peers.
+constexpr int kEndpointDescriptors = 12;
+
+struct Peer {
+  fi_addr_t index = FI_ADDR_NOTAVAIL;
+  std::uint64_t key = 0;
+  std::uint64_t base = 0;
+  std::int64_t bytes = 0;
+  Gate* gate = nullptr;
+  bool reached = false;
+};
+
+bool within(std::int64_t offset, std::int64_t bytes, std::int64_t region_bytes) {
+  return offset >= 0 && offset <= region_bytes - bytes;
+}
+
+class FabricRail final : public Rail {
+ public:
+  FabricRail(const fi_info& info, Medium medium, const Region& region, int most_arrivals)
+      : medium_(medium), region_(region) {
+    descriptors_.add(kEndpointDescriptors);
+    if (medium == Medium::kSharedMemory) shm_ = std::make_unique<ShmNeighbours>();
+    endpoint_ = std::make_shared<Endpoint>(info, region, most_arrivals, shm_ ? shm_->endpoint_name() : "");
+    if (shm_) shm_->publish(endpoint_);
+    writes_ = Contexts(endpoint_->most_in_flight());
+    receives_ = Contexts(endpoint_->receives());
+    post_receives();
+  }
+
+  std::string address() const override { return encode(endpoint_->address()); }
+  std::int64_t most_write_bytes() const override { return endpoint_->most_write_bytes(); }
+  int most_in_flight() const override { return endpoint_->most_in_flight(); }
+  std::string last_failure() const override { return last_failure_; }
+
+  int connect(const std::string& text) override {
+    if (const auto known = numbers_.find(text); known != numbers_.end()) return known->second;
+    Address address = decode(text, endpoint_->address());
+    if (medium_ == Medium::kSockets) descriptors_.add(1);
+    Gate* gate = shm_ ? shm_->add(address) : nullptr;
+    peers_.push_back({endpoint_->insert(address), address.key, address.base, address.bytes, gate});
+    return numbers_[text] = static_cast<int>(peers_.size()) - 1;
+  }
+
+  bool write(const Write& write) override {
+    if (write.peer < 0 || std::cmp_greater_equal(write.peer, peers_.size())) {
+      return refuse(write, "it is not connected");
+    }
+    const Peer& peer = peers_[write.peer];
+    // One write out of bounds would make verbs and tcp drop the connection, and all writes on it.
+    if (write.bytes <= 0 || write.bytes > most_write_bytes() ||
+        !within(write.from, write.bytes, region_.bytes) || !within(write.to, write.bytes, peer.bytes)) {
+      return refuse(write, concat(write.bytes, " bytes from offset ", write.from, " to ", write.to,
+                                  " are out of bounds"));
+    }
+    if (peer.gate != nullptr && peer.gate->closed.test()) return refuse(write, "it has closed");
+    Context* context = writes_.next();
+    if (context == nullptr) return false;
+    const GateTurn turn(peer.gate);
+    if (!turn) return false;
+
+    context->cookie = write.cookie;
+    context->peer = write.peer;
+    const iovec source{region_.base + write.from, static_cast<std::size_t>(write.bytes)};
+    const fi_rma_iov target{peer.base + write.to, source.iov_len, peer.key};
+    void* descriptor = endpoint_->region_descriptor();
+    const fi_msg_rma message{&source, &descriptor, 1, peer.index, &target, 1, context, write.tag};
+    const ssize_t result =
+        fi_writemsg(endpoint_->get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE | FI_REMOTE_CQ_DATA);
+    if (result == -FI_EAGAIN) return false;
+    if (result != 0) return refuse(write, error_text(result));
+    writes_.lend();
+    return true;
+  }
+
+  std::size_t poll(std::span<Event> events) override {
+    std::size_t count = 0;
+    for (; count < events.size() && !refused_.empty(); refused_.pop_back()) {
+      events[count++] = {Event::Kind::kFailed, refused_.back()};
+    }
+    if (count == events.size()) return count;
+    const GateTurn turn(shm_ ? shm_->gate() : nullptr);
+    if (!turn) return count;
+
+    std::array<fi_cq_data_entry, 64> entries;
+    const ssize_t read =
+        fi_cq_read(endpoint_->completions(), entries.data(), std::min(entries.size(), events.size() - count));
+    if (read == -FI_EAVAIL) {
+      count += read_error(events[count]) ? 1 : 0;
+    } else if (read != -FI_EAGAIN) {
+      check(read, "fi_cq_read");
+      for (ssize_t i = 0; i < read; ++i) count += translate(entries[i], events[count]) ? 1 : 0;
+    }
+    post_receives();
+    return count;
+  }
+
+ private:
+  void note_failure(int peer, const std::string& cause) {
+    last_failure_ = concat("a write to the rail's peer ", peer, " failed: ", cause);
+  }
+
+  bool refuse(const Write& write, const std::string& cause) {
+    note_failure(write.peer, cause);
+    refused_.push_back(write.cookie);
+    return true;
+  }
+
+  bool translate(const fi_cq_data_entry& entry, Event& event) {
+    // Some providers repeat FI_REMOTE_CQ_DATA in the writer's own completion, so the context decides.
+    if (const Context* write =
+            (entry.flags & FI_REMOTE_WRITE) != 0 ? nullptr : writes_.take_back(entry.op_context)) {
+      if (!std::exchange(peers_[write->peer].reached, true) && shm_) {
+        shm_->note_mapped(peers_[write->peer].gate);
+      }
+      event = {Event::Kind::kDelivered, write->cookie};
+      return true;
+    }
+    receives_.take_back(entry.op_context);
+    event = {Event::Kind::kArrived, static_cast<std::uint32_t>(entry.data)};
+    return (entry.flags & FI_REMOTE_CQ_DATA) != 0;
+  }
+
+  bool read_error(Event& event) {
+    fi_cq_err_entry error{};
+    const ssize_t read = fi_cq_readerr(endpoint_->completions(), &error, 0);
+    if (read == -FI_EAGAIN) return false;
+    check(read, "fi_cq_readerr");
+    if (error.err == FI_EOVERRUN) {
+      check(-FI_EOVERRUN, "fi_cq_read", "more tags waited than the rail was opened for");
+    }
+
+    std::string cause = error_text(error.err);
+    if (error.prov_errno != 0) {
+      std::array<char, 256> text{};
+      const char* detail = fi_cq_strerror(endpoint_->completions(), error.prov_errno, error.err_data,
+                                          text.data(), text.size());
+      if (detail != nullptr && cause != detail) cause += concat(" (", detail, ")");
+    }
+    if (const Context* write = writes_.take_back(error.op_context)) {
+      note_failure(write->peer, cause);
+      event = {Event::Kind::kFailed, write->cookie};
+      return true;
+    }
+    // A peer's write broke off, or its connection closed. The other peers are none the worse.
+    receives_.take_back(error.op_context);
+    last_failure_ = concat("a peer's write to this rail failed: ", cause);
+    return false;
+  }
+
+  /// They take no bytes: under FI_RX_CQ_DATA a tag only uses one up.
+  void post_receives() {
+    while (Context* context = receives_.next()) {
+      const ssize_t result =
+          fi_recv(endpoint_->get(), region_.base, 0, endpoint_->region_descriptor(), FI_ADDR_UNSPEC, context);
+      if (result == -FI_EAGAIN) return;
+      check(result, "fi_recv");
+      receives_.lend();
+    }
+  }
+
+  Medium medium_;
+  Region region_;
+  DescriptorBudget descriptors_;
+  Contexts writes_{0};
+  Contexts receives_{0};
+  std::unique_ptr<ShmNeighbours> shm_;
+  std::shared_ptr<Endpoint> endpoint_;  // After all that it may use while it closes.
+  std::vector<Peer> peers_;
+  std::map<std::string, int> numbers_;
+  std::vector<std::uint32_t> refused_;
+  std::string last_failure_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rail> open_rail(const fi_info& info, Medium medium, const Region& region, int most_arrivals) {
+  return std::make_unique<FabricRail>(info, medium, region, most_arrivals);
+}
+
+}  // namespace ferry::libfabric

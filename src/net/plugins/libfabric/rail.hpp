@@ -1,0 +1,13 @@
+// A rail over any libfabric provider.
+#pragma once
+
+#include <memory>
+
+#include "net/plugins/libfabric/offers.hpp"
+#include "net/transport.hpp"
+
+namespace ferry::libfabric {
+
+std::unique_ptr<Rail> open_rail(const fi_info& info, Medium medium, const Region& region, int most_arrivals);
+
+}  // namespace ferry::libfabric

@@ -1,0 +1,156 @@
+#include "net/plugins/libfabric/shm_neighbours.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <iomanip>
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "net/plugins/libfabric/handles.hpp"
+
+namespace ferry::libfabric {
+namespace {
+
+constexpr int kMostPlaces = 256;
+constexpr std::string_view kGateSuffix = ".gate";
+
+struct Published {
+  std::weak_ptr<void> endpoint;
+  std::weak_ptr<Gate> gate;
+};
+
+/// This process's shm rails, by the name of their file.
+struct Registry {
+  std::mutex mutex;
+  std::map<std::string, Published> rails;
+};
+
+/// Never destroyed, because a rail may close during the process's exit.
+Registry& registry() {
+  static auto* const kRegistry = new Registry;
+  return *kRegistry;
+}
+
+std::string gate_file(const std::string& file) { return concat(file, kGateSuffix); }
+
+void delete_pair(const std::string& file) {
+  shm_unlink(file.c_str());
+  shm_unlink(gate_file(file).c_str());
+}
+
+/// An owner locks its gate's file before it gives it a size, so one with a size and no lock has lost it.
+void delete_orphans() {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  for (fs::directory_iterator entry("/dev/shm", ignored), end; entry != end; entry.increment(ignored)) {
+    const std::string name = entry->path().filename();
+    const std::string file = name.substr(0, kShmPrefix.size() + kShmDigits);
+    if (!name.starts_with(kShmPrefix) || name != gate_file(file)) continue;
+    const int descriptor = shm_open(name.c_str(), O_RDWR, 0);
+    if (descriptor < 0) continue;
+    struct stat status {};
+    if (fstat(descriptor, &status) == 0 && status.st_uid == geteuid() && status.st_size > 0 &&
+        flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
+      delete_pair(file);
+    }
+    close(descriptor);
+  }
+}
+
+/// A new file is zero, which is an open gate.
+std::shared_ptr<Gate> map_gate(const std::string& file, bool create) {
+  const int descriptor = shm_open(gate_file(file).c_str(), O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
+  if (descriptor < 0) {
+    check(-errno, concat("opening /dev/shm/", gate_file(file)),
+          create ? "check that /dev/shm is writable"
+                 : "shm needs its peers alive, on this host, and all connected before the first write");
+  }
+  if (create) flock(descriptor, LOCK_SH);  // The mapping keeps the lock once the descriptor is closed.
+  // Allocated now, because touching a page that a full /dev/shm cannot give raises SIGBUS.
+  int cause = posix_fallocate(descriptor, 0, sizeof(Gate));
+  void* memory = mmap(nullptr, sizeof(Gate), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (memory == MAP_FAILED) cause = errno;
+  close(descriptor);
+  std::shared_ptr<Gate> gate;
+  if (memory != MAP_FAILED) {
+    gate.reset(static_cast<Gate*>(memory), [](Gate* at) { munmap(at, sizeof(Gate)); });
+  }
+  if (cause != 0 && create) shm_unlink(gate_file(file).c_str());
+  check(-cause, concat("mapping /dev/shm/", gate_file(file)), "make room in /dev/shm");
+  return gate;
+}
+
+/// The provider's own name is the process id, which containers that share /dev/shm have in common.
+std::string random_file() {
+  std::random_device device;
+  const std::uint64_t word = std::uint64_t{device()} << 32 | device();
+  return concat(kShmPrefix, std::hex, std::setfill('0'), std::setw(kShmDigits), word);
+}
+
+}  // namespace
+
+ShmNeighbours::ShmNeighbours() : file_(random_file()), gate_(map_gate(file_, true)) {
+  const std::lock_guard lock(registry().mutex);
+  if (registry().rails.empty()) delete_orphans();
+}
+
+ShmNeighbours::~ShmNeighbours() {
+  gate_->closed.test_and_set();
+  delete_files();
+  const std::lock_guard lock(registry().mutex);
+  registry().rails.erase(file_);
+}
+
+std::string ShmNeighbours::endpoint_name() const { return concat(kShmScheme, file_); }
+
+void ShmNeighbours::publish(const std::shared_ptr<void>& endpoint) {
+  const std::lock_guard lock(registry().mutex);
+  registry().rails[file_] = {endpoint, gate_};
+}
+
+Gate* ShmNeighbours::add(Address& peer) {
+  if (deleted_) {
+    throw Error("an shm rail cannot connect after its writes have begun; connect to all peers first");
+  }
+  const std::string file = peer.name.substr(kShmScheme.size(), kShmPrefix.size() + kShmDigits);
+  std::shared_ptr<Gate> gate;
+  {
+    const std::lock_guard lock(registry().mutex);
+    if (const auto found = registry().rails.find(file); found != registry().rails.end()) {
+      held_.push_back(found->second.endpoint.lock());
+      gate = found->second.gate.lock();
+    }
+  }
+  // Under another name for the same file, a peer in this process is mapped as any other is. It then takes
+  // a second place in the provider's table, under its own name, which nothing checks for overflow.
+  const bool aliased = gate && fi_version() >= FI_VERSION(2, 0);
+  const int places = places_ + (aliased ? 2 : 1);
+  if (places > kMostPlaces) throw Error("an shm rail has no room for another peer; use tcp");
+  if (!gate) gate = map_gate(file, false);
+  if (aliased) {
+    peer.name = concat(kShmScheme, '/', file, '\0');
+    aliased_.insert(gate.get());
+  }
+  places_ = places;
+  held_.push_back(gate);
+  ++unmapped_;
+  return gate.get();
+}
+
+void ShmNeighbours::note_mapped(const Gate* peer) {
+  if (!aliased_.contains(peer) && --unmapped_ == 0) delete_files();
+}
+
+void ShmNeighbours::delete_files() {
+  delete_pair(file_);
+  deleted_ = true;
+}
+
+}  // namespace ferry::libfabric

@@ -1,0 +1,45 @@
+#include "net/plugins/nixl/address.hpp"
+
+#include <cstring>
+
+#include "common/text.hpp"
+#include "ferry/error.hpp"
+
+namespace ferry::nixl {
+namespace {
+
+/// Changes with the addresses or the notes that rails exchange.
+std::string preamble(const std::string& backend) { return concat("ferry/nixl/1/", backend, '/'); }
+
+struct AddressHeader {
+  Range region;
+  std::uint64_t metadata_bytes;
+};
+
+}  // namespace
+
+std::string encode(const Address& address) {
+  const AddressHeader header{address.region, address.metadata.size()};
+  return preamble(address.backend).append(reinterpret_cast<const char*>(&header), sizeof header) +
+         address.metadata;
+}
+
+Address decode(const std::string& text, const std::string& backend) {
+  const std::string start = preamble(backend);
+  if (!text.starts_with(start)) {
+    throw Error(concat("a peer's address is not one of nixl:", backend,
+                       "; use the same provider and version of Ferry on all ranks"));
+  }
+  AddressHeader header{};
+  const std::size_t fixed = start.size() + sizeof header;
+  if (text.size() > fixed) std::memcpy(&header, text.data() + start.size(), sizeof header);
+  const Range& region = header.region;
+  if (text.size() <= fixed || header.metadata_bytes != text.size() - fixed || region.bytes <= 0 ||
+      region.start + region.bytes < region.start || region.cuda_device < -1) {
+    throw Error(concat("a peer's address of ", text.size(),
+                       " bytes is malformed; run the same version of Ferry on all ranks"));
+  }
+  return {backend, region, text.substr(fixed)};
+}
+
+}  // namespace ferry::nixl

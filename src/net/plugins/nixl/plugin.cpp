@@ -1,0 +1,10 @@
+// The plugin's entry point.
+#include "net/plugins/nixl/providers.hpp"
+
+extern "C" FERRY_API const ferry::Plugin* ferry_plugin() {
+  static constexpr ferry::Plugin kPlugin{.providers = [](const ferry::ProviderQuery& query) {
+    const std::filesystem::path folder = ferry::nixl::backend_folder();
+    return ferry::nixl::providers(query.name, ferry::nixl::Machine::read(query.one_host), folder);
+  }};
+  return &kPlugin;
+}

@@ -1,0 +1,265 @@
+#include "net/plugins/nixl/rail.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "common/text.hpp"
+#include "net/plugins/nixl/address.hpp"
+
+namespace ferry::nixl {
+namespace {
+
+constexpr int kMostInFlight = 1024;
+/// Asking for a request's status costs a round of progress, and a back end with a full queue may block.
+constexpr std::size_t kMostPostedToOne = 16;
+/// Credits and the like, which overtake the writes that wait.
+constexpr std::int64_t kSmallWriteBytes = 4096;
+/// Notes have no order, so a receipt may come after the news that its sender has gone.
+constexpr std::chrono::milliseconds kLateReceipts{20};
+/// After the farewell: for it to leave, and for the writes that cross it.
+constexpr std::chrono::microseconds kLinger{10'000};
+
+/// A notification holds one or more of these.
+struct Note {
+  enum Kind : std::uint32_t { kWrite, kPlainWrite, kReceipt, kFarewell };
+
+  Kind kind;
+  std::uint32_t tag = 0;
+  std::uint64_t serial = 0;
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
+std::string_view as_text(std::span<const Note> notes) {
+  return {reinterpret_cast<const char*>(notes.data()), notes.size_bytes()};
+}
+
+struct Posted {
+  RawRequest* request;
+  std::uint64_t serial;
+  std::int64_t bytes;
+};
+
+struct Remote {
+  std::string name;
+  Range region;
+  std::deque<Write> waiting{};
+  std::vector<Posted> posted{};                         ///< Those that NIXL has not finished.
+  std::map<std::uint64_t, std::uint32_t> unanswered{};  ///< Cookies, by serial.
+  std::vector<Note> receipts{};                         ///< To be sent.
+  bool heard = false;
+  std::optional<std::chrono::steady_clock::time_point> gone_since{};
+  const char* why_gone = "";
+};
+
+class NixlRail final : public Rail {
+ public:
+  NixlRail(const Recipe& recipe, const Region& region, Landing landing)
+      : recipe_(recipe),
+        region_{reinterpret_cast<std::uintptr_t>(region.base), region.bytes, region.cuda_device},
+        landing_(std::move(landing)) {
+    agent_.start(recipe.backend, recipe.params, recipe.variables);
+    agent_.expose(region_);
+    address_ = encode({recipe.backend, region_, agent_.metadata()});
+  }
+
+  /// The farewell spares the peers a write to a closed connection, which NIXL reports loudly or never.
+  ~NixlRail() override {
+    receive();
+    const auto listens = [](const Remote& peer) { return peer.heard && !peer.gone_since; };
+    for (const Remote& peer : peers_) {
+      if (listens(peer)) agent_.notify(peer.name, as_text({{Note{Note::kFarewell}}}));
+    }
+    const auto end = std::chrono::steady_clock::now() + kLinger;
+    while (std::ranges::any_of(peers_, listens) && std::chrono::steady_clock::now() < end) {
+      std::this_thread::sleep_for(kLinger / 20);
+      receive();
+    }
+    for (const Remote& peer : peers_) {
+      for (const Posted& write : peer.posted) abandon(write.request);
+    }
+  }
+
+  std::string address() const override { return address_; }
+  std::int64_t most_write_bytes() const override { return std::int64_t{1} << 30; }
+  int most_in_flight() const override { return kMostInFlight; }
+  std::string last_failure() const override { return last_failure_; }
+  void go_plain() override { plain_ = true; }
+
+  int connect(const std::string& text) override {
+    if (const auto known = by_address_.find(text); known != by_address_.end()) return known->second;
+    const Address address = decode(text, recipe_.backend);
+    const int number = static_cast<int>(peers_.size());
+    peers_.push_back({agent_.meet(address.metadata), address.region});
+    return by_address_[text] = by_name_[peers_.back().name] = number;
+  }
+
+  bool write(const Write& write) override {
+    if (in_flight_ >= kMostInFlight) return false;
+    ++in_flight_;
+    if (write.peer < 0 || std::cmp_greater_equal(write.peer, peers_.size())) {
+      fail(write.peer, write.cookie, "it is not connected");
+      return true;
+    }
+    Remote& peer = peers_[write.peer];
+    if (write.bytes > most_write_bytes() || !region_.holds(write.from, write.bytes) ||
+        !peer.region.holds(write.to, write.bytes)) {
+      fail(write.peer, write.cookie,
+           concat(write.bytes, " bytes from offset ", write.from, " to ", write.to, " are out of bounds"));
+      return true;
+    }
+    if (!recipe_.nonblocking) receive();  // An unread farewell would make this write block.
+    if (write.bytes <= kSmallWriteBytes && has_room(peer, write)) {
+      post(peer, write);
+    } else {
+      peer.waiting.push_back(write);
+      post_waiting(peer);
+    }
+    return true;
+  }
+
+  std::size_t poll(std::span<Event> events) override {
+    receive();
+    for (Remote& peer : peers_) {
+      if (!peer.receipts.empty() && !peer.gone_since && !agent_.notify(peer.name, as_text(peer.receipts))) {
+        lose(peer, "NIXL cannot notify it");
+      }
+      peer.receipts.clear();
+      std::erase_if(peer.posted,
+                    [&](const Posted& write) { return settle(peer, write, agent_.status(write.request)); });
+      post_waiting(peer);
+      if (peer.gone_since) fail_outstanding(peer);
+    }
+    const std::size_t count = std::min(events.size(), events_.size());
+    for (Event& event : events.first(count)) {
+      event = events_.front();
+      events_.pop_front();
+      if (event.kind != Event::Kind::kArrived) --in_flight_;
+    }
+    return count;
+  }
+
+ private:
+  bool has_room(const Remote& peer, const Write& write) const {
+    if (peer.gone_since || peer.posted.size() >= kMostPostedToOne) return false;
+    if (plain_ || write.bytes <= kSmallWriteBytes) return true;
+    std::int64_t bytes = 0;
+    for (const Posted& posted : peer.posted) bytes += posted.bytes;
+    return bytes < recipe_.window_bytes;
+  }
+
+  void post_waiting(Remote& peer) {
+    for (; !peer.waiting.empty() && has_room(peer, peer.waiting.front()); peer.waiting.pop_front()) {
+      post(peer, peer.waiting.front());
+    }
+  }
+
+  void post(Remote& peer, const Write& write) {
+    const Note note{plain_ ? Note::kPlainWrite : Note::kWrite, write.tag, ++serial_, write.to, write.bytes};
+    peer.unanswered[note.serial] = write.cookie;
+    RawRequest* request = agent_.prepare(region_.part(write.from, write.bytes), peer.name,
+                                         peer.region.part(write.to, write.bytes), as_text({&note, 1}));
+    if (request == nullptr) return lose(peer, "NIXL refused it, and has printed why");
+    const Posted posted{request, note.serial, write.bytes};
+    if (!settle(peer, posted, agent_.post(request))) peer.posted.push_back(posted);
+  }
+
+  /// Returns whether NIXL has finished with the write.
+  bool settle(Remote& peer, const Posted& write, Status status) {
+    if (status == kInProgress) return false;
+    if (status == kDone) {
+      agent_.release(write.request);
+      if (plain_) deliver(peer, write.serial);
+    } else {
+      abandon(write.request);
+      lose(peer, "NIXL has lost the connection");
+    }
+    return true;
+  }
+
+  /// LIBFABRIC would free a request that its completions still point to, so it is left to leak.
+  void abandon(RawRequest* request) {
+    if (recipe_.nonblocking) agent_.release(request);
+  }
+
+  void receive() {
+    const bool clean = agent_.receive([&](const char* name, std::string_view text) {
+      const auto known = by_name_.find(name);
+      if (known == by_name_.end()) return;
+      for (Note note{}; text.size() >= sizeof note; text.remove_prefix(sizeof note)) {
+        std::memcpy(&note, text.data(), sizeof note);
+        take(peers_[known->second], note);
+      }
+    });
+    // The other peers are none the worse.
+    if (!clean) last_failure_ = "NIXL reported an error on a connection, and has printed it";
+  }
+
+  void take(Remote& peer, const Note& note) {
+    peer.heard = true;
+    if (note.kind == Note::kReceipt) return deliver(peer, note.serial);
+    if (note.kind == Note::kFarewell) return lose(peer, "it has closed");
+    if (note.kind > Note::kPlainWrite || !region_.holds(note.offset, note.bytes)) {
+      return lose(peer, "it sent a malformed notification");
+    }
+    if (landing_) landing_(note.offset, note.bytes);
+    events_.push_back({Event::Kind::kArrived, note.tag});
+    if (note.kind == Note::kWrite) peer.receipts.push_back({Note::kReceipt, 0, note.serial});
+  }
+
+  void deliver(Remote& peer, std::uint64_t serial) {
+    if (const auto write = peer.unanswered.extract(serial)) {
+      events_.push_back({Event::Kind::kDelivered, write.mapped()});
+    }
+  }
+
+  static void lose(Remote& peer, const char* why) {
+    if (peer.gone_since) return;
+    peer.gone_since = std::chrono::steady_clock::now();
+    peer.why_gone = why;
+  }
+
+  void fail_outstanding(Remote& peer) {
+    const auto number = static_cast<int>(&peer - peers_.data());
+    for (; !peer.waiting.empty(); peer.waiting.pop_front()) {
+      fail(number, peer.waiting.front().cookie, peer.why_gone);
+    }
+    if (peer.unanswered.empty() || std::chrono::steady_clock::now() - *peer.gone_since < kLateReceipts) {
+      return;
+    }
+    for (const auto& [serial, cookie] : peer.unanswered) fail(number, cookie, peer.why_gone);
+    peer.unanswered.clear();
+  }
+
+  void fail(int peer, std::uint32_t cookie, const std::string& cause) {
+    last_failure_ = concat("a write to the rail's peer ", peer, " failed: ", cause);
+    events_.push_back({Event::Kind::kFailed, cookie});
+  }
+
+  const Recipe recipe_;
+  const Range region_;
+  const Landing landing_;
+  Agent agent_;
+  std::string address_;
+  std::vector<Remote> peers_;
+  std::map<std::string, int> by_address_;
+  std::map<std::string, int, std::less<>> by_name_;
+  std::deque<Event> events_;
+  std::uint64_t serial_ = 0;
+  int in_flight_ = 0;
+  bool plain_ = false;
+  std::string last_failure_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rail> open_rail(const Recipe& recipe, const Region& region, Landing landing) {
+  return std::make_unique<NixlRail>(recipe, region, std::move(landing));
+}
+
+}  // namespace ferry::nixl

@@ -1,0 +1,192 @@
+#include "net/plugins/nixl/threaded_rail.hpp"
+
+#include <pthread.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <array>
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "common/text.hpp"
+
+namespace ferry::nixl {
+namespace {
+
+constexpr std::chrono::seconds kMostForSetUp{60};
+/// A closing thread is stuck if one turn of its loop, or closing itself, takes longer than this.
+constexpr std::chrono::seconds kMostForClosing{2};
+/// The thread polls without a pause for this long after any work, and then naps.
+constexpr std::chrono::microseconds kEagerness{500};
+constexpr std::chrono::microseconds kNap{50};
+
+/// What the thread shares with the rail. The mutex is never held across a call to `inner`.
+struct Hut {
+  Region region;
+  std::unique_ptr<std::byte[]> copy;
+  std::unique_ptr<Rail> inner;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::packaged_task<int()>> errands;
+  std::deque<Write> writes;
+  std::deque<Event> events;
+  std::string last_failure;
+  std::exception_ptr broken;
+  bool closing = false;  ///< From then on `region` is not touched.
+  bool closed = false;
+
+  void run() {
+    pthread_setname_np(pthread_self(), "ferry-nixl");
+    prctl(PR_SET_TIMERSLACK, 1000UL);
+    try {
+      serve();
+    } catch (const std::exception&) {
+      const std::lock_guard lock(mutex);
+      broken = std::current_exception();
+    }
+    inner.reset();
+    const std::lock_guard lock(mutex);
+    closed = true;
+    changed.notify_all();
+  }
+
+  void serve() {
+    std::deque<Write> taken;
+    auto busy = std::chrono::steady_clock::now();
+    for (std::unique_lock lock(mutex); !closing;) {
+      auto jobs = std::exchange(errands, {});
+      for (; !writes.empty(); writes.pop_front()) taken.push_back(writes.front());
+      lock.unlock();
+
+      for (auto& job : jobs) job();
+      const bool writing = !taken.empty();
+      while (!taken.empty() && inner->write(taken.front())) taken.pop_front();
+      std::array<Event, 64> news;
+      const std::size_t count = inner->poll(news);
+      const std::string failure = count > 0 ? inner->last_failure() : "";
+      const auto now = std::chrono::steady_clock::now();
+      if (writing || count > 0) busy = now;
+      if (count == 0) std::this_thread::yield();
+
+      lock.lock();
+      events.insert(events.end(), news.begin(), news.begin() + count);
+      if (!failure.empty()) last_failure = failure;
+      if (now - busy > kEagerness && writes.empty()) changed.wait_for(lock, kNap);
+    }
+  }
+};
+
+class ShelteredRail final : public Rail {
+ public:
+  ShelteredRail(const Region& region, bool bounce, const OpenInner& open) : hut_(std::make_shared<Hut>()) {
+    Hut& hut = *hut_;
+    hut.region = region;
+    if (bounce) {
+      hut.copy = std::make_unique_for_overwrite<std::byte[]>(region.bytes);
+      hut.inner = open({hut.copy.get(), region.bytes}, [&hut](std::int64_t offset, std::int64_t bytes) {
+        const std::lock_guard lock(hut.mutex);
+        if (!hut.closing) std::memcpy(hut.region.base + offset, &hut.copy[offset], bytes);
+      });
+    } else {
+      hut.inner = open(region, nullptr);
+    }
+    address_ = hut.inner->address();
+    most_write_bytes_ = hut.inner->most_write_bytes();
+    most_in_flight_ = hut.inner->most_in_flight();
+    thread_ = std::thread([shared = hut_] { shared->run(); });
+  }
+
+  ~ShelteredRail() override {
+    std::unique_lock lock(hut_->mutex);
+    hut_->closing = true;
+    hut_->changed.notify_all();
+    if (hut_->changed.wait_for(lock, kMostForClosing, [&] { return hut_->closed; })) {
+      lock.unlock();
+      thread_.join();
+    } else {
+      const sched_param none{};
+      pthread_setschedparam(thread_.native_handle(), SCHED_IDLE, &none);
+      thread_.detach();
+    }
+  }
+
+  std::string address() const override { return address_; }
+  std::int64_t most_write_bytes() const override { return most_write_bytes_; }
+  int most_in_flight() const override { return most_in_flight_; }
+
+  std::string last_failure() const override {
+    const std::lock_guard lock(hut_->mutex);
+    return hut_->last_failure;
+  }
+
+  int connect(const std::string& address) override {
+    return on_thread([address](Rail& inner) { return inner.connect(address); });
+  }
+
+  void go_plain() override {
+    on_thread([](Rail& inner) {
+      inner.go_plain();
+      return 0;
+    });
+  }
+
+  bool write(const Write& write) override {
+    if (in_flight_ >= most_in_flight_) return false;
+    ++in_flight_;
+    if (hut_->copy && Range{0, hut_->region.bytes}.holds(write.from, write.bytes)) {
+      std::memcpy(&hut_->copy[write.from], hut_->region.base + write.from, write.bytes);
+    }
+    const std::lock_guard lock(hut_->mutex);
+    hut_->writes.push_back(write);
+    hut_->changed.notify_all();
+    return true;
+  }
+
+  std::size_t poll(std::span<Event> events) override {
+    const std::lock_guard lock(hut_->mutex);
+    if (hut_->broken) std::rethrow_exception(hut_->broken);
+    const std::size_t count = std::min(events.size(), hut_->events.size());
+    for (Event& event : events.first(count)) {
+      event = hut_->events.front();
+      hut_->events.pop_front();
+      if (event.kind != Event::Kind::kArrived) --in_flight_;
+    }
+    return count;
+  }
+
+ private:
+  int on_thread(const std::function<int(Rail&)>& step) {
+    std::packaged_task<int()> errand([hut = hut_.get(), step] { return step(*hut->inner); });
+    std::future<int> result = errand.get_future();
+    {
+      const std::lock_guard lock(hut_->mutex);
+      if (hut_->broken) std::rethrow_exception(hut_->broken);
+      hut_->errands.push_back(std::move(errand));
+    }
+    if (result.wait_for(kMostForSetUp) == std::future_status::timeout) {
+      throw Error(concat("NIXL has not reached a peer within ", kMostForSetUp.count(),
+                         " s; name NICs that can in FERRY_NICS"));
+    }
+    return result.get();
+  }
+
+  const std::shared_ptr<Hut> hut_;
+  std::string address_;
+  std::int64_t most_write_bytes_ = 0;
+  int most_in_flight_ = 0;
+  int in_flight_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rail> shelter(const Region& region, bool bounce, const OpenInner& open) {
+  return std::make_unique<ShelteredRail>(region, bounce, open);
+}
+
+}  // namespace ferry::nixl

@@ -1,0 +1,18 @@
+// A rail whose calls may block for ever, behind one whose calls never do.
+//
+// NIXL's LIBFABRIC back end retries without end when it cannot connect to a peer. So such a rail runs on a
+// thread of its own, which is left behind if it is still stuck when the rail closes.
+#pragma once
+
+#include "net/plugins/nixl/rail.hpp"
+
+namespace ferry::nixl {
+
+using OpenInner = std::function<std::unique_ptr<Rail>(const Region&, Landing)>;
+
+/// A thread that is left behind may still receive. A NIC then writes to pages that it has pinned, but
+/// software would write to whatever next has their addresses. For that case `bounce` gives the inner rail a
+/// copy of the region, which lives as long as the thread.
+std::unique_ptr<Rail> shelter(const Region& region, bool bounce, const OpenInner& open);
+
+}  // namespace ferry::nixl

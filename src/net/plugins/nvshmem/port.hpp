@@ -1,0 +1,35 @@
+// What the plugin's device code knows of an exchange.
+#pragma once
+
+#if __has_include(<c_api/nvshmem_version.h>)  // From 3.9 on.
+#include <c_api/nvshmem_version.h>
+#else
+#include <non_abi/nvshmem_version.h>
+#endif
+
+#include "common/wire.hpp"
+
+// The `nvshmemx_qp_*` calls became public in 3.5.19.
+#define FERRY_NVSHMEM_HAS_QUEUES                                                  \
+  (NVSHMEM_VENDOR_MAJOR_VERSION * 1000000 + NVSHMEM_VENDOR_MINOR_VERSION * 1000 + \
+       NVSHMEM_VENDOR_PATCH_VERSION >=                                            \
+   3005019)
+
+namespace ferry {
+
+struct NvshmemQueues {
+  int32_t handles[Signal::kQueues];  ///< From 3.5.19 on.
+  bool distinct;                     ///< Only where the GPU drives the NIC. Else all are the default one.
+};
+
+struct NvshmemPort {
+  std::byte* memory;  ///< Symmetric, like `words`.
+  uint64_t* words;
+  NvshmemQueues queues;
+  int32_t pes[kMaxRanks];  ///< By rank in the group.
+};
+
+/// Waits until all that this process's kernels have posted is delivered, which the host's own quiet does not.
+void quiet_nvshmem_kernels();
+
+}  // namespace ferry

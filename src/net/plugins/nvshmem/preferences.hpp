@@ -1,0 +1,46 @@
+// What the user has told NVSHMEM, and what Ferry adds where they have not. Nothing here calls NVSHMEM.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "bootstrap/nic.hpp"
+
+namespace ferry {
+
+class NvshmemPreferences {
+ public:
+  using Variables = std::map<std::string, std::string>;
+
+  /// From the environment and NVSHMEM's configuration files. `root` holds `etc`, `sys` and `dev`.
+  explicit NvshmemPreferences(std::filesystem::path root = "/");
+
+  bool names_transport() const;
+  /// Those that the transport in force can use.
+  std::vector<Nic> nics() const;
+  bool allows_own_queues() const;
+  /// `mellanox`: whether all ranks have such a NIC. It holds nothing that the user has set.
+  Variables defaults(bool one_host, bool mellanox) const;
+
+ private:
+  /// In lower case, or empty.
+  std::string value_of(const std::string& name) const;
+
+  std::filesystem::path root_;
+  Variables given_;
+};
+
+/// Sets variables that were not set, for a scope. NVSHMEM takes its options in no other way.
+class ScopedVariables {
+ public:
+  explicit ScopedVariables(NvshmemPreferences::Variables variables);
+  ScopedVariables(const ScopedVariables&) = delete;
+  ~ScopedVariables();
+
+ private:
+  NvshmemPreferences::Variables variables_;
+};
+
+}  // namespace ferry

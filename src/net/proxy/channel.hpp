@@ -1,0 +1,80 @@
+// The proxy's end of one channel: it turns messages into writes, and counts tags back into messages. Writes
+// may complete and arrive in any order.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "net/proxy/links.hpp"
+#include "net/proxy/tag.hpp"
+
+namespace ferry {
+
+class Channel {
+ public:
+  struct Queued {
+    int rail;
+    Write write;  ///< Its cookie is its tag, with the channel as this end numbers it.
+  };
+
+  /// Queues a hello on each path.
+  Channel(int index, Link link, WireLayout layout);
+
+  const Link& link() const { return link_; }
+  std::deque<Queued>& queue() { return queue_; }
+  bool greeted() const { return hellos_left_ == 0; }
+  uint64_t arrived() const { return arrived_; }
+  uint64_t delivered() const { return delivered_; }
+
+  void put(int64_t bytes);
+  void free_inbox();
+  /// Goes before all that is queued.
+  void notify(Tag notice);
+
+  /// False if the tag cannot be from a peer that keeps to the protocol.
+  bool on_arrival(Tag tag);
+  void on_delivery(Tag cookie);
+  /// Tries again a few times. It is no failure, since a peer that has left needs no credit.
+  void on_lost_credit();
+
+ private:
+  struct Outbox {
+    int64_t bytes = 0;
+    uint32_t parts_left = 0;
+  };
+  struct Inbox {
+    uint32_t parts = 0;  ///< 0 until the first arrives.
+    uint32_t parts_seen = 0;
+  };
+
+  void start_messages();
+  void send_credit(bool again = false);
+  void count_delivered();
+  Queued signal(const Path& path, Tag tag) const;
+  bool on_part(Tag tag);
+  bool on_credit(Tag tag);
+
+  uint32_t index_;
+  Link link_;
+  WireLayout layout_;
+  std::deque<Queued> queue_;
+  size_t next_path_;
+  size_t hellos_left_;  ///< To be delivered, and to arrive.
+
+  // Counts of outgoing messages, each at most the one before.
+  uint64_t put_ = 0;
+  uint64_t started_ = 0;
+  uint64_t delivered_ = 0;
+  uint64_t credited_ = 0;
+  std::array<Outbox, kOutboxes> outboxes_{};
+
+  // Likewise of incoming ones.
+  uint64_t arrived_ = 0;
+  uint64_t freed_ = 0;
+  uint64_t freed_told_ = 0;
+  bool credit_in_flight_ = false;
+  int credits_lost_ = 0;  ///< In a row.
+  std::array<Inbox, kInboxes> inboxes_{};
+};
+
+}  // namespace ferry

@@ -1,0 +1,70 @@
+#include "net/proxy/links.hpp"
+
+#include <algorithm>
+
+#include "bootstrap/agree.hpp"
+#include "bootstrap/nic_choice.hpp"
+
+namespace ferry {
+namespace {
+
+/// Each address follows its length, in two bytes.
+std::string join_addresses(const Rails& rails) {
+  std::string joined;
+  for (const auto& rail : rails) {
+    const std::string address = rail->address();
+    joined += {static_cast<char>(address.size() >> 8), static_cast<char>(address.size())};
+    joined += address;
+  }
+  return joined;
+}
+
+std::vector<std::string> split_addresses(std::string_view joined, int rank) {
+  std::vector<std::string> addresses;
+  while (joined.size() >= 2) {
+    const size_t length = size_t{static_cast<uint8_t>(joined[0])} << 8 | static_cast<uint8_t>(joined[1]);
+    if (length > joined.size() - 2) break;
+    addresses.emplace_back(joined.substr(2, length));
+    joined.remove_prefix(2 + length);
+  }
+  if (!joined.empty() || addresses.empty() || addresses.size() > kMaxRails) {
+    throw Error(
+        concat("rank ", rank, " sent malformed addresses; run the same version of Ferry on all ranks"));
+  }
+  return addresses;
+}
+
+}  // namespace
+
+Rails open_rails(const Attachment& attachment, const Region& region, const WireLayout& layout, int channels) {
+  // Every part of every inbox, a credit for each, the hellos and a notice, if all came over one rail.
+  const int most_arrivals = std::max(channels, 1) * (kInboxes + 1) * (kMaxRails + 1);
+  Rails rails;
+  for (const Nic& nic : attachment.nics) {
+    rails.push_back(attachment.provider->open(nic, region, most_arrivals));
+    if (rails.back()->most_write_bytes() < layout.message_bytes) {
+      throw Error(concat("message_bytes is ", layout.message_bytes, ", but ", nic.name, " writes at most ",
+                         rails.back()->most_write_bytes(), " at once; lower it, or the hidden size"));
+    }
+  }
+  return rails;
+}
+
+Links connect_rails(const Group& group, const Nodes& nodes, Rails rails) {
+  const std::vector<std::string> all = agree_on_bytes(group, [&] { return join_addresses(rails); });
+  Links links{std::move(rails), {}};
+  agree(group, [&] {
+    for (const int peer : nodes.peers(group.rank)) {
+      const std::vector<std::string> theirs = split_addresses(all[peer], peer);
+      Link link{peer, index_in(nodes.peers(peer), group.rank), {}};
+      for (size_t i = 0; i < std::max(theirs.size(), links.rails.size()); ++i) {
+        const size_t rail = i % links.rails.size();
+        link.paths.push_back({static_cast<int>(rail), links.rails[rail]->connect(theirs[i % theirs.size()])});
+      }
+      links.by_channel.push_back(std::move(link));
+    }
+  });
+  return links;
+}
+
+}  // namespace ferry

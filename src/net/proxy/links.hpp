@@ -1,0 +1,35 @@
+// A rank's rails, connected to the rails of its peers on other nodes.
+#pragma once
+
+#include "common/wire.hpp"
+#include "bootstrap/nodes.hpp"
+#include "net/choice.hpp"
+
+namespace ferry {
+
+using Rails = std::vector<std::unique_ptr<Rail>>;
+
+/// A rail here, and one of the peer's.
+struct Path {
+  int rail = 0;
+  int peer = 0;  ///< From `Rail::connect`.
+};
+
+/// What one channel runs over. Both ends have the same paths in the same order.
+struct Link {
+  int rank = 0;
+  int channel_there = 0;
+  std::vector<Path> paths;
+};
+
+struct Links {
+  Rails rails;
+  std::vector<Link> by_channel;
+};
+
+Rails open_rails(const Attachment& attachment, const Region& region, const WireLayout& layout, int channels);
+
+/// Collective.
+Links connect_rails(const Group& group, const Nodes& nodes, Rails rails);
+
+}  // namespace ferry

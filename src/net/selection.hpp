@@ -1,0 +1,26 @@
+// Ranking the providers that all ranks of a group have.
+#pragma once
+
+#include "net/choice.hpp"
+#include "net/plugins/sysfs/rdma_devices.hpp"
+
+namespace ferry {
+
+/// What a rank knows before it loads any plugin.
+struct Surroundings {
+  bool one_host = false;
+  int cuda_device = -1;
+  std::vector<std::string> rdma_devices{};
+};
+
+struct Selection {
+  std::shared_ptr<Provider> provider;
+  std::string reason;   ///< The same on all ranks.
+  std::string warning;  ///< On one rank at most.
+};
+
+/// Collective. Asks `find` for no plugin that could not beat an earlier one. Throws `SetupError`.
+Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
+                          const Surroundings& here, const Settings& settings);
+
+}  // namespace ferry

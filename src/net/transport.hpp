@@ -1,0 +1,111 @@
+// What Ferry needs from a network: register memory, write with a tag, poll. Each network library is a
+// plugin behind this interface, loaded at run time. Nothing above it relies on the order of two writes.
+//
+// Set-up methods throw `Error`. One thread at a time uses an object, though not always the same one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ferry/error.hpp"
+#include "ferry/group.hpp"
+#include "bootstrap/nic.hpp"
+
+namespace ferry {
+
+/// The one range of memory that a rail writes from, and that its peers write to.
+struct Region {
+  std::byte* base = nullptr;
+  std::int64_t bytes = 0;
+  int cuda_device = -1;  ///< -1 for host memory.
+  int dmabuf = -1;       ///< For GPU memory: a descriptor of exactly this range, if the driver gives one.
+};
+
+/// A write of 16 bytes or more, between offsets of two regions.
+struct Write {
+  int peer = 0;  ///< From `Rail::connect`.
+  std::int64_t from = 0;
+  std::int64_t to = 0;
+  std::int64_t bytes = 0;
+  std::uint32_t tag = 0;
+  std::uint32_t cookie = 0;  ///< Comes back in the write's own event.
+};
+
+struct Event {
+  enum class Kind {
+    kDelivered,  ///< The write with this cookie is in the peer's memory, and its tag is queued there.
+    kFailed,     ///< The write with this cookie will never be; see `Rail::last_failure`.
+    kArrived,    ///< A peer's write with this tag is wholly in this region.
+  };
+
+  Kind kind;
+  std::uint32_t value;
+};
+
+/// One endpoint on one NIC.
+class Rail {
+ public:
+  virtual ~Rail() = default;
+
+  /// All that a peer needs to write to this rail's region.
+  virtual std::string address() const = 0;
+  /// Both ends call it before either writes. The address comes from a peer, and is checked.
+  virtual int connect(const std::string& address) = 0;
+
+  virtual std::int64_t most_write_bytes() const = 0;
+  /// The caller keeps no more than this many writes without their event.
+  virtual int most_in_flight() const = 0;
+
+  /// Never blocks. False means that nothing was done: poll, then try again. A write that cannot
+  /// succeed returns true, and gives a `kFailed` event.
+  virtual bool write(const Write& write) = 0;
+  /// Never blocks. Makes progress, and returns how many events it stored. Throws if the rail is broken.
+  virtual std::size_t poll(std::span<Event> events) = 0;
+  virtual std::string last_failure() const = 0;
+
+  /// For a yardstick, before the first write: leaves out whatever the plugin adds to its library's writes.
+  /// `kDelivered` may then mean only that the library has finished with one.
+  virtual void go_plain() {}
+};
+
+class Courier;
+
+/// One way to reach other nodes, such as a libfabric provider.
+class Provider {
+ public:
+  virtual ~Provider() = default;
+
+  /// Such as "efa", or "tcp".
+  virtual std::string name() const = 0;
+  /// Every NIC that works with it, never none.
+  virtual std::vector<Nic> nics() const = 0;
+  /// Binds to that NIC alone, and registers `region` alone. At most `most_arrivals` tags wait to be polled.
+  virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int most_arrivals) = 0;
+
+  /// Whether kernels post its writes. It then has a courier in place of rails, and chooses its own NICs.
+  virtual bool posts_from_kernels() const { return false; }
+  /// Collective. See gpu_transport.hpp.
+  virtual std::shared_ptr<Courier> open_courier(const Group& /*group*/) { return nullptr; }
+};
+
+struct ProviderQuery {
+  std::string name;       ///< Empty for all that are fit to be chosen unasked.
+  bool one_host = false;  ///< All ranks share a host and its network namespace, so IP stays on loopback.
+  int cuda_device = -1;   ///< The rank's GPU, or -1 on CPU.
+};
+
+/// What a plugin exports, as `extern "C" const Plugin* ferry_plugin()`.
+struct Plugin {
+  /// Changes with anything in this file.
+  static constexpr int kVersion = 3;
+
+  int version = kVersion;
+  /// The best first. If there is none, it throws an error that says what is missing.
+  std::vector<std::shared_ptr<Provider>> (*providers)(const ProviderQuery& query) = nullptr;
+};
+
+}  // namespace ferry

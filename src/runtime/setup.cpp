@@ -1,0 +1,163 @@
+// Constructing an exchange.
+#include <charconv>
+
+#include "common/text.hpp"
+#include "backend/cpu/cpu_device.hpp"
+#include "runtime/impl.hpp"
+#include "runtime/sizing.hpp"
+#include "bootstrap/agree.hpp"
+
+#ifdef FERRY_WITH_CUDA
+#include "backend/cuda/cuda_device.hpp"
+#endif
+
+namespace ferry {
+namespace {
+
+/// Changes with any record or layout that ranks share.
+constexpr int64_t kWireVersion = 5;
+constexpr int64_t kMostBytes = int64_t{1} << 60;
+
+/// What all ranks must have in common.
+struct Terms {
+  int64_t wire_version;
+  int64_t synchronous;
+  int64_t window_bytes;
+  int64_t cuda_window;
+  int64_t ranks_per_node;
+  int64_t message_bytes;
+  int64_t auto_exclude;
+};
+
+void require_equal(const std::vector<Terms>& all, int64_t Terms::*term, const char* name,
+                   const char* remedy) {
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank].*term == all[0].*term) continue;
+    throw SetupError(concat("rank ", rank, " and rank 0 disagree on ", name, " (", all[rank].*term, " and ",
+                            all[0].*term, "); ", remedy));
+  }
+}
+
+void check_config(const Group& group, const Config& config) {
+  require_range("the group's size", group.size, 1, kMaxRanks);
+  require_range("the group's rank", group.rank, 0, group.size - 1);
+  if (!group.all_gather) reject("the group has no all_gather; set one");
+  require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMostBytes);
+  require_range("direct_bytes", config.direct_bytes, 0, kMostBytes);
+  if (config.num_sms < 0) {
+    reject("num_sms is ", config.num_sms, "; use a positive count, or 0 for the default");
+  }
+  require_timeout("timeout", config.timeout_seconds);
+  TransportName::parse(config.transport, "transport");
+  if (config.ranks_per_node < 1) reject("ranks_per_node is ", config.ranks_per_node, "; use 1 or more");
+  if (config.message_bytes != 0) require_range("message_bytes", config.message_bytes, 1536, kMaxMessageBytes);
+}
+
+TransportName agree_on_transport(const Group& group, const Config& config, const Settings& settings) {
+  TransportName name;
+  const std::vector<std::string> all = agree_on_bytes(group, [&] {
+    std::string text =
+        config.transport == "auto" && !settings.transport.empty() ? settings.transport : config.transport;
+    name = TransportName::parse(text, "FERRY_TRANSPORT");
+    return text;
+  });
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    throw SetupError(concat("rank ", rank, " and rank 0 disagree on the transport (", all[rank], " and ",
+                            all[0], "); set transport and FERRY_TRANSPORT alike on all ranks"));
+  }
+  return name;
+}
+
+std::string interface_of(const Gateway* gateway) {
+  return gateway != nullptr && !gateway->attachment().nics.empty() ? gateway->attachment().nics[0].name : "";
+}
+
+}  // namespace
+
+Exchange::Impl::MakeDevice Exchange::Impl::device_named(const std::string& name) {
+  if (name == "cpu") return [](const Settings& settings) { return std::make_unique<CpuDevice>(settings); };
+  int index = -1;
+  if (name != "cuda") {
+    constexpr std::string_view kPrefix = "cuda:";
+    const char* end = name.data() + name.size();
+    if (!name.starts_with(kPrefix) || std::from_chars(name.data() + kPrefix.size(), end, index).ptr != end ||
+        index < 0) {
+      reject("device is \"", name, R"("; use "cuda", "cuda:N" or "cpu")");
+    }
+  }
+  return [=]([[maybe_unused]] const Settings& settings) -> std::unique_ptr<Device> {
+#ifdef FERRY_WITH_CUDA
+    return make_cuda_device(index, settings);
+#else
+    throw Error(concat("device is \"", name,
+                       "\", but this build of Ferry is CPU-only; use \"cpu\", or build it again ",
+                       "with nvcc on the PATH"));
+#endif
+  };
+}
+
+bool built_with_cuda() {
+#ifdef FERRY_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+Exchange::Exchange(const Group& group, const Config& config) : impl_(std::make_unique<Impl>(group, config)) {}
+
+Exchange::Impl::Impl(const Group& group, const Config& config)
+    : Impl(group, config, device_named(config.device), providers_in_plugin) {}
+
+Exchange::Impl::Impl(const Group& group, Config config, const MakeDevice& make_device,
+                     const FindProviders& find_providers)
+    : id_(random_word()),
+      config_(std::move(config)),
+      device_(agree_on_terms(group, make_device)),
+      quarters_(group, config_, settings_, *device_, agree_on_transport(group, config_, settings_),
+                find_providers),
+      council_(group, config_, settings_, interface_of(gateway()), device_->report()) {
+  if (config_.auto_exclude) require_regrouping("auto_exclude");
+  if (config_.on_wait) device_->on_wait = [this] { poll_caller(); };
+  open(group);
+}
+
+std::unique_ptr<Device> Exchange::Impl::agree_on_terms(const Group& group, const MakeDevice& make_device) {
+  check_config(group, config_);
+  std::unique_ptr<Device> device;
+  const std::vector<Terms> all = agree(group, [&] {
+    settings_ = read_settings();
+    device = make_device(settings_);
+    if (config_.ranks_per_node == kMaxNodeRanks && settings_.ranks_per_node > 0) {
+      config_.ranks_per_node = settings_.ranks_per_node;
+    }
+    return Terms{kWireVersion,           device->synchronous(),
+                 config_.window_bytes,   static_cast<int64_t>(settings_.cuda_window),
+                 config_.ranks_per_node, config_.message_bytes,
+                 config_.auto_exclude};
+  });
+  require_equal(all, &Terms::wire_version, "the wire version", "run the same version of Ferry on all ranks");
+  require_equal(all, &Terms::synchronous, "whether device is \"cpu\"", "use one kind of device on all ranks");
+  require_equal(all, &Terms::window_bytes, "window_bytes", "size the exchange alike on all ranks");
+  require_equal(all, &Terms::cuda_window, "FERRY_CUDA_WINDOW", "set it alike on all ranks");
+  require_equal(all, &Terms::ranks_per_node, "ranks_per_node", "pass the same on all ranks");
+  require_equal(all, &Terms::message_bytes, "message_bytes", "size the exchange alike on all ranks");
+  require_equal(all, &Terms::auto_exclude, "auto_exclude", "pass the same on all ranks");
+  return device;
+}
+
+void Exchange::Impl::dispose(Impl* exchange) {
+  if (exchange != nullptr && !exchange->birthplace_.inherited()) delete exchange;
+}
+
+Exchange::Impl::~Impl() {
+  try {
+    outlast_readers();
+    device_->drain(false);
+  } catch (const Error&) {
+    // A broken device runs no kernel, so the windows are safe to release.
+  }
+}
+
+}  // namespace ferry

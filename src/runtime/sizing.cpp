@@ -1,0 +1,248 @@
+#include "runtime/sizing.hpp"
+
+#include <algorithm>
+
+#include "common/text.hpp"
+
+namespace ferry {
+namespace {
+
+void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t least = Ring::kLeastPlaces) {
+  if (ring.places >= least) return;
+  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + least * ring.place_bytes));
+  reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold ",
+         least == 2 ? "two" : concat(least), " tokens of this call; ", "raise window_bytes to ", needed,
+         ", or max_tokens");
+}
+
+/// Many nodes get smaller messages, so that the memory for all of them grows slowly.
+constexpr int64_t kLeastMessageBytes = 512 << 10;
+constexpr int64_t kMostMessageBytes = 2 << 20;
+constexpr int64_t kAllMessagesBytes = 14 << 20;
+
+/// The shape as the largest node has it.
+Shape widest(const Node& node, Shape shape) {
+  if (node.across()) shape.node_ranks = node.net.most_node_ranks;
+  return shape;
+}
+
+int64_t list_message_bytes(const Shape& shape, int32_t blocks) {
+  const int32_t tokens = blocks * kBlockTokens;
+  return ListMessage{shape.node_ranks * (shape.experts_per_rank + 1), tokens}.bytes(int64_t{tokens} *
+                                                                                    shape.width);
+}
+
+int64_t row_message_bytes(int64_t record_bytes, int64_t records_per_token = 1) {
+  return std::max(BerthLayout::kLeastRows, records_per_token) * round_up(record_bytes, kLineBytes) +
+         4 * kLineBytes;
+}
+
+void require_message(const Node& node, int64_t bytes, const std::string& what) {
+  if (bytes <= node.net.chunk_bytes) return;
+  reject(what, ", too many for messages of ", node.net.chunk_bytes,
+         " bytes between nodes; raise message_bytes to ", bytes, ", or size the exchange for this shape");
+}
+
+ListLayout fit_lists(const Node& node, const Shape& shape) {
+  const Shape wide = widest(node, shape);
+  if (!node.across()) return ListLayout::make(wide, node.layout.data_bytes);
+  const int64_t fixed = list_message_bytes(wide, 0);
+  const int64_t per_block = list_message_bytes(wide, 1) - fixed;
+  require_message(node, fixed + per_block,
+                  concat("the routing has ", shape.width, " columns and ", shape.experts, " experts"));
+  return ListLayout::make(wide, node.layout.data_bytes,
+                          std::min(ListLayout::kMostBlocks, (node.net.chunk_bytes - fixed) / per_block));
+}
+
+RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, int64_t record_bytes,
+                       int32_t records_per_token = 1) {
+  if (!node.across()) return {};
+  require_message(node, row_message_bytes(record_bytes, records_per_token),
+                  concat(name, " has rows of ", row_bytes, " bytes"));
+  RowMessage message = RowMessage::make(node.net.chunk_bytes, record_bytes);
+  message.chunks.tokens /= records_per_token;
+  return message;
+}
+
+/// As the largest possible node has it.
+Shape shape_of(const Sizing& sizing, bool is_map) {
+  require_range("ranks", sizing.ranks, 1, kMaxRanks);
+  require_range("num_experts", sizing.num_experts, 1, kMaxExperts);
+  require_range("hidden", sizing.hidden, 1, kMaxRowBytes / 4);
+  require_range("topk", sizing.topk, 1, kMaxTopk);
+  require_range("max_tokens", sizing.max_tokens, 1, kMaxTokens);
+  Shape shape = Shape::make(static_cast<int32_t>(sizing.ranks), static_cast<int32_t>(sizing.num_experts),
+                            static_cast<int32_t>(sizing.topk), is_map, Layout::kExpert);
+  shape.node_ranks = std::min(shape.ranks, kMaxNodeRanks);
+  return shape;
+}
+
+}  // namespace
+
+void check_pointer(const char* name, const void* pointer, int64_t elements, int64_t alignment) {
+  if (elements == 0) return;
+  if (pointer == nullptr) reject(name, " is null; pass memory for its ", elements, " elements");
+  if (reinterpret_cast<std::uintptr_t>(pointer) % alignment != 0) {
+    reject(name, " is at ", pointer, "; align it to its element size, ", alignment);
+  }
+}
+
+bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,
+                 std::initializer_list<int64_t> sizes) {
+  int64_t bits = 0;
+  for (const void* pointer : pointers) bits |= reinterpret_cast<std::intptr_t>(pointer);
+  for (const int64_t size : sizes) bits |= size;
+  return bits % unit == 0;
+}
+
+Field check_rows(const char* name, const Rows& rows) {
+  const int64_t element = size_of(rows.type);
+  if (rows.columns < 1 || rows.columns > kMaxRowBytes / element) {
+    reject(name, " has ", rows.columns, " columns; use from 1 to ", kMaxRowBytes / element);
+  }
+  const int64_t bytes = rows.columns * element;
+  const int64_t stride = rows.stride_bytes == Rows::kDense ? bytes : rows.stride_bytes;
+  if (stride < 0 || stride % element != 0) {
+    reject(name, " has a stride of ", stride, " bytes; use a multiple of ", element, " that is 0 or more");
+  }
+  check_pointer(name, rows.data, rows.count * rows.columns, element);
+  return {static_cast<const std::byte*>(rows.data), stride, nullptr, bytes, 0};
+}
+
+Shape check_shape(const Routing& routing, int ranks, Layout layout) {
+  const bool is_map = routing.kind == Routing::Kind::kMap;
+  require_range("num_experts", routing.num_experts, 1, kMaxExperts);
+  if (!is_map) require_range("topk", routing.topk, 1, kMaxTopk);
+  return Shape::make(ranks, static_cast<int32_t>(routing.num_experts), static_cast<int32_t>(routing.topk),
+                     is_map, layout);
+}
+
+Shape check_routing(const DispatchArgs& args, const Node& node) {
+  const Routing& routing = args.routing;
+  Shape shape = check_shape(routing, node.group_ranks, args.layout);
+  require_range("align", args.align, 1, kMaxRows);
+  if (args.layout == Layout::kRank && args.align != 1) {
+    reject("align is ", args.align, ", but the rank layout has no padding; use 1, or the expert layout");
+  }
+  if (args.layout == Layout::kMasked && !args.capacity) {
+    reject("capacity is not set, but the masked layout needs it; pass the rows for each expert");
+  }
+  shape.node_ranks = node.ranks;
+  if (args.capacity) {
+    require_range("capacity", *args.capacity, 0,
+                  kMaxRows / (args.layout == Layout::kMasked ? shape.experts_per_rank : 1));
+  }
+  const int64_t id_bytes = routing.kind == Routing::Kind::kInt64 ? 8 : 4;
+  check_pointer("routing", routing.data, args.x.count * shape.width, shape.is_map ? 1 : id_bytes);
+  return shape;
+}
+
+void fit_dispatch(const Node& node, DispatchCall& call) {
+  const Shape& shape = call.plan.route.shape;
+  Field(&fields)[kFields] = call.fields;
+  fields[1].offset = round_up(fields[0].bytes, 16);
+  call.record_bytes = round_up(fields[1].offset + fields[1].bytes, 16);
+  call.plan.lists = fit_lists(node, shape);
+  call.ring = Ring::make(node.layout, call.plan.lists.bytes, shape.seats(), call.record_bytes, 1);
+  require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes);
+  call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, call.record_bytes);
+  call.parcel_tokens = most_parcel_tokens(shape);
+  if (node.push) call.parcel_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
+  call.aligned =
+      all_aligned(16, {fields[0].input}, {fields[0].input_stride, fields[0].bytes, call.quantizer.columns}) &&
+      all_aligned(4, {fields[1].input}, {fields[1].input_stride, fields[1].bytes});
+}
+
+bool makes_parcel(const Node& node, const DispatchCall& call) {
+  const int32_t tokens = call.plan.route.tokens;
+  // The receivers count their rows in 32 bits.
+  if (tokens > call.parcel_tokens || call.plan.align > kMostQuickAlign) return false;
+  const int64_t bytes = Parcel(call.plan.route.shape, tokens).record_at(tokens, call.record_bytes);
+  return bytes <= (node.push ? call.parcel_pitch : node.layout.data_bytes) &&
+         (!node.across() || bytes <= node.net.berths.parcel_bytes);
+}
+
+void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
+  const Shape& shape = call.route.shape;
+  call.scalars_offset = round_up(call.row_bytes, 16);
+  const int64_t scalar_bytes = call.has_scalars ? shape.most_columns() * 4 : 0;
+  const auto ring = [&](int32_t seats) {
+    return Ring::make(node.layout, 0, seats, call.scalars_offset + scalar_bytes, seats);
+  };
+  const int32_t most_seats = call.passes_on() ? shape.width : widest(node, shape).seats();
+  call.ring = ring(call.passes_on() ? shape.width : shape.seats());
+  if (call.passes_on() && node.across()) {
+    require_fit(call.ring, "y", call.row_bytes, kChunksHeld);
+    call.message =
+        fit_message(node, "y", call.row_bytes, call.scalars_offset + int64_t{sizeof(ColumnSet)}, shape.width);
+    call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.places / kChunksHeld);
+  } else {
+    require_fit(ring(most_seats), "y", call.row_bytes);
+    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + most_seats * scalar_bytes);
+  }
+
+  if (call.has_scalars || (node.across() && !rank_partials)) return;
+  call.quick_tokens = std::min(ring(most_seats).places, kMostQuickTokens);
+  if (!node.across()) return;
+  const int64_t indices = std::min<int64_t>(Chunks::kMostTokens, node.net.berths.parcel_bytes / 4);
+  call.quick_tokens = std::min(call.quick_tokens, static_cast<int32_t>(indices) / node.net.most_node_ranks);
+}
+
+int32_t slice_tokens(const Node& node, const CombineCall& call) {
+  if (!node.across()) return 0;
+  const int64_t places = std::min({node.net.berths.data_bytes / call.ring.place_bytes,
+                                   BerthLayout::kFlags / call.ring.seats, int64_t{call.ring.places}});
+  const int32_t chunk = call.message.chunks.tokens;
+  // Even slices. The ring's least two places serve slices of one token.
+  return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(places / kRoundsHeld))));
+}
+
+int64_t window_bytes_for(const Sizing& sizing) {
+  const Shape ids = shape_of(sizing, false);
+  const Shape map = shape_of(sizing, true);
+  const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
+
+  // A small batch has a record for each seat of each token: its partials, or its parcels if they are pushed.
+  constexpr int64_t kMostQuickBytes = 30'000'000;
+  const auto tokens = static_cast<int32_t>(std::min<int64_t>(sizing.max_tokens, kMostQuickTokens));
+  const int64_t quick = round_up(Parcel(ids, tokens).record_at(tokens, row), kLineBytes) * ids.seats();
+  // A large one passes through the ring in two laps, beside its lists.
+  const int64_t rows = ceil_div<int64_t>(sizing.max_tokens, 2) * row;
+  const int64_t dispatch = rows + ListLayout::make(ids, rows + rows / (ListLayout::kShare - 1)).bytes;
+  // The widest token: FP32, from every rank, with scalars.
+  const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.most_columns(), ids.width), kLineBytes);
+  const int64_t least = 2 * std::max({ListLayout::block_bytes(map), ListLayout::block_bytes(ids),
+                                      Ring::kLeastPlaces * widest * std::max(map.seats(), ids.seats())});
+  // Across nodes, a combine that rounds once holds every row of a few tokens, which may be FP32.
+  const int64_t rows_apart = kChunksHeld * 2 * row * ids.width;
+  return WindowLayout::window_bytes_with(
+      std::max({dispatch, std::min(quick, kMostQuickBytes), least + kLineBytes, rows_apart}));
+}
+
+int64_t least_message_bytes(const Sizing& sizing) {
+  int64_t least = row_message_bytes(sizing.hidden * 4 + 32, shape_of(sizing, false).width);
+  for (const bool is_map : {false, true}) {
+    const Shape shape = shape_of(sizing, is_map);
+    const int64_t widest =
+        round_up(sizing.hidden * 4, 16) + int64_t{4} * shape.seats() * shape.most_columns();
+    least = std::max({least, list_message_bytes(shape, 1), row_message_bytes(widest)});
+  }
+  return least;
+}
+
+int64_t message_bytes_for(const Sizing& sizing) {
+  const int64_t least = least_message_bytes(sizing);
+  return least <= kLeastMessageBytes ? 0 : std::clamp(least, kMostMessageBytes, kMaxMessageBytes);
+}
+
+int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes) {
+  const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / other_nodes);
+  return round_up(std::clamp(wanted, kLeastMessageBytes, kMostMessageBytes), kLineBytes);
+}
+
+int64_t default_parcel_bytes(const WindowLayout& layout, int nodes) {
+  // A rank's partials fill about a slot, and are spread over the nodes.
+  return round_up(std::min(layout.data_bytes, kAllMessagesBytes) / nodes, kLineBytes);
+}
+
+}  // namespace ferry

@@ -1,0 +1,38 @@
+// Checks a call's sizes, and fits its lists and rows into a slot and into messages.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+
+#include "common/calls.hpp"
+#include "ferry/exchange.hpp"
+
+namespace ferry {
+
+/// Offsets within a row are 32-bit in the kernels.
+inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
+inline constexpr int64_t kMaxMessageBytes = int64_t{1} << 30;
+
+/// The matrix as a field without an output. `name` is the argument's, for errors.
+bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,
+                 std::initializer_list<int64_t> sizes);
+Field check_rows(const char* name, const Rows& rows);
+Shape check_shape(const Routing& routing, int ranks, Layout layout);
+Shape check_routing(const DispatchArgs& args, const Node& node);
+void check_pointer(const char* name, const void* pointer, int64_t elements, int64_t alignment);
+
+// A call that does not fit one node fits none, so all ranks reject it.
+
+/// Sets the lists, the ring, the records and the message.
+void fit_dispatch(const Node& node, DispatchCall& call);
+bool makes_parcel(const Node& node, const DispatchCall& call);
+/// Sets the ring, the scalars' offset, the message, and the tokens of a quick call.
+void fit_combine(const Node& node, bool rank_partials, CombineCall& call);
+/// Once the ring's places are final.
+int32_t slice_tokens(const Node& node, const CombineCall& call);
+
+int64_t least_message_bytes(const Sizing& sizing);
+int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes);
+int64_t default_parcel_bytes(const WindowLayout& layout, int nodes);
+
+}  // namespace ferry

@@ -1,0 +1,35 @@
+// A courier for ranks that are threads, with the least that a real one promises. Its writes leave late and in
+// any order, read their source only then, and are lost if their rank closes first.
+#pragma once
+
+#include <functional>
+
+#include "common/wire.hpp"
+#include "net/transport.hpp"
+
+namespace ferry::test {
+
+/// What `Network::port` points to. Any lane of any worker may call it.
+class SimulatedPort {
+ public:
+  virtual ~SimulatedPort() = default;
+
+  static SimulatedPort& at(const void* port) { return *static_cast<SimulatedPort*>(const_cast<void*>(port)); }
+
+  /// With no bytes, a signal alone.
+  virtual void post(const Shipment& shipment) = 0;
+  virtual bool has_reached(Signal signal) = 0;
+  virtual uint64_t settle(const Backlog& backlog) = 0;
+};
+
+struct CourierHabits {
+  unsigned seed = 0;
+  bool maps = true;
+  /// Like NVSHMEM, it settles by waiting for all its writes. Else it counts them, like GIN.
+  bool quiets = false;
+  std::function<bool(const Shipment&)> loses{};
+};
+
+std::shared_ptr<Provider> make_simulated_courier(const CourierHabits& habits);
+
+}  // namespace ferry::test

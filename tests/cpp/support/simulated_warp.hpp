@@ -1,0 +1,203 @@
+// A warp on a CPU: its lanes are coroutines of one thread, which take turns between collective calls.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <barrier>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "common/packet.hpp"
+#include "backend/cpu/host_memory.hpp"
+#include "support/simulated_gpu_transport.hpp"
+
+namespace ferry::test {
+
+/// What the workers of a block share.
+class SimulatedCrew {
+ public:
+  explicit SimulatedCrew(int mates) : bits_(mates), barrier_(mates) {}
+
+  int mates() const { return static_cast<int>(bits_.size()); }
+  std::byte* scratch() { return scratch_.data(); }
+
+  bool rally(int mate, bool bit) {
+    bits_[mate] = bit ? 1 : 0;
+    barrier_.arrive_and_wait();
+    const bool all = std::count(bits_.begin(), bits_.end(), 0) == 0;
+    barrier_.arrive_and_wait();
+    return all;
+  }
+
+ private:
+  std::vector<int> bits_;
+  std::barrier<> barrier_;
+  std::vector<std::byte> scratch_ = std::vector<std::byte>(kScratchBytes, std::byte{0xa5});
+};
+
+template <int kCount>
+class SimulatedTeam : public HostMemory {
+ public:
+  static constexpr int kLanes = kCount;
+  static constexpr uint32_t kPollsPerCheck = 4;
+
+  SimulatedTeam(SimulatedCrew& shared, int mate, int crew, int crews, unsigned seed)
+      : shared_(shared), mate_(mate), crew_(crew), crews_(crews), random_(seed) {
+    working_.fill(crews);
+  }
+
+  /// Runs `body` in every lane. The lanes go in a new order each time, which shows a missing `sync`.
+  void run(const std::function<void()>& body) {
+    if constexpr (kLanes == 1) return body();
+    body_ = &body;
+    current = this;
+    const std::unique_ptr<char[]> stacks(new char[kLanes * kStackBytes]);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      getcontext(&lanes_[lane]);
+      lanes_[lane].uc_stack = {stacks.get() + lane * kStackBytes, 0, kStackBytes};
+      makecontext(&lanes_[lane], enter, 0);
+    }
+    std::array<int, kLanes> order{};
+    std::iota(order.begin(), order.end(), 0);
+    do {
+      std::shuffle(order.begin(), order.end(), random_);
+      for (const int lane : order) swapcontext(&scheduler_, &lanes_[lane_ = lane]);
+      if (std::count(calls_.begin(), calls_.end(), calls_[0]) != kLanes) {
+        std::fputs("the lanes of a warp made different collective calls\n", stderr);
+        std::abort();
+      }
+      posted_ = posting_;
+    } while (calls_[0] != Call::kExit);
+  }
+
+  int lane() const { return lane_; }
+  int mate() const { return mate_; }
+  int mates() const { return shared_.mates(); }
+  int crew() const { return crew_; }
+  int crews() const { return crews_; }
+  int worker() const { return mate_ * working_[lane_] + crew_; }
+  int workers() const { return mates() * working_[lane_]; }
+  bool narrow(int crews) {
+    working_[lane_] = crews;
+    return crew_ < crews;
+  }
+  std::byte* scratch() const { return shared_.scratch(); }
+  bool rally(bool bit) {
+    const bool all = ballot(!bit) == 0;
+    return shuffle(lane_ == 0 && shared_.rally(mate_, all), 0);
+  }
+
+  void sync() { post(Call::kSync, 0); }
+  void acquire() { post(Call::kAcquire, 0); }
+  void release() { post(Call::kRelease, 0); }
+  uint32_t ballot(bool bit) {
+    post(Call::kBallot, int32_t{bit});
+    return lanes_with(1);
+  }
+  uint32_t match(int32_t key) {
+    post(Call::kMatch, key);
+    return lanes_with(key);
+  }
+  template <class T>
+  T shuffle(T value, int from) {
+    post(Call::kShuffle, value);
+    return posted<T>(from);
+  }
+
+  template <class T>
+  static T add(T* word, T amount) {
+    return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
+  }
+  static void set_bits(uint32_t* word, uint32_t bits) {
+    std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
+  }
+
+  void put(const void* port, const Shipment& shipment) {
+    sync();
+    if (lane_ == 0) SimulatedPort::at(port).post(shipment);
+    sync();
+  }
+  static void advance(const void* port, int32_t rank, Signal signal) {
+    SimulatedPort::at(port).post({rank, 0, nullptr, 0, 0, signal});
+  }
+  static bool has_reached(const void* port, Signal signal) {
+    return SimulatedPort::at(port).has_reached(signal);
+  }
+  uint64_t settle(const void* port, const Backlog& backlog) {
+    sync();
+    return SimulatedPort::at(port).settle(backlog);
+  }
+
+  static void wake_peers() {}
+  void idle(uint32_t polls) const {
+    if (lane_ != 0) return;
+    if (polls < 16) return std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  void fill(std::byte* to, uint8_t byte, int64_t bytes) const {
+    for (int64_t i = lane_; i < bytes; i += kLanes) to[i] = std::byte{byte};
+  }
+  void copy(void* to, const void* from, int64_t bytes) const {
+    if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) std::abort();
+    for (int64_t i = int64_t{lane_} * 16; i < bytes; i += int64_t{kLanes} * 16) {
+      std::memcpy(static_cast<std::byte*>(to) + i, static_cast<const std::byte*>(from) + i, 16);
+    }
+  }
+
+ private:
+  enum class Call { kSync, kAcquire, kRelease, kBallot, kMatch, kShuffle, kExit };
+  using Value = std::array<std::byte, 32>;
+  static constexpr size_t kStackBytes = size_t{64} << 10;
+  static inline thread_local SimulatedTeam* current = nullptr;
+
+  static void enter() {
+    (*current->body_)();
+    current->post(Call::kExit, 0);
+  }
+
+  template <class T>
+  void post(Call call, const T& value) {
+    static_assert(sizeof(T) <= sizeof(Value));
+    std::memcpy((kLanes == 1 ? posted_ : posting_)[lane_].data(), &value, sizeof value);
+    calls_[lane_] = call;
+    if constexpr (kLanes > 1) swapcontext(&lanes_[lane_], &scheduler_);
+  }
+
+  template <class T>
+  T posted(int lane) const {
+    T value;
+    std::memcpy(&value, posted_.at(lane).data(), sizeof value);
+    return value;
+  }
+
+  uint32_t lanes_with(int32_t key) const {
+    uint32_t bits = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      bits |= static_cast<uint32_t>(posted<int32_t>(lane) == key) << lane;
+    }
+    return bits;
+  }
+
+  SimulatedCrew& shared_;
+  int mate_;
+  int crew_;
+  int crews_;
+  std::array<int, kLanes> working_{};
+  std::minstd_rand random_;
+  int lane_ = 0;
+  const std::function<void()>* body_ = nullptr;
+  ucontext_t scheduler_{};
+  std::array<ucontext_t, kLanes> lanes_{};
+  std::array<Call, kLanes> calls_{};
+  std::array<Value, kLanes> posting_{};
+  std::array<Value, kLanes> posted_{};
+};
+
+}  // namespace ferry::test
