@@ -157,7 +157,7 @@ struct CombineArgs {
 
   /// The ids that `topk_weights` belong to, if they may differ from the dispatch's. A token's row counts only
   /// if its expert is among them, in any column. An id that the dispatch lacked is a later `Error`.
-  struct Choices {
+  struct GivenIds {
     Routing ids{};             ///< Its `num_experts` is ignored.
     float* scratch = nullptr;  ///< Shaped like the dispatch's routing, and in use until the call has run.
   };
@@ -186,9 +186,9 @@ struct CombineArgs {
   std::array<const void*, 2> biases{};  ///< Each null, or shaped like `out`. A token's sum starts with them.
   std::int64_t* wait_ns = nullptr;      ///< As in a dispatch.
 
-  std::optional<Choices> choices{};  ///< With `topk_weights`, which are then shaped like these ids.
-  std::optional<Copy> copy{};        ///< For `send`. With it, `y` is free to change after the send half.
-  bool flag = false;                 ///< All ranks can learn of it from `Exchange::flag_heard`.
+  std::optional<GivenIds> given_ids{};  ///< With `topk_weights`, which are then shaped like these ids.
+  std::optional<Copy> copy{};           ///< For `send`. With it, `y` is free to change after the send half.
+  bool flag = false;                    ///< All ranks can learn of it from `Exchange::flag_heard`.
 };
 
 /// A call whose send half is queued. Its arguments' memory must stay as it is until the receive half has run.

@@ -2,9 +2,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
-#include "runtime/estimate_traffic.hpp"
 #include "inspection.hpp"
 #include "routings.hpp"
+#include "runtime/estimate_traffic.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -14,17 +14,17 @@ namespace {
 
 using Ids = nb::ndarray<std::int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-void construct_forecast(Forecast* self, int64_t ranks, int64_t num_experts, int64_t hidden, int64_t topk,
+void construct_estimate(Estimate* self, int64_t ranks, int64_t num_experts, int64_t hidden, int64_t topk,
                         int64_t max_tokens, int64_t ranks_per_node, int64_t tokens, bool on_cpu, bool staged,
                         bool push, Layout layout, Quantize quantize, bool has_capacity, bool rank_partials) {
   const Sizing sizing{ranks, num_experts, hidden, topk, max_tokens};
-  new (self) Forecast(
+  new (self) Estimate(
       {sizing, ranks_per_node, tokens, on_cpu, staged, push, layout, quantize, has_capacity, rank_partials});
 }
 
 }  // namespace
 
-void define_forecasts(nb::module_& module) {
+void define_estimates(nb::module_& module) {
   nb::enum_<Popularity>(module, "Popularity")
       .value("UNIFORM", Popularity::kUniform)
       .value("GROUP_LIMITED", Popularity::kGroupLimited)
@@ -46,24 +46,24 @@ void define_forecasts(nb::module_& module) {
       .def_ro("credit_bytes", &RankTraffic::credit_bytes)
       .def_ro("messages", &RankTraffic::messages);
   nb::class_<CallTraffic>(module, "CallTraffic")
-      .def_ro("quick", &CallTraffic::quick)
+      .def_ro("quick", &CallTraffic::low_latency)
       .def_ro("ranks", &CallTraffic::ranks);
-  nb::class_<Forecast>(module, "Forecast")
-      .def("__init__", construct_forecast, "ranks"_a, "num_experts"_a, "hidden"_a, "topk"_a, "max_tokens"_a,
+  nb::class_<Estimate>(module, "Forecast")
+      .def("__init__", construct_estimate, "ranks"_a, "num_experts"_a, "hidden"_a, "topk"_a, "max_tokens"_a,
            "ranks_per_node"_a, "tokens"_a, "on_cpu"_a, "staged"_a, "push"_a, "layout"_a, "quantize"_a,
            "has_capacity"_a, "rank_partials"_a)
       .def("route",
-           [](Forecast& self, int source, const Ids& ids) {
+           [](Estimate& self, int source, const Ids& ids) {
              self.route(source, {ids.data(), ids.size()});
            })
       .def("footprints",
-           [](const Forecast& self) {
+           [](const Estimate& self) {
              std::vector<Footprint> all(self.nodes().ranks());
              for (int rank = 0; rank < self.nodes().ranks(); ++rank) all[rank] = self.rank(rank).footprint;
              return all;
            })
       .def("members",
-           [](const Forecast& self) {
+           [](const Estimate& self) {
              std::vector<std::vector<int>> all(self.nodes().count());
              for (int node = 0; node < self.nodes().count(); ++node) all[node] = self.nodes().members(node);
              return all;

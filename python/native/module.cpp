@@ -11,8 +11,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "block.hpp"
-#include "runtime/impl.hpp"
 #include "inspection.hpp"
+#include "runtime/impl.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -30,7 +30,7 @@ using RoutingTuple = std::tuple<Address, Routing::Kind, std::int64_t, std::int64
                                 std::optional<std::int64_t>>;
 
 /// Address, kind, topk, and the address of the scratch memory.
-using ChoicesTuple = std::tuple<Address, Routing::Kind, std::int64_t, Address>;
+using GivenIdsTuple = std::tuple<Address, Routing::Kind, std::int64_t, Address>;
 
 template <class T = void>
 T* pointer(Address address) {
@@ -67,7 +67,7 @@ std::shared_ptr<Impl> construct(int rank, int size, const nb::callable& all_gath
 
 double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_gather, std::int64_t bytes) {
   const nb::gil_scoped_release released;
-  return self.gateway()->plain_write_rate(to_group(rank, size, all_gather), bytes);
+  return self.net_context()->plain_write_rate(to_group(rank, size, all_gather), bytes);
 }
 
 /// `allocate` returns the address of a tensor, and keeps the tensor alive. The caller keeps it and `block`
@@ -130,7 +130,7 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
                       std::optional<std::tuple<Address, std::int64_t, std::int64_t>> ready,
                       bool rank_partials, int num_sms, Summation summation, Address topk_weights,
                       std::pair<Address, Address> biases, Address wait_ns, Address stream,
-                      const std::optional<ChoicesTuple>& choices,
+                      const std::optional<GivenIdsTuple>& choices,
                       std::optional<std::pair<Address, bool>> copy, bool flag) {
   CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
                                               .route = route,
@@ -155,7 +155,7 @@ void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route,
   }
   if (choices) {
     const auto& [ids, kind, topk, scratch] = *choices;
-    args.choices = {{pointer(ids), kind, topk}, pointer<float>(scratch)};
+    args.given_ids = {{pointer(ids), kind, topk}, pointer<float>(scratch)};
   }
   if (copy) args.copy = {pointer(copy->first), copy->second};
 }
@@ -165,9 +165,9 @@ CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk
   args.y.data = pointer(y);
   args.out = pointer(out);
   args.topk_weights = pointer<const float>(topk_weights);
-  if (args.choices) {
-    args.choices->ids.data = pointer(ids);
-    args.choices->scratch = pointer<float>(scratch);
+  if (args.given_ids) {
+    args.given_ids->ids.data = pointer(ids);
+    args.given_ids->scratch = pointer<float>(scratch);
   }
   if (args.copy) args.copy->rows = pointer(copy);
   args.route = route;
@@ -175,10 +175,11 @@ CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk
   return args;
 }
 
-void census(Impl& self, Address ids, Routing::Kind kind, std::int64_t tokens, std::int64_t topk,
-            std::int64_t experts, int ranks, int group_ranks, Address counts, Address map, Address stream) {
-  self.census({pointer(ids), kind, topk, experts}, tokens, ranks, group_ranks, pointer<std::int32_t>(counts),
-              pointer<std::byte>(map), pointer(stream));
+void dispatch_layout(Impl& self, Address ids, Routing::Kind kind, std::int64_t tokens, std::int64_t topk,
+                     std::int64_t experts, int ranks, int group_ranks, Address counts, Address map,
+                     Address stream) {
+  self.dispatch_layout({pointer(ids), kind, topk, experts}, tokens, ranks, group_ranks,
+                       pointer<std::int32_t>(counts), pointer<std::byte>(map), pointer(stream));
 }
 
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
@@ -356,7 +357,7 @@ void define(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   define_calls(module)
       .def(nb::new_(&construct))
-      .def("census", census, released)
+      .def("dispatch_layout", dispatch_layout, released)
       .def("allocate", allocate)
       .def("allocate_on_cpu",
            [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })
@@ -391,10 +392,11 @@ void define(nb::module_& module) {
       .def("stats", stats)
       .def("window_bytes", &Impl::window_bytes)
       .def("num_sms", &Impl::num_sms)
-      .def("most_default_sms", [](Impl& self) { return self.connection().most_default_sms; })
+      .def("most_default_sms", [](Impl& self) { return self.connection().max_default_sms; })
       .def("cycles_per_ns", [](Impl& self) { return self.connection().cycles_per_ns; })
       .def("nodes", &Impl::nodes)
-      .def("network", [](Impl& self) { return self.gateway() != nullptr ? self.gateway()->describe() : ""; })
+      .def("network",
+           [](Impl& self) { return self.net_context() != nullptr ? self.net_context()->describe() : ""; })
       .def("plain_write_rate", plain_write_rate);
 }
 

@@ -2,10 +2,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "common/text.hpp"
-#include "inspection.hpp"
 #include "bootstrap/nic_choice.hpp"
 #include "bootstrap/windows.hpp"
+#include "common/text.hpp"
+#include "inspection.hpp"
 #include "net/selection.hpp"
 
 #ifdef FERRY_WITH_CUDA
@@ -95,11 +95,11 @@ nb::list list_gpus() {
     check(cudaGetDeviceProperties(&gpu, device), "reading the GPU's properties");
     std::vector<std::string> peers(devices);
     for (int peer = 0; peer < devices; ++peer) peers[peer] = link_between(device, peer);
-    all.append(dict_of("name"_a = std::string(gpu.name),
-                       "architecture"_a = concat("SM", gpu.major, gpu.minor),
-                       "sms"_a = gpu.multiProcessorCount, "memory_bytes"_a = gpu.totalGlobalMem,
-                       "pci"_a = pci_address_of(device),
-                       "why_no_rdma"_a = std::string(NicAccess(device).obstacle()), "peers"_a = peers));
+    all.append(
+        dict_of("name"_a = std::string(gpu.name), "architecture"_a = concat("SM", gpu.major, gpu.minor),
+                "sms"_a = gpu.multiProcessorCount, "memory_bytes"_a = gpu.totalGlobalMem,
+                "pci"_a = pci_address_of(device),
+                "why_no_rdma"_a = std::string(NicAccess(device).unavailable_reason()), "peers"_a = peers));
   }
   return all;
 }

@@ -1,4 +1,4 @@
-// What an exchange needs from the processor that runs its workers.
+// What an exchange needs from the processor that runs its warps.
 #pragma once
 
 #include <chrono>
@@ -6,33 +6,33 @@
 #include <functional>
 #include <memory>
 
+#include "bootstrap/windows.hpp"
 #include "common/calls.hpp"
 #include "common/settings.hpp"
 #include "ferry/exchange.hpp"
-#include "bootstrap/windows.hpp"
 
 namespace ferry {
 
 class Device {
  public:
   struct Connection {
-    bool movable = false;  ///< Whether `relocate` works.
-    bool linger = false;   ///< See `Node::linger`.
+    bool movable = false;        ///< Whether `relocate` works.
+    bool await_readers = false;  ///< See `Node::await_readers`.
     /// Whether the link, and not the work of summing, limits a combine. Reading experts' rows in place
-    /// then costs more than it saves, as it moves a row per choice.
+    /// then costs more than it saves, as it moves a row per top-k entry.
     bool link_bound = false;
     bool slow_link = false;  ///< Whether some peer is across PCIe. See `Node::push`.
     int num_sms = 0;
-    int most_default_sms = 0;  ///< The most that leave room for other kernels.
+    int max_default_sms = 0;  ///< The most that leave room for other kernels.
     double cycles_per_ns = 1;
   };
 
   struct NetworkTraits {
-    std::chrono::microseconds spin{};  ///< See `ProxyHabits`.
+    std::chrono::microseconds spin{};  ///< See `ProxyOptions`.
     std::chrono::microseconds longest_nap{};
     int cuda_device = -1;
     std::string pci{};
-    std::string obstacle{};  ///< Why no NIC can write to the window, if none can.
+    std::string unavailable_reason{};  ///< Why no NIC can write to the window, if none can.
   };
 
   /// One kernel of a step across nodes, for `cudaLaunchKernel`. Its arguments are those in kernels.hpp.
@@ -81,7 +81,7 @@ class Device {
   virtual void use_kernels(const std::function<void(const Launch&)>& /*launch*/) {}
 
   /// Of a ring that fits the window, the places worth using. It must not depend on the rank.
-  virtual int32_t places_to_use(const Ring& ring) const { return ring.places; }
+  virtual int32_t ring_depth_to_use(const Ring& ring) const { return ring.depth; }
 
   /// Whether a step has ended when its method returns.
   virtual bool synchronous() const { return true; }
@@ -97,7 +97,7 @@ class Device {
   virtual void call(Stream /*stream*/, const std::function<void()>& queue) { queue(); }
 
   /// Not a step of a call, so it needs no order among those.
-  virtual void census(const Node& node, const CensusCall& call, Stream stream) = 0;
+  virtual void dispatch_layout(const Node& node, const DispatchLayoutCall& call, Stream stream) = 0;
   virtual void plan(const Node& node, const PlanCall& call, Stream stream) = 0;
   virtual void dispatch(const Node& node, const DispatchCall& call, Stream stream) = 0;
   virtual void combine(const Node& node, const CombineCall& call, Stream stream) = 0;
@@ -119,11 +119,11 @@ class Device {
   virtual void write(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 
   virtual NetworkTraits network_traits() = 0;
-  /// Zeroed host memory, aligned to a page, that the workers can reach.
+  /// Zeroed host memory, aligned to a page, that the warps can reach.
   virtual Buffer allocate_host(int64_t bytes) = 0;
   /// A dmabuf for part of the window, if there can be one.
   virtual Descriptor export_to_nics(std::byte* /*base*/, int64_t /*bytes*/) { return {}; }
-  /// These two are for the proxy's thread. See `ProxyHabits`.
+  /// These two are for the proxy's thread. See `ProxyOptions`.
   virtual void flush_arrivals() {}
   virtual void wake(const Node& /*node*/) {}
 };

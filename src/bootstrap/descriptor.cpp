@@ -10,8 +10,8 @@
 #include <system_error>
 
 #include "common/text.hpp"
-#include "ferry/error.hpp"
 #include "fault/socket_address.hpp"
+#include "ferry/error.hpp"
 
 namespace ferry {
 namespace {
@@ -54,7 +54,7 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-Mailbox::Mailbox(double timeout_seconds)
+DescriptorSocket::DescriptorSocket(double timeout_seconds)
     : timeout_seconds_(timeout_seconds), address_(random_word()), listener_(open_socket()) {
   const SocketAddress name = SocketAddress::on_host(address_);
   if (bind(listener_.get(), name.get(), name.length) != 0) {
@@ -63,7 +63,7 @@ Mailbox::Mailbox(double timeout_seconds)
   if (listen(listener_.get(), SOMAXCONN) != 0) throw_system_error("listen");
 }
 
-Descriptor Mailbox::open_socket() const {
+Descriptor DescriptorSocket::open_socket() const {
   Descriptor result(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (!result) throw_system_error("socket");
   const timeval timeout{static_cast<time_t>(timeout_seconds_) + 1, 0};
@@ -75,7 +75,7 @@ Descriptor Mailbox::open_socket() const {
   return result;
 }
 
-void Mailbox::send(std::uint64_t address, int sender, const Descriptor& descriptor) const {
+void DescriptorSocket::send(std::uint64_t address, int sender, const Descriptor& descriptor) const {
   const Descriptor connection = open_socket();
   const SocketAddress name = SocketAddress::on_host(address);
   if (TEMP_FAILURE_RETRY(connect(connection.get(), name.get(), name.length)) != 0) {
@@ -96,9 +96,9 @@ void Mailbox::send(std::uint64_t address, int sender, const Descriptor& descript
   }
 }
 
-Mailbox::Letter Mailbox::receive() const {
-  constexpr int kMostStrangers = 1024;
-  for (int attempt = 0; attempt < kMostStrangers; ++attempt) {
+DescriptorSocket::Received DescriptorSocket::receive() const {
+  constexpr int kMaxRemoteRanks = 1024;
+  for (int attempt = 0; attempt < kMaxRemoteRanks; ++attempt) {
     const Descriptor connection(TEMP_FAILURE_RETRY(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)));
     if (!connection) throw_system_error("waiting for a peer's window", "check that all ranks are alive");
     if (!same_user(connection)) continue;

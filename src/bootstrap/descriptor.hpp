@@ -30,19 +30,19 @@ class Descriptor {
 
 /// A Unix socket in the abstract namespace, which leaves no file behind. It trades descriptors only
 /// with processes of the same user.
-class Mailbox {
+class DescriptorSocket {
  public:
-  struct Letter {
+  struct Received {
     int sender;
     Descriptor descriptor;
   };
 
-  explicit Mailbox(double timeout_seconds);
+  explicit DescriptorSocket(double timeout_seconds);
 
   std::uint64_t address() const { return address_; }
   /// Does not wait for the receiver.
   void send(std::uint64_t address, int sender, const Descriptor& descriptor) const;
-  Letter receive() const;
+  Received receive() const;
 
  private:
   Descriptor open_socket() const;

@@ -9,16 +9,16 @@
 namespace ferry {
 namespace {
 
-struct Lineage {
+struct ForkState {
   std::mutex mutex;  ///< Held across a fork, so that the child finds `descriptors` whole.
   std::vector<int> descriptors;
   std::uint64_t generation = 0;  ///< It changes only in a new child, which has one thread.
 };
 
 /// Never destroyed, since an exchange may be a static too.
-Lineage& lineage() {
-  static Lineage* const kLineage = [] {
-    static auto* const made = new Lineage;
+ForkState& fork_state() {
+  static ForkState* const kForkState = [] {
+    static auto* const made = new ForkState;
     pthread_atfork([] { made->mutex.lock(); }, [] { made->mutex.unlock(); },
                    [] {
                      for (const int number : made->descriptors) close(number);
@@ -28,23 +28,23 @@ Lineage& lineage() {
                    });
     return made;
   }();
-  return *kLineage;
+  return *kForkState;
 }
 
 }  // namespace
 
-Birthplace::Birthplace() : generation_(lineage().generation) {}
+ForkGuard::ForkGuard() : generation_(fork_state().generation) {}
 
-bool Birthplace::inherited() const { return generation_ != lineage().generation; }
+bool ForkGuard::inherited() const { return generation_ != fork_state().generation; }
 
 ClosedInChildren::ClosedInChildren(const Descriptor& descriptor) : number_(descriptor.get()) {
-  const std::scoped_lock lock(lineage().mutex);
-  lineage().descriptors.push_back(number_);
+  const std::scoped_lock lock(fork_state().mutex);
+  fork_state().descriptors.push_back(number_);
 }
 
 ClosedInChildren::~ClosedInChildren() {
-  const std::scoped_lock lock(lineage().mutex);
-  std::erase(lineage().descriptors, number_);
+  const std::scoped_lock lock(fork_state().mutex);
+  std::erase(fork_state().descriptors, number_);
 }
 
 }  // namespace ferry

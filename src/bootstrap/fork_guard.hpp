@@ -9,9 +9,9 @@
 namespace ferry {
 
 /// Remembers the process that made it, and needs no system call to tell.
-class Birthplace {
+class ForkGuard {
  public:
-  Birthplace();
+  ForkGuard();
   /// Whether this is a forked child's copy.
   bool inherited() const;
 

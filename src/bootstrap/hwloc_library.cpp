@@ -52,19 +52,19 @@ class HiddenPlugins {
     for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
     copy.push_back(nullptr);
     if (copies.empty() || copies.back() != copy) copies.push_back(std::move(copy));
-    environ = stand_in_ = copies.back().data();
+    environ = map_placeholders_ = copies.back().data();
   }
   HiddenPlugins(const HiddenPlugins&) = delete;
   HiddenPlugins& operator=(const HiddenPlugins&) = delete;
 
   ~HiddenPlugins() {
     // A `setenv` in the meantime has made a new array, and may have freed the original.
-    if (environ == stand_in_) environ = original_;
+    if (environ == map_placeholders_) environ = original_;
   }
 
  private:
   char** original_;
-  char** stand_in_;
+  char** map_placeholders_;
 };
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <mutex>
 #include <string>
 
-#include "ferry/error.hpp"
 #include "bootstrap/hwloc_library.hpp"
+#include "ferry/error.hpp"
 
 namespace ferry {
 namespace {

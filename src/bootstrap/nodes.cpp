@@ -31,10 +31,10 @@ Islands Islands::of(const std::vector<std::string>& reaches) {
 
 int Islands::count() const { return static_cast<int>(std::set(labels.begin(), labels.end()).size()); }
 
-Nodes::Nodes(const Islands& islands, int most_ranks) {
+Nodes::Nodes(const Islands& islands, int max_ranks) {
   std::map<int, int> filling;  // By label.
   for (const int label : islands.labels) {
-    if (!filling.contains(label) || size(filling[label]) == most_ranks) {
+    if (!filling.contains(label) || size(filling[label]) == max_ranks) {
       filling[label] = count();
       members_.emplace_back();
     }
@@ -47,9 +47,9 @@ Nodes::Nodes(const Islands& islands, int most_ranks) {
 }
 
 int Nodes::largest() const {
-  int most = 0;
-  for (int node = 0; node < count(); ++node) most = std::max(most, size(node));
-  return most;
+  int limit = 0;
+  for (int node = 0; node < count(); ++node) limit = std::max(limit, size(node));
+  return limit;
 }
 
 std::vector<int> Nodes::by_position(int rank) const {
@@ -60,15 +60,15 @@ std::vector<int> Nodes::by_position(int rank) const {
   return ranks;
 }
 
-Nodes Nodes::without(const RankSet& absent) const {
+Nodes Nodes::without(const RankSet& excluded) const {
   Nodes nodes = *this;
-  nodes.absent_ = absent;
+  nodes.excluded_ = excluded;
   return nodes;
 }
 
 std::vector<int> Nodes::present(int node) const {
   std::vector<int> ranks = members_[node];
-  std::erase_if(ranks, [&](int rank) { return absent_[rank]; });
+  std::erase_if(ranks, [&](int rank) { return excluded_[rank]; });
   return ranks;
 }
 
@@ -84,25 +84,25 @@ int Nodes::relay(int rank, int node) const {
   // Equal indices share a rail of the network. Between unequal nodes it matters more to spread the load.
   const int shift = size(node) == size(node_of(rank)) ? 0 : ranks_before_[node_of(rank)];
   const int usual = members_[node][(shift + index_of(rank)) % size(node)];
-  if (!absent_[usual]) return usual;
-  // The guests of an absent relay are spread over the rest.
+  if (!excluded_[usual]) return usual;
+  // The remote sources of an excluded relay are spread over the rest.
   const std::vector<int> rest = present(node);
   return rest[(node_of(rank) + index_of(rank)) % rest.size()];
 }
 
-std::vector<int> Nodes::guests(int rank) const {
-  std::vector<int> guests;
+std::vector<int> Nodes::remote_sources(int rank) const {
+  std::vector<int> remote_sources;
   for (int other = 0; other < ranks(); ++other) {
-    if (absent_[other] || node_of(other) == node_of(rank)) continue;
-    if (relay(other, node_of(rank)) == rank) guests.push_back(other);
+    if (excluded_[other] || node_of(other) == node_of(rank)) continue;
+    if (relay(other, node_of(rank)) == rank) remote_sources.push_back(other);
   }
-  return guests;
+  return remote_sources;
 }
 
 std::vector<int> Nodes::peers(int rank) const {
   std::vector<int> peers;
   for (int other = 0; other < ranks(); ++other) {
-    if (absent_[other] || node_of(other) == node_of(rank)) continue;
+    if (excluded_[other] || node_of(other) == node_of(rank)) continue;
     if (relay(other, node_of(rank)) == rank || relay(rank, node_of(other)) == other) peers.push_back(other);
   }
   return peers;

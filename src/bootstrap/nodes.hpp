@@ -16,8 +16,8 @@ std::vector<int> ranks_in(const RankSet& set);
 
 /// Sets of ranks that can all map each other's windows.
 struct Islands {
-  std::vector<int> labels;  ///< By rank: the lowest rank of its set.
-  std::string obstacle;     ///< What keeps ranks of one host apart, if anything does.
+  std::vector<int> labels;         ///< By rank: the lowest rank of its set.
+  std::string unavailable_reason;  ///< What keeps ranks of one host apart, if anything does.
 
   /// `reaches[a][b]` is non-zero if rank a can map rank b's window.
   static Islands of(const std::vector<std::string>& reaches);
@@ -27,8 +27,8 @@ struct Islands {
 /// Nodes are in the order of their lowest ranks, and a node's ranks ascend.
 class Nodes {
  public:
-  /// Cuts each island into nodes of `most_ranks`, and one of the rest.
-  Nodes(const Islands& islands, int most_ranks);
+  /// Cuts each island into nodes of `max_ranks`, and one of the rest.
+  Nodes(const Islands& islands, int max_ranks);
 
   int count() const { return static_cast<int>(members_.size()); }
   int ranks() const { return static_cast<int>(node_of_.size()); }
@@ -37,19 +37,19 @@ class Nodes {
   int largest() const;
   int node_of(int rank) const { return node_of_[rank]; }
   int index_of(int rank) const { return index_of_[rank]; }
-  /// All ranks, as this one's workers number them: see cluster.hpp.
+  /// All ranks, as this one's warps number them: see cluster.hpp.
   std::vector<int> by_position(int rank) const;
 
   /// The same nodes, in which these ranks keep their places and do nothing. The methods below leave them out.
-  Nodes without(const RankSet& absent) const;
+  Nodes without(const RankSet& excluded) const;
   std::vector<int> present(int node) const;
   /// The nodes other than this rank's, ascending.
   std::vector<int> others(int rank) const;
   /// The rank of another node that takes this rank's tokens.
   int relay(int rank, int node) const;
   /// The ranks whose relay this one is, ascending.
-  std::vector<int> guests(int rank) const;
-  /// Its relays and guests, ascending. A peer's index is the number of their channel at this end.
+  std::vector<int> remote_sources(int rank) const;
+  /// Its relays and remote sources, ascending. A peer's index is the number of their channel at this end.
   std::vector<int> peers(int rank) const;
 
  private:
@@ -57,7 +57,7 @@ class Nodes {
   std::vector<int> node_of_;
   std::vector<int> index_of_;
   std::vector<int> ranks_before_;  ///< By node.
-  RankSet absent_;
+  RankSet excluded_;
 };
 
 /// `value` must be there.

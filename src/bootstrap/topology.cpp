@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "ferry/error.hpp"
 #include "bootstrap/hwloc_reader.hpp"
+#include "ferry/error.hpp"
 
 namespace ferry {
 namespace {

@@ -16,7 +16,7 @@ namespace {
 struct Offer {
   std::uint64_t host;
   std::uint64_t process;
-  std::uint64_t mailbox;
+  std::uint64_t descriptor_socket;
   WindowHandle handle;
 };
 
@@ -55,9 +55,9 @@ class Trade {
       : rank_(group.rank), memory_(memory) {
     offers_ = agree(group, [&] {
       own_ = memory.create(bytes);
-      mailbox_ = std::make_unique<Mailbox>(timeout_seconds);
-      registration_ = std::make_unique<Registration>(mailbox_->address(), own_.mapping);
-      return Offer{host_id(), process_id(), mailbox_->address(), own_.handle};
+      descriptor_socket_ = std::make_unique<DescriptorSocket>(timeout_seconds);
+      registration_ = std::make_unique<Registration>(descriptor_socket_->address(), own_.mapping);
+      return Offer{host_id(), process_id(), descriptor_socket_->address(), own_.handle};
     });
   }
 
@@ -79,17 +79,18 @@ class Trade {
         mappings[index] = map(members[index], {});
         continue;
       }
-      mailbox_->send(offer.mailbox, me, own_.descriptor);
-      const Mailbox::Letter letter = mailbox_->receive();
-      if (letter.sender < 0 || letter.sender >= size) throw Error("a window arrived from outside the group");
-      mappings[letter.sender] = map(members[letter.sender], letter.descriptor);
+      descriptor_socket_->send(offer.descriptor_socket, me, own_.descriptor);
+      const DescriptorSocket::Received received = descriptor_socket_->receive();
+      if (received.sender < 0 || received.sender >= size)
+        throw Error("a window arrived from outside the group");
+      mappings[received.sender] = map(members[received.sender], received.descriptor);
     }
     return mappings;
   }
 
   /// Empty if it mapped the windows of all ranks that pass `among`.
   template <class Among>
-  std::string obstacle(Among among) const {
+  std::string unavailable_reason(Among among) const {
     std::vector<int> ranks;
     std::copy_if(unreachable_.begin(), unreachable_.end(), std::back_inserter(ranks), among);
     std::sort(ranks.begin(), ranks.end());
@@ -101,7 +102,7 @@ class Trade {
     const Offer& offer = offers_[peer];
     try {
       if (!same_process(peer)) return memory_.open(offer.handle, descriptor);
-      Mapping mapping = Registration::find(offer.mailbox);
+      Mapping mapping = Registration::find(offer.descriptor_socket);
       memory_.adopt(offer.handle, mapping);
       return mapping;
     } catch (const Error& error) {
@@ -114,7 +115,7 @@ class Trade {
   int rank_;
   WindowMemory& memory_;
   WindowMemory::Created own_;
-  std::unique_ptr<Mailbox> mailbox_;
+  std::unique_ptr<DescriptorSocket> descriptor_socket_;
   std::unique_ptr<Registration> registration_;
   std::vector<Offer> offers_;
   std::vector<int> unreachable_;
@@ -153,8 +154,8 @@ Windows map_windows(const Group& group, const std::vector<int>& members, WindowM
   }
   agree(group, [&] {
     windows.mappings = trade.run(members);
-    const std::string obstacle = trade.obstacle([](int /*peer*/) { return true; });
-    if (!obstacle.empty()) throw Error("it " + obstacle);
+    const std::string unavailable_reason = trade.unavailable_reason([](int /*peer*/) { return true; });
+    if (!unavailable_reason.empty()) throw Error("it " + unavailable_reason);
   });
   return windows;
 }
@@ -179,16 +180,16 @@ Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_s
     const std::vector<Mapping> mappings = trade.run(members);
     std::string reach(group.size, '\0');
     for (size_t i = 0; i < members.size(); ++i) reach[members[i]] = mappings[i] != nullptr ? 1 : 0;
-    return reach + trade.obstacle([&](int peer) { return trade.same_host(peer); });
+    return reach + trade.unavailable_reason([&](int peer) { return trade.same_host(peer); });
   });
-  std::string obstacle;
+  std::string unavailable_reason;
   for (int rank = group.size - 1; rank >= 0; --rank) {
     if (std::ssize(reaches[rank]) > group.size) {
-      obstacle = concat("rank ", rank, " ", reaches[rank].substr(group.size));
+      unavailable_reason = concat("rank ", rank, " ", reaches[rank].substr(group.size));
     }
     reaches[rank].resize(group.size);
   }
-  return {Islands::of(reaches).labels, obstacle};
+  return {Islands::of(reaches).labels, unavailable_reason};
 }
 
 }  // namespace ferry

@@ -7,9 +7,9 @@
 #include <memory>
 #include <vector>
 
-#include "ferry/group.hpp"
 #include "bootstrap/descriptor.hpp"
 #include "bootstrap/nodes.hpp"
+#include "ferry/group.hpp"
 
 namespace ferry {
 

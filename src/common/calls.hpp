@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-/// Host memory that the workers write. Each flag is stored after the fields below it.
+/// Host memory that the warps write. Each flag is stored after the fields below it.
 struct Report {
   static constexpr int64_t kRejected = 0xffffffff;  ///< In place of the rows, for a bad id.
   static constexpr int64_t kFlagged = 0x80000000;   ///< Beside the rows: see `Signature::kFlag`.
@@ -33,12 +33,12 @@ struct Report {
     return static_cast<uint64_t>(token + 1) << 32 | static_cast<uint32_t>(column);
   }
 
-  uint64_t notice;  ///< Non-zero once a call has failed.
+  uint64_t error_word;  ///< Non-zero once a call has failed.
   uint64_t failed_epoch;
-  bool accused[kMaxRanks];
+  bool suspects[kMaxRanks];
 
-  /// The other way round: a failure that the host knows of, which ends any wait. See `raise_alarm`.
-  alignas(kLineBytes) uint64_t alarm;
+  /// The other way round: a failure that the host knows of, which ends any wait. See `raise_abort`.
+  alignas(kLineBytes) uint64_t abort_word;
   /// The ticks for which the host's process has run, without those in which it was stopped. 0 if unknown.
   uint64_t running_ticks;
   /// About a millisecond, so that 32 bits count a wait.
@@ -55,48 +55,48 @@ struct Node {
   /// How much longer a wait may last because the host's process is stopped, or has died under its kernel.
   int64_t longest_stop_ns = 0;
   /// Whether a call must outlast its readers, because a window dies with its owner.
-  bool linger = false;
-  /// Whether parcels are written to their readers' slots, so that a slow link works during the send half.
+  bool await_readers = false;
+  /// Whether packets are written to their readers' slots, so that a slow link works during the send half.
   bool push = false;
   WindowLayout layout;
   Report* report = nullptr;
   int32_t* status = nullptr;  ///< See `Exchange::status`.
   bool* skipped = nullptr;    ///< See `Exchange::Impl::skip_silent_ranks`.
   Network net;
-  std::byte* windows[kMaxNodeRanks] = {};  ///< That of an absent rank must not be touched.
+  std::byte* windows[kMaxNodeRanks] = {};  ///< That of an excluded rank must not be touched.
 
   FERRY_SHARED bool across() const { return ranks < group_ranks; }
 };
 
-/// How a device walks the jobs. It affects the speed alone, and may differ between ranks.
-struct Pace {
-  int32_t batch = 1;  ///< Jobs that a worker takes at once: at most one a lane.
-  int32_t lead = 1;   ///< Tokens by which a ring's producer runs ahead of its consumer.
-  int32_t crews = 1;  ///< Those that stream. A quick call may have more.
-  /// A quick call has fewer rows than workers, so it cuts them into parts of at least this size.
+/// How a device walks the tasks. It affects the speed alone, and may differ between ranks.
+struct Tuning {
+  int32_t batch = 1;       ///< Tasks that a warp takes at once: at most one a lane.
+  int32_t lead = 1;        ///< Tokens by which a ring's producer runs ahead of its consumer.
+  int32_t num_blocks = 1;  ///< Those that stream. A low-latency call may have more.
+  /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
-  int32_t lister_shift = 4;  ///< One crew in 2 to this power makes a parcel's lists.
+  int32_t planner_shift = 4;  ///< One block in 2 to this power makes a packet's lists.
 };
 
 /// The halves of a call that a step belongs to.
-struct Turn {
+struct Halves {
   enum Half : uint8_t { kWhole, kSend, kReceive };
 
   Half half = kWhole;
-  uint8_t receipt = 0;  ///< See `State::receipts`.
-  bool skips = false;   ///< See skipping.hpp.
+  uint8_t epoch_index = 0;  ///< See `State::sent_epochs`.
+  bool skips = false;       ///< See skipping.hpp.
 
   FERRY_SHARED bool sends() const { return half != kReceive; }
   FERRY_SHARED bool receives() const { return half != kSend; }
 };
 
 /// Which steps a piece of code can run. A launch fetches only the first 32 KB of a kernel ahead of time, and
-/// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a quick call.
+/// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a low-latency call.
 enum class Scope {
-  kStream,   ///< A call within one node that is known to stream. On a GPU, only a common one.
-  kPlain,    ///< The same, for the plainest combine on a GPU.
-  kSend,     ///< Within one node, up to the offer.
-  kReceive,  ///< Within one node, all after the offer.
+  kHighThroughput,  ///< A call within one node that is known to stream. On a GPU, only a common one.
+  kPlain,           ///< The same, for the plainest combine on a GPU.
+  kSend,            ///< Within one node, up to the offer.
+  kReceive,         ///< Within one node, all after the offer.
   kNode,
   kAcross,
 };
@@ -106,7 +106,7 @@ struct Part {
   /// Only a shorter row has several.
   static constexpr int32_t kLongest = 1 << 20;
 
-  struct Stretch {
+  struct Range {
     int32_t begin;
     int32_t end;
   };
@@ -115,10 +115,10 @@ struct Part {
   int32_t count = 1;
 
   /// Parts start at multiples of `unit`, a power of two, so the last may be empty.
-  FERRY_SHARED Stretch of(int32_t length, int32_t unit) const {
+  FERRY_SHARED Range of(int32_t length, int32_t unit) const {
     if (count == 1 || length == 0) return {0, length};
     const int32_t share = (small_quotient(length - 1, count) + unit) & -unit;
-    return {lesser(index * share, length), lesser((index + 1) * share, length)};
+    return {min(index * share, length), min((index + 1) * share, length)};
   }
 };
 
@@ -128,14 +128,15 @@ FERRY_SHARED int64_t read_id(const void* ids, bool wide, int64_t cell) {
 }
 
 /// An id out of range counts nowhere.
-struct CensusCall {
+struct DispatchLayoutCall {
   Shape shape;
   int32_t tokens = 0;
   int32_t group_ranks = 1;  ///< Consecutive ranks that are also counted as one.
   const void* ids = nullptr;
   bool wide_ids = false;
-  int32_t* counts = nullptr;  ///< The choices of each expert, then the tokens for each rank and each group.
-  std::byte* map = nullptr;   ///< [token][rank]: 1 if it goes there, else 0.
+  int32_t* counts =
+      nullptr;  ///< The top-k entries of each expert, then the tokens for each rank and each group.
+  std::byte* map = nullptr;  ///< [token][rank]: 1 if it goes there, else 0.
 
   FERRY_SHARED int32_t length() const {
     return shape.experts + shape.ranks + ceil_div(shape.ranks, group_ranks);
@@ -144,9 +145,9 @@ struct CensusCall {
 
 enum class PlanStep {
   kAll,
-  kLists,    ///< After `kAll` found too little room for them.
-  kWeights,  ///< The route is complete, and only new weights travel.
-  kSettle,   ///< No call: waits until the node is done with every call that this rank is done with.
+  kLists,         ///< After `kAll` found too little room for them.
+  kWeights,       ///< The route is complete, and only new weights travel.
+  kWaitForPeers,  ///< No call: waits until the node is done with every call that this rank is done with.
 };
 
 /// What planning does about an expert id out of range, besides selecting nothing.
@@ -158,7 +159,7 @@ enum class BadIds : uint8_t {
 
 struct PlanCall {
   PlanStep step = PlanStep::kAll;
-  Turn turn;
+  Halves halves;
   bool opens = false;  ///< Whether the peers have heard nothing of the call yet.
   int32_t sms = 0;     ///< Asked for by the caller, or 0.
   RouteView route;
@@ -195,7 +196,7 @@ struct PlanCall {
   /// Of the routing, unchecked. A map's column holds its own index or -1.
   FERRY_SHARED int64_t id_at(int32_t cell) const {
     if (!route.shape.is_map) return id_in(routing, cell);
-    return static_cast<const uint8_t*>(routing)[cell] != 0 ? cell % route.shape.width : -1;
+    return static_cast<const uint8_t*>(routing)[cell] != 0 ? cell % route.shape.num_topk : -1;
   }
   FERRY_SHARED void write_source(Target target, int32_t token) const {
     if (sources.tokens != nullptr) sources.tokens[target.row] = token;
@@ -220,7 +221,7 @@ struct Field {
   const std::byte* input = nullptr;
   int64_t input_stride = 0;
   std::byte* output = nullptr;
-  int64_t bytes = 0;   ///< Per row, once quantised; 0 if the field is absent.
+  int64_t bytes = 0;   ///< Per row, once quantised; 0 if the field is excluded.
   int64_t offset = 0;  ///< In a record.
 
   /// In `record`, or if that is null in the input.
@@ -230,49 +231,51 @@ struct Field {
 };
 inline constexpr int kFields = 2;
 
-/// Where the fan-out mover writes a row: to a record, or to a row of the output.
-struct Outlet {
+/// Where the scatter mover writes a row: to a record, or to a row of the output.
+struct Destination {
   std::byte* data = nullptr;  ///< Null for nowhere.
   std::byte* scales = nullptr;
   int64_t word_stride = 4;  ///< See `ScaleMap`.
 };
 
 struct DispatchCall {
-  /// A quick call that has to stream after all runs this itself.
+  /// A low-latency call that has to stream after all runs this itself.
   PlanCall plan;
   Ring ring;
-  bool offers = false;  ///< Whether this rank's batch makes a parcel.
+  bool has_packet = false;  ///< Whether this rank's batch makes a packet.
   bool zero_unused = false;
   bool aligned =
       false;  ///< Whether rows are whole units of 16 bytes and of 16 channels, and scales of 4 bytes.
-  int32_t parcel_tokens = -1;  ///< See `most_parcel_tokens`.
-  int64_t parcel_pitch = 0;    ///< Between the sources' parcels in a slot, if they are pushed; else 0.
+  int32_t packet_tokens = -1;  ///< See `max_packet_tokens`.
+  int64_t packet_pitch = 0;    ///< Between the sources' packets in a slot, if they are pushed; else 0.
   int64_t rows = 0;
   int64_t* wait_ns = nullptr;
-  int64_t record_bytes = 0;  ///< In a parcel.
+  int64_t record_bytes = 0;  ///< In a packet.
   Field fields[kFields];
   Quantizer quantizer;
   ScaleMap scale_map;
   RowMessage message;  ///< Across nodes.
 
-  /// Whether the step runs a quick call, or only declines one.
-  FERRY_SHARED bool quick() const { return offers || !plan.turn.receives(); }
-  FERRY_SHARED bool pushes() const { return parcel_pitch != 0; }
+  /// Whether the step runs a low-latency call, or only declines one.
+  FERRY_SHARED bool low_latency() const { return has_packet || !plan.halves.receives(); }
+  FERRY_SHARED bool pushes() const { return packet_pitch != 0; }
   FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
   FERRY_SHARED int32_t input_bytes() const {
     return quantizer.active() ? quantizer.columns * quantizer.element_bytes()
                               : static_cast<int32_t>(fields[0].bytes);
   }
-  FERRY_SHARED Outlet outlet_at(std::byte* record) const { return {record, record + fields[1].offset}; }
-  FERRY_SHARED Outlet outlet_for(int32_t row) const {
+  FERRY_SHARED Destination destination_at(std::byte* record) const {
+    return {record, record + fields[1].offset};
+  }
+  FERRY_SHARED Destination destination_for(int32_t row) const {
     return {fields[0].output + row * fields[0].bytes, fields[1].output + scale_map.offset_of(row),
             scale_map.word_stride};
   }
 };
 
-/// See `CombineArgs::Choices`.
+/// See `CombineArgs::GivenIds`.
 struct GivenRouting {
-  /// As a weight: the row is no term of the sum. No arithmetic gives this NaN.
+  /// As a weight: the row is no operand of the sum. No arithmetic gives this NaN.
   static constexpr uint32_t kLeftOut = 0xff800001;
 
   const void* ids = nullptr;
@@ -283,11 +286,11 @@ struct GivenRouting {
 };
 
 struct CombineCall {
-  Turn turn;
+  Halves halves;
   RouteView route;
   Ring ring;
-  /// The call is quick if no rank has more tokens. Equal on all ranks; -1 for never.
-  int32_t quick_tokens = -1;
+  /// The call is low-latency if no rank has more tokens. Equal on all ranks; -1 for never.
+  int32_t low_latency_tokens = -1;
   int32_t sms = 0;  ///< Asked for by the caller, or 0.
   uint64_t signature = 0;
   Type type = Type::kBFloat16;
@@ -296,8 +299,8 @@ struct CombineCall {
   const std::byte* input = nullptr;
   int64_t input_stride = 0;
   bool aligned = false;  ///< Whether the rows of all the matrices are whole units of 16 bytes.
-  bool narrow = false;   ///< Whether no sum has more than 32 terms.
-  int64_t direct_offset = Placement::kStaged;
+  bool narrow = false;   ///< Whether no sum has more than 32 operands.
+  int64_t direct_offset = RowOffsets::kNotDirect;
   const float* weights = nullptr;
   std::byte* output = nullptr;
   const int32_t* signals = nullptr;  ///< See `CombineArgs::Ready`.
@@ -321,40 +324,40 @@ struct CombineCall {
   const float* scalars_in = nullptr;
   float* scalars_out = nullptr;
 
-  // Across nodes. A message's record has the scalars of every seat.
+  // Across nodes. A message's record has the scalars of every peer index.
   RowMessage message;
   int32_t slice_tokens = 0;
 
-  /// Whether each row is a partial of its own, whose seat is its last column.
+  /// Whether each row is a partial of its own, whose peer index is its last column.
   FERRY_SHARED bool rows_apart() const { return summation == Summation::kOnce; }
   /// Whether relays pass partials on, and do not sum them.
   FERRY_SHARED bool passes_on() const { return summation >= Summation::kOnce; }
   FERRY_SHARED bool matches_weights() const { return rows_apart() && given.ids != nullptr; }
   /// As far as this rank's host can tell.
-  bool may_be_quick() const { return route.tokens <= quick_tokens; }
+  bool may_be_low_latency() const { return route.tokens <= low_latency_tokens; }
 };
 
-/// One row for the fan-out mover.
-struct Spread {
+/// One row for the scatter mover.
+struct RowCopy {
   bool active = false;
-  Job job{};                          ///< Its output rows.
-  const std::byte* record = nullptr;  ///< To read from; null for this rank's input row `job.token`.
-  std::byte* stage = nullptr;         ///< A record to write as well, or null.
+  Task task{};                        ///< Its output rows.
+  const std::byte* record = nullptr;  ///< To read from; null for this rank's input row `task.token`.
+  std::byte* record_out = nullptr;    ///< A record to write as well, or null.
 
-  FERRY_SHARED const std::byte* source(const Field& field) const { return field.source(record, job.token); }
+  FERRY_SHARED const std::byte* source(const Field& field) const { return field.source(record, task.token); }
 };
 
-/// One row for the fan-in mover. The terms of a group are adjacent. They are summed apart, and rounded to
+/// One row for the reduce mover. The operands of a group are adjacent. They are summed apart, and rounded to
 /// the row type before they join the total.
-struct Term {
-  const std::byte* row = nullptr;  ///< Null for no term.
+struct Operand {
+  const std::byte* row = nullptr;  ///< Null for no operand.
   float weight = 1;
-  int32_t group = 0;    ///< Not negative.
-  bool staged = false;  ///< The row is a ring's record, which nobody reads again.
+  int32_t group = 0;     ///< Not negative.
+  bool in_ring = false;  ///< The row is a ring's record, which nobody reads again.
 };
 
 /// One row of one of several partials that are summed together. Those of a partial are in adjacent lanes.
-struct Addend {
+struct PartialOperand {
   const std::byte* row = nullptr;  ///< Null for none.
   float weight = 1;
   bool last = false;  ///< Of its partial.
@@ -364,8 +367,8 @@ struct Addend {
 /// The parts of a sum start at multiples of this many bytes.
 inline constexpr int32_t kSumUnit = 1024;
 
-/// Where a sum goes. A partial is one group. It is read again soon, and only as a term, so the sign of its
-/// zeros and the payload of its NaNs do not matter.
+/// Where a sum goes. A partial is one group. It is read again soon, and only as an operand, so the sign of
+/// its zeros and the payload of its NaNs do not matter.
 enum class Sum { kPartial, kFinal };
 
 }  // namespace ferry

@@ -25,17 +25,17 @@ inline constexpr uint32_t kMagnitudeBits = 0x7fffffff;
 inline constexpr uint32_t kInfinityBits = 0x7f800000;
 
 /// A float of `kBits` bits with no infinity. Encoding saturates, and ties go to even.
-template <int kBits, int kFraction, int kBias, int kMost>
+template <int kBits, int kFraction, int kBias, int kMax>
 struct SmallFloat {
-  static constexpr float kLargest = kMost;
+  static constexpr float kLargest = kMax;
 
   /// Added to a carrier whose last place is the step between its neighbouring codes, a value rounds as it
   /// must. The sum's low bits then count the steps. The product is exact, so fusing it changes nothing.
   static FERRY_SHARED uint32_t encode(float value) {
-    const uint32_t size = lesser(bits_of(value) & kMagnitudeBits, bits_of(kLargest));
-    const uint32_t binade = greater(size & kInfinityBits, bits_of(kLeastNormal));
+    const uint32_t size = min(bits_of(value) & kMagnitudeBits, bits_of(kLargest));
+    const uint32_t binade = max(size & kInfinityBits, bits_of(kMinNormal));
     const uint32_t sum = bits_of(float_of(binade) * (1 << kShift) + float_of(size));
-    const uint32_t code = sum + ((binade - bits_of(kLeastNormal)) >> kShift);
+    const uint32_t code = sum + ((binade - bits_of(kMinNormal)) >> kShift);
     return (code & (kSignBit - 1)) | (bits_of(value) >> (32 - kBits) & kSignBit);
   }
 
@@ -49,7 +49,7 @@ struct SmallFloat {
   static constexpr int kShift = 23 - kFraction;
   static constexpr uint32_t kSignBit = 1U << (kBits - 1);
   static constexpr uint32_t kRebias = (127 - kBias) << kFraction;
-  static constexpr float kLeastNormal = 1.0F / (1 << (kBias - 1));
+  static constexpr float kMinNormal = 1.0F / (1 << (kBias - 1));
   /// Its last place is the step between subnormals.
   static constexpr float kCarrier = 1 << (kShift + 1 - kBias);
 };
@@ -95,7 +95,7 @@ struct Quantizer {
     return byte_scales ? 0x7f7f7f7f : bits_of(1.0F);
   }
   /// Every data byte of a block that holds an infinity or a NaN. Its scale is NaN.
-  FERRY_SHARED uint32_t spoilt_byte() const { return four_bits() ? 0 : kE4M3Nan; }
+  FERRY_SHARED uint32_t poisoned_byte() const { return four_bits() ? 0 : kE4M3Nan; }
 
   /// `largest` is the greatest of a block's magnitudes, as bits. Taken so, NaN is above infinity.
   FERRY_SHARED BlockScale scale_for(uint32_t largest, float global_factor) const {
@@ -107,13 +107,13 @@ struct Quantizer {
       const float wanted = global_factor * (float_of(largest) * (1 / E2M1::kLargest));
       if (format == Quantize::kNvFp4Pow2) {
         // The limits keep the multiplier normal and finite.
-        const uint32_t exponent = lesser(exponent_above(bits_of(wanted) & kMagnitudeBits), 253U);
-        return {exponent, lesser(global_factor * reciprocal_of(exponent), float_of(kInfinityBits - 1))};
+        const uint32_t exponent = min(exponent_above(bits_of(wanted) & kMagnitudeBits), 253U);
+        return {exponent, min(global_factor * reciprocal_of(exponent), float_of(kInfinityBits - 1))};
       }
       const uint32_t code = E4M3::encode(wanted) & 0x7f;
       return {code, code == 0 ? 0 : global_factor / E4M3::decode(code)};
     }
-    const float size = format == Quantize::kMxFp8 ? float_of(largest) : greater(float_of(largest), 1e-4F);
+    const float size = format == Quantize::kMxFp8 ? float_of(largest) : max(float_of(largest), 1e-4F);
     const uint32_t scale = bits_of(size * (1 / E4M3::kLargest));
     if (format == Quantize::kFp8) return {scale, E4M3::kLargest / size};
     const uint32_t exponent = exponent_above(scale);

@@ -1,4 +1,4 @@
-// A small batch travels as one parcel: its rows with their lists, ready to be read. The same bytes lie in the
+// A small batch travels as one packet: its rows with their lists, ready to be read. The same bytes lie in the
 // sender's slot, or are pushed into the receivers', or cross the network as one message.
 #pragma once
 
@@ -7,34 +7,34 @@
 
 namespace ferry {
 
-/// The most tokens of a quick call. Beyond it the rings, which overlap the steps, are faster.
-inline constexpr int32_t kMostQuickTokens = 512;
-inline constexpr int32_t kMostQuickAlign = 1 << 16;
+/// The most tokens of a low-latency call. Beyond it the rings, which overlap the steps, are faster.
+inline constexpr int32_t kMaxLowLatencyTokens = 512;
+inline constexpr int32_t kMaxLowLatencyAlign = 1 << 16;
 
-/// | Envelope | indices | counts | masks | entries | records |
+/// | Message header | indices | counts | masks | entries | records |
 /// Only a message has the first two, as in `RowMessage`. Elsewhere a token's record is at its own index.
 /// Ranks and experts are the group's, so that every node reads the same lists.
-struct Parcel {
+struct Packet {
   struct alignas(8) Entry {
     int16_t expert;    ///< -1 for none.
-    int16_t position;  ///< See `Choice`.
+    int16_t position;  ///< See `TopkEntry`.
     float weight;
   };
 
-  int32_t blocks;
+  int32_t tiles;
   int32_t counts_at;   ///< int32 [rank][experts_per_rank + 1]: see `SlotHead::count`.
-  int32_t masks_at;    ///< uint32 [rank][block]
+  int32_t masks_at;    ///< uint32 [rank][tile]
   int32_t entries_at;  ///< [token][column]
   int32_t records_at;
 
-  FERRY_SHARED Parcel(const Shape& shape, int32_t tokens)
-      : blocks(static_cast<int32_t>(ceil_div<uint32_t>(tokens, kBlockTokens))),
+  FERRY_SHARED Packet(const Shape& shape, int32_t tokens)
+      : tiles(static_cast<int32_t>(ceil_div<uint32_t>(tokens, kTileTokens))),
         counts_at(RowMessage::head_bytes(tokens)),
         masks_at(counts_at + shape.ranks * (shape.experts_per_rank + 1) * 4),
-        entries_at(aligned(masks_at + shape.ranks * blocks * 4, 32)),
-        records_at(aligned(entries_at + tokens * shape.width * 8, 128)) {}
+        entries_at(aligned(masks_at + shape.ranks * tiles * 4, 32)),
+        records_at(aligned(entries_at + tokens * shape.num_topk * 8, 128)) {}
 
-  /// With an index past the last record, this is the size of the parcel.
+  /// With an index past the last record, this is the size of the packet.
   FERRY_SHARED int64_t record_at(int32_t index, int64_t record_bytes) const {
     return records_at + index * record_bytes;
   }
@@ -43,23 +43,23 @@ struct Parcel {
   FERRY_SHARED static int32_t aligned(int32_t offset, int32_t unit) { return (offset + unit - 1) & -unit; }
 };
 
-/// What a crew may keep in its scratch memory. It fits any GPU from Ampere on.
+/// What a block may keep in its scratch memory. It fits any GPU from Ampere on.
 inline constexpr int32_t kScratchBytes = 96 << 10;
 
-inline constexpr int32_t kMostQuickExperts = 4096;
+inline constexpr int32_t kMaxLowLatencyExperts = 4096;
 
 /// A sender's scratch memory, in which it makes its lists.
 struct ListScratch {
-  static constexpr int32_t kMostChoices = 4096;
-  static constexpr int32_t kMostMasks = 2048;
+  static constexpr int32_t kMaxTopkEntries = 4096;
+  static constexpr int32_t kMaxMasks = 2048;
   static constexpr int32_t kHistogramEntries = 16384;
 
-  float weights[kMostChoices];
-  int16_t experts[kMostChoices];
-  int16_t numbers[kMostChoices];      ///< As this node's workers know the experts.
-  int16_t positions[kMostChoices];    ///< Within their segment.
-  int32_t before[kMostQuickExperts];  ///< Choices before the first segment.
-  uint32_t masks[kMostMasks];
+  float weights[kMaxTopkEntries];
+  int16_t experts[kMaxTopkEntries];
+  int16_t numbers[kMaxTopkEntries];       ///< As this node's warps know the experts.
+  int16_t positions[kMaxTopkEntries];     ///< Within their segment.
+  int32_t before[kMaxLowLatencyExperts];  ///< Top-k entries before the first segment.
+  uint32_t masks[kMaxMasks];
   int16_t histogram[kHistogramEntries];  ///< [segment][expert]
 };
 
@@ -67,18 +67,20 @@ struct ListScratch {
 struct LayoutScratch {
   RouteTotals totals;
   int32_t tokens[kMaxRanks];
-  int32_t counts[kMostQuickExperts + kMaxRanks];  ///< See `SlotHead::count`.
-  int32_t first_rows[kMostQuickExperts];
-  int32_t kept[kMostQuickExperts];
-  Extent extents[kMostQuickExperts];
+  int32_t counts[kMaxLowLatencyExperts + kMaxRanks];  ///< See `SlotHead::count`.
+  int32_t first_rows[kMaxLowLatencyExperts];
+  int32_t kept[kMaxLowLatencyExperts];
+  Extent extents[kMaxLowLatencyExperts];
 };
 static_assert(sizeof(ListScratch) <= kScratchBytes && sizeof(LayoutScratch) <= kScratchBytes);
 
-/// The most tokens in a parcel, or -1 if the shape allows none. It also bounds the jobs of a quick route.
-inline int32_t most_parcel_tokens(const Shape& shape) {
-  constexpr int32_t kMostJobs = 32768;
-  if (shape.ranks * shape.experts_per_rank > kMostQuickExperts) return -1;
-  return lesser(kMostQuickTokens, lesser(ListScratch::kMostChoices / shape.width, kMostJobs / shape.ranks));
+/// The most tokens in a packet, or -1 if the shape allows none. It also bounds the tasks of a low-latency
+/// route.
+inline int32_t max_packet_tokens(const Shape& shape) {
+  constexpr int32_t kMaxTasks = 32768;
+  if (shape.ranks * shape.experts_per_rank > kMaxLowLatencyExperts) return -1;
+  return min(kMaxLowLatencyTokens,
+             min(ListScratch::kMaxTopkEntries / shape.num_topk, kMaxTasks / shape.ranks));
 }
 
 }  // namespace ferry

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// FERRY_SHARED marks arithmetic that the host and the kernels both do, and FERRY_WORK code that a worker
+// FERRY_SHARED marks arithmetic that the host and the kernels both do, and FERRY_WORK code that a warp
 // runs. FERRY_UNROLL is for a loop of independent loads, and FERRY_ROLLED for a short one, whose copies
 // would only crowd the instruction cache.
 #ifdef __CUDACC__
@@ -31,12 +31,12 @@ using std::uint64_t;
 using std::uint8_t;
 
 template <class T>
-FERRY_SHARED constexpr T lesser(T a, T b) {
+FERRY_SHARED constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-FERRY_SHARED constexpr T greater(T a, T b) {
+FERRY_SHARED constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 

@@ -9,12 +9,12 @@ namespace ferry {
 /// Calls take the slots of a window in turn, so a call starts while peers still read those before it.
 inline constexpr int32_t kSlots = 4;
 
-/// Tokens are planned in blocks, so that one word says which of them go to a rank.
-inline constexpr int32_t kBlockTokens = 32;
+/// Tokens are planned in tiles, so that one word says which of them go to a rank.
+inline constexpr int32_t kTileTokens = 32;
 
-/// One expert that a token selected. A token's choices are kept sorted by rank, then column, which is
+/// One expert that a token selected. A token's top-k entries are kept sorted by rank, then column, which is
 /// the order of its sum.
-struct alignas(8) Choice {
+struct alignas(8) TopkEntry {
   int32_t position;  ///< Among the rows that the token's rank sends to the same bin.
   int16_t expert;
   int16_t column;
@@ -26,52 +26,56 @@ struct alignas(8) Target {
   int32_t column;  ///< See `Shape::local_column`.
 };
 
-/// One token of one source, as the expert's rank sees it: a fan-out in dispatch, a fan-in in combine.
+/// One token of one source, as the expert's rank sees it: a scatter in dispatch, a reduce in combine.
 /// 16 bytes, so that a lane fetches it with one load.
-struct alignas(16) Job {
+struct alignas(16) Task {
   static constexpr int16_t kHole = -1;  ///< As the source: there is nothing to do.
 
   int32_t token;
   int16_t source;
-  uint8_t seat;    ///< See `Shape::seat`.
-  uint8_t shared;  ///< For a token of this rank: whether any other rank takes it.
-  int32_t first;   ///< The row if there is only one, else an index into the route's targets.
+  uint8_t peer_index;  ///< See `Shape::peer_index`.
+  uint8_t shared;      ///< For a token of this rank: whether any other rank takes it.
+  int32_t first;       ///< The row if there is only one, else an index into the route's targets.
   int16_t count;
   int16_t column;  ///< Of the only row. In the rank layout, the last that chose this rank.
 };
-static_assert(sizeof(Job) == 16);
+static_assert(sizeof(Task) == 16);
 
 /// The value of a flag. No two uses of a flag share one, so flags are never cleared, and none is 0.
-/// A step is a lap of a ring or a round of lists; there are fewer than `kMaxTokens`.
-FERRY_SHARED constexpr uint64_t stamp(uint64_t epoch, int32_t step = 0) {
+/// A step is a phase of a ring or a round of lists; there are fewer than `kMaxTokens`.
+FERRY_SHARED constexpr uint64_t sequence(uint64_t epoch, int32_t step = 0) {
   return epoch << 25 | (static_cast<uint64_t>(step) + 1);
 }
 
-/// A stamp keeps the low 39 bits of its epoch, so two are compared only through their difference.
-FERRY_SHARED constexpr bool is_of(uint64_t stamp, uint64_t epoch) {
-  return (stamp - (epoch << 25)) >> 25 == 0;
+/// A sequence number keeps the low 39 bits of its epoch, so two are compared only through their difference.
+FERRY_SHARED constexpr bool is_of(uint64_t sequence, uint64_t epoch) {
+  return (sequence - (epoch << 25)) >> 25 == 0;
 }
-constexpr bool is_of_later_call(uint64_t stamp, uint64_t other) {
-  return other == 0 || static_cast<int64_t>((stamp >> 25 << 25) - (other >> 25 << 25)) > 0;
+constexpr bool is_of_later_call(uint64_t sequence, uint64_t other) {
+  return other == 0 || static_cast<int64_t>((sequence >> 25 << 25) - (other >> 25 << 25)) > 0;
 }
-/// Whether it is `least`, or that of a later step of the same call.
-FERRY_SHARED constexpr bool has_reached(uint64_t stamp, uint64_t least) {
-  return (stamp ^ least) >> 25 == 0 && stamp >= least;
+/// Whether it is `lower_bound`, or that of a later step of the same call.
+FERRY_SHARED constexpr bool has_reached(uint64_t sequence, uint64_t lower_bound) {
+  return (sequence ^ lower_bound) >> 25 == 0 && sequence >= lower_bound;
 }
-FERRY_SHARED constexpr int32_t step_of(uint64_t stamp) { return static_cast<int32_t>(stamp & 0x1ffffff) - 1; }
+FERRY_SHARED constexpr int32_t step_of(uint64_t sequence) {
+  return static_cast<int32_t>(sequence & 0x1ffffff) - 1;
+}
 
-/// Opens every call, from each rank to each rank. It makes an offer: the tokens of a parcel that is ready to
-/// be read, or one of these two. Unless all ranks offer a parcel, the call streams.
-struct Greeting {
-  static constexpr int32_t kStreaming = -2;  ///< In a new dispatch, the sender's counts are in.
-  static constexpr int32_t kDeclined = -1;
+/// Opens every call, from each rank to each rank. It makes an offer: the tokens of a packet that is ready to
+/// be read, or one of these two. Unless all ranks offer a packet, the call streams.
+struct CallHeader {
+  static constexpr int32_t kHighThroughput = -2;  ///< In a new dispatch, the sender's counts are in.
+  static constexpr int32_t kFallBack = -1;
 
-  FERRY_SHARED static uint64_t stamp_for(uint64_t epoch, int32_t offer) {
-    return ferry::stamp(epoch, offer - kStreaming);
+  FERRY_SHARED static uint64_t sequence_for(uint64_t epoch, int32_t ready_tokens) {
+    return ferry::sequence(epoch, ready_tokens - kHighThroughput);
   }
-  FERRY_SHARED static int32_t offer_in(uint64_t stamp) { return step_of(stamp) + kStreaming; }
+  FERRY_SHARED static int32_t ready_tokens_in(uint64_t sequence) {
+    return step_of(sequence) + kHighThroughput;
+  }
 
-  uint64_t stamp;
+  uint64_t sequence;
   uint64_t signature;  ///< See signature.hpp.
   int32_t tokens;      ///< In a new dispatch: how many tokens the sender has.
 };
@@ -88,44 +92,50 @@ struct RowLimit {
 };
 
 /// Tells a token's rank where the sender keeps its rows. It travels with the first row of each bin.
-struct Placement {
-  static constexpr int64_t kStaged = -1;
+struct RowOffsets {
+  static constexpr int64_t kNotDirect = -1;
 
-  uint64_t stamp;
+  uint64_t sequence;
   int64_t direct_offset;  ///< Of the rows in the sender's window, if they are to be read in place.
   int64_t direct_stride;
-  int64_t factors_offset;  ///< Of those rows' weights, or 0.
+  int64_t weights_offset;  ///< Of those rows' weights, or 0.
   RowLimit limit;
   bool dropped;  ///< Whether any row is beyond the limit.
 };
 
 enum class Failure : uint8_t {
-  kSilent = 1,   ///< The accused ranks were waited for in vain.
-  kMismatch,     ///< The accused ranks made another call.
+  kTimeout = 1,  ///< The suspected ranks were waited for in vain.
+  kMismatch,     ///< The suspected ranks made another call.
   kTooManyRows,  ///< The reporter would receive more than `kMaxRows`.
-  kStalled,      ///< Some of the reporter's own workers never ran.
-  kCorrupt,      ///< A message from the accused rank held a length or an index out of range.
-  kNetwork,      ///< The reporter's transport failed, in a write to the accused rank if there is one.
+  kStalled,      ///< Some of the reporter's own warps never ran.
+  kCorrupt,      ///< A message from the suspected rank held a length or an index out of range.
+  kNetwork,      ///< The reporter's transport failed, in a write to the suspected rank if there is one.
   kUnready,      ///< The reporter waited in vain for an expert's signal.
   kInterrupted,  ///< The reporter's host gave up its calls.
   kRegrouping,   ///< The reporter is waiting to regroup, and will not make this call.
-  kSkipped,      ///< The accused ranks are being skipped, and this call cannot do without them.
+  kSkipped,      ///< The suspected ranks are being skipped, and this call cannot do without them.
   kStale,        ///< The reporter replayed a graph whose windows have been released or replaced.
 };
 
-/// The first rank to fail leaves a notice with every rank.
-FERRY_SHARED constexpr uint64_t make_notice(Failure failure, int32_t reporter) {
+/// The first rank to fail leaves an error word with every rank.
+FERRY_SHARED constexpr uint64_t make_error_word(Failure failure, int32_t reporter) {
   return static_cast<uint64_t>(reporter) << 8 | static_cast<uint64_t>(failure);
 }
 constexpr bool is_failure(uint64_t value) { return value >= 1 && value <= static_cast<int>(Failure::kStale); }
-FERRY_SHARED constexpr Failure failure_of(uint64_t notice) { return static_cast<Failure>(notice & 0xff); }
-FERRY_SHARED constexpr int reporter_of(uint64_t notice) { return static_cast<int>(notice >> 8 & 0xffffff); }
-
-/// A notice from the host, with one accused rank or -1.
-constexpr uint64_t make_alarm(uint64_t notice, int32_t accused) {
-  return static_cast<uint64_t>(accused + 1) << 32 | notice;
+FERRY_SHARED constexpr Failure failure_of(uint64_t error_word) {
+  return static_cast<Failure>(error_word & 0xff);
 }
-FERRY_SHARED constexpr uint64_t notice_in(uint64_t alarm) { return alarm & 0xffffffff; }
-FERRY_SHARED constexpr int32_t accused_in(uint64_t alarm) { return static_cast<int32_t>(alarm >> 32) - 1; }
+FERRY_SHARED constexpr int reporter_of(uint64_t error_word) {
+  return static_cast<int>(error_word >> 8 & 0xffffff);
+}
+
+/// An error word from the host, with one suspected rank or -1.
+constexpr uint64_t make_abort_word(uint64_t error_word, int32_t suspects) {
+  return static_cast<uint64_t>(suspects + 1) << 32 | error_word;
+}
+FERRY_SHARED constexpr uint64_t error_word_in(uint64_t abort_word) { return abort_word & 0xffffffff; }
+FERRY_SHARED constexpr int32_t suspect_in(uint64_t abort_word) {
+  return static_cast<int32_t>(abort_word >> 32) - 1;
+}
 
 }  // namespace ferry

@@ -7,13 +7,14 @@
 namespace ferry {
 
 struct RouteTotals {
-  int32_t rows;         ///< Of the output.
-  int32_t used_rows;    ///< Up to the end of the last expert's padding.
-  int32_t dropped;      ///< Rows lost to `capacity`.
-  int32_t most_tokens;  ///< On any rank.
-  int32_t jobs;
+  int32_t rows;        ///< Of the output.
+  int32_t used_rows;   ///< Up to the end of the last expert's padding.
+  int32_t dropped;     ///< Rows lost to `capacity`.
+  int32_t max_tokens;  ///< On any rank.
+  int32_t tasks;
   int32_t targets;
-  /// A quick dispatch leaves a job or a hole for every token of every source, which takes no prefix sum.
+  /// A low-latency dispatch leaves a task or a hole for every token of every source, which takes no prefix
+  /// sum.
   bool has_holes;
 };
 
@@ -35,71 +36,71 @@ struct RouteView {
   int32_t* first_rows = nullptr;       ///< [source][local bin]
   Extent* extents = nullptr;           ///< [local expert]
   int32_t* counts = nullptr;           ///< [local expert]: a copy of the output, which the caller may change
-  int32_t* chosen = nullptr;           ///< [token]: choices on this node, which come first
-  int32_t* chosen_anywhere = nullptr;  ///< [token]: choices in use
-  Choice* choices = nullptr;           ///< [token][width]
-  uint32_t* masks = nullptr;           ///< [rank][block]: the tokens that go to the rank
-  int32_t* masks_before = nullptr;     ///< [rank][block]: bits set in the rank's earlier masks
-  Job* own = nullptr;                  ///< [token]: its rows on this rank
+  int32_t* chosen = nullptr;           ///< [token]: top-k entries on this node, which come first
+  int32_t* chosen_anywhere = nullptr;  ///< [token]: top-k entries in use
+  TopkEntry* topk_entries = nullptr;   ///< [token][width]
+  uint32_t* masks = nullptr;           ///< [rank][tile]: the tokens that go to the rank
+  int32_t* masks_before = nullptr;     ///< [rank][tile]: bits set in the rank's earlier masks
+  Task* own = nullptr;                 ///< [token]: its rows on this rank
 
   // Sized by the output rows.
   /// In ascending order of token: each token of this rank, and each of another that has a row here.
-  Job* jobs = nullptr;
+  Task* tasks = nullptr;
   Target* targets = nullptr;
   std::byte* ids = nullptr;  ///< By rank: a copy of the output, like `counts`.
 
-  FERRY_SHARED int32_t blocks() const { return ceil_div(tokens, kBlockTokens); }
-  FERRY_SHARED Choice* choices_of(int32_t token) const { return choices + int64_t{token} * shape.width; }
-  /// Whether a token has a choice on these ranks of another node.
+  FERRY_SHARED int32_t tiles() const { return ceil_div(tokens, kTileTokens); }
+  FERRY_SHARED TopkEntry* topk_entries_of(int32_t token) const {
+    return topk_entries + int64_t{token} * shape.num_topk;
+  }
+  /// Whether a token has a top-k entry on these ranks of another node.
   FERRY_SHARED bool goes_to(int32_t token, int32_t first_rank, int32_t ranks) const {
     bool found = false;
     for (int32_t i = chosen[token]; i < chosen_anywhere[token]; ++i) {
-      const int32_t rank = shape.rank_of(choices_of(token)[i].expert);
+      const int32_t rank = shape.rank_of(topk_entries_of(token)[i].expert);
       found = found || (rank >= first_rank && rank < first_rank + ranks);
     }
     return found;
   }
-  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t block) const {
-    return int64_t{rank} * blocks() + block;
-  }
+  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t tile) const { return int64_t{rank} * tiles() + tile; }
   FERRY_SHARED int32_t* first_rows_of(int32_t source) const {
     return first_rows + int64_t{source} * shape.bins_per_rank();
   }
   FERRY_SHARED RowLimit limit() const { return {totals->rows, expert_rows}; }
-  FERRY_SHARED Target target(const Job& job, int32_t index) const {
-    return job.count == 1 ? Target{job.first, job.column} : targets[job.first + index];
+  FERRY_SHARED Target target(const Task& task, int32_t index) const {
+    return task.count == 1 ? Target{task.first, task.column} : targets[task.first + index];
   }
 
-  FERRY_SHARED int32_t last_column(const Job& job) const { return target(job, job.count - 1).column; }
+  FERRY_SHARED int32_t last_column(const Task& task) const { return target(task, task.count - 1).column; }
 
   /// These two point the arrays into `memory`, if there is any, and return the bytes that they take.
   int64_t place_tokens(void* memory) {
-    Carver carve{static_cast<std::byte*>(memory)};
-    carve(totals, 1);
-    carve(source_tokens, shape.ranks);
-    carve(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
-    carve(extents, shape.experts_per_rank);
-    carve(counts, shape.experts_per_rank);
-    carve(chosen, tokens);
+    Arena arena{static_cast<std::byte*>(memory)};
+    arena(totals, 1);
+    arena(source_tokens, shape.ranks);
+    arena(first_rows, int64_t{shape.ranks} * shape.bins_per_rank());
+    arena(extents, shape.experts_per_rank);
+    arena(counts, shape.experts_per_rank);
+    arena(chosen, tokens);
     chosen_anywhere = chosen;
-    if (shape.node_ranks < shape.ranks) carve(chosen_anywhere, tokens);
-    carve(choices, int64_t{tokens} * shape.width);
-    carve(masks, mask_index(shape.ranks, 0));
-    carve(masks_before, mask_index(shape.ranks, 0));
-    carve(own, tokens);
-    return carve.used;
+    if (shape.node_ranks < shape.ranks) arena(chosen_anywhere, tokens);
+    arena(topk_entries, int64_t{tokens} * shape.num_topk);
+    arena(masks, mask_index(shape.ranks, 0));
+    arena(masks_before, mask_index(shape.ranks, 0));
+    arena(own, tokens);
+    return arena.used;
   }
-  /// `parcel_tokens`: the most that a quick dispatch may bring from each source.
-  int64_t place_rows(void* memory, int64_t rows, int64_t parcel_tokens, int64_t ids_bytes) {
-    Carver carve{static_cast<std::byte*>(memory)};
-    carve(jobs, greater(rows + tokens, parcel_tokens * shape.ranks));
-    carve(targets, shape.by_expert ? greater(rows, parcel_tokens * shape.ranks * shape.width) : 0);
-    carve(ids, ids_bytes);
-    return carve.used;
+  /// `packet_tokens`: the most that a low-latency dispatch may bring from each source.
+  int64_t place_rows(void* memory, int64_t rows, int64_t packet_tokens, int64_t ids_bytes) {
+    Arena arena{static_cast<std::byte*>(memory)};
+    arena(tasks, max(rows + tokens, packet_tokens * shape.ranks));
+    arena(targets, shape.by_expert ? max(rows, packet_tokens * shape.ranks * shape.num_topk) : 0);
+    arena(ids, ids_bytes);
+    return arena.used;
   }
 
  private:
-  struct Carver {
+  struct Arena {
     std::byte* memory;
     int64_t used = 0;
 

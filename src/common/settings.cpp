@@ -78,7 +78,7 @@ struct WordForm {
 /// The one list of settings: calls `visit(name, member, form)` for each.
 template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
-  const WordForm<Wish> wish{{"auto", "on", "off"}};
+  const WordForm<Toggle> wish{{"auto", "on", "off"}};
   visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}});
   visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
@@ -113,15 +113,15 @@ bool is_for_tests_or_builds(std::string_view name) {
   return rest == "CUDA" || std::ranges::find(kStems, rest.substr(0, rest.find('_'))) != kStems.end();
 }
 
-/// The fewest letters to insert, drop or replace, whatever the case of `typed`.
+/// The fewest control messages to insert, drop or replace, whatever the case of `typed`.
 int edit_distance(std::string_view typed, std::string_view known) {
   std::vector<int> row(known.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : typed) {
+  for (const char control_message : typed) {
     int diagonal = row[0]++;
     for (size_t i = 1; i < row.size(); ++i) {
       const int replaced =
-          diagonal + (std::toupper(static_cast<unsigned char>(letter)) == known[i - 1] ? 0 : 1);
+          diagonal + (std::toupper(static_cast<unsigned char>(control_message)) == known[i - 1] ? 0 : 1);
       diagonal = row[i];
       row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
     }
@@ -129,7 +129,7 @@ int edit_distance(std::string_view typed, std::string_view known) {
   return row.back();
 }
 
-/// A name with a word too many or too few, such as FERRY_LOG_LEVEL, is nearer than its letters say.
+/// A name with a word too many or too few, such as FERRY_LOG_LEVEL, is nearer than its control messages say.
 std::string nearest_setting(std::string_view name, const std::vector<SettingState>& known) {
   const auto distance = [&](const SettingState& setting) {
     const bool extends = name.starts_with(setting.name) || setting.name.starts_with(name);

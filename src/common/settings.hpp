@@ -13,7 +13,7 @@ enum class CpuIsa { kPortable, kAvx2, kAvx512 };
 
 enum class CudaWindow { kAuto, kFabric, kVmm, kIpc };
 
-enum class Wish { kAuto, kOn, kOff };
+enum class Toggle { kAuto, kOn, kOff };
 
 /// In ascending order of detail.
 enum class LogLevel { kOff, kWarn, kInfo, kDebug };
@@ -23,10 +23,10 @@ struct Settings {
   CudaWindow cuda_window = CudaWindow::kAuto;  ///< FERRY_CUDA_WINDOW
   std::string transport;                       ///< FERRY_TRANSPORT
   std::string nics;                            ///< FERRY_NICS
-  Wish gpu_direct = Wish::kAuto;               ///< FERRY_GPU_DIRECT
+  Toggle gpu_direct = Toggle::kAuto;           ///< FERRY_GPU_DIRECT
   bool jit = false;                            ///< FERRY_JIT
   std::string cache_dir;                       ///< FERRY_CACHE_DIR, or its default
-  Wish push = Wish::kAuto;                     ///< FERRY_PUSH
+  Toggle push = Toggle::kAuto;                 ///< FERRY_PUSH
   LogLevel log = LogLevel::kWarn;              ///< FERRY_LOG
   std::string control_interface;               ///< FERRY_CONTROL_INTERFACE
   int ranks_per_node = 0;                      ///< FERRY_RANKS_PER_NODE, or 0

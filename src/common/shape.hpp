@@ -11,7 +11,7 @@ struct Shape {
   int32_t ranks = 0;
   int32_t node_ranks = 0;
   int32_t experts = 0;
-  int32_t width = 0;  ///< Columns of the routing: top-k, or the experts of a map.
+  int32_t num_topk = 0;  ///< Columns of the routing: top-k, or the experts of a map.
   int32_t experts_per_rank = 0;
   uint32_t reciprocal = 0;  ///< Of `experts_per_rank`, times 2^31.
   bool is_map = false;
@@ -38,7 +38,7 @@ struct Shape {
   }
   /// By rank in the group. The last hold fewer, or none, when the ranks do not divide the experts.
   FERRY_SHARED int32_t experts_on(int32_t rank) const {
-    return greater(0, lesser(experts_per_rank, experts - rank * experts_per_rank));
+    return max(0, min(experts_per_rank, experts - rank * experts_per_rank));
   }
 
   /// See `SlotHead::count`.
@@ -51,21 +51,23 @@ struct Shape {
   FERRY_SHARED int32_t bin_of(int32_t expert) const { return by_expert ? expert : rank_of(expert); }
   FERRY_SHARED int32_t local_bin_of(int32_t expert) const { return by_expert ? local_expert(expert) : 0; }
 
-  /// Each rank that takes a token has a seat at the token's place in a ring.
-  FERRY_SHARED int32_t seats() const { return lesser(node_ranks, width); }
-  /// `first` is the index of the rank's first choice among the token's sorted choices on its node.
-  FERRY_SHARED int32_t seat(int32_t rank, int32_t first) const { return seat_among(node_ranks, rank, first); }
-  FERRY_SHARED int32_t seat_among(int32_t count, int32_t rank, int32_t first) const {
-    return count <= width ? rank : first;
+  /// Each rank that takes a token has a peer index at the token's place in a ring.
+  FERRY_SHARED int32_t num_peers() const { return min(node_ranks, num_topk); }
+  /// `first` is the index of the rank's first top-k entry among the token's sorted top-k entries on its node.
+  FERRY_SHARED int32_t peer_index(int32_t rank, int32_t first) const {
+    return peer_index_among(node_ranks, rank, first);
+  }
+  FERRY_SHARED int32_t peer_index_among(int32_t count, int32_t rank, int32_t first) const {
+    return count <= num_topk ? rank : first;
   }
 
   /// Columns of the ids and weights that a rank of the group gets in the rank layout.
-  FERRY_SHARED int32_t columns_on(int32_t rank) const { return is_map ? experts_on(rank) : width; }
-  FERRY_SHARED int32_t most_columns() const { return is_map ? experts_per_rank : width; }
+  FERRY_SHARED int32_t columns_on(int32_t rank) const { return is_map ? experts_on(rank) : num_topk; }
+  FERRY_SHARED int32_t max_columns() const { return is_map ? experts_per_rank : num_topk; }
   /// The ids or weights that go with each output row of `rank`.
   FERRY_SHARED int32_t cells_per_row(int32_t rank) const { return by_expert ? 1 : columns_on(rank); }
-  FERRY_SHARED int32_t local_column(Choice choice) const {
-    return is_map ? local_expert(choice.expert) : choice.column;
+  FERRY_SHARED int32_t local_column(TopkEntry topk_entry) const {
+    return is_map ? local_expert(topk_entry.expert) : topk_entry.column;
   }
 };
 

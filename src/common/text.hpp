@@ -29,14 +29,16 @@ template <class... Parts>
   throw std::invalid_argument(concat(parts...));
 }
 
-inline void require_range(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t most) {
-  if (value < least || value > most) reject(name, " is ", value, "; use a value from ", least, " to ", most);
+inline void require_range(std::string_view name, std::int64_t value, std::int64_t lower_bound,
+                          std::int64_t limit) {
+  if (value < lower_bound || value > limit)
+    reject(name, " is ", value, "; use a value from ", lower_bound, " to ", limit);
 }
 
 inline void require_timeout(std::string_view name, double seconds) {
-  constexpr double kMost = 1e9;  // Three of these still fit 64 bits of nanoseconds.
-  if (!(seconds > 0 && seconds <= kMost)) {
-    reject(name, " is ", seconds, "; use seconds above 0, up to ", kMost);
+  constexpr double kMax = 1e9;  // Three of these still fit 64 bits of nanoseconds.
+  if (!(seconds > 0 && seconds <= kMax)) {
+    reject(name, " is ", seconds, "; use seconds above 0, up to ", kMax);
   }
 }
 

@@ -1,4 +1,4 @@
-// What crosses the network, and what the workers tell the proxy or the courier that moves it.
+// What crosses the network, and what the warps tell the proxy or the GPU-initiated transport that moves it.
 //
 // Two ranks on different nodes share a channel: a stream of messages each way, numbered from the start of
 // the exchange. A message goes from one of the sender's outboxes to one of the receiver's inboxes, and the
@@ -10,13 +10,13 @@
 
 namespace ferry {
 
-/// So that a send half waits only for the parcel of the call that last had its slot.
+/// So that a send half waits only for the packet of the call that last had its slot.
 inline constexpr int32_t kOutboxes = kSlots;
 /// A dispatch holds up to five at a time, so three more can be on their way.
 inline constexpr int32_t kInboxes = 8;
 
 /// The one range of memory that the NICs touch.
-struct WireLayout {
+struct NetBufferLayout {
   /// Writes that only carry a tag go from the first bytes to the next.
   static constexpr int64_t kSignalBytes = 16;
   static constexpr int64_t kScratchBytes = 4096;
@@ -34,7 +34,7 @@ struct WireLayout {
   }
 };
 
-/// One word, so that a worker posts it with one store.
+/// One word, so that a warp posts it with one store.
 struct alignas(8) Command {
   enum Kind : uint8_t {
     kPut,     ///< Send the channel's next outbox.
@@ -44,10 +44,10 @@ struct alignas(8) Command {
   uint32_t bytes;
   uint16_t channel;
   Kind kind;
-  uint8_t lap;  ///< Of the ring, so that no entry has to be cleared.
+  uint8_t phase;  ///< Of the ring, so that no entry has to be cleared.
 
   FERRY_SHARED uint64_t word() const {
-    return bytes | uint64_t{channel} << 32 | uint64_t{kind} << 48 | uint64_t{lap} << 56;
+    return bytes | uint64_t{channel} << 32 | uint64_t{kind} << 48 | uint64_t{phase} << 56;
   }
   static Command from(uint64_t word) {
     return {static_cast<uint32_t>(word), static_cast<uint16_t>(word >> 32), static_cast<Kind>(word >> 48),
@@ -55,14 +55,14 @@ struct alignas(8) Command {
   }
 };
 
-/// Host memory between a rank's workers and its proxy.
-struct Board {
+/// Host memory between a rank's warps and its proxy.
+struct ProxyFifo {
   /// Each waiting command stands for an outbox or an inbox, so the ring cannot overflow.
   static constexpr uint64_t kCommands = 16384;
   static_assert(kCommands >= uint64_t{kMaxRanks} * (kOutboxes + kInboxes));
-  FERRY_SHARED static uint8_t lap_of(uint64_t command) { return (command / kCommands + 1) & 0xff; }
+  FERRY_SHARED static uint8_t phase_of(uint64_t command) { return (command / kCommands + 1) & 0xff; }
 
-  // Written by the workers.
+  // Written by the warps.
   uint64_t commands[kCommands];
   alignas(128) uint32_t asleep;  ///< The proxy's futex, which only a CPU rank can wake.
 
@@ -71,9 +71,10 @@ struct Board {
   uint64_t delivered[kMaxRanks];             ///< [channel]: messages that have left their outbox for good.
 };
 
-/// Without a proxy, the workers post the writes through a courier, and peers tell each other with signals.
-/// Each inbox has a word at the receiver that counts its messages, and one at the sender that counts its
-/// credits. A word's next write is made only once the last has been seen, so no two can overtake each other.
+/// Without a proxy, the warps post the writes through a GPU-initiated transport, and peers tell each other
+/// with signals. Each inbox has a word at the receiver that counts its messages, and one at the sender that
+/// counts its credits. A word's next write is made only once the last has been seen, so no two can overtake
+/// each other.
 struct Signal {
   static constexpr int32_t kWordsPerChannel = 2 * kInboxes;
   /// One for each outbox, so that its puts can be awaited alone, and one that spares credits the queueing.
@@ -96,12 +97,12 @@ struct Signal {
   FERRY_SHARED int32_t queue() const { return is_credit() ? kOutboxes : word % kOutboxes; }
 };
 
-/// A message, as a courier takes it.
-struct Shipment {
+/// A message, as a GPU-initiated transport takes it.
+struct PutDescriptor {
   int32_t rank;
   int32_t channel;  ///< At this end.
   const std::byte* from;
-  int64_t to;  ///< In the memory that the courier allocated for `rank`.
+  int64_t to;  ///< In the memory that the GPU-initiated transport allocated for `rank`.
   int64_t bytes;
   Signal signal;
 };
@@ -116,39 +117,39 @@ struct Backlog {
 };
 
 /// Opens every message.
-struct alignas(16) Envelope {
+struct alignas(16) MessageHeader {
   uint64_t signature;
   uint64_t epoch;
   int32_t tokens;      ///< In the whole batch of the rank whose tokens the message is about.
-  int32_t records;     ///< Rows or choices.
-  int32_t head_bytes;  ///< Of this envelope, and of the index that may follow it.
+  int32_t records;     ///< Rows or top-k entries.
+  int32_t head_bytes;  ///< Of this message header, and of the index that may follow it.
   int32_t bytes;       ///< Of the whole message.
 };
 
 /// How a call cuts a rank's tokens into chunks, of a message each. An empty batch has one empty chunk, so
 /// that a peer in another call is found out.
 struct Chunks {
-  static constexpr int32_t kMostTokens = 4096;
+  static constexpr int32_t kMaxChunkTokens = 4096;
 
   int32_t tokens = 0;
 
-  FERRY_SHARED int32_t count(int32_t batch) const { return greater(1, ceil_div(batch, tokens)); }
+  FERRY_SHARED int32_t count(int32_t batch) const { return max(1, ceil_div(batch, tokens)); }
   FERRY_SHARED int32_t length(int32_t batch, int32_t chunk) const {
-    return lesser(tokens, batch - chunk * tokens);
+    return min(tokens, batch - chunk * tokens);
   }
 };
 
-/// The start of a message, which all workers read or write. A GPU makes its accesses to one line of host
-/// memory one after another, so the workers use a copy in the window, and one of them moves it whole.
-struct Head {
-  Envelope envelope;
-  uint16_t indices[Chunks::kMostTokens + 48];  ///< With room to end on a cache line.
+/// The start of a message, which all warps read or write. A GPU makes its accesses to one line of host
+/// memory one after another, so the warps use a copy in the window, and one of them moves it whole.
+struct MessageHead {
+  MessageHeader header;
+  uint16_t indices[Chunks::kMaxChunkTokens + 48];  ///< With room to end on a cache line.
 };
 
-/// A message of rows: | Envelope | each token's index among the records | records |
-/// The index lets workers pack in any order, and spares the receiver the sender's routing.
+/// A message of rows: | Message header | each token's index among the records | records |
+/// The index lets warps pack in any order, and spares the receiver the sender's routing.
 struct RowMessage {
-  static constexpr uint16_t kAbsent = 0xffff;
+  static constexpr uint16_t kNoRecord = 0xffff;
 
   Chunks chunks;
   int64_t record_bytes = 0;
@@ -156,14 +157,14 @@ struct RowMessage {
   static constexpr RowMessage make(int64_t message_bytes, int64_t record_bytes) {
     const int64_t stride = round_up(record_bytes, 16);
     const int64_t fit = (message_bytes - head_bytes(0) - 128) / (stride + 2);
-    return {{static_cast<int32_t>(lesser<int64_t>(fit, Chunks::kMostTokens))}, stride};
+    return {{static_cast<int32_t>(min<int64_t>(fit, Chunks::kMaxChunkTokens))}, stride};
   }
 
   FERRY_SHARED static constexpr int32_t head_bytes(int32_t length) {
-    return (int32_t{sizeof(Envelope)} + length * 2 + 127) & -128;
+    return (int32_t{sizeof(MessageHeader)} + length * 2 + 127) & -128;
   }
   FERRY_SHARED static const uint16_t* indices_in(const std::byte* message) {
-    return reinterpret_cast<const uint16_t*>(message + sizeof(Envelope));
+    return reinterpret_cast<const uint16_t*>(message + sizeof(MessageHeader));
   }
   /// `length` is the chunk's. With an index past the last record, this is the size of the message.
   FERRY_SHARED int64_t offset_of(int32_t length, int32_t index) const {
@@ -186,15 +187,16 @@ struct alignas(16) ColumnSet {
 };
 static_assert(kMaxTopk <= 64);
 
-/// One round of a source's routing, for one node: | Envelope | counts | each token's run | choices |
-/// The counts are of the whole batch: for each rank of the node, one per expert and then its tokens.
+/// One round of a source's routing, for one node: | Message header | counts | each token's run | top-k
+/// entries | The counts are of the whole batch: for each rank of the node, one per expert and then its
+/// tokens.
 struct ListMessage {
   struct alignas(8) Run {
     int32_t first;
     int32_t count;
   };
   struct alignas(16) Entry {
-    Choice choice;  ///< With the expert as the receiving node numbers it.
+    TopkEntry topk_entry;  ///< With the expert as the receiving node numbers it.
     float weight;
   };
 
@@ -202,7 +204,7 @@ struct ListMessage {
   int32_t length = 0;  ///< Tokens.
 
   FERRY_SHARED static int32_t* counts_in(std::byte* message) {
-    return at_offset<int32_t>(message, sizeof(Envelope));
+    return at_offset<int32_t>(message, sizeof(MessageHeader));
   }
   FERRY_SHARED Run* runs_in(std::byte* message) const { return at_offset<Run>(message, runs_offset()); }
   FERRY_SHARED Entry* entries_in(std::byte* message) const { return at_offset<Entry>(message, bytes(0)); }
@@ -212,7 +214,7 @@ struct ListMessage {
 
  private:
   FERRY_SHARED constexpr int64_t runs_offset() const {
-    return round_up(int64_t{sizeof(Envelope)} + counts * int64_t{4}, 16);
+    return round_up(int64_t{sizeof(MessageHeader)} + counts * int64_t{4}, 16);
   }
 };
 

@@ -15,9 +15,9 @@ namespace ferry {
 namespace {
 
 /// Each way, so that a large group stays within ulimit -n.
-constexpr size_t kMostConnections = 256;
+constexpr size_t kMaxConnections = 256;
 /// After this a connection that is stuck makes room for another rank's.
-constexpr std::chrono::seconds kMostStuck{2};
+constexpr std::chrono::seconds kMaxStuck{2};
 constexpr std::chrono::milliseconds kRedial{20};
 
 Descriptor stream_socket(const SocketAddress& address) {
@@ -26,8 +26,8 @@ Descriptor stream_socket(const SocketAddress& address) {
 
 }  // namespace
 
-Switchboard::Switchboard(const Group& group, const SocketAddress& address, Clock::duration patience)
-    : rank_(group.rank), patience_(patience) {
+ControlSocket::ControlSocket(const Group& group, const SocketAddress& address, Clock::duration deadline)
+    : rank_(group.rank), deadline_(deadline) {
   struct Card {
     SocketAddress address;
     std::uint64_t secret;
@@ -55,33 +55,35 @@ Switchboard::Switchboard(const Group& group, const SocketAddress& address, Clock
   }
 }
 
-Switchboard::~Switchboard() {
+ControlSocket::~ControlSocket() {
   thread_.request_stop();
   wake();
 }
 
-void Switchboard::start(Handlers handlers) {
+void ControlSocket::start(Handlers handlers) {
   handlers_ = std::move(handlers);
   thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
 }
 
-void Switchboard::send(int rank, const std::string& letter) {
-  const Frame frame{secret_, static_cast<std::uint32_t>(rank_), static_cast<std::uint32_t>(letter.size())};
+void ControlSocket::send(int rank, const std::string& control_message) {
+  const Frame frame{secret_, static_cast<std::uint32_t>(rank_),
+                    static_cast<std::uint32_t>(control_message.size())};
   const std::scoped_lock lock(mutex_);
   Outgoing& outgoing = outgoing_[rank];
-  outgoing.letters.push_back(std::string(reinterpret_cast<const char*>(&frame), sizeof frame) + letter);
+  outgoing.control_messages.push_back(std::string(reinterpret_cast<const char*>(&frame), sizeof frame) +
+                                      control_message);
   outgoing.last_posted = Clock::now();
   wake();
 }
 
-void Switchboard::wake() const { eventfd_write(bell_.get(), 1); }
+void ControlSocket::wake() const { eventfd_write(bell_.get(), 1); }
 
-bool Switchboard::idle() {
+bool ControlSocket::idle() {
   const std::scoped_lock lock(mutex_);
   return outgoing_.empty();
 }
 
-void Switchboard::serve(const std::stop_token& stop) {
+void ControlSocket::serve(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-control");
   // So that Ctrl-C reaches a thread that waits.
   sigset_t all;
@@ -91,17 +93,17 @@ void Switchboard::serve(const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     handlers_.on_tick();
     accept_callers();
-    incoming_.remove_if([&](Incoming& incoming) { return !read_letters(incoming); });
-    for (const int rank : write_letters()) handlers_.on_refusal(rank);
+    incoming_.remove_if([&](Incoming& incoming) { return !read_control_messages(incoming); });
+    for (const int rank : write_control_messages()) handlers_.on_refusal(rank);
     sleep();
   }
   incoming_.clear();
   can_accept_ = false;
   const Clock::time_point end = Clock::now() + std::chrono::milliseconds(100);
-  for (write_letters(); !idle() && Clock::now() < end; write_letters()) sleep();
+  for (write_control_messages(); !idle() && Clock::now() < end; write_control_messages()) sleep();
 }
 
-void Switchboard::sleep() {
+void ControlSocket::sleep() {
   std::vector<pollfd> watched{{bell_.get(), POLLIN, 0}, {can_accept_ ? listener_.get() : -1, POLLIN, 0}};
   for (const Incoming& incoming : incoming_) watched.push_back({incoming.socket.get(), POLLIN, 0});
   {
@@ -115,8 +117,8 @@ void Switchboard::sleep() {
   eventfd_read(bell_.get(), &rings);
 }
 
-void Switchboard::accept_callers() {
-  for (can_accept_ = false; incoming_.size() < kMostConnections;) {
+void ControlSocket::accept_callers() {
+  for (can_accept_ = false; incoming_.size() < kMaxConnections;) {
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket) {
       can_accept_ = errno == EAGAIN;
@@ -126,26 +128,27 @@ void Switchboard::accept_callers() {
   }
 }
 
-bool Switchboard::read_letters(Incoming& incoming) const {
+bool ControlSocket::read_control_messages(Incoming& incoming) const {
   std::array<char, 16384> chunk;
   const ssize_t count = recv(incoming.socket.get(), chunk.data(), chunk.size(), 0);
-  if (count < 0) return errno == EAGAIN && Clock::now() - incoming.opened < 5 * kMostStuck;
+  if (count < 0) return errno == EAGAIN && Clock::now() - incoming.opened < 5 * kMaxStuck;
   std::string& bytes = incoming.bytes.append(chunk.data(), count);
   while (bytes.size() >= sizeof(Frame)) {
     Frame frame{};
     std::memcpy(&frame, bytes.data(), sizeof frame);
-    if (frame.secret != secret_ || frame.sender >= addresses_.size() || frame.bytes > kMostLetterBytes) {
+    if (frame.secret != secret_ || frame.sender >= addresses_.size() ||
+        frame.bytes > kMaxControlMessageBytes) {
       return false;
     }
     if (bytes.size() < sizeof frame + frame.bytes) break;
-    handlers_.on_letter(static_cast<int>(frame.sender), bytes.substr(sizeof frame, frame.bytes));
+    handlers_.on_message(static_cast<int>(frame.sender), bytes.substr(sizeof frame, frame.bytes));
     bytes.erase(0, sizeof frame + frame.bytes);
     incoming.opened = Clock::now();
   }
   return count > 0;
 }
 
-std::vector<int> Switchboard::write_letters() {
+std::vector<int> ControlSocket::write_control_messages() {
   const std::scoped_lock lock(mutex_);
   size_t connections =
       std::ranges::count_if(outgoing_, [](const auto& entry) { return bool(entry.second.socket); });
@@ -153,17 +156,17 @@ std::vector<int> Switchboard::write_letters() {
   for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
     auto& [rank, outgoing] = *entry;
     connections -= outgoing.socket ? 1 : 0;
-    const int error = write_letters(rank, outgoing, connections < kMostConnections);
+    const int error = write_control_messages(rank, outgoing, connections < kMaxConnections);
     if (error == ECONNREFUSED) refused.push_back(rank);
-    if (error == ECONNREFUSED || outgoing.letters.empty() ||
-        Clock::now() - outgoing.last_posted > patience_) {
+    if (error == ECONNREFUSED || outgoing.control_messages.empty() ||
+        Clock::now() - outgoing.last_posted > deadline_) {
       entry = outgoing_.erase(entry);
       continue;
     }
     if (error != 0) {
       outgoing.socket = {};
       outgoing.written = 0;
-      outgoing.next_change = Clock::now() + (error == ETIMEDOUT ? kMostStuck : kRedial);
+      outgoing.next_change = Clock::now() + (error == ETIMEDOUT ? kMaxStuck : kRedial);
     }
     connections += outgoing.socket ? 1 : 0;
     ++entry;
@@ -172,26 +175,26 @@ std::vector<int> Switchboard::write_letters() {
 }
 
 /// Returns the error that ends the connection, or 0.
-int Switchboard::write_letters(int rank, Outgoing& outgoing, bool may_connect) {
+int ControlSocket::write_control_messages(int rank, Outgoing& outgoing, bool may_connect) {
   if (!outgoing.socket) {
     if (!may_connect || Clock::now() < outgoing.next_change) return 0;
     const SocketAddress& address = addresses_[rank];
     outgoing.socket = stream_socket(address);
-    outgoing.next_change = Clock::now() + kMostStuck;
+    outgoing.next_change = Clock::now() + kMaxStuck;
     if (connect(outgoing.socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) {
       return errno;
     }
   }
-  while (!outgoing.letters.empty()) {
-    const std::string& letter = outgoing.letters.front();
-    const ssize_t count = ::send(outgoing.socket.get(), letter.data() + outgoing.written,
-                                 letter.size() - outgoing.written, MSG_NOSIGNAL);
+  while (!outgoing.control_messages.empty()) {
+    const std::string& control_message = outgoing.control_messages.front();
+    const ssize_t count = ::send(outgoing.socket.get(), control_message.data() + outgoing.written,
+                                 control_message.size() - outgoing.written, MSG_NOSIGNAL);
     if (count < 0 && errno != EAGAIN) return errno;
     if (count < 0) return Clock::now() < outgoing.next_change ? 0 : ETIMEDOUT;
-    outgoing.next_change = Clock::now() + kMostStuck;
+    outgoing.next_change = Clock::now() + kMaxStuck;
     outgoing.written += count;
-    if (outgoing.written < letter.size()) continue;
-    outgoing.letters.pop_front();
+    if (outgoing.written < control_message.size()) continue;
+    outgoing.control_messages.pop_front();
     outgoing.written = 0;
   }
   return 0;

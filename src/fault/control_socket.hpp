@@ -1,5 +1,6 @@
-// Short letters between any two ranks, on sockets of Ferry's own. They work when the application's group no
-// longer does, because a rank of it is dead. No connection stays open, and no call's data passes here.
+// Short control messages between any two ranks, on sockets of Ferry's own. They work when the application's
+// group no longer does, because a rank of it is dead. No connection stays open, and no call's data passes
+// here.
 #pragma once
 
 #include <chrono>
@@ -11,48 +12,48 @@
 #include <optional>
 #include <thread>
 
-#include "ferry/group.hpp"
 #include "bootstrap/fork_guard.hpp"
 #include "fault/running_clock.hpp"
 #include "fault/socket_address.hpp"
+#include "ferry/group.hpp"
 
 namespace ferry {
 
-class Switchboard {
+class ControlSocket {
  public:
   using Clock = RunningClock;
-  static constexpr std::uint32_t kMostLetterBytes = 4 << 20;
+  static constexpr std::uint32_t kMaxControlMessageBytes = 4 << 20;
 
-  /// They run in the switchboard's thread, and may `send`.
+  /// They run in the control socket's thread, and may `send`.
   struct Handlers {
-    std::function<void()> on_tick;  ///< At least every 50 ms, and before the letters of that moment.
-    std::function<void(int sender, const std::string& letter)> on_letter;
+    std::function<void()> on_tick;  ///< At least every 50 ms, and before the control messages of that moment.
+    std::function<void(int sender, const std::string& control_message)> on_message;
     std::function<void(int rank)> on_refusal;  ///< Nobody listens there: the rank has closed or died.
   };
 
-  /// Collective. Each rank listens at its own `address`. A letter is tried for `patience`.
-  Switchboard(const Group& group, const SocketAddress& address, Clock::duration patience);
-  Switchboard(const Switchboard&) = delete;
-  /// Gives the last letters a moment to leave.
-  ~Switchboard();
+  /// Collective. Each rank listens at its own `address`. A control message is tried for `deadline`.
+  ControlSocket(const Group& group, const SocketAddress& address, Clock::duration deadline);
+  ControlSocket(const ControlSocket&) = delete;
+  /// Gives the last control messages a moment to leave.
+  ~ControlSocket();
 
   void start(Handlers handlers);
-  /// In any thread, and never waits. Letters may overtake each other.
-  void send(int rank, const std::string& letter);
+  /// In any thread, and never waits. Control messages may overtake each other.
+  void send(int rank, const std::string& control_message);
   /// Has the thread tick now.
   void wake() const;
 
  private:
-  /// Opens each letter. Only ranks of the group know the secret.
+  /// Opens each control message. Only ranks of the group know the secret.
   struct Frame {
     std::uint64_t secret;
     std::uint32_t sender;
     std::uint32_t bytes;
   };
 
-  /// The letters for one rank.
+  /// The control messages for one rank.
   struct Outgoing {
-    std::deque<std::string> letters;
+    std::deque<std::string> control_messages;
     size_t written = 0;  ///< Of the first.
     Descriptor socket;
     Clock::time_point last_posted;
@@ -67,20 +68,20 @@ class Switchboard {
 
   void serve(const std::stop_token& stop);
   /// Returns the ranks that refused.
-  std::vector<int> write_letters();
-  int write_letters(int rank, Outgoing& outgoing, bool may_connect);
+  std::vector<int> write_control_messages();
+  int write_control_messages(int rank, Outgoing& outgoing, bool may_connect);
   void accept_callers();
   /// Returns whether the connection stays open.
-  bool read_letters(Incoming& incoming) const;
+  bool read_control_messages(Incoming& incoming) const;
   void sleep();
   bool idle();
 
   const int rank_;
-  const Clock::duration patience_;
+  const Clock::duration deadline_;
   std::uint64_t secret_ = 0;
   std::vector<SocketAddress> addresses_;
   Descriptor listener_;
-  std::optional<ClosedInChildren> unshared_;  ///< Or a child would take the letters for a dead rank.
+  std::optional<ClosedInChildren> unshared_;  ///< Or a child would take the control messages for a dead rank.
   Descriptor bell_;
   Handlers handlers_;
   std::list<Incoming> incoming_;

@@ -7,13 +7,13 @@
 
 namespace ferry {
 
-void throw_failure(const Node& node, const std::vector<int>& culprits, const std::string& cause,
+void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const std::string& cause,
                    bool excludes) {
   const Report& report = *node.report;
-  const int reporter = reporter_of(report.notice);
-  const bool at_fault = std::ranges::count(culprits, node.group_rank) > 0;
-  const std::string named = name_ranks(culprits);
-  const bool only_reporter = culprits == std::vector{reporter};
+  const int reporter = reporter_of(report.error_word);
+  const bool at_fault = std::ranges::count(failed_ranks, node.group_rank) > 0;
+  const std::string named = name_ranks(failed_ranks);
+  const bool only_reporter = failed_ranks == std::vector{reporter};
   const std::string here = concat("rank ", node.group_rank, ": ");
   const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
   std::string remedy = concat("To carry on without ", named, ", call exclude on the other ranks");
@@ -21,24 +21,24 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
     remedy = concat("The exchange has excluded ", named, at_fault ? "" : "; start the step again");
   }
 
-  switch (failure_of(report.notice)) {
-    case Failure::kSilent:
+  switch (failure_of(report.error_word)) {
+    case Failure::kTimeout:
       throw PeerError(
           concat(here, at_fault ? "the other ranks gave up waiting for this rank" : named + " did not answer",
                  " within the timeout of ", seconds,
                  " s. All ranks must make the same calls; raise the timeout if one is only slow. ", remedy),
-          culprits);
+          failed_ranks);
     case Failure::kNetwork:
       throw PeerError(
           concat(here, "the transport of rank ", reporter, " failed",
                  only_reporter ? "" : " in a write to " + named, cause.empty() ? "" : " (" + cause + ")",
                  ". Check that every rank is running and can be reached. ", remedy),
-          culprits);
+          failed_ranks);
     case Failure::kInterrupted:
       throw PeerError(concat(here, "rank ", reporter, " was interrupted, and gave up its calls. ", remedy),
-                      culprits);
+                      failed_ranks);
     case Failure::kMismatch: {
-      // Each of two ranks finds that the other differs, and the verdict may be the other's.
+      // Each of two ranks finds that the other differs, and the diagnosis may be the other's.
       const std::string other = reporter == node.group_rank ? "another rank" : name_ranks({reporter});
       throw Error(concat(here, at_fault ? other : named, " made a different call",
                          cause.empty() ? "" : ": " + cause,
@@ -47,7 +47,7 @@ void throw_failure(const Node& node, const std::vector<int>& culprits, const std
     case Failure::kSkipped:
       throw PeerError(concat(here, named, " did not answer an earlier call within the timeout of ", seconds,
                              " s, and this call cannot do without it. ", remedy),
-                      culprits);
+                      failed_ranks);
     case Failure::kRegrouping:
       throw PeerError(concat(here, "rank ", reporter, " is regrouping, and will not make this call. ",
                              excludes ? "This rank has joined it; start the step again" : kRecovery),

@@ -1,4 +1,4 @@
-// Puts into words what the workers reported.
+// Puts into words what the warps reported.
 #pragma once
 
 #include <string>
@@ -11,9 +11,9 @@ namespace ferry {
 inline constexpr const char* kRecovery = "To use the exchange again, call exclude with no ranks on all ranks";
 
 /// `cause`: what the transport said, or the argument in which two calls differ.
-/// `excludes`: whether the `culprits` of a `PeerError` are excluded before the caller sees it.
-[[noreturn]] void throw_failure(const Node& node, const std::vector<int>& culprits, const std::string& cause,
-                                bool excludes);
+/// `excludes`: whether the `failed_ranks` of a `PeerError` are excluded before the caller sees it.
+[[noreturn]] void throw_failure(const Node& node, const std::vector<int>& failed_ranks,
+                                const std::string& cause, bool excludes);
 std::string describe(const BadId& bad);
 /// These take the words of a `Report`, of which `overflow` or `lost_rows` may be 0.
 std::string describe_overflow(uint64_t overflow, uint64_t lost_rows);

@@ -1,13 +1,13 @@
 // Finds the ranks at fault after a failure.
 //
-// Workers only know whom they waited for, and that rank may have been waiting itself. So the rank that
-// reports a failure calls the roll. Its question carries the alarm, which ends every other wait at once. A
-// rank is innocent if it was waiting, or had done its part of the earliest call that failed. The first
-// verdict goes to all ranks, so that they name the same ones.
+// Warps only know whom they waited for, and that rank may have been waiting itself. So the rank that
+// reports a failure calls the roll. Its question carries the abort word, which ends every other wait at once.
+// A rank is innocent if it was waiting, or had done its part of the earliest call that failed. The first
+// diagnosis goes to all ranks, so that they name the same ones.
 //
 // After a mismatch the reporter asks only the rank that differed, for a description of its call.
 //
-// Not thread-safe: see `Council`.
+// Not thread-safe: see `FaultManager`.
 #pragma once
 
 #include <chrono>
@@ -18,45 +18,45 @@
 
 namespace ferry {
 
-class Inquest {
+class FailureDetector {
  public:
   using Clock = RunningClock;
 
-  struct Verdict {
+  struct Diagnosis {
     RankSet ranks;
     std::string cause{};
   };
 
   /// `probe` gives this rank's progress, but for `failed_epoch` and `paused`. `describe` gives its call of an
-  /// epoch: see `CallForms`.
-  Inquest(int rank, int ranks, Clock::duration timeout, Report& report, SendLetter send,
-          std::function<Progress()> probe, std::function<std::string(uint64_t)> describe);
+  /// epoch: see `CallSignatures`.
+  FailureDetector(int rank, int ranks, Clock::duration timeout, Report& report, SendMessage send,
+                  std::function<Progress()> probe, std::function<std::string(uint64_t)> describe);
 
   /// Forgets any failure. A generation lasts from one set of windows to the next.
-  void open(uint64_t generation, const RankSet& absent);
+  void open(uint64_t generation, const RankSet& excluded);
   /// Tells ranks of the generation that is ending that they are excluded.
   void dismiss(const RankSet& ranks);
 
   void tick();
-  void on_letter(int sender, const Letter& letter);
+  void on_message(int sender, const ControlMessage& control_message);
   void on_refusal(int rank) { gone_.set(rank); }
 
-  /// There is one soon after this rank's workers have reported a failure.
-  const std::optional<Verdict>& verdict() const { return verdict_; }
-  /// What the workers themselves suspect.
-  RankSet accused() const;
+  /// There is one soon after this rank's warps have reported a failure.
+  const std::optional<Diagnosis>& diagnosis() const { return diagnosis_; }
+  /// What the warps themselves suspect.
+  RankSet suspects() const;
 
  private:
   /// In ascending order of blame.
-  enum class Standing { kInnocent, kUnfinished, kMissing };
+  enum class Blame { kInnocent, kUnfinished, kMissing };
 
   Progress own_progress() const;
-  uint64_t own_alarm() const;
-  bool timed_out() const { return failure_of(report_.notice) == Failure::kSilent; }
-  Standing standing_of(int rank, uint64_t epoch) const;
+  uint64_t own_abort_word() const;
+  bool timed_out() const { return failure_of(report_.error_word) == Failure::kTimeout; }
+  Blame blame_of(int rank, uint64_t epoch) const;
   void call_roll(Clock::time_point now);
   void compare_calls(Clock::time_point now);
-  void send_verdict();
+  void send_diagnosis();
   void send_dismissal(const RankSet& ranks, uint64_t generation);
 
   const int rank_;
@@ -64,7 +64,7 @@ class Inquest {
   const Clock::duration timeout_;
   const Clock::duration grace_;  ///< For an answer.
   Report& report_;
-  const SendLetter send_;
+  const SendMessage send_;
   const std::function<Progress()> probe_;
   const std::function<std::string(uint64_t)> describe_;
 
@@ -80,7 +80,7 @@ class Inquest {
   std::vector<std::optional<Progress>> answers_;
   std::optional<std::string>
       difference_;  ///< Between this rank's call and the other's, once that has answered.
-  std::optional<Verdict> verdict_;
+  std::optional<Diagnosis> diagnosis_;
 };
 
 }  // namespace ferry

@@ -1,10 +1,10 @@
 #include "fault/fault_manager.hpp"
 
-#include "common/abort_word.hpp"
-#include "common/log.hpp"
 #include "backend/cpu/host_memory.hpp"
 #include "bootstrap/agree.hpp"
 #include "bootstrap/windows.hpp"
+#include "common/abort_word.hpp"
+#include "common/log.hpp"
 
 namespace ferry {
 namespace {
@@ -26,49 +26,52 @@ SocketAddress control_address(const Settings& settings, const std::string& trans
 
 }  // namespace
 
-Council::Council(const Group& group, const Config& config, const Settings& settings,
-                 const std::string& interface, Report& report)
+FaultManager::FaultManager(const Group& group, const Config& config, const Settings& settings,
+                           const std::string& interface, Report& report)
     : rank_(group.rank),
       ranks_(group.size),
       auto_exclude_(config.auto_exclude),
       report_(report),
-      inquest_(
-          rank_, ranks_, duration_of(config.timeout_seconds), report, std::bind_front(&Council::send, this),
+      failure_detector_(
+          rank_, ranks_, duration_of(config.timeout_seconds), report,
+          std::bind_front(&FaultManager::send, this),
           [this] {
-            return probes_ && !meeting_ ? probes_->progress() : Progress{.meeting = meeting_, .idle = 1};
+            return probes_ && !rendezvous_ ? probes_->progress()
+                                           : Progress{.rendezvous = rendezvous_, .idle = 1};
           },
           [this](uint64_t epoch) { return probes_ ? probes_->describe_call(epoch) : ""; }),
-      assembly_(rank_, ranks_, duration_of(3 * config.timeout_seconds), config.auto_exclude,
-                std::bind_front(&Council::send, this)) {
+      membership_(rank_, ranks_, duration_of(3 * config.timeout_seconds), config.auto_exclude,
+                  std::bind_front(&FaultManager::send, this)) {
   const bool one_host = find_hosts(group).count() == 1;
   const SocketAddress address = agree(group, [&] {
     return one_host ? SocketAddress::on_host(random_word()) : control_address(settings, interface);
   })[rank_];
   try {
-    switchboard_.emplace(group, address, duration_of(3 * config.timeout_seconds));
-    switchboard_->start({[this] { tick(); }, std::bind_front(&Council::on_letter, this),
-                         [this](int rank) {
-                           const std::scoped_lock lock(mutex_);
-                           inquest_.on_refusal(rank);
-                           assembly_.on_refusal(rank);
-                           switchboard_->wake();
-                         }});
+    control_socket_.emplace(group, address, duration_of(3 * config.timeout_seconds));
+    control_socket_->start({[this] { tick(); }, std::bind_front(&FaultManager::on_message, this),
+                            [this](int rank) {
+                              const std::scoped_lock lock(mutex_);
+                              failure_detector_.on_refusal(rank);
+                              membership_.on_refusal(rank);
+                              control_socket_->wake();
+                            }});
     if (!one_host) check_reach(group, config.timeout_seconds);
   } catch (const SetupError& error) {
     // Calls work without it.
-    obstacle_ = error.what();
+    unavailable_reason_ = error.what();
     if (rank_ == 0) {
       log(settings, LogLevel::kWarn, 0,
-          "ranks cannot be excluded, and an error may name a healthy one, because ", obstacle_);
+          "ranks cannot be excluded, and an error may name a healthy one, because ", unavailable_reason_);
     }
   }
 }
 
 template <class Poll>
-auto Council::await(std::unique_lock<std::mutex>& lock, const std::function<void()>& on_wait, Poll poll) {
+auto FaultManager::await(std::unique_lock<std::mutex>& lock, const std::function<void()>& on_wait,
+                         Poll poll) {
   for (;;) {
     if (auto result = poll()) return *std::move(result);
-    news_.wait(lock);  // The switchboard ticks.
+    news_.wait(lock);  // The control socket ticks.
     lock.unlock();
     std::exception_ptr thrown;
     try {
@@ -81,40 +84,41 @@ auto Council::await(std::unique_lock<std::mutex>& lock, const std::function<void
   }
 }
 
-void Council::tick() {
+void FaultManager::tick() {
   const std::scoped_lock lock(mutex_);
   HostMemory::signal(&report_.running_ticks,
                      Report::ticks_in(RunningClock::now().time_since_epoch().count()));
   if (auto_exclude_ && probes_) end_calls_in_vain();
-  inquest_.tick();
+  failure_detector_.tick();
   news_.notify_all();
 }
 
 /// A member that is waiting to regroup makes no further call, so there is no point in waiting for it in one.
-void Council::end_calls_in_vain() {
-  for (const auto& [rank, theirs] : assembly_.waiting_members()) {
-    if (theirs.failed_epoch != 0 || HostMemory::observe(&report_.alarm) != 0) continue;
+void FaultManager::end_calls_in_vain() {
+  for (const auto& [rank, theirs] : membership_.waiting_members()) {
+    if (theirs.failed_epoch != 0 || HostMemory::load_flag(&report_.abort_word) != 0) continue;
     const Progress own = probes_->progress();
     for (int32_t slot = 0; slot < kSlots; ++slot) {
-      if (own.greeted[slot] == 0 || !is_of_later_call(own.greeted[slot], theirs.greeted[slot])) continue;
-      raise_alarm(report_, make_alarm(make_notice(Failure::kRegrouping, rank), -1));
+      if (own.headers_sent[slot] == 0 || !is_of_later_call(own.headers_sent[slot], theirs.headers_sent[slot]))
+        continue;
+      raise_abort(report_, make_abort_word(make_error_word(Failure::kRegrouping, rank), -1));
     }
   }
 }
 
-bool Council::awaited() {
+bool FaultManager::awaited() {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::any_of(assembly_.waiting_members(),
+  return std::ranges::any_of(membership_.waiting_members(),
                              [](const auto& member) { return member.second.failed_epoch != 0; });
 }
 
-void Council::leave() {
+void FaultManager::leave() {
   const std::scoped_lock lock(mutex_);
-  assembly_.leave();
+  membership_.leave();
 }
 
 /// A firewall or a wrong interface would otherwise make every rank look dead.
-void Council::check_reach(const Group& group, double timeout_seconds) {
+void FaultManager::check_reach(const Group& group, double timeout_seconds) {
   agree(group, [&] {
     std::unique_lock lock(mutex_);
     send(RankSet().set((rank_ + 1) % ranks_), {});
@@ -125,73 +129,76 @@ void Council::check_reach(const Group& group, double timeout_seconds) {
   });
 }
 
-uint64_t Council::send(const RankSet& to, Letter letter) {
-  letter.serial = ++serial_;
-  const std::string text = encode(letter);
+uint64_t FaultManager::send(const RankSet& to, ControlMessage control_message) {
+  control_message.serial = ++serial_;
+  const std::string text = encode(control_message);
   for (const int rank : ranks_in(to)) {
-    if (rank != rank_) switchboard_->send(rank, text);
+    if (rank != rank_) control_socket_->send(rank, text);
   }
-  return letter.serial;
+  return control_message.serial;
 }
 
-void Council::on_letter(int sender, const std::string& text) {
-  const std::optional<Letter> letter = decode(text, ranks_);
-  if (!letter || sender == rank_) return;
+void FaultManager::on_message(int sender, const std::string& text) {
+  const std::optional<ControlMessage> control_message = decode(text, ranks_);
+  if (!control_message || sender == rank_) return;
   const std::scoped_lock lock(mutex_);
-  if (letter->kind == Letter::kPing) {
+  if (control_message->kind == ControlMessage::kPing) {
     pinged_ = true;
-  } else if (letter->kind <= Letter::kVerdict) {
-    inquest_.on_letter(sender, *letter);
+  } else if (control_message->kind <= ControlMessage::kDiagnosis) {
+    failure_detector_.on_message(sender, *control_message);
   } else {
-    assembly_.on_letter(sender, *letter, inquest_.verdict() ? inquest_.verdict()->ranks : RankSet());
+    membership_.on_message(sender, *control_message,
+                           failure_detector_.diagnosis() ? failure_detector_.diagnosis()->ranks : RankSet());
   }
-  switchboard_->wake();
+  control_socket_->wake();
 }
 
-Inquest::Verdict Council::verdict() {
+FailureDetector::Diagnosis FaultManager::diagnosis() {
   std::unique_lock lock(mutex_);
-  if (!obstacle_.empty()) return {inquest_.accused()};
-  switchboard_->wake();
+  if (!unavailable_reason_.empty()) return {failure_detector_.suspects()};
+  control_socket_->wake();
   return await(
-      lock, [] {}, [&] { return inquest_.verdict(); });
+      lock, [] {}, [&] { return failure_detector_.diagnosis(); });
 }
 
-Assembly::Meeting Council::meet(Assembly::Request request, const std::function<void()>& on_wait) {
+Membership::Rendezvous FaultManager::join_rendezvous(Membership::Request request,
+                                                     const std::function<void()>& on_wait) {
   std::unique_lock lock(mutex_);
   if (probes_) request.progress = probes_->progress();
-  const uint64_t notice = HostMemory::observe(&report_.notice);
-  if (notice != 0) request.progress.failed_epoch = report_.failed_epoch;
-  assembly_.convene(request);
-  meeting_ = true;
+  const uint64_t error_word = HostMemory::load_flag(&report_.error_word);
+  if (error_word != 0) request.progress.failed_epoch = report_.failed_epoch;
+  membership_.run_rendezvous(request);
+  rendezvous_ = true;
   try {
-    const Assembly::Meeting meeting = await(lock, on_wait, [&] { return assembly_.poll_meeting(); });
-    meeting_ = false;
-    return meeting;
+    const Membership::Rendezvous rendezvous =
+        await(lock, on_wait, [&] { return membership_.poll_rendezvous(); });
+    rendezvous_ = false;
+    return rendezvous;
   } catch (...) {
-    meeting_ = false;
-    assembly_.withdraw();
+    rendezvous_ = false;
+    membership_.withdraw();
     throw;
   }
 }
 
-Group Council::group(const std::function<void()>& on_wait) {
+Group FaultManager::group(const std::function<void()>& on_wait) {
   return {rank_, ranks_, [this, on_wait](const std::string& mine) {
             std::unique_lock lock(mutex_);
-            assembly_.contribute(mine);
-            return await(lock, on_wait, [&] { return assembly_.poll_gathered(); });
+            membership_.contribute(mine);
+            return await(lock, on_wait, [&] { return membership_.poll_gathered(); });
           }};
 }
 
-void Council::open(const Assembly::Meeting& meeting) {
+void FaultManager::open(const Membership::Rendezvous& rendezvous) {
   const std::scoped_lock lock(mutex_);
-  inquest_.dismiss(meeting.absent);
-  inquest_.open(meeting.name, meeting.absent);
+  failure_detector_.dismiss(rendezvous.excluded);
+  failure_detector_.open(rendezvous.name, rendezvous.excluded);
   const uint64_t running_ticks = report_.running_ticks;
   report_ = {};
   report_.running_ticks = running_ticks;
 }
 
-void Council::watch(std::optional<Probes> probes) {
+void FaultManager::watch(std::optional<Probes> probes) {
   const std::scoped_lock lock(mutex_);
   probes_ = std::move(probes);
 }

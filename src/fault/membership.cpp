@@ -4,15 +4,15 @@
 #include <utility>
 
 #include "common/text.hpp"
-#include "runtime/call_signatures.hpp"
 #include "ferry/error.hpp"
+#include "runtime/call_signatures.hpp"
 
 namespace ferry {
 
-Assembly::Assembly(int rank, int ranks, Clock::duration patience, bool drops_missing, SendLetter send)
+Membership::Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send)
     : rank_(rank),
       everyone_(~RankSet() >> (kMaxRanks - ranks)),
-      patience_(patience),
+      wait_limit_(wait_limit),
       drops_missing_(drops_missing),
       send_(std::move(send)),
       hellos_(ranks),
@@ -20,112 +20,112 @@ Assembly::Assembly(int rank, int ranks, Clock::duration patience, bool drops_mis
       steps_(ranks),
       last_members_(everyone_) {}
 
-void Assembly::on_letter(int sender, const Letter& letter, const RankSet& blamed) {
-  if (letter.kind == Letter::kYield) {
-    if (letter.topic >= first_serial_) yielded_.set(sender);
-  } else if (letter.kind == Letter::kStep) {
-    Letter& kept = steps_[sender][letter.number % 2];
-    if (letter.serial > kept.serial) kept = letter;
-  } else if (letter.serial > hellos_[sender].head.serial) {
-    hellos_[sender] = {letter, Clock::now()};
-    if (letter.kind == Letter::kHello) consider_yielding(sender, letter, blamed);
+void Membership::on_message(int sender, const ControlMessage& control_message, const RankSet& blamed) {
+  if (control_message.kind == ControlMessage::kYield) {
+    if (control_message.topic >= first_serial_) yielded_.set(sender);
+  } else if (control_message.kind == ControlMessage::kStep) {
+    ControlMessage& kept = steps_[sender][control_message.number % 2];
+    if (control_message.serial > kept.serial) kept = control_message;
+  } else if (control_message.serial > hellos_[sender].head.serial) {
+    hellos_[sender] = {control_message, Clock::now()};
+    if (control_message.kind == ControlMessage::kHello) consider_yielding(sender, control_message, blamed);
   }
 }
 
-void Assembly::consider_yielding(int sender, const Letter& hello, const RankSet& blamed) {
+void Membership::consider_yielding(int sender, const ControlMessage& hello, const RankSet& blamed) {
   const bool withdrawn = hello.number == 0;
   if (withdrawn && hello.topic == generation_) yielded_to_.reset(sender);
   if (withdrawn || !hello.ranks[rank_] || (convening_ && !returning_) || !last_members_[sender]) return;
   if (yielded_to_.none() && blamed[sender]) return;
   yielded_to_.set(sender);
-  send_(RankSet().set(sender), {{.kind = Letter::kYield, .topic = hello.serial}});
+  send_(RankSet().set(sender), {{.kind = ControlMessage::kYield, .topic = hello.serial}});
 }
 
-void Assembly::leave() {
+void Membership::leave() {
   yielded_to_.set(rank_);
-  send_(everyone_, {{.kind = Letter::kYield, .topic = ~uint64_t{0}}});
+  send_(everyone_, {{.kind = ControlMessage::kYield, .topic = ~uint64_t{0}}});
 }
 
-std::vector<std::pair<int, Progress>> Assembly::waiting_members() const {
+std::vector<std::pair<int, Progress>> Membership::waiting_members() const {
   std::vector<std::pair<int, Progress>> waiting;
   for (const int rank : ranks_in(convening_ || yielded_to_.any() ? RankSet() : last_members_)) {
-    const LetterHead& hello = hellos_[rank].head;
-    if (rank != rank_ && live(rank) && hello.kind == Letter::kHello && hello.topic == generation_) {
+    const ControlHeader& hello = hellos_[rank].head;
+    if (rank != rank_ && live(rank) && hello.kind == ControlMessage::kHello && hello.topic == generation_) {
       waiting.emplace_back(rank, hello.progress);
     }
   }
   return waiting;
 }
 
-bool Assembly::live(int rank) const {
+bool Membership::live(int rank) const {
   const Hello& hello = hellos_[rank];
   const auto age = static_cast<uint64_t>(std::chrono::nanoseconds(Clock::now() - hello.arrived).count());
   return hello.head.serial > spent_[rank] && (rank == rank_ || age < hello.head.number);
 }
 
-void Assembly::convene(const Request& request) {
-  returning_ = !request.absent;
+void Membership::run_rendezvous(const Request& request) {
+  returning_ = !request.excluded;
   if (yielded_to_.any() && !returning_) throw_excluded(ranks_in(yielded_to_).front());
   convening_ = true;
   request_ = request;
-  absent_ = request.absent.value_or(RankSet());
+  excluded_ = request.excluded.value_or(RankSet());
   gone_ = came_ = yielded_ = {};
   name_ = 0;
-  deadline_ = Clock::now() + (request.prompt ? patience_ / 3 : patience_);
+  deadline_ = Clock::now() + (request.prompt ? wait_limit_ / 3 : wait_limit_);
   say_hello();
   first_serial_ = hellos_[rank_].head.serial;
 }
 
-void Assembly::say_hello() {
+void Membership::say_hello() {
   majority_deadline_.reset();
   const int64_t left = std::max<int64_t>(std::chrono::nanoseconds(deadline_ - Clock::now()).count(), 0);
-  Letter hello{{.kind = returning_ ? Letter::kReturn : Letter::kHello,
-                .topic = generation_,
-                .number = static_cast<uint64_t>(left),
-                .ranks = absent_,
-                .masked = request_.masked,
-                .progress = request_.progress}};
-  // Absent ranks hear it too, in case they are waiting for a meeting of their own.
+  ControlMessage hello{{.kind = returning_ ? ControlMessage::kReturn : ControlMessage::kHello,
+                        .topic = generation_,
+                        .number = static_cast<uint64_t>(left),
+                        .ranks = excluded_,
+                        .masked = request_.masked,
+                        .progress = request_.progress}};
+  // Excluded ranks hear it too, in case they are waiting for a meeting of their own.
   hello.serial = send_(everyone_, hello);
   hellos_[rank_] = {hello, Clock::now()};
 }
 
-void Assembly::withdraw() {
+void Membership::withdraw() {
   convening_ = false;
   deadline_ = {};
   say_hello();
 }
 
-void Assembly::hear_wishes() {
-  const RankSet before = absent_;
+void Membership::hear_wishes() {
+  const RankSet before = excluded_;
   Clock::time_point newest{};
   for (const int rank : ranks_in(everyone_)) {
     const Hello& hello = hellos_[rank];
-    if (rank == rank_ || !live(rank) || hello.head.kind != Letter::kHello) continue;
+    if (rank == rank_ || !live(rank) || hello.head.kind != ControlMessage::kHello) continue;
     if (returning_) {
       if (hello.head.ranks[rank_] || hello.arrived < newest) continue;
       newest = hello.arrived;
-      absent_ = hello.head.ranks;
-    } else if (!absent_[rank]) {
+      excluded_ = hello.head.ranks;
+    } else if (!excluded_[rank]) {
       // What the smaller side of a cut link said arrives once the link is mended, and no longer counts.
       if (hello.head.ranks[rank_] && !last_members_[rank]) continue;
       if (hello.head.ranks[rank_]) throw_excluded(rank);
-      absent_ |= hello.head.ranks;
+      excluded_ |= hello.head.ranks;
     }
   }
   if (returning_) return;
-  if (const RankSet masked = masked_by_all(); masked.any() && outnumbers(masked)) absent_ |= masked;
-  if (absent_ != before) say_hello();
+  if (const RankSet masked = masked_by_all(); masked.any() && outnumbers(masked)) excluded_ |= masked;
+  if (excluded_ != before) say_hello();
 }
 
-void Assembly::throw_excluded(int by) const {
+void Membership::throw_excluded(int by) const {
   throw PeerError(concat("rank ", rank_, ": rank ", by, " has excluded this rank. To return, call include([",
                          rank_, "]) together with the ranks that remain"),
                   {rank_});
 }
 
 /// The largest set of members that all the other members mask.
-RankSet Assembly::masked_by_all() const {
+RankSet Membership::masked_by_all() const {
   RankSet masked = (request_.masked & members()).reset(rank_);
   for (RankSet before; masked != before;) {
     before = masked;
@@ -136,7 +136,7 @@ RankSet Assembly::masked_by_all() const {
   return masked;
 }
 
-bool Assembly::outnumbers(const RankSet& others) const {
+bool Membership::outnumbers(const RankSet& others) const {
   const RankSet ours = members() & last_members_ & ~others;
   const RankSet theirs = others & last_members_ & ~gone_ & ~yielded_;
   return ours.count() != theirs.count() ? ours.count() > theirs.count()
@@ -144,12 +144,12 @@ bool Assembly::outnumbers(const RankSet& others) const {
 }
 
 /// Ranks that have ended or will yield say so within moments, if they can be reached at all.
-bool Assembly::has_majority() {
+bool Membership::has_majority() {
   using namespace std::chrono_literals;
-  if (returning_ || outnumbers(absent_)) return true;
-  const RankSet unreachable = absent_ & last_members_ & ~gone_ & ~yielded_;
+  if (returning_ || outnumbers(excluded_)) return true;
+  const RankSet unreachable = excluded_ & last_members_ & ~gone_ & ~yielded_;
   if (!majority_deadline_) {
-    majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(patience_ / 6, 2s, 10s);
+    majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(wait_limit_ / 6, 2s, 10s);
   }
   probe(unreachable);
   if (Clock::now() <= *majority_deadline_) return false;
@@ -160,31 +160,31 @@ bool Assembly::has_majority() {
                       ranks_in(members()));
 }
 
-RankSet Assembly::missing_hellos() const {
+RankSet Membership::missing_hellos() const {
   RankSet missing;
   for (const int rank : ranks_in(members())) {
-    const LetterHead& hello = hellos_[rank].head;
-    missing[rank] = !live(rank) || (hello.kind == Letter::kHello && hello.ranks != absent_);
+    const ControlHeader& hello = hellos_[rank].head;
+    missing[rank] = !live(rank) || (hello.kind == ControlMessage::kHello && hello.ranks != excluded_);
   }
   return missing;
 }
 
-RankSet Assembly::missing_steps() const {
+RankSet Membership::missing_steps() const {
   RankSet missing;
   for (const int rank : ranks_in(members())) {
-    const Letter& step = steps_[rank][step_ % 2];
+    const ControlMessage& step = steps_[rank][step_ % 2];
     missing[rank] = step.topic != name_ || step.number != step_;
   }
   return missing;
 }
 
-std::optional<Assembly::Meeting> Assembly::poll_meeting() {
+std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
   hear_wishes();
   RankSet missing = missing_hellos();
   came_ |= members() & ~missing;
   if (missing.none()) {
     if (!has_majority()) return std::nullopt;
-    uint64_t name = std::hash<RankSet>()(absent_);
+    uint64_t name = std::hash<RankSet>()(excluded_);
     for (const int rank : ranks_in(members())) {
       name = hash_of({static_cast<int64_t>(name), static_cast<int64_t>(hellos_[rank].head.serial)});
     }
@@ -204,54 +204,54 @@ std::optional<Assembly::Meeting> Assembly::poll_meeting() {
     generation_ = name_;
     last_members_ = members();
     yielded_to_.reset();
-    return Meeting{name_, absent_, masked};
+    return Rendezvous{name_, excluded_, masked};
   }
 
   probe(missing);
   // One that came and has just given up is not to blame while any never came.
   if ((missing & ~came_).any()) missing &= ~came_ | gone_;
-  // A returning rank waits to hear whether those that are gone are meant to be absent.
+  // A returning rank waits to hear whether those that are gone are meant to be excluded.
   const RankSet lost = returning_ && Clock::now() <= deadline_ ? RankSet() : hopeless(missing);
   if (lost.none()) return std::nullopt;
   if (returning_ || !drops_missing_) give_up_on(lost);
-  absent_ |= lost;
-  deadline_ = Clock::now() + patience_;
+  excluded_ |= lost;
+  deadline_ = Clock::now() + wait_limit_;
   say_hello();
   return std::nullopt;
 }
 
-void Assembly::contribute(const std::string& bytes) {
-  Letter step{{.kind = Letter::kStep, .topic = name_, .number = ++step_}, bytes};
+void Membership::contribute(const std::string& bytes) {
+  ControlMessage step{{.kind = ControlMessage::kStep, .topic = name_, .number = ++step_}, bytes};
   send_(members(), step);
   steps_[rank_][step_ % 2] = std::move(step);
-  if (step_ > 0) deadline_ = Clock::now() + patience_;
+  if (step_ > 0) deadline_ = Clock::now() + wait_limit_;
 }
 
-std::optional<std::vector<std::string>> Assembly::poll_gathered() {
+std::optional<std::vector<std::string>> Membership::poll_gathered() {
   if (const RankSet missing = missing_steps(); missing.any()) {
     if (hopeless(missing).any()) give_up_on(hopeless(missing));
     for (const int rank : ranks_in(missing)) {
       // It has given this meeting up, and says for whom.
-      if (live(rank)) give_up_on(hellos_[rank].head.ranks & ~absent_);
+      if (live(rank)) give_up_on(hellos_[rank].head.ranks & ~excluded_);
     }
     probe(missing);
     return std::nullopt;
   }
   std::vector<std::string> all;
   for (const int rank : ranks_in(everyone_)) {
-    all.push_back(steps_[absent_[rank] ? rank_ : rank][step_ % 2].bytes);
+    all.push_back(steps_[excluded_[rank] ? rank_ : rank][step_ % 2].bytes);
   }
   return all;
 }
 
-/// Only a letter finds out that a rank has died.
-void Assembly::probe(const RankSet& missing) {
+/// Only a control message finds out that a rank has died.
+void Membership::probe(const RankSet& missing) {
   if (Clock::now() < next_probe_) return;
-  next_probe_ = Clock::now() + std::min<Clock::duration>(patience_ / 12, std::chrono::seconds(2));
+  next_probe_ = Clock::now() + std::min<Clock::duration>(wait_limit_ / 12, std::chrono::seconds(2));
   send_(missing, {});
 }
 
-void Assembly::give_up_on(const RankSet& ranks) const {
+void Membership::give_up_on(const RankSet& ranks) const {
   throw PeerError(
       concat("rank ", rank_, ": ", name_ranks(ranks_in(ranks)),
              (ranks & ~gone_).none() ? " closed or died, and cannot join" : " did not join in time",

@@ -1,21 +1,21 @@
 // How the ranks that remain find each other, with no leader and no process group.
 //
-// Each says hello to all, with the ranks that it wants absent, and adds those that any other member wants.
+// Each says hello to all, with the ranks that it wants excluded, and adds those that any other member wants.
 // Once all members' latest hellos agree, their serials name the meeting. A first all-gather under that name
 // confirms that all saw the same hellos, and set-up then runs its steps through further ones.
 //
-// After a cut link each side wants the other absent. So the members must outnumber the ranks that they
+// After a cut link each side wants the other excluded. So the members must outnumber the ranks that they
 // exclude and that might carry on without them: those that have neither ended nor yielded. A rank yields when
 // it leaves, or when a hello excludes it and it has nothing against the sender.
 //
-// Not thread-safe: see `Council`.
+// Not thread-safe: see `FaultManager`.
 #pragma once
 
 #include <chrono>
 
 #include "fault/control_messages.hpp"
-#include "ferry/error.hpp"
 #include "fault/running_clock.hpp"
+#include "ferry/error.hpp"
 
 namespace ferry {
 
@@ -25,57 +25,58 @@ class MinorityError : public PeerError {
   using PeerError::PeerError;
 };
 
-class Assembly {
+class Membership {
  public:
   using Clock = RunningClock;
 
-  struct Meeting {
+  struct Rendezvous {
     uint64_t name = 0;
-    RankSet absent;
+    RankSet excluded;
     RankSet masked;  ///< By any member.
   };
 
   struct Request {
-    std::optional<RankSet> absent;  ///< With none, this rank returns, and learns from the others who is.
-    RankSet masked{};               ///< Absent too, once all other members mask them.
+    std::optional<RankSet> excluded;  ///< With none, this rank returns, and learns from the others who is.
+    RankSet masked{};                 ///< Excluded too, once all other members mask them.
     bool prompt = false;  ///< The others are not recovering, so they get a third of the time to come.
     Progress progress{};
   };
 
   /// `drops_missing`: whether a member that does not come is excluded too, and is no error.
-  Assembly(int rank, int ranks, Clock::duration patience, bool drops_missing, SendLetter send);
+  Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send);
 
   /// `blamed`: the ranks that this one holds to be at fault.
-  void on_letter(int sender, const Letter& letter, const RankSet& blamed);
+  void on_message(int sender, const ControlMessage& control_message, const RankSet& blamed);
   void on_refusal(int rank) { gone_.set(rank); }
 
   /// The hellos of members that are waiting for this rank to meet them.
   std::vector<std::pair<int, Progress>> waiting_members() const;
 
-  void convene(const Request& request);
-  /// Polls for what `convene` began. Throws `PeerError`, which names this rank if the others exclude it.
-  std::optional<Meeting> poll_meeting();
+  void run_rendezvous(const Request& request);
+  /// Polls for what `run_rendezvous` began. Throws `PeerError`, which names this rank if the others exclude
+  /// it.
+  std::optional<Rendezvous> poll_rendezvous();
   /// For a meeting that will not take place.
   void withdraw();
   /// Tells all that this rank is out.
   void leave();
 
   void contribute(const std::string& bytes);
-  /// Polls for what `contribute` began. An absent rank's entry is a copy of this rank's. A `PeerError`
+  /// Polls for what `contribute` began. An excluded rank's entry is a copy of this rank's. A `PeerError`
   /// with no ranks means that a member has convened again.
   std::optional<std::vector<std::string>> poll_gathered();
 
  private:
   struct Hello {
-    LetterHead head;
+    ControlHeader head;
     Clock::time_point arrived;
   };
 
-  RankSet members() const { return everyone_ & ~absent_; }
+  RankSet members() const { return everyone_ & ~excluded_; }
   bool live(int rank) const;
   void say_hello();
   void hear_wishes();
-  void consider_yielding(int sender, const Letter& hello, const RankSet& blamed);
+  void consider_yielding(int sender, const ControlMessage& hello, const RankSet& blamed);
   [[noreturn]] void throw_excluded(int by) const;
   RankSet masked_by_all() const;
   /// Whether the members, without the `others`, may carry on although those might.
@@ -92,14 +93,14 @@ class Assembly {
 
   const int rank_;
   const RankSet everyone_;
-  const Clock::duration patience_;
+  const Clock::duration wait_limit_;
   const bool drops_missing_;
-  const SendLetter send_;
+  const SendMessage send_;
 
   std::vector<Hello> hellos_;    ///< The latest of each rank, this one too.
   std::vector<uint64_t> spent_;  ///< The serial of each rank's last hello that led to a meeting.
   /// A member is at most one all-gather ahead of another.
-  std::vector<std::array<Letter, 2>> steps_;
+  std::vector<std::array<ControlMessage, 2>> steps_;
   RankSet gone_;
 
   uint64_t generation_ = 0;  ///< The name of the last meeting.
@@ -112,7 +113,7 @@ class Assembly {
   RankSet yielded_;
   std::optional<Clock::time_point> majority_deadline_;
   bool returning_ = false;
-  RankSet absent_;
+  RankSet excluded_;
   RankSet came_;
   Clock::time_point deadline_;
   Clock::time_point next_probe_;

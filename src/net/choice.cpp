@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "common/log.hpp"
 #include "bootstrap/agree.hpp"
 #include "bootstrap/nic_choice.hpp"
 #include "bootstrap/windows.hpp"
+#include "common/log.hpp"
 #include "net/plugin_loader.hpp"
 #include "net/selection.hpp"
 

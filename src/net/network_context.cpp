@@ -1,9 +1,9 @@
 #include "net/network_context.hpp"
 
+#include "bootstrap/agree.hpp"
 #include "common/log.hpp"
 #include "net/gpu_initiated/gpu_context.hpp"
 #include "net/proxy/proxy_context.hpp"
-#include "bootstrap/agree.hpp"
 
 namespace ferry {
 namespace {
@@ -26,11 +26,12 @@ std::unique_ptr<Cluster> chart(const Nodes& nodes, int rank) {
   const std::vector<int> others = nodes.others(rank);
   for (size_t i = 0; i < others.size(); ++i) cluster->relays[i] = peer(nodes.relay(rank, others[i]));
   for (const int host : nodes.present(home)) {
-    int16_t berth = 0;
-    for (const int guest : nodes.guests(host)) {
-      if (host == rank) cluster->guests[berth] = peer(guest);
-      cluster->strangers[cluster->position_of[guest]] = {
-          cluster->position_of[host], berth++, static_cast<int16_t>(index_in(others, nodes.node_of(guest)))};
+    int16_t staging = 0;
+    for (const int remote_source : nodes.remote_sources(host)) {
+      if (host == rank) cluster->remote_sources[staging] = peer(remote_source);
+      cluster->remote_ranks[cluster->position_of[remote_source]] = {
+          cluster->position_of[host], staging++,
+          static_cast<int16_t>(index_in(others, nodes.node_of(remote_source)))};
     }
   }
   return cluster;
@@ -38,32 +39,33 @@ std::unique_ptr<Cluster> chart(const Nodes& nodes, int rank) {
 
 }  // namespace
 
-std::unique_ptr<Gateway> Gateway::make(const Group& group, const Config& config, const Settings& settings,
-                                       Device& device, const TransportName& transport,
-                                       const FindProviders& find) {
+std::unique_ptr<NetworkContext> NetworkContext::make(const Group& group, const Config& config,
+                                                     const Settings& settings, Device& device,
+                                                     const TransportName& transport,
+                                                     const FindProviders& find) {
   const Device::NetworkTraits traits = device.network_traits();
   const Site site{group.rank, config,
                   settings,   device,
                   traits,     attach(group, transport, find, traits.pci, traits.cuda_device, settings)};
-  return site.attachment.provider->posts_from_kernels() ? make_courier_gateway(group, site)
-                                                        : make_proxy_gateway(site);
+  return site.attachment.provider->posts_from_kernels() ? make_gpu_transport_net_context(group, site)
+                                                        : make_proxy_net_context(site);
 }
 
-void Gateway::fit(const Group& group, const Nodes& nodes, WindowLayout& layout) {
+void NetworkContext::fit(const Group& group, const Nodes& nodes, WindowLayout& layout) {
   nodes_ = nodes;
-  plan_ = plan_harbour(nodes_, site_.rank, layout, site_.config.message_bytes);
+  plan_ = plan_net_region(nodes_, site_.rank, layout, site_.config.message_bytes);
   choose_memory(group);
-  layout.harbour_bytes = plan_.harbour_bytes;
-  layout.wire_bytes = plan_.net.staged ? 0 : plan_.wire_bytes;
+  layout.net_region_bytes = plan_.net_region_bytes;
+  layout.net_buffer_bytes = plan_.net.host_staged ? 0 : plan_.net_buffer_bytes;
 }
 
-void Gateway::open(const Group& group, Node& node) {
+void NetworkContext::open(const Group& group, Node& node) {
   Network& net = plan_.net;
   agree(group, [&] {
-    std::byte* harbour = node.windows[node.rank] + node.layout.harbour_offset();
-    net.harbour = at_offset<Harbour>(harbour, 0);
-    net.states = at_offset<ChannelState>(harbour, plan_.states_offset);
-    site_.device.write(&net.harbour->cluster, chart(nodes_, site_.rank).get(), sizeof(Cluster));
+    std::byte* net_region = node.windows[node.rank] + node.layout.net_region_offset();
+    net.net_region = at_offset<NetworkRegion>(net_region, 0);
+    net.states = at_offset<ChannelState>(net_region, plan_.states_offset);
+    site_.device.write(&net.net_region->cluster, chart(nodes_, site_.rank).get(), sizeof(Cluster));
   });
   connect(group, node);
   const int home = nodes_.node_of(site_.rank);

@@ -1,15 +1,15 @@
-// One rank's way to the other nodes. This class lays out the harbour, and a subclass posts the writes.
+// One rank's way to the other nodes. This class lays out the network region, and a subclass posts the writes.
 #pragma once
 
 #include <optional>
 
 #include "backend/device.hpp"
-#include "net/network_region.hpp"
 #include "net/choice.hpp"
+#include "net/network_region.hpp"
 
 namespace ferry {
 
-class Gateway {
+class NetworkContext {
  public:
   /// What stays the same for as long as the exchange lives.
   struct Site {
@@ -27,12 +27,12 @@ class Gateway {
   };
 
   /// Collective. Chooses the network.
-  static std::unique_ptr<Gateway> make(const Group& group, const Config& config, const Settings& settings,
-                                       Device& device, const TransportName& transport,
-                                       const FindProviders& find);
+  static std::unique_ptr<NetworkContext> make(const Group& group, const Config& config,
+                                              const Settings& settings, Device& device,
+                                              const TransportName& transport, const FindProviders& find);
 
-  explicit Gateway(Site site) : site_(std::move(site)) {}
-  virtual ~Gateway() = default;
+  explicit NetworkContext(Site site) : site_(std::move(site)) {}
+  virtual ~NetworkContext() = default;
 
   // These three are collective, and come in this order.
 
@@ -65,14 +65,15 @@ class Gateway {
   virtual double plain_write_rate(const Group& /*group*/, int64_t /*bytes*/) { return 0; }
 
  protected:
-  /// Collective, once `plan_` is made. It may stage the wire, and change its size.
+  /// Collective, once `plan_` is made. It may stage the network buffer, and change its size.
   virtual void choose_memory(const Group& group) = 0;
-  /// Collective, once the harbour is charted. Fills the rest of `plan_.net`, and copies that to `node.net`.
+  /// Collective, once the network region is charted. Fills the rest of `plan_.net`, and copies that to
+  /// `node.net`.
   virtual void connect(const Group& group, Node& node) = 0;
 
   const Site site_;
   Nodes nodes_{{}, 1};
-  HarbourPlan plan_;
+  NetworkRegionPlan plan_;
 };
 
 }  // namespace ferry

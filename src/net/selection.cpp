@@ -21,7 +21,7 @@ const char* words_for(Grade grade) {
   }
 }
 
-Grade grade_of(const Provider& provider, const Surroundings& here, const Settings& settings) {
+Grade grade_of(const Provider& provider, const Capabilities& here, const Settings& settings) {
   if (provider.posts_from_kernels()) return Grade::kFromKernels;
   std::vector<Nic> nics = provider.nics();
   if (!settings.nics.empty()) {
@@ -32,7 +32,7 @@ Grade grade_of(const Provider& provider, const Surroundings& here, const Setting
       return Grade::kUnfit;  // If no other has these NICs either, the choice of NICs reports it.
     }
   }
-  const bool wants_gpu_memory = here.cuda_device >= 0 && settings.gpu_direct != Wish::kOff;
+  const bool wants_gpu_memory = here.cuda_device >= 0 && settings.gpu_direct != Toggle::kOff;
   Grade best = Grade::kUnfit;
   for (const Nic& nic : nics) {
     const Grade rdma = wants_gpu_memory && !nic.device_memory ? Grade::kStagedRdma : Grade::kRdma;
@@ -75,19 +75,19 @@ struct Candidate {
   std::string plugin;
   std::shared_ptr<Provider> provider{};
   Grade grade = Grade::kUnfit;
-  std::string obstacle{};  ///< If there is no provider.
+  std::string unavailable_reason{};  ///< If there is no provider.
 
   std::string name() const {
     const std::string own = provider->name();
     return own.starts_with(plugin) ? own : concat(plugin, ':', own);
   }
-  std::string verdict() const {
-    return provider ? concat(name(), ' ', words_for(grade)) : concat(plugin, ": ", obstacle);
+  std::string diagnosis() const {
+    return provider ? concat(name(), ' ', words_for(grade)) : concat(plugin, ": ", unavailable_reason);
   }
 };
 
 Candidate nominate(const Group& group, const TransportName& name, const FindProviders& find,
-                   const Surroundings& here, const Settings& settings) {
+                   const Capabilities& here, const Settings& settings) {
   std::vector<std::shared_ptr<Provider>> mine;
   std::vector<Findings> all;
   for (const std::string& text : agree_on_bytes(group, [&] {
@@ -108,7 +108,7 @@ Candidate nominate(const Group& group, const TransportName& name, const FindProv
   Candidate best{name.plugin};
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (!all[rank].providers.empty()) continue;
-    best.obstacle = concat("set-up failed on rank ", rank, ": ", all[rank].error);
+    best.unavailable_reason = concat("set-up failed on rank ", rank, ": ", all[rank].error);
     return best;
   }
   for (auto [wanted, grade] : all[0].providers) {
@@ -120,8 +120,9 @@ Candidate nominate(const Group& group, const TransportName& name, const FindProv
       grade = std::min(grade, theirs->second);
     }
     if (rank < all.size()) {
-      best.obstacle = concat("no provider is on every rank: rank 0 has ", all[0].names(), " and rank ", rank,
-                             " has ", all[rank].names(), "; install the same network software on all hosts");
+      best.unavailable_reason =
+          concat("no provider is on every rank: rank 0 has ", all[0].names(), " and rank ", rank, " has ",
+                 all[rank].names(), "; install the same network software on all hosts");
     } else if (const auto own = std::ranges::find(mine, wanted, &Provider::name);
                own != mine.end() && (!best.provider || grade > best.grade)) {
       best.provider = *own;
@@ -156,36 +157,36 @@ bool suggests_nvshmem(const Candidate& best, const std::vector<Means>& means) {
 }  // namespace
 
 Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
-                          const Surroundings& here, const Settings& settings) {
+                          const Capabilities& here, const Settings& settings) {
   const std::vector<Means> means = agree(group, [&] {
     return Means{!here.rdma_devices.empty(), here.cuda_device >= 0, !settings.nics.empty()};
   });
   Candidate best;
-  std::string verdicts;
+  std::string diagnoses;
   if (!name.plugin.empty()) {
     best = nominate(group, name, find, here, settings);
-    if (!best.provider) throw SetupError(best.obstacle);
-    verdicts = concat("it was asked for, and ", words_for(best.grade));
+    if (!best.provider) throw SetupError(best.unavailable_reason);
+    diagnoses = concat("it was asked for, and ", words_for(best.grade));
   } else {
     for (const char* plugin : {"libfabric", "nixl"}) {
-      if (!verdicts.empty()) verdicts += ". ";
+      if (!diagnoses.empty()) diagnoses += ". ";
       if (const char* why = why_untried(best, means)) {
-        verdicts += concat(plugin, " was not tried, because ", why);
+        diagnoses += concat(plugin, " was not tried, because ", why);
         continue;
       }
       const Candidate candidate = nominate(group, {plugin, ""}, find, here, settings);
-      verdicts += candidate.verdict();
+      diagnoses += candidate.diagnosis();
       if (candidate.provider && (!best.provider || candidate.grade > best.grade)) best = candidate;
     }
     if (suggests_nvshmem(best, means)) {
-      verdicts +=
+      diagnoses +=
           R"(. nvshmem may have RDMA, but the timeout does not bound its waits; to use it all the same, )"
           R"(name the transport "nvshmem")";
     }
-    if (!best.provider) throw SetupError(concat("no transport works on every rank. ", verdicts));
+    if (!best.provider) throw SetupError(concat("no transport works on every rank. ", diagnoses));
   }
 
-  Selection selection{best.provider, concat("the transport is ", best.name(), ": ", verdicts), ""};
+  Selection selection{best.provider, concat("the transport is ", best.name(), ": ", diagnoses), ""};
   const bool wanted =
       name.provider == "tcp" || name.provider == "shm" || std::ranges::any_of(means, &Means::names_nics);
   if (best.grade <= Grade::kSockets && !wanted &&

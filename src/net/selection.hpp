@@ -7,7 +7,7 @@
 namespace ferry {
 
 /// What a rank knows before it loads any plugin.
-struct Surroundings {
+struct Capabilities {
   bool one_host = false;
   int cuda_device = -1;
   std::vector<std::string> rdma_devices{};
@@ -21,6 +21,6 @@ struct Selection {
 
 /// Collective. Asks `find` for no plugin that could not beat an earlier one. Throws `SetupError`.
 Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
-                          const Surroundings& here, const Settings& settings);
+                          const Capabilities& here, const Settings& settings);
 
 }  // namespace ferry

@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
+#include "bootstrap/nic.hpp"
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
-#include "bootstrap/nic.hpp"
 
 namespace ferry {
 
@@ -56,9 +56,9 @@ class Rail {
   /// Both ends call it before either writes. The address comes from a peer, and is checked.
   virtual int connect(const std::string& address) = 0;
 
-  virtual std::int64_t most_write_bytes() const = 0;
+  virtual std::int64_t max_write_bytes() const = 0;
   /// The caller keeps no more than this many writes without their event.
-  virtual int most_in_flight() const = 0;
+  virtual int max_in_flight() const = 0;
 
   /// Never blocks. False means that nothing was done: poll, then try again. A write that cannot
   /// succeed returns true, and gives a `kFailed` event.
@@ -72,7 +72,7 @@ class Rail {
   virtual void go_plain() {}
 };
 
-class Courier;
+class GpuTransport;
 
 /// One way to reach other nodes, such as a libfabric provider.
 class Provider {
@@ -83,13 +83,14 @@ class Provider {
   virtual std::string name() const = 0;
   /// Every NIC that works with it, never none.
   virtual std::vector<Nic> nics() const = 0;
-  /// Binds to that NIC alone, and registers `region` alone. At most `most_arrivals` tags wait to be polled.
-  virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int most_arrivals) = 0;
+  /// Binds to that NIC alone, and registers `region` alone. At most `max_arrivals` tags wait to be polled.
+  virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) = 0;
 
-  /// Whether kernels post its writes. It then has a courier in place of rails, and chooses its own NICs.
+  /// Whether kernels post its writes. It then has a GPU-initiated transport in place of rails, and chooses
+  /// its own NICs.
   virtual bool posts_from_kernels() const { return false; }
   /// Collective. See gpu_transport.hpp.
-  virtual std::shared_ptr<Courier> open_courier(const Group& /*group*/) { return nullptr; }
+  virtual std::shared_ptr<GpuTransport> open_gpu_transport(const Group& /*group*/) { return nullptr; }
 };
 
 struct ProviderQuery {

@@ -40,7 +40,8 @@ uint64_t hash_of(std::initializer_list<int64_t> values) {
   return hash;
 }
 
-uint64_t CallForms::sign(std::initializer_list<Agreed> arguments, const std::string& more, uint64_t route) {
+uint64_t CallSignatures::sign(std::initializer_list<Agreed> arguments, const std::string& more,
+                              uint64_t route) {
   uint64_t hash = std::hash<std::string>()(more);
   for (const Agreed& argument : arguments) hash = mix(hash, argument.value);
   const auto form = static_cast<uint32_t>(hash);
@@ -54,7 +55,7 @@ uint64_t CallForms::sign(std::initializer_list<Agreed> arguments, const std::str
     const std::scoped_lock lock(mutex_);
     descriptions_.emplace(form, text);
     by_age_.push(form);
-    if (by_age_.size() > kMostKept) {
+    if (by_age_.size() > kMaxKept) {
       descriptions_.erase(by_age_.front());
       by_age_.pop();
     }
@@ -62,7 +63,7 @@ uint64_t CallForms::sign(std::initializer_list<Agreed> arguments, const std::str
   return Signature::make(form, route);
 }
 
-std::string CallForms::describe(uint64_t signature, uint32_t scale_change) const {
+std::string CallSignatures::describe(uint64_t signature, uint32_t scale_change) const {
   const std::scoped_lock lock(mutex_);
   for (const uint32_t change : {0U, scale_change}) {
     const auto found = descriptions_.find(Signature::form_of(signature) ^ change);

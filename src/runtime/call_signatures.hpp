@@ -25,7 +25,7 @@ inline constexpr const char* kOperationWords[] = {"a dispatch", "a dispatch with
 
 std::uint64_t hash_of(std::initializer_list<std::int64_t> values);
 
-class CallForms {
+class CallSignatures {
  public:
   /// For the thread that makes the call. `more` is `DispatchArgs::agreed`.
   std::uint64_t sign(std::initializer_list<Agreed> arguments, const std::string& more, std::uint64_t route);
@@ -35,7 +35,7 @@ class CallForms {
 
  private:
   /// A program has a few forms. In one with ever new ones, an error in an old graph names no argument.
-  static constexpr size_t kMostKept = 128;
+  static constexpr size_t kMaxKept = 128;
 
   mutable std::mutex mutex_;  ///< The thread that adds forms reads them without it.
   std::unordered_map<std::uint32_t, std::string> descriptions_;

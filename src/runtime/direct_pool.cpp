@@ -47,7 +47,7 @@ Buffer DirectPool::pin(const void* memory) {
 
 void DirectPool::lend(const void* memory, int64_t bytes) {
   const Range range{offset_of(memory), offset_of(memory) + bytes};
-  lent_ = lent_.end == 0 ? range : Range{lesser(lent_.begin, range.begin), greater(lent_.end, range.end)};
+  lent_ = lent_.end == 0 ? range : Range{min(lent_.begin, range.begin), max(lent_.end, range.end)};
 }
 
 bool DirectPool::lent(const void* memory, int64_t bytes) const {

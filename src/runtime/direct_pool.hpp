@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
-#include "ferry/types.hpp"
 #include "bootstrap/windows.hpp"
+#include "ferry/types.hpp"
 
 namespace ferry {
 

@@ -1,6 +1,6 @@
 // The host's part of a dispatch.
-#include "common/log.hpp"
 #include "backend/cpu/host_memory.hpp"
+#include "common/log.hpp"
 #include "fault/error_messages.hpp"
 #include "runtime/formats.hpp"
 #include "runtime/impl.hpp"
@@ -28,7 +28,7 @@ struct Exchange::Impl::Dispatching {
 };
 
 Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
-  const Hold hold(*this);
+  const Lock lock(*this);
   Dispatching work{args};
   prepare(work, false);
   device_->call(args.stream, [&] {
@@ -43,7 +43,7 @@ Dispatched Exchange::Impl::dispatch(const DispatchArgs& args) {
 }
 
 Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
-  const Hold hold(*this);
+  const Lock lock(*this);
   const auto work = std::make_shared<Dispatching>(Dispatching{args});
   prepare(*work, true);
   device_->call(args.stream, [&] {
@@ -59,7 +59,7 @@ Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
   pending.exchange_ = id_;
   pending.call_ = remember(args.stream, [this, work](Stream stream) {
     work->args.stream = stream;
-    work->call.plan.turn.half = Turn::kReceive;
+    work->call.plan.halves.half = Halves::kReceive;
     mid_call_ = true;
     device_->call(stream, [&] { end(*work); });
     return std::move(work->got);
@@ -67,39 +67,39 @@ Pending<Dispatched> Exchange::Impl::send(const DispatchArgs& args) {
   return pending;
 }
 
-void Exchange::Impl::census(const Routing& routing, int64_t tokens, int ranks, int group_ranks,
-                            int32_t* counts, std::byte* map, Stream stream) {
-  const Hold hold(*this);
+void Exchange::Impl::dispatch_layout(const Routing& routing, int64_t tokens, int ranks, int group_ranks,
+                                     int32_t* counts, std::byte* map, Stream stream) {
+  const Lock lock(*this);
   require_range("the number of tokens in topk_idx", tokens, 0, kMaxTokens);
   const Shape shape = check_shape(routing, ranks, Layout::kRank);
   const bool wide = routing.kind == Routing::Kind::kInt64;
-  device_->census(node_, {shape, static_cast<int32_t>(tokens), group_ranks, routing.data, wide, counts, map},
-                  stream);
+  device_->dispatch_layout(
+      node_, {shape, static_cast<int32_t>(tokens), group_ranks, routing.data, wide, counts, map}, stream);
 }
 
-bool Exchange::Impl::reads_late(const DispatchArgs& args, int64_t most_tokens) {
-  const Hold hold(*this);
-  check_phase();
+bool Exchange::Impl::reads_late(const DispatchArgs& args, int64_t max_tokens) {
+  const Lock lock(*this);
+  check_open();
   DispatchCall call;
   check_fields(args, call);
   call.plan.route.shape = check_routing(args, node_);
-  call.plan.route.tokens = static_cast<int32_t>(std::min(most_tokens, kMaxTokens));
+  call.plan.route.tokens = static_cast<int32_t>(std::min(max_tokens, kMaxTokens));
   call.plan.align = args.align;
   // Another node may be larger, and may push its small batches, which leaves less room for each.
   Node tightest = node_;
   if (node_.across()) {
     tightest.push = true;
-    tightest.ranks = node_.net.most_node_ranks;
+    tightest.ranks = node_.net.max_node_ranks;
   }
   fit_dispatch(tightest, call);
-  return !args.capacity || !makes_parcel(tightest, call);
+  return !args.capacity || !makes_packet(tightest, call);
 }
 
 void Exchange::Impl::prepare(Dispatching& work, bool split) {
   const DispatchArgs& args = work.args;
   DispatchCall& call = work.call;
   PlanCall& plan = call.plan;
-  check_phase();
+  check_open();
   require_range("the number of tokens in x", args.x.count, 0, kMaxTokens);
   check_fields(args, call);
 
@@ -135,16 +135,16 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
     }
     if (device_->synchronous()) check_ids(plan);
     work.got.route.plan_ = work.route = std::make_shared<Route::Plan>(
-        Route::Plan{id_, roster_, number, {}, 0, plan.align, plan.wide_ids, {}, {}});
+        Route::Plan{id_, route_generation_, number, {}, 0, plan.align, plan.wide_ids, {}, {}});
   }
 
   const Shape& shape = plan.route.shape;
   plan.weighted = args.weights.has_value();
   plan.weights = args.weights.value_or(nullptr);
-  if (plan.weighted) check_pointer("weights", plan.weights, args.x.count * shape.width, sizeof(float));
+  if (plan.weighted) check_pointer("weights", plan.weights, args.x.count * shape.num_topk, sizeof(float));
   fit_dispatch(node_, call);
-  call.ring.places = device_->places_to_use(call.ring);
-  call.offers = work.sized() && makes_parcel(node_, call);
+  call.ring.depth = device_->ring_depth_to_use(call.ring);
+  call.has_packet = work.sized() && makes_packet(node_, call);
   call.zero_unused = args.zero_unused;
   if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
   call.wait_ns = args.wait_ns;
@@ -154,14 +154,15 @@ void Exchange::Impl::prepare(Dispatching& work, bool split) {
   plan.expected_ranks = static_cast<const uint8_t*>(args.expected_ranks);
   plan.global_scale = args.global_scale;
   plan.sms = args.num_sms;
-  plan.turn = next_turn(split, args.num_sms, args.stream);
-  plan.opens = !split && !call.offers;
-  plan.bad_ids = call.offers ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
+  plan.halves = next_halves(split, args.num_sms, args.stream);
+  plan.opens = !split && !call.has_packet;
+  plan.bad_ids =
+      call.has_packet ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
   plan.signature = sign(work, number);
   check_earlier_calls(Moment::kDispatch, args.stream);
   log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, args.route ? " repeats" : " makes",
       " route ", number, ", with ", args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
-  most_local_experts_ = greater(most_local_experts_, shape.experts_on(node_.group_rank));
+  max_local_experts_ = max(max_local_experts_, shape.experts_on(node_.group_rank));
   ++uncombined_;
 }
 
@@ -173,11 +174,11 @@ uint64_t Exchange::Impl::sign(const Dispatching& work, uint64_t route) {
   const DispatchArgs& args = work.args;
   const Shape& shape = work.call.plan.route.shape;
   const Rows scales = args.scales.value_or(Rows{});
-  return forms_.sign(
+  return signatures_.sign(
       {{"the operation", args.route ? kRepeat : kDispatch, kOperationWords},
        {"the routing", shape.is_map, kRoutings},
        {"num_experts", shape.experts},
-       {"topk", shape.width},
+       {"topk", shape.num_topk},
        {"layout", shape.by_expert, kLayouts},
        {"topk_weights", args.weights.has_value(), kGiven},
        {"the type of x", static_cast<int64_t>(args.x.type), kTypeWords},
@@ -195,11 +196,11 @@ uint64_t Exchange::Impl::sign(const Dispatching& work, uint64_t route) {
 /// For a routing in host memory.
 void Exchange::Impl::check_ids(const PlanCall& call) {
   const Shape& shape = call.route.shape;
-  const int64_t cells = shape.is_map ? 0 : int64_t{call.route.tokens} * shape.width;
+  const int64_t cells = shape.is_map ? 0 : int64_t{call.route.tokens} * shape.num_topk;
   for (int64_t cell = 0; cell < cells; ++cell) {
     const int64_t id = call.id_in(call.routing, cell);
     if (id < -1 || id >= shape.experts) {
-      reject(describe({cell / shape.width, cell % shape.width, id, shape.experts}));
+      reject(describe({cell / shape.num_topk, cell % shape.num_topk, id, shape.experts}));
     }
   }
 }
@@ -216,7 +217,7 @@ void Exchange::Impl::end(Dispatching& work) {
   const DispatchCall& call = work.call;
   if (!work.sized()) {
     plan_and_await(work);
-  } else if (!call.offers && call.planned()) {
+  } else if (!call.has_packet && call.planned()) {
     device_->plan(node_, call.plan, work.args.stream);
     mid_call_ = true;
   }
@@ -253,15 +254,15 @@ void Exchange::Impl::plan_and_await(Dispatching& work) {
   mid_call_ = true;
 
   const Report& report = *node_.report;
-  const auto sized = [&] { return HostMemory::observe(&report.size) >> 32 == call.serial; };
+  const auto sized = [&] { return HostMemory::load_flag(&report.size) >> 32 == call.serial; };
   ++stats_.host_waits;
-  device_->await_report([&] { return sized() || HostMemory::observe(&report.notice) != 0; }, stream);
-  if (HostMemory::observe(&report.notice) != 0 || !sized() || interruption_) {
+  device_->await_report([&] { return sized() || HostMemory::load_flag(&report.error_word) != 0; }, stream);
+  if (HostMemory::load_flag(&report.error_word) != 0 || !sized() || interruption_) {
     // The ranks may regroup, which the queued plan must not outlast.
     device_->await_report([] { return false; }, stream);
     check_failure(Moment::kDispatch);
   }
-  int64_t rows = static_cast<uint32_t>(HostMemory::observe(&report.size));
+  int64_t rows = static_cast<uint32_t>(HostMemory::load_flag(&report.size));
   if (rows == Report::kRejected) {
     mid_call_ = false;
     ++bad_calls_seen_;
@@ -276,7 +277,7 @@ void Exchange::Impl::plan_and_await(Dispatching& work) {
     device_->plan(node_, call, stream);
   }
   // A quarter above the recent peak, which fades.
-  guess = greater(rows + rows / 4 + 64, guess - guess / 8);
+  guess = max(rows + rows / 4 + 64, guess - guess / 8);
   allocate_rows(work, rows);
 }
 
@@ -307,7 +308,7 @@ void Exchange::Impl::allocate_lists(Dispatching& work, int64_t room) {
   Dispatched& got = work.got;
   const int64_t cells = room * call.route.shape.cells_per_row(node_.group_rank);
   if (work.route != nullptr) {
-    const int32_t tokens = work.call.offers ? work.call.parcel_tokens : 0;
+    const int32_t tokens = work.call.has_packet ? work.call.packet_tokens : 0;
     const int64_t ids_bytes = call.route.shape.by_expert ? 0 : cells * call.id_bytes();
     work.route->row_memory =
         allocate(work.args, Output::kRoute, 0, call.route.place_rows(nullptr, room, tokens, ids_bytes));

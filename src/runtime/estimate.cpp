@@ -6,10 +6,10 @@
 #include <tuple>
 #include <utility>
 
-#include "common/text.hpp"
 #include "backend/cpu/cpu_device.hpp"
-#include "runtime/formats.hpp"
+#include "common/text.hpp"
 #include "net/network_region.hpp"
+#include "runtime/formats.hpp"
 #include "runtime/sizing.hpp"
 
 namespace ferry {
@@ -24,16 +24,17 @@ Nodes imagine_nodes(const Workload& workload) {
   return {Islands{std::vector<int>(workload.sizing.ranks), ""}, static_cast<int>(workload.ranks_per_node)};
 }
 
-Footprint footprint_of(const Workload& workload, const Node& node, int64_t wire_bytes) {
+Footprint footprint_of(const Workload& workload, const Node& node, int64_t net_buffer_bytes) {
   Footprint footprint;
   footprint.window_bytes =
       round_up(node.layout.total_bytes(), workload.on_cpu ? sysconf(_SC_PAGESIZE) : kGpuPageBytes);
-  if (node.across()) footprint.host_bytes += int64_t{sizeof(Board)} + (workload.staged ? wire_bytes : 0);
-  footprint.registered_bytes = wire_bytes;
+  if (node.across())
+    footprint.host_bytes += int64_t{sizeof(ProxyFifo)} + (workload.staged ? net_buffer_bytes : 0);
+  footprint.registered_bytes = net_buffer_bytes;
   return footprint;
 }
 
-void imagine_calls(const Workload& workload, Forecast::Rank& rank) {
+void imagine_calls(const Workload& workload, Estimate::Rank& rank) {
   // With no rows, the checks want no pointers.
   DispatchArgs args;
   args.x.columns = workload.sizing.hidden;
@@ -48,7 +49,7 @@ void imagine_calls(const Workload& workload, Forecast::Rank& rank) {
   dispatch.plan.route.shape = check_routing(args, rank.node);
   dispatch.plan.route.tokens = static_cast<int32_t>(workload.tokens);
   fit_dispatch(rank.node, dispatch);
-  dispatch.offers = workload.has_capacity && makes_parcel(rank.node, dispatch);
+  dispatch.has_packet = workload.has_capacity && makes_packet(rank.node, dispatch);
 
   CombineCall& combine = rank.combine;
   combine.route = dispatch.plan.route;
@@ -58,7 +59,7 @@ void imagine_calls(const Workload& workload, Forecast::Rank& rank) {
 
 }  // namespace
 
-Forecast::Forecast(const Workload& workload)
+Estimate::Estimate(const Workload& workload)
     : workload_(workload),
       nodes_(imagine_nodes(workload)),
       ranks_(nodes_.ranks()),
@@ -68,8 +69,8 @@ Forecast::Forecast(const Workload& workload)
   const WindowLayout layout = WindowLayout::within(window_bytes_for(workload.sizing), 0);
   const int64_t message_bytes = message_bytes_for(workload.sizing);
   const CpuDevice cpu{Settings{}};
-  // A harbour takes a pass over the group for each rank of the node, and most of a node's are alike.
-  std::map<std::tuple<int, size_t, size_t>, HarbourPlan> harbours;
+  // A network region takes a pass over the group for each rank of the node, and most of a node's are alike.
+  std::map<std::tuple<int, size_t, size_t>, NetworkRegionPlan> net_regions;
 
   for (int index = 0; index < nodes_.ranks(); ++index) {
     Rank& rank = ranks_[index];
@@ -81,32 +82,33 @@ Forecast::Forecast(const Workload& workload)
     node.group_ranks = nodes_.ranks();
     node.push = workload.push;
     node.layout = layout;
-    rank.guests = nodes_.guests(index);
+    rank.remote_sources = nodes_.remote_sources(index);
 
-    const auto [entry, is_new] = harbours.try_emplace({home, rank.guests.size(), nodes_.peers(index).size()});
-    HarbourPlan& harbour = entry->second;
-    if (is_new && node.across()) harbour = plan_harbour(nodes_, index, layout, message_bytes);
-    node.net = harbour.net;
-    node.layout.harbour_bytes = harbour.harbour_bytes;
-    node.layout.wire_bytes = workload.staged ? 0 : harbour.wire_bytes;
-    rank.footprint = footprint_of(workload, node, harbour.wire_bytes);
+    const auto [entry, is_new] =
+        net_regions.try_emplace({home, rank.remote_sources.size(), nodes_.peers(index).size()});
+    NetworkRegionPlan& net_region = entry->second;
+    if (is_new && node.across()) net_region = plan_net_region(nodes_, index, layout, message_bytes);
+    node.net = net_region.net;
+    node.layout.net_region_bytes = net_region.net_region_bytes;
+    node.layout.net_buffer_bytes = workload.staged ? 0 : net_region.net_buffer_bytes;
+    rank.footprint = footprint_of(workload, node, net_region.net_buffer_bytes);
 
     imagine_calls(workload, rank);
     if (workload.on_cpu) {
-      rank.dispatch.ring.places = cpu.places_to_use(rank.dispatch.ring);
-      rank.combine.ring.places = cpu.places_to_use(rank.combine.ring);
+      rank.dispatch.ring.depth = cpu.ring_depth_to_use(rank.dispatch.ring);
+      rank.combine.ring.depth = cpu.ring_depth_to_use(rank.combine.ring);
     }
     rank.combine.slice_tokens = slice_tokens(node, rank.combine);
   }
 }
 
-void Forecast::route(int source, std::span<const int64_t> ids) {
+void Estimate::route(int source, std::span<const int64_t> ids) {
   require_range("source", source, 0, nodes_.ranks() - 1);
   const Rank& sender = ranks_[source];
   const Shape& shape = sender.combine.route.shape;
   const int32_t tokens = sender.combine.route.tokens;
-  if (std::ssize(ids) != int64_t{tokens} * shape.width) {
-    reject("ids has ", ids.size(), " entries; pass ", shape.width, " for each of ", tokens, " tokens");
+  if (std::ssize(ids) != int64_t{tokens} * shape.num_topk) {
+    reject("ids has ", ids.size(), " entries; pass ", shape.num_topk, " for each of ", tokens, " tokens");
   }
 
   std::vector<Load> to_ranks(nodes_.ranks());
@@ -115,13 +117,13 @@ void Forecast::route(int source, std::span<const int64_t> ids) {
   std::vector<int32_t> last_to_node(nodes_.count(), -1);
   for (int32_t token = 0; token < tokens; ++token) {
     const auto add = [&](Load& load, int32_t& last_token) {
-      ++load.choices;
+      ++load.topk_entries;
       if (std::exchange(last_token, token) == token) return;
       ++load.tokens;
-      load.handed_on += token + sender.dispatch.ring.places < tokens ? 1 : 0;
-      load.lapped += token >= sender.combine.ring.places ? 1 : 0;
+      load.handed_on += token + sender.dispatch.ring.depth < tokens ? 1 : 0;
+      load.lapped += token >= sender.combine.ring.depth ? 1 : 0;
     };
-    for (const int64_t id : ids.subspan(int64_t{token} * shape.width, shape.width)) {
+    for (const int64_t id : ids.subspan(int64_t{token} * shape.num_topk, shape.num_topk)) {
       if (id == -1) continue;
       require_range("an expert id", id, -1, shape.experts - 1);
       const int32_t rank = shape.rank_of(static_cast<int32_t>(id));

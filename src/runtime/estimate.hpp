@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
+#include "bootstrap/nodes.hpp"
 #include "common/calls.hpp"
 #include "ferry/exchange.hpp"
-#include "bootstrap/nodes.hpp"
 
 namespace ferry {
 
@@ -32,26 +32,26 @@ struct Footprint {
   int64_t registered_bytes = 0;  ///< The part of either that the NICs touch.
 };
 
-class Forecast {
+class Estimate {
  public:
   struct Rank {
     Node node;  ///< Without its pointers, like the calls.
     DispatchCall dispatch;
     CombineCall combine;
-    std::vector<int> guests;
+    std::vector<int> remote_sources;
     Footprint footprint;
   };
 
   /// What one rank's batch has for a rank, or for a node.
   struct Load {
     int32_t tokens = 0;
-    int32_t choices = 0;
+    int32_t topk_entries = 0;
     int32_t handed_on = 0;  ///< Tokens whose place in the dispatch ring a later token takes.
     int32_t lapped = 0;     ///< Tokens whose place in the combine ring an earlier token had.
   };
 
   /// Throws `std::invalid_argument` where set-up or a call would.
-  explicit Forecast(const Workload& workload);
+  explicit Estimate(const Workload& workload);
 
   /// `ids` is [tokens][topk]. A source that has not been routed chooses nothing.
   void route(int source, std::span<const int64_t> ids);

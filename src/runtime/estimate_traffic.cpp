@@ -8,49 +8,50 @@ namespace {
 constexpr int64_t kFlagBytes = sizeof(uint64_t);
 constexpr int64_t kCountBytes = sizeof(int32_t);
 constexpr int64_t kMaskBytes = sizeof(uint32_t);
-constexpr int64_t kGreetingBytes =
-    sizeof(Greeting::stamp) + sizeof(Greeting::signature) + sizeof(Greeting::tokens);
+constexpr int64_t kHeaderBytes =
+    sizeof(CallHeader::sequence) + sizeof(CallHeader::signature) + sizeof(CallHeader::tokens);
 
 /// One rank's steps in one call.
 class CountedSteps {
  public:
-  CountedSteps(const Forecast& forecast, int rank, CallTraffic& traffic)
-      : forecast_(forecast),
-        nodes_(forecast.nodes()),
+  CountedSteps(const Estimate& estimate, int rank, CallTraffic& traffic)
+      : estimate_(estimate),
+        nodes_(estimate.nodes()),
         me_(rank),
         home_(nodes_.node_of(rank)),
-        node_(forecast.rank(rank).node),
-        guests_(forecast.rank(rank).guests),
-        dispatch_(forecast.rank(rank).dispatch),
-        combine_(forecast.rank(rank).combine),
+        node_(estimate.rank(rank).node),
+        remote_sources_(estimate.rank(rank).remote_sources),
+        dispatch_(estimate.rank(rank).dispatch),
+        combine_(estimate.rank(rank).combine),
         shape_(combine_.route.shape),
         tokens_(combine_.route.tokens),
         traffic_(traffic.ranks) {}
 
-  void greet() { tell_node(kGreetingBytes); }
+  void send_header() { tell_node(kHeaderBytes); }
   void land_offers() {
-    tell_node(std::ssize(guests_) * int64_t{sizeof(Greeting::stamp) + sizeof(Greeting::signature)});
+    tell_node(std::ssize(remote_sources_) *
+              int64_t{sizeof(CallHeader::sequence) + sizeof(CallHeader::signature)});
   }
   void free_slot() { tell_node(kFlagBytes); }
 
   /// Within one node, a dispatch that is known to stream makes no offer.
   void offer_dispatch() {
-    if (!dispatch_.offers && !node_.across()) return;
-    const Parcel parcel(shape_, dispatch_.offers ? tokens_ : 0);
-    if (dispatch_.offers && dispatch_.pushes()) {
+    if (!dispatch_.has_packet && !node_.across()) return;
+    const Packet packet(shape_, dispatch_.has_packet ? tokens_ : 0);
+    if (dispatch_.has_packet && dispatch_.pushes()) {
       for (const int peer : nodes_.members(home_)) {
-        write(peer, parcel.records_at - parcel.counts_at + forecast_.to_rank(me_, peer).tokens * row_bytes());
+        write(peer, packet.records_at - packet.counts_at + estimate_.to_rank(me_, peer).tokens * row_bytes());
       }
     }
-    offer(dispatch_.offers, [&](int node) {
-      return parcel.record_at(forecast_.to_node(me_, node).tokens, dispatch_.record_bytes);
+    ready_tokens(dispatch_.has_packet, [&](int node) {
+      return packet.record_at(estimate_.to_node(me_, node).tokens, dispatch_.record_bytes);
     });
   }
 
-  void receive_parcels() {
-    const int64_t per_token = shape_.width * int64_t{sizeof(Parcel::Entry)} + kMaskBytes + row_bytes();
-    for_each_source([&](int host, bool stranger, const Forecast::Load& load) {
-      if (stranger || !dispatch_.pushes()) {
+  void receive_packets() {
+    const int64_t per_token = shape_.num_topk * int64_t{sizeof(Packet::Entry)} + kMaskBytes + row_bytes();
+    for_each_source([&](int host, bool remote_rank, const Estimate::Load& load) {
+      if (remote_rank || !dispatch_.pushes()) {
         read(host, counts_per_rank() * kCountBytes + load.tokens * per_token);
       }
     });
@@ -61,59 +62,60 @@ class CountedSteps {
       // Across nodes the counts are by position, where every rank has a full share of experts.
       write(peer, (node_.across() ? counts_per_rank() : shape_.experts_on(peer) + 1) * kCountBytes);
     }
-    greet();
+    send_header();
     const Chunks rounds{dispatch_.plan.lists.tokens()};
-    const int64_t mask_bytes = ceil_div(tokens_, kBlockTokens) * kMaskBytes;
+    const int64_t mask_bytes = ceil_div(tokens_, kTileTokens) * kMaskBytes;
     // The lists of each round are announced as written, and all but the last as read.
     tell_node(mask_bytes + (2 * rounds.count(tokens_) - 1) * kFlagBytes);
-    tell_node(std::ssize(guests_) * (counts_per_rank() * kCountBytes + mask_bytes));
+    tell_node(std::ssize(remote_sources_) * (counts_per_rank() * kCountBytes + mask_bytes));
     for_each_other_node([&](int node) {
-      stream(nodes_.relay(me_, node), rounds, forecast_.to_node(me_, node).choices,
+      stream(nodes_.relay(me_, node), rounds, estimate_.to_node(me_, node).topk_entries,
              [&](int32_t length, int32_t entries) {
                return ListMessage{nodes_.size(node) * counts_per_rank(), length}.bytes(entries);
              });
     });
-    for_each_source([&](int host, bool /*stranger*/, const Forecast::Load& load) {
-      read(host,
-           load.tokens * int64_t{sizeof(Span)} + load.choices * int64_t{sizeof(Choice) + sizeof(float)});
+    for_each_source([&](int host, bool /*remote_rank*/, const Estimate::Load& load) {
+      read(host, load.tokens * int64_t{sizeof(Span)} +
+                     load.topk_entries * int64_t{sizeof(TopkEntry) + sizeof(float)});
     });
   }
 
   void stream_dispatch() {
-    if (tokens_ > dispatch_.ring.places) send_placements();
-    for_each_source([&](int host, bool stranger, const Forecast::Load& load) {
+    if (tokens_ > dispatch_.ring.depth) send_row_offsets();
+    for_each_source([&](int host, bool remote_rank, const Estimate::Load& load) {
       read(host, load.tokens * (row_bytes() + kFlagBytes));
-      if (!stranger) write(host, load.handed_on * kFlagBytes);
+      if (!remote_rank) write(host, load.handed_on * kFlagBytes);
     });
     if (!node_.across()) return;
     tell_node((dispatch_.message.chunks.count(tokens_) + kPackAhead) * kFlagBytes);
     for_each_other_node([&](int node) {
-      stream_rows(nodes_.relay(me_, node), dispatch_.message, forecast_.to_node(me_, node).tokens);
+      stream_rows(nodes_.relay(me_, node), dispatch_.message, estimate_.to_node(me_, node).tokens);
     });
   }
 
-  /// Returns whether its partials fit its parcels.
+  /// Returns whether its partials fit its packets.
   bool offer_combine() {
-    send_placements();
+    send_row_offsets();
     for (const int peer : nodes_.members(home_)) {
-      write(peer, forecast_.to_rank(peer, me_).tokens * combine_.row_bytes);
+      write(peer, estimate_.to_rank(peer, me_).tokens * combine_.row_bytes);
     }
     const auto bytes_for = [&](int node) {
       int32_t records = 0;
-      for (const int source : nodes_.members(node)) records += forecast_.to_rank(source, me_).tokens;
-      return combine_.message.offset_of(node_.net.most_node_ranks * tokens_, records);
+      for (const int source : nodes_.members(node)) records += estimate_.to_rank(source, me_).tokens;
+      return combine_.message.offset_of(node_.net.max_node_ranks * tokens_, records);
     };
     bool fits = true;
-    for_each_other_node([&](int node) { fits = fits && bytes_for(node) <= node_.net.berths.parcel_bytes; });
-    offer(fits, bytes_for);
+    for_each_other_node(
+        [&](int node) { fits = fits && bytes_for(node) <= node_.net.staging_layout.packet_bytes; });
+    ready_tokens(fits, bytes_for);
     return fits;
   }
 
   void stream_combine() {
-    send_placements();
-    for_each_source([&](int host, bool stranger, const Forecast::Load& load) {
+    send_row_offsets();
+    for_each_source([&](int host, bool remote_rank, const Estimate::Load& load) {
       write(host, load.tokens * (combine_.row_bytes + kFlagBytes));
-      if (!stranger) read(host, load.lapped * kFlagBytes);
+      if (!remote_rank) read(host, load.lapped * kFlagBytes);
     });
     if (!node_.across()) return;
     const int32_t chunk = combine_.message.chunks.tokens;
@@ -121,8 +123,8 @@ class CountedSteps {
     const int32_t last_slice =
         last / chunk * ceil_div(chunk, combine_.slice_tokens) + last % chunk / combine_.slice_tokens;
     tell_node((last_slice + 1 + kRoundLag) * kFlagBytes);
-    for (const int guest : guests_) {
-      stream_rows(guest, combine_.message, forecast_.to_node(guest, home_).tokens);
+    for (const int remote_source : remote_sources_) {
+      stream_rows(remote_source, combine_.message, estimate_.to_node(remote_source, home_).tokens);
     }
   }
 
@@ -144,9 +146,9 @@ class CountedSteps {
 
   void put(int peer, int64_t bytes) {
     traffic_[me_].net_bytes_sent += bytes;
-    traffic_[me_].messages += bytes > int64_t{sizeof(Envelope)} ? 1 : 0;
+    traffic_[me_].messages += bytes > int64_t{sizeof(MessageHeader)} ? 1 : 0;
     traffic_[peer].net_bytes_received += bytes;
-    traffic_[peer].credit_bytes += WireLayout::kSignalBytes;
+    traffic_[peer].credit_bytes += NetBufferLayout::kSignalBytes;
   }
 
   /// All records have one size, so the first message can stand for those that hold them.
@@ -161,17 +163,17 @@ class CountedSteps {
            [&](int32_t length, int32_t rows) { return message.offset_of(length, rows); });
   }
 
-  /// Mails a parcel of `bytes_for(node)` to each relay, or declines.
+  /// Mails a packet of `bytes_for(node)` to each relay, or declines.
   template <class BytesFor>
-  void offer(bool has_parcel, BytesFor bytes_for) {
-    greet();
+  void ready_tokens(bool sends_packet, BytesFor bytes_for) {
+    send_header();
     for_each_other_node([&](int node) {
-      put(nodes_.relay(me_, node), has_parcel ? bytes_for(node) : int64_t{sizeof(Envelope)});
+      put(nodes_.relay(me_, node), sends_packet ? bytes_for(node) : int64_t{sizeof(MessageHeader)});
     });
   }
 
-  void send_placements() {
-    tell_node((shape_.by_expert ? shape_.experts_on(me_) : 1) * kCountBytes + int64_t{sizeof(Placement)});
+  void send_row_offsets() {
+    tell_node((shape_.by_expert ? shape_.experts_on(me_) : 1) * kCountBytes + int64_t{sizeof(RowOffsets)});
   }
 
   template <class Visit>
@@ -181,21 +183,21 @@ class CountedSteps {
     }
   }
 
-  /// `visit(host, stranger, load)`: the host is the rank of this node whose window has the source's rows.
+  /// `visit(host, remote_rank, load)`: the host is the rank of this node whose window has the source's rows.
   template <class Visit>
   void for_each_source(Visit visit) const {
     for (int source = 0; source < nodes_.ranks(); ++source) {
-      const bool stranger = nodes_.node_of(source) != home_;
-      visit(stranger ? nodes_.relay(source, home_) : source, stranger, forecast_.to_rank(source, me_));
+      const bool remote_rank = nodes_.node_of(source) != home_;
+      visit(remote_rank ? nodes_.relay(source, home_) : source, remote_rank, estimate_.to_rank(source, me_));
     }
   }
 
-  const Forecast& forecast_;
+  const Estimate& estimate_;
   const Nodes& nodes_;
   const int me_;
   const int home_;
   const Node& node_;
-  const std::vector<int>& guests_;
+  const std::vector<int>& remote_sources_;
   const DispatchCall& dispatch_;
   const CombineCall& combine_;
   const Shape& shape_;
@@ -205,18 +207,18 @@ class CountedSteps {
 
 }  // namespace
 
-CallTraffic dispatch_traffic(const Forecast& forecast) {
-  const int ranks = forecast.nodes().ranks();
+CallTraffic dispatch_traffic(const Estimate& estimate) {
+  const int ranks = estimate.nodes().ranks();
   CallTraffic traffic{true, std::vector<RankTraffic>(ranks)};
   for (int rank = 0; rank < ranks; ++rank) {
-    traffic.quick = traffic.quick && forecast.rank(rank).dispatch.offers;
+    traffic.low_latency = traffic.low_latency && estimate.rank(rank).dispatch.has_packet;
   }
   for (int rank = 0; rank < ranks; ++rank) {
-    CountedSteps steps(forecast, rank, traffic);
+    CountedSteps steps(estimate, rank, traffic);
     steps.offer_dispatch();
     steps.land_offers();
-    if (traffic.quick) {
-      steps.receive_parcels();
+    if (traffic.low_latency) {
+      steps.receive_packets();
     } else {
       steps.plan();
       steps.stream_dispatch();
@@ -226,21 +228,21 @@ CallTraffic dispatch_traffic(const Forecast& forecast) {
   return traffic;
 }
 
-CallTraffic combine_traffic(const Forecast& forecast) {
-  const int ranks = forecast.nodes().ranks();
-  CallTraffic traffic{forecast.rank(0).combine.may_be_quick(), std::vector<RankTraffic>(ranks)};
+CallTraffic combine_traffic(const Estimate& estimate) {
+  const int ranks = estimate.nodes().ranks();
+  CallTraffic traffic{estimate.rank(0).combine.may_be_low_latency(), std::vector<RankTraffic>(ranks)};
   for (int rank = 0; rank < ranks; ++rank) {
-    CountedSteps steps(forecast, rank, traffic);
-    if (!forecast.rank(rank).combine.may_be_quick()) {
-      steps.greet();
+    CountedSteps steps(estimate, rank, traffic);
+    if (!estimate.rank(rank).combine.may_be_low_latency()) {
+      steps.send_header();
     } else {
-      traffic.quick = steps.offer_combine() && traffic.quick;
+      traffic.low_latency = steps.offer_combine() && traffic.low_latency;
       steps.land_offers();
     }
   }
   for (int rank = 0; rank < ranks; ++rank) {
-    CountedSteps steps(forecast, rank, traffic);
-    if (!traffic.quick) steps.stream_combine();
+    CountedSteps steps(estimate, rank, traffic);
+    if (!traffic.low_latency) steps.stream_combine();
     steps.free_slot();
   }
   return traffic;

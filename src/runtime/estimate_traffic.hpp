@@ -18,11 +18,11 @@ struct RankTraffic {
 };
 
 struct CallTraffic {
-  bool quick = false;
+  bool low_latency = false;
   std::vector<RankTraffic> ranks;
 };
 
-CallTraffic dispatch_traffic(const Forecast& forecast);
-CallTraffic combine_traffic(const Forecast& forecast);
+CallTraffic dispatch_traffic(const Estimate& estimate);
+CallTraffic combine_traffic(const Estimate& estimate);
 
 }  // namespace ferry

@@ -1,21 +1,21 @@
 // What an exchange's calls share: their order, their halves, and their failures.
+#include "backend/cpu/host_memory.hpp"
 #include "common/abort_word.hpp"
 #include "common/text.hpp"
-#include "backend/cpu/host_memory.hpp"
 #include "fault/error_messages.hpp"
 #include "runtime/impl.hpp"
 
 namespace ferry {
 namespace {
 
-uint64_t interrupted_alarm(const Node& node) {
-  return make_alarm(make_notice(Failure::kInterrupted, node.group_rank), -1);
+uint64_t interrupted_abort_word(const Node& node) {
+  return make_abort_word(make_error_word(Failure::kInterrupted, node.group_rank), -1);
 }
 
 }  // namespace
 
-Exchange::Impl::Hold::Hold(Impl& exchange) : exchange_(exchange) {
-  if (exchange.birthplace_.inherited()) {
+Exchange::Impl::Lock::Lock(Impl& exchange) : exchange_(exchange) {
+  if (exchange.fork_guard_.inherited()) {
     throw Error("this process was forked from the exchange's; call it there, or make a new one here");
   }
   if (exchange.holder_ == std::this_thread::get_id()) {
@@ -26,12 +26,12 @@ Exchange::Impl::Hold::Hold(Impl& exchange) : exchange_(exchange) {
   exchange.holder_ = std::this_thread::get_id();
 }
 
-Exchange::Impl::Hold::~Hold() {
+Exchange::Impl::Lock::~Lock() {
   exchange_.holder_ = std::thread::id();
   exchange_.mutex_.unlock();
 }
 
-Turn Exchange::Impl::next_turn(bool split, int sms, Stream stream) {
+Halves Exchange::Impl::next_halves(bool split, int sms, Stream stream) {
   if (sms < 0) reject("num_sms is ", sms, "; use a positive count, or 0 for the exchange's");
   device_->check_sms(sms, split);
   const uint64_t call = calls_ + 1;
@@ -41,8 +41,8 @@ Turn Exchange::Impl::next_turn(bool split, int sms, Stream stream) {
            kSlots, " calls can be open");
   }
   if (!split) return {.skips = skips_};
-  const uint64_t receipt = call % kSlots + (device_->capture_of(stream) != 0 ? kSlots : 0);
-  return {Turn::kSend, static_cast<uint8_t>(receipt), skips_};
+  const uint64_t epoch_index = call % kSlots + (device_->capture_of(stream) != 0 ? kSlots : 0);
+  return {Halves::kSend, static_cast<uint8_t>(epoch_index), skips_};
 }
 
 uint64_t Exchange::Impl::remember(Stream stream, std::function<Dispatched(Stream)> receive) {
@@ -51,10 +51,10 @@ uint64_t Exchange::Impl::remember(Stream stream, std::function<Dispatched(Stream
 }
 
 Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Moment moment, Stream stream) {
-  const Hold hold(*this);
+  const Lock lock(*this);
   if (exchange != id_) reject("pending is not from this exchange; pass what its send returned");
   Sent& sent = sent_[call % kSlots];
-  check_phase();
+  check_open();
   if (sent.call != call || !sent.receive) {
     reject("pending has been received already, or is from before an exclusion; receive each call once");
   }
@@ -64,7 +64,7 @@ Dispatched Exchange::Impl::receive(uint64_t exchange, uint64_t call, Moment mome
   }
   check_failure(moment, stream);
   Dispatched got = std::exchange(sent, {}).receive(stream);
-  split_unsettled_ = true;
+  split_call_unawaited_ = true;
   end_call(moment);
   return got;
 }
@@ -78,28 +78,29 @@ void Exchange::Impl::receive(const Pending<void>& pending, Stream stream) {
 }
 
 Buffer Exchange::Impl::allocate(int64_t bytes, Stream stream) {
-  const Hold hold(*this);
-  check_phase();
-  Buffer buffer = quarters_.pool().allocate(bytes);
-  if (quarters_.pool().lent(buffer.get(), bytes)) {
-    settle(stream);
+  const Lock lock(*this);
+  check_open();
+  Buffer buffer = window_manager_.pool().allocate(bytes);
+  if (window_manager_.pool().lent(buffer.get(), bytes)) {
+    wait_for_peers(stream);
     // A capture only records the wait.
-    if (device_->capture_of(stream) == 0) quarters_.pool().take_back();
+    if (device_->capture_of(stream) == 0) window_manager_.pool().take_back();
     if (device_->synchronous()) check_failure(Moment::kSynchronize);
   }
   return buffer;
 }
 
-void Exchange::Impl::settle(Stream stream) {
+void Exchange::Impl::wait_for_peers(Stream stream) {
   PlanCall call;
-  call.step = PlanStep::kSettle;
+  call.step = PlanStep::kWaitForPeers;
   device_->call(stream, [&] { device_->plan(node_, call, stream); });
 }
 
 void Exchange::Impl::outlast_readers() {
-  if (!std::exchange(split_unsettled_, false) || !node_.linger || phase_ != Phase::kOpen) return;
+  if (!std::exchange(split_call_unawaited_, false) || !node_.await_readers || lifecycle_ != Lifecycle::kOpen)
+    return;
   device_->drain(false);
-  if (HostMemory::observe(&node_.report->notice) == 0) settle(device_->own_stream());
+  if (HostMemory::load_flag(&node_.report->error_word) == 0) wait_for_peers(device_->own_stream());
 }
 
 const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
@@ -107,14 +108,14 @@ const Route::Plan& Exchange::Impl::plan_of(const Route& route) const {
   if (route.plan_->exchange != id_) {
     reject("route belongs to another exchange; pass one that this exchange returned");
   }
-  if (route.plan_->roster != roster_) {
+  if (route.plan_->route_generation != route_generation_) {
     reject("route is from before the last exclude or include; dispatch again");
   }
   return *route.plan_;
 }
 
 void Exchange::Impl::abandon() {
-  if (!birthplace_.inherited()) raise_alarm(*node_.report, interrupted_alarm(node_));
+  if (!fork_guard_.inherited()) raise_abort(*node_.report, interrupted_abort_word(node_));
 }
 
 void Exchange::Impl::poll_caller() {
@@ -128,11 +129,11 @@ void Exchange::Impl::poll_caller() {
 
 void Exchange::Impl::rethrow_interruption() {
   if (!interruption_) return;
-  if (HostMemory::observe(&node_.report->notice) != 0) {
+  if (HostMemory::load_flag(&node_.report->error_word) != 0) {
     note_failure(Moment::kDispatch);
   } else {
     // The calls ended in time, so later ones are not to fail for it.
-    lower_alarm(*node_.report, interrupted_alarm(node_));
+    clear_abort(*node_.report, interrupted_abort_word(node_));
   }
   std::rethrow_exception(std::exchange(interruption_, nullptr));
 }
@@ -144,15 +145,15 @@ void Exchange::Impl::note_failure(Moment moment) {
 
 void Exchange::Impl::check_failure(Moment moment, Stream stream) {
   rethrow_interruption();
-  if (HostMemory::observe(&node_.report->notice) != 0) {
+  if (HostMemory::load_flag(&node_.report->error_word) != 0) {
     note_failure(moment);
-    const Inquest::Verdict verdict = council_.verdict();
+    const FailureDetector::Diagnosis diagnosis = fault_manager_.diagnosis();
     const bool excludes =
         config_.auto_exclude && moment != Moment::kClose && device_->capture_of(stream) == 0;
     const std::string cause =
-        verdict.cause.empty() && gateway() != nullptr ? gateway()->cause() : verdict.cause;
+        diagnosis.cause.empty() && net_context() != nullptr ? net_context()->cause() : diagnosis.cause;
     try {
-      throw_failure(node_, ranks_in(verdict.ranks), cause, excludes);
+      throw_failure(node_, ranks_in(diagnosis.ranks), cause, excludes);
     } catch (const PeerError& error) {
       if (excludes) leave_out(check_ranks(error.ranks()));
       throw;
@@ -168,22 +169,22 @@ void Exchange::Impl::check_earlier_calls(Moment moment, Stream stream) {
   check_failure(moment, stream);
   const char* sequel =
       moment < Moment::kSynchronize ? ". The present call did nothing, and can be made again" : "";
-  const uint64_t bad_calls = HostMemory::observe(&node_.report->bad_calls);
+  const uint64_t bad_calls = HostMemory::load_flag(&node_.report->bad_calls);
   if (std::exchange(bad_calls_seen_, bad_calls) != bad_calls) {
     throw Error(concat("rank ", node_.group_rank, ": in an earlier dispatch, ",
                        describe(node_.report->bad_id), ". That id selected nothing", sequel));
   }
   // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.
   // After this many dispatches, none is expected.
-  constexpr int kMostUncombined = 4;
+  constexpr int kMaxUncombined = 4;
   if (moment == Moment::kCombine) return;
-  check_combines(sequel, moment != Moment::kDispatch || uncombined_ >= kMostUncombined);
+  check_combines(sequel, moment != Moment::kDispatch || uncombined_ >= kMaxUncombined);
 }
 
 void Exchange::Impl::check_combines(const char* sequel, bool dispatches_too) {
   Report& report = *node_.report;
   const auto take = [](uint64_t& word) {
-    return HostMemory::observe(&word) != 0 ? HostMemory::swap(&word, 0) : 0;
+    return HostMemory::load_flag(&word) != 0 ? HostMemory::swap(&word, 0) : 0;
   };
   const uint64_t mark = take(report.lost_rows);
   const uint64_t own = mark != 0 || dispatches_too ? take(report.overflow) : 0;
@@ -204,47 +205,47 @@ void Exchange::Impl::end_call(Moment moment) {
 }
 
 void Exchange::Impl::synchronize() {
-  const Hold hold(*this);
+  const Lock lock(*this);
   device_->synchronize();
-  if (phase_ != Phase::kReleased) check_phase();
+  if (lifecycle_ != Lifecycle::kReleased) check_open();
   check_earlier_calls(Moment::kSynchronize);
 }
 
 bool Exchange::Impl::flag_heard() {
   const uint64_t last = next_epoch() - 1;
-  const Hold hold(*this);
-  return last != 0 && quarters_.read_state(&State::flagged) == last;
+  const Lock lock(*this);
+  return last != 0 && window_manager_.read_state(&State::flagged) == last;
 }
 
 uint64_t Exchange::Impl::next_epoch() {
   synchronize();
-  const Hold hold(*this);
-  check_phase();
-  return quarters_.read_state(&State::epoch) + 1;
+  const Lock lock(*this);
+  check_open();
+  return window_manager_.read_state(&State::epoch) + 1;
 }
 
 void Exchange::Impl::finish() {
-  if (birthplace_.inherited()) return;
-  const Hold hold(*this);
+  if (fork_guard_.inherited()) return;
+  const Lock lock(*this);
   outlast_readers();
   device_->drain(false);
   rethrow_interruption();
-  if (phase_ == Phase::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(Moment::kClose);
+  if (lifecycle_ == Lifecycle::kOpen && !failure_thrown_ && !mid_call_) check_earlier_calls(Moment::kClose);
 }
 
 Stats Exchange::Impl::stats() {
-  const Hold hold(*this);
+  const Lock lock(*this);
   device_->synchronize();
   rethrow_interruption();
   Stats stats = stats_;
-  quarters_.read_totals(stats);
-  stats.expert_rows.resize(most_local_experts_);
+  window_manager_.read_totals(stats);
+  stats.expert_rows.resize(max_local_experts_);
   return stats;
 }
 
 std::vector<int> Exchange::Impl::nodes() const {
   std::vector<int> nodes(node_.group_ranks);
-  for (int rank = 0; rank < node_.group_ranks; ++rank) nodes[rank] = quarters_.nodes().node_of(rank);
+  for (int rank = 0; rank < node_.group_ranks; ++rank) nodes[rank] = window_manager_.nodes().node_of(rank);
   return nodes;
 }
 

@@ -1,11 +1,11 @@
 // Constructing an exchange.
 #include <charconv>
 
-#include "common/text.hpp"
 #include "backend/cpu/cpu_device.hpp"
+#include "bootstrap/agree.hpp"
+#include "common/text.hpp"
 #include "runtime/impl.hpp"
 #include "runtime/sizing.hpp"
-#include "bootstrap/agree.hpp"
 
 #ifdef FERRY_WITH_CUDA
 #include "backend/cuda/cuda_device.hpp"
@@ -16,10 +16,10 @@ namespace {
 
 /// Changes with any record or layout that ranks share.
 constexpr int64_t kWireVersion = 5;
-constexpr int64_t kMostBytes = int64_t{1} << 60;
+constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 /// What all ranks must have in common.
-struct Terms {
+struct SharedConfig {
   int64_t wire_version;
   int64_t synchronous;
   int64_t window_bytes;
@@ -29,12 +29,12 @@ struct Terms {
   int64_t auto_exclude;
 };
 
-void require_equal(const std::vector<Terms>& all, int64_t Terms::*term, const char* name,
+void require_equal(const std::vector<SharedConfig>& all, int64_t SharedConfig::*field, const char* name,
                    const char* remedy) {
   for (size_t rank = 1; rank < all.size(); ++rank) {
-    if (all[rank].*term == all[0].*term) continue;
-    throw SetupError(concat("rank ", rank, " and rank 0 disagree on ", name, " (", all[rank].*term, " and ",
-                            all[0].*term, "); ", remedy));
+    if (all[rank].*field == all[0].*field) continue;
+    throw SetupError(concat("rank ", rank, " and rank 0 disagree on ", name, " (", all[rank].*field, " and ",
+                            all[0].*field, "); ", remedy));
   }
 }
 
@@ -42,8 +42,8 @@ void check_config(const Group& group, const Config& config) {
   require_range("the group's size", group.size, 1, kMaxRanks);
   require_range("the group's rank", group.rank, 0, group.size - 1);
   if (!group.all_gather) reject("the group has no all_gather; set one");
-  require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMostBytes);
-  require_range("direct_bytes", config.direct_bytes, 0, kMostBytes);
+  require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMaxBytes);
+  require_range("direct_bytes", config.direct_bytes, 0, kMaxBytes);
   if (config.num_sms < 0) {
     reject("num_sms is ", config.num_sms, "; use a positive count, or 0 for the default");
   }
@@ -69,8 +69,10 @@ TransportName agree_on_transport(const Group& group, const Config& config, const
   return name;
 }
 
-std::string interface_of(const Gateway* gateway) {
-  return gateway != nullptr && !gateway->attachment().nics.empty() ? gateway->attachment().nics[0].name : "";
+std::string interface_of(const NetworkContext* net_context) {
+  return net_context != nullptr && !net_context->attachment().nics.empty()
+             ? net_context->attachment().nics[0].name
+             : "";
 }
 
 }  // namespace
@@ -114,41 +116,43 @@ Exchange::Impl::Impl(const Group& group, Config config, const MakeDevice& make_d
                      const FindProviders& find_providers)
     : id_(random_word()),
       config_(std::move(config)),
-      device_(agree_on_terms(group, make_device)),
-      quarters_(group, config_, settings_, *device_, agree_on_transport(group, config_, settings_),
-                find_providers),
-      council_(group, config_, settings_, interface_of(gateway()), device_->report()) {
+      device_(agree_on_config(group, make_device)),
+      window_manager_(group, config_, settings_, *device_, agree_on_transport(group, config_, settings_),
+                      find_providers),
+      fault_manager_(group, config_, settings_, interface_of(net_context()), device_->report()) {
   if (config_.auto_exclude) require_regrouping("auto_exclude");
   if (config_.on_wait) device_->on_wait = [this] { poll_caller(); };
   open(group);
 }
 
-std::unique_ptr<Device> Exchange::Impl::agree_on_terms(const Group& group, const MakeDevice& make_device) {
+std::unique_ptr<Device> Exchange::Impl::agree_on_config(const Group& group, const MakeDevice& make_device) {
   check_config(group, config_);
   std::unique_ptr<Device> device;
-  const std::vector<Terms> all = agree(group, [&] {
+  const std::vector<SharedConfig> all = agree(group, [&] {
     settings_ = read_settings();
     device = make_device(settings_);
     if (config_.ranks_per_node == kMaxNodeRanks && settings_.ranks_per_node > 0) {
       config_.ranks_per_node = settings_.ranks_per_node;
     }
-    return Terms{kWireVersion,           device->synchronous(),
-                 config_.window_bytes,   static_cast<int64_t>(settings_.cuda_window),
-                 config_.ranks_per_node, config_.message_bytes,
-                 config_.auto_exclude};
+    return SharedConfig{kWireVersion,           device->synchronous(),
+                        config_.window_bytes,   static_cast<int64_t>(settings_.cuda_window),
+                        config_.ranks_per_node, config_.message_bytes,
+                        config_.auto_exclude};
   });
-  require_equal(all, &Terms::wire_version, "the wire version", "run the same version of Ferry on all ranks");
-  require_equal(all, &Terms::synchronous, "whether device is \"cpu\"", "use one kind of device on all ranks");
-  require_equal(all, &Terms::window_bytes, "window_bytes", "size the exchange alike on all ranks");
-  require_equal(all, &Terms::cuda_window, "FERRY_CUDA_WINDOW", "set it alike on all ranks");
-  require_equal(all, &Terms::ranks_per_node, "ranks_per_node", "pass the same on all ranks");
-  require_equal(all, &Terms::message_bytes, "message_bytes", "size the exchange alike on all ranks");
-  require_equal(all, &Terms::auto_exclude, "auto_exclude", "pass the same on all ranks");
+  require_equal(all, &SharedConfig::wire_version, "the wire version",
+                "run the same version of Ferry on all ranks");
+  require_equal(all, &SharedConfig::synchronous, "whether device is \"cpu\"",
+                "use one kind of device on all ranks");
+  require_equal(all, &SharedConfig::window_bytes, "window_bytes", "size the exchange alike on all ranks");
+  require_equal(all, &SharedConfig::cuda_window, "FERRY_CUDA_WINDOW", "set it alike on all ranks");
+  require_equal(all, &SharedConfig::ranks_per_node, "ranks_per_node", "pass the same on all ranks");
+  require_equal(all, &SharedConfig::message_bytes, "message_bytes", "size the exchange alike on all ranks");
+  require_equal(all, &SharedConfig::auto_exclude, "auto_exclude", "pass the same on all ranks");
   return device;
 }
 
 void Exchange::Impl::dispose(Impl* exchange) {
-  if (exchange != nullptr && !exchange->birthplace_.inherited()) delete exchange;
+  if (exchange != nullptr && !exchange->fork_guard_.inherited()) delete exchange;
 }
 
 Exchange::Impl::~Impl() {

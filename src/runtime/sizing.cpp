@@ -7,33 +7,34 @@
 namespace ferry {
 namespace {
 
-void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t least = Ring::kLeastPlaces) {
-  if (ring.places >= least) return;
-  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + least * ring.place_bytes));
+void require_fit(const Ring& ring, const char* name, int64_t row_bytes,
+                 int32_t lower_bound = Ring::kMinDepth) {
+  if (ring.depth >= lower_bound) return;
+  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + lower_bound * ring.slot_bytes));
   reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold ",
-         least == 2 ? "two" : concat(least), " tokens of this call; ", "raise window_bytes to ", needed,
-         ", or max_tokens");
+         lower_bound == 2 ? "two" : concat(lower_bound), " tokens of this call; ", "raise window_bytes to ",
+         needed, ", or max_tokens");
 }
 
 /// Many nodes get smaller messages, so that the memory for all of them grows slowly.
-constexpr int64_t kLeastMessageBytes = 512 << 10;
-constexpr int64_t kMostMessageBytes = 2 << 20;
+constexpr int64_t kMinDefaultMessageBytes = 512 << 10;
+constexpr int64_t kMaxDefaultMessageBytes = 2 << 20;
 constexpr int64_t kAllMessagesBytes = 14 << 20;
 
 /// The shape as the largest node has it.
 Shape widest(const Node& node, Shape shape) {
-  if (node.across()) shape.node_ranks = node.net.most_node_ranks;
+  if (node.across()) shape.node_ranks = node.net.max_node_ranks;
   return shape;
 }
 
-int64_t list_message_bytes(const Shape& shape, int32_t blocks) {
-  const int32_t tokens = blocks * kBlockTokens;
+int64_t list_message_bytes(const Shape& shape, int32_t tiles) {
+  const int32_t tokens = tiles * kTileTokens;
   return ListMessage{shape.node_ranks * (shape.experts_per_rank + 1), tokens}.bytes(int64_t{tokens} *
-                                                                                    shape.width);
+                                                                                    shape.num_topk);
 }
 
 int64_t row_message_bytes(int64_t record_bytes, int64_t records_per_token = 1) {
-  return std::max(BerthLayout::kLeastRows, records_per_token) * round_up(record_bytes, kLineBytes) +
+  return std::max(StagingLayout::kMinRows, records_per_token) * round_up(record_bytes, kLineBytes) +
          4 * kLineBytes;
 }
 
@@ -47,11 +48,11 @@ ListLayout fit_lists(const Node& node, const Shape& shape) {
   const Shape wide = widest(node, shape);
   if (!node.across()) return ListLayout::make(wide, node.layout.data_bytes);
   const int64_t fixed = list_message_bytes(wide, 0);
-  const int64_t per_block = list_message_bytes(wide, 1) - fixed;
-  require_message(node, fixed + per_block,
-                  concat("the routing has ", shape.width, " columns and ", shape.experts, " experts"));
+  const int64_t per_tile = list_message_bytes(wide, 1) - fixed;
+  require_message(node, fixed + per_tile,
+                  concat("the routing has ", shape.num_topk, " columns and ", shape.experts, " experts"));
   return ListLayout::make(wide, node.layout.data_bytes,
-                          std::min(ListLayout::kMostBlocks, (node.net.chunk_bytes - fixed) / per_block));
+                          std::min(ListLayout::kMaxTiles, (node.net.chunk_bytes - fixed) / per_tile));
 }
 
 RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, int64_t record_bytes,
@@ -133,7 +134,7 @@ Shape check_routing(const DispatchArgs& args, const Node& node) {
                   kMaxRows / (args.layout == Layout::kMasked ? shape.experts_per_rank : 1));
   }
   const int64_t id_bytes = routing.kind == Routing::Kind::kInt64 ? 8 : 4;
-  check_pointer("routing", routing.data, args.x.count * shape.width, shape.is_map ? 1 : id_bytes);
+  check_pointer("routing", routing.data, args.x.count * shape.num_topk, shape.is_map ? 1 : id_bytes);
   return shape;
 }
 
@@ -143,58 +144,60 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   fields[1].offset = round_up(fields[0].bytes, 16);
   call.record_bytes = round_up(fields[1].offset + fields[1].bytes, 16);
   call.plan.lists = fit_lists(node, shape);
-  call.ring = Ring::make(node.layout, call.plan.lists.bytes, shape.seats(), call.record_bytes, 1);
+  call.ring = Ring::make(node.layout, call.plan.lists.bytes, shape.num_peers(), call.record_bytes, 1);
   require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes);
   call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, call.record_bytes);
-  call.parcel_tokens = most_parcel_tokens(shape);
-  if (node.push) call.parcel_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
+  call.packet_tokens = max_packet_tokens(shape);
+  if (node.push) call.packet_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
   call.aligned =
       all_aligned(16, {fields[0].input}, {fields[0].input_stride, fields[0].bytes, call.quantizer.columns}) &&
       all_aligned(4, {fields[1].input}, {fields[1].input_stride, fields[1].bytes});
 }
 
-bool makes_parcel(const Node& node, const DispatchCall& call) {
+bool makes_packet(const Node& node, const DispatchCall& call) {
   const int32_t tokens = call.plan.route.tokens;
   // The receivers count their rows in 32 bits.
-  if (tokens > call.parcel_tokens || call.plan.align > kMostQuickAlign) return false;
-  const int64_t bytes = Parcel(call.plan.route.shape, tokens).record_at(tokens, call.record_bytes);
-  return bytes <= (node.push ? call.parcel_pitch : node.layout.data_bytes) &&
-         (!node.across() || bytes <= node.net.berths.parcel_bytes);
+  if (tokens > call.packet_tokens || call.plan.align > kMaxLowLatencyAlign) return false;
+  const int64_t bytes = Packet(call.plan.route.shape, tokens).record_at(tokens, call.record_bytes);
+  return bytes <= (node.push ? call.packet_pitch : node.layout.data_bytes) &&
+         (!node.across() || bytes <= node.net.staging_layout.packet_bytes);
 }
 
 void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
   const Shape& shape = call.route.shape;
   call.scalars_offset = round_up(call.row_bytes, 16);
-  const int64_t scalar_bytes = call.has_scalars ? shape.most_columns() * 4 : 0;
-  const auto ring = [&](int32_t seats) {
-    return Ring::make(node.layout, 0, seats, call.scalars_offset + scalar_bytes, seats);
+  const int64_t scalar_bytes = call.has_scalars ? shape.max_columns() * 4 : 0;
+  const auto ring = [&](int32_t num_peers) {
+    return Ring::make(node.layout, 0, num_peers, call.scalars_offset + scalar_bytes, num_peers);
   };
-  const int32_t most_seats = call.passes_on() ? shape.width : widest(node, shape).seats();
-  call.ring = ring(call.passes_on() ? shape.width : shape.seats());
+  const int32_t max_peers = call.passes_on() ? shape.num_topk : widest(node, shape).num_peers();
+  call.ring = ring(call.passes_on() ? shape.num_topk : shape.num_peers());
   if (call.passes_on() && node.across()) {
     require_fit(call.ring, "y", call.row_bytes, kChunksHeld);
-    call.message =
-        fit_message(node, "y", call.row_bytes, call.scalars_offset + int64_t{sizeof(ColumnSet)}, shape.width);
-    call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.places / kChunksHeld);
+    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + int64_t{sizeof(ColumnSet)},
+                               shape.num_topk);
+    call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.depth / kChunksHeld);
   } else {
-    require_fit(ring(most_seats), "y", call.row_bytes);
-    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + most_seats * scalar_bytes);
+    require_fit(ring(max_peers), "y", call.row_bytes);
+    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + max_peers * scalar_bytes);
   }
 
   if (call.has_scalars || (node.across() && !rank_partials)) return;
-  call.quick_tokens = std::min(ring(most_seats).places, kMostQuickTokens);
+  call.low_latency_tokens = std::min(ring(max_peers).depth, kMaxLowLatencyTokens);
   if (!node.across()) return;
-  const int64_t indices = std::min<int64_t>(Chunks::kMostTokens, node.net.berths.parcel_bytes / 4);
-  call.quick_tokens = std::min(call.quick_tokens, static_cast<int32_t>(indices) / node.net.most_node_ranks);
+  const int64_t indices =
+      std::min<int64_t>(Chunks::kMaxChunkTokens, node.net.staging_layout.packet_bytes / 4);
+  call.low_latency_tokens =
+      std::min(call.low_latency_tokens, static_cast<int32_t>(indices) / node.net.max_node_ranks);
 }
 
 int32_t slice_tokens(const Node& node, const CombineCall& call) {
   if (!node.across()) return 0;
-  const int64_t places = std::min({node.net.berths.data_bytes / call.ring.place_bytes,
-                                   BerthLayout::kFlags / call.ring.seats, int64_t{call.ring.places}});
+  const int64_t depth = std::min({node.net.staging_layout.data_bytes / call.ring.slot_bytes,
+                                  StagingLayout::kFlags / call.ring.num_peers, int64_t{call.ring.depth}});
   const int32_t chunk = call.message.chunks.tokens;
   // Even slices. The ring's least two places serve slices of one token.
-  return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(places / kRoundsHeld))));
+  return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(depth / kRoundsHeld))));
 }
 
 int64_t window_bytes_for(const Sizing& sizing) {
@@ -202,45 +205,51 @@ int64_t window_bytes_for(const Sizing& sizing) {
   const Shape map = shape_of(sizing, true);
   const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
 
-  // A small batch has a record for each seat of each token: its partials, or its parcels if they are pushed.
-  constexpr int64_t kMostQuickBytes = 30'000'000;
-  const auto tokens = static_cast<int32_t>(std::min<int64_t>(sizing.max_tokens, kMostQuickTokens));
-  const int64_t quick = round_up(Parcel(ids, tokens).record_at(tokens, row), kLineBytes) * ids.seats();
-  // A large one passes through the ring in two laps, beside its lists.
+  // A small batch has a record for each peer index of each token: its partials, or its packets if they are
+  // pushed.
+  constexpr int64_t kMaxLowLatencyBytes = 30'000'000;
+  const auto tokens = static_cast<int32_t>(std::min<int64_t>(sizing.max_tokens, kMaxLowLatencyTokens));
+  const int64_t low_latency =
+      round_up(Packet(ids, tokens).record_at(tokens, row), kLineBytes) * ids.num_peers();
+  // A large one passes through the ring in two phases, beside its lists.
   const int64_t rows = ceil_div<int64_t>(sizing.max_tokens, 2) * row;
   const int64_t dispatch = rows + ListLayout::make(ids, rows + rows / (ListLayout::kShare - 1)).bytes;
   // The widest token: FP32, from every rank, with scalars.
-  const int64_t widest = round_up(2 * row + int64_t{4} * std::max(map.most_columns(), ids.width), kLineBytes);
-  const int64_t least = 2 * std::max({ListLayout::block_bytes(map), ListLayout::block_bytes(ids),
-                                      Ring::kLeastPlaces * widest * std::max(map.seats(), ids.seats())});
+  const int64_t widest =
+      round_up(2 * row + int64_t{4} * std::max(map.max_columns(), ids.num_topk), kLineBytes);
+  const int64_t lower_bound =
+      2 * std::max({ListLayout::tile_bytes(map), ListLayout::tile_bytes(ids),
+                    Ring::kMinDepth * widest * std::max(map.num_peers(), ids.num_peers())});
   // Across nodes, a combine that rounds once holds every row of a few tokens, which may be FP32.
-  const int64_t rows_apart = kChunksHeld * 2 * row * ids.width;
+  const int64_t rows_apart = kChunksHeld * 2 * row * ids.num_topk;
   return WindowLayout::window_bytes_with(
-      std::max({dispatch, std::min(quick, kMostQuickBytes), least + kLineBytes, rows_apart}));
+      std::max({dispatch, std::min(low_latency, kMaxLowLatencyBytes), lower_bound + kLineBytes, rows_apart}));
 }
 
-int64_t least_message_bytes(const Sizing& sizing) {
-  int64_t least = row_message_bytes(sizing.hidden * 4 + 32, shape_of(sizing, false).width);
+int64_t min_message_bytes(const Sizing& sizing) {
+  int64_t lower_bound = row_message_bytes(sizing.hidden * 4 + 32, shape_of(sizing, false).num_topk);
   for (const bool is_map : {false, true}) {
     const Shape shape = shape_of(sizing, is_map);
     const int64_t widest =
-        round_up(sizing.hidden * 4, 16) + int64_t{4} * shape.seats() * shape.most_columns();
-    least = std::max({least, list_message_bytes(shape, 1), row_message_bytes(widest)});
+        round_up(sizing.hidden * 4, 16) + int64_t{4} * shape.num_peers() * shape.max_columns();
+    lower_bound = std::max({lower_bound, list_message_bytes(shape, 1), row_message_bytes(widest)});
   }
-  return least;
+  return lower_bound;
 }
 
 int64_t message_bytes_for(const Sizing& sizing) {
-  const int64_t least = least_message_bytes(sizing);
-  return least <= kLeastMessageBytes ? 0 : std::clamp(least, kMostMessageBytes, kMaxMessageBytes);
+  const int64_t lower_bound = min_message_bytes(sizing);
+  return lower_bound <= kMinDefaultMessageBytes
+             ? 0
+             : std::clamp(lower_bound, kMaxDefaultMessageBytes, kMaxMessageBytes);
 }
 
 int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes) {
   const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / other_nodes);
-  return round_up(std::clamp(wanted, kLeastMessageBytes, kMostMessageBytes), kLineBytes);
+  return round_up(std::clamp(wanted, kMinDefaultMessageBytes, kMaxDefaultMessageBytes), kLineBytes);
 }
 
-int64_t default_parcel_bytes(const WindowLayout& layout, int nodes) {
+int64_t default_packet_bytes(const WindowLayout& layout, int nodes) {
   // A rank's partials fill about a slot, and are spread over the nodes.
   return round_up(std::min(layout.data_bytes, kAllMessagesBytes) / nodes, kLineBytes);
 }

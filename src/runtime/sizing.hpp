@@ -25,14 +25,14 @@ void check_pointer(const char* name, const void* pointer, int64_t elements, int6
 
 /// Sets the lists, the ring, the records and the message.
 void fit_dispatch(const Node& node, DispatchCall& call);
-bool makes_parcel(const Node& node, const DispatchCall& call);
-/// Sets the ring, the scalars' offset, the message, and the tokens of a quick call.
+bool makes_packet(const Node& node, const DispatchCall& call);
+/// Sets the ring, the scalars' offset, the message, and the tokens of a low-latency call.
 void fit_combine(const Node& node, bool rank_partials, CombineCall& call);
 /// Once the ring's places are final.
 int32_t slice_tokens(const Node& node, const CombineCall& call);
 
-int64_t least_message_bytes(const Sizing& sizing);
+int64_t min_message_bytes(const Sizing& sizing);
 int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes);
-int64_t default_parcel_bytes(const WindowLayout& layout, int nodes);
+int64_t default_packet_bytes(const WindowLayout& layout, int nodes);
 
 }  // namespace ferry

@@ -4,13 +4,14 @@
 #include <limits>
 #include <numeric>
 
-#include "common/log.hpp"
 #include "bootstrap/agree.hpp"
+#include "common/log.hpp"
 
 namespace ferry {
 
-Quarters::Quarters(const Group& group, const Config& config, const Settings& settings, Device& device,
-                   const TransportName& transport, const FindProviders& find_providers)
+WindowManager::WindowManager(const Group& group, const Config& config, const Settings& settings,
+                             Device& device, const TransportName& transport,
+                             const FindProviders& find_providers)
     : config_(config), settings_(settings), device_(device) {
   const Islands islands = device.survey(group, config.timeout_seconds);
   nodes_ = Nodes(islands, std::min(config.ranks_per_node, kMaxNodeRanks));
@@ -25,58 +26,60 @@ Quarters::Quarters(const Group& group, const Config& config, const Settings& set
                            : static_cast<int64_t>(std::clamp(20 * config.timeout_seconds, 60.0, 1e9) * 1e9);
   node_.report = &device.report();
   try {
-    if (node_.across()) gateway_ = Gateway::make(group, config, settings, device, transport, find_providers);
+    if (node_.across())
+      net_context_ = NetworkContext::make(group, config, settings, device, transport, find_providers);
   } catch (const SetupError& error) {
-    if (islands.obstacle.empty()) throw;
-    throw SetupError(concat(error.what(), ". The network is needed because ", islands.obstacle));
+    if (islands.unavailable_reason.empty()) throw;
+    throw SetupError(concat(error.what(), ". The network is needed because ", islands.unavailable_reason));
   }
-  if (!islands.obstacle.empty() && group.rank == 0) {
+  if (!islands.unavailable_reason.empty() && group.rank == 0) {
     log(settings, LogLevel::kWarn, 0, "some ranks of one host will use the network, because ",
-        islands.obstacle);
+        islands.unavailable_reason);
   }
 
   connection_ = device.connect(group, members, config);
-  node_.linger = connection_.linger;
+  node_.await_readers = connection_.await_readers;
   const std::vector<uint8_t> pushes = agree(group, [&]() -> uint8_t {
     status_ = device.allocate_status();
-    return settings.push == Wish::kAuto ? connection_.slow_link : settings.push == Wish::kOn;
+    return settings.push == Toggle::kAuto ? connection_.slow_link : settings.push == Toggle::kOn;
   });
   node_.status = static_cast<int32_t*>(status_.get());
   node_.push = std::any_of(members.begin(), members.end(), [&](int member) { return pushes[member] != 0; });
 }
 
-void Quarters::open(const Group& group, const RankSet& absent) {
-  const Nodes nodes = nodes_.without(absent);
+void WindowManager::open(const Group& group, const RankSet& excluded) {
+  const Nodes nodes = nodes_.without(excluded);
   const std::vector<int> members = nodes.present(nodes.node_of(group.rank));
   WindowLayout layout = WindowLayout::within(config_.window_bytes, config_.direct_bytes);
   std::optional<Windows> fresh;
-  if (gateway_) {
-    gateway_->fit(group, nodes, layout);
-    fresh = gateway_->map_windows(group, members, layout.total_bytes());
+  if (net_context_) {
+    net_context_->fit(group, nodes, layout);
+    fresh = net_context_->map_windows(group, members, layout.total_bytes());
   }
   if (!fresh) fresh = device_.map_windows(group, members, layout.total_bytes(), config_.timeout_seconds);
   agree(group, [&] {
     node_.layout = layout;
-    settle_in(*std::move(fresh), absent);
-    furnish(absent);
+    adopt(*std::move(fresh), excluded);
+    initialize(excluded);
   });
-  if (gateway_) gateway_->open(group, node_);
+  if (net_context_) net_context_->open(group, node_);
 }
 
-void Quarters::settle_in(Windows fresh, const RankSet& absent) {
+void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
   // Across nodes, other ranks mean other relays, and so another layout.
-  const bool in_place = connection_.movable && !windows_.mappings.empty() && (!gateway_ || absent == absent_);
+  const bool in_place =
+      connection_.movable && !windows_.mappings.empty() && (!net_context_ || excluded == excluded_);
   connection_.movable = connection_.movable && !fresh.shares_addresses;
   if (!in_place) {
     // Under legacy IPC, an excluded rank must not find a window freed.
-    if (device_.captured() || (node_.linger && (absent & ~absent_).any())) {
+    if (device_.captured() || (node_.await_readers && (excluded & ~excluded_).any())) {
       retired_.insert(retired_.end(), windows_.mappings.begin(), windows_.mappings.end());
     }
     windows_ = {std::vector<Mapping>(node_.ranks), std::vector<int64_t>(node_.ranks)};
   }
   const std::vector<int>& members = nodes_.members(nodes_.node_of(node_.group_rank));
   for (int rank = 0, next = 0; rank < node_.ranks; ++rank) {
-    const bool present = !absent[members[rank]];
+    const bool present = !excluded[members[rank]];
     Mapping& window = windows_.mappings[rank];
     if (window != nullptr) {
       device_.relocate(present ? fresh.mappings[next] : nullptr, window, windows_.bytes[rank]);
@@ -92,21 +95,21 @@ void Quarters::settle_in(Windows fresh, const RankSet& absent) {
                                          config_.direct_bytes);
   }
   pool_->take_back();
-  absent_ = absent;
-  vacant_ = false;
+  excluded_ = excluded;
+  released_ = false;
   open_ = true;
 }
 
-void Quarters::furnish(const RankSet& absent) {
-  const int32_t sound = 0;
-  device_.write(node_.status, &sound, sizeof sound);
-  if (absent.any()) {
-    Absences absences{1, {}};
+void WindowManager::initialize(const RankSet& excluded) {
+  const int32_t ok = 0;
+  device_.write(node_.status, &ok, sizeof ok);
+  if (excluded.any()) {
+    ExcludedRanks excluded_ranks{1, {}};
     const std::vector<int> ranks = nodes_.by_position(node_.group_rank);
     for (size_t position = 0; position < ranks.size(); ++position) {
-      absences.at[position] = absent[ranks[position]];
+      excluded_ranks.at[position] = excluded[ranks[position]];
     }
-    device_.write(&control().state.absences, &absences, sizeof absences);
+    device_.write(&control().state.excluded_ranks, &excluded_ranks, sizeof excluded_ranks);
   }
   if (const uint64_t epoch = settings_.first_epoch; epoch != 0) {
     device_.write(&control().state.epoch, &epoch, sizeof epoch);
@@ -115,36 +118,36 @@ void Quarters::furnish(const RankSet& absent) {
   }
 }
 
-void Quarters::close() {
-  if (gateway_) gateway_->close();
+void WindowManager::close() {
+  if (net_context_) net_context_->close();
   if (!open_) return;
   // The application's kernels may be using the pool, and unmapping waits for none.
   if (connection_.movable && config_.direct_bytes > 0) device_.drain(true);
-  add_tallies(earlier_);
+  add_counters(earlier_);
   open_ = false;
   fail_replays();
 }
 
-void Quarters::fail_replays() {
-  const uint64_t notice = make_notice(Failure::kStale, node_.group_rank);
-  if (device_.captured()) device_.write(&control().notice, &notice, sizeof notice);
+void WindowManager::fail_replays() {
+  const uint64_t error_word = make_error_word(Failure::kStale, node_.group_rank);
+  if (device_.captured()) device_.write(&control().error_word, &error_word, sizeof error_word);
 }
 
-std::string Quarters::why_pinned() const {
+std::string WindowManager::why_pinned() const {
   if (connection_.movable || !device_.captured()) return "";
   return "a graph holds the windows' addresses, which legacy IPC and ranks that are threads cannot keep";
 }
 
-void Quarters::release() {
+void WindowManager::release() {
   device_.trim();
-  if (vacant_) return;
-  vacant_ = true;
+  if (released_) return;
+  released_ = true;
   if (!connection_.movable) {
     windows_ = {};
     pool_.reset();
   }
-  stand_in_bytes_ = 0;
-  if (device_.captured()) return stand_in();
+  placeholder_bytes_ = 0;
+  if (device_.captured()) return map_placeholders();
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
     if (windows_.mappings[rank] != nullptr) {
       device_.relocate(nullptr, windows_.mappings[rank], windows_.bytes[rank]);
@@ -154,7 +157,7 @@ void Quarters::release() {
 
 /// A graph holds the windows' addresses, and a replay must find its failure there and not an illegal address.
 /// A call that fails at its start relies only on this rank's `Control` and `Cluster`.
-void Quarters::stand_in() {
+void WindowManager::map_placeholders() {
   std::vector<Device::Range> windows;
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
     if (windows_.mappings[rank] != nullptr) {
@@ -163,25 +166,26 @@ void Quarters::stand_in() {
   }
   std::byte* own = node_.windows[node_.rank];
   std::vector<Device::Range> kept{{own, sizeof(Control)}};
-  if (gateway_) kept.push_back({own + node_.layout.harbour_offset(), sizeof(Cluster)});
-  stand_in_bytes_ = device_.shrink_windows(windows, kept);
+  if (net_context_) kept.push_back({own + node_.layout.net_region_offset(), sizeof(Cluster)});
+  placeholder_bytes_ = device_.shrink_windows(windows, kept);
   fail_replays();
 }
 
-int64_t Quarters::held_bytes() const {
-  return (vacant_ ? stand_in_bytes_ : windows_.bytes[node_.rank]) + (gateway_ ? gateway_->own_bytes() : 0);
+int64_t WindowManager::held_bytes() const {
+  return (released_ ? placeholder_bytes_ : windows_.bytes[node_.rank]) +
+         (net_context_ ? net_context_->own_bytes() : 0);
 }
 
-Progress Quarters::progress() const {
+Progress WindowManager::progress() const {
   Progress progress;
   for (int32_t slot = 0; slot < kSlots; ++slot) {
-    device_.read(&progress.greeted[slot], &own_header(slot).stamp, sizeof(uint64_t));
+    device_.read(&progress.headers_sent[slot], &own_header(slot).sequence, sizeof(uint64_t));
     device_.read(&progress.done[slot], &control().done[slot][node_.rank], sizeof(uint64_t));
   }
   return progress;
 }
 
-std::vector<int> Quarters::skipped() const {
+std::vector<int> WindowManager::skipped() const {
   uint64_t words[kMaxNodeRanks];
   device_.read(words, control().to_skip, sizeof words);
   std::vector<int> ranks;
@@ -191,49 +195,49 @@ std::vector<int> Quarters::skipped() const {
   return ranks;
 }
 
-const Greeting& Quarters::own_header(uint64_t slot) const {
+const CallHeader& WindowManager::own_header(uint64_t slot) const {
   const int64_t offset = node_.layout.slot_offset(static_cast<int64_t>(slot));
-  return at_offset<SlotHead>(node_.windows[node_.rank], offset)->greetings[node_.rank];
+  return at_offset<SlotHead>(node_.windows[node_.rank], offset)->headers[node_.rank];
 }
 
-std::pair<uint64_t, uint32_t> Quarters::signature_of(uint64_t epoch) const {
-  uint64_t stamp = 0;
+std::pair<uint64_t, uint32_t> WindowManager::signature_of(uint64_t epoch) const {
+  uint64_t sequence = 0;
   uint64_t signature = 0;
   uint64_t scale_change = 0;
-  device_.read(&stamp, &own_header(epoch % kSlots).stamp, sizeof stamp);
-  if (!is_of(stamp, epoch)) return {};
+  device_.read(&sequence, &own_header(epoch % kSlots).sequence, sizeof sequence);
+  if (!is_of(sequence, epoch)) return {};
   device_.read(&signature, &own_header(epoch % kSlots).signature, sizeof signature);
   device_.read(&scale_change, control().state.global_scales + epoch % kSlots, sizeof scale_change);
   return {signature, static_cast<uint32_t>(scale_change)};
 }
 
-uint64_t Quarters::read_state(uint64_t State::*word) const {
+uint64_t WindowManager::read_state(uint64_t State::*word) const {
   uint64_t value = 0;
   device_.read(&value, &(control().state.*word), sizeof value);
   return value;
 }
 
-void Quarters::add_tallies(Stats& stats) const {
-  const auto tallies = std::make_unique<Tallies>();
-  device_.read(tallies.get(), &control().state.tallies, sizeof(Tallies));
-  stats.link_bytes += static_cast<int64_t>(std::reduce(tallies->link_bytes, std::end(tallies->link_bytes)));
+void WindowManager::add_counters(Stats& stats) const {
+  const auto counters = std::make_unique<Counters>();
+  device_.read(counters.get(), &control().state.counters, sizeof(Counters));
+  stats.link_bytes += static_cast<int64_t>(std::reduce(counters->link_bytes, std::end(counters->link_bytes)));
   stats.wait_ns.resize(node_.group_ranks);
   stats.expert_rows.resize(kMaxExperts);
   for (int rank = 0; rank < node_.group_ranks; ++rank) {
-    stats.wait_ns[rank] += static_cast<int64_t>(tallies->wait_ns[rank]);
+    stats.wait_ns[rank] += static_cast<int64_t>(counters->wait_ns[rank]);
   }
   for (int expert = 0; expert < kMaxExperts; ++expert) {
-    stats.expert_rows[expert] += static_cast<int64_t>(tallies->expert_rows[expert]);
+    stats.expert_rows[expert] += static_cast<int64_t>(counters->expert_rows[expert]);
   }
 }
 
-void Quarters::read_totals(Stats& stats) const {
+void WindowManager::read_totals(Stats& stats) const {
   stats.link_bytes = earlier_.link_bytes;
   stats.wait_ns = earlier_.wait_ns;
   stats.expert_rows = earlier_.expert_rows;
-  if (open_) add_tallies(stats);
-  if (!gateway_) return;
-  const Gateway::Totals totals = gateway_->totals();
+  if (open_) add_counters(stats);
+  if (!net_context_) return;
+  const NetworkContext::Totals totals = net_context_->totals();
   stats.net_bytes_sent = totals.bytes;
   stats.net_writes = totals.data_writes;
 }

@@ -5,20 +5,20 @@
 // likes. Where the device allows it they take the old addresses, so that captured graphs stay valid.
 #pragma once
 
-#include "runtime/direct_pool.hpp"
-#include "net/network_context.hpp"
 #include "fault/control_messages.hpp"
+#include "net/network_context.hpp"
+#include "runtime/direct_pool.hpp"
 
 namespace ferry {
 
-class Quarters {
+class WindowManager {
  public:
   /// Collective. Finds the nodes and chooses the network, but makes no window.
-  Quarters(const Group& group, const Config& config, const Settings& settings, Device& device,
-           const TransportName& transport, const FindProviders& find_providers);
+  WindowManager(const Group& group, const Config& config, const Settings& settings, Device& device,
+                const TransportName& transport, const FindProviders& find_providers);
 
-  /// Collective over the ranks that are not `absent`.
-  void open(const Group& group, const RankSet& absent);
+  /// Collective over the ranks that are not `excluded`.
+  void open(const Group& group, const RankSet& excluded);
   /// Once no step runs: leaves the network, and makes any replayed call fail.
   void close();
   /// Frees the windows, after `close`.
@@ -31,7 +31,7 @@ class Quarters {
   const Device::Connection& connection() const { return connection_; }
   DirectPool& pool() const { return *pool_; }
   /// Null within one node.
-  Gateway* gateway() const { return gateway_.get(); }
+  NetworkContext* net_context() const { return net_context_.get(); }
   const Buffer& status() const { return status_; }
   int64_t held_bytes() const;
 
@@ -42,17 +42,17 @@ class Quarters {
   uint64_t read_state(uint64_t State::*word) const;
   std::vector<int> skipped() const;
   void report_skips_in(bool* flags) { node_.skipped = flags; }
-  /// Sets what the workers and the network have counted. Between calls.
+  /// Sets what the warps and the network have counted. Between calls.
   void read_totals(Stats& stats) const;
 
  private:
   Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
-  const Greeting& own_header(uint64_t slot) const;
+  const CallHeader& own_header(uint64_t slot) const;
   void fail_replays();
-  void stand_in();
-  void settle_in(Windows fresh, const RankSet& absent);
-  void furnish(const RankSet& absent);
-  void add_tallies(Stats& stats) const;
+  void map_placeholders();
+  void adopt(Windows fresh, const RankSet& excluded);
+  void initialize(const RankSet& excluded);
+  void add_counters(Stats& stats) const;
 
   const Config& config_;
   const Settings& settings_;
@@ -62,15 +62,15 @@ class Quarters {
   Node node_;
   Buffer status_;
 
-  Windows windows_;  ///< By rank within the node. With `vacant_`, only their addresses.
-  bool vacant_ = false;
-  int64_t stand_in_bytes_ = 0;  ///< What lies at those addresses meanwhile.
+  Windows windows_;  ///< By rank within the node. With `released_`, only their addresses.
+  bool released_ = false;
+  int64_t placeholder_bytes_ = 0;  ///< What lies at those addresses meanwhile.
   bool open_ = false;
-  RankSet absent_;                ///< When the windows were made.
+  RankSet excluded_;              ///< When the windows were made.
   std::vector<Mapping> retired_;  ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;
-  Stats earlier_;                     ///< The tallies of windows that were closed.
-  std::unique_ptr<Gateway> gateway_;  ///< It uses all of the above.
+  Stats earlier_;                                ///< The counters of windows that were closed.
+  std::unique_ptr<NetworkContext> net_context_;  ///< It uses all of the above.
 };
 
 }  // namespace ferry

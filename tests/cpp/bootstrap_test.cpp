@@ -12,7 +12,7 @@ TEST(ThreadGroup, NamesTheThreadThatNeverCame) {
   EXPECT_THAT([&] { groups[0].all_gather("x"); }, throws<PeerError>("rank 1 did not reach set-up"));
 }
 
-TEST(SharedMemory, TravelsByMailboxAndOutlivesItsOwner) {
+TEST(SharedMemory, TravelsByDescriptorSocketAndOutlivesItsOwner) {
   SharedMemory memory;
   WindowMemory::Created created = memory.create(100);
   struct stat status {};
@@ -20,20 +20,20 @@ TEST(SharedMemory, TravelsByMailboxAndOutlivesItsOwner) {
   EXPECT_EQ(status.st_mode & 0777, 0600);
   EXPECT_EQ(status.st_nlink, 0);
 
-  const Mailbox sender(1);
-  const Mailbox receiver(1);
+  const DescriptorSocket sender(1);
+  const DescriptorSocket receiver(1);
   sender.send(receiver.address(), 7, created.descriptor);
   created.mapping.get()[99] = std::byte{42};
   const WindowHandle handle = created.handle;
   created = {};
-  const Mailbox::Letter letter = receiver.receive();
-  EXPECT_EQ(letter.sender, 7);
-  EXPECT_EQ(memory.open(handle, letter.descriptor).get()[99], std::byte{42});
+  const DescriptorSocket::Received received = receiver.receive();
+  EXPECT_EQ(received.sender, 7);
+  EXPECT_EQ(memory.open(handle, received.descriptor).get()[99], std::byte{42});
 }
 
-TEST(Mailbox, WaitIsBounded) {
-  const Mailbox mailbox(0.01);
-  EXPECT_THAT([&] { mailbox.receive(); }, throws<Error>("waiting for a peer's window"));
+TEST(DescriptorSocket, WaitIsBounded) {
+  const DescriptorSocket socket(0.01);
+  EXPECT_THAT([&] { socket.receive(); }, throws<Error>("waiting for a peer's window"));
 }
 
 }  // namespace

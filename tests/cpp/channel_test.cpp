@@ -8,7 +8,7 @@
 namespace ferry::test {
 namespace {
 
-constexpr WireLayout kLayout{2 << 20};
+constexpr NetBufferLayout kLayout{2 << 20};
 
 Channel make_channel(int paths) {
   Channel channel(0, {1, 0, std::vector<Path>(paths)}, kLayout);

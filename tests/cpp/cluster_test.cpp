@@ -125,12 +125,12 @@ TEST(Traffic, IsOneRowPerTokenAndNodeInFewWrites) {
       exchange.combine({.y = {got.x.get(), got.rows, kHidden}, .route = got.route, .out = out.get()});
       const Stats both = exchange.stats();
 
-      const int64_t least = tokens / 2 * kHidden * 2;
+      const int64_t lower_bound = tokens / 2 * kHidden * 2;
       for (const auto& [bytes, writes] :
            {std::pair{there.net_bytes_sent, there.net_writes},
             {both.net_bytes_sent - there.net_bytes_sent, both.net_writes - there.net_writes}}) {
-        EXPECT_GE(bytes, least);
-        EXPECT_LE(bytes, least + least / 100);
+        EXPECT_GE(bytes, lower_bound);
+        EXPECT_LE(bytes, lower_bound + lower_bound / 100);
         EXPECT_GE(bytes / writes, 256 << 10);
         EXPECT_LE(writes, tokens == 128 ? 2 * rank.rails : tokens);
       }

@@ -51,8 +51,8 @@ TEST_P(ChangedInputs, ASplitCombineWithACopyReadsNothingLate) {
         sums.summation = Summation::kOnce;
         sums.rank_partials = true;
         sums.topk_weights = static_cast<const float*>(weights.get());
-        sums.choices = {{ids.get(), Routing::Kind::kInt32, std::ssize(columns)},
-                        static_cast<float*>(scratch.get())};
+        sums.given_ids = {{ids.get(), Routing::Kind::kInt32, std::ssize(columns)},
+                          static_cast<float*>(scratch.get())};
         exchange.combine(sums);
         exchange.synchronize();
         EXPECT_THAT(call.result(), testing::Each(sum));

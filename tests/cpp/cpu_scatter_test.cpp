@@ -1,4 +1,4 @@
-// What a CPU's fan-out does to a row, with each instruction set and at each alignment.
+// What a CPU's scatter does to a row, with each instruction set and at each alignment.
 #include <random>
 
 #include "backend/cpu/nontemporal_copy.hpp"
@@ -49,7 +49,7 @@ TEST(FarCopy, WritesExactlyItsBytes) {
       Bytes got(400);
       Bytes want(got);
       std::copy_n(from.begin() + 3, bytes, want.begin() + start);
-      far_copy(&got[start], &from[3], bytes);
+      nontemporal_copy(&got[start], &from[3], bytes);
       end_far_copies();
       ASSERT_TRUE(got == want) << bytes << " bytes at " << start;
     }

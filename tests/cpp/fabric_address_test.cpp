@@ -3,8 +3,8 @@
 #include <rdma/fabric.h>
 
 #include "ferry/error.hpp"
-#include "support/socket_address.hpp"
 #include "net/plugins/libfabric/address.hpp"
+#include "support/socket_address.hpp"
 
 namespace ferry::test {
 namespace {

@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "common/text.hpp"
-#include "support/socket_address.hpp"
 #include "net/plugins/libfabric/offers.hpp"
+#include "support/socket_address.hpp"
 
 namespace ferry::test {
 namespace {

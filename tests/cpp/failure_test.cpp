@@ -98,7 +98,7 @@ TEST_P(Failures, SlowRankIsWaitedFor) {
 TEST_P(Failures, DifferentCallsAreAnError) {
   for (const bool other_operation : {false, true}) {
 #ifdef __SANITIZE_THREAD__
-    // No barrier opens a call, so two operations write to one slot. Neither reads it before the greetings.
+    // No barrier opens a call, so two operations write to one slot. Neither reads it before the headers.
     if (other_operation) continue;
 #endif
     run(2, [&](Rank& rank) {

@@ -2,13 +2,13 @@
 #include <fstream>
 #include <thread>
 
-#include "common/text.hpp"
 #include "bootstrap/descriptor.hpp"
-#include "support/harness.hpp"
+#include "common/text.hpp"
 #include "net/choice.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
 #include "net/plugins/nvshmem/preferences.hpp"
 #include "net/plugins/sysfs/verbs_nics.hpp"
+#include "support/harness.hpp"
 
 namespace ferry::test {
 namespace {
@@ -118,7 +118,7 @@ TEST(NvshmemPlugin, RefusesRanksThatAreThreads) {
     threads.emplace_back([group] {
       EXPECT_THAT(
           [&] {
-            providers_in_plugin("nvshmem", {"", true, 0}).at(0)->open_courier(group);
+            providers_in_plugin("nvshmem", {"", true, 0}).at(0)->open_gpu_transport(group);
           },
           throws<Error>("ranks 0 and 1 are threads of one process", "give each rank a process"));
     });

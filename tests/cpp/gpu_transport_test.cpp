@@ -1,37 +1,38 @@
-// Workers that post their own writes, on a courier that delays and reorders them.
+// Warps that post their own writes, on a GPU-initiated transport that delays and reorders them.
 #include <atomic>
 
 #include "runtime/impl.hpp"
-#include "support/simulated_gpu_transport.hpp"
 #include "support/simulated_device.hpp"
+#include "support/simulated_gpu_transport.hpp"
 #include "support/small_call.hpp"
 #include "support/trip.hpp"
 
 namespace ferry::test {
 namespace {
 
-struct CourierRig {
+struct GpuTransportRig {
   std::vector<int> islands;  ///< By rank.
-  CourierHabits habits{};
+  GpuTransportOptions options{};
   int lanes = 1;
-  Wish gpu_direct = Wish::kAuto;
+  Toggle gpu_direct = Toggle::kAuto;
 };
 
-using ConnectByCourier = std::function<Exchange(Config)>;
+using ConnectByGpuTransport = std::function<Exchange(Config)>;
 
-void run_on_couriers(const CourierRig& rig, const std::function<void(Rank&, const ConnectByCourier&)>& body) {
+void run_on_gpu_transports(const GpuTransportRig& rig,
+                           const std::function<void(Rank&, const ConnectByGpuTransport&)>& body) {
   const auto ranks = static_cast<int>(rig.islands.size());
   const std::vector<Group> groups = thread_groups(ranks, 60);
   run_ranks({}, ranks, [&](Rank& rank) {
-    CourierHabits habits = rig.habits;
-    habits.seed = habits.seed * kMaxRanks + rank.index();
+    GpuTransportOptions options = rig.options;
+    options.seed = options.seed * kMaxRanks + rank.index();
     const auto make_device = [&](Settings& settings) {
       settings.log = LogLevel::kOff;
       settings.gpu_direct = rig.gpu_direct;
-      return make_simulated_device(settings, {rig.lanes, habits.seed, rig.islands});
+      return make_simulated_device(settings, {rig.lanes, options.seed, rig.islands});
     };
     const auto find = [&](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
-      return std::vector{make_simulated_courier(habits)};
+      return std::vector{make_simulated_gpu_transport(options)};
     };
     body(rank, [&](Config config) {
       config.device = "cpu";
@@ -42,11 +43,11 @@ void run_on_couriers(const CourierRig& rig, const std::function<void(Rank&, cons
 }
 
 /// No barrier ends it, so a message that a call leaves undelivered is lost.
-void sweep_on_couriers(const CourierRig& rig, Bounds bounds, int window_tokens, unsigned seeds) {
+void sweep_on_gpu_transports(const GpuTransportRig& rig, Bounds bounds, int window_tokens, unsigned seeds) {
   bounds.ranks = static_cast<int>(rig.islands.size());
   std::vector<Scenario> scenarios;
-  for (unsigned seed = 0; seed < seeds; ++seed) scenarios.emplace_back(rig.habits.seed + seed, bounds);
-  run_on_couriers(rig, [&](Rank& rank, const ConnectByCourier& connect) {
+  for (unsigned seed = 0; seed < seeds; ++seed) scenarios.emplace_back(rig.options.seed + seed, bounds);
+  run_on_gpu_transports(rig, [&](Rank& rank, const ConnectByGpuTransport& connect) {
     Config config = Scenario::config(bounds, window_tokens);
     config.direct_bytes += rank.index() * std::int64_t{70000};
     Exchange exchange = connect(config);
@@ -54,62 +55,64 @@ void sweep_on_couriers(const CourierRig& rig, Bounds bounds, int window_tokens, 
   });
 }
 
-/// The parameter is `CourierHabits::quiets`.
-using Couriers = testing::TestWithParam<bool>;
+/// The parameter is `GpuTransportOptions::quiets`.
+using GpuTransports = testing::TestWithParam<bool>;
 
-TEST_P(Couriers, BatchesWithinTheWindow) {
-  sweep_on_couriers({{0, 0, 1, 1}, {31000, true, GetParam()}}, {}, 100, 6);
-  sweep_on_couriers({{0, 1, 2, 1, 1}, {32000, false, GetParam()}}, {}, 100, 4);
+TEST_P(GpuTransports, BatchesWithinTheWindow) {
+  sweep_on_gpu_transports({{0, 0, 1, 1}, {31000, true, GetParam()}}, {}, 100, 6);
+  sweep_on_gpu_transports({{0, 1, 2, 1, 1}, {32000, false, GetParam()}}, {}, 100, 4);
 }
 
-TEST_P(Couriers, BatchesOfManyMessages) {
+TEST_P(GpuTransports, BatchesOfManyMessages) {
   const Bounds bounds{.tokens = 300, .experts = 12};
-  sweep_on_couriers({{0, 1, 0}, {33000, true, GetParam()}}, bounds, 1, 3);
-  sweep_on_couriers({{0, 1, 2}, {34000, false, GetParam()}}, bounds, 1, 2);
+  sweep_on_gpu_transports({{0, 1, 0}, {33000, true, GetParam()}}, bounds, 1, 3);
+  sweep_on_gpu_transports({{0, 1, 2}, {34000, false, GetParam()}}, bounds, 1, 2);
 }
 
-TEST_P(Couriers, Warps) {
+TEST_P(GpuTransports, Warps) {
   if (kSanitized) GTEST_SKIP() << "sanitizers cannot follow swapcontext";
-  sweep_on_couriers({{0, 1, 2}, {35000, true, GetParam(), {}}, 32}, {.tokens = 60, .experts = 6}, 1, 1);
+  sweep_on_gpu_transports({{0, 1, 2}, {35000, true, GetParam(), {}}, 32}, {.tokens = 60, .experts = 6}, 1, 1);
 }
 
-TEST_P(Couriers, FourCallsOverlapAndEndInAnyOrder) {
+TEST_P(GpuTransports, FourCallsOverlapAndEndInAnyOrder) {
   const Bounds bounds{.ranks = 3, .tokens = 24, .experts = 12};
   std::vector<Scenario> scenarios;
   for (unsigned seed = 0; seed < kSlots; ++seed) scenarios.emplace_back(36000 + seed, bounds);
-  run_on_couriers({{0, 1, 1}, {36000, true, GetParam()}}, [&](Rank& rank, const ConnectByCourier& connect) {
-    Config config = Scenario::config(bounds, 24);
-    config.direct_bytes *= kSlots;
-    Exchange exchange = connect(config);
-    std::vector<std::unique_ptr<Trip>> trips(kSlots);
-    for (int i = 0; i < kSlots; ++i) trips[i] = std::make_unique<Trip>(scenarios[i], rank, exchange);
-    std::mt19937 random(1);
-    for (const auto step : {&Trip::send_dispatch, &Trip::receive_dispatch, &Trip::send_combine,
-                            &Trip::receive_combine, &Trip::send_dispatch, &Trip::receive_dispatch}) {
-      std::shuffle(trips.begin(), trips.end(), random);
-      for (const auto& trip : trips) (*trip.*step)();
-    }
-  });
+  run_on_gpu_transports(
+      {{0, 1, 1}, {36000, true, GetParam()}}, [&](Rank& rank, const ConnectByGpuTransport& connect) {
+        Config config = Scenario::config(bounds, 24);
+        config.direct_bytes *= kSlots;
+        Exchange exchange = connect(config);
+        std::vector<std::unique_ptr<Trip>> trips(kSlots);
+        for (int i = 0; i < kSlots; ++i) trips[i] = std::make_unique<Trip>(scenarios[i], rank, exchange);
+        std::mt19937 random(1);
+        for (const auto step : {&Trip::send_dispatch, &Trip::receive_dispatch, &Trip::send_combine,
+                                &Trip::receive_combine, &Trip::send_dispatch, &Trip::receive_dispatch}) {
+          std::shuffle(trips.begin(), trips.end(), random);
+          for (const auto& trip : trips) (*trip.*step)();
+        }
+      });
 }
 
-Config room_for_parcels(double timeout_seconds) {
+Config room_for_packets(double timeout_seconds) {
   return {.window_bytes = window_bytes_for({4, SmallCall::kExperts, 2 * SmallCall::kHidden, 4, 64}),
           .timeout_seconds = timeout_seconds};
 }
 
-DispatchArgs as_parcel(const SmallCall& call) {
+DispatchArgs as_packet(const SmallCall& call) {
   DispatchArgs args = call.dispatch();
   args.capacity = 2 * SmallCall::kTokens;
   return args;
 }
 
 /// Rank 0 sends four calls while rank 1 has received none of the four before, so it takes all eight inboxes.
-TEST_P(Couriers, SendsWaitForNoPeer) {
-  run_on_couriers({{0, 1}, {37000, true, GetParam()}}, [](Rank& rank, const ConnectByCourier& connect) {
-    Exchange exchange = connect(room_for_parcels(5));
+TEST_P(GpuTransports, SendsWaitForNoPeer) {
+  run_on_gpu_transports({{0, 1}, {37000, true, GetParam()}}, [](Rank& rank,
+                                                                const ConnectByGpuTransport& connect) {
+    Exchange exchange = connect(room_for_packets(5));
     const SmallCall call(rank);
     std::array<Pending<Dispatched>, kSlots> open;
-    const auto send = [&] { std::ranges::generate(open, [&] { return exchange.send(as_parcel(call)); }); };
+    const auto send = [&] { std::ranges::generate(open, [&] { return exchange.send(as_packet(call)); }); };
     const auto receive = [&] {
       for (const Pending<Dispatched>& pending : open) {
         const Dispatched got = exchange.receive(pending, nullptr);
@@ -129,51 +132,54 @@ TEST_P(Couriers, SendsWaitForNoPeer) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Couriers, testing::Bool(),
+INSTANTIATE_TEST_SUITE_P(, GpuTransports, testing::Bool(),
                          [](const auto& info) { return info.param ? "Quieting" : "Counting"; });
 
-TEST(CourierWaits, ForLostSignalsAreBounded) {
+TEST(GpuTransportWaits, ForLostSignalsAreBounded) {
   for (const bool credits : {false, true}) {
-    const auto loses = [&](const Shipment& lost) {
+    const auto loses = [&](const PutDescriptor& lost) {
       return lost.rank == 0 && lost.signal.is_credit() == credits;
     };
-    run_on_couriers({{0, 1}, {38000, true, false, loses}}, [&](Rank& rank, const ConnectByCourier& connect) {
-      // Only rank 0 gives up by itself.
-      Exchange exchange = connect(room_for_parcels(rank.index() == 0 ? 1 : 20));
-      const SmallCall call(rank);
-      int calls = 0;
-      const auto go_on = [&] {
-        for (; calls <= kInboxes; ++calls) exchange.dispatch(as_parcel(call));
-      };
-      EXPECT_THAT(go_on, throws<PeerError>());
-      if (rank.index() == 0) {
-        EXPECT_EQ(calls, credits ? kInboxes : 0);
-      }
-      rank.barrier();
-    });
+    run_on_gpu_transports({{0, 1}, {38000, true, false, loses}},
+                          [&](Rank& rank, const ConnectByGpuTransport& connect) {
+                            // Only rank 0 gives up by itself.
+                            Exchange exchange = connect(room_for_packets(rank.index() == 0 ? 1 : 20));
+                            const SmallCall call(rank);
+                            int calls = 0;
+                            const auto go_on = [&] {
+                              for (; calls <= kInboxes; ++calls) exchange.dispatch(as_packet(call));
+                            };
+                            EXPECT_THAT(go_on, throws<PeerError>());
+                            if (rank.index() == 0) {
+                              EXPECT_EQ(calls, credits ? kInboxes : 0);
+                            }
+                            rank.barrier();
+                          });
   }
 }
 
-TEST(CourierTotals, AreWhatTheCourierWasGiven) {
+TEST(GpuTransportTotals, AreWhatTheGpuTransportWasGiven) {
   std::array<std::atomic<int64_t>, 2> bytes{};
   std::array<std::atomic<int64_t>, 2> writes{};
-  const auto count = [&](const Shipment& shipment) {
-    bytes.at(1 - shipment.rank) += shipment.bytes + 8;
-    writes.at(1 - shipment.rank) += shipment.bytes > int64_t{sizeof(Envelope)} ? 1 : 0;
+  const auto count = [&](const PutDescriptor& put_descriptor) {
+    bytes.at(1 - put_descriptor.rank) += put_descriptor.bytes + 8;
+    writes.at(1 - put_descriptor.rank) += put_descriptor.bytes > int64_t{sizeof(MessageHeader)} ? 1 : 0;
     return false;
   };
-  run_on_couriers({{0, 1}, {39000, true, false, count}}, [&](Rank& rank, const ConnectByCourier& connect) {
-    Exchange exchange = connect(SmallCall::config());
-    SmallCall(rank).expect_round_trip(exchange);
-    const Stats stats = exchange.stats();
-    EXPECT_GT(stats.net_bytes_sent, 2 * SmallCall::kTokens * SmallCall::kHidden * 4);
-    EXPECT_EQ(stats.net_bytes_sent, bytes.at(rank.index()));
-    EXPECT_EQ(stats.net_writes, writes.at(rank.index()));
-  });
+  run_on_gpu_transports({{0, 1}, {39000, true, false, count}},
+                        [&](Rank& rank, const ConnectByGpuTransport& connect) {
+                          Exchange exchange = connect(SmallCall::config());
+                          SmallCall(rank).expect_round_trip(exchange);
+                          const Stats stats = exchange.stats();
+                          EXPECT_GT(stats.net_bytes_sent, 2 * SmallCall::kTokens * SmallCall::kHidden * 4);
+                          EXPECT_EQ(stats.net_bytes_sent, bytes.at(rank.index()));
+                          EXPECT_EQ(stats.net_writes, writes.at(rank.index()));
+                        });
 }
 
-TEST(CourierSetUp, RefusesHostMemory) {
-  run_on_couriers({{0, 1}, {}, 1, Wish::kOff}, [](Rank& /*rank*/, const ConnectByCourier& connect) {
+TEST(GpuTransportSetUp, RefusesHostMemory) {
+  run_on_gpu_transports({{0, 1}, {}, 1, Toggle::kOff}, [](Rank& /*rank*/,
+                                                          const ConnectByGpuTransport& connect) {
     EXPECT_THAT([&] { connect(SmallCall::config()); }, throws<Error>("FERRY_GPU_DIRECT is off", "unset it"));
   });
 }

@@ -7,10 +7,10 @@
 #include <future>
 #include <thread>
 
-#include "common/text.hpp"
+#include "backend/cuda/jit/jit.hpp"
 #include "backend/cuda/jit/kernel_cache.hpp"
 #include "backend/cuda/jit/nvrtc.hpp"
-#include "backend/cuda/jit/jit.hpp"
+#include "common/text.hpp"
 #include "support/harness.hpp"
 
 namespace ferry::test {
@@ -21,7 +21,7 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 
 constexpr uid_t kNobody = 65534;
-constexpr KernelKey kCombineKey{Kernel::kCombine, Scope::kStream, Type::kBFloat16, 8, 14336, 0};
+constexpr KernelKey kCombineKey{Kernel::kCombine, Scope::kHighThroughput, Type::kBFloat16, 8, 14336, 0};
 
 std::string contents(const fs::path& path) { return concat(std::ifstream(path).rdbuf()); }
 
@@ -86,13 +86,13 @@ TEST_F(KernelCacheTest, EightProcessesOnAColdCacheCompileOnce) {
 }
 
 TEST_F(KernelCacheTest, EightProcessesThatDoNotWaitLeaveOneWholeEntry) {
-  cache_.patience = 0ms;
+  cache_.wait_limit = 0ms;
   const auto whole = [](const std::string& binary) { return binary == std::string(1 << 18, binary[0]); };
   std::vector<pid_t> children(8);
-  char letter = 'a';
+  char control_message = 'a';
   for (pid_t& child : children) {
-    child = spawn([&] { return whole(fetch(std::string(1 << 18, letter))); });
-    ++letter;
+    child = spawn([&] { return whole(fetch(std::string(1 << 18, control_message))); });
+    ++control_message;
   }
   for (const pid_t child : children) EXPECT_TRUE(succeeds(child));
   EXPECT_TRUE(whole(fetch("rebuilt")));
@@ -114,11 +114,11 @@ TEST_F(KernelCacheTest, NobodyWaitsForADeadBuilder) {
       succeeds(spawn([&] { return cache_.fetch("key", []() -> std::string { _exit(0); }).binary == "-"; })));
   const auto start = std::chrono::steady_clock::now();
   EXPECT_EQ(fetch("own"), "own");
-  EXPECT_LT(std::chrono::steady_clock::now() - start, cache_.patience / 2);
+  EXPECT_LT(std::chrono::steady_clock::now() - start, cache_.wait_limit / 2);
 }
 
 TEST_F(KernelCacheTest, WaitForAStuckBuilderIsBounded) {
-  cache_.patience = 50ms;
+  cache_.wait_limit = 50ms;
   std::string waiter;
   cache_.fetch("key", [&] {
     waiter = fetch("own");
@@ -154,11 +154,11 @@ TEST_F(KernelCacheTest, WorksWithoutAFolder) {
 
 TEST_F(KernelCacheTest, MendsAnEntryThatIsCutOrChangedAnywhere) {
   fetch("binary");
-  const std::string sound = contents(entry());
-  for (size_t at = 0; at < sound.size(); ++at) {
-    std::string changed = sound;
+  const std::string ok = contents(entry());
+  for (size_t at = 0; at < ok.size(); ++at) {
+    std::string changed = ok;
     changed[at] ^= 1;
-    for (const std::string& damaged : {changed, sound.substr(0, at), sound + 'x'}) {
+    for (const std::string& damaged : {changed, ok.substr(0, at), ok + 'x'}) {
       std::ofstream(entry()) << damaged;
       ASSERT_EQ(fetch("rebuilt"), "rebuilt") << at;
       ASSERT_EQ(fetch("again"), "rebuilt") << at;
@@ -198,7 +198,7 @@ class FakeToolchain final : public Toolchain {
  private:
   std::string step(const char* name, const KernelKey& key) const {
     if (failing_step_ == name) throw Error(concat("cannot ", name));
-    return recipe_for(key, 90).describe();
+    return compile_options_for(key, 90).describe();
   }
 
   std::string failing_step_;
@@ -206,7 +206,7 @@ class FakeToolchain final : public Toolchain {
   std::multiset<std::string> loaded_;
 };
 
-class SpecialiserTest : public KernelCacheTest {
+class JitTest : public KernelCacheTest {
  protected:
   void SetUp() override {
     KernelCacheTest::SetUp();
@@ -214,18 +214,18 @@ class SpecialiserTest : public KernelCacheTest {
     settings_.cache_dir = cache_.folder;
   }
 
-  static Specialiser start(const char* failing_step = "") {
-    return Specialiser(std::make_unique<FakeToolchain>(failing_step));
+  static Jit start(const char* failing_step = "") {
+    return Jit(std::make_unique<FakeToolchain>(failing_step));
   }
-  const char* kernel(Specialiser& specialiser, const KernelKey& key, Stream stream = nullptr) const {
-    return static_cast<const char*>(specialiser.kernel(key, stream, settings_, 0));
+  const char* kernel(Jit& compiler, const KernelKey& key, Stream stream = nullptr) const {
+    return static_cast<const char*>(compiler.kernel(key, stream, settings_, 0));
   }
 
   Settings settings_;
 };
 
-TEST_F(SpecialiserTest, TokensAndCapacityNeverCompile) {
-  Specialiser specialiser = start();
+TEST_F(JitTest, TokensAndCapacityNeverCompile) {
+  Jit compiler = start();
   std::vector<std::byte> memory(257);
   DispatchCall dispatch;
   CombineCall combine;
@@ -233,38 +233,39 @@ TEST_F(SpecialiserTest, TokensAndCapacityNeverCompile) {
   dispatch.fields[0].bytes = combine.row_bytes = 14336;
   for (int32_t tokens = 1; tokens <= 256; ++tokens) {
     dispatch.plan.route.tokens = combine.route.tokens = tokens;
-    dispatch.ring.places = combine.ring.places = tokens;
+    dispatch.ring.depth = combine.ring.depth = tokens;
     dispatch.plan.signature = combine.signature = tokens;
     dispatch.fields[0].output = combine.output = &memory[tokens];
     for (int64_t capacity = 1; capacity <= 256; ++capacity) {
       dispatch.rows = combine.rows = capacity;
-      kernel(specialiser, key_of(Scope::kStream, dispatch));
-      kernel(specialiser, key_of(Scope::kStream, combine));
+      kernel(compiler, key_of(Scope::kHighThroughput, dispatch));
+      kernel(compiler, key_of(Scope::kHighThroughput, combine));
     }
   }
-  EXPECT_EQ(specialiser.compilations(), 2);
+  EXPECT_EQ(compiler.compilations(), 2);
 }
 
-TEST_F(SpecialiserTest, EachConstantGivesAnotherKernel) {
-  Specialiser specialiser = start();
+TEST_F(JitTest, EachConstantGivesAnotherKernel) {
+  Jit compiler = start();
   std::set<std::string> kernels;
   for (int bits = 0; bits < 16; ++bits) {
     DispatchCall dispatch;
     CombineCall combine;
     const Scope scope = (bits & 1) != 0 ? Scope::kAcross : Scope::kSend;
-    dispatch.plan.route.shape.width = combine.route.shape.width = 2 + (bits & 2);
+    dispatch.plan.route.shape.num_topk = combine.route.shape.num_topk = 2 + (bits & 2);
     dispatch.fields[0].bytes = combine.row_bytes = 16 + (bits & 4);
     dispatch.fields[1].bytes = bits & 8;
     combine.type = (bits & 8) != 0 ? Type::kFloat16 : Type::kBFloat16;
-    kernels.insert(kernel(specialiser, key_of(scope, dispatch)));
-    kernels.insert(kernel(specialiser, key_of(scope, combine)));
+    kernels.insert(kernel(compiler, key_of(scope, dispatch)));
+    kernels.insert(kernel(compiler, key_of(scope, combine)));
   }
   EXPECT_EQ(kernels.size(), 32);
-  EXPECT_NE(recipe_for(kCombineKey, 90).describe(), recipe_for(kCombineKey, 100).describe());
+  EXPECT_NE(compile_options_for(kCombineKey, 90).describe(),
+            compile_options_for(kCombineKey, 100).describe());
 }
 
-TEST_F(SpecialiserTest, ThreadsShareAKernelAndTheNextProcessFindsIt) {
-  Specialiser first = start();
+TEST_F(JitTest, ThreadsShareAKernelAndTheNextProcessFindsIt) {
+  Jit first = start();
   std::vector<std::future<const char*>> threads(8);
   for (auto& thread : threads) {
     thread = std::async(std::launch::async, [&] { return kernel(first, kCombineKey); });
@@ -272,36 +273,36 @@ TEST_F(SpecialiserTest, ThreadsShareAKernelAndTheNextProcessFindsIt) {
   for (auto& thread : threads) EXPECT_TRUE(thread.get() == kernel(first, kCombineKey));
   EXPECT_EQ(first.compilations(), 1);
 
-  Specialiser next = start();
-  EXPECT_EQ(kernel(next, kCombineKey), recipe_for(kCombineKey, 90).describe());
+  Jit next = start();
+  EXPECT_EQ(kernel(next, kCombineKey), compile_options_for(kCombineKey, 90).describe());
   EXPECT_EQ(next.compilations(), 0);
 }
 
-TEST_F(SpecialiserTest, CaptureTakesOnlyWhatIsLoaded) {
-  Specialiser specialiser = start();
-  EXPECT_EQ(kernel(specialiser, kCombineKey, this), nullptr);
-  EXPECT_EQ(specialiser.compilations(), 0);
-  EXPECT_NE(kernel(specialiser, kCombineKey), nullptr);
-  EXPECT_NE(kernel(specialiser, kCombineKey, this), nullptr);
+TEST_F(JitTest, CaptureTakesOnlyWhatIsLoaded) {
+  Jit compiler = start();
+  EXPECT_EQ(kernel(compiler, kCombineKey, this), nullptr);
+  EXPECT_EQ(compiler.compilations(), 0);
+  EXPECT_NE(kernel(compiler, kCombineKey), nullptr);
+  EXPECT_NE(kernel(compiler, kCombineKey, this), nullptr);
 }
 
-TEST_F(SpecialiserTest, OffTouchesNothing) {
+TEST_F(JitTest, OffTouchesNothing) {
   settings_.jit = false;
-  Specialiser specialiser = start();
-  EXPECT_EQ(kernel(specialiser, kCombineKey), nullptr);
+  Jit compiler = start();
+  EXPECT_EQ(kernel(compiler, kCombineKey), nullptr);
   EXPECT_TRUE(fs::is_empty(root_));
 }
 
-TEST_F(SpecialiserTest, FailureFallsBackForGoodWithOneLine) {
+TEST_F(JitTest, FailureFallsBackForGoodWithOneLine) {
   for (const char* step : {"identify", "compile", "load"}) {
-    Specialiser specialiser = start(step);
+    Jit compiler = start(step);
     testing::internal::CaptureStderr();
     for (const KernelKey& key : {kCombineKey, KernelKey{}, kCombineKey}) {
-      EXPECT_EQ(kernel(specialiser, key), nullptr);
+      EXPECT_EQ(kernel(compiler, key), nullptr);
     }
     EXPECT_EQ(testing::internal::GetCapturedStderr(),
               concat("ferry: rank 0: warning: using a precompiled kernel, because cannot ", step, '\n'));
-    EXPECT_LE(specialiser.compilations(), 2);
+    EXPECT_LE(compiler.compilations(), 2);
   }
 }
 
@@ -342,9 +343,9 @@ class NvrtcTest : public testing::Test {
 
   /// Without optimising, which takes most of the time.
   std::string compile(const KernelKey& key) const {
-    Recipe recipe = recipe_for(key, 90);
-    if (nvrtc_->version() != "12.8") recipe.options.emplace_back("--Ofast-compile=max");
-    return nvrtc_->compile(recipe, kernel_source());
+    CompileOptions compile_options = compile_options_for(key, 90);
+    if (nvrtc_->version() != "12.8") compile_options.options.emplace_back("--Ofast-compile=max");
+    return nvrtc_->compile(compile_options, kernel_source());
   }
 
   std::unique_ptr<Nvrtc> nvrtc_;
@@ -368,8 +369,8 @@ TEST_F(NvrtcTest, KeyReachesTheCode) {
 
 TEST_F(NvrtcTest, ReportsTheFirstError) {
   const SourceFile file{"bad.cu", "__global__ void kernel() { missing(); }"};
-  const Recipe recipe{file.name, "kernel", {}};
-  EXPECT_THAT([&] { nvrtc_->compile(recipe, {&file, 1}); }, throws<Error>("bad.cu(1)", "missing"));
+  const CompileOptions compile_options{file.name, "kernel", {}};
+  EXPECT_THAT([&] { nvrtc_->compile(compile_options, {&file, 1}); }, throws<Error>("bad.cu(1)", "missing"));
 }
 
 }  // namespace

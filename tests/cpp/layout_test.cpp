@@ -28,7 +28,7 @@ TEST(Window, HoldsWhatItWasSizedFor) {
     const WindowLayout layout = WindowLayout::within(bytes, 0);
     Node node;
     node.layout = layout;
-    EXPECT_EQ(layout.factors_offset(0), bytes);
+    EXPECT_EQ(layout.weights_offset(0), bytes);
     EXPECT_EQ((layout.slot_offset(1) + layout.data_offset()) % kLineBytes, 0);
     for (const bool is_map : {false, true}) {
       CombineCall call;
@@ -39,13 +39,13 @@ TEST(Window, HoldsWhatItWasSizedFor) {
       dispatch.plan.route.shape = call.route.shape;
       fit_dispatch(node, dispatch);
       const Ring& ring = dispatch.ring;
-      EXPECT_GE(ring.places, is_map ? Ring::kLeastPlaces : sizing.max_tokens / 2);
-      EXPECT_LE(ring.record_offset({ring.places, 0}, 0), layout.data_bytes);
-      EXPECT_LE(ring.owner_flag({ring.places, 0}), layout.flags);
+      EXPECT_GE(ring.depth, is_map ? Ring::kMinDepth : sizing.max_tokens / 2);
+      EXPECT_LE(ring.record_offset({ring.depth, 0}, 0), layout.data_bytes);
+      EXPECT_LE(ring.owner_flag({ring.depth, 0}), layout.flags);
       call.row_bytes = sizing.hidden * 4;
       call.has_scalars = true;
       fit_combine(node, false, call);
-      EXPECT_LE(call.ring.record_offset({Ring::kLeastPlaces, 0}, 0), layout.data_bytes);
+      EXPECT_LE(call.ring.record_offset({Ring::kMinDepth, 0}, 0), layout.data_bytes);
     }
   }
 }
@@ -57,7 +57,7 @@ TEST(Window, GrowsWithNeitherRanksNorExperts) {
             bytes + bytes / (ListLayout::kShare - 1));
 }
 
-TEST(Window, DecodeIsQuickOnAnyLink) {
+TEST(Window, DecodeIsLowLatencyOnAnyLink) {
   Node node{.ranks = 8, .group_ranks = 8, .push = true, .layout = {}, .net = {}};
   EXPECT_LT(window_bytes_for({8, 256, 7168, 8, 128}), 62'000'000);
   for (const int tokens : {1, 128, 256}) {
@@ -69,8 +69,8 @@ TEST(Window, DecodeIsQuickOnAnyLink) {
     dispatch.fields[0].bytes = combine.row_bytes = 14336;
     fit_dispatch(node, dispatch);
     fit_combine(node, false, combine);
-    EXPECT_TRUE(makes_parcel(node, dispatch)) << tokens;
-    EXPECT_GE(combine.quick_tokens, tokens);
+    EXPECT_TRUE(makes_packet(node, dispatch)) << tokens;
+    EXPECT_GE(combine.low_latency_tokens, tokens);
   }
 }
 
@@ -80,12 +80,12 @@ TEST(Geometry, FitsSharedMemory) {
     DispatchCall call;
     call.fields[0] = {.input_stride = bytes, .bytes = bytes};
     call.record_bytes = bytes;
-    const FanOutGeometry geometry = fan_out_geometry(call, hopper);
+    const ScatterGeometry geometry = scatter_geometry(call, hopper);
     ASSERT_LE(geometry.shared_bytes(), hopper.shared_bytes) << bytes;
-    ASSERT_GE(geometry.warps, kMoverWarps / 2) << bytes;
+    ASSERT_GE(geometry.warps, kRowWarps / 2) << bytes;
     ASSERT_EQ(geometry.bulk_bytes[0], bytes);
     call.fields[0].input_stride += 2;
-    ASSERT_EQ(fan_out_geometry(call, hopper).bulk_bytes[0], 0);
+    ASSERT_EQ(scatter_geometry(call, hopper).bulk_bytes[0], 0);
   }
 }
 
@@ -93,7 +93,7 @@ TEST(Geometry, FanInFitsEachGpu) {
   CombineCall call;
   call.row_bytes = 14336;
   for (const Resources& gpu : {Resources{8, 101376, false}, {8, 166912, false}, {8, 232448, true}}) {
-    EXPECT_LE(fan_in_geometry(call, gpu).shared_bytes(), gpu.shared_bytes);
+    EXPECT_LE(reduce_geometry(call, gpu).shared_bytes(), gpu.shared_bytes);
     EXPECT_LE(kScratchBytes, gpu.shared_bytes);
   }
 }
@@ -102,8 +102,8 @@ TEST(BandwidthModel, FollowsTheLink) {
   Hardware hardware{
       .sms = 132, .generation = 9, .memory_rate = 4800, .ranks = 8, .ranks_on_gpu = 1, .nvlink = true};
   EXPECT_EQ(default_sms(hardware), 14);
-  EXPECT_EQ(most_default_sms(hardware), 44);
-  EXPECT_EQ(most_default_sms({.sms = 132, .ranks = 4, .ranks_on_gpu = 4}), 16);
+  EXPECT_EQ(max_default_sms(hardware), 44);
+  EXPECT_EQ(max_default_sms({.sms = 132, .ranks = 4, .ranks_on_gpu = 4}), 16);
   EXPECT_FALSE(link_bound(hardware, 8));
   EXPECT_TRUE(link_bound(hardware, 32));
   hardware.nvlink = false;

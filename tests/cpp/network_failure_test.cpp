@@ -6,8 +6,8 @@
 
 #include "common/packet.hpp"
 #include "common/wire.hpp"
-#include "support/small_call.hpp"
 #include "net/proxy/tag.hpp"
+#include "support/small_call.hpp"
 
 namespace ferry::test {
 namespace {
@@ -16,42 +16,42 @@ using NetworkFailures = BackendTest;
 
 const Config kRoomy{.window_bytes = 4 << 20, .timeout_seconds = 20};
 
-bool is_message(const Packet& packet, uint32_t number) {
+bool is_message(const NetPacket& packet, uint32_t number) {
   const Tag tag = Tag::from(packet.tag);
   return tag.kind == Tag::kPart && tag.high == number;
 }
 
 template <class T>
-T& at(Packet& packet, int64_t offset) {
+T& at(NetPacket& packet, int64_t offset) {
   return *at_offset<T>(packet.bytes.data(), offset);
 }
 
-void round_trip(const SmallCall& call, Exchange& exchange, bool quick = false) {
+void round_trip(const SmallCall& call, Exchange& exchange, bool low_latency = false) {
   DispatchArgs rows = call.dispatch();
-  if (quick) rows.capacity = 3 * SmallCall::kTokens;
+  if (low_latency) rows.capacity = 3 * SmallCall::kTokens;
   const Dispatched got = exchange.dispatch(rows);
   CombineArgs sums = call.combine(got);
-  sums.rank_partials = quick;
+  sums.rank_partials = low_latency;
   exchange.combine(sums);
   exchange.synchronize();
 }
 
 /// Each spoils one of rank 0's messages. A round trip that streams sends its offer, lists, rows and sums, and
-/// a quick one two parcels.
-using Faults = std::vector<std::pair<uint32_t, std::function<void(Packet&)>>>;
+/// a low-latency one two packets.
+using Faults = std::vector<std::pair<uint32_t, std::function<void(NetPacket&)>>>;
 
-void expect_caught(const Faults& faults, bool quick) {
+void expect_caught(const Faults& faults, bool low_latency) {
   for (size_t i = 0; i < faults.size(); ++i) {
     run_ranks(NetworkFailures::GetParam(), 2, [&](Rank& rank) {
-      rank.tamper = [&](Packet& packet) {
+      rank.tamper = [&](NetPacket& packet) {
         if (packet.sender == 0 && is_message(packet, faults[i].first)) faults[i].second(packet);
       };
       Exchange exchange = rank.connect(kRoomy);
       const SmallCall call(rank);
       // Rank 0 may be through a round trip before it hears of the failure.
       const auto calls = [&] {
-        round_trip(call, exchange, quick);
-        round_trip(call, exchange, quick);
+        round_trip(call, exchange, low_latency);
+        round_trip(call, exchange, low_latency);
       };
       EXPECT_THAT(calls, throws<Error>("rank 1 received a message with a length or an index out of range"))
           << "fault " << i;
@@ -62,7 +62,7 @@ void expect_caught(const Faults& faults, bool quick) {
 
 TEST_P(NetworkFailures, BrokenPathIsFoundAtSetUp) {
   run(3, [](Rank& rank) {
-    rank.tamper = [](Packet& packet) { packet.fails = packet.sender == 0; };
+    rank.tamper = [](NetPacket& packet) { packet.fails = packet.sender == 0; };
     EXPECT_THAT([&] { rank.connect(SmallCall::config(1)); },
                 throws<Error>("set-up failed on rank 0: it cannot reach rank", "the cable is cut", "mock0",
                               "FERRY_NICS"));
@@ -71,7 +71,7 @@ TEST_P(NetworkFailures, BrokenPathIsFoundAtSetUp) {
 
 TEST_P(NetworkFailures, FailedWriteEndsTheCallLongBeforeTheTimeout) {
   run(2, [](Rank& rank) {
-    rank.tamper = [](Packet& packet) { packet.fails = packet.sender == 0 && is_message(packet, 1); };
+    rank.tamper = [](NetPacket& packet) { packet.fails = packet.sender == 0 && is_message(packet, 1); };
     Exchange exchange = rank.connect(SmallCall::config(100));
     const SmallCall call(rank);
     EXPECT_THAT([&] { round_trip(call, exchange); },
@@ -84,47 +84,52 @@ TEST_P(NetworkFailures, FailedWriteEndsTheCallLongBeforeTheTimeout) {
 TEST_P(NetworkFailures, EachIndexFromTheWireIsChecked) {
   constexpr ListMessage kLists{SmallCall::kExperts / 2 + 1, SmallCall::kTokens};
   using Entry = ListMessage::Entry;
-  const auto entry = [&](Packet& packet) -> Choice& { return at<Entry>(packet, kLists.bytes(0)).choice; };
-  const auto run_of = [&](Packet& packet) -> ListMessage::Run& {
+  const auto entry = [&](NetPacket& packet) -> TopkEntry& {
+    return at<Entry>(packet, kLists.bytes(0)).topk_entry;
+  };
+  const auto run_of = [&](NetPacket& packet) -> ListMessage::Run& {
     return *kLists.runs_in(packet.bytes.data());
   };
-  const auto count = [](Packet& packet, int index) -> int32_t& {
+  const auto count = [](NetPacket& packet, int index) -> int32_t& {
     return ListMessage::counts_in(packet.bytes.data())[index];
   };
   const Faults faults{
-      {0, [](Packet& packet) { at<Envelope>(packet, 0).tokens = -2; }},
-      {0, [](Packet& packet) { at<Envelope>(packet, 0).bytes = 1 << 30; }},
-      {1, [](Packet& packet) { at<Envelope>(packet, 0).tokens = -1; }},
-      {1, [](Packet& packet) { at<Envelope>(packet, 0).records = 1 << 30; }},
-      {1, [&](Packet& packet) { count(packet, 0) = -5; }},
-      {1, [&](Packet& packet) { count(packet, 5) = 1 << 20; }},
-      {1, [&](Packet& packet) { run_of(packet).first = 1 << 28; }},
-      {1, [&](Packet& packet) { run_of(packet).count = 3; }},
-      {1, [&](Packet& packet) { entry(packet).expert = 6; }},
-      {1, [&](Packet& packet) { entry(packet).expert = -1; }},
-      {1, [&](Packet& packet) { entry(packet).column = 2; }},
-      {1, [&](Packet& packet) { entry(packet).position = -1; }},
-      {1, [&](Packet& packet) { entry(packet).position = 1 << 29; }},
-      {1, [](Packet& packet) { packet.tag += 5 << 20; }},
-      {2, [](Packet& packet) { at<Envelope>(packet, 0).tokens += 1; }},
-      {2, [](Packet& packet) { at<uint16_t>(packet, sizeof(Envelope) + 6) = SmallCall::kTokens; }},
-      {3, [](Packet& packet) { at<uint16_t>(packet, sizeof(Envelope) + 6) = SmallCall::kTokens; }}};
+      {0, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens = -2; }},
+      {0, [](NetPacket& packet) { at<MessageHeader>(packet, 0).bytes = 1 << 30; }},
+      {1, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens = -1; }},
+      {1, [](NetPacket& packet) { at<MessageHeader>(packet, 0).records = 1 << 30; }},
+      {1, [&](NetPacket& packet) { count(packet, 0) = -5; }},
+      {1, [&](NetPacket& packet) { count(packet, 5) = 1 << 20; }},
+      {1, [&](NetPacket& packet) { run_of(packet).first = 1 << 28; }},
+      {1, [&](NetPacket& packet) { run_of(packet).count = 3; }},
+      {1, [&](NetPacket& packet) { entry(packet).expert = 6; }},
+      {1, [&](NetPacket& packet) { entry(packet).expert = -1; }},
+      {1, [&](NetPacket& packet) { entry(packet).column = 2; }},
+      {1, [&](NetPacket& packet) { entry(packet).position = -1; }},
+      {1, [&](NetPacket& packet) { entry(packet).position = 1 << 29; }},
+      {1, [](NetPacket& packet) { packet.tag += 5 << 20; }},
+      {2, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens += 1; }},
+      {2, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }},
+      {3, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }}};
   expect_caught(faults, false);
 }
 
-TEST_P(NetworkFailures, EachIndexInAParcelIsChecked) {
-  const Parcel layout(Shape::make(2, SmallCall::kExperts, 2, false, Layout::kExpert), SmallCall::kTokens);
-  const auto position = [&](Packet& packet) -> int16_t& {
-    return at<Parcel::Entry>(packet, layout.entries_at + 8).position;
+TEST_P(NetworkFailures, EachIndexInAPacketIsChecked) {
+  const Packet layout(Shape::make(2, SmallCall::kExperts, 2, false, Layout::kExpert), SmallCall::kTokens);
+  const auto position = [&](NetPacket& packet) -> int16_t& {
+    return at<Packet::Entry>(packet, layout.entries_at + 8).position;
   };
-  const auto index = [](Packet& packet) -> uint16_t& { return at<uint16_t>(packet, sizeof(Envelope) + 6); };
-  const Faults faults{{0, [](Packet& packet) { at<Envelope>(packet, 0).tokens = kMostQuickTokens + 1; }},
-                      {0, [&](Packet& packet) { at<int32_t>(packet, layout.masks_at - 8) = -1; }},
-                      {0, [&](Packet& packet) { position(packet) = -1; }},
-                      {0, [&](Packet& packet) { position(packet) = SmallCall::kTokens; }},
-                      {0, [&](Packet& packet) { index(packet) = 60000; }},
-                      {1, [](Packet& packet) { at<Envelope>(packet, 0).tokens += 1; }},
-                      {1, [&](Packet& packet) { index(packet) = 60000; }}};
+  const auto index = [](NetPacket& packet) -> uint16_t& {
+    return at<uint16_t>(packet, sizeof(MessageHeader) + 6);
+  };
+  const Faults faults{
+      {0, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens = kMaxLowLatencyTokens + 1; }},
+      {0, [&](NetPacket& packet) { at<int32_t>(packet, layout.masks_at - 8) = -1; }},
+      {0, [&](NetPacket& packet) { position(packet) = -1; }},
+      {0, [&](NetPacket& packet) { position(packet) = SmallCall::kTokens; }},
+      {0, [&](NetPacket& packet) { index(packet) = 60000; }},
+      {1, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens += 1; }},
+      {1, [&](NetPacket& packet) { index(packet) = 60000; }}};
   expect_caught(faults, true);
 }
 
@@ -133,20 +138,20 @@ TEST_P(NetworkFailures, RandomDamageEndsInAResultOrAnError) {
   std::atomic<int> errors = 0;
   for (unsigned seed = 0; seed < (backend() == Backend::kCpu ? 60 : 6); ++seed) {
     run(3, [&](Rank& rank) {
-      rank.tamper = [random = std::mt19937(seed), seed](Packet& packet) mutable {
+      rank.tamper = [random = std::mt19937(seed), seed](NetPacket& packet) mutable {
         if (packet.sender != 0 || !is_message(packet, seed % 2 + (seed % 4 < 2 ? 0 : 1))) return;
-        // Past the envelope: a large token count is sound, and only makes the call long.
-        for (int i = 0; i < 3 && packet.bytes.size() > sizeof(Envelope); ++i) {
-          const size_t span = std::min<size_t>(packet.bytes.size() - sizeof(Envelope), 1500);
-          packet.bytes[sizeof(Envelope) + random() % span] =
+        // Past the message header: a large token count is sound, and only makes the call long.
+        for (int i = 0; i < 3 && packet.bytes.size() > sizeof(MessageHeader); ++i) {
+          const size_t span = std::min<size_t>(packet.bytes.size() - sizeof(MessageHeader), 1500);
+          packet.bytes[sizeof(MessageHeader) + random() % span] =
               static_cast<std::byte>(random() >> random() % 32);
         }
       };
-      const bool quick = seed % 4 < 2;
-      Exchange exchange = rank.connect(quick ? kRoomy : SmallCall::config(), seed);
+      const bool low_latency = seed % 4 < 2;
+      Exchange exchange = rank.connect(low_latency ? kRoomy : SmallCall::config(), seed);
       const SmallCall call(rank);
       try {
-        round_trip(call, exchange, quick);
+        round_trip(call, exchange, low_latency);
       } catch (const Error& error) {
         EXPECT_THAT(error.what(), testing::HasSubstr("out of range")) << "seed " << seed;
         ++errors;

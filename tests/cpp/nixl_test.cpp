@@ -10,12 +10,12 @@
 #include <set>
 
 #include "common/text.hpp"
-#include "support/providers.hpp"
-#include "support/station.hpp"
 #include "net/plugins/nixl/address.hpp"
 #include "net/plugins/nixl/providers.hpp"
 #include "net/plugins/nixl/search.hpp"
 #include "net/plugins/nixl/threaded_rail.hpp"
+#include "support/providers.hpp"
+#include "support/station.hpp"
 
 namespace ferry::test {
 
@@ -87,7 +87,7 @@ class NixlLibfabricVersion : public NixlSearch {
   static constexpr const char* kFile = "libplugin_LIBFABRIC.so";
 };
 
-TEST_F(NixlLibfabricVersion, OfAWheelMustBeAtLeast1Point4) {
+TEST_F(NixlLibfabricVersion, OfAWheelMustBeAtMin1Point4) {
   for (const std::string old : {"1.0.1", "1.3.2"}) {
     EXPECT_THAT([&] { nixl::check_libfabric_version(backends_of(old) / kFile); },
                 refuses("loses notifications", "is of NIXL " + old, "pip install 'nixl>=1.4'", "nixl:UCX"));
@@ -158,7 +158,7 @@ TEST(NixlBackends, OfferTheNicsThatTheyCanKeepTo) {
       refuses("refuses loopback", "nixl:UCX"));
   EXPECT_THAT([] { nixl::nics_of("UCX", {}); }, refuses("has no NIC"));
 
-  const nixl::Recipe direct = nixl::recipe_for("UCX", efa, true);
+  const nixl::BackendOptions direct = nixl::options_for("UCX", efa, true);
   EXPECT_EQ(direct.params.at("device_list"), "rdmap0");
   EXPECT_THAT(direct.params.at("engine_config"), HasSubstr("IB_GPU_DIRECT_RDMA=yes"));
 }
@@ -176,8 +176,8 @@ class StuckRail final : public Rail {
 
   std::string address() const override { return "stuck"; }
   int connect(const std::string& /*address*/) override { return 0; }
-  std::int64_t most_write_bytes() const override { return 64; }
-  int most_in_flight() const override { return 2; }
+  std::int64_t max_write_bytes() const override { return 64; }
+  int max_in_flight() const override { return 2; }
   std::size_t poll(std::span<Event> /*events*/) override { return 0; }
   std::string last_failure() const override { return ""; }
 
@@ -195,14 +195,15 @@ class StuckRail final : public Rail {
   std::shared_ptr<Script> script_;
 };
 
-TEST(NixlShelter, OutlivesAStuckBackEndAndKeepsItOutOfTheRegion) {
+TEST(NixlThreadedRail, OutlivesAStuckBackEndAndKeepsItOutOfTheRegion) {
   std::array<std::byte, 64> memory{};
   const auto script = std::make_shared<StuckRail::Script>();
   const std::future<void> stuck = script->stuck.get_future();
   const std::future<void> closed = script->closed.get_future();
-  auto rail = nixl::shelter({memory.data(), 64}, true, [&](const Region& region, nixl::Landing landing) {
-    return std::make_unique<StuckRail>(region, std::move(landing), script);
-  });
+  auto rail =
+      nixl::threaded_rail({memory.data(), 64}, true, [&](const Region& region, nixl::Landing landing) {
+        return std::make_unique<StuckRail>(region, std::move(landing), script);
+      });
   ASSERT_TRUE(rail->write({0, 0, 0, 16}));
   ASSERT_EQ(stuck.wait_for(std::chrono::seconds(30)), std::future_status::ready);
   EXPECT_TRUE(rail->write({0, 0, 0, 16}));

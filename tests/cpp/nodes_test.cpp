@@ -30,12 +30,12 @@ TEST(Nodes, CutEachIslandApart) {
 TEST(Nodes, OfEqualSizeRelayAlongRails) {
   const Nodes nodes({std::vector<int>(24), ""}, 8);
   EXPECT_THAT(nodes.peers(11), ElementsAre(3, 19));
-  EXPECT_THAT(nodes.guests(11), ElementsAre(3, 19));
+  EXPECT_THAT(nodes.remote_sources(11), ElementsAre(3, 19));
 }
 
-TEST(Nodes, OfUnequalSizeShareTheGuests) {
+TEST(Nodes, OfUnequalSizeShareTheRemoteSources) {
   const Nodes nodes({{0, 0, 0, 0, 4, 5, 6, 7, 8, 8, 10, 10}, ""}, 8);
-  for (const int rank : nodes.members(0)) EXPECT_EQ(nodes.guests(rank).size(), 2);
+  for (const int rank : nodes.members(0)) EXPECT_EQ(nodes.remote_sources(rank).size(), 2);
   for (int rank = 0; rank < nodes.ranks(); ++rank) {
     for (const int peer : nodes.peers(rank)) EXPECT_THAT(nodes.peers(peer), testing::Contains(rank));
   }

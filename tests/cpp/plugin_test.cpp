@@ -5,10 +5,10 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "net/plugin_loader.hpp"
 #include "support/echo.hpp"
 #include "support/providers.hpp"
 #include "support/station.hpp"
-#include "net/plugin_loader.hpp"
 
 namespace ferry::test {
 namespace {

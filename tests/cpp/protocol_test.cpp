@@ -50,7 +50,7 @@ TEST_P(Protocol, MoreChoicesThanLanes) {
   sweep({.ranks = 2, .tokens = 35, .hidden = 32, .experts = 5, .topk = kMaxTopk, .exact = true}, 4, 12500, 4);
 }
 
-TEST_P(Protocol, MostExperts) {
+TEST_P(Protocol, MaxExperts) {
   sweep({.ranks = 3, .tokens = 300, .hidden = 16, .experts = kMaxExperts, .exact = true}, 64, 13000, 3);
   sweep({.ranks = 2, .tokens = 6, .hidden = 16, .experts = kMaxExperts}, 64, 13500, 6);
 }

@@ -13,8 +13,8 @@ class NullRail final : public Rail {
  public:
   std::string address() const override { return ""; }
   int connect(const std::string& /*address*/) override { return 0; }
-  int64_t most_write_bytes() const override { return INT64_MAX; }
-  int most_in_flight() const override { return 128; }
+  int64_t max_write_bytes() const override { return INT64_MAX; }
+  int max_in_flight() const override { return 128; }
   std::string last_failure() const override { return ""; }
 
   bool write(const Write& write) override {
@@ -33,30 +33,30 @@ class NullRail final : public Rail {
   std::deque<Event> events_;
 };
 
-/// Plays the workers: puts whenever an outbox is free, and credits whatever arrives.
+/// Plays the warps: puts whenever an outbox is free, and credits whatever arrives.
 double commands_a_second(int channels) {
   constexpr uint64_t kCommands = 10'000'000;
   Links links;
   links.rails.push_back(std::make_unique<NullRail>());
   for (int channel = 0; channel < channels; ++channel) links.by_channel.push_back({0, channel, {Path{}}});
-  const auto board = std::make_unique<Board>();
+  const auto fifo = std::make_unique<ProxyFifo>();
   Report report{};
-  const Proxy proxy(0, 1, std::move(links), {1 << 20}, *board, report,
+  const Proxy proxy(0, 1, std::move(links), {1 << 20}, *fifo, report,
                     {std::chrono::seconds(1), std::chrono::microseconds(50)});
-  proxy.await_greetings(10);
+  proxy.await_headers(10);
 
   uint64_t commands = 0;
   std::vector<uint64_t> sent(channels);
   std::vector<uint64_t> freed(channels);
   const auto post = [&](Command::Kind kind, int channel) {
-    const Command command{1 << 20, static_cast<uint16_t>(channel), kind, Board::lap_of(commands)};
-    HostMemory::signal(board->commands + commands++ % Board::kCommands, command.word());
+    const Command command{1 << 20, static_cast<uint16_t>(channel), kind, ProxyFifo::phase_of(commands)};
+    HostMemory::signal(fifo->commands + commands++ % ProxyFifo::kCommands, command.word());
   };
   const int64_t start = HostMemory::now_ns();
-  while (commands < kCommands && HostMemory::observe(&report.alarm) == 0) {
+  while (commands < kCommands && HostMemory::load_flag(&report.abort_word) == 0) {
     for (int channel = 0; channel < channels; ++channel) {
-      const uint64_t delivered = HostMemory::observe(board->delivered + channel);
-      const uint64_t arrived = HostMemory::observe(board->arrived + channel);
+      const uint64_t delivered = HostMemory::load_flag(fifo->delivered + channel);
+      const uint64_t arrived = HostMemory::load_flag(fifo->arrived + channel);
       for (; sent[channel] < delivered + kOutboxes; ++sent[channel]) post(Command::kPut, channel);
       for (; freed[channel] < arrived; ++freed[channel]) post(Command::kCredit, channel);
     }

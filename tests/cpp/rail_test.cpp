@@ -72,8 +72,8 @@ class Rails : public testing::TestWithParam<std::string> {
 
   static bool on_nixl() { return GetParam().starts_with("nixl"); }
 
-  Station& open(std::int64_t bytes = kPage, int most_arrivals = 1024) {
-    return *stations_.emplace_back(std::make_unique<Station>(*provider_, bytes, most_arrivals));
+  Station& open(std::int64_t bytes = kPage, int max_arrivals = 1024) {
+    return *stations_.emplace_back(std::make_unique<Station>(*provider_, bytes, max_arrivals));
   }
 
   /// Returns what `from` calls `to`.
@@ -200,7 +200,7 @@ TEST_P(Rails, APeerThatStopsPollingHoldsTheWriterBackAndLosesNothing) {
   std::uint32_t sent = 1;
   while (sent < kWrites && from.rail->write(numbered(sent))) ++sent;
   EXPECT_GT(sent, 1);
-  EXPECT_LE(sent - 1, from.rail->most_in_flight());
+  EXPECT_LE(sent - 1, from.rail->max_in_flight());
 
   const auto push = [&] {
     while (sent < kWrites && from.rail->write(numbered(sent))) ++sent;

@@ -17,7 +17,7 @@ class PaperProvider final : public Provider {
   std::string name() const override { return name_; }
   std::vector<Nic> nics() const override { return nics_; }
   bool posts_from_kernels() const override { return nics_.empty(); }
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) override {
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) override {
     throw Error("it exists only on paper");
   }
 
@@ -29,7 +29,7 @@ class PaperProvider final : public Provider {
 /// A rank's host. At first it has a GPU, an RDMA NIC, and every plugin at its best.
 struct PaperHost {
   inline static const Nic kDirect{"mlx5_0", "", 400, true, true};
-  inline static const Nic kStaged{"mlx5_0", "", 400, true, false};
+  inline static const Nic kNotDirect{"mlx5_0", "", 400, true, false};
   inline static const Nic kEthernet{"eth0", ""};
 
   std::map<std::string, std::vector<PaperProvider>> plugins{
@@ -37,7 +37,7 @@ struct PaperHost {
       {"nixl", {{"nixl:UCX", {kDirect, kEthernet}}}},
       {"nvshmem", {{"nvshmem", {}}}},
       {"gin", {{"gin", {}}}}};
-  Surroundings here{false, 0, {"mlx5_0"}};
+  Capabilities here{false, 0, {"mlx5_0"}};
   Settings settings{};
   std::string loaded{};
 
@@ -109,7 +109,7 @@ TEST_F(Selecting, LoadsNothingAfterAPluginThatCannotBeBeaten) {
 }
 
 TEST_F(Selecting, GoesDownTheListAsOneRankLosesEach) {
-  hosts_[1].plugins["libfabric"][0] = {"verbs", {PaperHost::kStaged}};
+  hosts_[1].plugins["libfabric"][0] = {"verbs", {PaperHost::kNotDirect}};
   EXPECT_EQ(choose(), "nixl:UCX");
   hosts_[0].plugins.erase("nixl");
   EXPECT_EQ(choose(), "verbs");
@@ -145,7 +145,7 @@ TEST_F(Selecting, SuggestsNvshmemButTakesItOnlyByName) {
 TEST_F(Selecting, OnCpusAsksNeitherForGpuMemoryNorForNvshmem) {
   for (PaperHost& host : hosts_) {
     host.here.cuda_device = -1;
-    host.plugins["libfabric"][0] = {"verbs", {PaperHost::kStaged}};
+    host.plugins["libfabric"][0] = {"verbs", {PaperHost::kNotDirect}};
   }
   EXPECT_EQ(choose(), "verbs");
   hosts_[0].lose_verbs();

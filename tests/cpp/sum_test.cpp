@@ -24,7 +24,7 @@ TEST_P(Sums, MatchTheReference) {
   const auto row = [&](int index) { return reinterpret_cast<const std::byte*>(rows[index].data()); };
 
   for (const float weight : {1.0F, 0.7F, -0x1p-9F, 3.0F}) {
-    const std::array<Term, 3> terms{{{row(0), weight, 0}, {row(1), 0.3F, 0}, {row(2), 1.0F, 1}}};
+    const std::array<Operand, 3> operands{{{row(0), weight, 0}, {row(1), 0.3F, 0}, {row(2), 1.0F, 1}}};
     for (const int count : {0, 1, 3}) {
       Bytes want(bytes);
       for (int64_t at = 0; at < bytes; at += size_of(type)) {
@@ -33,7 +33,7 @@ TEST_P(Sums, MatchTheReference) {
         encode(type, 0 + round_to(type, sum) + (count > 2 ? decode(type, row(2) + at) : 0), &want[at]);
       }
       Bytes got(bytes, std::byte{1});
-      sum_rows(type, terms.data(), terms.data() + count, got.data(), bytes);
+      sum_rows(type, operands.data(), operands.data() + count, got.data(), bytes);
       EXPECT_TRUE(got == want) << count << " terms, weight " << weight;
     }
   }
@@ -41,16 +41,16 @@ TEST_P(Sums, MatchTheReference) {
 
 TEST_P(Sums, EndAfterAnyValue) {
   const auto [isa, type] = GetParam();
-  constexpr int64_t kMost = 320;
+  constexpr int64_t kMax = 320;
   const int64_t size = size_of(type);
-  Bytes row(kMost);
-  Bytes want(kMost, std::byte{1});
-  const Term term{row.data(), 2.0F, 0};
-  for (int64_t at = 0; at < kMost; at += size) {
+  Bytes row(kMax);
+  Bytes want(kMax, std::byte{1});
+  const Operand operand{row.data(), 2.0F, 0};
+  for (int64_t at = 0; at < kMax; at += size) {
     encode(type, static_cast<float>(at), &row[at]);
     encode(type, static_cast<float>(2 * at), &want[at]);
-    Bytes got(kMost, std::byte{1});
-    choose_sum_rows(isa)(type, &term, &term + 1, got.data(), at + size);
+    Bytes got(kMax, std::byte{1});
+    choose_sum_rows(isa)(type, &operand, &operand + 1, got.data(), at + size);
     ASSERT_TRUE(got == want) << at + size << " bytes";
   }
 }

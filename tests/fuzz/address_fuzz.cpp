@@ -5,8 +5,8 @@
 
 #include "ferry/error.hpp"
 #include "input.hpp"
-#include "support/socket_address.hpp"
 #include "net/plugins/libfabric/address.hpp"
+#include "support/socket_address.hpp"
 
 namespace ferry::fuzz {
 

@@ -12,7 +12,7 @@
 #include "backend/cpu/shared_memory.hpp"
 #include "runtime/impl.hpp"
 
-extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);
+extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t limit);
 
 namespace ferry::fuzz {
 namespace {
@@ -57,22 +57,22 @@ int run_cluster(const RoundTrip& trip, const Damage& damage) {
   config.timeout_seconds = damage.to_set_up || damage.to_writes ? kShortWait : kLongWait;
   LoopNetwork network(trip.ranks, damage.to_writes);
   std::atomic<int> errors = 0;
-  const auto run_rank = [&](const Group& sound) {
-    Group group = sound;
+  const auto run_rank = [&](const Group& ok) {
+    Group group = ok;
     int round = 0;
     group.all_gather = [&](const std::string& mine) {
-      std::vector<std::string> all = sound.all_gather(mine);
-      if (damage.to_set_up) damage.to_set_up(sound.rank, round++, all);
+      std::vector<std::string> all = ok.all_gather(mine);
+      if (damage.to_set_up) damage.to_set_up(ok.rank, round++, all);
       return all;
     };
     std::optional<Exchange> exchange;
     try {
       exchange = connect(group, config, trip.probes, network);
-      trip.run(*exchange, sound.rank);
+      trip.run(*exchange, ok.rank);
     } catch (const Error&) {
       ++errors;
     }
-    await_all(sound);
+    await_all(ok);
   };
 
   std::vector<std::jthread> threads;

@@ -20,8 +20,8 @@ class LoopNetwork::LoopRail final : public Rail {
     return static_cast<std::uint8_t>(address[0]);
   }
 
-  std::int64_t most_write_bytes() const override { return std::int64_t{1} << 30; }
-  int most_in_flight() const override { return 16; }
+  std::int64_t max_write_bytes() const override { return std::int64_t{1} << 30; }
+  int max_in_flight() const override { return 16; }
   std::string last_failure() const override { return "the peer has no such memory"; }
 
   bool write(const Write& write) override {
@@ -66,7 +66,7 @@ class LoopNetwork::LoopProvider final : public Provider {
 
   std::string name() const override { return "loop"; }
   std::vector<Nic> nics() const override { return {{"loop0", "", 100, true}}; }
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& region, int /*most_arrivals*/) override {
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& region, int /*max_arrivals*/) override {
     return std::make_unique<LoopRail>(network_, rank_, region);
   }
 

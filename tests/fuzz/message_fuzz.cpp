@@ -1,4 +1,4 @@
-// Damaged envelopes, lists, parcels, rows and tags, into the proxy and the protocol of real ranks.
+// Damaged message headers, lists, packets, rows and tags, into the proxy and the protocol of real ranks.
 #include "cluster.hpp"
 #include "common/wire.hpp"
 #include "net/proxy/tag.hpp"
@@ -28,7 +28,7 @@ struct [[gnu::packed]] Fault {
       case kNewTag: arrival.tags[0] ^= 1U << patch.offset % 32; break;
       case kExtraTag: arrival.tags.push_back(patch.value); break;
       case kEnvelope:
-        patch.apply(arrival.bytes.first(std::min(arrival.bytes.size(), sizeof(Envelope))));
+        patch.apply(arrival.bytes.first(std::min(arrival.bytes.size(), sizeof(MessageHeader))));
         break;
       default: patch.apply(arrival.bytes);
     }
@@ -50,14 +50,14 @@ int run_with(const RoundTrip& trip, const std::vector<Fault>& faults) {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   require_isolation();
   Input none(nullptr, 0);
-  const Fault length{0, 0, Fault::kEnvelope, {Patch::kSetWord, offsetof(Envelope, bytes) / 4, 1 << 30}};
+  const Fault length{0, 0, Fault::kEnvelope, {Patch::kSetWord, offsetof(MessageHeader, bytes) / 4, 1 << 30}};
   require(run_with(RoundTrip(none), {length}) > 0, "faults reach the ranks");
   return 0;
 }
 
-extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t most,
+extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t limit,
                                                unsigned seed) {
-  return mutate({data, most}, size, sizeof(Fault), seed);
+  return mutate({data, limit}, size, sizeof(Fault), seed);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -50,7 +50,7 @@ Config RoundTrip::config() const {
           .window_bytes = window_bytes_for(sizing),
           .transport = "libfabric",
           .ranks_per_node = ranks_per_node,
-          .message_bytes = cramped ? least_message_bytes(sizing) : 32 << 10};
+          .message_bytes = cramped ? min_message_bytes(sizing) : 32 << 10};
 }
 
 void RoundTrip::run(Exchange& exchange, int rank) const {

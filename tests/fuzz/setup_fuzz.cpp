@@ -6,7 +6,7 @@ namespace {
 
 struct [[gnu::packed]] Blow {
   enum What : std::uint8_t { kResize, kCopy, kDrop, kKinds = 16 };
-  static constexpr int kMostRounds = 32;
+  static constexpr int kMaxRounds = 32;
 
   std::uint8_t round;
   std::uint8_t ends;
@@ -15,7 +15,7 @@ struct [[gnu::packed]] Blow {
 
   /// Half of the blows are seen by all ranks, and the others by one.
   bool strikes(int rank, int now, int ranks) const {
-    return round % kMostRounds == now && (ends < 128 || ends / ranks % ranks == rank);
+    return round % kMaxRounds == now && (ends < 128 || ends / ranks % ranks == rank);
   }
 
   void apply(std::vector<std::string>& all) const {
@@ -39,7 +39,7 @@ struct [[gnu::packed]] Blow {
 int run_with(const RoundTrip& trip, const std::vector<Blow>& blows) {
   if (blows.empty()) return run_cluster(trip, {});
   return run_cluster(trip, {.to_set_up = [&](int rank, int round, std::vector<std::string>& all) {
-                       require(round < Blow::kMostRounds, "blows reach every round of set-up");
+                       require(round < Blow::kMaxRounds, "blows reach every round of set-up");
                        for (const Blow& blow : blows) {
                          if (blow.strikes(rank, round, trip.ranks)) blow.apply(all);
                        }
@@ -55,9 +55,9 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   return 0;
 }
 
-extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t most,
+extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t limit,
                                                unsigned seed) {
-  return mutate({data, most}, size, sizeof(Blow), seed);
+  return mutate({data, limit}, size, sizeof(Blow), seed);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -5,9 +5,9 @@
 namespace ferry::fuzz {
 namespace {
 
-constexpr WireLayout kLayout{1 << 20};
+constexpr NetBufferLayout kLayout{1 << 20};
 
-/// Does what the workers and the rails may, and nothing else.
+/// Does what the warps and the rails may, and nothing else.
 class Driver {
  public:
   explicit Driver(int paths) : channel_(0, {1, 0, std::vector<Path>(paths)}, kLayout) {}

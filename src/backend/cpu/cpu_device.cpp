@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cfenv>
 
+#include "backend/cpu/cpu_warp.hpp"
 #include "backend/cpu/row_operations.hpp"
 #include "backend/cpu/shared_memory.hpp"
-#include "backend/cpu/cpu_warp.hpp"
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/futex.hpp"
 #include "kernels/plan/dispatch_layout.hpp"
@@ -31,7 +31,7 @@ class DefaultArithmetic {
 };
 
 /// Half a ring each way gives the most work between sleeps.
-Pace pace_for(const Ring& ring) { return {1, ring.places / 2}; }
+Tuning tuning_for(const Ring& ring) { return {1, ring.depth / 2}; }
 
 /// A fresh output of the caller's otherwise costs a page fault every 4 KiB, which takes longer than writing
 /// it.
@@ -68,7 +68,7 @@ Windows CpuDevice::map_windows(const Group& group, const std::vector<int>& membe
 
 void CpuDevice::read(void* to, const void* from, int64_t bytes) {
   for (int64_t i = 0; i < bytes / 8; ++i) {
-    static_cast<uint64_t*>(to)[i] = HostMemory::observe(static_cast<const uint64_t*>(from) + i);
+    static_cast<uint64_t*>(to)[i] = HostMemory::load_flag(static_cast<const uint64_t*>(from) + i);
   }
 }
 
@@ -83,21 +83,20 @@ Buffer CpuDevice::allocate_host(int64_t bytes) { return map_private_memory(bytes
 void CpuDevice::wake(const Node& node) { futex::wake(futex_of(node, node.rank)); }
 
 /// A ring that stays in cache spares each row a trip through memory.
-int32_t CpuDevice::places_to_use(const Ring& ring) const {
+int32_t CpuDevice::ring_depth_to_use(const Ring& ring) const {
   constexpr int64_t kCachedBytes = 1 << 20;
-  return static_cast<int32_t>(
-      lesser<int64_t>(ring.places, greater<int64_t>(32, kCachedBytes / ring.record_bytes)));
+  return static_cast<int32_t>(min<int64_t>(ring.depth, max<int64_t>(32, kCachedBytes / ring.record_bytes)));
 }
 
-void CpuDevice::census(const Node& node, const CensusCall& call, Stream /*stream*/) {
+void CpuDevice::dispatch_layout(const Node& node, const DispatchLayoutCall& call, Stream /*stream*/) {
   std::fill_n(call.counts, call.length(), 0);
-  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
-  take_census(team, call);
+  CpuWarp warp(node, spins_, scratch_.data(), on_wait);
+  count_dispatch_layout(warp, call);
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
-  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
-  with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(team, node, call); });
+  CpuWarp warp(node, spins_, scratch_.data(), on_wait);
+  with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(warp, node, call); });
 }
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {
@@ -106,20 +105,20 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
     prefer_huge_pages(call.fields[0].output, call.rows * call.fields[0].bytes);
   }
   const DefaultArithmetic arithmetic;
-  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
-  const auto make_mover = [&] { return CpuFanOut(call, quantize_row_); };
-  CpuFanOut spreader = make_mover();
+  CpuWarp warp(node, spins_, scratch_.data(), on_wait);
+  const auto make_scatter = [&] { return CpuScatter(call, quantize_row_); };
+  CpuScatter register_scatter = make_scatter();
   with_scope(node, [&](auto scope) {
-    run_dispatch<scope>(team, spreader, make_mover, node, call, pace_for(call.ring));
+    run_dispatch<scope>(warp, register_scatter, make_scatter, node, call, tuning_for(call.ring));
   });
 }
 
 void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stream*/) {
   prefer_huge_pages(call.output, call.route.tokens * call.row_bytes);
   const DefaultArithmetic arithmetic;
-  ThreadTeam team(node, spins_, scratch_.data(), on_wait);
-  CpuFanIn mover(call, sum_rows_);
-  with_scope(node, [&](auto scope) { run_combine<scope>(team, mover, node, call, pace_for(call.ring)); });
+  CpuWarp warp(node, spins_, scratch_.data(), on_wait);
+  CpuReducer reducer(call, sum_rows_);
+  with_scope(node, [&](auto scope) { run_combine<scope>(warp, reducer, node, call, tuning_for(call.ring)); });
 }
 
 Buffer CpuDevice::allocate(int64_t bytes, Stream /*stream*/) { return outputs_->allocate(bytes); }

@@ -22,8 +22,8 @@ class CpuDevice : public Device {
   Buffer allocate_status() override { return std::make_shared<int32_t>(0); }
   void read(void* to, const void* from, int64_t bytes) override;
   Report& report() override { return report_; }
-  int32_t places_to_use(const Ring& ring) const override;
-  void census(const Node& node, const CensusCall& call, Stream stream) override;
+  int32_t ring_depth_to_use(const Ring& ring) const override;
+  void dispatch_layout(const Node& node, const DispatchLayoutCall& call, Stream stream) override;
   void plan(const Node& node, const PlanCall& call, Stream stream) override;
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override;
   void combine(const Node& node, const CombineCall& call, Stream stream) override;

@@ -13,7 +13,7 @@ void relax() {
 
 }  // namespace
 
-void ThreadTeam::idle(uint32_t polls) {
+void CpuWarp::idle(uint32_t polls) {
   wake_peers();
   if (polls <= spins_) return relax();
   constexpr int64_t kDeadlineCheckNs = 50'000'000;
@@ -26,9 +26,9 @@ void ThreadTeam::idle(uint32_t polls) {
   armed_ = !armed_;
 }
 
-void ThreadTeam::wake_peers() {
+void CpuWarp::wake_peers() {
   if (std::exchange(unannounced_, 0) == 0) return;
-  if (node_.across()) futex::wake(node_.net.board->asleep);
+  if (node_.across()) futex::wake(node_.net.fifo->asleep);
   for (int rank = 0; rank < node_.ranks; ++rank) {
     if (rank != node_.rank && node_.windows[rank] != nullptr) futex::wake(futex_of(node_, rank));
   }

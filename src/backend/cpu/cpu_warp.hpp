@@ -1,12 +1,12 @@
-// A CPU rank's only worker: the calling thread, as a team of one lane.
+// A CPU rank's only warp: the calling thread, as a warp of one lane.
 #pragma once
 
 #include <cstring>
 #include <functional>
 #include <utility>
 
-#include "common/calls.hpp"
 #include "backend/cpu/host_memory.hpp"
+#include "common/calls.hpp"
 
 namespace ferry {
 
@@ -16,26 +16,26 @@ inline uint32_t& futex_of(const Node& node, int rank) {
 
 /// A waiting rank sleeps on a futex in its window. Waking is put off for a few signals, so that a
 /// sleeper wakes to a run of rows, but never past a wait or the end of the step.
-class ThreadTeam : public HostMemory {
+class CpuWarp : public HostMemory {
  public:
   static constexpr int kLanes = 1;
   static constexpr uint32_t kPollsPerCheck = 1;
 
   /// `spins`: how often a wait polls before it sleeps. `on_wait` runs after a sleep that no peer ended.
-  ThreadTeam(const Node& node, uint32_t spins, std::byte* scratch, const std::function<void()>& on_wait)
+  CpuWarp(const Node& node, uint32_t spins, std::byte* scratch, const std::function<void()>& on_wait)
       : node_(node), spins_(spins), scratch_(scratch), on_wait_(on_wait) {}
-  ThreadTeam(const ThreadTeam&) = delete;
-  ~ThreadTeam() { wake_peers(); }
+  CpuWarp(const CpuWarp&) = delete;
+  ~CpuWarp() { wake_peers(); }
 
   static int lane() { return 0; }
-  static int worker() { return 0; }
-  static int workers() { return 1; }
-  static int crew() { return 0; }
-  static int crews() { return 1; }
-  static int mate() { return 0; }
-  static int mates() { return 1; }
-  static bool narrow(int /*crews*/) { return true; }
-  static bool rally(bool bit) { return bit; }
+  static int index() { return 0; }
+  static int num_warps() { return 1; }
+  static int block_index() { return 0; }
+  static int num_blocks() { return 1; }
+  static int warp_in_block() { return 0; }
+  static int warps_per_block() { return 1; }
+  static bool use_blocks(int /*num_blocks*/) { return true; }
+  static bool sync_block(bool bit) { return bit; }
   std::byte* scratch() const { return scratch_; }
 
   static void sync() {}

@@ -1,4 +1,4 @@
-// The memory operations of a `Team` that runs on a CPU. Each flag access carries its own ordering,
+// The memory operations of a `Warp` that runs on a CPU. Each flag access carries its own ordering,
 // which costs nothing on x86 and which ThreadSanitizer can follow.
 #pragma once
 
@@ -11,7 +11,7 @@ namespace ferry {
 
 struct HostMemory {
   template <class Word>
-  static Word observe(const Word* flag) {
+  static Word load_flag(const Word* flag) {
     return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
   }
   static void signal(uint64_t* flag, uint64_t value) {

@@ -16,12 +16,12 @@ namespace ferry {
 inline constexpr int64_t kFarOutputBytes = 16 << 20;
 
 /// Other threads see the bytes only after `end_far_copies`. Wider stores were no faster.
-inline void far_copy(std::byte* to, const std::byte* from, int64_t bytes) {
+inline void nontemporal_copy(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t done = 0;
 #if defined(__x86_64__)
   constexpr int64_t kLine = 64;
   const auto address = reinterpret_cast<std::intptr_t>(to);
-  done = lesser(bytes, round_up(address, kLine) - address);
+  done = min(bytes, round_up(address, kLine) - address);
   std::memcpy(to, from, done);
   for (const int64_t end = done + (bytes - done) / kLine * kLine; done < end; done += sizeof(__m128i)) {
     _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 /// A dispatch's and a combine's, twice over.
-constexpr size_t kMostIdle = 4;
+constexpr size_t kMaxIdle = 4;
 
 }  // namespace
 
@@ -55,7 +55,7 @@ OutputCache::Block OutputCache::take(int64_t bytes) {
 void OutputCache::keep(Block block) {
   madvise(block.memory.get(), block.bytes, MADV_FREE);
   const std::scoped_lock lock(mutex_);
-  if (idle_.size() == kMostIdle) idle_.erase(idle_.begin());
+  if (idle_.size() == kMaxIdle) idle_.erase(idle_.begin());
   idle_.push_back(std::move(block));
 }
 

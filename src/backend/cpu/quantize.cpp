@@ -41,11 +41,11 @@ uint32_t quantize_block(const Quantizer& quantizer, float global, const float* v
   const int32_t count = quantizer.block();
   int32_t largest = 0;
   for (int32_t i = 0; i < count; ++i) {
-    largest = greater(largest, static_cast<int32_t>(bits_of(values[i]) & kMagnitudeBits));
+    largest = max(largest, static_cast<int32_t>(bits_of(values[i]) & kMagnitudeBits));
   }
   const BlockScale scale = quantizer.scale_for(largest, global);
   if (!scale.finite) {
-    std::memset(codes, static_cast<int>(quantizer.spoilt_byte()), count);
+    std::memset(codes, static_cast<int>(quantizer.poisoned_byte()), count);
   } else if (quantizer.four_bits()) {
     encode<E2M1>(values, count, scale.multiplier, codes);
   } else {
@@ -54,11 +54,11 @@ uint32_t quantize_block(const Quantizer& quantizer, float global, const float* v
   return scale.stored;
 }
 
-void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch, std::byte* data,
+void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Range range, std::byte* data,
                   std::byte* scales, int32_t scale_bytes) {
   const float global = quantizer.global();
-  for (int32_t base = stretch.begin; base < stretch.end; base += kUnit) {
-    const int32_t count = lesser(kUnit, stretch.end - base);
+  for (int32_t base = range.begin; base < range.end; base += kUnit) {
+    const int32_t count = min(kUnit, range.end - base);
     const Values values = load(quantizer.type, row + int64_t{base} * quantizer.element_bytes(), count);
     Codes codes{};
     for (int32_t first = 0; first < kUnit; first += quantizer.block()) {

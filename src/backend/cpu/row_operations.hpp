@@ -5,35 +5,38 @@
 #include <utility>
 #include <vector>
 
-#include "common/calls.hpp"
 #include "backend/cpu/nontemporal_copy.hpp"
 #include "backend/cpu/quantize.hpp"
 #include "backend/cpu/sum.hpp"
+#include "common/calls.hpp"
 
 namespace ferry {
 
-class CpuFanOut {
+class CpuScatter {
  public:
-  CpuFanOut(const DispatchCall& call, QuantizeRow quantize_row)
+  CpuScatter(const DispatchCall& call, QuantizeRow quantize_row)
       : call_(call),
         quantize_row_(quantize_row),
-        far_(bytes_of(0) >= 1024 && call.rows * bytes_of(0) >= kFarOutputBytes) {}
+        nontemporal_(bytes_of(0) >= 1024 && call.rows * bytes_of(0) >= kFarOutputBytes) {}
 
-  void fan_out(const Spread& row) {
+  void scatter_rows(const RowCopy& row) {
     if (!row.active) return;
-    if (row.stage != nullptr) spread(row.record, row.job.token, {}, call_.outlet_at(row.stage));
-    for (int32_t i = 0; i < row.job.count; ++i) {
-      spread(row.record, row.job.token, {}, call_.outlet_for(call_.plan.route.target(row.job, i).row), far_);
+    if (row.record_out != nullptr)
+      scatter_part(row.record, row.task.token, {}, call_.destination_at(row.record_out));
+    for (int32_t i = 0; i < row.task.count; ++i) {
+      scatter_part(row.record, row.task.token, {},
+                   call_.destination_for(call_.plan.route.target(row.task, i).row), nontemporal_);
     }
   }
 
-  void spread(const std::byte* record, int32_t token, Part part, const Outlet& to, bool far = false) {
+  void scatter_part(const std::byte* record, int32_t token, Part part, const Destination& to,
+                    bool nontemporal = false) {
     if (to.data == nullptr) return;
     const Quantizer& quantizer = call_.quantizer;
-    Part::Stretch data = part.of(bytes_of(0), Quantizer::kUnit);
-    Part::Stretch scales = part.of(bytes_of(1), 4);
+    Part::Range data = part.of(bytes_of(0), Quantizer::kUnit);
+    Part::Range scales = part.of(bytes_of(1), 4);
     if (record == nullptr && quantizer.active()) {
-      const Part::Stretch channels = part.of(quantizer.columns, Quantizer::kUnit);
+      const Part::Range channels = part.of(quantizer.columns, Quantizer::kUnit);
       if (channels.begin == channels.end) return;
       record = quantized(token, channels);
       const auto scale_at = [&](int32_t channel) {
@@ -44,27 +47,27 @@ class CpuFanOut {
       scales = {scale_at(channels.begin), scale_at(channels.end)};
     }
     const std::byte* from = call_.fields[0].source(record, token) + data.begin;
-    if (far) {
-      far_copy(to.data + data.begin, from, data.end - data.begin);
+    if (nontemporal) {
+      nontemporal_copy(to.data + data.begin, from, data.end - data.begin);
     } else {
       std::memcpy(to.data + data.begin, from, data.end - data.begin);
     }
     const int32_t run = to.word_stride == 4 ? bytes_of(1) : 4;
     for (int32_t at = scales.begin; at < scales.end; at += run) {
       std::memcpy(to.scales + ScaleMap::within(at, to.word_stride),
-                  call_.fields[1].source(record, token) + at, lesser(run, scales.end - at));
+                  call_.fields[1].source(record, token) + at, min(run, scales.end - at));
     }
   }
 
   static void prefetch(const std::byte* /*record*/, int32_t /*token*/, Part /*part*/) {}
-  static void settle(bool /*wrote*/) {}
+  static void flush(bool /*wrote*/) {}
   static void drain() { end_far_copies(); }
 
  private:
   int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }
 
-  /// A token's outlets come one after another, so the last record is kept.
-  const std::byte* quantized(int32_t token, Part::Stretch channels) {
+  /// A token's destinations come one after another, so the last record is kept.
+  const std::byte* quantized(int32_t token, Part::Range channels) {
     if (const std::pair wanted{token, channels.begin}; std::exchange(held_, wanted) != wanted) {
       record_.resize(call_.record_bytes);
       quantize_row_(call_.quantizer, call_.fields[0].source(nullptr, token), channels, record_.data(),
@@ -75,43 +78,45 @@ class CpuFanOut {
 
   const DispatchCall& call_;
   QuantizeRow quantize_row_;
-  bool far_;  ///< Short rows would be mostly parts of lines.
+  bool nontemporal_;  ///< Short rows would be mostly parts of lines.
   std::vector<std::byte> record_;
   std::pair<int32_t, int32_t> held_{-1, 0};
 };
 
-class CpuFanIn {
+class CpuReducer {
  public:
-  CpuFanIn(const CombineCall& call, SumRows sum_rows) : call_(call), sum_rows_(sum_rows) {}
+  CpuReducer(const CombineCall& call, SumRows sum_rows) : call_(call), sum_rows_(sum_rows) {}
 
-  template <Sum kSum, class TermOf>
-  void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
+  template <Sum kSum, class OperandOf>
+  void reduce(int32_t count, OperandOf operand_of, std::byte* output, Part part) {
     const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), kSumUnit);
-    terms_.clear();
+    operands_.clear();
     for (int32_t i = 0; i < count; ++i) {
-      if (const Term term = term_of(i); term.row != nullptr) terms_.emplace_back(term).row += begin;
+      if (const Operand operand = operand_of(i); operand.row != nullptr)
+        operands_.emplace_back(operand).row += begin;
     }
-    if (kSum == Sum::kPartial && terms_.size() == 1 && terms_[0].weight == 1) {
-      std::memcpy(output + begin, terms_[0].row, end - begin);
+    if (kSum == Sum::kPartial && operands_.size() == 1 && operands_[0].weight == 1) {
+      std::memcpy(output + begin, operands_[0].row, end - begin);
     } else {
-      sum_rows_(call_.type, terms_.data(), terms_.data() + terms_.size(), output + begin, end - begin);
+      sum_rows_(call_.type, operands_.data(), operands_.data() + operands_.size(), output + begin,
+                end - begin);
     }
   }
 
-  void sum_partials(const Addend& addend, Part part) {
-    fan_in<Sum::kPartial>(
+  void sum_partials(const PartialOperand& operand, Part part) {
+    reduce<Sum::kPartial>(
         1,
         [&](int32_t /*i*/) {
-          return Term{addend.row, addend.weight};
+          return Operand{operand.row, operand.weight};
         },
-        addend.output, part);
+        operand.output, part);
   }
-  static void settle() {}
+  static void flush() {}
 
  private:
   const CombineCall& call_;
   SumRows sum_rows_;
-  std::vector<Term> terms_;
+  std::vector<Operand> operands_;
 };
 
 }  // namespace ferry

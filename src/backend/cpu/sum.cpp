@@ -34,13 +34,13 @@ struct Portable : Vectors<4> {
     for (int i = 0; i < kWidth; ++i) sum[i] = std::fma(weight, value[i], sum[i]);
     return sum;
   }
-  static Floats from_half(Halves halves) {
+  static Floats from_half(HalfFloats halves) {
     Floats value{};
     for (int i = 0; i < kWidth; ++i) value[i] = half_to_float(halves[i]);
     return value;
   }
-  static Halves to_half(Floats value) {
-    Halves halves{};
+  static HalfFloats to_half(Floats value) {
+    HalfFloats halves{};
     for (int i = 0; i < kWidth; ++i) halves[i] = float_to_half(value[i]);
     return halves;
   }
@@ -48,7 +48,8 @@ struct Portable : Vectors<4> {
 
 }  // namespace
 
-void sum_rows_portable(Type type, const Term* begin, const Term* end, std::byte* output, int64_t bytes) {
+void sum_rows_portable(Type type, const Operand* begin, const Operand* end, std::byte* output,
+                       int64_t bytes) {
   sum_rows<Portable>(type, begin, end, output, bytes);
 }
 

@@ -18,7 +18,7 @@ struct Vectors {
   static constexpr int kWidth = kCount;
   using Floats = typename VectorOf<float, kCount>::type;
   using Words = typename VectorOf<uint32_t, kCount>::type;
-  using Halves = typename VectorOf<uint16_t, kCount>::type;
+  using HalfFloats = typename VectorOf<uint16_t, kCount>::type;
 };
 
 /// An `Isa` adds `fma`, `from_half` and `to_half` to `Vectors`. A GPU turns every NaN into all ones but the
@@ -27,11 +27,11 @@ template <class Isa, Type kType>
 struct Format {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
-  using Halves = typename Isa::Halves;
+  using HalfFloats = typename Isa::HalfFloats;
   /// The vectors that one piece of a row makes. In BF16 they hold its even and its odd values, so that no
   /// value changes its lane.
   static constexpr int kParts = kType == Type::kBFloat16 ? 2 : 1;
-  static constexpr int64_t kBytes = kType == Type::kFloat16 ? sizeof(Halves) : sizeof(Words);
+  static constexpr int64_t kBytes = kType == Type::kFloat16 ? sizeof(HalfFloats) : sizeof(Words);
 
   static Words canonical(Floats value, Words bits) {
     // NOLINTNEXTLINE(misc-redundant-expression): only a NaN differs from itself.
@@ -52,9 +52,9 @@ struct Format {
 
   static Floats load(const std::byte* from, int64_t bytes, int part) {
     if constexpr (kType == Type::kFloat16) {
-      Halves halves{};
-      __builtin_memcpy(&halves, from, bytes);
-      return Isa::from_half(halves);
+      HalfFloats half_floats{};
+      __builtin_memcpy(&half_floats, from, bytes);
+      return Isa::from_half(half_floats);
     } else {
       Words words{};
       __builtin_memcpy(&words, from, bytes);
@@ -74,14 +74,14 @@ struct Format {
   }
 };
 
-/// Sums `kPieces` pieces of each term, from `offset` on, each of `bytes`.
+/// Sums `kPieces` pieces of each operand, from `offset` on, each of `bytes`.
 template <class Isa, Type kType, int kPieces>
-[[gnu::always_inline]] inline void sum_pieces(const Term* term, const Term* end, std::byte* output,
+[[gnu::always_inline]] inline void sum_pieces(const Operand* operand, const Operand* end, std::byte* output,
                                               int64_t offset, int64_t bytes) {
   using Row = Format<Isa, kType>;
   using Floats = typename Isa::Floats;
   constexpr int kCount = kPieces * Row::kParts;
-  const auto accumulate = [&](Floats* sums, const Term& one) {
+  const auto accumulate = [&](Floats* sums, const Operand& one) {
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) {
       const Floats values = Row::load(one.row + offset + i / Row::kParts * bytes, bytes, i % Row::kParts);
@@ -89,15 +89,15 @@ template <class Isa, Type kType, int kPieces>
     }
   };
   Floats totals[kCount] = {};
-  while (term != end) {
-    const int32_t group = term->group;
-    const bool alone = term + 1 == end || term[1].group != group;
-    if (alone && term->weight == 1) {
-      accumulate(totals, *term++);
+  while (operand != end) {
+    const int32_t group = operand->group;
+    const bool alone = operand + 1 == end || operand[1].group != group;
+    if (alone && operand->weight == 1) {
+      accumulate(totals, *operand++);
       continue;
     }
     Floats sums[kCount] = {};
-    while (term != end && term->group == group) accumulate(sums, *term++);
+    while (operand != end && operand->group == group) accumulate(sums, *operand++);
 #pragma GCC unroll 4
     for (int i = 0; i < kCount; ++i) totals[i] += Row::round(sums[i]);
   }
@@ -109,7 +109,7 @@ template <class Isa, Type kType, int kPieces>
 }
 
 template <class Isa, Type kType>
-void sum_typed(const Term* begin, const Term* end, std::byte* output, int64_t bytes) {
+void sum_typed(const Operand* begin, const Operand* end, std::byte* output, int64_t bytes) {
   constexpr int64_t kStep = Format<Isa, kType>::kBytes;
   constexpr int kPieces = 4 / Format<Isa, kType>::kParts;
   int64_t offset = 0;
@@ -122,7 +122,7 @@ void sum_typed(const Term* begin, const Term* end, std::byte* output, int64_t by
 }
 
 template <class Isa>
-void sum_rows(Type type, const Term* begin, const Term* end, std::byte* output, int64_t bytes) {
+void sum_rows(Type type, const Operand* begin, const Operand* end, std::byte* output, int64_t bytes) {
   if (type == Type::kBFloat16) return sum_typed<Isa, Type::kBFloat16>(begin, end, output, bytes);
   if (type == Type::kFloat16) return sum_typed<Isa, Type::kFloat16>(begin, end, output, bytes);
   sum_typed<Isa, Type::kFloat32>(begin, end, output, bytes);

@@ -29,20 +29,20 @@ inline double link_rate(const Hardware& hardware) {
 }
 
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
-inline int most_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
+inline int max_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
 
 /// The most that a call takes unasked. A kernel that waits for a peer holds its SMs, and that peer may be
 /// waiting for another kernel of this rank, such as NCCL's or a second exchange's. A third of the GPU leaves
 /// room for two such. Ranks that share a GPU leave half of it free: a GEMM that needs a cluster of
 /// neighbouring SMs could otherwise not start while the others wait for its rank.
-inline int most_default_sms(const Hardware& hardware) {
-  const int most = most_sms(hardware);
-  return std::max(most / (hardware.ranks_on_gpu == 1 ? 3 : 2), std::min(most, 2));
+inline int max_default_sms(const Hardware& hardware) {
+  const int limit = max_sms(hardware);
+  return std::max(limit / (hardware.ranks_on_gpu == 1 ? 3 : 2), std::min(limit, 2));
 }
 
 inline int default_sms(const Hardware& hardware) {
   const auto needed = static_cast<int>(std::ceil(link_rate(hardware) * kWritesPerLinkRow / kSmCopyRate));
-  return std::min(std::max(needed, 4), most_default_sms(hardware));
+  return std::min(std::max(needed, 4), max_default_sms(hardware));
 }
 
 /// See `Device::Connection::link_bound`.

@@ -1,7 +1,7 @@
-// The fan-out mover: reads a row once, and writes it to several places.
+// The scatter mover: reads a row once, and writes it to several places.
 //
 // Each lane with a buffer drives the bulk copy engine for a row. Stores are left in flight, so they drain
-// while the warp fetches its next jobs. The whole warp instead quantises a row, and copies a field that the
+// while the warp fetches its next tasks. The whole warp instead quantises a row, and copies a field that the
 // engine cannot: one that is misaligned or scattered, or any before SM90.
 #pragma once
 
@@ -11,44 +11,44 @@
 namespace ferry {
 
 template <Scope kScope>
-class WarpFanOut {
+class CudaBulkScatter {
  public:
-  FERRY_WORK WarpFanOut(const DispatchCall& call, const FanOutGeometry& geometry, std::byte* shared)
-      : call_(call), geometry_(geometry), spreader_(call) {
-    const int index = WarpTeam::warp() * geometry.buffers + WarpTeam::lane();
+  FERRY_WORK CudaBulkScatter(const DispatchCall& call, const ScatterGeometry& geometry, std::byte* shared)
+      : call_(call), geometry_(geometry), register_scatter_(call) {
+    const int index = CudaWarp::warp() * geometry.buffers + CudaWarp::lane();
     const int buffers = geometry.warps * geometry.buffers;
     buffer_ = ptx::shared_address(shared) + index * geometry.piece_bytes;
     barrier_ = ptx::shared_address(shared) + buffers * geometry.piece_bytes + index * kBarrierBytes;
-    if (WarpTeam::lane() < geometry.buffers) ptx::barrier_init(barrier_);
+    if (CudaWarp::lane() < geometry.buffers) ptx::barrier_init(barrier_);
   }
 
-  FERRY_WORK void fan_out(const Spread& spread) {
-    const bool active = spread.active && (spread.job.count > 0 || spread.stage != nullptr);
-    const bool quantized = spreader_.quantizes(spread.record);
-    spread_by_warp(spread, WarpTeam::ballot(active && (quantized || by_warp(0) || by_warp(1))));
+  FERRY_WORK void scatter_rows(const RowCopy& row_copy) {
+    const bool active = row_copy.active && (row_copy.task.count > 0 || row_copy.record_out != nullptr);
+    const bool quantized = register_scatter_.quantizes(row_copy.record);
+    spread_by_warp(row_copy, CudaWarp::ballot(active && (quantized || by_warp(0) || by_warp(1))));
     if constexpr (ptx::kHasBulkCopy) {
-      Spread mine = spread;
+      RowCopy mine = row_copy;
       mine.active = active && !quantized;
       FERRY_ROLLED
-      for (uint32_t lanes = geometry_.buffers > 0 ? WarpTeam::ballot(mine.active) : 0; lanes != 0;) {
-        if (mine.active && WarpTeam::lane() < geometry_.buffers) copy_in_bulk(mine);
-        WarpTeam::sync();
+      for (uint32_t lanes = geometry_.buffers > 0 ? CudaWarp::ballot(mine.active) : 0; lanes != 0;) {
+        if (mine.active && CudaWarp::lane() < geometry_.buffers) copy_in_bulk(mine);
+        CudaWarp::sync();
         lanes = static_cast<uint32_t>(uint64_t{lanes} >> geometry_.buffers);
         if (lanes == 0) break;
-        mine = WarpTeam::shuffle(mine, (WarpTeam::lane() + geometry_.buffers) % WarpTeam::kLanes);
-        mine.active = (lanes >> WarpTeam::lane() & 1) != 0;
+        mine = CudaWarp::shuffle(mine, (CudaWarp::lane() + geometry_.buffers) % CudaWarp::kLanes);
+        mine.active = (lanes >> CudaWarp::lane() & 1) != 0;
       }
     }
   }
 
   /// The loads ended at their barrier. The proxy fence lets the release that follows cover both them
   /// and the stores.
-  FERRY_WORK void settle(bool wrote) {
+  FERRY_WORK void flush(bool wrote) {
     if (wrote) ptx::bulk_wait_written();
     ptx::fence_bulk_global();
   }
 
-  FERRY_WORK void drain() { settle(true); }
+  FERRY_WORK void drain() { flush(true); }
 
  private:
   /// The part of a field that lies in one piece of a record.
@@ -60,18 +60,18 @@ class WarpFanOut {
 
   FERRY_WORK Overlap part_of(int field, int64_t piece_begin) const {
     const int64_t offset = call_.fields[field].offset;
-    const int64_t begin = greater(offset, piece_begin);
-    const int64_t end = lesser(offset + geometry_.bulk_bytes[field], piece_begin + geometry_.piece_bytes);
+    const int64_t begin = max(offset, piece_begin);
+    const int64_t end = min(offset + geometry_.bulk_bytes[field], piece_begin + geometry_.piece_bytes);
     return {begin - offset, buffer_ + static_cast<uint32_t>(begin - piece_begin),
-            static_cast<uint32_t>(greater<int64_t>(0, end - begin))};
+            static_cast<uint32_t>(max<int64_t>(0, end - begin))};
   }
 
-  FERRY_WORK void copy_in_bulk(const Spread& spread) {
-    const Job& job = spread.job;
+  FERRY_WORK void copy_in_bulk(const RowCopy& row_copy) {
+    const Task& task = row_copy.task;
     // A staged row is read by several ranks. Inputs and outputs pass through L2 once.
     const uint64_t streamed = ptx::cache_policy(ptx::Keep::kBriefly);
-    const uint64_t staged = ptx::cache_policy(ptx::Keep::kNormally);
-    const uint64_t loaded = spread.record != nullptr ? staged : streamed;
+    const uint64_t in_ring = ptx::cache_policy(ptx::Keep::kNormally);
+    const uint64_t loaded = row_copy.record != nullptr ? in_ring : streamed;
     // Extends the acquire of the row's flag, or of its place in the ring, to the copies below.
     ptx::fence_bulk_global();
     const int64_t end = geometry_.bulk_bytes[1] > 0 ? call_.fields[1].offset + geometry_.bulk_bytes[1]
@@ -87,19 +87,20 @@ class WarpFanOut {
       ptx::bulk_wait_read();
       ptx::barrier_expect(barrier_, parts[0].bytes + parts[1].bytes);
       for_each_part([&](const Field& field, const Overlap& part) {
-        ptx::bulk_load(part.in_buffer, spread.source(field) + part.in_field, part.bytes, barrier_, loaded);
+        ptx::bulk_load(part.in_buffer, row_copy.source(field) + part.in_field, part.bytes, barrier_, loaded);
       });
-      int32_t row = job.count > 0 ? call_.plan.route.target(job, 0).row : 0;
+      int32_t row = task.count > 0 ? call_.plan.route.target(task, 0).row : 0;
       ptx::barrier_wait(barrier_, parity_);
       parity_ ^= 1;
 
-      if (spread.stage != nullptr) {
+      if (row_copy.record_out != nullptr) {
         for_each_part([&](const Field& field, const Overlap& part) {
-          ptx::bulk_store(spread.stage + field.offset + part.in_field, part.in_buffer, part.bytes, staged);
+          ptx::bulk_store(row_copy.record_out + field.offset + part.in_field, part.in_buffer, part.bytes,
+                          in_ring);
         });
       }
-      for (int32_t i = 1; i <= job.count; ++i) {
-        const int32_t next = i < job.count ? call_.plan.route.target(job, i).row : 0;
+      for (int32_t i = 1; i <= task.count; ++i) {
+        const int32_t next = i < task.count ? call_.plan.route.target(task, i).row : 0;
         for_each_part([&](const Field& field, const Overlap& part) {
           ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes,
                           streamed);
@@ -114,27 +115,28 @@ class WarpFanOut {
     return call_.fields[field].bytes != geometry_.bulk_bytes[field];
   }
 
-  /// The lanes take a row's outlets: its stage, and then its targets.
-  FERRY_WORK void spread_by_warp(const Spread& mine, uint32_t lanes) const {
+  /// The lanes take a row's destinations: its stage, and then its targets.
+  FERRY_WORK void spread_by_warp(const RowCopy& mine, uint32_t lanes) const {
     FERRY_ROLLED
     for (; lanes != 0; lanes &= lanes - 1) {
-      const Job job = WarpTeam::shuffle(mine.job, lowest_bit(lanes));
-      const std::byte* record = WarpTeam::shuffle(mine.record, lowest_bit(lanes));
-      std::byte* stage = WarpTeam::shuffle(mine.stage, lowest_bit(lanes));
+      const Task task = CudaWarp::shuffle(mine.task, lowest_bit(lanes));
+      const std::byte* record = CudaWarp::shuffle(mine.record, lowest_bit(lanes));
+      std::byte* record_out = CudaWarp::shuffle(mine.record_out, lowest_bit(lanes));
       FERRY_ROLLED
-      for (int32_t base = -1; base < job.count; base += WarpTeam::kLanes) {
-        const int32_t i = base + WarpTeam::lane();
-        Outlet outlet;
-        if (i < 0 && stage != nullptr) outlet = call_.outlet_at(stage);
-        if (i >= 0 && i < job.count) outlet = call_.outlet_for(call_.plan.route.target(job, i).row);
-        spreader_.spread(record, job.token, {}, outlet, by_warp(0), by_warp(1));
+      for (int32_t base = -1; base < task.count; base += CudaWarp::kLanes) {
+        const int32_t i = base + CudaWarp::lane();
+        Destination destination;
+        if (i < 0 && record_out != nullptr) destination = call_.destination_at(record_out);
+        if (i >= 0 && i < task.count)
+          destination = call_.destination_for(call_.plan.route.target(task, i).row);
+        register_scatter_.scatter_part(record, task.token, {}, destination, by_warp(0), by_warp(1));
       }
     }
   }
 
   const DispatchCall& call_;
-  const FanOutGeometry& geometry_;
-  WarpSpreader<kScope, true> spreader_;
+  const ScatterGeometry& geometry_;
+  CudaRegisterScatter<kScope, true> register_scatter_;
   uint32_t buffer_;
   uint32_t barrier_;
   uint32_t parity_ = 0;

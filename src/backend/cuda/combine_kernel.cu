@@ -1,29 +1,29 @@
 #include "backend/cuda/fast_path.hpp"
-#include "backend/cuda/reduce.cuh"
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
+#include "backend/cuda/reduce.cuh"
 #include "kernels/steps.hpp"
 
 namespace ferry {
 
-template <Scope kScope, Type kType, class Team = WarpTeam>
-__global__ void __launch_bounds__(kMoverWarps * 32, 1)
+template <Scope kScope, Type kType, class Warp = CudaWarp>
+__global__ void __launch_bounds__(kRowWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
-                  const __grid_constant__ FanInGeometry geometry) {
+                  const __grid_constant__ ReduceGeometry geometry) {
   const auto& call = with_constants(given);
-  Team team;
+  Warp warp;
   if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
     if (is_common(call, true)) {
       const CombineCall common = as_common(call, true);
-      WarpFanIn<kType, false> mover(common, geometry, WarpTeam::scratch());
-      if (run_quick_combine<kScope, true>(team, mover, node, common, geometry.pace)) return;
+      CudaReducer<kType, false> reducer(common, geometry, CudaWarp::scratch());
+      if (run_low_latency_combine<kScope, true>(warp, reducer, node, common, geometry.tuning)) return;
     }
   }
   constexpr bool kPlain = kScope == Scope::kPlain;
-  const CombineCall common = kPlain || kScope == Scope::kStream ? as_common(call, false) : call;
+  const CombineCall common = kPlain || kScope == Scope::kHighThroughput ? as_common(call, false) : call;
   const CombineCall narrowed = kPlain ? as_plain(common) : common;
-  WarpFanIn<kType, kScope != Scope::kSend> mover(narrowed, geometry, WarpTeam::scratch());
-  run_combine<(kPlain ? Scope::kStream : kScope)>(team, mover, node, narrowed, geometry.pace);
+  CudaReducer<kType, kScope != Scope::kSend> reducer(narrowed, geometry, CudaWarp::scratch());
+  run_combine<(kPlain ? Scope::kHighThroughput : kScope)>(warp, reducer, node, narrowed, geometry.tuning);
 }
 
 #ifdef FERRY_SCOPE

@@ -8,16 +8,16 @@
 #include <cstring>
 #include <thread>
 
-#include "common/log.hpp"
 #include "backend/cuda/bandwidth_model.hpp"
-#include "backend/cuda/fast_path.hpp"
 #include "backend/cuda/device_memory.hpp"
+#include "backend/cuda/fast_path.hpp"
 #include "backend/cuda/geometry.hpp"
 #include "backend/cuda/jit/cuda_toolchain.hpp"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/nic_access.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
+#include "common/log.hpp"
 
 namespace ferry {
 namespace {
@@ -33,22 +33,24 @@ cudaDeviceProp properties_of(int device) {
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
 
 /// `type` is that of a combine, or `kByte` for a dispatch.
-const void* mover_kernel(Scope scope, Type type) {
+const void* row_kernel(Scope scope, Type type) {
   const auto pick = [&]<Scope kScope>() {
     return type == Type::kByte ? dispatch_kernel<kScope>() : combine_kernel<kScope>(type);
   };
   if (scope == Scope::kPlain && type != Type::kByte) return combine_kernel<Scope::kPlain>(type);
-  if (scope == Scope::kStream || scope == Scope::kPlain) return pick.operator()<Scope::kStream>();
+  if (scope == Scope::kHighThroughput || scope == Scope::kPlain)
+    return pick.operator()<Scope::kHighThroughput>();
   if (scope == Scope::kSend) return pick.operator()<Scope::kSend>();
   return scope == Scope::kReceive ? pick.operator()<Scope::kReceive>() : pick.operator()<Scope::kAcross>();
 }
 
 std::vector<const void*> kernels_for(bool across) {
-  std::vector<const void*> kernels{census_kernel(), plan_kernel(across)};
-  for (const Scope scope : {Scope::kStream, Scope::kPlain, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
+  std::vector<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
+  for (const Scope scope :
+       {Scope::kHighThroughput, Scope::kPlain, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
-      kernels.push_back(mover_kernel(scope, type));
+      kernels.push_back(row_kernel(scope, type));
     }
   }
   return kernels;
@@ -56,10 +58,10 @@ std::vector<const void*> kernels_for(bool across) {
 
 /// Calls `launch(scope)` for each kernel of a step.
 template <class Launch>
-void for_each_scope(const Node& node, bool may_be_quick, bool common, Turn turn, Launch launch) {
+void for_each_scope(const Node& node, bool may_be_low_latency, bool common, Halves halves, Launch launch) {
   if (node.across()) return launch(Scope::kAcross);
-  if (turn.sends() && (may_be_quick || !turn.receives())) launch(Scope::kSend);
-  if (turn.receives()) launch(may_be_quick || !common ? Scope::kReceive : Scope::kStream);
+  if (halves.sends() && (may_be_low_latency || !halves.receives())) launch(Scope::kSend);
+  if (halves.receives()) launch(may_be_low_latency || !common ? Scope::kReceive : Scope::kHighThroughput);
 }
 
 const char* half_of(Scope scope, const char* send, const char* receive, const char* whole) {
@@ -144,19 +146,19 @@ class CudaDevice final : public Device {
       load_kernels(std::ssize(members) < group.size);
       const Hardware hardware = describe(gpus, members, group.rank);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
-      if (resources_.sms < 1 || resources_.sms > most_sms(hardware)) {
+      if (resources_.sms < 1 || resources_.sms > max_sms(hardware)) {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
-                           " ranks share a GPU of ", hardware.sms, " SMs; use at most ", most_sms(hardware)));
+                           " ranks share a GPU of ", hardware.sms, " SMs; use at most ", max_sms(hardware)));
       }
       hardware_ = hardware;
-      quick_sms_ = config.num_sms > 0 ? config.num_sms : most_default_sms(hardware);
+      low_latency_sms_ = config.num_sms > 0 ? config.num_sms : max_default_sms(hardware);
       connection.num_sms = resources_.sms;
-      connection.most_default_sms = most_default_sms(hardware);
+      connection.max_default_sms = max_default_sms(hardware);
       connection.cycles_per_ns = attribute_of(device_, cudaDevAttrClockRate) / 1e6;
       connection.slow_link = !hardware.nvlink;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
-    connection.linger = kind_ == CudaWindow::kIpc;
+    connection.await_readers = kind_ == CudaWindow::kIpc;
     connection.movable = kind_ != CudaWindow::kIpc;
     return connection;
   }
@@ -196,10 +198,10 @@ class CudaDevice final : public Device {
 
   void check_sms(int sms, bool split) const override {
     // Halves need not run at the same time as their peers'.
-    const int most = split ? hardware_.sms : most_sms(hardware_);
-    if (sms <= most) return;
+    const int limit = split ? hardware_.sms : max_sms(hardware_);
+    if (sms <= limit) return;
     reject("num_sms is ", sms, ", but the GPU has ", hardware_.sms, " SMs for ", hardware_.ranks_on_gpu,
-           hardware_.ranks_on_gpu == 1 ? " rank" : " ranks", "; use at most ", most);
+           hardware_.ranks_on_gpu == 1 ? " rank" : " ranks", "; use at most ", limit);
   }
 
   void call(Stream stream, const std::function<void()>& queue) override {
@@ -221,47 +223,47 @@ class CudaDevice final : public Device {
     check(cudaEventRecord(order.last_call.get(), cuda(stream)), "recording an event");
   }
 
-  void census(const Node& /*node*/, const CensusCall& call, Stream stream) override {
+  void dispatch_layout(const Node& /*node*/, const DispatchLayoutCall& call, Stream stream) override {
     const DeviceScope scope(device_);
-    const ProfilerRange range("ferry census");
+    const ProfilerRange range("ferry dispatch layout");
     const size_t bytes = call.length() * sizeof(int32_t);
     check(cudaMemsetAsync(call.counts, 0, bytes, cuda(stream)), "clearing the counts");
-    void* argument = const_cast<CensusCall*>(&call);
-    check(cudaLaunchKernel(census_kernel(), dim3(resources_.sms), dim3(kPlannerWarps * 32), &argument, bytes,
-                           cuda(stream)),
+    void* argument = const_cast<DispatchLayoutCall*>(&call);
+    check(cudaLaunchKernel(dispatch_layout_kernel(), dim3(resources_.sms), dim3(kPlannerWarps * 32),
+                           &argument, bytes, cuda(stream)),
           "launching a kernel");
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
-    const int sms = call.step == PlanStep::kSettle ? 1 : resources_for(call.sms).sms;
-    const ProfilerRange range(call.step == PlanStep::kSettle ? "ferry settle" : "ferry plan");
+    const int sms = call.step == PlanStep::kWaitForPeers ? 1 : resources_for(call.sms).sms;
+    const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry settle" : "ferry plan");
     launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
-    const FanOutGeometry geometry = fan_out_geometry(call, resources_for(call.plan.sms));
-    for_each_scope(node, call.offers, is_common(call, false), call.plan.turn, [&](Scope scope) {
+    const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms));
+    for_each_scope(node, call.has_packet, is_common(call, false), call.plan.halves, [&](Scope scope) {
       const ProfilerRange range(
           half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
       launch(Launch::Step::kDispatch, key_of(scope, call),
-             sms_for(call.plan.sms, call.offers, call.plan.turn), geometry.warps,
-             std::max(geometry.shared_bytes(), call.offers ? kScratchBytes : 0), stream, node, call,
+             sms_for(call.plan.sms, call.has_packet, call.plan.halves), geometry.warps,
+             std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream, node, call,
              geometry);
     });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
-    const FanInGeometry geometry = fan_in_geometry(call, resources_for(call.sms));
+    const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms));
     // The experts need SMs while their signals are awaited.
     const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    for_each_scope(node, call.may_be_quick(), is_common(call, false), call.turn, [&](Scope scope) {
-      if (scope == Scope::kStream && is_plain(call)) scope = Scope::kPlain;
+    for_each_scope(node, call.may_be_low_latency(), is_common(call, false), call.halves, [&](Scope scope) {
+      if (scope == Scope::kHighThroughput && is_plain(call)) scope = Scope::kPlain;
       const ProfilerRange range(
           half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-      launch(
-          Launch::Step::kCombine, key_of(scope, call),
-          sms_for(asked, call.may_be_quick() || (call.input_copy != nullptr && call.turn.sends()), call.turn),
-          kMoverWarps, geometry.shared_bytes(), stream, node, call, geometry);
+      launch(Launch::Step::kCombine, key_of(scope, call),
+             sms_for(asked, call.may_be_low_latency() || (call.input_copy != nullptr && call.halves.sends()),
+                     call.halves),
+             kRowWarps, geometry.shared_bytes(), stream, node, call, geometry);
     });
   }
 
@@ -300,7 +302,7 @@ class CudaDevice final : public Device {
   /// Nothing wakes the proxy. With the timer's slack and the wake-up, a nap stays under 100 us.
   NetworkTraits network_traits() override {
     using namespace std::chrono_literals;
-    return {2ms, 50us, device_, pci_address_of(device_), nic_access_.obstacle()};
+    return {2ms, 50us, device_, pci_address_of(device_), nic_access_.unavailable_reason()};
   }
   Buffer allocate_host(int64_t bytes) override { return pin_host_memory(device_, bytes); }
   Descriptor export_to_nics(std::byte* base, int64_t bytes) override {
@@ -344,13 +346,13 @@ class CudaDevice final : public Device {
   /// Of a call that streams, and that `asked` for this many SMs or for 0.
   Resources resources_for(int asked) const {
     Resources resources = resources_;
-    if (asked > 0) resources.sms = std::min(asked, most_sms(hardware_));
+    if (asked > 0) resources.sms = std::min(asked, max_sms(hardware_));
     return resources;
   }
 
-  int sms_for(int asked, bool may_be_quick, Turn turn) const {
-    if (may_be_quick) return asked > 0 ? asked : quick_sms_;
-    return turn.receives() ? resources_for(asked).sms : 1;
+  int sms_for(int asked, bool may_be_low_latency, Halves halves) const {
+    if (may_be_low_latency) return asked > 0 ? asked : low_latency_sms_;
+    return halves.receives() ? resources_for(asked).sms : 1;
   }
 
   /// Now, because loading a kernel at its first launch can wait for another thread's running kernel.
@@ -400,9 +402,9 @@ class CudaDevice final : public Device {
     return hardware;
   }
 
-  const void* choose(const Node& node, const KernelKey& key, Stream stream) {
-    const void* specialised = specialiser_.kernel(key, stream, settings_, node.group_rank);
-    return specialised != nullptr ? specialised : mover_kernel(key.scope, key.type);
+  const void* add_entry(const Node& node, const KernelKey& key, Stream stream) {
+    const void* specialised = jit_.kernel(key, stream, settings_, node.group_rank);
+    return specialised != nullptr ? specialised : row_kernel(key.scope, key.type);
   }
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
@@ -414,20 +416,21 @@ class CudaDevice final : public Device {
     if (plugin_launch_) {
       return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
     }
-    const void* kernel = step == Launch::Step::kPlan ? plan_kernel(node.across()) : choose(node, key, stream);
+    const void* kernel =
+        step == Launch::Step::kPlan ? plan_kernel(node.across()) : add_entry(node, key, stream);
     check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
           "launching a kernel");
   }
 
   int device_;
   Settings settings_;
-  Specialiser& specialiser_ = specialiser_of(device_);
+  Jit& jit_ = jit_of(device_);
   CudaWindow kind_;
   NicAccess nic_access_;
   Buffer report_;
   Resources resources_;
   Hardware hardware_;
-  int quick_sms_ = 0;
+  int low_latency_sms_ = 0;
   Order eager_;
   Order recorded_;
   bool captured_ = false;

@@ -1,4 +1,4 @@
-// A GPU rank's workers: each warp of the grid is a team of 32 lanes, and each block a crew.
+// A GPU rank's warps: each warp of the grid is a warp of 32 lanes, and each block a block.
 #pragma once
 
 #include <cstring>
@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-class WarpTeam {
+class CudaWarp {
  public:
   static constexpr int kLanes = 32;
   static constexpr uint32_t kPollsPerCheck = 64;
@@ -16,18 +16,18 @@ class WarpTeam {
   static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
   /// Collective: the shuffle tells the compiler that all lanes agree, so it can use uniform registers.
   static FERRY_WORK int warp() { return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0); }
-  FERRY_WORK int mate() const { return mate_; }
-  static FERRY_WORK int mates() { return static_cast<int>(blockDim.x / kLanes); }
-  static FERRY_WORK int crew() { return static_cast<int>(blockIdx.x); }
-  static FERRY_WORK int crews() { return static_cast<int>(gridDim.x); }
-  /// Neighbours are on different SMs, so that a few busy workers spread over all of them.
-  FERRY_WORK int worker() const { return mate_ * working_ + crew(); }
-  FERRY_WORK int workers() const { return mates() * working_; }
-  FERRY_WORK bool narrow(int crews) {
-    working_ = crews;
-    return crew() < crews;
+  FERRY_WORK int warp_in_block() const { return warp_in_block_; }
+  static FERRY_WORK int warps_per_block() { return static_cast<int>(blockDim.x / kLanes); }
+  static FERRY_WORK int block_index() { return static_cast<int>(blockIdx.x); }
+  static FERRY_WORK int num_blocks() { return static_cast<int>(gridDim.x); }
+  /// Neighbours are on different SMs, so that a few busy warps spread over all of them.
+  FERRY_WORK int index() const { return warp_in_block_ * active_blocks_ + block_index(); }
+  FERRY_WORK int num_warps() const { return warps_per_block() * active_blocks_; }
+  FERRY_WORK bool use_blocks(int num_blocks) {
+    active_blocks_ = num_blocks;
+    return block_index() < num_blocks;
   }
-  static FERRY_WORK bool rally(bool bit) { return __syncthreads_and(bit) != 0; }
+  static FERRY_WORK bool sync_block(bool bit) { return __syncthreads_and(bit) != 0; }
   static FERRY_WORK std::byte* scratch() {
     extern __shared__ __align__(128) std::byte shared[];
     return shared;
@@ -51,8 +51,8 @@ class WarpTeam {
   // From SM90 on, flags are relaxed and the fences stand apart, so that polling leaves the SM's L1 alone and
   // one fence serves many flags. Fences are cumulative: with the warp barrier on their inner side, they cover
   // every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the system scope.
-  static FERRY_WORK uint64_t observe(const uint64_t* flag) { return ptx::load_flag(flag); }
-  static FERRY_WORK int32_t observe(const int32_t* flag) { return ptx::load_flag(flag); }
+  static FERRY_WORK uint64_t load_flag(const uint64_t* flag) { return ptx::load_flag(flag); }
+  static FERRY_WORK int32_t load_flag(const int32_t* flag) { return ptx::load_flag(flag); }
   static FERRY_WORK void signal(uint64_t* flag, uint64_t value) { ptx::store_relaxed(flag, value); }
   static FERRY_WORK void acquire() {
     ptx::fence_acquire();
@@ -89,7 +89,7 @@ class WarpTeam {
   static FERRY_WORK void idle(uint32_t polls) { __nanosleep(polls < 1024 ? 64 : 1024); }
 
   static FERRY_WORK void fill(std::byte* to, uint8_t byte, int64_t bytes) {
-    const int64_t head = lesser(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % 16));
+    const int64_t head = min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % 16));
     const int64_t tail = head + (bytes - head) / 16 * 16;
     const uint32_t word = byte * 0x01010101U;
     if (lane() < head) to[lane()] = std::byte{byte};
@@ -128,8 +128,8 @@ class WarpTeam {
   }
 
  private:
-  const int mate_ = warp();
-  int working_ = crews();
+  const int warp_in_block_ = warp();
+  int active_blocks_ = num_blocks();
 };
 
 }  // namespace ferry

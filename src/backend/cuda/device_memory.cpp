@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backend/cuda/runtime.hpp"
 #include "common/portable.hpp"
 #include "common/text.hpp"
-#include "backend/cuda/runtime.hpp"
 #include "ferry/error.hpp"
 
 namespace ferry {

@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "common/settings.hpp"
 #include "backend/device.hpp"
 #include "bootstrap/windows.hpp"
+#include "common/settings.hpp"
 
 namespace ferry {
 

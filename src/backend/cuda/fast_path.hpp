@@ -6,47 +6,48 @@
 
 namespace ferry {
 
-FERRY_SHARED bool is_common(const DispatchCall& call, bool quick) {
+FERRY_SHARED bool is_common(const DispatchCall& call, bool low_latency) {
   const Quantizer& quantizer = call.quantizer;
   const Shape& shape = call.plan.route.shape;
   if (!call.aligned || (quantizer.active() && (quantizer.type != Type::kBFloat16 || quantizer.four_bits()))) {
     return false;
   }
-  return !quick || (call.offers && call.wait_ns == nullptr && !call.pushes() && !call.zero_unused &&
-                    !call.plan.repeats() && call.plan.align == 1 && !shape.is_map && shape.width <= 32);
+  return !low_latency ||
+         (call.has_packet && call.wait_ns == nullptr && !call.pushes() && !call.zero_unused &&
+          !call.plan.repeats() && call.plan.align == 1 && !shape.is_map && shape.num_topk <= 32);
 }
 
-FERRY_SHARED DispatchCall as_common(DispatchCall call, bool quick) {
+FERRY_SHARED DispatchCall as_common(DispatchCall call, bool low_latency) {
   call.aligned = true;
   call.quantizer.type = Type::kBFloat16;
   if (call.quantizer.four_bits()) call.quantizer.format = Quantize::kNone;
   call.plan.global_scale = nullptr;
-  if (!quick) return call;
+  if (!low_latency) return call;
   call.plan.expected_ranks = nullptr;
-  call.offers = true;
+  call.has_packet = true;
   call.zero_unused = call.plan.route.shape.is_map = false;
-  call.parcel_pitch = 0;
+  call.packet_pitch = 0;
   call.wait_ns = nullptr;
   call.plan.step = PlanStep::kAll;
   call.plan.align = 1;
-  call.plan.route.shape.width = lesser(call.plan.route.shape.width, 32);
+  call.plan.route.shape.num_topk = min(call.plan.route.shape.num_topk, 32);
   return call;
 }
 
-FERRY_SHARED bool is_common(const CombineCall& call, bool quick) {
+FERRY_SHARED bool is_common(const CombineCall& call, bool low_latency) {
   return call.aligned && call.signals == nullptr &&
-         (quick ? call.narrow && call.wait_ns == nullptr && !call.copies_always &&
-                      (call.summation == Summation::kByRank || call.rows_apart())
-                : !call.passes_on());
+         (low_latency ? call.narrow && call.wait_ns == nullptr && !call.copies_always &&
+                            (call.summation == Summation::kByRank || call.rows_apart())
+                      : !call.passes_on());
 }
 
-FERRY_SHARED CombineCall as_common(CombineCall call, bool quick) {
+FERRY_SHARED CombineCall as_common(CombineCall call, bool low_latency) {
   call.aligned = true;
-  call.narrow = call.narrow || quick;
+  call.narrow = call.narrow || low_latency;
   call.signals = nullptr;
   call.copies_always = false;
   call.wait_ns = nullptr;
-  const Summation other = quick ? Summation::kOnce : Summation::kByColumn;
+  const Summation other = low_latency ? Summation::kOnce : Summation::kByColumn;
   call.summation = call.summation == other ? other : Summation::kByRank;
   return call;
 }

@@ -5,17 +5,17 @@
 namespace ferry {
 namespace {
 
-/// The lead, as a percentage of the jobs that a rank has in flight. A shorter one makes workers wait for
+/// The lead, as a percentage of the tasks that a rank has in flight. A shorter one makes warps wait for
 /// rows, and a longer one pushes the rows out of L2 before they are read.
-constexpr int32_t kFanOutLead = 40;
+constexpr int32_t kScatterLead = 40;
 constexpr int32_t kQuantizingLead = 120;
-constexpr int32_t kFanInLead = 15;
+constexpr int32_t kReduceLead = 15;
 
 /// What a warp takes at once, when it has no buffer to fill.
 constexpr int64_t kBatchBytes = 16 << 10;
 constexpr int32_t kFillings = 4;
 /// What a warp takes of short partials, which then share their fences and their trips to memory.
-constexpr int64_t kFanInBatchBytes = 48 << 10;
+constexpr int64_t kReduceBatchBytes = 48 << 10;
 
 bool suits_engine(const DispatchCall& call, int index) {
   const Field& field = call.fields[index];
@@ -27,8 +27,8 @@ bool suits_engine(const DispatchCall& call, int index) {
 
 }  // namespace
 
-FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resources) {
-  FanOutGeometry geometry;
+ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources) {
+  ScatterGeometry geometry;
   int64_t record_bytes = 0;
   for (int i = 0; i < kFields && resources.bulk_copy; ++i) {
     const Field& field = call.fields[i];
@@ -38,43 +38,44 @@ FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resou
   }
   if (record_bytes > 0) {
     // A whole number of rows or equal pieces a warp, on as many warps as then fit.
-    // A quick call wants all the warps.
-    const int64_t share = resources.shared_bytes / (kMoverWarps - (call.offers ? 0 : 1));
-    const int64_t pieces = ceil_div(record_bytes, call.offers ? share - 2 * kLineBytes : share + share / 4);
+    // A low-latency call wants all the warps.
+    const int64_t share = resources.shared_bytes / (kRowWarps - (call.has_packet ? 0 : 1));
+    const int64_t pieces =
+        ceil_div(record_bytes, call.has_packet ? share - 2 * kLineBytes : share + share / 4);
     geometry.piece_bytes = static_cast<int32_t>(round_up(ceil_div(record_bytes, pieces), kLineBytes));
     const int32_t buffer_bytes = geometry.piece_bytes + kBarrierBytes;
     geometry.buffers = std::clamp(static_cast<int32_t>(share / buffer_bytes), 1, 32);
-    geometry.warps = std::min(kMoverWarps, resources.shared_bytes / (geometry.buffers * buffer_bytes));
-    // Short rows share their trips for tickets, jobs and flags, and their fences, over several fillings.
-    geometry.pace.batch =
+    geometry.warps = std::min(kRowWarps, resources.shared_bytes / (geometry.buffers * buffer_bytes));
+    // Short rows share their trips for tickets, tasks and flags, and their fences, over several fillings.
+    geometry.tuning.batch =
         geometry.buffers < kFillings ? geometry.buffers : std::min(32, kFillings * geometry.buffers);
   } else {
-    geometry.pace.batch = static_cast<int32_t>(std::clamp<int64_t>(kBatchBytes / call.record_bytes, 1, 32));
+    geometry.tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(kBatchBytes / call.record_bytes, 1, 32));
   }
-  geometry.pace.crews = resources.sms;
-  geometry.pace.part_bytes = 2 * Quantizer::kUnit;
-  const int32_t lead = call.quantizer.active() ? kQuantizingLead : kFanOutLead;
-  geometry.pace.lead =
-      std::min(resources.sms * geometry.warps * geometry.pace.batch * lead / 100, call.ring.places / 2);
+  geometry.tuning.num_blocks = resources.sms;
+  geometry.tuning.part_bytes = 2 * Quantizer::kUnit;
+  const int32_t lead = call.quantizer.active() ? kQuantizingLead : kScatterLead;
+  geometry.tuning.lead =
+      std::min(resources.sms * geometry.warps * geometry.tuning.batch * lead / 100, call.ring.depth / 2);
   return geometry;
 }
 
-FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resources) {
-  FanInGeometry geometry;
+ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources) {
+  ReduceGeometry geometry;
   // A direct combine copies no whole rows through the buffer, and runs faster with the space left to L1.
-  if ((call.direct_offset != Placement::kStaged && !call.may_be_quick()) ||
+  if ((call.direct_offset != RowOffsets::kNotDirect && !call.may_be_low_latency()) ||
       geometry.shared_bytes() > resources.shared_bytes) {
-    geometry.stages = FanInGeometry::kFewStages;
+    geometry.stages = ReduceGeometry::kFewStages;
   }
-  // The jobs in flight must leave most of the ring free.
-  const int32_t workers = resources.sms * kMoverWarps;
-  const int64_t fit = int64_t{call.ring.places} * call.ring.seats / (4 * workers);
-  const int64_t batch = 2 * call.row_bytes > geometry.buffer_bytes() ? 1 : kFanInBatchBytes / call.row_bytes;
-  geometry.pace.batch = static_cast<int32_t>(std::clamp<int64_t>(std::min(batch, fit), 1, 32));
-  geometry.pace.lead =
-      std::max(1, std::min(workers * geometry.pace.batch * kFanInLead / 100, call.ring.places / 2));
-  geometry.pace.crews = resources.sms;
-  geometry.pace.part_bytes = FanInGeometry::kPieceBytes;
+  // The tasks in flight must leave most of the ring free.
+  const int32_t workers = resources.sms * kRowWarps;
+  const int64_t fit = int64_t{call.ring.depth} * call.ring.num_peers / (4 * workers);
+  const int64_t batch = 2 * call.row_bytes > geometry.buffer_bytes() ? 1 : kReduceBatchBytes / call.row_bytes;
+  geometry.tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(std::min(batch, fit), 1, 32));
+  geometry.tuning.lead =
+      std::max(1, std::min(workers * geometry.tuning.batch * kReduceLead / 100, call.ring.depth / 2));
+  geometry.tuning.num_blocks = resources.sms;
+  geometry.tuning.part_bytes = ReduceGeometry::kPieceBytes;
   return geometry;
 }
 

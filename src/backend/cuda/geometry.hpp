@@ -5,14 +5,14 @@
 
 namespace ferry {
 
-inline constexpr int kMoverWarps = 16;
+inline constexpr int kRowWarps = 16;
 inline constexpr int kPlannerWarps = 32;
 inline constexpr int kBarrierBytes = 8;
 
 /// Each of a warp's first `buffers` lanes has a buffer, and moves a row through it in pieces.
-struct FanOutGeometry {
-  Pace pace;
-  int32_t warps = kMoverWarps;
+struct ScatterGeometry {
+  Tuning tuning;
+  int32_t warps = kRowWarps;
   int32_t buffers = 0;
   int32_t piece_bytes = 0;
   /// Of each field, the bytes that the bulk copy engine moves: all, or none if they are misaligned.
@@ -21,19 +21,19 @@ struct FanOutGeometry {
   int32_t shared_bytes() const { return warps * buffers * (piece_bytes + kBarrierBytes); }
 };
 
-/// Each warp streams pieces of its terms through a ring of stages.
-struct FanInGeometry {
+/// Each warp streams pieces of its operands through a ring of stages.
+struct ReduceGeometry {
   /// 64 bytes a lane: two FP32 sums of that much leave room in 128 registers.
   static constexpr int32_t kPieceBytes = 2048;
   /// A wait names its depth at compile time. The few fit any GPU from Ampere on.
   static constexpr int32_t kFewStages = 3;
   static constexpr int32_t kManyStages = 7;
 
-  Pace pace;
+  Tuning tuning;
   int32_t stages = kManyStages;
 
   FERRY_SHARED int32_t buffer_bytes() const { return stages * kPieceBytes; }
-  int32_t shared_bytes() const { return kMoverWarps * (buffer_bytes() + kBarrierBytes); }
+  int32_t shared_bytes() const { return kRowWarps * (buffer_bytes() + kBarrierBytes); }
 };
 
 /// What the kernels can count on.
@@ -43,7 +43,7 @@ struct Resources {
   bool bulk_copy = false;
 };
 
-FanOutGeometry fan_out_geometry(const DispatchCall& call, const Resources& resources);
-FanInGeometry fan_in_geometry(const CombineCall& call, const Resources& resources);
+ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources);
+ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources);
 
 }  // namespace ferry

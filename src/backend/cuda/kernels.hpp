@@ -6,7 +6,7 @@
 namespace ferry {
 
 /// It takes only its call.
-const void* census_kernel();
+const void* dispatch_layout_kernel();
 const void* plan_kernel(bool across);
 // The build compiles these once for each scope, as FERRY_SCOPE, so that they compile side by side.
 template <Scope kScope>

@@ -19,9 +19,9 @@ NicAccess::NicAccess(int device)
                cudaGPUDirectRDMAWritesOrderingAllDevices) {
   const int flushes = attribute_of(device, cudaDevAttrGPUDirectRDMAFlushWritesOptions);
   if (attribute_of(device, cudaDevAttrGPUDirectRDMASupported) == 0) {
-    obstacle_ = "the GPU has no GPUDirect RDMA";
+    unavailable_reason_ = "the GPU has no GPUDirect RDMA";
   } else if (!ordered_ && (flushes & cudaFlushGPUDirectRDMAWritesOptionHost) == 0) {
-    obstacle_ = "the GPU cannot flush a NIC's writes";
+    unavailable_reason_ = "the GPU cannot flush a NIC's writes";
   }
 }
 

@@ -16,7 +16,7 @@ class NicAccess {
   explicit NicAccess(int device);
 
   /// Empty if this GPU and its driver allow it.
-  const std::string& obstacle() const { return obstacle_; }
+  const std::string& unavailable_reason() const { return unavailable_reason_; }
   /// A dmabuf, where the driver gives one. Without it the provider needs the peer-memory module.
   Descriptor export_range(std::byte* base, std::int64_t bytes) const;
   /// A completion says that a NIC's writes were sent to the GPU, not that a running kernel can see them.
@@ -26,7 +26,7 @@ class NicAccess {
  private:
   int device_;
   bool ordered_;  ///< Whether the hardware makes the flush needless.
-  std::string obstacle_;
+  std::string unavailable_reason_;
 };
 
 }  // namespace ferry

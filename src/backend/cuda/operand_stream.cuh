@@ -1,31 +1,31 @@
-// Streams the terms of a sum through a warp's shared memory: a piece of each term, then the next piece of
-// each. Every lane copies the bytes that it will sum, so the lanes need no barrier between them.
+// Streams the operands of a sum through a warp's shared memory: a piece of each operand, then the next piece
+// of each. Every lane copies the bytes that it will sum, so the lanes need no barrier between them.
 //
 // The bulk copy engine is no use for this. It needs transfers of 7 KB to reach its rate, and brings an SM
 // only 29 GB/s in pieces that fit the sums' registers, where these copies bring 99 (both on an H100).
 #pragma once
 
-#include "backend/cuda/geometry.hpp"
 #include "backend/cuda/cuda_warp.cuh"
+#include "backend/cuda/geometry.hpp"
 
 namespace ferry {
 
-class TermStream {
+class OperandStream {
  public:
-  static constexpr int kPieceBytes = FanInGeometry::kPieceBytes;
-  static constexpr int kVectorStride = WarpTeam::kLanes * 16;
+  static constexpr int kPieceBytes = ReduceGeometry::kPieceBytes;
+  static constexpr int kVectorStride = CudaWarp::kLanes * 16;
   static constexpr int kVectors = kPieceBytes / kVectorStride;
   using Words = uint32_t[kVectors * 4];
 
   /// `buffer` is the warp's.
-  FERRY_WORK TermStream(uint32_t buffer, int32_t stages)
+  FERRY_WORK OperandStream(uint32_t buffer, int32_t stages)
       : stages_(stages),
         // The shuffle hides that part of the address is uniform: see `ptx::async_load`.
-        first_(WarpTeam::shuffle(buffer + lane_offset(), WarpTeam::lane())),
+        first_(CudaWarp::shuffle(buffer + lane_offset(), CudaWarp::lane())),
         stage_(first_) {}
 
   /// Where in a piece the lane's first vector lies.
-  static FERRY_WORK int32_t lane_offset() { return WarpTeam::lane() * 16; }
+  static FERRY_WORK int32_t lane_offset() { return CudaWarp::lane() * 16; }
 
   /// Starts on the rows of the lanes in `live`.
   FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live) {
@@ -39,10 +39,10 @@ class TermStream {
 
   /// Beyond the end of the row, the words are junk.
   FERRY_WORK void take(Words& words) {
-    if (stages_ == FanInGeometry::kManyStages) {
-      ptx::async_wait<FanInGeometry::kManyStages - 1>();
+    if (stages_ == ReduceGeometry::kManyStages) {
+      ptx::async_wait<ReduceGeometry::kManyStages - 1>();
     } else {
-      ptx::async_wait<FanInGeometry::kFewStages - 1>();
+      ptx::async_wait<ReduceGeometry::kFewStages - 1>();
     }
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -56,7 +56,7 @@ class TermStream {
   /// Commits a group even when no piece is left, so that the oldest group is always the next piece.
   FERRY_WORK void refill() {
     if (offset_ < row_bytes_) {
-      const std::byte* from = WarpTeam::shuffle(row_, lowest_bit(to_load_)) + offset_ + lane_offset();
+      const std::byte* from = CudaWarp::shuffle(row_, lowest_bit(to_load_)) + offset_ + lane_offset();
       const int32_t left = row_bytes_ - offset_ - lane_offset();
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
@@ -77,7 +77,7 @@ class TermStream {
   const uint32_t first_;  ///< This lane's address in the first stage.
   uint32_t stage_;
 
-  const std::byte* row_ = nullptr;  ///< This lane's term.
+  const std::byte* row_ = nullptr;  ///< This lane's operand.
   int32_t row_bytes_ = 0;
   uint32_t live_ = 0;
   uint32_t to_load_ = 0;  ///< The lanes whose piece at `offset_` has not been asked for.

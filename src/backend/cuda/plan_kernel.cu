@@ -5,12 +5,12 @@
 namespace ferry {
 
 __global__ void __launch_bounds__(kPlannerWarps * 32, 1)
-    ferry_census(const __grid_constant__ CensusCall call) {
-  WarpTeam team;
-  take_census(team, call);
+    ferry_dispatch_layout(const __grid_constant__ DispatchLayoutCall call) {
+  CudaWarp warp;
+  count_dispatch_layout(warp, call);
 }
 
-const void* census_kernel() { return reinterpret_cast<const void*>(ferry_census); }
+const void* dispatch_layout_kernel() { return reinterpret_cast<const void*>(ferry_dispatch_layout); }
 
 const void* plan_kernel(bool across) {
   return reinterpret_cast<const void*>(across ? ferry_plan<true> : ferry_plan<false>);

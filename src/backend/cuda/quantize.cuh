@@ -1,15 +1,15 @@
 // Quantises a row on its way out. A lane takes 16 adjacent channels, so a block is 1, 2 or 8 lanes.
 #pragma once
 
-#include "common/calls.hpp"
-#include "backend/cuda/sums.cuh"
 #include "backend/cuda/cuda_warp.cuh"
+#include "backend/cuda/sums.cuh"
+#include "common/calls.hpp"
 
 namespace ferry {
 
 class LaneChannels {
  public:
-  static constexpr int kCount = Quantizer::kUnit / WarpTeam::kLanes;
+  static constexpr int kCount = Quantizer::kUnit / CudaWarp::kLanes;
 
   /// Channels of a 16-bit type, as they lie in memory.
   struct Packed {
@@ -55,7 +55,7 @@ class LaneChannels {
     uint32_t bits = bits_of(largest);
 #pragma unroll
     for (int step = 1; step < 8; step *= 2) {
-      if (step < lanes) bits = greater(bits, WarpTeam::shuffle(bits, WarpTeam::lane() ^ step));
+      if (step < lanes) bits = max(bits, CudaWarp::shuffle(bits, CudaWarp::lane() ^ step));
     }
     return bits;
   }
@@ -71,9 +71,9 @@ class LaneChannels {
       for (int i = 0; i < kCount; i += 2)
         words[i / 4] |= ptx::e4m3_pair(scaled(i), scaled(i + 1)) << i % 4 * 8;
     }
-    const uint32_t spoilt = quantizer.spoilt_byte() * 0x01010101U;
+    const uint32_t poisoned = quantizer.poisoned_byte() * 0x01010101U;
     return scale.finite ? uint4{words[0], words[1], words[2], words[3]}
-                        : uint4{spoilt, spoilt, spoilt, spoilt};
+                        : uint4{poisoned, poisoned, poisoned, poisoned};
   }
 
  private:
@@ -102,25 +102,25 @@ FERRY_WORK void store_codes(std::byte* to, uint4 codes, int32_t bytes) {
   }
 }
 
-/// Collective: writes a stretch of `row` to each lane's outlet. A row has `scale_bytes`, which may end in the
-/// scales of blocks beyond it. See `DispatchCall::aligned`. `kAhead` loads a unit while it encodes the one
-/// before, which pays in a long stretch.
+/// Collective: writes a stretch of `row` to each lane's destination. A row has `scale_bytes`, which may end
+/// in the scales of blocks beyond it. See `DispatchCall::aligned`. `kAhead` loads a unit while it encodes the
+/// one before, which pays in a long stretch.
 template <bool kAhead = false>
-FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Stretch stretch,
-                             int32_t scale_bytes, const Outlet& mine, bool aligned) {
+FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Range range,
+                             int32_t scale_bytes, const Destination& mine, bool aligned) {
   constexpr int kCount = LaneChannels::kCount;
-  const uint32_t outlets = WarpTeam::ballot(mine.data != nullptr);
+  const uint32_t destinations = CudaWarp::ballot(mine.data != nullptr);
   const float global = quantizer.global();
   const bool packed = aligned && quantizer.type != Type::kFloat32;
   const auto fetch = [&](int32_t base) {
-    const int32_t column = base + WarpTeam::lane() * kCount;
-    return LaneChannels::fetch(row + column * 2, packed && column < stretch.end);
+    const int32_t column = base + CudaWarp::lane() * kCount;
+    return LaneChannels::fetch(row + column * 2, packed && column < range.end);
   };
-  LaneChannels::Packed next = kAhead ? fetch(stretch.begin) : LaneChannels::Packed{};
+  LaneChannels::Packed next = kAhead ? fetch(range.begin) : LaneChannels::Packed{};
   FERRY_ROLLED
-  for (int32_t base = stretch.begin; base < stretch.end; base += Quantizer::kUnit) {
-    const int32_t column = base + WarpTeam::lane() * kCount;
-    const int32_t left = greater(0, lesser(quantizer.columns - column, int32_t{kCount}));
+  for (int32_t base = range.begin; base < range.end; base += Quantizer::kUnit) {
+    const int32_t column = base + CudaWarp::lane() * kCount;
+    const int32_t left = max(0, min(quantizer.columns - column, int32_t{kCount}));
     LaneChannels channels;
     if (packed) {
       channels.unpack(kAhead ? next : fetch(base), quantizer.type);
@@ -135,8 +135,8 @@ FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, P
     const bool leads = (column & (quantizer.block() - 1)) == 0 && scale_at < scale_bytes;
 
     FERRY_ROLLED
-    for (uint32_t rest = outlets; rest != 0; rest &= rest - 1) {
-      const Outlet to = WarpTeam::shuffle(mine, lowest_bit(rest));
+    for (uint32_t rest = destinations; rest != 0; rest &= rest - 1) {
+      const Destination to = CudaWarp::shuffle(mine, lowest_bit(rest));
       if (!aligned || quantizer.four_bits()) {
         store_codes(to.data + quantizer.data_bytes(column), codes, quantizer.data_bytes(left));
       } else if (left > 0) {

@@ -1,75 +1,74 @@
-// The fan-in mover: reads several rows, sums them in FP32, and writes one.
+// The reduce mover: reads several rows, sums them in FP32, and writes one.
 //
-// Each lane holds one term. The lanes sum the pieces that a `TermStream` brings, and store from registers.
-// A lone unweighted partial goes through the bulk copy engine, untouched. Sums of misaligned rows, or of
-// more terms than lanes, load straight into registers.
+// Each lane holds one operand. The lanes sum the pieces that a `OperandStream` brings, and store from
+// registers. A lone unweighted partial goes through the bulk copy engine, untouched. Sums of misaligned rows,
+// or of more operands than lanes, load straight into registers.
 #pragma once
 
-#include "backend/cuda/sums.cuh"
 #include "backend/cuda/operand_stream.cuh"
+#include "backend/cuda/sums.cuh"
 
 namespace ferry {
 
-/// Without `kEngine` it never uses the bulk copy engine, whose start-up would show in a quick call.
+/// Without `kEngine` it never uses the bulk copy engine, whose start-up would show in a low-latency call.
 template <Type kType, bool kEngine>
-class WarpFanIn {
+class CudaReducer {
  public:
-  FERRY_WORK WarpFanIn(const CombineCall& call, const FanInGeometry& geometry, std::byte* shared)
+  FERRY_WORK CudaReducer(const CombineCall& call, const ReduceGeometry& geometry, std::byte* shared)
       : whole_bytes_(static_cast<int32_t>(call.row_bytes)),
         weighted_(call.weights != nullptr),
         aligned_(call.aligned),
         narrow_(call.narrow),
         buffer_bytes_(geometry.buffer_bytes()),
-        buffer_(ptx::shared_address(shared) + WarpTeam::warp() * buffer_bytes_),
-        barrier_(ptx::shared_address(shared) + kMoverWarps * buffer_bytes_ +
-                 WarpTeam::warp() * kBarrierBytes),
+        buffer_(ptx::shared_address(shared) + CudaWarp::warp() * buffer_bytes_),
+        barrier_(ptx::shared_address(shared) + kRowWarps * buffer_bytes_ + CudaWarp::warp() * kBarrierBytes),
         stream_(buffer_, geometry.stages) {
     if (kCopies && ptx::elect()) ptx::barrier_init(barrier_);
-    WarpTeam::sync();
+    CudaWarp::sync();
   }
 
-  template <Sum kSum, class TermOf>
-  FERRY_WORK void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
-    const Part::Stretch stretch = part.of(whole_bytes_, kSumUnit);
-    row_bytes_ = stretch.end - stretch.begin;
-    output += stretch.begin;
-    const auto term_at = [&](int32_t base) {
-      Term term = base + WarpTeam::lane() < count ? term_of(base + WarpTeam::lane()) : Term{};
-      if (term.row != nullptr) term.row += stretch.begin;
-      return term;
+  template <Sum kSum, class OperandOf>
+  FERRY_WORK void reduce(int32_t count, OperandOf operand_of, std::byte* output, Part part) {
+    const Part::Range range = part.of(whole_bytes_, kSumUnit);
+    row_bytes_ = range.end - range.begin;
+    output += range.begin;
+    const auto operand_at = [&](int32_t base) {
+      Operand operand = base + CudaWarp::lane() < count ? operand_of(base + CudaWarp::lane()) : Operand{};
+      if (operand.row != nullptr) operand.row += range.begin;
+      return operand;
     };
-    const Term first = term_at(0);
+    const Operand first = operand_at(0);
     const auto bits =
         reinterpret_cast<uintptr_t>(first.row) | reinterpret_cast<uintptr_t>(output) | row_bytes_;
-    const uint32_t live = WarpTeam::ballot(first.row != nullptr);
+    const uint32_t live = CudaWarp::ballot(first.row != nullptr);
     if (kSum == Sum::kPartial || (!narrow_ && count > kLanes) ||
-        (!aligned_ && WarpTeam::ballot(bits % 16 != 0) != 0)) {
+        (!aligned_ && CudaWarp::ballot(bits % 16 != 0) != 0)) {
       sum_in_registers(
-          count, [&](int32_t base) { return base == 0 ? first : term_at(base); }, output);
+          count, [&](int32_t base) { return base == 0 ? first : operand_at(base); }, output);
     } else if (live == 0) {
-      WarpTeam::fill(output, 0, row_bytes_);
+      CudaWarp::fill(output, 0, row_bytes_);
     } else {
       sum_final(first, live, output);
     }
   }
 
   /// The rows are aligned, and start at lane 0.
-  FERRY_WORK void sum_partials(const Addend& addend, Part part) {
-    const Part::Stretch stretch = part.of(whole_bytes_, kSumUnit);
-    row_bytes_ = stretch.end - stretch.begin;
-    const uint32_t live = WarpTeam::ballot(addend.row != nullptr);
-    std::byte* const mine = addend.output + stretch.begin;
+  FERRY_WORK void sum_partials(const PartialOperand& operand, Part part) {
+    const Part::Range range = part.of(whole_bytes_, kSumUnit);
+    row_bytes_ = range.end - range.begin;
+    const uint32_t live = CudaWarp::ballot(operand.row != nullptr);
+    std::byte* const mine = operand.output + range.begin;
     if (kCopies && live == 1 && !weighted_) {
-      return copy(WarpTeam::shuffle(addend.row, 0) + stretch.begin, WarpTeam::shuffle(mine, 0));
+      return copy(CudaWarp::shuffle(operand.row, 0) + range.begin, CudaWarp::shuffle(mine, 0));
     }
-    open(addend.row + stretch.begin, live);
-    const uint32_t lasts = WarpTeam::ballot(addend.last);
+    open(operand.row + range.begin, live);
+    const uint32_t lasts = CudaWarp::ballot(operand.last);
     // A long row comes alone, and is 4% faster for a loop of its own.
     if (kEngine && (lasts & (lasts - 1)) == 0 && (weighted_ || live != 1)) {
-      std::byte* const output = WarpTeam::shuffle(mine, 0);
+      std::byte* const output = CudaWarp::shuffle(mine, 0);
       for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
         Words words;
-        sum_pieces(live, addend.weight).round_into(words);
+        sum_pieces(live, operand.weight).round_into(words);
         store_piece<Sum::kPartial>(words, output, offset);
       }
       return;
@@ -77,43 +76,43 @@ class WarpFanIn {
     for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
       uint32_t rest = live;
       for (uint32_t ends = lasts; ends != 0; ends &= ends - 1) {
-        const uint32_t terms = rest & (ends ^ (ends - 1));
-        rest ^= terms;
+        const uint32_t operands = rest & (ends ^ (ends - 1));
+        rest ^= operands;
         Words words;
-        if (!weighted_ && (terms & (terms - 1)) == 0) {
+        if (!weighted_ && (operands & (operands - 1)) == 0) {
           stream_.take(words);
         } else {
-          sum_pieces(terms, addend.weight).round_into(words);
+          sum_pieces(operands, operand.weight).round_into(words);
         }
-        store_piece<Sum::kPartial>(words, WarpTeam::shuffle(mine, lowest_bit(ends)), offset);
+        store_piece<Sum::kPartial>(words, CudaWarp::shuffle(mine, lowest_bit(ends)), offset);
       }
     }
   }
 
   /// The loads ended at their barriers. The proxy fence lets the release that follows cover both them
   /// and the engine's stores.
-  static FERRY_WORK void settle() {
+  static FERRY_WORK void flush() {
     if constexpr (!kCopies) return;
     ptx::bulk_wait_written();
     ptx::fence_bulk_global();
   }
 
  private:
-  static constexpr int kLanes = WarpTeam::kLanes;
+  static constexpr int kLanes = CudaWarp::kLanes;
   static constexpr bool kCopies = ptx::kHasBulkCopy && kEngine;
-  static constexpr int kPieceBytes = TermStream::kPieceBytes;
-  using Words = TermStream::Words;
-  using PieceSum = LaneSum<kType, TermStream::kVectors * 4>;
+  static constexpr int kPieceBytes = OperandStream::kPieceBytes;
+  using Words = OperandStream::Words;
+  using PieceSum = LaneSum<kType, OperandStream::kVectors * 4>;
 
   /// The store stays in flight.
   FERRY_WORK void copy(const std::byte* from, std::byte* to) {
     // The lanes' reads of the buffer come before the engine's writes. The global fence extends the acquire
     // of the place in the ring to the engine.
     ptx::fence_bulk_shared();
-    WarpTeam::sync();
+    CudaWarp::sync();
     ptx::fence_bulk_global();
     for (int32_t offset = 0; offset < row_bytes_; offset += buffer_bytes_) {
-      const uint32_t bytes = lesser(buffer_bytes_, row_bytes_ - offset);
+      const uint32_t bytes = min(buffer_bytes_, row_bytes_ - offset);
       ptx::bulk_wait_read();
       if (ptx::elect()) {
         ptx::barrier_expect(barrier_, bytes);
@@ -122,7 +121,7 @@ class WarpFanIn {
       ptx::barrier_wait(barrier_, parity_);
       parity_ ^= 1;
       // No lane may still wait for this phase when the next but one begins.
-      WarpTeam::sync();
+      CudaWarp::sync();
       if (ptx::elect()) {
         ptx::bulk_store(to + offset, buffer_, bytes, ptx::cache_policy(ptx::Keep::kNormally));
         ptx::bulk_commit();
@@ -133,99 +132,99 @@ class WarpFanIn {
   /// Takes the buffer back from the engine first.
   FERRY_WORK void open(const std::byte* row, uint32_t live) {
     if constexpr (kCopies) ptx::bulk_wait_read();
-    WarpTeam::sync();
+    CudaWarp::sync();
     stream_.open(row, row_bytes_, live);
   }
 
-  /// Sums the next pieces of the stream, which are those of the lanes in `terms`.
-  FERRY_WORK PieceSum sum_pieces(uint32_t terms, float weight) {
+  /// Sums the next pieces of the stream, which are those of the lanes in `operands`.
+  FERRY_WORK PieceSum sum_pieces(uint32_t operands, float weight) {
     PieceSum sum;
     const auto add_next = [&] {
-      const float factor = WarpTeam::shuffle(weight, lowest_bit(terms));
+      const float row_weight = CudaWarp::shuffle(weight, lowest_bit(operands));
       Words words;
       stream_.take(words);
-      sum.add(words, factor);
-      terms &= terms - 1;
+      sum.add(words, row_weight);
+      operands &= operands - 1;
     };
     // Apart from the loop, the first needs no zeroed registers.
     add_next();
-    while (terms != 0) add_next();
+    while (operands != 0) add_next();
     return sum;
   }
 
   template <Sum kSum>
   FERRY_WORK void store_piece(const Words& words, std::byte* output, int32_t offset) const {
-    uint4* first = at_offset<uint4>(output, offset + TermStream::lane_offset());
-    const int32_t left = row_bytes_ - offset - TermStream::lane_offset();
+    uint4* first = at_offset<uint4>(output, offset + OperandStream::lane_offset());
+    const int32_t left = row_bytes_ - offset - OperandStream::lane_offset();
 #pragma unroll
-    for (int i = 0; i < TermStream::kVectors; ++i) {
+    for (int i = 0; i < OperandStream::kVectors; ++i) {
       const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
-      if (i * TermStream::kVectorStride >= left) continue;
+      if (i * OperandStream::kVectorStride >= left) continue;
       kSum == Sum::kFinal ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
     }
   }
 
-  FERRY_WORK void sum_final(const Term& term, uint32_t live, std::byte* output) {
-    open(term.row, live);
-    const uint32_t lane_bit = 1U << WarpTeam::lane();
-    const uint32_t group = WarpTeam::match(term.row != nullptr ? term.group : -1);
-    // Rounding a lone term of weight 1 changes nothing, so it joins the total directly.
-    const uint32_t lone = WarpTeam::ballot(group == lane_bit && term.weight == 1);
-    const uint32_t last_of_group = WarpTeam::ballot(term.row != nullptr && group >> WarpTeam::lane() == 1);
+  FERRY_WORK void sum_final(const Operand& operand, uint32_t live, std::byte* output) {
+    open(operand.row, live);
+    const uint32_t lane_bit = 1U << CudaWarp::lane();
+    const uint32_t group = CudaWarp::match(operand.row != nullptr ? operand.group : -1);
+    // Rounding a lone operand of weight 1 changes nothing, so it joins the total directly.
+    const uint32_t lone = CudaWarp::ballot(group == lane_bit && operand.weight == 1);
+    const uint32_t last_of_group = CudaWarp::ballot(operand.row != nullptr && group >> CudaWarp::lane() == 1);
 
     for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
       PieceSum total;
       uint32_t rest = live;
       for (uint32_t ends = last_of_group; ends != 0; ends &= ends - 1) {
-        const uint32_t terms = rest & (ends ^ (ends - 1));
-        rest ^= terms;
-        if ((terms & lone) != 0) {
+        const uint32_t operands = rest & (ends ^ (ends - 1));
+        rest ^= operands;
+        if ((operands & lone) != 0) {
           Words words;
           stream_.take(words);
           total.add(words, 1.0F);
         } else {
-          total.add_rounded(sum_pieces(terms, term.weight));
+          total.add_rounded(sum_pieces(operands, operand.weight));
         }
       }
       Words words;
       total.round_into(words);
       store_piece<Sum::kFinal>(words, output, offset);
     }
-    discard_staged(term);
+    discard_partials(operand);
   }
 
   /// A partial that has been summed is dead. Dropping it from L2 spares the write to device memory.
-  FERRY_WORK void discard_staged(const Term& term) const {
-    for (uint32_t staged = WarpTeam::ballot(term.staged); staged != 0; staged &= staged - 1) {
-      const std::byte* row = WarpTeam::shuffle(term.row, lowest_bit(staged));
-      for (int32_t end = (WarpTeam::lane() + 1) * kLineBytes; end <= row_bytes_; end += kLanes * kLineBytes) {
+  FERRY_WORK void discard_partials(const Operand& operand) const {
+    for (uint32_t in_ring = CudaWarp::ballot(operand.in_ring); in_ring != 0; in_ring &= in_ring - 1) {
+      const std::byte* row = CudaWarp::shuffle(operand.row, lowest_bit(in_ring));
+      for (int32_t end = (CudaWarp::lane() + 1) * kLineBytes; end <= row_bytes_; end += kLanes * kLineBytes) {
         ptx::discard_line(row + end - kLineBytes);
       }
     }
   }
 
   /// A lane takes 32 adjacent bytes.
-  template <class TermAt>
-  FERRY_WORK void sum_in_registers(int32_t count, TermAt term_at, std::byte* output) const {
+  template <class OperandAt>
+  FERRY_WORK void sum_in_registers(int32_t count, OperandAt operand_at, std::byte* output) const {
     constexpr int kWords = 8;
     for (int32_t begin = 0; begin < row_bytes_; begin += kLanes * kWords * 4) {
-      const int32_t offset = begin + WarpTeam::lane() * kWords * 4;
+      const int32_t offset = begin + CudaWarp::lane() * kWords * 4;
       const int32_t bytes = row_bytes_ - offset;
       LaneSum<kType, kWords> total;
       LaneSum<kType, kWords> group;
       uint32_t words[kWords];
       int32_t open = -1;
       for (int32_t base = 0; base < count; base += kLanes) {
-        const Term mine = term_at(base);
-        for (uint32_t live = WarpTeam::ballot(mine.row != nullptr); live != 0; live &= live - 1) {
+        const Operand mine = operand_at(base);
+        for (uint32_t live = CudaWarp::ballot(mine.row != nullptr); live != 0; live &= live - 1) {
           const int lane = lowest_bit(live);
-          load_words(WarpTeam::shuffle(mine.row, lane) + offset, bytes, words);
-          if (const int32_t next = WarpTeam::shuffle(mine.group, lane); next != open) {
+          load_words(CudaWarp::shuffle(mine.row, lane) + offset, bytes, words);
+          if (const int32_t next = CudaWarp::shuffle(mine.group, lane); next != open) {
             total.add_rounded(group);
             group = {};
             open = next;
           }
-          group.add(words, WarpTeam::shuffle(mine.weight, lane));
+          group.add(words, CudaWarp::shuffle(mine.weight, lane));
         }
       }
       total.add_rounded(group);
@@ -243,7 +242,7 @@ class WarpFanIn {
   const uint32_t buffer_;
   const uint32_t barrier_;
   uint32_t parity_ = 0;
-  TermStream stream_;
+  OperandStream stream_;
 };
 
 }  // namespace ferry

@@ -1,21 +1,22 @@
-// Fan-out through the registers: a warp reads a part of one row, and writes it to each lane's outlet. It
-// serves quick calls, where the bulk copy engine's start-up would show, and whatever that engine cannot move.
+// Scatter through the registers: a warp reads a part of one row, and writes it to each lane's destination. It
+// serves low-latency calls, where the bulk copy engine's start-up would show, and whatever that engine cannot
+// move.
 #pragma once
 
 #include "backend/cuda/quantize.cuh"
 
 namespace ferry {
 
-/// Collective. `store(to, value, lane)` writes to the outlet of a lane.
+/// Collective. `store(to, value, lane)` writes to the destination of a lane.
 template <class Unit, int kInFlight, class Load, class Store>
-FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::byte* mine, Load load,
+FERRY_WORK void copy_units(const std::byte* from, Part::Range range, std::byte* mine, Load load,
                            Store store) {
-  constexpr int32_t kStride = WarpTeam::kLanes * sizeof(Unit);
-  const uint32_t outlets = WarpTeam::ballot(mine != nullptr);
+  constexpr int32_t kStride = CudaWarp::kLanes * sizeof(Unit);
+  const uint32_t destinations = CudaWarp::ballot(mine != nullptr);
   FERRY_ROLLED
-  for (int32_t base = stretch.begin; base < stretch.end; base += kInFlight * kStride) {
-    const int32_t offset = base + WarpTeam::lane() * static_cast<int32_t>(sizeof(Unit));
-    const int32_t left = stretch.end - offset;
+  for (int32_t base = range.begin; base < range.end; base += kInFlight * kStride) {
+    const int32_t offset = base + CudaWarp::lane() * static_cast<int32_t>(sizeof(Unit));
+    const int32_t left = range.end - offset;
     Unit values[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -23,8 +24,8 @@ FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::by
           i * kStride < left ? load(reinterpret_cast<const Unit*>(from + offset + i * kStride)) : Unit{};
     }
     FERRY_ROLLED
-    for (uint32_t rest = outlets; rest != 0; rest &= rest - 1) {
-      std::byte* to = WarpTeam::shuffle(mine, lowest_bit(rest)) + offset;
+    for (uint32_t rest = destinations; rest != 0; rest &= rest - 1) {
+      std::byte* to = CudaWarp::shuffle(mine, lowest_bit(rest)) + offset;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (i * kStride < left) store(at_offset<Unit>(to, i * kStride), values[i], lowest_bit(rest));
@@ -34,84 +35,84 @@ FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::by
 }
 
 template <class Unit>
-FERRY_WORK void copy_units(const std::byte* from, Part::Stretch stretch, std::byte* mine) {
+FERRY_WORK void copy_units(const std::byte* from, Part::Range range, std::byte* mine) {
   copy_units<Unit, sizeof(Unit) == 1 ? 4 : 8>(
-      from, stretch, mine, [](const Unit* unit) { return ptx::load_once(unit); },
+      from, range, mine, [](const Unit* unit) { return ptx::load_once(unit); },
       [](Unit* to, Unit value, int /*lane*/) { ptx::store_once(to, value); });
 }
 
-/// In place of the bulk copy engine, and as sparing of L2. A `staged` row comes from a ring, and lane 0's
-/// outlet may be one.
-FERRY_WORK void stream_row(const std::byte* from, bool staged, Part::Stretch stretch, std::byte* mine) {
+/// In place of the bulk copy engine, and as sparing of L2. A `in_ring` row comes from a ring, and lane 0's
+/// destination may be one.
+FERRY_WORK void stream_row(const std::byte* from, bool in_ring, Part::Range range, std::byte* mine) {
   const uint64_t briefly = ptx::cache_policy(ptx::Keep::kBriefly);
   const uint64_t normally = ptx::cache_policy(ptx::Keep::kNormally);
   copy_units<uint4, 14>(
-      from, stretch, mine,
-      [&](const uint4* unit) { return ptx::load_with(unit, staged ? normally : briefly); },
+      from, range, mine,
+      [&](const uint4* unit) { return ptx::load_with(unit, in_ring ? normally : briefly); },
       [&](uint4* to, uint4 value, int lane) { ptx::store_with(to, value, lane == 0 ? normally : briefly); });
 }
 
 // The rare cases stand apart, since the kernels call a mover from several places.
 
-__device__ __noinline__ inline void copy_misaligned(const std::byte* from, Part::Stretch stretch,
-                                                    std::byte* mine, uintptr_t bits) {
-  if (WarpTeam::ballot(bits % 4 != 0) == 0) return copy_units<uint32_t>(from, stretch, mine);
-  if (WarpTeam::ballot(bits % 2 != 0) == 0) return copy_units<uint16_t>(from, stretch, mine);
-  copy_units<uint8_t>(from, stretch, mine);
+__device__ __noinline__ inline void copy_misaligned(const std::byte* from, Part::Range range, std::byte* mine,
+                                                    uintptr_t bits) {
+  if (CudaWarp::ballot(bits % 4 != 0) == 0) return copy_units<uint32_t>(from, range, mine);
+  if (CudaWarp::ballot(bits % 2 != 0) == 0) return copy_units<uint16_t>(from, range, mine);
+  copy_units<uint8_t>(from, range, mine);
 }
 
-__device__ __noinline__ inline void copy_scale_bytes(const std::byte* from, Part::Stretch stretch,
-                                                     Outlet mine) {
-  for (uint32_t rest = WarpTeam::ballot(mine.data != nullptr); rest != 0; rest &= rest - 1) {
-    const Outlet to = WarpTeam::shuffle(mine, lowest_bit(rest));
-    for (int32_t byte = stretch.begin + WarpTeam::lane(); byte < stretch.end; byte += WarpTeam::kLanes) {
+__device__ __noinline__ inline void copy_scale_bytes(const std::byte* from, Part::Range range,
+                                                     Destination mine) {
+  for (uint32_t rest = CudaWarp::ballot(mine.data != nullptr); rest != 0; rest &= rest - 1) {
+    const Destination to = CudaWarp::shuffle(mine, lowest_bit(rest));
+    for (int32_t byte = range.begin + CudaWarp::lane(); byte < range.end; byte += CudaWarp::kLanes) {
       to.scales[ScaleMap::within(byte, to.word_stride)] = from[byte];
     }
   }
 }
 
 __device__ __noinline__ inline void quantize_apart(Quantizer quantizer, const std::byte* row,
-                                                   Part::Stretch stretch, int32_t scale_bytes, Outlet mine) {
-  quantize_row(quantizer, row, stretch, scale_bytes, mine, false);
+                                                   Part::Range range, int32_t scale_bytes, Destination mine) {
+  quantize_row(quantizer, row, range, scale_bytes, mine, false);
 }
 
-/// `kStreams`: whether it serves a call that streams.
-template <Scope kScope, bool kStreams = false>
-class WarpSpreader {
+/// `kHighThroughput`: whether it serves a call that streams.
+template <Scope kScope, bool kHighThroughput = false>
+class CudaRegisterScatter {
  public:
-  FERRY_WORK explicit WarpSpreader(const DispatchCall& call) : call_(call) {}
+  FERRY_WORK explicit CudaRegisterScatter(const DispatchCall& call) : call_(call) {}
 
   FERRY_WORK bool quantizes(const std::byte* record) const {
-    return (kStreams || kScope != Scope::kReceive) && record == nullptr && call_.quantizer.active();
+    return (kHighThroughput || kScope != Scope::kReceive) && record == nullptr && call_.quantizer.active();
   }
 
   FERRY_WORK void prefetch(const std::byte* record, int32_t token, Part part) const {
     const int32_t size = quantizes(record) ? call_.quantizer.element_bytes() : 1;
-    const Part::Stretch stretch = part.of(quantizes(record) ? call_.quantizer.columns : bytes_of(0), kUnit);
-    WarpTeam::prefetch(call_.fields[0].source(record, token) + stretch.begin * size,
-                       (stretch.end - stretch.begin) * size);
-    if (record != nullptr && WarpTeam::lane() == 0)
-      WarpTeam::prefetch_line(record + call_.fields[1].offset + part.of(bytes_of(1), 4).begin);
+    const Part::Range range = part.of(quantizes(record) ? call_.quantizer.columns : bytes_of(0), kUnit);
+    CudaWarp::prefetch(call_.fields[0].source(record, token) + range.begin * size,
+                       (range.end - range.begin) * size);
+    if (record != nullptr && CudaWarp::lane() == 0)
+      CudaWarp::prefetch_line(record + call_.fields[1].offset + part.of(bytes_of(1), 4).begin);
   }
 
   /// A copy can leave out a field.
-  FERRY_WORK void spread(const std::byte* record, int32_t token, Part part, const Outlet& mine,
-                         bool data = true, bool scales = true) const {
+  FERRY_WORK void scatter_part(const std::byte* record, int32_t token, Part part, const Destination& mine,
+                               bool data = true, bool scales = true) const {
     const std::byte* from = call_.fields[0].source(record, token);
     if (quantizes(record)) {
-      const Part::Stretch stretch = part.of(call_.quantizer.columns, kUnit);
-      if (stretch.end - stretch.begin > kUnit) prefetch(record, token, part);
-      if constexpr (!kStreams || kScope == Scope::kStream)
-        return quantize_row<kStreams>(call_.quantizer, from, stretch, bytes_of(1), mine, call_.aligned);
-      return quantize_apart(call_.quantizer, from, stretch, bytes_of(1), mine);
+      const Part::Range range = part.of(call_.quantizer.columns, kUnit);
+      if (range.end - range.begin > kUnit) prefetch(record, token, part);
+      if constexpr (!kHighThroughput || kScope == Scope::kHighThroughput)
+        return quantize_row<kHighThroughput>(call_.quantizer, from, range, bytes_of(1), mine, call_.aligned);
+      return quantize_apart(call_.quantizer, from, range, bytes_of(1), mine);
     }
 
     // The first word of scales is on its way while the data moves.
     const std::byte* scales_from = call_.fields[1].source(record, token);
-    const Part::Stretch words = scales && bytes_of(1) > 0 ? part.of(bytes_of(1), 4) : Part::Stretch{0, 0};
+    const Part::Range words = scales && bytes_of(1) > 0 ? part.of(bytes_of(1), 4) : Part::Range{0, 0};
     const bool whole_words =
         call_.aligned || (reinterpret_cast<uintptr_t>(scales_from) | bytes_of(1)) % 4 == 0;
-    int32_t at = words.begin + WarpTeam::lane() * 4;
+    int32_t at = words.begin + CudaWarp::lane() * 4;
     const auto load_word = [&] {
       return whole_words && at < words.end
                  ? ptx::load_once(reinterpret_cast<const uint32_t*>(scales_from + at))
@@ -122,17 +123,17 @@ class WarpSpreader {
     if (words.begin == words.end) return;
     if (!whole_words) return copy_scale_bytes(scales_from, words, mine);
 
-    const uint32_t outlets = WarpTeam::ballot(mine.data != nullptr);
+    const uint32_t destinations = CudaWarp::ballot(mine.data != nullptr);
     FERRY_ROLLED
-    for (int32_t base = words.begin; base < words.end; base += WarpTeam::kLanes * 4) {
+    for (int32_t base = words.begin; base < words.end; base += CudaWarp::kLanes * 4) {
       const int32_t here = at;
       const uint32_t value = word;
-      at += WarpTeam::kLanes * 4;
+      at += CudaWarp::kLanes * 4;
       word = load_word();
       FERRY_ROLLED
-      for (uint32_t rest = outlets; rest != 0; rest &= rest - 1) {
-        std::byte* to = WarpTeam::shuffle(mine.scales, lowest_bit(rest));
-        const int64_t stride = WarpTeam::shuffle(mine.word_stride, lowest_bit(rest));
+      for (uint32_t rest = destinations; rest != 0; rest &= rest - 1) {
+        std::byte* to = CudaWarp::shuffle(mine.scales, lowest_bit(rest));
+        const int64_t stride = CudaWarp::shuffle(mine.word_stride, lowest_bit(rest));
         if (here < words.end) ptx::store_once(at_offset<uint32_t>(to, here / 4 * stride), value);
       }
     }
@@ -143,13 +144,13 @@ class WarpSpreader {
 
   FERRY_WORK int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }
 
-  FERRY_WORK void copy(const std::byte* from, bool staged, Part::Stretch stretch, std::byte* mine) const {
+  FERRY_WORK void copy(const std::byte* from, bool in_ring, Part::Range range, std::byte* mine) const {
     const uintptr_t bits =
         reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(mine) | bytes_of(0);
-    if (!call_.aligned && WarpTeam::ballot(bits % 16 != 0) != 0)
-      return copy_misaligned(from, stretch, mine, bits);
-    if constexpr (kStreams && !ptx::kHasBulkCopy) return stream_row(from, staged, stretch, mine);
-    copy_units<uint4>(from, stretch, mine);
+    if (!call_.aligned && CudaWarp::ballot(bits % 16 != 0) != 0)
+      return copy_misaligned(from, range, mine, bits);
+    if constexpr (kHighThroughput && !ptx::kHasBulkCopy) return stream_row(from, in_ring, range, mine);
+    copy_units<uint4>(from, range, mine);
   }
 
   const DispatchCall& call_;

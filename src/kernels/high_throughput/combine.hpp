@@ -1,109 +1,110 @@
-// Moving the rows of a combine: partials and finish, in one pass over the route's jobs.
+// Moving the rows of a combine: partials and finish, in one pass over the route's tasks.
 //
-// A job for another rank's token sums its rows here and writes that partial into the ring of the
-// token's rank. The job for this rank's token t finishes token t - lead; the last `lead` tokens go after
-// all jobs. As in dispatch, each wait is for a job at an earlier token.
+// A task for another rank's token sums its rows here and writes that partial into the ring of the
+// token's rank. The task for this rank's token t finishes token t - lead; the last `lead` tokens go after
+// all tasks. As in dispatch, each wait is for a task at an earlier token.
 //
 // A rank whose rows lie in its window sends no partials: the token's rank reads those rows in place, as
 // it does its own, and rounds their sum as the partial would have been. Each rank decides for itself.
 //
-// A `Mover` has `fan_in<sum>(count, term_of, output, part)`, which calls `term_of(i)` in lane `i % kLanes`;
-// `sum_partials(addend, part)`; and `settle()`, after which a release covers its reads and writes.
+// A `Reducer` has `reduce<sum>(count, operand_of, output, part)`, which calls `operand_of(i)` in lane `i %
+// kLanes`; `sum_partials(operand, part)`; and `flush()`, after which a release covers its reads and writes.
 #pragma once
 
-#include "kernels/reduce/saved_inputs.hpp"
 #include "kernels/reduce/operands.hpp"
+#include "kernels/reduce/saved_inputs.hpp"
 
 namespace ferry {
 
-template <class Team, class Mover>
+template <class Warp, class Reducer>
 class Combiner {
  public:
-  FERRY_WORK Combiner(Worker<Team>& worker, Mover& mover, const CombineCall& call, Pace pace)
-      : terms(worker, call),
-        worker_(worker),
-        team_(worker.team),
-        mover_(mover),
+  FERRY_WORK Combiner(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call, Tuning tuning)
+      : operands(ctx, call),
+        ctx_(ctx),
+        warp_(ctx.warp),
+        reducer_(reducer),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
         ring_(call.ring),
-        me_(worker.node.rank),
-        direct_(call.direct_offset != Placement::kStaged),
-        batch_(direct_ ? 1 : pace.batch),
-        lead_(direct_ ? route_.tokens : lesser(lesser(pace.lead, ring_.places - 1), route_.tokens)) {}
+        me_(ctx.node.rank),
+        direct_(call.direct_offset != RowOffsets::kNotDirect),
+        batch_(direct_ ? 1 : tuning.batch),
+        lead_(direct_ ? route_.tokens : min(min(tuning.lead, ring_.depth - 1), route_.tokens)) {}
 
-  Terms<Team> terms;
+  Operands<Warp> operands;
 
   /// The whole call, within one node. Across nodes a `CombineRelay` paces the steps below.
   FERRY_WORK void run() {
     if (!start()) return;
-    const int32_t jobs = direct_ ? 0 : route_.totals->jobs;
-    const int64_t items = int64_t{jobs} + lead_;
-    for (int64_t first = worker_.take_tickets(batch_); first < items; first = worker_.take_tickets(batch_)) {
-      const auto count = static_cast<int32_t>(lesser<int64_t>(batch_, items - first));
-      const int64_t item = first + team_.lane();
-      Job job{-1, static_cast<int16_t>(me_), 0, 0, 0, 0, 0};
-      if (team_.lane() < count && item < jobs) {
-        job = team_.load(route_.jobs + item);
-        if (job.source == me_) job.token -= lead_;
-        if (job.source == Job::kHole) job.token = -1;
-      } else if (team_.lane() < count) {
-        job.token = static_cast<int32_t>(route_.tokens - (items - item));
+    const int32_t tasks = direct_ ? 0 : route_.totals->tasks;
+    const int64_t items = int64_t{tasks} + lead_;
+    for (int64_t first = ctx_.take_tickets(batch_); first < items; first = ctx_.take_tickets(batch_)) {
+      const auto count = static_cast<int32_t>(min<int64_t>(batch_, items - first));
+      const int64_t item = first + warp_.lane();
+      Task task{-1, static_cast<int16_t>(me_), 0, 0, 0, 0, 0};
+      if (warp_.lane() < count && item < tasks) {
+        task = warp_.load(route_.tasks + item);
+        if (task.source == me_) task.token -= lead_;
+        if (task.source == Task::kHole) task.token = -1;
+      } else if (warp_.lane() < count) {
+        task.token = static_cast<int32_t>(route_.tokens - (items - item));
       }
-      if (!run_batch<true>(job, count)) return;
+      if (!run_batch<true>(task, count)) return;
     }
   }
 
   FERRY_WORK bool start() {
-    // The jobs go by token, so the first few need nearly every expert.
-    if (!terms.await_all_experts()) return false;
+    // The tasks go by token, so the first few need nearly every expert.
+    if (!operands.await_all_experts()) return false;
     const bool publishes = direct_ && call_.weights != nullptr;
-    const bool matches = call_.matches_weights() && call_.turn.sends();
-    if (publishes) terms.publish_factors();
-    if (matches) CombineInputs<Team>(worker_, call_).match_weights();
-    if ((publishes || matches) && !worker_.barrier()) return false;
-    terms.send_placements(true);
+    const bool matches = call_.matches_weights() && call_.halves.sends();
+    if (publishes) operands.publish_weights();
+    if (matches) CombineInputs<Warp>(ctx_, call_).match_weights();
+    if ((publishes || matches) && !ctx_.barrier()) return false;
+    operands.send_row_offsets(true);
     return true;
   }
 
   FERRY_WORK bool direct() const { return direct_; }
 
-  /// Each lane holds a job, and later its signal, so that one fence serves a run of short jobs. The
+  /// Each lane holds a task, and later its signal, so that one fence serves a run of short tasks. The
   /// signals go out before any wait, since the wait may depend on them.
   template <bool kWithOwn>
-  FERRY_WORK bool run_batch(const Job& mine, int32_t count) {
-    const Ring::Spot spot = ring_.spot(greater(mine.token, 0));
+  FERRY_WORK bool run_batch(const Task& mine, int32_t count) {
+    const Ring::Position ring_pos = ring_.position_of(max(mine.token, 0));
     const uint64_t* credit = nullptr;
-    if (mine.source != me_ && spot.lap > 0) credit = worker_.slot(mine.source).flags + ring_.owner_flag(spot);
-    const uint64_t freed = stamp(worker_.epoch, spot.lap - 1);
-    const bool due = team_.lane() < count && mine.token >= 0;
-    const uint32_t partials = team_.ballot(due && mine.source != me_);
+    if (mine.source != me_ && ring_pos.phase > 0)
+      credit = ctx_.slot(mine.source).flags + ring_.owner_flag(ring_pos);
+    const uint64_t freed = sequence(ctx_.epoch, ring_pos.phase - 1);
+    const bool due = warp_.lane() < count && mine.token >= 0;
+    const uint32_t partials = warp_.ballot(due && mine.source != me_);
 
-    for (uint32_t left = kWithOwn ? team_.ballot(due) : partials; left != 0;) {
+    for (uint32_t left = kWithOwn ? warp_.ballot(due) : partials; left != 0;) {
       if ((left & partials) != 0) {
         const uint32_t ready =
-            left & partials & ~team_.ballot(credit != nullptr && team_.observe(credit) != freed);
-        team_.acquire();
-        if (ready != 0) send_partials(ready, mine, spot);
+            left & partials & ~warp_.ballot(credit != nullptr && warp_.load_flag(credit) != freed);
+        warp_.acquire();
+        if (ready != 0) send_partials(ready, mine, ring_pos);
         left &= ~ready;
         if (left == 0) break;
         flush();
       }
       const int lane = lowest_bit(left);
       if (!kWithOwn || (partials >> lane & 1) != 0) {
-        if (!worker_.await(team_.lane() == lane ? credit : nullptr, freed, mine.source)) return false;
+        if (!ctx_.await(warp_.lane() == lane ? credit : nullptr, freed, mine.source)) return false;
         continue;
       }
-      const auto nowhere = [](Choice) -> const std::byte* { return nullptr; };
-      if (!finish(team_.shuffle(mine.token, lane), lane, call_.biases, nowhere)) return false;
+      const auto nowhere = [](TopkEntry) -> const std::byte* { return nullptr; };
+      if (!finish(warp_.shuffle(mine.token, lane), lane, call_.biases, nowhere)) return false;
       left &= left - 1;
     }
     flush();
     return true;
   }
 
-  /// See `Terms::at`. Only a sum that is whole has the biases.
+  /// See `Operands::at`. Only a sum that is whole has the biases.
   template <class Remote>
   FERRY_WORK bool finish_alone(int32_t token, Remote remote) {
     if (!finish(token, 0, call_.passes_on() ? call_.biases : 0, remote)) return false;
@@ -111,155 +112,159 @@ class Combiner {
     return true;
   }
 
-  /// For the jobs in `lanes`. A lane's `place` has a record for each seat, in the window of `host`.
-  FERRY_WORK void write_partials(uint32_t lanes, const Job& mine, std::byte* place, int32_t host) {
-    terms.write_partials(mover_, lanes, mine, {place, static_cast<int32_t>(ring_.record_bytes), 0}, {});
-    if ((lanes >> team_.lane() & 1) != 0) {
-      worker_.count_link(host, terms.partials_of(mine) * call_.row_bytes + 8);
+  /// For the tasks in `lanes`. A lane's `ring_slot` has a record for each peer index, in the window of
+  /// `host`.
+  FERRY_WORK void write_partials(uint32_t lanes, const Task& mine, std::byte* ring_slot, int32_t host) {
+    operands.write_partials(reducer_, lanes, mine, {ring_slot, static_cast<int32_t>(ring_.record_bytes), 0},
+                            {});
+    if ((lanes >> warp_.lane() & 1) != 0) {
+      ctx_.count_link(host, operands.partials_of(mine) * call_.row_bytes + 8);
     }
     for (; call_.has_scalars && lanes != 0; lanes &= lanes - 1) {
-      const Job job = team_.shuffle(mine, lowest_bit(lanes));
-      std::byte* record = team_.shuffle(place, lowest_bit(lanes)) + job.seat * ring_.record_bytes;
-      send_scalars(job, at_offset<float>(record, call_.scalars_offset),
-                   team_.shuffle(host, lowest_bit(lanes)));
+      const Task task = warp_.shuffle(mine, lowest_bit(lanes));
+      std::byte* record = warp_.shuffle(ring_slot, lowest_bit(lanes)) + task.peer_index * ring_.record_bytes;
+      send_scalars(task, at_offset<float>(record, call_.scalars_offset),
+                   warp_.shuffle(host, lowest_bit(lanes)));
     }
   }
 
  private:
-  FERRY_WORK void defer(uint32_t lanes, uint64_t* flag, Ring::Spot spot) {
-    if ((lanes >> team_.lane() & 1) == 0) return;
+  FERRY_WORK void defer(uint32_t lanes, uint64_t* flag, Ring::Position ring_pos) {
+    if ((lanes >> warp_.lane() & 1) == 0) return;
     flag_ = flag;
-    lap_ = spot.lap;
+    phase_ = ring_pos.phase;
   }
 
   FERRY_WORK void flush() {
-    if (team_.ballot(flag_ != nullptr) == 0) return;
-    mover_.settle();
-    team_.release();
-    if (flag_ != nullptr) team_.signal(flag_, stamp(worker_.epoch, lap_));
+    if (warp_.ballot(flag_ != nullptr) == 0) return;
+    reducer_.flush();
+    warp_.release();
+    if (flag_ != nullptr) warp_.signal(flag_, sequence(ctx_.epoch, phase_));
     flag_ = nullptr;
   }
 
-  FERRY_WORK void send_partials(uint32_t lanes, const Job& mine, Ring::Spot spot) {
-    const bool sends = (lanes >> team_.lane() & 1) != 0;
+  FERRY_WORK void send_partials(uint32_t lanes, const Task& mine, Ring::Position ring_pos) {
+    const bool sends = (lanes >> warp_.lane() & 1) != 0;
     const int32_t source = sends ? mine.source : me_;
-    const Slot slot = worker_.slot(source);
-    write_partials(lanes, mine, slot.data + ring_.record_offset(spot, 0), source);
-    if (spot.lap > 0) worker_.count_link(source, 8);
-    defer(lanes, slot.flags + ring_.seat_flag(spot, mine.seat), spot);
+    const Slot slot = ctx_.slot(source);
+    write_partials(lanes, mine, slot.data + ring_.record_offset(ring_pos, 0), source);
+    if (ring_pos.phase > 0) ctx_.count_link(source, 8);
+    defer(lanes, slot.flags + ring_.peer_flag(ring_pos, mine.peer_index), ring_pos);
   }
 
-  FERRY_WORK int32_t columns() const { return shape_.columns_on(worker_.node.group_rank); }
+  FERRY_WORK int32_t columns() const { return shape_.columns_on(ctx_.node.group_rank); }
   FERRY_WORK float scalar(int64_t row, int32_t column) const {
     return call_.scalars_in[shape_.by_expert ? row : row * columns() + column];
   }
 
-  FERRY_WORK void send_scalars(const Job& job, float* scalars, int32_t host) {
-    const int32_t count = shape_.by_expert ? job.count : columns();
+  FERRY_WORK void send_scalars(const Task& task, float* scalars, int32_t host) {
+    const int32_t count = shape_.by_expert ? task.count : columns();
     // Across nodes, the source does not know which rows were dropped here.
-    if (job.source >= shape_.node_ranks) {
-      for_each(team_, shape_.most_columns(), [&](int32_t i) { scalars[i] = 0; });
-      team_.sync();
+    if (task.source >= shape_.node_ranks) {
+      for_each(warp_, shape_.max_columns(), [&](int32_t i) { scalars[i] = 0; });
+      warp_.sync();
     }
-    for (int32_t i = team_.lane(); i < count; i += Team::kLanes) {
-      const Target target = shape_.by_expert ? route_.target(job, i) : Target{job.first, i};
+    for (int32_t i = warp_.lane(); i < count; i += Warp::kLanes) {
+      const Target target = shape_.by_expert ? route_.target(task, i) : Target{task.first, i};
       scalars[target.column] = scalar(target.row, target.column);
-      worker_.count_link(host, sizeof(float));
+      ctx_.count_link(host, sizeof(float));
     }
   }
 
   /// With no flag it spares the acquire, which would empty the SM's cache.
   FERRY_WORK bool await(const uint64_t* flag, uint64_t value, int32_t peer) {
-    if (team_.ballot(flag != nullptr) == 0) return true;
-    if (team_.ballot(flag != nullptr && team_.observe(flag) != value) == 0) {
-      team_.acquire();
+    if (warp_.ballot(flag != nullptr) == 0) return true;
+    if (warp_.ballot(flag != nullptr && warp_.load_flag(flag) != value) == 0) {
+      warp_.acquire();
       return true;
     }
     flush();
-    return worker_.await(flag, value, peer);
+    return ctx_.await(flag, value, peer);
   }
 
-  FERRY_WORK bool await_term(const Awaited& awaited, Ring::Spot spot) {
-    terms.count_read(awaited);
-    return await(awaited.flag, stamp(worker_.epoch, spot.lap), awaited.rank);
+  FERRY_WORK bool await_operand(const Awaited& awaited, Ring::Position ring_pos) {
+    operands.count_read(awaited);
+    return await(awaited.flag, sequence(ctx_.epoch, ring_pos.phase), awaited.rank);
   }
 
   template <class Remote>
   FERRY_WORK bool finish(int32_t token, int32_t lane, int32_t biases, Remote remote) {
-    if (!terms.placements.receive()) return false;
+    if (!operands.row_offsets.receive()) return false;
     if (!know_ring_used_) find_ring_used();
-    const Ring::Spot spot = ring_.spot(token);
-    const Token choices = terms.token(token, spot);
-    const int32_t count = biases + terms.count(choices);
-    const auto term_at = [&](int32_t i) {
-      return i < biases ? Awaited{terms.bias(token, i)} : terms.at(choices, i - biases, remote);
+    const Ring::Position ring_pos = ring_.position_of(token);
+    const Token topk_entries = operands.token(token, ring_pos);
+    const int32_t count = biases + operands.count(topk_entries);
+    const auto operand_at = [&](int32_t i) {
+      return i < biases ? Awaited{operands.bias(token, i)} : operands.at(topk_entries, i - biases, remote);
     };
 
-    // From the back, so that each lane is left with its first term.
+    // From the back, so that each lane is left with its first operand.
     Awaited first;
     FERRY_ROLLED
-    for (int32_t base = greater(count - 1, 0) / Team::kLanes * Team::kLanes; base >= 0;
-         base -= Team::kLanes) {
-      first = term_at(base + team_.lane());
-      if (!await_term(first, spot)) return false;
+    for (int32_t base = max(count - 1, 0) / Warp::kLanes * Warp::kLanes; base >= 0; base -= Warp::kLanes) {
+      first = operand_at(base + warp_.lane());
+      if (!await_operand(first, ring_pos)) return false;
     }
-    mover_.template fan_in<Sum::kFinal>(
-        count, [&](int32_t i) { return i < Team::kLanes ? first.term : term_at(i).term; },
+    reducer_.template reduce<Sum::kFinal>(
+        count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
         call_.output + token * call_.row_bytes, {});
-    if (call_.has_scalars) receive_scalars(choices);
+    if (call_.has_scalars) receive_scalars(topk_entries);
 
-    if (!ring_used_ || token + ring_.places >= route_.tokens) return true;
+    if (!ring_used_ || token + ring_.depth >= route_.tokens) return true;
     // A token with no partial may finish before the one that had its place, and must not free it then.
-    uint64_t* freed = worker_.slot(me_).flags + ring_.owner_flag(spot);
-    if (spot.lap > 0 && team_.ballot(first.term.staged) == 0 &&
-        !await(freed, stamp(worker_.epoch, spot.lap - 1), me_)) {
+    uint64_t* freed = ctx_.slot(me_).flags + ring_.owner_flag(ring_pos);
+    if (ring_pos.phase > 0 && warp_.ballot(first.operand.in_ring) == 0 &&
+        !await(freed, sequence(ctx_.epoch, ring_pos.phase - 1), me_)) {
       return false;
     }
-    defer(1U << lane, freed, spot);
+    defer(1U << lane, freed, ring_pos);
     return true;
   }
 
   FERRY_WORK void find_ring_used() {
-    ring_used_ = worker_.any_rank([&](int32_t rank) {
-      return rank != me_ && terms.placements.of(rank).direct_offset == Placement::kStaged;
+    ring_used_ = ctx_.any_rank([&](int32_t rank) {
+      return rank != me_ && operands.row_offsets.of(rank).direct_offset == RowOffsets::kNotDirect;
     });
     know_ring_used_ = true;
   }
 
-  /// The scalars of the rank of a token's choice `index`, or for this rank those of that choice's row.
+  /// The scalars of the rank of a token's top-k entry `index`, or for this rank those of that top-k entry's
+  /// row.
   FERRY_WORK float scalar_from(const Token& token, int32_t index, int32_t column) const {
-    const Choice choice = token.choices[index];
-    const int32_t rank = shape_.rank_of(choice.expert);
-    if (rank == me_) return scalar(terms.placements.row_of(choice), column);
-    while (!terms.placements.leads(token.choices, index)) --index;
-    std::byte* record = worker_.slot(me_).data + ring_.record_offset(token.spot, shape_.seat(rank, index));
+    const TopkEntry topk_entry = token.topk_entries[index];
+    const int32_t rank = shape_.rank_of(topk_entry.expert);
+    if (rank == me_) return scalar(operands.row_offsets.row_of(topk_entry), column);
+    while (!operands.row_offsets.leads(token.topk_entries, index)) --index;
+    std::byte* record =
+        ctx_.slot(me_).data + ring_.record_offset(token.ring_pos, shape_.peer_index(rank, index));
     return at_offset<float>(record, call_.scalars_offset)[column];
   }
 
   FERRY_WORK void receive_scalars(const Token& token) {
-    float* out = call_.scalars_out + int64_t{token.index} * shape_.width;
-    for (int32_t column = team_.lane(); column < shape_.width; column += Team::kLanes) {
+    float* out = call_.scalars_out + int64_t{token.index} * shape_.num_topk;
+    for (int32_t column = warp_.lane(); column < shape_.num_topk; column += Warp::kLanes) {
       float sum = 0;
       FERRY_ROLLED
       for (int32_t i = 0; i < (call_.sums_scalars ? token.chosen : 0); ++i) {
-        if (terms.placements.leads(token.choices, i) && terms.placements.kept(token.choices[i])) {
+        if (operands.row_offsets.leads(token.topk_entries, i) &&
+            operands.row_offsets.kept(token.topk_entries[i])) {
           sum += scalar_from(token, i, column);
         }
       }
       out[column] = sum;
     }
-    team_.sync();
-    for (int32_t i = team_.lane(); i < (call_.sums_scalars ? 0 : token.chosen); i += Team::kLanes) {
-      const Choice choice = token.choices[i];
-      if (terms.placements.kept(choice)) {
-        out[choice.column] = scalar_from(token, i, shape_.local_column(choice));
+    warp_.sync();
+    for (int32_t i = warp_.lane(); i < (call_.sums_scalars ? 0 : token.chosen); i += Warp::kLanes) {
+      const TopkEntry topk_entry = token.topk_entries[i];
+      if (operands.row_offsets.kept(topk_entry)) {
+        out[topk_entry.column] = scalar_from(token, i, shape_.local_column(topk_entry));
       }
     }
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
-  Mover& mover_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  Reducer& reducer_;
   const CombineCall& call_;
   const RouteView& route_;
   const Shape& shape_;
@@ -271,7 +276,7 @@ class Combiner {
   bool know_ring_used_ = false;
   bool ring_used_ = false;
   uint64_t* flag_ = nullptr;  ///< This lane's deferred signal.
-  int32_t lap_ = 0;
+  int32_t phase_ = 0;
 };
 
 }  // namespace ferry

@@ -1,22 +1,21 @@
-// The `End` of workers that post their own writes. It keeps the credits and the counts that a proxy would,
-// for a team that also has a courier's four operations, each on the `Network::port`:
+// The `End` of warps that post their own writes. It keeps the credits and the counts that a proxy would,
+// for a warp that also has a GPU-initiated transport's four operations, each on the `Network::port`:
 //
 //   put(port, shipment)           collective: starts the write, and a signal that must not overtake it
 //   advance(port, rank, signal)   for one lane: starts a signal alone
 //   has_reached(port, signal)     for one lane, of its rank's word; if so, the write can be read
 //   settle(port, backlog)         collective, with a backlog in each lane: how many of its messages
-//                                 are delivered. It may wait for the NIC, but for no peer's workers
+//                                 are delivered. It may wait for the NIC, but for no peer's warps
 #pragma once
 
 #include "kernels/internode/proxy_endpoint.hpp"
 
 namespace ferry {
 
-template <class Team>
-class CourierEnd {
+template <class Warp>
+class GpuEndpoint {
  public:
-  FERRY_WORK explicit CourierEnd(Worker<Team>& worker)
-      : worker_(worker), team_(worker.team), net_(worker.node.net) {}
+  FERRY_WORK explicit GpuEndpoint(WarpContext<Warp>& ctx) : ctx_(ctx), warp_(ctx.warp), net_(ctx.node.net) {}
 
   FERRY_WORK void put(Peer peer, int32_t bytes) {
     state(peer.channel).due_bytes = bytes;
@@ -24,26 +23,26 @@ class CourierEnd {
   }
 
   FERRY_WORK void credit(Peer peer) {
-    CourierState& mine = state(peer.channel);
-    team_.advance(net_.port, mine.address.rank, Signal::credit(mine.address.channel, mine.freed++));
-    team_.add(&net_.harbour->totals.bytes, uint64_t{sizeof(Signal::count)});
+    GpuChannelState& mine = state(peer.channel);
+    warp_.advance(net_.port, mine.address.rank, Signal::credit(mine.address.channel, mine.freed++));
+    warp_.add(&net_.net_region->totals.bytes, uint64_t{sizeof(Signal::count)});
   }
 
   /// Nothing runs between kernels to post a message later, so this waits for the credits. Waiting here, and
   /// not before the packing, lets a dispatch pack its next chunk meanwhile. A send half never waits for its
   /// peer's halves: its inbox last held a message of a call that the peer has received.
   FERRY_WORK void send() {
-    team_.sync();
+    warp_.sync();
     FERRY_ROLLED
-    for (int32_t base = 0; base < net_.channels; base += Team::kLanes) {
-      const int32_t channel = base + team_.lane();
+    for (int32_t base = 0; base < net_.channels; base += Warp::kLanes) {
+      const int32_t channel = base + warp_.lane();
       bool due = channel < net_.channels && state(channel).due_bytes > 0;
-      for (Patience patience; team_.ballot(due) != 0;) {
+      for (Deadline deadline; warp_.ballot(due) != 0;) {
         const bool ready = due && has_credit(channel);
-        const uint32_t lanes = team_.ballot(ready);
+        const uint32_t lanes = warp_.ballot(ready);
         if (lanes != 0) {
-          ship(base, lanes);
-        } else if (!worker_.idle_for(patience, due ? state(channel).position : kNobody, Wait::kForNetwork)) {
+          post(base, lanes);
+        } else if (!ctx_.idle_for(deadline, due ? state(channel).position : kNobody, Wait::kForNetwork)) {
           return;
         }
         due = due && !ready;
@@ -51,94 +50,96 @@ class CourierEnd {
     }
   }
 
-  template <class GoalOf>
-  FERRY_WORK void fetch(News news, int32_t count, GoalOf goal_of) {
-    if (news == News::kArrivals) {
+  template <class TargetOf>
+  FERRY_WORK void fetch(ChannelEvent news, int32_t count, TargetOf target_of) {
+    if (news == ChannelEvent::kArrivals) {
       count_arrivals();
     } else {
       FERRY_ROLLED
-      for (int32_t base = 0; base < count; base += Team::kLanes) {
-        count_deliveries(base + team_.lane() < count ? goal_of(base + team_.lane()) : Goal{});
+      for (int32_t base = 0; base < count; base += Warp::kLanes) {
+        count_deliveries(base + warp_.lane() < count ? target_of(base + warp_.lane()) : ChannelTarget{});
       }
     }
-    team_.sync();
+    warp_.sync();
   }
 
   /// Apart, so that a wait for the NIC holds up no arrival.
-  FERRY_WORK uint64_t* lock(News news) const {
-    return news == News::kArrivals ? &net_.harbour->watched : &net_.harbour->settling;
+  FERRY_WORK uint64_t* lock(ChannelEvent news) const {
+    return news == ChannelEvent::kArrivals ? &net_.net_region->watched : &net_.net_region->flushing;
   }
 
-  /// The wire is in the device's memory, where all workers can read it.
-  FERRY_WORK const Head& head_in(Peer peer, uint64_t message) const {
-    return *at_offset<Head>(net_.wire, net_.layout.inbox(peer.channel, message));
+  /// The network buffer is in the device's memory, where all warps can read it.
+  FERRY_WORK const MessageHead& head_in(Peer peer, uint64_t message) const {
+    return *at_offset<MessageHead>(net_.net_buffer, net_.layout.inbox(peer.channel, message));
   }
 
  private:
-  FERRY_WORK CourierState& state(int32_t channel) const { return net_.states[channel].courier; }
+  FERRY_WORK GpuChannelState& state(int32_t channel) const { return net_.states[channel].gpu_transport; }
 
   FERRY_WORK bool has_credit(int32_t channel) {
     const uint64_t message = state(channel).posted;
-    return message < kInboxes || team_.has_reached(net_.port, Signal::credit(channel, message - kInboxes));
+    return message < kInboxes || warp_.has_reached(net_.port, Signal::credit(channel, message - kInboxes));
   }
 
   /// Posts the messages of the channels `base + lane`.
-  FERRY_WORK void ship(int32_t base, uint32_t lanes) {
+  FERRY_WORK void post(int32_t base, uint32_t lanes) {
     // The peer released its reads of the inbox before the credit, and the write must not start earlier.
-    team_.acquire();
+    warp_.acquire();
     for (uint32_t left = lanes; left != 0; left &= left - 1) {
       const int32_t channel = base + lowest_bit(left);
       const Address to = state(channel).address;
       const uint64_t message = state(channel).posted;
-      team_.put(net_.port, {to.rank, channel, net_.wire + net_.layout.outbox(channel, message),
-                            to.wire + net_.layout.inbox(to.channel, message), state(channel).due_bytes,
+      warp_.put(net_.port, {to.rank, channel, net_.net_buffer + net_.layout.outbox(channel, message),
+                            to.net_buffer + net_.layout.inbox(to.channel, message), state(channel).due_bytes,
                             Signal::arrival(to.channel, message)});
     }
-    // A worker that counts a message as posted must find it in the courier's queue when it settles.
-    team_.release();
-    if ((lanes >> team_.lane() & 1) == 0) return;
-    CourierState& mine = state(base + team_.lane());
-    team_.add(&net_.harbour->totals.bytes, mine.due_bytes + uint64_t{sizeof(Signal::count)});
-    // A bare envelope declines a quick call, and carries no more data than a credit.
-    if (mine.due_bytes != sizeof(Envelope)) team_.add(&net_.harbour->totals.data_writes, uint64_t{1});
-    team_.signal(&mine.posted, mine.posted + 1);
+    // A warp that counts a message as posted must find it in the GPU-initiated transport's queue when it
+    // settles.
+    warp_.release();
+    if ((lanes >> warp_.lane() & 1) == 0) return;
+    GpuChannelState& mine = state(base + warp_.lane());
+    warp_.add(&net_.net_region->totals.bytes, mine.due_bytes + uint64_t{sizeof(Signal::count)});
+    // A bare message header declines a low-latency call, and carries no more data than a credit.
+    if (mine.due_bytes != sizeof(MessageHeader)) warp_.add(&net_.net_region->totals.data_writes, uint64_t{1});
+    warp_.signal(&mine.posted, mine.posted + 1);
     mine.due_bytes = 0;
   }
 
-  /// On all channels, since other workers may wait for others.
+  /// On all channels, since other warps may wait for others.
   FERRY_WORK void count_arrivals() {
     FERRY_ROLLED
-    for (int32_t base = 0; base < net_.channels; base += Team::kLanes) {
-      const int32_t channel = lesser(base + team_.lane(), net_.channels - 1);
+    for (int32_t base = 0; base < net_.channels; base += Warp::kLanes) {
+      const int32_t channel = min(base + warp_.lane(), net_.channels - 1);
       uint64_t* arrived = &net_.states[channel].arrived;
-      const uint64_t next = team_.observe(arrived);
+      const uint64_t next = warp_.load_flag(arrived);
       const bool news =
-          channel == base + team_.lane() && team_.has_reached(net_.port, Signal::arrival(channel, next));
-      if (team_.ballot(news) == 0) continue;
-      // Fences are cumulative, so a worker that acquires the count sees what came with the signal.
-      team_.acquire();
-      team_.release();
-      if (news) team_.signal(arrived, next + 1);
+          channel == base + warp_.lane() && warp_.has_reached(net_.port, Signal::arrival(channel, next));
+      if (warp_.ballot(news) == 0) continue;
+      // Fences are cumulative, so a warp that acquires the count sees what came with the signal.
+      warp_.acquire();
+      warp_.release();
+      if (news) warp_.signal(arrived, next + 1);
     }
   }
 
-  FERRY_WORK void count_deliveries(Goal goal) {
-    ChannelState& seen = net_.states[goal.channel];
-    const uint64_t before = team_.observe(&seen.delivered);
-    const uint64_t posted = team_.observe(&seen.courier.posted);
-    const uint64_t wanted = lesser(goal.count, posted);
-    if (team_.ballot(before < wanted) == 0) return;
-    // Pairs with the release in `ship`.
-    team_.acquire();
+  FERRY_WORK void count_deliveries(ChannelTarget target) {
+    ChannelState& seen = net_.states[target.channel];
+    const uint64_t before = warp_.load_flag(&seen.delivered);
+    const uint64_t posted = warp_.load_flag(&seen.gpu_transport.posted);
+    const uint64_t wanted = min(target.count, posted);
+    if (warp_.ballot(before < wanted) == 0) return;
+    // Pairs with the release in `post`.
+    warp_.acquire();
     const uint64_t delivered =
-        team_.settle(net_.port, {seen.courier.address.rank, goal.channel, before, wanted, posted});
-    // The workers that acquire the count overwrite an outbox, which the courier has read by now.
-    team_.release();
-    if (before < wanted) team_.signal(&seen.delivered, delivered);
+        warp_.flush(net_.port, {seen.gpu_transport.address.rank, target.channel, before, wanted, posted});
+    // The warps that acquire the count overwrite an outbox, which the GPU-initiated transport has read by
+    // now.
+    warp_.release();
+    if (before < wanted) warp_.signal(&seen.delivered, delivered);
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
   const Network& net_;
 };
 

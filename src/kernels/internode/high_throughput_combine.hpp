@@ -1,61 +1,61 @@
 // Moving the rows of a combine across nodes. A round is a slice of a chunk of every source's tokens, so that
-// a berth needs room for only a few rounds of partials. In it a rank
+// a staging area needs room for only a few rounds of partials. In it a rank
 //
 //   finishes its own tokens of a lag back, which leaves its node's sum in the output;
-//   sends this round's partials, a stranger's to its berth;
-//   sums its guests' partials of a lag back into their messages;
+//   sends this round's partials, a remote rank's to its staging area;
+//   sums its remote sources' partials of a lag back into their messages;
 //   merges the other nodes' sums into its output, a few chunks back.
 //
 // Nodes slice chunks differently, but a merge waits only for a chunk that every node sent earlier.
 //
-// Some summations have no level for nodes. A relay then passes its guests' partials on, and a token is
-// finished when it would have been merged.
+// Some summations have no level for nodes. A relay then passes its remote sources' partials on, and a token
+// is finished when it would have been merged.
 #pragma once
 
-#include "kernels/internode/channels.hpp"
 #include "kernels/high_throughput/combine.hpp"
+#include "kernels/internode/channels.hpp"
 #include "kernels/internode/rounds.hpp"
 
 namespace ferry {
 
-template <class Team, class Mover>
+template <class Warp, class Reducer>
 class CombineRelay {
  public:
-  FERRY_WORK CombineRelay(Worker<Team>& worker, Mover& mover, const CombineCall& call, Pace pace)
-      : worker_(worker),
-        team_(worker.team),
-        mover_(mover),
+  FERRY_WORK CombineRelay(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call, Tuning tuning)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        reducer_(reducer),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
         message_(call.message),
         slices_(ceil_div(call.message.chunks.tokens, call.slice_tokens)),
-        batch_(pace.batch),
-        local_(worker, mover, call, pace),
-        channels_(worker, call.route, call.message.chunks),
-        rounds_(worker) {}
+        batch_(tuning.batch),
+        local_(ctx, reducer, call, tuning),
+        channels_(ctx, call.route, call.message.chunks),
+        rounds_(ctx) {}
 
   FERRY_WORK void run() {
-    if (!local_.start() || !worker_.meet()) return;
+    if (!local_.start() || !ctx_.wait_for_headers()) return;
     const int32_t last = last_slice();
-    JobCursor<Team> cursor(worker_, route_.totals->jobs, batch_);
-    const auto job_at = [&](int64_t item) { return team_.load(route_.jobs + item); };
+    TaskCursor<Warp> cursor(ctx_, route_.totals->tasks, batch_);
+    const auto task_at = [&](int64_t item) { return warp_.load(route_.tasks + item); };
 
     for (int32_t round = 0; round < rounds(); ++round) {
       const int32_t summed = round - kRoundLag;
       const int32_t merged = round - merge_lag();
       if (!rounds_.open(round) || !finish(call_.passes_on() ? merged : summed) ||
-          !cursor.advance(start_of(round + 1), job_at,
-                          [&](const Job& job, bool due) { return send_partials(job, due); }) ||
-          !sum_for_guests(summed) ||
+          !cursor.advance(start_of(round + 1), task_at,
+                          [&](const Task& task, bool due) { return send_partials(task, due); }) ||
+          !sum_for_remote_sources(summed) ||
           (merged >= 0 && !merge(merged / slices_, start_of(merged), start_of(merged + 1)))) {
         return;
       }
-      mover_.settle();
+      reducer_.flush();
       rounds_.close(round, [&] {
         if (merged >= 0 && ends_chunk(merged)) channels_.credit(channels_.relays(), merged / slices_);
         if (summed == last || (summed >= 0 && summed < last && ends_chunk(summed))) {
-          channels_.put_rows(channels_.guests(), summed / slices_, message_);
+          channels_.put_rows(channels_.remote_sources(), summed / slices_, message_);
         }
       });
     }
@@ -63,18 +63,18 @@ class CombineRelay {
     // What is left to merge fits the inboxes, so it needs no more rounds.
     if (!rounds_.open(rounds(), 1)) return;
     for (int32_t chunk = first_unmerged() / slices_; chunk <= last / slices_; ++chunk) {
-      const int32_t begin = start_of(greater(first_unmerged(), chunk * slices_));
+      const int32_t begin = start_of(max(first_unmerged(), chunk * slices_));
       if (!merge(chunk, begin, start_of((chunk + 1) * slices_))) return;
     }
   }
 
-  /// For the last worker.
+  /// For the last warp.
   FERRY_WORK void complete() {
     for (int32_t chunk = first_unmerged() / slices_; chunk <= last_slice() / slices_; ++chunk) {
       channels_.credit(channels_.relays(), chunk);
     }
     channels_.end_step();
-    if (channels_.await_delivery(channels_.guests())) channels_.await_delivery(channels_.relays());
+    if (channels_.await_delivery(channels_.remote_sources())) channels_.await_delivery(channels_.relays());
   }
 
  private:
@@ -83,7 +83,7 @@ class CombineRelay {
   FERRY_WORK int32_t rounds() const {
     return last_slice() + 1 + (call_.passes_on() ? merge_lag() : kRoundLag);
   }
-  FERRY_WORK int32_t first_unmerged() const { return greater(0, rounds() - merge_lag()); }
+  FERRY_WORK int32_t first_unmerged() const { return max(0, rounds() - merge_lag()); }
   FERRY_WORK bool ends_chunk(int32_t slice) const { return slice % slices_ == slices_ - 1; }
   FERRY_WORK int32_t start_of(int32_t slice) const {
     return slice / slices_ * message_.chunks.tokens + slice % slices_ * call_.slice_tokens;
@@ -91,25 +91,26 @@ class CombineRelay {
   FERRY_WORK int32_t slice_of(int32_t token) const {
     return token / message_.chunks.tokens * slices_ + token % message_.chunks.tokens / call_.slice_tokens;
   }
-  FERRY_WORK int32_t last_slice() const { return slice_of(greater(route_.totals->most_tokens - 1, 0)); }
+  FERRY_WORK int32_t last_slice() const { return slice_of(max(route_.totals->max_tokens - 1, 0)); }
 
-  /// A token's seats in its berth. The flag of a taken seat also says where its partial stands in the sum.
-  struct Place {
-    static constexpr uint64_t kStandings = kMaxTopk;
+  /// A token's peer indices in its staging area. The flag of a taken peer index also says where its partial
+  /// stands in the sum.
+  struct StagingSlot {
+    static constexpr uint64_t kOrders = kMaxTopk;
 
     uint64_t* flags;
     std::byte* records;
-    uint64_t stamp;
+    uint64_t sequence;
 
-    FERRY_WORK uint64_t flag_for(int32_t standing) const { return stamp * kStandings + standing; }
-    FERRY_WORK bool taken(int32_t seat) const { return flags[seat] - flag_for(0) < kStandings; }
+    FERRY_WORK uint64_t flag_for(int32_t order) const { return sequence * kOrders + order; }
+    FERRY_WORK bool taken(int32_t peer_index) const { return flags[peer_index] - flag_for(0) < kOrders; }
   };
-  FERRY_WORK Place place_of(int32_t source, int32_t token) const {
+  FERRY_WORK StagingSlot ring_slot_of(int32_t source, int32_t token) const {
     const int32_t slice = slice_of(token);
-    const int64_t place = slice % kRoundsHeld * call_.slice_tokens + token - start_of(slice);
-    const Berth berth = worker_.berth(source);
-    return {berth.flags + place * call_.ring.seats, berth.data + place * call_.ring.place_bytes,
-            stamp(worker_.epoch, slice)};
+    const int64_t ring_slot = slice % kRoundsHeld * call_.slice_tokens + token - start_of(slice);
+    const RecvStaging staging = ctx_.staging(source);
+    return {staging.flags + ring_slot * call_.ring.num_peers,
+            staging.data + ring_slot * call_.ring.slot_bytes, sequence(ctx_.epoch, slice)};
   }
 
   FERRY_WORK bool finish(int32_t slice) {
@@ -118,91 +119,96 @@ class CombineRelay {
     if (call_.passes_on() && slice % slices_ == 0 && !channels_.await_inboxes(channels_.relays(), chunk)) {
       return false;
     }
-    const int32_t end = lesser(start_of(slice + 1), route_.tokens);
-    // From the other end, so that the workers with no guest's token to sum get these.
-    for (int32_t token = start_of(slice) + team_.workers() - 1 - rounds_.first_duty(); token < end;
-         token += team_.workers()) {
+    const int32_t end = min(start_of(slice + 1), route_.tokens);
+    // From the other end, so that the warps with no remote source's token to sum get these.
+    for (int32_t token = start_of(slice) + warp_.num_warps() - 1 - rounds_.first_work_item(); token < end;
+         token += warp_.num_warps()) {
       int32_t suspect = kNobody;
-      const auto remote = [&](Choice choice) {
-        return sum_from(node_of(choice), chunk, token, suspect, choice.column);
+      const auto remote = [&](TopkEntry topk_entry) {
+        return sum_from(node_of(topk_entry), chunk, token, suspect, topk_entry.column);
       };
-      if (!local_.finish_alone(token, remote) || !worker_.trust(suspect)) return false;
+      if (!local_.finish_alone(token, remote) || !ctx_.fail_if_any(suspect)) return false;
     }
     return true;
   }
 
-  FERRY_WORK bool send_partials(Job mine, bool due) {
-    const bool stranger = due && mine.source >= shape_.node_ranks;
-    if (const uint32_t lanes = team_.ballot(stranger); lanes != 0) {
-      if (stranger && call_.passes_on()) mine.seat = static_cast<uint8_t>(route_.last_column(mine));
-      const Place place = stranger ? place_of(mine.source, mine.token) : Place{};
-      local_.write_partials(lanes, mine, place.records,
-                            stranger ? worker_.cluster().strangers[mine.source].host : 0);
+  FERRY_WORK bool send_partials(Task mine, bool due) {
+    const bool remote_rank = due && mine.source >= shape_.node_ranks;
+    if (const uint32_t lanes = warp_.ballot(remote_rank); lanes != 0) {
+      if (remote_rank && call_.passes_on()) mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
+      const StagingSlot ring_slot = remote_rank ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
+      local_.write_partials(lanes, mine, ring_slot.records,
+                            remote_rank ? ctx_.cluster().remote_ranks[mine.source].relay : 0);
       // The close of the round publishes both the flags and the rows.
       FERRY_ROLLED
-      for (int32_t i = 0; i < (stranger ? local_.terms.partials_of(mine) : 0); ++i) {
-        const int32_t seat = call_.passes_on() ? local_.terms.column_of(mine, i) : mine.seat;
-        place.flags[seat] = place.flag_for(by_column() ? route_.last_column(mine) : 0);
+      for (int32_t i = 0; i < (remote_rank ? local_.operands.partials_of(mine) : 0); ++i) {
+        const int32_t peer_index = call_.passes_on() ? local_.operands.column_of(mine, i) : mine.peer_index;
+        ring_slot.flags[peer_index] = ring_slot.flag_for(by_column() ? route_.last_column(mine) : 0);
       }
-      team_.sync();
+      warp_.sync();
     }
-    if (!due || stranger || mine.source == Job::kHole || mine.source == worker_.node.rank ||
+    if (!due || remote_rank || mine.source == Task::kHole || mine.source == ctx_.node.rank ||
         local_.direct()) {
       mine.token = -1;
     }
-    return team_.ballot(mine.token >= 0) == 0 || local_.template run_batch<false>(mine, batch_);
+    return warp_.ballot(mine.token >= 0) == 0 || local_.template run_batch<false>(mine, batch_);
   }
 
-  FERRY_WORK bool sum_for_guests(int32_t slice) {
+  FERRY_WORK bool sum_for_remote_sources(int32_t slice) {
     if (slice < 0) return true;
-    const Side guests = channels_.guests();
+    const PeerSet remote_sources = channels_.remote_sources();
     const int32_t chunk = slice / slices_;
-    if (slice % slices_ == 0 && !channels_.await_outboxes(guests, chunk)) return false;
-    const int32_t duties = guests.count * (start_of(slice + 1) - start_of(slice));
-    for (int32_t duty = rounds_.first_duty(); duty < duties; duty += team_.workers()) {
-      const int32_t token = start_of(slice) + duty / guests.count;
-      const int32_t batch = guests.batch(duty % guests.count);
-      if (token < batch) sum_for_guest(guests.peers[duty % guests.count], chunk, token, batch);
+    if (slice % slices_ == 0 && !channels_.await_outboxes(remote_sources, chunk)) return false;
+    const int32_t work_items = remote_sources.count * (start_of(slice + 1) - start_of(slice));
+    for (int32_t work_item = rounds_.first_work_item(); work_item < work_items;
+         work_item += warp_.num_warps()) {
+      const int32_t token = start_of(slice) + work_item / remote_sources.count;
+      const int32_t batch = remote_sources.batch(work_item % remote_sources.count);
+      if (token < batch)
+        sum_for_remote_source(remote_sources.peers[work_item % remote_sources.count], chunk, token, batch);
     }
     return true;
   }
 
-  FERRY_WORK void sum_for_guest(Peer guest, int32_t chunk, int32_t token, int32_t batch) {
-    const Place place = place_of(guest.position, token);
-    const auto partial = [&](int32_t seat) {
-      return seat >= 0 && place.taken(seat) ? place.records + seat * call_.ring.record_bytes : nullptr;
+  FERRY_WORK void sum_for_remote_source(Peer remote_source, int32_t chunk, int32_t token, int32_t batch) {
+    const StagingSlot ring_slot = ring_slot_of(remote_source.position, token);
+    const auto partial = [&](int32_t peer_index) {
+      return peer_index >= 0 && ring_slot.taken(peer_index)
+                 ? ring_slot.records + peer_index * call_.ring.record_bytes
+                 : nullptr;
     };
     int32_t taken = 0;
-    for_each(team_, call_.ring.seats, [&](int32_t seat) { taken += place.taken(seat) ? 1 : 0; });
-    const int32_t records = lesser(total(team_, taken), call_.passes_on() ? shape_.width : 1);
-    const int32_t first =
-        team_.shuffle(records > 0 && team_.lane() == 0 ? channels_.reserve(guest, chunk, records) : 0, 0);
-    if (team_.lane() == 0) {
-      channels_.head_out(guest, chunk).indices[token - chunk * message_.chunks.tokens] =
-          records > 0 ? static_cast<uint16_t>(first) : RowMessage::kAbsent;
+    for_each(warp_, call_.ring.num_peers,
+             [&](int32_t peer_index) { taken += ring_slot.taken(peer_index) ? 1 : 0; });
+    const int32_t records = min(total(warp_, taken), call_.passes_on() ? shape_.num_topk : 1);
+    const int32_t first = warp_.shuffle(
+        records > 0 && warp_.lane() == 0 ? channels_.reserve(remote_source, chunk, records) : 0, 0);
+    if (warp_.lane() == 0) {
+      channels_.head_out(remote_source, chunk).indices[token - chunk * message_.chunks.tokens] =
+          records > 0 ? static_cast<uint16_t>(first) : RowMessage::kNoRecord;
     }
     if (records == 0) return;
 
-    std::byte* sum =
-        channels_.outbox(guest, chunk) + message_.offset_of(message_.chunks.length(batch, chunk), first);
+    std::byte* sum = channels_.outbox(remote_source, chunk) +
+                     message_.offset_of(message_.chunks.length(batch, chunk), first);
     ColumnSet passed{};
     FERRY_ROLLED
     for (int32_t record = 0, next = 0; record < records; ++record, ++next) {
-      while (call_.passes_on() && !place.taken(next)) ++next;
+      while (call_.passes_on() && !ring_slot.taken(next)) ++next;
       passed.add(next);
-      mover_.template fan_in<Sum::kFinal>(
-          call_.passes_on() ? 1 : (by_column() ? shape_.width : call_.ring.seats),
+      reducer_.template reduce<Sum::kFinal>(
+          call_.passes_on() ? 1 : (by_column() ? shape_.num_topk : call_.ring.num_peers),
           [&](int32_t i) {
-            std::byte* row = partial(by_column() ? seat_of_column(place, i) : next + i);
-            return Term{row, 1.0F, i, row != nullptr};
+            std::byte* row = partial(by_column() ? peer_of_column(ring_slot, i) : next + i);
+            return Operand{row, 1.0F, i, row != nullptr};
           },
           sum + record * message_.record_bytes, {});
     }
-    if (call_.passes_on() && team_.lane() == 0) {
-      team_.store(at_offset<ColumnSet>(sum, call_.scalars_offset), passed);
+    if (call_.passes_on() && warp_.lane() == 0) {
+      warp_.store(at_offset<ColumnSet>(sum, call_.scalars_offset), passed);
     }
-    const int32_t columns = shape_.most_columns();
-    for_each(team_, call_.has_scalars ? call_.ring.seats * columns : 0, [&](int32_t i) {
+    const int32_t columns = shape_.max_columns();
+    for_each(warp_, call_.has_scalars ? call_.ring.num_peers * columns : 0, [&](int32_t i) {
       std::byte* from = partial(i / columns);
       at_offset<float>(sum, call_.scalars_offset)[i] =
           from != nullptr ? at_offset<float>(from, call_.scalars_offset)[i % columns] : 0;
@@ -210,34 +216,34 @@ class CombineRelay {
   }
 
   /// Of the partial whose last column this is, or -1.
-  FERRY_WORK int32_t seat_of_column(const Place& place, int32_t column) const {
+  FERRY_WORK int32_t peer_of_column(const StagingSlot& ring_slot, int32_t column) const {
     int32_t found = -1;
     FERRY_ROLLED
-    for (int32_t seat = 0; seat < call_.ring.seats; ++seat) {
-      if (place.flags[seat] == place.flag_for(column)) found = seat;
+    for (int32_t peer_index = 0; peer_index < call_.ring.num_peers; ++peer_index) {
+      if (ring_slot.flags[peer_index] == ring_slot.flag_for(column)) found = peer_index;
     }
     return found;
   }
 
   /// Among the other nodes, or -1 for this one.
-  FERRY_WORK int32_t node_of(Choice choice) const {
-    const int32_t rank = shape_.rank_of(choice.expert);
-    return rank < shape_.node_ranks ? -1 : worker_.cluster().strangers[rank].node;
+  FERRY_WORK int32_t node_of(TopkEntry topk_entry) const {
+    const int32_t rank = shape_.rank_of(topk_entry.expert);
+    return rank < shape_.node_ranks ? -1 : ctx_.cluster().remote_ranks[rank].node;
   }
 
   /// The sum that another node sent for a token, or the partial of a `column` that it passed on. Null if
   /// none.
   FERRY_WORK std::byte* sum_from(int32_t node, int32_t chunk, int32_t token, int32_t& suspect,
                                  int32_t column = -1) const {
-    const Peer relay = worker_.cluster().relays[node];
+    const Peer relay = ctx_.cluster().relays[node];
     std::byte* message = channels_.inbox(relay, chunk);
     const int32_t length = message_.chunks.length(route_.tokens, chunk);
-    const int32_t records = column >= 0 ? length * shape_.width : length;
+    const int32_t records = column >= 0 ? length * shape_.num_topk : length;
     int32_t record = channels_.head_in(relay, chunk).indices[token - chunk * message_.chunks.tokens];
     if (column >= 0 && record < records) {
-      record = local_.terms.record_of_column(message, length, record, column);
+      record = local_.operands.record_of_column(message, length, record, column);
     }
-    if (record >= records && record != RowMessage::kAbsent) suspect = relay.position;
+    if (record >= records && record != RowMessage::kNoRecord) suspect = relay.position;
     return record < records ? message + message_.offset_of(length, record) : nullptr;
   }
 
@@ -245,98 +251,99 @@ class CombineRelay {
 
   /// The node whose sum has this position in a token's: see `node_of`.
   FERRY_WORK int32_t node_at(int32_t token, int32_t position) const {
-    const int32_t before = worker_.node.net.nodes_before;
+    const int32_t before = ctx_.node.net.nodes_before;
     if (!by_column()) return position == before ? -1 : position - (position > before ? 1 : 0);
-    const Choice* choices = route_.choices_of(token);
+    const TopkEntry* topk_entries = route_.topk_entries_of(token);
     const int32_t chosen = route_.chosen_anywhere[token];
-    const int32_t index = Terms<Team>::index_of_column(choices, chosen, position);
+    const int32_t index = Operands<Warp>::index_of_column(topk_entries, chosen, position);
     if (index < 0) return kNoNode;
     bool last = true;
     FERRY_ROLLED
     for (int32_t i = 0; i < chosen; ++i) {
-      last = last && (choices[i].column <= position || node_of(choices[i]) != node_of(choices[index]));
+      last = last &&
+             (topk_entries[i].column <= position || node_of(topk_entries[i]) != node_of(topk_entries[index]));
     }
-    return last ? node_of(choices[index]) : kNoNode;
+    return last ? node_of(topk_entries[index]) : kNoNode;
   }
 
   FERRY_WORK bool merge(int32_t chunk, int32_t begin, int32_t end) {
-    const Side relays = channels_.relays();
+    const PeerSet relays = channels_.relays();
     if (call_.passes_on() || !channels_.has(relays, 0, chunk)) return true;
     if (begin == chunk * message_.chunks.tokens && !channels_.await_inboxes(relays, chunk)) return false;
-    const int32_t workers = team_.workers();
-    for (int32_t token = begin + (rounds_.first_duty() + workers / 2) % workers;
-         token < lesser(end, route_.tokens); token += workers) {
+    const int32_t workers = warp_.num_warps();
+    for (int32_t token = begin + (rounds_.first_work_item() + workers / 2) % workers;
+         token < min(end, route_.tokens); token += workers) {
       if (call_.biases == 0 && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
       int32_t suspect = kNobody;
       std::byte* output = call_.output + token * call_.row_bytes;
-      // In place: a mover reads each piece of its terms before it writes that piece.
-      mover_.template fan_in<Sum::kFinal>(
-          call_.biases + (by_column() ? shape_.width : relays.count + 1),
+      // In place: a mover reads each piece of its operands before it writes that piece.
+      reducer_.template reduce<Sum::kFinal>(
+          call_.biases + (by_column() ? shape_.num_topk : relays.count + 1),
           [&](int32_t i) {
-            if (i < call_.biases) return local_.terms.bias(token, i);
+            if (i < call_.biases) return local_.operands.bias(token, i);
             const int32_t node = node_at(token, i - call_.biases);
-            if (node >= 0) return Term{sum_from(node, chunk, token, suspect), 1.0F, i - call_.biases};
-            return Term{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
-                        i - call_.biases};
+            if (node >= 0) return Operand{sum_from(node, chunk, token, suspect), 1.0F, i - call_.biases};
+            return Operand{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
+                           i - call_.biases};
           },
           output, {});
-      if (!worker_.trust(suspect)) return false;
+      if (!ctx_.fail_if_any(suspect)) return false;
       if (call_.has_scalars) call_.sums_scalars ? add_scalars(chunk, token) : merge_scalars(chunk, token);
     }
     return true;
   }
 
   FERRY_WORK void add_scalars(int32_t chunk, int32_t token) {
-    for_each(team_, shape_.width, [&](int32_t column) {
-      float& out = call_.scalars_out[int64_t{token} * shape_.width + column];
+    for_each(warp_, shape_.num_topk, [&](int32_t column) {
+      float& out = call_.scalars_out[int64_t{token} * shape_.num_topk + column];
       FERRY_ROLLED
-      for (int32_t node = 0; node < worker_.node.net.relays; ++node) {
+      for (int32_t node = 0; node < ctx_.node.net.relays; ++node) {
         int32_t checked = kNobody;
         std::byte* sum = sum_from(node, chunk, token, checked);
-        const int32_t seats =
-            sum != nullptr ? lesser<int32_t>(worker_.cluster().relays[node].node_ranks, shape_.width) : 0;
+        const int32_t num_peers =
+            sum != nullptr ? min<int32_t>(ctx_.cluster().relays[node].node_ranks, shape_.num_topk) : 0;
         FERRY_ROLLED
-        for (int32_t seat = 0; seat < seats; ++seat) {
-          out += at_offset<float>(sum, call_.scalars_offset)[seat * shape_.width + column];
+        for (int32_t peer_index = 0; peer_index < num_peers; ++peer_index) {
+          out += at_offset<float>(sum, call_.scalars_offset)[peer_index * shape_.num_topk + column];
         }
       }
     });
   }
 
   FERRY_WORK void merge_scalars(int32_t chunk, int32_t token) {
-    const Choice* choices = route_.choices_of(token);
+    const TopkEntry* topk_entries = route_.topk_entries_of(token);
     const int32_t local = route_.chosen[token];
-    for_each(team_, route_.chosen_anywhere[token] - local, [&](int32_t i) {
-      const Choice choice = choices[local + i];
-      const int32_t rank = shape_.rank_of(choice.expert);
-      const int32_t node = worker_.cluster().strangers[rank].node;
-      const Peer relay = worker_.cluster().relays[node];
+    for_each(warp_, route_.chosen_anywhere[token] - local, [&](int32_t i) {
+      const TopkEntry topk_entry = topk_entries[local + i];
+      const int32_t rank = shape_.rank_of(topk_entry.expert);
+      const int32_t node = ctx_.cluster().remote_ranks[rank].node;
+      const Peer relay = ctx_.cluster().relays[node];
       int32_t checked = kNobody;
       std::byte* sum = sum_from(node, chunk, token, checked);
       if (sum == nullptr) return;
-      int32_t lower = 0;  // Choices on that node's lower ranks.
+      int32_t lower = 0;  // Top-k entries on that node's lower ranks.
       for (int32_t other = local; other < local + i; ++other) {
-        const int32_t theirs = shape_.rank_of(choices[other].expert);
+        const int32_t theirs = shape_.rank_of(topk_entries[other].expert);
         lower += theirs >= relay.node_first && theirs < rank;
       }
-      const int32_t seat = shape_.seat_among(relay.node_ranks, rank - relay.node_first, lower);
-      call_.scalars_out[int64_t{token} * shape_.width + choice.column] = at_offset<float>(
-          sum, call_.scalars_offset)[seat * shape_.most_columns() + shape_.local_column(choice)];
+      const int32_t peer_index = shape_.peer_index_among(relay.node_ranks, rank - relay.node_first, lower);
+      call_.scalars_out[int64_t{token} * shape_.num_topk + topk_entry.column] = at_offset<float>(
+          sum, call_.scalars_offset)[peer_index * shape_.max_columns() + shape_.local_column(topk_entry)];
     });
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
-  Mover& mover_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  Reducer& reducer_;
   const CombineCall& call_;
   const RouteView& route_;
   const Shape& shape_;
   const RowMessage& message_;
   const int32_t slices_;  ///< In a chunk.
   const int32_t batch_;
-  Combiner<Team, Mover> local_;
-  Channels<Team> channels_;
-  Rounds<Team> rounds_;
+  Combiner<Warp, Reducer> local_;
+  Channels<Warp> channels_;
+  Rounds<Warp> rounds_;
 };
 
 }  // namespace ferry

@@ -1,63 +1,64 @@
 // Moving the rows of a dispatch across nodes. A round is a chunk of every source's tokens. In it a rank
 //
 //   packs a later chunk of its own tokens, once for each node that takes them;
-//   runs this chunk's jobs, where a stranger's token is gathered from its relay's window;
-//   lands its guests' chunk of a lag ahead: it notes where each row is, after one copy if it is in host
-//   memory.
+//   runs this chunk's tasks, where a remote rank's token is gathered from its relay's window;
+//   lands its remote sources' chunk of a lag ahead: it notes where each row is, after one copy if it is in
+//   host memory.
 //
 // Each wait is for an earlier round, here or on another node, so the earliest round can always end.
 #pragma once
 
-#include "kernels/internode/channels.hpp"
 #include "kernels/high_throughput/dispatch.hpp"
+#include "kernels/internode/channels.hpp"
 #include "kernels/internode/rounds.hpp"
 
 namespace ferry {
 
-template <class Team, class Mover>
+template <class Warp, class Scatter>
 class DispatchRelay {
  public:
-  FERRY_WORK DispatchRelay(Worker<Team>& worker, Mover& mover, const DispatchCall& call, Pace pace)
-      : worker_(worker),
-        team_(worker.team),
-        mover_(mover),
+  FERRY_WORK DispatchRelay(WarpContext<Warp>& ctx, Scatter& scatter, const DispatchCall& call, Tuning tuning)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        scatter_(scatter),
         call_(call),
         route_(call.plan.route),
         message_(call.message),
-        batch_(pace.batch),
-        local_(worker, mover, call, pace),
-        channels_(worker, call.plan.route, call.message.chunks),
-        rounds_(worker) {}
+        batch_(tuning.batch),
+        local_(ctx, scatter, call, tuning),
+        channels_(ctx, call.plan.route, call.message.chunks),
+        rounds_(ctx) {}
 
   FERRY_WORK void run() {
     if (!local_.start()) return;
-    JobCursor<Team> cursor(worker_, local_.items(), batch_);
-    const auto job_at = [&](int64_t item) { return local_.job_at(item); };
+    TaskCursor<Warp> cursor(ctx_, local_.items(), batch_);
+    const auto task_at = [&](int64_t item) { return local_.task_at(item); };
 
     for (int32_t round = 0; round < chunks() + kPackAhead; ++round) {
       const int32_t chunk = round - kPackAhead;
-      if ((round > 0 && !worker_.meet()) || !rounds_.open(round) || !pack(round)) return;
+      if ((round > 0 && !ctx_.wait_for_headers()) || !rounds_.open(round) || !pack(round)) return;
       // The first chunk is on its way before any other work.
-      if (round > 0 && !cursor.advance(greater(chunk + 1, 0) * message_.chunks.tokens, job_at,
-                                       [&](const Job& job, bool due) { return gather(job, due); })) {
+      if (round > 0 && !cursor.advance(max(chunk + 1, 0) * message_.chunks.tokens, task_at,
+                                       [&](const Task& task, bool due) { return gather(task, due); })) {
         return;
       }
-      if (!land(chunk + kRoundLag)) return;
-      mover_.drain();
+      if (!unpack(chunk + kRoundLag)) return;
+      scatter_.drain();
       rounds_.close(round, [&] {
         // First, so that it does not queue behind the message.
-        channels_.credit(channels_.guests(), chunk - kRoundLag);
+        channels_.credit(channels_.remote_sources(), chunk - kRoundLag);
         channels_.put_rows(channels_.relays(), round, message_);
       });
     }
     local_.zero_gaps();
   }
 
-  /// For the last worker, once the whole node is done.
-  FERRY_WORK static void complete(Worker<Team>& worker, const DispatchCall& call) {
-    Channels<Team> channels(worker, call.plan.route, call.message.chunks);
-    const int32_t chunks = call.message.chunks.count(call.plan.route.totals->most_tokens);
-    for (int32_t back = kRoundLag; back > 0; --back) channels.credit(channels.guests(), chunks - back);
+  /// For the last warp, once the whole node is done.
+  FERRY_WORK static void complete(WarpContext<Warp>& ctx, const DispatchCall& call) {
+    Channels<Warp> channels(ctx, call.plan.route, call.message.chunks);
+    const int32_t chunks = call.message.chunks.count(call.plan.route.totals->max_tokens);
+    for (int32_t back = kRoundLag; back > 0; --back)
+      channels.credit(channels.remote_sources(), chunks - back);
     channels.end_step();
     channels.await_delivery(channels.relays());
   }
@@ -65,34 +66,37 @@ class DispatchRelay {
  private:
   struct Copy {
     const std::byte* record = nullptr;
-    std::byte* stage = nullptr;
+    std::byte* record_out = nullptr;
     int32_t token = 0;
   };
 
-  FERRY_WORK int32_t chunks() const { return message_.chunks.count(route_.totals->most_tokens); }
-  FERRY_WORK int32_t place_of(int32_t token) const { return token % (kRoundsHeld * message_.chunks.tokens); }
+  FERRY_WORK int32_t chunks() const { return message_.chunks.count(route_.totals->max_tokens); }
+  FERRY_WORK int32_t ring_slot_of(int32_t token) const {
+    return token % (kRoundsHeld * message_.chunks.tokens);
+  }
 
   /// Gives each token of a chunk, for each peer, to a lane; `plan(index, at)` returns its copy, if any.
   template <class Plan>
   FERRY_WORK void copy_chunk(int32_t peers, int32_t length, Plan plan) {
-    const int32_t duties = peers * length;
-    for (int32_t base = rounds_.first_duty(); base < duties; base += team_.workers() * Team::kLanes) {
-      const int32_t duty = base + team_.lane() * team_.workers();
-      const Copy mine = duty < duties ? plan(duty % peers, duty / peers) : Copy{};
+    const int32_t work_items = peers * length;
+    for (int32_t base = rounds_.first_work_item(); base < work_items;
+         base += warp_.num_warps() * Warp::kLanes) {
+      const int32_t work_item = base + warp_.lane() * warp_.num_warps();
+      const Copy mine = work_item < work_items ? plan(work_item % peers, work_item / peers) : Copy{};
       // Only the first lanes have a mover's buffer.
-      for (uint32_t left = team_.ballot(mine.stage != nullptr); left != 0;) {
+      for (uint32_t left = warp_.ballot(mine.record_out != nullptr); left != 0;) {
         const int first = lowest_bit(left);
-        const Copy copy = team_.shuffle(mine, (first + team_.lane()) % Team::kLanes);
+        const Copy copy = warp_.shuffle(mine, (first + warp_.lane()) % Warp::kLanes);
         const bool active =
-            team_.lane() < batch_ && first + team_.lane() < Team::kLanes && copy.stage != nullptr;
-        mover_.fan_out({active, {copy.token, 0, 0, 0, 0, 0, 0}, copy.record, copy.stage});
+            warp_.lane() < batch_ && first + warp_.lane() < Warp::kLanes && copy.record_out != nullptr;
+        scatter_.scatter_rows({active, {copy.token, 0, 0, 0, 0, 0, 0}, copy.record, copy.record_out});
         left = first + batch_ < 32 ? left & ~bits_below(first + batch_) : 0;
       }
     }
   }
 
   FERRY_WORK bool pack(int32_t chunk) {
-    const Side relays = channels_.relays();
+    const PeerSet relays = channels_.relays();
     const int32_t length = message_.chunks.length(route_.tokens, chunk);
     if (!channels_.has(relays, 0, chunk)) return true;
     if (!channels_.await_outboxes(relays, chunk)) return false;
@@ -101,7 +105,7 @@ class DispatchRelay {
       const int32_t token = chunk * message_.chunks.tokens + at;
       uint16_t& index_of_token = channels_.head_out(relay, chunk).indices[at];
       if (!route_.goes_to(token, relay.node_first, relay.node_ranks)) {
-        index_of_token = RowMessage::kAbsent;
+        index_of_token = RowMessage::kNoRecord;
         return Copy{};
       }
       const int32_t record = channels_.reserve(relay, chunk, 1);
@@ -111,54 +115,55 @@ class DispatchRelay {
     return true;
   }
 
-  FERRY_WORK bool land(int32_t chunk) {
+  FERRY_WORK bool unpack(int32_t chunk) {
     if (chunk < 0 || chunk >= chunks()) return true;
-    const Side guests = channels_.guests();
-    if (!channels_.await_inboxes(guests, chunk)) return false;
-    const std::byte* window = worker_.node.windows[worker_.node.rank];
-    copy_chunk(guests.count, message_.chunks.length(route_.totals->most_tokens, chunk),
+    const PeerSet remote_sources = channels_.remote_sources();
+    if (!channels_.await_inboxes(remote_sources, chunk)) return false;
+    const std::byte* window = ctx_.node.windows[ctx_.node.rank];
+    copy_chunk(remote_sources.count, message_.chunks.length(route_.totals->max_tokens, chunk),
                [&](int32_t index, int32_t at) {
-                 const int32_t length = message_.chunks.length(guests.batch(index), chunk);
+                 const int32_t length = message_.chunks.length(remote_sources.batch(index), chunk);
                  if (at >= length) return Copy{};
-                 const Berth berth = worker_.berth(guests.peers[index].position);
-                 std::byte* message = channels_.inbox(guests.peers[index], chunk);
-                 const int32_t place = place_of(chunk * message_.chunks.tokens + at);
-                 const int32_t record = channels_.head_in(guests.peers[index], chunk).indices[at];
-                 berth.landings[place] = 0;
+                 const RecvStaging staging = ctx_.staging(remote_sources.peers[index].position);
+                 std::byte* message = channels_.inbox(remote_sources.peers[index], chunk);
+                 const int32_t ring_slot = ring_slot_of(chunk * message_.chunks.tokens + at);
+                 const int32_t record = channels_.head_in(remote_sources.peers[index], chunk).indices[at];
+                 staging.record_offsets[ring_slot] = 0;
                  if (record >= length) return Copy{};
                  const std::byte* from = message + message_.offset_of(length, record);
                  std::byte* to =
-                     worker_.node.net.staged ? berth.data + place * message_.record_bytes : nullptr;
-                 berth.landings[place] = (to != nullptr ? to : from) - window;
+                     ctx_.node.net.host_staged ? staging.data + ring_slot * message_.record_bytes : nullptr;
+                 staging.record_offsets[ring_slot] = (to != nullptr ? to : from) - window;
                  return Copy{from, to, 0};
                });
     return true;
   }
 
-  FERRY_WORK bool gather(const Job& job, bool due) {
-    const bool stranger = due && job.source >= worker_.node.ranks;
-    if (team_.ballot(stranger) != 0) {
-      const int32_t host = stranger ? worker_.cluster().strangers[job.source].host : 0;
-      const int64_t landing = stranger ? worker_.berth(job.source).landings[place_of(job.token)] : 0;
-      if (!worker_.trust(stranger && landing == 0 ? job.source : kNobody)) return false;
-      mover_.fan_out({stranger, job, worker_.node.windows[host] + landing, nullptr});
-      if (stranger) worker_.count_link(host, call_.fields[0].bytes + call_.fields[1].bytes + 8);
+  FERRY_WORK bool gather(const Task& task, bool due) {
+    const bool remote_rank = due && task.source >= ctx_.node.ranks;
+    if (warp_.ballot(remote_rank) != 0) {
+      const int32_t host = remote_rank ? ctx_.cluster().remote_ranks[task.source].relay : 0;
+      const int64_t record_offset =
+          remote_rank ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
+      if (!ctx_.fail_if_any(remote_rank && record_offset == 0 ? task.source : kNobody)) return false;
+      scatter_.scatter_rows({remote_rank, task, ctx_.node.windows[host] + record_offset, nullptr});
+      if (remote_rank) ctx_.count_link(host, call_.fields[0].bytes + call_.fields[1].bytes + 8);
     }
-    if (!local_.move(due && !stranger ? local_.spread_of(job) : Spread{})) return false;
+    if (!local_.move(due && !remote_rank ? local_.row_copy_of(task) : RowCopy{})) return false;
     local_.flush();
     return true;
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
-  Mover& mover_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  Scatter& scatter_;
   const DispatchCall& call_;
   const RouteView& route_;
   const RowMessage& message_;
   const int32_t batch_;
-  Dispatcher<Team, Mover> local_;
-  Channels<Team> channels_;
-  Rounds<Team> rounds_;
+  Dispatcher<Warp, Scatter> local_;
+  Channels<Warp> channels_;
+  Rounds<Warp> rounds_;
 };
 
 }  // namespace ferry

@@ -1,245 +1,244 @@
-// The receive half of a quick dispatch. Each crew lays out the output for itself, from the parcels' counts,
-// so no crew waits for another. A worker then takes a token of a source: its lanes read the token's entries,
-// and it gathers the row and writes the job. The route that this leaves serves any later call.
+// The receive half of a low-latency dispatch. Each block lays out the output for itself, from the packets'
+// counts, so no block waits for another. A warp then takes a token of a source: its lanes read the token's
+// entries, and it gathers the row and writes the task. The route that this leaves serves any later call.
 #pragma once
 
-#include "kernels/plan/output_layout.hpp"
 #include "kernels/low_latency/dispatch_send.hpp"
+#include "kernels/plan/output_layout.hpp"
 
 namespace ferry {
 
-/// For the last worker. In the rank layout, no count tells which experts lost a choice with a dropped row.
-template <class Team>
-FERRY_WORK void count_kept(Worker<Team>& worker, const DispatchCall& call) {
+/// For the last warp. In the rank layout, no count tells which experts lost a top-k entry with a dropped row.
+template <class Warp>
+FERRY_WORK void count_kept(WarpContext<Warp>& ctx, const DispatchCall& call) {
   const PlanCall& plan = call.plan;
   if (plan.route.shape.by_expert || plan.repeats() || plan.route.totals->dropped == 0) return;
-  const int64_t cells = call.rows * plan.route.shape.columns_on(worker.node.group_rank);
-  for_each(worker.team, static_cast<int32_t>(cells), [&](int32_t cell) {
+  const int64_t cells = call.rows * plan.route.shape.columns_on(ctx.node.group_rank);
+  for_each(ctx.warp, static_cast<int32_t>(cells), [&](int32_t cell) {
     const int64_t expert = plan.id_in(plan.out_ids, cell);
-    if (expert >= 0) count_row(worker.team, plan, expert);
+    if (expert >= 0) count_row(ctx.warp, plan, expert);
   });
 }
 
-template <class Team, class Mover, bool kAcross>
-class ParcelReceiver {
+template <class Warp, class Scatter, bool kAcross>
+class PacketReceiver {
  public:
-  FERRY_WORK ParcelReceiver(Worker<Team>& worker, Mover& mover, const DispatchCall& call, Pace pace)
-      : worker_(worker),
-        team_(worker.team),
-        mover_(mover),
+  FERRY_WORK PacketReceiver(WarpContext<Warp>& ctx, Scatter& scatter, const DispatchCall& call, Tuning tuning)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        scatter_(scatter),
         call_(call),
         plan_(call.plan),
         route_(call.plan.route),
         shape_(route_.shape),
-        scratch_(*at_offset<LayoutScratch>(team_.scratch(), 0)),
-        me_(worker.node.rank),
-        part_bytes_(pace.part_bytes) {}
+        scratch_(*at_offset<LayoutScratch>(warp_.scratch(), 0)),
+        me_(ctx.node.rank),
+        part_bytes_(tuning.part_bytes) {}
 
-  /// For all workers, whether or not they are `sound` so far.
-  FERRY_WORK Outcome run(bool sound) {
-    if (team_.mate() == team_.mates() - 1) prefetch_lists();
-    const Outcome outcome =
-        collect_offers<kAcross>(worker_, route_, call_.wait_ns, sound, [&](int32_t source, int32_t tokens) {
+  /// For all warps, whether or not they are `ok` so far.
+  FERRY_WORK Mode run(bool ok) {
+    if (warp_.warp_in_block() == warp_.warps_per_block() - 1) prefetch_lists();
+    const Mode mode =
+        agree_on_mode<kAcross>(ctx_, route_, call_.wait_ns, ok, [&](int32_t source, int32_t tokens) {
           scratch_.tokens[source] = tokens;
-          return !stranger(source) || (tokens <= call_.parcel_tokens && fits(Parcel(shape_, tokens), 0));
+          return !is_remote(source) || (tokens <= call_.packet_tokens && fits(Packet(shape_, tokens), 0));
         });
-    return outcome != Outcome::kQuick || gather() ? outcome : Outcome::kFailed;
+    return mode != Mode::kLowLatency || gather() ? mode : Mode::kFailed;
   }
 
  private:
-  /// A part of a token of a source. `item.row` is the index of its job.
-  struct Visit {
-    Item item;
+  /// A part of a token of a source. `item.row` is the index of its task.
+  struct SourceToken {
+    WorkItem item;
     int32_t source;
     int32_t token;
-    int32_t record;  ///< In the source's parcel; negative if the token does not come here.
+    int32_t record;  ///< In the source's packet; negative if the token does not come here.
   };
 
-  FERRY_WORK bool stranger(int32_t source) const { return kAcross && source >= shape_.node_ranks; }
-  FERRY_WORK int32_t columns() const { return shape_.columns_on(worker_.node.group_rank); }
-  FERRY_WORK int32_t first_expert() const { return worker_.node.group_rank * shape_.experts_per_rank; }
+  FERRY_WORK bool is_remote(int32_t source) const { return kAcross && source >= shape_.node_ranks; }
+  FERRY_WORK int32_t columns() const { return shape_.columns_on(ctx_.node.group_rank); }
+  FERRY_WORK int32_t first_expert() const { return ctx_.node.group_rank * shape_.experts_per_rank; }
   FERRY_WORK RowLimit limit() const { return {scratch_.totals.rows, route_.expert_rows}; }
-  FERRY_WORK Parcel layout_of(int32_t source) const { return {shape_, scratch_.tokens[source]}; }
-  FERRY_WORK bool fits(const Parcel& layout, int32_t records) const {
-    return layout.record_at(records, call_.record_bytes) <= worker_.node.net.berths.parcel_bytes;
+  FERRY_WORK Packet layout_of(int32_t source) const { return {shape_, scratch_.tokens[source]}; }
+  FERRY_WORK bool fits(const Packet& layout, int32_t records) const {
+    return layout.record_at(records, call_.record_bytes) <= ctx_.node.net.staging_layout.packet_bytes;
   }
 
   template <class T>
-  FERRY_WORK const T* in_parcel(int32_t source, int64_t offset) const {
-    const std::byte* parcel = stranger(source) ? worker_.parcel_of(source, worker_.slot_index())
-                                               : parcel_between(worker_, call_, source, me_);
-    return reinterpret_cast<const T*>(parcel + offset);
+  FERRY_WORK const T* in_packet(int32_t source, int64_t offset) const {
+    const std::byte* packet = is_remote(source) ? ctx_.packet_of(source, ctx_.slot_index())
+                                                : packet_between(ctx_, call_, source, me_);
+    return reinterpret_cast<const T*>(packet + offset);
   }
 
   FERRY_WORK void count_read(int32_t source, int64_t bytes) {
-    if (stranger(source)) {
-      worker_.count_link(worker_.cluster().strangers[source].host, bytes);
+    if (is_remote(source)) {
+      ctx_.count_link(ctx_.cluster().remote_ranks[source].relay, bytes);
     } else if (!call_.pushes()) {
-      worker_.count_link(source, bytes);
+      ctx_.count_link(source, bytes);
     }
   }
 
-  /// The crews take a line each. If a source is late, or has another number of tokens, it is only in vain.
+  /// The blocks take a line each. If a source is late, or has another number of tokens, it is only in vain.
   FERRY_WORK void prefetch_lists() {
-    const int32_t offset = team_.crew() * static_cast<int32_t>(kLineBytes);
-    if (offset >= Parcel(shape_, route_.tokens).records_at || worker_.state.absences.any != 0) return;
-    for_each(team_, shape_.node_ranks,
-             [&](int32_t source) { team_.prefetch_line(in_parcel<std::byte>(source, offset)); });
+    const int32_t offset = warp_.block_index() * static_cast<int32_t>(kLineBytes);
+    if (offset >= Packet(shape_, route_.tokens).records_at || ctx_.state.excluded_ranks.any != 0) return;
+    for_each(warp_, shape_.node_ranks,
+             [&](int32_t source) { warp_.prefetch_line(in_packet<std::byte>(source, offset)); });
   }
 
   FERRY_WORK bool gather() {
-    int32_t most_tokens = 0;
-    for_each(team_, shape_.ranks, [&](int32_t i) { most_tokens = greater(most_tokens, scratch_.tokens[i]); });
-    most_tokens = maximum(team_, most_tokens);
-    const Shares shares(most_tokens * shape_.ranks, most_parts(call_.record_bytes, part_bytes_),
-                        team_.worker(), team_.workers());
+    int32_t max_tokens = 0;
+    for_each(warp_, shape_.ranks, [&](int32_t i) { max_tokens = max(max_tokens, scratch_.tokens[i]); });
+    max_tokens = maximum(warp_, max_tokens);
+    const WorkSplit split(max_tokens * shape_.ranks, max_parts(call_.record_bytes, part_bytes_),
+                          warp_.index(), warp_.num_warps());
 
-    // Each lane looks at one of the worker's items. The first row is on its way while the layout is made.
-    Visit mine = look_at(shares.item(team_.lane()));
-    if (!team_.rally(fetch_counts())) return false;
-    if (team_.mate() == team_.mates() - 1) {
-      lay_out(most_tokens);
-    } else if (const Visit first = team_.shuffle(mine, 0); first.record >= 0) {
-      mover_.prefetch(record_of(first), 0, first.item.part);
+    // Each lane looks at one of the warp's items. The first row is on its way while the layout is made.
+    SourceToken mine = locate(split.item(warp_.lane()));
+    if (!warp_.sync_block(fetch_counts())) return false;
+    if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
+      lay_out(max_tokens);
+    } else if (const SourceToken first = warp_.shuffle(mine, 0); first.record >= 0) {
+      scatter_.prefetch(record_of(first), 0, first.item.part);
     }
     // So early that the closing fence need not wait for it.
-    if (!plan_.repeats() && team_.worker() == team_.crews() - 1) {
-      tally_experts(worker_, shape_, scratch_.counts);
+    if (!plan_.repeats() && warp_.index() == warp_.num_blocks() - 1) {
+      count_expert_rows(ctx_, shape_, scratch_.counts);
     }
-    team_.rally(true);
+    warp_.sync_block(true);
 
     FERRY_ROLLED
-    for (int32_t turn = 0; shares.has(turn); turn += Team::kLanes) {
-      if (turn > 0) mine = look_at(shares.item(turn + team_.lane()));
-      if (mine.item.row >= 0 && mine.record < 0) write_job(mine, {});
-      for (uint32_t lanes = team_.ballot(mine.record >= 0); lanes != 0; lanes &= lanes - 1) {
-        deliver(team_.shuffle(mine, lowest_bit(lanes)));
+    for (int32_t pass = 0; split.has(pass); pass += Warp::kLanes) {
+      if (pass > 0) mine = locate(split.item(pass + warp_.lane()));
+      if (mine.item.row >= 0 && mine.record < 0) write_task(mine, {});
+      for (uint32_t lanes = warp_.ballot(mine.record >= 0); lanes != 0; lanes &= lanes - 1) {
+        gather_token(warp_.shuffle(mine, lowest_bit(lanes)));
       }
     }
-    if (kAcross && !worker_.trust(suspect_)) return false;
-    if (!plan_.repeats() && team_.crew() == team_.crews() - 1) keep_layout();
+    if (kAcross && !ctx_.fail_if_any(suspect_)) return false;
+    if (!plan_.repeats() && warp_.block_index() == warp_.num_blocks() - 1) keep_layout();
     clear_cells();
-    pad_rows(worker_, call_, scratch_.extents, scratch_.totals.used_rows);
+    pad_rows(ctx_, call_, scratch_.extents, scratch_.totals.used_rows);
     return true;
   }
 
   /// As in a streamed route, each rank starts a token's sources after itself.
-  FERRY_WORK Visit look_at(Item item) {
+  FERRY_WORK SourceToken locate(WorkItem item) {
     if (item.row < 0) return {item, 0, 0, -1};
     const int32_t token = small_quotient(item.row, shape_.ranks);
     int32_t source = item.row - token * shape_.ranks + me_ + 1;
     if (source >= shape_.ranks) source -= shape_.ranks;
-    if (token >= scratch_.tokens[source]) return {item, Job::kHole, token, -1};
-    const Parcel layout = layout_of(source);
-    const uint32_t* masks = in_parcel<uint32_t>(source, layout.masks_at);
+    if (token >= scratch_.tokens[source]) return {item, Task::kHole, token, -1};
+    const Packet layout = layout_of(source);
+    const uint32_t* masks = in_packet<uint32_t>(source, layout.masks_at);
     int32_t record = token;
-    if (stranger(source)) record = RowMessage::indices_in(in_parcel<std::byte>(source, 0))[token];
-    if ((masks[worker_.node.group_rank * layout.blocks + token / kBlockTokens] >> token % kBlockTokens & 1) ==
-        0) {
+    if (is_remote(source)) record = RowMessage::indices_in(in_packet<std::byte>(source, 0))[token];
+    if ((masks[ctx_.node.group_rank * layout.tiles + token / kTileTokens] >> token % kTileTokens & 1) == 0) {
       record = -1;
-    } else if (stranger(source) && !fits(layout, record + 1)) {
+    } else if (is_remote(source) && !fits(layout, record + 1)) {
       suspect_ = source;
       record = -1;
     }
     return {item, source, token, record};
   }
 
-  FERRY_WORK const std::byte* record_of(const Visit& visit) const {
-    return in_parcel<std::byte>(visit.source,
-                                layout_of(visit.source).record_at(visit.record, call_.record_bytes));
+  FERRY_WORK const std::byte* record_of(const SourceToken& incoming) const {
+    return in_packet<std::byte>(incoming.source,
+                                layout_of(incoming.source).record_at(incoming.record, call_.record_bytes));
   }
 
   FERRY_WORK bool fetch_counts() {
     const int32_t length = shape_.experts_per_rank + 1;
-    for_each_in_crew(team_, shape_.ranks * length, [&](int32_t i) {
+    for_each_in_block(warp_, shape_.ranks * length, [&](int32_t i) {
       const int32_t source = small_quotient(i, length);
-      const int32_t count = worker_.absent(source) || worker_.skipped(source)
+      const int32_t count = ctx_.excluded(source) || ctx_.skipped(source)
                                 ? 0
-                                : in_parcel<int32_t>(source, layout_of(source).counts_at)[shape_.count_index(
-                                      worker_.node.group_rank, i - source * length)];
-      if (kAcross && (count < 0 || count > ListScratch::kMostChoices)) suspect_ = source;
+                                : in_packet<int32_t>(source, layout_of(source).counts_at)[shape_.count_index(
+                                      ctx_.node.group_rank, i - source * length)];
+      if (kAcross && (count < 0 || count > ListScratch::kMaxTopkEntries)) suspect_ = source;
       scratch_.counts[i] = count;
     });
-    if (team_.mate() == 0) {
-      for_each(team_, shape_.ranks, [&](int32_t source) {
-        if (!worker_.absent(source)) count_read(source, length * int64_t{4});
+    if (warp_.warp_in_block() == 0) {
+      for_each(warp_, shape_.ranks, [&](int32_t source) {
+        if (!ctx_.excluded(source)) count_read(source, length * int64_t{4});
       });
     }
-    return !kAcross || worker_.trust(suspect_);
+    return !kAcross || ctx_.fail_if_any(suspect_);
   }
 
-  FERRY_WORK void lay_out(int32_t most_tokens) {
-    Arranger<Team, kAcross, int32_t> arranger(worker_, plan_, scratch_.counts);
-    arranger.arrange(scratch_.first_rows, scratch_.extents, scratch_.kept);
-    RouteTotals totals = arranger.totals(most_tokens);
-    totals.jobs = most_tokens * shape_.ranks;
+  FERRY_WORK void lay_out(int32_t max_tokens) {
+    OutputLayout<Warp, kAcross, int32_t> output(ctx_, plan_, scratch_.counts);
+    output.compute(scratch_.first_rows, scratch_.extents, scratch_.kept);
+    RouteTotals totals = output.totals(max_tokens);
+    totals.tasks = max_tokens * shape_.ranks;
     totals.has_holes = true;
-    if (team_.lane() == 0) scratch_.totals = totals;
+    if (warp_.lane() == 0) scratch_.totals = totals;
   }
 
   FERRY_WORK void keep_layout() {
-    for_each_in_crew(team_, shape_.ranks * shape_.bins_per_rank(),
-                     [&](int32_t i) { route_.first_rows[i] = scratch_.first_rows[i]; });
-    if (team_.mate() == greater(team_.mates() - 2, 0)) {
-      describe_sources(worker_, plan_, scratch_.counts, scratch_.first_rows, limit());
+    for_each_in_block(warp_, shape_.ranks * shape_.bins_per_rank(),
+                      [&](int32_t i) { route_.first_rows[i] = scratch_.first_rows[i]; });
+    if (warp_.warp_in_block() == max(warp_.warps_per_block() - 2, 0)) {
+      describe_sources(ctx_, plan_, scratch_.counts, scratch_.first_rows, limit());
     }
-    if (team_.mate() != team_.mates() - 1) return;
-    for_each(team_, shape_.ranks, [&](int32_t i) { route_.source_tokens[i] = scratch_.tokens[i]; });
-    for_each(team_, shape_.experts_on(worker_.node.group_rank), [&](int32_t expert) {
+    if (warp_.warp_in_block() != warp_.warps_per_block() - 1) return;
+    for_each(warp_, shape_.ranks, [&](int32_t i) { route_.source_tokens[i] = scratch_.tokens[i]; });
+    for_each(warp_, shape_.experts_on(ctx_.node.group_rank), [&](int32_t expert) {
       plan_.out_counts[expert] = route_.counts[expert] = scratch_.kept[expert];
       if (shape_.by_expert) route_.extents[expert] = scratch_.extents[expert];
     });
-    if (team_.lane() != 0) return;
+    if (warp_.lane() != 0) return;
     *route_.totals = scratch_.totals;
     *plan_.out_overflow = scratch_.totals.dropped;
-    report_overflow(worker_, route_, scratch_.totals);
+    report_overflow(ctx_, route_, scratch_.totals);
   }
 
   /// The ids and weights of the rows that no token fills.
   FERRY_WORK void clear_cells() {
     const bool ids = !shape_.by_expert && !plan_.repeats();
     if (!ids && !plan_.weighted) return;
-    const int64_t cells = shape_.cells_per_row(worker_.node.group_rank);
+    const int64_t cells = shape_.cells_per_row(ctx_.node.group_rank);
     constexpr int32_t kCellsEach = 1024;
     const auto workers =
-        static_cast<int32_t>(lesser<int64_t>(team_.workers(), 1 + call_.rows * cells / kCellsEach));
+        static_cast<int32_t>(min<int64_t>(warp_.num_warps(), 1 + call_.rows * cells / kCellsEach));
     for_each_gap(
-        worker_, route_, scratch_.extents, scratch_.totals.used_rows, scratch_.totals.rows, true, workers,
+        ctx_, route_, scratch_.extents, scratch_.totals.used_rows, scratch_.totals.rows, true, workers,
         [&](int32_t first, int32_t count) {
           if (plan_.weighted) {
-            team_.fill(reinterpret_cast<std::byte*>(plan_.out_weights + first * cells), 0, count * cells * 4);
+            warp_.fill(reinterpret_cast<std::byte*>(plan_.out_weights + first * cells), 0, count * cells * 4);
           }
           if (ids) {
             const int64_t bytes = cells * plan_.id_bytes();
-            plan_.for_both_ids([&](std::byte* all) { team_.fill(all + first * bytes, 0xff, count * bytes); });
+            plan_.for_both_ids([&](std::byte* all) { warp_.fill(all + first * bytes, 0xff, count * bytes); });
           }
         });
   }
 
-  /// A token's choices on this node, as this rank sees them.
-  struct Tally {
+  /// A token's top-k entries on this node, as this rank sees them.
+  struct TokenSummary {
     int32_t lower = 0;  ///< On lower ranks.
     bool shared = false;
     int32_t rows = 0;  ///< Kept here.
     Target last{};
   };
 
-  FERRY_WORK void write_job(const Visit& visit, const Tally& tally) {
-    if (plan_.repeats() || visit.item.part.index != 0) return;
-    const bool own = visit.source == me_;
-    const Job job{visit.token,
-                  static_cast<int16_t>(own || tally.rows > 0 ? visit.source : Job::kHole),
-                  static_cast<uint8_t>(shape_.seat(me_, tally.lower)),
-                  visit.record >= 0 ? tally.shared : own && route_.chosen[visit.token] > 0,
-                  tally.rows > 1 ? visit.item.row * shape_.width : tally.last.row,
-                  static_cast<int16_t>(tally.rows),
-                  static_cast<int16_t>(tally.last.column)};
-    team_.store(route_.jobs + visit.item.row, job);
-    if (own) team_.store(route_.own + visit.token, job);
+  FERRY_WORK void write_task(const SourceToken& incoming, const TokenSummary& summary) {
+    if (plan_.repeats() || incoming.item.part.index != 0) return;
+    const bool own = incoming.source == me_;
+    const Task task{incoming.token,
+                    static_cast<int16_t>(own || summary.rows > 0 ? incoming.source : Task::kHole),
+                    static_cast<uint8_t>(shape_.peer_index(me_, summary.lower)),
+                    incoming.record >= 0 ? summary.shared : own && route_.chosen[incoming.token] > 0,
+                    summary.rows > 1 ? incoming.item.row * shape_.num_topk : summary.last.row,
+                    static_cast<int16_t>(summary.rows),
+                    static_cast<int16_t>(summary.last.column)};
+    warp_.store(route_.tasks + incoming.item.row, task);
+    if (own) warp_.store(route_.own + incoming.token, task);
   }
 
   /// The row of an entry on this rank, or -1 if it is dropped.
-  FERRY_WORK int32_t row_of(int32_t source, const Parcel::Entry& entry) {
+  FERRY_WORK int32_t row_of(int32_t source, const Packet::Entry& entry) {
     const int32_t expert = entry.expert - first_expert();
     const int32_t count =
         scratch_.counts[shape_.count_index(source, shape_.by_expert ? expert : shape_.experts_per_rank)];
@@ -254,75 +253,76 @@ class ParcelReceiver {
   }
 
   FERRY_WORK bool here(int32_t expert) const {
-    return expert >= first_expert() &&
-           expert < lesser(first_expert() + shape_.experts_per_rank, shape_.experts);
+    return expert >= first_expert() && expert < min(first_expert() + shape_.experts_per_rank, shape_.experts);
   }
 
-  FERRY_WORK void deliver(const Visit& visit) {
-    const Parcel::Entry* entries =
-        in_parcel<Parcel::Entry>(visit.source, layout_of(visit.source).entries_at) +
-        visit.token * shape_.width;
-    const bool leads = visit.item.part.index == 0;
-    Tally tally;
+  FERRY_WORK void gather_token(const SourceToken& incoming) {
+    const Packet::Entry* entries =
+        in_packet<Packet::Entry>(incoming.source, layout_of(incoming.source).entries_at) +
+        incoming.token * shape_.num_topk;
+    const bool first_part = incoming.item.part.index == 0;
+    TokenSummary summary;
     FERRY_ROLLED
-    for (int32_t base = 0; base < shape_.width; base += Team::kLanes) {
-      const int32_t column = base + team_.lane();
-      const Parcel::Entry entry =
-          column < shape_.width ? team_.load(entries + column) : Parcel::Entry{-1, 0, 0};
-      const int32_t row = here(entry.expert) ? row_of(visit.source, entry) : -1;
-      uint32_t kept = team_.ballot(row >= 0);
+    for (int32_t base = 0; base < shape_.num_topk; base += Warp::kLanes) {
+      const int32_t column = base + warp_.lane();
+      const Packet::Entry entry =
+          column < shape_.num_topk ? warp_.load(entries + column) : Packet::Entry{-1, 0, 0};
+      const int32_t row = here(entry.expert) ? row_of(incoming.source, entry) : -1;
+      uint32_t kept = warp_.ballot(row >= 0);
       // In the rank layout they are all one row.
-      if (!shape_.by_expert) kept = tally.rows > 0 ? 0 : kept & (0U - kept);
-      const bool takes = (kept >> team_.lane() & 1) != 0;
+      if (!shape_.by_expert) kept = summary.rows > 0 ? 0 : kept & (0U - kept);
+      const bool takes = (kept >> warp_.lane() & 1) != 0;
       if (kept != 0) {
-        mover_.spread(record_of(visit), 0, visit.item.part, takes ? call_.outlet_for(row) : Outlet{});
+        scatter_.scatter_part(record_of(incoming), 0, incoming.item.part,
+                              takes ? call_.destination_for(row) : Destination{});
       }
-      if (leads) {
-        note(visit, entry, {row, shape_.is_map ? entry.expert - first_expert() : column}, kept, tally);
+      if (first_part) {
+        summarize(incoming, entry, {row, shape_.is_map ? entry.expert - first_expert() : column}, kept,
+                  summary);
       }
-      tally.rows += count_bits(kept);
+      summary.rows += count_bits(kept);
     }
-    if (!leads) return;
-    if (!shape_.by_expert && tally.rows > 0) write_cells(entries, tally.last.row);
-    if (team_.lane() != 0) return;
-    write_job(visit, tally);
-    count_read(visit.source, shape_.width * int64_t{sizeof(Parcel::Entry)} + 4 +
-                                 (tally.rows > 0 ? call_.fields[0].bytes + call_.fields[1].bytes : 0));
+    if (!first_part) return;
+    if (!shape_.by_expert && summary.rows > 0) write_cells(entries, summary.last.row);
+    if (warp_.lane() != 0) return;
+    write_task(incoming, summary);
+    count_read(incoming.source, shape_.num_topk * int64_t{sizeof(Packet::Entry)} + 4 +
+                                    (summary.rows > 0 ? call_.fields[0].bytes + call_.fields[1].bytes : 0));
   }
 
   /// Each lane has an entry, and those in `kept` have a target.
-  FERRY_WORK void note(const Visit& visit, const Parcel::Entry& entry, Target target, uint32_t kept,
-                       Tally& tally) {
-    if (shape_.by_expert && (kept >> team_.lane() & 1) != 0) {
+  FERRY_WORK void summarize(const SourceToken& incoming, const Packet::Entry& entry, Target target,
+                            uint32_t kept, TokenSummary& summary) {
+    if (shape_.by_expert && (kept >> warp_.lane() & 1) != 0) {
       if (plan_.weighted) plan_.out_weights[target.row] = entry.weight;
-      const int32_t index = tally.rows + count_bits(kept & bits_below(team_.lane()));
-      if (!plan_.repeats()) team_.store(route_.targets + visit.item.row * shape_.width + index, target);
+      const int32_t index = summary.rows + count_bits(kept & bits_below(warp_.lane()));
+      if (!plan_.repeats()) warp_.store(route_.targets + incoming.item.row * shape_.num_topk + index, target);
     }
-    if (target.row >= 0) plan_.write_source(target, visit.token);
-    if (const uint32_t lanes = team_.ballot(target.row >= 0); lanes != 0) {
-      tally.last = team_.shuffle(target, highest_bit(lanes));
+    if (target.row >= 0) plan_.write_source(target, incoming.token);
+    if (const uint32_t lanes = warp_.ballot(target.row >= 0); lanes != 0) {
+      summary.last = warp_.shuffle(target, highest_bit(lanes));
     }
     int32_t rank = shape_.ranks;
     if (entry.expert >= 0 && entry.expert < shape_.experts) {
-      rank = kAcross ? worker_.cluster().position_of[shape_.rank_of(entry.expert)]
-                     : shape_.rank_of(entry.expert);
+      rank =
+          kAcross ? ctx_.cluster().position_of[shape_.rank_of(entry.expert)] : shape_.rank_of(entry.expert);
     }
-    tally.lower += count_bits(team_.ballot(rank < me_));
-    tally.shared = team_.ballot(rank != me_ && rank < shape_.node_ranks) != 0 || tally.shared;
+    summary.lower += count_bits(warp_.ballot(rank < me_));
+    summary.shared = warp_.ballot(rank != me_ && rank < shape_.node_ranks) != 0 || summary.shared;
   }
 
-  FERRY_WORK void write_cells(const Parcel::Entry* entries, int64_t row) {
-    for_each(team_, columns(), [&](int32_t column) {
-      const Parcel::Entry entry = team_.load(entries + (shape_.is_map ? first_expert() : 0) + column);
+  FERRY_WORK void write_cells(const Packet::Entry* entries, int64_t row) {
+    for_each(warp_, columns(), [&](int32_t column) {
+      const Packet::Entry entry = warp_.load(entries + (shape_.is_map ? first_expert() : 0) + column);
       const int64_t cell = row * columns() + column;
       if (plan_.weighted) plan_.out_weights[cell] = here(entry.expert) ? entry.weight : 0;
       if (!plan_.repeats()) plan_.write_id(cell, here(entry.expert) ? entry.expert - first_expert() : -1);
     });
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
-  Mover& mover_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  Scatter& scatter_;
   const DispatchCall& call_;
   const PlanCall& plan_;
   const RouteView& route_;
@@ -330,7 +330,7 @@ class ParcelReceiver {
   LayoutScratch& scratch_;
   const int32_t me_;
   const int32_t part_bytes_;
-  int32_t suspect_ = kNobody;  ///< A stranger in whose parcel this lane found something out of range.
+  int32_t suspect_ = kNobody;  ///< A remote rank in whose packet this lane found something out of range.
 };
 
 }  // namespace ferry

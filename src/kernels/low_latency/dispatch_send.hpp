@@ -1,184 +1,184 @@
-// The send half of a quick dispatch: each token is written once for this node, or once for each of its ranks
-// if the link is slow, and once for each other node. It waits only for its slot and its outboxes.
+// The send half of a low-latency dispatch: each token is written once for this node, or once for each of its
+// ranks if the link is slow, and once for each other node. It waits only for its slot and its outboxes.
 //
-// For this and dispatch_receive.hpp a `Mover` has `spread(record, token, part, outlet)`, which is collective.
-// It reads a part of the record, or if that is null of the input's token, and writes it to each lane's
-// outlet.
+// For this and dispatch_receive.hpp a `Scatter` has `row_copy(record, token, part, destination)`, which is
+// collective. It reads a part of the record, or if that is null of the input's token, and writes it to each
+// lane's destination.
 #pragma once
 
-#include "kernels/low_latency/mode.hpp"
 #include "kernels/low_latency/dispatch_plan.hpp"
+#include "kernels/low_latency/mode.hpp"
 #include "kernels/low_latency/work_split.hpp"
 
 namespace ferry {
 
-/// Where the parcel of one rank of the node lies for another.
-template <class Team>
-FERRY_WORK std::byte* parcel_between(const Worker<Team>& worker, const DispatchCall& call, int32_t source,
+/// Where the packet of one rank of the node lies for another.
+template <class Warp>
+FERRY_WORK std::byte* packet_between(const WarpContext<Warp>& ctx, const DispatchCall& call, int32_t source,
                                      int32_t reader) {
-  return worker.slot(call.pushes() ? reader : source).data + source * call.parcel_pitch;
+  return ctx.slot(call.pushes() ? reader : source).data + source * call.packet_pitch;
 }
 
-template <class Team, class Mover, bool kAcross>
-class ParcelSender {
+template <class Warp, class Scatter, bool kAcross>
+class PacketSender {
  public:
-  /// This worker's tokens. It starts to fetch its input, which needs no slot.
-  FERRY_WORK static Shares start(Team& team, Mover& mover, const DispatchCall& call, Pace pace) {
+  /// This warp's tokens. It starts to fetch its input, which needs no slot.
+  FERRY_WORK static WorkSplit start(Warp& warp, Scatter& scatter, const DispatchCall& call, Tuning tuning) {
     const PlanCall& plan = call.plan;
-    const int32_t crews = team.crews() - (team.crews() >= kManyCrews ? listers(team, call, pace) : 0);
+    const int32_t num_blocks =
+        warp.num_blocks() - (warp.num_blocks() >= kManyBlocks ? planner_blocks(warp, call, tuning) : 0);
     // Across nodes, a token's parts would have to share a record's index.
     const int32_t parts =
-        kAcross ? 1 : most_parts(greater<int64_t>(call.input_bytes(), call.record_bytes), pace.part_bytes);
-    const Shares shares(call.offers && team.crew() < crews ? plan.route.tokens : 0, parts,
-                        team.mate() * crews + team.crew(), team.mates() * crews);
-    if (const Item item = shares.item(0); item.row >= 0) mover.prefetch(nullptr, item.row, item.part);
-    if (call.offers && team.worker() == team.crews() - 1 && !plan.repeats()) {
-      const int32_t cells = plan.route.tokens * plan.route.shape.width;
-      team.prefetch(plan.routing, plan.route.shape.is_map ? cells : cells * plan.id_bytes());
-      if (plan.weighted) team.prefetch(plan.weights, cells * 4);
+        kAcross ? 1 : max_parts(max<int64_t>(call.input_bytes(), call.record_bytes), tuning.part_bytes);
+    const WorkSplit split(call.has_packet && warp.block_index() < num_blocks ? plan.route.tokens : 0, parts,
+                          warp.warp_in_block() * num_blocks + warp.block_index(),
+                          warp.warps_per_block() * num_blocks);
+    if (const WorkItem item = split.item(0); item.row >= 0) scatter.prefetch(nullptr, item.row, item.part);
+    if (call.has_packet && warp.index() == warp.num_blocks() - 1 && !plan.repeats()) {
+      const int32_t cells = plan.route.tokens * plan.route.shape.num_topk;
+      warp.prefetch(plan.routing, plan.route.shape.is_map ? cells : cells * plan.id_bytes());
+      if (plan.weighted) warp.prefetch(plan.weights, cells * 4);
     }
-    return shares;
+    return split;
   }
 
-  FERRY_WORK ParcelSender(Worker<Team>& worker, Mover& mover, const DispatchCall& call, Pace pace)
-      : worker_(worker),
-        team_(worker.team),
-        mover_(mover),
+  FERRY_WORK PacketSender(WarpContext<Warp>& ctx, Scatter& scatter, const DispatchCall& call, Tuning tuning)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        scatter_(scatter),
         call_(call),
         route_(call.plan.route),
         shape_(route_.shape),
-        layout_(shape_, call.offers ? route_.tokens : 0),
-        post_(worker, route_),
-        me_(worker.node.rank),
-        listers_(listers(team_, call, pace)) {}
+        layout_(shape_, call.has_packet ? route_.tokens : 0),
+        packets_(ctx, route_),
+        me_(ctx.node.rank),
+        planner_blocks_(planner_blocks(warp_, call, tuning)) {}
 
-  /// Returns false if this worker knows that the call has failed.
-  FERRY_WORK bool run(const Shares& shares) {
-    const bool sound = publish(shares);
-    if (worker_.hasty && !sound) return false;
-    end_sending(worker_, [&] {
-      const int32_t offer = call_.offers ? route_.tokens : Greeting::kDeclined;
-      const uint64_t signature = signature_of(worker_, call_.plan);
+  /// Returns false if this warp knows that the call has failed.
+  FERRY_WORK bool run(const WorkSplit& split) {
+    const bool ok = publish(split);
+    if (ctx_.fast_path && !ok) return false;
+    end_sending(ctx_, [&] {
+      const int32_t ready_tokens = call_.has_packet ? route_.tokens : CallHeader::kFallBack;
+      const uint64_t signature = signature_of(ctx_, call_.plan);
       if constexpr (kAcross) {
-        post_.mail(signature, offer,
-                   [&](int32_t records) { return layout_.record_at(records, call_.record_bytes); });
+        packets_.send_packets(signature, ready_tokens, [&](int32_t records) {
+          return layout_.record_at(records, call_.record_bytes);
+        });
       }
-      worker_.greet(signature, offer);
+      ctx_.send_header(signature, ready_tokens);
     });
-    return sound;
+    return ok;
   }
 
  private:
-  static constexpr int32_t kManyCrews = 32;
+  static constexpr int32_t kManyBlocks = 32;
 
-  /// The last crews. If there are many crews, they do nothing else. Lists that are copied have one maker.
-  FERRY_WORK static int32_t listers(Team& team, const DispatchCall& call, Pace pace) {
-    return kAcross || call.pushes() ? 1 : greater(1, team.crews() >> pace.lister_shift);
+  /// The last blocks. If there are many blocks, they do nothing else. Lists that are copied have one maker.
+  FERRY_WORK static int32_t planner_blocks(Warp& warp, const DispatchCall& call, Tuning tuning) {
+    return kAcross || call.pushes() ? 1 : max(1, warp.num_blocks() >> tuning.planner_shift);
   }
 
   FERRY_WORK bool open() {
-    bool sound = true;
-    if (team_.mate() == team_.mates() - 1) {
-      sound = worker_.begin();
-      if constexpr (kAcross) sound = sound && post_.await_outboxes();
+    bool ok = true;
+    if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
+      ok = ctx_.begin();
+      if constexpr (kAcross) ok = ok && packets_.await_outboxes();
     }
-    return team_.rally(sound);
+    return warp_.sync_block(ok);
   }
 
-  FERRY_WORK bool publish(const Shares& shares) {
-    const Part share{team_.crew() - team_.crews() + listers_, listers_};
-    const bool listing = call_.offers && share.index >= 0;
-    ParcelLister<Team, kAcross> lister(worker_, call_.plan, share);
-    if (listing && !lister.count()) return false;
+  FERRY_WORK bool publish(const WorkSplit& split) {
+    const Part share{warp_.block_index() - warp_.num_blocks() + planner_blocks_, planner_blocks_};
+    const bool plans = call_.has_packet && share.index >= 0;
+    PacketPlanner<Warp, kAcross> builder(ctx_, call_.plan, share);
+    if (plans && !builder.count()) return false;
     if (!open()) return false;
-    if (listing) {
-      lister.write(parcel_for(me_));
+    if (plans) {
+      builder.write(packet_for(me_));
       if (kAcross || call_.pushes()) copy_lists();
     }
     FERRY_ROLLED
-    for (int32_t turn = 0; shares.has(turn); ++turn) {
-      if (const Item item = shares.item(turn); item.row >= 0) publish(item.row, item.part);
+    for (int32_t pass = 0; split.has(pass); ++pass) {
+      if (const WorkItem item = split.item(pass); item.row >= 0) publish(item.row, item.part);
     }
     return true;
   }
 
-  FERRY_WORK std::byte* parcel_for(int32_t reader) const {
-    return parcel_between(worker_, call_, me_, reader);
-  }
-  /// Parcels on this node, and then those for other nodes.
-  FERRY_WORK int32_t local_parcels() const { return call_.pushes() ? shape_.node_ranks : 1; }
-  FERRY_WORK int32_t parcels() const { return local_parcels() + (kAcross ? worker_.node.net.relays : 0); }
-  FERRY_WORK Peer relay_for(int32_t parcel) const {
-    return worker_.cluster().relays[parcel - local_parcels()];
-  }
+  FERRY_WORK std::byte* packet_for(int32_t reader) const { return packet_between(ctx_, call_, me_, reader); }
+  /// Packets on this node, and then those for other nodes.
+  FERRY_WORK int32_t local_packets() const { return call_.pushes() ? shape_.node_ranks : 1; }
+  FERRY_WORK int32_t packets() const { return local_packets() + (kAcross ? ctx_.node.net.relays : 0); }
+  FERRY_WORK Peer relay_for(int32_t packet) const { return ctx_.cluster().relays[packet - local_packets()]; }
 
   FERRY_WORK void copy_lists() {
-    team_.rally(true);
-    const std::byte* own = parcel_for(me_);
+    warp_.sync_block(true);
+    const std::byte* own = packet_for(me_);
     const int32_t bytes = layout_.records_at - layout_.counts_at;
-    for (int32_t i = 0; i < parcels(); ++i) {
-      const bool local = !kAcross || i < local_parcels();
-      if (local && (worker_.absent(i) || (worker_.skips && team_.ballot(worker_.to_skip(i)) != 0))) continue;
-      std::byte* to = local ? parcel_for(i) : post_.channels.outbox(relay_for(i), 0);
+    for (int32_t i = 0; i < packets(); ++i) {
+      const bool local = !kAcross || i < local_packets();
+      if (local && (ctx_.excluded(i) || (ctx_.skips && warp_.ballot(ctx_.to_skip(i)) != 0))) continue;
+      std::byte* to = local ? packet_for(i) : packets_.channels.outbox(relay_for(i), 0);
       if (to == own) continue;
-      const Part::Stretch share = Part{team_.mate(), team_.mates()}.of(bytes, 512);
+      const Part::Range share = Part{warp_.warp_in_block(), warp_.warps_per_block()}.of(bytes, 512);
       const int32_t offset = layout_.counts_at + share.begin;
-      team_.copy(to + offset, own + offset, share.end - share.begin);
-      if (local && team_.lane() == 0) worker_.count_link(i, share.end - share.begin);
+      warp_.copy(to + offset, own + offset, share.end - share.begin);
+      if (local && warp_.lane() == 0) ctx_.count_link(i, share.end - share.begin);
     }
   }
 
-  /// Whether a token has a choice on these ranks, by position.
+  /// Whether a token has a top-k entry on these ranks, by position.
   FERRY_WORK bool goes_to(int32_t token, int32_t first_rank, int32_t ranks) const {
     const PlanCall& plan = call_.plan;
-    const int32_t count = plan.repeats() ? route_.chosen_anywhere[token] : shape_.width;
+    const int32_t count = plan.repeats() ? route_.chosen_anywhere[token] : shape_.num_topk;
     bool found = false;
     FERRY_ROLLED
-    for (int32_t i = token * shape_.width; i < token * shape_.width + count; ++i) {
-      const int64_t id = plan.repeats() ? route_.choices[i].expert : plan.id_at(i);
+    for (int32_t i = token * shape_.num_topk; i < token * shape_.num_topk + count; ++i) {
+      const int64_t id = plan.repeats() ? route_.topk_entries[i].expert : plan.id_at(i);
       if (!plan.repeats() && (id < 0 || id >= shape_.experts)) continue;
       const int32_t rank = shape_.rank_of(static_cast<int32_t>(id));
-      const int32_t position = plan.repeats() ? rank : worker_.position_of(rank);
-      found = found || (position >= first_rank && position < first_rank + ranks && !worker_.absent(position));
+      const int32_t position = plan.repeats() ? rank : ctx_.position_of(rank);
+      found = found || (position >= first_rank && position < first_rank + ranks && !ctx_.excluded(position));
     }
     return found;
   }
 
-  /// Null if the parcel does without the token.
-  FERRY_WORK std::byte* record_in(int32_t parcel, int32_t token, Part part) {
-    if (!kAcross || parcel < local_parcels()) {
+  /// Null if the packet does without the token.
+  FERRY_WORK std::byte* record_in(int32_t packet, int32_t token, Part part) {
+    if (!kAcross || packet < local_packets()) {
       if (call_.pushes()) {
-        if (!goes_to(token, parcel, 1) || worker_.to_skip(parcel)) return nullptr;
-        if (part.index == 0) worker_.count_link(parcel, call_.fields[0].bytes + call_.fields[1].bytes);
+        if (!goes_to(token, packet, 1) || ctx_.to_skip(packet)) return nullptr;
+        if (part.index == 0) ctx_.count_link(packet, call_.fields[0].bytes + call_.fields[1].bytes);
       }
-      return parcel_for(parcel) + layout_.record_at(token, call_.record_bytes);
+      return packet_for(packet) + layout_.record_at(token, call_.record_bytes);
     }
-    const Peer relay = relay_for(parcel);
+    const Peer relay = relay_for(packet);
     const bool goes = goes_to(token, relay.node_first, relay.node_ranks);
-    const int32_t index = goes ? post_.channels.reserve(relay, 0, 1) : RowMessage::kAbsent;
-    post_.channels.head_out(relay, 0).indices[token] = static_cast<uint16_t>(index);
-    return goes ? post_.channels.outbox(relay, 0) + layout_.record_at(index, call_.record_bytes) : nullptr;
+    const int32_t index = goes ? packets_.channels.reserve(relay, 0, 1) : RowMessage::kNoRecord;
+    packets_.channels.head_out(relay, 0).indices[token] = static_cast<uint16_t>(index);
+    return goes ? packets_.channels.outbox(relay, 0) + layout_.record_at(index, call_.record_bytes) : nullptr;
   }
 
   FERRY_WORK void publish(int32_t token, Part part) {
     FERRY_ROLLED
-    for (int32_t base = 0; base < parcels(); base += Team::kLanes) {
-      const int32_t parcel = base + team_.lane();
-      std::byte* record = parcel < parcels() ? record_in(parcel, token, part) : nullptr;
-      mover_.spread(nullptr, token, part, record != nullptr ? call_.outlet_at(record) : Outlet{});
+    for (int32_t base = 0; base < packets(); base += Warp::kLanes) {
+      const int32_t packet = base + warp_.lane();
+      std::byte* record = packet < packets() ? record_in(packet, token, part) : nullptr;
+      scatter_.scatter_part(nullptr, token, part,
+                            record != nullptr ? call_.destination_at(record) : Destination{});
     }
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
-  Mover& mover_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  Scatter& scatter_;
   const DispatchCall& call_;
   const RouteView& route_;
   const Shape& shape_;
-  const Parcel layout_;
-  Post<Team> post_;
+  const Packet layout_;
+  PacketChannels<Warp> packets_;
   const int32_t me_;
-  const int32_t listers_;
+  const int32_t planner_blocks_;
 };
 
 }  // namespace ferry

@@ -1,10 +1,10 @@
-// How the ranks agree on a quick call, without a word of it between hosts. Each offers its parcel or
+// How the ranks agree on a low-latency call, without a word of it between hosts. Each offers its packet or
 // declines, every rank hears every offer, and so all draw the same conclusion.
 //
-// Across nodes an offer is the envelope of a parcel, which goes to the relay like any message. In its receive
-// half the relay lands it: copies it to the berth, hands the inbox back, and greets its node in the guest's
-// name. A channel is a queue, so landing takes the parcels of earlier calls too, and a call that streams
-// lands those of all calls first.
+// Across nodes an offer is the message header of a packet, which goes to the relay like any message. In its
+// receive half the relay lands it: copies it to the staging area, hands the inbox back, and greets its node
+// in the remote source's name. A channel is a queue, so landing takes the packets of earlier calls too, and a
+// call that streams lands those of all calls first.
 #pragma once
 
 #include "kernels/internode/channels.hpp"
@@ -12,46 +12,46 @@
 
 namespace ferry {
 
-/// For all workers, but where a method says otherwise.
-template <class Team>
-class Post {
+/// For all warps, but where a method says otherwise.
+template <class Warp>
+class PacketChannels {
  public:
-  FERRY_WORK Post(Worker<Team>& worker, const RouteView& route)
-      : channels(worker, route, {Chunks::kMostTokens}), worker_(worker), team_(worker.team) {}
+  FERRY_WORK PacketChannels(WarpContext<Warp>& ctx, const RouteView& route)
+      : channels(ctx, route, {Chunks::kMaxChunkTokens}), ctx_(ctx), warp_(ctx.warp) {}
 
-  Channels<Team> channels;
+  Channels<Warp> channels;
 
   FERRY_WORK bool await_outboxes() { return channels.await_outboxes(channels.relays(), 0); }
 
-  /// For one worker, as `Channels::put`. An offer is also the length of the message's index.
+  /// For one warp, as `Channels::put`. An offer is also the length of the message's index.
   template <class BytesOf>
-  FERRY_WORK void mail(uint64_t signature, int32_t offer, BytesOf bytes_of) {
-    worker_.sign(signature);
-    Side relays = channels.relays();
-    relays.own_batch = offer;
-    channels.put(relays, 0, offer >= 0, [&](int32_t /*index*/, int32_t records) {
-      return offer >= 0 ? bytes_of(records) : int64_t{sizeof(Envelope)};
+  FERRY_WORK void send_packets(uint64_t signature, int32_t ready_tokens, BytesOf bytes_of) {
+    ctx_.sign(signature);
+    PeerSet relays = channels.relays();
+    relays.own_batch = ready_tokens;
+    channels.put(relays, 0, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
+      return ready_tokens >= 0 ? bytes_of(records) : int64_t{sizeof(MessageHeader)};
     });
     channels.end_step();
-    if (team_.lane() == 0) worker_.state.unlanded[worker_.slot_index()] = worker_.epoch;
+    if (warp_.lane() == 0) ctx_.state.unpack_pending[ctx_.slot_index()] = ctx_.epoch;
   }
 
-  /// Lands the parcels of the calls up to `last`.
-  FERRY_WORK bool land(uint64_t last) {
+  /// Lands the packets of the calls up to `last`.
+  FERRY_WORK bool unpack(uint64_t last) {
     int32_t count = 0;
     FERRY_ROLLED
     for (uint64_t call = first_open(last); call <= last; ++call) {
-      if (worker_.state.unlanded[call % kSlots] == call && !copy(call, count++)) return false;
+      if (ctx_.state.unpack_pending[call % kSlots] == call && !copy(call, count++)) return false;
     }
     if (count == 0) return true;
-    if (!worker_.barrier()) return false;
-    if (team_.worker() == 0) announce(last);
-    return worker_.barrier();
+    if (!ctx_.barrier()) return false;
+    if (warp_.index() == 0) announce(last);
+    return ctx_.barrier();
   }
 
-  /// For the last worker. A rank may exit after its last call, so its parcels must have arrived by then.
+  /// For the last warp. A rank may exit after its last call, so its packets must have arrived by then.
   FERRY_WORK void complete() {
-    if (worker_.turn.sends() || worker_.epoch == worker_.state.epoch) {
+    if (ctx_.halves.sends() || ctx_.epoch == ctx_.state.epoch) {
       channels.await_delivery(channels.relays());
     }
   }
@@ -59,175 +59,178 @@ class Post {
  private:
   FERRY_WORK static uint64_t first_open(uint64_t last) { return last < kSlots ? 1 : last - (kSlots - 1); }
 
-  /// Whatever their batches, all guests have a message for every call.
-  FERRY_WORK Side guests() const {
-    Side side = channels.guests();
-    side.batches = nullptr;
-    side.own_batch = kMaxTokens;
-    return side;
+  /// Whatever their batches, all remote sources have a message for every call.
+  FERRY_WORK PeerSet remote_sources() const {
+    PeerSet peer_set = channels.remote_sources();
+    peer_set.batches = nullptr;
+    peer_set.own_batch = kMaxTokens;
+    return peer_set;
   }
 
-  /// The first worker takes the guests in turn, so that it can time the wait for each.
-  FERRY_WORK bool await_guests(const Side& side, int32_t message) {
-    const bool times = team_.worker() == 0;
+  /// The first warp takes the remote sources in turn, so that it can time the wait for each.
+  FERRY_WORK bool await_remote_sources(const PeerSet& peer_set, int32_t message) {
+    const bool times = warp_.index() == 0;
     FERRY_ROLLED
-    for (int32_t first = 0; first < side.count; first += times ? 1 : side.count) {
-      const Side awaited{side.peers + first, times ? 1 : side.count, nullptr, side.own_batch};
-      const int64_t start = times ? team_.now_ns() : 0;
+    for (int32_t first = 0; first < peer_set.count; first += times ? 1 : peer_set.count) {
+      const PeerSet awaited{peer_set.peers + first, times ? 1 : peer_set.count, nullptr, peer_set.own_batch};
+      const int64_t start = times ? warp_.now_ns() : 0;
       if (!channels.await_arrivals(awaited, message)) return false;
-      if (!times || team_.lane() != 0) continue;
-      team_.add(worker_.state.tallies.wait_ns + worker_.group_rank(side.peers[first].position),
-                static_cast<uint64_t>(team_.now_ns() - start));
+      if (!times || warp_.lane() != 0) continue;
+      warp_.add(ctx_.state.counters.wait_ns + ctx_.group_rank(peer_set.peers[first].position),
+                static_cast<uint64_t>(warp_.now_ns() - start));
     }
     return true;
   }
 
   FERRY_WORK bool copy(uint64_t call, int32_t message) {
-    const Side side = guests();
-    if (!await_guests(side, message)) return false;
+    const PeerSet peer_set = remote_sources();
+    if (!await_remote_sources(peer_set, message)) return false;
     FERRY_ROLLED
-    for (int32_t berth = 0; berth < side.count; ++berth) {
-      const Peer guest = side.peers[berth];
-      const Envelope got = channels.head_in(guest, message).envelope;
-      if (got.epoch != call) return worker_.fail_with(Failure::kMismatch, guest.position);
-      if (got.bytes < 0 || got.bytes > worker_.node.net.layout.message_bytes ||
-          got.tokens < Greeting::kDeclined || got.tokens > kMaxTokens) {
-        return worker_.fail_with(Failure::kCorrupt, guest.position);
+    for (int32_t staging = 0; staging < peer_set.count; ++staging) {
+      const Peer remote_source = peer_set.peers[staging];
+      const MessageHeader got = channels.head_in(remote_source, message).header;
+      if (got.epoch != call) return ctx_.fail_with(Failure::kMismatch, remote_source.position);
+      if (got.bytes < 0 || got.bytes > ctx_.node.net.layout.message_bytes ||
+          got.tokens < CallHeader::kFallBack || got.tokens > kMaxTokens) {
+        return ctx_.fail_with(Failure::kCorrupt, remote_source.position);
       }
-      std::byte* to = worker_.parcel_of(guest.position, static_cast<int32_t>(call % kSlots));
-      const std::byte* from = channels.inbox(guest, message);
-      for_share(team_, round_up(got.bytes, 16),
-                [&](int64_t offset, int64_t bytes) { team_.copy(to + offset, from + offset, bytes); });
+      std::byte* to = ctx_.packet_of(remote_source.position, static_cast<int32_t>(call % kSlots));
+      const std::byte* from = channels.inbox(remote_source, message);
+      for_share(warp_, round_up(got.bytes, 16),
+                [&](int64_t offset, int64_t bytes) { warp_.copy(to + offset, from + offset, bytes); });
     }
     return true;
   }
 
   FERRY_WORK void announce(uint64_t last) {
-    const Side side = guests();
-    const int32_t ranks = worker_.node.ranks;
+    const PeerSet peer_set = remote_sources();
+    const int32_t ranks = ctx_.node.ranks;
     int32_t message = 0;
     FERRY_ROLLED
     for (uint64_t call = first_open(last); call <= last; ++call) {
       const auto slot = static_cast<int32_t>(call % kSlots);
-      if (worker_.state.unlanded[slot] != call) continue;
-      const auto greet = [&](auto write) {
-        for_each(team_, side.count * ranks, [&](int32_t i) {
-          if (worker_.absent(i % ranks)) return;
-          const Peer guest = side.peers[i / ranks];
-          write(worker_.slot(i % ranks, slot).head->greetings[guest.position],
-                channels.head_in(guest, message).envelope);
-          worker_.count_link(i % ranks, sizeof(uint64_t));
+      if (ctx_.state.unpack_pending[slot] != call) continue;
+      const auto write_headers = [&](auto write) {
+        for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
+          if (ctx_.excluded(i % ranks)) return;
+          const Peer remote_source = peer_set.peers[i / ranks];
+          write(ctx_.slot(i % ranks, slot).head->headers[remote_source.position],
+                channels.head_in(remote_source, message).header);
+          ctx_.count_link(i % ranks, sizeof(uint64_t));
         });
       };
-      greet([&](Greeting& to, const Envelope& got) { team_.signal(&to.signature, got.signature); });
-      team_.release();
-      greet([&](Greeting& to, const Envelope& got) {
-        team_.signal(&to.stamp, Greeting::stamp_for(call, lesser(got.tokens, Chunks::kMostTokens + 1)));
+      write_headers(
+          [&](CallHeader& to, const MessageHeader& got) { warp_.signal(&to.signature, got.signature); });
+      warp_.release();
+      write_headers([&](CallHeader& to, const MessageHeader& got) {
+        warp_.signal(&to.sequence,
+                     CallHeader::sequence_for(call, min(got.tokens, Chunks::kMaxChunkTokens + 1)));
       });
-      channels.credit(side, message++);
-      if (team_.lane() == 0) worker_.state.unlanded[slot] = 0;
+      channels.credit(peer_set, message++);
+      if (warp_.lane() == 0) ctx_.state.unpack_pending[slot] = 0;
     }
     channels.end_step();
-    team_.wake_peers();
+    warp_.wake_peers();
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
 };
 
-/// Starts a call that streams across nodes, for all workers.
-template <class Team>
-FERRY_WORK bool clear_channels(Worker<Team>& worker, const RouteView& route) {
-  return worker.meet() && Post<Team>(worker, route).land(greater(worker.epoch, worker.state.epoch));
+/// Starts a call that streams across nodes, for all warps.
+template <class Warp>
+FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const RouteView& route) {
+  return ctx.wait_for_headers() && PacketChannels<Warp>(ctx, route).unpack(max(ctx.epoch, ctx.state.epoch));
 }
 
 /// The same for a dispatch. If this step opens the call, the other nodes still await this rank's offer.
-template <class Team>
-FERRY_WORK bool clear_channels(Worker<Team>& worker, const PlanCall& call) {
+template <class Warp>
+FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const PlanCall& call) {
   if (call.opens) {
-    if (worker.team.worker() == 0) {
-      Post<Team> post(worker, call.route);
-      const uint64_t signature = signature_of(worker, call);
-      worker.greet(signature, Greeting::kDeclined);
-      if (!post.await_outboxes()) return false;
-      post.mail(signature, Greeting::kDeclined, [](int32_t /*records*/) { return int64_t{0}; });
+    if (ctx.warp.index() == 0) {
+      PacketChannels<Warp> packets(ctx, call.route);
+      const uint64_t signature = signature_of(ctx, call);
+      ctx.send_header(signature, CallHeader::kFallBack);
+      if (!packets.await_outboxes()) return false;
+      packets.send_packets(signature, CallHeader::kFallBack, [](int32_t /*records*/) { return int64_t{0}; });
     }
-    if (!worker.barrier()) return false;
+    if (!ctx.barrier()) return false;
   }
-  return clear_channels(worker, call.route);
+  return clear_channels(ctx, call.route);
 }
 
-enum class Outcome { kFailed, kStreams, kQuick };
+enum class Mode { kFailed, kHighThroughput, kLowLatency };
 
-template <class Team>
-FERRY_WORK bool meet_strangers(Worker<Team>& worker) {
-  Team& team = worker.team;
-  const int32_t first = worker.node.ranks;
-  const int32_t strangers = worker.node.group_ranks - first;
-  for (Patience patience;;) {
+template <class Warp>
+FERRY_WORK bool wait_for_remote_headers(WarpContext<Warp>& ctx) {
+  Warp& warp = ctx.warp;
+  const int32_t first = ctx.node.ranks;
+  const int32_t remote_ranks = ctx.node.group_ranks - first;
+  for (Deadline deadline;;) {
     int32_t relay = kNobody;
-    for_each(team, strangers, [&](int32_t i) {
-      if (!worker.greeted_by(first + i)) relay = worker.cluster().strangers[first + i].host;
+    for_each(warp, remote_ranks, [&](int32_t i) {
+      if (!ctx.has_header_from(first + i)) relay = ctx.cluster().remote_ranks[first + i].relay;
     });
-    if (team.ballot(relay != kNobody) == 0) break;
-    if (!worker.idle_for(patience, relay)) return false;
+    if (warp.ballot(relay != kNobody) == 0) break;
+    if (!ctx.idle_for(deadline, relay)) return false;
   }
-  team.acquire();
+  warp.acquire();
   int32_t other_call = kNobody;
-  for_each(team, strangers, [&](int32_t i) {
-    if (worker.differs(first + i)) other_call = first + i;
+  for_each(warp, remote_ranks, [&](int32_t i) {
+    if (ctx.differs(first + i)) other_call = first + i;
   });
-  return worker.trust(other_call, Failure::kMismatch);
+  return ctx.fail_if_any(other_call, Failure::kMismatch);
 }
 
-/// For one worker: awaits the node's greetings, and adds to each rank's `wait_ns` how long its own took.
-template <class Team>
-FERRY_WORK bool time_greetings(Worker<Team>& worker, int64_t* wait_ns, int64_t start) {
+/// For one warp: awaits the node's headers, and adds to each rank's `wait_ns` how long its own took.
+template <class Warp>
+FERRY_WORK bool time_headers(WarpContext<Warp>& ctx, int64_t* wait_ns, int64_t start) {
   static_assert(kMaxNodeRanks <= 128);
   uint64_t low = 0;  // With `high`, the ranks that this lane has timed.
   uint64_t high = 0;
-  return worker.template await_ranks<true>(
+  return ctx.template await_ranks<true>(
       [&](int32_t rank) {
         const uint64_t bit = uint64_t{1} << rank % 64;
         if (((rank < 64 ? low : high) & bit) != 0) return true;
-        if (!worker.greeted_by(rank)) return false;
+        if (!ctx.has_header_from(rank)) return false;
         rank < 64 ? low |= bit : high |= bit;
-        wait_ns[worker.group_rank(rank)] += worker.team.now_ns() - start;
+        wait_ns[ctx.group_rank(rank)] += ctx.warp.now_ns() - start;
         return true;
       },
-      Wait::kForGreeting);
+      Wait::kForHeader);
 }
 
-/// For all workers, whether or not they are `sound` so far. In one worker of each crew, `note(source, offer)`
-/// hears each parcel's offer, and returns whether it is in range. The crew's barrier passes its acquire on.
-template <bool kAcross, class Team, class Note>
-FERRY_WORK Outcome collect_offers(Worker<Team>& worker, const RouteView& route, int64_t* wait_ns, bool sound,
-                                  Note note) {
-  Team& team = worker.team;
-  const bool times = wait_ns != nullptr && team.worker() == 0;
-  const int64_t start = times ? team.now_ns() : 0;
-  sound = sound && (!times || time_greetings(worker, wait_ns, start));
+/// For all warps, whether or not they are `ok` so far. In one warp of each block, `note(source,
+/// ready_tokens)` hears each packet's offer, and returns whether it is in range. The block's barrier passes
+/// its acquire on.
+template <bool kAcross, class Warp, class Note>
+FERRY_WORK Mode agree_on_mode(WarpContext<Warp>& ctx, const RouteView& route, int64_t* wait_ns, bool ok,
+                              Note note) {
+  Warp& warp = ctx.warp;
+  const bool times = wait_ns != nullptr && warp.index() == 0;
+  const int64_t start = times ? warp.now_ns() : 0;
+  ok = ok && (!times || time_headers(ctx, wait_ns, start));
   bool all = true;
   int32_t suspect = kNobody;
-  const auto hear = [&](int32_t source, int32_t offer) {
-    all = all && offer >= 0;
-    if (offer >= 0 && !note(source, offer) && !worker.absent(source)) suspect = source;
+  const auto on_header = [&](int32_t source, int32_t ready_tokens) {
+    all = all && ready_tokens >= 0;
+    if (ready_tokens >= 0 && !note(source, ready_tokens) && !ctx.excluded(source)) suspect = source;
   };
   if constexpr (kAcross) {
-    sound = sound && worker.meet() && Post<Team>(worker, route).land(worker.epoch);
-    sound = sound && (team.mate() != 0 || meet_strangers(worker));
-    if (sound && team.mate() == 0) {
-      for_each(team, worker.node.group_ranks, [&](int32_t source) {
-        hear(source, worker.offer_of(source));
-        if (times && source >= worker.node.ranks) wait_ns[worker.group_rank(source)] += team.now_ns() - start;
+    ok = ok && ctx.wait_for_headers() && PacketChannels<Warp>(ctx, route).unpack(ctx.epoch);
+    ok = ok && (warp.warp_in_block() != 0 || wait_for_remote_headers(ctx));
+    if (ok && warp.warp_in_block() == 0) {
+      for_each(warp, ctx.node.group_ranks, [&](int32_t source) {
+        on_header(source, ctx.ready_tokens_of(source));
+        if (times && source >= ctx.node.ranks) wait_ns[ctx.group_rank(source)] += warp.now_ns() - start;
       });
-      sound = worker.trust(suspect);
+      ok = ctx.fail_if_any(suspect);
     }
   } else {
-    sound = sound && (team.mate() != 0 || worker.meet(hear));
+    ok = ok && (warp.warp_in_block() != 0 || ctx.wait_for_headers(on_header));
   }
-  if (team.rally(sound && all)) return Outcome::kQuick;
-  return team.rally(sound) ? Outcome::kStreams : Outcome::kFailed;
+  if (warp.sync_block(ok && all)) return Mode::kLowLatency;
+  return warp.sync_block(ok) ? Mode::kHighThroughput : Mode::kFailed;
 }
 
 }  // namespace ferry

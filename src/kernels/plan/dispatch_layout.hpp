@@ -1,7 +1,7 @@
 // Counts where a routing would send its tokens, for callers that ask before they dispatch. No peer takes
 // part.
 //
-// Each crew counts a stretch of the tokens in its scratch memory, and adds that to the totals once.
+// Each block counts a stretch of the tokens in its scratch memory, and adds that to the totals once.
 #pragma once
 
 #include "common/calls.hpp"
@@ -10,46 +10,46 @@
 namespace ferry {
 
 /// `call.counts` must be zero.
-template <class Team>
-FERRY_WORK void take_census(Team& team, const CensusCall& call) {
+template <class Warp>
+FERRY_WORK void count_dispatch_layout(Warp& warp, const DispatchLayoutCall& call) {
   const Shape& shape = call.shape;
-  const int32_t each = ceil_div(call.tokens, team.crews());
-  const int32_t first = lesser(team.crew() * each, call.tokens);
-  const int32_t tokens = lesser(each, call.tokens - first);
-  auto* counts = at_offset<int32_t>(team.scratch(), 0);
+  const int32_t each = ceil_div(call.tokens, warp.num_blocks());
+  const int32_t first = min(warp.block_index() * each, call.tokens);
+  const int32_t tokens = min(each, call.tokens - first);
+  auto* counts = at_offset<int32_t>(warp.scratch(), 0);
   std::byte* map = call.map + int64_t{first} * shape.ranks;
-  for_each_in_crew(team, call.length(), [&](int32_t i) { counts[i] = 0; });
-  if (team.mate() == 0) team.fill(map, 0, int64_t{tokens} * shape.ranks);
-  team.rally(true);
+  for_each_in_block(warp, call.length(), [&](int32_t i) { counts[i] = 0; });
+  if (warp.warp_in_block() == 0) warp.fill(map, 0, int64_t{tokens} * shape.ranks);
+  warp.sync_block(true);
 
   const auto expert_at = [&](int32_t cell) {
-    const int64_t id = read_id(call.ids, call.wide_ids, int64_t{first} * shape.width + cell);
+    const int64_t id = read_id(call.ids, call.wide_ids, int64_t{first} * shape.num_topk + cell);
     return id >= 0 && id < shape.experts ? static_cast<int32_t>(id) : -1;
   };
-  for_each_in_crew(team, tokens * shape.width, [&](int32_t cell) {
+  for_each_in_block(warp, tokens * shape.num_topk, [&](int32_t cell) {
     const int32_t expert = expert_at(cell);
     if (expert < 0) return;
-    const int32_t token = cell / shape.width;
+    const int32_t token = cell / shape.num_topk;
     const int32_t rank = shape.rank_of(expert);
     const int32_t group_first = rank - rank % call.group_ranks;
     bool leads_rank = true;
     bool leads_group = true;
-    for (int32_t earlier = token * shape.width; earlier < cell; ++earlier) {
+    for (int32_t earlier = token * shape.num_topk; earlier < cell; ++earlier) {
       const int32_t other = expert_at(earlier);
       const int32_t there = other < 0 ? -1 : shape.rank_of(other);
       leads_rank = leads_rank && there != rank;
       leads_group = leads_group && (there < group_first || there >= group_first + call.group_ranks);
     }
-    team.add(counts + expert, 1);
+    warp.add(counts + expert, 1);
     if (!leads_rank) return;
     map[int64_t{token} * shape.ranks + rank] = std::byte{1};
-    team.add(counts + shape.experts + rank, 1);
-    if (leads_group) team.add(counts + shape.experts + shape.ranks + rank / call.group_ranks, 1);
+    warp.add(counts + shape.experts + rank, 1);
+    if (leads_group) warp.add(counts + shape.experts + shape.ranks + rank / call.group_ranks, 1);
   });
-  team.rally(true);
+  warp.sync_block(true);
 
-  for_each_in_crew(team, call.length(), [&](int32_t i) {
-    if (counts[i] != 0) team.add(call.counts + i, counts[i]);
+  for_each_in_block(warp, call.length(), [&](int32_t i) {
+    if (counts[i] != 0) warp.add(call.counts + i, counts[i]);
   });
 }
 

@@ -7,84 +7,84 @@
 
 #include <type_traits>
 
+#include "kernels/internode/plan.hpp"
 #include "kernels/plan/counts.hpp"
 #include "kernels/plan/tasks.hpp"
-#include "kernels/internode/plan.hpp"
 
 namespace ferry {
 
 /// Returns whether the lists can be read now.
-template <class Team, class Relay>
-FERRY_WORK bool count_and_publish(Worker<Team>& worker, Relay& relay, const PlanCall& call,
-                                  Lister<Team, Relay>& lister) {
-  Chooser<Team, Relay::kAcross> chooser(worker, call);
-  Counter<Team, Relay> counter(worker, relay, call);
-  if (!counter.send(chooser)) return false;
+template <class Warp, class Relay>
+FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call,
+                                  TaskBuilder<Warp, Relay>& builder) {
+  TopkSorter<Warp, Relay::kAcross> sorter(ctx, call);
+  CountExchange<Warp, Relay> counter(ctx, relay, call);
+  if (!counter.send(sorter)) return false;
   if constexpr (!Relay::kAcross) {
-    if (counter.speaker() && !counter.lay_out()) return false;
+    if (counter.is_leader() && !counter.lay_out()) return false;
   }
-  chooser.number();
-  lister.clear_outputs();
-  worker.team.sync();
-  // With a block each, the workers publish what they numbered themselves.
-  if (!chooser.block_each() && !worker.barrier()) return false;
-  if (!lister.publish(0)) return false;
-  // The strangers' counts come with their first lists, which spares a trip over the network.
+  sorter.number();
+  builder.clear_outputs();
+  ctx.warp.sync();
+  // With a block each, the warps publish what they numbered themselves.
+  if (!sorter.tile_each() && !ctx.barrier()) return false;
+  if (!builder.publish(0)) return false;
+  // The remote ranks' counts come with their first lists, which spares a trip over the network.
   if constexpr (Relay::kAcross) {
-    if (counter.speaker() && !(lister.await_published(0) && counter.lay_out())) return false;
-    if (!worker.barrier()) return false;
+    if (counter.is_leader() && !(builder.await_published(0) && counter.lay_out())) return false;
+    if (!ctx.barrier()) return false;
   }
   return call.route.totals->rows <= call.room;
 }
 
 /// Opens a repeated dispatch that streams.
-template <bool kAcross, class Team>
-FERRY_WORK bool reopen(Worker<Team>& worker, const PlanCall& call) {
-  if constexpr (kAcross) return clear_channels(worker, call);
-  if (call.opens && worker.team.worker() == 0) worker.greet(signature_of(worker, call));
+template <bool kAcross, class Warp>
+FERRY_WORK bool reopen(WarpContext<Warp>& ctx, const PlanCall& call) {
+  if constexpr (kAcross) return clear_channels(ctx, call);
+  if (call.opens && ctx.warp.index() == 0) ctx.send_header(signature_of(ctx, call));
   return true;
 }
 
-template <bool kAcross, class Team>
-using RelayFor = std::conditional_t<kAcross, ListRelay<Team>, NoRelay>;
+template <bool kAcross, class Warp>
+using RelayFor = std::conditional_t<kAcross, ListRelay<Warp>, NoRelay>;
 
-template <bool kAcross, class Team>
-FERRY_WORK void plan(Worker<Team>& worker, const PlanCall& call) {
-  RelayFor<kAcross, Team> relay(worker, call);
-  Lister<Team, RelayFor<kAcross, Team>> lister(worker, relay, call);
-  if (call.repeats() && !reopen<kAcross>(worker, call)) return;
-  if (call.step != PlanStep::kAll || count_and_publish(worker, relay, call, lister)) lister.run();
+template <bool kAcross, class Warp>
+FERRY_WORK void plan(WarpContext<Warp>& ctx, const PlanCall& call) {
+  RelayFor<kAcross, Warp> relay(ctx, call);
+  TaskBuilder<Warp, RelayFor<kAcross, Warp>> builder(ctx, relay, call);
+  if (call.repeats() && !reopen<kAcross>(ctx, call)) return;
+  if (call.step != PlanStep::kAll || count_and_publish(ctx, relay, call, builder)) builder.run();
 }
 
 /// For a step that goes on to move the rows.
-template <bool kAcross, class Team>
-FERRY_WORK bool plan_within(Worker<Team>& worker, const PlanCall& call) {
-  plan<kAcross>(worker, call);
-  if (worker.failed() || !worker.barrier()) return false;
-  if (worker.team.worker() == 0) RelayFor<kAcross, Team>(worker, call).end_step();
-  return !kAcross || worker.barrier();
+template <bool kAcross, class Warp>
+FERRY_WORK bool plan_within(WarpContext<Warp>& ctx, const PlanCall& call) {
+  plan<kAcross>(ctx, call);
+  if (ctx.failed() || !ctx.barrier()) return false;
+  if (ctx.warp.index() == 0) RelayFor<kAcross, Warp>(ctx, call).end_step();
+  return !kAcross || ctx.barrier();
 }
 
-template <class Team>
-FERRY_WORK void settle(Worker<Team>& worker) {
-  const Control& own = worker.control(worker.node.rank);
-  if (worker.team.worker() != 0) return;
+template <class Warp>
+FERRY_WORK void wait_for_peers(WarpContext<Warp>& ctx) {
+  const Control& own = ctx.control(ctx.node.rank);
+  if (ctx.warp.index() != 0) return;
   for (int32_t slot = 0; slot < kSlots; ++slot) {
-    if (!worker.await_done(slot, worker.team.observe(own.done[slot] + worker.node.rank))) return;
+    if (!ctx.await_done(slot, ctx.warp.load_flag(own.done[slot] + ctx.node.rank))) return;
   }
 }
 
-template <bool kAcross, class Team>
-FERRY_WORK void run_plan(Team& team, const Node& node, const PlanCall& call) {
-  Worker<Team> worker(team, node, call.turn);
-  if (call.step == PlanStep::kSettle) {
-    settle(worker);
-  } else if (worker.begin()) {
-    plan<kAcross>(worker, call);
+template <bool kAcross, class Warp>
+FERRY_WORK void run_plan(Warp& warp, const Node& node, const PlanCall& call) {
+  WarpContext<Warp> ctx(warp, node, call.halves);
+  if (call.step == PlanStep::kWaitForPeers) {
+    wait_for_peers(ctx);
+  } else if (ctx.begin()) {
+    plan<kAcross>(ctx, call);
   }
-  if (!worker.leave()) return;
-  RelayFor<kAcross, Team>(worker, call).end_step();
-  if (worker.report_failure()) spoil_plan(worker, call);
+  if (!ctx.leave()) return;
+  RelayFor<kAcross, Warp>(ctx, call).end_step();
+  if (ctx.report_failure()) poison_plan(ctx, call);
 }
 
 }  // namespace ferry

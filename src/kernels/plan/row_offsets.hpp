@@ -7,83 +7,85 @@
 
 namespace ferry {
 
-template <class Team>
-class Placements {
+template <class Warp>
+class PeerRowOffsets {
  public:
-  FERRY_WORK Placements(Worker<Team>& worker, const RouteView& route)
-      : worker_(worker), team_(worker.team), route_(route), shape_(route.shape) {}
+  FERRY_WORK PeerRowOffsets(WarpContext<Warp>& ctx, const RouteView& route)
+      : ctx_(ctx), warp_(ctx.warp), route_(route), shape_(route.shape) {}
 
-  /// The workers share the ranks, and send `placement` to each that has more than `least_tokens`. It needs
-  /// no `flag` if the greeting comes after it.
-  FERRY_WORK void send(Placement placement, int32_t least_tokens, bool flag = true) {
-    const int32_t me = worker_.node.rank;
-    const int32_t bins = shape_.by_expert ? shape_.experts_on(worker_.node.group_rank) : 1;
-    for (int32_t rank = team_.workers() - 1 - team_.worker(); rank < shape_.node_ranks;
-         rank += team_.workers()) {
-      if (route_.source_tokens[rank] <= least_tokens) continue;
-      if (worker_.skips && team_.ballot(worker_.to_skip(rank)) != 0) continue;
-      SlotHead& head = *worker_.slot(rank).head;
-      for_each(team_, bins, [&](int32_t bin) {
+  /// The warps share the ranks, and send `offsets` to each that has more than `min_tokens`. It needs
+  /// no `flag` if the header comes after it.
+  FERRY_WORK void send(RowOffsets offsets, int32_t min_tokens, bool flag = true) {
+    const int32_t me = ctx_.node.rank;
+    const int32_t bins = shape_.by_expert ? shape_.experts_on(ctx_.node.group_rank) : 1;
+    for (int32_t rank = warp_.num_warps() - 1 - warp_.index(); rank < shape_.node_ranks;
+         rank += warp_.num_warps()) {
+      if (route_.source_tokens[rank] <= min_tokens) continue;
+      if (ctx_.skips && warp_.ballot(ctx_.to_skip(rank)) != 0) continue;
+      SlotHead& head = *ctx_.slot(rank).head;
+      for_each(warp_, bins, [&](int32_t bin) {
         head.first_rows[me * shape_.bins_per_rank() + bin] = route_.first_rows_of(rank)[bin];
       });
-      Placement& theirs = head.placements[me];
-      if (team_.lane() == 0) {
-        theirs.direct_offset = placement.direct_offset;
-        theirs.direct_stride = placement.direct_stride;
-        theirs.factors_offset = placement.factors_offset;
+      RowOffsets& theirs = head.row_offsets[me];
+      if (warp_.lane() == 0) {
+        theirs.direct_offset = offsets.direct_offset;
+        theirs.direct_stride = offsets.direct_stride;
+        theirs.weights_offset = offsets.weights_offset;
         theirs.limit = route_.limit();
         theirs.dropped = route_.totals->dropped != 0;
-        worker_.count_link(rank, bins * int64_t{4} + int64_t{sizeof(Placement)});
+        ctx_.count_link(rank, bins * int64_t{4} + int64_t{sizeof(RowOffsets)});
       }
       if (!flag) continue;
-      team_.release();
-      if (team_.lane() == 0) team_.signal(&theirs.stamp, stamp(worker_.epoch));
+      warp_.release();
+      if (warp_.lane() == 0) warp_.signal(&theirs.sequence, sequence(ctx_.epoch));
     }
   }
 
   /// Must precede the methods below.
   FERRY_WORK bool receive() {
-    received_ = received_ || (worker_.meet() && worker_.await_ranks([&](int32_t rank) {
-                  return team_.observe(&of(rank).stamp) == stamp(worker_.epoch);
+    received_ = received_ || (ctx_.wait_for_headers() && ctx_.await_ranks([&](int32_t rank) {
+                  return warp_.load_flag(&of(rank).sequence) == sequence(ctx_.epoch);
                 }));
     return received_;
   }
 
   FERRY_WORK void prefetch() const {
-    team_.prefetch(worker_.inbox().placements, shape_.node_ranks * int32_t{sizeof(Placement)} + 127);
-    team_.prefetch(worker_.inbox().first_rows, shape_.node_ranks * shape_.bins_per_rank() * 4 + 127);
+    warp_.prefetch(ctx_.own_head().row_offsets, shape_.node_ranks * int32_t{sizeof(RowOffsets)} + 127);
+    warp_.prefetch(ctx_.own_head().first_rows, shape_.node_ranks * shape_.bins_per_rank() * 4 + 127);
   }
 
-  FERRY_WORK const Placement& of(int32_t rank) const { return worker_.inbox().placements[rank]; }
+  FERRY_WORK const RowOffsets& of(int32_t rank) const { return ctx_.own_head().row_offsets[rank]; }
 
-  FERRY_WORK int64_t row_of(Choice choice) const {
-    return int64_t{worker_.inbox().first_rows[shape_.bin_of(choice.expert)]} + choice.position;
+  FERRY_WORK int64_t row_of(TopkEntry topk_entry) const {
+    return int64_t{ctx_.own_head().first_rows[shape_.bin_of(topk_entry.expert)]} + topk_entry.position;
   }
 
-  FERRY_WORK bool kept(Choice choice) const {
-    const int32_t rank = shape_.rank_of(choice.expert);
-    return !worker_.skipped(rank) && row_of(choice) < of(rank).limit.of(shape_.local_expert(choice.expert));
+  FERRY_WORK bool kept(TopkEntry topk_entry) const {
+    const int32_t rank = shape_.rank_of(topk_entry.expert);
+    return !ctx_.skipped(rank) &&
+           row_of(topk_entry) < of(rank).limit.of(shape_.local_expert(topk_entry.expert));
   }
 
-  /// Whether a token's choice `index` is its first on its rank.
-  FERRY_WORK bool leads(const Choice* choices, int32_t index) const {
-    return index == 0 || shape_.rank_of(choices[index - 1].expert) != shape_.rank_of(choices[index].expert);
+  /// Whether a token's top-k entry `index` is its first on its rank.
+  FERRY_WORK bool leads(const TopkEntry* topk_entries, int32_t index) const {
+    return index == 0 ||
+           shape_.rank_of(topk_entries[index - 1].expert) != shape_.rank_of(topk_entries[index].expert);
   }
 
-  /// Whether the rank whose choices start at `first` has a job for the token.
-  FERRY_WORK bool takes(const Choice* choices, int32_t first, int32_t chosen) const {
-    const int32_t rank = shape_.rank_of(choices[first].expert);
-    if (!of(rank).dropped && !worker_.skipped(rank)) return true;
+  /// Whether the rank whose top-k entries start at `first` has a task for the token.
+  FERRY_WORK bool takes(const TopkEntry* topk_entries, int32_t first, int32_t chosen) const {
+    const int32_t rank = shape_.rank_of(topk_entries[first].expert);
+    if (!of(rank).dropped && !ctx_.skipped(rank)) return true;
     FERRY_ROLLED
-    for (int32_t i = first; i < chosen && shape_.rank_of(choices[i].expert) == rank; ++i) {
-      if (kept(choices[i])) return true;
+    for (int32_t i = first; i < chosen && shape_.rank_of(topk_entries[i].expert) == rank; ++i) {
+      if (kept(topk_entries[i])) return true;
     }
     return false;
   }
 
  private:
-  Worker<Team>& worker_;
-  Team& team_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
   const RouteView& route_;
   const Shape& shape_;
   bool received_ = false;

@@ -1,6 +1,6 @@
-// A source's own part of planning: its routing becomes sorted, numbered choices. Nothing here waits.
+// A source's own part of planning: its routing becomes sorted, numbered top-k entries. Nothing here waits.
 //
-// The tokens are cut into segments of whole blocks, one worker each. A choice's position among those
+// The tokens are cut into segments of whole tiles, one warp each. A top-k entry's position among those
 // for the same expert is the count in earlier segments, from a scan of the segments' histograms, plus
 // the count before it in its own segment.
 #pragma once
@@ -9,109 +9,110 @@
 
 namespace ferry {
 
-/// Calls `visit(valid, token, index)` in all lanes, for the first `counts[token]` choices of each token of a
-/// block, in token order.
-template <class Team, class Visit>
-FERRY_WORK void for_each_choice(Team& team, const RouteView& route, const int32_t* counts, int32_t block,
-                                Visit visit) {
-  const int32_t first = block * kBlockTokens;
-  const int32_t tokens = lesser(kBlockTokens, route.tokens - first);
-  if constexpr (Team::kLanes == 1) {
+/// Calls `visit(valid, token, index)` in all lanes, for the first `counts[token]` top-k entries of each token
+/// of a tile, in token order.
+template <class Warp, class Visit>
+FERRY_WORK void for_each_topk_entry(Warp& warp, const RouteView& route, const int32_t* counts, int32_t tile,
+                                    Visit visit) {
+  const int32_t first = tile * kTileTokens;
+  const int32_t tokens = min(kTileTokens, route.tokens - first);
+  if constexpr (Warp::kLanes == 1) {
     for (int32_t token = first; token < first + tokens; ++token) {
       for (int32_t index = 0; index < counts[token]; ++index) visit(true, token, index);
     }
   } else {
-    static_assert(Team::kLanes == kBlockTokens);
-    const int32_t chosen = team.lane() < tokens ? counts[first + team.lane()] : 0;
-    const int32_t span = maximum(team, chosen);
+    static_assert(Warp::kLanes == kTileTokens);
+    const int32_t chosen = warp.lane() < tokens ? counts[first + warp.lane()] : 0;
+    const int32_t span = maximum(warp, chosen);
     FERRY_ROLLED
     for (int32_t step = 0; step < span; ++step) {
-      const int32_t i = step * Team::kLanes + team.lane();
-      visit(i % span < team.shuffle(chosen, i / span), first + i / span, i % span);
+      const int32_t i = step * Warp::kLanes + warp.lane();
+      visit(i % span < warp.shuffle(chosen, i / span), first + i / span, i % span);
     }
   }
 }
 
-/// The workers' number for one of the group's experts.
-template <bool kAcross, class Team>
-FERRY_WORK int32_t number_of(const Worker<Team>& worker, const Shape& shape, int32_t id) {
+/// The warps' number for one of the group's experts.
+template <bool kAcross, class Warp>
+FERRY_WORK int32_t number_of(const WarpContext<Warp>& ctx, const Shape& shape, int32_t id) {
   if constexpr (!kAcross) return id;
   const int32_t rank = shape.rank_of(id);
-  return id + (worker.cluster().position_of[rank] - rank) * shape.experts_per_rank;
+  return id + (ctx.cluster().position_of[rank] - rank) * shape.experts_per_rank;
 }
 
-/// A choice's place among its token's, and how many those are.
-struct Standing {
+/// A top-k entry's place among its token's, and how many those are.
+struct SortedIndex {
   int32_t index = 0;
   bool leads = true;  ///< Whether it is the first on its rank.
   int32_t on_node = 0;
   int32_t chosen = 0;
 };
 
-/// Counts the choices that go before this one. `number_at(column)` is negative where nothing is chosen.
+/// Counts the top-k entries that go before this one. `number_at(column)` is negative where nothing is chosen.
 template <class NumberAt>
-FERRY_WORK Standing standing_of(const Shape& shape, int32_t expert, int32_t column, NumberAt number_at) {
+FERRY_WORK SortedIndex sorted_index_of(const Shape& shape, int32_t expert, int32_t column,
+                                       NumberAt number_at) {
   const int32_t rank_begin = expert - shape.local_expert(expert);
-  Standing standing;
+  SortedIndex sorted;
   FERRY_UNROLL
-  for (int32_t other = 0; other < shape.width; ++other) {
+  for (int32_t other = 0; other < shape.num_topk; ++other) {
     const int32_t number = number_at(other);
     const bool earlier_here =
         other < column && number >= rank_begin && number < rank_begin + shape.experts_per_rank;
-    standing.index += (number >= 0 && number < rank_begin) || earlier_here;
-    standing.leads = standing.leads && !earlier_here;
-    standing.on_node += number >= 0 && number < shape.node_ranks * shape.experts_per_rank;
-    standing.chosen += number >= 0;
+    sorted.index += (number >= 0 && number < rank_begin) || earlier_here;
+    sorted.leads = sorted.leads && !earlier_here;
+    sorted.on_node += number >= 0 && number < shape.node_ranks * shape.experts_per_rank;
+    sorted.chosen += number >= 0;
   }
-  return standing;
+  return sorted;
 }
 
 /// The first of a step stands.
-template <class Team>
-FERRY_WORK void note_bad_id(Worker<Team>& worker, const BadId& bad) {
-  if (worker.team.add(&worker.state.bad_ids, uint64_t{1}) == 0) worker.state.bad_id = bad;
+template <class Warp>
+FERRY_WORK void note_bad_id(WarpContext<Warp>& ctx, const BadId& bad) {
+  if (ctx.warp.add(&ctx.state.bad_ids, uint64_t{1}) == 0) ctx.state.bad_id = bad;
 }
 
-/// For one worker, a barrier after the note.
-template <class Team>
-FERRY_WORK void report_bad_id(Worker<Team>& worker) {
-  Team& team = worker.team;
-  Report& report = *worker.node.report;
-  if (team.lane() == 0) report.bad_id = worker.state.bad_id;
-  team.release();
-  if (team.lane() == 0) team.signal(&report.bad_calls, ++worker.state.bad_calls);
-  team.release();
+/// For one warp, a barrier after the note.
+template <class Warp>
+FERRY_WORK void report_bad_id(WarpContext<Warp>& ctx) {
+  Warp& warp = ctx.warp;
+  Report& report = *ctx.node.report;
+  if (warp.lane() == 0) report.bad_id = ctx.state.bad_id;
+  warp.release();
+  if (warp.lane() == 0) warp.signal(&report.bad_calls, ++ctx.state.bad_calls);
+  warp.release();
 }
 
-template <class Team, bool kAcross>
-class Chooser {
+template <class Warp, bool kAcross>
+class TopkSorter {
  public:
-  FERRY_WORK Chooser(Worker<Team>& worker, const PlanCall& call)
-      : worker_(worker),
-        team_(worker.team),
-        state_(worker.state),
+  FERRY_WORK TopkSorter(WarpContext<Warp>& ctx, const PlanCall& call)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        state_(ctx.state),
         call_(call),
         route_(call.route),
         shape_(call.route.shape) {
-    const int32_t most = lesser(team_.workers(), kHistogramEntries / shape_.expert_numbers());
-    segment_blocks_ = greater(1, ceil_div(route_.blocks(), most));
-    segments_ = ceil_div(route_.blocks(), segment_blocks_);
-    first_block_ = team_.worker() * segment_blocks_;
-    end_block_ = lesser(route_.blocks(), first_block_ + segment_blocks_);
+    const int32_t limit = min(warp_.num_warps(), kHistogramEntries / shape_.expert_numbers());
+    segment_tiles_ = max(1, ceil_div(route_.tiles(), limit));
+    segments_ = ceil_div(route_.tiles(), segment_tiles_);
+    first_tile_ = warp_.index() * segment_tiles_;
+    end_tile_ = min(route_.tiles(), first_tile_ + segment_tiles_);
   }
 
-  FERRY_WORK bool block_each() const { return segment_blocks_ == 1; }
+  FERRY_WORK bool tile_each() const { return segment_tiles_ == 1; }
 
-  /// Step 1: sorts this worker's segment, and fills its histogram and masks.
+  /// Step 1: sorts this warp's segment, and fills its histogram and masks.
   FERRY_WORK void sort() {
-    if (team_.worker() >= segments_) return;
-    int32_t* counts = histogram(team_.worker());
-    for_each(team_, shape_.expert_numbers(), [&](int32_t expert) { counts[expert] = 0; });
-    for (int32_t block = first_block_; block < end_block_; ++block) {
-      for_each(team_, shape_.ranks, [&](int32_t rank) { route_.masks[route_.mask_index(rank, block)] = 0; });
-      team_.sync();
-      const int32_t first = block * kBlockTokens;
-      const int32_t tokens = lesser(kBlockTokens, route_.tokens - first);
+    if (warp_.index() >= segments_) return;
+    int32_t* counts = histogram(warp_.index());
+    for_each(warp_, shape_.expert_numbers(), [&](int32_t expert) { counts[expert] = 0; });
+    for (int32_t tile = first_tile_; tile < end_tile_; ++tile) {
+      for_each(warp_, shape_.ranks, [&](int32_t rank) { route_.masks[route_.mask_index(rank, tile)] = 0; });
+      warp_.sync();
+      const int32_t first = tile * kTileTokens;
+      const int32_t tokens = min(kTileTokens, route_.tokens - first);
       if (shape_.is_map) {
         sort_map(first, tokens);
       } else if (call_.wide_ids) {
@@ -119,7 +120,7 @@ class Chooser {
       } else {
         sort_ids(static_cast<const int32_t*>(call_.routing), first, tokens);
       }
-      if (call_.expected_ranks != nullptr) compare_ranks(block, tokens);
+      if (call_.expected_ranks != nullptr) compare_ranks(tile, tokens);
     }
   }
 
@@ -144,26 +145,26 @@ class Chooser {
   FERRY_WORK int32_t scan_rank(int32_t rank) {
     const int64_t first = route_.mask_index(rank, 0);
     return scan_range(
-        team_, route_.blocks(), [&](int32_t block) { return count_bits(route_.masks[first + block]); },
-        [&](int32_t block, int32_t before) { route_.masks_before[first + block] = before; });
+        warp_, route_.tiles(), [&](int32_t tile) { return count_bits(route_.masks[first + tile]); },
+        [&](int32_t tile, int32_t before) { route_.masks_before[first + tile] = before; });
   }
 
-  /// Step 3: gives each choice of this worker's segment its position.
+  /// Step 3: gives each top-k entry of this warp's segment its position.
   FERRY_WORK void number() {
-    for (int32_t block = first_block_; block < end_block_; ++block) {
-      for_each_choice(team_, route_, route_.chosen_anywhere, block,
-                      [&](bool valid, int32_t token, int32_t index) {
-                        const int32_t expert = valid ? route_.choices_of(token)[index].expert : -1;
-                        int32_t position = 0;
-                        if (shape_.by_expert) {
-                          position = next_position(expert);
-                        } else if (valid) {
-                          const int64_t mask = route_.mask_index(shape_.rank_of(expert), block);
-                          position = route_.masks_before[mask] +
-                                     count_bits(route_.masks[mask] & bits_below(token % kBlockTokens));
-                        }
-                        if (valid) route_.choices_of(token)[index].position = position;
-                      });
+    for (int32_t tile = first_tile_; tile < end_tile_; ++tile) {
+      for_each_topk_entry(warp_, route_, route_.chosen_anywhere, tile,
+                          [&](bool valid, int32_t token, int32_t index) {
+                            const int32_t expert = valid ? route_.topk_entries_of(token)[index].expert : -1;
+                            int32_t position = 0;
+                            if (shape_.by_expert) {
+                              position = next_position(expert);
+                            } else if (valid) {
+                              const int64_t mask = route_.mask_index(shape_.rank_of(expert), tile);
+                              position = route_.masks_before[mask] +
+                                         count_bits(route_.masks[mask] & bits_below(token % kTileTokens));
+                            }
+                            if (valid) route_.topk_entries_of(token)[index].position = position;
+                          });
     }
   }
 
@@ -174,82 +175,82 @@ class Chooser {
     return state_.histogram + int64_t{segment} * shape_.expert_numbers();
   }
 
-  FERRY_WORK int32_t number_of(int32_t id) const { return ferry::number_of<kAcross>(worker_, shape_, id); }
+  FERRY_WORK int32_t number_of(int32_t id) const { return ferry::number_of<kAcross>(ctx_, shape_, id); }
 
   FERRY_WORK void set_chosen(int32_t token, int32_t on_node, int32_t anywhere) {
     route_.chosen_anywhere[token] = anywhere;
     if constexpr (kAcross) route_.chosen[token] = on_node;
   }
 
-  /// `leads`: whether it is the token's first choice on its rank.
-  FERRY_WORK void choose(int32_t token, int32_t index, int32_t expert, int32_t column, bool leads) {
-    team_.store(route_.choices_of(token) + index,
+  /// `leads`: whether it is the token's first top-k entry on its rank.
+  FERRY_WORK void add_entry(int32_t token, int32_t index, int32_t expert, int32_t column, bool leads) {
+    warp_.store(route_.topk_entries_of(token) + index,
                 {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)});
-    team_.add(histogram(team_.worker()) + expert, 1);
+    warp_.add(histogram(warp_.index()) + expert, 1);
     if (!leads) return;
-    team_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kBlockTokens),
-                   1U << token % kBlockTokens);
+    warp_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kTileTokens),
+                   1U << token % kTileTokens);
   }
 
-  /// Notes if a sorted block's tokens go to other ranks than the caller expects.
-  FERRY_WORK void compare_ranks(int32_t block, int32_t tokens) {
-    const uint8_t* expected = call_.expected_ranks + int64_t{block} * kBlockTokens * shape_.ranks;
+  /// Notes if a sorted tile's tokens go to other ranks than the caller expects.
+  FERRY_WORK void compare_ranks(int32_t tile, int32_t tokens) {
+    const uint8_t* expected = call_.expected_ranks + int64_t{tile} * kTileTokens * shape_.ranks;
     bool differs = false;
-    team_.sync();
-    for_each(team_, tokens * shape_.ranks, [&](int32_t i) {
+    warp_.sync();
+    for_each(warp_, tokens * shape_.ranks, [&](int32_t i) {
       const int32_t token = small_quotient(i, shape_.ranks);
-      const int32_t position = worker_.position_of(i - token * shape_.ranks);
+      const int32_t position = ctx_.position_of(i - token * shape_.ranks);
       // The masks were set by atomic operations, which a plain load might not see.
       const int32_t mask =
-          team_.observe(reinterpret_cast<const int32_t*>(route_.masks + route_.mask_index(position, block)));
-      differs = differs || (((mask >> token & 1) != 0) != (expected[i] != 0) && !worker_.absent(position));
+          warp_.load_flag(reinterpret_cast<const int32_t*>(route_.masks + route_.mask_index(position, tile)));
+      differs = differs || (((mask >> token & 1) != 0) != (expected[i] != 0) && !ctx_.excluded(position));
     });
-    if (team_.ballot(differs) != 0) team_.signal(&state_.unexpected, worker_.epoch);
+    if (warp_.ballot(differs) != 0) warp_.signal(&state_.unexpected, ctx_.epoch);
   }
 
   /// A lane takes an id.
   template <class Id>
   FERRY_WORK void sort_ids(const Id* all_ids, int32_t first, int32_t tokens) {
-    const int32_t width = shape_.width;
-    const Id* ids = all_ids + int64_t{first} * width;
-    const bool degraded = worker_.degraded();
+    const int32_t num_topk = shape_.num_topk;
+    const Id* ids = all_ids + int64_t{first} * num_topk;
+    const bool degraded = ctx_.degraded();
     const auto in_range = [&](Id id) { return id >= 0 && id < shape_.experts; };
     const auto valid = [&](Id id) {
-      return in_range(id) && !(degraded && worker_.lost(shape_, static_cast<int32_t>(id)));
+      return in_range(id) && !(degraded && ctx_.lost(shape_, static_cast<int32_t>(id)));
     };
 
-    // Checking apart also fetches the block with independent loads.
+    // Checking apart also fetches the tile with independent loads.
     int32_t bad = -1;
     FERRY_UNROLL
-    for (int32_t i = team_.lane(); i < tokens * width; i += Team::kLanes) {
+    for (int32_t i = warp_.lane(); i < tokens * num_topk; i += Warp::kLanes) {
       if (ids[i] != -1 && !in_range(ids[i]) && bad < 0) bad = i;
     }
     if (bad >= 0 && call_.bad_ids != BadIds::kKnown) {
-      note_bad_id(worker_, {first + bad / width, bad % width, ids[bad], shape_.experts});
+      note_bad_id(ctx_, {first + bad / num_topk, bad % num_topk, ids[bad], shape_.experts});
     }
 
-    for_each(team_, tokens * width, [&](int32_t i) {
-      const int32_t column = i % width;
+    for_each(warp_, tokens * num_topk, [&](int32_t i) {
+      const int32_t column = i % num_topk;
       const Id* row = ids + (i - column);
       const int32_t expert = valid(row[column]) ? number_of(static_cast<int32_t>(row[column])) : 0;
-      const Standing standing = standing_of(shape_, expert, column, [&](int32_t other) {
+      const SortedIndex sorted = sorted_index_of(shape_, expert, column, [&](int32_t other) {
         return valid(row[other]) ? number_of(static_cast<int32_t>(row[other])) : -1;
       });
-      if (column == 0) set_chosen(first + i / width, standing.on_node, standing.chosen);
-      if (valid(row[column])) choose(first + i / width, standing.index, expert, column, standing.leads);
+      if (column == 0) set_chosen(first + i / num_topk, sorted.on_node, sorted.chosen);
+      if (valid(row[column])) add_entry(first + i / num_topk, sorted.index, expert, column, sorted.leads);
     });
   }
 
   /// A lane takes a token. A map is sorted as it stands, if its ranks are taken by position.
   FERRY_WORK void sort_map(int32_t first, int32_t tokens) {
-    for_each(team_, tokens, [&](int32_t i) {
+    for_each(warp_, tokens, [&](int32_t i) {
       if constexpr (!kAcross) {
         return set_chosen(first + i, 0, choose_columns(first + i, 0, shape_.experts, 0));
       }
       int32_t on_node = 0;
       int32_t chosen = 0;
       for (int32_t position = 0; position < shape_.ranks; ++position) {
-        const int32_t rank = worker_.cluster().rank_at[position];
+        const int32_t rank = ctx_.cluster().rank_at[position];
         const int32_t begin = rank * shape_.experts_per_rank;
         chosen = choose_columns(first + i, begin, begin + shape_.experts_on(rank), chosen);
         if (position < shape_.node_ranks) on_node = chosen;
@@ -258,16 +259,16 @@ class Chooser {
     });
   }
 
-  /// Adds to a token's `chosen` choices so far, and returns their new count.
+  /// Adds to a token's `chosen` top-k entries so far, and returns their new count.
   FERRY_WORK int32_t choose_columns(int32_t token, int32_t begin, int32_t end, int32_t chosen) {
     const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
-    const bool degraded = worker_.degraded();
+    const bool degraded = ctx_.degraded();
     int32_t rank = -1;
     for (int32_t base = begin; base < end; base += kMapRun) {
       for (uint32_t bits = selected(row + base, end - base); bits != 0; bits &= bits - 1) {
         const int32_t column = base + lowest_bit(bits);
-        if (degraded && worker_.lost(shape_, column)) continue;
-        choose(token, chosen++, number_of(column), column, shape_.rank_of(column) != rank);
+        if (degraded && ctx_.lost(shape_, column)) continue;
+        add_entry(token, chosen++, number_of(column), column, shape_.rank_of(column) != rank);
         rank = shape_.rank_of(column);
       }
     }
@@ -281,11 +282,11 @@ class Chooser {
     };
     uint32_t bits = 0;
     if (left >= kMapRun && reinterpret_cast<uintptr_t>(entries) % kMapRun == 0) {
-      const Run run = team_.load(reinterpret_cast<const Run*>(entries));
+      const Run run = warp_.load(reinterpret_cast<const Run*>(entries));
       for (int32_t i = 0; i < kMapRun; ++i) bits |= static_cast<uint32_t>(run.entries[i] != 0) << i;
     } else {
       FERRY_ROLLED
-      for (int32_t i = 0; i < lesser(left, int32_t{kMapRun}); ++i) {
+      for (int32_t i = 0; i < min(left, int32_t{kMapRun}); ++i) {
         bits |= static_cast<uint32_t>(entries[i] != 0) << i;
       }
     }
@@ -294,26 +295,26 @@ class Chooser {
 
   /// Lanes with the same expert take consecutive positions, in lane order. -1 takes none.
   FERRY_WORK int32_t next_position(int32_t expert) {
-    const uint32_t same = team_.match(expert);
+    const uint32_t same = warp_.match(expert);
     const int leader = lowest_bit(same);
     int32_t first = 0;
-    if (expert >= 0 && team_.lane() == leader) {
-      first = team_.add(histogram(team_.worker()) + expert, count_bits(same));
+    if (expert >= 0 && warp_.lane() == leader) {
+      first = warp_.add(histogram(warp_.index()) + expert, count_bits(same));
     }
-    team_.sync();
-    return team_.shuffle(first, leader) + count_bits(same & bits_below(team_.lane()));
+    warp_.sync();
+    return warp_.shuffle(first, leader) + count_bits(same & bits_below(warp_.lane()));
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
   State& state_;
   const PlanCall& call_;
   const RouteView& route_;
   const Shape& shape_;
-  int32_t segment_blocks_;
+  int32_t segment_tiles_;
   int32_t segments_;
-  int32_t first_block_;
-  int32_t end_block_;
+  int32_t first_tile_;
+  int32_t end_tile_;
 };
 
 }  // namespace ferry

@@ -5,21 +5,21 @@
 
 namespace ferry {
 
-template <class Team>
+template <class Warp>
 class CombineInputs {
  public:
-  FERRY_WORK CombineInputs(Worker<Team>& worker, const CombineCall& call)
-      : worker_(worker), team_(worker.team), call_(call), route_(call.route), shape_(call.route.shape) {}
+  FERRY_WORK CombineInputs(WarpContext<Warp>& ctx, const CombineCall& call)
+      : ctx_(ctx), warp_(ctx.warp), call_(call), route_(call.route), shape_(call.route.shape) {}
 
   /// Gives each column of the dispatch's routing the weight that the caller's ids give its expert, or
-  /// `kLeftOut`. The last workers take the first cells, since they are the least likely to have rows.
+  /// `kLeftOut`. The last warps take the first cells, since they are the least likely to have rows.
   FERRY_WORK void match_weights() {
-    const int32_t columns = greater(shape_.width, call_.given.columns);
+    const int32_t columns = max(shape_.num_topk, call_.given.columns);
     const int32_t cells = route_.tokens * columns;
     FERRY_ROLLED
-    for (int32_t base = (team_.workers() - 1 - team_.worker()) * Team::kLanes; base < cells;
-         base += team_.workers() * Team::kLanes) {
-      const int32_t cell = base + team_.lane();
+    for (int32_t base = (warp_.num_warps() - 1 - warp_.index()) * Warp::kLanes; base < cells;
+         base += warp_.num_warps() * Warp::kLanes) {
+      const int32_t cell = base + warp_.lane();
       if (cell < cells) match(cell / columns, cell % columns);
     }
   }
@@ -27,17 +27,17 @@ class CombineInputs {
   /// Copies the rows that hold a token, and no others: most of a masked input is unused.
   FERRY_WORK void copy_rows() {
     FERRY_ROLLED
-    for (int32_t index = team_.worker(); index < route_.totals->jobs; index += team_.workers()) {
-      const Job job = team_.load(route_.jobs + index);
+    for (int32_t index = warp_.index(); index < route_.totals->tasks; index += warp_.num_warps()) {
+      const Task task = warp_.load(route_.tasks + index);
       FERRY_ROLLED
-      for (int32_t i = 0; i < job.count; ++i) {
-        const int64_t row = route_.target(job, i).row;
+      for (int32_t i = 0; i < task.count; ++i) {
+        const int64_t row = route_.target(task, i).row;
         std::byte* to = call_.input_copy + row * call_.row_bytes;
         const std::byte* from = call_.input + row * call_.input_stride;
         if (call_.aligned) {
-          team_.copy(to, from, call_.row_bytes);
+          warp_.copy(to, from, call_.row_bytes);
         } else {
-          for_each(team_, static_cast<int32_t>(call_.row_bytes),
+          for_each(warp_, static_cast<int32_t>(call_.row_bytes),
                    [&](int32_t byte) { to[byte] = from[byte]; });
         }
       }
@@ -47,15 +47,15 @@ class CombineInputs {
  private:
   /// As the group numbers it; -1 for none.
   FERRY_WORK int64_t dispatched_id(int32_t token, int32_t column) const {
-    const Choice* choices = route_.choices_of(token);
+    const TopkEntry* topk_entries = route_.topk_entries_of(token);
     int32_t number = -1;
     FERRY_ROLLED
     for (int32_t i = 0; i < route_.chosen_anywhere[token]; ++i) {
-      const Choice choice = team_.load(choices + i);
-      if (choice.column == column) number = choice.expert;
+      const TopkEntry topk_entry = warp_.load(topk_entries + i);
+      if (topk_entry.column == column) number = topk_entry.expert;
     }
     if (number < 0) return -1;
-    return worker_.group_rank(shape_.rank_of(number)) * shape_.experts_per_rank + shape_.local_expert(number);
+    return ctx_.group_rank(shape_.rank_of(number)) * shape_.experts_per_rank + shape_.local_expert(number);
   }
 
   FERRY_WORK int64_t given_id(int32_t token, int32_t column) const {
@@ -70,7 +70,7 @@ class CombineInputs {
     bool known = given == -1;
     // The first step looks at the column itself, which nearly always settles it.
     FERRY_ROLLED
-    for (int32_t step = -1; step < greater(shape_.width, call_.given.columns); ++step) {
+    for (int32_t step = -1; step < max(shape_.num_topk, call_.given.columns); ++step) {
       const int32_t other = step < 0 ? column : step;
       const int64_t there = dispatched_id(token, other);
       const int64_t wanted = given_id(token, other);
@@ -79,19 +79,19 @@ class CombineInputs {
       known = known || there == given;
       if (step < 0 && source >= 0) break;
     }
-    if (column < shape_.width) {
-      call_.given.matched[token * shape_.width + column] =
+    if (column < shape_.num_topk) {
+      call_.given.matched[token * shape_.num_topk + column] =
           dispatched >= 0 && source >= 0 ? call_.given.weights[token * call_.given.columns + source]
                                          : float_of(GivenRouting::kLeftOut);
     }
     const bool in_range = given >= 0 && given < shape_.experts;
-    if (!known && !(in_range && worker_.lost(shape_, static_cast<int32_t>(given)))) {
-      team_.signal(&worker_.node.report->unsent_id, Report::cell_word(token, column));
+    if (!known && !(in_range && ctx_.lost(shape_, static_cast<int32_t>(given)))) {
+      warp_.signal(&ctx_.node.report->unsent_id, Report::cell_word(token, column));
     }
   }
 
-  Worker<Team>& worker_;
-  Team& team_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
   const CombineCall& call_;
   const RouteView& route_;
   const Shape& shape_;

@@ -4,10 +4,10 @@
 
 namespace ferry {
 
-const void* courier_combine_kernel(Type type) {
-  auto* kernel = ferry_combine<Scope::kAcross, Type::kFloat32, CourierTeam>;
-  if (type == Type::kBFloat16) kernel = ferry_combine<Scope::kAcross, Type::kBFloat16, CourierTeam>;
-  if (type == Type::kFloat16) kernel = ferry_combine<Scope::kAcross, Type::kFloat16, CourierTeam>;
+const void* gpu_transport_combine_kernel(Type type) {
+  auto* kernel = ferry_combine<Scope::kAcross, Type::kFloat32, GpuTransportWarp>;
+  if (type == Type::kBFloat16) kernel = ferry_combine<Scope::kAcross, Type::kBFloat16, GpuTransportWarp>;
+  if (type == Type::kFloat16) kernel = ferry_combine<Scope::kAcross, Type::kFloat16, GpuTransportWarp>;
   return reinterpret_cast<const void*>(kernel);
 }
 

@@ -4,8 +4,8 @@
 
 namespace ferry {
 
-const void* courier_dispatch_kernel() {
-  return reinterpret_cast<const void*>(ferry_dispatch<Scope::kAcross, CourierTeam>);
+const void* gpu_transport_dispatch_kernel() {
+  return reinterpret_cast<const void*>(ferry_dispatch<Scope::kAcross, GpuTransportWarp>);
 }
 
 }  // namespace ferry

@@ -1,4 +1,4 @@
-// The gateway of a transport whose writes the kernels post themselves.
+// The network context of a transport whose writes the kernels post themselves.
 #pragma once
 
 #include "net/network_context.hpp"
@@ -6,6 +6,7 @@
 namespace ferry {
 
 /// Collective.
-std::unique_ptr<Gateway> make_courier_gateway(const Group& group, const Gateway::Site& site);
+std::unique_ptr<NetworkContext> make_gpu_transport_net_context(const Group& group,
+                                                               const NetworkContext::Site& site);
 
 }  // namespace ferry

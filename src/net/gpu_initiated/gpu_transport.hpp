@@ -10,31 +10,31 @@
 
 namespace ferry {
 
-class Courier {
+class GpuTransport {
  public:
   /// The memory of one exchange. It and the port last as long as any copy of any mapping, and letting go of
   /// them waits for no peer.
-  struct Depot {
+  struct SymmetricHeap {
     std::vector<Mapping> mappings;  ///< By rank in the group: this rank's, and each that it `maps`.
     const void* port = nullptr;     ///< See `Network::port`.
-    bool linger = false;            ///< See `Node::linger`.
+    bool await_readers = false;     ///< See `Node::await_readers`.
   };
 
-  virtual ~Courier() = default;
+  virtual ~GpuTransport() = default;
 
-  /// Whether that rank's memory can serve this rank's workers as a window.
+  /// Whether that rank's memory can serve this rank's warps as a window.
   virtual bool maps(int rank) const = 0;
   /// Collective, once, and with the same arguments on all ranks. The memory and the signals start at zero.
-  virtual Depot allocate(const Group& group, int64_t bytes, int channels) = 0;
+  virtual SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) = 0;
   virtual void launch(const Device::Launch& launch) = 0;
   /// Such as "NVSHMEM 3.4.5, IBGDA".
   virtual std::string describe() const = 0;
 };
 
-/// A provider that has a courier in place of rails.
-class CourierProvider : public Provider {
+/// A provider that has a GPU-initiated transport in place of rails.
+class GpuTransportProvider : public Provider {
  public:
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*most_arrivals*/) final {
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) final {
     throw Error(name() + " has no rails, because kernels post its writes; open its courier");
   }
   bool posts_from_kernels() const final { return true; }

@@ -7,17 +7,17 @@
 
 namespace ferry {
 
-class CourierTeam : public WarpTeam {
+class GpuTransportWarp : public CudaWarp {
  public:
-  static __device__ void put(const void* port, Shipment shipment);
+  static __device__ void put(const void* port, PutDescriptor put_descriptor);
   static __device__ void advance(const void* port, int32_t rank, Signal signal);
   static __device__ bool has_reached(const void* port, Signal signal);
-  static __device__ uint64_t settle(const void* port, Backlog backlog);
+  static __device__ uint64_t flush(const void* port, Backlog backlog);
 };
 
 template <>
-struct EndOf<CourierTeam> {
-  using Type = CourierEnd<CourierTeam>;
+struct EndpointOf<GpuTransportWarp> {
+  using Type = GpuEndpoint<GpuTransportWarp>;
 };
 
 }  // namespace ferry

@@ -1,15 +1,16 @@
 #include "net/gpu_initiated/kernels.hpp"
 
-#include "common/text.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "common/text.hpp"
 
 namespace ferry {
 
-void load_courier_kernels(int device) {
+void load_gpu_transport_kernels(int device) {
   const int shared_bytes = attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin);
   for (const void* kernel :
-       {courier_plan_kernel(), courier_dispatch_kernel(), courier_combine_kernel(Type::kBFloat16),
-        courier_combine_kernel(Type::kFloat16), courier_combine_kernel(Type::kFloat32)}) {
+       {gpu_transport_plan_kernel(), gpu_transport_dispatch_kernel(),
+        gpu_transport_combine_kernel(Type::kBFloat16), gpu_transport_combine_kernel(Type::kFloat16),
+        gpu_transport_combine_kernel(Type::kFloat32)}) {
     cudaFuncAttributes attributes{};
     const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
     // Linked device code has no PTX for a later GPU to fall back on.
@@ -25,11 +26,11 @@ void load_courier_kernels(int device) {
   }
 }
 
-void launch_courier_kernel(const Device::Launch& launch) {
+void launch_gpu_transport_kernel(const Device::Launch& launch) {
   using Step = Device::Launch::Step;
-  const void* kernel = courier_plan_kernel();
-  if (launch.step == Step::kDispatch) kernel = courier_dispatch_kernel();
-  if (launch.step == Step::kCombine) kernel = courier_combine_kernel(launch.type);
+  const void* kernel = gpu_transport_plan_kernel();
+  if (launch.step == Step::kDispatch) kernel = gpu_transport_dispatch_kernel();
+  if (launch.step == Step::kCombine) kernel = gpu_transport_combine_kernel(launch.type);
   check(cudaLaunchKernel(kernel, dim3(launch.blocks), dim3(launch.threads), launch.arguments,
                          launch.shared_bytes, static_cast<cudaStream_t>(launch.stream)),
         "launching a kernel");

@@ -5,12 +5,12 @@
 
 namespace ferry {
 
-const void* courier_plan_kernel();
-const void* courier_dispatch_kernel();
-const void* courier_combine_kernel(Type type);
+const void* gpu_transport_plan_kernel();
+const void* gpu_transport_dispatch_kernel();
+const void* gpu_transport_combine_kernel(Type type);
 
 /// On the current GPU, which is `device`.
-void load_courier_kernels(int device);
-void launch_courier_kernel(const Device::Launch& launch);
+void load_gpu_transport_kernels(int device);
+void launch_gpu_transport_kernel(const Device::Launch& launch);
 
 }  // namespace ferry

@@ -4,6 +4,8 @@
 
 namespace ferry {
 
-const void* courier_plan_kernel() { return reinterpret_cast<const void*>(ferry_plan<true, CourierTeam>); }
+const void* gpu_transport_plan_kernel() {
+  return reinterpret_cast<const void*>(ferry_plan<true, GpuTransportWarp>);
+}
 
 }  // namespace ferry

@@ -8,11 +8,11 @@ namespace ferry {
 namespace {
 
 /// A NIC reaches its rate with writes of this size, so smaller parts would only add completions.
-constexpr int64_t kLeastPartBytes = 256 << 10;
+constexpr int64_t kMinPartBytes = 256 << 10;
 
 }  // namespace
 
-Channel::Channel(int index, Link link, WireLayout layout)
+Channel::Channel(int index, Link link, NetBufferLayout layout)
     : index_(index),
       link_(std::move(link)),
       layout_(layout),
@@ -24,9 +24,10 @@ Channel::Channel(int index, Link link, WireLayout layout)
 Channel::Queued Channel::signal(const Path& path, Tag tag) const {
   Tag cookie = tag;
   cookie.who = index_;
-  if (tag.kind != Tag::kNotice) tag.who = link_.channel_there;
+  if (tag.kind != Tag::kErrorWord) tag.who = link_.channel_there;
   return {path.rail,
-          {path.peer, 0, WireLayout::kSignalBytes, WireLayout::kSignalBytes, tag.word(), cookie.word()}};
+          {path.peer, 0, NetBufferLayout::kSignalBytes, NetBufferLayout::kSignalBytes, tag.word(),
+           cookie.word()}};
 }
 
 void Channel::put(int64_t bytes) {
@@ -38,8 +39,8 @@ void Channel::put(int64_t bytes) {
 void Channel::start_messages() {
   for (; started_ < std::min(put_, credited_ + kInboxes); ++started_) {
     Outbox& outbox = outboxes_[started_ % kOutboxes];
-    const int64_t least = std::min(kLeastPartBytes, layout_.message_bytes / 4);
-    const int64_t parts = std::clamp<int64_t>(outbox.bytes / least, 1, std::ssize(link_.paths));
+    const int64_t lower_bound = std::min(kMinPartBytes, layout_.message_bytes / 4);
+    const int64_t parts = std::clamp<int64_t>(outbox.bytes / lower_bound, 1, std::ssize(link_.paths));
     const auto edge = [&](int64_t part) {
       return part == parts ? outbox.bytes : outbox.bytes * part / parts / 128 * 128;
     };
@@ -73,7 +74,7 @@ void Channel::on_lost_credit() {
   if (++credits_lost_ <= 3) send_credit(true);
 }
 
-void Channel::notify(Tag notice) { queue_.push_front(signal(link_.paths[0], notice)); }
+void Channel::notify(Tag error_word) { queue_.push_front(signal(link_.paths[0], error_word)); }
 
 bool Channel::on_arrival(Tag tag) {
   if (tag.kind == Tag::kPart) return on_part(tag);

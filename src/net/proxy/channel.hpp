@@ -18,7 +18,7 @@ class Channel {
   };
 
   /// Queues a hello on each path.
-  Channel(int index, Link link, WireLayout layout);
+  Channel(int index, Link link, NetBufferLayout layout);
 
   const Link& link() const { return link_; }
   std::deque<Queued>& queue() { return queue_; }
@@ -29,7 +29,7 @@ class Channel {
   void put(int64_t bytes);
   void free_inbox();
   /// Goes before all that is queued.
-  void notify(Tag notice);
+  void notify(Tag error_word);
 
   /// False if the tag cannot be from a peer that keeps to the protocol.
   bool on_arrival(Tag tag);
@@ -56,7 +56,7 @@ class Channel {
 
   uint32_t index_;
   Link link_;
-  WireLayout layout_;
+  NetBufferLayout layout_;
   std::deque<Queued> queue_;
   size_t next_path_;
   size_t hellos_left_;  ///< To be delivered, and to arrive.

@@ -1,8 +1,8 @@
 // A rank's rails, connected to the rails of its peers on other nodes.
 #pragma once
 
-#include "common/wire.hpp"
 #include "bootstrap/nodes.hpp"
+#include "common/wire.hpp"
 #include "net/choice.hpp"
 
 namespace ferry {
@@ -27,7 +27,8 @@ struct Links {
   std::vector<Link> by_channel;
 };
 
-Rails open_rails(const Attachment& attachment, const Region& region, const WireLayout& layout, int channels);
+Rails open_rails(const Attachment& attachment, const Region& region, const NetBufferLayout& layout,
+                 int channels);
 
 /// Collective.
 Links connect_rails(const Group& group, const Nodes& nodes, Rails rails);

@@ -14,7 +14,7 @@ using Clock = std::chrono::steady_clock;
 
 class PlainWriter {
  public:
-  PlainWriter(Links& links, const WireLayout& layout, double timeout_seconds)
+  PlainWriter(Links& links, const NetBufferLayout& layout, double timeout_seconds)
       : links_(links),
         layout_(layout),
         timeout_(timeout_seconds),
@@ -72,13 +72,13 @@ class PlainWriter {
                         layout_.message_bytes,
                         0,
                         static_cast<uint32_t>(channel)};
-      if (in_flight_[path.rail] >= rail.most_in_flight() || !rail.write(write)) return;
+      if (in_flight_[path.rail] >= rail.max_in_flight() || !rail.write(write)) return;
       ++in_flight_[path.rail];
     }
   }
 
   Links& links_;
-  const WireLayout& layout_;
+  const NetBufferLayout& layout_;
   const Seconds timeout_;
   std::vector<int> in_flight_;  ///< By rail.
   std::vector<int> posted_;     ///< By channel, like `delivered_`.
@@ -89,7 +89,7 @@ class PlainWriter {
 
 }  // namespace
 
-double time_plain_writes(Links& links, const WireLayout& layout, int messages, double timeout_seconds) {
+double time_plain_writes(Links& links, const NetBufferLayout& layout, int messages, double timeout_seconds) {
   // The first writes connect, and touch every page.
   constexpr int kWarmUp = 2 * kInboxes;
   for (const auto& rail : links.rails) rail->go_plain();

@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
-#include "common/abort_word.hpp"
-#include "common/text.hpp"
 #include "backend/cpu/host_memory.hpp"
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/futex.hpp"
+#include "common/abort_word.hpp"
+#include "common/text.hpp"
 #include "fault/running_clock.hpp"
 
 namespace ferry {
@@ -20,9 +20,9 @@ using namespace std::chrono_literals;
 /// For a credit that was on its way when a write failed, and for the last writes at close.
 constexpr auto kGrace = 100ms;
 
-uint64_t observe(const uint64_t& word) { return HostMemory::observe(&word); }
+uint64_t load_flag(const uint64_t& word) { return HostMemory::load_flag(&word); }
 
-/// The workers poll these words across PCIe, so one that has not changed is left alone.
+/// The warps poll these words across PCIe, so one that has not changed is left alone.
 bool update(uint64_t& word, uint64_t value) {
   if (word == value) return false;
   HostMemory::signal(&word, value);
@@ -36,13 +36,13 @@ void add(std::atomic<int64_t>& total, int64_t amount) {
 
 }  // namespace
 
-Proxy::Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, Report& report,
-             ProxyHabits habits)
+Proxy::Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo& fifo, Report& report,
+             ProxyOptions options)
     : rank_(rank),
       ranks_(ranks),
-      board_(board),
+      fifo_(fifo),
       report_(report),
-      habits_(std::move(habits)),
+      options_(std::move(options)),
       rails_(std::move(links.rails)),
       in_flight_(rails_.size()),
       is_touched_(links.by_channel.size()),
@@ -57,19 +57,20 @@ Proxy::Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, 
 
 Proxy::~Proxy() {
   thread_.request_stop();
-  futex::wake(board_.asleep);
+  futex::wake(fifo_.asleep);
 }
 
-void Proxy::await_greetings(double timeout_seconds) const {
+void Proxy::await_headers(double timeout_seconds) const {
   const auto start = RunningClock::now();
   for (size_t channel = 0; channel < channels_.size(); ++channel) {
     while (!greeted_[channel]) {
-      const uint64_t alarm = observe(report_.alarm);
-      const bool failed = alarm != 0;
+      const uint64_t abort_word = load_flag(report_.abort_word);
+      const bool failed = abort_word != 0;
       if (failed || RunningClock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
-        throw Error(concat("it cannot reach rank ",
-                           accused_in(alarm) >= 0 ? accused_in(alarm) : channels_[channel].link().rank, " (",
-                           failed ? cause() : "no answer within the timeout", ")"));
+        throw Error(
+            concat("it cannot reach rank ",
+                   suspect_in(abort_word) >= 0 ? suspect_in(abort_word) : channels_[channel].link().rank,
+                   " (", failed ? cause() : "no answer within the timeout", ")"));
       }
       std::this_thread::sleep_for(
           std::clamp<Clock::duration>((RunningClock::now() - start) / 4, 200us, 20ms));
@@ -84,7 +85,7 @@ std::string Proxy::cause() const {
 
 void Proxy::run(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-proxy");
-  if (!habits_.cpus.empty()) pin_this_thread(habits_.cpus);
+  if (!options_.cpus.empty()) pin_this_thread(options_.cpus);
   // The default would add 50 us to every nap.
   prctl(PR_SET_TIMERSLACK, 1000UL);
   try {
@@ -103,14 +104,14 @@ void Proxy::serve(const std::stop_token& stop) {
     }
     const Clock::duration idle = Clock::now() - busy;
     // A provider in software moves its bytes only while it is polled.
-    if (idle < habits_.spin * (writing() ? 10 : 1)) {
+    if (idle < options_.spin * (writing() ? 10 : 1)) {
       std::this_thread::yield();
       continue;
     }
-    futex::arm(board_.asleep);
+    futex::arm(fifo_.asleep);
     if (stop.stop_requested()) break;
-    const auto nap = std::clamp<std::chrono::nanoseconds>(idle / 8, 20us, habits_.longest_nap);
-    if (take_commands() || futex::sleep(board_.asleep, nap.count())) busy = Clock::now();
+    const auto nap = std::clamp<std::chrono::nanoseconds>(idle / 8, 20us, options_.longest_nap);
+    if (take_commands() || futex::sleep(fifo_.asleep, nap.count())) busy = Clock::now();
   }
 
   for (const Clock::time_point end = Clock::now() + kGrace; Clock::now() < end;) {
@@ -138,8 +139,8 @@ bool Proxy::step() {
 bool Proxy::take_commands() {
   const uint64_t first = commands_;
   for (;; ++commands_) {
-    const Command command = Command::from(observe(board_.commands[commands_ % Board::kCommands]));
-    if (command.lap != Board::lap_of(commands_)) return commands_ != first;
+    const Command command = Command::from(load_flag(fifo_.commands[commands_ % ProxyFifo::kCommands]));
+    if (command.phase != ProxyFifo::phase_of(commands_)) return commands_ != first;
     Channel& channel = channels_[command.channel];
     command.kind == Command::kPut ? channel.put(command.bytes) : channel.free_inbox();
     touch(command.channel);
@@ -159,12 +160,12 @@ bool Proxy::post_writes() {
       std::deque<Channel::Queued>& queue = channels_[channel].queue();
       if (queue.empty()) continue;
       const auto& [rail, write] = queue.front();
-      if (in_flight_[rail] >= rails_[rail]->most_in_flight() || !rails_[rail]->write(write)) continue;
+      if (in_flight_[rail] >= rails_[rail]->max_in_flight() || !rails_[rail]->write(write)) continue;
       ++in_flight_[rail];
       add(bytes_, write.bytes);
-      // A bare envelope declines a quick call, and carries no more data than a credit.
-      const bool data =
-          Tag::from(write.tag).kind == Tag::kPart && static_cast<size_t>(write.bytes) != sizeof(Envelope);
+      // A bare message header declines a low-latency call, and carries no more data than a credit.
+      const bool data = Tag::from(write.tag).kind == Tag::kPart &&
+                        static_cast<size_t>(write.bytes) != sizeof(MessageHeader);
       if (data) add(data_writes_, 1);
       queue.pop_front();
       posted = true;
@@ -192,12 +193,12 @@ bool Proxy::poll(int rail) {
 
 void Proxy::on_arrival(Tag tag) {
   const auto who = static_cast<int>(tag.who);
-  if (tag.kind == Tag::kNotice) {
-    const auto accused = static_cast<int>(tag.high);
-    if (!is_failure(tag.low) || who >= ranks_ || accused >= ranks_) {
+  if (tag.kind == Tag::kErrorWord) {
+    const auto suspects = static_cast<int>(tag.high);
+    if (!is_failure(tag.low) || who >= ranks_ || suspects >= ranks_) {
       return raise(Failure::kCorrupt, rank_, -1);
     }
-    return raise(static_cast<Failure>(tag.low), who, accused == who ? -1 : accused);
+    return raise(static_cast<Failure>(tag.low), who, suspects == who ? -1 : suspects);
   }
   if (who >= std::ssize(channels_)) return raise(Failure::kCorrupt, rank_, -1);
   if (!channels_[who].on_arrival(tag)) return raise(Failure::kCorrupt, rank_, channels_[who].link().rank);
@@ -218,17 +219,17 @@ void Proxy::on_failure(Tag cookie, const Rail& rail) {
 }
 
 void Proxy::publish() {
-  if (std::exchange(needs_flush_, false)) habits_.flush();
+  if (std::exchange(needs_flush_, false)) options_.flush();
   bool news = false;
   std::erase_if(touched_, [&](int index) {
     Channel& channel = channels_[index];
-    news = update(board_.arrived[index], channel.arrived()) || news;
-    news = update(board_.delivered[index], channel.delivered()) || news;
+    news = update(fifo_.arrived[index], channel.arrived()) || news;
+    news = update(fifo_.delivered[index], channel.delivered()) || news;
     greeted_[index].store(channel.greeted(), std::memory_order_release);
     is_touched_[index] = channel.queue().empty() ? 0 : 1;
     return channel.queue().empty();
   });
-  if (news) habits_.wake();
+  if (news) options_.wake();
 }
 
 void Proxy::watch_failures() {
@@ -239,25 +240,25 @@ void Proxy::watch_failures() {
     return true;
   });
 
-  // Every rank that fails tells its peers, so the notice reaches all nodes even if the reporter cannot.
-  const uint64_t notice = notice_passed_on_ ? 0 : observe(report_.notice);
-  if (notice == 0) return;
-  notice_passed_on_ = true;
-  const auto reporter = static_cast<uint32_t>(reporter_of(notice));
-  const int accused = first_accused(report_);
+  // Every rank that fails tells its peers, so the error word reaches all nodes even if the reporter cannot.
+  const uint64_t error_word = error_word_passed_on_ ? 0 : load_flag(report_.error_word);
+  if (error_word == 0) return;
+  error_word_passed_on_ = true;
+  const auto reporter = static_cast<uint32_t>(reporter_of(error_word));
+  const int suspects = first_suspect(report_);
   for (int channel = 0; channel < std::ssize(channels_); ++channel) {
-    channels_[channel].notify({Tag::kNotice, reporter,
-                               accused >= 0 ? static_cast<uint32_t>(accused) : reporter,
-                               static_cast<uint32_t>(failure_of(notice))});
+    channels_[channel].notify({Tag::kErrorWord, reporter,
+                               suspects >= 0 ? static_cast<uint32_t>(suspects) : reporter,
+                               static_cast<uint32_t>(failure_of(error_word))});
     touch(channel);
   }
 }
 
-void Proxy::raise(Failure failure, int reporter, int accused, const std::string& cause) {
+void Proxy::raise(Failure failure, int reporter, int suspects, const std::string& cause) {
   const std::scoped_lock lock(mutex_);
-  if (!raise_alarm(report_, make_alarm(make_notice(failure, reporter), accused))) return;
+  if (!raise_abort(report_, make_abort_word(make_error_word(failure, reporter), suspects))) return;
   cause_ = cause;
-  habits_.wake();
+  options_.wake();
 }
 
 }  // namespace ferry

@@ -1,7 +1,7 @@
-// The thread that posts a rank's writes, and tells its workers what has arrived.
+// The thread that posts a rank's writes, and tells its warps what has arrived.
 //
 // A graph replay cannot wake it, so it polls, further apart the longer it has been idle. Its only call
-// to the device is `ProxyHabits::flush`, which must not wait for a kernel.
+// to the device is `ProxyOptions::flush`, which must not wait for a kernel.
 #pragma once
 
 #include <atomic>
@@ -15,11 +15,11 @@
 namespace ferry {
 
 /// What a proxy needs from the rank's device.
-struct ProxyHabits {
+struct ProxyOptions {
   std::chrono::microseconds spin{0};         ///< How long it polls without a pause after any work.
   std::chrono::microseconds longest_nap{0};  ///< Under a second.
-  std::function<void()> flush = [] {};       ///< Makes what the NICs wrote visible to the node's workers.
-  std::function<void()> wake = [] {};        ///< After a change to the board.
+  std::function<void()> flush = [] {};       ///< Makes what the NICs wrote visible to the node's warps.
+  std::function<void()> wake = [] {};        ///< After a change to the FIFO.
   std::vector<int> cpus{};                   ///< To run on; empty for any.
 };
 
@@ -30,15 +30,15 @@ class Proxy {
     int64_t data_writes = 0;
   };
 
-  /// The ranks are the group's. `report` is where this rank's workers tell of a failure, and hear of one.
-  Proxy(int rank, int ranks, Links links, WireLayout layout, Board& board, Report& report,
-        ProxyHabits habits);
+  /// The ranks are the group's. `report` is where this rank's warps tell of a failure, and hear of one.
+  Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo& fifo, Report& report,
+        ProxyOptions options);
   Proxy(const Proxy&) = delete;
   /// Gives the last credits and notices a moment to leave.
   ~Proxy();
 
   /// Waits until a write has gone each way on every path, so that a broken one is found at set-up.
-  void await_greetings(double timeout_seconds) const;
+  void await_headers(double timeout_seconds) const;
 
   Totals totals() const { return {bytes_.load(), data_writes_.load()}; }
   /// What the transport said, after a `Failure::kNetwork` of this rank.
@@ -67,13 +67,13 @@ class Proxy {
   void touch(int channel);
   void publish();
   void watch_failures();
-  void raise(Failure failure, int reporter, int accused, const std::string& cause = {});
+  void raise(Failure failure, int reporter, int suspects, const std::string& cause = {});
 
   const int rank_;
   const int ranks_;
-  Board& board_;
+  ProxyFifo& fifo_;
   Report& report_;
-  const ProxyHabits habits_;
+  const ProxyOptions options_;
   Rails rails_;
   std::vector<Channel> channels_;
 
@@ -82,7 +82,7 @@ class Proxy {
   std::vector<int> touched_;    ///< Channels that may have writes queued, or news.
   std::vector<char> is_touched_;
   bool needs_flush_ = false;
-  bool notice_passed_on_ = false;
+  bool error_word_passed_on_ = false;
   std::vector<Doubt> doubts_;
 
   std::vector<std::atomic<bool>> greeted_;  ///< By channel.

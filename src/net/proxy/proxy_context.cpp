@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "common/log.hpp"
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/agree.hpp"
+#include "common/log.hpp"
 #include "net/proxy/plain_writes.hpp"
 #include "net/proxy/proxy.hpp"
 
@@ -21,9 +21,9 @@ std::vector<int> cpus_near(const std::vector<Nic>& nics) {
   return proxy_cpus(Topology::of_this_machine(), addresses, allowed_cpus());
 }
 
-class ProxyGateway final : public Gateway {
+class ProxyNetContext final : public NetworkContext {
  public:
-  using Gateway::Gateway;
+  using NetworkContext::NetworkContext;
 
   bool reopens() const override { return true; }
 
@@ -39,16 +39,16 @@ class ProxyGateway final : public Gateway {
   }
 
   std::string cause() const override { return proxy_ ? proxy_->cause() : ""; }
-  int64_t own_bytes() const override { return int64_t{sizeof(Board)} + host_wire_bytes_; }
+  int64_t own_bytes() const override { return int64_t{sizeof(ProxyFifo)} + host_wire_bytes_; }
 
   std::string describe() const override {
     return concat(site_.attachment.describe(),
-                  plan_.net.staged ? ", through host memory" : ", straight into the window");
+                  plan_.net.host_staged ? ", through host memory" : ", straight into the window");
   }
 
   double plain_write_rate(const Group& group, int64_t bytes) override {
     const Network& net = plan_.net;
-    const WireLayout layout{net.chunk_bytes};
+    const NetBufferLayout layout{net.chunk_bytes};
     const int64_t size = round_up(layout.start_of(net.channels), WindowLayout::kPageBytes);
     Buffer memory;
     Rails rails;
@@ -70,39 +70,41 @@ class ProxyGateway final : public Gateway {
  private:
   void choose_memory(const Group& group) override {
     agree(group, [&] {
-      std::string obstacle = site_.traits.obstacle;
+      std::string unavailable_reason = site_.traits.unavailable_reason;
       for (const Nic& nic : site_.attachment.nics) {
         if (site_.traits.cuda_device >= 0 && !nic.device_memory) {
-          obstacle = concat(site_.attachment.provider->name(), " cannot register GPU memory on ", nic.name);
+          unavailable_reason =
+              concat(site_.attachment.provider->name(), " cannot register GPU memory on ", nic.name);
         }
       }
-      if (site_.settings.gpu_direct == Wish::kOff) obstacle = "FERRY_GPU_DIRECT is off";
-      if (obstacle.empty()) return;
-      if (site_.settings.gpu_direct == Wish::kOn) {
-        throw Error(concat("FERRY_GPU_DIRECT is on, but ", obstacle, "; unset it to go through host memory"));
+      if (site_.settings.gpu_direct == Toggle::kOff) unavailable_reason = "FERRY_GPU_DIRECT is off";
+      if (unavailable_reason.empty()) return;
+      if (site_.settings.gpu_direct == Toggle::kOn) {
+        throw Error(concat("FERRY_GPU_DIRECT is on, but ", unavailable_reason,
+                           "; unset it to go through host memory"));
       }
-      stage(LogLevel::kInfo, obstacle);
+      stage(LogLevel::kInfo, unavailable_reason);
     });
   }
 
   void stage(LogLevel level, const std::string& reason) {
-    plan_.net.staged = true;
+    plan_.net.host_staged = true;
     log(site_.settings, level, site_.rank, "rows will pass through host memory, because ", reason);
   }
 
-  /// The board and a wire of the same size keep their addresses, which graphs hold.
+  /// The FIFO and a wire of the same size keep their addresses, which graphs hold.
   Rails open_wire(const Node& node) {
     Network& net = plan_.net;
-    const int64_t bytes = plan_.wire_bytes;
-    if (!net.staged) {
-      net.wire = node.windows[node.rank] + node.layout.wire_offset();
-      dmabuf_ = site_.device.export_to_nics(net.wire, bytes);
+    const int64_t bytes = plan_.net_buffer_bytes;
+    if (!net.host_staged) {
+      net.net_buffer = node.windows[node.rank] + node.layout.net_buffer_offset();
+      dmabuf_ = site_.device.export_to_nics(net.net_buffer, bytes);
       try {
-        return open_rails(site_.attachment, {net.wire, bytes, site_.traits.cuda_device, dmabuf_.get()},
+        return open_rails(site_.attachment, {net.net_buffer, bytes, site_.traits.cuda_device, dmabuf_.get()},
                           net.layout, net.channels);
       } catch (const Error& error) {
         // A provider can claim GPU memory on a host whose drivers then refuse it.
-        if (site_.traits.cuda_device < 0 || site_.settings.gpu_direct == Wish::kOn) throw;
+        if (site_.traits.cuda_device < 0 || site_.settings.gpu_direct == Toggle::kOn) throw;
         stage(LogLevel::kWarn, error.what());
       }
     }
@@ -110,30 +112,30 @@ class ProxyGateway final : public Gateway {
       host_wire_ = site_.device.allocate_host(bytes);
       host_wire_bytes_ = bytes;
     }
-    net.wire = static_cast<std::byte*>(host_wire_.get());
-    return open_rails(site_.attachment, {net.wire, bytes}, net.layout, net.channels);
+    net.net_buffer = static_cast<std::byte*>(host_wire_.get());
+    return open_rails(site_.attachment, {net.net_buffer, bytes}, net.layout, net.channels);
   }
 
   void connect(const Group& group, Node& node) override {
     Network& net = plan_.net;
     Rails rails;
     agree(group, [&] {
-      if (!board_) board_ = site_.device.allocate_host(sizeof(Board));
-      net.board = static_cast<Board*>(std::memset(board_.get(), 0, sizeof(Board)));
+      if (!fifo_) fifo_ = site_.device.allocate_host(sizeof(ProxyFifo));
+      net.fifo = static_cast<ProxyFifo*>(std::memset(fifo_.get(), 0, sizeof(ProxyFifo)));
       rails = open_wire(node);
     });
     Links links = connect_rails(group, nodes_, std::move(rails));
     node.net = net;
 
-    ProxyHabits habits{site_.traits.spin, site_.traits.longest_nap};
-    if (!net.staged) habits.flush = [this] { site_.device.flush_arrivals(); };
-    habits.wake = [this, &node] { site_.device.wake(node); };
+    ProxyOptions options{site_.traits.spin, site_.traits.longest_nap};
+    if (!net.host_staged) options.flush = [this] { site_.device.flush_arrivals(); };
+    options.wake = [this, &node] { site_.device.wake(node); };
     agree(group, [&] {
-      habits.cpus = cpus_near(site_.attachment.nics);
-      proxy_ = std::make_unique<Proxy>(site_.rank, group.size, std::move(links), net.layout, *net.board,
-                                       *node.report, habits);
+      options.cpus = cpus_near(site_.attachment.nics);
+      proxy_ = std::make_unique<Proxy>(site_.rank, group.size, std::move(links), net.layout, *net.fifo,
+                                       *node.report, options);
       try {
-        proxy_->await_greetings(site_.config.timeout_seconds);
+        proxy_->await_headers(site_.config.timeout_seconds);
       } catch (const Error& error) {
         throw Error(concat(error.what(), " over ", site_.attachment.describe(),
                            "; name NICs that can in FERRY_NICS"));
@@ -142,7 +144,7 @@ class ProxyGateway final : public Gateway {
   }
 
   Totals earlier_;  ///< Of the proxies that were closed.
-  Buffer board_;
+  Buffer fifo_;
   Buffer host_wire_;
   int64_t host_wire_bytes_ = 0;
   Descriptor dmabuf_;
@@ -151,8 +153,8 @@ class ProxyGateway final : public Gateway {
 
 }  // namespace
 
-std::unique_ptr<Gateway> make_proxy_gateway(const Gateway::Site& site) {
-  return std::make_unique<ProxyGateway>(site);
+std::unique_ptr<NetworkContext> make_proxy_net_context(const NetworkContext::Site& site) {
+  return std::make_unique<ProxyNetContext>(site);
 }
 
 }  // namespace ferry

@@ -1,10 +1,11 @@
-// The gateway of a transport whose writes a proxy thread posts: its rails, and the memory that they touch.
+// The network context of a transport whose writes a proxy thread posts: its rails, and the memory that they
+// touch.
 #pragma once
 
 #include "net/network_context.hpp"
 
 namespace ferry {
 
-std::unique_ptr<Gateway> make_proxy_gateway(const Gateway::Site& site);
+std::unique_ptr<NetworkContext> make_proxy_net_context(const NetworkContext::Site& site);
 
 }  // namespace ferry

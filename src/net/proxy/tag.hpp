@@ -10,10 +10,10 @@ namespace ferry {
 /// | kind: 2 | who: 10 | high: 10 | low: 10 |
 struct Tag {
   enum Kind : std::uint8_t {
-    kHello,   ///< On channel `who`, once for each pair of rails.
-    kPart,    ///< On channel `who`: one of the `low` writes that make message `high`.
-    kCredit,  ///< On channel `who`: `high` inboxes have been freed so far.
-    kNotice,  ///< Rank `who` reported failure `low`, and accused rank `high`, or itself for none.
+    kHello,      ///< On channel `who`, once for each pair of rails.
+    kPart,       ///< On channel `who`: one of the `low` writes that make message `high`.
+    kCredit,     ///< On channel `who`: `high` inboxes have been freed so far.
+    kErrorWord,  ///< Rank `who` reported failure `low`, and suspected rank `high`, or itself for none.
   };
   /// Counts wrap at this, far beyond the messages that can be on their way.
   static constexpr std::uint32_t kFieldValues = 1024;

@@ -36,17 +36,17 @@ TEST_P(Exclusion, AnyRanksCanLeaveAndReturn) {
     run(bounds.ranks, [&](Rank& rank) {
       Exchange exchange = rank.connect(Scenario::config(bounds, window_tokens), window_tokens + 1);
       unsigned seed = 20000 + window_tokens * 100;
-      for (const std::vector<int>& absent : {std::vector{0}, {3, 4}, {1, 2, 3, 4}}) {
-        exchange.exclude(absent);
-        EXPECT_EQ(exchange.excluded(), absent);
-        if (std::ranges::count(absent, rank.index()) == 0) {
-          run_scenarios(rank, exchange, bounds, absent, seed += 10, seeds(6));
+      for (const std::vector<int>& excluded : {std::vector{0}, {3, 4}, {1, 2, 3, 4}}) {
+        exchange.exclude(excluded);
+        EXPECT_EQ(exchange.excluded(), excluded);
+        if (std::ranges::count(excluded, rank.index()) == 0) {
+          run_scenarios(rank, exchange, bounds, excluded, seed += 10, seeds(6));
         } else {
           seed += 10;
           EXPECT_THAT([&] { exchange.dispatch({}); }, throws<PeerError>("this rank is excluded", "include"));
         }
         rank.barrier();
-        exchange.include(absent);
+        exchange.include(excluded);
         EXPECT_THAT(exchange.excluded(), IsEmpty());
       }
       run_scenarios(rank, exchange, bounds, {}, seed + 10, seeds(2));
@@ -157,11 +157,11 @@ TEST_P(Exclusion, StatisticsNameTheSlowRankAndTheHotExpert) {
     const SmallCall call(rank);
     DispatchArgs args = call.dispatch();
     args.x.count = 4;
-    for (const bool quick : {false, true}) {
+    for (const bool low_latency : {false, true}) {
       exchange.synchronize();
       rank.barrier();
       if (rank.index() == 2) std::this_thread::sleep_for(std::chrono::milliseconds(400));
-      if (quick) args.capacity = 1;
+      if (low_latency) args.capacity = 1;
       exchange.dispatch(args);
     }
     const Stats stats = exchange.stats();

@@ -94,7 +94,7 @@ TEST(Blame, CanBeFollowedInTheLog) {
             "ferry: rank 0: call 2 combines route 0, with 80 rows of 128 bytes\n");
 }
 
-TEST(Council, ExcludesWhatAnyRankNames) {
+TEST(FaultManager, ExcludesWhatAnyRankNames) {
   run_ranks({}, 4, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config());
     if (rank.index() < 2) {
@@ -115,7 +115,7 @@ TEST(Council, ExcludesWhatAnyRankNames) {
   });
 }
 
-TEST(Council, NamesRanksThatDoNotComeAndLosesNothing) {
+TEST(FaultManager, NamesRanksThatDoNotComeAndLosesNothing) {
   std::latch failed(2);
   run_ranks({}, 4, [&](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config(0.3));
@@ -134,7 +134,7 @@ TEST(Council, NamesRanksThatDoNotComeAndLosesNothing) {
   });
 }
 
-TEST(Council, DropsASecondDeadRankIfAutomatic) {
+TEST(FaultManager, DropsASecondDeadRankIfAutomatic) {
   run_ranks(kPairs, 4, [](Rank& rank) {
     Config config = SmallCall::config();
     config.auto_exclude = true;
@@ -151,17 +151,19 @@ TEST(Council, DropsASecondDeadRankIfAutomatic) {
   });
 }
 
-TEST(Council, RefusesLettersOutOfRange) {
-  const auto sound = [](const LetterHead& head) {
+TEST(FaultManager, RefusesControlMessagesOutOfRange) {
+  const auto ok = [](const ControlHeader& head) {
     return ferry::decode(ferry::encode({head}), 4).has_value();
   };
-  const uint64_t notice = make_notice(Failure::kSilent, 3);
-  EXPECT_TRUE(sound({.kind = Letter::kVerdict, .number = make_alarm(notice, 3), .ranks = 0b1111}));
-  EXPECT_FALSE(sound({.kind = Letter::kVerdict, .number = make_alarm(notice, 3), .ranks = 0b10000}));
-  EXPECT_FALSE(sound({.kind = Letter::kAsk, .number = make_alarm(notice, 4)}));
-  EXPECT_FALSE(sound({.kind = Letter::kAsk, .number = make_notice(Failure::kSilent, 4)}));
-  EXPECT_FALSE(sound({.kind = Letter::kAsk, .number = 99}));
-  EXPECT_FALSE(sound({.kind = Letter::kStep + 1}));
+  const uint64_t error_word = make_error_word(Failure::kTimeout, 3);
+  EXPECT_TRUE(
+      ok({.kind = ControlMessage::kDiagnosis, .number = make_abort_word(error_word, 3), .ranks = 0b1111}));
+  EXPECT_FALSE(
+      ok({.kind = ControlMessage::kDiagnosis, .number = make_abort_word(error_word, 3), .ranks = 0b10000}));
+  EXPECT_FALSE(ok({.kind = ControlMessage::kAsk, .number = make_abort_word(error_word, 4)}));
+  EXPECT_FALSE(ok({.kind = ControlMessage::kAsk, .number = make_error_word(Failure::kTimeout, 4)}));
+  EXPECT_FALSE(ok({.kind = ControlMessage::kAsk, .number = 99}));
+  EXPECT_FALSE(ok({.kind = ControlMessage::kStep + 1}));
   EXPECT_FALSE(ferry::decode(ferry::encode({}).substr(1), 4));
 }
 

@@ -1,4 +1,4 @@
-// Which side of a cut link carries on. The ranks here are bare `Assembly`s, whose messages cross no cut.
+// Which side of a cut link carries on. The ranks here are bare `Membership`s, whose messages cross no cut.
 #include <deque>
 #include <thread>
 
@@ -15,7 +15,7 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
   struct Message {
     int from;
     RankSet to;
-    Letter body;
+    ControlMessage body;
   };
   std::deque<Message> queue;
   uint64_t serial = 0;
@@ -23,15 +23,15 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
     return *std::ranges::find_if(sides, [&](const RankSet& side) { return side[rank]; });
   };
   const RankSet everyone = ~RankSet() >> (kMaxRanks - ranks);
-  std::deque<Assembly> members;
+  std::deque<Membership> members;
   for (int rank = 0; rank < ranks; ++rank) {
-    members.emplace_back(rank, ranks, 6s, false, [&, rank](const RankSet& to, Letter body) {
+    members.emplace_back(rank, ranks, 6s, false, [&, rank](const RankSet& to, ControlMessage body) {
       body.serial = ++serial;
       queue.push_back({rank, (to & side_of(rank)).reset(rank), std::move(body)});
       return serial;
     });
     if (ended[rank]) continue;
-    members[rank].convene({everyone & ~side_of(rank)});
+    members[rank].run_rendezvous({everyone & ~side_of(rank)});
     for (const int gone : ranks_in(sides[0][rank] ? ended : RankSet())) members[rank].on_refusal(gone);
   }
 
@@ -40,13 +40,13 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
   for (int poll = 0; poll < 10'000 && open.any(); ++poll, std::this_thread::sleep_for(2ms)) {
     for (; !queue.empty(); queue.pop_front()) {
       const Message message = queue.front();
-      for (const int to : ranks_in(message.body.kind != Letter::kPing ? message.to : RankSet())) {
-        members[to].on_letter(message.from, message.body, {});
+      for (const int to : ranks_in(message.body.kind != ControlMessage::kPing ? message.to : RankSet())) {
+        members[to].on_message(message.from, message.body, {});
       }
     }
     for (const int rank : ranks_in(open)) {
       try {
-        survivors[rank] = members[rank].poll_meeting().has_value();
+        survivors[rank] = members[rank].poll_rendezvous().has_value();
         open[rank] = !survivors[rank];
       } catch (const MinorityError& error) {
         EXPECT_EQ(error.ranks(), ranks_in(side_of(rank)));
@@ -77,15 +77,16 @@ TEST(CutLink, RanksThatAreKnownToHaveEndedDoNotCount) {
 TEST(CutLink, ALateMessageOfTheSmallerSideExcludesNobody) {
   using namespace std::chrono_literals;
   uint64_t serial = 0;
-  Assembly survivor(0, 2, 6s, false, [&](const RankSet& /*to*/, const Letter& /*body*/) { return ++serial; });
-  survivor.convene({RankSet(0b10)});
-  ASSERT_TRUE(survivor.poll_meeting().has_value());
+  Membership survivor(0, 2, 6s, false,
+                      [&](const RankSet& /*to*/, const ControlMessage& /*body*/) { return ++serial; });
+  survivor.run_rendezvous({RankSet(0b10)});
+  ASSERT_TRUE(survivor.poll_rendezvous().has_value());
 
-  Letter late{{.kind = Letter::kHello, .number = 6'000'000'000, .ranks = 0b01}};
+  ControlMessage late{{.kind = ControlMessage::kHello, .number = 6'000'000'000, .ranks = 0b01}};
   late.serial = 1;
-  survivor.on_letter(1, late, {});
-  survivor.convene({RankSet()});
-  EXPECT_FALSE(survivor.poll_meeting().has_value());
+  survivor.on_message(1, late, {});
+  survivor.run_rendezvous({RankSet()});
+  EXPECT_FALSE(survivor.poll_rendezvous().has_value());
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Quick calls that go on without a silent rank, with no regrouping.
+// Low-latency calls that go on without a silent rank, with no regrouping.
 #include <thread>
 
 #include "runtime/impl.hpp"

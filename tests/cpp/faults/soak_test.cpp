@@ -50,7 +50,7 @@ TEST_P(Soak, MixedCallsWithDelaysAreExactInFlatMemory) {
   });
 }
 
-/// A flag of a berth keeps 33 bits of the epoch, and a stamp 39.
+/// A flag of a staging area keeps 33 bits of the epoch, and a sequence number 39.
 TEST_P(Soak, EpochsWrapAround) {
   const Bounds bounds{.ranks = 3, .tokens = 60};
   for (const int bits : {32, 33, 39}) {

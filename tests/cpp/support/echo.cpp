@@ -55,7 +55,7 @@ int count_files(const std::string& address) {
 }
 
 void Echo::serve(const std::string& provider) {
-  alarm(kLifeSeconds);
+  abort_word(kLifeSeconds);
   Station station(*provider_named(provider), kBytes);
   const int peer = connect_to_parent(station);
   bool answered = false;
@@ -70,7 +70,7 @@ void Echo::serve(const std::string& provider) {
 }
 
 void Sender::serve(const std::string& provider) {
-  alarm(kLifeSeconds);
+  abort_word(kLifeSeconds);
   // The parent writes to the first bytes, so the sources lie behind them.
   Station station(*provider_named(provider), (1 + kWrites) * kBytes);
   const int peer = connect_to_parent(station);

@@ -12,10 +12,10 @@ auto blames(Ranks... ranks) {
   return testing::Throws<PeerError>(testing::Property(&PeerError::ranks, testing::ElementsAre(ranks...)));
 }
 
-/// Runs seeded round trips without the `absent` ranks.
-inline void run_scenarios(Rank& rank, Exchange& exchange, Bounds bounds, std::vector<int> absent,
+/// Runs seeded round trips without the `excluded` ranks.
+inline void run_scenarios(Rank& rank, Exchange& exchange, Bounds bounds, std::vector<int> excluded,
                           unsigned first_seed, unsigned seeds) {
-  bounds.absent = std::move(absent);
+  bounds.excluded = std::move(excluded);
   for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) {
     Scenario(seed, bounds).run(rank, exchange);
   }

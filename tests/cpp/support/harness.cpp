@@ -112,13 +112,13 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   if (rig_.net > Net::kShuffled && config.transport == "auto") {
     config.transport = transport_of(rig_.net);
   }
-  const Wish pushes = push || (seed > 0 && seed % 3 == 0) ? Wish::kOn : Wish::kOff;
+  const Toggle pushes = push || (seed > 0 && seed % 3 == 0) ? Toggle::kOn : Toggle::kOff;
   const auto adopt = [&](std::unique_ptr<Exchange::Impl> made) {
     internals = made.get();
     return Exchange(std::move(made));
   };
   if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) {
-    if (pushes == Wish::kOff && !adjust && !on_nixl_libfabric(rig_.net)) return {group_, config};
+    if (pushes == Toggle::kOff && !adjust && !on_nixl_libfabric(rig_.net)) return {group_, config};
     const auto make_device = [&](Settings& settings) {
       settings.push = pushes;
       if (on_nixl_libfabric(rig_.net)) settings.nics = kCable;

@@ -54,7 +54,7 @@ class Rank {
   bool push = false;                      ///< For the next `connect`, which also pushes for every third seed.
   std::function<void(Settings&)> adjust;  ///< For the next `connect`.
   /// For the next `connect`, on a shuffled network.
-  std::function<void(Packet&)> tamper;
+  std::function<void(NetPacket&)> tamper;
   std::vector<int> islands;
   int rails = 0;  ///< 0 draws them.
   bool has_network = true;

@@ -86,9 +86,9 @@ void quantize_block(const Format& format, float* begin, float* end, std::vector<
   const float multiplier = append_scale(format, finite ? largest : NAN, scales);
   std::for_each(begin, end, [&](float& value) {
     const int sign = std::signbit(value) ? (four_bits ? 8 : 128) : 0;
-    const int spoilt = four_bits ? 0 : 0x7f;
-    value =
-        static_cast<float>(finite ? sign + nearest(four_bits ? e2m1() : e4m3(), value * multiplier) : spoilt);
+    const int poisoned = four_bits ? 0 : 0x7f;
+    value = static_cast<float>(finite ? sign + nearest(four_bits ? e2m1() : e4m3(), value * multiplier)
+                                      : poisoned);
   });
 }
 

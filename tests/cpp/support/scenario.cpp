@@ -20,11 +20,11 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
   rank_partials = one_in(2);
   draw_routing(bounds);
   passed_ids = problem.ids;
-  for (const int absent : bounds.absent) {
-    problem.ids[absent].clear();
+  for (const int excluded : bounds.excluded) {
+    problem.ids[excluded].clear();
     for (std::vector<int>& ids : problem.ids) {
       std::ranges::replace_if(
-          ids, [&](int id) { return id >= 0 && id / problem.per_rank() == absent; }, -1);
+          ids, [&](int id) { return id >= 0 && id / problem.per_rank() == excluded; }, -1);
     }
   }
   draw_capacities(bounds);
@@ -121,7 +121,7 @@ void Scenario::draw_routing(const Bounds& bounds) {
   }
 }
 
-/// Most often all ranks or none have one, since it takes all to make a quick call.
+/// Most often all ranks or none have one, since it takes all to make a low-latency call.
 void Scenario::draw_capacities(const Bounds& bounds) {
   problem.capacity.resize(bounds.ranks);
   if (one_in(3)) return;
@@ -174,13 +174,13 @@ std::vector<float> Scenario::draw_floats(size_t count) {
 }
 
 Config Scenario::config(const Bounds& bounds, int tokens) {
-  const int64_t most_rows =
+  const int64_t max_rows =
       int64_t{bounds.ranks} * bounds.tokens * std::max(bounds.topk, bounds.exact ? 0 : bounds.experts);
   const Sizing sizing{bounds.ranks, bounds.experts, bounds.hidden + 32, bounds.topk, tokens};
   return {.window_bytes = window_bytes_for(sizing),
-          .direct_bytes = (2 * most_rows + 1000) * (bounds.hidden + 64) * 4,
+          .direct_bytes = (2 * max_rows + 1000) * (bounds.hidden + 64) * 4,
           .timeout_seconds = 30,
-          .message_bytes = std::max(least_message_bytes(sizing), tokens * sizing.hidden * 2)};
+          .message_bytes = std::max(min_message_bytes(sizing), tokens * sizing.hidden * 2)};
 }
 
 int Scenario::cells(int rank) const {

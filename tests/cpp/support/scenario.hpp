@@ -15,8 +15,8 @@ struct Bounds {
   int hidden = 64;
   int experts = 24;
   int topk = 8;
-  bool exact = false;         ///< Use the bounds themselves, with top-k ids and nothing dropped.
-  std::vector<int> absent{};  ///< Excluded ranks.
+  bool exact = false;           ///< Use the bounds themselves, with top-k ids and nothing dropped.
+  std::vector<int> excluded{};  ///< Excluded ranks.
 };
 
 class Scenario {
@@ -52,7 +52,7 @@ class Scenario {
 
   unsigned seed;
   Problem problem;
-  std::vector<std::vector<int>> passed_ids;  ///< Unlike the problem's, they also choose absent ranks.
+  std::vector<std::vector<int>> passed_ids;  ///< Unlike the problem's, they also choose excluded ranks.
   Routing::Kind kind = Routing::Kind::kInt64;
   Type x_type = Type::kBFloat16;
   Type y_type = Type::kBFloat16;
@@ -67,7 +67,7 @@ class Scenario {
   std::vector<ExpertOutput> outputs;
 
  private:
-  int draw(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
+  int draw(int lower_bound, int limit) { return std::uniform_int_distribution(lower_bound, limit)(random_); }
   bool one_in(int count) { return draw(1, count) == 1; }
   /// Returns the bytes of a row's given scales.
   int draw_format();

@@ -20,16 +20,16 @@ struct Port {
   std::mutex mutex;
   bool open = true;
   Region region;
-  size_t most_arrivals = 0;
+  size_t max_arrivals = 0;
   std::deque<std::uint32_t> tags;
 };
 
 class ShuffledRail final : public Rail {
  public:
-  ShuffledRail(int rank, Weather weather, const Region& region, int most_arrivals)
+  ShuffledRail(int rank, Weather weather, const Region& region, int max_arrivals)
       : rank_(rank), weather_(std::move(weather)), random_(weather_.seed), port_(std::make_shared<Port>()) {
     port_->region = region;
-    port_->most_arrivals = most_arrivals;
+    port_->max_arrivals = max_arrivals;
     const std::scoped_lock lock(mutex);
     address_ = std::to_string(ports.size());
     ports[address_] = port_;
@@ -47,12 +47,12 @@ class ShuffledRail final : public Rail {
     return static_cast<int>(peers_.size()) - 1;
   }
 
-  std::int64_t most_write_bytes() const override { return std::int64_t{1} << 30; }
-  int most_in_flight() const override { return most_in_flight_; }
+  std::int64_t max_write_bytes() const override { return std::int64_t{1} << 30; }
+  int max_in_flight() const override { return max_in_flight_; }
   std::string last_failure() const override { return "the cable is cut"; }
 
   bool write(const Write& write) override {
-    EXPECT_LT(std::ssize(flying_), most_in_flight_);
+    EXPECT_LT(std::ssize(flying_), max_in_flight_);
     EXPECT_GE(write.bytes, 16);
     if (one_in(8)) return false;
     flying_.emplace(Clock::now() + delay(), Flight{write, std::nullopt});
@@ -93,14 +93,14 @@ class ShuffledRail final : public Rail {
       ADD_FAILURE() << "a write leaves its region";
       return false;
     }
-    Packet packet{rank_, write.tag, std::vector<std::byte>(write.bytes)};
+    NetPacket packet{rank_, write.tag, std::vector<std::byte>(write.bytes)};
     weather_.copy(packet.bytes.data(), port_->region.base + write.from, write.bytes);
     if (weather_.tamper) weather_.tamper(packet);
     const std::scoped_lock lock(landing, port.mutex);
     if (packet.fails || !port.open) return false;
     weather_.copy(port.region.base + write.to, packet.bytes.data(), write.bytes);
     port.tags.push_back(packet.tag);
-    EXPECT_LE(port.tags.size(), port.most_arrivals);
+    EXPECT_LE(port.tags.size(), port.max_arrivals);
     return true;
   }
 
@@ -112,7 +112,7 @@ class ShuffledRail final : public Rail {
   const int rank_;
   const Weather weather_;
   std::minstd_rand random_;
-  const int most_in_flight_ = 1 + static_cast<int>(random_() % 16);
+  const int max_in_flight_ = 1 + static_cast<int>(random_() % 16);
   std::shared_ptr<Port> port_;
   std::string address_;
   std::vector<std::shared_ptr<Port>> peers_;
@@ -129,9 +129,9 @@ class ShuffledProvider final : public Provider {
     for (int i = 0; i < weather_.rails; ++i) nics[i] = {concat("mock", i), "", 100, true, true};
     return nics;
   }
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& region, int most_arrivals) override {
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& region, int max_arrivals) override {
     weather_.seed = weather_.seed * 31 + 7;
-    return std::make_unique<ShuffledRail>(rank_, weather_, region, most_arrivals);
+    return std::make_unique<ShuffledRail>(rank_, weather_, region, max_arrivals);
   }
 
  private:

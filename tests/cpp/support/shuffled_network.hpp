@@ -10,7 +10,7 @@
 namespace ferry::test {
 
 /// A write on its way, which a test may change.
-struct Packet {
+struct NetPacket {
   int sender = 0;
   std::uint32_t tag = 0;
   std::vector<std::byte> bytes;
@@ -21,7 +21,7 @@ struct Weather {
   unsigned seed = 0;
   int rails = 1;
   std::function<void(void* to, const void* from, std::int64_t bytes)> copy;
-  std::function<void(Packet&)> tamper;
+  std::function<void(NetPacket&)> tamper;
 };
 
 /// Its NICs are RDMA cards that take GPU memory, so a rank with a GPU gets them all.

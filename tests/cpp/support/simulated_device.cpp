@@ -12,51 +12,51 @@
 namespace ferry::test {
 namespace {
 
-/// Collects the lanes' terms, for lane 0 to sum.
-template <class Team>
+/// Collects the lanes' operands, for lane 0 to sum.
+template <class Warp>
 class SimulatedFanIn {
  public:
-  SimulatedFanIn(Team& team, const CombineCall& call)
-      : team_(team), mover_(call, sum_rows_portable), narrow_(call.narrow) {}
+  SimulatedFanIn(Warp& warp, const CombineCall& call)
+      : warp_(warp), reducer_(call, sum_rows_portable), narrow_(call.narrow) {}
 
-  template <Sum kSum, class TermOf>
-  void fan_in(int32_t count, TermOf term_of, std::byte* output, Part part) {
+  template <Sum kSum, class OperandOf>
+  void reduce(int32_t count, OperandOf operand_of, std::byte* output, Part part) {
     EXPECT_TRUE(!narrow_ || count <= 32) << count;
-    std::vector<Term> terms;
-    for (int32_t base = 0; base < count; base += Team::kLanes) {
-      const Term mine = base + team_.lane() < count ? term_of(base + team_.lane()) : Term{};
+    std::vector<Operand> operands;
+    for (int32_t base = 0; base < count; base += Warp::kLanes) {
+      const Operand mine = base + warp_.lane() < count ? operand_of(base + warp_.lane()) : Operand{};
       // A GPU drops the cache lines of a staged row.
-      EXPECT_TRUE(!mine.staged ||
+      EXPECT_TRUE(!mine.in_ring ||
                   (mine.row != nullptr && reinterpret_cast<uintptr_t>(mine.row) % kLineBytes == 0));
-      for (int lane = 0; lane < lesser(Team::kLanes, count - base); ++lane) {
-        terms.push_back(team_.shuffle(mine, lane));
+      for (int lane = 0; lane < min(Warp::kLanes, count - base); ++lane) {
+        operands.push_back(warp_.shuffle(mine, lane));
       }
     }
-    if (team_.lane() != 0) return;
-    mover_.fan_in<kSum>(
-        count, [&](int32_t i) { return terms[i]; }, output, part);
+    if (warp_.lane() != 0) return;
+    reducer_.reduce<kSum>(
+        count, [&](int32_t i) { return operands[i]; }, output, part);
   }
 
-  void sum_partials(const Addend& mine, Part part) {
-    std::vector<Term> terms;
-    for (uint32_t lanes = team_.ballot(mine.row != nullptr); lanes != 0; lanes &= lanes - 1) {
+  void sum_partials(const PartialOperand& mine, Part part) {
+    std::vector<Operand> operands;
+    for (uint32_t lanes = warp_.ballot(mine.row != nullptr); lanes != 0; lanes &= lanes - 1) {
       const int lane = lowest_bit(lanes);
-      terms.push_back({team_.shuffle(mine.row, lane), team_.shuffle(mine.weight, lane)});
-      std::byte* output = team_.shuffle(mine.last ? mine.output : nullptr, lane);
+      operands.push_back({warp_.shuffle(mine.row, lane), warp_.shuffle(mine.weight, lane)});
+      std::byte* output = warp_.shuffle(mine.last ? mine.output : nullptr, lane);
       if (output == nullptr) continue;
-      if (team_.lane() == 0) {
-        mover_.fan_in<Sum::kPartial>(
-            static_cast<int32_t>(terms.size()), [&](int32_t i) { return terms[i]; }, output, part);
+      if (warp_.lane() == 0) {
+        reducer_.reduce<Sum::kPartial>(
+            static_cast<int32_t>(operands.size()), [&](int32_t i) { return operands[i]; }, output, part);
       }
-      terms.clear();
+      operands.clear();
     }
-    EXPECT_TRUE(terms.empty());
+    EXPECT_TRUE(operands.empty());
   }
-  static void settle() {}
+  static void flush() {}
 
  private:
-  Team& team_;
-  CpuFanIn mover_;
+  Warp& warp_;
+  CpuReducer reducer_;
   bool narrow_;
 };
 
@@ -93,11 +93,11 @@ class MadeUpMachine : public CpuDevice {
     return probe_windows(group, memory, timeout_seconds);
   }
 
-  /// Like a GPU, a simulated team cannot wake the proxy.
+  /// Like a GPU, a simulated warp cannot wake the proxy.
   NetworkTraits network_traits() override {
     NetworkTraits traits = CpuDevice::network_traits();
     if (simulation_.lanes > 0) traits.longest_nap = std::chrono::microseconds(300);
-    if (simulation_.staged) traits.obstacle = "the test says so";
+    if (simulation_.in_ring) traits.unavailable_reason = "the test says so";
     return traits;
   }
 
@@ -108,48 +108,49 @@ class MadeUpMachine : public CpuDevice {
 template <int kLanes>
 class SimulatedDevice final : public MadeUpMachine {
  public:
-  using Team = SimulatedTeam<kLanes>;
+  using Warp = SimulatedWarp<kLanes>;
 
   SimulatedDevice(const Settings& settings, const Simulation& simulation)
       : MadeUpMachine(settings, simulation), random_(simulation.seed) {}
 
   void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
-    launch([&](Team& team, Pace /*pace*/) {
-      with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(team, node, call); });
+    launch([&](Warp& warp, Tuning /*tuning*/) {
+      with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(warp, node, call); });
     });
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
-    launch([&](Team& team, Pace pace) {
-      const auto make_mover = [&] { return CpuFanOut(call, choose_quantize_row(CpuIsa::kPortable)); };
-      CpuFanOut spreader = make_mover();
-      with_scope(node,
-                 [&](auto scope) { run_dispatch<scope>(team, spreader, make_mover, node, call, pace); });
+    launch([&](Warp& warp, Tuning tuning) {
+      const auto make_scatter = [&] { return CpuScatter(call, choose_quantize_row(CpuIsa::kPortable)); };
+      CpuScatter register_scatter = make_scatter();
+      with_scope(node, [&](auto scope) {
+        run_dispatch<scope>(warp, register_scatter, make_scatter, node, call, tuning);
+      });
     });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
-    launch([&](Team& team, Pace pace) {
-      SimulatedFanIn<Team> mover(team, call);
-      with_scope(node, [&](auto scope) { run_combine<scope>(team, mover, node, call, pace); });
+    launch([&](Warp& warp, Tuning tuning) {
+      SimulatedFanIn<Warp> reducer(warp, call);
+      with_scope(node, [&](auto scope) { run_combine<scope>(warp, reducer, node, call, tuning); });
     });
   }
 
  private:
-  int draw(int most) { return std::uniform_int_distribution(1, most)(random_); }
+  int draw(int limit) { return std::uniform_int_distribution(1, limit)(random_); }
 
-  void launch(const std::function<void(Team&, Pace)>& body) {
-    const int crews = draw(3);
-    const int mates = crews < 3 ? draw(2) : 1;
-    const Pace pace{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(crews), 256, draw(2) - 1};
-    std::deque<SimulatedCrew> shared;
+  void launch(const std::function<void(Warp&, Tuning)>& body) {
+    const int num_blocks = draw(3);
+    const int warps_per_block = num_blocks < 3 ? draw(2) : 1;
+    const Tuning tuning{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1};
+    std::deque<SimulatedBlock> shared;
     std::vector<std::jthread> threads;
-    for (int crew = 0; crew < crews; ++crew) {
-      SimulatedCrew& memory = shared.emplace_back(mates);
-      for (int mate = 0; mate < mates; ++mate) {
-        threads.emplace_back([&, crew, mate, seed = random_()] {
-          const auto team = std::make_unique<Team>(memory, mate, crew, crews, seed);
-          team->run([&] { body(*team, pace); });
+    for (int block_index = 0; block_index < num_blocks; ++block_index) {
+      SimulatedBlock& memory = shared.emplace_back(warps_per_block);
+      for (int warp_in_block = 0; warp_in_block < warps_per_block; ++warp_in_block) {
+        threads.emplace_back([&, block_index, warp_in_block, seed = random_()] {
+          const auto warp = std::make_unique<Warp>(memory, warp_in_block, block_index, num_blocks, seed);
+          warp->run([&] { body(*warp, tuning); });
         });
       }
     }

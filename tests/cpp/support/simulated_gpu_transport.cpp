@@ -29,51 +29,51 @@ std::shared_ptr<Premises> make_premises(int64_t bytes, int channels) {
       Premises{mapping, bytes, std::vector<uint64_t>(size_t{Signal::kWordsPerChannel} * channels)});
 }
 
-class SimulatedCourier final : public Courier, public SimulatedPort {
+class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
  public:
-  SimulatedCourier(int rank, CourierHabits habits) : rank_(rank), habits_(std::move(habits)) {}
+  SimulatedGpuTransport(int rank, GpuTransportOptions options) : rank_(rank), options_(std::move(options)) {}
 
-  bool maps(int /*rank*/) const override { return habits_.maps; }
+  bool maps(int /*rank*/) const override { return options_.maps; }
 
-  Depot allocate(const Group& group, int64_t bytes, int channels) override {
+  SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) override {
     std::shared_ptr<Premises> own;
     const std::vector<void*> all = agree(group, [&]() -> void* {
       own = make_premises(bytes, channels);
       return &own;
     });
-    Depot depot{{}, static_cast<SimulatedPort*>(this)};
+    SymmetricHeap symmetric_heap{{}, static_cast<SimulatedPort*>(this)};
     agree(group, [&] {
       for (void* address : all) {
         const auto* theirs = static_cast<std::shared_ptr<Premises>*>(address);
         EXPECT_EQ((*theirs)->bytes, bytes);
         EXPECT_EQ((*theirs)->words.size(), own->words.size());
         premises_.push_back(*theirs);
-        depot.mappings.push_back(habits_.maps || theirs == &own ? (*theirs)->memory : nullptr);
+        symmetric_heap.mappings.push_back(options_.maps || theirs == &own ? (*theirs)->memory : nullptr);
       }
     });
     completed_.resize(size_t{kOutboxes} * channels);
     nic_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
-    return depot;
+    return symmetric_heap;
   }
 
   void launch(const Device::Launch& /*launch*/) override { throw Error("a CPU rank has no kernels"); }
   std::string describe() const override { return "a simulated courier"; }
 
-  void post(const Shipment& shipment) override {
-    if (habits_.loses && habits_.loses(shipment)) return;
+  void post(const PutDescriptor& put_descriptor) override {
+    if (options_.loses && options_.loses(put_descriptor)) return;
     const std::scoped_lock lock(mutex_);
-    queue_.push_back(shipment);
+    queue_.push_back(put_descriptor);
     changed_.notify_all();
   }
 
   bool has_reached(Signal signal) override {
-    return HostMemory::observe(&premises_[rank_]->words.at(signal.word)) >= signal.count;
+    return HostMemory::load_flag(&premises_[rank_]->words.at(signal.word)) >= signal.count;
   }
 
-  uint64_t settle(const Backlog& backlog) override {
+  uint64_t flush(const Backlog& backlog) override {
     if (backlog.delivered >= backlog.wanted) return backlog.delivered;
     std::unique_lock lock(mutex_);
-    if (habits_.quiets) {
+    if (options_.quiets) {
       EXPECT_TRUE(changed_.wait_for(lock, std::chrono::seconds(60), [&] { return queue_.empty(); }));
       return backlog.posted;
     }
@@ -91,10 +91,10 @@ class SimulatedCourier final : public Courier, public SimulatedPort {
   }
 
   void run(const std::stop_token& stop) {
-    std::minstd_rand random(habits_.seed + 1);
+    std::minstd_rand random(options_.seed + 1);
     std::unique_lock lock(mutex_);
     while (changed_.wait(lock, stop, [&] { return !queue_.empty(); })) {
-      // Now and then long enough for the workers to go round all outboxes.
+      // Now and then long enough for the warps to go round all outboxes.
       const auto delay = std::chrono::microseconds(random() % 32 == 0 ? 3000 : random() % 4 * 50);
       changed_.wait_for(lock, stop, delay, [] { return false; });
       if (stop.stop_requested()) return;
@@ -105,46 +105,46 @@ class SimulatedCourier final : public Courier, public SimulatedPort {
     }
   }
 
-  void deliver(const Shipment& shipment) {
-    Premises& to = *premises_.at(shipment.rank);
-    uint64_t* word = &to.words.at(shipment.signal.word);
-    ASSERT_EQ(HostMemory::observe(word) + 1, shipment.signal.count);
-    if (shipment.bytes > 0) {
-      ASSERT_LE(shipment.to + shipment.bytes, to.bytes);
-      std::memcpy(to.memory.get() + shipment.to, shipment.from, shipment.bytes);
-      ++completed(shipment.channel, shipment.signal);
+  void deliver(const PutDescriptor& put_descriptor) {
+    Premises& to = *premises_.at(put_descriptor.rank);
+    uint64_t* word = &to.words.at(put_descriptor.signal.word);
+    ASSERT_EQ(HostMemory::load_flag(word) + 1, put_descriptor.signal.count);
+    if (put_descriptor.bytes > 0) {
+      ASSERT_LE(put_descriptor.to + put_descriptor.bytes, to.bytes);
+      std::memcpy(to.memory.get() + put_descriptor.to, put_descriptor.from, put_descriptor.bytes);
+      ++completed(put_descriptor.channel, put_descriptor.signal);
     }
-    HostMemory::signal(word, shipment.signal.count);
+    HostMemory::signal(word, put_descriptor.signal.count);
   }
 
   const int rank_;
-  const CourierHabits habits_;
+  const GpuTransportOptions options_;
   std::vector<std::shared_ptr<Premises>> premises_;  ///< By rank.
   std::mutex mutex_;
   std::condition_variable_any changed_;
-  std::vector<Shipment> queue_;
+  std::vector<PutDescriptor> queue_;
   std::vector<uint64_t> completed_;  ///< [channel][outbox]
   std::jthread nic_;
 };
 
-class SimulatedCourierProvider final : public CourierProvider {
+class SimulatedGpuTransportProvider final : public GpuTransportProvider {
  public:
-  explicit SimulatedCourierProvider(CourierHabits habits) : habits_(std::move(habits)) {}
+  explicit SimulatedGpuTransportProvider(GpuTransportOptions options) : options_(std::move(options)) {}
 
   std::string name() const override { return "simulated"; }
   std::vector<Nic> nics() const override { return {{"mock0", ""}}; }
-  std::shared_ptr<Courier> open_courier(const Group& group) override {
-    return std::make_shared<SimulatedCourier>(group.rank, habits_);
+  std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override {
+    return std::make_shared<SimulatedGpuTransport>(group.rank, options_);
   }
 
  private:
-  CourierHabits habits_;
+  GpuTransportOptions options_;
 };
 
 }  // namespace
 
-std::shared_ptr<Provider> make_simulated_courier(const CourierHabits& habits) {
-  return std::make_shared<SimulatedCourierProvider>(habits);
+std::shared_ptr<Provider> make_simulated_gpu_transport(const GpuTransportOptions& options) {
+  return std::make_shared<SimulatedGpuTransportProvider>(options);
 }
 
 }  // namespace ferry::test

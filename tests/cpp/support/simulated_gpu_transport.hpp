@@ -1,5 +1,5 @@
-// A courier for ranks that are threads, with the least that a real one promises. Its writes leave late and in
-// any order, read their source only then, and are lost if their rank closes first.
+// A GPU-initiated transport for ranks that are threads, with the least that a real one promises. Its writes
+// leave late and in any order, read their source only then, and are lost if their rank closes first.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,7 @@
 
 namespace ferry::test {
 
-/// What `Network::port` points to. Any lane of any worker may call it.
+/// What `Network::port` points to. Any lane of any warp may call it.
 class SimulatedPort {
  public:
   virtual ~SimulatedPort() = default;
@@ -17,19 +17,19 @@ class SimulatedPort {
   static SimulatedPort& at(const void* port) { return *static_cast<SimulatedPort*>(const_cast<void*>(port)); }
 
   /// With no bytes, a signal alone.
-  virtual void post(const Shipment& shipment) = 0;
+  virtual void post(const PutDescriptor& put_descriptor) = 0;
   virtual bool has_reached(Signal signal) = 0;
-  virtual uint64_t settle(const Backlog& backlog) = 0;
+  virtual uint64_t flush(const Backlog& backlog) = 0;
 };
 
-struct CourierHabits {
+struct GpuTransportOptions {
   unsigned seed = 0;
   bool maps = true;
   /// Like NVSHMEM, it settles by waiting for all its writes. Else it counts them, like GIN.
   bool quiets = false;
-  std::function<bool(const Shipment&)> loses{};
+  std::function<bool(const PutDescriptor&)> loses{};
 };
 
-std::shared_ptr<Provider> make_simulated_courier(const CourierHabits& habits);
+std::shared_ptr<Provider> make_simulated_gpu_transport(const GpuTransportOptions& options);
 
 }  // namespace ferry::test

@@ -14,22 +14,22 @@
 #include <thread>
 #include <vector>
 
-#include "common/packet.hpp"
 #include "backend/cpu/host_memory.hpp"
+#include "common/packet.hpp"
 #include "support/simulated_gpu_transport.hpp"
 
 namespace ferry::test {
 
-/// What the workers of a block share.
-class SimulatedCrew {
+/// What the warps of a block share.
+class SimulatedBlock {
  public:
-  explicit SimulatedCrew(int mates) : bits_(mates), barrier_(mates) {}
+  explicit SimulatedBlock(int warps_per_block) : bits_(warps_per_block), barrier_(warps_per_block) {}
 
-  int mates() const { return static_cast<int>(bits_.size()); }
+  int warps_per_block() const { return static_cast<int>(bits_.size()); }
   std::byte* scratch() { return scratch_.data(); }
 
-  bool rally(int mate, bool bit) {
-    bits_[mate] = bit ? 1 : 0;
+  bool sync_block(int warp_in_block, bool bit) {
+    bits_[warp_in_block] = bit ? 1 : 0;
     barrier_.arrive_and_wait();
     const bool all = std::count(bits_.begin(), bits_.end(), 0) == 0;
     barrier_.arrive_and_wait();
@@ -43,14 +43,18 @@ class SimulatedCrew {
 };
 
 template <int kCount>
-class SimulatedTeam : public HostMemory {
+class SimulatedWarp : public HostMemory {
  public:
   static constexpr int kLanes = kCount;
   static constexpr uint32_t kPollsPerCheck = 4;
 
-  SimulatedTeam(SimulatedCrew& shared, int mate, int crew, int crews, unsigned seed)
-      : shared_(shared), mate_(mate), crew_(crew), crews_(crews), random_(seed) {
-    working_.fill(crews);
+  SimulatedWarp(SimulatedBlock& shared, int warp_in_block, int block_index, int num_blocks, unsigned seed)
+      : shared_(shared),
+        warp_in_block_(warp_in_block),
+        block_index_(block_index),
+        num_blocks_(num_blocks),
+        random_(seed) {
+    working_.fill(num_blocks);
   }
 
   /// Runs `body` in every lane. The lanes go in a new order each time, which shows a missing `sync`.
@@ -78,20 +82,20 @@ class SimulatedTeam : public HostMemory {
   }
 
   int lane() const { return lane_; }
-  int mate() const { return mate_; }
-  int mates() const { return shared_.mates(); }
-  int crew() const { return crew_; }
-  int crews() const { return crews_; }
-  int worker() const { return mate_ * working_[lane_] + crew_; }
-  int workers() const { return mates() * working_[lane_]; }
-  bool narrow(int crews) {
-    working_[lane_] = crews;
-    return crew_ < crews;
+  int warp_in_block() const { return warp_in_block_; }
+  int warps_per_block() const { return shared_.warps_per_block(); }
+  int block_index() const { return block_index_; }
+  int num_blocks() const { return num_blocks_; }
+  int index() const { return warp_in_block_ * working_[lane_] + block_index_; }
+  int num_warps() const { return warps_per_block() * working_[lane_]; }
+  bool use_blocks(int num_blocks) {
+    working_[lane_] = num_blocks;
+    return block_index_ < num_blocks;
   }
   std::byte* scratch() const { return shared_.scratch(); }
-  bool rally(bool bit) {
+  bool sync_block(bool bit) {
     const bool all = ballot(!bit) == 0;
-    return shuffle(lane_ == 0 && shared_.rally(mate_, all), 0);
+    return shuffle(lane_ == 0 && shared_.sync_block(warp_in_block_, all), 0);
   }
 
   void sync() { post(Call::kSync, 0); }
@@ -119,9 +123,9 @@ class SimulatedTeam : public HostMemory {
     std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
   }
 
-  void put(const void* port, const Shipment& shipment) {
+  void put(const void* port, const PutDescriptor& put_descriptor) {
     sync();
-    if (lane_ == 0) SimulatedPort::at(port).post(shipment);
+    if (lane_ == 0) SimulatedPort::at(port).post(put_descriptor);
     sync();
   }
   static void advance(const void* port, int32_t rank, Signal signal) {
@@ -130,9 +134,9 @@ class SimulatedTeam : public HostMemory {
   static bool has_reached(const void* port, Signal signal) {
     return SimulatedPort::at(port).has_reached(signal);
   }
-  uint64_t settle(const void* port, const Backlog& backlog) {
+  uint64_t flush(const void* port, const Backlog& backlog) {
     sync();
-    return SimulatedPort::at(port).settle(backlog);
+    return SimulatedPort::at(port).flush(backlog);
   }
 
   static void wake_peers() {}
@@ -155,7 +159,7 @@ class SimulatedTeam : public HostMemory {
   enum class Call { kSync, kAcquire, kRelease, kBallot, kMatch, kShuffle, kExit };
   using Value = std::array<std::byte, 32>;
   static constexpr size_t kStackBytes = size_t{64} << 10;
-  static inline thread_local SimulatedTeam* current = nullptr;
+  static inline thread_local SimulatedWarp* current = nullptr;
 
   static void enter() {
     (*current->body_)();
@@ -185,10 +189,10 @@ class SimulatedTeam : public HostMemory {
     return bits;
   }
 
-  SimulatedCrew& shared_;
-  int mate_;
-  int crew_;
-  int crews_;
+  SimulatedBlock& shared_;
+  int warp_in_block_;
+  int block_index_;
+  int num_blocks_;
   std::array<int, kLanes> working_{};
   std::minstd_rand random_;
   int lane_ = 0;

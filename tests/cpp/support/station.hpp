@@ -25,22 +25,22 @@ inline bool eventually(const std::function<bool()>& done, double seconds = 30) {
 class Station {
  public:
   /// Inaccessible pages lie on both sides of the region, so registering or touching more than it fails.
-  Station(Provider& provider, std::int64_t bytes, int most_arrivals = 1024)
+  Station(Provider& provider, std::int64_t bytes, int max_arrivals = 1024)
       : mapping_(static_cast<std::byte*>(
                      mmap(nullptr, bytes + 2 * kMargin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
                  [bytes](std::byte* start) { munmap(start, bytes + 2 * kMargin); }),
         memory_(mapping_.get() + kMargin, bytes) {
     if (mprotect(memory_.data(), bytes, PROT_READ | PROT_WRITE) != 0) throw Error("the test has no memory");
-    rail = provider.open(provider.nics().front(), {memory_.data(), bytes}, most_arrivals);
+    rail = provider.open(provider.nics().front(), {memory_.data(), bytes}, max_arrivals);
   }
 
   std::span<std::byte> memory(std::int64_t offset, std::int64_t bytes) const {
     return memory_.subspan(offset, bytes);
   }
 
-  void poll(std::size_t most = 16) {
+  void poll(std::size_t limit = 16) {
     std::array<Event, 16> events{};
-    for (const Event& event : std::span(events).first(rail->poll(std::span(events).first(most)))) {
+    for (const Event& event : std::span(events).first(rail->poll(std::span(events).first(limit)))) {
       if (event.kind == Event::Kind::kDelivered) delivered.push_back(event.value);
       if (event.kind == Event::Kind::kFailed) failed.push_back(event.value);
       if (event.kind == Event::Kind::kArrived) {

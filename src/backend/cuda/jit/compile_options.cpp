@@ -4,33 +4,33 @@
 
 namespace ferry {
 
-std::string Recipe::describe() const {
+std::string CompileOptions::describe() const {
   std::string text = concat(kernel, " of ", file);
   for (const std::string& option : options) text += concat(' ', option);
   return text;
 }
 
-Recipe recipe_for(const KernelKey& key, int architecture) {
-  Recipe recipe;
+CompileOptions compile_options_for(const KernelKey& key, int architecture) {
+  CompileOptions compile_options;
   const std::string scope = concat("ferry::Scope(", static_cast<int>(key.scope), ")");
   if (key.kernel == Kernel::kDispatch) {
-    recipe.file = "backend/cuda/dispatch_kernel.cu";
-    recipe.kernel = concat("ferry::ferry_dispatch<", scope, ">");
+    compile_options.file = "backend/cuda/dispatch_kernel.cu";
+    compile_options.kernel = concat("ferry::ferry_dispatch<", scope, ">");
   } else {
-    recipe.file = "backend/cuda/combine_kernel.cu";
-    recipe.kernel =
+    compile_options.file = "backend/cuda/combine_kernel.cu";
+    compile_options.kernel =
         concat("ferry::ferry_combine<", scope, ", ferry::Type(", static_cast<int>(key.type), ")>");
   }
   // Not through a stream, whose locale may put commas in a number.
   const auto option = [](const char* name, int64_t value) { return name + std::to_string(value); };
   // NVRTC refuses host functions. As device functions that nothing calls, they do no harm.
-  recipe.options = {"-std=c++20",
-                    "-default-device",
-                    option("-arch=sm_", architecture),
-                    option("-DFERRY_KEY_WIDTH=", key.width),
-                    option("-DFERRY_KEY_ROW_BYTES=", key.row_bytes),
-                    option("-DFERRY_KEY_SCALE_BYTES=", key.scale_bytes)};
-  return recipe;
+  compile_options.options = {"-std=c++20",
+                             "-default-device",
+                             option("-arch=sm_", architecture),
+                             option("-DFERRY_KEY_WIDTH=", key.num_topk),
+                             option("-DFERRY_KEY_ROW_BYTES=", key.row_bytes),
+                             option("-DFERRY_KEY_SCALE_BYTES=", key.scale_bytes)};
+  return compile_options;
 }
 
 }  // namespace ferry

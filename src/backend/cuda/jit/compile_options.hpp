@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-struct Recipe {
+struct CompileOptions {
   std::string file;
   std::string kernel;  ///< The template and its arguments, in C++.
   std::vector<std::string> options;
@@ -18,6 +18,6 @@ struct Recipe {
 };
 
 /// `architecture` is 90 for SM90.
-Recipe recipe_for(const KernelKey& key, int architecture);
+CompileOptions compile_options_for(const KernelKey& key, int architecture);
 
 }  // namespace ferry

@@ -9,14 +9,14 @@ namespace ferry {
 
 #ifdef __CUDACC_RTC__
 FERRY_WORK DispatchCall with_constants(DispatchCall call) {
-  call.plan.route.shape.width = FERRY_KEY_WIDTH;
+  call.plan.route.shape.num_topk = FERRY_KEY_NUM_TOPK;
   call.fields[0].bytes = FERRY_KEY_ROW_BYTES;
   call.fields[1].bytes = FERRY_KEY_SCALE_BYTES;
   return call;
 }
 
 FERRY_WORK CombineCall with_constants(CombineCall call) {
-  call.route.shape.width = FERRY_KEY_WIDTH;
+  call.route.shape.num_topk = FERRY_KEY_NUM_TOPK;
   call.row_bytes = FERRY_KEY_ROW_BYTES;
   return call;
 }

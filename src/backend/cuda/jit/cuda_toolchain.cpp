@@ -3,9 +3,9 @@
 #include <chrono>
 #include <thread>
 
-#include "common/text.hpp"
 #include "backend/cuda/jit/nvrtc.hpp"
 #include "backend/cuda/runtime.hpp"
+#include "common/text.hpp"
 
 namespace ferry {
 namespace {
@@ -44,11 +44,13 @@ class CudaToolchain final : public Toolchain {
   }
 
   std::string identify(const KernelKey& key) override {
-    return concat(recipe(key).describe(), ", source ", checksum_of(kernel_source()), ", NVRTC ",
+    return concat(compile_options(key).describe(), ", source ", checksum_of(kernel_source()), ", NVRTC ",
                   nvrtc().version());
   }
 
-  std::string compile(const KernelKey& key) override { return nvrtc().compile(recipe(key), kernel_source()); }
+  std::string compile(const KernelKey& key) override {
+    return nvrtc().compile(compile_options(key), kernel_source());
+  }
 
   const void* load(const std::string& binary, Stream stream) override {
     const DeviceScope scope(device_);
@@ -69,9 +71,9 @@ class CudaToolchain final : public Toolchain {
   }
 
  private:
-  Recipe recipe(const KernelKey& key) const {
-    return recipe_for(key, attribute_of(device_, cudaDevAttrComputeCapabilityMajor) * 10 +
-                               attribute_of(device_, cudaDevAttrComputeCapabilityMinor));
+  CompileOptions compile_options(const KernelKey& key) const {
+    return compile_options_for(key, attribute_of(device_, cudaDevAttrComputeCapabilityMajor) * 10 +
+                                        attribute_of(device_, cudaDevAttrComputeCapabilityMinor));
   }
 
   const void* prepare(cudaLibrary_t library, const char* symbol) const {
@@ -93,12 +95,12 @@ class CudaToolchain final : public Toolchain {
 
 }  // namespace
 
-Specialiser& specialiser_of(int device) {
+Jit& jit_of(int device) {
   static std::mutex mutex;
   // Never freed, because an exchange may outlive the statics.
-  static auto& specialisers = *new std::map<int, Specialiser>;
+  static auto& jits = *new std::map<int, Jit>;
   const std::scoped_lock lock(mutex);
-  return specialisers.try_emplace(device, std::make_unique<CudaToolchain>(device)).first->second;
+  return jits.try_emplace(device, std::make_unique<CudaToolchain>(device)).first->second;
 }
 
 }  // namespace ferry

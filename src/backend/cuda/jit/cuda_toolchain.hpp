@@ -7,6 +7,6 @@ namespace ferry {
 
 /// One for each GPU, which all exchanges of the process share. It touches neither CUDA nor NVRTC until it
 /// is asked for a kernel.
-Specialiser& specialiser_of(int device);
+Jit& jit_of(int device);
 
 }  // namespace ferry

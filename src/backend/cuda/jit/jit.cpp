@@ -1,11 +1,11 @@
 #include "backend/cuda/jit/jit.hpp"
 
-#include "common/log.hpp"
 #include "backend/cuda/jit/kernel_cache.hpp"
+#include "common/log.hpp"
 
 namespace ferry {
 
-const void* Specialiser::kernel(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
+const void* Jit::kernel(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
   if (!settings.jit) return nullptr;
   Entry& entry = entry_of(key);
   if (entry.made) return entry.kernel;
@@ -22,7 +22,7 @@ const void* Specialiser::kernel(const KernelKey& key, Stream stream, const Setti
   return entry.kernel;
 }
 
-Specialiser::Entry& Specialiser::entry_of(const KernelKey& key) {
+Jit::Entry& Jit::entry_of(const KernelKey& key) {
   {
     const std::shared_lock lock(mutex_);
     if (const auto found = entries_.find(key); found != entries_.end()) return found->second;
@@ -31,7 +31,7 @@ Specialiser::Entry& Specialiser::entry_of(const KernelKey& key) {
   return entries_[key];
 }
 
-const void* Specialiser::make(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
+const void* Jit::make(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
   const std::string identity = toolchain_->identify(key);
   bool compiled = false;
   const KernelCache::Fetched fetched = KernelCache{settings.cache_dir}.fetch(identity, [&] {
@@ -48,7 +48,7 @@ const void* Specialiser::make(const KernelKey& key, Stream stream, const Setting
   return kernel;
 }
 
-void Specialiser::warn_once(const Settings& settings, int rank, const std::string& warning) {
+void Jit::warn_once(const Settings& settings, int rank, const std::string& warning) {
   const std::scoped_lock lock(mutex_);
   if (warnings_.insert(warning).second) log(settings, LogLevel::kWarn, rank, warning);
 }

@@ -9,8 +9,8 @@
 #include <shared_mutex>
 #include <string>
 
-#include "common/settings.hpp"
 #include "backend/cuda/jit/kernel_key.hpp"
+#include "common/settings.hpp"
 
 namespace ferry {
 
@@ -28,9 +28,9 @@ class Toolchain {
   virtual const void* load(const std::string& binary, Stream stream) = 0;
 };
 
-class Specialiser {
+class Jit {
  public:
-  explicit Specialiser(std::unique_ptr<Toolchain> toolchain) : toolchain_(std::move(toolchain)) {}
+  explicit Jit(std::unique_ptr<Toolchain> toolchain) : toolchain_(std::move(toolchain)) {}
 
   /// The kernel for a launch on `stream`, or null for the precompiled one: when FERRY_JIT is off, for good
   /// after a failure, and for a key that is first met during a capture. `rank` is for the log.

@@ -11,14 +11,14 @@
 #include <system_error>
 #include <thread>
 
-#include "common/text.hpp"
 #include "backend/cuda/jit/checksum.hpp"
 #include "bootstrap/descriptor.hpp"
+#include "common/text.hpp"
 
 namespace ferry {
 namespace {
 
-constexpr off_t kMostEntryBytes = off_t{1} << 28;
+constexpr off_t kMaxEntryBytes = off_t{1} << 28;
 
 /// The binary follows it.
 std::string header(const std::string& key, std::string_view binary) {
@@ -48,7 +48,7 @@ bool move_all(Move move, const Descriptor& file, Byte* data, size_t bytes) {
 std::optional<std::string> read_entry(const std::string& path, const std::string& key) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status {};
-  if (!file || fstat(file.get(), &status) != 0 || !trusted(status) || status.st_size > kMostEntryBytes) {
+  if (!file || fstat(file.get(), &status) != 0 || !trusted(status) || status.st_size > kMaxEntryBytes) {
     return {};
   }
   std::string entry(status.st_size, '\0');
@@ -80,9 +80,9 @@ void make_folders(const std::filesystem::path& folder) {
 /// The right to build an entry, or the end of the patience for it. The system takes it from a dead process.
 class BuildLock {
  public:
-  BuildLock(const std::string& path, std::chrono::milliseconds patience)
+  BuildLock(const std::string& path, std::chrono::milliseconds wait_limit)
       : file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)) {
-    const auto deadline = std::chrono::steady_clock::now() + patience;
+    const auto deadline = std::chrono::steady_clock::now() + wait_limit;
     while (file_ && flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR) &&
            std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
@@ -108,7 +108,7 @@ KernelCache::Fetched KernelCache::fetch(const std::string& key,
   if (auto binary = read_entry(path, key)) return {std::move(*binary)};
 
   make_folders(folder);
-  const BuildLock turn(stem + ".lock", patience);
+  const BuildLock halves(stem + ".lock", wait_limit);
   if (auto binary = read_entry(path, key)) return {std::move(*binary)};
   Fetched fetched{build()};
   if (const int error = write_entry(*this, path, header(key, fetched.binary) + fetched.binary); error != 0) {

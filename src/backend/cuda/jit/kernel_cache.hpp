@@ -23,7 +23,7 @@ struct KernelCache {
   /// Empty for no cache.
   std::string folder;
   /// The longest wait for another process's build.
-  std::chrono::milliseconds patience = std::chrono::minutes(1);
+  std::chrono::milliseconds wait_limit = std::chrono::minutes(1);
   /// For tests of file systems that misbehave.
   std::function<int(const char*, const char*)> rename = std::rename;
 };

@@ -13,9 +13,9 @@ enum class Kernel { kDispatch, kCombine };
 
 struct KernelKey {
   Kernel kernel = Kernel::kDispatch;
-  Scope scope = Scope::kStream;
+  Scope scope = Scope::kHighThroughput;
   Type type = Type::kByte;  ///< Dispatch moves bytes.
-  int32_t width = 0;
+  int32_t num_topk = 0;
   int64_t row_bytes = 0;
   int64_t scale_bytes = 0;
 
@@ -26,7 +26,7 @@ struct KernelKey {
 inline KernelKey key_of(Scope scope, const DispatchCall& call) {
   return {.kernel = Kernel::kDispatch,
           .scope = scope,
-          .width = call.plan.route.shape.width,
+          .num_topk = call.plan.route.shape.num_topk,
           .row_bytes = call.fields[0].bytes,
           .scale_bytes = call.fields[1].bytes};
 }
@@ -35,7 +35,7 @@ inline KernelKey key_of(Scope scope, const CombineCall& call) {
   return {.kernel = Kernel::kCombine,
           .scope = scope,
           .type = call.type,
-          .width = call.route.shape.width,
+          .num_topk = call.route.shape.num_topk,
           .row_bytes = call.row_bytes};
 }
 

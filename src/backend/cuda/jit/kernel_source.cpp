@@ -1,7 +1,7 @@
 #include "backend/cuda/jit/kernel_source.hpp"
 
-#include "common/text.hpp"
 #include "backend/cuda/jit/checksum.hpp"
+#include "common/text.hpp"
 
 namespace ferry {
 

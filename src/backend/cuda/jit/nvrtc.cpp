@@ -86,7 +86,7 @@ Nvrtc::Nvrtc(int newest_major) {
 
 std::string Nvrtc::version() const { return concat(major_, '.', minor_); }
 
-std::string Nvrtc::compile(const Recipe& recipe, std::span<const SourceFile> files) const {
+std::string Nvrtc::compile(const CompileOptions& compile_options, std::span<const SourceFile> files) const {
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const SourceFile& file : files) {
@@ -94,23 +94,23 @@ std::string Nvrtc::compile(const Recipe& recipe, std::span<const SourceFile> fil
     texts.push_back(file.text);
   }
   Program* program = nullptr;
-  check(create_(&program, concat("#include \"", recipe.file, "\"\n").c_str(), "ferry.cu",
+  check(create_(&program, concat("#include \"", compile_options.file, "\"\n").c_str(), "ferry.cu",
                 static_cast<int>(files.size()), texts.data(), names.data()),
         "take the source");
   const std::unique_ptr<Program*, int (*)(Program**)> owner(&program, destroy_);
-  check(add_name_(program, recipe.kernel.c_str()), "take the kernel's name");
+  check(add_name_(program, compile_options.kernel.c_str()), "take the kernel's name");
 
   std::vector<const char*> options;
   // Later versions would keep a second copy, in the driver's cache.
   if (std::pair(major_, minor_) > kOldest) options.push_back("--no-cache");
-  for (const std::string& option : recipe.options) options.push_back(option.c_str());
+  for (const std::string& option : compile_options.options) options.push_back(option.c_str());
   if (const int code = compile_(program, static_cast<int>(options.size()), options.data()); code != 0) {
     throw Error(
         concat("NVRTC ", version(), " failed with ", error_string_(code), ": ", first_error(program)));
   }
 
   const char* symbol = nullptr;
-  check(lowered_name_(program, recipe.kernel.c_str(), &symbol), "name the kernel");
+  check(lowered_name_(program, compile_options.kernel.c_str(), &symbol), "name the kernel");
   std::size_t bytes = 0;
   check(cubin_size_(program, &bytes), "measure the cubin");
   std::string cubin(bytes, '\0');

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "backend/cuda/jit/kernel_source.hpp"
 #include "backend/cuda/jit/compile_options.hpp"
+#include "backend/cuda/jit/kernel_source.hpp"
 
 namespace ferry {
 
@@ -19,7 +19,7 @@ class Nvrtc {
   std::string version() const;
 
   /// The kernel's symbol, a null, and the cubin. Throws an `Error` with the compiler's first complaint.
-  std::string compile(const Recipe& recipe, std::span<const SourceFile> files) const;
+  std::string compile(const CompileOptions& compile_options, std::span<const SourceFile> files) const;
 
  private:
   struct Program;

@@ -66,7 +66,7 @@ std::string check_nccl_version() {
 void GinCommunicator::connect(const Group& group) {
   const DeviceScope scope(device_);
   const ncclUniqueId id = agree(group, [&] {
-    load_courier_kernels(device_);
+    load_gpu_transport_kernels(device_);
     ncclUniqueId drawn{};
     if (group.rank == 0) check_nccl(ncclGetUniqueId(&drawn), "open its bootstrap socket");
     return drawn;
@@ -121,8 +121,9 @@ void GinCommunicator::allocate(const Group& group, int64_t bytes, int channels) 
     check(cudaStreamSynchronize(cudaStreamPerThread), "copying the transport's state");
     return std::min<uint32_t>(port_.communicator.ginContextCount, Signal::kQueues);
   });
-  if (const auto [least, most] = std::ranges::minmax(contexts); least == 0 || least != most) {
-    throw SetupError(concat("NCCL gave the ranks from ", least, " to ", most,
+  if (const auto [lower_bound, limit] = std::ranges::minmax(contexts);
+      lower_bound == 0 || lower_bound != limit) {
+    throw SetupError(concat("NCCL gave the ranks from ", lower_bound, " to ", limit,
                             " GIN contexts; give all the same number of NICs, or use another transport"));
   }
 }

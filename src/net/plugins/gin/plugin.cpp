@@ -1,4 +1,4 @@
-// DOCA GPUNetIO as a courier, through NCCL's GPU-initiated networking (GIN).
+// DOCA GPUNetIO as a GPU-initiated transport, through NCCL's GPU-initiated networking (GIN).
 #include "bootstrap/agree.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
 #include "net/gpu_initiated/kernels.hpp"
@@ -8,29 +8,29 @@
 namespace ferry {
 namespace {
 
-class GinCourier final : public Courier {
+class GinGpuTransport final : public GpuTransport {
  public:
-  GinCourier(const Group& group, int device) : communicator_(std::make_shared<GinCommunicator>(device)) {
+  GinGpuTransport(const Group& group, int device) : communicator_(std::make_shared<GinCommunicator>(device)) {
     communicator_->connect(group);
   }
 
   bool maps(int rank) const override { return communicator_->maps(rank); }
 
-  Depot allocate(const Group& group, int64_t bytes, int channels) override {
+  SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) override {
     communicator_->allocate(group, bytes, channels);
-    Depot depot{std::vector<Mapping>(group.size), communicator_->port()};
+    SymmetricHeap symmetric_heap{std::vector<Mapping>(group.size), communicator_->port()};
     agree(group, [&] {
       for (int rank = 0; rank < group.size; ++rank) {
         if (rank != group.rank && maps(rank)) {
-          depot.mappings[rank] = {communicator_, communicator_->memory_of(rank)};
+          symmetric_heap.mappings[rank] = {communicator_, communicator_->memory_of(rank)};
         }
       }
     });
-    depot.mappings[group.rank] = {communicator_, communicator_->memory()};
-    return depot;
+    symmetric_heap.mappings[group.rank] = {communicator_, communicator_->memory()};
+    return symmetric_heap;
   }
 
-  void launch(const Device::Launch& launch) override { launch_courier_kernel(launch); }
+  void launch(const Device::Launch& launch) override { launch_gpu_transport_kernel(launch); }
   std::string describe() const override {
     return concat("gin (DOCA GPUNetIO in NCCL ", check_nccl_version(), ")");
   }
@@ -39,14 +39,14 @@ class GinCourier final : public Courier {
   std::shared_ptr<GinCommunicator> communicator_;
 };
 
-class GinProvider final : public CourierProvider {
+class GinProvider final : public GpuTransportProvider {
  public:
   GinProvider(int device, std::vector<Nic> nics) : device_(device), nics_(std::move(nics)) {}
 
   std::string name() const override { return "gin"; }
   std::vector<Nic> nics() const override { return nics_; }
-  std::shared_ptr<Courier> open_courier(const Group& group) override {
-    return std::make_shared<GinCourier>(group, device_);
+  std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override {
+    return std::make_shared<GinGpuTransport>(group, device_);
   }
 
  private:

@@ -1,4 +1,4 @@
-// A courier's operations, in NCCL's public GIN device API, on its DOCA GPUNetIO back end.
+// A GPU-initiated transport's operations, in NCCL's public GIN device API, on its DOCA GPUNetIO back end.
 //
 // A signal's word is one of GIN's indexed signals, and each outbox has a counter of its completed puts. The
 // caller has released at system scope, and acquires after each read, so GIN's default fences are enough.
@@ -23,28 +23,29 @@ __device__ ncclGinCounter_t counter_for(int32_t channel, Signal signal) {
 }  // namespace
 
 /// A weak signal stands for its own put alone, which is all that is needed.
-__device__ void CourierTeam::put(const void* port, Shipment shipment) {
+__device__ void GpuTransportWarp::put(const void* port, PutDescriptor put_descriptor) {
   const GinPort& own = port_at(port);
-  context_for(own, shipment.signal)
-      .put(ncclTeamWorld(own.communicator), shipment.rank, own.window, shipment.to, own.window,
-           shipment.from - own.memory, shipment.bytes,
-           ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(shipment.signal.word)},
-           ncclGin_WeakCounterInc{counter_for(shipment.channel, shipment.signal)}, ncclCoopWarp{});
+  context_for(own, put_descriptor.signal)
+      .put(ncclTeamWorld(own.communicator), put_descriptor.rank, own.window, put_descriptor.to, own.window,
+           put_descriptor.from - own.memory, put_descriptor.bytes,
+           ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(put_descriptor.signal.word)},
+           ncclGin_WeakCounterInc{counter_for(put_descriptor.channel, put_descriptor.signal)},
+           ncclCoopWarp{});
 }
 
-__device__ void CourierTeam::advance(const void* port, int32_t rank, Signal signal) {
+__device__ void GpuTransportWarp::advance(const void* port, int32_t rank, Signal signal) {
   const GinPort& own = port_at(port);
   context_for(own, signal)
       .signal(ncclTeamWorld(own.communicator), rank,
               ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(signal.word)});
 }
 
-__device__ bool CourierTeam::has_reached(const void* port, Signal signal) {
+__device__ bool GpuTransportWarp::has_reached(const void* port, Signal signal) {
   return context_for(port_at(port), signal).readSignal(signal.word) >= signal.count;
 }
 
 /// Never waits. This back end has reliable connections, where a write completes once the peer's NIC has it.
-__device__ uint64_t CourierTeam::settle(const void* port, Backlog backlog) {
+__device__ uint64_t GpuTransportWarp::flush(const void* port, Backlog backlog) {
   uint64_t message = backlog.delivered;
   for (; message < backlog.wanted; ++message) {
     const Signal signal = Signal::arrival(0, message);

@@ -92,8 +92,8 @@ Address decode(std::string_view text, const Address& own) {
                header.base,
                header.bytes};
 
-  constexpr std::size_t kMostProtocolBytes = 64;
-  if (peer.protocol.size() > kMostProtocolBytes ||
+  constexpr std::size_t kMaxProtocolBytes = 64;
+  if (peer.protocol.size() > kMaxProtocolBytes ||
       !std::all_of(peer.protocol.begin(), peer.protocol.end(), [](char c) { return c >= ' ' && c <= '~'; })) {
     refuse_malformed("protocol");
   }

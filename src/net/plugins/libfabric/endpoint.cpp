@@ -28,8 +28,8 @@ static_assert(kCudaApiPermitted == FI_OPT_CUDA_API_PERMITTED &&
 #endif
 
 /// The depth of one verbs connection under RxM. At 64 KiB a write, it covers 160 us at 400 Gb/s.
-constexpr std::size_t kMostInFlight = 128;
-constexpr std::size_t kMostWriteBytes = std::size_t{1} << 30;
+constexpr std::size_t kMaxInFlight = 128;
+constexpr std::size_t kMaxWriteBytes = std::size_t{1} << 30;
 
 /// RxM sizes a queue of the NIC's for 1,024 peers, and pins buffers of its own.
 constexpr std::string_view kRxmRemedy =
@@ -50,7 +50,7 @@ int set_option(fid_ep* endpoint, int option, Value value) {
   return result == -FI_ENOPROTOOPT || result == -FI_ENOSYS ? 0 : result;
 }
 
-/// Over tcp the key is all that keeps a stranger's write out of the region.
+/// Over tcp the key is all that keeps a remote rank's write out of the region.
 std::uint64_t random_key(std::size_t key_bytes) {
   std::random_device device;
   const std::uint64_t word = std::uint64_t{device()} << 32 | device();
@@ -83,7 +83,7 @@ void drain(fid_cq* completions) {
 
 }  // namespace
 
-Endpoint::Endpoint(const fi_info& info, const Region& region, int most_arrivals, const std::string& name)
+Endpoint::Endpoint(const fi_info& info, const Region& region, int max_arrivals, const std::string& name)
     : info_(fi_dupinfo(&info)) {
   if (!info_) throw std::bad_alloc();
   if (over_verbs(info) && shares_receives()) {
@@ -92,7 +92,7 @@ Endpoint::Endpoint(const fi_info& info, const Region& region, int most_arrivals,
   {
     // shm, which efa opens too, takes over SIGINT, SIGTERM, SIGSEGV and SIGBUS with its first endpoint.
     const SignalGuard guard;
-    open_queues(most_arrivals);
+    open_queues(max_arrivals);
     open_into(endpoint_, "fi_endpoint",
               [&](fid_ep** out) { return fi_endpoint(domain_.get(), info_.get(), out, nullptr); });
     if (std::string own = name; !own.empty()) {
@@ -118,11 +118,11 @@ Endpoint::~Endpoint() {
   }
 }
 
-void Endpoint::open_queues(int most_arrivals) {
-  most_in_flight_ = static_cast<int>(std::clamp<std::size_t>(info_->tx_attr->size, 1, kMostInFlight));
+void Endpoint::open_queues(int max_arrivals) {
+  max_in_flight_ = static_cast<int>(std::clamp<std::size_t>(info_->tx_attr->size, 1, kMaxInFlight));
   // If more tags come than there are receives, the sender's NIC retries until one is posted again.
   if (((info_->mode | info_->rx_attr->mode) & FI_RX_CQ_DATA) != 0) {
-    receives_ = static_cast<int>(std::min<std::size_t>(info_->rx_attr->size, most_arrivals));
+    receives_ = static_cast<int>(std::min<std::size_t>(info_->rx_attr->size, max_arrivals));
   }
 
   open_into(fabric_, "fi_fabric",
@@ -132,7 +132,7 @@ void Endpoint::open_queues(int most_arrivals) {
 
   // Neither efa nor verbs protects the queue from overrun, so it holds all that can be outstanding.
   fi_cq_attr queue{};
-  queue.size = static_cast<std::size_t>(most_in_flight_) + most_arrivals;
+  queue.size = static_cast<std::size_t>(max_in_flight_) + max_arrivals;
   queue.format = FI_CQ_FORMAT_DATA;
   queue.wait_obj = FI_WAIT_NONE;
   open_into(completions_, concat("opening a completion queue of ", queue.size, " entries"),
@@ -198,13 +198,13 @@ void Endpoint::register_region(const Region& region) {
 
 void Endpoint::read_limits() {
   // efa-direct has one limit for messages and another for writes.
-  std::size_t most = 0;
-  std::size_t length = sizeof most;
+  std::size_t limit = 0;
+  std::size_t length = sizeof limit;
   if (fi_version() < FI_VERSION(1, 22) ||
-      fi_getopt(&endpoint_->fid, FI_OPT_ENDPOINT, kMaxRmaSize, &most, &length) != 0 || most == 0) {
-    most = info_->ep_attr->max_msg_size;
+      fi_getopt(&endpoint_->fid, FI_OPT_ENDPOINT, kMaxRmaSize, &limit, &length) != 0 || limit == 0) {
+    limit = info_->ep_attr->max_msg_size;
   }
-  most_write_bytes_ = static_cast<std::int64_t>(std::min(most, kMostWriteBytes));
+  max_write_bytes_ = static_cast<std::int64_t>(std::min(limit, kMaxWriteBytes));
 }
 
 void Endpoint::read_address(const Region& region) {

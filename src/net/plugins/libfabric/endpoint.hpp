@@ -16,7 +16,7 @@ namespace ferry::libfabric {
 class Endpoint {
  public:
   /// A `name` that is not empty replaces the one that the provider would choose.
-  Endpoint(const fi_info& info, const Region& region, int most_arrivals, const std::string& name);
+  Endpoint(const fi_info& info, const Region& region, int max_arrivals, const std::string& name);
   Endpoint(const Endpoint&) = delete;
   ~Endpoint();
 
@@ -25,15 +25,15 @@ class Endpoint {
   void* region_descriptor() const { return fi_mr_desc(registration_.get()); }
   const Address& address() const { return address_; }
 
-  std::int64_t most_write_bytes() const { return most_write_bytes_; }
-  int most_in_flight() const { return most_in_flight_; }
+  std::int64_t max_write_bytes() const { return max_write_bytes_; }
+  int max_in_flight() const { return max_in_flight_; }
   /// How many receives must stay posted. It is 0 unless each arriving tag uses one up.
   int receives() const { return receives_; }
 
   fi_addr_t insert(const Address& peer);
 
  private:
-  void open_queues(int most_arrivals);
+  void open_queues(int max_arrivals);
   void set_options(const Region& region);
   void register_region(const Region& region);
   void read_limits();
@@ -49,8 +49,8 @@ class Endpoint {
   Handle<fid_ep> endpoint_;
 
   Address address_;
-  std::int64_t most_write_bytes_ = 0;
-  int most_in_flight_ = 0;
+  std::int64_t max_write_bytes_ = 0;
+  int max_in_flight_ = 0;
   int receives_ = 0;
 };
 

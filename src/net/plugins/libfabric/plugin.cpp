@@ -22,15 +22,15 @@ class FabricProvider final : public Provider {
     return nics;
   }
 
-  std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int most_arrivals) override {
+  std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) override {
     try {
-      if (region.base == nullptr || region.bytes <= 0 || most_arrivals <= 0) {
+      if (region.base == nullptr || region.bytes <= 0 || max_arrivals <= 0) {
         throw Error("a rail needs a region, and room for one arrival or more");
       }
       const Offer& offer = offer_for(nic);
       const fi_info* info = region.cuda_device < 0 ? offer.host : offer.device;
       if (info == nullptr) throw Error("it cannot register GPU memory, so stage in host memory");
-      return open_rail(*info, found_.medium, region, most_arrivals);
+      return open_rail(*info, found_.medium, region, max_arrivals);
     } catch (const Error& error) {
       throw Error(concat("libfabric's ", name(), " provider on ", nic.name, ": ", error.what()));
     }

@@ -34,20 +34,20 @@ bool within(std::int64_t offset, std::int64_t bytes, std::int64_t region_bytes) 
 
 class FabricRail final : public Rail {
  public:
-  FabricRail(const fi_info& info, Medium medium, const Region& region, int most_arrivals)
+  FabricRail(const fi_info& info, Medium medium, const Region& region, int max_arrivals)
       : medium_(medium), region_(region) {
     descriptors_.add(kEndpointDescriptors);
     if (medium == Medium::kSharedMemory) shm_ = std::make_unique<ShmNeighbours>();
-    endpoint_ = std::make_shared<Endpoint>(info, region, most_arrivals, shm_ ? shm_->endpoint_name() : "");
+    endpoint_ = std::make_shared<Endpoint>(info, region, max_arrivals, shm_ ? shm_->endpoint_name() : "");
     if (shm_) shm_->publish(endpoint_);
-    writes_ = Contexts(endpoint_->most_in_flight());
+    writes_ = Contexts(endpoint_->max_in_flight());
     receives_ = Contexts(endpoint_->receives());
     post_receives();
   }
 
   std::string address() const override { return encode(endpoint_->address()); }
-  std::int64_t most_write_bytes() const override { return endpoint_->most_write_bytes(); }
-  int most_in_flight() const override { return endpoint_->most_in_flight(); }
+  std::int64_t max_write_bytes() const override { return endpoint_->max_write_bytes(); }
+  int max_in_flight() const override { return endpoint_->max_in_flight(); }
   std::string last_failure() const override { return last_failure_; }
 
   int connect(const std::string& text) override {
@@ -65,7 +65,7 @@ class FabricRail final : public Rail {
     }
     const Peer& peer = peers_[write.peer];
     // One write out of bounds would make verbs and tcp drop the connection, and all writes on it.
-    if (write.bytes <= 0 || write.bytes > most_write_bytes() ||
+    if (write.bytes <= 0 || write.bytes > max_write_bytes() ||
         !within(write.from, write.bytes, region_.bytes) || !within(write.to, write.bytes, peer.bytes)) {
       return refuse(write, concat(write.bytes, " bytes from offset ", write.from, " to ", write.to,
                                   " are out of bounds"));
@@ -191,8 +191,8 @@ class FabricRail final : public Rail {
 
 }  // namespace
 
-std::unique_ptr<Rail> open_rail(const fi_info& info, Medium medium, const Region& region, int most_arrivals) {
-  return std::make_unique<FabricRail>(info, medium, region, most_arrivals);
+std::unique_ptr<Rail> open_rail(const fi_info& info, Medium medium, const Region& region, int max_arrivals) {
+  return std::make_unique<FabricRail>(info, medium, region, max_arrivals);
 }
 
 }  // namespace ferry::libfabric

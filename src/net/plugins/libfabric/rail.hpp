@@ -8,6 +8,6 @@
 
 namespace ferry::libfabric {
 
-std::unique_ptr<Rail> open_rail(const fi_info& info, Medium medium, const Region& region, int most_arrivals);
+std::unique_ptr<Rail> open_rail(const fi_info& info, Medium medium, const Region& region, int max_arrivals);
 
 }  // namespace ferry::libfabric

@@ -18,7 +18,7 @@
 namespace ferry::libfabric {
 namespace {
 
-constexpr int kMostPlaces = 256;
+constexpr int kMaxPlaces = 256;
 constexpr std::string_view kGateSuffix = ".gate";
 
 struct Published {
@@ -132,7 +132,7 @@ Gate* ShmNeighbours::add(Address& peer) {
   // a second place in the provider's table, under its own name, which nothing checks for overflow.
   const bool aliased = gate && fi_version() >= FI_VERSION(2, 0);
   const int places = places_ + (aliased ? 2 : 1);
-  if (places > kMostPlaces) throw Error("an shm rail has no room for another peer; use tcp");
+  if (places > kMaxPlaces) throw Error("an shm rail has no room for another peer; use tcp");
   if (!gate) gate = map_gate(file, false);
   if (aliased) {
     peer.name = concat(kShmScheme, '/', file, '\0');

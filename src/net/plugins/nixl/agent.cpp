@@ -7,9 +7,9 @@
 #include <deque>
 #include <random>
 
+#include "bootstrap/signal_guard.hpp"
 #include "common/text.hpp"
 #include "ferry/error.hpp"
-#include "bootstrap/signal_guard.hpp"
 
 namespace ferry::nixl {
 namespace {
@@ -43,17 +43,17 @@ class ExtraVariables {
     }
     for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
     copy.push_back(nullptr);
-    environ = stand_in_ = copy.data();
+    environ = map_placeholders_ = copy.data();
   }
   ExtraVariables(const ExtraVariables&) = delete;
 
   ~ExtraVariables() {
-    if (environ == stand_in_) environ = original_;
+    if (environ == map_placeholders_) environ = original_;
   }
 
  private:
   char** original_;
-  char** stand_in_ = nullptr;
+  char** map_placeholders_ = nullptr;
 };
 
 }  // namespace

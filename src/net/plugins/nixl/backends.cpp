@@ -40,14 +40,14 @@ Nic pooled(const std::string& name, const std::vector<Nic>& members) {
   return {name, "", 0, !members.empty(), !members.empty()};
 }
 
-Recipe ucx_recipe(const Nic& nic, bool gpu_memory) {
+BackendOptions ucx_recipe(const Nic& nic, bool gpu_memory) {
   // NIXL splits this at commas, and leaves alone what the environment sets. The one region needs no cache,
   // for which UCX would patch the process's `mmap`.
   std::string config = "RCACHE_ENABLE=n";
   config += nic.rdma || gpu_memory ? ",TLS=^sm" : ",TLS=tcp";
-  Recipe recipe{.backend = "UCX", .nonblocking = true};
+  BackendOptions backend_options{.backend = "UCX", .nonblocking = true};
   if (nic.rdma) {
-    recipe.params["device_list"] = nic.name;
+    backend_options.params["device_list"] = nic.name;
     // Otherwise UCX would copy with CUDA calls, which block behind a waiting kernel.
     if (gpu_memory) config += ",IB_GPU_DIRECT_RDMA=yes";
   } else {
@@ -58,11 +58,11 @@ Recipe ucx_recipe(const Nic& nic, bool gpu_memory) {
     }
     config += concat(",NET_DEVICES=", nic.name);
     // A notification queues behind all the writes on its socket. Two chunks keep that busy.
-    recipe.window_bytes = 3 << 20;
+    backend_options.window_bytes = 3 << 20;
   }
-  recipe.params["engine_config"] = config;
-  recipe.params["ucx_error_handling_mode"] = "peer";
-  return recipe;
+  backend_options.params["engine_config"] = config;
+  backend_options.params["ucx_error_handling_mode"] = "peer";
+  return backend_options;
 }
 
 }  // namespace
@@ -95,14 +95,14 @@ std::vector<Nic> nics_of(const std::string& backend, const Machine& machine) {
   return nics;
 }
 
-Recipe recipe_for(const std::string& backend, const Nic& nic, bool gpu_memory) {
+BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory) {
   if (backend == "UCX") return ucx_recipe(nic, gpu_memory);
-  Recipe recipe{.backend = backend};
+  BackendOptions backend_options{.backend = backend};
   // It takes the first interface that libfabric lists, and has no parameter for another.
   if (backend == "LIBFABRIC" && !nic.rdma) {
-    recipe.variables = {{"FI_TCP_IFACE", nic.name}, {"FI_SOCKETS_IFACE", nic.name}};
+    backend_options.variables = {{"FI_TCP_IFACE", nic.name}, {"FI_SOCKETS_IFACE", nic.name}};
   }
-  return recipe;
+  return backend_options;
 }
 
 }  // namespace ferry::nixl

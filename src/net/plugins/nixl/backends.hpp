@@ -19,7 +19,7 @@ struct Machine {
 std::vector<Nic> nics_of(const std::string& backend, const Machine& machine);
 
 /// How to run a back end on one NIC.
-struct Recipe {
+struct BackendOptions {
   std::string backend;
   Params params{};
   Params variables{};
@@ -29,6 +29,6 @@ struct Recipe {
   std::int64_t window_bytes = 16 << 20;
 };
 
-Recipe recipe_for(const std::string& backend, const Nic& nic, bool gpu_memory);
+BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory);
 
 }  // namespace ferry::nixl

@@ -3,9 +3,9 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include "bootstrap/signal_guard.hpp"
 #include "common/text.hpp"
 #include "ferry/error.hpp"
-#include "bootstrap/signal_guard.hpp"
 #include "net/plugins/nixl/search.hpp"
 
 namespace ferry::nixl {
@@ -98,7 +98,7 @@ Library Library::load(const std::vector<std::filesystem::path>& candidates) {
 
 const Library& Library::get() {
   // Never destroyed, because a rail's thread may outlive `main`.
-  static const Library& nixl = *new Library(load(candidates(Whereabouts::of_this_process())));
+  static const Library& nixl = *new Library(load(candidates(SearchPaths::of_this_process())));
   return nixl;
 }
 

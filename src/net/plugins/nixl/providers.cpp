@@ -7,8 +7,8 @@
 #include <sstream>
 #include <utility>
 
-#include "common/text.hpp"
 #include "bootstrap/signal_guard.hpp"
+#include "common/text.hpp"
 #include "net/plugins/nixl/search.hpp"
 #include "net/plugins/nixl/threaded_rail.hpp"
 
@@ -23,9 +23,9 @@ class NixlProvider final : public Provider {
   std::string name() const override { return "nixl:" + backend_; }
   std::vector<Nic> nics() const override { return nics_; }
 
-  std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int most_arrivals) override {
+  std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) override {
     try {
-      if (region.base == nullptr || region.bytes <= 0 || most_arrivals <= 0) {
+      if (region.base == nullptr || region.bytes <= 0 || max_arrivals <= 0) {
         throw Error("a rail needs a region, and room for one arrival or more");
       }
       if (std::ranges::find(nics_, nic.name, &Nic::name) == nics_.end()) {
@@ -37,10 +37,10 @@ class NixlProvider final : public Provider {
       if (gpu_memory && !nic.device_memory) {
         throw Error("it cannot register GPU memory, so stage in host memory");
       }
-      const Recipe recipe = recipe_for(backend_, nic, gpu_memory);
-      if (recipe.nonblocking) return open_rail(recipe, region);
-      return shelter(region, !nic.rdma && !gpu_memory, [&](const Region& inner, Landing landing) {
-        return open_rail(recipe, inner, std::move(landing));
+      const BackendOptions backend_options = options_for(backend_, nic, gpu_memory);
+      if (backend_options.nonblocking) return open_rail(backend_options, region);
+      return threaded_rail(region, !nic.rdma && !gpu_memory, [&](const Region& inner, Landing landing) {
+        return open_rail(backend_options, inner, std::move(landing));
       });
     } catch (const Error& error) {
       throw Error(concat(name(), " on ", nic.name, ": ", error.what()));

@@ -14,9 +14,9 @@
 namespace ferry::nixl {
 namespace {
 
-constexpr int kMostInFlight = 1024;
+constexpr int kMaxInFlight = 1024;
 /// Asking for a request's status costs a round of progress, and a back end with a full queue may block.
-constexpr std::size_t kMostPostedToOne = 16;
+constexpr std::size_t kMaxPostedToOne = 16;
 /// Credits and the like, which overtake the writes that wait.
 constexpr std::int64_t kSmallWriteBytes = 4096;
 /// Notes have no order, so a receipt may come after the news that its sender has gone.
@@ -59,13 +59,13 @@ struct Remote {
 
 class NixlRail final : public Rail {
  public:
-  NixlRail(const Recipe& recipe, const Region& region, Landing landing)
-      : recipe_(recipe),
+  NixlRail(const BackendOptions& backend_options, const Region& region, Landing landing)
+      : backend_options_(backend_options),
         region_{reinterpret_cast<std::uintptr_t>(region.base), region.bytes, region.cuda_device},
         landing_(std::move(landing)) {
-    agent_.start(recipe.backend, recipe.params, recipe.variables);
+    agent_.start(backend_options.backend, backend_options.params, backend_options.variables);
     agent_.expose(region_);
-    address_ = encode({recipe.backend, region_, agent_.metadata()});
+    address_ = encode({backend_options.backend, region_, agent_.metadata()});
   }
 
   /// The farewell spares the peers a write to a closed connection, which NIXL reports loudly or never.
@@ -86,34 +86,34 @@ class NixlRail final : public Rail {
   }
 
   std::string address() const override { return address_; }
-  std::int64_t most_write_bytes() const override { return std::int64_t{1} << 30; }
-  int most_in_flight() const override { return kMostInFlight; }
+  std::int64_t max_write_bytes() const override { return std::int64_t{1} << 30; }
+  int max_in_flight() const override { return kMaxInFlight; }
   std::string last_failure() const override { return last_failure_; }
   void go_plain() override { plain_ = true; }
 
   int connect(const std::string& text) override {
     if (const auto known = by_address_.find(text); known != by_address_.end()) return known->second;
-    const Address address = decode(text, recipe_.backend);
+    const Address address = decode(text, backend_options_.backend);
     const int number = static_cast<int>(peers_.size());
     peers_.push_back({agent_.meet(address.metadata), address.region});
     return by_address_[text] = by_name_[peers_.back().name] = number;
   }
 
   bool write(const Write& write) override {
-    if (in_flight_ >= kMostInFlight) return false;
+    if (in_flight_ >= kMaxInFlight) return false;
     ++in_flight_;
     if (write.peer < 0 || std::cmp_greater_equal(write.peer, peers_.size())) {
       fail(write.peer, write.cookie, "it is not connected");
       return true;
     }
     Remote& peer = peers_[write.peer];
-    if (write.bytes > most_write_bytes() || !region_.holds(write.from, write.bytes) ||
+    if (write.bytes > max_write_bytes() || !region_.holds(write.from, write.bytes) ||
         !peer.region.holds(write.to, write.bytes)) {
       fail(write.peer, write.cookie,
            concat(write.bytes, " bytes from offset ", write.from, " to ", write.to, " are out of bounds"));
       return true;
     }
-    if (!recipe_.nonblocking) receive();  // An unread farewell would make this write block.
+    if (!backend_options_.nonblocking) receive();  // An unread farewell would make this write block.
     if (write.bytes <= kSmallWriteBytes && has_room(peer, write)) {
       post(peer, write);
     } else {
@@ -131,7 +131,7 @@ class NixlRail final : public Rail {
       }
       peer.receipts.clear();
       std::erase_if(peer.posted,
-                    [&](const Posted& write) { return settle(peer, write, agent_.status(write.request)); });
+                    [&](const Posted& write) { return flush(peer, write, agent_.status(write.request)); });
       post_waiting(peer);
       if (peer.gone_since) fail_outstanding(peer);
     }
@@ -146,11 +146,11 @@ class NixlRail final : public Rail {
 
  private:
   bool has_room(const Remote& peer, const Write& write) const {
-    if (peer.gone_since || peer.posted.size() >= kMostPostedToOne) return false;
+    if (peer.gone_since || peer.posted.size() >= kMaxPostedToOne) return false;
     if (plain_ || write.bytes <= kSmallWriteBytes) return true;
     std::int64_t bytes = 0;
     for (const Posted& posted : peer.posted) bytes += posted.bytes;
-    return bytes < recipe_.window_bytes;
+    return bytes < backend_options_.window_bytes;
   }
 
   void post_waiting(Remote& peer) {
@@ -166,11 +166,11 @@ class NixlRail final : public Rail {
                                          peer.region.part(write.to, write.bytes), as_text({&note, 1}));
     if (request == nullptr) return lose(peer, "NIXL refused it, and has printed why");
     const Posted posted{request, note.serial, write.bytes};
-    if (!settle(peer, posted, agent_.post(request))) peer.posted.push_back(posted);
+    if (!flush(peer, posted, agent_.post(request))) peer.posted.push_back(posted);
   }
 
   /// Returns whether NIXL has finished with the write.
-  bool settle(Remote& peer, const Posted& write, Status status) {
+  bool flush(Remote& peer, const Posted& write, Status status) {
     if (status == kInProgress) return false;
     if (status == kDone) {
       agent_.release(write.request);
@@ -184,7 +184,7 @@ class NixlRail final : public Rail {
 
   /// LIBFABRIC would free a request that its completions still point to, so it is left to leak.
   void abandon(RawRequest* request) {
-    if (recipe_.nonblocking) agent_.release(request);
+    if (backend_options_.nonblocking) agent_.release(request);
   }
 
   void receive() {
@@ -241,7 +241,7 @@ class NixlRail final : public Rail {
     events_.push_back({Event::Kind::kFailed, cookie});
   }
 
-  const Recipe recipe_;
+  const BackendOptions backend_options_;
   const Range region_;
   const Landing landing_;
   Agent agent_;
@@ -258,8 +258,9 @@ class NixlRail final : public Rail {
 
 }  // namespace
 
-std::unique_ptr<Rail> open_rail(const Recipe& recipe, const Region& region, Landing landing) {
-  return std::make_unique<NixlRail>(recipe, region, std::move(landing));
+std::unique_ptr<Rail> open_rail(const BackendOptions& backend_options, const Region& region,
+                                Landing landing) {
+  return std::make_unique<NixlRail>(backend_options, region, std::move(landing));
 }
 
 }  // namespace ferry::nixl

@@ -14,6 +14,7 @@ namespace ferry::nixl {
 using Landing = std::function<void(std::int64_t offset, std::int64_t bytes)>;
 
 /// Its calls block wherever the back end's do.
-std::unique_ptr<Rail> open_rail(const Recipe& recipe, const Region& region, Landing landing = nullptr);
+std::unique_ptr<Rail> open_rail(const BackendOptions& backend_options, const Region& region,
+                                Landing landing = nullptr);
 
 }  // namespace ferry::nixl

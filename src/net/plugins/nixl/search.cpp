@@ -20,7 +20,7 @@ void add_once(Paths& paths, const std::filesystem::path& path) {
 }
 
 /// Ferry's own comes first. An editable install lies in none, but torch's libraries do.
-Paths package_folders(const Whereabouts& where) {
+Paths package_folders(const SearchPaths& where) {
   Paths folders{where.plugin_folder.parent_path()};
   for (const auto& library : where.loaded) {
     std::filesystem::path folder;
@@ -39,8 +39,8 @@ Paths package_folders(const Whereabouts& where) {
 
 }  // namespace
 
-Whereabouts Whereabouts::of_this_process() {
-  Whereabouts where;
+SearchPaths SearchPaths::of_this_process() {
+  SearchPaths where;
   if (Dl_info own{}; dladdr(reinterpret_cast<void*>(&wheel_version), &own) != 0) {
     where.plugin_folder = std::filesystem::absolute(own.dli_fname).parent_path();
   }
@@ -55,7 +55,7 @@ Whereabouts Whereabouts::of_this_process() {
   return where;
 }
 
-Paths candidates(const Whereabouts& where) {
+Paths candidates(const SearchPaths& where) {
   const auto loaded = [&](const char* name) {
     return std::ranges::find_if(where.loaded, [&](const auto& path) { return path.filename() == name; });
   };

@@ -9,17 +9,17 @@ namespace ferry::nixl {
 
 inline constexpr const char* kLibraryName = "libnixl_capi.so";
 
-struct Whereabouts {
+struct SearchPaths {
   std::filesystem::path plugin_folder;
   std::vector<std::filesystem::path> loaded{};  ///< The process's libraries.
   std::filesystem::path virtual_env{};
 
-  static Whereabouts of_this_process();
+  static SearchPaths of_this_process();
 };
 
 /// What to pass to `dlopen`, the best first. A process can hold only one NIXL, so one that is loaded is the
 /// only candidate.
-std::vector<std::filesystem::path> candidates(const Whereabouts& where);
+std::vector<std::filesystem::path> candidates(const SearchPaths& where);
 
 /// Such as "1.5.2". NIXL cannot be asked for it, so it is empty unless `library` came from a wheel.
 /// `library` may also be a folder beside the wheel's libraries.

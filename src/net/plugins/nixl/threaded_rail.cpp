@@ -17,9 +17,9 @@
 namespace ferry::nixl {
 namespace {
 
-constexpr std::chrono::seconds kMostForSetUp{60};
+constexpr std::chrono::seconds kMaxForSetUp{60};
 /// A closing thread is stuck if one turn of its loop, or closing itself, takes longer than this.
-constexpr std::chrono::seconds kMostForClosing{2};
+constexpr std::chrono::seconds kMaxForClosing{2};
 /// The thread polls without a pause for this long after any work, and then naps.
 constexpr std::chrono::microseconds kEagerness{500};
 constexpr std::chrono::microseconds kNap{50};
@@ -81,9 +81,9 @@ struct Hut {
   }
 };
 
-class ShelteredRail final : public Rail {
+class ThreadedRail final : public Rail {
  public:
-  ShelteredRail(const Region& region, bool bounce, const OpenInner& open) : hut_(std::make_shared<Hut>()) {
+  ThreadedRail(const Region& region, bool bounce, const OpenInner& open) : hut_(std::make_shared<Hut>()) {
     Hut& hut = *hut_;
     hut.region = region;
     if (bounce) {
@@ -96,16 +96,16 @@ class ShelteredRail final : public Rail {
       hut.inner = open(region, nullptr);
     }
     address_ = hut.inner->address();
-    most_write_bytes_ = hut.inner->most_write_bytes();
-    most_in_flight_ = hut.inner->most_in_flight();
+    max_write_bytes_ = hut.inner->max_write_bytes();
+    max_in_flight_ = hut.inner->max_in_flight();
     thread_ = std::thread([shared = hut_] { shared->run(); });
   }
 
-  ~ShelteredRail() override {
+  ~ThreadedRail() override {
     std::unique_lock lock(hut_->mutex);
     hut_->closing = true;
     hut_->changed.notify_all();
-    if (hut_->changed.wait_for(lock, kMostForClosing, [&] { return hut_->closed; })) {
+    if (hut_->changed.wait_for(lock, kMaxForClosing, [&] { return hut_->closed; })) {
       lock.unlock();
       thread_.join();
     } else {
@@ -116,8 +116,8 @@ class ShelteredRail final : public Rail {
   }
 
   std::string address() const override { return address_; }
-  std::int64_t most_write_bytes() const override { return most_write_bytes_; }
-  int most_in_flight() const override { return most_in_flight_; }
+  std::int64_t max_write_bytes() const override { return max_write_bytes_; }
+  int max_in_flight() const override { return max_in_flight_; }
 
   std::string last_failure() const override {
     const std::lock_guard lock(hut_->mutex);
@@ -136,7 +136,7 @@ class ShelteredRail final : public Rail {
   }
 
   bool write(const Write& write) override {
-    if (in_flight_ >= most_in_flight_) return false;
+    if (in_flight_ >= max_in_flight_) return false;
     ++in_flight_;
     if (hut_->copy && Range{0, hut_->region.bytes}.holds(write.from, write.bytes)) {
       std::memcpy(&hut_->copy[write.from], hut_->region.base + write.from, write.bytes);
@@ -168,8 +168,8 @@ class ShelteredRail final : public Rail {
       if (hut_->broken) std::rethrow_exception(hut_->broken);
       hut_->errands.push_back(std::move(errand));
     }
-    if (result.wait_for(kMostForSetUp) == std::future_status::timeout) {
-      throw Error(concat("NIXL has not reached a peer within ", kMostForSetUp.count(),
+    if (result.wait_for(kMaxForSetUp) == std::future_status::timeout) {
+      throw Error(concat("NIXL has not reached a peer within ", kMaxForSetUp.count(),
                          " s; name NICs that can in FERRY_NICS"));
     }
     return result.get();
@@ -177,16 +177,16 @@ class ShelteredRail final : public Rail {
 
   const std::shared_ptr<Hut> hut_;
   std::string address_;
-  std::int64_t most_write_bytes_ = 0;
-  int most_in_flight_ = 0;
+  std::int64_t max_write_bytes_ = 0;
+  int max_in_flight_ = 0;
   int in_flight_ = 0;
   std::thread thread_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rail> shelter(const Region& region, bool bounce, const OpenInner& open) {
-  return std::make_unique<ShelteredRail>(region, bounce, open);
+std::unique_ptr<Rail> threaded_rail(const Region& region, bool bounce, const OpenInner& open) {
+  return std::make_unique<ThreadedRail>(region, bounce, open);
 }
 
 }  // namespace ferry::nixl

@@ -13,6 +13,6 @@ using OpenInner = std::function<std::unique_ptr<Rail>(const Region&, Landing)>;
 /// A thread that is left behind may still receive. A NIC then writes to pages that it has pinned, but
 /// software would write to whatever next has their addresses. For that case `bounce` gives the inner rail a
 /// copy of the region, which lives as long as the thread.
-std::unique_ptr<Rail> shelter(const Region& region, bool bounce, const OpenInner& open);
+std::unique_ptr<Rail> threaded_rail(const Region& region, bool bounce, const OpenInner& open);
 
 }  // namespace ferry::nixl

@@ -1,4 +1,5 @@
-// NVSHMEM as a courier. Its public API alone is used, so that each of its own transports serves.
+// NVSHMEM as a GPU-initiated transport. Its public API alone is used, so that each of its own transports
+// serves.
 #include <nvshmem_host.h>
 
 #include <algorithm>
@@ -26,15 +27,15 @@ struct NvshmemVersion {
   std::string text() const { return concat(major, '.', minor, '.', patch); }
 };
 
-class NvshmemCourier final : public Courier {
+class NvshmemGpuTransport final : public GpuTransport {
  public:
-  NvshmemCourier(const Group& group, const ProviderQuery& query)
+  NvshmemGpuTransport(const Group& group, const ProviderQuery& query)
       : world_(NvshmemWorld::join(group, query, pes_)) {}
 
   bool maps(int rank) const override { return world_.heap.maps(pes_[rank]); }
 
   /// A block is | the memory asked for | the signals' words | the port |.
-  Depot allocate(const Group& group, int64_t bytes, int channels) override {
+  SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) override {
     const DeviceScope scope(world_.device);
     const std::scoped_lock lock(world_.mutex);
     const int64_t words_offset = round_up(bytes, kLineBytes);
@@ -51,17 +52,19 @@ class NvshmemCourier final : public Courier {
       check(cudaStreamSynchronize(cudaStreamPerThread), "copying to the window");
     });
 
-    Depot depot{std::vector<Mapping>(group.size), block.get() + port_offset, world_.heap.fixed()};
+    SymmetricHeap symmetric_heap{std::vector<Mapping>(group.size), block.get() + port_offset,
+                                 world_.heap.fixed()};
     for (int rank = 0; rank < group.size; ++rank) {
       if (maps(rank)) {
-        depot.mappings[rank] = {block, static_cast<std::byte*>(nvshmem_ptr(block.get(), pes_[rank]))};
+        symmetric_heap.mappings[rank] = {block,
+                                         static_cast<std::byte*>(nvshmem_ptr(block.get(), pes_[rank]))};
       }
     }
-    depot.mappings[group.rank] = block;
-    return depot;
+    symmetric_heap.mappings[group.rank] = block;
+    return symmetric_heap;
   }
 
-  void launch(const Device::Launch& launch) override { launch_courier_kernel(launch); }
+  void launch(const Device::Launch& launch) override { launch_gpu_transport_kernel(launch); }
 
   std::string describe() const override {
     const bool all_mapped = std::ranges::all_of(pes_, [&](int pe) { return world_.heap.maps(pe); });
@@ -74,7 +77,7 @@ class NvshmemCourier final : public Courier {
   NvshmemWorld& world_;
 };
 
-class NvshmemProvider final : public CourierProvider {
+class NvshmemProvider final : public GpuTransportProvider {
  public:
   NvshmemProvider(ProviderQuery query, std::vector<Nic> nics)
       : query_(std::move(query)), nics_(std::move(nics)) {
@@ -83,8 +86,8 @@ class NvshmemProvider final : public CourierProvider {
 
   std::string name() const override { return "nvshmem"; }
   std::vector<Nic> nics() const override { return nics_; }
-  std::shared_ptr<Courier> open_courier(const Group& group) override {
-    return std::make_shared<NvshmemCourier>(group, query_);
+  std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override {
+    return std::make_shared<NvshmemGpuTransport>(group, query_);
   }
 
  private:

@@ -1,4 +1,4 @@
-// A courier's operations, in NVSHMEM's public device API.
+// A GPU-initiated transport's operations, in NVSHMEM's public device API.
 //
 // Signals are set and never added to, which needs no atomics of a NIC or a PCIe peer. There is no
 // `nvshmem_fence`: the only order that matters is that of a put and its own signal, and for that NVSHMEM
@@ -25,22 +25,22 @@ __global__ void quiet_kernel() { nvshmem_quiet(); }
 /// As a warp, because to a peer that it maps NVSHMEM copies with the threads that call it. Also, up to 3.8
 /// the form for one thread moves a put that spans two memory registrations to the default queue pair, where
 /// neither its signal nor `quiet_outboxes` would wait for it.
-__device__ void CourierTeam::put(const void* port, Shipment shipment) {
+__device__ void GpuTransportWarp::put(const void* port, PutDescriptor put_descriptor) {
   const NvshmemPort& own = port_at(port);
-  char* to = at_offset<char>(own.memory, shipment.to);
-  const char* from = reinterpret_cast<const char*>(shipment.from);
-  const Signal signal = shipment.signal;
+  char* to = at_offset<char>(own.memory, put_descriptor.to);
+  const char* from = reinterpret_cast<const char*>(put_descriptor.from);
+  const Signal signal = put_descriptor.signal;
 #if FERRY_NVSHMEM_HAS_QUEUES
-  nvshmemx_qp_char_put_signal_nbi_warp(to, from, shipment.bytes, own.words + signal.word, signal.count,
-                                       NVSHMEM_SIGNAL_SET, own.pes[shipment.rank],
+  nvshmemx_qp_char_put_signal_nbi_warp(to, from, put_descriptor.bytes, own.words + signal.word, signal.count,
+                                       NVSHMEM_SIGNAL_SET, own.pes[put_descriptor.rank],
                                        own.queues.handles[signal.queue()]);
 #else
-  nvshmemx_putmem_signal_nbi_warp(to, from, shipment.bytes, own.words + signal.word, signal.count,
-                                  NVSHMEM_SIGNAL_SET, own.pes[shipment.rank]);
+  nvshmemx_putmem_signal_nbi_warp(to, from, put_descriptor.bytes, own.words + signal.word, signal.count,
+                                  NVSHMEM_SIGNAL_SET, own.pes[put_descriptor.rank]);
 #endif
 }
 
-__device__ void CourierTeam::advance(const void* port, int32_t rank, Signal signal) {
+__device__ void GpuTransportWarp::advance(const void* port, int32_t rank, Signal signal) {
   const NvshmemPort& own = port_at(port);
 #if FERRY_NVSHMEM_HAS_QUEUES
   nvshmemx_qp_signal_op(own.words + signal.word, signal.count, NVSHMEM_SIGNAL_SET, own.pes[rank],
@@ -52,14 +52,14 @@ __device__ void CourierTeam::advance(const void* port, int32_t rank, Signal sign
 
 /// A running kernel may see a NIC's writes out of order. A test that succeeds has NVSHMEM flush them where
 /// that is so, at the price of a trip to the NIC, which a credit can do without.
-__device__ bool CourierTeam::has_reached(const void* port, Signal signal) {
+__device__ bool GpuTransportWarp::has_reached(const void* port, Signal signal) {
   uint64_t* word = port_at(port).words + signal.word;
-  if (observe(word) < signal.count) return false;
+  if (load_flag(word) < signal.count) return false;
   return signal.is_credit() || nvshmem_uint64_test(word, NVSHMEM_CMP_GE, signal.count) != 0;
 }
 
 /// NVSHMEM has no way to poll for a completion. So this wait is its own, and the timeout does not bound it.
-__device__ uint64_t CourierTeam::settle([[maybe_unused]] const void* port, Backlog backlog) {
+__device__ uint64_t GpuTransportWarp::flush([[maybe_unused]] const void* port, Backlog backlog) {
 #if FERRY_NVSHMEM_HAS_QUEUES
   if (const NvshmemPort& own = port_at(port); own.queues.distinct) {
     quiet_outboxes(own, backlog);

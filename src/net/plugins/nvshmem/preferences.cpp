@@ -44,7 +44,8 @@ NvshmemPreferences::NvshmemPreferences(std::filesystem::path root) : root_(std::
 
 std::string NvshmemPreferences::value_of(const std::string& name) const {
   std::string value = given_.contains(name) ? given_.at(name) : "";
-  std::ranges::transform(value, value.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  std::ranges::transform(value, value.begin(),
+                         [](unsigned char control_message) { return std::tolower(control_message); });
   return value;
 }
 

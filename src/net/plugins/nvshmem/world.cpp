@@ -146,7 +146,7 @@ NvshmemWorld& NvshmemWorld::join(const Group& group, const ProviderQuery& query,
   if (the_world != nullptr) return *the_world;
 
   const DeviceScope scope(query.cuda_device);
-  agree(group, [&] { load_courier_kernels(query.cuda_device); });
+  agree(group, [&] { load_gpu_transport_kernels(query.cuda_device); });
   NvshmemPreferences::Variables defaults;
   if (!started) {
     defaults = preferences.defaults(query.one_host, std::ranges::all_of(members, &Member::has_nics));

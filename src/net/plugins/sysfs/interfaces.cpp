@@ -20,13 +20,12 @@ std::string pci_address(const fs::path& folder) {
 }
 
 /// Looks through bridges, bonds and VLANs.
-bool reaches_hardware(const fs::path& folder, int most_levels) {  // NOLINT(misc-no-recursion)
+bool reaches_hardware(const fs::path& folder, int max_levels) {  // NOLINT(misc-no-recursion)
   std::error_code ignored;
   if (fs::exists(folder / "device", ignored)) return true;
-  if (most_levels == 0) return false;
+  if (max_levels == 0) return false;
   for (fs::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
-    if (entry->path().filename().string().starts_with("lower_") &&
-        reaches_hardware(*entry, most_levels - 1)) {
+    if (entry->path().filename().string().starts_with("lower_") && reaches_hardware(*entry, max_levels - 1)) {
       return true;
     }
   }
@@ -36,13 +35,13 @@ bool reaches_hardware(const fs::path& folder, int most_levels) {  // NOLINT(misc
 }  // namespace
 
 InterfaceFacts read_interface(const std::string& folder) {
-  constexpr int kMostLevels = 4;
+  constexpr int kMaxLevels = 4;
   InterfaceFacts facts;
   facts.pci = pci_address(folder);
   double megabits = 0;
   if (std::ifstream(folder + "/speed") >> megabits && megabits > 0) facts.gigabits = megabits / 1000;
   std::error_code ignored;
-  facts.local_bridge = fs::exists(folder + "/bridge", ignored) && !reaches_hardware(folder, kMostLevels);
+  facts.local_bridge = fs::exists(folder + "/bridge", ignored) && !reaches_hardware(folder, kMaxLevels);
   return facts;
 }
 
