@@ -4,7 +4,7 @@
 
 #include "backend/cpu/host_memory.hpp"
 #include "common/abort_word.hpp"
-#include "runtime/call_signatures.hpp"
+#include "fault/call_signatures.hpp"
 
 namespace ferry {
 

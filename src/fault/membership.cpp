@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "common/text.hpp"
+#include "fault/call_signatures.hpp"
 #include "ferry/error.hpp"
-#include "runtime/call_signatures.hpp"
 
 namespace ferry {
 

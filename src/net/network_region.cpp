@@ -2,9 +2,24 @@
 
 #include <algorithm>
 
-#include "runtime/sizing.hpp"
-
 namespace ferry {
+namespace {
+
+/// One message for each other node adds up to this. So many nodes get smaller messages, and the memory for
+/// all of them grows slowly.
+constexpr int64_t kAllMessagesBytes = 14 << 20;
+
+int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes) {
+  const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / other_nodes);
+  return round_up(std::clamp(wanted, kMinDefaultMessageBytes, kMaxDefaultMessageBytes), kLineBytes);
+}
+
+int64_t default_packet_bytes(const WindowLayout& layout, int nodes) {
+  // A rank's partials fill about a slot, and are spread over the nodes.
+  return round_up(std::min(layout.data_bytes, kAllMessagesBytes) / nodes, kLineBytes);
+}
+
+}  // namespace
 
 NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayout& layout,
                                   int64_t message_bytes) {

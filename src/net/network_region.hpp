@@ -6,6 +6,10 @@
 
 namespace ferry {
 
+/// The range of the size of a message between nodes, unless `Config::message_bytes` sets it.
+inline constexpr int64_t kMinDefaultMessageBytes = 512 << 10;
+inline constexpr int64_t kMaxDefaultMessageBytes = 2 << 20;
+
 struct NetworkRegionPlan {
   Network net;                   ///< Without its pointers, and not staged.
   int64_t net_region_bytes = 0;  ///< Equal on all ranks of a node.

@@ -6,10 +6,10 @@
 #include <mutex>
 
 #include "bootstrap/fork_guard.hpp"
+#include "fault/call_signatures.hpp"
 #include "fault/fault_manager.hpp"
 #include "fault/step_counter.hpp"
 #include "ferry/exchange.hpp"
-#include "runtime/call_signatures.hpp"
 #include "runtime/window_manager.hpp"
 
 namespace ferry {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/text.hpp"
+#include "net/network_region.hpp"
 
 namespace ferry {
 namespace {
@@ -15,11 +16,6 @@ void require_fit(const Ring& ring, const char* name, int64_t row_bytes,
          lower_bound == 2 ? "two" : concat(lower_bound), " tokens of this call; ", "raise window_bytes to ",
          needed, ", or max_tokens");
 }
-
-/// Many nodes get smaller messages, so that the memory for all of them grows slowly.
-constexpr int64_t kMinDefaultMessageBytes = 512 << 10;
-constexpr int64_t kMaxDefaultMessageBytes = 2 << 20;
-constexpr int64_t kAllMessagesBytes = 14 << 20;
 
 /// The shape as the largest node has it.
 Shape widest(const Node& node, Shape shape) {
@@ -242,16 +238,6 @@ int64_t message_bytes_for(const Sizing& sizing) {
   return lower_bound <= kMinDefaultMessageBytes
              ? 0
              : std::clamp(lower_bound, kMaxDefaultMessageBytes, kMaxMessageBytes);
-}
-
-int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes) {
-  const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / other_nodes);
-  return round_up(std::clamp(wanted, kMinDefaultMessageBytes, kMaxDefaultMessageBytes), kLineBytes);
-}
-
-int64_t default_packet_bytes(const WindowLayout& layout, int nodes) {
-  // A rank's partials fill about a slot, and are spread over the nodes.
-  return round_up(std::min(layout.data_bytes, kAllMessagesBytes) / nodes, kLineBytes);
 }
 
 }  // namespace ferry

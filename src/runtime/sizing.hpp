@@ -32,7 +32,5 @@ void fit_combine(const Node& node, bool rank_partials, CombineCall& call);
 int32_t slice_tokens(const Node& node, const CombineCall& call);
 
 int64_t min_message_bytes(const Sizing& sizing);
-int64_t default_chunk_bytes(const WindowLayout& layout, int other_nodes);
-int64_t default_packet_bytes(const WindowLayout& layout, int nodes);
 
 }  // namespace ferry

@@ -1,4 +1,4 @@
-#include "runtime/call_signatures.hpp"
+#include "fault/call_signatures.hpp"
 
 #include <algorithm>
 #include <iomanip>
