@@ -10,7 +10,7 @@ from typing import Final
 
 import torch
 
-from .. import built_with_cuda, window_bytes_for
+from .. import _ownership, built_with_cuda, window_bytes_for
 from .._native import Popularity, check_transport
 from . import mps
 
@@ -46,7 +46,7 @@ class Options:
 
     @property
     def experts_per_rank(self) -> int:
-        return -(-self.experts // self.ranks)
+        return _ownership.experts_per_rank(self.experts, self.ranks)
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from .. import Dispatched
+from .._ownership import local_experts
 from .inputs import Inputs, make_inputs
 from .options import Options
 
@@ -30,8 +31,8 @@ def _factor(owner: torch.Tensor) -> torch.Tensor:
 class Verifier:
     def __init__(self, options: Options, rank: int, device: torch.device) -> None:
         self._options, self._rank, self._device = options, rank, device
-        self._first = rank * options.experts_per_rank
-        self._experts = len(range(options.experts)[self._first : self._first + options.experts_per_rank])
+        experts = local_experts(options.experts, options.ranks, rank)
+        self._first, self._experts = experts.start, len(experts)
 
     def _sources(self) -> Iterator[tuple[Inputs, torch.Tensor]]:
         """Each rank's inputs, with its ids made local to this rank, or -1."""

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from .._exchange import Exchange
+from .._ownership import experts_per_rank, local_experts
 
 
 class Sharding:
@@ -87,7 +88,8 @@ class Sharding:
         """Collective: the whole tensor, in host memory, on that rank of the group."""
         group = self.required_group("gathering the experts")
         device = "cpu" if "gloo" in dist.get_backend(group) else self.device
-        padded = shard.new_zeros((-(-self.num_experts // self.size), *shard.shape[1:]), device=device)
+        shape = (experts_per_rank(self.num_experts, self.size), *shard.shape[1:])
+        padded = shard.new_zeros(shape, device=device)
         padded[: len(shard)] = shard.detach()
         parts = padded.new_empty((self.size, *padded.shape)) if group.rank() == destination else None
         dist.gather(
@@ -107,6 +109,6 @@ def _experts_held(name: str, tensor: DTensor) -> range:
                 f"{name} is a DTensor with placements {tensor.placements}; pass one that is sharded only by "
                 "expert, or its full_tensor()"
             )
-        count = -(-len(held) // tensor.device_mesh.size(dimension))
-        held = held[coordinate[dimension] * count :][:count]
+        part = local_experts(len(held), tensor.device_mesh.size(dimension), coordinate[dimension])
+        held = held[part.start : part.stop]
     return held
