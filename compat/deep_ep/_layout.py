@@ -19,6 +19,8 @@ def count(
     counts = ids.new_empty(sum(lengths), dtype=torch.int32)
     in_rank = ids.new_empty((ids.shape[0], ranks), dtype=torch.bool)
     routing = ids.data_ptr(), ROUTING_KINDS[ids.dtype], ids.shape[0], ids.shape[1], experts
-    calls.native.dispatch_layout(*routing, ranks, NODE_RANKS, counts.data_ptr(), in_rank.data_ptr(), calls.stream())
+    calls.native.dispatch_layout(
+        *routing, ranks, NODE_RANKS, counts.data_ptr(), in_rank.data_ptr(), calls.stream()
+    )
     per_expert, per_rank, per_node = counts.split_with_sizes(lengths)
     return per_rank, per_node if ranks > NODE_RANKS else None, per_expert, in_rank

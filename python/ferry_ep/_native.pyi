@@ -53,7 +53,7 @@ class Output(enum.IntEnum):
     X = 9
     SCALES = 10
 
-class Popularity(enum.Enum):
+class RoutingDistribution(enum.Enum):
     UNIFORM = 0
     GROUP_LIMITED = 1
     SKEWED = 2
@@ -214,10 +214,10 @@ class RankTraffic:
     messages: int
 
 class CallTraffic:
-    quick: bool
+    low_latency: bool
     ranks: list[RankTraffic]
 
-class Forecast:
+class Estimate:
     def __init__(
         self,
         ranks: int,
@@ -228,7 +228,7 @@ class Forecast:
         ranks_per_node: int,
         tokens: int,
         on_cpu: bool,
-        staged: bool,
+        host_staged: bool,
         push: bool,
         layout: Layout,
         quantize: Quantize,
@@ -241,7 +241,9 @@ class Forecast:
     def dispatch(self) -> CallTraffic: ...
     def combine(self) -> CallTraffic: ...
 
-def draw_routing(popularity: Popularity, seed: int, experts: int, ids: torch.Tensor, /) -> None: ...
+def draw_routing(
+    distribution: RoutingDistribution, seed: int, experts: int, ids: torch.Tensor, /
+) -> None: ...
 def settings() -> list[dict[str, Any]]: ...
 def unknown_settings() -> dict[str, str]: ...
 def check_transport(name: str, origin: str, /) -> None: ...

@@ -12,7 +12,7 @@ from .bench import launch as bench_launch
 from .bench import options as bench_options
 from .doctor import launch as doctor_launch
 from .doctor import options as doctor_options
-from .plan import forecast
+from .plan import estimate as plan_estimate
 from .plan import options as plan_options
 from .plan import report as plan_report
 
@@ -26,7 +26,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    plan = forecast.forecast(plan_options.resolve(arguments))
+    plan = plan_estimate.estimate(plan_options.resolve(arguments))
     print(json.dumps(plan) if arguments.json else plan_report.table(plan))
     return 0
 
@@ -38,12 +38,12 @@ _COMMANDS: Final = {
         _bench,
     ),
     "doctor": (
-        "Examine the GPUs, the network and the settings, and try an exchange between the ranks.",
+        "Check the GPUs, the network and the settings, and try an exchange between the ranks.",
         doctor_options.add_arguments,
         _doctor,
     ),
     "plan": (
-        "Work out the memory and the bytes on each link for a model and a cluster, without running it.",
+        "Estimate the memory and the payload on each link for a model and a cluster, without running it.",
         plan_options.add_arguments,
         _plan,
     ),

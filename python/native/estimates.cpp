@@ -1,10 +1,10 @@
-// For `ferry plan`, and the routings that it shares with `ferry bench`.
+// Binds the estimate for `ferry plan`, and the seeded routings that it shares with `ferry bench`.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
 #include "inspection.hpp"
 #include "routings.hpp"
-#include "runtime/estimate_traffic.hpp"
+#include "runtime/estimate.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -15,23 +15,25 @@ namespace {
 using Ids = nb::ndarray<std::int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void construct_estimate(Estimate* self, int64_t ranks, int64_t num_experts, int64_t hidden, int64_t topk,
-                        int64_t max_tokens, int64_t ranks_per_node, int64_t tokens, bool on_cpu, bool staged,
-                        bool push, Layout layout, Quantize quantize, bool has_capacity, bool rank_partials) {
+                        int64_t max_tokens, int64_t ranks_per_node, int64_t tokens, bool on_cpu,
+                        bool host_staged, bool push, Layout layout, Quantize quantize, bool has_capacity,
+                        bool rank_partials) {
   const Sizing sizing{ranks, num_experts, hidden, topk, max_tokens};
-  new (self) Estimate(
-      {sizing, ranks_per_node, tokens, on_cpu, staged, push, layout, quantize, has_capacity, rank_partials});
+  new (self) Estimate({sizing, ranks_per_node, tokens, on_cpu, host_staged, push, layout, quantize,
+                       has_capacity, rank_partials});
 }
 
 }  // namespace
 
 void define_estimates(nb::module_& module) {
-  nb::enum_<Popularity>(module, "Popularity")
-      .value("UNIFORM", Popularity::kUniform)
-      .value("GROUP_LIMITED", Popularity::kGroupLimited)
-      .value("SKEWED", Popularity::kSkewed);
-  module.def("draw_routing", [](Popularity popularity, std::uint64_t seed, int experts, const Ids& ids) {
-    draw_routing(popularity, seed, experts, static_cast<int>(ids.shape(1)), {ids.data(), ids.size()});
-  });
+  nb::enum_<RoutingDistribution>(module, "RoutingDistribution")
+      .value("UNIFORM", RoutingDistribution::kUniform)
+      .value("GROUP_LIMITED", RoutingDistribution::kGroupLimited)
+      .value("SKEWED", RoutingDistribution::kSkewed);
+  module.def(
+      "draw_routing", [](RoutingDistribution distribution, std::uint64_t seed, int experts, const Ids& ids) {
+        draw_routing(distribution, seed, experts, static_cast<int>(ids.shape(1)), {ids.data(), ids.size()});
+      });
 
   nb::class_<Footprint>(module, "Footprint")
       .def_ro("window_bytes", &Footprint::window_bytes)
@@ -46,30 +48,25 @@ void define_estimates(nb::module_& module) {
       .def_ro("credit_bytes", &RankTraffic::credit_bytes)
       .def_ro("messages", &RankTraffic::messages);
   nb::class_<CallTraffic>(module, "CallTraffic")
-      .def_ro("quick", &CallTraffic::low_latency)
+      .def_ro("low_latency", &CallTraffic::low_latency)
       .def_ro("ranks", &CallTraffic::ranks);
-  nb::class_<Estimate>(module, "Forecast")
+  nb::class_<Estimate>(module, "Estimate")
       .def("__init__", construct_estimate, "ranks"_a, "num_experts"_a, "hidden"_a, "topk"_a, "max_tokens"_a,
-           "ranks_per_node"_a, "tokens"_a, "on_cpu"_a, "staged"_a, "push"_a, "layout"_a, "quantize"_a,
+           "ranks_per_node"_a, "tokens"_a, "on_cpu"_a, "host_staged"_a, "push"_a, "layout"_a, "quantize"_a,
            "has_capacity"_a, "rank_partials"_a)
       .def("route",
            [](Estimate& self, int source, const Ids& ids) {
              self.route(source, {ids.data(), ids.size()});
            })
-      .def("footprints",
-           [](const Estimate& self) {
-             std::vector<Footprint> all(self.nodes().ranks());
-             for (int rank = 0; rank < self.nodes().ranks(); ++rank) all[rank] = self.rank(rank).footprint;
-             return all;
-           })
+      .def("footprints", &Estimate::footprints)
       .def("members",
            [](const Estimate& self) {
              std::vector<std::vector<int>> all(self.nodes().count());
              for (int node = 0; node < self.nodes().count(); ++node) all[node] = self.nodes().members(node);
              return all;
            })
-      .def("dispatch", dispatch_traffic)
-      .def("combine", combine_traffic);
+      .def("dispatch", &Estimate::dispatch)
+      .def("combine", &Estimate::combine);
 }
 
 }  // namespace ferry

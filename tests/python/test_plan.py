@@ -10,17 +10,19 @@ import torch
 import torch.distributed as dist
 
 from ferry_ep import cli
+from ferry_ep._ownership import experts_per_rank
 from ferry_ep.bench.inputs import make_routing
-from ferry_ep.plan import forecast, options
+from ferry_ep.plan import estimate, options
 from ranks import on_ranks
 
-CREDIT = 16
+# The most bytes that headers, flags, padding and credits may add to the payload.
+OVERHEAD_PER_ROW, OVERHEAD_PER_CALL = 80, 2048
 
-# Each with the calls that are quick: in a node of three, and in nodes of three and one.
+# Each has the calls that are low-latency: in one node of three ranks, and in nodes of three and one.
 WORKLOADS = [
     ("--tokens 70 --hidden 520 --experts 13 --topk 3", "combine", ""),
     ("--tokens 1 --hidden 16 --experts 2 --topk 1 --layout rank", "combine", ""),
-    # Several laps of both rings, and several chunks of rows.
+    # Both rings wrap around several times, and the rows take several messages.
     ("--tokens 700 --hidden 2048 --experts 16 --topk 4 --routing skewed --layout rank", "", ""),
     # Several rounds of lists, in a window that is far too small for the batch.
     ("--tokens 2500 --max-tokens 8 --hidden 128 --experts 64 --topk 8 --routing group-limited", "", ""),
@@ -28,11 +30,13 @@ WORKLOADS = [
     ("--decode --tokens 40 --hidden 520 --experts 13 --topk 3 --quantize fp8", "both", "dispatch"),
     ("--decode --tokens 33 --hidden 256 --experts 8 --topk 4 --push --rank-partials", "both", "both"),
     ("--decode --tokens 600 --hidden 64 --experts 8 --topk 2 --no-gpu-direct --rank-partials", "", ""),
-    # The lone rank's partials outgrow a parcel, so the others' offers are in vain.
+    # The partials of the rank that is alone in its node do not fit a packet, so all ranks fall back.
     ("--decode --tokens 256 --hidden 2048 --experts 64 --topk 8 --rank-partials", "both", "dispatch"),
-    # A pushed parcel fits the slot of the lone rank, and not the thirds of the others'.
+    # A pushed packet fits the slot of the rank that is alone, but not a third of the other ranks' slots.
     ("--decode --tokens 20 --max-tokens 8 --hidden 512 --experts 6 --topk 2 --push", "", ""),
 ]
+# In nodes of three and one, these calls fall back to high-throughput mode.
+FALLS_BACK = {WORKLOADS[-2][0]: "combine", WORKLOADS[-1][0]: "dispatch"}
 
 
 def options_for(words):
@@ -41,12 +45,15 @@ def options_for(words):
     return options.resolve(parser.parse_args(words.split()))
 
 
-def compare(rank, words, per_node):
-    """Returns the plan, which a real dispatch and combine have matched."""
+def compare(rank, words, per_node, falls_back=None):
+    """Checks the plan against a real dispatch and combine, and returns it.
+
+    `falls_back` names a call that some ranks start in low-latency mode, and so send their rows twice.
+    """
     # No provider of the tests writes to GPU memory.
     place = f"--device {rank.device.type} --ranks {rank.size} --ranks-per-node {per_node}"
     asked = options_for(f"{words} {place} {'--no-gpu-direct' if rank.on_gpu else ''}")
-    plan = forecast.forecast(asked)
+    plan = estimate.estimate(asked)
     settings = {
         "FERRY_PUSH": "on" if asked.push else "off",
         "FERRY_GPU_DIRECT": "auto" if asked.gpu_direct else "off",
@@ -68,39 +75,49 @@ def compare(rank, words, per_node):
         ex.combine(x.new_ones(len(got.x), asked.hidden), got.route, rank_partials=asked.rank_partials)
         totals.append(ex.stats())
 
-    sent = credits = 0
-    for call, before, after in zip(("dispatch", "combine"), totals, totals[1:], strict=False):
-        planned = {name: value[rank.index] for name, value in plan[call].items() if isinstance(value, list)}
-        # On a GPU each block of a quick dispatch reads the sources' counts for itself.
-        rereads = 0
-        if rank.on_gpu and call == "dispatch" and plan[call]["quick"]:
+    dispatched = [each for each in (got.x, got.scales) if each is not None]
+    row_bytes = {
+        "dispatch": sum(each.shape[1] * each.element_size() for each in dispatched),
+        "combine": asked.hidden * x.element_size(),
+    }
+    for call, before, after in zip(row_bytes, totals, totals[1:], strict=False):
+        low_latency, allowed = plan[call]["low_latency"], OVERHEAD_PER_CALL
+        if call == falls_back:
+            allowed += (rank.size - 1) * asked.tokens * row_bytes[call]
+        if rank.on_gpu and call == "dispatch" and low_latency:
+            # Each block reads the sources' counts for itself.
             blocks = torch.cuda.get_device_properties(rank.device).multi_processor_count
-            rereads = (blocks - 1) * rank.size * (-(-asked.experts // rank.size) + 1) * 4
-        excess = after["link_bytes"] - before["link_bytes"] - planned["link_bytes"]
-        assert 0 <= excess <= rereads, (words, call, excess)
-        assert after["net_writes"] - before["net_writes"] == planned["messages"], (words, call)
-        # Credits merge, and may leave after their call has ended.
-        sent, credits = sent + planned["net_bytes_sent"], credits + planned["credit_bytes"]
-        excess = after["net_bytes_sent"] - totals[0]["net_bytes_sent"] - sent
-        assert excess in range(0, credits + 1, CREDIT), (words, call, excess, credits)
+            allowed += blocks * rank.size * (experts_per_rank(asked.experts, rank.size) + 1) * 4
+        for name in ("link_bytes", "net_bytes_sent"):
+            payload = plan[call][name][rank.index]
+            overhead = after[name] - before[name] - payload
+            rows = payload // row_bytes[call]
+            assert 0 <= overhead <= rows * OVERHEAD_PER_ROW + allowed, (words, call, name)
+
+        other_writes = after["net_writes"] - before["net_writes"] - plan[call]["messages"][rank.index]
+        if call == falls_back or (call == "dispatch" and not low_latency):
+            # The abandoned packets, and a high-throughput dispatch's routing, are further messages.
+            assert other_writes >= 0, (words, call)
+        else:
+            assert other_writes == 0, (words, call)
     return plan
 
 
-def quick_calls(plan):
-    calls = [call for call in ("dispatch", "combine") if plan[call]["quick"]]
+def low_latency_calls(plan):
+    calls = [call for call in ("dispatch", "combine") if plan[call]["low_latency"]]
     return "both" if len(calls) == 2 else "".join(calls)
 
 
 @on_ranks(3, across=False)
 def test_plan_matches_one_node(rank):
-    for words, quick, _ in WORKLOADS:
-        assert quick_calls(compare(rank, words, 3)) == quick, words
+    for words, expected, _ in WORKLOADS:
+        assert low_latency_calls(compare(rank, words, 3)) == expected, words
 
 
 @on_ranks(4, across=False)
 def test_plan_matches_across_nodes(rank):
-    for words, _, quick in WORKLOADS:
-        assert quick_calls(compare(rank, words, 3)) == quick, words
+    for words, _, expected in WORKLOADS:
+        assert low_latency_calls(compare(rank, words, 3, FALLS_BACK.get(words))) == expected, words
     for per_node, workload in ((1, 3), (1, 5), (2, 2), (2, 6)):
         compare(rank, WORKLOADS[workload][0], per_node)
 
@@ -120,6 +137,7 @@ def test_times_follow_the_busiest_link(capsys):
     for call in (dispatch, combine):
         assert sum(call["link_in"]) == sum(call["link_out"]) == sum(call["link_bytes"])
         assert sum(call["net_bytes_sent"]) == sum(call["net_bytes_received"])
+        assert sum(call["credit_bytes"]) == 16 * sum(call["messages"]) > 0
     sent = dispatch["net_bytes_sent"]
     assert dispatch["model"]["link_us"] == pytest.approx(dispatch["link_in"][0] / 100e9 * 1e6)
     assert dispatch["model"]["nic_us"] == pytest.approx(max(sent) / 50e9 * 1e6)
@@ -129,10 +147,11 @@ def test_times_follow_the_busiest_link(capsys):
     assert striped["dispatch"]["busiest_nic_bytes"] == max(sent) / 2
 
 
-def test_the_largest_cluster_is_planned_and_its_times_are_labelled(capsys):
+def test_the_largest_cluster_is_planned_and_its_figures_are_labelled(capsys):
     assert cli.main(["plan", "--nodes", "128", "--experts", "1024", "--tokens", "512"]) == 0
     table = capsys.readouterr().out
     assert "1024 ranks in 128 nodes of 8" in table
+    assert "payload only" in table
     assert "Times are a model, not a measurement" in table
 
 

@@ -11,15 +11,15 @@ from typing import Final
 import torch
 
 from .. import _ownership, built_with_cuda, window_bytes_for
-from .._native import Popularity, check_transport
+from .._native import RoutingDistribution, check_transport
 from . import mps
 
 # hidden, experts, top-k
 PRESETS: Final = {"deepseek-v3": (7168, 256, 8), "qwen3-moe": (4096, 128, 8), "gpt-oss": (2880, 128, 4)}
 ROUTINGS: Final = {
-    "uniform": Popularity.UNIFORM,
-    "group-limited": Popularity.GROUP_LIMITED,
-    "skewed": Popularity.SKEWED,
+    "uniform": RoutingDistribution.UNIFORM,
+    "group-limited": RoutingDistribution.GROUP_LIMITED,
+    "skewed": RoutingDistribution.SKEWED,
 }
 
 

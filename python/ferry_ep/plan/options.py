@@ -1,4 +1,4 @@
-"""What to plan for: the command line."""
+"""The command line of `ferry plan`."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ from typing import Final
 from .._outputs import FORMATS
 from ..bench.options import add_model_arguments, given, given_up_to, model_shape
 
-_MOST_NICS: Final = 1024
+_MAX_NICS: Final = 1024
 
 
 @dataclass(frozen=True)
@@ -47,15 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nic-gbit-per-s", type=float, default=400.0, metavar="R", help="a NIC's, one way; default: 400")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="default: %(default)s")
     add("--no-gpu-direct", action="store_true", help="the NICs write to host memory, as with tcp")
-    add("--push", action="store_true", help="small batches are pushed, as without NVLink")
+    add("--push", action="store_true", help="senders write small batches to their peers, as without NVLink")
     add("--tokens", type=int, metavar="T", help="per rank; default: 4096, or 128 for --decode")
     add("--max-tokens", type=int, metavar="T", help="sizes the window; default: --tokens")
     add_model_arguments(parser)
     add("--layout", choices=("expert", "rank"), default="expert", help="default: %(default)s")
-    add("--quantize", choices=FORMATS, help="what dispatch makes of its BF16 rows")
-    add(
-        "--decode", action="store_true", help="dispatch has a capacity, so that a small batch takes one round"
-    )
+    add("--quantize", choices=FORMATS, help="the format that dispatch quantises its BF16 rows to")
+    add("--decode", action="store_true", help="dispatch has a capacity, so a small batch is low-latency")
     add("--rank-partials", action="store_true", help="as in combine")
 
 
@@ -76,7 +74,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     return Options(
         ranks=ranks,
         ranks_per_node=per_node,
-        nics_per_node=given_up_to(arguments, "nics_per_node", per_node, _MOST_NICS),
+        nics_per_node=given_up_to(arguments, "nics_per_node", per_node, _MAX_NICS),
         link_gb_per_s=_rate(arguments, "link_gb_per_s"),
         nic_gbit_per_s=_rate(arguments, "nic_gbit_per_s"),
         device=arguments.device,

@@ -1,4 +1,4 @@
-"""A plan as a table."""
+"""Formats the result of `ferry plan` as a table."""
 
 import statistics
 from typing import Any
@@ -7,8 +7,8 @@ from ..bench.report import aligned, batch_line
 
 
 def _megabytes(values: list[int]) -> str:
-    least, most = (f"{value / 1e6:.1f}" for value in (min(values), max(values)))
-    return f"{most} MB" if least == most else f"{least} to {most} MB"
+    smallest, largest = (f"{value / 1e6:.1f}" for value in (min(values), max(values)))
+    return f"{largest} MB" if smallest == largest else f"{smallest} to {largest} MB"
 
 
 def _cluster(plan: dict[str, Any]) -> str:
@@ -36,7 +36,7 @@ def _cells(name: str, call: dict[str, Any], across: bool) -> dict[str, str]:
     model = call["model"]
     cells = {
         "call": name,
-        "path": "quick" if call["quick"] else "streams",
+        "path": "low-latency" if call["low_latency"] else "high-throughput",
         "link MB": f"{statistics.fmean(call['link_bytes']) / 1e6:.2f}",
         "busiest link": f"{call['busiest_link_bytes'] / 1e6:.2f}",
     }
@@ -61,7 +61,8 @@ def table(plan: dict[str, Any]) -> str:
             "",
             *aligned([_cells(name, plan[call], plan["nodes"] > 1) for call, name in names.items()]),
             "",
-            "MB and messages are the mean rank's. The busiest carries that many MB in one direction.",
+            "MB count payload only: rows, scales, ids and weights. Headers and flags are left out.",
+            "MB and messages are means over the ranks. The busiest link or NIC is counted in one direction.",
             "Times are a model, not a measurement: the busiest link's bytes at its full rate. A real call",
             "takes longer.",
         ]

@@ -1,4 +1,4 @@
-"""Asks the library for memory and bytes, and turns the bytes into the times that the links allow."""
+"""Gets the memory and the payload bytes from the library, and derives the times that the links allow."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ _COUNTS: Final = (
 )
 
 
-def forecast(options: Options) -> dict[str, Any]:
-    """Every list in the result is by rank."""
-    native = _native.Forecast(
+def estimate(options: Options) -> dict[str, Any]:
+    """The result of `ferry plan --json`. Every list in it is indexed by rank."""
+    native = _native.Estimate(
         ranks=options.ranks,
         num_experts=options.experts,
         hidden=options.hidden,
@@ -32,7 +32,7 @@ def forecast(options: Options) -> dict[str, Any]:
         ranks_per_node=options.ranks_per_node,
         tokens=options.tokens,
         on_cpu=options.device == "cpu",
-        staged=not options.gpu_direct,
+        host_staged=not options.gpu_direct,
         push=options.push,
         layout=LAYOUTS[options.layout],
         quantize=FORMATS[options.quantize].native if options.quantize else _native.Quantize.NONE,
@@ -54,16 +54,16 @@ def forecast(options: Options) -> dict[str, Any]:
 
 
 def _rails(options: Options, nodes: list[list[int]]) -> dict[int, list[int]]:
-    """Each rank's NICs, numbered through the cluster, as the library would deal them out."""
+    """Each rank's NICs, as the library would assign them. They are numbered across the whole cluster."""
     if len(nodes) == 1:
         return {}
     nic = {"name": "", "pci": "", "gigabits": 0.0, "rdma": True, "device_memory": True, "by_default": True}
     nics = [nic] * options.nics_per_node
-    dealt = {size: _native.rails_of_host([""] * size, nics, "") for size in set(map(len, nodes))}
+    assigned = {size: _native.rails_of_host([""] * size, nics, "") for size in set(map(len, nodes))}
     return {
         rank: [node * len(nics) + index for index in rails]
         for node, members in enumerate(nodes)
-        for rank, rails in zip(members, dealt[len(members)], strict=True)
+        for rank, rails in zip(members, assigned[len(members)], strict=True)
     }
 
 
@@ -83,7 +83,7 @@ def _call(options: Options, traffic: _native.CallTraffic, rails: dict[int, list[
     nic = max(_busiest_nic(counts[name], rails) for name in ("net_bytes_sent", "net_bytes_received"))
     link_us, nic_us = link / options.link_gb_per_s / 1e3, nic * 8 / options.nic_gbit_per_s / 1e3
     return {
-        "quick": traffic.quick,
+        "low_latency": traffic.low_latency,
         **counts,
         "busiest_link_bytes": link,
         "busiest_nic_bytes": round(nic),
