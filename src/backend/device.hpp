@@ -59,7 +59,7 @@ class Device {
   std::function<void()> on_wait = [] {};
 
   /// Collective, like `connect`, which follows.
-  virtual Islands survey(const Group& group, double timeout_seconds) = 0;
+  virtual Cliques find_cliques(const Group& group, double timeout_seconds) = 0;
   /// `members` are the ranks of this rank's node.
   virtual Connection connect(const Group& group, const std::vector<int>& members, const Config& config) = 0;
   /// Collective: see `ferry::map_windows`.

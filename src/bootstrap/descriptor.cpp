@@ -9,8 +9,8 @@
 #include <random>
 #include <system_error>
 
+#include "bootstrap/socket_address.hpp"
 #include "common/text.hpp"
-#include "fault/socket_address.hpp"
 #include "ferry/error.hpp"
 
 namespace ferry {
@@ -97,8 +97,8 @@ void DescriptorSocket::send(std::uint64_t address, int sender, const Descriptor&
 }
 
 DescriptorSocket::Received DescriptorSocket::receive() const {
-  constexpr int kMaxRemoteRanks = 1024;
-  for (int attempt = 0; attempt < kMaxRemoteRanks; ++attempt) {
+  constexpr int kMaxAttempts = 1024;
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     const Descriptor connection(TEMP_FAILURE_RETRY(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)));
     if (!connection) throw_system_error("waiting for a peer's window", "check that all ranks are alive");
     if (!same_user(connection)) continue;

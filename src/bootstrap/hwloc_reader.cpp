@@ -22,23 +22,23 @@ std::string without_comments(std::string_view xml) {
   }
 }
 
-Topology::Place place_of(const HwlocLibrary& hwloc, const hwloc_obj& device) {
-  Topology::Place place;
+Topology::Location location_of(const HwlocLibrary& hwloc, const hwloc_obj& device) {
+  Topology::Location location;
   hwloc_const_cpuset_t cpus = nullptr;  // Bridges have none.
   for (const hwloc_obj* holder = device.parent; holder != nullptr; holder = holder->parent) {
     if (cpus == nullptr) cpus = holder->cpuset;
-    if (holder->parent != nullptr) place.path.push_back(holder->gp_index);
+    if (holder->parent != nullptr) location.path.push_back(holder->gp_index);
   }
-  std::ranges::reverse(place.path);
+  std::ranges::reverse(location.path);
   for (int cpu = hwloc.bitmap_next(cpus, -1); cpu >= 0; cpu = hwloc.bitmap_next(cpus, cpu)) {
-    place.cpus.push_back(cpu);
+    location.cpus.push_back(cpu);
   }
-  return place;
+  return location;
 }
 
 }  // namespace
 
-Topology::Places read_with_hwloc(std::optional<std::string_view> xml) {
+Topology::Locations read_with_hwloc(std::optional<std::string_view> xml) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   const HwlocLibrary& hwloc = HwlocLibrary::get();
@@ -58,13 +58,13 @@ Topology::Places read_with_hwloc(std::optional<std::string_view> xml) {
                     : "hwloc cannot read this machine's topology; check that /sys is mounted");
   }
 
-  Topology::Places places;
+  Topology::Locations locations;
   const hwloc_obj* device = hwloc.get_obj_by_depth(tree.get(), HWLOC_TYPE_DEPTH_PCI_DEVICE, 0);
   for (; device != nullptr; device = device->next_cousin) {
     const auto& pci = device->attr->pcidev;
-    places[{pci.domain, pci.bus, pci.dev, pci.func}] = place_of(hwloc, *device);
+    locations[{pci.domain, pci.bus, pci.dev, pci.func}] = location_of(hwloc, *device);
   }
-  return places;
+  return locations;
 }
 
 }  // namespace ferry

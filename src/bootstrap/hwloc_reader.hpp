@@ -9,6 +9,6 @@
 namespace ferry {
 
 /// Of the machine that `xml` describes, or else of this one. Throws `Error`. Any thread may call it.
-Topology::Places read_with_hwloc(std::optional<std::string_view> xml);
+Topology::Locations read_with_hwloc(std::optional<std::string_view> xml);
 
 }  // namespace ferry

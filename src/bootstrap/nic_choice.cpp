@@ -68,7 +68,7 @@ std::vector<Pool> form_pools(const Topology& topology, const std::vector<std::st
 }
 
 /// Takes the `count` NICs of `choices` that have the fewest users, the first among equals.
-Indices take_min_used(Indices choices, int count, std::vector<int>& num_users) {
+Indices take_least_used(Indices choices, int count, std::vector<int>& num_users) {
   std::ranges::sort(choices, {}, [&](int nic) { return std::pair(num_users[nic], nic); });
   choices.resize(count);
   std::ranges::sort(choices);
@@ -90,10 +90,10 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-[[noreturn]] void refuse(std::string_view setting, const std::string& fault, const std::vector<Nic>& nics) {
+[[noreturn]] void refuse(std::string_view setting, const std::string& problem, const std::vector<Nic>& nics) {
   std::string names;
   for (const Nic& nic : nics) names += concat(names.empty() ? "" : ", ", nic.name);
-  throw Error(concat("FERRY_NICS is \"", setting, "\", but ", fault, "; ",
+  throw Error(concat("FERRY_NICS is \"", setting, "\", but ", problem, "; ",
                      nics.empty() ? "this host has no NIC" : "unset it or choose among ", names));
 }
 
@@ -109,7 +109,7 @@ std::vector<std::vector<int>> assign_nics(const Topology& topology, const std::v
     const auto num_free = std::ranges::count_if(pool.nics, [&](int nic) { return num_users[nic] == 0; });
     const int share = static_cast<int>(num_free / std::ssize(pool.ranks));
     const int count = nics[pool.nics[0]].rdma ? std::clamp(share, 1, kMaxRails) : 1;
-    for (const int rank : pool.ranks) rails[rank] = take_min_used(pool.nics, count, num_users);
+    for (const int rank : pool.ranks) rails[rank] = take_least_used(pool.nics, count, num_users);
   }
   for (int rank = 0; rank < std::ssize(gpus); ++rank) rails[rank] = rails[first_on_gpu(gpus, rank)];
   return rails;

@@ -14,8 +14,8 @@ std::vector<int> ranks_in(const RankSet& set) {
   return ranks;
 }
 
-Islands Islands::of(const std::vector<std::string>& reaches) {
-  Islands islands;
+Cliques Cliques::of(const std::vector<std::string>& reaches) {
+  Cliques cliques;
   std::vector<std::vector<int>> sets;
   for (int rank = 0; rank < static_cast<int>(reaches.size()); ++rank) {
     const auto mutual = [&](int other) { return reaches[rank][other] != 0 && reaches[other][rank] != 0; };
@@ -24,16 +24,16 @@ Islands Islands::of(const std::vector<std::string>& reaches) {
     });
     if (set == sets.end()) set = sets.emplace(set);
     set->push_back(rank);
-    islands.labels.push_back(set->front());
+    cliques.labels.push_back(set->front());
   }
-  return islands;
+  return cliques;
 }
 
-int Islands::count() const { return static_cast<int>(std::set(labels.begin(), labels.end()).size()); }
+int Cliques::count() const { return static_cast<int>(std::set(labels.begin(), labels.end()).size()); }
 
-Nodes::Nodes(const Islands& islands, int max_ranks) {
+Nodes::Nodes(const Cliques& cliques, int max_ranks) {
   std::map<int, int> filling;  // By label.
-  for (const int label : islands.labels) {
+  for (const int label : cliques.labels) {
     if (!filling.contains(label) || size(filling[label]) == max_ranks) {
       filling[label] = count();
       members_.emplace_back();
@@ -47,9 +47,9 @@ Nodes::Nodes(const Islands& islands, int max_ranks) {
 }
 
 int Nodes::largest() const {
-  int limit = 0;
-  for (int node = 0; node < count(); ++node) limit = std::max(limit, size(node));
-  return limit;
+  int most = 0;
+  for (int node = 0; node < count(); ++node) most = std::max(most, size(node));
+  return most;
 }
 
 std::vector<int> Nodes::by_position(int rank) const {

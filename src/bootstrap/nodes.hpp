@@ -15,12 +15,12 @@ using RankSet = std::bitset<kMaxRanks>;
 std::vector<int> ranks_in(const RankSet& set);
 
 /// Sets of ranks that can all map each other's windows.
-struct Islands {
+struct Cliques {
   std::vector<int> labels;         ///< By rank: the lowest rank of its set.
   std::string unavailable_reason;  ///< What keeps ranks of one host apart, if anything does.
 
   /// `reaches[a][b]` is non-zero if rank a can map rank b's window.
-  static Islands of(const std::vector<std::string>& reaches);
+  static Cliques of(const std::vector<std::string>& reaches);
   int count() const;
 };
 
@@ -28,7 +28,7 @@ struct Islands {
 class Nodes {
  public:
   /// Cuts each island into nodes of `max_ranks`, and one of the rest.
-  Nodes(const Islands& islands, int max_ranks);
+  Nodes(const Cliques& cliques, int max_ranks);
 
   int count() const { return static_cast<int>(members_.size()); }
   int ranks() const { return static_cast<int>(node_of_.size()); }

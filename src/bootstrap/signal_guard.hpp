@@ -27,9 +27,9 @@ class SignalGuard {
 
  private:
   static constexpr int kSignals = 32;  // The real-time signals above these belong to the C library first.
-  static inline std::mutex turn_;
+  static inline std::mutex mutex_;
 
-  std::lock_guard<std::mutex> lock_{turn_};
+  std::lock_guard<std::mutex> lock_{mutex_};
   std::array<struct sigaction, kSignals> saved_{};
 };
 

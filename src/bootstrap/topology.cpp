@@ -9,7 +9,7 @@
 namespace ferry {
 namespace {
 
-Topology::Places read_places([[maybe_unused]] std::optional<std::string_view> xml) {
+Topology::Locations read_locations([[maybe_unused]] std::optional<std::string_view> xml) {
 #ifdef FERRY_WITH_HWLOC
   return read_with_hwloc(xml);
 #else
@@ -22,7 +22,7 @@ Topology::Places read_places([[maybe_unused]] std::optional<std::string_view> xm
 const Topology& Topology::of_this_machine() {
   static const Topology machine = []() -> Topology {
     try {
-      return {read_places(std::nullopt), ""};
+      return {read_locations(std::nullopt), ""};
     } catch (const Error& error) {
       return unknown(error.what());
     }
@@ -30,24 +30,24 @@ const Topology& Topology::of_this_machine() {
   return machine;
 }
 
-Topology Topology::from_xml(std::string_view xml) { return {read_places(xml), ""}; }
+Topology Topology::from_xml(std::string_view xml) { return {read_locations(xml), ""}; }
 
 int Topology::nearness(std::string_view a, std::string_view b) const {
-  const Place* first = find(a);
-  const Place* second = find(b);
+  const Location* first = find(a);
+  const Location* second = find(b);
   if (first == nullptr || second == nullptr) return 0;
   return static_cast<int>(std::ranges::mismatch(first->path, second->path).in1 - first->path.begin());
 }
 
 std::vector<int> Topology::cpus_near(std::string_view device) const {
-  const Place* place = find(device);
-  return place == nullptr ? std::vector<int>{} : place->cpus;
+  const Location* location = find(device);
+  return location == nullptr ? std::vector<int>{} : location->cpus;
 }
 
-const Topology::Place* Topology::find(std::string_view device) const {
+const Topology::Location* Topology::find(std::string_view device) const {
   const std::optional<PciAddress> address = parse_pci_address(device);
-  const auto found = address ? places_.find(*address) : places_.end();
-  return found == places_.end() ? nullptr : &found->second;
+  const auto found = address ? locations_.find(*address) : locations_.end();
+  return found == locations_.end() ? nullptr : &found->second;
 }
 
 }  // namespace ferry

@@ -15,12 +15,12 @@ namespace ferry {
 /// A plain value, which any number of threads may read. Devices are named as `parse_pci_address` reads them.
 class Topology {
  public:
-  struct Place {
+  struct Location {
     /// Ids of all that holds the device, outermost first: package, NUMA domain, host bridge, PCI bridges.
     std::vector<std::uint64_t> path;
     std::vector<int> cpus;
   };
-  using Places = std::map<PciAddress, Place>;
+  using Locations = std::map<PciAddress, Location>;
 
   /// Read on the first call. If hwloc is missing or fails, the result is not `known()`.
   static const Topology& of_this_machine();
@@ -44,12 +44,12 @@ class Topology {
   std::vector<int> cpus_near(std::string_view device) const;
 
  private:
-  Topology(Places places, std::string why_unknown)
-      : places_(std::move(places)), why_unknown_(std::move(why_unknown)) {}
+  Topology(Locations locations, std::string why_unknown)
+      : locations_(std::move(locations)), why_unknown_(std::move(why_unknown)) {}
 
-  const Place* find(std::string_view device) const;
+  const Location* find(std::string_view device) const;
 
-  Places places_;
+  Locations locations_;
   std::string why_unknown_;
 };
 

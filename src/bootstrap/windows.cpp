@@ -13,7 +13,7 @@
 namespace ferry {
 namespace {
 
-struct Offer {
+struct WindowInfo {
   std::uint64_t host;
   std::uint64_t process;
   std::uint64_t descriptor_socket;
@@ -48,22 +48,22 @@ class Registration {
 
 /// One rank's side of the trade. A failure to map is kept for the end, so that no peer is left waiting
 /// for a descriptor.
-class Trade {
+class WindowMapper {
  public:
   /// Collective.
-  Trade(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds)
+  WindowMapper(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds)
       : rank_(group.rank), memory_(memory) {
-    offers_ = agree(group, [&] {
+    infos_ = agree(group, [&] {
       own_ = memory.create(bytes);
       descriptor_socket_ = std::make_unique<DescriptorSocket>(timeout_seconds);
       registration_ = std::make_unique<Registration>(descriptor_socket_->address(), own_.mapping);
-      return Offer{host_id(), process_id(), descriptor_socket_->address(), own_.handle};
+      return WindowInfo{host_id(), process_id(), descriptor_socket_->address(), own_.handle};
     });
   }
 
-  std::int64_t bytes_of(int peer) const { return offers_[peer].handle.bytes; }
-  bool same_process(int peer) const { return offers_[peer].process == offers_[rank_].process; }
-  bool same_host(int peer) const { return offers_[peer].host == offers_[rank_].host; }
+  std::int64_t bytes_of(int peer) const { return infos_[peer].handle.bytes; }
+  bool same_process(int peer) const { return infos_[peer].process == infos_[rank_].process; }
+  bool same_host(int peer) const { return infos_[peer].host == infos_[rank_].host; }
 
   /// All of `members` call it with the same list. A window that cannot be mapped is null.
   std::vector<Mapping> run(const std::vector<int>& members) {
@@ -74,12 +74,12 @@ class Trade {
     // Taking a descriptor for each one sent bounds those in flight, which count against ulimit -n.
     for (int step = 1; step < size; ++step) {
       const int index = (me + step) % size;
-      const Offer& offer = offers_[members[index]];
+      const WindowInfo& info = infos_[members[index]];
       if (!own_.descriptor || same_process(members[index])) {
         mappings[index] = map(members[index], {});
         continue;
       }
-      descriptor_socket_->send(offer.descriptor_socket, me, own_.descriptor);
+      descriptor_socket_->send(info.descriptor_socket, me, own_.descriptor);
       const DescriptorSocket::Received received = descriptor_socket_->receive();
       if (received.sender < 0 || received.sender >= size)
         throw Error("a window arrived from outside the group");
@@ -99,11 +99,11 @@ class Trade {
 
  private:
   Mapping map(int peer, const Descriptor& descriptor) {
-    const Offer& offer = offers_[peer];
+    const WindowInfo& info = infos_[peer];
     try {
-      if (!same_process(peer)) return memory_.open(offer.handle, descriptor);
-      Mapping mapping = Registration::find(offer.descriptor_socket);
-      memory_.adopt(offer.handle, mapping);
+      if (!same_process(peer)) return memory_.open(info.handle, descriptor);
+      Mapping mapping = Registration::find(info.descriptor_socket);
+      memory_.adopt(info.handle, mapping);
       return mapping;
     } catch (const Error& error) {
       unreachable_.push_back(peer);
@@ -117,7 +117,7 @@ class Trade {
   WindowMemory::Created own_;
   std::unique_ptr<DescriptorSocket> descriptor_socket_;
   std::unique_ptr<Registration> registration_;
-  std::vector<Offer> offers_;
+  std::vector<WindowInfo> infos_;
   std::vector<int> unreachable_;
   std::string cause_;
 };
@@ -146,41 +146,41 @@ std::uint64_t process_id() {
 
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
                     std::int64_t bytes, double timeout_seconds) {
-  Trade trade(group, memory, bytes, timeout_seconds);
+  WindowMapper mapper(group, memory, bytes, timeout_seconds);
   Windows windows;
   for (const int member : members) {
-    windows.bytes.push_back(trade.bytes_of(member));
-    windows.shares_addresses |= member != group.rank && trade.same_process(member);
+    windows.bytes.push_back(mapper.bytes_of(member));
+    windows.shares_addresses |= member != group.rank && mapper.same_process(member);
   }
   agree(group, [&] {
-    windows.mappings = trade.run(members);
-    const std::string unavailable_reason = trade.unavailable_reason([](int /*peer*/) { return true; });
+    windows.mappings = mapper.run(members);
+    const std::string unavailable_reason = mapper.unavailable_reason([](int /*peer*/) { return true; });
     if (!unavailable_reason.empty()) throw Error("it " + unavailable_reason);
   });
   return windows;
 }
 
-Islands find_hosts(const Group& group) {
+Cliques find_hosts(const Group& group) {
   const std::vector<std::uint64_t> hosts = agree(group, host_id);
-  Islands islands;
+  Cliques cliques;
   for (const std::uint64_t host : hosts) {
-    islands.labels.push_back(static_cast<int>(std::find(hosts.begin(), hosts.end(), host) - hosts.begin()));
+    cliques.labels.push_back(static_cast<int>(std::find(hosts.begin(), hosts.end(), host) - hosts.begin()));
   }
-  return islands;
+  return cliques;
 }
 
-Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {
-  Trade trade(group, memory, 1, timeout_seconds);
+Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {
+  WindowMapper mapper(group, memory, 1, timeout_seconds);
   // A byte for each rank, and then the obstacle.
   std::vector<std::string> reaches = agree_on_bytes(group, [&] {
     std::vector<int> members;
     for (int rank = 0; rank < group.size; ++rank) {
-      if (memory.crosses_hosts() || trade.same_host(rank)) members.push_back(rank);
+      if (memory.crosses_hosts() || mapper.same_host(rank)) members.push_back(rank);
     }
-    const std::vector<Mapping> mappings = trade.run(members);
+    const std::vector<Mapping> mappings = mapper.run(members);
     std::string reach(group.size, '\0');
     for (size_t i = 0; i < members.size(); ++i) reach[members[i]] = mappings[i] != nullptr ? 1 : 0;
-    return reach + trade.unavailable_reason([&](int peer) { return trade.same_host(peer); });
+    return reach + mapper.unavailable_reason([&](int peer) { return mapper.same_host(peer); });
   });
   std::string unavailable_reason;
   for (int rank = group.size - 1; rank >= 0; --rank) {
@@ -189,7 +189,7 @@ Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_s
     }
     reaches[rank].resize(group.size);
   }
-  return {Islands::of(reaches).labels, unavailable_reason};
+  return {Cliques::of(reaches).labels, unavailable_reason};
 }
 
 }  // namespace ferry

@@ -54,9 +54,9 @@ Windows map_windows(const Group& group, const std::vector<int>& members, WindowM
                     std::int64_t bytes, double timeout_seconds);
 
 /// Collective. The ranks of each host.
-Islands find_hosts(const Group& group);
+Cliques find_hosts(const Group& group);
 /// Collective. Finds out by trial, with small windows, since a process may not even see its peers' devices.
-Islands probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
+Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
 
 /// Equal for two processes that can pass each other descriptors.
 std::uint64_t host_id();

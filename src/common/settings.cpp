@@ -78,15 +78,15 @@ struct WordForm {
 /// The one list of settings: calls `visit(name, member, form)` for each.
 template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
-  const WordForm<Toggle> wish{{"auto", "on", "off"}};
+  const WordForm<Toggle> toggle{{"auto", "on", "off"}};
   visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}});
   visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
   visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});
-  visit("FERRY_PUSH", settings.push, wish);
+  visit("FERRY_PUSH", settings.push, toggle);
   visit("FERRY_TRANSPORT", settings.transport, TextForm{});
   visit("FERRY_NICS", settings.nics, TextForm{});
-  visit("FERRY_GPU_DIRECT", settings.gpu_direct, wish);
+  visit("FERRY_GPU_DIRECT", settings.gpu_direct, toggle);
   visit("FERRY_CONTROL_INTERFACE", settings.control_interface, TextForm{});
   visit("FERRY_JIT", settings.jit, WordForm<bool>{{"off", "on"}});
   visit("FERRY_CACHE_DIR", settings.cache_dir, TextForm{});
@@ -117,11 +117,11 @@ bool is_for_tests_or_builds(std::string_view name) {
 int edit_distance(std::string_view typed, std::string_view known) {
   std::vector<int> row(known.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char control_message : typed) {
+  for (const char character : typed) {
     int diagonal = row[0]++;
     for (size_t i = 1; i < row.size(); ++i) {
       const int replaced =
-          diagonal + (std::toupper(static_cast<unsigned char>(control_message)) == known[i - 1] ? 0 : 1);
+          diagonal + (std::toupper(static_cast<unsigned char>(character)) == known[i - 1] ? 0 : 1);
       diagonal = row[i];
       row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
     }
@@ -161,7 +161,7 @@ Settings read_settings() {
   return settings;
 }
 
-std::vector<SettingState> survey_settings() {
+std::vector<SettingState> setting_states() {
   Settings defaults = default_settings();
   std::vector<SettingState> states;
   for_each_setting(defaults, [&](const char* name, const auto& member, const auto& form) {
@@ -178,7 +178,7 @@ std::vector<SettingState> survey_settings() {
 }
 
 std::vector<UnknownSetting> unknown_settings() {
-  const std::vector<SettingState> known = survey_settings();
+  const std::vector<SettingState> known = setting_states();
   std::vector<UnknownSetting> unknown;
   for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;

@@ -45,7 +45,7 @@ struct SettingState {
 };
 
 /// Every known setting. It neither throws nor warns.
-std::vector<SettingState> survey_settings();
+std::vector<SettingState> setting_states();
 
 /// A `FERRY_*` name in the environment that is no setting, and is not for tests or builds.
 struct UnknownSetting {

@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kMaxConnections = 256;
 /// After this a connection that is stuck makes room for another rank's.
 constexpr std::chrono::seconds kMaxStuck{2};
-constexpr std::chrono::milliseconds kRedial{20};
+constexpr std::chrono::milliseconds kReconnectDelay{20};
 
 Descriptor stream_socket(const SocketAddress& address) {
   return Descriptor(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -26,32 +26,32 @@ Descriptor stream_socket(const SocketAddress& address) {
 
 }  // namespace
 
-ControlSocket::ControlSocket(const Group& group, const SocketAddress& address, Clock::duration deadline)
-    : rank_(group.rank), deadline_(deadline) {
-  struct Card {
+ControlSocket::ControlSocket(const Group& group, const SocketAddress& address, Clock::duration retry_limit)
+    : rank_(group.rank), retry_limit_(retry_limit) {
+  struct Listener {
     SocketAddress address;
     std::uint64_t secret;
   };
-  const std::vector<Card> cards = agree(group, [&] {
-    Card card{address, random_word()};
+  const std::vector<Listener> listeners = agree(group, [&] {
+    Listener listener{address, random_word()};
     listener_ = stream_socket(address);
-    bell_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!listener_ || !bell_ || bind(listener_.get(), address.get(), address.length) != 0 ||
+    wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!listener_ || !wakeup_ || bind(listener_.get(), address.get(), address.length) != 0 ||
         listen(listener_.get(), SOMAXCONN) != 0 ||
-        getsockname(listener_.get(), card.address.get(), &card.address.length) != 0) {
+        getsockname(listener_.get(), listener.address.get(), &listener.address.length) != 0) {
       throw_system_error("opening the control socket", "raise ulimit -n, or set FERRY_CONTROL_INTERFACE");
     }
-    unshared_.emplace(listener_);
-    return card;
+    closed_in_children_.emplace(listener_);
+    return listener;
   });
-  secret_ = cards[0].secret;
-  for (const Card& card : cards) {
-    if (!card.address.is_like(address)) {
+  secret_ = listeners[0].secret;
+  for (const Listener& listener : listeners) {
+    if (!listener.address.is_like(address)) {
       throw SetupError(
           concat("rank ", addresses_.size(),
                  " sent a malformed control address; run the same version of Ferry on all ranks"));
     }
-    addresses_.push_back(card.address);
+    addresses_.push_back(listener.address);
   }
 }
 
@@ -65,18 +65,16 @@ void ControlSocket::start(Handlers handlers) {
   thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
 }
 
-void ControlSocket::send(int rank, const std::string& control_message) {
-  const Frame frame{secret_, static_cast<std::uint32_t>(rank_),
-                    static_cast<std::uint32_t>(control_message.size())};
+void ControlSocket::send(int rank, const std::string& message) {
+  const Frame frame{secret_, static_cast<std::uint32_t>(rank_), static_cast<std::uint32_t>(message.size())};
   const std::scoped_lock lock(mutex_);
   Outgoing& outgoing = outgoing_[rank];
-  outgoing.control_messages.push_back(std::string(reinterpret_cast<const char*>(&frame), sizeof frame) +
-                                      control_message);
+  outgoing.messages.push_back(std::string(reinterpret_cast<const char*>(&frame), sizeof frame) + message);
   outgoing.last_posted = Clock::now();
   wake();
 }
 
-void ControlSocket::wake() const { eventfd_write(bell_.get(), 1); }
+void ControlSocket::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 bool ControlSocket::idle() {
   const std::scoped_lock lock(mutex_);
@@ -92,19 +90,19 @@ void ControlSocket::serve(const std::stop_token& stop) {
 
   while (!stop.stop_requested()) {
     handlers_.on_tick();
-    accept_callers();
-    incoming_.remove_if([&](Incoming& incoming) { return !read_control_messages(incoming); });
-    for (const int rank : write_control_messages()) handlers_.on_refusal(rank);
+    accept_connections();
+    incoming_.remove_if([&](Incoming& incoming) { return !read_messages(incoming); });
+    for (const int rank : write_messages()) handlers_.on_refusal(rank);
     sleep();
   }
   incoming_.clear();
   can_accept_ = false;
   const Clock::time_point end = Clock::now() + std::chrono::milliseconds(100);
-  for (write_control_messages(); !idle() && Clock::now() < end; write_control_messages()) sleep();
+  for (write_messages(); !idle() && Clock::now() < end; write_messages()) sleep();
 }
 
 void ControlSocket::sleep() {
-  std::vector<pollfd> watched{{bell_.get(), POLLIN, 0}, {can_accept_ ? listener_.get() : -1, POLLIN, 0}};
+  std::vector<pollfd> watched{{wakeup_.get(), POLLIN, 0}, {can_accept_ ? listener_.get() : -1, POLLIN, 0}};
   for (const Incoming& incoming : incoming_) watched.push_back({incoming.socket.get(), POLLIN, 0});
   {
     const std::scoped_lock lock(mutex_);
@@ -112,12 +110,12 @@ void ControlSocket::sleep() {
       if (outgoing.socket) watched.push_back({outgoing.socket.get(), POLLOUT, 0});
     }
   }
-  poll(watched.data(), watched.size(), idle() ? 50 : kRedial.count());
-  eventfd_t rings = 0;
-  eventfd_read(bell_.get(), &rings);
+  poll(watched.data(), watched.size(), idle() ? 50 : kReconnectDelay.count());
+  eventfd_t wakeups = 0;
+  eventfd_read(wakeup_.get(), &wakeups);
 }
 
-void ControlSocket::accept_callers() {
+void ControlSocket::accept_connections() {
   for (can_accept_ = false; incoming_.size() < kMaxConnections;) {
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket) {
@@ -128,7 +126,7 @@ void ControlSocket::accept_callers() {
   }
 }
 
-bool ControlSocket::read_control_messages(Incoming& incoming) const {
+bool ControlSocket::read_messages(Incoming& incoming) const {
   std::array<char, 16384> chunk;
   const ssize_t count = recv(incoming.socket.get(), chunk.data(), chunk.size(), 0);
   if (count < 0) return errno == EAGAIN && Clock::now() - incoming.opened < 5 * kMaxStuck;
@@ -136,8 +134,7 @@ bool ControlSocket::read_control_messages(Incoming& incoming) const {
   while (bytes.size() >= sizeof(Frame)) {
     Frame frame{};
     std::memcpy(&frame, bytes.data(), sizeof frame);
-    if (frame.secret != secret_ || frame.sender >= addresses_.size() ||
-        frame.bytes > kMaxControlMessageBytes) {
+    if (frame.secret != secret_ || frame.sender >= addresses_.size() || frame.bytes > kMaxFrameBytes) {
       return false;
     }
     if (bytes.size() < sizeof frame + frame.bytes) break;
@@ -148,7 +145,7 @@ bool ControlSocket::read_control_messages(Incoming& incoming) const {
   return count > 0;
 }
 
-std::vector<int> ControlSocket::write_control_messages() {
+std::vector<int> ControlSocket::write_messages() {
   const std::scoped_lock lock(mutex_);
   size_t connections =
       std::ranges::count_if(outgoing_, [](const auto& entry) { return bool(entry.second.socket); });
@@ -156,17 +153,17 @@ std::vector<int> ControlSocket::write_control_messages() {
   for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
     auto& [rank, outgoing] = *entry;
     connections -= outgoing.socket ? 1 : 0;
-    const int error = write_control_messages(rank, outgoing, connections < kMaxConnections);
+    const int error = write_messages(rank, outgoing, connections < kMaxConnections);
     if (error == ECONNREFUSED) refused.push_back(rank);
-    if (error == ECONNREFUSED || outgoing.control_messages.empty() ||
-        Clock::now() - outgoing.last_posted > deadline_) {
+    if (error == ECONNREFUSED || outgoing.messages.empty() ||
+        Clock::now() - outgoing.last_posted > retry_limit_) {
       entry = outgoing_.erase(entry);
       continue;
     }
     if (error != 0) {
       outgoing.socket = {};
       outgoing.written = 0;
-      outgoing.next_change = Clock::now() + (error == ETIMEDOUT ? kMaxStuck : kRedial);
+      outgoing.next_change = Clock::now() + (error == ETIMEDOUT ? kMaxStuck : kReconnectDelay);
     }
     connections += outgoing.socket ? 1 : 0;
     ++entry;
@@ -175,7 +172,7 @@ std::vector<int> ControlSocket::write_control_messages() {
 }
 
 /// Returns the error that ends the connection, or 0.
-int ControlSocket::write_control_messages(int rank, Outgoing& outgoing, bool may_connect) {
+int ControlSocket::write_messages(int rank, Outgoing& outgoing, bool may_connect) {
   if (!outgoing.socket) {
     if (!may_connect || Clock::now() < outgoing.next_change) return 0;
     const SocketAddress& address = addresses_[rank];
@@ -185,16 +182,16 @@ int ControlSocket::write_control_messages(int rank, Outgoing& outgoing, bool may
       return errno;
     }
   }
-  while (!outgoing.control_messages.empty()) {
-    const std::string& control_message = outgoing.control_messages.front();
-    const ssize_t count = ::send(outgoing.socket.get(), control_message.data() + outgoing.written,
-                                 control_message.size() - outgoing.written, MSG_NOSIGNAL);
+  while (!outgoing.messages.empty()) {
+    const std::string& message = outgoing.messages.front();
+    const ssize_t count = ::send(outgoing.socket.get(), message.data() + outgoing.written,
+                                 message.size() - outgoing.written, MSG_NOSIGNAL);
     if (count < 0 && errno != EAGAIN) return errno;
     if (count < 0) return Clock::now() < outgoing.next_change ? 0 : ETIMEDOUT;
     outgoing.next_change = Clock::now() + kMaxStuck;
     outgoing.written += count;
-    if (outgoing.written < control_message.size()) continue;
-    outgoing.control_messages.pop_front();
+    if (outgoing.written < message.size()) continue;
+    outgoing.messages.pop_front();
     outgoing.written = 0;
   }
   return 0;

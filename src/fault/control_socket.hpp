@@ -13,8 +13,8 @@
 #include <thread>
 
 #include "bootstrap/fork_guard.hpp"
-#include "fault/running_clock.hpp"
-#include "fault/socket_address.hpp"
+#include "bootstrap/running_clock.hpp"
+#include "bootstrap/socket_address.hpp"
 #include "ferry/group.hpp"
 
 namespace ferry {
@@ -22,24 +22,24 @@ namespace ferry {
 class ControlSocket {
  public:
   using Clock = RunningClock;
-  static constexpr std::uint32_t kMaxControlMessageBytes = 4 << 20;
+  static constexpr std::uint32_t kMaxFrameBytes = 4 << 20;
 
   /// They run in the control socket's thread, and may `send`.
   struct Handlers {
     std::function<void()> on_tick;  ///< At least every 50 ms, and before the control messages of that moment.
-    std::function<void(int sender, const std::string& control_message)> on_message;
+    std::function<void(int sender, const std::string& message)> on_message;
     std::function<void(int rank)> on_refusal;  ///< Nobody listens there: the rank has closed or died.
   };
 
-  /// Collective. Each rank listens at its own `address`. A control message is tried for `deadline`.
-  ControlSocket(const Group& group, const SocketAddress& address, Clock::duration deadline);
+  /// Collective. Each rank listens at its own `address`. A control message is tried for `retry_limit`.
+  ControlSocket(const Group& group, const SocketAddress& address, Clock::duration retry_limit);
   ControlSocket(const ControlSocket&) = delete;
   /// Gives the last control messages a moment to leave.
   ~ControlSocket();
 
   void start(Handlers handlers);
   /// In any thread, and never waits. Control messages may overtake each other.
-  void send(int rank, const std::string& control_message);
+  void send(int rank, const std::string& message);
   /// Has the thread tick now.
   void wake() const;
 
@@ -53,7 +53,7 @@ class ControlSocket {
 
   /// The control messages for one rank.
   struct Outgoing {
-    std::deque<std::string> control_messages;
+    std::deque<std::string> messages;
     size_t written = 0;  ///< Of the first.
     Descriptor socket;
     Clock::time_point last_posted;
@@ -68,21 +68,22 @@ class ControlSocket {
 
   void serve(const std::stop_token& stop);
   /// Returns the ranks that refused.
-  std::vector<int> write_control_messages();
-  int write_control_messages(int rank, Outgoing& outgoing, bool may_connect);
-  void accept_callers();
+  std::vector<int> write_messages();
+  int write_messages(int rank, Outgoing& outgoing, bool may_connect);
+  void accept_connections();
   /// Returns whether the connection stays open.
-  bool read_control_messages(Incoming& incoming) const;
+  bool read_messages(Incoming& incoming) const;
   void sleep();
   bool idle();
 
   const int rank_;
-  const Clock::duration deadline_;
+  const Clock::duration retry_limit_;
   std::uint64_t secret_ = 0;
   std::vector<SocketAddress> addresses_;
   Descriptor listener_;
-  std::optional<ClosedInChildren> unshared_;  ///< Or a child would take the control messages for a dead rank.
-  Descriptor bell_;
+  std::optional<ClosedInChildren>
+      closed_in_children_;  ///< Or a child would take the control messages for a dead rank.
+  Descriptor wakeup_;
   Handlers handlers_;
   std::list<Incoming> incoming_;
   bool can_accept_ = true;

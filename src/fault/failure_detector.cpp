@@ -27,16 +27,16 @@ FailureDetector::FailureDetector(int rank, int ranks, Clock::duration timeout, R
 void FailureDetector::open(uint64_t generation, const RankSet& excluded) {
   generation_ = generation;
   members_ = ~RankSet() >> (kMaxRanks - ranks_) & ~excluded;
-  last_pause_ = roll_call_ = std::nullopt;
+  last_pause_ = query_start_ = std::nullopt;
   awaited_ = gone_ = {};
-  answers_.assign(ranks_, std::nullopt);
+  replies_.assign(ranks_, std::nullopt);
   difference_.reset();
   diagnosis_.reset();
 }
 
-void FailureDetector::dismiss(const RankSet& ranks) { send_dismissal(ranks & members_, generation_); }
+void FailureDetector::notify_excluded(const RankSet& ranks) { send_exclusion(ranks & members_, generation_); }
 
-void FailureDetector::send_dismissal(const RankSet& ranks, uint64_t generation) {
+void FailureDetector::send_exclusion(const RankSet& ranks, uint64_t generation) {
   const uint64_t abort_word = make_abort_word(make_error_word(Failure::kTimeout, rank_), -1);
   send_(ranks,
         {{.kind = ControlMessage::kDiagnosis, .topic = generation, .number = abort_word, .ranks = ranks}});
@@ -69,29 +69,28 @@ Progress FailureDetector::own_progress() const {
   return progress;
 }
 
-void FailureDetector::on_message(int sender, const ControlMessage& control_message) {
-  if (!members_[sender] && control_message.kind == ControlMessage::kAsk)
-    send_dismissal(RankSet().set(sender), control_message.topic);
-  if (!members_[sender] || control_message.topic != generation_) return;
-  if (control_message.kind == ControlMessage::kAnswer) {
-    answers_[sender] = control_message.progress;
+void FailureDetector::on_message(int sender, const ControlMessage& message) {
+  if (!members_[sender] && message.kind == ControlMessage::kQuery)
+    send_exclusion(RankSet().set(sender), message.topic);
+  if (!members_[sender] || message.topic != generation_) return;
+  if (message.kind == ControlMessage::kReply) {
+    replies_[sender] = message.progress;
     awaited_.reset(sender);
     if (HostMemory::load_flag(&report_.error_word) != 0 &&
         failure_of(report_.error_word) == Failure::kMismatch) {
-      difference_ = first_difference(rank_, describe_(report_.failed_epoch), sender, control_message.bytes);
+      difference_ = first_difference(rank_, describe_(report_.failed_epoch), sender, message.bytes);
     }
     return;
   }
-  raise_abort(report_, control_message.number);
-  if (control_message.kind == ControlMessage::kAsk) {
-    const bool mismatch = failure_of(control_message.number) == Failure::kMismatch;
+  raise_abort(report_, message.number);
+  if (message.kind == ControlMessage::kQuery) {
+    const bool mismatch = failure_of(message.number) == Failure::kMismatch;
     send_(RankSet().set(sender),
-          {{.kind = ControlMessage::kAnswer, .topic = generation_, .progress = own_progress()},
-           mismatch ? describe_(control_message.progress.failed_epoch) : ""});
-  } else if (control_message.ranks.any() &&
-             (!diagnosis_ ||
-              (control_message.ranks[rank_] && failure_of(control_message.number) == Failure::kTimeout))) {
-    diagnosis_ = {control_message.ranks, control_message.bytes};
+          {{.kind = ControlMessage::kReply, .topic = generation_, .progress = own_progress()},
+           mismatch ? describe_(message.progress.failed_epoch) : ""});
+  } else if (message.ranks.any() &&
+             (!diagnosis_ || (message.ranks[rank_] && failure_of(message.number) == Failure::kTimeout))) {
+    diagnosis_ = {message.ranks, message.bytes};
   }
 }
 
@@ -112,15 +111,15 @@ void FailureDetector::tick() {
     return;
   }
   // The others step in only if the reporter's diagnosis does not come.
-  if (!roll_call_) roll_call_ = next_ask_ = reporter ? now : now + grace_ + 250ms;
-  if (now >= *roll_call_) failure == Failure::kMismatch ? compare_calls(now) : call_roll(now);
+  if (!query_start_) query_start_ = next_query_ = reporter ? now : now + grace_ + 250ms;
+  if (now >= *query_start_) failure == Failure::kMismatch ? compare_calls(now) : query_ranks(now);
 }
 
 void FailureDetector::compare_calls(Clock::time_point now) {
   RankSet other = suspects().reset(rank_);
   if (other.any()) other = RankSet().set(ranks_in(other).front());
-  if (!difference_ && (other & ~gone_).any() && now < *roll_call_ + grace_) {
-    send_(other & ~awaited_, {{.kind = ControlMessage::kAsk,
+  if (!difference_ && (other & ~gone_).any() && now < *query_start_ + grace_) {
+    send_(other & ~awaited_, {{.kind = ControlMessage::kQuery,
                                .topic = generation_,
                                .number = own_abort_word(),
                                .progress = {.failed_epoch = report_.failed_epoch}}});
@@ -132,41 +131,41 @@ void FailureDetector::compare_calls(Clock::time_point now) {
 }
 
 FailureDetector::Blame FailureDetector::blame_of(int rank, uint64_t epoch) const {
-  const std::optional<Progress>& answer = answers_[rank];
+  const std::optional<Progress>& reply = replies_[rank];
   // A pause explains nothing if this rank had one too, as when the whole job was stopped.
-  if (!answer || (answer->paused != 0 && answers_[rank_]->paused == 0)) return Blame::kMissing;
+  if (!reply || (reply->paused != 0 && replies_[rank_]->paused == 0)) return Blame::kMissing;
   // A transport fails long before the timeout, when a rank may well be behind.
-  if (!timed_out() || answer->failed_epoch != 0 || answer->rendezvous != 0 ||
-      answer->done[epoch % kSlots] >= epoch) {
-    return Blame::kInnocent;
+  if (!timed_out() || reply->failed_epoch != 0 || reply->regrouping != 0 ||
+      reply->done[epoch % kSlots] >= epoch) {
+    return Blame::kNone;
   }
-  return is_of(answer->headers_sent[epoch % kSlots], epoch) ? Blame::kUnfinished : Blame::kMissing;
+  return is_of(reply->headers_sent[epoch % kSlots], epoch) ? Blame::kUnfinished : Blame::kMissing;
 }
 
-void FailureDetector::call_roll(Clock::time_point now) {
-  answers_[rank_] = own_progress();
+void FailureDetector::query_ranks(Clock::time_point now) {
+  replies_[rank_] = own_progress();
   uint64_t epoch = report_.failed_epoch;
-  for (const std::optional<Progress>& answer : answers_) {
-    if (answer && answer->failed_epoch != 0) epoch = std::min(epoch, answer->failed_epoch);
+  for (const std::optional<Progress>& reply : replies_) {
+    if (reply && reply->failed_epoch != 0) epoch = std::min(epoch, reply->failed_epoch);
   }
   RankSet missing;
   RankSet unfinished;
   RankSet undecided;
   for (const int rank : ranks_in(members_)) {
     const Blame blame = blame_of(rank, epoch);
-    const bool settled =
+    const bool is_final =
         gone_[rank] ||
-        (answers_[rank] && (answers_[rank]->idle != 0 || answers_[rank]->paused > answers_[rank_]->paused));
+        (replies_[rank] && (replies_[rank]->idle != 0 || replies_[rank]->paused > replies_[rank_]->paused));
     missing[rank] = blame == Blame::kMissing;
     unfinished[rank] = blame == Blame::kUnfinished;
-    undecided[rank] = blame != Blame::kInnocent && !settled;
+    undecided[rank] = blame != Blame::kNone && !is_final;
   }
 
-  if (undecided.any() && now < *roll_call_ + grace_) {
-    if (now < next_ask_) return;
-    next_ask_ = now + 20ms;
+  if (undecided.any() && now < *query_start_ + grace_) {
+    if (now < next_query_) return;
+    next_query_ = now + 20ms;
     send_(undecided & ~awaited_,
-          {{.kind = ControlMessage::kAsk, .topic = generation_, .number = own_abort_word()}});
+          {{.kind = ControlMessage::kQuery, .topic = generation_, .number = own_abort_word()}});
     awaited_ |= undecided;
     return;
   }

@@ -12,9 +12,9 @@
 
 #include <chrono>
 
+#include "bootstrap/running_clock.hpp"
 #include "common/calls.hpp"
 #include "fault/control_messages.hpp"
-#include "fault/running_clock.hpp"
 
 namespace ferry {
 
@@ -35,10 +35,10 @@ class FailureDetector {
   /// Forgets any failure. A generation lasts from one set of windows to the next.
   void open(uint64_t generation, const RankSet& excluded);
   /// Tells ranks of the generation that is ending that they are excluded.
-  void dismiss(const RankSet& ranks);
+  void notify_excluded(const RankSet& ranks);
 
   void tick();
-  void on_message(int sender, const ControlMessage& control_message);
+  void on_message(int sender, const ControlMessage& message);
   void on_refusal(int rank) { gone_.set(rank); }
 
   /// There is one soon after this rank's warps have reported a failure.
@@ -48,16 +48,16 @@ class FailureDetector {
 
  private:
   /// In ascending order of blame.
-  enum class Blame { kInnocent, kUnfinished, kMissing };
+  enum class Blame { kNone, kUnfinished, kMissing };
 
   Progress own_progress() const;
   uint64_t own_abort_word() const;
   bool timed_out() const { return failure_of(report_.error_word) == Failure::kTimeout; }
   Blame blame_of(int rank, uint64_t epoch) const;
-  void call_roll(Clock::time_point now);
+  void query_ranks(Clock::time_point now);
   void compare_calls(Clock::time_point now);
   void send_diagnosis();
-  void send_dismissal(const RankSet& ranks, uint64_t generation);
+  void send_exclusion(const RankSet& ranks, uint64_t generation);
 
   const int rank_;
   const int ranks_;
@@ -73,11 +73,11 @@ class FailureDetector {
   std::chrono::steady_clock::time_point last_tick_ = std::chrono::steady_clock::now();
   std::optional<Clock::time_point> last_pause_;  ///< When it ended.
 
-  std::optional<Clock::time_point> roll_call_;  ///< When it starts.
-  Clock::time_point next_ask_;
+  std::optional<Clock::time_point> query_start_;  ///< When it starts.
+  Clock::time_point next_query_;
   RankSet awaited_;  ///< Asked, with no answer since.
   RankSet gone_;
-  std::vector<std::optional<Progress>> answers_;
+  std::vector<std::optional<Progress>> replies_;
   std::optional<std::string>
       difference_;  ///< Between this rank's call and the other's, once that has answered.
   std::optional<Diagnosis> diagnosis_;

@@ -36,8 +36,8 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
           rank_, ranks_, duration_of(config.timeout_seconds), report,
           std::bind_front(&FaultManager::send, this),
           [this] {
-            return probes_ && !rendezvous_ ? probes_->progress()
-                                           : Progress{.rendezvous = rendezvous_, .idle = 1};
+            return probes_ && !regrouping_ ? probes_->progress()
+                                           : Progress{.regrouping = regrouping_, .idle = 1};
           },
           [this](uint64_t epoch) { return probes_ ? probes_->describe_call(epoch) : ""; }),
       membership_(rank_, ranks_, duration_of(3 * config.timeout_seconds), config.auto_exclude,
@@ -55,7 +55,7 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
                               membership_.on_refusal(rank);
                               control_socket_->wake();
                             }});
-    if (!one_host) check_reach(group, config.timeout_seconds);
+    if (!one_host) check_reachable(group, config.timeout_seconds);
   } catch (const SetupError& error) {
     // Calls work without it.
     unavailable_reason_ = error.what();
@@ -71,7 +71,7 @@ auto FaultManager::await(std::unique_lock<std::mutex>& lock, const std::function
                          Poll poll) {
   for (;;) {
     if (auto result = poll()) return *std::move(result);
-    news_.wait(lock);  // The control socket ticks.
+    changed_.wait(lock);  // The control socket ticks.
     lock.unlock();
     std::exception_ptr thrown;
     try {
@@ -88,13 +88,13 @@ void FaultManager::tick() {
   const std::scoped_lock lock(mutex_);
   HostMemory::signal(&report_.running_ticks,
                      Report::ticks_in(RunningClock::now().time_since_epoch().count()));
-  if (auto_exclude_ && probes_) end_calls_in_vain();
+  if (auto_exclude_ && probes_) abort_unanswerable_calls();
   failure_detector_.tick();
-  news_.notify_all();
+  changed_.notify_all();
 }
 
 /// A member that is waiting to regroup makes no further call, so there is no point in waiting for it in one.
-void FaultManager::end_calls_in_vain() {
+void FaultManager::abort_unanswerable_calls() {
   for (const auto& [rank, theirs] : membership_.waiting_members()) {
     if (theirs.failed_epoch != 0 || HostMemory::load_flag(&report_.abort_word) != 0) continue;
     const Progress own = probes_->progress();
@@ -118,36 +118,37 @@ void FaultManager::leave() {
 }
 
 /// A firewall or a wrong interface would otherwise make every rank look dead.
-void FaultManager::check_reach(const Group& group, double timeout_seconds) {
+void FaultManager::check_reachable(const Group& group, double timeout_seconds) {
   agree(group, [&] {
     std::unique_lock lock(mutex_);
     send(RankSet().set((rank_ + 1) % ranks_), {});
-    if (news_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)), [&] { return pinged_; })) return;
+    if (changed_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)), [&] { return pinged_; }))
+      return;
     throw Error(concat("rank ", (rank_ + ranks_ - 1) % ranks_,
                        " cannot reach its control socket; set FERRY_CONTROL_INTERFACE",
                        " to an interface on which the hosts can reach each other over TCP"));
   });
 }
 
-uint64_t FaultManager::send(const RankSet& to, ControlMessage control_message) {
-  control_message.serial = ++serial_;
-  const std::string text = encode(control_message);
+uint64_t FaultManager::send(const RankSet& to, ControlMessage message) {
+  message.serial = ++serial_;
+  const std::string text = encode(message);
   for (const int rank : ranks_in(to)) {
     if (rank != rank_) control_socket_->send(rank, text);
   }
-  return control_message.serial;
+  return message.serial;
 }
 
 void FaultManager::on_message(int sender, const std::string& text) {
-  const std::optional<ControlMessage> control_message = decode(text, ranks_);
-  if (!control_message || sender == rank_) return;
+  const std::optional<ControlMessage> message = decode(text, ranks_);
+  if (!message || sender == rank_) return;
   const std::scoped_lock lock(mutex_);
-  if (control_message->kind == ControlMessage::kPing) {
+  if (message->kind == ControlMessage::kPing) {
     pinged_ = true;
-  } else if (control_message->kind <= ControlMessage::kDiagnosis) {
-    failure_detector_.on_message(sender, *control_message);
+  } else if (message->kind <= ControlMessage::kDiagnosis) {
+    failure_detector_.on_message(sender, *message);
   } else {
-    membership_.on_message(sender, *control_message,
+    membership_.on_message(sender, *message,
                            failure_detector_.diagnosis() ? failure_detector_.diagnosis()->ranks : RankSet());
   }
   control_socket_->wake();
@@ -167,15 +168,15 @@ Membership::Rendezvous FaultManager::join_rendezvous(Membership::Request request
   if (probes_) request.progress = probes_->progress();
   const uint64_t error_word = HostMemory::load_flag(&report_.error_word);
   if (error_word != 0) request.progress.failed_epoch = report_.failed_epoch;
-  membership_.run_rendezvous(request);
-  rendezvous_ = true;
+  membership_.start_rendezvous(request);
+  regrouping_ = true;
   try {
     const Membership::Rendezvous rendezvous =
         await(lock, on_wait, [&] { return membership_.poll_rendezvous(); });
-    rendezvous_ = false;
+    regrouping_ = false;
     return rendezvous;
   } catch (...) {
-    rendezvous_ = false;
+    regrouping_ = false;
     membership_.withdraw();
     throw;
   }
@@ -191,8 +192,8 @@ Group FaultManager::group(const std::function<void()>& on_wait) {
 
 void FaultManager::open(const Membership::Rendezvous& rendezvous) {
   const std::scoped_lock lock(mutex_);
-  failure_detector_.dismiss(rendezvous.excluded);
-  failure_detector_.open(rendezvous.name, rendezvous.excluded);
+  failure_detector_.notify_excluded(rendezvous.excluded);
+  failure_detector_.open(rendezvous.id, rendezvous.excluded);
   const uint64_t running_ticks = report_.running_ticks;
   report_ = {};
   report_.running_ticks = running_ticks;

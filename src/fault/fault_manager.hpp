@@ -35,7 +35,7 @@ class FaultManager {
   /// Tells all that this rank is out.
   void leave();
 
-  /// See `Membership::run_rendezvous`. `on_wait` runs every so often, and may throw.
+  /// See `Membership::start_rendezvous`. `on_wait` runs every so often, and may throw.
   Membership::Rendezvous join_rendezvous(Membership::Request request, const std::function<void()>& on_wait);
   /// Of the last meeting, with the original numbers.
   Group group(const std::function<void()>& on_wait);
@@ -46,11 +46,11 @@ class FaultManager {
   void watch(std::optional<Probes> probes);
 
  private:
-  uint64_t send(const RankSet& to, ControlMessage control_message);
+  uint64_t send(const RankSet& to, ControlMessage message);
   void on_message(int sender, const std::string& text);
   void tick();
-  void end_calls_in_vain();
-  void check_reach(const Group& group, double timeout_seconds);
+  void abort_unanswerable_calls();
+  void check_reachable(const Group& group, double timeout_seconds);
   template <class Poll>
   auto await(std::unique_lock<std::mutex>& lock, const std::function<void()>& on_wait, Poll poll);
 
@@ -61,10 +61,10 @@ class FaultManager {
   std::string unavailable_reason_;
 
   std::mutex mutex_;
-  std::condition_variable news_;
+  std::condition_variable changed_;
   uint64_t serial_ = 0;
   bool pinged_ = false;
-  bool rendezvous_ = false;
+  bool regrouping_ = false;
   std::optional<Probes> probes_;
   FailureDetector failure_detector_;
   Membership membership_;

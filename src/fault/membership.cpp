@@ -15,30 +15,30 @@ Membership::Membership(int rank, int ranks, Clock::duration wait_limit, bool dro
       wait_limit_(wait_limit),
       drops_missing_(drops_missing),
       send_(std::move(send)),
-      hellos_(ranks),
-      spent_(ranks),
-      steps_(ranks),
+      joins_(ranks),
+      consumed_(ranks),
+      contributions_(ranks),
       last_members_(everyone_) {}
 
-void Membership::on_message(int sender, const ControlMessage& control_message, const RankSet& blamed) {
-  if (control_message.kind == ControlMessage::kYield) {
-    if (control_message.topic >= first_serial_) yielded_.set(sender);
-  } else if (control_message.kind == ControlMessage::kStep) {
-    ControlMessage& kept = steps_[sender][control_message.number % 2];
-    if (control_message.serial > kept.serial) kept = control_message;
-  } else if (control_message.serial > hellos_[sender].head.serial) {
-    hellos_[sender] = {control_message, Clock::now()};
-    if (control_message.kind == ControlMessage::kHello) consider_yielding(sender, control_message, blamed);
+void Membership::on_message(int sender, const ControlMessage& message, const RankSet& blamed) {
+  if (message.kind == ControlMessage::kYield) {
+    if (message.topic >= first_serial_) yielded_.set(sender);
+  } else if (message.kind == ControlMessage::kAllGather) {
+    ControlMessage& kept = contributions_[sender][message.number % 2];
+    if (message.serial > kept.serial) kept = message;
+  } else if (message.serial > joins_[sender].head.serial) {
+    joins_[sender] = {message, Clock::now()};
+    if (message.kind == ControlMessage::kJoin) consider_yielding(sender, message, blamed);
   }
 }
 
-void Membership::consider_yielding(int sender, const ControlMessage& hello, const RankSet& blamed) {
-  const bool withdrawn = hello.number == 0;
-  if (withdrawn && hello.topic == generation_) yielded_to_.reset(sender);
-  if (withdrawn || !hello.ranks[rank_] || (convening_ && !returning_) || !last_members_[sender]) return;
+void Membership::consider_yielding(int sender, const ControlMessage& join, const RankSet& blamed) {
+  const bool withdrawn = join.number == 0;
+  if (withdrawn && join.topic == generation_) yielded_to_.reset(sender);
+  if (withdrawn || !join.ranks[rank_] || (joining_ && !returning_) || !last_members_[sender]) return;
   if (yielded_to_.none() && blamed[sender]) return;
   yielded_to_.set(sender);
-  send_(RankSet().set(sender), {{.kind = ControlMessage::kYield, .topic = hello.serial}});
+  send_(RankSet().set(sender), {{.kind = ControlMessage::kYield, .topic = join.serial}});
 }
 
 void Membership::leave() {
@@ -48,74 +48,74 @@ void Membership::leave() {
 
 std::vector<std::pair<int, Progress>> Membership::waiting_members() const {
   std::vector<std::pair<int, Progress>> waiting;
-  for (const int rank : ranks_in(convening_ || yielded_to_.any() ? RankSet() : last_members_)) {
-    const ControlHeader& hello = hellos_[rank].head;
-    if (rank != rank_ && live(rank) && hello.kind == ControlMessage::kHello && hello.topic == generation_) {
-      waiting.emplace_back(rank, hello.progress);
+  for (const int rank : ranks_in(joining_ || yielded_to_.any() ? RankSet() : last_members_)) {
+    const ControlHeader& join = joins_[rank].head;
+    if (rank != rank_ && live(rank) && join.kind == ControlMessage::kJoin && join.topic == generation_) {
+      waiting.emplace_back(rank, join.progress);
     }
   }
   return waiting;
 }
 
 bool Membership::live(int rank) const {
-  const Hello& hello = hellos_[rank];
-  const auto age = static_cast<uint64_t>(std::chrono::nanoseconds(Clock::now() - hello.arrived).count());
-  return hello.head.serial > spent_[rank] && (rank == rank_ || age < hello.head.number);
+  const Join& join = joins_[rank];
+  const auto age = static_cast<uint64_t>(std::chrono::nanoseconds(Clock::now() - join.arrived).count());
+  return join.head.serial > consumed_[rank] && (rank == rank_ || age < join.head.number);
 }
 
-void Membership::run_rendezvous(const Request& request) {
+void Membership::start_rendezvous(const Request& request) {
   returning_ = !request.excluded;
   if (yielded_to_.any() && !returning_) throw_excluded(ranks_in(yielded_to_).front());
-  convening_ = true;
+  joining_ = true;
   request_ = request;
   excluded_ = request.excluded.value_or(RankSet());
-  gone_ = came_ = yielded_ = {};
-  name_ = 0;
+  gone_ = joined_ = yielded_ = {};
+  id_ = 0;
   deadline_ = Clock::now() + (request.prompt ? wait_limit_ / 3 : wait_limit_);
-  say_hello();
-  first_serial_ = hellos_[rank_].head.serial;
+  send_join();
+  first_serial_ = joins_[rank_].head.serial;
 }
 
-void Membership::say_hello() {
+void Membership::send_join() {
   majority_deadline_.reset();
   const int64_t left = std::max<int64_t>(std::chrono::nanoseconds(deadline_ - Clock::now()).count(), 0);
-  ControlMessage hello{{.kind = returning_ ? ControlMessage::kReturn : ControlMessage::kHello,
-                        .topic = generation_,
-                        .number = static_cast<uint64_t>(left),
-                        .ranks = excluded_,
-                        .masked = request_.masked,
-                        .progress = request_.progress}};
+  ControlMessage join{{.kind = returning_ ? ControlMessage::kRejoin : ControlMessage::kJoin,
+                       .topic = generation_,
+                       .number = static_cast<uint64_t>(left),
+                       .ranks = excluded_,
+                       .masked = request_.masked,
+                       .progress = request_.progress}};
   // Excluded ranks hear it too, in case they are waiting for a meeting of their own.
-  hello.serial = send_(everyone_, hello);
-  hellos_[rank_] = {hello, Clock::now()};
+  join.serial = send_(everyone_, join);
+  joins_[rank_] = {join, Clock::now()};
 }
 
 void Membership::withdraw() {
-  convening_ = false;
+  joining_ = false;
   deadline_ = {};
-  say_hello();
+  send_join();
 }
 
-void Membership::hear_wishes() {
+void Membership::merge_exclusions() {
   const RankSet before = excluded_;
   Clock::time_point newest{};
   for (const int rank : ranks_in(everyone_)) {
-    const Hello& hello = hellos_[rank];
-    if (rank == rank_ || !live(rank) || hello.head.kind != ControlMessage::kHello) continue;
+    const Join& join = joins_[rank];
+    if (rank == rank_ || !live(rank) || join.head.kind != ControlMessage::kJoin) continue;
     if (returning_) {
-      if (hello.head.ranks[rank_] || hello.arrived < newest) continue;
-      newest = hello.arrived;
-      excluded_ = hello.head.ranks;
+      if (join.head.ranks[rank_] || join.arrived < newest) continue;
+      newest = join.arrived;
+      excluded_ = join.head.ranks;
     } else if (!excluded_[rank]) {
       // What the smaller side of a cut link said arrives once the link is mended, and no longer counts.
-      if (hello.head.ranks[rank_] && !last_members_[rank]) continue;
-      if (hello.head.ranks[rank_]) throw_excluded(rank);
-      excluded_ |= hello.head.ranks;
+      if (join.head.ranks[rank_] && !last_members_[rank]) continue;
+      if (join.head.ranks[rank_]) throw_excluded(rank);
+      excluded_ |= join.head.ranks;
     }
   }
   if (returning_) return;
   if (const RankSet masked = masked_by_all(); masked.any() && outnumbers(masked)) excluded_ |= masked;
-  if (excluded_ != before) say_hello();
+  if (excluded_ != before) send_join();
 }
 
 void Membership::throw_excluded(int by) const {
@@ -130,7 +130,7 @@ RankSet Membership::masked_by_all() const {
   for (RankSet before; masked != before;) {
     before = masked;
     for (const int rank : ranks_in(members() & last_members_ & ~before)) {
-      masked &= live(rank) ? hellos_[rank].head.masked : RankSet();
+      masked &= live(rank) ? joins_[rank].head.masked : RankSet();
     }
   }
   return masked;
@@ -151,7 +151,7 @@ bool Membership::has_majority() {
   if (!majority_deadline_) {
     majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(wait_limit_ / 6, 2s, 10s);
   }
-  probe(unreachable);
+  ping(unreachable);
   if (Clock::now() <= *majority_deadline_) return false;
   throw MinorityError(concat("rank ", rank_, ": ", name_ranks(ranks_in(unreachable)),
                              " cannot be reached, and may be carrying on as the larger side, so ",
@@ -160,98 +160,98 @@ bool Membership::has_majority() {
                       ranks_in(members()));
 }
 
-RankSet Membership::missing_hellos() const {
+RankSet Membership::missing_joins() const {
   RankSet missing;
   for (const int rank : ranks_in(members())) {
-    const ControlHeader& hello = hellos_[rank].head;
-    missing[rank] = !live(rank) || (hello.kind == ControlMessage::kHello && hello.ranks != excluded_);
+    const ControlHeader& join = joins_[rank].head;
+    missing[rank] = !live(rank) || (join.kind == ControlMessage::kJoin && join.ranks != excluded_);
   }
   return missing;
 }
 
-RankSet Membership::missing_steps() const {
+RankSet Membership::missing_contributions() const {
   RankSet missing;
   for (const int rank : ranks_in(members())) {
-    const ControlMessage& step = steps_[rank][step_ % 2];
-    missing[rank] = step.topic != name_ || step.number != step_;
+    const ControlMessage& contribution = contributions_[rank][round_ % 2];
+    missing[rank] = contribution.topic != id_ || contribution.number != round_;
   }
   return missing;
 }
 
 std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
-  hear_wishes();
-  RankSet missing = missing_hellos();
-  came_ |= members() & ~missing;
+  merge_exclusions();
+  RankSet missing = missing_joins();
+  joined_ |= members() & ~missing;
   if (missing.none()) {
     if (!has_majority()) return std::nullopt;
-    uint64_t name = std::hash<RankSet>()(excluded_);
+    uint64_t id = std::hash<RankSet>()(excluded_);
     for (const int rank : ranks_in(members())) {
-      name = hash_of({static_cast<int64_t>(name), static_cast<int64_t>(hellos_[rank].head.serial)});
+      id = hash_of({static_cast<int64_t>(id), static_cast<int64_t>(joins_[rank].head.serial)});
     }
-    if (std::exchange(name_, name) != name) {
-      step_ = ~uint64_t{0};
+    if (std::exchange(id_, id) != id) {
+      round_ = ~uint64_t{0};
       contribute("");
     }
-    missing = missing_steps();
+    missing = missing_contributions();
   }
   if (missing.none()) {
     RankSet masked;
     for (const int rank : ranks_in(members())) {
-      spent_[rank] = hellos_[rank].head.serial;
-      masked |= hellos_[rank].head.masked;
+      consumed_[rank] = joins_[rank].head.serial;
+      masked |= joins_[rank].head.masked;
     }
-    convening_ = false;
-    generation_ = name_;
+    joining_ = false;
+    generation_ = id_;
     last_members_ = members();
     yielded_to_.reset();
-    return Rendezvous{name_, excluded_, masked};
+    return Rendezvous{id_, excluded_, masked};
   }
 
-  probe(missing);
+  ping(missing);
   // One that came and has just given up is not to blame while any never came.
-  if ((missing & ~came_).any()) missing &= ~came_ | gone_;
+  if ((missing & ~joined_).any()) missing &= ~joined_ | gone_;
   // A returning rank waits to hear whether those that are gone are meant to be excluded.
-  const RankSet lost = returning_ && Clock::now() <= deadline_ ? RankSet() : hopeless(missing);
+  const RankSet lost = returning_ && Clock::now() <= deadline_ ? RankSet() : lost_among(missing);
   if (lost.none()) return std::nullopt;
-  if (returning_ || !drops_missing_) give_up_on(lost);
+  if (returning_ || !drops_missing_) throw_missing(lost);
   excluded_ |= lost;
   deadline_ = Clock::now() + wait_limit_;
-  say_hello();
+  send_join();
   return std::nullopt;
 }
 
 void Membership::contribute(const std::string& bytes) {
-  ControlMessage step{{.kind = ControlMessage::kStep, .topic = name_, .number = ++step_}, bytes};
-  send_(members(), step);
-  steps_[rank_][step_ % 2] = std::move(step);
-  if (step_ > 0) deadline_ = Clock::now() + wait_limit_;
+  ControlMessage contribution{{.kind = ControlMessage::kAllGather, .topic = id_, .number = ++round_}, bytes};
+  send_(members(), contribution);
+  contributions_[rank_][round_ % 2] = std::move(contribution);
+  if (round_ > 0) deadline_ = Clock::now() + wait_limit_;
 }
 
 std::optional<std::vector<std::string>> Membership::poll_gathered() {
-  if (const RankSet missing = missing_steps(); missing.any()) {
-    if (hopeless(missing).any()) give_up_on(hopeless(missing));
+  if (const RankSet missing = missing_contributions(); missing.any()) {
+    if (lost_among(missing).any()) throw_missing(lost_among(missing));
     for (const int rank : ranks_in(missing)) {
       // It has given this meeting up, and says for whom.
-      if (live(rank)) give_up_on(hellos_[rank].head.ranks & ~excluded_);
+      if (live(rank)) throw_missing(joins_[rank].head.ranks & ~excluded_);
     }
-    probe(missing);
+    ping(missing);
     return std::nullopt;
   }
   std::vector<std::string> all;
   for (const int rank : ranks_in(everyone_)) {
-    all.push_back(steps_[excluded_[rank] ? rank_ : rank][step_ % 2].bytes);
+    all.push_back(contributions_[excluded_[rank] ? rank_ : rank][round_ % 2].bytes);
   }
   return all;
 }
 
 /// Only a control message finds out that a rank has died.
-void Membership::probe(const RankSet& missing) {
-  if (Clock::now() < next_probe_) return;
-  next_probe_ = Clock::now() + std::min<Clock::duration>(wait_limit_ / 12, std::chrono::seconds(2));
+void Membership::ping(const RankSet& missing) {
+  if (Clock::now() < next_ping_) return;
+  next_ping_ = Clock::now() + std::min<Clock::duration>(wait_limit_ / 12, std::chrono::seconds(2));
   send_(missing, {});
 }
 
-void Membership::give_up_on(const RankSet& ranks) const {
+void Membership::throw_missing(const RankSet& ranks) const {
   throw PeerError(
       concat("rank ", rank_, ": ", name_ranks(ranks_in(ranks)),
              (ranks & ~gone_).none() ? " closed or died, and cannot join" : " did not join in time",

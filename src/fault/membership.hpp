@@ -13,8 +13,8 @@
 
 #include <chrono>
 
+#include "bootstrap/running_clock.hpp"
 #include "fault/control_messages.hpp"
-#include "fault/running_clock.hpp"
 #include "ferry/error.hpp"
 
 namespace ferry {
@@ -30,7 +30,7 @@ class Membership {
   using Clock = RunningClock;
 
   struct Rendezvous {
-    uint64_t name = 0;
+    uint64_t id = 0;
     RankSet excluded;
     RankSet masked;  ///< By any member.
   };
@@ -46,14 +46,14 @@ class Membership {
   Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send);
 
   /// `blamed`: the ranks that this one holds to be at fault.
-  void on_message(int sender, const ControlMessage& control_message, const RankSet& blamed);
+  void on_message(int sender, const ControlMessage& message, const RankSet& blamed);
   void on_refusal(int rank) { gone_.set(rank); }
 
   /// The hellos of members that are waiting for this rank to meet them.
   std::vector<std::pair<int, Progress>> waiting_members() const;
 
-  void run_rendezvous(const Request& request);
-  /// Polls for what `run_rendezvous` began. Throws `PeerError`, which names this rank if the others exclude
+  void start_rendezvous(const Request& request);
+  /// Polls for what `start_rendezvous` began. Throws `PeerError`, which names this rank if the others exclude
   /// it.
   std::optional<Rendezvous> poll_rendezvous();
   /// For a meeting that will not take place.
@@ -67,29 +67,29 @@ class Membership {
   std::optional<std::vector<std::string>> poll_gathered();
 
  private:
-  struct Hello {
+  struct Join {
     ControlHeader head;
     Clock::time_point arrived;
   };
 
   RankSet members() const { return everyone_ & ~excluded_; }
   bool live(int rank) const;
-  void say_hello();
-  void hear_wishes();
-  void consider_yielding(int sender, const ControlMessage& hello, const RankSet& blamed);
+  void send_join();
+  void merge_exclusions();
+  void consider_yielding(int sender, const ControlMessage& join, const RankSet& blamed);
   [[noreturn]] void throw_excluded(int by) const;
   RankSet masked_by_all() const;
   /// Whether the members, without the `others`, may carry on although those might.
   bool outnumbers(const RankSet& others) const;
   bool has_majority();
-  RankSet missing_hellos() const;
-  RankSet missing_steps() const;
+  RankSet missing_joins() const;
+  RankSet missing_contributions() const;
   /// Of these, the ranks that it is no use to wait for.
-  RankSet hopeless(const RankSet& missing) const {
+  RankSet lost_among(const RankSet& missing) const {
     return Clock::now() > deadline_ ? missing : missing & gone_;
   }
-  void probe(const RankSet& missing);
-  [[noreturn]] void give_up_on(const RankSet& ranks) const;
+  void ping(const RankSet& missing);
+  [[noreturn]] void throw_missing(const RankSet& ranks) const;
 
   const int rank_;
   const RankSet everyone_;
@@ -97,28 +97,28 @@ class Membership {
   const bool drops_missing_;
   const SendMessage send_;
 
-  std::vector<Hello> hellos_;    ///< The latest of each rank, this one too.
-  std::vector<uint64_t> spent_;  ///< The serial of each rank's last hello that led to a meeting.
+  std::vector<Join> joins_;         ///< The latest of each rank, this one too.
+  std::vector<uint64_t> consumed_;  ///< The serial of each rank's last hello that led to a meeting.
   /// A member is at most one all-gather ahead of another.
-  std::vector<std::array<ControlMessage, 2>> steps_;
+  std::vector<std::array<ControlMessage, 2>> contributions_;
   RankSet gone_;
 
   uint64_t generation_ = 0;  ///< The name of the last meeting.
   RankSet last_members_;     ///< Of that meeting.
   RankSet yielded_to_;       ///< By this rank; with its own number if it left.
 
-  bool convening_ = false;
+  bool joining_ = false;
   Request request_;
   uint64_t first_serial_ = 0;  ///< Of this rank's hellos for the present meeting.
   RankSet yielded_;
   std::optional<Clock::time_point> majority_deadline_;
   bool returning_ = false;
   RankSet excluded_;
-  RankSet came_;
+  RankSet joined_;
   Clock::time_point deadline_;
-  Clock::time_point next_probe_;
-  uint64_t name_ = 0;
-  uint64_t step_ = 0;
+  Clock::time_point next_ping_;
+  uint64_t id_ = 0;
+  uint64_t round_ = 0;
 };
 
 }  // namespace ferry

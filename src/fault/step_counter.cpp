@@ -14,13 +14,13 @@ bool StepCounter::agree(const Group& group, bool returning) {
   struct Record {
     std::int64_t step;
     // A rank that has heard of no failure goes on with its next call, like one whose next call raised it.
-    Place place;
+    Position position;
     std::uint16_t is_set;
     std::uint16_t failed;
     std::uint32_t returning;
   };
   std::vector<Record> all = ferry::agree(group, [&] {
-    return Record{step_, failure_.value_or(Place{calls_}), is_set_, failure_.has_value(), returning};
+    return Record{step_, failure_.value_or(Position{calls_}), is_set_, failure_.has_value(), returning};
   });
   if (!std::ranges::all_of(all, &Record::returning)) {
     std::erase_if(all, [](const Record& record) { return record.returning != 0; });
@@ -30,7 +30,8 @@ bool StepCounter::agree(const Group& group, bool returning) {
       std::ranges::none_of(all, &Record::failed)) {
     return true;
   }
-  return all[0].place.graphs == 0 && std::ranges::count(all, all[0].place, &Record::place) == std::ssize(all);
+  return all[0].position.graphs == 0 &&
+         std::ranges::count(all, all[0].position, &Record::position) == std::ssize(all);
 }
 
 void StepCounter::restart() {

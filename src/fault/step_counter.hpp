@@ -31,18 +31,18 @@ class StepCounter {
 
  private:
   /// Ranks that run one program, and are at the same place, are in the same step.
-  struct Place {
+  struct Position {
     std::uint64_t calls = 0;
     std::uint64_t between_calls = 0;
     std::uint64_t graphs = 0;
 
-    bool operator==(const Place&) const = default;
+    bool operator==(const Position&) const = default;
   };
 
   std::atomic<std::int64_t> step_ = 0;
   std::atomic<bool> is_set_ = false;
   std::uint64_t calls_ = 0;
-  std::optional<Place> failure_;
+  std::optional<Position> failure_;
 };
 
 }  // namespace ferry

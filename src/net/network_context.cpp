@@ -8,8 +8,8 @@
 namespace ferry {
 namespace {
 
-std::unique_ptr<Cluster> chart(const Nodes& nodes, int rank) {
-  const int home = nodes.node_of(rank);
+std::unique_ptr<Cluster> make_cluster(const Nodes& nodes, int rank) {
+  const int own_node = nodes.node_of(rank);
   auto cluster = std::make_unique<Cluster>();
   int16_t position = 0;
   for (const int member : nodes.by_position(rank)) {
@@ -25,12 +25,12 @@ std::unique_ptr<Cluster> chart(const Nodes& nodes, int rank) {
   };
   const std::vector<int> others = nodes.others(rank);
   for (size_t i = 0; i < others.size(); ++i) cluster->relays[i] = peer(nodes.relay(rank, others[i]));
-  for (const int host : nodes.present(home)) {
+  for (const int relay : nodes.present(own_node)) {
     int16_t staging = 0;
-    for (const int remote_source : nodes.remote_sources(host)) {
-      if (host == rank) cluster->remote_sources[staging] = peer(remote_source);
+    for (const int remote_source : nodes.remote_sources(relay)) {
+      if (relay == rank) cluster->remote_sources[staging] = peer(remote_source);
       cluster->remote_ranks[cluster->position_of[remote_source]] = {
-          cluster->position_of[host], staging++,
+          cluster->position_of[relay], staging++,
           static_cast<int16_t>(index_in(others, nodes.node_of(remote_source)))};
     }
   }
@@ -44,16 +44,16 @@ std::unique_ptr<NetworkContext> NetworkContext::make(const Group& group, const C
                                                      const TransportName& transport,
                                                      const FindProviders& find) {
   const Device::NetworkTraits traits = device.network_traits();
-  const Site site{group.rank, config,
-                  settings,   device,
-                  traits,     attach(group, transport, find, traits.pci, traits.cuda_device, settings)};
-  return site.attachment.provider->posts_from_kernels() ? make_gpu_transport_net_context(group, site)
-                                                        : make_proxy_net_context(site);
+  const Setup setup{
+      group.rank, config, settings,
+      device,     traits, select_transport(group, transport, find, traits.pci, traits.cuda_device, settings)};
+  return setup.transport.provider->posts_from_kernels() ? make_gpu_initiated_context(group, setup)
+                                                        : make_proxy_context(setup);
 }
 
 void NetworkContext::fit(const Group& group, const Nodes& nodes, WindowLayout& layout) {
   nodes_ = nodes;
-  plan_ = plan_net_region(nodes_, site_.rank, layout, site_.config.message_bytes);
+  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes);
   choose_memory(group);
   layout.net_region_bytes = plan_.net_region_bytes;
   layout.net_buffer_bytes = plan_.net.host_staged ? 0 : plan_.net_buffer_bytes;
@@ -65,13 +65,13 @@ void NetworkContext::open(const Group& group, Node& node) {
     std::byte* net_region = node.windows[node.rank] + node.layout.net_region_offset();
     net.net_region = at_offset<NetworkRegion>(net_region, 0);
     net.states = at_offset<ChannelState>(net_region, plan_.states_offset);
-    site_.device.write(&net.net_region->cluster, chart(nodes_, site_.rank).get(), sizeof(Cluster));
+    setup_.device.write(&net.net_region->cluster, make_cluster(nodes_, setup_.rank).get(), sizeof(Cluster));
   });
   connect(group, node);
-  const int home = nodes_.node_of(site_.rank);
-  log(site_.settings, LogLevel::kInfo, site_.rank, "node ", home, " of ", nodes_.count(), ", with ",
-      name_ranks(nodes_.present(home)), "; ", describe(), "; messages of ", net.chunk_bytes,
-      " bytes, and parcels of ", net.layout.message_bytes);
+  const int own_node = nodes_.node_of(setup_.rank);
+  log(setup_.settings, LogLevel::kInfo, setup_.rank, "node ", own_node, " of ", nodes_.count(), ", with ",
+      name_ranks(nodes_.present(own_node)), "; ", describe(), "; messages of ", net.chunk_bytes,
+      " bytes, and packets of ", net.layout.message_bytes);
 }
 
 }  // namespace ferry

@@ -4,21 +4,21 @@
 #include <optional>
 
 #include "backend/device.hpp"
-#include "net/choice.hpp"
 #include "net/network_region.hpp"
+#include "net/transport_selection.hpp"
 
 namespace ferry {
 
 class NetworkContext {
  public:
   /// What stays the same for as long as the exchange lives.
-  struct Site {
+  struct Setup {
     int rank;
     const Config& config;
     const Settings& settings;
     Device& device;
     Device::NetworkTraits traits;
-    Attachment attachment;
+    SelectedTransport transport;
   };
 
   struct Totals {
@@ -31,7 +31,7 @@ class NetworkContext {
                                               const Settings& settings, Device& device,
                                               const TransportName& transport, const FindProviders& find);
 
-  explicit NetworkContext(Site site) : site_(std::move(site)) {}
+  explicit NetworkContext(Setup setup) : setup_(std::move(setup)) {}
   virtual ~NetworkContext() = default;
 
   // These three are collective, and come in this order.
@@ -58,7 +58,7 @@ class NetworkContext {
   /// The memory that it holds outside the window.
   virtual int64_t own_bytes() const = 0;
   virtual std::string describe() const = 0;
-  const Attachment& attachment() const { return site_.attachment; }
+  const SelectedTransport& transport() const { return setup_.transport; }
 
   /// Collective, on rails of its own. Returns the bytes a second that this rank sent, over about `bytes`, or
   /// 0 if the transport has no plain writes.
@@ -71,7 +71,7 @@ class NetworkContext {
   /// `node.net`.
   virtual void connect(const Group& group, Node& node) = 0;
 
-  const Site site_;
+  const Setup setup_;
   Nodes nodes_{{}, 1};
   NetworkRegionPlan plan_;
 };

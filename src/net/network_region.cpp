@@ -23,12 +23,12 @@ int64_t default_packet_bytes(const WindowLayout& layout, int nodes) {
 
 NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayout& layout,
                                   int64_t message_bytes) {
-  const int home = nodes.node_of(rank);
+  const int own_node = nodes.node_of(rank);
   NetworkRegionPlan plan;
   Network& net = plan.net;
   const std::vector<int> others = nodes.others(rank);
   net.relays = static_cast<int32_t>(others.size());
-  net.nodes_before = index_in(others, home);
+  net.nodes_before = index_in(others, own_node);
   net.remote_sources = static_cast<int32_t>(nodes.remote_sources(rank).size());
   net.channels = static_cast<int32_t>(nodes.peers(rank).size());
   net.max_node_ranks = nodes.largest();
@@ -37,16 +37,16 @@ NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayo
     net.chunk_bytes = default_chunk_bytes(layout, nodes.count() - 1);
     net.layout.message_bytes = std::max(net.chunk_bytes, default_packet_bytes(layout, nodes.count()));
   }
-  net.staging_layout = StagingLayout::make(net.chunk_bytes, net.layout.message_bytes, nodes.size(home));
+  net.staging_layout = StagingLayout::make(net.chunk_bytes, net.layout.message_bytes, nodes.size(own_node));
   plan.net_buffer_bytes = round_up(net.layout.start_of(net.channels), WindowLayout::kPageBytes);
 
-  size_t staging_layout = 0;
+  size_t sources = 0;
   size_t channels = 0;
-  for (const int member : nodes.present(home)) {
-    staging_layout = std::max(staging_layout, nodes.remote_sources(member).size());
+  for (const int member : nodes.present(own_node)) {
+    sources = std::max(sources, nodes.remote_sources(member).size());
     channels = std::max(channels, nodes.peers(member).size());
   }
-  plan.states_offset = net.staging_layout.offset_of(static_cast<int32_t>(staging_layout));
+  plan.states_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
   plan.net_region_bytes = plan.states_offset + static_cast<int64_t>(channels * sizeof(ChannelState));
   return plan;
 }

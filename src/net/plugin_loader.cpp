@@ -38,7 +38,7 @@ const Plugin& open_plugin(const std::string& name) {
   const std::string path = own_folder() / concat("libferry_", name, ".so");
   if (std::error_code ignored; !fs::exists(path, ignored)) {
     std::string option = name;
-    for (char& control_message : option) control_message = static_cast<char>(std::toupper(control_message));
+    for (char& character : option) character = static_cast<char>(std::toupper(character));
     throw Error(concat("this build of Ferry has no ", name, " plugin (", path, " is missing); install ", name,
                        ", and build Ferry again with -DFERRY_", option, "=ON"));
   }

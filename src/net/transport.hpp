@@ -69,7 +69,7 @@ class Rail {
 
   /// For a yardstick, before the first write: leaves out whatever the plugin adds to its library's writes.
   /// `kDelivered` may then mean only that the library has finished with one.
-  virtual void go_plain() {}
+  virtual void use_plain_writes() {}
 };
 
 class GpuTransport;

@@ -22,7 +22,7 @@ constexpr int64_t kTopkEntryPayloadBytes = sizeof(int32_t) + sizeof(float);
 Nodes nodes_of(const Workload& workload) {
   require_range("ranks", workload.sizing.ranks, 1, kMaxRanks);
   require_range("ranks_per_node", workload.ranks_per_node, 1, kMaxNodeRanks);
-  return {Islands{std::vector<int>(workload.sizing.ranks), ""}, static_cast<int>(workload.ranks_per_node)};
+  return {Cliques{std::vector<int>(workload.sizing.ranks), ""}, static_cast<int>(workload.ranks_per_node)};
 }
 
 Footprint footprint_of(const Workload& workload, const Node& node, int64_t net_buffer_bytes) {

@@ -20,7 +20,7 @@ RankSet Exchange::Impl::check_ranks(const std::vector<int>& ranks) const {
 void Exchange::Impl::require_regrouping(const char* what) const {
   std::string unavailable_reason = fault_manager_.unavailable_reason();
   if (net_context() != nullptr && !net_context()->reopens()) {
-    unavailable_reason = concat(net_context()->attachment().provider->name(),
+    unavailable_reason = concat(net_context()->transport().provider->name(),
                                 " needs all ranks to set its memory up; use libfabric or nixl");
   }
   if (!unavailable_reason.empty()) throw Error(concat(what, " cannot work, because ", unavailable_reason));

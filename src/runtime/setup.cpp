@@ -70,8 +70,8 @@ TransportName agree_on_transport(const Group& group, const Config& config, const
 }
 
 std::string interface_of(const NetworkContext* net_context) {
-  return net_context != nullptr && !net_context->attachment().nics.empty()
-             ? net_context->attachment().nics[0].name
+  return net_context != nullptr && !net_context->transport().nics.empty()
+             ? net_context->transport().nics[0].name
              : "";
 }
 

@@ -13,8 +13,8 @@ WindowManager::WindowManager(const Group& group, const Config& config, const Set
                              Device& device, const TransportName& transport,
                              const FindProviders& find_providers)
     : config_(config), settings_(settings), device_(device) {
-  const Islands islands = device.survey(group, config.timeout_seconds);
-  nodes_ = Nodes(islands, std::min(config.ranks_per_node, kMaxNodeRanks));
+  const Cliques cliques = device.find_cliques(group, config.timeout_seconds);
+  nodes_ = Nodes(cliques, std::min(config.ranks_per_node, kMaxNodeRanks));
   const std::vector<int>& members = nodes_.members(nodes_.node_of(group.rank));
   node_.rank = nodes_.index_of(group.rank);
   node_.ranks = static_cast<int32_t>(members.size());
@@ -29,12 +29,12 @@ WindowManager::WindowManager(const Group& group, const Config& config, const Set
     if (node_.across())
       net_context_ = NetworkContext::make(group, config, settings, device, transport, find_providers);
   } catch (const SetupError& error) {
-    if (islands.unavailable_reason.empty()) throw;
-    throw SetupError(concat(error.what(), ". The network is needed because ", islands.unavailable_reason));
+    if (cliques.unavailable_reason.empty()) throw;
+    throw SetupError(concat(error.what(), ". The network is needed because ", cliques.unavailable_reason));
   }
-  if (!islands.unavailable_reason.empty() && group.rank == 0) {
+  if (!cliques.unavailable_reason.empty() && group.rank == 0) {
     log(settings, LogLevel::kWarn, 0, "some ranks of one host will use the network, because ",
-        islands.unavailable_reason);
+        cliques.unavailable_reason);
   }
 
   connection_ = device.connect(group, members, config);

@@ -31,7 +31,7 @@ add_executable(ferry_tests
   support/scenario.cpp
   support/shuffled_network.cpp
   support/simulated_device.cpp
-  support/trip.cpp)
+  support/round_trip.cpp)
 target_compile_options(ferry_tests PRIVATE -O1)
 target_link_libraries(ferry_tests PRIVATE ferry_test_cases ferry_objects GTest::gtest_main)
 gtest_discover_tests(ferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)

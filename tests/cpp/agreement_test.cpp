@@ -55,7 +55,7 @@ TEST_P(Agreement, RowsBeyondACapacityAreAnErrorWithoutACombine) {
   });
 }
 
-TEST_P(Agreement, AllRanksHearAFlag) {
+TEST_P(Agreement, AllRanksSeeAFlag) {
   for (const Config& config : SmallCall::both_windows()) {
     run(kAgreeingRanks, [&](Rank& rank) {
       Exchange exchange = rank.connect(config);
@@ -74,15 +74,15 @@ TEST_P(Agreement, AllRanksHearAFlag) {
   }
 }
 
-TEST_P(Agreement, AllRanksHearOfUnexpectedRanks) {
+TEST_P(Agreement, AllRanksLearnOfUnexpectedRanks) {
   run(kAgreeingRanks, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config());
     const SmallCall call(rank);
     // The rank whose map is wrong, and in which of the last token's cells.
-    for (const auto& [wrong, cell] : {std::pair{-1, 0}, {1, 0}, {-1, 0}, {3, 2}}) {
+    for (const auto& [wrong, entry] : {std::pair{-1, 0}, {1, 0}, {-1, 0}, {3, 2}}) {
       std::vector<uint8_t> map;
       for (int token = 0; token < SmallCall::kTokens; ++token) map.insert(map.end(), {1, 0, 0, 1});
-      if (rank.index() == wrong) map[map.size() - kAgreeingRanks + cell] ^= 1;
+      if (rank.index() == wrong) map[map.size() - kAgreeingRanks + entry] ^= 1;
       const Buffer expected = rank.upload(map);
       DispatchArgs rows = call.dispatch();
       rows.expected_ranks = expected.get();
@@ -130,7 +130,7 @@ TEST_P(Agreement, AMismatchNamesTheArgumentAndBothValues) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Agreement, testing::ValuesIn(simulated_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, Agreement, testing::ValuesIn(simulated_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

@@ -9,8 +9,8 @@ using std::int64_t;
 using std::invalid_argument;
 
 template <class Args>
-struct Poisoned {
-  std::function<void(Args&)> poison;
+struct BadArgument {
+  std::function<void(Args&)> change;
   const char* message;
 };
 
@@ -18,7 +18,7 @@ TEST_P(Arguments, OfDispatch) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config());
     const SmallCall call(rank);
-    const std::vector<Poisoned<DispatchArgs>> cases{
+    const std::vector<BadArgument<DispatchArgs>> cases{
         {[](auto& a) { a.routing.topk = 65; }, "topk is 65; use a value from 1 to 64"},
         {[](auto& a) { a.routing.num_experts = 8193; }, "num_experts is 8193; use a value from 1 to 8192"},
         {[](auto& a) { a.x.count = kMaxTokens + 1; },
@@ -39,9 +39,9 @@ TEST_P(Arguments, OfDispatch) {
         {[](auto& a) { a.align = 8, a.layout = Layout::kRank; }, "align is 8, but the rank layout"},
         {[](auto& a) { a.capacity = -1; }, "capacity is -1; use a value from 0 to 1073741824"},
         {[](auto& a) { a.route = Route(); }, "route is empty"}};
-    for (const Poisoned<DispatchArgs>& one : cases) {
+    for (const BadArgument<DispatchArgs>& one : cases) {
       DispatchArgs args = call.dispatch();
-      one.poison(args);
+      one.change(args);
       if (rank.index() == 0) {
         EXPECT_THAT([&] { exchange.dispatch(args); }, throws<invalid_argument>(one.message));
       }
@@ -57,15 +57,15 @@ TEST_P(Arguments, OfCombine) {
     Exchange other = rank.connect(SmallCall::config());
     const SmallCall call(rank);
     const Dispatched got = exchange.dispatch(call.dispatch());
-    const std::vector<Poisoned<CombineArgs>> cases{
+    const std::vector<BadArgument<CombineArgs>> cases{
         {[](auto& a) { a.y.count = 3; }, "y has 3 rows; pass the 80"},
         {[](auto& a) { a.y.type = Type::kByte; }, "cannot be summed"},
         {[](auto& a) { a.out = nullptr; }, "out is null"},
         {[](auto& a) { a.scalars = CombineArgs::Scalars{}; }, "scalars.in is null"},
         {[&](auto& a) { a.route = other.dispatch(call.dispatch()).route; }, "another exchange"}};
-    for (const Poisoned<CombineArgs>& one : cases) {
+    for (const BadArgument<CombineArgs>& one : cases) {
       CombineArgs args = call.combine(got);
-      one.poison(args);
+      one.change(args);
       EXPECT_THAT([&] { exchange.combine(args); }, throws<invalid_argument>(one.message));
     }
     call.expect_round_trip(exchange);
@@ -110,19 +110,19 @@ TEST_P(Arguments, DirectPoolIsReused) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Arguments, testing::ValuesIn(all_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, Arguments, testing::ValuesIn(all_platforms()), platform_name);
 
 TEST(Configuration, IsChecked) {
-  const std::vector<Poisoned<Config>> cases{{[](auto& c) { c.device = "gpu"; }, "device is \"gpu\""},
-                                            {[](auto& c) { c.device = "cuda:"; }, "device is \"cuda:\""},
-                                            {[](auto& c) { c.window_bytes = 100; }, "window_bytes is 100"},
-                                            {[](auto& c) { c.direct_bytes = -1; }, "direct_bytes is -1"},
-                                            {[](auto& c) { c.num_sms = -1; }, "num_sms is -1"},
-                                            {[](auto& c) { c.timeout_seconds = 0; }, "timeout is 0"}};
+  const std::vector<BadArgument<Config>> cases{{[](auto& c) { c.device = "gpu"; }, "device is \"gpu\""},
+                                               {[](auto& c) { c.device = "cuda:"; }, "device is \"cuda:\""},
+                                               {[](auto& c) { c.window_bytes = 100; }, "window_bytes is 100"},
+                                               {[](auto& c) { c.direct_bytes = -1; }, "direct_bytes is -1"},
+                                               {[](auto& c) { c.num_sms = -1; }, "num_sms is -1"},
+                                               {[](auto& c) { c.timeout_seconds = 0; }, "timeout is 0"}};
   Group group = thread_groups(1)[0];
-  for (const Poisoned<Config>& one : cases) {
+  for (const BadArgument<Config>& one : cases) {
     Config config{.device = "cpu"};
-    one.poison(config);
+    one.change(config);
     EXPECT_THAT([&] { const Exchange exchange(group, config); }, throws<invalid_argument>(one.message));
   }
   group.size = kMaxRanks + 1;

@@ -9,13 +9,14 @@ namespace {
 
 using testing::ElementsAreArray;
 
-void expect_exact(Rig rig, const Bounds& bounds, int window_tokens, unsigned seed) {
+void expect_exact(Platform platform, const Bounds& bounds, int window_tokens, unsigned seed) {
   const Scenario scenario(seed, bounds);
-  run_ranks(rig, bounds.ranks, [&](Rank& rank) {
+  run_ranks(platform, bounds.ranks, [&](Rank& rank) {
     Config config = Scenario::config(bounds, window_tokens);
     if (bounds.ranks > 8) config.timeout_seconds = 200;
     Exchange exchange = rank.connect(config, seed);
-    EXPECT_EQ(exchange.nodes().back(), (bounds.ranks - 1) / std::min(rig.ranks_per_node, bounds.ranks - 1));
+    EXPECT_EQ(exchange.nodes().back(),
+              (bounds.ranks - 1) / std::min(platform.ranks_per_node, bounds.ranks - 1));
     scenario.run(rank, exchange);
     rank.barrier();
   });
@@ -35,11 +36,12 @@ TEST_P(Cluster, AnyNumberOfNodes) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Cluster,
-                         testing::Values(Rig{Backend::kCpu, Net::kShuffled}, Rig{Backend::kCpu, Net::kTcp},
-                                         Rig{Backend::kCpu, Net::kShm}, Rig{Backend::kCpu, Net::kVerbs},
-                                         Rig{Backend::kCuda, Net::kShuffled}, Rig{Backend::kCuda, Net::kTcp}),
-                         rig_name);
+INSTANTIATE_TEST_SUITE_P(
+    , Cluster,
+    testing::Values(Platform{Backend::kCpu, Net::kShuffled}, Platform{Backend::kCpu, Net::kTcp},
+                    Platform{Backend::kCpu, Net::kShm}, Platform{Backend::kCpu, Net::kVerbs},
+                    Platform{Backend::kCuda, Net::kShuffled}, Platform{Backend::kCuda, Net::kTcp}),
+    platform_name);
 
 using LargeCluster = BackendTest;
 
@@ -57,9 +59,11 @@ TEST_P(LargeCluster, Of24And64Ranks) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, LargeCluster,
-                         testing::Values(Rig{Backend::kCpu, Net::kShuffled}, Rig{Backend::kCpu, Net::kTcp},
-                                         Rig{Backend::kCpu, Net::kShm}, Rig{Backend::kCuda, Net::kTcp}),
-                         rig_name);
+                         testing::Values(Platform{Backend::kCpu, Net::kShuffled},
+                                         Platform{Backend::kCpu, Net::kTcp},
+                                         Platform{Backend::kCpu, Net::kShm},
+                                         Platform{Backend::kCuda, Net::kTcp}),
+                         platform_name);
 
 TEST(HugeCluster, Of192And256Ranks) {
   if (kSanitized) GTEST_SKIP() << "too slow under a sanitizer";
@@ -70,18 +74,18 @@ TEST(HugeCluster, Of192And256Ranks) {
 TEST(HugeCluster, OfMoreNodesThanLanes) {
   if (kSanitized) GTEST_SKIP() << "too slow under a sanitizer";
   for (const unsigned seed : {1, 2}) {
-    expect_exact({Backend::kWorkers, Net::kShuffled, 1}, {33, 2, 16, 33, 2, true}, 2, seed);
+    expect_exact({Backend::kOneLane, Net::kShuffled, 1}, {33, 2, 16, 33, 2, true}, 2, seed);
   }
 }
 
 TEST(PeerAccess, DecidesTheNodes) {
   const Bounds bounds{.ranks = 4};
   const Scenario scenario(3, bounds);
-  for (const std::vector<int>& islands : {std::vector{0, 0, 1, 1}, {0, 1, 2, 3}, {0, 1, 1, 0}}) {
+  for (const std::vector<int>& cliques : {std::vector{0, 0, 1, 1}, {0, 1, 2, 3}, {0, 1, 1, 0}}) {
     run_ranks({Backend::kCpu, Net::kShuffled}, 4, [&](Rank& rank) {
-      rank.islands = islands;
+      rank.cliques = cliques;
       Exchange exchange = rank.connect(Scenario::config(bounds, 8));
-      EXPECT_THAT(exchange.nodes(), ElementsAreArray(islands));
+      EXPECT_THAT(exchange.nodes(), ElementsAreArray(cliques));
       scenario.run(rank, exchange);
     });
   }
@@ -89,7 +93,7 @@ TEST(PeerAccess, DecidesTheNodes) {
 
 TEST(PeerAccess, IsNamedWhenThereIsNoNetworkEither) {
   run_ranks({Backend::kCpu, Net::kShuffled}, 4, [](Rank& rank) {
-    rank.islands = {0, 0, 1, 1};
+    rank.cliques = {0, 0, 1, 1};
     rank.has_network = rank.index() != 3;
     EXPECT_THAT([&] { rank.connect(SmallCall::config()); },
                 throws<Error>("set-up failed on rank 3: no NIC",
@@ -125,12 +129,12 @@ TEST(Traffic, IsOneRowPerTokenAndNodeInFewWrites) {
       exchange.combine({.y = {got.x.get(), got.rows, kHidden}, .route = got.route, .out = out.get()});
       const Stats both = exchange.stats();
 
-      const int64_t lower_bound = tokens / 2 * kHidden * 2;
+      const int64_t payload = tokens / 2 * kHidden * 2;
       for (const auto& [bytes, writes] :
            {std::pair{there.net_bytes_sent, there.net_writes},
             {both.net_bytes_sent - there.net_bytes_sent, both.net_writes - there.net_writes}}) {
-        EXPECT_GE(bytes, lower_bound);
-        EXPECT_LE(bytes, lower_bound + lower_bound / 100);
+        EXPECT_GE(bytes, payload);
+        EXPECT_LE(bytes, payload + payload / 100);
         EXPECT_GE(bytes / writes, 256 << 10);
         EXPECT_LE(writes, tokens == 128 ? 2 * rank.rails : tokens);
       }

@@ -44,9 +44,9 @@ TEST_P(ChangedInputs, ASplitCombineWithACopyReadsNothingLate) {
       for (const auto& [columns, sum] : cases) {
         rank.write(got.x.get(), results.data(), values * 4);
         const Buffer ids = for_each_token(rank, columns);
-        std::vector<float> factors{2, 3, 5};
-        factors.resize(columns.size());
-        const Buffer weights = for_each_token(rank, factors);
+        std::vector<float> column_weights{2, 3, 5};
+        column_weights.resize(columns.size());
+        const Buffer weights = for_each_token(rank, column_weights);
         CombineArgs sums = call.combine(got);
         sums.summation = Summation::kOnce;
         sums.rank_partials = true;
@@ -60,8 +60,8 @@ TEST_P(ChangedInputs, ASplitCombineWithACopyReadsNothingLate) {
         sums.copy = {copy.get()};
         const Pending<void> pending = exchange.send(sums);
         rank.write(got.x.get(), zeros.data(), values * 4);
-        for (const Buffer& cells : {ids, weights}) {
-          rank.write(cells.get(), zeros.data(), SmallCall::kTokens * std::ssize(columns) * 4);
+        for (const Buffer& entries : {ids, weights}) {
+          rank.write(entries.get(), zeros.data(), SmallCall::kTokens * std::ssize(columns) * 4);
         }
         exchange.receive(pending, rank.stream());
         exchange.synchronize();
@@ -104,7 +104,7 @@ TEST_P(ChangedInputs, ARepeatReturnsTheTrueCountsAndIds) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, ChangedInputs, testing::ValuesIn(simulated_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, ChangedInputs, testing::ValuesIn(simulated_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

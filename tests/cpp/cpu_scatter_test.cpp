@@ -41,7 +41,7 @@ TEST_P(Quantizers, MatchTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(, Quantizers, Quantizers::cases());
 
-TEST(FarCopy, WritesExactlyItsBytes) {
+TEST(NontemporalCopy, WritesExactlyItsBytes) {
   Bytes from(300);
   for (size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(1 + i % 251);
   for (int64_t start = 0; start < 64; ++start) {

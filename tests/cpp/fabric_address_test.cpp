@@ -28,7 +28,7 @@ void expect_refusal(const Address& peer, const Address& own, const char* reason)
   EXPECT_THAT([&] { decode(encode(peer), own); }, testing::ThrowsMessage<Error>(testing::HasSubstr(reason)));
 }
 
-TEST(FabricAddress, SurvivesTheTrip) {
+TEST(FabricAddress, SurvivesEncoding) {
   for (const Address& address :
        {tcp("192.0.2.1"), tcp("2001:db8::1"), shm("ferry-0123456789abcdef"), efa("efa", 1)}) {
     EXPECT_EQ(decode(encode(address), address), address);

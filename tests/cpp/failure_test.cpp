@@ -124,7 +124,7 @@ TEST_P(Failures, DifferentCallsAreAnError) {
   }
 }
 
-TEST_P(Failures, DispatchCutShortStrandsNobody) {
+TEST_P(Failures, DispatchCutShortLeavesNoRankWaiting) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config(kShort));
     const SmallCall call(rank);
@@ -178,7 +178,7 @@ TEST_P(Failures, SetUpFailsAlikeOnAllRanks) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Failures, testing::ValuesIn(all_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, Failures, testing::ValuesIn(all_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

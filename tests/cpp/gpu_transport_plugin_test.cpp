@@ -4,10 +4,10 @@
 
 #include "bootstrap/descriptor.hpp"
 #include "common/text.hpp"
-#include "net/choice.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
 #include "net/plugins/nvshmem/preferences.hpp"
 #include "net/plugins/sysfs/verbs_nics.hpp"
+#include "net/transport_selection.hpp"
 #include "support/harness.hpp"
 
 namespace ferry::test {
@@ -65,12 +65,12 @@ class VerbsHost : public testing::Test {
 };
 
 TEST_F(VerbsHost, OffersOnlyNicsThatCanBeOpened) {
-  const std::vector<Nic> nics = verbs_nics(NicMake::kMellanox, root);
+  const std::vector<Nic> nics = verbs_nics(NicVendor::kMellanox, root);
   ASSERT_EQ(names(nics), "mlx5_0 mlx5_1 ");
   EXPECT_EQ(nics[0].pci, "0000:41:00.0");
   EXPECT_EQ(nics[0].gigabits, 400);
-  EXPECT_EQ(names(verbs_nics(NicMake::kEfa, root)), "rdmap79s0 ");
-  EXPECT_TRUE(verbs_nics(NicMake::kAny, root / "nowhere").empty());
+  EXPECT_EQ(names(verbs_nics(NicVendor::kEfa, root)), "rdmap79s0 ");
+  EXPECT_TRUE(verbs_nics(NicVendor::kAny, root / "nowhere").empty());
 }
 
 TEST_F(VerbsHost, GivesNvshmemTheNicsOfItsTransport) {
@@ -129,7 +129,7 @@ TEST(NvshmemPlugin, RefusesRanksThatAreThreads) {
 #ifdef FERRY_TESTS_GIN
 TEST(GinPlugin, NamesWhatIsMissing) {
   EXPECT_THAT([] { providers_in_plugin("gin", {"", true, -1}); }, throws<Error>("gin needs a GPU"));
-  if (!verbs_nics(NicMake::kMellanox).empty()) return;
+  if (!verbs_nics(NicVendor::kMellanox).empty()) return;
   EXPECT_THAT([] { providers_in_plugin("gin", {"", true, 0}); }, throws<Error>("gin needs a Mellanox NIC"));
 }
 #endif

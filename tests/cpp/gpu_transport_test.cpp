@@ -2,34 +2,34 @@
 #include <atomic>
 
 #include "runtime/impl.hpp"
+#include "support/round_trip.hpp"
 #include "support/simulated_device.hpp"
 #include "support/simulated_gpu_transport.hpp"
 #include "support/small_call.hpp"
-#include "support/trip.hpp"
 
 namespace ferry::test {
 namespace {
 
-struct GpuTransportRig {
-  std::vector<int> islands;  ///< By rank.
+struct GpuInitiatedSetup {
+  std::vector<int> cliques;  ///< By rank.
   GpuTransportOptions options{};
   int lanes = 1;
   Toggle gpu_direct = Toggle::kAuto;
 };
 
-using ConnectByGpuTransport = std::function<Exchange(Config)>;
+using Connect = std::function<Exchange(Config)>;
 
-void run_on_gpu_transports(const GpuTransportRig& rig,
-                           const std::function<void(Rank&, const ConnectByGpuTransport&)>& body) {
-  const auto ranks = static_cast<int>(rig.islands.size());
+void run_gpu_initiated(const GpuInitiatedSetup& setup,
+                       const std::function<void(Rank&, const Connect&)>& body) {
+  const auto ranks = static_cast<int>(setup.cliques.size());
   const std::vector<Group> groups = thread_groups(ranks, 60);
   run_ranks({}, ranks, [&](Rank& rank) {
-    GpuTransportOptions options = rig.options;
+    GpuTransportOptions options = setup.options;
     options.seed = options.seed * kMaxRanks + rank.index();
     const auto make_device = [&](Settings& settings) {
       settings.log = LogLevel::kOff;
-      settings.gpu_direct = rig.gpu_direct;
-      return make_simulated_device(settings, {rig.lanes, options.seed, rig.islands});
+      settings.gpu_direct = setup.gpu_direct;
+      return make_simulated_device(settings, {setup.lanes, options.seed, setup.cliques});
     };
     const auto find = [&](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
       return std::vector{make_simulated_gpu_transport(options)};
@@ -43,11 +43,11 @@ void run_on_gpu_transports(const GpuTransportRig& rig,
 }
 
 /// No barrier ends it, so a message that a call leaves undelivered is lost.
-void sweep_on_gpu_transports(const GpuTransportRig& rig, Bounds bounds, int window_tokens, unsigned seeds) {
-  bounds.ranks = static_cast<int>(rig.islands.size());
+void sweep_gpu_initiated(const GpuInitiatedSetup& setup, Bounds bounds, int window_tokens, unsigned seeds) {
+  bounds.ranks = static_cast<int>(setup.cliques.size());
   std::vector<Scenario> scenarios;
-  for (unsigned seed = 0; seed < seeds; ++seed) scenarios.emplace_back(rig.options.seed + seed, bounds);
-  run_on_gpu_transports(rig, [&](Rank& rank, const ConnectByGpuTransport& connect) {
+  for (unsigned seed = 0; seed < seeds; ++seed) scenarios.emplace_back(setup.options.seed + seed, bounds);
+  run_gpu_initiated(setup, [&](Rank& rank, const Connect& connect) {
     Config config = Scenario::config(bounds, window_tokens);
     config.direct_bytes += rank.index() * std::int64_t{70000};
     Exchange exchange = connect(config);
@@ -59,39 +59,39 @@ void sweep_on_gpu_transports(const GpuTransportRig& rig, Bounds bounds, int wind
 using GpuTransports = testing::TestWithParam<bool>;
 
 TEST_P(GpuTransports, BatchesWithinTheWindow) {
-  sweep_on_gpu_transports({{0, 0, 1, 1}, {31000, true, GetParam()}}, {}, 100, 6);
-  sweep_on_gpu_transports({{0, 1, 2, 1, 1}, {32000, false, GetParam()}}, {}, 100, 4);
+  sweep_gpu_initiated({{0, 0, 1, 1}, {31000, true, GetParam()}}, {}, 100, 6);
+  sweep_gpu_initiated({{0, 1, 2, 1, 1}, {32000, false, GetParam()}}, {}, 100, 4);
 }
 
 TEST_P(GpuTransports, BatchesOfManyMessages) {
   const Bounds bounds{.tokens = 300, .experts = 12};
-  sweep_on_gpu_transports({{0, 1, 0}, {33000, true, GetParam()}}, bounds, 1, 3);
-  sweep_on_gpu_transports({{0, 1, 2}, {34000, false, GetParam()}}, bounds, 1, 2);
+  sweep_gpu_initiated({{0, 1, 0}, {33000, true, GetParam()}}, bounds, 1, 3);
+  sweep_gpu_initiated({{0, 1, 2}, {34000, false, GetParam()}}, bounds, 1, 2);
 }
 
 TEST_P(GpuTransports, Warps) {
   if (kSanitized) GTEST_SKIP() << "sanitizers cannot follow swapcontext";
-  sweep_on_gpu_transports({{0, 1, 2}, {35000, true, GetParam(), {}}, 32}, {.tokens = 60, .experts = 6}, 1, 1);
+  sweep_gpu_initiated({{0, 1, 2}, {35000, true, GetParam(), {}}, 32}, {.tokens = 60, .experts = 6}, 1, 1);
 }
 
 TEST_P(GpuTransports, FourCallsOverlapAndEndInAnyOrder) {
   const Bounds bounds{.ranks = 3, .tokens = 24, .experts = 12};
   std::vector<Scenario> scenarios;
   for (unsigned seed = 0; seed < kSlots; ++seed) scenarios.emplace_back(36000 + seed, bounds);
-  run_on_gpu_transports(
-      {{0, 1, 1}, {36000, true, GetParam()}}, [&](Rank& rank, const ConnectByGpuTransport& connect) {
-        Config config = Scenario::config(bounds, 24);
-        config.direct_bytes *= kSlots;
-        Exchange exchange = connect(config);
-        std::vector<std::unique_ptr<Trip>> trips(kSlots);
-        for (int i = 0; i < kSlots; ++i) trips[i] = std::make_unique<Trip>(scenarios[i], rank, exchange);
-        std::mt19937 random(1);
-        for (const auto step : {&Trip::send_dispatch, &Trip::receive_dispatch, &Trip::send_combine,
-                                &Trip::receive_combine, &Trip::send_dispatch, &Trip::receive_dispatch}) {
-          std::shuffle(trips.begin(), trips.end(), random);
-          for (const auto& trip : trips) (*trip.*step)();
-        }
-      });
+  run_gpu_initiated({{0, 1, 1}, {36000, true, GetParam()}}, [&](Rank& rank, const Connect& connect) {
+    Config config = Scenario::config(bounds, 24);
+    config.direct_bytes *= kSlots;
+    Exchange exchange = connect(config);
+    std::vector<std::unique_ptr<RoundTrip>> trips(kSlots);
+    for (int i = 0; i < kSlots; ++i) trips[i] = std::make_unique<RoundTrip>(scenarios[i], rank, exchange);
+    std::mt19937 random(1);
+    for (const auto step :
+         {&RoundTrip::send_dispatch, &RoundTrip::receive_dispatch, &RoundTrip::send_combine,
+          &RoundTrip::receive_combine, &RoundTrip::send_dispatch, &RoundTrip::receive_dispatch}) {
+      std::shuffle(trips.begin(), trips.end(), random);
+      for (const auto& trip : trips) (*trip.*step)();
+    }
+  });
 }
 
 Config room_for_packets(double timeout_seconds) {
@@ -107,8 +107,7 @@ DispatchArgs as_packet(const SmallCall& call) {
 
 /// Rank 0 sends four calls while rank 1 has received none of the four before, so it takes all eight inboxes.
 TEST_P(GpuTransports, SendsWaitForNoPeer) {
-  run_on_gpu_transports({{0, 1}, {37000, true, GetParam()}}, [](Rank& rank,
-                                                                const ConnectByGpuTransport& connect) {
+  run_gpu_initiated({{0, 1}, {37000, true, GetParam()}}, [](Rank& rank, const Connect& connect) {
     Exchange exchange = connect(room_for_packets(5));
     const SmallCall call(rank);
     std::array<Pending<Dispatched>, kSlots> open;
@@ -140,46 +139,43 @@ TEST(GpuTransportWaits, ForLostSignalsAreBounded) {
     const auto loses = [&](const PutDescriptor& lost) {
       return lost.rank == 0 && lost.signal.is_credit() == credits;
     };
-    run_on_gpu_transports({{0, 1}, {38000, true, false, loses}},
-                          [&](Rank& rank, const ConnectByGpuTransport& connect) {
-                            // Only rank 0 gives up by itself.
-                            Exchange exchange = connect(room_for_packets(rank.index() == 0 ? 1 : 20));
-                            const SmallCall call(rank);
-                            int calls = 0;
-                            const auto go_on = [&] {
-                              for (; calls <= kInboxes; ++calls) exchange.dispatch(as_packet(call));
-                            };
-                            EXPECT_THAT(go_on, throws<PeerError>());
-                            if (rank.index() == 0) {
-                              EXPECT_EQ(calls, credits ? kInboxes : 0);
-                            }
-                            rank.barrier();
-                          });
+    run_gpu_initiated({{0, 1}, {38000, true, false, loses}}, [&](Rank& rank, const Connect& connect) {
+      // Only rank 0 gives up by itself.
+      Exchange exchange = connect(room_for_packets(rank.index() == 0 ? 1 : 20));
+      const SmallCall call(rank);
+      int calls = 0;
+      const auto go_on = [&] {
+        for (; calls <= kInboxes; ++calls) exchange.dispatch(as_packet(call));
+      };
+      EXPECT_THAT(go_on, throws<PeerError>());
+      if (rank.index() == 0) {
+        EXPECT_EQ(calls, credits ? kInboxes : 0);
+      }
+      rank.barrier();
+    });
   }
 }
 
-TEST(GpuTransportTotals, AreWhatTheGpuTransportWasGiven) {
+TEST(GpuTransportTotals, AreWhatWasPosted) {
   std::array<std::atomic<int64_t>, 2> bytes{};
   std::array<std::atomic<int64_t>, 2> writes{};
-  const auto count = [&](const PutDescriptor& put_descriptor) {
-    bytes.at(1 - put_descriptor.rank) += put_descriptor.bytes + 8;
-    writes.at(1 - put_descriptor.rank) += put_descriptor.bytes > int64_t{sizeof(MessageHeader)} ? 1 : 0;
+  const auto count = [&](const PutDescriptor& request) {
+    bytes.at(1 - request.rank) += request.bytes + 8;
+    writes.at(1 - request.rank) += request.bytes > int64_t{sizeof(MessageHeader)} ? 1 : 0;
     return false;
   };
-  run_on_gpu_transports({{0, 1}, {39000, true, false, count}},
-                        [&](Rank& rank, const ConnectByGpuTransport& connect) {
-                          Exchange exchange = connect(SmallCall::config());
-                          SmallCall(rank).expect_round_trip(exchange);
-                          const Stats stats = exchange.stats();
-                          EXPECT_GT(stats.net_bytes_sent, 2 * SmallCall::kTokens * SmallCall::kHidden * 4);
-                          EXPECT_EQ(stats.net_bytes_sent, bytes.at(rank.index()));
-                          EXPECT_EQ(stats.net_writes, writes.at(rank.index()));
-                        });
+  run_gpu_initiated({{0, 1}, {39000, true, false, count}}, [&](Rank& rank, const Connect& connect) {
+    Exchange exchange = connect(SmallCall::config());
+    SmallCall(rank).expect_round_trip(exchange);
+    const Stats stats = exchange.stats();
+    EXPECT_GT(stats.net_bytes_sent, 2 * SmallCall::kTokens * SmallCall::kHidden * 4);
+    EXPECT_EQ(stats.net_bytes_sent, bytes.at(rank.index()));
+    EXPECT_EQ(stats.net_writes, writes.at(rank.index()));
+  });
 }
 
 TEST(GpuTransportSetUp, RefusesHostMemory) {
-  run_on_gpu_transports({{0, 1}, {}, 1, Toggle::kOff}, [](Rank& /*rank*/,
-                                                          const ConnectByGpuTransport& connect) {
+  run_gpu_initiated({{0, 1}, {}, 1, Toggle::kOff}, [](Rank& /*rank*/, const Connect& connect) {
     EXPECT_THAT([&] { connect(SmallCall::config()); }, throws<Error>("FERRY_GPU_DIRECT is off", "unset it"));
   });
 }

@@ -89,10 +89,10 @@ TEST_F(KernelCacheTest, EightProcessesThatDoNotWaitLeaveOneWholeEntry) {
   cache_.wait_limit = 0ms;
   const auto whole = [](const std::string& binary) { return binary == std::string(1 << 18, binary[0]); };
   std::vector<pid_t> children(8);
-  char control_message = 'a';
+  char character = 'a';
   for (pid_t& child : children) {
-    child = spawn([&] { return whole(fetch(std::string(1 << 18, control_message))); });
-    ++control_message;
+    child = spawn([&] { return whole(fetch(std::string(1 << 18, character))); });
+    ++character;
   }
   for (const pid_t child : children) EXPECT_TRUE(succeeds(child));
   EXPECT_TRUE(whole(fetch("rebuilt")));
@@ -138,7 +138,7 @@ TEST_F(KernelCacheTest, ReadOnlyCacheServesWhatItHas) {
     if (geteuid() == 0 && setuid(kNobody) != 0) return false;
     const KernelCache::Fetched fresh = cache_.fetch("new key", [] { return "own"; });
     return fetch("rebuilt") == "kept" && fresh.binary == "own" &&
-           fresh.trouble.ends_with("Permission denied");
+           fresh.store_error.ends_with("Permission denied");
   })));
   fs::permissions(cache_.folder, fs::perms::owner_all);
 }
@@ -148,17 +148,17 @@ TEST_F(KernelCacheTest, WorksWithoutAFolder) {
   for (const std::string& folder : {cache_.folder, std::string()}) {
     const KernelCache::Fetched fetched = KernelCache{folder}.fetch("key", [] { return "own"; });
     EXPECT_EQ(fetched.binary, "own");
-    EXPECT_NE(fetched.trouble, "");
+    EXPECT_NE(fetched.store_error, "");
   }
 }
 
-TEST_F(KernelCacheTest, MendsAnEntryThatIsCutOrChangedAnywhere) {
+TEST_F(KernelCacheTest, RebuildsAnEntryThatIsCutOrChangedAnywhere) {
   fetch("binary");
-  const std::string ok = contents(entry());
-  for (size_t at = 0; at < ok.size(); ++at) {
-    std::string changed = ok;
+  const std::string valid = contents(entry());
+  for (size_t at = 0; at < valid.size(); ++at) {
+    std::string changed = valid;
     changed[at] ^= 1;
-    for (const std::string& damaged : {changed, ok.substr(0, at), ok + 'x'}) {
+    for (const std::string& damaged : {changed, valid.substr(0, at), valid + 'x'}) {
       std::ofstream(entry()) << damaged;
       ASSERT_EQ(fetch("rebuilt"), "rebuilt") << at;
       ASSERT_EQ(fetch("again"), "rebuilt") << at;
@@ -217,15 +217,15 @@ class JitTest : public KernelCacheTest {
   static Jit start(const char* failing_step = "") {
     return Jit(std::make_unique<FakeToolchain>(failing_step));
   }
-  const char* kernel(Jit& compiler, const KernelKey& key, Stream stream = nullptr) const {
-    return static_cast<const char*>(compiler.kernel(key, stream, settings_, 0));
+  const char* kernel(Jit& jit, const KernelKey& key, Stream stream = nullptr) const {
+    return static_cast<const char*>(jit.kernel(key, stream, settings_, 0));
   }
 
   Settings settings_;
 };
 
 TEST_F(JitTest, TokensAndCapacityNeverCompile) {
-  Jit compiler = start();
+  Jit jit = start();
   std::vector<std::byte> memory(257);
   DispatchCall dispatch;
   CombineCall combine;
@@ -238,15 +238,15 @@ TEST_F(JitTest, TokensAndCapacityNeverCompile) {
     dispatch.fields[0].output = combine.output = &memory[tokens];
     for (int64_t capacity = 1; capacity <= 256; ++capacity) {
       dispatch.rows = combine.rows = capacity;
-      kernel(compiler, key_of(Scope::kHighThroughput, dispatch));
-      kernel(compiler, key_of(Scope::kHighThroughput, combine));
+      kernel(jit, key_of(Scope::kHighThroughput, dispatch));
+      kernel(jit, key_of(Scope::kHighThroughput, combine));
     }
   }
-  EXPECT_EQ(compiler.compilations(), 2);
+  EXPECT_EQ(jit.compilations(), 2);
 }
 
 TEST_F(JitTest, EachConstantGivesAnotherKernel) {
-  Jit compiler = start();
+  Jit jit = start();
   std::set<std::string> kernels;
   for (int bits = 0; bits < 16; ++bits) {
     DispatchCall dispatch;
@@ -256,8 +256,8 @@ TEST_F(JitTest, EachConstantGivesAnotherKernel) {
     dispatch.fields[0].bytes = combine.row_bytes = 16 + (bits & 4);
     dispatch.fields[1].bytes = bits & 8;
     combine.type = (bits & 8) != 0 ? Type::kFloat16 : Type::kBFloat16;
-    kernels.insert(kernel(compiler, key_of(scope, dispatch)));
-    kernels.insert(kernel(compiler, key_of(scope, combine)));
+    kernels.insert(kernel(jit, key_of(scope, dispatch)));
+    kernels.insert(kernel(jit, key_of(scope, combine)));
   }
   EXPECT_EQ(kernels.size(), 32);
   EXPECT_NE(compile_options_for(kCombineKey, 90).describe(),
@@ -279,30 +279,30 @@ TEST_F(JitTest, ThreadsShareAKernelAndTheNextProcessFindsIt) {
 }
 
 TEST_F(JitTest, CaptureTakesOnlyWhatIsLoaded) {
-  Jit compiler = start();
-  EXPECT_EQ(kernel(compiler, kCombineKey, this), nullptr);
-  EXPECT_EQ(compiler.compilations(), 0);
-  EXPECT_NE(kernel(compiler, kCombineKey), nullptr);
-  EXPECT_NE(kernel(compiler, kCombineKey, this), nullptr);
+  Jit jit = start();
+  EXPECT_EQ(kernel(jit, kCombineKey, this), nullptr);
+  EXPECT_EQ(jit.compilations(), 0);
+  EXPECT_NE(kernel(jit, kCombineKey), nullptr);
+  EXPECT_NE(kernel(jit, kCombineKey, this), nullptr);
 }
 
 TEST_F(JitTest, OffTouchesNothing) {
   settings_.jit = false;
-  Jit compiler = start();
-  EXPECT_EQ(kernel(compiler, kCombineKey), nullptr);
+  Jit jit = start();
+  EXPECT_EQ(kernel(jit, kCombineKey), nullptr);
   EXPECT_TRUE(fs::is_empty(root_));
 }
 
 TEST_F(JitTest, FailureFallsBackForGoodWithOneLine) {
   for (const char* step : {"identify", "compile", "load"}) {
-    Jit compiler = start(step);
+    Jit jit = start(step);
     testing::internal::CaptureStderr();
     for (const KernelKey& key : {kCombineKey, KernelKey{}, kCombineKey}) {
-      EXPECT_EQ(kernel(compiler, key), nullptr);
+      EXPECT_EQ(kernel(jit, key), nullptr);
     }
     EXPECT_EQ(testing::internal::GetCapturedStderr(),
               concat("ferry: rank 0: warning: using a precompiled kernel, because cannot ", step, '\n'));
-    EXPECT_LE(compiler.compilations(), 2);
+    EXPECT_LE(jit.compilations(), 2);
   }
 }
 

@@ -6,7 +6,7 @@ endif()
 include(support/rail_cases.cmake)
 add_executable(ferry_libfabric_tests
   fabric_address_test.cpp
-  fabric_offers_test.cpp
+  fabric_nic_selection_test.cpp
   plugin_test.cpp)
 target_include_directories(ferry_libfabric_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_libfabric_tests PRIVATE

@@ -1,8 +1,8 @@
 // Calls in halves, and what a small batch does without its peers.
 #include <thread>
 
+#include "support/round_trip.hpp"
 #include "support/small_call.hpp"
-#include "support/trip.hpp"
 
 namespace ferry::test {
 namespace {
@@ -34,12 +34,13 @@ TEST_P(Halves, FourCallsOverlapAndEndInAnyOrder) {
     Exchange exchange = rank.connect(config, 21001);
     std::mt19937 random(1);
     for (unsigned round = 0; round < rounds; ++round) {
-      std::vector<std::unique_ptr<Trip>> trips;
+      std::vector<std::unique_ptr<RoundTrip>> trips;
       for (unsigned i = 0; i < 4; ++i) {
-        trips.push_back(std::make_unique<Trip>(scenarios[4 * round + i], rank, exchange));
+        trips.push_back(std::make_unique<RoundTrip>(scenarios[4 * round + i], rank, exchange));
       }
-      for (const auto step : {&Trip::send_dispatch, &Trip::receive_dispatch, &Trip::send_combine,
-                              &Trip::receive_combine, &Trip::send_dispatch, &Trip::receive_dispatch}) {
+      for (const auto step :
+           {&RoundTrip::send_dispatch, &RoundTrip::receive_dispatch, &RoundTrip::send_combine,
+            &RoundTrip::receive_combine, &RoundTrip::send_dispatch, &RoundTrip::receive_dispatch}) {
         std::shuffle(trips.begin(), trips.end(), random);
         for (const auto& trip : trips) (*trip.*step)();
       }
@@ -235,14 +236,14 @@ TEST_P(Halves, PoolWaitsForTheReadersOfASplitCombine) {
   });
 }
 
-std::vector<Rig> rigs() {
-  std::vector<Rig> rigs = node_rigs();
-  for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
-  for (const Backend backend : {Backend::kCpu, Backend::kCuda}) rigs.push_back({backend, Net::kTcp, 2});
-  return rigs;
+std::vector<Platform> platforms() {
+  std::vector<Platform> platforms = node_platforms();
+  for (const Platform& platform : shuffled_platforms()) platforms.push_back(platform);
+  for (const Backend backend : {Backend::kCpu, Backend::kCuda}) platforms.push_back({backend, Net::kTcp, 2});
+  return platforms;
 }
 
-INSTANTIATE_TEST_SUITE_P(, Halves, testing::ValuesIn(rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, Halves, testing::ValuesIn(platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

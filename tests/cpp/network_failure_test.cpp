@@ -81,7 +81,7 @@ TEST_P(NetworkFailures, FailedWriteEndsTheCallLongBeforeTheTimeout) {
   });
 }
 
-TEST_P(NetworkFailures, EachIndexFromTheWireIsChecked) {
+TEST_P(NetworkFailures, EachIndexFromTheNetworkIsChecked) {
   constexpr ListMessage kLists{SmallCall::kExperts / 2 + 1, SmallCall::kTokens};
   using Entry = ListMessage::Entry;
   const auto entry = [&](NetPacket& packet) -> TopkEntry& {
@@ -190,7 +190,7 @@ TEST_P(NetworkFailures, RowsTooWideForAMessageLoseNothing) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, NetworkFailures, testing::ValuesIn(shuffled_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, NetworkFailures, testing::ValuesIn(shuffled_platforms()), platform_name);
 
 TEST(WireVersion, MustBeTheSameOnAllRanks) {
   std::vector<std::jthread> threads;

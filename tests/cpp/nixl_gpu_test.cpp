@@ -2,7 +2,7 @@
 #include "backend/cuda/device_memory.hpp"
 #include "support/harness.hpp"
 #include "support/providers.hpp"
-#include "support/station.hpp"
+#include "support/rail_endpoint.hpp"
 
 namespace ferry::test {
 namespace {
@@ -19,8 +19,8 @@ TEST_P(NixlGpuMemory, IsRegisteredAndWrittenFrom) {
     // Not from a stream's pool, which UCX takes for managed memory.
     const Buffer on_gpu = allocate_zeroed(0, kBytes);
     rank.write(on_gpu.get(), sent.data(), kBytes);
-    Station host(*provider, kBytes);
-    Station gpu(*provider, 4096);
+    RailEndpoint host(*provider, kBytes);
+    RailEndpoint gpu(*provider, 4096);
     gpu.rail = provider->open(nic, {static_cast<std::byte*>(on_gpu.get()), kBytes, 0}, 16);
     const int to_host = gpu.rail->connect(host.rail->address());
     host.rail->connect(gpu.rail->address());
@@ -35,7 +35,8 @@ TEST_P(NixlGpuMemory, IsRegisteredAndWrittenFrom) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, NixlGpuMemory, testing::Values(Rig{Backend::kCuda, Net::kNixl}), rig_name);
+INSTANTIATE_TEST_SUITE_P(, NixlGpuMemory, testing::Values(Platform{Backend::kCuda, Net::kNixl}),
+                         platform_name);
 
 }  // namespace
 }  // namespace ferry::test

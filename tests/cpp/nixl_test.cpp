@@ -15,7 +15,7 @@
 #include "net/plugins/nixl/search.hpp"
 #include "net/plugins/nixl/threaded_rail.hpp"
 #include "support/providers.hpp"
-#include "support/station.hpp"
+#include "support/rail_endpoint.hpp"
 
 namespace ferry::test {
 
@@ -87,7 +87,7 @@ class NixlLibfabricVersion : public NixlSearch {
   static constexpr const char* kFile = "libplugin_LIBFABRIC.so";
 };
 
-TEST_F(NixlLibfabricVersion, OfAWheelMustBeAtMin1Point4) {
+TEST_F(NixlLibfabricVersion, OfAWheelMustBeAtLeast1Point4) {
   for (const std::string old : {"1.0.1", "1.3.2"}) {
     EXPECT_THAT([&] { nixl::check_libfabric_version(backends_of(old) / kFile); },
                 refuses("loses notifications", "is of NIXL " + old, "pip install 'nixl>=1.4'", "nixl:UCX"));
@@ -113,10 +113,10 @@ TEST_F(NixlLibfabricVersion, OutsideAWheelIsAcceptedWithTheHandshake) {
 }
 
 TEST_F(NixlLibfabricVersion, ThatIsTooOldIsAnErrorIfNamedAndElseGivesWayToUcx) {
-  if (const std::string excuse = excuse_from_nixl(); !excuse.empty()) GTEST_SKIP() << excuse;
+  if (const std::string skip_reason = nixl_skip_reason(); !skip_reason.empty()) GTEST_SKIP() << skip_reason;
   const Nic efa{"rdmap0", "", 100, true, true};
   const nixl::Machine cloud{{efa}, {efa}, {}};
-  const auto unasked = [&](const char* version) {
+  const auto defaults = [&](const char* version) {
     std::vector<std::string> names;
     for (const auto& provider : nixl::providers("", cloud, backends_of(version))) {
       names.push_back(provider->name());
@@ -125,10 +125,10 @@ TEST_F(NixlLibfabricVersion, ThatIsTooOldIsAnErrorIfNamedAndElseGivesWayToUcx) {
   };
   EXPECT_THAT([&] { nixl::providers("LIBFABRIC", cloud, backends_of("1.3.2")); },
               refuses("is of NIXL 1.3.2"));
-  EXPECT_THAT(unasked("1.3.2"), ElementsAre("nixl:UCX"));
+  EXPECT_THAT(defaults("1.3.2"), ElementsAre("nixl:UCX"));
   // Only then can the back end be loaded.
   if (provider_asked_for() == "nixl:LIBFABRIC") {
-    EXPECT_THAT(unasked("1.4.0"), ElementsAre("nixl:LIBFABRIC", "nixl:UCX"));
+    EXPECT_THAT(defaults("1.4.0"), ElementsAre("nixl:LIBFABRIC", "nixl:UCX"));
   }
 }
 
@@ -170,8 +170,8 @@ class StuckRail final : public Rail {
     std::promise<void> stuck, let_go, closed;
   };
 
-  StuckRail(const Region& region, nixl::Landing landing, std::shared_ptr<Script> script)
-      : region_(region), landing_(std::move(landing)), script_(std::move(script)) {}
+  StuckRail(const Region& region, nixl::OnArrival on_arrival, std::shared_ptr<Script> script)
+      : region_(region), on_arrival_(std::move(on_arrival)), script_(std::move(script)) {}
   ~StuckRail() override { script_->closed.set_value(); }
 
   std::string address() const override { return "stuck"; }
@@ -185,13 +185,13 @@ class StuckRail final : public Rail {
     script_->stuck.set_value();
     script_->let_go.get_future().wait_for(std::chrono::seconds(60));
     std::memset(region_.base, 1, region_.bytes);
-    landing_(0, region_.bytes);
+    on_arrival_(0, region_.bytes);
     return true;
   }
 
  private:
   Region region_;
-  nixl::Landing landing_;
+  nixl::OnArrival on_arrival_;
   std::shared_ptr<Script> script_;
 };
 
@@ -201,8 +201,8 @@ TEST(NixlThreadedRail, OutlivesAStuckBackEndAndKeepsItOutOfTheRegion) {
   const std::future<void> stuck = script->stuck.get_future();
   const std::future<void> closed = script->closed.get_future();
   auto rail =
-      nixl::threaded_rail({memory.data(), 64}, true, [&](const Region& region, nixl::Landing landing) {
-        return std::make_unique<StuckRail>(region, std::move(landing), script);
+      nixl::threaded_rail({memory.data(), 64}, true, [&](const Region& region, nixl::OnArrival on_arrival) {
+        return std::make_unique<StuckRail>(region, std::move(on_arrival), script);
       });
   ASSERT_TRUE(rail->write({0, 0, 0, 16}));
   ASSERT_EQ(stuck.wait_for(std::chrono::seconds(30)), std::future_status::ready);
@@ -221,12 +221,12 @@ TEST(NixlThreadedRail, OutlivesAStuckBackEndAndKeepsItOutOfTheRegion) {
 class Nixl : public testing::Test {
   void SetUp() override {
     GTEST_FLAG_SET(death_test_style, "threadsafe");
-    if (const std::string excuse = excuse_from_nixl(); !excuse.empty()) GTEST_SKIP() << excuse;
+    if (const std::string skip_reason = nixl_skip_reason(); !skip_reason.empty()) GTEST_SKIP() << skip_reason;
   }
 };
 
 TEST_F(Nixl, SaysWhyABackEndCannotServe) {
-  EXPECT_THAT([] { provider_named("nixl:PIGEON"); }, refuses("no back end \"PIGEON\"", "UCX"));
+  EXPECT_THAT([] { provider_named("nixl:UNKNOWN"); }, refuses("no back end \"UNKNOWN\"", "UCX"));
   EXPECT_THAT([] { provider_named("nixl:POSIX"); }, refuses("reaches storage"));
 }
 
@@ -270,8 +270,8 @@ TEST_F(Nixl, ListensOnlyOnTheInterfaceThatItIsGiven) {
 
 TEST_F(Nixl, AWriteIsNotDeliveredUntilThePeerHasItsTag) {
   const auto provider = provider_named("nixl:UCX");
-  Station from(*provider, 4096);
-  Station to(*provider, 4096);
+  RailEndpoint from(*provider, 4096);
+  RailEndpoint to(*provider, 4096);
   to.rail->connect(from.rail->address());
   const int peer = from.rail->connect(to.rail->address());
   for (std::uint32_t i = 0; i < 20; ++i) {
@@ -287,8 +287,8 @@ TEST_F(Nixl, AWriteIsNotDeliveredUntilThePeerHasItsTag) {
 
 TEST_F(Nixl, AWriteToAPeerThatHasClosedFails) {
   const auto provider = provider_named("nixl:UCX");
-  Station from(*provider, 4096);
-  Station to(*provider, 4096);
+  RailEndpoint from(*provider, 4096);
+  RailEndpoint to(*provider, 4096);
   to.rail->connect(from.rail->address());
   const int peer = from.rail->connect(to.rail->address());
   ASSERT_TRUE(from.rail->write({peer, 0, 0, 64, 0, 0}));
@@ -310,8 +310,8 @@ TEST_F(Nixl, ClosesWithWritesToAPeerThatDoesNotPoll) {
   constexpr std::int64_t kBytes = 32 << 20;
   const auto provider = provider_named("nixl:UCX");
   for (const bool connected : {false, true}) {
-    Station from(*provider, kBytes);
-    Station paused(*provider, kBytes);
+    RailEndpoint from(*provider, kBytes);
+    RailEndpoint paused(*provider, kBytes);
     paused.rail->connect(from.rail->address());
     const int peer = from.rail->connect(paused.rail->address());
     ASSERT_TRUE(from.rail->write({peer, 0, 0, 64, 0, 0}));
@@ -337,18 +337,18 @@ TEST(NixlInAFreshProcess, KeepsItsSignalHandlers) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto count_changed = [&] {
     for (const int number : kNumbers) std::signal(number, nixl_test_handler);
-    if (excuse_from_nixl().empty()) Station(*provider_named("nixl:UCX"), 4096).poll();
+    if (nixl_skip_reason().empty()) RailEndpoint(*provider_named("nixl:UCX"), 4096).poll();
     return static_cast<int>(std::ranges::count_if(
         kNumbers, [](int number) { return std::signal(number, SIG_DFL) != nixl_test_handler; }));
   };
   EXPECT_EXIT(std::_Exit(count_changed()), testing::ExitedWithCode(0), "");
-  if (const std::string excuse = excuse_from_nixl(); !excuse.empty()) GTEST_SKIP() << excuse;
+  if (const std::string skip_reason = nixl_skip_reason(); !skip_reason.empty()) GTEST_SKIP() << skip_reason;
 }
 
 TEST_F(Nixl, RefusesAnEnvironmentThatWouldUnpinIt) {
   const auto open = [] {
     setenv("UCX_NET_DEVICES", "absent0", 1);  // NOLINT(concurrency-mt-unsafe): in a process of its own.
-    const bool refused = testing::Value([] { Station(*provider_named("nixl:UCX"), 4096).poll(); },
+    const bool refused = testing::Value([] { RailEndpoint(*provider_named("nixl:UCX"), 4096).poll(); },
                                         refuses("UCX_NET_DEVICES is \"absent0\"", "FERRY_NICS"));
     std::_Exit(refused ? 0 : 1);
   };

@@ -8,17 +8,17 @@ namespace {
 
 using testing::ElementsAre;
 
-TEST(Islands, NeedAccessBothWaysBetweenAllTheirRanks) {
+TEST(Cliques, NeedAccessBothWaysBetweenAllTheirRanks) {
   const auto labels = [](std::vector<std::string> reaches) {
     for (std::string& row : reaches) std::replace(row.begin(), row.end(), '.', '\0');
-    return Islands::of(reaches).labels;
+    return Cliques::of(reaches).labels;
   };
   EXPECT_THAT(labels({"x.x.", ".x.x", "x.x.", ".x.x"}), ElementsAre(0, 1, 0, 1));
   EXPECT_THAT(labels({"xx", ".x"}), ElementsAre(0, 1));
   EXPECT_THAT(labels({"xx.", "xxx", ".xx"}), ElementsAre(0, 0, 2));
 }
 
-TEST(Nodes, CutEachIslandApart) {
+TEST(Nodes, SplitEachClique) {
   const Nodes nodes({{0, 1, 0, 0, 1, 0, 0}, ""}, 2);
   ASSERT_EQ(nodes.count(), 4);
   EXPECT_THAT(nodes.members(0), ElementsAre(0, 2));

@@ -8,7 +8,7 @@
 #include "net/plugin_loader.hpp"
 #include "support/echo.hpp"
 #include "support/providers.hpp"
-#include "support/station.hpp"
+#include "support/rail_endpoint.hpp"
 
 namespace ferry::test {
 namespace {
@@ -31,7 +31,7 @@ TEST(Plugin, TakesNoPathForAName) {
 TEST(Plugin, ListsItsProvidersWhenOneIsUnknown) {
   EXPECT_THAT(
       [] {
-        load_plugin("libfabric").providers({"pigeon", true});
+        load_plugin("libfabric").providers({"unknown", true});
       },
       ThrowsMessage<Error>(HasSubstr("use efa, verbs, tcp or shm")));
 }
@@ -55,7 +55,7 @@ int count_changed_handlers() {
   constexpr std::array kNumbers{SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT, SIGPIPE};
   for (const int number : kNumbers) std::signal(number, own_handler);
   for (const char* name : {"tcp", "shm"}) {
-    const Station station(*load_plugin("libfabric").providers({name, true}).at(0), 4096);
+    const RailEndpoint endpoint(*load_plugin("libfabric").providers({name, true}).at(0), 4096);
   }
   int changed = 0;
   for (const int number : kNumbers) changed += std::signal(number, SIG_DFL) == own_handler ? 0 : 1;
@@ -69,9 +69,9 @@ TEST_F(FreshProcess, KeepsItsSignalHandlers) {
 void open_rails_within(rlimit limit) {
   setrlimit(RLIMIT_NOFILE, &limit);
   const auto provider = load_plugin("libfabric").providers({"tcp", true}).at(0);
-  std::array<std::unique_ptr<Station>, 40> stations;
+  std::array<std::unique_ptr<RailEndpoint>, 40> endpoints;
   try {
-    for (auto& station : stations) station = std::make_unique<Station>(*provider, 4096);
+    for (auto& endpoint : endpoints) endpoint = std::make_unique<RailEndpoint>(*provider, 4096);
   } catch (const Error& error) {
     std::fputs(error.what(), stderr);
     std::_Exit(1);
@@ -90,7 +90,7 @@ TEST(ShmRails, TheNextProcessDeletesTheFilesOfAKilledOneAndNoOthers) {
   Echo killed("shm");
   ASSERT_EQ(count_files(killed.address()), 2);
   killed.kill();
-  const auto open_and_close = [&] { const Station next(*provider, 4096); };
+  const auto open_and_close = [&] { const RailEndpoint next(*provider, 4096); };
   open_and_close();
   EXPECT_EQ(count_files(killed.address()), 0);
   EXPECT_EQ(count_files(alive.address()), 2);

@@ -8,7 +8,7 @@ class Protocol : public BackendTest {
  protected:
   static bool slow() {
     return backend() != Backend::kCuda && across() &&
-           (backend() == Backend::kWorkers || GetParam().net != Net::kShuffled || kSanitized);
+           (backend() == Backend::kOneLane || GetParam().net != Net::kShuffled || kSanitized);
   }
 
   /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
@@ -35,17 +35,17 @@ TEST_P(Protocol, BatchesWithinTheWindow) {
   for (const int ranks : {2, 3, 5, 8}) sweep({.ranks = ranks}, 100, ranks * 1000, 24);
 }
 
-TEST_P(Protocol, BatchesOfManyLapsAndRounds) {
+TEST_P(Protocol, BatchesOfManyPhasesAndRounds) {
   for (const int ranks : {2, 3, 4}) {
     sweep({.ranks = ranks, .tokens = 300, .experts = 12}, 1, ranks * 2000 + 500, 20);
   }
 }
 
-TEST_P(Protocol, MoreRanksThanExpertsOrChoices) {
+TEST_P(Protocol, MoreRanksThanExpertsOrTopk) {
   sweep({.ranks = 7, .tokens = 70, .experts = 9, .topk = 3}, 2, 11000, 24);
 }
 
-TEST_P(Protocol, MoreChoicesThanLanes) {
+TEST_P(Protocol, TopkAboveTheLaneCount) {
   sweep({.ranks = 3, .tokens = 20, .experts = 90, .topk = kMaxTopk}, 4, 12000, 16);
   sweep({.ranks = 2, .tokens = 35, .hidden = 32, .experts = 5, .topk = kMaxTopk, .exact = true}, 4, 12500, 4);
 }
@@ -71,7 +71,7 @@ TEST_P(Protocol, ManyRanks) {
 /// Small enough for tools that slow a GPU down.
 TEST_P(Protocol, Smoke) { sweep({.ranks = 2, .tokens = 50, .hidden = 1500, .experts = 6}, 2, 16000, 8); }
 
-INSTANTIATE_TEST_SUITE_P(, Protocol, testing::ValuesIn(all_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, Protocol, testing::ValuesIn(all_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

@@ -43,7 +43,7 @@ double commands_a_second(int channels) {
   Report report{};
   const Proxy proxy(0, 1, std::move(links), {1 << 20}, *fifo, report,
                     {std::chrono::seconds(1), std::chrono::microseconds(50)});
-  proxy.await_headers(10);
+  proxy.await_handshakes(10);
 
   uint64_t commands = 0;
   std::vector<uint64_t> sent(channels);

@@ -12,7 +12,7 @@
 
 #include "support/echo.hpp"
 #include "support/providers.hpp"
-#include "support/station.hpp"
+#include "support/rail_endpoint.hpp"
 
 namespace ferry::test {
 namespace {
@@ -64,20 +64,20 @@ std::vector<std::uint32_t> sorted(std::vector<std::uint32_t> numbers) {
 class Rails : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (const std::string excuse = on_nixl() ? excuse_from_nixl() : ""; !excuse.empty()) {
-      GTEST_SKIP() << excuse;
+    if (const std::string skip_reason = on_nixl() ? nixl_skip_reason() : ""; !skip_reason.empty()) {
+      GTEST_SKIP() << skip_reason;
     }
     provider_ = provider_named(GetParam());
   }
 
   static bool on_nixl() { return GetParam().starts_with("nixl"); }
 
-  Station& open(std::int64_t bytes = kPage, int max_arrivals = 1024) {
-    return *stations_.emplace_back(std::make_unique<Station>(*provider_, bytes, max_arrivals));
+  RailEndpoint& open(std::int64_t bytes = kPage, int max_arrivals = 1024) {
+    return *endpoints_.emplace_back(std::make_unique<RailEndpoint>(*provider_, bytes, max_arrivals));
   }
 
   /// Returns what `from` calls `to`.
-  static int join(Station& from, Station& to) {
+  static int join(RailEndpoint& from, RailEndpoint& to) {
     to.rail->connect(from.rail->address());
     return from.rail->connect(to.rail->address());
   }
@@ -85,19 +85,19 @@ class Rails : public testing::TestWithParam<std::string> {
   /// Polls every open rail meanwhile.
   bool until(const std::function<bool()>& done, double seconds = 30) {
     const auto step = [&] {
-      for (const auto& station : stations_) {
-        if (station->rail) station->poll();
+      for (const auto& endpoint : endpoints_) {
+        if (endpoint->rail) endpoint->poll();
       }
       return done();
     };
     return eventually(step, seconds);
   }
 
-  bool post(Station& from, const Write& write, double seconds = 30) {
+  bool post(RailEndpoint& from, const Write& write, double seconds = 30) {
     return from.rail->write(write) || until([&] { return from.rail->write(write); }, seconds);
   }
 
-  bool deliver(Station& from, const Write& write) {
+  bool deliver(RailEndpoint& from, const Write& write) {
     const std::size_t before = from.delivered.size();
     return post(from, write) && until([&] { return from.delivered.size() > before; });
   }
@@ -105,7 +105,7 @@ class Rails : public testing::TestWithParam<std::string> {
   /// A write to a peer that has gone may fail, wait for ever, or never be taken. The others are still
   /// reached, except by NIXL's LIBFABRIC back end, which may never give up on the first. Its rail must only
   /// keep answering, and close.
-  void expect_to_outlive(Station& survivor, int gone, Station& other, int other_number) {
+  void expect_to_outlive(RailEndpoint& survivor, int gone, RailEndpoint& other, int other_number) {
     constexpr std::uint32_t kLost = 1000;
     for (int attempt = 0; attempt < 3; ++attempt) {
       post(survivor, {gone, 0, 0, 64, kLost, kLost}, kWatchSeconds);
@@ -125,7 +125,7 @@ class Rails : public testing::TestWithParam<std::string> {
 
   bool killed_ = false;
   std::shared_ptr<Provider> provider_;
-  std::vector<std::unique_ptr<Station>> stations_;
+  std::vector<std::unique_ptr<RailEndpoint>> endpoints_;
 };
 
 TEST_P(Rails, AWriteIsWholeWhenItsTagArrivesAndTouchesNothingElse) {
@@ -133,8 +133,8 @@ TEST_P(Rails, AWriteIsWholeWhenItsTagArrivesAndTouchesNothingElse) {
   constexpr std::int64_t kGap = 13;
   std::vector<std::int64_t> starts{0};
   for (const std::int64_t size : sizes) starts.push_back(starts.back() + size + kGap);
-  Station& from = open(starts.back());
-  Station& to = open(starts.back() + kPage);
+  RailEndpoint& from = open(starts.back());
+  RailEndpoint& to = open(starts.back() + kPage);
   const int peer = join(from, to);
   to.on_arrival = [&](std::uint32_t tag) {
     EXPECT_TRUE(holds(to.memory(starts.at(tag) + kPage, sizes.at(tag)), tag)) << sizes[tag] << " bytes";
@@ -158,8 +158,8 @@ TEST_P(Rails, AWriteIsWholeWhenItsTagArrivesAndTouchesNothingElse) {
 }
 
 TEST_P(Rails, TagsAndCookiesKeepAllTheirBits) {
-  Station& from = open();
-  Station& to = open();
+  RailEndpoint& from = open();
+  RailEndpoint& to = open();
   const int peer = join(from, to);
   const std::vector<std::uint32_t> tags{0, 1, 0x8000'0000, 0xffff'ffff, 0x0102'0304, 1};
   for (const std::uint32_t tag : tags) {
@@ -171,8 +171,8 @@ TEST_P(Rails, TagsAndCookiesKeepAllTheirBits) {
 }
 
 TEST_P(Rails, DeliveredMeansInThePeersMemory) {
-  Station& from = open();
-  Station& to = open();
+  RailEndpoint& from = open();
+  RailEndpoint& to = open();
   const int peer = join(from, to);
   ASSERT_TRUE(deliver(from, {peer, 0, 0, 16, 0, 0}));
   fill(from.memory(0, 64), 1);
@@ -190,8 +190,8 @@ TEST_P(Rails, DeliveredMeansInThePeersMemory) {
 TEST_P(Rails, APeerThatStopsPollingHoldsTheWriterBackAndLosesNothing) {
   constexpr std::uint32_t kWrites = 1500;
   constexpr std::int64_t kBytes = 8192;
-  Station& from = open(kWrites * kBytes);
-  Station& to = open(kWrites * kBytes, kWrites);
+  RailEndpoint& from = open(kWrites * kBytes);
+  RailEndpoint& to = open(kWrites * kBytes, kWrites);
   const int peer = join(from, to);
   fill(from.memory(0, kWrites * kBytes), 3);
   const auto numbered = [&](std::uint32_t i) { return Write{peer, i * kBytes, i * kBytes, kBytes, i, i}; };
@@ -224,12 +224,12 @@ TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
     fill(open((kRanks * kRounds + 1) * kBytes).memory(0, kBytes), rank);
   }
   for (int rank = 0; rank < kRanks; ++rank) {
-    Station& own = *stations_[rank];
+    RailEndpoint& own = *endpoints_[rank];
     own.on_arrival = [&own](std::uint32_t tag) {
       EXPECT_TRUE(holds(own.memory((tag + 1) * kBytes, kBytes), tag % kRanks));
     };
     for (std::uint32_t tag = rank; tag < kRanks * kRounds; tag += kRanks) {
-      for (const auto& other : stations_) {
+      for (const auto& other : endpoints_) {
         if (other.get() != &own) {
           writes[rank].push_back({join(own, *other), 0, (tag + 1) * kBytes, kBytes, tag, 0});
         }
@@ -238,7 +238,7 @@ TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
   }
 
   std::atomic<int> finished = 0;
-  const auto work = [&](Station& own, std::vector<Write>& left) {
+  const auto work = [&](RailEndpoint& own, std::vector<Write>& left) {
     bool done = false;
     const auto step = [&] {
       std::erase_if(left, [&](const Write& write) { return own.rail->write(write); });
@@ -252,7 +252,7 @@ TEST_P(Rails, AllWriteToAllAtOnceFromTheirOwnThreads) {
   };
   std::array<std::jthread, kRanks> threads;
   for (int rank = 0; rank < kRanks; ++rank) {
-    threads[rank] = std::jthread(work, std::ref(*stations_[rank]), std::ref(writes[rank]));
+    threads[rank] = std::jthread(work, std::ref(*endpoints_[rank]), std::ref(writes[rank]));
   }
 }
 
@@ -263,7 +263,7 @@ TEST_P(Rails, SeveralProcessesWriteToOneAndNothingIsLost) {
   constexpr std::uint32_t kWrites = kSenders * Sender::kWrites;
   std::deque<Sender> senders;
   for (std::uint32_t i = 0; i < kSenders; ++i) senders.emplace_back(GetParam());
-  Station& to = open(kWrites * Sender::kBytes, kWrites);
+  RailEndpoint& to = open(kWrites * Sender::kBytes, kWrites);
   std::vector<std::uint32_t> incomplete;
   to.on_arrival = [&](std::uint32_t tag) {
     ASSERT_LT(tag, kWrites);
@@ -288,9 +288,9 @@ TEST_P(Rails, SeveralProcessesWriteToOneAndNothingIsLost) {
 }
 
 TEST_P(Rails, TwoOnOneNicShareARegionAndNotTheirTags) {
-  Station& from = open();
-  Station& to = open();
-  Station& twin = open();
+  RailEndpoint& from = open();
+  RailEndpoint& to = open();
+  RailEndpoint& twin = open();
   twin.rail = provider_->open(provider_->nics().front(), {to.memory(0, kPage).data(), kPage}, 16);
   const int first = join(from, to);
   const int second = join(from, twin);
@@ -306,8 +306,8 @@ TEST_P(Rails, TwoOnOneNicShareARegionAndNotTheirTags) {
 }
 
 TEST_P(Rails, ThePeerThatWasWrittenToCanWriteBack) {
-  Station& first = open();
-  Station& second = open();
+  RailEndpoint& first = open();
+  RailEndpoint& second = open();
   const int forth = join(first, second);
   const int back = join(second, first);
   ASSERT_TRUE(deliver(first, {forth, 0, 0, 64, 1, 0}));
@@ -317,8 +317,8 @@ TEST_P(Rails, ThePeerThatWasWrittenToCanWriteBack) {
 }
 
 TEST_P(Rails, AWriteOutOfBoundsFailsAlone) {
-  Station& from = open(2 * kPage);
-  Station& to = open();
+  RailEndpoint& from = open(2 * kPage);
+  RailEndpoint& to = open();
   const int peer = join(from, to);
   constexpr std::int64_t kHuge = std::numeric_limits<std::int64_t>::max();
   const std::vector<Write> bad{{peer + 1, 0, 0, 16, 0, 0}, {-1, 0, 0, 16, 0, 1},
@@ -335,8 +335,8 @@ TEST_P(Rails, AWriteOutOfBoundsFailsAlone) {
 }
 
 TEST_P(Rails, ABadAddressIsRefusedAndDoesNoHarm) {
-  Station& from = open();
-  Station& to = open();
+  RailEndpoint& from = open();
+  RailEndpoint& to = open();
   const std::string good = to.rail->address();
   for (std::size_t bytes = 0; bytes < good.size(); ++bytes) {
     EXPECT_THROW(from.rail->connect(good.substr(0, bytes)), Error) << bytes << " bytes";
@@ -344,7 +344,7 @@ TEST_P(Rails, ABadAddressIsRefusedAndDoesNoHarm) {
   EXPECT_THROW(from.rail->connect(good + '\0'), Error);
   EXPECT_THROW(from.rail->connect(std::string(good.size(), '\xff')), Error);
   if (!on_nixl()) {
-    const Station foreign(*provider_named(GetParam() == "shm" ? "tcp" : "shm"), kPage);
+    const RailEndpoint foreign(*provider_named(GetParam() == "shm" ? "tcp" : "shm"), kPage);
     EXPECT_THAT([&] { from.rail->connect(foreign.rail->address()); },
                 ThrowsMessage<Error>(HasSubstr("same provider")));
   }
@@ -371,9 +371,9 @@ TEST_P(Rails, OpeningSaysWhatIsWrong) {
 }
 
 TEST_P(Rails, OutlivesAPeerThatCloses) {
-  Station& survivor = open();
-  Station& leaver = open();
-  Station& other = open();
+  RailEndpoint& survivor = open();
+  RailEndpoint& leaver = open();
+  RailEndpoint& other = open();
   const int gone = join(survivor, leaver);
   const int other_number = join(survivor, other);
   ASSERT_TRUE(deliver(survivor, {gone, 0, 0, 64, 0, 0}));
@@ -382,9 +382,9 @@ TEST_P(Rails, OutlivesAPeerThatCloses) {
 }
 
 TEST_P(Rails, OutlivesAPeerThatClosesBeforeTheFirstWrite) {
-  Station& survivor = open();
-  Station& leaver = open();
-  Station& other = open();
+  RailEndpoint& survivor = open();
+  RailEndpoint& leaver = open();
+  RailEndpoint& other = open();
   const int gone = join(survivor, leaver);
   const int other_number = join(survivor, other);
   leaver.rail.reset();
@@ -393,8 +393,8 @@ TEST_P(Rails, OutlivesAPeerThatClosesBeforeTheFirstWrite) {
 
 TEST_P(Rails, OutlivesAPeerThatIsKilled) {
   Echo echo(GetParam());
-  Station& survivor = open();
-  Station& other = open();
+  RailEndpoint& survivor = open();
+  RailEndpoint& other = open();
   const int gone = echo.connect(survivor);
   const int other_number = join(survivor, other);
   fill(survivor.memory(0, Echo::kBytes), 4);
@@ -409,8 +409,8 @@ TEST_P(Rails, OutlivesAPeerThatIsKilled) {
 
 TEST_P(Rails, ArrivalsOutliveTheirWriter) {
   constexpr std::uint32_t kWrites = 100;
-  Station& from = open();
-  Station& to = open();
+  RailEndpoint& from = open();
+  RailEndpoint& to = open();
   const int peer = join(from, to);
   ASSERT_TRUE(deliver(from, {peer, 0, 0, 64, 0, 0}));
   for (std::uint32_t i = 1; i < kWrites; ++i) ASSERT_TRUE(post(from, {peer, 0, 0, 64, i, i}));
@@ -429,8 +429,8 @@ TEST_P(Rails, ArrivalsOutliveTheirWriter) {
 
 TEST_P(Rails, ClosesWithWritesInFlightAndLeavesNoFile) {
   constexpr std::int64_t kBytes = 1 << 20;
-  Station& from = open(kBytes);
-  Station& to = open(8 * kBytes);
+  RailEndpoint& from = open(kBytes);
+  RailEndpoint& to = open(8 * kBytes);
   const int peer = join(from, to);
   const std::array addresses{from.rail->address(), to.rail->address()};
   fill(from.memory(0, kBytes), 6);
@@ -439,7 +439,7 @@ TEST_P(Rails, ClosesWithWritesInFlightAndLeavesNoFile) {
   for (std::uint32_t i = 1; i < 8; ++i) from.rail->write({peer, 0, i * kBytes, kBytes, i, i});
 
   // The writer's memory goes with it. A write may be lost, but its tag must then be lost too.
-  stations_.erase(stations_.begin());
+  endpoints_.erase(endpoints_.begin());
   until([] { return false; }, kWatchSeconds);
   to.rail.reset();
   for (const std::string& address : addresses) EXPECT_EQ(count_files(address), 0);

@@ -1,5 +1,5 @@
 // Which transport a group takes, among made-up plugins.
-#include "net/selection.hpp"
+#include "net/provider_ranking.hpp"
 
 #include <fstream>
 #include <map>
@@ -11,14 +11,14 @@ namespace ferry::test {
 namespace {
 
 /// Without NICs, it posts from kernels.
-class PaperProvider final : public Provider {
+class FakeProvider final : public Provider {
  public:
-  PaperProvider(std::string name, std::vector<Nic> nics) : name_(std::move(name)), nics_(std::move(nics)) {}
+  FakeProvider(std::string name, std::vector<Nic> nics) : name_(std::move(name)), nics_(std::move(nics)) {}
   std::string name() const override { return name_; }
   std::vector<Nic> nics() const override { return nics_; }
   bool posts_from_kernels() const override { return nics_.empty(); }
   std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) override {
-    throw Error("it exists only on paper");
+    throw Error("a fake provider has no rails");
   }
 
  private:
@@ -27,12 +27,12 @@ class PaperProvider final : public Provider {
 };
 
 /// A rank's host. At first it has a GPU, an RDMA NIC, and every plugin at its best.
-struct PaperHost {
+struct FakeHost {
   inline static const Nic kDirect{"mlx5_0", "", 400, true, true};
   inline static const Nic kNotDirect{"mlx5_0", "", 400, true, false};
   inline static const Nic kEthernet{"eth0", ""};
 
-  std::map<std::string, std::vector<PaperProvider>> plugins{
+  std::map<std::string, std::vector<FakeProvider>> plugins{
       {"libfabric", {{"verbs", {kDirect}}, {"tcp", {kEthernet}}}},
       {"nixl", {{"nixl:UCX", {kDirect, kEthernet}}}},
       {"nvshmem", {{"nvshmem", {}}}},
@@ -46,26 +46,26 @@ struct PaperHost {
   std::vector<std::shared_ptr<Provider>> find(const std::string& plugin, const ProviderQuery& query) {
     loaded += plugin + ' ';
     std::vector<std::shared_ptr<Provider>> found;
-    for (const PaperProvider& provider : plugins[plugin]) {
-      if (provider.name().ends_with(query.name)) found.push_back(std::make_shared<PaperProvider>(provider));
+    for (const FakeProvider& provider : plugins[plugin]) {
+      if (provider.name().ends_with(query.name)) found.push_back(std::make_shared<FakeProvider>(provider));
     }
     if (found.empty()) throw Error("install " + plugin);
     return found;
   }
 };
 
-class Selecting : public testing::Test {
+class ProviderRanking : public testing::Test {
  protected:
   /// Returns the provider's name, or the error, after checking that all ranks have the same.
   std::string choose(const std::string& transport = "auto") {
     std::array<std::string, 2> outcomes;
     run_ranks({}, 2, [&](Rank& rank) {
-      PaperHost& host = hosts_[rank.index()];
+      FakeHost& host = hosts_[rank.index()];
       Selection& selection = selections_[rank.index()];
       host.loaded.clear();
       try {
         selection = select_provider(rank.group(), TransportName::parse(transport, "transport"),
-                                    std::bind_front(&PaperHost::find, &host), host.here, host.settings);
+                                    std::bind_front(&FakeHost::find, &host), host.here, host.settings);
         outcomes[rank.index()] = selection.provider->name();
       } catch (const SetupError& error) {
         outcomes[rank.index()] = error.what();
@@ -77,7 +77,7 @@ class Selecting : public testing::Test {
 
   std::string warnings() const { return selections_[0].warning + '|' + selections_[1].warning; }
 
-  std::array<PaperHost, 2> hosts_;
+  std::array<FakeHost, 2> hosts_;
   std::array<Selection, 2> selections_;
 };
 
@@ -93,13 +93,13 @@ TEST(TransportNames, AreThoseOfThePlugins) {
   }
 }
 
-TEST_F(Selecting, LoadsNothingAfterAPluginThatCannotBeBeaten) {
+TEST_F(ProviderRanking, LoadsNothingAfterAPluginThatCannotBeBeaten) {
   EXPECT_EQ(choose(), "verbs");
   EXPECT_EQ(hosts_[0].loaded, "libfabric ");
   EXPECT_THAT(selections_[0].reason, testing::HasSubstr("libfabric:verbs has RDMA. nixl was not tried"));
   EXPECT_EQ(warnings(), "|");
 
-  for (PaperHost& host : hosts_) {
+  for (FakeHost& host : hosts_) {
     host.lose_verbs();
     host.here.rdma_devices.clear();
   }
@@ -108,8 +108,8 @@ TEST_F(Selecting, LoadsNothingAfterAPluginThatCannotBeBeaten) {
   EXPECT_EQ(warnings(), "|");
 }
 
-TEST_F(Selecting, GoesDownTheListAsOneRankLosesEach) {
-  hosts_[1].plugins["libfabric"][0] = {"verbs", {PaperHost::kNotDirect}};
+TEST_F(ProviderRanking, GoesDownTheListAsOneRankLosesEach) {
+  hosts_[1].plugins["libfabric"][0] = {"verbs", {FakeHost::kNotDirect}};
   EXPECT_EQ(choose(), "nixl:UCX");
   hosts_[0].plugins.erase("nixl");
   EXPECT_EQ(choose(), "verbs");
@@ -126,7 +126,7 @@ TEST_F(Selecting, GoesDownTheListAsOneRankLosesEach) {
   EXPECT_EQ(hosts_[0].loaded, "libfabric nixl ");
 }
 
-TEST_F(Selecting, SuggestsNvshmemButTakesItOnlyByName) {
+TEST_F(ProviderRanking, SuggestsNvshmemButTakesItOnlyByName) {
   const auto suggestion = testing::HasSubstr("name the transport \"nvshmem\"");
   EXPECT_EQ(choose(), "verbs");
   EXPECT_THAT(selections_[0].reason, testing::Not(suggestion));
@@ -142,10 +142,10 @@ TEST_F(Selecting, SuggestsNvshmemButTakesItOnlyByName) {
   EXPECT_THAT(choose(), testing::Not(suggestion));
 }
 
-TEST_F(Selecting, OnCpusAsksNeitherForGpuMemoryNorForNvshmem) {
-  for (PaperHost& host : hosts_) {
+TEST_F(ProviderRanking, OnCpusAsksNeitherForGpuMemoryNorForNvshmem) {
+  for (FakeHost& host : hosts_) {
     host.here.cuda_device = -1;
-    host.plugins["libfabric"][0] = {"verbs", {PaperHost::kNotDirect}};
+    host.plugins["libfabric"][0] = {"verbs", {FakeHost::kNotDirect}};
   }
   EXPECT_EQ(choose(), "verbs");
   hosts_[0].lose_verbs();
@@ -153,7 +153,7 @@ TEST_F(Selecting, OnCpusAsksNeitherForGpuMemoryNorForNvshmem) {
   EXPECT_EQ(choose(), "tcp");
 }
 
-TEST_F(Selecting, WarnsOnTheHostThatHasTheNicUnlessTcpWasChosen) {
+TEST_F(ProviderRanking, WarnsOnTheHostThatHasTheNicUnlessTcpWasChosen) {
   hosts_[0].lose_verbs();
   hosts_[0].here.rdma_devices.clear();
   for (const char* transport : {"auto", "libfabric"}) {
@@ -164,13 +164,13 @@ TEST_F(Selecting, WarnsOnTheHostThatHasTheNicUnlessTcpWasChosen) {
   EXPECT_EQ(warnings(), "|");
 }
 
-TEST_F(Selecting, FollowsTheNicsThatAreNamed) {
-  for (PaperHost& host : hosts_) host.settings.nics = "eth0";
+TEST_F(ProviderRanking, FollowsTheNicsThatAreNamed) {
+  for (FakeHost& host : hosts_) host.settings.nics = "eth0";
   EXPECT_EQ(choose(), "tcp");
   EXPECT_EQ(warnings(), "|");
 }
 
-TEST_F(Selecting, NeverSwitchesFromAnExplicitChoice) {
+TEST_F(ProviderRanking, NeverSwitchesFromAnExplicitChoice) {
   EXPECT_EQ(choose("gin"), "gin");
   hosts_[1].plugins.erase("nixl");
   EXPECT_EQ(choose("nixl"), "set-up failed on rank 1: install nixl");
@@ -180,13 +180,13 @@ TEST_F(Selecting, NeverSwitchesFromAnExplicitChoice) {
   EXPECT_THAT(choose("libfabric"), testing::HasSubstr("rank 0 has [ verbs ] and rank 1 has [ tcp ]"));
 }
 
-TEST(Attaching, LeavesItsNicsToAProviderThatPostsFromKernels) {
+TEST(SelectTransport, LeavesItsNicsToAProviderThatPostsFromKernels) {
   run_ranks({}, 1, [](Rank& rank) {
-    PaperHost host;
+    FakeHost host;
     host.settings.nics = "absent0";
-    const Attachment attachment =
-        attach(rank.group(), {"nvshmem", ""}, std::bind_front(&PaperHost::find, &host), "", 0, host.settings);
-    EXPECT_EQ(attachment.describe(), "nvshmem");
+    const SelectedTransport transport = select_transport(
+        rank.group(), {"nvshmem", ""}, std::bind_front(&FakeHost::find, &host), "", 0, host.settings);
+    EXPECT_EQ(transport.describe(), "nvshmem");
   });
 }
 
@@ -201,13 +201,13 @@ TEST(RdmaDevices, AreThoseWithAnActivePort) {
   EXPECT_THAT(rdma_devices(root), testing::IsEmpty());
 }
 
-TEST(TransportSurvey, GivesEachPluginNicsOrAReason) {
+TEST(TransportStates, GivesEachPluginNicsOrAReason) {
   if (kSanitized) GTEST_SKIP() << "sanitizers cannot see into network libraries";
   std::vector<std::string> plugins;
-  for (const TransportState& state : survey_transports({"", true})) {
+  for (const TransportState& state : transport_states({"", true})) {
     EXPECT_EQ(state.usable, state.reason.empty()) << state.name;
     EXPECT_EQ(state.usable, !state.nics.empty()) << state.name;
-    plugins.push_back(TransportName::parse(state.name, "the survey").plugin);
+    plugins.push_back(TransportName::parse(state.name, "the name").plugin);
   }
   plugins.erase(std::unique(plugins.begin(), plugins.end()), plugins.end());
   EXPECT_THAT(plugins, testing::ElementsAre("libfabric", "nixl", "nvshmem", "gin"));

@@ -34,7 +34,7 @@ TEST_P(Sums, MatchTheReference) {
       }
       Bytes got(bytes, std::byte{1});
       sum_rows(type, operands.data(), operands.data() + count, got.data(), bytes);
-      EXPECT_TRUE(got == want) << count << " terms, weight " << weight;
+      EXPECT_TRUE(got == want) << count << " operands, weight " << weight;
     }
   }
 }

@@ -137,9 +137,9 @@ TEST_F(WithHwloc, NearnessFallsWithEachLevel) {
     EXPECT_EQ(topology.nearness(pci(0xa), pci(id)), 6 - id);
     EXPECT_EQ(topology.nearness(pci(id), "00000000:0A:00.0"), 6 - id);
   }
-  for (const char* excluded : {"", "eth0", "0001:02:00.0"}) {
-    EXPECT_EQ(topology.nearness(pci(2), excluded), 0);
-    EXPECT_THAT(topology.cpus_near(excluded), IsEmpty());
+  for (const char* unknown : {"", "eth0", "0001:02:00.0"}) {
+    EXPECT_EQ(topology.nearness(pci(2), unknown), 0);
+    EXPECT_THAT(topology.cpus_near(unknown), IsEmpty());
   }
 }
 
@@ -226,7 +226,7 @@ TEST(AssignNics, RanksOnOneGpuHaveTheSameRails) {
             (Rails{{0, 1}, {2, 3}, {0, 1}}));
 }
 
-TEST(AssignNics, KeepsTheSpeedWithTheMaxBandwidth) {
+TEST(AssignNics, KeepsTheSpeedWithTheMostBandwidth) {
   EXPECT_EQ(assign_without_topology({""}, {rdma_nic(1, 200), rdma_nic(2), rdma_nic(3), rdma_nic(4)}),
             (Rails{{1, 2, 3}}));
   EXPECT_EQ(assign_without_topology({""}, {rdma_nic(1), rdma_nic(2), rdma_nic(3, 200)}), (Rails{{2}}));

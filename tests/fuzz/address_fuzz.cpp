@@ -32,7 +32,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   try {
     peer = decode(text, own);
   } catch (const Error&) {
-    require(text != encode(own), "a sound address is taken");
+    require(text != encode(own), "a valid address is accepted");
     return 0;
   }
   require(peer.format == own.format && peer.name.size() == own.name.size(), "a name has its format's length");
@@ -40,7 +40,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   require(peer.format != FI_ADDR_STR || (peer.name.find('\0') == peer.name.size() - 1 &&
                                          peer.name.rfind('/') == libfabric::kShmScheme.size() - 1),
           "an shm name ends, and holds no path");
-  require(decode(encode(peer), own) == peer, "an address that was taken survives another trip");
+  require(decode(encode(peer), own) == peer, "an address that was accepted survives being encoded again");
   return 0;
 }
 

@@ -25,7 +25,7 @@ class ProbingDevice final : public CpuDevice {
  public:
   using CpuDevice::CpuDevice;
 
-  Islands survey(const Group& group, double timeout_seconds) override {
+  Cliques find_cliques(const Group& group, double timeout_seconds) override {
     SharedMemory memory;
     return probe_windows(group, memory, timeout_seconds);
   }
@@ -57,22 +57,22 @@ int run_cluster(const RoundTrip& trip, const Damage& damage) {
   config.timeout_seconds = damage.to_set_up || damage.to_writes ? kShortWait : kLongWait;
   LoopNetwork network(trip.ranks, damage.to_writes);
   std::atomic<int> errors = 0;
-  const auto run_rank = [&](const Group& ok) {
-    Group group = ok;
+  const auto run_rank = [&](const Group& valid) {
+    Group group = valid;
     int round = 0;
     group.all_gather = [&](const std::string& mine) {
-      std::vector<std::string> all = ok.all_gather(mine);
-      if (damage.to_set_up) damage.to_set_up(ok.rank, round++, all);
+      std::vector<std::string> all = valid.all_gather(mine);
+      if (damage.to_set_up) damage.to_set_up(valid.rank, round++, all);
       return all;
     };
     std::optional<Exchange> exchange;
     try {
       exchange = connect(group, config, trip.probes, network);
-      trip.run(*exchange, ok.rank);
+      trip.run(*exchange, valid.rank);
     } catch (const Error&) {
       ++errors;
     }
-    await_all(ok);
+    await_all(valid);
   };
 
   std::vector<std::jthread> threads;

@@ -7,14 +7,14 @@ namespace ferry::fuzz {
 namespace {
 
 struct [[gnu::packed]] Fault {
-  enum What : std::uint8_t { kNewTag, kExtraTag, kEnvelope, kKinds = 8 };
+  enum What : std::uint8_t { kNewTag, kExtraTag, kHeader, kKinds = 8 };
 
   std::uint8_t ends;
   std::uint8_t message;
   std::uint8_t what;  ///< Any other kind goes anywhere in the message.
   Patch patch;
 
-  bool strikes(const Arrival& arrival, Tag tag, int ranks) const {
+  bool applies_to(const Arrival& arrival, Tag tag, int ranks) const {
     const int sender = ends % ranks;
     const int receiver = (sender + 1 + ends / ranks % (ranks - 1)) % ranks;
     // The first messages are the most varied.
@@ -27,7 +27,7 @@ struct [[gnu::packed]] Fault {
     switch (what % kKinds) {
       case kNewTag: arrival.tags[0] ^= 1U << patch.offset % 32; break;
       case kExtraTag: arrival.tags.push_back(patch.value); break;
-      case kEnvelope:
+      case kHeader:
         patch.apply(arrival.bytes.first(std::min(arrival.bytes.size(), sizeof(MessageHeader))));
         break;
       default: patch.apply(arrival.bytes);
@@ -40,7 +40,7 @@ int run_with(const RoundTrip& trip, const std::vector<Fault>& faults) {
   return run_cluster(trip, {.to_writes = [&](Arrival& arrival) {
                        const Tag tag = Tag::from(arrival.tags[0]);
                        for (const Fault& fault : faults) {
-                         if (fault.strikes(arrival, tag, trip.ranks)) fault.apply(arrival);
+                         if (fault.applies_to(arrival, tag, trip.ranks)) fault.apply(arrival);
                        }
                      }});
 }
@@ -50,7 +50,7 @@ int run_with(const RoundTrip& trip, const std::vector<Fault>& faults) {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   require_isolation();
   Input none(nullptr, 0);
-  const Fault length{0, 0, Fault::kEnvelope, {Patch::kSetWord, offsetof(MessageHeader, bytes) / 4, 1 << 30}};
+  const Fault length{0, 0, Fault::kHeader, {Patch::kSetWord, offsetof(MessageHeader, bytes) / 4, 1 << 30}};
   require(run_with(RoundTrip(none), {length}) > 0, "faults reach the ranks");
   return 0;
 }

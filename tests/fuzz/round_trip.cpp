@@ -34,7 +34,7 @@ RoundTrip::RoundTrip(Input& input) {
   tokens = std::array{5, 1, 40}[draw(bits, 3)];
   layout = static_cast<Layout>(draw(bits, 3));
   summation = static_cast<Summation>(draw(bits, 3));
-  for (bool* flag : {&map, &sized, &cramped, &quantized, &rank_partials, &scalars, &sources, &probes}) {
+  for (bool* flag : {&map, &sized, &small_window, &quantized, &rank_partials, &scalars, &sources, &probes}) {
     *flag = draw(bits, 2) == 1;
   }
   // Last, so that the inputs in found/ keep their meaning.
@@ -45,22 +45,22 @@ RoundTrip::RoundTrip(Input& input) {
 }
 
 Config RoundTrip::config() const {
-  const Sizing sizing{ranks, kExperts, kHidden + 32, kTopk, cramped ? 2 : 64};
+  const Sizing sizing{ranks, kExperts, kHidden + 32, kTopk, small_window ? 2 : 64};
   return {.device = "cpu",
           .window_bytes = window_bytes_for(sizing),
           .transport = "libfabric",
           .ranks_per_node = ranks_per_node,
-          .message_bytes = cramped ? min_message_bytes(sizing) : 32 << 10};
+          .message_bytes = small_window ? min_message_bytes(sizing) : 32 << 10};
 }
 
 void RoundTrip::run(Exchange& exchange, int rank) const {
   const int64_t width = map ? kExperts : kTopk;
   std::vector<std::int32_t> ids(tokens * kTopk, -1);
   std::vector<std::uint8_t> chosen(tokens * kExperts);
-  for (int64_t choice = 0; choice < std::ssize(ids); ++choice) {
-    if ((choice + rank) % 5 == 4) continue;
-    ids[choice] = static_cast<std::int32_t>((3 * choice + rank) % kExperts);
-    chosen[choice / kTopk * kExperts + ids[choice]] = 1;
+  for (int64_t entry = 0; entry < std::ssize(ids); ++entry) {
+    if ((entry + rank) % 5 == 4) continue;
+    ids[entry] = static_cast<std::int32_t>((3 * entry + rank) % kExperts);
+    chosen[entry / kTopk * kExperts + ids[entry]] = 1;
   }
   const std::vector<float> x(tokens * kHidden, 1);
   const std::vector<float> weights(tokens * width, 0.5F);

@@ -21,8 +21,8 @@ struct RoundTrip {
   Layout layout;
   Summation summation;
   bool map;
-  bool sized;    ///< With a capacity, which makes a small batch a low-latency call.
-  bool cramped;  ///< A batch takes several rounds and messages.
+  bool sized;         ///< With a capacity, which makes a small batch a low-latency call.
+  bool small_window;  ///< A batch takes several rounds and messages.
   bool quantized;
   bool rank_partials;
   bool scalars;

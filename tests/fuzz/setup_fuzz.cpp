@@ -4,7 +4,7 @@
 namespace ferry::fuzz {
 namespace {
 
-struct [[gnu::packed]] Blow {
+struct [[gnu::packed]] Fault {
   enum What : std::uint8_t { kResize, kCopy, kDrop, kKinds = 16 };
   static constexpr int kMaxRounds = 32;
 
@@ -14,7 +14,7 @@ struct [[gnu::packed]] Blow {
   Patch patch;
 
   /// Half of the blows are seen by all ranks, and the others by one.
-  bool strikes(int rank, int now, int ranks) const {
+  bool applies_to(int rank, int now, int ranks) const {
     return round % kMaxRounds == now && (ends < 128 || ends / ranks % ranks == rank);
   }
 
@@ -36,12 +36,12 @@ struct [[gnu::packed]] Blow {
   }
 };
 
-int run_with(const RoundTrip& trip, const std::vector<Blow>& blows) {
-  if (blows.empty()) return run_cluster(trip, {});
+int run_with(const RoundTrip& trip, const std::vector<Fault>& faults) {
+  if (faults.empty()) return run_cluster(trip, {});
   return run_cluster(trip, {.to_set_up = [&](int rank, int round, std::vector<std::string>& all) {
-                       require(round < Blow::kMaxRounds, "blows reach every round of set-up");
-                       for (const Blow& blow : blows) {
-                         if (blow.strikes(rank, round, trip.ranks)) blow.apply(all);
+                       require(round < Fault::kMaxRounds, "faults reach every round of set-up");
+                       for (const Fault& fault : faults) {
+                         if (fault.applies_to(rank, round, trip.ranks)) fault.apply(all);
                        }
                      }});
 }
@@ -51,20 +51,20 @@ int run_with(const RoundTrip& trip, const std::vector<Blow>& blows) {
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
   require_isolation();
   Input none(nullptr, 0);
-  require(run_with(RoundTrip(none), {{0, 0, Blow::kDrop, {}}}) > 0, "blows reach the ranks");
+  require(run_with(RoundTrip(none), {{0, 0, Fault::kDrop, {}}}) > 0, "faults reach the ranks");
   return 0;
 }
 
 extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t limit,
                                                unsigned seed) {
-  return mutate({data, limit}, size, sizeof(Blow), seed);
+  return mutate({data, limit}, size, sizeof(Fault), seed);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   Input input(data, size);
   const RoundTrip trip(input);
-  const std::vector<Blow> blows = input.take_all<Blow>();
-  require(run_with(trip, blows) == 0 || !blows.empty(), "an undamaged set-up passes");
+  const std::vector<Fault> faults = input.take_all<Fault>();
+  require(run_with(trip, faults) == 0 || !faults.empty(), "an undamaged set-up passes");
   return 0;
 }
 

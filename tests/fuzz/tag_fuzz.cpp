@@ -51,7 +51,7 @@ class Driver {
 
   void post() {
     for (const Channel::Queued& queued : std::exchange(channel_.queue(), {})) {
-      const Write& write = flying_.emplace_back(queued.write);
+      const Write& write = in_flight_.emplace_back(queued.write);
       if (Tag::from(write.tag).kind != Tag::kPart) continue;
       require(write.bytes >= 16 && write.from >= kLayout.outbox(0, 0) &&
                   write.from + write.bytes <= kLayout.inbox(0, 0) && write.to >= kLayout.inbox(0, 0) &&
@@ -61,15 +61,15 @@ class Driver {
   }
 
   void complete(std::size_t which, bool loses_credit) {
-    if (flying_.empty()) return;
-    std::swap(flying_[which % flying_.size()], flying_.back());
-    const Tag cookie = Tag::from(flying_.back().cookie);
-    flying_.pop_back();
+    if (in_flight_.empty()) return;
+    std::swap(in_flight_[which % in_flight_.size()], in_flight_.back());
+    const Tag cookie = Tag::from(in_flight_.back().cookie);
+    in_flight_.pop_back();
     loses_credit&& cookie.kind == Tag::kCredit ? channel_.on_lost_credit() : channel_.on_delivery(cookie);
   }
 
   Channel channel_;
-  std::vector<Write> flying_;
+  std::vector<Write> in_flight_;
   uint64_t put_ = 0;
   uint64_t freed_ = 0;
 };

@@ -45,8 +45,8 @@ void prefer_huge_pages(std::byte* memory, int64_t bytes) {
 
 }  // namespace
 
-Islands CpuDevice::survey(const Group& group, double /*timeout_seconds*/) {
-  Islands hosts = find_hosts(group);
+Cliques CpuDevice::find_cliques(const Group& group, double /*timeout_seconds*/) {
+  Cliques hosts = find_hosts(group);
   cores_per_rank_ = std::ssize(allowed_cpus()) /
                     std::count(hosts.labels.begin(), hosts.labels.end(), hosts.labels[group.rank]);
   return hosts;

@@ -14,7 +14,7 @@ class CpuDevice : public Device {
       : quantize_row_(choose_quantize_row(settings.widest_isa)),
         sum_rows_(choose_sum_rows(settings.widest_isa)) {}
 
-  Islands survey(const Group& group, double timeout_seconds) override;
+  Cliques find_cliques(const Group& group, double timeout_seconds) override;
   Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override;
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                       double timeout_seconds) override;

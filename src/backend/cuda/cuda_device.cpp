@@ -112,20 +112,20 @@ class CudaDevice final : public Device {
   }
 
   /// Takes the kind of window that joins the most ranks.
-  Islands survey(const Group& group, double timeout_seconds) override {
+  Cliques find_cliques(const Group& group, double timeout_seconds) override {
     const DeviceScope scope(device_);
     const int hosts = find_hosts(group).count();
     std::vector<CudaWindow> kinds{kind_};
     if (kind_ == CudaWindow::kAuto) kinds = {CudaWindow::kVmm, CudaWindow::kIpc};
     if (kind_ == CudaWindow::kAuto && hosts > 1) kinds.push_back(CudaWindow::kFabric);
-    std::optional<Islands> best;
+    std::optional<Cliques> best;
     std::string first_error;
     for (const CudaWindow kind : kinds) {
       if (kind == CudaWindow::kIpc && best && best->count() == hosts) continue;
       try {
-        const Islands islands = probe_windows(group, *make_device_memory(kind, device_), timeout_seconds);
-        if (best && islands.count() >= best->count()) continue;
-        best = islands;
+        const Cliques cliques = probe_windows(group, *make_device_memory(kind, device_), timeout_seconds);
+        if (best && cliques.count() >= best->count()) continue;
+        best = cliques;
         kind_ = kind;
       } catch (const SetupError& error) {
         if (first_error.empty()) first_error = error.what();

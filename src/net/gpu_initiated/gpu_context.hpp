@@ -6,7 +6,7 @@
 namespace ferry {
 
 /// Collective.
-std::unique_ptr<NetworkContext> make_gpu_transport_net_context(const Group& group,
-                                                               const NetworkContext::Site& site);
+std::unique_ptr<NetworkContext> make_gpu_initiated_context(const Group& group,
+                                                           const NetworkContext::Setup& setup);
 
 }  // namespace ferry

@@ -35,7 +35,7 @@ class GpuTransport {
 class GpuTransportProvider : public Provider {
  public:
   std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) final {
-    throw Error(name() + " has no rails, because kernels post its writes; open its courier");
+    throw Error(name() + " has no rails, because kernels post its writes; call open_gpu_transport");
   }
   bool posts_from_kernels() const final { return true; }
 };

@@ -9,7 +9,7 @@ namespace ferry {
 
 class GpuTransportWarp : public CudaWarp {
  public:
-  static __device__ void put(const void* port, PutDescriptor put_descriptor);
+  static __device__ void put(const void* port, PutDescriptor request);
   static __device__ void advance(const void* port, int32_t rank, Signal signal);
   static __device__ bool has_reached(const void* port, Signal signal);
   static __device__ uint64_t flush(const void* port, Backlog backlog);

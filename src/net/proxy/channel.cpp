@@ -17,8 +17,8 @@ Channel::Channel(int index, Link link, NetBufferLayout layout)
       link_(std::move(link)),
       layout_(layout),
       next_path_(index),
-      hellos_left_(2 * link_.paths.size()) {
-  for (const Path& path : link_.paths) queue_.push_back(signal(path, {Tag::kHello}));
+      handshakes_left_(2 * link_.paths.size()) {
+  for (const Path& path : link_.paths) queue_.push_back(signal(path, {Tag::kHandshake}));
 }
 
 Channel::Queued Channel::signal(const Path& path, Tag tag) const {
@@ -39,8 +39,8 @@ void Channel::put(int64_t bytes) {
 void Channel::start_messages() {
   for (; started_ < std::min(put_, credited_ + kInboxes); ++started_) {
     Outbox& outbox = outboxes_[started_ % kOutboxes];
-    const int64_t lower_bound = std::min(kMinPartBytes, layout_.message_bytes / 4);
-    const int64_t parts = std::clamp<int64_t>(outbox.bytes / lower_bound, 1, std::ssize(link_.paths));
+    const int64_t min_part_bytes = std::min(kMinPartBytes, layout_.message_bytes / 4);
+    const int64_t parts = std::clamp<int64_t>(outbox.bytes / min_part_bytes, 1, std::ssize(link_.paths));
     const auto edge = [&](int64_t part) {
       return part == parts ? outbox.bytes : outbox.bytes * part / parts / 128 * 128;
     };
@@ -62,9 +62,9 @@ void Channel::free_inbox() {
 
 /// One at a time. Each gives the running total, so it stands for all before it.
 void Channel::send_credit(bool again) {
-  if (credit_in_flight_ || (freed_told_ == freed_ && !again)) return;
+  if (credit_in_flight_ || (freed_sent_ == freed_ && !again)) return;
   credit_in_flight_ = true;
-  freed_told_ = freed_;
+  freed_sent_ = freed_;
   queue_.push_front(
       signal(link_.paths[next_path_ % link_.paths.size()], {Tag::kCredit, 0, Tag::wrap(freed_)}));
 }
@@ -79,14 +79,14 @@ void Channel::notify(Tag error_word) { queue_.push_front(signal(link_.paths[0], 
 bool Channel::on_arrival(Tag tag) {
   if (tag.kind == Tag::kPart) return on_part(tag);
   if (tag.kind == Tag::kCredit) return on_credit(tag);
-  if (hellos_left_ == 0) return false;
-  --hellos_left_;
+  if (handshakes_left_ == 0) return false;
+  --handshakes_left_;
   return true;
 }
 
 bool Channel::on_part(Tag tag) {
   const int ahead = tag.ahead_of(arrived_);
-  if (ahead < 0 || arrived_ + ahead >= freed_told_ + kInboxes || tag.low < 1 || tag.low > kMaxRails) {
+  if (ahead < 0 || arrived_ + ahead >= freed_sent_ + kInboxes || tag.low < 1 || tag.low > kMaxRails) {
     return false;
   }
   Inbox& inbox = inboxes_[(arrived_ + ahead) % kInboxes];
@@ -112,7 +112,7 @@ bool Channel::on_credit(Tag tag) {
 }
 
 void Channel::on_delivery(Tag cookie) {
-  if (cookie.kind == Tag::kHello && hellos_left_ > 0) --hellos_left_;
+  if (cookie.kind == Tag::kHandshake && handshakes_left_ > 0) --handshakes_left_;
   if (cookie.kind == Tag::kCredit) {
     credit_in_flight_ = false;
     credits_lost_ = 0;

@@ -22,7 +22,7 @@ class Channel {
 
   const Link& link() const { return link_; }
   std::deque<Queued>& queue() { return queue_; }
-  bool greeted() const { return hellos_left_ == 0; }
+  bool connected() const { return handshakes_left_ == 0; }
   uint64_t arrived() const { return arrived_; }
   uint64_t delivered() const { return delivered_; }
 
@@ -59,7 +59,7 @@ class Channel {
   NetBufferLayout layout_;
   std::deque<Queued> queue_;
   size_t next_path_;
-  size_t hellos_left_;  ///< To be delivered, and to arrive.
+  size_t handshakes_left_;  ///< To be delivered, and to arrive.
 
   // Counts of outgoing messages, each at most the one before.
   uint64_t put_ = 0;
@@ -71,7 +71,7 @@ class Channel {
   // Likewise of incoming ones.
   uint64_t arrived_ = 0;
   uint64_t freed_ = 0;
-  uint64_t freed_told_ = 0;
+  uint64_t freed_sent_ = 0;
   bool credit_in_flight_ = false;
   int credits_lost_ = 0;  ///< In a row.
   std::array<Inbox, kInboxes> inboxes_{};

@@ -36,13 +36,13 @@ std::vector<std::string> split_addresses(std::string_view joined, int rank) {
 
 }  // namespace
 
-Rails open_rails(const Attachment& attachment, const Region& region, const NetBufferLayout& layout,
+Rails open_rails(const SelectedTransport& transport, const Region& region, const NetBufferLayout& layout,
                  int channels) {
   // Every part of every inbox, a credit for each, the hellos and an error word, if all came over one rail.
   const int max_arrivals = std::max(channels, 1) * (kInboxes + 1) * (kMaxRails + 1);
   Rails rails;
-  for (const Nic& nic : attachment.nics) {
-    rails.push_back(attachment.provider->open(nic, region, max_arrivals));
+  for (const Nic& nic : transport.nics) {
+    rails.push_back(transport.provider->open(nic, region, max_arrivals));
     if (rails.back()->max_write_bytes() < layout.message_bytes) {
       throw Error(concat("message_bytes is ", layout.message_bytes, ", but ", nic.name, " writes at most ",
                          rails.back()->max_write_bytes(), " at once; lower it, or the hidden size"));

@@ -3,7 +3,7 @@
 
 #include "bootstrap/nodes.hpp"
 #include "common/wire.hpp"
-#include "net/choice.hpp"
+#include "net/transport_selection.hpp"
 
 namespace ferry {
 
@@ -27,7 +27,7 @@ struct Links {
   std::vector<Link> by_channel;
 };
 
-Rails open_rails(const Attachment& attachment, const Region& region, const NetBufferLayout& layout,
+Rails open_rails(const SelectedTransport& transport, const Region& region, const NetBufferLayout& layout,
                  int channels);
 
 /// Collective.

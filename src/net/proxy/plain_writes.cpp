@@ -92,7 +92,7 @@ class PlainWriter {
 double time_plain_writes(Links& links, const NetBufferLayout& layout, int messages, double timeout_seconds) {
   // The first writes connect, and touch every page.
   constexpr int kWarmUp = 2 * kInboxes;
-  for (const auto& rail : links.rails) rail->go_plain();
+  for (const auto& rail : links.rails) rail->use_plain_writes();
   PlainWriter writer(links, layout, timeout_seconds);
   writer.run_to(kWarmUp);
   const Clock::time_point start = Clock::now();

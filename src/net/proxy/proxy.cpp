@@ -8,9 +8,9 @@
 #include "backend/cpu/host_memory.hpp"
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/futex.hpp"
+#include "bootstrap/running_clock.hpp"
 #include "common/abort_word.hpp"
 #include "common/text.hpp"
-#include "fault/running_clock.hpp"
 
 namespace ferry {
 namespace {
@@ -46,7 +46,7 @@ Proxy::Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo
       rails_(std::move(links.rails)),
       in_flight_(rails_.size()),
       is_touched_(links.by_channel.size()),
-      greeted_(links.by_channel.size()) {
+      connected_(links.by_channel.size()) {
   for (Link& link : links.by_channel) {
     const auto index = static_cast<int>(channels_.size());
     channels_.emplace_back(index, std::move(link), layout);
@@ -60,10 +60,10 @@ Proxy::~Proxy() {
   futex::wake(fifo_.asleep);
 }
 
-void Proxy::await_headers(double timeout_seconds) const {
+void Proxy::await_handshakes(double timeout_seconds) const {
   const auto start = RunningClock::now();
   for (size_t channel = 0; channel < channels_.size(); ++channel) {
-    while (!greeted_[channel]) {
+    while (!connected_[channel]) {
       const uint64_t abort_word = load_flag(report_.abort_word);
       const bool failed = abort_word != 0;
       if (failed || RunningClock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
@@ -110,8 +110,8 @@ void Proxy::serve(const std::stop_token& stop) {
     }
     futex::arm(fifo_.asleep);
     if (stop.stop_requested()) break;
-    const auto nap = std::clamp<std::chrono::nanoseconds>(idle / 8, 20us, options_.longest_nap);
-    if (take_commands() || futex::sleep(fifo_.asleep, nap.count())) busy = Clock::now();
+    const auto pause = std::clamp<std::chrono::nanoseconds>(idle / 8, 20us, options_.max_sleep);
+    if (take_commands() || futex::sleep(fifo_.asleep, pause.count())) busy = Clock::now();
   }
 
   for (const Clock::time_point end = Clock::now() + kGrace; Clock::now() < end;) {
@@ -194,11 +194,11 @@ bool Proxy::poll(int rail) {
 void Proxy::on_arrival(Tag tag) {
   const auto who = static_cast<int>(tag.who);
   if (tag.kind == Tag::kErrorWord) {
-    const auto suspects = static_cast<int>(tag.high);
-    if (!is_failure(tag.low) || who >= ranks_ || suspects >= ranks_) {
+    const auto suspect = static_cast<int>(tag.high);
+    if (!is_failure(tag.low) || who >= ranks_ || suspect >= ranks_) {
       return raise(Failure::kCorrupt, rank_, -1);
     }
-    return raise(static_cast<Failure>(tag.low), who, suspects == who ? -1 : suspects);
+    return raise(static_cast<Failure>(tag.low), who, suspect == who ? -1 : suspect);
   }
   if (who >= std::ssize(channels_)) return raise(Failure::kCorrupt, rank_, -1);
   if (!channels_[who].on_arrival(tag)) return raise(Failure::kCorrupt, rank_, channels_[who].link().rank);
@@ -208,35 +208,35 @@ void Proxy::on_arrival(Tag tag) {
 
 void Proxy::on_failure(Tag cookie, const Rail& rail) {
   Channel& channel = channels_[cookie.who];
-  if (cookie.kind == Tag::kHello) {
+  if (cookie.kind == Tag::kHandshake) {
     return raise(Failure::kNetwork, rank_, channel.link().rank, rail.last_failure());
   }
   if (cookie.kind == Tag::kCredit) return channel.on_lost_credit();
   const int ahead = cookie.ahead_of(channel.delivered());
   if (cookie.kind != Tag::kPart || ahead < 0) return;
-  doubts_.push_back(
+  failed_writes_.push_back(
       {static_cast<int>(cookie.who), channel.delivered() + ahead, Clock::now(), rail.last_failure()});
 }
 
 void Proxy::publish() {
   if (std::exchange(needs_flush_, false)) options_.flush();
-  bool news = false;
+  bool changed = false;
   std::erase_if(touched_, [&](int index) {
     Channel& channel = channels_[index];
-    news = update(fifo_.arrived[index], channel.arrived()) || news;
-    news = update(fifo_.delivered[index], channel.delivered()) || news;
-    greeted_[index].store(channel.greeted(), std::memory_order_release);
+    changed = update(fifo_.arrived[index], channel.arrived()) || changed;
+    changed = update(fifo_.delivered[index], channel.delivered()) || changed;
+    connected_[index].store(channel.connected(), std::memory_order_release);
     is_touched_[index] = channel.queue().empty() ? 0 : 1;
     return channel.queue().empty();
   });
-  if (news) options_.wake();
+  if (changed) options_.wake();
 }
 
 void Proxy::watch_failures() {
-  std::erase_if(doubts_, [&](const Doubt& doubt) {
-    if (channels_[doubt.channel].delivered() > doubt.message) return true;
-    if (Clock::now() - doubt.since < kGrace) return false;
-    raise(Failure::kNetwork, rank_, channels_[doubt.channel].link().rank, doubt.cause);
+  std::erase_if(failed_writes_, [&](const FailedWrite& failed) {
+    if (channels_[failed.channel].delivered() > failed.message) return true;
+    if (Clock::now() - failed.since < kGrace) return false;
+    raise(Failure::kNetwork, rank_, channels_[failed.channel].link().rank, failed.cause);
     return true;
   });
 
@@ -245,18 +245,18 @@ void Proxy::watch_failures() {
   if (error_word == 0) return;
   error_word_passed_on_ = true;
   const auto reporter = static_cast<uint32_t>(reporter_of(error_word));
-  const int suspects = first_suspect(report_);
+  const int suspect = first_suspect(report_);
   for (int channel = 0; channel < std::ssize(channels_); ++channel) {
     channels_[channel].notify({Tag::kErrorWord, reporter,
-                               suspects >= 0 ? static_cast<uint32_t>(suspects) : reporter,
+                               suspect >= 0 ? static_cast<uint32_t>(suspect) : reporter,
                                static_cast<uint32_t>(failure_of(error_word))});
     touch(channel);
   }
 }
 
-void Proxy::raise(Failure failure, int reporter, int suspects, const std::string& cause) {
+void Proxy::raise(Failure failure, int reporter, int suspect, const std::string& cause) {
   const std::scoped_lock lock(mutex_);
-  if (!raise_abort(report_, make_abort_word(make_error_word(failure, reporter), suspects))) return;
+  if (!raise_abort(report_, make_abort_word(make_error_word(failure, reporter), suspect))) return;
   cause_ = cause;
   options_.wake();
 }

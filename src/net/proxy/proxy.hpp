@@ -16,11 +16,11 @@ namespace ferry {
 
 /// What a proxy needs from the rank's device.
 struct ProxyOptions {
-  std::chrono::microseconds spin{0};         ///< How long it polls without a pause after any work.
-  std::chrono::microseconds longest_nap{0};  ///< Under a second.
-  std::function<void()> flush = [] {};       ///< Makes what the NICs wrote visible to the node's warps.
-  std::function<void()> wake = [] {};        ///< After a change to the FIFO.
-  std::vector<int> cpus{};                   ///< To run on; empty for any.
+  std::chrono::microseconds spin{0};       ///< How long it polls without a pause after any work.
+  std::chrono::microseconds max_sleep{0};  ///< Under a second.
+  std::function<void()> flush = [] {};     ///< Makes what the NICs wrote visible to the node's warps.
+  std::function<void()> wake = [] {};      ///< After a change to the FIFO.
+  std::vector<int> cpus{};                 ///< To run on; empty for any.
 };
 
 class Proxy {
@@ -38,7 +38,7 @@ class Proxy {
   ~Proxy();
 
   /// Waits until a write has gone each way on every path, so that a broken one is found at set-up.
-  void await_headers(double timeout_seconds) const;
+  void await_handshakes(double timeout_seconds) const;
 
   Totals totals() const { return {bytes_.load(), data_writes_.load()}; }
   /// What the transport said, after a `Failure::kNetwork` of this rank.
@@ -48,7 +48,7 @@ class Proxy {
   using Clock = std::chrono::steady_clock;
 
   /// A write that failed, though its message may yet be credited.
-  struct Doubt {
+  struct FailedWrite {
     int channel;
     uint64_t message;
     Clock::time_point since;
@@ -67,7 +67,7 @@ class Proxy {
   void touch(int channel);
   void publish();
   void watch_failures();
-  void raise(Failure failure, int reporter, int suspects, const std::string& cause = {});
+  void raise(Failure failure, int reporter, int suspect, const std::string& cause = {});
 
   const int rank_;
   const int ranks_;
@@ -83,9 +83,9 @@ class Proxy {
   std::vector<char> is_touched_;
   bool needs_flush_ = false;
   bool error_word_passed_on_ = false;
-  std::vector<Doubt> doubts_;
+  std::vector<FailedWrite> failed_writes_;
 
-  std::vector<std::atomic<bool>> greeted_;  ///< By channel.
+  std::vector<std::atomic<bool>> connected_;  ///< By channel.
   std::atomic<int64_t> bytes_ = 0;
   std::atomic<int64_t> data_writes_ = 0;
   mutable std::mutex mutex_;

@@ -21,7 +21,7 @@ std::vector<int> cpus_near(const std::vector<Nic>& nics) {
   return proxy_cpus(Topology::of_this_machine(), addresses, allowed_cpus());
 }
 
-class ProxyNetContext final : public NetworkContext {
+class ProxyContext final : public NetworkContext {
  public:
   using NetworkContext::NetworkContext;
 
@@ -39,10 +39,10 @@ class ProxyNetContext final : public NetworkContext {
   }
 
   std::string cause() const override { return proxy_ ? proxy_->cause() : ""; }
-  int64_t own_bytes() const override { return int64_t{sizeof(ProxyFifo)} + host_wire_bytes_; }
+  int64_t own_bytes() const override { return int64_t{sizeof(ProxyFifo)} + host_buffer_bytes_; }
 
   std::string describe() const override {
-    return concat(site_.attachment.describe(),
+    return concat(setup_.transport.describe(),
                   plan_.net.host_staged ? ", through host memory" : ", straight into the window");
   }
 
@@ -53,16 +53,16 @@ class ProxyNetContext final : public NetworkContext {
     Buffer memory;
     Rails rails;
     agree(group, [&] {
-      memory = site_.device.allocate_host(size);
+      memory = setup_.device.allocate_host(size);
       // Untouched pages would all be the one page of zeros, which never leaves the cache.
       std::memset(memory.get(), 1, size);
       rails =
-          open_rails(site_.attachment, {static_cast<std::byte*>(memory.get()), size}, layout, net.channels);
+          open_rails(setup_.transport, {static_cast<std::byte*>(memory.get()), size}, layout, net.channels);
     });
     Links links = connect_rails(group, nodes_, std::move(rails));
     const auto messages = static_cast<int>(ceil_div(bytes, layout.message_bytes * net.relays));
     const std::vector<double> seconds = agree(
-        group, [&] { return time_plain_writes(links, layout, messages, site_.config.timeout_seconds); });
+        group, [&] { return time_plain_writes(links, layout, messages, setup_.config.timeout_seconds); });
     return static_cast<double>(layout.message_bytes * messages * net.channels) /
            *std::max_element(seconds.begin(), seconds.end());
   }
@@ -70,74 +70,74 @@ class ProxyNetContext final : public NetworkContext {
  private:
   void choose_memory(const Group& group) override {
     agree(group, [&] {
-      std::string unavailable_reason = site_.traits.unavailable_reason;
-      for (const Nic& nic : site_.attachment.nics) {
-        if (site_.traits.cuda_device >= 0 && !nic.device_memory) {
+      std::string unavailable_reason = setup_.traits.unavailable_reason;
+      for (const Nic& nic : setup_.transport.nics) {
+        if (setup_.traits.cuda_device >= 0 && !nic.device_memory) {
           unavailable_reason =
-              concat(site_.attachment.provider->name(), " cannot register GPU memory on ", nic.name);
+              concat(setup_.transport.provider->name(), " cannot register GPU memory on ", nic.name);
         }
       }
-      if (site_.settings.gpu_direct == Toggle::kOff) unavailable_reason = "FERRY_GPU_DIRECT is off";
+      if (setup_.settings.gpu_direct == Toggle::kOff) unavailable_reason = "FERRY_GPU_DIRECT is off";
       if (unavailable_reason.empty()) return;
-      if (site_.settings.gpu_direct == Toggle::kOn) {
+      if (setup_.settings.gpu_direct == Toggle::kOn) {
         throw Error(concat("FERRY_GPU_DIRECT is on, but ", unavailable_reason,
                            "; unset it to go through host memory"));
       }
-      stage(LogLevel::kInfo, unavailable_reason);
+      stage_in_host_memory(LogLevel::kInfo, unavailable_reason);
     });
   }
 
-  void stage(LogLevel level, const std::string& reason) {
+  void stage_in_host_memory(LogLevel level, const std::string& reason) {
     plan_.net.host_staged = true;
-    log(site_.settings, level, site_.rank, "rows will pass through host memory, because ", reason);
+    log(setup_.settings, level, setup_.rank, "rows will pass through host memory, because ", reason);
   }
 
   /// The FIFO and a wire of the same size keep their addresses, which graphs hold.
-  Rails open_wire(const Node& node) {
+  Rails register_buffer(const Node& node) {
     Network& net = plan_.net;
     const int64_t bytes = plan_.net_buffer_bytes;
     if (!net.host_staged) {
       net.net_buffer = node.windows[node.rank] + node.layout.net_buffer_offset();
-      dmabuf_ = site_.device.export_to_nics(net.net_buffer, bytes);
+      dmabuf_ = setup_.device.export_to_nics(net.net_buffer, bytes);
       try {
-        return open_rails(site_.attachment, {net.net_buffer, bytes, site_.traits.cuda_device, dmabuf_.get()},
+        return open_rails(setup_.transport, {net.net_buffer, bytes, setup_.traits.cuda_device, dmabuf_.get()},
                           net.layout, net.channels);
       } catch (const Error& error) {
         // A provider can claim GPU memory on a host whose drivers then refuse it.
-        if (site_.traits.cuda_device < 0 || site_.settings.gpu_direct == Toggle::kOn) throw;
-        stage(LogLevel::kWarn, error.what());
+        if (setup_.traits.cuda_device < 0 || setup_.settings.gpu_direct == Toggle::kOn) throw;
+        stage_in_host_memory(LogLevel::kWarn, error.what());
       }
     }
-    if (host_wire_bytes_ != bytes) {
-      host_wire_ = site_.device.allocate_host(bytes);
-      host_wire_bytes_ = bytes;
+    if (host_buffer_bytes_ != bytes) {
+      host_buffer_ = setup_.device.allocate_host(bytes);
+      host_buffer_bytes_ = bytes;
     }
-    net.net_buffer = static_cast<std::byte*>(host_wire_.get());
-    return open_rails(site_.attachment, {net.net_buffer, bytes}, net.layout, net.channels);
+    net.net_buffer = static_cast<std::byte*>(host_buffer_.get());
+    return open_rails(setup_.transport, {net.net_buffer, bytes}, net.layout, net.channels);
   }
 
   void connect(const Group& group, Node& node) override {
     Network& net = plan_.net;
     Rails rails;
     agree(group, [&] {
-      if (!fifo_) fifo_ = site_.device.allocate_host(sizeof(ProxyFifo));
+      if (!fifo_) fifo_ = setup_.device.allocate_host(sizeof(ProxyFifo));
       net.fifo = static_cast<ProxyFifo*>(std::memset(fifo_.get(), 0, sizeof(ProxyFifo)));
-      rails = open_wire(node);
+      rails = register_buffer(node);
     });
     Links links = connect_rails(group, nodes_, std::move(rails));
     node.net = net;
 
-    ProxyOptions options{site_.traits.spin, site_.traits.longest_nap};
-    if (!net.host_staged) options.flush = [this] { site_.device.flush_arrivals(); };
-    options.wake = [this, &node] { site_.device.wake(node); };
+    ProxyOptions options{setup_.traits.spin, setup_.traits.longest_nap};
+    if (!net.host_staged) options.flush = [this] { setup_.device.flush_arrivals(); };
+    options.wake = [this, &node] { setup_.device.wake(node); };
     agree(group, [&] {
-      options.cpus = cpus_near(site_.attachment.nics);
-      proxy_ = std::make_unique<Proxy>(site_.rank, group.size, std::move(links), net.layout, *net.fifo,
+      options.cpus = cpus_near(setup_.transport.nics);
+      proxy_ = std::make_unique<Proxy>(setup_.rank, group.size, std::move(links), net.layout, *net.fifo,
                                        *node.report, options);
       try {
-        proxy_->await_headers(site_.config.timeout_seconds);
+        proxy_->await_handshakes(setup_.config.timeout_seconds);
       } catch (const Error& error) {
-        throw Error(concat(error.what(), " over ", site_.attachment.describe(),
+        throw Error(concat(error.what(), " over ", setup_.transport.describe(),
                            "; name NICs that can in FERRY_NICS"));
       }
     });
@@ -145,16 +145,16 @@ class ProxyNetContext final : public NetworkContext {
 
   Totals earlier_;  ///< Of the proxies that were closed.
   Buffer fifo_;
-  Buffer host_wire_;
-  int64_t host_wire_bytes_ = 0;
+  Buffer host_buffer_;
+  int64_t host_buffer_bytes_ = 0;
   Descriptor dmabuf_;
   std::unique_ptr<Proxy> proxy_;
 };
 
 }  // namespace
 
-std::unique_ptr<NetworkContext> make_proxy_net_context(const NetworkContext::Site& site) {
-  return std::make_unique<ProxyNetContext>(site);
+std::unique_ptr<NetworkContext> make_proxy_context(const NetworkContext::Setup& setup) {
+  return std::make_unique<ProxyContext>(setup);
 }
 
 }  // namespace ferry

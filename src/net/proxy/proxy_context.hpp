@@ -6,6 +6,6 @@
 
 namespace ferry {
 
-std::unique_ptr<NetworkContext> make_proxy_net_context(const NetworkContext::Site& site);
+std::unique_ptr<NetworkContext> make_proxy_context(const NetworkContext::Setup& setup);
 
 }  // namespace ferry

@@ -10,7 +10,7 @@ namespace ferry {
 /// | kind: 2 | who: 10 | high: 10 | low: 10 |
 struct Tag {
   enum Kind : std::uint8_t {
-    kHello,      ///< On channel `who`, once for each pair of rails.
+    kHandshake,  ///< On channel `who`, once for each pair of rails.
     kPart,       ///< On channel `who`: one of the `low` writes that make message `high`.
     kCredit,     ///< On channel `who`: `high` inboxes have been freed so far.
     kErrorWord,  ///< Rank `who` reported failure `low`, and suspected rank `high`, or itself for none.

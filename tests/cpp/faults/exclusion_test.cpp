@@ -14,7 +14,7 @@ class Exclusion : public BackendTest {
  protected:
   static unsigned seeds(unsigned usual) {
     return backend() == Backend::kWarps ? 1
-                                        : (backend() == Backend::kWorkers || kSanitized ? usual / 2 : usual);
+                                        : (backend() == Backend::kOneLane || kSanitized ? usual / 2 : usual);
   }
 
   static void round_trip(const SmallCall& call, Exchange& exchange) {
@@ -177,7 +177,7 @@ TEST_P(Exclusion, StatisticsNameTheSlowRankAndTheHotExpert) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, Exclusion, testing::ValuesIn(fault_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(, Exclusion, testing::ValuesIn(fault_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

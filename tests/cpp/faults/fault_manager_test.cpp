@@ -11,25 +11,25 @@ namespace {
 using testing::ElementsAre;
 
 /// In nodes of two.
-constexpr Rig kPairs{Backend::kCpu, Net::kShuffled, 2};
+constexpr Platform kPairs{Backend::kCpu, Net::kShuffled, 2};
 
 TEST(Blame, FallsOnARankThatStopsWithinACall) {
-  for (const int culprit : {0, 3}) {
+  for (const int failed_rank : {0, 3}) {
     run_ranks(kPairs, 6, [&](Rank& rank) {
       Exchange exchange = rank.connect(SmallCall::config(1));
       const SmallCall call(rank);
       DispatchArgs args = call.dispatch();
       // Between its plan and its rows. Other nodes then wait for the healthy rank beside it.
       args.allocator = [&](Output what, std::int64_t, std::int64_t bytes) {
-        if (what == Output::kX && rank.index() == culprit) rank.barrier();
+        if (what == Output::kX && rank.index() == failed_rank) rank.barrier();
         return rank.allocate(bytes);
       };
       const auto calls = [&] {
         exchange.dispatch(args);
         exchange.dispatch(args);
       };
-      EXPECT_THAT(calls, blames(culprit));
-      if (rank.index() != culprit) rank.barrier();
+      EXPECT_THAT(calls, blames(failed_rank));
+      if (rank.index() != failed_rank) rank.barrier();
     });
   }
 }
@@ -152,18 +152,18 @@ TEST(FaultManager, DropsASecondDeadRankIfAutomatic) {
 }
 
 TEST(FaultManager, RefusesControlMessagesOutOfRange) {
-  const auto ok = [](const ControlHeader& head) {
+  const auto valid = [](const ControlHeader& head) {
     return ferry::decode(ferry::encode({head}), 4).has_value();
   };
   const uint64_t error_word = make_error_word(Failure::kTimeout, 3);
   EXPECT_TRUE(
-      ok({.kind = ControlMessage::kDiagnosis, .number = make_abort_word(error_word, 3), .ranks = 0b1111}));
-  EXPECT_FALSE(
-      ok({.kind = ControlMessage::kDiagnosis, .number = make_abort_word(error_word, 3), .ranks = 0b10000}));
-  EXPECT_FALSE(ok({.kind = ControlMessage::kAsk, .number = make_abort_word(error_word, 4)}));
-  EXPECT_FALSE(ok({.kind = ControlMessage::kAsk, .number = make_error_word(Failure::kTimeout, 4)}));
-  EXPECT_FALSE(ok({.kind = ControlMessage::kAsk, .number = 99}));
-  EXPECT_FALSE(ok({.kind = ControlMessage::kStep + 1}));
+      valid({.kind = ControlMessage::kDiagnosis, .number = make_abort_word(error_word, 3), .ranks = 0b1111}));
+  EXPECT_FALSE(valid(
+      {.kind = ControlMessage::kDiagnosis, .number = make_abort_word(error_word, 3), .ranks = 0b10000}));
+  EXPECT_FALSE(valid({.kind = ControlMessage::kQuery, .number = make_abort_word(error_word, 4)}));
+  EXPECT_FALSE(valid({.kind = ControlMessage::kQuery, .number = make_error_word(Failure::kTimeout, 4)}));
+  EXPECT_FALSE(valid({.kind = ControlMessage::kQuery, .number = 99}));
+  EXPECT_FALSE(valid({.kind = ControlMessage::kAllGather + 1}));
   EXPECT_FALSE(ferry::decode(ferry::encode({}).substr(1), 4));
 }
 

@@ -31,7 +31,7 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
       return serial;
     });
     if (ended[rank]) continue;
-    members[rank].run_rendezvous({everyone & ~side_of(rank)});
+    members[rank].start_rendezvous({everyone & ~side_of(rank)});
     for (const int gone : ranks_in(sides[0][rank] ? ended : RankSet())) members[rank].on_refusal(gone);
   }
 
@@ -58,34 +58,34 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
   return ranks_in(survivors);
 }
 
-TEST(CutLink, TheLargerSideCarriesOn) {
+TEST(NetworkPartition, TheLargerSideCarriesOn) {
   EXPECT_THAT(survivors_of(5, {0b00011, 0b11100}), testing::ElementsAre(2, 3, 4));
 }
 
-TEST(CutLink, InATieThatOfTheLowestRankDoes) {
+TEST(NetworkPartition, InATieThatOfTheLowestRankDoes) {
   EXPECT_THAT(survivors_of(4, {0b0110, 0b1001}), testing::ElementsAre(0, 3));
 }
 
-TEST(CutLink, NoneOfThreeEqualSidesDoes) {
+TEST(NetworkPartition, NoneOfThreeEqualSidesDoes) {
   EXPECT_THAT(survivors_of(3, {0b001, 0b010, 0b100}), testing::IsEmpty());
 }
 
-TEST(CutLink, RanksThatAreKnownToHaveEndedDoNotCount) {
+TEST(NetworkPartition, RanksThatAreKnownToHaveEndedDoNotCount) {
   EXPECT_THAT(survivors_of(6, {0b110000, 0b001000}, 0b000111), testing::ElementsAre(4, 5));
 }
 
-TEST(CutLink, ALateMessageOfTheSmallerSideExcludesNobody) {
+TEST(NetworkPartition, ALateMessageOfTheSmallerSideExcludesNobody) {
   using namespace std::chrono_literals;
   uint64_t serial = 0;
   Membership survivor(0, 2, 6s, false,
                       [&](const RankSet& /*to*/, const ControlMessage& /*body*/) { return ++serial; });
-  survivor.run_rendezvous({RankSet(0b10)});
+  survivor.start_rendezvous({RankSet(0b10)});
   ASSERT_TRUE(survivor.poll_rendezvous().has_value());
 
-  ControlMessage late{{.kind = ControlMessage::kHello, .number = 6'000'000'000, .ranks = 0b01}};
+  ControlMessage late{{.kind = ControlMessage::kJoin, .number = 6'000'000'000, .ranks = 0b01}};
   late.serial = 1;
   survivor.on_message(1, late, {});
-  survivor.run_rendezvous({RankSet()});
+  survivor.start_rendezvous({RankSet()});
   EXPECT_FALSE(survivor.poll_rendezvous().has_value());
 }
 

@@ -14,11 +14,11 @@ class FaultRun {
 
   void run() {
     SCOPED_TRACE(concat("run ", seed_, ": rank ", victim_, kills_ ? " is killed" : " is stopped",
-                        ", in nodes of ", rig_.ranks_per_node, automatic_ ? ", automatically" : ""));
-    processes_.start(rig_, [&](Rank& rank) { work(rank); });
+                        ", in nodes of ", platform_.ranks_per_node, automatic_ ? ", automatically" : ""));
+    processes_.start(platform_, [&](Rank& rank) { work(rank); });
     std::this_thread::sleep_for(std::chrono::microseconds(random_() % 60000));
     processes_.signal(victim_, kills_ ? SIGKILL : SIGSTOP);
-    EXPECT_TRUE(eventually([&] { return stage_->recovered == kFaultRanks - 1; }));
+    EXPECT_TRUE(eventually([&] { return shared_->recovered == kFaultRanks - 1; }));
     processes_.signal(victim_, SIGCONT);
     processes_.join(kills_ ? victim_ : -1);
   }
@@ -34,22 +34,22 @@ class FaultRun {
     rank.barrier();
     Exchange exchange = rank.connect(config, seed_);
     exchange.set_step(0);
-    ++stage_->running;
+    ++shared_->running;
     const auto calls = [&] {
       for (int trip = 0; trip < 100'000; ++trip) scenarios[trip % scenarios.size()].run(rank, exchange);
     };
     EXPECT_THAT(calls, blames(victim_)) << "on rank " << rank.index();
 
     if (rank.index() == victim_) {
-      ++stage_->returning;
+      ++shared_->returning;
     } else {
       if (!automatic_) exchange.exclude({victim_});
       EXPECT_THAT(exchange.excluded(), testing::ElementsAre(victim_));
       // A stopped rank goes on with its call while these run.
-      ++stage_->recovered;
+      ++shared_->recovered;
       run_scenarios(rank, exchange, bounds_, {victim_}, 60000 + seed_ * 8, 8);
       if (kills_) return;
-      EXPECT_TRUE(eventually([&] { return stage_->returning == 1; }));
+      EXPECT_TRUE(eventually([&] { return shared_->returning == 1; }));
     }
     exchange.include({victim_});
     run_scenarios(rank, exchange, bounds_, {}, 70000 + seed_ * 2, 2);
@@ -58,14 +58,15 @@ class FaultRun {
   const unsigned seed_;
   std::mt19937 random_;
   const bool kills_ = seed_ % 2 == 0;
-  const Rig rig_ =
-      seed_ / 2 % 2 == 0 ? Rig{} : Rig{Backend::kCpu, Net::kTcp, 1 + static_cast<int>(random_() % 3)};
+  const Platform platform_ = seed_ / 2 % 2 == 0
+                                 ? Platform{}
+                                 : Platform{Backend::kCpu, Net::kTcp, 1 + static_cast<int>(random_() % 3)};
   const int victim_ = static_cast<int>(random_() % kFaultRanks);
   const bool automatic_ = random_() % 2 == 0;
   const int window_tokens_ = random_() % 2 == 0 ? 2 : 100;
   const Bounds bounds_{.ranks = kFaultRanks, .tokens = 60};
   Processes processes_;
-  const std::shared_ptr<Stage> stage_ = processes_.stage;
+  const std::shared_ptr<SharedState> shared_ = processes_.shared;
 };
 
 using ProcessFaults = testing::TestWithParam<int>;

@@ -15,37 +15,37 @@ class SkippingRank {
  public:
   SkippingRank(Rank& rank, bool push) : rank_(rank), exchange_(connect(rank, push)) {
     std::vector<int64_t> ids(kRows);
-    for (int cell = 0; cell < kRows; ++cell) ids[cell] = cell % kSkipRanks;
+    for (int entry = 0; entry < kRows; ++entry) ids[entry] = entry % kSkipRanks;
     ids_ = rank.upload(ids);
     rank.internals->skip_silent_ranks(static_cast<bool*>(flags_.get()));
     rank.barrier();
   }
 
   void dispatch(bool split) {
-    const std::vector<float> x(size_t{kTokens} * kWidth, ++value_);
+    const std::vector<float> x(size_t{kTokens} * kHidden, ++value_);
     rank_.write(x_.get(), x.data(), std::ssize(x) * 4);
-    DispatchArgs args{.x = {x_.get(), kTokens, kWidth, Type::kFloat32},
+    DispatchArgs args{.x = {x_.get(), kTokens, kHidden, Type::kFloat32},
                       .routing = {ids_.get(), Routing::Kind::kInt64, kSkipRanks, kSkipRanks},
                       .stream = rank_.stream()};
     args.capacity = kRows;
     got_ = split ? exchange_.receive(exchange_.send(args), args.stream) : exchange_.dispatch(args);
   }
 
-  void expect_combine(bool split, float factors) {
-    const CombineArgs args{.y = {got_.x.get(), got_.rows, kWidth, Type::kFloat32},
+  void expect_combine(bool split, float weight_sum) {
+    const CombineArgs args{.y = {got_.x.get(), got_.rows, kHidden, Type::kFloat32},
                            .route = got_.route,
                            .out = x_.get(),
-                           .weights = static_cast<const float*>(factors_.get()),
+                           .weights = static_cast<const float*>(weights_.get()),
                            .stream = rank_.stream()};
     split ? exchange_.receive(exchange_.send(args), args.stream) : exchange_.combine(args);
     exchange_.synchronize();
-    EXPECT_THAT(rank_.download<float>(x_, size_t{kTokens} * kWidth), testing::Each(value_ * factors));
+    EXPECT_THAT(rank_.download<float>(x_, size_t{kTokens} * kHidden), testing::Each(value_ * weight_sum));
   }
 
-  void expect_trips(float factors) {
+  void expect_trips(float weight_sum) {
     for (int trip = 0; trip < 4; ++trip) {
       dispatch(trip % 2 == 0);
-      expect_combine(trip < 2, factors);
+      expect_combine(trip < 2, weight_sum);
     }
   }
 
@@ -54,7 +54,7 @@ class SkippingRank {
 
  private:
   static constexpr int kTokens = 5;
-  static constexpr int kWidth = 64;
+  static constexpr int kHidden = 64;
   static constexpr int kRows = kTokens * kSkipRanks;
 
   static Exchange connect(Rank& rank, bool push) {
@@ -65,8 +65,8 @@ class SkippingRank {
 
   Rank& rank_;
   Buffer flags_ = rank_.upload(std::vector<uint8_t>(kSkipRanks));
-  Buffer factors_ = rank_.upload(std::vector<float>(kRows, static_cast<float>(1 << rank_.index())));
-  Buffer x_ = rank_.allocate(int64_t{kTokens} * kWidth * 4);
+  Buffer weights_ = rank_.upload(std::vector<float>(kRows, static_cast<float>(1 << rank_.index())));
+  Buffer x_ = rank_.allocate(int64_t{kTokens} * kHidden * 4);
   Buffer ids_;
   Exchange exchange_;
   Dispatched got_;
@@ -78,15 +78,15 @@ TEST_P(Skipping, ALateRankAndTheOthersGoOnApart) {
     run(kSkipRanks, [&](Rank& rank) {
       SkippingRank own(rank, before_combine);
       const bool late = rank.index() == 1;
-      const float factors = late ? 2 : 1 + 4 + 8;
+      const float weight_sum = late ? 2 : 1 + 4 + 8;
       own.expect_trips(15);
       if (before_combine) own.dispatch(false);
       if (late) rank.barrier();
       if (!before_combine) own.dispatch(false);
-      own.expect_combine(false, factors);
+      own.expect_combine(false, weight_sum);
       if (!late) rank.barrier();
       // Side by side, so that a write of the late rank's would land in a call of the others.
-      own.expect_trips(factors);
+      own.expect_trips(weight_sum);
       EXPECT_THAT(own.flags(), testing::ElementsAre(late, !late, late, late));
       EXPECT_EQ(rank.internals->skipped(), late ? std::vector({0, 1, 2, 3}) : std::vector({1}));
 
@@ -119,7 +119,7 @@ TEST_P(Skipping, ACallThatCannotSkipFails) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Backends, Skipping, testing::ValuesIn(node_rigs()), rig_name);
+INSTANTIATE_TEST_SUITE_P(Backends, Skipping, testing::ValuesIn(node_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

@@ -66,9 +66,10 @@ TEST_P(Soak, EpochsWrapAround) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Soak,
-                         testing::Values(Rig{Backend::kCpu}, Rig{Backend::kCuda},
-                                         Rig{Backend::kCpu, Net::kTcp, 2}, Rig{Backend::kCuda, Net::kTcp, 2}),
-                         rig_name);
+                         testing::Values(Platform{Backend::kCpu}, Platform{Backend::kCuda},
+                                         Platform{Backend::kCpu, Net::kTcp, 2},
+                                         Platform{Backend::kCuda, Net::kTcp, 2}),
+                         platform_name);
 
 }  // namespace
 }  // namespace ferry::test

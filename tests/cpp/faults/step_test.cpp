@@ -12,26 +12,26 @@ class NumberedStep {
  public:
   NumberedStep(const Rank& rank, int tokens, bool split)
       : tokens_(tokens), split_(split), stream_(rank.stream()), x_(size(), 1), out_(size()) {
-    for (int cell = 0; cell < tokens * kFaultRanks; ++cell) ids_.push_back(cell % kFaultRanks);
+    for (int entry = 0; entry < tokens * kFaultRanks; ++entry) ids_.push_back(entry % kFaultRanks);
   }
 
   static Config config(double timeout_seconds) {
-    return {.window_bytes = window_bytes_for({kFaultRanks, kFaultRanks, kWidth, kFaultRanks, 64}),
+    return {.window_bytes = window_bytes_for({kFaultRanks, kFaultRanks, kHidden, kFaultRanks, 64}),
             .timeout_seconds = timeout_seconds};
   }
-  static float factor(int64_t step) { return static_cast<float>(step % 1000 + 1); }
+  static float weight(int64_t step) { return static_cast<float>(step % 1000 + 1); }
 
   float run(Exchange& exchange) {
-    DispatchArgs rows{.x = {x_.data(), tokens_, kWidth, Type::kFloat32},
+    DispatchArgs rows{.x = {x_.data(), tokens_, kHidden, Type::kFloat32},
                       .routing = {ids_.data(), Routing::Kind::kInt64, kFaultRanks, kFaultRanks},
                       .stream = stream_};
     if (split_) rows.capacity = tokens_ * kFaultRanks;
     const Dispatched got = split_ ? exchange.receive(exchange.send(rows)) : exchange.dispatch(rows);
-    const std::vector<float> factors(got.rows, factor(exchange.step()));
-    const CombineArgs sums{.y = {got.x.get(), got.rows, kWidth, Type::kFloat32},
+    const std::vector<float> weights(got.rows, weight(exchange.step()));
+    const CombineArgs sums{.y = {got.x.get(), got.rows, kHidden, Type::kFloat32},
                            .route = got.route,
                            .out = out_.data(),
-                           .weights = factors.data(),
+                           .weights = weights.data(),
                            .rank_partials = split_};
     split_ ? exchange.receive(exchange.send(sums)) : exchange.combine(sums);
     exchange.synchronize();
@@ -39,8 +39,8 @@ class NumberedStep {
   }
 
  private:
-  static constexpr int kWidth = 64;
-  size_t size() const { return static_cast<size_t>(tokens_) * kWidth; }
+  static constexpr int kHidden = 64;
+  size_t size() const { return static_cast<size_t>(tokens_) * kHidden; }
 
   const int tokens_;
   const bool split_;
@@ -56,64 +56,64 @@ class StepRun {
   explicit StepRun(unsigned seed) : seed_(seed), random_(seed * 104729 + 7) {}
 
   void run() {
-    SCOPED_TRACE(concat("run ", seed_, ": fate ", static_cast<int>(fate_), " for rank ", victim_,
-                        ", in nodes of ", rig_.ranks_per_node));
-    Stage& stage = *processes_.stage;
-    processes_.start(rig_, [&](Rank& rank) { work(rank); });
+    SCOPED_TRACE(concat("run ", seed_, ": fault ", static_cast<int>(fault_), " for rank ", victim_,
+                        ", in nodes of ", platform_.ranks_per_node));
+    SharedState& shared = *processes_.shared;
+    processes_.start(platform_, [&](Rank& rank) { work(rank); });
     std::this_thread::sleep_for(std::chrono::microseconds(random_() % 30000));
-    if (fate_ == Fate::kAllStopped) {
+    if (fault_ == Fault::kAllStopped) {
       for (int rank = 0; rank < kFaultRanks; ++rank) processes_.signal(rank, SIGSTOP);
       std::this_thread::sleep_for(std::chrono::duration<double>(2 * kTimeout));
       for (int rank = 0; rank < kFaultRanks; ++rank) {
         processes_.signal((victim_ + rank) % kFaultRanks, SIGCONT);
       }
     } else {
-      processes_.signal(victim_, fate_ == Fate::kKilled ? SIGKILL : SIGSTOP);
-      EXPECT_TRUE(eventually([&] { return stage.recovered == kFaultRanks - 1; }));
+      processes_.signal(victim_, fault_ == Fault::kKilled ? SIGKILL : SIGSTOP);
+      EXPECT_TRUE(eventually([&] { return shared.recovered == kFaultRanks - 1; }));
       processes_.signal(victim_, SIGCONT);
     }
-    stage.returning = 1;
-    processes_.join(fate_ == Fate::kKilled ? victim_ : -1);
+    shared.returning = 1;
+    processes_.join(fault_ == Fault::kKilled ? victim_ : -1);
   }
 
  private:
-  enum class Fate { kKilled, kStopped, kAllStopped };
+  enum class Fault { kKilled, kStopped, kAllStopped };
   static constexpr double kTimeout = 1.5;
 
   /// The loop of docs/faults.md.
   void work(Rank& rank) {
-    Stage& stage = *processes_.stage;
+    SharedState& shared = *processes_.shared;
     Config config = NumberedStep::config(kTimeout);
     config.auto_exclude = automatic_;
     Exchange exchange = rank.connect(config, seed_);
     NumberedStep step(rank, tokens_, split_);
     exchange.set_step(0);
-    ++stage.running;
+    ++shared.running;
     int ranks = kFaultRanks;
-    while (exchange.step() < (stage.last_step != 0 ? stage.last_step.load() : 10'000'000)) {
+    while (exchange.step() < (shared.last_step != 0 ? shared.last_step.load() : 10'000'000)) {
       try {
         const float value = step.run(exchange);
-        ASSERT_EQ(value, NumberedStep::factor(exchange.step()) * static_cast<float>(ranks))
+        ASSERT_EQ(value, NumberedStep::weight(exchange.step()) * static_cast<float>(ranks))
             << "rank " << rank.index() << ", step " << exchange.step();
         exchange.set_step(exchange.step() + 1);
         int64_t none = 0;
-        if (stage.returning != 0) stage.last_step.compare_exchange_strong(none, exchange.step() + 20);
+        if (shared.returning != 0) shared.last_step.compare_exchange_strong(none, exchange.step() + 20);
       } catch (const PeerError& error) {
-        ASSERT_NE(fate_, Fate::kAllStopped) << error.what();
+        ASSERT_NE(fault_, Fault::kAllStopped) << error.what();
         ASSERT_THAT(error.ranks(), testing::ElementsAre(victim_)) << error.what();
         if (rank.index() == victim_) return;
         exchange.exclude(error.ranks());
         ranks = kFaultRanks - 1;
-        ++stage.recovered;
+        ++shared.recovered;
       }
     }
   }
 
   const unsigned seed_;
   std::mt19937 random_;
-  const Fate fate_ = seed_ % 8 >= 6 ? Fate::kAllStopped : static_cast<Fate>(seed_ / 2 % 2);
-  const Rig rig_ =
-      seed_ % 2 == 0 ? Rig{} : Rig{Backend::kCpu, Net::kTcp, 1 + static_cast<int>(random_() % 3)};
+  const Fault fault_ = seed_ % 8 >= 6 ? Fault::kAllStopped : static_cast<Fault>(seed_ / 2 % 2);
+  const Platform platform_ =
+      seed_ % 2 == 0 ? Platform{} : Platform{Backend::kCpu, Net::kTcp, 1 + static_cast<int>(random_() % 3)};
   const int victim_ = static_cast<int>(random_() % kFaultRanks);
   const bool automatic_ = random_() % 2 == 0;
   const bool split_ = random_() % 2 == 0;

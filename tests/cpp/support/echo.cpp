@@ -28,9 +28,9 @@ std::string receive_text(int socket) {
 }
 
 /// The child's side of `PeerProcess::connect`.
-int connect_to_parent(Station& station) {
-  send_text(STDIN_FILENO, station.rail->address());
-  const int peer = station.rail->connect(receive_text(STDIN_FILENO));
+int connect_to_parent(RailEndpoint& endpoint) {
+  send_text(STDIN_FILENO, endpoint.rail->address());
+  const int peer = endpoint.rail->connect(receive_text(STDIN_FILENO));
   send_text(STDIN_FILENO, "connected");
   return peer;
 }
@@ -55,35 +55,35 @@ int count_files(const std::string& address) {
 }
 
 void Echo::serve(const std::string& provider) {
-  abort_word(kLifeSeconds);
-  Station station(*provider_named(provider), kBytes);
-  const int peer = connect_to_parent(station);
+  alarm(kLifeSeconds);
+  RailEndpoint endpoint(*provider_named(provider), kBytes);
+  const int peer = connect_to_parent(endpoint);
   bool answered = false;
   eventually([&] {
-    station.poll();
-    if (!answered && !station.arrived.empty()) {
-      answered = station.rail->write({peer, 0, kAnswerOffset, kBytes, 0, 0});
+    endpoint.poll();
+    if (!answered && !endpoint.arrived.empty()) {
+      answered = endpoint.rail->write({peer, 0, kAnswerOffset, kBytes, 0, 0});
     }
-    return !station.delivered.empty();
+    return !endpoint.delivered.empty();
   });
   stop_until_killed();
 }
 
 void Sender::serve(const std::string& provider) {
-  abort_word(kLifeSeconds);
+  alarm(kLifeSeconds);
   // The parent writes to the first bytes, so the sources lie behind them.
-  Station station(*provider_named(provider), (1 + kWrites) * kBytes);
-  const int peer = connect_to_parent(station);
+  RailEndpoint endpoint(*provider_named(provider), (1 + kWrites) * kBytes);
+  const int peer = connect_to_parent(endpoint);
   std::uint32_t sent = 0;
   const auto send_all = [&] {
-    station.poll();
-    for (; !station.arrived.empty() && sent < kWrites; ++sent) {
-      const std::uint32_t tag = station.arrived[0] + sent;
+    endpoint.poll();
+    for (; !endpoint.arrived.empty() && sent < kWrites; ++sent) {
+      const std::uint32_t tag = endpoint.arrived[0] + sent;
       const std::int64_t from = (1 + sent) * kBytes;
-      std::memset(station.memory(from, kBytes).data(), std::to_integer<int>(content(tag)), kBytes);
-      if (!station.rail->write({peer, from, tag * kBytes, kBytes, tag, sent})) break;
+      std::memset(endpoint.memory(from, kBytes).data(), std::to_integer<int>(content(tag)), kBytes);
+      if (!endpoint.rail->write({peer, from, tag * kBytes, kBytes, tag, sent})) break;
     }
-    return station.delivered.size() == kWrites;
+    return endpoint.delivered.size() == kWrites;
   };
   if (!eventually(send_all, kLifeSeconds)) _exit(1);
   stop_until_killed();
@@ -112,10 +112,10 @@ PeerProcess::~PeerProcess() {
   close(socket_);
 }
 
-int PeerProcess::connect(Station& station) const {
-  send_text(socket_, station.rail->address());
+int PeerProcess::connect(RailEndpoint& endpoint) const {
+  send_text(socket_, endpoint.rail->address());
   receive_text(socket_);
-  return station.rail->connect(address_);
+  return endpoint.rail->connect(address_);
 }
 
 bool PeerProcess::stopped() const {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "support/station.hpp"
+#include "support/rail_endpoint.hpp"
 
 namespace ferry::test {
 
@@ -19,8 +19,8 @@ class PeerProcess {
   ~PeerProcess();
 
   const std::string& address() const { return address_; }
-  /// Connects both ends, and returns what `station` calls this one.
-  int connect(Station& station) const;
+  /// Connects both ends, and returns what `endpoint` calls this one.
+  int connect(RailEndpoint& endpoint) const;
   /// Whether its writes were delivered, after which it no longer polls.
   bool stopped() const;
   void kill();

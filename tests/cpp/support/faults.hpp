@@ -28,19 +28,19 @@ inline int count_from(const char* name, int usual) {
 }
 
 /// Each backend in one node, and across nodes on the shuffled network.
-inline std::vector<Rig> simulated_rigs() {
-  std::vector<Rig> rigs = node_rigs();
-  for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
-  return rigs;
+inline std::vector<Platform> simulated_platforms() {
+  std::vector<Platform> platforms = node_platforms();
+  for (const Platform& platform : shuffled_platforms()) platforms.push_back(platform);
+  return platforms;
 }
 
 /// Those, and real networks.
-inline std::vector<Rig> fault_rigs() {
-  std::vector<Rig> rigs = simulated_rigs();
-  rigs.insert(
-      rigs.end(),
+inline std::vector<Platform> fault_platforms() {
+  std::vector<Platform> platforms = simulated_platforms();
+  platforms.insert(
+      platforms.end(),
       {{Backend::kCpu, Net::kTcp, 2}, {Backend::kCuda, Net::kTcp, 2}, {Backend::kCpu, Net::kNixl, 2}});
-  return rigs;
+  return platforms;
 }
 
 }  // namespace ferry::test

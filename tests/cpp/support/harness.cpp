@@ -80,7 +80,7 @@ std::string transport_of(Net net) {
 bool on_nixl_libfabric(Net net) { return net == Net::kNixl && provider_asked_for() == "nixl:LIBFABRIC"; }
 
 /// At least two, of any sizes.
-std::vector<int> draw_islands(int ranks, unsigned seed) {
+std::vector<int> draw_cliques(int ranks, unsigned seed) {
   std::mt19937 random(seed);
   const unsigned count = 2 + random() % 3;
   std::vector<int> labels(ranks);
@@ -93,100 +93,101 @@ std::vector<int> draw_islands(int ranks, unsigned seed) {
 
 }  // namespace
 
-Rank::Rank(Rig rig, Group group) : rig_(rig), group_(std::move(group)) {
-  if (rig_.backend == Backend::kCuda) stream_ = open_stream();
+Rank::Rank(Platform platform, Group group) : platform_(platform), group_(std::move(group)) {
+  if (platform_.backend == Backend::kCuda) stream_ = open_stream();
 }
 
 Rank::~Rank() {
-  if (rig_.backend == Backend::kCuda) close_stream(stream_);
+  if (platform_.backend == Backend::kCuda) close_stream(stream_);
 }
 
 Exchange Rank::connect(Config config, unsigned seed) const {
-  const bool on_gpu = rig_.backend == Backend::kCuda;
+  const bool on_gpu = platform_.backend == Backend::kCuda;
   config.device = on_gpu ? "cuda" : "cpu";
   if (config.num_sms == 0) config.num_sms = 1 + static_cast<int>(seed + index()) % 4;
-  if (rig_.ranks_per_node > 0) {
+  if (platform_.ranks_per_node > 0) {
     config.ranks_per_node =
-        std::clamp(group_.size - 1, 1, std::min(rig_.ranks_per_node, config.ranks_per_node));
+        std::clamp(group_.size - 1, 1, std::min(platform_.ranks_per_node, config.ranks_per_node));
   }
-  if (rig_.net > Net::kShuffled && config.transport == "auto") {
-    config.transport = transport_of(rig_.net);
+  if (platform_.net > Net::kShuffled && config.transport == "auto") {
+    config.transport = transport_of(platform_.net);
   }
   const Toggle pushes = push || (seed > 0 && seed % 3 == 0) ? Toggle::kOn : Toggle::kOff;
   const auto adopt = [&](std::unique_ptr<Exchange::Impl> made) {
     internals = made.get();
     return Exchange(std::move(made));
   };
-  if (rig_.net != Net::kShuffled && (on_gpu || rig_.backend == Backend::kCpu)) {
-    if (pushes == Toggle::kOff && !adjust && !on_nixl_libfabric(rig_.net)) return {group_, config};
+  if (platform_.net != Net::kShuffled && (on_gpu || platform_.backend == Backend::kCpu)) {
+    if (pushes == Toggle::kOff && !adjust && !on_nixl_libfabric(platform_.net)) return {group_, config};
     const auto make_device = [&](Settings& settings) {
       settings.push = pushes;
-      if (on_nixl_libfabric(rig_.net)) settings.nics = kCable;
+      if (on_nixl_libfabric(platform_.net)) settings.nics = kCable;
       if (adjust) adjust(settings);
       return Exchange::Impl::device_named(config.device)(settings);
     };
     const auto find = [&](const std::string& plugin, const ProviderQuery& query) {
-      return on_nixl_libfabric(rig_.net) ? std::vector{provider_named(provider_asked_for())}
-                                         : providers_in_plugin(plugin, query);
+      return on_nixl_libfabric(platform_.net) ? std::vector{provider_named(provider_asked_for())}
+                                              : providers_in_plugin(plugin, query);
     };
     return adopt(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
   }
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);
   random.discard(2);
-  Simulation simulation{rig_.backend == Backend::kWarps ? 32 : (rig_.backend == Backend::kWorkers ? 1 : 0),
-                        static_cast<unsigned>(random()), islands, random() % 2 == 0};
-  if (rig_.net == Net::kShuffled && rig_.ranks_per_node == 0 && islands.empty()) {
-    simulation.islands = draw_islands(group_.size, seed);
+  Simulation simulation{
+      platform_.backend == Backend::kWarps ? 32 : (platform_.backend == Backend::kOneLane ? 1 : 0),
+      static_cast<unsigned>(random()), cliques, random() % 2 == 0};
+  if (platform_.net == Net::kShuffled && platform_.ranks_per_node == 0 && cliques.empty()) {
+    simulation.cliques = draw_cliques(group_.size, seed);
   }
-  const Weather weather{static_cast<unsigned>(random()),
-                        rails > 0 ? rails : 1 + static_cast<int>(random() % 3),
-                        on_gpu ? copy_past_kernels : copy_on_host, tamper};
+  const ShuffleOptions options{static_cast<unsigned>(random()),
+                               rails > 0 ? rails : 1 + static_cast<int>(random() % 3),
+                               on_gpu ? copy_past_kernels : copy_on_host, tamper};
   return adopt(std::make_unique<Exchange::Impl>(
       group_, config,
       [&](Settings& settings) {
         settings.log = LogLevel::kOff;
         settings.push = pushes;
         settings.nics = "mock0";
-        for (int rail = 1; rail < weather.rails; ++rail) settings.nics += concat(",mock", rail);
+        for (int rail = 1; rail < options.rails; ++rail) settings.nics += concat(",mock", rail);
         if (adjust) adjust(settings);
         return on_gpu ? Exchange::Impl::device_named(config.device)(settings)
                       : make_simulated_device(settings, simulation);
       },
       [&](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
         if (!has_network) throw Error("no NIC");
-        return std::vector{make_shuffled_provider(index(), weather)};
+        return std::vector{make_shuffled_provider(index(), options)};
       }));
 }
 
 Buffer Rank::allocate(int64_t bytes) const {
   if (bytes == 0) return nullptr;
-  if (rig_.backend == Backend::kCuda) return allocate_on_gpu(bytes, stream_);
+  if (platform_.backend == Backend::kCuda) return allocate_on_gpu(bytes, stream_);
   const auto memory = std::make_shared<Bytes>(bytes, std::byte{kJunk});
   return {memory, memory->data()};
 }
 
 void Rank::write(void* to, const void* from, int64_t bytes) const {
   if (bytes == 0) return;
-  if (rig_.backend == Backend::kCuda) return copy_with_gpu(to, from, bytes, stream_);
+  if (platform_.backend == Backend::kCuda) return copy_with_gpu(to, from, bytes, stream_);
   std::memcpy(to, from, bytes);
 }
 
 void Rank::write_meanwhile(void* to, const void* from, int64_t bytes) const {
-  (rig_.backend == Backend::kCuda ? copy_past_kernels : copy_on_host)(to, from, bytes);
+  (platform_.backend == Backend::kCuda ? copy_past_kernels : copy_on_host)(to, from, bytes);
 }
 
 void Rank::signal_meanwhile(std::int32_t* signal, std::int32_t value) const {
-  if (rig_.backend == Backend::kCuda) return copy_past_kernels(signal, &value, sizeof value);
+  if (platform_.backend == Backend::kCuda) return copy_past_kernels(signal, &value, sizeof value);
   std::atomic_ref(*signal).store(value, std::memory_order_release);
 }
 
-void run_ranks(Rig rig, int ranks, const std::function<void(Rank&)>& body) {
+void run_ranks(Platform platform, int ranks, const std::function<void(Rank&)>& body) {
   std::vector<std::jthread> threads;
   for (const Group& group : thread_groups(ranks, 60)) {
     threads.emplace_back([&, group] {
       try {
-        Rank rank(rig, group);
+        Rank rank(platform, group);
         body(rank);
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << group.rank << " threw: " << error.what();
@@ -205,40 +206,41 @@ void BackendTest::SetUp() {
     GTEST_SKIP() << "FERRY_TRANSPORT is not libfabric:verbs";
   }
   if (GetParam().net == Net::kNixl) {
-    if (const std::string excuse = excuse_from_nixl(); !excuse.empty()) GTEST_SKIP() << excuse;
+    if (const std::string skip_reason = nixl_skip_reason(); !skip_reason.empty()) GTEST_SKIP() << skip_reason;
   }
 }
 
-std::string rig_name(const testing::TestParamInfo<Rig>& info) {
-  constexpr std::array kBackends{"Cpu", "Workers", "Warps", "Cuda"};
+std::string platform_name(const testing::TestParamInfo<Platform>& info) {
+  constexpr std::array kBackends{"Cpu", "OneLane", "Warps", "Cuda"};
   constexpr std::array kNets{"", "Shuffled", "Tcp", "Shm", "Verbs", "Nixl"};
-  const Rig& rig = info.param;
-  return concat(kBackends.at(static_cast<size_t>(rig.backend)), kNets.at(static_cast<size_t>(rig.net)),
-                rig.ranks_per_node > 0 ? std::to_string(rig.ranks_per_node) : "");
+  const Platform& platform = info.param;
+  return concat(kBackends.at(static_cast<size_t>(platform.backend)),
+                kNets.at(static_cast<size_t>(platform.net)),
+                platform.ranks_per_node > 0 ? std::to_string(platform.ranks_per_node) : "");
 }
 
-std::vector<Rig> node_rigs() {
-  return {{Backend::kCpu}, {Backend::kWorkers}, {Backend::kWarps}, {Backend::kCuda}};
+std::vector<Platform> node_platforms() {
+  return {{Backend::kCpu}, {Backend::kOneLane}, {Backend::kWarps}, {Backend::kCuda}};
 }
 
-std::vector<Rig> shuffled_rigs() {
+std::vector<Platform> shuffled_platforms() {
   return {{Backend::kCpu, Net::kShuffled},
-          {Backend::kWorkers, Net::kShuffled},
+          {Backend::kOneLane, Net::kShuffled},
           {Backend::kWarps, Net::kShuffled},
           {Backend::kCuda, Net::kShuffled, 3}};
 }
 
-std::vector<Rig> all_rigs() {
-  std::vector<Rig> rigs = node_rigs();
-  for (const Rig& rig : shuffled_rigs()) rigs.push_back(rig);
+std::vector<Platform> all_platforms() {
+  std::vector<Platform> platforms = node_platforms();
+  for (const Platform& platform : shuffled_platforms()) platforms.push_back(platform);
   for (const Net net : {Net::kTcp, Net::kShm}) {
-    for (const int size : {1, 2, 3}) rigs.push_back({Backend::kCpu, net, size});
-    for (const int size : {2, 4}) rigs.push_back({Backend::kCuda, net, size});
+    for (const int size : {1, 2, 3}) platforms.push_back({Backend::kCpu, net, size});
+    for (const int size : {2, 4}) platforms.push_back({Backend::kCuda, net, size});
   }
-  rigs.push_back({Backend::kCpu, Net::kVerbs, 2});
-  rigs.push_back({Backend::kCpu, Net::kNixl, 2});
-  rigs.push_back({Backend::kCuda, Net::kNixl, 4});
-  return rigs;
+  platforms.push_back({Backend::kCpu, Net::kVerbs, 2});
+  platforms.push_back({Backend::kCpu, Net::kNixl, 2});
+  platforms.push_back({Backend::kCuda, Net::kNixl, 4});
+  return platforms;
 }
 
 }  // namespace ferry::test

@@ -22,13 +22,13 @@ inline constexpr bool kSanitized = true;
 inline constexpr bool kSanitized = false;
 #endif
 
-enum class Backend { kCpu, kWorkers, kWarps, kCuda };
+enum class Backend { kCpu, kOneLane, kWarps, kCuda };
 
 /// `kVerbs` needs an RDMA stack, `kShuffled` is the test transport, and `kNixl` is UCX over tcp,
 /// unless FERRY_TEST_PROVIDER is nixl:LIBFABRIC.
 enum class Net { kNone, kShuffled, kTcp, kShm, kVerbs, kNixl };
 
-struct Rig {
+struct Platform {
   Backend backend = Backend::kCpu;
   Net net = Net::kNone;
   /// The most; a smaller group still gets two nodes. 0 draws nodes whose ranks are not adjacent.
@@ -38,7 +38,7 @@ struct Rig {
 /// One rank of a test: its group, its stream, and memory on its device.
 class Rank {
  public:
-  Rank(Rig rig, Group group);
+  Rank(Platform platform, Group group);
   Rank(const Rank&) = delete;
   ~Rank();
 
@@ -55,7 +55,7 @@ class Rank {
   std::function<void(Settings&)> adjust;  ///< For the next `connect`.
   /// For the next `connect`, on a shuffled network.
   std::function<void(NetPacket&)> tamper;
-  std::vector<int> islands;
+  std::vector<int> cliques;
   int rails = 0;  ///< 0 draws them.
   bool has_network = true;
   /// Of the last `connect` with `adjust`, for what only the bindings call.
@@ -84,16 +84,16 @@ class Rank {
   }
 
  private:
-  Rig rig_;
+  Platform platform_;
   Group group_;
   Stream stream_ = nullptr;
 };
 
 /// An exception that leaves `body` fails the test.
-void run_ranks(Rig rig, int ranks, const std::function<void(Rank&)>& body);
+void run_ranks(Platform platform, int ranks, const std::function<void(Rank&)>& body);
 
 /// Skips a rig that this machine or build lacks.
-class BackendTest : public testing::TestWithParam<Rig> {
+class BackendTest : public testing::TestWithParam<Platform> {
  protected:
   void SetUp() override;
   static Backend backend() { return GetParam().backend; }
@@ -101,14 +101,14 @@ class BackendTest : public testing::TestWithParam<Rig> {
   static void run(int ranks, const std::function<void(Rank&)>& body) { run_ranks(GetParam(), ranks, body); }
 };
 
-std::string rig_name(const testing::TestParamInfo<Rig>& info);
+std::string platform_name(const testing::TestParamInfo<Platform>& info);
 
 /// One node on each backend.
-std::vector<Rig> node_rigs();
+std::vector<Platform> node_platforms();
 /// Each backend on the shuffled network.
-std::vector<Rig> shuffled_rigs();
+std::vector<Platform> shuffled_platforms();
 /// Those, and real networks with nodes of several sizes.
-std::vector<Rig> all_rigs();
+std::vector<Platform> all_platforms();
 
 /// Matches a callable that throws an `Exception` whose message has all these parts.
 template <class Exception, class... Parts>

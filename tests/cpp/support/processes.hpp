@@ -27,14 +27,14 @@ bool eventually(Ready ready) {
 }
 
 /// Memory that the test and its ranks share.
-struct Stage {
-  struct Post {
+struct SharedState {
+  struct Contribution {
     std::atomic<int> gathers;
     std::array<size_t, 2> lengths;
     std::array<std::array<char, 16384>, 2> bytes;
   };
 
-  std::array<Post, kFaultRanks> posts;
+  std::array<Contribution, kFaultRanks> contributions;
   std::atomic<int> running;
   std::atomic<int> recovered;
   std::atomic<int> returning;
@@ -42,14 +42,14 @@ struct Stage {
 
   Group group_of(int rank) {
     return {rank, kFaultRanks, [this, rank](const std::string& mine) {
-              Post& own = posts[rank];
-              const int turn = own.gathers % 2;
-              own.lengths[turn] = mine.copy(own.bytes[turn].data(), own.bytes[turn].size());
+              Contribution& own = contributions[rank];
+              const int parity = own.gathers % 2;
+              own.lengths[parity] = mine.copy(own.bytes[parity].data(), own.bytes[parity].size());
               const int gathers = ++own.gathers;
               std::vector<std::string> all;
-              for (const Post& post : posts) {
-                if (!eventually([&] { return post.gathers >= gathers; })) throw Error("a rank left set-up");
-                all.emplace_back(post.bytes[turn].data(), post.lengths[turn]);
+              for (const Contribution& theirs : contributions) {
+                if (!eventually([&] { return theirs.gathers >= gathers; })) throw Error("a rank left set-up");
+                all.emplace_back(theirs.bytes[parity].data(), theirs.lengths[parity]);
               }
               return all;
             }};
@@ -59,14 +59,14 @@ struct Stage {
 class Processes {
  public:
   /// Forks, and waits until each rank has counted itself as `running`.
-  void start(Rig rig, const std::function<void(Rank&)>& work) {
+  void start(Platform platform, const std::function<void(Rank&)>& work) {
     std::fflush(nullptr);
     for (int rank = 0; rank < kFaultRanks; ++rank) {
       children_[rank] = fork();
       ASSERT_GE(children_[rank], 0);
-      if (children_[rank] == 0) be_rank(rig, rank, work);
+      if (children_[rank] == 0) run_child(platform, rank, work);
     }
-    EXPECT_TRUE(eventually([&] { return stage->running == kFaultRanks; }));
+    EXPECT_TRUE(eventually([&] { return shared->running == kFaultRanks; }));
   }
 
   void signal(int rank, int number) const {
@@ -86,15 +86,16 @@ class Processes {
     }
   }
 
-  const std::shared_ptr<Stage> stage{static_cast<Stage*>(mmap(nullptr, sizeof(Stage), PROT_READ | PROT_WRITE,
-                                                              MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
-                                     [](Stage* memory) { munmap(memory, sizeof(Stage)); }};
+  const std::shared_ptr<SharedState> shared{
+      static_cast<SharedState*>(
+          mmap(nullptr, sizeof(SharedState), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
+      [](SharedState* memory) { munmap(memory, sizeof(SharedState)); }};
 
  private:
-  [[noreturn]] void be_rank(Rig rig, int index, const std::function<void(Rank&)>& work) const {
+  [[noreturn]] void run_child(Platform platform, int index, const std::function<void(Rank&)>& work) const {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     try {
-      Rank rank(rig, stage->group_of(index));
+      Rank rank(platform, shared->group_of(index));
       work(rank);
     } catch (const std::exception& error) {
       ADD_FAILURE() << "rank " << index << " threw: " << error.what();

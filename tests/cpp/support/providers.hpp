@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "net/choice.hpp"
+#include "net/transport_selection.hpp"
 
 namespace ferry::test {
 
@@ -30,7 +30,7 @@ inline std::shared_ptr<Provider> provider_named(const std::string& name) {
 }
 
 /// Why a test of NIXL is skipped, or nothing. With "nixl" in FERRY_TEST_REQUIRE, it runs and fails instead.
-inline std::string excuse_from_nixl() {
+inline std::string nixl_skip_reason() {
   const char* required =
       std::getenv("FERRY_TEST_REQUIRE");  // NOLINT(concurrency-mt-unsafe): no rank runs yet.
   if (required != nullptr && std::string_view(required).find("nixl") != std::string_view::npos) return "";

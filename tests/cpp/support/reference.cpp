@@ -18,8 +18,8 @@ int bias(Type type) { return type == Type::kBFloat16 ? 127 : 15; }
 void append_rows(const Problem& problem, int source, int first, int end, std::vector<Origin>& rows) {
   for (int token = 0; token < problem.tokens(source); ++token) {
     bool open = false;
-    for (int column = 0; column < problem.width; ++column) {
-      const int id = problem.ids[source][token * problem.width + column];
+    for (int column = 0; column < problem.num_topk; ++column) {
+      const int id = problem.ids[source][token * problem.num_topk + column];
       if (id < first || id >= end) continue;
       if (!open) rows.push_back({source, token, {}});
       rows.back().columns.push_back(column);
@@ -44,14 +44,14 @@ void put_in_order(const Problem& problem, const std::vector<int>& nodes, const i
       node = nodes[summand.holder];
       rank = summand.holder;
     } else if (problem.summation == Summation::kByColumn) {
-      for (int i = 0; i < problem.width; ++i) {
+      for (int i = 0; i < problem.num_topk; ++i) {
         if (ids[i] >= 0 && nodes[ids[i] / problem.per_rank()] == nodes[summand.holder]) node = i;
       }
       for (const Summand& other : summands) {
         if (other.holder == summand.holder) rank = std::max(rank, other.order[2]);
       }
     } else if (problem.summation == Summation::kFlat) {
-      for (int i = 0; i < problem.width; ++i) {
+      for (int i = 0; i < problem.num_topk; ++i) {
         if (ids[i] >= 0 && ids[i] / problem.per_rank() == summand.holder) rank = i;
       }
     }
@@ -160,7 +160,7 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   expected.counts.resize(end - first);
   for (const Origin& row : rows) {
     for (const int column : row.columns) {
-      ++expected.counts[problem.ids[row.source][row.token * problem.width + column] - first];
+      ++expected.counts[problem.ids[row.source][row.token * problem.num_topk + column] - first];
     }
   }
   return expected;
@@ -178,7 +178,7 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
       if (origin.source != rank) continue;
       const int column = origin.columns.back();
       float weight = outputs[holder].weights.empty() ? 1 : outputs[holder].weights[row];
-      if (!own.topk_weights.empty()) weight = own.topk_weights[origin.token * problem.width + column];
+      if (!own.topk_weights.empty()) weight = own.topk_weights[origin.token * problem.num_topk + column];
       summands[origin.token].push_back(
           {{0, 0, column}, holder, weight, &outputs[holder].rows[row * row_bytes]});
     }
@@ -186,7 +186,7 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
 
   std::vector<std::byte> result(problem.tokens(rank) * row_bytes);
   for (int token = 0; token < problem.tokens(rank); ++token) {
-    put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.width], summands[token]);
+    put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.num_topk], summands[token]);
     const bool flat =
         problem.summation == Summation::kFlat || *std::max_element(nodes.begin(), nodes.end()) == 0;
     for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {

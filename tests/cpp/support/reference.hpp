@@ -18,7 +18,7 @@ float round_to(Type type, float value);
 /// All ranks' routing. A map is given as ids too: column e holds e or -1.
 struct Problem {
   int experts = 0;
-  int width = 0;
+  int num_topk = 0;
   Layout layout = Layout::kExpert;
   std::int64_t align = 1;
   std::vector<std::vector<int>> ids;                  ///< [rank][token * width + column]
@@ -26,7 +26,7 @@ struct Problem {
   Summation summation = Summation::kByRank;
 
   int ranks() const { return static_cast<int>(ids.size()); }
-  int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / width; }
+  int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / num_topk; }
   int per_rank() const { return (experts + ranks() - 1) / ranks(); }
 };
 

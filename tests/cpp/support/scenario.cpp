@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "runtime/sizing.hpp"
-#include "support/trip.hpp"
+#include "support/round_trip.hpp"
 
 namespace ferry::test {
 
@@ -31,9 +31,9 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
   draw_summation(bounds);
 
   const int direct_ranks = draw(0, 2);
-  const auto draw_placing = [&](bool direct) {
+  const auto draw_storage = [&](bool direct) {
     const int unit = one_in(2) ? 1 : 16;
-    return Placing{one_in(8) ? unit * draw(1, 3) : 0, one_in(8) ? unit * draw(1, 3) : 0, direct};
+    return RowStorage{one_in(8) ? unit * draw(1, 3) : 0, one_in(8) ? unit * draw(1, 3) : 0, direct};
   };
   for (int rank = 0; rank < bounds.ranks; ++rank) {
     expected.push_back(expect_dispatch(problem, rank));
@@ -45,9 +45,9 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
             ? expect_quantized(x, x_type, hidden, format)
             : Quantized{x, draw_rows(Type::kByte, tokens * scale_bytes),
                         hidden * static_cast<int>(size_of(x_type)), scale_bytes, Bytes(scale_bytes)};
-    inputs.push_back({x, sent, draw_floats(problem.ids[rank].size()), draw_floats(rows * cells(rank)),
-                      draw_placing(false),
-                      draw_placing(direct_ranks == 2 || (direct_ranks == 1 && one_in(2))), one_in(3),
+    inputs.push_back({x, sent, draw_floats(problem.ids[rank].size()),
+                      draw_floats(rows * entries_per_row(rank)), draw_storage(false),
+                      draw_storage(direct_ranks == 2 || (direct_ranks == 1 && one_in(2))), one_in(3),
                       problem.layout != Layout::kRank && one_in(4), one_in(2)});
     // Whole numbers have the same sum in any order.
     for (float& scalar : inputs.back().scalars) scalar = sums_scalars ? std::round(scalar * 100) : scalar;
@@ -72,7 +72,7 @@ ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens) {
   if (problem.summation != Summation::kOnce) {
     output.weights = draw_floats(one_in(3) ? 0 : rows);
   } else if (problem.layout != Layout::kRank) {
-    output.topk_weights = draw_floats(one_in(3) ? 0 : tokens * problem.width);
+    output.topk_weights = draw_floats(one_in(3) ? 0 : tokens * problem.num_topk);
   }
   for (Bytes& bias : output.biases) bias = draw_rows(y_type, one_in(4) ? tokens * hidden : 0);
   return output;
@@ -102,7 +102,7 @@ void Scenario::draw_routing(const Bounds& bounds) {
   const bool is_map = kind == Routing::Kind::kMap;
   problem.experts = bounds.exact ? bounds.experts : draw(1, bounds.experts);
   const int topk = bounds.exact ? bounds.topk : draw(1, bounds.topk);
-  problem.width = is_map ? problem.experts : topk;
+  problem.num_topk = is_map ? problem.experts : topk;
   problem.layout = one_in(2) ? Layout::kExpert : Layout::kRank;
   if (problem.layout == Layout::kExpert && problem.experts < 100 && one_in(2)) problem.align = draw(2, 9);
 
@@ -110,12 +110,12 @@ void Scenario::draw_routing(const Bounds& bounds) {
   const int empty_percent = one_in(2) ? 0 : draw(0, 90);
   for (int rank = 0; rank < bounds.ranks; ++rank) {
     const int tokens = bounds.exact ? bounds.tokens : draw(0, one_in(6) ? 1 : bounds.tokens);
-    std::vector<int>& ids = problem.ids.emplace_back(int64_t{tokens} * problem.width, -1);
+    std::vector<int>& ids = problem.ids.emplace_back(int64_t{tokens} * problem.num_topk, -1);
     for (int token = 0; token < tokens; ++token) {
-      const int choices = is_map && one_in(16) ? 2 * problem.experts : topk;
-      for (int choice = 0; choice < choices; ++choice) {
+      const int entries = is_map && one_in(16) ? 2 * problem.experts : topk;
+      for (int entry = 0; entry < entries; ++entry) {
         const int expert = draw(0, hot_experts - 1);
-        if (draw(1, 100) > empty_percent) ids[token * problem.width + (is_map ? expert : choice)] = expert;
+        if (draw(1, 100) > empty_percent) ids[token * problem.num_topk + (is_map ? expert : entry)] = expert;
       }
     }
   }
@@ -183,16 +183,16 @@ Config Scenario::config(const Bounds& bounds, int tokens) {
           .message_bytes = std::max(min_message_bytes(sizing), tokens * sizing.hidden * 2)};
 }
 
-int Scenario::cells(int rank) const {
+int Scenario::entries_per_row(int rank) const {
   if (problem.layout != Layout::kRank) return 1;
-  return kind == Routing::Kind::kMap ? static_cast<int>(expected[rank].counts.size()) : problem.width;
+  return kind == Routing::Kind::kMap ? static_cast<int>(expected[rank].counts.size()) : problem.num_topk;
 }
 
-int Scenario::cell_of(int column) const {
+int Scenario::entry_of(int column) const {
   if (problem.layout != Layout::kRank) return 0;
   return kind == Routing::Kind::kMap ? column % problem.per_rank() : column;
 }
 
-void Scenario::run(Rank& rank, Exchange& exchange) const { Trip(*this, rank, exchange).run(); }
+void Scenario::run(Rank& rank, Exchange& exchange) const { RoundTrip(*this, rank, exchange).run(); }
 
 }  // namespace ferry::test

@@ -22,7 +22,7 @@ struct Bounds {
 class Scenario {
  public:
   /// How one rank passes a matrix.
-  struct Placing {
+  struct RowStorage {
     std::int64_t offset = 0;  ///< In elements, like `gap`.
     std::int64_t gap = 0;
     bool direct = false;
@@ -32,8 +32,8 @@ class Scenario {
     Quantized sent;  ///< What its peers must get, quantised or not.
     std::vector<float> weights;
     std::vector<float> scalars;
-    Placing x_placing;
-    Placing y_placing;
+    RowStorage x_storage;
+    RowStorage y_storage;
     bool splits = false;
     bool signals = false;
     bool sources = false;
@@ -44,11 +44,11 @@ class Scenario {
   /// A window and messages for any scenario within `bounds`, which hold about `tokens` of them.
   static Config config(const Bounds& bounds, int tokens);
 
-  /// See `Trip::run`.
+  /// See `RoundTrip::run`.
   void run(Rank& rank, Exchange& exchange) const;
 
-  int cells(int rank) const;
-  int cell_of(int column) const;
+  int entries_per_row(int rank) const;
+  int entry_of(int column) const;
 
   unsigned seed;
   Problem problem;
@@ -67,7 +67,7 @@ class Scenario {
   std::vector<ExpertOutput> outputs;
 
  private:
-  int draw(int lower_bound, int limit) { return std::uniform_int_distribution(lower_bound, limit)(random_); }
+  int draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
   bool one_in(int count) { return draw(1, count) == 1; }
   /// Returns the bytes of a row's given scales.
   int draw_format();

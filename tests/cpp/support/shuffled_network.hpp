@@ -17,7 +17,7 @@ struct NetPacket {
   bool fails = false;
 };
 
-struct Weather {
+struct ShuffleOptions {
   unsigned seed = 0;
   int rails = 1;
   std::function<void(void* to, const void* from, std::int64_t bytes)> copy;
@@ -25,6 +25,6 @@ struct Weather {
 };
 
 /// Its NICs are RDMA cards that take GPU memory, so a rank with a GPU gets them all.
-std::shared_ptr<Provider> make_shuffled_provider(int rank, Weather weather);
+std::shared_ptr<Provider> make_shuffled_provider(int rank, ShuffleOptions options);
 
 }  // namespace ferry::test

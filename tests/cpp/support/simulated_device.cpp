@@ -63,22 +63,22 @@ class SimulatedFanIn {
 /// Threads adopt each other's windows, so that is where peer access is refused.
 class FencedMemory final : public WindowMemory {
  public:
-  explicit FencedMemory(int island) : island_(static_cast<std::byte>(island)) {}
+  explicit FencedMemory(int clique) : clique_(static_cast<std::byte>(clique)) {}
 
   Created create(int64_t bytes) override {
     Created created = memory_.create(bytes);
-    created.handle.token[0] = island_;
+    created.handle.token[0] = clique_;
     return created;
   }
   Mapping open(const WindowHandle& handle, const Descriptor& descriptor) override {
     return memory_.open(handle, descriptor);
   }
   void adopt(const WindowHandle& handle, const Mapping& /*mapping*/) override {
-    if (handle.token[0] != island_) throw Error("no peer access");
+    if (handle.token[0] != clique_) throw Error("no peer access");
   }
 
  private:
-  std::byte island_;
+  std::byte clique_;
   SharedMemory memory_;
 };
 
@@ -87,9 +87,9 @@ class MadeUpMachine : public CpuDevice {
   MadeUpMachine(const Settings& settings, Simulation simulation)
       : CpuDevice(settings), simulation_(std::move(simulation)) {}
 
-  Islands survey(const Group& group, double timeout_seconds) override {
-    if (simulation_.islands.empty()) return CpuDevice::survey(group, timeout_seconds);
-    FencedMemory memory(simulation_.islands[group.rank]);
+  Cliques find_cliques(const Group& group, double timeout_seconds) override {
+    if (simulation_.cliques.empty()) return CpuDevice::find_cliques(group, timeout_seconds);
+    FencedMemory memory(simulation_.cliques[group.rank]);
     return probe_windows(group, memory, timeout_seconds);
   }
 

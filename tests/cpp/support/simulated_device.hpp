@@ -10,7 +10,7 @@ struct Simulation {
   int lanes = 0;
   unsigned seed = 0;
   std::vector<int>
-      islands{};         ///< A label for each rank, if ranks are to reach only the windows of their own.
+      cliques{};         ///< A label for each rank, if ranks are to reach only the windows of their own.
   bool in_ring = false;  ///< No NIC can reach the window.
 };
 

@@ -15,18 +15,18 @@ namespace ferry::test {
 namespace {
 
 /// One rank's memory and signals, which last while any peer may write to them.
-struct Premises {
+struct RankMemory {
   Mapping memory;
   int64_t bytes;
   std::vector<uint64_t> words;
 };
 
-std::shared_ptr<Premises> make_premises(int64_t bytes, int channels) {
+std::shared_ptr<RankMemory> make_rank_memory(int64_t bytes, int channels) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw Error("no memory for a simulated courier");
+  if (memory == MAP_FAILED) throw Error("no memory for a simulated transport");
   const Mapping mapping(static_cast<std::byte*>(memory), [bytes](std::byte* base) { munmap(base, bytes); });
-  return std::make_shared<Premises>(
-      Premises{mapping, bytes, std::vector<uint64_t>(size_t{Signal::kWordsPerChannel} * channels)});
+  return std::make_shared<RankMemory>(
+      RankMemory{mapping, bytes, std::vector<uint64_t>(size_t{Signal::kWordsPerChannel} * channels)});
 }
 
 class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
@@ -36,38 +36,38 @@ class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
   bool maps(int /*rank*/) const override { return options_.maps; }
 
   SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) override {
-    std::shared_ptr<Premises> own;
+    std::shared_ptr<RankMemory> own;
     const std::vector<void*> all = agree(group, [&]() -> void* {
-      own = make_premises(bytes, channels);
+      own = make_rank_memory(bytes, channels);
       return &own;
     });
-    SymmetricHeap symmetric_heap{{}, static_cast<SimulatedPort*>(this)};
+    SymmetricHeap heap{{}, static_cast<SimulatedPort*>(this)};
     agree(group, [&] {
       for (void* address : all) {
-        const auto* theirs = static_cast<std::shared_ptr<Premises>*>(address);
+        const auto* theirs = static_cast<std::shared_ptr<RankMemory>*>(address);
         EXPECT_EQ((*theirs)->bytes, bytes);
         EXPECT_EQ((*theirs)->words.size(), own->words.size());
-        premises_.push_back(*theirs);
-        symmetric_heap.mappings.push_back(options_.maps || theirs == &own ? (*theirs)->memory : nullptr);
+        memories_.push_back(*theirs);
+        heap.mappings.push_back(options_.maps || theirs == &own ? (*theirs)->memory : nullptr);
       }
     });
     completed_.resize(size_t{kOutboxes} * channels);
     nic_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
-    return symmetric_heap;
+    return heap;
   }
 
   void launch(const Device::Launch& /*launch*/) override { throw Error("a CPU rank has no kernels"); }
-  std::string describe() const override { return "a simulated courier"; }
+  std::string describe() const override { return "a simulated transport"; }
 
-  void post(const PutDescriptor& put_descriptor) override {
-    if (options_.loses && options_.loses(put_descriptor)) return;
+  void post(const PutDescriptor& request) override {
+    if (options_.loses && options_.loses(request)) return;
     const std::scoped_lock lock(mutex_);
-    queue_.push_back(put_descriptor);
+    queue_.push_back(request);
     changed_.notify_all();
   }
 
   bool has_reached(Signal signal) override {
-    return HostMemory::load_flag(&premises_[rank_]->words.at(signal.word)) >= signal.count;
+    return HostMemory::load_flag(&memories_[rank_]->words.at(signal.word)) >= signal.count;
   }
 
   uint64_t flush(const Backlog& backlog) override {
@@ -105,21 +105,21 @@ class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
     }
   }
 
-  void deliver(const PutDescriptor& put_descriptor) {
-    Premises& to = *premises_.at(put_descriptor.rank);
-    uint64_t* word = &to.words.at(put_descriptor.signal.word);
-    ASSERT_EQ(HostMemory::load_flag(word) + 1, put_descriptor.signal.count);
-    if (put_descriptor.bytes > 0) {
-      ASSERT_LE(put_descriptor.to + put_descriptor.bytes, to.bytes);
-      std::memcpy(to.memory.get() + put_descriptor.to, put_descriptor.from, put_descriptor.bytes);
-      ++completed(put_descriptor.channel, put_descriptor.signal);
+  void deliver(const PutDescriptor& request) {
+    RankMemory& to = *memories_.at(request.rank);
+    uint64_t* word = &to.words.at(request.signal.word);
+    ASSERT_EQ(HostMemory::load_flag(word) + 1, request.signal.count);
+    if (request.bytes > 0) {
+      ASSERT_LE(request.to + request.bytes, to.bytes);
+      std::memcpy(to.memory.get() + request.to, request.from, request.bytes);
+      ++completed(request.channel, request.signal);
     }
-    HostMemory::signal(word, put_descriptor.signal.count);
+    HostMemory::signal(word, request.signal.count);
   }
 
   const int rank_;
   const GpuTransportOptions options_;
-  std::vector<std::shared_ptr<Premises>> premises_;  ///< By rank.
+  std::vector<std::shared_ptr<RankMemory>> memories_;  ///< By rank.
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::vector<PutDescriptor> queue_;
@@ -127,9 +127,9 @@ class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
   std::jthread nic_;
 };
 
-class SimulatedGpuTransportProvider final : public GpuTransportProvider {
+class SimulatedProvider final : public GpuTransportProvider {
  public:
-  explicit SimulatedGpuTransportProvider(GpuTransportOptions options) : options_(std::move(options)) {}
+  explicit SimulatedProvider(GpuTransportOptions options) : options_(std::move(options)) {}
 
   std::string name() const override { return "simulated"; }
   std::vector<Nic> nics() const override { return {{"mock0", ""}}; }
@@ -144,7 +144,7 @@ class SimulatedGpuTransportProvider final : public GpuTransportProvider {
 }  // namespace
 
 std::shared_ptr<Provider> make_simulated_gpu_transport(const GpuTransportOptions& options) {
-  return std::make_shared<SimulatedGpuTransportProvider>(options);
+  return std::make_shared<SimulatedProvider>(options);
 }
 
 }  // namespace ferry::test

@@ -17,7 +17,7 @@ class SimulatedPort {
   static SimulatedPort& at(const void* port) { return *static_cast<SimulatedPort*>(const_cast<void*>(port)); }
 
   /// With no bytes, a signal alone.
-  virtual void post(const PutDescriptor& put_descriptor) = 0;
+  virtual void post(const PutDescriptor& request) = 0;
   virtual bool has_reached(Signal signal) = 0;
   virtual uint64_t flush(const Backlog& backlog) = 0;
 };

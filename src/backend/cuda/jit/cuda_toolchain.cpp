@@ -25,7 +25,7 @@ const Nvrtc& nvrtc() {
 /// Loading may wait for running kernels and hold up other threads' launches, which those kernels may be
 /// waiting for. Once the stream is idle, the peers have launched them. The wait is bounded, because this
 /// thread may have a peer's launch to make itself.
-void let_drain(cudaStream_t stream) {
+void wait_until_idle(cudaStream_t stream) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
   while (cudaStreamQuery(stream) == cudaErrorNotReady && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -55,7 +55,7 @@ class CudaToolchain final : public Toolchain {
   const void* load(const std::string& binary, Stream stream) override {
     const DeviceScope scope(device_);
     const RelaxedCapture relaxed;
-    let_drain(static_cast<cudaStream_t>(stream));
+    wait_until_idle(static_cast<cudaStream_t>(stream));
 
     // A copy, to align the cubin. The driver keeps its own.
     const std::string cubin = binary.substr(binary.find('\0') + 1);

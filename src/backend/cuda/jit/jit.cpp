@@ -39,9 +39,10 @@ const void* Jit::make(const KernelKey& key, Stream stream, const Settings& setti
     ++compilations_;
     return toolchain_->compile(key);
   });
-  if (!fetched.trouble.empty()) {
-    warn_once(settings, rank,
-              concat("a compiled kernel is not kept, because ", fetched.trouble, "; set FERRY_CACHE_DIR"));
+  if (!fetched.store_error.empty()) {
+    warn_once(
+        settings, rank,
+        concat("a compiled kernel is not kept, because ", fetched.store_error, "; set FERRY_CACHE_DIR"));
   }
   const void* kernel = toolchain_->load(fetched.binary, stream);
   log(settings, LogLevel::kInfo, rank, compiled ? "compiled " : "found in the cache: ", identity);

@@ -61,13 +61,13 @@ std::optional<std::string> read_entry(const std::string& path, const std::string
 
 /// Returns `errno`, or 0. It needs no `fsync`, as an entry that a crash tears fails its check.
 int write_entry(const KernelCache& cache, const std::string& path, const std::string& entry) {
-  const std::string draft = concat(path, '.', std::hex, random_word(), ".tmp");
-  Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  const std::string temporary = concat(path, '.', std::hex, random_word(), ".tmp");
+  Descriptor file(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) return errno;
   int error = move_all(write, file, entry.data(), entry.size()) ? 0 : errno;
   file = Descriptor();  // NFS sends the bytes on closing.
-  if (error == 0 && cache.rename(draft.c_str(), path.c_str()) != 0) error = errno;
-  if (error != 0) unlink(draft.c_str());
+  if (error == 0 && cache.rename(temporary.c_str(), path.c_str()) != 0) error = errno;
+  if (error != 0) unlink(temporary.c_str());
   return error;
 }
 
@@ -108,11 +108,11 @@ KernelCache::Fetched KernelCache::fetch(const std::string& key,
   if (auto binary = read_entry(path, key)) return {std::move(*binary)};
 
   make_folders(folder);
-  const BuildLock halves(stem + ".lock", wait_limit);
+  const BuildLock lock(stem + ".lock", wait_limit);
   if (auto binary = read_entry(path, key)) return {std::move(*binary)};
   Fetched fetched{build()};
   if (const int error = write_entry(*this, path, header(key, fetched.binary) + fetched.binary); error != 0) {
-    fetched.trouble = concat("writing to ", folder, " failed: ", std::generic_category().message(error));
+    fetched.store_error = concat("writing to ", folder, " failed: ", std::generic_category().message(error));
   }
   return fetched;
 }

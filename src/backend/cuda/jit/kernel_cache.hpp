@@ -14,7 +14,7 @@ namespace ferry {
 struct KernelCache {
   struct Fetched {
     std::string binary;
-    std::string trouble{};  ///< Why a new build was not stored, if it was not.
+    std::string store_error{};  ///< Why a new build was not stored, if it was not.
   };
 
   /// The entry for `key`, or else what `build` returns. Only `build` throws.

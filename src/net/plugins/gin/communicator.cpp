@@ -67,9 +67,9 @@ void GinCommunicator::connect(const Group& group) {
   const DeviceScope scope(device_);
   const ncclUniqueId id = agree(group, [&] {
     load_gpu_transport_kernels(device_);
-    ncclUniqueId drawn{};
-    if (group.rank == 0) check_nccl(ncclGetUniqueId(&drawn), "open its bootstrap socket");
-    return drawn;
+    ncclUniqueId created{};
+    if (group.rank == 0) check_nccl(ncclGetUniqueId(&created), "open its bootstrap socket");
+    return created;
   })[0];
   agree(group, [&] {
     check_nccl(ncclCommInitRank(&communicator_, group.size, id, group.rank),
@@ -121,9 +121,8 @@ void GinCommunicator::allocate(const Group& group, int64_t bytes, int channels) 
     check(cudaStreamSynchronize(cudaStreamPerThread), "copying the transport's state");
     return std::min<uint32_t>(port_.communicator.ginContextCount, Signal::kQueues);
   });
-  if (const auto [lower_bound, limit] = std::ranges::minmax(contexts);
-      lower_bound == 0 || lower_bound != limit) {
-    throw SetupError(concat("NCCL gave the ranks from ", lower_bound, " to ", limit,
+  if (const auto [fewest, most] = std::ranges::minmax(contexts); fewest == 0 || fewest != most) {
+    throw SetupError(concat("NCCL gave the ranks from ", fewest, " to ", most,
                             " GIN contexts; give all the same number of NICs, or use another transport"));
   }
 }

@@ -8,9 +8,9 @@
 namespace ferry {
 namespace {
 
-class GinGpuTransport final : public GpuTransport {
+class GinTransport final : public GpuTransport {
  public:
-  GinGpuTransport(const Group& group, int device) : communicator_(std::make_shared<GinCommunicator>(device)) {
+  GinTransport(const Group& group, int device) : communicator_(std::make_shared<GinCommunicator>(device)) {
     communicator_->connect(group);
   }
 
@@ -18,16 +18,16 @@ class GinGpuTransport final : public GpuTransport {
 
   SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) override {
     communicator_->allocate(group, bytes, channels);
-    SymmetricHeap symmetric_heap{std::vector<Mapping>(group.size), communicator_->port()};
+    SymmetricHeap heap{std::vector<Mapping>(group.size), communicator_->port()};
     agree(group, [&] {
       for (int rank = 0; rank < group.size; ++rank) {
         if (rank != group.rank && maps(rank)) {
-          symmetric_heap.mappings[rank] = {communicator_, communicator_->memory_of(rank)};
+          heap.mappings[rank] = {communicator_, communicator_->memory_of(rank)};
         }
       }
     });
-    symmetric_heap.mappings[group.rank] = {communicator_, communicator_->memory()};
-    return symmetric_heap;
+    heap.mappings[group.rank] = {communicator_, communicator_->memory()};
+    return heap;
   }
 
   void launch(const Device::Launch& launch) override { launch_gpu_transport_kernel(launch); }
@@ -46,7 +46,7 @@ class GinProvider final : public GpuTransportProvider {
   std::string name() const override { return "gin"; }
   std::vector<Nic> nics() const override { return nics_; }
   std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override {
-    return std::make_shared<GinGpuTransport>(group, device_);
+    return std::make_shared<GinTransport>(group, device_);
   }
 
  private:
@@ -57,7 +57,7 @@ class GinProvider final : public GpuTransportProvider {
 std::vector<std::shared_ptr<Provider>> gin_providers(const ProviderQuery& query) {
   if (query.cuda_device < 0) throw Error(R"(gin needs a GPU; use device "cuda", or another transport)");
   check_nccl_version();
-  std::vector<Nic> nics = verbs_nics(NicMake::kMellanox);
+  std::vector<Nic> nics = verbs_nics(NicVendor::kMellanox);
   if (nics.empty()) {
     throw Error(
         "gin needs a Mellanox NIC, with an active port and a file in /dev/infiniband, and this host has "

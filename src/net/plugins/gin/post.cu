@@ -23,14 +23,13 @@ __device__ ncclGinCounter_t counter_for(int32_t channel, Signal signal) {
 }  // namespace
 
 /// A weak signal stands for its own put alone, which is all that is needed.
-__device__ void GpuTransportWarp::put(const void* port, PutDescriptor put_descriptor) {
+__device__ void GpuTransportWarp::put(const void* port, PutDescriptor request) {
   const GinPort& own = port_at(port);
-  context_for(own, put_descriptor.signal)
-      .put(ncclTeamWorld(own.communicator), put_descriptor.rank, own.window, put_descriptor.to, own.window,
-           put_descriptor.from - own.memory, put_descriptor.bytes,
-           ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(put_descriptor.signal.word)},
-           ncclGin_WeakCounterInc{counter_for(put_descriptor.channel, put_descriptor.signal)},
-           ncclCoopWarp{});
+  context_for(own, request.signal)
+      .put(ncclTeamWorld(own.communicator), request.rank, own.window, request.to, own.window,
+           request.from - own.memory, request.bytes,
+           ncclGin_WeakSignalInc{static_cast<ncclGinSignal_t>(request.signal.word)},
+           ncclGin_WeakCounterInc{counter_for(request.channel, request.signal)}, ncclCoopWarp{});
 }
 
 __device__ void GpuTransportWarp::advance(const void* port, int32_t rank, Signal signal) {

@@ -22,9 +22,9 @@ add_library(ferry_libfabric_parts STATIC
   discovery.cpp
   endpoint.cpp
   ../sysfs/interfaces.cpp
-  offers.cpp
+  nic_selection.cpp
   rail.cpp
-  shm_neighbours.cpp)
+  shm_peers.cpp)
 target_include_directories(ferry_libfabric_parts PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(ferry_libfabric_parts SYSTEM PUBLIC ${LIBFABRIC_INCLUDE_DIR})
 target_link_libraries(ferry_libfabric_parts PUBLIC ${LIBFABRIC_LIBRARY} Threads::Threads ferry_flags)

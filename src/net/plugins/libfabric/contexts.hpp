@@ -13,7 +13,7 @@ struct Context {
   fi_context2 scratch{};  ///< The provider's, while the operation lasts.
   std::uint32_t cookie = 0;
   int peer = 0;
-  bool lent = false;
+  bool in_use = false;
 };
 
 class Contexts {
@@ -26,18 +26,18 @@ class Contexts {
   Context* next() const { return free_.empty() ? nullptr : free_.back(); }
 
   /// Call it once libfabric has accepted `next()`.
-  void lend() {
-    free_.back()->lent = true;
+  void acquire() {
+    free_.back()->in_use = true;
     free_.pop_back();
   }
 
   /// Null unless `pointer` is one that is lent: arrivals and errors may carry any value as their context.
-  const Context* take_back(const void* pointer) {
+  const Context* release(const void* pointer) {
     const std::uintptr_t offset =
         reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(all_.data());
     const std::size_t index = offset / sizeof(Context);
-    if (offset % sizeof(Context) != 0 || index >= all_.size() || !all_[index].lent) return nullptr;
-    all_[index].lent = false;
+    if (offset % sizeof(Context) != 0 || index >= all_.size() || !all_[index].in_use) return nullptr;
+    all_[index].in_use = false;
     free_.push_back(&all_[index]);
     return &all_[index];
   }

@@ -28,7 +28,7 @@ bool knows_cuda() {
   return found;
 }
 
-Handle<fi_info> ask(const std::string& provider, bool device_memory, bool posts_receives) {
+Handle<fi_info> get_info(const std::string& provider, bool device_memory, bool posts_receives) {
   const Handle<fi_info> hints(fi_allocinfo());
   if (!hints) throw std::bad_alloc();
   // Neither FI_LOCAL_COMM nor FI_REMOTE_COMM: the second would hide loopback. No order is asked for.
@@ -78,12 +78,13 @@ Discovery discover(const std::string& provider, bool one_host) {
   // some NICs, and plain efa refuses it.
   for (const bool posts_receives : {false, true}) {
     if (posts_receives && !rdma) continue;
-    found.lists.push_back(ask(provider, false, posts_receives));
-    if (rdma && kKnowsCuda) found.lists.push_back(ask(provider, true, posts_receives));
+    found.lists.push_back(get_info(provider, false, posts_receives));
+    if (rdma && kKnowsCuda) found.lists.push_back(get_info(provider, true, posts_receives));
   }
   // Before 1.18, tcp lies under RxM, whose buffers take 85 MiB an endpoint. The code that replaced it is
   // already there, under another name.
-  if (provider == "tcp" && fi_version() < FI_VERSION(1, 18)) found.lists.push_back(ask("net", false, false));
+  if (provider == "tcp" && fi_version() < FI_VERSION(1, 18))
+    found.lists.push_back(get_info("net", false, false));
 
   std::vector<const fi_info*> heads(found.lists.size());
   std::transform(found.lists.begin(), found.lists.end(), heads.begin(),
@@ -91,7 +92,7 @@ Discovery discover(const std::string& provider, bool one_host) {
   const auto facts = [rdma](const std::string& nic) {
     return read_interface(concat("/sys/class/", rdma ? "infiniband/" : "net/", nic));
   };
-  found.offers = choose_offers(heads, {found.medium, one_host, facts});
+  found.entries = select_nics(heads, {found.medium, one_host, facts});
   return found;
 }
 

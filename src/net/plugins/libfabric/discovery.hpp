@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "net/plugins/libfabric/handles.hpp"
-#include "net/plugins/libfabric/offers.hpp"
+#include "net/plugins/libfabric/nic_selection.hpp"
 
 namespace ferry::libfabric {
 
@@ -14,7 +14,7 @@ struct Discovery {
   std::string provider;
   Medium medium = Medium::kSockets;
   std::vector<Handle<fi_info>> lists;  ///< What the offers point into.
-  std::vector<Offer> offers;
+  std::vector<FabricNic> entries;
 };
 
 /// `provider` is efa, verbs, tcp or shm. It has no offers if it cannot work here.

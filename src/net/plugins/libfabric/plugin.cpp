@@ -17,8 +17,8 @@ class FabricProvider final : public Provider {
 
   std::vector<Nic> nics() const override {
     std::vector<Nic> nics;
-    nics.reserve(found_.offers.size());
-    for (const Offer& offer : found_.offers) nics.push_back(offer.nic);
+    nics.reserve(found_.entries.size());
+    for (const FabricNic& entry : found_.entries) nics.push_back(entry.nic);
     return nics;
   }
 
@@ -27,8 +27,8 @@ class FabricProvider final : public Provider {
       if (region.base == nullptr || region.bytes <= 0 || max_arrivals <= 0) {
         throw Error("a rail needs a region, and room for one arrival or more");
       }
-      const Offer& offer = offer_for(nic);
-      const fi_info* info = region.cuda_device < 0 ? offer.host : offer.device;
+      const FabricNic& entry = entry_for(nic);
+      const fi_info* info = region.cuda_device < 0 ? entry.host : entry.device;
       if (info == nullptr) throw Error("it cannot register GPU memory, so stage in host memory");
       return open_rail(*info, found_.medium, region, max_arrivals);
     } catch (const Error& error) {
@@ -37,11 +37,11 @@ class FabricProvider final : public Provider {
   }
 
  private:
-  const Offer& offer_for(const Nic& nic) const {
+  const FabricNic& entry_for(const Nic& nic) const {
     std::string known;
-    for (const Offer& offer : found_.offers) {
-      if (offer.nic.name == nic.name) return offer;
-      known += concat(known.empty() ? "" : ", ", offer.nic.name);
+    for (const FabricNic& entry : found_.entries) {
+      if (entry.nic.name == nic.name) return entry;
+      known += concat(known.empty() ? "" : ", ", entry.nic.name);
     }
     throw Error(concat("there is no such NIC; use one of ", known));
   }
@@ -65,7 +65,7 @@ std::vector<std::shared_ptr<Provider>> providers(const ProviderQuery& query) {
   std::vector<std::shared_ptr<Provider>> result;
   for (const std::string& name : names) {
     Discovery found = discover(name, query.one_host);
-    if (!found.offers.empty()) result.push_back(std::make_shared<FabricProvider>(std::move(found)));
+    if (!found.entries.empty()) result.push_back(std::make_shared<FabricProvider>(std::move(found)));
   }
   if (result.empty()) {
     throw Error(concat("libfabric ", FI_MAJOR(fi_version()), ".", FI_MINOR(fi_version()),

@@ -11,7 +11,7 @@
 #include "net/plugins/libfabric/contexts.hpp"
 #include "net/plugins/libfabric/descriptor_budget.hpp"
 #include "net/plugins/libfabric/endpoint.hpp"
-#include "net/plugins/libfabric/shm_neighbours.hpp"
+#include "net/plugins/libfabric/shm_peers.hpp"
 
 namespace ferry::libfabric {
 namespace {
@@ -24,7 +24,7 @@ struct Peer {
   std::uint64_t key = 0;
   std::uint64_t base = 0;
   std::int64_t bytes = 0;
-  Gate* gate = nullptr;
+  ShmLock* shm_lock = nullptr;
   bool reached = false;
 };
 
@@ -37,7 +37,7 @@ class FabricRail final : public Rail {
   FabricRail(const fi_info& info, Medium medium, const Region& region, int max_arrivals)
       : medium_(medium), region_(region) {
     descriptors_.add(kEndpointDescriptors);
-    if (medium == Medium::kSharedMemory) shm_ = std::make_unique<ShmNeighbours>();
+    if (medium == Medium::kSharedMemory) shm_ = std::make_unique<ShmPeers>();
     endpoint_ = std::make_shared<Endpoint>(info, region, max_arrivals, shm_ ? shm_->endpoint_name() : "");
     if (shm_) shm_->publish(endpoint_);
     writes_ = Contexts(endpoint_->max_in_flight());
@@ -54,8 +54,8 @@ class FabricRail final : public Rail {
     if (const auto known = numbers_.find(text); known != numbers_.end()) return known->second;
     Address address = decode(text, endpoint_->address());
     if (medium_ == Medium::kSockets) descriptors_.add(1);
-    Gate* gate = shm_ ? shm_->add(address) : nullptr;
-    peers_.push_back({endpoint_->insert(address), address.key, address.base, address.bytes, gate});
+    ShmLock* shm_lock = shm_ ? shm_->add(address) : nullptr;
+    peers_.push_back({endpoint_->insert(address), address.key, address.base, address.bytes, shm_lock});
     return numbers_[text] = static_cast<int>(peers_.size()) - 1;
   }
 
@@ -70,11 +70,11 @@ class FabricRail final : public Rail {
       return refuse(write, concat(write.bytes, " bytes from offset ", write.from, " to ", write.to,
                                   " are out of bounds"));
     }
-    if (peer.gate != nullptr && peer.gate->closed.test()) return refuse(write, "it has closed");
+    if (peer.shm_lock != nullptr && peer.shm_lock->closed.test()) return refuse(write, "it has closed");
     Context* context = writes_.next();
     if (context == nullptr) return false;
-    const GateTurn turn(peer.gate);
-    if (!turn) return false;
+    const TryLock locked(peer.shm_lock);
+    if (!locked) return false;
 
     context->cookie = write.cookie;
     context->peer = write.peer;
@@ -86,7 +86,7 @@ class FabricRail final : public Rail {
         fi_writemsg(endpoint_->get(), &message, FI_COMPLETION | FI_DELIVERY_COMPLETE | FI_REMOTE_CQ_DATA);
     if (result == -FI_EAGAIN) return false;
     if (result != 0) return refuse(write, error_text(result));
-    writes_.lend();
+    writes_.acquire();
     return true;
   }
 
@@ -96,8 +96,8 @@ class FabricRail final : public Rail {
       events[count++] = {Event::Kind::kFailed, refused_.back()};
     }
     if (count == events.size()) return count;
-    const GateTurn turn(shm_ ? shm_->gate() : nullptr);
-    if (!turn) return count;
+    const TryLock locked(shm_ ? shm_->shm_lock() : nullptr);
+    if (!locked) return count;
 
     std::array<fi_cq_data_entry, 64> entries;
     const ssize_t read =
@@ -126,14 +126,14 @@ class FabricRail final : public Rail {
   bool translate(const fi_cq_data_entry& entry, Event& event) {
     // Some providers repeat FI_REMOTE_CQ_DATA in the writer's own completion, so the context decides.
     if (const Context* write =
-            (entry.flags & FI_REMOTE_WRITE) != 0 ? nullptr : writes_.take_back(entry.op_context)) {
+            (entry.flags & FI_REMOTE_WRITE) != 0 ? nullptr : writes_.release(entry.op_context)) {
       if (!std::exchange(peers_[write->peer].reached, true) && shm_) {
-        shm_->note_mapped(peers_[write->peer].gate);
+        shm_->note_mapped(peers_[write->peer].shm_lock);
       }
       event = {Event::Kind::kDelivered, write->cookie};
       return true;
     }
-    receives_.take_back(entry.op_context);
+    receives_.release(entry.op_context);
     event = {Event::Kind::kArrived, static_cast<std::uint32_t>(entry.data)};
     return (entry.flags & FI_REMOTE_CQ_DATA) != 0;
   }
@@ -154,13 +154,13 @@ class FabricRail final : public Rail {
                                           text.data(), text.size());
       if (detail != nullptr && cause != detail) cause += concat(" (", detail, ")");
     }
-    if (const Context* write = writes_.take_back(error.op_context)) {
+    if (const Context* write = writes_.release(error.op_context)) {
       note_failure(write->peer, cause);
       event = {Event::Kind::kFailed, write->cookie};
       return true;
     }
     // A peer's write broke off, or its connection closed. The other peers are none the worse.
-    receives_.take_back(error.op_context);
+    receives_.release(error.op_context);
     last_failure_ = concat("a peer's write to this rail failed: ", cause);
     return false;
   }
@@ -172,7 +172,7 @@ class FabricRail final : public Rail {
           fi_recv(endpoint_->get(), region_.base, 0, endpoint_->region_descriptor(), FI_ADDR_UNSPEC, context);
       if (result == -FI_EAGAIN) return;
       check(result, "fi_recv");
-      receives_.lend();
+      receives_.acquire();
     }
   }
 
@@ -181,7 +181,7 @@ class FabricRail final : public Rail {
   DescriptorBudget descriptors_;
   Contexts writes_{0};
   Contexts receives_{0};
-  std::unique_ptr<ShmNeighbours> shm_;
+  std::unique_ptr<ShmPeers> shm_;
   std::shared_ptr<Endpoint> endpoint_;  // After all that it may use while it closes.
   std::vector<Peer> peers_;
   std::map<std::string, int> numbers_;

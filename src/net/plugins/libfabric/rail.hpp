@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "net/plugins/libfabric/offers.hpp"
+#include "net/plugins/libfabric/nic_selection.hpp"
 #include "net/transport.hpp"
 
 namespace ferry::libfabric {

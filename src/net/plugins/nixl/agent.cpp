@@ -62,7 +62,7 @@ Agent::Agent()
     : nixl_(Library::get()),
       agent_(nullptr, nixl_.destroy_agent),
       options_(nullptr, nixl_.destroy_opt_args),
-      notes_(nullptr, nixl_.destroy_notif_map) {
+      notifications_(nullptr, nixl_.destroy_notif_map) {
   // UCX takes over SIGSEGV and SIGHUP as it loads, which any of the set-up calls may be the first to cause.
   const SignalGuard guard;
   const AgentConfig config;
@@ -73,9 +73,9 @@ Agent::Agent()
   require(nixl_.create_opt_args(&options), "create options");
   options_.reset(options);
   require(nixl_.opt_args_set_has_notif(options, true), "ask for notifications");
-  RawNotes* notes = nullptr;
-  require(nixl_.create_notif_map(&notes), "create a map of notifications");
-  notes_.reset(notes);
+  RawNotifications* notifications = nullptr;
+  require(nixl_.create_notif_map(&notifications), "create a map of notifications");
+  notifications_.reset(notifications);
 }
 
 std::vector<std::string> Agent::backends() const {
@@ -122,7 +122,7 @@ void Agent::start(const std::string& backend, const Params& params, const Params
   nixl_.destroy_backend(handle);  // Only the handle: the agent owns the back end.
 }
 
-void Agent::expose(const Range& region) {
+void Agent::register_region(const Range& region) {
   RawRegions* list = nullptr;
   require(nixl_.create_reg_dlist(memory_of(region), &list), "create a list of regions");
   const Owned<RawRegions> owner(list, nixl_.destroy_reg_dlist);
@@ -141,7 +141,7 @@ std::string Agent::metadata() const {
   return {static_cast<const char*>(data), bytes};
 }
 
-std::string Agent::meet(std::string_view metadata) {
+std::string Agent::load_peer(std::string_view metadata) {
   char* name = nullptr;
   require(nixl_.load_remote_md(agent_.get(), metadata.data(), metadata.size(), &name),
           "reach a peer, which must have the same release of it and a NIC on the same network");
@@ -150,7 +150,7 @@ std::string Agent::meet(std::string_view metadata) {
 }
 
 RawRequest* Agent::prepare(const Range& from, const std::string& peer, const Range& to,
-                           std::string_view note) {
+                           std::string_view notification) {
   const auto list_of = [&](const Range& range) {
     RawRanges* list = nullptr;
     nixl_.create_xfer_dlist(memory_of(range), &list);
@@ -159,9 +159,10 @@ RawRequest* Agent::prepare(const Range& from, const std::string& peer, const Ran
     return owner;
   };
   RawRequest* request = nullptr;
-  const bool made = nixl_.opt_args_set_notif_msg(options_.get(), note.data(), note.size()) == kDone &&
-                    nixl_.create_xfer_req(agent_.get(), kWriteOperation, list_of(from).get(),
-                                          list_of(to).get(), peer.c_str(), &request, options_.get()) == kDone;
+  const bool made =
+      nixl_.opt_args_set_notif_msg(options_.get(), notification.data(), notification.size()) == kDone &&
+      nixl_.create_xfer_req(agent_.get(), kWriteOperation, list_of(from).get(), list_of(to).get(),
+                            peer.c_str(), &request, options_.get()) == kDone;
   return made ? request : nullptr;
 }
 
@@ -169,28 +170,29 @@ void Agent::release(RawRequest* request) {
   if (nixl_.release_xfer_req(agent_.get(), request) == kDone) nixl_.destroy_xfer_req(request);
 }
 
-bool Agent::notify(const std::string& peer, std::string_view note) {
-  return nixl_.gen_notif(agent_.get(), peer.c_str(), note.data(), note.size(), nullptr) == kDone;
+bool Agent::notify(const std::string& peer, std::string_view notification) {
+  return nixl_.gen_notif(agent_.get(), peer.c_str(), notification.data(), notification.size(), nullptr) ==
+         kDone;
 }
 
 bool Agent::receive(const std::function<void(const char*, std::string_view)>& take) {
-  RawNotes* notes = notes_.get();
-  const Status status = nixl_.get_notifs(agent_.get(), notes, nullptr);
+  RawNotifications* notifications = notifications_.get();
+  const Status status = nixl_.get_notifs(agent_.get(), notifications, nullptr);
   std::size_t senders = 0;
-  nixl_.notif_map_size(notes, &senders);
+  nixl_.notif_map_size(notifications, &senders);
   for (std::size_t sender = 0; sender < senders; ++sender) {
     const char* peer = nullptr;
     std::size_t count = 0;
-    nixl_.notif_map_get_agent_at(notes, sender, &peer);
-    nixl_.notif_map_get_notifs_size(notes, peer, &count);
+    nixl_.notif_map_get_agent_at(notifications, sender, &peer);
+    nixl_.notif_map_get_notifs_size(notifications, peer, &count);
     for (std::size_t i = 0; i < count; ++i) {
       const void* data = nullptr;
       std::size_t bytes = 0;
-      nixl_.notif_map_get_notif(notes, peer, i, &data, &bytes);
+      nixl_.notif_map_get_notif(notifications, peer, i, &data, &bytes);
       take(peer, {static_cast<const char*>(data), bytes});
     }
   }
-  if (senders > 0) nixl_.notif_map_clear(notes);
+  if (senders > 0) nixl_.notif_map_clear(notifications);
   return status == kDone;
 }
 

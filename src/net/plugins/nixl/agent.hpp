@@ -33,22 +33,23 @@ class Agent {
 
   /// `variables` are in the environment while the back end starts.
   void start(const std::string& backend, const Params& params, const Params& variables);
-  void expose(const Range& region);
+  void register_region(const Range& region);
   std::string metadata() const;
   /// Returns the peer's name.
-  std::string meet(std::string_view metadata);
+  std::string load_peer(std::string_view metadata);
 
-  /// A write that is not yet posted, or null if NIXL refuses it. The peer gets `note` once all of it is
-  /// there.
-  RawRequest* prepare(const Range& from, const std::string& peer, const Range& to, std::string_view note);
+  /// A write that is not yet posted, or null if NIXL refuses it. The peer gets `notification` once all of it
+  /// is there.
+  RawRequest* prepare(const Range& from, const std::string& peer, const Range& to,
+                      std::string_view notification);
   Status post(RawRequest* request) { return nixl_.post_xfer_req(agent_.get(), request, nullptr); }
   Status status(RawRequest* request) { return nixl_.get_xfer_status(agent_.get(), request); }
   void release(RawRequest* request);
 
   /// Nothing says when the note has arrived.
-  bool notify(const std::string& peer, std::string_view note);
+  bool notify(const std::string& peer, std::string_view notification);
   /// Makes progress. False means that the back end saw an error, which may concern any one peer.
-  bool receive(const std::function<void(const char* peer, std::string_view note)>& take);
+  bool receive(const std::function<void(const char* peer, std::string_view notification)>& take);
 
  private:
   template <class Raw>
@@ -57,7 +58,7 @@ class Agent {
   const Library& nixl_;
   Owned<RawAgent> agent_;
   Owned<RawOptions> options_;
-  Owned<RawNotes> notes_;
+  Owned<RawNotifications> notifications_;
 };
 
 }  // namespace ferry::nixl

@@ -40,14 +40,14 @@ Nic pooled(const std::string& name, const std::vector<Nic>& members) {
   return {name, "", 0, !members.empty(), !members.empty()};
 }
 
-BackendOptions ucx_recipe(const Nic& nic, bool gpu_memory) {
+BackendOptions ucx_options(const Nic& nic, bool gpu_memory) {
   // NIXL splits this at commas, and leaves alone what the environment sets. The one region needs no cache,
   // for which UCX would patch the process's `mmap`.
   std::string config = "RCACHE_ENABLE=n";
   config += nic.rdma || gpu_memory ? ",TLS=^sm" : ",TLS=tcp";
-  BackendOptions backend_options{.backend = "UCX", .nonblocking = true};
+  BackendOptions options{.backend = "UCX", .nonblocking = true};
   if (nic.rdma) {
-    backend_options.params["device_list"] = nic.name;
+    options.params["device_list"] = nic.name;
     // Otherwise UCX would copy with CUDA calls, which block behind a waiting kernel.
     if (gpu_memory) config += ",IB_GPU_DIRECT_RDMA=yes";
   } else {
@@ -58,17 +58,17 @@ BackendOptions ucx_recipe(const Nic& nic, bool gpu_memory) {
     }
     config += concat(",NET_DEVICES=", nic.name);
     // A notification queues behind all the writes on its socket. Two chunks keep that busy.
-    backend_options.window_bytes = 3 << 20;
+    options.window_bytes = 3 << 20;
   }
-  backend_options.params["engine_config"] = config;
-  backend_options.params["ucx_error_handling_mode"] = "peer";
-  return backend_options;
+  options.params["engine_config"] = config;
+  options.params["ucx_error_handling_mode"] = "peer";
+  return options;
 }
 
 }  // namespace
 
 Machine Machine::read(bool one_host) {
-  return {verbs_nics(NicMake::kAny), verbs_nics(NicMake::kEfa), ip_interfaces(one_host)};
+  return {verbs_nics(NicVendor::kAny), verbs_nics(NicVendor::kEfa), ip_interfaces(one_host)};
 }
 
 std::vector<Nic> nics_of(const std::string& backend, const Machine& machine) {
@@ -96,13 +96,13 @@ std::vector<Nic> nics_of(const std::string& backend, const Machine& machine) {
 }
 
 BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory) {
-  if (backend == "UCX") return ucx_recipe(nic, gpu_memory);
-  BackendOptions backend_options{.backend = backend};
+  if (backend == "UCX") return ucx_options(nic, gpu_memory);
+  BackendOptions options{.backend = backend};
   // It takes the first interface that libfabric lists, and has no parameter for another.
   if (backend == "LIBFABRIC" && !nic.rdma) {
-    backend_options.variables = {{"FI_TCP_IFACE", nic.name}, {"FI_SOCKETS_IFACE", nic.name}};
+    options.variables = {{"FI_TCP_IFACE", nic.name}, {"FI_SOCKETS_IFACE", nic.name}};
   }
-  return backend_options;
+  return options;
 }
 
 }  // namespace ferry::nixl

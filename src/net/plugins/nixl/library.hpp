@@ -32,7 +32,7 @@ struct AgentConfig {
 struct RawAgent;
 struct RawBackend;
 struct RawMemories;
-struct RawNotes;
+struct RawNotifications;
 struct RawOptions;
 struct RawParams;
 struct RawRanges;
@@ -83,14 +83,15 @@ struct Library {
   Status (*destroy_xfer_req)(RawRequest*);
 
   Status (*gen_notif)(RawAgent*, const char* peer, const void*, std::size_t bytes, RawOptions*);
-  Status (*get_notifs)(RawAgent*, RawNotes*, RawOptions*);
-  Status (*create_notif_map)(RawNotes**);
-  Status (*notif_map_size)(RawNotes*, std::size_t*);
-  Status (*notif_map_get_agent_at)(RawNotes*, std::size_t index, const char**);
-  Status (*notif_map_get_notifs_size)(RawNotes*, const char* peer, std::size_t*);
-  Status (*notif_map_get_notif)(RawNotes*, const char* peer, std::size_t index, const void**, std::size_t*);
-  Status (*notif_map_clear)(RawNotes*);
-  Status (*destroy_notif_map)(RawNotes*);
+  Status (*get_notifs)(RawAgent*, RawNotifications*, RawOptions*);
+  Status (*create_notif_map)(RawNotifications**);
+  Status (*notif_map_size)(RawNotifications*, std::size_t*);
+  Status (*notif_map_get_agent_at)(RawNotifications*, std::size_t index, const char**);
+  Status (*notif_map_get_notifs_size)(RawNotifications*, const char* peer, std::size_t*);
+  Status (*notif_map_get_notif)(RawNotifications*, const char* peer, std::size_t index, const void**,
+                                std::size_t*);
+  Status (*notif_map_clear)(RawNotifications*);
+  Status (*destroy_notif_map)(RawNotifications*);
 
   /// The first candidate that is fit. It is never unloaded. Throws an `Error` that says what each lacks.
   static Library load(const std::vector<std::filesystem::path>& candidates);

@@ -37,10 +37,10 @@ class NixlProvider final : public Provider {
       if (gpu_memory && !nic.device_memory) {
         throw Error("it cannot register GPU memory, so stage in host memory");
       }
-      const BackendOptions backend_options = options_for(backend_, nic, gpu_memory);
-      if (backend_options.nonblocking) return open_rail(backend_options, region);
-      return threaded_rail(region, !nic.rdma && !gpu_memory, [&](const Region& inner, Landing landing) {
-        return open_rail(backend_options, inner, std::move(landing));
+      const BackendOptions options = options_for(backend_, nic, gpu_memory);
+      if (options.nonblocking) return open_rail(options, region);
+      return threaded_rail(region, !nic.rdma && !gpu_memory, [&](const Region& inner, OnArrival on_arrival) {
+        return open_rail(options, inner, std::move(on_arrival));
       });
     } catch (const Error& error) {
       throw Error(concat(name(), " on ", nic.name, ": ", error.what()));

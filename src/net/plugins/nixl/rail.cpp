@@ -20,13 +20,13 @@ constexpr std::size_t kMaxPostedToOne = 16;
 /// Credits and the like, which overtake the writes that wait.
 constexpr std::int64_t kSmallWriteBytes = 4096;
 /// Notes have no order, so a receipt may come after the news that its sender has gone.
-constexpr std::chrono::milliseconds kLateReceipts{20};
+constexpr std::chrono::milliseconds kLateAckWait{20};
 /// After the farewell: for it to leave, and for the writes that cross it.
-constexpr std::chrono::microseconds kLinger{10'000};
+constexpr std::chrono::microseconds kCloseWait{10'000};
 
 /// A notification holds one or more of these.
-struct Note {
-  enum Kind : std::uint32_t { kWrite, kPlainWrite, kReceipt, kFarewell };
+struct Notification {
+  enum Kind : std::uint32_t { kWrite, kPlainWrite, kAck, kClose };
 
   Kind kind;
   std::uint32_t tag = 0;
@@ -35,8 +35,8 @@ struct Note {
   std::int64_t bytes = 0;
 };
 
-std::string_view as_text(std::span<const Note> notes) {
-  return {reinterpret_cast<const char*>(notes.data()), notes.size_bytes()};
+std::string_view as_text(std::span<const Notification> notifications) {
+  return {reinterpret_cast<const char*>(notifications.data()), notifications.size_bytes()};
 }
 
 struct Posted {
@@ -49,9 +49,9 @@ struct Remote {
   std::string name;
   Range region;
   std::deque<Write> waiting{};
-  std::vector<Posted> posted{};                         ///< Those that NIXL has not finished.
-  std::map<std::uint64_t, std::uint32_t> unanswered{};  ///< Cookies, by serial.
-  std::vector<Note> receipts{};                         ///< To be sent.
+  std::vector<Posted> posted{};                      ///< Those that NIXL has not finished.
+  std::map<std::uint64_t, std::uint32_t> unacked{};  ///< Cookies, by serial.
+  std::vector<Notification> acks{};                  ///< To be sent.
   bool heard = false;
   std::optional<std::chrono::steady_clock::time_point> gone_since{};
   const char* why_gone = "";
@@ -59,13 +59,13 @@ struct Remote {
 
 class NixlRail final : public Rail {
  public:
-  NixlRail(const BackendOptions& backend_options, const Region& region, Landing landing)
-      : backend_options_(backend_options),
+  NixlRail(const BackendOptions& options, const Region& region, OnArrival on_arrival)
+      : options_(options),
         region_{reinterpret_cast<std::uintptr_t>(region.base), region.bytes, region.cuda_device},
-        landing_(std::move(landing)) {
-    agent_.start(backend_options.backend, backend_options.params, backend_options.variables);
-    agent_.expose(region_);
-    address_ = encode({backend_options.backend, region_, agent_.metadata()});
+        on_arrival_(std::move(on_arrival)) {
+    agent_.start(options.backend, options.params, options.variables);
+    agent_.register_region(region_);
+    address_ = encode({options.backend, region_, agent_.metadata()});
   }
 
   /// The farewell spares the peers a write to a closed connection, which NIXL reports loudly or never.
@@ -73,11 +73,11 @@ class NixlRail final : public Rail {
     receive();
     const auto listens = [](const Remote& peer) { return peer.heard && !peer.gone_since; };
     for (const Remote& peer : peers_) {
-      if (listens(peer)) agent_.notify(peer.name, as_text({{Note{Note::kFarewell}}}));
+      if (listens(peer)) agent_.notify(peer.name, as_text({{Notification{Notification::kClose}}}));
     }
-    const auto end = std::chrono::steady_clock::now() + kLinger;
+    const auto end = std::chrono::steady_clock::now() + kCloseWait;
     while (std::ranges::any_of(peers_, listens) && std::chrono::steady_clock::now() < end) {
-      std::this_thread::sleep_for(kLinger / 20);
+      std::this_thread::sleep_for(kCloseWait / 20);
       receive();
     }
     for (const Remote& peer : peers_) {
@@ -89,13 +89,13 @@ class NixlRail final : public Rail {
   std::int64_t max_write_bytes() const override { return std::int64_t{1} << 30; }
   int max_in_flight() const override { return kMaxInFlight; }
   std::string last_failure() const override { return last_failure_; }
-  void go_plain() override { plain_ = true; }
+  void use_plain_writes() override { plain_ = true; }
 
   int connect(const std::string& text) override {
     if (const auto known = by_address_.find(text); known != by_address_.end()) return known->second;
-    const Address address = decode(text, backend_options_.backend);
+    const Address address = decode(text, options_.backend);
     const int number = static_cast<int>(peers_.size());
-    peers_.push_back({agent_.meet(address.metadata), address.region});
+    peers_.push_back({agent_.load_peer(address.metadata), address.region});
     return by_address_[text] = by_name_[peers_.back().name] = number;
   }
 
@@ -113,7 +113,7 @@ class NixlRail final : public Rail {
            concat(write.bytes, " bytes from offset ", write.from, " to ", write.to, " are out of bounds"));
       return true;
     }
-    if (!backend_options_.nonblocking) receive();  // An unread farewell would make this write block.
+    if (!options_.nonblocking) receive();  // An unread farewell would make this write block.
     if (write.bytes <= kSmallWriteBytes && has_room(peer, write)) {
       post(peer, write);
     } else {
@@ -126,12 +126,12 @@ class NixlRail final : public Rail {
   std::size_t poll(std::span<Event> events) override {
     receive();
     for (Remote& peer : peers_) {
-      if (!peer.receipts.empty() && !peer.gone_since && !agent_.notify(peer.name, as_text(peer.receipts))) {
-        lose(peer, "NIXL cannot notify it");
+      if (!peer.acks.empty() && !peer.gone_since && !agent_.notify(peer.name, as_text(peer.acks))) {
+        mark_gone(peer, "NIXL cannot notify it");
       }
-      peer.receipts.clear();
+      peer.acks.clear();
       std::erase_if(peer.posted,
-                    [&](const Posted& write) { return flush(peer, write, agent_.status(write.request)); });
+                    [&](const Posted& write) { return finish(peer, write, agent_.status(write.request)); });
       post_waiting(peer);
       if (peer.gone_since) fail_outstanding(peer);
     }
@@ -150,7 +150,7 @@ class NixlRail final : public Rail {
     if (plain_ || write.bytes <= kSmallWriteBytes) return true;
     std::int64_t bytes = 0;
     for (const Posted& posted : peer.posted) bytes += posted.bytes;
-    return bytes < backend_options_.window_bytes;
+    return bytes < options_.window_bytes;
   }
 
   void post_waiting(Remote& peer) {
@@ -160,65 +160,70 @@ class NixlRail final : public Rail {
   }
 
   void post(Remote& peer, const Write& write) {
-    const Note note{plain_ ? Note::kPlainWrite : Note::kWrite, write.tag, ++serial_, write.to, write.bytes};
-    peer.unanswered[note.serial] = write.cookie;
-    RawRequest* request = agent_.prepare(region_.part(write.from, write.bytes), peer.name,
-                                         peer.region.part(write.to, write.bytes), as_text({&note, 1}));
-    if (request == nullptr) return lose(peer, "NIXL refused it, and has printed why");
-    const Posted posted{request, note.serial, write.bytes};
-    if (!flush(peer, posted, agent_.post(request))) peer.posted.push_back(posted);
+    const Notification notification{plain_ ? Notification::kPlainWrite : Notification::kWrite, write.tag,
+                                    ++serial_, write.to, write.bytes};
+    peer.unacked[notification.serial] = write.cookie;
+    RawRequest* request =
+        agent_.prepare(region_.part(write.from, write.bytes), peer.name,
+                       peer.region.part(write.to, write.bytes), as_text({&notification, 1}));
+    if (request == nullptr) return mark_gone(peer, "NIXL refused it, and has printed why");
+    const Posted posted{request, notification.serial, write.bytes};
+    if (!finish(peer, posted, agent_.post(request))) peer.posted.push_back(posted);
   }
 
   /// Returns whether NIXL has finished with the write.
-  bool flush(Remote& peer, const Posted& write, Status status) {
+  bool finish(Remote& peer, const Posted& write, Status status) {
     if (status == kInProgress) return false;
     if (status == kDone) {
       agent_.release(write.request);
       if (plain_) deliver(peer, write.serial);
     } else {
       abandon(write.request);
-      lose(peer, "NIXL has lost the connection");
+      mark_gone(peer, "NIXL has lost the connection");
     }
     return true;
   }
 
   /// LIBFABRIC would free a request that its completions still point to, so it is left to leak.
   void abandon(RawRequest* request) {
-    if (backend_options_.nonblocking) agent_.release(request);
+    if (options_.nonblocking) agent_.release(request);
   }
 
   void receive() {
     const bool clean = agent_.receive([&](const char* name, std::string_view text) {
       const auto known = by_name_.find(name);
       if (known == by_name_.end()) return;
-      for (Note note{}; text.size() >= sizeof note; text.remove_prefix(sizeof note)) {
-        std::memcpy(&note, text.data(), sizeof note);
-        take(peers_[known->second], note);
+      for (Notification notification{}; text.size() >= sizeof notification;
+           text.remove_prefix(sizeof notification)) {
+        std::memcpy(&notification, text.data(), sizeof notification);
+        take(peers_[known->second], notification);
       }
     });
     // The other peers are none the worse.
     if (!clean) last_failure_ = "NIXL reported an error on a connection, and has printed it";
   }
 
-  void take(Remote& peer, const Note& note) {
+  void take(Remote& peer, const Notification& notification) {
     peer.heard = true;
-    if (note.kind == Note::kReceipt) return deliver(peer, note.serial);
-    if (note.kind == Note::kFarewell) return lose(peer, "it has closed");
-    if (note.kind > Note::kPlainWrite || !region_.holds(note.offset, note.bytes)) {
-      return lose(peer, "it sent a malformed notification");
+    if (notification.kind == Notification::kAck) return deliver(peer, notification.serial);
+    if (notification.kind == Notification::kClose) return mark_gone(peer, "it has closed");
+    if (notification.kind > Notification::kPlainWrite ||
+        !region_.holds(notification.offset, notification.bytes)) {
+      return mark_gone(peer, "it sent a malformed notification");
     }
-    if (landing_) landing_(note.offset, note.bytes);
-    events_.push_back({Event::Kind::kArrived, note.tag});
-    if (note.kind == Note::kWrite) peer.receipts.push_back({Note::kReceipt, 0, note.serial});
+    if (on_arrival_) on_arrival_(notification.offset, notification.bytes);
+    events_.push_back({Event::Kind::kArrived, notification.tag});
+    if (notification.kind == Notification::kWrite)
+      peer.acks.push_back({Notification::kAck, 0, notification.serial});
   }
 
   void deliver(Remote& peer, std::uint64_t serial) {
-    if (const auto write = peer.unanswered.extract(serial)) {
+    if (const auto write = peer.unacked.extract(serial)) {
       events_.push_back({Event::Kind::kDelivered, write.mapped()});
     }
   }
 
-  static void lose(Remote& peer, const char* why) {
+  static void mark_gone(Remote& peer, const char* why) {
     if (peer.gone_since) return;
     peer.gone_since = std::chrono::steady_clock::now();
     peer.why_gone = why;
@@ -229,11 +234,11 @@ class NixlRail final : public Rail {
     for (; !peer.waiting.empty(); peer.waiting.pop_front()) {
       fail(number, peer.waiting.front().cookie, peer.why_gone);
     }
-    if (peer.unanswered.empty() || std::chrono::steady_clock::now() - *peer.gone_since < kLateReceipts) {
+    if (peer.unacked.empty() || std::chrono::steady_clock::now() - *peer.gone_since < kLateAckWait) {
       return;
     }
-    for (const auto& [serial, cookie] : peer.unanswered) fail(number, cookie, peer.why_gone);
-    peer.unanswered.clear();
+    for (const auto& [serial, cookie] : peer.unacked) fail(number, cookie, peer.why_gone);
+    peer.unacked.clear();
   }
 
   void fail(int peer, std::uint32_t cookie, const std::string& cause) {
@@ -241,9 +246,9 @@ class NixlRail final : public Rail {
     events_.push_back({Event::Kind::kFailed, cookie});
   }
 
-  const BackendOptions backend_options_;
+  const BackendOptions options_;
   const Range region_;
-  const Landing landing_;
+  const OnArrival on_arrival_;
   Agent agent_;
   std::string address_;
   std::vector<Remote> peers_;
@@ -258,9 +263,8 @@ class NixlRail final : public Rail {
 
 }  // namespace
 
-std::unique_ptr<Rail> open_rail(const BackendOptions& backend_options, const Region& region,
-                                Landing landing) {
-  return std::make_unique<NixlRail>(backend_options, region, std::move(landing));
+std::unique_ptr<Rail> open_rail(const BackendOptions& options, const Region& region, OnArrival on_arrival) {
+  return std::make_unique<NixlRail>(options, region, std::move(on_arrival));
 }
 
 }  // namespace ferry::nixl

@@ -11,10 +11,10 @@
 namespace ferry::nixl {
 
 /// Told the place of each write that has arrived, before its event.
-using Landing = std::function<void(std::int64_t offset, std::int64_t bytes)>;
+using OnArrival = std::function<void(std::int64_t offset, std::int64_t bytes)>;
 
 /// Its calls block wherever the back end's do.
-std::unique_ptr<Rail> open_rail(const BackendOptions& backend_options, const Region& region,
-                                Landing landing = nullptr);
+std::unique_ptr<Rail> open_rail(const BackendOptions& options, const Region& region,
+                                OnArrival on_arrival = nullptr);
 
 }  // namespace ferry::nixl

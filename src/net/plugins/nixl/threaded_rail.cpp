@@ -17,22 +17,22 @@
 namespace ferry::nixl {
 namespace {
 
-constexpr std::chrono::seconds kMaxForSetUp{60};
+constexpr std::chrono::seconds kSetUpTimeout{60};
 /// A closing thread is stuck if one turn of its loop, or closing itself, takes longer than this.
-constexpr std::chrono::seconds kMaxForClosing{2};
+constexpr std::chrono::seconds kCloseTimeout{2};
 /// The thread polls without a pause for this long after any work, and then naps.
-constexpr std::chrono::microseconds kEagerness{500};
-constexpr std::chrono::microseconds kNap{50};
+constexpr std::chrono::microseconds kSpin{500};
+constexpr std::chrono::microseconds kIdleSleep{50};
 
 /// What the thread shares with the rail. The mutex is never held across a call to `inner`.
-struct Hut {
+struct SharedState {
   Region region;
   std::unique_ptr<std::byte[]> copy;
   std::unique_ptr<Rail> inner;
 
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<std::packaged_task<int()>> errands;
+  std::deque<std::packaged_task<int()>> calls;
   std::deque<Write> writes;
   std::deque<Event> events;
   std::string last_failure;
@@ -59,53 +59,54 @@ struct Hut {
     std::deque<Write> taken;
     auto busy = std::chrono::steady_clock::now();
     for (std::unique_lock lock(mutex); !closing;) {
-      auto jobs = std::exchange(errands, {});
+      auto pending = std::exchange(calls, {});
       for (; !writes.empty(); writes.pop_front()) taken.push_back(writes.front());
       lock.unlock();
 
-      for (auto& job : jobs) job();
+      for (auto& call : pending) call();
       const bool writing = !taken.empty();
       while (!taken.empty() && inner->write(taken.front())) taken.pop_front();
-      std::array<Event, 64> news;
-      const std::size_t count = inner->poll(news);
+      std::array<Event, 64> polled;
+      const std::size_t count = inner->poll(polled);
       const std::string failure = count > 0 ? inner->last_failure() : "";
       const auto now = std::chrono::steady_clock::now();
       if (writing || count > 0) busy = now;
       if (count == 0) std::this_thread::yield();
 
       lock.lock();
-      events.insert(events.end(), news.begin(), news.begin() + count);
+      events.insert(events.end(), polled.begin(), polled.begin() + count);
       if (!failure.empty()) last_failure = failure;
-      if (now - busy > kEagerness && writes.empty()) changed.wait_for(lock, kNap);
+      if (now - busy > kSpin && writes.empty()) changed.wait_for(lock, kIdleSleep);
     }
   }
 };
 
 class ThreadedRail final : public Rail {
  public:
-  ThreadedRail(const Region& region, bool bounce, const OpenInner& open) : hut_(std::make_shared<Hut>()) {
-    Hut& hut = *hut_;
-    hut.region = region;
+  ThreadedRail(const Region& region, bool bounce, const OpenInner& open)
+      : state_(std::make_shared<SharedState>()) {
+    SharedState& state = *state_;
+    state.region = region;
     if (bounce) {
-      hut.copy = std::make_unique_for_overwrite<std::byte[]>(region.bytes);
-      hut.inner = open({hut.copy.get(), region.bytes}, [&hut](std::int64_t offset, std::int64_t bytes) {
-        const std::lock_guard lock(hut.mutex);
-        if (!hut.closing) std::memcpy(hut.region.base + offset, &hut.copy[offset], bytes);
+      state.copy = std::make_unique_for_overwrite<std::byte[]>(region.bytes);
+      state.inner = open({state.copy.get(), region.bytes}, [&state](std::int64_t offset, std::int64_t bytes) {
+        const std::lock_guard lock(state.mutex);
+        if (!state.closing) std::memcpy(state.region.base + offset, &state.copy[offset], bytes);
       });
     } else {
-      hut.inner = open(region, nullptr);
+      state.inner = open(region, nullptr);
     }
-    address_ = hut.inner->address();
-    max_write_bytes_ = hut.inner->max_write_bytes();
-    max_in_flight_ = hut.inner->max_in_flight();
-    thread_ = std::thread([shared = hut_] { shared->run(); });
+    address_ = state.inner->address();
+    max_write_bytes_ = state.inner->max_write_bytes();
+    max_in_flight_ = state.inner->max_in_flight();
+    thread_ = std::thread([shared = state_] { shared->run(); });
   }
 
   ~ThreadedRail() override {
-    std::unique_lock lock(hut_->mutex);
-    hut_->closing = true;
-    hut_->changed.notify_all();
-    if (hut_->changed.wait_for(lock, kMaxForClosing, [&] { return hut_->closed; })) {
+    std::unique_lock lock(state_->mutex);
+    state_->closing = true;
+    state_->changed.notify_all();
+    if (state_->changed.wait_for(lock, kCloseTimeout, [&] { return state_->closed; })) {
       lock.unlock();
       thread_.join();
     } else {
@@ -120,17 +121,17 @@ class ThreadedRail final : public Rail {
   int max_in_flight() const override { return max_in_flight_; }
 
   std::string last_failure() const override {
-    const std::lock_guard lock(hut_->mutex);
-    return hut_->last_failure;
+    const std::lock_guard lock(state_->mutex);
+    return state_->last_failure;
   }
 
   int connect(const std::string& address) override {
     return on_thread([address](Rail& inner) { return inner.connect(address); });
   }
 
-  void go_plain() override {
+  void use_plain_writes() override {
     on_thread([](Rail& inner) {
-      inner.go_plain();
+      inner.use_plain_writes();
       return 0;
     });
   }
@@ -138,22 +139,22 @@ class ThreadedRail final : public Rail {
   bool write(const Write& write) override {
     if (in_flight_ >= max_in_flight_) return false;
     ++in_flight_;
-    if (hut_->copy && Range{0, hut_->region.bytes}.holds(write.from, write.bytes)) {
-      std::memcpy(&hut_->copy[write.from], hut_->region.base + write.from, write.bytes);
+    if (state_->copy && Range{0, state_->region.bytes}.holds(write.from, write.bytes)) {
+      std::memcpy(&state_->copy[write.from], state_->region.base + write.from, write.bytes);
     }
-    const std::lock_guard lock(hut_->mutex);
-    hut_->writes.push_back(write);
-    hut_->changed.notify_all();
+    const std::lock_guard lock(state_->mutex);
+    state_->writes.push_back(write);
+    state_->changed.notify_all();
     return true;
   }
 
   std::size_t poll(std::span<Event> events) override {
-    const std::lock_guard lock(hut_->mutex);
-    if (hut_->broken) std::rethrow_exception(hut_->broken);
-    const std::size_t count = std::min(events.size(), hut_->events.size());
+    const std::lock_guard lock(state_->mutex);
+    if (state_->broken) std::rethrow_exception(state_->broken);
+    const std::size_t count = std::min(events.size(), state_->events.size());
     for (Event& event : events.first(count)) {
-      event = hut_->events.front();
-      hut_->events.pop_front();
+      event = state_->events.front();
+      state_->events.pop_front();
       if (event.kind != Event::Kind::kArrived) --in_flight_;
     }
     return count;
@@ -161,21 +162,21 @@ class ThreadedRail final : public Rail {
 
  private:
   int on_thread(const std::function<int(Rail&)>& step) {
-    std::packaged_task<int()> errand([hut = hut_.get(), step] { return step(*hut->inner); });
-    std::future<int> result = errand.get_future();
+    std::packaged_task<int()> call([state = state_.get(), step] { return step(*state->inner); });
+    std::future<int> result = call.get_future();
     {
-      const std::lock_guard lock(hut_->mutex);
-      if (hut_->broken) std::rethrow_exception(hut_->broken);
-      hut_->errands.push_back(std::move(errand));
+      const std::lock_guard lock(state_->mutex);
+      if (state_->broken) std::rethrow_exception(state_->broken);
+      state_->calls.push_back(std::move(call));
     }
-    if (result.wait_for(kMaxForSetUp) == std::future_status::timeout) {
-      throw Error(concat("NIXL has not reached a peer within ", kMaxForSetUp.count(),
+    if (result.wait_for(kSetUpTimeout) == std::future_status::timeout) {
+      throw Error(concat("NIXL has not reached a peer within ", kSetUpTimeout.count(),
                          " s; name NICs that can in FERRY_NICS"));
     }
     return result.get();
   }
 
-  const std::shared_ptr<Hut> hut_;
+  const std::shared_ptr<SharedState> state_;
   std::string address_;
   std::int64_t max_write_bytes_ = 0;
   int max_in_flight_ = 0;

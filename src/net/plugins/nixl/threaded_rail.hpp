@@ -8,7 +8,7 @@
 
 namespace ferry::nixl {
 
-using OpenInner = std::function<std::unique_ptr<Rail>(const Region&, Landing)>;
+using OpenInner = std::function<std::unique_ptr<Rail>(const Region&, OnArrival)>;
 
 /// A thread that is left behind may still receive. A NIC then writes to pages that it has pinned, but
 /// software would write to whatever next has their addresses. For that case `bounce` gives the inner rail a

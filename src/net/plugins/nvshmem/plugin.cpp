@@ -27,9 +27,9 @@ struct NvshmemVersion {
   std::string text() const { return concat(major, '.', minor, '.', patch); }
 };
 
-class NvshmemGpuTransport final : public GpuTransport {
+class NvshmemTransport final : public GpuTransport {
  public:
-  NvshmemGpuTransport(const Group& group, const ProviderQuery& query)
+  NvshmemTransport(const Group& group, const ProviderQuery& query)
       : world_(NvshmemWorld::join(group, query, pes_)) {}
 
   bool maps(int rank) const override { return world_.heap.maps(pes_[rank]); }
@@ -52,16 +52,14 @@ class NvshmemGpuTransport final : public GpuTransport {
       check(cudaStreamSynchronize(cudaStreamPerThread), "copying to the window");
     });
 
-    SymmetricHeap symmetric_heap{std::vector<Mapping>(group.size), block.get() + port_offset,
-                                 world_.heap.fixed()};
+    SymmetricHeap heap{std::vector<Mapping>(group.size), block.get() + port_offset, world_.heap.fixed()};
     for (int rank = 0; rank < group.size; ++rank) {
       if (maps(rank)) {
-        symmetric_heap.mappings[rank] = {block,
-                                         static_cast<std::byte*>(nvshmem_ptr(block.get(), pes_[rank]))};
+        heap.mappings[rank] = {block, static_cast<std::byte*>(nvshmem_ptr(block.get(), pes_[rank]))};
       }
     }
-    symmetric_heap.mappings[group.rank] = block;
-    return symmetric_heap;
+    heap.mappings[group.rank] = block;
+    return heap;
   }
 
   void launch(const Device::Launch& launch) override { launch_gpu_transport_kernel(launch); }
@@ -87,7 +85,7 @@ class NvshmemProvider final : public GpuTransportProvider {
   std::string name() const override { return "nvshmem"; }
   std::vector<Nic> nics() const override { return nics_; }
   std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override {
-    return std::make_shared<NvshmemGpuTransport>(group, query_);
+    return std::make_shared<NvshmemTransport>(group, query_);
   }
 
  private:

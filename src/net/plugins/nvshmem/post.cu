@@ -25,18 +25,18 @@ __global__ void quiet_kernel() { nvshmem_quiet(); }
 /// As a warp, because to a peer that it maps NVSHMEM copies with the threads that call it. Also, up to 3.8
 /// the form for one thread moves a put that spans two memory registrations to the default queue pair, where
 /// neither its signal nor `quiet_outboxes` would wait for it.
-__device__ void GpuTransportWarp::put(const void* port, PutDescriptor put_descriptor) {
+__device__ void GpuTransportWarp::put(const void* port, PutDescriptor request) {
   const NvshmemPort& own = port_at(port);
-  char* to = at_offset<char>(own.memory, put_descriptor.to);
-  const char* from = reinterpret_cast<const char*>(put_descriptor.from);
-  const Signal signal = put_descriptor.signal;
+  char* to = at_offset<char>(own.memory, request.to);
+  const char* from = reinterpret_cast<const char*>(request.from);
+  const Signal signal = request.signal;
 #if FERRY_NVSHMEM_HAS_QUEUES
-  nvshmemx_qp_char_put_signal_nbi_warp(to, from, put_descriptor.bytes, own.words + signal.word, signal.count,
-                                       NVSHMEM_SIGNAL_SET, own.pes[put_descriptor.rank],
+  nvshmemx_qp_char_put_signal_nbi_warp(to, from, request.bytes, own.words + signal.word, signal.count,
+                                       NVSHMEM_SIGNAL_SET, own.pes[request.rank],
                                        own.queues.handles[signal.queue()]);
 #else
-  nvshmemx_putmem_signal_nbi_warp(to, from, put_descriptor.bytes, own.words + signal.word, signal.count,
-                                  NVSHMEM_SIGNAL_SET, own.pes[put_descriptor.rank]);
+  nvshmemx_putmem_signal_nbi_warp(to, from, request.bytes, own.words + signal.word, signal.count,
+                                  NVSHMEM_SIGNAL_SET, own.pes[request.rank]);
 #endif
 }
 

@@ -45,7 +45,7 @@ NvshmemPreferences::NvshmemPreferences(std::filesystem::path root) : root_(std::
 std::string NvshmemPreferences::value_of(const std::string& name) const {
   std::string value = given_.contains(name) ? given_.at(name) : "";
   std::ranges::transform(value, value.begin(),
-                         [](unsigned char control_message) { return std::tolower(control_message); });
+                         [](unsigned char character) { return std::tolower(character); });
   return value;
 }
 
@@ -59,7 +59,7 @@ std::vector<Nic> NvshmemPreferences::nics() const {
   const std::string ibgda = value_of(kEnableIbgda);
   const bool wants_ibgda = !ibgda.empty() && ibgda.find_first_of("0fn") != 0;
   if (remote == "none" && !wants_ibgda) return {};
-  return verbs_nics(remote == "libfabric" || remote == "ucx" ? NicMake::kAny : NicMake::kMellanox, root_);
+  return verbs_nics(remote == "libfabric" || remote == "ucx" ? NicVendor::kAny : NicVendor::kMellanox, root_);
 }
 
 bool NvshmemPreferences::allows_own_queues() const { return value_of("NVSHMEM_IBGDA_NUM_RC_PER_PE") != "0"; }

@@ -31,11 +31,11 @@ struct Member {
 };
 
 uint64_t own_process() {
-  static const uint64_t kDrawn = uint64_t{std::random_device()()} << 32;
-  return kDrawn | static_cast<uint32_t>(getpid());
+  static const uint64_t kRandom = uint64_t{std::random_device()()} << 32;
+  return kRandom | static_cast<uint32_t>(getpid());
 }
 
-Member introduce(int device, const NvshmemPreferences& preferences) {
+Member describe_member(int device, const NvshmemPreferences& preferences) {
   if (start_failed) {
     throw Error("NVSHMEM failed to start earlier; restart the process, or use another transport");
   }
@@ -60,9 +60,9 @@ void check_members(const std::vector<Member>& members) {
   std::set<int> pes;
   for (int rank = 0; rank < size; ++rank) {
     const Member& member = members[rank];
-    const auto twin = std::ranges::find(members, member.process, &Member::process) - members.begin();
-    if (twin != rank) {
-      throw SetupError(concat("ranks ", twin, " and ", rank,
+    const auto first = std::ranges::find(members, member.process, &Member::process) - members.begin();
+    if (first != rank) {
+      throw SetupError(concat("ranks ", first, " and ", rank,
                               " are threads of one process, and NVSHMEM has one PE ",
                               "a process; give each rank a process, or use another transport"));
     }
@@ -139,7 +139,8 @@ bool nvshmem_has_started() { return nvshmemx_init_status() != NVSHMEM_STATUS_NOT
 
 NvshmemWorld& NvshmemWorld::join(const Group& group, const ProviderQuery& query, std::vector<int>& pes) {
   const NvshmemPreferences preferences;
-  const std::vector<Member> members = agree(group, [&] { return introduce(query.cuda_device, preferences); });
+  const std::vector<Member> members =
+      agree(group, [&] { return describe_member(query.cuda_device, preferences); });
   check_members(members);
   const bool started = members[0].pe >= 0;
   for (int rank = 0; rank < group.size; ++rank) pes.push_back(started ? members[rank].pe : rank);

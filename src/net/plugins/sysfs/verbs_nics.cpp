@@ -7,16 +7,17 @@
 
 namespace ferry {
 
-std::vector<Nic> verbs_nics(NicMake make, const std::filesystem::path& root) {
+std::vector<Nic> verbs_nics(NicVendor vendor, const std::filesystem::path& root) {
   namespace fs = std::filesystem;
   const fs::path devices = root / fs::path(kRdmaFolder).relative_path();
   std::vector<Nic> nics;
   std::error_code ignored;
   for (const std::string& name : rdma_devices(devices)) {
-    const fs::path card = devices / name / "device";
-    const fs::path driver = fs::read_symlink(card / "driver", ignored).filename();
-    if (make != NicMake::kAny && driver != (make == NicMake::kEfa ? "efa" : "mlx5_core")) continue;
-    for (const fs::directory_entry& verbs : fs::directory_iterator(card / "infiniband_verbs", ignored)) {
+    const fs::path pci_device = devices / name / "device";
+    const fs::path driver = fs::read_symlink(pci_device / "driver", ignored).filename();
+    if (vendor != NicVendor::kAny && driver != (vendor == NicVendor::kEfa ? "efa" : "mlx5_core")) continue;
+    for (const fs::directory_entry& verbs :
+         fs::directory_iterator(pci_device / "infiniband_verbs", ignored)) {
       std::string owner;
       std::ifstream(verbs.path() / "ibdev") >> owner;
       const fs::path file = root / "dev/infiniband" / verbs.path().filename();

@@ -8,10 +8,10 @@
 
 namespace ferry {
 
-enum class NicMake { kAny, kMellanox, kEfa };
+enum class NicVendor { kAny, kMellanox, kEfa };
 
 /// Those with an active port and a device file that this process may open, by name. A container sees all of
 /// its host's in sysfs. `root` holds `sys` and `dev`.
-std::vector<Nic> verbs_nics(NicMake make, const std::filesystem::path& root = "/");
+std::vector<Nic> verbs_nics(NicVendor vendor, const std::filesystem::path& root = "/");
 
 }  // namespace ferry

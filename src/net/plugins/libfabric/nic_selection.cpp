@@ -1,4 +1,4 @@
-#include "net/plugins/libfabric/offers.hpp"
+#include "net/plugins/libfabric/nic_selection.hpp"
 
 #include <algorithm>
 #include <array>
@@ -43,66 +43,66 @@ std::string pci_of(const fi_info& info) {
   return text.data();
 }
 
-bool usable(const fi_info& info, const Survey& survey) {
+bool usable(const fi_info& info, const HostInfo& host_info) {
   // RxD emulates writes over datagrams, at a tenth of the speed.
   if (info.ep_attr->protocol == FI_PROTO_RXD) return false;
   if (info.domain_attr->cq_data_size < sizeof(std::uint32_t)) return false;
   if (link_of(info) != nullptr && link_of(info)->state == FI_LINK_DOWN) return false;
   const Reach reach = source_of(info).reach;
-  if (survey.medium == Medium::kSockets && survey.one_host) return reach == Reach::kLoopback;
+  if (host_info.medium == Medium::kSockets && host_info.one_host) return reach == Reach::kLoopback;
   return reach != Reach::kInvalid;
 }
 
 /// Greater is better. Every host ranks alike, so that peers end up with the same protocol and IP version.
-auto merit(const fi_info& info) {
+auto preference(const fi_info& info) {
   const IpAddress source = source_of(info);
   const bool direct = text_of(info.fabric_attr->name) == "efa-direct";
   const bool layered = text_of(info.fabric_attr->prov_name).find(';') != std::string::npos;
   return std::tuple(source.reach, source.family == AF_INET, direct, !layered);
 }
 
-Nic describe(const fi_info& info, const Survey& survey) {
+Nic describe(const fi_info& info, const HostInfo& host_info) {
   Nic nic;
-  nic.name = name_of(info, survey.medium);
-  const InterfaceFacts facts = survey.facts(nic.name);
+  nic.name = name_of(info, host_info.medium);
+  const InterfaceFacts facts = host_info.facts(nic.name);
   nic.pci = pci_of(info).empty() ? facts.pci : pci_of(info);
   const double bits = link_of(info) == nullptr ? 0 : static_cast<double>(link_of(info)->speed);
   nic.gigabits = bits > 0 ? bits / 1e9 : facts.gigabits;
-  nic.rdma = survey.medium == Medium::kRdma;
-  const bool leaves_host = survey.medium != Medium::kSharedMemory && !facts.local_bridge &&
+  nic.rdma = host_info.medium == Medium::kRdma;
+  const bool leaves_host = host_info.medium != Medium::kSharedMemory && !facts.local_bridge &&
                            source_of(info).reach > Reach::kLinkLocal;
-  nic.by_default = survey.one_host || leaves_host;
+  nic.by_default = host_info.one_host || leaves_host;
   return nic;
 }
 
 }  // namespace
 
-std::vector<Offer> choose_offers(std::span<const fi_info* const> lists, const Survey& survey) {
-  std::vector<Offer> offers;
+std::vector<FabricNic> select_nics(std::span<const fi_info* const> lists, const HostInfo& host_info) {
+  std::vector<FabricNic> entries;
   for (const fi_info* list : lists) {
     for (const fi_info* info = list; info != nullptr; info = info->next) {
-      if (!usable(*info, survey)) continue;
-      const std::string name = name_of(*info, survey.medium);
-      auto offer =
-          std::find_if(offers.begin(), offers.end(), [&](const Offer& o) { return o.nic.name == name; });
-      if (offer == offers.end()) {
-        offer = offers.emplace(offer);
-        offer->nic.name = name;
+      if (!usable(*info, host_info)) continue;
+      const std::string name = name_of(*info, host_info.medium);
+      auto entry = std::find_if(entries.begin(), entries.end(),
+                                [&](const FabricNic& other) { return other.nic.name == name; });
+      if (entry == entries.end()) {
+        entry = entries.emplace(entry);
+        entry->nic.name = name;
       }
-      const fi_info*& best = (info->caps & FI_HMEM) != 0 ? offer->device : offer->host;
-      if (best == nullptr || merit(*info) > merit(*best)) best = info;
+      const fi_info*& best = (info->caps & FI_HMEM) != 0 ? entry->device : entry->host;
+      if (best == nullptr || preference(*info) > preference(*best)) best = info;
     }
   }
-  std::erase_if(offers, [](const Offer& offer) { return offer.host == nullptr; });
-  for (Offer& offer : offers) {
-    offer.nic = describe(*offer.host, survey);
+  std::erase_if(entries, [](const FabricNic& entry) { return entry.host == nullptr; });
+  for (FabricNic& entry : entries) {
+    entry.nic = describe(*entry.host, host_info);
     // A peer's region may be in the other kind of memory, so both entries must speak one protocol.
     // Without RDMA, libfabric would copy with CUDA calls, which block behind a waiting kernel.
-    offer.nic.device_memory =
-        offer.nic.rdma && offer.device != nullptr && merit(*offer.device) == merit(*offer.host);
-    if (!offer.nic.device_memory) offer.device = nullptr;
+    entry.nic.device_memory =
+        entry.nic.rdma && entry.device != nullptr && preference(*entry.device) == preference(*entry.host);
+    if (!entry.nic.device_memory) entry.device = nullptr;
   }
-  return offers;
+  return entries;
 }
 
 }  // namespace ferry::libfabric

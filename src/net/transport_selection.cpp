@@ -1,4 +1,4 @@
-#include "net/choice.hpp"
+#include "net/transport_selection.hpp"
 
 #include <algorithm>
 #include <array>
@@ -8,12 +8,12 @@
 #include "bootstrap/windows.hpp"
 #include "common/log.hpp"
 #include "net/plugin_loader.hpp"
-#include "net/selection.hpp"
+#include "net/provider_ranking.hpp"
 
 namespace ferry {
 namespace {
 
-struct Seat {
+struct RankLocation {
   std::uint64_t host;
   std::array<char, 32> gpu;
 };
@@ -37,14 +37,14 @@ TransportState state_of(const std::string& plugin, const ProviderQuery& query) {
   }
 }
 
-std::vector<Nic> choose_nics(const Provider& provider, const std::vector<Seat>& seats, int rank,
+std::vector<Nic> choose_nics(const Provider& provider, const std::vector<RankLocation>& locations, int rank,
                              const Settings& settings) {
   std::vector<std::string> gpus;
   int local_rank = 0;
-  for (int other = 0; other < static_cast<int>(seats.size()); ++other) {
+  for (int other = 0; other < static_cast<int>(locations.size()); ++other) {
     if (other == rank) local_rank = static_cast<int>(gpus.size());
-    if (seats[other].host == seats[rank].host) {
-      const auto& gpu = seats[other].gpu;
+    if (locations[other].host == locations[rank].host) {
+      const auto& gpu = locations[other].gpu;
       gpus.emplace_back(gpu.begin(), std::ranges::find(gpu, '\0'));
     }
   }
@@ -80,34 +80,35 @@ std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& pl
   return load_plugin(plugin).providers(query);
 }
 
-std::string Attachment::describe() const {
+std::string SelectedTransport::describe() const {
   if (nics.empty()) return provider->name();
   std::string names;
   for (const Nic& nic : nics) names += (names.empty() ? "" : ", ") + nic.name;
   return concat(provider->name(), " (", names, ")");
 }
 
-Attachment attach(const Group& group, const TransportName& name, const FindProviders& find,
-                  const std::string& gpu, int cuda_device, const Settings& settings) {
-  const std::vector<Seat> seats = agree(group, [&] {
-    Seat seat{host_id(), {}};
-    gpu.copy(seat.gpu.data(), seat.gpu.size() - 1);
-    return seat;
+SelectedTransport select_transport(const Group& group, const TransportName& name, const FindProviders& find,
+                                   const std::string& gpu, int cuda_device, const Settings& settings) {
+  const std::vector<RankLocation> locations = agree(group, [&] {
+    RankLocation location{host_id(), {}};
+    gpu.copy(location.gpu.data(), location.gpu.size() - 1);
+    return location;
   });
-  const bool one_host =
-      std::all_of(seats.begin(), seats.end(), [&](const Seat& seat) { return seat.host == seats[0].host; });
+  const bool one_host = std::all_of(locations.begin(), locations.end(), [&](const RankLocation& location) {
+    return location.host == locations[0].host;
+  });
   const Selection selection =
       select_provider(group, name, find, {one_host, cuda_device, rdma_devices()}, settings);
   if (group.rank == 0) log(settings, LogLevel::kInfo, 0, selection.reason);
   if (!selection.warning.empty()) log(settings, LogLevel::kWarn, group.rank, selection.warning);
 
-  Attachment attachment{selection.provider, {}};
-  if (attachment.provider->posts_from_kernels()) return attachment;
-  agree(group, [&] { attachment.nics = choose_nics(*attachment.provider, seats, group.rank, settings); });
-  return attachment;
+  SelectedTransport transport{selection.provider, {}};
+  if (transport.provider->posts_from_kernels()) return transport;
+  agree(group, [&] { transport.nics = choose_nics(*transport.provider, locations, group.rank, settings); });
+  return transport;
 }
 
-std::vector<TransportState> survey_transports(const ProviderQuery& query) {
+std::vector<TransportState> transport_states(const ProviderQuery& query) {
   std::vector<TransportState> states;
   for (const KnownPlugin& known : kKnownPlugins) {
     const std::string plugin(known.name);

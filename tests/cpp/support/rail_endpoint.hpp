@@ -22,10 +22,10 @@ inline bool eventually(const std::function<bool()>& done, double seconds = 30) {
   return true;
 }
 
-class Station {
+class RailEndpoint {
  public:
   /// Inaccessible pages lie on both sides of the region, so registering or touching more than it fails.
-  Station(Provider& provider, std::int64_t bytes, int max_arrivals = 1024)
+  RailEndpoint(Provider& provider, std::int64_t bytes, int max_arrivals = 1024)
       : mapping_(static_cast<std::byte*>(
                      mmap(nullptr, bytes + 2 * kMargin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
                  [bytes](std::byte* start) { munmap(start, bytes + 2 * kMargin); }),

@@ -7,14 +7,14 @@
 #include <fstream>
 
 #include "common/text.hpp"
-#include "net/plugins/libfabric/offers.hpp"
+#include "net/plugins/libfabric/nic_selection.hpp"
 #include "support/socket_address.hpp"
 
 namespace ferry::test {
 namespace {
 
+using libfabric::FabricNic;
 using libfabric::Medium;
-using libfabric::Offer;
 using testing::ElementsAre;
 
 /// An `fi_info`, and all that it points to.
@@ -30,7 +30,7 @@ struct Entry {
   fi_link_attr link{};
 };
 
-class Offers : public testing::Test {
+class FabricNics : public testing::Test {
  protected:
   Entry& add(const std::string& provider, const std::string& device, const std::string& ip) {
     Entry* previous = entries_.empty() ? nullptr : &entries_.back();
@@ -65,17 +65,17 @@ class Offers : public testing::Test {
     return entry;
   }
 
-  std::vector<Offer> choose(Medium medium, bool one_host = false) const {
+  std::vector<FabricNic> choose(Medium medium, bool one_host = false) const {
     const std::vector<const fi_info*> lists{nullptr, &entries_.front().info};
     const auto facts = [](const std::string& nic) { return InterfaceFacts{"", 0, nic == "containers"}; };
-    return libfabric::choose_offers(lists, {medium, one_host, facts});
+    return libfabric::select_nics(lists, {medium, one_host, facts});
   }
 
   /// Those that must be named are in brackets.
   std::vector<std::string> names(Medium medium, bool one_host = false) const {
     std::vector<std::string> result;
-    for (const Offer& offer : choose(medium, one_host)) {
-      result.push_back(offer.nic.by_default ? offer.nic.name : concat("(", offer.nic.name, ")"));
+    for (const FabricNic& entry : choose(medium, one_host)) {
+      result.push_back(entry.nic.by_default ? entry.nic.name : concat("(", entry.nic.name, ")"));
     }
     return result;
   }
@@ -87,7 +87,7 @@ class Offers : public testing::Test {
 constexpr const char* kVerbs = "verbs;ofi_rxm";
 
 // libfabric lists one entry for each address, and the kernel takes the GID from the address.
-TEST_F(Offers, RenamedRoceDevicesGetTheirRoutableAddress) {
+TEST_F(FabricNics, RenamedRoceDevicesGetTheirRoutableAddress) {
   std::vector<const fi_info*> routable;
   for (const std::string rail : {"0", "1"}) {
     for (const char* link_local : {"fe80::1", "fe80::1", "169.254.7.1"}) {
@@ -97,12 +97,12 @@ TEST_F(Offers, RenamedRoceDevicesGetTheirRoutableAddress) {
     add(kVerbs, "roce_rail" + rail, "fe80::2");
   }
   ASSERT_THAT(names(Medium::kRdma), ElementsAre("roce_rail0", "roce_rail1"));
-  const std::vector<Offer> offers = choose(Medium::kRdma);
-  EXPECT_THAT(routable, ElementsAre(offers[0].host, offers[1].host));
-  EXPECT_TRUE(offers[0].nic.rdma);
+  const std::vector<FabricNic> entries = choose(Medium::kRdma);
+  EXPECT_THAT(routable, ElementsAre(entries[0].host, entries[1].host));
+  EXPECT_TRUE(entries[0].nic.rdma);
 }
 
-TEST_F(Offers, AFamiliarNameDoesNotSaveAnUnfitDevice) {
+TEST_F(FabricNics, AFamiliarNameDoesNotSaveAnUnfitDevice) {
   add(kVerbs, "mlx5_0", "192.0.2.1").link.state = FI_LINK_DOWN;
   add(kVerbs, "mlx5_1", "192.0.2.2").domain.cq_data_size = 0;
   add("verbs;ofi_rxd", "mlx5_2", "192.0.2.3").endpoint.protocol = FI_PROTO_RXD;
@@ -111,7 +111,7 @@ TEST_F(Offers, AFamiliarNameDoesNotSaveAnUnfitDevice) {
   EXPECT_THAT(names(Medium::kRdma), ElementsAre("(mlx5_3)", "odd"));
 }
 
-TEST_F(Offers, EfaNeedsNoMlx5AndPrefersTheDirectFabric) {
+TEST_F(FabricNics, EfaNeedsNoMlx5AndPrefersTheDirectFabric) {
   add_efa("efa", "rdmap79s0");
   add_efa("efa", "rdmap79s0", FI_HMEM);
   Entry& host = add_efa("efa-direct", "rdmap79s0");
@@ -122,24 +122,24 @@ TEST_F(Offers, EfaNeedsNoMlx5AndPrefersTheDirectFabric) {
   add_efa("efa", "rdmap80s0");
 
   ASSERT_THAT(names(Medium::kRdma), ElementsAre("rdmap79s0", "rdmap80s0"));
-  const std::vector<Offer> offers = choose(Medium::kRdma);
-  EXPECT_EQ(offers[0].host, &host.info);
-  EXPECT_EQ(offers[0].device, &device.info);
-  EXPECT_EQ(offers[0].nic.pci, "0000:4f:00.0");
-  EXPECT_EQ(offers[0].nic.gigabits, 100);
-  EXPECT_TRUE(offers[0].nic.device_memory);
-  EXPECT_FALSE(offers[1].nic.device_memory);
+  const std::vector<FabricNic> entries = choose(Medium::kRdma);
+  EXPECT_EQ(entries[0].host, &host.info);
+  EXPECT_EQ(entries[0].device, &device.info);
+  EXPECT_EQ(entries[0].nic.pci, "0000:4f:00.0");
+  EXPECT_EQ(entries[0].nic.gigabits, 100);
+  EXPECT_TRUE(entries[0].nic.device_memory);
+  EXPECT_FALSE(entries[1].nic.device_memory);
 }
 
-TEST_F(Offers, GpuMemoryNeedsTheProtocolOfHostMemory) {
+TEST_F(FabricNics, GpuMemoryNeedsTheProtocolOfHostMemory) {
   add_efa("efa-direct", "rdmap79s0");
   add_efa("efa", "rdmap79s0", FI_HMEM);
-  const Offer offer = choose(Medium::kRdma).at(0);
-  EXPECT_FALSE(offer.nic.device_memory);
-  EXPECT_EQ(offer.device, nullptr);
+  const FabricNic entry = choose(Medium::kRdma).at(0);
+  EXPECT_FALSE(entry.nic.device_memory);
+  EXPECT_EQ(entry.device, nullptr);
 }
 
-TEST_F(Offers, TcpLeavesTheHostOnlyWhenItMust) {
+TEST_F(FabricNics, TcpLeavesTheHostOnlyWhenItMust) {
   add("tcp", "eth0", "192.0.2.1");
   add("tcp", "eth0", "192.0.2.1").info.caps = FI_HMEM;
   add("tcp", "containers", "198.51.100.1");
@@ -151,7 +151,7 @@ TEST_F(Offers, TcpLeavesTheHostOnlyWhenItMust) {
   EXPECT_FALSE(choose(Medium::kSockets).at(0).nic.device_memory);
 }
 
-TEST_F(Offers, TcpPrefersIpv4AndNoLayer) {
+TEST_F(FabricNics, TcpPrefersIpv4AndNoLayer) {
   add("tcp", "eth0", "2001:db8::1");
   add("tcp;ofi_rxm", "eth0", "192.0.2.1");
   const Entry& best = add("tcp", "eth0", "192.0.2.1");

@@ -6,9 +6,9 @@
 
 namespace ferry::test {
 
-class Trip {
+class RoundTrip {
  public:
-  Trip(const Scenario& scenario, Rank& rank, Exchange& exchange);
+  RoundTrip(const Scenario& scenario, Rank& rank, Exchange& exchange);
 
   /// Dispatch, combine, and the dispatch again from its route. The scenario says which ranks split them.
   void run();
@@ -24,13 +24,13 @@ class Trip {
     Rows rows;
   };
 
-  Placed place(const Bytes& dense, Type type, const Scenario::Placing& placing);
+  Placed place(const Bytes& dense, Type type, const Scenario::RowStorage& storage);
   Buffer upload_routing() const;
   void dispatch();
   /// Also turns the arguments into those of a repeat.
   void check_dispatch(const Dispatched& got);
   void check_rows(const Dispatched& got) const;
-  void check_cells(const Dispatched& got) const;
+  void check_entries(const Dispatched& got) const;
   void check_sources(const Dispatched& got) const;
   CombineArgs combine_args();
   void check_combine() const;

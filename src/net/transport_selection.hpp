@@ -23,7 +23,7 @@ using FindProviders =
 std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& plugin,
                                                            const ProviderQuery& query);
 
-struct Attachment {
+struct SelectedTransport {
   std::shared_ptr<Provider> provider;
   std::vector<Nic> nics;  ///< One for each rail. None if the provider posts from kernels.
 
@@ -32,8 +32,8 @@ struct Attachment {
 };
 
 /// Collective. `gpu` is the PCI address of this rank's GPU, and `cuda_device` its index, if it has one.
-Attachment attach(const Group& group, const TransportName& name, const FindProviders& find,
-                  const std::string& gpu, int cuda_device, const Settings& settings);
+SelectedTransport select_transport(const Group& group, const TransportName& name, const FindProviders& find,
+                                   const std::string& gpu, int cuda_device, const Settings& settings);
 
 struct TransportState {
   std::string name;  ///< As `Config::transport` takes it, such as "libfabric:efa".
@@ -44,6 +44,6 @@ struct TransportState {
 
 /// What this process could use: an entry for each provider, or one for a plugin that cannot be loaded.
 /// It loads every plugin, connects to nothing, and ignores `query.name`.
-std::vector<TransportState> survey_transports(const ProviderQuery& query);
+std::vector<TransportState> transport_states(const ProviderQuery& query);
 
 }  // namespace ferry

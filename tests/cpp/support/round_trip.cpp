@@ -1,4 +1,4 @@
-#include "support/trip.hpp"
+#include "support/round_trip.hpp"
 
 #include <cstring>
 
@@ -24,7 +24,7 @@ testing::AssertionResult same(const std::vector<T>& got, const std::vector<T>& w
 
 }  // namespace
 
-Trip::Trip(const Scenario& scenario, Rank& rank, Exchange& exchange)
+RoundTrip::RoundTrip(const Scenario& scenario, Rank& rank, Exchange& exchange)
     : scenario_(scenario),
       problem_(scenario.problem),
       rank_(rank),
@@ -33,12 +33,12 @@ Trip::Trip(const Scenario& scenario, Rank& rank, Exchange& exchange)
       inputs_(scenario.inputs[me_]),
       expected_(scenario.expected[me_]) {
   const auto hold = [&](Buffer buffer) { return held_.emplace_back(std::move(buffer)).get(); };
-  const Placed x = place(inputs_.x, scenario.x_type, inputs_.x_placing);
+  const Placed x = place(inputs_.x, scenario.x_type, inputs_.x_storage);
   hold(x.memory);
   dispatch_ = {.x = x.rows,
                .quantize = scenario.format.quantize,
                .scale_layout = scenario.format.layout,
-               .routing = {hold(upload_routing()), scenario.kind, problem_.width, problem_.experts},
+               .routing = {hold(upload_routing()), scenario.kind, problem_.num_topk, problem_.experts},
                .layout = problem_.layout,
                .align = problem_.align,
                .capacity = problem_.capacity[me_],
@@ -57,7 +57,7 @@ Trip::Trip(const Scenario& scenario, Rank& rank, Exchange& exchange)
   if (scenario.weighted) dispatch_.weights = static_cast<const float*>(hold(rank.upload(inputs_.weights)));
 }
 
-void Trip::run() {
+void RoundTrip::run() {
   dispatch();
   if (inputs_.splits) {
     send_combine();
@@ -73,33 +73,33 @@ void Trip::run() {
   exchange_.synchronize();
 }
 
-void Trip::dispatch() {
+void RoundTrip::dispatch() {
   if (!inputs_.splits) return check_dispatch(exchange_.dispatch(dispatch_));
   send_dispatch();
   receive_dispatch();
 }
 
-void Trip::receive_combine() {
+void RoundTrip::receive_combine() {
   exchange_.receive(combining_, rank_.stream());
   check_combine();
 }
 
-Trip::Placed Trip::place(const Bytes& dense, Type type, const Scenario::Placing& placing) {
+RoundTrip::Placed RoundTrip::place(const Bytes& dense, Type type, const Scenario::RowStorage& storage) {
   const int64_t bytes = scenario_.hidden * size_of(type);
   const int64_t count = std::ssize(dense) / bytes;
-  const int64_t start = count > 0 ? placing.offset * size_of(type) : 0;
-  const int64_t stride = bytes + placing.gap * size_of(type);
+  const int64_t start = count > 0 ? storage.offset * size_of(type) : 0;
+  const int64_t stride = bytes + storage.gap * size_of(type);
   Bytes spaced(start + count * stride);
   for (int64_t row = 0; row < count; ++row) {
     std::memcpy(&spaced[start + row * stride], &dense[row * bytes], bytes);
   }
   const int64_t size = std::ssize(spaced);
-  const Buffer memory = placing.direct ? exchange_.allocate(size, rank_.stream()) : rank_.allocate(size);
+  const Buffer memory = storage.direct ? exchange_.allocate(size, rank_.stream()) : rank_.allocate(size);
   rank_.write(memory.get(), spaced.data(), size);
   return {memory, {static_cast<std::byte*>(memory.get()) + start, count, scenario_.hidden, type, stride}};
 }
 
-Buffer Trip::upload_routing() const {
+Buffer RoundTrip::upload_routing() const {
   const std::vector<int>& ids = scenario_.passed_ids[me_];
   if (scenario_.kind == Routing::Kind::kInt32) return rank_.upload(ids);
   if (scenario_.kind == Routing::Kind::kInt64) {
@@ -110,12 +110,12 @@ Buffer Trip::upload_routing() const {
   return rank_.upload(map);
 }
 
-void Trip::check_dispatch(const Dispatched& got) {
+void RoundTrip::check_dispatch(const Dispatched& got) {
   SCOPED_TRACE(concat("seed ", scenario_.seed, ", rank ", me_, dispatch_.route ? ", repeated" : ""));
   EXPECT_EQ(got.rows, std::ssize(expected_.rows));
   if (got.rows == std::ssize(expected_.rows)) {
     check_rows(got);
-    check_cells(got);
+    check_entries(got);
     if (inputs_.sources && !dispatch_.route) check_sources(got);
   }
   dispatch_.route = got.route;
@@ -123,20 +123,20 @@ void Trip::check_dispatch(const Dispatched& got) {
   dispatch_.allocator = nullptr;
 }
 
-void Trip::check_rows(const Dispatched& got) const {
-  const int64_t width = inputs_.sent.data_bytes;
-  const int64_t scale_width = inputs_.sent.scale_bytes;
+void RoundTrip::check_rows(const Dispatched& got) const {
+  const int64_t row_bytes = inputs_.sent.data_bytes;
+  const int64_t scale_bytes = inputs_.sent.scale_bytes;
   const int64_t matrix_rows =
       problem_.layout == Layout::kMasked ? problem_.capacity[me_].value_or(0) : got.rows;
   const auto scale_at = [&](int64_t row, int64_t byte) {
-    return scale_offset(scenario_.format.layout, matrix_rows, scale_width, row, byte);
+    return scale_offset(scenario_.format.layout, matrix_rows, scale_bytes, row, byte);
   };
   int64_t scales_end = 0;
-  for (int64_t row = 0; row < got.rows && scale_width > 0; ++row) {
-    scales_end = std::max(scales_end, scale_at(row, scale_width - 1) + 1);
+  for (int64_t row = 0; row < got.rows && scale_bytes > 0; ++row) {
+    scales_end = std::max(scales_end, scale_at(row, scale_bytes - 1) + 1);
   }
 
-  const Bytes data = rank_.download(got.x, got.rows * width);
+  const Bytes data = rank_.download(got.x, got.rows * row_bytes);
   const Bytes scales = rank_.download(got.scales, scales_end);
   Bytes want_data = data;
   Bytes want_scales = scales;
@@ -144,28 +144,29 @@ void Trip::check_rows(const Dispatched& got) const {
     const Origin& origin = expected_.rows[row];
     if (origin.unused && !dispatch_.zero_unused) continue;
     const Quantized* sent = origin.source >= 0 ? &scenario_.inputs[origin.source].sent : nullptr;
-    for (int64_t i = 0; i < width; ++i) {
-      want_data[row * width + i] = sent != nullptr ? sent->data[origin.token * width + i] : std::byte{};
+    for (int64_t i = 0; i < row_bytes; ++i) {
+      want_data[row * row_bytes + i] =
+          sent != nullptr ? sent->data[origin.token * row_bytes + i] : std::byte{};
     }
-    for (int64_t i = 0; i < scale_width; ++i) {
+    for (int64_t i = 0; i < scale_bytes; ++i) {
       want_scales[scale_at(row, i)] =
-          sent != nullptr ? sent->scales[origin.token * scale_width + i] : inputs_.sent.padding_scales[i];
+          sent != nullptr ? sent->scales[origin.token * scale_bytes + i] : inputs_.sent.padding_scales[i];
     }
   }
-  EXPECT_TRUE(same(data, want_data, width));
-  EXPECT_TRUE(same(scales, want_scales, scale_width));
+  EXPECT_TRUE(same(data, want_data, row_bytes));
+  EXPECT_TRUE(same(scales, want_scales, scale_bytes));
 }
 
-void Trip::check_cells(const Dispatched& got) const {
-  const int length = scenario_.cells(me_);
+void RoundTrip::check_entries(const Dispatched& got) const {
+  const int length = scenario_.entries_per_row(me_);
   std::vector<float> weights(got.rows * length);
   std::vector<int64_t> ids(weights.size(), -1);
   for (int64_t row = 0; row < got.rows; ++row) {
     const Origin& origin = expected_.rows[row];
     for (const int column : origin.columns) {
-      const int at = origin.token * problem_.width + column;
-      weights[row * length + scenario_.cell_of(column)] = scenario_.inputs[origin.source].weights[at];
-      ids[row * length + scenario_.cell_of(column)] = problem_.ids[origin.source][at] % problem_.per_rank();
+      const int at = origin.token * problem_.num_topk + column;
+      weights[row * length + scenario_.entry_of(column)] = scenario_.inputs[origin.source].weights[at];
+      ids[row * length + scenario_.entry_of(column)] = problem_.ids[origin.source][at] % problem_.per_rank();
     }
   }
   if (scenario_.weighted) {
@@ -182,7 +183,7 @@ void Trip::check_cells(const Dispatched& got) const {
   }
 }
 
-void Trip::check_sources(const Dispatched& got) const {
+void RoundTrip::check_sources(const Dispatched& got) const {
   EXPECT_EQ(rank_.download<int>(got.sources.counts, problem_.ranks()), expected_.source_counts);
   EXPECT_EQ(rank_.download<int>(got.sources.ranges, expected_.source_ranges.size()), expected_.source_ranges);
   const bool by_rank = problem_.layout == Layout::kRank;
@@ -190,7 +191,7 @@ void Trip::check_sources(const Dispatched& got) const {
   const std::vector<int> columns = rank_.download<int>(got.sources.columns, by_rank ? 0 : got.rows);
   std::vector<int> want_tokens = tokens;
   std::vector<int> want_columns = columns;
-  const int period = scenario_.kind == Routing::Kind::kMap ? problem_.per_rank() : problem_.width;
+  const int period = scenario_.kind == Routing::Kind::kMap ? problem_.per_rank() : problem_.num_topk;
   for (int64_t row = 0; row < got.rows; ++row) {
     const Origin& origin = expected_.rows[row];
     if (origin.source < 0) continue;
@@ -201,11 +202,11 @@ void Trip::check_sources(const Dispatched& got) const {
   EXPECT_TRUE(same(columns, want_columns, 1));
 }
 
-CombineArgs Trip::combine_args() {
+CombineArgs RoundTrip::combine_args() {
   const auto hold = [&](const auto& values) {
     return static_cast<decltype(values.data())>(held_.emplace_back(rank_.upload(values)).get());
   };
-  y_ = place(scenario_.outputs[me_].rows, scenario_.y_type, inputs_.y_placing);
+  y_ = place(scenario_.outputs[me_].rows, scenario_.y_type, inputs_.y_storage);
   out_ = rank_.allocate(size_of(scenario_.y_type) * problem_.tokens(me_) * scenario_.hidden);
   const ExpertOutput& output = scenario_.outputs[me_];
   CombineArgs args{.y = y_.rows,
@@ -230,7 +231,7 @@ CombineArgs Trip::combine_args() {
   return args;
 }
 
-void Trip::check_combine() const {
+void RoundTrip::check_combine() const {
   SCOPED_TRACE(concat("seed ", scenario_.seed, ", rank ", me_));
   const Bytes want = expect_combine(problem_, scenario_.expected, scenario_.outputs, scenario_.y_type,
                                     scenario_.hidden, exchange_.nodes(), me_);
@@ -242,14 +243,15 @@ void Trip::check_combine() const {
     for (size_t row = 0; row < scenario_.expected[holder].rows.size(); ++row) {
       const Origin& origin = scenario_.expected[holder].rows[row];
       if (origin.source != me_) continue;
-      for (int column = 0; column < problem_.width; ++column) {
+      for (int column = 0; column < problem_.num_topk; ++column) {
         if (!scenario_.sums_scalars && std::ranges::count(origin.columns, column) == 0) continue;
-        scalars[origin.token * problem_.width + column] +=
-            scenario_.inputs[holder].scalars[row * scenario_.cells(holder) + scenario_.cell_of(column)];
+        scalars[origin.token * problem_.num_topk + column] +=
+            scenario_.inputs[holder]
+                .scalars[row * scenario_.entries_per_row(holder) + scenario_.entry_of(column)];
       }
     }
   }
-  EXPECT_TRUE(same(rank_.download<float>(scalars_out_, scalars.size()), scalars, problem_.width));
+  EXPECT_TRUE(same(rank_.download<float>(scalars_out_, scalars.size()), scalars, problem_.num_topk));
 }
 
 }  // namespace ferry::test

@@ -1,8 +1,8 @@
 // Ranking the providers that all ranks of a group have.
 #pragma once
 
-#include "net/choice.hpp"
 #include "net/plugins/sysfs/rdma_devices.hpp"
+#include "net/transport_selection.hpp"
 
 namespace ferry {
 

@@ -16,13 +16,13 @@ namespace ferry::libfabric {
 
 enum class Medium { kRdma, kSockets, kSharedMemory };
 
-struct Offer {
+struct FabricNic {
   Nic nic;
   const fi_info* host = nullptr;    ///< For a region in host memory.
   const fi_info* device = nullptr;  ///< For one in GPU memory; null without `nic.device_memory`.
 };
 
-struct Survey {
+struct HostInfo {
   Medium medium = Medium::kSockets;
   bool one_host = false;
   std::function<InterfaceFacts(const std::string& nic)> facts;
@@ -30,6 +30,6 @@ struct Survey {
 
 /// The offers point into `lists`, each of which is the head of a list, or null. Among equals the earlier
 /// entry wins. Only entries with `FI_HMEM` serve GPU memory, and only those without it serve host memory.
-std::vector<Offer> choose_offers(std::span<const fi_info* const> lists, const Survey& survey);
+std::vector<FabricNic> select_nics(std::span<const fi_info* const> lists, const HostInfo& host_info);
 
 }  // namespace ferry::libfabric

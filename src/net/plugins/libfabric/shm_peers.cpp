@@ -1,4 +1,4 @@
-#include "net/plugins/libfabric/shm_neighbours.hpp"
+#include "net/plugins/libfabric/shm_peers.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -18,12 +18,12 @@
 namespace ferry::libfabric {
 namespace {
 
-constexpr int kMaxPlaces = 256;
-constexpr std::string_view kGateSuffix = ".gate";
+constexpr int kMaxPeerSlots = 256;
+constexpr std::string_view kLockSuffix = ".lock";
 
 struct Published {
   std::weak_ptr<void> endpoint;
-  std::weak_ptr<Gate> gate;
+  std::weak_ptr<ShmLock> shm_lock;
 };
 
 /// This process's shm rails, by the name of their file.
@@ -38,11 +38,11 @@ Registry& registry() {
   return *kRegistry;
 }
 
-std::string gate_file(const std::string& file) { return concat(file, kGateSuffix); }
+std::string lock_file(const std::string& file) { return concat(file, kLockSuffix); }
 
 void delete_pair(const std::string& file) {
   shm_unlink(file.c_str());
-  shm_unlink(gate_file(file).c_str());
+  shm_unlink(lock_file(file).c_str());
 }
 
 /// An owner locks its gate's file before it gives it a size, so one with a size and no lock has lost it.
@@ -52,7 +52,7 @@ void delete_orphans() {
   for (fs::directory_iterator entry("/dev/shm", ignored), end; entry != end; entry.increment(ignored)) {
     const std::string name = entry->path().filename();
     const std::string file = name.substr(0, kShmPrefix.size() + kShmDigits);
-    if (!name.starts_with(kShmPrefix) || name != gate_file(file)) continue;
+    if (!name.starts_with(kShmPrefix) || name != lock_file(file)) continue;
     const int descriptor = shm_open(name.c_str(), O_RDWR, 0);
     if (descriptor < 0) continue;
     struct stat status {};
@@ -65,26 +65,26 @@ void delete_orphans() {
 }
 
 /// A new file is zero, which is an open gate.
-std::shared_ptr<Gate> map_gate(const std::string& file, bool create) {
-  const int descriptor = shm_open(gate_file(file).c_str(), O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
+std::shared_ptr<ShmLock> map_lock(const std::string& file, bool create) {
+  const int descriptor = shm_open(lock_file(file).c_str(), O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
   if (descriptor < 0) {
-    check(-errno, concat("opening /dev/shm/", gate_file(file)),
+    check(-errno, concat("opening /dev/shm/", lock_file(file)),
           create ? "check that /dev/shm is writable"
                  : "shm needs its peers alive, on this host, and all connected before the first write");
   }
   if (create) flock(descriptor, LOCK_SH);  // The mapping keeps the lock once the descriptor is closed.
   // Allocated now, because touching a page that a full /dev/shm cannot give raises SIGBUS.
-  int cause = posix_fallocate(descriptor, 0, sizeof(Gate));
-  void* memory = mmap(nullptr, sizeof(Gate), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  int cause = posix_fallocate(descriptor, 0, sizeof(ShmLock));
+  void* memory = mmap(nullptr, sizeof(ShmLock), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) cause = errno;
   close(descriptor);
-  std::shared_ptr<Gate> gate;
+  std::shared_ptr<ShmLock> shm_lock;
   if (memory != MAP_FAILED) {
-    gate.reset(static_cast<Gate*>(memory), [](Gate* at) { munmap(at, sizeof(Gate)); });
+    shm_lock.reset(static_cast<ShmLock*>(memory), [](ShmLock* at) { munmap(at, sizeof(ShmLock)); });
   }
-  if (cause != 0 && create) shm_unlink(gate_file(file).c_str());
-  check(-cause, concat("mapping /dev/shm/", gate_file(file)), "make room in /dev/shm");
-  return gate;
+  if (cause != 0 && create) shm_unlink(lock_file(file).c_str());
+  check(-cause, concat("mapping /dev/shm/", lock_file(file)), "make room in /dev/shm");
+  return shm_lock;
 }
 
 /// The provider's own name is the process id, which containers that share /dev/shm have in common.
@@ -96,59 +96,59 @@ std::string random_file() {
 
 }  // namespace
 
-ShmNeighbours::ShmNeighbours() : file_(random_file()), gate_(map_gate(file_, true)) {
+ShmPeers::ShmPeers() : file_(random_file()), shm_lock_(map_lock(file_, true)) {
   const std::lock_guard lock(registry().mutex);
   if (registry().rails.empty()) delete_orphans();
 }
 
-ShmNeighbours::~ShmNeighbours() {
-  gate_->closed.test_and_set();
+ShmPeers::~ShmPeers() {
+  shm_lock_->closed.test_and_set();
   delete_files();
   const std::lock_guard lock(registry().mutex);
   registry().rails.erase(file_);
 }
 
-std::string ShmNeighbours::endpoint_name() const { return concat(kShmScheme, file_); }
+std::string ShmPeers::endpoint_name() const { return concat(kShmScheme, file_); }
 
-void ShmNeighbours::publish(const std::shared_ptr<void>& endpoint) {
+void ShmPeers::publish(const std::shared_ptr<void>& endpoint) {
   const std::lock_guard lock(registry().mutex);
-  registry().rails[file_] = {endpoint, gate_};
+  registry().rails[file_] = {endpoint, shm_lock_};
 }
 
-Gate* ShmNeighbours::add(Address& peer) {
+ShmLock* ShmPeers::add(Address& peer) {
   if (deleted_) {
     throw Error("an shm rail cannot connect after its writes have begun; connect to all peers first");
   }
   const std::string file = peer.name.substr(kShmScheme.size(), kShmPrefix.size() + kShmDigits);
-  std::shared_ptr<Gate> gate;
+  std::shared_ptr<ShmLock> shm_lock;
   {
     const std::lock_guard lock(registry().mutex);
     if (const auto found = registry().rails.find(file); found != registry().rails.end()) {
       held_.push_back(found->second.endpoint.lock());
-      gate = found->second.gate.lock();
+      shm_lock = found->second.shm_lock.lock();
     }
   }
   // Under another name for the same file, a peer in this process is mapped as any other is. It then takes
   // a second place in the provider's table, under its own name, which nothing checks for overflow.
-  const bool aliased = gate && fi_version() >= FI_VERSION(2, 0);
-  const int places = places_ + (aliased ? 2 : 1);
-  if (places > kMaxPlaces) throw Error("an shm rail has no room for another peer; use tcp");
-  if (!gate) gate = map_gate(file, false);
+  const bool aliased = shm_lock && fi_version() >= FI_VERSION(2, 0);
+  const int slots = slots_ + (aliased ? 2 : 1);
+  if (slots > kMaxPeerSlots) throw Error("an shm rail has no room for another peer; use tcp");
+  if (!shm_lock) shm_lock = map_lock(file, false);
   if (aliased) {
     peer.name = concat(kShmScheme, '/', file, '\0');
-    aliased_.insert(gate.get());
+    aliased_.insert(shm_lock.get());
   }
-  places_ = places;
-  held_.push_back(gate);
+  slots_ = slots;
+  held_.push_back(shm_lock);
   ++unmapped_;
-  return gate.get();
+  return shm_lock.get();
 }
 
-void ShmNeighbours::note_mapped(const Gate* peer) {
+void ShmPeers::note_mapped(const ShmLock* peer) {
   if (!aliased_.contains(peer) && --unmapped_ == 0) delete_files();
 }
 
-void ShmNeighbours::delete_files() {
+void ShmPeers::delete_files() {
   delete_pair(file_);
   deleted_ = true;
 }

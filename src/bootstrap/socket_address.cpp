@@ -1,4 +1,4 @@
-#include "fault/socket_address.hpp"
+#include "bootstrap/socket_address.hpp"
 
 #include <ifaddrs.h>
 #include <net/if.h>

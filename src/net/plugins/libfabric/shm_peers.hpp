@@ -22,56 +22,58 @@ namespace ferry::libfabric {
 
 /// A lock in shared memory that is only ever tried. Whoever works on an endpoint's queues holds its gate
 /// first, and so finds the provider's own lock free.
-struct Gate {
+struct ShmLock {
   std::atomic_flag held;
   std::atomic_flag closed;  ///< Its rail will never poll again.
 };
 
-class GateTurn {
+class TryLock {
  public:
   /// A null gate is always open.
-  explicit GateTurn(Gate* gate)
-      : entered_(gate == nullptr || !gate->held.test_and_set(std::memory_order_acquire)), gate_(gate) {}
-  GateTurn(const GateTurn&) = delete;
-  ~GateTurn() {
-    if (entered_ && gate_ != nullptr) gate_->held.clear(std::memory_order_release);
+  explicit TryLock(ShmLock* shm_lock)
+      : locked_(shm_lock == nullptr || !shm_lock->held.test_and_set(std::memory_order_acquire)),
+        shm_lock_(shm_lock) {}
+  TryLock(const TryLock&) = delete;
+  ~TryLock() {
+    if (locked_ && shm_lock_ != nullptr) shm_lock_->held.clear(std::memory_order_release);
   }
 
-  explicit operator bool() const { return entered_; }
+  explicit operator bool() const { return locked_; }
 
  private:
-  bool entered_;
-  Gate* gate_;
+  bool locked_;
+  ShmLock* shm_lock_;
 };
 
 /// One shm rail's files, and its hold on its peers.
-class ShmNeighbours {
+class ShmPeers {
  public:
-  ShmNeighbours();
-  ShmNeighbours(const ShmNeighbours&) = delete;
-  ~ShmNeighbours();
+  ShmPeers();
+  ShmPeers(const ShmPeers&) = delete;
+  ~ShmPeers();
 
   std::string endpoint_name() const;
   /// From now on, peers in this process keep the endpoint open for as long as they are.
   void publish(const std::shared_ptr<void>& endpoint);
-  Gate* gate() const { return gate_.get(); }
+  ShmLock* shm_lock() const { return shm_lock_.get(); }
 
   /// Returns the peer's gate. Throws an `Error` if the peer is not on this host. It may change the
   /// peer's name to the one that the provider must be given.
-  Gate* add(Address& peer);
+  ShmLock* add(Address& peer);
   /// Call it once for each peer, when a write to it is delivered: that peer has then mapped this rail.
   /// After the last, the files are deleted, so that no way of ending the process can leave them behind.
   /// The files of a process that is killed earlier go when the next one opens its first rail.
-  void note_mapped(const Gate* peer);
+  void note_mapped(const ShmLock* peer);
 
  private:
   void delete_files();
 
   std::string file_;
-  std::shared_ptr<Gate> gate_;
+  std::shared_ptr<ShmLock> shm_lock_;
   std::vector<std::shared_ptr<void>> held_;
-  std::set<const Gate*> aliased_;  ///< They open the file at their own first write, which may come any time.
-  int places_ = 0;
+  std::set<const ShmLock*>
+      aliased_;  ///< They open the file at their own first write, which may come any time.
+  int slots_ = 0;
   int unmapped_ = 0;
   bool deleted_ = false;
 };

@@ -1,4 +1,4 @@
-#include "net/selection.hpp"
+#include "net/provider_ranking.hpp"
 
 #include <algorithm>
 
@@ -9,11 +9,11 @@ namespace ferry {
 namespace {
 
 /// From the worst to the best.
-enum class Grade : char { kUnfit = '0', kSockets, kFromKernels, kStagedRdma, kRdma };
+enum class Grade : char { kUnusable = '0', kSockets, kFromKernels, kStagedRdma, kRdma };
 
 const char* words_for(Grade grade) {
   switch (grade) {
-    case Grade::kUnfit: return "has no fit NIC on some rank";
+    case Grade::kUnusable: return "has no usable NIC on some rank";
     case Grade::kSockets: return "runs without RDMA";
     case Grade::kFromKernels: return "posts from kernels";
     case Grade::kStagedRdma: return "has RDMA, but only through host memory";
@@ -29,11 +29,11 @@ Grade grade_of(const Provider& provider, const Capabilities& here, const Setting
       nics = {nics[named_nics(settings.nics, 0, nics)[0]]};
       nics[0].by_default = true;
     } catch (const Error&) {
-      return Grade::kUnfit;  // If no other has these NICs either, the choice of NICs reports it.
+      return Grade::kUnusable;  // If no other has these NICs either, the choice of NICs reports it.
     }
   }
   const bool wants_gpu_memory = here.cuda_device >= 0 && settings.gpu_direct != Toggle::kOff;
-  Grade best = Grade::kUnfit;
+  Grade best = Grade::kUnusable;
   for (const Nic& nic : nics) {
     const Grade rdma = wants_gpu_memory && !nic.device_memory ? Grade::kStagedRdma : Grade::kRdma;
     if (nic.by_default) best = std::max(best, nic.rdma ? rdma : Grade::kSockets);
@@ -42,7 +42,7 @@ Grade grade_of(const Provider& provider, const Capabilities& here, const Setting
 }
 
 /// What a rank found in a plugin.
-struct Findings {
+struct PluginReport {
   std::vector<std::pair<std::string, Grade>> providers;
   std::string error;
 
@@ -53,14 +53,14 @@ struct Findings {
     return concat(text, '\n', error);
   }
 
-  static Findings decode(const std::string& text) {
-    Findings findings;
+  static PluginReport decode(const std::string& text) {
+    PluginReport report;
     std::istringstream lines(text);
     for (std::string line; std::getline(lines, line) && !line.empty();) {
-      findings.providers.emplace_back(line.substr(1), static_cast<Grade>(line[0]));
+      report.providers.emplace_back(line.substr(1), static_cast<Grade>(line[0]));
     }
-    std::getline(lines, findings.error, '\0');
-    return findings;
+    std::getline(lines, report.error, '\0');
+    return report;
   }
 
   std::string names() const {
@@ -74,35 +74,35 @@ struct Findings {
 struct Candidate {
   std::string plugin;
   std::shared_ptr<Provider> provider{};
-  Grade grade = Grade::kUnfit;
+  Grade grade = Grade::kUnusable;
   std::string unavailable_reason{};  ///< If there is no provider.
 
   std::string name() const {
     const std::string own = provider->name();
     return own.starts_with(plugin) ? own : concat(plugin, ':', own);
   }
-  std::string diagnosis() const {
+  std::string describe() const {
     return provider ? concat(name(), ' ', words_for(grade)) : concat(plugin, ": ", unavailable_reason);
   }
 };
 
-Candidate nominate(const Group& group, const TransportName& name, const FindProviders& find,
-                   const Capabilities& here, const Settings& settings) {
+Candidate best_in_plugin(const Group& group, const TransportName& name, const FindProviders& find,
+                         const Capabilities& here, const Settings& settings) {
   std::vector<std::shared_ptr<Provider>> mine;
-  std::vector<Findings> all;
+  std::vector<PluginReport> all;
   for (const std::string& text : agree_on_bytes(group, [&] {
-         Findings findings;
+         PluginReport report;
          try {
            mine = find(name.plugin, {name.provider, here.one_host, here.cuda_device});
            for (const auto& provider : mine) {
-             findings.providers.emplace_back(provider->name(), grade_of(*provider, here, settings));
+             report.providers.emplace_back(provider->name(), grade_of(*provider, here, settings));
            }
          } catch (const std::exception& error) {
-           findings = {{}, error.what()};
+           report = {{}, error.what()};
          }
-         return findings.encode();
+         return report.encode();
        })) {
-    all.push_back(Findings::decode(text));
+    all.push_back(PluginReport::decode(text));
   }
 
   Candidate best{name.plugin};
@@ -133,23 +133,23 @@ Candidate nominate(const Group& group, const TransportName& name, const FindProv
 }
 
 /// What bounds the grade that any plugin can reach on a rank.
-struct Means {
+struct RankResources {
   std::uint8_t rdma;
   std::uint8_t gpu;
   std::uint8_t names_nics;
 };
 
 /// Why `auto` need not load another plugin, or null if it must.
-const char* why_untried(const Candidate& best, const std::vector<Means>& means) {
-  const bool all_rdma = std::ranges::all_of(means, &Means::rdma);
+const char* why_untried(const Candidate& best, const std::vector<RankResources>& resources) {
+  const bool all_rdma = std::ranges::all_of(resources, &RankResources::rdma);
   if (!best.provider || best.grade < (all_rdma ? Grade::kRdma : Grade::kSockets)) return nullptr;
   return best.grade == Grade::kSockets ? "some rank has no RDMA NIC" : "it could do no better";
 }
 
 /// Whether NVSHMEM might give the RDMA that no proxy has. `auto` only says so, because NVSHMEM's waits for
 /// the NIC have no timeout: a peer that fails would hang or end the healthy ranks.
-bool suggests_nvshmem(const Candidate& best, const std::vector<Means>& means) {
-  return best.grade <= Grade::kSockets && std::ranges::all_of(means, [](const Means& rank) {
+bool suggests_nvshmem(const Candidate& best, const std::vector<RankResources>& resources) {
+  return best.grade <= Grade::kSockets && std::ranges::all_of(resources, [](const RankResources& rank) {
            return rank.rdma != 0 && rank.gpu != 0 && rank.names_nics == 0;
          });
 }
@@ -158,39 +158,39 @@ bool suggests_nvshmem(const Candidate& best, const std::vector<Means>& means) {
 
 Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
                           const Capabilities& here, const Settings& settings) {
-  const std::vector<Means> means = agree(group, [&] {
-    return Means{!here.rdma_devices.empty(), here.cuda_device >= 0, !settings.nics.empty()};
+  const std::vector<RankResources> resources = agree(group, [&] {
+    return RankResources{!here.rdma_devices.empty(), here.cuda_device >= 0, !settings.nics.empty()};
   });
   Candidate best;
-  std::string diagnoses;
+  std::string explanation;
   if (!name.plugin.empty()) {
-    best = nominate(group, name, find, here, settings);
+    best = best_in_plugin(group, name, find, here, settings);
     if (!best.provider) throw SetupError(best.unavailable_reason);
-    diagnoses = concat("it was asked for, and ", words_for(best.grade));
+    explanation = concat("it was asked for, and ", words_for(best.grade));
   } else {
     for (const char* plugin : {"libfabric", "nixl"}) {
-      if (!diagnoses.empty()) diagnoses += ". ";
-      if (const char* why = why_untried(best, means)) {
-        diagnoses += concat(plugin, " was not tried, because ", why);
+      if (!explanation.empty()) explanation += ". ";
+      if (const char* why = why_untried(best, resources)) {
+        explanation += concat(plugin, " was not tried, because ", why);
         continue;
       }
-      const Candidate candidate = nominate(group, {plugin, ""}, find, here, settings);
-      diagnoses += candidate.diagnosis();
+      const Candidate candidate = best_in_plugin(group, {plugin, ""}, find, here, settings);
+      explanation += candidate.describe();
       if (candidate.provider && (!best.provider || candidate.grade > best.grade)) best = candidate;
     }
-    if (suggests_nvshmem(best, means)) {
-      diagnoses +=
+    if (suggests_nvshmem(best, resources)) {
+      explanation +=
           R"(. nvshmem may have RDMA, but the timeout does not bound its waits; to use it all the same, )"
           R"(name the transport "nvshmem")";
     }
-    if (!best.provider) throw SetupError(concat("no transport works on every rank. ", diagnoses));
+    if (!best.provider) throw SetupError(concat("no transport works on every rank. ", explanation));
   }
 
-  Selection selection{best.provider, concat("the transport is ", best.name(), ": ", diagnoses), ""};
-  const bool wanted =
-      name.provider == "tcp" || name.provider == "shm" || std::ranges::any_of(means, &Means::names_nics);
+  Selection selection{best.provider, concat("the transport is ", best.name(), ": ", explanation), ""};
+  const bool wanted = name.provider == "tcp" || name.provider == "shm" ||
+                      std::ranges::any_of(resources, &RankResources::names_nics);
   if (best.grade <= Grade::kSockets && !wanted &&
-      std::ranges::find_if(means, &Means::rdma) - means.begin() == group.rank) {
+      std::ranges::find_if(resources, &RankResources::rdma) - resources.begin() == group.rank) {
     selection.warning = concat(
         "traffic between nodes falls back to TCP, although this host has the RDMA NIC ", here.rdma_devices[0],
         "; `ferry doctor` says what each transport lacks, and \"libfabric:tcp\" or ",

@@ -6,7 +6,7 @@
 #include "bootstrap/windows.hpp"
 #include "common/text.hpp"
 #include "inspection.hpp"
-#include "net/selection.hpp"
+#include "net/provider_ranking.hpp"
 
 #ifdef FERRY_WITH_CUDA
 #include "backend/cuda/nic_access.hpp"
@@ -27,7 +27,7 @@ nb::object dict_of(Fields&&... fields) {
 
 nb::list list_settings() {
   nb::list all;
-  for (const SettingState& state : survey_settings()) {
+  for (const SettingState& state : setting_states()) {
     all.append(dict_of("name"_a = state.name, "value"_a = state.value, "is_set"_a = state.is_set,
                        "problem"_a = state.problem));
   }
@@ -42,7 +42,7 @@ nb::dict list_unknown_settings() {
 
 nb::list list_transports(bool one_host, int cuda_device) {
   nb::list all;
-  for (const TransportState& state : survey_transports({"", one_host, cuda_device})) {
+  for (const TransportState& state : transport_states({"", one_host, cuda_device})) {
     nb::list nics;
     for (const Nic& nic : state.nics) {
       nics.append(dict_of("name"_a = nic.name, "pci"_a = nic.pci, "gigabits"_a = nic.gigabits,
@@ -109,7 +109,7 @@ nb::list list_gpus() { throw Error("this build of Ferry is CPU-only"); }
 
 }  // namespace
 
-void define_surveys(nb::module_& module) {
+void define_doctor(nb::module_& module) {
   module.def("settings", list_settings);
   module.def("unknown_settings", list_unknown_settings);
   module.def("check_transport", [](const std::string& name, const std::string& origin) {
