@@ -1,4 +1,5 @@
-// For `ferry doctor`. The results are plain dicts, since they travel between ranks and end up as JSON.
+// The bindings behind `ferry doctor`, which list a host's settings, GPUs, transports and topology. The
+// results are plain dicts, because they travel between ranks and end up as JSON.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -19,7 +20,7 @@ using namespace nb::literals;
 namespace ferry {
 namespace {
 
-/// From pairs such as `"name"_a = value`.
+/// Builds a dict from pairs such as `"name"_a = value`.
 template <class... Fields>
 nb::object dict_of(Fields&&... fields) {
   return nb::module_::import_("builtins").attr("dict")(std::forward<Fields>(fields)...);
@@ -83,7 +84,7 @@ const char* link_between(int device, int peer) {
   return atomics != 0 ? "nvlink" : "pcie";
 }
 
-/// It makes no context on any of them.
+/// This creates no CUDA context on any GPU.
 nb::list list_gpus() {
   int devices = 0;
   if (const cudaError_t code = cudaGetDeviceCount(&devices); code != cudaSuccess) {

@@ -1,3 +1,4 @@
+// Reads and sets a thread's CPU mask.
 #include "bootstrap/affinity.hpp"
 
 #include <sched.h>

@@ -1,3 +1,4 @@
+// The all-gather that carries each rank's result or error.
 #include "bootstrap/agree.hpp"
 
 namespace ferry {

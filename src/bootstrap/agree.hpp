@@ -1,4 +1,4 @@
-// Set-up steps that all ranks pass or fail together.
+// Collective set-up steps. Each is one all-gather, which all ranks pass or fail together.
 #pragma once
 
 #include <cstring>
@@ -13,7 +13,7 @@
 
 namespace ferry {
 
-/// Thrown on every rank at the same step, so the group can still be used for another attempt.
+/// This is thrown on every rank at the same step, so the group can still be used for another attempt.
 class SetupError : public Error {
  public:
   using Error::Error;

@@ -1,3 +1,4 @@
+// Passes descriptors over a Unix socket, with SCM_RIGHTS.
 #include "bootstrap/descriptor.hpp"
 
 #include <sys/socket.h>
@@ -22,7 +23,7 @@ bool same_user(const Descriptor& socket) {
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
 }
 
-/// A rank number with room for one descriptor.
+/// A socket message that holds the sender's rank and one descriptor.
 struct Message {
   explicit Message(int rank) : sender(rank) {
     header.msg_iov = &body;

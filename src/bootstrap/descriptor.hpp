@@ -1,4 +1,5 @@
-// File descriptors: owning them, and passing them between the processes of one host.
+// Owns file descriptors, and passes them between the processes of one host so that they can map each other's
+// windows.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +29,8 @@ class Descriptor {
   int number_ = -1;
 };
 
-/// A Unix socket in the abstract namespace, which leaves no file behind. It trades descriptors only
-/// with processes of the same user.
+/// A Unix socket in the abstract namespace, which leaves no file behind. It exchanges descriptors only with
+/// processes of the same user.
 class DescriptorSocket {
  public:
   struct Received {
@@ -40,7 +41,7 @@ class DescriptorSocket {
   explicit DescriptorSocket(double timeout_seconds);
 
   std::uint64_t address() const { return address_; }
-  /// Does not wait for the receiver.
+  /// This does not wait for the receiver.
   void send(std::uint64_t address, int sender, const Descriptor& descriptor) const;
   Received receive() const;
 

@@ -1,3 +1,4 @@
+// The `pthread_atfork` handlers that count forks and close descriptors in the child.
 #include "bootstrap/fork_guard.hpp"
 
 #include <pthread.h>
@@ -10,12 +11,12 @@ namespace ferry {
 namespace {
 
 struct ForkState {
-  std::mutex mutex;  ///< Held across a fork, so that the child finds `descriptors` whole.
+  std::mutex mutex;  ///< It is held across a fork, so that the child finds `descriptors` consistent.
   std::vector<int> descriptors;
   std::uint64_t generation = 0;  ///< It changes only in a new child, which has one thread.
 };
 
-/// Never destroyed, since an exchange may be a static too.
+/// The state is never destroyed, because an exchange may be a static object too.
 ForkState& fork_state() {
   static ForkState* const kForkState = [] {
     static auto* const made = new ForkState;

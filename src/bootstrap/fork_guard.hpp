@@ -1,5 +1,5 @@
-// Jobs fork, above all for their data loaders. The child has copies of a rank's objects and none of its
-// threads, and shares its windows and sockets.
+// Protects a rank from its forked children, such as data loaders. A child has copies of the rank's objects
+// but none of its threads, and shares its windows and sockets.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-/// Remembers the process that made it, and needs no system call to tell.
+/// Remembers which process created it. The check needs no system call.
 class ForkGuard {
  public:
   ForkGuard();
@@ -19,7 +19,8 @@ class ForkGuard {
   std::uint64_t generation_;
 };
 
-/// While it lives, a forked child's copy of the descriptor is closed, and so does not outlive this process.
+/// While this object lives, the descriptor is closed in every forked child, so it cannot outlive this
+/// process.
 class ClosedInChildren {
  public:
   explicit ClosedInChildren(const Descriptor& descriptor);

@@ -1,3 +1,4 @@
+// Loads libhwloc, and keeps it from loading the GPU vendors' libraries.
 #include "bootstrap/hwloc_library.hpp"
 
 #include <dlfcn.h>
@@ -12,7 +13,7 @@
 namespace ferry {
 namespace {
 
-constexpr const char* kLibraryName = "libhwloc.so.15";  // Every hwloc 2.x.
+constexpr const char* kLibraryName = "libhwloc.so.15";  // This is the name of every hwloc 2.x.
 
 template <class Function>
 void resolve(void* library, const char* name, Function& function) {

@@ -1,4 +1,4 @@
-// libhwloc, loaded at run time.
+// The functions of libhwloc that Ferry calls. The library is loaded at run time, because it is optional.
 #pragma once
 
 #include <hwloc.h>
@@ -14,7 +14,8 @@ struct HwlocLibrary {
   /// Throws `Error` if the library is missing or too old.
   static const HwlocLibrary& get();
 
-  /// A tree still to be loaded, which will touch no GPU and no thread's binding. One thread at a time.
+  /// Returns a tree that is not loaded yet. Loading it will touch no GPU and no thread's binding. Only one
+  /// thread at a time may call this.
   Tree new_tree() const;
 
   decltype(&hwloc_topology_init) topology_init;

@@ -1,3 +1,4 @@
+// Walks hwloc's tree from each PCI device up to the root.
 #include "bootstrap/hwloc_reader.hpp"
 
 #include <algorithm>
@@ -24,7 +25,7 @@ std::string without_comments(std::string_view xml) {
 
 Topology::Location location_of(const HwlocLibrary& hwloc, const hwloc_obj& device) {
   Topology::Location location;
-  hwloc_const_cpuset_t cpus = nullptr;  // Bridges have none.
+  hwloc_const_cpuset_t cpus = nullptr;  // A bridge has no CPU set.
   for (const hwloc_obj* holder = device.parent; holder != nullptr; holder = holder->parent) {
     if (cpus == nullptr) cpus = holder->cpuset;
     if (holder->parent != nullptr) location.path.push_back(holder->gp_index);

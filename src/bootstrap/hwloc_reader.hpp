@@ -1,4 +1,4 @@
-// Copies the places of PCI devices out of hwloc's tree.
+// Reads the locations of PCI devices from hwloc, for `Topology`.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-/// Of the machine that `xml` describes, or else of this one. Throws `Error`. Any thread may call it.
+/// Reads the machine that `xml` describes, or else this one. Throws `Error`. Any thread may call it.
 Topology::Locations read_with_hwloc(std::optional<std::string_view> xml);
 
 }  // namespace ferry

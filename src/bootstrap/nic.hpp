@@ -6,12 +6,12 @@
 namespace ferry {
 
 struct Nic {
-  std::string name;            ///< What `FERRY_NICS` calls it: "rdmap79s0", "mlx5_0", "eth0".
-  std::string pci;             ///< As "0000:4f:00.0"; empty if it is virtual or unknown.
-  double gigabits = 0;         ///< 0 if unknown.
+  std::string name;            ///< Its name in `FERRY_NICS`, such as "rdmap79s0", "mlx5_0" or "eth0".
+  std::string pci;             ///< Such as "0000:4f:00.0", or empty if it is virtual or unknown.
+  double gigabits = 0;         ///< The speed per second, or 0 if it is unknown.
   bool rdma = false;           ///< The NIC moves the bytes, and not the kernel's network stack.
   bool device_memory = false;  ///< It can register GPU memory.
-  /// False for one that works but is used only when named, such as a container bridge.
+  /// This is false for an interface that is used only when named, such as a container bridge.
   bool by_default = true;
 };
 

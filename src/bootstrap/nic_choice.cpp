@@ -1,3 +1,4 @@
+// The rules that divide NICs among GPUs, and the parser of FERRY_NICS.
 #include "bootstrap/nic_choice.hpp"
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace {
 
 using Indices = std::vector<int>;
 
-/// Those of `indices`, which is not empty, that have the highest score.
+/// Returns the `indices` that have the highest score. `indices` must not be empty.
 template <class Score>
 Indices best_of(const Indices& indices, const Score& score) {
   const auto highest = score(std::ranges::max(indices, {}, score));
@@ -23,8 +24,8 @@ Indices best_of(const Indices& indices, const Score& score) {
   return best;
 }
 
-/// A NIC of another speed is usually on another network, for storage or management, and would hold back a
-/// stripe if it were not. So one speed is kept: that which gives the host the most bandwidth.
+/// A NIC of another speed is usually on another network, for storage or management, and would otherwise slow
+/// down a striped message. So only one speed is kept, the one that gives the host the most bandwidth.
 Indices capable_nics(const std::vector<Nic>& nics) {
   Indices all(nics.size());
   std::iota(all.begin(), all.end(), 0);
@@ -37,7 +38,7 @@ Indices capable_nics(const std::vector<Nic>& nics) {
   });
 }
 
-/// The first rank on the same GPU as `rank`. A CPU rank stands alone.
+/// Returns the first rank on the same GPU as `rank`. A CPU rank shares with no other.
 int first_on_gpu(const std::vector<std::string>& gpus, int rank) {
   const std::optional<PciAddress> address = parse_pci_address(gpus[rank]);
   if (!address) return rank;
@@ -50,7 +51,7 @@ struct Pool {
   Indices ranks;
 };
 
-/// Those with the least choice come first, so that the others can keep off their NICs.
+/// The pools with the fewest NICs come first, so that the others can avoid their NICs.
 std::vector<Pool> form_pools(const Topology& topology, const std::vector<std::string>& gpus,
                              const std::vector<Nic>& nics) {
   const Indices capable = capable_nics(nics);
@@ -67,7 +68,7 @@ std::vector<Pool> form_pools(const Topology& topology, const std::vector<std::st
   return pools;
 }
 
-/// Takes the `count` NICs of `choices` that have the fewest users, the first among equals.
+/// Takes the `count` NICs of `choices` that have the fewest users. Ties go to the lowest index.
 Indices take_least_used(Indices choices, int count, std::vector<int>& num_users) {
   std::ranges::sort(choices, {}, [&](int nic) { return std::pair(num_users[nic], nic); });
   choices.resize(count);
@@ -76,7 +77,7 @@ Indices take_least_used(Indices choices, int count, std::vector<int>& num_users)
   return choices;
 }
 
-/// The parts between separators, empty ones too, without the spaces around them.
+/// Returns the parts between separators, including empty ones, without the spaces around them.
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
   for (size_t start = 0; start <= text.size();) {
@@ -105,7 +106,8 @@ std::vector<std::vector<int>> assign_nics(const Topology& topology, const std::v
   if (nics.empty()) return rails;
   std::vector<int> num_users(nics.size());
   for (const Pool& pool : form_pools(topology, gpus, nics)) {
-    // Rounded down: a call ends with its slowest rank, so one more rail for only some gains nothing.
+    // The share is rounded down. A call ends with its slowest rank, so an extra rail for only some ranks
+    // gains nothing.
     const auto num_free = std::ranges::count_if(pool.nics, [&](int nic) { return num_users[nic] == 0; });
     const int share = static_cast<int>(num_free / std::ssize(pool.ranks));
     const int count = nics[pool.nics[0]].rdma ? std::clamp(share, 1, kMaxRails) : 1;

@@ -1,3 +1,4 @@
+// Forms cliques and nodes, and chooses the relays.
 #include "bootstrap/nodes.hpp"
 
 #include <algorithm>
@@ -32,7 +33,7 @@ Cliques Cliques::of(const std::vector<std::string>& reaches) {
 int Cliques::count() const { return static_cast<int>(std::set(labels.begin(), labels.end()).size()); }
 
 Nodes::Nodes(const Cliques& cliques, int max_ranks) {
-  std::map<int, int> filling;  // By label.
+  std::map<int, int> filling;  // The node that each clique is filling, by label.
   for (const int label : cliques.labels) {
     if (!filling.contains(label) || size(filling[label]) == max_ranks) {
       filling[label] = count();

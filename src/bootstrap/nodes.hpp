@@ -1,4 +1,5 @@
-// Which ranks form a node, and who talks to whom between nodes. Every rank works out the same answers.
+// Groups ranks into nodes, and pairs each rank with a relay on every other node. Every rank computes the same
+// result at set-up, without communication.
 #pragma once
 
 #include <bitset>
@@ -11,23 +12,24 @@ namespace ferry {
 
 using RankSet = std::bitset<kMaxRanks>;
 
-/// Ascending.
+/// Lists the ranks in ascending order.
 std::vector<int> ranks_in(const RankSet& set);
 
-/// Sets of ranks that can all map each other's windows.
+/// A partition of the group into cliques. The ranks of a clique can all map each other's windows, as in an
+/// NVLink domain.
 struct Cliques {
-  std::vector<int> labels;         ///< By rank: the lowest rank of its set.
-  std::string unavailable_reason;  ///< What keeps ranks of one host apart, if anything does.
+  std::vector<int> labels;         ///< For each rank, the lowest rank of its clique.
+  std::string unavailable_reason;  ///< Why ranks of one host cannot map each other, if any cannot.
 
   /// `reaches[a][b]` is non-zero if rank a can map rank b's window.
   static Cliques of(const std::vector<std::string>& reaches);
   int count() const;
 };
 
-/// Nodes are in the order of their lowest ranks, and a node's ranks ascend.
+/// Nodes are ordered by their lowest ranks, and a node's ranks are in ascending order.
 class Nodes {
  public:
-  /// Cuts each island into nodes of `max_ranks`, and one of the rest.
+  /// Splits each clique into nodes of `max_ranks`, and one node for the remainder.
   Nodes(const Cliques& cliques, int max_ranks);
 
   int count() const { return static_cast<int>(members_.size()); }
@@ -37,30 +39,32 @@ class Nodes {
   int largest() const;
   int node_of(int rank) const { return node_of_[rank]; }
   int index_of(int rank) const { return index_of_[rank]; }
-  /// All ranks, as this one's warps number them: see cluster.hpp.
+  /// Lists all ranks in the order in which the kernels of `rank` number them, with its own node first.
   std::vector<int> by_position(int rank) const;
 
-  /// The same nodes, in which these ranks keep their places and do nothing. The methods below leave them out.
+  /// Returns the same nodes with some ranks excluded. Those keep their positions, but the methods below leave
+  /// them out.
   Nodes without(const RankSet& excluded) const;
   std::vector<int> present(int node) const;
-  /// The nodes other than this rank's, ascending.
+  /// The nodes other than this rank's, in ascending order.
   std::vector<int> others(int rank) const;
-  /// The rank of another node that takes this rank's tokens.
+  /// The rank of `node` that receives this rank's tokens over the network.
   int relay(int rank, int node) const;
-  /// The ranks whose relay this one is, ascending.
+  /// The ranks that use this one as their relay, in ascending order.
   std::vector<int> remote_sources(int rank) const;
-  /// Its relays and remote sources, ascending. A peer's index is the number of their channel at this end.
+  /// This rank's relays and remote sources, in ascending order. A peer's index is the number of the channel
+  /// to it.
   std::vector<int> peers(int rank) const;
 
  private:
   std::vector<std::vector<int>> members_;
   std::vector<int> node_of_;
   std::vector<int> index_of_;
-  std::vector<int> ranks_before_;  ///< By node.
+  std::vector<int> ranks_before_;  ///< For each node, the ranks in all earlier nodes.
   RankSet excluded_;
 };
 
-/// `value` must be there.
+/// Returns the index of `value` in a sorted list, or where it would be inserted.
 int index_in(const std::vector<int>& ascending, int value);
 
 }  // namespace ferry

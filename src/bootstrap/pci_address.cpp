@@ -1,3 +1,4 @@
+// The parser of PCI addresses.
 #include "bootstrap/pci_address.hpp"
 
 #include <charconv>

@@ -1,4 +1,4 @@
-// PCI addresses, which CUDA, libfabric and sysfs each spell differently.
+// Parses PCI addresses, which CUDA, libfabric and sysfs each spell differently.
 #pragma once
 
 #include <compare>
@@ -17,7 +17,7 @@ struct PciAddress {
   auto operator<=>(const PciAddress&) const = default;
 };
 
-/// Reads "0000:4f:00.0" in either case, with a domain of any width. Other text gives nothing.
+/// Parses "0000:4f:00.0" in upper or lower case, with a domain of any width. Returns nothing for other text.
 std::optional<PciAddress> parse_pci_address(std::string_view text);
 
 }  // namespace ferry

@@ -1,4 +1,5 @@
 // A clock that stands still while the process is stopped, as by SIGSTOP, a debugger or a checkpoint.
+// Host-side timeouts use it, so that they do not expire because the whole job was paused.
 #pragma once
 
 #include <algorithm>
@@ -7,15 +8,15 @@
 
 namespace ferry {
 
-/// It takes a long gap between two readings for a stop, so it serves only code that reads it regularly. The
-/// control socket's thread does, for as long as any exchange lives.
+/// A long gap between two readings counts as a stop, so the clock is right only if it is read regularly. The
+/// control socket's thread does that for as long as any exchange lives.
 struct RunningClock {
   using duration = std::chrono::nanoseconds;
   using time_point = std::chrono::time_point<RunningClock>;
   static constexpr duration kLongestGap = std::chrono::milliseconds(200);
 
   static time_point now() {
-    // No lock, since a forked child could inherit it held.
+    // This takes no lock, because a forked child could inherit one that is held.
     static std::atomic<duration> last_reading = real_time();
     static std::atomic<duration::rep> running = real_time().count();
     duration before = last_reading;

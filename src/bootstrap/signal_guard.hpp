@@ -7,8 +7,8 @@
 
 namespace ferry {
 
-/// Puts back the handlers that changed during its life. Guards take turns, or one would save what another
-/// is about to undo.
+/// Restores the handlers that changed during its lifetime. Only one guard exists at a time, because otherwise
+/// one could save a handler that another is about to undo.
 class SignalGuard {
  public:
   SignalGuard() {

@@ -1,3 +1,4 @@
+// Builds and checks socket addresses, and finds the host's network interfaces.
 #include "bootstrap/socket_address.hpp"
 
 #include <ifaddrs.h>
@@ -21,7 +22,7 @@ struct InterfaceAddress {
   SocketAddress address;
 };
 
-/// IPv4 first.
+/// IPv4 addresses come first.
 std::vector<InterfaceAddress> interface_addresses() {
   std::vector<InterfaceAddress> found;
   ifaddrs* list = nullptr;

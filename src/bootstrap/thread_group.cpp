@@ -1,3 +1,4 @@
+// `thread_groups`, a process group for ranks that are threads of one process.
 #include <chrono>
 #include <condition_variable>
 #include <map>

@@ -1,3 +1,4 @@
+// Answers queries about the topology, which hwloc supplies if the build has it.
 #include "bootstrap/topology.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Where a machine's PCI devices sit, relative to each other and to its CPUs.
+// The locations of a machine's PCI devices, relative to each other and to its CPUs. Set-up chooses NICs and
+// CPUs from them.
 #pragma once
 
 #include <cstdint>
@@ -16,31 +17,33 @@ namespace ferry {
 class Topology {
  public:
   struct Location {
-    /// Ids of all that holds the device, outermost first: package, NUMA domain, host bridge, PCI bridges.
+    /// The ids of the device's ancestors, outermost first: package, NUMA domain, host bridge, PCI bridges.
     std::vector<std::uint64_t> path;
     std::vector<int> cpus;
   };
   using Locations = std::map<PciAddress, Location>;
 
-  /// Read on the first call. If hwloc is missing or fails, the result is not `known()`.
+  /// The first call reads the topology. If hwloc is missing or fails, the result is not `known()`.
   static const Topology& of_this_machine();
 
-  /// From the output of `lstopo --of xml`. Throws `Error` if hwloc is missing or refuses the text.
+  /// Reads the output of `lstopo --of xml`. Throws `Error` if hwloc is missing or refuses the text.
   static Topology from_xml(std::string_view xml);
 
-  /// One in which all devices are equally near.
+  /// Returns a topology in which all devices are equally near.
   static Topology unknown(std::string why) { return {{}, std::move(why)}; }
 
   bool known() const { return why_unknown_.empty(); }
 
-  /// For the log; empty if `known()`.
+  /// The reason for the log, or empty if `known()`.
   const std::string& why_unknown() const { return why_unknown_; }
 
-  /// How many levels of the machine's tree hold both devices, so more is nearer. It is 0 if they share only
-  /// the machine, or if either is not in it. Branches differ in depth: compare values for the same `a`.
+  /// Counts the levels of the machine's tree that hold both devices, so more is nearer. It is 0 if they share
+  /// only the machine, or if either is not found. Branches differ in depth, so compare only values for the
+  /// same `a`.
   int nearness(std::string_view a, std::string_view b) const;
 
-  /// The kernel's numbers of the CPUs that the device hangs from, ascending; none if it is not found.
+  /// The operating system's numbers of the CPUs that are local to the device, in ascending order. The list is
+  /// empty if the device is not found.
   std::vector<int> cpus_near(std::string_view device) const;
 
  private:

@@ -1,3 +1,5 @@
+// Exchanges window handles and descriptors among the ranks of a node, and probes which ranks can map each
+// other.
 #include "bootstrap/windows.hpp"
 
 #include <sys/stat.h>
@@ -46,8 +48,8 @@ class Registration {
   std::uint64_t key_;
 };
 
-/// One rank's side of the trade. A failure to map is kept for the end, so that no peer is left waiting
-/// for a descriptor.
+/// Creates one rank's window, and maps its peers'. A failure to map is reported only at the end, so that no
+/// peer is left waiting for a descriptor.
 class WindowMapper {
  public:
   /// Collective.
@@ -65,13 +67,13 @@ class WindowMapper {
   bool same_process(int peer) const { return infos_[peer].process == infos_[rank_].process; }
   bool same_host(int peer) const { return infos_[peer].host == infos_[rank_].host; }
 
-  /// All of `members` call it with the same list. A window that cannot be mapped is null.
+  /// All `members` call this with the same list. The entry of a window that cannot be mapped is null.
   std::vector<Mapping> run(const std::vector<int>& members) {
     const auto size = static_cast<int>(members.size());
     const int me = index_in(members, rank_);
     std::vector<Mapping> mappings(size);
     mappings[me] = own_.mapping;
-    // Taking a descriptor for each one sent bounds those in flight, which count against ulimit -n.
+    // Receiving one descriptor for each one sent bounds those in flight, which count against ulimit -n.
     for (int step = 1; step < size; ++step) {
       const int index = (me + step) % size;
       const WindowInfo& info = infos_[members[index]];
@@ -88,7 +90,7 @@ class WindowMapper {
     return mappings;
   }
 
-  /// Empty if it mapped the windows of all ranks that pass `among`.
+  /// Returns an empty text if the windows of all ranks that satisfy `among` were mapped.
   template <class Among>
   std::string unavailable_reason(Among among) const {
     std::vector<int> ranks;
@@ -139,7 +141,7 @@ std::uint64_t host_id() {
 }
 
 std::uint64_t process_id() {
-  // The random part tells containers apart, and the pid the children of a fork.
+  // The random part tells containers apart, and the pid tells forked children apart.
   static const std::uint64_t kRandom = random_word();
   return kRandom + static_cast<std::uint64_t>(getpid());
 }
@@ -171,7 +173,7 @@ Cliques find_hosts(const Group& group) {
 
 Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {
   WindowMapper mapper(group, memory, 1, timeout_seconds);
-  // A byte for each rank, and then the obstacle.
+  // Each rank sends a byte for each rank, followed by the reason for any failure.
   std::vector<std::string> reaches = agree_on_bytes(group, [&] {
     std::vector<int> members;
     for (int rank = 0; rank < group.size; ++rank) {

@@ -1,4 +1,4 @@
-// Gives each rank of a node a window, and maps the others'.
+// Gives each rank of a node a window at set-up, and maps it into the node's other ranks.
 #pragma once
 
 #include <array>
@@ -16,9 +16,9 @@ namespace ferry {
 /// A window as one rank sees it. The mapping lasts as long as any copy.
 using Mapping = std::shared_ptr<std::byte>;
 
-/// What another process needs to map a window, beside its descriptor if it has one.
+/// What another process needs to map a window, besides its descriptor if it has one.
 struct WindowHandle {
-  std::int64_t bytes = 0;  ///< As allocated, so perhaps more than were asked for.
+  std::int64_t bytes = 0;  ///< The allocated size, which may be more than was asked for.
   std::array<std::byte, 64> token{};
 };
 
@@ -33,7 +33,7 @@ class WindowMemory {
 
   virtual ~WindowMemory() = default;
 
-  /// Zeroed memory of at least this size.
+  /// Returns zeroed memory of at least this size.
   virtual Created create(std::int64_t bytes) = 0;
   /// Maps the window of another process.
   virtual Mapping open(const WindowHandle& handle, const Descriptor& descriptor) = 0;
@@ -43,9 +43,9 @@ class WindowMemory {
 };
 
 struct Windows {
-  std::vector<Mapping> mappings;  ///< By member, like `bytes`.
+  std::vector<Mapping> mappings;  ///< Indexed by member, like `bytes`.
   std::vector<std::int64_t> bytes;
-  bool shares_addresses = false;  ///< With a member that is a thread of this process.
+  bool shares_addresses = false;  ///< Whether another member is a thread of this process.
 };
 
 /// Collective over the whole group; `members` are the ranks of this rank's node. Throws `SetupError` on all
@@ -53,14 +53,15 @@ struct Windows {
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
                     std::int64_t bytes, double timeout_seconds);
 
-/// Collective. The ranks of each host.
+/// Collective. Groups the ranks by host.
 Cliques find_hosts(const Group& group);
-/// Collective. Finds out by trial, with small windows, since a process may not even see its peers' devices.
+/// Collective. Finds the cliques by trying to map small windows, because a process may not even see its
+/// peers' devices.
 Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
 
-/// Equal for two processes that can pass each other descriptors.
+/// The id is equal for two processes that can pass each other descriptors.
 std::uint64_t host_id();
-/// Equal for the threads of one process.
+/// The id is equal for the threads of one process.
 std::uint64_t process_id();
 
 }  // namespace ferry

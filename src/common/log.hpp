@@ -1,4 +1,4 @@
-// Lines on standard error, as FERRY_LOG allows.
+// Writes log lines to standard error, at the levels that FERRY_LOG allows.
 #pragma once
 
 #include <cstdio>
@@ -8,14 +8,14 @@
 
 namespace ferry {
 
-/// In place of a rank.
+/// Pass this as the rank for a line that concerns no single rank.
 inline constexpr int kWholeProcess = -1;
 
 template <class... Parts>
 void log(const Settings& settings, LogLevel level, int rank, const Parts&... parts) {
   if (level > settings.log) return;
   const std::string who = rank == kWholeProcess ? "" : concat("rank ", rank, ": ");
-  // One write, so that the lines of several ranks do not mix.
+  // A single write keeps the lines of several ranks from mixing.
   std::fputs(concat("ferry: ", who, level == LogLevel::kWarn ? "warning: " : "", parts..., '\n').c_str(),
              stderr);
 }

@@ -1,3 +1,4 @@
+// Parses the `FERRY_*` environment variables, and warns of misspelt ones.
 #include "common/settings.hpp"
 
 #include <unistd.h>
@@ -24,7 +25,7 @@ std::string read_text(const char* name) {
   return value != nullptr ? value : "";
 }
 
-// The forms that a value can have. `parse` gets text that is not empty.
+// Each form parses and shows one kind of value. `parse` never gets empty text.
 
 struct TextForm {
   static std::string parse(const char* /*name*/, const std::string& text) { return text; }
@@ -63,7 +64,7 @@ struct SecondsForm {
 
 template <class T>
 struct WordForm {
-  std::vector<std::string_view> words;  ///< In the order of the values of `T`.
+  std::vector<std::string_view> words;  ///< These are in the order of the values of `T`.
 
   T parse(const char* name, const std::string& text) const {
     const auto found = std::ranges::find(words, text);
@@ -75,7 +76,7 @@ struct WordForm {
   std::string show(T value) const { return std::string(words[static_cast<size_t>(value)]); }
 };
 
-/// The one list of settings: calls `visit(name, member, form)` for each.
+/// The only list of the settings. It calls `visit(name, member, form)` for each.
 template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
   const WordForm<Toggle> toggle{{"auto", "on", "off"}};
@@ -95,7 +96,7 @@ void for_each_setting(Settings& settings, Visit visit) {
 
 Settings default_settings() {
   Settings settings;
-  // The XDG specification has a relative path ignored.
+  // The XDG specification says to ignore a relative path.
   if (const std::string xdg = read_text("XDG_CACHE_HOME"); xdg.starts_with('/')) {
     settings.cache_dir = xdg + "/ferry";
   } else if (const std::string home = read_text("HOME"); !home.empty()) {
@@ -113,7 +114,7 @@ bool is_for_tests_or_builds(std::string_view name) {
   return rest == "CUDA" || std::ranges::find(kStems, rest.substr(0, rest.find('_'))) != kStems.end();
 }
 
-/// The fewest control messages to insert, drop or replace, whatever the case of `typed`.
+/// The fewest characters to insert, drop or replace, ignoring the case of `typed`.
 int edit_distance(std::string_view typed, std::string_view known) {
   std::vector<int> row(known.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -129,7 +130,8 @@ int edit_distance(std::string_view typed, std::string_view known) {
   return row.back();
 }
 
-/// A name with a word too many or too few, such as FERRY_LOG_LEVEL, is nearer than its control messages say.
+/// A name with a word too many or too few, such as FERRY_LOG_LEVEL, counts as nearer than its edit distance
+/// says.
 std::string nearest_setting(std::string_view name, const std::vector<SettingState>& known) {
   const auto distance = [&](const SettingState& setting) {
     const bool extends = name.starts_with(setting.name) || setting.name.starts_with(name);
@@ -197,7 +199,7 @@ double default_timeout(double otherwise) {
     const std::string text = read_text("FERRY_TIMEOUT");
     return text.empty() ? otherwise : SecondsForm::parse("FERRY_TIMEOUT", text);
   } catch (const std::invalid_argument&) {
-    return otherwise;  // `read_settings` raises it, on all ranks together.
+    return otherwise;  // `read_settings` reports the bad value, on all ranks together.
   }
 }
 

@@ -1,5 +1,5 @@
 // The environment variables that Ferry reads, as docs/settings.md lists them. Each new exchange reads them
-// again.
+// again at set-up.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +8,14 @@
 
 namespace ferry {
 
-/// In ascending order of width.
+/// The values are in ascending order of vector width.
 enum class CpuIsa { kPortable, kAvx2, kAvx512 };
 
 enum class CudaWindow { kAuto, kFabric, kVmm, kIpc };
 
 enum class Toggle { kAuto, kOn, kOff };
 
-/// In ascending order of detail.
+/// The values are in ascending order of detail.
 enum class LogLevel { kOff, kWarn, kInfo, kDebug };
 
 struct Settings {
@@ -31,30 +31,30 @@ struct Settings {
   std::string control_interface;               ///< FERRY_CONTROL_INTERFACE
   int ranks_per_node = 0;                      ///< FERRY_RANKS_PER_NODE, or 0
   double timeout_seconds = 0;                  ///< FERRY_TIMEOUT, or 0
-  std::uint64_t first_epoch = 0;               ///< For tests: the calls that a new window counts as past.
+  std::uint64_t first_epoch = 0;  ///< For tests, the number of calls that a new window counts as past.
 };
 
-/// Throws `std::invalid_argument` for a bad value. Warns of each unknown `FERRY_*` name, once a process.
+/// Throws `std::invalid_argument` for a bad value. Warns once per process of each unknown `FERRY_*` name.
 Settings read_settings();
 
 struct SettingState {
   std::string name;
-  std::string value;    ///< In force: the environment's, or else the default, which may be empty.
-  bool is_set = false;  ///< In the environment.
+  std::string value;    ///< The environment's value, or else the default, which may be empty.
+  bool is_set = false;  ///< Whether the environment sets it.
   std::string problem;  ///< The error that a bad value gives.
 };
 
-/// Every known setting. It neither throws nor warns.
+/// Lists every known setting, for `ferry doctor`. It neither throws nor warns.
 std::vector<SettingState> setting_states();
 
-/// A `FERRY_*` name in the environment that is no setting, and is not for tests or builds.
+/// A `FERRY_*` name in the environment that is not a setting, and is not meant for tests or builds.
 struct UnknownSetting {
   std::string name;
-  std::string nearest;  ///< Among the known names.
+  std::string nearest;  ///< The known name that is most like it.
 };
 std::vector<UnknownSetting> unknown_settings();
 
-/// CUDA_HOME, or its usual place.
+/// Returns CUDA_HOME, or the toolkit's usual folder.
 std::string cuda_home();
 
 }  // namespace ferry

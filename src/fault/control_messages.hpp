@@ -1,4 +1,5 @@
-// What ranks tell each other over the control socket.
+// The messages that ranks send each other over the control socket, and their encoding. The failure detector
+// and the membership protocol both use them. No dispatch or combine does.
 #pragma once
 
 #include <array>
@@ -11,37 +12,37 @@
 
 namespace ferry {
 
-/// How far a rank has come, as it answers after a failure.
+/// How far a rank has come in its calls. It reports this after a failure.
 struct Progress {
-  uint64_t failed_epoch = 0;  ///< Of the call in which its warps learnt of the failure, if they have.
-  std::array<uint64_t, kSlots> headers_sent{};  ///< Sequence numbers.
-  std::array<uint64_t, kSlots> done{};          ///< Epochs.
-  uint64_t regrouping = 0;                      ///< It is waiting for others to regroup.
-  uint32_t paused = 0;                          ///< Its whole process has just stood still for a timeout.
-  uint32_t idle = 0;                            ///< It is sure that none of its calls is running.
+  uint64_t failed_epoch = 0;  ///< The epoch of the call in which its warps learnt of the failure, or 0.
+  std::array<uint64_t, kSlots> headers_sent{};  ///< The sequence number of each slot's last call header.
+  std::array<uint64_t, kSlots> done{};          ///< The epoch of each slot's last finished call.
+  uint64_t regrouping = 0;                      ///< Set if it is waiting for the other ranks to regroup.
+  uint32_t paused = 0;  ///< Set if its whole process has just been stopped for a timeout.
+  uint32_t idle = 0;    ///< Set if it is sure that none of its calls is running.
 };
 
 struct ControlHeader {
   enum Kind : uint32_t {
     kPing,
-    // See failure_detector.hpp. The topic is the generation.
+    // The failure detector's messages. Their topic is the generation.
     kQuery,      ///< `number` is an abort word, and `progress` has the epoch of the call that failed.
-    kReply,      ///< With `progress`. After a mismatch, `bytes` describe the call that was asked about.
+    kReply,      ///< Carries `progress`. After a mismatch, `bytes` describe the call in question.
     kDiagnosis,  ///< `number` is an abort word, `ranks` are at fault, and `bytes` may say why.
-    // See membership.hpp. The topic of a hello is the generation.
+    // The membership protocol's messages. The topic of a join message is the generation.
     kJoin,    ///< `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait.
-    kRejoin,  ///< The same, from a rank that is being let back in and does not know who is excluded.
-    kYield,   ///< The sender is out, and will not carry on. The topic is the serial of the hello it answers.
-    kAllGather,  ///< The sender's `bytes` for all-gather `number` of the meeting that is the topic.
+    kRejoin,  ///< Like `kJoin`, from a returning rank, which does not know who is excluded.
+    kYield,   ///< The sender will not carry on. The topic is the serial of the join message that it answers.
+    kAllGather,  ///< Carries the sender's `bytes` for all-gather `number`. The topic is the rendezvous's id.
   };
 
   uint32_t kind = kPing;
   uint32_t unused = 0;
-  uint64_t serial = 0;  ///< Ascends with each control message of the sender's.
+  uint64_t serial = 0;  ///< Grows with each message of the sender.
   uint64_t topic = 0;
   uint64_t number = 0;
   RankSet ranks{};
-  RankSet masked{};  ///< In a hello: the ranks that the sender can do without.
+  RankSet masked{};  ///< In a join message, the ranks that the sender can do without.
   Progress progress{};
 };
 
@@ -54,7 +55,7 @@ inline std::string encode(const ControlMessage& message) {
   return std::string(reinterpret_cast<const char*>(&head), sizeof head) + message.bytes;
 }
 
-/// Nothing, unless it is sound for a group of `ranks`.
+/// Returns nothing unless the message is valid for a group of `ranks`.
 inline std::optional<ControlMessage> decode(const std::string& text, int ranks) {
   ControlHeader head;
   if (text.size() < sizeof head) return std::nullopt;
@@ -69,7 +70,7 @@ inline std::optional<ControlMessage> decode(const std::string& text, int ranks) 
   return ControlMessage{head, text.substr(sizeof head)};
 }
 
-/// Posts a control message to these ranks, but not to this one, and returns its serial.
+/// Sends a message to the given ranks, except this one, and returns its serial number.
 using SendMessage = std::function<uint64_t(const RankSet& to, ControlMessage message)>;
 
 }  // namespace ferry

@@ -1,3 +1,5 @@
+// The control socket's thread. It connects to a rank only while it has messages for it, and never blocks on
+// one.
 #include "fault/control_socket.hpp"
 
 #include <poll.h>
@@ -14,9 +16,9 @@
 namespace ferry {
 namespace {
 
-/// Each way, so that a large group stays within ulimit -n.
+/// The limit in each direction, so that a large group stays within ulimit -n.
 constexpr size_t kMaxConnections = 256;
-/// After this a connection that is stuck makes room for another rank's.
+/// A connection that makes no progress for this long is closed, to make room for another rank's.
 constexpr std::chrono::seconds kMaxStuck{2};
 constexpr std::chrono::milliseconds kReconnectDelay{20};
 
@@ -83,7 +85,7 @@ bool ControlSocket::idle() {
 
 void ControlSocket::serve(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-control");
-  // So that Ctrl-C reaches a thread that waits.
+  // Block all signals here, so that Ctrl-C reaches the thread that waits in a call.
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);

@@ -1,6 +1,6 @@
-// Short control messages between any two ranks, on sockets of Ferry's own. They work when the application's
-// group no longer does, because a rank of it is dead. No connection stays open, and no call's data passes
-// here.
+// An out-of-band channel for short messages between any two ranks, on Ferry's own sockets. It still works
+// when a dead rank has broken the application's process group. No connection stays open, and no call's data
+// passes through it.
 #pragma once
 
 #include <chrono>
@@ -24,40 +24,42 @@ class ControlSocket {
   using Clock = RunningClock;
   static constexpr std::uint32_t kMaxFrameBytes = 4 << 20;
 
-  /// They run in the control socket's thread, and may `send`.
+  /// The handlers run in the control socket's thread, and may call `send`.
   struct Handlers {
-    std::function<void()> on_tick;  ///< At least every 50 ms, and before the control messages of that moment.
+    /// Runs at least every 50 ms, before any messages that have arrived are handled.
+    std::function<void()> on_tick;
     std::function<void(int sender, const std::string& message)> on_message;
-    std::function<void(int rank)> on_refusal;  ///< Nobody listens there: the rank has closed or died.
+    /// Nothing listens at the rank's address, so it has closed or died.
+    std::function<void(int rank)> on_refusal;
   };
 
-  /// Collective. Each rank listens at its own `address`. A control message is tried for `retry_limit`.
+  /// Collective. Each rank listens at its own `address`. A message is retried for up to `retry_limit`.
   ControlSocket(const Group& group, const SocketAddress& address, Clock::duration retry_limit);
   ControlSocket(const ControlSocket&) = delete;
-  /// Gives the last control messages a moment to leave.
+  /// Gives the last messages a moment to leave.
   ~ControlSocket();
 
   void start(Handlers handlers);
-  /// In any thread, and never waits. Control messages may overtake each other.
+  /// Any thread may call this, and it never blocks. Messages may overtake each other.
   void send(int rank, const std::string& message);
-  /// Has the thread tick now.
+  /// Makes the thread run `on_tick` now.
   void wake() const;
 
  private:
-  /// Opens each control message. Only ranks of the group know the secret.
+  /// Precedes each message. Only the ranks of the group know the secret.
   struct Frame {
     std::uint64_t secret;
     std::uint32_t sender;
     std::uint32_t bytes;
   };
 
-  /// The control messages for one rank.
+  /// The messages that are queued for one rank.
   struct Outgoing {
     std::deque<std::string> messages;
-    size_t written = 0;  ///< Of the first.
+    size_t written = 0;  ///< How many bytes of the first message have been sent.
     Descriptor socket;
     Clock::time_point last_posted;
-    Clock::time_point next_change;  ///< When to connect, or to give a connection up that makes no progress.
+    Clock::time_point next_change;  ///< When to connect, or to drop a connection that makes no progress.
   };
 
   struct Incoming {
@@ -67,7 +69,7 @@ class ControlSocket {
   };
 
   void serve(const std::stop_token& stop);
-  /// Returns the ranks that refused.
+  /// Returns the ranks that refused the connection.
   std::vector<int> write_messages();
   int write_messages(int rank, Outgoing& outgoing, bool may_connect);
   void accept_connections();
@@ -82,13 +84,13 @@ class ControlSocket {
   std::vector<SocketAddress> addresses_;
   Descriptor listener_;
   std::optional<ClosedInChildren>
-      closed_in_children_;  ///< Or a child would take the control messages for a dead rank.
+      closed_in_children_;  ///< Otherwise a forked child would accept messages for a rank that has died.
   Descriptor wakeup_;
   Handlers handlers_;
   std::list<Incoming> incoming_;
   bool can_accept_ = true;
 
-  std::mutex mutex_;  ///< Of `outgoing_`.
+  std::mutex mutex_;  ///< Guards `outgoing_`.
   std::map<int, Outgoing> outgoing_;
   std::jthread thread_;
 };

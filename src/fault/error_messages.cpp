@@ -1,3 +1,4 @@
+// The text of each failure. It names the ranks concerned, and says what to do.
 #include "fault/error_messages.hpp"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// The queries, replies and rules by which ranks are blamed. failure_detector.hpp describes the protocol.
 #include "fault/failure_detector.hpp"
 
 #include <utility>
@@ -62,7 +63,8 @@ uint64_t FailureDetector::own_abort_word() const {
 }
 
 Progress FailureDetector::own_progress() const {
-  // In this order, so that a call which has just failed does not pass for none.
+  // Probe first and read the error word afterwards, so that a call which has just failed is not taken for an
+  // idle rank.
   Progress progress = HostMemory::load_flag(&report_.error_word) == 0 ? probe_() : Progress{};
   if (HostMemory::load_flag(&report_.error_word) != 0) progress.failed_epoch = report_.failed_epoch;
   progress.paused = last_pause_ && Clock::now() - *last_pause_ < timeout_ + grace_ ? 1 : 0;
@@ -110,7 +112,7 @@ void FailureDetector::tick() {
     if (reporter) send_diagnosis();
     return;
   }
-  // The others step in only if the reporter's diagnosis does not come.
+  // The other ranks start a query of their own only if the reporter's diagnosis does not arrive.
   if (!query_start_) query_start_ = next_query_ = reporter ? now : now + grace_ + 250ms;
   if (now >= *query_start_) failure == Failure::kMismatch ? compare_calls(now) : query_ranks(now);
 }
@@ -132,9 +134,9 @@ void FailureDetector::compare_calls(Clock::time_point now) {
 
 FailureDetector::Blame FailureDetector::blame_of(int rank, uint64_t epoch) const {
   const std::optional<Progress>& reply = replies_[rank];
-  // A pause explains nothing if this rank had one too, as when the whole job was stopped.
+  // A rank's pause explains nothing if this rank paused too, as when the whole job was stopped.
   if (!reply || (reply->paused != 0 && replies_[rank_]->paused == 0)) return Blame::kMissing;
-  // A transport fails long before the timeout, when a rank may well be behind.
+  // A transport can fail long before the timeout, and at that point a healthy rank may well be behind.
   if (!timed_out() || reply->failed_epoch != 0 || reply->regrouping != 0 ||
       reply->done[epoch % kSlots] >= epoch) {
     return Blame::kNone;
@@ -169,8 +171,8 @@ void FailureDetector::query_ranks(Clock::time_point now) {
     awaited_ |= undecided;
     return;
   }
-  // A rank between the halves of the call is to blame only if no other is. If all have come by now, the
-  // warps know best who was late.
+  // A rank that is between the halves of the call is blamed only if no other rank is. If all ranks have
+  // caught up by now, the warps' own suspects are the best evidence of who was late.
   diagnosis_ = {missing.any() ? missing : (unfinished.any() ? unfinished : suspects())};
   send_diagnosis();
 }

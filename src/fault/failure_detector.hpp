@@ -1,13 +1,13 @@
-// Finds the ranks at fault after a failure.
+// Names the dead or stuck ranks after a call has failed.
 //
-// Warps only know whom they waited for, and that rank may have been waiting itself. So the rank that
-// reports a failure calls the roll. Its question carries the abort word, which ends every other wait at once.
-// A rank is innocent if it was waiting, or had done its part of the earliest call that failed. The first
-// diagnosis goes to all ranks, so that they name the same ones.
+// Warps know only which rank they waited for, and that rank may have been waiting itself. So the rank that
+// reports a failure queries all the others for their progress. The query carries the abort word, which ends
+// every other wait at once. A rank is not blamed if it was waiting too, or had finished its part of the
+// earliest call that failed. The first diagnosis is sent to all ranks, so that they name the same ones.
 //
-// After a mismatch the reporter asks only the rank that differed, for a description of its call.
+// If two ranks made different calls, the reporter queries only the other one, for a description of its call.
 //
-// Not thread-safe: see `FaultManager`.
+// The class is not thread-safe. `FaultManager` calls it under a lock.
 #pragma once
 
 #include <chrono>
@@ -27,12 +27,13 @@ class FailureDetector {
     std::string cause{};
   };
 
-  /// `probe` gives this rank's progress, but for `failed_epoch` and `paused`. `describe` gives its call of an
-  /// epoch: see `CallSignatures`.
+  /// `probe` returns this rank's progress, except `failed_epoch` and `paused`. `describe` returns the
+  /// arguments of this rank's call with a given epoch: see `CallSignatures`.
   FailureDetector(int rank, int ranks, Clock::duration timeout, Report& report, SendMessage send,
                   std::function<Progress()> probe, std::function<std::string(uint64_t)> describe);
 
-  /// Forgets any failure. A generation lasts from one set of windows to the next.
+  /// Starts a new generation, and forgets any failure. A generation lasts from one set of windows to the
+  /// next.
   void open(uint64_t generation, const RankSet& excluded);
   /// Tells ranks of the generation that is ending that they are excluded.
   void notify_excluded(const RankSet& ranks);
@@ -41,13 +42,13 @@ class FailureDetector {
   void on_message(int sender, const ControlMessage& message);
   void on_refusal(int rank) { gone_.set(rank); }
 
-  /// There is one soon after this rank's warps have reported a failure.
+  /// It is set soon after this rank's warps have reported a failure.
   const std::optional<Diagnosis>& diagnosis() const { return diagnosis_; }
-  /// What the warps themselves suspect.
+  /// The ranks that the warps themselves suspect.
   RankSet suspects() const;
 
  private:
-  /// In ascending order of blame.
+  /// The values are in ascending order of blame.
   enum class Blame { kNone, kUnfinished, kMissing };
 
   Progress own_progress() const;
@@ -62,7 +63,7 @@ class FailureDetector {
   const int rank_;
   const int ranks_;
   const Clock::duration timeout_;
-  const Clock::duration grace_;  ///< For an answer.
+  const Clock::duration grace_;  ///< How long to wait for a reply.
   Report& report_;
   const SendMessage send_;
   const std::function<Progress()> probe_;
@@ -71,15 +72,15 @@ class FailureDetector {
   uint64_t generation_ = 0;
   RankSet members_;
   std::chrono::steady_clock::time_point last_tick_ = std::chrono::steady_clock::now();
-  std::optional<Clock::time_point> last_pause_;  ///< When it ended.
+  std::optional<Clock::time_point> last_pause_;  ///< When this process's last long pause ended.
 
-  std::optional<Clock::time_point> query_start_;  ///< When it starts.
+  std::optional<Clock::time_point> query_start_;  ///< When this rank starts to query the others.
   Clock::time_point next_query_;
-  RankSet awaited_;  ///< Asked, with no answer since.
+  RankSet awaited_;  ///< The ranks that were queried and have not replied yet.
   RankSet gone_;
   std::vector<std::optional<Progress>> replies_;
   std::optional<std::string>
-      difference_;  ///< Between this rank's call and the other's, once that has answered.
+      difference_;  ///< How the other rank's call differs from this one's, once it has replied.
   std::optional<Diagnosis> diagnosis_;
 };
 

@@ -1,3 +1,4 @@
+// Opens the control socket, and routes its messages to the failure detector and the membership protocol.
 #include "fault/fault_manager.hpp"
 
 #include "backend/cpu/host_memory.hpp"
@@ -57,7 +58,7 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
                             }});
     if (!one_host) check_reachable(group, config.timeout_seconds);
   } catch (const SetupError& error) {
-    // Calls work without it.
+    // This is only a warning, because calls work without the control socket.
     unavailable_reason_ = error.what();
     if (rank_ == 0) {
       log(settings, LogLevel::kWarn, 0,
@@ -71,7 +72,7 @@ auto FaultManager::await(std::unique_lock<std::mutex>& lock, const std::function
                          Poll poll) {
   for (;;) {
     if (auto result = poll()) return *std::move(result);
-    changed_.wait(lock);  // The control socket ticks.
+    changed_.wait(lock);  // Each tick of the control socket ends this wait.
     lock.unlock();
     std::exception_ptr thrown;
     try {
@@ -93,7 +94,8 @@ void FaultManager::tick() {
   changed_.notify_all();
 }
 
-/// A member that is waiting to regroup makes no further call, so there is no point in waiting for it in one.
+/// A member that is waiting to regroup makes no further call. So a call of this rank that is ahead of that
+/// member can never finish, and is aborted.
 void FaultManager::abort_unanswerable_calls() {
   for (const auto& [rank, theirs] : membership_.waiting_members()) {
     if (theirs.failed_epoch != 0 || HostMemory::load_flag(&report_.abort_word) != 0) continue;
@@ -117,7 +119,8 @@ void FaultManager::leave() {
   membership_.leave();
 }
 
-/// A firewall or a wrong interface would otherwise make every rank look dead.
+/// Each rank pings the next at set-up, because a firewall or a wrong interface would make every rank look
+/// dead later.
 void FaultManager::check_reachable(const Group& group, double timeout_seconds) {
   agree(group, [&] {
     std::unique_lock lock(mutex_);

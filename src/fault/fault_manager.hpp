@@ -1,6 +1,6 @@
-// A rank's dealings with the others outside its calls: naming the ranks at fault, and meeting to carry on. It
-// runs an `FailureDetector` and an `Membership` over a `ControlSocket`, whose thread answers whatever the
-// caller's does.
+// The runtime's entry point for fault handling, which happens between calls. It names the failed ranks with a
+// `FailureDetector`, and regroups the rest with a `Membership`. Both run over a `ControlSocket`, whose thread
+// keeps answering other ranks whatever the caller's thread is doing.
 #pragma once
 
 #include <condition_variable>
@@ -15,34 +15,35 @@ namespace ferry {
 
 class FaultManager {
  public:
-  /// They read the window, in the control socket's thread.
+  /// Callbacks that read the window. They run in the control socket's thread.
   struct Probes {
     std::function<Progress()> progress;
     std::function<std::string(uint64_t epoch)> describe_call;
   };
 
-  /// Collective. `interface` is the transport's, if it uses an IP one.
+  /// Collective. `interface` is the IP interface that the transport uses, if any.
   FaultManager(const Group& group, const Config& config, const Settings& settings,
                const std::string& interface, Report& report);
 
-  /// Why ranks cannot reach each other here, if they cannot. Equal on all ranks.
+  /// Why the ranks cannot reach each other's control sockets, or empty if they can. It is the same on all
+  /// ranks.
   const std::string& unavailable_reason() const { return unavailable_reason_; }
 
-  /// Once this rank's warps have reported a failure. It may take a few seconds.
+  /// Call this after this rank's warps have reported a failure. It may take a few seconds.
   FailureDetector::Diagnosis diagnosis();
-  /// Whether a member that has failed is waiting for this rank to meet it.
+  /// Whether a member whose call failed is waiting for this rank to regroup.
   bool awaited();
-  /// Tells all that this rank is out.
+  /// Tells all ranks that this one has left.
   void leave();
 
-  /// See `Membership::start_rendezvous`. `on_wait` runs every so often, and may throw.
+  /// Blocks until the members agree: see `Membership`. `on_wait` runs periodically, and may throw.
   Membership::Rendezvous join_rendezvous(Membership::Request request, const std::function<void()>& on_wait);
-  /// Of the last meeting, with the original numbers.
+  /// A group of the last rendezvous's members, in which ranks keep their original numbers.
   Group group(const std::function<void()>& on_wait);
 
-  /// For new windows: clears the report, and tells the ranks that are newly excluded.
+  /// Prepares for new windows. It clears the report, and notifies the ranks that are newly excluded.
   void open(const Membership::Rendezvous& rendezvous);
-  /// With none while there is no window.
+  /// Sets the probes. Pass none while there is no window.
   void watch(std::optional<Probes> probes);
 
  private:
@@ -68,7 +69,7 @@ class FaultManager {
   std::optional<Probes> probes_;
   FailureDetector failure_detector_;
   Membership membership_;
-  std::optional<ControlSocket> control_socket_;  ///< Its thread uses all of the above.
+  std::optional<ControlSocket> control_socket_;  ///< It comes last, because its thread uses all of the above.
 };
 
 }  // namespace ferry

@@ -1,3 +1,4 @@
+// The rendezvous, its majority rule and its all-gather. membership.hpp describes the protocol.
 #include "fault/membership.hpp"
 
 #include <algorithm>
@@ -85,7 +86,7 @@ void Membership::send_join() {
                        .ranks = excluded_,
                        .masked = request_.masked,
                        .progress = request_.progress}};
-  // Excluded ranks hear it too, in case they are waiting for a meeting of their own.
+  // Excluded ranks get the message too, in case they are waiting for a rendezvous of their own.
   join.serial = send_(everyone_, join);
   joins_[rank_] = {join, Clock::now()};
 }
@@ -107,7 +108,8 @@ void Membership::merge_exclusions() {
       newest = join.arrived;
       excluded_ = join.head.ranks;
     } else if (!excluded_[rank]) {
-      // What the smaller side of a cut link said arrives once the link is mended, and no longer counts.
+      // A message from the smaller side of a partition arrives once the link is repaired, and no longer
+      // counts.
       if (join.head.ranks[rank_] && !last_members_[rank]) continue;
       if (join.head.ranks[rank_]) throw_excluded(rank);
       excluded_ |= join.head.ranks;
@@ -124,7 +126,7 @@ void Membership::throw_excluded(int by) const {
                   {rank_});
 }
 
-/// The largest set of members that all the other members mask.
+/// Returns the largest set of members that all the other members mask.
 RankSet Membership::masked_by_all() const {
   RankSet masked = (request_.masked & members()).reset(rank_);
   for (RankSet before; masked != before;) {
@@ -143,7 +145,8 @@ bool Membership::outnumbers(const RankSet& others) const {
                                         : ours[ranks_in(ours | theirs).front()];
 }
 
-/// Ranks that have ended or will yield say so within moments, if they can be reached at all.
+/// Waits a short time for a majority, because ranks that have ended or will yield show it within moments, if
+/// they can be reached at all.
 bool Membership::has_majority() {
   using namespace std::chrono_literals;
   if (returning_ || outnumbers(excluded_)) return true;
@@ -208,9 +211,9 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
   }
 
   ping(missing);
-  // One that came and has just given up is not to blame while any never came.
+  // A rank that joined and has just given up is not blamed while another never joined.
   if ((missing & ~joined_).any()) missing &= ~joined_ | gone_;
-  // A returning rank waits to hear whether those that are gone are meant to be excluded.
+  // A returning rank waits to learn whether the ranks that are gone are meant to be excluded.
   const RankSet lost = returning_ && Clock::now() <= deadline_ ? RankSet() : lost_among(missing);
   if (lost.none()) return std::nullopt;
   if (returning_ || !drops_missing_) throw_missing(lost);
@@ -231,7 +234,7 @@ std::optional<std::vector<std::string>> Membership::poll_gathered() {
   if (const RankSet missing = missing_contributions(); missing.any()) {
     if (lost_among(missing).any()) throw_missing(lost_among(missing));
     for (const int rank : ranks_in(missing)) {
-      // It has given this meeting up, and says for whom.
+      // The rank has abandoned this rendezvous, and its new join message says which ranks it excludes.
       if (live(rank)) throw_missing(joins_[rank].head.ranks & ~excluded_);
     }
     ping(missing);
@@ -244,7 +247,7 @@ std::optional<std::vector<std::string>> Membership::poll_gathered() {
   return all;
 }
 
-/// Only a control message finds out that a rank has died.
+/// A rank's death shows only when a message to it is refused.
 void Membership::ping(const RankSet& missing) {
   if (Clock::now() < next_ping_) return;
   next_ping_ = Clock::now() + std::min<Clock::duration>(wait_limit_ / 12, std::chrono::seconds(2));

@@ -1,14 +1,16 @@
-// How the ranks that remain find each other, with no leader and no process group.
+// How the surviving ranks agree on who is in the group, with no leader and no process group. This is the
+// rendezvous behind `exclude`, `include` and `resume`.
 //
-// Each says hello to all, with the ranks that it wants excluded, and adds those that any other member wants.
-// Once all members' latest hellos agree, their serials name the meeting. A first all-gather under that name
-// confirms that all saw the same hellos, and set-up then runs its steps through further ones.
+// Each rank sends all ranks a join message with the ranks that it wants excluded, and adds those that any
+// other member wants excluded. Once the latest join messages of all members agree, a hash of their serial
+// numbers is the id of the rendezvous. A first all-gather under that id confirms that all members saw the
+// same messages. Set-up then runs its steps through further all-gathers.
 //
-// After a cut link each side wants the other excluded. So the members must outnumber the ranks that they
-// exclude and that might carry on without them: those that have neither ended nor yielded. A rank yields when
-// it leaves, or when a hello excludes it and it has nothing against the sender.
+// After a network partition each side wants the other excluded. So the members must outnumber the excluded
+// ranks that might carry on without them, which are those that have neither ended nor yielded. A rank yields
+// when it leaves, or when a join message excludes it and it does not blame the sender.
 //
-// Not thread-safe: see `FaultManager`.
+// The class is not thread-safe. `FaultManager` calls it under a lock.
 #pragma once
 
 #include <chrono>
@@ -19,7 +21,7 @@
 
 namespace ferry {
 
-/// These ranks, this one among them, are the smaller side of a cut link.
+/// The ranks in this error, this one among them, are the smaller side of a network partition.
 class MinorityError : public PeerError {
  public:
   using PeerError::PeerError;
@@ -32,38 +34,39 @@ class Membership {
   struct Rendezvous {
     uint64_t id = 0;
     RankSet excluded;
-    RankSet masked;  ///< By any member.
+    RankSet masked;  ///< The ranks that any member masks.
   };
 
   struct Request {
-    std::optional<RankSet> excluded;  ///< With none, this rank returns, and learns from the others who is.
-    RankSet masked{};                 ///< Excluded too, once all other members mask them.
-    bool prompt = false;  ///< The others are not recovering, so they get a third of the time to come.
+    /// Unset if this rank is returning, and learns the set from the others.
+    std::optional<RankSet> excluded;
+    RankSet masked{};     ///< These are excluded too, once all other members mask them.
+    bool prompt = false;  ///< Set if the others are not recovering, so they get a third of the time to join.
     Progress progress{};
   };
 
-  /// `drops_missing`: whether a member that does not come is excluded too, and is no error.
+  /// With `drops_missing`, a member that does not join is excluded too, instead of causing an error.
   Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send);
 
-  /// `blamed`: the ranks that this one holds to be at fault.
+  /// `blamed` holds the ranks that this one considers to be at fault.
   void on_message(int sender, const ControlMessage& message, const RankSet& blamed);
   void on_refusal(int rank) { gone_.set(rank); }
 
-  /// The hellos of members that are waiting for this rank to meet them.
+  /// The members that are waiting for this rank to join them, with the progress that they reported.
   std::vector<std::pair<int, Progress>> waiting_members() const;
 
   void start_rendezvous(const Request& request);
-  /// Polls for what `start_rendezvous` began. Throws `PeerError`, which names this rank if the others exclude
-  /// it.
+  /// Polls for the result of `start_rendezvous`. Throws a `PeerError`, which names this rank if the others
+  /// exclude it.
   std::optional<Rendezvous> poll_rendezvous();
-  /// For a meeting that will not take place.
+  /// Withdraws from a rendezvous that will not take place.
   void withdraw();
-  /// Tells all that this rank is out.
+  /// Tells all ranks that this one has left.
   void leave();
 
   void contribute(const std::string& bytes);
-  /// Polls for what `contribute` began. An excluded rank's entry is a copy of this rank's. A `PeerError`
-  /// with no ranks means that a member has convened again.
+  /// Polls for the all-gather that `contribute` began. An excluded rank's entry is a copy of this rank's. A
+  /// `PeerError` with no ranks means that a member has started another rendezvous.
   std::optional<std::vector<std::string>> poll_gathered();
 
  private:
@@ -79,12 +82,12 @@ class Membership {
   void consider_yielding(int sender, const ControlMessage& join, const RankSet& blamed);
   [[noreturn]] void throw_excluded(int by) const;
   RankSet masked_by_all() const;
-  /// Whether the members, without the `others`, may carry on although those might.
+  /// Whether the members, without the `others`, may carry on even if the `others` might too.
   bool outnumbers(const RankSet& others) const;
   bool has_majority();
   RankSet missing_joins() const;
   RankSet missing_contributions() const;
-  /// Of these, the ranks that it is no use to wait for.
+  /// The ranks among `missing` that are not worth waiting for any longer.
   RankSet lost_among(const RankSet& missing) const {
     return Clock::now() > deadline_ ? missing : missing & gone_;
   }
@@ -97,19 +100,19 @@ class Membership {
   const bool drops_missing_;
   const SendMessage send_;
 
-  std::vector<Join> joins_;         ///< The latest of each rank, this one too.
-  std::vector<uint64_t> consumed_;  ///< The serial of each rank's last hello that led to a meeting.
-  /// A member is at most one all-gather ahead of another.
+  std::vector<Join> joins_;         ///< The latest join message of each rank, including this one.
+  std::vector<uint64_t> consumed_;  ///< The serial of each rank's last join message that led to a rendezvous.
+  /// Two entries for each rank are enough, because a member is at most one all-gather ahead of another.
   std::vector<std::array<ControlMessage, 2>> contributions_;
   RankSet gone_;
 
-  uint64_t generation_ = 0;  ///< The name of the last meeting.
-  RankSet last_members_;     ///< Of that meeting.
-  RankSet yielded_to_;       ///< By this rank; with its own number if it left.
+  uint64_t generation_ = 0;  ///< The id of the last rendezvous.
+  RankSet last_members_;     ///< The members of that rendezvous.
+  RankSet yielded_to_;       ///< The ranks that this one has yielded to, and itself if it has left.
 
   bool joining_ = false;
   Request request_;
-  uint64_t first_serial_ = 0;  ///< Of this rank's hellos for the present meeting.
+  uint64_t first_serial_ = 0;  ///< The serial of this rank's first join message for the current rendezvous.
   RankSet yielded_;
   std::optional<Clock::time_point> majority_deadline_;
   bool returning_ = false;

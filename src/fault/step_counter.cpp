@@ -1,3 +1,4 @@
+// The all-gather in which regrouping ranks agree on their step.
 #include "fault/step_counter.hpp"
 
 #include <algorithm>
@@ -13,7 +14,8 @@ void StepCounter::note_failure(bool between_calls, bool graphs) {
 bool StepCounter::agree(const Group& group, bool returning) {
   struct Record {
     std::int64_t step;
-    // A rank that has heard of no failure goes on with its next call, like one whose next call raised it.
+    // A rank that has seen no failure goes on with its next call, like a rank whose next call raised the
+    // failure.
     Position position;
     std::uint16_t is_set;
     std::uint16_t failed;

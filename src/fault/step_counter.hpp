@@ -1,4 +1,5 @@
-// `Exchange::step`: which of the program's steps the survivors of a failure start from.
+// The state behind `Exchange::step`. When ranks regroup after a failure, it decides which of the program's
+// steps they restart from.
 #pragma once
 
 #include <atomic>
@@ -10,27 +11,27 @@ namespace ferry {
 
 class StepCounter {
  public:
-  /// These two are for any thread.
+  /// Any thread may call these two.
   std::int64_t get() const { return step_; }
   void set(std::int64_t step) {
     step_ = step;
     is_set_ = true;
   }
 
-  /// A call, or one of its halves, returns to the program.
+  /// Counts a call, or one half of a call, that returns to the program.
   void count_call() { ++calls_; }
-  /// The program hears of a failure: from its next call, or `between_calls`. With `graphs`, the program
-  /// may have queued any number of steps that the host has not counted.
+  /// Records that the program learns of a failure, either from its next call or `between_calls`. With
+  /// `graphs`, the program may have queued any number of steps that the host has not counted.
   void note_failure(bool between_calls, bool graphs);
 
-  /// Collective, while the ranks regroup. Takes the lowest step of those that are not `returning`. Returns
-  /// false if the program sets no step, and the ranks may be in different ones.
+  /// Collective, while the ranks regroup. Takes the lowest step of the ranks that are not `returning`.
+  /// Returns false if the program sets no step and the ranks may be in different ones.
   bool agree(const Group& group, bool returning);
-  /// Once they have regrouped.
+  /// Call this once the ranks have regrouped.
   void restart();
 
  private:
-  /// Ranks that run one program, and are at the same place, are in the same step.
+  /// Ranks that run the same program and are at the same position are in the same step.
   struct Position {
     std::uint64_t calls = 0;
     std::uint64_t between_calls = 0;

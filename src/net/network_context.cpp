@@ -1,3 +1,4 @@
+// The part of connecting that both kinds of transport share, which includes the kernels' table of relays.
 #include "net/network_context.hpp"
 
 #include "bootstrap/agree.hpp"

@@ -1,4 +1,6 @@
-// One rank's way to the other nodes. This class lays out the network region, and a subclass posts the writes.
+// One rank's connection to the other nodes, which set-up creates when the group spans several. This class
+// lays out the network region of the window. Its two subclasses post the writes, from a proxy thread or from
+// the kernels.
 #pragma once
 
 #include <optional>
@@ -11,7 +13,7 @@ namespace ferry {
 
 class NetworkContext {
  public:
-  /// What stays the same for as long as the exchange lives.
+  /// The inputs that stay the same for as long as the exchange lives.
   struct Setup {
     int rank;
     const Config& config;
@@ -26,7 +28,7 @@ class NetworkContext {
     int64_t data_writes = 0;
   };
 
-  /// Collective. Chooses the network.
+  /// Collective. Selects the transport, and creates the subclass for it.
   static std::unique_ptr<NetworkContext> make(const Group& group, const Config& config,
                                               const Settings& settings, Device& device,
                                               const TransportName& transport, const FindProviders& find);
@@ -34,11 +36,11 @@ class NetworkContext {
   explicit NetworkContext(Setup setup) : setup_(std::move(setup)) {}
   virtual ~NetworkContext() = default;
 
-  // These three are collective, and come in this order.
+  // The next three methods are collective, and are called in this order.
 
-  /// Adds what it needs to `layout`.
+  /// Adds the network region and the network buffer to `layout`.
   void fit(const Group& group, const Nodes& nodes, WindowLayout& layout);
-  /// The zeroed windows of the node's `members`, if it is the transport that has to allocate them.
+  /// Returns the zeroed windows of the node's `members`, if the transport has to allocate them itself.
   virtual std::optional<Windows> map_windows(const Group& /*group*/, const std::vector<int>& /*members*/,
                                              int64_t /*bytes*/) {
     return std::nullopt;
@@ -46,29 +48,29 @@ class NetworkContext {
   /// Connects, and fills `node.net`.
   void open(const Group& group, Node& node);
 
-  /// Whether those can be called again after `close`, and by fewer ranks.
+  /// Whether those three can be called again after `close`, and by fewer ranks.
   virtual bool reopens() const { return false; }
-  /// After it no peer's write reaches this rank.
+  /// After this, no peer's write reaches this rank.
   virtual void close() {}
 
-  /// Between calls.
+  /// Call this only between calls.
   virtual Totals totals() = 0;
-  /// What the transport said, after a `Failure::kNetwork` of this rank.
+  /// The transport's error text, after a `Failure::kNetwork` of this rank.
   virtual std::string cause() const { return {}; }
   /// The memory that it holds outside the window.
   virtual int64_t own_bytes() const = 0;
   virtual std::string describe() const = 0;
   const SelectedTransport& transport() const { return setup_.transport; }
 
-  /// Collective, on rails of its own. Returns the bytes a second that this rank sent, over about `bytes`, or
-  /// 0 if the transport has no plain writes.
+  /// Collective. Measures plain writes of about `bytes` on separate rails. Returns the bytes per second that
+  /// this rank sent, or 0 if the transport has no plain writes.
   virtual double plain_write_rate(const Group& /*group*/, int64_t /*bytes*/) { return 0; }
 
  protected:
-  /// Collective, once `plan_` is made. It may stage the network buffer, and change its size.
+  /// Collective, once `plan_` is computed. It decides whether rows are staged in a buffer outside the window.
   virtual void choose_memory(const Group& group) = 0;
-  /// Collective, once the network region is charted. Fills the rest of `plan_.net`, and copies that to
-  /// `node.net`.
+  /// Collective, once the cluster table is in the network region. Fills the rest of `plan_.net`, and copies
+  /// that to `node.net`.
   virtual void connect(const Group& group, Node& node) = 0;
 
   const Setup setup_;

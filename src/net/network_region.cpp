@@ -1,3 +1,4 @@
+// The default message sizes, and the layout that follows from them.
 #include "net/network_region.hpp"
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Finds a plugin beside Ferry's own binary, and checks its version.
 #include "net/plugin_loader.hpp"
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-// Loading a transport's plugin.
+// Loads a transport's plugin at run time, so that the core library links no network library.
 #pragma once
 
 #include <string>

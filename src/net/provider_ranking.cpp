@@ -1,3 +1,4 @@
+// Grades each provider on each rank, and explains the choice for the log.
 #include "net/provider_ranking.hpp"
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 namespace ferry {
 namespace {
 
-/// From the worst to the best.
+/// The values go from the worst to the best.
 enum class Grade : char { kUnusable = '0', kSockets, kFromKernels, kStagedRdma, kRdma };
 
 const char* words_for(Grade grade) {
@@ -29,7 +30,7 @@ Grade grade_of(const Provider& provider, const Capabilities& here, const Setting
       nics = {nics[named_nics(settings.nics, 0, nics)[0]]};
       nics[0].by_default = true;
     } catch (const Error&) {
-      return Grade::kUnusable;  // If no other has these NICs either, the choice of NICs reports it.
+      return Grade::kUnusable;  // If no other provider has these NICs either, `choose_nics` reports it.
     }
   }
   const bool wants_gpu_memory = here.cuda_device >= 0 && settings.gpu_direct != Toggle::kOff;
@@ -41,12 +42,12 @@ Grade grade_of(const Provider& provider, const Capabilities& here, const Setting
   return best;
 }
 
-/// What a rank found in a plugin.
+/// The providers that one rank found in a plugin, or the error that it got.
 struct PluginReport {
   std::vector<std::pair<std::string, Grade>> providers;
   std::string error;
 
-  /// A line for each provider, an empty one, and the error.
+  /// The text has a line for each provider, then an empty line, then the error.
   std::string encode() const {
     std::string text;
     for (const auto& [name, grade] : providers) text += concat(static_cast<char>(grade), name, '\n');
@@ -75,7 +76,7 @@ struct Candidate {
   std::string plugin;
   std::shared_ptr<Provider> provider{};
   Grade grade = Grade::kUnusable;
-  std::string unavailable_reason{};  ///< If there is no provider.
+  std::string unavailable_reason{};  ///< It is set if there is no provider.
 
   std::string name() const {
     const std::string own = provider->name();
@@ -132,22 +133,22 @@ Candidate best_in_plugin(const Group& group, const TransportName& name, const Fi
   return best;
 }
 
-/// What bounds the grade that any plugin can reach on a rank.
+/// The facts that bound the grade which any plugin can reach on a rank.
 struct RankResources {
   std::uint8_t rdma;
   std::uint8_t gpu;
   std::uint8_t names_nics;
 };
 
-/// Why `auto` need not load another plugin, or null if it must.
+/// Returns why `auto` need not load another plugin, or null if it must.
 const char* why_untried(const Candidate& best, const std::vector<RankResources>& resources) {
   const bool all_rdma = std::ranges::all_of(resources, &RankResources::rdma);
   if (!best.provider || best.grade < (all_rdma ? Grade::kRdma : Grade::kSockets)) return nullptr;
   return best.grade == Grade::kSockets ? "some rank has no RDMA NIC" : "it could do no better";
 }
 
-/// Whether NVSHMEM might give the RDMA that no proxy has. `auto` only says so, because NVSHMEM's waits for
-/// the NIC have no timeout: a peer that fails would hang or end the healthy ranks.
+/// Whether NVSHMEM might provide RDMA where no proxy transport does. `auto` only suggests it, because
+/// NVSHMEM's waits for the NIC have no timeout, so a peer that fails would hang or end the healthy ranks.
 bool suggests_nvshmem(const Candidate& best, const std::vector<RankResources>& resources) {
   return best.grade <= Grade::kSockets && std::ranges::all_of(resources, [](const RankResources& rank) {
            return rank.rdma != 0 && rank.gpu != 0 && rank.names_nics == 0;

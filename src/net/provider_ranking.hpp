@@ -1,4 +1,5 @@
-// Ranking the providers that all ranks of a group have.
+// Ranks the providers that all ranks of a group have, and picks the best. `select_transport` calls this at
+// set-up.
 #pragma once
 
 #include "net/plugins/sysfs/rdma_devices.hpp"
@@ -15,11 +16,11 @@ struct Capabilities {
 
 struct Selection {
   std::shared_ptr<Provider> provider;
-  std::string reason;   ///< The same on all ranks.
-  std::string warning;  ///< On one rank at most.
+  std::string reason;   ///< It is the same on all ranks.
+  std::string warning;  ///< It is set on one rank at most.
 };
 
-/// Collective. Asks `find` for no plugin that could not beat an earlier one. Throws `SetupError`.
+/// Collective. It does not ask `find` for a plugin that could not beat an earlier one. Throws `SetupError`.
 Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
                           const Capabilities& here, const Settings& settings);
 

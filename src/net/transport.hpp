@@ -1,7 +1,7 @@
-// What Ferry needs from a network: register memory, write with a tag, poll. Each network library is a
-// plugin behind this interface, loaded at run time. Nothing above it relies on the order of two writes.
+// The interface of a transport plugin: register memory, write with a tag, and poll. Each network library is a
+// plugin behind it, which is loaded at run time. No code above it relies on the order of two writes.
 //
-// Set-up methods throw `Error`. One thread at a time uses an object, though not always the same one.
+// Set-up methods throw `Error`. One thread at a time uses an object, though not always the same thread.
 #pragma once
 
 #include <cstddef>
@@ -21,24 +21,24 @@ namespace ferry {
 struct Region {
   std::byte* base = nullptr;
   std::int64_t bytes = 0;
-  int cuda_device = -1;  ///< -1 for host memory.
-  int dmabuf = -1;       ///< For GPU memory: a descriptor of exactly this range, if the driver gives one.
+  int cuda_device = -1;  ///< It is -1 for host memory.
+  int dmabuf = -1;       ///< For GPU memory, a descriptor of exactly this range, if the driver gives one.
 };
 
 /// A write of 16 bytes or more, between offsets of two regions.
 struct Write {
-  int peer = 0;  ///< From `Rail::connect`.
+  int peer = 0;  ///< The number that `Rail::connect` returned.
   std::int64_t from = 0;
   std::int64_t to = 0;
   std::int64_t bytes = 0;
   std::uint32_t tag = 0;
-  std::uint32_t cookie = 0;  ///< Comes back in the write's own event.
+  std::uint32_t cookie = 0;  ///< It comes back in the write's own completion event.
 };
 
 struct Event {
   enum class Kind {
     kDelivered,  ///< The write with this cookie is in the peer's memory, and its tag is queued there.
-    kFailed,     ///< The write with this cookie will never be; see `Rail::last_failure`.
+    kFailed,     ///< The write with this cookie has failed for good. See `Rail::last_failure`.
     kArrived,    ///< A peer's write with this tag is wholly in this region.
   };
 
@@ -51,13 +51,13 @@ class Rail {
  public:
   virtual ~Rail() = default;
 
-  /// All that a peer needs to write to this rail's region.
+  /// Returns all that a peer needs to write to this rail's region.
   virtual std::string address() const = 0;
   /// Both ends call it before either writes. The address comes from a peer, and is checked.
   virtual int connect(const std::string& address) = 0;
 
   virtual std::int64_t max_write_bytes() const = 0;
-  /// The caller keeps no more than this many writes without their event.
+  /// The most writes that the caller may have posted without having seen their events.
   virtual int max_in_flight() const = 0;
 
   /// Never blocks. False means that nothing was done: poll, then try again. A write that cannot
@@ -67,8 +67,8 @@ class Rail {
   virtual std::size_t poll(std::span<Event> events) = 0;
   virtual std::string last_failure() const = 0;
 
-  /// For a yardstick, before the first write: leaves out whatever the plugin adds to its library's writes.
-  /// `kDelivered` may then mean only that the library has finished with one.
+  /// Call this before the first write, to measure the library alone. It turns off whatever the plugin adds to
+  /// its library's writes. `kDelivered` may then mean only that the library has finished with a write.
   virtual void use_plain_writes() {}
 };
 
@@ -79,11 +79,12 @@ class Provider {
  public:
   virtual ~Provider() = default;
 
-  /// Such as "efa", or "tcp".
+  /// Returns a name such as "efa" or "tcp".
   virtual std::string name() const = 0;
-  /// Every NIC that works with it, never none.
+  /// Lists every NIC that works with this provider. The list is never empty.
   virtual std::vector<Nic> nics() const = 0;
-  /// Binds to that NIC alone, and registers `region` alone. At most `max_arrivals` tags wait to be polled.
+  /// Binds only to that NIC, and registers only `region`. At most `max_arrivals` tags will be waiting to be
+  /// polled.
   virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) = 0;
 
   /// Whether kernels post its writes. It then has a GPU-initiated transport in place of rails, and chooses
@@ -94,18 +95,18 @@ class Provider {
 };
 
 struct ProviderQuery {
-  std::string name;       ///< Empty for all that are fit to be chosen unasked.
+  std::string name;       ///< If it is empty, the query is for all providers that may be chosen by default.
   bool one_host = false;  ///< All ranks share a host and its network namespace, so IP stays on loopback.
   int cuda_device = -1;   ///< The rank's GPU, or -1 on CPU.
 };
 
 /// What a plugin exports, as `extern "C" const Plugin* ferry_plugin()`.
 struct Plugin {
-  /// Changes with anything in this file.
+  /// Raise this when the binary interface in this file changes.
   static constexpr int kVersion = 3;
 
   int version = kVersion;
-  /// The best first. If there is none, it throws an error that says what is missing.
+  /// Lists the best provider first. If there is none, it throws an error that says what is missing.
   std::vector<std::shared_ptr<Provider>> (*providers)(const ProviderQuery& query) = nullptr;
 };
 

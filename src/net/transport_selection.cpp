@@ -1,3 +1,4 @@
+// Parses transport names, and turns the chosen provider into each rank's list of NICs.
 #include "net/transport_selection.hpp"
 
 #include <algorithm>
@@ -20,7 +21,8 @@ struct RankLocation {
 
 struct KnownPlugin {
   std::string_view name;
-  std::array<std::string_view, 4> providers;  ///< The usual ones. Without any, the name takes no suffix.
+  /// Its usual providers. If there are none, the name takes no suffix.
+  std::array<std::string_view, 4> providers;
 };
 
 constexpr std::array<KnownPlugin, 4> kKnownPlugins{{{"libfabric", {"efa", "verbs", "tcp", "shm"}},
@@ -117,7 +119,7 @@ std::vector<TransportState> transport_states(const ProviderQuery& query) {
       if (provider.empty() && states.size() > first) break;
       states.push_back(state_of(plugin, {std::string(provider), query.one_host, query.cuda_device}));
     }
-    // One reason for all providers is the plugin's own.
+    // If all providers fail for the same reason, report it once, as the plugin's.
     const auto differs = [&](const TransportState& state) {
       return state.usable || state.reason != states[first].reason;
     };

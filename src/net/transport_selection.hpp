@@ -1,4 +1,5 @@
-// Which provider a group uses, and which of its NICs each rank does.
+// Selects the transport of a group and the NICs of each rank. This is the first step of connecting several
+// nodes.
 #pragma once
 
 #include <functional>
@@ -9,12 +10,12 @@
 
 namespace ferry {
 
-/// As in `Config::transport`.
+/// A parsed value of `Config::transport`.
 struct TransportName {
-  std::string plugin;    ///< Empty for "auto".
-  std::string provider;  ///< Empty for the best.
+  std::string plugin;    ///< It is empty for "auto".
+  std::string provider;  ///< It is empty to take the plugin's best.
 
-  /// Throws `std::invalid_argument`, naming `origin`. Loads nothing.
+  /// Throws `std::invalid_argument`, which names `origin`. This loads no plugin.
   static TransportName parse(const std::string& text, const char* origin);
 };
 
@@ -25,9 +26,9 @@ std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& pl
 
 struct SelectedTransport {
   std::shared_ptr<Provider> provider;
-  std::vector<Nic> nics;  ///< One for each rail. None if the provider posts from kernels.
+  std::vector<Nic> nics;  ///< There is one for each rail, and none if the provider posts from kernels.
 
-  /// Such as "efa (rdmap79s0, rdmap80s0)".
+  /// Returns a text such as "efa (rdmap79s0, rdmap80s0)".
   std::string describe() const;
 };
 
@@ -36,14 +37,14 @@ SelectedTransport select_transport(const Group& group, const TransportName& name
                                    const std::string& gpu, int cuda_device, const Settings& settings);
 
 struct TransportState {
-  std::string name;  ///< As `Config::transport` takes it, such as "libfabric:efa".
+  std::string name;  ///< The name as `Config::transport` takes it, such as "libfabric:efa".
   bool usable = false;
-  std::string reason;  ///< Why not, with the remedy.
+  std::string reason;  ///< Why it is not usable, with the remedy.
   std::vector<Nic> nics;
 };
 
-/// What this process could use: an entry for each provider, or one for a plugin that cannot be loaded.
-/// It loads every plugin, connects to nothing, and ignores `query.name`.
+/// Lists the transports for `ferry doctor`, with an entry for each provider, or one for a plugin that cannot
+/// be loaded. It loads every plugin, connects to nothing, and ignores `query.name`.
 std::vector<TransportState> transport_states(const ProviderQuery& query);
 
 }  // namespace ferry

@@ -1,4 +1,4 @@
-// What every rank must hear of: rows lost to a capacity, a flag, and an argument that differs.
+// Conditions that every rank must learn of: rows lost to a capacity, a flag, and an argument that differs.
 #include "support/faults.hpp"
 #include "support/small_call.hpp"
 
@@ -78,7 +78,7 @@ TEST_P(Agreement, AllRanksLearnOfUnexpectedRanks) {
   run(kAgreeingRanks, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config());
     const SmallCall call(rank);
-    // The rank whose map is wrong, and in which of the last token's cells.
+    // Each pair is the rank whose map is wrong, and the wrong entry of its last token.
     for (const auto& [wrong, entry] : {std::pair{-1, 0}, {1, 0}, {-1, 0}, {3, 2}}) {
       std::vector<uint8_t> map;
       for (int token = 0; token < SmallCall::kTokens; ++token) map.insert(map.end(), {1, 0, 0, 1});

@@ -1,4 +1,4 @@
-// Groups, mailboxes and shared memory.
+// Thread groups, descriptor passing and shared memory.
 #include <sys/stat.h>
 
 #include "backend/cpu/shared_memory.hpp"

@@ -1,4 +1,4 @@
-// The proxy's end of a channel, alone.
+// The proxy's end of a channel, without a proxy or a network.
 #include "net/proxy/channel.hpp"
 
 #include <random>

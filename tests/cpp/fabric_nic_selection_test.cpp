@@ -71,7 +71,7 @@ class FabricNics : public testing::Test {
     return libfabric::select_nics(lists, {medium, one_host, facts});
   }
 
-  /// Those that must be named are in brackets.
+  /// Returns the NICs' names. Those that are not used by default are in brackets.
   std::vector<std::string> names(Medium medium, bool one_host = false) const {
     std::vector<std::string> result;
     for (const FabricNic& entry : choose(medium, one_host)) {

@@ -1,4 +1,4 @@
-// Peers that are silent, late, gone, or making another call.
+// Peers that are silent, late or gone, or that make a different call.
 #include <cmath>
 #include <thread>
 

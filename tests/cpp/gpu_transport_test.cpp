@@ -11,7 +11,7 @@ namespace ferry::test {
 namespace {
 
 struct GpuInitiatedSetup {
-  std::vector<int> cliques;  ///< By rank.
+  std::vector<int> cliques;  ///< Indexed by rank.
   GpuTransportOptions options{};
   int lanes = 1;
   Toggle gpu_direct = Toggle::kAuto;
@@ -42,7 +42,7 @@ void run_gpu_initiated(const GpuInitiatedSetup& setup,
   });
 }
 
-/// No barrier ends it, so a message that a call leaves undelivered is lost.
+/// The sweep ends without a barrier, so a message that a call leaves undelivered is lost.
 void sweep_gpu_initiated(const GpuInitiatedSetup& setup, Bounds bounds, int window_tokens, unsigned seeds) {
   bounds.ranks = static_cast<int>(setup.cliques.size());
   std::vector<Scenario> scenarios;

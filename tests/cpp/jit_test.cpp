@@ -181,7 +181,7 @@ TEST_F(KernelCacheTest, IgnoresAnEntryThatOthersMayWrite) {
   EXPECT_EQ(fetch("rebuilt"), "rebuilt");
 }
 
-/// A kernel is the text of its recipe, and any stream but the null one is capturing.
+/// A kernel is the text of its compile options, and any stream but the null one is capturing.
 class FakeToolchain final : public Toolchain {
  public:
   explicit FakeToolchain(std::string failing_step) : failing_step_(std::move(failing_step)) {}
@@ -341,7 +341,7 @@ class NvrtcTest : public testing::Test {
     }
   }
 
-  /// Without optimising, which takes most of the time.
+  /// Compiles without optimising, which would take most of the time.
   std::string compile(const KernelKey& key) const {
     CompileOptions compile_options = compile_options_for(key, 90);
     if (nvrtc_->version() != "12.8") compile_options.options.emplace_back("--Ofast-compile=max");

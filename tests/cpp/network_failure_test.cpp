@@ -36,8 +36,8 @@ void round_trip(const SmallCall& call, Exchange& exchange, bool low_latency = fa
   exchange.synchronize();
 }
 
-/// Each spoils one of rank 0's messages. A round trip that streams sends its offer, lists, rows and sums, and
-/// a low-latency one two packets.
+/// Each fault corrupts one of rank 0's messages. A high-throughput round trip sends its header, lists, rows
+/// and sums, and a low-latency one sends two packets.
 using Faults = std::vector<std::pair<uint32_t, std::function<void(NetPacket&)>>>;
 
 void expect_caught(const Faults& faults, bool low_latency) {
@@ -48,7 +48,7 @@ void expect_caught(const Faults& faults, bool low_latency) {
       };
       Exchange exchange = rank.connect(kRoomy);
       const SmallCall call(rank);
-      // Rank 0 may be through a round trip before it hears of the failure.
+      // Rank 0 may finish a round trip before it learns of the failure.
       const auto calls = [&] {
         round_trip(call, exchange, low_latency);
         round_trip(call, exchange, low_latency);
@@ -140,7 +140,7 @@ TEST_P(NetworkFailures, RandomDamageEndsInAResultOrAnError) {
     run(3, [&](Rank& rank) {
       rank.tamper = [random = std::mt19937(seed), seed](NetPacket& packet) mutable {
         if (packet.sender != 0 || !is_message(packet, seed % 2 + (seed % 4 < 2 ? 0 : 1))) return;
-        // Past the message header: a large token count is sound, and only makes the call long.
+        // Skip the message header, because a large token count is valid, and only makes the call long.
         for (int i = 0; i < 3 && packet.bytes.size() > sizeof(MessageHeader); ++i) {
           const size_t span = std::min<size_t>(packet.bytes.size() - sizeof(MessageHeader), 1500);
           packet.bytes[sizeof(MessageHeader) + random() % span] =

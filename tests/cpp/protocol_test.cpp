@@ -13,7 +13,8 @@ class Protocol : public BackendTest {
 
   /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
   static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds) {
-    // The slow rigs take fewer. Those on real networks differ from the shuffled one only below the protocol.
+    // The slow platforms run fewer seeds. Those on real networks differ from the shuffled one only below the
+    // protocol.
     const unsigned share = backend() == Backend::kWarps ? 8 : (slow() ? 3 : 1);
     seeds = (seeds + share - 1) / share;
     std::vector<Scenario> scenarios;
@@ -68,7 +69,7 @@ TEST_P(Protocol, ManyRanks) {
         15000, 2);
 }
 
-/// Small enough for tools that slow a GPU down.
+/// This is small enough for tools that slow a GPU down.
 TEST_P(Protocol, Smoke) { sweep({.ranks = 2, .tokens = 50, .hidden = 1500, .experts = 6}, 2, 16000, 8); }
 
 INSTANTIATE_TEST_SUITE_P(, Protocol, testing::ValuesIn(all_platforms()), platform_name);

@@ -76,7 +76,7 @@ class Rails : public testing::TestWithParam<std::string> {
     return *endpoints_.emplace_back(std::make_unique<RailEndpoint>(*provider_, bytes, max_arrivals));
   }
 
-  /// Returns what `from` calls `to`.
+  /// Returns the peer number by which `from` knows `to`.
   static int join(RailEndpoint& from, RailEndpoint& to) {
     to.rail->connect(from.rail->address());
     return from.rail->connect(to.rail->address());

@@ -1,4 +1,4 @@
-// A peer's libfabric address, of each kind. Nothing is ever sent to one.
+// Fuzzes the decoder of a peer's libfabric address, of each kind. Nothing is ever sent to one.
 #include <rdma/fabric.h>
 
 #include <array>

@@ -1,3 +1,4 @@
+// Starts the fuzzers' ranks, and mutates their inputs.
 #include "cluster.hpp"
 
 #include <ifaddrs.h>
@@ -17,7 +18,7 @@ extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, st
 namespace ferry::fuzz {
 namespace {
 
-/// Damage often leaves a rank waiting, and a timeout is as good an end as any other error.
+/// Damage often leaves a rank waiting, and a timeout is as good a result as any other error.
 constexpr double kShortWait = 0.1;
 constexpr double kLongWait = 30;
 
@@ -84,7 +85,7 @@ int run_cluster(const RoundTrip& trip, const Damage& damage) {
 std::size_t mutate(std::span<std::uint8_t> room, std::size_t size, std::size_t record_bytes, unsigned seed) {
   std::mt19937 random(seed);
   if (random() % 2 == 0) return LLVMFuzzerMutate(room.data(), size, room.size());
-  // It keeps nothing, or the trip and some of the records.
+  // Keep nothing, or the round trip's options and some of the records.
   const std::size_t records = size < RoundTrip::kBytes ? 0 : (size - RoundTrip::kBytes) / record_bytes;
   const bool afresh = size < RoundTrip::kBytes || random() % 2 == 0;
   const std::size_t kept = afresh ? 0 : RoundTrip::kBytes + random() % (records + 1) * record_bytes;

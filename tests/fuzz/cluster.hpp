@@ -1,4 +1,4 @@
-// CPU ranks as threads in several nodes, with a hand on all that passes between them.
+// Runs CPU ranks as threads in several nodes, with hooks that can change all that passes between them.
 #pragma once
 
 #include "loop_network.hpp"
@@ -12,11 +12,12 @@ struct Damage {
   LoopNetwork::Tamper to_writes{};
 };
 
-/// Sets up an exchange and makes the trip. Returns how many ranks met an `Error`; any other exception aborts.
+/// Sets up an exchange and runs the round trip. Returns how many ranks got an `Error`. Any other exception
+/// aborts.
 int run_cluster(const RoundTrip& trip, const Damage& damage);
 
-/// For `LLVMFuzzerCustomMutator`. Half of the time it appends a random record of `record_bytes`: left to
-/// itself, libFuzzer would spend its few runs on the forms of the trip.
+/// The body of `LLVMFuzzerCustomMutator`. Half of the time it appends a random record of `record_bytes`,
+/// because libFuzzer alone would spend its few runs on the round trip's options.
 std::size_t mutate(std::span<std::uint8_t> room, std::size_t size, std::size_t record_bytes, unsigned seed);
 
 /// Aborts unless this process is alone with loopback, because a damaged address can name any host.

@@ -1,4 +1,4 @@
-// The control messages that ranks send each other over the control socket.
+// Fuzzes the decoder of the messages that ranks send over the control socket.
 #include "fault/control_messages.hpp"
 #include "input.hpp"
 

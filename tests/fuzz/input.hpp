@@ -1,4 +1,4 @@
-// What a fuzzer is given, and how it fails.
+// Reads a fuzzer's input, and reports a broken invariant.
 #pragma once
 
 #include <algorithm>
@@ -52,7 +52,7 @@ struct [[gnu::packed]] Patch {
   std::uint16_t offset;
   std::int32_t value;
 
-  /// Of any magnitude alike, so that many are just within or beyond a bound.
+  /// All magnitudes are equally likely, so that many values are just within or beyond a bound.
   std::int32_t number() const { return value >> how / 4 % 32; }
 
   void apply(std::span<std::byte> record) const {

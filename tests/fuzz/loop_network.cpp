@@ -1,3 +1,4 @@
+// The rails of the fuzzers' in-process network.
 #include "loop_network.hpp"
 
 #include "input.hpp"

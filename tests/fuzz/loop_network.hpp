@@ -1,4 +1,4 @@
-// A transport within this process whose writes land at once, so that a fuzzer's run is short.
+// A transport within this process whose writes arrive at once, so that a fuzzer's run is short.
 #pragma once
 
 #include <deque>
@@ -9,7 +9,7 @@
 
 namespace ferry::fuzz {
 
-/// A write that has landed, and whose tags are about to be queued.
+/// A write that has arrived, and whose tags are about to be queued.
 struct Arrival {
   int sender = 0;
   int receiver = 0;

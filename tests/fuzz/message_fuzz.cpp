@@ -1,4 +1,4 @@
-// Damaged message headers, lists, packets, rows and tags, into the proxy and the protocol of real ranks.
+// Feeds damaged message headers, lists, packets, rows and tags to the proxy and the protocol of real ranks.
 #include "cluster.hpp"
 #include "common/wire.hpp"
 #include "net/proxy/tag.hpp"

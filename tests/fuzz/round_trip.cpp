@@ -1,3 +1,4 @@
+// Decodes a round trip's options from the input, and makes its calls.
 #include "round_trip.hpp"
 
 #include "runtime/sizing.hpp"
@@ -14,7 +15,7 @@ constexpr int64_t kTopk = 3;
 
 Buffer allocate(int64_t bytes) {
   require(bytes >= 0, "no size is negative");
-  // A peer's counts can be sound and still very large.
+  // A peer's counts can be valid and still very large.
   if (bytes > 4 << 20) throw Error("out of memory");
   const auto memory = std::make_shared<std::vector<std::byte>>(bytes);
   return {memory, memory->data()};
@@ -37,7 +38,7 @@ RoundTrip::RoundTrip(Input& input) {
   for (bool* flag : {&map, &sized, &small_window, &quantized, &rank_partials, &scalars, &sources, &probes}) {
     *flag = draw(bits, 2) == 1;
   }
-  // Last, so that the inputs in found/ keep their meaning.
+  // This is drawn last, so that the inputs in found/ keep their meaning.
   if (draw(bits, 4) == 3) summation = Summation::kFlat;
   map = map && summation == Summation::kByRank;
   sized = sized || layout == Layout::kMasked;

@@ -1,4 +1,5 @@
-// A dispatch, a combine and a repeated dispatch, in any of the forms that put other records on the wire.
+// A dispatch, a combine and a repeated dispatch, with every option that changes the records sent over the
+// network.
 #pragma once
 
 #include "ferry/exchange.hpp"

@@ -1,4 +1,4 @@
-// Damage to what the group's all_gather returns to the constructor, followed by calls if set-up passes.
+// Damages what the group's all_gather returns to the constructor, and makes calls if set-up still passes.
 #include "cluster.hpp"
 
 namespace ferry::fuzz {
@@ -13,7 +13,7 @@ struct [[gnu::packed]] Fault {
   std::uint8_t what;  ///< Any other kind patches the record.
   Patch patch;
 
-  /// Half of the blows are seen by all ranks, and the others by one.
+  /// Half of the faults are seen by all ranks, and the others by one.
   bool applies_to(int rank, int now, int ranks) const {
     return round % kMaxRounds == now && (ends < 128 || ends / ranks % ranks == rank);
   }
@@ -28,7 +28,7 @@ struct [[gnu::packed]] Fault {
       case kCopy: record = all[patch.offset % all.size()]; break;
       case kDrop: return all.pop_back();
       default:
-        // Past the byte that says that the step passed, where the fields are aligned.
+        // Skip the byte that says that the step passed, so that the fields are aligned.
         if (!record.empty()) patch.apply(std::as_writable_bytes(std::span(record).subspan(1)));
     }
     // A network namespace does not confine a socket's address that has become a path.

@@ -1,4 +1,4 @@
-// Any tags, between a channel's own messages, credits and completions in any order.
+// Feeds a channel arbitrary tags, mixed with its own messages, credits and completions in any order.
 #include "input.hpp"
 #include "net/proxy/channel.hpp"
 

@@ -1,3 +1,4 @@
+// Instantiates the internode combine kernels for GPU-initiated transports.
 #include "backend/cuda/combine_kernel.cu"
 #include "net/gpu_initiated/gpu_transport_warp.cuh"
 #include "net/gpu_initiated/kernels.hpp"

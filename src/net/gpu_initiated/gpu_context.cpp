@@ -1,3 +1,4 @@
+// Allocates the symmetric heap at set-up, and gives the kernels the address of each peer.
 #include "net/gpu_initiated/gpu_context.hpp"
 
 #include <algorithm>
@@ -9,8 +10,9 @@
 namespace ferry {
 namespace {
 
-/// The GPU-initiated transport allocates the windows, so that rows land where the node reads them. If it
-/// cannot map a node, it allocates only the wires, and relays copy the rows out.
+/// The transport allocates the windows from its symmetric heap, so that rows arrive where the node reads
+/// them. If it cannot map a whole node, it allocates only the network buffers, and the relays copy the rows
+/// out.
 class GpuInitiatedContext final : public NetworkContext {
  public:
   GpuInitiatedContext(const Group& group, const Setup& setup) : NetworkContext(setup) {
@@ -54,7 +56,7 @@ class GpuInitiatedContext final : public NetworkContext {
   }
 
  private:
-  /// Alike on all ranks, since they allocate alike.
+  /// All ranks make the same choice, because they must allocate in the same way.
   void choose_memory(const Group& group) override {
     const std::vector<int>& members = nodes_.members(nodes_.node_of(setup_.rank));
     const std::vector<uint8_t> mapped = agree(group, [&]() -> uint8_t {
@@ -67,7 +69,7 @@ class GpuInitiatedContext final : public NetworkContext {
     plan_.net.host_staged = !why_staged_.empty();
   }
 
-  /// Symmetric memory has one size, so every rank gets the most that any needs.
+  /// Symmetric memory has the same size everywhere, so every rank gets the most that any rank needs.
   void allocate(const Group& group, int64_t bytes) {
     heap_bytes_ = std::ranges::max(agree(group, [&] { return bytes; }));
     const int channels = std::ranges::max(agree(group, [&] { return plan_.net.channels; }));

@@ -1,4 +1,4 @@
-// The network context of a transport whose writes the kernels post themselves.
+// The network context of a GPU-initiated transport, whose writes the kernels post themselves.
 #pragma once
 
 #include "net/network_context.hpp"

@@ -1,5 +1,6 @@
-// What Ferry needs from a network whose writes the kernels post: memory that it can reach, and a copy of the
-// kernels that holds its device code. That code is the four operations of kernels/internode/gpu_endpoint.hpp.
+// The interface of a GPU-initiated transport, such as NVSHMEM or NCCL's GIN. A plugin supplies memory that
+// its network can reach, and a copy of the kernels that is linked with its device code. That code is the four
+// operations of kernels/internode/gpu_endpoint.hpp.
 //
 // Methods throw `Error`, and collective ones do so on all ranks. `Plugin::kVersion` covers this file too.
 #pragma once
@@ -12,22 +13,24 @@ namespace ferry {
 
 class GpuTransport {
  public:
-  /// The memory of one exchange. It and the port last as long as any copy of any mapping, and letting go of
-  /// them waits for no peer.
+  /// The memory of one exchange. It and the port last as long as any copy of any mapping, and releasing them
+  /// waits for no peer.
   struct SymmetricHeap {
-    std::vector<Mapping> mappings;  ///< By rank in the group: this rank's, and each that it `maps`.
-    const void* port = nullptr;     ///< See `Network::port`.
-    bool await_readers = false;     ///< See `Node::await_readers`.
+    /// Indexed by rank in the group. It is set for this rank, and for each rank that it `maps`.
+    std::vector<Mapping> mappings;
+    const void* port = nullptr;  ///< See `Network::port`.
+    bool await_readers = false;  ///< See `Node::await_readers`.
   };
 
   virtual ~GpuTransport() = default;
 
   /// Whether that rank's memory can serve this rank's warps as a window.
   virtual bool maps(int rank) const = 0;
-  /// Collective, once, and with the same arguments on all ranks. The memory and the signals start at zero.
+  /// Collective. Call it once, with the same arguments on all ranks. The memory and the signals start at
+  /// zero.
   virtual SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) = 0;
   virtual void launch(const Device::Launch& launch) = 0;
-  /// Such as "NVSHMEM 3.4.5, IBGDA".
+  /// Returns a text such as "NVSHMEM 3.4.5, IBGDA".
   virtual std::string describe() const = 0;
 };
 

@@ -1,5 +1,5 @@
-// A warp that posts its own writes. The kernels are compiled for it once, and each plugin links them with its
-// own definitions of the four operations: see kernels/internode/gpu_endpoint.hpp.
+// The warp type of the GPU-initiated kernels. The kernels are compiled for it once, and each plugin links
+// them with its own definitions of the four operations of kernels/internode/gpu_endpoint.hpp.
 #pragma once
 
 #include "backend/cuda/cuda_warp.cuh"

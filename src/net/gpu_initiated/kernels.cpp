@@ -1,3 +1,4 @@
+// Loads and launches a plugin's copy of the internode kernels.
 #include "net/gpu_initiated/kernels.hpp"
 
 #include "backend/cuda/runtime.hpp"

@@ -1,3 +1,4 @@
+// Instantiates the internode planning kernel for GPU-initiated transports.
 #include "backend/cuda/plan_kernel.cuh"
 #include "net/gpu_initiated/gpu_transport_warp.cuh"
 #include "net/gpu_initiated/kernels.hpp"

@@ -1,3 +1,4 @@
+// Striping, credits and completion counting for one channel.
 #include "net/proxy/channel.hpp"
 
 #include <algorithm>
@@ -35,7 +36,8 @@ void Channel::put(int64_t bytes) {
   start_messages();
 }
 
-/// A large message is striped over the paths, and small ones take them in turn.
+/// Queues the writes of each message that has a free inbox at the peer. A large message is striped over the
+/// paths, and small ones take the paths in turn.
 void Channel::start_messages() {
   for (; started_ < std::min(put_, credited_ + kInboxes); ++started_) {
     Outbox& outbox = outboxes_[started_ % kOutboxes];
@@ -60,7 +62,7 @@ void Channel::free_inbox() {
   send_credit();
 }
 
-/// One at a time. Each gives the running total, so it stands for all before it.
+/// Only one credit is in flight at a time. Each carries the running total, so it covers all earlier ones.
 void Channel::send_credit(bool again) {
   if (credit_in_flight_ || (freed_sent_ == freed_ && !again)) return;
   credit_in_flight_ = true;
@@ -104,7 +106,8 @@ bool Channel::on_credit(Tag tag) {
   if (ahead <= 0) return true;
   if (credited_ + ahead > started_) return false;
   credited_ += ahead;
-  // The peer may exit before its NIC has acknowledged a message, but it has read one that it credits.
+  // A credit proves delivery. This matters because the peer may exit before its NIC has acknowledged a
+  // message.
   delivered_ = std::max(delivered_, credited_);
   count_delivered();
   start_messages();

@@ -1,5 +1,5 @@
-// The proxy's end of one channel: it turns messages into writes, and counts tags back into messages. Writes
-// may complete and arrive in any order.
+// The proxy's end of the channel to one peer. It splits outgoing messages into writes, and counts incoming
+// tags until a message is whole. Writes may complete and arrive in any order.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ class Channel {
     Write write;  ///< Its cookie is its tag, with the channel as this end numbers it.
   };
 
-  /// Queues a hello on each path.
+  /// Queues a handshake on each path.
   Channel(int index, Link link, NetBufferLayout layout);
 
   const Link& link() const { return link_; }
@@ -28,13 +28,14 @@ class Channel {
 
   void put(int64_t bytes);
   void free_inbox();
-  /// Goes before all that is queued.
+  /// Queues a failure notification ahead of all other writes.
   void notify(Tag error_word);
 
-  /// False if the tag cannot be from a peer that keeps to the protocol.
+  /// Returns false if the tag cannot come from a peer that follows the protocol.
   bool on_arrival(Tag tag);
   void on_delivery(Tag cookie);
-  /// Tries again a few times. It is no failure, since a peer that has left needs no credit.
+  /// Sends the credit again, a few times. Losing it is not a failure, because a peer that has left needs no
+  /// credit.
   void on_lost_credit();
 
  private:
@@ -43,7 +44,7 @@ class Channel {
     uint32_t parts_left = 0;
   };
   struct Inbox {
-    uint32_t parts = 0;  ///< 0 until the first arrives.
+    uint32_t parts = 0;  ///< It is 0 until the first part arrives.
     uint32_t parts_seen = 0;
   };
 
@@ -59,21 +60,21 @@ class Channel {
   NetBufferLayout layout_;
   std::deque<Queued> queue_;
   size_t next_path_;
-  size_t handshakes_left_;  ///< To be delivered, and to arrive.
+  size_t handshakes_left_;  ///< Counts both those still to be delivered and those still to arrive.
 
-  // Counts of outgoing messages, each at most the one before.
+  // Counts of outgoing messages. Each is at most the one before.
   uint64_t put_ = 0;
   uint64_t started_ = 0;
   uint64_t delivered_ = 0;
   uint64_t credited_ = 0;
   std::array<Outbox, kOutboxes> outboxes_{};
 
-  // Likewise of incoming ones.
+  // Counts of incoming messages. Each is at most the one before.
   uint64_t arrived_ = 0;
   uint64_t freed_ = 0;
   uint64_t freed_sent_ = 0;
   bool credit_in_flight_ = false;
-  int credits_lost_ = 0;  ///< In a row.
+  int credits_lost_ = 0;  ///< Counts only consecutive losses.
   std::array<Inbox, kInboxes> inboxes_{};
 };
 

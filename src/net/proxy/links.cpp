@@ -1,3 +1,4 @@
+// Exchanges the rails' addresses through the process group, and pairs the rails up.
 #include "net/proxy/links.hpp"
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 namespace ferry {
 namespace {
 
-/// Each address follows its length, in two bytes.
+/// Each address is preceded by its length, in two bytes.
 std::string join_addresses(const Rails& rails) {
   std::string joined;
   for (const auto& rail : rails) {
@@ -38,7 +39,8 @@ std::vector<std::string> split_addresses(std::string_view joined, int rank) {
 
 Rails open_rails(const SelectedTransport& transport, const Region& region, const NetBufferLayout& layout,
                  int channels) {
-  // Every part of every inbox, a credit for each, the hellos and an error word, if all came over one rail.
+  // The worst case is that one rail gets every part of every inbox, a credit for each, the handshakes and an
+  // error word.
   const int max_arrivals = std::max(channels, 1) * (kInboxes + 1) * (kMaxRails + 1);
   Rails rails;
   for (const Nic& nic : transport.nics) {

@@ -1,4 +1,4 @@
-// A rank's rails, connected to the rails of its peers on other nodes.
+// Opens a rank's rails at set-up, and connects them to the rails of its peers on other nodes.
 #pragma once
 
 #include "bootstrap/nodes.hpp"
@@ -9,13 +9,13 @@ namespace ferry {
 
 using Rails = std::vector<std::unique_ptr<Rail>>;
 
-/// A rail here, and one of the peer's.
+/// A pair of a local rail and one of the peer's rails.
 struct Path {
   int rail = 0;
-  int peer = 0;  ///< From `Rail::connect`.
+  int peer = 0;  ///< The number that `Rail::connect` returned.
 };
 
-/// What one channel runs over. Both ends have the same paths in the same order.
+/// The paths of one channel. Both ends have the same paths in the same order.
 struct Link {
   int rank = 0;
   int channel_there = 0;

@@ -1,3 +1,4 @@
+// A loop that keeps the rails full of writes, and times it.
 #include "net/proxy/plain_writes.hpp"
 
 #include <array>
@@ -22,7 +23,7 @@ class PlainWriter {
         posted_(links.by_channel.size()),
         delivered_(links.by_channel.size()) {}
 
-  /// Until `messages` in all have gone each way on every channel.
+  /// Runs until a total of `messages` have gone each way on every channel.
   void run_to(int messages) {
     const auto total = static_cast<int64_t>(messages * posted_.size());
     for (Clock::time_point busy = Clock::now(); deliveries_ < total || arrivals_ < total;) {
@@ -80,8 +81,8 @@ class PlainWriter {
   Links& links_;
   const NetBufferLayout& layout_;
   const Seconds timeout_;
-  std::vector<int> in_flight_;  ///< By rail.
-  std::vector<int> posted_;     ///< By channel, like `delivered_`.
+  std::vector<int> in_flight_;  ///< Indexed by rail.
+  std::vector<int> posted_;     ///< Indexed by channel, like `delivered_`.
   std::vector<int> delivered_;
   int64_t deliveries_ = 0;
   int64_t arrivals_ = 0;

@@ -1,3 +1,4 @@
+// The proxy's polling loop, and its handling of failed writes.
 #include "net/proxy/proxy.hpp"
 
 #include <pthread.h>
@@ -17,19 +18,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// For a credit that was on its way when a write failed, and for the last writes at close.
+/// How long to wait for a credit that was in flight when a write failed, and for the last writes at close.
 constexpr auto kGrace = 100ms;
 
 uint64_t load_flag(const uint64_t& word) { return HostMemory::load_flag(&word); }
 
-/// The warps poll these words across PCIe, so one that has not changed is left alone.
+/// The warps poll these words across PCIe, so a word that has not changed is not written.
 bool update(uint64_t& word, uint64_t value) {
   if (word == value) return false;
   HostMemory::signal(&word, value);
   return true;
 }
 
-/// There is one writer.
+/// Only the proxy's thread writes the totals, so this needs no atomic add.
 void add(std::atomic<int64_t>& total, int64_t amount) {
   total.store(total.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
 }
@@ -86,7 +87,7 @@ std::string Proxy::cause() const {
 void Proxy::run(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "ferry-proxy");
   if (!options_.cpus.empty()) pin_this_thread(options_.cpus);
-  // The default would add 50 us to every nap.
+  // The default timer slack would add 50 us to every sleep.
   prctl(PR_SET_TIMERSLACK, 1000UL);
   try {
     serve(stop);
@@ -103,7 +104,7 @@ void Proxy::serve(const std::stop_token& stop) {
       continue;
     }
     const Clock::duration idle = Clock::now() - busy;
-    // A provider in software moves its bytes only while it is polled.
+    // A software provider moves its bytes only while it is polled.
     if (idle < options_.spin * (writing() ? 10 : 1)) {
       std::this_thread::yield();
       continue;
@@ -151,7 +152,7 @@ void Proxy::touch(int channel) {
   if (std::exchange(is_touched_[channel], 1) == 0) touched_.push_back(channel);
 }
 
-/// The channels take turns, and one that is refused holds up no other.
+/// The channels take turns, so one whose rail is full holds up no other.
 bool Proxy::post_writes() {
   bool any = false;
   for (bool posted = true; posted; any = any || posted) {
@@ -163,7 +164,8 @@ bool Proxy::post_writes() {
       if (in_flight_[rail] >= rails_[rail]->max_in_flight() || !rails_[rail]->write(write)) continue;
       ++in_flight_[rail];
       add(bytes_, write.bytes);
-      // A bare message header declines a low-latency call, and carries no more data than a credit.
+      // A bare message header only says that the call falls back from the low-latency mode, so it does not
+      // count as data.
       const bool data = Tag::from(write.tag).kind == Tag::kPart &&
                         static_cast<size_t>(write.bytes) != sizeof(MessageHeader);
       if (data) add(data_writes_, 1);
@@ -240,7 +242,8 @@ void Proxy::watch_failures() {
     return true;
   });
 
-  // Every rank that fails tells its peers, so the error word reaches all nodes even if the reporter cannot.
+  // Every rank that fails tells its peers, so the error word reaches all nodes even if the reporter cannot
+  // reach them.
   const uint64_t error_word = error_word_passed_on_ ? 0 : load_flag(report_.error_word);
   if (error_word == 0) return;
   error_word_passed_on_ = true;

@@ -1,6 +1,7 @@
-// The thread that posts a rank's writes, and tells its warps what has arrived.
+// The proxy thread. During a call it takes the kernels' commands from a FIFO in host memory, posts the writes
+// to the NICs, and tells the kernels what has arrived and what has been delivered.
 //
-// A graph replay cannot wake it, so it polls, further apart the longer it has been idle. Its only call
+// A graph replay cannot wake it, so it polls, at longer intervals the longer it has been idle. Its only call
 // to the device is `ProxyOptions::flush`, which must not wait for a kernel.
 #pragma once
 
@@ -17,10 +18,10 @@ namespace ferry {
 /// What a proxy needs from the rank's device.
 struct ProxyOptions {
   std::chrono::microseconds spin{0};       ///< How long it polls without a pause after any work.
-  std::chrono::microseconds max_sleep{0};  ///< Under a second.
+  std::chrono::microseconds max_sleep{0};  ///< It must be under a second.
   std::function<void()> flush = [] {};     ///< Makes what the NICs wrote visible to the node's warps.
-  std::function<void()> wake = [] {};      ///< After a change to the FIFO.
-  std::vector<int> cpus{};                 ///< To run on; empty for any.
+  std::function<void()> wake = [] {};      ///< Runs after a change to the FIFO's counters.
+  std::vector<int> cpus{};                 ///< The CPUs to run on, or empty for any.
 };
 
 class Proxy {
@@ -30,24 +31,25 @@ class Proxy {
     int64_t data_writes = 0;
   };
 
-  /// The ranks are the group's. `report` is where this rank's warps tell of a failure, and hear of one.
+  /// `rank` and `ranks` refer to the whole group. Through `report` this rank's warps report a failure, and
+  /// learn of one.
   Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo& fifo, Report& report,
         ProxyOptions options);
   Proxy(const Proxy&) = delete;
-  /// Gives the last credits and notices a moment to leave.
+  /// Gives the last credits and error words a moment to leave.
   ~Proxy();
 
   /// Waits until a write has gone each way on every path, so that a broken one is found at set-up.
   void await_handshakes(double timeout_seconds) const;
 
   Totals totals() const { return {bytes_.load(), data_writes_.load()}; }
-  /// What the transport said, after a `Failure::kNetwork` of this rank.
+  /// The transport's error text, after a `Failure::kNetwork` of this rank.
   std::string cause() const;
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  /// A write that failed, though its message may yet be credited.
+  /// A write that failed. It is not an error yet, because a credit may still show that its message arrived.
   struct FailedWrite {
     int channel;
     uint64_t message;
@@ -78,14 +80,14 @@ class Proxy {
   std::vector<Channel> channels_;
 
   uint64_t commands_ = 0;
-  std::vector<int> in_flight_;  ///< By rail.
-  std::vector<int> touched_;    ///< Channels that may have writes queued, or news.
+  std::vector<int> in_flight_;  ///< Indexed by rail.
+  std::vector<int> touched_;    ///< The channels that may have queued writes or new counts.
   std::vector<char> is_touched_;
   bool needs_flush_ = false;
   bool error_word_passed_on_ = false;
   std::vector<FailedWrite> failed_writes_;
 
-  std::vector<std::atomic<bool>> connected_;  ///< By channel.
+  std::vector<std::atomic<bool>> connected_;  ///< Indexed by channel.
   std::atomic<int64_t> bytes_ = 0;
   std::atomic<int64_t> data_writes_ = 0;
   mutable std::mutex mutex_;

@@ -1,3 +1,4 @@
+// Chooses between GPUDirect RDMA and staging in host memory, registers the buffer, and starts the proxy.
 #include "net/proxy/proxy_context.hpp"
 
 #include <algorithm>
@@ -11,7 +12,7 @@
 namespace ferry {
 namespace {
 
-/// Empty if no NIC has a known place, which spares reading the topology.
+/// Returns no CPUs if no NIC has a PCI address, which saves reading the topology.
 std::vector<int> cpus_near(const std::vector<Nic>& nics) {
   std::vector<std::string> addresses;
   for (const Nic& nic : nics) {
@@ -92,7 +93,8 @@ class ProxyContext final : public NetworkContext {
     log(setup_.settings, level, setup_.rank, "rows will pass through host memory, because ", reason);
   }
 
-  /// The FIFO and a wire of the same size keep their addresses, which graphs hold.
+  /// On reopening, the FIFO and a network buffer of the same size keep their addresses, because captured
+  /// graphs hold them.
   Rails register_buffer(const Node& node) {
     Network& net = plan_.net;
     const int64_t bytes = plan_.net_buffer_bytes;
@@ -143,7 +145,7 @@ class ProxyContext final : public NetworkContext {
     });
   }
 
-  Totals earlier_;  ///< Of the proxies that were closed.
+  Totals earlier_;  ///< The totals of the proxies that have been closed.
   Buffer fifo_;
   Buffer host_buffer_;
   int64_t host_buffer_bytes_ = 0;

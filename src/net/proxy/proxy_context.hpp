@@ -1,5 +1,5 @@
-// The network context of a transport whose writes a proxy thread posts: its rails, and the memory that they
-// touch.
+// The network context of a transport whose writes a proxy thread posts. It owns the proxy, its FIFO and any
+// staging buffer in host memory.
 #pragma once
 
 #include "net/network_context.hpp"

@@ -1,4 +1,4 @@
-// The 32 bits that go with every write, which is all that EFA carries.
+// The 32 bits of immediate data that go with every write of the proxy. EFA carries no more than that.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-/// | kind: 2 | who: 10 | high: 10 | low: 10 |
+/// The bits are | kind: 2 | who: 10 | high: 10 | low: 10 |.
 struct Tag {
   enum Kind : std::uint8_t {
     kHandshake,  ///< On channel `who`, once for each pair of rails.
@@ -15,7 +15,7 @@ struct Tag {
     kCredit,     ///< On channel `who`: `high` inboxes have been freed so far.
     kErrorWord,  ///< Rank `who` reported failure `low`, and suspected rank `high`, or itself for none.
   };
-  /// Counts wrap at this, far beyond the messages that can be on their way.
+  /// Counts wrap at this value, which is far above the number of messages that can be in flight.
   static constexpr std::uint32_t kFieldValues = 1024;
   static_assert(kMaxRanks <= kFieldValues);
 
@@ -25,7 +25,7 @@ struct Tag {
   std::uint32_t low = 0;
 
   static std::uint32_t wrap(std::uint64_t count) { return count % kFieldValues; }
-  /// How far the count in `high` is ahead of `base`; negative if it is behind.
+  /// How far the count in `high` is ahead of `base`. It is negative if the count is behind.
   int ahead_of(std::uint64_t base) const {
     return static_cast<int>(wrap(high - base + kFieldValues / 2)) - static_cast<int>(kFieldValues / 2);
   }

@@ -1,4 +1,4 @@
-// Carrying on without ranks, letting them back in, and giving the windows up.
+// Excluding ranks, including them again, and releasing the windows.
 #include <thread>
 
 #include "support/faults.hpp"
@@ -29,7 +29,7 @@ class Exclusion : public BackendTest {
   }
 };
 
-/// With nodes of 2 or 3, these take a relay, a whole node, and all other nodes.
+/// With nodes of 2 or 3 ranks, these sets remove a relay, a whole node, and all other nodes.
 TEST_P(Exclusion, AnyRanksCanLeaveAndReturn) {
   const Bounds bounds{.ranks = 5};
   for (const int window_tokens : {100, 2}) {
@@ -166,7 +166,7 @@ TEST_P(Exclusion, StatisticsNameTheSlowRankAndTheHotExpert) {
     }
     const Stats stats = exchange.stats();
     EXPECT_THAT(stats.expert_rows, ElementsAre(rank.index() == 0 ? 32 : 0, 0, rank.index() == 3 ? 32 : 0));
-    // Of another node, only its relay waits for it.
+    // Among the ranks of another node, only its relay waits for the slow rank.
     const std::vector<int> nodes = exchange.nodes();
     if (rank.index() != 2 &&
         (nodes[2] == nodes[rank.index()] || std::ranges::count(nodes, nodes[rank.index()]) == 1)) {

@@ -1,4 +1,4 @@
-// What ranks settle outside their calls, which is the same on every device.
+// Which ranks are blamed for a failure, and how the rest regroup. This is the same on every device.
 #include <latch>
 
 #include "fault/control_messages.hpp"
@@ -10,7 +10,7 @@ namespace {
 
 using testing::ElementsAre;
 
-/// In nodes of two.
+/// CPU ranks in nodes of two.
 constexpr Platform kPairs{Backend::kCpu, Net::kShuffled, 2};
 
 TEST(Blame, FallsOnARankThatStopsWithinACall) {
@@ -19,7 +19,7 @@ TEST(Blame, FallsOnARankThatStopsWithinACall) {
       Exchange exchange = rank.connect(SmallCall::config(1));
       const SmallCall call(rank);
       DispatchArgs args = call.dispatch();
-      // Between its plan and its rows. Other nodes then wait for the healthy rank beside it.
+      // The rank stops between its plan and its rows. Other nodes then wait for the healthy rank beside it.
       args.allocator = [&](Output what, std::int64_t, std::int64_t bytes) {
         if (what == Output::kX && rank.index() == failed_rank) rank.barrier();
         return rank.allocate(bytes);

@@ -1,4 +1,5 @@
-// Which side of a cut link carries on. The ranks here are bare `Membership`s, whose messages cross no cut.
+// Which side of a network partition carries on. The ranks here are bare `Membership` objects, whose messages
+// stay on their own side.
 #include <deque>
 #include <thread>
 
@@ -8,8 +9,8 @@
 namespace ferry::test {
 namespace {
 
-/// Each side excludes all other ranks. Returns those that carry on. `ended` ranks are on no side, and known
-/// to have ended only to the first.
+/// Each side excludes all other ranks. Returns the ranks that carry on. The `ended` ranks are on no side, and
+/// only the first side knows that they have ended.
 std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, const RankSet& ended = {}) {
   using namespace std::chrono_literals;
   struct Message {

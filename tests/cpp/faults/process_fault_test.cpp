@@ -28,7 +28,7 @@ class FaultRun {
     Config config = Scenario::config(bounds_, window_tokens_);
     config.timeout_seconds = kFaultTimeout;
     config.auto_exclude = automatic_;
-    // Made beforehand, so that most of a rank's time is spent within calls.
+    // The scenarios are made beforehand, so that most of a rank's time is spent within calls.
     std::vector<Scenario> scenarios;
     for (unsigned i = 0; i < 4; ++i) scenarios.emplace_back(50000 + seed_ * 4 + i, bounds_);
     rank.barrier();

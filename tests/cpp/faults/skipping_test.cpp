@@ -85,7 +85,7 @@ TEST_P(Skipping, ALateRankAndTheOthersGoOnApart) {
       if (!before_combine) own.dispatch(false);
       own.expect_combine(false, weight_sum);
       if (!late) rank.barrier();
-      // Side by side, so that a write of the late rank's would land in a call of the others.
+      // Both sides run at once, so that a stray write of the late rank would corrupt a call of the others.
       own.expect_trips(weight_sum);
       EXPECT_THAT(own.flags(), testing::ElementsAre(late, !late, late, late));
       EXPECT_EQ(rank.internals->skipped(), late ? std::vector({0, 1, 2, 3}) : std::vector({1}));
@@ -111,7 +111,7 @@ TEST_P(Skipping, ACallThatCannotSkipFails) {
       own.exchange().synchronize();
     };
     if (rank.index() != 3) {
-      // One that comes later is not to blame.
+      // A rank that arrives later is not to blame.
       if (rank.index() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(200));
       EXPECT_THAT(call, throws<PeerError>(": rank 3 did not answer an earlier call"));
     }

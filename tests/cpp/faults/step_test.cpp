@@ -50,7 +50,7 @@ class NumberedStep {
   std::vector<int64_t> ids_;
 };
 
-/// A seed chooses the nodes, the calls, the victim, its fate and the moment.
+/// A seed chooses the nodes, the calls, the victim, its fault and the moment.
 class StepRun {
  public:
   explicit StepRun(unsigned seed) : seed_(seed), random_(seed * 104729 + 7) {}
@@ -180,7 +180,7 @@ TEST(Majority, DoesNotCountRanksThatHaveEndedOrYielded) {
     rank.barrier();
     if (rank.index() == 3) exchange.exclude({0, 1, 2});
     rank.barrier();
-    // It was idle, and gave way. So it cannot now carry on alone too.
+    // Rank 2 was idle and yielded, so it cannot now carry on alone too.
     if (rank.index() == 2) {
       EXPECT_THAT([&] { exchange.exclude({0, 1, 3}); }, blames(2));
     }

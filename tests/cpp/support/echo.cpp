@@ -1,3 +1,4 @@
+// Starts the child process, and holds the two programs that it can run.
 #include "support/echo.hpp"
 
 #include <spawn.h>
@@ -15,7 +16,7 @@
 namespace ferry::test {
 namespace {
 
-/// Every wait on the other process ends with it.
+/// The child exits after this long, which bounds every wait for it.
 constexpr unsigned kLifeSeconds = 120;
 
 void send_text(int socket, const std::string& text) { send(socket, text.data(), text.size(), MSG_NOSIGNAL); }

@@ -10,7 +10,7 @@
 
 namespace ferry::test {
 
-/// It is this executable started anew, because a forked child cannot use its parent's RDMA devices.
+/// The child is this executable started anew, because a forked child cannot use its parent's RDMA devices.
 class PeerProcess {
  public:
   /// With `option` and the provider's name as arguments, `main` must call the subclass's `serve`.
@@ -19,7 +19,7 @@ class PeerProcess {
   ~PeerProcess();
 
   const std::string& address() const { return address_; }
-  /// Connects both ends, and returns what `endpoint` calls this one.
+  /// Connects both ends, and returns the peer number by which `endpoint` knows the child.
   int connect(RailEndpoint& endpoint) const;
   /// Whether its writes were delivered, after which it no longer polls.
   bool stopped() const;
@@ -57,7 +57,7 @@ class Sender : public PeerProcess {
   explicit Sender(const std::string& provider) : PeerProcess(kOption, provider) {}
 };
 
-/// Those in /dev/shm whose name starts with what `address` holds.
+/// Counts the files in /dev/shm that belong to the rail with this address.
 int count_files(const std::string& address);
 
 }  // namespace ferry::test

@@ -1,4 +1,4 @@
-// What the tests of faults share.
+// Matchers and lists of platforms that the fault tests share.
 #pragma once
 
 #include <cstdlib>
@@ -21,7 +21,7 @@ inline void run_scenarios(Rank& rank, Exchange& exchange, Bounds bounds, std::ve
   }
 }
 
-/// The number in an environment variable, for a longer run than the usual.
+/// Reads a count from an environment variable, which allows a longer run than usual.
 inline int count_from(const char* name, int usual) {
   const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): no rank runs yet.
   return text != nullptr ? std::stoi(text) : usual;
@@ -34,7 +34,7 @@ inline std::vector<Platform> simulated_platforms() {
   return platforms;
 }
 
-/// Those, and real networks.
+/// The simulated platforms, and real networks.
 inline std::vector<Platform> fault_platforms() {
   std::vector<Platform> platforms = simulated_platforms();
   platforms.insert(

@@ -1,3 +1,4 @@
+// Builds an exchange for each platform, and lists the platforms.
 #include "support/harness.hpp"
 
 #include <atomic>
@@ -52,7 +53,7 @@ void copy_with_gpu(void* to, const void* from, int64_t bytes, Stream stream) {
   check(cudaStreamSynchronize(cuda(stream)), "a copy");
 }
 
-/// For a proxy's thread, whose own stream holds no kernel.
+/// A proxy's thread uses this, because its own stream holds no kernel.
 void copy_past_kernels(void* to, const void* from, int64_t bytes) {
   copy_with_gpu(to, from, bytes, cudaStreamPerThread);
 }
@@ -79,7 +80,7 @@ std::string transport_of(Net net) {
 /// Ranks that are threads share a host, where this back end is not offered.
 bool on_nixl_libfabric(Net net) { return net == Net::kNixl && provider_asked_for() == "nixl:LIBFABRIC"; }
 
-/// At least two, of any sizes.
+/// Draws at least two cliques, of any sizes.
 std::vector<int> draw_cliques(int ranks, unsigned seed) {
   std::mt19937 random(seed);
   const unsigned count = 2 + random() % 3;

@@ -31,7 +31,7 @@ enum class Net { kNone, kShuffled, kTcp, kShm, kVerbs, kNixl };
 struct Platform {
   Backend backend = Backend::kCpu;
   Net net = Net::kNone;
-  /// The most; a smaller group still gets two nodes. 0 draws nodes whose ranks are not adjacent.
+  /// The largest node. A smaller group still gets two nodes, and 0 draws nodes whose ranks are not adjacent.
   int ranks_per_node = 0;
 };
 
@@ -45,26 +45,26 @@ class Rank {
   int index() const { return group_.rank; }
   const Group& group() const { return group_; }
   Stream stream() const { return stream_; }
-  /// A test on a GPU ends with one. Ending an exchange synchronises the device, which holds up the shuffled
-  /// network's copies while other ranks' kernels wait for them.
+  /// A test on a GPU ends with a barrier. Destroying an exchange synchronises the device, which holds up the
+  /// shuffled network's copies while other ranks' kernels wait for them.
   void barrier() const { group_.all_gather(""); }
 
   /// Sets the device and the network, and on a GPU a small number of SMs if there is none.
   Exchange connect(Config config, unsigned seed = 0) const;
-  bool push = false;                      ///< For the next `connect`, which also pushes for every third seed.
-  std::function<void(Settings&)> adjust;  ///< For the next `connect`.
-  /// For the next `connect`, on a shuffled network.
+  bool push = false;  ///< Applies to the next `connect`, which also pushes for every third seed.
+  std::function<void(Settings&)> adjust;  ///< Applies to the next `connect`.
+  /// These apply to the next `connect` on a shuffled network.
   std::function<void(NetPacket&)> tamper;
   std::vector<int> cliques;
-  int rails = 0;  ///< 0 draws them.
+  int rails = 0;  ///< With 0 the number is drawn at random.
   bool has_network = true;
   /// Of the last `connect` with `adjust`, for what only the bindings call.
   mutable Exchange::Impl* internals = nullptr;
 
-  /// Memory that is full of junk.
+  /// Returns memory that is filled with junk.
   Buffer allocate(std::int64_t bytes) const;
   void write(void* to, const void* from, std::int64_t bytes) const;
-  /// These two are for another thread, while a call runs.
+  /// Another thread may call these two while a call runs.
   void write_meanwhile(void* to, const void* from, std::int64_t bytes) const;
   void signal_meanwhile(std::int32_t* signal, std::int32_t value) const;
 
@@ -92,7 +92,7 @@ class Rank {
 /// An exception that leaves `body` fails the test.
 void run_ranks(Platform platform, int ranks, const std::function<void(Rank&)>& body);
 
-/// Skips a rig that this machine or build lacks.
+/// Skips a platform that this machine or build lacks.
 class BackendTest : public testing::TestWithParam<Platform> {
  protected:
   void SetUp() override;
@@ -107,7 +107,7 @@ std::string platform_name(const testing::TestParamInfo<Platform>& info);
 std::vector<Platform> node_platforms();
 /// Each backend on the shuffled network.
 std::vector<Platform> shuffled_platforms();
-/// Those, and real networks with nodes of several sizes.
+/// Both of the lists above, and real networks with nodes of several sizes.
 std::vector<Platform> all_platforms();
 
 /// Matches a callable that throws an `Exception` whose message has all these parts.

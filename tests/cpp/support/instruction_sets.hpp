@@ -1,4 +1,4 @@
-// For tests of code that is built once for each instruction set.
+// A fixture for code that is built once for each instruction set.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -11,7 +11,7 @@
 
 namespace ferry::test {
 
-/// In order, and a few more, so that the last vector or block is short.
+/// Returns the values in order, followed by a few more, so that the last vector or block is short.
 inline std::vector<uint16_t> every_16_bit_value() {
   std::vector<uint16_t> values(65536 + 6);
   std::iota(values.begin(), values.end(), 0);

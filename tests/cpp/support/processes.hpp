@@ -73,7 +73,7 @@ class Processes {
     if (children_[rank] > 0) kill(children_[rank], number);
   }
 
-  /// Expects all to pass, but for one that was `killed`, or -1.
+  /// Expects all ranks to pass, except the one that was `killed`. Pass -1 if none was.
   void join(int killed) const {
     for (int rank = 0; rank < kFaultRanks; ++rank) {
       int status = 0;

@@ -1,4 +1,4 @@
-// Real providers by name, and whether a test may go without one.
+// Loads real providers by name, and decides whether a test may be skipped without one.
 #pragma once
 
 #include <cstdlib>
@@ -10,7 +10,7 @@ namespace ferry::test {
 /// NIXL's LIBFABRIC back end refuses loopback, so its tests run in a namespace whose first interface is this.
 inline constexpr const char* kCable = "cable";
 
-/// FERRY_TEST_PROVIDER, or nothing.
+/// Returns FERRY_TEST_PROVIDER, or an empty text.
 inline std::string provider_asked_for() {
   const char* name = std::getenv("FERRY_TEST_PROVIDER");  // NOLINT(concurrency-mt-unsafe): no test sets it.
   return name == nullptr ? "" : name;
@@ -29,7 +29,8 @@ inline std::shared_ptr<Provider> provider_named(const std::string& name) {
   return provider;
 }
 
-/// Why a test of NIXL is skipped, or nothing. With "nixl" in FERRY_TEST_REQUIRE, it runs and fails instead.
+/// Returns why a test of NIXL is skipped, or an empty text. With "nixl" in FERRY_TEST_REQUIRE, the test runs
+/// and fails instead.
 inline std::string nixl_skip_reason() {
   const char* required =
       std::getenv("FERRY_TEST_REQUIRE");  // NOLINT(concurrency-mt-unsafe): no rank runs yet.
@@ -42,7 +43,7 @@ inline std::string nixl_skip_reason() {
   }
 }
 
-/// Those that the executable's rail tests run on, unless FERRY_TEST_PROVIDER names another.
+/// The providers that this executable's rail tests run on, unless FERRY_TEST_PROVIDER names another.
 std::vector<std::string> usual_providers();
 
 }  // namespace ferry::test

@@ -1,3 +1,4 @@
+// The reference dispatch and combine, as plain loops.
 #include "support/reference.hpp"
 
 #include <algorithm>
@@ -30,7 +31,8 @@ void append_rows(const Problem& problem, int source, int first, int end, std::ve
 
 /// One row of a token's sum.
 struct Summand {
-  std::array<int, 3> order;  ///< Of its node, of its rank in that, and of itself in that.
+  /// The position of its node, of its rank in that node, and of the row in that rank.
+  std::array<int, 3> order;
   int holder;
   float weight;
   const std::byte* row;

@@ -21,7 +21,7 @@ struct Problem {
   int num_topk = 0;
   Layout layout = Layout::kExpert;
   std::int64_t align = 1;
-  std::vector<std::vector<int>> ids;                  ///< [rank][token * width + column]
+  std::vector<std::vector<int>> ids;                  ///< [rank][token * num_topk + column]
   std::vector<std::optional<std::int64_t>> capacity;  ///< [rank]
   Summation summation = Summation::kByRank;
 
@@ -52,7 +52,7 @@ Expected expect_dispatch(const Problem& problem, int rank);
 /// One rank's arguments to combine.
 struct ExpertOutput {
   std::vector<std::byte> rows;
-  std::vector<float> weights;  ///< Empty for a plain sum, like the next.
+  std::vector<float> weights;  ///< It is empty for a plain sum, and so is `topk_weights`.
   std::vector<float> topk_weights;
   std::vector<std::byte> biases[2];
 };

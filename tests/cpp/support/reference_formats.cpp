@@ -1,3 +1,4 @@
+// The reference quantisers, which search tables of each format's values.
 #include "support/reference_formats.hpp"
 
 #include <algorithm>

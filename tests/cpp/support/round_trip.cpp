@@ -1,3 +1,4 @@
+// Makes a scenario's calls on one rank, and compares every output with the reference.
 #include "support/round_trip.hpp"
 
 #include <cstring>

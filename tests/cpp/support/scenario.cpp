@@ -1,3 +1,4 @@
+// Draws a scenario's routing, formats and options from its seed.
 #include "support/scenario.hpp"
 
 #include <cmath>
@@ -121,7 +122,7 @@ void Scenario::draw_routing(const Bounds& bounds) {
   }
 }
 
-/// Most often all ranks or none have one, since it takes all to make a low-latency call.
+/// Most often all ranks have a capacity or none does, because a low-latency call needs one on all.
 void Scenario::draw_capacities(const Bounds& bounds) {
   problem.capacity.resize(bounds.ranks);
   if (one_in(3)) return;
@@ -140,7 +141,7 @@ void Scenario::draw_capacities(const Bounds& bounds) {
   if (masked) problem.layout = Layout::kMasked;
 }
 
-/// To be quantised, a token has its own magnitude, and may be zero.
+/// A token that is to be quantised has a magnitude of its own, and may be zero.
 Bytes Scenario::draw_tokens(int64_t tokens) {
   if (format.quantize == Quantize::kNone) return draw_rows(Type::kByte, tokens * hidden * size_of(x_type));
   Bytes bytes = draw_rows(x_type, tokens * hidden, 300);
@@ -155,7 +156,8 @@ Bytes Scenario::draw_tokens(int64_t tokens) {
   return bytes;
 }
 
-/// Any bits for `kByte`; else numbers of like size, so that the order of a sum shows, with a few of any bits.
+/// Draws any bits for `kByte`. Other types get numbers of similar size, so that the order of a sum shows, and
+/// a few random bit patterns.
 Bytes Scenario::draw_rows(Type type, int64_t elements, int odd_one_in) {
   Bytes bytes(elements * size_of(type));
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random_());

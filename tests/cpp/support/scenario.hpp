@@ -1,4 +1,4 @@
-// All ranks' inputs to a seeded round trip, and what they must get. See trip.hpp.
+// All ranks' inputs to a seeded round trip, and the results that they must get. round_trip.hpp runs it.
 #pragma once
 
 #include <random>
@@ -15,8 +15,8 @@ struct Bounds {
   int hidden = 64;
   int experts = 24;
   int topk = 8;
-  bool exact = false;           ///< Use the bounds themselves, with top-k ids and nothing dropped.
-  std::vector<int> excluded{};  ///< Excluded ranks.
+  bool exact = false;  ///< Use the bounds themselves, with top-k ids and nothing dropped.
+  std::vector<int> excluded{};
 };
 
 class Scenario {

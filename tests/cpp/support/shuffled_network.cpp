@@ -1,3 +1,4 @@
+// The rails of the shuffled network, which copy between regions in this process.
 #include "support/shuffled_network.hpp"
 
 #include <gtest/gtest.h>
@@ -59,7 +60,7 @@ class ShuffledRail final : public Rail {
     return true;
   }
 
-  /// The source is read only when a write lands, and its event comes later still.
+  /// The source is read only when a write is delivered, and its event comes later still.
   std::size_t poll(std::span<Event> events) override {
     size_t count = 0;
     while (count < events.size() && !in_flight_.empty() && in_flight_.begin()->first <= Clock::now()) {
@@ -106,7 +107,7 @@ class ShuffledRail final : public Rail {
 
   static inline std::mutex mutex;
   static inline std::map<std::string, std::weak_ptr<Port>> ports;
-  /// All rails of a rank share the bytes that a tag's write lands on.
+  /// All rails of a rank share the bytes that a bare tag's write goes to.
   static inline std::mutex delivery_mutex;
 
   const int rank_;

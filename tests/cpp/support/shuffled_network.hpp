@@ -9,7 +9,7 @@
 
 namespace ferry::test {
 
-/// A write on its way, which a test may change.
+/// A write in flight, which a test may change.
 struct NetPacket {
   int sender = 0;
   std::uint32_t tag = 0;
@@ -24,7 +24,7 @@ struct ShuffleOptions {
   std::function<void(NetPacket&)> tamper;
 };
 
-/// Its NICs are RDMA cards that take GPU memory, so a rank with a GPU gets them all.
+/// Its NICs claim RDMA to GPU memory, so a rank with a GPU gets them all.
 std::shared_ptr<Provider> make_shuffled_provider(int rank, ShuffleOptions options);
 
 }  // namespace ferry::test

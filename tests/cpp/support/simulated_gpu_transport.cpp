@@ -1,3 +1,4 @@
+// A thread for each rank plays the NIC of the simulated GPU-initiated transport.
 #include "support/simulated_gpu_transport.hpp"
 
 #include <gtest/gtest.h>
@@ -119,7 +120,7 @@ class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
 
   const int rank_;
   const GpuTransportOptions options_;
-  std::vector<std::shared_ptr<RankMemory>> memories_;  ///< By rank.
+  std::vector<std::shared_ptr<RankMemory>> memories_;  ///< Indexed by rank.
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::vector<PutDescriptor> queue_;

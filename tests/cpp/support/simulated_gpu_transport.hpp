@@ -16,7 +16,7 @@ class SimulatedPort {
 
   static SimulatedPort& at(const void* port) { return *static_cast<SimulatedPort*>(const_cast<void*>(port)); }
 
-  /// With no bytes, a signal alone.
+  /// A request with no bytes sends only its signal.
   virtual void post(const PutDescriptor& request) = 0;
   virtual bool has_reached(Signal signal) = 0;
   virtual uint64_t flush(const Backlog& backlog) = 0;
@@ -25,7 +25,7 @@ class SimulatedPort {
 struct GpuTransportOptions {
   unsigned seed = 0;
   bool maps = true;
-  /// Like NVSHMEM, it settles by waiting for all its writes. Else it counts them, like GIN.
+  /// If set, it flushes by waiting for all its writes, like NVSHMEM. Otherwise it counts them, like GIN.
   bool quiets = false;
   std::function<bool(const PutDescriptor&)> loses{};
 };

@@ -1,4 +1,4 @@
-// A small dispatch and combine with valid arguments, for tests that spoil one of them.
+// A small dispatch and combine with valid arguments, for tests that change one of them.
 #pragma once
 
 #include "support/harness.hpp"
@@ -16,7 +16,7 @@ struct SmallCall {
             .timeout_seconds = timeout_seconds};
   }
 
-  /// One in which the call can take one round, and one in which its combine streams.
+  /// Returns a window in which the call fits the low-latency mode, and one in which its combine does not.
   static std::vector<Config> both_windows() {
     return {{.window_bytes = 4 << 20, .timeout_seconds = 20}, config()};
   }

@@ -1,4 +1,4 @@
-// IP addresses as libfabric passes them. They are only ever compared, never dialled.
+// Builds IP addresses as libfabric passes them. Tests only compare them, and never connect to them.
 #pragma once
 
 #include <arpa/inet.h>

@@ -1,4 +1,4 @@
-// A hash against accidents, not against forgery.
+// The checksum that names and verifies entries of the kernel cache. It detects accidents, and not forgery.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-/// 64-bit FNV-1a, as 16 hexadecimal digits.
+/// Returns the 64-bit FNV-1a hash, as 16 hexadecimal digits.
 inline std::string checksum(std::string_view bytes) {
   std::uint64_t hash = 0xcbf29ce484222325;
   for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;

@@ -1,4 +1,4 @@
-// What to ask of NVRTC for a key.
+// Turns a kernel's key into the file, template arguments and options that NVRTC compiles.
 #pragma once
 
 #include <string>
@@ -10,10 +10,10 @@ namespace ferry {
 
 struct CompileOptions {
   std::string file;
-  std::string kernel;  ///< The template and its arguments, in C++.
+  std::string kernel;  ///< The kernel template and its arguments, as C++ text.
   std::vector<std::string> options;
 
-  /// All of it, on one line.
+  /// Returns all the fields on one line.
   std::string describe() const;
 };
 

@@ -1,3 +1,4 @@
+// Compiles a specialised kernel for the GPU's architecture, and loads its cubin.
 #include "backend/cuda/jit/cuda_toolchain.hpp"
 
 #include <chrono>
@@ -22,9 +23,9 @@ const Nvrtc& nvrtc() {
   return kNvrtc;
 }
 
-/// Loading may wait for running kernels and hold up other threads' launches, which those kernels may be
-/// waiting for. Once the stream is idle, the peers have launched them. The wait is bounded, because this
-/// thread may have a peer's launch to make itself.
+/// Loading a cubin may wait for running kernels and hold up other threads' launches, which those kernels may
+/// be waiting for. Once the stream is idle, the peers have made those launches. The wait is bounded, because
+/// this thread may have to make a peer's launch itself.
 void wait_until_idle(cudaStream_t stream) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
   while (cudaStreamQuery(stream) == cudaErrorNotReady && std::chrono::steady_clock::now() < deadline) {
@@ -57,7 +58,7 @@ class CudaToolchain final : public Toolchain {
     const RelaxedCapture relaxed;
     wait_until_idle(static_cast<cudaStream_t>(stream));
 
-    // A copy, to align the cubin. The driver keeps its own.
+    // The copy aligns the cubin. The driver keeps a copy of its own.
     const std::string cubin = binary.substr(binary.find('\0') + 1);
     cudaLibrary_t library = nullptr;
     check(cudaLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
@@ -79,7 +80,7 @@ class CudaToolchain final : public Toolchain {
   const void* prepare(cudaLibrary_t library, const char* symbol) const {
     cudaKernel_t kernel = nullptr;
     check(cudaLibraryGetKernel(&kernel, library, symbol), "finding the kernel in its cubin");
-    // This puts it on the GPU now, where a failure can still fall back, and not at its launch.
+    // This loads the kernel onto the GPU now, when a failure can still fall back, and not at its launch.
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a compiled kernel");
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin) -
@@ -97,7 +98,7 @@ class CudaToolchain final : public Toolchain {
 
 Jit& jit_of(int device) {
   static std::mutex mutex;
-  // Never freed, because an exchange may outlive the statics.
+  // The map is never freed, because an exchange may outlive the static objects.
   static auto& jits = *new std::map<int, Jit>;
   const std::scoped_lock lock(mutex);
   return jits.try_emplace(device, std::make_unique<CudaToolchain>(device)).first->second;

@@ -1,3 +1,4 @@
+// Finds a specialised kernel in memory, then on disk, and otherwise compiles it.
 #include "backend/cuda/jit/jit.hpp"
 
 #include "backend/cuda/jit/kernel_cache.hpp"

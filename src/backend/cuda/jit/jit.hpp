@@ -1,4 +1,5 @@
-// The specialised kernels of one GPU. Each is made at its first use, from the disk cache if it is there.
+// Run-time compilation (JIT) of kernels that are specialised for a call's shape. The CUDA backend asks for
+// one before each launch. A kernel is compiled at its first use, unless the disk cache has it.
 #pragma once
 
 #include <atomic>
@@ -14,17 +15,17 @@
 
 namespace ferry {
 
-/// Makes kernels for one GPU. Any method may throw, and threads may call them at once.
+/// Builds kernels for one GPU. Any method may throw, and several threads may call them at once.
 class Toolchain {
  public:
   virtual ~Toolchain() = default;
 
-  /// Whether the stream records work and does not run it.
+  /// Whether the stream is being captured into a graph.
   virtual bool capturing(Stream stream) = 0;
-  /// Names all that decides the binary.
+  /// Returns a text that covers everything on which the binary depends.
   virtual std::string identify(const KernelKey& key) = 0;
   virtual std::string compile(const KernelKey& key) = 0;
-  /// For `cudaLaunchKernel`, until the process ends.
+  /// Returns a handle for `cudaLaunchKernel`, which is valid until the process ends.
   virtual const void* load(const std::string& binary, Stream stream) = 0;
 };
 
@@ -32,11 +33,12 @@ class Jit {
  public:
   explicit Jit(std::unique_ptr<Toolchain> toolchain) : toolchain_(std::move(toolchain)) {}
 
-  /// The kernel for a launch on `stream`, or null for the precompiled one: when FERRY_JIT is off, for good
-  /// after a failure, and for a key that is first met during a capture. `rank` is for the log.
+  /// Returns the kernel to launch on `stream`, or null to use the precompiled one. It is null when FERRY_JIT
+  /// is off, after building this key has failed once, and when a key is first seen during a capture. `rank`
+  /// is for the log.
   const void* kernel(const KernelKey& key, Stream stream, const Settings& settings, int rank);
 
-  /// Those begun by this process.
+  /// The number of compilations that this process has begun.
   int compilations() const { return compilations_; }
 
  private:
@@ -52,7 +54,8 @@ class Jit {
 
   std::unique_ptr<Toolchain> toolchain_;
   std::atomic<int> compilations_ = 0;
-  /// For the two below. Never held while a kernel is made: that may wait for another thread's launch.
+  /// Guards the two members below. It is never held while a kernel is built, because that may wait for
+  /// another thread's launch.
   std::shared_mutex mutex_;
   std::map<KernelKey, Entry> entries_;
   std::set<std::string> warnings_;

@@ -1,3 +1,4 @@
+// The file format, checks and locks of the kernel cache.
 #include "backend/cuda/jit/kernel_cache.hpp"
 
 #include <fcntl.h>
@@ -20,12 +21,12 @@ namespace {
 
 constexpr off_t kMaxEntryBytes = off_t{1} << 28;
 
-/// The binary follows it.
+/// The start of an entry's file. The binary follows it.
 std::string header(const std::string& key, std::string_view binary) {
   return concat("ferry kernel 1\n", key, '\n', checksum(binary), '\n');
 }
 
-/// An entry is code, so one that another user could have written does not count.
+/// An entry is executable code, so one that another user could have written is ignored.
 bool trusted(const struct stat& file) {
   return S_ISREG(file.st_mode) && (file.st_uid == geteuid() || file.st_uid == 0) &&
          (file.st_mode & (S_IWGRP | S_IWOTH)) == 0;
@@ -59,25 +60,26 @@ std::optional<std::string> read_entry(const std::string& path, const std::string
   return binary;
 }
 
-/// Returns `errno`, or 0. It needs no `fsync`, as an entry that a crash tears fails its check.
+/// Returns `errno`, or 0. No `fsync` is needed, because an entry that a crash tears fails its checksum.
 int write_entry(const KernelCache& cache, const std::string& path, const std::string& entry) {
   const std::string temporary = concat(path, '.', std::hex, random_word(), ".tmp");
   Descriptor file(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) return errno;
   int error = move_all(write, file, entry.data(), entry.size()) ? 0 : errno;
-  file = Descriptor();  // NFS sends the bytes on closing.
+  file = Descriptor();  // NFS sends the bytes when the file is closed.
   if (error == 0 && cache.rename(temporary.c_str(), path.c_str()) != 0) error = errno;
   if (error != 0) unlink(temporary.c_str());
   return error;
 }
 
-/// Whatever goes wrong here shows when the entry is written.
+/// Errors are ignored here, because they show when the entry is written.
 void make_folders(const std::filesystem::path& folder) {
   std::filesystem::path path;
   for (const std::filesystem::path& part : folder) mkdir((path /= part).c_str(), 0700);
 }
 
-/// The right to build an entry, or the end of the patience for it. The system takes it from a dead process.
+/// Locks an entry for building, or gives up after `wait_limit`. The system releases the lock of a dead
+/// process.
 class BuildLock {
  public:
   BuildLock(const std::string& path, std::chrono::milliseconds wait_limit)
@@ -89,7 +91,7 @@ class BuildLock {
     }
   }
   BuildLock(const BuildLock&) = delete;
-  /// Closing is not enough, if the process has forked in the meantime.
+  /// Closing the file would not unlock it if the process has forked in the meantime.
   ~BuildLock() {
     if (file_) flock(file_.get(), LOCK_UN);
   }

@@ -1,7 +1,7 @@
-// Compiled kernels on disk, shared by any number of processes and hosts.
+// The JIT's disk cache of compiled kernels, which any number of processes and hosts may share.
 //
-// An entry appears whole, by a rename, and is checked whenever it is read. Locks only save work: nothing is
-// wrong if they fail, and whoever builds uses its own build, whatever becomes of the file.
+// An entry appears whole, by a rename, and is verified whenever it is read. Locks only save work, so nothing
+// goes wrong if they fail. A process that builds a kernel uses its own build, whatever becomes of the file.
 #pragma once
 
 #include <chrono>
@@ -17,14 +17,14 @@ struct KernelCache {
     std::string store_error{};  ///< Why a new build was not stored, if it was not.
   };
 
-  /// The entry for `key`, or else what `build` returns. Only `build` throws.
+  /// Returns the entry for `key`, or else what `build` returns. Only `build` can throw.
   Fetched fetch(const std::string& key, const std::function<std::string()>& build) const;
 
-  /// Empty for no cache.
+  /// An empty folder name turns the cache off.
   std::string folder;
   /// The longest wait for another process's build.
   std::chrono::milliseconds wait_limit = std::chrono::minutes(1);
-  /// For tests of file systems that misbehave.
+  /// Tests replace this to imitate file systems that misbehave.
   std::function<int(const char*, const char*)> rename = std::rename;
 };
 

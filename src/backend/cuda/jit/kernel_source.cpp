@@ -1,3 +1,4 @@
+// Assembles the files that NVRTC is given.
 #include "backend/cuda/jit/kernel_source.hpp"
 
 #include "backend/cuda/jit/checksum.hpp"

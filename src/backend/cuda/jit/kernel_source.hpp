@@ -1,4 +1,4 @@
-// The kernels' source, as the library carries it.
+// The kernels' source text, which is embedded in the library so that the JIT can compile it.
 #pragma once
 
 #include <span>
@@ -8,14 +8,14 @@
 namespace ferry {
 
 struct SourceFile {
-  const char* name;  ///< As `#include` spells it.
+  const char* name;  ///< The name as `#include` spells it.
   const char* text;
 };
 
-/// Ferry's own files. cmake/Embed.cmake writes the definition.
+/// Returns Ferry's own files. cmake/Embed.cmake generates the definition.
 std::span<const SourceFile> embedded_files();
 
-/// Those, and stand-ins for the standard headers that they include.
+/// Returns the embedded files, and substitutes for the standard headers that they include.
 std::vector<SourceFile> kernel_source();
 
 std::string checksum_of(std::span<const SourceFile> files);

@@ -1,3 +1,4 @@
+// Finds libnvrtc, and compiles one kernel to a cubin with it.
 #include "backend/cuda/jit/nvrtc.hpp"
 
 #include <dlfcn.h>
@@ -16,10 +17,10 @@ namespace {
 
 using std::filesystem::path;
 
-/// As in cmake/Cuda.cmake.
+/// The oldest supported version, as in cmake/Cuda.cmake.
 constexpr std::pair kOldest{12, 8};
 
-/// Of the shared object that holds a function.
+/// Returns the folder of the shared object that holds a function.
 template <class Function>
 path folder_of(Function* function) {
   Dl_info info{};
@@ -27,7 +28,7 @@ path folder_of(Function* function) {
   return path(info.dli_fname).parent_path();
 }
 
-/// The empty one leaves it to the loader, which also finds a copy that PyTorch has loaded.
+/// The empty folder leaves the search to the dynamic loader, which also finds a copy that PyTorch has loaded.
 std::vector<path> folders_to_search(int major) {
   std::vector<path> folders{path()};
   // pip puts NVIDIA's wheels beside Ferry's package.
@@ -118,7 +119,7 @@ std::string Nvrtc::compile(const CompileOptions& compile_options, std::span<cons
   return concat(symbol, '\0', cubin);
 }
 
-/// NVRTC opens them by name, which fails in a folder that the loader does not search.
+/// NVRTC opens its builtins library by name, which fails in a folder that the loader does not search.
 void Nvrtc::load_builtins() const {
   dlopen((folder_of(create_) / concat("libnvrtc-builtins.so.", version())).c_str(), RTLD_NOW | RTLD_LOCAL);
 }

@@ -1,4 +1,4 @@
-// NVRTC, opened at run time. It needs no GPU, and building this needs no CUDA.
+// A wrapper of NVRTC, which is loaded at run time. It needs no GPU, and building it needs no CUDA toolkit.
 #pragma once
 
 #include <cstddef>
@@ -12,13 +12,15 @@ namespace ferry {
 
 class Nvrtc {
  public:
-  /// Opens the newest NVRTC up to this major version of CUDA, for good. Throws an `Error` if there is none.
+  /// Loads the newest NVRTC up to this major version of CUDA, and never unloads it. Throws an `Error` if
+  /// there is none.
   explicit Nvrtc(int newest_major);
 
-  /// As in "13.0".
+  /// Returns a text such as "13.0".
   std::string version() const;
 
-  /// The kernel's symbol, a null, and the cubin. Throws an `Error` with the compiler's first complaint.
+  /// Returns the kernel's symbol, a null byte, and the cubin. Throws an `Error` with the compiler's first
+  /// error.
   std::string compile(const CompileOptions& compile_options, std::span<const SourceFile> files) const;
 
  private:

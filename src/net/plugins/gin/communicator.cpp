@@ -1,3 +1,4 @@
+// Creates the NCCL communicator at set-up, registers the window, and opens the GIN contexts.
 #include "net/plugins/gin/communicator.hpp"
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 #include "bootstrap/agree.hpp"
 #include "net/gpu_initiated/kernels.hpp"
 
-// PyTorch may have loaded an older NCCL. The plugin must then still load, to say so.
+// PyTorch may have loaded an older NCCL. The plugin must then still load, so that it can report that.
 #pragma weak ncclCommQueryProperties
 #pragma weak ncclCommWindowDeregister
 #pragma weak ncclCommWindowRegister
@@ -86,8 +87,8 @@ bool GinCommunicator::maps(int rank) const {
   return false;
 }
 
-/// A step of its own for each of NCCL's collectives, so that no rank enters one that another has failed to
-/// reach.
+/// Each of NCCL's collectives is a set-up step of its own, so that no rank enters one that another has failed
+/// to reach.
 void GinCommunicator::allocate(const Group& group, int64_t bytes, int channels) {
   const DeviceScope scope(device_);
   bytes = round_up(bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
@@ -139,11 +140,11 @@ std::byte* GinCommunicator::memory_of(int rank) const {
 GinCommunicator::~GinCommunicator() {
   if (communicator_ == nullptr) return;
   const DeviceScope scope(device_);
-  // First, because it waits for work that is still queued on a tensor in the window.
+  // This comes first, because it waits for work that is still queued on a tensor in the window.
   cudaFree(port_on_gpu_);
   if (has_device_side_) ncclDevCommDestroy(communicator_, &port_.communicator);
   if (port_.window != nullptr) ncclCommWindowDeregister(communicator_, port_.window);
-  // Destroying it would wait for the other ranks of the host.
+  // `ncclCommDestroy` would wait for the other ranks of the host.
   ncclCommAbort(communicator_);
   if (memory_ != nullptr) ncclMemFree(memory_);
 }

@@ -1,4 +1,4 @@
-// DOCA GPUNetIO as a GPU-initiated transport, through NCCL's GPU-initiated networking (GIN).
+// The entry point of the GIN plugin. It reaches DOCA GPUNetIO through NCCL's GPU-initiated networking (GIN).
 #include "bootstrap/agree.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
 #include "net/gpu_initiated/kernels.hpp"

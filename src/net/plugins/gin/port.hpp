@@ -1,4 +1,4 @@
-// What the plugin's device code knows of an exchange.
+// The state of one exchange that the GIN plugin's device code reads. `Network::port` points to it.
 #pragma once
 
 #include <nccl.h>

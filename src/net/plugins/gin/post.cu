@@ -22,7 +22,7 @@ __device__ ncclGinCounter_t counter_for(int32_t channel, Signal signal) {
 
 }  // namespace
 
-/// A weak signal stands for its own put alone, which is all that is needed.
+/// A weak signal covers only its own put, which is all that Ferry needs.
 __device__ void GpuTransportWarp::put(const void* port, PutDescriptor request) {
   const GinPort& own = port_at(port);
   context_for(own, request.signal)

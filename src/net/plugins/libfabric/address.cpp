@@ -1,3 +1,4 @@
+// Encodes a rail's address, and validates a peer's before libfabric sees it.
 #include "net/plugins/libfabric/address.hpp"
 
 #include <rdma/fabric.h>
@@ -15,10 +16,10 @@
 namespace ferry::libfabric {
 namespace {
 
-/// Changes with the layout. It also tells a peer of the other byte order.
+/// The value changes with the layout. It also exposes a peer of the other byte order.
 constexpr std::uint32_t kMagic = 0x46'4c'46'01;
 
-/// The protocol and the name follow it.
+/// The protocol and the name follow this header.
 struct Header {
   std::uint32_t magic;
   std::uint32_t format;

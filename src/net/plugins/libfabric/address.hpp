@@ -1,4 +1,4 @@
-// A rail's address, as it travels between ranks.
+// The address of a libfabric rail, as ranks exchange it at set-up.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,17 @@
 
 namespace ferry::libfabric {
 
-/// Starts the name of every shm endpoint, which goes on with `kShmDigits` hexadecimal digits and a null.
+/// The name of every shm endpoint is the scheme, the prefix, `kShmDigits` hexadecimal digits and a null byte.
 inline constexpr std::string_view kShmScheme = "fi_ns://";
 inline constexpr std::string_view kShmPrefix = "ferry-";
 inline constexpr std::size_t kShmDigits = 16;
 
 struct Address {
   std::string protocol;      ///< Such as "verbs;ofi_rxm 1". Rails connect only if theirs are equal.
-  std::uint32_t format = 0;  ///< Of `name`, such as `FI_SOCKADDR_IN`.
-  std::string name;          ///< From `fi_getname`.
+  std::uint32_t format = 0;  ///< The format of `name`, such as `FI_SOCKADDR_IN`.
+  std::string name;          ///< The result of `fi_getname`.
   std::uint64_t key = 0;
-  std::uint64_t base = 0;  ///< What a write calls the region's first byte.
+  std::uint64_t base = 0;  ///< The remote address of the region's first byte.
   std::int64_t bytes = 0;
 
   bool operator==(const Address&) const = default;

@@ -1,4 +1,4 @@
-// The memory that libfabric borrows for each operation, and gives back in its completion.
+// A pool of operation contexts. libfabric holds one during each operation, and returns it in the completion.
 #pragma once
 
 #include <rdma/fabric.h>
@@ -10,7 +10,7 @@
 namespace ferry::libfabric {
 
 struct Context {
-  fi_context2 scratch{};  ///< The provider's, while the operation lasts.
+  fi_context2 scratch{};  ///< The provider owns this while the operation lasts.
   std::uint32_t cookie = 0;
   int peer = 0;
   bool in_use = false;
@@ -22,7 +22,7 @@ class Contexts {
     for (Context& context : all_) free_.push_back(&context);
   }
 
-  /// The context for the next operation, or null if all are lent.
+  /// Returns the context for the next operation, or null if all are in use.
   Context* next() const { return free_.empty() ? nullptr : free_.back(); }
 
   /// Call it once libfabric has accepted `next()`.
@@ -31,7 +31,8 @@ class Contexts {
     free_.pop_back();
   }
 
-  /// Null unless `pointer` is one that is lent: arrivals and errors may carry any value as their context.
+  /// Returns null unless `pointer` is a context in use, because arrivals and errors may carry any value as
+  /// their context.
   const Context* release(const void* pointer) {
     const std::uintptr_t offset =
         reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(all_.data());

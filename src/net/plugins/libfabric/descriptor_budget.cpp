@@ -1,3 +1,4 @@
+// Counts the descriptors of all rails, and raises RLIMIT_NOFILE to fit.
 #include "net/plugins/libfabric/descriptor_budget.hpp"
 
 #include <sys/resource.h>
@@ -26,7 +27,7 @@ void DescriptorBudget::add(int descriptors) {
   const std::lock_guard lock(mutex);
   const auto needed = static_cast<rlim_t>(held_by_all + descriptors);
   if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    // Two peers that dial each other at once hold two sockets each for a moment. That doubles the need,
+    // Two peers that connect to each other at once hold two sockets each for a moment. That doubles the need,
     // and as much again is left to the application.
     const rlim_t wanted = std::min(4 * needed + kMinForOthers, limit.rlim_max);
     const rlimit raised{wanted, limit.rlim_max};

@@ -1,5 +1,5 @@
-// Making room for the descriptors that libfabric will open. It connects at the first write, and when it
-// runs out of descriptors there it only says to try again, for ever.
+// Makes room for the file descriptors that libfabric will open. It connects at the first write, and if it
+// runs out of descriptors there, it only returns FI_EAGAIN for ever.
 #pragma once
 
 #include <cstdint>

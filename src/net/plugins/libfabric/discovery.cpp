@@ -1,3 +1,4 @@
+// The hints that Ferry passes to `fi_getinfo`.
 #include "net/plugins/libfabric/discovery.hpp"
 
 #include <algorithm>
@@ -31,7 +32,8 @@ bool knows_cuda() {
 Handle<fi_info> get_info(const std::string& provider, bool device_memory, bool posts_receives) {
   const Handle<fi_info> hints(fi_allocinfo());
   if (!hints) throw std::bad_alloc();
-  // Neither FI_LOCAL_COMM nor FI_REMOTE_COMM: the second would hide loopback. No order is asked for.
+  // Neither FI_LOCAL_COMM nor FI_REMOTE_COMM is set, because the second would hide loopback. No ordering is
+  // asked for.
   hints->caps = FI_RMA | FI_WRITE | FI_REMOTE_WRITE;
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;

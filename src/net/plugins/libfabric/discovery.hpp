@@ -1,4 +1,4 @@
-// Asking libfabric what it can do on this host.
+// Asks libfabric which NICs a provider can use on this host.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ namespace ferry::libfabric {
 struct Discovery {
   std::string provider;
   Medium medium = Medium::kSockets;
-  std::vector<Handle<fi_info>> lists;  ///< What the offers point into.
+  std::vector<Handle<fi_info>> lists;  ///< Owns what `entries` point into.
   std::vector<FabricNic> entries;
 };
 
-/// `provider` is efa, verbs, tcp or shm. It has no offers if it cannot work here.
+/// `provider` is efa, verbs, tcp or shm. The result has no entries if the provider cannot work here.
 Discovery discover(const std::string& provider, bool one_host);
 
 /// The version of the interface that Ferry asks for.

@@ -1,3 +1,4 @@
+// Opens an endpoint and registers its region, with the options that each provider needs.
 #include "net/plugins/libfabric/endpoint.hpp"
 
 #include <rdma/fi_cm.h>
@@ -50,11 +51,11 @@ int set_option(fid_ep* endpoint, int option, Value value) {
   return result == -FI_ENOPROTOOPT || result == -FI_ENOSYS ? 0 : result;
 }
 
-/// Over tcp the key is all that keeps a remote rank's write out of the region.
+/// Over tcp, the key is all that keeps an outsider's write out of the region.
 std::uint64_t random_key(std::size_t key_bytes) {
   std::random_device device;
   const std::uint64_t word = std::uint64_t{device()} << 32 | device();
-  // One bit short, because all ones means no key.
+  // The key is one bit short, because all ones means no key.
   return word >> (65 - 8 * std::clamp<std::size_t>(key_bytes, 1, sizeof word));
 }
 
@@ -145,8 +146,8 @@ void Endpoint::open_queues(int max_arrivals) {
 }
 
 void Endpoint::set_options(const Region& region) {
-  // Ferry has its own path inside a node, and efa's would leave files behind a killed process. It is
-  // only an economy, so a refusal is no error.
+  // Ferry has its own path inside a node, and efa's would leave files behind a killed process. Turning it off
+  // only saves resources, so a refusal is not an error.
   if (fi_version() >= FI_VERSION(1, 19) && text_of(info_->fabric_attr->prov_name) == "efa") {
     set_option(get(), kSharedMemoryPermitted, false);
   }

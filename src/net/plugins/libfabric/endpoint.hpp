@@ -1,4 +1,4 @@
-// One libfabric endpoint with all that it needs, and its one registered region.
+// One libfabric endpoint with its domain, queues and registered region. A rail is built on it.
 #pragma once
 
 #include <rdma/fi_domain.h>
@@ -39,7 +39,7 @@ class Endpoint {
   void read_limits();
   void read_address(const Region& region);
 
-  // In the order of opening, which is the reverse of closing.
+  // These are in the order of opening, which is the reverse of closing.
   Handle<fi_info> info_;
   Handle<fid_fabric> fabric_;
   Handle<fid_domain> domain_;

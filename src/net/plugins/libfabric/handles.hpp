@@ -1,4 +1,4 @@
-// Owning libfabric's objects, and checking its results.
+// RAII handles for libfabric's objects, and the check of its return codes.
 #pragma once
 
 #include <rdma/fabric.h>

@@ -1,3 +1,4 @@
+// Filters and ranks libfabric's `fi_info` entries.
 #include "net/plugins/libfabric/nic_selection.hpp"
 
 #include <algorithm>
@@ -16,7 +17,7 @@ IpAddress source_of(const fi_info& info) {
   const bool ip = info.addr_format == FI_SOCKADDR || info.addr_format == FI_SOCKADDR_IN ||
                   info.addr_format == FI_SOCKADDR_IN6;
   if (!ip) return {Reach::kNotIp};
-  if (info.src_addr == nullptr) return {};  // It would listen on every interface.
+  if (info.src_addr == nullptr) return {};  // Without a source address it would listen on every interface.
   return read_ip({static_cast<const char*>(info.src_addr), info.src_addrlen});
 }
 
@@ -53,7 +54,8 @@ bool usable(const fi_info& info, const HostInfo& host_info) {
   return reach != Reach::kInvalid;
 }
 
-/// Greater is better. Every host ranks alike, so that peers end up with the same protocol and IP version.
+/// A greater value is better. Every host ranks in the same way, so that peers end up with the same protocol
+/// and IP version.
 auto preference(const fi_info& info) {
   const IpAddress source = source_of(info);
   const bool direct = text_of(info.fabric_attr->name) == "efa-direct";

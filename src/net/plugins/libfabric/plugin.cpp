@@ -1,4 +1,4 @@
-// The plugin's entry point, and its providers.
+// The entry point of the libfabric plugin, and its providers.
 #include <algorithm>
 #include <utility>
 
@@ -72,7 +72,7 @@ std::vector<std::shared_ptr<Provider>> providers(const ProviderQuery& query) {
                        " finds no NIC for ", query.name.empty() ? "efa, verbs or tcp" : query.name, "; ",
                        what_it_needs(query), ", and FI_PROVIDER must not exclude it"));
   }
-  // One whose NICs must all be named is no match for one that works unasked.
+  // A provider that works by default comes before one whose NICs must all be named.
   std::stable_partition(result.begin(), result.end(), [](const std::shared_ptr<Provider>& provider) {
     const std::vector<Nic> nics = provider->nics();
     return std::any_of(nics.begin(), nics.end(), [](const Nic& nic) { return nic.by_default; });

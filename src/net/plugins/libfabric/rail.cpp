@@ -1,3 +1,4 @@
+// Posts RMA writes with immediate data, and turns completions into events.
 #include "net/plugins/libfabric/rail.hpp"
 
 #include <rdma/fi_rma.h>
@@ -159,13 +160,13 @@ class FabricRail final : public Rail {
       event = {Event::Kind::kFailed, write->cookie};
       return true;
     }
-    // A peer's write broke off, or its connection closed. The other peers are none the worse.
+    // A peer's write broke off, or its connection closed. The other peers are not affected.
     receives_.release(error.op_context);
     last_failure_ = concat("a peer's write to this rail failed: ", cause);
     return false;
   }
 
-  /// They take no bytes: under FI_RX_CQ_DATA a tag only uses one up.
+  /// The receives hold no bytes. Under FI_RX_CQ_DATA each arriving tag merely consumes one.
   void post_receives() {
     while (Context* context = receives_.next()) {
       const ssize_t result =
@@ -182,7 +183,7 @@ class FabricRail final : public Rail {
   Contexts writes_{0};
   Contexts receives_{0};
   std::unique_ptr<ShmPeers> shm_;
-  std::shared_ptr<Endpoint> endpoint_;  // After all that it may use while it closes.
+  std::shared_ptr<Endpoint> endpoint_;  // It comes after all that it may use while it closes.
   std::vector<Peer> peers_;
   std::map<std::string, int> numbers_;
   std::vector<std::uint32_t> refused_;

@@ -1,4 +1,4 @@
-// A rail over any libfabric provider.
+// The `Rail` that writes through any libfabric provider.
 #pragma once
 
 #include <memory>

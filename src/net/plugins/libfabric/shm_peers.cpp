@@ -1,3 +1,4 @@
+// The lock files in /dev/shm, and the registry of this process's shm rails.
 #include "net/plugins/libfabric/shm_peers.hpp"
 
 #include <fcntl.h>
@@ -32,7 +33,7 @@ struct Registry {
   std::map<std::string, Published> rails;
 };
 
-/// Never destroyed, because a rail may close during the process's exit.
+/// The registry is never destroyed, because a rail may close during the process's exit.
 Registry& registry() {
   static auto* const kRegistry = new Registry;
   return *kRegistry;
@@ -45,7 +46,8 @@ void delete_pair(const std::string& file) {
   shm_unlink(lock_file(file).c_str());
 }
 
-/// An owner locks its gate's file before it gives it a size, so one with a size and no lock has lost it.
+/// An owner takes `flock` on its lock file before it gives the file a size. So a file with a size and no
+/// `flock` has lost its owner.
 void delete_orphans() {
   namespace fs = std::filesystem;
   std::error_code ignored;
@@ -64,7 +66,7 @@ void delete_orphans() {
   }
 }
 
-/// A new file is zero, which is an open gate.
+/// A new file is zero, which is a free lock.
 std::shared_ptr<ShmLock> map_lock(const std::string& file, bool create) {
   const int descriptor = shm_open(lock_file(file).c_str(), O_RDWR | (create ? O_CREAT | O_EXCL : 0), 0600);
   if (descriptor < 0) {
@@ -72,8 +74,8 @@ std::shared_ptr<ShmLock> map_lock(const std::string& file, bool create) {
           create ? "check that /dev/shm is writable"
                  : "shm needs its peers alive, on this host, and all connected before the first write");
   }
-  if (create) flock(descriptor, LOCK_SH);  // The mapping keeps the lock once the descriptor is closed.
-  // Allocated now, because touching a page that a full /dev/shm cannot give raises SIGBUS.
+  if (create) flock(descriptor, LOCK_SH);  // The mapping keeps the `flock` once the descriptor is closed.
+  // Allocate the page now, because touching one that a full /dev/shm cannot give raises SIGBUS.
   int cause = posix_fallocate(descriptor, 0, sizeof(ShmLock));
   void* memory = mmap(nullptr, sizeof(ShmLock), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) cause = errno;
@@ -128,8 +130,9 @@ ShmLock* ShmPeers::add(Address& peer) {
       shm_lock = found->second.shm_lock.lock();
     }
   }
-  // Under another name for the same file, a peer in this process is mapped as any other is. It then takes
-  // a second place in the provider's table, under its own name, which nothing checks for overflow.
+  // Under another name for the same file, a peer in this process is mapped like any other. It then takes a
+  // second slot in the provider's table, under its own name, and the provider does not check that table for
+  // overflow.
   const bool aliased = shm_lock && fi_version() >= FI_VERSION(2, 0);
   const int slots = slots_ + (aliased ? 2 : 1);
   if (slots > kMaxPeerSlots) throw Error("an shm rail has no room for another peer; use tcp");

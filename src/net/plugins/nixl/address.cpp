@@ -1,3 +1,4 @@
+// Encodes a rail's address, and validates a peer's before NIXL sees it.
 #include "net/plugins/nixl/address.hpp"
 
 #include <cstring>
@@ -8,7 +9,7 @@
 namespace ferry::nixl {
 namespace {
 
-/// Changes with the addresses or the notes that rails exchange.
+/// Its version changes with the format of the addresses or the notifications that rails exchange.
 std::string preamble(const std::string& backend) { return concat("ferry/nixl/1/", backend, '/'); }
 
 struct AddressHeader {

@@ -1,4 +1,4 @@
-// What a peer needs to write to a rail.
+// The address of a NIXL rail, as ranks exchange it at set-up.
 #pragma once
 
 #include "net/plugins/nixl/agent.hpp"
@@ -8,7 +8,7 @@ namespace ferry::nixl {
 struct Address {
   std::string backend;
   Range region;
-  std::string metadata;  ///< NIXL's own.
+  std::string metadata;  ///< The metadata of the rail's NIXL agent.
 };
 
 std::string encode(const Address& address);

@@ -1,3 +1,4 @@
+// The calls into NIXL's C API, with their error handling and clean-up.
 #include "net/plugins/nixl/agent.hpp"
 
 #include <unistd.h>
@@ -22,7 +23,7 @@ void require(Status status, const std::string& step) {
 Memory memory_of(const Range& range) { return range.cuda_device < 0 ? Memory::kHost : Memory::kGpu; }
 std::uint64_t device_of(const Range& range) { return std::max<std::int64_t>(range.cuda_device, 0); }
 
-/// Every note carries it, so it is short.
+/// The name is short, because every notification carries it.
 std::string unique_name() {
   std::random_device random;
   return concat("ferry-", std::hex, random(), '-', random());
@@ -119,7 +120,7 @@ void Agent::start(const std::string& backend, const Params& params, const Params
   }
   RawBackend* handle = nullptr;
   require(nixl_.create_backend(agent_.get(), backend.c_str(), all, &handle), "start the back end");
-  nixl_.destroy_backend(handle);  // Only the handle: the agent owns the back end.
+  nixl_.destroy_backend(handle);  // This frees only the handle. The agent owns the back end.
 }
 
 void Agent::register_region(const Range& region) {

@@ -1,4 +1,4 @@
-// A NIXL agent with one back end and one region. It has no thread, and listens for no metadata.
+// A wrapper of a NIXL agent with one back end and one region. It has no thread, and listens for no metadata.
 #pragma once
 
 #include <functional>
@@ -9,7 +9,7 @@
 
 namespace ferry::nixl {
 
-/// Bytes in the address space of this agent or a peer.
+/// A range of bytes in the address space of this agent or of a peer.
 struct Range {
   std::uint64_t start = 0;
   std::int64_t bytes = 0;
@@ -28,7 +28,7 @@ class Agent {
   Agent();
 
   std::vector<std::string> backends() const;
-  /// The kinds that `backend` moves, or none if it cannot be loaded.
+  /// Returns the kinds of memory that `backend` moves, or none if it cannot be loaded.
   std::vector<Memory> memories(const std::string& backend) const;
 
   /// `variables` are in the environment while the back end starts.
@@ -38,15 +38,15 @@ class Agent {
   /// Returns the peer's name.
   std::string load_peer(std::string_view metadata);
 
-  /// A write that is not yet posted, or null if NIXL refuses it. The peer gets `notification` once all of it
-  /// is there.
+  /// Returns a write that is not posted yet, or null if NIXL refuses it. The peer gets `notification` once
+  /// the whole write has arrived.
   RawRequest* prepare(const Range& from, const std::string& peer, const Range& to,
                       std::string_view notification);
   Status post(RawRequest* request) { return nixl_.post_xfer_req(agent_.get(), request, nullptr); }
   Status status(RawRequest* request) { return nixl_.get_xfer_status(agent_.get(), request); }
   void release(RawRequest* request);
 
-  /// Nothing says when the note has arrived.
+  /// Sends a notification alone. NIXL does not report when it has arrived.
   bool notify(const std::string& peer, std::string_view notification);
   /// Makes progress. False means that the back end saw an error, which may concern any one peer.
   bool receive(const std::function<void(const char* peer, std::string_view notification)>& take);

@@ -1,3 +1,4 @@
+// The NICs and the parameters of the UCX and LIBFABRIC back ends.
 #include "net/plugins/nixl/backends.hpp"
 
 #include <ifaddrs.h>
@@ -35,7 +36,7 @@ std::vector<Nic> ip_interfaces(bool one_host) {
   return nics;
 }
 
-/// For a back end that spreads its writes over the NICs that it chooses itself.
+/// Describes several NICs as one, for a back end that spreads its writes over NICs that it chooses itself.
 Nic pooled(const std::string& name, const std::vector<Nic>& members) {
   return {name, "", 0, !members.empty(), !members.empty()};
 }

@@ -1,4 +1,4 @@
-// What differs between NIXL's back ends: their NICs, and how they are bound to one.
+// The differences between NIXL's back ends: which NICs each has, and how it is bound to one.
 #pragma once
 
 #include "bootstrap/nic.hpp"
@@ -6,16 +6,16 @@
 
 namespace ferry::nixl {
 
-/// The NICs that the kernel shows.
+/// The NICs that the operating system shows.
 struct Machine {
-  std::vector<Nic> rdma;  ///< Among them those of `efa`.
+  std::vector<Nic> rdma;  ///< These include those of `efa`.
   std::vector<Nic> efa;
-  std::vector<Nic> ip;  ///< Loopback alone if all ranks share a host.
+  std::vector<Nic> ip;  ///< This is only loopback if all ranks share a host.
 
   static Machine read(bool one_host);
 };
 
-/// Never none: it throws an `Error` that says what is missing.
+/// The result is never empty. Instead it throws an `Error` that says what is missing.
 std::vector<Nic> nics_of(const std::string& backend, const Machine& machine);
 
 /// How to run a back end on one NIC.
@@ -23,9 +23,9 @@ struct BackendOptions {
   std::string backend;
   Params params{};
   Params variables{};
-  /// None of its calls waits for a peer, and it can cancel a write. Only UCX is known to be so.
+  /// Set if none of its calls waits for a peer, and it can cancel a write. Only UCX is known to qualify.
   bool nonblocking = false;
-  /// A peer is sent no large write while this many bytes are on their way to it.
+  /// No large write is posted to a peer while this many bytes are in flight to it.
   std::int64_t window_bytes = 16 << 20;
 };
 

@@ -1,3 +1,4 @@
+// Loads NIXL with `dlopen`, checks its version, and resolves its functions.
 #include "net/plugins/nixl/library.hpp"
 
 #include <dlfcn.h>
@@ -19,7 +20,7 @@ void check_version(const std::filesystem::path& path) {
 }
 
 Library open_library(const std::filesystem::path& path) {
-  // Once it is loaded, its libraries would stand in for those of the next candidate.
+  // Check before loading, because once it is loaded, its libraries would replace those of the next candidate.
   check_version(path);
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) throw Error(dlerror());  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
@@ -97,7 +98,7 @@ Library Library::load(const std::vector<std::filesystem::path>& candidates) {
 }
 
 const Library& Library::get() {
-  // Never destroyed, because a rail's thread may outlive `main`.
+  // The table is never destroyed, because a rail's thread may outlive `main`.
   static const Library& nixl = *new Library(load(candidates(SearchPaths::of_this_process())));
   return nixl;
 }

@@ -22,7 +22,7 @@ struct AgentConfig {
   bool progress_thread = false;
   bool listen_thread = false;
   int listen_port = 0;  ///< Later releases read 16 bits of it.
-  int thread_sync = 0;  ///< None.
+  int thread_sync = 0;  ///< 0 turns NIXL's own locking off.
   unsigned workers = 1;
   std::uint64_t progress_delay_us = 0;
   std::uint64_t listen_delay_us = 100'000;
@@ -93,9 +93,9 @@ struct Library {
   Status (*notif_map_clear)(RawNotifications*);
   Status (*destroy_notif_map)(RawNotifications*);
 
-  /// The first candidate that is fit. It is never unloaded. Throws an `Error` that says what each lacks.
+  /// Loads the first usable candidate, and never unloads it. Throws an `Error` that says what each one lacks.
   static Library load(const std::vector<std::filesystem::path>& candidates);
-  /// The process's own.
+  /// Returns the process's one NIXL, which the first call loads.
   static const Library& get();
 };
 

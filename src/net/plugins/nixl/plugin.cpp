@@ -1,4 +1,4 @@
-// The plugin's entry point.
+// The entry point of the NIXL plugin.
 #include "net/plugins/nixl/providers.hpp"
 
 extern "C" FERRY_API const ferry::Plugin* ferry_plugin() {

@@ -1,3 +1,4 @@
+// Checks that a back end can be loaded and is recent enough, and opens its rails.
 #include "net/plugins/nixl/providers.hpp"
 
 #include <dlfcn.h>
@@ -52,7 +53,8 @@ class NixlProvider final : public Provider {
   std::vector<Nic> nics_;
 };
 
-/// NIXL would only print the loader's message. Empty if the back end loads, or lies elsewhere.
+/// Returns the loader's error, which NIXL would only print. It is empty if the back end loads, or is not at
+/// `path`.
 std::string why_unloadable(const std::filesystem::path& path) {
   if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return "";
   const SignalGuard guard;
@@ -70,7 +72,7 @@ bool has_handshake(const std::filesystem::path& file) {
   return library != nullptr && dlsym(library, kSymbol) != nullptr;
 }
 
-/// Of a version such as "1.3.2".
+/// Parses a version such as "1.3.2".
 std::pair<int, int> major_and_minor(const std::string& version) {
   std::pair<int, int> numbers;
   char dot = 0;

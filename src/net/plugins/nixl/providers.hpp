@@ -1,4 +1,4 @@
-// A provider for each of NIXL's back ends that is fit for Ferry.
+// Offers a `Provider` for each of NIXL's back ends that Ferry can use.
 #pragma once
 
 #include "net/plugins/nixl/backends.hpp"
@@ -13,8 +13,9 @@ std::filesystem::path backend_folder();
 /// An older one mixes up the transfers of different senders, and loses their notifications.
 void check_libfabric_version(const std::filesystem::path& file);
 
-/// That of the back end `name`. Without a name, those that may be chosen unasked, the best first.
-/// Never none: it throws an `Error` that says what is missing. `folder` holds the back ends.
+/// Returns the provider of the back end `name`, or without a name those that may be chosen by default, the
+/// best first. The result is never empty. Instead it throws an `Error` that says what is missing. `folder`
+/// holds the back ends.
 std::vector<std::shared_ptr<Provider>> providers(const std::string& name, const Machine& machine,
                                                  const std::filesystem::path& folder);
 

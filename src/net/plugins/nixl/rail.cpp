@@ -1,3 +1,4 @@
+// Posts NIXL transfers, limits how many are in flight, and matches them with acknowledgements.
 #include "net/plugins/nixl/rail.hpp"
 
 #include <algorithm>
@@ -17,14 +18,15 @@ namespace {
 constexpr int kMaxInFlight = 1024;
 /// Asking for a request's status costs a round of progress, and a back end with a full queue may block.
 constexpr std::size_t kMaxPostedToOne = 16;
-/// Credits and the like, which overtake the writes that wait.
+/// Writes up to this size, such as credits, overtake the writes that are waiting.
 constexpr std::int64_t kSmallWriteBytes = 4096;
-/// Notes have no order, so a receipt may come after the news that its sender has gone.
+/// Notifications are not ordered, so an acknowledgement may arrive after its sender's close notification.
 constexpr std::chrono::milliseconds kLateAckWait{20};
-/// After the farewell: for it to leave, and for the writes that cross it.
+/// How long to keep polling after the close notification, so that it leaves and the writes that cross it
+/// arrive.
 constexpr std::chrono::microseconds kCloseWait{10'000};
 
-/// A notification holds one or more of these.
+/// One of NIXL's notifications holds one or more of these.
 struct Notification {
   enum Kind : std::uint32_t { kWrite, kPlainWrite, kAck, kClose };
 
@@ -49,9 +51,9 @@ struct Remote {
   std::string name;
   Range region;
   std::deque<Write> waiting{};
-  std::vector<Posted> posted{};                      ///< Those that NIXL has not finished.
-  std::map<std::uint64_t, std::uint32_t> unacked{};  ///< Cookies, by serial.
-  std::vector<Notification> acks{};                  ///< To be sent.
+  std::vector<Posted> posted{};                      ///< The writes that NIXL has not finished.
+  std::map<std::uint64_t, std::uint32_t> unacked{};  ///< The cookies of the unacknowledged writes, by serial.
+  std::vector<Notification> acks{};                  ///< The acknowledgements that are still to be sent.
   bool heard = false;
   std::optional<std::chrono::steady_clock::time_point> gone_since{};
   const char* why_gone = "";
@@ -68,7 +70,8 @@ class NixlRail final : public Rail {
     address_ = encode({options.backend, region_, agent_.metadata()});
   }
 
-  /// The farewell spares the peers a write to a closed connection, which NIXL reports loudly or never.
+  /// The close notification saves the peers from writing to a closed connection, which NIXL reports loudly or
+  /// never.
   ~NixlRail() override {
     receive();
     const auto listens = [](const Remote& peer) { return peer.heard && !peer.gone_since; };
@@ -113,7 +116,7 @@ class NixlRail final : public Rail {
            concat(write.bytes, " bytes from offset ", write.from, " to ", write.to, " are out of bounds"));
       return true;
     }
-    if (!options_.nonblocking) receive();  // An unread farewell would make this write block.
+    if (!options_.nonblocking) receive();  // An unread close notification would make this write block.
     if (write.bytes <= kSmallWriteBytes && has_room(peer, write)) {
       post(peer, write);
     } else {
@@ -199,7 +202,7 @@ class NixlRail final : public Rail {
         take(peers_[known->second], notification);
       }
     });
-    // The other peers are none the worse.
+    // The other peers are not affected.
     if (!clean) last_failure_ = "NIXL reported an error on a connection, and has printed it";
   }
 

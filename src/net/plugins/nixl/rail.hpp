@@ -1,8 +1,8 @@
-// A rail on one NIXL agent.
+// The `Rail` that writes through one NIXL agent.
 //
-// NIXL has no tags, so a write carries its own in a notification, which NIXL holds back until the write is
-// whole. NIXL calls a write done once that has left, when the writer's exit could still lose it. So the
-// receiver answers with a receipt, and only then is the write delivered.
+// NIXL has no immediate data, so a write carries its tag in a notification, which NIXL holds back until the
+// write is whole. NIXL calls a write done once that has left, when the writer's exit could still lose it. So
+// the receiver sends an acknowledgement, and only then does the write count as delivered.
 #pragma once
 
 #include "net/plugins/nixl/backends.hpp"
@@ -10,10 +10,10 @@
 
 namespace ferry::nixl {
 
-/// Told the place of each write that has arrived, before its event.
+/// Is called with the range of each write that has arrived, before the write's event.
 using OnArrival = std::function<void(std::int64_t offset, std::int64_t bytes)>;
 
-/// Its calls block wherever the back end's do.
+/// The rail's calls block wherever the back end's do.
 std::unique_ptr<Rail> open_rail(const BackendOptions& options, const Region& region,
                                 OnArrival on_arrival = nullptr);
 

@@ -1,3 +1,4 @@
+// Searches the loaded libraries and the Python package folders for NIXL.
 #include "net/plugins/nixl/search.hpp"
 
 #include <dlfcn.h>
@@ -19,7 +20,7 @@ void add_once(Paths& paths, const std::filesystem::path& path) {
   if (std::ranges::find(paths, path) == paths.end()) paths.push_back(path);
 }
 
-/// Ferry's own comes first. An editable install lies in none, but torch's libraries do.
+/// Ferry's own folder comes first. An editable install lies in no such folder, but torch's libraries do.
 Paths package_folders(const SearchPaths& where) {
   Paths folders{where.plugin_folder.parent_path()};
   for (const auto& library : where.loaded) {

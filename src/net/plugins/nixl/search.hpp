@@ -1,4 +1,4 @@
-// Where NIXL may be installed.
+// Finds the places where NIXL may be installed, in pip's wheels or on the system.
 #pragma once
 
 #include <filesystem>
@@ -17,12 +17,12 @@ struct SearchPaths {
   static SearchPaths of_this_process();
 };
 
-/// What to pass to `dlopen`, the best first. A process can hold only one NIXL, so one that is loaded is the
-/// only candidate.
+/// Returns the paths to pass to `dlopen`, the best first. A process can hold only one NIXL, so one that is
+/// loaded is the only candidate.
 std::vector<std::filesystem::path> candidates(const SearchPaths& where);
 
-/// Such as "1.5.2". NIXL cannot be asked for it, so it is empty unless `library` came from a wheel.
-/// `library` may also be a folder beside the wheel's libraries.
+/// Returns a version such as "1.5.2". NIXL cannot be asked for it, so it is empty unless `library` came from
+/// a wheel. `library` may also be a folder beside the wheel's libraries.
 std::string wheel_version(const std::filesystem::path& library);
 
 }  // namespace ferry::nixl

@@ -1,3 +1,4 @@
+// The thread that runs the inner rail, and the queues between it and the proxy.
 #include "net/plugins/nixl/threaded_rail.hpp"
 
 #include <pthread.h>
@@ -20,7 +21,7 @@ namespace {
 constexpr std::chrono::seconds kSetUpTimeout{60};
 /// A closing thread is stuck if one turn of its loop, or closing itself, takes longer than this.
 constexpr std::chrono::seconds kCloseTimeout{2};
-/// The thread polls without a pause for this long after any work, and then naps.
+/// The thread polls without a pause for this long after any work, and then sleeps between polls.
 constexpr std::chrono::microseconds kSpin{500};
 constexpr std::chrono::microseconds kIdleSleep{50};
 

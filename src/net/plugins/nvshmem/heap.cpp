@@ -1,3 +1,4 @@
+// Allocates blocks collectively, and frees those that no rank uses any more.
 #include "net/plugins/nvshmem/heap.hpp"
 
 #include <nvshmem_host.h>
@@ -87,8 +88,8 @@ void NvshmemHeap::reclaim(const Group& group) {
     (used ? kept : unused).push_back(blocks_[i]);
   }
   if (unused.empty()) return;
-  // Work on a dropped tensor may still be queued, and a last credit on its way. Either would hit the next
-  // owner.
+  // Work on a dropped tensor may still be queued, and a last credit may be in flight. Either would corrupt
+  // the block's next owner.
   agree(group, [&] {
     check(cudaDeviceSynchronize(), "work on the GPU");
     quiet_nvshmem_kernels();

@@ -1,8 +1,8 @@
-// Ferry's blocks of the symmetric heap.
+// Ferry's blocks of NVSHMEM's symmetric heap.
 //
-// Freeing one is collective, but closing an exchange must wait for no peer, and a tensor from its pool may
-// outlive it. So a rank only lets go of a block, and the next allocation frees those that all ranks have let
-// go.
+// Freeing a block is collective, but closing an exchange must wait for no peer, and a tensor from its pool
+// may outlive it. So a rank only drops its reference to a block, and the next allocation frees the blocks
+// that all ranks have dropped.
 #pragma once
 
 #include <vector>
@@ -13,12 +13,12 @@ namespace ferry {
 
 class NvshmemHeap {
  public:
-  /// Collective, over all PEs. `device` is current.
+  /// Collective over all PEs. `device` must be the current GPU.
   NvshmemHeap(const Group& group, int device);
 
   /// Whether a PE's blocks can serve as a window.
   bool maps(int pe) const;
-  /// Whether it is one allocation of `NVSHMEM_SYMMETRIC_SIZE`, which peers can map only while its owner
+  /// Whether the heap is one allocation of `NVSHMEM_SYMMETRIC_SIZE`, which peers can map only while its owner
   /// lives.
   bool fixed() const { return fixed_; }
 
@@ -38,8 +38,8 @@ class NvshmemHeap {
   void* probe_ = nullptr;
   bool on_gpu_ = false;
   bool fixed_ = false;
-  std::vector<Block> blocks_;  ///< In the same order on all ranks.
-  int64_t freed_bytes_ = 0;    ///< That the heap has kept.
+  std::vector<Block> blocks_;  ///< They are in the same order on all ranks.
+  int64_t freed_bytes_ = 0;    ///< Freed memory that the heap has kept for reuse.
 };
 
 }  // namespace ferry

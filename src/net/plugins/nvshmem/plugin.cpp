@@ -1,5 +1,5 @@
-// NVSHMEM as a GPU-initiated transport. Its public API alone is used, so that each of its own transports
-// serves.
+// The entry point of the NVSHMEM plugin. It uses only NVSHMEM's public API, so that it works with each of
+// NVSHMEM's own transports.
 #include <nvshmem_host.h>
 
 #include <algorithm>
@@ -71,7 +71,7 @@ class NvshmemTransport final : public GpuTransport {
   }
 
  private:
-  std::vector<int> pes_;  ///< By rank.
+  std::vector<int> pes_;  ///< Indexed by rank.
   NvshmemWorld& world_;
 };
 
@@ -95,7 +95,7 @@ class NvshmemProvider final : public GpuTransportProvider {
 
 std::vector<std::shared_ptr<Provider>> nvshmem_providers(const ProviderQuery& query) {
   if (query.cuda_device < 0) throw Error(R"(nvshmem needs a GPU; use device "cuda", or another transport)");
-  // NVSHMEM's own rule, which it enforces by exiting.
+  // This is NVSHMEM's own rule, which it would enforce by exiting.
   const NvshmemVersion built{NVSHMEM_VENDOR_MAJOR_VERSION, NVSHMEM_VENDOR_MINOR_VERSION,
                              NVSHMEM_VENDOR_PATCH_VERSION};
   const NvshmemVersion loaded = NvshmemVersion::loaded();

@@ -1,4 +1,4 @@
-// What the plugin's device code knows of an exchange.
+// The state of one exchange that the NVSHMEM plugin's device code reads. `Network::port` points to it.
 #pragma once
 
 #if __has_include(<c_api/nvshmem_version.h>)  // From 3.9 on.
@@ -18,15 +18,15 @@
 namespace ferry {
 
 struct NvshmemQueues {
-  int32_t handles[Signal::kQueues];  ///< From 3.5.19 on.
-  bool distinct;                     ///< Only where the GPU drives the NIC. Else all are the default one.
+  int32_t handles[Signal::kQueues];  ///< They are used from 3.5.19 on.
+  bool distinct;  ///< Set only where the GPU drives the NIC. Otherwise all handles are the default one.
 };
 
 struct NvshmemPort {
-  std::byte* memory;  ///< Symmetric, like `words`.
+  std::byte* memory;  ///< It is a symmetric address, like `words`.
   uint64_t* words;
   NvshmemQueues queues;
-  int32_t pes[kMaxRanks];  ///< By rank in the group.
+  int32_t pes[kMaxRanks];  ///< Indexed by rank in the group.
 };
 
 /// Waits until all that this process's kernels have posted is delivered, which the host's own quiet does not.

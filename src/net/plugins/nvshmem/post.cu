@@ -22,9 +22,9 @@ __global__ void quiet_kernel() { nvshmem_quiet(); }
 
 }  // namespace
 
-/// As a warp, because to a peer that it maps NVSHMEM copies with the threads that call it. Also, up to 3.8
-/// the form for one thread moves a put that spans two memory registrations to the default queue pair, where
-/// neither its signal nor `quiet_outboxes` would wait for it.
+/// The whole warp posts, because NVSHMEM copies to a mapped peer with the threads that call it. Also, up to
+/// 3.8 the form for one thread moves a put that spans two memory registrations to the default queue pair,
+/// where neither its signal nor `quiet_outboxes` would wait for it.
 __device__ void GpuTransportWarp::put(const void* port, PutDescriptor request) {
   const NvshmemPort& own = port_at(port);
   char* to = at_offset<char>(own.memory, request.to);
@@ -50,15 +50,16 @@ __device__ void GpuTransportWarp::advance(const void* port, int32_t rank, Signal
 #endif
 }
 
-/// A running kernel may see a NIC's writes out of order. A test that succeeds has NVSHMEM flush them where
-/// that is so, at the price of a trip to the NIC, which a credit can do without.
+/// A running kernel may see a NIC's writes out of order. Where that is so, a successful test makes NVSHMEM
+/// flush them, at the price of a round trip to the NIC. A credit has no data, so it skips that.
 __device__ bool GpuTransportWarp::has_reached(const void* port, Signal signal) {
   uint64_t* word = port_at(port).words + signal.word;
   if (load_flag(word) < signal.count) return false;
   return signal.is_credit() || nvshmem_uint64_test(word, NVSHMEM_CMP_GE, signal.count) != 0;
 }
 
-/// NVSHMEM has no way to poll for a completion. So this wait is its own, and the timeout does not bound it.
+/// NVSHMEM has no way to poll for a completion. So this waits inside NVSHMEM, where the timeout does not
+/// apply.
 __device__ uint64_t GpuTransportWarp::flush([[maybe_unused]] const void* port, Backlog backlog) {
 #if FERRY_NVSHMEM_HAS_QUEUES
   if (const NvshmemPort& own = port_at(port); own.queues.distinct) {

@@ -1,3 +1,4 @@
+// Parses NVSHMEM's variables and configuration files.
 #include "net/plugins/nvshmem/preferences.hpp"
 
 #include <unistd.h>
@@ -20,7 +21,7 @@ std::string trimmed(std::string text) {
   return text.erase(0, text.find_first_not_of(" \t"));
 }
 
-/// Of a line such as "NAME=value". A comment gives a name that nothing asks for.
+/// Parses a line such as "NAME=value". A comment gives a name that nothing asks for.
 void note_assignment(NvshmemPreferences::Variables& variables, const std::string& line) {
   const size_t equals = line.find('=');
   if (equals != std::string::npos) {

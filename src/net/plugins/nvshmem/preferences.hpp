@@ -1,4 +1,5 @@
-// What the user has told NVSHMEM, and what Ferry adds where they have not. Nothing here calls NVSHMEM.
+// Reads the user's NVSHMEM settings, and chooses defaults for those that are not set. Nothing here calls
+// NVSHMEM.
 #pragma once
 
 #include <filesystem>
@@ -14,18 +15,18 @@ class NvshmemPreferences {
  public:
   using Variables = std::map<std::string, std::string>;
 
-  /// From the environment and NVSHMEM's configuration files. `root` holds `etc`, `sys` and `dev`.
+  /// Reads the environment and NVSHMEM's configuration files. `root` holds `etc`, `sys` and `dev`.
   explicit NvshmemPreferences(std::filesystem::path root = "/");
 
   bool names_transport() const;
-  /// Those that the transport in force can use.
+  /// The NICs that NVSHMEM's selected transport can use.
   std::vector<Nic> nics() const;
   bool allows_own_queues() const;
-  /// `mellanox`: whether all ranks have such a NIC. It holds nothing that the user has set.
+  /// `mellanox` says whether all ranks have such a NIC. The result holds nothing that the user has set.
   Variables defaults(bool one_host, bool mellanox) const;
 
  private:
-  /// In lower case, or empty.
+  /// Returns the value in lower case, or an empty text.
   std::string value_of(const std::string& name) const;
 
   std::filesystem::path root_;

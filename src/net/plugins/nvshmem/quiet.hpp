@@ -1,5 +1,5 @@
-// Waiting for the queue pairs of single outboxes. It is apart from post.cu so that a test can run it on the
-// host. Include it after NVSHMEM's device API, of 3.5.19 or later.
+// Waits for the queue pairs of individual outboxes. This is separate from post.cu so that a test can run it
+// on the host. Include it after NVSHMEM's device API, of 3.5.19 or later.
 #pragma once
 
 #include "net/plugins/nvshmem/port.hpp"

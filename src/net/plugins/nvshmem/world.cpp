@@ -1,3 +1,4 @@
+// Checks that the group matches NVSHMEM's PEs, starts NVSHMEM, and creates the queue pairs.
 #include "net/plugins/nvshmem/world.hpp"
 
 #include <nvshmem_host.h>
@@ -16,15 +17,15 @@
 namespace ferry {
 namespace {
 
-/// Never freed, as an exchange may be closed while the process exits.
+/// It is never freed, because an exchange may be closed while the process exits.
 std::atomic<NvshmemWorld*> the_world = nullptr;
-/// NVSHMEM cannot undo half a start.
+/// NVSHMEM cannot undo a partial start.
 std::atomic<bool> start_failed = false;
 
 struct Member {
   uint64_t process;
-  uint64_t world;  ///< 0 before Ferry has joined one.
-  int32_t pe;      ///< -1 before NVSHMEM has started.
+  uint64_t world;  ///< It is 0 before Ferry has joined a world.
+  int32_t pe;      ///< It is -1 before NVSHMEM has started.
   int32_t pes;
   bool has_nics;
   bool allows_own_queues;
@@ -88,7 +89,7 @@ void check_nvshmem(int status, const char* action) {
                      "); NVSHMEM_DEBUG=INFO shows why, and NVSHMEM_REMOTE_TRANSPORT chooses its network"));
 }
 
-/// Through the host library's own entry, because `nvshmemx_init_attr` exits the process if it fails.
+/// This uses the host library's own entry point, because `nvshmemx_init_attr` exits the process if it fails.
 void start_nvshmem(const Group& group, bool bootstrapped) {
   nvshmemx_uniqueid_t id = NVSHMEMX_UNIQUEID_INITIALIZER;
   if (!bootstrapped) {
@@ -119,7 +120,7 @@ NvshmemQueues create_queues([[maybe_unused]] const Group& group, [[maybe_unused]
 #if FERRY_NVSHMEM_HAS_QUEUES
   std::ranges::fill(queues.handles, NVSHMEMX_QP_DEFAULT);
   if (!allowed) return queues;
-  // One at a time, because each call takes the next of the PE's NICs.
+  // Create them one at a time, because each call takes the next of the PE's NICs.
   for (int32_t& handle : queues.handles) {
     agree(group, [&] {
       nvshmemx_qp_handle_t* created = nullptr;

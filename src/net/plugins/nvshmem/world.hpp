@@ -1,6 +1,6 @@
-// This process's membership of NVSHMEM, which has one set of PEs and one GPU for a process.
+// The process-wide NVSHMEM state. NVSHMEM allows a process one set of PEs and one GPU.
 //
-// Ferry starts it if the application has not, and never ends it: finalising waits for every PE.
+// Ferry starts NVSHMEM if the application has not, and never finalises it, because that waits for every PE.
 #pragma once
 
 #include <mutex>
@@ -15,12 +15,12 @@ struct NvshmemWorld {
   /// Collective. The group must be all of the PEs, in any order, and `pes` gets each rank's.
   static NvshmemWorld& join(const Group& group, const ProviderQuery& query, std::vector<int>& pes);
 
-  uint64_t id;  ///< Equal on all its PEs, and not 0.
+  uint64_t id;  ///< It is equal on all PEs, and not 0.
   int device;
-  std::string origin;  ///< For the log.
+  std::string origin;  ///< Who started NVSHMEM and how, for the log.
   NvshmemQueues queues;
   NvshmemHeap heap;
-  std::mutex mutex{};  ///< For the heap.
+  std::mutex mutex{};  ///< Guards `heap`.
 };
 
 /// Whether anyone has begun to initialise NVSHMEM in this process.

@@ -1,3 +1,4 @@
+// Reads a NIC's PCI address, speed and bridge structure.
 #include "net/plugins/sysfs/interfaces.hpp"
 
 #include <filesystem>
@@ -8,7 +9,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The last PCI address on the device's path: a virtio NIC lies one level below its own.
+/// Returns the last PCI address on the device's path, because a virtio NIC lies one level below its PCI
+/// device.
 std::string pci_address(const fs::path& folder) {
   std::error_code ignored;
   std::string found;

@@ -1,4 +1,4 @@
-// What the kernel knows about a NIC, and network libraries do not say.
+// Reads from sysfs the facts about a NIC that network libraries do not report.
 #pragma once
 
 #include <string>
@@ -8,7 +8,8 @@ namespace ferry {
 struct InterfaceFacts {
   std::string pci;
   double gigabits = 0;
-  /// A bridge with no hardware under it, such as Docker's: every host has one, and it leads to no other.
+  /// Set for a bridge with no hardware under it, such as Docker's. Every host has one, and it leads to no
+  /// other host.
   bool local_bridge = false;
 };
 

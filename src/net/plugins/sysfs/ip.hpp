@@ -1,4 +1,4 @@
-// How far an IP address reaches.
+// Classifies an IP address by how far it reaches, so that plugins can prefer routable interfaces.
 #pragma once
 
 #include <netinet/in.h>
@@ -9,7 +9,7 @@
 
 namespace ferry {
 
-/// From the least to the most useful.
+/// The values go from the least to the most useful.
 enum class Reach { kInvalid, kLoopback, kLinkLocal, kNotIp, kRoutable };
 
 struct IpAddress {

@@ -1,4 +1,4 @@
-// The host's RDMA devices, whether or not any library can use them.
+// Lists the host's RDMA devices from sysfs, whether or not any library can use them.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace ferry {
 
 inline constexpr const char* kRdmaFolder = "/sys/class/infiniband";
 
-/// The names of those whose first port is active, in order. Today's devices have one port each.
+/// Returns the sorted names of the devices whose first port is active. Today's devices have one port each.
 inline std::vector<std::string> rdma_devices(const std::filesystem::path& folder = kRdmaFolder) {
   constexpr int kActive = 4;
   std::vector<std::string> names;

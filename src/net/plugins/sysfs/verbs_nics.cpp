@@ -1,3 +1,4 @@
+// Matches the RDMA devices in sysfs with their files in /dev/infiniband.
 #include "net/plugins/sysfs/verbs_nics.hpp"
 
 #include <unistd.h>
