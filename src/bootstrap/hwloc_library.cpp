@@ -2,11 +2,8 @@
 #include "bootstrap/hwloc_library.hpp"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
-#include <deque>
-#include <vector>
-
+#include "bootstrap/extra_variables.hpp"
 #include "common/text.hpp"
 #include "ferry/error.hpp"
 
@@ -40,34 +37,6 @@ HwlocLibrary load() {
   return hwloc;
 }
 
-/// `hwloc_topology_init` opens every plugin, and with them the GPU vendors' libraries, unless the environment
-/// points it elsewhere. `setenv` may free the array that another thread's `getenv` is reading, so a longer
-/// copy stands in for the whole array instead.
-class HiddenPlugins {
- public:
-  HiddenPlugins() : original_(environ) {
-    static char no_plugins[] = "HWLOC_PLUGINS_PATH=/dev/null";
-    // Never freed, because a reader may still be in a copy after it has been taken back.
-    static auto& copies = *new std::deque<std::vector<char*>>;
-    std::vector<char*> copy{no_plugins};
-    for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
-    copy.push_back(nullptr);
-    if (copies.empty() || copies.back() != copy) copies.push_back(std::move(copy));
-    environ = map_placeholders_ = copies.back().data();
-  }
-  HiddenPlugins(const HiddenPlugins&) = delete;
-  HiddenPlugins& operator=(const HiddenPlugins&) = delete;
-
-  ~HiddenPlugins() {
-    // A `setenv` in the meantime has made a new array, and may have freed the original.
-    if (environ == map_placeholders_) environ = original_;
-  }
-
- private:
-  char** original_;
-  char** map_placeholders_;
-};
-
 }  // namespace
 
 const HwlocLibrary& HwlocLibrary::get() {
@@ -78,7 +47,9 @@ const HwlocLibrary& HwlocLibrary::get() {
 HwlocLibrary::Tree HwlocLibrary::new_tree() const {
   hwloc_topology_t tree = nullptr;
   {
-    const HiddenPlugins hidden;
+    // `hwloc_topology_init` opens every plugin, and with them the GPU vendors' libraries, unless the
+    // environment points it elsewhere.
+    const ExtraVariables no_plugins(ExtraVariables::Map{{"HWLOC_PLUGINS_PATH", "/dev/null"}});
     if (topology_init(&tree) != 0) throw Error("hwloc could not start");
   }
   // The GPU components may be built in, or already opened for MPI. "x86" moves the thread to each CPU in

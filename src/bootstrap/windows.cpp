@@ -83,8 +83,9 @@ class WindowMapper {
       }
       descriptor_socket_->send(info.descriptor_socket, me, own_.descriptor);
       const DescriptorSocket::Received received = descriptor_socket_->receive();
-      if (received.sender < 0 || received.sender >= size)
+      if (received.sender < 0 || received.sender >= size) {
         throw Error("a window arrived from outside the group");
+      }
       mappings[received.sender] = map(members[received.sender], received.descriptor);
     }
     return mappings;

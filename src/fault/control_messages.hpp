@@ -60,8 +60,9 @@ inline std::optional<ControlMessage> decode(const std::string& text, int ranks) 
   ControlHeader head;
   if (text.size() < sizeof head) return std::nullopt;
   std::memcpy(&head, text.data(), sizeof head);
-  if (head.kind > ControlMessage::kAllGather || ((head.ranks | head.masked) >> ranks).any())
+  if (head.kind > ControlMessage::kAllGather || ((head.ranks | head.masked) >> ranks).any()) {
     return std::nullopt;
+  }
   if ((head.kind == ControlMessage::kQuery || head.kind == ControlMessage::kDiagnosis) &&
       (!is_failure(head.number & 0xff) || reporter_of(head.number) >= ranks ||
        head.number >> 32 > static_cast<uint64_t>(ranks))) {

@@ -72,8 +72,9 @@ Progress FailureDetector::own_progress() const {
 }
 
 void FailureDetector::on_message(int sender, const ControlMessage& message) {
-  if (!members_[sender] && message.kind == ControlMessage::kQuery)
+  if (!members_[sender] && message.kind == ControlMessage::kQuery) {
     send_exclusion(RankSet().set(sender), message.topic);
+  }
   if (!members_[sender] || message.topic != generation_) return;
   if (message.kind == ControlMessage::kReply) {
     replies_[sender] = message.progress;

@@ -101,8 +101,10 @@ void FaultManager::abort_unanswerable_calls() {
     if (theirs.failed_epoch != 0 || HostMemory::load_flag(&report_.abort_word) != 0) continue;
     const Progress own = probes_->progress();
     for (int32_t slot = 0; slot < kSlots; ++slot) {
-      if (own.headers_sent[slot] == 0 || !is_of_later_call(own.headers_sent[slot], theirs.headers_sent[slot]))
+      if (own.headers_sent[slot] == 0 ||
+          !is_of_later_call(own.headers_sent[slot], theirs.headers_sent[slot])) {
         continue;
+      }
       raise_abort(report_, make_abort_word(make_error_word(Failure::kRegrouping, rank), -1));
     }
   }
@@ -125,8 +127,9 @@ void FaultManager::check_reachable(const Group& group, double timeout_seconds) {
   agree(group, [&] {
     std::unique_lock lock(mutex_);
     send(RankSet().set((rank_ + 1) % ranks_), {});
-    if (changed_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)), [&] { return pinged_; }))
+    if (changed_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)), [&] { return pinged_; })) {
       return;
+    }
     throw Error(concat("rank ", (rank_ + ranks_ - 1) % ranks_,
                        " cannot reach its control socket; set FERRY_CONTROL_INTERFACE",
                        " to an interface on which the hosts can reach each other over TCP"));

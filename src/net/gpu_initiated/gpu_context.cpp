@@ -42,8 +42,9 @@ class GpuInitiatedContext final : public NetworkContext {
 
   Totals totals() override {
     GpuTransportTotals sent{};
-    if (plan_.net.net_region != nullptr)
+    if (plan_.net.net_region != nullptr) {
       setup_.device.read(&sent, &plan_.net.net_region->totals, sizeof sent);
+    }
     return {static_cast<int64_t>(sent.bytes), static_cast<int64_t>(sent.data_writes)};
   }
 

@@ -85,8 +85,9 @@ Discovery discover(const std::string& provider, bool one_host) {
   }
   // Before 1.18, tcp lies under RxM, whose buffers take 85 MiB an endpoint. The code that replaced it is
   // already there, under another name.
-  if (provider == "tcp" && fi_version() < FI_VERSION(1, 18))
+  if (provider == "tcp" && fi_version() < FI_VERSION(1, 18)) {
     found.lists.push_back(get_info("net", false, false));
+  }
 
   std::vector<const fi_info*> heads(found.lists.size());
   std::transform(found.lists.begin(), found.lists.end(), heads.begin(),

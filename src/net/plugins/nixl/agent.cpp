@@ -1,13 +1,11 @@
 // The calls into NIXL's C API, with their error handling and clean-up.
 #include "net/plugins/nixl/agent.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
-#include <deque>
 #include <random>
 
+#include "bootstrap/extra_variables.hpp"
 #include "bootstrap/signal_guard.hpp"
 #include "common/text.hpp"
 #include "ferry/error.hpp"
@@ -28,34 +26,6 @@ std::string unique_name() {
   std::random_device random;
   return concat("ferry-", std::hex, random(), '-', random());
 }
-
-/// `setenv` may free the array that another thread's `getenv` is reading, so a longer copy stands in for it.
-/// One at a time may exist.
-class ExtraVariables {
- public:
-  explicit ExtraVariables(const Params& variables) : original_(environ) {
-    if (variables.empty()) return;
-    // Never freed, because a reader may still be in a copy after it has been taken back.
-    static auto& texts = *new std::deque<std::string>;
-    static auto& copies = *new std::deque<std::vector<char*>>;
-    std::vector<char*>& copy = copies.emplace_back();
-    for (const auto& [name, value] : variables) {
-      copy.push_back(texts.emplace_back(concat(name, '=', value)).data());
-    }
-    for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
-    copy.push_back(nullptr);
-    environ = map_placeholders_ = copy.data();
-  }
-  ExtraVariables(const ExtraVariables&) = delete;
-
-  ~ExtraVariables() {
-    if (environ == map_placeholders_) environ = original_;
-  }
-
- private:
-  char** original_;
-  char** map_placeholders_ = nullptr;
-};
 
 }  // namespace
 

@@ -216,8 +216,9 @@ class NixlRail final : public Rail {
     }
     if (on_arrival_) on_arrival_(notification.offset, notification.bytes);
     events_.push_back({Event::Kind::kArrived, notification.tag});
-    if (notification.kind == Notification::kWrite)
+    if (notification.kind == Notification::kWrite) {
       peer.acks.push_back({Notification::kAck, 0, notification.serial});
+    }
   }
 
   void deliver(Remote& peer, std::uint64_t serial) {
