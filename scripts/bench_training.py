@@ -35,7 +35,7 @@ SIZES = {
     "cuda": {"ranks": 4, "hidden": 2048, "intermediate": 768, "experts": 128, "topk": 8, "tokens": 4096},
     "cpu": {"ranks": 2, "hidden": 512, "intermediate": 192, "experts": 32, "topk": 8, "tokens": 512},
 }
-VOCABULARY, LONGEST_SEQUENCE = 2048, 1024
+VOCABULARY, MAX_SEQUENCE_LENGTH = 2048, 1024
 Options = argparse.Namespace
 
 
@@ -115,7 +115,7 @@ def load(options: Options, folder: Path, exchange: str) -> Any:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
 
 
-def highest(value: float, options: Options) -> float:
+def max_over_ranks(value: float, options: Options) -> float:
     values = torch.tensor([value], device="cuda" if options.backend == "nccl" else "cpu")
     dist.all_reduce(values, dist.ReduceOp.MAX)
     return values.item()
@@ -130,18 +130,18 @@ def route_default_through_host() -> None:
     """As the baseline of `ferry bench` does, for a gloo that takes no GPU memory."""
     counts, rows = expert_parallel.all_to_all_single, expert_parallel.all_to_all_single_autograd
 
-    def trade_counts(received: torch.Tensor, sent: torch.Tensor, group: Any) -> None:
+    def exchange_counts(received: torch.Tensor, sent: torch.Tensor, group: Any) -> None:
         counts(on_host := received.cpu(), sent.cpu(), group=group)
         received.copy_(on_host)
 
-    expert_parallel.all_to_all_single = trade_counts
+    expert_parallel.all_to_all_single = exchange_counts
     expert_parallel.all_to_all_single_autograd = lambda x, *rest: rows(x.cpu(), *rest).clone().to(x.device)
 
 
 def workloads(options: Options, model: Any) -> dict[str, Callable[[], torch.Tensor]]:
     """Each returns a number that must not depend on the exchange."""
     random = torch.Generator().manual_seed(dist.get_rank())
-    length = min(options.tokens, LONGEST_SEQUENCE)
+    length = min(options.tokens, MAX_SEQUENCE_LENGTH)
     ids = torch.randint(VOCABULARY, (options.tokens // length, length), generator=random).to(options.device)
     x = torch.randn(ids.numel(), options.hidden, generator=random).to(options.device, options.dtype)
     weights, chosen = (
@@ -182,10 +182,10 @@ def time_steps(options: Options, folder: Path) -> None:
         # In turns, so that a change in the machine's load affects both.
         for _ in range(2 + options.repeats):
             for name in work:
-                highest(0, options)
+                max_over_ranks(0, options)
                 start = time.perf_counter()
                 results[name] = work[name][title]().item()  # Waits for the device.
-                times[name].append(highest(time.perf_counter() - start, options) * 1e3)
+                times[name].append(max_over_ranks(time.perf_counter() - start, options) * 1e3)
         if not abs(results["ferry"] - results["auto"]) <= 0.02 * abs(results["auto"]):
             sys.exit(f"{title}: the results differ: {results}")
         report(f"{title}, {options.tokens} tokens a rank, median (range) of the slowest rank:")
@@ -218,7 +218,9 @@ def measure_loading(options: Options, title: str, run: Callable[[], object]) -> 
     loaded.set()
     sampler.join()
     samples.append(resident())
-    own, mapped = (highest((max(each) - each[0]) / 1e6, options) for each in zip(*samples, strict=True))
+    own, mapped = (
+        max_over_ranks((max(each) - each[0]) / 1e6, options) for each in zip(*samples, strict=True)
+    )
     report(f"{title:32} peak growth of the worst rank {own:6.0f} MB; with mapped files {mapped:6.0f} MB")
 
 
@@ -247,17 +249,19 @@ def enter(
     timeout = datetime.timedelta(seconds=options.timeout)
     dist.init_process_group(options.backend, f"file://{store}", timeout, options.ranks, rank)
     body(options, folder)
-    highest(0, options)
+    max_over_ranks(0, options)
     # Gloo's threads outlive a group that a mesh refers to, and can abort an interpreter that shuts down.
     os._exit(0)
 
 
 def on_new_ranks(body: Callable[[Options, Path], None], options: Options, folder: Path) -> bool:
     """Returns whether all of them succeeded in time."""
-    with tempfile.TemporaryDirectory() as meeting:
+    with tempfile.TemporaryDirectory() as store_folder:
         context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + options.timeout
         ranks = [
-            context.Process(target=enter, args=(body, options, folder, f"{meeting}/store", rank), daemon=True)
+            context.Process(
+                target=enter, args=(body, options, folder, f"{store_folder}/store", rank), daemon=True
+            )
             for rank in range(options.ranks)
         ]
         for process in ranks:

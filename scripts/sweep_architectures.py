@@ -61,7 +61,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "step3p7": {"sliding_window": 8},
     "zaya": {"num_experts_per_tok": 1},
 }
-VOCABULARY, MOST_PARAMETERS = 128, 30_000_000
+VOCABULARY, MAX_PARAMETERS = 128, 30_000_000
 MATCHES, WRONG = "matches", "WRONG"
 
 
@@ -129,8 +129,8 @@ def build(kind: str) -> Any:
             arguments.get("text_config", arguments).update(copy.deepcopy(SPECIAL.get(kind, {})))
             config = model_class.config_class(**arguments)
             with torch.device("meta"):
-                outline = model_class(copy.deepcopy(config))
-            if outline.num_parameters() > MOST_PARAMETERS or not any(map(is_stacked, outline.modules())):
+                meta_model = model_class(copy.deepcopy(config))
+            if meta_model.num_parameters() > MAX_PARAMETERS or not any(map(is_stacked, meta_model.modules())):
                 raise ValueError("it stays large, or has no experts")
             torch.manual_seed(0)
             model = model_class._from_config(config, attn_implementation="eager").eval()
@@ -213,14 +213,14 @@ def check_back_end(plain: Any, folder: str) -> str:
 
 
 def check(kind: str, folder: str) -> tuple[str, str]:
-    """Collective: the verdicts for `shard_experts`, and for the back end. All ranks name the same folder."""
+    """Collective: the outcomes for `shard_experts`, and for the back end. All ranks name the same folder."""
     ranks = dist.get_world_size()
     try:
         plain = build(kind)
         (sum(loss_of(output_of(plain, rank)) for rank in range(ranks)) / ranks).backward()
     except Exception as error:
-        verdict = f"not built small ({type(error).__name__}: {' '.join(str(error).split())[:100]})"
-        return verdict, verdict
+        outcome = f"not built small ({type(error).__name__}: {' '.join(str(error).split())[:100]})"
+        return outcome, outcome
     return check_shard_experts(plain), check_back_end(plain, folder)
 
 
@@ -250,14 +250,14 @@ def main() -> int:
     prints, totals = dist.get_rank() == 0, collections.Counter[tuple[str, str]]()
     for kind in kinds:
         with shared_folder() as folder:
-            verdicts = dict(zip(("shard_experts", "back end"), check(kind, folder), strict=True))
-        totals.update((way, verdict.partition(" (")[0]) for way, verdict in verdicts.items())
+            outcomes = dict(zip(("shard_experts", "back end"), check(kind, folder), strict=True))
+        totals.update((way, outcome.partition(" (")[0]) for way, outcome in outcomes.items())
         if prints:
-            print(f"{kind:28}", *(f"{way}: {verdict}." for way, verdict in verdicts.items()), flush=True)
+            print(f"{kind:28}", *(f"{way}: {outcome}." for way, outcome in outcomes.items()), flush=True)
     if prints:
-        print(*(f"{way}, {verdict}: {count}" for (way, verdict), count in sorted(totals.items())), sep="\n")
+        print(*(f"{way}, {outcome}: {count}" for (way, outcome), count in sorted(totals.items())), sep="\n")
     dist.destroy_process_group()
-    return int(any(verdict == WRONG for _, verdict in totals))
+    return int(any(outcome == WRONG for _, outcome in totals))
 
 
 if __name__ == "__main__":

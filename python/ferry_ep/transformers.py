@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _checks
 from ._exchange import Exchange
+from .nn import _layers
 from .nn._linear import Linear
 from .nn._stacked import Stacked, is_stacked
 
@@ -32,7 +33,7 @@ _PLAIN_IMPLEMENTATIONS: Final = (None, "auto", "eager", "batched_mm", "grouped_m
 
 
 class _Exchanges:
-    """Those of one model. Its layers share one for each size, which is released with the last of them."""
+    """One model's exchanges. Its layers share one for each size, which is released with the last layer."""
 
     def __init__(self, mesh: Any) -> None:
         self.mesh = mesh
@@ -84,7 +85,7 @@ class _Ferry(EPImplementation):
 
     @_disable_dynamo
     def _connect(self, size: tuple[int, int, int], device: torch.device) -> Exchange:
-        """At the first pass, as only the tokens show the top-k in every architecture."""
+        """Makes the exchange at the first pass, since not every architecture's config gives the top-k."""
         # Selective checkpointing must not record these operations, which recomputation does not repeat.
         with _disable_current_modes():
             exchange = Exchange(self.ep_mesh, *size, device=device, **self.options)
@@ -138,9 +139,8 @@ def register(name: str = "ferry", max_tokens: int = 4096, **options: Any) -> Non
 
 
 def exchanges(model: torch.nn.Module) -> list[Exchange]:
-    """Those that the forward passes of `model` have made so far: one, unless its layers differ in size."""
-    if not isinstance(model, torch.nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    """The exchanges that `model` has made so far. There is one, unless its layers differ in size."""
+    _layers.require_module(model)
     layers = [module for module in model.modules() if "_ferry_exchanges" in vars(module)]
     if not layers:
         raise ValueError(

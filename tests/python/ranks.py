@@ -21,6 +21,9 @@ PATIENCE = 240
 HAS_GPU = ferry_ep.built_with_cuda() and torch.cuda.device_count() > 0
 NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="no GPU")
 ONLY_ON_GPU = pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+# The arguments of Python that start two ranks under torchrun, on loopback.
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""`ferry doctor`: whole runs on this machine, and its findings about machines that are only described."""
+"""`ferry doctor`: whole runs on this machine, and its reports on simulated clusters."""
 
 import copy
 import dataclasses
@@ -15,9 +15,9 @@ import torch
 from ferry_ep import Error, _native, cli
 from ferry_ep.bench import processes
 from ferry_ep.bench.options import Options
-from ferry_ep.doctor import diagnosis, launch, meeting, report, survey, trial
-from ferry_ep.doctor.examination import Examination, blank_notes
-from ranks import ONLY_ON_GPU, on_ranks
+from ferry_ep.doctor import exchange_checks, host_info, launch, report, store, summary
+from ferry_ep.doctor.checks import RankChecks, empty_findings
+from ranks import ONLY_ON_GPU, TORCHRUN, on_ranks
 
 SMALL = ["--megabytes", "1", "--timeout", "20"]
 OPTIONS = Options("cpu", 2, 16, 64, 8, 4, "uniform", None, 1, 1, False, 0, 5.0, False)
@@ -87,9 +87,7 @@ def test_a_missing_gpu_is_a_finding(doctor, monkeypatch):
 
 
 def test_doctor_under_torchrun(python, device):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    text = python(*torchrun, *loopback, "-m", "ferry_ep", "doctor", "--device", device, *SMALL).stdout
+    text = python(*TORCHRUN, "-m", "ferry_ep", "doctor", "--device", device, *SMALL).stdout
     assert text.count("Errors: 0.") == text.count("match plain torch") == text.count("(ranks 0-1)") == 1
 
 
@@ -98,7 +96,7 @@ def test_doctor_under_torchrun(python, device):
 def test_gpus_are_described_as_the_driver_describes_them(rank):
     query = ["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader"]
     addresses = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.upper()
-    gpus = survey.gpus()["visible"]
+    gpus = host_info.gpus()["visible"]
     assert len(gpus) == torch.cuda.device_count()
     for index, gpu in enumerate(gpus):
         truth = torch.cuda.get_device_properties(index)
@@ -121,36 +119,36 @@ def hang(_):
     time.sleep(60)
 
 
-def examine_until(mishap, place, venue, pipe):
-    if place.rank == 1:
-        Examination._find_transports = mishap
-    Examination(OPTIONS, place, venue, pipe.send).run()
+def run_checks_until(fault, info, address, pipe):
+    if info.rank == 1:
+        RankChecks._find_transports = fault
+    RankChecks(OPTIONS, info, address, pipe.send).run()
 
 
 @pytest.mark.parametrize(
-    ("mishap", "words"), [(crash, "ended by signal 15"), (hang, "made no progress for 1 s")]
+    ("fault", "words"), [(crash, "ended by signal 15"), (hang, "made no progress for 1 s")]
 )
 @pytest.mark.usefixtures("doctor")
-def test_a_lost_rank_is_named_with_its_step(tmp_path, mishap, words):
-    venue = meeting.Venue(str(tmp_path / "store"), 2, 30)
-    patients = []
-    for place in processes.places_on_this_host(OPTIONS):
+def test_a_lost_rank_is_named_with_its_step(tmp_path, fault, words):
+    address = store.StoreAddress(str(tmp_path / "store"), 2, 30)
+    probes = []
+    for info in processes.ranks_on_this_host(OPTIONS):
         ours, theirs = multiprocessing.Pipe(duplex=False)
         with theirs:
-            patients.append(
-                launch.Patient(
-                    place.rank, processes.start(examine_until, {}, mishap, place, venue, theirs), ours
+            probes.append(
+                launch.Probe(
+                    info.rank, processes.start(run_checks_until, {}, fault, info, address, theirs), ours
                 )
             )
-    healthy, lost = patients
+    healthy, lost = probes
     for _ in range(20):
-        if lost.notes["running"] == "transports" or not lost.pipe.poll(60):
+        if lost.findings["running"] == "transports" or not lost.pipe.poll(60):
             break
-        lost.notes, lost.heard_at = lost.pipe.recv(), time.monotonic()
-    launch.watch([lost], 1 if mishap is hang else 60, venue.connect().give_up)
-    launch.watch([healthy], 120, lambda: None)
+        lost.findings, lost.last_update = lost.pipe.recv(), time.monotonic()
+    launch.monitor([lost], 1 if fault is hang else 60, address.connect().abort)
+    launch.monitor([healthy], 120, lambda: None)
 
-    result = diagnosis.diagnose(OPTIONS, {patient.rank: patient.notes for patient in patients})
+    result = summary.summarize(OPTIONS, {probe.rank: probe.findings for probe in probes})
     (problem,) = found(result, "error")
     assert (problem["ranks"], result["ok"], result["skipped"][0]) == ([1], False, "set-up")
     assert problem["what"].startswith("transports: ")
@@ -159,14 +157,14 @@ def test_a_lost_rank_is_named_with_its_step(tmp_path, mishap, words):
     assert not lost.process.is_alive()
 
 
-def test_an_absent_rank_is_named(tmp_path):
-    venue = meeting.Venue(str(tmp_path / "store"), 4, 0.05)
-    venue.connect().post("gather/1", 1, None)
+def test_a_missing_rank_is_named(tmp_path):
+    address = store.StoreAddress(str(tmp_path / "store"), 4, 0.05)
+    address.connect().put("gather/1", 1, None)
     with pytest.raises(Error, match=r"ranks 2-3 did not answer within 0\.05 s"):
-        meeting.Communicator(venue.connect(), 0).allgather(None)
+        store.Communicator(address.connect(), 0).allgather(None)
 
 
-class Spoiling:
+class CorruptingExchange:
     """An exchange that changes one element of what rank 1 receives."""
 
     def __init__(self, exchange, rank):
@@ -186,16 +184,16 @@ class Spoiling:
 def test_wrong_rows_are_noticed(rank):
     session = processes.Session(dataclasses.replace(OPTIONS, timeout=20), rank.device, rank.index, 0)
     with session.exchange(None) as exchange:
-        spoiling = Spoiling(exchange, rank.index)
-        assert trial.round_trip(session, spoiling)["dispatch"] == (rank.index == 0)
-        timer = trial.PairTimer(session, spoiling)
+        corrupting = CorruptingExchange(exchange, rank.index)
+        assert exchange_checks.round_trip(session, corrupting)["dispatch"] == (rank.index == 0)
+        timer = exchange_checks.PairTimer(session, corrupting)
         (mine,) = filter(None, (timer.run(0, 1), timer.run(1, 0)))
         assert (mine["target"], mine["verified"]) == (rank.index, rank.index == 0)
 
 
 def test_a_large_group_tries_every_link_and_nic_both_ways():
     nodes = [0] * 8 + [1] * 8 + [2] * 3
-    pairs = trial.choose_pairs(nodes)
+    pairs = exchange_checks.choose_pairs(nodes)
     assert len(pairs) < 3 * len(nodes)
     for across in (False, True):
         alike = [pair for pair in pairs if (nodes[pair[0]] != nodes[pair[1]]) == across]
@@ -215,20 +213,21 @@ def nic(name):
 
 def test_nics_are_mapped_as_the_library_maps_them():
     verbs = {"nics": [nic(f"mlx5_{index}") for index in range(4)]}
-    assert survey.rails(verbs, ["", ""], 1, "")["nics"] == ["mlx5_2", "mlx5_3"]
-    assert survey.rails(verbs, ["", ""], 1, "mlx5_3;mlx5_0")["nics"] == ["mlx5_0"]
-    assert 'no NIC is called "eth9"' in survey.rails(verbs, ["", ""], 1, "eth9")["problem"]
+    assert host_info.rails(verbs, ["", ""], 1, "")["nics"] == ["mlx5_2", "mlx5_3"]
+    assert host_info.rails(verbs, ["", ""], 1, "mlx5_3;mlx5_0")["nics"] == ["mlx5_0"]
+    assert 'no NIC is called "eth9"' in host_info.rails(verbs, ["", ""], 1, "eth9")["problem"]
 
 
-def sound_cluster():
-    """The notes of two hosts, each with two GPUs and their NICs."""
+def healthy_cluster():
+    """The findings of two hosts, each with two GPUs and their NICs."""
     addresses = ["0000:1b:00.0", "0000:9c:00.0"]
     gpu = {"name": "A GPU", "architecture": "SM90", "sms": 132, "memory_bytes": 80 << 30, "why_no_rdma": ""}
     links = [["self", "nvlink"], ["nvlink", "self"]]
     common = {
         "running": None,
         "settings": {"known": _native.settings(), "unknown": {}},
-        "limits": survey.limits() | {"locked_bytes": None, "cap_ipc_lock": False, "shm_free_bytes": 1 << 30},
+        "limits": host_info.limits()
+        | {"locked_bytes": None, "cap_ipc_lock": False, "shm_free_bytes": 1 << 30},
         "gpus": {
             "visible": [
                 gpu | {"pci": pci, "peers": peers} for pci, peers in zip(addresses, links, strict=True)
@@ -237,20 +236,20 @@ def sound_cluster():
             "host_has_driver": True,
             "torch_can_use": True,
         },
-        "meeting": {"hosts": 2},
+        "rendezvous": {"hosts": 2},
         "transports": [
             {"name": "libfabric:verbs", "usable": True, "reason": "", "nics": [nic("a"), nic("b")]}
         ],
         "round trip": {"dispatch": True, "combine": True},
     }
-    notes = {}
+    findings = {}
     for rank in range(4):
         host, index = divmod(rank, 2)
         rails = {"libfabric:verbs": {"nics": ["ab"[index]], "far": [], "problem": ""}}
         pair = {"target": rank, "gb_per_s": 40.0, "verified": True}
-        notes[rank] = blank_notes() | copy.deepcopy(common)
-        notes[rank] |= {
-            "host": survey.host() | {"name": f"host{host}", "id": host, "built_with_cuda": True},
+        findings[rank] = empty_findings() | copy.deepcopy(common)
+        findings[rank] |= {
+            "host": host_info.host() | {"name": f"host{host}", "id": host, "built_with_cuda": True},
             "device": {"index": index, "pci": addresses[index], "mps": False},
             "topology": {"why_unknown": "", "rdma_devices": ["a", "b"], "rails": rails},
             "set-up": {"nodes": [0, 0, 1, 1], "network": "verbs (a), straight into the window"},
@@ -260,15 +259,15 @@ def sound_cluster():
                 if other != rank
             ],
         }
-    return notes
+    return findings
 
 
-def diagnose(notes):
-    return diagnosis.diagnose(dataclasses.replace(OPTIONS, device="cuda", ranks=4), notes)
+def summarize(findings):
+    return summary.summarize(dataclasses.replace(OPTIONS, device="cuda", ranks=4), findings)
 
 
 def test_hosts_that_are_alike_are_shown_once():
-    result = diagnose(sound_cluster())
+    result = summarize(healthy_cluster())
     assert (result["ok"], result["problems"]) == (True, [])
     text = report.text(result)
     assert "Hosts host0 (ranks 0-1), host1 (ranks 2-3)" in text
@@ -301,16 +300,16 @@ def test_hosts_that_are_alike_are_shown_once():
         (("pairs", 0, "verified"), False, "error", [3], "rows from rank 0", "do not use"),
         (("round trip", "combine"), False, "error", [3], "wrong data in the combine", "do not use"),
         (("host", "ferry"), "9.9", "error", [0, 1, 2, 3], "9.9 on rank 3", "the same"),
-        (("failures", "meeting"), "refused", "error", [3], "meeting: refused", "MASTER_ADDR"),
+        (("failures", "rendezvous"), "refused", "error", [3], "rendezvous: refused", "MASTER_ADDR"),
     ],
 )
 def test_each_problem_has_its_ranks_and_a_remedy(path, value, severity, ranks, what, remedy):
-    notes = sound_cluster()
-    holder = notes[3]
+    findings = healthy_cluster()
+    holder = findings[3]
     for key in path[:-1]:
         holder = holder[key]
     holder[path[-1]] = value
-    result = diagnose(notes)
+    result = summarize(findings)
     (problem,) = result["problems"]
     assert (problem["severity"], problem["ranks"], result["ok"]) == (severity, ranks, severity != "error")
     assert what in problem["what"]
@@ -319,14 +318,14 @@ def test_each_problem_has_its_ranks_and_a_remedy(path, value, severity, ranks, w
 
 
 def test_a_report_survives_the_loss_of_any_step_or_rank():
-    for step in sound_cluster()[0].keys() - blank_notes().keys() - {"meeting"}:
+    for step in healthy_cluster()[0].keys() - empty_findings().keys() - {"rendezvous"}:
         for ranks in ([0], range(4)):
-            notes = sound_cluster()
+            findings = healthy_cluster()
             for rank in ranks:
-                del notes[rank][step]
-            assert "Errors: 0." in report.text(diagnose(notes))
-    notes = sound_cluster()
-    del notes[2]
-    (problem,) = diagnose(notes)["problems"]
+                del findings[rank][step]
+            assert "Errors: 0." in report.text(summarize(findings))
+    findings = healthy_cluster()
+    del findings[2]
+    (problem,) = summarize(findings)["problems"]
     assert (problem["what"], problem["ranks"]) == ("no report arrived", [2])
-    assert "slowest" in report.text(diagnose(notes))
+    assert "slowest" in report.text(summarize(findings))

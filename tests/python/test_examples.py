@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ranks import on_ranks
+from ranks import TORCHRUN, on_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = 20
@@ -14,10 +14,8 @@ STEPS = 20
 
 @pytest.fixture
 def launch(python, device):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = [f"--device={device}", f"--steps={STEPS}"]
-    return lambda name: python(*torchrun, *loopback, EXAMPLES / name, *options).stdout.splitlines()
+    return lambda name: python(*TORCHRUN, EXAMPLES / name, *options).stdout.splitlines()
 
 
 @pytest.fixture

@@ -7,15 +7,10 @@ from torch.nn.functional import silu
 
 import ferry_ep.nn
 from ranks import ONLY_ON_GPU, on_ranks
+from training import gathered
 
 HIDDEN, INNER, TOPK = 32, 24, 2
 CLOSE = {torch.float32: {"atol": 1e-4, "rtol": 1e-4}, torch.bfloat16: {"atol": 0.06, "rtol": 0.03}}
-
-
-def gathered(tensor):
-    parts = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, tensor.detach().cpu())
-    return torch.cat(parts).to(tensor.device)
 
 
 def whole(experts):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import ferry_ep.nn
 from ranks import on_ranks
-from training import HIDDEN, TOPK, Net, adam, assert_same, train, train_twin, unsharded
+from training import HIDDEN, TOPK, Net, adam, assert_same, train, train_reference, unsharded
 
 EXPERTS = 5
 # Written by format_1/write.py with the first release, on two ranks.
@@ -50,7 +50,7 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(rank, befor
     groups = {size: dist.new_subgroups(size)[0] for size in (before, after)}
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=groups[before]) as ex:
         model = Net(ex)
-        twin, optimiser = unsharded(model, groups[before]), adam(model)
+        reference, optimiser = unsharded(model, groups[before]), adam(model)
         train(rank, model, optimiser, range(2))
         save(tmp_path, model, optimiser)
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=groups[after]) as ex:
@@ -58,8 +58,8 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(rank, befor
         optimiser = adam(model)
         load(tmp_path, model, optimiser)
         train(rank, model, optimiser, range(2, 4))
-    train_twin(rank, twin, adam(twin), range(4))
-    assert_same(model, twin, ex)
+    train_reference(rank, reference, adam(reference), range(4))
+    assert_same(model, reference, ex)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -67,7 +67,7 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(rank, befor
 def test_a_rank_loads_its_own_file_and_no_other(rank, assign):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model = Net(ex)
-        twin, optimiser = unsharded(model), adam(model)
+        reference, optimiser = unsharded(model), adam(model)
         train(rank, model, optimiser, range(2))
         files = [None] * rank.size
         with torch.inference_mode():
@@ -85,22 +85,22 @@ def test_a_rank_loads_its_own_file_and_no_other(rank, assign):
         optimiser = adam(model.to(rank.device))
         optimiser.load_state_dict(state)
         train(rank, model, optimiser, range(2, 4))
-    train_twin(rank, twin, adam(twin), range(4))
-    assert_same(model, twin, ex)
+    train_reference(rank, reference, adam(reference), range(4))
+    assert_same(model, reference, ex)
 
 
 @on_ranks(4, across=False)
 def test_the_state_of_an_unsharded_model_loads(rank):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
-        twin, model = unsharded(Net(ex)), Net(ex, seed=1)
-        plain, optimiser = adam(twin), adam(model)
-        train_twin(rank, twin, plain, range(2))
-        weights, state = torch.load(io.BytesIO(serialised([twin.state_dict(), plain.state_dict()])))
+        reference, model = unsharded(Net(ex)), Net(ex, seed=1)
+        plain, optimiser = adam(reference), adam(model)
+        train_reference(rank, reference, plain, range(2))
+        weights, state = torch.load(io.BytesIO(serialised([reference.state_dict(), plain.state_dict()])))
         model.load_state_dict(weights)
         optimiser.load_state_dict(state)
         train(rank, model, optimiser, [2])
-    train_twin(rank, twin, plain, [2])
-    assert_same(model, twin, ex)
+    train_reference(rank, reference, plain, [2])
+    assert_same(model, reference, ex)
 
 
 @on_ranks(4, across=False)

@@ -48,7 +48,7 @@ def test_a_bias_chooses_and_a_loss_balances(rank):
         logits, ids = layer.router(x), torch.tensor([2, 4], device=rank.device).expand(len(x), 2)
         torch.testing.assert_close(out, layer.experts(x, ids, logits[:, [2, 4]].softmax(1)), **CLOSE)
 
-    # Each of the two has half of the choices.
+    # Each of the two has half of the top-k entries.
     want = EXPERTS / 2 * logits.softmax(1)[:, [2, 4]].sum() / max(len(x), 1)
     got = routing.balancing_loss()
     torch.testing.assert_close(got, want)

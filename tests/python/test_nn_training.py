@@ -25,7 +25,7 @@ from training import (
     own_loss,
     tokens,
     train,
-    train_twin,
+    train_reference,
     unsharded,
 )
 
@@ -42,17 +42,17 @@ def grid():
 def test_accumulation(rank, each_time):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model = Net(ex)
-        twin = unsharded(model)
+        reference = unsharded(model)
         for set_to_none in (True, False, True):
             for step in range(4):
                 own_loss(rank, model, step).backward()
-                mean_loss(rank, twin, step).backward()
+                mean_loss(rank, reference, step).backward()
                 if each_time:
                     ferry_ep.nn.average_gradients(model)
             ferry_ep.nn.average_gradients(model)
-            assert_same_gradients(model, twin, ex)
+            assert_same_gradients(model, reference, ex)
             model.zero_grad(set_to_none)
-            twin.zero_grad()
+            reference.zero_grad()
 
 
 @pytest.mark.parametrize("given", ["default group", "mesh", "expert dimension", "expert group"])
@@ -62,10 +62,10 @@ def test_replicas_are_averaged(rank, given):
     group = {"mesh": mesh, "expert dimension": mesh["ep"], "expert group": mesh.get_group("ep")}.get(given)
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group or mesh) as ex:
         model = Net(ex)
-        twin = unsharded(model, mesh.get_group("ep"))
+        reference = unsharded(model, mesh.get_group("ep"))
         train(rank, model, adam(model), range(2), group)
-        train_twin(rank, twin, adam(twin), range(2))
-        assert_same(model, twin, ex)
+        train_reference(rank, reference, adam(reference), range(2))
+        assert_same(model, reference, ex)
 
 
 @pytest.mark.parametrize("seeds_differ", [True, False], ids=["other weights", "find_replicas=False"])
@@ -74,15 +74,15 @@ def test_separate_models_stay_separate(rank, seeds_differ):
     group, pair = grid().get_group("ep"), rank.index // 2
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group) as ex:
         model = Net(ex, seed=pair * seeds_differ)
-        twin = unsharded(model, group)
+        reference = unsharded(model, group)
         own_loss(rank, model).backward()
         ferry_ep.nn.average_gradients(model, group, find_replicas=seeds_differ)
-    (sum(twin(tokens(rank, 2 * pair + index)) for index in range(2)) / 2).backward()
-    assert_same_gradients(model, twin, ex)
+    (sum(reference(tokens(rank, 2 * pair + index)) for index in range(2)) / 2).backward()
+    assert_same_gradients(model, reference, ex)
 
 
 @on_ranks(4, across=False)
-def test_a_search_for_replicas_gives_up_on_idle_ranks(rank):
+def test_a_search_for_replicas_times_out_on_idle_ranks(rank):
     group = grid().get_group("ep")
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group) as ex:
         model = Net(ex)
@@ -145,15 +145,15 @@ CLIPS = {
 def test_clipping_takes_the_norm_of_the_whole_model(rank, clip):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model = Net(ex)
-        twin = unsharded(model)
+        reference = unsharded(model)
         for order in (2, 1, float("inf")):
             own_loss(rank, model).backward()
             ferry_ep.nn.average_gradients(model)
-            mean_loss(rank, twin).backward()
-            want = torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.01, order)
+            mean_loss(rank, reference).backward()
+            want = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.01, order)
             assert want > 0.01
             torch.testing.assert_close(CLIPS[clip](model, 0.01, order), want, **CLOSE)
-            assert_same_gradients(model, twin, ex)
+            assert_same_gradients(model, reference, ex)
     if rank.index == 0:  # One rank can still look at its own gradients.
         gradient = model.layers[0].experts.down_proj.grad
         assert type(copy.deepcopy(gradient)) is type(gradient * 2) is torch.Tensor
@@ -165,7 +165,7 @@ def test_clipping_takes_the_norm_of_the_whole_model(rank, clip):
 def test_all_ranks_skip_the_step_in_which_one_expert_overflows(rank, fused):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model = Net(ex)
-        twin = unsharded(model)
+        reference = unsharded(model)
         optimiser, scaler = adam(model, fused=fused), torch.amp.GradScaler(rank.device.type, init_scale=1024)
         for step in range(3):
             scaler.scale(own_loss(rank, model, step)).backward()
@@ -176,20 +176,20 @@ def test_all_ranks_skip_the_step_in_which_one_expert_overflows(rank, fused):
             scaler.update()
             optimiser.zero_grad()
     assert scaler.get_scale() == 512
-    train_twin(rank, twin, adam(twin), [0, 2])
-    assert_same(model, twin, ex)
+    train_reference(rank, reference, adam(reference), [0, 2])
+    assert_same(model, reference, ex)
 
 
-def check_wrapped(rank, wrapped, model, twin, ex, **options):
+def check_wrapped(rank, wrapped, model, reference, ex, **options):
     """Accumulates, scales, clips and steps with torch's own tools alone."""
-    optimiser, plain = adam(wrapped, **options), adam(twin)
+    optimiser, plain = adam(wrapped, **options), adam(reference)
     scaler = torch.amp.GradScaler(rank.device.type, init_scale=4)
     for step in (0, 2):
         for part in (step, step + 1):
             scaler.scale(own_loss(rank, wrapped, part)).backward()
-            mean_loss(rank, twin, part).backward()
+            mean_loss(rank, reference, part).backward()
         scaler.unscale_(optimiser)
-        got, want = (torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (wrapped, twin))
+        got, want = (torch.nn.utils.clip_grad_norm_(each.parameters(), 0.1) for each in (wrapped, reference))
         torch.testing.assert_close(got, want, **CLOSE)
         scaler.step(optimiser)
         scaler.update()
@@ -197,7 +197,7 @@ def check_wrapped(rank, wrapped, model, twin, ex, **options):
         optimiser.zero_grad()
         plain.zero_grad()
     assert len(optimiser.param_groups) == 1
-    assert_same(model, twin, ex)
+    assert_same(model, reference, ex)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -205,12 +205,12 @@ def check_wrapped(rank, wrapped, model, twin, ex, **options):
 def test_distributed_data_parallel(rank, replicas):
     group = grid().get_group("ep") if replicas == 2 else None
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group) as ex:
-        twin = unsharded(Net(ex), group)
+        reference = unsharded(Net(ex), group)
         model = Net(ex, seed=rank.index // 2 * (replicas - 1))  # The wrapper copies the first replica.
         wrapped = DistributedDataParallel(model)
-        check_wrapped(rank, wrapped, model, twin, ex)
+        check_wrapped(rank, wrapped, model, reference, ex)
         copied = copy.deepcopy(wrapped)
-        check_wrapped(rank, copied, copied.module, twin, ex)
+        check_wrapped(rank, copied, copied.module, reference, ex)
 
 
 @on_ranks(4, across=False)
@@ -238,10 +238,10 @@ def test_fully_shard(rank, replicas, options):
     )
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group) as ex:
         model = Net(ex)
-        twin = unsharded(model, group)
+        reference = unsharded(model, group)
         for module in (model.layers[0].experts, *model.layers, model):
             fully_shard(module, mesh=mesh)
-        check_wrapped(rank, model, model, twin, ex, **options)
+        check_wrapped(rank, model, model, reference, ex, **options)
 
 
 @ONLY_ON_CPU
@@ -268,11 +268,11 @@ def test_a_deep_copy_shares_the_exchange_and_trains_by_itself(rank):
     with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
         model = Net(ex)
         train(rank, model, adam(model), [0])
-        copied, before, twin = copy.deepcopy(model), unsharded(model), unsharded(model)
+        copied, before, reference = copy.deepcopy(model), unsharded(model), unsharded(model)
         assert copied.layers[0].experts.exchange is ex
         train(rank, copied, adam(copied), [1, 2])
-    train_twin(rank, twin, adam(twin), [1, 2])
-    assert_same(copied, twin, ex)
+    train_reference(rank, reference, adam(reference), [1, 2])
+    assert_same(copied, reference, ex)
     assert_same(model, before, ex)
 
 
@@ -288,14 +288,14 @@ def test_an_exchange_from_a_communicator_takes_the_group_that_averages(rank):
     )
     with rank.exchange(EXPERTS, HIDDEN, TOPK, group=communicator) as ex:
         model = Net(ex)
-        twin = unsharded(model)
+        reference = unsharded(model)
         own_loss(rank, model).backward()
     with pytest.raises(ValueError, match=r"needs the experts' torch\.distributed group"):
         CLIPS["torch"](model, 0.01)
     ferry_ep.nn.average_gradients(model)
-    mean_loss(rank, twin).backward()
-    torch.testing.assert_close(*(CLIPS["torch"](each, 0.01) for each in (model, twin)), **CLOSE)
-    assert_same_gradients(model.double(), twin.double(), ex)
+    mean_loss(rank, reference).backward()
+    torch.testing.assert_close(*(CLIPS["torch"](each, 0.01) for each in (model, reference)), **CLOSE)
+    assert_same_gradients(model.double(), reference.double(), ex)
 
 
 @on_ranks(4, across=False)
@@ -352,14 +352,14 @@ def test_distributed_data_parallel_names_copies_that_come_to_differ(rank):
 
         # The same group is right if the program averages over the exchange itself.
         model = Net(ex)
-        twin = unsharded(model, mesh.get_group("ep"))
+        reference = unsharded(model, mesh.get_group("ep"))
         wrapped = DistributedDataParallel(model, process_group=replicas)
         steps(wrapped, 2, lambda: ferry_ep.nn.average_gradients(model, mesh["ep"], find_replicas=False))
-        train_twin(rank, twin, torch.optim.SGD(twin.parameters(), 0.1), range(2))
+        train_reference(rank, reference, torch.optim.SGD(reference.parameters(), 0.1), range(2))
         with pytest.raises(ValueError, match="would mix different experts"):
             PeriodicModelAverager(2).average_parameters(model.parameters())
         PeriodicModelAverager(2, process_group=replicas).average_parameters(model.parameters())
-        assert_same(model, twin, ex)
+        assert_same(model, reference, ex)
 
         with mock.patch("ferry_ep.nn._copies.compare") as compare:
             steps(DistributedDataParallel(Net(ex)), 7)
@@ -390,11 +390,11 @@ def test_the_experts_follow_the_divide_factor_of_fully_shard(rank):
     for group in (None, grid().get_group("ep")):
         with rank.exchange(EXPERTS, HIDDEN, TOPK, group=group) as ex:
             model = Net(ex)
-            twin = unsharded(model, group)
+            reference = unsharded(model, group)
             fully_shard(model, mesh=dist.DeviceMesh.from_group(dist.group.WORLD, "cpu"))
             model.set_force_sum_reduction_for_comms(True)
             for factor in (1.0, 8.0):
                 model.set_gradient_divide_factor(factor)
                 own_loss(rank, model).backward()
-                (mean_loss(rank, twin) * rank.size / factor).backward()
-                assert_same_gradients(model, twin, ex)
+                (mean_loss(rank, reference) * rank.size / factor).backward()
+                assert_same_gradients(model, reference, ex)

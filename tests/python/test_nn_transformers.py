@@ -4,17 +4,16 @@ Only the ranks import transformers, which takes seconds.
 """
 
 import copy
-import importlib.util
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import ferry_ep.nn
-from pretrained import MODELS, SIZES, build
+from pretrained import MODELS, SIZES, build, needs
 from ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no transformers")
+pytestmark = needs("transformers")
 
 
 def prompts(rank, index):

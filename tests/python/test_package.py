@@ -12,6 +12,7 @@ import torch
 import ferry_ep
 from ferry_ep import cli
 from ferry_ep.bench import inputs, options, report, verify
+from ranks import TORCHRUN
 
 SMALL = ["--tokens", "40", "--calls", "1", "--runs", "1"]
 
@@ -63,20 +64,8 @@ def test_decode_bench(python, device, nodes):
 
 
 def test_bench_under_torchrun(python, device):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    bench = [
-        "-m",
-        "ferry_ep",
-        "bench",
-        "--device",
-        device,
-        "--preset",
-        "gpt-oss",
-        "--routing",
-        "group-limited",
-    ]
-    table = python(*torchrun, *loopback, *bench, *SMALL).stdout
+    shape = ["--preset", "gpt-oss", "--routing", "group-limited", *SMALL]
+    table = python(*TORCHRUN, "-m", "ferry_ep", "bench", "--device", device, *shape).stdout
     assert "hidden 2880, 128 experts, top-4" in table
     assert table.count(" ok\n") == 8
 
@@ -111,7 +100,7 @@ def test_bench_routings():
     assert (ids("skewed") == 0).sum() > 5 * (ids("skewed") == 63).sum()
 
 
-class Alone:
+class SingleRank:
     Get_rank, Get_size, allgather = (lambda _: 0), (lambda _: 1), (lambda _, mine: [mine])
 
 
@@ -119,13 +108,13 @@ class Alone:
 def test_bench_notices_one_wrong_element(layout):
     verifier = verify.Verifier(bench_options(), 0, torch.device("cpu"))
     batch = inputs.make_inputs(bench_options(), 0, torch.device("cpu"))
-    with ferry_ep.Exchange(Alone(), 64, 16, 8, 500, "cpu") as ex:
+    with ferry_ep.Exchange(SingleRank(), 64, 16, 8, 500, "cpu") as ex:
         got = ex.dispatch(batch.x, batch.topk_idx, batch.weights, layout=layout)
         out = ex.combine(verifier.run_experts(got), got.route, got.weights if layout == "expert" else None)
     check = getattr(verifier, f"dispatch_by_{layout}")
-    for right in (True, False):
-        assert check(got) is right
-        assert verifier.combine(out, batch, layout == "expert", [0]) is right
+    for correct in (True, False):
+        assert check(got) is correct
+        assert verifier.combine(out, batch, layout == "expert", [0]) is correct
         got.x[-1, -1] += 1
         out[-1, -1] += 1
 

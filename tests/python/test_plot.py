@@ -84,7 +84,7 @@ def test_a_missing_matplotlib_is_named_with_its_extra(capsys, monkeypatch, tmp_p
 
 
 @on_ranks(2, across=False)
-def test_a_transport_without_plain_writes_has_no_yardstick(rank):
+def test_a_transport_without_plain_writes_reports_no_rate(rank):
     session = session_of(rank, plot=None, baseline=False, ranks_per_node=1, transport="libfabric:tcp")
     with torch.no_grad(), mock.patch("ferry_ep._native.Exchange.plain_write_rate", return_value=0.0):
         result = measure.Benchmark(session).run()
@@ -102,9 +102,9 @@ def test_a_token_never_repeats_an_expert(routing, experts, topk):
 
 
 @pytest.mark.parametrize("routing", ["uniform", "group-limited", "skewed"])
-def test_first_choices_follow_their_law(routing):
+def test_first_experts_follow_their_distribution(routing):
     options = dataclasses.replace(OPTIONS, routing=routing, experts=16, tokens=100_000)
-    law = 1 / torch.arange(1.0, 17) if routing == "skewed" else torch.ones(16)
+    weights = 1 / torch.arange(1.0, 17) if routing == "skewed" else torch.ones(16)
     shares = inputs.make_routing(options, 0)[:, 0].bincount() / options.tokens
-    assert torch.allclose(shares, law / law.sum(), rtol=0.1)
+    assert torch.allclose(shares, weights / weights.sum(), rtol=0.1)
     assert not torch.equal(inputs.make_routing(options, 0), inputs.make_routing(options, 1))

@@ -109,7 +109,7 @@ def test_gradients_clipping_and_export_match(rank, layout, tmp_path):
     assert_same_weights(load(tmp_path / "export"), plain)
 
 
-def starve_all_but_rank_0(model):
+def route_only_to_rank_0(model):
     for layer in model.model.layers:
         layer.mlp.router.bias.data[:2] = 30
 
@@ -123,7 +123,7 @@ def test_rows_are_not_sorted_again_and_ranks_without_any_take_part(rank, own_ker
     with mock.patch.dict(moe.ExpertsInterface._global_mapping, mine=kernels):
         options = {"experts_implementation": "mine"} if own_kernels else {}
         model, plain = both(
-            rank, tmp_path, "gpt_oss", starve_all_but_rank_0, options=options, fsdp_size=4, ep_size=4
+            rank, tmp_path, "gpt_oss", route_only_to_rank_0, options=options, fsdp_size=4, ep_size=4
         )
         with mock.patch.object(torch, "sort", wraps=torch.sort) as sort:
             backward(rank, model, plain)

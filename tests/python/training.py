@@ -1,4 +1,4 @@
-"""A small model with experts, its unsharded twin, and a training loop that takes either."""
+"""A small model with experts, its unsharded reference, and a training loop that takes either."""
 
 import copy
 
@@ -46,10 +46,10 @@ def gathered(tensor, group=None):
 
 
 def unsharded(model, group=None):
-    twin = copy.deepcopy(model)
-    for layer in twin.layers:
+    reference = copy.deepcopy(model)
+    for layer in reference.layers:
         layer.experts = AllExperts(*(gathered(shard, group) for shard in layer.experts.parameters()))
-    return twin
+    return reference
 
 
 def tokens(rank, index, step=0):
@@ -61,8 +61,8 @@ def own_loss(rank, model, step=0):
     return model(tokens(rank, rank.index, step))
 
 
-def mean_loss(rank, twin, step=0):
-    return sum(twin(tokens(rank, index, step)) for index in range(rank.size)) / rank.size
+def mean_loss(rank, reference, step=0):
+    return sum(reference(tokens(rank, index, step)) for index in range(rank.size)) / rank.size
 
 
 def train(rank, model, optimiser, steps, group=None):
@@ -73,9 +73,9 @@ def train(rank, model, optimiser, steps, group=None):
         optimiser.zero_grad()
 
 
-def train_twin(rank, twin, optimiser, steps):
+def train_reference(rank, reference, optimiser, steps):
     for step in steps:
-        mean_loss(rank, twin, step).backward()
+        mean_loss(rank, reference, step).backward()
         optimiser.step()
         optimiser.zero_grad()
 
@@ -85,15 +85,15 @@ def adam(model, **options):
     return torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-3, **options)
 
 
-def assert_same(model, twin, ex, of=lambda parameter: parameter.detach()):
+def assert_same(model, reference, ex, of=lambda parameter: parameter.detach()):
     """Compares something of each parameter with the same of the unsharded model's."""
     local = slice(ex.local_experts.start, ex.local_experts.stop)
     got = {name: of(parameter) for name, parameter in model.named_parameters()}
     got = {name: each.full_tensor() if hasattr(each, "full_tensor") else each for name, each in got.items()}
-    want = {name: of(parameter) for name, parameter in twin.named_parameters()}
+    want = {name: of(parameter) for name, parameter in reference.named_parameters()}
     want = {name: each[local] if name.endswith("_proj") else each for name, each in want.items()}
     torch.testing.assert_close(got, want, **CLOSE)
 
 
-def assert_same_gradients(model, twin, ex):
-    assert_same(model, twin, ex, lambda parameter: parameter.grad)
+def assert_same_gradients(model, reference, ex):
+    assert_same(model, reference, ex, lambda parameter: parameter.grad)

@@ -1,6 +1,6 @@
 """Dispatch and combine in plain torch: index, all_to_all_single, index_add.
 
-Like Ferry it sends a token once to each rank, so the two move the same rows.
+Like Ferry, this baseline sends a token once to each rank, so both move the same rows.
 """
 
 from dataclasses import dataclass
@@ -14,11 +14,13 @@ from .session import Session
 
 @dataclass
 class Plan:
+    """What a combine needs to know of its dispatch."""
+
     tokens: int
     sent: torch.Tensor  # The token of each row sent.
     sent_counts: list[int]
     received_counts: list[int]
-    picked: torch.Tensor | None = None  # By expert: the received row behind each output row.
+    picked: torch.Tensor | None = None  # In the expert layout, the received row of each output row.
     weights: torch.Tensor | None = None
 
 
@@ -29,7 +31,7 @@ class Baseline:
         self._group = cast(dist.ProcessGroup, dist.new_group(backend="nccl")) if nccl else None
         self.name = "nccl" if nccl else "gloo"
 
-    def _trade(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+    def _all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
         wire = (rows if self._group is not None else rows.cpu()).view(torch.uint8)
         arrived = wire.new_empty((sum(received), wire.shape[1]))
         dist.all_to_all_single(arrived, wire, received, sent, group=self._group)
@@ -39,14 +41,16 @@ class Baseline:
         self, matrices: list[torch.Tensor], topk_idx: torch.Tensor, weights: torch.Tensor, by_expert: bool
     ) -> tuple[list[torch.Tensor], Plan]:
         ranks, per_rank = self._options.ranks, self._options.experts_per_rank
-        goes = topk_idx.new_zeros((len(topk_idx), ranks), dtype=torch.bool).scatter_(
+        is_token_in_rank = topk_idx.new_zeros((len(topk_idx), ranks), dtype=torch.bool).scatter_(
             1, topk_idx // per_rank, True
         )
-        counts = goes.sum(0)
-        received = self._trade(counts[:, None], [1] * ranks, [1] * ranks)
-        plan = Plan(len(topk_idx), goes.T.nonzero()[:, 1], counts.tolist(), received.flatten().tolist())
+        counts = is_token_in_rank.sum(0)
+        received = self._all_to_all(counts[:, None], [1] * ranks, [1] * ranks)
+        plan = Plan(
+            len(topk_idx), is_token_in_rank.T.nonzero()[:, 1], counts.tolist(), received.flatten().tolist()
+        )
         *rows, ids, weights = (
-            self._trade(matrix.index_select(0, plan.sent), plan.sent_counts, plan.received_counts)
+            self._all_to_all(matrix.index_select(0, plan.sent), plan.sent_counts, plan.received_counts)
             for matrix in (*matrices, topk_idx, weights)
         )
         if by_expert:
@@ -60,5 +64,5 @@ class Baseline:
         if plan.picked is not None and plan.weights is not None:
             partials = y.new_zeros((sum(plan.received_counts), y.shape[1]))
             y = partials.index_add_(0, plan.picked, y * plan.weights[:, None].to(y.dtype))
-        arrived = self._trade(y, plan.received_counts, plan.sent_counts)
+        arrived = self._all_to_all(y, plan.received_counts, plan.sent_counts)
         return y.new_zeros((plan.tokens, y.shape[1])).index_add_(0, plan.sent, arrived)

@@ -17,9 +17,9 @@ from .session import Session, on_all_ranks
 from .verify import Verifier
 
 _SMS: Final = 16
-_BATCHES: Final = (1, 16)  # And --tokens.
+_BATCHES: Final = (1, 16)  # Timed in addition to --tokens.
 _REPLAYS_PER_CALL: Final = 10
-_HEAD_START_CYCLES: Final = 3_000_000
+_DELAY_CYCLES: Final = 3_000_000
 
 
 class _Batch:
@@ -37,11 +37,11 @@ class _Batch:
         self.y = exchange.empty(got.x.shape) if direct else torch.empty_like(got.x)
         self.y[_used(got)] = self._verifier.run_experts(_compact(got))
 
-    def right(self, result: Dispatched | torch.Tensor) -> bool:
+    def correct(self, result: Dispatched | torch.Tensor) -> bool:
         if isinstance(result, torch.Tensor):
             return self._verifier.combine(result, self._inputs, True, self._nodes)
-        form = "bf16" if result.scales is None else "bf16 to fp8"
-        return self._verifier.dispatch_by_expert(_compact(result), form)
+        row_format = "bf16" if result.scales is None else "bf16 to fp8"
+        return self._verifier.dispatch_by_expert(_compact(result), row_format)
 
 
 def _used(got: Dispatched) -> torch.Tensor:
@@ -58,6 +58,8 @@ def _compact(got: Dispatched) -> Dispatched:
 
 @dataclass
 class _Halves:
+    """An operation whose send and receive halves are timed apart, and their samples."""
+
     name: str
     exchange: Exchange
     batch: _Batch
@@ -86,9 +88,9 @@ class Decode:
             across = max(exchange.nodes) > 0
             # Across nodes a receive half needs its peers' too, so the ranks cannot take turns.
             if not across:
-                session.announce(1, 2, "halves")
+                session.print_progress(1, 2, "halves")
                 halves, floor = self._halves(exchange)
-            session.announce(2 - across, 2 - across, "round trips")
+            session.print_progress(2 - across, 2 - across, "round trips")
             round_trips = [
                 self._round_trip(exchange, size, rank_partials)
                 for size in sizes
@@ -142,7 +144,7 @@ class Decode:
             operation.exchange.synchronize()
         except PeerError as error:
             raise Error(
-                f"{error}. The ranks cannot take turns if a batch needs several rounds; lower --tokens"
+                f"{error}. The ranks cannot take turns outside low-latency mode; lower --tokens"
             ) from error
         return result
 
@@ -152,8 +154,8 @@ class Decode:
         for turn in range(self._options.ranks):
             if turn == self._session.rank:
                 if self._session.on_gpu:
-                    # Keeps the host's launch time out of the figure.
-                    torch.cuda._sleep(_HEAD_START_CYCLES)
+                    # The GPU stays busy while the host queues the call, which keeps the launch time out.
+                    torch.cuda._sleep(_DELAY_CYCLES)
                 samples.append(self._session.clock(lambda: results.append(call())))
             dist.barrier()
         return results.pop()
@@ -167,7 +169,7 @@ class Decode:
             "receive_us": receive,
             "us": round(send + receive, 1),
             "link_bytes": round(moved["link_bytes"]),
-            "verified": on_all_ranks(operation.batch.right(result)),
+            "verified": on_all_ranks(operation.batch.correct(result)),
         }
 
     def _round_trip(self, exchange: Exchange, tokens: int, rank_partials: bool) -> dict[str, Any]:
@@ -180,7 +182,7 @@ class Decode:
             results[:] = got, exchange.combine(batch.y, got.route, got.weights, rank_partials=rank_partials)
 
         _, moved = session.count(exchange, queue)
-        verified = all(map(batch.right, results))
+        verified = all(map(batch.correct, results))
         replay: Callable[[], None] = queue
         if session.on_gpu:
             graph = torch.cuda.CUDAGraph()
@@ -188,11 +190,11 @@ class Decode:
                 queue()
             replay, calls = graph.replay, calls * _REPLAYS_PER_CALL
         microseconds = session.time(replay, calls, self._options.runs)
-        # So that what is checked comes from the last replay.
+        # The outputs are cleared, so that the check sees what the last replay wrote.
         results[0].scales.zero_()
         results[1].zero_()
         replay()
-        verified &= all(map(batch.right, results))
+        verified &= all(map(batch.correct, results))
         exchange.synchronize()
         return {
             "tokens": tokens,
@@ -206,7 +208,7 @@ class Decode:
 
 
 def _median(samples: list[float]) -> float:
-    """Of all ranks' samples."""
+    """The median of all ranks' samples."""
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, samples)
     return round(float(statistics.median(sample for theirs in gathered for sample in theirs)), 1)

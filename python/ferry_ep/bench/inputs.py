@@ -19,11 +19,11 @@ class Inputs:
     topk_idx: torch.Tensor
     weights: torch.Tensor
 
-    def matrices(self, form: str) -> list[torch.Tensor]:
+    def matrices(self, row_format: str) -> list[torch.Tensor]:
         """What a dispatch delivers: the rows, as bytes if they are FP8, and then any scales."""
-        if form == "bf16":
+        if row_format == "bf16":
             return [self.x]
-        data, scales = (self.x, self.scales) if form == "fp8" else _scaled_for_fp8(self.x)
+        data, scales = (self.x, self.scales) if row_format == "fp8" else _scaled_for_fp8(self.x)
         return [data.to(torch.float8_e4m3fn).view(torch.uint8), scales]
 
 
@@ -36,8 +36,8 @@ def _scaled_for_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (blocks * multipliers[..., None]).flatten(1)[:, :hidden].contiguous(), peaks * (1 / _FP8_MAX)
 
 
-class Routed(Protocol):
-    """What decides a routing."""
+class RoutingOptions(Protocol):
+    """The options that decide a routing, which `ferry bench` and `ferry plan` both have."""
 
     @property
     def routing(self) -> str: ...
@@ -53,11 +53,11 @@ class Routed(Protocol):
     def topk(self) -> int: ...
 
 
-def _seed_of(options: Routed, rank: int) -> int:
+def _seed_of(options: RoutingOptions, rank: int) -> int:
     return (options.seed * options.ranks + rank) % (1 << 63)
 
 
-def make_routing(options: Routed, rank: int) -> torch.Tensor:
+def make_routing(options: RoutingOptions, rank: int) -> torch.Tensor:
     """Drawn on the host, so that `ferry plan` knows it for any device."""
     ids = torch.empty(options.tokens, options.topk, dtype=torch.int64)
     draw_routing(ROUTINGS[options.routing], _seed_of(options, rank), options.experts, ids)

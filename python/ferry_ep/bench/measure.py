@@ -29,20 +29,23 @@ class Benchmark:
         self._baseline = Baseline(session) if options.baseline else None
         self._results: list[dict[str, Any]] = []
 
-    def _remote_rows(self, homes: Sequence[int]) -> float:
-        """For the mean rank, a row per token and each other home that it goes to. `homes` is by rank."""
+    def _remote_rows(self, destination_of: Sequence[int]) -> float:
+        """Counts a row for each token and remote rank or node that takes it, as a mean over the ranks.
+
+        `destination_of` maps each rank to itself, or to its node.
+        """
         ranks = self._inputs.topk_idx // self._options.experts_per_rank
-        goes_to = torch.tensor(homes, device=ranks.device)[ranks].sort(1).values
+        goes_to = torch.tensor(destination_of, device=ranks.device)[ranks].sort(1).values
         distinct = goes_to.diff(dim=1, prepend=goes_to[:, :1] - 1) != 0
-        return reduce(int((distinct & (goes_to != homes[self._rank])).sum())) / self._options.ranks
+        return reduce(int((distinct & (goes_to != destination_of[self._rank])).sum())) / self._options.ranks
 
     def _network(self, exchange: Exchange) -> dict[str, Any] | None:
         if max(exchange.nodes) == 0:
             return None
         native, peers = exchange._calls.native, _group.adapt(None)
-        # As much as a timed run sends.
-        plain = next(result for result in self._results if result["name"] == "dispatch bf16 by rank")
-        sent = max(plain["net_bytes"] * self._options.calls, 1)
+        # The plain writes send as many bytes as a timed run.
+        reference = next(result for result in self._results if result["name"] == "dispatch bf16 by rank")
+        sent = max(reference["net_bytes"] * self._options.calls, 1)
         rates = [native.plain_write_rate(peers.rank, peers.size, peers.all_gather, sent) for _ in range(3)]
         rate = reduce(statistics.median(rates)) / peers.size
         # A transport that posts from kernels has no plain writes, and gives 0.
@@ -50,41 +53,41 @@ class Benchmark:
 
     def run(self) -> dict[str, Any]:
         with self._session.exchange(self._options.num_sms) as exchange:
-            for form in ("fp8", "bf16 to fp8"):
-                self._dispatch(exchange, "rank", form)
+            for row_format in ("fp8", "bf16 to fp8"):
+                self._dispatch(exchange, "rank", row_format)
             for layout in ("rank", "expert"):
                 self._combines(exchange, layout, self._dispatch(exchange, layout, "bf16"))
             network = self._network(exchange)
-            drawn = sweep.calls(self._session, exchange, self._baseline) if self._options.plot else None
+            plot_data = sweep.calls(self._session, exchange, self._baseline) if self._options.plot else None
         return self._session.describe(exchange) | {
             "baseline": self._baseline and self._baseline.name,
             "network": network,
             "operations": self._results,
-            "plot": drawn,
-            "verified": all(result["verified"] for result in self._results) and sweep.verified(drawn),
+            "plot": plot_data,
+            "verified": all(result["verified"] for result in self._results) and sweep.verified(plot_data),
         }
 
-    def _dispatch(self, exchange: Exchange, layout: str, form: str) -> Dispatched:
+    def _dispatch(self, exchange: Exchange, layout: str, row_format: str) -> Dispatched:
         inputs, baseline = self._inputs, self._baseline
-        quantize = "fp8" if form == "bf16 to fp8" else None
-        matrices = inputs.matrices(form)
-        x = (matrices[0].view(torch.float8_e4m3fn), matrices[1]) if form == "fp8" else inputs.x
+        quantize = "fp8" if row_format == "bf16 to fp8" else None
+        matrices = inputs.matrices(row_format)
+        x = (matrices[0].view(torch.float8_e4m3fn), matrices[1]) if row_format == "fp8" else inputs.x
         routing = (inputs.topk_idx, inputs.weights)
-        right = self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert
+        correct = self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert
 
-        def plain() -> object:
+        def run_baseline() -> object:
             assert baseline is not None
             return baseline.dispatch(
-                inputs.matrices(form) if quantize else matrices, *routing, layout == "expert"
+                inputs.matrices(row_format) if quantize else matrices, *routing, layout == "expert"
             )
 
         got: Dispatched = self._measure(
-            f"dispatch {form} by {layout}",
+            f"dispatch {row_format} by {layout}",
             exchange,
             lambda: exchange.dispatch(x, *routing, layout=layout, quantize=quantize),
-            lambda got: right(got, form),
+            lambda got: correct(got, row_format),
             lambda got: (len(got.x), _row_bytes(*matrices)),
-            plain if baseline else None,
+            run_baseline if baseline else None,
         )
         return got
 
@@ -93,23 +96,23 @@ class Benchmark:
         y = self._verifier.run_experts(got)
         weights = got.weights if by_expert else None
 
-        def right(out: torch.Tensor) -> bool:
+        def correct(out: torch.Tensor) -> bool:
             return self._verifier.combine(out, inputs, by_expert, exchange.nodes)
 
         def size(_: torch.Tensor) -> tuple[int, int]:
             return len(y), _row_bytes(y)
 
-        plain = None
+        run_baseline = None
         if baseline:
             plan = baseline.dispatch([], inputs.topk_idx, inputs.weights, by_expert)[1]
-            plain = lambda: baseline.combine(y, plan)  # noqa: E731
+            run_baseline = lambda: baseline.combine(y, plan)  # noqa: E731
         self._measure(
             f"combine by {layout}",
             exchange,
             lambda: exchange.combine(y, got.route, weights),
-            right,
+            correct,
             size,
-            plain,
+            run_baseline,
         )
         baseline_us = self._results[-1]["baseline_us"]
 
@@ -120,7 +123,7 @@ class Benchmark:
                 f"direct combine by {layout}",
                 direct,
                 lambda: direct.combine(placed, route, weights),
-                right,
+                correct,
                 size,
                 None,
             )
@@ -131,18 +134,18 @@ class Benchmark:
         name: str,
         exchange: Exchange,
         call: Callable[[], Any],
-        right: Callable[[Any], bool],
+        correct: Callable[[Any], bool],
         size: Callable[[Any], tuple[int, int]],
-        plain: Callable[[], object] | None,
+        run_baseline: Callable[[], object] | None,
     ) -> Any:
-        """`size` gives the rows on the experts' side, and their bytes each. Returns the call's result."""
+        """Verifies and times `call`, and returns its result. `size` gives the experts' rows and row bytes."""
         session, options = self._session, self._options
-        session.announce(len(self._results) + 1, _OPERATIONS, name)
+        session.print_progress(len(self._results) + 1, _OPERATIONS, name)
         result, moved = session.count(exchange, call)
-        verified = right(result)
+        verified = correct(result)
         microseconds = session.time(call, options.calls, options.runs)
-        # Once more, now that the rings and flags have been used.
-        verified &= right(call())
+        # Verified again, now that the rings and flags have been reused.
+        verified &= correct(call())
         exchange.synchronize()
         rows, row_bytes = size(result)
         rate = reduce(rows) / options.ranks * row_bytes / microseconds / 1e3
@@ -157,7 +160,7 @@ class Benchmark:
                 "net_bytes": round(moved["net_bytes_sent"]),
                 "least_net_bytes": round(self._remote_rows(exchange.nodes) * row_bytes),
                 "net_writes": moved["net_writes"],
-                "baseline_us": plain and round(session.time_baseline(plain), 1),
+                "baseline_us": run_baseline and round(session.time_baseline(run_baseline), 1),
                 "verified": on_all_ranks(verified),
             }
         )

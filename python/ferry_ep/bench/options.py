@@ -1,4 +1,4 @@
-"""What to measure: the command line, and the defaults that depend on the machine.
+"""The command line of `ferry bench`, and the defaults that depend on the machine.
 
 `ferry doctor` and `ferry plan` take some of the same arguments.
 """
@@ -50,11 +50,11 @@ class Options:
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
-    """For a command that starts ranks."""
+    """Adds the arguments of a command that starts ranks."""
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
-    add("--ranks", type=int, metavar="N", help="default: one per GPU and at least 2, or torchrun's")
-    add("--ranks-per-node", type=int, metavar="N", help="cuts a machine into nodes; default: as discovered")
+    add("--ranks", type=int, metavar="N", help="default: one per GPU and at minimum 2, or torchrun's")
+    add("--ranks-per-node", type=int, metavar="N", help="splits a machine into nodes; default: as discovered")
     add(
         "--transport",
         default="auto",
@@ -118,17 +118,17 @@ def choose_ranks(asked: int | None, gpus: int) -> int:
     return ranks
 
 
-def given(arguments: argparse.Namespace, name: str, default: int, least: int = 1) -> int:
+def given(arguments: argparse.Namespace, name: str, default: int, minimum: int = 1) -> int:
     value: int | None = getattr(arguments, name)
-    if value is not None and value < least:
-        raise ValueError(f"--{name.replace('_', '-')} is {value}; use {least} or more")
+    if value is not None and value < minimum:
+        raise ValueError(f"--{name.replace('_', '-')} is {value}; use {minimum} or more")
     return default if value is None else value
 
 
-def given_up_to(arguments: argparse.Namespace, name: str, default: int, most: int) -> int:
+def given_up_to(arguments: argparse.Namespace, name: str, default: int, maximum: int) -> int:
     value = given(arguments, name, default)
-    if value > most:
-        raise ValueError(f"--{name.replace('_', '-')} is {value}; use at most {most}")
+    if value > maximum:
+        raise ValueError(f"--{name.replace('_', '-')} is {value}; use at most {maximum}")
     return value
 
 
@@ -156,7 +156,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     # Ranks that can only take turns on a GPU lose milliseconds at each wait.
     usual = 1024 if device == "cpu" else 4096 if ranks <= gpus or mps.available() else 128
     tokens = (
-        given(arguments, "tokens", 128) if arguments.decode else given(arguments, "tokens", usual, least=0)
+        given(arguments, "tokens", 128) if arguments.decode else given(arguments, "tokens", usual, minimum=0)
     )
     if arguments.plot is not None and tokens == 0:
         raise ValueError("--tokens is 0, which leaves --plot nothing to draw; use 1 or more")
@@ -173,7 +173,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
         calls=given(arguments, "calls", 10 if device == "cuda" else 3),
         runs=given(arguments, "runs", 5),
         baseline=not arguments.no_baseline,
-        seed=given(arguments, "seed", 0, least=0),
+        seed=given(arguments, "seed", 0, minimum=0),
         timeout=arguments.timeout,
         json=arguments.json,
         ranks_per_node=given(arguments, "ranks_per_node", 0) or None,

@@ -88,12 +88,14 @@ def _draw_traffic(figure: "Figure", axes: "Axes", result: dict[str, Any]) -> Non
             axes.axhline(rank - 0.5, color="white", linewidth=2)
             axes.axvline(rank - 0.5, color="white", linewidth=2)
     if len(rows) <= 8:
-        most = max(map(max, rows))
+        peak = max(map(max, rows))
         for source, counts in enumerate(rows):
             for rank, count in enumerate(counts):
-                color = "black" if count > most / 2 else "white"
+                color = "black" if count > peak / 2 else "white"
                 axes.text(rank, source, str(count), ha="center", va="center", color=color, fontsize=8)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="to the experts of rank", ylabel="from rank")
-    axes.set_title("Traffic of one dispatch" + ("; lines part the nodes" if max(nodes) else ""), fontsize=10)
+    axes.set_title(
+        "Traffic of one dispatch" + ("; lines separate the nodes" if max(nodes) else ""), fontsize=10
+    )

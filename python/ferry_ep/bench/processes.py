@@ -1,4 +1,4 @@
-"""The processes of a command's ranks: those that it starts on this host, or those of torchrun."""
+"""Starts a command's ranks as processes on this host, or finds this rank's index under torchrun."""
 
 import contextlib
 import multiprocessing
@@ -17,19 +17,21 @@ from .session import Session
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
+    """A rank's index in the group and on its host, and the number of ranks on that host."""
+
     rank: int
     local_rank: int
     local_ranks: int
 
 
-def place_under_torchrun(options: Options) -> Place:
+def rank_from_torchrun(options: Options) -> RankInfo:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", options.ranks))
-    return Place(int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", "0")), local_ranks)
+    return RankInfo(int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", "0")), local_ranks)
 
 
-def places_on_this_host(options: Options) -> list[Place]:
-    return [Place(rank, rank, options.ranks) for rank in range(options.ranks)]
+def ranks_on_this_host(options: Options) -> list[RankInfo]:
+    return [RankInfo(rank, rank, options.ranks) for rank in range(options.ranks)]
 
 
 @contextlib.contextmanager
@@ -59,11 +61,11 @@ def _enter(target: Callable[..., None], environment: dict[str, str], arguments: 
     target(*arguments)
 
 
-def open_session(options: Options, place: Place) -> Session:
+def open_session(options: Options, info: RankInfo) -> Session:
     """Takes this rank's share of the host's cores, and its GPU."""
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // place.local_ranks))
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // info.local_ranks))
     if options.device == "cpu":
-        return Session(options, torch.device("cpu"), place.rank, 0)
-    device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
+        return Session(options, torch.device("cpu"), info.rank, 0)
+    device = torch.device("cuda", info.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    return Session(options, device, place.rank, -(-place.local_ranks // torch.cuda.device_count()))
+    return Session(options, device, info.rank, -(-info.local_ranks // torch.cuda.device_count()))

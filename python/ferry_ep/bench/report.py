@@ -1,4 +1,4 @@
-"""The benchmark's result as a table."""
+"""Formats the result of `ferry bench` as a table."""
 
 from typing import Any
 

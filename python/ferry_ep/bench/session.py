@@ -1,4 +1,4 @@
-"""What the benchmarks share on one rank: exchanges, clocks, and the head of the result."""
+"""What the benchmarks share on one rank: making exchanges, timing calls and describing the run."""
 
 import dataclasses
 import platform
@@ -24,8 +24,8 @@ def reduce(value: float, operation: Any = dist.ReduceOp.SUM) -> float:
     return float(tensor)
 
 
-def on_all_ranks(holds: bool) -> bool:
-    return reduce(not holds) == 0
+def on_all_ranks(condition: bool) -> bool:
+    return reduce(not condition) == 0
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Session:
     def sharing(self) -> bool:
         return self.ranks_per_gpu > 1
 
-    def announce(self, step: int, steps: int, name: str) -> None:
+    def print_progress(self, step: int, steps: int, name: str) -> None:
         if self.rank == 0:
             print(f"[{step}/{steps}] {name}", file=sys.stderr, flush=True)
 
@@ -86,12 +86,12 @@ class Session:
         times = []
         for _ in range(runs):
             dist.barrier()
-            call()  # Lines the ranks up.
+            call()  # An untimed call, so that the ranks start together.
             times.append(reduce(self.clock(call, calls) / calls, dist.ReduceOp.MAX))
         return statistics.median(times)
 
     def time_baseline(self, call: Callable[[], object]) -> float:
-        # Through the host, a call takes about a second.
+        # Ranks that share a GPU use gloo, through host memory, where a call takes about a second.
         if self.sharing:
             return self.time(call, 1, 1)
         return self.time(call, self.options.calls, min(self.options.runs, 5))

@@ -1,4 +1,4 @@
-"""What each call must return, bit for bit, worked out in plain torch."""
+"""Checks each call's result, bit for bit, against the same computation in plain torch."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,8 +23,8 @@ def _same_rows(
     )
 
 
-def _factor(owner: torch.Tensor) -> torch.Tensor:
-    """What an expert, or a rank, multiplies its rows by, so that a row from the wrong one shows."""
+def _multiplier(owner: torch.Tensor) -> torch.Tensor:
+    """Each expert or rank multiplies its rows by its own number, which exposes a row from a wrong one."""
     return (1 + owner % 61 / 64).bfloat16()[:, None]
 
 
@@ -41,42 +41,42 @@ class Verifier:
             local = inputs.topk_idx - self._first
             yield inputs, local.where((local >= 0) & (local < self._experts), -1)
 
-    def dispatch_by_rank(self, got: Dispatched, form: str = "bf16") -> bool:
-        start, right = 0, True
+    def dispatch_by_rank(self, got: Dispatched, row_format: str = "bf16") -> bool:
+        start, correct = 0, True
         for inputs, local in self._sources():
             taken = (local >= 0).any(1)
             rows = slice(start, start := start + int(taken.sum()))
-            right &= _same_rows(got, rows, inputs.matrices(form), taken)
-            right &= got.topk_idx is not None and _same(got.topk_idx[rows], local[taken])
-            right &= got.weights is not None and _same(
+            correct &= _same_rows(got, rows, inputs.matrices(row_format), taken)
+            correct &= got.topk_idx is not None and _same(got.topk_idx[rows], local[taken])
+            correct &= got.weights is not None and _same(
                 got.weights[rows], inputs.weights.where(local >= 0, 0)[taken]
             )
-        return right and start == len(got.x)
+        return correct and start == len(got.x)
 
-    def dispatch_by_expert(self, got: Dispatched, form: str = "bf16") -> bool:
+    def dispatch_by_expert(self, got: Dispatched, row_format: str = "bf16") -> bool:
         experts = torch.cat([local[local >= 0] for _, local in self._sources()])
         if len(experts) != len(got.x) or got.weights is None:
             return False
-        right = torch.equal(got.counts, experts.bincount(minlength=self._experts).int())
+        correct = torch.equal(got.counts, experts.bincount(minlength=self._experts).int())
         rows, start = experts.argsort(stable=True).argsort(), 0
         for inputs, local in self._sources():
             tokens, columns = (local >= 0).nonzero(as_tuple=True)
             theirs = rows[start : (start := start + len(tokens))]
-            right &= _same_rows(got, theirs, inputs.matrices(form), tokens)
-            right &= _same(got.weights[theirs], inputs.weights[tokens, columns])
-        return right
+            correct &= _same_rows(got, theirs, inputs.matrices(row_format), tokens)
+            correct &= _same(got.weights[theirs], inputs.weights[tokens, columns])
+        return correct
 
     def run_experts(self, got: Dispatched) -> torch.Tensor:
         if got.topk_idx is not None:
-            return got.x * _factor(torch.tensor([self._rank], device=self._device))
+            return got.x * _multiplier(torch.tensor([self._rank], device=self._device))
         experts = torch.arange(self._experts, device=self._device) + self._first
-        return got.x * _factor(experts.repeat_interleave(got.counts.long()))
+        return got.x * _multiplier(experts.repeat_interleave(got.counts.long()))
 
     def combine(self, out: torch.Tensor, inputs: Inputs, by_expert: bool, nodes: Sequence[int]) -> bool:
         total = torch.zeros_like(inputs.x, dtype=torch.float32)
         for node in sorted(set(nodes)):
             node_sum = torch.zeros_like(total)
-            for rank in (rank for rank, home in enumerate(nodes) if home == node):
+            for rank in (rank for rank, node_of_rank in enumerate(nodes) if node_of_rank == node):
                 node_sum += self._partial(inputs, rank, by_expert).bfloat16()
             total += node_sum.bfloat16()
         return _same(out, total.bfloat16())
@@ -86,9 +86,9 @@ class Verifier:
         chosen = inputs.topk_idx // self._options.experts_per_rank == rank
         if by_expert:
             for column, here in enumerate(chosen.T):
-                rows = inputs.x[here] * _factor(inputs.topk_idx[here, column])
+                rows = inputs.x[here] * _multiplier(inputs.topk_idx[here, column])
                 partial[here] += rows * inputs.weights[here, column, None]
         else:
             here = chosen.any(1)
-            partial[here] += inputs.x[here] * _factor(torch.tensor([rank], device=self._device))
+            partial[here] += inputs.x[here] * _multiplier(torch.tensor([rank], device=self._device))
         return partial

@@ -1,5 +1,8 @@
-"""Runs each rank in a process of its own, also under torchrun, so that a crash or a hang in a driver or a
-plugin ends up in the report."""
+"""Starts the ranks of `ferry doctor`, gathers their findings and prints the report.
+
+Each rank's checks run in a child process, the probe, also under torchrun. A crash or a hang in a driver or a
+plugin then ends only the probe, and appears in the report.
+"""
 
 import contextlib
 import json
@@ -17,127 +20,131 @@ from typing import Final
 
 from ..bench import processes
 from ..bench.options import Options, under_torchrun
-from ..bench.processes import Place
-from . import diagnosis, report
-from .examination import Examination, Notes, blank_notes
-from .meeting import LONGEST_NAP, Meeting, Venue
+from ..bench.processes import RankInfo
+from . import report, summary
+from .checks import Findings, RankChecks, empty_findings
+from .store import MAX_POLL_SECONDS, RankStore, StoreAddress
 
-_FAREWELL_SECONDS: Final = 5
-_LOOK: Final = "read its standard error with FERRY_LOG=debug, and dmesg for a driver's faults"
+_EXIT_SECONDS: Final = 5
+_DEBUG_HINT: Final = "read its standard error with FERRY_LOG=debug, and dmesg for a driver's faults"
 
 
 def launch(options: Options) -> int:
     """Returns the exit status."""
     if under_torchrun():
-        return _join(options, processes.place_under_torchrun(options))
-    with processes.prepared_host(options) as (store, environment):
-        venue = Venue(store, options.ranks, options.timeout)
-        places = processes.places_on_this_host(options)
-        notes = _examine(options, places, venue, venue.connect(), environment)
-    return _conclude(options, notes)
+        return _run_under_torchrun(options, processes.rank_from_torchrun(options))
+    with processes.prepared_host(options) as (path, environment):
+        address = StoreAddress(path, options.ranks, options.timeout)
+        infos = processes.ranks_on_this_host(options)
+        findings = _run_probes(options, infos, address, address.connect(), environment)
+    return _print_report(options, findings)
 
 
-def _patience(options: Options) -> float:
-    """For a step. A wait across nodes lasts up to 1.5 timeouts, and a driver can take long to load."""
+def _step_timeout(options: Options) -> float:
+    """A wait across nodes lasts up to 1.5 timeouts, and a driver can take long to load."""
     return 3 * options.timeout + 30
 
 
-def _join(options: Options, place: Place) -> int:
-    venue, meeting, status = Venue(None, options.ranks, options.timeout), None, None
-    # The rank's own attempt puts the error in its notes.
+def _run_under_torchrun(options: Options, info: RankInfo) -> int:
+    address, store, status = StoreAddress(None, options.ranks, options.timeout), None, None
+    # If this fails, the probe's own attempt fails too, and reports the error.
     with contextlib.suppress(RuntimeError, KeyError, ValueError):
-        meeting = venue.connect(may_serve=place.rank == 0)
-        meeting.post("present", place.rank, None)
-    notes = _examine(options, [place], venue, meeting, {})
+        store = address.connect(may_serve=info.rank == 0)
+        store.put("present", info.rank, None)
+    findings = _run_probes(options, [info], address, store, {})
 
-    if meeting is not None:
+    if store is not None:
         with contextlib.suppress(RuntimeError):
-            meeting.post("notes", place.rank, notes[place.rank])
-            # The others have had their timeout, in the meeting.
-            present = list(meeting.collect("present", range(options.ranks), 0))
-            if place.rank == 0:
-                status = _conclude(options, meeting.collect("notes", present, _patience(options)))
-                meeting.post("status", 0, status)
+            store.put("findings", info.rank, findings[info.rank])
+            # The probe's rendezvous has already waited a whole timeout for the other ranks.
+            present = list(store.collect("present", range(options.ranks), 0))
+            if info.rank == 0:
+                status = _print_report(options, store.collect("findings", present, _step_timeout(options)))
+                store.put("status", 0, status)
             elif 0 in present:
-                status = meeting.collect("status", [0], 2 * _patience(options)).get(0)
+                status = store.collect("status", [0], 2 * _step_timeout(options)).get(0)
             # When one process fails, torchrun ends the others, and the store with them.
-            meeting.post("farewell", place.rank, None)
-            meeting.collect("farewell", present, _FAREWELL_SECONDS)
-            time.sleep(LONGEST_NAP)
-    return _conclude(options, notes) if status is None else status
+            store.put("exit", info.rank, None)
+            store.collect("exit", present, _EXIT_SECONDS)
+            time.sleep(MAX_POLL_SECONDS)
+    return _print_report(options, findings) if status is None else status
 
 
-def _conclude(options: Options, notes: dict[int, Notes]) -> int:
-    result = diagnosis.diagnose(options, notes)
+def _print_report(options: Options, findings: dict[int, Findings]) -> int:
+    result = summary.summarize(options, findings)
     print(json.dumps(result) if options.json else report.text(result), flush=True)
     return 0 if result["ok"] else 1
 
 
-def _child(options: Options, place: Place, venue: Venue, pipe: Connection) -> None:
+def _child(options: Options, info: RankInfo, address: StoreAddress, pipe: Connection) -> None:
     # Libraries print to standard output, which is for the report alone.
     os.dup2(2, 1)
     with contextlib.suppress(KeyboardInterrupt):
-        Examination(options, place, venue, pipe.send).run()
+        RankChecks(options, info, address, pipe.send).run()
 
 
 @dataclass
-class Patient:
+class Probe:
     rank: int
     process: BaseProcess
     pipe: Connection
-    notes: Notes = field(default_factory=blank_notes)
-    heard_at: float = field(default_factory=time.monotonic)
+    findings: Findings = field(default_factory=empty_findings)
+    last_update: float = field(default_factory=time.monotonic)
 
 
-def _examine(
-    options: Options, places: list[Place], venue: Venue, meeting: Meeting | None, environment: dict[str, str]
-) -> dict[int, Notes]:
-    def on_loss() -> None:
-        if meeting is not None:
+def _run_probes(
+    options: Options,
+    infos: list[RankInfo],
+    address: StoreAddress,
+    store: RankStore | None,
+    environment: dict[str, str],
+) -> dict[int, Findings]:
+    def on_failure() -> None:
+        if store is not None:
             with contextlib.suppress(RuntimeError):
-                meeting.give_up()
+                store.abort()
 
-    if places[0].rank == 0:
-        print(f"Examining {options.ranks} ranks on {options.device}.", file=sys.stderr, flush=True)
-    patients = []
-    for place in places:
+    if infos[0].rank == 0:
+        print(f"Checking {options.ranks} ranks on {options.device}.", file=sys.stderr, flush=True)
+    probes = []
+    for info in infos:
         ours, theirs = multiprocessing.Pipe(duplex=False)
         with theirs:
-            process = processes.start(_child, environment, options, place, venue, theirs)
-        patients.append(Patient(place.rank, process, ours))
-    watch(patients, _patience(options), on_loss)
-    return {patient.rank: patient.notes for patient in patients}
+            process = processes.start(_child, environment, options, info, address, theirs)
+        probes.append(Probe(info.rank, process, ours))
+    monitor(probes, _step_timeout(options), on_failure)
+    return {probe.rank: probe.findings for probe in probes}
 
 
-def watch(patients: list[Patient], patience: float, on_loss: Callable[[], None]) -> None:
-    """Takes each process's notes until it ends, and ends one that is silent for `patience` seconds."""
-    waiting = list(patients)
+def monitor(probes: list[Probe], step_timeout: float, on_failure: Callable[[], None]) -> None:
+    """Receives each probe's findings until it exits. Kills one that is silent for `step_timeout` seconds."""
+    waiting = list(probes)
     try:
         while waiting:
-            ready = multiprocessing.connection.wait([each.pipe for each in waiting], min(patience, 1))
-            for patient in list(waiting):
-                if patient.pipe in ready:
+            ready = multiprocessing.connection.wait([each.pipe for each in waiting], min(step_timeout, 1))
+            for probe in list(waiting):
+                if probe.pipe in ready:
                     with contextlib.suppress(EOFError, OSError):
-                        patient.notes, patient.heard_at = patient.pipe.recv(), time.monotonic()
+                        probe.findings, probe.last_update = probe.pipe.recv(), time.monotonic()
                         continue
-                    patient.process.join(_FAREWELL_SECONDS)
-                elif time.monotonic() - patient.heard_at < patience:
+                    probe.process.join(_EXIT_SECONDS)
+                elif time.monotonic() - probe.last_update < step_timeout:
                     continue
-                waiting.remove(patient)
-                if (step := patient.notes["running"]) is not None:
-                    patient.notes["failures"][step] = _cause_of_loss(patient.process.exitcode, patience)
-                    on_loss()
-                patient.process.kill()
+                waiting.remove(probe)
+                if (step := probe.findings["running"]) is not None:
+                    probe.findings["failures"][step] = _cause_of_exit(probe.process.exitcode, step_timeout)
+                    on_failure()
+                probe.process.kill()
     finally:
-        for patient in waiting:
-            patient.process.kill()
+        for probe in waiting:
+            probe.process.kill()
 
 
-def _cause_of_loss(exit_code: int | None, patience: float) -> str:
+def _cause_of_exit(exit_code: int | None, step_timeout: float) -> str:
     if exit_code is None:
-        return f"the process made no progress for {patience:g} s, and was ended; {_LOOK}"
+        return f"the process made no progress for {step_timeout:g} s, and was ended; {_DEBUG_HINT}"
     if exit_code == -signal.SIGKILL:
         return "the process was killed; if memory ran out, lower --megabytes or --ranks"
     if exit_code < 0:
-        return f"the process was ended by signal {-exit_code} ({signal.strsignal(-exit_code)}); {_LOOK}"
-    return f"the process exited with status {exit_code}; {_LOOK}"
+        return f"the process was ended by signal {-exit_code} ({signal.strsignal(-exit_code)}); {_DEBUG_HINT}"
+    return f"the process exited with status {exit_code}; {_DEBUG_HINT}"

@@ -1,4 +1,4 @@
-"""The command line, as the options of the exchange that the doctor tries."""
+"""The command line of `ferry doctor`, which becomes the options of the exchange that it tests."""
 
 import argparse
 from typing import Final
@@ -18,7 +18,7 @@ from ..bench.options import (
 
 _HIDDEN: Final = 4096
 _TOPK: Final = 4
-_MOST_MEGABYTES: Final = 4096
+_MAX_MEGABYTES: Final = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
     # A GPU that was asked for and is missing is a finding, and not a mistake in the arguments.
     device = arguments.device or choose_device(None)
     ranks = choose_ranks(arguments.ranks, torch.cuda.device_count() if device == "cuda" else 0)
-    megabytes = given_up_to(arguments, "megabytes", 64 if device == "cuda" else 8, _MOST_MEGABYTES)
+    megabytes = given_up_to(arguments, "megabytes", 64 if device == "cuda" else 8, _MAX_MEGABYTES)
     tokens = (megabytes << 20) // (_HIDDEN * torch.bfloat16.itemsize)
     window_bytes_for(ranks, ranks * _TOPK, _HIDDEN, _TOPK, tokens)
     return Options(

@@ -1,4 +1,4 @@
-"""The rules: what in the notes is a problem, and its remedy.
+"""The rules that turn the ranks' findings into problems, each with a remedy.
 
 An error is something that failed or will fail. A warning costs speed, or fails only in some uses.
 """
@@ -7,19 +7,19 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
-from .examination import Notes
-from .wording import name_bytes, name_ranks
+from .checks import Findings
+from .formatting import format_bytes, format_ranks
 
 # The message buffers of a rank take 176 MB among 8 nodes, and seldom more than this.
 _ENOUGH_LOCKED_BYTES: Final = 1 << 30
-_ENOUGH_SHM_BYTES_A_RANK: Final = 32 << 20
-_SLOW_SHARE: Final = 0.5
+_ENOUGH_SHM_BYTES_PER_RANK: Final = 32 << 20
+_SLOW_FRACTION: Final = 0.5
 
 _REMEDIES: Final = {
-    "meeting": "check that every host reaches MASTER_ADDR at MASTER_PORT, and that torchrun runs on each",
+    "rendezvous": "check that every host reaches MASTER_ADDR at MASTER_PORT, and that torchrun runs on each",
     "device": "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu",
 }
-_LAST_RESORT: Final = "mend any problem above first, and then read standard error with FERRY_LOG=debug"
+_DEFAULT_REMEDY: Final = "fix any problem above first, and then read standard error with FERRY_LOG=debug"
 
 
 class Problem(NamedTuple):
@@ -36,26 +36,26 @@ def _warning(what: str, remedy: str) -> Problem:
     return Problem("warning", what, remedy)
 
 
-def _from_message(severity: str, message: str, otherwise: str = _LAST_RESORT) -> Problem:
-    """Ferry's messages have their remedy after a semicolon."""
+def _from_message(severity: str, message: str, otherwise: str = _DEFAULT_REMEDY) -> Problem:
+    """Splits one of Ferry's error messages, which have their remedy after a semicolon."""
     what, _, remedy = message.partition("; ")
     return Problem(severity, what, remedy or otherwise)
 
 
-def _settings(notes: Notes) -> Iterator[Problem]:
-    for setting in notes["settings"]["known"]:
+def _settings(findings: Findings) -> Iterator[Problem]:
+    for setting in findings["settings"]["known"]:
         if setting["problem"]:
             yield _from_message("error", setting["problem"])
-    for name, nearest in notes["settings"]["unknown"].items():
+    for name, nearest in findings["settings"]["unknown"].items():
         yield _warning(f"{name} is not a setting, and has no effect", f"unset it, or rename it to {nearest}")
 
 
-def _gpus(notes: Notes) -> Iterator[Problem]:
-    gpus = notes["gpus"]
+def _gpus(findings: Findings) -> Iterator[Problem]:
+    gpus = findings["gpus"]
     if gpus["visible"] and not gpus["torch_can_use"]:
         yield _warning("the host has GPUs, but this torch cannot use them", "install a CUDA build of torch")
     elif gpus["why_none"] and (gpus["host_has_driver"] or gpus["torch_can_use"]):
-        built = notes.get("host", {}).get("built_with_cuda")
+        built = findings.get("host", {}).get("built_with_cuda")
         yield _warning(
             f"the host has a GPU driver, but Ferry can use no GPU: {gpus['why_none']}",
             "check nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"
@@ -64,11 +64,11 @@ def _gpus(notes: Notes) -> Iterator[Problem]:
         )
 
 
-def _peers(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
-    device, visible = notes["device"], notes.get("gpus", {}).get("visible")
+def _peers(findings: Findings, host_findings: list[Findings]) -> Iterator[Problem]:
+    device, visible = findings["device"], findings.get("gpus", {}).get("visible")
     if not (device["pci"] and visible):
         return
-    in_use = [each["device"]["pci"] for each in neighbours if "device" in each]
+    in_use = [each["device"]["pci"] for each in host_findings if "device" in each]
     if in_use.count(device["pci"]) > 1 and not device["mps"]:
         yield _warning(
             "ranks share a GPU without MPS, so they take turns and each wait costs milliseconds",
@@ -83,31 +83,31 @@ def _peers(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
         )
 
 
-def _rdma_nics(notes: Notes) -> set[str]:
-    return {nic["name"] for each in notes.get("transports", []) for nic in each["nics"] if nic["rdma"]}
+def _rdma_nics(findings: Findings) -> set[str]:
+    return {nic["name"] for each in findings.get("transports", []) for nic in each["nics"] if nic["rdma"]}
 
 
-def _limits(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
-    limits = notes["limits"]
+def _limits(findings: Findings, host_findings: list[Findings]) -> Iterator[Problem]:
+    limits = findings["limits"]
     locked, has_rdma = (
         limits["locked_bytes"],
-        _rdma_nics(notes) or notes.get("topology", {}).get("rdma_devices"),
+        _rdma_nics(findings) or findings.get("topology", {}).get("rdma_devices"),
     )
     if has_rdma and locked is not None and locked < _ENOUGH_LOCKED_BYTES and not limits["cap_ipc_lock"]:
         yield _warning(
-            f"locked memory is limited to {name_bytes(locked)}, and RDMA locks the message buffers",
+            f"locked memory is limited to {format_bytes(locked)}, and RDMA locks the message buffers",
             "raise ulimit -l to unlimited (Docker: --ulimit memlock=-1); `ferry plan` gives the need",
         )
-    if limits["shm_free_bytes"] < _ENOUGH_SHM_BYTES_A_RANK * len(neighbours):
+    if limits["shm_free_bytes"] < _ENOUGH_SHM_BYTES_PER_RANK * len(host_findings):
         yield _warning(
-            f"/dev/shm has less than {name_bytes(_ENOUGH_SHM_BYTES_A_RANK)} free for each rank, which "
+            f"/dev/shm has less than {format_bytes(_ENOUGH_SHM_BYTES_PER_RANK)} free for each rank, which "
             "Ferry's windows do not need, but transports over shared memory do",
             "clear it or enlarge it (Docker: --shm-size=1g)",
         )
 
 
-def _network(notes: Notes) -> Iterator[Problem]:
-    topology, rdma = notes["topology"], _rdma_nics(notes)
+def _network(findings: Findings) -> Iterator[Problem]:
+    topology, rdma = findings["topology"], _rdma_nics(findings)
     if topology["rdma_devices"] and not rdma:
         yield _warning(
             f"no transport can use the RDMA devices {', '.join(topology['rdma_devices'])}",
@@ -130,20 +130,20 @@ def _network(notes: Notes) -> Iterator[Problem]:
         )
 
 
-def _path(notes: Notes) -> Iterator[Problem]:
-    path = notes["set-up"]["network"]
-    if path.startswith("tcp ") and notes["meeting"]["hosts"] > 1:
+def _path(findings: Findings) -> Iterator[Problem]:
+    path = findings["set-up"]["network"]
+    if path.startswith("tcp ") and findings["rendezvous"]["hosts"] > 1:
         yield _warning(
             "rows between hosts go over TCP",
             "for speed, make a transport with RDMA usable on every host, and leave the transport at auto",
         )
     elif (
         "host memory" in path
-        and notes["device"]["pci"]
-        and _rdma_nics(notes)
+        and findings["device"]["pci"]
+        and _rdma_nics(findings)
         and not path.startswith(("tcp ", "shm "))
     ):
-        gpu = notes["gpus"]["visible"][notes["device"]["index"]] if "gpus" in notes else {}
+        gpu = findings["gpus"]["visible"][findings["device"]["index"]] if "gpus" in findings else {}
         yield _warning(
             "rows between nodes pass through host memory"
             + (f": {why}" if (why := gpu.get("why_no_rdma")) else ""),
@@ -152,10 +152,10 @@ def _path(notes: Notes) -> Iterator[Problem]:
         )
 
 
-def _results(notes: Notes) -> Iterator[Problem]:
-    wrong = [f"the {call}" for call, right in notes.get("round trip", {}).items() if not right]
+def _results(findings: Findings) -> Iterator[Problem]:
+    wrong = [f"the {call}" for call, correct in findings.get("round trip", {}).items() if not correct]
     wrong += [
-        f"the rows from rank {pair['source']}" for pair in notes.get("pairs", []) if not pair["verified"]
+        f"the rows from rank {pair['source']}" for pair in findings.get("pairs", []) if not pair["verified"]
     ]
     for what in wrong:
         yield _error(
@@ -163,44 +163,44 @@ def _results(notes: Notes) -> Iterator[Problem]:
             "do not use this set-up; check for ECC errors, PCIe ACS and the IOMMU, try FERRY_GPU_DIRECT=off, "
             "and report it with the output of `ferry doctor --json`",
         )
-    for step, message in notes["failures"].items():
-        problem = _from_message("error", message, _REMEDIES.get(step, _LAST_RESORT))
+    for step, message in findings["failures"].items():
+        problem = _from_message("error", message, _REMEDIES.get(step, _DEFAULT_REMEDY))
         yield problem._replace(what=f"{step}: {problem.what}")
 
 
-def of_rank(notes: Notes, neighbours: list[Notes]) -> Iterator[Problem]:
-    """`neighbours` are the notes of the host's ranks, with this one's. Causes come before their effects."""
-    if "settings" in notes:
-        yield from _settings(notes)
-    if "gpus" in notes:
-        yield from _gpus(notes)
-    if "device" in notes:
-        yield from _peers(notes, neighbours)
-    if "limits" in notes:
-        yield from _limits(notes, neighbours)
-    if "topology" in notes:
-        yield from _network(notes)
-    if "set-up" in notes:
-        yield from _path(notes)
-    yield from _results(notes)
+def of_rank(findings: Findings, host_findings: list[Findings]) -> Iterator[Problem]:
+    """`host_findings` covers all ranks of the host. Causes are listed before their effects."""
+    if "settings" in findings:
+        yield from _settings(findings)
+    if "gpus" in findings:
+        yield from _gpus(findings)
+    if "device" in findings:
+        yield from _peers(findings, host_findings)
+    if "limits" in findings:
+        yield from _limits(findings, host_findings)
+    if "topology" in findings:
+        yield from _network(findings)
+    if "set-up" in findings:
+        yield from _path(findings)
+    yield from _results(findings)
 
 
 def of_group(
-    ranks: int, notes: dict[int, Notes], pairs: list[dict[str, Any]]
+    ranks: int, findings: dict[int, Findings], pairs: list[dict[str, Any]]
 ) -> Iterator[tuple[Problem, list[int]]]:
-    """Each with the ranks that it concerns."""
-    if silent := [rank for rank in range(ranks) if rank not in notes]:
-        yield _error("no report arrived", _REMEDIES["meeting"]), silent
+    """Yields each problem that involves several ranks, with those ranks."""
+    if silent := [rank for rank in range(ranks) if rank not in findings]:
+        yield _error("no report arrived", _REMEDIES["rendezvous"]), silent
 
     versions: dict[str, list[int]] = {}
-    for rank, each in notes.items():
+    for rank, each in findings.items():
         if "host" in each:
             versions.setdefault(each["host"]["ferry"], []).append(rank)
     if len(versions) > 1:
-        found = ", ".join(f"{version} on {name_ranks(where)}" for version, where in versions.items())
+        found = ", ".join(f"{version} on {format_ranks(where)}" for version, where in versions.items())
         yield (
             _error(f"the versions of Ferry differ: {found}", "install the same one on every host"),
-            sorted(notes),
+            sorted(findings),
         )
 
     for across, remedy in (
@@ -209,7 +209,7 @@ def of_group(
     ):
         alike = [pair for pair in pairs if pair["across_nodes"] == across]
         usual = statistics.median(pair["gb_per_s"] for pair in alike) if alike else 0
-        if slow := [pair for pair in alike if pair["gb_per_s"] < _SLOW_SHARE * usual]:
+        if slow := [pair for pair in alike if pair["gb_per_s"] < _SLOW_FRACTION * usual]:
             named = ", ".join(
                 f"{pair['source']} to {pair['target']} ({pair['gb_per_s']:.3g})" for pair in slow
             )

@@ -1,4 +1,4 @@
-"""The doctor's result as text."""
+"""Formats the result of `ferry doctor` as text."""
 
 import statistics
 import textwrap
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from ..bench.report import aligned
-from .wording import name_bytes, name_ranks
+from .formatting import format_bytes, format_ranks
 
 _WIDTH: Final = 110
 _LINKS: Final = {"self": "-", "nvlink": "NVLink", "pcie": "PCIe", "none": "NONE"}
 
 
 def _wrapped(head: str, body: str) -> list[str]:
-    """With the later lines under the start of `body`."""
+    """Wraps `head + body`, and indents the later lines to the start of `body`."""
     return textwrap.wrap(
         body,
         _WIDTH,
@@ -36,7 +36,7 @@ def _gpus(gpus: dict[str, Any]) -> Iterator[str]:
     for index, gpu in enumerate(visible):
         yield (
             f"    {index}: {gpu['name']} at {gpu['pci']}, {gpu['architecture']}, {gpu['sms']} SMs, "
-            f"{name_bytes(gpu['memory_bytes'])}; {gpu['why_no_rdma'] or 'has GPUDirect RDMA'}"
+            f"{format_bytes(gpu['memory_bytes'])}; {gpu['why_no_rdma'] or 'has GPUDirect RDMA'}"
         )
     if len(visible) > 1:
         rows = [
@@ -87,7 +87,7 @@ def _nic_map(host: dict[str, Any]) -> Iterator[str]:
 
 def _limits(limits: dict[str, Any]) -> list[str]:
     size = {
-        name.removesuffix("_bytes"): name_bytes(limits[name]) for name in limits if name.endswith("_bytes")
+        name.removesuffix("_bytes"): format_bytes(limits[name]) for name in limits if name.endswith("_bytes")
     }
     lifted = (
         " (lifted by CAP_IPC_LOCK)" if limits["cap_ipc_lock"] and limits["locked_bytes"] is not None else ""
@@ -119,7 +119,7 @@ def _hosts(hosts: list[dict[str, Any]]) -> Iterator[str]:
     alike: dict[tuple[str, ...], list[str]] = {}
     for host in hosts:
         name = host["software"]["name"] if host["software"] else "unknown"
-        alike.setdefault(tuple(_host(host)), []).append(f"{name} ({name_ranks(host['ranks'])})")
+        alike.setdefault(tuple(_host(host)), []).append(f"{name} ({format_ranks(host['ranks'])})")
     for lines, names in alike.items():
         yield from _wrapped("Host " if len(names) == 1 else "Hosts ", ", ".join(names))
         yield from (*lines, "")
@@ -129,7 +129,7 @@ def _settings(settings: list[dict[str, Any]]) -> Iterator[str]:
     names = [setting["name"] for setting in settings]
     yield "Settings"
     for setting in settings:
-        where = f" on {name_ranks(setting['ranks'])}" if names.count(setting["name"]) > 1 else ""
+        where = f" on {format_ranks(setting['ranks'])}" if names.count(setting["name"]) > 1 else ""
         default = f"{setting['value']} (default)" if setting["value"] else "(not set)"
         value = setting["value"] if setting["is_set"] else default
         yield f"  {setting['name']:{max(map(len, names))}}  {value}{where}"
@@ -167,10 +167,13 @@ def _exchange(result: dict[str, Any]) -> Iterator[str]:
     exchange = result["exchange"]
     yield f"Exchange on {result['device']}"
     nodes, networks = exchange["nodes"], exchange["networks"]
-    members = ([rank for rank, home in enumerate(nodes) if home == node] for node in range(max(nodes) + 1))
-    yield from _wrapped("  Nodes: ", "; ".join(map(name_ranks, members)))
+    members = (
+        [rank for rank, node_of_rank in enumerate(nodes) if node_of_rank == node]
+        for node in range(max(nodes) + 1)
+    )
+    yield from _wrapped("  Nodes: ", "; ".join(map(format_ranks, members)))
     for path in dict.fromkeys(filter(None, networks)):
-        users = name_ranks(rank for rank, theirs in enumerate(networks) if theirs == path)
+        users = format_ranks(rank for rank, theirs in enumerate(networks) if theirs == path)
         yield from _wrapped("  Network: ", f"{path}, on {users}")
     if exchange["verified"]:
         yield "  Dispatch and combine match plain torch, bit for bit."
@@ -181,7 +184,7 @@ def _exchange(result: dict[str, Any]) -> Iterator[str]:
 
 def _problems(result: dict[str, Any]) -> Iterator[str]:
     for problem in result["problems"]:
-        where = "all ranks" if len(problem["ranks"]) == result["ranks"] else name_ranks(problem["ranks"])
+        where = "all ranks" if len(problem["ranks"]) == result["ranks"] else format_ranks(problem["ranks"])
         yield f"{problem['severity'].upper()} on {where}"
         yield from _wrapped("  ", problem["what"])
         yield from (*_wrapped("  Remedy: ", problem["remedy"]), "")

@@ -20,8 +20,10 @@ _ADVICE: Final = (
     f"{_copies.KEEP_EQUAL}. If they are to train separate models, pass each model's own group and "
     "find_replicas=False"
 )
-# The answers of `_with_replicas`.
-_WIDENED: Final["weakref.WeakKeyDictionary[Experts, dist.ProcessGroup]"] = weakref.WeakKeyDictionary()
+# The cached results of `_with_replicas`.
+_GROUPS_WITH_REPLICAS: Final["weakref.WeakKeyDictionary[Experts, dist.ProcessGroup]"] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @torch.no_grad()
@@ -72,12 +74,12 @@ def average_gradients(model: torch.nn.Module, group: Any = None, *, find_replica
 
 
 def _with_replicas(model: torch.nn.Module, first: Experts, group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Other ranks may hold a replica, or something else, such as another stage of a pipeline."""
+    """Extends `group` by the ranks with the same weights. Others may hold, say, another pipeline stage."""
     world = _groups.resolve(None)
     if group.size() == world.size():
         return group
-    if first not in _WIDENED:
-        if not _groups.all_arrive(world, "average_gradients", first._sharding.timeout):
+    if first not in _GROUPS_WITH_REPLICAS:
+        if not _groups.timed_barrier(world, "average_gradients", first._sharding.timeout):
             raise Error(
                 f"group has {group.size()} of the job's {world.size()} ranks, and some of the others did not "
                 "call average_gradients; if they hold no replica of this model, pass find_replicas=False"
@@ -85,8 +87,8 @@ def _with_replicas(model: torch.nn.Module, first: Experts, group: dist.ProcessGr
         weights = tuple(_copies.checksums(list(model.parameters()), first._sharding.device).tolist())
         everyone = _group.adapt(world).all_gather((_groups.ranks_of(group), weights))
         models = [tuple(everyone[member][1] for member in ranks) for ranks, _ in everyone]
-        _WIDENED[first] = _groups.split(world, models)
-    return _WIDENED[first]
+        _GROUPS_WITH_REPLICAS[first] = _groups.split(world, models)
+    return _GROUPS_WITH_REPLICAS[first]
 
 
 def _gradient(parameter: torch.Tensor, sparse: bool) -> torch.Tensor:

@@ -35,7 +35,7 @@ def _state(parameter: torch.Tensor) -> int:
     return _UNUSED if parameter.grad is None else _SPARSE if parameter.grad.is_sparse else _DENSE
 
 
-def _extremes(
+def _min_and_max(
     parameters: Sequence[torch.Tensor], group: dist.ProcessGroup, device: torch.device
 ) -> list[tuple[int, int, bool]]:
     """Collective: for each parameter its lowest and highest state, and whether its copies are equal."""
@@ -53,7 +53,7 @@ def _extremes(
 
 def are_equal(parameters: Sequence[torch.Tensor], group: dist.ProcessGroup, device: torch.device) -> bool:
     """Collective."""
-    return all(equal for _, _, equal in _extremes(parameters, group, device))
+    return all(equal for _, _, equal in _min_and_max(parameters, group, device))
 
 
 def compare(
@@ -63,7 +63,7 @@ def compare(
     each with whether that is sparse.
     """
     used = []
-    extremes = _extremes(list(named.values()), group, device)
+    extremes = _min_and_max(list(named.values()), group, device)
     for name, (lowest, highest, equal) in zip(named, extremes, strict=True):
         if lowest == _FROZEN != highest:
             raise Error(f"model.{name} is frozen on some ranks only; freeze the same parameters on all")

@@ -1,7 +1,7 @@
 """Lets `DistributedDataParallel` and `fully_shard` handle the shared parameters, and leave the experts alone.
 
-Both take every parameter for a copy of the other ranks', and have no public way for a submodule to object.
-This file and `_drift` hold all of Ferry's use of their private ones.
+Both take every parameter for a copy of the other ranks', and have no public way to exclude a submodule.
+This file and `_drift` hold all of Ferry's use of their private interfaces.
 """
 
 import functools
@@ -30,7 +30,7 @@ def _holds_same_experts(group: dist.ProcessGroup, sharding: Sharding) -> bool:
     return own is not None and len(set(_groups.ranks_of(group)) & set(_groups.ranks_of(own))) == 1
 
 
-def _follow(
+def _average_like_wrapper(
     layer: "Experts", group: dist.ProcessGroup, scale: Callable[[], float] | None = None
 ) -> dist.ProcessGroup | None:
     """Makes the backward pass average the layer's gradients as a wrapper over `group` does the others'.
@@ -45,7 +45,7 @@ def _follow(
 
 
 def exempt_from_ddp(wrapper: DistributedDataParallel, model: torch.nn.Module) -> None:
-    """For the moment when `wrapper` stores `model`: it has its group by then, and has sent nothing."""
+    """Called when `wrapper` stores `model`. It has its group by then, and has sent nothing."""
     group = wrapper.process_group
     owners = _layers.owners(model.parameters())
     exempt = {
@@ -61,13 +61,13 @@ def exempt_from_ddp(wrapper: DistributedDataParallel, model: torch.nn.Module) ->
         )
     wrapper._module_parameters = others
     if divided := [layer._sharding for layer in owners.values() if layer._sharding.size > 1]:
-        _drift.watch(wrapper, divided[0], _holds_same_experts(group, divided[0]))
+        _drift.check_under_ddp(wrapper, divided[0], _holds_same_experts(group, divided[0]))
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in exempt:
-            # It looks up a parameter of `model` itself under both.
+            # DDP looks up a direct parameter of `model` under both names.
             wrapper.parameters_to_ignore.update([name, f".{name}"])
     for shard, layer in exempt.items():
-        if (replicas := _follow(layer, group)) is not None:
+        if (replicas := _average_like_wrapper(layer, group)) is not None:
             dist.broadcast(shard.detach(), dist.get_global_rank(replicas, 0), replicas)
 
 
@@ -93,16 +93,16 @@ def follow_fully_shard(layer: "Experts") -> bool:
     ]
     if not around:
         return False
-    # The innermost that has parameters of its own, or else any module beside the layer.
+    # Use the innermost enclosing module that has parameters of its own, or else any other module.
     around.sort(key=lambda module: len(list(module.modules())))
     found = (each for module in [*around, *around[-1].modules()] for each in _parameter_groups(module))
     if (nearest := next(found, None)) is None:
-        _follow(layer, _groups.resolve(None))
+        _average_like_wrapper(layer, _groups.resolve(None))
     else:
         group = _groups.resolve(nearest.mesh_info.mesh)
-        _follow(layer, group, functools.partial(_scale, weakref.ref(nearest), group.size()))
+        _average_like_wrapper(layer, group, functools.partial(_scale, weakref.ref(nearest), group.size()))
         if layer._sharding.size > 1 and _holds_same_experts(group, layer._sharding):
-            _drift.watch_fully_shard(around[-1], layer._sharding, group)
+            _drift.check_under_fully_shard(around[-1], layer._sharding, group)
     return True
 
 

@@ -18,11 +18,11 @@ from torch.nn.parallel import DistributedDataParallel
 from . import _copies, _groups, _layers
 from ._sharding import Sharding
 
-_LONGEST_INTERVAL: Final = 256
+_MAX_INTERVAL: Final = 256
 
 
 @dataclass
-class _Watch:
+class _DriftCheck:
     sharding: Sharding
     across_replicas_only: bool
     """Whether the wrapper's group leaves out the other ranks of the exchange."""
@@ -30,10 +30,10 @@ class _Watch:
     began_equal: bool = False
 
     def is_due(self) -> bool:
-        """Counts a training pass."""
+        """Counts a training pass, and returns whether it should compare the copies."""
         self.passes += 1
         capturing = self.sharding.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        return not capturing and (self.passes.bit_count() == 1 or self.passes % _LONGEST_INTERVAL == 0)
+        return not capturing and (self.passes.bit_count() == 1 or self.passes % _MAX_INTERVAL == 0)
 
     def check_exchange(self, shared: dict[str, torch.Tensor], wrapper: str, group: dist.ProcessGroup) -> None:
         """Compares the ranks of the exchange, if the wrapper does not average over them."""
@@ -56,15 +56,15 @@ def _shared(model: torch.nn.Module, ignored: Container[str] = ()) -> dict[str, t
     }
 
 
-def watch(wrapper: DistributedDataParallel, sharding: Sharding, across_replicas_only: bool) -> None:
-    vars(wrapper)["_ferry_watch"] = _Watch(sharding, across_replicas_only)
+def check_under_ddp(wrapper: DistributedDataParallel, sharding: Sharding, across_replicas_only: bool) -> None:
+    vars(wrapper)["_ferry_drift_check"] = _DriftCheck(sharding, across_replicas_only)
 
 
-def watch_fully_shard(model: torch.nn.Module, sharding: Sharding, group: dist.ProcessGroup) -> None:
-    """For a mesh that leaves out the other ranks of the exchange, during the first forward pass."""
-    if "_ferry_watch" in vars(model):
+def check_under_fully_shard(model: torch.nn.Module, sharding: Sharding, group: dist.ProcessGroup) -> None:
+    """Called in the first forward pass, if the mesh leaves out the other ranks of the exchange."""
+    if "_ferry_drift_check" in vars(model):
         return
-    state = vars(model)["_ferry_watch"] = _Watch(sharding, True)
+    state = vars(model)["_ferry_drift_check"] = _DriftCheck(sharding, True)
 
     @_disable_dynamo
     def check(module: torch.nn.Module, *_: Any) -> None:
@@ -76,7 +76,7 @@ def watch_fully_shard(model: torch.nn.Module, sharding: Sharding, group: dist.Pr
 
 
 @_disable_dynamo
-def _before_forward(wrapper: Any, state: _Watch) -> None:
+def _before_forward(wrapper: Any, state: _DriftCheck) -> None:
     # All ranks make the passes that average gradients, except under `join`.
     if not (torch.is_grad_enabled() and wrapper.require_backward_grad_sync) or wrapper._join_config.enable:
         return
@@ -90,12 +90,12 @@ def _before_forward(wrapper: Any, state: _Watch) -> None:
 
 
 def install() -> None:
-    """Not a forward hook, since `replicate` calls this method without calling the wrapper."""
+    """Patches DDP. A forward hook would not do, since `replicate` calls `_pre_forward` directly."""
     pre_forward: Any = DistributedDataParallel._pre_forward
 
     @functools.wraps(pre_forward)
     def checked(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
-        if (state := getattr(self, "_ferry_watch", None)) is not None:
+        if (state := getattr(self, "_ferry_drift_check", None)) is not None:
             _before_forward(self, state)
         return pre_forward(self, *args, **kwargs)
 

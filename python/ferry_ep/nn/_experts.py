@@ -14,7 +14,7 @@ from ._linear import Linear
 from ._recomputation import count
 from ._sharding import Sharding
 
-# The layers of an exchange share one, so that what concerns all of them takes one collective.
+# The layers of an exchange share a `Sharding`, so that one collective serves all of them.
 _SHARDINGS: Final[weakref.WeakKeyDictionary[Exchange, Sharding]] = weakref.WeakKeyDictionary()
 
 
@@ -47,17 +47,17 @@ class Experts(torch.nn.Module):
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in _checks.SUMMABLE:
             raise ValueError(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
-        self._join(exchange)
+        self._attach(exchange)
         self.gate_up_proj, self.down_proj = (
             torch.nn.Parameter(
                 torch.empty(len(exchange.local_experts), *shape, dtype=dtype, device=exchange._device)
             )
             for shape in ((2 * intermediate, exchange._hidden), (exchange._hidden, intermediate))
         )
-        self._draw()
+        self._init_parameters()
 
-    def _join(self, exchange: Exchange) -> None:
-        # First, so that an attempt to pickle the layer gets its explanation.
+    def _attach(self, exchange: Exchange) -> None:
+        # This is set first, so that an attempt to pickle the layer raises the error of `Sharding`.
         self._sharding = _SHARDINGS.setdefault(exchange, Sharding(exchange))
         self.exchange = exchange
         self._capacity: int | None = None
@@ -65,25 +65,25 @@ class Experts(torch.nn.Module):
         self._averaging: _gradient_hooks.Averaging | None = None
         self._seen_by_wrapper = self._under_fully_shard = False
         self._is_fsdp_managed_module = False  # FSDP sets it on the modules whose parameters it takes.
-        # Not buffers, as captured graphs hold their addresses and the ranks' values differ.
+        # These are not buffers, as captured graphs hold their addresses and the ranks' values differ.
         with torch.inference_mode(False):
             self.expert_rows, self.dropped = (
                 torch.zeros(size, dtype=torch.int64, device=exchange._device)
                 for size in (len(exchange.local_experts), 1)
             )
-        _layers.ALIVE.add(self)
+        _layers.LIVE_LAYERS.add(self)
         _integrations.install()
         _export.extend_savers()
         self._register_state_dict_hook(_save_shards)  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Makes a copy known as a layer too."""
+        """Registers a copy of the layer, and gives it the gradient hooks."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        _layers.ALIVE.add(self)
+        _layers.LIVE_LAYERS.add(self)
         _gradient_hooks.prepare(self, self._sharding, self._averaging)
 
     @torch.no_grad()
-    def _draw(self) -> None:
+    def _init_parameters(self) -> None:
         """A seed for each expert makes the model, and torch's generator, independent of the rank count."""
         seeds = torch.randint(1 << 62, (self.exchange._num_experts,), device="cpu").tolist()
         for local, expert in enumerate(self.exchange.local_experts):
@@ -109,7 +109,7 @@ class Experts(torch.nn.Module):
         return self.exchange.combine(y, got.route, got.weights).to(x.dtype)
 
     def _prepare_gradients(self) -> None:
-        """At each pass, since loading, copying or moving the layer may have replaced its parameters."""
+        """Runs at each pass, since loading, copying or moving the layer may have replaced its parameters."""
         if self._is_fsdp_managed_module:
             raise ValueError(
                 "FSDP has taken the experts for copies of each other, which mixes them; build the model "
@@ -152,7 +152,7 @@ class Experts(torch.nn.Module):
         return x.dtype
 
     def _shards(self, prefix: str = "") -> dict[str, torch.Tensor]:
-        """What is divided by expert. That includes the parameters of parametrizations, and pruning masks."""
+        """The tensors that are sharded by expert, including those of parametrizations, and pruning masks."""
         buffers = self.named_buffers(prefix[:-1])
         masks = {name: each for name, each in buffers if each.dim() == 3 and self._sharding.is_shard(each)}
         return {**dict(self.named_parameters(prefix[:-1])), **masks}
@@ -201,8 +201,7 @@ _data_parallel.exempt_from_fully_shard(Experts)
 
 
 def experts_in(model: torch.nn.Module) -> list[Experts]:
-    if not isinstance(model, torch.nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    _layers.require_module(model)
     found = [module for module in model.modules() if isinstance(module, Experts)]
     if not found:
         raise ValueError(

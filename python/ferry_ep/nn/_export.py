@@ -33,6 +33,19 @@ def _weights(model: torch.nn.Module) -> Shards:
 
 
 @contextlib.contextmanager
+def _replace_shards(model: torch.nn.Module, by_id: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Within it, state dicts hold `by_id[id(shard)]` in place of a shard."""
+    shardings = _shardings(model)
+    for sharding in shardings:
+        sharding.gathered = by_id
+    try:
+        yield
+    finally:
+        for sharding in shardings:
+            sharding.gathered = None
+
+
+@contextlib.contextmanager
 def _gathered(
     model: torch.nn.Module, shards: Shards, writes: bool, purpose: str, plain: bool = False
 ) -> Iterator[None]:
@@ -43,7 +56,7 @@ def _gathered(
     shardings = _shardings(model)
     peers = {sharding: _group.adapt(sharding.required_group(purpose)) for sharding in shardings}
     for sharding in shardings:
-        if not _groups.all_arrive(sharding.required_group(purpose), "save", sharding.timeout):
+        if not _groups.timed_barrier(sharding.required_group(purpose), "save", sharding.timeout):
             raise Error(
                 f"{purpose} was not called on all ranks within {sharding.timeout:g} s, and wrote nothing; "
                 "call it on every rank, since each holds some of the experts"
@@ -56,16 +69,12 @@ def _gathered(
         for rank, wanted in enumerate(writers.get(sharding, ())):
             if wanted and (whole := sharding.gather(shard, rank)) is not None:
                 wholes[id(shard)] = whole
-    for sharding in shardings:
-        sharding.gathered = wholes
     problem = None
     try:
-        yield
+        with _replace_shards(model, wholes):
+            yield
     except Exception as error:
         problem = error
-    finally:
-        for sharding in shardings:
-            sharding.gathered = None
     # No rank goes on before the files are there, or believes that they are when they are not.
     reports = [text for group in peers.values() for text in group.all_gather(problem and repr(problem))]
     if problem is not None:
@@ -127,7 +136,7 @@ def _named_shards(
 
 
 def extend_savers() -> None:
-    """Only those that the application has imported, which takes seconds."""
+    """Patches accelerate and `Trainer` only if they are imported, since importing them takes seconds."""
     if (accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None)) is not None:
         _extend_accelerator(accelerator)
     if (trainer := getattr(sys.modules.get("transformers.trainer"), "Trainer", None)) is not None:
@@ -181,13 +190,8 @@ def _extend_accelerator(accelerator: Any) -> None:
         if not applies(self, models):
             return load_state(self, *args, **kwargs)
         plain = {id(shard): shard.detach() for _, shard in _all_shards(models)}
-        for sharding in _shardings(models):
-            sharding.gathered = plain
-        try:
+        with _replace_shards(models, plain):
             return load_state(self, *args, **kwargs)
-        finally:
-            for sharding in _shardings(models):
-                sharding.gathered = None
 
     accelerator.save_model, accelerator.save_state = save_whole_model, save_whole_state
     accelerator.load_state = load_whole_state

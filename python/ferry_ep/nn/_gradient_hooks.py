@@ -51,12 +51,12 @@ class _Hooks:
             parameter.grad = ExpertGradient.of(parameter.grad, self.sharding)
 
 
-# Not an attribute of the parameter: a copy of that has no hooks.
+# This is not an attribute of the parameter, because a copy would have the attribute but not the hooks.
 _INSTALLED: Final = WeakIdKeyDictionary()
 
 
 def _install(parameter: torch.Tensor, sharding: Sharding) -> _Hooks:
-    """Once for each parameter, be it frozen or not."""
+    """Registers the hooks once for each parameter, even a frozen one."""
     hooks: _Hooks | None = _INSTALLED.get(parameter)
     if hooks is None:
         hooks = _INSTALLED[parameter] = _Hooks(sharding)

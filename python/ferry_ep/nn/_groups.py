@@ -1,4 +1,4 @@
-"""Process groups for the ranks that hold copies of the same weights, and a barrier that gives up."""
+"""Process groups for the ranks that hold copies of the same weights, and a barrier with a timeout."""
 
 import time
 import weakref
@@ -12,9 +12,11 @@ from ._sharding import Sharding
 
 Ranks = tuple[int, ...]
 
-# For each parent, so that a model that is made again and again does not add groups each time.
-_MADE: Final["weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]"] = weakref.WeakKeyDictionary()
-# The answers of `replicas_within`, by the ranks of the group that was asked about.
+# The groups made from each parent group. A model that is built repeatedly reuses them.
+_SUBGROUPS: Final["weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]"] = (
+    weakref.WeakKeyDictionary()
+)
+# The cached results of `replicas_within`, by the ranks of the group that was asked about.
 _REPLICAS: Final["weakref.WeakKeyDictionary[Sharding, dict[Ranks, Any]]"] = weakref.WeakKeyDictionary()
 
 
@@ -23,12 +25,12 @@ def ranks_of(group: dist.ProcessGroup) -> Ranks:
 
 
 def resolve(group: Any) -> dist.ProcessGroup:
-    """The default group for None, and all its ranks for a mesh."""
+    """Returns the default group for None, and a group of all its ranks for a mesh."""
     if _group.is_mesh(group) and group.ndim > 1:
         ranks, world = tuple(sorted(group.mesh.flatten().tolist())), resolve(None)
         if len(ranks) == world.size():
             return world
-        made = _MADE.setdefault(world, {})
+        made = _SUBGROUPS.setdefault(world, {})
         if ranks not in made:
             made[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
         group = made[ranks]
@@ -45,7 +47,7 @@ def split(parent: dist.ProcessGroup, keys: Sequence[Hashable]) -> dist.ProcessGr
         members.setdefault(key, []).append(rank)
     if len(members) == 1:
         return parent
-    parts, made = tuple(map(tuple, members.values())), _MADE.setdefault(parent, {})
+    parts, made = tuple(map(tuple, members.values())), _SUBGROUPS.setdefault(parent, {})
     if parts not in made:
         backend = dist.get_backend(parent)
         if parent.size() == dist.get_world_size():
@@ -70,19 +72,19 @@ def replicas_within(group: dist.ProcessGroup, sharding: Sharding) -> dist.Proces
         return None
     known = _REPLICAS.setdefault(sharding, {})
     if ranks not in known:
-        places = _group.adapt(group).all_gather((sharding.rank, sharding.size))
-        sizes = sorted({size for _, size in places})
+        positions = _group.adapt(group).all_gather((sharding.rank, sharding.size))
+        sizes = sorted({size for _, size in positions})
         if len(sizes) > 1:
             raise ValueError(f"group joins exchanges of {sizes} ranks; give every replica as many ranks")
-        known[ranks] = split(group, places)
+        known[ranks] = split(group, positions)
     replicas: dist.ProcessGroup = known[ranks]
     return replicas
 
 
-def all_arrive(group: dist.ProcessGroup, purpose: str, timeout: float) -> bool:
-    """Whether all ranks of `group` call this in time.
+def timed_barrier(group: dist.ProcessGroup, purpose: str, timeout: float) -> bool:
+    """Returns whether all ranks of `group` call this in time.
 
-    It counts them in the store. A collective that some ranks skip would pair with their next one.
+    It counts them in the store, because a collective that some ranks skip would pair with their next one.
     """
     store = dist.distributed_c10d._get_process_group_store(group)
     key, deadline = f"ferry/{purpose}", time.monotonic() + timeout

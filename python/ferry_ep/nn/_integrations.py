@@ -10,7 +10,7 @@ from . import _data_parallel, _drift, _export, _layers, _lora, _optimisers
 
 def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """Torch calls it whenever any module is given a submodule."""
-    if child is None or not _layers.ALIVE:
+    if child is None or not _layers.LIVE_LAYERS:
         return
     if isinstance(parent, DistributedDataParallel) and name == "module":
         _data_parallel.exempt_from_ddp(parent, child)
@@ -29,7 +29,7 @@ def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
 
 
 def adapt_wrappers(model: torch.nn.Module) -> None:
-    """For wrappers that were there before the experts were sharded."""
+    """Adapts the wrappers that were there before the experts were sharded."""
     for parent in model.modules():
         for name, child in parent.named_children():
             _on_new_child(parent, name, child)
@@ -37,7 +37,7 @@ def adapt_wrappers(model: torch.nn.Module) -> None:
 
 @functools.cache
 def install() -> None:
-    """When the first layer is made, so that importing Ferry changes nothing in torch."""
+    """Runs when the first layer is made, so that importing Ferry changes nothing in torch."""
     _optimisers.install()
     _drift.install()
     _data_parallel.guard_model_averagers()

@@ -1,4 +1,4 @@
-"""The `Experts` of this process, by which optimisers and wrappers tell experts from other parameters."""
+"""Tracks this process's `Experts`, so that optimisers and wrappers can recognise their parameters."""
 
 import weakref
 from collections.abc import Iterable
@@ -9,14 +9,19 @@ import torch
 if TYPE_CHECKING:
     from ._experts import Experts
 
-ALIVE: Final["weakref.WeakSet[Experts]"] = weakref.WeakSet()
+LIVE_LAYERS: Final["weakref.WeakSet[Experts]"] = weakref.WeakSet()
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
 
 
 def within(model: torch.nn.Module) -> list["Experts"]:
-    return [module for module in model.modules() if module in ALIVE]  # type: ignore[misc]
+    return [module for module in model.modules() if module in LIVE_LAYERS]  # type: ignore[misc]
 
 
 def owners(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, "Experts"]:
     """The layer of each of `parameters` that holds experts, in their order."""
-    layers = {id(parameter): layer for layer in ALIVE for parameter in layer.parameters()}
+    layers = {id(parameter): layer for layer in LIVE_LAYERS for parameter in layer.parameters()}
     return {parameter: layers[id(parameter)] for parameter in parameters if id(parameter) in layers}

@@ -6,8 +6,10 @@ import torch
 
 
 class Linear:
-    """For the rows of one dispatch. Every path ties its result to the rows and to all the matrices, as a rank
-    without rows must still take part in the backward pass.
+    """A grouped linear layer for the rows of one dispatch.
+
+    The result always depends, in autograd, on the rows and on all the matrices, because a rank without rows
+    must still take part in the backward pass.
     """
 
     def __init__(self, counts: torch.Tensor, dtype: torch.dtype) -> None:
@@ -42,7 +44,7 @@ class Linear:
 
 
 def _can_group(matrices: torch.Tensor) -> bool:
-    """Whether torch's one kernel for all the experts takes these."""
+    """Whether torch's `grouped_mm`, one kernel for all the experts, accepts these matrices."""
     return (
         hasattr(torch.nn.functional, "grouped_mm")
         and matrices.dtype is torch.bfloat16

@@ -21,7 +21,7 @@ def cover_all_experts(wrapper: Any, wrapped: torch.nn.Module) -> None:
     """`wrapped` is what `wrapper` adapts: a layer, or the wrapper of another of its parameters."""
     while hasattr(wrapped, "base_layer"):
         wrapped = wrapped.get_submodule("base_layer")
-    if wrapped in _layers.ALIVE:
+    if wrapped in _layers.LIVE_LAYERS:
         wrapper.__class__ = _for_shards(wrapper.__class__)
 
 

@@ -23,8 +23,8 @@ from ._sharding import Sharding
 
 # These treat every parameter as a copy of the other ranks'.
 _MIX_RANKS: Final = ("ZeroRedundancyOptimizer", "PostLocalSGDOptimizer")
-# The parameter groups of an optimiser whose step runs on smaller ones.
-_SET_ASIDE: Final["weakref.WeakKeyDictionary[Optimizer, list[Any]]"] = weakref.WeakKeyDictionary()
+# An optimiser's own parameter groups, while its step runs on those of `_separate_dtensors`.
+_ORIGINAL_GROUPS: Final["weakref.WeakKeyDictionary[Optimizer, list[Any]]"] = weakref.WeakKeyDictionary()
 
 
 def _parameters(groups: list[dict[str, Any]]) -> list[Any]:
@@ -100,7 +100,7 @@ def _separate_dtensors(optimiser: Optimizer) -> None:
     """Under `fully_shard` the shared parameters are DTensors, which cannot share a foreach or fused kernel
     with plain ones.
     """
-    groups = _SET_ASIDE[optimiser] = optimiser.param_groups
+    groups = _ORIGINAL_GROUPS[optimiser] = optimiser.param_groups
     optimiser.param_groups = [
         {**group, "params": [each for each in group["params"] if isinstance(each, DTensor) == distributed]}
         for group in groups
@@ -109,7 +109,7 @@ def _separate_dtensors(optimiser: Optimizer) -> None:
 
 
 def _after_step(optimiser: Optimizer, *_: Any) -> None:
-    if (groups := _SET_ASIDE.pop(optimiser, None)) is not None:
+    if (groups := _ORIGINAL_GROUPS.pop(optimiser, None)) is not None:
         # Some optimisers keep running values in their groups.
         for group, stepped in zip(groups, optimiser.param_groups[1::2], strict=True):
             group.update(stepped, params=group["params"])

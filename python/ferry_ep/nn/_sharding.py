@@ -18,7 +18,7 @@ from .._ownership import experts_per_rank, local_experts
 
 
 class Sharding:
-    """Of tensors whose first dimension is the experts. An exchange divides them as `Shard(0)` does."""
+    """Shards tensors whose first dimension is the experts. An exchange divides them as `Shard(0)` does."""
 
     def __init__(self, exchange: Exchange) -> None:
         self.local, self.num_experts = exchange.local_experts, exchange._num_experts
@@ -56,7 +56,7 @@ class Sharding:
         return plain and value.shape[:1] == (len(self.local),)
 
     def for_saving(self, shard: torch.Tensor) -> torch.Tensor:
-        """What stands for `shard` in a state dict: a DTensor on its memory, if there is a group."""
+        """The entry for `shard` in a state dict: a DTensor that shares its memory, if there is a group."""
         if self.gathered is not None and id(shard) in self.gathered:
             return self.gathered[id(shard)]
         group = self.group

@@ -1,4 +1,4 @@
-"""The experts of `transformers` that are stacks of matrices. It knows them by their attributes."""
+"""Computes the experts of `transformers` that are stacks of matrices, recognised by their attributes."""
 
 from collections.abc import Callable
 from typing import Any, Final

@@ -1,4 +1,4 @@
-"""Shards the experts of a Hugging Face model. It knows them by their attributes, so it imports nothing."""
+"""Shards the experts of a Hugging Face model. It recognises them by attributes, without transformers."""
 
 from typing import Any, Final
 
@@ -6,7 +6,7 @@ import torch
 
 from .. import _checks
 from .._exchange import Exchange
-from . import _integrations
+from . import _integrations, _layers
 from ._experts import Experts
 from ._linear import Linear
 from ._stacked import Stacked, is_stacked
@@ -19,17 +19,17 @@ class _Sharded(Experts):
 
     def __init__(self, exchange: Exchange, original: Any) -> None:
         torch.nn.Module.__init__(self)
-        self._join(exchange)
+        self._attach(exchange)
         self.training = original.training
         self.is_transposed = original.is_transposed  # Read by peft.
         self._stacked = Stacked(original)
         for name, parameter in list(original.named_parameters()):
-            self._cut(name, parameter)
+            self._shard_in_place(name, parameter)
             self.register_parameter(name, parameter)
             # The activation keeps the original alive, and a deep copy would follow it.
             delattr(original, name)
 
-    def _cut(self, name: str, parameter: torch.nn.Parameter) -> None:
+    def _shard_in_place(self, name: str, parameter: torch.nn.Parameter) -> None:
         """In place, so that an optimiser that has the parameter already goes on training it."""
         if len(parameter) != self._sharding.num_experts:  # Tied to a layer that came first.
             return
@@ -72,8 +72,7 @@ def _sizes(name: str, module: Any) -> tuple[int, int, int]:
 
 
 def _find(model: torch.nn.Module) -> dict[str, Any]:
-    if not isinstance(model, torch.nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    _layers.require_module(model)
     if any(isinstance(module, Experts) for module in model.modules()):
         raise ValueError(f"model is a {type(model).__name__} that is sharded already; use it as it is")
     if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in model.modules()):
@@ -115,10 +114,14 @@ def shard_experts(
         raise ValueError(
             f"model has layers with (experts, hidden, top-k) of {sorted(sizes)}; shard each part by itself"
         )
-    homes = {module.down_proj.device for module in found.values()}
-    if device is None and len(homes) > 1:
-        raise ValueError(f"device is None, but the experts are on {sorted(map(str, homes))}; pass one device")
-    exchange = Exchange(group, *sizes.pop(), max_tokens, homes.pop() if device is None else device, **options)
+    devices = {module.down_proj.device for module in found.values()}
+    if device is None and len(devices) > 1:
+        raise ValueError(
+            f"device is None, but the experts are on {sorted(map(str, devices))}; pass one device"
+        )
+    exchange = Exchange(
+        group, *sizes.pop(), max_tokens, devices.pop() if device is None else device, **options
+    )
     sharded: dict[torch.nn.Module, Experts] = {}
     for name, module in found.items():
         if module not in sharded:

@@ -86,7 +86,7 @@ def resolve(arguments: argparse.Namespace) -> Options:
         experts=experts,
         topk=topk,
         routing=arguments.routing,
-        seed=given(arguments, "seed", 0, least=0),
+        seed=given(arguments, "seed", 0, minimum=0),
         layout=arguments.layout,
         quantize=arguments.quantize,
         decode=arguments.decode,

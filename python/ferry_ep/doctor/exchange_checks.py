@@ -1,4 +1,4 @@
-"""The doctor's calls on a real exchange: a checked round trip, and then the pairs one at a time."""
+"""The checks that use a real exchange: a verified round trip, and the bandwidth of each pair of ranks."""
 
 import dataclasses
 import statistics
@@ -13,11 +13,11 @@ from ..bench.session import Session
 from ..bench.verify import Verifier
 
 _CHECKED_TOKENS: Final = 64
-_MOST_RANKS_FOR_ALL_PAIRS: Final = 16
+_MAX_RANKS_FOR_ALL_PAIRS: Final = 16
 
 
 def round_trip(session: Session, exchange: Exchange) -> dict[str, bool]:
-    """Whether each call gave what plain torch does, bit for bit."""
+    """Returns whether each call gave the result of plain torch, bit for bit."""
     options = dataclasses.replace(session.options, tokens=_CHECKED_TOKENS)
     inputs = make_inputs(options, session.rank, session.device)
     verifier = Verifier(options, session.rank, session.device)
@@ -31,9 +31,9 @@ def round_trip(session: Session, exchange: Exchange) -> dict[str, bool]:
 
 
 def choose_pairs(nodes: Sequence[int]) -> list[tuple[int, int]]:
-    """All ordered pairs, or in a large group two rings, which try each rank's link and NIC both ways."""
+    """All ordered pairs, or in a large group two rings, which use each rank's link and NIC both ways."""
     ranks = range(len(nodes))
-    if len(nodes) <= _MOST_RANKS_FOR_ALL_PAIRS:
+    if len(nodes) <= _MAX_RANKS_FOR_ALL_PAIRS:
         return [(source, target) for source in ranks for target in ranks if source != target]
     members = [[rank for rank in ranks if nodes[rank] == node] for node in range(max(nodes) + 1)]
     pairs = set()
@@ -52,7 +52,7 @@ class PairTimer:
         return make_inputs(self._session.options, rank, self._session.device).x
 
     def run(self, source: int, target: int) -> dict[str, Any] | None:
-        """Collective: only `source` has tokens, and all go to `target`, which gets the result."""
+        """Collective: only `source` has tokens, and all go to `target`, which alone returns a result."""
         session, exchange, options = self._session, self._exchange, self._session.options
         x = self._rows if session.rank == source else self._rows[:0]
         ids = torch.full((len(x), options.topk), -1, device=session.device)
@@ -63,7 +63,7 @@ class PairTimer:
         def repeat() -> None:
             last[:] = [exchange.dispatch(x, route=first.route)]
 
-        # The median, since the first run may wait for a rank that is checking the pair before.
+        # The median is taken because the first run may wait for a rank that still verifies the last pair.
         microseconds = statistics.median(session.clock(repeat, options.calls) for _ in range(options.runs))
         exchange.synchronize()
         if session.rank != target:

@@ -1,15 +1,15 @@
-"""Joins the ranks' notes into one result. Any step may be missing from any rank's."""
+"""Merges the ranks' findings into the result of `ferry doctor`. Any rank may lack any step."""
 
 from typing import Any
 
 from ..bench.options import Options
 from . import problems
-from .examination import Notes
+from .checks import Findings
 
 
-def _host(ranks: list[int], notes: dict[int, Notes]) -> dict[str, Any]:
+def _host(ranks: list[int], findings: dict[int, Findings]) -> dict[str, Any]:
     def first(step: str) -> Any:
-        return next((notes[rank][step] for rank in ranks if step in notes[rank]), None)
+        return next((findings[rank][step] for rank in ranks if step in findings[rank]), None)
 
     topology = first("topology")
     return {
@@ -22,19 +22,19 @@ def _host(ranks: list[int], notes: dict[int, Notes]) -> dict[str, Any]:
         "nic_map": [
             {
                 "rank": rank,
-                "gpu": notes[rank].get("device", {}).get("pci") or None,
-                "nics": {name: rails["nics"] for name, rails in notes[rank]["topology"]["rails"].items()},
+                "gpu": findings[rank].get("device", {}).get("pci") or None,
+                "nics": {name: rails["nics"] for name, rails in findings[rank]["topology"]["rails"].items()},
             }
             for rank in ranks
-            if "topology" in notes[rank]
+            if "topology" in findings[rank]
         ],
     }
 
 
-def _settings(notes: dict[int, Notes]) -> list[dict[str, Any]]:
+def _settings(findings: dict[int, Findings]) -> list[dict[str, Any]]:
     """An entry for each setting and each value that it has."""
     ranks_with: dict[str, dict[tuple[str, bool], list[int]]] = {}
-    for rank, each in notes.items():
+    for rank, each in findings.items():
         for setting in each.get("settings", {}).get("known", []):
             values = ranks_with.setdefault(setting["name"], {})
             values.setdefault((setting["value"], setting["is_set"]), []).append(rank)
@@ -45,11 +45,11 @@ def _settings(notes: dict[int, Notes]) -> list[dict[str, Any]]:
     ]
 
 
-def _exchange(ranks: int, notes: dict[int, Notes]) -> dict[str, Any] | None:
-    made = {rank: each["set-up"] for rank, each in notes.items() if "set-up" in each}
+def _exchange(ranks: int, findings: dict[int, Findings]) -> dict[str, Any] | None:
+    made = {rank: each["set-up"] for rank, each in findings.items() if "set-up" in each}
     if not made:
         return None
-    checks = [each["round trip"] for each in notes.values() if "round trip" in each]
+    checks = [each["round trip"] for each in findings.values() if "round trip" in each]
     return {
         "nodes": next(iter(made.values()))["nodes"],
         "networks": [made[rank]["network"] if rank in made else None for rank in range(ranks)],
@@ -57,29 +57,29 @@ def _exchange(ranks: int, notes: dict[int, Notes]) -> dict[str, Any] | None:
     }
 
 
-def diagnose(options: Options, notes: dict[int, Notes]) -> dict[str, Any]:
+def summarize(options: Options, findings: dict[int, Findings]) -> dict[str, Any]:
     hosts: dict[int | None, list[int]] = {}
-    for rank, each in notes.items():
+    for rank, each in findings.items():
         hosts.setdefault(each.get("host", {}).get("id"), []).append(rank)
-    pairs = [pair for each in notes.values() for pair in each.get("pairs", [])]
+    pairs = [pair for each in findings.values() for pair in each.get("pairs", [])]
     pairs.sort(key=lambda pair: (pair["source"], pair["target"]))
 
     found: dict[problems.Problem, list[int]] = {}
     for ranks in hosts.values():
-        neighbours = [notes[rank] for rank in ranks]
+        host_findings = [findings[rank] for rank in ranks]
         for rank in ranks:
-            for problem in problems.of_rank(notes[rank], neighbours):
+            for problem in problems.of_rank(findings[rank], host_findings):
                 found.setdefault(problem, []).append(rank)
-    found |= problems.of_group(options.ranks, notes, pairs)
+    found |= problems.of_group(options.ranks, findings, pairs)
 
-    skipped = list(dict.fromkeys(step for each in notes.values() for step in each["skipped"]))
+    skipped = list(dict.fromkeys(step for each in findings.values() for step in each["skipped"]))
     return {
         "ok": not skipped and all(problem.severity != "error" for problem in found),
         "ranks": options.ranks,
         "device": options.device,
-        "hosts": [_host(ranks, notes) for ranks in hosts.values()],
-        "settings": _settings(notes),
-        "exchange": _exchange(options.ranks, notes),
+        "hosts": [_host(ranks, findings) for ranks in hosts.values()],
+        "settings": _settings(findings),
+        "exchange": _exchange(options.ranks, findings),
         "pairs": pairs,
         "skipped": skipped,
         "problems": [problem._asdict() | {"ranks": sorted(ranks)} for problem, ranks in found.items()],

@@ -1,10 +1,10 @@
-"""Phrases that the doctor's findings share."""
+"""Formats ranks and byte counts for the report and its problems."""
 
 import itertools
 from collections.abc import Iterable
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 1", or "ranks 0-7, 9"."""
     ordered = sorted(ranks)
     groups = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
@@ -13,7 +13,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {spans}" if len(ordered) == 1 else f"ranks {spans}"
 
 
-def name_bytes(count: int | None) -> str:
+def format_bytes(count: int | None) -> str:
     if count is None:
         return "unlimited"
     units = (("GiB", 30), ("MiB", 20), ("KiB", 10))

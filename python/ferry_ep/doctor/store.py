@@ -1,0 +1,115 @@
+"""The key-value store through which the ranks of `ferry doctor` communicate.
+
+They use no process group. It could itself be what is broken, and after one rank's failure it would leave the
+others in different collectives. Here every wait is bounded, and its error names the missing ranks.
+"""
+
+import datetime
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Final
+
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from .. import Error
+from .formatting import format_ranks
+
+MAX_POLL_SECONDS: Final = 0.2
+_ABORTED: Final = "aborted"
+
+
+class PeerFailed(Exception):
+    """Another rank has failed, and its own findings say why."""
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    """Where the store is: a file on this host, or torchrun's store if `file` is None."""
+
+    file: str | None
+    ranks: int
+    timeout: float
+
+    def connect(self, may_serve: bool = False) -> "RankStore":
+        store: Store
+        if self.file is not None:
+            store = FileStore(self.file, -1)
+        else:
+            store = TCPStore(
+                os.environ["MASTER_ADDR"],
+                int(os.environ["MASTER_PORT"]),
+                is_master=may_serve and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+                timeout=datetime.timedelta(seconds=self.timeout),
+                wait_for_workers=False,
+            )
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return RankStore(PrefixStore(f"ferry-doctor/{attempt}", store), self.ranks, self.timeout)
+
+
+class RankStore:
+    """A connection to the store, which holds one value for each topic and rank."""
+
+    def __init__(self, store: Store, ranks: int, timeout: float) -> None:
+        self._store, self.ranks, self.timeout = store, ranks, timeout
+
+    def put(self, topic: str, rank: int, value: Any) -> None:
+        # Torch's type stub allows only text, but the store takes bytes too.
+        data: Any = pickle.dumps(value)
+        self._store.set(f"{topic}/{rank}", data)
+
+    def collect(
+        self,
+        topic: str,
+        ranks: Iterable[int],
+        seconds: float,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> dict[int, Any]:
+        """Waits for these ranks' values. Returns those that are there if time runs out or `should_stop()`."""
+        keys = {rank: f"{topic}/{rank}" for rank in ranks}
+        start = time.monotonic()
+        while not self._store.check(list(keys.values())):
+            waited = time.monotonic() - start
+            if waited > seconds or should_stop():
+                keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+                break
+            time.sleep(min(0.001 + waited / 10, MAX_POLL_SECONDS))
+        values = self._store.multi_get(list(keys.values())) if keys else []
+        return dict(zip(keys, map(pickle.loads, values), strict=True))
+
+    def abort(self) -> None:
+        """Tells all ranks that one of them will join no more all-gathers."""
+        self._store.set(_ABORTED, "")
+
+    def is_aborted(self) -> bool:
+        return self._store.check([_ABORTED])
+
+
+class Communicator:
+    """What `Exchange` needs of an mpi4py communicator."""
+
+    def __init__(self, store: RankStore, rank: int) -> None:
+        self._store, self._rank, self._gathers = store, rank, 0
+
+    def Get_rank(self) -> int:
+        return self._rank
+
+    def Get_size(self) -> int:
+        return self._store.ranks
+
+    def allgather(self, mine: Any) -> list[Any]:
+        store, everyone = self._store, range(self._store.ranks)
+        self._gathers += 1
+        topic = f"gather/{self._gathers}"
+        store.put(topic, self._rank, mine)
+        values = store.collect(topic, everyone, store.timeout, store.is_aborted)
+        if missing := [rank for rank in everyone if rank not in values]:
+            if store.is_aborted():
+                raise PeerFailed
+            raise Error(
+                f"{format_ranks(missing)} did not answer within {store.timeout:g} s; "
+                "start `ferry doctor` on every host, or raise --timeout"
+            )
+        return list(values.values())
