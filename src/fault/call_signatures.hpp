@@ -15,7 +15,7 @@ namespace ferry {
 struct Agreed {
   const char* name;
   std::int64_t value;
-  std::span<const char* const> words{};  ///< For each value, unless it is shown as a number.
+  std::span<const char* const> words{};  ///< A word for each value, or none to show a number.
 };
 
 inline constexpr const char* kFlagWords[] = {"false", "true"};
@@ -27,17 +27,17 @@ std::uint64_t hash_of(std::initializer_list<std::int64_t> values);
 
 class CallSignatures {
  public:
-  /// For the thread that makes the call. `more` is `DispatchArgs::agreed`.
+  /// Only the thread that makes the call may use this. `more` is `DispatchArgs::agreed`.
   std::uint64_t sign(std::initializer_list<Agreed> arguments, const std::string& more, std::uint64_t route);
-  /// In any thread: "name=value;" for each argument, or nothing if this rank made no such call.
+  /// Returns "name=value;" for each argument, or nothing if this rank made no such call. It is thread-safe.
   /// `scale_change` is as in `State::global_scales`, and may be that of an earlier call.
   std::string describe(std::uint64_t signature, std::uint32_t scale_change) const;
 
  private:
-  /// A program has a few forms. In one with ever new ones, an error in an old graph names no argument.
+  /// Most programs make a few kinds of call. With more, an error in an old graph may name no argument.
   static constexpr size_t kMaxKept = 128;
 
-  mutable std::mutex mutex_;  ///< The thread that adds forms reads them without it.
+  mutable std::mutex mutex_;  ///< The thread that adds descriptions reads them without it.
   std::unordered_map<std::uint32_t, std::string> descriptions_;
   std::queue<std::uint32_t> by_age_;
 };

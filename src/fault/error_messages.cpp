@@ -91,8 +91,8 @@ std::string describe_overflow(uint64_t overflow, uint64_t lost_rows) {
                 "; raise capacity, or pass drop=True to leave such rows out");
 }
 
-std::string describe_unsent_id(uint64_t cell) {
-  return concat("in a combine, topk_idx[", (cell >> 32) - 1, ", ", static_cast<uint32_t>(cell),
+std::string describe_unsent_id(uint64_t entry) {
+  return concat("in a combine, topk_idx[", (entry >> 32) - 1, ", ", static_cast<uint32_t>(entry),
                 "] was an expert that the token was not dispatched to, and selected nothing; pass the "
                 "dispatch's ids, or -1");
 }

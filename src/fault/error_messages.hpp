@@ -17,6 +17,6 @@ inline constexpr const char* kRecovery = "To use the exchange again, call exclud
 std::string describe(const BadId& bad);
 /// These two decode fields of a `Report`. Either `overflow` or `lost_rows` may be 0.
 std::string describe_overflow(uint64_t overflow, uint64_t lost_rows);
-std::string describe_unsent_id(uint64_t cell);
+std::string describe_unsent_id(uint64_t entry);
 
 }  // namespace ferry

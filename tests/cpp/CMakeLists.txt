@@ -18,7 +18,8 @@ add_library(ferry_test_cases OBJECT
   bootstrap_test.cpp
   protocol_test.cpp
   low_latency_test.cpp
-  sum_test.cpp)
+  sum_test.cpp
+  transport_selection_test.cpp)
 target_include_directories(ferry_test_cases PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)
 # Optimising the matchers takes far longer than running them.

@@ -1,5 +1,5 @@
 // After a failure the survivors go on from one step. Each step multiplies by a factor of its own, so a token
-// that meets the experts of another step shows it.
+// that reaches the experts of another step shows it.
 #include "common/text.hpp"
 #include "support/processes.hpp"
 #include "support/small_call.hpp"

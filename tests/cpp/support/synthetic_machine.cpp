@@ -1,3 +1,4 @@
+// Writes the XML objects that hwloc needs to accept a made-up machine.
 #include "support/synthetic_machine.hpp"
 
 #include <iomanip>

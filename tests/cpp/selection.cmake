@@ -1,1 +1,0 @@
-target_sources(ferry_test_cases PRIVATE selection_test.cpp)
