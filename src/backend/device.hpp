@@ -29,7 +29,7 @@ class Device {
 
   struct NetworkTraits {
     std::chrono::microseconds spin{};  ///< See `ProxyOptions`.
-    std::chrono::microseconds longest_nap{};
+    std::chrono::microseconds max_sleep{};
     int cuda_device = -1;
     std::string pci{};
     std::string unavailable_reason{};  ///< Why no NIC can write to the window, if none can.

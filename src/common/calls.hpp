@@ -2,71 +2,11 @@
 #pragma once
 
 #include "common/formats.hpp"
+#include "common/node.hpp"
 #include "common/packet.hpp"
 #include "common/route_layout.hpp"
-#include "common/window_layout.hpp"
 
 namespace ferry {
-
-/// Host memory that the warps write. Each flag is stored after the fields below it.
-struct Report {
-  static constexpr int64_t kRejected = 0xffffffff;  ///< In place of the rows, for a bad id.
-  static constexpr int64_t kFlagged = 0x80000000;   ///< Beside the rows: see `Signature::kFlag`.
-
-  /// Of the last dispatch whose size is known. One word needs no fence across PCIe.
-  uint64_t size;
-  FERRY_SHARED static uint64_t size_word(uint32_t serial, int64_t rows) {
-    return uint64_t{serial} << 32 | rows;
-  }
-
-  uint64_t bad_calls;  ///< Dispatches that met an expert id out of range.
-  BadId bad_id;
-
-  // Mistakes that fail no call. Each is one word, which the host clears when it raises the error.
-  uint64_t overflow;  ///< A dispatch of this rank lost rows to its capacity.
-  FERRY_SHARED static uint64_t overflow_word(int32_t capacity, int32_t dropped) {
-    return static_cast<uint64_t>(capacity) << 32 | static_cast<uint32_t>(dropped);
-  }
-  uint64_t lost_rows;  ///< A combine followed such a dispatch, on one less than this rank.
-  uint64_t unsent_id;  ///< A combine was given an id that its dispatch was not.
-  FERRY_SHARED static uint64_t cell_word(int32_t token, int32_t column) {
-    return static_cast<uint64_t>(token + 1) << 32 | static_cast<uint32_t>(column);
-  }
-
-  uint64_t error_word;  ///< Non-zero once a call has failed.
-  uint64_t failed_epoch;
-  bool suspects[kMaxRanks];
-
-  /// The other way round: a failure that the host knows of, which ends any wait. See `raise_abort`.
-  alignas(kLineBytes) uint64_t abort_word;
-  /// The ticks for which the host's process has run, without those in which it was stopped. 0 if unknown.
-  uint64_t running_ticks;
-  /// About a millisecond, so that 32 bits count a wait.
-  FERRY_SHARED static constexpr int64_t ticks_in(int64_t ns) { return ns >> 20; }
-};
-
-/// The ranks that map each other's windows, as one of them sees them.
-struct Node {
-  int32_t rank = 0;  ///< Within the node.
-  int32_t ranks = 0;
-  int32_t group_rank = 0;
-  int32_t group_ranks = 0;
-  int64_t timeout_ns = 0;
-  /// How much longer a wait may last because the host's process is stopped, or has died under its kernel.
-  int64_t longest_stop_ns = 0;
-  /// Whether a call must outlast its readers, because a window dies with its owner.
-  bool await_readers = false;
-  /// Whether packets are written to their readers' slots, so that a slow link works during the send half.
-  bool push = false;
-  WindowLayout layout;
-  Report* report = nullptr;
-  int32_t* status = nullptr;  ///< See `Exchange::status`.
-  bool* skipped = nullptr;    ///< See `Exchange::Impl::skip_silent_ranks`.
-  Network net;
-  std::byte* windows[kMaxNodeRanks] = {};  ///< That of an excluded rank must not be touched.
-
-  FERRY_SHARED bool across() const { return ranks < group_ranks; }
-};
 
 /// How a device walks the tasks. It affects the speed alone, and may differ between ranks.
 struct Tuning {
@@ -273,69 +213,88 @@ struct DispatchCall {
   }
 };
 
-/// See `CombineArgs::GivenIds`.
-struct GivenRouting {
-  /// As a weight: the row is no operand of the sum. No arithmetic gives this NaN.
-  static constexpr uint32_t kLeftOut = 0xff800001;
-
-  const void* ids = nullptr;
-  bool wide_ids = false;
-  int32_t columns = 0;
-  const float* weights = nullptr;
-  float* matched = nullptr;  ///< The call's `topk_weights`, once they are written.
-};
-
 struct CombineCall {
+  /// Signals from the experts, so that the call can start on the rows that are finished. See
+  /// `CombineArgs::Ready`.
+  struct Ready {
+    const int32_t* signals = nullptr;  ///< Null if all rows are finished when the call starts.
+    int32_t value = 0;
+    int32_t rows = kMaxRows;  ///< The rows that one signal stands for.
+    int32_t per_expert = 1;
+  };
+  /// Where the send half saves the rows that the receive half would read. See `CombineArgs::Copy`.
+  struct Copy {
+    std::byte* rows = nullptr;
+    bool always = false;
+  };
+  /// The weights that the token's rank applies, when every row travels alone.
+  struct TokenWeights {
+    /// As a weight, this leaves the row out of the sum. No arithmetic gives this NaN.
+    static constexpr uint32_t kLeftOut = 0xff800001;
+
+    const float* values = nullptr;  ///< Shaped like the dispatch's routing. Null if all are 1.
+    // The send half fills `values` from these, if the caller's ids may differ from the dispatch's.
+    const void* given_ids = nullptr;
+    bool wide_ids = false;
+    int32_t given_columns = 0;
+    const float* given_values = nullptr;
+  };
+  /// Rows that each token's sum starts with.
+  struct Biases {
+    int32_t count = 0;
+    const std::byte* first = nullptr;
+    const std::byte* second = nullptr;
+  };
+  /// Values that travel back beside the rows. See `CombineArgs::Scalars`.
+  struct Scalars {
+    bool present = false;
+    bool summed = false;
+    const float* in = nullptr;
+    float* out = nullptr;
+  };
+
   Halves halves;
   RouteView route;
-  Ring ring;
-  /// The call is low-latency if no rank has more tokens. Equal on all ranks; -1 for never.
-  int32_t low_latency_tokens = -1;
-  int32_t sms = 0;  ///< Asked for by the caller, or 0.
   uint64_t signature = 0;
+  int32_t sms = 0;  ///< Asked for by the caller, or 0.
+  /// The call is low-latency if no rank has more tokens than this. It is equal on all ranks, and -1 for
+  /// never.
+  int32_t low_latency_tokens = -1;
+
   Type type = Type::kBFloat16;
+  Summation summation = Summation::kByRank;
   int64_t rows = 0;
   int64_t row_bytes = 0;
   const std::byte* input = nullptr;
   int64_t input_stride = 0;
+  int64_t direct_offset = RowOffsets::kNotDirect;  ///< Of `input` in the window, if peers read it in place.
+  const float* weights = nullptr;                  ///< One for each row of `input`.
+  std::byte* output = nullptr;
   bool aligned = false;  ///< Whether the rows of all the matrices are whole units of 16 bytes.
   bool narrow = false;   ///< Whether no sum has more than 32 operands.
-  int64_t direct_offset = RowOffsets::kNotDirect;
-  const float* weights = nullptr;
-  std::byte* output = nullptr;
-  const int32_t* signals = nullptr;  ///< See `CombineArgs::Ready`.
-  int32_t signal_value = 0;
-  int32_t signal_rows = kMaxRows;  ///< That one signal stands for.
-  int32_t expert_signals = 1;
-  std::byte* input_copy = nullptr;  ///< See `CombineArgs::Copy`.
-  bool copies_always = false;
+
+  Ring ring;
+  RowMessage message;        ///< Across nodes. A record there has the scalars of every peer index.
+  int32_t slice_tokens = 0;  ///< Across nodes: the tokens of one round.
+
+  // Options that most calls leave off.
+  Ready ready;
+  Copy copy;
+  TokenWeights token_weights;
+  Biases biases;
+  Scalars scalars;
   int64_t* wait_ns = nullptr;
 
-  Summation summation = Summation::kByRank;
-  const float* topk_weights = nullptr;
-  GivenRouting given;
-  int32_t biases = 0;
-  const std::byte* first_bias = nullptr;
-  const std::byte* second_bias = nullptr;
-
-  bool has_scalars = false;
-  bool sums_scalars = false;
-  int64_t scalars_offset = 0;  ///< In a ring's record.
-  const float* scalars_in = nullptr;
-  float* scalars_out = nullptr;
-
-  // Across nodes. A message's record has the scalars of every peer index.
-  RowMessage message;
-  int32_t slice_tokens = 0;
-
-  /// Whether each row is a partial of its own, whose peer index is its last column.
-  FERRY_SHARED bool rows_apart() const { return summation == Summation::kOnce; }
-  /// Whether relays pass partials on, and do not sum them.
-  FERRY_SHARED bool passes_on() const { return summation >= Summation::kOnce; }
-  FERRY_SHARED bool matches_weights() const { return rows_apart() && given.ids != nullptr; }
+  /// Where a record goes on after its row, with the scalars or a `ColumnSet`.
+  FERRY_SHARED int64_t tail_offset() const { return (row_bytes + 15) & -16; }
   /// As far as this rank's host can tell.
   bool may_be_low_latency() const { return route.tokens <= low_latency_tokens; }
 };
+
+/// Whether each row travels as a partial of its own, whose peer index is its last column.
+FERRY_SHARED constexpr bool rows_travel_apart(Summation summation) { return summation == Summation::kOnce; }
+/// Whether relays forward their node's partials, because the sum has no level for nodes.
+FERRY_SHARED constexpr bool relays_forward(Summation summation) { return summation >= Summation::kOnce; }
 
 /// One row for the scatter mover.
 struct RowCopy {

@@ -161,24 +161,23 @@ bool makes_packet(const Node& node, const DispatchCall& call) {
 
 void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
   const Shape& shape = call.route.shape;
-  call.scalars_offset = round_up(call.row_bytes, 16);
-  const int64_t scalar_bytes = call.has_scalars ? shape.max_columns() * 4 : 0;
+  const int64_t scalar_bytes = call.scalars.present ? shape.max_columns() * 4 : 0;
   const auto ring = [&](int32_t num_peers) {
-    return Ring::make(node.layout, 0, num_peers, call.scalars_offset + scalar_bytes, num_peers);
+    return Ring::make(node.layout, 0, num_peers, call.tail_offset() + scalar_bytes, num_peers);
   };
-  const int32_t max_peers = call.passes_on() ? shape.num_topk : widest(node, shape).num_peers();
-  call.ring = ring(call.passes_on() ? shape.num_topk : shape.num_peers());
-  if (call.passes_on() && node.across()) {
+  const int32_t max_peers = relays_forward(call.summation) ? shape.num_topk : widest(node, shape).num_peers();
+  call.ring = ring(relays_forward(call.summation) ? shape.num_topk : shape.num_peers());
+  if (relays_forward(call.summation) && node.across()) {
     require_fit(call.ring, "y", call.row_bytes, kChunksHeld);
-    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + int64_t{sizeof(ColumnSet)},
+    call.message = fit_message(node, "y", call.row_bytes, call.tail_offset() + int64_t{sizeof(ColumnSet)},
                                shape.num_topk);
     call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.depth / kChunksHeld);
   } else {
     require_fit(ring(max_peers), "y", call.row_bytes);
-    call.message = fit_message(node, "y", call.row_bytes, call.scalars_offset + max_peers * scalar_bytes);
+    call.message = fit_message(node, "y", call.row_bytes, call.tail_offset() + max_peers * scalar_bytes);
   }
 
-  if (call.has_scalars || (node.across() && !rank_partials)) return;
+  if (call.scalars.present || (node.across() && !rank_partials)) return;
   call.low_latency_tokens = std::min(ring(max_peers).depth, kMaxLowLatencyTokens);
   if (!node.across()) return;
   const int64_t indices =

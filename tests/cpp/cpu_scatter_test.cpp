@@ -50,7 +50,7 @@ TEST(NontemporalCopy, WritesExactlyItsBytes) {
       Bytes want(got);
       std::copy_n(from.begin() + 3, bytes, want.begin() + start);
       nontemporal_copy(&got[start], &from[3], bytes);
-      end_far_copies();
+      end_nontemporal_copies();
       ASSERT_TRUE(got == want) << bytes << " bytes at " << start;
     }
   }

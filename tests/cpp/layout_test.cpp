@@ -43,7 +43,7 @@ TEST(Window, HoldsWhatItWasSizedFor) {
       EXPECT_LE(ring.record_offset({ring.depth, 0}, 0), layout.data_bytes);
       EXPECT_LE(ring.owner_flag({ring.depth, 0}), layout.flags);
       call.row_bytes = sizing.hidden * 4;
-      call.has_scalars = true;
+      call.scalars.present = true;
       fit_combine(node, false, call);
       EXPECT_LE(call.ring.record_offset({Ring::kMinDepth, 0}, 0), layout.data_bytes);
     }

@@ -10,8 +10,9 @@
 #include "backend/cpu/shared_memory.hpp"
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/futex.hpp"
+#include "kernels/combine.hpp"
+#include "kernels/dispatch.hpp"
 #include "kernels/plan/dispatch_layout.hpp"
-#include "kernels/steps.hpp"
 
 namespace ferry {
 namespace {
@@ -96,7 +97,8 @@ void CpuDevice::dispatch_layout(const Node& node, const DispatchLayoutCall& call
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
-  with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(warp, node, call); });
+  with_scope(node,
+             [&](auto scope) { run_plan<PlanRelay<scope == Scope::kAcross, CpuWarp>>(warp, node, call); });
 }
 
 void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) {

@@ -15,7 +15,7 @@ namespace ferry {
 /// Outputs from this size on. A smaller one may still be in cache when the experts read it.
 inline constexpr int64_t kFarOutputBytes = 16 << 20;
 
-/// Other threads see the bytes only after `end_far_copies`. Wider stores were no faster.
+/// Other threads see the bytes only after `end_nontemporal_copies`. Wider stores were no faster.
 inline void nontemporal_copy(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t done = 0;
 #if defined(__x86_64__)
@@ -31,7 +31,7 @@ inline void nontemporal_copy(std::byte* to, const std::byte* from, int64_t bytes
   std::memcpy(to + done, from + done, bytes - done);
 }
 
-inline void end_far_copies() {
+inline void end_nontemporal_copies() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif

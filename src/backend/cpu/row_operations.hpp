@@ -61,7 +61,7 @@ class CpuScatter {
 
   static void prefetch(const std::byte* /*record*/, int32_t /*token*/, Part /*part*/) {}
   static void flush(bool /*wrote*/) {}
-  static void drain() { end_far_copies(); }
+  static void drain() { end_nontemporal_copies(); }
 
  private:
   int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }

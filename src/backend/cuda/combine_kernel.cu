@@ -1,8 +1,7 @@
-#include "backend/cuda/fast_path.hpp"
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/reduce.cuh"
-#include "kernels/steps.hpp"
+#include "kernels/combine.hpp"
 
 namespace ferry {
 
@@ -13,17 +12,17 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
   const auto& call = with_constants(given);
   Warp warp;
   if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
-    if (is_common(call, true)) {
-      const CombineCall common = as_common(call, true);
-      CudaReducer<kType, false> reducer(common, geometry, CudaWarp::scratch());
-      if (run_low_latency_combine<kScope, true>(warp, reducer, node, common, geometry.tuning)) return;
+    if (serves<LowLatencyFastPath>(call)) {
+      const CombineCall usual = specialized<LowLatencyFastPath>(call);
+      CudaReducer<kType, false> reducer(usual, geometry, CudaWarp::scratch());
+      if (run_low_latency_combine<kScope, LowLatencyFastPath>(warp, reducer, node, usual, geometry.tuning))
+        return;
     }
   }
-  constexpr bool kPlain = kScope == Scope::kPlain;
-  const CombineCall common = kPlain || kScope == Scope::kHighThroughput ? as_common(call, false) : call;
-  const CombineCall narrowed = kPlain ? as_plain(common) : common;
+  using Path = PathFor<kScope>;
+  const CombineCall narrowed = specialized<Path>(call);
   CudaReducer<kType, kScope != Scope::kSend> reducer(narrowed, geometry, CudaWarp::scratch());
-  run_combine<(kPlain ? Scope::kHighThroughput : kScope)>(warp, reducer, node, narrowed, geometry.tuning);
+  run_combine<kScope, Path>(warp, reducer, node, narrowed, geometry.tuning);
 }
 
 #ifdef FERRY_SCOPE

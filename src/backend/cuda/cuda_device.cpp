@@ -10,7 +10,6 @@
 
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/device_memory.hpp"
-#include "backend/cuda/fast_path.hpp"
 #include "backend/cuda/geometry.hpp"
 #include "backend/cuda/jit/cuda_toolchain.hpp"
 #include "backend/cuda/kernels.hpp"
@@ -18,6 +17,7 @@
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
+#include "kernels/paths.hpp"
 
 namespace ferry {
 namespace {
@@ -242,29 +242,32 @@ class CudaDevice final : public Device {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms));
-    for_each_scope(node, call.has_packet, is_common(call, false), call.plan.halves, [&](Scope scope) {
-      const ProfilerRange range(
-          half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
-      launch(Launch::Step::kDispatch, key_of(scope, call),
-             sms_for(call.plan.sms, call.has_packet, call.plan.halves), geometry.warps,
-             std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream, node, call,
-             geometry);
-    });
+    for_each_scope(node, call.has_packet, serves<HighThroughputPath>(call), call.plan.halves,
+                   [&](Scope scope) {
+                     const ProfilerRange range(
+                         half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
+                     launch(Launch::Step::kDispatch, key_of(scope, call),
+                            sms_for(call.plan.sms, call.has_packet, call.plan.halves), geometry.warps,
+                            std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream,
+                            node, call, geometry);
+                   });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
     const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms));
     // The experts need SMs while their signals are awaited.
-    const int asked = call.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    for_each_scope(node, call.may_be_low_latency(), is_common(call, false), call.halves, [&](Scope scope) {
-      if (scope == Scope::kHighThroughput && is_plain(call)) scope = Scope::kPlain;
-      const ProfilerRange range(
-          half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-      launch(Launch::Step::kCombine, key_of(scope, call),
-             sms_for(asked, call.may_be_low_latency() || (call.input_copy != nullptr && call.halves.sends()),
-                     call.halves),
-             kRowWarps, geometry.shared_bytes(), stream, node, call, geometry);
-    });
+    const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
+    for_each_scope(
+        node, call.may_be_low_latency(), serves<HighThroughputPath>(call), call.halves, [&](Scope scope) {
+          if (scope == Scope::kHighThroughput && serves<PlainCombinePath>(call)) scope = Scope::kPlain;
+          const ProfilerRange range(
+              half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
+          launch(
+              Launch::Step::kCombine, key_of(scope, call),
+              sms_for(asked, call.may_be_low_latency() || (call.copy.rows != nullptr && call.halves.sends()),
+                      call.halves),
+              kRowWarps, geometry.shared_bytes(), stream, node, call, geometry);
+        });
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {

@@ -1,8 +1,7 @@
 #include "backend/cuda/bulk_scatter.cuh"
-#include "backend/cuda/fast_path.hpp"
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
-#include "kernels/steps.hpp"
+#include "kernels/dispatch.hpp"
 
 namespace ferry {
 
@@ -13,17 +12,18 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
   const auto& call = with_constants(given);
   Warp warp;
   if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
-    if (is_common(call, true)) {
-      const DispatchCall common = as_common(call, true);
-      CudaRegisterScatter<kScope> register_scatter(common);
-      if (run_low_latency_dispatch<kScope, true>(warp, register_scatter, node, common, geometry.tuning))
+    if (serves<LowLatencyFastPath>(call)) {
+      const DispatchCall usual = specialized<LowLatencyFastPath>(call);
+      CudaRegisterScatter<kScope> scatter(usual);
+      if (run_low_latency_dispatch<kScope, LowLatencyFastPath>(warp, scatter, node, usual, geometry.tuning))
         return;
     }
   }
-  const DispatchCall narrowed = kScope == Scope::kHighThroughput ? as_common(call, false) : call;
-  CudaRegisterScatter<kScope> register_scatter(narrowed);
+  using Path = PathFor<kScope>;
+  const DispatchCall narrowed = specialized<Path>(call);
+  CudaRegisterScatter<kScope> scatter(narrowed);
   const auto make_scatter = [&] { return CudaBulkScatter<kScope>(narrowed, geometry, CudaWarp::scratch()); };
-  run_dispatch<kScope>(warp, register_scatter, make_scatter, node, narrowed, geometry.tuning);
+  run_dispatch<kScope, Path>(warp, scatter, make_scatter, node, narrowed, geometry.tuning);
 }
 
 #ifdef FERRY_SCOPE

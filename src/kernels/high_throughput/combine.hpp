@@ -12,11 +12,12 @@
 #pragma once
 
 #include "kernels/reduce/operands.hpp"
+#include "kernels/reduce/ready_signals.hpp"
 #include "kernels/reduce/saved_inputs.hpp"
 
 namespace ferry {
 
-template <class Warp, class Reducer>
+template <class Warp, class Reducer, class Order>
 class Combiner {
  public:
   FERRY_WORK Combiner(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call, Tuning tuning)
@@ -33,14 +34,14 @@ class Combiner {
         batch_(direct_ ? 1 : tuning.batch),
         lead_(direct_ ? route_.tokens : min(min(tuning.lead, ring_.depth - 1), route_.tokens)) {}
 
-  Operands<Warp> operands;
+  Operands<Warp, Order> operands;
 
   /// The whole call, within one node. Across nodes a `CombineRelay` paces the steps below.
   FERRY_WORK void run() {
     if (!start()) return;
     const int32_t tasks = direct_ ? 0 : route_.totals->tasks;
     const int64_t items = int64_t{tasks} + lead_;
-    for (int64_t first = ctx_.take_tickets(batch_); first < items; first = ctx_.take_tickets(batch_)) {
+    for (int64_t first = take_tickets(ctx_, batch_); first < items; first = take_tickets(ctx_, batch_)) {
       const auto count = static_cast<int32_t>(min<int64_t>(batch_, items - first));
       const int64_t item = first + warp_.lane();
       Task task{-1, static_cast<int16_t>(me_), 0, 0, 0, 0, 0};
@@ -57,12 +58,13 @@ class Combiner {
 
   FERRY_WORK bool start() {
     // The tasks go by token, so the first few need nearly every expert.
-    if (!operands.await_all_experts()) return false;
+    if (!ReadySignals<Warp>(ctx_, call_).await_all()) return false;
     const bool publishes = direct_ && call_.weights != nullptr;
-    const bool matches = call_.matches_weights() && call_.halves.sends();
+    const bool matches =
+        Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr && call_.halves.sends();
     if (publishes) operands.publish_weights();
     if (matches) CombineInputs<Warp>(ctx_, call_).match_weights();
-    if ((publishes || matches) && !ctx_.barrier()) return false;
+    if ((publishes || matches) && !grid_barrier(ctx_)) return false;
     operands.send_row_offsets(true);
     return true;
   }
@@ -93,11 +95,11 @@ class Combiner {
       }
       const int lane = lowest_bit(left);
       if (!kWithOwn || (partials >> lane & 1) != 0) {
-        if (!ctx_.await(warp_.lane() == lane ? credit : nullptr, freed, mine.source)) return false;
+        if (!await_flags(ctx_, warp_.lane() == lane ? credit : nullptr, freed, mine.source)) return false;
         continue;
       }
       const auto nowhere = [](TopkEntry) -> const std::byte* { return nullptr; };
-      if (!finish(warp_.shuffle(mine.token, lane), lane, call_.biases, nowhere)) return false;
+      if (!finish(warp_.shuffle(mine.token, lane), lane, call_.biases.count, nowhere)) return false;
       left &= left - 1;
     }
     flush();
@@ -107,7 +109,7 @@ class Combiner {
   /// See `Operands::at`. Only a sum that is whole has the biases.
   template <class Remote>
   FERRY_WORK bool finish_alone(int32_t token, Remote remote) {
-    if (!finish(token, 0, call_.passes_on() ? call_.biases : 0, remote)) return false;
+    if (!finish(token, 0, Order::forwarded(call_) ? call_.biases.count : 0, remote)) return false;
     flush();
     return true;
   }
@@ -118,12 +120,12 @@ class Combiner {
     operands.write_partials(reducer_, lanes, mine, {ring_slot, static_cast<int32_t>(ring_.record_bytes), 0},
                             {});
     if ((lanes >> warp_.lane() & 1) != 0) {
-      ctx_.count_link(host, operands.partials_of(mine) * call_.row_bytes + 8);
+      count_link(ctx_, host, operands.partials_of(mine) * call_.row_bytes + 8);
     }
-    for (; call_.has_scalars && lanes != 0; lanes &= lanes - 1) {
+    for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
       const Task task = warp_.shuffle(mine, lowest_bit(lanes));
       std::byte* record = warp_.shuffle(ring_slot, lowest_bit(lanes)) + task.peer_index * ring_.record_bytes;
-      send_scalars(task, at_offset<float>(record, call_.scalars_offset),
+      send_scalars(task, at_offset<float>(record, call_.tail_offset()),
                    warp_.shuffle(host, lowest_bit(lanes)));
     }
   }
@@ -148,13 +150,13 @@ class Combiner {
     const int32_t source = sends ? mine.source : me_;
     const Slot slot = ctx_.slot(source);
     write_partials(lanes, mine, slot.data + ring_.record_offset(ring_pos, 0), source);
-    if (ring_pos.phase > 0) ctx_.count_link(source, 8);
+    if (ring_pos.phase > 0) count_link(ctx_, source, 8);
     defer(lanes, slot.flags + ring_.peer_flag(ring_pos, mine.peer_index), ring_pos);
   }
 
   FERRY_WORK int32_t columns() const { return shape_.columns_on(ctx_.node.group_rank); }
   FERRY_WORK float scalar(int64_t row, int32_t column) const {
-    return call_.scalars_in[shape_.by_expert ? row : row * columns() + column];
+    return call_.scalars.in[shape_.by_expert ? row : row * columns() + column];
   }
 
   FERRY_WORK void send_scalars(const Task& task, float* scalars, int32_t host) {
@@ -167,7 +169,7 @@ class Combiner {
     for (int32_t i = warp_.lane(); i < count; i += Warp::kLanes) {
       const Target target = shape_.by_expert ? route_.target(task, i) : Target{task.first, i};
       scalars[target.column] = scalar(target.row, target.column);
-      ctx_.count_link(host, sizeof(float));
+      count_link(ctx_, host, sizeof(float));
     }
   }
 
@@ -179,7 +181,7 @@ class Combiner {
       return true;
     }
     flush();
-    return ctx_.await(flag, value, peer);
+    return await_flags(ctx_, flag, value, peer);
   }
 
   FERRY_WORK bool await_operand(const Awaited& awaited, Ring::Position ring_pos) {
@@ -208,7 +210,7 @@ class Combiner {
     reducer_.template reduce<Sum::kFinal>(
         count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
         call_.output + token * call_.row_bytes, {});
-    if (call_.has_scalars) receive_scalars(topk_entries);
+    if (call_.scalars.present) receive_scalars(topk_entries);
 
     if (!ring_used_ || token + ring_.depth >= route_.tokens) return true;
     // A token with no partial may finish before the one that had its place, and must not free it then.
@@ -231,22 +233,22 @@ class Combiner {
   /// The scalars of the rank of a token's top-k entry `index`, or for this rank those of that top-k entry's
   /// row.
   FERRY_WORK float scalar_from(const Token& token, int32_t index, int32_t column) const {
-    const TopkEntry topk_entry = token.topk_entries[index];
-    const int32_t rank = shape_.rank_of(topk_entry.expert);
-    if (rank == me_) return scalar(operands.row_offsets.row_of(topk_entry), column);
-    while (!operands.row_offsets.leads(token.topk_entries, index)) --index;
+    const TopkEntry entry = token.topk_entries[index];
+    const int32_t rank = shape_.rank_of(entry.expert);
+    if (rank == me_) return scalar(operands.row_offsets.row_of(entry), column);
+    while (!operands.row_offsets.first_on_rank(token.topk_entries, index)) --index;
     std::byte* record =
         ctx_.slot(me_).data + ring_.record_offset(token.ring_pos, shape_.peer_index(rank, index));
-    return at_offset<float>(record, call_.scalars_offset)[column];
+    return at_offset<float>(record, call_.tail_offset())[column];
   }
 
   FERRY_WORK void receive_scalars(const Token& token) {
-    float* out = call_.scalars_out + int64_t{token.index} * shape_.num_topk;
+    float* out = call_.scalars.out + int64_t{token.index} * shape_.num_topk;
     for (int32_t column = warp_.lane(); column < shape_.num_topk; column += Warp::kLanes) {
       float sum = 0;
       FERRY_ROLLED
-      for (int32_t i = 0; i < (call_.sums_scalars ? token.chosen : 0); ++i) {
-        if (operands.row_offsets.leads(token.topk_entries, i) &&
+      for (int32_t i = 0; i < (call_.scalars.summed ? token.chosen : 0); ++i) {
+        if (operands.row_offsets.first_on_rank(token.topk_entries, i) &&
             operands.row_offsets.kept(token.topk_entries[i])) {
           sum += scalar_from(token, i, column);
         }
@@ -254,10 +256,10 @@ class Combiner {
       out[column] = sum;
     }
     warp_.sync();
-    for (int32_t i = warp_.lane(); i < (call_.sums_scalars ? 0 : token.chosen); i += Warp::kLanes) {
-      const TopkEntry topk_entry = token.topk_entries[i];
-      if (operands.row_offsets.kept(topk_entry)) {
-        out[topk_entry.column] = scalar_from(token, i, shape_.local_column(topk_entry));
+    for (int32_t i = warp_.lane(); i < (call_.scalars.summed ? 0 : token.chosen); i += Warp::kLanes) {
+      const TopkEntry entry = token.topk_entries[i];
+      if (operands.row_offsets.kept(entry)) {
+        out[entry.column] = scalar_from(token, i, shape_.local_column(entry));
       }
     }
   }

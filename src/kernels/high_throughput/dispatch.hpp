@@ -34,7 +34,7 @@ class Dispatcher {
   FERRY_WORK void run() {
     if (!start()) return;
     const int64_t items = this->items();
-    for (int64_t first = ctx_.take_tickets(batch_); first < items; first = ctx_.take_tickets(batch_)) {
+    for (int64_t first = take_tickets(ctx_, batch_); first < items; first = take_tickets(ctx_, batch_)) {
       const int64_t item = first + warp_.lane();
       if (!move(warp_.lane() < batch_ && item < items ? row_copy_of(task_at(item)) : RowCopy{})) return;
     }
@@ -45,7 +45,7 @@ class Dispatcher {
   FERRY_WORK bool start() {
     row_offsets_.send({0, RowOffsets::kNotDirect, 0, 0, {}, false}, ring_.depth);
     // Until it has greeted, a peer may be pushing a packet into the ring.
-    return !ctx_.node.push || ctx_.wait_for_headers();
+    return !ctx_.node.push || wait_for_headers(ctx_);
   }
 
   FERRY_WORK int64_t items() const { return int64_t{lead_} + route_.totals->tasks; }
@@ -70,7 +70,7 @@ class Dispatcher {
     const bool own = task.source == me_;
     const Ring::Position ring_pos = ring_.position_of(task.token);
     bool pending = row_copy.active;
-    if (warp_.ballot(pending && !own) != 0 && !ctx_.wait_for_headers()) return false;
+    if (warp_.ballot(pending && !own) != 0 && !wait_for_headers(ctx_)) return false;
     if (warp_.ballot(pending && own && ring_pos.phase > 0) != 0 && !row_offsets_.receive()) {
       return false;
     }
@@ -92,7 +92,7 @@ class Dispatcher {
       row_copy.active = pending && blocker == kNobody;
       if (warp_.ballot(row_copy.active) == 0) {
         flush();
-        if (!ctx_.idle_for(deadline, blocker)) return false;
+        if (!idle_for(ctx_, deadline, blocker)) return false;
         continue;
       }
       warp_.acquire();
@@ -104,7 +104,7 @@ class Dispatcher {
         if (published || deferred_ + batch_ > Warp::kLanes) flush(published);
       }
       if (row_copy.active) {
-        ctx_.count_link(task.source, call_.fields[0].bytes + call_.fields[1].bytes + (signals ? 16 : 8));
+        count_link(ctx_, task.source, call_.fields[0].bytes + call_.fields[1].bytes + (signals ? 16 : 8));
       }
       pending = pending && !row_copy.active;
       deadline = {};
@@ -165,7 +165,7 @@ class Dispatcher {
       const int32_t rank = route_.shape.rank_of(topk_entries[i].expert);
       const int32_t peer_index = route_.shape.peer_index(rank, i);
       if (((peer_index < 64 ? missing[0] : missing[1]) >> (peer_index & 63) & 1) != 0 && rank != me_ &&
-          row_offsets_.leads(topk_entries, i) && row_offsets_.takes(topk_entries, i, chosen)) {
+          row_offsets_.first_on_rank(topk_entries, i) && row_offsets_.takes(topk_entries, i, chosen)) {
         return rank;
       }
     }

@@ -85,12 +85,12 @@ class Channels {
     int32_t corrupt = kNobody;
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t index) {
       const MessageHeader got = head_in(peer, chunk).header;
-      if (!ctx_.accepts(got.signature) || got.epoch != ctx_.epoch) other_call = peer.position;
+      if (!accept_signature(ctx_, got.signature) || got.epoch != ctx_.epoch) other_call = peer.position;
       if (batches_known ? got.tokens != peer_set.batch(index) : got.tokens < 0 || got.tokens > kMaxTokens) {
         corrupt = peer.position;
       }
     });
-    return ctx_.fail_if_any(other_call, Failure::kMismatch) && ctx_.fail_if_any(corrupt);
+    return fail_if_any(ctx_, other_call, Failure::kMismatch) && fail_if_any(ctx_, corrupt);
   }
 
   /// For one warp, once all others' writes to the messages are behind a barrier. `bytes_of(index, records)`
@@ -102,8 +102,8 @@ class Channels {
                      : int32_t{sizeof(MessageHeader)};
     };
     // Another node hears from only one rank of this, so that rank passes on the marks of all.
-    const uint64_t own = ctx_.signature_from(ctx_.node.rank);
-    const uint64_t heard = ctx_.marks_heard();
+    const uint64_t own = signature_from(ctx_, ctx_.node.rank);
+    const uint64_t heard = marks_received(ctx_);
     const uint64_t signature = heard != 0 ? (own & ~Signature::kMarks) | heard : own;
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t index) {
       const int32_t records = records_for(peer, chunk);
@@ -206,7 +206,7 @@ class Channels {
           warp_.ballot(warp_.lane() == 0 && warp_.load_flag(watched) == 0 && warp_.claim(watched)) != 0) {
         watching = true;
         warp_.acquire();
-      } else if (!ctx_.idle_for(deadline, missing, Wait::kForNetwork)) {
+      } else if (!idle_for(ctx_, deadline, missing, Wait::kForNetwork)) {
         return false;
       }
     }
@@ -226,5 +226,15 @@ class Channels {
   const Chunks chunks_;
   const int32_t first_chunk_;
 };
+
+/// If relays forward partials: the record of a column in a combine's message, given the token's `first`
+/// record. `RowMessage::kNoRecord` if there is none. The caller checks that both lie within the message.
+template <class Warp>
+FERRY_WORK int32_t record_of_column(Warp& warp, const CombineCall& call, const std::byte* message,
+                                    int32_t length, int32_t first, int32_t column) {
+  const ColumnSet columns = warp.load(reinterpret_cast<const ColumnSet*>(
+      message + call.message.offset_of(length, first) + call.tail_offset()));
+  return columns.has(column) ? first + columns.before(column) : RowMessage::kNoRecord;
+}
 
 }  // namespace ferry

@@ -42,7 +42,7 @@ class GpuEndpoint {
         const uint32_t lanes = warp_.ballot(ready);
         if (lanes != 0) {
           post(base, lanes);
-        } else if (!ctx_.idle_for(deadline, due ? state(channel).position : kNobody, Wait::kForNetwork)) {
+        } else if (!idle_for(ctx_, deadline, due ? state(channel).position : kNobody, Wait::kForNetwork)) {
           return;
         }
         due = due && !ready;

@@ -15,10 +15,11 @@
 #include "kernels/high_throughput/combine.hpp"
 #include "kernels/internode/channels.hpp"
 #include "kernels/internode/rounds.hpp"
+#include "kernels/reduce/deep_ep_orders.hpp"
 
 namespace ferry {
 
-template <class Warp, class Reducer>
+template <class Warp, class Reducer, class Order>
 class CombineRelay {
  public:
   FERRY_WORK CombineRelay(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call, Tuning tuning)
@@ -36,7 +37,7 @@ class CombineRelay {
         rounds_(ctx) {}
 
   FERRY_WORK void run() {
-    if (!local_.start() || !ctx_.wait_for_headers()) return;
+    if (!local_.start() || !wait_for_headers(ctx_)) return;
     const int32_t last = last_slice();
     TaskCursor<Warp> cursor(ctx_, route_.totals->tasks, batch_);
     const auto task_at = [&](int64_t item) { return warp_.load(route_.tasks + item); };
@@ -44,7 +45,7 @@ class CombineRelay {
     for (int32_t round = 0; round < rounds(); ++round) {
       const int32_t summed = round - kRoundLag;
       const int32_t merged = round - merge_lag();
-      if (!rounds_.open(round) || !finish(call_.passes_on() ? merged : summed) ||
+      if (!rounds_.open(round) || !finish(Order::forwarded(call_) ? merged : summed) ||
           !cursor.advance(start_of(round + 1), task_at,
                           [&](const Task& task, bool due) { return send_partials(task, due); }) ||
           !sum_for_remote_sources(summed) ||
@@ -78,10 +79,10 @@ class CombineRelay {
   }
 
  private:
-  FERRY_WORK bool by_column() const { return call_.summation == Summation::kByColumn; }
+  FERRY_WORK bool by_column() const { return Order::of(call_) == Summation::kByColumn; }
   FERRY_WORK int32_t merge_lag() const { return kChunksBehind * slices_ + kRoundLag; }
   FERRY_WORK int32_t rounds() const {
-    return last_slice() + 1 + (call_.passes_on() ? merge_lag() : kRoundLag);
+    return last_slice() + 1 + (Order::forwarded(call_) ? merge_lag() : kRoundLag);
   }
   FERRY_WORK int32_t first_unmerged() const { return max(0, rounds() - merge_lag()); }
   FERRY_WORK bool ends_chunk(int32_t slice) const { return slice % slices_ == slices_ - 1; }
@@ -116,7 +117,8 @@ class CombineRelay {
   FERRY_WORK bool finish(int32_t slice) {
     if (slice < 0) return true;
     const int32_t chunk = slice / slices_;
-    if (call_.passes_on() && slice % slices_ == 0 && !channels_.await_inboxes(channels_.relays(), chunk)) {
+    if (Order::forwarded(call_) && slice % slices_ == 0 &&
+        !channels_.await_inboxes(channels_.relays(), chunk)) {
       return false;
     }
     const int32_t end = min(start_of(slice + 1), route_.tokens);
@@ -124,10 +126,10 @@ class CombineRelay {
     for (int32_t token = start_of(slice) + warp_.num_warps() - 1 - rounds_.first_work_item(); token < end;
          token += warp_.num_warps()) {
       int32_t suspect = kNobody;
-      const auto remote = [&](TopkEntry topk_entry) {
-        return sum_from(node_of(topk_entry), chunk, token, suspect, topk_entry.column);
+      const auto remote = [&](TopkEntry entry) {
+        return sum_from(node_of(entry), chunk, token, suspect, entry.column);
       };
-      if (!local_.finish_alone(token, remote) || !ctx_.fail_if_any(suspect)) return false;
+      if (!local_.finish_alone(token, remote) || !fail_if_any(ctx_, suspect)) return false;
     }
     return true;
   }
@@ -135,14 +137,16 @@ class CombineRelay {
   FERRY_WORK bool send_partials(Task mine, bool due) {
     const bool remote_rank = due && mine.source >= shape_.node_ranks;
     if (const uint32_t lanes = warp_.ballot(remote_rank); lanes != 0) {
-      if (remote_rank && call_.passes_on()) mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
+      if (remote_rank && Order::forwarded(call_))
+        mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
       const StagingSlot ring_slot = remote_rank ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
       local_.write_partials(lanes, mine, ring_slot.records,
                             remote_rank ? ctx_.cluster().remote_ranks[mine.source].relay : 0);
       // The close of the round publishes both the flags and the rows.
       FERRY_ROLLED
       for (int32_t i = 0; i < (remote_rank ? local_.operands.partials_of(mine) : 0); ++i) {
-        const int32_t peer_index = call_.passes_on() ? local_.operands.column_of(mine, i) : mine.peer_index;
+        const int32_t peer_index =
+            Order::forwarded(call_) ? local_.operands.column_of(mine, i) : mine.peer_index;
         ring_slot.flags[peer_index] = ring_slot.flag_for(by_column() ? route_.last_column(mine) : 0);
       }
       warp_.sync();
@@ -180,7 +184,7 @@ class CombineRelay {
     int32_t taken = 0;
     for_each(warp_, call_.ring.num_peers,
              [&](int32_t peer_index) { taken += ring_slot.taken(peer_index) ? 1 : 0; });
-    const int32_t records = min(total(warp_, taken), call_.passes_on() ? shape_.num_topk : 1);
+    const int32_t records = min(total(warp_, taken), Order::forwarded(call_) ? shape_.num_topk : 1);
     const int32_t first = warp_.shuffle(
         records > 0 && warp_.lane() == 0 ? channels_.reserve(remote_source, chunk, records) : 0, 0);
     if (warp_.lane() == 0) {
@@ -194,24 +198,24 @@ class CombineRelay {
     ColumnSet passed{};
     FERRY_ROLLED
     for (int32_t record = 0, next = 0; record < records; ++record, ++next) {
-      while (call_.passes_on() && !ring_slot.taken(next)) ++next;
+      while (Order::forwarded(call_) && !ring_slot.taken(next)) ++next;
       passed.add(next);
       reducer_.template reduce<Sum::kFinal>(
-          call_.passes_on() ? 1 : (by_column() ? shape_.num_topk : call_.ring.num_peers),
+          Order::forwarded(call_) ? 1 : (by_column() ? shape_.num_topk : call_.ring.num_peers),
           [&](int32_t i) {
             std::byte* row = partial(by_column() ? peer_of_column(ring_slot, i) : next + i);
             return Operand{row, 1.0F, i, row != nullptr};
           },
           sum + record * message_.record_bytes, {});
     }
-    if (call_.passes_on() && warp_.lane() == 0) {
-      warp_.store(at_offset<ColumnSet>(sum, call_.scalars_offset), passed);
+    if (Order::forwarded(call_) && warp_.lane() == 0) {
+      warp_.store(at_offset<ColumnSet>(sum, call_.tail_offset()), passed);
     }
     const int32_t columns = shape_.max_columns();
-    for_each(warp_, call_.has_scalars ? call_.ring.num_peers * columns : 0, [&](int32_t i) {
+    for_each(warp_, call_.scalars.present ? call_.ring.num_peers * columns : 0, [&](int32_t i) {
       std::byte* from = partial(i / columns);
-      at_offset<float>(sum, call_.scalars_offset)[i] =
-          from != nullptr ? at_offset<float>(from, call_.scalars_offset)[i % columns] : 0;
+      at_offset<float>(sum, call_.tail_offset())[i] =
+          from != nullptr ? at_offset<float>(from, call_.tail_offset())[i % columns] : 0;
     });
   }
 
@@ -226,8 +230,8 @@ class CombineRelay {
   }
 
   /// Among the other nodes, or -1 for this one.
-  FERRY_WORK int32_t node_of(TopkEntry topk_entry) const {
-    const int32_t rank = shape_.rank_of(topk_entry.expert);
+  FERRY_WORK int32_t node_of(TopkEntry entry) const {
+    const int32_t rank = shape_.rank_of(entry.expert);
     return rank < shape_.node_ranks ? -1 : ctx_.cluster().remote_ranks[rank].node;
   }
 
@@ -241,7 +245,7 @@ class CombineRelay {
     const int32_t records = column >= 0 ? length * shape_.num_topk : length;
     int32_t record = channels_.head_in(relay, chunk).indices[token - chunk * message_.chunks.tokens];
     if (column >= 0 && record < records) {
-      record = local_.operands.record_of_column(message, length, record, column);
+      record = record_of_column(warp_, call_, message, length, record, column);
     }
     if (record >= records && record != RowMessage::kNoRecord) suspect = relay.position;
     return record < records ? message + message_.offset_of(length, record) : nullptr;
@@ -255,7 +259,7 @@ class CombineRelay {
     if (!by_column()) return position == before ? -1 : position - (position > before ? 1 : 0);
     const TopkEntry* topk_entries = route_.topk_entries_of(token);
     const int32_t chosen = route_.chosen_anywhere[token];
-    const int32_t index = Operands<Warp>::index_of_column(topk_entries, chosen, position);
+    const int32_t index = entry_of_column(topk_entries, chosen, position);
     if (index < 0) return kNoNode;
     bool last = true;
     FERRY_ROLLED
@@ -268,34 +272,36 @@ class CombineRelay {
 
   FERRY_WORK bool merge(int32_t chunk, int32_t begin, int32_t end) {
     const PeerSet relays = channels_.relays();
-    if (call_.passes_on() || !channels_.has(relays, 0, chunk)) return true;
+    if (Order::forwarded(call_) || !channels_.has(relays, 0, chunk)) return true;
     if (begin == chunk * message_.chunks.tokens && !channels_.await_inboxes(relays, chunk)) return false;
     const int32_t workers = warp_.num_warps();
     for (int32_t token = begin + (rounds_.first_work_item() + workers / 2) % workers;
          token < min(end, route_.tokens); token += workers) {
-      if (call_.biases == 0 && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
+      if (call_.biases.count == 0 && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
       int32_t suspect = kNobody;
       std::byte* output = call_.output + token * call_.row_bytes;
       // In place: a mover reads each piece of its operands before it writes that piece.
       reducer_.template reduce<Sum::kFinal>(
-          call_.biases + (by_column() ? shape_.num_topk : relays.count + 1),
+          call_.biases.count + (by_column() ? shape_.num_topk : relays.count + 1),
           [&](int32_t i) {
-            if (i < call_.biases) return local_.operands.bias(token, i);
-            const int32_t node = node_at(token, i - call_.biases);
-            if (node >= 0) return Operand{sum_from(node, chunk, token, suspect), 1.0F, i - call_.biases};
+            if (i < call_.biases.count) return local_.operands.bias(token, i);
+            const int32_t node = node_at(token, i - call_.biases.count);
+            if (node >= 0)
+              return Operand{sum_from(node, chunk, token, suspect), 1.0F, i - call_.biases.count};
             return Operand{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
-                           i - call_.biases};
+                           i - call_.biases.count};
           },
           output, {});
-      if (!ctx_.fail_if_any(suspect)) return false;
-      if (call_.has_scalars) call_.sums_scalars ? add_scalars(chunk, token) : merge_scalars(chunk, token);
+      if (!fail_if_any(ctx_, suspect)) return false;
+      if (call_.scalars.present)
+        call_.scalars.summed ? add_scalars(chunk, token) : merge_scalars(chunk, token);
     }
     return true;
   }
 
   FERRY_WORK void add_scalars(int32_t chunk, int32_t token) {
     for_each(warp_, shape_.num_topk, [&](int32_t column) {
-      float& out = call_.scalars_out[int64_t{token} * shape_.num_topk + column];
+      float& out = call_.scalars.out[int64_t{token} * shape_.num_topk + column];
       FERRY_ROLLED
       for (int32_t node = 0; node < ctx_.node.net.relays; ++node) {
         int32_t checked = kNobody;
@@ -304,7 +310,7 @@ class CombineRelay {
             sum != nullptr ? min<int32_t>(ctx_.cluster().relays[node].node_ranks, shape_.num_topk) : 0;
         FERRY_ROLLED
         for (int32_t peer_index = 0; peer_index < num_peers; ++peer_index) {
-          out += at_offset<float>(sum, call_.scalars_offset)[peer_index * shape_.num_topk + column];
+          out += at_offset<float>(sum, call_.tail_offset())[peer_index * shape_.num_topk + column];
         }
       }
     });
@@ -314,8 +320,8 @@ class CombineRelay {
     const TopkEntry* topk_entries = route_.topk_entries_of(token);
     const int32_t local = route_.chosen[token];
     for_each(warp_, route_.chosen_anywhere[token] - local, [&](int32_t i) {
-      const TopkEntry topk_entry = topk_entries[local + i];
-      const int32_t rank = shape_.rank_of(topk_entry.expert);
+      const TopkEntry entry = topk_entries[local + i];
+      const int32_t rank = shape_.rank_of(entry.expert);
       const int32_t node = ctx_.cluster().remote_ranks[rank].node;
       const Peer relay = ctx_.cluster().relays[node];
       int32_t checked = kNobody;
@@ -327,8 +333,8 @@ class CombineRelay {
         lower += theirs >= relay.node_first && theirs < rank;
       }
       const int32_t peer_index = shape_.peer_index_among(relay.node_ranks, rank - relay.node_first, lower);
-      call_.scalars_out[int64_t{token} * shape_.num_topk + topk_entry.column] = at_offset<float>(
-          sum, call_.scalars_offset)[peer_index * shape_.max_columns() + shape_.local_column(topk_entry)];
+      call_.scalars.out[int64_t{token} * shape_.num_topk + entry.column] = at_offset<float>(
+          sum, call_.tail_offset())[peer_index * shape_.max_columns() + shape_.local_column(entry)];
     });
   }
 
@@ -341,7 +347,7 @@ class CombineRelay {
   const RowMessage& message_;
   const int32_t slices_;  ///< In a chunk.
   const int32_t batch_;
-  Combiner<Warp, Reducer> local_;
+  Combiner<Warp, Reducer, Order> local_;
   Channels<Warp> channels_;
   Rounds<Warp> rounds_;
 };

@@ -36,7 +36,7 @@ class DispatchRelay {
 
     for (int32_t round = 0; round < chunks() + kPackAhead; ++round) {
       const int32_t chunk = round - kPackAhead;
-      if ((round > 0 && !ctx_.wait_for_headers()) || !rounds_.open(round) || !pack(round)) return;
+      if ((round > 0 && !wait_for_headers(ctx_)) || !rounds_.open(round) || !pack(round)) return;
       // The first chunk is on its way before any other work.
       if (round > 0 && !cursor.advance(max(chunk + 1, 0) * message_.chunks.tokens, task_at,
                                        [&](const Task& task, bool due) { return gather(task, due); })) {
@@ -145,9 +145,9 @@ class DispatchRelay {
       const int32_t host = remote_rank ? ctx_.cluster().remote_ranks[task.source].relay : 0;
       const int64_t record_offset =
           remote_rank ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
-      if (!ctx_.fail_if_any(remote_rank && record_offset == 0 ? task.source : kNobody)) return false;
+      if (!fail_if_any(ctx_, remote_rank && record_offset == 0 ? task.source : kNobody)) return false;
       scatter_.scatter_rows({remote_rank, task, ctx_.node.windows[host] + record_offset, nullptr});
-      if (remote_rank) ctx_.count_link(host, call_.fields[0].bytes + call_.fields[1].bytes + 8);
+      if (remote_rank) count_link(ctx_, host, call_.fields[0].bytes + call_.fields[1].bytes + 8);
     }
     if (!local_.move(due && !remote_rank ? local_.row_copy_of(task) : RowCopy{})) return false;
     local_.flush();

@@ -3,18 +3,9 @@
 // them as it reads its own ranks'.
 #pragma once
 
-#include "kernels/internode/channels.hpp"
+#include "kernels/internode/packets.hpp"
 
 namespace ferry {
-
-/// For a group of one node.
-struct NoRelay {
-  static constexpr bool kAcross = false;
-
-  template <class Warp>
-  FERRY_WORK NoRelay(WarpContext<Warp>& /*ctx*/, const PlanCall& /*call*/) {}
-  static FERRY_WORK void end_step() {}
-};
 
 template <class Warp>
 class ListRelay {
@@ -29,6 +20,9 @@ class ListRelay {
         shape_(call.route.shape),
         chunks_{call.lists.tokens()},
         channels_(ctx, call.route, chunks_, call.step == PlanStep::kLists ? 1 : 0) {}
+
+  /// For all warps, before the first message of the call.
+  FERRY_WORK bool open() { return clear_channels(ctx_, call_); }
 
   FERRY_WORK bool await_outboxes(int32_t round) {
     return channels_.await_outboxes(channels_.relays(), round);
@@ -108,9 +102,9 @@ class ListRelay {
         if (work_item < tiles) ok = unpack(received, work_item, ok);
         if (work_item == tiles && counted) ok = pass_counts(received) && ok;
       }
-      if (!ctx_.fail_if_any(ok ? kNobody : remote_source.position)) return false;
+      if (!fail_if_any(ctx_, ok ? kNobody : remote_source.position)) return false;
     }
-    if (!ctx_.barrier()) return false;
+    if (!grid_barrier(ctx_)) return false;
     if (is_leader) channels_.credit(remote_sources, round);
     return true;
   }
@@ -143,7 +137,7 @@ class ListRelay {
       head.count(shape_, received.source, index) = count;
       if (index == 0) head.headers[received.source].tokens = received.header.tokens;
       ok = ok && count >= 0 && count <= tokens * (index < shape_.experts_per_rank ? shape_.num_topk : 1);
-      ctx_.count_link(rank, sizeof count);
+      count_link(ctx_, rank, sizeof count);
     });
     return ok;
   }
@@ -160,7 +154,7 @@ class ListRelay {
       FERRY_UNROLL
       for (int32_t i = 0; i < tokens; ++i) bits |= static_cast<uint32_t>(spans[i].end > 0) << i;
       call_.lists.in(ctx_.slot(rank).data, shape_).masks[received.source * call_.lists.tiles + tile] = bits;
-      ctx_.count_link(rank, sizeof bits);
+      count_link(ctx_, rank, sizeof bits);
     });
     return ok;
   }

@@ -7,7 +7,7 @@
 //   head_in(peer, message)            of a message that has arrived
 #pragma once
 
-#include "kernels/primitives/context.hpp"
+#include "kernels/primitives/steps.hpp"
 
 namespace ferry {
 

@@ -5,7 +5,7 @@
 // in a round can thus be read a lag later, anywhere on the node, with no flag of its own.
 #pragma once
 
-#include "kernels/primitives/context.hpp"
+#include "kernels/primitives/steps.hpp"
 
 namespace ferry {
 
@@ -20,8 +20,8 @@ class Rounds {
     if (round < lag) return true;
     const uint64_t* closed = ctx_.control(ctx_.node.rank).closed[ctx_.slot_index()];
     const uint64_t needed = sequence(ctx_.epoch, round - lag);
-    return ctx_.await_ranks(
-        [&](int32_t rank) { return has_reached(warp_.load_flag(closed + rank), needed); });
+    return await_ranks(ctx_,
+                       [&](int32_t rank) { return has_reached(warp_.load_flag(closed + rank), needed); });
   }
 
   /// Of a round's duties, this warp has this one and every `workers()`th after it.
@@ -33,8 +33,9 @@ class Rounds {
     if (!arrives_last(warp_, ctx_.state.closers + round % kRoundLag, warp_.num_warps())) return;
     on_last();
     const int32_t me = ctx_.node.rank;
-    ctx_.signal_all([&](int32_t rank) { return ctx_.control(rank).closed[ctx_.slot_index()] + me; },
-                    sequence(ctx_.epoch, round));
+    signal_all(
+        ctx_, [&](int32_t rank) { return ctx_.control(rank).closed[ctx_.slot_index()] + me; },
+        sequence(ctx_.epoch, round));
     warp_.wake_peers();
   }
 
@@ -56,7 +57,7 @@ class TaskCursor {
   FERRY_WORK bool advance(int32_t end_token, TaskAt task_at, Run run) {
     for (;;) {
       if (warp_.ballot(pending_) == 0 && !drained_) {
-        const int64_t first = ctx_.take_tickets(batch_);
+        const int64_t first = take_tickets(ctx_, batch_);
         drained_ = first + batch_ >= count_;
         pending_ = warp_.lane() < batch_ && first + warp_.lane() < count_;
         if (pending_) task_ = task_at(first + warp_.lane());

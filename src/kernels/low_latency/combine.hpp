@@ -1,23 +1,22 @@
-// A combine of small batches. Every token has a place of its own in its rank's ring, so the send half writes
-// all partials at once, and the header after them stands for all their flags.
-//
-// Across nodes each rank mails its partials for another node in one packet, and the token's rank sums those
-// of each node as a group, which gives the bits of a node's sum. A rank whose partials outgrow a message
-// declines.
+// The low-latency combine. Every token has a ring slot of its own on its rank, so the send half writes all
+// partials at once, and the header that follows them stands for all their flags. The receive half sums them.
 #pragma once
 
 #include "kernels/low_latency/mode.hpp"
 #include "kernels/low_latency/work_split.hpp"
 #include "kernels/reduce/operands.hpp"
+#include "kernels/reduce/ready_signals.hpp"
 #include "kernels/reduce/saved_inputs.hpp"
 
 namespace ferry {
 
-template <class Warp, class Reducer, bool kAcross>
+template <class Warp, class Reducer, class Order, class Remote>
 class LowLatencyCombiner {
+  static constexpr bool kAcross = Remote::kAcross;
+
  public:
-  FERRY_WORK LowLatencyCombiner(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call,
-                                Tuning tuning)
+  FERRY_WORK LowLatencyCombiner(WarpContext<Warp>& ctx, Reducer& reducer, Remote& remote,
+                                const CombineCall& call, Tuning tuning)
       : ctx_(ctx),
         warp_(ctx.warp),
         reducer_(reducer),
@@ -25,7 +24,8 @@ class LowLatencyCombiner {
         route_(call.route),
         shape_(call.route.shape),
         operands_(ctx, call, own_rows_in_ring()),
-        packets_(ctx, call.route),
+        signals_(ctx, call),
+        remote_(remote),
         me_(ctx.node.rank),
         part_bytes_(tuning.part_bytes),
         max_tokens_(call.route.totals->max_tokens),
@@ -39,19 +39,20 @@ class LowLatencyCombiner {
   FERRY_WORK bool send() {
     const TaskRange range = own_range();
     const Task first = task_at(range.first, range);
-    const bool copies = call_.input_copy != nullptr && (call_.copies_always || kAcross || !applies());
+    const bool copies = call_.copy.rows != nullptr && (call_.copy.always || kAcross || !applies());
     if (ctx_.fast_path && copies) return false;
-    bool ok = warp_.sync_block(warp_.warp_in_block() != warp_.warps_per_block() - 1 || ctx_.begin());
-    if (ok && call_.matches_weights()) CombineInputs<Warp>(ctx_, call_).match_weights();
+    bool ok = warp_.sync_block(warp_.warp_in_block() != warp_.warps_per_block() - 1 || begin_step(ctx_));
+    if (ok && Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr)
+      CombineInputs<Warp>(ctx_, call_).match_weights();
     ok = ok && (!applies() || send_partials(range, first)) && (!copies || copy_input());
     if (ctx_.fast_path && !ok) return false;
     reducer_.flush();
     end_sending(ctx_, [&] {
       int32_t ready_tokens = applies() ? 0 : CallHeader::kFallBack;
       if constexpr (kAcross) {
-        if (applies()) ready_tokens = send_packets();
+        if (applies()) ready_tokens = remote_.send(signature());
       }
-      ctx_.send_header(signature(), ready_tokens);
+      send_header(ctx_, signature(), ready_tokens);
     });
     return ok;
   }
@@ -66,15 +67,18 @@ class LowLatencyCombiner {
       warp_.prefetch_line(route_.topk_entries_of(item.row));
     }
     if (warp_.index() == warp_.num_warps() - 1) operands_.row_offsets.prefetch();
-    const Mode mode = agree_on_mode<kAcross>(
-        ctx_, route_, call_.wait_ns, ok,
-        [&](int32_t /*source*/, int32_t ready_tokens) { return !kAcross || ready_tokens == length(); });
+    const Mode mode =
+        agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t /*source*/, int32_t ready_tokens) {
+          if constexpr (kAcross) return ready_tokens == remote_.length();
+          return true;
+        });
     if (mode != Mode::kLowLatency) return mode;
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); item = split.item(++pass)) {
       if (item.row >= 0) finish(item.row, item.part);
     }
-    return !kAcross || ctx_.fail_if_any(suspect_) ? mode : Mode::kFailed;
+    if constexpr (kAcross) return fail_if_any(ctx_, remote_.suspect) ? mode : Mode::kFailed;
+    return mode;
   }
 
  private:
@@ -91,7 +95,7 @@ class LowLatencyCombiner {
   FERRY_WORK bool own_rows_in_ring() const { return kAcross || call_.halves.half != Halves::kWhole; }
 
   FERRY_WORK bool copy_input() {
-    if (!operands_.await_all_experts()) return false;
+    if (!signals_.await_all()) return false;
     CombineInputs<Warp>(ctx_, call_).copy_rows();
     return true;
   }
@@ -108,16 +112,9 @@ class LowLatencyCombiner {
     return base + warp_.lane() < range.end ? warp_.load(route_.tasks + base + warp_.lane()) : Task{};
   }
 
-  /// Of a packet's index: [rank of the node][token].
-  FERRY_WORK int32_t length() const { return ctx_.node.net.max_node_ranks * max_tokens_; }
-  FERRY_WORK bool fits(int32_t records) const {
-    return records < RowMessage::kNoRecord &&
-           call_.message.offset_of(length(), records) <= ctx_.node.net.staging_layout.packet_bytes;
-  }
-
   FERRY_WORK bool send_partials(const TaskRange& range, const Task& first) {
     if constexpr (kAcross) {
-      if (!open_packets()) return false;
+      if (!remote_.open()) return false;
     }
     operands_.send_row_offsets(false);
     if (call_.direct_offset != RowOffsets::kNotDirect) {
@@ -126,18 +123,7 @@ class LowLatencyCombiner {
       return false;
     }
     // For the rows that are read in place, by this rank or by others.
-    return warp_.index() != 0 || operands_.await_all_experts();
-  }
-
-  FERRY_WORK bool open_packets() {
-    if (!packets_.await_outboxes()) return false;
-    const PeerSet relays = packets_.channels.relays();
-    for (int32_t i = warp_.index(); i < relays.count; i += warp_.num_warps()) {
-      static_assert(RowMessage::kNoRecord == 0xffff);
-      warp_.fill(reinterpret_cast<std::byte*>(packets_.channels.head_out(relays.peers[i], 0).indices), 0xff,
-                 length() * int64_t{2});
-    }
-    return ctx_.barrier();
+    return warp_.index() != 0 || signals_.await_all();
   }
 
   /// Each lane holds a task, and the warp takes whichever the experts have finished.
@@ -157,106 +143,52 @@ class LowLatencyCombiner {
 
   FERRY_WORK bool await_any(const Task& mine, uint32_t left, uint32_t& ready) {
     ready = left;
-    return call_.signals == nullptr || ctx_.await_experts([&] {
-      ready = warp_.ballot(operands_.written(mine)) & left;
-      return ready != 0;
-    });
+    return call_.ready.signals == nullptr || await_experts(ctx_, [&] {
+             ready = warp_.ballot(signals_.written(mine)) & left;
+             return ready != 0;
+           });
   }
 
   /// Null if the task sends nothing, or its packet is full.
   FERRY_WORK Records records_for(const Task& task, Part part) {
     if (task.count == 0 || (task.source == me_ && !own_rows_in_ring())) return {};
-    const int32_t count = operands_.partials_of(task);
-    if (!kAcross || task.source < shape_.node_ranks) {
-      if (part.index == 0) ctx_.count_link(task.source, count * call_.row_bytes);
-      return {ctx_.slot(task.source).data + call_.ring.record_offset({task.token, 0}, 0),
-              static_cast<int32_t>(call_.ring.record_bytes), 0};
+    if constexpr (kAcross) {
+      if (task.source >= shape_.node_ranks) return remote_.add_records(operands_, task);
     }
-    const Peer relay = ctx_.cluster().relays[ctx_.cluster().remote_ranks[task.source].node];
-    const int32_t first = packets_.channels.reserve(relay, 0, count);
-    if (!fits(first + count)) return {};
-    std::byte* records = packets_.channels.outbox(relay, 0) + call_.message.offset_of(length(), first);
-    packets_.channels.head_out(relay, 0)
-        .indices[(task.source - relay.node_first) * max_tokens_ + task.token] = static_cast<uint16_t>(first);
-    if (call_.passes_on()) {
-      ColumnSet columns{};
-      FERRY_ROLLED
-      for (int32_t i = 0; i < count; ++i) columns.add(operands_.column_of(task, i));
-      warp_.store(at_offset<ColumnSet>(records, call_.scalars_offset), columns);
-    }
-    return {records, static_cast<int32_t>(call_.message.record_bytes), 1};
+    if (part.index == 0) count_link(ctx_, task.source, operands_.partials_of(task) * call_.row_bytes);
+    return {ctx_.slot(task.source).data + call_.ring.record_offset({task.token, 0}, 0),
+            static_cast<int32_t>(call_.ring.record_bytes), 0};
   }
 
-  /// Returns the offer.
-  FERRY_WORK int32_t send_packets() {
-    const PeerSet relays = packets_.channels.relays();
-    bool full = false;
-    for_each(warp_, relays.count,
-             [&](int32_t i) { full = full || !fits(packets_.channels.records_for(relays.peers[i], 0)); });
-    const int32_t ready_tokens = warp_.ballot(full) != 0 ? CallHeader::kFallBack : length();
-    packets_.send_packets(signature(), ready_tokens,
-                          [&](int32_t records) { return call_.message.offset_of(length(), records); });
-    return ready_tokens;
-  }
-
+  /// Sums a part of one of this rank's tokens into the output.
   FERRY_WORK void finish(int32_t index, Part part) {
     const Token token = operands_.token(index, {index, 0});
-    const bool by_node = kAcross && !call_.passes_on();
-    const int32_t early = by_node ? topk_entries_on_earlier_nodes(index) : 0;
+    const int32_t biases = call_.biases.count;
+    int32_t count = operands_.count(token);
+    [[maybe_unused]] int32_t earlier = 0;
+    if constexpr (kAcross) {
+      if (!Order::forwarded(call_)) {
+        count = route_.chosen_anywhere[index];
+        earlier = remote_.entries_on_earlier_nodes(token);
+      }
+    }
+    const auto remote_row = [&](TopkEntry entry) -> const std::byte* {
+      if constexpr (kAcross) return remote_.received_row(index, entry);
+      return nullptr;
+    };
     reducer_.template reduce<Sum::kFinal>(
-        call_.biases + (by_node ? route_.chosen_anywhere[index] : operands_.count(token)),
+        biases + count,
         [&](int32_t i) {
-          if (i < call_.biases) return operands_.bias(index, i);
-          i -= call_.biases;
-          // This node's top-k entries are listed first, and summed in their turn.
-          const int32_t local = token.chosen;
-          if (by_node) return partial_of(token, i < early ? local + i : (i < early + local ? i - early : i));
-          const Awaited awaited = operands_.at(token, i, [&](TopkEntry topk_entry) {
-            return kAcross ? received_row(index, topk_entry) : nullptr;
-          });
+          if (i < biases) return operands_.bias(index, i);
+          if constexpr (kAcross) {
+            if (!Order::forwarded(call_))
+              return remote_.operand_by_node(operands_, token, i - biases, earlier);
+          }
+          const Awaited awaited = operands_.at(token, i - biases, remote_row);
           if (part.index == 0) operands_.count_read(awaited);
           return awaited.operand;
         },
         call_.output + index * call_.row_bytes, part);
-  }
-
-  FERRY_WORK RemoteRank remote_rank_of(TopkEntry topk_entry) const {
-    return ctx_.cluster().remote_ranks[shape_.rank_of(topk_entry.expert)];
-  }
-
-  FERRY_WORK int32_t topk_entries_on_earlier_nodes(int32_t token) {
-    const int32_t local = route_.chosen[token];
-    int32_t early = 0;
-    for_each(warp_, route_.chosen_anywhere[token] - local, [&](int32_t i) {
-      early += remote_rank_of(route_.topk_entries_of(token)[local + i]).node < ctx_.node.net.nodes_before;
-    });
-    return total(warp_, early);
-  }
-
-  /// In the group of its node.
-  FERRY_WORK Operand partial_of(const Token& token, int32_t index) {
-    if (index < token.chosen) {
-      Operand operand = operands_.partial(token, index).operand;
-      operand.group = ctx_.node.net.relays;
-      return operand;
-    }
-    if (!operands_.row_offsets.leads(token.topk_entries, index)) return {};
-    return {received_row(token.index, token.topk_entries[index]), 1.0F,
-            remote_rank_of(token.topk_entries[index]).node};
-  }
-
-  /// What a rank of another node sent for a top-k entry, or null.
-  FERRY_WORK const std::byte* received_row(int32_t token, TopkEntry topk_entry) {
-    const int32_t rank = shape_.rank_of(topk_entry.expert);
-    const std::byte* packet = ctx_.packet_of(rank, ctx_.slot_index());
-    int32_t record = RowMessage::indices_in(packet)[me_ * max_tokens_ + token];
-    if (call_.passes_on() && record != RowMessage::kNoRecord && fits(record + 1)) {
-      record = operands_.record_of_column(packet, length(), record, topk_entry.column);
-    }
-    if (record == RowMessage::kNoRecord) return nullptr;
-    if (fits(record + 1)) return packet + call_.message.offset_of(length(), record);
-    suspect_ = rank;
-    return nullptr;
   }
 
   WarpContext<Warp>& ctx_;
@@ -265,14 +197,14 @@ class LowLatencyCombiner {
   const CombineCall& call_;
   const RouteView& route_;
   const Shape& shape_;
-  Operands<Warp> operands_;
-  PacketChannels<Warp> packets_;
+  Operands<Warp, Order> operands_;
+  ReadySignals<Warp> signals_;
+  Remote& remote_;
   const int32_t me_;
   const int32_t part_bytes_;
   const int32_t max_tokens_;
   const int32_t tasks_;
   const int32_t overflow_mark_;
-  int32_t suspect_ = kNobody;
 };
 
 }  // namespace ferry

@@ -95,7 +95,7 @@ class PacketPlanner {
       const int64_t id = call_.id_at(i);
       const bool bad = id < -1 || id >= shape_.experts;
       const auto expert = static_cast<int32_t>(bad ? -1 : id);
-      keep(i, expert >= 0 && ctx_.lost(shape_, expert) ? -1 : expert, weight);
+      keep(i, expert >= 0 && ctx_.expert_excluded(shape_, expert) ? -1 : expert, weight);
       if (bad && ok && last() && !ctx_.fast_path) {
         note_bad_id(ctx_, {i / shape_.num_topk, i % shape_.num_topk, id, shape_.experts});
       }

@@ -20,13 +20,17 @@ FERRY_WORK void count_kept(WarpContext<Warp>& ctx, const DispatchCall& call) {
   });
 }
 
-template <class Warp, class Scatter, bool kAcross>
+template <class Warp, class Scatter, class Remote>
 class PacketReceiver {
+  static constexpr bool kAcross = Remote::kAcross;
+
  public:
-  FERRY_WORK PacketReceiver(WarpContext<Warp>& ctx, Scatter& scatter, const DispatchCall& call, Tuning tuning)
+  FERRY_WORK PacketReceiver(WarpContext<Warp>& ctx, Scatter& scatter, Remote& remote,
+                            const DispatchCall& call, Tuning tuning)
       : ctx_(ctx),
         warp_(ctx.warp),
         scatter_(scatter),
+        remote_(remote),
         call_(call),
         plan_(call.plan),
         route_(call.plan.route),
@@ -38,11 +42,11 @@ class PacketReceiver {
   /// For all warps, whether or not they are `ok` so far.
   FERRY_WORK Mode run(bool ok) {
     if (warp_.warp_in_block() == warp_.warps_per_block() - 1) prefetch_lists();
-    const Mode mode =
-        agree_on_mode<kAcross>(ctx_, route_, call_.wait_ns, ok, [&](int32_t source, int32_t tokens) {
-          scratch_.tokens[source] = tokens;
-          return !is_remote(source) || (tokens <= call_.packet_tokens && fits(Packet(shape_, tokens), 0));
-        });
+    const Mode mode = agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t source, int32_t tokens) {
+      scratch_.tokens[source] = tokens;
+      if constexpr (kAcross) return !is_remote(source) || remote_.accepts(tokens);
+      return true;
+    });
     return mode != Mode::kLowLatency || gather() ? mode : Mode::kFailed;
   }
 
@@ -60,22 +64,19 @@ class PacketReceiver {
   FERRY_WORK int32_t first_expert() const { return ctx_.node.group_rank * shape_.experts_per_rank; }
   FERRY_WORK RowLimit limit() const { return {scratch_.totals.rows, route_.expert_rows}; }
   FERRY_WORK Packet layout_of(int32_t source) const { return {shape_, scratch_.tokens[source]}; }
-  FERRY_WORK bool fits(const Packet& layout, int32_t records) const {
-    return layout.record_at(records, call_.record_bytes) <= ctx_.node.net.staging_layout.packet_bytes;
-  }
 
   template <class T>
   FERRY_WORK const T* in_packet(int32_t source, int64_t offset) const {
-    const std::byte* packet = is_remote(source) ? ctx_.packet_of(source, ctx_.slot_index())
-                                                : packet_between(ctx_, call_, source, me_);
+    const std::byte* packet = is_remote(source) ? nullptr : packet_between(ctx_, call_, source, me_);
+    if constexpr (kAcross) packet = is_remote(source) ? remote_.packet_of(source, ctx_.slot_index()) : packet;
     return reinterpret_cast<const T*>(packet + offset);
   }
 
   FERRY_WORK void count_read(int32_t source, int64_t bytes) {
     if (is_remote(source)) {
-      ctx_.count_link(ctx_.cluster().remote_ranks[source].relay, bytes);
+      count_link(ctx_, ctx_.cluster().remote_ranks[source].relay, bytes);
     } else if (!call_.pushes()) {
-      ctx_.count_link(source, bytes);
+      count_link(ctx_, source, bytes);
     }
   }
 
@@ -116,7 +117,7 @@ class PacketReceiver {
         gather_token(warp_.shuffle(mine, lowest_bit(lanes)));
       }
     }
-    if (kAcross && !ctx_.fail_if_any(suspect_)) return false;
+    if (kAcross && !fail_if_any(ctx_, suspect_)) return false;
     if (!plan_.repeats() && warp_.block_index() == warp_.num_blocks() - 1) keep_layout();
     clear_cells();
     pad_rows(ctx_, call_, scratch_.extents, scratch_.totals.used_rows);
@@ -132,15 +133,14 @@ class PacketReceiver {
     if (token >= scratch_.tokens[source]) return {item, Task::kHole, token, -1};
     const Packet layout = layout_of(source);
     const uint32_t* masks = in_packet<uint32_t>(source, layout.masks_at);
-    int32_t record = token;
-    if (is_remote(source)) record = RowMessage::indices_in(in_packet<std::byte>(source, 0))[token];
     if ((masks[ctx_.node.group_rank * layout.tiles + token / kTileTokens] >> token % kTileTokens & 1) == 0) {
-      record = -1;
-    } else if (is_remote(source) && !fits(layout, record + 1)) {
-      suspect_ = source;
-      record = -1;
+      return {item, source, token, -1};
     }
-    return {item, source, token, record};
+    if constexpr (kAcross) {
+      if (is_remote(source))
+        return {item, source, token, remote_.find_record(source, token, layout, suspect_)};
+    }
+    return {item, source, token, token};
   }
 
   FERRY_WORK const std::byte* record_of(const SourceToken& incoming) const {
@@ -164,7 +164,7 @@ class PacketReceiver {
         if (!ctx_.excluded(source)) count_read(source, length * int64_t{4});
       });
     }
-    return !kAcross || ctx_.fail_if_any(suspect_);
+    return !kAcross || fail_if_any(ctx_, suspect_);
   }
 
   FERRY_WORK void lay_out(int32_t max_tokens) {
@@ -323,6 +323,7 @@ class PacketReceiver {
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   Scatter& scatter_;
+  Remote& remote_;
   const DispatchCall& call_;
   const PlanCall& plan_;
   const RouteView& route_;

@@ -1,9 +1,9 @@
 // The send half of a low-latency dispatch: each token is written once for this node, or once for each of its
 // ranks if the link is slow, and once for each other node. It waits only for its slot and its outboxes.
 //
-// For this and dispatch_receive.hpp a `Scatter` has `row_copy(record, token, part, destination)`, which is
-// collective. It reads a part of the record, or if that is null of the input's token, and writes it to each
-// lane's destination.
+// For this and dispatch_receive.hpp a `Scatter` has `scatter_part(record, token, part, destination)`, which
+// is collective. It reads a part of the record, or if that is null of the input's token, and writes it to
+// each lane's destination.
 #pragma once
 
 #include "kernels/low_latency/dispatch_plan.hpp"
@@ -19,8 +19,10 @@ FERRY_WORK std::byte* packet_between(const WarpContext<Warp>& ctx, const Dispatc
   return ctx.slot(call.pushes() ? reader : source).data + source * call.packet_pitch;
 }
 
-template <class Warp, class Scatter, bool kAcross>
+template <class Warp, class Scatter, class Remote>
 class PacketSender {
+  static constexpr bool kAcross = Remote::kAcross;
+
  public:
   /// This warp's tokens. It starts to fetch its input, which needs no slot.
   FERRY_WORK static WorkSplit start(Warp& warp, Scatter& scatter, const DispatchCall& call, Tuning tuning) {
@@ -42,7 +44,8 @@ class PacketSender {
     return split;
   }
 
-  FERRY_WORK PacketSender(WarpContext<Warp>& ctx, Scatter& scatter, const DispatchCall& call, Tuning tuning)
+  FERRY_WORK PacketSender(WarpContext<Warp>& ctx, Scatter& scatter, Remote& remote, const DispatchCall& call,
+                          Tuning tuning)
       : ctx_(ctx),
         warp_(ctx.warp),
         scatter_(scatter),
@@ -50,7 +53,7 @@ class PacketSender {
         route_(call.plan.route),
         shape_(route_.shape),
         layout_(shape_, call.has_packet ? route_.tokens : 0),
-        packets_(ctx, route_),
+        remote_(remote),
         me_(ctx.node.rank),
         planner_blocks_(planner_blocks(warp_, call, tuning)) {}
 
@@ -61,12 +64,8 @@ class PacketSender {
     end_sending(ctx_, [&] {
       const int32_t ready_tokens = call_.has_packet ? route_.tokens : CallHeader::kFallBack;
       const uint64_t signature = signature_of(ctx_, call_.plan);
-      if constexpr (kAcross) {
-        packets_.send_packets(signature, ready_tokens, [&](int32_t records) {
-          return layout_.record_at(records, call_.record_bytes);
-        });
-      }
-      ctx_.send_header(signature, ready_tokens);
+      if constexpr (kAcross) remote_.send(signature, ready_tokens, layout_);
+      send_header(ctx_, signature, ready_tokens);
     });
     return ok;
   }
@@ -82,8 +81,8 @@ class PacketSender {
   FERRY_WORK bool open() {
     bool ok = true;
     if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
-      ok = ctx_.begin();
-      if constexpr (kAcross) ok = ok && packets_.await_outboxes();
+      ok = begin_step(ctx_);
+      if constexpr (kAcross) ok = ok && remote_.await_outboxes();
     }
     return warp_.sync_block(ok);
   }
@@ -91,11 +90,11 @@ class PacketSender {
   FERRY_WORK bool publish(const WorkSplit& split) {
     const Part share{warp_.block_index() - warp_.num_blocks() + planner_blocks_, planner_blocks_};
     const bool plans = call_.has_packet && share.index >= 0;
-    PacketPlanner<Warp, kAcross> builder(ctx_, call_.plan, share);
-    if (plans && !builder.count()) return false;
+    PacketPlanner<Warp, kAcross> planner(ctx_, call_.plan, share);
+    if (plans && !planner.count()) return false;
     if (!open()) return false;
     if (plans) {
-      builder.write(packet_for(me_));
+      planner.write(packet_for(me_));
       if (kAcross || call_.pushes()) copy_lists();
     }
     FERRY_ROLLED
@@ -109,7 +108,6 @@ class PacketSender {
   /// Packets on this node, and then those for other nodes.
   FERRY_WORK int32_t local_packets() const { return call_.pushes() ? shape_.node_ranks : 1; }
   FERRY_WORK int32_t packets() const { return local_packets() + (kAcross ? ctx_.node.net.relays : 0); }
-  FERRY_WORK Peer relay_for(int32_t packet) const { return ctx_.cluster().relays[packet - local_packets()]; }
 
   FERRY_WORK void copy_lists() {
     warp_.sync_block(true);
@@ -118,12 +116,13 @@ class PacketSender {
     for (int32_t i = 0; i < packets(); ++i) {
       const bool local = !kAcross || i < local_packets();
       if (local && (ctx_.excluded(i) || (ctx_.skips && warp_.ballot(ctx_.to_skip(i)) != 0))) continue;
-      std::byte* to = local ? packet_for(i) : packets_.channels.outbox(relay_for(i), 0);
+      std::byte* to = local ? packet_for(i) : nullptr;
+      if constexpr (kAcross) to = local ? to : remote_.outbox(i - local_packets());
       if (to == own) continue;
       const Part::Range share = Part{warp_.warp_in_block(), warp_.warps_per_block()}.of(bytes, 512);
       const int32_t offset = layout_.counts_at + share.begin;
       warp_.copy(to + offset, own + offset, share.end - share.begin);
-      if (local && warp_.lane() == 0) ctx_.count_link(i, share.end - share.begin);
+      if (local && warp_.lane() == 0) count_link(ctx_, i, share.end - share.begin);
     }
   }
 
@@ -145,18 +144,18 @@ class PacketSender {
 
   /// Null if the packet does without the token.
   FERRY_WORK std::byte* record_in(int32_t packet, int32_t token, Part part) {
-    if (!kAcross || packet < local_packets()) {
-      if (call_.pushes()) {
-        if (!goes_to(token, packet, 1) || ctx_.to_skip(packet)) return nullptr;
-        if (part.index == 0) ctx_.count_link(packet, call_.fields[0].bytes + call_.fields[1].bytes);
+    if constexpr (kAcross) {
+      if (packet >= local_packets()) {
+        return remote_.add_record(
+            packet - local_packets(), token, layout_,
+            [&](int32_t first_rank, int32_t ranks) { return goes_to(token, first_rank, ranks); });
       }
-      return packet_for(packet) + layout_.record_at(token, call_.record_bytes);
     }
-    const Peer relay = relay_for(packet);
-    const bool goes = goes_to(token, relay.node_first, relay.node_ranks);
-    const int32_t index = goes ? packets_.channels.reserve(relay, 0, 1) : RowMessage::kNoRecord;
-    packets_.channels.head_out(relay, 0).indices[token] = static_cast<uint16_t>(index);
-    return goes ? packets_.channels.outbox(relay, 0) + layout_.record_at(index, call_.record_bytes) : nullptr;
+    if (call_.pushes()) {
+      if (!goes_to(token, packet, 1) || ctx_.to_skip(packet)) return nullptr;
+      if (part.index == 0) count_link(ctx_, packet, call_.fields[0].bytes + call_.fields[1].bytes);
+    }
+    return packet_for(packet) + layout_.record_at(token, call_.record_bytes);
   }
 
   FERRY_WORK void publish(int32_t token, Part part) {
@@ -176,7 +175,7 @@ class PacketSender {
   const RouteView& route_;
   const Shape& shape_;
   const Packet layout_;
-  PacketChannels<Warp> packets_;
+  Remote& remote_;
   const int32_t me_;
   const int32_t planner_blocks_;
 };

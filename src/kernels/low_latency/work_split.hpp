@@ -43,18 +43,4 @@ class WorkSplit {
   int32_t items_ = 0;
 };
 
-/// Ends the sending of a low-latency call, or of a send half, for all warps. The last runs `send_header`
-/// unless the call has failed, and sees all that the others wrote.
-template <class Warp, class SendHeader>
-FERRY_WORK void end_sending(WarpContext<Warp>& ctx, SendHeader send_header) {
-  if (!ctx.end_sending()) return;
-  if (!ctx.failed()) {
-    send_header();
-    ctx.warp.wake_peers();
-    ctx.flush_link_bytes();
-  } else if (!ctx.halves.receives()) {
-    ctx.report_failure();
-  }
-}
-
 }  // namespace ferry

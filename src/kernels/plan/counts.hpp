@@ -2,7 +2,6 @@
 // told the size at once.
 #pragma once
 
-#include "kernels/low_latency/mode.hpp"
 #include "kernels/plan/output_layout.hpp"
 #include "kernels/plan/sort.hpp"
 
@@ -26,7 +25,7 @@ class CountExchange {
 
   FERRY_WORK bool send(Choices& sorter) {
     sorter.sort();
-    if (!ctx_.barrier()) return false;
+    if (!grid_barrier(ctx_)) return false;
 
     if (ctx_.state.bad_ids != 0) {
       if (is_leader()) report_bad_id(ctx_);
@@ -36,27 +35,27 @@ class CountExchange {
       }
     }
     if constexpr (Relay::kAcross) {
-      if (!clear_channels(ctx_, call_) || !relay_.await_outboxes(0)) {
+      if (!relay_.open() || !relay_.await_outboxes(0)) {
         return false;
       }
     }
     send_counts(sorter);
-    if (!ctx_.barrier()) return false;
-    if (is_leader()) ctx_.send_header(signature_of(ctx_, call_), CallHeader::kHighThroughput, route_.tokens);
+    if (!grid_barrier(ctx_)) return false;
+    if (is_leader()) send_header(ctx_, signature_of(ctx_, call_), CallHeader::kHighThroughput, route_.tokens);
     return true;
   }
 
   /// For the speaker. The others know the layout after the next barrier.
   FERRY_WORK bool lay_out() {
-    if (!ctx_.wait_for_headers() || !ctx_.await_ranks([&](int32_t rank) {
-          return ctx_.ready_tokens_of(rank) == CallHeader::kHighThroughput;
+    if (!wait_for_headers(ctx_) || !await_ranks(ctx_, [&](int32_t rank) {
+          return ready_tokens_of(ctx_, rank) == CallHeader::kHighThroughput;
         })) {
       return false;
     }
-    if (ctx_.degraded()) clear_excluded_counts();
+    if (ctx_.any_excluded()) clear_excluded_counts();
     OutputLayout<Warp, Relay::kAcross> output(ctx_, call_, ctx_.own_head().counts);
     const int64_t needed = output.compute(route_.first_rows, route_.extents, route_.counts);
-    if (call_.capacity < 0 && needed > kMaxRows) return ctx_.fail_with(Failure::kTooManyRows, kNobody);
+    if (call_.capacity < 0 && needed > kMaxRows) return fail(ctx_, Failure::kTooManyRows, kNobody);
     if (call_.capacity < 0) report_size(needed | (any_unexpected() ? Report::kFlagged : 0));
     for_each(warp_, shape_.experts_on(ctx_.node.group_rank),
              [&](int32_t expert) { call_.out_counts[expert] = route_.counts[expert]; });
@@ -88,7 +87,7 @@ class CountExchange {
   FERRY_WORK bool any_unexpected() {
     bool any = false;
     for_each(warp_, call_.capacity < 0 ? shape_.ranks : 0,
-             [&](int32_t source) { any = (ctx_.signature_from(source) & Signature::kFlag) != 0 || any; });
+             [&](int32_t source) { any = (signature_from(ctx_, source) & Signature::kFlag) != 0 || any; });
     return warp_.ballot(any) != 0;
   }
 
@@ -124,7 +123,7 @@ class CountExchange {
       }
     }
     ctx_.slot(rank).head->count(shape_, ctx_.node.rank, index) = count;
-    ctx_.count_link(rank, sizeof count);
+    count_link(ctx_, rank, sizeof count);
   }
 
   WarpContext<Warp>& ctx_;

@@ -1,7 +1,7 @@
 // A dispatch's output: where each source's rows go, and what fills the rows that no token does.
 #pragma once
 
-#include "kernels/primitives/context.hpp"
+#include "kernels/primitives/steps.hpp"
 
 namespace ferry {
 

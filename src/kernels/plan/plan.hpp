@@ -5,13 +5,19 @@
 // time. If the guess was too low, the step stops after the counts and the host runs the lists again.
 #pragma once
 
-#include <type_traits>
-
-#include "kernels/internode/plan.hpp"
 #include "kernels/plan/counts.hpp"
 #include "kernels/plan/tasks.hpp"
 
 namespace ferry {
+
+/// The `Relay` of a group of one node. Across nodes it is a `ListRelay`: see internode/plan.hpp.
+struct NoRelay {
+  static constexpr bool kAcross = false;
+
+  template <class Warp>
+  FERRY_WORK NoRelay(WarpContext<Warp>& /*ctx*/, const PlanCall& /*call*/) {}
+  static FERRY_WORK void end_step() {}
+};
 
 /// Returns whether the lists can be read now.
 template <class Warp, class Relay>
@@ -27,42 +33,39 @@ FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const Pl
   builder.clear_outputs();
   ctx.warp.sync();
   // With a block each, the warps publish what they numbered themselves.
-  if (!sorter.tile_each() && !ctx.barrier()) return false;
+  if (!sorter.tile_each() && !grid_barrier(ctx)) return false;
   if (!builder.publish(0)) return false;
   // The remote ranks' counts come with their first lists, which spares a trip over the network.
   if constexpr (Relay::kAcross) {
     if (counter.is_leader() && !(builder.await_published(0) && counter.lay_out())) return false;
-    if (!ctx.barrier()) return false;
+    if (!grid_barrier(ctx)) return false;
   }
   return call.route.totals->rows <= call.room;
 }
 
 /// Opens a repeated dispatch that streams.
-template <bool kAcross, class Warp>
+template <class Relay, class Warp>
 FERRY_WORK bool reopen(WarpContext<Warp>& ctx, const PlanCall& call) {
-  if constexpr (kAcross) return clear_channels(ctx, call);
-  if (call.opens && ctx.warp.index() == 0) ctx.send_header(signature_of(ctx, call));
+  if constexpr (Relay::kAcross) return Relay(ctx, call).open();
+  if (call.opens && ctx.warp.index() == 0) send_header(ctx, signature_of(ctx, call));
   return true;
 }
 
-template <bool kAcross, class Warp>
-using RelayFor = std::conditional_t<kAcross, ListRelay<Warp>, NoRelay>;
-
-template <bool kAcross, class Warp>
+template <class Relay, class Warp>
 FERRY_WORK void plan(WarpContext<Warp>& ctx, const PlanCall& call) {
-  RelayFor<kAcross, Warp> relay(ctx, call);
-  TaskBuilder<Warp, RelayFor<kAcross, Warp>> builder(ctx, relay, call);
-  if (call.repeats() && !reopen<kAcross>(ctx, call)) return;
+  Relay relay(ctx, call);
+  TaskBuilder<Warp, Relay> builder(ctx, relay, call);
+  if (call.repeats() && !reopen<Relay>(ctx, call)) return;
   if (call.step != PlanStep::kAll || count_and_publish(ctx, relay, call, builder)) builder.run();
 }
 
 /// For a step that goes on to move the rows.
-template <bool kAcross, class Warp>
+template <class Relay, class Warp>
 FERRY_WORK bool plan_within(WarpContext<Warp>& ctx, const PlanCall& call) {
-  plan<kAcross>(ctx, call);
-  if (ctx.failed() || !ctx.barrier()) return false;
-  if (ctx.warp.index() == 0) RelayFor<kAcross, Warp>(ctx, call).end_step();
-  return !kAcross || ctx.barrier();
+  plan<Relay>(ctx, call);
+  if (has_failed(ctx) || !grid_barrier(ctx)) return false;
+  if (ctx.warp.index() == 0) Relay(ctx, call).end_step();
+  return !Relay::kAcross || grid_barrier(ctx);
 }
 
 template <class Warp>
@@ -70,21 +73,21 @@ FERRY_WORK void wait_for_peers(WarpContext<Warp>& ctx) {
   const Control& own = ctx.control(ctx.node.rank);
   if (ctx.warp.index() != 0) return;
   for (int32_t slot = 0; slot < kSlots; ++slot) {
-    if (!ctx.await_done(slot, ctx.warp.load_flag(own.done[slot] + ctx.node.rank))) return;
+    if (!await_done(ctx, slot, ctx.warp.load_flag(own.done[slot] + ctx.node.rank))) return;
   }
 }
 
-template <bool kAcross, class Warp>
+template <class Relay, class Warp>
 FERRY_WORK void run_plan(Warp& warp, const Node& node, const PlanCall& call) {
   WarpContext<Warp> ctx(warp, node, call.halves);
   if (call.step == PlanStep::kWaitForPeers) {
     wait_for_peers(ctx);
-  } else if (ctx.begin()) {
-    plan<kAcross>(ctx, call);
+  } else if (begin_step(ctx)) {
+    plan<Relay>(ctx, call);
   }
-  if (!ctx.leave()) return;
-  RelayFor<kAcross, Warp>(ctx, call).end_step();
-  if (ctx.report_failure()) poison_plan(ctx, call);
+  if (!leave_step(ctx)) return;
+  Relay(ctx, call).end_step();
+  if (report_failure(ctx)) poison_plan(ctx, call);
 }
 
 }  // namespace ferry

@@ -3,7 +3,7 @@
 // it while planning would cost every dispatch a second round trip.
 #pragma once
 
-#include "kernels/primitives/context.hpp"
+#include "kernels/primitives/steps.hpp"
 
 namespace ferry {
 
@@ -33,7 +33,7 @@ class PeerRowOffsets {
         theirs.weights_offset = offsets.weights_offset;
         theirs.limit = route_.limit();
         theirs.dropped = route_.totals->dropped != 0;
-        ctx_.count_link(rank, bins * int64_t{4} + int64_t{sizeof(RowOffsets)});
+        count_link(ctx_, rank, bins * int64_t{4} + int64_t{sizeof(RowOffsets)});
       }
       if (!flag) continue;
       warp_.release();
@@ -43,9 +43,9 @@ class PeerRowOffsets {
 
   /// Must precede the methods below.
   FERRY_WORK bool receive() {
-    received_ = received_ || (ctx_.wait_for_headers() && ctx_.await_ranks([&](int32_t rank) {
-                  return warp_.load_flag(&of(rank).sequence) == sequence(ctx_.epoch);
-                }));
+    received_ = received_ || (wait_for_headers(ctx_) && await_ranks(ctx_, [&](int32_t rank) {
+                                return warp_.load_flag(&of(rank).sequence) == sequence(ctx_.epoch);
+                              }));
     return received_;
   }
 
@@ -67,7 +67,7 @@ class PeerRowOffsets {
   }
 
   /// Whether a token's top-k entry `index` is its first on its rank.
-  FERRY_WORK bool leads(const TopkEntry* topk_entries, int32_t index) const {
+  FERRY_WORK bool first_on_rank(const TopkEntry* topk_entries, int32_t index) const {
     return index == 0 ||
            shape_.rank_of(topk_entries[index - 1].expert) != shape_.rank_of(topk_entries[index].expert);
   }

@@ -5,7 +5,7 @@
 // the count before it in its own segment.
 #pragma once
 
-#include "kernels/primitives/context.hpp"
+#include "kernels/primitives/steps.hpp"
 
 namespace ferry {
 
@@ -213,10 +213,10 @@ class TopkSorter {
   FERRY_WORK void sort_ids(const Id* all_ids, int32_t first, int32_t tokens) {
     const int32_t num_topk = shape_.num_topk;
     const Id* ids = all_ids + int64_t{first} * num_topk;
-    const bool degraded = ctx_.degraded();
+    const bool degraded = ctx_.any_excluded();
     const auto in_range = [&](Id id) { return id >= 0 && id < shape_.experts; };
     const auto valid = [&](Id id) {
-      return in_range(id) && !(degraded && ctx_.lost(shape_, static_cast<int32_t>(id)));
+      return in_range(id) && !(degraded && ctx_.expert_excluded(shape_, static_cast<int32_t>(id)));
     };
 
     // Checking apart also fetches the tile with independent loads.
@@ -262,12 +262,12 @@ class TopkSorter {
   /// Adds to a token's `chosen` top-k entries so far, and returns their new count.
   FERRY_WORK int32_t choose_columns(int32_t token, int32_t begin, int32_t end, int32_t chosen) {
     const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
-    const bool degraded = ctx_.degraded();
+    const bool degraded = ctx_.any_excluded();
     int32_t rank = -1;
     for (int32_t base = begin; base < end; base += kMapRun) {
       for (uint32_t bits = selected(row + base, end - base); bits != 0; bits &= bits - 1) {
         const int32_t column = base + lowest_bit(bits);
-        if (degraded && ctx_.lost(shape_, column)) continue;
+        if (degraded && ctx_.expert_excluded(shape_, column)) continue;
         add_entry(token, chosen++, number_of(column), column, shape_.rank_of(column) != rank);
         rank = shape_.rank_of(column);
       }

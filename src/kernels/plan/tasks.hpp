@@ -33,7 +33,7 @@ class TaskBuilder {
       if ((round > 0 || repeat()) && !publish(round)) return;
       if (!read(round, min(call_.lists.tiles, max_tiles - round * call_.lists.tiles), tasks)) return;
       if (round + 1 == rounds) break;
-      if (!ctx_.barrier()) return;
+      if (!grid_barrier(ctx_)) return;
       announce(&SlotHead::lists_read, round);
     }
     if (!repeat() && warp_.index() == 0 && warp_.lane() == 0) route_.totals->tasks = tasks;
@@ -41,7 +41,7 @@ class TaskBuilder {
 
   FERRY_WORK bool publish(int32_t round) {
     // Until it has greeted, a peer may be writing a packet where the lists go.
-    if (!ctx_.wait_for_headers()) return false;
+    if (!wait_for_headers(ctx_)) return false;
     if (round > 0 && !await_all(&SlotHead::lists_read, round - 1)) return false;
     if constexpr (kAcross) {
       // The counts of a new dispatch are in the first round's messages already.
@@ -58,10 +58,10 @@ class TaskBuilder {
       if (ctx_.excluded(rank)) continue;
       for (int32_t tile = warp_.lane(); tile < tiles; tile += Warp::kLanes) {
         mask(rank, me_, tile) = route_.masks[route_.mask_index(rank, first_tile + tile)];
-        ctx_.count_link(rank, sizeof(uint32_t));
+        count_link(ctx_, rank, sizeof(uint32_t));
       }
     }
-    if (!ctx_.barrier()) return false;
+    if (!grid_barrier(ctx_)) return false;
     if constexpr (kAcross) {
       if (!relay_.exchange(round)) return false;
     }
@@ -108,12 +108,13 @@ class TaskBuilder {
 
   FERRY_WORK void announce(RoundFlags flags, int32_t round) {
     if (warp_.index() != warp_.num_warps() - 1) return;
-    ctx_.signal_all([&](int32_t rank) { return &(ctx_.slot(rank).head->*flags)[me_]; },
-                    sequence(ctx_.epoch, round));
+    signal_all(
+        ctx_, [&](int32_t rank) { return &(ctx_.slot(rank).head->*flags)[me_]; },
+        sequence(ctx_.epoch, round));
   }
 
   FERRY_WORK bool await_all(RoundFlags flags, int32_t round) {
-    return ctx_.await_ranks([&](int32_t rank) {
+    return await_ranks(ctx_, [&](int32_t rank) {
       return warp_.load_flag(&(ctx_.own_head().*flags)[rank]) == sequence(ctx_.epoch, round);
     });
   }
@@ -144,27 +145,27 @@ class TaskBuilder {
     for (int32_t tile = warp_.index(); tile < tiles; tile += warp_.num_warps()) {
       count_tasks(first_tile, tile);
     }
-    if (!ctx_.barrier()) return false;
+    if (!grid_barrier(ctx_)) return false;
 
     const int32_t end = repeat() && route_.totals->has_holes
                             ? min(route_.totals->tasks, (first_tile + tiles) * kTileTokens * shape_.ranks)
                             : tasks + tasks_before(tiles);
     // Only a remote rank's lists can disagree with the counts, or with those that made the route.
     if (kAcross && end > (repeat() ? route_.totals->tasks : call_.room + route_.tokens)) {
-      return ctx_.fail_with(Failure::kCorrupt, kNobody);
+      return fail(ctx_, Failure::kCorrupt, kNobody);
     }
     if (!repeat()) {
       for (int32_t tile = warp_.index(); tile < tiles; tile += warp_.num_warps()) {
         order_tasks(first_tile, tile, tasks + tasks_before(tile));
       }
-      if (!ctx_.barrier()) return false;
+      if (!grid_barrier(ctx_)) return false;
     }
 
     for (int32_t base = tasks + warp_.index() * Warp::kLanes; base < end;
          base += warp_.num_warps() * Warp::kLanes) {
       const int32_t suspect =
           resolve_task(base + warp_.lane(), base + warp_.lane() < end, first_tile * kTileTokens);
-      if (kAcross && !ctx_.fail_if_any(suspect)) return false;
+      if (kAcross && !fail_if_any(ctx_, suspect)) return false;
     }
     tasks = end;
     return true;
@@ -229,8 +230,8 @@ class TaskBuilder {
     const Lists theirs = lists(source);
     const int64_t at = int64_t{token} * shape_.num_topk;
     const Span here = span(source, me_, token);
-    ctx_.count_link(is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
-                    int64_t{sizeof(Span)} + (here.end - here.begin) * (call_.weighted ? 12 : 8));
+    count_link(ctx_, is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
+               int64_t{sizeof(Span)} + (here.end - here.begin) * (call_.weighted ? 12 : 8));
     return {theirs.topk_entries + at, theirs.weights + at, here.begin, here.end};
   }
 

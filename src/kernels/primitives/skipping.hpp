@@ -2,29 +2,29 @@
 //
 // The rank that times out tells all ranks to skip the silent one, and that one to skip them all. A skipped
 // rank is neither waited for nor written to, sends no tokens, and adds nothing to a sum. This lasts until the
-// ranks regroup. Every function takes a `WarpContext`, and is collective.
+// ranks regroup.
 #pragma once
 
-#include "common/calls.hpp"
-#include "kernels/primitives/warp.hpp"
+#include "kernels/primitives/failure.hpp"
 
 namespace ferry {
 
-/// Whether a rank is silent because it has itself been waiting for another. It then gets a second timeout.
-template <class WarpContext>
-FERRY_WORK bool held_up(WarpContext& ctx, int32_t rank) {
+/// For one lane: whether a rank is silent because it has itself been waiting for another. It then gets a
+/// second timeout.
+template <class Context>
+FERRY_WORK bool held_up(Context& ctx, int32_t rank) {
   const uint64_t epoch = ctx.warp.load_flag(ctx.control(ctx.node.rank).held_up + rank);
   return epoch != 0 && epoch + 2 * kSlots >= ctx.epoch;
 }
 
-template <class WarpContext>
-FERRY_WORK void say_held_up(WarpContext& ctx) {
+template <class Context>
+FERRY_WORK void say_held_up(Context& ctx) {
   ctx.for_each_present(
       [&](int32_t rank) { ctx.warp.signal(ctx.control(rank).held_up + ctx.node.rank, ctx.epoch); });
 }
 
-template <class WarpContext, class Silent>
-FERRY_WORK void skip_ranks(WarpContext& ctx, Silent silent) {
+template <class Context, class Silent>
+FERRY_WORK void skip_ranks(Context& ctx, Silent silent) {
   auto& warp = ctx.warp;
   FERRY_ROLLED
   for (int32_t rank = 0; rank < ctx.node.ranks; ++rank) {
@@ -46,32 +46,32 @@ FERRY_WORK void skip_ranks(WarpContext& ctx, Silent silent) {
 }
 
 /// For a call that cannot skip ranks: returns false, and fails, if it would have to.
-template <class WarpContext>
-FERRY_WORK bool none_to_skip(WarpContext& ctx) {
+template <class Context>
+FERRY_WORK bool none_to_skip(Context& ctx) {
   const uint64_t* marks = ctx.control(ctx.node.rank).to_skip;
   // A rank that the others skip has marks for them all, but is alone at fault.
   const auto marked = [&](int32_t rank) {
     const bool own = ctx.warp.load_flag(marks + ctx.node.rank) != 0;
     return own ? rank == ctx.node.rank : ctx.warp.load_flag(marks + rank) != 0;
   };
-  return !ctx.any_rank(marked) || ctx.fail(Failure::kSkipped, marked);
+  return !ctx.any_rank(marked) || fail_suspecting(ctx, Failure::kSkipped, marked);
 }
 
 /// For the last warp: fails the call if the others began to skip this rank while it was reading their rows.
-template <class WarpContext>
-FERRY_WORK void fail_if_overtaken(WarpContext& ctx) {
+template <class Context>
+FERRY_WORK void fail_if_overtaken(Context& ctx) {
   const int32_t me = ctx.node.rank;
   const uint64_t* own_mark = ctx.control(me).to_skip + me;
   const auto was_read = [&](int32_t rank) { return rank != me && !ctx.excluded(rank) && !ctx.skipped(rank); };
   if (ctx.warp.ballot(ctx.warp.load_flag(own_mark) != 0) != 0 && ctx.any_rank(was_read)) {
-    ctx.fail_with(Failure::kSkipped, me);
+    fail(ctx, Failure::kSkipped, me);
   }
 }
 
-/// For the first warp, once each rank has greeted or is to be skipped. It decides for all warps, since a
-/// header or an order to skip could come between their looks.
-template <class WarpContext>
-FERRY_WORK void decide_skips(WarpContext& ctx) {
+/// For the first warp, once each rank has sent its header or is to be skipped. It decides for all warps,
+/// since a header or an order to skip could come between their looks.
+template <class Context>
+FERRY_WORK void decide_skips(Context& ctx) {
   auto& warp = ctx.warp;
   for_each(warp, ctx.node.ranks, [&](int32_t rank) {
     if (!ctx.to_skip(rank)) return;

@@ -1,7 +1,7 @@
 // What the send half of a combine saves, so that the caller may change its arguments before the receive half.
 #pragma once
 
-#include "kernels/primitives/context.hpp"
+#include "kernels/primitives/steps.hpp"
 
 namespace ferry {
 
@@ -14,7 +14,7 @@ class CombineInputs {
   /// Gives each column of the dispatch's routing the weight that the caller's ids give its expert, or
   /// `kLeftOut`. The last warps take the first cells, since they are the least likely to have rows.
   FERRY_WORK void match_weights() {
-    const int32_t columns = max(shape_.num_topk, call_.given.columns);
+    const int32_t columns = max(shape_.num_topk, weights().given_columns);
     const int32_t cells = route_.tokens * columns;
     FERRY_ROLLED
     for (int32_t base = (warp_.num_warps() - 1 - warp_.index()) * Warp::kLanes; base < cells;
@@ -32,7 +32,7 @@ class CombineInputs {
       FERRY_ROLLED
       for (int32_t i = 0; i < task.count; ++i) {
         const int64_t row = route_.target(task, i).row;
-        std::byte* to = call_.input_copy + row * call_.row_bytes;
+        std::byte* to = call_.copy.rows + row * call_.row_bytes;
         const std::byte* from = call_.input + row * call_.input_stride;
         if (call_.aligned) {
           warp_.copy(to, from, call_.row_bytes);
@@ -45,22 +45,24 @@ class CombineInputs {
   }
 
  private:
+  FERRY_WORK const CombineCall::TokenWeights& weights() const { return call_.token_weights; }
+
   /// As the group numbers it; -1 for none.
   FERRY_WORK int64_t dispatched_id(int32_t token, int32_t column) const {
     const TopkEntry* topk_entries = route_.topk_entries_of(token);
     int32_t number = -1;
     FERRY_ROLLED
     for (int32_t i = 0; i < route_.chosen_anywhere[token]; ++i) {
-      const TopkEntry topk_entry = warp_.load(topk_entries + i);
-      if (topk_entry.column == column) number = topk_entry.expert;
+      const TopkEntry entry = warp_.load(topk_entries + i);
+      if (entry.column == column) number = entry.expert;
     }
     if (number < 0) return -1;
     return ctx_.group_rank(shape_.rank_of(number)) * shape_.experts_per_rank + shape_.local_expert(number);
   }
 
   FERRY_WORK int64_t given_id(int32_t token, int32_t column) const {
-    const GivenRouting& given = call_.given;
-    return column < given.columns ? read_id(given.ids, given.wide_ids, token * given.columns + column) : -1;
+    const int32_t columns = weights().given_columns;
+    return column < columns ? read_id(weights().given_ids, weights().wide_ids, token * columns + column) : -1;
   }
 
   FERRY_WORK void match(int32_t token, int32_t column) {
@@ -70,7 +72,7 @@ class CombineInputs {
     bool known = given == -1;
     // The first step looks at the column itself, which nearly always settles it.
     FERRY_ROLLED
-    for (int32_t step = -1; step < max(shape_.num_topk, call_.given.columns); ++step) {
+    for (int32_t step = -1; step < max(shape_.num_topk, weights().given_columns); ++step) {
       const int32_t other = step < 0 ? column : step;
       const int64_t there = dispatched_id(token, other);
       const int64_t wanted = given_id(token, other);
@@ -80,12 +82,12 @@ class CombineInputs {
       if (step < 0 && source >= 0) break;
     }
     if (column < shape_.num_topk) {
-      call_.given.matched[token * shape_.num_topk + column] =
-          dispatched >= 0 && source >= 0 ? call_.given.weights[token * call_.given.columns + source]
-                                         : float_of(GivenRouting::kLeftOut);
+      const_cast<float*>(weights().values)[token * shape_.num_topk + column] =
+          dispatched >= 0 && source >= 0 ? weights().given_values[token * weights().given_columns + source]
+                                         : float_of(CombineCall::TokenWeights::kLeftOut);
     }
     const bool in_range = given >= 0 && given < shape_.experts;
-    if (!known && !(in_range && ctx_.lost(shape_, static_cast<int32_t>(given)))) {
+    if (!known && !(in_range && ctx_.expert_excluded(shape_, static_cast<int32_t>(given)))) {
       warp_.signal(&ctx_.node.report->unsent_id, Report::cell_word(token, column));
     }
   }

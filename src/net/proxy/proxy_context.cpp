@@ -129,7 +129,7 @@ class ProxyContext final : public NetworkContext {
     Links links = connect_rails(group, nodes_, std::move(rails));
     node.net = net;
 
-    ProxyOptions options{setup_.traits.spin, setup_.traits.longest_nap};
+    ProxyOptions options{setup_.traits.spin, setup_.traits.max_sleep};
     if (!net.host_staged) options.flush = [this] { setup_.device.flush_arrivals(); };
     options.wake = [this, &node] { setup_.device.wake(node); };
     agree(group, [&] {

@@ -5,7 +5,8 @@
 #include "backend/cpu/cpu_device.hpp"
 #include "backend/cpu/row_operations.hpp"
 #include "backend/cpu/shared_memory.hpp"
-#include "kernels/steps.hpp"
+#include "kernels/combine.hpp"
+#include "kernels/dispatch.hpp"
 #include "support/harness.hpp"
 #include "support/simulated_endpoint.hpp"
 
@@ -14,9 +15,9 @@ namespace {
 
 /// Collects the lanes' operands, for lane 0 to sum.
 template <class Warp>
-class SimulatedFanIn {
+class SimulatedReducer {
  public:
-  SimulatedFanIn(Warp& warp, const CombineCall& call)
+  SimulatedReducer(Warp& warp, const CombineCall& call)
       : warp_(warp), reducer_(call, sum_rows_portable), narrow_(call.narrow) {}
 
   template <Sum kSum, class OperandOf>
@@ -96,7 +97,7 @@ class MadeUpMachine : public CpuDevice {
   /// Like a GPU, a simulated warp cannot wake the proxy.
   NetworkTraits network_traits() override {
     NetworkTraits traits = CpuDevice::network_traits();
-    if (simulation_.lanes > 0) traits.longest_nap = std::chrono::microseconds(300);
+    if (simulation_.lanes > 0) traits.max_sleep = std::chrono::microseconds(300);
     if (simulation_.in_ring) traits.unavailable_reason = "the test says so";
     return traits;
   }
@@ -115,7 +116,8 @@ class SimulatedDevice final : public MadeUpMachine {
 
   void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning /*tuning*/) {
-      with_scope(node, [&](auto scope) { run_plan<scope == Scope::kAcross>(warp, node, call); });
+      with_scope(node,
+                 [&](auto scope) { run_plan<PlanRelay<scope == Scope::kAcross, Warp>>(warp, node, call); });
     });
   }
 
@@ -131,7 +133,7 @@ class SimulatedDevice final : public MadeUpMachine {
 
   void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning tuning) {
-      SimulatedFanIn<Warp> reducer(warp, call);
+      SimulatedReducer<Warp> reducer(warp, call);
       with_scope(node, [&](auto scope) { run_combine<scope>(warp, reducer, node, call, tuning); });
     });
   }

@@ -1,0 +1,127 @@
+// A low-latency combine across nodes: the `Remote` part of low_latency/combine.hpp.
+//
+// Each rank sends its partials for another node in one packet. The token's rank sums those of each node as a
+// group, which gives the bits that a sum on that node would. A rank whose partials outgrow a message falls
+// back.
+#pragma once
+
+#include "kernels/internode/packets.hpp"
+#include "kernels/reduce/operands.hpp"
+
+namespace ferry {
+
+template <class Warp, class Order>
+class RemoteCombine : public PacketChannels<Warp> {
+ public:
+  FERRY_WORK RemoteCombine(WarpContext<Warp>& ctx, const CombineCall& call)
+      : PacketChannels<Warp>(ctx, call.route),
+        call_(call),
+        route_(call.route),
+        max_tokens_(call.route.totals->max_tokens) {}
+
+  int32_t suspect = kNobody;  ///< A rank in whose packet this lane found an index out of range.
+
+  /// Of a packet's index: [rank of the node][token].
+  FERRY_WORK int32_t length() const { return ctx_.node.net.max_node_ranks * max_tokens_; }
+  FERRY_WORK bool fits(int32_t records) const {
+    return records < RowMessage::kNoRecord &&
+           call_.message.offset_of(length(), records) <= ctx_.node.net.staging_layout.packet_bytes;
+  }
+
+  /// For all warps: waits for the outboxes, and clears their indices.
+  FERRY_WORK bool open() {
+    if (!this->await_outboxes()) return false;
+    const PeerSet relays = channels.relays();
+    for (int32_t i = warp_.index(); i < relays.count; i += warp_.num_warps()) {
+      static_assert(RowMessage::kNoRecord == 0xffff);
+      warp_.fill(reinterpret_cast<std::byte*>(channels.head_out(relays.peers[i], 0).indices), 0xff,
+                 length() * int64_t{2});
+    }
+    return grid_barrier(ctx_);
+  }
+
+  /// For one lane: where the partials of a task for another node go. Null if the packet is full.
+  template <class Operands>
+  FERRY_WORK Records add_records(const Operands& operands, const Task& task) {
+    const int32_t count = operands.partials_of(task);
+    const Peer relay = ctx_.cluster().relays[ctx_.cluster().remote_ranks[task.source].node];
+    const int32_t first = channels.reserve(relay, 0, count);
+    if (!fits(first + count)) return {};
+    std::byte* records = channels.outbox(relay, 0) + call_.message.offset_of(length(), first);
+    channels.head_out(relay, 0).indices[(task.source - relay.node_first) * max_tokens_ + task.token] =
+        static_cast<uint16_t>(first);
+    if (Order::forwarded(call_)) {
+      ColumnSet columns{};
+      FERRY_ROLLED
+      for (int32_t i = 0; i < count; ++i) columns.add(operands.column_of(task, i));
+      warp_.store(at_offset<ColumnSet>(records, call_.tail_offset()), columns);
+    }
+    return {records, static_cast<int32_t>(call_.message.record_bytes), 1};
+  }
+
+  /// For the last warp of the send half. Returns what its header is to say.
+  FERRY_WORK int32_t send(uint64_t signature) {
+    const PeerSet relays = channels.relays();
+    bool full = false;
+    for_each(warp_, relays.count,
+             [&](int32_t i) { full = full || !fits(channels.records_for(relays.peers[i], 0)); });
+    const int32_t ready_tokens = warp_.ballot(full) != 0 ? CallHeader::kFallBack : length();
+    this->send_packets(signature, ready_tokens,
+                       [&](int32_t records) { return call_.message.offset_of(length(), records); });
+    return ready_tokens;
+  }
+
+  FERRY_WORK RemoteRank remote_rank_of(TopkEntry entry) const {
+    return ctx_.cluster().remote_ranks[route_.shape.rank_of(entry.expert)];
+  }
+
+  FERRY_WORK int32_t entries_on_earlier_nodes(const Token& token) {
+    const int32_t local = token.chosen;
+    int32_t early = 0;
+    for_each(warp_, route_.chosen_anywhere[token.index] - local, [&](int32_t i) {
+      early += remote_rank_of(token.topk_entries[local + i]).node < ctx_.node.net.nodes_before;
+    });
+    return total(warp_, early);
+  }
+
+  /// An operand of a sum that has a level for nodes, in the group of its node. The route lists this node's
+  /// top-k entries first, but they are summed after those of the `earlier` nodes.
+  template <class Operands>
+  FERRY_WORK Operand operand_by_node(const Operands& operands, const Token& token, int32_t i,
+                                     int32_t earlier) {
+    const int32_t index = i < earlier ? token.chosen + i : (i < earlier + token.chosen ? i - earlier : i);
+    if (index < token.chosen) {
+      Operand operand = operands.partial(token, index).operand;
+      operand.group = ctx_.node.net.relays;
+      return operand;
+    }
+    if (!operands.row_offsets.first_on_rank(token.topk_entries, index)) return {};
+    return {received_row(token.index, token.topk_entries[index]), 1.0F,
+            remote_rank_of(token.topk_entries[index]).node};
+  }
+
+  /// What a rank of another node sent for a top-k entry, or null.
+  FERRY_WORK const std::byte* received_row(int32_t token, TopkEntry entry) {
+    const int32_t rank = route_.shape.rank_of(entry.expert);
+    const std::byte* packet = this->packet_of(rank, ctx_.slot_index());
+    int32_t record = RowMessage::indices_in(packet)[ctx_.node.rank * max_tokens_ + token];
+    if (Order::forwarded(call_) && record != RowMessage::kNoRecord && fits(record + 1)) {
+      record = record_of_column(warp_, call_, packet, length(), record, entry.column);
+    }
+    if (record == RowMessage::kNoRecord) return nullptr;
+    if (fits(record + 1)) return packet + call_.message.offset_of(length(), record);
+    suspect = rank;
+    return nullptr;
+  }
+
+ private:
+  using PacketChannels<Warp>::channels;
+  using PacketChannels<Warp>::ctx_;
+  using PacketChannels<Warp>::warp_;
+
+  const CombineCall& call_;
+  const RouteView& route_;
+  const int32_t max_tokens_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,62 @@
+// A low-latency dispatch across nodes: the `Remote` part of low_latency/dispatch_send.hpp and
+// dispatch_receive.hpp.
+//
+// The packet for another node has the lists of the whole batch, but only the rows that go to that node. Warps
+// add those in any order, so the packet starts with an index from tokens to records.
+#pragma once
+
+#include "kernels/internode/packets.hpp"
+
+namespace ferry {
+
+template <class Warp>
+class RemoteDispatch : public PacketChannels<Warp> {
+ public:
+  FERRY_WORK RemoteDispatch(WarpContext<Warp>& ctx, const DispatchCall& call)
+      : PacketChannels<Warp>(ctx, call.plan.route), call_(call) {}
+
+  /// The packet for one of the other nodes.
+  FERRY_WORK std::byte* outbox(int32_t node) const { return channels.outbox(ctx_.cluster().relays[node], 0); }
+
+  /// For one lane. Returns the token's record in that packet, or null unless `goes_to(first_rank, ranks)`.
+  template <class GoesTo>
+  FERRY_WORK std::byte* add_record(int32_t node, int32_t token, const Packet& layout, GoesTo goes_to) {
+    const Peer relay = ctx_.cluster().relays[node];
+    const bool goes = goes_to(relay.node_first, relay.node_ranks);
+    const int32_t index = goes ? channels.reserve(relay, 0, 1) : RowMessage::kNoRecord;
+    channels.head_out(relay, 0).indices[token] = static_cast<uint16_t>(index);
+    return goes ? outbox(node) + layout.record_at(index, call_.record_bytes) : nullptr;
+  }
+
+  /// For the last warp of the send half.
+  FERRY_WORK void send(uint64_t signature, int32_t ready_tokens, const Packet& layout) {
+    this->send_packets(signature, ready_tokens,
+                       [&](int32_t records) { return layout.record_at(records, call_.record_bytes); });
+  }
+
+  /// Whether a packet of so many tokens is possible. Nothing from the network is trusted.
+  FERRY_WORK bool accepts(int32_t tokens) const {
+    return tokens <= call_.packet_tokens && fits(Packet(call_.plan.route.shape, tokens), 0);
+  }
+
+  /// The record of a token in a source's packet. If that is out of range, it returns -1 and sets `suspect`.
+  FERRY_WORK int32_t find_record(int32_t source, int32_t token, const Packet& layout,
+                                 int32_t& suspect) const {
+    const int32_t record = RowMessage::indices_in(this->packet_of(source, ctx_.slot_index()))[token];
+    if (fits(layout, record + 1)) return record;
+    suspect = source;
+    return -1;
+  }
+
+ private:
+  using PacketChannels<Warp>::channels;
+  using PacketChannels<Warp>::ctx_;
+
+  FERRY_WORK bool fits(const Packet& layout, int32_t records) const {
+    return layout.record_at(records, call_.record_bytes) <= ctx_.node.net.staging_layout.packet_bytes;
+  }
+
+  const DispatchCall& call_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,206 @@
+// How low-latency calls cross the network. A rank sends one packet to its relay on each other node, as one
+// message whose header says whether the rank is ready for low-latency mode. In its receive half the relay
+// unpacks it: it copies the packet to the staging area, hands the inbox back, and sends the call header to
+// its node on the sender's behalf.
+//
+// A channel is a queue, so unpacking takes the packets of earlier calls too, and a high-throughput call first
+// unpacks those of all calls.
+#pragma once
+
+#include "kernels/internode/channels.hpp"
+
+namespace ferry {
+
+template <class Warp>
+FERRY_WORK bool wait_for_remote_headers(WarpContext<Warp>& ctx) {
+  Warp& warp = ctx.warp;
+  const int32_t first = ctx.node.ranks;
+  const int32_t remote_ranks = ctx.node.group_ranks - first;
+  for (Deadline deadline;;) {
+    int32_t relay = kNobody;
+    for_each(warp, remote_ranks, [&](int32_t i) {
+      if (!has_header_from(ctx, first + i)) relay = ctx.cluster().remote_ranks[first + i].relay;
+    });
+    if (warp.ballot(relay != kNobody) == 0) break;
+    if (!idle_for(ctx, deadline, relay)) return false;
+  }
+  warp.acquire();
+  int32_t other_call = kNobody;
+  for_each(warp, remote_ranks, [&](int32_t i) {
+    if (made_other_call(ctx, first + i)) other_call = first + i;
+  });
+  return fail_if_any(ctx, other_call, Failure::kMismatch);
+}
+
+/// For all warps, but where a method says otherwise.
+template <class Warp>
+class PacketChannels {
+ public:
+  FERRY_WORK PacketChannels(WarpContext<Warp>& ctx, const RouteView& route)
+      : channels(ctx, route, {Chunks::kMaxChunkTokens}), ctx_(ctx), warp_(ctx.warp) {}
+
+  static constexpr bool kAcross = true;
+
+  Channels<Warp> channels;
+
+  FERRY_WORK bool await_outboxes() { return channels.await_outboxes(channels.relays(), 0); }
+
+  /// For one warp, as `Channels::put`. An offer is also the length of the message's index.
+  template <class BytesOf>
+  FERRY_WORK void send_packets(uint64_t signature, int32_t ready_tokens, BytesOf bytes_of) {
+    set_own_signature(ctx_, signature);
+    PeerSet relays = channels.relays();
+    relays.own_batch = ready_tokens;
+    channels.put(relays, 0, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
+      return ready_tokens >= 0 ? bytes_of(records) : int64_t{sizeof(MessageHeader)};
+    });
+    channels.end_step();
+    if (warp_.lane() == 0) ctx_.state.unpack_pending[ctx_.slot_index()] = ctx_.epoch;
+  }
+
+  /// Lands the packets of the calls up to `last`.
+  FERRY_WORK bool unpack(uint64_t last) {
+    int32_t count = 0;
+    FERRY_ROLLED
+    for (uint64_t call = first_open(last); call <= last; ++call) {
+      if (ctx_.state.unpack_pending[call % kSlots] == call && !copy(call, count++)) return false;
+    }
+    if (count == 0) return true;
+    if (!grid_barrier(ctx_)) return false;
+    if (warp_.index() == 0) announce(last);
+    return grid_barrier(ctx_);
+  }
+
+  /// For the last warp. A rank may exit after its last call, so its packets must have arrived by then.
+  FERRY_WORK void complete() {
+    if (ctx_.halves.sends() || ctx_.epoch == ctx_.state.epoch) {
+      channels.await_delivery(channels.relays());
+    }
+  }
+
+  /// Waits for the headers of all nodes, and unpacks the packets that came with them. The first warp of each
+  /// block then calls `on_header(source, ready_tokens)` for each, and adds the time since `start` to any
+  /// `wait_ns`.
+  template <class OnHeader>
+  FERRY_WORK bool receive_headers(OnHeader on_header, int64_t* wait_ns, int64_t start) {
+    if (!wait_for_headers(ctx_) || !unpack(ctx_.epoch)) return false;
+    if (warp_.warp_in_block() != 0) return true;
+    if (!wait_for_remote_headers(ctx_)) return false;
+    for_each(warp_, ctx_.node.group_ranks, [&](int32_t source) {
+      on_header(source, ready_tokens_of(ctx_, source));
+      if (wait_ns != nullptr && source >= ctx_.node.ranks)
+        wait_ns[ctx_.group_rank(source)] += warp_.now_ns() - start;
+    });
+    return true;
+  }
+
+  /// Where the packet of a rank of another node lies once it is unpacked.
+  FERRY_WORK std::byte* packet_of(int32_t position, int32_t slot) const {
+    return ctx_.staging(position).data + ctx_.node.net.staging_layout.packet_offset(slot);
+  }
+
+ protected:
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+
+ private:
+  FERRY_WORK static uint64_t first_open(uint64_t last) { return last < kSlots ? 1 : last - (kSlots - 1); }
+
+  /// Whatever their batches, all remote sources have a message for every call.
+  FERRY_WORK PeerSet remote_sources() const {
+    PeerSet peer_set = channels.remote_sources();
+    peer_set.batches = nullptr;
+    peer_set.own_batch = kMaxTokens;
+    return peer_set;
+  }
+
+  /// The first warp takes the remote sources in turn, so that it can time the wait for each.
+  FERRY_WORK bool await_remote_sources(const PeerSet& peer_set, int32_t message) {
+    const bool times = warp_.index() == 0;
+    FERRY_ROLLED
+    for (int32_t first = 0; first < peer_set.count; first += times ? 1 : peer_set.count) {
+      const PeerSet awaited{peer_set.peers + first, times ? 1 : peer_set.count, nullptr, peer_set.own_batch};
+      const int64_t start = times ? warp_.now_ns() : 0;
+      if (!channels.await_arrivals(awaited, message)) return false;
+      if (!times || warp_.lane() != 0) continue;
+      warp_.add(ctx_.state.counters.wait_ns + ctx_.group_rank(peer_set.peers[first].position),
+                static_cast<uint64_t>(warp_.now_ns() - start));
+    }
+    return true;
+  }
+
+  FERRY_WORK bool copy(uint64_t call, int32_t message) {
+    const PeerSet peer_set = remote_sources();
+    if (!await_remote_sources(peer_set, message)) return false;
+    FERRY_ROLLED
+    for (int32_t staging = 0; staging < peer_set.count; ++staging) {
+      const Peer remote_source = peer_set.peers[staging];
+      const MessageHeader got = channels.head_in(remote_source, message).header;
+      if (got.epoch != call) return fail(ctx_, Failure::kMismatch, remote_source.position);
+      if (got.bytes < 0 || got.bytes > ctx_.node.net.layout.message_bytes ||
+          got.tokens < CallHeader::kFallBack || got.tokens > kMaxTokens) {
+        return fail(ctx_, Failure::kCorrupt, remote_source.position);
+      }
+      std::byte* to = packet_of(remote_source.position, static_cast<int32_t>(call % kSlots));
+      const std::byte* from = channels.inbox(remote_source, message);
+      for_share(warp_, round_up(got.bytes, 16),
+                [&](int64_t offset, int64_t bytes) { warp_.copy(to + offset, from + offset, bytes); });
+    }
+    return true;
+  }
+
+  FERRY_WORK void announce(uint64_t last) {
+    const PeerSet peer_set = remote_sources();
+    const int32_t ranks = ctx_.node.ranks;
+    int32_t message = 0;
+    FERRY_ROLLED
+    for (uint64_t call = first_open(last); call <= last; ++call) {
+      const auto slot = static_cast<int32_t>(call % kSlots);
+      if (ctx_.state.unpack_pending[slot] != call) continue;
+      const auto write_headers = [&](auto write) {
+        for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
+          if (ctx_.excluded(i % ranks)) return;
+          const Peer remote_source = peer_set.peers[i / ranks];
+          write(ctx_.slot(i % ranks, slot).head->headers[remote_source.position],
+                channels.head_in(remote_source, message).header);
+          count_link(ctx_, i % ranks, sizeof(uint64_t));
+        });
+      };
+      write_headers(
+          [&](CallHeader& to, const MessageHeader& got) { warp_.signal(&to.signature, got.signature); });
+      warp_.release();
+      write_headers([&](CallHeader& to, const MessageHeader& got) {
+        warp_.signal(&to.sequence,
+                     CallHeader::sequence_for(call, min(got.tokens, Chunks::kMaxChunkTokens + 1)));
+      });
+      channels.credit(peer_set, message++);
+      if (warp_.lane() == 0) ctx_.state.unpack_pending[slot] = 0;
+    }
+    channels.end_step();
+    warp_.wake_peers();
+  }
+};
+
+/// Starts a call that streams across nodes, for all warps.
+template <class Warp>
+FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const RouteView& route) {
+  return wait_for_headers(ctx) && PacketChannels<Warp>(ctx, route).unpack(max(ctx.epoch, ctx.state.epoch));
+}
+
+/// The same for a dispatch. If this step opens the call, the other nodes still await this rank's offer.
+template <class Warp>
+FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const PlanCall& call) {
+  if (call.opens) {
+    if (ctx.warp.index() == 0) {
+      PacketChannels<Warp> packets(ctx, call.route);
+      const uint64_t signature = signature_of(ctx, call);
+      send_header(ctx, signature, CallHeader::kFallBack);
+      if (!packets.await_outboxes()) return false;
+      packets.send_packets(signature, CallHeader::kFallBack, [](int32_t /*records*/) { return int64_t{0}; });
+    }
+    if (!grid_barrier(ctx)) return false;
+  }
+  return clear_channels(ctx, call.route);
+}
+
+}  // namespace ferry
