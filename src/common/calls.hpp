@@ -1,4 +1,5 @@
-// What the host hands to a device: plain values, passed to kernels as they are.
+// The arguments of the kernels. The runtime fills one of these plain structs for each call, and the backend
+// passes it by value. The types at the end describe single rows to a backend's `Scatter` and `Reducer`.
 #pragma once
 
 #include "common/formats.hpp"
@@ -8,11 +9,11 @@
 
 namespace ferry {
 
-/// How a device walks the tasks. It affects the speed alone, and may differ between ranks.
+/// How the warps share out a call's tasks. It affects only the speed, and may differ between ranks.
 struct Tuning {
-  int32_t batch = 1;       ///< Tasks that a warp takes at once: at most one a lane.
+  int32_t batch = 1;       ///< Tasks that a warp takes at once: at most one for each lane.
   int32_t lead = 1;        ///< Tokens by which a ring's producer runs ahead of its consumer.
-  int32_t num_blocks = 1;  ///< Those that stream. A low-latency call may have more.
+  int32_t num_blocks = 1;  ///< Of a high-throughput call. A low-latency call may have more.
   /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
   int32_t planner_shift = 4;  ///< One block in 2 to this power makes a packet's lists.
@@ -33,17 +34,17 @@ struct Halves {
 /// Which steps a piece of code can run. A launch fetches only the first 32 KB of a kernel ahead of time, and
 /// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a low-latency call.
 enum class Scope {
-  kHighThroughput,  ///< A call within one node that is known to stream. On a GPU, only a common one.
+  kHighThroughput,  ///< Within one node, a call that is known to be high-throughput. See paths.hpp.
   kPlain,           ///< The same, for the plainest combine on a GPU.
-  kSend,            ///< Within one node, up to the offer.
-  kReceive,         ///< Within one node, all after the offer.
+  kSend,            ///< Within one node, up to sending the call header.
+  kReceive,         ///< Within one node, everything after that.
   kNode,
   kAcross,
 };
 
 /// One of the equal parts of a row.
 struct Part {
-  /// Only a shorter row has several.
+  /// Only a row that is shorter than this is cut into several parts.
   static constexpr int32_t kLongest = 1 << 20;
 
   struct Range {
@@ -67,15 +68,15 @@ FERRY_SHARED int64_t read_id(const void* ids, bool wide, int64_t cell) {
   return wide ? static_cast<const int64_t*>(ids)[cell] : static_cast<const int32_t*>(ids)[cell];
 }
 
-/// An id out of range counts nowhere.
+/// Counts where a routing's tokens go, without sending anything. An id that is out of range counts nowhere.
 struct DispatchLayoutCall {
   Shape shape;
   int32_t tokens = 0;
   int32_t group_ranks = 1;  ///< Consecutive ranks that are also counted as one.
   const void* ids = nullptr;
   bool wide_ids = false;
-  int32_t* counts =
-      nullptr;  ///< The top-k entries of each expert, then the tokens for each rank and each group.
+  /// The top-k entries of each expert, then the tokens for each rank, then those for each group of ranks.
+  int32_t* counts = nullptr;
   std::byte* map = nullptr;  ///< [token][rank]: 1 if it goes there, else 0.
 
   FERRY_SHARED int32_t length() const {
@@ -85,14 +86,14 @@ struct DispatchLayoutCall {
 
 enum class PlanStep {
   kAll,
-  kLists,         ///< After `kAll` found too little room for them.
+  kLists,         ///< Only the task lists, after `kAll` found too little room for them.
   kWeights,       ///< The route is complete, and only new weights travel.
   kWaitForPeers,  ///< No call: waits until the node is done with every call that this rank is done with.
 };
 
 /// What planning does about an expert id out of range, besides selecting nothing.
 enum class BadIds : uint8_t {
-  kReject,  ///< The host hears of it in time to raise it before anything is sent.
+  kReject,  ///< The host learns of it in time to raise an error before anything is sent.
   kReport,
   kKnown,  ///< The send half has reported it.
 };
@@ -100,7 +101,7 @@ enum class BadIds : uint8_t {
 struct PlanCall {
   PlanStep step = PlanStep::kAll;
   Halves halves;
-  bool opens = false;  ///< Whether the peers have heard nothing of the call yet.
+  bool opens = false;  ///< Whether this step is the first to send the peers anything of the call.
   int32_t sms = 0;     ///< Asked for by the caller, or 0.
   RouteView route;
   ListLayout lists;
@@ -133,7 +134,7 @@ struct PlanCall {
   FERRY_SHARED bool repeats() const { return step == PlanStep::kWeights; }
   FERRY_SHARED int32_t id_bytes() const { return wide_ids ? 8 : 4; }
   FERRY_SHARED int64_t id_in(const void* ids, int64_t cell) const { return read_id(ids, wide_ids, cell); }
-  /// Of the routing, unchecked. A map's column holds its own index or -1.
+  /// The id in a cell of the routing, unchecked. For a map it is the column's own index, or -1.
   FERRY_SHARED int64_t id_at(int32_t cell) const {
     if (!route.shape.is_map) return id_in(routing, cell);
     return static_cast<const uint8_t*>(routing)[cell] != 0 ? cell % route.shape.num_topk : -1;
@@ -161,17 +162,17 @@ struct Field {
   const std::byte* input = nullptr;
   int64_t input_stride = 0;
   std::byte* output = nullptr;
-  int64_t bytes = 0;   ///< Per row, once quantised; 0 if the field is excluded.
+  int64_t bytes = 0;   ///< Per row, once quantised; 0 if the call has no such field.
   int64_t offset = 0;  ///< In a record.
 
-  /// In `record`, or if that is null in the input.
+  /// Where to read the field: in `record`, or if that is null, in the input row of `token`.
   FERRY_SHARED const std::byte* source(const std::byte* record, int32_t token) const {
     return record != nullptr ? record + offset : input + token * input_stride;
   }
 };
 inline constexpr int kFields = 2;
 
-/// Where the scatter mover writes a row: to a record, or to a row of the output.
+/// Where a scatter writes a row: to a record, or to a row of the output.
 struct Destination {
   std::byte* data = nullptr;  ///< Null for nowhere.
   std::byte* scales = nullptr;
@@ -179,13 +180,13 @@ struct Destination {
 };
 
 struct DispatchCall {
-  /// A low-latency call that has to stream after all runs this itself.
+  /// A low-latency call that falls back to high-throughput mode runs this plan in its own kernel.
   PlanCall plan;
   Ring ring;
   bool has_packet = false;  ///< Whether this rank's batch makes a packet.
   bool zero_unused = false;
-  bool aligned =
-      false;  ///< Whether rows are whole units of 16 bytes and of 16 channels, and scales of 4 bytes.
+  /// Whether rows are whole units of 16 bytes and of 16 channels, and scales whole units of 4 bytes.
+  bool aligned = false;
   int32_t packet_tokens = -1;  ///< See `max_packet_tokens`.
   int64_t packet_pitch = 0;    ///< Between the sources' packets in a slot, if they are pushed; else 0.
   int64_t rows = 0;
@@ -196,7 +197,7 @@ struct DispatchCall {
   ScaleMap scale_map;
   RowMessage message;  ///< Across nodes.
 
-  /// Whether the step runs a low-latency call, or only declines one.
+  /// Whether the step runs the low-latency code, if only to tell the peers that this rank falls back.
   FERRY_SHARED bool low_latency() const { return has_packet || !plan.halves.receives(); }
   FERRY_SHARED bool pushes() const { return packet_pitch != 0; }
   FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
@@ -257,8 +258,7 @@ struct CombineCall {
   RouteView route;
   uint64_t signature = 0;
   int32_t sms = 0;  ///< Asked for by the caller, or 0.
-  /// The call is low-latency if no rank has more tokens than this. It is equal on all ranks, and -1 for
-  /// never.
+  /// The call is low-latency if no rank has more tokens than this, which is equal on all ranks. -1 for never.
   int32_t low_latency_tokens = -1;
 
   Type type = Type::kBFloat16;
@@ -296,7 +296,7 @@ FERRY_SHARED constexpr bool rows_travel_apart(Summation summation) { return summ
 /// Whether relays forward their node's partials, because the sum has no level for nodes.
 FERRY_SHARED constexpr bool relays_forward(Summation summation) { return summation >= Summation::kOnce; }
 
-/// One row for the scatter mover.
+/// One row for a `Scatter` to copy.
 struct RowCopy {
   bool active = false;
   Task task{};                        ///< Its output rows.
@@ -306,8 +306,8 @@ struct RowCopy {
   FERRY_SHARED const std::byte* source(const Field& field) const { return field.source(record, task.token); }
 };
 
-/// One row for the reduce mover. The operands of a group are adjacent. They are summed apart, and rounded to
-/// the row type before they join the total.
+/// One row for a `Reducer` to sum. The operands of a group are adjacent. Each group is summed by itself, and
+/// rounded to the row type before it is added to the total.
 struct Operand {
   const std::byte* row = nullptr;  ///< Null for no operand.
   float weight = 1;
@@ -319,15 +319,15 @@ struct Operand {
 struct PartialOperand {
   const std::byte* row = nullptr;  ///< Null for none.
   float weight = 1;
-  bool last = false;  ///< Of its partial.
+  bool last = false;  ///< Whether it is the last row of its partial.
   std::byte* output = nullptr;
 };
 
 /// The parts of a sum start at multiples of this many bytes.
 inline constexpr int32_t kSumUnit = 1024;
 
-/// Where a sum goes. A partial is one group. It is read again soon, and only as an operand, so the sign of
-/// its zeros and the payload of its NaNs do not matter.
+/// The kind of a sum. A partial is one rank's share of a token's sum, and has one group. It is read again
+/// soon, and only as an operand, so the sign of its zeros and the payload of its NaNs do not matter.
 enum class Sum { kPartial, kFinal };
 
 }  // namespace ferry

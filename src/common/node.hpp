@@ -6,12 +6,12 @@
 
 namespace ferry {
 
-/// Host memory that the warps write. Each flag is stored after the fields below it.
+/// Host memory through which the warps report to the host. Each flag is stored after the fields below it.
 struct Report {
   static constexpr int64_t kRejected = 0xffffffff;  ///< In place of the rows, for a bad id.
   static constexpr int64_t kFlagged = 0x80000000;   ///< Beside the rows: see `Signature::kFlag`.
 
-  /// Of the last dispatch whose size is known. One word needs no fence across PCIe.
+  /// The output size of the last dispatch whose size is known. As one word, it needs no fence across PCIe.
   uint64_t size;
   FERRY_SHARED static uint64_t size_word(uint32_t serial, int64_t rows) {
     return uint64_t{serial} << 32 | rows;
@@ -25,7 +25,7 @@ struct Report {
   FERRY_SHARED static uint64_t overflow_word(int32_t capacity, int32_t dropped) {
     return static_cast<uint64_t>(capacity) << 32 | static_cast<uint32_t>(dropped);
   }
-  uint64_t lost_rows;  ///< A combine followed such a dispatch, on one less than this rank.
+  uint64_t lost_rows;  ///< A combine followed such a dispatch on some rank. This is that rank plus 1.
   uint64_t unsent_id;  ///< A combine was given an id that its dispatch was not.
   FERRY_SHARED static uint64_t cell_word(int32_t token, int32_t column) {
     return static_cast<uint64_t>(token + 1) << 32 | static_cast<uint32_t>(column);
@@ -35,11 +35,11 @@ struct Report {
   uint64_t failed_epoch;
   bool suspects[kMaxRanks];
 
-  /// The other way round: a failure that the host knows of, which ends any wait. See `raise_abort`.
+  /// The host writes this, to end every wait with a failure that it knows of. See `raise_abort`.
   alignas(kLineBytes) uint64_t abort_word;
   /// The ticks for which the host's process has run, without those in which it was stopped. 0 if unknown.
   uint64_t running_ticks;
-  /// About a millisecond, so that 32 bits count a wait.
+  /// A tick is about a millisecond, so that 32 bits can count any wait.
   FERRY_SHARED static constexpr int64_t ticks_in(int64_t ns) { return ns >> 20; }
 };
 
@@ -52,7 +52,7 @@ struct Node {
   int64_t timeout_ns = 0;
   /// How much longer a wait may last because the host's process is stopped, or has died under its kernel.
   int64_t longest_stop_ns = 0;
-  /// Whether a call must outlast its readers, because a window dies with its owner.
+  /// Whether a call must wait for the peers that read its slot, because a window dies with its owner.
   bool await_readers = false;
   /// Whether packets are written to their readers' slots, so that a slow link works during the send half.
   bool push = false;

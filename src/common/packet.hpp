@@ -1,5 +1,6 @@
-// A small batch travels as one packet: its rows with their lists, ready to be read. The same bytes lie in the
-// sender's slot, or are pushed into the receivers', or cross the network as one message.
+// The packet of a low-latency dispatch: a small batch's rows together with their routing, ready to be read.
+// The same bytes lie in the sender's slot, or are pushed into the receivers' slots, or cross the network as
+// one message.
 #pragma once
 
 #include "common/route_layout.hpp"
@@ -7,13 +8,14 @@
 
 namespace ferry {
 
-/// The most tokens of a low-latency call. Beyond it the rings, which overlap the steps, are faster.
+/// The most tokens of a low-latency call. Beyond that high-throughput mode, which overlaps its steps, is
+/// faster.
 inline constexpr int32_t kMaxLowLatencyTokens = 512;
 inline constexpr int32_t kMaxLowLatencyAlign = 1 << 16;
 
-/// | Message header | indices | counts | masks | entries | records |
-/// Only a message has the first two, as in `RowMessage`. Elsewhere a token's record is at its own index.
-/// Ranks and experts are the group's, so that every node reads the same lists.
+/// | MessageHead | indices | counts | masks | entries | records |
+/// Only a message uses the first two, as in `RowMessage`. Elsewhere a token's record is at its own index.
+/// Ranks and experts are numbered as in the group, so that every node reads the same lists.
 struct Packet {
   struct alignas(8) Entry {
     int16_t expert;    ///< -1 for none.
@@ -56,14 +58,14 @@ struct ListScratch {
 
   float weights[kMaxTopkEntries];
   int16_t experts[kMaxTopkEntries];
-  int16_t numbers[kMaxTopkEntries];       ///< As this node's warps know the experts.
+  int16_t numbers[kMaxTopkEntries];       ///< The experts, numbered by their ranks' positions.
   int16_t positions[kMaxTopkEntries];     ///< Within their segment.
   int32_t before[kMaxLowLatencyExperts];  ///< Top-k entries before the first segment.
   uint32_t masks[kMaxMasks];
   int16_t histogram[kHistogramEntries];  ///< [segment][expert]
 };
 
-/// A receiver's, in which it lays out its output.
+/// A receiver's scratch memory, in which it lays out its output.
 struct LayoutScratch {
   RouteTotals totals;
   int32_t tokens[kMaxRanks];

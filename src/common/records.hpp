@@ -1,4 +1,5 @@
-// The records of a plan, and those that ranks send each other.
+// The small structs that planning produces and that ranks send each other, and the formats of sequence
+// numbers and error words.
 #pragma once
 
 #include "common/portable.hpp"
@@ -15,7 +16,7 @@ inline constexpr int32_t kTileTokens = 32;
 /// One expert that a token selected. A token's top-k entries are kept sorted by rank, then column, which is
 /// the order of its sum.
 struct alignas(8) TopkEntry {
-  int32_t position;  ///< Among the rows that the token's rank sends to the same bin.
+  int32_t position;  ///< Its index among the rows that the token's rank sends to the same bin.
   int16_t expert;
   int16_t column;
 };
@@ -26,8 +27,8 @@ struct alignas(8) Target {
   int32_t column;  ///< See `Shape::local_column`.
 };
 
-/// One token of one source, as the expert's rank sees it: a scatter in dispatch, a reduce in combine.
-/// 16 bytes, so that a lane fetches it with one load.
+/// The work for one token of one source on the expert's rank: a scatter in dispatch, and a reduce in combine.
+/// It has 16 bytes, so that a lane fetches it with one load.
 struct alignas(16) Task {
   static constexpr int16_t kHole = -1;  ///< As the source: there is nothing to do.
 
@@ -37,12 +38,12 @@ struct alignas(16) Task {
   uint8_t shared;      ///< For a token of this rank: whether any other rank takes it.
   int32_t first;       ///< The row if there is only one, else an index into the route's targets.
   int16_t count;
-  int16_t column;  ///< Of the only row. In the rank layout, the last that chose this rank.
+  int16_t column;  ///< Of the only row. In the rank layout, the last column with an expert on this rank.
 };
 static_assert(sizeof(Task) == 16);
 
-/// The value of a flag. No two uses of a flag share one, so flags are never cleared, and none is 0.
-/// A step is a phase of a ring or a round of lists; there are fewer than `kMaxTokens`.
+/// The sequence number that is written to a flag. It is never 0, and no two uses of a flag share one, so
+/// flags are never cleared. `step` is a phase of a ring or a round, and is below `kMaxTokens`.
 FERRY_SHARED constexpr uint64_t sequence(uint64_t epoch, int32_t step = 0) {
   return epoch << 25 | (static_cast<uint64_t>(step) + 1);
 }
@@ -54,18 +55,19 @@ FERRY_SHARED constexpr bool is_of(uint64_t sequence, uint64_t epoch) {
 constexpr bool is_of_later_call(uint64_t sequence, uint64_t other) {
   return other == 0 || static_cast<int64_t>((sequence >> 25 << 25) - (other >> 25 << 25)) > 0;
 }
-/// Whether it is `lower_bound`, or that of a later step of the same call.
-FERRY_SHARED constexpr bool has_reached(uint64_t sequence, uint64_t lower_bound) {
-  return (sequence ^ lower_bound) >> 25 == 0 && sequence >= lower_bound;
+/// Whether it is `expected`, or that of a later step of the same call.
+FERRY_SHARED constexpr bool has_reached(uint64_t sequence, uint64_t expected) {
+  return (sequence ^ expected) >> 25 == 0 && sequence >= expected;
 }
 FERRY_SHARED constexpr int32_t step_of(uint64_t sequence) {
   return static_cast<int32_t>(sequence & 0x1ffffff) - 1;
 }
 
-/// Opens every call, from each rank to each rank. It makes an offer: the tokens of a packet that is ready to
-/// be read, or one of these two. Unless all ranks offer a packet, the call streams.
+/// Every rank sends one to every rank at the start of a call. Its sequence number carries the tokens of a
+/// packet that is ready to be read, or one of the two constants. The call is low-latency only if every rank
+/// has a packet ready.
 struct CallHeader {
-  static constexpr int32_t kHighThroughput = -2;  ///< In a new dispatch, the sender's counts are in.
+  static constexpr int32_t kHighThroughput = -2;  ///< In a new dispatch, the sender's counts have arrived.
   static constexpr int32_t kFallBack = -1;
 
   FERRY_SHARED static uint64_t sequence_for(uint64_t epoch, int32_t ready_tokens) {
@@ -85,7 +87,7 @@ struct RowLimit {
   int32_t rows;
   int32_t expert_rows;  ///< In the masked layout, each expert's; else 0.
 
-  /// A row of this local expert is dropped unless it comes before this one.
+  /// The first row that does not exist for this local expert. Rows from there on are dropped.
   FERRY_SHARED int32_t of(int32_t expert) const {
     return expert_rows > 0 ? (expert + 1) * expert_rows : rows;
   }
@@ -117,7 +119,7 @@ enum class Failure : uint8_t {
   kStale,        ///< The reporter replayed a graph whose windows have been released or replaced.
 };
 
-/// The first rank to fail leaves an error word with every rank.
+/// The first rank to fail writes an error word to every rank of its node.
 FERRY_SHARED constexpr uint64_t make_error_word(Failure failure, int32_t reporter) {
   return static_cast<uint64_t>(reporter) << 8 | static_cast<uint64_t>(failure);
 }
@@ -129,9 +131,9 @@ FERRY_SHARED constexpr int reporter_of(uint64_t error_word) {
   return static_cast<int>(error_word >> 8 & 0xffffff);
 }
 
-/// An error word from the host, with one suspected rank or -1.
-constexpr uint64_t make_abort_word(uint64_t error_word, int32_t suspects) {
-  return static_cast<uint64_t>(suspects + 1) << 32 | error_word;
+/// An abort word is an error word from the host, together with one suspect or -1.
+constexpr uint64_t make_abort_word(uint64_t error_word, int32_t suspect) {
+  return static_cast<uint64_t>(suspect + 1) << 32 | error_word;
 }
 FERRY_SHARED constexpr uint64_t error_word_in(uint64_t abort_word) { return abort_word & 0xffffffff; }
 FERRY_SHARED constexpr int32_t suspect_in(uint64_t abort_word) {

@@ -1,8 +1,10 @@
-// What lies where in a window. Equal on all ranks of a node up to the weights. The network region and the
-// network buffer serve other nodes: see cluster.hpp and wire.hpp.
+// The layout of a window: the memory of one rank that the other ranks of its node read and write. Up to the
+// weights it is equal on all ranks of a node. The network region and the network buffer serve other nodes:
+// see cluster.hpp and wire.hpp.
 //
-//   | Control | slots | network region | weights for each slot | direct pool | wire |
-//   a slot: | SlotHead | flags | data |        the data of a call: | lists | ring |, or packets
+//   a window:       | Control | slots | network region | weights for each slot | direct pool | net buffer |
+//   a slot:         | SlotHead | flags | data |
+//   a slot's data:  | lists | ring | in high-throughput mode, and packets in low-latency mode
 #pragma once
 
 #include "common/cluster.hpp"
@@ -26,7 +28,7 @@ struct BadId {
 struct Counters {
   static constexpr int32_t kLinkWords = 256;
 
-  uint64_t link_bytes[kLinkWords];  ///< To be summed; one word would be fought over.
+  uint64_t link_bytes[kLinkWords];  ///< The host sums them. Warps would contend for a single word.
   uint64_t wait_ns[kMaxRanks];      ///< By rank in the group.
   uint64_t expert_rows[kMaxExperts];
 };
@@ -37,7 +39,7 @@ struct ExcludedRanks {
   bool at[kMaxRanks];  ///< By position.
 };
 
-/// Only this rank's warps touch it. Each contended word has a cache line.
+/// What a rank keeps between steps. Only its own warps touch it. Each contended word has its own cache line.
 struct State {
   /// For eager calls and for captured ones, since a graph may be replayed between two halves.
   static constexpr int32_t kSentEpochs = 2 * kSlots;
@@ -46,10 +48,10 @@ struct State {
   uint64_t epoch;
   uint64_t failed;
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
-  uint64_t
-      unpack_pending[kSlots];  ///< The epoch of a call whose remote sources' packets are still to be landed.
+  /// The epoch of a call whose remote sources' packets are still to be unpacked.
+  uint64_t unpack_pending[kSlots];
   uint64_t bad_calls;
-  uint64_t global_scales[kSlots];  ///< How each changed its call's form: see signature.hpp.
+  uint64_t global_scales[kSlots];  ///< How each changed its call's signature: see signature.hpp.
   // Each holds the epoch of the last call that it applied to, so none is cleared.
   uint64_t unexpected;  ///< This rank's ids did not give `PlanCall::expected_ranks`.
   uint64_t flagged;     ///< Some rank set `Signature::kFlag`.
@@ -58,7 +60,7 @@ struct State {
   uint64_t decided;                 ///< The epoch for which `skipped` was last brought up to date.
   uint64_t skipped[kMaxNodeRanks];  ///< What all warps of that call take `Control::to_skip` to be.
   alignas(kLineBytes) Counters counters;
-  uint64_t awaited_since[kMaxRanks];  ///< By position: when a warp first missed its header, or 0.
+  uint64_t awaited_since[kMaxRanks];  ///< By position: when a warp began to wait for its header, or 0.
   // The last warp of a step zeroes these for the next.
   alignas(kLineBytes) uint64_t tickets;
   alignas(kLineBytes) uint64_t arrivals;
@@ -93,7 +95,8 @@ struct SlotHead {
   int32_t counts[kMaxBins + kMaxRanks];
   int32_t first_rows[kMaxBins];  ///< [bin]: where this rank's rows start on the bin's rank.
 
-  /// How often a source chose a local expert; at `experts_per_rank`, how many of its tokens it sends here.
+  /// How many of a source's top-k entries name a local expert. At the index `experts_per_rank`, how many
+  /// tokens it sends here.
   FERRY_SHARED int32_t& count(const Shape& shape, int32_t source, int32_t index) {
     return counts[shape.count_index(source, index)];
   }
@@ -159,10 +162,10 @@ struct alignas(4) Span {
   int16_t end;
 };
 
-/// One round of a source's routing, as it lies in the source's slot.
+/// The routing of one round of a source's tokens, as it lies in the source's slot for the peers to read.
 struct Lists {
-  TopkEntry* topk_entries;  ///< [token][width]
-  float* weights;           ///< [token][width], in the order of `topk_entries`
+  TopkEntry* topk_entries;  ///< [token][num_topk]
+  float* weights;           ///< [token][num_topk], in the order of `topk_entries`
   Span* spans;              ///< [rank of the node][token], set where the token goes to the rank
   uint32_t* masks;          ///< [source][tile]: the tokens that each source sends to the slot's owner
   int32_t* totals;          ///< [tile]: tasks of the slot's owner
@@ -195,9 +198,9 @@ struct ListLayout {
   }
 };
 
-/// A rank's tokens pass through the ring in its own slot: token t takes place t % places, on phase
-/// t / places. A place holds one record in dispatch, and one for each peer index in combine. It has a flag
-/// that its owner writes, and one for each peer index.
+/// In high-throughput mode a rank's tokens pass through a ring in its own window. Token t takes ring slot t %
+/// depth, in phase t / depth. A ring slot holds one record in dispatch, and one for each peer index in
+/// combine. It has one flag that the ring's owner writes, and one for each peer index.
 struct Ring {
   /// With fewer, the producer could not lead the consumer.
   static constexpr int32_t kMinDepth = 2;

@@ -8,12 +8,11 @@
 namespace ferry {
 namespace {
 
-void require_fit(const Ring& ring, const char* name, int64_t row_bytes,
-                 int32_t lower_bound = Ring::kMinDepth) {
-  if (ring.depth >= lower_bound) return;
-  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + lower_bound * ring.slot_bytes));
+void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t min_depth = Ring::kMinDepth) {
+  if (ring.depth >= min_depth) return;
+  const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + min_depth * ring.slot_bytes));
   reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold ",
-         lower_bound == 2 ? "two" : concat(lower_bound), " tokens of this call; ", "raise window_bytes to ",
+         min_depth == 2 ? "two" : concat(min_depth), " tokens of this call; ", "raise window_bytes to ",
          needed, ", or max_tokens");
 }
 
@@ -61,7 +60,7 @@ RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, in
   return message;
 }
 
-/// As the largest possible node has it.
+/// The shape as the largest possible node has it.
 Shape shape_of(const Sizing& sizing, bool is_map) {
   require_range("ranks", sizing.ranks, 1, kMaxRanks);
   require_range("num_experts", sizing.num_experts, 1, kMaxExperts);
@@ -191,7 +190,7 @@ int32_t slice_tokens(const Node& node, const CombineCall& call) {
   const int64_t depth = std::min({node.net.staging_layout.data_bytes / call.ring.slot_bytes,
                                   StagingLayout::kFlags / call.ring.num_peers, int64_t{call.ring.depth}});
   const int32_t chunk = call.message.chunks.tokens;
-  // Even slices. The ring's least two places serve slices of one token.
+  // The slices are of even size. A ring of the minimum depth, two, serves slices of one token.
   return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(depth / kRoundsHeld))));
 }
 
@@ -212,31 +211,31 @@ int64_t window_bytes_for(const Sizing& sizing) {
   // The widest token: FP32, from every rank, with scalars.
   const int64_t widest =
       round_up(2 * row + int64_t{4} * std::max(map.max_columns(), ids.num_topk), kLineBytes);
-  const int64_t lower_bound =
+  const int64_t min_bytes =
       2 * std::max({ListLayout::tile_bytes(map), ListLayout::tile_bytes(ids),
                     Ring::kMinDepth * widest * std::max(map.num_peers(), ids.num_peers())});
   // Across nodes, a combine that rounds once holds every row of a few tokens, which may be FP32.
   const int64_t rows_apart = kChunksHeld * 2 * row * ids.num_topk;
   return WindowLayout::window_bytes_with(
-      std::max({dispatch, std::min(low_latency, kMaxLowLatencyBytes), lower_bound + kLineBytes, rows_apart}));
+      std::max({dispatch, std::min(low_latency, kMaxLowLatencyBytes), min_bytes + kLineBytes, rows_apart}));
 }
 
 int64_t min_message_bytes(const Sizing& sizing) {
-  int64_t lower_bound = row_message_bytes(sizing.hidden * 4 + 32, shape_of(sizing, false).num_topk);
+  int64_t min_bytes = row_message_bytes(sizing.hidden * 4 + 32, shape_of(sizing, false).num_topk);
   for (const bool is_map : {false, true}) {
     const Shape shape = shape_of(sizing, is_map);
     const int64_t widest =
         round_up(sizing.hidden * 4, 16) + int64_t{4} * shape.num_peers() * shape.max_columns();
-    lower_bound = std::max({lower_bound, list_message_bytes(shape, 1), row_message_bytes(widest)});
+    min_bytes = std::max({min_bytes, list_message_bytes(shape, 1), row_message_bytes(widest)});
   }
-  return lower_bound;
+  return min_bytes;
 }
 
 int64_t message_bytes_for(const Sizing& sizing) {
-  const int64_t lower_bound = min_message_bytes(sizing);
-  return lower_bound <= kMinDefaultMessageBytes
+  const int64_t min_bytes = min_message_bytes(sizing);
+  return min_bytes <= kMinDefaultMessageBytes
              ? 0
-             : std::clamp(lower_bound, kMaxDefaultMessageBytes, kMaxMessageBytes);
+             : std::clamp(min_bytes, kMaxDefaultMessageBytes, kMaxMessageBytes);
 }
 
 }  // namespace ferry

@@ -1,4 +1,5 @@
-// The two row movers on a CPU. The C library's memcpy picks its own vector width at run time.
+// The `Scatter` and the `Reducer` of the CPU backend, which copy the rows of a dispatch and sum those of a
+// combine. The C library's memcpy picks its own vector width at run time.
 #pragma once
 
 #include <cstring>
@@ -66,9 +67,9 @@ class CpuScatter {
  private:
   int32_t bytes_of(int field) const { return static_cast<int32_t>(call_.fields[field].bytes); }
 
-  /// A token's destinations come one after another, so the last record is kept.
+  /// A token's destinations come one after another, so the last quantised record is cached.
   const std::byte* quantized(int32_t token, Part::Range channels) {
-    if (const std::pair wanted{token, channels.begin}; std::exchange(held_, wanted) != wanted) {
+    if (const std::pair wanted{token, channels.begin}; std::exchange(cached_, wanted) != wanted) {
       record_.resize(call_.record_bytes);
       quantize_row_(call_.quantizer, call_.fields[0].source(nullptr, token), channels, record_.data(),
                     record_.data() + call_.fields[1].offset, bytes_of(1));
@@ -78,9 +79,9 @@ class CpuScatter {
 
   const DispatchCall& call_;
   QuantizeRow quantize_row_;
-  bool nontemporal_;  ///< Short rows would be mostly parts of lines.
+  bool nontemporal_;  ///< Not for short rows, which would mostly fill only parts of cache lines.
   std::vector<std::byte> record_;
-  std::pair<int32_t, int32_t> held_{-1, 0};
+  std::pair<int32_t, int32_t> cached_{-1, 0};
 };
 
 class CpuReducer {

@@ -32,7 +32,7 @@ cudaDeviceProp properties_of(int device) {
 
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
 
-/// `type` is that of a combine, or `kByte` for a dispatch.
+/// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
 const void* row_kernel(Scope scope, Type type) {
   const auto pick = [&]<Scope kScope>() {
     return type == Type::kByte ? dispatch_kernel<kScope>() : combine_kernel<kScope>(type);
@@ -58,10 +58,12 @@ std::vector<const void*> kernels_for(bool across) {
 
 /// Calls `launch(scope)` for each kernel of a step.
 template <class Launch>
-void for_each_scope(const Node& node, bool may_be_low_latency, bool common, Halves halves, Launch launch) {
+void for_each_scope(const Node& node, bool may_be_low_latency, bool high_throughput_path, Halves halves,
+                    Launch launch) {
   if (node.across()) return launch(Scope::kAcross);
   if (halves.sends() && (may_be_low_latency || !halves.receives())) launch(Scope::kSend);
-  if (halves.receives()) launch(may_be_low_latency || !common ? Scope::kReceive : Scope::kHighThroughput);
+  if (halves.receives())
+    launch(may_be_low_latency || !high_throughput_path ? Scope::kReceive : Scope::kHighThroughput);
 }
 
 const char* half_of(Scope scope, const char* send, const char* receive, const char* whole) {
@@ -87,8 +89,8 @@ int find_device(int index) {
   return index;
 }
 
-/// What makes a call wait for the one before, on whichever stream. An event cannot cross the edge of a
-/// capture, so a graph's owner orders its replays.
+/// Makes a call wait for the one before it, on whichever stream that ran. An event cannot cross the boundary
+/// of a capture, so whoever replays a graph must order the replays.
 struct Order {
   std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> last_call{nullptr, cudaEventDestroy};
   Stream stream = nullptr;
@@ -104,14 +106,14 @@ class CudaDevice final : public Device {
         nic_access_(device_),
         report_(pin_host_memory(device_, sizeof(Report))) {
     const DeviceScope scope(device_);
-    for (Order* order : {&eager_, &recorded_}) {
+    for (Order* order : {&eager_order_, &captured_order_}) {
       cudaEvent_t event = nullptr;
       check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
       order->last_call.reset(event);
     }
   }
 
-  /// Takes the kind of window that joins the most ranks.
+  /// Chooses the kind of window that connects the most ranks.
   Cliques find_cliques(const Group& group, double timeout_seconds) override {
     const DeviceScope scope(device_);
     const int hosts = find_hosts(group).count();
@@ -208,7 +210,7 @@ class CudaDevice final : public Device {
     const DeviceScope scope(device_);
     const uint64_t capture = capture_in(stream);
     captured_ = captured_ || capture != 0;
-    Order& order = capture != 0 ? recorded_ : eager_;
+    Order& order = capture != 0 ? captured_order_ : eager_order_;
     if (capture == order.capture && (stream != order.stream || stream == cudaStreamPerThread)) {
       check(cudaStreamWaitEvent(cuda(stream), order.last_call.get()), "ordering the stream");
     }
@@ -236,7 +238,7 @@ class CudaDevice final : public Device {
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kWaitForPeers ? 1 : resources_for(call.sms).sms;
-    const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry settle" : "ferry plan");
+    const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry wait for peers" : "ferry plan");
     launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
   }
 
@@ -272,12 +274,13 @@ class CudaDevice final : public Device {
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
     const ProfilerRange range("ferry host wait");
-    await([&](bool long_wait) { return reported() || (long_wait && over(cudaStreamQuery(cuda(stream)))); });
+    await(
+        [&](bool long_wait) { return reported() || (long_wait && is_done(cudaStreamQuery(cuda(stream)))); });
   }
 
   void synchronize() override {
     const DeviceScope scope(device_);
-    await([&](bool /*long_wait*/) { return over(cudaEventQuery(eager_.last_call.get())); });
+    await([&](bool /*long_wait*/) { return is_done(cudaEventQuery(eager_order_.last_call.get())); });
   }
 
   void drain(bool all_work) override {
@@ -302,7 +305,7 @@ class CudaDevice final : public Device {
   void read(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
   void write(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
 
-  /// Nothing wakes the proxy. With the timer's slack and the wake-up, a nap stays under 100 us.
+  /// Nothing wakes the proxy. With the timer's slack and the wake-up, each of its sleeps stays under 100 us.
   NetworkTraits network_traits() override {
     using namespace std::chrono_literals;
     return {2ms, 50us, device_, pci_address_of(device_), nic_access_.unavailable_reason()};
@@ -316,24 +319,25 @@ class CudaDevice final : public Device {
  private:
   static cudaStream_t cuda(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
-  static bool over(cudaError_t code) {
+  static bool is_done(cudaError_t code) {
     if (code != cudaErrorNotReady) check(code, "work on the stream");
     return code == cudaSuccess;
   }
 
-  /// The kernels bound the wait for peers. Spins at first, because the GPU may idle until this returns.
+  /// Needs no deadline, since the kernels bound their waits for peers. It spins at first, because the GPU may
+  /// be idle until it returns.
   template <class Done>
   void await(Done done) {
     using namespace std::chrono_literals;
     using Clock = std::chrono::steady_clock;
     const Clock::time_point start = Clock::now();
-    for (Clock::duration waited{}, told{}; !done(waited >= 20ms); waited = Clock::now() - start) {
+    for (Clock::duration waited{}, notified{}; !done(waited >= 20ms); waited = Clock::now() - start) {
       if (waited < 20ms) {
         std::this_thread::yield();
-      } else if (waited - told < 50ms) {
+      } else if (waited - notified < 50ms) {
         std::this_thread::sleep_for(std::min<Clock::duration>(waited / 1000, 1ms));
       } else {
-        told = waited;
+        notified = waited;
         on_wait();
       }
     }
@@ -346,7 +350,7 @@ class CudaDevice final : public Device {
     return status != cudaStreamCaptureStatusNone ? id + 1 : 0;
   }
 
-  /// Of a call that streams, and that `asked` for this many SMs or for 0.
+  /// The resources of a high-throughput call that `asked` for this many SMs, or for 0 to get the default.
   Resources resources_for(int asked) const {
     Resources resources = resources_;
     if (asked > 0) resources.sms = std::min(asked, max_sms(hardware_));
@@ -358,7 +362,8 @@ class CudaDevice final : public Device {
     return halves.receives() ? resources_for(asked).sms : 1;
   }
 
-  /// Now, because loading a kernel at its first launch can wait for another thread's running kernel.
+  /// Done at set-up, because loading a kernel at its first launch can wait for another thread's running
+  /// kernel.
   void load_kernels(bool across) {
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};
@@ -405,7 +410,7 @@ class CudaDevice final : public Device {
     return hardware;
   }
 
-  const void* add_entry(const Node& node, const KernelKey& key, Stream stream) {
+  const void* kernel_for(const Node& node, const KernelKey& key, Stream stream) {
     const void* specialised = jit_.kernel(key, stream, settings_, node.group_rank);
     return specialised != nullptr ? specialised : row_kernel(key.scope, key.type);
   }
@@ -420,7 +425,7 @@ class CudaDevice final : public Device {
       return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
     }
     const void* kernel =
-        step == Launch::Step::kPlan ? plan_kernel(node.across()) : add_entry(node, key, stream);
+        step == Launch::Step::kPlan ? plan_kernel(node.across()) : kernel_for(node, key, stream);
     check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
           "launching a kernel");
   }
@@ -434,8 +439,8 @@ class CudaDevice final : public Device {
   Resources resources_;
   Hardware hardware_;
   int low_latency_sms_ = 0;
-  Order eager_;
-  Order recorded_;
+  Order eager_order_;
+  Order captured_order_;
   bool captured_ = false;
   std::function<void(const Launch&)> plugin_launch_;
 };

@@ -1,4 +1,5 @@
-// A GPU rank's warps: each warp of the grid is a warp of 32 lanes, and each block a block.
+// The `Warp` of the CUDA backend: a hardware warp of 32 lanes. kernels/primitives/warp.hpp describes the
+// interface.
 #pragma once
 
 #include <cstring>
@@ -20,7 +21,7 @@ class CudaWarp {
   static FERRY_WORK int warps_per_block() { return static_cast<int>(blockDim.x / kLanes); }
   static FERRY_WORK int block_index() { return static_cast<int>(blockIdx.x); }
   static FERRY_WORK int num_blocks() { return static_cast<int>(gridDim.x); }
-  /// Neighbours are on different SMs, so that a few busy warps spread over all of them.
+  /// Consecutive indices are on different SMs, so that a few busy warps spread over all of them.
   FERRY_WORK int index() const { return warp_in_block_ * active_blocks_ + block_index(); }
   FERRY_WORK int num_warps() const { return warps_per_block() * active_blocks_; }
   FERRY_WORK bool use_blocks(int num_blocks) {

@@ -1,3 +1,5 @@
+// The CUDA kernels that move no rows: the plan that precedes a high-throughput dispatch (see
+// plan_kernel.cuh), and the counts of `dispatch_layout`.
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/plan_kernel.cuh"
 #include "kernels/plan/dispatch_layout.hpp"

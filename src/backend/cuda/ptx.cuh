@@ -1,4 +1,5 @@
-// All that differs between architectures, and all inline assembly but the conversions in sums.cuh.
+// Named wrappers for the PTX that the kernels use. This file holds all that differs between architectures,
+// and all inline assembly but the conversions in sums.cuh.
 #pragma once
 
 #include <cstring>
@@ -45,7 +46,7 @@ FERRY_WORK void store_relaxed(uint64_t* address, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 
-/// A record of 8 or 16 bytes, in one access.
+/// Loads a struct of 8 or 16 bytes in one access.
 template <class T>
 FERRY_WORK T load_whole(const T* address) {
   static_assert(sizeof(T) == alignof(T) && (sizeof(T) == 8 || sizeof(T) == 16));
@@ -75,7 +76,7 @@ FERRY_WORK void store_whole(T* address, const T& record) {
   }
 }
 
-/// For rows, which no SM reads twice, so they go past L1.
+/// These two bypass L1. They are for rows, which no SM reads twice.
 template <class Unit>
 FERRY_WORK Unit load_once(const Unit* address) {
   return __ldcg(address);
@@ -96,7 +97,7 @@ FERRY_WORK float max_or_nan(float a, float b) {
   return result;
 }
 
-/// Two bytes, of finite values. The instruction came with SM89.
+/// Converts two finite values to two bytes of E4M3. The instruction came with SM89.
 FERRY_WORK uint32_t e4m3_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 890
   uint16_t pair;
@@ -186,7 +187,7 @@ FERRY_WORK uint4 load_shared(uint32_t address) {
   return value;
 }
 
-/// Asynchronous copies by a single lane, 16 bytes each, in groups that complete in order. They go past L1.
+/// Asynchronous copies by a single lane, 16 bytes each, in groups that complete in order. They bypass L1.
 ///
 /// `to` must not be the sum of a register and a uniform value: with a cache hint, ptxas 13.0 encodes that
 /// as an illegal instruction.
@@ -201,7 +202,8 @@ FERRY_WORK void async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// A barrier that completes a phase when one thread has said how many bytes come, and they have.
+/// An mbarrier that completes a phase once one thread has said how many bytes to expect, and they have
+/// arrived.
 FERRY_WORK void barrier_init([[maybe_unused]] uint32_t barrier) {
   FERRY_BULK_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
   fence_bulk_shared();
@@ -239,9 +241,9 @@ FERRY_WORK void bulk_store([[maybe_unused]] void* to, [[maybe_unused]] uint32_t 
 }
 
 FERRY_WORK void bulk_commit() { FERRY_BULK_ASM("cp.async.bulk.commit_group;" ::: "memory"); }
-/// Until this thread's stores have read their shared memory.
+/// Waits until this thread's bulk stores have read their shared memory.
 FERRY_WORK void bulk_wait_read() { FERRY_BULK_ASM("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-/// Until this thread's stores are complete.
+/// Waits until this thread's bulk stores are complete.
 FERRY_WORK void bulk_wait_written() { FERRY_BULK_ASM("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 #undef FERRY_BULK_ASM

@@ -1,8 +1,9 @@
-// The reduce mover: reads several rows, sums them in FP32, and writes one.
+// The `Reducer` of the CUDA backend, which does a combine's sums: it reads several rows, adds them in FP32,
+// and writes one.
 //
-// Each lane holds one operand. The lanes sum the pieces that a `OperandStream` brings, and store from
-// registers. A lone unweighted partial goes through the bulk copy engine, untouched. Sums of misaligned rows,
-// or of more operands than lanes, load straight into registers.
+// Each lane names one operand. The lanes add the pieces that an `OperandStream` loads, and store the result
+// from registers. A partial of one unweighted row is copied by the bulk copy engine (TMA) instead. Sums of
+// misaligned rows, or of more operands than lanes, load straight into registers.
 #pragma once
 
 #include "backend/cuda/operand_stream.cuh"
@@ -52,7 +53,7 @@ class CudaReducer {
     }
   }
 
-  /// The rows are aligned, and start at lane 0.
+  /// The rows must be aligned, and the operands must start at lane 0.
   FERRY_WORK void sum_partials(const PartialOperand& operand, Part part) {
     const Part::Range range = part.of(whole_bytes_, kSumUnit);
     row_bytes_ = range.end - range.begin;
@@ -61,9 +62,9 @@ class CudaReducer {
     if (kCopies && live == 1 && !weighted_) {
       return copy(CudaWarp::shuffle(operand.row, 0) + range.begin, CudaWarp::shuffle(mine, 0));
     }
-    open(operand.row + range.begin, live);
+    start_loads(operand.row + range.begin, live);
     const uint32_t lasts = CudaWarp::ballot(operand.last);
-    // A long row comes alone, and is 4% faster for a loop of its own.
+    // Long rows come one partial at a time, and a loop of their own makes them 4% faster.
     if (kEngine && (lasts & (lasts - 1)) == 0 && (weighted_ || live != 1)) {
       std::byte* const output = CudaWarp::shuffle(mine, 0);
       for (int32_t offset = 0; offset < row_bytes_; offset += kPieceBytes) {
@@ -89,8 +90,8 @@ class CudaReducer {
     }
   }
 
-  /// The loads ended at their barriers. The proxy fence lets the release that follows cover both them
-  /// and the engine's stores.
+  /// Waits for the engine's stores; its loads have ended at their barriers. The proxy fence lets the release
+  /// that follows cover both.
   static FERRY_WORK void flush() {
     if constexpr (!kCopies) return;
     ptx::bulk_wait_written();
@@ -104,10 +105,10 @@ class CudaReducer {
   using Words = OperandStream::Words;
   using PieceSum = LaneSum<kType, OperandStream::kVectors * 4>;
 
-  /// The store stays in flight.
+  /// Copies a row with the engine. The last store stays in flight until `flush`.
   FERRY_WORK void copy(const std::byte* from, std::byte* to) {
-    // The lanes' reads of the buffer come before the engine's writes. The global fence extends the acquire
-    // of the place in the ring to the engine.
+    // The lanes' reads of the buffer come before the engine's writes. The global fence extends the acquire of
+    // the ring slot to the engine.
     ptx::fence_bulk_shared();
     CudaWarp::sync();
     ptx::fence_bulk_global();
@@ -129,8 +130,8 @@ class CudaReducer {
     }
   }
 
-  /// Takes the buffer back from the engine first.
-  FERRY_WORK void open(const std::byte* row, uint32_t live) {
+  /// Starts to load the operands, once the engine has finished reading the buffer.
+  FERRY_WORK void start_loads(const std::byte* row, uint32_t live) {
     if constexpr (kCopies) ptx::bulk_wait_read();
     CudaWarp::sync();
     stream_.open(row, row_bytes_, live);
@@ -146,7 +147,7 @@ class CudaReducer {
       sum.add(words, row_weight);
       operands &= operands - 1;
     };
-    // Apart from the loop, the first needs no zeroed registers.
+    // The first operand is added outside the loop, so that it needs no zeroed registers.
     add_next();
     while (operands != 0) add_next();
     return sum;
@@ -165,7 +166,7 @@ class CudaReducer {
   }
 
   FERRY_WORK void sum_final(const Operand& operand, uint32_t live, std::byte* output) {
-    open(operand.row, live);
+    start_loads(operand.row, live);
     const uint32_t lane_bit = 1U << CudaWarp::lane();
     const uint32_t group = CudaWarp::match(operand.row != nullptr ? operand.group : -1);
     // Rounding a lone operand of weight 1 changes nothing, so it joins the total directly.
@@ -193,7 +194,7 @@ class CudaReducer {
     discard_partials(operand);
   }
 
-  /// A partial that has been summed is dead. Dropping it from L2 spares the write to device memory.
+  /// Nobody reads a partial again once it is summed. Dropping it from L2 saves the write to device memory.
   FERRY_WORK void discard_partials(const Operand& operand) const {
     for (uint32_t in_ring = CudaWarp::ballot(operand.in_ring); in_ring != 0; in_ring &= in_ring - 1) {
       const std::byte* row = CudaWarp::shuffle(operand.row, lowest_bit(in_ring));
@@ -213,16 +214,16 @@ class CudaReducer {
       LaneSum<kType, kWords> total;
       LaneSum<kType, kWords> group;
       uint32_t words[kWords];
-      int32_t open = -1;
+      int32_t current_group = -1;
       for (int32_t base = 0; base < count; base += kLanes) {
         const Operand mine = operand_at(base);
         for (uint32_t live = CudaWarp::ballot(mine.row != nullptr); live != 0; live &= live - 1) {
           const int lane = lowest_bit(live);
           load_words(CudaWarp::shuffle(mine.row, lane) + offset, bytes, words);
-          if (const int32_t next = CudaWarp::shuffle(mine.group, lane); next != open) {
+          if (const int32_t next = CudaWarp::shuffle(mine.group, lane); next != current_group) {
             total.add_rounded(group);
             group = {};
-            open = next;
+            current_group = next;
           }
           group.add(words, CudaWarp::shuffle(mine.weight, lane));
         }
@@ -234,7 +235,7 @@ class CudaReducer {
   }
 
   const int32_t whole_bytes_;
-  int32_t row_bytes_ = 0;  ///< Of the part at hand.
+  int32_t row_bytes_ = 0;  ///< Of the part that is being summed.
   const bool weighted_;
   const bool aligned_;
   const bool narrow_;

@@ -1,6 +1,6 @@
-// Scatter through the registers: a warp reads a part of one row, and writes it to each lane's destination. It
-// serves low-latency calls, where the bulk copy engine's start-up would show, and whatever that engine cannot
-// move.
+// A dispatch's `Scatter` that copies through registers: a warp reads a part of one row, and writes it to each
+// lane's destination. It serves low-latency calls, where the start-up time of the bulk copy engine (TMA)
+// would show, and whatever that engine cannot copy.
 #pragma once
 
 #include "backend/cuda/quantize.cuh"
@@ -41,9 +41,10 @@ FERRY_WORK void copy_units(const std::byte* from, Part::Range range, std::byte* 
       [](Unit* to, Unit value, int /*lane*/) { ptx::store_once(to, value); });
 }
 
-/// In place of the bulk copy engine, and as sparing of L2. A `in_ring` row comes from a ring, and lane 0's
-/// destination may be one.
-FERRY_WORK void stream_row(const std::byte* from, bool in_ring, Part::Range range, std::byte* mine) {
+/// Stands in for the bulk copy engine before SM90, with the same L2 hints. `in_ring` says that the row is
+/// read from a ring. Lane 0's destination may be in a ring too.
+FERRY_WORK void copy_with_cache_hints(const std::byte* from, bool in_ring, Part::Range range,
+                                      std::byte* mine) {
   const uint64_t briefly = ptx::cache_policy(ptx::Keep::kBriefly);
   const uint64_t normally = ptx::cache_policy(ptx::Keep::kNormally);
   copy_units<uint4, 14>(
@@ -52,7 +53,7 @@ FERRY_WORK void stream_row(const std::byte* from, bool in_ring, Part::Range rang
       [&](uint4* to, uint4 value, int lane) { ptx::store_with(to, value, lane == 0 ? normally : briefly); });
 }
 
-// The rare cases stand apart, since the kernels call a mover from several places.
+// The rare cases are not inlined, since a kernel calls the scatter from several places.
 
 __device__ __noinline__ inline void copy_misaligned(const std::byte* from, Part::Range range, std::byte* mine,
                                                     uintptr_t bits) {
@@ -71,12 +72,13 @@ __device__ __noinline__ inline void copy_scale_bytes(const std::byte* from, Part
   }
 }
 
-__device__ __noinline__ inline void quantize_apart(Quantizer quantizer, const std::byte* row,
-                                                   Part::Range range, int32_t scale_bytes, Destination mine) {
+__device__ __noinline__ inline void quantize_out_of_line(Quantizer quantizer, const std::byte* row,
+                                                         Part::Range range, int32_t scale_bytes,
+                                                         Destination mine) {
   quantize_row(quantizer, row, range, scale_bytes, mine, false);
 }
 
-/// `kHighThroughput`: whether it serves a call that streams.
+/// `kHighThroughput` says whether it serves a high-throughput call.
 template <Scope kScope, bool kHighThroughput = false>
 class CudaRegisterScatter {
  public:
@@ -95,7 +97,7 @@ class CudaRegisterScatter {
       CudaWarp::prefetch_line(record + call_.fields[1].offset + part.of(bytes_of(1), 4).begin);
   }
 
-  /// A copy can leave out a field.
+  /// `data` and `scales` say which fields to copy. Quantising always writes both.
   FERRY_WORK void scatter_part(const std::byte* record, int32_t token, Part part, const Destination& mine,
                                bool data = true, bool scales = true) const {
     const std::byte* from = call_.fields[0].source(record, token);
@@ -104,7 +106,7 @@ class CudaRegisterScatter {
       if (range.end - range.begin > kUnit) prefetch(record, token, part);
       if constexpr (!kHighThroughput || kScope == Scope::kHighThroughput)
         return quantize_row<kHighThroughput>(call_.quantizer, from, range, bytes_of(1), mine, call_.aligned);
-      return quantize_apart(call_.quantizer, from, range, bytes_of(1), mine);
+      return quantize_out_of_line(call_.quantizer, from, range, bytes_of(1), mine);
     }
 
     // The first word of scales is on its way while the data moves.
@@ -149,7 +151,8 @@ class CudaRegisterScatter {
         reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(mine) | bytes_of(0);
     if (!call_.aligned && CudaWarp::ballot(bits % 16 != 0) != 0)
       return copy_misaligned(from, range, mine, bits);
-    if constexpr (kHighThroughput && !ptx::kHasBulkCopy) return stream_row(from, in_ring, range, mine);
+    if constexpr (kHighThroughput && !ptx::kHasBulkCopy)
+      return copy_with_cache_hints(from, in_ring, range, mine);
     copy_units<uint4>(from, range, mine);
   }
 

@@ -1,4 +1,5 @@
-// A dispatch's output: where each source's rows go, and what fills the rows that no token does.
+// Lays out a dispatch's output on the receiving rank, once the counts of all sources have arrived: where each
+// source's rows go, and what fills the rows that no token takes. Both modes use it.
 #pragma once
 
 #include "kernels/primitives/steps.hpp"
@@ -18,7 +19,8 @@ class OutputLayout {
         counts_(counts),
         limit_(static_cast<Row>(call.capacity < 0 ? kMaxRows : call.capacity)) {}
 
-  /// Fills arrays like the route's, and the rows that each expert `kept`. Returns the rows needed.
+  /// Fills arrays like those of a route, and `kept` with each expert's rows that fit. Returns the rows
+  /// needed.
   FERRY_WORK Row compute(int32_t* first_rows, Extent* extents, int32_t* kept) {
     needed_ = shape_.by_expert ? by_expert(first_rows, extents, kept) : by_rank(first_rows, kept);
     return needed_;
@@ -127,7 +129,7 @@ FERRY_WORK void count_row(Warp& warp, const PlanCall& call, int64_t expert) {
   warp.add(call.route.counts + expert, 1);
 }
 
-/// For the warp that arranged the output: see `Dispatched::Sources`.
+/// For the warp that laid out the output: fills `Dispatched::Sources`.
 template <class Warp>
 FERRY_WORK void describe_sources(WarpContext<Warp>& ctx, const PlanCall& call, const int32_t* counts,
                                  const int32_t* first_rows, RowLimit limit) {
@@ -147,8 +149,8 @@ FERRY_WORK void describe_sources(WarpContext<Warp>& ctx, const PlanCall& call, c
   });
 }
 
-/// Calls `visit(first, count)` for this warp's share of the padding rows, and of the `unused` ones. A gap
-/// is cut into pieces when there are warps to spare. Those from the far end go first: the others have tasks.
+/// Calls `visit(first, count)` for this warp's share of the padding rows, and of the `unused` rows. A gap is
+/// cut into pieces when there are warps to spare. The last warps are used first, since the first have tasks.
 template <class Warp, class Visit>
 FERRY_WORK void for_each_gap(WarpContext<Warp>& ctx, const RouteView& route, const Extent* extents,
                              int32_t used, int32_t rows, bool unused, int32_t num_warps, Visit visit) {
@@ -174,7 +176,7 @@ FERRY_WORK void for_each_gap(WarpContext<Warp>& ctx, const RouteView& route, con
   }
 }
 
-/// Such rows are zero, and their scales too unless the call made them: a GEMM may insist on powers of two.
+/// Zeroes those rows. Their scales are zero too, or 1 if the call quantises: a GEMM may need powers of two.
 template <class Warp>
 FERRY_WORK void pad_rows(WarpContext<Warp>& ctx, const DispatchCall& call, const Extent* extents,
                          int32_t used) {
@@ -194,7 +196,7 @@ FERRY_WORK void pad_rows(WarpContext<Warp>& ctx, const DispatchCall& call, const
                });
 }
 
-/// Leaves outputs that no consumer of a failed call can trip over.
+/// For a call that has failed: leaves counts and ids that are safe for later kernels to read.
 template <class Warp>
 FERRY_WORK void poison_plan(WarpContext<Warp>& ctx, const PlanCall& call) {
   if (call.step != PlanStep::kAll && call.step != PlanStep::kLists) return;

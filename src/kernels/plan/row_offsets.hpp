@@ -1,6 +1,6 @@
-// How a token's rank learns where its rows lie on the experts' ranks: to read them in place, and to
-// wait for none that was dropped. The experts' ranks say so in each call that needs it, because saying
-// it while planning would cost every dispatch a second round trip.
+// How a token's rank learns where its rows lie on the experts' ranks, so that it can read them in place, and
+// does not wait for a row that was dropped. The experts' ranks send these offsets in each call that needs
+// them, because sending them while planning would cost every dispatch a second round trip.
 #pragma once
 
 #include "kernels/primitives/steps.hpp"
@@ -13,8 +13,8 @@ class PeerRowOffsets {
   FERRY_WORK PeerRowOffsets(WarpContext<Warp>& ctx, const RouteView& route)
       : ctx_(ctx), warp_(ctx.warp), route_(route), shape_(route.shape) {}
 
-  /// The warps share the ranks, and send `offsets` to each that has more than `min_tokens`. It needs
-  /// no `flag` if the header comes after it.
+  /// For all warps, which share out the ranks. Sends `offsets` to each rank that has more than `min_tokens`.
+  /// No `flag` is needed if the call header is sent afterwards.
   FERRY_WORK void send(RowOffsets offsets, int32_t min_tokens, bool flag = true) {
     const int32_t me = ctx_.node.rank;
     const int32_t bins = shape_.by_expert ? shape_.experts_on(ctx_.node.group_rank) : 1;

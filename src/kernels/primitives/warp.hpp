@@ -1,33 +1,37 @@
-// The protocol is written once, for warps made of lanes that run in step: a warp of 32 on a GPU, a
-// thread of 1 on a CPU. A device supplies them as a `Warp`:
+// The warp abstraction. The kernels are written once, for warps whose lanes run in step: 32 lanes on a GPU,
+// and a thread with one lane on a CPU. Each backend supplies a `Warp` type with these members:
 //
-//   kLanes, lane(), warp(), warps()
-//   block(), blocks(), mate(), mates()                          a block of warps is a GPU's block
-//   block barrier(bit), scratch()                                     its barrier, true if all bits are; its
-//   memory narrow(blocks)                                             makes only those warps; true in them
-//   sync(), ballot(bit), shuffle(value, lane), match(key)     collective, as in a CUDA warp
-//   release(), then signal(flag, value)                       release() is collective, at system scope
-//   observe(flag), then acquire()                             acquire() is collective, at system scope
-//   load(record), store(to, record)                           8 or 16 aligned bytes at once
-//   add(word, n), set_bits(word, bits)                        atomic among this rank's warps
-//   arrive(counter)                                           add(counter, 1), acquiring and releasing
-//   swap(word, value)                                         atomic, with no ordering
-//   claim(word)                                               sets it to 1; true if it was 0
-//   wake_peers()                                              of any that sleep on the signals so far
-//   now_ns(), idle(polls), kPollsPerCheck                     for waiting
-//   fill(to, byte, bytes), copy(to, from, bytes)              collective; a copy is aligned to 16
-//   prefetch(memory, bytes), prefetch_line(memory)            hints; the first is collective
+//   kLanes, lane(), index(), num_warps()                    the lane in its warp, and the warp in its rank
+//   warp_in_block(), warps_per_block()                      the warp in its block
+//   block_index(), num_blocks()                             the block in its rank
+//   use_blocks(n)                                           counts only the first n blocks' warps from now
+//                                                           on, and returns true in those
+//   sync_block(bit), scratch()                              the block's barrier, which returns whether all
+//                                                           bits are set, and its shared memory
+//   sync(), ballot(bit), shuffle(value, lane), match(key)   collective, as in a CUDA warp
+//   release(), then signal(flag, value)                     release() is collective, at system scope
+//   load_flag(flag), then acquire()                         acquire() is collective, at system scope
+//   load(record), store(to, record)                         8 or 16 aligned bytes at once
+//   add(word, n), set_bits(word, bits)                      atomic among this rank's warps
+//   arrive(counter)                                         add(counter, 1), acquiring and releasing
+//   swap(word, value)                                       an atomic exchange, with no ordering
+//   claim(word)                                             sets it to 1, acquiring; true if it was 0
+//   wake_peers()                                            wakes ranks that sleep on the signals so far
+//   now_ns(), idle(polls), kPollsPerCheck                   for waiting
+//   fill(to, byte, bytes), copy(to, from, bytes)            collective; a copy is aligned to 16 bytes
+//   prefetch(memory, bytes), prefetch_line(memory)          hints; the first is collective
 //
-// and the movers as objects of its own. This file builds the rest from those.
+// Rows are copied and summed by two more types of the backend, a `Scatter` and a `Reducer`: see
+// backend/device.hpp. This file builds loops, scans and reductions from the members above.
 #pragma once
 
 #include "common/portable.hpp"
 
 namespace ferry {
 
-/// Calls `visit(i)` for each `i < count`, in lane `i % kLanes`. All lanes go round equally often: after a
-/// loop that they leave at different times and that touches a flag, nvcc stops assuming that a warp runs
-/// in step, and the movers' inner loops grow by half.
+/// Calls `visit(i)` for each `i < count`, in lane `i % kLanes`. All lanes make the same number of iterations.
+/// After a loop that touches a flag and that lanes leave at different times, nvcc stops assuming that the
+/// warp runs in step, and the inner loops that copy and sum rows grow by half.
 template <class Warp, class Visit>
 FERRY_WORK void for_each(Warp& warp, int32_t count, Visit visit) {
   FERRY_ROLLED

@@ -1,4 +1,5 @@
-// The operands of a combine's sums: where each of them lies.
+// Finds the rows that a combine sums, for both modes. On an expert's rank they are the input rows of a task,
+// whose sum is a partial. On the token's rank they are those partials, or rows that it reads in place.
 #pragma once
 
 #include "kernels/plan/row_offsets.hpp"
@@ -24,10 +25,10 @@ struct Token {
 struct Records {
   std::byte* first = nullptr;
   int32_t stride = 0;
-  int32_t packed = 0;  ///< Whether they follow each other, and not each take their peer index.
+  int32_t packed = 0;  ///< Whether they follow each other. Otherwise each lies at its peer index.
 };
 
-/// A group of operands that is unlike that of any rank or node.
+/// An `Operand::group` that differs from that of any rank or node.
 inline constexpr int32_t kOneGroup = kMaxRanks;
 
 /// `Order` is an `Orders`: see summation.hpp.
@@ -57,7 +58,7 @@ class Operands {
                      0, flag);
   }
 
-  /// For peers that read this rank's rows in place. The warps share the rows.
+  /// Copies the weights into the window, for peers that read this rank's rows in place. All warps share this.
   FERRY_WORK void publish_weights() {
     const int64_t step = int64_t{warp_.num_warps()} * Warp::kLanes;
     FERRY_UNROLL
@@ -123,7 +124,7 @@ class Operands {
     }
   }
   FERRY_WORK int32_t partials_of(const Task& task) const { return Order::rows_apart(call_) ? task.count : 1; }
-  /// The last column of one of them.
+  /// The last column among the rows of one of a task's partials.
   FERRY_WORK int32_t column_of(const Task& task, int32_t partial) const {
     return route_.target(task, Order::rows_apart(call_) ? partial : task.count - 1).column;
   }
@@ -145,7 +146,7 @@ class Operands {
     return Order::visit(call_, [&](auto order) { return order.operand(*this, token, index, remote); });
   }
 
-  /// The partial of the rank of a token's top-k entry `index`, which stands at its first top-k entry there.
+  /// The partial from the rank of the token's top-k entry `index`, if that is its first entry on that rank.
   FERRY_WORK Awaited partial(const Token& token, int32_t index) const {
     if (!row_offsets.first_on_rank(token.topk_entries, index) ||
         !row_offsets.takes(token.topk_entries, index, token.chosen)) {
@@ -204,7 +205,7 @@ class Operands {
   const RouteView& route_;
   const Shape& shape_;
   const int32_t me_;
-  const int32_t read_in_place_;  ///< The rank whose rows always are.
+  const int32_t read_in_place_;  ///< The rank whose rows are always read in place, if any.
 };
 
 }  // namespace ferry
