@@ -1,4 +1,5 @@
-// What an exchange needs from the processor that runs its warps.
+// The interface of a backend: what an exchange needs from the CPU or the GPU that runs its warps. The runtime
+// maps the windows through it at set-up, and queues each step of a call on it.
 #pragma once
 
 #include <chrono>
@@ -72,7 +73,7 @@ class Device {
   virtual int64_t shrink_windows(const std::vector<Range>& /*windows*/, const std::vector<Range>& /*kept*/) {
     return 0;
   }
-  /// Frees what it keeps for later calls.
+  /// Frees the memory that the backend caches for later calls.
   virtual void trim() {}
   virtual Report& report() = 0;
   /// Zeroed memory that outlasts the windows.
@@ -80,16 +81,16 @@ class Device {
   /// From now on `launch` starts every kernel, with the rank's GPU current.
   virtual void use_kernels(const std::function<void(const Launch&)>& /*launch*/) {}
 
-  /// Of a ring that fits the window, the places worth using. It must not depend on the rank.
+  /// How many slots of a ring that fits the window are worth using. It must not depend on the rank.
   virtual int32_t ring_depth_to_use(const Ring& ring) const { return ring.depth; }
 
   /// Whether a step has ended when its method returns.
   virtual bool synchronous() const { return true; }
-  /// Tells captures apart, while the stream records work and does not run it. Else 0.
+  /// The id of the graph capture that the stream is in, or 0 if it runs its work.
   virtual uint64_t capture_of(Stream /*stream*/) { return 0; }
   /// Whether any call was ever captured.
   virtual bool captured() const { return false; }
-  /// One that waits for no other.
+  /// A stream that waits for no other.
   virtual Stream own_stream() const { return nullptr; }
   /// Rejects a call's own count of SMs, if it is too high.
   virtual void check_sms(int /*sms*/, bool /*split*/) const {}
@@ -105,8 +106,8 @@ class Device {
   /// Waits until a queued step has made `reported` true.
   virtual void await_report(const std::function<bool()>& /*reported*/, Stream /*stream*/) {}
   virtual void synchronize() {}
-  /// For the end: also waits for replays of captured calls, which need the windows and the proxy. With
-  /// `all_work`, for the application's too.
+  /// For shutdown: also waits for replays of captured calls, which need the windows and the proxy. With
+  /// `all_work`, it waits for the application's work too.
   virtual void drain(bool /*all_work*/) {}
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
   /// Within the device's memory, in stream order.

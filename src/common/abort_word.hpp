@@ -1,4 +1,5 @@
-// The host's side of a `Report`.
+// How the host sets and clears the abort word in a `Report`, which ends the kernels' waits, and reads the
+// suspects.
 #pragma once
 
 #include <algorithm>
@@ -8,18 +9,18 @@
 
 namespace ferry {
 
-/// In any thread. The first stands: returns whether that is this one.
+/// Any thread may call it. Only the first abort word is kept: returns whether that is this one.
 inline bool raise_abort(Report& report, uint64_t abort_word) {
   uint64_t none = 0;
   return std::atomic_ref(report.abort_word).compare_exchange_strong(none, abort_word);
 }
 
-/// If it is the one that stands.
+/// Clears the abort word, unless it holds another value.
 inline void clear_abort(Report& report, uint64_t abort_word) {
   std::atomic_ref(report.abort_word).compare_exchange_strong(abort_word, 0);
 }
 
-/// Once there is an error word. -1 if nobody is suspected.
+/// Valid once there is an error word. Returns -1 if no rank is suspected.
 inline int first_suspect(const Report& report) {
   const bool* found = std::find(report.suspects, report.suspects + kMaxRanks, true);
   return found < report.suspects + kMaxRanks ? static_cast<int>(found - report.suspects) : -1;

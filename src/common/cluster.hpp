@@ -1,8 +1,8 @@
 // The other nodes, as one rank's warps see them.
 //
 // A rank sends its tokens to one rank of each other node: its relay there. It is that relay's remote source,
-// and has a staging area in the relay's window, where the node finds its lists and rows and leaves its
-// partials.
+// and has a staging area in the relay's window. There the relay's node reads its lists and rows, and writes
+// the partials for it.
 //
 // Warps know ranks by position: this node's come first, and then the other nodes' in order. So the code
 // for one node serves a cluster as it is. Experts are numbered to match.
@@ -12,7 +12,7 @@
 
 namespace ferry {
 
-/// The far end of a channel.
+/// The other end of a channel.
 struct alignas(8) Peer {
   int16_t position;
   int16_t channel;
@@ -23,7 +23,7 @@ struct alignas(8) Peer {
 /// A rank of another node.
 struct alignas(8) RemoteRank {
   int16_t relay;          ///< Its relay on this node.
-  int16_t staging_index;  ///< Among that relay's.
+  int16_t staging_index;  ///< Among that relay's staging areas.
   int16_t node;           ///< An index into `Cluster::relays`.
 };
 
@@ -36,20 +36,20 @@ struct Cluster {
   Peer remote_sources[kMaxRanks];      ///< By staging area.
 };
 
-/// Where a GPU-initiated transport takes a channel's writes. Written once, at set-up.
+/// Where a GPU-initiated transport sends a channel's writes. Written once, at set-up.
 struct Address {
   int32_t rank;
   int32_t channel;     ///< As that rank numbers it.
   int64_t net_buffer;  ///< Its offset in the memory that the GPU-initiated transport allocated there.
 };
 
-/// What a proxy would know of one channel.
+/// With a GPU-initiated transport: what the warps track of one channel, in place of a proxy.
 struct GpuChannelState {
   Address address;
-  uint64_t posted;    ///< Messages.
-  uint64_t freed;     ///< Inboxes.
+  uint64_t posted;    ///< Messages posted so far.
+  uint64_t freed;     ///< Inboxes handed back so far.
   int32_t due_bytes;  ///< Of a message that waits for its credit, or 0.
-  int32_t position;   ///< Of the peer, while one does.
+  int32_t position;   ///< Of the peer, while a message waits.
 };
 
 /// As in `Stats`.
@@ -72,8 +72,8 @@ struct ChannelState {
   GpuChannelState gpu_transport;
 };
 
-/// A window's network region: | Network region | staging areas | a ChannelState for each channel |. Peers
-/// touch only the staging areas.
+/// A window's network region: | NetworkRegion | staging areas | a ChannelState for each channel |.
+/// Peers touch only the staging areas.
 struct NetworkRegion {
   Cluster cluster;
   uint64_t commands;  ///< Posted so far.
@@ -82,25 +82,45 @@ struct NetworkRegion {
   GpuTransportTotals totals;
 };
 
-/// Warps pass through a call in rounds, and none opens a round before its whole node has closed the one
-/// this far back.
+// A high-throughput call across nodes cuts each batch into chunks, of one message each, and passes through
+// them in rounds (kernels/internode/rounds.hpp). This is what happens to chunk c in each round:
+//
+//   round      c       c+1     c+2     c+3     c+4     c+5     c+6     c+7     c+8
+//
+//   dispatch   pack, send              unpack          gather          credit  send c+8
+//              |------------- kPackAhead --------------|-- kRoundLag --|
+//                                      |--------- kRoundsHeld ---------|
+//              |-------------------------- kInboxes ---------------------------|
+//
+//   combine    partials        sum, send               merge, credit
+//              |-- kRoundLag --|---- kChunksBehind ----|
+//              |--------- kRoundsHeld ---------|
+//              |------------- kChunksHeld -------------|
+//
+// The token's rank packs and merges, its relay unpacks and sums, and the experts' ranks gather and write
+// partials. Messages and credits leave as a round closes. A combine may cut each chunk into several slices,
+// of one round each: `kRoundLag` and `kRoundsHeld` then count slices, and the other two still count chunks.
+
+/// No warp opens a round before its whole node has closed the one this far back.
 inline constexpr int32_t kRoundLag = 2;
-/// A staging area's rows are written in one round and read a lag later, and are free after another lag.
+/// A staging area's ring slot is written in one round, read `kRoundLag` later, and free after as many again.
 inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
 
-/// In dispatch, packing runs this many chunks ahead: as far as the credits allow. At 4 or more the first
-/// landing also follows a barrier of the node, as it must, since it overwrites the lists.
+/// As far ahead as the credits allow: an inbox is handed back one round before its next message is sent. At 4
+/// or more, the first unpacking also follows a barrier of the node, as it must, since it overwrites the
+/// lists.
 inline constexpr int32_t kPackAhead = kInboxes - kRoundLag - 1;
 static_assert(kPackAhead >= kRoundsHeld);
-/// In combine, a chunk is sent at most two chunks after its start, which leaves it one or more to travel.
+/// However the nodes slice, each has sent chunk c by the end of chunk c+2, and none waits for it before c+3.
 inline constexpr int32_t kChunksBehind = 3;
 static_assert(kChunksBehind + 2 <= kInboxes);
-/// When rows travel apart, a token keeps its place in the ring until the other nodes' rows are in.
+/// If relays forward partials, a token keeps its slot in its rank's ring until the other nodes' rows arrive.
 inline constexpr int32_t kChunksHeld = kChunksBehind + kRoundLag;
 
-/// A staging area: | flags | landings | data | a packet for each slot |. The data is the remote source's
-/// lists, then its rows if they landed in host memory, and in combine a ring of partials. It needs no slots,
-/// because a call that streams across nodes runs in one half, and ends with a barrier of the node.
+/// A staging area: | flags | record offsets | data | a packet for each slot |. The data holds the remote
+/// source's lists, then its rows if they arrive outside the window, and in combine a ring of partials. Calls
+/// share it, because a high-throughput call across nodes runs in one half, and ends with a barrier of the
+/// node.
 struct StagingLayout {
   static constexpr int64_t kFlags = int64_t{kRoundsHeld} * Chunks::kMaxChunkTokens;
   static constexpr int64_t kRecordOffsetsOffset = kFlags * 8;
@@ -111,14 +131,14 @@ struct StagingLayout {
   int64_t data_bytes = 0;
   int64_t packet_bytes = 0;
 
-  /// Room for a quarter of a message's tokens a round at 8 peer indices, and for one token at any number.
+  /// At 8 peer indices a round has room for a quarter of a message's tokens, and at any number for one token.
   static constexpr StagingLayout make(int64_t chunk_bytes, int64_t packet_bytes, int64_t node_ranks) {
     return {chunk_bytes * max<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kMinRows)), packet_bytes};
   }
 
   static constexpr int64_t kFirstOffset = round_up(sizeof(NetworkRegion), 4096);
-  FERRY_SHARED constexpr int64_t offset_of(int32_t staging) const {
-    return kFirstOffset + staging * (kDataOffset + data_bytes + kSlots * packet_bytes);
+  FERRY_SHARED constexpr int64_t offset_of(int32_t staging_index) const {
+    return kFirstOffset + staging_index * (kDataOffset + data_bytes + kSlots * packet_bytes);
   }
   /// In a staging area's data.
   FERRY_SHARED constexpr int64_t packet_offset(int64_t slot) const {
@@ -127,26 +147,26 @@ struct StagingLayout {
 };
 
 struct RecvStaging {
-  uint64_t* flags;          ///< [place][peer index]
-  int64_t* record_offsets;  ///< [place]: where in the relay's window a token's record is, or 0.
+  uint64_t* flags;          ///< [ring slot][peer index]
+  int64_t* record_offsets;  ///< [ring slot]: where in the relay's window a token's record is, or 0.
   std::byte* data;
 };
 
-/// Not set if the group is one node.
+/// What the kernels know of the network. It is not set if the group is one node.
 struct Network {
   NetworkRegion* net_region = nullptr;
   ChannelState* states = nullptr;
   ProxyFifo* fifo = nullptr;   ///< With a proxy.
   const void* port = nullptr;  ///< With a GPU-initiated transport: what its device code needs.
   std::byte* net_buffer = nullptr;
-  bool host_staged =
-      false;  ///< The network buffer is not in the window. With a proxy, it is then in host memory.
+  /// Whether the network buffer lies outside the window. With a proxy, it is then in host memory.
+  bool host_staged = false;
   int32_t relays = 0;
   int32_t nodes_before = 0;  ///< How many of the other nodes come before this one in a sum.
   int32_t remote_sources = 0;
   int32_t channels = 0;
   int32_t max_node_ranks = 0;
-  int64_t chunk_bytes = 0;  ///< The most in a message of a stream. Only a packet may fill a whole box.
+  int64_t chunk_bytes = 0;  ///< The most in a high-throughput message. Only a packet may fill a whole outbox.
   NetBufferLayout layout;
   StagingLayout staging_layout;
 };

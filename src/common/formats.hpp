@@ -29,8 +29,8 @@ template <int kBits, int kFraction, int kBias, int kMax>
 struct SmallFloat {
   static constexpr float kLargest = kMax;
 
-  /// Added to a carrier whose last place is the step between its neighbouring codes, a value rounds as it
-  /// must. The sum's low bits then count the steps. The product is exact, so fusing it changes nothing.
+  /// Rounds by adding a magic number whose last place is the step between the codes around the value. The
+  /// sum's low bits then count the steps. The product is exact, so fusing it changes nothing.
   static FERRY_SHARED uint32_t encode(float value) {
     const uint32_t size = min(bits_of(value) & kMagnitudeBits, bits_of(kLargest));
     const uint32_t binade = max(size & kInfinityBits, bits_of(kMinNormal));
@@ -41,7 +41,7 @@ struct SmallFloat {
 
   /// Of a code without a sign.
   static FERRY_SHARED float decode(uint32_t code) {
-    return code >> kFraction == 0 ? float_of(bits_of(kCarrier) + code) - kCarrier
+    return code >> kFraction == 0 ? float_of(bits_of(kMagic) + code) - kMagic
                                   : float_of((code + kRebias) << kShift);
   }
 
@@ -50,8 +50,8 @@ struct SmallFloat {
   static constexpr uint32_t kSignBit = 1U << (kBits - 1);
   static constexpr uint32_t kRebias = (127 - kBias) << kFraction;
   static constexpr float kMinNormal = 1.0F / (1 << (kBias - 1));
-  /// Its last place is the step between subnormals.
-  static constexpr float kCarrier = 1 << (kShift + 1 - kBias);
+  /// The magic number whose last place is the step between subnormals.
+  static constexpr float kMagic = 1 << (kShift + 1 - kBias);
 };
 
 using E4M3 = SmallFloat<8, 3, 7, 448>;
@@ -83,7 +83,7 @@ struct Quantizer {
   FERRY_SHARED int32_t block() const { return 1 << block_shift(); }
   FERRY_SHARED int32_t element_bytes() const { return type == Type::kFloat32 ? 4 : 2; }
   FERRY_SHARED int32_t scale_bytes() const { return byte_scales ? 1 : 4; }
-  /// That this many channels take.
+  /// The bytes that this many quantised channels take.
   FERRY_SHARED int32_t data_bytes(int32_t channels) const {
     return four_bits() ? (channels + 1) / 2 : channels;
   }
@@ -97,7 +97,7 @@ struct Quantizer {
   /// Every data byte of a block that holds an infinity or a NaN. Its scale is NaN.
   FERRY_SHARED uint32_t poisoned_byte() const { return four_bits() ? 0 : kE4M3Nan; }
 
-  /// `largest` is the greatest of a block's magnitudes, as bits. Taken so, NaN is above infinity.
+  /// `largest` is the greatest of a block's magnitudes, as bits. Compared as bits, NaN is above infinity.
   FERRY_SHARED BlockScale scale_for(uint32_t largest, float global_factor) const {
     if (largest >= kInfinityBits) {
       if (format == Quantize::kNvFp4) return {kE4M3Nan, 0, false};

@@ -1,4 +1,4 @@
-// What lets one source serve the host compiler and nvcc.
+// The macros and small helpers that let one source serve both the host compiler and nvcc.
 #pragma once
 
 #include <bit>
@@ -47,8 +47,9 @@ FERRY_SHARED constexpr T ceil_div(T value, T unit) {
 
 FERRY_SHARED constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
-/// For `0 <= value < 2^20` and `unit > 0`. A GPU has no integer division, and takes 25 steps over one. Half
-/// more than `value` is further from any multiple of `unit` than this division can err.
+/// `value / unit`, for `0 <= value < 2^20` and `unit > 0`. A GPU has no integer division, and takes 25
+/// instructions for one. `value + 0.5` is further from any multiple of `unit` than the float division can
+/// err.
 FERRY_SHARED int32_t small_quotient(int32_t value, int32_t unit) {
 #ifdef __CUDA_ARCH__
   return static_cast<int32_t>(__fdividef(static_cast<float>(value) + 0.5F, static_cast<float>(unit)));

@@ -1,4 +1,5 @@
-// The device memory of a route. It lies outside the window, so any number of routes can be alive.
+// The device memory of a route: what planning a dispatch produces, and what the dispatch and its combine
+// follow. It lies outside the window, so any number of routes can be alive.
 #pragma once
 
 #include "common/records.hpp"
@@ -13,8 +14,8 @@ struct RouteTotals {
   int32_t max_tokens;  ///< On any rank.
   int32_t tasks;
   int32_t targets;
-  /// A low-latency dispatch leaves a task or a hole for every token of every source, which takes no prefix
-  /// sum.
+  /// A low-latency dispatch leaves a task or an empty entry (a hole) for every token of every source, so that
+  /// it needs no prefix sum.
   bool has_holes;
 };
 
@@ -38,7 +39,7 @@ struct RouteView {
   int32_t* counts = nullptr;           ///< [local expert]: a copy of the output, which the caller may change
   int32_t* chosen = nullptr;           ///< [token]: top-k entries on this node, which come first
   int32_t* chosen_anywhere = nullptr;  ///< [token]: top-k entries in use
-  TopkEntry* topk_entries = nullptr;   ///< [token][width]
+  TopkEntry* topk_entries = nullptr;   ///< [token][num_topk]
   uint32_t* masks = nullptr;           ///< [rank][tile]: the tokens that go to the rank
   int32_t* masks_before = nullptr;     ///< [rank][tile]: bits set in the rank's earlier masks
   Task* own = nullptr;                 ///< [token]: its rows on this rank
@@ -47,7 +48,7 @@ struct RouteView {
   /// In ascending order of token: each token of this rank, and each of another that has a row here.
   Task* tasks = nullptr;
   Target* targets = nullptr;
-  std::byte* ids = nullptr;  ///< By rank: a copy of the output, like `counts`.
+  std::byte* ids = nullptr;  ///< In the rank layout: a copy of the output, like `counts`.
 
   FERRY_SHARED int32_t tiles() const { return ceil_div(tokens, kTileTokens); }
   FERRY_SHARED TopkEntry* topk_entries_of(int32_t token) const {

@@ -51,7 +51,7 @@ struct Shape {
   FERRY_SHARED int32_t bin_of(int32_t expert) const { return by_expert ? expert : rank_of(expert); }
   FERRY_SHARED int32_t local_bin_of(int32_t expert) const { return by_expert ? local_expert(expert) : 0; }
 
-  /// Each rank that takes a token has a peer index at the token's place in a ring.
+  /// A token's ring slot has this many peer indices, one for each rank of the node that the token goes to.
   FERRY_SHARED int32_t num_peers() const { return min(node_ranks, num_topk); }
   /// `first` is the index of the rank's first top-k entry among the token's sorted top-k entries on its node.
   FERRY_SHARED int32_t peer_index(int32_t rank, int32_t first) const {

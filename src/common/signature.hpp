@@ -1,4 +1,5 @@
-// The word with which a rank opens a call. Ranks compare these, so that a rank in another call is found out.
+// The signature of a call, which each rank sends in its header. Ranks compare signatures, to detect a rank
+// that has made another call.
 //
 //   | form: 32 bits | route number: 20 | flag: 1 | overflow: 11 |
 //
@@ -11,7 +12,7 @@
 namespace ferry {
 
 struct Signature {
-  /// In a combine: one more than a rank whose dispatch lost rows to its capacity unasked, or 0.
+  /// In a combine: 1 plus a rank whose dispatch lost rows to its capacity without `drop` set, or 0.
   static constexpr uint64_t kOverflow = 0x7ff;
   /// See `DispatchArgs::expected_ranks` and `CombineArgs::flag`.
   static constexpr uint64_t kFlag = 0x800;

@@ -1,4 +1,4 @@
-// Building error messages.
+// Helpers that build error messages and reject bad arguments.
 #pragma once
 
 #include <cstdint>
@@ -29,10 +29,10 @@ template <class... Parts>
   throw std::invalid_argument(concat(parts...));
 }
 
-inline void require_range(std::string_view name, std::int64_t value, std::int64_t lower_bound,
-                          std::int64_t limit) {
-  if (value < lower_bound || value > limit)
-    reject(name, " is ", value, "; use a value from ", lower_bound, " to ", limit);
+inline void require_range(std::string_view name, std::int64_t value, std::int64_t min_value,
+                          std::int64_t max_value) {
+  if (value < min_value || value > max_value)
+    reject(name, " is ", value, "; use a value from ", min_value, " to ", max_value);
 }
 
 inline void require_timeout(std::string_view name, double seconds) {

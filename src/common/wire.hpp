@@ -1,7 +1,7 @@
 // What crosses the network, and what the warps tell the proxy or the GPU-initiated transport that moves it.
 //
-// Two ranks on different nodes share a channel: a stream of messages each way, numbered from the start of
-// the exchange. A message goes from one of the sender's outboxes to one of the receiver's inboxes, and the
+// Two ranks on different nodes share a channel: a queue of messages each way, numbered from the start of the
+// exchange. A message goes from one of the sender's outboxes to one of the receiver's inboxes, and the
 // receiver hands the inbox back with a credit. So memory is bounded, whatever the batch.
 #pragma once
 
@@ -10,14 +10,15 @@
 
 namespace ferry {
 
-/// So that a send half waits only for the packet of the call that last had its slot.
+/// One for each slot, so that a send half waits only for the packet of the call that last had its slot.
 inline constexpr int32_t kOutboxes = kSlots;
 /// A dispatch holds up to five at a time, so three more can be on their way.
 inline constexpr int32_t kInboxes = 8;
 
-/// The one range of memory that the NICs touch.
+/// The network buffer, which is the only memory that the NICs touch: | scratch | outboxes and inboxes |.
 struct NetBufferLayout {
-  /// Writes that only carry a tag go from the first bytes to the next.
+  /// A write that carries only a tag copies this many bytes, from the start of the scratch to just behind
+  /// them.
   static constexpr int64_t kSignalBytes = 16;
   static constexpr int64_t kScratchBytes = 4096;
 
@@ -34,7 +35,7 @@ struct NetBufferLayout {
   }
 };
 
-/// One word, so that a warp posts it with one store.
+/// A request from a warp to the proxy. It is one word, so that a warp posts it with one store.
 struct alignas(8) Command {
   enum Kind : uint8_t {
     kPut,     ///< Send the channel's next outbox.
@@ -77,7 +78,7 @@ struct ProxyFifo {
 /// each other.
 struct Signal {
   static constexpr int32_t kWordsPerChannel = 2 * kInboxes;
-  /// One for each outbox, so that its puts can be awaited alone, and one that spares credits the queueing.
+  /// One queue for each outbox, so that its puts can be awaited alone, and one so that credits need not wait.
   static constexpr int32_t kQueues = kOutboxes + 1;
   static_assert(kInboxes % kOutboxes == 0);
 
@@ -107,7 +108,7 @@ struct PutDescriptor {
   Signal signal;
 };
 
-/// Counts of a channel's outgoing messages. Nothing is asked unless `delivered < wanted`.
+/// Counts of a channel's outgoing messages, for `flush`. It has nothing to do unless `delivered < wanted`.
 struct Backlog {
   int32_t rank;
   int32_t channel;
@@ -116,7 +117,7 @@ struct Backlog {
   uint64_t posted;
 };
 
-/// Opens every message.
+/// The first bytes of every message.
 struct alignas(16) MessageHeader {
   uint64_t signature;
   uint64_t epoch;
@@ -126,8 +127,8 @@ struct alignas(16) MessageHeader {
   int32_t bytes;       ///< Of the whole message.
 };
 
-/// How a call cuts a rank's tokens into chunks, of a message each. An empty batch has one empty chunk, so
-/// that a peer in another call is found out.
+/// How a call cuts a rank's tokens into chunks, of one message each. An empty batch has one empty chunk, so
+/// that a peer that made another call is still detected.
 struct Chunks {
   static constexpr int32_t kMaxChunkTokens = 4096;
 
@@ -146,8 +147,8 @@ struct MessageHead {
   uint16_t indices[Chunks::kMaxChunkTokens + 48];  ///< With room to end on a cache line.
 };
 
-/// A message of rows: | Message header | each token's index among the records | records |
-/// The index lets warps pack in any order, and spares the receiver the sender's routing.
+/// A message of rows: | MessageHeader | each token's index among the records | records |
+/// The index lets warps pack in any order, and the receiver need not know the sender's routing.
 struct RowMessage {
   static constexpr uint16_t kNoRecord = 0xffff;
 
@@ -172,8 +173,8 @@ struct RowMessage {
   }
 };
 
-/// When rows travel apart, a token's records in a message are adjacent, and this follows the row of the
-/// first.
+/// If relays forward partials: the columns for which a token has records in a message. Those records are
+/// adjacent, and this follows the row of the first.
 struct alignas(16) ColumnSet {
   uint32_t low;
   uint32_t high;
@@ -187,9 +188,8 @@ struct alignas(16) ColumnSet {
 };
 static_assert(kMaxTopk <= 64);
 
-/// One round of a source's routing, for one node: | Message header | counts | each token's run | top-k
-/// entries | The counts are of the whole batch: for each rank of the node, one per expert and then its
-/// tokens.
+/// One round of a source's routing, for one node: | MessageHeader | counts | each token's run | entries |
+/// The counts are of the whole batch: for each rank of the node, one per expert and then its tokens.
 struct ListMessage {
   struct alignas(8) Run {
     int32_t first;

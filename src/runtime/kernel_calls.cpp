@@ -49,7 +49,7 @@ void check_sum(const CombineArgs& args, CombineCall& call) {
   if (args.topk_weights != nullptr) {
     if (!rows_travel_apart(call.summation) || !shape.by_expert) {
       reject("topk_weights is set, but ", shape.by_expert ? "summation is not kOnce" : "the route is by rank",
-             "; pass a factor for each row as weights, with another summation than kOnce");
+             "; pass a weight for each row as weights, with another summation than kOnce");
     }
     check_pointer("topk_weights", args.topk_weights, int64_t{call.route.tokens} * shape.num_topk,
                   sizeof(float));

@@ -1,4 +1,4 @@
-// Checks a call's sizes, and fits its lists and rows into a slot and into messages.
+// Checks a call's sizes before anything is queued, and fits its lists and rows into a slot and into messages.
 #pragma once
 
 #include <initializer_list>
@@ -13,22 +13,22 @@ namespace ferry {
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxMessageBytes = int64_t{1} << 30;
 
-/// The matrix as a field without an output. `name` is the argument's, for errors.
 bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,
                  std::initializer_list<int64_t> sizes);
+/// Returns the matrix as a field without an output. `name` is the argument's, for errors.
 Field check_rows(const char* name, const Rows& rows);
 Shape check_shape(const Routing& routing, int ranks, Layout layout);
 Shape check_routing(const DispatchArgs& args, const Node& node);
 void check_pointer(const char* name, const void* pointer, int64_t elements, int64_t alignment);
 
-// A call that does not fit one node fits none, so all ranks reject it.
+// These size a call for the largest node, so that all ranks reject it or none does.
 
 /// Sets the lists, the ring, the records and the message.
 void fit_dispatch(const Node& node, DispatchCall& call);
 bool makes_packet(const Node& node, const DispatchCall& call);
-/// Sets the ring, the scalars' offset, the message, and the tokens of a low-latency call.
+/// Sets the ring, the message, and the most tokens of a low-latency call.
 void fit_combine(const Node& node, bool rank_partials, CombineCall& call);
-/// Once the ring's places are final.
+/// The tokens of one round of a combine across nodes. The ring's depth must be final.
 int32_t slice_tokens(const Node& node, const CombineCall& call);
 
 int64_t min_message_bytes(const Sizing& sizing);

@@ -1,4 +1,4 @@
-// The arithmetic of windows, rings and launches.
+// Tests of the arithmetic that sizes windows, rings and launches.
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/geometry.hpp"
 #include "runtime/sizing.hpp"
@@ -89,7 +89,7 @@ TEST(Geometry, FitsSharedMemory) {
   }
 }
 
-TEST(Geometry, FanInFitsEachGpu) {
+TEST(Geometry, ReduceFitsEachGpu) {
   CombineCall call;
   call.row_bytes = 14336;
   for (const Resources& gpu : {Resources{8, 101376, false}, {8, 166912, false}, {8, 232448, true}}) {

@@ -1,4 +1,4 @@
-// Calls in halves, and what a small batch does without its peers.
+// Tests of calls that run in two halves, and of what a low-latency call does without waiting for its peers.
 #include <thread>
 
 #include "support/round_trip.hpp"
@@ -9,13 +9,13 @@ namespace {
 
 using testing::Each;
 
-Config roomy(double timeout_seconds = 20) {
+Config large_config(double timeout_seconds = 20) {
   return {.window_bytes = window_bytes_for({4, SmallCall::kExperts, 2 * SmallCall::kHidden, 4, 64}),
           .direct_bytes = 1 << 20,
           .timeout_seconds = timeout_seconds};
 }
 
-DispatchArgs sized(const SmallCall& call, int ranks) {
+DispatchArgs with_capacity(const SmallCall& call, int ranks) {
   DispatchArgs args = call.dispatch();
   args.capacity = ranks * SmallCall::kTokens;
   return args;
@@ -56,7 +56,7 @@ TEST_P(Halves, RanksCanTakeTurns) {
   for (const bool push : {false, true}) {
     run(kRanks, [&](Rank& rank) {
       rank.push = push;
-      Config config = roomy(5);
+      Config config = large_config(5);
       if (across()) config.ranks_per_node = 1;
       Exchange exchange = rank.connect(config);
       const SmallCall call(rank);
@@ -72,7 +72,7 @@ TEST_P(Halves, RanksCanTakeTurns) {
       Pending<Dispatched> dispatching;
       Pending<void> combining;
       Dispatched got;
-      in_turn([&] { dispatching = exchange.send(sized(call, kRanks)); });
+      in_turn([&] { dispatching = exchange.send(with_capacity(call, kRanks)); });
       const int64_t sent = exchange.stats().link_bytes;
       in_turn([&] { got = exchange.receive(dispatching, rank.stream()); });
       if (!across() && rank.index() == 0) {
@@ -91,11 +91,11 @@ TEST_P(Halves, RanksCanTakeTurns) {
 
 TEST_P(Halves, MisuseLosesNothing) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.connect(roomy());
+    Exchange exchange = rank.connect(large_config());
     const SmallCall call(rank);
     std::vector<Pending<Dispatched>> open(4);
-    for (auto& pending : open) pending = exchange.send(sized(call, 2));
-    const auto fifth = [&] { exchange.dispatch(sized(call, 2)); };
+    for (auto& pending : open) pending = exchange.send(with_capacity(call, 2));
+    const auto fifth = [&] { exchange.dispatch(with_capacity(call, 2)); };
     EXPECT_THAT(fifth, throws<std::invalid_argument>("at most 4 calls"));
     exchange.receive(open[1], rank.stream());
     EXPECT_THAT(fifth, throws<std::invalid_argument>("4 calls back"));
@@ -110,11 +110,11 @@ TEST_P(Halves, MisuseLosesNothing) {
 
 TEST_P(Halves, SilentRankIsNamedInTheReceiveHalf) {
   run(3, [](Rank& rank) {
-    Exchange exchange = rank.connect(roomy(0.5));
+    Exchange exchange = rank.connect(large_config(0.5));
     const SmallCall call(rank);
     rank.barrier();
     if (rank.index() != 1) {
-      const Pending<Dispatched> pending = exchange.send(sized(call, 3));
+      const Pending<Dispatched> pending = exchange.send(with_capacity(call, 3));
       exchange.synchronize();
       try {
         exchange.receive(pending, rank.stream());
@@ -131,14 +131,14 @@ TEST_P(Halves, SilentRankIsNamedInTheReceiveHalf) {
 TEST_P(Halves, CallsBehindAFailedDispatchUseNoJunk) {
   if (backend() != Backend::kCuda) GTEST_SKIP() << "only a GPU queues calls behind a failure";
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.connect(roomy(0.5));
+    Exchange exchange = rank.connect(large_config(0.5));
     const SmallCall call(rank);
     std::vector<Buffer> memory(16);
-    // As a route: a small batch of very many jobs, and choices far out of range.
+    // Read as a route, this is a small batch with very many tasks, and top-k entries far out of range.
     std::vector<std::int32_t> junk(1 << 16, 0x7f7f7f7f);
     junk[3] = 1;
     for (Buffer& buffer : memory) buffer = rank.upload(junk);
-    DispatchArgs args = sized(call, 2);
+    DispatchArgs args = with_capacity(call, 2);
     size_t used = 0;
     args.allocator = [&](Output, std::int64_t, std::int64_t) { return memory.at(used++); };
     rank.barrier();
@@ -157,19 +157,19 @@ TEST_P(Halves, CallsBehindAFailedDispatchUseNoJunk) {
   });
 }
 
-/// Rank 1 holds the last two experts' rows. Those of the first are spoilt after its signal and before the
-/// other's.
+/// Rank 1 holds the last two experts' rows. All are overwritten after the signal of the first expert and
+/// before that of the second.
 TEST_P(Halves, CombineStartsOnEachExpertsSignal) {
   if (backend() != Backend::kCuda && backend() != Backend::kWarps) {
-    GTEST_SKIP() << "one lane takes jobs in order";
+    GTEST_SKIP() << "one lane takes tasks in order";
   }
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.connect(roomy());
+    Exchange exchange = rank.connect(large_config());
     SmallCall call(rank);
     std::vector<std::int64_t> ids(size_t{2} * SmallCall::kTokens, -1);
     for (size_t token = 0; token < 4 && rank.index() == 0; ++token) ids[2 * token] = token < 2 ? 11 : 10;
     call.ids = rank.upload(ids);
-    const Dispatched got = exchange.dispatch(sized(call, 2));
+    const Dispatched got = exchange.dispatch(with_capacity(call, 2));
     const Buffer signals = rank.upload(std::vector<std::int32_t>{0, 0, 0, 0, 1, 0});
     CombineArgs args = call.combine(got);
     args.ready = {static_cast<const std::int32_t*>(signals.get())};
@@ -194,11 +194,11 @@ TEST_P(Halves, CombineStartsOnEachExpertsSignal) {
 
 TEST_P(Halves, MissingSignalIsAnError) {
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.connect(roomy(rank.index() == 0 ? 0.5 : 20));
+    Exchange exchange = rank.connect(large_config(rank.index() == 0 ? 0.5 : 20));
     const SmallCall call(rank);
     const Buffer signals = rank.upload(std::vector<std::int32_t>(6, rank.index()));
     rank.barrier();
-    const Dispatched got = exchange.dispatch(sized(call, 2));
+    const Dispatched got = exchange.dispatch(with_capacity(call, 2));
     CombineArgs args = call.combine(got);
     args.ready = {static_cast<const std::int32_t*>(signals.get())};
     const auto combine = [&] {
@@ -213,9 +213,9 @@ TEST_P(Halves, MissingSignalIsAnError) {
 TEST_P(Halves, PoolWaitsForTheReadersOfASplitCombine) {
   if (across()) GTEST_SKIP() << "only a node reads in place";
   run(2, [](Rank& rank) {
-    Exchange exchange = rank.connect(roomy());
+    Exchange exchange = rank.connect(large_config());
     const SmallCall call(rank);
-    const Dispatched got = exchange.dispatch(sized(call, 2));
+    const Dispatched got = exchange.dispatch(with_capacity(call, 2));
     std::vector<float> rows(got.rows * SmallCall::kHidden, 1);
     const int64_t bytes = std::ssize(rows) * 4;
     Buffer y = exchange.allocate(bytes, rank.stream());

@@ -55,8 +55,7 @@ Cliques CpuDevice::find_cliques(const Group& group, double /*timeout_seconds*/) 
 
 Device::Connection CpuDevice::connect(const Group& group, const std::vector<int>& members,
                                       const Config& /*config*/) {
-  // Spinning for some 50 us spares most sleeps, unless it takes a core from the rank or proxy that is
-  // awaited.
+  // Spinning for some 50 us avoids most sleeps, unless it takes a core from the awaited rank or proxy.
   if (cores_per_rank_ >= (std::ssize(members) < group.size ? 2 : 1)) spins_ = 1000;
   return {};
 }
@@ -73,7 +72,7 @@ void CpuDevice::read(void* to, const void* from, int64_t bytes) {
   }
 }
 
-/// The rank wakes its proxy for each command, so only arrivals wait for a nap to end.
+/// The rank wakes its proxy for each command, so only arrivals wait for the proxy's sleep to end.
 Device::NetworkTraits CpuDevice::network_traits() {
   using namespace std::chrono_literals;
   return {cores_per_rank_ >= 1 ? 200us : 0us, 10ms};
@@ -109,9 +108,9 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
   const DefaultArithmetic arithmetic;
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
   const auto make_scatter = [&] { return CpuScatter(call, quantize_row_); };
-  CpuScatter register_scatter = make_scatter();
+  CpuScatter scatter = make_scatter();
   with_scope(node, [&](auto scope) {
-    run_dispatch<scope>(warp, register_scatter, make_scatter, node, call, tuning_for(call.ring));
+    run_dispatch<scope>(warp, scatter, make_scatter, node, call, tuning_for(call.ring));
   });
 }
 

@@ -1,4 +1,4 @@
-// CPU ranks: the calling thread runs each step to its end.
+// The CPU backend: the calling thread runs each step of a call to its end.
 #pragma once
 
 #include "backend/cpu/output_cache.hpp"

@@ -1,4 +1,4 @@
-// A CPU rank's only warp: the calling thread, as a warp of one lane.
+// The `Warp` of the CPU backend: the calling thread, as a rank's only warp, with one lane.
 #pragma once
 
 #include <cstring>

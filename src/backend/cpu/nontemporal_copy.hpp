@@ -12,8 +12,8 @@
 
 namespace ferry {
 
-/// Outputs from this size on. A smaller one may still be in cache when the experts read it.
-inline constexpr int64_t kFarOutputBytes = 16 << 20;
+/// Outputs from this size on bypass the cache. A smaller one may still be in cache when the experts read it.
+inline constexpr int64_t kMinNontemporalBytes = 16 << 20;
 
 /// Other threads see the bytes only after `end_nontemporal_copies`. Wider stores were no faster.
 inline void nontemporal_copy(std::byte* to, const std::byte* from, int64_t bytes) {

@@ -11,7 +11,7 @@ namespace ferry {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
-/// A dispatch's and a combine's, twice over.
+/// Enough for the outputs of two dispatches and two combines.
 constexpr size_t kMaxIdle = 4;
 
 }  // namespace

@@ -75,7 +75,7 @@ void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Range 
 }
 
 #if defined(__x86_64__)
-// All that they call is compiled into them, for their instructions.
+// All that these two call is inlined into them, and so compiled for their instruction sets.
 template <class... Arguments>
 [[gnu::target("avx2"), gnu::flatten]] void quantize_row_avx2(Arguments... arguments) {
   quantize_row(arguments...);

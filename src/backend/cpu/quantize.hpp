@@ -6,12 +6,12 @@
 
 namespace ferry {
 
-/// Writes a stretch of `row`'s channels to a record's `data`, and their scales to its `scale_bytes` of
-/// `scales`.
+/// Quantises a range of `row`'s channels into a record's `data`, and writes their `scales`, of which a row
+/// has `scale_bytes`.
 using QuantizeRow = void (*)(const Quantizer& quantizer, const std::byte* row, Part::Range range,
                              std::byte* data, std::byte* scales, int32_t scale_bytes);
 
-/// The widest that this processor has, up to `widest`.
+/// The version for the widest instruction set that this processor has, up to `widest`.
 QuantizeRow choose_quantize_row(CpuIsa widest);
 
 }  // namespace ferry

@@ -18,7 +18,7 @@ class CpuScatter {
   CpuScatter(const DispatchCall& call, QuantizeRow quantize_row)
       : call_(call),
         quantize_row_(quantize_row),
-        nontemporal_(bytes_of(0) >= 1024 && call.rows * bytes_of(0) >= kFarOutputBytes) {}
+        nontemporal_(bytes_of(0) >= 1024 && call.rows * bytes_of(0) >= kMinNontemporalBytes) {}
 
   void scatter_rows(const RowCopy& row) {
     if (!row.active) return;

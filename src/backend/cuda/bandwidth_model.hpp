@@ -1,4 +1,4 @@
-// How many SMs it takes to fill the link. Rates are in GB/s, one way.
+// Chooses at set-up how many SMs a call takes: as many as fill the link. Rates are in GB/s, one way.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ struct Hardware {
 
 /// What one SM copies, measured on an H200.
 inline constexpr double kSmCopyRate = 50;
-/// Rows written for each that crosses the link: one staged, and the expert layout's repeats, at top-8.
+/// Rows written for each that crosses the link, at top-8: one to the ring, and the expert layout's repeats.
 inline constexpr double kWritesPerLinkRow = 1.5;
 
 inline double link_rate(const Hardware& hardware) {
@@ -31,9 +31,9 @@ inline double link_rate(const Hardware& hardware) {
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
 inline int max_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
 
-/// The most that a call takes unasked. A kernel that waits for a peer holds its SMs, and that peer may be
-/// waiting for another kernel of this rank, such as NCCL's or a second exchange's. A third of the GPU leaves
-/// room for two such. Ranks that share a GPU leave half of it free: a GEMM that needs a cluster of
+/// The most SMs that a call takes by default. A kernel that waits for a peer holds its SMs, and that peer may
+/// be waiting for another kernel of this rank, such as NCCL's or a second exchange's. A third of the GPU
+/// leaves room for two of those. Ranks that share a GPU leave half of it free: a GEMM that needs a cluster of
 /// neighbouring SMs could otherwise not start while the others wait for its rank.
 inline int max_default_sms(const Hardware& hardware) {
   const int limit = max_sms(hardware);

@@ -1,8 +1,9 @@
-// The scatter mover: reads a row once, and writes it to several places.
+// The `Scatter` of a high-throughput dispatch on CUDA: it reads a row once, and writes all its destinations.
 //
-// Each lane with a buffer drives the bulk copy engine for a row. Stores are left in flight, so they drain
-// while the warp fetches its next tasks. The whole warp instead quantises a row, and copies a field that the
-// engine cannot: one that is misaligned or scattered, or any before SM90.
+// Each lane that has a buffer drives the bulk copy engine (TMA) for one row. Stores are left in flight, so
+// they complete while the warp fetches its next tasks. The whole warp works through registers instead to
+// quantise a row, and to copy a field that the engine cannot: a misaligned or strided one, or any before
+// SM90.
 #pragma once
 
 #include "backend/cuda/geometry.hpp"
@@ -25,7 +26,7 @@ class CudaBulkScatter {
   FERRY_WORK void scatter_rows(const RowCopy& row_copy) {
     const bool active = row_copy.active && (row_copy.task.count > 0 || row_copy.record_out != nullptr);
     const bool quantized = register_scatter_.quantizes(row_copy.record);
-    spread_by_warp(row_copy, CudaWarp::ballot(active && (quantized || by_warp(0) || by_warp(1))));
+    scatter_by_warp(row_copy, CudaWarp::ballot(active && (quantized || by_warp(0) || by_warp(1))));
     if constexpr (ptx::kHasBulkCopy) {
       RowCopy mine = row_copy;
       mine.active = active && !quantized;
@@ -68,11 +69,11 @@ class CudaBulkScatter {
 
   FERRY_WORK void copy_in_bulk(const RowCopy& row_copy) {
     const Task& task = row_copy.task;
-    // A staged row is read by several ranks. Inputs and outputs pass through L2 once.
-    const uint64_t streamed = ptx::cache_policy(ptx::Keep::kBriefly);
+    // A row in a ring is read by several ranks. Inputs and outputs pass through L2 once.
+    const uint64_t used_once = ptx::cache_policy(ptx::Keep::kBriefly);
     const uint64_t in_ring = ptx::cache_policy(ptx::Keep::kNormally);
-    const uint64_t loaded = row_copy.record != nullptr ? in_ring : streamed;
-    // Extends the acquire of the row's flag, or of its place in the ring, to the copies below.
+    const uint64_t loaded = row_copy.record != nullptr ? in_ring : used_once;
+    // Extends the acquire of the row's flag, or of its ring slot, to the copies below.
     ptx::fence_bulk_global();
     const int64_t end = geometry_.bulk_bytes[1] > 0 ? call_.fields[1].offset + geometry_.bulk_bytes[1]
                                                     : geometry_.bulk_bytes[0];
@@ -103,7 +104,7 @@ class CudaBulkScatter {
         const int32_t next = i < task.count ? call_.plan.route.target(task, i).row : 0;
         for_each_part([&](const Field& field, const Overlap& part) {
           ptx::bulk_store(field.output + row * field.bytes + part.in_field, part.in_buffer, part.bytes,
-                          streamed);
+                          used_once);
         });
         row = next;
       }
@@ -115,8 +116,8 @@ class CudaBulkScatter {
     return call_.fields[field].bytes != geometry_.bulk_bytes[field];
   }
 
-  /// The lanes take a row's destinations: its stage, and then its targets.
-  FERRY_WORK void spread_by_warp(const RowCopy& mine, uint32_t lanes) const {
+  /// Each lane takes one of a row's destinations: first the record, and then the output rows.
+  FERRY_WORK void scatter_by_warp(const RowCopy& mine, uint32_t lanes) const {
     FERRY_ROLLED
     for (; lanes != 0; lanes &= lanes - 1) {
       const Task task = CudaWarp::shuffle(mine.task, lowest_bit(lanes));

@@ -1,4 +1,4 @@
-// GPU ranks: each step is one kernel on the caller's stream.
+// The CUDA backend: it launches the kernels of each step of a call on the caller's stream.
 #pragma once
 
 #include "backend/device.hpp"

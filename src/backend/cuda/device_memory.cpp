@@ -174,7 +174,7 @@ void copy_aside(int device, void* to, const void* from, int64_t bytes) {
 
 void relocate_window(int device, const Mapping& from, const Mapping& to, int64_t bytes) {
   const auto base = reinterpret_cast<CUdeviceptr>(to.get());
-  Driver::get().unmap(base, bytes);  // It fails if they are vacant already.
+  Driver::get().unmap(base, bytes);  // It fails if they are unmapped already.
   if (from == nullptr) return;
   Allocation allocation;
   check(Driver::get().retain(&allocation.handle, from.get()), "moving a window");

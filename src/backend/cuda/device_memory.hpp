@@ -1,4 +1,4 @@
-// GPU windows, of three kinds.
+// Allocates and maps GPU windows at set-up, by file descriptor, fabric handle or legacy IPC.
 #pragma once
 
 #include <memory>

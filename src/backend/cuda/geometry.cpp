@@ -13,7 +13,7 @@ constexpr int32_t kReduceLead = 15;
 
 /// What a warp takes at once, when it has no buffer to fill.
 constexpr int64_t kBatchBytes = 16 << 10;
-constexpr int32_t kFillings = 4;
+constexpr int32_t kRefills = 4;
 /// What a warp takes of short partials, which then share their fences and their trips to memory.
 constexpr int64_t kReduceBatchBytes = 48 << 10;
 
@@ -46,9 +46,10 @@ ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& reso
     const int32_t buffer_bytes = geometry.piece_bytes + kBarrierBytes;
     geometry.buffers = std::clamp(static_cast<int32_t>(share / buffer_bytes), 1, 32);
     geometry.warps = std::min(kRowWarps, resources.shared_bytes / (geometry.buffers * buffer_bytes));
-    // Short rows share their trips for tickets, tasks and flags, and their fences, over several fillings.
+    // With short rows a warp refills its buffers several times in a batch, which shares the cost of fetching
+    // tickets, tasks and flags, and of the fences.
     geometry.tuning.batch =
-        geometry.buffers < kFillings ? geometry.buffers : std::min(32, kFillings * geometry.buffers);
+        geometry.buffers < kRefills ? geometry.buffers : std::min(32, kRefills * geometry.buffers);
   } else {
     geometry.tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(kBatchBytes / call.record_bytes, 1, 32));
   }
@@ -68,12 +69,12 @@ ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resourc
     geometry.stages = ReduceGeometry::kFewStages;
   }
   // The tasks in flight must leave most of the ring free.
-  const int32_t workers = resources.sms * kRowWarps;
-  const int64_t fit = int64_t{call.ring.depth} * call.ring.num_peers / (4 * workers);
+  const int32_t num_warps = resources.sms * kRowWarps;
+  const int64_t fit = int64_t{call.ring.depth} * call.ring.num_peers / (4 * num_warps);
   const int64_t batch = 2 * call.row_bytes > geometry.buffer_bytes() ? 1 : kReduceBatchBytes / call.row_bytes;
   geometry.tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(std::min(batch, fit), 1, 32));
   geometry.tuning.lead =
-      std::max(1, std::min(workers * geometry.tuning.batch * kReduceLead / 100, call.ring.depth / 2));
+      std::max(1, std::min(num_warps * geometry.tuning.batch * kReduceLead / 100, call.ring.depth / 2));
   geometry.tuning.num_blocks = resources.sms;
   geometry.tuning.part_bytes = ReduceGeometry::kPieceBytes;
   return geometry;

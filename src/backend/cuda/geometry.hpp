@@ -1,4 +1,5 @@
-// How the movers divide an SM. The host picks it for each launch.
+// How the scatter and the reducer divide an SM's warps and shared memory. The host chooses it for each
+// launch.
 #pragma once
 
 #include "common/calls.hpp"
@@ -21,11 +22,11 @@ struct ScatterGeometry {
   int32_t shared_bytes() const { return warps * buffers * (piece_bytes + kBarrierBytes); }
 };
 
-/// Each warp streams pieces of its operands through a ring of stages.
+/// Each warp loads pieces of its operands through a pipeline of stages in shared memory.
 struct ReduceGeometry {
   /// 64 bytes a lane: two FP32 sums of that much leave room in 128 registers.
   static constexpr int32_t kPieceBytes = 2048;
-  /// A wait names its depth at compile time. The few fit any GPU from Ampere on.
+  /// A wait names its depth at compile time, so there are only two. The smaller fits any GPU from Ampere on.
   static constexpr int32_t kFewStages = 3;
   static constexpr int32_t kManyStages = 7;
 
@@ -38,7 +39,7 @@ struct ReduceGeometry {
 
 /// What the kernels can count on.
 struct Resources {
-  int32_t sms = 0;           ///< Those that stream.
+  int32_t sms = 0;           ///< Of a high-throughput call.
   int32_t shared_bytes = 0;  ///< Per block.
   bool bulk_copy = false;
 };

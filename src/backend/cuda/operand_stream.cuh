@@ -1,5 +1,6 @@
-// Streams the operands of a sum through a warp's shared memory: a piece of each operand, then the next piece
-// of each. Every lane copies the bytes that it will sum, so the lanes need no barrier between them.
+// Loads the operands of a sum for reduce.cuh, pipelined through a warp's shared memory: a piece of each
+// operand, then the next piece of each. Every lane copies the bytes that it will sum, so the lanes need no
+// barrier.
 //
 // The bulk copy engine is no use for this. It needs transfers of 7 KB to reach its rate, and brings an SM
 // only 29 GB/s in pieces that fit the sums' registers, where these copies bring 99 (both on an H100).

@@ -1,3 +1,5 @@
+// The CUDA kernel that plans a high-throughput dispatch: see kernels/plan/plan.hpp. It is in a header because
+// each GPU-initiated transport compiles it with its own `Warp`.
 #pragma once
 
 #include "backend/cuda/cuda_warp.cuh"

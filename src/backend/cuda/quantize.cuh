@@ -1,4 +1,5 @@
-// Quantises a row on its way out. A lane takes 16 adjacent channels, so a block is 1, 2 or 8 lanes.
+// Quantises a row as a dispatch copies it. A lane takes 16 adjacent channels, so 1, 2 or 8 lanes share a
+// scale.
 #pragma once
 
 #include "backend/cuda/cuda_warp.cuh"
@@ -102,9 +103,9 @@ FERRY_WORK void store_codes(std::byte* to, uint4 codes, int32_t bytes) {
   }
 }
 
-/// Collective: writes a stretch of `row` to each lane's destination. A row has `scale_bytes`, which may end
-/// in the scales of blocks beyond it. See `DispatchCall::aligned`. `kAhead` loads a unit while it encodes the
-/// one before, which pays in a long stretch.
+/// Collective: quantises a range of `row` into each lane's destination. A row has `scale_bytes`, which may
+/// end in the scales of blocks beyond it. For `aligned`, see `DispatchCall`. `kAhead` loads a unit while it
+/// encodes the one before, which pays in a long range.
 template <bool kAhead = false>
 FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, Part::Range range,
                              int32_t scale_bytes, const Destination& mine, bool aligned) {
@@ -132,7 +133,7 @@ FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, P
         quantizer.scale_for(channels.largest_of_block(quantizer.block() / kCount), global);
     const uint4 codes = channels.encode(quantizer, scale);
     const int32_t scale_at = (column >> quantizer.block_shift()) * quantizer.scale_bytes();
-    const bool leads = (column & (quantizer.block() - 1)) == 0 && scale_at < scale_bytes;
+    const bool writes_scale = (column & (quantizer.block() - 1)) == 0 && scale_at < scale_bytes;
 
     FERRY_ROLLED
     for (uint32_t rest = destinations; rest != 0; rest &= rest - 1) {
@@ -143,8 +144,8 @@ FERRY_WORK void quantize_row(const Quantizer& quantizer, const std::byte* row, P
         ptx::store_whole(at_offset<uint4>(to.data, column), codes);
       }
       std::byte* stored = to.scales + ScaleMap::within(scale_at, to.word_stride);
-      if (leads && quantizer.byte_scales) *stored = std::byte(scale.stored);
-      if (leads && !quantizer.byte_scales) *reinterpret_cast<uint32_t*>(stored) = scale.stored;
+      if (writes_scale && quantizer.byte_scales) *stored = std::byte(scale.stored);
+      if (writes_scale && !quantizer.byte_scales) *reinterpret_cast<uint32_t*>(stored) = scale.stored;
     }
   }
 }

@@ -1,4 +1,4 @@
-// A lane's FP32 sum over part of a row, in each row type.
+// The arithmetic of reduce.cuh: a lane's FP32 sum over part of a row, in each row type.
 #pragma once
 
 #include <cstring>

@@ -1,14 +1,18 @@
-// Moving the rows of a combine: partials and finish, in one pass over the route's tasks.
+// A high-throughput combine within one node, in one pass over the route's tasks. An expert's rank sums its
+// rows for a token into a partial, and the token's rank finishes the token: it sums the partials.
 //
-// A task for another rank's token sums its rows here and writes that partial into the ring of the
-// token's rank. The task for this rank's token t finishes token t - lead; the last `lead` tokens go after
-// all tasks. As in dispatch, each wait is for a task at an earlier token.
+// A task for another rank's token writes its partial into the ring of the token's rank. The task for this
+// rank's token t finishes token t - lead, and the last `lead` tokens are finished after all tasks. As in
+// dispatch, each wait is for a task at an earlier token, so the earliest unfinished task can always run.
 //
-// A rank whose rows lie in its window sends no partials: the token's rank reads those rows in place, as
-// it does its own, and rounds their sum as the partial would have been. Each rank decides for itself.
+// A rank whose rows lie in its window sends no partials. The token's rank reads those rows in place, as it
+// does its own, and rounds their sum as the partial would have been. Each rank decides this for itself.
 //
-// A `Reducer` has `reduce<sum>(count, operand_of, output, part)`, which calls `operand_of(i)` in lane `i %
-// kLanes`; `sum_partials(operand, part)`; and `flush()`, after which a release covers its reads and writes.
+// The backend supplies a `Reducer`, whose methods are collective:
+//
+//   reduce<sum>(count, operand_of, output, part)   sums a part of one row; lane i % kLanes gives operand i
+//   sum_partials(operand, part)                    sums several partials at once, with one row in each lane
+//   flush()                                        after it, a release covers all its reads and writes
 #pragma once
 
 #include "kernels/reduce/operands.hpp"
@@ -36,7 +40,7 @@ class Combiner {
 
   Operands<Warp, Order> operands;
 
-  /// The whole call, within one node. Across nodes a `CombineRelay` paces the steps below.
+  /// The whole call, within one node. Across nodes a `CombineRelay` calls the methods below in rounds.
   FERRY_WORK void run() {
     if (!start()) return;
     const int32_t tasks = direct_ ? 0 : route_.totals->tasks;
@@ -98,15 +102,15 @@ class Combiner {
         if (!await_flags(ctx_, warp_.lane() == lane ? credit : nullptr, freed, mine.source)) return false;
         continue;
       }
-      const auto nowhere = [](TopkEntry) -> const std::byte* { return nullptr; };
-      if (!finish(warp_.shuffle(mine.token, lane), lane, call_.biases.count, nowhere)) return false;
+      const auto no_remote_row = [](TopkEntry) -> const std::byte* { return nullptr; };
+      if (!finish(warp_.shuffle(mine.token, lane), lane, call_.biases.count, no_remote_row)) return false;
       left &= left - 1;
     }
     flush();
     return true;
   }
 
-  /// See `Operands::at`. Only a sum that is whole has the biases.
+  /// Finishes one token outside a batch. For `remote`, see summation.hpp. A node's sum has no biases yet.
   template <class Remote>
   FERRY_WORK bool finish_alone(int32_t token, Remote remote) {
     if (!finish(token, 0, Order::forwarded(call_) ? call_.biases.count : 0, remote)) return false;
@@ -114,19 +118,19 @@ class Combiner {
     return true;
   }
 
-  /// For the tasks in `lanes`. A lane's `ring_slot` has a record for each peer index, in the window of
-  /// `host`.
-  FERRY_WORK void write_partials(uint32_t lanes, const Task& mine, std::byte* ring_slot, int32_t host) {
+  /// For the tasks in `lanes`. A lane's `ring_slot` has a record for each peer index, and lies in the window
+  /// of the rank `owner`.
+  FERRY_WORK void write_partials(uint32_t lanes, const Task& mine, std::byte* ring_slot, int32_t owner) {
     operands.write_partials(reducer_, lanes, mine, {ring_slot, static_cast<int32_t>(ring_.record_bytes), 0},
                             {});
     if ((lanes >> warp_.lane() & 1) != 0) {
-      count_link(ctx_, host, operands.partials_of(mine) * call_.row_bytes + 8);
+      count_link(ctx_, owner, operands.partials_of(mine) * call_.row_bytes + 8);
     }
     for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
       const Task task = warp_.shuffle(mine, lowest_bit(lanes));
       std::byte* record = warp_.shuffle(ring_slot, lowest_bit(lanes)) + task.peer_index * ring_.record_bytes;
       send_scalars(task, at_offset<float>(record, call_.tail_offset()),
-                   warp_.shuffle(host, lowest_bit(lanes)));
+                   warp_.shuffle(owner, lowest_bit(lanes)));
     }
   }
 
@@ -159,7 +163,7 @@ class Combiner {
     return call_.scalars.in[shape_.by_expert ? row : row * columns() + column];
   }
 
-  FERRY_WORK void send_scalars(const Task& task, float* scalars, int32_t host) {
+  FERRY_WORK void send_scalars(const Task& task, float* scalars, int32_t owner) {
     const int32_t count = shape_.by_expert ? task.count : columns();
     // Across nodes, the source does not know which rows were dropped here.
     if (task.source >= shape_.node_ranks) {
@@ -169,11 +173,11 @@ class Combiner {
     for (int32_t i = warp_.lane(); i < count; i += Warp::kLanes) {
       const Target target = shape_.by_expert ? route_.target(task, i) : Target{task.first, i};
       scalars[target.column] = scalar(target.row, target.column);
-      count_link(ctx_, host, sizeof(float));
+      count_link(ctx_, owner, sizeof(float));
     }
   }
 
-  /// With no flag it spares the acquire, which would empty the SM's cache.
+  /// If no lane has a flag, it skips the acquire, which would empty the SM's cache.
   FERRY_WORK bool await(const uint64_t* flag, uint64_t value, int32_t peer) {
     if (warp_.ballot(flag != nullptr) == 0) return true;
     if (warp_.ballot(flag != nullptr && warp_.load_flag(flag) != value) == 0) {
@@ -194,10 +198,10 @@ class Combiner {
     if (!operands.row_offsets.receive()) return false;
     if (!know_ring_used_) find_ring_used();
     const Ring::Position ring_pos = ring_.position_of(token);
-    const Token topk_entries = operands.token(token, ring_pos);
-    const int32_t count = biases + operands.count(topk_entries);
+    const Token entries = operands.token(token, ring_pos);
+    const int32_t count = biases + operands.count(entries);
     const auto operand_at = [&](int32_t i) {
-      return i < biases ? Awaited{operands.bias(token, i)} : operands.at(topk_entries, i - biases, remote);
+      return i < biases ? Awaited{operands.bias(token, i)} : operands.at(entries, i - biases, remote);
     };
 
     // From the back, so that each lane is left with its first operand.
@@ -210,10 +214,11 @@ class Combiner {
     reducer_.template reduce<Sum::kFinal>(
         count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
         call_.output + token * call_.row_bytes, {});
-    if (call_.scalars.present) receive_scalars(topk_entries);
+    if (call_.scalars.present) receive_scalars(entries);
 
     if (!ring_used_ || token + ring_.depth >= route_.tokens) return true;
-    // A token with no partial may finish before the one that had its place, and must not free it then.
+    // A token with no partial may finish before the previous one in its ring slot, and must not free it
+    // early.
     uint64_t* freed = ctx_.slot(me_).flags + ring_.owner_flag(ring_pos);
     if (ring_pos.phase > 0 && warp_.ballot(first.operand.in_ring) == 0 &&
         !await(freed, sequence(ctx_.epoch, ring_pos.phase - 1), me_)) {
@@ -230,8 +235,7 @@ class Combiner {
     know_ring_used_ = true;
   }
 
-  /// The scalars of the rank of a token's top-k entry `index`, or for this rank those of that top-k entry's
-  /// row.
+  /// A scalar from the rank of the token's top-k entry `index`. On this rank it is that of the entry's row.
   FERRY_WORK float scalar_from(const Token& token, int32_t index, int32_t column) const {
     const TopkEntry entry = token.topk_entries[index];
     const int32_t rank = shape_.rank_of(entry.expert);

@@ -1,13 +1,19 @@
-// Moving the rows of a dispatch: publish and gather, in one pass over the route's tasks.
+// A high-throughput dispatch within one node, after planning, in one pass over the route's tasks. The token's
+// rank publishes a token: it copies it into its own ring. Each rank that has an expert for it gathers it: it
+// reads it from there once, and writes all its output rows.
 //
-// A task for another rank's token t gathers it. The task for this rank's token t publishes token
-// t + lead, and writes its rows on this rank from the same read; the first `lead` tokens go before all
-// tasks. A gather waits for a publish that lies `lead` tokens back, and a publish for gathers that lie
-// `depth - lead` tokens back. Warps take the tasks in order, so the earliest unfinished task on any
-// rank can always run.
+// A task for another rank's token t gathers it. The task for this rank's token t publishes token t + lead,
+// and writes that token's rows on this rank from the same read. The first `lead` tokens are published before
+// all tasks. So gathering waits for a task `lead` tokens back, and publishing for tasks `depth - lead` tokens
+// back. Warps take the tasks in order, so the earliest unfinished task on any rank can always run.
 //
-// A `Scatter` has `scatter_rows(row_copy)`, which returns once it has read each lane's row; `flush(wrote)`,
-// after which a release covers the reads and, if asked, the writes; and `drain()`, for the end.
+// The backend supplies a `Scatter`, whose methods are collective:
+//
+//   scatter_rows(row_copy)   copies one row for each lane, and returns once it has read them
+//   flush(wrote)             after it, a release covers its reads, and with `wrote` its writes too
+//   drain()                  completes all its writes, at the end of a step or a round
+//
+// Low-latency mode uses `scatter_part(record, token, part, destination)` and `prefetch(record, token, part)`.
 #pragma once
 
 #include "kernels/plan/output_layout.hpp"
@@ -30,7 +36,7 @@ class Dispatcher {
         batch_(tuning.batch),
         lead_(min(min(tuning.lead, ring_.depth - 1), route_.tokens)) {}
 
-  /// The whole call, within one node. Across nodes a `DispatchRelay` paces the steps below.
+  /// The whole call, within one node. Across nodes a `DispatchRelay` calls the methods below in rounds.
   FERRY_WORK void run() {
     if (!start()) return;
     const int64_t items = this->items();
@@ -44,13 +50,13 @@ class Dispatcher {
 
   FERRY_WORK bool start() {
     row_offsets_.send({0, RowOffsets::kNotDirect, 0, 0, {}, false}, ring_.depth);
-    // Until it has greeted, a peer may be pushing a packet into the ring.
+    // Until its header has arrived, a peer may be pushing a packet into the ring's memory.
     return !ctx_.node.push || wait_for_headers(ctx_);
   }
 
   FERRY_WORK int64_t items() const { return int64_t{lead_} + route_.totals->tasks; }
 
-  /// The first `lead` items stand for this rank's tokens before the first.
+  /// The first `lead` items are tasks for the tokens -lead to -1, which publish this rank's first tokens.
   FERRY_WORK Task task_at(int64_t item) const {
     if (item >= lead_) return warp_.load(route_.tasks + item - lead_);
     return {static_cast<int32_t>(item - lead_), static_cast<int16_t>(me_), 0, 0, 0, 0, 0};
@@ -64,7 +70,7 @@ class Dispatcher {
     return {true, own, nullptr, own.shared ? record(own) : nullptr};
   }
 
-  /// Moves whichever lanes' rows are ready, until all are moved: one may be waiting for another.
+  /// Copies the rows of whichever lanes are ready, until all are copied: one may be waiting for another.
   FERRY_WORK bool move(RowCopy row_copy) {
     const Task& task = row_copy.task;
     const bool own = task.source == me_;
@@ -78,7 +84,7 @@ class Dispatcher {
     uint64_t* flags = ctx_.slot(pending ? task.source : me_).flags;  // An excluded rank has no window.
     uint64_t* flag = flags + (own ? ring_.owner_flag(ring_pos) : ring_.peer_flag(ring_pos, task.peer_index));
     const uint64_t value = sequence(ctx_.epoch, ring_pos.phase);
-    // Only a place that a later token takes has to be handed on.
+    // A ring slot has to be handed back only if a later token takes it.
     const bool signals = pending && (row_copy.record_out != nullptr ||
                                      task.token + ring_.depth < route_.source_tokens[task.source]);
 
@@ -100,7 +106,7 @@ class Dispatcher {
       if (warp_.ballot(row_copy.active && signals) != 0) {
         const bool published = warp_.ballot(row_copy.active && signals && own) != 0;
         defer(row_copy.active && signals ? flag : nullptr, ring_pos.phase);
-        // A place is wanted back only a phase later, so that signal can wait for a fence that others need.
+        // A ring slot is needed only a phase later, so handing it back can wait for the next fence.
         if (published || deferred_ + batch_ > Warp::kLanes) flush(published);
       }
       if (row_copy.active) {
@@ -141,7 +147,7 @@ class Dispatcher {
     return ctx_.slot(task.source).data + ring_.record_offset(ring_.position_of(task.token), 0);
   }
 
-  /// The rank that is not yet done with the token that had this one's place on the phase before.
+  /// A rank that is not yet done with the token that had this ring slot in the phase before, or `kNobody`.
   FERRY_WORK int32_t holder_of_ring_slot(int32_t token, Ring::Position ring_pos) {
     if (ring_pos.phase == 0) return kNobody;
     const uint64_t* flags = ctx_.slot(me_).flags;

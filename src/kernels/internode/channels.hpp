@@ -1,20 +1,20 @@
-// The channels, as the protocol sees them. Whatever posts the writes is behind an `End`: see
-// proxy_endpoint.hpp.
+// How the kernels send messages to other nodes and receive them: the outboxes, inboxes and credits of
+// common/wire.hpp. Every step across nodes uses it. An `Endpoint` posts the writes: see proxy_endpoint.hpp.
 //
-// Messages are numbered from the start of the step. All that arrives is untrusted: this file checks the
-// message header, and its callers each index.
+// Messages are numbered from the start of the step. Nothing that arrives is trusted: this file checks the
+// message header, and its callers check each index.
 #pragma once
 
 #include "kernels/internode/proxy_endpoint.hpp"
 
 namespace ferry {
 
-/// The peers that a step sends to, or those that it hears from.
+/// The peers that a step sends to, or those that it receives from.
 struct PeerSet {
   const Peer* peers;
   int32_t count;
-  const int32_t* batches;  ///< By position, if the messages are about the peers' tokens.
-  int32_t own_batch;       ///< Otherwise.
+  const int32_t* batches;  ///< Batch sizes by position, if the messages are about the peers' tokens.
+  int32_t own_batch;       ///< The size of this rank's batch, if they are about its tokens.
 
   FERRY_WORK int32_t batch(int32_t index) const {
     return batches != nullptr ? batches[peers[index].position] : own_batch;
@@ -62,7 +62,7 @@ class Channels {
   FERRY_WORK int32_t& records_for(Peer peer, int32_t chunk) const {
     return state(peer).records[chunk % kOutboxes];
   }
-  /// The first of `count` records of a message that is being packed.
+  /// Reserves `count` records in a message that is being packed, and returns the index of the first.
   FERRY_WORK int32_t reserve(Peer peer, int32_t chunk, int32_t count) {
     return warp_.add(&records_for(peer, chunk), count);
   }
@@ -77,8 +77,8 @@ class Channels {
                  [&](Peer peer) { return incoming(peer, chunk); });
   }
 
-  /// Also checks the message headers. `batches_known`: false if the message headers are to tell the peers'
-  /// batches.
+  /// Waits for the messages and checks their headers. Without `batches_known`, the headers are what tells
+  /// this rank the peers' batch sizes.
   FERRY_WORK bool await_inboxes(const PeerSet& peer_set, int32_t chunk, bool batches_known = true) {
     if (!await_arrivals(peer_set, chunk)) return false;
     int32_t other_call = kNobody;
@@ -93,18 +93,18 @@ class Channels {
     return fail_if_any(ctx_, other_call, Failure::kMismatch) && fail_if_any(ctx_, corrupt);
   }
 
-  /// For one warp, once all others' writes to the messages are behind a barrier. `bytes_of(index, records)`
-  /// is a message's size.
+  /// Sends the messages. For one warp, after a barrier that follows all other warps' writes to them.
+  /// `bytes_of(index, records)` is a message's size.
   template <class BytesOf>
   FERRY_WORK void put(const PeerSet& peer_set, int32_t chunk, bool indexed, BytesOf bytes_of) {
     const auto head_bytes = [&](int32_t index) {
       return indexed ? RowMessage::head_bytes(chunks_.length(peer_set.batch(index), chunk))
                      : int32_t{sizeof(MessageHeader)};
     };
-    // Another node hears from only one rank of this, so that rank passes on the marks of all.
+    // Another node receives from only one rank of this node, so that rank passes on the marks of all.
     const uint64_t own = signature_from(ctx_, ctx_.node.rank);
-    const uint64_t heard = marks_received(ctx_);
-    const uint64_t signature = heard != 0 ? (own & ~Signature::kMarks) | heard : own;
+    const uint64_t marks = marks_received(ctx_);
+    const uint64_t signature = marks != 0 ? (own & ~Signature::kMarks) | marks : own;
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t index) {
       const int32_t records = records_for(peer, chunk);
       head_out(peer, chunk).header = {
@@ -134,7 +134,7 @@ class Channels {
     });
   }
 
-  /// For one warp, once all reads of the messages are behind a barrier.
+  /// Hands the inboxes back. For one warp, after a barrier that follows all reads of the messages.
   FERRY_WORK void credit(const PeerSet& peer_set, int32_t chunk) {
     warp_.release();
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t /*index*/) {
@@ -176,16 +176,16 @@ class Channels {
     });
   }
 
-  /// Waits until each peer's count of the `news`, with `slack` added, exceeds `number(peer)`.
-  /// News is costly to fetch: all warps' polls of a FIFO across PCIe would crowd out the rows, and a
-  /// GPU-initiated transport may have to ask its NIC. So one of the waiting warps watches, and the others
-  /// poll its copy.
+  /// Waits until each peer's count of the `event`, with `slack` added, exceeds `number(peer)`. The counts are
+  /// costly to fetch: if all warps polled the FIFO across PCIe they would crowd out the rows, and a
+  /// GPU-initiated transport may have to ask its NIC. So one waiting warp fetches them, and the others poll
+  /// its copy.
   template <class Number>
-  FERRY_WORK bool await(const PeerSet& peer_set, int32_t chunk, ChannelEvent news, uint64_t slack,
+  FERRY_WORK bool await(const PeerSet& peer_set, int32_t chunk, ChannelEvent event, uint64_t slack,
                         Number number) {
     const auto ready = [&](Peer peer) {
       const ChannelState& seen = state(peer);
-      return warp_.load_flag(news == ChannelEvent::kArrivals ? &seen.arrived : &seen.delivered) + slack >
+      return warp_.load_flag(event == ChannelEvent::kArrivals ? &seen.arrived : &seen.delivered) + slack >
              number(peer);
     };
     const auto target_of = [&](int32_t index) {
@@ -193,10 +193,10 @@ class Channels {
       return ChannelTarget{peer.channel,
                            has(peer_set, index, chunk) ? max(number(peer) + 1, slack) - slack : 0};
     };
-    uint64_t* watched = endpoint_.lock(news);
+    uint64_t* watched = endpoint_.lock(event);
     bool watching = false;
     for (Deadline deadline;;) {
-      if (watching) endpoint_.fetch(news, peer_set.count, target_of);
+      if (watching) endpoint_.fetch(event, peer_set.count, target_of);
       int32_t missing = kNobody;
       for_each_peer(peer_set, chunk, [&](Peer peer, int32_t /*index*/) {
         if (missing == kNobody && !ready(peer)) missing = peer.position;

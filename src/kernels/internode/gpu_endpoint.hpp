@@ -1,11 +1,12 @@
-// The `End` of warps that post their own writes. It keeps the credits and the counts that a proxy would,
-// for a warp that also has a GPU-initiated transport's four operations, each on the `Network::port`:
+// The `Endpoint` (see proxy_endpoint.hpp) for warps that post their own writes. It keeps the credits and the
+// counts that a proxy would. The `Warp` must also have the four operations of a GPU-initiated transport, each
+// of which takes the `Network::port`:
 //
-//   put(port, shipment)           collective: starts the write, and a signal that must not overtake it
-//   advance(port, rank, signal)   for one lane: starts a signal alone
-//   has_reached(port, signal)     for one lane, of its rank's word; if so, the write can be read
-//   settle(port, backlog)         collective, with a backlog in each lane: how many of its messages
-//                                 are delivered. It may wait for the NIC, but for no peer's warps
+//   put(port, descriptor)         collective: starts the write, and a signal that must not overtake it
+//   advance(port, rank, signal)   for one lane: sends a signal without data
+//   has_reached(port, signal)     for one lane: whether a signal has arrived here, and with it its write
+//   flush(port, backlog)          collective, with a backlog in each lane: returns how many of its messages
+//                                 are delivered. It may wait for the NIC, but never for a peer's warps
 #pragma once
 
 #include "kernels/internode/proxy_endpoint.hpp"
@@ -51,8 +52,8 @@ class GpuEndpoint {
   }
 
   template <class TargetOf>
-  FERRY_WORK void fetch(ChannelEvent news, int32_t count, TargetOf target_of) {
-    if (news == ChannelEvent::kArrivals) {
+  FERRY_WORK void fetch(ChannelEvent event, int32_t count, TargetOf target_of) {
+    if (event == ChannelEvent::kArrivals) {
       count_arrivals();
     } else {
       FERRY_ROLLED
@@ -63,9 +64,9 @@ class GpuEndpoint {
     warp_.sync();
   }
 
-  /// Apart, so that a wait for the NIC holds up no arrival.
-  FERRY_WORK uint64_t* lock(ChannelEvent news) const {
-    return news == ChannelEvent::kArrivals ? &net_.net_region->watched : &net_.net_region->flushing;
+  /// Each event has its own lock, so that a wait for the NIC holds up no arrival.
+  FERRY_WORK uint64_t* lock(ChannelEvent event) const {
+    return event == ChannelEvent::kArrivals ? &net_.net_region->watched : &net_.net_region->flushing;
   }
 
   /// The network buffer is in the device's memory, where all warps can read it.
@@ -93,32 +94,31 @@ class GpuEndpoint {
                             to.net_buffer + net_.layout.inbox(to.channel, message), state(channel).due_bytes,
                             Signal::arrival(to.channel, message)});
     }
-    // A warp that counts a message as posted must find it in the GPU-initiated transport's queue when it
-    // settles.
+    // A warp that sees a message counted as posted must find it in the transport's queue when it flushes.
     warp_.release();
     if ((lanes >> warp_.lane() & 1) == 0) return;
     GpuChannelState& mine = state(base + warp_.lane());
     warp_.add(&net_.net_region->totals.bytes, mine.due_bytes + uint64_t{sizeof(Signal::count)});
-    // A bare message header declines a low-latency call, and carries no more data than a credit.
+    // A bare message header only says that this rank falls back, so like a credit it counts as no data.
     if (mine.due_bytes != sizeof(MessageHeader)) warp_.add(&net_.net_region->totals.data_writes, uint64_t{1});
     warp_.signal(&mine.posted, mine.posted + 1);
     mine.due_bytes = 0;
   }
 
-  /// On all channels, since other warps may wait for others.
+  /// It covers all channels, since other warps may be waiting for other peers than this one.
   FERRY_WORK void count_arrivals() {
     FERRY_ROLLED
     for (int32_t base = 0; base < net_.channels; base += Warp::kLanes) {
       const int32_t channel = min(base + warp_.lane(), net_.channels - 1);
       uint64_t* arrived = &net_.states[channel].arrived;
       const uint64_t next = warp_.load_flag(arrived);
-      const bool news =
+      const bool changed =
           channel == base + warp_.lane() && warp_.has_reached(net_.port, Signal::arrival(channel, next));
-      if (warp_.ballot(news) == 0) continue;
+      if (warp_.ballot(changed) == 0) continue;
       // Fences are cumulative, so a warp that acquires the count sees what came with the signal.
       warp_.acquire();
       warp_.release();
-      if (news) warp_.signal(arrived, next + 1);
+      if (changed) warp_.signal(arrived, next + 1);
     }
   }
 
@@ -132,8 +132,7 @@ class GpuEndpoint {
     warp_.acquire();
     const uint64_t delivered =
         warp_.flush(net_.port, {seen.gpu_transport.address.rank, target.channel, before, wanted, posted});
-    // The warps that acquire the count overwrite an outbox, which the GPU-initiated transport has read by
-    // now.
+    // The warps that acquire the count overwrite an outbox, which the transport has read by now.
     warp_.release();
     if (before < wanted) warp_.signal(&seen.delivered, delivered);
   }

@@ -1,15 +1,16 @@
-// Moving the rows of a combine across nodes. A round is a slice of a chunk of every source's tokens, so that
-// a staging area needs room for only a few rounds of partials. In it a rank
+// A high-throughput combine across nodes. It runs the steps of high_throughput/combine.hpp in rounds: see
+// rounds.hpp, and the timeline in common/cluster.hpp. A round covers one slice of a chunk of every source's
+// tokens, so that a staging area needs room for only a few rounds of partials. In each round a rank
 //
-//   finishes its own tokens of a lag back, which leaves its node's sum in the output;
-//   sends this round's partials, a remote rank's to its staging area;
-//   sums its remote sources' partials of a lag back into their messages;
-//   merges the other nodes' sums into its output, a few chunks back.
+//   finishes its own tokens of `kRoundLag` rounds ago, which leaves its node's sum in the output;
+//   writes this round's partials, those for a remote rank to that rank's staging area;
+//   as a relay, sums its remote sources' partials of `kRoundLag` rounds ago into their messages;
+//   merges the other nodes' sums into its output, `kChunksBehind` chunks behind that.
 //
 // Nodes slice chunks differently, but a merge waits only for a chunk that every node sent earlier.
 //
-// Some summations have no level for nodes. A relay then passes its remote sources' partials on, and a token
-// is finished when it would have been merged.
+// Some orders of summation have no level for nodes. A relay then forwards its remote sources' partials
+// without summing them, and a token is finished in the round in which it would have been merged.
 #pragma once
 
 #include "kernels/high_throughput/combine.hpp"
@@ -94,8 +95,8 @@ class CombineRelay {
   }
   FERRY_WORK int32_t last_slice() const { return slice_of(max(route_.totals->max_tokens - 1, 0)); }
 
-  /// A token's peer indices in its staging area. The flag of a taken peer index also says where its partial
-  /// stands in the sum.
+  /// A token's ring slot in a staging area, with a flag and a record for each peer index. The flag of a
+  /// record that was written also says where its partial comes in the sum.
   struct StagingSlot {
     static constexpr uint64_t kOrders = kMaxTopk;
 
@@ -122,7 +123,7 @@ class CombineRelay {
       return false;
     }
     const int32_t end = min(start_of(slice + 1), route_.tokens);
-    // From the other end, so that the warps with no remote source's token to sum get these.
+    // The last warps take these, since they are the least likely to have a remote source's token to sum.
     for (int32_t token = start_of(slice) + warp_.num_warps() - 1 - rounds_.first_work_item(); token < end;
          token += warp_.num_warps()) {
       int32_t suspect = kNobody;
@@ -135,24 +136,23 @@ class CombineRelay {
   }
 
   FERRY_WORK bool send_partials(Task mine, bool due) {
-    const bool remote_rank = due && mine.source >= shape_.node_ranks;
-    if (const uint32_t lanes = warp_.ballot(remote_rank); lanes != 0) {
-      if (remote_rank && Order::forwarded(call_))
+    const bool is_remote = due && mine.source >= shape_.node_ranks;
+    if (const uint32_t lanes = warp_.ballot(is_remote); lanes != 0) {
+      if (is_remote && Order::forwarded(call_))
         mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
-      const StagingSlot ring_slot = remote_rank ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
+      const StagingSlot ring_slot = is_remote ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
       local_.write_partials(lanes, mine, ring_slot.records,
-                            remote_rank ? ctx_.cluster().remote_ranks[mine.source].relay : 0);
-      // The close of the round publishes both the flags and the rows.
+                            is_remote ? ctx_.cluster().remote_ranks[mine.source].relay : 0);
+      // Closing the round makes both the flags and the rows visible to the relay.
       FERRY_ROLLED
-      for (int32_t i = 0; i < (remote_rank ? local_.operands.partials_of(mine) : 0); ++i) {
+      for (int32_t i = 0; i < (is_remote ? local_.operands.partials_of(mine) : 0); ++i) {
         const int32_t peer_index =
             Order::forwarded(call_) ? local_.operands.column_of(mine, i) : mine.peer_index;
         ring_slot.flags[peer_index] = ring_slot.flag_for(by_column() ? route_.last_column(mine) : 0);
       }
       warp_.sync();
     }
-    if (!due || remote_rank || mine.source == Task::kHole || mine.source == ctx_.node.rank ||
-        local_.direct()) {
+    if (!due || is_remote || mine.source == Task::kHole || mine.source == ctx_.node.rank || local_.direct()) {
       mine.token = -1;
     }
     return warp_.ballot(mine.token >= 0) == 0 || local_.template run_batch<false>(mine, batch_);
@@ -195,11 +195,11 @@ class CombineRelay {
 
     std::byte* sum = channels_.outbox(remote_source, chunk) +
                      message_.offset_of(message_.chunks.length(batch, chunk), first);
-    ColumnSet passed{};
+    ColumnSet forwarded_columns{};
     FERRY_ROLLED
     for (int32_t record = 0, next = 0; record < records; ++record, ++next) {
       while (Order::forwarded(call_) && !ring_slot.taken(next)) ++next;
-      passed.add(next);
+      forwarded_columns.add(next);
       reducer_.template reduce<Sum::kFinal>(
           Order::forwarded(call_) ? 1 : (by_column() ? shape_.num_topk : call_.ring.num_peers),
           [&](int32_t i) {
@@ -209,7 +209,7 @@ class CombineRelay {
           sum + record * message_.record_bytes, {});
     }
     if (Order::forwarded(call_) && warp_.lane() == 0) {
-      warp_.store(at_offset<ColumnSet>(sum, call_.tail_offset()), passed);
+      warp_.store(at_offset<ColumnSet>(sum, call_.tail_offset()), forwarded_columns);
     }
     const int32_t columns = shape_.max_columns();
     for_each(warp_, call_.scalars.present ? call_.ring.num_peers * columns : 0, [&](int32_t i) {
@@ -219,7 +219,7 @@ class CombineRelay {
     });
   }
 
-  /// Of the partial whose last column this is, or -1.
+  /// The peer index of the partial whose last column is `column`, or -1.
   FERRY_WORK int32_t peer_of_column(const StagingSlot& ring_slot, int32_t column) const {
     int32_t found = -1;
     FERRY_ROLLED
@@ -229,14 +229,14 @@ class CombineRelay {
     return found;
   }
 
-  /// Among the other nodes, or -1 for this one.
+  /// The entry's node, as an index among the other nodes, or -1 for this one.
   FERRY_WORK int32_t node_of(TopkEntry entry) const {
     const int32_t rank = shape_.rank_of(entry.expert);
     return rank < shape_.node_ranks ? -1 : ctx_.cluster().remote_ranks[rank].node;
   }
 
-  /// The sum that another node sent for a token, or the partial of a `column` that it passed on. Null if
-  /// none.
+  /// The sum that another node sent for a token, or the partial of a `column` that it forwarded. Null if it
+  /// sent none.
   FERRY_WORK std::byte* sum_from(int32_t node, int32_t chunk, int32_t token, int32_t& suspect,
                                  int32_t column = -1) const {
     const Peer relay = ctx_.cluster().relays[node];
@@ -253,7 +253,7 @@ class CombineRelay {
 
   static constexpr int32_t kNoNode = -2;
 
-  /// The node whose sum has this position in a token's: see `node_of`.
+  /// The node whose sum comes at `position` in the token's total, numbered as by `node_of`.
   FERRY_WORK int32_t node_at(int32_t token, int32_t position) const {
     const int32_t before = ctx_.node.net.nodes_before;
     if (!by_column()) return position == before ? -1 : position - (position > before ? 1 : 0);
@@ -274,13 +274,13 @@ class CombineRelay {
     const PeerSet relays = channels_.relays();
     if (Order::forwarded(call_) || !channels_.has(relays, 0, chunk)) return true;
     if (begin == chunk * message_.chunks.tokens && !channels_.await_inboxes(relays, chunk)) return false;
-    const int32_t workers = warp_.num_warps();
-    for (int32_t token = begin + (rounds_.first_work_item() + workers / 2) % workers;
-         token < min(end, route_.tokens); token += workers) {
+    const int32_t num_warps = warp_.num_warps();
+    for (int32_t token = begin + (rounds_.first_work_item() + num_warps / 2) % num_warps;
+         token < min(end, route_.tokens); token += num_warps) {
       if (call_.biases.count == 0 && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
       int32_t suspect = kNobody;
       std::byte* output = call_.output + token * call_.row_bytes;
-      // In place: a mover reads each piece of its operands before it writes that piece.
+      // Summing in place is safe: a reducer reads each piece of its operands before it writes that piece.
       reducer_.template reduce<Sum::kFinal>(
           call_.biases.count + (by_column() ? shape_.num_topk : relays.count + 1),
           [&](int32_t i) {

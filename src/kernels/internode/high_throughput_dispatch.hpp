@@ -1,9 +1,11 @@
-// Moving the rows of a dispatch across nodes. A round is a chunk of every source's tokens. In it a rank
+// A high-throughput dispatch across nodes. It runs the steps of high_throughput/dispatch.hpp in rounds: see
+// rounds.hpp, and the timeline in common/cluster.hpp. A round covers one chunk of every source's tokens. In
+// each round a rank
 //
-//   packs a later chunk of its own tokens, once for each node that takes them;
-//   runs this chunk's tasks, where a remote rank's token is gathered from its relay's window;
-//   lands its remote sources' chunk of a lag ahead: it notes where each row is, after one copy if it is in
-//   host memory.
+//   packs a later chunk of its own tokens into a message for each other node, and sends it;
+//   runs this chunk's tasks, which read a remote rank's token from its relay's window;
+//   as a relay, unpacks its remote sources' chunk of `kRoundLag` rounds ahead: it notes where each row is,
+//   after copying it into the window if it arrived outside.
 //
 // Each wait is for an earlier round, here or on another node, so the earliest round can always end.
 #pragma once
@@ -45,7 +47,7 @@ class DispatchRelay {
       if (!unpack(chunk + kRoundLag)) return;
       scatter_.drain();
       rounds_.close(round, [&] {
-        // First, so that it does not queue behind the message.
+        // The credit goes first, so that it does not queue behind the message.
         channels_.credit(channels_.remote_sources(), chunk - kRoundLag);
         channels_.put_rows(channels_.relays(), round, message_);
       });
@@ -75,7 +77,8 @@ class DispatchRelay {
     return token % (kRoundsHeld * message_.chunks.tokens);
   }
 
-  /// Gives each token of a chunk, for each peer, to a lane; `plan(index, at)` returns its copy, if any.
+  /// Gives each pair of a peer and a token of the chunk to a lane. `plan(index, at)` returns its copy, if
+  /// any.
   template <class Plan>
   FERRY_WORK void copy_chunk(int32_t peers, int32_t length, Plan plan) {
     const int32_t work_items = peers * length;
@@ -83,7 +86,7 @@ class DispatchRelay {
          base += warp_.num_warps() * Warp::kLanes) {
       const int32_t work_item = base + warp_.lane() * warp_.num_warps();
       const Copy mine = work_item < work_items ? plan(work_item % peers, work_item / peers) : Copy{};
-      // Only the first lanes have a mover's buffer.
+      // Only the first `batch_` lanes have a buffer in the scatter.
       for (uint32_t left = warp_.ballot(mine.record_out != nullptr); left != 0;) {
         const int first = lowest_bit(left);
         const Copy copy = warp_.shuffle(mine, (first + warp_.lane()) % Warp::kLanes);
@@ -140,16 +143,16 @@ class DispatchRelay {
   }
 
   FERRY_WORK bool gather(const Task& task, bool due) {
-    const bool remote_rank = due && task.source >= ctx_.node.ranks;
-    if (warp_.ballot(remote_rank) != 0) {
-      const int32_t host = remote_rank ? ctx_.cluster().remote_ranks[task.source].relay : 0;
+    const bool is_remote = due && task.source >= ctx_.node.ranks;
+    if (warp_.ballot(is_remote) != 0) {
+      const int32_t relay = is_remote ? ctx_.cluster().remote_ranks[task.source].relay : 0;
       const int64_t record_offset =
-          remote_rank ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
-      if (!fail_if_any(ctx_, remote_rank && record_offset == 0 ? task.source : kNobody)) return false;
-      scatter_.scatter_rows({remote_rank, task, ctx_.node.windows[host] + record_offset, nullptr});
-      if (remote_rank) count_link(ctx_, host, call_.fields[0].bytes + call_.fields[1].bytes + 8);
+          is_remote ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
+      if (!fail_if_any(ctx_, is_remote && record_offset == 0 ? task.source : kNobody)) return false;
+      scatter_.scatter_rows({is_remote, task, ctx_.node.windows[relay] + record_offset, nullptr});
+      if (is_remote) count_link(ctx_, relay, call_.fields[0].bytes + call_.fields[1].bytes + 8);
     }
-    if (!local_.move(due && !remote_rank ? local_.row_copy_of(task) : RowCopy{})) return false;
+    if (!local_.move(due && !is_remote ? local_.row_copy_of(task) : RowCopy{})) return false;
     local_.flush();
     return true;
   }

@@ -21,7 +21,7 @@ class RemoteCombine : public PacketChannels<Warp> {
 
   int32_t suspect = kNobody;  ///< A rank in whose packet this lane found an index out of range.
 
-  /// Of a packet's index: [rank of the node][token].
+  /// The length of a packet's index, which is [rank of the node][token].
   FERRY_WORK int32_t length() const { return ctx_.node.net.max_node_ranks * max_tokens_; }
   FERRY_WORK bool fits(int32_t records) const {
     return records < RowMessage::kNoRecord &&

@@ -32,7 +32,7 @@ FERRY_WORK bool wait_for_remote_headers(WarpContext<Warp>& ctx) {
   return fail_if_any(ctx, other_call, Failure::kMismatch);
 }
 
-/// For all warps, but where a method says otherwise.
+/// All warps call each method, unless it says otherwise.
 template <class Warp>
 class PacketChannels {
  public:
@@ -45,7 +45,7 @@ class PacketChannels {
 
   FERRY_WORK bool await_outboxes() { return channels.await_outboxes(channels.relays(), 0); }
 
-  /// For one warp, as `Channels::put`. An offer is also the length of the message's index.
+  /// For one warp, like `Channels::put`. `ready_tokens` is also the length of the message's index.
   template <class BytesOf>
   FERRY_WORK void send_packets(uint64_t signature, int32_t ready_tokens, BytesOf bytes_of) {
     set_own_signature(ctx_, signature);
@@ -58,7 +58,7 @@ class PacketChannels {
     if (warp_.lane() == 0) ctx_.state.unpack_pending[ctx_.slot_index()] = ctx_.epoch;
   }
 
-  /// Lands the packets of the calls up to `last`.
+  /// Unpacks the packets of all calls up to the epoch `last`.
   FERRY_WORK bool unpack(uint64_t last) {
     int32_t count = 0;
     FERRY_ROLLED
@@ -133,8 +133,8 @@ class PacketChannels {
     const PeerSet peer_set = remote_sources();
     if (!await_remote_sources(peer_set, message)) return false;
     FERRY_ROLLED
-    for (int32_t staging = 0; staging < peer_set.count; ++staging) {
-      const Peer remote_source = peer_set.peers[staging];
+    for (int32_t source_index = 0; source_index < peer_set.count; ++source_index) {
+      const Peer remote_source = peer_set.peers[source_index];
       const MessageHeader got = channels.head_in(remote_source, message).header;
       if (got.epoch != call) return fail(ctx_, Failure::kMismatch, remote_source.position);
       if (got.bytes < 0 || got.bytes > ctx_.node.net.layout.message_bytes ||
@@ -181,13 +181,13 @@ class PacketChannels {
   }
 };
 
-/// Starts a call that streams across nodes, for all warps.
+/// For all warps, at the start of a high-throughput call across nodes: unpacks all packets that are queued.
 template <class Warp>
 FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const RouteView& route) {
   return wait_for_headers(ctx) && PacketChannels<Warp>(ctx, route).unpack(max(ctx.epoch, ctx.state.epoch));
 }
 
-/// The same for a dispatch. If this step opens the call, the other nodes still await this rank's offer.
+/// The same for a dispatch. If this step opens the call, it first tells all nodes that this rank falls back.
 template <class Warp>
 FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const PlanCall& call) {
   if (call.opens) {

@@ -1,6 +1,6 @@
-// Planning across nodes. A source sends its relay on each node the top-k entries for that node, with its
-// counts. The relay checks them and publishes them from the source's staging area, so that the node reads
-// them as it reads its own ranks'.
+// Planning a high-throughput dispatch across nodes: the `Relay` part of plan/plan.hpp. A source sends its
+// relay on each node its counts, and its top-k entries for that node. The relay checks them and writes them
+// to the source's staging area, where the node reads them as it reads the lists of its own ranks.
 #pragma once
 
 #include "kernels/internode/packets.hpp"
@@ -73,7 +73,8 @@ class ListRelay {
     }
   }
 
-  /// A barrier after `pack`: sends the round, and publishes the remote sources'. It ends with a barrier.
+  /// For all warps, after a barrier that follows `pack`: sends this round's lists, and unpacks those of the
+  /// remote sources. It ends with a barrier.
   FERRY_WORK bool exchange(int32_t round) {
     const bool is_leader = warp_.index() == warp_.num_warps() - 1;
     const PeerSet relays = channels_.relays();
@@ -86,19 +87,19 @@ class ListRelay {
     const bool counted = call_.step == PlanStep::kAll && round == 0;
     if (!channels_.await_inboxes(remote_sources, round, !counted)) return false;
 
-    // A remote source's tiles, and then its counts.
+    // The work items of a remote source are its tiles, and then its counts.
     const int32_t work_items = call_.lists.tiles + 1;
-    for (int32_t staging = 0; staging < remote_sources.count; ++staging) {
-      if (!channels_.has(remote_sources, staging, round)) continue;
-      const Peer remote_source = remote_sources.peers[staging];
+    for (int32_t source_index = 0; source_index < remote_sources.count; ++source_index) {
+      if (!channels_.has(remote_sources, source_index, round)) continue;
+      const Peer remote_source = remote_sources.peers[source_index];
       const MessageHeader header = channels_.head_in(remote_source, round).header;
       const int32_t length = chunks_.length(header.tokens, round);
       const int32_t tiles = ceil_div(length, kTileTokens);
       const ReceivedLists received{remote_source.position, channels_.inbox(remote_source, round),
                                    layout_of(shape_.node_ranks, length), header};
       bool ok = header.records >= 0 && header.records <= length * shape_.num_topk;
-      for (int32_t work_item = (warp_.index() + staging * work_items) % warp_.num_warps(); work_item <= tiles;
-           work_item += warp_.num_warps()) {
+      for (int32_t work_item = (warp_.index() + source_index * work_items) % warp_.num_warps();
+           work_item <= tiles; work_item += warp_.num_warps()) {
         if (work_item < tiles) ok = unpack(received, work_item, ok);
         if (work_item == tiles && counted) ok = pass_counts(received) && ok;
       }
@@ -124,7 +125,8 @@ class ListRelay {
     return {node_ranks * counts_per_rank(), length};
   }
 
-  /// Like the methods below, returns whether all that this lane read was sound.
+  /// Passes a remote source's counts on to the ranks of this node. Like the methods below, it returns whether
+  /// all that this lane read was in range.
   FERRY_WORK bool pass_counts(const ReceivedLists& received) {
     const int64_t tokens = received.header.tokens;
     bool ok = true;

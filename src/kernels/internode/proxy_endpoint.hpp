@@ -1,10 +1,11 @@
-// The one seam between the protocol and whatever posts the writes, and its side for a proxy. An `End` has
+// The interface between channels.hpp and whatever posts the network writes, and its implementation for a
+// proxy thread. gpu_endpoint.hpp has the other. An `Endpoint` has
 //
 //   put(peer, bytes), credit(peer)    for one lane, after a release: the channel's next message, or credit
 //   send()                            collective, after the puts
-//   fetch(news, count, goal_of)       collective: updates the channels' `arrived` or `delivered`
-//   lock(news)                        the word that a warp must have claimed to fetch
-//   head_in(peer, message)            of a message that has arrived
+//   fetch(event, count, target_of)    collective: updates the channels' `arrived` or `delivered`
+//   lock(event)                       the word that a warp must have claimed before it fetches
+//   head_in(peer, message)            the header and index of a message that has arrived
 #pragma once
 
 #include "kernels/primitives/steps.hpp"
@@ -13,7 +14,7 @@ namespace ferry {
 
 enum class ChannelEvent { kArrivals, kDeliveries };
 
-/// The count of news that a warp awaits on one channel.
+/// The count of arrivals or deliveries that a warp waits for on one channel.
 struct ChannelTarget {
   int32_t channel;
   uint64_t count;
@@ -29,10 +30,10 @@ class ProxyEndpoint {
   FERRY_WORK void send() { warp_.wake_peers(); }
 
   template <class TargetOf>
-  FERRY_WORK void fetch(ChannelEvent /*news*/, int32_t /*count*/, TargetOf /*target_of*/) {
+  FERRY_WORK void fetch(ChannelEvent /*event*/, int32_t /*count*/, TargetOf /*target_of*/) {
     copy_fifo();
   }
-  FERRY_WORK uint64_t* lock(ChannelEvent /*news*/) const { return &net_.net_region->watched; }
+  FERRY_WORK uint64_t* lock(ChannelEvent /*event*/) const { return &net_.net_region->watched; }
 
   FERRY_WORK const MessageHead& head_in(Peer peer, uint64_t message) const {
     return net_.states[peer.channel].incoming[message % kInboxes];
@@ -46,15 +47,15 @@ class ProxyEndpoint {
       ChannelState& copy = net_.states[channel];
       const uint64_t arrived = warp_.load_flag(net_.fifo->arrived + channel);
       const uint64_t delivered = warp_.load_flag(net_.fifo->delivered + channel);
-      const bool news = channel == base + warp_.lane() && (arrived != warp_.load_flag(&copy.arrived) ||
-                                                           delivered != warp_.load_flag(&copy.delivered));
-      if (warp_.ballot(news) == 0) continue;
+      const bool changed = channel == base + warp_.lane() && (arrived != warp_.load_flag(&copy.arrived) ||
+                                                              delivered != warp_.load_flag(&copy.delivered));
+      if (warp_.ballot(changed) == 0) continue;
       warp_.acquire();
-      for (uint32_t lanes = warp_.ballot(news); lanes != 0; lanes &= lanes - 1) {
+      for (uint32_t lanes = warp_.ballot(changed); lanes != 0; lanes &= lanes - 1) {
         fetch_heads(base + lowest_bit(lanes), warp_.shuffle(arrived, lowest_bit(lanes)));
       }
       warp_.release();
-      if (news) {
+      if (changed) {
         warp_.signal(&copy.arrived, arrived);
         warp_.signal(&copy.delivered, delivered);
       }
@@ -63,7 +64,7 @@ class ProxyEndpoint {
   }
 
   FERRY_WORK void fetch_heads(int32_t channel, uint64_t arrived) {
-    // One access brings the head of a chunk of long rows, and no message's buffer is shorter.
+    // One access fetches the whole head of a chunk of long rows, and no inbox is shorter than this.
     constexpr int32_t kFirstBytes = 512;
     ChannelState& seen = net_.states[channel];
     for (uint64_t message = warp_.load_flag(&seen.arrived); message < arrived; ++message) {

@@ -1,8 +1,9 @@
-// The pace of a call across nodes: a sliding barrier of all of a node's warps.
+// The rounds of a high-throughput call across nodes: a sliding barrier among all of a node's warps.
 //
-// Every warp passes through every round. Closing one never waits, and the last to close it speaks for the
-// rank. Opening one waits only for the round a lag back, so the warps rarely stand still. What was written
-// in a round can thus be read a lag later, anywhere on the node, with no flag of its own.
+// Every warp passes through every round. Closing a round never waits, and the rank's last warp to close it
+// signals the node. Opening a round waits only for the one `kRoundLag` before it, so the warps rarely stand
+// still. What was written in a round can thus be read `kRoundLag` rounds later, anywhere on the node, with no
+// flag of its own.
 #pragma once
 
 #include "kernels/primitives/steps.hpp"
@@ -15,7 +16,7 @@ class Rounds {
   FERRY_WORK explicit Rounds(WarpContext<Warp>& ctx) : ctx_(ctx), warp_(ctx.warp) {}
 
   FERRY_WORK bool open(int32_t round, int32_t lag = kRoundLag) {
-    // The warps take turns at the first duty of a round.
+    // The warps take turns at the first work item of a round.
     first_work_item_ = (warp_.index() + round) % warp_.num_warps();
     if (round < lag) return true;
     const uint64_t* closed = ctx_.control(ctx_.node.rank).closed[ctx_.slot_index()];
@@ -24,10 +25,11 @@ class Rounds {
                        [&](int32_t rank) { return has_reached(warp_.load_flag(closed + rank), needed); });
   }
 
-  /// Of a round's duties, this warp has this one and every `workers()`th after it.
+  /// Of a round's work items, this warp takes this one, and from there on one in every `num_warps()`.
   FERRY_WORK int32_t first_work_item() const { return first_work_item_; }
 
-  /// The warp's mover must have settled. The last warp sees all that the others did, and runs `on_last`.
+  /// The warp must have flushed its scatter or reducer. The last warp sees all that the others did, and runs
+  /// `on_last`.
   template <class OnLast>
   FERRY_WORK void close(int32_t round, OnLast on_last) {
     if (!arrives_last(warp_, ctx_.state.closers + round % kRoundLag, warp_.num_warps())) return;
@@ -45,7 +47,7 @@ class Rounds {
   int32_t first_work_item_ = 0;
 };
 
-/// A warp's share of the tasks, a batch at a time, held over from round to round.
+/// A warp's share of the tasks. It takes a batch at a time, and keeps those that belong to a later round.
 template <class Warp>
 class TaskCursor {
  public:

@@ -1,5 +1,5 @@
-// Ranks trade the counts of their whole batch, and each lays out its output. The host, if it waits, is
-// told the size at once.
+// The first part of planning a high-throughput dispatch. The ranks send each other the counts of their whole
+// batch, and each lays out its output. The host, if it waits, is told the size at once.
 #pragma once
 
 #include "kernels/plan/output_layout.hpp"
@@ -10,7 +10,7 @@ namespace ferry {
 template <class Warp, class Relay>
 class CountExchange {
  public:
-  using Choices = TopkSorter<Warp, Relay::kAcross>;
+  using Sorter = TopkSorter<Warp, Relay::kAcross>;
 
   FERRY_WORK CountExchange(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call)
       : ctx_(ctx),
@@ -23,7 +23,7 @@ class CountExchange {
   /// The last warp is the least likely to have a segment.
   FERRY_WORK bool is_leader() const { return warp_.index() == warp_.num_warps() - 1; }
 
-  FERRY_WORK bool send(Choices& sorter) {
+  FERRY_WORK bool send(Sorter& sorter) {
     sorter.sort();
     if (!grid_barrier(ctx_)) return false;
 
@@ -45,7 +45,7 @@ class CountExchange {
     return true;
   }
 
-  /// For the speaker. The others know the layout after the next barrier.
+  /// For the leader. The other warps know the layout after the next barrier.
   FERRY_WORK bool lay_out() {
     if (!wait_for_headers(ctx_) || !await_ranks(ctx_, [&](int32_t rank) {
           return ready_tokens_of(ctx_, rank) == CallHeader::kHighThroughput;
@@ -91,7 +91,7 @@ class CountExchange {
     return warp_.ballot(any) != 0;
   }
 
-  /// A call of another shape may have left counts in their place.
+  /// A call of another shape may have left counts where those of an excluded rank would be.
   FERRY_WORK void clear_excluded_counts() {
     const int32_t length = shape_.experts_per_rank + 1;
     for_each(warp_, shape_.ranks * length, [&](int32_t i) {
@@ -100,7 +100,7 @@ class CountExchange {
     warp_.sync();
   }
 
-  FERRY_WORK void send_counts(Choices& sorter) {
+  FERRY_WORK void send_counts(Sorter& sorter) {
     const int32_t step = warp_.num_warps() * Warp::kLanes;
     for (int32_t expert = warp_.index() * Warp::kLanes + warp_.lane(); expert < shape_.expert_numbers();
          expert += step) {

@@ -1,7 +1,7 @@
 // Counts where a routing would send its tokens, for callers that ask before they dispatch. No peer takes
 // part.
 //
-// Each block counts a stretch of the tokens in its scratch memory, and adds that to the totals once.
+// Each block counts a range of the tokens in its scratch memory, and adds that to the totals once.
 #pragma once
 
 #include "common/calls.hpp"
@@ -32,19 +32,20 @@ FERRY_WORK void count_dispatch_layout(Warp& warp, const DispatchLayoutCall& call
     const int32_t token = cell / shape.num_topk;
     const int32_t rank = shape.rank_of(expert);
     const int32_t group_first = rank - rank % call.group_ranks;
-    bool leads_rank = true;
-    bool leads_group = true;
+    bool first_on_rank = true;
+    bool first_in_group = true;
     for (int32_t earlier = token * shape.num_topk; earlier < cell; ++earlier) {
       const int32_t other = expert_at(earlier);
-      const int32_t there = other < 0 ? -1 : shape.rank_of(other);
-      leads_rank = leads_rank && there != rank;
-      leads_group = leads_group && (there < group_first || there >= group_first + call.group_ranks);
+      const int32_t other_rank = other < 0 ? -1 : shape.rank_of(other);
+      first_on_rank = first_on_rank && other_rank != rank;
+      first_in_group =
+          first_in_group && (other_rank < group_first || other_rank >= group_first + call.group_ranks);
     }
     warp.add(counts + expert, 1);
-    if (!leads_rank) return;
+    if (!first_on_rank) return;
     map[int64_t{token} * shape.ranks + rank] = std::byte{1};
     warp.add(counts + shape.experts + rank, 1);
-    if (leads_group) warp.add(counts + shape.experts + shape.ranks + rank / call.group_ranks, 1);
+    if (first_in_group) warp.add(counts + shape.experts + shape.ranks + rank / call.group_ranks, 1);
   });
   warp.sync_block(true);
 

@@ -1,4 +1,5 @@
-// Planning a dispatch: counts, then lists.
+// Planning a high-throughput dispatch, before any row moves. Each rank sorts its routing (sort.hpp), the
+// ranks exchange counts (counts.hpp), and each builds its task lists (tasks.hpp). The result is the route.
 //
 // The host cannot allocate the output before the counts are in, and the GPU would idle while it does. So
 // the lists, which are small, go into memory that the host sized by a guess, and are built during that
@@ -24,26 +25,26 @@ template <class Warp, class Relay>
 FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call,
                                   TaskBuilder<Warp, Relay>& builder) {
   TopkSorter<Warp, Relay::kAcross> sorter(ctx, call);
-  CountExchange<Warp, Relay> counter(ctx, relay, call);
-  if (!counter.send(sorter)) return false;
+  CountExchange<Warp, Relay> counts(ctx, relay, call);
+  if (!counts.send(sorter)) return false;
   if constexpr (!Relay::kAcross) {
-    if (counter.is_leader() && !counter.lay_out()) return false;
+    if (counts.is_leader() && !counts.lay_out()) return false;
   }
   sorter.number();
   builder.clear_outputs();
   ctx.warp.sync();
-  // With a block each, the warps publish what they numbered themselves.
+  // If each segment is one tile, each warp publishes only what it numbered itself, and needs no barrier.
   if (!sorter.tile_each() && !grid_barrier(ctx)) return false;
   if (!builder.publish(0)) return false;
-  // The remote ranks' counts come with their first lists, which spares a trip over the network.
+  // The remote ranks' counts come with their first lists, which saves a trip over the network.
   if constexpr (Relay::kAcross) {
-    if (counter.is_leader() && !(builder.await_published(0) && counter.lay_out())) return false;
+    if (counts.is_leader() && !(builder.await_published(0) && counts.lay_out())) return false;
     if (!grid_barrier(ctx)) return false;
   }
   return call.route.totals->rows <= call.room;
 }
 
-/// Opens a repeated dispatch that streams.
+/// Opens a high-throughput dispatch that reuses a route.
 template <class Relay, class Warp>
 FERRY_WORK bool reopen(WarpContext<Warp>& ctx, const PlanCall& call) {
   if constexpr (Relay::kAcross) return Relay(ctx, call).open();

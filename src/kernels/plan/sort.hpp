@@ -1,4 +1,5 @@
-// A source's own part of planning: its routing becomes sorted, numbered top-k entries. Nothing here waits.
+// The part of planning that a source does alone: its routing becomes top-k entries, sorted within each token
+// and numbered within each bin. Nothing here waits.
 //
 // The tokens are cut into segments of whole tiles, one warp each. A top-k entry's position among those
 // for the same expert is the count in earlier segments, from a scan of the segments' histograms, plus
@@ -32,7 +33,7 @@ FERRY_WORK void for_each_topk_entry(Warp& warp, const RouteView& route, const in
   }
 }
 
-/// The warps' number for one of the group's experts.
+/// The number that the kernels use for an expert id: across nodes, experts go by their ranks' positions.
 template <bool kAcross, class Warp>
 FERRY_WORK int32_t number_of(const WarpContext<Warp>& ctx, const Shape& shape, int32_t id) {
   if constexpr (!kAcross) return id;
@@ -40,15 +41,15 @@ FERRY_WORK int32_t number_of(const WarpContext<Warp>& ctx, const Shape& shape, i
   return id + (ctx.cluster().position_of[rank] - rank) * shape.experts_per_rank;
 }
 
-/// A top-k entry's place among its token's, and how many those are.
+/// A top-k entry's index among its token's sorted entries, and how many of those there are.
 struct SortedIndex {
   int32_t index = 0;
-  bool leads = true;  ///< Whether it is the first on its rank.
+  bool first_on_rank = true;  ///< Whether it is the first on its rank.
   int32_t on_node = 0;
   int32_t chosen = 0;
 };
 
-/// Counts the top-k entries that go before this one. `number_at(column)` is negative where nothing is chosen.
+/// Counts the top-k entries that sort before this one. `number_at(column)` is negative for an unused column.
 template <class NumberAt>
 FERRY_WORK SortedIndex sorted_index_of(const Shape& shape, int32_t expert, int32_t column,
                                        NumberAt number_at) {
@@ -60,20 +61,20 @@ FERRY_WORK SortedIndex sorted_index_of(const Shape& shape, int32_t expert, int32
     const bool earlier_here =
         other < column && number >= rank_begin && number < rank_begin + shape.experts_per_rank;
     sorted.index += (number >= 0 && number < rank_begin) || earlier_here;
-    sorted.leads = sorted.leads && !earlier_here;
+    sorted.first_on_rank = sorted.first_on_rank && !earlier_here;
     sorted.on_node += number >= 0 && number < shape.node_ranks * shape.experts_per_rank;
     sorted.chosen += number >= 0;
   }
   return sorted;
 }
 
-/// The first of a step stands.
+/// Only the first bad id of a step is kept.
 template <class Warp>
 FERRY_WORK void note_bad_id(WarpContext<Warp>& ctx, const BadId& bad) {
   if (ctx.warp.add(&ctx.state.bad_ids, uint64_t{1}) == 0) ctx.state.bad_id = bad;
 }
 
-/// For one warp, a barrier after the note.
+/// For one warp, after a barrier that follows `note_bad_id`.
 template <class Warp>
 FERRY_WORK void report_bad_id(WarpContext<Warp>& ctx) {
   Warp& warp = ctx.warp;
@@ -182,12 +183,13 @@ class TopkSorter {
     if constexpr (kAcross) route_.chosen[token] = on_node;
   }
 
-  /// `leads`: whether it is the token's first top-k entry on its rank.
-  FERRY_WORK void add_entry(int32_t token, int32_t index, int32_t expert, int32_t column, bool leads) {
+  /// `first_on_rank` says whether it is the token's first top-k entry on its rank.
+  FERRY_WORK void add_entry(int32_t token, int32_t index, int32_t expert, int32_t column,
+                            bool first_on_rank) {
     warp_.store(route_.topk_entries_of(token) + index,
                 {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)});
     warp_.add(histogram(warp_.index()) + expert, 1);
-    if (!leads) return;
+    if (!first_on_rank) return;
     warp_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kTileTokens),
                    1U << token % kTileTokens);
   }
@@ -219,7 +221,7 @@ class TopkSorter {
       return in_range(id) && !(degraded && ctx_.expert_excluded(shape_, static_cast<int32_t>(id)));
     };
 
-    // Checking apart also fetches the tile with independent loads.
+    // Checking in a loop of its own also fetches the tile with independent loads.
     int32_t bad = -1;
     FERRY_UNROLL
     for (int32_t i = warp_.lane(); i < tokens * num_topk; i += Warp::kLanes) {
@@ -237,11 +239,12 @@ class TopkSorter {
         return valid(row[other]) ? number_of(static_cast<int32_t>(row[other])) : -1;
       });
       if (column == 0) set_chosen(first + i / num_topk, sorted.on_node, sorted.chosen);
-      if (valid(row[column])) add_entry(first + i / num_topk, sorted.index, expert, column, sorted.leads);
+      if (valid(row[column]))
+        add_entry(first + i / num_topk, sorted.index, expert, column, sorted.first_on_rank);
     });
   }
 
-  /// A lane takes a token. A map is sorted as it stands, if its ranks are taken by position.
+  /// A lane takes a token. A map is already sorted, if its ranks are visited by position.
   FERRY_WORK void sort_map(int32_t first, int32_t tokens) {
     for_each(warp_, tokens, [&](int32_t i) {
       if constexpr (!kAcross) {

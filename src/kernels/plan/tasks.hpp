@@ -1,8 +1,9 @@
-// Each rank learns which tokens come to it, and lists its tasks.
+// The last part of planning a high-throughput dispatch: each rank learns which tokens come to it, and builds
+// its list of tasks.
 //
-// A source publishes its top-k entries in its own slot, a bounded round of tokens at a time, and sends each
-// rank a bit per token. That rank reads the top-k entries of only the tokens that come to it. It orders its
-// tasks by token across all sources, which keeps the movers of all ranks in step and free of deadlock.
+// A source publishes its top-k entries: it writes them to its own slot, a bounded round of tokens at a time,
+// and sends each rank a bit per token. That rank reads the entries of only the tokens that come to it. It
+// orders its tasks by token across all sources, which keeps all ranks in step and free of deadlock.
 #pragma once
 
 #include "kernels/plan/output_layout.hpp"
@@ -40,7 +41,7 @@ class TaskBuilder {
   }
 
   FERRY_WORK bool publish(int32_t round) {
-    // Until it has greeted, a peer may be writing a packet where the lists go.
+    // Until its header has arrived, a peer may be writing a packet where the lists go.
     if (!wait_for_headers(ctx_)) return false;
     if (round > 0 && !await_all(&SlotHead::lists_read, round - 1)) return false;
     if constexpr (kAcross) {
@@ -71,8 +72,8 @@ class TaskBuilder {
 
   FERRY_WORK bool await_published(int32_t round) { return await_all(&SlotHead::lists_written, round); }
 
-  /// Must come a barrier before the lists are read. Whole lines here are much cheaper than the scattered
-  /// stores that would fill the gaps later.
+  /// A barrier must follow before the lists are read. Filling whole cache lines here is much cheaper than the
+  /// scattered stores that would fill the gaps later.
   FERRY_WORK void clear_outputs() {
     if (call_.out_ids != nullptr) {
       call_.for_both_ids([&](std::byte* ids) { fill_share(warp_, ids, 0xff, ids_bytes()); });
@@ -84,7 +85,7 @@ class TaskBuilder {
   static constexpr bool kAcross = Relay::kAcross;
   using RoundFlags = uint64_t (SlotHead::*)[kMaxNodeRanks];
 
-  /// The top-k entries that one token of a source made on this rank.
+  /// The top-k entries of one token of a source that name experts on this rank.
   struct TopkRange {
     const TopkEntry* topk_entries;
     const float* weights;
@@ -201,7 +202,7 @@ class TaskBuilder {
     return total(warp_, sum);
   }
 
-  /// Each rank starts a token's sources after itself, so that they do not all turn to one peer at once.
+  /// For each token, a rank starts with the source after itself, so that not all ranks read one peer at once.
   FERRY_WORK void order_tasks(int32_t first_tile, int32_t tile, int32_t first_task) {
     const uint32_t* masks = &mask(me_, 0, tile);
     const auto takes = [&](int32_t source, int32_t bit) {

@@ -22,7 +22,7 @@
 //   prefetch(memory, bytes), prefetch_line(memory)          hints; the first is collective
 //
 // Rows are copied and summed by two more types of the backend, a `Scatter` and a `Reducer`: see
-// backend/device.hpp. This file builds loops, scans and reductions from the members above.
+// high_throughput/dispatch.hpp and combine.hpp. This file builds loops and scans from the members above.
 #pragma once
 
 #include "common/portable.hpp"

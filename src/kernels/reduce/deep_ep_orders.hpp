@@ -6,7 +6,7 @@
 
 namespace ferry {
 
-/// -1 if the column chose nothing.
+/// The index of a column's top-k entry, or -1 if the column names no expert.
 FERRY_WORK int32_t entry_of_column(const TopkEntry* entries, int32_t count, int32_t column) {
   int32_t index = -1;
   FERRY_UNROLL
@@ -41,7 +41,7 @@ class SumByLastColumn {
   /// A token's top-k entries on one rank.
   struct Run {
     int32_t end;
-    int32_t last_column;  ///< Of the last whose row was kept, or else of the first.
+    int32_t last_column;  ///< Of the last entry whose row was kept, or else of the first.
   };
 
   template <class Operands>

@@ -41,7 +41,7 @@ class ReadySignals {
     return warp_.load_flag(call_.ready.signals + signal) == call_.ready.value;
   }
 
-  /// Outside the masked layout, that of the first expert whose rows end after this one.
+  /// The signal for a row. Outside the masked layout it is that of the first expert whose rows end after it.
   FERRY_WORK int32_t signal_of(int32_t row) const {
     if (route_.expert_rows > 0) {
       return row / route_.expert_rows * call_.ready.per_expert + row % route_.expert_rows / call_.ready.rows;

@@ -47,7 +47,7 @@ class CombineInputs {
  private:
   FERRY_WORK const CombineCall::TokenWeights& weights() const { return call_.token_weights; }
 
-  /// As the group numbers it; -1 for none.
+  /// The expert that the dispatch had in this column, as the group numbers it, or -1.
   FERRY_WORK int64_t dispatched_id(int32_t token, int32_t column) const {
     const TopkEntry* topk_entries = route_.topk_entries_of(token);
     int32_t number = -1;
@@ -70,7 +70,7 @@ class CombineInputs {
     int64_t dispatched = -1;
     int32_t source = -1;  // The caller's column that holds this column's expert.
     bool known = given == -1;
-    // The first step looks at the column itself, which nearly always settles it.
+    // The first step looks at the column itself, which nearly always decides it.
     FERRY_ROLLED
     for (int32_t step = -1; step < max(shape_.num_topk, weights().given_columns); ++step) {
       const int32_t other = step < 0 ? column : step;

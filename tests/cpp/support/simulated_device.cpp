@@ -26,7 +26,7 @@ class SimulatedReducer {
     std::vector<Operand> operands;
     for (int32_t base = 0; base < count; base += Warp::kLanes) {
       const Operand mine = base + warp_.lane() < count ? operand_of(base + warp_.lane()) : Operand{};
-      // A GPU drops the cache lines of a staged row.
+      // A GPU drops the cache lines of a row in a ring.
       EXPECT_TRUE(!mine.in_ring ||
                   (mine.row != nullptr && reinterpret_cast<uintptr_t>(mine.row) % kLineBytes == 0));
       for (int lane = 0; lane < min(Warp::kLanes, count - base); ++lane) {
@@ -61,10 +61,10 @@ class SimulatedReducer {
   bool narrow_;
 };
 
-/// Threads adopt each other's windows, so that is where peer access is refused.
-class FencedMemory final : public WindowMemory {
+/// Ranks that are threads adopt each other's windows, so that is where this refuses peer access.
+class CliqueMemory final : public WindowMemory {
  public:
-  explicit FencedMemory(int clique) : clique_(static_cast<std::byte>(clique)) {}
+  explicit CliqueMemory(int clique) : clique_(static_cast<std::byte>(clique)) {}
 
   Created create(int64_t bytes) override {
     Created created = memory_.create(bytes);
@@ -83,14 +83,14 @@ class FencedMemory final : public WindowMemory {
   SharedMemory memory_;
 };
 
-class MadeUpMachine : public CpuDevice {
+class SimulatedMachine : public CpuDevice {
  public:
-  MadeUpMachine(const Settings& settings, Simulation simulation)
+  SimulatedMachine(const Settings& settings, Simulation simulation)
       : CpuDevice(settings), simulation_(std::move(simulation)) {}
 
   Cliques find_cliques(const Group& group, double timeout_seconds) override {
     if (simulation_.cliques.empty()) return CpuDevice::find_cliques(group, timeout_seconds);
-    FencedMemory memory(simulation_.cliques[group.rank]);
+    CliqueMemory memory(simulation_.cliques[group.rank]);
     return probe_windows(group, memory, timeout_seconds);
   }
 
@@ -98,7 +98,7 @@ class MadeUpMachine : public CpuDevice {
   NetworkTraits network_traits() override {
     NetworkTraits traits = CpuDevice::network_traits();
     if (simulation_.lanes > 0) traits.max_sleep = std::chrono::microseconds(300);
-    if (simulation_.in_ring) traits.unavailable_reason = "the test says so";
+    if (simulation_.host_staged) traits.unavailable_reason = "the test says so";
     return traits;
   }
 
@@ -107,12 +107,12 @@ class MadeUpMachine : public CpuDevice {
 };
 
 template <int kLanes>
-class SimulatedDevice final : public MadeUpMachine {
+class SimulatedDevice final : public SimulatedMachine {
  public:
   using Warp = SimulatedWarp<kLanes>;
 
   SimulatedDevice(const Settings& settings, const Simulation& simulation)
-      : MadeUpMachine(settings, simulation), random_(simulation.seed) {}
+      : SimulatedMachine(settings, simulation), random_(simulation.seed) {}
 
   void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning /*tuning*/) {
@@ -124,10 +124,9 @@ class SimulatedDevice final : public MadeUpMachine {
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning tuning) {
       const auto make_scatter = [&] { return CpuScatter(call, choose_quantize_row(CpuIsa::kPortable)); };
-      CpuScatter register_scatter = make_scatter();
-      with_scope(node, [&](auto scope) {
-        run_dispatch<scope>(warp, register_scatter, make_scatter, node, call, tuning);
-      });
+      CpuScatter scatter = make_scatter();
+      with_scope(node,
+                 [&](auto scope) { run_dispatch<scope>(warp, scatter, make_scatter, node, call, tuning); });
     });
   }
 
@@ -164,7 +163,7 @@ class SimulatedDevice final : public MadeUpMachine {
 }  // namespace
 
 std::unique_ptr<Device> make_simulated_device(const Settings& settings, const Simulation& simulation) {
-  if (simulation.lanes == 0) return std::make_unique<MadeUpMachine>(settings, simulation);
+  if (simulation.lanes == 0) return std::make_unique<SimulatedMachine>(settings, simulation);
   if (simulation.lanes == 1) return std::make_unique<SimulatedDevice<1>>(settings, simulation);
   // Sanitizers skip the warps, and would take a minute to compile them.
   return std::make_unique<SimulatedDevice<kSanitized ? 1 : 32>>(settings, simulation);

@@ -1,5 +1,5 @@
-// A simulated warp serves a proxy or a GPU-initiated transport, whichever its exchange has, so the protocol
-// is compiled once.
+// The `Endpoint` of a simulated warp. It chooses at run time between a proxy and a GPU-initiated transport,
+// so that the kernels are compiled only once.
 #pragma once
 
 #include "kernels/internode/gpu_endpoint.hpp"
@@ -12,22 +12,26 @@ template <class Warp>
 class EitherEndpoint {
  public:
   explicit EitherEndpoint(WarpContext<Warp>& ctx)
-      : posts_(ctx.node.net.port != nullptr), proxy_(ctx), gpu_transport_(ctx) {}
+      : gpu_initiated_(ctx.node.net.port != nullptr), proxy_(ctx), gpu_transport_(ctx) {}
 
-  void put(Peer peer, int32_t bytes) { posts_ ? gpu_transport_.put(peer, bytes) : proxy_.put(peer, bytes); }
-  void credit(Peer peer) { posts_ ? gpu_transport_.credit(peer) : proxy_.credit(peer); }
-  void send() { posts_ ? gpu_transport_.send() : proxy_.send(); }
-  void fetch(ChannelEvent news, int32_t count, std::function<ChannelTarget(int32_t)> target_of) {
-    posts_ ? gpu_transport_.fetch(news, count, std::ref(target_of))
-           : proxy_.fetch(news, count, std::ref(target_of));
+  void put(Peer peer, int32_t bytes) {
+    gpu_initiated_ ? gpu_transport_.put(peer, bytes) : proxy_.put(peer, bytes);
   }
-  uint64_t* lock(ChannelEvent news) const { return posts_ ? gpu_transport_.lock(news) : proxy_.lock(news); }
+  void credit(Peer peer) { gpu_initiated_ ? gpu_transport_.credit(peer) : proxy_.credit(peer); }
+  void send() { gpu_initiated_ ? gpu_transport_.send() : proxy_.send(); }
+  void fetch(ChannelEvent event, int32_t count, std::function<ChannelTarget(int32_t)> target_of) {
+    gpu_initiated_ ? gpu_transport_.fetch(event, count, std::ref(target_of))
+                   : proxy_.fetch(event, count, std::ref(target_of));
+  }
+  uint64_t* lock(ChannelEvent event) const {
+    return gpu_initiated_ ? gpu_transport_.lock(event) : proxy_.lock(event);
+  }
   const MessageHead& head_in(Peer peer, uint64_t message) const {
-    return posts_ ? gpu_transport_.head_in(peer, message) : proxy_.head_in(peer, message);
+    return gpu_initiated_ ? gpu_transport_.head_in(peer, message) : proxy_.head_in(peer, message);
   }
 
  private:
-  bool posts_;
+  bool gpu_initiated_;
   ProxyEndpoint<Warp> proxy_;
   GpuEndpoint<Warp> gpu_transport_;
 };

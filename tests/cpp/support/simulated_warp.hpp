@@ -54,7 +54,7 @@ class SimulatedWarp : public HostMemory {
         block_index_(block_index),
         num_blocks_(num_blocks),
         random_(seed) {
-    working_.fill(num_blocks);
+    active_blocks_.fill(num_blocks);
   }
 
   /// Runs `body` in every lane. The lanes go in a new order each time, which shows a missing `sync`.
@@ -86,10 +86,10 @@ class SimulatedWarp : public HostMemory {
   int warps_per_block() const { return shared_.warps_per_block(); }
   int block_index() const { return block_index_; }
   int num_blocks() const { return num_blocks_; }
-  int index() const { return warp_in_block_ * working_[lane_] + block_index_; }
-  int num_warps() const { return warps_per_block() * working_[lane_]; }
+  int index() const { return warp_in_block_ * active_blocks_[lane_] + block_index_; }
+  int num_warps() const { return warps_per_block() * active_blocks_[lane_]; }
   bool use_blocks(int num_blocks) {
-    working_[lane_] = num_blocks;
+    active_blocks_[lane_] = num_blocks;
     return block_index_ < num_blocks;
   }
   std::byte* scratch() const { return shared_.scratch(); }
@@ -193,7 +193,7 @@ class SimulatedWarp : public HostMemory {
   int warp_in_block_;
   int block_index_;
   int num_blocks_;
-  std::array<int, kLanes> working_{};
+  std::array<int, kLanes> active_blocks_{};
   std::minstd_rand random_;
   int lane_ = 0;
   const std::function<void()>* body_ = nullptr;

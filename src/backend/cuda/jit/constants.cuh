@@ -1,6 +1,6 @@
-// `with_constants(call)` is the call, with what its `KernelKey` fixes as constants. The compiler dissolves
-// the copy, unless an array in it is indexed at run time. `__builtin_assume` does not fold a kernel's
-// arguments.
+// How the JIT specialises a kernel. `with_constants(call)` is the call, with the values of its `KernelKey` as
+// constants. The compiler dissolves the copy, unless an array in it is indexed at run time. A copy is needed
+// because `__builtin_assume` does not fold a kernel's arguments.
 #pragma once
 
 #include "common/calls.hpp"

@@ -1,6 +1,5 @@
-// What a specialised kernel is compiled for. Nothing here may follow the tokens, the capacity or the ring,
-// or a server would compile for every batch size. The scope only tells small batches from large ones, and
-// their halves.
+// What the JIT compiles a kernel for. Nothing here may depend on the tokens, the capacity or the ring, or a
+// server would compile for every batch size. The scope only tells the two modes apart, and the halves.
 #pragma once
 
 #include <compare>
