@@ -27,7 +27,7 @@ CompileOptions compile_options_for(const KernelKey& key, int architecture) {
   compile_options.options = {"-std=c++20",
                              "-default-device",
                              option("-arch=sm_", architecture),
-                             option("-DFERRY_KEY_WIDTH=", key.num_topk),
+                             option("-DFERRY_KEY_NUM_TOPK=", key.num_topk),
                              option("-DFERRY_KEY_ROW_BYTES=", key.row_bytes),
                              option("-DFERRY_KEY_SCALE_BYTES=", key.scale_bytes)};
   return compile_options;
