@@ -1,5 +1,4 @@
-// How the host sets and clears the abort word in a `Report`, which ends the kernels' waits, and reads the
-// suspects.
+// The host's side of a `Report`: it sets the abort word to end the kernels' waits, and reads the suspects.
 #pragma once
 
 #include <algorithm>

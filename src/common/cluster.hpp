@@ -107,8 +107,7 @@ inline constexpr int32_t kRoundLag = 2;
 inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
 
 /// As far ahead as the credits allow: an inbox is handed back one round before its next message is sent. At 4
-/// or more, the first unpacking also follows a barrier of the node, as it must, since it overwrites the
-/// lists.
+/// or more, the first unpacking also follows a barrier of the node, as it must: it overwrites the lists.
 inline constexpr int32_t kPackAhead = kInboxes - kRoundLag - 1;
 static_assert(kPackAhead >= kRoundsHeld);
 /// However the nodes slice, each has sent chunk c by the end of chunk c+2, and none waits for it before c+3.

@@ -8,8 +8,7 @@
 
 namespace ferry {
 
-/// The most tokens of a low-latency call. Beyond that high-throughput mode, which overlaps its steps, is
-/// faster.
+/// The most tokens of a low-latency call. Beyond it high-throughput mode is faster: its steps overlap.
 inline constexpr int32_t kMaxLowLatencyTokens = 512;
 inline constexpr int32_t kMaxLowLatencyAlign = 1 << 16;
 

@@ -48,8 +48,7 @@ FERRY_SHARED constexpr T ceil_div(T value, T unit) {
 FERRY_SHARED constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 /// `value / unit`, for `0 <= value < 2^20` and `unit > 0`. A GPU has no integer division, and takes 25
-/// instructions for one. `value + 0.5` is further from any multiple of `unit` than the float division can
-/// err.
+/// instructions for one. `value + 0.5` is further from any multiple of `unit` than `__fdividef` errs.
 FERRY_SHARED int32_t small_quotient(int32_t value, int32_t unit) {
 #ifdef __CUDA_ARCH__
   return static_cast<int32_t>(__fdividef(static_cast<float>(value) + 0.5F, static_cast<float>(unit)));

@@ -17,8 +17,7 @@ inline constexpr int32_t kInboxes = 8;
 
 /// The network buffer, which is the only memory that the NICs touch: | scratch | outboxes and inboxes |.
 struct NetBufferLayout {
-  /// A write that carries only a tag copies this many bytes, from the start of the scratch to just behind
-  /// them.
+  /// A write that carries only a tag copies this many bytes, from the start of the scratch to the next.
   static constexpr int64_t kSignalBytes = 16;
   static constexpr int64_t kScratchBytes = 4096;
 

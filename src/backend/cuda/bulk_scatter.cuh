@@ -2,8 +2,7 @@
 //
 // Each lane that has a buffer drives the bulk copy engine (TMA) for one row. Stores are left in flight, so
 // they complete while the warp fetches its next tasks. The whole warp works through registers instead to
-// quantise a row, and to copy a field that the engine cannot: a misaligned or strided one, or any before
-// SM90.
+// quantise a row, and to copy a field that the engine cannot: one misaligned or strided, or any before SM90.
 #pragma once
 
 #include "backend/cuda/geometry.hpp"

@@ -1,5 +1,5 @@
 // The CUDA kernel of a combine. It runs kernels/combine.hpp with this backend's warp and reducer, and tries
-// the fast path first in a low-latency half. It is compiled once for each `Scope`, and again by the JIT.
+// the fast path first in a low-latency half. It is compiled once for each `Scope`, and by the JIT.
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/reduce.cuh"

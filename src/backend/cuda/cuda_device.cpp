@@ -362,8 +362,7 @@ class CudaDevice final : public Device {
     return halves.receives() ? resources_for(asked).sms : 1;
   }
 
-  /// Done at set-up, because loading a kernel at its first launch can wait for another thread's running
-  /// kernel.
+  /// At set-up, because loading a kernel at its first launch can wait for another thread's running kernel.
   void load_kernels(bool across) {
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};

@@ -1,5 +1,4 @@
-// The `Warp` of the CUDA backend: a hardware warp of 32 lanes. kernels/primitives/warp.hpp describes the
-// interface.
+// The `Warp` of the CUDA backend: a hardware warp of 32 lanes. See kernels/primitives/warp.hpp.
 #pragma once
 
 #include <cstring>

@@ -1,6 +1,5 @@
 // The CUDA kernel of a dispatch. It runs kernels/dispatch.hpp with this backend's warp and scatters, and
-// tries the fast path first in a low-latency half. It is compiled once for each `Scope`, and again by the
-// JIT.
+// tries the fast path first in a low-latency half. It is compiled once for each `Scope`, and by the JIT.
 #include "backend/cuda/bulk_scatter.cuh"
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"

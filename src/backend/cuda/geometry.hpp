@@ -1,5 +1,4 @@
-// How the scatter and the reducer divide an SM's warps and shared memory. The host chooses it for each
-// launch.
+// How the scatter and the reducer divide an SM's warps and shared memory. The host picks it for each launch.
 #pragma once
 
 #include "common/calls.hpp"

@@ -1,6 +1,5 @@
-// Loads the operands of a sum for reduce.cuh, pipelined through a warp's shared memory: a piece of each
-// operand, then the next piece of each. Every lane copies the bytes that it will sum, so the lanes need no
-// barrier.
+// Loads the operands for reduce.cuh, pipelined through a warp's shared memory: a piece of each operand, then
+// the next piece of each. Every lane copies the bytes that it will sum, so no barrier is needed.
 //
 // The bulk copy engine is no use for this. It needs transfers of 7 KB to reach its rate, and brings an SM
 // only 29 GB/s in pieces that fit the sums' registers, where these copies bring 99 (both on an H100).

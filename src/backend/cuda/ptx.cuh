@@ -202,8 +202,7 @@ FERRY_WORK void async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// An mbarrier that completes a phase once one thread has said how many bytes to expect, and they have
-/// arrived.
+/// An mbarrier whose phase ends once one thread has said how many bytes to expect, and they have arrived.
 FERRY_WORK void barrier_init([[maybe_unused]] uint32_t barrier) {
   FERRY_BULK_ASM("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier) : "memory");
   fence_bulk_shared();

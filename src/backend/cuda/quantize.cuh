@@ -1,5 +1,4 @@
-// Quantises a row as a dispatch copies it. A lane takes 16 adjacent channels, so 1, 2 or 8 lanes share a
-// scale.
+// Quantises a row in a dispatch. A lane takes 16 adjacent channels, so 1, 2 or 8 lanes share a scale.
 #pragma once
 
 #include "backend/cuda/cuda_warp.cuh"

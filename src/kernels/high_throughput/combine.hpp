@@ -217,8 +217,7 @@ class Combiner {
     if (call_.scalars.present) receive_scalars(entries);
 
     if (!ring_used_ || token + ring_.depth >= route_.tokens) return true;
-    // A token with no partial may finish before the previous one in its ring slot, and must not free it
-    // early.
+    // A token with no partial may finish before its ring slot's last user, and must not free it early.
     uint64_t* freed = ctx_.slot(me_).flags + ring_.owner_flag(ring_pos);
     if (ring_pos.phase > 0 && warp_.ballot(first.operand.in_ring) == 0 &&
         !await(freed, sequence(ctx_.epoch, ring_pos.phase - 1), me_)) {

@@ -77,8 +77,7 @@ class DispatchRelay {
     return token % (kRoundsHeld * message_.chunks.tokens);
   }
 
-  /// Gives each pair of a peer and a token of the chunk to a lane. `plan(index, at)` returns its copy, if
-  /// any.
+  /// Gives each token of the chunk, for each peer, to a lane. `plan(index, at)` returns any copy to make.
   template <class Plan>
   FERRY_WORK void copy_chunk(int32_t peers, int32_t length, Plan plan) {
     const int32_t work_items = peers * length;

@@ -19,8 +19,7 @@ class OutputLayout {
         counts_(counts),
         limit_(static_cast<Row>(call.capacity < 0 ? kMaxRows : call.capacity)) {}
 
-  /// Fills arrays like those of a route, and `kept` with each expert's rows that fit. Returns the rows
-  /// needed.
+  /// Fills arrays like those of a route, and the rows that each expert `kept`. Returns the rows needed.
   FERRY_WORK Row compute(int32_t* first_rows, Extent* extents, int32_t* kept) {
     needed_ = shape_.by_expert ? by_expert(first_rows, extents, kept) : by_rank(first_rows, kept);
     return needed_;
