@@ -1,4 +1,4 @@
-"""Checks of the arguments that all three buffers share. They raise `ValueError`, which `entry` translates."""
+"""Checks of the arguments that the buffers share. They raise `ValueError`: see `public_call`."""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ferry_ep import _checks
-from ferry_ep._arguments import as_matrix
+from ferry_ep.backend import as_matrix, checks
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -19,8 +18,8 @@ class ArgumentError(ValueError, AssertionError, RuntimeError):
     """Nothing was sent. DeepEP raises one of these three, depending on where it makes the check."""
 
 
-def entry(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a public call. Its results are outside autograd, as callers write their own backward passes."""
+def public_call(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Its results are outside autograd, as callers write their own backward passes."""
 
     @functools.wraps(method)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
@@ -39,10 +38,10 @@ def entry(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
-def at_least(name: str, value: Any, least: int) -> int:
-    number = _checks.integer(name, value, bits=62)
-    if number < least:
-        raise ValueError(f"{name} is {number}; use {least} or more")
+def at_least(name: str, value: Any, minimum: int) -> int:
+    number = checks.integer(name, value, bits=62)
+    if number < minimum:
+        raise ValueError(f"{name} is {number}; use {minimum} or more")
     return number
 
 
@@ -54,14 +53,14 @@ def typed(
     meaning: str,
     *dtypes: torch.dtype,
 ) -> torch.Tensor:
-    tensor = _checks.tensor(name, value, device, shape, meaning)
+    tensor = checks.tensor(name, value, device, shape, meaning)
     if dtypes and tensor.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {tensor.dtype}; pass {' or '.join(map(str, dtypes))}")
     return tensor
 
 
 def matrix(name: str, value: Any, device: torch.device, rows: int | None = None) -> torch.Tensor:
-    return as_matrix(_checks.tensor(name, value, device, (rows, None), "[tokens, columns]"))
+    return as_matrix(checks.tensor(name, value, device, (rows, None), "[tokens, columns]"))
 
 
 def data_and_scales(
@@ -88,7 +87,7 @@ def floats(
 
 def expert_rows(name: str, value: Any, device: torch.device, *rows: int) -> torch.Tensor:
     meaning = "[the dispatch's rows, hidden]"
-    return as_matrix(typed(name, value, device, (*rows, None), meaning, *_checks.SUMMABLE))
+    return as_matrix(typed(name, value, device, (*rows, None), meaning, *checks.SUMMABLE))
 
 
 def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
@@ -109,11 +108,13 @@ def expert_totals(value: Any, device: torch.device, local_experts: int) -> torch
     return typed(name, value, device, (local_experts,), "[local experts]", torch.int32)
 
 
-def within_cap(name: str, cap: Any, tokens: int) -> int:
-    most = at_least(name, cap, 1)
-    if tokens > most:
-        raise ValueError(f"x has {tokens} tokens, but {name} is {most}; raise it on all ranks, or split x")
-    return most
+def max_tokens_for(name: str, cap: Any, tokens: int) -> int:
+    max_tokens = at_least(name, cap, 1)
+    if tokens > max_tokens:
+        raise ValueError(
+            f"x has {tokens} tokens, but {name} is {max_tokens}; raise it on all ranks, or split x"
+        )
+    return max_tokens
 
 
 def leave_out(reason: str, **values: object) -> None:

@@ -4,9 +4,11 @@ import functools
 
 import torch
 
-from ._arguments import MaybeTensor, entry
-from ._fields import Derived, attached, private
-from ._routes import Received, Route
+from ferry_ep import Dispatched, Route
+
+from . import _calls
+from ._arguments import MaybeTensor, public_call
+from ._fields import ComputedField, attached, placeholder
 from ._sizes import align
 from ._sources import Sources
 from .utils import EventHandle
@@ -21,9 +23,9 @@ class EPHandle:
     _sources: Sources
     _captured: bool
     _done: EventHandle | None = None
-    _metadata: Derived | torch.Tensor | None = None
+    _metadata: ComputedField | torch.Tensor | None = None
 
-    @entry
+    @public_call
     def __init__(
         self,
         do_expand: bool,
@@ -65,22 +67,24 @@ class EPHandle:
     @classmethod
     def _of(
         cls,
-        got: Received,
+        got: Dispatched,
+        waited: bool,
         topk_idx: torch.Tensor,
-        most_tokens: int,
+        max_tokens: int,
         alignment: int,
         num_sms: int,
         scaleup_ranks: int,
         captured: bool,
     ) -> "EPHandle":
         self = cls.__new__(cls)
-        self._route, self._sources, self._captured = got.route, Sources.of(got), captured
-        self.do_expand, self.num_experts = got.route.layout == "expert", got.flight.call.num_experts
-        self.expert_alignment, self.num_max_tokens_per_rank = alignment, most_tokens
+        self._route, self._sources, self._captured = got.route, Sources.of(got.route), captured
+        self.do_expand, self.num_experts = got.route.shape.layout == "expert", got.route.shape.num_experts
+        self.expert_alignment, self.num_max_tokens_per_rank = alignment, max_tokens
         self.num_sms, self.topk_idx = num_sms, topk_idx
-        self.num_recv_tokens_per_expert_list = [align(each, alignment) for each in got.host_counts or []]
+        listed = got.counts.tolist() if waited else []
+        self.num_recv_tokens_per_expert_list = [align(each, alignment) for each in listed]
 
-        counts, per_rank = got.device_counts(), self._sources.per_rank
+        counts, per_rank = _calls.counts_on_device(got), self._sources.per_rank
         ranks = len(per_rank)
         aligned = align(counts, alignment)
         ends = aligned.cumsum(0, dtype=torch.int32)
@@ -91,34 +95,34 @@ class EPHandle:
         folded = per_rank if scaleup_ranks == ranks else per_rank.view(-1, scaleup_ranks).sum(0)
         self.psum_num_recv_tokens_per_scaleup_rank = folded.cumsum(0, dtype=torch.int32)
 
-        if got.host_counts is None:
-            self.num_recv_tokens = ranks * most_tokens
-            self.num_expanded_tokens = most_expanded(
-                self.num_recv_tokens, got.route.width, len(counts), alignment
+        if not waited:
+            self.num_recv_tokens = ranks * max_tokens
+            self.num_expanded_tokens = max_expanded(
+                self.num_recv_tokens, got.route.shape.num_topk, len(counts), alignment
             )
         else:
             self.num_expanded_tokens = sum(self.num_recv_tokens_per_expert_list)
             if not self.do_expand:
-                self.num_recv_tokens = got.route.rows
+                self.num_recv_tokens = got.route.shape.rows
         return self
 
     @functools.cached_property
     def num_recv_tokens(self) -> int:
         """Only a dispatch that expands and waits on the host leaves it open, so no replay changes it."""
-        return int(Derived(self._sources.total, False, self._done)(None))
+        return int(ComputedField(self._sources.total, False, self._done)(None))
 
     @functools.cached_property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
-        return private(self.topk_idx.device)(self._route)
+        return placeholder(self.topk_idx.device)(self._route)
 
     @property
     def recv_src_metadata(self) -> torch.Tensor:
-        """For each token received: its global id, a private column, and the row of each choice or -1."""
+        """For each token received: its global id, a private column, and the row of each top-k entry or -1."""
         if self._metadata is None:
-            shape = self.num_recv_tokens, self._route.width, self.num_max_tokens_per_rank
+            shape = self.num_recv_tokens, self._route.shape.num_topk, self.num_max_tokens_per_rank
             compute = functools.partial(self._sources.metadata, *shape)
-            self._metadata = Derived(compute, self._captured, self._done)
-        return self._metadata(self._route) if isinstance(self._metadata, Derived) else self._metadata
+            self._metadata = ComputedField(compute, self._captured, self._done)
+        return self._metadata(self._route) if isinstance(self._metadata, ComputedField) else self._metadata
 
     @recv_src_metadata.setter
     def recv_src_metadata(self, value: torch.Tensor) -> None:
@@ -128,6 +132,6 @@ class EPHandle:
         return [value for value in vars(self).values() if isinstance(value, torch.Tensor)]
 
 
-def most_expanded(tokens: int, topk: int, local_experts: int, alignment: int) -> int:
+def max_expanded(tokens: int, topk: int, local_experts: int, alignment: int) -> int:
     """The rows that so many received tokens can take, with each expert's padding."""
     return align(tokens * min(topk, local_experts) + (alignment - 1) * local_experts, alignment)

@@ -39,7 +39,7 @@ def attached(value: object, name: str) -> Any:
         return getattr(value.untyped_storage(), name, None)
 
 
-class Later:
+class LazyField:
     """A field that is made at its first use by no kernel: a view of a dispatch's output, or a placeholder."""
 
     def __init__(self, make: Callable[[], torch.Tensor]) -> None:
@@ -53,12 +53,12 @@ class Later:
         return self._value
 
 
-class Derived(Later):
+class ComputedField(LazyField):
     """A field that kernels compute from a dispatch's outputs, on the stream current at its first use.
 
     If the dispatch was `captured`, any replay may change those outputs, and the host cannot tell. The field
     is then computed again for each use. `compute` must not wait for the device, its shape must be fixed, and
-    it must bear outputs that hold junk, as they do before the first replay.
+    it must tolerate outputs that hold junk, as they do before the first replay.
     """
 
     def __init__(
@@ -110,6 +110,6 @@ def _keep_refreshing(result: torch.Tensor) -> torch.Tensor:
     return result.as_subclass(Refreshing) if is_view and not isinstance(result, Refreshing) else result
 
 
-def private(device: torch.device, rows: int = 0) -> Later:
+def placeholder(device: torch.device, rows: int = 0) -> LazyField:
     """Stands for a field that only DeepEP's own kernels read. It has no elements."""
-    return Later(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device))
+    return LazyField(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device))

@@ -3,23 +3,22 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ._fields import Later, attached
-from ._routes import Route
+from ferry_ep import Route
 
-__all__ = ["Handle", "Later"]
+from ._fields import LazyField, attached
 
 
 class Handle(tuple[Any, ...]):
-    """Each `Later` field becomes a tensor that holds the kind, route and notes, and not the handle itself."""
+    """Each `LazyField` becomes a tensor that holds the kind, route and details, and not the handle itself."""
 
     route: Route
     kind: str
-    notes: Any
+    details: Any
 
     @classmethod
-    def make(cls, kind: str, route: Route, fields: Iterable[Any], notes: Any = None) -> "Handle":
+    def make(cls, kind: str, route: Route, fields: Iterable[Any], details: Any = None) -> "Handle":
         handle = cls(fields)
-        handle.kind, handle.route, handle.notes = kind, route, notes
+        handle.kind, handle.route, handle.details = kind, route, details
         return handle
 
     @classmethod
@@ -41,15 +40,17 @@ class Handle(tuple[Any, ...]):
                 f"handle is a {name} with none of the tensors that {kind} returned; pass those, and not "
                 "copies such as clone() or an offload to the host makes"
             )
-        made_by, route, notes, length = sources[0]
+        made_by, route, details, length = sources[0]
         if any(source[1] is not route for source in sources):
             raise ValueError(f"handle is a {name} with fields of several dispatches; pass those of one")
         if len(fields) != length:
             raise ValueError(f"handle has {len(fields)} fields; pass all {length} that {made_by} returned")
-        return cls.make(made_by, route, fields, notes)
+        return cls.make(made_by, route, fields, details)
 
     def _fetch(self, field: Any) -> Any:
-        return field((self.kind, self.route, self.notes, len(self))) if isinstance(field, Later) else field
+        return (
+            field((self.kind, self.route, self.details, len(self))) if isinstance(field, LazyField) else field
+        )
 
     def __getitem__(self, index: Any) -> Any:
         field = super().__getitem__(index)

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ferry_ep import _checks
+from ferry_ep import Route
+from ferry_ep.backend import checks
 
 from . import _arguments
 from ._arguments import MaybeTensor, at_least
-from ._routes import Route
 
 
 def indices_to_map(
@@ -36,16 +36,16 @@ def map_and_probs(
     if probs is not None:
         weights = None
     if routing is None and ids is not None and (route is None or weights is not None):
-        ids = _checks.tensor("topk_idx", ids, x.device, (tokens, None), "[tokens, topk]")
+        ids = checks.tensor("topk_idx", ids, x.device, (tokens, None), "[tokens, topk]")
         if ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool:
             raise ValueError(f"topk_idx has dtype {ids.dtype}; pass integers, or a map as routing_map")
         if weights is not None:
-            _checks.tensor("topk_weights", weights, x.device, ids.shape, "[tokens, topk]")
-        experts = route.width if route else at_least("num_of_experts", experts, 1)
+            checks.tensor("topk_weights", weights, x.device, ids.shape, "[tokens, topk]")
+        experts = route.shape.num_topk if route else at_least("num_of_experts", experts, 1)
         routing, spread = indices_to_map(ids, weights, tokens, experts)
         probs = probs if spread is None else spread
     if route is not None:
-        return None, _arguments.floats("probs", probs, x.device, (tokens, route.width), meaning)
+        return None, _arguments.floats("probs", probs, x.device, (tokens, route.shape.num_topk), meaning)
     if routing is None:
         raise ValueError("routing_map is None; pass it, or topk_idx and num_of_experts, or a handle")
     routing = _arguments.typed("routing_map", routing, x.device, (tokens, None), meaning, torch.bool)

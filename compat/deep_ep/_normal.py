@@ -4,15 +4,15 @@ from typing import Any, Final
 
 import torch
 
-from ferry_ep._native import Output
+import ferry_ep
+from ferry_ep.backend import Backend, had_unexpected_ranks, sources_of
 
-from . import _arguments, _layout, _sizes
-from ._arguments import MaybeTensor, Rows, at_least, entry
+from . import _arguments, _calls, _sizes
+from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._config import NODE_RANKS, Config
-from ._fields import Derived, Later, private
+from ._connection import Connected
+from ._fields import ComputedField, LazyField, placeholder
 from ._handles import Handle
-from ._link import Link, alive
-from ._routes import Received
 from ._streams import Streams
 from .utils import EventHandle, EventOverlap
 
@@ -29,7 +29,7 @@ def handle_fields(
     done: EventHandle | None,
 ) -> tuple[Any, ...]:
     """`counts` has the rows from each rank, and `tokens` each row's index on its rank."""
-    ranks, blank = len(counts), private(counts.device)
+    ranks, blank = len(counts), placeholder(counts.device)
 
     def prefix() -> torch.Tensor:
         return counts.cumsum(0, dtype=torch.int32)
@@ -38,32 +38,37 @@ def handle_fields(
         return torch.nn.functional.pad(prefix()[:, None], (rank, ranks - 1 - rank))
 
     if ranks > NODE_RANKS:
-        per_row = private(counts.device, len(tokens))  # Callers take its length for the number of rows.
-        return in_rank, *[blank] * 5, Derived(prefix, captured, done), per_row, blank, blank
-    return Derived(matrix, captured, done), blank, blank, Later(lambda: tokens), in_rank, blank
+        per_row = placeholder(counts.device, len(tokens))  # Callers take its length for the number of rows.
+        return in_rank, *[blank] * 5, ComputedField(prefix, captured, done), per_row, blank, blank
+    return ComputedField(matrix, captured, done), blank, blank, LazyField(lambda: tokens), in_rank, blank
 
 
-def _counts_from_peers(link: Link, per_expert: torch.Tensor) -> list[int]:
-    link.check_host_wait()
-    return link.all_to_all(per_expert.contiguous().view(link.ranks, -1)).sum(0).tolist()
+def _counts_from_peers(backend: Backend, per_expert: torch.Tensor) -> list[int]:
+    _calls.check_host_wait(backend)
+    return backend.all_to_all(per_expert.contiguous().view(backend.ranks, -1)).sum(0).tolist()
 
 
-def _localised(
-    got: Received, weights: MaybeTensor, ids: torch.Tensor, local: range
+def _local_ids_and_weights(
+    backend: Backend,
+    got: ferry_ep.Dispatched,
+    ids: torch.Tensor,
+    weights: MaybeTensor,
+    local: range,
+    sms: int,
 ) -> tuple[MaybeTensor, MaybeTensor]:
     """For a dispatch that was routed by the map. The ids travel as int64, as ranks may differ in the type."""
-    sent = got.route.repeat(ids.long(), weights, num_sms=got.flight.call.num_sms)
-    here = (sent.x >= local.start) & (sent.x < local.stop) & (got.output(Output.TOPK_IDX) >= 0)
+    assert got.topk_idx is not None
+    sent = _calls.repeat(backend, got.route, ids.long(), weights, num_sms=sms)[0]
+    here = (sent.x >= local.start) & (sent.x < local.stop) & (got.topk_idx >= 0)
     local_ids = (sent.x - local.start).where(here, -1).to(ids.dtype)
     return local_ids, None if sent.scales is None else sent.scales.where(here, 0)
 
 
-class NormalMode:
+class NormalMode(Connected):
     num_sms: int = 20
-    runtime: Link | None
     _streams: Streams
 
-    @entry
+    @public_call
     def get_dispatch_layout(
         self,
         topk_idx: torch.Tensor,
@@ -73,14 +78,18 @@ class NormalMode:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, MaybeTensor, torch.Tensor, torch.Tensor, EventOverlap]:
         """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map. Local."""
-        link, experts = alive(self.runtime), at_least("num_experts", num_experts, 1)
-        link.local_experts(experts)  # Refuses a number that the ranks cannot share.
+        backend, experts = self._backend, at_least("num_experts", num_experts, 1)
+        _calls.experts_here(backend, experts)  # Refuses a number that the ranks cannot share.
         with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
-            layout = _layout.count(link.first, _arguments.ids(topk_idx, link.device), experts, link.ranks)
+            ids = _arguments.ids(topk_idx, backend.device)
+            per_expert, per_rank, per_node, in_rank = backend.dispatch_layout(
+                ids, experts, backend.ranks, NODE_RANKS
+            )
+            layout = per_rank, per_node if backend.ranks > NODE_RANKS else None, per_expert, in_rank
             scope.keep((topk_idx,), layout)
         return *layout, scope.event
 
-    @entry
+    @public_call
     def dispatch(
         self,
         x: Rows,
@@ -99,15 +108,16 @@ class NormalMode:
         allocate_on_comm_stream: bool = False,
     ) -> Dispatched:
         """Returns the rows, their local ids and weights, each expert's count, a handle and an event."""
-        link = alive(self.runtime)
-        device, sms = link.device, self._sms(link, config)
+        backend = self._backend
+        device, sms = backend.device, self._sms_in(config)
         with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             if handle is not None:
                 route = Handle.check(handle, _KIND).route
                 _arguments.leave_out("with handle", topk_idx=topk_idx, topk_weights=topk_weights)
-                got = route.repeat(*_arguments.data_and_scales(x, device, route.tokens), num_sms=sms)
-                scope.keep((x,), (got.rows,))
-                return got.rows, None, None, None, None, scope.event
+                data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
+                got, _ = _calls.repeat(backend, route, data, scales, num_sms=sms)
+                scope.keep((x,), (_calls.rows_of(got),))
+                return _calls.rows_of(got), None, None, None, None, scope.event
 
             data, scales = _arguments.data_and_scales(x, device)
             tokens = data.shape[0]
@@ -115,7 +125,7 @@ class NormalMode:
                 "is_token_in_rank",
                 is_token_in_rank,
                 device,
-                (tokens, link.ranks),
+                (tokens, backend.ranks),
                 "[tokens, ranks]",
                 torch.bool,
             )
@@ -124,7 +134,7 @@ class NormalMode:
             )
             experts, alignment = per_expert.shape[0], at_least("expert_alignment", expert_alignment, 1)
             capacity = at_least("num_worst_tokens", num_worst_tokens, 0) or None
-            local, wanted = link.local_experts(experts), in_rank.contiguous()
+            local, wanted = _calls.experts_here(backend, experts), in_rank.contiguous()
             ids = weights = None
             if topk_idx is None:
                 _arguments.leave_out("without topk_idx", topk_weights=topk_weights)
@@ -142,25 +152,36 @@ class NormalMode:
             # also gives the local ids and the counts. Only a host wait tells all ranks whether they did.
             by_ids = False
             if ids is not None and capacity is None:
-                got = link.dispatch(
-                    data, ids, experts, "rank", weights=weights, expected_ranks=wanted, **options
+                got, _ = _calls.dispatch(
+                    backend, data, ids, experts, "rank", weights=weights, expected_ranks=wanted, **options
                 )
-                by_ids = not got.unexpected
+                by_ids = not had_unexpected_ranks(got.route)
             if by_ids:
-                ids, weights, counts = got.output(Output.TOPK_IDX), got.weights, got.host_counts or []
+                ids, weights, counts = got.topk_idx, got.weights, got.counts.tolist()
             else:
-                counts = _counts_from_peers(link, per_expert) if capacity is None else []
-                got = link.dispatch(data, wanted, link.ranks, "rank", **options)
+                counts = _counts_from_peers(backend, per_expert) if capacity is None else []
+                got, _ = _calls.dispatch(backend, data, wanted, backend.ranks, "rank", **options)
                 if ids is not None:
-                    ids, weights = _localised(got, weights, ids, local)
-            scope.keep((x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, got.tensors()))
+                    ids, weights = _local_ids_and_weights(backend, got, ids, weights, local, sms)
+            scope.keep(
+                (x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, _calls.tensors_of(got))
+            )
 
-        sources = got.output(Output.SOURCE_COUNTS), got.output(Output.SOURCE_TOKENS)
-        fields = handle_fields(link.rank, *sources, in_rank, link.capturing(), scope.event.event)
+        sources = sources_of(got.route)
+        fields = handle_fields(
+            backend.rank, sources[0], sources[1], in_rank, backend.capturing(), scope.event.event
+        )
         aligned = [_sizes.align(count, alignment) for count in counts]
-        return got.rows, ids, weights, aligned, Handle.make(_KIND, got.route, fields, by_ids), scope.event
+        return (
+            _calls.rows_of(got),
+            ids,
+            weights,
+            aligned,
+            Handle.make(_KIND, got.route, fields, by_ids),
+            scope.event,
+        )
 
-    @entry
+    @public_call
     def combine(
         self,
         x: torch.Tensor,
@@ -173,18 +194,18 @@ class NormalMode:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, MaybeTensor, EventOverlap]:
         """Returns the plain sums of each token's rows of `x` and of `topk_weights`, and an event."""
-        link, known = alive(self.runtime), Handle.check(handle, _KIND)
-        route, by_ids, sms = known.route, known.notes, self._sms(link, config)
+        backend, known = self._backend, Handle.check(handle, _KIND)
+        route, by_ids, sms = known.route, known.details, self._sms_in(config)
         with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
-            y = _arguments.expert_rows("x", x, link.device, route.rows)
-            biases = _arguments.biases(bias, y, route.tokens)
-            shape = (route.rows, None)
-            weights = _arguments.floats("topk_weights", topk_weights, link.device, shape, "[rows, topk]")
-            if weights is None or (by_ids and weights.shape[1] == route.width):
-                out, sums = route.combine(y, weights, biases, sum_scalars=True, num_sms=sms)
+            y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
+            biases = _arguments.biases(bias, y, route.shape.tokens)
+            shape = (route.shape.rows, None)
+            weights = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "[rows, topk]")
+            if weights is None or (by_ids and weights.shape[1] == route.shape.num_topk):
+                out, sums = _calls.combine(backend, route, y, weights, biases, sum_scalars=True, num_sms=sms)
             else:
-                out = route.combine(y, None, biases, num_sms=sms)[0]
-                sums = route.combine(weights, num_sms=sms)[0]
+                out = _calls.combine(backend, route, y, None, biases, num_sms=sms)[0]
+                sums = _calls.combine(backend, route, weights, num_sms=sms)[0]
             scope.keep((x, topk_weights, bias), (out, sums))
         return out, sums, scope.event
 
@@ -215,7 +236,7 @@ class NormalMode:
 
     internode_combine = combine
 
-    def _sms(self, link: Link, config: Config | None) -> int:
+    def _sms_in(self, config: Config | None) -> int:
         if config is not None and not isinstance(config, Config):
             raise ValueError(f"config is a {type(config).__name__}; pass a deep_ep.Config, or None")
-        return link.sms((config or self).num_sms)
+        return self._sms((config or self).num_sms)

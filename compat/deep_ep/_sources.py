@@ -4,9 +4,8 @@ from typing import Final, NamedTuple
 
 import torch
 
-from ferry_ep._native import Output
-
-from ._routes import Received
+from ferry_ep import Route
+from ferry_ep.backend import sources_of
 
 _NO_TOKEN: Final = 1 << 62
 
@@ -18,7 +17,9 @@ class Origins(NamedTuple):
     expert: torch.Tensor
     rank: torch.Tensor
     token: torch.Tensor
-    place: torch.Tensor  # Among the tokens received, by rank and token. An unused entry has the table's rows.
+    position: (
+        torch.Tensor
+    )  # Among the tokens received, by rank and token. An unused entry has the table's rows.
 
 
 class Sources(NamedTuple):
@@ -30,10 +31,8 @@ class Sources(NamedTuple):
     columns: torch.Tensor | None
 
     @classmethod
-    def of(cls, got: Received) -> "Sources":
-        made = got.flight.made
-        by_expert = made.get(Output.SOURCE_RANGES), made.get(Output.SOURCE_COLUMNS)
-        return cls(made[Output.SOURCE_COUNTS], made[Output.SOURCE_TOKENS], *by_expert)
+    def of(cls, route: Route) -> "Sources":
+        return cls(*sources_of(route))
 
     def total(self) -> torch.Tensor:
         return self.per_rank.sum(0, keepdim=True, dtype=torch.int32)
@@ -42,21 +41,21 @@ class Sources(NamedTuple):
         """Which local experts each token chose, as [rows, local experts]. For the expert layout."""
         origins = self._origins(rows)
         table = self.tokens.new_zeros((rows + 1) * local_experts, dtype=torch.bool)
-        table.scatter_(0, origins.place * local_experts + origins.expert, True)
+        table.scatter_(0, origins.position * local_experts + origins.expert, True)
         return table.view(rows + 1, local_experts)[:rows]
 
-    def metadata(self, rows: int, topk: int, most_tokens: int) -> torch.Tensor:
-        """For each token: its global id, a private column, and the row of each choice. The rest is -1."""
+    def metadata(self, rows: int, topk: int, max_tokens: int) -> torch.Tensor:
+        """For each token: its global id, a private column, and the row of each top-k entry. Else -1."""
         width = topk + 2
         table = self.tokens.new_full((rows + 1, width), -1)
         if self.columns is None:
             tokens = self.tokens[:rows]
             ranks = _runs(self.per_rank, len(tokens))
-            table[: len(tokens), 0] = (ranks * most_tokens + tokens).where(ranks < len(self.per_rank), -1)
+            table[: len(tokens), 0] = (ranks * max_tokens + tokens).where(ranks < len(self.per_rank), -1)
         else:
             origins = self._origins(rows)
-            firsts, columns = origins.place * width, self.columns[origins.row].clamp(0, topk - 1)
-            table.view(-1).scatter_(0, firsts, (origins.rank * most_tokens + origins.token).int())
+            firsts, columns = origins.position * width, self.columns[origins.row].clamp(0, topk - 1)
+            table.view(-1).scatter_(0, firsts, (origins.rank * max_tokens + origins.token).int())
             table.view(-1).scatter_(0, firsts + 2 + columns, origins.row.int())
         return table[:rows]
 
@@ -72,9 +71,11 @@ class Sources(NamedTuple):
         rank, token = run % ranks, self.tokens[row].long()
 
         keys, order = ((rank << 32) + token).masked_fill(unused, _NO_TOKEN).sort()
-        sorted_places = keys.diff(prepend=keys[:1]).ne(0).cumsum(0)
-        place = torch.empty_like(order).scatter_(0, order, sorted_places)
-        return Origins(row, run // ranks, rank, token, place.clamp(max=table_rows).where(~unused, table_rows))
+        sorted_positions = keys.diff(prepend=keys[:1]).ne(0).cumsum(0)
+        position = torch.empty_like(order).scatter_(0, order, sorted_positions)
+        return Origins(
+            row, run // ranks, rank, token, position.clamp(max=table_rows).where(~unused, table_rows)
+        )
 
 
 def _runs(counts: torch.Tensor, length: int) -> torch.Tensor:

@@ -23,7 +23,7 @@ def _record(values: Iterable[Any], stream: torch.cuda.Stream) -> None:
             value.record_stream(stream)
 
 
-class Scope:
+class StreamScope:
     """The body of a call: its checks, allocations and kernels all happen on one stream.
 
     Memory from the caller's stream could still be in use by work that a call on the buffer's stream does not
@@ -36,7 +36,7 @@ class Scope:
         self._own, self._after, self._follow, self._asynchronous = own, after, follow, asynchronous
         self.event = EventOverlap()
 
-    def __enter__(self) -> "Scope":
+    def __enter__(self) -> "StreamScope":
         if self._own is not None:
             self._callers = torch.cuda.current_stream(self._own.device)
             if self._follow:
@@ -67,17 +67,17 @@ class Scope:
 class Streams:
     def __init__(self, device: torch.device) -> None:
         self._own = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._handed_out = False
+        self._exposed = False
 
-    def hand_out(self) -> Any:
-        self._handed_out = True
+    def comm_stream(self) -> Any:
+        self._exposed = True
         return torch.cpu.current_stream() if self._own is None else self._own
 
     def scope(
         self, previous: Any = None, asynchronous: bool = False, allocate: bool = False, also_after: Any = None
-    ) -> Scope:
+    ) -> StreamScope:
         """A plain synchronous call stays on the caller's stream, which orders it alike with no events."""
         first = _event_in(previous)
         after = [event for event in (first, _event_in(also_after)) if event is not None]
-        moves = asynchronous or allocate or after or self._handed_out
-        return Scope(self._own if moves else None, after, first is None, asynchronous)
+        moves = asynchronous or allocate or after or self._exposed
+        return StreamScope(self._own if moves else None, after, first is None, asynchronous)

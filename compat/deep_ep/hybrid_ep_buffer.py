@@ -8,17 +8,15 @@ from typing import Any, Final, NamedTuple
 
 import torch
 
-from ferry_ep import _group
-from ferry_ep._gradients import carrier
-from ferry_ep._native import Output
+from ferry_ep import Route
+from ferry_ep.backend import adapt_group
 
-from . import _arguments, _sizes
-from ._arguments import MaybeTensor, at_least, entry
-from ._fields import Derived, private
+from . import _arguments, _calls, _sizes
+from ._arguments import MaybeTensor, at_least, public_call
+from ._connection import Connected, connect, node_size_in
+from ._fields import ComputedField, placeholder
 from ._handles import Handle
 from ._hybrid_arguments import indices_to_map, map_and_probs, token_slots, with_rows
-from ._link import Link
-from ._routes import Received, Route, on_host
 from ._sources import Sources
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
@@ -38,7 +36,7 @@ class HybridEpConfigInstance:
     topk: int = 0  # The columns of `topk_idx`, or 0 for a map.
 
 
-class _Notes(NamedTuple):
+class _Details(NamedTuple):
     """What a handle remembers beside its route."""
 
     use_fp8: bool
@@ -63,8 +61,8 @@ def _sized(
     return with_rows(x, rows), probs, scales
 
 
-class HybridEPBuffer:
-    @entry
+class HybridEPBuffer(Connected):
+    @public_call
     def __init__(
         self,
         group: Any,
@@ -84,7 +82,7 @@ class HybridEPBuffer:
         use_mnnvl: bool | None = None,
     ) -> None:
         """Collective. The shape is only a first guess, and ranks may differ in their numbers of tokens."""
-        peers = _group.adapt(group)
+        peers = adapt_group(group)
         hidden, local = (
             at_least("hidden_dim", hidden_dim, 1),
             at_least("num_local_experts", num_local_experts, 1),
@@ -93,13 +91,18 @@ class HybridEPBuffer:
         dispatch_sms = at_least("num_sms_dispatch_api", num_sms_dispatch_api or 0, 0)
         combine_sms = at_least("num_sms_combine_api", num_sms_combine_api or 0, 0)
         size = _sizes.hint(peers.size, hidden, local * peers.size)
-        link = self._link = Link(peers, size, node_settings=("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",))
-        self._dispatch_sms, self._combine_sms = link.sms(dispatch_sms), link.sms(combine_sms)
-        self.group, self.rank, self.group_size, self.use_fp8 = group, link.rank, link.ranks, use_fp8
-        self.local_rank, self.node_rank = link.neighbours.index(link.rank), link.nodes[link.rank]
-        self.num_of_nodes = max(link.nodes) + 1
-        self.num_of_hybrid_ep_ranks_per_nvlink_domain = len(link.neighbours)
-        config = HybridEpConfigInstance(hidden, 512, local, len(link.neighbours), self.num_of_nodes)
+        node_size = node_size_in("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN")
+        self.runtime, self._max_sms = connect(peers, size, ranks_per_node=node_size)
+        backend = self._backend
+        self._node_ranks = [
+            rank for rank, node in enumerate(backend.nodes) if node == backend.nodes[peers.rank]
+        ]
+        self._dispatch_sms, self._combine_sms = self._sms(dispatch_sms), self._sms(combine_sms)
+        self.group, self.rank, self.group_size, self.use_fp8 = group, backend.rank, backend.ranks, use_fp8
+        self.local_rank, self.node_rank = self._node_ranks.index(backend.rank), backend.nodes[backend.rank]
+        self.num_of_nodes = max(backend.nodes) + 1
+        self.num_of_hybrid_ep_ranks_per_nvlink_domain = len(self._node_ranks)
+        config = HybridEpConfigInstance(hidden, 512, local, len(self._node_ranks), self.num_of_nodes)
         self.configurer = SimpleNamespace(buffer_config=config)
         self.update_template_config(num_of_tokens_per_rank=tokens)
 
@@ -117,18 +120,18 @@ class HybridEPBuffer:
         **fields: Any,
     ) -> HybridEpConfigInstance:
         """Raises `configurer.buffer_config` to this shape, and returns the shape's own."""
-        most: HybridEpConfigInstance = self.configurer.buffer_config
-        hidden, local = hidden_dim or most.hidden_dim, num_local_experts or most.num_of_experts_per_rank
-        tokens = max(most.max_num_of_tokens_per_rank, _sizes.align(num_of_tokens_per_rank or 0, 64))
-        most.hidden_dim = max(most.hidden_dim, hidden)
-        most.max_num_of_tokens_per_rank = tokens
-        most.num_of_experts_per_rank = max(most.num_of_experts_per_rank, local)
-        nodes = most.num_of_ranks_per_node, most.num_of_nodes
+        largest: HybridEpConfigInstance = self.configurer.buffer_config
+        hidden, local = hidden_dim or largest.hidden_dim, num_local_experts or largest.num_of_experts_per_rank
+        tokens = max(largest.max_num_of_tokens_per_rank, _sizes.align(num_of_tokens_per_rank or 0, 64))
+        largest.hidden_dim = max(largest.hidden_dim, hidden)
+        largest.max_num_of_tokens_per_rank = tokens
+        largest.num_of_experts_per_rank = max(largest.num_of_experts_per_rank, local)
+        nodes = largest.num_of_ranks_per_node, largest.num_of_nodes
         config = HybridEpConfigInstance(hidden, tokens, local, *nodes, pad_multiple or 1)
         vars(config).update(fields)
         return config
 
-    @entry
+    @public_call
     def dispatch(
         self,
         hidden: torch.Tensor,
@@ -148,44 +151,52 @@ class HybridEPBuffer:
         `num_dispatched_tokens` fixes the number of rows, so that the host need not wait. As in Hybrid-EP,
         `num_dispatched_tokens_tensor` is not read: the handle has its own.
         """
-        link, sms, name = self._link, self._dispatch_sms, "num_dispatched_tokens"
+        backend, sms, name = self._backend, self._dispatch_sms, "num_dispatched_tokens"
         known = None if handle is None else Handle.check(handle, _PLAIN)
         route = None if known is None else known.route
         x, scales = self._rows(hidden, scaling_factor, self.use_fp8, route)
         routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
         if known is not None:
             rows = self._repeated_rows(name, num_dispatched_tokens, known)
-            got = known.route.repeat(x, scales, side=probs, num_sms=sms)
-            return *_sized(rows, got.x, self._node_probs(got), got.scales), known
+            got, probs = _calls.repeat(backend, known.route, x, scales, extra=probs, num_sms=sms)
+            return *_sized(rows, got.x, self._node_probs(probs, got.route), got.scales), known
 
         assert routing is not None
         slots = token_slots(num_of_tokens_per_rank, x.shape[0])
         capacity = None if num_dispatched_tokens is None else at_least(name, num_dispatched_tokens, 0)
         options: dict[str, Any] = {"capacity": capacity, "num_sms": sms}
-        got = link.dispatch(x, routing, routing.shape[1], "rank", scales=scales, side=probs, **options)
-        ids, captured = got.output(Output.TOPK_IDX), link.capturing()
-        count = Derived(lambda: _filled_rows(ids), captured)
-        chosen = Derived(lambda: with_rows(ids >= 0, max(len(ids), link.ranks * slots)), captured)
+        got, probs = _calls.dispatch(
+            backend, x, routing, routing.shape[1], "rank", scales=scales, extra=probs, **options
+        )
+        ids, captured = got.topk_idx, backend.capturing()
+        assert ids is not None
+        count = ComputedField(lambda: _filled_rows(ids), captured)
+        chosen = ComputedField(lambda: with_rows(ids >= 0, max(len(ids), backend.ranks * slots)), captured)
         config = self._note_shape(x, routing, slots, None, topk_idx if routing_map is None else None)
-        fields = (*[private(link.device)] * 3, count, chosen, slots, config)
-        notes = _Notes(self.use_fp8, lambda: int(_filled_rows(ids)))
-        return got.x, self._node_probs(got), got.scales, Handle.make(_PLAIN, got.route, fields, notes)
+        fields = (*[placeholder(backend.device)] * 3, count, chosen, slots, config)
+        details = _Details(self.use_fp8, lambda: int(_filled_rows(ids)))
+        return (
+            got.x,
+            self._node_probs(probs, got.route),
+            got.scales,
+            Handle.make(_PLAIN, got.route, fields, details),
+        )
 
-    @entry
+    @public_call
     def combine(
         self, hidden: torch.Tensor, probs: MaybeTensor = None, handle: tuple[Any, ...] | None = None
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sums of each token's rows of `hidden` and of `probs`."""
-        known, sms = Handle.check(handle, _PLAIN), self._combine_sms
+        backend, known, sms = self._backend, Handle.check(handle, _PLAIN), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
         if probs is not None:
             probs = self._all_probs(probs, hidden.shape[0], route)
-        out = route.combine(y, flag=probs is not None, num_sms=sms)[0]
-        if probs is None and self._peers_have_probs(hidden, route):
-            probs = y.new_zeros((route.rows, route.width), dtype=torch.float32)
-        return out, None if probs is None else route.combine(probs, num_sms=sms)[0]
+        out = _calls.combine(backend, route, y, flag=probs is not None, num_sms=sms)[0]
+        if probs is None and self._peers_have_probs(hidden):
+            probs = y.new_zeros((route.shape.rows, route.shape.num_topk), dtype=torch.float32)
+        return out, None if probs is None else _calls.combine(backend, route, probs, num_sms=sms)[0]
 
-    @entry
+    @public_call
     def dispatch_with_permute(
         self,
         *,
@@ -209,24 +220,24 @@ class HybridEPBuffer:
     ) -> tuple[torch.Tensor, MaybeTensor, MaybeTensor, MaybeTensor, tuple[Any, ...]]:
         """Returns a row for each token and local expert, its prob and scales, padded counts, and a handle."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens, use_host_meta=use_host_meta)
-        link, sms = self._link, self._dispatch_sms
+        backend, sms = self._backend, self._dispatch_sms
         known = None if handle is None else Handle.check(handle, _PERMUTED)
         route = None if known is None else known.route
         if use_fp8 is None:
-            use_fp8 = self.use_fp8 or (known is not None and known.notes.use_fp8)
+            use_fp8 = self.use_fp8 or (known is not None and known.details.use_fp8)
         x, scales = self._rows(hidden, scaling_factor, use_fp8, route)
         routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
         if known is not None:
             wanted = self._repeated_rows("num_permuted_tokens", num_permuted_tokens, known)
-            got = known.route.repeat(x, scales, probs, num_sms=sms)
+            got, _ = _calls.repeat(backend, known.route, x, scales, weights=probs, num_sms=sms)
             return *_sized(wanted, got.x, got.weights, got.scales), None, known
 
         assert routing is not None
         experts, slots = routing.shape[1], token_slots(num_of_tokens_per_rank, x.shape[0])
-        if num_of_experts_per_rank is not None and num_of_experts_per_rank * link.ranks != experts:
+        if num_of_experts_per_rank is not None and num_of_experts_per_rank * backend.ranks != experts:
             raise ValueError(
                 f"num_of_experts_per_rank is {num_of_experts_per_rank}, but the routing has {experts} "
-                f"experts for {link.ranks} ranks; make them agree"
+                f"experts for {backend.ranks} ranks; make them agree"
             )
         blocking = not non_blocking if use_host_meta is None else use_host_meta
         pad = at_least("pad_multiple", pad_multiple or 1, 1)
@@ -238,34 +249,38 @@ class HybridEPBuffer:
                 f"num_permuted_tokens is {rows}; with non_blocking, pass a multiple of pad_multiple, {pad}"
             )
         if blocking:
-            link.check_host_wait()
+            _calls.check_host_wait(backend)
         options: dict[str, Any] = {"align": pad, "capacity": rows, "sources": True, "num_sms": sms}
         options["drop"] = not blocking  # As in Hybrid-EP, the handle's last field reports it.
-        got = link.dispatch(x, routing, experts, "expert", scales=scales, weights=probs, **options)
+        got, _ = _calls.dispatch(
+            backend, x, routing, experts, "expert", scales=scales, weights=probs, **options
+        )
 
-        counts = got.device_counts()
+        counts = _calls.counts_on_device(got)
         if blocking:
-            listed = counts.tolist() if got.host_counts is None else got.host_counts
-            padded = on_host([_sizes.align(count, pad) for count in listed], torch.int64, link.on_gpu)
+            listed = [_sizes.align(count, pad) for count in got.counts.tolist()]
+            padded = torch.tensor(listed, dtype=torch.int64, device="cpu", pin_memory=backend.on_gpu)
         else:
             padded = _sizes.align(counts.long(), pad)
-        overflow = got.output(Output.OVERFLOW)
+        overflow = got.overflow
         if rows is not None:
             overflow = overflow.ne(0).int()
-        sources, local, captured = Sources.of(got), got.route.local_experts, link.capturing()
+        sources, local, captured = Sources.of(got.route), got.route.shape.local_experts, backend.capturing()
         # Unless the caller says how many tokens a rank may have, only the rows limit those received.
-        most = max(link.ranks * slots, got.route.rows if num_of_tokens_per_rank is None else 0)
+        max_received = max(
+            backend.ranks * slots, got.route.shape.rows if num_of_tokens_per_rank is None else 0
+        )
         received = (
-            Derived(sources.total, captured),
-            Derived(lambda: sources.chosen_experts(most, local), captured),
+            ComputedField(sources.total, captured),
+            ComputedField(lambda: sources.chosen_experts(max_received, local), captured),
         )
         config = self._note_shape(x, routing, slots, pad, topk_idx if routing_map is None else None)
-        blank = private(link.device)
+        blank = placeholder(backend.device)
         fields = (blank, blank, blank, *received, blank, blank, counts, slots, config, overflow)
-        notes = _Notes(use_fp8, lambda: int(_sizes.align(counts, pad).sum()))
-        return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields, notes)
+        details = _Details(use_fp8, lambda: int(_sizes.align(counts, pad).sum()))
+        return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields, details)
 
-    @entry
+    @public_call
     def combine_with_unpermute(
         self,
         *,
@@ -278,56 +293,58 @@ class HybridEPBuffer:
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sum of each token's rows, and `probs` as [tokens, experts]."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens)
-        known, sms = Handle.check(handle, _PERMUTED), self._combine_sms
+        backend, known, sms = self._backend, Handle.check(handle, _PERMUTED), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
         scalars = _arguments.floats(
-            "probs", probs, self._link.device, (hidden.shape[0],), "[the rows of hidden]"
+            "probs", probs, self._backend.device, (hidden.shape[0],), "[the rows of hidden]"
         )
-        out = route.combine(y, flag=scalars is not None, num_sms=sms)[0]
-        if scalars is None and self._peers_have_probs(hidden, route):
+        out = _calls.combine(backend, route, y, flag=scalars is not None, num_sms=sms)[0]
+        if scalars is None and self._peers_have_probs(hidden):
             scalars = y.new_zeros(0, dtype=torch.float32)
         if scalars is None:
             return out, None
-        scalars = with_rows(scalars, route.rows)
-        return out, route.combine(carrier(scalars, 1), scalars, num_sms=sms)[1]
+        scalars = with_rows(scalars, route.shape.rows)
+        return out, _calls.combine_scalars(backend, route, scalars, sms)
 
-    def _peers_have_probs(self, hidden: torch.Tensor, route: Route) -> bool:
+    def _peers_have_probs(self, hidden: torch.Tensor) -> bool:
         """Whether a rank that passed no probs must join the second combine, in which they travel.
 
         Callers such as torchtitan pass None for empty probs. So ranks with probs raise a flag in the rows'
         combine, and a rank with no rows waits to hear it, which it cannot while a graph is being captured.
         """
-        return hidden.shape[0] == 0 and not self._link.capturing() and route.flag_heard()
+        return hidden.shape[0] == 0 and not self._backend.capturing() and self._backend.flag_heard()
 
     def _rows(
         self, hidden: Any, scales: Any, use_fp8: bool, route: Route | None
     ) -> tuple[torch.Tensor, MaybeTensor]:
-        x = _arguments.matrix("hidden", hidden, self._link.device, route.tokens if route else None)
+        x = _arguments.matrix("hidden", hidden, self._backend.device, route.shape.tokens if route else None)
         if not use_fp8 or scales is None:
             return x, None
         return x, _arguments.matrix("scaling_factor", scales, x.device, x.shape[0])
 
     def _repeated_rows(self, name: str, value: Any, handle: Handle) -> int:
         """A number on the GPU is read, unless a graph is being captured."""
-        if value is None or (getattr(value, "is_cuda", False) and self._link.capturing()):
-            return handle.route.rows
+        if value is None or (getattr(value, "is_cuda", False) and self._backend.capturing()):
+            return int(handle.route.shape.rows)
         rows = at_least(name, value, 0)
-        if rows < handle.route.rows:
+        if rows < handle.route.shape.rows:
             self._check_enough(f"{name} is {rows}", rows, handle)
         return rows
 
     def _expert_rows(self, hidden: Any, handle: Handle) -> torch.Tensor:
         """`hidden` may have more unused rows at its end than the dispatch gave, or fewer."""
-        rows = handle.route.rows
+        rows = handle.route.shape.rows
         if isinstance(hidden, torch.Tensor) and hidden.dim() == 2 and hidden.shape[0] != rows:
             if hidden.shape[0] < rows:
                 self._check_enough(f"hidden has {hidden.shape[0]} rows", hidden.shape[0], handle)
             hidden = with_rows(hidden, rows)
-        return _arguments.expert_rows("hidden", hidden, self._link.device, rows)
+        return _arguments.expert_rows("hidden", hidden, self._backend.device, rows)
 
     def _check_enough(self, given: str, rows: int, handle: Handle) -> None:
-        """It waits for the device, which a graph cannot do. There the caller's word holds."""
-        if not self._link.capturing() and rows < (used := min(handle.notes.used_rows(), handle.route.rows)):
+        """It waits for the device, which a graph cannot do. There the caller is trusted."""
+        if not self._backend.capturing() and rows < (
+            used := min(handle.details.used_rows(), handle.route.shape.rows)
+        ):
             raise ValueError(f"{given}, but the handle's dispatch filled {used} rows; pass at least those")
 
     def _note_shape(
@@ -336,25 +353,25 @@ class HybridEPBuffer:
         local, topk = routing.shape[1] // self.group_size, 0 if ids is None else ids.shape[1]
         return self.update_template_config(x.shape[1], slots, local, pad, topk=topk)
 
-    def _node_probs(self, got: Received) -> MaybeTensor:
-        if got.side is None or not self._link.across:
-            return got.side
-        return torch.cat([got.side[:, each] for each in self._node_columns(got.route)], 1)
+    def _node_probs(self, probs: MaybeTensor, route: Route) -> MaybeTensor:
+        if probs is None or self.num_of_nodes == 1:
+            return probs
+        return torch.cat([probs[:, each] for each in self._node_columns(route)], 1)
 
     def _all_probs(self, probs: Any, rows: int, route: Route) -> torch.Tensor:
         """Spreads those of this node's experts over the route's rows and all experts."""
-        columns, local = self._node_columns(route), route.local_experts
+        columns, local = self._node_columns(route), route.shape.local_experts
         shape, meaning = (rows, len(columns) * local), "[rows, the node's experts]"
-        given = _arguments.typed("probs", probs, self._link.device, shape, meaning, torch.float32)
-        given = with_rows(given.contiguous(), route.rows)
-        if not self._link.across:
+        given = _arguments.typed("probs", probs, self._backend.device, shape, meaning, torch.float32)
+        given = with_rows(given.contiguous(), route.shape.rows)
+        if self.num_of_nodes == 1:
             return given
-        spread = given.new_zeros((route.rows, route.width))
+        spread = given.new_zeros((route.shape.rows, route.shape.num_topk))
         for each, part in zip(columns, given.split(local, 1), strict=True):
             spread[:, each] = part
         return spread
 
     def _node_columns(self, route: Route) -> list[slice]:
         """Of the experts on each rank of this node."""
-        step = route.local_experts
-        return [slice(rank * step, (rank + 1) * step) for rank in self._link.neighbours]
+        step = route.shape.local_experts
+        return [slice(rank * step, (rank + 1) * step) for rank in self._node_ranks]

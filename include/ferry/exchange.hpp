@@ -39,8 +39,14 @@ struct Config {
   /// The call that throws a `PeerError` has excluded its ranks first. Equal on all ranks.
   bool auto_exclude = false;
   /// Runs every 50 ms or so in a thread that waits for peers. If it throws, as on Ctrl-C, the wait ends with
-  /// that exception, and the calls in flight fail on all ranks.
+  /// that exception, and the open calls fail on all ranks.
   std::function<void()> on_wait{};
+
+  /// If a call's rows or routing are too wide for the window, all ranks open a larger one, and the call goes
+  /// ahead. Routes, pending calls and graphs stay valid, since the older windows stay open. The exchange
+  /// keeps its `Group` for this. Growth is an `Error` in a graph capture, and while ranks are excluded. Equal
+  /// on all ranks.
+  bool grow = false;
 };
 
 /// The batch that a window should dispatch in one round, in a 2-byte type.
@@ -69,7 +75,6 @@ class Route {
   Route() = default;
 
  private:
-  friend class Exchange;
   std::shared_ptr<const Plan> plan_;
 };
 
@@ -191,11 +196,29 @@ struct CombineArgs {
   bool flag = false;                    ///< All ranks can learn of it from `Exchange::flag_heard`.
 };
 
+/// For `Exchange::dispatch_layout`, which counts where a routing would send its tokens.
+struct DispatchLayoutArgs {
+  Routing routing{};  ///< Ids, and not a map. An id out of range counts nowhere.
+  std::int64_t tokens = 0;
+  int ranks = 1;       ///< Of any group, which need not be the exchange's.
+  int node_ranks = 1;  ///< Each run of this many ranks is also counted as one node.
+  /// [experts + ranks + nodes]: the top-k entries of each expert, then the tokens for each rank and each
+  /// node.
+  std::int32_t* counts = nullptr;
+  void* in_rank = nullptr;  ///< [tokens, ranks] bytes: 1 where the token goes to the rank, and else 0.
+  Stream stream = nullptr;
+};
+
 /// A call whose send half is queued. Its arguments' memory must stay as it is until the receive half has run.
 template <class Result>
 class Pending {
+ public:
+  Pending() = default;
+
  private:
   friend class Exchange;
+  Pending(std::uint64_t exchange, std::uint64_t call) : exchange_(exchange), call_(call) {}
+
   std::uint64_t exchange_ = 0;
   std::uint64_t call_ = 0;
 };
@@ -217,6 +240,13 @@ struct Stats {
   std::vector<std::int64_t> expert_rows{};
 };
 
+/// What set-up found.
+struct Info {
+  int max_default_sms = 0;  ///< The most SMs that a call can take and leave room for other kernels; 0 on CPU.
+  double cycles_per_ns = 1;  ///< Of the GPU's clock.
+  std::string network{};     ///< The path to other nodes, in words. It is empty within one node.
+};
+
 /// Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same
 /// order. On CUDA a call only queues work, so a failure of that work is thrown by a later call or by
 /// `synchronize`, and the failed call's rows are filled with NaN.
@@ -231,6 +261,8 @@ class FERRY_API Exchange {
   /// Waits for this rank's queued work, and releases its windows.
   ~Exchange();
 
+  // Calls.
+
   Dispatched dispatch(const DispatchArgs& args);
   void combine(const CombineArgs& args);
 
@@ -240,11 +272,28 @@ class FERRY_API Exchange {
   Pending<void> send(const CombineArgs& args);
   Dispatched receive(const Pending<Dispatched>& pending, Stream stream = nullptr);
   void receive(const Pending<void>& pending, Stream stream = nullptr);
+  /// Whether the receive half of this call may read its inputs, if no rank has more than `max_tokens`. If
+  /// not, they are free to change after the send half. It sends nothing, but makes the window grow as the
+  /// call would.
+  bool receive_reads_input(const DispatchArgs& args, std::int64_t max_tokens);
+  bool receive_reads_input(const CombineArgs& args, std::int64_t max_tokens);
+  /// Local. It also works after a failure.
+  void dispatch_layout(const DispatchLayoutArgs& args);
+
+  // Memory.
 
   /// Window memory for the experts' output, which combine then reads in place. Once freed it can be
   /// handed out again at once, so use it on one stream. If peers may still be reading it for a split combine,
   /// `stream` waits for them.
   Buffer allocate(std::int64_t bytes, Stream stream = nullptr);
+  /// Memory from the default `Allocator`, which on CPU reuses large blocks. An `Allocator` may call this.
+  Buffer allocate_output(std::int64_t bytes, Stream stream = nullptr);
+  /// Waits for this rank's queued calls, and frees its windows. Calls need a `resume` first.
+  void release();
+  /// Collective, without the group. Routes stay valid.
+  void resume();
+
+  // The state of queued calls.
 
   /// Waits for this rank's queued calls, and throws if one failed.
   void synchronize();
@@ -255,10 +304,18 @@ class FERRY_API Exchange {
   Stats stats();
   /// Like `synchronize`. Returns whether any rank passed `flag` to the last call, a whole combine.
   bool flag_heard();
+  /// Like `synchronize`. Returns the calls since the windows were made, with those that graphs have replayed.
+  std::uint64_t call_count();
+  /// Whether any call was ever captured in a graph.
+  bool captured() const;
   /// On the device, at one address for good: 0, or 1 from the step that fails until `exclude` or `include`.
   const std::int32_t* status() const;
+  /// The same memory, which this keeps alive beyond the exchange.
+  Buffer status_buffer() const;
   /// In any thread: makes the calls that are waiting for peers fail, so that the exchange can close at once.
   void abandon();
+
+  // Excluding ranks.
 
   /// Carries on without these ranks as well: their experts drop out. Every rank that remains calls it, and
   /// waits up to three timeouts for the others, without the group. It clears any failure, so it also serves
@@ -276,10 +333,28 @@ class FERRY_API Exchange {
   std::int64_t step() const;
   void set_step(std::int64_t step);
 
-  /// Waits for this rank's queued calls, and frees its windows. Calls need a `resume` first.
-  void release();
-  /// Collective, without the group. Routes stay valid.
-  void resume();
+  // Masks, for ranks that each decide alone, and at different times, whom to leave out. They need
+  // `auto_exclude`. A mask does not change the routing: the caller replaces its ids on masked ranks with -1.
+
+  /// Local. A regrouping excludes a rank at once if all who remain mask it, and lets one back in if none
+  /// does. A rank that fails becomes masked.
+  void set_masked(const std::vector<int>& ranks);
+  std::vector<int> masked() const;
+  /// Regroups now. The others join when their next call would wait for this rank, and throw a `PeerError`
+  /// with no ranks. One that does not come within the timeout is excluded.
+  void apply_masks();
+  /// From now on, low-latency calls within one node go on without a silent rank, and set its entry in
+  /// `flags`, which is [ranks] on the device and outlives them. Null ends this for later calls, which fail
+  /// while any rank is skipped.
+  void skip_silent_ranks(bool* flags);
+  /// The ranks skipped since the last regrouping, with this rank if the others skip it. Between calls.
+  std::vector<int> skipped() const;
+  /// Whether this rank is out because it could not reach the others, and not because they excluded it.
+  bool in_minority() const;
+  /// In any thread: whether a peer that has failed is waiting for this rank to regroup.
+  bool awaited() const;
+
+  // Properties.
 
   /// All the memory that the exchange holds on this rank.
   std::int64_t window_bytes() const;
@@ -287,6 +362,11 @@ class FERRY_API Exchange {
   int num_sms() const;
   /// Each rank's node. Nodes are numbered in the order of their lowest ranks.
   std::vector<int> nodes() const;
+  Info info() const;
+  /// Collective, for benchmarks. Writes about `bytes` from host memory to the other nodes with no protocol,
+  /// and returns the bytes a second that this rank sent. It is 0 within one node, and if kernels post the
+  /// writes.
+  double plain_write_rate(const Group& group, std::int64_t bytes);
 
  private:
   std::unique_ptr<Impl> impl_;

@@ -9,7 +9,8 @@
 
 namespace ferry {
 
-/// One rank's view of its peers. An exchange uses it only while it is being constructed.
+/// One rank's view of its peers. An exchange uses it only while it is being constructed, and for
+/// `Config::grow`.
 struct Group {
   int rank = 0;
   int size = 1;

@@ -29,7 +29,7 @@ constexpr std::int64_t size_of(Type type) {
 
 /// The order of the rows that dispatch returns.
 enum class Layout {
-  kExpert,  ///< A row per token and choice, by local expert, source rank, token, column.
+  kExpert,  ///< A row per top-k entry, by local expert, source rank, token, column.
   kRank,    ///< A row per token and rank, by source rank, token.
   kMasked,  ///< Like `kExpert`, with `capacity` rows for each local expert.
 };

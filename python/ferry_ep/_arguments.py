@@ -8,7 +8,7 @@ import torch
 from . import _checks
 from ._outputs import FORMATS, SCALE_LAYOUTS
 from ._requests import LAYOUTS, ROUTING_KINDS, CombineCall, DispatchCall
-from ._results import Route
+from ._results import Route, new_route
 
 
 def _check_route(route: Any) -> Route:
@@ -53,21 +53,21 @@ class Arguments:
     device: torch.device
     num_experts: int
     local_experts: int
-    hidden: int
-    topk: int
+    hidden: int | None  # These two are None if the exchange takes any.
+    topk: int | None
 
     def dispatch(
         self,
         x: Any,
         topk_idx: Any,
         topk_weights: Any,
+        route: Any,
+        global_scale: Any,
         layout: Any,
         align: Any,
         capacity: Any,
         drop: Any,
-        route: Any,
         quantize: Any,
-        global_scale: Any,
         scale_layout: Any,
         num_sms: Any,
     ) -> DispatchCall:
@@ -80,49 +80,41 @@ class Arguments:
             cause = "capacity is None" if route is None else "route fixes that already"
             raise ValueError(f"drop is True, but {cause}; pass it with a capacity, or leave it out")
         if route is None:
-            routing, plan = self._routing(data.shape[0], topk_idx), None
-            tokens, width = routing.shape
-            cells = self.local_experts if routing.dtype is torch.bool else width
+            routing = self._routing(data.shape[0], topk_idx)
             layout = "expert" if layout is None else _checks.choice("layout", layout, LAYOUTS)
             align = _checks.integer("align", align)
             if capacity is not None:
                 capacity = _checks.integer("capacity", capacity)
             elif layout == "masked":
                 raise ValueError('capacity is None, but layout is "masked"; pass the rows of each expert')
+            route = new_route(routing, self.num_experts, self.local_experts, layout, capacity)
         elif topk_idx is not None or capacity is not None or align != 1:
             name = "topk_idx" if topk_idx is not None else "capacity" if capacity is not None else "align"
             raise ValueError(f"{name} was passed with route, which fixes it already; pass one or the other")
-        elif layout not in (None, made := _check_route(route)._layout):
+        elif layout not in (None, made := _check_route(route).shape.layout):
             raise ValueError(f"layout is {layout!r}, but the route was made for {made!r}; leave it out")
         else:
-            routing, plan, layout, capacity = None, route._plan, made, route._rows
-            tokens, width, cells, align = route._tokens, route._width, route._cells, 1
+            routing, align = None, 1
         if topk_weights is not None:
+            shape = route.shape.tokens, route.shape.num_topk
             topk_weights = _checks.weights(
-                "topk_weights", topk_weights, self.device, (tokens, width), "the routing's shape"
+                "topk_weights", topk_weights, self.device, shape, "the routing's shape"
             )
         return DispatchCall(
+            route,
             data,
             topk_weights,
-            scales,
             routing,
-            plan,
-            layout,
-            capacity,
-            self.local_experts,
-            cells,
-            align,
-            quantize,
+            scales,
             global_scale,
-            _checks.choice("scale_layout", scale_layout, SCALE_LAYOUTS),
+            align=align,
+            quantize=quantize,
+            scale_layout=_checks.choice("scale_layout", scale_layout, SCALE_LAYOUTS),
             # Junk in unused rows would reach the gradients of the experts' parameters, as junk times zero.
-            torch.is_grad_enabled(),
-            _checks.num_sms(num_sms),
-            self.num_experts,
-            False,
-            drop,
-            route is not None,
-            route is not None and route._wide_ids,
+            zero_unused=torch.is_grad_enabled(),
+            num_sms=_checks.num_sms(num_sms),
+            drop=drop,
+            counted=routing is None,
         )
 
     def combine(
@@ -137,21 +129,22 @@ class Arguments:
         num_sms: Any,
     ) -> CombineCall:
         rows: tuple[int, ...]
-        if _check_route(route)._layout == "masked":
-            rows, meaning = (self.local_experts, route._rows), "[local experts, capacity, hidden]"
+        shape = _check_route(route).shape
+        if shape.layout == "masked":
+            rows, meaning = (self.local_experts, shape.rows), "[local experts, capacity, hidden]"
         else:
-            rows, meaning = (route._rows,), "[the dispatch's rows, hidden]"
+            rows, meaning = (shape.rows,), "[the dispatch's rows, hidden]"
         _checks.tensor("y", y, self.device, (*rows, self.hidden), meaning)
         if y.dtype not in _checks.SUMMABLE:
             raise ValueError(
                 f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32"
             )
         if _checks.flag("round_once", round_once):
-            rows, meaning = (route._tokens, route._width), "for round_once the router's [tokens, topk]"
+            rows, meaning = (shape.tokens, shape.num_topk), "for round_once the router's [tokens, topk]"
         else:
             meaning = "one factor per row of y"
         if weights is not None:
-            if round_once and route._layout == "rank":
+            if round_once and shape.layout == "rank":
                 raise ValueError(
                     'weights was passed with round_once, but a row of the "rank" layout has no one weight; '
                     'use "expert" or "masked"'
@@ -160,17 +153,14 @@ class Arguments:
         if ready is not None:
             self._check_ready(ready, y, route)
         return CombineCall(
+            route,
             as_matrix(y),
             weights,
-            route._plan,
-            route._tokens,
-            None,
-            0,
-            ready,
-            _checks.integer("ready_value", ready_value, bits=32),
-            _checks.flag("rank_partials", rank_partials),
-            _checks.num_sms(num_sms),
-            "once" if round_once else "rank",
+            ready=ready,
+            ready_value=_checks.integer("ready_value", ready_value, bits=32),
+            rank_partials=_checks.flag("rank_partials", rank_partials),
+            num_sms=_checks.num_sms(num_sms),
+            summation="once" if round_once else "rank",
         )
 
     def _rows(self, x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -181,7 +171,9 @@ class Arguments:
             x, scales = x
         one_byte = isinstance(x, torch.Tensor) and x.element_size() == 1
         # A byte may hold two 4-bit values.
-        packed = one_byte and x.dim() == 2 and x.shape[1] == (self.hidden + 1) // 2
+        packed = (
+            one_byte and x.dim() == 2 and self.hidden is not None and x.shape[1] == (self.hidden + 1) // 2
+        )
         data = _checks.tensor(
             "x", x, self.device, (None, None if packed else self.hidden), "[tokens, hidden]"
         )
@@ -196,11 +188,12 @@ class Arguments:
     def _routing(self, tokens: int, topk_idx: Any) -> torch.Tensor:
         if topk_idx is None:
             raise ValueError("topk_idx is None; pass the routing, or the route of an earlier dispatch")
+        columns: int | None
         if isinstance(topk_idx, torch.Tensor) and topk_idx.dtype is torch.bool:
-            width, meaning = self.num_experts, "[tokens, num_experts]"
+            columns, meaning = self.num_experts, "[tokens, num_experts]"
         else:
-            width, meaning = self.topk, "[tokens, topk]"
-        routing = _checks.tensor("topk_idx", topk_idx, self.device, (tokens, width), meaning)
+            columns, meaning = self.topk, "[tokens, topk]"
+        routing = _checks.tensor("topk_idx", topk_idx, self.device, (tokens, columns), meaning)
         if routing.dtype not in ROUTING_KINDS:
             raise ValueError(f"topk_idx has dtype {routing.dtype}; pass int32 or int64 ids, or a bool map")
         return routing.contiguous()
@@ -228,7 +221,7 @@ class Arguments:
         _checks.tensor("ready", ready, self.device, (self.local_experts,), "[local experts]")
         if ready.dtype not in (torch.int32, torch.uint32):
             raise ValueError(f"ready has dtype {ready.dtype}; pass torch.int32 or torch.uint32")
-        if route._layout == "rank":
+        if route.shape.layout == "rank":
             raise ValueError('ready was passed, but the route\'s layout is "rank"; use "expert" or "masked"')
         # A copy of either would be taken too early.
         if not ready.is_contiguous():

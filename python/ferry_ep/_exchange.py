@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
-from . import _checks, _group, _native
+from . import _checks, _group, _handles, _native, _ops, _ownership
 from ._arguments import Arguments
-from ._calls import Calls
+from ._autograd import public_result
+from ._backend import Backend
 from ._errors import Error
-from ._pending import Issuers, Pending
-from ._results import Dispatched, Route, dispatched
+from ._launch import PendingCall
+from ._launch_cache import LaunchCache
+from ._pending import Pending
+from ._requests import Call, DispatchCall
+from ._results import Dispatched, Route
 
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
@@ -35,7 +39,7 @@ class Exchange:
 
     Args:
         group: A torch.distributed group, an mpi4py communicator, or a DeviceMesh that has one dimension or
-            one named "ep". The exchange uses it only here.
+            one named "ep". The exchange uses it only here, and to `grow`.
         num_experts: Expert `e` lives on rank `e // ceil(num_experts / ranks)`.
         hidden: The columns of a token.
         topk: The columns of `topk_idx`. A boolean map may select any number of experts.
@@ -49,6 +53,9 @@ class Exchange:
             for a cluster.
         direct_bytes: The size of the pool behind `empty`.
         auto_exclude: The call that raises a `PeerError` has excluded its ranks first.
+        grow: Calls may have any hidden size and top-k. If one does not fit the window, all ranks open a
+            larger one through `group`, and keep the old one for the shapes that fit it.
+        window_bytes: Makes the window at least this large. Equal on all ranks.
     """
 
     def __init__(
@@ -66,10 +73,15 @@ class Exchange:
         ranks_per_node: int | None = None,
         direct_bytes: int = 0,
         auto_exclude: bool = False,
+        grow: bool = False,
+        window_bytes: int = 0,
     ) -> None:
         peers = _group.adapt(group)
         config = _native.Config()
-        config.window_bytes = window_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
+        config.window_bytes = max(
+            window_bytes_for(peers.size, num_experts, hidden, topk, max_tokens),
+            _checks.integer("window_bytes", window_bytes),
+        )
         config.message_bytes = _native.message_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
         self._num_experts, self._hidden, self._topk = int(num_experts), int(hidden), int(topk)
         self._device = _checks.device(device)
@@ -80,7 +92,7 @@ class Exchange:
         config.direct_bytes = _checks.integer("direct_bytes", direct_bytes)
         if timeout is not None:
             config.timeout_seconds = _checks.seconds("timeout", timeout)
-        config.auto_exclude = bool(auto_exclude)
+        config.auto_exclude, config.grow = bool(auto_exclude), _checks.flag("grow", grow)
         if ranks_per_node is not None:
             config.ranks_per_node = _checks.integer("ranks_per_node", ranks_per_node, bits=31)
         on_gpu = self._device.type == "cuda" and torch.cuda.is_available()
@@ -89,50 +101,48 @@ class Exchange:
                 "an exchange cannot be made during CUDA graph capture; construct it before the capture"
             )
 
-        compared = False
+        shape = {"num_experts": self._num_experts, "hidden": self._hidden, "topk": self._topk}
+        shape["max_tokens"] = int(max_tokens)
 
         def all_gather(mine: bytes) -> list[bytes]:
             # The library has checked its own arguments by its first all-gather, so compare shapes then.
-            nonlocal compared
-            if not compared:
-                peers.require_equal(
-                    num_experts=self._num_experts,
-                    hidden=self._hidden,
-                    topk=self._topk,
-                    max_tokens=int(max_tokens),
-                )
-                compared = True
+            if shape:
+                peers.require_equal(**shape)
+                shape.clear()
             return peers.all_gather(mine)
 
         native = _native.Exchange(peers.rank, peers.size, all_gather, config)
         if self._device.type == "cuda" and not on_gpu:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
-        per_rank = -(-self._num_experts // peers.size)
-        self._local_experts = range(self._num_experts)[peers.rank * per_rank : (peers.rank + 1) * per_rank]
+        self._local_experts = _ownership.local_experts(self._num_experts, peers.size, peers.rank)
         self._rank, self._weak_group, self._timeout = peers.rank, peers.process_group, config.timeout_seconds
-        self._num_sms = native.num_sms()
-        self._nodes = tuple(native.nodes())
-        self._calls = Calls(native, self._device)
-        self._status = self._calls.status()
-        self._issuers = Issuers(self._calls)
-        self._arguments = Arguments(
-            self._device, self._num_experts, len(self._local_experts), self._hidden, self._topk
-        )
+        self._auto_exclude = config.auto_exclude
+        self._backend = Backend(native, peers.rank, self._device)
+        self._status = self._backend.status()
+        self._traced = _ops.Traced(_handles.wrap(self._backend))
+        self._dispatches, self._combines = LaunchCache(), LaunchCache()
+        columns = (None, None) if grow else (self._hidden, self._topk)
+        self._arguments = Arguments(self._device, self._num_experts, len(self._local_experts), *columns)
+
+    @property
+    def backend(self) -> Backend:
+        """The exchange below its checks and autograd, for other interfaces. See `ferry_ep.backend`."""
+        return self._backend
 
     @property
     def window_bytes(self) -> int:
         """All the memory that the exchange holds on this rank."""
-        return self._calls.held_bytes()
+        return self._backend.window_bytes()
 
     @property
     def num_sms(self) -> int:
         """The most SMs that a call occupies; 0 on CPU."""
-        return self._num_sms
+        return self._backend.num_sms
 
     @property
     def nodes(self) -> tuple[int, ...]:
         """Each rank's node. Nodes are numbered in the order of their lowest ranks."""
-        return self._nodes
+        return self._backend.nodes
 
     @property
     def local_experts(self) -> range:
@@ -147,7 +157,7 @@ class Exchange:
     @property
     def excluded(self) -> list[int]:
         """The ranks that are excluded, ascending."""
-        return self._calls.native.excluded()
+        return self._backend.native.excluded()
 
     @property
     def step(self) -> int:
@@ -156,11 +166,11 @@ class Exchange:
         After any regrouping it is the lowest among the survivors. They must all go on from there, since they
         can hear of a failure in different steps.
         """
-        return self._calls.native.step
+        return self._backend.native.step
 
     @step.setter
     def step(self, value: int) -> None:
-        self._calls.native.step = _checks.integer("step", value)
+        self._backend.native.step = _checks.integer("step", value)
 
     def dispatch(
         self,
@@ -184,7 +194,7 @@ class Exchange:
             x: [tokens, hidden] in BF16, FP16, FP32 or any 1-byte type; or that and its scales, [tokens, any].
             topk_idx: [tokens, topk] int32 or int64 ids, -1 for none; or a [tokens, num_experts] bool map.
             topk_weights: FP32, shaped like `topk_idx`.
-            layout: "expert" (the default) for a row per token and choice, "rank" for one per token and rank,
+            layout: "expert" (the default) for a row per top-k entry, "rank" for one per token and rank,
                 or "masked" for [local experts, capacity, hidden].
             align: Pads each expert's rows with zeros to a multiple of this.
             capacity: Fixes the number of output rows (masked: of each expert), and removes the host wait.
@@ -196,21 +206,9 @@ class Exchange:
             scale_layout: "row", "column", "packed" or "tiled".
             num_sms: In place of the exchange's, for this call.
         """
-        call = self._arguments.dispatch(
-            x,
-            topk_idx,
-            topk_weights,
-            layout,
-            align,
-            capacity,
-            drop,
-            route,
-            quantize,
-            global_scale,
-            scale_layout,
-            num_sms,
-        )
-        return dispatched(call, self._issuers.current().dispatch(call, None), route)
+        options = layout, align, capacity, drop, quantize, scale_layout, num_sms
+        result: Dispatched = self._dispatch(x, topk_idx, topk_weights, route, global_scale, options, False)
+        return result
 
     def send_dispatch(
         self,
@@ -229,21 +227,11 @@ class Exchange:
         num_sms: int | None = None,
     ) -> Pending[Dispatched]:
         """Queues the send half of `dispatch`. Its arguments must not change until the receive has run."""
-        call = self._arguments.dispatch(
-            x,
-            topk_idx,
-            topk_weights,
-            layout,
-            align,
-            capacity,
-            drop,
-            route,
-            quantize,
-            global_scale,
-            scale_layout,
-            num_sms,
+        options = layout, align, capacity, drop, quantize, scale_layout, num_sms
+        result: Pending[Dispatched] = self._dispatch(
+            x, topk_idx, topk_weights, route, global_scale, options, True
         )
-        return Pending(self._issuers, call, self._issuers.current().send_dispatch(call), route)
+        return result
 
     def combine(
         self,
@@ -270,10 +258,9 @@ class Exchange:
                 `weights` is then this rank's [tokens, topk]. Equal on all ranks, and not for a map.
             num_sms: In place of the exchange's, for this call.
         """
-        call = self._arguments.combine(
-            y, route, weights, ready, ready_value, rank_partials, round_once, num_sms
-        )
-        return self._issuers.current().combine(call, None)[0]
+        options = ready_value, rank_partials, round_once, num_sms
+        result: torch.Tensor = self._combine(y, route, weights, ready, options, False)
+        return result
 
     def send_combine(
         self,
@@ -288,10 +275,58 @@ class Exchange:
         num_sms: int | None = None,
     ) -> Pending[torch.Tensor]:
         """Queues the send half of `combine`. Its arguments must not change until the receive has run."""
-        call = self._arguments.combine(
-            y, route, weights, ready, ready_value, rank_partials, round_once, num_sms
-        )
-        return Pending(self._issuers, call, self._issuers.current().send_combine(call), route)
+        options = ready_value, rank_partials, round_once, num_sms
+        result: Pending[torch.Tensor] = self._combine(y, route, weights, ready, options, True)
+        return result
+
+    def _dispatch(
+        self,
+        x: Any,
+        ids: Any,
+        weights: Any,
+        route: Any,
+        global_scale: Any,
+        options: tuple[Any, ...],
+        split: bool,
+    ) -> Any:
+        if _ops.tracing():
+            return self._trace(
+                self._arguments.dispatch(x, ids, weights, route, global_scale, *options), split
+            )
+        data, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
+        tensors = data, weights, ids, scales, global_scale
+        settings = *options, split, torch.is_grad_enabled(), getattr(route, "shape", route)
+        pending = self._dispatches.start(settings, tensors, route)
+        if pending is None:
+            call = self._arguments.dispatch(x, ids, weights, route, global_scale, *options)
+            self._dispatches.add(settings, tensors, call, pending := self._backend.start(call, split))
+        return self._finish(pending, split)
+
+    def _combine(
+        self, y: Any, route: Any, weights: Any, ready: Any, options: tuple[Any, ...], split: bool
+    ) -> Any:
+        if _ops.tracing():
+            return self._trace(self._arguments.combine(y, route, weights, ready, *options), split)
+        tensors, settings = (y, weights, None, None, ready), (*options, split, getattr(route, "shape", None))
+        pending = self._combines.start(settings, tensors, route)
+        if pending is None:
+            call = self._arguments.combine(y, route, weights, ready, *options)
+            self._combines.add(settings, tensors, call, pending := self._backend.start(call, split))
+        return self._finish(pending, split)
+
+    def _finish(self, pending: PendingCall, split: bool) -> Any:
+        call = pending.call
+        if split:
+            return Pending(self._backend, self._traced, call, _ops.handle_of_send(pending, True))
+        if isinstance(call, DispatchCall) and call.routing is not None:
+            # Only as a tensor can the route enter a compiled function.
+            pending.result.route._plan = _handles.wrap(pending.native)
+        return public_result(self._backend, call, pending.result)
+
+    def _trace(self, call: Call, split: bool) -> Any:
+        if split:
+            return Pending(self._backend, self._traced, call, self._traced.send(call))
+        return self._traced.public_result(call, None)
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """A tensor in window memory, which `combine` reads in place. Use it on one stream.
@@ -308,15 +343,15 @@ class Exchange:
         if torch.compiler.is_compiling():
             return torch.empty(sizes, dtype=dtype, device=self._device)
         size = _checks.integer("the size of shape in bytes", math.prod(sizes) * dtype.itemsize)
-        return self._calls.allocate(size).view(dtype).view(sizes).detach()
+        return self._backend.allocate(size).view(dtype).view(sizes).detach()
 
     def synchronize(self) -> None:
         """Waits for this rank's queued calls, and raises if one of them failed."""
-        self._calls.native.synchronize()
+        self._backend.native.synchronize()
 
     def stats(self) -> dict[str, Any]:
         """Running totals for this rank. Waits for its queued calls."""
-        totals = self._calls.native.stats()
+        totals = self._backend.native.stats()
         totals["expert_rows"] = totals["expert_rows"] or [0] * len(self._local_experts)
         return totals
 
@@ -342,16 +377,16 @@ class Exchange:
         self._regroup("resume").resume()
 
     def _regroup(self, what: str) -> _native.Exchange:
-        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._backend.capturing():
             raise Error(f"{what} cannot run during CUDA graph capture; call it outside the capture")
-        return self._calls.native
+        return self._backend.native
 
     def close(self) -> None:
         """Waits for this rank's queued calls and releases the windows. It can be repeated.
 
         Raises a failure that no call has raised yet.
         """
-        self._calls.close()
+        self._backend.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Exchange":
         """A copy of a model shares its exchange, as making another would be collective."""
@@ -364,6 +399,6 @@ class Exchange:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self._calls.abandon()
+            self._backend.abandon()
         with contextlib.nullcontext() if error is None else contextlib.suppress(Error):
             self.close()

@@ -47,6 +47,8 @@ def _expert_dimension(mesh: Any) -> Any:
 
 
 def adapt(group: Any) -> Group:
+    if isinstance(group, Group):
+        return group
     if all(hasattr(group, name) for name in ("Get_rank", "Get_size", "allgather")):
         return Group(group.Get_rank(), group.Get_size(), group.allgather)
     if is_mesh(group):

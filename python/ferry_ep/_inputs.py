@@ -1,58 +1,55 @@
 """Keeps the arguments of a split call as they were, since a large batch travels in the receive half."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Final
 
 import torch
 
 from ._errors import Error
-from ._requests import CombineCall, DispatchCall
 
-Call = TypeVar("Call", DispatchCall, CombineCall)
-# A plan is no data, and the signals in `ready` are meant to change.
-_UNWATCHED = ("plan", "ready")
-_PUBLIC_NAMES = {"routing": "topk_idx"}
-_RECOVERY = "To go on, call exclude with no ranks on all ranks"
+_PUBLIC_NAMES: Final = {"routing": "topk_idx"}
+_REMEDY: Final = "To go on, call exclude with no ranks on all ranks"
 
-
-class Input(NamedTuple):
-    name: str
-    given: torch.Tensor
-    alias: torch.Tensor
-    address: int
-    version: int | None
+# An argument's name, tensor and storage, the addresses of those two, and its version if writes are watched.
+Held = tuple[str, torch.Tensor, torch.UntypedStorage, int, int, int | None]
 
 
-def hold(call: Call) -> tuple[Call, list[Input]]:
-    """The call on aliases, which keep their memory and shape whatever becomes of the caller's tensors."""
-    fields: list[Any] = list(call)
-    inputs = []
-    # With `ready`, the experts write their rows while the call is open.
-    written_later = getattr(call, "ready", None) is not None
-    for index, given in enumerate(call):
+def hold(call: Any, watch: bool) -> list[Held]:
+    """The storages keep the call's memory alive, whatever becomes of the caller's tensors."""
+    # With `ready`, the experts write their rows and their signals while the call is open.
+    watch = watch and getattr(call, "ready", None) is None
+    held: list[Held] = []
+    for name, given in zip(call._fields, call):  # noqa: B905
         if isinstance(given, torch.Tensor):
-            alias = fields[index] = given.detach()
-            # A slice also counts the writes to the rest of its base, and an inference tensor counts none.
-            whole = given._base is None or given._base.nbytes == given.nbytes
-            counts = whole and not given.is_inference() and not written_later
-            if (name := call._fields[index]) not in _UNWATCHED:
-                version = given._version if counts else None
-                inputs.append(Input(_PUBLIC_NAMES.get(name, name), given, alias, alias.data_ptr(), version))
-    return type(call)(*fields), inputs
+            storage = given.untyped_storage()
+            # An inference tensor counts no writes.
+            version = given._version if watch and not given.is_inference() else None
+            held.append((name, given, storage, given.data_ptr(), storage.data_ptr(), version))
+    return held
 
 
-def check(inputs: list[Input]) -> None:
-    """Before the receive half, so that no peer gets what was changed."""
-    for each in inputs:
-        storage = each.alias.untyped_storage()
-        if each.alias.numel() > 0 and (storage.nbytes() == 0 or each.alias.data_ptr() != each.address):
+def with_aliases(call: Any) -> Any:
+    """The call on aliases, which keep their shapes for an allocator that runs in the receive half."""
+    return call._make(field.detach() if isinstance(field, torch.Tensor) else field for field in call)
+
+
+def as_tensors(held: list[Held]) -> list[torch.Tensor]:
+    return [torch.empty(0, dtype=torch.uint8, device=each[2].device).set_(each[2]) for each in held]
+
+
+def check_unchanged(held: list[Held]) -> None:
+    """Runs before the receive half, so that no peer gets what was changed."""
+    for name, given, storage, address, storage_address, version in held:
+        if storage.data_ptr() != storage_address and given.numel() > 0:
             raise Error(
-                f"the storage of {each.name} was resized between the halves of a call, so its values are "
-                f"gone; free it only after receive(). {_RECOVERY}"
+                f"the storage of {_PUBLIC_NAMES.get(name, name)} was resized between the halves of a call, "
+                f"so its values are gone; free it only after receive(). {_REMEDY}"
             )
-        # A tensor that was only pointed at other memory has left the old values as they were.
-        changed = each.version is not None and each.given._version != each.version
-        if changed and each.given.data_ptr() == each.address:
+        if version is None or given._version == version:
+            continue
+        # A slice also counts the writes to the rest of its base. A tensor that was only pointed at other
+        # memory has left the old values as they were.
+        if (given._base is None or given._base.nbytes == given.nbytes) and given.data_ptr() == address:
             raise Error(
-                f"{each.name} was written between the halves of a call, which could send the new values; "
-                f"write to it only after receive(), or pass a copy. {_RECOVERY}"
+                f"{_PUBLIC_NAMES.get(name, name)} was written between the halves of a call, which could send "
+                f"the new values; write to it only after receive(), or pass a copy. {_REMEDY}"
             )

@@ -58,78 +58,53 @@ class RoutingDistribution(enum.Enum):
     GROUP_LIMITED = 1
     SKEWED = 2
 
-class Route: ...
+_Rows = tuple[int, int, Type, int]
+_Routing = tuple[RoutingKind, int, int]
 
-class Dispatched:
-    route: Route
+class Call:
+    memory: list[tuple[Output | None, torch.Tensor]]
+    stream: int
     unexpected: bool
-
-class PendingDispatch: ...
-class PendingCombine: ...
-
-class Block:
-    def __init__(self, address: int, size: int, given: tuple[int, int, int] | None = None) -> None: ...
-    def needed_bytes(self) -> int: ...
-    def spot_of(self, what: Output, /) -> tuple[int, int]: ...
+    arena_bytes_needed: int
+    def span_in_arena(self, what: Output, /) -> tuple[int, int] | None: ...
 
 class DispatchArgs:
     def __init__(
         self,
-        x: tuple[int, int, int, Type, int],
-        scales: tuple[int, int, int, Type, int] | None,
+        x: _Rows,
+        scales: _Rows | None,
+        routing: _Routing | None,
+        layout: Layout,
+        align: int,
+        capacity: int | None,
         quantize: Quantize,
-        global_scale: int,
         scale_layout: ScaleLayout,
-        how: Route | tuple[int, RoutingKind, int, int, Layout, int, int | None],
-        weights: int | None,
         zero_unused: bool,
         sources: bool,
-        wait_ns: int,
         num_sms: int,
-        stream: int,
         drop: bool,
         counted: bool,
         agreed: str,
-        expected_ranks: int,
-        allocate: Callable[[Output, int, int], int],
-        block: Block | None,
     ) -> None: ...
-    def again(
-        self, x: int, routing: int, stream: int, allocate: Callable[[Output, int, int], int], block: Block, /
-    ) -> DispatchArgs: ...
 
 class CombineArgs:
     def __init__(
         self,
-        y: tuple[int, int, int, Type, int],
-        route: Route,
-        out: int,
-        weights: int,
-        scalars: tuple[int, int, bool] | None,
-        ready: tuple[int, int, int] | None,
+        y: _Rows,
+        given_ids: _Routing | None,
+        sum_scalars: bool | None,
+        ready: tuple[int, int] | None,
         rank_partials: bool,
         num_sms: int,
         summation: Summation,
-        topk_weights: int,
-        biases: tuple[int, int],
-        wait_ns: int,
-        stream: int,
-        choices: tuple[int, RoutingKind, int, int] | None,
-        copy: tuple[int, bool] | None,
         flag: bool,
+        always_copy: bool,
     ) -> None: ...
-    def again(
-        self,
-        y: int,
-        out: int,
-        topk_weights: int,
-        ids: int,
-        scratch: int,
-        copy: int,
-        route: Route,
-        stream: int,
-        /,
-    ) -> CombineArgs: ...
+
+class Info:
+    max_default_sms: int
+    cycles_per_ns: float
+    network: str
 
 class Config:
     device: str
@@ -141,6 +116,7 @@ class Config:
     ranks_per_node: int
     message_bytes: int
     auto_exclude: bool
+    grow: bool
 
 def default_timeout(otherwise: float, /) -> float: ...
 
@@ -149,21 +125,35 @@ class Exchange:
     def __init__(
         self, rank: int, size: int, all_gather: Callable[[bytes], Iterable[bytes]], config: Config, /
     ) -> None: ...
-    def run(self, args: DispatchArgs | CombineArgs, /) -> Dispatched | None: ...
-    def reads_late(self, args: DispatchArgs | CombineArgs, most_tokens: int, /) -> bool: ...
-    def send(self, args: DispatchArgs | CombineArgs, /) -> PendingDispatch | PendingCombine: ...
-    def receive(self, pending: PendingDispatch | PendingCombine, stream: int, /) -> Dispatched | None: ...
+    def start(
+        self,
+        args: DispatchArgs | CombineArgs,
+        call: tuple[Any, ...],
+        outputs: list[Any],
+        arena_bytes: int,
+        route: Call | None,
+        stream: int,
+        allocate: Callable[[Output, int, int], int],
+        split: bool,
+    ) -> Call: ...
+    def receive(self, call: Call, stream: int, /) -> None: ...
+    def receive_reads_input(
+        self,
+        args: DispatchArgs | CombineArgs,
+        call: tuple[Any, ...],
+        route: Call | None,
+        stream: int,
+        max_tokens: int,
+    ) -> bool: ...
     def dispatch_layout(
         self,
-        ids: int,
-        kind: RoutingKind,
+        ids: torch.Tensor,
+        routing: _Routing,
         tokens: int,
-        topk: int,
-        experts: int,
         ranks: int,
-        group_ranks: int,
-        counts: int,
-        in_rank: int,
+        node_ranks: int,
+        counts: torch.Tensor,
+        in_rank: torch.Tensor,
         stream: int,
         /,
     ) -> None: ...
@@ -182,7 +172,7 @@ class Exchange:
     def apply_masks(self) -> None: ...
     def in_minority(self) -> bool: ...
     def awaited(self) -> bool: ...
-    def next_epoch(self) -> int: ...
+    def call_count(self) -> int: ...
     def captured(self) -> bool: ...
     def flag_heard(self) -> bool: ...
     def release(self) -> None: ...
@@ -191,10 +181,8 @@ class Exchange:
     def stats(self) -> dict[str, Any]: ...
     def window_bytes(self) -> int: ...
     def num_sms(self) -> int: ...
-    def most_default_sms(self) -> int: ...
-    def cycles_per_ns(self) -> float: ...
+    def info(self) -> Info: ...
     def nodes(self) -> list[int]: ...
-    def network(self) -> str: ...
     def plain_write_rate(
         self, rank: int, size: int, all_gather: Callable[[bytes], Iterable[bytes]], sent: int, /
     ) -> float: ...

@@ -1,25 +1,27 @@
 """Calls inside `torch.compile`, as custom ops.
 
-An op takes the fields of its call, the exchange's handle, and the handle of the send half if it is a receive
-half. That half takes all the fields again, which ties it into autograd and keeps the compiler from reusing
-the arguments' memory between the halves.
+An op takes the fields of its call and of its route, the exchange's handle, and the handle of the send half if
+it is a receive half. That half takes all the fields again, which ties it into autograd and keeps the compiler
+from reusing the arguments' memory between the halves.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, get_type_hints
 
 import torch
 
-from . import _gradients, _handles, _ordering, _outputs
+from . import _gradients, _handles, _inputs, _ordering, _outputs
 from ._arguments import as_matrix
-from ._calls import Calls
-from ._requests import CombineCall, Combined, DispatchCall, Outputs
+from ._backend import Backend
+from ._launch import PendingCall
+from ._requests import Call, CombineCall, Combined, DispatchCall
+from ._results import Dispatched, Route, RouteShape
 
 _SCHEMA_TYPES: Final = {
     torch.Tensor: "Tensor",
     torch.Tensor | None: "Tensor?",
     int: "SymInt",
-    int | None: "SymInt?",
+    Any: "SymInt?",  # The rows of a route.
     str: "str",
     str | None: "str?",
     bool: "bool",
@@ -30,69 +32,69 @@ _TAGS: Final[dict[str, Any]] = (
 )
 
 
-class Traced:
-    def __init__(self, exchange: torch.Tensor) -> None:
-        self._exchange = exchange
+def tracing() -> bool:
+    """Whether calls must be ops. A dispatch mode, such as selective checkpointing, sees nothing else."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
-    def send_dispatch(self, call: DispatchCall) -> torch.Tensor:
-        sent: torch.Tensor = torch.ops.ferry.send_dispatch(*call, self._exchange, None)
+
+def handle_of_send(pending: PendingCall, watch: bool) -> torch.Tensor:
+    """Holds the call's arguments until it is received. With `watch`, writing to one is then an error."""
+    pending.held = _inputs.hold(pending.call, watch)
+    if pending.result is None:
+        pending.call = _inputs.with_aliases(pending.call)
+    return _handles.wrap(pending.native)
+
+
+class Traced:
+    """Makes calls as ops. Given the handle from `send`, `dispatch` or `combine` is the receive half."""
+
+    def __init__(self, backend: torch.Tensor) -> None:
+        self._backend = backend
+
+    def send(self, call: Call) -> torch.Tensor:
+        op = torch.ops.ferry.send_dispatch if isinstance(call, DispatchCall) else torch.ops.ferry.send_combine
+        sent: torch.Tensor = op(*_flatten(call), self._backend, None)
         return sent
 
-    def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs:
-        if call.capacity is None:
+    def dispatch(self, call: DispatchCall, sent: torch.Tensor | None = None) -> Dispatched:
+        if call.route.shape.rows is None:
             # Inductor cannot order an op whose output size depends on the data.
             torch._dynamo.graph_break(
                 msg="capacity is None, so dispatch waits on the host; pass it or a route"
             )
-        return _present(call, torch.ops.ferry.dispatch(*call, self._exchange, sent))
+        return _dispatched(call, torch.ops.ferry.dispatch(*_flatten(call), self._backend, sent))
 
-    def send_combine(self, call: CombineCall) -> torch.Tensor:
-        sent: torch.Tensor = torch.ops.ferry.send_combine(*call, self._exchange, None)
-        return sent
-
-    def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined:
-        out, scalars = torch.ops.ferry.combine(*call, self._exchange, sent)
+    def combine(self, call: CombineCall, sent: torch.Tensor | None = None) -> Combined:
+        out, scalars = torch.ops.ferry.combine(*_flatten(call), self._backend, sent)
         return out, None if call.scalars is None else scalars
 
+    def public_result(self, call: Call, sent: torch.Tensor | None) -> Any:
+        return self.dispatch(call, sent) if isinstance(call, DispatchCall) else self.combine(call, sent)[0]
 
-class _Fake:
-    """What the ops return while they are traced."""
 
-    def send_dispatch(self, call: DispatchCall) -> torch.Tensor:
-        return _handles.blank()
+def _flatten(call: Call) -> list[Any]:
+    _, *fields = call
+    return [*fields, *call.route.shape, call.route._plan]
 
-    def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs:
-        rows: Any = torch.library.get_ctx().new_dynamic_size() if call.capacity is None else call.capacity
-        shape, dtype = _outputs.x_form(call, rows)
-        makers: list[Callable[[], torch.Tensor]] = [
-            lambda: call.x.new_empty(shape, dtype=dtype),
-            lambda: _outputs.empty_weights(call, rows),
-            lambda: _outputs.empty_scales(call, rows),
-            lambda: _outputs.empty_topk_idx(call, rows),
-            lambda: call.x.new_empty(call.local_experts, dtype=torch.int32),
-            lambda: call.x.new_empty(1, dtype=torch.int32),
-            _handles.blank,
-        ]
-        return Outputs._make(make() if has else None for make, has in zip(makers, _has(call), strict=True))
 
-    def send_combine(self, call: CombineCall) -> torch.Tensor:
-        return _handles.blank()
-
-    def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined:
-        scalars = None if call.scalars is None else call.scalars.new_empty((call.tokens, call.width))
-        return call.y.new_empty((call.tokens, call.y.shape[-1])), scalars
+def _unflatten(kind: Any, arguments: Sequence[Any]) -> Any:
+    count = len(kind._fields) - 1
+    *shape, plan, _, _ = arguments[count:]
+    return kind(Route(plan, RouteShape(*shape)), *arguments[:count])
 
 
 def _has(call: DispatchCall) -> tuple[bool, ...]:
-    """Which of the `Outputs` the call has."""
-    new, scaled = call.plan is None, call.scales is not None or call.quantize is not None
-    counted = new or call.counted
-    return True, call.weights is not None, scaled, counted and call.layout == "rank", counted, counted, new
+    """Which of the fields of `Dispatched` the op returns."""
+    new, scaled = call.routing is not None, call.scales is not None or call.quantize is not None
+    counted, by_rank = new or call.counted, call.route.shape.layout == "rank"
+    return True, scaled, call.weights is not None, counted and by_rank, counted, counted, new
 
 
-def _present(call: DispatchCall, tensors: Sequence[torch.Tensor]) -> Outputs:
+def _dispatched(call: DispatchCall, tensors: Sequence[torch.Tensor]) -> Dispatched:
     values: list[Any] = [tensor if has else None for tensor, has in zip(tensors, _has(call), strict=True)]
-    return Outputs(*values)
+    x, scales, weights, topk_idx, counts, overflow, plan = values
+    route = call.route if plan is None else Route(plan, call.route.shape._replace(rows=x.shape[-2]))
+    return Dispatched(x, scales, weights, topk_idx, counts, overflow, route)
 
 
 def _laid_out(field: str, value: Any) -> Any:
@@ -102,27 +104,54 @@ def _laid_out(field: str, value: Any) -> Any:
     return as_matrix(value) if field in ("x", "y", "scales") else value.contiguous()
 
 
-def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: int) -> Any:
-    """The op that runs the method `name` of the exchange's `Calls`."""
+def _run(backend: Backend, call: Call, sent: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+    result = backend.start(call).result if sent is None else backend.receive(_handles.unwrap(sent))
+    if isinstance(call, CombineCall):
+        return tuple(result)
+    *tensors, route = vars(result).values()
+    return *tensors, None if call.routing is None else _handles.wrap(route._plan)
 
-    def run(issuer: Calls | _Fake, fields: Iterable[Any], sent: torch.Tensor | None) -> Any:
-        method, call = getattr(issuer, name), kind(*fields)
-        if results == 1:
-            return method(call)
-        # An op cannot return None.
-        return tuple(_handles.blank() if tensor is None else tensor for tensor in method(call, sent))
+
+def _run_fake(call: Call) -> Sequence[torch.Tensor | None]:
+    shape = call.route.shape
+    if isinstance(call, CombineCall):
+        scalars = None if call.scalars is None else call.scalars.new_empty((shape.tokens, shape.num_topk))
+        return call.y.new_empty((shape.tokens, call.y.shape[-1])), scalars
+    rows: Any = torch.library.get_ctx().new_dynamic_size() if shape.rows is None else shape.rows
+    x_shape, dtype = _outputs.x_form(call, rows)
+    makers: list[Callable[[], torch.Tensor]] = [
+        lambda: call.x.new_empty(x_shape, dtype=dtype),
+        lambda: _outputs.empty_scales(call, rows),
+        lambda: _outputs.empty_weights(call, rows),
+        lambda: _outputs.empty_topk_idx(call, rows),
+        lambda: call.x.new_empty(shape.local_experts, dtype=torch.int32),
+        lambda: call.x.new_empty(1, dtype=torch.int32),
+        _handles.blank,
+    ]
+    return [make() if has else None for make, has in zip(makers, _has(call), strict=True)]
+
+
+def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: int) -> Any:
+    """An op with one result is a send half."""
+
+    def without_none(tensors: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor, ...]:
+        return tuple(_handles.blank() if tensor is None else tensor for tensor in tensors)
 
     def real(*arguments: Any) -> Any:
-        *fields, exchange, sent = arguments
-        return run(_handles.unwrap(exchange), map(_laid_out, kind._fields, fields), sent)
+        backend, sent = _handles.unwrap(arguments[-2]), arguments[-1]
+        call = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
+        if results == 1:
+            return handle_of_send(backend.start(call, True), False)
+        return without_none(_run(backend, call, sent))
 
     def fake(*arguments: Any) -> Any:
-        _ordering.mend_inductor(overload)
-        return run(_Fake(), arguments[:-2], arguments[-1])
+        _ordering.patch_inductor(overload)
+        return _handles.blank() if results == 1 else without_none(_run_fake(_unflatten(kind, arguments)))
 
-    inputs = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in get_type_hints(kind).items())
+    hints = get_type_hints(kind) | get_type_hints(RouteShape)
+    inputs = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in hints.items() if field != "route")
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    schema = f"({inputs}, Tensor exchange, Tensor? sent) -> {returns}"
+    schema = f"({inputs}, Tensor? plan, Tensor backend, Tensor? sent) -> {returns}"
     op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema, **_TAGS)
     op.register_fake(fake)
     overload = getattr(torch.ops.ferry, name).default
@@ -131,14 +160,14 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
 
 
 def _after_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    *fields, ctx.exchange, _ = inputs
-    call = DispatchCall(*fields)
-    ctx.mark_non_differentiable(*_gradients.after_dispatch(ctx, call, _present(call, output)), *output[2:])
+    ctx.backend, call = inputs[-2], _unflatten(DispatchCall, inputs)
+    constants = _gradients.after_dispatch(ctx, call, _dispatched(call, output))
+    ctx.mark_non_differentiable(*constants, output[1], *output[3:])
 
 
 def _after_combine(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    *fields, ctx.exchange, _ = inputs
-    _gradients.after_combine(ctx, CombineCall(*fields))
+    ctx.backend = inputs[-2]
+    _gradients.after_combine(ctx, _unflatten(CombineCall, inputs))
     ctx.mark_non_differentiable(output[1])
 
 
@@ -146,17 +175,15 @@ def _for_all_inputs(ctx: Any, gradients: _gradients.Gradients) -> tuple[torch.Te
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-def _of_dispatch(ctx: Any, rows: torch.Tensor, weights: torch.Tensor, *_: Any) -> Any:
-    return _for_all_inputs(ctx, _gradients.of_dispatch(ctx, Traced(ctx.exchange), rows, weights))
+def _of_dispatch(ctx: Any, rows: torch.Tensor, _scales: Any, weights: torch.Tensor, *_: Any) -> Any:
+    return _for_all_inputs(ctx, _gradients.of_dispatch(ctx, Traced(ctx.backend), rows, weights))
 
 
 def _of_combine(ctx: Any, tokens: torch.Tensor, _: Any) -> Any:
-    return _for_all_inputs(ctx, _gradients.of_combine(ctx, Traced(ctx.exchange), tokens))
+    return _for_all_inputs(ctx, _gradients.of_combine(ctx, Traced(ctx.backend), tokens))
 
 
 _define("send_dispatch", DispatchCall, 1)
 _define("send_combine", CombineCall, 1)
-_define("dispatch", DispatchCall, len(Outputs._fields)).register_autograd(
-    _of_dispatch, setup_context=_after_dispatch
-)
+_define("dispatch", DispatchCall, 7).register_autograd(_of_dispatch, setup_context=_after_dispatch)
 _define("combine", CombineCall, 2).register_autograd(_of_combine, setup_context=_after_combine)

@@ -15,7 +15,7 @@ def declare_ordered(op: Any) -> None:
 
 
 @functools.cache
-def mend_inductor(op: Any) -> None:
+def patch_inductor(op: Any) -> None:
     """Inductor 2.11 files the order of effects under buffers' names, seeks it under operations', and so
     loses it. This files it again. Importing Inductor takes seconds, so it waits until `op` is traced.
     """

@@ -38,10 +38,14 @@ def _ceil_div(number: int, divisor: int) -> int:
 
 
 def _rows_shape(call: DispatchCall, rows: int) -> tuple[int, ...]:
-    if call.layout != "masked":
-        return (rows,)
-    assert call.capacity is not None
-    return (call.local_experts, call.capacity)
+    shape = call.route.shape
+    return (shape.local_experts, shape.rows) if shape.layout == "masked" else (rows,)
+
+
+def _by_rank_shape(call: DispatchCall, rows: int) -> tuple[int, ...]:
+    """Of the ids and the weights in the rank layout."""
+    shape = call.route.shape
+    return rows, shape.local_experts if shape.is_map else shape.num_topk
 
 
 def x_form(call: DispatchCall, rows: int) -> tuple[tuple[int, ...], torch.dtype]:
@@ -53,16 +57,13 @@ def x_form(call: DispatchCall, rows: int) -> tuple[tuple[int, ...], torch.dtype]
 
 
 def empty_weights(call: DispatchCall, rows: int) -> torch.Tensor:
-    shape = (rows, call.cells) if call.layout == "rank" else _rows_shape(call, rows)
+    shape = _by_rank_shape(call, rows) if call.route.shape.layout == "rank" else _rows_shape(call, rows)
     return call.x.new_empty(shape, dtype=torch.float32)
 
 
-def has_wide_ids(call: DispatchCall) -> bool:
-    return call.wide_ids if call.routing is None else call.routing.dtype is torch.int64
-
-
 def empty_topk_idx(call: DispatchCall, rows: int) -> torch.Tensor:
-    return call.x.new_empty((rows, call.cells), dtype=torch.int64 if has_wide_ids(call) else torch.int32)
+    dtype = torch.int64 if call.route.shape.wide_ids else torch.int32
+    return call.x.new_empty(_by_rank_shape(call, rows), dtype=dtype)
 
 
 def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:
@@ -83,7 +84,7 @@ def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:
         shape = (*matrices, _ceil_div(rows, 128), words, 32, 4, 4)
         return call.x.new_empty(shape, dtype=dtype if dtype.itemsize == 1 else torch.uint8)
     dtype = dtype if dtype is torch.float32 else torch.int32
-    if isinstance(rows, int) and rows > 0 and rows % 4 == 0:  # No padding, so one operation does.
+    if isinstance(rows, int) and rows > 0 and rows % 4 == 0:  # There is no padding to allocate.
         strides = (rows * words,) * len(matrices)
         return call.x.new_empty_strided((*matrices, rows, words), (*strides, 1, rows), dtype=dtype)
     stored = call.x.new_empty((*matrices, words, _ceil_div(rows, 4) * 4), dtype=dtype)

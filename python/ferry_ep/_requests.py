@@ -1,10 +1,14 @@
-"""Checked calls and their outputs, as flat tuples that also serve as the arguments of custom ops."""
+"""Checked calls. `DispatchArgs` and `CombineArgs` in the C++ API explain the fields.
+
+python/native/calls.cpp reads the tensors by their positions, and the custom ops take all fields in order.
+"""
 
 from typing import Final, NamedTuple, Protocol
 
 import torch
 
 from ._native import Layout, RoutingKind, Summation
+from ._results import Dispatched, Route
 
 LAYOUTS: Final = {"expert": Layout.EXPERT, "rank": Layout.RANK, "masked": Layout.MASKED}
 SUMMATIONS: Final = {
@@ -21,72 +25,59 @@ ROUTING_KINDS: Final = {
 
 
 class DispatchCall(NamedTuple):
-    """It has a `routing`, or else the `plan` of the route that it repeats."""
+    """With a `routing`, its route comes from `new_route`. Without one, it repeats the route's dispatch."""
 
+    route: Route
     x: torch.Tensor
-    weights: torch.Tensor | None
-    scales: torch.Tensor | None
-    routing: torch.Tensor | None
-    plan: torch.Tensor | None
-    layout: str
-    capacity: int | None  # Always known for a repeat.
-    local_experts: int
-    cells: int = 0  # By rank: the columns of the output's ids and weights.
+    weights: torch.Tensor | None = None
+    routing: torch.Tensor | None = None
+    scales: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
+    expected_ranks: torch.Tensor | None = None
+    wait_ns: torch.Tensor | None = None
     align: int = 1
     quantize: str | None = None
-    global_scale: torch.Tensor | None = None
     scale_layout: str = "row"
-    zero_unused: bool = True
+    zero_unused: bool = False
     num_sms: int = 0
-    num_experts: int = 0  # With a routing.
-    sources: bool = False
     drop: bool = False
-    counted: bool = False  # Whether a repeat also returns the ids, the counts and the overflow.
-    wide_ids: bool = False  # Of a repeat: whether its route was made from int64 ids.
-    agreed: str = ""  # See `DispatchArgs` in the C++ API, for this and the next.
-    expected_ranks: torch.Tensor | None = None
+    counted: bool = False
+    sources: bool = False
+    agreed: str = ""
+    needs_overflow: bool = True  # If not, `Dispatched.overflow` may be None, which saves an allocation.
+    # If not 0, the tensors may change after the send half, provided that no rank has more tokens than this.
+    max_tokens: int = 0
 
 
 class CombineCall(NamedTuple):
+    route: Route
     y: torch.Tensor
-    weights: torch.Tensor | None  # One per row, or shaped like the routing if the summation is "once".
-    plan: torch.Tensor
-    tokens: int
-    scalars: torch.Tensor | None = None  # Shaped like a dispatch's weights; they return as [tokens, width].
-    width: int = 0
+    weights: torch.Tensor | None = None  # One per row, or shaped like the routing if the summation is "once".
+    topk_idx: torch.Tensor | None = None  # The ids of `weights`, if they may differ from the dispatch's.
+    out: torch.Tensor | None = None
     ready: torch.Tensor | None = None
+    scalars: torch.Tensor | None = None  # Shaped like a dispatch's weights. They return shaped like its ids.
+    bias: torch.Tensor | None = None
+    second_bias: torch.Tensor | None = None
+    wait_ns: torch.Tensor | None = None
     ready_value: int = 1
+    ready_rows: int = 0  # If not 0, each block of this many rows has a signal in `ready`.
     rank_partials: bool = False
     num_sms: int = 0
     summation: str = "rank"
     sum_scalars: bool = False
-    bias: torch.Tensor | None = None
-    second_bias: torch.Tensor | None = None
-    ready_rows: int = 0  # If not 0, each block of this many rows has a signal in `ready`.
-    topk_idx: torch.Tensor | None = None  # The ids that `weights` belong to, if they may be new.
     flag: bool = False
+    max_tokens: int = 0  # As in a dispatch, but only `y` may change.
+    always_copy: bool = False  # The send half copies `y` even if the receive half does not read it.
 
 
-class Outputs(NamedTuple):
-    """Of a dispatch. A repeat has no plan, and only the first three unless it is counted."""
-
-    x: torch.Tensor
-    weights: torch.Tensor | None
-    scales: torch.Tensor | None
-    topk_idx: torch.Tensor | None
-    counts: torch.Tensor | None
-    overflow: torch.Tensor | None
-    plan: torch.Tensor | None
-
-
+Call = DispatchCall | CombineCall
 Combined = tuple[torch.Tensor, torch.Tensor | None]
 """The tokens and the scalars."""
 
 
-class Issuer(Protocol):
-    """Queues calls. Given the handle from a send half, `dispatch` or `combine` is the receive half."""
+class Executor(Protocol):
+    """Makes whole calls, either directly or as custom ops."""
 
-    def send_dispatch(self, call: DispatchCall) -> torch.Tensor: ...
-    def dispatch(self, call: DispatchCall, sent: torch.Tensor | None) -> Outputs: ...
-    def send_combine(self, call: CombineCall) -> torch.Tensor: ...
-    def combine(self, call: CombineCall, sent: torch.Tensor | None) -> Combined: ...
+    def dispatch(self, call: DispatchCall, /) -> Dispatched: ...
+    def combine(self, call: CombineCall, /) -> Combined: ...

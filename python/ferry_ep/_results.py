@@ -1,25 +1,32 @@
 """What a dispatch returns."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ._outputs import has_wide_ids
-from ._requests import DispatchCall
+from . import _handles
+from ._native import Output
+
+
+class RouteShape(NamedTuple):
+    layout: str
+    tokens: int
+    num_topk: int  # The columns of the routing, which for a map are all the experts.
+    rows: Any  # In the masked layout, of each expert. It is None until a host wait has found it.
+    num_experts: int
+    local_experts: int
+    is_map: bool
+    wide_ids: bool  # Whether the ids are int64.
 
 
 @dataclass(eq=False, repr=False)
 class Route:
-    """Where one dispatch put its rows. Opaque; it can be used any number of times."""
+    """Where one dispatch put its rows. It can be used any number of times."""
 
-    _plan: torch.Tensor
-    _layout: str
-    _tokens: int
-    _width: int  # The columns of the routing.
-    _rows: int  # In the masked layout, of each expert.
-    _cells: int
-    _wide_ids: bool
+    # The library's call that made the route, or a handle that stands for it. It is None before the dispatch.
+    _plan: Any
+    shape: RouteShape
 
 
 @dataclass(eq=False)
@@ -40,11 +47,38 @@ class Dispatched:
     route: Route
 
 
-def dispatched(call: DispatchCall, outputs: tuple[Any, ...], route: Route | None) -> Dispatched:
-    """`outputs` are the call's `Outputs`, and `route` is the one that it repeats, if any."""
-    x, weights, scales, topk_idx, counts, overflow, plan = outputs
-    if route is None:
-        assert call.routing is not None
-        tokens, width = call.routing.shape
-        route = Route(plan, call.layout, tokens, width, x.shape[-2], call.cells, has_wide_ids(call))
-    return Dispatched(x, scales, weights, topk_idx, counts, overflow, route)
+def new_route(
+    routing: torch.Tensor, num_experts: int, local_experts: int, layout: str, capacity: int | None
+) -> Route:
+    """The route that a new dispatch is asked to make. It has only a shape."""
+    tokens, num_topk = routing.shape
+    kind = routing.dtype is torch.bool, routing.dtype is torch.int64
+    return Route(None, RouteShape(layout, tokens, num_topk, capacity, num_experts, local_experts, *kind))
+
+
+def plan_of(route: Route) -> Any:
+    return _handles.unwrap(route._plan) if isinstance(route._plan, torch.Tensor) else route._plan
+
+
+def sources_of(route: Route) -> list[Any]:
+    """The counts, tokens, ranges and columns of `Dispatched::Sources` in the C++ API, as flat int32 tensors.
+
+    The dispatch must have asked for `sources`. In the rank layout the last two are None.
+    """
+    plan = plan_of(route)
+    memory = dict(plan.memory)
+    wanted = Output.SOURCE_COUNTS, Output.SOURCE_TOKENS, Output.SOURCE_RANGES, Output.SOURCE_COLUMNS
+    for what in wanted:
+        if what not in memory and None in memory and (span := plan.span_in_arena(what)):
+            memory[what] = memory[None][span[0] // 4 : span[1] // 4]
+    return [memory.get(what) for what in wanted]
+
+
+def memory_of(route: Route) -> list[torch.Tensor]:
+    """The tensors that hold the route and its sources."""
+    return [tensor for _, tensor in plan_of(route).memory]
+
+
+def had_unexpected_ranks(route: Route) -> bool:
+    """Whether on any rank the routing of its dispatch differed from `DispatchCall.expected_ranks`."""
+    return bool(plan_of(route).unexpected)

@@ -1,53 +1,29 @@
-// The C++ API for Python, with tensors as addresses, so that nothing here depends on torch.
+// The C++ API for Python, without a dependence on torch. calls.cpp has dispatch and combine.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "block.hpp"
+#include "calls.hpp"
 #include "inspection.hpp"
-#include "runtime/impl.hpp"
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ferry {
 namespace {
 
-/// The benchmark also needs what the public class hides.
-using Impl = Exchange::Impl;
-using Address = std::uintptr_t;
-/// Address, count, columns, type, stride in bytes.
-using RowsTuple = std::tuple<Address, std::int64_t, std::int64_t, Type, std::int64_t>;
-/// Address, kind, topk, experts, layout, align, capacity.
-using RoutingTuple = std::tuple<Address, Routing::Kind, std::int64_t, std::int64_t, Layout, std::int64_t,
-                                std::optional<std::int64_t>>;
-
-/// Address, kind, topk, and the address of the scratch memory.
-using GivenIdsTuple = std::tuple<Address, Routing::Kind, std::int64_t, Address>;
-
-template <class T = void>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-Rows to_rows(const RowsTuple& rows) {
-  const auto& [address, count, columns, type, stride] = rows;
-  return {pointer(address), count, columns, type, stride};
-}
-
-/// `all_gather` must outlive the result.
-Group to_group(int rank, int size, const nb::callable& all_gather) {
-  return {rank, size, [&](const std::string& mine) {
+Group to_group(int rank, int size, nb::callable all_gather) {
+  // The library copies and drops a group without the GIL.
+  const std::shared_ptr<nb::callable> shared(new nb::callable(std::move(all_gather)),
+                                             [](nb::callable* callable) {
+                                               const nb::gil_scoped_acquire held;
+                                               delete callable;
+                                             });
+  return {rank, size, [shared](const std::string& mine) {
             const nb::gil_scoped_acquire held;
             std::vector<std::string> all;
-            for (const nb::handle part : all_gather(nb::bytes(mine.data(), mine.size()))) {
+            for (const nb::handle part : (*shared)(nb::bytes(mine.data(), mine.size()))) {
               const auto bytes = nb::cast<nb::bytes>(part);
               all.emplace_back(bytes.c_str(), bytes.size());
             }
@@ -55,131 +31,22 @@ Group to_group(int rank, int size, const nb::callable& all_gather) {
           }};
 }
 
-std::shared_ptr<Impl> construct(int rank, int size, const nb::callable& all_gather, Config config) {
+std::unique_ptr<Exchange> construct(int rank, int size, const nb::callable& all_gather, Config config) {
+  const Group group = to_group(rank, size, all_gather);
   config.on_wait = [] {
     if (!nb::is_alive()) return;
     const nb::gil_scoped_acquire held;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
   const nb::gil_scoped_release released;
-  return {new Impl(to_group(rank, size, all_gather), config), Impl::dispose};
+  return std::make_unique<Exchange>(group, config);
 }
 
-double plain_write_rate(Impl& self, int rank, int size, const nb::callable& all_gather, std::int64_t bytes) {
+double plain_write_rate(Exchange& self, int rank, int size, const nb::callable& all_gather,
+                        std::int64_t bytes) {
+  const Group group = to_group(rank, size, all_gather);
   const nb::gil_scoped_release released;
-  return self.net_context()->plain_write_rate(to_group(rank, size, all_gather), bytes);
-}
-
-/// `allocate` returns the address of a tensor, and keeps the tensor alive. The caller keeps it and `block`
-/// alive until the call is received, as the library copies and drops its allocator without the GIL.
-Allocator to_allocator(nb::handle allocate, Block* block) {
-  return [allocate, block](Output what, std::int64_t rows, std::int64_t bytes) {
-    if (const auto packed = block != nullptr ? block->take(what, bytes) : std::nullopt) {
-      return Buffer(Buffer(), pointer(*packed));
-    }
-    const nb::gil_scoped_acquire held;
-    return Buffer(Buffer(), pointer(nb::cast<Address>(allocate(what, rows, bytes))));
-  };
-}
-
-void describe_dispatch(DispatchArgs* self, const RowsTuple& x, const std::optional<RowsTuple>& scales,
-                       Quantize quantize, Address global_scale, ScaleLayout scale_layout,
-                       const std::variant<Route, RoutingTuple>& how, std::optional<Address> weights,
-                       bool zero_unused, bool sources, Address wait_ns, int num_sms, Address stream,
-                       bool drop, bool counted, const std::string& agreed, Address expected_ranks,
-                       nb::handle allocate, Block* block) {
-  DispatchArgs& args = *new (self) DispatchArgs{.x = to_rows(x),
-                                                .quantize = quantize,
-                                                .global_scale = pointer<const float>(global_scale),
-                                                .scale_layout = scale_layout,
-                                                .zero_unused = zero_unused,
-                                                .sources = sources,
-                                                .wait_ns = pointer<std::int64_t>(wait_ns),
-                                                .num_sms = num_sms,
-                                                .stream = pointer(stream),
-                                                .drop = drop,
-                                                .counted = counted,
-                                                .agreed = agreed,
-                                                .expected_ranks = pointer(expected_ranks)};
-  if (scales) args.scales = to_rows(*scales);
-  if (const auto* routing = std::get_if<RoutingTuple>(&how)) {
-    const auto& [address, kind, topk, experts, layout, align, capacity] = *routing;
-    args.routing = {pointer(address), kind, topk, experts};
-    args.layout = layout;
-    args.align = align;
-    args.capacity = capacity;
-  } else {
-    args.route = std::get<Route>(how);
-  }
-  if (weights) args.weights = pointer<const float>(*weights);
-  args.allocator = to_allocator(allocate, block);
-}
-
-/// The same call on other memory, of the same forms.
-DispatchArgs dispatch_again(DispatchArgs args, Address x, Address routing, Address stream,
-                            nb::handle allocate, Block* block) {
-  args.x.data = pointer(x);
-  args.routing.data = pointer(routing);
-  args.stream = pointer(stream);
-  args.allocator = to_allocator(allocate, block);
-  return args;
-}
-
-void describe_combine(CombineArgs* self, const RowsTuple& y, const Route& route, Address out, Address weights,
-                      std::optional<std::tuple<Address, Address, bool>> scalars,
-                      std::optional<std::tuple<Address, std::int64_t, std::int64_t>> ready,
-                      bool rank_partials, int num_sms, Summation summation, Address topk_weights,
-                      std::pair<Address, Address> biases, Address wait_ns, Address stream,
-                      const std::optional<GivenIdsTuple>& choices,
-                      std::optional<std::pair<Address, bool>> copy, bool flag) {
-  CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
-                                              .route = route,
-                                              .out = pointer(out),
-                                              .weights = pointer<const float>(weights),
-                                              .stream = pointer(stream),
-                                              .rank_partials = rank_partials,
-                                              .num_sms = num_sms,
-                                              .summation = summation,
-                                              .topk_weights = pointer<const float>(topk_weights),
-                                              .biases = {pointer(biases.first), pointer(biases.second)},
-                                              .wait_ns = pointer<std::int64_t>(wait_ns),
-                                              .flag = flag};
-  if (scalars) {
-    const auto& [from, to, summed] = *scalars;
-    args.scalars = {pointer<const float>(from), pointer<float>(to), summed};
-  }
-  // The value of an unsigned signal wraps.
-  if (ready) {
-    const auto& [signals, value, block_rows] = *ready;
-    args.ready = {pointer<const std::int32_t>(signals), static_cast<std::int32_t>(value), block_rows};
-  }
-  if (choices) {
-    const auto& [ids, kind, topk, scratch] = *choices;
-    args.given_ids = {{pointer(ids), kind, topk}, pointer<float>(scratch)};
-  }
-  if (copy) args.copy = {pointer(copy->first), copy->second};
-}
-
-CombineArgs combine_again(CombineArgs args, Address y, Address out, Address topk_weights, Address ids,
-                          Address scratch, Address copy, const Route& route, Address stream) {
-  args.y.data = pointer(y);
-  args.out = pointer(out);
-  args.topk_weights = pointer<const float>(topk_weights);
-  if (args.given_ids) {
-    args.given_ids->ids.data = pointer(ids);
-    args.given_ids->scratch = pointer<float>(scratch);
-  }
-  if (args.copy) args.copy->rows = pointer(copy);
-  args.route = route;
-  args.stream = pointer(stream);
-  return args;
-}
-
-void dispatch_layout(Impl& self, Address ids, Routing::Kind kind, std::int64_t tokens, std::int64_t topk,
-                     std::int64_t experts, int ranks, int group_ranks, Address counts, Address map,
-                     Address stream) {
-  self.dispatch_layout({pointer(ids), kind, topk, experts}, tokens, ranks, group_ranks,
-                       pointer<std::int32_t>(counts), pointer<std::byte>(map), pointer(stream));
+  return self.plain_write_rate(group, bytes);
 }
 
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
@@ -195,7 +62,7 @@ nb::ndarray<nb::pytorch, std::uint8_t> to_tensor(Buffer memory, std::int64_t byt
           std::max(cuda_index, 0)};
 }
 
-auto allocate(Impl& self, std::int64_t bytes, int cuda_index, Address stream) {
+auto allocate(Exchange& self, std::int64_t bytes, int cuda_index, Address stream) {
   Buffer memory;
   {
     const nb::gil_scoped_release released;
@@ -204,7 +71,7 @@ auto allocate(Impl& self, std::int64_t bytes, int cuda_index, Address stream) {
   return to_tensor(std::move(memory), bytes, cuda_index);
 }
 
-nb::dict stats(Impl& self) {
+nb::dict stats(Exchange& self) {
   Stats totals;
   {
     const nb::gil_scoped_release released;
@@ -279,53 +146,6 @@ void define_enums(nb::module_& module) {
       .value("SCALES", Output::kScales);
 }
 
-nb::class_<Impl> define_calls(nb::module_& module) {
-  const nb::class_<Route> route(module, "Route");
-  nb::class_<Dispatched>(module, "Dispatched")
-      .def_ro("unexpected", &Dispatched::unexpected)
-      .def_prop_ro("route", [](const Dispatched& got) { return got.route; });
-  const nb::class_<Pending<Dispatched>> pending_dispatch(module, "PendingDispatch");
-  const nb::class_<Pending<void>> pending_combine(module, "PendingCombine");
-  nb::class_<Block>(module, "Block")
-      .def(nb::init<Address, std::int64_t, std::optional<Block::Given>>(), "address"_a, "size"_a,
-           "given"_a = nb::none())
-      .def("needed_bytes", &Block::needed_bytes)
-      .def("spot_of", &Block::spot_of);
-  nb::class_<DispatchArgs>(module, "DispatchArgs")
-      .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "quantize"_a, "global_scale"_a,
-           "scale_layout"_a, "how"_a, "weights"_a.none(), "zero_unused"_a, "sources"_a, "wait_ns"_a,
-           "num_sms"_a, "stream"_a, "drop"_a, "counted"_a, "agreed"_a, "expected_ranks"_a, "allocate"_a,
-           "block"_a.none())
-      .def("again", dispatch_again);
-  nb::class_<CombineArgs>(module, "CombineArgs")
-      .def("__init__", describe_combine, "y"_a, "route"_a, "out"_a, "weights"_a, "scalars"_a.none(),
-           "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "topk_weights"_a, "biases"_a,
-           "wait_ns"_a, "stream"_a, "choices"_a.none(), "copy"_a.none(), "flag"_a)
-      .def("again", combine_again);
-
-  // A thread that holds the exchange's lock may need the GIL, to allocate.
-  const nb::call_guard<nb::gil_scoped_release> released;
-  return nb::class_<Impl>(module, "Exchange")
-      .def("run", &Impl::dispatch, released)
-      .def("reads_late", nb::overload_cast<const DispatchArgs&, std::int64_t>(&Impl::reads_late), released)
-      .def("reads_late", nb::overload_cast<const CombineArgs&, std::int64_t>(&Impl::reads_late), released)
-      .def("run", &Impl::combine, released)
-      .def("send", nb::overload_cast<const DispatchArgs&>(&Impl::send), released)
-      .def("send", nb::overload_cast<const CombineArgs&>(&Impl::send), released)
-      .def(
-          "receive",
-          [](Impl& self, const Pending<Dispatched>& pending, Address stream) {
-            return self.receive(pending, pointer(stream));
-          },
-          released)
-      .def(
-          "receive",
-          [](Impl& self, const Pending<void>& pending, Address stream) {
-            self.receive(pending, pointer(stream));
-          },
-          released);
-}
-
 void define(nb::module_& module) {
   // An exchange may well be alive at exit.
   nb::set_leak_warnings(false);
@@ -352,51 +172,53 @@ void define(nb::module_& module) {
       .def_rw("transport", &Config::transport)
       .def_rw("ranks_per_node", &Config::ranks_per_node)
       .def_rw("message_bytes", &Config::message_bytes)
-      .def_rw("auto_exclude", &Config::auto_exclude);
+      .def_rw("auto_exclude", &Config::auto_exclude)
+      .def_rw("grow", &Config::grow);
+  nb::class_<Info>(module, "Info")
+      .def_ro("max_default_sms", &Info::max_default_sms)
+      .def_ro("cycles_per_ns", &Info::cycles_per_ns)
+      .def_ro("network", &Info::network);
 
   const nb::call_guard<nb::gil_scoped_release> released;
-  define_calls(module)
-      .def(nb::new_(&construct))
-      .def("dispatch_layout", dispatch_layout, released)
+  nb::class_<Exchange> exchange(module, "Exchange");
+  define_calls(module, exchange);
+  exchange.def(nb::new_(&construct))
       .def("allocate", allocate)
       .def("allocate_on_cpu",
-           [](Impl& self, std::int64_t bytes) { return to_tensor(self.allocate_output(bytes), bytes, -1); })
-      .def("synchronize", &Impl::synchronize, released)
-      .def("finish", &Impl::finish, released)
-      .def("abandon", &Impl::abandon)
-      .def("exclude", &Impl::exclude, released)
-      .def("include", &Impl::include, released)
-      .def("excluded", &Impl::excluded, released)
-      .def("set_masked", &Impl::set_masked, released)
-      .def("masked", &Impl::masked, released)
-      .def("apply_masks", &Impl::apply_masks, released)
+           [](Exchange& self, std::int64_t bytes) {
+             return to_tensor(self.allocate_output(bytes), bytes, -1);
+           })
+      .def("synchronize", &Exchange::synchronize, released)
+      .def("finish", &Exchange::finish, released)
+      .def("abandon", &Exchange::abandon)
+      .def("exclude", &Exchange::exclude, released)
+      .def("include", &Exchange::include, released)
+      .def("excluded", &Exchange::excluded, released)
+      .def("set_masked", &Exchange::set_masked, released)
+      .def("masked", &Exchange::masked, released)
+      .def("apply_masks", &Exchange::apply_masks, released)
       .def(
           "skip_silent_ranks",
-          [](Impl& self, Address flags) { self.skip_silent_ranks(pointer<bool>(flags)); }, released)
-      .def("skipped", &Impl::skipped, released)
-      .def("in_minority", &Impl::in_minority)
+          [](Exchange& self, Address flags) { self.skip_silent_ranks(pointer<bool>(flags)); }, released)
+      .def("skipped", &Exchange::skipped, released)
+      .def("in_minority", &Exchange::in_minority)
       // It keeps the GIL, since a daemon thread that takes it back as Python exits aborts the process.
-      .def("awaited", &Impl::awaited)
-      .def("next_epoch", &Impl::next_epoch, released)
-      .def("captured", &Impl::captured)
-      .def("flag_heard", &Impl::flag_heard, released)
-      .def_prop_rw(
-          "step", [](Impl& self) { return self.step().get(); },
-          [](Impl& self, std::int64_t step) { self.step().set(step); })
-      .def("release", &Impl::release, released)
-      .def("resume", &Impl::resume, released)
+      .def("awaited", &Exchange::awaited)
+      .def("call_count", &Exchange::call_count, released)
+      .def("captured", &Exchange::captured)
+      .def("flag_heard", &Exchange::flag_heard, released)
+      .def_prop_rw("step", &Exchange::step, &Exchange::set_step)
+      .def("release", &Exchange::release, released)
+      .def("resume", &Exchange::resume, released)
       .def("status",
-           [](Impl& self, int cuda_index) {
-             return to_tensor(self.status(), sizeof(std::int32_t), cuda_index);
+           [](Exchange& self, int cuda_index) {
+             return to_tensor(self.status_buffer(), sizeof(std::int32_t), cuda_index);
            })
       .def("stats", stats)
-      .def("window_bytes", &Impl::window_bytes)
-      .def("num_sms", &Impl::num_sms)
-      .def("most_default_sms", [](Impl& self) { return self.connection().max_default_sms; })
-      .def("cycles_per_ns", [](Impl& self) { return self.connection().cycles_per_ns; })
-      .def("nodes", &Impl::nodes)
-      .def("network",
-           [](Impl& self) { return self.net_context() != nullptr ? self.net_context()->describe() : ""; })
+      .def("window_bytes", &Exchange::window_bytes)
+      .def("num_sms", &Exchange::num_sms)
+      .def("nodes", &Exchange::nodes)
+      .def("info", &Exchange::info)
       .def("plain_write_rate", plain_write_rate);
 }
 

@@ -59,7 +59,7 @@ struct Node {
   WindowLayout layout;
   Report* report = nullptr;
   int32_t* status = nullptr;  ///< See `Exchange::status`.
-  bool* skipped = nullptr;    ///< See `Exchange::Impl::skip_silent_ranks`.
+  bool* skipped = nullptr;    ///< See `Exchange::skip_silent_ranks`.
   Network net;
   std::byte* windows[kMaxNodeRanks] = {};  ///< That of an excluded rank must not be touched.
 

@@ -1,6 +1,6 @@
-// The host's part of a combine.
+#include "runtime/combine.hpp"
+
 #include "common/log.hpp"
-#include "runtime/impl.hpp"
 #include "runtime/kernel_calls.hpp"
 #include "runtime/sizing.hpp"
 
@@ -9,20 +9,34 @@ namespace {
 
 int64_t input_bytes(const CombineCall& call) { return (call.rows - 1) * call.input_stride + call.row_bytes; }
 
-}  // namespace
-
-void Exchange::Impl::combine(const CombineArgs& args) {
-  const Lock lock(*this);
-  start(prepare(args, false), args.stream);
-  end_call(Moment::kCombine);
+/// Where peers read the rows in place, if they can and if that is faster.
+int64_t direct_offset(const WindowManager& windows, const CombineCall& call, bool rank_partials) {
+  const Node& node = windows.node();
+  // Readers rely on their own `aligned`, and only the length of a row is the same for all.
+  const bool alike = call.row_bytes % 16 != 0 || all_aligned(16, {call.input}, {call.input_stride});
+  const bool possible = call.rows > 0 && alike && !call.scalars.present && !rank_partials &&
+                        call.copy.rows == nullptr &&
+                        (call.weights == nullptr || call.rows <= node.layout.num_weights) &&
+                        windows.pool().holds(call.input, input_bytes(call));
+  // Reading in place puts the link's time in the receive half.
+  const bool pays = !(call.route.shape.by_expert && windows.connection().link_bound &&
+                      !rows_travel_apart(call.summation)) &&
+                    !(node.push && !call.halves.receives());
+  return possible && pays ? call.input - node.windows[node.rank] : RowOffsets::kNotDirect;
 }
 
-Pending<void> Exchange::Impl::send(const CombineArgs& args) {
-  const Lock lock(*this);
-  CombineCall call = prepare(args, true);
-  start(call, args.stream);
-  end_call(Moment::kDispatch);
+}  // namespace
 
+void HostCombiner::run(const CombineArgs& args) {
+  start(args, false);
+  errors_.end_call(Moment::kCombine);
+}
+
+uint64_t HostCombiner::send(const CombineArgs& args) {
+  Work work = start(args, true);
+  errors_.end_call(Moment::kDispatch);
+
+  CombineCall& call = work.call;
   call.halves.half = Halves::kReceive;
   if (call.copy.rows != nullptr) {
     call.input = call.copy.rows;
@@ -30,85 +44,73 @@ Pending<void> Exchange::Impl::send(const CombineArgs& args) {
     call.ready.signals = nullptr;
     call.copy.always = false;
   }
-  const Buffer pinned = call.rows > 0 && window_manager_.pool().holds(call.input, 1)
-                            ? window_manager_.pool().pin(call.input)
-                            : nullptr;
-  Pending<void> pending;
-  pending.exchange_ = id_;
-  pending.call_ = remember(args.stream, [this, call, pinned, route = args.route](Stream stream) {
-    device_->call(stream, [&] { device_->combine(node_, call, stream); });
-    if (call.direct_offset != RowOffsets::kNotDirect)
-      window_manager_.pool().lend(call.input, input_bytes(call));
+  DirectPool& pool = context_.windows.front().pool();
+  const Buffer pinned = call.rows > 0 && pool.holds(call.input, 1) ? pool.pin(call.input) : nullptr;
+  return order_.add_pending([this, work, pinned, route = args.route](Stream stream) {
+    device_.call(stream, [&] { device_.combine(work.windows.node(), work.call, stream); });
+    if (work.call.direct_offset != RowOffsets::kNotDirect) {
+      work.windows.pool().add_readers(work.call.input, input_bytes(work.call));
+    }
     return Dispatched{};
   });
-  return pending;
 }
 
-void Exchange::Impl::start(const CombineCall& call, Stream stream) {
-  device_->call(stream, [&] { device_->combine(node_, call, stream); });
-  ++calls_;
-  ++stats_.combines;
-  uncombined_ = 0;
+const WindowManager& HostCombiner::windows_for(const Route::Plan& plan, int64_t row_bytes, Stream stream) {
+  return growth_.windows_for(plan.view.shape, ceil_div<int64_t>(row_bytes, 4), plan.windows, stream);
 }
 
-bool Exchange::Impl::reads_late(const CombineArgs& args, int64_t max_tokens) {
-  const Lock lock(*this);
-  check_open();
+bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_tokens) {
+  context_.check_open();
+  const Route::Plan& plan = routes_.check(args.route);
   CombineCall call;
-  call.route = plan_of(args.route).view;
+  call.route = plan.view;
   call.row_bytes = check_rows("y", args.y).bytes;
   call.summation = args.summation;
   call.scalars.present = args.scalars.has_value();
-  fit_combine(node_, args.rank_partials, call);
+  const Node& node = windows_for(plan, call.row_bytes, args.stream).node();
+  fit_combine(node, args.rank_partials, call);
   // Across nodes, whether a rank's partials fit its messages depends on the routing.
-  return node_.across() || max_tokens > call.low_latency_tokens;
+  return node.across() || max_tokens > call.low_latency_tokens;
 }
 
-CombineCall Exchange::Impl::prepare(const CombineArgs& args, bool split) {
-  check_open();
-  const Route::Plan& plan = plan_of(args.route);
-  CombineCall call = make_combine_call(args, plan.view, plan.rows, node_, split);
-  const bool rank_partials = args.rank_partials && node_.across() && args.summation != Summation::kByColumn;
-  fit_combine(node_, rank_partials, call);
+HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
+  context_.check_open();
+  const Route::Plan& plan = routes_.check(args.route);
+  CombineCall call = make_combine_call(args, plan.view, plan.rows, context_.windows.front().node(), split);
+  const WindowManager& windows = windows_for(plan, call.row_bytes, args.stream);
+  const Node& node = windows.node();
+  const bool rank_partials = args.rank_partials && node.across() && args.summation != Summation::kByColumn;
+  fit_combine(node, rank_partials, call);
   // If relays pass partials on, the chunks of all nodes count on the whole ring.
-  if (!(relays_forward(call.summation) && node_.across()))
-    call.ring.depth = device_->ring_depth_to_use(call.ring);
-  call.slice_tokens = slice_tokens(node_, call);
+  if (!(relays_forward(call.summation) && node.across()))
+    call.ring.depth = device_.ring_depth_to_use(call.ring);
+  call.slice_tokens = slice_tokens(node, call);
   if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
   call.wait_ns = args.wait_ns;
   call.sms = args.num_sms;
-  call.halves = next_halves(split, args.num_sms, args.stream);
-  call.direct_offset = direct_offset(call, rank_partials);
+  call.halves = order_.next_halves(split, args.num_sms, args.stream);
+  call.direct_offset = direct_offset(windows, call, rank_partials);
   static constexpr const char* kScalars[] = {"not sent", "sent", "summed"};
   call.signature =
-      signatures_.sign({{"the operation", kCombine, kOperationWords},
-                        {"the type of y", static_cast<int64_t>(call.type), kTypeWords},
-                        {"the width of y", args.y.columns},
-                        {"round_once", rows_travel_apart(call.summation), kFlagWords},
-                        {"summation", static_cast<int64_t>(call.summation), kSummationWords},
-                        {"rank_partials", rank_partials, kFlagWords},
-                        {"a second payload, such as the weights' gradient,",
-                         int64_t{call.scalars.present} + int64_t{call.scalars.summed}, kScalars}},
-                       "", plan.number) |
+      context_.signatures.sign({{"the operation", kCombine, kOperationWords},
+                                {"the type of y", static_cast<int64_t>(call.type), kTypeWords},
+                                {"the width of y", args.y.columns},
+                                {"round_once", rows_travel_apart(call.summation), kFlagWords},
+                                {"summation", static_cast<int64_t>(call.summation), kSummationWords},
+                                {"rank_partials", rank_partials, kFlagWords},
+                                {"a second payload, such as the weights' gradient,",
+                                 int64_t{call.scalars.present} + int64_t{call.scalars.summed}, kScalars}},
+                               "", plan.number) |
       (args.flag ? Signature::kFlag : 0);
-  check_earlier_calls(Moment::kCombine, args.stream);
-  log(settings_, LogLevel::kDebug, node_.group_rank, "call ", calls_ + 1, " combines route ", plan.number,
-      ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
-  return call;
-}
+  errors_.check_earlier_calls(Moment::kCombine, args.stream);
+  log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1, " combines route ",
+      plan.number, ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
 
-int64_t Exchange::Impl::direct_offset(const CombineCall& call, bool rank_partials) const {
-  // Readers rely on their own `aligned`, and only the length of a row is the same for all.
-  const bool in_step = call.row_bytes % 16 != 0 || all_aligned(16, {call.input}, {call.input_stride});
-  const bool possible = call.rows > 0 && in_step && !call.scalars.present && !rank_partials &&
-                        call.copy.rows == nullptr &&
-                        (call.weights == nullptr || call.rows <= node_.layout.num_weights) &&
-                        window_manager_.pool().holds(call.input, input_bytes(call));
-  // Reading in place puts the link's time in the receive half.
-  const bool pays = !(call.route.shape.by_expert && window_manager_.connection().link_bound &&
-                      !rows_travel_apart(call.summation)) &&
-                    !(node_.push && !call.halves.receives());
-  return possible && pays ? call.input - node_.windows[node_.rank] : RowOffsets::kNotDirect;
+  device_.call(args.stream, [&] { device_.combine(node, call, args.stream); });
+  order_.count_call();
+  errors_.count_combine();
+  ++context_.stats.combines;
+  return {call, windows};
 }
 
 }  // namespace ferry

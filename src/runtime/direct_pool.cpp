@@ -45,13 +45,15 @@ Buffer DirectPool::pin(const void* memory) {
   return after == used_.begin() ? nullptr : std::prev(after)->second.buffer.lock();
 }
 
-void DirectPool::lend(const void* memory, int64_t bytes) {
+void DirectPool::add_readers(const void* memory, int64_t bytes) {
   const Range range{offset_of(memory), offset_of(memory) + bytes};
-  lent_ = lent_.end == 0 ? range : Range{min(lent_.begin, range.begin), max(lent_.end, range.end)};
+  being_read_ = being_read_.end == 0
+                    ? range
+                    : Range{min(being_read_.begin, range.begin), max(being_read_.end, range.end)};
 }
 
-bool DirectPool::lent(const void* memory, int64_t bytes) const {
-  return bytes > 0 && offset_of(memory) < lent_.end && offset_of(memory) + bytes > lent_.begin;
+bool DirectPool::may_have_readers(const void* memory, int64_t bytes) const {
+  return bytes > 0 && offset_of(memory) < being_read_.end && offset_of(memory) + bytes > being_read_.begin;
 }
 
 }  // namespace ferry

@@ -10,7 +10,7 @@
 
 namespace ferry {
 
-/// First fit. A buffer keeps the pool and the window alive.
+/// It allocates by first fit. A buffer keeps the pool and the window alive.
 class DirectPool : public std::enable_shared_from_this<DirectPool> {
  public:
   static constexpr std::int64_t kAlignment = 256;
@@ -23,10 +23,10 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
 
   /// Keeps the buffer that holds this memory from being handed out again, for as long as the result lives.
   Buffer pin(const void* memory);
-  /// Notes that peers may still be reading this memory, until `take_back`.
-  void lend(const void* memory, std::int64_t bytes);
-  bool lent(const void* memory, std::int64_t bytes) const;
-  void take_back() { lent_ = {}; }
+  /// Notes that peers may still be reading this memory, until `clear_readers`.
+  void add_readers(const void* memory, std::int64_t bytes);
+  bool may_have_readers(const void* memory, std::int64_t bytes) const;
+  void clear_readers() { being_read_ = {}; }
 
  private:
   struct Range {
@@ -45,7 +45,7 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   std::int64_t bytes_;
   std::mutex mutex_;
   std::map<std::int64_t, Use> used_;  ///< By where a buffer begins.
-  Range lent_;                        ///< Covers all that is lent. The exchange's lock guards it.
+  Range being_read_;  ///< It covers all that peers may be reading. The exchange's lock guards it.
 };
 
 }  // namespace ferry

@@ -9,25 +9,27 @@
 
 namespace ferry {
 
-WindowManager::WindowManager(const Group& group, const Config& config, const Settings& settings,
-                             Device& device, const TransportName& transport,
-                             const FindProviders& find_providers)
-    : config_(config), settings_(settings), device_(device) {
-  const Cliques cliques = device.find_cliques(group, config.timeout_seconds);
-  nodes_ = Nodes(cliques, std::min(config.ranks_per_node, kMaxNodeRanks));
+WindowManager::WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
+                             TransportName transport, FindProviders find_providers)
+    : config_(std::move(config)),
+      settings_(settings),
+      device_(device),
+      transport_(std::move(transport)),
+      find_providers_(std::move(find_providers)) {
+  const Cliques cliques = device.find_cliques(group, config_.timeout_seconds);
+  nodes_ = Nodes(cliques, std::min(config_.ranks_per_node, kMaxNodeRanks));
   const std::vector<int>& members = nodes_.members(nodes_.node_of(group.rank));
   node_.rank = nodes_.index_of(group.rank);
   node_.ranks = static_cast<int32_t>(members.size());
   node_.group_rank = group.rank;
   node_.group_ranks = group.size;
-  node_.timeout_ns = static_cast<int64_t>(config.timeout_seconds * 1e9);
+  node_.timeout_ns = static_cast<int64_t>(config_.timeout_seconds * 1e9);
   node_.longest_stop_ns =
       device.synchronous() ? std::numeric_limits<int64_t>::max()
-                           : static_cast<int64_t>(std::clamp(20 * config.timeout_seconds, 60.0, 1e9) * 1e9);
+                           : static_cast<int64_t>(std::clamp(20 * config_.timeout_seconds, 60.0, 1e9) * 1e9);
   node_.report = &device.report();
   try {
-    if (node_.across())
-      net_context_ = NetworkContext::make(group, config, settings, device, transport, find_providers);
+    connect_network(group);
   } catch (const SetupError& error) {
     if (cliques.unavailable_reason.empty()) throw;
     throw SetupError(concat(error.what(), ". The network is needed because ", cliques.unavailable_reason));
@@ -37,7 +39,7 @@ WindowManager::WindowManager(const Group& group, const Config& config, const Set
         cliques.unavailable_reason);
   }
 
-  connection_ = device.connect(group, members, config);
+  connection_ = device.connect(group, members, config_);
   node_.await_readers = connection_.await_readers;
   const std::vector<uint8_t> pushes = agree(group, [&]() -> uint8_t {
     status_ = device.allocate_status();
@@ -45,6 +47,25 @@ WindowManager::WindowManager(const Group& group, const Config& config, const Set
   });
   node_.status = static_cast<int32_t*>(status_.get());
   node_.push = std::any_of(members.begin(), members.end(), [&](int member) { return pushes[member] != 0; });
+}
+
+WindowManager::WindowManager(const Group& group, Config config, const WindowManager& previous)
+    : index_(previous.index_ + 1),
+      config_(std::move(config)),
+      settings_(previous.settings_),
+      device_(previous.device_),
+      transport_(previous.transport_),
+      find_providers_(previous.find_providers_),
+      nodes_(previous.nodes_),
+      connection_(previous.connection_),
+      node_(previous.node_),
+      status_(previous.status_) {
+  connect_network(group);
+}
+
+void WindowManager::connect_network(const Group& group) {
+  if (!node_.across()) return;
+  net_context_ = NetworkContext::make(group, config_, settings_, device_, transport_, find_providers_);
 }
 
 void WindowManager::open(const Group& group, const RankSet& excluded) {
@@ -94,15 +115,16 @@ void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
     pool_ = std::make_shared<DirectPool>(windows_.mappings[node_.rank], node_.layout.direct_offset(),
                                          config_.direct_bytes);
   }
-  pool_->take_back();
+  pool_->clear_readers();
   excluded_ = excluded;
   released_ = false;
   open_ = true;
 }
 
 void WindowManager::initialize(const RankSet& excluded) {
-  const int32_t ok = 0;
-  device_.write(node_.status, &ok, sizeof ok);
+  // All windows report to one word of the host's, so no two may ever have the same count.
+  const uint64_t bad_calls = uint64_t{index_} << 32;
+  device_.write(&control().state.bad_calls, &bad_calls, sizeof bad_calls);
   if (excluded.any()) {
     ExcludedRanks excluded_ranks{1, {}};
     const std::vector<int> ranks = nodes_.by_position(node_.group_rank);
@@ -118,12 +140,12 @@ void WindowManager::initialize(const RankSet& excluded) {
   }
 }
 
-void WindowManager::close() {
+void WindowManager::close(Stats& totals) {
   if (net_context_) net_context_->close();
   if (!open_) return;
   // The application's kernels may be using the pool, and unmapping waits for none.
   if (connection_.movable && config_.direct_bytes > 0) device_.drain(true);
-  add_counters(earlier_);
+  add_counters(totals);
   open_ = false;
   fail_replays();
 }
@@ -185,13 +207,11 @@ Progress WindowManager::progress() const {
   return progress;
 }
 
-std::vector<int> WindowManager::skipped() const {
+RankSet WindowManager::skipped() const {
   uint64_t words[kMaxNodeRanks];
   device_.read(words, control().to_skip, sizeof words);
-  std::vector<int> ranks;
-  for (int rank = 0; rank < node_.ranks; ++rank) {
-    if (words[rank] != 0) ranks.push_back(rank);
-  }
+  RankSet ranks;
+  for (int rank = 0; rank < node_.ranks; ++rank) ranks[rank] = words[rank] != 0;
   return ranks;
 }
 
@@ -231,15 +251,12 @@ void WindowManager::add_counters(Stats& stats) const {
   }
 }
 
-void WindowManager::read_totals(Stats& stats) const {
-  stats.link_bytes = earlier_.link_bytes;
-  stats.wait_ns = earlier_.wait_ns;
-  stats.expert_rows = earlier_.expert_rows;
+void WindowManager::add_totals(Stats& stats) const {
   if (open_) add_counters(stats);
   if (!net_context_) return;
   const NetworkContext::Totals totals = net_context_->totals();
-  stats.net_bytes_sent = totals.bytes;
-  stats.net_writes = totals.data_writes;
+  stats.net_bytes_sent += totals.bytes;
+  stats.net_writes += totals.data_writes;
 }
 
 }  // namespace ferry

@@ -1,4 +1,4 @@
-// What a rank's calls run on: its node's windows, and its way to the other nodes. They can be given up and
+// Owns what a rank's calls run on: its node's windows, and its network context. They can be given up and
 // made again, with or without some ranks, and need only an all-gather for that.
 //
 // New windows are always new memory, so a rank that is excluded can write to the old ones for as long as it
@@ -14,18 +14,26 @@ namespace ferry {
 class WindowManager {
  public:
   /// Collective. Finds the nodes and chooses the network, but makes no window.
-  WindowManager(const Group& group, const Config& config, const Settings& settings, Device& device,
-                const TransportName& transport, const FindProviders& find_providers);
+  WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
+                TransportName transport, FindProviders find_providers);
+
+  /// Collective. The same nodes and network as `previous`, for windows of other sizes.
+  WindowManager(const Group& group, Config config, const WindowManager& previous);
 
   /// Collective over the ranks that are not `excluded`.
   void open(const Group& group, const RankSet& excluded);
-  /// Once no step runs: leaves the network, and makes any replayed call fail.
-  void close();
+  /// Once no step runs: leaves the network, and makes any replayed call fail. Adds the warps' counters to
+  /// `totals`.
+  void close(Stats& totals);
   /// Frees the windows, after `close`.
   void release();
   /// Why `release` cannot work now, if it cannot.
   std::string why_pinned() const;
 
+  /// How many smaller windows the exchange had before these.
+  size_t index() const { return index_; }
+  const Config& config() const { return config_; }
+  const RankSet& excluded() const { return excluded_; }
   const Node& node() const { return node_; }
   const Nodes& nodes() const { return nodes_; }
   const Device::Connection& connection() const { return connection_; }
@@ -35,28 +43,32 @@ class WindowManager {
   const Buffer& status() const { return status_; }
   int64_t held_bytes() const;
 
-  /// In any thread, while they are open.
+  /// In any thread, while the windows are open.
   Progress progress() const;
   /// Of this rank's call of an epoch, with its entry of `State::global_scales`. Zeros if it has made none.
   std::pair<uint64_t, uint32_t> signature_of(uint64_t epoch) const;
   uint64_t read_state(uint64_t State::*word) const;
-  std::vector<int> skipped() const;
+  RankSet skipped() const;
   void report_skips_in(bool* flags) { node_.skipped = flags; }
-  /// Sets what the warps and the network have counted. Between calls.
-  void read_totals(Stats& stats) const;
+  /// Adds what the open windows and the network have counted. Between calls.
+  void add_totals(Stats& stats) const;
 
  private:
   Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
   const CallHeader& own_header(uint64_t slot) const;
+  void connect_network(const Group& group);
   void fail_replays();
   void map_placeholders();
   void adopt(Windows fresh, const RankSet& excluded);
   void initialize(const RankSet& excluded);
   void add_counters(Stats& stats) const;
 
-  const Config& config_;
+  const size_t index_ = 0;
+  const Config config_;
   const Settings& settings_;
   Device& device_;
+  const TransportName transport_;
+  const FindProviders find_providers_;
   Nodes nodes_{{}, 1};
   Device::Connection connection_;
   Node node_;
@@ -69,7 +81,6 @@ class WindowManager {
   RankSet excluded_;              ///< When the windows were made.
   std::vector<Mapping> retired_;  ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;
-  Stats earlier_;                                ///< The counters of windows that were closed.
   std::unique_ptr<NetworkContext> net_context_;  ///< It uses all of the above.
 };
 

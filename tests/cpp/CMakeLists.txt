@@ -11,6 +11,7 @@ add_library(ferry_test_cases OBJECT
   combine_inputs_test.cpp
   cpu_scatter_test.cpp
   failure_test.cpp
+  growth_test.cpp
   jit_test.cpp
   layout_test.cpp
   network_failure_test.cpp

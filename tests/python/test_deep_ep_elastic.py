@@ -235,7 +235,7 @@ def test_ranks_must_agree_on_the_most_tokens(rank, expand):
         buffer.dispatch(
             x, ids, num_experts=4, num_max_tokens_per_rank=tokens, do_cpu_sync=False, do_expand=expand
         )
-        buffer.runtime.first.native.synchronize()
+        buffer.runtime.synchronize()
 
     with pytest.raises(RuntimeError, match="num_max_tokens_per_rank") as caught:
         queue_and_wait()
@@ -245,7 +245,7 @@ def test_ranks_must_agree_on_the_most_tokens(rank, expand):
 @on_drop_in(1)
 def test_the_timeout_is_the_callers_or_else_the_environments(rank):
     def timeout(**options):
-        return deep_ep.ElasticBuffer(world(), 0, **options).runtime._config.timeout_seconds
+        return deep_ep.ElasticBuffer(world(), 0, **options).runtime._timeout
 
     with mock.patch.dict(os.environ, FERRY_TIMEOUT="7"):
         assert (timeout(), timeout(num_gpu_timeout_secs=100)) == (7, 100)

@@ -12,9 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep
-from deep_ep import _link
+from deep_ep import _calls
 from deep_ep._sources import Sources
 from dropin import Work, assert_ints, elastic, layout_of, on_drop_in, replayable, world
+from ferry_ep.backend import Backend, memory_of
 from ranks import ONLY_ON_GPU
 from reference import assert_bits
 
@@ -113,7 +114,7 @@ def test_a_handle_survives_being_taken_apart(rank, name):
     try:
         rows, handle = kind.dispatch(x, ids)
         route = handle._route if like is deep_ep.EPHandle else handle.route
-        plan, fields = weakref.ref(route.plan), fields_of(handle)
+        plan, fields = weakref.ref(memory_of(route)[0]), fields_of(handle)
         del handle, route
         assert_bits(kind.combine(rows, ids, assemble(like, fields)), want)
         del fields
@@ -148,19 +149,19 @@ def replayable_in_place(rank, queue):
     """Like `replayable`, but on CPU too a replay changes the first call's outputs and returns no new ones."""
     if rank.on_gpu:
         return replayable(rank, queue)
-    dispatch = _link.Link.dispatch
+    dispatch = _calls.dispatch
 
     def outputs_of_queue():
         outputs = []
 
         def recording(*arguments, **keywords):
             got = dispatch(*arguments, **keywords)
-            outputs.extend(got.flight.made.values())
+            outputs.extend(each for each in _calls.tensors_of(got[0]) if each is not None)
             return got
 
         with (
-            mock.patch.object(_link.Link, "dispatch", recording),
-            mock.patch.object(_link.Link, "capturing", return_value=True),
+            mock.patch.object(_calls, "dispatch", recording),
+            mock.patch.object(Backend, "capturing", return_value=True),
         ):
             return outputs, queue()
 

@@ -142,7 +142,7 @@ def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
 
     def finish():
         buffer.combine_with_unpermute(hidden=tokens, handle=handle, pad_multiple=PAD)
-        buffer._link.first.native.synchronize()
+        buffer.runtime.synchronize()
 
     with pytest.raises(RuntimeError, match="capacity") if rows == 16 else contextlib.nullcontext():
         finish()
@@ -186,7 +186,7 @@ def test_a_plain_dispatch_of_fixed_rows_replays(rank):
         check_received(rank, work, handle, len(out))
         holders = arguments["routing_map"].view(-1, 2, 6).any(2).sum(1, keepdim=True)
         assert torch.equal(out, arguments["hidden"] * holders)
-    assert buffer._link.first.native.stats()["host_waits"] == 0
+    assert buffer.runtime.stats()["host_waits"] == 0
 
 
 @pytest.mark.parametrize("first", [None, 96], ids=["exact", "spare"])
@@ -221,7 +221,7 @@ def test_a_rank_without_rows_need_not_pass_probs(rank, permute):
     back = buffer.combine_with_unpermute if permute else buffer.combine
     rows, received, *_, handle = there(hidden=x, routing_map=routing, probs=probs)
     assert (len(rows) > 0) == (rank.index == 0)
-    stats = buffer._link.first.native.stats
+    stats = buffer.runtime.stats
     for _ in range(2):
         before = stats()["combines"]
         out, nothing = back(hidden=rows, handle=handle)
@@ -240,7 +240,7 @@ def test_too_few_dispatched_rows_are_an_error(rank):
     def round_trip():
         rows, _, _, handle = buffer.dispatch(**inputs(rank, work), num_dispatched_tokens=3)
         buffer.combine(rows, handle=handle)
-        buffer._link.first.native.synchronize()
+        buffer.runtime.synchronize()
 
     with pytest.raises(RuntimeError, match="capacity"):
         round_trip()
@@ -255,7 +255,7 @@ def test_any_token_counts_work_and_the_shape_grows(rank):
         512,
         1,
     )
-    trips = []
+    trips, first_window = [], buffer.runtime.window_bytes
     for tokens, experts, hidden in (
         ([1, 1], 2, 8),
         ([8, 600], 6, 24),
@@ -269,7 +269,7 @@ def test_any_token_counts_work_and_the_shape_grows(rank):
         )
         check_permuted(rank, work, rows, probs, None)
         trips.append((rows, handle, x * (ids >= 0).sum(1, keepdim=True)))
-    assert len(buffer._link._exchanges) > 1
+    assert buffer.runtime.window_bytes > first_window
     assert (config.hidden_dim, config.max_num_of_tokens_per_rank) == (200_000, 4096)
     for rows, handle, want in trips:
         assert torch.equal(buffer.combine_with_unpermute(hidden=rows, handle=handle)[0], want)

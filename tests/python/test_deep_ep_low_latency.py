@@ -202,7 +202,7 @@ def test_halves_need_no_peer_beside_them_and_no_torch_kernel(rank):
     in_turn(hook)
     check_handle(rank, work, counts, handle)
     assert_bits(out, weighted(rank, work))
-    assert seen.names == {"empty", "new_empty", "new_empty_strided"}
+    assert seen.names == {"new_empty", "new_empty_strided"}
 
 
 @on_drop_in(2)

@@ -100,12 +100,12 @@ def test_ranks_may_differ_in_the_type_of_their_ids(rank, worst):
     x, ids, weights = work.arguments(rank)
     ids = ids.int() if rank.index == 1 else ids
     for convert in (torch.Tensor.long, torch.Tensor.clone):
-        layout, before = layout_of(buffer, convert(ids), 12)[0], buffer.runtime.first.native.stats()
+        layout, before = layout_of(buffer, convert(ids), 12)[0], buffer.runtime.stats()
         layout["is_token_in_rank"] = layout["is_token_in_rank"].clone()
         rows, local, *rest = buffer.dispatch(
             x, topk_idx=convert(ids), topk_weights=weights, num_worst_tokens=worst, **layout
         )
-        assert worst or buffer.runtime.first.native.stats()["dispatches"] == before["dispatches"] + 1
+        assert worst or buffer.runtime.stats()["dispatches"] == before["dispatches"] + 1
         assert local.dtype == convert(ids).dtype
         check_dispatch(rank, work, (rows, local.long(), *rest))
         check_combine(rank, buffer, work, rest[2])
@@ -138,7 +138,7 @@ def test_too_few_worst_case_rows_are_an_error(rank):
     def round_trip():
         rows, *_, handle, _ = dispatch(rank, buffer, work, num_worst_tokens=3)
         buffer.combine(rows, handle)
-        buffer.runtime.first.native.synchronize()
+        buffer.runtime.synchronize()
 
     with pytest.raises(RuntimeError, match="capacity"):
         round_trip()
@@ -160,10 +160,10 @@ def test_internode_calls_are_the_plain_ones(rank):
 def test_handles_outlive_growth_and_repeat_in_any_type(rank):
     buffer = deep_ep.Buffer(world())
     first = Work([6, 300], layout="rank", hidden=2880)
-    handle = dispatch(rank, buffer, first)[4]
+    handle, first_window = dispatch(rank, buffer, first)[4], buffer.runtime.window_bytes
     wide = Work([2, 3], layout="rank", hidden=200_000)
     check_dispatch(rank, wide, dispatch(rank, buffer, wide))
-    assert len(buffer.runtime._exchanges) == 2
+    assert buffer.runtime.window_bytes > first_window
 
     again = Work([6, 300], layout="rank", hidden=2880, dtype=FP8)
     data, scales = again.arguments(rank)[0]
@@ -198,7 +198,7 @@ def test_worst_case_rows_replay_in_a_graph(rank):
         check_dispatch(rank, work, got)
         assert got[3] == []
         assert_bits(out, work.sums(rank, "rank"))
-    assert buffer.runtime._exchanges[0].native.stats()["host_waits"] == 0
+    assert buffer.runtime.stats()["host_waits"] == 0
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

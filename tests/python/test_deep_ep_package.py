@@ -1,5 +1,6 @@
 """The deep_ep package's names, and what needs no peer."""
 
+import ast
 import importlib
 import inspect
 import re
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import deep_ep
-from deep_ep import _layout, _normal
+import ferry_ep.backend
+from deep_ep import _normal
 from dropin import assert_ints, on_drop_in, world
 from ranks import ONLY_ON_GPU
 
@@ -115,13 +117,32 @@ def test_layout_of_more_than_eight_ranks(rank, tokens, topk, experts, ranks):
     nodes = [{home // 8 for home in row} for row in homes]
     buffer = deep_ep.Buffer(world())
     for dtype in (torch.int64, torch.int32):
-        *counts, in_rank = _layout.count(buffer.runtime.first, ids.to(rank.device, dtype), experts, ranks)
+        *counts, in_rank = buffer.runtime.backend.dispatch_layout(
+            ids.to(rank.device, dtype), experts, ranks, 8
+        )
         for got, rows, length in zip(
-            counts, (homes, nodes, valid), (ranks, -(-ranks // 8), experts), strict=True
+            counts, (valid, homes, nodes), (experts, ranks, -(-ranks // 8)), strict=True
         ):
             seen = Counter(each for row in rows for each in row)
             assert_ints(got, [seen[index] for index in range(length)])
         assert in_rank.tolist() == [[home in row for home in range(ranks)] for row in homes]
+
+
+def test_it_uses_only_the_public_names_of_ferry():
+    public = {"ferry_ep": ferry_ep.__all__, "ferry_ep.backend": ferry_ep.backend.__all__}
+    used = []
+    for path in Path(deep_ep.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("ferry_ep"):
+                used += [(node.module, each.name) for each in node.names]
+            elif isinstance(node, ast.Import):
+                assert not any(each.name.startswith("ferry_ep.") for each in node.names), path
+            elif isinstance(node, ast.Attribute):
+                assert node.attr not in ("native", "_plan"), path
+                if isinstance(node.value, ast.Name) and node.value.id == "ferry_ep":
+                    used.append(("ferry_ep", node.attr))
+    assert ("ferry_ep", "Exchange") in used
+    assert [(module, name) for module, name in used if name not in public.get(module, ())] == []
 
 
 def test_more_than_eight_ranks_get_the_internode_handle():

@@ -35,7 +35,7 @@ def test_vllm_normal_with_two_threads(rank):
         num_qps_per_rank=10,
         explicitly_destroy=True,
     )
-    assert rank.provider or buffer.runtime._exchanges[0].native.window_bytes() < 132 << 20
+    assert rank.provider or buffer.runtime.window_bytes < 132 << 20
     Buffer.set_num_sms(4)
     turns, results = [threading.Semaphore(1), threading.Semaphore(0)], {}
 

@@ -200,7 +200,7 @@ def graph_of(rank, buffer, layer, hooked):
     run = replayable(rank, queue)
 
     def replay():
-        with mock.patch.object(type(buffer.runtime), "capturing", return_value=True):
+        with mock.patch.object(type(buffer.runtime.backend), "capturing", return_value=True):
             layer.out = run()
         (total,) = set(layer.sums())
         return total, status.tolist()

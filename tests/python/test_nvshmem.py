@@ -172,7 +172,7 @@ def test_a_window_is_reused_once_no_rank_holds_it(rank):
 @on_nvshmem(8)
 def test_only_the_wire_is_symmetric_with_a_chosen_kind_of_window(rank):
     with with_settings(rank, {"FERRY_CUDA_WINDOW": "vmm"}) as ex:
-        assert "through a copy" in ex._calls.native.network()
+        assert "through a copy" in ex.backend.info.network
         for job in (Job([300] * 8), Job([9] * 8, **MASKED)):
             job.round_trip(rank, ex)
 
@@ -228,7 +228,7 @@ def test_the_application_may_own_nvshmem(rank):
     library = initialise_nvshmem(pe, 4)
     library.nvshmem_malloc.restype = ctypes.c_void_p
     with rank.exchange() as ex:
-        assert "started by the application" in ex._calls.native.network()
+        assert "started by the application" in ex.backend.info.network
         own = ctypes.c_void_p(library.nvshmem_malloc(ctypes.c_size_t(1 << 20)))
         Job([300, 9, 0, 40]).round_trip(rank, ex)
         assert own

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._arguments import MaybeTensor, Rows, entry
+from .._arguments import MaybeTensor, Rows, public_call
 from .._ep_base import Combined, Dispatched, EPBase
 from .._ep_handle import EPHandle
 from ..utils import EventHandle
@@ -23,7 +23,7 @@ def _missing(name: str) -> Callable[..., NoReturn]:
 
 
 class ElasticBuffer(EPBase):
-    @entry
+    @public_call
     def __init__(
         self,
         group: Any,
@@ -59,14 +59,14 @@ class ElasticBuffer(EPBase):
             explicitly_destroy=explicitly_destroy,
         )
 
-    @entry
+    @public_call
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
         """On the device. `with_cpu_sync` makes the host wait for it too."""
         self._barrier(use_comm_stream, with_cpu_sync)
 
-    @entry
+    @public_call
     def dispatch(
         self,
         x: Rows,
@@ -110,7 +110,7 @@ class ElasticBuffer(EPBase):
             column_scales=use_tma_aligned_col_major_sf,
         )
 
-    @entry
+    @public_call
     def combine(
         self,
         x: torch.Tensor,
@@ -124,7 +124,7 @@ class ElasticBuffer(EPBase):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> Combined:
-        """Returns the plain sum of each token's rows, each choice's weight from its owner, and an event."""
+        """Returns the plain sum of each token's rows, each top-k weight from its expert, and an event."""
         scope = self._streams.scope(
             previous_event, async_with_compute_stream, allocate_on_comm_stream, previous_event_before_epilogue
         )

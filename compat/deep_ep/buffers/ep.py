@@ -4,10 +4,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._arguments import MaybeTensor, Rows, at_least, entry
+from .._arguments import MaybeTensor, Rows, at_least, public_call
 from .._ep_base import PAGE_BYTES, Combined, Dispatched, EPBase
 from .._ep_handle import EPHandle
-from .._streams import Scope
+from .._streams import StreamScope
 from ..utils import EventHandle, EventOverlap
 
 __all__ = ["EPBuffer", "EPHandle", "get_num_allocation_alignment"]
@@ -33,7 +33,7 @@ def _deferred(results: Dispatched | Combined) -> EventOverlap:
 
 
 class EPBuffer(EPBase):
-    @entry
+    @public_call
     def __init__(
         self,
         group: Any,
@@ -72,7 +72,7 @@ class EPBuffer(EPBase):
             explicitly_destroy=explicitly_destroy,
         )
 
-    @entry
+    @public_call
     def barrier(
         self,
         wait_comm_stream: bool = True,
@@ -83,7 +83,7 @@ class EPBuffer(EPBase):
         """On the device. `with_cpu_sync` makes the host wait for it too."""
         self._barrier(wait_comm_stream, with_cpu_sync)
 
-    @entry
+    @public_call
     def dispatch(
         self,
         x: Rows,
@@ -133,7 +133,7 @@ class EPBuffer(EPBase):
         )
         return _deferred(results) if defer_epilogue else results
 
-    @entry
+    @public_call
     def combine(
         self,
         x: torch.Tensor,
@@ -148,7 +148,7 @@ class EPBuffer(EPBase):
         defer_epilogue: bool = False,
         use_fp32_output: bool = False,
     ) -> Combined | EventOverlap:
-        """Returns the plain sum of each token's rows, each choice's weight from its owner, and an event.
+        """Returns the plain sum of each token's rows, each top-k weight from its expert, and an event.
 
         With `defer_epilogue` it returns only the event, whose `wait()` reads `bias` and returns the others.
         """
@@ -161,7 +161,7 @@ class EPBuffer(EPBase):
             return _deferred(results) if defer_epilogue else results
 
         # The caller may still write the bias, and a sum starts with it. So the whole call runs in the wait.
-        @entry
+        @public_call
         def combine() -> tuple[torch.Tensor, MaybeTensor]:
             return self._combine(self._streams.scope(None, False, True), *inputs, use_fp32_output)[:2]
 
@@ -179,7 +179,9 @@ class EPBuffer(EPBase):
     def lb_reduce_grads(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _refuse_load_balancing("lb_reduce_grads")
 
-    def _scope(self, previous: EventHandle | None, asynchronous: bool, allocate: bool, defer: bool) -> Scope:
+    def _scope(
+        self, previous: EventHandle | None, asynchronous: bool, allocate: bool, defer: bool
+    ) -> StreamScope:
         if defer and not asynchronous:
             raise ValueError(
                 "defer_epilogue is True, which needs an event; pass async_with_compute_stream=True"

@@ -2,29 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 import torch
 
-from ferry_ep import _group
+from ferry_ep import Recovery
+from ferry_ep.backend import default_timeout
 
 from .. import _sizes
-from .._arguments import at_least, entry
+from .._arguments import at_least, public_call
 from .._config import Config
-from .._link import Link, alive
+from .._connection import DEEP_EP_TIMEOUT_SECONDS, connect
 from .._low_latency import LowLatencyMode
 from .._normal import NormalMode
-from .._recovery import Recovery
 from .._streams import Streams
 from ..utils import EventHandle, EventOverlap
 
 __all__ = ["Buffer"]
 
-_SHRINK_TIMEOUT_SECONDS: Final = 100.0  # As upstream.
-
 
 class Buffer(NormalMode, LowLatencyMode):
-    @entry
+    @public_call
     def __init__(
         self,
         group: Any,
@@ -42,7 +40,7 @@ class Buffer(NormalMode, LowLatencyMode):
         allow_nvlink_for_normal_mode: bool = True,
     ) -> None:
         """Collective. The window has the larger of the two sizes, up to 128 MiB."""
-        super().__init__()
+        self._reset_low_latency()
         if group is None and comm is None:
             raise ValueError(
                 "group and comm are None; pass a torch.distributed group or an mpi4py communicator"
@@ -53,31 +51,28 @@ class Buffer(NormalMode, LowLatencyMode):
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
-        peers, size = _group.adapt(self.group), max(self.num_nvl_bytes, self.num_rdma_bytes)
-        if enable_shrink:
-            link = Link(peers, size, auto_exclude=True, default_timeout=_SHRINK_TIMEOUT_SECONDS)
-            self._recovery = Recovery(link)
-        else:
-            link = Link(peers, size)
-        self.runtime = link
-        self.rank, self.group_size = link.rank, link.ranks
-        self._streams = Streams(link.device)
+        size = max(self.num_nvl_bytes, self.num_rdma_bytes)
+        timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS) if enable_shrink else None
+        self.runtime, self._max_sms = connect(self.group, size, timeout, auto_exclude=enable_shrink)
+        self._recovery = Recovery(self.runtime) if enable_shrink else None
+        backend = self._backend
+        self.rank, self.group_size = backend.rank, backend.ranks
+        self._streams = Streams(backend.device)
         self._scratch: dict[bool, torch.Tensor] = {}
 
-    @entry
+    @public_call
     def destroy(self) -> None:
         if not self.explicitly_destroy:
             raise ValueError("explicitly_destroy is False; pass True to the constructor, or drop the buffer")
-        link, self.runtime, self._staging = alive(self.runtime), None, ([], [])
-        self._scratch.clear()
-        if self._recovery is not None:
-            self._recovery.close()
-        link.close()
+        backend, recovery = self._backend, self._recovery
+        self.runtime, self._scratch = None, {}
+        self._reset_low_latency()
+        (recovery or backend).close()
 
     def get_comm_stream(self) -> Any:
-        return self._streams.hand_out()
+        return self._streams.comm_stream()
 
-    @entry
+    @public_call
     def get_local_buffer_tensor(
         self,
         dtype: torch.dtype,
@@ -86,7 +81,7 @@ class Buffer(NormalMode, LowLatencyMode):
         use_rdma_buffer: bool = False,
     ) -> torch.Tensor:
         """A view of scratch memory, made at the first call. Writing to the real window would break it."""
-        link = alive(self.runtime)
+        backend = self._backend
         total = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
         elements = total // dtype.itemsize
         wanted = at_least("offset", offset, 0) + (0 if size is None else math.prod(size))
@@ -94,12 +89,12 @@ class Buffer(NormalMode, LowLatencyMode):
             raise ValueError(f"offset and size reach element {wanted}; stay within the buffer's {elements}")
         if use_rdma_buffer not in self._scratch:
             with torch.inference_mode(False):
-                self._scratch[use_rdma_buffer] = torch.zeros(total, dtype=torch.uint8, device=link.device)
+                self._scratch[use_rdma_buffer] = torch.zeros(total, dtype=torch.uint8, device=backend.device)
         view = self._scratch[use_rdma_buffer][: elements * dtype.itemsize].view(dtype)
         return view[offset:] if size is None else view[offset:wanted].view(size)
 
     @staticmethod
-    @entry
+    @public_call
     def set_num_sms(new_num_sms: int) -> None:
         if at_least("new_num_sms", new_num_sms, 0) % 2 != 0:
             raise ValueError(f"new_num_sms is {new_num_sms}; use an even number")
@@ -123,9 +118,9 @@ class Buffer(NormalMode, LowLatencyMode):
         return Config(Buffer.num_sms)
 
     @staticmethod
-    @entry
+    @public_call
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         tokens = at_least("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
-        return _sizes.choices_hint(at_least("num_ranks", num_ranks, 1), hidden, tokens, experts=num_experts)
+        return _sizes.per_entry_hint(at_least("num_ranks", num_ranks, 1), hidden, tokens, experts=num_experts)

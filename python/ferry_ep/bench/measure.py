@@ -42,14 +42,17 @@ class Benchmark:
     def _network(self, exchange: Exchange) -> dict[str, Any] | None:
         if max(exchange.nodes) == 0:
             return None
-        native, peers = exchange._calls.native, _group.adapt(None)
+        native, peers = exchange.backend.native, _group.adapt(None)
         # The plain writes send as many bytes as a timed run.
         reference = next(result for result in self._results if result["name"] == "dispatch bf16 by rank")
         sent = max(reference["net_bytes"] * self._options.calls, 1)
         rates = [native.plain_write_rate(peers.rank, peers.size, peers.all_gather, sent) for _ in range(3)]
         rate = reduce(statistics.median(rates)) / peers.size
         # A transport that posts from kernels has no plain writes, and gives 0.
-        return {"path": native.network(), "plain_gb_per_s": round(rate / 1e9, 3) if rate else None}
+        return {
+            "path": exchange.backend.info.network,
+            "plain_gb_per_s": round(rate / 1e9, 3) if rate else None,
+        }
 
     def run(self) -> dict[str, Any]:
         with self._session.exchange(self._options.num_sms) as exchange:

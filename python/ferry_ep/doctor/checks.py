@@ -118,7 +118,7 @@ class RankChecks:
         self._exchange = exchange = self._session.exchange(None, group=self._group)
         return {
             "nodes": list(exchange.nodes),
-            "network": exchange._calls.native.network(),
+            "network": exchange.backend.info.network,
             "window_bytes": exchange.window_bytes,
         }
 

@@ -1,7 +1,6 @@
 // Low-latency calls that go on without a silent rank, with no regrouping.
 #include <thread>
 
-#include "runtime/impl.hpp"
 #include "support/faults.hpp"
 
 namespace ferry::test {
@@ -17,7 +16,7 @@ class SkippingRank {
     std::vector<int64_t> ids(kRows);
     for (int entry = 0; entry < kRows; ++entry) ids[entry] = entry % kSkipRanks;
     ids_ = rank.upload(ids);
-    rank.internals->skip_silent_ranks(static_cast<bool*>(flags_.get()));
+    exchange_.skip_silent_ranks(static_cast<bool*>(flags_.get()));
     rank.barrier();
   }
 
@@ -59,7 +58,6 @@ class SkippingRank {
 
   static Exchange connect(Rank& rank, bool push) {
     rank.push = push;
-    rank.adjust = [](Settings& /*settings*/) {};
     return rank.connect({.window_bytes = 4 << 20, .timeout_seconds = kSanitized ? 3.0 : 1.5});
   }
 
@@ -88,7 +86,7 @@ TEST_P(Skipping, ALateRankAndTheOthersGoOnApart) {
       // Both sides run at once, so that a stray write of the late rank would corrupt a call of the others.
       own.expect_trips(weight_sum);
       EXPECT_THAT(own.flags(), testing::ElementsAre(late, !late, late, late));
-      EXPECT_EQ(rank.internals->skipped(), late ? std::vector({0, 1, 2, 3}) : std::vector({1}));
+      EXPECT_EQ(own.exchange().skipped(), late ? std::vector({0, 1, 2, 3}) : std::vector({1}));
 
       rank.barrier();
       own.exchange().exclude({});
@@ -103,7 +101,7 @@ TEST_P(Skipping, ACallThatCannotSkipFails) {
     SkippingRank own(rank, false);
     if (rank.index() != 3) {
       own.expect_trips(1 + 2 + 4);
-      rank.internals->skip_silent_ranks(nullptr);
+      own.exchange().skip_silent_ranks(nullptr);
     }
     rank.barrier();
     const auto call = [&] {

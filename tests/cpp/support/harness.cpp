@@ -114,23 +114,19 @@ Exchange Rank::connect(Config config, unsigned seed) const {
     config.transport = transport_of(platform_.net);
   }
   const Toggle pushes = push || (seed > 0 && seed % 3 == 0) ? Toggle::kOn : Toggle::kOff;
-  const auto adopt = [&](std::unique_ptr<Exchange::Impl> made) {
-    internals = made.get();
-    return Exchange(std::move(made));
-  };
   if (platform_.net != Net::kShuffled && (on_gpu || platform_.backend == Backend::kCpu)) {
     if (pushes == Toggle::kOff && !adjust && !on_nixl_libfabric(platform_.net)) return {group_, config};
     const auto make_device = [&](Settings& settings) {
       settings.push = pushes;
       if (on_nixl_libfabric(platform_.net)) settings.nics = kCable;
       if (adjust) adjust(settings);
-      return Exchange::Impl::device_named(config.device)(settings);
+      return device_named(config.device)(settings);
     };
-    const auto find = [&](const std::string& plugin, const ProviderQuery& query) {
+    const auto find = [this](const std::string& plugin, const ProviderQuery& query) {
       return on_nixl_libfabric(platform_.net) ? std::vector{provider_named(provider_asked_for())}
                                               : providers_in_plugin(plugin, query);
     };
-    return adopt(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
+    return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
   }
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);
@@ -144,7 +140,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   const ShuffleOptions options{static_cast<unsigned>(random()),
                                rails > 0 ? rails : 1 + static_cast<int>(random() % 3),
                                on_gpu ? copy_past_kernels : copy_on_host, tamper};
-  return adopt(std::make_unique<Exchange::Impl>(
+  return Exchange(std::make_unique<Exchange::Impl>(
       group_, config,
       [&](Settings& settings) {
         settings.log = LogLevel::kOff;
@@ -152,10 +148,9 @@ Exchange Rank::connect(Config config, unsigned seed) const {
         settings.nics = "mock0";
         for (int rail = 1; rail < options.rails; ++rail) settings.nics += concat(",mock", rail);
         if (adjust) adjust(settings);
-        return on_gpu ? Exchange::Impl::device_named(config.device)(settings)
-                      : make_simulated_device(settings, simulation);
+        return on_gpu ? device_named(config.device)(settings) : make_simulated_device(settings, simulation);
       },
-      [&](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
+      [this, options](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
         if (!has_network) throw Error("no NIC");
         return std::vector{make_shuffled_provider(index(), options)};
       }));

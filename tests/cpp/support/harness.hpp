@@ -58,8 +58,6 @@ class Rank {
   std::vector<int> cliques;
   int rails = 0;  ///< With 0 the number is drawn at random.
   bool has_network = true;
-  /// Of the last `connect` with `adjust`, for what only the bindings call.
-  mutable Exchange::Impl* internals = nullptr;
 
   /// Returns memory that is filled with junk.
   Buffer allocate(std::int64_t bytes) const;

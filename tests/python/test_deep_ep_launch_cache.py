@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from deep_ep import _arguments, _rehearsals
+from deep_ep import _arguments
 from dropin import on_drop_in, replayable
+from ferry_ep import _launch_cache
 from reference import assert_bits
 from test_deep_ep_low_latency import MOST, check_handle, check_quantised, decode, low_latency_buffer, weighted
 
@@ -130,14 +131,14 @@ def test_a_graph_takes_the_addresses_of_its_own_call(rank):
 
 
 @on_drop_in(1)
-def test_rehearsals_are_few_and_hold_no_tensor(rank):
+def test_the_cache_is_bounded_and_holds_no_tensor(rank):
     buffer, seen = low_latency_buffer(rank), []
 
     def watch(tensor):
         seen.append(weakref.ref(tensor))
         return tensor
 
-    with mock.patch.object(_rehearsals, "_MOST_FORMS", 2):
+    with mock.patch.object(_launch_cache, "_MAX_FORMS", 2):
         for tokens in (1, 2, 3):
             round_trip(rank, buffer, decode([tokens]), watch, use_fp8=False)
         assert [each() for each in seen] == [None] * 12

@@ -1,0 +1,62 @@
+"""What all the buffers share: a Ferry exchange that takes any shape, and the limit on its SMs."""
+
+import os
+from typing import Any, Final
+
+import torch
+
+from ferry_ep import Error, Exchange
+from ferry_ep.backend import Backend, adapt_group, default_timeout
+
+from . import _sizes
+
+# vLLM and SGLang give up after 300 s. Across nodes a wait lasts up to 1.5 timeouts, and must end first.
+TIMEOUT_SECONDS: Final = 180.0
+# DeepEP's default for `num_gpu_timeout_secs`, and its timeout with `enable_shrink`.
+DEEP_EP_TIMEOUT_SECONDS: Final = 100.0
+
+
+def node_size_in(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    if text and not (text.isdecimal() and 0 < int(text) < 1 << 31):
+        raise ValueError(f'{variable} is "{text}"; unset it, or use a number of ranks')
+    return int(text) if text else None
+
+
+def connect(group: Any, num_bytes: int, timeout: float | None = None, **options: Any) -> tuple[Exchange, int]:
+    """Returns the exchange, and the most SMs that one of its calls may take. `options` are the exchange's."""
+    peers, on_gpu = adapt_group(group), torch.cuda.is_available()
+    if on_gpu and torch.cuda.is_current_stream_capturing():
+        raise Error(
+            "ranks cannot be connected during CUDA graph capture; construct the buffer before the capture"
+        )
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device()) if on_gpu else None
+    sizes, gpus = zip(*peers.all_gather((num_bytes, gpu and str(gpu.uuid))), strict=True)
+    exchange = Exchange(
+        peers,
+        *_sizes.FIRST_SHAPE,
+        "cuda" if on_gpu else "cpu",
+        timeout=default_timeout(TIMEOUT_SECONDS) if timeout is None else timeout,
+        grow=True,
+        window_bytes=min(max(sizes), _sizes.MAX_BYTES),
+        **options,
+    )
+    # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
+    if gpu is None or gpus.count(gpus[peers.rank]) > 1:
+        return exchange, exchange.backend.info.max_default_sms
+    return exchange, gpu.multi_processor_count
+
+
+class Connected:
+    runtime: Exchange | None
+    _max_sms: int
+
+    @property
+    def _backend(self) -> Backend:
+        if self.runtime is None:
+            raise Error("the buffer was destroyed; make a new one")
+        return self.runtime.backend
+
+    def _sms(self, requested: int | None) -> int:
+        """0 leaves the choice to Ferry."""
+        return min(requested or 0, self._max_sms)

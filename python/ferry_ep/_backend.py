@@ -1,0 +1,186 @@
+"""An exchange below its argument checks and autograd. It makes checked calls on real tensors."""
+
+import atexit
+import functools
+import math
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Final, NoReturn
+
+import torch
+
+from . import _native
+from ._errors import Error
+from ._launch import DispatchLaunch, PendingCall, launch_for
+from ._native import Output
+from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
+from ._results import Dispatched, new_route
+
+_MIN_POOLED_BYTES: Final = 4 << 20
+_MAX_EXPERTS: Final = 8192
+
+
+class _Closed:
+    """Takes the place of the library's exchange, so that no call needs to check for it."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Error("the exchange is closed; make a new one")
+
+
+class _CountsToHost(PendingCall):
+    """A dispatch whose counts go straight to pinned memory, so that reading them waits for no row."""
+
+    __slots__ = ()
+
+    def __call__(self, what: Output, rows: int, size: int) -> int:
+        backend = self.launch.backend
+        counts, planned = backend._host_counts
+        if what is Output.COUNTS:
+            return counts.data_ptr()
+        # The library asks for the rows after it has queued the plan, and before it queues their move.
+        if what is Output.X:
+            planned.record(torch.cuda.current_stream(backend.device))
+        return super().__call__(what, rows, size)
+
+
+class Backend:
+    """All calls queue their work on the current stream, and none records a gradient."""
+
+    def __init__(self, native: _native.Exchange, rank: int, device: torch.device) -> None:
+        self.native, self.rank, self.device, self.on_gpu = native, rank, device, device.type == "cuda"
+        self.nodes = tuple(native.nodes())
+        self.ranks = len(self.nodes)
+        self.info, self.num_sms = native.info(), native.num_sms()
+        # The library uses the memory and the allocators of these calls even if the caller drops them.
+        self.unreceived: dict[_native.Call, PendingCall] = {}
+        self._cuda_index = device.index if self.on_gpu else -1
+        # It gives the current stream, or 0 on CPU. `torch.cuda.current_stream` takes several microseconds.
+        self.stream: Callable[[], int] = (
+            functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if self.on_gpu else int
+        )
+        self._window_bytes, self._closed = 0, False
+        self._host_counts_lock = threading.Lock()
+        _OPEN.add(self)
+
+    def start(self, call: Call, split: bool = False) -> PendingCall:
+        """Queues the send half if `split`, and otherwise the whole call."""
+        return launch_for(self, call, split).start(call)
+
+    def receive(self, sent: _native.Call) -> Any:
+        if sent not in self.unreceived:
+            self.native.receive(sent, 0)  # It raises, and says why the call is void.
+        return self.unreceived[sent].receive()
+
+    def dispatch(self, call: DispatchCall) -> Dispatched:
+        result: Dispatched = self.start(call).result
+        return result
+
+    def combine(self, call: CombineCall) -> Combined:
+        result: Combined = self.start(call).result
+        return result
+
+    def dispatch_with_host_counts(self, call: DispatchCall) -> Dispatched:
+        """A new dispatch without a capacity, whose `counts` are in host memory and can be read at once."""
+        if not self.on_gpu:
+            return self.dispatch(call)
+        launch = DispatchLaunch(self, call, False)
+        launch.pending_type = _CountsToHost
+        with self._host_counts_lock:
+            counts, planned = self._host_counts
+            got: Dispatched = launch.start(call).result
+            planned.synchronize()
+            got.counts = counts[: call.route.shape.local_experts].clone()
+        return got
+
+    def dispatch_layout(
+        self, ids: torch.Tensor, num_experts: int, ranks: int, node_ranks: int
+    ) -> tuple[torch.Tensor, ...]:
+        """The counts by expert, by rank and by node, and the map, of the C++ API's call of this name."""
+        lengths = num_experts, ranks, -(-ranks // node_ranks)
+        counts = ids.new_empty(sum(lengths), dtype=torch.int32)
+        in_rank = ids.new_empty((ids.shape[0], ranks), dtype=torch.bool)
+        routing = ROUTING_KINDS[ids.dtype], ids.shape[1], num_experts
+        self.native.dispatch_layout(ids, routing, len(ids), ranks, node_ranks, counts, in_rank, self.stream())
+        return *counts.split_with_sizes(lengths), in_rank
+
+    def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
+        """Sends row r to rank r, with no host wait."""
+        routing = torch.eye(self.ranks, dtype=torch.bool, device=self.device)
+        route = new_route(routing, self.ranks, 1, "rank", self.ranks)
+        return self.dispatch(DispatchCall(route, rows, None, routing, num_sms=int(self.on_gpu))).x
+
+    def barrier(self) -> None:
+        """Makes the current stream wait for all ranks."""
+        self.all_to_all(torch.zeros(self.ranks, 4, dtype=torch.float32, device=self.device))
+
+    def flag_heard(self) -> bool:
+        """Whether any rank passed `flag` to the last call, a combine. It waits for the device."""
+        return self.native.flag_heard()
+
+    def capturing(self) -> bool:
+        return self.on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """Bytes of the direct pool."""
+        allocate = self.native.allocate
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8, device=self.device)
+        return allocate(size, self._cuda_index, self.stream())
+
+    def pools(self, size: int) -> bool:
+        """Torch caches no CPU memory, so an output of many bytes comes from the library, which does."""
+        return not self.on_gpu and size >= _MIN_POOLED_BYTES
+
+    def empty_rows(self, like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if not self.pools(size := math.prod(shape) * dtype.itemsize):
+            return like.new_empty(shape, dtype=dtype)
+        # It is not a view of the bytes, because autograd would not let anyone change a view in place.
+        storage = self.native.allocate_on_cpu(size).untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
+
+    def keep_for_stream(self, values: list[Any]) -> None:
+        """Keeps the GPU tensors among them from reuse until the current stream has done with them."""
+        stream = torch.cuda.current_stream(self.device)
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.is_cuda:
+                value.record_stream(stream)
+
+    def status(self) -> torch.Tensor:
+        return self.native.status(self._cuda_index).view(torch.int32)
+
+    def window_bytes(self) -> int:
+        """Once the exchange is closed, this is what it held last."""
+        if not self._closed:
+            self._window_bytes = self.native.window_bytes()
+        return self._window_bytes
+
+    def abandon(self) -> None:
+        if not self._closed:
+            self.native.abandon()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self.window_bytes()
+        native, self.native, self._closed = self.native, _Closed(), True  # type: ignore[assignment]
+        try:
+            native.finish()
+        finally:
+            self.unreceived.clear()
+
+    @functools.cached_property
+    def _host_counts(self) -> tuple[torch.Tensor, torch.cuda.Event]:
+        return torch.empty(_MAX_EXPERTS, dtype=torch.int32, device="cpu", pin_memory=True), torch.cuda.Event()
+
+
+_OPEN: Final[weakref.WeakSet[Backend]] = weakref.WeakSet()
+
+
+@atexit.register
+def _abandon_after_a_crash() -> None:
+    """Otherwise the process would outlive its traceback for as long as a queued call waits for a peer."""
+    if hasattr(sys, "last_value"):
+        for backend in _OPEN:
+            backend.abandon()

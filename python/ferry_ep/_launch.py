@@ -1,0 +1,272 @@
+"""Queues a checked call: describes it to the library, allocates its outputs, and keeps its memory alive.
+
+`Launch.start` and `PendingCall.receive` run in every layer of a decode step, mostly from cold caches. There
+each further kind of torch operation costs the host about 20 us, so they use as few kinds as they can.
+"""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+
+from . import _inputs, _native, _outputs
+from ._native import Output, Quantize, Type
+from ._requests import LAYOUTS, ROUTING_KINDS, SUMMATIONS, Call, CombineCall, Combined, DispatchCall
+from ._results import Dispatched, Route, memory_of, plan_of
+
+if TYPE_CHECKING:
+    from ._backend import Backend
+
+_TYPES: Final = {torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16, torch.float32: Type.FLOAT32}
+_DENSE: Final = -1
+_SEVERAL_STREAMS: Final = -1
+_MAX_OPEN_CALLS: Final = 4
+
+# A dispatch lists its outputs by `Output`, with the arena in the place of the route. The arena is one
+# allocation for the route and for the outputs that are rarely read: see python/native/calls.cpp.
+_ARENA: Final = Output.ROUTE.value
+_NUM_OUTPUTS: Final = len(Output)
+_RETURNED: Final = (Output.X, Output.SCALES, Output.WEIGHTS, Output.TOPK_IDX, Output.COUNTS, Output.OVERFLOW)
+_X, _SCALES, _WEIGHTS, _TOPK_IDX, _COUNTS, _OVERFLOW = (what.value for what in _RETURNED)
+_SIZED_BY_GUESS: Final = (Output.WEIGHTS, Output.TOPK_IDX, Output.SOURCE_TOKENS, Output.SOURCE_COLUMNS)
+_ALLOCATORS: Final = {
+    Output.WEIGHTS: _outputs.empty_weights,
+    Output.SCALES: _outputs.empty_scales,
+    Output.TOPK_IDX: _outputs.empty_topk_idx,
+}
+# The outputs of a combine.
+_OUT, _SCALARS, _SCRATCH, COPY_OF_Y = range(4)
+
+# An output's index, shape, strides and type. Without strides it comes from `Backend.empty_rows`.
+Allocation = tuple[int, tuple[int, ...], tuple[int, ...] | None, torch.dtype]
+
+
+def _describe(matrix: torch.Tensor, dense: bool = False) -> tuple[int, int, Type, int]:
+    """Its rows, columns, type and stride. A type that cannot be summed travels as bytes."""
+    *outer, rows, columns = matrix.shape
+    stride = matrix.stride(-2)
+    if outer:
+        rows, stride = outer[0] * rows, matrix.stride(0) if rows == 1 else stride
+    size = matrix.element_size()
+    kind = _TYPES.get(matrix.dtype)
+    if kind is None:
+        kind, columns = Type.BYTE, columns * size
+    return rows, columns, kind, _DENSE if dense else stride * size
+
+
+def _describe_dispatch(call: DispatchCall, dense: bool = False) -> _native.DispatchArgs:
+    shape, routing = call.route.shape, call.routing
+    # The library sees only bytes in a type that it cannot sum, so the ranks compare such types by name.
+    agreed = call.agreed
+    if call.scales is not None:
+        agreed = f"the dtype of scales={call.scales.dtype};{agreed}"
+    if call.x.dtype not in _TYPES:
+        agreed = f"the dtype of x={call.x.dtype};{agreed}"
+    return _native.DispatchArgs(
+        _describe(call.x, dense),
+        None if call.scales is None else _describe(call.scales, dense),
+        None if routing is None else (ROUTING_KINDS[routing.dtype], shape.num_topk, shape.num_experts),
+        LAYOUTS[shape.layout],
+        call.align,
+        None if routing is None else shape.rows,
+        Quantize.NONE if call.quantize is None else _outputs.FORMATS[call.quantize].native,
+        _outputs.SCALE_LAYOUTS[call.scale_layout],
+        call.zero_unused,
+        call.sources,
+        call.num_sms,
+        call.drop,
+        call.counted,
+        agreed,
+    )
+
+
+def with_copied_inputs(call: DispatchCall) -> DispatchCall:
+    copies: dict[str, Any] = {
+        name: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for name in ("x", "weights", "routing", "scales", "global_scale")
+        if (tensor := getattr(call, name)) is not None
+    }
+    return call._replace(**copies)
+
+
+def dispatched(outputs: list[Any], route: Route) -> Dispatched:
+    x, counts, overflow = outputs[_X], outputs[_COUNTS], outputs[_OVERFLOW]
+    return Dispatched(x, outputs[_SCALES], outputs[_WEIGHTS], outputs[_TOPK_IDX], counts, overflow, route)
+
+
+class PendingCall:
+    """One call and its memory, from its first half to its last."""
+
+    __slots__ = ("call", "held", "launch", "memory", "native", "outputs", "result", "stream")
+    native: _native.Call
+
+    def __init__(self, launch: "Launch", call: Any) -> None:
+        self.launch, self.call, self.stream = launch, call, launch.backend.stream()
+        self.outputs: list[Any] = [None] * _NUM_OUTPUTS
+        self.memory: list[tuple[Output | None, torch.Tensor]] = []  # Of a new route. None marks the arena.
+        self.held: list[_inputs.Held] = []
+        # A `Dispatched` or a `Combined`. A combine and a new dispatch with a capacity have it from their send
+        # half on, although only the receive half fills its tensors.
+        self.result: Any = None
+
+    def receive(self) -> Any:
+        """Queues the receive half on the current stream, and returns the result."""
+        backend = self.launch.backend
+        if self.held:
+            _inputs.check_unchanged(self.held)
+        stream = backend.stream()
+        backend.native.receive(self.native, stream)
+        del backend.unreceived[self.native]
+        if stream != self.stream:
+            route = self.call.route
+            memory = [tensor for _, tensor in self.memory] if route._plan is None else memory_of(route)
+            backend.keep_for_stream([*self.call, *self.outputs, *memory, *_inputs.as_tensors(self.held)])
+            self.native.stream = _SEVERAL_STREAMS
+        if self.result is None:
+            self.result = self.launch.result_of(self)
+        return self.result
+
+    def __call__(self, what: Output, rows: int, size: int) -> int:
+        """The library calls this for each output of a dispatch that has no memory yet."""
+        call, backend = self.call, self.launch.backend
+        if what in _ALLOCATORS:
+            tensor = _ALLOCATORS[what](call, rows)
+        elif what is Output.X:
+            tensor = backend.empty_rows(call.x, *_outputs.x_form(call, rows))
+        else:
+            tensor = call.x.new_empty(size // 4, dtype=torch.int32)
+            if what not in _RETURNED:
+                self.memory.append((what, tensor))
+        if what is not Output.ROUTE:
+            self.outputs[what] = tensor
+        return tensor.data_ptr()
+
+
+class Launch(ABC):
+    """All of a call but its tensors and its route, so that it can start any call of the same form."""
+
+    args: _native.DispatchArgs | _native.CombineArgs
+    has_result_after_send = True
+    copies_inputs = False
+    arena_bytes = 0
+    pending_type = PendingCall
+
+    def __init__(self, backend: "Backend", split: bool) -> None:
+        self.backend, self.split = backend, split
+        self.allocations: list[Allocation] = []
+
+    def start(self, call: Any) -> PendingCall:
+        """Queues the send half if the launch is `split`, and otherwise the whole call."""
+        backend = self.backend
+        pending = self.pending_type(self, with_copied_inputs(call) if self.copies_inputs else call)
+        outputs, stream, like, plan = pending.outputs, pending.stream, call[1], call.route._plan
+        for index, shape, strides, dtype in self.allocations:
+            if strides is None:
+                outputs[index] = backend.empty_rows(like, shape, dtype)
+            else:
+                outputs[index] = like.new_empty_strided(shape, strides, dtype=dtype)
+        if plan is not None:
+            if type(plan) is not _native.Call and type(plan := plan_of(call.route)) is not _native.Call:
+                raise ValueError("route is not from a dispatch of this exchange; pass one that it returned")
+            if plan.stream != stream:
+                backend.keep_for_stream(memory_of(call.route))
+        pending.native = backend.native.start(
+            self.args, pending.call, outputs, self.arena_bytes, plan, stream, pending, self.split
+        )
+        if self.split:
+            backend.unreceived[pending.native] = pending
+            if len(backend.unreceived) > _MAX_OPEN_CALLS:  # An exclusion has voided the oldest.
+                del backend.unreceived[next(iter(backend.unreceived))]
+        if self.has_result_after_send or not self.split:
+            pending.result = self.result_of(pending)
+        return pending
+
+    @abstractmethod
+    def result_of(self, pending: PendingCall) -> Any: ...
+
+    def allocate_like(self, pending: PendingCall) -> None:
+        """Makes later calls allocate the outputs that this one had, all with one kind of operation."""
+        allocations: list[Allocation] = []
+        for index, tensor in enumerate(pending.outputs):
+            # Scales can have padding that their shape does not show. The library then asks for them.
+            if tensor is not None and tensor.untyped_storage().nbytes() == tensor.nbytes:
+                pooled = tensor.is_contiguous() and self.backend.pools(tensor.nbytes)
+                allocations.append((index, tensor.shape, None if pooled else tensor.stride(), tensor.dtype))
+        self.allocations = allocations
+
+
+def _must_copy(launch: Launch, call: Call) -> bool:
+    """Whether the caller may change an input between the halves, and the receive half would read it."""
+    if not launch.split or call.max_tokens == 0:
+        return False
+    backend, plan = launch.backend, plan_of(call.route)
+    return backend.native.receive_reads_input(launch.args, call, plan, backend.stream(), call.max_tokens)
+
+
+class DispatchLaunch(Launch):
+    def __init__(self, backend: "Backend", call: DispatchCall, split: bool) -> None:
+        super().__init__(backend, split)
+        self.args = _describe_dispatch(call)
+        self.has_result_after_send = call.routing is not None and call.route.shape.rows is not None
+        if _must_copy(self, call):
+            self.args, self.copies_inputs = _describe_dispatch(call, dense=True), True
+
+    def result_of(self, pending: PendingCall) -> Dispatched:
+        outputs, route = pending.outputs, pending.call.route
+        if route._plan is None:
+            if outputs[_ARENA] is not None:
+                pending.memory.append((None, outputs[_ARENA]))
+            pending.native.memory = pending.memory
+            route = Route(pending.native, route.shape)
+            if route.shape.rows is None:
+                route.shape = route.shape._replace(rows=(rows := len(outputs[_X])))
+                for what in _SIZED_BY_GUESS:
+                    if outputs[what] is not None:
+                        outputs[what].resize_((rows, *outputs[what].shape[1:]))
+        return dispatched(outputs, route)
+
+    def allocate_like(self, pending: PendingCall) -> None:
+        call = pending.call
+        if call.route.shape.rows is None:
+            return
+        separate = _RETURNED if call.needs_overflow else _RETURNED[:-1]
+        super().allocate_like(pending)
+        self.allocations = [each for each in self.allocations if each[0] in separate]
+        if call.routing is not None:
+            self.arena_bytes = pending.native.arena_bytes_needed
+            self.allocations.append((_ARENA, (self.arena_bytes // 4,), (1,), torch.int32))
+
+
+class CombineLaunch(Launch):
+    def __init__(self, backend: "Backend", call: CombineCall, split: bool) -> None:
+        super().__init__(backend, split)
+        y, shape, ids = call.y, call.route.shape, call.topk_idx
+        self.args = _native.CombineArgs(
+            _describe(y),
+            None if ids is None else (ROUTING_KINDS[ids.dtype], ids.shape[1], 0),
+            None if call.scalars is None else call.sum_scalars,
+            None if call.ready is None else (call.ready_value, call.ready_rows),
+            call.rank_partials,
+            call.num_sms,
+            SUMMATIONS[call.summation],
+            call.flag,
+            call.always_copy,
+        )
+        if call.out is None:
+            self.allocations.append((_OUT, (shape.tokens, y.shape[-1]), None, y.dtype))
+        for index, needed in ((_SCALARS, call.scalars), (_SCRATCH, ids)):
+            if needed is not None:
+                per_entry = shape.tokens, shape.num_topk
+                self.allocations.append((index, per_entry, (shape.num_topk, 1), torch.float32))
+        if call.always_copy or _must_copy(self, call):
+            self.allocations.append((COPY_OF_Y, y.shape, None, y.dtype))
+
+    def result_of(self, pending: PendingCall) -> Combined:
+        out = pending.call.out
+        return pending.outputs[_OUT] if out is None else out, pending.outputs[_SCALARS]
+
+
+def launch_for(backend: "Backend", call: Call, split: bool) -> Launch:
+    if isinstance(call, DispatchCall):
+        return DispatchLaunch(backend, call, split)
+    return CombineLaunch(backend, call, split)

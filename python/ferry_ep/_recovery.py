@@ -1,0 +1,396 @@
+"""Decode calls that carry on without a rank, and lose nothing but its experts.
+
+A failure ends the open calls on all ranks, and the survivors regroup. They may be in different calls, so
+each keeps a log of its last few. All then go through their logs again from the earliest call that any of them
+has not finished. The host waits for each half, to learn of a failure before the caller reads a result.
+
+A change of masks is applied in the same way: the rank that made it regroups, and the others join it.
+
+In a graph no host can step in, so the kernels skip a silent rank. The next call outside a graph regroups.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Final, NamedTuple
+
+import torch
+
+from . import _checks
+from ._errors import Error, PeerError
+from ._exchange import Exchange
+from ._group import Group
+from ._launch import with_copied_inputs
+from ._masks import Masks, masked_ids
+from ._repeatable import Barrier, Combine, Dispatch, Membership, Repeatable, RepeatablePlan
+from ._requests import CombineCall, DispatchCall
+from ._results import Dispatched, Route
+
+_IN_A_GRAPH: Final = -1  # As a rank's step: a replay failed, and its calls cannot be made again.
+_WATCH_SECONDS: Final = 0.1
+
+
+class _Half(NamedTuple):
+    call: Repeatable
+    sends: bool
+
+
+class Recovery:
+    """Makes the calls of `exchange` in the masked layout, and makes them again if a rank fails in one.
+
+    The exchange needs `auto_exclude`, and all its calls must go through here. None records a gradient.
+    """
+
+    def __init__(self, exchange: Exchange) -> None:
+        if not exchange._auto_exclude:
+            raise ValueError("the exchange has auto_exclude=False; construct it with auto_exclude=True")
+        self._exchange, self._backend = exchange, exchange.backend
+        self._masks = Masks(self._backend.ranks, self._backend.device)
+        self._members = Membership(self._backend)
+        self._alone: Exchange | None = None
+        self._log: list[_Half] = []
+        self._next = 0  # In the log: the first half that is still to be made in this membership.
+        self._offset = (
+            0  # From the exchange's count of calls, which restarts when it regroups, to their indices.
+        )
+        self._applied: set[int] = set()  # The masks that were wanted at the last regrouping.
+        self._captured = False
+        self._skipped: set[int] = set()  # By graphs, since the last regrouping.
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._tell_masks()
+        threading.Thread(target=_watch, args=(weakref.ref(self), self._closed), daemon=True).start()
+
+    @torch.no_grad()
+    def dispatch(
+        self,
+        x: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        topk_idx: torch.Tensor,
+        *,
+        capacity: int,
+        quantize: str | None = None,
+        global_scale: torch.Tensor | None = None,
+        scale_layout: str = "row",
+    ) -> Dispatched:
+        """Like `Exchange.dispatch` with ids and `layout="masked"`."""
+        options = "masked", 1, capacity, False, quantize, scale_layout, None
+        got, receive = self.send_dispatch(
+            self._exchange._arguments.dispatch(x, topk_idx, None, None, global_scale, *options)
+        )
+        receive()
+        return got
+
+    @torch.no_grad()
+    def combine(self, y: torch.Tensor, route: Route, topk_weights: torch.Tensor) -> torch.Tensor:
+        """Like `Exchange.combine` with `round_once`. The experts of masked ranks are left out."""
+        call = self._exchange._arguments.combine(y, route, topk_weights, None, 1, True, True, None)
+        out, receive = self.send_combine(call)
+        receive()
+        return out
+
+    def send_dispatch(self, call: DispatchCall) -> tuple[Dispatched, Callable[[], None]]:
+        """Queues the send half of a new, masked dispatch. Returns its result, and its receive half."""
+        shape = call.route.shape
+        if call.routing is None or shape.is_map or shape.layout != "masked":
+            raise ValueError('this dispatch cannot be repeated; pass expert ids, with layout="masked"')
+        if shape.num_experts % self._backend.ranks != 0:
+            raise ValueError(f"num_experts is {shape.num_experts}; use a multiple of {self._backend.ranks}")
+        self._apply_changed_masks()
+        flags = self._masks.flags.clone()
+        ids = masked_ids(call.routing, shape.num_experts, flags)
+        call = with_copied_inputs(call._replace(routing=None))
+        self._send(dispatch := Dispatch(call._replace(routing=ids, sources=True, max_tokens=0), flags))
+
+        def receive() -> None:
+            self._receive(dispatch)
+            dispatch.forget_outputs()
+
+        return dispatch.result(), receive
+
+    def send_combine(self, call: CombineCall) -> tuple[torch.Tensor, Callable[[], None]]:
+        """The same for a combine with top-k weights that rounds once."""
+        plan, shape, y = call.route._plan, call.route.shape, call.y
+        if not isinstance(plan, RepeatablePlan) or call.weights is None:
+            raise ValueError(
+                "this combine cannot be repeated; pass topk_weights, and a route of this Recovery"
+            )
+        if plan.ranges is None:
+            raise ValueError("route is from a dispatch that has not been received; call its hook first")
+        ids, out = plan.call.routing if call.topk_idx is None else call.topk_idx, call.out
+        assert ids is not None
+        if out is None:
+            out = self._backend.empty_rows(y, (shape.tokens, y.shape[2]), y.dtype)
+        call = call._replace(
+            weights=call.weights.clone(),
+            topk_idx=masked_ids(ids, shape.num_experts, self._masks.flags | plan.flags),
+            out=out,
+            always_copy=not self._backend.capturing(),
+        )
+        self._send(combine := Combine(call))
+        return out, lambda: self._receive(combine)
+
+    def barrier(self) -> None:
+        """Waits for the ranks that are not excluded."""
+        self._apply_changed_masks()
+        self._send(barrier := Barrier())
+        self._receive(barrier)
+
+    def update_mask(self, rank: int, masked: bool) -> None:
+        """Local. A masked rank's experts drop out of this rank's sums at once."""
+        number, masks = _checks.integer("rank_to_mask", rank), self._masks
+        if not 0 <= number < self._backend.ranks:
+            raise ValueError(f"rank_to_mask is {rank}; use a rank from 0 to {self._backend.ranks - 1}")
+        with self._lock:
+            self._note_skips()
+            masks.set(masks.wanted | {number} if masked else masks.wanted - {number}, masks.excluded)
+            self._applied |= masks.excluded & {number}  # So that the next call asks for it again.
+            self._tell_masks()
+
+    def clear_masks(self) -> None:
+        with self._lock:
+            self._note_skips()
+            self._masks.set((), self._masks.excluded)
+            self._applied |= self._masks.excluded
+            self._tell_masks()
+
+    def query_masks(self, mask_status: torch.Tensor) -> None:
+        """Sets this int32 [ranks] to 1 for each masked rank. Outside a graph it waits for the stream."""
+        _checks.tensor("mask_status", mask_status, self._backend.device, (self._backend.ranks,), "[ranks]")
+        if mask_status.dtype is not torch.int32:
+            raise ValueError(f"mask_status has dtype {mask_status.dtype}; pass torch.int32")
+        with self._lock:
+            if not self._backend.capturing():
+                self._retry(self._next_index)
+                self._note_skips()
+                self._join_if_awaited()
+            mask_status.copy_(self._masks.flags)
+
+    def close(self) -> None:
+        """Serves any peer that still needs one of this rank's calls, and closes the exchange."""
+        with self._lock:
+            self._closed.set()
+            with contextlib.suppress(Error):
+                self._join_if_awaited()
+        self._log.clear()
+        self._exchange.close()
+        if self._alone is not None:
+            self._alone.close()
+
+    def _apply_changed_masks(self) -> None:
+        """Runs before a call that needs no route."""
+        with self._lock:
+            self._note_skips()
+            wanted, excluded = self._masks.wanted, self._masks.excluded
+            changed = (
+                self._skipped or wanted - self._applied - excluded or (self._applied - wanted) & excluded
+            )
+            # With no call open, no survivor can need one that a returning rank has not seen.
+            if changed and not self._backend.capturing() and all(half.call.done for half in self._log):
+                self._retry(self._apply_masks, once=True)
+
+    def _send(self, call: Repeatable) -> None:
+        with self._lock:
+            if self._backend.capturing():
+                with self._skipping():
+                    call.send(self._members)
+                return
+            call.index = self._retry(self._next_index)
+            self._append(_Half(call, True))
+
+    def _receive(self, call: Repeatable) -> None:
+        with self._lock:
+            if self._backend.capturing():
+                call.receive(self._members)
+                call.received(self._members)
+                return
+            if call.done or not any(half.call is call for half in self._log):
+                raise ValueError("this hook has run already, or its call was lost to an error; call it once")
+            self._append(_Half(call, False))
+            # Every peer has sent this call, and so has had all that it received before.
+            start = next(at for at, half in enumerate(self._log) if half.call is call)
+            past = {half.call for half in self._log[:start] if not half.sends}
+            self._log = [half for half in self._log if half.call not in past]
+            self._next = len(self._log)
+
+    def _serve_peers(self) -> None:
+        """Runs in its own thread, as a peer may need this rank's last call while the program is busy."""
+        # A graph could be replayed while the windows are being replaced.
+        if self._closed.is_set() or self._native.captured() or not self._native.awaited():
+            return
+        # A new thread starts on the first GPU.
+        device = torch.cuda.device(self._backend.device) if self._backend.on_gpu else contextlib.nullcontext()
+        with self._lock, contextlib.suppress(Error), torch.inference_mode(), device:
+            if not self._closed.is_set():
+                self._join_if_awaited()
+
+    @property
+    def _native(self) -> Any:
+        return self._backend.native
+
+    @contextlib.contextmanager
+    def _skipping(self) -> Iterator[None]:
+        self._captured = True
+        self._native.skip_silent_ranks(self._masks.flags.data_ptr())
+        try:
+            yield
+        finally:
+            self._native.skip_silent_ranks(0)
+
+    def _note_skips(self) -> None:
+        backend, masks = self._backend, self._masks
+        if not self._captured or not self._members.in_group or backend.capturing():
+            return
+        if backend.on_gpu:
+            torch.cuda.current_stream(backend.device).synchronize()
+        skipped = set(self._native.skipped())
+        if backend.rank in skipped:
+            self._left_out(None)
+        else:
+            masks.set(masks.wanted | (skipped - self._skipped), masks.excluded)
+            self._skipped = skipped
+            self._tell_masks()
+
+    def _append(self, half: _Half) -> None:
+        self._log.append(half)
+        try:
+            self._retry(lambda: 0)
+        except BaseException:
+            # The caller may make it again, as after a bad argument.
+            self._log = [each for each in self._log if each is not half]
+            self._next = min(self._next, len(self._log))
+            raise
+
+    def _retry(self, action: Callable[[], int], once: bool = False) -> int:
+        """Catches up with the log and runs `action`, again after each failure, which excludes a rank."""
+        while True:
+            try:
+                self._catch_up()
+                return action()
+            except PeerError as error:
+                self._regrouped(error)
+                if once:
+                    action = lambda: 0  # noqa: E731
+
+    def _catch_up(self) -> None:
+        members = self._members
+        for call, sends in self._log[self._next :]:
+            if self._members.in_group:
+                self._native.step = min(
+                    (half.call.index for half in self._log if not half.call.done), default=call.index + 1
+                )
+            call.send(members) if sends else call.receive(members)
+            if sends and call.waits_for_experts:
+                self._next += 1
+                continue
+            if self._members.in_group:
+                count = self._native.call_count()  # It waits for the half.
+                if sends:
+                    self._offset = call.index + 1 - count
+            call.sent() if sends else call.received(members)
+            self._next += 1
+
+    def _next_index(self) -> int:
+        """Also notices a failed replay, and sets this rank's step for a regrouping."""
+        if not self._members.in_group:
+            if self._native.in_minority():
+                self._native.synchronize()  # It raises.
+            return 0
+        native, unfinished = self._native, [half.call for half in self._log if not half.call.done]
+        if any(call.waits_for_experts for call in unfinished):
+            return max(half.call.index for half in self._log) + 1
+        if native.captured():
+            native.step = _IN_A_GRAPH
+            torch.cuda.current_stream(self._backend.device).synchronize()
+        index: int = self._offset + native.call_count()
+        native.step = min((call.index for call in unfinished), default=index)
+        return index
+
+    def _join_if_awaited(self) -> None:
+        def join() -> int:
+            self._next_index()
+            self._native.exclude([])
+            self._regrouped(None)
+            return 0
+
+        if self._members.in_group and self._native.awaited():
+            self._retry(join, once=True)
+            self._retry(lambda: 0)
+
+    def _apply_masks(self) -> int:
+        native, rank, wanted = self._native, self._backend.rank, self._masks.wanted
+        if self._members.in_group:
+            self._next_index()
+        self._applied = set(wanted)
+        native.set_masked(sorted(wanted))
+        if rank in wanted:
+            native.exclude([rank])
+        elif self._members.in_group:
+            native.apply_masks()
+        else:
+            native.include([rank])
+        self._regrouped(None)
+        return 0
+
+    def _tell_masks(self) -> None:
+        """A rank is let back in only by `_apply_masks`."""
+        self._native.set_masked(sorted(self._masks.wanted | (self._masks.excluded & self._applied)))
+
+    def _begin(self, members: Membership, step: int) -> None:
+        self._members, self._next, self._skipped = members, 0, set()
+        self._offset = step
+        if self._captured and not self._backend.capturing():
+            self._masks.write_flags(range(self._backend.ranks))
+
+    def _regrouped(self, error: PeerError | None) -> None:
+        backend, masks, native = self._backend, self._masks, self._native
+        excluded = set(native.excluded())
+        if backend.rank in excluded:
+            self._left_out(error)
+            return
+        # An unmasking that has yet to be applied stays wanted.
+        unmasked = (self._applied - masks.wanted) & excluded
+        masks.set(set(native.masked()) - unmasked, excluded)
+        self._applied = masks.wanted | unmasked
+        self._tell_masks()
+        step = native.step
+        lost = step == _IN_A_GRAPH and not all(half.call.done for half in self._log)
+        self._log = [half for half in self._log if half.call.index >= step != _IN_A_GRAPH]
+        self._begin(Membership(backend), max(step, 0))
+        if lost:
+            raise Error(
+                "a peer's graph replay failed while this rank made the same calls outside a graph, so they "
+                "cannot be made again; the ranks have regrouped, so start the step again"
+            ) from error
+
+    def _left_out(self, error: PeerError | None) -> None:
+        backend, masks, members = self._backend, self._masks, self._members
+        if self._native.in_minority():
+            assert error is not None
+            self._log.clear()
+            self._begin(Membership(backend, idle=True), 0)
+            raise error
+        if backend.rank in masks.wanted or members.idle:
+            masks.set(masks.wanted | {backend.rank}, {backend.rank})
+            members = Membership(backend, idle=True)
+        else:
+            # As a rank of DeepEP would, once it had waited for each of the others in vain.
+            others = set(range(backend.ranks)) - {backend.rank}
+            masks.set(others, others)
+            members = Membership(backend, self._exchange_alone().backend)
+        self._applied = set(masks.wanted)
+        self._log = [half for half in self._log if not half.call.done]
+        self._begin(members, 0)
+
+    def _exchange_alone(self) -> Exchange:
+        if self._alone is None:
+            group, device = Group(0, 1, lambda mine: [mine]), self._backend.device
+            size, timeout = self._backend.window_bytes(), self._exchange._timeout
+            self._alone = Exchange(group, 1, 1, 1, 1, device, timeout=timeout, grow=True, window_bytes=size)
+        return self._alone
+
+
+def _watch(reference: weakref.ref[Recovery], closed: threading.Event) -> None:
+    while not closed.wait(_WATCH_SECONDS) and (recovery := reference()) is not None:
+        with contextlib.suppress(Error):
+            recovery._serve_peers()
+        del recovery

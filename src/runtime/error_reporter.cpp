@@ -1,0 +1,128 @@
+#include "runtime/error_reporter.hpp"
+
+#include "backend/cpu/host_memory.hpp"
+#include "common/abort_word.hpp"
+#include "common/text.hpp"
+#include "fault/error_messages.hpp"
+
+namespace ferry {
+namespace {
+
+uint64_t interrupted_abort_word(int rank) {
+  return make_abort_word(make_error_word(Failure::kInterrupted, rank), -1);
+}
+
+}  // namespace
+
+ErrorReporter::ErrorReporter(RankContext& context, Exclude exclude)
+    : context_(context), report_(context.report()), exclude_(std::move(exclude)) {
+  if (context.config.on_wait) context.device->on_wait = [this] { run_on_wait(); };
+}
+
+bool ErrorReporter::failed() const { return HostMemory::load_flag(&report_.error_word) != 0; }
+
+void ErrorReporter::reset() {
+  bad_calls_seen_ = 0;
+  failure_thrown_ = mid_call_ = false;
+}
+
+void ErrorReporter::reject_bad_id() {
+  mid_call_ = false;
+  // The high half tells the windows apart, since each counts for itself.
+  const uint64_t bad_calls = HostMemory::load_flag(&report_.bad_calls);
+  bad_calls_seen_ = bad_calls >> 32 == bad_calls_seen_ >> 32 ? bad_calls_seen_ + 1 : bad_calls;
+  reject(describe(report_.bad_id));
+}
+
+void ErrorReporter::abandon() {
+  if (!context_.lock.forked()) raise_abort(report_, interrupted_abort_word(context_.rank));
+}
+
+void ErrorReporter::run_on_wait() {
+  try {
+    if (!interruption_) context_.config.on_wait();
+  } catch (...) {
+    interruption_ = std::current_exception();
+    abandon();
+  }
+}
+
+void ErrorReporter::rethrow_interruption() {
+  if (!interruption_) return;
+  if (failed()) {
+    note_failure(Moment::kDispatch);
+  } else {
+    // The calls ended in time, so later ones are not to fail for it.
+    clear_abort(report_, interrupted_abort_word(context_.rank));
+  }
+  std::rethrow_exception(std::exchange(interruption_, nullptr));
+}
+
+void ErrorReporter::note_failure(Moment moment) {
+  failure_thrown_ = true;
+  context_.step.note_failure(moment >= Moment::kSynchronize, context_.device->captured());
+}
+
+void ErrorReporter::check_failure(Moment moment, Stream stream) {
+  rethrow_interruption();
+  if (failed()) {
+    note_failure(moment);
+    const FailureDetector::Diagnosis diagnosis = context_.fault_manager.diagnosis();
+    const bool excludes =
+        context_.config.auto_exclude && moment != Moment::kClose && context_.device->capture_of(stream) == 0;
+    std::string cause = diagnosis.cause;
+    for (const WindowManager& windows : context_.windows) {
+      if (cause.empty() && windows.net_context() != nullptr) cause = windows.net_context()->cause();
+    }
+    try {
+      throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes);
+    } catch (const PeerError& error) {
+      if (excludes) exclude_(error.ranks());
+      throw;
+    }
+  }
+  if (mid_call_) {
+    throw Error(concat("rank ", context_.rank,
+                       ": a dispatch was cut short after it had begun to communicate. ", kRecovery));
+  }
+}
+
+void ErrorReporter::check_earlier_calls(Moment moment, Stream stream) {
+  check_failure(moment, stream);
+  const char* suffix =
+      moment < Moment::kSynchronize ? ". The present call did nothing, and can be made again" : "";
+  const uint64_t bad_calls = HostMemory::load_flag(&report_.bad_calls);
+  if (std::exchange(bad_calls_seen_, bad_calls) != bad_calls) {
+    throw Error(concat("rank ", context_.rank, ": in an earlier dispatch, ", describe(report_.bad_id),
+                       ". That id selected nothing", suffix));
+  }
+  // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.
+  // After this many dispatches in a row, no combine is expected.
+  constexpr int kMaxUncombined = 4;
+  if (moment == Moment::kCombine) return;
+  check_combines(suffix, moment != Moment::kDispatch || uncombined_ >= kMaxUncombined);
+}
+
+void ErrorReporter::check_combines(const char* suffix, bool dispatches_too) {
+  const auto take = [](uint64_t& word) {
+    return HostMemory::load_flag(&word) != 0 ? HostMemory::swap(&word, 0) : 0;
+  };
+  const uint64_t mark = take(report_.lost_rows);
+  const uint64_t own = mark != 0 || dispatches_too ? take(report_.overflow) : 0;
+  if (mark != 0 || own != 0) {
+    throw Error(concat("rank ", context_.rank, ": ", describe_overflow(own, mark), suffix));
+  }
+  if (const uint64_t cell = take(report_.unsent_id); cell != 0) {
+    throw Error(concat("rank ", context_.rank, ": ", describe_unsent_id(cell), suffix));
+  }
+}
+
+void ErrorReporter::end_call(Moment moment) {
+  if (context_.device->synchronous()) {
+    check_failure(moment);
+    if (moment == Moment::kCombine) check_combines("", false);
+  }
+  context_.step.count_call();
+}
+
+}  // namespace ferry

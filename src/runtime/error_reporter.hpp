@@ -1,0 +1,64 @@
+// Turns what the warps have reported into exceptions, at the start and at the end of each call.
+#pragma once
+
+#include <exception>
+
+#include "runtime/rank_context.hpp"
+
+namespace ferry {
+
+/// What the program is doing when it hears of an error. A send half counts as a dispatch once it has run.
+enum class Moment { kDispatch, kCombine, kSynchronize, kClose };
+
+class ErrorReporter {
+ public:
+  using Exclude = std::function<void(const std::vector<int>&)>;
+
+  /// With `Config::auto_exclude`, `exclude` runs on the ranks of a `PeerError` before that is thrown.
+  ErrorReporter(RankContext& context, Exclude exclude);
+
+  /// Throws if this or an earlier call has failed, as every call then does until the ranks regroup.
+  /// With `auto_exclude` they do so first, unless `stream` is being captured or the exchange is closing.
+  void check_failure(Moment moment, Stream stream = nullptr);
+  /// Also throws, once, for a mistake that a call without a host wait met: a bad id, or too many rows.
+  void check_earlier_calls(Moment moment, Stream stream = nullptr);
+  /// Ends a call or a half. On a synchronous device it throws what went wrong in it.
+  void end_call(Moment moment);
+
+  /// In any thread: makes the calls that are waiting for peers fail.
+  void abandon();
+  /// Whether `Config::on_wait` has thrown. The next check throws that exception.
+  bool interrupted() const { return bool(interruption_); }
+  void rethrow_interruption();
+
+  /// Whether the warps have reported a failure.
+  bool failed() const;
+  /// Whether the program has been told of a failure that lasts until the ranks regroup.
+  bool failure_known() const { return failure_thrown_ || mid_call_; }
+  bool failure_thrown() const { return failure_thrown_; }
+
+  void count_dispatch() { ++uncombined_; }
+  void count_combine() { uncombined_ = 0; }
+  /// It is true between a call's first step and its last. If an exception leaves it so, later calls fail.
+  void set_mid_call(bool mid_call) { mid_call_ = mid_call; }
+  /// For a dispatch with a host wait that met an id out of range.
+  [[noreturn]] void reject_bad_id();
+  /// For new windows.
+  void reset();
+
+ private:
+  void run_on_wait();
+  void note_failure(Moment moment);
+  void check_combines(const char* suffix, bool dispatches_too);
+
+  RankContext& context_;
+  Report& report_;
+  const Exclude exclude_;
+  std::exception_ptr interruption_;
+  uint64_t bad_calls_seen_ = 0;
+  int64_t uncombined_ = 0;  ///< Dispatches since the last combine.
+  bool failure_thrown_ = false;
+  bool mid_call_ = false;
+};
+
+}  // namespace ferry

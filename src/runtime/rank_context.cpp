@@ -1,0 +1,196 @@
+#include "runtime/rank_context.hpp"
+
+#include <charconv>
+
+#include "backend/cpu/cpu_device.hpp"
+#include "bootstrap/agree.hpp"
+#include "common/text.hpp"
+#include "runtime/sizing.hpp"
+
+#ifdef FERRY_WITH_CUDA
+#include "backend/cuda/cuda_device.hpp"
+#endif
+
+namespace ferry {
+namespace {
+
+/// Changes with any record or layout that ranks share.
+constexpr int64_t kWireVersion = 6;
+constexpr int64_t kMaxBytes = int64_t{1} << 60;
+
+/// What all ranks must have in common.
+struct SharedConfig {
+  int64_t wire_version;
+  int64_t synchronous;
+  int64_t window_bytes;
+  int64_t cuda_window;
+  int64_t ranks_per_node;
+  int64_t message_bytes;
+  int64_t auto_exclude;
+  int64_t grow;
+};
+
+void require_equal(const std::vector<SharedConfig>& all, int64_t SharedConfig::*field, const char* name,
+                   const char* remedy) {
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank].*field == all[0].*field) continue;
+    throw SetupError(concat("rank ", rank, " and rank 0 disagree on ", name, " (", all[rank].*field, " and ",
+                            all[0].*field, "); ", remedy));
+  }
+}
+
+void check_config(const Group& group, const Config& config) {
+  require_range("the group's size", group.size, 1, kMaxRanks);
+  require_range("the group's rank", group.rank, 0, group.size - 1);
+  if (!group.all_gather) reject("the group has no all_gather; set one");
+  require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMaxBytes);
+  require_range("direct_bytes", config.direct_bytes, 0, kMaxBytes);
+  if (config.num_sms < 0) {
+    reject("num_sms is ", config.num_sms, "; use a positive count, or 0 for the default");
+  }
+  require_timeout("timeout", config.timeout_seconds);
+  TransportName::parse(config.transport, "transport");
+  if (config.ranks_per_node < 1) reject("ranks_per_node is ", config.ranks_per_node, "; use 1 or more");
+  if (config.message_bytes != 0) require_range("message_bytes", config.message_bytes, 1536, kMaxMessageBytes);
+}
+
+/// Checks the arguments and what all ranks must have in common, and returns the device.
+std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Settings& settings,
+                                        const MakeDevice& make_device) {
+  check_config(group, config);
+  std::unique_ptr<Device> device;
+  const std::vector<SharedConfig> all = agree(group, [&] {
+    settings = read_settings();
+    device = make_device(settings);
+    if (config.ranks_per_node == kMaxNodeRanks && settings.ranks_per_node > 0) {
+      config.ranks_per_node = settings.ranks_per_node;
+    }
+    return SharedConfig{kWireVersion,          device->synchronous(),
+                        config.window_bytes,   static_cast<int64_t>(settings.cuda_window),
+                        config.ranks_per_node, config.message_bytes,
+                        config.auto_exclude,   config.grow};
+  });
+  require_equal(all, &SharedConfig::wire_version, "the wire version",
+                "run the same version of Ferry on all ranks");
+  require_equal(all, &SharedConfig::synchronous, "whether device is \"cpu\"",
+                "use one kind of device on all ranks");
+  require_equal(all, &SharedConfig::window_bytes, "window_bytes", "size the exchange alike on all ranks");
+  require_equal(all, &SharedConfig::cuda_window, "FERRY_CUDA_WINDOW", "set it alike on all ranks");
+  require_equal(all, &SharedConfig::ranks_per_node, "ranks_per_node", "pass the same on all ranks");
+  require_equal(all, &SharedConfig::message_bytes, "message_bytes", "size the exchange alike on all ranks");
+  require_equal(all, &SharedConfig::auto_exclude, "auto_exclude", "pass the same on all ranks");
+  require_equal(all, &SharedConfig::grow, "grow", "pass the same on all ranks");
+  return device;
+}
+
+TransportName agree_on_transport(const Group& group, const Config& config, const Settings& settings) {
+  TransportName name;
+  const std::vector<std::string> all = agree_on_bytes(group, [&] {
+    std::string text =
+        config.transport == "auto" && !settings.transport.empty() ? settings.transport : config.transport;
+    name = TransportName::parse(text, "FERRY_TRANSPORT");
+    return text;
+  });
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    throw SetupError(concat("rank ", rank, " and rank 0 disagree on the transport (", all[rank], " and ",
+                            all[0], "); set transport and FERRY_TRANSPORT alike on all ranks"));
+  }
+  return name;
+}
+
+std::list<WindowManager> first_windows(const Group& group, const Config& config, const Settings& settings,
+                                       Device& device, const FindProviders& find_providers) {
+  std::list<WindowManager> windows;
+  windows.emplace_back(group, config, settings, device, agree_on_transport(group, config, settings),
+                       find_providers);
+  return windows;
+}
+
+std::string interface_of(const NetworkContext* net_context) {
+  return net_context != nullptr && !net_context->transport().nics.empty()
+             ? net_context->transport().nics[0].name
+             : "";
+}
+
+}  // namespace
+
+MakeDevice device_named(const std::string& name) {
+  if (name == "cpu") return [](const Settings& settings) { return std::make_unique<CpuDevice>(settings); };
+  int index = -1;
+  if (name != "cuda") {
+    constexpr std::string_view kPrefix = "cuda:";
+    const char* end = name.data() + name.size();
+    if (!name.starts_with(kPrefix) || std::from_chars(name.data() + kPrefix.size(), end, index).ptr != end ||
+        index < 0) {
+      reject("device is \"", name, R"("; use "cuda", "cuda:N" or "cpu")");
+    }
+  }
+  return [=]([[maybe_unused]] const Settings& settings) -> std::unique_ptr<Device> {
+#ifdef FERRY_WITH_CUDA
+    return make_cuda_device(index, settings);
+#else
+    throw Error(concat("device is \"", name,
+                       "\", but this build of Ferry is CPU-only; use \"cpu\", or build it again ",
+                       "with nvcc on the PATH"));
+#endif
+  };
+}
+
+bool built_with_cuda() {
+#ifdef FERRY_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+RankContext::RankContext(const Group& group, Config wanted, const MakeDevice& make_device,
+                         const FindProviders& find_providers)
+    : id(random_word()),
+      rank(group.rank),
+      ranks(group.size),
+      config(std::move(wanted)),
+      device(agree_on_config(group, config, settings, make_device)),
+      windows(first_windows(group, config, settings, *device, find_providers)),
+      current_windows(&windows.front()),
+      fault_manager(group, config, settings, interface_of(windows.front().net_context()), report()) {}
+
+void RankContext::open_windows(const Group& group, const RankSet& excluded) {
+  for (WindowManager& each : windows) each.open(group, excluded);
+  const auto progress = [this] {
+    const bool idle = device->synchronous() && !lock.held();
+    try {
+      Progress now = current_windows.load()->progress();
+      now.idle = idle ? 1 : 0;
+      return now;
+    } catch (const Error&) {
+      return Progress{.idle = 1};  // The GPU is broken.
+    }
+  };
+  const auto describe_call = [this](uint64_t epoch) -> std::string {
+    try {
+      const auto [signature, scale_change] = current_windows.load()->signature_of(epoch);
+      return signatures.describe(signature, scale_change);
+    } catch (const Error&) {
+      return "";
+    }
+  };
+  fault_manager.watch(FaultManager::Probes{progress, describe_call});
+  lifecycle = Lifecycle::kOpen;
+}
+
+void RankContext::check_open() const {
+  if (lifecycle == Lifecycle::kOpen) return;
+  const std::string here = concat("rank ", rank, ": ");
+  if (lifecycle == Lifecycle::kReleased)
+    throw Error(here + "the windows are released; call resume on all ranks");
+  if (lifecycle == Lifecycle::kNoWindows) {
+    throw Error(here + "making new windows failed; call exclude again, on all ranks that remain");
+  }
+  throw PeerError(concat(here, "this rank is excluded. To return, call include([", rank,
+                         "]) together with the ranks that remain"),
+                  {rank});
+}
+
+}  // namespace ferry

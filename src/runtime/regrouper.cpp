@@ -1,0 +1,161 @@
+#include "runtime/regrouper.hpp"
+
+#include <algorithm>
+
+#include "bootstrap/agree.hpp"
+#include "common/log.hpp"
+
+namespace ferry {
+
+Regrouper::Regrouper(RankContext& context, ErrorReporter& errors, CallOrder& order, Routes& routes)
+    : context_(context), errors_(errors), order_(order), routes_(routes) {
+  if (context.config.auto_exclude) require_regrouping("auto_exclude");
+}
+
+void Regrouper::check_not_excluded() const {
+  if (context_.lifecycle == Lifecycle::kExcluded) context_.check_open();
+}
+
+RankSet Regrouper::check_ranks(const std::vector<int>& ranks) const {
+  RankSet set;
+  for (const int rank : ranks) {
+    require_range("a rank in ranks", rank, 0, context_.ranks - 1);
+    set.set(rank);
+  }
+  return set;
+}
+
+void Regrouper::require_regrouping(const char* what) const {
+  std::string unavailable_reason = context_.fault_manager.unavailable_reason();
+  const NetworkContext* net_context = context_.windows.front().net_context();
+  if (net_context != nullptr && !net_context->reopens()) {
+    unavailable_reason = concat(net_context->transport().provider->name(),
+                                " needs all ranks to set its memory up; use libfabric or nixl");
+  }
+  if (!unavailable_reason.empty()) throw Error(concat(what, " cannot work, because ", unavailable_reason));
+}
+
+void Regrouper::exclude(const std::vector<int>& ranks) {
+  const RankSet set = check_ranks(ranks);
+  require_regrouping("exclude");
+  // Otherwise a handler that excludes whoever an error names would catch this rank's errors without end.
+  if (set[context_.rank] && std::exchange(has_left_, true)) context_.check_open();
+  exclude_failed(ranks);
+}
+
+void Regrouper::leave(const RankSet& ranks) {
+  excluded_ |= ranks;
+  context_.fault_manager.leave();
+  close_windows(Lifecycle::kExcluded);
+}
+
+void Regrouper::exclude_failed(const std::vector<int>& ranks) {
+  const RankSet set = check_ranks(ranks);
+  if (set[context_.rank]) return leave(set);
+  check_not_excluded();
+  regroup(kept_out() | (to_exclude_ |= set), false);
+}
+
+void Regrouper::apply_masks() {
+  check_not_excluded();
+  regroup(kept_out(), false, true);
+}
+
+void Regrouper::include(const std::vector<int>& ranks) {
+  const RankSet set = check_ranks(ranks);
+  require_regrouping("include");
+  if (set[context_.rank]) return regroup(std::nullopt, false);
+  check_not_excluded();
+  regroup(excluded_ & ~set, false);
+}
+
+void Regrouper::release() {
+  require_regrouping("release");
+  if (order_.any_pending()) reject("a call has been sent and not received; receive it before release");
+  if (const std::string why = context_.windows.front().why_pinned(); !why.empty()) {
+    throw Error("release cannot work, because " + why);
+  }
+  if (context_.lifecycle == Lifecycle::kOpen) {
+    order_.drain();
+    if (!errors_.failure_known()) errors_.check_earlier_calls(Moment::kSynchronize);
+  }
+  close_windows(context_.lifecycle == Lifecycle::kOpen ? Lifecycle::kReleased : context_.lifecycle);
+  for (WindowManager& windows : context_.windows) windows.release();
+}
+
+void Regrouper::resume() {
+  if (context_.lifecycle != Lifecycle::kReleased) return context_.check_open();
+  context_.device->drain(false);
+  const bool replayed = !errors_.failure_thrown() && errors_.failed();
+  regroup(excluded_, !errors_.failure_known());
+  if (!replayed) return;
+  throw Error(concat("rank ", context_.rank,
+                     ": a graph was replayed while the windows were released, and gave NaN; replay it only "
+                     "after resume. The exchange has resumed"));
+}
+
+/// Leaves the windows mapped, since a peer may still be reading them.
+void Regrouper::close_windows(Lifecycle lifecycle) {
+  context_.device->drain(false);
+  errors_.rethrow_interruption();
+  context_.lifecycle = lifecycle;
+  order_.drop_pending();
+  context_.fault_manager.watch(std::nullopt);
+  for (WindowManager& windows : context_.windows) windows.close(context_.stats);
+}
+
+void Regrouper::regroup(std::optional<RankSet> excluded, bool keeps_routes, bool prompt) {
+  const std::function<void()> on_wait = context_.config.on_wait ? context_.config.on_wait : [] {};
+  // Until the ranks have met, nothing is lost if they do not.
+  context_.device->drain(false);
+  errors_.rethrow_interruption();
+  const bool returning = !excluded;
+  bool in_step = true;
+  for (;;) {
+    try {
+      const Membership::Rendezvous rendezvous =
+          context_.fault_manager.join_rendezvous({excluded, masked_.value_or(RankSet()), prompt}, on_wait);
+      close_windows(Lifecycle::kNoWindows);
+      keeps_routes = keeps_routes && rendezvous.excluded == excluded_;
+      // A rank that this one has unmasked stays so while it is out only because another still masks it.
+      if (masked_) {
+        *masked_ |=
+            rendezvous.excluded & (returning ? rendezvous.excluded : ~(excluded_ & rendezvous.masked));
+      }
+      excluded = excluded_ = rendezvous.excluded;
+      to_exclude_ = {};
+      context_.fault_manager.open(rendezvous);
+      errors_.reset();
+      order_.reset();
+      const Group group = context_.fault_manager.group(on_wait);
+      keeps_routes = std::ranges::count(agree(group, [&] { return uint8_t{keeps_routes}; }), 0) == 0;
+      in_step = context_.step.agree(group, returning);
+      context_.open_windows(group, excluded_);
+      const int32_t ok = 0;
+      context_.device->write(context_.windows.front().status().get(), &ok, sizeof ok);
+      break;
+    } catch (const PeerError& error) {
+      const RankSet lost = check_ranks(error.ranks());
+      in_minority_ = dynamic_cast<const MinorityError*>(&error) != nullptr;
+      if (lost[context_.rank]) leave(lost);
+      if (lost.none()) continue;  // A member has started again.
+      if (!context_.config.auto_exclude || !excluded || lost[context_.rank]) throw;
+      *excluded |= lost;
+    }
+  }
+  context_.step.restart();
+  in_minority_ = has_left_ = false;
+  if (!keeps_routes) {
+    routes_.invalidate_all();
+    log(context_.settings, LogLevel::kInfo, context_.rank, "carrying on with ",
+        excluded_.any() ? "all but " + name_ranks(ranks_in(excluded_)) : "all ranks");
+  }
+  if (in_step) return;
+  throw Error(
+      concat("rank ", context_.rank,
+             ": the ranks have regrouped, but may have heard of the failure in different calls, so starting "
+             "again could mix the tokens of different steps. Set ex.step (set_step in C++) at the start "
+             "of each step, and after regrouping go on from the step that it then holds"));
+}
+
+}  // namespace ferry

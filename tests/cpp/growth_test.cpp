@@ -1,0 +1,71 @@
+// An exchange that opens larger windows for rows that do not fit its first.
+#include "support/small_call.hpp"
+
+namespace ferry::test {
+namespace {
+
+using Growth = BackendTest;
+
+/// The small call's routing, with two tokens whose rows are far too wide for its window.
+struct WideCall {
+  static constexpr std::int64_t kTokens = 2;
+  static constexpr std::int64_t kHidden = 40'000;
+
+  static Config config() {
+    Config config = SmallCall::config();
+    config.grow = true;
+    return config;
+  }
+
+  DispatchArgs dispatch() const {
+    DispatchArgs args = small.dispatch();
+    args.x = {x.get(), kTokens, kHidden, Type::kFloat32};
+    return args;
+  }
+
+  void expect_round_trip(Exchange& exchange) const {
+    const Dispatched got = exchange.dispatch(dispatch());
+    const Buffer out = small.rank.allocate(kTokens * kHidden * 4);
+    exchange.combine({.y = {got.x.get(), got.rows, kHidden, Type::kFloat32},
+                      .route = got.route,
+                      .out = out.get(),
+                      .stream = small.rank.stream()});
+    exchange.synchronize();
+    EXPECT_TRUE(small.rank.download<float>(out, kTokens * kHidden) ==
+                std::vector<float>(kTokens * kHidden, 6));
+  }
+
+  const SmallCall& small;
+  Buffer x = small.rank.upload(std::vector<float>(kTokens * kHidden, 3));
+};
+
+TEST_P(Growth, KeepsRoutesAndPendingCalls) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(WideCall::config());
+    const SmallCall small(rank);
+    const WideCall wide{small};
+    const Dispatched before = exchange.dispatch(small.dispatch());
+    const Pending<void> pending = exchange.send(small.combine(before));
+    const std::int64_t first_bytes = exchange.window_bytes();
+    const std::int32_t* status = exchange.status();
+
+    wide.expect_round_trip(exchange);
+    const std::int64_t grown_bytes = exchange.window_bytes();
+    EXPECT_GT(grown_bytes, 2 * first_bytes);
+    exchange.receive(pending, rank.stream());
+    exchange.combine(small.combine(before));
+    exchange.synchronize();
+    EXPECT_THAT(small.result(), testing::Each(2.0F));
+    wide.expect_round_trip(exchange);
+
+    EXPECT_EQ(exchange.window_bytes(), grown_bytes);
+    EXPECT_EQ(exchange.status(), status);
+    EXPECT_EQ(exchange.call_count(), 7U);
+    rank.barrier();
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, Growth, testing::ValuesIn(all_platforms()), platform_name);
+
+}  // namespace
+}  // namespace ferry::test

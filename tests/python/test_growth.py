@@ -1,0 +1,92 @@
+"""An exchange that takes any shape."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ferry_ep
+from dropin import replayable
+from ranks import ONLY_ON_GPU, on_ranks
+from reference import Job, assert_bits
+
+WIDE = 100_000
+
+
+def wide_job(ranks):
+    return Job([2] * ranks, hidden=WIDE, topk=3)
+
+
+@on_ranks(2)
+def test_routes_pending_calls_and_graphs_outlive_growth(rank):
+    small = Job([5, 3], capacity=16)
+    arguments, (y, factors) = small.arguments(rank), small.combine_arguments(rank)
+    want = small.combined(rank, weighted=True)
+    with rank.exchange(grow=True, direct_bytes=1 << 20) as ex:
+
+        def trip():
+            return ex.combine(y, ex.dispatch(*arguments, capacity=16).route, factors)
+
+        replay, first = replayable(rank, trip), ex.window_bytes
+        route = ex.dispatch(*arguments, capacity=16).route
+        pending = ex.send_combine(ex.empty(y.shape).copy_(y), route, factors)
+        wide_job(2).round_trip(rank, ex)
+        grown = ex.window_bytes
+        assert grown > 2 * first
+
+        assert_bits(pending.receive(), want)
+        assert_bits(ex.combine(y, route, factors), want)
+        # An eager call meets the other rank's graph.
+        assert_bits(replay() if rank.index == 0 else trip(), want)
+        wide_job(2).round_trip(rank, ex)
+        assert ex.window_bytes == grown
+
+
+@on_ranks(2)
+def test_an_old_route_takes_wider_rows(rank):
+    x, ids, _ = Job([2, 3]).arguments(rank)
+    wide = x[:, :1].expand(-1, WIDE).contiguous()
+    with rank.exchange(grow=True) as ex:
+        got = ex.dispatch(x, ids)
+        out = ex.combine(got.x[:, :1].expand(-1, WIDE), got.route)
+        assert_bits(out, ex.combine(got.x, got.route)[:, :1].expand(-1, WIDE))
+        assert_bits(ex.dispatch(wide, route=got.route).x, got.x[:, :1].expand(-1, WIDE))
+
+
+@on_ranks(3)
+def test_all_windows_are_released_and_regrouped(rank):
+    jobs = Job([4, 2, 3]), wide_job(3)
+    with rank.exchange(grow=True) as ex:
+        for change in (lambda: None, lambda: (ex.release(), ex.resume()), lambda: ex.exclude([])):
+            change()
+            for job in jobs:
+                job.round_trip(rank, ex)
+        ex.synchronize()
+        dist.barrier()
+
+
+@on_ranks(3, across=False)
+def test_a_grown_exchange_names_a_silent_rank_and_then_cannot_grow(rank):
+    small = Job([4, 2, 3])
+    with rank.exchange(grow=True, timeout=2) as ex:
+        wide_job(3).round_trip(rank, ex)
+        if rank.index != 2:
+            with pytest.raises(ferry_ep.PeerError) as raised:
+                ex.dispatch(*small.arguments(rank))
+            assert raised.value.ranks == [2]
+            ex.exclude([2])
+            x, ids, _ = small.arguments(rank)
+            with pytest.raises(ferry_ep.Error, match="needs a larger window, which takes all ranks"):
+                ex.dispatch(x.new_zeros(len(x), 1 << 23), ids)
+        dist.barrier()
+
+
+@ONLY_ON_GPU
+@on_ranks(1)
+def test_it_cannot_grow_in_a_capture(rank):
+    x, ids, _ = wide_job(1).arguments(rank)
+    with (
+        rank.exchange(grow=True) as ex,
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(ferry_ep.Error, match="make the call once before the capture"),
+    ):
+        ex.dispatch(x, ids, capacity=8)
