@@ -1,4 +1,7 @@
-"""The whole calls of all buffers, with what DeepEP sends beside the rows."""
+"""The whole calls of all buffers, with what DeepEP sends beside the rows.
+
+A route names its backend, because as in DeepEP a handle also serves a later buffer of the same ranks.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,12 +51,11 @@ def dispatch(
     **options: Any,
 ) -> tuple[Dispatched, MaybeTensor]:
     """Like `repeat`, for a new route. Without a `capacity`, the counts are in host memory."""
-    route = new_route(routing, experts, len(experts_here(backend, experts)), layout, capacity)
-    return repeat(backend, route, x, routing=routing, **options)
+    route = new_route(routing, experts, len(experts_here(backend, experts)), layout, capacity, backend)
+    return repeat(route, x, routing=routing, **options)
 
 
 def repeat(
-    backend: Backend,
     route: Route,
     x: torch.Tensor,
     scales: MaybeTensor = None,
@@ -62,6 +64,7 @@ def repeat(
 ) -> tuple[Dispatched, MaybeTensor]:
     """Also returns the rows of `extra`, a small matrix. `options` are fields of `DispatchCall`."""
     # It takes the place of the scales if there are none, and otherwise a dispatch of its own.
+    backend: Backend = route.backend
     call = DispatchCall(route, x, scales=extra if scales is None else scales, **options)
     if route.shape.rows is None:
         check_host_wait(backend)
@@ -76,7 +79,6 @@ def repeat(
 
 
 def combine(
-    backend: Backend,
     route: Route,
     y: torch.Tensor,
     scalars: MaybeTensor = None,
@@ -85,14 +87,15 @@ def combine(
 ) -> Combined:
     """`options` are fields of `CombineCall`."""
     if scalars is not None and options.get("summation") in ("once", "flat"):  # These take no scalars.
-        out = combine(backend, route, y, None, biases, **options)[0]
-        return out, combine_scalars(backend, route, scalars, options["num_sms"])
+        out = combine(route, y, None, biases, **options)[0]
+        return out, combine_scalars(route, scalars, options["num_sms"])
     options.update(zip(("bias", "second_bias"), biases, strict=False))
+    backend: Backend = route.backend
     return backend.combine(CombineCall(route, y, scalars=scalars, **options))
 
 
-def combine_scalars(backend: Backend, route: Route, scalars: torch.Tensor, num_sms: int) -> MaybeTensor:
-    return combine(backend, route, placeholder_rows(scalars, 1), scalars, num_sms=num_sms)[1]
+def combine_scalars(route: Route, scalars: torch.Tensor, num_sms: int) -> MaybeTensor:
+    return combine(route, placeholder_rows(scalars, 1), scalars, num_sms=num_sms)[1]
 
 
 def rows_of(got: Dispatched) -> Rows:

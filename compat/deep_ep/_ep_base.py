@@ -215,7 +215,7 @@ class EPBase(Connected):
             else:
                 # Callers change the ids and counts that they get in place, so these come from the route.
                 got, extra = _calls.repeat(
-                    backend, route, data, counted=not do_expand or totals is not None, **options
+                    route, data, counted=not do_expand or totals is not None, **options
                 )
             local_ids = None if do_expand else got.topk_idx
             if totals is not None:
@@ -246,9 +246,7 @@ class EPBase(Connected):
             y, scalars, biases, sms = self._combine_inputs(x, handle, topk_weights, bias, num_sms)
             if in_fp32:  # A combine gives the type that it takes.
                 y, biases = y.float(), [each.float() for each in biases]
-            out, weights = _calls.combine(
-                backend, handle._route, y, scalars, biases, summation=summation, num_sms=sms
-            )
+            out, weights = _calls.combine(handle._route, y, scalars, biases, summation=summation, num_sms=sms)
             scope.keep((x, topk_weights, bias), (out, weights))
         return out, weights, scope.event
 

@@ -1,6 +1,8 @@
 """Handles that look like DeepEP's tuples, and that callers may take apart and put together again."""
 
+import functools
 from collections.abc import Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 from ferry_ep import Route
@@ -9,7 +11,10 @@ from ._fields import LazyField, attached
 
 
 class Handle(tuple[Any, ...]):
-    """Each `LazyField` becomes a tensor that holds the kind, route and details, and not the handle itself."""
+    """Each `LazyField` becomes a tensor that holds the kind, route and details, and not the handle itself.
+
+    A function of the route stands for a `LazyField` too, and costs a decode call nothing.
+    """
 
     route: Route
     kind: str
@@ -48,9 +53,10 @@ class Handle(tuple[Any, ...]):
         return cls.make(made_by, route, fields, details)
 
     def _fetch(self, field: Any) -> Any:
-        return (
-            field((self.kind, self.route, self.details, len(self))) if isinstance(field, LazyField) else field
-        )
+        if isinstance(field, FunctionType):
+            field = vars(self).setdefault(field.__name__, LazyField(functools.partial(field, self.route)))
+        source = self.kind, self.route, self.details, len(self)
+        return field(source) if isinstance(field, LazyField) else field
 
     def __getitem__(self, index: Any) -> Any:
         field = super().__getitem__(index)

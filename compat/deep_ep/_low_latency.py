@@ -21,7 +21,6 @@ from ferry_ep.backend import (
 from . import _arguments, _calls
 from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._connection import Connected
-from ._fields import LazyField
 from ._handles import Handle
 from ._streams import Streams, StreamScope
 from .utils import EventOverlap
@@ -96,11 +95,12 @@ def _hook(backend: Backend, receive: Callable[[], object]) -> Hook:
     return functools.partial(_run_on, stream, receive)
 
 
-def _handle(route: Route, ranks: int, hidden: int) -> Handle:
-    shape = route.shape
-    tokens = LazyField(lambda: sources_of(route)[1].view(shape.local_experts, shape.rows))
-    ranges = LazyField(lambda: sources_of(route)[2].view(torch.int64).view(shape.local_experts, ranks))
-    return Handle.make(_KIND, route, (tokens, ranges, shape.rows // ranks, hidden, shape.num_experts))
+def _source_tokens(route: Route) -> Any:
+    return sources_of(route)[1].view(route.shape.local_experts, route.shape.rows)
+
+
+def _source_ranges(route: Route) -> Any:
+    return sources_of(route)[2].view(torch.int64).view(route.shape.local_experts, -1)
 
 
 class LowLatencyMode(Connected):
@@ -143,16 +143,11 @@ class LowLatencyMode(Connected):
         cacheable = not (async_finish or use_nvfp4 or counting or recovery) and topk_weights is None
         if cacheable and (pending := self._dispatches.start(settings, tensors)) is not None:
             self._turn ^= 1
-            backend, got = pending.launch.backend, pending.result
-            handle = _handle(got.route, backend.ranks, x.shape[1])
+            got = pending.result
+            fields = _source_tokens, _source_ranges, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
+            hook = _hook(pending.launch.backend, pending.receive) if split else None
             received = got.x if got.scales is None else (got.x, got.scales)
-            return (
-                received,
-                got.counts,
-                handle,
-                EventOverlap(),
-                _hook(backend, pending.receive) if split else None,
-            )
+            return received, got.counts, Handle.make(_KIND, got.route, fields), EventOverlap(), hook
 
         backend = self._backend
         experts = at_least("num_experts", num_experts, 1)
@@ -173,7 +168,7 @@ class LowLatencyMode(Connected):
                 use_fp8, round_scale, ue8m0, use_nvfp4, x_global_scale, device
             )
             call = DispatchCall(
-                new_route(ids, experts, local, "masked", rows),
+                new_route(ids, experts, local, "masked", rows, backend),
                 data,
                 weights,
                 ids,
@@ -195,7 +190,8 @@ class LowLatencyMode(Connected):
                 if cacheable:
                     self._dispatches.add(settings, tensors, call, pending)
             self._turn ^= 1
-            handle, counts = _handle(got.route, backend.ranks, data.shape[1]), got.counts
+            fields = _source_tokens, _source_ranges, max_tokens, data.shape[1], experts
+            handle, counts = Handle.make(_KIND, got.route, fields), got.counts
             ranks = None if weights is None else counts.new_empty((local, rows))
 
             def finish() -> None:
@@ -243,7 +239,7 @@ class LowLatencyMode(Connected):
         route, recovery, split = Handle.check(handle, _KIND).route, self._recovery, return_recv_hook
         if use_logfmt and zero_copy:
             raise ValueError("use_logfmt and zero_copy are both True; choose one")
-        settings, tensors = (route.shape, split), (x, topk_weights, topk_idx, out)
+        settings, tensors = (route.shape, id(route.backend), split), (x, topk_weights, topk_idx, out)
         cacheable = (
             not (async_finish or zero_copy or overlap or recovery) and combine_wait_recv_cost_stats is None
         )
@@ -286,9 +282,9 @@ class LowLatencyMode(Connected):
             if recovery is not None:
                 result, receive = recovery.send_combine(call)
             else:
-                pending = backend.start(call, split)
+                pending = route.backend.start(call, split)
                 result, receive = pending.result[0], pending.receive if split else lambda: None
-                if cacheable:
+                if cacheable and route.backend is backend:
                     self._combines.add(settings, tensors, call, pending)
             self._turn ^= 1
 

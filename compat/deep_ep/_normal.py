@@ -49,16 +49,11 @@ def _counts_from_peers(backend: Backend, per_expert: torch.Tensor) -> list[int]:
 
 
 def _local_ids_and_weights(
-    backend: Backend,
-    got: ferry_ep.Dispatched,
-    ids: torch.Tensor,
-    weights: MaybeTensor,
-    local: range,
-    sms: int,
+    got: ferry_ep.Dispatched, ids: torch.Tensor, weights: MaybeTensor, local: range, sms: int
 ) -> tuple[MaybeTensor, MaybeTensor]:
     """For a dispatch that was routed by the map. The ids travel as int64, as ranks may differ in the type."""
     assert got.topk_idx is not None
-    sent = _calls.repeat(backend, got.route, ids.long(), weights, num_sms=sms)[0]
+    sent = _calls.repeat(got.route, ids.long(), weights, num_sms=sms)[0]
     here = (sent.x >= local.start) & (sent.x < local.stop) & (got.topk_idx >= 0)
     local_ids = (sent.x - local.start).where(here, -1).to(ids.dtype)
     return local_ids, None if sent.scales is None else sent.scales.where(here, 0)
@@ -115,7 +110,7 @@ class NormalMode(Connected):
                 route = Handle.check(handle, _KIND).route
                 _arguments.leave_out("with handle", topk_idx=topk_idx, topk_weights=topk_weights)
                 data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
-                got, _ = _calls.repeat(backend, route, data, scales, num_sms=sms)
+                got, _ = _calls.repeat(route, data, scales, num_sms=sms)
                 scope.keep((x,), (_calls.rows_of(got),))
                 return _calls.rows_of(got), None, None, None, None, scope.event
 
@@ -162,7 +157,7 @@ class NormalMode(Connected):
                 counts = _counts_from_peers(backend, per_expert) if capacity is None else []
                 got, _ = _calls.dispatch(backend, data, wanted, backend.ranks, "rank", **options)
                 if ids is not None:
-                    ids, weights = _local_ids_and_weights(backend, got, ids, weights, local, sms)
+                    ids, weights = _local_ids_and_weights(got, ids, weights, local, sms)
             scope.keep(
                 (x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, _calls.tensors_of(got))
             )
@@ -202,10 +197,10 @@ class NormalMode(Connected):
             shape = (route.shape.rows, None)
             weights = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "[rows, topk]")
             if weights is None or (by_ids and weights.shape[1] == route.shape.num_topk):
-                out, sums = _calls.combine(backend, route, y, weights, biases, sum_scalars=True, num_sms=sms)
+                out, sums = _calls.combine(route, y, weights, biases, sum_scalars=True, num_sms=sms)
             else:
-                out = _calls.combine(backend, route, y, None, biases, num_sms=sms)[0]
-                sums = _calls.combine(backend, route, weights, num_sms=sms)[0]
+                out = _calls.combine(route, y, None, biases, num_sms=sms)[0]
+                sums = _calls.combine(route, weights, num_sms=sms)[0]
             scope.keep((x, topk_weights, bias), (out, sums))
         return out, sums, scope.event
 

@@ -158,7 +158,7 @@ class HybridEPBuffer(Connected):
         routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
         if known is not None:
             rows = self._repeated_rows(name, num_dispatched_tokens, known)
-            got, probs = _calls.repeat(backend, known.route, x, scales, extra=probs, num_sms=sms)
+            got, probs = _calls.repeat(known.route, x, scales, extra=probs, num_sms=sms)
             return *_sized(rows, got.x, self._node_probs(probs, got.route), got.scales), known
 
         assert routing is not None
@@ -187,14 +187,14 @@ class HybridEPBuffer(Connected):
         self, hidden: torch.Tensor, probs: MaybeTensor = None, handle: tuple[Any, ...] | None = None
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sums of each token's rows of `hidden` and of `probs`."""
-        backend, known, sms = self._backend, Handle.check(handle, _PLAIN), self._combine_sms
+        known, sms = Handle.check(handle, _PLAIN), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
         if probs is not None:
             probs = self._all_probs(probs, hidden.shape[0], route)
-        out = _calls.combine(backend, route, y, flag=probs is not None, num_sms=sms)[0]
-        if probs is None and self._peers_have_probs(hidden):
+        out = _calls.combine(route, y, flag=probs is not None, num_sms=sms)[0]
+        if probs is None and self._peers_have_probs(hidden, route):
             probs = y.new_zeros((route.shape.rows, route.shape.num_topk), dtype=torch.float32)
-        return out, None if probs is None else _calls.combine(backend, route, probs, num_sms=sms)[0]
+        return out, None if probs is None else _calls.combine(route, probs, num_sms=sms)[0]
 
     @public_call
     def dispatch_with_permute(
@@ -229,7 +229,7 @@ class HybridEPBuffer(Connected):
         routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
         if known is not None:
             wanted = self._repeated_rows("num_permuted_tokens", num_permuted_tokens, known)
-            got, _ = _calls.repeat(backend, known.route, x, scales, weights=probs, num_sms=sms)
+            got, _ = _calls.repeat(known.route, x, scales, weights=probs, num_sms=sms)
             return *_sized(wanted, got.x, got.weights, got.scales), None, known
 
         assert routing is not None
@@ -293,26 +293,26 @@ class HybridEPBuffer(Connected):
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sum of each token's rows, and `probs` as [tokens, experts]."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens)
-        backend, known, sms = self._backend, Handle.check(handle, _PERMUTED), self._combine_sms
+        known, sms = Handle.check(handle, _PERMUTED), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
         scalars = _arguments.floats(
             "probs", probs, self._backend.device, (hidden.shape[0],), "[the rows of hidden]"
         )
-        out = _calls.combine(backend, route, y, flag=scalars is not None, num_sms=sms)[0]
-        if scalars is None and self._peers_have_probs(hidden):
+        out = _calls.combine(route, y, flag=scalars is not None, num_sms=sms)[0]
+        if scalars is None and self._peers_have_probs(hidden, route):
             scalars = y.new_zeros(0, dtype=torch.float32)
         if scalars is None:
             return out, None
         scalars = with_rows(scalars, route.shape.rows)
-        return out, _calls.combine_scalars(backend, route, scalars, sms)
+        return out, _calls.combine_scalars(route, scalars, sms)
 
-    def _peers_have_probs(self, hidden: torch.Tensor) -> bool:
+    def _peers_have_probs(self, hidden: torch.Tensor, route: Route) -> bool:
         """Whether a rank that passed no probs must join the second combine, in which they travel.
 
         Callers such as torchtitan pass None for empty probs. So ranks with probs raise a flag in the rows'
         combine, and a rank with no rows waits to hear it, which it cannot while a graph is being captured.
         """
-        return hidden.shape[0] == 0 and not self._backend.capturing() and self._backend.flag_heard()
+        return hidden.shape[0] == 0 and not self._backend.capturing() and bool(route.backend.flag_heard())
 
     def _rows(
         self, hidden: Any, scales: Any, use_fp8: bool, route: Route | None

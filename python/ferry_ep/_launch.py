@@ -217,7 +217,7 @@ class DispatchLaunch(Launch):
             if outputs[_ARENA] is not None:
                 pending.memory.append((None, outputs[_ARENA]))
             pending.native.memory = pending.memory
-            route = Route(pending.native, route.shape)
+            route = Route(pending.native, route.shape, route.backend)
             if route.shape.rows is None:
                 route.shape = route.shape._replace(rows=(rows := len(outputs[_X])))
                 for what in _SIZED_BY_GUESS:

@@ -156,7 +156,7 @@ class Dispatch(Repeatable):
     def result(self) -> Any:
         assert self._first is not None
         self._plan.memory = self._first.memory
-        return dispatched(self._first.outputs, Route(self._plan, self._call.route.shape))
+        return dispatched(self._first.outputs, dataclasses.replace(self._call.route, _plan=self._plan))
 
     def send(self, members: Membership) -> None:
         needs_outputs = self._first is None and not self.done

@@ -27,6 +27,7 @@ class Route:
     # The library's call that made the route, or a handle that stands for it. It is None before the dispatch.
     _plan: Any
     shape: RouteShape
+    backend: Any = None  # What was passed to `new_route`. The route keeps it alive.
 
 
 @dataclass(eq=False)
@@ -48,12 +49,19 @@ class Dispatched:
 
 
 def new_route(
-    routing: torch.Tensor, num_experts: int, local_experts: int, layout: str, capacity: int | None
+    routing: torch.Tensor,
+    num_experts: int,
+    local_experts: int,
+    layout: str,
+    capacity: int | None,
+    backend: Any = None,
 ) -> Route:
     """The route that a new dispatch is asked to make. It has only a shape."""
     tokens, num_topk = routing.shape
     kind = routing.dtype is torch.bool, routing.dtype is torch.int64
-    return Route(None, RouteShape(layout, tokens, num_topk, capacity, num_experts, local_experts, *kind))
+    return Route(
+        None, RouteShape(layout, tokens, num_topk, capacity, num_experts, local_experts, *kind), backend
+    )
 
 
 def plan_of(route: Route) -> Any:

@@ -20,6 +20,7 @@ from ranks import ONLY_ON_GPU
 from reference import assert_bits
 
 MOST = 16
+KINDS = ["normal", "low_latency", "plain", "permuted", "compact", "expanded"]
 
 
 class Kind:
@@ -95,7 +96,7 @@ def through_autograd(fields):
     return [old if new is None else new for old, new in zip(fields, restored, strict=True)]
 
 
-@pytest.mark.parametrize("name", ["normal", "low_latency", "plain", "permuted", "compact", "expanded"])
+@pytest.mark.parametrize("name", KINDS)
 @on_drop_in(2, across=False)
 def test_a_handle_survives_being_taken_apart(rank, name):
     kind, (x, ids, _) = Kind(name), Work([9, 16]).arguments(rank)
@@ -126,6 +127,17 @@ def test_a_handle_survives_being_taken_apart(rank, name):
     fields = through_autograd(fields_of(handle))
     del handle
     assert_bits(kind.combine(rows, ids, assemble(like, fields)), want)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@on_drop_in(2, across=False)
+def test_a_handle_serves_a_later_buffer(rank, name):
+    kind, later, (x, ids, _) = Kind(name), Kind(name), Work([9, 7]).arguments(rank)
+    own_rows, own_handle = later.dispatch(x, ids)
+    want = later.combine(own_rows, ids, own_handle)
+    rows, handle = kind.dispatch(x, ids)
+    del kind
+    assert_bits(later.combine(rows, ids, handle), want)
 
 
 @on_drop_in(1)

@@ -118,4 +118,4 @@ def test_so_does_one_through_the_drop_in(rank):
         hook()
         yield
 
-    assert_within(steps, [16, 3, 10, 3])
+    assert_within(steps, [13, 3, 10, 3])
