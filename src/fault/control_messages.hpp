@@ -12,14 +12,25 @@
 
 namespace ferry {
 
+/// With `Config::grow` an exchange may have several sets of windows, and each counts its calls for itself.
+/// The top bits of an epoch hold the index of its windows, so an epoch names one call of the exchange.
+inline constexpr int kWindowShift = 52;
+
 /// How far a rank has come in its calls. It reports this after a failure.
 struct Progress {
+  /// There is an entry for each slot of each set of windows. Growth is rare. If there are more sets than
+  /// this, a later one takes the entries of an earlier one, whose calls then count as finished.
+  static constexpr uint64_t kWindows = 8;
+  static constexpr size_t entry_of(uint64_t epoch) {
+    return (epoch >> kWindowShift) % kWindows * kSlots + epoch % kSlots;
+  }
+
   uint64_t failed_epoch = 0;  ///< The epoch of the call in which its warps learnt of the failure, or 0.
-  std::array<uint64_t, kSlots> headers_sent{};  ///< The sequence number of each slot's last call header.
-  std::array<uint64_t, kSlots> done{};          ///< The epoch of each slot's last finished call.
-  uint64_t regrouping = 0;                      ///< Set if it is waiting for the other ranks to regroup.
-  uint32_t paused = 0;  ///< Set if its whole process has just been stopped for a timeout.
-  uint32_t idle = 0;    ///< Set if it is sure that none of its calls is running.
+  std::array<uint64_t, kWindows * kSlots> headers_sent{};  ///< The sequence number of the last call header.
+  std::array<uint64_t, kWindows * kSlots> done{};          ///< The epoch of the last finished call.
+  uint64_t regrouping = 0;  ///< Set if it is waiting for the other ranks to regroup.
+  uint32_t paused = 0;      ///< Set if its whole process has just been stopped for a timeout.
+  uint32_t idle = 0;        ///< Set if it is sure that none of its calls is running.
 };
 
 struct ControlHeader {

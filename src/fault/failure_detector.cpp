@@ -133,29 +133,36 @@ void FailureDetector::compare_calls(Clock::time_point now) {
   send_diagnosis();
 }
 
-FailureDetector::Blame FailureDetector::blame_of(int rank, uint64_t epoch) const {
+FailureDetector::Blame FailureDetector::blame_of(int rank, const EarliestFailures& earliest) const {
   const std::optional<Progress>& reply = replies_[rank];
   // A rank's pause explains nothing if this rank paused too, as when the whole job was stopped.
   if (!reply || (reply->paused != 0 && replies_[rank_]->paused == 0)) return Blame::kMissing;
   // A transport can fail long before the timeout, and at that point a healthy rank may well be behind.
-  if (!timed_out() || reply->failed_epoch != 0 || reply->regrouping != 0 ||
-      reply->done[epoch % kSlots] >= epoch) {
-    return Blame::kNone;
+  if (!timed_out() || reply->failed_epoch != 0 || reply->regrouping != 0) return Blame::kNone;
+  // Calls on different windows have no known order. But one of these is the earliest of all, and a rank has
+  // come at least as far in that one as in any other.
+  Blame blame = Blame::kMissing;
+  for (const auto& [windows, epoch] : earliest) {
+    if (reply->done[Progress::entry_of(epoch)] >= epoch) return Blame::kNone;
+    if (is_of(reply->headers_sent[Progress::entry_of(epoch)], epoch)) blame = Blame::kUnfinished;
   }
-  return is_of(reply->headers_sent[epoch % kSlots], epoch) ? Blame::kUnfinished : Blame::kMissing;
+  return blame;
 }
 
 void FailureDetector::query_ranks(Clock::time_point now) {
   replies_[rank_] = own_progress();
-  uint64_t epoch = report_.failed_epoch;
+  EarliestFailures earliest;
   for (const std::optional<Progress>& reply : replies_) {
-    if (reply && reply->failed_epoch != 0) epoch = std::min(epoch, reply->failed_epoch);
+    if (!reply || reply->failed_epoch == 0) continue;
+    uint64_t& epoch =
+        earliest.try_emplace(reply->failed_epoch >> kWindowShift, reply->failed_epoch).first->second;
+    epoch = std::min(epoch, reply->failed_epoch);
   }
   RankSet missing;
   RankSet unfinished;
   RankSet undecided;
   for (const int rank : ranks_in(members_)) {
-    const Blame blame = blame_of(rank, epoch);
+    const Blame blame = blame_of(rank, earliest);
     const bool is_final =
         gone_[rank] ||
         (replies_[rank] && (replies_[rank]->idle != 0 || replies_[rank]->paused > replies_[rank_]->paused));

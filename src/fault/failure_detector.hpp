@@ -11,6 +11,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 
 #include "bootstrap/running_clock.hpp"
 #include "common/calls.hpp"
@@ -50,11 +51,13 @@ class FailureDetector {
  private:
   /// The values are in ascending order of blame.
   enum class Blame { kNone, kUnfinished, kMissing };
+  /// The epoch of the earliest call that failed on each set of windows, by the index of the set.
+  using EarliestFailures = std::map<uint64_t, uint64_t>;
 
   Progress own_progress() const;
   uint64_t own_abort_word() const;
   bool timed_out() const { return failure_of(report_.error_word) == Failure::kTimeout; }
-  Blame blame_of(int rank, uint64_t epoch) const;
+  Blame blame_of(int rank, const EarliestFailures& earliest) const;
   void query_ranks(Clock::time_point now);
   void compare_calls(Clock::time_point now);
   void send_diagnosis();

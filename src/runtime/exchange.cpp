@@ -134,7 +134,9 @@ uint64_t Exchange::call_count() {
   const Locked locked(*impl_);
   impl_->context.check_open();
   uint64_t count = 0;
-  for (const WindowManager& windows : impl_->context.windows) count += windows.read_state(&State::epoch);
+  for (const WindowManager& windows : impl_->context.windows) {
+    count += windows.read_state(&State::epoch) - windows.first_epoch();
+  }
   return count;
 }
 

@@ -15,7 +15,7 @@ namespace ferry {
 namespace {
 
 /// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 6;
+constexpr int64_t kWireVersion = 7;
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 /// What all ranks must have in common.
@@ -159,18 +159,21 @@ RankContext::RankContext(const Group& group, Config wanted, const MakeDevice& ma
 void RankContext::open_windows(const Group& group, const RankSet& excluded) {
   for (WindowManager& each : windows) each.open(group, excluded);
   const auto progress = [this] {
-    const bool idle = device->synchronous() && !lock.held();
+    Progress now{.idle = device->synchronous() && !lock.held() ? 1U : 0U};
+    const std::scoped_lock held(windows_mutex);
     try {
-      Progress now = current_windows.load()->progress();
-      now.idle = idle ? 1 : 0;
+      for (const WindowManager& each : windows) each.read_progress(now);
       return now;
     } catch (const Error&) {
       return Progress{.idle = 1};  // The GPU is broken.
     }
   };
   const auto describe_call = [this](uint64_t epoch) -> std::string {
+    const std::scoped_lock held(windows_mutex);
+    const auto failed = std::ranges::find(windows, epoch >> kWindowShift, &WindowManager::index);
+    if (failed == windows.end()) return "";
     try {
-      const auto [signature, scale_change] = current_windows.load()->signature_of(epoch);
+      const auto [signature, scale_change] = failed->signature_of(epoch);
       return signatures.describe(signature, scale_change);
     } catch (const Error&) {
       return "";

@@ -42,8 +42,7 @@ struct RankContext {
   /// From the smallest to the largest. There are several only after growth: see window_growth.hpp.
   std::list<WindowManager> windows;
   std::mutex windows_mutex;  ///< Growth holds it too, so that a reader of `windows` needs only this.
-  /// Those of the latest call. The fault manager reads this rank's progress there.
-  std::atomic<WindowManager*> current_windows;
+  std::atomic<WindowManager*> current_windows;  ///< Those of the latest call.
   CallSignatures signatures;
   StepCounter step;
   Stats stats;  ///< What the host has counted, and what the warps counted in windows that are now closed.

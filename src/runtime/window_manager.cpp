@@ -133,7 +133,7 @@ void WindowManager::initialize(const RankSet& excluded) {
     }
     device_.write(&control().state.excluded_ranks, &excluded_ranks, sizeof excluded_ranks);
   }
-  if (const uint64_t epoch = settings_.first_epoch; epoch != 0) {
+  if (const uint64_t epoch = first_epoch(); epoch != 0) {
     device_.write(&control().state.epoch, &epoch, sizeof epoch);
     device_.write(control().done, std::vector(size_t{kSlots} * kMaxNodeRanks, epoch).data(),
                   sizeof Control::done);
@@ -198,13 +198,12 @@ int64_t WindowManager::held_bytes() const {
          (net_context_ ? net_context_->own_bytes() : 0);
 }
 
-Progress WindowManager::progress() const {
-  Progress progress;
+void WindowManager::read_progress(Progress& progress) const {
   for (int32_t slot = 0; slot < kSlots; ++slot) {
-    device_.read(&progress.headers_sent[slot], &own_header(slot).sequence, sizeof(uint64_t));
-    device_.read(&progress.done[slot], &control().done[slot][node_.rank], sizeof(uint64_t));
+    const size_t entry = Progress::entry_of(first_epoch() / kSlots * kSlots + slot);
+    device_.read(&progress.headers_sent[entry], &own_header(slot).sequence, sizeof(uint64_t));
+    device_.read(&progress.done[entry], &control().done[slot][node_.rank], sizeof(uint64_t));
   }
-  return progress;
 }
 
 RankSet WindowManager::skipped() const {

@@ -32,6 +32,8 @@ class WindowManager {
 
   /// How many smaller windows the exchange had before these.
   size_t index() const { return index_; }
+  /// The epoch before their first call.
+  uint64_t first_epoch() const { return (uint64_t{index_} << kWindowShift) + settings_.first_epoch; }
   const Config& config() const { return config_; }
   const RankSet& excluded() const { return excluded_; }
   const Node& node() const { return node_; }
@@ -44,7 +46,7 @@ class WindowManager {
   int64_t held_bytes() const;
 
   /// In any thread, while the windows are open.
-  Progress progress() const;
+  void read_progress(Progress& progress) const;
   /// Of this rank's call of an epoch, with its entry of `State::global_scales`. Zeros if it has made none.
   std::pair<uint64_t, uint32_t> signature_of(uint64_t epoch) const;
   uint64_t read_state(uint64_t State::*word) const;

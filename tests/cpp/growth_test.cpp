@@ -1,4 +1,5 @@
 // An exchange that opens larger windows for rows that do not fit its first.
+#include "support/faults.hpp"
 #include "support/small_call.hpp"
 
 namespace ferry::test {
@@ -63,6 +64,31 @@ TEST_P(Growth, KeepsRoutesAndPendingCalls) {
     EXPECT_EQ(exchange.call_count(), 7U);
     rank.barrier();
   });
+}
+
+TEST(GrownWindows, OnlyTheSilentRankIsBlamed) {
+  for (const bool two_failures : {false, true}) {
+    run_ranks({}, 4, [&](Rank& rank) {
+      Config config = WideCall::config();
+      config.timeout_seconds = 1;
+      Exchange exchange = rank.connect(config);
+      const SmallCall small(rank);
+      const WideCall wide{small};
+      for (int round = 0; round < 3; ++round) small.expect_round_trip(exchange);
+      wide.expect_round_trip(exchange);
+      rank.barrier();
+      // Rank 2 is silent. The others begin a call on the first windows, and rank 1 another on the larger
+      // ones.
+      if (rank.index() != 2) {
+        Pending<Dispatched> pending = exchange.send(small.dispatch());
+        if (rank.index() == 1) pending = exchange.send(wide.dispatch());
+        if (rank.index() == 0 || (rank.index() == 1 && two_failures)) {
+          EXPECT_THAT([&] { exchange.receive(pending); }, blames(2));
+        }
+      }
+      rank.barrier();
+    });
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Growth, testing::ValuesIn(all_platforms()), platform_name);
