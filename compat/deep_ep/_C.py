@@ -1,6 +1,6 @@
 """Where DeepEP 2 keeps its native classes."""
 
-from ._config import Config
+from ._normal import Config
 from .utils import EventHandle
 
 __all__ = ["Config", "EventHandle"]

@@ -3,9 +3,9 @@
 import torch
 
 from . import comm
-from ._config import Config
 from ._domains import get_logical_domain_size, get_physical_domain_size
 from ._ep_handle import EPHandle
+from ._normal import Config
 from .buffers.elastic import ElasticBuffer
 from .buffers.ep import EPBuffer, get_num_allocation_alignment
 from .buffers.legacy import Buffer

@@ -12,6 +12,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 MaybeTensor = torch.Tensor | None
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+at_least = checks.at_least
 
 
 class ArgumentError(ValueError, AssertionError, RuntimeError):
@@ -38,34 +39,13 @@ def public_call(method: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     return call
 
 
-def at_least(name: str, value: Any, minimum: int) -> int:
-    number = checks.integer(name, value, bits=62)
-    if number < minimum:
-        raise ValueError(f"{name} is {number}; use {minimum} or more")
-    return number
-
-
-def typed(
-    name: str,
-    value: Any,
-    device: torch.device,
-    shape: tuple[int | None, ...],
-    meaning: str,
-    *dtypes: torch.dtype,
-) -> torch.Tensor:
-    tensor = checks.tensor(name, value, device, shape, meaning)
-    if dtypes and tensor.dtype not in dtypes:
-        raise ValueError(f"{name} has dtype {tensor.dtype}; pass {' or '.join(map(str, dtypes))}")
-    return tensor
-
-
 def matrix(name: str, value: Any, device: torch.device, rows: int | None = None) -> torch.Tensor:
     return as_matrix(checks.tensor(name, value, device, (rows, None), "[tokens, columns]"))
 
 
 def data_and_scales(
     x: Any, device: torch.device, tokens: int | None = None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+) -> tuple[torch.Tensor, MaybeTensor]:
     if not isinstance(x, (tuple, list)):
         return matrix("x", x, device, tokens), None
     if len(x) != 2:
@@ -74,20 +54,18 @@ def data_and_scales(
     return data, matrix("x's scales", x[1], device, data.shape[0])
 
 
-def ids(value: Any, device: torch.device, tokens: int | None = None, topk: int | None = None) -> torch.Tensor:
-    shape = (tokens, topk)
-    return typed("topk_idx", value, device, shape, "[tokens, topk]", torch.int64, torch.int32).contiguous()
+def ids(value: Any, device: torch.device, tokens: int | None = None) -> torch.Tensor:
+    dtypes = torch.int64, torch.int32
+    return checks.tensor("topk_idx", value, device, (tokens, None), "[tokens, topk]", *dtypes).contiguous()
 
 
-def floats(
-    name: str, value: Any, device: torch.device, shape: tuple[int | None, ...], meaning: str
-) -> torch.Tensor | None:
-    return None if value is None else typed(name, value, device, shape, meaning, torch.float32).contiguous()
+def floats(name: str, value: Any, device: torch.device, shape: checks.Shape, meaning: str) -> MaybeTensor:
+    return None if value is None else checks.weights(name, value, device, shape, meaning)
 
 
 def expert_rows(name: str, value: Any, device: torch.device, *rows: int) -> torch.Tensor:
     meaning = "[the dispatch's rows, hidden]"
-    return as_matrix(typed(name, value, device, (*rows, None), meaning, *checks.SUMMABLE))
+    return as_matrix(checks.tensor(name, value, device, (*rows, None), meaning, *checks.SUMMABLE))
 
 
 def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
@@ -95,7 +73,7 @@ def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
     if len(parts) > 2:
         raise ValueError(f"bias has {len(parts)} parts; pass one tensor or two")
     return [
-        typed("bias", part, y.device, (tokens, y.shape[-1]), "[tokens, hidden]", y.dtype).contiguous()
+        checks.tensor("bias", part, y.device, (tokens, y.shape[-1]), "[tokens, hidden]", y.dtype).contiguous()
         for part in parts
         if part is not None
     ]
@@ -105,7 +83,7 @@ def expert_totals(value: Any, device: torch.device, local_experts: int) -> torch
     if value is None:
         return None
     name = "cumulative_local_expert_recv_stats"
-    return typed(name, value, device, (local_experts,), "[local experts]", torch.int32)
+    return checks.tensor(name, value, device, (local_experts,), "[local experts]", torch.int32)
 
 
 def max_tokens_for(name: str, cap: Any, tokens: int) -> int:

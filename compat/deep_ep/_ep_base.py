@@ -1,4 +1,4 @@
-"""What `ElasticBuffer` and `EPBuffer` share: all but the signatures of their calls."""
+"""What `ElasticBuffer` and `EPBuffer` share. The signatures here are those of `ElasticBuffer`."""
 
 import contextlib
 from typing import Any, Final
@@ -10,9 +10,9 @@ from ferry_ep.backend import adapt_group, checks, default_timeout
 
 from . import _arguments, _calls, _domains, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
-from ._connection import DEEP_EP_TIMEOUT_SECONDS, Connected, connect
+from ._connection import DEEP_EP_TIMEOUT_SECONDS
 from ._ep_handle import EPHandle, max_expanded
-from ._streams import Streams, StreamScope
+from ._streams import StreamBuffer, StreamScope
 from .utils import EventHandle, EventOverlap
 
 PAGE_BYTES: Final = 2 << 20
@@ -26,36 +26,43 @@ def _check_handle(handle: Any) -> EPHandle:
     return handle
 
 
-def _repeatable(handle: Any, do_expand: bool, **given: int | None) -> Route:
+def _repeatable(handle: Any, do_expand: bool, *sizes: int | None) -> Route:
     route = _check_handle(handle)._route
     if bool(do_expand) != (route.shape.layout == "expert"):
         raise ValueError(f"do_expand is {do_expand}, unlike in the handle's dispatch; pass the same")
-    for name, value in given.items():
+    for name, value in zip(
+        ("num_experts", "num_max_tokens_per_rank", "expert_alignment"), sizes, strict=True
+    ):
         if value is not None and value != getattr(handle, name):
             raise ValueError(f"{name} is {value}, but the handle has {getattr(handle, name)}; leave it out")
     return route
 
 
-class EPBase(Connected):
+class EPBase(StreamBuffer):
+    @public_call
     def __init__(
         self,
         group: Any,
-        *,
-        num_bytes: int | None,
-        num_max_tokens_per_rank: int,
-        hidden: int,
-        num_topk: int,
-        deterministic: bool,
-        allow_hybrid_mode: bool,
-        allow_multiple_reduction: bool,
-        prefer_overlap_with_compute: bool,
-        num_allocated_qps: int,
-        num_gpu_timeout_secs: float | None,
-        explicitly_destroy: bool,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: float | None = None,
+        explicitly_destroy: bool = False,
     ) -> None:
+        """Collective. The shape only sizes the window, and the order of rows is always deterministic."""
         if num_bytes is None:
             num_bytes = self.get_buffer_size_hint(group, num_max_tokens_per_rank, hidden, num_topk)
-        self.group, self.num_bytes = group, at_least("num_bytes", num_bytes, 0)
+        self.num_bytes = at_least("num_bytes", num_bytes, 0)
         self.num_max_tokens_per_rank = at_least("num_max_tokens_per_rank", num_max_tokens_per_rank, 0)
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
@@ -67,10 +74,8 @@ class EPBase(Connected):
             timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS)
         else:
             timeout = checks.seconds("num_gpu_timeout_secs", num_gpu_timeout_secs)
-        self.runtime, self._max_sms = connect(group, self.num_bytes, timeout)
-        backend = self._backend
+        backend = self._connect(group, self.num_bytes, timeout).backend
         _domains.remember(group, backend.nodes)
-        self._streams = Streams(backend.device)
         self.rank_idx, self.num_ranks = backend.rank, backend.ranks
         self.num_rdma_ranks, self.num_nvlink_ranks = _domains.physical(backend.nodes)
         self.num_scaleout_ranks, self.num_scaleup_ranks = _domains.logical(backend.nodes, allow_hybrid_mode)
@@ -103,9 +108,6 @@ class EPBase(Connected):
     def capture() -> EventHandle:
         return EventHandle()
 
-    def get_comm_stream(self) -> Any:
-        return self._streams.comm_stream()
-
     def get_physical_domain_size(self) -> tuple[int, int]:
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
@@ -133,31 +135,42 @@ class EPBase(Connected):
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return max(1, min(num_sms, self.num_allocated_qps))
 
-    def _barrier(self, use_comm_stream: bool, with_cpu_sync: bool) -> None:
+    def _barrier(
+        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    ) -> None:
+        """On the device. `with_cpu_sync` makes the host wait for it too."""
         backend = self._backend
-        with self._streams.scope() if use_comm_stream else contextlib.nullcontext():
+        with self._scope() if use_comm_stream else contextlib.nullcontext():
             backend.barrier()
         if with_cpu_sync and backend.on_gpu:
             torch.cuda.synchronize(backend.device)
 
     def _dispatch(
         self,
-        scope: StreamScope,
         x: Rows,
-        topk_idx: MaybeTensor,
-        topk_weights: MaybeTensor,
-        *,
-        stats: MaybeTensor,
-        num_experts: int | None,
-        num_max_tokens_per_rank: int | None,
-        expert_alignment: int | None,
-        num_sms: int,
-        handle: EPHandle | None,
-        do_handle_copy: bool,
-        do_cpu_sync: bool | None,
-        do_expand: bool,
-        column_scales: bool,
+        topk_idx: MaybeTensor = None,
+        topk_weights: MaybeTensor = None,
+        cumulative_local_expert_recv_stats: MaybeTensor = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
     ) -> Dispatched:
+        """Returns the rows, their local ids and weights, a handle and an event."""
+        scope = self._scope(
+            previous_event, async_with_compute_stream, allocate_on_comm_stream, previous_event_before_epilogue
+        )
         backend, repeats = self._backend, handle is not None
         device, sms = backend.device, at_least("num_sms", num_sms, 0) or self.get_theoretical_num_sms(0, 0)
         with scope:
@@ -167,57 +180,41 @@ class EPBase(Connected):
                 experts = at_least("num_experts", num_experts, 1)
                 shape, local = tuple(ids.shape), len(_calls.experts_here(backend, experts))
             else:
-                route = _repeatable(
-                    handle,
-                    do_expand,
-                    num_experts=num_experts,
-                    num_max_tokens_per_rank=num_max_tokens_per_rank,
-                    expert_alignment=expert_alignment,
-                )
+                route = _repeatable(handle, do_expand, num_experts, num_max_tokens_per_rank, expert_alignment)
                 _arguments.leave_out("with handle", topk_idx=topk_idx, do_cpu_sync=do_cpu_sync or None)
                 data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
                 shape, local = (route.shape.tokens, route.shape.num_topk), route.shape.local_experts
             weights = _arguments.floats("topk_weights", topk_weights, device, shape, "[tokens, topk]")
-            totals = _arguments.expert_totals(stats, device, local)
+            totals = _arguments.expert_totals(cumulative_local_expert_recv_stats, device, local)
             options: dict[str, Any] = {
                 "scales": scales,
                 # A compact row keeps the weights of other ranks' experts too.
                 "weights" if do_expand else "extra": weights,
-                "scale_layout": "column" if column_scales and scales is not None else "row",
+                "scale_layout": "column" if use_tma_aligned_col_major_sf and scales is not None else "row",
                 "num_sms": self._sms(sms),
             }
 
             if handle is None:
                 cap = num_max_tokens_per_rank or self.num_max_tokens_per_rank
                 max_tokens = _arguments.max_tokens_for("num_max_tokens_per_rank", cap, shape[0])
-                alignment = at_least(
-                    "expert_alignment", 1 if expert_alignment is None else expert_alignment, 1
-                )
+                align = 1 if expert_alignment is None else at_least("expert_alignment", expert_alignment, 1)
+                waits, rows = do_cpu_sync is None or bool(do_cpu_sync), backend.ranks * max_tokens
                 if do_expand:
-                    options["align"] = alignment
-                if do_cpu_sync is not None and not do_cpu_sync:
-                    rows = backend.ranks * max_tokens
-                    options["capacity"] = (
-                        max_expanded(rows, shape[1], local, alignment) if do_expand else rows
-                    )
-                layout = "expert" if do_expand else "rank"
+                    options["align"], rows = align, max_expanded(rows, shape[1], local, align)
                 # Each rank sizes its outputs for what it takes to be the most tokens of the others.
-                agreed = f"num_max_tokens_per_rank={max_tokens}"
+                options["agreed"] = f"num_max_tokens_per_rank={max_tokens}"
+                layout, capacity = "expert" if do_expand else "rank", None if waits else rows
                 got, extra = _calls.dispatch(
-                    backend, data, ids, experts, layout, sources=True, agreed=agreed, **options
+                    backend, data, ids, experts, layout, capacity, sources=True, **options
                 )
                 assert topk_idx is not None
                 kept = ids.clone() if do_handle_copy else topk_idx
-                waited, scaleup = "capacity" not in options, self.num_scaleup_ranks
-                handle = EPHandle._of(
-                    got, waited, kept, max_tokens, alignment, sms, scaleup, backend.capturing()
-                )
+                handle = EPHandle._of(got, waits, kept, max_tokens, align, sms, self.num_scaleup_ranks)
             else:
                 # Callers change the ids and counts that they get in place, so these come from the route.
                 got, extra = _calls.repeat(
                     route, data, counted=not do_expand or totals is not None, **options
                 )
-            local_ids = None if do_expand else got.topk_idx
             if totals is not None:
                 totals.add_(
                     _calls.counts_on_device(got) if repeats else handle.num_unaligned_recv_tokens_per_expert
@@ -226,7 +223,8 @@ class EPBase(Connected):
             scope.keep((x, topk_idx, topk_weights, totals), outputs)
         if not repeats:
             handle._done = scope.event.event
-        return _calls.rows_of(got), local_ids, got.weights if do_expand else extra, handle, scope.event
+        local_ids, weights = (None, got.weights) if do_expand else (got.topk_idx, extra)
+        return _calls.rows_of(got), local_ids, weights, handle, scope.event
 
     def _combine(
         self,
@@ -256,10 +254,6 @@ class EPBase(Connected):
         backend, route = self._backend, _check_handle(handle)._route
         sms = self._sms(at_least("num_sms", num_sms, 0) or handle.num_sms)
         y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
-        shape = (
-            (route.shape.rows,)
-            if route.shape.layout == "expert"
-            else (route.shape.rows, route.shape.num_topk)
-        )
+        shape = (len(y),) if route.shape.layout == "expert" else (len(y), route.shape.num_topk)
         scalars = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "dispatch's shape")
         return y, scalars, _arguments.biases(bias, y, route.shape.tokens), sms

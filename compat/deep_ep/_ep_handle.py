@@ -8,7 +8,7 @@ from ferry_ep import Dispatched, Route
 
 from . import _calls
 from ._arguments import MaybeTensor, public_call
-from ._fields import ComputedField, attached, placeholder
+from ._handles import ComputedField, attached, placeholder
 from ._sizes import align
 from ._sources import Sources
 from .utils import EventHandle
@@ -74,10 +74,13 @@ class EPHandle:
         alignment: int,
         num_sms: int,
         scaleup_ranks: int,
-        captured: bool,
     ) -> "EPHandle":
         self = cls.__new__(cls)
-        self._route, self._sources, self._captured = got.route, Sources.of(got.route), captured
+        self._route, self._sources, self._captured = (
+            got.route,
+            Sources.of(got.route),
+            got.route.backend.capturing(),
+        )
         self.do_expand, self.num_experts = got.route.shape.layout == "expert", got.route.shape.num_experts
         self.expert_alignment, self.num_max_tokens_per_rank = alignment, max_tokens
         self.num_sms, self.topk_idx = num_sms, topk_idx

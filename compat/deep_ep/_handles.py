@@ -1,13 +1,121 @@
-"""Handles that look like DeepEP's tuples, and that callers may take apart and put together again."""
+"""Handles that look like DeepEP's tuples, and that callers may take apart and put together again.
+
+The fields that callers rarely read cost nothing until they are fetched.
+"""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, Final
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferry_ep import Route
 
-from ._fields import LazyField, attached
+from .utils import EventHandle
+
+# These read no element, so they need no fresh values.
+_READ_NOTHING: Final = frozenset(
+    [getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "is_cuda", "ndim", "shape")]
+    + [getattr(torch.Tensor, name) for name in ("__len__", "dim", "numel", "size", "stride")]
+)
+
+
+def attach(tensor: torch.Tensor, **values: object) -> torch.Tensor:
+    """An alias of `tensor` whose storage holds `values`, so that its views and detached forms do too.
+
+    That storage is a new object over the same memory. So `values` may refer to `tensor` and make no cycle.
+    """
+    storage = tensor.untyped_storage()[:]
+    vars(storage).update(values)
+    with torch.inference_mode(False):  # Autograd must be able to save it.
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def attached(value: object, name: str) -> Any:
+    """What `attach` gave to `value` under this name, or None."""
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        return getattr(value.untyped_storage(), name, None)
+
+
+class LazyField:
+    """A field that is made at its first use by no kernel: a view of a dispatch's output, or a placeholder."""
+
+    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
+        self._make = make
+        self._value: torch.Tensor | None = None
+
+    def __call__(self, source: object) -> torch.Tensor:
+        """The tensor holds `source`, by which a handle that was taken apart finds its dispatch again."""
+        if self._value is None:
+            self._value = attach(self._make(), ferry_source=source)
+        return self._value
+
+
+class ComputedField(LazyField):
+    """A field that kernels compute from a dispatch's outputs, on the stream current at its first use.
+
+    If the dispatch was `captured`, any replay may change those outputs, and the host cannot tell. The field
+    is then computed again for each use. `compute` must not wait for the device, its shape must be fixed, and
+    it must tolerate outputs that hold junk, as they do before the first replay.
+    """
+
+    def __init__(
+        self, compute: Callable[[], torch.Tensor], captured: bool, after: EventHandle | None = None
+    ) -> None:
+        self._make, self._value, self._captured, self._after = compute, None, captured, after
+
+    def __call__(self, source: object) -> torch.Tensor:
+        if self._captured:
+            return self._refreshing(source)
+        if self._value is None and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+            # These kernels run only in a replay, so their result is no use to a later, eager read.
+            return attach(self._make(), ferry_source=source)
+        if self._value is None and self._after is not None:
+            self._after.current_stream_wait()
+        return super().__call__(source)
+
+    def _refreshing(self, source: object) -> torch.Tensor:
+        """Each fetch computes it too, for extensions that read a tensor without torch's Python functions."""
+        if self._value is not None:
+            attached(self._value, "ferry_refresh")()
+            return self._value
+        compute = self._make
+        with torch.inference_mode(False):  # Or it could not be written outside that mode.
+            values = compute()
+            alias = attach(values, ferry_source=source, ferry_refresh=lambda: values.copy_(compute()))
+            self._value = alias.as_subclass(Refreshing)
+        return self._value
+
+
+class Refreshing(torch.Tensor):
+    """A derived field, or a view of one, that is computed again before each torch function that takes it."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function not in _READ_NOTHING:
+                refreshes = {attached(each, "ferry_refresh") for each in tree_leaves((args, kwargs))}
+                for refresh in refreshes - {None}:
+                    refresh()
+            result = function(*args, **(kwargs or {}))
+            has_tensors = any(isinstance(each, torch.Tensor) for each in tree_leaves(result))
+            return tree_map_only(torch.Tensor, _keep_refreshing, result) if has_tensors else result
+
+
+def _keep_refreshing(result: torch.Tensor) -> torch.Tensor:
+    """A view follows the field, and a copy keeps the values that it has."""
+    is_view = attached(result, "ferry_refresh") is not None
+    return result.as_subclass(Refreshing) if is_view and not isinstance(result, Refreshing) else result
+
+
+def placeholder(device: torch.device, rows: int = 0) -> LazyField:
+    """Stands for a field that only DeepEP's own kernels read. It has no elements."""
+    return LazyField(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device))
 
 
 class Handle(tuple[Any, ...]):

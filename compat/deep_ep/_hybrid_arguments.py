@@ -48,7 +48,7 @@ def map_and_probs(
         return None, _arguments.floats("probs", probs, x.device, (tokens, route.shape.num_topk), meaning)
     if routing is None:
         raise ValueError("routing_map is None; pass it, or topk_idx and num_of_experts, or a handle")
-    routing = _arguments.typed("routing_map", routing, x.device, (tokens, None), meaning, torch.bool)
+    routing = checks.tensor("routing_map", routing, x.device, (tokens, None), meaning, torch.bool)
     return routing.contiguous(), _arguments.floats("probs", probs, x.device, routing.shape, meaning)
 
 

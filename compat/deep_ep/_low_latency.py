@@ -8,25 +8,15 @@ from typing import Any, Final
 import torch
 
 from ferry_ep import Recovery, Route
-from ferry_ep.backend import (
-    Backend,
-    CombineCall,
-    DispatchCall,
-    LaunchCache,
-    checks,
-    new_route,
-    sources_of,
-)
+from ferry_ep.backend import Backend, CombineCall, DispatchCall, LaunchCache, checks, new_route, sources_of
 
 from . import _arguments, _calls
-from ._arguments import MaybeTensor, Rows, at_least, public_call
-from ._connection import Connected
+from ._arguments import MaybeTensor, at_least, public_call
 from ._handles import Handle
-from ._streams import Streams, StreamScope
+from ._streams import StreamBuffer, StreamScope
 from .utils import EventOverlap
 
 _KIND: Final = "Buffer.low_latency_dispatch"
-_SIGNAL_TYPES: Final = (torch.int32, torch.uint32)
 Hook = Callable[[], None]
 
 
@@ -46,12 +36,6 @@ def _format(
     return "fp8_pow2" if round_scale else "fp8", None, "packed" if ue8m0 else "column"
 
 
-def _rows(x: torch.Tensor, scales: MaybeTensor, nvfp4: bool) -> Rows:
-    if scales is None:
-        return x
-    return (x.permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)) if nvfp4 else (x, scales)
-
-
 def _fill_source_ranks(ranks: torch.Tensor, ranges: torch.Tensor) -> None:
     """The low half of a range is its count, and each rank's rows follow those of the rank before."""
     ends = (ranges & 0xFFFFFFFF).cumsum(1)
@@ -69,7 +53,7 @@ class _WaitCosts:
         self._cycles_per_ns = backend.info.cycles_per_ns
         if value is not None:
             shape = (backend.ranks,) * (2 if getattr(value, "ndim", 1) == 2 else 1)
-            costs = _arguments.typed(name, value, backend.device, shape, "[ranks]", torch.int64)
+            costs = checks.tensor(name, value, backend.device, shape, "[ranks]", torch.int64)
             self.totals = costs if len(shape) == 1 else costs[0]
             self.nanoseconds = costs.new_zeros(backend.ranks)
 
@@ -103,8 +87,7 @@ def _source_ranges(route: Route) -> Any:
     return sources_of(route)[2].view(torch.int64).view(route.shape.local_experts, -1)
 
 
-class LowLatencyMode(Connected):
-    _streams: Streams
+class LowLatencyMode(StreamBuffer):
     _recovery: Recovery | None
 
     def _reset_low_latency(self) -> None:
@@ -152,7 +135,7 @@ class LowLatencyMode(Connected):
         backend = self._backend
         experts = at_least("num_experts", num_experts, 1)
         device, local = backend.device, len(_calls.experts_here(backend, experts))
-        with self._scope(async_finish, split) as scope:
+        with self._low_latency_scope(async_finish, split) as scope:
             data = _arguments.matrix("x", x, device)
             tokens = data.shape[0]
             name = "num_max_dispatch_tokens_per_rank"
@@ -202,15 +185,16 @@ class LowLatencyMode(Connected):
                 if ranks is not None:
                     _fill_source_ranks(ranks, handle[1])
 
-            hook = _hook(backend, finish) if split else None
-            if hook is None:
+            if not split:
                 finish()
             inputs = (x, topk_idx, topk_weights, x_global_scale, totals, costs.totals)
             scope.keep(inputs, (ranks, _calls.tensors_of(got)))
 
         extras = () if weights is None else (got.weights, ranks)
-        received = _rows(got.x, got.scales, use_nvfp4)
-        return received, counts, *extras, handle, scope.event, hook
+        received = _calls.rows_of(got)
+        if use_nvfp4:  # DeepEP puts the experts' dimension last.
+            received = received[0].permute(1, 2, 0), received[1].permute(3, 4, 1, 5, 2, 0)
+        return received, counts, *extras, handle, scope.event, _hook(backend, finish) if split else None
 
     @public_call
     def low_latency_combine(
@@ -250,7 +234,7 @@ class LowLatencyMode(Connected):
 
         backend = self._backend
         device = backend.device
-        with self._scope(async_finish, split) as scope:
+        with self._low_latency_scope(async_finish, split) as scope:
             rows = self._staged(x, handle) if zero_copy else x
             y = _arguments.expert_rows("x", rows, device, route.shape.local_experts, route.shape.rows)
             if overlap and y is not rows:
@@ -259,23 +243,24 @@ class LowLatencyMode(Connected):
             weights = checks.weights("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
             costs = _WaitCosts("combine_wait_recv_cost_stats", combine_wait_recv_cost_stats, backend)
             if out is not None:
-                _arguments.typed(
+                checks.tensor(
                     "out", out, device, (route.shape.tokens, y.shape[2]), "[tokens, hidden]", y.dtype
                 )
                 if not out.is_contiguous():
                     raise ValueError(f"out has strides {list(out.stride())}; pass a contiguous tensor")
-            options: dict[str, Any] = {}
-            if overlap and comp_signal is not None:
-                options = _block_signals(y, comp_signal, block_m, threshold)
-                options["num_sms"] = self._sms(at_least("num_sms", num_sms, 0))
-            elif overlap:
-                # Ferry's own choice of SMs leaves the rest to the experts.
-                options["ready"] = _signals("src_signals", src_signals, device, len(y), "local experts")
-                options["ready_value"] = checks.integer(
-                    "src_signal_expect_value", src_signal_expect_value, 32
-                )
             # As in DeepEP, the send half is the last to read the rows.
-            options.update(max_tokens=route.shape.rows // backend.ranks, wait_ns=costs.nanoseconds)
+            options: dict[str, Any] = {"max_tokens": route.shape.rows // backend.ranks}
+            if overlap and comp_signal is not None:  # Each block of rows has a signal.
+                options["ready_rows"] = block_rows = at_least("block_m", block_m, 1)
+                blocks = len(y) * -(-y.shape[1] // block_rows)
+                options["ready"] = _signals("comp_signal", comp_signal, y, blocks, "local experts * blocks")
+                options["ready_value"] = checks.integer("threshold", threshold, 32)
+                options["num_sms"] = self._sms(at_least("num_sms", num_sms, 0))
+            elif overlap:  # Ferry's own choice of SMs leaves the rest to the experts.
+                name = "src_signal_expect_value"
+                options["ready"] = _signals("src_signals", src_signals, y, len(y), "local experts")
+                options["ready_value"] = checks.integer(name, src_signal_expect_value, 32)
+            options["wait_ns"] = costs.nanoseconds
             call = CombineCall(route, y, weights, ids, out, summation="once", rank_partials=True, **options)
 
             receive: Callable[[], object]
@@ -330,10 +315,10 @@ class LowLatencyMode(Connected):
     def low_latency_clean_mask_buffer(self) -> None:
         self._shrinking().clear_masks()
 
-    def _scope(self, asynchronous: bool, split: bool) -> StreamScope:
+    def _low_latency_scope(self, asynchronous: bool, split: bool) -> StreamScope:
         if asynchronous and split:
             raise ValueError("async_finish and return_recv_hook are both True; choose one")
-        return self._streams.scope(None, True) if asynchronous else StreamScope(None, [], False, False)
+        return self._scope(None, True) if asynchronous else StreamScope(None, [], False, False)
 
     def _shrinking(self) -> Recovery:
         _ = self._backend  # It raises if the buffer was destroyed.
@@ -352,22 +337,10 @@ class LowLatencyMode(Connected):
         return rows
 
 
-def _block_signals(y: torch.Tensor, signals: Any, block_m: Any, threshold: Any) -> dict[str, Any]:
-    """The options of a combine that reads each block of rows once the GEMM has signalled it."""
-    experts, rows, _ = y.shape
-    block_rows = at_least("block_m", block_m, 1)
-    count = experts * -(-rows // block_rows)
-    return {
-        "ready": _signals("comp_signal", signals, y.device, count, "local experts * blocks"),
-        "ready_value": checks.integer("threshold", threshold, 32),
-        "ready_rows": block_rows,
-    }
-
-
-def _signals(name: str, value: Any, device: torch.device, count: int, meaning: str) -> torch.Tensor:
+def _signals(name: str, value: Any, y: torch.Tensor, count: int, meaning: str) -> torch.Tensor:
     """The first `count` of them, in place: a copy would be taken before they are set."""
     if isinstance(value, torch.Tensor):
         if not value.is_contiguous():
             raise ValueError(f"{name} has strides {list(value.stride())}; pass a contiguous tensor")
         value = value.view(-1)[:count]
-    return _arguments.typed(name, value, device, (count,), f"[{meaning}]", *_SIGNAL_TYPES)
+    return checks.tensor(name, value, y.device, (count,), f"[{meaning}]", torch.int32, torch.uint32)

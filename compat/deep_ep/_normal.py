@@ -1,23 +1,47 @@
 """The normal mode of DeepEP 1's `Buffer`."""
 
+from dataclasses import dataclass
 from typing import Any, Final
 
 import torch
 
 import ferry_ep
-from ferry_ep.backend import Backend, had_unexpected_ranks, sources_of
+from ferry_ep.backend import checks, had_unexpected_ranks, sources_of
 
 from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
-from ._config import NODE_RANKS, Config
-from ._connection import Connected
-from ._fields import ComputedField, LazyField, placeholder
-from ._handles import Handle
-from ._streams import Streams
+from ._handles import ComputedField, Handle, LazyField, placeholder
+from ._streams import StreamBuffer
 from .utils import EventHandle, EventOverlap
 
 _KIND: Final = "Buffer.dispatch"
+NODE_RANKS: Final = 8  # DeepEP 1 changes the forms of some results above this many ranks.
 Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, list[int] | None, tuple[Any, ...] | None, EventOverlap]
+
+
+@dataclass
+class Config:
+    """The tuning record of this mode. Only `num_sms` has a meaning on Ferry."""
+
+    num_sms: int = 20
+    num_max_nvl_chunked_send_tokens: int = 6
+    num_max_nvl_chunked_recv_tokens: int = 256
+    num_max_rdma_chunked_send_tokens: int = 6
+    num_max_rdma_chunked_recv_tokens: int = 256
+
+    @public_call
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            at_least(name, value, 0 if name == "num_sms" else 1)
+
+    @public_call
+    def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        hidden = (at_least("hidden_bytes", hidden_bytes, 1) + 1) // 2
+        return _sizes.hint(at_least("num_ranks", num_ranks, 1), hidden)
+
+    def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        size = self.get_nvl_buffer_size_hint(hidden_bytes, num_ranks)
+        return size if num_ranks > NODE_RANKS else 0
 
 
 def handle_fields(
@@ -43,11 +67,6 @@ def handle_fields(
     return ComputedField(matrix, captured, done), blank, blank, LazyField(lambda: tokens), in_rank, blank
 
 
-def _counts_from_peers(backend: Backend, per_expert: torch.Tensor) -> list[int]:
-    _calls.check_host_wait(backend)
-    return backend.all_to_all(per_expert.contiguous().view(backend.ranks, -1)).sum(0).tolist()
-
-
 def _local_ids_and_weights(
     got: ferry_ep.Dispatched, ids: torch.Tensor, weights: MaybeTensor, local: range, sms: int
 ) -> tuple[MaybeTensor, MaybeTensor]:
@@ -59,9 +78,8 @@ def _local_ids_and_weights(
     return local_ids, None if sent.scales is None else sent.scales.where(here, 0)
 
 
-class NormalMode(Connected):
+class NormalMode(StreamBuffer):
     num_sms: int = 20
-    _streams: Streams
 
     @public_call
     def get_dispatch_layout(
@@ -75,7 +93,7 @@ class NormalMode(Connected):
         """The tokens for each rank, each 8 ranks and each expert, and the [tokens, ranks] map. Local."""
         backend, experts = self._backend, at_least("num_experts", num_experts, 1)
         _calls.experts_here(backend, experts)  # Refuses a number that the ranks cannot share.
-        with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
+        with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             ids = _arguments.ids(topk_idx, backend.device)
             per_expert, per_rank, per_node, in_rank = backend.dispatch_layout(
                 ids, experts, backend.ranks, NODE_RANKS
@@ -105,7 +123,7 @@ class NormalMode(Connected):
         """Returns the rows, their local ids and weights, each expert's count, a handle and an event."""
         backend = self._backend
         device, sms = backend.device, self._sms_in(config)
-        with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
+        with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             if handle is not None:
                 route = Handle.check(handle, _KIND).route
                 _arguments.leave_out("with handle", topk_idx=topk_idx, topk_weights=topk_weights)
@@ -115,16 +133,11 @@ class NormalMode(Connected):
                 return _calls.rows_of(got), None, None, None, None, scope.event
 
             data, scales = _arguments.data_and_scales(x, device)
-            tokens = data.shape[0]
-            in_rank = _arguments.typed(
-                "is_token_in_rank",
-                is_token_in_rank,
-                device,
-                (tokens, backend.ranks),
-                "[tokens, ranks]",
-                torch.bool,
+            tokens, shape = data.shape[0], (data.shape[0], backend.ranks)
+            in_rank = checks.tensor(
+                "is_token_in_rank", is_token_in_rank, device, shape, "[tokens, ranks]", torch.bool
             )
-            per_expert = _arguments.typed(
+            per_expert = checks.tensor(
                 "num_tokens_per_expert", num_tokens_per_expert, device, (None,), "[experts]", torch.int32
             )
             experts, alignment = per_expert.shape[0], at_least("expert_alignment", expert_alignment, 1)
@@ -154,7 +167,12 @@ class NormalMode(Connected):
             if by_ids:
                 ids, weights, counts = got.topk_idx, got.weights, got.counts.tolist()
             else:
-                counts = _counts_from_peers(backend, per_expert) if capacity is None else []
+                counts = []
+                if capacity is None:
+                    _calls.check_host_wait(backend)
+                    counts = (
+                        backend.all_to_all(per_expert.contiguous().view(backend.ranks, -1)).sum(0).tolist()
+                    )
                 got, _ = _calls.dispatch(backend, data, wanted, backend.ranks, "rank", **options)
                 if ids is not None:
                     ids, weights = _local_ids_and_weights(got, ids, weights, local, sms)
@@ -162,19 +180,13 @@ class NormalMode(Connected):
                 (x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, _calls.tensors_of(got))
             )
 
-        sources = sources_of(got.route)
+        per_rank, sources, _, _ = sources_of(got.route)
         fields = handle_fields(
-            backend.rank, sources[0], sources[1], in_rank, backend.capturing(), scope.event.event
+            backend.rank, per_rank, sources, in_rank, backend.capturing(), scope.event.event
         )
+        handle = Handle.make(_KIND, got.route, fields, by_ids)
         aligned = [_sizes.align(count, alignment) for count in counts]
-        return (
-            _calls.rows_of(got),
-            ids,
-            weights,
-            aligned,
-            Handle.make(_KIND, got.route, fields, by_ids),
-            scope.event,
-        )
+        return _calls.rows_of(got), ids, weights, aligned, handle, scope.event
 
     @public_call
     def combine(
@@ -191,7 +203,7 @@ class NormalMode(Connected):
         """Returns the plain sums of each token's rows of `x` and of `topk_weights`, and an event."""
         backend, known = self._backend, Handle.check(handle, _KIND)
         route, by_ids, sms = known.route, known.details, self._sms_in(config)
-        with self._streams.scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
+        with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
             biases = _arguments.biases(bias, y, route.shape.tokens)
             shape = (route.shape.rows, None)

@@ -17,9 +17,8 @@ class Origins(NamedTuple):
     expert: torch.Tensor
     rank: torch.Tensor
     token: torch.Tensor
-    position: (
-        torch.Tensor
-    )  # Among the tokens received, by rank and token. An unused entry has the table's rows.
+    # Among the tokens received, by rank and token. An unused entry has the table's rows.
+    position: torch.Tensor
 
 
 class Sources(NamedTuple):

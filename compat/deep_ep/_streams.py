@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from ferry_ep import Exchange
+
+from ._connection import Connected, connect
 from .utils import EventHandle, EventOverlap
 
 
@@ -64,20 +67,25 @@ class StreamScope:
             _record(outputs, self._callers)
 
 
-class Streams:
-    def __init__(self, device: torch.device) -> None:
-        self._own = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._exposed = False
+class StreamBuffer(Connected):
+    """A buffer with a stream of its own, as those of DeepEP 1 and 2 have."""
 
-    def comm_stream(self) -> Any:
+    def _connect(self, group: Any, num_bytes: int, timeout: float | None, **options: Any) -> Exchange:
+        self.runtime, self._max_sms = connect(group, num_bytes, timeout, **options)
+        backend = self.runtime.backend
+        self._stream = torch.cuda.Stream(backend.device, priority=-1) if backend.on_gpu else None
+        self.group, self._exposed = group, False
+        return self.runtime
+
+    def get_comm_stream(self) -> Any:
         self._exposed = True
-        return torch.cpu.current_stream() if self._own is None else self._own
+        return torch.cpu.current_stream() if self._stream is None else self._stream
 
-    def scope(
+    def _scope(
         self, previous: Any = None, asynchronous: bool = False, allocate: bool = False, also_after: Any = None
     ) -> StreamScope:
         """A plain synchronous call stays on the caller's stream, which orders it alike with no events."""
         first = _event_in(previous)
         after = [event for event in (first, _event_in(also_after)) if event is not None]
         moves = asynchronous or allocate or after or self._exposed
-        return StreamScope(self._own if moves else None, after, first is None, asynchronous)
+        return StreamScope(self._stream if moves else None, after, first is None, asynchronous)

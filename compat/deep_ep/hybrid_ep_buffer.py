@@ -9,13 +9,12 @@ from typing import Any, Final, NamedTuple
 import torch
 
 from ferry_ep import Route
-from ferry_ep.backend import adapt_group
+from ferry_ep.backend import adapt_group, checks
 
 from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, at_least, public_call
 from ._connection import Connected, connect, node_size_in
-from ._fields import ComputedField, placeholder
-from ._handles import Handle
+from ._handles import ComputedField, Handle, placeholder
 from ._hybrid_arguments import indices_to_map, map_and_probs, token_slots, with_rows
 from ._sources import Sources
 
@@ -83,10 +82,8 @@ class HybridEPBuffer(Connected):
     ) -> None:
         """Collective. The shape is only a first guess, and ranks may differ in their numbers of tokens."""
         peers = adapt_group(group)
-        hidden, local = (
-            at_least("hidden_dim", hidden_dim, 1),
-            at_least("num_local_experts", num_local_experts, 1),
-        )
+        hidden = at_least("hidden_dim", hidden_dim, 1)
+        local = at_least("num_local_experts", num_local_experts, 1)
         tokens = at_least("max_num_of_tokens_per_rank", max_num_of_tokens_per_rank, 0)
         dispatch_sms = at_least("num_sms_dispatch_api", num_sms_dispatch_api or 0, 0)
         combine_sms = at_least("num_sms_combine_api", num_sms_combine_api or 0, 0)
@@ -94,13 +91,11 @@ class HybridEPBuffer(Connected):
         node_size = node_size_in("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN")
         self.runtime, self._max_sms = connect(peers, size, ranks_per_node=node_size)
         backend = self._backend
-        self._node_ranks = [
-            rank for rank, node in enumerate(backend.nodes) if node == backend.nodes[peers.rank]
-        ]
+        self.node_rank = backend.nodes[backend.rank]
+        self._node_ranks = [rank for rank, node in enumerate(backend.nodes) if node == self.node_rank]
         self._dispatch_sms, self._combine_sms = self._sms(dispatch_sms), self._sms(combine_sms)
         self.group, self.rank, self.group_size, self.use_fp8 = group, backend.rank, backend.ranks, use_fp8
-        self.local_rank, self.node_rank = self._node_ranks.index(backend.rank), backend.nodes[backend.rank]
-        self.num_of_nodes = max(backend.nodes) + 1
+        self.local_rank, self.num_of_nodes = self._node_ranks.index(backend.rank), max(backend.nodes) + 1
         self.num_of_hybrid_ep_ranks_per_nvlink_domain = len(self._node_ranks)
         config = HybridEpConfigInstance(hidden, 512, local, len(self._node_ranks), self.num_of_nodes)
         self.configurer = SimpleNamespace(buffer_config=config)
@@ -164,23 +159,18 @@ class HybridEPBuffer(Connected):
         assert routing is not None
         slots = token_slots(num_of_tokens_per_rank, x.shape[0])
         capacity = None if num_dispatched_tokens is None else at_least(name, num_dispatched_tokens, 0)
-        options: dict[str, Any] = {"capacity": capacity, "num_sms": sms}
-        got, probs = _calls.dispatch(
-            backend, x, routing, routing.shape[1], "rank", scales=scales, extra=probs, **options
-        )
+        options: dict[str, Any] = {"scales": scales, "extra": probs, "num_sms": sms}
+        got, probs = _calls.dispatch(backend, x, routing, routing.shape[1], "rank", capacity, **options)
         ids, captured = got.topk_idx, backend.capturing()
         assert ids is not None
         count = ComputedField(lambda: _filled_rows(ids), captured)
         chosen = ComputedField(lambda: with_rows(ids >= 0, max(len(ids), backend.ranks * slots)), captured)
         config = self._note_shape(x, routing, slots, None, topk_idx if routing_map is None else None)
         fields = (*[placeholder(backend.device)] * 3, count, chosen, slots, config)
-        details = _Details(self.use_fp8, lambda: int(_filled_rows(ids)))
-        return (
-            got.x,
-            self._node_probs(probs, got.route),
-            got.scales,
-            Handle.make(_PLAIN, got.route, fields, details),
+        handle = Handle.make(
+            _PLAIN, got.route, fields, _Details(self.use_fp8, lambda: int(_filled_rows(ids)))
         )
+        return got.x, self._node_probs(probs, got.route), got.scales, handle
 
     @public_call
     def combine(
@@ -262,21 +252,17 @@ class HybridEPBuffer(Connected):
             padded = torch.tensor(listed, dtype=torch.int64, device="cpu", pin_memory=backend.on_gpu)
         else:
             padded = _sizes.align(counts.long(), pad)
-        overflow = got.overflow
-        if rows is not None:
-            overflow = overflow.ne(0).int()
+        overflow = got.overflow if rows is None else got.overflow.ne(0).int()
         sources, local, captured = Sources.of(got.route), got.route.shape.local_experts, backend.capturing()
         # Unless the caller says how many tokens a rank may have, only the rows limit those received.
         max_received = max(
             backend.ranks * slots, got.route.shape.rows if num_of_tokens_per_rank is None else 0
         )
-        received = (
-            ComputedField(sources.total, captured),
-            ComputedField(lambda: sources.chosen_experts(max_received, local), captured),
-        )
+        count = ComputedField(sources.total, captured)
+        chosen = ComputedField(lambda: sources.chosen_experts(max_received, local), captured)
         config = self._note_shape(x, routing, slots, pad, topk_idx if routing_map is None else None)
         blank = placeholder(backend.device)
-        fields = (blank, blank, blank, *received, blank, blank, counts, slots, config, overflow)
+        fields = (blank, blank, blank, count, chosen, blank, blank, counts, slots, config, overflow)
         details = _Details(use_fp8, lambda: int(_sizes.align(counts, pad).sum()))
         return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields, details)
 
@@ -301,10 +287,9 @@ class HybridEPBuffer(Connected):
         out = _calls.combine(route, y, flag=scalars is not None, num_sms=sms)[0]
         if scalars is None and self._peers_have_probs(hidden, route):
             scalars = y.new_zeros(0, dtype=torch.float32)
-        if scalars is None:
-            return out, None
-        scalars = with_rows(scalars, route.shape.rows)
-        return out, _calls.combine_scalars(route, scalars, sms)
+        if scalars is not None:
+            scalars = _calls.combine_scalars(route, with_rows(scalars, route.shape.rows), sms)
+        return out, scalars
 
     def _peers_have_probs(self, hidden: torch.Tensor, route: Route) -> bool:
         """Whether a rank that passed no probs must join the second combine, in which they travel.
@@ -327,23 +312,24 @@ class HybridEPBuffer(Connected):
         if value is None or (getattr(value, "is_cuda", False) and self._backend.capturing()):
             return int(handle.route.shape.rows)
         rows = at_least(name, value, 0)
-        if rows < handle.route.shape.rows:
-            self._check_enough(f"{name} is {rows}", rows, handle)
+        self._check_enough(f"{name} is {rows}", rows, handle)
         return rows
 
     def _expert_rows(self, hidden: Any, handle: Handle) -> torch.Tensor:
         """`hidden` may have more unused rows at its end than the dispatch gave, or fewer."""
         rows = handle.route.shape.rows
         if isinstance(hidden, torch.Tensor) and hidden.dim() == 2 and hidden.shape[0] != rows:
-            if hidden.shape[0] < rows:
-                self._check_enough(f"hidden has {hidden.shape[0]} rows", hidden.shape[0], handle)
+            self._check_enough(f"hidden has {hidden.shape[0]} rows", hidden.shape[0], handle)
             hidden = with_rows(hidden, rows)
         return _arguments.expert_rows("hidden", hidden, self._backend.device, rows)
 
     def _check_enough(self, given: str, rows: int, handle: Handle) -> None:
-        """It waits for the device, which a graph cannot do. There the caller is trusted."""
-        if not self._backend.capturing() and rows < (
-            used := min(handle.details.used_rows(), handle.route.shape.rows)
+        """For fewer rows than the dispatch gave, it waits for the device. A graph trusts the caller."""
+        have = handle.route.shape.rows
+        if (
+            rows < have
+            and not self._backend.capturing()
+            and rows < (used := min(handle.details.used_rows(), have))
         ):
             raise ValueError(f"{given}, but the handle's dispatch filled {used} rows; pass at least those")
 
@@ -362,7 +348,7 @@ class HybridEPBuffer(Connected):
         """Spreads those of this node's experts over the route's rows and all experts."""
         columns, local = self._node_columns(route), route.shape.local_experts
         shape, meaning = (rows, len(columns) * local), "[rows, the node's experts]"
-        given = _arguments.typed("probs", probs, self._backend.device, shape, meaning, torch.float32)
+        given = checks.tensor("probs", probs, self._backend.device, shape, meaning, torch.float32)
         given = with_rows(given.contiguous(), route.shape.rows)
         if self.num_of_nodes == 1:
             return given

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 SUMMABLE = (torch.bfloat16, torch.float16, torch.float32)
+Shape = tuple[int | None, ...]
 
 
 def integer(name: str, value: Any, bits: int = 63) -> int:
@@ -17,6 +18,13 @@ def integer(name: str, value: Any, bits: int = 63) -> int:
         raise ValueError(f"{name} is {value!r}; pass an integer") from None
     if not -(1 << bits) < number < 1 << bits:
         raise ValueError(f"{name} is {number}; use a value below 2**{bits}")
+    return number
+
+
+def at_least(name: str, value: Any, minimum: int) -> int:
+    number = integer(name, value, bits=62)
+    if number < minimum:
+        raise ValueError(f"{name} is {number}; use {minimum} or more")
     return number
 
 
@@ -50,9 +58,9 @@ def seconds(name: str, value: Any) -> float:
 
 
 def tensor(
-    name: str, value: Any, device: torch.device, shape: tuple[int | None, ...], meaning: str
+    name: str, value: Any, device: torch.device, shape: Shape, meaning: str, *dtypes: torch.dtype
 ) -> torch.Tensor:
-    """`shape` has None for any size; `meaning` names its dimensions."""
+    """`shape` has None for any size, and `meaning` names its dimensions. Without `dtypes`, any will do."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         raise ValueError(f"{name} is a {type(value).__name__}; pass a dense tensor of shape {meaning}")
     if value.device != device:
@@ -64,12 +72,12 @@ def tensor(
     if not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(sizes)}; pass {meaning} = [{wanted}]")
+    if dtypes and value.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {value.dtype}; pass {' or '.join(map(str, dtypes))}")
     return value
 
 
-def weights(
-    name: str, value: Any, device: torch.device, shape: tuple[int, ...], meaning: str
-) -> torch.Tensor:
+def weights(name: str, value: Any, device: torch.device, shape: Shape, meaning: str) -> torch.Tensor:
     checked = tensor(name, value, device, shape, meaning)
     if checked.dtype is not torch.float32:
         raise ValueError(f"{name} has dtype {checked.dtype}; pass torch.float32, with {name}.float()")

@@ -7,7 +7,6 @@ import torch
 from .._arguments import MaybeTensor, Rows, at_least, public_call
 from .._ep_base import PAGE_BYTES, Combined, Dispatched, EPBase
 from .._ep_handle import EPHandle
-from .._streams import StreamScope
 from ..utils import EventHandle, EventOverlap
 
 __all__ = ["EPBuffer", "EPHandle", "get_num_allocation_alignment"]
@@ -23,6 +22,11 @@ def _refuse_load_balancing(name: str) -> NoReturn:
         f"{name} is part of DeepEP's load balancing, which Ferry lacks; "
         "move the experts' weights and gradients with torch.distributed"
     )
+
+
+def _check_deferral(defer: bool, asynchronous: bool) -> None:
+    if defer and not asynchronous:
+        raise ValueError("defer_epilogue is True, which needs an event; pass async_with_compute_stream=True")
 
 
 def _deferred(results: Dispatched | Combined) -> EventOverlap:
@@ -59,7 +63,7 @@ class EPBuffer(EPBase):
         self.num_lb_bytes = at_least("lb_allocation_plan_or_num_bytes", lb_allocation_plan_or_num_bytes, 0)
         super().__init__(
             group,
-            num_bytes=num_bytes,
+            num_bytes,
             num_max_tokens_per_rank=num_max_tokens_per_rank,
             hidden=hidden,
             num_topk=num_topk,
@@ -112,24 +116,24 @@ class EPBuffer(EPBase):
         """
         if do_handle_copy:
             raise ValueError("do_handle_copy is True; leave it out, as the handle keeps topk_idx itself")
-        scope = self._scope(
-            previous_event, async_with_compute_stream, allocate_on_comm_stream, defer_epilogue
-        )
+        _check_deferral(defer_epilogue, async_with_compute_stream)
         results = self._dispatch(
-            scope,
             x,
             topk_idx,
             topk_weights,
-            stats=cumulative_local_expert_recv_stats,
-            num_experts=num_experts,
-            num_max_tokens_per_rank=num_max_tokens_per_rank,
-            expert_alignment=expert_alignment,
-            num_sms=num_sms,
+            cumulative_local_expert_recv_stats,
+            num_experts,
+            num_max_tokens_per_rank,
+            expert_alignment,
+            num_sms,
+            previous_event=previous_event,
+            async_with_compute_stream=async_with_compute_stream,
+            allocate_on_comm_stream=allocate_on_comm_stream,
             handle=handle,
-            do_handle_copy=do_handle_copy,
+            do_handle_copy=False,
             do_cpu_sync=do_cpu_sync,
             do_expand=do_expand,
-            column_scales=use_tma_aligned_col_major_sf,
+            use_tma_aligned_col_major_sf=use_tma_aligned_col_major_sf,
         )
         return _deferred(results) if defer_epilogue else results
 
@@ -152,9 +156,8 @@ class EPBuffer(EPBase):
 
         With `defer_epilogue` it returns only the event, whose `wait()` reads `bias` and returns the others.
         """
-        scope = self._scope(
-            previous_event, async_with_compute_stream, allocate_on_comm_stream, defer_epilogue
-        )
+        _check_deferral(defer_epilogue, async_with_compute_stream)
+        scope = self._scope(previous_event, async_with_compute_stream, allocate_on_comm_stream)
         inputs = x, handle, topk_weights, bias, num_sms
         if not defer_epilogue or bias is None:
             results = self._combine(scope, *inputs, use_fp32_output)
@@ -163,7 +166,7 @@ class EPBuffer(EPBase):
         # The caller may still write the bias, and a sum starts with it. So the whole call runs in the wait.
         @public_call
         def combine() -> tuple[torch.Tensor, MaybeTensor]:
-            return self._combine(self._streams.scope(None, False, True), *inputs, use_fp32_output)[:2]
+            return self._combine(self._scope(None, False, True), *inputs, use_fp32_output)[:2]
 
         with scope:
             self._combine_inputs(*inputs)
@@ -178,12 +181,3 @@ class EPBuffer(EPBase):
 
     def lb_reduce_grads(self, *arguments: Any, **keywords: Any) -> NoReturn:
         _refuse_load_balancing("lb_reduce_grads")
-
-    def _scope(
-        self, previous: EventHandle | None, asynchronous: bool, allocate: bool, defer: bool
-    ) -> StreamScope:
-        if defer and not asynchronous:
-            raise ValueError(
-                "defer_epilogue is True, which needs an event; pass async_with_compute_stream=True"
-            )
-        return self._streams.scope(previous, asynchronous, allocate)

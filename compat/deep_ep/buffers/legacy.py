@@ -11,14 +11,10 @@ from ferry_ep.backend import default_timeout
 
 from .. import _sizes
 from .._arguments import at_least, public_call
-from .._config import Config
-from .._connection import DEEP_EP_TIMEOUT_SECONDS, connect
+from .._connection import DEEP_EP_TIMEOUT_SECONDS
 from .._low_latency import LowLatencyMode
-from .._normal import NormalMode
-from .._streams import Streams
+from .._normal import Config, NormalMode
 from ..utils import EventHandle, EventOverlap
-
-__all__ = ["Buffer"]
 
 
 class Buffer(NormalMode, LowLatencyMode):
@@ -47,17 +43,14 @@ class Buffer(NormalMode, LowLatencyMode):
             )
         self.num_nvl_bytes = at_least("num_nvl_bytes", num_nvl_bytes, 0)
         self.num_rdma_bytes = at_least("num_rdma_bytes", num_rdma_bytes, 0)
-        self.group = comm if group is None else group
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
         self.enable_shrink = enable_shrink
         size = max(self.num_nvl_bytes, self.num_rdma_bytes)
         timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS) if enable_shrink else None
-        self.runtime, self._max_sms = connect(self.group, size, timeout, auto_exclude=enable_shrink)
-        self._recovery = Recovery(self.runtime) if enable_shrink else None
-        backend = self._backend
-        self.rank, self.group_size = backend.rank, backend.ranks
-        self._streams = Streams(backend.device)
+        exchange = self._connect(comm if group is None else group, size, timeout, auto_exclude=enable_shrink)
+        self._recovery = Recovery(exchange) if enable_shrink else None
+        self.rank, self.group_size = exchange.backend.rank, exchange.backend.ranks
         self._scratch: dict[bool, torch.Tensor] = {}
 
     @public_call
@@ -68,9 +61,6 @@ class Buffer(NormalMode, LowLatencyMode):
         self.runtime, self._scratch = None, {}
         self._reset_low_latency()
         (recovery or backend).close()
-
-    def get_comm_stream(self) -> Any:
-        return self._streams.comm_stream()
 
     @public_call
     def get_local_buffer_tensor(
@@ -113,9 +103,7 @@ class Buffer(NormalMode, LowLatencyMode):
     def get_dispatch_config(num_ranks: int) -> Config:
         return Config(Buffer.num_sms)
 
-    @staticmethod
-    def get_combine_config(num_ranks: int) -> Config:
-        return Config(Buffer.num_sms)
+    get_combine_config = get_dispatch_config
 
     @staticmethod
     @public_call

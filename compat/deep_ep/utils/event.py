@@ -7,8 +7,6 @@ import torch
 
 from .._arguments import ArgumentError
 
-__all__ = ["EventHandle", "EventOverlap"]
-
 
 class EventHandle:
     """An event, recorded on the current stream."""

@@ -18,13 +18,6 @@ from ._sharding import Sharding
 _SHARDINGS: Final[weakref.WeakKeyDictionary[Exchange, Sharding]] = weakref.WeakKeyDictionary()
 
 
-def _positive(name: str, value: Any) -> int:
-    number = _checks.integer(name, value)
-    if number < 1:
-        raise ValueError(f"{name} is {number}; use 1 or more")
-    return number
-
-
 class Experts(torch.nn.Module):
     """This rank's share of the SwiGLU experts of a layer. Its forward and backward passes are collective.
 
@@ -43,7 +36,7 @@ class Experts(torch.nn.Module):
         super().__init__()
         if not isinstance(exchange, Exchange):
             raise ValueError(f"exchange is a {type(exchange).__name__}; pass a ferry_ep.Exchange")
-        intermediate = _positive("intermediate", intermediate)
+        intermediate = _checks.at_least("intermediate", intermediate, 1)
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in _checks.SUMMABLE:
             raise ValueError(f"dtype is {dtype!r}; use torch.bfloat16, torch.float16 or torch.float32")
@@ -217,7 +210,7 @@ def fixed_capacity(model: torch.nn.Module, capacity: int, drop: bool = False) ->
     Further rows are an error, or with `drop` are left out. There are none if `capacity` is the number of
     tokens of all ranks together.
     """
-    layers, rows = experts_in(model), _positive("capacity", capacity)
+    layers, rows = experts_in(model), _checks.at_least("capacity", capacity, 1)
     _checks.flag("drop", drop)
     before = [(layer._capacity, layer._drop) for layer in layers]
     for layer in layers:
