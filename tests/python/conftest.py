@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -42,7 +41,7 @@ class Pools:
 
 @pytest.fixture(scope="session")
 def gpu_environment():
-    with mps.private_daemon() if HAS_GPU else contextlib.nullcontext({}) as environment:
+    with mps.private_daemon(HAS_GPU) as environment:
         yield environment
 
 

@@ -15,12 +15,12 @@ import torch
 from ferry_ep import Error, _native, cli
 from ferry_ep.bench import processes
 from ferry_ep.bench.options import Options
-from ferry_ep.doctor import exchange_checks, host_info, launch, report, store, summary
+from ferry_ep.doctor import bandwidth, host_info, launch, report, store, summary
 from ferry_ep.doctor.checks import RankChecks, empty_findings
 from ranks import ONLY_ON_GPU, TORCHRUN, on_ranks
 
 SMALL = ["--megabytes", "1", "--timeout", "20"]
-OPTIONS = Options("cpu", 2, 16, 64, 8, 4, "uniform", None, 1, 1, False, 0, 5.0, False)
+OPTIONS = Options("cpu", 2, 16, 64, 8, 4, "uniform", seed=0, calls=1, runs=1, timeout=5.0)
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_a_missing_rank_is_named(tmp_path):
     address = store.StoreAddress(str(tmp_path / "store"), 4, 0.05)
     address.connect().put("gather/1", 1, None)
     with pytest.raises(Error, match=r"ranks 2-3 did not answer within 0\.05 s"):
-        store.Communicator(address.connect(), 0).allgather(None)
+        address.connect().all_gather(0, None)
 
 
 class CorruptingExchange:
@@ -185,15 +185,15 @@ def test_wrong_rows_are_noticed(rank):
     session = processes.Session(dataclasses.replace(OPTIONS, timeout=20), rank.device, rank.index, 0)
     with session.exchange(None) as exchange:
         corrupting = CorruptingExchange(exchange, rank.index)
-        assert exchange_checks.round_trip(session, corrupting)["dispatch"] == (rank.index == 0)
-        timer = exchange_checks.PairTimer(session, corrupting)
+        assert session.verifier(64).round_trip(corrupting)[2]["dispatch"] == (rank.index == 0)
+        timer = bandwidth.PairTimer(session, corrupting)
         (mine,) = filter(None, (timer.run(0, 1), timer.run(1, 0)))
         assert (mine["target"], mine["verified"]) == (rank.index, rank.index == 0)
 
 
 def test_a_large_group_tries_every_link_and_nic_both_ways():
     nodes = [0] * 8 + [1] * 8 + [2] * 3
-    pairs = exchange_checks.choose_pairs(nodes)
+    pairs = bandwidth.choose_pairs(nodes)
     assert len(pairs) < 3 * len(nodes)
     for across in (False, True):
         alike = [pair for pair in pairs if (nodes[pair[0]] != nodes[pair[1]]) == across]

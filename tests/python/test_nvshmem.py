@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
-from ranks import NEEDS_GPU, Pool, Rank
+from ranks import NEEDS_GPU, TORCHRUN, Pool, Rank
 from reference import Job, assert_bits
 from test_exchange import random_round_trips
 from test_graphs import Graph
@@ -242,10 +242,8 @@ def test_bench_runs_and_its_processes_exit_cleanly(python, monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     # Unlike forked ranks, these run the libraries' exit handlers, with NVSHMEM not finalised.
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     bench = ["-m", "ferry_ep", "bench", "--ranks-per-node", "1", "--transport", "nvshmem", "--no-baseline"]
-    result = json.loads(python(*torchrun, *loopback, *bench, *SMALL).stdout)
+    result = json.loads(python(*TORCHRUN, *bench, *SMALL).stdout)
     assert (result["verified"], result["nodes"]) == (True, 2)
     assert "peer-to-peer only" in result["network"]["path"]
     for operation in result["operations"]:

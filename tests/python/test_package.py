@@ -88,7 +88,7 @@ def test_bench_rejects_bad_arguments(capsys, arguments, message):
 
 
 def bench_options(routing="uniform", ranks=1):
-    return options.Options("cpu", ranks, 500, 16, 64, 8, routing, None, 1, 1, False, 0, 5.0, False)
+    return options.Workload("cpu", ranks, 500, 16, 64, 8, routing, seed=0)
 
 
 def test_bench_routings():
@@ -107,14 +107,14 @@ class SingleRank:
 @pytest.mark.parametrize("layout", ["rank", "expert"])
 def test_bench_notices_one_wrong_element(layout):
     verifier = verify.Verifier(bench_options(), 0, torch.device("cpu"))
-    batch = inputs.make_inputs(bench_options(), 0, torch.device("cpu"))
+    batch = verifier.inputs
     with ferry_ep.Exchange(SingleRank(), 64, 16, 8, 500, "cpu") as ex:
         got = ex.dispatch(batch.x, batch.topk_idx, batch.weights, layout=layout)
         out = ex.combine(verifier.run_experts(got), got.route, got.weights if layout == "expert" else None)
     check = getattr(verifier, f"dispatch_by_{layout}")
     for correct in (True, False):
         assert check(got) is correct
-        assert verifier.combine(out, batch, layout == "expert", [0]) is correct
+        assert verifier.combine(out, layout == "expert", [0]) is correct
         got.x[-1, -1] += 1
         out[-1, -1] += 1
 

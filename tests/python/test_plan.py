@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ferry_ep import cli
 from ferry_ep._ownership import experts_per_rank
 from ferry_ep.bench.inputs import make_routing
-from ferry_ep.plan import estimate, options
+from ferry_ep.plan import add_arguments, estimate, resolve
 from ranks import on_ranks
 
 # The most bytes that headers, flags, padding and credits may add to the payload.
@@ -41,8 +41,8 @@ FALLS_BACK = {WORKLOADS[-2][0]: "combine", WORKLOADS[-1][0]: "dispatch"}
 
 def options_for(words):
     parser = argparse.ArgumentParser()
-    options.add_arguments(parser)
-    return options.resolve(parser.parse_args(words.split()))
+    add_arguments(parser)
+    return resolve(parser.parse_args(words.split()))
 
 
 def compare(rank, words, per_node, falls_back=None):
@@ -53,7 +53,7 @@ def compare(rank, words, per_node, falls_back=None):
     # No provider of the tests writes to GPU memory.
     place = f"--device {rank.device.type} --ranks {rank.size} --ranks-per-node {per_node}"
     asked = options_for(f"{words} {place} {'--no-gpu-direct' if rank.on_gpu else ''}")
-    plan = estimate.estimate(asked)
+    plan = estimate(asked)
     settings = {
         "FERRY_PUSH": "on" if asked.push else "off",
         "FERRY_GPU_DIRECT": "auto" if asked.gpu_direct else "off",

@@ -13,7 +13,9 @@ from ferry_ep.bench.options import Options
 from ferry_ep.bench.session import Session
 from ranks import on_ranks
 
-OPTIONS = Options("cpu", 2, 20, 64, 8, 2, "skewed", None, 1, 1, True, 0, 20.0, False, plot="unused.png")
+OPTIONS = Options(
+    "cpu", 2, 20, 64, 8, 2, "skewed", 0, calls=1, runs=1, timeout=20.0, baseline=True, plot="unused.png"
+)
 
 
 def session_of(rank, **changes):

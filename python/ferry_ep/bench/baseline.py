@@ -9,6 +9,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from .inputs import Inputs
 from .session import Session
 
 
@@ -38,20 +39,18 @@ class Baseline:
         return arrived.view(rows.dtype).to(rows.device)
 
     def dispatch(
-        self, matrices: list[torch.Tensor], topk_idx: torch.Tensor, weights: torch.Tensor, by_expert: bool
+        self, matrices: list[torch.Tensor], inputs: Inputs, by_expert: bool
     ) -> tuple[list[torch.Tensor], Plan]:
         ranks, per_rank = self._options.ranks, self._options.experts_per_rank
-        is_token_in_rank = topk_idx.new_zeros((len(topk_idx), ranks), dtype=torch.bool).scatter_(
-            1, topk_idx // per_rank, True
-        )
+        is_token_in_rank = self._options.is_token_in_rank(inputs.topk_idx)
         counts = is_token_in_rank.sum(0)
         received = self._all_to_all(counts[:, None], [1] * ranks, [1] * ranks)
         plan = Plan(
-            len(topk_idx), is_token_in_rank.T.nonzero()[:, 1], counts.tolist(), received.flatten().tolist()
+            len(inputs.x), is_token_in_rank.T.nonzero()[:, 1], counts.tolist(), received.flatten().tolist()
         )
         *rows, ids, weights = (
             self._all_to_all(matrix.index_select(0, plan.sent), plan.sent_counts, plan.received_counts)
-            for matrix in (*matrices, topk_idx, weights)
+            for matrix in (*matrices, inputs.topk_idx, inputs.weights)
         )
         if by_expert:
             taken, columns = (ids // per_rank == dist.get_rank()).nonzero(as_tuple=True)

@@ -9,12 +9,10 @@ from typing import Any, Final
 import torch
 import torch.distributed as dist
 
-from .. import Dispatched, Error, Exchange, PeerError, Pending
+from .. import Dispatched, Error, Exchange, PeerError, Pending, _group
 from . import sweep
 from .baseline import Baseline
-from .inputs import make_inputs
 from .session import Session, on_all_ranks
-from .verify import Verifier
 
 _SMS: Final = 16
 _BATCHES: Final = (1, 16)  # Timed in addition to --tokens.
@@ -26,12 +24,10 @@ class _Batch:
     """One size of batch on one exchange, with the experts' output for it."""
 
     def __init__(self, session: Session, exchange: Exchange, tokens: int, direct: bool = False) -> None:
-        options = dataclasses.replace(session.options, tokens=tokens)
-        self._nodes = exchange.nodes
-        self._inputs = make_inputs(options, session.rank, session.device)
-        self._verifier = Verifier(options, session.rank, session.device)
-        self.arguments = (self._inputs.x, self._inputs.topk_idx, self._inputs.weights)
-        self.layout: dict[str, Any] = {"layout": "masked", "capacity": options.ranks * tokens}
+        self._nodes, self._verifier = exchange.nodes, session.verifier(tokens)
+        inputs = self._verifier.inputs
+        self.arguments = (inputs.x, inputs.topk_idx, inputs.weights)
+        self.layout: dict[str, Any] = {"layout": "masked", "capacity": session.options.ranks * tokens}
         got = exchange.dispatch(*self.arguments, **self.layout)
         self.route, self.weights = got.route, got.weights
         self.y = exchange.empty(got.x.shape) if direct else torch.empty_like(got.x)
@@ -39,7 +35,7 @@ class _Batch:
 
     def correct(self, result: Dispatched | torch.Tensor) -> bool:
         if isinstance(result, torch.Tensor):
-            return self._verifier.combine(result, self._inputs, True, self._nodes)
+            return self._verifier.combine(result, True, self._nodes)
         row_format = "bf16" if result.scales is None else "bf16 to fp8"
         return self._verifier.dispatch_by_expert(_compact(result), row_format)
 
@@ -81,9 +77,7 @@ class Decode:
         session, options, tokens = self._session, self._options, self._options.tokens
         halves: list[dict[str, Any]] = []
         floor = None
-        sizes = (
-            sweep.sizes(tokens) if options.plot else [*(size for size in _BATCHES if size < tokens), tokens]
-        )
+        sizes = sweep.sizes(tokens) if options.plot else [*(n for n in _BATCHES if n < tokens), tokens]
         with session.exchange(self._sms) as exchange:
             across = max(exchange.nodes) > 0
             # Across nodes a receive half needs its peers' too, so the ranks cannot take turns.
@@ -209,6 +203,5 @@ class Decode:
 
 def _median(samples: list[float]) -> float:
     """The median of all ranks' samples."""
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, samples)
+    gathered = _group.adapt(None).all_gather(samples)
     return round(float(statistics.median(sample for theirs in gathered for sample in theirs)), 1)

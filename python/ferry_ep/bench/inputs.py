@@ -1,12 +1,11 @@
 """Each rank's tokens and routing, made from the seed, so that any rank can make any other's."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 
 from .._native import draw_routing
-from .options import ROUTINGS, Options
+from .options import ROUTINGS, Workload
 
 _SCALE_BLOCK = 128
 _FP8_MAX = 448
@@ -36,35 +35,18 @@ def _scaled_for_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (blocks * multipliers[..., None]).flatten(1)[:, :hidden].contiguous(), peaks * (1 / _FP8_MAX)
 
 
-class RoutingOptions(Protocol):
-    """The options that decide a routing, which `ferry bench` and `ferry plan` both have."""
-
-    @property
-    def routing(self) -> str: ...
-    @property
-    def seed(self) -> int: ...
-    @property
-    def ranks(self) -> int: ...
-    @property
-    def tokens(self) -> int: ...
-    @property
-    def experts(self) -> int: ...
-    @property
-    def topk(self) -> int: ...
-
-
-def _seed_of(options: RoutingOptions, rank: int) -> int:
+def _seed_of(options: Workload, rank: int) -> int:
     return (options.seed * options.ranks + rank) % (1 << 63)
 
 
-def make_routing(options: RoutingOptions, rank: int) -> torch.Tensor:
+def make_routing(options: Workload, rank: int) -> torch.Tensor:
     """Drawn on the host, so that `ferry plan` knows it for any device."""
     ids = torch.empty(options.tokens, options.topk, dtype=torch.int64)
     draw_routing(ROUTINGS[options.routing], _seed_of(options, rank), options.experts, ids)
     return ids
 
 
-def make_inputs(options: Options, rank: int, device: torch.device) -> Inputs:
+def make_inputs(options: Workload, rank: int, device: torch.device) -> Inputs:
     generator = torch.Generator(device).manual_seed(_seed_of(options, rank))
 
     def uniform(columns: int) -> torch.Tensor:

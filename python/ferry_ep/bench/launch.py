@@ -1,5 +1,6 @@
 """Starts the benchmark's ranks, or joins those of torchrun."""
 
+import argparse
 import datetime
 import json
 import sys
@@ -9,12 +10,13 @@ import torch.distributed as dist
 
 from .. import Error
 from . import decode, measure, mps, plot, processes, report
-from .options import Options, under_torchrun
+from .options import Options, resolve, under_torchrun
 from .processes import RankInfo
 
 
-def launch(options: Options) -> int:
+def run(arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
+    options = resolve(arguments)
     joined = processes.rank_from_torchrun(options) if under_torchrun() else None
     # Rank 0 draws, and other hosts need neither matplotlib nor the folder.
     if options.plot is not None and (joined is None or joined.rank == 0):

@@ -9,24 +9,17 @@ import torch
 from .. import Dispatched, Exchange, _group
 from . import sweep
 from .baseline import Baseline
-from .inputs import make_inputs
 from .session import Session, on_all_ranks, reduce
-from .verify import Verifier
 
 _OPERATIONS = 8
 
 
-def _row_bytes(*matrices: torch.Tensor) -> int:
-    return sum(matrix.shape[1] * matrix.element_size() for matrix in matrices)
-
-
 class Benchmark:
     def __init__(self, session: Session) -> None:
-        options, rank, device = session.options, session.rank, session.device
-        self._session, self._options, self._rank = session, options, rank
-        self._inputs = make_inputs(options, rank, device)
-        self._verifier = Verifier(options, rank, device)
-        self._baseline = Baseline(session) if options.baseline else None
+        self._session, self._options, self._rank = session, session.options, session.rank
+        self._verifier = session.verifier(session.options.tokens)
+        self._inputs = self._verifier.inputs
+        self._baseline = Baseline(session) if session.options.baseline else None
         self._results: list[dict[str, Any]] = []
 
     def _remote_rows(self, destination_of: Sequence[int]) -> float:
@@ -62,12 +55,13 @@ class Benchmark:
                 self._combines(exchange, layout, self._dispatch(exchange, layout, "bf16"))
             network = self._network(exchange)
             plot_data = sweep.calls(self._session, exchange, self._baseline) if self._options.plot else None
+        points = self._results + (plot_data["times"] if plot_data else [])
         return self._session.describe(exchange) | {
             "baseline": self._baseline and self._baseline.name,
             "network": network,
             "operations": self._results,
             "plot": plot_data,
-            "verified": all(result["verified"] for result in self._results) and sweep.verified(plot_data),
+            "verified": all(point["verified"] for point in points),
         }
 
     def _dispatch(self, exchange: Exchange, layout: str, row_format: str) -> Dispatched:
@@ -75,62 +69,41 @@ class Benchmark:
         quantize = "fp8" if row_format == "bf16 to fp8" else None
         matrices = inputs.matrices(row_format)
         x = (matrices[0].view(torch.float8_e4m3fn), matrices[1]) if row_format == "fp8" else inputs.x
-        routing = (inputs.topk_idx, inputs.weights)
         correct = self._verifier.dispatch_by_rank if layout == "rank" else self._verifier.dispatch_by_expert
-
-        def run_baseline() -> object:
-            assert baseline is not None
-            return baseline.dispatch(
-                inputs.matrices(row_format) if quantize else matrices, *routing, layout == "expert"
-            )
-
         got: Dispatched = self._measure(
             f"dispatch {row_format} by {layout}",
             exchange,
-            lambda: exchange.dispatch(x, *routing, layout=layout, quantize=quantize),
+            lambda: exchange.dispatch(x, inputs.topk_idx, inputs.weights, layout=layout, quantize=quantize),
             lambda got: correct(got, row_format),
-            lambda got: (len(got.x), _row_bytes(*matrices)),
-            run_baseline if baseline else None,
         )
+        if baseline:
+            self._results[-1]["baseline_us"] = self._session.time_baseline(
+                lambda: baseline.dispatch(
+                    inputs.matrices(row_format) if quantize else matrices, inputs, layout == "expert"
+                )
+            )
         return got
 
     def _combines(self, exchange: Exchange, layout: str, got: Dispatched) -> None:
         inputs, baseline, by_expert = self._inputs, self._baseline, layout == "expert"
-        y = self._verifier.run_experts(got)
+        y, name = self._verifier.run_experts(got), f"combine by {layout}"
         weights = got.weights if by_expert else None
 
         def correct(out: torch.Tensor) -> bool:
-            return self._verifier.combine(out, inputs, by_expert, exchange.nodes)
+            return self._verifier.combine(out, by_expert, exchange.nodes)
 
-        def size(_: torch.Tensor) -> tuple[int, int]:
-            return len(y), _row_bytes(y)
-
-        run_baseline = None
+        self._measure(name, exchange, lambda: exchange.combine(y, got.route, weights), correct, y)
         if baseline:
-            plan = baseline.dispatch([], inputs.topk_idx, inputs.weights, by_expert)[1]
-            run_baseline = lambda: baseline.combine(y, plan)  # noqa: E731
-        self._measure(
-            f"combine by {layout}",
-            exchange,
-            lambda: exchange.combine(y, got.route, weights),
-            correct,
-            size,
-            run_baseline,
-        )
-        baseline_us = self._results[-1]["baseline_us"]
+            plan = baseline.dispatch([], inputs, by_expert)[1]
+            self._results[-1]["baseline_us"] = self._session.time_baseline(lambda: baseline.combine(y, plan))
 
         with self._session.exchange(self._options.num_sms, direct_bytes=y.nbytes) as direct:
             route = direct.dispatch(inputs.x, inputs.topk_idx, layout=layout).route
             placed = direct.empty(y.shape, y.dtype).copy_(y)
             self._measure(
-                f"direct combine by {layout}",
-                direct,
-                lambda: direct.combine(placed, route, weights),
-                correct,
-                size,
-                None,
+                f"direct {name}", direct, lambda: direct.combine(placed, route, weights), correct, y
             )
-            self._results[-1]["baseline_us"] = baseline_us
+        self._results[-1]["baseline_us"] = self._results[-2]["baseline_us"]
 
     def _measure(
         self,
@@ -138,10 +111,9 @@ class Benchmark:
         exchange: Exchange,
         call: Callable[[], Any],
         correct: Callable[[Any], bool],
-        size: Callable[[Any], tuple[int, int]],
-        run_baseline: Callable[[], object] | None,
+        y: torch.Tensor | None = None,
     ) -> Any:
-        """Verifies and times `call`, and returns its result. `size` gives the experts' rows and row bytes."""
+        """Verifies and times `call`, and returns its result. It is a combine of `y`, or else a dispatch."""
         session, options = self._session, self._options
         session.print_progress(len(self._results) + 1, _OPERATIONS, name)
         result, moved = session.count(exchange, call)
@@ -150,8 +122,9 @@ class Benchmark:
         # Verified again, now that the rings and flags have been reused.
         verified &= correct(call())
         exchange.synchronize()
-        rows, row_bytes = size(result)
-        rate = reduce(rows) / options.ranks * row_bytes / microseconds / 1e3
+        matrices = [result.x, result.scales] if y is None else [y]
+        row_bytes = sum(each.shape[1] * each.element_size() for each in matrices if each is not None)
+        rate = reduce(len(matrices[0])) / options.ranks * row_bytes / microseconds / 1e3
         self._results.append(
             {
                 "name": name,
@@ -163,7 +136,7 @@ class Benchmark:
                 "net_bytes": round(moved["net_bytes_sent"]),
                 "least_net_bytes": round(self._remote_rows(exchange.nodes) * row_bytes),
                 "net_writes": moved["net_writes"],
-                "baseline_us": run_baseline and round(session.time_baseline(run_baseline), 1),
+                "baseline_us": None,
                 "verified": on_all_ranks(verified),
             }
         )

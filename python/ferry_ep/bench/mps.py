@@ -20,9 +20,9 @@ def available() -> bool:
 
 
 @contextlib.contextmanager
-def private_daemon() -> Iterator[dict[str, str]]:
-    """Yields the environment for its clients; an empty one if a daemon runs already or none can start."""
-    if running() or not available():
+def private_daemon(needed: bool = True) -> Iterator[dict[str, str]]:
+    """Yields the environment for its clients; an empty one if it has started no daemon."""
+    if not needed or running() or not available():
         yield {}
         return
     with tempfile.TemporaryDirectory(prefix="ferry-mps-", ignore_cleanup_errors=True) as folder:

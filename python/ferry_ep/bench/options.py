@@ -4,9 +4,10 @@
 """
 
 import argparse
+import math
 import os
-from dataclasses import dataclass
-from typing import Final
+from dataclasses import dataclass, fields
+from typing import Any, Final
 
 import torch
 
@@ -16,15 +17,13 @@ from . import mps
 
 # hidden, experts, top-k
 PRESETS: Final = {"deepseek-v3": (7168, 256, 8), "qwen3-moe": (4096, 128, 8), "gpt-oss": (2880, 128, 4)}
-ROUTINGS: Final = {
-    "uniform": RoutingDistribution.UNIFORM,
-    "group-limited": RoutingDistribution.GROUP_LIMITED,
-    "skewed": RoutingDistribution.SKEWED,
-}
+ROUTINGS: Final = {each.name.lower().replace("_", "-"): each for each in RoutingDistribution}
 
 
 @dataclass(frozen=True)
-class Options:
+class Workload:
+    """The options that decide each rank's batch."""
+
     device: str
     ranks: int
     tokens: int
@@ -32,21 +31,29 @@ class Options:
     experts: int
     topk: int
     routing: str
-    num_sms: int | None
-    calls: int
-    runs: int
-    baseline: bool
     seed: int
-    timeout: float
-    json: bool
-    ranks_per_node: int | None = None
-    transport: str = "auto"
-    decode: bool = False
-    plot: str | None = None
 
     @property
     def experts_per_rank(self) -> int:
         return _ownership.experts_per_rank(self.experts, self.ranks)
+
+    def is_token_in_rank(self, ids: torch.Tensor) -> torch.Tensor:
+        blank = ids.new_zeros((len(ids), self.ranks), dtype=torch.bool)
+        return blank.scatter_(1, ids // self.experts_per_rank, True)
+
+
+@dataclass(frozen=True)
+class Options(Workload):
+    calls: int
+    runs: int
+    timeout: float
+    json: bool = False
+    num_sms: int | None = None
+    baseline: bool = False
+    ranks_per_node: int | None = None
+    transport: str = "auto"
+    decode: bool = False
+    plot: str | None = None
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-sms", type=int, metavar="S", help="per rank; default: what fills the link, 16 for --decode")
     add("--calls", type=int, help="per timed run; default: 10 on GPUs, 3 on CPU")
     add("--runs", type=int, default=5, help="a figure is their median; default: %(default)s")
-    add("--no-baseline", action="store_true", help="skip the baseline")
+    add("--no-baseline", dest="baseline", action="store_false", help="skip the baseline")
     add(
         "--plot", metavar="FILE", help="also draws time against batch size, and the traffic; needs matplotlib"
     )
@@ -118,32 +125,40 @@ def choose_ranks(asked: int | None, gpus: int) -> int:
     return ranks
 
 
-def given(arguments: argparse.Namespace, name: str, default: int, minimum: int = 1) -> int:
+def given(
+    arguments: argparse.Namespace, name: str, default: int, minimum: int = 1, maximum: float = math.inf
+) -> int:
     value: int | None = getattr(arguments, name)
-    if value is not None and value < minimum:
-        raise ValueError(f"--{name.replace('_', '-')} is {value}; use {minimum} or more")
+    if value is not None and not minimum <= value <= maximum:
+        remedy = f"{minimum} or more" if value < minimum else f"at most {maximum}"
+        raise ValueError(f"--{name.replace('_', '-')} is {value}; use {remedy}")
     return default if value is None else value
 
 
-def given_up_to(arguments: argparse.Namespace, name: str, default: int, maximum: int) -> int:
-    value = given(arguments, name, default)
-    if value > maximum:
-        raise ValueError(f"--{name.replace('_', '-')} is {value}; use at most {maximum}")
-    return value
+def values_for(kind: type[Workload], arguments: argparse.Namespace, **resolved: Any) -> dict[str, Any]:
+    """The fields of `kind` that the command line has, with `resolved` in place of those that were worked out."""
+    names = {field.name for field in fields(kind)}
+    return {name: value for name, value in vars(arguments).items() if name in names} | resolved
 
 
-def model_shape(arguments: argparse.Namespace, ranks: int, tokens: int) -> tuple[int, int, int]:
-    """Hidden, experts and top-k, within the library's limits."""
+def model_of(arguments: argparse.Namespace, ranks: int, tokens: int) -> dict[str, int]:
+    """The arguments of `add_model_arguments` that are numbers, within the library's limits."""
     preset = zip(("hidden", "experts", "topk"), PRESETS[arguments.preset], strict=True)
     hidden, experts, topk = (given(arguments, name, default) for name, default in preset)
     window_bytes_for(ranks, experts, hidden, topk, max(tokens, 1))
     if topk > experts:
         raise ValueError(f"--topk is {topk}; use at most the {experts} of --experts")
-    return hidden, experts, topk
+    return {
+        "hidden": hidden,
+        "experts": experts,
+        "topk": topk,
+        "seed": given(arguments, "seed", 0, minimum=0),
+    }
 
 
 def check_rank_arguments(arguments: argparse.Namespace) -> None:
     check_transport(arguments.transport, "--transport")
+    given(arguments, "ranks_per_node", 0)
     if not 0 < arguments.timeout <= 1e6:
         raise ValueError(f"--timeout is {arguments.timeout}; use seconds above 0, up to 1000000")
 
@@ -155,29 +170,10 @@ def resolve(arguments: argparse.Namespace) -> Options:
     ranks = choose_ranks(arguments.ranks, gpus)
     # Ranks that can only take turns on a GPU lose milliseconds at each wait.
     usual = 1024 if device == "cpu" else 4096 if ranks <= gpus or mps.available() else 128
-    tokens = (
-        given(arguments, "tokens", 128) if arguments.decode else given(arguments, "tokens", usual, minimum=0)
-    )
+    tokens = given(arguments, "tokens", 128 if arguments.decode else usual, minimum=int(arguments.decode))
     if arguments.plot is not None and tokens == 0:
         raise ValueError("--tokens is 0, which leaves --plot nothing to draw; use 1 or more")
-    hidden, experts, topk = model_shape(arguments, ranks, tokens)
-    return Options(
-        device=device,
-        ranks=ranks,
-        tokens=tokens,
-        hidden=hidden,
-        experts=experts,
-        topk=topk,
-        routing=arguments.routing,
-        num_sms=given(arguments, "num_sms", 0) or None,
-        calls=given(arguments, "calls", 10 if device == "cuda" else 3),
-        runs=given(arguments, "runs", 5),
-        baseline=not arguments.no_baseline,
-        seed=given(arguments, "seed", 0, minimum=0),
-        timeout=arguments.timeout,
-        json=arguments.json,
-        ranks_per_node=given(arguments, "ranks_per_node", 0) or None,
-        transport=arguments.transport,
-        decode=arguments.decode,
-        plot=arguments.plot,
-    )
+    values = values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens)
+    for name, default in (("num_sms", 0), ("calls", 10 if device == "cuda" else 3), ("runs", 5)):
+        values[name] = given(arguments, name, default) or None
+    return Options(**values | model_of(arguments, ranks, tokens))

@@ -38,9 +38,10 @@ def ranks_on_this_host(options: Options) -> list[RankInfo]:
 def prepared_host(options: Options) -> Iterator[tuple[str, dict[str, str]]]:
     """For ranks that all run here. Yields a path for their store, and what to add to their environment."""
     sharing = options.device == "cuda" and options.ranks > torch.cuda.device_count() > 0
-    daemon: contextlib.AbstractContextManager[dict[str, str]]
-    daemon = mps.private_daemon() if sharing else contextlib.nullcontext({})
-    with daemon as settings, tempfile.TemporaryDirectory(prefix="ferry-ranks-") as folder:
+    with (
+        mps.private_daemon(sharing) as settings,
+        tempfile.TemporaryDirectory(prefix="ferry-ranks-") as folder,
+    ):
         yield f"{folder}/store", {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **settings}
 
 

@@ -63,10 +63,6 @@ def _notes(result: dict[str, Any]) -> list[str]:
     ]
 
 
-def _throughput(result: dict[str, Any]) -> list[str]:
-    return [*aligned([_cells(operation, result) for operation in result["operations"]]), "", *_notes(result)]
-
-
 def _halves(result: dict[str, Any]) -> list[str]:
     rows = [
         {"operation": operation["name"]}
@@ -121,14 +117,12 @@ def ranks_line(result: dict[str, Any]) -> str:
 
 
 def table(result: dict[str, Any]) -> str:
-    return "\n".join(
-        [
-            f"{ranks_line(result)}; window {result['window_bytes'] / 1e6:.1f} MB a rank",
-            batch_line(result),
-            "",
-            *(_decode(result) if result["decode"] else _throughput(result)),
-            "Every result matches plain torch, bit for bit."
-            if result["verified"]
-            else "SOME RESULTS ARE WRONG.",
-        ]
+    head = f"{ranks_line(result)}; window {result['window_bytes'] / 1e6:.1f} MB a rank"
+    if result["decode"]:
+        body = _decode(result)
+    else:
+        body = [*aligned([_cells(each, result) for each in result["operations"]]), "", *_notes(result)]
+    check = (
+        "Every result matches plain torch, bit for bit." if result["verified"] else "SOME RESULTS ARE WRONG."
     )
+    return "\n".join([head, batch_line(result), "", *body, check])

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from .. import Exchange
 from .options import Options
+from .verify import Verifier
 
 _COUNTED: Final = ("link_bytes", "net_bytes_sent", "net_writes")
 
@@ -61,6 +62,9 @@ class Session:
             direct_bytes=direct_bytes,
         )
 
+    def verifier(self, tokens: int) -> Verifier:
+        return Verifier(dataclasses.replace(self.options, tokens=tokens), self.rank, self.device)
+
     def describe(self, exchange: Exchange) -> dict[str, Any]:
         settings = dataclasses.asdict(self.options)
         del settings["json"], settings["plot"]
@@ -92,9 +96,8 @@ class Session:
 
     def time_baseline(self, call: Callable[[], object]) -> float:
         # Ranks that share a GPU use gloo, through host memory, where a call takes about a second.
-        if self.sharing:
-            return self.time(call, 1, 1)
-        return self.time(call, self.options.calls, min(self.options.runs, 5))
+        calls, runs = (1, 1) if self.sharing else (self.options.calls, min(self.options.runs, 5))
+        return round(self.time(call, calls, runs), 1)
 
     def clock(self, call: Callable[[], object], calls: int = 1) -> float:
         """This rank's microseconds for all of the calls."""

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .. import Dispatched
+from .. import Dispatched, Exchange
 from .._ownership import local_experts
 from .inputs import Inputs, make_inputs
-from .options import Options
+from .options import Workload
 
 
-def _same(got: torch.Tensor | None, want: torch.Tensor) -> bool:
-    return got is not None and torch.equal(got.view(torch.uint8), want.view(torch.uint8))
+def _same(got: torch.Tensor, want: torch.Tensor) -> bool:
+    return torch.equal(got.view(torch.uint8), want.view(torch.uint8))
 
 
 def _same_rows(
@@ -29,8 +29,11 @@ def _multiplier(owner: torch.Tensor) -> torch.Tensor:
 
 
 class Verifier:
-    def __init__(self, options: Options, rank: int, device: torch.device) -> None:
+    """Holds one rank's `inputs`, and checks what the calls make of them."""
+
+    def __init__(self, options: Workload, rank: int, device: torch.device) -> None:
         self._options, self._rank, self._device = options, rank, device
+        self.inputs = make_inputs(options, rank, device)
         experts = local_experts(options.experts, options.ranks, rank)
         self._first, self._experts = experts.start, len(experts)
 
@@ -42,15 +45,15 @@ class Verifier:
             yield inputs, local.where((local >= 0) & (local < self._experts), -1)
 
     def dispatch_by_rank(self, got: Dispatched, row_format: str = "bf16") -> bool:
+        if got.topk_idx is None or got.weights is None:
+            return False
         start, correct = 0, True
         for inputs, local in self._sources():
             taken = (local >= 0).any(1)
             rows = slice(start, start := start + int(taken.sum()))
             correct &= _same_rows(got, rows, inputs.matrices(row_format), taken)
-            correct &= got.topk_idx is not None and _same(got.topk_idx[rows], local[taken])
-            correct &= got.weights is not None and _same(
-                got.weights[rows], inputs.weights.where(local >= 0, 0)[taken]
-            )
+            correct &= _same(got.topk_idx[rows], local[taken])
+            correct &= _same(got.weights[rows], inputs.weights.where(local >= 0, 0)[taken])
         return correct and start == len(got.x)
 
     def dispatch_by_expert(self, got: Dispatched, row_format: str = "bf16") -> bool:
@@ -72,17 +75,28 @@ class Verifier:
         experts = torch.arange(self._experts, device=self._device) + self._first
         return got.x * _multiplier(experts.repeat_interleave(got.counts.long()))
 
-    def combine(self, out: torch.Tensor, inputs: Inputs, by_expert: bool, nodes: Sequence[int]) -> bool:
-        total = torch.zeros_like(inputs.x, dtype=torch.float32)
+    def round_trip(self, exchange: Exchange) -> tuple[Dispatched, torch.Tensor, dict[str, bool]]:
+        """Makes both calls by expert. Returns the rows, the experts' output, and whether each call was right."""
+        got = exchange.dispatch(self.inputs.x, self.inputs.topk_idx, self.inputs.weights)
+        out = exchange.combine(y := self.run_experts(got), got.route, got.weights)
+        exchange.synchronize()
+        return (
+            got,
+            y,
+            {"dispatch": self.dispatch_by_expert(got), "combine": self.combine(out, True, exchange.nodes)},
+        )
+
+    def combine(self, out: torch.Tensor, by_expert: bool, nodes: Sequence[int]) -> bool:
+        total = torch.zeros_like(self.inputs.x, dtype=torch.float32)
         for node in sorted(set(nodes)):
             node_sum = torch.zeros_like(total)
             for rank in (rank for rank, node_of_rank in enumerate(nodes) if node_of_rank == node):
-                node_sum += self._partial(inputs, rank, by_expert).bfloat16()
+                node_sum += self._partial(rank, by_expert).bfloat16()
             total += node_sum.bfloat16()
         return _same(out, total.bfloat16())
 
-    def _partial(self, inputs: Inputs, rank: int, by_expert: bool) -> torch.Tensor:
-        partial = torch.zeros_like(inputs.x, dtype=torch.float32)
+    def _partial(self, rank: int, by_expert: bool) -> torch.Tensor:
+        inputs, partial = self.inputs, torch.zeros_like(self.inputs.x, dtype=torch.float32)
         chosen = inputs.topk_idx // self._options.experts_per_rank == rank
         if by_expert:
             for column, here in enumerate(chosen.T):

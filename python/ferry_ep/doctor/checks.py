@@ -1,19 +1,22 @@
 """Runs the checks of one rank, step by step. If one fails, the steps that do not need it still run."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import torch
 
 from .. import Exchange, _native
+from .._group import Group
 from ..bench import mps
 from ..bench.options import Options, choose_device
 from ..bench.processes import RankInfo, open_session
 from ..bench.session import Session
-from . import exchange_checks, host_info
-from .store import Communicator, PeerFailed, RankStore, StoreAddress
+from . import bandwidth, host_info
+from .store import PeerFailed, RankStore, StoreAddress
 
+_CHECKED_TOKENS: Final = 64
 Findings = dict[str, Any]
 """One rank's results, by the name of the step. Three more keys hold the error message of each step that
 failed ("failures"), the steps that did not run ("skipped"), and the current step ("running")."""
@@ -32,7 +35,7 @@ class RankChecks:
         self._findings = empty_findings()
         self._store: RankStore | None = None
         self._session: Session
-        self._group: Communicator
+        self._group: Group
         self._exchange: Exchange
         self._locations: list[tuple[int, str]] = []  # Each rank's host and GPU.
 
@@ -50,11 +53,7 @@ class RankChecks:
             if "set-up" not in self._findings and self._store is not None:
                 with contextlib.suppress(RuntimeError):
                     self._store.abort()
-            self._step(
-                "round trip",
-                lambda: exchange_checks.round_trip(self._session, self._exchange),
-                needs=("set-up",),
-            )
+            self._step("round trip", self._round_trip, needs=("set-up",))
             self._step("bandwidth", self._time_pairs, needs=("round trip",))
             self._step("close", lambda: self._exchange.close(), needs=("set-up",))
         self._findings["running"] = None
@@ -88,8 +87,9 @@ class RankChecks:
 
     def _rendezvous(self) -> dict[str, Any]:
         self._store = self._address.connect()
-        self._group = Communicator(self._store, self._info.rank)
-        self._locations = self._group.allgather(self._location())
+        rank = self._info.rank
+        self._group = Group(rank, self._options.ranks, functools.partial(self._store.all_gather, rank))
+        self._locations = self._group.all_gather(self._location())
         return {"hosts": len({host for host, _ in self._locations})}
 
     def _find_transports(self) -> list[dict[str, Any]]:
@@ -122,13 +122,14 @@ class RankChecks:
             "window_bytes": exchange.window_bytes,
         }
 
+    def _round_trip(self) -> dict[str, bool]:
+        return self._session.verifier(_CHECKED_TOKENS).round_trip(self._exchange)[2]
+
     def _time_pairs(self) -> None:
         """Stores each pair's result at once, so that a later failure does not lose it."""
-        timer, pairs = (
-            exchange_checks.PairTimer(self._session, self._exchange),
-            self._findings.setdefault("pairs", []),
-        )
-        for source, target in exchange_checks.choose_pairs(self._exchange.nodes):
+        timer = bandwidth.PairTimer(self._session, self._exchange)
+        pairs = self._findings.setdefault("pairs", [])
+        for source, target in bandwidth.choose_pairs(self._exchange.nodes):
             self._findings["running"] = f"bandwidth from rank {source} to rank {target}"
             self._publish(self._findings)
             if result := timer.run(source, target):

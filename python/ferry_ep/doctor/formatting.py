@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterable
 
+PAIR_KINDS = {False: "within a node", True: "across nodes"}
+
 
 def format_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 1", or "ranks 0-7, 9"."""

@@ -1,9 +1,10 @@
-"""Starts the ranks of `ferry doctor`, gathers their findings and prints the report.
+"""The command `ferry doctor`: starts the ranks, gathers their findings and prints the report.
 
 Each rank's checks run in a child process, the probe, also under torchrun. A crash or a hang in a driver or a
 plugin then ends only the probe, and appears in the report.
 """
 
+import argparse
 import contextlib
 import json
 import multiprocessing
@@ -18,6 +19,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Final
 
+import torch
+
+from .. import window_bytes_for
+from ..bench import options as bench
 from ..bench import processes
 from ..bench.options import Options, under_torchrun
 from ..bench.processes import RankInfo
@@ -25,12 +30,36 @@ from . import report, summary
 from .checks import Findings, RankChecks, empty_findings
 from .store import MAX_POLL_SECONDS, RankStore, StoreAddress
 
+_HIDDEN: Final = 4096
+_TOPK: Final = 4
+_MAX_MEGABYTES: Final = 4096
 _EXIT_SECONDS: Final = 5
 _DEBUG_HINT: Final = "read its standard error with FERRY_LOG=debug, and dmesg for a driver's faults"
 
 
-def launch(options: Options) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    bench.add_rank_arguments(parser)
+    parser.add_argument(
+        "--megabytes", type=int, metavar="M", help="of each timed call; default: 64 on GPUs, 8 on CPU"
+    )
+
+
+def _resolve(arguments: argparse.Namespace) -> Options:
+    """The options of the exchange that is tested."""
+    bench.check_rank_arguments(arguments)
+    # A GPU that was asked for and is missing is a finding, and not a mistake in the arguments.
+    device = arguments.device or bench.choose_device(None)
+    ranks = bench.choose_ranks(arguments.ranks, torch.cuda.device_count() if device == "cuda" else 0)
+    megabytes = bench.given(arguments, "megabytes", 64 if device == "cuda" else 8, maximum=_MAX_MEGABYTES)
+    tokens = (megabytes << 20) // (_HIDDEN * torch.bfloat16.itemsize)
+    window_bytes_for(ranks, ranks * _TOPK, _HIDDEN, _TOPK, tokens)
+    values = bench.values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens, calls=2, runs=3)
+    return Options(**values, hidden=_HIDDEN, experts=ranks * _TOPK, topk=_TOPK, routing="uniform", seed=0)
+
+
+def run(arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
+    options = _resolve(arguments)
     if under_torchrun():
         return _run_under_torchrun(options, processes.rank_from_torchrun(options))
     with processes.prepared_host(options) as (path, environment):

@@ -3,12 +3,13 @@
 An error is something that failed or will fail. A warning costs speed, or fails only in some uses.
 """
 
+import functools
 import statistics
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
 from .checks import Findings
-from .formatting import format_bytes, format_ranks
+from .formatting import PAIR_KINDS, format_bytes, format_ranks
 
 # The message buffers of a rank take 176 MB among 8 nodes, and seldom more than this.
 _ENOUGH_LOCKED_BYTES: Final = 1 << 30
@@ -28,12 +29,8 @@ class Problem(NamedTuple):
     remedy: str
 
 
-def _error(what: str, remedy: str) -> Problem:
-    return Problem("error", what, remedy)
-
-
-def _warning(what: str, remedy: str) -> Problem:
-    return Problem("warning", what, remedy)
+_error: Final = functools.partial(Problem, "error")
+_warning: Final = functools.partial(Problem, "warning")
 
 
 def _from_message(severity: str, message: str, otherwise: str = _DEFAULT_REMEDY) -> Problem:
@@ -89,10 +86,8 @@ def _rdma_nics(findings: Findings) -> set[str]:
 
 def _limits(findings: Findings, host_findings: list[Findings]) -> Iterator[Problem]:
     limits = findings["limits"]
-    locked, has_rdma = (
-        limits["locked_bytes"],
-        _rdma_nics(findings) or findings.get("topology", {}).get("rdma_devices"),
-    )
+    locked = limits["locked_bytes"]
+    has_rdma = _rdma_nics(findings) or findings.get("topology", {}).get("rdma_devices")
     if has_rdma and locked is not None and locked < _ENOUGH_LOCKED_BYTES and not limits["cap_ipc_lock"]:
         yield _warning(
             f"locked memory is limited to {format_bytes(locked)}, and RDMA locks the message buffers",
@@ -198,10 +193,8 @@ def of_group(
             versions.setdefault(each["host"]["ferry"], []).append(rank)
     if len(versions) > 1:
         found = ", ".join(f"{version} on {format_ranks(where)}" for version, where in versions.items())
-        yield (
-            _error(f"the versions of Ferry differ: {found}", "install the same one on every host"),
-            sorted(findings),
-        )
+        what = f"the versions of Ferry differ: {found}"
+        yield _error(what, "install the same one on every host"), sorted(findings)
 
     for across, remedy in (
         (False, "check the link's width and state (nvidia-smi nvlink -s, lspci -vv), and for other jobs"),
@@ -213,10 +206,7 @@ def of_group(
             named = ", ".join(
                 f"{pair['source']} to {pair['target']} ({pair['gb_per_s']:.3g})" for pair in slow
             )
-            where = "across nodes" if across else "within a node"
-            yield (
-                _warning(
-                    f"some pairs reach under half of the median {where}, {usual:.3g} GB/s: {named}", remedy
-                ),
-                sorted({pair[end] for pair in slow for end in ("source", "target")}),
+            what = (
+                f"some pairs reach under half of the median {PAIR_KINDS[across]}, {usual:.3g} GB/s: {named}"
             )
+            yield _warning(what, remedy), sorted({pair[end] for pair in slow for end in ("source", "target")})

@@ -1,14 +1,16 @@
 """Formats the result of `ferry doctor` as text."""
 
+import operator
 import statistics
 import textwrap
 from collections.abc import Iterator
 from typing import Any, Final
 
 from ..bench.report import aligned
-from .formatting import format_bytes, format_ranks
+from .formatting import PAIR_KINDS, format_bytes, format_ranks
 
 _WIDTH: Final = 110
+_RATE: Final = operator.itemgetter("gb_per_s")
 _LINKS: Final = {"self": "-", "nvlink": "NVLink", "pcie": "PCIe", "none": "NONE"}
 
 
@@ -24,8 +26,8 @@ def _wrapped(head: str, body: str) -> list[str]:
     ) or [head.rstrip()]
 
 
-def _indented(lines: list[str], depth: int = 2) -> list[str]:
-    return [" " * depth + line for line in lines]
+def _table(rows: list[dict[str, str]]) -> list[str]:
+    return [f"    {line}" for line in aligned(rows)]
 
 
 def _gpus(gpus: dict[str, Any]) -> Iterator[str]:
@@ -44,7 +46,7 @@ def _gpus(gpus: dict[str, Any]) -> Iterator[str]:
             | {str(peer): _LINKS[link] for peer, link in enumerate(gpu["peers"])}
             for index, gpu in enumerate(visible)
         ]
-        yield from _indented(aligned(rows), 4)
+        yield from _table(rows)
 
 
 def _nic(nic: dict[str, Any]) -> str:
@@ -82,7 +84,7 @@ def _nic_map(host: dict[str, Any]) -> Iterator[str]:
     ]
     if len(rows[0]) > 2:
         yield "  NICs of each rank:"
-        yield from _indented(aligned(rows), 4)
+        yield from _table(rows)
 
 
 def _limits(limits: dict[str, Any]) -> list[str]:
@@ -149,18 +151,14 @@ def _bandwidth(ranks: int, pairs: list[dict[str, Any]]) -> Iterator[str]:
         rows = [
             {
                 "pairs": f"{len(alike)} {where}",
-                "median": f"{statistics.median(pair['gb_per_s'] for pair in alike):.2f}",
-                "slowest": "{gb_per_s:.2f} ({source} to {target})".format(**min(alike, key=_rate)),
-                "fastest": "{gb_per_s:.2f} ({source} to {target})".format(**max(alike, key=_rate)),
+                "median": f"{statistics.median(map(_RATE, alike)):.2f}",
+                "slowest": "{gb_per_s:.2f} ({source} to {target})".format(**min(alike, key=_RATE)),
+                "fastest": "{gb_per_s:.2f} ({source} to {target})".format(**max(alike, key=_RATE)),
             }
-            for across, where in ((False, "within a node"), (True, "across nodes"))
+            for across, where in PAIR_KINDS.items()
             if (alike := [pair for pair in pairs if pair["across_nodes"] == across])
         ]
-    yield from _indented(aligned(rows), 4)
-
-
-def _rate(pair: dict[str, Any]) -> float:
-    return float(pair["gb_per_s"])
+    yield from _table(rows)
 
 
 def _exchange(result: dict[str, Any]) -> Iterator[str]:
@@ -195,11 +193,9 @@ def _problems(result: dict[str, Any]) -> Iterator[str]:
 
 
 def text(result: dict[str, Any]) -> str:
-    return "\n".join(
-        [
-            *_hosts(result["hosts"]),
-            *(_settings(result["settings"]) if result["settings"] else []),
-            *(_exchange(result) if result["exchange"] else []),
-            *_problems(result),
-        ]
-    )
+    lines = list(_hosts(result["hosts"]))
+    if result["settings"]:
+        lines += _settings(result["settings"])
+    if result["exchange"]:
+        lines += _exchange(result)
+    return "\n".join([*lines, *_problems(result)])

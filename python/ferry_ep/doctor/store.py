@@ -8,7 +8,7 @@ import datetime
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -54,6 +54,7 @@ class RankStore:
 
     def __init__(self, store: Store, ranks: int, timeout: float) -> None:
         self._store, self.ranks, self.timeout = store, ranks, timeout
+        self._gathers = 0
 
     def put(self, topic: str, rank: int, value: Any) -> None:
         # Torch's type stub allows only text, but the store takes bytes too.
@@ -61,18 +62,14 @@ class RankStore:
         self._store.set(f"{topic}/{rank}", data)
 
     def collect(
-        self,
-        topic: str,
-        ranks: Iterable[int],
-        seconds: float,
-        should_stop: Callable[[], bool] = lambda: False,
+        self, topic: str, ranks: Iterable[int], seconds: float, abortable: bool = False
     ) -> dict[int, Any]:
-        """Waits for these ranks' values. Returns those that are there if time runs out or `should_stop()`."""
+        """Waits for these ranks' values. Returns those that are there if time runs out or the wait is aborted."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
         start = time.monotonic()
         while not self._store.check(list(keys.values())):
             waited = time.monotonic() - start
-            if waited > seconds or should_stop():
+            if waited > seconds or (abortable and self._store.check([_ABORTED])):
                 keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
                 break
             time.sleep(min(0.001 + waited / 10, MAX_POLL_SECONDS))
@@ -83,33 +80,16 @@ class RankStore:
         """Tells all ranks that one of them will join no more all-gathers."""
         self._store.set(_ABORTED, "")
 
-    def is_aborted(self) -> bool:
-        return self._store.check([_ABORTED])
-
-
-class Communicator:
-    """What `Exchange` needs of an mpi4py communicator."""
-
-    def __init__(self, store: RankStore, rank: int) -> None:
-        self._store, self._rank, self._gathers = store, rank, 0
-
-    def Get_rank(self) -> int:
-        return self._rank
-
-    def Get_size(self) -> int:
-        return self._store.ranks
-
-    def allgather(self, mine: Any) -> list[Any]:
-        store, everyone = self._store, range(self._store.ranks)
+    def all_gather(self, rank: int, mine: Any) -> list[Any]:
         self._gathers += 1
         topic = f"gather/{self._gathers}"
-        store.put(topic, self._rank, mine)
-        values = store.collect(topic, everyone, store.timeout, store.is_aborted)
-        if missing := [rank for rank in everyone if rank not in values]:
-            if store.is_aborted():
+        self.put(topic, rank, mine)
+        values = self.collect(topic, range(self.ranks), self.timeout, abortable=True)
+        if missing := [peer for peer in range(self.ranks) if peer not in values]:
+            if self._store.check([_ABORTED]):
                 raise PeerFailed
             raise Error(
-                f"{format_ranks(missing)} did not answer within {store.timeout:g} s; "
+                f"{format_ranks(missing)} did not answer within {self.timeout:g} s; "
                 "start `ferry doctor` on every host, or raise --timeout"
             )
         return list(values.values())

@@ -1,6 +1,5 @@
-"""The checks that use a real exchange: a verified round trip, and the bandwidth of each pair of ranks."""
+"""Measures the bandwidth between pairs of ranks, on a real exchange."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
 from typing import Any, Final
@@ -10,24 +9,8 @@ import torch
 from .. import Exchange
 from ..bench.inputs import make_inputs
 from ..bench.session import Session
-from ..bench.verify import Verifier
 
-_CHECKED_TOKENS: Final = 64
 _MAX_RANKS_FOR_ALL_PAIRS: Final = 16
-
-
-def round_trip(session: Session, exchange: Exchange) -> dict[str, bool]:
-    """Returns whether each call gave the result of plain torch, bit for bit."""
-    options = dataclasses.replace(session.options, tokens=_CHECKED_TOKENS)
-    inputs = make_inputs(options, session.rank, session.device)
-    verifier = Verifier(options, session.rank, session.device)
-    got = exchange.dispatch(inputs.x, inputs.topk_idx, inputs.weights)
-    out = exchange.combine(verifier.run_experts(got), got.route, got.weights)
-    exchange.synchronize()
-    return {
-        "dispatch": verifier.dispatch_by_expert(got),
-        "combine": verifier.combine(out, inputs, True, exchange.nodes),
-    }
 
 
 def choose_pairs(nodes: Sequence[int]) -> list[tuple[int, int]]:
