@@ -237,7 +237,7 @@ class EPBase(StreamBuffer):
         in_fp32: bool = False,
     ) -> Combined:
         backend = self._backend
-        summation = "flat" if max(backend.nodes) > 0 and self.num_scaleout_ranks == 1 else "column"
+        summation = "flat" if max(backend.nodes) > 0 and self.num_scaleout_ranks == 1 else "by_column"
         if not self.allow_multiple_reduction:
             summation = "once"
         with scope:

@@ -10,6 +10,8 @@ from ._outputs import FORMATS, SCALE_LAYOUTS
 from ._requests import LAYOUTS, ROUTING_KINDS, CombineCall, DispatchCall
 from ._results import Route, new_route
 
+Options = tuple[Any, ...]  # A call's arguments that are neither tensors nor routes.
+
 
 def _check_route(route: Any) -> Route:
     if not isinstance(route, Route):
@@ -57,20 +59,9 @@ class Arguments:
     topk: int | None
 
     def dispatch(
-        self,
-        x: Any,
-        topk_idx: Any,
-        topk_weights: Any,
-        route: Any,
-        global_scale: Any,
-        layout: Any,
-        align: Any,
-        capacity: Any,
-        drop: Any,
-        quantize: Any,
-        scale_layout: Any,
-        num_sms: Any,
+        self, x: Any, topk_idx: Any, topk_weights: Any, route: Any, global_scale: Any, options: Options
     ) -> DispatchCall:
+        layout, align, capacity, drop, quantize, scale_layout, num_sms = options
         data, scales = self._rows(x)
         if quantize is not None or global_scale is not None:
             self._check_format(data, scales, quantize, global_scale)
@@ -117,17 +108,8 @@ class Arguments:
             counted=routing is None,
         )
 
-    def combine(
-        self,
-        y: Any,
-        route: Any,
-        weights: Any,
-        ready: Any,
-        ready_value: Any,
-        rank_partials: Any,
-        round_once: Any,
-        num_sms: Any,
-    ) -> CombineCall:
+    def combine(self, y: Any, route: Any, weights: Any, ready: Any, options: Options) -> CombineCall:
+        ready_value, rank_partials, round_once, num_sms = options
         rows: tuple[int, ...]
         shape = _check_route(route).shape
         if shape.layout == "masked":
@@ -160,7 +142,7 @@ class Arguments:
             ready_value=_checks.integer("ready_value", ready_value, bits=32),
             rank_partials=_checks.flag("rank_partials", rank_partials),
             num_sms=_checks.num_sms(num_sms),
-            summation="once" if round_once else "rank",
+            summation="once" if round_once else "by_rank",
         )
 
     def _rows(self, x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -218,9 +200,8 @@ class Arguments:
         _checks.weights("global_scale", global_scale, self.device, shape, "a single value")
 
     def _check_ready(self, ready: Any, y: torch.Tensor, route: Route) -> None:
-        _checks.tensor("ready", ready, self.device, (self.local_experts,), "[local experts]")
-        if ready.dtype not in (torch.int32, torch.uint32):
-            raise ValueError(f"ready has dtype {ready.dtype}; pass torch.int32 or torch.uint32")
+        dtypes = torch.int32, torch.uint32
+        _checks.tensor("ready", ready, self.device, (self.local_experts,), "[local experts]", *dtypes)
         if route.shape.layout == "rank":
             raise ValueError('ready was passed, but the route\'s layout is "rank"; use "expert" or "masked"')
         # A copy of either would be taken too early.

@@ -13,7 +13,7 @@ import torch
 
 from . import _native
 from ._errors import Error
-from ._launch import DispatchLaunch, PendingCall, launch_for
+from ._launch import CombineLaunch, DispatchLaunch, PendingCall
 from ._native import Output
 from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, new_route
@@ -55,7 +55,7 @@ class Backend:
         self.info, self.num_sms = native.info(), native.num_sms()
         # The library uses the memory and the allocators of these calls even if the caller drops them.
         self.unreceived: dict[_native.Call, PendingCall] = {}
-        self._cuda_index = device.index if self.on_gpu else -1
+        self.cuda_index = device.index if self.on_gpu else -1
         # It gives the current stream, or 0 on CPU. `torch.cuda.current_stream` takes several microseconds.
         self.stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if self.on_gpu else int
@@ -66,7 +66,9 @@ class Backend:
 
     def start(self, call: Call, split: bool = False) -> PendingCall:
         """Queues the send half if `split`, and otherwise the whole call."""
-        return launch_for(self, call, split).start(call)
+        if isinstance(call, DispatchCall):
+            return DispatchLaunch(self, call, split).start(call)
+        return CombineLaunch(self, call, split).start(call)
 
     def receive(self, sent: _native.Call) -> Any:
         if sent not in self.unreceived:
@@ -124,10 +126,10 @@ class Backend:
 
     def allocate(self, size: int) -> torch.Tensor:
         """Bytes of the direct pool."""
-        allocate = self.native.allocate
+        allocate = self.native.allocate  # It raises if the exchange is closed.
         if size == 0:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
-        return allocate(size, self._cuda_index, self.stream())
+        return allocate(size, self.cuda_index, self.stream())
 
     def pools(self, size: int) -> bool:
         """Torch caches no CPU memory, so an output of many bytes comes from the library, which does."""
@@ -146,9 +148,6 @@ class Backend:
         for value in values:
             if isinstance(value, torch.Tensor) and value.is_cuda:
                 value.record_stream(stream)
-
-    def status(self) -> torch.Tensor:
-        return self.native.status(self._cuda_index).view(torch.int32)
 
     def window_bytes(self) -> int:
         """Once the exchange is closed, this is what it held last."""

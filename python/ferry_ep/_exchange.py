@@ -3,13 +3,12 @@
 import contextlib
 import math
 from collections.abc import Iterable, Sequence
-from types import TracebackType
 from typing import Any
 
 import torch
 
 from . import _checks, _group, _handles, _native, _ops, _ownership
-from ._arguments import Arguments
+from ._arguments import Arguments, Options
 from ._autograd import public_result
 from ._backend import Backend
 from ._errors import Error
@@ -22,14 +21,10 @@ from ._results import Dispatched, Route
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
     """The window of each rank of such an exchange within one node, before it is rounded up to whole pages."""
-    sizes = {
-        "ranks": ranks,
-        "num_experts": num_experts,
-        "hidden": hidden,
-        "topk": topk,
-        "max_tokens": max_tokens,
-    }
-    return _native.window_bytes_for(*(_checks.integer(name, value) for name, value in sizes.items()))
+    names = "ranks", "num_experts", "hidden", "topk", "max_tokens"
+    return _native.window_bytes_for(
+        *map(_checks.integer, names, (ranks, num_experts, hidden, topk, max_tokens))
+    )
 
 
 class Exchange:
@@ -115,10 +110,10 @@ class Exchange:
         if self._device.type == "cuda" and not on_gpu:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
         self._local_experts = _ownership.local_experts(self._num_experts, peers.size, peers.rank)
-        self._rank, self._weak_group, self._timeout = peers.rank, peers.process_group, config.timeout_seconds
+        self._weak_group, self._timeout = peers.process_group, config.timeout_seconds
         self._auto_exclude = config.auto_exclude
         self._backend = Backend(native, peers.rank, self._device)
-        self._status = self._backend.status()
+        self._status = native.status(self._backend.cuda_index).view(torch.int32)
         self._traced = _ops.Traced(_handles.wrap(self._backend))
         self._dispatches, self._combines = LaunchCache(), LaunchCache()
         columns = (None, None) if grow else (self._hidden, self._topk)
@@ -280,44 +275,33 @@ class Exchange:
         return result
 
     def _dispatch(
-        self,
-        x: Any,
-        ids: Any,
-        weights: Any,
-        route: Any,
-        global_scale: Any,
-        options: tuple[Any, ...],
-        split: bool,
+        self, x: Any, ids: Any, weights: Any, route: Any, global_scale: Any, options: Options, split: bool
     ) -> Any:
         if _ops.tracing():
-            return self._trace(
-                self._arguments.dispatch(x, ids, weights, route, global_scale, *options), split
-            )
+            return self._trace(self._arguments.dispatch(x, ids, weights, route, global_scale, options), split)
         data, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
         tensors = data, weights, ids, scales, global_scale
         settings = *options, split, torch.is_grad_enabled(), getattr(route, "shape", route)
         pending = self._dispatches.start(settings, tensors, route)
         if pending is None:
-            call = self._arguments.dispatch(x, ids, weights, route, global_scale, *options)
+            call = self._arguments.dispatch(x, ids, weights, route, global_scale, options)
             self._dispatches.add(settings, tensors, call, pending := self._backend.start(call, split))
         return self._finish(pending, split)
 
-    def _combine(
-        self, y: Any, route: Any, weights: Any, ready: Any, options: tuple[Any, ...], split: bool
-    ) -> Any:
+    def _combine(self, y: Any, route: Any, weights: Any, ready: Any, options: Options, split: bool) -> Any:
         if _ops.tracing():
-            return self._trace(self._arguments.combine(y, route, weights, ready, *options), split)
+            return self._trace(self._arguments.combine(y, route, weights, ready, options), split)
         tensors, settings = (y, weights, None, None, ready), (*options, split, getattr(route, "shape", None))
         pending = self._combines.start(settings, tensors, route)
         if pending is None:
-            call = self._arguments.combine(y, route, weights, ready, *options)
+            call = self._arguments.combine(y, route, weights, ready, options)
             self._combines.add(settings, tensors, call, pending := self._backend.start(call, split))
         return self._finish(pending, split)
 
     def _finish(self, pending: PendingCall, split: bool) -> Any:
         call = pending.call
         if split:
-            return Pending(self._backend, self._traced, call, _ops.handle_of_send(pending, True))
+            return Pending(self._backend, self._traced, call, pending.hold(True))
         if isinstance(call, DispatchCall) and call.routing is not None:
             # Only as a tensor can the route enter a compiled function.
             pending.result.route._plan = _handles.wrap(pending.native)
@@ -395,9 +379,7 @@ class Exchange:
     def __enter__(self) -> "Exchange":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._backend.abandon()
         with contextlib.nullcontext() if error is None else contextlib.suppress(Error):

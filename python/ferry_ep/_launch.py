@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Final
 
 import torch
 
-from . import _inputs, _native, _outputs
-from ._native import Output, Quantize, Type
-from ._requests import LAYOUTS, ROUTING_KINDS, SUMMATIONS, Call, CombineCall, Combined, DispatchCall
+from . import _handles, _native, _outputs
+from ._errors import Error
+from ._native import Output, Quantize, Summation, Type
+from ._requests import LAYOUTS, ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, Route, memory_of, plan_of
 
 if TYPE_CHECKING:
@@ -21,13 +22,14 @@ _TYPES: Final = {torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16, tor
 _DENSE: Final = -1
 _SEVERAL_STREAMS: Final = -1
 _MAX_OPEN_CALLS: Final = 4
+_REMEDY: Final = "To go on, call exclude with no ranks on all ranks"
 
 # A dispatch lists its outputs by `Output`, with the arena in the place of the route. The arena is one
 # allocation for the route and for the outputs that are rarely read: see python/native/calls.cpp.
 _ARENA: Final = Output.ROUTE.value
 _NUM_OUTPUTS: Final = len(Output)
-_RETURNED: Final = (Output.X, Output.SCALES, Output.WEIGHTS, Output.TOPK_IDX, Output.COUNTS, Output.OVERFLOW)
-_X, _SCALES, _WEIGHTS, _TOPK_IDX, _COUNTS, _OVERFLOW = (what.value for what in _RETURNED)
+RETURNED: Final = (Output.X, Output.SCALES, Output.WEIGHTS, Output.TOPK_IDX, Output.COUNTS, Output.OVERFLOW)
+_X, _SCALES, _WEIGHTS, _TOPK_IDX, _COUNTS, _OVERFLOW = (what.value for what in RETURNED)
 _SIZED_BY_GUESS: Final = (Output.WEIGHTS, Output.TOPK_IDX, Output.SOURCE_TOKENS, Output.SOURCE_COLUMNS)
 _ALLOCATORS: Final = {
     Output.WEIGHTS: _outputs.empty_weights,
@@ -39,6 +41,8 @@ _OUT, _SCALARS, _SCRATCH, COPY_OF_Y = range(4)
 
 # An output's index, shape, strides and type. Without strides it comes from `Backend.empty_rows`.
 Allocation = tuple[int, tuple[int, ...], tuple[int, ...] | None, torch.dtype]
+# An argument's name, tensor and storage, the addresses of those two, and its version if writes are watched.
+Held = tuple[str, torch.Tensor, torch.UntypedStorage, int, int, int | None]
 
 
 def _describe(matrix: torch.Tensor, dense: bool = False) -> tuple[int, int, Type, int]:
@@ -69,7 +73,7 @@ def _describe_dispatch(call: DispatchCall, dense: bool = False) -> _native.Dispa
         LAYOUTS[shape.layout],
         call.align,
         None if routing is None else shape.rows,
-        Quantize.NONE if call.quantize is None else _outputs.FORMATS[call.quantize].native,
+        Quantize[(call.quantize or "none").upper()],
         _outputs.SCALE_LAYOUTS[call.scale_layout],
         call.zero_unused,
         call.sources,
@@ -104,23 +108,65 @@ class PendingCall:
         self.launch, self.call, self.stream = launch, call, launch.backend.stream()
         self.outputs: list[Any] = [None] * _NUM_OUTPUTS
         self.memory: list[tuple[Output | None, torch.Tensor]] = []  # Of a new route. None marks the arena.
-        self.held: list[_inputs.Held] = []
+        self.held: list[Held] = []
         # A `Dispatched` or a `Combined`. A combine and a new dispatch with a capacity have it from their send
         # half on, although only the receive half fills its tensors.
         self.result: Any = None
+
+    def hold(self, watch: bool) -> torch.Tensor:
+        """Keeps the arguments' storages until the receive half, in which a large batch travels.
+
+        With `watch`, writing to an argument is an error until then. Returns the call's handle.
+        """
+        call = self.call
+        # With `ready`, the experts write their rows and their signals while the call is open.
+        watch = watch and getattr(call, "ready", None) is None
+        for name, given in zip(call._fields, call):  # noqa: B905
+            if isinstance(given, torch.Tensor):
+                storage = given.untyped_storage()
+                # An inference tensor counts no writes.
+                version = given._version if watch and not given.is_inference() else None
+                self.held.append((name, given, storage, given.data_ptr(), storage.data_ptr(), version))
+        if (
+            self.result is None
+        ):  # Aliases keep their shapes for the allocator, which runs in the receive half.
+            self.call = call._make(each.detach() if isinstance(each, torch.Tensor) else each for each in call)
+        return _handles.wrap(self.native)
+
+    def _check_unchanged(self) -> None:
+        """Runs before the receive half, so that no peer gets what was changed."""
+        for field, given, storage, address, storage_address, version in self.held:
+            name = "topk_idx" if field == "routing" else field
+            if storage.data_ptr() != storage_address and given.numel() > 0:
+                raise Error(
+                    f"the storage of {name} was resized between the halves of a call, so its values are "
+                    f"gone; free it only after receive(). {_REMEDY}"
+                )
+            if version is None or given._version == version:
+                continue
+            # A slice also counts the writes to the rest of its base. A tensor that was only pointed at other
+            # memory has left the old values as they were.
+            if (given._base is None or given._base.nbytes == given.nbytes) and given.data_ptr() == address:
+                raise Error(
+                    f"{name} was written between the halves of a call, which could send the new values; "
+                    f"write to it only after receive(), or pass a copy. {_REMEDY}"
+                )
 
     def receive(self) -> Any:
         """Queues the receive half on the current stream, and returns the result."""
         backend = self.launch.backend
         if self.held:
-            _inputs.check_unchanged(self.held)
+            self._check_unchanged()
         stream = backend.stream()
         backend.native.receive(self.native, stream)
         del backend.unreceived[self.native]
         if stream != self.stream:
             route = self.call.route
             memory = [tensor for _, tensor in self.memory] if route._plan is None else memory_of(route)
-            backend.keep_for_stream([*self.call, *self.outputs, *memory, *_inputs.as_tensors(self.held)])
+            held = [
+                torch.empty(0, dtype=torch.uint8, device=each[2].device).set_(each[2]) for each in self.held
+            ]
+            backend.keep_for_stream([*self.call, *self.outputs, *memory, *held])
             self.native.stream = _SEVERAL_STREAMS
         if self.result is None:
             self.result = self.launch.result_of(self)
@@ -135,7 +181,7 @@ class PendingCall:
             tensor = backend.empty_rows(call.x, *_outputs.x_form(call, rows))
         else:
             tensor = call.x.new_empty(size // 4, dtype=torch.int32)
-            if what not in _RETURNED:
+            if what not in RETURNED:
                 self.memory.append((what, tensor))
         if what is not Output.ROUTE:
             self.outputs[what] = tensor
@@ -194,13 +240,12 @@ class Launch(ABC):
                 allocations.append((index, tensor.shape, None if pooled else tensor.stride(), tensor.dtype))
         self.allocations = allocations
 
-
-def _must_copy(launch: Launch, call: Call) -> bool:
-    """Whether the caller may change an input between the halves, and the receive half would read it."""
-    if not launch.split or call.max_tokens == 0:
-        return False
-    backend, plan = launch.backend, plan_of(call.route)
-    return backend.native.receive_reads_input(launch.args, call, plan, backend.stream(), call.max_tokens)
+    def must_copy(self, call: Call) -> bool:
+        """Whether the caller may change an input between the halves, and the receive half would read it."""
+        if not self.split or call.max_tokens == 0:
+            return False
+        backend, plan = self.backend, plan_of(call.route)
+        return backend.native.receive_reads_input(self.args, call, plan, backend.stream(), call.max_tokens)
 
 
 class DispatchLaunch(Launch):
@@ -208,7 +253,7 @@ class DispatchLaunch(Launch):
         super().__init__(backend, split)
         self.args = _describe_dispatch(call)
         self.has_result_after_send = call.routing is not None and call.route.shape.rows is not None
-        if _must_copy(self, call):
+        if self.must_copy(call):
             self.args, self.copies_inputs = _describe_dispatch(call, dense=True), True
 
     def result_of(self, pending: PendingCall) -> Dispatched:
@@ -229,7 +274,7 @@ class DispatchLaunch(Launch):
         call = pending.call
         if call.route.shape.rows is None:
             return
-        separate = _RETURNED if call.needs_overflow else _RETURNED[:-1]
+        separate = RETURNED if call.needs_overflow else RETURNED[:-1]
         super().allocate_like(pending)
         self.allocations = [each for each in self.allocations if each[0] in separate]
         if call.routing is not None:
@@ -248,7 +293,7 @@ class CombineLaunch(Launch):
             None if call.ready is None else (call.ready_value, call.ready_rows),
             call.rank_partials,
             call.num_sms,
-            SUMMATIONS[call.summation],
+            Summation[call.summation.upper()],
             call.flag,
             call.always_copy,
         )
@@ -258,15 +303,9 @@ class CombineLaunch(Launch):
             if needed is not None:
                 per_entry = shape.tokens, shape.num_topk
                 self.allocations.append((index, per_entry, (shape.num_topk, 1), torch.float32))
-        if call.always_copy or _must_copy(self, call):
+        if call.always_copy or self.must_copy(call):
             self.allocations.append((COPY_OF_Y, y.shape, None, y.dtype))
 
     def result_of(self, pending: PendingCall) -> Combined:
         out = pending.call.out
         return pending.outputs[_OUT] if out is None else out, pending.outputs[_SCALARS]
-
-
-def launch_for(backend: "Backend", call: Call, split: bool) -> Launch:
-    if isinstance(call, DispatchCall):
-        return DispatchLaunch(backend, call, split)
-    return CombineLaunch(backend, call, split)

@@ -5,15 +5,16 @@ it is a receive half. That half takes all the fields again, which ties it into a
 from reusing the arguments' memory between the halves.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Final, get_type_hints
 
 import torch
+from torch._higher_order_ops import effects
 
-from . import _gradients, _handles, _inputs, _ordering, _outputs
+from . import _autograd, _handles, _outputs
 from ._arguments import as_matrix
 from ._backend import Backend
-from ._launch import PendingCall
 from ._requests import Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, Route, RouteShape
 
@@ -35,14 +36,6 @@ _TAGS: Final[dict[str, Any]] = (
 def tracing() -> bool:
     """Whether calls must be ops. A dispatch mode, such as selective checkpointing, sees nothing else."""
     return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
-
-
-def handle_of_send(pending: PendingCall, watch: bool) -> torch.Tensor:
-    """Holds the call's arguments until it is received. With `watch`, writing to one is then an error."""
-    pending.held = _inputs.hold(pending.call, watch)
-    if pending.result is None:
-        pending.call = _inputs.with_aliases(pending.call)
-    return _handles.wrap(pending.native)
 
 
 class Traced:
@@ -131,6 +124,29 @@ def _run_fake(call: Call) -> Sequence[torch.Tensor | None]:
     return [make() if has else None for make, has in zip(makers, _has(call), strict=True)]
 
 
+@functools.cache
+def _patch_inductor(op: Any) -> None:
+    """Inductor 2.11 files the order of effects under buffers' names, seeks it under operations', and so
+    loses it. This files it again. Importing Inductor takes seconds, so it waits until `op` is traced.
+    """
+    if not (2, 10) <= tuple(map(int, torch.__version__.split(".")[:2])) < (2, 16):
+        return
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    fallback = lowering.fallback_handler(op)
+
+    def lower(*arguments: Any) -> Any:
+        graph, first = V.graph, len(V.graph.operations)
+        result = fallback(*arguments)
+        if (previous := graph.effectful_ops.get(effects._EffectType.ORDERED)) is not None:
+            for operation in graph.operations[first:]:
+                graph.additional_buffer_deps[operation.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.lowerings[op] = lower
+
+
 def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: int) -> Any:
     """An op with one result is a send half."""
 
@@ -141,11 +157,11 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
         backend, sent = _handles.unwrap(arguments[-2]), arguments[-1]
         call = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
         if results == 1:
-            return handle_of_send(backend.start(call, True), False)
+            return backend.start(call, True).hold(False)
         return without_none(_run(backend, call, sent))
 
     def fake(*arguments: Any) -> Any:
-        _ordering.patch_inductor(overload)
+        _patch_inductor(overload)
         return _handles.blank() if results == 1 else without_none(_run_fake(_unflatten(kind, arguments)))
 
     hints = get_type_hints(kind) | get_type_hints(RouteShape)
@@ -155,35 +171,27 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
     op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema, **_TAGS)
     op.register_fake(fake)
     overload = getattr(torch.ops.ferry, name).default
-    _ordering.declare_ordered(overload)
+    # A collective must not be dropped, merged, repeated or reordered. Torch has no public way to say so.
+    effects._register_effectful_op(overload, effects._EffectType.ORDERED)
     return op
 
 
 def _after_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    ctx.backend, call = inputs[-2], _unflatten(DispatchCall, inputs)
-    constants = _gradients.after_dispatch(ctx, call, _dispatched(call, output))
+    call = _unflatten(DispatchCall, inputs)
+    constants = _autograd.after_dispatch(ctx, Traced(inputs[-2]), call, _dispatched(call, output))
     ctx.mark_non_differentiable(*constants, output[1], *output[3:])
 
 
 def _after_combine(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
-    ctx.backend = inputs[-2]
-    _gradients.after_combine(ctx, _unflatten(CombineCall, inputs))
+    _autograd.after_combine(ctx, Traced(inputs[-2]), _unflatten(CombineCall, inputs))
     ctx.mark_non_differentiable(output[1])
 
 
-def _for_all_inputs(ctx: Any, gradients: _gradients.Gradients) -> tuple[torch.Tensor | None, ...]:
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
-
-
 def _of_dispatch(ctx: Any, rows: torch.Tensor, _scales: Any, weights: torch.Tensor, *_: Any) -> Any:
-    return _for_all_inputs(ctx, _gradients.of_dispatch(ctx, Traced(ctx.backend), rows, weights))
-
-
-def _of_combine(ctx: Any, tokens: torch.Tensor, _: Any) -> Any:
-    return _for_all_inputs(ctx, _gradients.of_combine(ctx, Traced(ctx.backend), tokens))
+    return _autograd.of_dispatch(ctx, rows, weights)
 
 
 _define("send_dispatch", DispatchCall, 1)
 _define("send_combine", CombineCall, 1)
 _define("dispatch", DispatchCall, 7).register_autograd(_of_dispatch, setup_context=_after_dispatch)
-_define("combine", CombineCall, 2).register_autograd(_of_combine, setup_context=_after_combine)
+_define("combine", CombineCall, 2).register_autograd(_autograd.of_combine, setup_context=_after_combine)

@@ -4,12 +4,11 @@ from typing import Final, NamedTuple
 
 import torch
 
-from ._native import Quantize, ScaleLayout
+from ._native import ScaleLayout
 from ._requests import DispatchCall
 
 
 class Format(NamedTuple):
-    native: Quantize
     dtype: torch.dtype
     values_per_byte: int
     block: int
@@ -19,18 +18,13 @@ class Format(NamedTuple):
 _E4M3: Final = torch.float8_e4m3fn
 _E8M0: Final = getattr(torch, "float8_e8m0fnu", torch.uint8)
 FORMATS: Final = {
-    "fp8": Format(Quantize.FP8, _E4M3, 1, 128, torch.float32),
-    "fp8_pow2": Format(Quantize.FP8_POW2, _E4M3, 1, 128, torch.float32),
-    "mxfp8": Format(Quantize.MXFP8, _E4M3, 1, 32, _E8M0),
-    "nvfp4": Format(Quantize.NVFP4, torch.uint8, 2, 16, _E4M3),
-    "nvfp4_pow2": Format(Quantize.NVFP4_POW2, torch.uint8, 2, 16, _E8M0),
+    "fp8": Format(_E4M3, 1, 128, torch.float32),
+    "fp8_pow2": Format(_E4M3, 1, 128, torch.float32),
+    "mxfp8": Format(_E4M3, 1, 32, _E8M0),
+    "nvfp4": Format(torch.uint8, 2, 16, _E4M3),
+    "nvfp4_pow2": Format(torch.uint8, 2, 16, _E8M0),
 }
-SCALE_LAYOUTS: Final = {
-    "row": ScaleLayout.ROW,
-    "column": ScaleLayout.COLUMN,
-    "packed": ScaleLayout.PACKED,
-    "tiled": ScaleLayout.TILED,
-}
+SCALE_LAYOUTS: Final = {each.name.lower(): each for each in ScaleLayout}
 
 
 def _ceil_div(number: int, divisor: int) -> int:

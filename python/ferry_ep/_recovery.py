@@ -12,7 +12,7 @@ In a graph no host can step in, so the kernels skip a silent rank. The next call
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -52,7 +52,7 @@ class Recovery:
         self._log: list[_Half] = []
         self._next = 0  # In the log: the first half that is still to be made in this membership.
         self._offset = (
-            0  # From the exchange's count of calls, which restarts when it regroups, to their indices.
+            0  # A call's index, less the exchange's count of calls, which restarts at a regrouping.
         )
         self._applied: set[int] = set()  # The masks that were wanted at the last regrouping.
         self._captured = False
@@ -75,7 +75,7 @@ class Recovery:
         """Like `Exchange.dispatch` with ids and `layout="masked"`."""
         options = "masked", 1, capacity, False, quantize, scale_layout, None
         got, receive = self.send_dispatch(
-            self._exchange._arguments.dispatch(x, topk_idx, None, None, global_scale, *options)
+            self._exchange._arguments.dispatch(x, topk_idx, None, None, global_scale, options)
         )
         receive()
         return got
@@ -83,7 +83,7 @@ class Recovery:
     @torch.no_grad()
     def combine(self, y: torch.Tensor, route: Route, topk_weights: torch.Tensor) -> torch.Tensor:
         """Like `Exchange.combine` with `round_once`. The experts of masked ranks are left out."""
-        call = self._exchange._arguments.combine(y, route, topk_weights, None, 1, True, True, None)
+        call = self._exchange._arguments.combine(y, route, topk_weights, None, (1, True, True, None))
         out, receive = self.send_combine(call)
         receive()
         return out
@@ -155,11 +155,10 @@ class Recovery:
 
     def query_masks(self, mask_status: torch.Tensor) -> None:
         """Sets this int32 [ranks] to 1 for each masked rank. Outside a graph it waits for the stream."""
-        _checks.tensor("mask_status", mask_status, self._backend.device, (self._backend.ranks,), "[ranks]")
-        if mask_status.dtype is not torch.int32:
-            raise ValueError(f"mask_status has dtype {mask_status.dtype}; pass torch.int32")
+        backend = self._backend
+        _checks.tensor("mask_status", mask_status, backend.device, (backend.ranks,), "[ranks]", torch.int32)
         with self._lock:
-            if not self._backend.capturing():
+            if not backend.capturing():
                 self._retry(self._next_index)
                 self._note_skips()
                 self._join_if_awaited()
@@ -191,8 +190,12 @@ class Recovery:
     def _send(self, call: Repeatable) -> None:
         with self._lock:
             if self._backend.capturing():
-                with self._skipping():
+                self._captured = True
+                self._native.skip_silent_ranks(self._masks.flags.data_ptr())
+                try:
                     call.send(self._members)
+                finally:
+                    self._native.skip_silent_ranks(0)
                 return
             call.index = self._retry(self._next_index)
             self._append(_Half(call, True))
@@ -227,15 +230,6 @@ class Recovery:
     def _native(self) -> Any:
         return self._backend.native
 
-    @contextlib.contextmanager
-    def _skipping(self) -> Iterator[None]:
-        self._captured = True
-        self._native.skip_silent_ranks(self._masks.flags.data_ptr())
-        try:
-            yield
-        finally:
-            self._native.skip_silent_ranks(0)
-
     def _note_skips(self) -> None:
         backend, masks = self._backend, self._masks
         if not self._captured or not self._members.in_group or backend.capturing():
@@ -253,23 +247,22 @@ class Recovery:
     def _append(self, half: _Half) -> None:
         self._log.append(half)
         try:
-            self._retry(lambda: 0)
+            self._retry()
         except BaseException:
             # The caller may make it again, as after a bad argument.
             self._log = [each for each in self._log if each is not half]
             self._next = min(self._next, len(self._log))
             raise
 
-    def _retry(self, action: Callable[[], int], once: bool = False) -> int:
+    def _retry(self, action: Callable[[], Any] | None = None, once: bool = False) -> Any:
         """Catches up with the log and runs `action`, again after each failure, which excludes a rank."""
         while True:
             try:
                 self._catch_up()
-                return action()
+                return action and action()
             except PeerError as error:
                 self._regrouped(error)
-                if once:
-                    action = lambda: 0  # noqa: E731
+                action = None if once else action
 
     def _catch_up(self) -> None:
         members = self._members
@@ -306,17 +299,16 @@ class Recovery:
         return index
 
     def _join_if_awaited(self) -> None:
-        def join() -> int:
+        def join() -> None:
             self._next_index()
             self._native.exclude([])
             self._regrouped(None)
-            return 0
 
         if self._members.in_group and self._native.awaited():
             self._retry(join, once=True)
-            self._retry(lambda: 0)
+            self._retry()
 
-    def _apply_masks(self) -> int:
+    def _apply_masks(self) -> None:
         native, rank, wanted = self._native, self._backend.rank, self._masks.wanted
         if self._members.in_group:
             self._next_index()
@@ -329,7 +321,6 @@ class Recovery:
         else:
             native.include([rank])
         self._regrouped(None)
-        return 0
 
     def _tell_masks(self) -> None:
         """A rank is let back in only by `_apply_masks`."""
@@ -376,17 +367,17 @@ class Recovery:
             # As a rank of DeepEP would, once it had waited for each of the others in vain.
             others = set(range(backend.ranks)) - {backend.rank}
             masks.set(others, others)
-            members = Membership(backend, self._exchange_alone().backend)
+            if self._alone is None:
+                options: dict[str, Any] = {
+                    "timeout": self._exchange._timeout,
+                    "window_bytes": backend.window_bytes(),
+                }
+                group = Group(0, 1, lambda mine: [mine])
+                self._alone = Exchange(group, 1, 1, 1, 1, backend.device, grow=True, **options)
+            members = Membership(backend, self._alone.backend)
         self._applied = set(masks.wanted)
         self._log = [half for half in self._log if not half.call.done]
         self._begin(members, 0)
-
-    def _exchange_alone(self) -> Exchange:
-        if self._alone is None:
-            group, device = Group(0, 1, lambda mine: [mine]), self._backend.device
-            size, timeout = self._backend.window_bytes(), self._exchange._timeout
-            self._alone = Exchange(group, 1, 1, 1, 1, device, timeout=timeout, grow=True, window_bytes=size)
-        return self._alone
 
 
 def _watch(reference: weakref.ref[Recovery], closed: threading.Event) -> None:

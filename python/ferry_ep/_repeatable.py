@@ -1,26 +1,18 @@
 """The calls of a `Recovery`, which can be made again after a failure from copies of their inputs."""
 
 import dataclasses
-from abc import ABC, abstractmethod
 from typing import Any, Final, NamedTuple
 
 import torch
 
 from ._backend import Backend
-from ._launch import COPY_OF_Y, DispatchLaunch, PendingCall, dispatched
+from ._launch import COPY_OF_Y, RETURNED, DispatchLaunch, PendingCall, dispatched
 from ._native import Output
 from ._ownership import local_experts
 from ._requests import CombineCall, DispatchCall
 from ._results import Route, sources_of
 
-_COPIED_OUTPUTS: Final = (
-    Output.X,
-    Output.SCALES,
-    Output.WEIGHTS,
-    Output.COUNTS,
-    Output.OVERFLOW,
-    Output.SOURCE_TOKENS,
-)
+_COPIED_OUTPUTS: Final = (*RETURNED, Output.SOURCE_TOKENS)
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,21 +54,21 @@ class Membership:
         return torch.cat([ranges.new_zeros(len(ranges), rank, 2), ranges, higher], 1)
 
 
-class Repeatable(ABC):
+class Repeatable:
     """The first `receive` that succeeds fills the outputs. Any further one only serves the peers."""
 
     index = 0  # Among the calls of all ranks.
     done = False
     waits_for_experts = False  # Whether its send half does, so that the host must not wait for that.
 
-    @abstractmethod
-    def send(self, members: Membership) -> None: ...
+    def send(self, members: Membership) -> None:
+        """Queues the send half."""
 
-    def sent(self) -> None:  # noqa: B027
+    def sent(self) -> None:
         """The send half has succeeded."""
 
-    @abstractmethod
-    def receive(self, members: Membership) -> None: ...
+    def receive(self, members: Membership) -> None:
+        """Queues the receive half."""
 
     def received(self, members: Membership) -> None:
         """The receive half has succeeded."""
@@ -87,9 +79,6 @@ class Barrier(Repeatable):
     def send(self, members: Membership) -> None:
         if members.in_group:
             members.backend.barrier()
-
-    def receive(self, members: Membership) -> None:
-        pass
 
 
 class _Current(NamedTuple):
@@ -215,9 +204,8 @@ class Combine(Repeatable):
             return
         assert call.topk_idx is not None
         route, y = call.route._plan.route_for(members, call.y)
-        attempt = call._replace(
-            route=route, topk_idx=members.ids(call.topk_idx, call.route.shape.num_experts)
-        )
+        ids = members.ids(call.topk_idx, call.route.shape.num_experts)
+        attempt = call._replace(route=route, topk_idx=ids)
         if members.alone is not None:
             attempt = attempt._replace(wait_ns=None)
         if y is not call.y:  # Rows that had to be moved are a copy already.

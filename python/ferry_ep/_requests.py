@@ -3,20 +3,14 @@
 python/native/calls.cpp reads the tensors by their positions, and the custom ops take all fields in order.
 """
 
-from typing import Final, NamedTuple, Protocol
+from typing import Final, NamedTuple
 
 import torch
 
-from ._native import Layout, RoutingKind, Summation
-from ._results import Dispatched, Route
+from ._native import Layout, RoutingKind
+from ._results import Route
 
-LAYOUTS: Final = {"expert": Layout.EXPERT, "rank": Layout.RANK, "masked": Layout.MASKED}
-SUMMATIONS: Final = {
-    "rank": Summation.BY_RANK,
-    "column": Summation.BY_COLUMN,
-    "once": Summation.ONCE,
-    "flat": Summation.FLAT,
-}
+LAYOUTS: Final = {each.name.lower(): each for each in Layout}
 ROUTING_KINDS: Final = {
     torch.int32: RoutingKind.INT32,
     torch.int64: RoutingKind.INT64,
@@ -64,7 +58,7 @@ class CombineCall(NamedTuple):
     ready_rows: int = 0  # If not 0, each block of this many rows has a signal in `ready`.
     rank_partials: bool = False
     num_sms: int = 0
-    summation: str = "rank"
+    summation: str = "by_rank"  # The name of a `Summation`, in lower case.
     sum_scalars: bool = False
     flag: bool = False
     max_tokens: int = 0  # As in a dispatch, but only `y` may change.
@@ -74,10 +68,3 @@ class CombineCall(NamedTuple):
 Call = DispatchCall | CombineCall
 Combined = tuple[torch.Tensor, torch.Tensor | None]
 """The tokens and the scalars."""
-
-
-class Executor(Protocol):
-    """Makes whole calls, either directly or as custom ops."""
-
-    def dispatch(self, call: DispatchCall, /) -> Dispatched: ...
-    def combine(self, call: CombineCall, /) -> Combined: ...

@@ -2,8 +2,8 @@
 
 from . import _checks as checks
 from ._arguments import as_matrix
+from ._autograd import placeholder_rows
 from ._backend import Backend
-from ._gradients import placeholder_rows
 from ._group import adapt as adapt_group
 from ._launch import PendingCall
 from ._launch_cache import LaunchCache

@@ -1,4 +1,4 @@
-"""`ferry plan`: gets the memory and the payload from the library, and derives the times that the links allow."""
+"""`ferry plan`: the library gives the memory and the payload, and this derives the times on the links."""
 
 import argparse
 import collections
@@ -16,6 +16,7 @@ from .bench.inputs import make_routing
 from .bench.options import Workload, add_model_arguments, given, model_of, values_for
 from .bench.report import aligned, batch_line
 
+SUMMARY = "Estimate the memory and the payload on each link for a model and a cluster, without running it."
 _MAX_NICS: Final = 1024
 # The counts of one rank, as the library names them.
 _COUNTS: Final = [name for name in vars(_native.RankTraffic) if not name.startswith("_")]

@@ -140,8 +140,7 @@ def register(name: str = "ferry", max_tokens: int = 4096, **options: Any) -> Non
 
 def exchanges(model: torch.nn.Module) -> list[Exchange]:
     """The exchanges that `model` has made so far. There is one, unless its layers differ in size."""
-    _layers.require_module(model)
-    layers = [module for module in model.modules() if "_ferry_exchanges" in vars(module)]
+    layers = [module for module in _layers.modules_of(model) if "_ferry_exchanges" in vars(module)]
     if not layers:
         raise ValueError(
             f"model is a {type(model).__name__} that does not use Ferry; load it with "

@@ -1,4 +1,4 @@
-"""Starts the benchmark's ranks, or joins those of torchrun."""
+"""The command `ferry bench`: starts the ranks, or joins those of torchrun."""
 
 import argparse
 import datetime
@@ -10,13 +10,52 @@ import torch.distributed as dist
 
 from .. import Error
 from . import decode, measure, mps, plot, processes, report
-from .options import Options, resolve, under_torchrun
+from . import options as shared
+from .options import Options, given, under_torchrun
 from .processes import RankInfo
+
+SUMMARY = "Check and time dispatch and combine, beside a baseline in plain torch."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--decode", action="store_true", help="small batches: each half of a call, and graph replays")
+    shared.add_rank_arguments(parser)
+    add(
+        "--tokens",
+        type=int,
+        metavar="T",
+        help="per rank; default: 4096 on GPUs, 1024 on CPU, 128 for --decode",
+    )
+    shared.add_model_arguments(parser)
+    add("--num-sms", type=int, metavar="S", help="per rank; default: what fills the link, 16 for --decode")
+    add("--calls", type=int, help="per timed run; default: 10 on GPUs, 3 on CPU")
+    add("--runs", type=int, default=5, help="a figure is their median; default: %(default)s")
+    add("--no-baseline", dest="baseline", action="store_false", help="skip the baseline")
+    add(
+        "--plot", metavar="FILE", help="also draws time against batch size, and the traffic; needs matplotlib"
+    )
+
+
+def _resolve(arguments: argparse.Namespace) -> Options:
+    shared.check_rank_arguments(arguments)
+    device = shared.choose_device(arguments.device)
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    ranks = shared.choose_ranks(arguments.ranks, gpus)
+    # Ranks that can only take turns on a GPU lose milliseconds at each wait.
+    usual = 1024 if device == "cpu" else 4096 if ranks <= gpus or mps.available() else 128
+    tokens = given(arguments, "tokens", 128 if arguments.decode else usual, minimum=int(arguments.decode))
+    if arguments.plot is not None and tokens == 0:
+        raise ValueError("--tokens is 0, which leaves --plot nothing to draw; use 1 or more")
+    values = shared.values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens)
+    for name, default in (("num_sms", 0), ("calls", 10 if device == "cuda" else 3), ("runs", 5)):
+        values[name] = given(arguments, name, default) or None
+    return Options(**values | shared.model_of(arguments, ranks, tokens))
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
-    options = resolve(arguments)
+    options = _resolve(arguments)
     joined = processes.rank_from_torchrun(options) if under_torchrun() else None
     # Rank 0 draws, and other hosts need neither matplotlib nor the folder.
     if options.plot is not None and (joined is None or joined.rank == 0):

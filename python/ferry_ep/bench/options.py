@@ -1,7 +1,4 @@
-"""The command line of `ferry bench`, and the defaults that depend on the machine.
-
-`ferry doctor` and `ferry plan` take some of the same arguments.
-"""
+"""The options that `ferry bench`, `ferry doctor` and `ferry plan` share, and their defaults."""
 
 import argparse
 import math
@@ -13,7 +10,6 @@ import torch
 
 from .. import _ownership, built_with_cuda, window_bytes_for
 from .._native import RoutingDistribution, check_transport
-from . import mps
 
 # hidden, experts, top-k
 PRESETS: Final = {"deepseek-v3": (7168, 256, 8), "qwen3-moe": (4096, 128, 8), "gpt-oss": (2880, 128, 4)}
@@ -81,26 +77,6 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="default: %(default)s")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--decode", action="store_true", help="small batches: each half of a call, and graph replays")
-    add_rank_arguments(parser)
-    add(
-        "--tokens",
-        type=int,
-        metavar="T",
-        help="per rank; default: 4096 on GPUs, 1024 on CPU, 128 for --decode",
-    )
-    add_model_arguments(parser)
-    add("--num-sms", type=int, metavar="S", help="per rank; default: what fills the link, 16 for --decode")
-    add("--calls", type=int, help="per timed run; default: 10 on GPUs, 3 on CPU")
-    add("--runs", type=int, default=5, help="a figure is their median; default: %(default)s")
-    add("--no-baseline", dest="baseline", action="store_false", help="skip the baseline")
-    add(
-        "--plot", metavar="FILE", help="also draws time against batch size, and the traffic; needs matplotlib"
-    )
-
-
 def under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
@@ -136,12 +112,12 @@ def given(
 
 
 def values_for(kind: type[Workload], arguments: argparse.Namespace, **resolved: Any) -> dict[str, Any]:
-    """The fields of `kind` that the command line has, with `resolved` in place of those that were worked out."""
+    """The values that the command line has for the fields of `kind`, unless `resolved` has others."""
     names = {field.name for field in fields(kind)}
     return {name: value for name, value in vars(arguments).items() if name in names} | resolved
 
 
-def model_of(arguments: argparse.Namespace, ranks: int, tokens: int) -> dict[str, int]:
+def model_of(arguments: argparse.Namespace, ranks: int, tokens: int) -> dict[str, Any]:
     """The arguments of `add_model_arguments` that are numbers, within the library's limits."""
     preset = zip(("hidden", "experts", "topk"), PRESETS[arguments.preset], strict=True)
     hidden, experts, topk = (given(arguments, name, default) for name, default in preset)
@@ -161,19 +137,3 @@ def check_rank_arguments(arguments: argparse.Namespace) -> None:
     given(arguments, "ranks_per_node", 0)
     if not 0 < arguments.timeout <= 1e6:
         raise ValueError(f"--timeout is {arguments.timeout}; use seconds above 0, up to 1000000")
-
-
-def resolve(arguments: argparse.Namespace) -> Options:
-    check_rank_arguments(arguments)
-    device = choose_device(arguments.device)
-    gpus = torch.cuda.device_count() if device == "cuda" else 0
-    ranks = choose_ranks(arguments.ranks, gpus)
-    # Ranks that can only take turns on a GPU lose milliseconds at each wait.
-    usual = 1024 if device == "cpu" else 4096 if ranks <= gpus or mps.available() else 128
-    tokens = given(arguments, "tokens", 128 if arguments.decode else usual, minimum=int(arguments.decode))
-    if arguments.plot is not None and tokens == 0:
-        raise ValueError("--tokens is 0, which leaves --plot nothing to draw; use 1 or more")
-    values = values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens)
-    for name, default in (("num_sms", 0), ("calls", 10 if device == "cuda" else 3), ("runs", 5)):
-        values[name] = given(arguments, name, default) or None
-    return Options(**values | model_of(arguments, ranks, tokens))

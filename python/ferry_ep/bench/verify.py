@@ -76,7 +76,7 @@ class Verifier:
         return got.x * _multiplier(experts.repeat_interleave(got.counts.long()))
 
     def round_trip(self, exchange: Exchange) -> tuple[Dispatched, torch.Tensor, dict[str, bool]]:
-        """Makes both calls by expert. Returns the rows, the experts' output, and whether each call was right."""
+        """Runs by expert. Returns the rows, the experts' output, and whether each call was right."""
         got = exchange.dispatch(self.inputs.x, self.inputs.topk_idx, self.inputs.weights)
         out = exchange.combine(y := self.run_experts(got), got.route, got.weights)
         exchange.synchronize()

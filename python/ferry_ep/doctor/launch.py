@@ -22,7 +22,7 @@ from typing import Final
 import torch
 
 from .. import window_bytes_for
-from ..bench import options as bench
+from ..bench import options as shared
 from ..bench import processes
 from ..bench.options import Options, under_torchrun
 from ..bench.processes import RankInfo
@@ -30,6 +30,7 @@ from . import report, summary
 from .checks import Findings, RankChecks, empty_findings
 from .store import MAX_POLL_SECONDS, RankStore, StoreAddress
 
+SUMMARY = "Check the GPUs, the network and the settings, and try an exchange between the ranks."
 _HIDDEN: Final = 4096
 _TOPK: Final = 4
 _MAX_MEGABYTES: Final = 4096
@@ -38,7 +39,7 @@ _DEBUG_HINT: Final = "read its standard error with FERRY_LOG=debug, and dmesg fo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    bench.add_rank_arguments(parser)
+    shared.add_rank_arguments(parser)
     parser.add_argument(
         "--megabytes", type=int, metavar="M", help="of each timed call; default: 64 on GPUs, 8 on CPU"
     )
@@ -46,14 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _resolve(arguments: argparse.Namespace) -> Options:
     """The options of the exchange that is tested."""
-    bench.check_rank_arguments(arguments)
+    shared.check_rank_arguments(arguments)
     # A GPU that was asked for and is missing is a finding, and not a mistake in the arguments.
-    device = arguments.device or bench.choose_device(None)
-    ranks = bench.choose_ranks(arguments.ranks, torch.cuda.device_count() if device == "cuda" else 0)
-    megabytes = bench.given(arguments, "megabytes", 64 if device == "cuda" else 8, maximum=_MAX_MEGABYTES)
+    device = arguments.device or shared.choose_device(None)
+    ranks = shared.choose_ranks(arguments.ranks, torch.cuda.device_count() if device == "cuda" else 0)
+    megabytes = shared.given(arguments, "megabytes", 64 if device == "cuda" else 8, maximum=_MAX_MEGABYTES)
     tokens = (megabytes << 20) // (_HIDDEN * torch.bfloat16.itemsize)
     window_bytes_for(ranks, ranks * _TOPK, _HIDDEN, _TOPK, tokens)
-    values = bench.values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens, calls=2, runs=3)
+    values = shared.values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens, calls=2, runs=3)
     return Options(**values, hidden=_HIDDEN, experts=ranks * _TOPK, topk=_TOPK, routing="uniform", seed=0)
 
 

@@ -64,7 +64,7 @@ class RankStore:
     def collect(
         self, topic: str, ranks: Iterable[int], seconds: float, abortable: bool = False
     ) -> dict[int, Any]:
-        """Waits for these ranks' values. Returns those that are there if time runs out or the wait is aborted."""
+        """Waits for these ranks' values. After `seconds` or an abort, it returns those that are there."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
         start = time.monotonic()
         while not self._store.check(list(keys.values())):

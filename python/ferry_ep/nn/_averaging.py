@@ -40,9 +40,7 @@ def average_gradients(model: torch.nn.Module, group: Any = None, *, find_replica
         find_replicas: If `group` is only the exchange's, the first call compares weights with all other ranks
             of the job, and from then on includes those that hold the same model.
     """
-    if isinstance(model, torch.nn.Module) and any(
-        "_ferry_exchanges" in vars(each) for each in model.modules()
-    ):
+    if any("_ferry_exchanges" in vars(each) for each in _layers.modules_of(model)):
         raise ValueError(
             "model has Ferry as the back end of transformers, where FSDP averages the gradients already; "
             "leave out average_gradients"
@@ -62,11 +60,12 @@ def average_gradients(model: torch.nn.Module, group: Any = None, *, find_replica
         if not isinstance(parameter, DTensor):  # FSDP averages its own.
             holders = replicas[owners[parameter]] if parameter in owners else group
             copies.setdefault(holders, {})[name] = parameter
-    shared = {
-        holders: named for holders, named in copies.items() if holders is not None and holders.size() > 1
-    }
     device = layers[0]._sharding.device
-    used = {holders: _copies.compare(named, holders, device, _ADVICE) for holders, named in shared.items()}
+    used = {
+        holders: _copies.compare(named, holders, device, _ADVICE)
+        for holders, named in copies.items()
+        if holders is not None and holders.size() > 1
+    }
     for holders, parameters in used.items():
         _average([_gradient(parameter, sparse) for parameter, sparse in parameters], holders)
     for shard, layer in owners.items():

@@ -61,7 +61,8 @@ def exempt_from_ddp(wrapper: DistributedDataParallel, model: torch.nn.Module) ->
         )
     wrapper._module_parameters = others
     if divided := [layer._sharding for layer in owners.values() if layer._sharding.size > 1]:
-        _drift.check_under_ddp(wrapper, divided[0], _holds_same_experts(group, divided[0]))
+        check = _drift.DriftCheck(divided[0], _holds_same_experts(group, divided[0]))
+        vars(wrapper)["_ferry_drift_check"] = check
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in exempt:
             # DDP looks up a direct parameter of `model` under both names.

@@ -22,7 +22,7 @@ _MAX_INTERVAL: Final = 256
 
 
 @dataclass
-class _DriftCheck:
+class DriftCheck:
     sharding: Sharding
     across_replicas_only: bool
     """Whether the wrapper's group leaves out the other ranks of the exchange."""
@@ -56,15 +56,11 @@ def _shared(model: torch.nn.Module, ignored: Container[str] = ()) -> dict[str, t
     }
 
 
-def check_under_ddp(wrapper: DistributedDataParallel, sharding: Sharding, across_replicas_only: bool) -> None:
-    vars(wrapper)["_ferry_drift_check"] = _DriftCheck(sharding, across_replicas_only)
-
-
 def check_under_fully_shard(model: torch.nn.Module, sharding: Sharding, group: dist.ProcessGroup) -> None:
     """Called in the first forward pass, if the mesh leaves out the other ranks of the exchange."""
     if "_ferry_drift_check" in vars(model):
         return
-    state = vars(model)["_ferry_drift_check"] = _DriftCheck(sharding, True)
+    state = vars(model)["_ferry_drift_check"] = DriftCheck(sharding, True)
 
     @_disable_dynamo
     def check(module: torch.nn.Module, *_: Any) -> None:
@@ -76,7 +72,7 @@ def check_under_fully_shard(model: torch.nn.Module, sharding: Sharding, group: d
 
 
 @_disable_dynamo
-def _before_forward(wrapper: Any, state: _DriftCheck) -> None:
+def _before_forward(wrapper: Any, state: DriftCheck) -> None:
     # All ranks make the passes that average gradients, except under `join`.
     if not (torch.is_grad_enabled() and wrapper.require_backward_grad_sync) or wrapper._join_config.enable:
         return

@@ -154,16 +154,12 @@ class Experts(torch.nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
         _gradient_hooks.refuse_swapping(self)
-        for name in self._shards(prefix):
-            if name in state_dict:
-                value, sharding = state_dict[name], self._sharding
-                if (
-                    "experts" in local_metadata
-                    and sharding.is_shard(value)
-                    and len(value) < sharding.num_experts
-                ):
-                    sharding.require_own(name, range(*local_metadata["experts"]))
-                state_dict[name] = sharding.loaded(name, value)
+        sharding, saved = self._sharding, local_metadata.get("experts")
+        for name in [name for name in self._shards(prefix) if name in state_dict]:
+            value = state_dict[name]
+            if saved and sharding.is_shard(value) and len(value) < sharding.num_experts:
+                sharding.require_own(name, range(*saved))
+            state_dict[name] = sharding.loaded(name, value)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -194,9 +190,7 @@ _data_parallel.exempt_from_fully_shard(Experts)
 
 
 def experts_in(model: torch.nn.Module) -> list[Experts]:
-    _layers.require_module(model)
-    found = [module for module in model.modules() if isinstance(module, Experts)]
-    if not found:
+    if not (found := _layers.within(model)):
         raise ValueError(
             f"model is a {type(model).__name__} without ferry_ep.nn.Experts; call shard_experts on it first"
         )

@@ -87,12 +87,7 @@ def is_pretrained_model(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "save_pretrained") and hasattr(type(module), "base_model_prefix")
 
 
-def extend_save_pretrained(model: Any) -> None:
-    # A partial, so that a deep copy of the model saves itself.
-    model.save_pretrained = functools.partial(_save_pretrained, model)
-
-
-def _save_pretrained(
+def save_pretrained(
     model: Any,
     save_directory: Any,
     is_main_process: bool = True,
@@ -104,10 +99,9 @@ def _save_pretrained(
         type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **kwargs)
 
     shardings = _shardings(model)
-    if not shardings or shardings[0].gathered is not None or not _weights(model):
-        return save(state_dict)
-    shards = dict(_named_shards(model, state_dict))
-    if not shards:  # The caller has gathered them.
+    must_gather = shardings and shardings[0].gathered is None and _weights(model)
+    # There are no shards if the caller has gathered them.
+    if not must_gather or not (shards := dict(_named_shards(model, state_dict))):
         return save(state_dict)
     writes = is_main_process and shardings[0].rank == 0
     with _gathered(model, shards.values(), writes, "save_pretrained"):
@@ -149,11 +143,8 @@ def _all_shards(model: torch.nn.Module) -> list[tuple[Sharding, torch.Tensor]]:
 
 @functools.cache
 def _extend_accelerator(accelerator: Any) -> None:
-    save_model, save_state, load_state = (
-        accelerator.save_model,
-        accelerator.save_state,
-        accelerator.load_state,
-    )
+    save_model, save_state = accelerator.save_model, accelerator.save_state
+    load_state = accelerator.load_state
 
     def applies(self: Any, model: torch.nn.Module) -> bool:
         """Not under accelerate's FSDP, which saves DTensors itself, nor within a save that has gathered."""

@@ -21,8 +21,8 @@ from ._sharding import Sharding
 class Averaging:
     """How a layer's gradients are averaged under a wrapper that averages in the backward pass."""
 
-    over_exchange: bool
-    replicas: dist.ProcessGroup | None
+    over_exchange: bool = False
+    replicas: dist.ProcessGroup | None = None
     scale: Callable[[], float] | None = None
     """Gives the factor on the mean, if the wrapper can divide by something other than its number of ranks."""
 
@@ -32,18 +32,16 @@ class Averaging:
 
 class _Hooks:
     def __init__(self, sharding: Sharding) -> None:
-        self.sharding = sharding
-        self.divides = False
-        self.replicas: dist.ProcessGroup | None = None
-        self.scale: Callable[[], float] | None = None
+        self.sharding, self.divides, self.averaging = sharding, False, Averaging()
 
     def divide(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        divisor = (self.sharding.size if self.divides else 1) / (self.scale() if self.scale else 1)
+        scale = self.averaging.scale
+        divisor = (self.sharding.size if self.divides else 1) / (scale() if scale else 1)
         return gradient / divisor if divisor != 1 and gradient is not None else None
 
     def after_accumulation(self, parameter: torch.Tensor) -> None:
-        if self.replicas is not None and parameter.grad is not None:
-            dist.all_reduce(parameter.grad.div_(self.replicas.size()), group=self.replicas)
+        if (replicas := self.averaging.replicas) is not None and parameter.grad is not None:
+            dist.all_reduce(parameter.grad.div_(replicas.size()), group=replicas)
         self.mark(parameter)
 
     def mark(self, parameter: torch.Tensor) -> None:
@@ -94,6 +92,6 @@ def prepare(layer: torch.nn.Module, sharding: Sharding, averaging: Averaging | N
             continue
         hooks = _install(parameter, sharding)
         if averaging is not None:
-            hooks.replicas, hooks.scale = averaging.replicas, averaging.scale
+            hooks.averaging = averaging
             if averaging.over_exchange:
                 take_mean(parameter, sharding)

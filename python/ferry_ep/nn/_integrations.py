@@ -1,14 +1,48 @@
 """Notices when another library wraps a model that holds experts, and adapts the wrapper."""
 
 import functools
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _data_parallel, _drift, _export, _layers, _lora, _optimisers
+from . import _data_parallel, _drift, _export, _layers, _optimisers
 
 
-def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+@functools.cache
+def _for_shards(base: Any) -> type:
+    """LoRA from `peft` sizes an adapter by the parameter that it finds, which holds only this rank's experts.
+
+    This adapter covers all of them instead, and a rank applies its part. So it is a shared parameter like any
+    other: it starts, is averaged and is saved as for the unsharded model.
+    """
+
+    class ParamWrapper(base):  # type: ignore[misc]
+        def _get_in_out_features(self, module: torch.nn.Module) -> Any:
+            features = super()._get_in_out_features(module)
+            self.num_experts = self.get_base_layer()._sharding.num_experts
+            if self.get_param().dim() != 3:
+                raise ValueError(
+                    f"target_parameters names the experts' {self.parameter_name}, which is no stack of "
+                    "matrices; leave it out"
+                )
+            return features
+
+        def _own(self, whole: torch.Tensor) -> torch.Tensor:
+            local = self.get_base_layer()._sharding.local
+            return whole[local.start : local.stop]
+
+        def get_delta_factors(self, adapter_name: str) -> tuple[torch.Tensor, torch.Tensor, float]:
+            left, right, scale = super().get_delta_factors(adapter_name)
+            return self._own(left), self._own(right), scale
+
+        def get_delta_weight(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return self._own(super().get_delta_weight(*args, **kwargs))
+
+    return ParamWrapper
+
+
+def _on_new_child(parent: Any, name: str, child: torch.nn.Module | None) -> None:
     """Torch calls it whenever any module is given a submodule."""
     if child is None or not _layers.LIVE_LAYERS:
         return
@@ -21,10 +55,14 @@ def _on_new_child(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
             "module holds sharded experts, which FullyShardedDataParallel would train and save wrongly; "
             "build the model again, and pass it to torch.distributed.fsdp.fully_shard"
         )
-    elif name == "base_layer" and _lora.is_adapter(parent):
-        _lora.cover_all_experts(parent, child)
+    elif name == "base_layer" and type(parent).__name__ == "ParamWrapper":
+        while hasattr(child, "base_layer"):  # It is the adapter of another of the layer's parameters.
+            child = child.get_submodule("base_layer")
+        if child in _layers.LIVE_LAYERS and type(parent).__module__.startswith("peft."):
+            parent.__class__ = _for_shards(parent.__class__)
     elif _export.is_pretrained_model(parent) and _layers.within(child):
-        _export.extend_save_pretrained(parent)
+        # A partial, so that a deep copy of the model saves itself.
+        parent.save_pretrained = functools.partial(_export.save_pretrained, parent)
         _export.extend_savers()
 
 

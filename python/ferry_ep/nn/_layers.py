@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 LIVE_LAYERS: Final["weakref.WeakSet[Experts]"] = weakref.WeakSet()
 
 
-def require_module(model: object) -> None:
+def modules_of(model: object) -> Iterable[torch.nn.Module]:
     if not isinstance(model, torch.nn.Module):
         raise ValueError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    return model.modules()
 
 
 def within(model: torch.nn.Module) -> list["Experts"]:
-    return [module for module in model.modules() if module in LIVE_LAYERS]  # type: ignore[misc]
+    return [module for module in modules_of(model) if module in LIVE_LAYERS]  # type: ignore[misc]
 
 
 def owners(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, "Experts"]:

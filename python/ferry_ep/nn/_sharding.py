@@ -22,7 +22,7 @@ class Sharding:
 
     def __init__(self, exchange: Exchange) -> None:
         self.local, self.num_experts = exchange.local_experts, exchange._num_experts
-        self.rank, self.size = exchange._rank, len(exchange.nodes)
+        self.rank, self.size = exchange.backend.rank, exchange.backend.ranks
         self.device, self.timeout = exchange._device, exchange._timeout
         self.weak_group = exchange._weak_group
         self.gathered: dict[int, torch.Tensor] | None = None

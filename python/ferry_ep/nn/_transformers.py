@@ -72,8 +72,7 @@ def _sizes(name: str, module: Any) -> tuple[int, int, int]:
 
 
 def _find(model: torch.nn.Module) -> dict[str, Any]:
-    _layers.require_module(model)
-    if any(isinstance(module, Experts) for module in model.modules()):
+    if _layers.within(model):
         raise ValueError(f"model is a {type(model).__name__} that is sharded already; use it as it is")
     if any(isinstance(module, torch.nn.parallel.DistributedDataParallel) for module in model.modules()):
         raise ValueError("model is in DistributedDataParallel; call shard_experts first, and then wrap it")
