@@ -27,7 +27,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 import ferry_ep.nn
 import ferry_ep.transformers
-from ferry_ep.nn._stacked import is_stacked
+from ferry_ep.nn._linear import is_stacked
 
 # Each value replaces those of its names that a config has.
 SMALL = {

@@ -150,12 +150,7 @@ class NormalMode(StreamBuffer):
                 ids = _arguments.ids(topk_idx, device, tokens)
                 weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
 
-            options: dict[str, Any] = {
-                "scales": scales,
-                "capacity": capacity,
-                "sources": True,
-                "num_sms": sms,
-            }
+            options: dict[str, Any] = {"scales": scales, "sources": True, "num_sms": sms}
             # The map decides where a token goes. The ids nearly always say the same, and one call by them
             # also gives the local ids and the counts. Only a host wait tells all ranks whether they did.
             by_ids = False
@@ -170,10 +165,9 @@ class NormalMode(StreamBuffer):
                 counts = []
                 if capacity is None:
                     _calls.check_host_wait(backend)
-                    counts = (
-                        backend.all_to_all(per_expert.contiguous().view(backend.ranks, -1)).sum(0).tolist()
-                    )
-                got, _ = _calls.dispatch(backend, data, wanted, backend.ranks, "rank", **options)
+                    by_rank = per_expert.contiguous().view(backend.ranks, -1)
+                    counts = backend.all_to_all(by_rank).sum(0).tolist()
+                got, _ = _calls.dispatch(backend, data, wanted, backend.ranks, "rank", capacity, **options)
                 if ids is not None:
                     ids, weights = _local_ids_and_weights(got, ids, weights, local, sms)
             scope.keep(

@@ -1,4 +1,7 @@
-"""Turns the arguments of the public calls into checked calls, before anything is sent."""
+"""Turns the arguments of the public calls into checked calls, before anything is sent.
+
+What the library can see for itself, such as options that exclude each other, is left to its own checks.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +66,11 @@ class Arguments:
     ) -> DispatchCall:
         layout, align, capacity, drop, quantize, scale_layout, num_sms = options
         data, scales = self._rows(x)
-        if quantize is not None or global_scale is not None:
-            self._check_format(data, scales, quantize, global_scale)
+        if quantize is not None:
+            _checks.choice("quantize", quantize, FORMATS)
+        if global_scale is not None:
+            ones = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
+            _checks.weights("global_scale", global_scale, self.device, ones, "a single value")
         if torch.is_grad_enabled():
             _refuse_lost_gradients(data, scales, quantize, global_scale)
         if _checks.flag("drop", drop) and capacity is None:
@@ -76,8 +82,6 @@ class Arguments:
             align = _checks.integer("align", align)
             if capacity is not None:
                 capacity = _checks.integer("capacity", capacity)
-            elif layout == "masked":
-                raise ValueError('capacity is None, but layout is "masked"; pass the rows of each expert')
             route = new_route(routing, self.num_experts, self.local_experts, layout, capacity)
         elif topk_idx is not None or capacity is not None or align != 1:
             name = "topk_idx" if topk_idx is not None else "capacity" if capacity is not None else "align"
@@ -133,7 +137,7 @@ class Arguments:
                 )
             weights = _checks.weights("weights", weights, self.device, rows, meaning)
         if ready is not None:
-            self._check_ready(ready, y, route)
+            self._check_ready(ready, y)
         return CombineCall(
             route,
             as_matrix(y),
@@ -180,30 +184,9 @@ class Arguments:
             raise ValueError(f"topk_idx has dtype {routing.dtype}; pass int32 or int64 ids, or a bool map")
         return routing.contiguous()
 
-    def _check_format(
-        self, data: torch.Tensor, scales: torch.Tensor | None, quantize: Any, global_scale: Any
-    ) -> None:
-        if quantize is not None:
-            _checks.choice("quantize", quantize, FORMATS)
-            if scales is not None or data.dtype not in _checks.SUMMABLE:
-                what = f"has dtype {data.dtype}" if scales is None else "has scales already"
-                raise ValueError(
-                    f"quantize is {quantize!r}, but x {what}; pass one bfloat16, float16 or float32 tensor"
-                )
-        if global_scale is None:
-            return
-        if quantize not in ("nvfp4", "nvfp4_pow2"):
-            raise ValueError(
-                f'global_scale was passed, but quantize is {quantize!r}; use it with "nvfp4" or "nvfp4_pow2"'
-            )
-        shape = (1,) * global_scale.dim() if isinstance(global_scale, torch.Tensor) else ()
-        _checks.weights("global_scale", global_scale, self.device, shape, "a single value")
-
-    def _check_ready(self, ready: Any, y: torch.Tensor, route: Route) -> None:
+    def _check_ready(self, ready: Any, y: torch.Tensor) -> None:
         dtypes = torch.int32, torch.uint32
         _checks.tensor("ready", ready, self.device, (self.local_experts,), "[local experts]", *dtypes)
-        if route.shape.layout == "rank":
-            raise ValueError('ready was passed, but the route\'s layout is "rank"; use "expert" or "masked"')
         # A copy of either would be taken too early.
         if not ready.is_contiguous():
             raise ValueError(f"ready has stride {ready.stride(0)}; pass a contiguous tensor")

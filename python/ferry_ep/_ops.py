@@ -14,7 +14,6 @@ from torch._higher_order_ops import effects
 
 from . import _autograd, _handles, _outputs
 from ._arguments import as_matrix
-from ._backend import Backend
 from ._requests import Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, Route, RouteShape
 
@@ -97,14 +96,6 @@ def _laid_out(field: str, value: Any) -> Any:
     return as_matrix(value) if field in ("x", "y", "scales") else value.contiguous()
 
 
-def _run(backend: Backend, call: Call, sent: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
-    result = backend.start(call).result if sent is None else backend.receive(_handles.unwrap(sent))
-    if isinstance(call, CombineCall):
-        return tuple(result)
-    *tensors, route = vars(result).values()
-    return *tensors, None if call.routing is None else _handles.wrap(route._plan)
-
-
 def _run_fake(call: Call) -> Sequence[torch.Tensor | None]:
     shape = call.route.shape
     if isinstance(call, CombineCall):
@@ -155,10 +146,14 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
 
     def real(*arguments: Any) -> Any:
         backend, sent = _handles.unwrap(arguments[-2]), arguments[-1]
-        call = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
+        call: Any = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
         if results == 1:
             return backend.start(call, True).hold(False)
-        return without_none(_run(backend, call, sent))
+        result = backend.start(call).result if sent is None else backend.receive(_handles.unwrap(sent))
+        if kind is CombineCall:
+            return without_none(result)
+        *tensors, route = vars(result).values()
+        return without_none([*tensors, None if call.routing is None else _handles.wrap(route._plan)])
 
     def fake(*arguments: Any) -> Any:
         _patch_inductor(overload)

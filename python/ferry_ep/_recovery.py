@@ -12,7 +12,7 @@ In a graph no host can step in, so the kernels skip a silent rank. The next call
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -22,13 +22,44 @@ from ._errors import Error, PeerError
 from ._exchange import Exchange
 from ._group import Group
 from ._launch import with_copied_inputs
-from ._masks import Masks, masked_ids
+from ._ownership import experts_per_rank
 from ._repeatable import Barrier, Combine, Dispatch, Membership, Repeatable, RepeatablePlan
 from ._requests import CombineCall, DispatchCall
 from ._results import Dispatched, Route
 
 _IN_A_GRAPH: Final = -1  # As a rank's step: a replay failed, and its calls cannot be made again.
 _WATCH_SECONDS: Final = 0.1
+
+
+class _Masks:
+    """Each rank has its own masks, and changes them when it likes.
+
+    A mask takes effect at once on this rank's tokens: their ids on the masked rank become -1. Whether the
+    ranks also stop waiting for that rank is decided when they regroup.
+    """
+
+    def __init__(self, ranks: int, device: torch.device) -> None:
+        self.wanted: set[int] = set()  # As the caller has set them, and as failures have.
+        self.excluded: set[int] = set()  # These stay masked until they are back, whatever is wanted.
+        with torch.inference_mode(False):
+            # They are on the device so that graphs follow them. A graph also sets that of a rank it skips.
+            self.flags = torch.zeros(ranks, dtype=torch.bool, device=device)
+
+    def set(self, wanted: Iterable[int], excluded: Iterable[int]) -> None:
+        before = self.wanted | self.excluded
+        self.wanted, self.excluded = set(wanted), set(excluded)
+        self.write_flags(before ^ (self.wanted | self.excluded))
+
+    def write_flags(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self.flags[rank].fill_(rank in self.wanted or rank in self.excluded)
+
+
+def _masked_ids(ids: torch.Tensor, num_experts: int, flags: torch.Tensor) -> torch.Tensor:
+    """A copy of `ids` with -1 for the experts of the ranks in `flags`. An id out of range stays."""
+    owners = ids // experts_per_rank(num_experts, len(flags))
+    known = owners.clamp(0, len(flags) - 1)
+    return ids.masked_fill(flags[known] & (owners == known), -1)
 
 
 class _Half(NamedTuple):
@@ -46,7 +77,7 @@ class Recovery:
         if not exchange._auto_exclude:
             raise ValueError("the exchange has auto_exclude=False; construct it with auto_exclude=True")
         self._exchange, self._backend = exchange, exchange.backend
-        self._masks = Masks(self._backend.ranks, self._backend.device)
+        self._masks = _Masks(self._backend.ranks, self._backend.device)
         self._members = Membership(self._backend)
         self._alone: Exchange | None = None
         self._log: list[_Half] = []
@@ -97,7 +128,7 @@ class Recovery:
             raise ValueError(f"num_experts is {shape.num_experts}; use a multiple of {self._backend.ranks}")
         self._apply_changed_masks()
         flags = self._masks.flags.clone()
-        ids = masked_ids(call.routing, shape.num_experts, flags)
+        ids = _masked_ids(call.routing, shape.num_experts, flags)
         call = with_copied_inputs(call._replace(routing=None))
         self._send(dispatch := Dispatch(call._replace(routing=ids, sources=True, max_tokens=0), flags))
 
@@ -122,7 +153,7 @@ class Recovery:
             out = self._backend.empty_rows(y, (shape.tokens, y.shape[2]), y.dtype)
         call = call._replace(
             weights=call.weights.clone(),
-            topk_idx=masked_ids(ids, shape.num_experts, self._masks.flags | plan.flags),
+            topk_idx=_masked_ids(ids, shape.num_experts, self._masks.flags | plan.flags),
             out=out,
             always_copy=not self._backend.capturing(),
         )

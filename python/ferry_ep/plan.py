@@ -77,8 +77,8 @@ def resolve(arguments: argparse.Namespace) -> Options:
     for name in ("link_gb_per_s", "nic_gbit_per_s"):
         if not 1e-6 <= (rate := getattr(arguments, name)) < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} is {rate}; use a finite rate of 0.000001 or more")
-    values = values_for(Options, arguments, ranks=ranks, nics_per_node=nics, tokens=tokens, **model)
-    return Options(**values | {"ranks_per_node": per_node, "max_tokens": max_tokens})
+    cluster = {"ranks": ranks, "ranks_per_node": per_node, "nics_per_node": nics}
+    return Options(**values_for(Options, arguments, tokens=tokens, max_tokens=max_tokens, **cluster, **model))
 
 
 def estimate(options: Options) -> dict[str, Any]:

@@ -15,8 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from . import _checks
 from ._exchange import Exchange
 from .nn import _layers
-from .nn._linear import Linear
-from .nn._stacked import Stacked, is_stacked
+from .nn._linear import Linear, Stacked, is_stacked
 
 try:
     from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface

@@ -26,8 +26,7 @@ def check(file: str) -> None:
         raise ValueError(f'--plot is "{file}"; end it with one of {", ".join(f".{kind}" for kind in kinds)}')
     existed = os.path.lexists(file)
     try:
-        with open(file, "ab"):
-            pass
+        Path(file).open("ab").close()
     except OSError as error:
         raise ValueError(
             f'--plot is "{file}", which cannot be written ({error.strerror}); name one in a writable folder'

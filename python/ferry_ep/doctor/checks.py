@@ -1,6 +1,5 @@
 """Runs the checks of one rank, step by step. If one fails, the steps that do not need it still run."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Final
@@ -51,8 +50,7 @@ class RankChecks:
             self._step("topology", self._map_nics, needs=("transports", "settings"))
             self._step("set-up", self._set_up, needs=("device", "rendezvous"))
             if "set-up" not in self._findings and self._store is not None:
-                with contextlib.suppress(RuntimeError):
-                    self._store.abort()
+                self._store.abort()
             self._step("round trip", self._round_trip, needs=("set-up",))
             self._step("bandwidth", self._time_pairs, needs=("round trip",))
             self._step("close", lambda: self._exchange.close(), needs=("set-up",))

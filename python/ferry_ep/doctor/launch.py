@@ -129,11 +129,6 @@ def _run_probes(
     store: RankStore | None,
     environment: dict[str, str],
 ) -> dict[int, Findings]:
-    def on_failure() -> None:
-        if store is not None:
-            with contextlib.suppress(RuntimeError):
-                store.abort()
-
     if infos[0].rank == 0:
         print(f"Checking {options.ranks} ranks on {options.device}.", file=sys.stderr, flush=True)
     probes = []
@@ -142,7 +137,7 @@ def _run_probes(
         with theirs:
             process = processes.start(_child, environment, options, info, address, theirs)
         probes.append(Probe(info.rank, process, ours))
-    monitor(probes, _step_timeout(options), on_failure)
+    monitor(probes, _step_timeout(options), store.abort if store else lambda: None)
     return {probe.rank: probe.findings for probe in probes}
 
 

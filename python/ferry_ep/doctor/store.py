@@ -4,6 +4,7 @@ They use no process group. It could itself be what is broken, and after one rank
 others in different collectives. Here every wait is bounded, and its error names the missing ranks.
 """
 
+import contextlib
 import datetime
 import os
 import pickle
@@ -78,7 +79,8 @@ class RankStore:
 
     def abort(self) -> None:
         """Tells all ranks that one of them will join no more all-gathers."""
-        self._store.set(_ABORTED, "")
+        with contextlib.suppress(RuntimeError):  # The store may be what has failed.
+            self._store.set(_ABORTED, "")
 
     def all_gather(self, rank: int, mine: Any) -> list[Any]:
         self._gathers += 1

@@ -1,7 +1,7 @@
 """Lets `DistributedDataParallel` and `fully_shard` handle the shared parameters, and leave the experts alone.
 
 Both take every parameter for a copy of the other ranks', and have no public way to exclude a submodule.
-This file and `_drift` hold all of Ferry's use of their private interfaces.
+This file and `_copies` hold all of Ferry's use of their private interfaces.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.distributed._composable.contract import REGISTRY_KEY
 from torch.distributed.algorithms.model_averaging import utils as model_averaging
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _drift, _gradient_hooks, _groups, _layers
+from . import _copies, _gradient_hooks, _groups, _layers
 from ._sharding import Sharding
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def exempt_from_ddp(wrapper: DistributedDataParallel, model: torch.nn.Module) ->
         )
     wrapper._module_parameters = others
     if divided := [layer._sharding for layer in owners.values() if layer._sharding.size > 1]:
-        check = _drift.DriftCheck(divided[0], _holds_same_experts(group, divided[0]))
+        check = _copies.DriftCheck(divided[0], _holds_same_experts(group, divided[0]))
         vars(wrapper)["_ferry_drift_check"] = check
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in exempt:
@@ -103,7 +103,7 @@ def follow_fully_shard(layer: "Experts") -> bool:
         group = _groups.resolve(nearest.mesh_info.mesh)
         _average_like_wrapper(layer, group, functools.partial(_scale, weakref.ref(nearest), group.size()))
         if layer._sharding.size > 1 and _holds_same_experts(group, layer._sharding):
-            _drift.check_under_fully_shard(around[-1], layer._sharding, group)
+            _copies.check_under_fully_shard(around[-1], layer._sharding, group)
     return True
 
 

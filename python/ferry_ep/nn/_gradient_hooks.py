@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ._expert_gradient import ExpertGradient
+from ._clipping import ExpertGradient
 from ._sharding import Sharding
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _data_parallel, _drift, _export, _layers, _optimisers
+from . import _copies, _data_parallel, _export, _layers, _optimisers
 
 
 @functools.cache
@@ -77,6 +77,6 @@ def adapt_wrappers(model: torch.nn.Module) -> None:
 def install() -> None:
     """Runs when the first layer is made, so that importing Ferry changes nothing in torch."""
     _optimisers.install()
-    _drift.install()
+    _copies.patch_ddp()
     _data_parallel.guard_model_averagers()
     torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)

@@ -8,8 +8,7 @@ from .. import _checks
 from .._exchange import Exchange
 from . import _integrations, _layers
 from ._experts import Experts
-from ._linear import Linear
-from ._stacked import Stacked, is_stacked
+from ._linear import Linear, Stacked, is_stacked
 
 _TOPK_NAMES: Final = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
 
