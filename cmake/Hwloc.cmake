@@ -16,7 +16,7 @@ if(FERRY_HWLOC)
 endif()
 
 if(FERRY_WITH_HWLOC)
-  target_sources(ferry_objects PRIVATE src/bootstrap/hwloc_library.cpp src/bootstrap/hwloc_reader.cpp)
+  target_sources(ferry_objects PRIVATE src/bootstrap/hwloc_reader.cpp)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${FERRY_HWLOC_INCLUDE_DIR})
   target_compile_definitions(ferry_objects PUBLIC FERRY_WITH_HWLOC)
   target_link_libraries(ferry_objects PUBLIC ${CMAKE_DL_LIBS})

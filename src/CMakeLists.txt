@@ -6,9 +6,7 @@ add_library(ferry_objects OBJECT
   ${ferry_sources}
   net/gpu_initiated/gpu_context.cpp
   backend/cpu/cpu_device.cpp
-  backend/cpu/output_cache.cpp
   backend/cpu/quantize.cpp
-  backend/cpu/shared_memory.cpp
   backend/cpu/sum.cpp
   backend/cpu/cpu_warp.cpp
   backend/cuda/geometry.cpp)
@@ -35,7 +33,6 @@ if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
     backend/cuda/cuda_device.cpp
     backend/cuda/device_memory.cpp
-    backend/cuda/nic_access.cpp
     backend/cuda/runtime.cpp)
   list(JOIN CMAKE_CUDA_ARCHITECTURES ", " ferry_architectures)
   target_compile_definitions(ferry_objects PUBLIC FERRY_WITH_CUDA)

@@ -1,5 +1,5 @@
-#include "calls.hpp"
-
+// Dispatch and combine for Python. A call's form is described once, and each call then brings only its
+// tensors.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,8 +8,7 @@
 
 #include <variant>
 
-namespace nb = nanobind;
-using namespace nb::literals;
+#include "bindings.hpp"
 
 namespace ferry {
 namespace {

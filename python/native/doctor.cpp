@@ -1,21 +1,19 @@
 // The bindings behind `ferry doctor`, which list a host's settings, GPUs, transports and topology. The
 // results are plain dicts, because they travel between ranks and end up as JSON.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings.hpp"
 #include "bootstrap/nic_choice.hpp"
 #include "bootstrap/windows.hpp"
 #include "common/text.hpp"
-#include "inspection.hpp"
-#include "net/provider_ranking.hpp"
+#include "net/transport_selection.hpp"
 
 #ifdef FERRY_WITH_CUDA
 #include "backend/cuda/nic_access.hpp"
 #include "backend/cuda/runtime.hpp"
 #endif
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ferry {
 namespace {
@@ -33,12 +31,6 @@ nb::list list_settings() {
                        "problem"_a = state.problem));
   }
   return all;
-}
-
-nb::dict list_unknown_settings() {
-  nb::dict nearest;
-  for (const UnknownSetting& unknown : unknown_settings()) nearest[unknown.name.c_str()] = unknown.nearest;
-  return nearest;
 }
 
 nb::list list_transports(bool one_host, int cuda_device) {
@@ -112,7 +104,7 @@ nb::list list_gpus() { throw Error("this build of Ferry is CPU-only"); }
 
 void define_doctor(nb::module_& module) {
   module.def("settings", list_settings);
-  module.def("unknown_settings", list_unknown_settings);
+  module.def("unknown_settings", unknown_settings);
   module.def("check_transport", [](const std::string& name, const std::string& origin) {
     TransportName::parse(name, origin.c_str());
   });

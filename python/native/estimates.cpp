@@ -2,12 +2,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
-#include "inspection.hpp"
+#include "bindings.hpp"
 #include "routings.hpp"
 #include "runtime/estimate.hpp"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ferry {
 namespace {
@@ -26,10 +23,7 @@ void construct_estimate(Estimate* self, int64_t ranks, int64_t num_experts, int6
 }  // namespace
 
 void define_estimates(nb::module_& module) {
-  nb::enum_<RoutingDistribution>(module, "RoutingDistribution")
-      .value("UNIFORM", RoutingDistribution::kUniform)
-      .value("GROUP_LIMITED", RoutingDistribution::kGroupLimited)
-      .value("SKEWED", RoutingDistribution::kSkewed);
+  define_enum<RoutingDistribution>(module, "RoutingDistribution", {"UNIFORM", "GROUP_LIMITED", "SKEWED"});
   module.def(
       "draw_routing", [](RoutingDistribution distribution, std::uint64_t seed, int experts, const Ids& ids) {
         draw_routing(distribution, seed, experts, static_cast<int>(ids.shape(1)), {ids.data(), ids.size()});

@@ -5,13 +5,16 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "calls.hpp"
-#include "inspection.hpp"
-
-namespace nb = nanobind;
+#include "bindings.hpp"
 
 namespace ferry {
 namespace {
+
+template <class Call>
+auto without_gil(Call call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
 
 Group to_group(int rank, int size, nb::callable all_gather) {
   // The library copies and drops a group without the GIL.
@@ -63,20 +66,11 @@ nb::ndarray<nb::pytorch, std::uint8_t> to_tensor(Buffer memory, std::int64_t byt
 }
 
 auto allocate(Exchange& self, std::int64_t bytes, int cuda_index, Address stream) {
-  Buffer memory;
-  {
-    const nb::gil_scoped_release released;
-    memory = self.allocate(bytes, pointer(stream));
-  }
-  return to_tensor(std::move(memory), bytes, cuda_index);
+  return to_tensor(without_gil([&] { return self.allocate(bytes, pointer(stream)); }), bytes, cuda_index);
 }
 
 nb::dict stats(Exchange& self) {
-  Stats totals;
-  {
-    const nb::gil_scoped_release released;
-    totals = self.stats();
-  }
+  const Stats totals = without_gil([&] { return self.stats(); });
   nb::dict result;
   result["dispatches"] = totals.dispatches;
   result["combines"] = totals.combines;
@@ -102,48 +96,16 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 void define_enums(nb::module_& module) {
-  nb::enum_<Type>(module, "Type")
-      .value("BYTE", Type::kByte)
-      .value("BFLOAT16", Type::kBFloat16)
-      .value("FLOAT16", Type::kFloat16)
-      .value("FLOAT32", Type::kFloat32);
-  nb::enum_<Layout>(module, "Layout")
-      .value("EXPERT", Layout::kExpert)
-      .value("RANK", Layout::kRank)
-      .value("MASKED", Layout::kMasked);
-  nb::enum_<Quantize>(module, "Quantize")
-      .value("NONE", Quantize::kNone)
-      .value("FP8", Quantize::kFp8)
-      .value("FP8_POW2", Quantize::kFp8Pow2)
-      .value("MXFP8", Quantize::kMxFp8)
-      .value("NVFP4", Quantize::kNvFp4)
-      .value("NVFP4_POW2", Quantize::kNvFp4Pow2);
-  nb::enum_<ScaleLayout>(module, "ScaleLayout")
-      .value("ROW", ScaleLayout::kRow)
-      .value("COLUMN", ScaleLayout::kColumn)
-      .value("PACKED", ScaleLayout::kPacked)
-      .value("TILED", ScaleLayout::kTiled);
-  nb::enum_<Summation>(module, "Summation")
-      .value("BY_RANK", Summation::kByRank)
-      .value("BY_COLUMN", Summation::kByColumn)
-      .value("ONCE", Summation::kOnce)
-      .value("FLAT", Summation::kFlat);
-  nb::enum_<Routing::Kind>(module, "RoutingKind")
-      .value("INT32", Routing::Kind::kInt32)
-      .value("INT64", Routing::Kind::kInt64)
-      .value("MAP", Routing::Kind::kMap);
-  nb::enum_<Output>(module, "Output", nb::is_arithmetic())
-      .value("ROUTE", Output::kRoute)
-      .value("COUNTS", Output::kCounts)
-      .value("OVERFLOW", Output::kOverflow)
-      .value("SOURCE_COUNTS", Output::kSourceCounts)
-      .value("SOURCE_RANGES", Output::kSourceRanges)
-      .value("WEIGHTS", Output::kWeights)
-      .value("TOPK_IDX", Output::kTopkIdx)
-      .value("SOURCE_TOKENS", Output::kSourceTokens)
-      .value("SOURCE_COLUMNS", Output::kSourceColumns)
-      .value("X", Output::kX)
-      .value("SCALES", Output::kScales);
+  define_enum<Type>(module, "Type", {"BYTE", "BFLOAT16", "FLOAT16", "FLOAT32"});
+  define_enum<Layout>(module, "Layout", {"EXPERT", "RANK", "MASKED"});
+  define_enum<Quantize>(module, "Quantize", {"NONE", "FP8", "FP8_POW2", "MXFP8", "NVFP4", "NVFP4_POW2"});
+  define_enum<ScaleLayout>(module, "ScaleLayout", {"ROW", "COLUMN", "PACKED", "TILED"});
+  define_enum<Summation>(module, "Summation", {"BY_RANK", "BY_COLUMN", "ONCE", "FLAT"});
+  define_enum<Routing::Kind>(module, "RoutingKind", {"INT32", "INT64", "MAP"});
+  define_enum<Output>(module, "Output",
+                      {"ROUTE", "COUNTS", "OVERFLOW", "SOURCE_COUNTS", "SOURCE_RANGES", "WEIGHTS", "TOPK_IDX",
+                       "SOURCE_TOKENS", "SOURCE_COLUMNS", "X", "SCALES"},
+                      nb::is_arithmetic());
 }
 
 void define(nb::module_& module) {
@@ -151,7 +113,8 @@ void define(nb::module_& module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(raise_in_python);
   define_enums(module);
-  define_inspection(module);
+  define_doctor(module);
+  define_estimates(module);
   module.def("built_with_cuda", built_with_cuda);
   module.def("default_timeout", default_timeout);
   module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,

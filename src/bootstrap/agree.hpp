@@ -20,7 +20,27 @@ class SetupError : public Error {
 };
 
 /// Runs `step` and gathers its results. If it throws on any rank, all ranks throw the same error.
-std::vector<std::string> agree_on_bytes(const Group& group, const std::function<std::string()>& step);
+inline std::vector<std::string> agree_on_bytes(const Group& group, const std::function<std::string()>& step) {
+  constexpr char kPassed = '+';
+  constexpr char kFailed = '-';
+  std::string mine;
+  try {
+    mine = kPassed + step();
+  } catch (const std::exception& error) {
+    mine = kFailed + std::string(error.what());
+  }
+  std::vector<std::string> all = group.all_gather(mine);
+  if (all.size() != static_cast<size_t>(group.size)) {
+    throw Error(
+        concat("the group's all_gather returned ", all.size(), " entries for ", group.size, " ranks"));
+  }
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    const bool passed = all[rank].starts_with(kPassed);
+    all[rank].erase(0, 1);
+    if (!passed) throw SetupError(concat("set-up failed on rank ", rank, ": ", all[rank]));
+  }
+  return all;
+}
 
 template <class Step>
 auto agree(const Group& group, Step step) {

@@ -1,13 +1,10 @@
-// Passes descriptors over a Unix socket, with SCM_RIGHTS.
 #include "bootstrap/descriptor.hpp"
 
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <random>
 #include <system_error>
 
 #include "bootstrap/socket_address.hpp"
@@ -44,15 +41,6 @@ struct Message {
 void throw_system_error(std::string_view call, std::string_view remedy) {
   const std::string cause = std::generic_category().message(errno);
   throw Error(concat(call, " failed: ", cause, remedy.empty() ? "" : "; ", remedy));
-}
-
-std::uint64_t random_word() {
-  std::random_device device;
-  return std::uint64_t{device()} << 32 | device();
-}
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
 }
 
 DescriptorSocket::DescriptorSocket(double timeout_seconds)

@@ -2,7 +2,10 @@
 // windows.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
+#include <random>
 #include <string_view>
 #include <utility>
 
@@ -20,7 +23,9 @@ class Descriptor {
     std::swap(number_, other.number_);
     return *this;
   }
-  ~Descriptor();
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
 
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
@@ -53,6 +58,16 @@ class DescriptorSocket {
   Descriptor listener_;
 };
 
-std::uint64_t random_word();
+inline std::uint64_t random_word() {
+  std::random_device device;
+  return std::uint64_t{device()} << 32 | device();
+}
+
+/// The id is equal for the threads of one process.
+inline std::uint64_t process_id() {
+  // The random part tells containers apart, and the pid tells forked children apart.
+  static const std::uint64_t kRandom = random_word();
+  return kRandom + static_cast<std::uint64_t>(getpid());
+}
 
 }  // namespace ferry

@@ -1,15 +1,61 @@
-// Walks hwloc's tree from each PCI device up to the root.
-#include "bootstrap/hwloc_reader.hpp"
+// Reads the locations of PCI devices from hwloc, for `Topology`. It is built only if hwloc's header is found.
+
+#include <hwloc.h>
 
 #include <algorithm>
+#include <memory>
 #include <mutex>
 #include <string>
 
-#include "bootstrap/hwloc_library.hpp"
-#include "ferry/error.hpp"
+#include "bootstrap/dynamic_library.hpp"
+#include "bootstrap/extra_variables.hpp"
+#include "bootstrap/topology.hpp"
 
 namespace ferry {
 namespace {
+
+constexpr const char* kHwlocName = "libhwloc.so.15";  // This is the name of every hwloc 2.x.
+
+/// The functions of libhwloc that Ferry calls. The library is loaded at run time, because it is optional. Its
+/// inline helpers call into it directly, so they cannot be used beside this table.
+struct HwlocLibrary {
+  using Tree = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
+
+  Symbol find(const char* name) const {
+    if (handle != nullptr) return find_symbol(handle, name, kHwlocName, "; install hwloc 2.1 or later");
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps this message for each thread.
+    throw Error(concat("cannot load hwloc (", dlerror(), "); install it (Debian: libhwloc15)"));
+  }
+
+  /// Returns a tree that is not loaded yet. Loading it will touch no GPU and no thread's binding. Only one
+  /// thread at a time may call this.
+  Tree new_tree() const {
+    hwloc_topology_t tree = nullptr;
+    {
+      // `hwloc_topology_init` opens every plugin, and with them the GPU vendors' libraries, unless the
+      // environment points it elsewhere.
+      const ExtraVariables no_plugins(ExtraVariables::Map{{"HWLOC_PLUGINS_PATH", "/dev/null"}});
+      if (topology_init(&tree) != 0) throw Error("hwloc could not start");
+    }
+    // The GPU components may be built in, or already opened for MPI. "x86" moves the thread to each CPU in
+    // turn. The "linux" component finds all that is needed. A name that this hwloc lacks fails harmlessly.
+    for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero", "x86"}) {
+      topology_set_components(tree, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
+    }
+    return {tree, topology_destroy};
+  }
+
+  void* handle = dlopen(kHwlocName, RTLD_NOW | RTLD_LOCAL);
+  decltype(&hwloc_topology_init) topology_init = find("hwloc_topology_init");
+  decltype(&hwloc_topology_destroy) topology_destroy = find("hwloc_topology_destroy");
+  decltype(&hwloc_topology_set_components) topology_set_components = find("hwloc_topology_set_components");
+  decltype(&hwloc_topology_set_flags) topology_set_flags = find("hwloc_topology_set_flags");
+  decltype(&hwloc_topology_set_type_filter) topology_set_type_filter = find("hwloc_topology_set_type_filter");
+  decltype(&hwloc_topology_set_xmlbuffer) topology_set_xmlbuffer = find("hwloc_topology_set_xmlbuffer");
+  decltype(&hwloc_topology_load) topology_load = find("hwloc_topology_load");
+  decltype(&hwloc_get_obj_by_depth) get_obj_by_depth = find("hwloc_get_obj_by_depth");
+  decltype(&hwloc_bitmap_next) bitmap_next = find("hwloc_bitmap_next");
+};
 
 /// hwloc's built-in parser refuses comments, and the blank lines that they would leave before the root.
 std::string without_comments(std::string_view xml) {
@@ -39,10 +85,10 @@ Topology::Location location_of(const HwlocLibrary& hwloc, const hwloc_obj& devic
 
 }  // namespace
 
-Topology::Locations read_with_hwloc(std::optional<std::string_view> xml) {
+Topology::Locations Topology::read_locations(std::optional<std::string_view> xml) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  const HwlocLibrary& hwloc = HwlocLibrary::get();
+  static const HwlocLibrary hwloc;
   const std::string text = without_comments(xml.value_or(""));
   const HwlocLibrary::Tree tree = hwloc.new_tree();
 

@@ -1,4 +1,3 @@
-// The rules that divide NICs among GPUs, and the parser of FERRY_NICS.
 #include "bootstrap/nic_choice.hpp"
 
 #include <algorithm>
@@ -92,10 +91,9 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 }
 
 [[noreturn]] void refuse(std::string_view setting, const std::string& problem, const std::vector<Nic>& nics) {
-  std::string names;
-  for (const Nic& nic : nics) names += concat(names.empty() ? "" : ", ", nic.name);
   throw Error(concat("FERRY_NICS is \"", setting, "\", but ", problem, "; ",
-                     nics.empty() ? "this host has no NIC" : "unset it or choose among ", names));
+                     nics.empty() ? "this host has no NIC" : "unset it or choose among ",
+                     join(nics, &Nic::name)));
 }
 
 }  // namespace

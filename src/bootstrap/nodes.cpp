@@ -1,4 +1,3 @@
-// Forms cliques and nodes, and chooses the relays.
 #include "bootstrap/nodes.hpp"
 
 #include <algorithm>
@@ -20,9 +19,8 @@ Cliques Cliques::of(const std::vector<std::string>& reaches) {
   std::vector<std::vector<int>> sets;
   for (int rank = 0; rank < static_cast<int>(reaches.size()); ++rank) {
     const auto mutual = [&](int other) { return reaches[rank][other] != 0 && reaches[other][rank] != 0; };
-    auto set = std::find_if(sets.begin(), sets.end(), [&](const std::vector<int>& others) {
-      return std::all_of(others.begin(), others.end(), mutual);
-    });
+    auto set =
+        std::ranges::find_if(sets, [&](const auto& others) { return std::ranges::all_of(others, mutual); });
     if (set == sets.end()) set = sets.emplace(set);
     set->push_back(rank);
     cliques.labels.push_back(set->front());
@@ -48,9 +46,7 @@ Nodes::Nodes(const Cliques& cliques, int max_ranks) {
 }
 
 int Nodes::largest() const {
-  int most = 0;
-  for (int node = 0; node < count(); ++node) most = std::max(most, size(node));
-  return most;
+  return static_cast<int>(std::ranges::max(members_, {}, std::ranges::size).size());
 }
 
 std::vector<int> Nodes::by_position(int rank) const {
@@ -92,12 +88,9 @@ int Nodes::relay(int rank, int node) const {
 }
 
 std::vector<int> Nodes::remote_sources(int rank) const {
-  std::vector<int> remote_sources;
-  for (int other = 0; other < ranks(); ++other) {
-    if (excluded_[other] || node_of(other) == node_of(rank)) continue;
-    if (relay(other, node_of(rank)) == rank) remote_sources.push_back(other);
-  }
-  return remote_sources;
+  std::vector<int> sources = peers(rank);
+  std::erase_if(sources, [&](int other) { return relay(other, node_of(rank)) != rank; });
+  return sources;
 }
 
 std::vector<int> Nodes::peers(int rank) const {

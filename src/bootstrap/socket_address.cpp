@@ -1,4 +1,3 @@
-// Builds and checks socket addresses, and finds the host's network interfaces.
 #include "bootstrap/socket_address.hpp"
 
 #include <ifaddrs.h>

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 
 #include "common/text.hpp"
 #include "ferry/error.hpp"
@@ -22,16 +21,14 @@ class Rendezvous {
     std::unique_lock lock(mutex_);
     const std::int64_t number = next_round_[rank]++;
     Round& round = rounds_[number];
-    round.parts.resize(size);
     round.parts[rank] = mine;
-    if (++round.arrived == size) complete_.notify_all();
-    complete_.wait_for(lock, timeout_, [&] { return round.arrived == size; });
+    if (std::ssize(round.parts) == size) complete_.notify_all();
+    complete_.wait_for(lock, timeout_, [&] { return std::ssize(round.parts) == size; });
 
     std::vector<std::string> all;
     std::vector<int> missing;
-    for (const std::optional<std::string>& part : round.parts) {
-      if (!part) missing.push_back(static_cast<int>(all.size()));
-      all.push_back(part.value_or(""));
+    for (int other = 0; other < size; ++other) {
+      round.parts.contains(other) ? all.push_back(round.parts[other]) : missing.push_back(other);
     }
     if (++round.left == size) rounds_.erase(number);
     if (!missing.empty()) {
@@ -44,8 +41,7 @@ class Rendezvous {
 
  private:
   struct Round {
-    std::vector<std::optional<std::string>> parts;
-    int arrived = 0;
+    std::map<int, std::string> parts;
     int left = 0;
   };
 

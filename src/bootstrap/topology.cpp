@@ -1,24 +1,33 @@
-// Answers queries about the topology, which hwloc supplies if the build has it.
 #include "bootstrap/topology.hpp"
 
 #include <algorithm>
-#include <optional>
+#include <charconv>
 
-#include "bootstrap/hwloc_reader.hpp"
 #include "ferry/error.hpp"
 
 namespace ferry {
-namespace {
 
-Topology::Locations read_locations([[maybe_unused]] std::optional<std::string_view> xml) {
-#ifdef FERRY_WITH_HWLOC
-  return read_with_hwloc(xml);
-#else
+#ifndef FERRY_WITH_HWLOC
+Topology::Locations Topology::read_locations(std::optional<std::string_view> /*xml*/) {
   throw Error("this build of Ferry has no hwloc; install its headers and build with FERRY_HWLOC=ON");
-#endif
 }
+#endif
 
-}  // namespace
+std::optional<PciAddress> parse_pci_address(std::string_view text) {
+  // Takes a hexadecimal number, and the separator after it, off the front of `text`.
+  const auto take = [&text](unsigned& field, std::string_view separator) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), field, 16);
+    text.remove_prefix(end - text.data());
+    if (error != std::errc{} || !text.starts_with(separator)) return false;
+    text.remove_prefix(separator.size());
+    return true;
+  };
+  PciAddress address;
+  const bool read = take(address.domain, ":") && take(address.bus, ":") && take(address.device, ".") &&
+                    take(address.function, "");
+  if (!read || !text.empty()) return std::nullopt;
+  return address;
+}
 
 const Topology& Topology::of_this_machine() {
   static const Topology machine = []() -> Topology {

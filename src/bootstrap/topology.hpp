@@ -2,16 +2,29 @@
 // CPUs from them.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "bootstrap/pci_address.hpp"
-
 namespace ferry {
+
+struct PciAddress {
+  unsigned domain = 0;
+  unsigned bus = 0;
+  unsigned device = 0;
+  unsigned function = 0;
+
+  // NOLINTNEXTLINE(modernize-use-nullptr): it takes the implied comparison with 0 for a null pointer.
+  auto operator<=>(const PciAddress&) const = default;
+};
+
+/// Parses "0000:4f:00.0" in upper or lower case, with a domain of any width. Returns nothing for other text.
+std::optional<PciAddress> parse_pci_address(std::string_view text);
 
 /// A plain value, which any number of threads may read. Devices are named as `parse_pci_address` reads them.
 class Topology {
@@ -50,6 +63,8 @@ class Topology {
   Topology(Locations locations, std::string why_unknown)
       : locations_(std::move(locations)), why_unknown_(std::move(why_unknown)) {}
 
+  /// Reads the machine that `xml` describes, or else this one. Throws `Error`. Any thread may call it.
+  static Locations read_locations(std::optional<std::string_view> xml);
   const Location* find(std::string_view device) const;
 
   Locations locations_;

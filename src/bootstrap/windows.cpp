@@ -1,5 +1,3 @@
-// Exchanges window handles and descriptors among the ranks of a node, and probes which ranks can map each
-// other.
 #include "bootstrap/windows.hpp"
 
 #include <sys/stat.h>
@@ -139,12 +137,6 @@ std::uint64_t host_id() {
   struct stat network {};
   stat("/proc/self/ns/net", &network);
   return std::hash<std::string>{}(concat(boot, ' ', network.st_ino));
-}
-
-std::uint64_t process_id() {
-  // The random part tells containers apart, and the pid tells forked children apart.
-  static const std::uint64_t kRandom = random_word();
-  return kRandom + static_cast<std::uint64_t>(getpid());
 }
 
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,

@@ -61,7 +61,5 @@ Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_s
 
 /// The id is equal for two processes that can pass each other descriptors.
 std::uint64_t host_id();
-/// The id is equal for the threads of one process.
-std::uint64_t process_id();
 
 }  // namespace ferry

@@ -1,4 +1,3 @@
-// Parses the `FERRY_*` environment variables, and warns of misspelt ones.
 #include "common/settings.hpp"
 
 #include <unistd.h>
@@ -69,9 +68,7 @@ struct WordForm {
   T parse(const char* name, const std::string& text) const {
     const auto found = std::ranges::find(words, text);
     if (found != words.end()) return static_cast<T>(found - words.begin());
-    std::string known;
-    for (const std::string_view word : words) known += concat(known.empty() ? "" : ", ", word);
-    reject(name, " is \"", text, "\"; unset it or use one of ", known);
+    reject(name, " is \"", text, "\"; unset it or use one of ", join(words));
   }
   std::string show(T value) const { return std::string(words[static_cast<size_t>(value)]); }
 };
@@ -179,9 +176,9 @@ std::vector<SettingState> setting_states() {
   return states;
 }
 
-std::vector<UnknownSetting> unknown_settings() {
+std::map<std::string, std::string> unknown_settings() {
   const std::vector<SettingState> known = setting_states();
-  std::vector<UnknownSetting> unknown;
+  std::map<std::string, std::string> unknown;
   for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view variable = *entry;
     const std::string_view name = variable.substr(0, variable.find('='));
@@ -189,7 +186,7 @@ std::vector<UnknownSetting> unknown_settings() {
         std::ranges::find(known, name, &SettingState::name) != known.end()) {
       continue;
     }
-    unknown.push_back({std::string(name), nearest_setting(name, known)});
+    unknown.emplace(name, nearest_setting(name, known));
   }
   return unknown;
 }

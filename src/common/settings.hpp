@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -47,12 +48,9 @@ struct SettingState {
 /// Lists every known setting, for `ferry doctor`. It neither throws nor warns.
 std::vector<SettingState> setting_states();
 
-/// A `FERRY_*` name in the environment that is not a setting, and is not meant for tests or builds.
-struct UnknownSetting {
-  std::string name;
-  std::string nearest;  ///< The known name that is most like it.
-};
-std::vector<UnknownSetting> unknown_settings();
+/// Maps each `FERRY_*` name in the environment that is not a setting, and is not meant for tests or builds,
+/// to the setting that is most like it.
+std::map<std::string, std::string> unknown_settings();
 
 /// Returns CUDA_HOME, or the toolkit's usual folder.
 std::string cuda_home();

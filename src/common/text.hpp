@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -17,11 +18,17 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
+/// Lists what `text_of` gives for each item, with commas between.
+template <class Items, class TextOf = std::identity>
+std::string join(const Items& items, TextOf text_of = {}) {
+  std::string text;
+  for (const auto& item : items) text += concat(text.empty() ? "" : ", ", std::invoke(text_of, item));
+  return text;
+}
+
 /// "rank 1" or "ranks 1, 4".
 inline std::string name_ranks(const std::vector<int>& ranks) {
-  std::string text = ranks.size() == 1 ? "rank" : "ranks";
-  for (size_t i = 0; i < ranks.size(); ++i) text += concat(i == 0 ? " " : ", ", ranks[i]);
-  return text;
+  return concat(ranks.size() == 1 ? "rank" : "ranks", ranks.empty() ? "" : " ", join(ranks));
 }
 
 template <class... Parts>

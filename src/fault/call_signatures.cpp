@@ -1,4 +1,3 @@
-// Hashes the arguments of a call, and finds the first one in which two ranks differ.
 #include "fault/call_signatures.hpp"
 
 #include <algorithm>

@@ -3,7 +3,6 @@
 // passes through it.
 #pragma once
 
-#include <chrono>
 #include <deque>
 #include <functional>
 #include <list>

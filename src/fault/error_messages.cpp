@@ -1,4 +1,3 @@
-// The text of each failure. It names the ranks concerned, and says what to do.
 #include "fault/error_messages.hpp"
 
 #include <algorithm>

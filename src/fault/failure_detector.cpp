@@ -1,4 +1,3 @@
-// The queries, replies and rules by which ranks are blamed. failure_detector.hpp describes the protocol.
 #include "fault/failure_detector.hpp"
 
 #include <utility>

@@ -1,4 +1,3 @@
-// Opens the control socket, and routes its messages to the failure detector and the membership protocol.
 #include "fault/fault_manager.hpp"
 
 #include "backend/cpu/host_memory.hpp"
@@ -74,14 +73,8 @@ auto FaultManager::await(std::unique_lock<std::mutex>& lock, const std::function
     if (auto result = poll()) return *std::move(result);
     changed_.wait(lock);  // Each tick of the control socket ends this wait.
     lock.unlock();
-    std::exception_ptr thrown;
-    try {
-      on_wait();
-    } catch (...) {
-      thrown = std::current_exception();
-    }
+    on_wait();
     lock.lock();
-    if (thrown) std::rethrow_exception(thrown);
   }
 }
 
@@ -180,6 +173,7 @@ Membership::Rendezvous FaultManager::join_rendezvous(Membership::Request request
     regrouping_ = false;
     return rendezvous;
   } catch (...) {
+    if (!lock) lock.lock();  // `on_wait` throws without it.
     regrouping_ = false;
     membership_.withdraw();
     throw;

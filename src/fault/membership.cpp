@@ -1,4 +1,3 @@
-// The rendezvous, its majority rule and its all-gather. membership.hpp describes the protocol.
 #include "fault/membership.hpp"
 
 #include <algorithm>
@@ -6,7 +5,6 @@
 
 #include "common/text.hpp"
 #include "fault/call_signatures.hpp"
-#include "ferry/error.hpp"
 
 namespace ferry {
 

@@ -13,8 +13,6 @@
 // The class is not thread-safe. `FaultManager` calls it under a lock.
 #pragma once
 
-#include <chrono>
-
 #include "bootstrap/running_clock.hpp"
 #include "fault/control_messages.hpp"
 #include "ferry/error.hpp"

@@ -1,10 +1,7 @@
-// The part of connecting that both kinds of transport share, which includes the kernels' table of relays.
 #include "net/network_context.hpp"
 
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
-#include "net/gpu_initiated/gpu_context.hpp"
-#include "net/proxy/proxy_context.hpp"
 
 namespace ferry {
 namespace {

@@ -23,11 +23,6 @@ class NetworkContext {
     SelectedTransport transport;
   };
 
-  struct Totals {
-    int64_t bytes = 0;
-    int64_t data_writes = 0;
-  };
-
   /// Collective. Selects the transport, and creates the subclass for it.
   static std::unique_ptr<NetworkContext> make(const Group& group, const Config& config,
                                               const Settings& settings, Device& device,
@@ -53,8 +48,8 @@ class NetworkContext {
   /// After this, no peer's write reaches this rank.
   virtual void close() {}
 
-  /// Call this only between calls.
-  virtual Totals totals() = 0;
+  /// Adds what this rank has sent. Call it only between calls.
+  virtual void add_totals(Stats& stats) = 0;
   /// The transport's error text, after a `Failure::kNetwork` of this rank.
   virtual std::string cause() const { return {}; }
   /// The memory that it holds outside the window.
@@ -77,5 +72,10 @@ class NetworkContext {
   Nodes nodes_{{}, 1};
   NetworkRegionPlan plan_;
 };
+
+/// These create the two subclasses. The first is collective.
+std::unique_ptr<NetworkContext> make_gpu_initiated_context(const Group& group,
+                                                           const NetworkContext::Setup& setup);
+std::unique_ptr<NetworkContext> make_proxy_context(const NetworkContext::Setup& setup);
 
 }  // namespace ferry

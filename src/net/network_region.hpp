@@ -2,6 +2,8 @@
 // other nodes. Nothing here touches a device or a network, so `ferry plan` uses it too.
 #pragma once
 
+#include <algorithm>
+
 #include "bootstrap/nodes.hpp"
 #include "common/window_layout.hpp"
 
@@ -11,6 +13,10 @@ namespace ferry {
 inline constexpr int64_t kMinDefaultMessageBytes = 512 << 10;
 inline constexpr int64_t kMaxDefaultMessageBytes = 2 << 20;
 
+/// One message for each other node adds up to this. So many nodes get smaller messages, and the memory for
+/// all of them grows slowly.
+inline constexpr int64_t kAllMessagesBytes = 14 << 20;
+
 struct NetworkRegionPlan {
   Network net;                   ///< Its pointers are not set, and it assumes no staging in host memory.
   int64_t net_region_bytes = 0;  ///< It is equal on all ranks of a node.
@@ -19,7 +25,38 @@ struct NetworkRegionPlan {
 };
 
 /// `message_bytes` is as in `Config`.
-NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayout& layout,
-                                  int64_t message_bytes);
+inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayout& layout,
+                                         int64_t message_bytes) {
+  const int own_node = nodes.node_of(rank);
+  NetworkRegionPlan plan;
+  Network& net = plan.net;
+  const std::vector<int> others = nodes.others(rank);
+  net.relays = static_cast<int32_t>(others.size());
+  net.nodes_before = index_in(others, own_node);
+  net.remote_sources = static_cast<int32_t>(nodes.remote_sources(rank).size());
+  net.channels = static_cast<int32_t>(nodes.peers(rank).size());
+  net.max_node_ranks = nodes.largest();
+  net.chunk_bytes = net.layout.message_bytes = round_up(message_bytes, kLineBytes);
+  if (message_bytes == 0) {
+    const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / (nodes.count() - 1));
+    net.chunk_bytes =
+        round_up(std::clamp(wanted, kMinDefaultMessageBytes, kMaxDefaultMessageBytes), kLineBytes);
+    // A rank's partials fill about a slot, and are spread over the nodes.
+    const int64_t packet_bytes = std::min(layout.data_bytes, kAllMessagesBytes) / nodes.count();
+    net.layout.message_bytes = std::max(net.chunk_bytes, round_up(packet_bytes, kLineBytes));
+  }
+  net.staging_layout = StagingLayout::make(net.chunk_bytes, net.layout.message_bytes, nodes.size(own_node));
+  plan.net_buffer_bytes = round_up(net.layout.start_of(net.channels), WindowLayout::kPageBytes);
+
+  size_t sources = 0;
+  size_t channels = 0;
+  for (const int member : nodes.present(own_node)) {
+    sources = std::max(sources, nodes.remote_sources(member).size());
+    channels = std::max(channels, nodes.peers(member).size());
+  }
+  plan.states_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
+  plan.net_region_bytes = plan.states_offset + static_cast<int64_t>(channels * sizeof(ChannelState));
+  return plan;
+}
 
 }  // namespace ferry

@@ -1,43 +1,24 @@
-// Finds a plugin beside Ferry's own binary, and checks its version.
-#include "net/plugin_loader.hpp"
-
-#include <dlfcn.h>
-#include <link.h>
-
+// Loads a transport's plugin at run time, so that the core library links no network library.
 #include <cctype>
-#include <filesystem>
 #include <map>
 #include <mutex>
 
+#include "bootstrap/dynamic_library.hpp"
 #include "bootstrap/signal_guard.hpp"
-#include "common/text.hpp"
+#include "net/transport_selection.hpp"
 
 namespace ferry {
 namespace {
-
-namespace fs = std::filesystem;
-
-fs::path own_folder() {
-  static const char kAnchor = 0;
-  Dl_info info{};
-  link_map* binary = nullptr;
-  if (dladdr1(&kAnchor, &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0) {
-    throw Error("Ferry cannot find its own binary, beside which its plugins lie; link it dynamically");
-  }
-  // The main program has no name here, and the one that `dladdr` gives it is only `argv[0]`.
-  if (*binary->l_name == '\0') {
-    std::error_code ignored;
-    return fs::read_symlink("/proc/self/exe", ignored).parent_path();
-  }
-  return fs::absolute(binary->l_name).parent_path();
-}
 
 const Plugin& open_plugin(const std::string& name) {
   if (name.empty() || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != std::string::npos) {
     throw Error(concat('"', name, "\" is not the name of a plugin; use one such as \"libfabric\""));
   }
-  const std::string path = own_folder() / concat("libferry_", name, ".so");
-  if (std::error_code ignored; !fs::exists(path, ignored)) {
+  const std::filesystem::path folder = folder_of(&open_plugin);
+  if (folder.empty())
+    throw Error("Ferry cannot find its own binary, beside which its plugins lie; link it dynamically");
+  const std::string path = folder / concat("libferry_", name, ".so");
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
     std::string option = name;
     for (char& character : option) character = static_cast<char>(std::toupper(character));
     throw Error(concat("this build of Ferry has no ", name, " plugin (", path, " is missing); install ", name,
@@ -52,7 +33,7 @@ const Plugin& open_plugin(const std::string& name) {
     throw Error(concat("the ", name, " plugin cannot be loaded: ", cause, "; install ", name,
                        ", or add its folder to LD_LIBRARY_PATH"));
   }
-  const auto entry = reinterpret_cast<const Plugin* (*)()>(dlsym(library, "ferry_plugin"));
+  const Plugin* (*entry)() = Symbol{dlsym(library, "ferry_plugin")};
   const Plugin* plugin = entry == nullptr ? nullptr : entry();
   if (plugin == nullptr) throw Error(concat(path, " is not a Ferry plugin; install Ferry again"));
   if (plugin->version != Plugin::kVersion) {

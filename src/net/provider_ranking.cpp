@@ -1,10 +1,9 @@
-// Grades each provider on each rank, and explains the choice for the log.
-#include "net/provider_ranking.hpp"
-
+// Ranks the providers that all ranks of a group have, picks the best, and explains the choice for the log.
 #include <algorithm>
 
 #include "bootstrap/agree.hpp"
 #include "bootstrap/nic_choice.hpp"
+#include "net/transport_selection.hpp"
 
 namespace ferry {
 namespace {
@@ -79,7 +78,7 @@ struct Candidate {
   std::string unavailable_reason{};  ///< It is set if there is no provider.
 
   std::string name() const {
-    const std::string own = provider->name();
+    const std::string& own = provider->name();
     return own.starts_with(plugin) ? own : concat(plugin, ':', own);
   }
   std::string describe() const {

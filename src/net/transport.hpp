@@ -4,6 +4,7 @@
 // Set-up methods throw `Error`. One thread at a time uses an object, though not always the same thread.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "bootstrap/nic.hpp"
+#include "common/text.hpp"
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
 
@@ -77,12 +79,13 @@ class GpuTransport;
 /// One way to reach other nodes, such as a libfabric provider.
 class Provider {
  public:
+  Provider(std::string name, std::vector<Nic> nics) : name_(std::move(name)), nics_(std::move(nics)) {}
   virtual ~Provider() = default;
 
   /// Returns a name such as "efa" or "tcp".
-  virtual std::string name() const = 0;
+  const std::string& name() const { return name_; }
   /// Lists every NIC that works with this provider. The list is never empty.
-  virtual std::vector<Nic> nics() const = 0;
+  const std::vector<Nic>& nics() const { return nics_; }
   /// Binds only to that NIC, and registers only `region`. At most `max_arrivals` tags will be waiting to be
   /// polled.
   virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) = 0;
@@ -92,6 +95,21 @@ class Provider {
   virtual bool posts_from_kernels() const { return false; }
   /// Collective. See gpu_transport.hpp.
   virtual std::shared_ptr<GpuTransport> open_gpu_transport(const Group& /*group*/) { return nullptr; }
+
+ protected:
+  /// Checks the arguments of `open`, and returns the NIC's index in `nics`.
+  std::size_t check_open(const Nic& nic, const Region& region, int max_arrivals) const {
+    if (region.base == nullptr || region.bytes <= 0 || max_arrivals <= 0) {
+      throw Error("a rail needs a region, and room for one arrival or more");
+    }
+    const auto found = std::ranges::find(nics_, nic.name, &Nic::name);
+    if (found == nics_.end()) throw Error("there is no such NIC; use one of " + join(nics_, &Nic::name));
+    return found - nics_.begin();
+  }
+
+ private:
+  std::string name_;
+  std::vector<Nic> nics_;
 };
 
 struct ProviderQuery {
@@ -103,7 +121,7 @@ struct ProviderQuery {
 /// What a plugin exports, as `extern "C" const Plugin* ferry_plugin()`.
 struct Plugin {
   /// Raise this when the binary interface in this file changes.
-  static constexpr int kVersion = 3;
+  static constexpr int kVersion = 4;
 
   int version = kVersion;
   /// Lists the best provider first. If there is none, it throws an error that says what is missing.

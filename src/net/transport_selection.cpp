@@ -1,4 +1,3 @@
-// Parses transport names, and turns the chosen provider into each rank's list of NICs.
 #include "net/transport_selection.hpp"
 
 #include <algorithm>
@@ -8,8 +7,6 @@
 #include "bootstrap/nic_choice.hpp"
 #include "bootstrap/windows.hpp"
 #include "common/log.hpp"
-#include "net/plugin_loader.hpp"
-#include "net/provider_ranking.hpp"
 
 namespace ferry {
 namespace {
@@ -50,7 +47,7 @@ std::vector<Nic> choose_nics(const Provider& provider, const std::vector<RankLoc
       gpus.emplace_back(gpu.begin(), std::ranges::find(gpu, '\0'));
     }
   }
-  const std::vector<Nic> all = provider.nics();
+  const std::vector<Nic>& all = provider.nics();
   std::vector<int> rails{0};
   if (!settings.nics.empty()) {
     rails = named_nics(settings.nics, local_rank, all);
@@ -58,7 +55,7 @@ std::vector<Nic> choose_nics(const Provider& provider, const std::vector<RankLoc
     rails = assign_nics(Topology::of_this_machine(), gpus, all)[local_rank];
   }
   std::vector<Nic> nics(rails.size());
-  std::transform(rails.begin(), rails.end(), nics.begin(), [&](int index) { return all[index]; });
+  std::ranges::transform(rails, nics.begin(), [&](int index) { return all[index]; });
   return nics;
 }
 
@@ -83,10 +80,7 @@ std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& pl
 }
 
 std::string SelectedTransport::describe() const {
-  if (nics.empty()) return provider->name();
-  std::string names;
-  for (const Nic& nic : nics) names += (names.empty() ? "" : ", ") + nic.name;
-  return concat(provider->name(), " (", names, ")");
+  return nics.empty() ? provider->name() : concat(provider->name(), " (", join(nics, &Nic::name), ")");
 }
 
 SelectedTransport select_transport(const Group& group, const TransportName& name, const FindProviders& find,
@@ -96,9 +90,8 @@ SelectedTransport select_transport(const Group& group, const TransportName& name
     gpu.copy(location.gpu.data(), location.gpu.size() - 1);
     return location;
   });
-  const bool one_host = std::all_of(locations.begin(), locations.end(), [&](const RankLocation& location) {
-    return location.host == locations[0].host;
-  });
+  const bool one_host =
+      std::ranges::count(locations, locations[0].host, &RankLocation::host) == std::ssize(locations);
   const Selection selection =
       select_provider(group, name, find, {one_host, cuda_device, rdma_devices()}, settings);
   if (group.rank == 0) log(settings, LogLevel::kInfo, 0, selection.reason);

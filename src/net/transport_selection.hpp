@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "common/settings.hpp"
-#include "ferry/group.hpp"
+#include "net/plugins/sysfs/nics.hpp"
 #include "net/transport.hpp"
 
 namespace ferry {
@@ -19,10 +19,31 @@ struct TransportName {
   static TransportName parse(const std::string& text, const char* origin);
 };
 
+/// Loads `libferry_<name>.so` from the folder of the binary that holds this code, and never unloads it.
+/// Any thread may call it. Throws an `Error` that says what is missing.
+const Plugin& load_plugin(const std::string& name);
+
 using FindProviders =
     std::function<std::vector<std::shared_ptr<Provider>>(const std::string& plugin, const ProviderQuery&)>;
 std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& plugin,
                                                            const ProviderQuery& query);
+
+/// What a rank knows before it loads any plugin.
+struct Capabilities {
+  bool one_host = false;
+  int cuda_device = -1;
+  std::vector<std::string> rdma_devices{};
+};
+
+struct Selection {
+  std::shared_ptr<Provider> provider;
+  std::string reason;   ///< It is the same on all ranks.
+  std::string warning;  ///< It is set on one rank at most.
+};
+
+/// Collective. It does not ask `find` for a plugin that could not beat an earlier one. Throws `SetupError`.
+Selection select_provider(const Group& group, const TransportName& name, const FindProviders& find,
+                          const Capabilities& here, const Settings& settings);
 
 struct SelectedTransport {
   std::shared_ptr<Provider> provider;

@@ -61,7 +61,7 @@ const WindowManager& HostCombiner::windows_for(const Route::Plan& plan, int64_t 
 
 bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_tokens) {
   context_.check_open();
-  const Route::Plan& plan = routes_.check(args.route);
+  const Route::Plan& plan = context_.routes.check(args.route);
   CombineCall call;
   call.route = plan.view;
   call.row_bytes = check_rows("y", args.y).bytes;
@@ -75,7 +75,7 @@ bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_toke
 
 HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   context_.check_open();
-  const Route::Plan& plan = routes_.check(args.route);
+  const Route::Plan& plan = context_.routes.check(args.route);
   CombineCall call = make_combine_call(args, plan.view, plan.rows, context_.windows.front().node(), split);
   const WindowManager& windows = windows_for(plan, call.row_bytes, args.stream);
   const Node& node = windows.node();

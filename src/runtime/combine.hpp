@@ -2,21 +2,14 @@
 #pragma once
 
 #include "runtime/call_order.hpp"
-#include "runtime/routes.hpp"
 #include "runtime/window_growth.hpp"
 
 namespace ferry {
 
 class HostCombiner {
  public:
-  HostCombiner(RankContext& context, ErrorReporter& errors, CallOrder& order, Routes& routes,
-               WindowGrowth& growth)
-      : context_(context),
-        device_(*context.device),
-        errors_(errors),
-        order_(order),
-        routes_(routes),
-        growth_(growth) {}
+  HostCombiner(RankContext& context, ErrorReporter& errors, CallOrder& order, WindowGrowth& growth)
+      : context_(context), device_(*context.device), errors_(errors), order_(order), growth_(growth) {}
 
   void run(const CombineArgs& args);
   /// Returns the call's number.
@@ -37,7 +30,6 @@ class HostCombiner {
   Device& device_;
   ErrorReporter& errors_;
   CallOrder& order_;
-  Routes& routes_;
   WindowGrowth& growth_;
 };
 

@@ -79,7 +79,7 @@ uint64_t HostDispatcher::send(const DispatchArgs& args) {
 void HostDispatcher::count_call(const Work& work) {
   order_.count_call();
   ++context_.stats.dispatches;
-  if (work.route != nullptr) routes_.count_dispatch();
+  if (work.route != nullptr) context_.routes.count_dispatch();
   errors_.end_call(Moment::kDispatch);
 }
 
@@ -127,7 +127,7 @@ void HostDispatcher::check(Work& work) {
 
   size_t first_windows = 0;
   if (args.route) {
-    const Route::Plan& known = routes_.check(*args.route);
+    const Route::Plan& known = context_.routes.check(*args.route);
     if (args.x.count != known.view.tokens) {
       reject("x has ", args.x.count, " tokens; the route was made for ", known.view.tokens);
     }
@@ -156,7 +156,7 @@ void HostDispatcher::check(Work& work) {
           "a route");
     }
     if (device_.synchronous()) check_ids(plan);
-    work.route = routes_.next();
+    work.route = context_.routes.next();
     work.route->align = plan.align;
     work.route->wide_ids = plan.wide_ids;
     Route::Plan::attach(work.route, work.got.route);

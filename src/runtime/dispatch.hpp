@@ -2,21 +2,14 @@
 #pragma once
 
 #include "runtime/call_order.hpp"
-#include "runtime/routes.hpp"
 #include "runtime/window_growth.hpp"
 
 namespace ferry {
 
 class HostDispatcher {
  public:
-  HostDispatcher(RankContext& context, ErrorReporter& errors, CallOrder& order, Routes& routes,
-                 WindowGrowth& growth)
-      : context_(context),
-        device_(*context.device),
-        errors_(errors),
-        order_(order),
-        routes_(routes),
-        growth_(growth) {}
+  HostDispatcher(RankContext& context, ErrorReporter& errors, CallOrder& order, WindowGrowth& growth)
+      : context_(context), device_(*context.device), errors_(errors), order_(order), growth_(growth) {}
 
   Dispatched run(const DispatchArgs& args);
   /// Returns the call's number.
@@ -40,7 +33,6 @@ class HostDispatcher {
   Device& device_;
   ErrorReporter& errors_;
   CallOrder& order_;
-  Routes& routes_;
   WindowGrowth& growth_;
   std::array<int64_t, 2> guessed_rows_{};  ///< Of the next dispatch, by rank and by expert.
   uint32_t host_waits_begun_ = 0;          ///< Those of rejected calls too.

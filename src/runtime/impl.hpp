@@ -15,13 +15,12 @@ class Exchange::Impl {
   ~Impl();
 
   RankContext context;
-  Routes routes{context.id};
   ErrorReporter errors{context, [this](const std::vector<int>& ranks) { regrouper.exclude_failed(ranks); }};
   CallOrder order{context, errors};
-  Regrouper regrouper{context, errors, order, routes};
+  Regrouper regrouper{context, errors, order};
   WindowGrowth growth;
-  HostDispatcher dispatcher{context, errors, order, routes, growth};
-  HostCombiner combiner{context, errors, order, routes, growth};
+  HostDispatcher dispatcher{context, errors, order, growth};
+  HostCombiner combiner{context, errors, order, growth};
 };
 
 }  // namespace ferry

@@ -18,25 +18,12 @@ namespace {
 constexpr int64_t kWireVersion = 7;
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
-/// What all ranks must have in common.
-struct SharedConfig {
-  int64_t wire_version;
-  int64_t synchronous;
-  int64_t window_bytes;
-  int64_t cuda_window;
-  int64_t ranks_per_node;
-  int64_t message_bytes;
-  int64_t auto_exclude;
-  int64_t grow;
-};
-
-void require_equal(const std::vector<SharedConfig>& all, int64_t SharedConfig::*field, const char* name,
+template <class Value>
+void require_equal(size_t rank, const char* name, const Value& theirs, const Value& first,
                    const char* remedy) {
-  for (size_t rank = 1; rank < all.size(); ++rank) {
-    if (all[rank].*field == all[0].*field) continue;
-    throw SetupError(concat("rank ", rank, " and rank 0 disagree on ", name, " (", all[rank].*field, " and ",
-                            all[0].*field, "); ", remedy));
-  }
+  if (theirs == first) return;
+  throw SetupError(
+      concat("rank ", rank, " and rank 0 disagree on ", name, " (", theirs, " and ", first, "); ", remedy));
 }
 
 void check_config(const Group& group, const Config& config) {
@@ -59,27 +46,36 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
                                         const MakeDevice& make_device) {
   check_config(group, config);
   std::unique_ptr<Device> device;
-  const std::vector<SharedConfig> all = agree(group, [&] {
+  struct Shared {
+    const char* name;
+    int64_t value;
+    const char* remedy = "pass the same on all ranks";
+  };
+  constexpr const char* kSizeAlike = "size the exchange alike on all ranks";
+  std::array<Shared, 8> shared{};
+  const auto all = agree(group, [&] {
     settings = read_settings();
     device = make_device(settings);
     if (config.ranks_per_node == kMaxNodeRanks && settings.ranks_per_node > 0) {
       config.ranks_per_node = settings.ranks_per_node;
     }
-    return SharedConfig{kWireVersion,          device->synchronous(),
-                        config.window_bytes,   static_cast<int64_t>(settings.cuda_window),
-                        config.ranks_per_node, config.message_bytes,
-                        config.auto_exclude,   config.grow};
+    shared = {{{"the wire version", kWireVersion, "run the same version of Ferry on all ranks"},
+               {"whether device is \"cpu\"", device->synchronous(), "use one kind of device on all ranks"},
+               {"window_bytes", config.window_bytes, kSizeAlike},
+               {"FERRY_CUDA_WINDOW", static_cast<int64_t>(settings.cuda_window), "set it alike on all ranks"},
+               {"ranks_per_node", config.ranks_per_node},
+               {"message_bytes", config.message_bytes, kSizeAlike},
+               {"auto_exclude", config.auto_exclude},
+               {"grow", config.grow}}};
+    std::array<int64_t, std::tuple_size_v<decltype(shared)>> values{};
+    std::ranges::transform(shared, values.begin(), &Shared::value);
+    return values;
   });
-  require_equal(all, &SharedConfig::wire_version, "the wire version",
-                "run the same version of Ferry on all ranks");
-  require_equal(all, &SharedConfig::synchronous, "whether device is \"cpu\"",
-                "use one kind of device on all ranks");
-  require_equal(all, &SharedConfig::window_bytes, "window_bytes", "size the exchange alike on all ranks");
-  require_equal(all, &SharedConfig::cuda_window, "FERRY_CUDA_WINDOW", "set it alike on all ranks");
-  require_equal(all, &SharedConfig::ranks_per_node, "ranks_per_node", "pass the same on all ranks");
-  require_equal(all, &SharedConfig::message_bytes, "message_bytes", "size the exchange alike on all ranks");
-  require_equal(all, &SharedConfig::auto_exclude, "auto_exclude", "pass the same on all ranks");
-  require_equal(all, &SharedConfig::grow, "grow", "pass the same on all ranks");
+  for (size_t i = 0; i < shared.size(); ++i) {
+    for (size_t rank = 1; rank < all.size(); ++rank) {
+      require_equal(rank, shared[i].name, all[rank][i], all[0][i], shared[i].remedy);
+    }
+  }
   return device;
 }
 
@@ -92,9 +88,8 @@ TransportName agree_on_transport(const Group& group, const Config& config, const
     return text;
   });
   for (size_t rank = 1; rank < all.size(); ++rank) {
-    if (all[rank] == all[0]) continue;
-    throw SetupError(concat("rank ", rank, " and rank 0 disagree on the transport (", all[rank], " and ",
-                            all[0], "); set transport and FERRY_TRANSPORT alike on all ranks"));
+    require_equal(rank, "the transport", all[rank], all[0],
+                  "set transport and FERRY_TRANSPORT alike on all ranks");
   }
   return name;
 }

@@ -1,12 +1,14 @@
 // What the parts of an exchange share on one rank. Its constructor is the collective set-up.
 #pragma once
 
+#include <atomic>
 #include <list>
+#include <thread>
 
 #include "fault/call_signatures.hpp"
 #include "fault/fault_manager.hpp"
 #include "fault/step_counter.hpp"
-#include "runtime/call_lock.hpp"
+#include "runtime/routes.hpp"
 #include "runtime/window_manager.hpp"
 
 namespace ferry {
@@ -20,6 +22,36 @@ enum class Lifecycle {
   kReleased,
   kExcluded,   ///< This rank is excluded.
   kNoWindows,  ///< The old windows are closed, and the new ones are not yet open.
+};
+
+/// Lets host threads take turns on an exchange. It throws where waiting would never end: in a forked child,
+/// and in a signal handler that `Config::on_wait` runs while its thread holds the lock.
+class CallLock {
+ public:
+  void lock() {
+    if (forked())
+      throw Error("this process was forked from the exchange's; call it there, or make a new one here");
+    if (holder_ == std::this_thread::get_id()) {
+      throw Error(
+          "the exchange was called from within its own call, as by a signal handler; raise an exception "
+          "there");
+    }
+    mutex_.lock();
+    holder_ = std::this_thread::get_id();
+  }
+
+  void unlock() {
+    holder_ = std::thread::id();
+    mutex_.unlock();
+  }
+
+  bool held() const { return holder_ != std::thread::id(); }
+  bool forked() const { return fork_guard_.inherited(); }
+
+ private:
+  const ForkGuard fork_guard_;
+  std::mutex mutex_;
+  std::atomic<std::thread::id> holder_;
 };
 
 struct RankContext {
@@ -43,6 +75,7 @@ struct RankContext {
   std::list<WindowManager> windows;
   std::mutex windows_mutex;  ///< Growth holds it too, so that a reader of `windows` needs only this.
   std::atomic<WindowManager*> current_windows;  ///< Those of the latest call.
+  Routes routes{id};
   CallSignatures signatures;
   StepCounter step;
   Stats stats;  ///< What the host has counted, and what the warps counted in windows that are now closed.

@@ -7,8 +7,8 @@
 
 namespace ferry {
 
-Regrouper::Regrouper(RankContext& context, ErrorReporter& errors, CallOrder& order, Routes& routes)
-    : context_(context), errors_(errors), order_(order), routes_(routes) {
+Regrouper::Regrouper(RankContext& context, ErrorReporter& errors, CallOrder& order)
+    : context_(context), errors_(errors), order_(order) {
   if (context.config.auto_exclude) require_regrouping("auto_exclude");
 }
 
@@ -146,7 +146,7 @@ void Regrouper::regroup(std::optional<RankSet> excluded, bool keeps_routes, bool
   context_.step.restart();
   in_minority_ = has_left_ = false;
   if (!keeps_routes) {
-    routes_.invalidate_all();
+    context_.routes.invalidate_all();
     log(context_.settings, LogLevel::kInfo, context_.rank, "carrying on with ",
         excluded_.any() ? "all but " + name_ranks(ranks_in(excluded_)) : "all ranks");
   }

@@ -3,13 +3,12 @@
 #pragma once
 
 #include "runtime/call_order.hpp"
-#include "runtime/routes.hpp"
 
 namespace ferry {
 
 class Regrouper {
  public:
-  Regrouper(RankContext& context, ErrorReporter& errors, CallOrder& order, Routes& routes);
+  Regrouper(RankContext& context, ErrorReporter& errors, CallOrder& order);
 
   void exclude(const std::vector<int>& ranks);
   /// Like `exclude`, for the ranks of a `PeerError` that is about to be thrown.
@@ -39,7 +38,6 @@ class Regrouper {
   RankContext& context_;
   ErrorReporter& errors_;
   CallOrder& order_;
-  Routes& routes_;
   RankSet excluded_;
   RankSet to_exclude_;             ///< Named in an `exclude` that has not succeeded yet.
   std::optional<RankSet> masked_;  ///< Once `set_masked` has been called.

@@ -141,11 +141,11 @@ void WindowManager::initialize(const RankSet& excluded) {
 }
 
 void WindowManager::close(Stats& totals) {
+  add_totals(totals);
   if (net_context_) net_context_->close();
   if (!open_) return;
   // The application's kernels may be using the pool, and unmapping waits for none.
   if (connection_.movable && config_.direct_bytes > 0) device_.drain(true);
-  add_counters(totals);
   open_ = false;
   fail_replays();
 }
@@ -169,23 +169,17 @@ void WindowManager::release() {
     pool_.reset();
   }
   placeholder_bytes_ = 0;
-  if (device_.captured()) return map_placeholders();
-  for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
-    if (windows_.mappings[rank] != nullptr) {
-      device_.relocate(nullptr, windows_.mappings[rank], windows_.bytes[rank]);
-    }
-  }
-}
-
-/// A graph holds the windows' addresses, and a replay must find its failure there and not an illegal address.
-/// A call that fails at its start relies only on this rank's `Control` and `Cluster`.
-void WindowManager::map_placeholders() {
   std::vector<Device::Range> windows;
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
-    if (windows_.mappings[rank] != nullptr) {
-      windows.push_back({windows_.mappings[rank].get(), windows_.bytes[rank]});
-    }
+    const Mapping& window = windows_.mappings[rank];
+    if (window == nullptr) continue;
+    windows.push_back({window.get(), windows_.bytes[rank]});
+    if (!device_.captured()) device_.relocate(nullptr, window, windows_.bytes[rank]);
   }
+  if (!device_.captured()) return;
+
+  // A graph holds the windows' addresses, and a replay must find its failure there and not an illegal
+  // address. A call that fails at its start relies only on this rank's `Control` and `Cluster`.
   std::byte* own = node_.windows[node_.rank];
   std::vector<Device::Range> kept{{own, sizeof(Control)}};
   if (net_context_) kept.push_back({own + node_.layout.net_region_offset(), sizeof(Cluster)});
@@ -236,7 +230,9 @@ uint64_t WindowManager::read_state(uint64_t State::*word) const {
   return value;
 }
 
-void WindowManager::add_counters(Stats& stats) const {
+void WindowManager::add_totals(Stats& stats) const {
+  if (net_context_) net_context_->add_totals(stats);
+  if (!open_) return;
   const auto counters = std::make_unique<Counters>();
   device_.read(counters.get(), &control().state.counters, sizeof(Counters));
   stats.link_bytes += static_cast<int64_t>(std::reduce(counters->link_bytes, std::end(counters->link_bytes)));
@@ -248,14 +244,6 @@ void WindowManager::add_counters(Stats& stats) const {
   for (int expert = 0; expert < kMaxExperts; ++expert) {
     stats.expert_rows[expert] += static_cast<int64_t>(counters->expert_rows[expert]);
   }
-}
-
-void WindowManager::add_totals(Stats& stats) const {
-  if (open_) add_counters(stats);
-  if (!net_context_) return;
-  const NetworkContext::Totals totals = net_context_->totals();
-  stats.net_bytes_sent += totals.bytes;
-  stats.net_writes += totals.data_writes;
 }
 
 }  // namespace ferry

@@ -22,8 +22,7 @@ class WindowManager {
 
   /// Collective over the ranks that are not `excluded`.
   void open(const Group& group, const RankSet& excluded);
-  /// Once no step runs: leaves the network, and makes any replayed call fail. Adds the warps' counters to
-  /// `totals`.
+  /// Once no step runs: leaves the network, and makes any replayed call fail. Adds its counts to `totals`.
   void close(Stats& totals);
   /// Frees the windows, after `close`.
   void release();
@@ -60,10 +59,8 @@ class WindowManager {
   const CallHeader& own_header(uint64_t slot) const;
   void connect_network(const Group& group);
   void fail_replays();
-  void map_placeholders();
   void adopt(Windows fresh, const RankSet& excluded);
   void initialize(const RankSet& excluded);
-  void add_counters(Stats& stats) const;
 
   const size_t index_ = 0;
   const Config config_;

@@ -2,9 +2,7 @@
 target_sources(ferry_test_cases PRIVATE
   gpu_transport_test.cpp
   gpu_transport_plugin_test.cpp
-  ${PROJECT_SOURCE_DIR}/src/net/plugins/nvshmem/preferences.cpp
-  ${PROJECT_SOURCE_DIR}/src/net/plugins/sysfs/interfaces.cpp
-  ${PROJECT_SOURCE_DIR}/src/net/plugins/sysfs/verbs_nics.cpp)
+  ${PROJECT_SOURCE_DIR}/src/net/plugins/nvshmem/preferences.cpp)
 target_sources(ferry_tests PRIVATE support/simulated_gpu_transport.cpp)
 foreach(name IN ITEMS nvshmem gin)
   if(TARGET ferry_${name})

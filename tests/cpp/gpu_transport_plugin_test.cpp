@@ -6,7 +6,7 @@
 #include "common/text.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
 #include "net/plugins/nvshmem/preferences.hpp"
-#include "net/plugins/sysfs/verbs_nics.hpp"
+#include "net/plugins/sysfs/nics.hpp"
 #include "net/transport_selection.hpp"
 #include "support/harness.hpp"
 

@@ -11,9 +11,9 @@
 
 #include "common/text.hpp"
 #include "net/plugins/nixl/address.hpp"
+#include "net/plugins/nixl/library.hpp"
 #include "net/plugins/nixl/providers.hpp"
-#include "net/plugins/nixl/search.hpp"
-#include "net/plugins/nixl/threaded_rail.hpp"
+#include "net/plugins/nixl/rail.hpp"
 #include "support/providers.hpp"
 #include "support/rail_endpoint.hpp"
 

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "net/plugin_loader.hpp"
+#include "net/transport_selection.hpp"
 #include "support/echo.hpp"
 #include "support/providers.hpp"
 #include "support/rail_endpoint.hpp"

@@ -1,5 +1,5 @@
 // Which transport a group takes, among made-up plugins.
-#include "net/provider_ranking.hpp"
+#include "net/transport_selection.hpp"
 
 #include <fstream>
 #include <map>
@@ -13,17 +13,11 @@ namespace {
 /// Without NICs, it posts from kernels.
 class FakeProvider final : public Provider {
  public:
-  FakeProvider(std::string name, std::vector<Nic> nics) : name_(std::move(name)), nics_(std::move(nics)) {}
-  std::string name() const override { return name_; }
-  std::vector<Nic> nics() const override { return nics_; }
-  bool posts_from_kernels() const override { return nics_.empty(); }
+  using Provider::Provider;
+  bool posts_from_kernels() const override { return nics().empty(); }
   std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) override {
     throw Error("a fake provider has no rails");
   }
-
- private:
-  std::string name_;
-  std::vector<Nic> nics_;
 };
 
 /// A rank's host. At first it has a GPU, an RDMA NIC, and every plugin at its best.

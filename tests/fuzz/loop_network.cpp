@@ -63,10 +63,9 @@ class LoopNetwork::LoopRail final : public Rail {
 
 class LoopNetwork::LoopProvider final : public Provider {
  public:
-  LoopProvider(LoopNetwork& network, int rank) : network_(network), rank_(rank) {}
+  LoopProvider(LoopNetwork& network, int rank)
+      : Provider("loop", {{"loop0", "", 100, true}}), network_(network), rank_(rank) {}
 
-  std::string name() const override { return "loop"; }
-  std::vector<Nic> nics() const override { return {{"loop0", "", 100, true}}; }
   std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& region, int /*max_arrivals*/) override {
     return std::make_unique<LoopRail>(network_, rank_, region);
   }

@@ -37,7 +37,6 @@ Tuning tuning_for(const Ring& ring) { return {1, ring.depth / 2}; }
 /// A fresh output of the caller's otherwise costs a page fault every 4 KiB, which takes longer than writing
 /// it.
 void prefer_huge_pages(std::byte* memory, int64_t bytes) {
-  constexpr int64_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<std::intptr_t>(memory);
   const int64_t skipped = round_up(address, kHugePage) - address;
   const int64_t whole = (bytes - skipped) / kHugePage * kHugePage;
@@ -48,8 +47,7 @@ void prefer_huge_pages(std::byte* memory, int64_t bytes) {
 
 Cliques CpuDevice::find_cliques(const Group& group, double /*timeout_seconds*/) {
   Cliques hosts = find_hosts(group);
-  cores_per_rank_ = std::ssize(allowed_cpus()) /
-                    std::count(hosts.labels.begin(), hosts.labels.end(), hosts.labels[group.rank]);
+  cores_per_rank_ = std::ssize(allowed_cpus()) / std::ranges::count(hosts.labels, hosts.labels[group.rank]);
   return hosts;
 }
 

@@ -11,7 +11,7 @@
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/device_memory.hpp"
 #include "backend/cuda/geometry.hpp"
-#include "backend/cuda/jit/cuda_toolchain.hpp"
+#include "backend/cuda/jit/jit.hpp"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/nic_access.hpp"
 #include "backend/cuda/runtime.hpp"

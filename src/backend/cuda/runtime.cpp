@@ -8,36 +8,6 @@ namespace {
 
 constexpr std::string_view kMemoryRemedy = "; free GPU memory, or lower max_tokens or direct_bytes";
 
-template <class Function>
-void find(Function& function, const char* name) {
-  constexpr unsigned kApiVersion = 12000;
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr), name);
-  if (address == nullptr) throw Error(concat("the CUDA driver lacks ", name, "; update it"));
-  function = reinterpret_cast<Function>(address);
-}
-
-Driver load_driver() {
-  Driver driver{};
-  find(driver.error_string, "cuGetErrorString");
-  find(driver.attribute, "cuDeviceGetAttribute");
-  find(driver.context_state, "cuDevicePrimaryCtxGetState");
-  find(driver.granularity, "cuMemGetAllocationGranularity");
-  find(driver.create, "cuMemCreate");
-  find(driver.retain, "cuMemRetainAllocationHandle");
-  find(driver.release, "cuMemRelease");
-  find(driver.export_handle, "cuMemExportToShareableHandle");
-  find(driver.import_handle, "cuMemImportFromShareableHandle");
-  find(driver.reserve, "cuMemAddressReserve");
-  find(driver.free_address, "cuMemAddressFree");
-  find(driver.map, "cuMemMap");
-  find(driver.unmap, "cuMemUnmap");
-  find(driver.set_access, "cuMemSetAccess");
-  find(driver.export_range, "cuMemGetHandleForAddressRange");
-  find(driver.set_pointer_attribute, "cuPointerSetAttribute");
-  return driver;
-}
-
 }  // namespace
 
 void check(cudaError_t code, std::string_view action) {
@@ -66,8 +36,16 @@ bool Driver::supports(int device, CUdevice_attribute what) const {
   return attribute(&value, what, device) == CUDA_SUCCESS && value != 0;
 }
 
+Symbol Driver::find(const char* name) {
+  constexpr unsigned kApiVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kApiVersion, cudaEnableDefault, nullptr), name);
+  if (address == nullptr) throw Error(concat("the CUDA driver lacks ", name, "; update it"));
+  return {address};
+}
+
 const Driver& Driver::get() {
-  static const Driver kDriver = load_driver();
+  static const Driver kDriver;
   return kDriver;
 }
 

@@ -8,6 +8,8 @@
 
 #include <string_view>
 
+#include "bootstrap/dynamic_library.hpp"
+
 namespace ferry {
 
 void check(cudaError_t code, std::string_view action);
@@ -18,25 +20,26 @@ int attribute_of(int device, cudaDeviceAttr attribute);
 /// The driver's calls that the runtime does not wrap.
 struct Driver {
   static const Driver& get();
+  static Symbol find(const char* name);
   /// False for an attribute that this driver does not know.
   bool supports(int device, CUdevice_attribute what) const;
 
-  PFN_cuGetErrorString_v6000 error_string;
-  PFN_cuDeviceGetAttribute_v2000 attribute;
-  PFN_cuDevicePrimaryCtxGetState_v7000 context_state;
-  PFN_cuMemGetAllocationGranularity_v10020 granularity;
-  PFN_cuMemCreate_v10020 create;
-  PFN_cuMemRetainAllocationHandle_v11000 retain;
-  PFN_cuMemRelease_v10020 release;
-  PFN_cuMemExportToShareableHandle_v10020 export_handle;
-  PFN_cuMemImportFromShareableHandle_v10020 import_handle;
-  PFN_cuMemAddressReserve_v10020 reserve;
-  PFN_cuMemAddressFree_v10020 free_address;
-  PFN_cuMemMap_v10020 map;
-  PFN_cuMemUnmap_v10020 unmap;
-  PFN_cuMemSetAccess_v10020 set_access;
-  PFN_cuMemGetHandleForAddressRange_v11070 export_range;
-  PFN_cuPointerSetAttribute_v6000 set_pointer_attribute;
+  PFN_cuGetErrorString_v6000 error_string = find("cuGetErrorString");
+  PFN_cuDeviceGetAttribute_v2000 attribute = find("cuDeviceGetAttribute");
+  PFN_cuDevicePrimaryCtxGetState_v7000 context_state = find("cuDevicePrimaryCtxGetState");
+  PFN_cuMemGetAllocationGranularity_v10020 granularity = find("cuMemGetAllocationGranularity");
+  PFN_cuMemCreate_v10020 create = find("cuMemCreate");
+  PFN_cuMemRetainAllocationHandle_v11000 retain = find("cuMemRetainAllocationHandle");
+  PFN_cuMemRelease_v10020 release = find("cuMemRelease");
+  PFN_cuMemExportToShareableHandle_v10020 export_handle = find("cuMemExportToShareableHandle");
+  PFN_cuMemImportFromShareableHandle_v10020 import_handle = find("cuMemImportFromShareableHandle");
+  PFN_cuMemAddressReserve_v10020 reserve = find("cuMemAddressReserve");
+  PFN_cuMemAddressFree_v10020 free_address = find("cuMemAddressFree");
+  PFN_cuMemMap_v10020 map = find("cuMemMap");
+  PFN_cuMemUnmap_v10020 unmap = find("cuMemUnmap");
+  PFN_cuMemSetAccess_v10020 set_access = find("cuMemSetAccess");
+  PFN_cuMemGetHandleForAddressRange_v11070 export_range = find("cuMemGetHandleForAddressRange");
+  PFN_cuPointerSetAttribute_v6000 set_pointer_attribute = find("cuPointerSetAttribute");
 };
 
 /// Keeps this thread's calls from breaking a capture on another stream.

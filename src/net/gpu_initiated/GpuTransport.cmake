@@ -45,10 +45,7 @@ function(ferry_add_gpu_transport name basis wheel includes)
       ${here}/dispatch.cu
       ${here}/plan.cu
       ${here}/kernels.cpp
-      ${here}/../plugins/sysfs/interfaces.cpp
-      ${here}/../plugins/sysfs/verbs_nics.cpp
-      ${PROJECT_SOURCE_DIR}/src/backend/cuda/runtime.cpp
-      ${PROJECT_SOURCE_DIR}/src/bootstrap/agree.cpp)
+      ${PROJECT_SOURCE_DIR}/src/backend/cuda/runtime.cpp)
     # A function that is not inlined must fit the registers of its kernel, whose launch bounds it does not see.
     set_source_files_properties(${here}/combine.cu ${here}/dispatch.cu PROPERTIES
       SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS --maxrregcount=128)

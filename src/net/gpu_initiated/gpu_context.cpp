@@ -1,11 +1,10 @@
-// Allocates the symmetric heap at set-up, and gives the kernels the address of each peer.
-#include "net/gpu_initiated/gpu_context.hpp"
-
+// The network context of a GPU-initiated transport, whose writes the kernels post themselves.
 #include <algorithm>
 
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
+#include "net/network_context.hpp"
 
 namespace ferry {
 namespace {
@@ -40,12 +39,12 @@ class GpuInitiatedContext final : public NetworkContext {
     return windows;
   }
 
-  Totals totals() override {
+  void add_totals(Stats& stats) override {
     GpuTransportTotals sent{};
-    if (plan_.net.net_region != nullptr) {
+    if (plan_.net.net_region != nullptr)
       setup_.device.read(&sent, &plan_.net.net_region->totals, sizeof sent);
-    }
-    return {static_cast<int64_t>(sent.bytes), static_cast<int64_t>(sent.data_writes)};
+    stats.net_bytes_sent += static_cast<int64_t>(sent.bytes);
+    stats.net_writes += static_cast<int64_t>(sent.data_writes);
   }
 
   int64_t own_bytes() const override { return plan_.net.host_staged ? heap_bytes_ : 0; }

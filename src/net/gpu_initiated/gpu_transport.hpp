@@ -35,12 +35,21 @@ class GpuTransport {
 };
 
 /// A provider that has a GPU-initiated transport in place of rails.
-class GpuTransportProvider : public Provider {
+class GpuTransportProvider final : public Provider {
  public:
-  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) final {
+  using Open = std::function<std::shared_ptr<GpuTransport>(const Group&)>;
+
+  GpuTransportProvider(std::string name, std::vector<Nic> nics, Open open)
+      : Provider(std::move(name), std::move(nics)), open_(std::move(open)) {}
+
+  std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) override {
     throw Error(name() + " has no rails, because kernels post its writes; call open_gpu_transport");
   }
-  bool posts_from_kernels() const final { return true; }
+  bool posts_from_kernels() const override { return true; }
+  std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override { return open_(group); }
+
+ private:
+  Open open_;
 };
 
 }  // namespace ferry

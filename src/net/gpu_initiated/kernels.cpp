@@ -1,4 +1,3 @@
-// Loads and launches a plugin's copy of the internode kernels.
 #include "net/gpu_initiated/kernels.hpp"
 
 #include "backend/cuda/runtime.hpp"

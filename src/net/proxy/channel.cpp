@@ -1,4 +1,3 @@
-// Striping, credits and completion counting for one channel.
 #include "net/proxy/channel.hpp"
 
 #include <algorithm>

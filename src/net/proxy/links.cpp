@@ -1,4 +1,3 @@
-// Exchanges the rails' addresses through the process group, and pairs the rails up.
 #include "net/proxy/links.hpp"
 
 #include <algorithm>

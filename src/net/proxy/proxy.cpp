@@ -1,4 +1,3 @@
-// The proxy's polling loop, and its handling of failed writes.
 #include "net/proxy/proxy.hpp"
 
 #include <pthread.h>
@@ -123,8 +122,7 @@ void Proxy::serve(const std::stop_token& stop) {
 }
 
 bool Proxy::writing() const {
-  return !touched_.empty() ||
-         std::any_of(in_flight_.begin(), in_flight_.end(), [](int count) { return count > 0; });
+  return !touched_.empty() || std::ranges::any_of(in_flight_, [](int count) { return count > 0; });
 }
 
 /// Returns whether it did anything.

@@ -26,11 +26,6 @@ struct ProxyOptions {
 
 class Proxy {
  public:
-  struct Totals {
-    int64_t bytes = 0;
-    int64_t data_writes = 0;
-  };
-
   /// `rank` and `ranks` refer to the whole group. Through `report` this rank's warps report a failure, and
   /// learn of one.
   Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo& fifo, Report& report,
@@ -42,7 +37,8 @@ class Proxy {
   /// Waits until a write has gone each way on every path, so that a broken one is found at set-up.
   void await_handshakes(double timeout_seconds) const;
 
-  Totals totals() const { return {bytes_.load(), data_writes_.load()}; }
+  int64_t bytes_sent() const { return bytes_; }
+  int64_t data_writes() const { return data_writes_; }
   /// The transport's error text, after a `Failure::kNetwork` of this rank.
   std::string cause() const;
 

@@ -1,11 +1,11 @@
-// Chooses between GPUDirect RDMA and staging in host memory, registers the buffer, and starts the proxy.
-#include "net/proxy/proxy_context.hpp"
-
+// The network context of a transport whose writes a proxy thread posts. It owns the proxy, its FIFO and any
+// staging buffer in host memory.
 #include <algorithm>
 
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
+#include "net/network_context.hpp"
 #include "net/proxy/plain_writes.hpp"
 #include "net/proxy/proxy.hpp"
 
@@ -29,14 +29,14 @@ class ProxyContext final : public NetworkContext {
   bool reopens() const override { return true; }
 
   void close() override {
-    earlier_ = totals();
     proxy_.reset();
     dmabuf_ = {};
   }
 
-  Totals totals() override {
-    const Proxy::Totals now = proxy_ ? proxy_->totals() : Proxy::Totals{};
-    return {earlier_.bytes + now.bytes, earlier_.data_writes + now.data_writes};
+  void add_totals(Stats& stats) override {
+    if (!proxy_) return;
+    stats.net_bytes_sent += proxy_->bytes_sent();
+    stats.net_writes += proxy_->data_writes();
   }
 
   std::string cause() const override { return proxy_ ? proxy_->cause() : ""; }
@@ -64,8 +64,7 @@ class ProxyContext final : public NetworkContext {
     const auto messages = static_cast<int>(ceil_div(bytes, layout.message_bytes * net.relays));
     const std::vector<double> seconds = agree(
         group, [&] { return time_plain_writes(links, layout, messages, setup_.config.timeout_seconds); });
-    return static_cast<double>(layout.message_bytes * messages * net.channels) /
-           *std::max_element(seconds.begin(), seconds.end());
+    return static_cast<double>(layout.message_bytes * messages * net.channels) / std::ranges::max(seconds);
   }
 
  private:
@@ -145,7 +144,6 @@ class ProxyContext final : public NetworkContext {
     });
   }
 
-  Totals earlier_;  ///< The totals of the proxies that have been closed.
   Buffer fifo_;
   Buffer host_buffer_;
   int64_t host_buffer_bytes_ = 0;

@@ -120,16 +120,17 @@ class ShuffledRail final : public Rail {
   std::multimap<Clock::time_point, PendingWrite> in_flight_;
 };
 
+std::vector<Nic> mock_nics(int count) {
+  std::vector<Nic> nics(count);
+  for (int i = 0; i < count; ++i) nics[i] = {concat("mock", i), "", 100, true, true};
+  return nics;
+}
+
 class ShuffledProvider final : public Provider {
  public:
-  ShuffledProvider(int rank, ShuffleOptions options) : rank_(rank), options_(std::move(options)) {}
+  ShuffledProvider(int rank, ShuffleOptions options)
+      : Provider("shuffled", mock_nics(options.rails)), rank_(rank), options_(std::move(options)) {}
 
-  std::string name() const override { return "shuffled"; }
-  std::vector<Nic> nics() const override {
-    std::vector<Nic> nics(options_.rails);
-    for (int i = 0; i < options_.rails; ++i) nics[i] = {concat("mock", i), "", 100, true, true};
-    return nics;
-  }
   std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& region, int max_arrivals) override {
     options_.seed = options_.seed * 31 + 7;
     return std::make_unique<ShuffledRail>(rank_, options_, region, max_arrivals);

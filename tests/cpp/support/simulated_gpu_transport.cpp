@@ -128,24 +128,13 @@ class SimulatedGpuTransport final : public GpuTransport, public SimulatedPort {
   std::jthread nic_;
 };
 
-class SimulatedProvider final : public GpuTransportProvider {
- public:
-  explicit SimulatedProvider(GpuTransportOptions options) : options_(std::move(options)) {}
-
-  std::string name() const override { return "simulated"; }
-  std::vector<Nic> nics() const override { return {{"mock0", ""}}; }
-  std::shared_ptr<GpuTransport> open_gpu_transport(const Group& group) override {
-    return std::make_shared<SimulatedGpuTransport>(group.rank, options_);
-  }
-
- private:
-  GpuTransportOptions options_;
-};
-
 }  // namespace
 
 std::shared_ptr<Provider> make_simulated_gpu_transport(const GpuTransportOptions& options) {
-  return std::make_shared<SimulatedProvider>(options);
+  const auto open = [options](const Group& group) {
+    return std::make_shared<SimulatedGpuTransport>(group.rank, options);
+  };
+  return std::make_shared<GpuTransportProvider>("simulated", std::vector<Nic>{{"mock0", ""}}, open);
 }
 
 }  // namespace ferry::test

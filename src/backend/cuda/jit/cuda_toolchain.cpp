@@ -1,12 +1,10 @@
-// Compiles a specialised kernel for the GPU's architecture, and loads its cubin.
-#include "backend/cuda/jit/cuda_toolchain.hpp"
-
+// The JIT's real toolchain, which compiles with NVRTC and loads with the CUDA runtime.
 #include <chrono>
 #include <thread>
 
+#include "backend/cuda/jit/jit.hpp"
 #include "backend/cuda/jit/nvrtc.hpp"
 #include "backend/cuda/runtime.hpp"
-#include "common/text.hpp"
 
 namespace ferry {
 namespace {

@@ -61,4 +61,8 @@ class Jit {
   std::set<std::string> warnings_;
 };
 
+/// Returns the GPU's JIT, which all exchanges of the process share. It touches neither CUDA nor NVRTC until
+/// it is asked for a kernel.
+Jit& jit_of(int device);
+
 }  // namespace ferry

@@ -1,4 +1,3 @@
-// The file format, checks and locks of the kernel cache.
 #include "backend/cuda/jit/kernel_cache.hpp"
 
 #include <fcntl.h>
@@ -12,7 +11,6 @@
 #include <system_error>
 #include <thread>
 
-#include "backend/cuda/jit/checksum.hpp"
 #include "bootstrap/descriptor.hpp"
 #include "common/text.hpp"
 

@@ -1,7 +1,7 @@
 // Assembles the files that NVRTC is given.
 #include "backend/cuda/jit/kernel_source.hpp"
 
-#include "backend/cuda/jit/checksum.hpp"
+#include "backend/cuda/jit/kernel_cache.hpp"
 #include "common/text.hpp"
 
 namespace ferry {

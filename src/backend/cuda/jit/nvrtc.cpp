@@ -1,16 +1,9 @@
-// Finds libnvrtc, and compiles one kernel to a cubin with it.
 #include "backend/cuda/jit/nvrtc.hpp"
 
-#include <dlfcn.h>
-
-#include <filesystem>
 #include <memory>
-#include <tuple>
 #include <utility>
 
 #include "common/settings.hpp"
-#include "common/text.hpp"
-#include "ferry/error.hpp"
 
 namespace ferry {
 namespace {
@@ -19,14 +12,6 @@ using std::filesystem::path;
 
 /// The oldest supported version, as in cmake/Cuda.cmake.
 constexpr std::pair kOldest{12, 8};
-
-/// Returns the folder of the shared object that holds a function.
-template <class Function>
-path folder_of(Function* function) {
-  Dl_info info{};
-  if (dladdr(reinterpret_cast<void*>(function), &info) == 0 || info.dli_fname == nullptr) return {};
-  return path(info.dli_fname).parent_path();
-}
 
 /// The empty folder leaves the search to the dynamic loader, which also finds a copy that PyTorch has loaded.
 std::vector<path> folders_to_search(int major) {
@@ -40,15 +25,8 @@ std::vector<path> folders_to_search(int major) {
   return folders;
 }
 
-template <class Function>
-void resolve(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
-  if (function == nullptr) throw Error(concat("NVRTC lacks ", name));
-}
-
 std::pair<int, int> version_of(void* library) {
-  int (*read)(int*, int*) = nullptr;
-  resolve(library, "nvrtcVersion", read);
+  int (*read)(int*, int*) = find_symbol(library, "nvrtcVersion", "NVRTC");
   std::pair version{0, 0};
   read(&version.first, &version.second);
   return version;
@@ -69,23 +47,12 @@ void* open_library(int newest_major) {
 
 }  // namespace
 
-Nvrtc::Nvrtc(int newest_major) {
-  void* library = open_library(newest_major);
-  std::tie(major_, minor_) = version_of(library);
-  resolve(library, "nvrtcGetErrorString", error_string_);
-  resolve(library, "nvrtcCreateProgram", create_);
-  resolve(library, "nvrtcDestroyProgram", destroy_);
-  resolve(library, "nvrtcAddNameExpression", add_name_);
-  resolve(library, "nvrtcCompileProgram", compile_);
-  resolve(library, "nvrtcGetProgramLogSize", log_size_);
-  resolve(library, "nvrtcGetProgramLog", log_);
-  resolve(library, "nvrtcGetLoweredName", lowered_name_);
-  resolve(library, "nvrtcGetCUBINSize", cubin_size_);
-  resolve(library, "nvrtcGetCUBIN", cubin_);
-  load_builtins();
+Nvrtc::Nvrtc(int newest_major) : library_(open_library(newest_major)), version_(version_of(library_)) {
+  // NVRTC opens its builtins library by name, which fails in a folder that the loader does not search.
+  dlopen((folder_of(create_) / concat("libnvrtc-builtins.so.", version())).c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
-std::string Nvrtc::version() const { return concat(major_, '.', minor_); }
+std::string Nvrtc::version() const { return concat(version_.first, '.', version_.second); }
 
 std::string Nvrtc::compile(const CompileOptions& compile_options, std::span<const SourceFile> files) const {
   std::vector<const char*> names;
@@ -103,7 +70,7 @@ std::string Nvrtc::compile(const CompileOptions& compile_options, std::span<cons
 
   std::vector<const char*> options;
   // Later versions would keep a second copy, in the driver's cache.
-  if (std::pair(major_, minor_) > kOldest) options.push_back("--no-cache");
+  if (version_ > kOldest) options.push_back("--no-cache");
   for (const std::string& option : compile_options.options) options.push_back(option.c_str());
   if (const int code = compile_(program, static_cast<int>(options.size()), options.data()); code != 0) {
     throw Error(
@@ -117,11 +84,6 @@ std::string Nvrtc::compile(const CompileOptions& compile_options, std::span<cons
   std::string cubin(bytes, '\0');
   check(cubin_(program, cubin.data()), "return the cubin");
   return concat(symbol, '\0', cubin);
-}
-
-/// NVRTC opens its builtins library by name, which fails in a folder that the loader does not search.
-void Nvrtc::load_builtins() const {
-  dlopen((folder_of(create_) / concat("libnvrtc-builtins.so.", version())).c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 void Nvrtc::check(int code, const char* action) const {

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/jit/compile_options.hpp"
 #include "backend/cuda/jit/kernel_source.hpp"
+#include "bootstrap/dynamic_library.hpp"
 
 namespace ferry {
 
@@ -26,23 +27,24 @@ class Nvrtc {
  private:
   struct Program;
 
-  void load_builtins() const;
+  Symbol find(const char* name) const { return find_symbol(library_, name, "NVRTC"); }
   void check(int code, const char* action) const;
   std::string first_error(Program* program) const;
 
-  int major_ = 0;
-  int minor_ = 0;
+  void* library_;
+  std::pair<int, int> version_;
 
-  const char* (*error_string_)(int) = nullptr;
-  int (*create_)(Program**, const char*, const char*, int, const char* const*, const char* const*) = nullptr;
-  int (*destroy_)(Program**) = nullptr;
-  int (*add_name_)(Program*, const char*) = nullptr;
-  int (*compile_)(Program*, int, const char* const*) = nullptr;
-  int (*log_size_)(Program*, std::size_t*) = nullptr;
-  int (*log_)(Program*, char*) = nullptr;
-  int (*lowered_name_)(Program*, const char*, const char**) = nullptr;
-  int (*cubin_size_)(Program*, std::size_t*) = nullptr;
-  int (*cubin_)(Program*, char*) = nullptr;
+  const char* (*error_string_)(int) = find("nvrtcGetErrorString");
+  int (*create_)(Program**, const char*, const char*, int, const char* const*,
+                 const char* const*) = find("nvrtcCreateProgram");
+  int (*destroy_)(Program**) = find("nvrtcDestroyProgram");
+  int (*add_name_)(Program*, const char*) = find("nvrtcAddNameExpression");
+  int (*compile_)(Program*, int, const char* const*) = find("nvrtcCompileProgram");
+  int (*log_size_)(Program*, std::size_t*) = find("nvrtcGetProgramLogSize");
+  int (*log_)(Program*, char*) = find("nvrtcGetProgramLog");
+  int (*lowered_name_)(Program*, const char*, const char**) = find("nvrtcGetLoweredName");
+  int (*cubin_size_)(Program*, std::size_t*) = find("nvrtcGetCUBINSize");
+  int (*cubin_)(Program*, char*) = find("nvrtcGetCUBIN");
 };
 
 }  // namespace ferry

@@ -22,5 +22,5 @@ if(version VERSION_LESS 2.32)
   ferry_plugin_missing(gin "${includes} is of NCCL ${version}; install 2.32 or later")
 endif()
 
-ferry_add_gpu_transport(gin "NCCL ${version} (${nccl})" nccl ${includes} communicator.cpp plugin.cpp post.cu)
+ferry_add_gpu_transport(gin "NCCL ${version} (${nccl})" nccl ${includes} plugin.cpp post.cu)
 target_link_libraries(ferry_gin PRIVATE ${nccl})

@@ -18,12 +18,8 @@ endif()
 # Apart from the module, so that tests can reach what it hides.
 add_library(ferry_libfabric_parts STATIC
   address.cpp
-  descriptor_budget.cpp
-  discovery.cpp
   endpoint.cpp
-  ../sysfs/interfaces.cpp
   nic_selection.cpp
-  rail.cpp
   shm_peers.cpp)
 target_include_directories(ferry_libfabric_parts PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(ferry_libfabric_parts SYSTEM PUBLIC ${LIBFABRIC_INCLUDE_DIR})

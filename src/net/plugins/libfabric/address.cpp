@@ -1,4 +1,3 @@
-// Encodes a rail's address, and validates a peer's before libfabric sees it.
 #include "net/plugins/libfabric/address.hpp"
 
 #include <rdma/fabric.h>

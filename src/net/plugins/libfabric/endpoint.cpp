@@ -1,4 +1,3 @@
-// Opens an endpoint and registers its region, with the options that each provider needs.
 #include "net/plugins/libfabric/endpoint.hpp"
 
 #include <rdma/fi_cm.h>
@@ -10,10 +9,9 @@
 #include <chrono>
 #include <cstdlib>
 #include <new>
-#include <random>
 
+#include "bootstrap/descriptor.hpp"
 #include "bootstrap/signal_guard.hpp"
-#include "net/plugins/libfabric/discovery.hpp"
 
 namespace ferry::libfabric {
 namespace {
@@ -53,10 +51,8 @@ int set_option(fid_ep* endpoint, int option, Value value) {
 
 /// Over tcp, the key is all that keeps an outsider's write out of the region.
 std::uint64_t random_key(std::size_t key_bytes) {
-  std::random_device device;
-  const std::uint64_t word = std::uint64_t{device()} << 32 | device();
   // The key is one bit short, because all ones means no key.
-  return word >> (65 - 8 * std::clamp<std::size_t>(key_bytes, 1, sizeof word));
+  return random_word() >> (65 - 8 * std::clamp<std::size_t>(key_bytes, 1, sizeof(std::uint64_t)));
 }
 
 bool over_verbs(const fi_info& info) { return text_of(info.fabric_attr->prov_name).starts_with("verbs;"); }
@@ -65,8 +61,7 @@ bool over_verbs(const fi_info& info) { return text_of(info.fabric_attr->prov_nam
 bool shares_receives() {
   const std::string value = text_of(std::getenv("FI_OFI_RXM_USE_SRX"));  // NOLINT(concurrency-mt-unsafe)
   constexpr std::array kTrue{"1", "on", "true", "yes"};
-  return std::any_of(kTrue.begin(), kTrue.end(),
-                     [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
+  return std::ranges::any_of(kTrue, [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
 }
 
 /// Discards completions until none has come for a while.

@@ -4,6 +4,7 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -30,6 +31,14 @@ inline std::string text_of(const char* text) { return text == nullptr ? "" : tex
 
 inline std::string error_text(std::int64_t code) {
   return fi_strerror(static_cast<int>(code < 0 ? -code : code));
+}
+
+/// The version of the interface that Ferry asks for.
+inline std::uint32_t api_version() {
+  // Below 1.18, efa emulates writes that the NIC could do. That version added no field to a struct that
+  // Ferry fills, so older headers may ask for it too.
+  const std::uint32_t wanted = std::max(FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION), FI_VERSION(1, 18));
+  return std::min(wanted, fi_version());
 }
 
 inline void check(std::int64_t result, std::string_view call, std::string_view remedy = {}) {

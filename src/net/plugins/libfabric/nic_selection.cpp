@@ -1,4 +1,3 @@
-// Filters and ranks libfabric's `fi_info` entries.
 #include "net/plugins/libfabric/nic_selection.hpp"
 
 #include <algorithm>
@@ -85,8 +84,7 @@ std::vector<FabricNic> select_nics(std::span<const fi_info* const> lists, const 
     for (const fi_info* info = list; info != nullptr; info = info->next) {
       if (!usable(*info, host_info)) continue;
       const std::string name = name_of(*info, host_info.medium);
-      auto entry = std::find_if(entries.begin(), entries.end(),
-                                [&](const FabricNic& other) { return other.nic.name == name; });
+      auto entry = std::ranges::find(entries, name, [](const FabricNic& other) { return other.nic.name; });
       if (entry == entries.end()) {
         entry = entries.emplace(entry);
         entry->nic.name = name;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "bootstrap/nic.hpp"
-#include "net/plugins/sysfs/interfaces.hpp"
+#include "net/plugins/sysfs/nics.hpp"
 
 namespace ferry::libfabric {
 

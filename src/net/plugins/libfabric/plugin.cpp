@@ -1,51 +1,124 @@
-// The entry point of the libfabric plugin, and its providers.
+// The entry point of the libfabric plugin. It asks libfabric which NICs each provider can use on this host.
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <string>
 #include <utility>
+#include <vector>
 
-#include "net/plugins/libfabric/discovery.hpp"
+#include "bootstrap/signal_guard.hpp"
+#include "net/plugins/libfabric/handles.hpp"
+#include "net/plugins/libfabric/nic_selection.hpp"
 #include "net/plugins/libfabric/rail.hpp"
 #include "net/transport.hpp"
 
 namespace ferry::libfabric {
 namespace {
 
+struct Discovery {
+  Medium medium = Medium::kSockets;
+  std::vector<Handle<fi_info>> lists;  ///< Owns what `entries` point into.
+  std::vector<FabricNic> entries;
+};
+
+Medium medium_of(const std::string& provider) {
+  if (provider == "efa" || provider == "verbs") return Medium::kRdma;
+  if (provider == "tcp") return Medium::kSockets;
+  if (provider == "shm") return Medium::kSharedMemory;
+  throw Error(concat("Ferry knows no libfabric provider \"", provider, "\"; use efa, verbs, tcp or shm"));
+}
+
+/// A provider may claim `FI_HMEM` in a build that knows no CUDA. Only one that does has these settings.
+bool knows_cuda() {
+  fi_param* settings = nullptr;
+  int count = 0;
+  if (fi_getparams(&settings, &count) != 0) return false;
+  const bool found = std::any_of(settings, settings + count, [](const fi_param& setting) {
+    return text_of(setting.name).starts_with("FI_HMEM_CUDA_");
+  });
+  fi_freeparams(settings);
+  return found;
+}
+
+Handle<fi_info> get_info(const std::string& provider, bool device_memory, bool posts_receives) {
+  const Handle<fi_info> hints(fi_allocinfo());
+  if (!hints) throw std::bad_alloc();
+  // Neither FI_LOCAL_COMM nor FI_REMOTE_COMM is set, because the second would hide loopback. No ordering is
+  // asked for.
+  hints->caps = FI_RMA | FI_WRITE | FI_REMOTE_WRITE;
+  hints->mode = FI_CONTEXT | FI_CONTEXT2;
+  hints->ep_attr->type = FI_EP_RDM;
+  hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+  hints->fabric_attr->prov_name = strdup(provider.c_str());
+
+  fi_domain_attr& domain = *hints->domain_attr;
+  domain.threading = FI_THREAD_DOMAIN;  // Each rail has a domain to itself.
+  domain.control_progress = FI_PROGRESS_MANUAL;
+  domain.data_progress = FI_PROGRESS_MANUAL;
+  domain.cq_data_size = sizeof(std::uint32_t);
+  domain.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+  if (device_memory) {
+    hints->caps |= FI_HMEM;
+    domain.mr_mode |= FI_MR_HMEM;
+  }
+  if (posts_receives) {
+    hints->caps |= FI_MSG | FI_RECV;
+    hints->mode |= FI_RX_CQ_DATA;
+  }
+
+  fi_info* list = nullptr;
+  const int result = fi_getinfo(api_version(), nullptr, nullptr, 0, hints.get(), &list);
+  if (result != -FI_ENODATA) check(result, concat("fi_getinfo for ", provider));
+  return Handle<fi_info>(list);
+}
+
+/// `provider` is efa, verbs, tcp or shm. The result has no entries if the provider cannot work here.
+Discovery discover(const std::string& provider, bool one_host) {
+  Discovery found{medium_of(provider), {}, {}};
+  const SignalGuard guard;  // The first call loads the providers and their libraries.
+  const bool rdma = found.medium == Medium::kRdma;
+  static const bool kKnowsCuda = knows_cuda();
+
+  // FI_RX_CQ_DATA comes second, so it wins only where it brings a better entry: efa-direct needs it on
+  // some NICs, and plain efa refuses it.
+  for (const bool posts_receives : {false, true}) {
+    if (posts_receives && !rdma) continue;
+    found.lists.push_back(get_info(provider, false, posts_receives));
+    if (rdma && kKnowsCuda) found.lists.push_back(get_info(provider, true, posts_receives));
+  }
+  // Before 1.18, tcp lies under RxM, whose buffers take 85 MiB an endpoint. The code that replaced it is
+  // already there, under another name.
+  if (provider == "tcp" && fi_version() < FI_VERSION(1, 18)) {
+    found.lists.push_back(get_info("net", false, false));
+  }
+
+  std::vector<const fi_info*> heads(found.lists.size());
+  std::ranges::transform(found.lists, heads.begin(), [](auto& list) { return list.get(); });
+  const auto facts = [rdma](const std::string& nic) {
+    return read_interface(concat("/sys/class/", rdma ? "infiniband/" : "net/", nic));
+  };
+  found.entries = select_nics(heads, {found.medium, one_host, facts});
+  return found;
+}
+
 class FabricProvider final : public Provider {
  public:
-  explicit FabricProvider(Discovery found) : found_(std::move(found)) {}
-
-  std::string name() const override { return found_.provider; }
-
-  std::vector<Nic> nics() const override {
-    std::vector<Nic> nics;
-    nics.reserve(found_.entries.size());
-    for (const FabricNic& entry : found_.entries) nics.push_back(entry.nic);
-    return nics;
-  }
+  FabricProvider(std::string name, std::vector<Nic> nics, Discovery found)
+      : Provider(std::move(name), std::move(nics)), found_(std::move(found)) {}
 
   std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) override {
     try {
-      if (region.base == nullptr || region.bytes <= 0 || max_arrivals <= 0) {
-        throw Error("a rail needs a region, and room for one arrival or more");
-      }
-      const FabricNic& entry = entry_for(nic);
+      const FabricNic& entry = found_.entries[check_open(nic, region, max_arrivals)];
       const fi_info* info = region.cuda_device < 0 ? entry.host : entry.device;
       if (info == nullptr) throw Error("it cannot register GPU memory, so stage in host memory");
-      return open_rail(*info, found_.medium, region, max_arrivals);
+      return std::make_unique<FabricRail>(*info, found_.medium, region, max_arrivals);
     } catch (const Error& error) {
       throw Error(concat("libfabric's ", name(), " provider on ", nic.name, ": ", error.what()));
     }
   }
 
  private:
-  const FabricNic& entry_for(const Nic& nic) const {
-    std::string known;
-    for (const FabricNic& entry : found_.entries) {
-      if (entry.nic.name == nic.name) return entry;
-      known += concat(known.empty() ? "" : ", ", entry.nic.name);
-    }
-    throw Error(concat("there is no such NIC; use one of ", known));
-  }
-
   Discovery found_;
 };
 
@@ -65,7 +138,9 @@ std::vector<std::shared_ptr<Provider>> providers(const ProviderQuery& query) {
   std::vector<std::shared_ptr<Provider>> result;
   for (const std::string& name : names) {
     Discovery found = discover(name, query.one_host);
-    if (!found.entries.empty()) result.push_back(std::make_shared<FabricProvider>(std::move(found)));
+    std::vector<Nic> nics(found.entries.size());
+    std::ranges::transform(found.entries, nics.begin(), &FabricNic::nic);
+    if (!nics.empty()) result.push_back(std::make_shared<FabricProvider>(name, nics, std::move(found)));
   }
   if (result.empty()) {
     throw Error(concat("libfabric ", FI_MAJOR(fi_version()), ".", FI_MINOR(fi_version()),
@@ -74,8 +149,7 @@ std::vector<std::shared_ptr<Provider>> providers(const ProviderQuery& query) {
   }
   // A provider that works by default comes before one whose NICs must all be named.
   std::stable_partition(result.begin(), result.end(), [](const std::shared_ptr<Provider>& provider) {
-    const std::vector<Nic> nics = provider->nics();
-    return std::any_of(nics.begin(), nics.end(), [](const Nic& nic) { return nic.by_default; });
+    return std::ranges::any_of(provider->nics(), &Nic::by_default);
   });
   return result;
 }

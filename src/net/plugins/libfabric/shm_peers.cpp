@@ -1,19 +1,17 @@
-// The lock files in /dev/shm, and the registry of this process's shm rails.
 #include "net/plugins/libfabric/shm_peers.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <filesystem>
 #include <iomanip>
 #include <map>
 #include <mutex>
-#include <random>
 
+#include "bootstrap/descriptor.hpp"
 #include "net/plugins/libfabric/handles.hpp"
 
 namespace ferry::libfabric {
@@ -27,17 +25,10 @@ struct Published {
   std::weak_ptr<ShmLock> shm_lock;
 };
 
-/// This process's shm rails, by the name of their file.
-struct Registry {
-  std::mutex mutex;
-  std::map<std::string, Published> rails;
-};
-
-/// The registry is never destroyed, because a rail may close during the process's exit.
-Registry& registry() {
-  static auto* const kRegistry = new Registry;
-  return *kRegistry;
-}
+std::mutex rails_mutex;
+/// This process's shm rails, by the name of their file. It is never destroyed, because a rail may close
+/// during the process's exit.
+auto& own_rails = *new std::map<std::string, Published>;
 
 std::string lock_file(const std::string& file) { return concat(file, kLockSuffix); }
 
@@ -55,14 +46,12 @@ void delete_orphans() {
     const std::string name = entry->path().filename();
     const std::string file = name.substr(0, kShmPrefix.size() + kShmDigits);
     if (!name.starts_with(kShmPrefix) || name != lock_file(file)) continue;
-    const int descriptor = shm_open(name.c_str(), O_RDWR, 0);
-    if (descriptor < 0) continue;
+    const Descriptor lock(shm_open(name.c_str(), O_RDWR, 0));
     struct stat status {};
-    if (fstat(descriptor, &status) == 0 && status.st_uid == geteuid() && status.st_size > 0 &&
-        flock(descriptor, LOCK_EX | LOCK_NB) == 0) {
+    if (lock && fstat(lock.get(), &status) == 0 && status.st_uid == geteuid() && status.st_size > 0 &&
+        flock(lock.get(), LOCK_EX | LOCK_NB) == 0) {
       delete_pair(file);
     }
-    close(descriptor);
   }
 }
 
@@ -91,30 +80,28 @@ std::shared_ptr<ShmLock> map_lock(const std::string& file, bool create) {
 
 /// The provider's own name is the process id, which containers that share /dev/shm have in common.
 std::string random_file() {
-  std::random_device device;
-  const std::uint64_t word = std::uint64_t{device()} << 32 | device();
-  return concat(kShmPrefix, std::hex, std::setfill('0'), std::setw(kShmDigits), word);
+  return concat(kShmPrefix, std::hex, std::setfill('0'), std::setw(kShmDigits), random_word());
 }
 
 }  // namespace
 
 ShmPeers::ShmPeers() : file_(random_file()), shm_lock_(map_lock(file_, true)) {
-  const std::lock_guard lock(registry().mutex);
-  if (registry().rails.empty()) delete_orphans();
+  const std::lock_guard lock(rails_mutex);
+  if (own_rails.empty()) delete_orphans();
 }
 
 ShmPeers::~ShmPeers() {
   shm_lock_->closed.test_and_set();
   delete_files();
-  const std::lock_guard lock(registry().mutex);
-  registry().rails.erase(file_);
+  const std::lock_guard lock(rails_mutex);
+  own_rails.erase(file_);
 }
 
 std::string ShmPeers::endpoint_name() const { return concat(kShmScheme, file_); }
 
 void ShmPeers::publish(const std::shared_ptr<void>& endpoint) {
-  const std::lock_guard lock(registry().mutex);
-  registry().rails[file_] = {endpoint, shm_lock_};
+  const std::lock_guard lock(rails_mutex);
+  own_rails[file_] = {endpoint, shm_lock_};
 }
 
 ShmLock* ShmPeers::add(Address& peer) {
@@ -124,8 +111,8 @@ ShmLock* ShmPeers::add(Address& peer) {
   const std::string file = peer.name.substr(kShmScheme.size(), kShmPrefix.size() + kShmDigits);
   std::shared_ptr<ShmLock> shm_lock;
   {
-    const std::lock_guard lock(registry().mutex);
-    if (const auto found = registry().rails.find(file); found != registry().rails.end()) {
+    const std::lock_guard lock(rails_mutex);
+    if (const auto found = own_rails.find(file); found != own_rails.end()) {
       held_.push_back(found->second.endpoint.lock());
       shm_lock = found->second.shm_lock.lock();
     }

@@ -3,15 +3,11 @@ ferry_plugin_option(nixl)
 
 # Apart from the module, so that tests can reach what it hides.
 add_library(ferry_nixl_parts STATIC
-  ../sysfs/interfaces.cpp
-  ../sysfs/verbs_nics.cpp
-  address.cpp
   agent.cpp
   backends.cpp
   library.cpp
   providers.cpp
   rail.cpp
-  search.cpp
   threaded_rail.cpp)
 target_include_directories(ferry_nixl_parts PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(ferry_nixl_parts PUBLIC Threads::Threads ferry_flags ${CMAKE_DL_LIBS})

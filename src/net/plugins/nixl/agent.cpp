@@ -1,14 +1,11 @@
-// The calls into NIXL's C API, with their error handling and clean-up.
 #include "net/plugins/nixl/agent.hpp"
 
 #include <algorithm>
 #include <cstdlib>
-#include <random>
 
+#include "bootstrap/descriptor.hpp"
 #include "bootstrap/extra_variables.hpp"
 #include "bootstrap/signal_guard.hpp"
-#include "common/text.hpp"
-#include "ferry/error.hpp"
 
 namespace ferry::nixl {
 namespace {
@@ -21,12 +18,6 @@ void require(Status status, const std::string& step) {
 Memory memory_of(const Range& range) { return range.cuda_device < 0 ? Memory::kHost : Memory::kGpu; }
 std::uint64_t device_of(const Range& range) { return std::max<std::int64_t>(range.cuda_device, 0); }
 
-/// The name is short, because every notification carries it.
-std::string unique_name() {
-  std::random_device random;
-  return concat("ferry-", std::hex, random(), '-', random());
-}
-
 }  // namespace
 
 Agent::Agent()
@@ -38,7 +29,9 @@ Agent::Agent()
   const SignalGuard guard;
   const AgentConfig config;
   RawAgent* agent = nullptr;
-  require(nixl_.create_configured_agent(unique_name().c_str(), &config, &agent), "create an agent");
+  // The name is short, because every notification carries it.
+  const std::string name = concat("ferry-", std::hex, random_word());
+  require(nixl_.create_configured_agent(name.c_str(), &config, &agent), "create an agent");
   agent_.reset(agent);
   RawOptions* options = nullptr;
   require(nixl_.create_opt_args(&options), "create options");

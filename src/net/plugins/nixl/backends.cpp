@@ -1,4 +1,3 @@
-// The NICs and the parameters of the UCX and LIBFABRIC back ends.
 #include "net/plugins/nixl/backends.hpp"
 
 #include <ifaddrs.h>
@@ -10,9 +9,8 @@
 
 #include "common/text.hpp"
 #include "ferry/error.hpp"
-#include "net/plugins/sysfs/interfaces.hpp"
 #include "net/plugins/sysfs/ip.hpp"
-#include "net/plugins/sysfs/verbs_nics.hpp"
+#include "net/plugins/sysfs/nics.hpp"
 
 namespace ferry::nixl {
 namespace {

@@ -1,13 +1,9 @@
-// Loads NIXL with `dlopen`, checks its version, and resolves its functions.
 #include "net/plugins/nixl/library.hpp"
 
-#include <dlfcn.h>
-#include <link.h>
+#include <algorithm>
+#include <cstdlib>
 
 #include "bootstrap/signal_guard.hpp"
-#include "common/text.hpp"
-#include "ferry/error.hpp"
-#include "net/plugins/nixl/search.hpp"
 
 namespace ferry::nixl {
 namespace {
@@ -24,57 +20,36 @@ Library open_library(const std::filesystem::path& path) {
   check_version(path);
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) throw Error(dlerror());  // NOLINT(concurrency-mt-unsafe): glibc keeps it per thread.
-  Library nixl{};
   link_map* binary = nullptr;
-  nixl.path = dlinfo(handle, RTLD_DI_LINKMAP, &binary) == 0 ? binary->l_name : path;
-  check_version(nixl.path);
+  const std::filesystem::path loaded = dlinfo(handle, RTLD_DI_LINKMAP, &binary) == 0 ? binary->l_name : path;
+  check_version(loaded);
+  return {handle, loaded};
+}
 
-  const auto bind = [&]<class Function>(const char* name, Function& function) {
-    function = reinterpret_cast<Function>(dlsym(handle, concat("nixl_capi_", name).c_str()));
-    if (function == nullptr) throw Error(concat(nixl.path.string(), " lacks nixl_capi_", name));
-  };
-  bind("create_configured_agent", nixl.create_configured_agent);
-  bind("destroy_agent", nixl.destroy_agent);
-  bind("get_local_md", nixl.get_local_md);
-  bind("load_remote_md", nixl.load_remote_md);
-  bind("get_available_plugins", nixl.get_available_plugins);
-  bind("string_list_size", nixl.string_list_size);
-  bind("string_list_get", nixl.string_list_get);
-  bind("destroy_string_list", nixl.destroy_string_list);
-  bind("get_plugin_params", nixl.get_plugin_params);
-  bind("mem_list_size", nixl.mem_list_size);
-  bind("mem_list_get", nixl.mem_list_get);
-  bind("destroy_mem_list", nixl.destroy_mem_list);
-  bind("params_add", nixl.params_add);
-  bind("destroy_params", nixl.destroy_params);
-  bind("create_backend", nixl.create_backend);
-  bind("destroy_backend", nixl.destroy_backend);
-  bind("create_reg_dlist", nixl.create_reg_dlist);
-  bind("reg_dlist_add_desc", nixl.reg_dlist_add_desc);
-  bind("destroy_reg_dlist", nixl.destroy_reg_dlist);
-  bind("register_mem", nixl.register_mem);
-  bind("create_opt_args", nixl.create_opt_args);
-  bind("opt_args_set_has_notif", nixl.opt_args_set_has_notif);
-  bind("opt_args_set_notif_msg", nixl.opt_args_set_notif_msg);
-  bind("destroy_opt_args", nixl.destroy_opt_args);
-  bind("create_xfer_dlist", nixl.create_xfer_dlist);
-  bind("xfer_dlist_add_desc", nixl.xfer_dlist_add_desc);
-  bind("destroy_xfer_dlist", nixl.destroy_xfer_dlist);
-  bind("create_xfer_req", nixl.create_xfer_req);
-  bind("post_xfer_req", nixl.post_xfer_req);
-  bind("get_xfer_status", nixl.get_xfer_status);
-  bind("release_xfer_req", nixl.release_xfer_req);
-  bind("destroy_xfer_req", nixl.destroy_xfer_req);
-  bind("gen_notif", nixl.gen_notif);
-  bind("get_notifs", nixl.get_notifs);
-  bind("create_notif_map", nixl.create_notif_map);
-  bind("notif_map_size", nixl.notif_map_size);
-  bind("notif_map_get_agent_at", nixl.notif_map_get_agent_at);
-  bind("notif_map_get_notifs_size", nixl.notif_map_get_notifs_size);
-  bind("notif_map_get_notif", nixl.notif_map_get_notif);
-  bind("notif_map_clear", nixl.notif_map_clear);
-  bind("destroy_notif_map", nixl.destroy_notif_map);
-  return nixl;
+using Paths = std::vector<std::filesystem::path>;
+
+constexpr std::string_view kWheelFolderEnd = ".mesonpy.libs";
+
+void add_once(Paths& paths, const std::filesystem::path& path) {
+  if (std::ranges::find(paths, path) == paths.end()) paths.push_back(path);
+}
+
+/// Ferry's own folder comes first. An editable install lies in no such folder, but torch's libraries do.
+Paths package_folders(const SearchPaths& where) {
+  Paths folders{where.plugin_folder.parent_path()};
+  for (const auto& library : where.loaded) {
+    std::filesystem::path folder;
+    for (const auto& part : library) {
+      folder /= part;
+      if (part == "site-packages" || part == "dist-packages") add_once(folders, folder);
+    }
+  }
+  if (where.virtual_env.empty()) return folders;
+  std::error_code ignored;
+  for (const auto& python : std::filesystem::directory_iterator(where.virtual_env / "lib", ignored)) {
+    add_once(folders, python.path() / "site-packages");
+  }
+  return folders;
 }
 
 }  // namespace
@@ -101,6 +76,54 @@ const Library& Library::get() {
   // The table is never destroyed, because a rail's thread may outlive `main`.
   static const Library& nixl = *new Library(load(candidates(SearchPaths::of_this_process())));
   return nixl;
+}
+
+SearchPaths SearchPaths::of_this_process() {
+  SearchPaths where{folder_of(&package_folders)};
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t /*size*/, void* paths) {
+        static_cast<Paths*>(paths)->push_back(std::filesystem::path(info->dlpi_name).lexically_normal());
+        return 0;
+      },
+      &where.loaded);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): Ferry sets no variable.
+  if (const char* folder = std::getenv("VIRTUAL_ENV")) where.virtual_env = folder;
+  return where;
+}
+
+Paths candidates(const SearchPaths& where) {
+  const auto loaded = [&](const char* name) {
+    return std::ranges::find_if(where.loaded, [&](const auto& path) { return path.filename() == name; });
+  };
+  if (const auto core = loaded("libnixl.so"); core != where.loaded.end()) {
+    return {core->parent_path() / kLibraryName};
+  }
+
+  // Some back ends link the CUDA runtime. Where none is loaded, the older one suits more drivers.
+  const int first = loaded("libcudart.so.13") != where.loaded.end() ? 13 : 12;
+  const Paths folders = package_folders(where);
+  Paths found;
+  for (const int cuda : {first, 12 + 13 - first}) {
+    for (const auto& folder : folders) {
+      const auto path = folder / concat(".nixl_cu", cuda, kWheelFolderEnd) / kLibraryName;
+      if (std::error_code ignored; std::filesystem::exists(path, ignored)) add_once(found, path);
+    }
+  }
+  found.emplace_back(kLibraryName);
+  return found;
+}
+
+std::string wheel_version(const std::filesystem::path& library) {
+  const std::string folder = library.parent_path().filename();
+  if (!folder.starts_with('.') || !folder.ends_with(kWheelFolderEnd)) return "";
+  const std::string start = folder.substr(1, folder.size() - 1 - kWheelFolderEnd.size()) + '-';
+  std::error_code ignored;
+  for (const auto& entry :
+       std::filesystem::directory_iterator(library.parent_path().parent_path(), ignored)) {
+    const std::string stem = entry.path().stem();
+    if (entry.path().extension() == ".dist-info" && stem.starts_with(start)) return stem.substr(start.size());
+  }
+  return "";
 }
 
 }  // namespace ferry::nixl

@@ -1,7 +1,4 @@
-// Checks that a back end can be loaded and is recent enough, and opens its rails.
 #include "net/plugins/nixl/providers.hpp"
-
-#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -9,31 +6,19 @@
 #include <utility>
 
 #include "bootstrap/signal_guard.hpp"
-#include "common/text.hpp"
-#include "net/plugins/nixl/search.hpp"
-#include "net/plugins/nixl/threaded_rail.hpp"
+#include "net/plugins/nixl/rail.hpp"
 
 namespace ferry::nixl {
 namespace {
 
 class NixlProvider final : public Provider {
  public:
-  NixlProvider(std::string backend, std::vector<Nic> nics)
-      : backend_(std::move(backend)), nics_(std::move(nics)) {}
-
-  std::string name() const override { return "nixl:" + backend_; }
-  std::vector<Nic> nics() const override { return nics_; }
+  NixlProvider(const std::string& backend, std::vector<Nic> nics)
+      : Provider("nixl:" + backend, std::move(nics)), backend_(backend) {}
 
   std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) override {
     try {
-      if (region.base == nullptr || region.bytes <= 0 || max_arrivals <= 0) {
-        throw Error("a rail needs a region, and room for one arrival or more");
-      }
-      if (std::ranges::find(nics_, nic.name, &Nic::name) == nics_.end()) {
-        std::string known;
-        for (const Nic& other : nics_) known += concat(known.empty() ? "" : ", ", other.name);
-        throw Error(concat("there is no such NIC; use one of ", known));
-      }
+      check_open(nic, region, max_arrivals);
       const bool gpu_memory = region.cuda_device >= 0;
       if (gpu_memory && !nic.device_memory) {
         throw Error("it cannot register GPU memory, so stage in host memory");
@@ -50,7 +35,6 @@ class NixlProvider final : public Provider {
 
  private:
   std::string backend_;
-  std::vector<Nic> nics_;
 };
 
 /// Returns the loader's error, which NIXL would only print. It is empty if the back end loads, or is not at
@@ -84,10 +68,8 @@ std::shared_ptr<Provider> provider_for(const Agent& agent, const std::string& ba
                                        const std::filesystem::path& folder) {
   const std::vector<std::string> listed = agent.backends();
   if (std::ranges::find(listed, backend) == listed.end()) {
-    std::string known;
-    for (const std::string& name : listed) known += concat(known.empty() ? "" : ", ", name);
     throw Error(concat("NIXL has no back end \"", backend, "\"; ", Library::get().path.string(), " lists ",
-                       known.empty() ? "none, so check NIXL_PLUGIN_DIR" : known));
+                       listed.empty() ? "none, so check NIXL_PLUGIN_DIR" : join(listed)));
   }
   std::vector<Nic> nics = nics_of(backend, machine);
   const std::filesystem::path file = folder / concat("libplugin_", backend, ".so");

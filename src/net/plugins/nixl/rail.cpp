@@ -1,4 +1,3 @@
-// Posts NIXL transfers, limits how many are in flight, and matches them with acknowledgements.
 #include "net/plugins/nixl/rail.hpp"
 
 #include <algorithm>

@@ -17,4 +17,13 @@ using OnArrival = std::function<void(std::int64_t offset, std::int64_t bytes)>;
 std::unique_ptr<Rail> open_rail(const BackendOptions& options, const Region& region,
                                 OnArrival on_arrival = nullptr);
 
+using OpenInner = std::function<std::unique_ptr<Rail>(const Region&, OnArrival)>;
+
+/// Runs the rail that `open` returns on a thread of its own, so that no call blocks.
+///
+/// A detached thread may still receive. A NIC then writes to pages that it has pinned, but software would
+/// write to whatever next has their addresses. For that case `bounce` gives the inner rail a copy of the
+/// region, which lives as long as the thread.
+std::unique_ptr<Rail> threaded_rail(const Region& region, bool bounce, const OpenInner& open);
+
 }  // namespace ferry::nixl

@@ -1,6 +1,7 @@
-// The thread that runs the inner rail, and the queues between it and the proxy.
-#include "net/plugins/nixl/threaded_rail.hpp"
-
+// Wraps a rail whose calls may block for ever in one whose calls never block.
+//
+// NIXL's LIBFABRIC back end retries without end when it cannot connect to a peer. So such a rail runs on a
+// thread of its own, which is detached if it is still stuck when the rail closes.
 #include <pthread.h>
 #include <sys/prctl.h>
 
@@ -13,7 +14,7 @@
 #include <thread>
 #include <utility>
 
-#include "common/text.hpp"
+#include "net/plugins/nixl/rail.hpp"
 
 namespace ferry::nixl {
 namespace {

@@ -26,6 +26,5 @@ if(version VERSION_LESS 3.4.5)
   ferry_plugin_missing(nvshmem "${includes} is of NVSHMEM ${version}; install 3.4.5 or later")
 endif()
 
-ferry_add_gpu_transport(nvshmem "NVSHMEM ${version} (${host})" nvshmem ${includes}
-  heap.cpp plugin.cpp post.cu preferences.cpp world.cpp)
+ferry_add_gpu_transport(nvshmem "NVSHMEM ${version} (${host})" nvshmem ${includes} plugin.cpp post.cu preferences.cpp)
 target_link_libraries(ferry_nvshmem PRIVATE ${device} ${host})

@@ -1,13 +1,11 @@
-// Parses NVSHMEM's variables and configuration files.
 #include "net/plugins/nvshmem/preferences.hpp"
 
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <fstream>
 
-#include "net/plugins/sysfs/verbs_nics.hpp"
+#include "net/plugins/sysfs/nics.hpp"
 
 namespace ferry {
 namespace {
@@ -75,15 +73,5 @@ NvshmemPreferences::Variables NvshmemPreferences::defaults(bool one_host, bool m
   }
   return variables;
 }
-
-// NOLINTBEGIN(concurrency-mt-unsafe): once in a process, at the first set-up.
-ScopedVariables::ScopedVariables(NvshmemPreferences::Variables variables) : variables_(std::move(variables)) {
-  for (const auto& [name, value] : variables_) setenv(name.c_str(), value.c_str(), 0);
-}
-
-ScopedVariables::~ScopedVariables() {
-  for (const auto& variable : variables_) unsetenv(variable.first.c_str());
-}
-// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace ferry

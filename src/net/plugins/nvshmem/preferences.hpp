@@ -2,6 +2,7 @@
 // NVSHMEM.
 #pragma once
 
+#include <cstdlib>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -36,9 +37,15 @@ class NvshmemPreferences {
 /// Sets variables that were not set, for a scope. NVSHMEM takes its options in no other way.
 class ScopedVariables {
  public:
-  explicit ScopedVariables(NvshmemPreferences::Variables variables);
+  // NOLINTBEGIN(concurrency-mt-unsafe): once in a process, at the first set-up.
+  explicit ScopedVariables(NvshmemPreferences::Variables variables) : variables_(std::move(variables)) {
+    for (const auto& [name, value] : variables_) setenv(name.c_str(), value.c_str(), 0);
+  }
   ScopedVariables(const ScopedVariables&) = delete;
-  ~ScopedVariables();
+  ~ScopedVariables() {
+    for (const auto& variable : variables_) unsetenv(variable.first.c_str());
+  }
+  // NOLINTEND(concurrency-mt-unsafe)
 
  private:
   NvshmemPreferences::Variables variables_;
