@@ -163,8 +163,9 @@ void describe_combine(CombineArgs* self, const RowsForm& y, const std::optional<
 
 void add_inputs(DispatchArgs& args, const nb::tuple& call, const StartedCall* repeated) {
   args.x.data = data_of(item(call, kX));
-  if (const nb::handle weights = item(call, kWeights); !weights.is_none())
+  if (const nb::handle weights = item(call, kWeights); !weights.is_none()) {
     args.weights = data_of<float>(weights);
+  }
   args.routing.data = data_of(item(call, kRouting));
   if (args.scales) args.scales->data = data_of(item(call, kScales));
   args.global_scale = data_of<float>(item(call, kGlobalScale));

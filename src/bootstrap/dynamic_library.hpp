@@ -34,9 +34,8 @@ template <class Function>
 std::filesystem::path folder_of(Function* function) {
   Dl_info info{};
   link_map* binary = nullptr;
-  if (dladdr1(reinterpret_cast<void*>(function), &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) ==
-      0)
-    return {};
+  void* address = reinterpret_cast<void*>(function);
+  if (dladdr1(address, &info, reinterpret_cast<void**>(&binary), RTLD_DL_LINKMAP) == 0) return {};
   // The main program has no name here, and the one that `dladdr` gives it is only `argv[0]`.
   std::error_code ignored;
   if (*binary->l_name == '\0') return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();

@@ -38,8 +38,9 @@ template <class... Parts>
 
 inline void require_range(std::string_view name, std::int64_t value, std::int64_t min_value,
                           std::int64_t max_value) {
-  if (value < min_value || value > max_value)
+  if (value < min_value || value > max_value) {
     reject(name, " is ", value, "; use a value from ", min_value, " to ", max_value);
+  }
 }
 
 inline void require_timeout(std::string_view name, double seconds) {

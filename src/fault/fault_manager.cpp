@@ -94,8 +94,9 @@ void FaultManager::abort_unanswerable_calls() {
     if (theirs.failed_epoch != 0 || HostMemory::load_flag(&report_.abort_word) != 0) continue;
     const Progress own = probes_->progress();
     for (size_t i = 0; i < own.headers_sent.size(); ++i) {
-      if (own.headers_sent[i] == 0 || !is_of_later_call(own.headers_sent[i], theirs.headers_sent[i]))
+      if (own.headers_sent[i] == 0 || !is_of_later_call(own.headers_sent[i], theirs.headers_sent[i])) {
         continue;
+      }
       raise_abort(report_, make_abort_word(make_error_word(Failure::kRegrouping, rank), -1));
     }
   }

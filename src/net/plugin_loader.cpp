@@ -15,8 +15,9 @@ const Plugin& open_plugin(const std::string& name) {
     throw Error(concat('"', name, "\" is not the name of a plugin; use one such as \"libfabric\""));
   }
   const std::filesystem::path folder = folder_of(&open_plugin);
-  if (folder.empty())
+  if (folder.empty()) {
     throw Error("Ferry cannot find its own binary, beside which its plugins lie; link it dynamically");
+  }
   const std::string path = folder / concat("libferry_", name, ".so");
   if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
     std::string option = name;

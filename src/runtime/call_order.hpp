@@ -68,7 +68,7 @@ class CallOrder {
   void set_skipping(bool skips) { skips_ = skips; }
 
   /// Makes the stream wait until the node is done with this rank's calls so far.
-  void wait_for_peers(const Node& node, Stream stream) {
+  void wait_for_peers(const Node& node, Stream stream) const {
     PlanCall call;
     call.step = PlanStep::kWaitForPeers;
     context_.device->call(stream, [&] { context_.device->plan(node, call, stream); });

@@ -82,8 +82,9 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   const bool rank_partials = args.rank_partials && node.across() && args.summation != Summation::kByColumn;
   fit_combine(node, rank_partials, call);
   // If relays pass partials on, the chunks of all nodes count on the whole ring.
-  if (!(relays_forward(call.summation) && node.across()))
+  if (!(relays_forward(call.summation) && node.across())) {
     call.ring.depth = device_.ring_depth_to_use(call.ring);
+  }
   call.slice_tokens = slice_tokens(node, call);
   if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));
   call.wait_ns = args.wait_ns;

@@ -181,8 +181,9 @@ void RankContext::open_windows(const Group& group, const RankSet& excluded) {
 void RankContext::check_open() const {
   if (lifecycle == Lifecycle::kOpen) return;
   const std::string here = concat("rank ", rank, ": ");
-  if (lifecycle == Lifecycle::kReleased)
+  if (lifecycle == Lifecycle::kReleased) {
     throw Error(here + "the windows are released; call resume on all ranks");
+  }
   if (lifecycle == Lifecycle::kNoWindows) {
     throw Error(here + "making new windows failed; call exclude again, on all ranks that remain");
   }

@@ -29,8 +29,9 @@ enum class Lifecycle {
 class CallLock {
  public:
   void lock() {
-    if (forked())
+    if (forked()) {
       throw Error("this process was forked from the exchange's; call it there, or make a new one here");
+    }
     if (holder_ == std::this_thread::get_id()) {
       throw Error(
           "the exchange was called from within its own call, as by a signal handler; raise an exception "

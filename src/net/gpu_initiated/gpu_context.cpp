@@ -41,8 +41,9 @@ class GpuInitiatedContext final : public NetworkContext {
 
   void add_totals(Stats& stats) override {
     GpuTransportTotals sent{};
-    if (plan_.net.net_region != nullptr)
+    if (plan_.net.net_region != nullptr) {
       setup_.device.read(&sent, &plan_.net.net_region->totals, sizeof sent);
+    }
     stats.net_bytes_sent += static_cast<int64_t>(sent.bytes);
     stats.net_writes += static_cast<int64_t>(sent.data_writes);
   }

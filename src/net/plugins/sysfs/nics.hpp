@@ -34,8 +34,8 @@ inline std::string pci_address_in(const std::filesystem::path& folder) {
 }
 
 /// Looks through bridges, bonds and VLANs.
-inline bool reaches_hardware(const std::filesystem::path& folder,
-                             int max_levels) {  // NOLINT(misc-no-recursion)
+// NOLINTNEXTLINE(misc-no-recursion)
+inline bool reaches_hardware(const std::filesystem::path& folder, int max_levels) {
   std::error_code ignored;
   if (std::filesystem::exists(folder / "device", ignored)) return true;
   if (max_levels == 0) return false;
