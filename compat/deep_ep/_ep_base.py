@@ -30,9 +30,8 @@ def _repeatable(handle: Any, do_expand: bool, *sizes: int | None) -> Route:
     route = _check_handle(handle)._route
     if bool(do_expand) != (route.shape.layout == "expert"):
         raise ValueError(f"do_expand is {do_expand}, unlike in the handle's dispatch; pass the same")
-    for name, value in zip(
-        ("num_experts", "num_max_tokens_per_rank", "expert_alignment"), sizes, strict=True
-    ):
+    names = "num_experts", "num_max_tokens_per_rank", "expert_alignment"
+    for name, value in zip(names, sizes, strict=True):
         if value is not None and value != getattr(handle, name):
             raise ValueError(f"{name} is {value}, but the handle has {getattr(handle, name)}; leave it out")
     return route

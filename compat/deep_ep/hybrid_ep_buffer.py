@@ -342,22 +342,18 @@ class HybridEPBuffer(Connected):
     def _node_probs(self, probs: MaybeTensor, route: Route) -> MaybeTensor:
         if probs is None or self.num_of_nodes == 1:
             return probs
-        return torch.cat([probs[:, each] for each in self._node_columns(route)], 1)
+        by_rank = probs.split(route.shape.local_experts, 1)
+        return torch.cat([by_rank[rank] for rank in self._node_ranks], 1)
 
     def _all_probs(self, probs: Any, rows: int, route: Route) -> torch.Tensor:
         """Spreads those of this node's experts over the route's rows and all experts."""
-        columns, local = self._node_columns(route), route.shape.local_experts
-        shape, meaning = (rows, len(columns) * local), "[rows, the node's experts]"
+        ranks, local = self._node_ranks, route.shape.local_experts
+        shape, meaning = (rows, len(ranks) * local), "[rows, the node's experts]"
         given = checks.tensor("probs", probs, self._backend.device, shape, meaning, torch.float32)
         given = with_rows(given.contiguous(), route.shape.rows)
         if self.num_of_nodes == 1:
             return given
         spread = given.new_zeros((route.shape.rows, route.shape.num_topk))
-        for each, part in zip(columns, given.split(local, 1), strict=True):
-            spread[:, each] = part
+        for rank, part in zip(ranks, given.split(local, 1), strict=True):
+            spread[:, rank * local : (rank + 1) * local] = part
         return spread
-
-    def _node_columns(self, route: Route) -> list[slice]:
-        """Of the experts on each rank of this node."""
-        step = route.shape.local_experts
-        return [slice(rank * step, (rank + 1) * step) for rank in self._node_ranks]

@@ -120,11 +120,7 @@ class Arguments:
             rows, meaning = (self.local_experts, shape.rows), "[local experts, capacity, hidden]"
         else:
             rows, meaning = (shape.rows,), "[the dispatch's rows, hidden]"
-        _checks.tensor("y", y, self.device, (*rows, self.hidden), meaning)
-        if y.dtype not in _checks.SUMMABLE:
-            raise ValueError(
-                f"y has dtype {y.dtype}, which cannot be summed; use bfloat16, float16 or float32"
-            )
+        _checks.tensor("y", y, self.device, (*rows, self.hidden), meaning, *_checks.SUMMABLE)
         if _checks.flag("round_once", round_once):
             rows, meaning = (shape.tokens, shape.num_topk), "for round_once the router's [tokens, topk]"
         else:

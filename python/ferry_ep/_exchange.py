@@ -1,9 +1,9 @@
-"""The public class. It checks the arguments of each call before anything is sent."""
+"""The public calls, whole or in halves, eager or compiled. Arguments are checked before anything is sent."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -14,9 +14,10 @@ from ._backend import Backend
 from ._errors import Error
 from ._launch import PendingCall
 from ._launch_cache import LaunchCache
-from ._pending import Pending
 from ._requests import Call, DispatchCall
 from ._results import Dispatched, Route
+
+Result = TypeVar("Result")
 
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
@@ -25,6 +26,39 @@ def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_t
     return _native.window_bytes_for(
         *map(_checks.integer, names, (ranks, num_experts, hidden, topk, max_tokens))
     )
+
+
+class Pending(Generic[Result]):
+    """A call whose send half is queued. It must be received before the fourth call after it starts."""
+
+    def __init__(self, backend: Backend, traced: _ops.Traced, call: Call, sent: torch.Tensor) -> None:
+        self._backend, self._traced, self._grad_enabled = backend, traced, torch.is_grad_enabled()
+        self._held: tuple[Call, torch.Tensor] | None = call, sent
+
+    def receive(self) -> Result:
+        """Queues the receive half on the current stream, and returns what the whole call would."""
+        if self._held is None:
+            raise ValueError("this call was received already; keep what the first receive returned")
+        call, sent = self._held
+        if torch.is_grad_enabled() != self._grad_enabled and any(
+            isinstance(value, torch.Tensor) and value.requires_grad for value in call
+        ):
+            mode = "enabled" if self._grad_enabled else "disabled"
+            raise ValueError(
+                f"this call was sent with gradients {mode}, and an argument needs one; receive it in the "
+                "same mode, or detach the argument"
+            )
+        result: Any
+        if _ops.tracing():
+            result = self._traced.public_result(call, sent)
+        else:
+            result = self._backend.receive(_handles.unwrap(sent))
+            if isinstance(call, DispatchCall) and call.routing is not None:
+                result.route._plan = sent
+            result = public_result(self._backend, call, result)
+        self._held = None
+        received: Result = result
+        return received
 
 
 class Exchange:

@@ -131,12 +131,7 @@ class Recovery:
         ids = _masked_ids(call.routing, shape.num_experts, flags)
         call = with_copied_inputs(call._replace(routing=None))
         self._send(dispatch := Dispatch(call._replace(routing=ids, sources=True, max_tokens=0), flags))
-
-        def receive() -> None:
-            self._receive(dispatch)
-            dispatch.forget_outputs()
-
-        return dispatch.result(), receive
+        return dispatch.result(), lambda: self._receive(dispatch)
 
     def send_combine(self, call: CombineCall) -> tuple[torch.Tensor, Callable[[], None]]:
         """The same for a combine with top-k weights that rounds once."""

@@ -184,10 +184,7 @@ class Dispatch(Repeatable):
                     if outputs[what] is not None:
                         outputs[what].untyped_storage().copy_(latest.outputs[what].untyped_storage())
         self._call, self.done = self._call._replace(wait_ns=None), True
-
-    def forget_outputs(self) -> None:
-        """They are the caller's to keep or free."""
-        self._first = None
+        self._first = None  # The outputs are the caller's to keep or free.
 
 
 class Combine(Repeatable):

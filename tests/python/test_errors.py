@@ -74,7 +74,10 @@ def test_bad_call_arguments_lose_nothing(rank):
             (lambda: ex.combine(got.x, got), "route is a Dispatched"),
             (lambda: ex.combine(foreign.x, foreign.route), "another exchange"),
             (lambda: ex.combine(got.x[1:], got.route), "y has shape"),
-            (lambda: ex.combine(got.x.to(FP8), got.route), "cannot be summed"),
+            (
+                lambda: ex.combine(got.x.to(FP8), got.route),
+                "y has dtype torch.float8_e4m3fn; pass torch.bfloat16",
+            ),
             (lambda: ex.combine(got.x, got.route, weights), "one factor per row of y"),
             (lambda: ex.dispatch(x, ids, layout="masked"), "the masked layout needs it"),
             (lambda: ex.dispatch(x, ids, layout="masked", capacity=2**30), "capacity is 1073741824"),

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from .. import Dispatched, Error, Exchange, PeerError, Pending, _group
-from . import sweep
 from .baseline import Baseline
 from .session import Session, on_all_ranks
 
@@ -77,7 +76,7 @@ class Decode:
         session, options, tokens = self._session, self._options, self._options.tokens
         halves: list[dict[str, Any]] = []
         floor = None
-        sizes = sweep.sizes(tokens) if options.plot else [*(n for n in _BATCHES if n < tokens), tokens]
+        sizes = session.plot_sizes() if options.plot else [*(n for n in _BATCHES if n < tokens), tokens]
         with session.exchange(self._sms) as exchange:
             across = max(exchange.nodes) > 0
             # Across nodes a receive half needs its peers' too, so the ranks cannot take turns.
@@ -91,15 +90,30 @@ class Decode:
                 for rank_partials in ((False, True) if across else (False,))
             ]
         baseline = Baseline(session) if options.plot and options.baseline else None
+        times = [self._point(trip, baseline) for trip in round_trips]
         return session.describe(exchange) | {
             "baseline": baseline and baseline.name,
             "halves_num_sms": self._all_sms,
             "halves": halves,
             "floor": floor,
             "round_trips": round_trips,
-            "plot": sweep.round_trips(session, exchange, baseline, round_trips) if options.plot else None,
+            "plot": session.plot_data(exchange, times) if options.plot else None,
             "verified": all(result["verified"] for result in halves + round_trips),
         }
+
+    def _point(self, trip: dict[str, Any], baseline: Baseline | None) -> dict[str, Any]:
+        """A round trip for the plot, with the baseline's time."""
+        name = "round trip, rank partials" if trip["rank_partials"] else "round trip"
+        point = {"name": name, "baseline_us": None} | {key: trip[key] for key in ("tokens", "us", "verified")}
+        if baseline and not trip["rank_partials"]:
+            inputs = self._session.verifier(trip["tokens"]).inputs
+            (y,), _ = baseline.dispatch([inputs.x], inputs, True)
+            point["baseline_us"] = self._session.time_baseline(
+                lambda: baseline.combine(
+                    y, baseline.dispatch(inputs.matrices("bf16 to fp8"), inputs, True)[1]
+                )
+            )
+        return point
 
     def _halves(self, exchange: Exchange) -> tuple[list[dict[str, Any]], dict[str, float] | None]:
         session, options, sms = self._session, self._options, self._all_sms

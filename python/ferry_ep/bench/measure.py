@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from .. import Dispatched, Exchange, _group
-from . import sweep
 from .baseline import Baseline
 from .session import Session, on_all_ranks, reduce
 
@@ -54,15 +53,39 @@ class Benchmark:
             for layout in ("rank", "expert"):
                 self._combines(exchange, layout, self._dispatch(exchange, layout, "bf16"))
             network = self._network(exchange)
-            plot_data = sweep.calls(self._session, exchange, self._baseline) if self._options.plot else None
-        points = self._results + (plot_data["times"] if plot_data else [])
+            times = self._sweep(exchange) if self._options.plot else []
         return self._session.describe(exchange) | {
             "baseline": self._baseline and self._baseline.name,
             "network": network,
             "operations": self._results,
-            "plot": plot_data,
-            "verified": all(point["verified"] for point in points),
+            "plot": self._session.plot_data(exchange, times) if times else None,
+            "verified": all(point["verified"] for point in self._results + times),
         }
+
+    def _sweep(self, exchange: Exchange) -> list[dict[str, Any]]:
+        sizes, times = self._session.plot_sizes(), []
+        for step, tokens in enumerate(sizes, 1):
+            self._session.print_progress(step, len(sizes), f"for the plot: {tokens} tokens")
+            times += self._points(exchange, tokens)
+        return times
+
+    def _points(self, exchange: Exchange, tokens: int) -> list[dict[str, Any]]:
+        """A BF16 dispatch and a weighted combine by expert, each checked and timed."""
+        session, options, verifier = self._session, self._options, self._session.verifier(tokens)
+        inputs, (got, y, correct) = verifier.inputs, verifier.round_trip(exchange)
+
+        def point(name: str, call: Callable[[], object]) -> dict[str, Any]:
+            us = round(session.time(call, options.calls, options.runs), 1)
+            verified = on_all_ranks(correct[name])
+            return {"name": name, "tokens": tokens, "us": us, "baseline_us": None, "verified": verified}
+
+        there = point("dispatch", lambda: exchange.dispatch(inputs.x, inputs.topk_idx, inputs.weights))
+        back = point("combine", lambda: exchange.combine(y, got.route, got.weights))
+        if baseline := self._baseline:
+            plan = baseline.dispatch([], inputs, True)[1]
+            there["baseline_us"] = session.time_baseline(lambda: baseline.dispatch([inputs.x], inputs, True))
+            back["baseline_us"] = session.time_baseline(lambda: baseline.combine(y, plan))
+        return [there, back]
 
     def _dispatch(self, exchange: Exchange, layout: str, row_format: str) -> Dispatched:
         inputs, baseline = self._inputs, self._baseline

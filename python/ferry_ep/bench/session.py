@@ -12,7 +12,8 @@ from typing import Any, Final
 import torch
 import torch.distributed as dist
 
-from .. import Exchange
+from .. import Exchange, _group
+from .inputs import make_routing
 from .options import Options
 from .verify import Verifier
 
@@ -76,6 +77,16 @@ class Session:
             "window_bytes": exchange.window_bytes,
             "nodes": max(exchange.nodes) + 1,
         }
+
+    def plot_sizes(self) -> list[int]:
+        """The batches that `--plot` times: powers of 4, and then `--tokens`."""
+        tokens = self.options.tokens
+        return [*(4**power for power in range(tokens.bit_length()) if 4**power < tokens), tokens]
+
+    def plot_data(self, exchange: Exchange, times: list[dict[str, Any]]) -> dict[str, Any]:
+        """What `--plot` draws. `rows[source][rank]` counts a token once for each rank that takes it."""
+        sent = self.options.is_token_in_rank(make_routing(self.options, self.rank)).sum(0).tolist()
+        return {"times": times, "rows": _group.adapt(None).all_gather(sent), "nodes": list(exchange.nodes)}
 
     def count(self, exchange: Exchange, call: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
         """The call's result, and what it adds to the mean rank's totals of traffic."""
