@@ -7,8 +7,8 @@ function(ferry_add_kernel_source name text)
 endfunction()
 
 set(ferry_kernels "#include \"backend/cuda/plan_kernel.cu\"\n")
-foreach(kernel combine_Across dispatch_Across combine_Receive dispatch_Receive combine_HighThroughput dispatch_HighThroughput
-               combine_Plain combine_Send dispatch_Send)
+foreach(kernel combine_Across combine_LowLatency dispatch_Across dispatch_LowLatency combine_HighThroughput
+               dispatch_HighThroughput combine_Plain)
   string(REGEX MATCH "(.*)_(.*)" _ ${kernel})
   set(text "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"backend/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
   if(FERRY_BUILD_QUICK_KERNELS)

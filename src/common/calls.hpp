@@ -16,7 +16,8 @@ struct Tuning {
   int32_t num_blocks = 1;  ///< Of a high-throughput call. A low-latency call may have more.
   /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
-  int32_t planner_shift = 4;  ///< One block in 2 to this power makes a packet's lists.
+  int32_t planner_shift = 4;    ///< One block in 2 to this power plans a low-latency dispatch.
+  bool defers_release = false;  ///< See `free_slot`.
 };
 
 /// The halves of a call that a step belongs to.
@@ -31,14 +32,12 @@ struct Halves {
   FERRY_SHARED bool receives() const { return half != kSend; }
 };
 
-/// Which steps a piece of code can run. A launch fetches only the first 32 KB of a kernel ahead of time, and
-/// each jump beyond that costs 0.4 us. So a GPU has a kernel for each half of a low-latency call.
+/// Which calls a kernel can run. See kernels/paths.hpp.
 enum class Scope {
-  kHighThroughput,  ///< Within one node, a call that is known to be high-throughput. See paths.hpp.
-  kPlain,           ///< The same, for the plainest combine on a GPU.
-  kSend,            ///< Within one node, up to sending the call header.
-  kReceive,         ///< Within one node, everything after that.
-  kNode,
+  kHighThroughput,  ///< Within one node, a usual call that is known to be high-throughput.
+  kPlain,           ///< The same, for the plainest combine.
+  kLowLatency,      ///< Any call within one node. It tries the low-latency fast paths first.
+  kNode,            ///< The same without those, for a thread that must sleep while it waits.
   kAcross,
 };
 
@@ -189,6 +188,8 @@ struct DispatchCall {
   bool aligned = false;
   int32_t packet_tokens = -1;  ///< See `max_packet_tokens`.
   int64_t packet_pitch = 0;    ///< Between the sources' packets in a slot, if they are pushed; else 0.
+  Summary summary;
+  TaggedDispatch tagged;
   int64_t rows = 0;
   int64_t* wait_ns = nullptr;
   int64_t record_bytes = 0;  ///< In a packet.
@@ -199,12 +200,12 @@ struct DispatchCall {
 
   /// Whether the step runs the low-latency code, if only to tell the peers that this rank falls back.
   FERRY_SHARED bool low_latency() const { return has_packet || !plan.halves.receives(); }
+  /// A rank that may be skipped sends a packet, since its header must promise all the rest.
+  FERRY_SHARED bool sends_tagged() const {
+    return has_packet && plan.route.tokens <= tagged.tokens && !plan.halves.skips;
+  }
   FERRY_SHARED bool pushes() const { return packet_pitch != 0; }
   FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
-  FERRY_SHARED int32_t input_bytes() const {
-    return quantizer.active() ? quantizer.columns * quantizer.element_bytes()
-                              : static_cast<int32_t>(fields[0].bytes);
-  }
   FERRY_SHARED Destination destination_at(std::byte* record) const {
     return {record, record + fields[1].offset};
   }
@@ -274,6 +275,7 @@ struct CombineCall {
   bool narrow = false;   ///< Whether no sum has more than 32 operands.
 
   Ring ring;
+  TaggedCombine tagged;
   RowMessage message;        ///< Across nodes. A record there has the scalars of every peer index.
   int32_t slice_tokens = 0;  ///< Across nodes: the tokens of one round.
 

@@ -1,6 +1,8 @@
-// The packet of a low-latency dispatch: a small batch's rows together with their routing, ready to be read.
-// The same bytes lie in the sender's slot, or are pushed into the receivers' slots, or cross the network as
-// one message.
+// What a rank sends in a low-latency dispatch: a summary for each rank, and a packet with its tokens.
+//
+// The summaries are always pushed to the ranks of the node, as tagged data. So are the tokens of a batch that
+// is small enough: see tagged.hpp. Otherwise the packet lies in the sender's slot, or is pushed into the
+// receivers' slots on a slow link. To another node it travels as one message, with the summaries inside.
 #pragma once
 
 #include "common/route_layout.hpp"
@@ -8,13 +10,34 @@
 
 namespace ferry {
 
-/// The most tokens of a low-latency call. Beyond it high-throughput mode is faster: its steps overlap.
+/// The most tokens of a low-latency call. Beyond it the rings, which overlap the steps, are faster.
 inline constexpr int32_t kMaxLowLatencyTokens = 512;
 inline constexpr int32_t kMaxLowLatencyAlign = 1 << 16;
+inline constexpr int32_t kMaxLowLatencyExperts = 4096;
+inline constexpr int32_t kMaxLowLatencyLocalExperts = 2048;
 
-/// | MessageHead | indices | counts | masks | entries | records |
-/// Only a message uses the first two, as in `RowMessage`. Elsewhere a token's record is at its own index.
-/// Ranks and experts are numbered as in the group, so that every node reads the same lists.
+/// What one rank must know of a source's batch to lay out its output, as 32-bit words:
+/// | the counts, as in `SlotHead::count` | the batch | a mask of the tokens that come, for each tile |
+struct Summary {
+  /// Beside the source's number of tokens in its batch word: they come tagged.
+  static constexpr int32_t kTagged = 1 << 16;
+  /// For all ranks' summaries together, in any shape that `max_packet_tokens` allows.
+  static constexpr int32_t kMaxWords = 10240;
+
+  int32_t words = 0;  ///< A multiple of 3, so that it fills whole `Tagged` units.
+
+  static constexpr Summary make(const Shape& shape, int32_t max_tokens) {
+    return {static_cast<int32_t>(round_up(masks_at(shape) + ceil_div(max(max_tokens, 0), kTileTokens), 3))};
+  }
+  FERRY_SHARED static constexpr int32_t batch_at(const Shape& shape) { return shape.experts_per_rank + 1; }
+  FERRY_SHARED static constexpr int32_t masks_at(const Shape& shape) { return shape.experts_per_rank + 2; }
+  FERRY_SHARED int32_t units() const { return static_cast<int32_t>(static_cast<uint32_t>(words) / 3); }
+};
+
+/// | MessageHeader | indices | summaries | entries | records |
+/// Only a message has the first three; see `RowMessage` for the indices. Elsewhere a token's record is at the
+/// token's own index. Ranks and experts are numbered as in the group, so that every node reads the same
+/// packet.
 struct Packet {
   struct alignas(8) Entry {
     int16_t expert;    ///< -1 for none.
@@ -22,18 +45,17 @@ struct Packet {
     float weight;
   };
 
-  int32_t tiles;
-  int32_t counts_at;   ///< int32 [rank][experts_per_rank + 1]: see `SlotHead::count`.
-  int32_t masks_at;    ///< uint32 [rank][tile]
-  int32_t entries_at;  ///< [token][column]
+  int32_t summaries_at = 0;  ///< [rank]
+  int32_t entries_at = 0;    ///< [token][column]
   int32_t records_at;
 
-  FERRY_SHARED Packet(const Shape& shape, int32_t tokens)
-      : tiles(static_cast<int32_t>(ceil_div<uint32_t>(tokens, kTileTokens))),
-        counts_at(RowMessage::head_bytes(tokens)),
-        masks_at(counts_at + shape.ranks * (shape.experts_per_rank + 1) * 4),
-        entries_at(aligned(masks_at + shape.ranks * tiles * 4, 32)),
-        records_at(aligned(entries_at + tokens * shape.num_topk * 8, 128)) {}
+  FERRY_SHARED Packet(const Shape& shape, Summary summary, int32_t tokens, bool across) {
+    if (across) {
+      summaries_at = RowMessage::head_bytes(tokens);
+      entries_at = aligned(summaries_at + shape.ranks * summary.words * 4, 32);
+    }
+    records_at = aligned(entries_at + tokens * shape.num_topk * 8, 128);
+  }
 
   /// With an index past the last record, this is the size of the packet.
   FERRY_SHARED int64_t record_at(int32_t index, int64_t record_bytes) const {
@@ -47,41 +69,39 @@ struct Packet {
 /// What a block may keep in its scratch memory. It fits any GPU from Ampere on.
 inline constexpr int32_t kScratchBytes = 96 << 10;
 
-inline constexpr int32_t kMaxLowLatencyExperts = 4096;
-
-/// A sender's scratch memory, in which it makes its lists.
-struct ListScratch {
+/// The scratch memory in which a sender plans its batch.
+struct PlanScratch {
   static constexpr int32_t kMaxTopkEntries = 4096;
-  static constexpr int32_t kMaxMasks = 2048;
-  static constexpr int32_t kHistogramEntries = 16384;
+  static constexpr int32_t kHistogramEntries = 8192;
 
-  float weights[kMaxTopkEntries];
+  int32_t summaries[Summary::kMaxWords];  ///< By rank in the group.
+  int32_t before[kMaxLowLatencyExperts];  ///< Each expert's top-k entries before the first segment.
+  int16_t histogram[kHistogramEntries];   ///< [segment][expert]
   int16_t experts[kMaxTopkEntries];
-  int16_t numbers[kMaxTopkEntries];       ///< The experts, numbered by their ranks' positions.
-  int16_t positions[kMaxTopkEntries];     ///< Within their segment.
-  int32_t before[kMaxLowLatencyExperts];  ///< Top-k entries before the first segment.
-  uint32_t masks[kMaxMasks];
-  int16_t histogram[kHistogramEntries];  ///< [segment][expert]
+  int16_t numbers[kMaxTopkEntries];    ///< As this node's warps number the experts.
+  int16_t positions[kMaxTopkEntries];  ///< Within their segment.
 };
 
-/// A receiver's scratch memory, in which it lays out its output.
+/// The scratch memory in which a receiver lays out its output.
 struct LayoutScratch {
   RouteTotals totals;
-  int32_t tokens[kMaxRanks];
-  int32_t counts[kMaxLowLatencyExperts + kMaxRanks];  ///< See `SlotHead::count`.
+  int32_t summaries[Summary::kMaxWords];  ///< By the source's position.
   int32_t first_rows[kMaxLowLatencyExperts];
-  int32_t kept[kMaxLowLatencyExperts];
-  Extent extents[kMaxLowLatencyExperts];
+  int32_t kept[kMaxLowLatencyLocalExperts];
+  Extent extents[kMaxLowLatencyLocalExperts];
 };
-static_assert(sizeof(ListScratch) <= kScratchBytes && sizeof(LayoutScratch) <= kScratchBytes);
+static_assert(sizeof(PlanScratch) <= kScratchBytes && sizeof(LayoutScratch) <= kScratchBytes);
 
 /// The most tokens in a packet, or -1 if the shape allows none. It also bounds the tasks of a low-latency
 /// route.
 inline int32_t max_packet_tokens(const Shape& shape) {
   constexpr int32_t kMaxTasks = 32768;
-  if (shape.ranks * shape.experts_per_rank > kMaxLowLatencyExperts) return -1;
+  if (shape.ranks * shape.experts_per_rank > kMaxLowLatencyExperts ||
+      shape.experts_per_rank > kMaxLowLatencyLocalExperts) {
+    return -1;
+  }
   return min(kMaxLowLatencyTokens,
-             min(ListScratch::kMaxTopkEntries / shape.num_topk, kMaxTasks / shape.ranks));
+             min(PlanScratch::kMaxTopkEntries / shape.num_topk, kMaxTasks / shape.ranks));
 }
 
 }  // namespace ferry

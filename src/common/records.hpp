@@ -66,9 +66,12 @@ FERRY_SHARED constexpr int32_t step_of(uint64_t sequence) {
 /// Every rank sends one to every rank at the start of a call. Its sequence number carries the tokens of a
 /// packet that is ready to be read, or one of the two constants. The call is low-latency only if every rank
 /// has a packet ready.
-struct CallHeader {
+struct alignas(16) CallHeader {
   static constexpr int32_t kHighThroughput = -2;  ///< In a new dispatch, the sender's counts have arrived.
   static constexpr int32_t kFallBack = -1;
+  // Bits beside a number of tokens, within one node.
+  static constexpr int32_t kTagged = 1 << 16;  ///< No fence came before the header, and all data is tagged.
+  static constexpr int32_t kDirect = 1 << 17;  ///< Peers read the sender's rows in place.
 
   FERRY_SHARED static uint64_t sequence_for(uint64_t epoch, int32_t ready_tokens) {
     return ferry::sequence(epoch, ready_tokens - kHighThroughput);
@@ -77,9 +80,13 @@ struct CallHeader {
     return step_of(sequence) + kHighThroughput;
   }
 
-  uint64_t sequence;
+  FERRY_SHARED bool has(int32_t bit) const {
+    return ready_tokens_in(sequence) >= 0 && (ready_tokens_in(sequence) & bit) != 0;
+  }
+
+  // They are written and read as one atomic access.
   uint64_t signature;  ///< See signature.hpp.
-  int32_t tokens;      ///< In a new dispatch: how many tokens the sender has.
+  uint64_t sequence;
 };
 
 /// Which rows of an output exist.

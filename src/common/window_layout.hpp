@@ -3,13 +3,14 @@
 // see cluster.hpp and wire.hpp.
 //
 //   a window:       | Control | slots | network region | weights for each slot | direct pool | net buffer |
-//   a slot:         | SlotHead | flags | data |
+//   a slot:         | SlotHead | tagged | flags | data |
 //   a slot's data:  | lists | ring | in high-throughput mode, and packets in low-latency mode
 #pragma once
 
 #include "common/cluster.hpp"
 #include "common/records.hpp"
 #include "common/shape.hpp"
+#include "common/tagged.hpp"
 
 namespace ferry {
 
@@ -47,6 +48,7 @@ struct State {
   /// Calls that have ended or been sent. On the device, so that a graph replay advances it.
   uint64_t epoch;
   uint64_t failed;
+  uint64_t unreleased;  ///< The epoch of a call whose `Control::done` still has `kUnreleased`, or 0.
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
   /// The epoch of a call whose remote sources' packets are still to be unpacked.
   uint64_t unpack_pending[kSlots];
@@ -71,9 +73,13 @@ struct State {
   BadId bad_id;
   /// Top-k entries per expert in each segment of this rank's tokens.
   alignas(kLineBytes) int32_t histogram[kHistogramEntries];
+  alignas(kLineBytes) std::byte quantized[TaggedDispatch::kQuantizedBytes];
 };
 
 struct Control {
+  /// A bit in `done`: the rank has finished the call, but no fence has yet made the slot safe to use again.
+  static constexpr uint64_t kUnreleased = uint64_t{1} << 63;
+
   uint64_t done[kSlots][kMaxNodeRanks];    ///< The last epoch that each rank completed in the slot.
   uint64_t closed[kSlots][kMaxNodeRanks];  ///< The sequence number of the last round that each rank closed.
   uint64_t suspects[kMaxRanks];            ///< By rank in the group.
@@ -89,6 +95,7 @@ struct Control {
 /// Entry r of each array is written by rank r alone, or by its relay.
 struct SlotHead {
   CallHeader headers[kMaxRanks];
+  int32_t tokens[kMaxRanks];  ///< In a new high-throughput dispatch: the size of each batch.
   RowOffsets row_offsets[kMaxNodeRanks];
   uint64_t lists_written[kMaxNodeRanks];
   uint64_t lists_read[kMaxNodeRanks];
@@ -137,7 +144,8 @@ struct WindowLayout {
     return with_data(round_up(data_bytes, kDataUnit)).net_region_offset();
   }
 
-  FERRY_SHARED constexpr int64_t data_offset() const { return kHeadBytes + flags * 8; }
+  static constexpr int64_t kFlagsOffset = kHeadBytes + kTaggedBytes;
+  FERRY_SHARED constexpr int64_t data_offset() const { return kFlagsOffset + flags * 8; }
   FERRY_SHARED constexpr int64_t slot_offset(int64_t slot) const {
     return kControlBytes + slot * (data_offset() + data_bytes);
   }

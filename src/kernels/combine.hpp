@@ -21,58 +21,78 @@ FERRY_WORK void poison(WarpContext<Warp>& ctx, const CombineCall& call) {
   }
 }
 
-/// After a whole call, the caller may overwrite rows that peers read in place.
-FERRY_WORK bool awaits_readers(const CombineCall& call) {
-  return call.direct_offset != RowOffsets::kNotDirect && call.halves.sends();
-}
-
 /// Returns whether the step is over. If not, the call falls back to high-throughput mode, or the path has
 /// given up.
-template <Scope kScope, class Path, class Warp, class Reducer>
-FERRY_WORK bool run_low_latency_combine(Warp& warp, Reducer& reducer, const Node& node,
-                                        const CombineCall& call, Tuning tuning,
-                                        uint64_t* arrivals = nullptr) {
+template <bool kAcross, class Path, class Warp, class Rows>
+FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node& node,
+                                        const CombineCall& given, Tuning tuning, StepProgress& progress) {
   using Order = typename Path::Order;
-  using Remote = std::conditional_t<kScope == Scope::kAcross, RemoteCombine<Warp, Order>, NoRemote>;
-  const bool sends = kScope == Scope::kSend || (kScope != Scope::kReceive && call.halves.sends());
-  prefetch_flags(warp, node);
+  using Remote = std::conditional_t<kAcross, RemoteCombine<Warp, Order>, NoRemote>;
+  if (!serves<Path>(given) || (Path::kTagged && given.route.tokens > given.tagged.tokens)) return false;
+  const CombineCall call = specialized<Path>(given);
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.fast_path = Path::kGivesUp;
-  ctx.skips = !Remote::kAcross && call.halves.skips;
-  Remote remote(ctx, call);
-  LowLatencyCombiner<Warp, Reducer, Order, Remote> combiner(ctx, reducer, remote, call, tuning);
+  ctx.skips = !kAcross && call.halves.skips;
+  const RouteTotals totals = *call.route.totals;
+  const bool tagged = !kAcross && totals.max_tokens <= call.tagged.tokens;
+  const bool small = totals.max_tokens <= call.low_latency_tokens;
+  if (Path::kGivesUp && (tagged != Path::kTagged || !small || (tagged && totals.dropped != 0))) return false;
   // A whole call on large batches goes straight to high-throughput mode.
-  if (!combiner.applies() && call.halves.receives()) return kScope == Scope::kSend;
-  const bool ok = !sends || combiner.send();
-  if (kScope == Scope::kSend || !call.halves.receives()) return ok || !Path::kGivesUp;
+  if (!small && call.halves.receives()) return false;
 
+  auto reducer = rows.reducer(call);
+  Remote remote(ctx, call);
+  LowLatencyCombiner<Warp, decltype(reducer), Order, Remote> combiner(
+      ctx, reducer, remote, call, tuning, totals, Path::kGivesUp ? Path::kTagged : tagged);
+  const bool ok = !call.halves.sends() || progress.sent || combiner.send();
+  if (Path::kGivesUp && !ok) return false;
+  if (!call.halves.receives()) return true;
+  progress.sent = true;
+
+  ctx.all_fast = false;
   const Mode mode = combiner.receive(ok);
-  if (arrivals != nullptr) *arrivals = ctx.arrivals;
-  if (Remote::kAcross && mode == Mode::kHighThroughput) flush_link_bytes(ctx);
-  if (mode == Mode::kHighThroughput || (Path::kGivesUp && mode == Mode::kFailed)) return false;
+  if (Path::kGivesUp && !warp.sync_block(mode == Mode::kLowLatency)) return false;
+  if (kAcross && mode == Mode::kHighThroughput) {
+    progress.arrivals = ctx.arrivals;
+    flush_link_bytes(ctx);
+    return false;
+  }
   const auto check_lost_rows = [&] {
     if (!Path::kGivesUp && report_lost_rows(ctx)) poison(ctx, call);
   };
-  end_low_latency(ctx, remote, awaits_readers(call), check_lost_rows, [&] { poison(ctx, call); });
+  // After a whole call, the caller may overwrite rows that peers read in place.
+  end_low_latency(ctx, remote, tuning, combiner.direct() && call.halves.sends(), check_lost_rows,
+                  [&] { poison(ctx, call); });
   return true;
 }
 
-template <Scope kScope, class Path = GeneralPath, class Warp, class Reducer>
-FERRY_WORK void run_combine(Warp& warp, Reducer& reducer, const Node& node, const CombineCall& call,
+/// `rows.reducer(call)` gives the `Reducer` of low-latency mode, and `rows.bulk_reducer(call)` that of
+/// high-throughput mode.
+template <Scope kScope, class Warp, class Rows>
+FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, const CombineCall& given,
                             Tuning tuning) {
   constexpr bool kAcross = kScope == Scope::kAcross;
+  using Path = PathFor<kScope>;
   using Order = typename Path::Order;
+  using Reducer = decltype(rows.bulk_reducer(given));
   using HighThroughput =
       std::conditional_t<kAcross, CombineRelay<Warp, Reducer, Order>, Combiner<Warp, Reducer, Order>>;
-  uint64_t arrivals = 0;
-  if ((Path::kHasLowLatency &&
-       run_low_latency_combine<kScope, Path>(warp, reducer, node, call, tuning, &arrivals)) ||
-      kScope == Scope::kSend) {
-    return;
+  StepProgress progress;
+  if constexpr (kScope == Scope::kLowLatency) {
+    if (run_low_latency_combine<false, LowLatencyFastPath<true>>(warp, rows, node, given, tuning, progress) ||
+        run_low_latency_combine<false, LowLatencyFastPath<false>>(warp, rows, node, given, tuning,
+                                                                  progress)) {
+      return;
+    }
   }
+  if (Path::kHasLowLatency &&
+      run_low_latency_combine<kAcross, GeneralPath>(warp, rows, node, given, tuning, progress))
+    return;
 
+  const CombineCall call = specialized<Path>(given);
+  Reducer reducer = rows.bulk_reducer(call);
   WarpContext<Warp> ctx(warp, node, call.halves);
-  ctx.arrivals = arrivals;
+  ctx.arrivals = progress.arrivals;
   const bool header_sent = call.route.totals->max_tokens <= call.low_latency_tokens || !call.halves.sends();
   if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {
     if (!header_sent && warp.index() == 0) send_header(ctx, call.signature | overflow_mark(ctx, call.route));
@@ -84,7 +104,7 @@ FERRY_WORK void run_combine(Warp& warp, Reducer& reducer, const Node& node, cons
     }
   }
   if (!leave_step(ctx)) return;
-  if (complete_call(ctx, kAcross || awaits_readers(call))) {
+  if (complete_call(ctx, kAcross || (call.direct_offset != RowOffsets::kNotDirect && call.halves.sends()))) {
     if (report_lost_rows(ctx)) poison(ctx, call);
     if constexpr (kAcross) HighThroughput(ctx, reducer, call, tuning).complete();
   }

@@ -28,55 +28,78 @@ FERRY_WORK void poison(WarpContext<Warp>& ctx, const DispatchCall& call) {
 
 /// Returns whether the step is over. If not, the call falls back to high-throughput mode, or the path has
 /// given up.
-template <Scope kScope, class Path, class Warp, class Scatter>
-FERRY_WORK bool run_low_latency_dispatch(Warp& warp, Scatter& scatter, const Node& node,
-                                         const DispatchCall& call, Tuning tuning,
-                                         uint64_t* arrivals = nullptr) {
-  using Remote = std::conditional_t<kScope == Scope::kAcross, RemoteDispatch<Warp>, NoRemote>;
-  using Sender = PacketSender<Warp, Scatter, Remote>;
-  const Halves halves = call.plan.halves;
-  const bool sends = kScope == Scope::kSend || (kScope != Scope::kReceive && halves.sends());
-  prefetch_flags(warp, node);
-  const WorkSplit split = sends ? Sender::start(warp, scatter, call, tuning) : WorkSplit(0, 1, 0, 1);
-  WarpContext<Warp> ctx(warp, node, halves);
-  ctx.fast_path = Path::kGivesUp;
-  ctx.skips = !Remote::kAcross && halves.skips;
-  Remote remote(ctx, call);
-  const bool ok = !sends || Sender(ctx, scatter, remote, call, tuning).run(split);
-  if (kScope == Scope::kSend || !halves.receives()) return ok || !Path::kGivesUp;
+template <bool kAcross, class Path, class Warp, class Rows>
+FERRY_WORK bool run_low_latency_dispatch(Warp& warp, const Rows& rows, const Node& node,
+                                         const DispatchCall& given, Tuning tuning, StepProgress& progress) {
+  using Remote = std::conditional_t<kAcross, RemoteDispatch<Warp>, NoRemote>;
+  if (!serves<Path>(given)) return false;
+  const DispatchCall call = specialized<Path>(given);
+  const bool sends = call.plan.halves.sends() && !progress.sent;
+  const bool tagged = !kAcross && call.sends_tagged();
+  // A rank with few tokens also takes the second fast path, to receive from one with more.
+  if (Path::kGivesUp && (Path::kTagged || sends) && tagged != Path::kTagged) return false;
 
-  const Mode mode = PacketReceiver<Warp, Scatter, Remote>(ctx, scatter, remote, call, tuning).run(ok);
-  if (arrivals != nullptr) *arrivals = ctx.arrivals;
-  if (Remote::kAcross && mode == Mode::kHighThroughput) flush_link_bytes(ctx);
-  if (mode == Mode::kHighThroughput || (Path::kGivesUp && mode == Mode::kFailed)) return false;
+  auto scatter = rows.scatter(call);
+  using Scatter = decltype(scatter);
+  WarpContext<Warp> ctx(warp, node, call.plan.halves);
+  ctx.fast_path = Path::kGivesUp;
+  ctx.skips = !kAcross && call.plan.halves.skips;
+  Remote remote(ctx, call);
+  const bool ok = !sends || PacketSender<Warp, Scatter, Remote>(ctx, scatter, remote, call, tuning,
+                                                                Path::kGivesUp ? Path::kTagged : tagged)
+                                .run();
+  if (Path::kGivesUp && !ok) return false;
+  if (!call.plan.halves.receives()) return true;
+  progress.sent = true;
+
+  ctx.all_fast = false;
+  const Mode mode = PacketReceiver<Warp, Scatter, Remote, Path::kTagged>(ctx, scatter, remote, call, tuning)
+                        .run(ok, progress.counted);
+  if (Path::kGivesUp && !warp.sync_block(mode == Mode::kLowLatency)) return false;
+  // No tagged header says that the planner has finished with the route, which the next plan writes again.
+  if (mode == Mode::kHighThroughput && (!tagged || grid_barrier(ctx))) {
+    progress.arrivals = ctx.arrivals;
+    flush_link_bytes(ctx);
+    return false;
+  }
   end_low_latency(
-      ctx, remote, false, [&] { count_kept(ctx, call); }, [&] { poison(ctx, call); });
+      ctx, remote, tuning, false, [&] { count_kept(ctx, call); }, [&] { poison(ctx, call); });
   return true;
 }
 
-/// `scatter` serves low-latency mode. `make_scatter()` gives the one for high-throughput mode, which is made
-/// only when it is needed, since its buffers are the scratch memory of the other mode.
-template <Scope kScope, class Path = GeneralPath, class Warp, class Scatter, class MakeScatter>
-FERRY_WORK void run_dispatch(Warp& warp, Scatter& scatter, MakeScatter make_scatter, const Node& node,
-                             const DispatchCall& call, Tuning tuning) {
+/// `rows.scatter(call)` gives the `Scatter` of low-latency mode, and `rows.bulk_scatter(call)` that of
+/// high-throughput mode. The second is made only when it is needed, since its buffers are the scratch memory
+/// of the other mode.
+template <Scope kScope, class Warp, class Rows>
+FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, const DispatchCall& given,
+                             Tuning tuning) {
   constexpr bool kAcross = kScope == Scope::kAcross;
+  using Path = PathFor<kScope>;
   using Relay = PlanRelay<kAcross, Warp>;
-  using BulkScatter = decltype(make_scatter());
+  using BulkScatter = decltype(rows.bulk_scatter(given));
   using HighThroughput =
       std::conditional_t<kAcross, DispatchRelay<Warp, BulkScatter>, Dispatcher<Warp, BulkScatter>>;
-  const bool low_latency = Path::kHasLowLatency && call.low_latency();
-  uint64_t arrivals = 0;
-  if ((low_latency && run_low_latency_dispatch<kScope, Path>(warp, scatter, node, call, tuning, &arrivals)) ||
-      kScope == Scope::kSend) {
-    return;
+  StepProgress progress;
+  if constexpr (kScope == Scope::kLowLatency) {
+    if (run_low_latency_dispatch<false, LowLatencyFastPath<true>>(warp, rows, node, given, tuning,
+                                                                  progress) ||
+        run_low_latency_dispatch<false, LowLatencyFastPath<false>>(warp, rows, node, given, tuning,
+                                                                   progress)) {
+      return;
+    }
   }
+  const bool low_latency = Path::kHasLowLatency && given.low_latency();
+  if (low_latency &&
+      run_low_latency_dispatch<kAcross, GeneralPath>(warp, rows, node, given, tuning, progress))
+    return;
 
+  const DispatchCall call = specialized<Path>(given);
   WarpContext<Warp> ctx(warp, node, call.plan.halves);
-  ctx.arrivals = arrivals;
+  ctx.arrivals = progress.arrivals;
   // The host has queued a planning kernel before this one, unless it expected low-latency mode.
   if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx) &&
       (call.planned() ? !low_latency || plan_within<Relay>(ctx, call.plan) : reopen<Relay>(ctx, call.plan))) {
-    BulkScatter bulk_scatter = make_scatter();
+    BulkScatter bulk_scatter = rows.bulk_scatter(call);
     HighThroughput(ctx, bulk_scatter, call, tuning).run();
     bulk_scatter.drain();
   }
@@ -87,12 +110,11 @@ FERRY_WORK void run_dispatch(Warp& warp, Scatter& scatter, MakeScatter make_scat
   if (report_failure(ctx)) poison(ctx, call);
 }
 
-/// For a device that chooses at run time: calls `step` with the scope of all of the node's calls, as a
-/// constant.
-template <class Step>
+/// For a device that chooses at run time: calls `step` with `kWithinNode` or `Scope::kAcross`, as a constant.
+template <Scope kWithinNode = Scope::kNode, class Step>
 void with_scope(const Node& node, Step step) {
   node.across() ? step(std::integral_constant<Scope, Scope::kAcross>{})
-                : step(std::integral_constant<Scope, Scope::kNode>{});
+                : step(std::integral_constant<Scope, kWithinNode>{});
 }
 
 }  // namespace ferry

@@ -18,6 +18,8 @@ struct GeneralPath {
   static constexpr bool kHasLowLatency = true;
   /// Whether it gives up, for the general path to start again, where it would wait long or fail.
   static constexpr bool kGivesUp = false;
+  /// On a path that gives up: whether it is for calls whose rows are all tagged, or for the others.
+  static constexpr bool kTagged = false;
 
   template <class Call, class Assume>
   static FERRY_SHARED void assumptions(Call& /*call*/, Assume& /*assume*/) {}
@@ -55,8 +57,12 @@ struct PlainCombinePath : HighThroughputPath {
   }
 };
 
-/// The usual small batch within one node.
+/// The usual small batch within one node. A launch fetches only the first 32 KB of a kernel ahead of time,
+/// and each jump beyond that costs 0.4 us, so the path for the fewest tokens has code of its own and comes
+/// first.
+template <bool kOnlyTagged>
 struct LowLatencyFastPath : GeneralPath {
+  static constexpr bool kTagged = kOnlyTagged;
   using Order = Orders<SumByRank, SumOnce>;
   static constexpr bool kGivesUp = true;
 
@@ -64,12 +70,10 @@ struct LowLatencyFastPath : GeneralPath {
   static FERRY_SHARED void assumptions(DispatchCall& call, Assume& assume) {
     HighThroughputPath::assumptions(call, assume);
     assume.equal(call.has_packet, true);
-    assume.equal(call.packet_pitch, 0);
-    assume.equal(call.zero_unused, false);
+    if (!kTagged) assume.equal(call.packet_pitch, 0);
     assume.equal(call.wait_ns, nullptr);
     assume.equal(call.plan.halves.skips, false);
     assume.equal(call.plan.step, PlanStep::kAll);
-    assume.equal(call.plan.align, 1);
     assume.equal(call.plan.expected_ranks, nullptr);
     assume.equal(call.plan.route.shape.is_map, false);
     assume.at_most(call.plan.route.shape.num_topk, 32);
@@ -84,7 +88,7 @@ struct LowLatencyFastPath : GeneralPath {
   }
 };
 
-/// The path of a kernel. Those for low-latency mode try `LowLatencyFastPath` before it.
+/// The path of a kernel. That for low-latency mode tries `LowLatencyFastPath` before it.
 template <Scope kScope>
 using PathFor =
     std::conditional_t<kScope == Scope::kPlain, PlainCombinePath,

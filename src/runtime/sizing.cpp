@@ -16,6 +16,35 @@ void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t 
          needed, ", or max_tokens");
 }
 
+TaggedDispatch fit_tagged(const DispatchCall& call) {
+  const Shape& shape = call.plan.route.shape;
+  const int64_t row_at = round_up(shape.num_topk * int64_t{sizeof(Tagged)}, 64);
+  const int64_t scales_at = row_at + TaggedPiece::bytes_for(call.fields[0].bytes);
+  const int64_t token_bytes = round_up(scales_at + call.fields[1].bytes / 4 * int64_t{sizeof(Tagged)}, 64);
+  const int64_t tokens_at =
+      round_up(int64_t{shape.ranks} * call.summary.units() * int64_t{sizeof(Tagged)}, kLineBytes);
+  const int64_t fit = (kTaggedBytes - tokens_at) / shape.ranks / token_bytes;
+  // A batch of no tokens always fits.
+  if (fit < 1) return {.tokens = 0};
+  int64_t tokens = std::min<int64_t>(fit, kMaxTaggedTokens);
+  if (call.quantizer.active()) tokens = std::min(tokens, TaggedDispatch::kQuantizedBytes / call.record_bytes);
+  if (!call.aligned || call.quantizer.four_bits()) tokens = 0;
+  const auto narrow = [](int64_t bytes) { return static_cast<int32_t>(bytes); };
+  return {narrow(tokens),      narrow(tokens_at), narrow(fit * token_bytes),
+          narrow(token_bytes), narrow(row_at),    narrow(scales_at)};
+}
+
+/// It depends only on what the ranks agree on. A sum of tagged partials has at most one operand for each
+/// lane, with both biases.
+TaggedCombine fit_tagged(const CombineCall& call) {
+  const int64_t partial_bytes = TaggedPiece::bytes_for(call.row_bytes);
+  const int64_t token_bytes = partial_bytes * call.ring.num_peers;
+  if (call.row_bytes % 16 != 0 || call.route.shape.num_topk + 2 > 32 || token_bytes > kTaggedBytes) return {};
+  return {
+      std::min({static_cast<int32_t>(kTaggedBytes / token_bytes), call.low_latency_tokens, kMaxTaggedTokens}),
+      static_cast<int32_t>(partial_bytes), static_cast<int32_t>(token_bytes)};
+}
+
 /// The shape as the largest node has it.
 Shape widest(const Node& node, Shape shape) {
   if (node.across()) shape.node_ranks = node.net.max_node_ranks;
@@ -147,13 +176,16 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   call.aligned =
       all_aligned(16, {fields[0].input}, {fields[0].input_stride, fields[0].bytes, call.quantizer.columns}) &&
       all_aligned(4, {fields[1].input}, {fields[1].input_stride, fields[1].bytes});
+  call.summary = Summary::make(shape, call.packet_tokens);
+  if (!node.across()) call.tagged = fit_tagged(call);
 }
 
 bool makes_packet(const Node& node, const DispatchCall& call) {
   const int32_t tokens = call.plan.route.tokens;
   // The receivers count their rows in 32 bits.
   if (tokens > call.packet_tokens || call.plan.align > kMaxLowLatencyAlign) return false;
-  const int64_t bytes = Packet(call.plan.route.shape, tokens).record_at(tokens, call.record_bytes);
+  const int64_t bytes =
+      Packet(call.plan.route.shape, call.summary, tokens, node.across()).record_at(tokens, call.record_bytes);
   return bytes <= (node.push ? call.packet_pitch : node.layout.data_bytes) &&
          (!node.across() || bytes <= node.net.staging_layout.packet_bytes);
 }
@@ -178,7 +210,10 @@ void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
 
   if (call.scalars.present || (node.across() && !rank_partials)) return;
   call.low_latency_tokens = std::min(ring(max_peers).depth, kMaxLowLatencyTokens);
-  if (!node.across()) return;
+  if (!node.across()) {
+    call.tagged = fit_tagged(call);
+    return;
+  }
   const int64_t indices =
       std::min<int64_t>(Chunks::kMaxChunkTokens, node.net.staging_layout.packet_bytes / 4);
   call.low_latency_tokens =
@@ -204,7 +239,7 @@ int64_t window_bytes_for(const Sizing& sizing) {
   constexpr int64_t kMaxLowLatencyBytes = 30'000'000;
   const auto tokens = static_cast<int32_t>(std::min<int64_t>(sizing.max_tokens, kMaxLowLatencyTokens));
   const int64_t low_latency =
-      round_up(Packet(ids, tokens).record_at(tokens, row), kLineBytes) * ids.num_peers();
+      round_up(Packet(ids, {}, tokens, false).record_at(tokens, row), kLineBytes) * ids.num_peers();
   // A large one passes through the ring in two phases, beside its lists.
   const int64_t rows = ceil_div<int64_t>(sizing.max_tokens, 2) * row;
   const int64_t dispatch = rows + ListLayout::make(ids, rows + rows / (ListLayout::kShare - 1)).bytes;

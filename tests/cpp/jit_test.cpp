@@ -251,7 +251,7 @@ TEST_F(JitTest, EachConstantGivesAnotherKernel) {
   for (int bits = 0; bits < 16; ++bits) {
     DispatchCall dispatch;
     CombineCall combine;
-    const Scope scope = (bits & 1) != 0 ? Scope::kAcross : Scope::kSend;
+    const Scope scope = (bits & 1) != 0 ? Scope::kAcross : Scope::kLowLatency;
     dispatch.plan.route.shape.num_topk = combine.route.shape.num_topk = 2 + (bits & 2);
     dispatch.fields[0].bytes = combine.row_bytes = 16 + (bits & 4);
     dispatch.fields[1].bytes = bits & 8;
@@ -362,8 +362,8 @@ TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
 
 TEST_F(NvrtcTest, KeyReachesTheCode) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    EXPECT_TRUE(compile({kernel, Scope::kSend, Type::kBFloat16, 8, 7168}) !=
-                compile({kernel, Scope::kSend, Type::kBFloat16, 8, 256}));
+    EXPECT_TRUE(compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 7168}) !=
+                compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 256}));
   }
 }
 

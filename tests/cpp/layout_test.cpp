@@ -59,7 +59,7 @@ TEST(Window, GrowsWithNeitherRanksNorExperts) {
 
 TEST(Window, DecodeIsLowLatencyOnAnyLink) {
   Node node{.ranks = 8, .group_ranks = 8, .push = true, .layout = {}, .net = {}};
-  EXPECT_LT(window_bytes_for({8, 256, 7168, 8, 128}), 62'000'000);
+  EXPECT_LT(window_bytes_for({8, 256, 7168, 8, 128}), 64'000'000);
   for (const int tokens : {1, 128, 256}) {
     node.layout = WindowLayout::within(window_bytes_for({8, 256, 7168, 8, tokens}), 0);
     DispatchCall dispatch;

@@ -115,7 +115,9 @@ TEST_P(NetworkFailures, EachIndexFromTheNetworkIsChecked) {
 }
 
 TEST_P(NetworkFailures, EachIndexInAPacketIsChecked) {
-  const Packet layout(Shape::make(2, SmallCall::kExperts, 2, false, Layout::kExpert), SmallCall::kTokens);
+  const Shape shape = Shape::make(2, SmallCall::kExperts, 2, false, Layout::kExpert);
+  const Summary summary = Summary::make(shape, max_packet_tokens(shape));
+  const Packet layout(shape, summary, SmallCall::kTokens, true);
   const auto position = [&](NetPacket& packet) -> int16_t& {
     return at<Packet::Entry>(packet, layout.entries_at + 8).position;
   };
@@ -124,7 +126,7 @@ TEST_P(NetworkFailures, EachIndexInAPacketIsChecked) {
   };
   const Faults faults{
       {0, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens = kMaxLowLatencyTokens + 1; }},
-      {0, [&](NetPacket& packet) { at<int32_t>(packet, layout.masks_at - 8) = -1; }},
+      {0, [&](NetPacket& packet) { at<int32_t>(packet, layout.summaries_at + summary.words * 4) = -1; }},
       {0, [&](NetPacket& packet) { position(packet) = -1; }},
       {0, [&](NetPacket& packet) { position(packet) = SmallCall::kTokens; }},
       {0, [&](NetPacket& packet) { index(packet) = 60000; }},

@@ -105,10 +105,8 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
   }
   const DefaultArithmetic arithmetic;
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
-  const auto make_scatter = [&] { return CpuScatter(call, quantize_row_); };
-  CpuScatter scatter = make_scatter();
   with_scope(node, [&](auto scope) {
-    run_dispatch<scope>(warp, scatter, make_scatter, node, call, tuning_for(call.ring));
+    run_dispatch<scope>(warp, CpuRows{quantize_row_, sum_rows_}, node, call, tuning_for(call.ring));
   });
 }
 
@@ -116,8 +114,9 @@ void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stre
   prefer_huge_pages(call.output, call.route.tokens * call.row_bytes);
   const DefaultArithmetic arithmetic;
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
-  CpuReducer reducer(call, sum_rows_);
-  with_scope(node, [&](auto scope) { run_combine<scope>(warp, reducer, node, call, tuning_for(call.ring)); });
+  with_scope(node, [&](auto scope) {
+    run_combine<scope>(warp, CpuRows{quantize_row_, sum_rows_}, node, call, tuning_for(call.ring));
+  });
 }
 
 Buffer CpuDevice::allocate(int64_t bytes, Stream /*stream*/) { return outputs_->allocate(bytes); }

@@ -20,6 +20,7 @@ class CpuWarp : public HostMemory {
  public:
   static constexpr int kLanes = 1;
   static constexpr uint32_t kPollsPerCheck = 1;
+  static constexpr uint32_t kFastPathPolls = 0;
 
   /// `spins`: how often a wait polls before it sleeps. `on_wait` runs after a sleep that no peer ended.
   CpuWarp(const Node& node, uint32_t spins, std::byte* scratch, const std::function<void()>& on_wait)
@@ -53,10 +54,15 @@ class CpuWarp : public HostMemory {
     if (++unannounced_ >= kSignalsPerWake + node_.ranks) wake_peers();
   }
   template <class T>
+  void store_atomic(T* to, const T& record) {
+    HostMemory::store_atomic(to, record);
+    unannounced_ = max(unannounced_, 1);
+  }
+  template <class T>
   static T add(T* word, T amount) {
     return std::exchange(*word, *word + amount);
   }
-  static void set_bits(uint32_t* word, uint32_t bits) { *word |= bits; }
+  static uint32_t set_bits(uint32_t* word, uint32_t bits) { return std::exchange(*word, *word | bits); }
 
   void wake_peers();
   void idle(uint32_t polls);

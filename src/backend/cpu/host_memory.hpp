@@ -2,10 +2,12 @@
 // which costs nothing on x86 and which ThreadSanitizer can follow.
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <bit>
 #include <chrono>
 
-#include "common/portable.hpp"
+#include "common/records.hpp"
 
 namespace ferry {
 
@@ -14,11 +16,12 @@ struct HostMemory {
   static Word load_flag(const Word* flag) {
     return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
   }
+  static CallHeader load_flag(const CallHeader* flag) { return load_atomic(flag); }
   static void signal(uint64_t* flag, uint64_t value) {
     std::atomic_ref(*flag).store(value, std::memory_order_release);
   }
-  static uint64_t arrive(uint64_t* counter) {
-    return std::atomic_ref(*counter).fetch_add(1, std::memory_order_acq_rel);
+  static uint64_t arrive(uint64_t* counter, uint64_t amount) {
+    return std::atomic_ref(*counter).fetch_add(amount, std::memory_order_acq_rel);
   }
   static uint64_t swap(uint64_t* word, uint64_t value) {
     return std::atomic_ref(*word).exchange(value, std::memory_order_relaxed);
@@ -36,6 +39,22 @@ struct HostMemory {
     *to = record;
   }
 
+  /// Not every CPU has atomic accesses of 16 bytes. The second half is written last and read first, and
+  /// nothing changes the first half while the second is valid.
+  template <class T>
+  static T load_atomic(const T* record) {
+    const auto* words = reinterpret_cast<const uint64_t*>(record);
+    const uint64_t second = load_flag(words + 1);
+    return std::bit_cast<T>(std::array{__atomic_load_n(words, __ATOMIC_RELAXED), second});
+  }
+  template <class T>
+  static void store_atomic(T* to, const T& record) {
+    const auto words = std::bit_cast<std::array<uint64_t, 2>>(record);
+    __atomic_store_n(reinterpret_cast<uint64_t*>(to), words[0], __ATOMIC_RELAXED);
+    signal(reinterpret_cast<uint64_t*>(to) + 1, words[1]);
+  }
+
+  static void let_next_kernel_start() {}
   static void prefetch_line(const void* /*memory*/) {}
   static void prefetch(const void* /*memory*/, int32_t /*bytes*/) {}
 

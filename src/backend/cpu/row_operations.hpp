@@ -60,7 +60,12 @@ class CpuScatter {
     }
   }
 
-  static void prefetch(const std::byte* /*record*/, int32_t /*token*/, Part /*part*/) {}
+  template <class GetDestination>
+  void gather_part(const std::byte* record, Part part, GetDestination destination) {
+    scatter_part(record, 0, part, destination());
+  }
+
+  static void prefetch(int32_t /*token*/, Part /*part*/) {}
   static void flush(bool /*wrote*/) {}
   static void drain() { end_nontemporal_copies(); }
 
@@ -99,8 +104,7 @@ class CpuReducer {
     if (kSum == Sum::kPartial && operands_.size() == 1 && operands_[0].weight == 1) {
       std::memcpy(output + begin, operands_[0].row, end - begin);
     } else {
-      sum_rows_(call_.type, operands_.data(), operands_.data() + operands_.size(), output + begin,
-                end - begin);
+      sum(output + begin, end - begin);
     }
   }
 
@@ -114,10 +118,72 @@ class CpuReducer {
   }
   static void flush() {}
 
+  template <class Warp, class OperandOf>
+  void write_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* pieces, Part part,
+                    uint32_t tag) {
+    const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), TaggedPiece::kRowBytes);
+    operands_.clear();
+    for (int32_t i = 0; i < count; ++i) operands_.emplace_back(operand_of(i)).row += begin;
+    vectors_.assign((end - begin) / 16 + 2, {});
+    sum(reinterpret_cast<std::byte*>(vectors_.data()), end - begin);
+    for (int32_t offset = begin; offset < end; offset += 16) {
+      const Vector* vector = vectors_.data() + (offset - begin) / 16;
+      const TaggedVector place(offset);
+      warp.store_atomic(place.head(pieces), {{vector->words[0], vector->words[1], vector->words[2]}, tag});
+      if (!place.writes_tail()) continue;
+      warp.store_atomic(place.tail(pieces),
+                        {{vector[0].words[3], vector[1].words[3], vector[2].words[3]}, tag});
+    }
+  }
+
+  template <class Warp, class OperandOf, class Wait>
+  bool sum_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* output, Part part, uint32_t tag,
+                  Wait wait) {
+    const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), TaggedPiece::kRowBytes);
+    operands_.clear();
+    vectors_.resize(static_cast<size_t>(count) * (end - begin) / 16);
+    Vector* next = vectors_.data();
+    for (int32_t i = 0; i < count; ++i) {
+      const Operand operand = operand_of(i);
+      if (operand.row == nullptr) continue;
+      operands_.emplace_back(operand).row =
+          operand.in_ring ? reinterpret_cast<std::byte*>(next) : operand.row + begin;
+      for (int32_t offset = begin; operand.in_ring && offset < end;) {
+        const TaggedVector place(offset);
+        const Tagged head = warp.load_atomic(place.head(operand.row));
+        const Tagged tail = warp.load_atomic(place.tail(operand.row));
+        if (head.tag == tag && tail.tag == tag) {
+          *next++ = place.join(head, tail);
+          offset += 16;
+        } else if (!wait(i)) {
+          return false;
+        }
+      }
+    }
+    sum(output + begin, end - begin);
+    return true;
+  }
+
  private:
+  void sum(std::byte* output, int32_t bytes) const {
+    sum_rows_(call_.type, operands_.data(), operands_.data() + operands_.size(), output, bytes);
+  }
+
   const CombineCall& call_;
   SumRows sum_rows_;
   std::vector<Operand> operands_;
+  std::vector<Vector> vectors_;  ///< Tagged rows without their tags.
+};
+
+/// What kernels/dispatch.hpp and combine.hpp make their row operations with. One kind serves both modes.
+struct CpuRows {
+  QuantizeRow quantize_row;
+  SumRows sum_rows;
+
+  CpuScatter scatter(const DispatchCall& call) const { return {call, quantize_row}; }
+  CpuScatter bulk_scatter(const DispatchCall& call) const { return scatter(call); }
+  CpuReducer reducer(const CombineCall& call) const { return {call, sum_rows}; }
+  CpuReducer bulk_reducer(const CombineCall& call) const { return reducer(call); }
 };
 
 }  // namespace ferry

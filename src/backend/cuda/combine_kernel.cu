@@ -1,5 +1,5 @@
-// The CUDA kernel of a combine. It runs kernels/combine.hpp with this backend's warp and reducer, and tries
-// the fast path first in a low-latency half. It is compiled once for each `Scope`, and by the JIT.
+// The CUDA kernel of a combine. It runs kernels/combine.hpp with this backend's warp and reducers. It is
+// compiled once for each `Scope`, and by the JIT.
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/reduce.cuh"
@@ -7,24 +7,25 @@
 
 namespace ferry {
 
+template <Type kType>
+struct CudaReducers {
+  const ReduceGeometry& geometry;
+
+  FERRY_WORK CudaReducer<kType, false> reducer(const CombineCall& call) const {
+    return {call, geometry, CudaWarp::scratch()};
+  }
+  FERRY_WORK CudaReducer<kType, true> bulk_reducer(const CombineCall& call) const {
+    return {call, geometry, CudaWarp::scratch()};
+  }
+};
+
 template <Scope kScope, Type kType, class Warp = CudaWarp>
 __global__ void __launch_bounds__(kRowWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ ReduceGeometry geometry) {
-  const auto& call = with_constants(given);
   Warp warp;
-  if constexpr (kScope == Scope::kSend || kScope == Scope::kReceive) {
-    if (serves<LowLatencyFastPath>(call)) {
-      const CombineCall usual = specialized<LowLatencyFastPath>(call);
-      CudaReducer<kType, false> reducer(usual, geometry, CudaWarp::scratch());
-      if (run_low_latency_combine<kScope, LowLatencyFastPath>(warp, reducer, node, usual, geometry.tuning))
-        return;
-    }
-  }
-  using Path = PathFor<kScope>;
-  const CombineCall narrowed = specialized<Path>(call);
-  CudaReducer<kType, kScope != Scope::kSend> reducer(narrowed, geometry, CudaWarp::scratch());
-  run_combine<kScope, Path>(warp, reducer, node, narrowed, geometry.tuning);
+  if constexpr (kScope == Scope::kLowLatency) ptx::await_previous_kernel();
+  run_combine<kScope>(warp, CudaReducers<kType>{geometry}, node, with_constants(given), geometry.tuning);
 }
 
 #ifdef FERRY_SCOPE

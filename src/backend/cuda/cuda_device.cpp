@@ -40,14 +40,13 @@ const void* row_kernel(Scope scope, Type type) {
   if (scope == Scope::kPlain && type != Type::kByte) return combine_kernel<Scope::kPlain>(type);
   if (scope == Scope::kHighThroughput || scope == Scope::kPlain)
     return pick.operator()<Scope::kHighThroughput>();
-  if (scope == Scope::kSend) return pick.operator()<Scope::kSend>();
-  return scope == Scope::kReceive ? pick.operator()<Scope::kReceive>() : pick.operator()<Scope::kAcross>();
+  return scope == Scope::kLowLatency ? pick.operator()<Scope::kLowLatency>()
+                                     : pick.operator()<Scope::kAcross>();
 }
 
 std::vector<const void*> kernels_for(bool across) {
   std::vector<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
-  for (const Scope scope :
-       {Scope::kHighThroughput, Scope::kPlain, Scope::kSend, Scope::kReceive, Scope::kAcross}) {
+  for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
       kernels.push_back(row_kernel(scope, type));
@@ -56,19 +55,18 @@ std::vector<const void*> kernels_for(bool across) {
   return kernels;
 }
 
-/// Calls `launch(scope)` for each kernel of a step.
-template <class Launch>
-void for_each_scope(const Node& node, bool may_be_low_latency, bool high_throughput_path, Halves halves,
-                    Launch launch) {
-  if (node.across()) return launch(Scope::kAcross);
-  if (halves.sends() && (may_be_low_latency || !halves.receives())) launch(Scope::kSend);
-  if (halves.receives())
-    launch(may_be_low_latency || !high_throughput_path ? Scope::kReceive : Scope::kHighThroughput);
+/// The leanest kernel that can run a step.
+template <class Call>
+Scope scope_for(const Node& node, const Call& call, bool may_be_low_latency, Halves halves) {
+  if (node.across()) return Scope::kAcross;
+  return may_be_low_latency || !halves.receives() || !serves<HighThroughputPath>(call)
+             ? Scope::kLowLatency
+             : Scope::kHighThroughput;
 }
 
-const char* half_of(Scope scope, const char* send, const char* receive, const char* whole) {
-  if (scope == Scope::kSend) return send;
-  return scope == Scope::kReceive ? receive : whole;
+const char* name_of(Halves halves, const char* send, const char* receive, const char* whole) {
+  if (halves.half == Halves::kWhole) return whole;
+  return halves.sends() ? send : receive;
 }
 
 /// Marks a step for a profiler, which ties the kernels launched within to it.
@@ -244,32 +242,27 @@ class CudaDevice final : public Device {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms));
-    for_each_scope(node, call.has_packet, serves<HighThroughputPath>(call), call.plan.halves,
-                   [&](Scope scope) {
-                     const ProfilerRange range(
-                         half_of(scope, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
-                     launch(Launch::Step::kDispatch, key_of(scope, call),
-                            sms_for(call.plan.sms, call.has_packet, call.plan.halves), geometry.warps,
-                            std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream,
-                            node, call, geometry);
-                   });
+    const Halves halves = call.plan.halves;
+    const ProfilerRange range(
+        name_of(halves, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
+    launch(Launch::Step::kDispatch, key_of(scope_for(node, call, call.has_packet, halves), call),
+           sms_for(call.plan.sms, call.has_packet, halves), geometry.warps,
+           std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream, node, call,
+           geometry);
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
     const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms));
     // The experts need SMs while their signals are awaited.
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    for_each_scope(
-        node, call.may_be_low_latency(), serves<HighThroughputPath>(call), call.halves, [&](Scope scope) {
-          if (scope == Scope::kHighThroughput && serves<PlainCombinePath>(call)) scope = Scope::kPlain;
-          const ProfilerRange range(
-              half_of(scope, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-          launch(
-              Launch::Step::kCombine, key_of(scope, call),
-              sms_for(asked, call.may_be_low_latency() || (call.copy.rows != nullptr && call.halves.sends()),
-                      call.halves),
-              kRowWarps, geometry.shared_bytes(), stream, node, call, geometry);
-        });
+    Scope scope = scope_for(node, call, call.may_be_low_latency(), call.halves);
+    if (scope == Scope::kHighThroughput && serves<PlainCombinePath>(call)) scope = Scope::kPlain;
+    const bool copies = call.copy.rows != nullptr && call.halves.sends();
+    const ProfilerRange range(
+        name_of(call.halves, "ferry combine: send", "ferry combine: receive", "ferry combine"));
+    launch(Launch::Step::kCombine, key_of(scope, call),
+           sms_for(asked, call.may_be_low_latency() || copies, call.halves), kRowWarps,
+           geometry.shared_bytes(), stream, node, call, geometry);
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
@@ -425,8 +418,15 @@ class CudaDevice final : public Device {
     }
     const void* kernel =
         step == Launch::Step::kPlan ? plan_kernel(node.across()) : kernel_for(node, key, stream);
-    check(cudaLaunchKernel(kernel, dim3(sms), dim3(warps * 32), pointers.data(), shared_bytes, cuda(stream)),
-          "launching a kernel");
+    // Programmatic dependent launch lets a low-latency kernel get onto the GPU while the one before it ends.
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const bool starts_early =
+        step != Launch::Step::kPlan && key.scope == Scope::kLowLatency && resources_.bulk_copy;
+    const cudaLaunchConfig_t config{dim3(sms),    dim3(warps * 32), static_cast<size_t>(shared_bytes),
+                                    cuda(stream), &early,           starts_early ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, kernel, pointers.data()), "launching a kernel");
   }
 
   int device_;

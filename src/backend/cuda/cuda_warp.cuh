@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backend/cuda/ptx.cuh"
+#include "common/records.hpp"
 
 namespace ferry {
 
@@ -11,6 +12,7 @@ class CudaWarp {
  public:
   static constexpr int kLanes = 32;
   static constexpr uint32_t kPollsPerCheck = 64;
+  static constexpr uint32_t kFastPathPolls = 1024;
   static constexpr uint32_t kAllLanes = ~0U;
 
   static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
@@ -35,6 +37,7 @@ class CudaWarp {
 
   static FERRY_WORK void sync() { __syncwarp(); }
   static FERRY_WORK uint32_t ballot(bool bit) { return __ballot_sync(kAllLanes, bit); }
+  static FERRY_WORK int32_t maximum(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
   static FERRY_WORK uint32_t match(int32_t key) { return __match_any_sync(kAllLanes, key); }
 
   template <class T>
@@ -53,6 +56,7 @@ class CudaWarp {
   // every lane's accesses, whichever lane touches the flag. Peers may be other GPUs, hence the system scope.
   static FERRY_WORK uint64_t load_flag(const uint64_t* flag) { return ptx::load_flag(flag); }
   static FERRY_WORK int32_t load_flag(const int32_t* flag) { return ptx::load_flag(flag); }
+  static FERRY_WORK CallHeader load_flag(const CallHeader* flag) { return ptx::load_atomic<true>(flag); }
   static FERRY_WORK void signal(uint64_t* flag, uint64_t value) { ptx::store_relaxed(flag, value); }
   static FERRY_WORK void acquire() {
     ptx::fence_acquire();
@@ -73,20 +77,34 @@ class CudaWarp {
     ptx::store_whole(to, record);
   }
 
+  template <class T>
+  static FERRY_WORK T load_atomic(const T* record) {
+    return ptx::load_atomic<false>(record);
+  }
+  template <class T>
+  static FERRY_WORK void store_atomic(T* to, const T& record) {
+    ptx::store_atomic(to, record);
+  }
+
   static FERRY_WORK int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
   static FERRY_WORK uint64_t add(uint64_t* word, uint64_t amount) {
     return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
   }
-  static FERRY_WORK void set_bits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+  static FERRY_WORK uint32_t set_bits(uint32_t* word, uint32_t bits) { return atomicOr(word, bits); }
   static FERRY_WORK uint64_t swap(uint64_t* word, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
   }
   static FERRY_WORK bool claim(uint64_t* word) { return ptx::exchange_acquire(word, 1) == 0; }
-  static FERRY_WORK uint64_t arrive(uint64_t* counter) { return ptx::increment_acquire_release(counter); }
+  static FERRY_WORK uint64_t arrive(uint64_t* counter, uint64_t amount) {
+    return ptx::add_acquire_release(counter, amount);
+  }
 
   static FERRY_WORK void wake_peers() {}
   static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
-  static FERRY_WORK void idle(uint32_t polls) { __nanosleep(polls < 1024 ? 64 : 1024); }
+  static FERRY_WORK void idle(uint32_t polls) {
+    if (polls != 0) __nanosleep(polls < 1024 ? 64 : 1024);
+  }
+  static FERRY_WORK void let_next_kernel_start() { ptx::let_next_kernel_start(); }
 
   static FERRY_WORK void fill(std::byte* to, uint8_t byte, int64_t bytes) {
     const int64_t head = min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % 16));

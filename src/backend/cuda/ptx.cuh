@@ -42,6 +42,44 @@ FERRY_WORK int32_t load_flag(const int32_t* address) {
   return value;
 }
 
+/// 16 bytes as one atomic access, which PTX has from SM70 on.
+template <bool kFlag, class T>
+FERRY_WORK T load_atomic(const T* address) {
+  static_assert(sizeof(T) == 16 && alignof(T) == 16);
+  uint64_t words[2];
+#define FERRY_LOAD_128(order)                                                                           \
+  asm volatile("{ .reg .b128 both; ld." order ".sys.global.b128 both, [%2]; mov.b128 {%0, %1}, both; }" \
+               : "=l"(words[0]), "=l"(words[1])                                                         \
+               : "l"(address)                                                                           \
+               : "memory")
+  if constexpr (kFlag) {
+    FERRY_LOAD_128(FERRY_FLAG_ORDER);
+  } else {
+    FERRY_LOAD_128("relaxed");
+  }
+#undef FERRY_LOAD_128
+  T record;
+  memcpy(&record, words, sizeof record);
+  return record;
+}
+
+template <class T>
+FERRY_WORK void store_atomic(T* address, const T& record) {
+  static_assert(sizeof(T) == 16 && alignof(T) == 16);
+  uint64_t words[2];
+  memcpy(words, &record, sizeof record);
+  asm volatile(
+      "{ .reg .b128 both; mov.b128 both, {%1, %2}; st.relaxed.sys.global.b128 [%0], both; }" ::"l"(address),
+      "l"(words[0]), "l"(words[1])
+      : "memory");
+}
+
+/// Programmatic dependent launch, from SM90 on. A kernel that is launched so may start before the one before
+/// it has ended, and must call the first function before it touches memory. The second lets the next kernel
+/// start.
+FERRY_WORK void await_previous_kernel() { FERRY_BULK_ASM("griddepcontrol.wait;" ::: "memory"); }
+FERRY_WORK void let_next_kernel_start() { FERRY_BULK_ASM("griddepcontrol.launch_dependents;"); }
+
 FERRY_WORK void store_relaxed(uint64_t* address, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
@@ -108,9 +146,12 @@ FERRY_WORK uint32_t e4m3_pair(float low, float high) {
 #endif
 }
 
-FERRY_WORK uint64_t increment_acquire_release(uint64_t* address) {
+FERRY_WORK uint64_t add_acquire_release(uint64_t* address, uint64_t amount) {
   uint64_t before;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(address) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(address), "l"(amount)
+               : "memory");
   return before;
 }
 

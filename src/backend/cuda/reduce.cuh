@@ -92,6 +92,97 @@ class CudaReducer {
 
   /// Waits for the engine's stores; its loads have ended at their barriers. The proxy fence lets the release
   /// that follows cover both.
+  /// A lane sums one vector of each piece in its registers.
+  template <class Warp, class OperandOf>
+  FERRY_WORK void write_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* pieces, Part part,
+                               uint32_t tag) const {
+    const Part::Range range = part.of(whole_bytes_, TaggedPiece::kRowBytes);
+    FERRY_ROLLED
+    for (int32_t base = range.begin; base < range.end; base += TaggedPiece::kRowBytes) {
+      const int32_t offset = base + CudaWarp::lane() * 16;
+      const bool active = offset < range.end;
+      Vector vector{};
+      LaneSum<kType, 4> sum;
+      FERRY_ROLLED
+      for (int32_t i = 0; i < count; ++i) {
+        const Operand operand = operand_of(i);
+        if (active) vector = load_vector(operand.row + offset);
+        if (count > 1 || weighted_) sum.add(vector.words, operand.weight);
+      }
+      if (count > 1 || weighted_) sum.round_into(vector.words);
+      const uint32_t last = vector.words[3];
+      const Tagged tail{{last, __shfl_down_sync(CudaWarp::kAllLanes, last, 1),
+                         __shfl_down_sync(CudaWarp::kAllLanes, last, 2)},
+                        tag};
+      const TaggedVector place(offset);
+      if (active)
+        warp.store_atomic(place.head(pieces), {{vector.words[0], vector.words[1], vector.words[2]}, tag});
+      if (active && place.writes_tail()) warp.store_atomic(place.tail(pieces), tail);
+    }
+  }
+
+  /// Tagged operands are either all in one group or each in its own with weight 1, so one chain of additions
+  /// serves.
+  template <class Warp, class OperandOf, class Wait>
+  FERRY_WORK bool sum_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* output, Part part,
+                             uint32_t tag, Wait wait) const {
+    constexpr int kInFlight = 8;
+    const Part::Range range = part.of(whole_bytes_, TaggedPiece::kRowBytes);
+    const Operand mine = CudaWarp::lane() < count ? operand_of(CudaWarp::lane()) : Operand{};
+    const uint32_t tagged = CudaWarp::ballot(mine.in_ring);
+    const uint32_t biases = CudaWarp::ballot(mine.row != nullptr) & ~tagged;
+    // A lane with no tagged operand repeats another's, so that the loads need no condition.
+    const std::byte* row =
+        CudaWarp::shuffle(mine.row, mine.in_ring || tagged == 0 ? CudaWarp::lane() : lowest_bit(tagged));
+    FERRY_ROLLED
+    for (int32_t base = range.begin; base < range.end; base += TaggedPiece::kRowBytes) {
+      // Lanes beyond the end of the row repeat the first lane's work, which spares the loops a condition.
+      const int32_t offset = base + CudaWarp::lane() * 16 < range.end ? base + CudaWarp::lane() * 16 : base;
+      const TaggedVector place(offset);
+      LaneSum<kType, 4> sum;
+      FERRY_ROLLED
+      for (uint32_t rest = biases; rest != 0; rest &= rest - 1) {
+        sum.add(load_vector(CudaWarp::shuffle(mine.row, lowest_bit(rest)) + offset).words, 1.0F);
+      }
+      FERRY_ROLLED
+      for (int32_t first = 0; first < (tagged != 0 ? count : 0);) {
+        const uint32_t live = tagged >> first;
+        Tagged heads[kInFlight];
+        Tagged tails[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const std::byte* pieces = CudaWarp::shuffle(row, first + i);
+          heads[i] = warp.load_atomic(place.head(pieces));
+          tails[i] = warp.load_atomic(place.tail(pieces));
+        }
+        uint32_t missing = 0;
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (heads[i].tag != tag || tails[i].tag != tag) missing |= 1U << i;
+        }
+        missing = __reduce_or_sync(CudaWarp::kAllLanes, missing) & live;
+        if (missing != 0) {
+          if (!wait(first + lowest_bit(missing))) return false;
+          continue;
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          const float weight = CudaWarp::shuffle(mine.weight, first + i);
+          if ((live >> i & 1) != 0) sum.add(place.join(heads[i], tails[i]).words, weight);
+        }
+        first += kInFlight;
+      }
+      LaneSum<kType, 4> total;
+      total.add_rounded(sum);
+      Vector vector;
+      total.round_into(vector.words);
+      if (offset != base + CudaWarp::lane() * 16) continue;
+      aligned_ ? warp.store(at_offset<Vector>(output, offset), vector)
+               : store_words(output + offset, 16, vector.words);
+    }
+    return true;
+  }
+
   static FERRY_WORK void flush() {
     if constexpr (!kCopies) return;
     ptx::bulk_wait_written();
@@ -104,6 +195,13 @@ class CudaReducer {
   static constexpr int kPieceBytes = OperandStream::kPieceBytes;
   using Words = OperandStream::Words;
   using PieceSum = LaneSum<kType, OperandStream::kVectors * 4>;
+
+  FERRY_WORK Vector load_vector(const std::byte* from) const {
+    if (aligned_) return CudaWarp::load(reinterpret_cast<const Vector*>(from));
+    Vector vector;
+    load_words(from, 16, vector.words);
+    return vector;
+  }
 
   /// Copies a row with the engine. The last store stays in flight until `flush`.
   FERRY_WORK void copy(const std::byte* from, std::byte* to) {

@@ -72,6 +72,15 @@ __device__ __noinline__ inline void copy_scale_bytes(const std::byte* from, Part
   }
 }
 
+__device__ __noinline__ inline void copy_record_out_of_line(const std::byte* record, Part part,
+                                                            Destination mine, int64_t scales_offset,
+                                                            int32_t row_bytes, int32_t scale_bytes) {
+  const Part::Range range = part.of(row_bytes, Quantizer::kUnit);
+  row_bytes % 16 == 0 ? copy_units<uint4>(record, range, mine.data)
+                      : copy_misaligned(record, range, mine.data, row_bytes);
+  copy_scale_bytes(record + scales_offset, part.of(scale_bytes, 4), mine);
+}
+
 __device__ __noinline__ inline void quantize_out_of_line(Quantizer quantizer, const std::byte* row,
                                                          Part::Range range, int32_t scale_bytes,
                                                          Destination mine) {
@@ -85,16 +94,80 @@ class CudaRegisterScatter {
   FERRY_WORK explicit CudaRegisterScatter(const DispatchCall& call) : call_(call) {}
 
   FERRY_WORK bool quantizes(const std::byte* record) const {
-    return (kHighThroughput || kScope != Scope::kReceive) && record == nullptr && call_.quantizer.active();
+    return record == nullptr && call_.quantizer.active();
   }
 
-  FERRY_WORK void prefetch(const std::byte* record, int32_t token, Part part) const {
-    const int32_t size = quantizes(record) ? call_.quantizer.element_bytes() : 1;
-    const Part::Range range = part.of(quantizes(record) ? call_.quantizer.columns : bytes_of(0), kUnit);
-    CudaWarp::prefetch(call_.fields[0].source(record, token) + range.begin * size,
+  /// Of this rank's own input.
+  FERRY_WORK void prefetch(int32_t token, Part part) const {
+    const int32_t size = call_.quantizer.active() ? call_.quantizer.element_bytes() : 1;
+    const Part::Range range =
+        part.of(call_.quantizer.active() ? call_.quantizer.columns : bytes_of(0), kUnit);
+    CudaWarp::prefetch(call_.fields[0].source(nullptr, token) + range.begin * size,
                        (range.end - range.begin) * size);
-    if (record != nullptr && CudaWarp::lane() == 0)
-      CudaWarp::prefetch_line(record + call_.fields[1].offset + part.of(bytes_of(1), 4).begin);
+  }
+
+  template <class GetDestination>
+  FERRY_WORK void gather_part(const std::byte* record, Part part, GetDestination destination) const {
+    constexpr int kInFlight = 14;
+    constexpr int kWords = 4;
+    constexpr int32_t kStride = CudaWarp::kLanes * 16;
+    const Part::Range words = part.of(bytes_of(1), 4);
+    // Wider routings mostly have no destination in a batch of columns.
+    if (!call_.aligned || call_.plan.route.shape.num_topk > CudaWarp::kLanes ||
+        words.end - words.begin > kWords * 4 * CudaWarp::kLanes) {
+      const Destination mine = destination();
+      if (CudaWarp::ballot(mine.data != nullptr) != 0)
+        copy_record_out_of_line(record, part, mine, call_.fields[1].offset, bytes_of(0), bytes_of(1));
+      return;
+    }
+    const Part::Range range = part.of(bytes_of(0), kUnit);
+    const int32_t word_at = words.begin + CudaWarp::lane() * 4;
+    uint32_t scales[kWords];
+    uint4 values[kInFlight];
+    int32_t offset = range.begin + CudaWarp::lane() * 16;
+    const auto load = [&] {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        values[i] =
+            offset + i * kStride < range.end
+                ? ptx::load_once(reinterpret_cast<const uint4*>(record + offset) + i * CudaWarp::kLanes)
+                : uint4{};
+      }
+    };
+    load();
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const auto* word =
+          reinterpret_cast<const uint32_t*>(record + call_.fields[1].offset + word_at) + i * CudaWarp::kLanes;
+      scales[i] = word_at + i * 4 * CudaWarp::kLanes < words.end ? ptx::load_once(word) : 0;
+    }
+
+    const Destination mine = destination();
+    const uint32_t lanes = CudaWarp::ballot(mine.data != nullptr);
+    FERRY_ROLLED
+    for (uint32_t rest = words.begin < words.end ? lanes : 0; rest != 0; rest &= rest - 1) {
+      std::byte* to = CudaWarp::shuffle(mine.scales, lowest_bit(rest));
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        const int32_t at = word_at + i * 4 * CudaWarp::kLanes;
+        if (at < words.end)
+          ptx::store_once(at_offset<uint32_t>(to, (at >> 2) * call_.scale_map.word_stride), scales[i]);
+      }
+    }
+    FERRY_ROLLED
+    for (;;) {
+      FERRY_ROLLED
+      for (uint32_t rest = lanes; rest != 0; rest &= rest - 1) {
+        auto* to = at_offset<uint4>(CudaWarp::shuffle(mine.data, lowest_bit(rest)), offset);
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (offset + i * kStride < range.end) ptx::store_once(to + i * CudaWarp::kLanes, values[i]);
+        }
+      }
+      offset += kInFlight * kStride;
+      if (offset - CudaWarp::lane() * 16 >= range.end || lanes == 0) break;
+      load();
+    }
   }
 
   /// `data` and `scales` say which fields to copy. Quantising always writes both.
@@ -103,7 +176,7 @@ class CudaRegisterScatter {
     const std::byte* from = call_.fields[0].source(record, token);
     if (quantizes(record)) {
       const Part::Range range = part.of(call_.quantizer.columns, kUnit);
-      if (range.end - range.begin > kUnit) prefetch(record, token, part);
+      if (range.end - range.begin > kUnit) prefetch(token, part);
       if constexpr (!kHighThroughput || kScope == Scope::kHighThroughput)
         return quantize_row<kHighThroughput>(call_.quantizer, from, range, bytes_of(1), mine, call_.aligned);
       return quantize_out_of_line(call_.quantizer, from, range, bytes_of(1), mine);

@@ -96,15 +96,15 @@ class Channels {
   /// Sends the messages. For one warp, after a barrier that follows all other warps' writes to them.
   /// `bytes_of(index, records)` is a message's size.
   template <class BytesOf>
-  FERRY_WORK void put(const PeerSet& peer_set, int32_t chunk, bool indexed, BytesOf bytes_of) {
+  FERRY_WORK void put(const PeerSet& peer_set, int32_t chunk, uint64_t own_signature, bool indexed,
+                      BytesOf bytes_of) {
     const auto head_bytes = [&](int32_t index) {
       return indexed ? RowMessage::head_bytes(chunks_.length(peer_set.batch(index), chunk))
                      : int32_t{sizeof(MessageHeader)};
     };
     // Another node receives from only one rank of this node, so that rank passes on the marks of all.
-    const uint64_t own = signature_from(ctx_, ctx_.node.rank);
     const uint64_t marks = marks_received(ctx_);
-    const uint64_t signature = marks != 0 ? (own & ~Signature::kMarks) | marks : own;
+    const uint64_t signature = marks != 0 ? (own_signature & ~Signature::kMarks) | marks : own_signature;
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t index) {
       const int32_t records = records_for(peer, chunk);
       head_out(peer, chunk).header = {
@@ -129,7 +129,7 @@ class Channels {
   }
 
   FERRY_WORK void put_rows(const PeerSet& peer_set, int32_t chunk, const RowMessage& message) {
-    put(peer_set, chunk, true, [&](int32_t index, int32_t records) {
+    put(peer_set, chunk, signature_from(ctx_, ctx_.node.rank), true, [&](int32_t index, int32_t records) {
       return message.offset_of(chunks_.length(peer_set.batch(index), chunk), records);
     });
   }

@@ -36,7 +36,31 @@ class RemoteDispatch : public PacketChannels<Warp> {
 
   /// Whether a packet of so many tokens is possible. Nothing from the network is trusted.
   FERRY_WORK bool accepts(int32_t tokens) const {
-    return tokens <= call_.packet_tokens && fits(Packet(call_.plan.route.shape, tokens), 0);
+    return tokens <= call_.packet_tokens &&
+           fits(Packet(call_.plan.route.shape, call_.summary, tokens, true), 0);
+  }
+
+  /// For one warp: copies the remote sources' summaries for this rank from their packets to `summaries`, by
+  /// position.
+  FERRY_WORK bool read_summaries(int32_t* summaries) {
+    const Shape& shape = call_.plan.route.shape;
+    const int32_t words = call_.summary.words;
+    int32_t suspect = kNobody;
+    for_each(ctx_.warp, (shape.ranks - shape.node_ranks) * words, [&](int32_t i) {
+      const int32_t source = shape.node_ranks + small_quotient(i, words);
+      const int32_t index = i - (source - shape.node_ranks) * words;
+      int32_t word = ready_tokens_of(ctx_, source);
+      if (index != Summary::batch_at(shape) && !ctx_.excluded(source)) {
+        const Packet layout(shape, call_.summary, word, true);
+        word = at_offset<int32_t>(this->packet_of(source, ctx_.slot_index()),
+                                  layout.summaries_at)[ctx_.node.group_rank * words + index];
+        count_link(ctx_, ctx_.cluster().remote_ranks[source].relay, sizeof word);
+      }
+      if (index < Summary::batch_at(shape) && (word < 0 || word > PlanScratch::kMaxTopkEntries))
+        suspect = source;
+      summaries[source * words + index] = word;
+    });
+    return fail_if_any(ctx_, suspect);
   }
 
   /// The record of a token in a source's packet. If that is out of range, it returns -1 and sets `suspect`.

@@ -48,10 +48,9 @@ class PacketChannels {
   /// For one warp, like `Channels::put`. `ready_tokens` is also the length of the message's index.
   template <class BytesOf>
   FERRY_WORK void send_packets(uint64_t signature, int32_t ready_tokens, BytesOf bytes_of) {
-    set_own_signature(ctx_, signature);
     PeerSet relays = channels.relays();
     relays.own_batch = ready_tokens;
-    channels.put(relays, 0, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
+    channels.put(relays, 0, signature, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
       return ready_tokens >= 0 ? bytes_of(records) : int64_t{sizeof(MessageHeader)};
     });
     channels.end_step();
@@ -157,21 +156,15 @@ class PacketChannels {
     for (uint64_t call = first_open(last); call <= last; ++call) {
       const auto slot = static_cast<int32_t>(call % kSlots);
       if (ctx_.state.unpack_pending[slot] != call) continue;
-      const auto write_headers = [&](auto write) {
-        for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
-          if (ctx_.excluded(i % ranks)) return;
-          const Peer remote_source = peer_set.peers[i / ranks];
-          write(ctx_.slot(i % ranks, slot).head->headers[remote_source.position],
-                channels.head_in(remote_source, message).header);
-          count_link(ctx_, i % ranks, sizeof(uint64_t));
-        });
-      };
-      write_headers(
-          [&](CallHeader& to, const MessageHeader& got) { warp_.signal(&to.signature, got.signature); });
       warp_.release();
-      write_headers([&](CallHeader& to, const MessageHeader& got) {
-        warp_.signal(&to.sequence,
-                     CallHeader::sequence_for(call, min(got.tokens, Chunks::kMaxChunkTokens + 1)));
+      for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
+        if (ctx_.excluded(i % ranks)) return;
+        const Peer source = peer_set.peers[i / ranks];
+        const MessageHeader& got = channels.head_in(source, message).header;
+        warp_.store_atomic(
+            ctx_.slot(i % ranks, slot).head->headers + source.position,
+            {got.signature, CallHeader::sequence_for(call, min(got.tokens, Chunks::kMaxChunkTokens + 1))});
+        count_link(ctx_, i % ranks, sizeof(CallHeader));
       });
       channels.credit(peer_set, message++);
       if (warp_.lane() == 0) ctx_.state.unpack_pending[slot] = 0;

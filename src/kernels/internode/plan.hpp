@@ -80,9 +80,11 @@ class ListRelay {
     const PeerSet relays = channels_.relays();
     const PeerSet remote_sources = channels_.remote_sources();
     if (is_leader) {
-      channels_.put(relays, round, false, [&](int32_t index, int32_t entries) {
-        return layout_of(relays.peers[index].node_ranks, chunks_.length(route_.tokens, round)).bytes(entries);
-      });
+      channels_.put(relays, round, signature_from(ctx_, ctx_.node.rank), false,
+                    [&](int32_t index, int32_t entries) {
+                      return layout_of(relays.peers[index].node_ranks, chunks_.length(route_.tokens, round))
+                          .bytes(entries);
+                    });
     }
     const bool counted = call_.step == PlanStep::kAll && round == 0;
     if (!channels_.await_inboxes(remote_sources, round, !counted)) return false;
@@ -137,7 +139,7 @@ class ListRelay {
       const int32_t index = i % counts_per_rank();
       SlotHead& head = *ctx_.slot(rank).head;
       head.count(shape_, received.source, index) = count;
-      if (index == 0) head.headers[received.source].tokens = received.header.tokens;
+      if (index == 0) head.tokens[received.source] = received.header.tokens;
       ok = ok && count >= 0 && count <= tokens * (index < shape_.experts_per_rank ? shape_.num_topk : 1);
       count_link(ctx_, rank, sizeof count);
     });

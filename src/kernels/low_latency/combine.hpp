@@ -1,12 +1,21 @@
-// The low-latency combine. Every token has a ring slot of its own on its rank, so the send half writes all
-// partials at once, and the header that follows them stands for all their flags. The receive half sums them.
+// The low-latency combine. Every token has memory of its own for its partials, so the send half writes them
+// all at once, and the receive half sums them. They travel in one of three ways:
+// - If no rank has more than a few tokens, they are pushed as tagged data, and summed as they arrive.
+// - Otherwise they are pushed into the ring, and the header follows them after a fence.
+// - But rows that lie in their rank's window stay there, and the token's rank reads them after the header.
+//
+// For the first, a `Reducer` has two collective methods beside those in high_throughput/combine.hpp:
+//   write_tagged(warp, count, operand_of, pieces, part, tag)    sums a partial; all lanes call
+//   `operand_of(i)` sum_tagged(warp, count, operand_of, output, part, tag, wait)  like `reduce`, where an
+//   operand that is `in_ring` is
+//                      tagged. While operand `i` is missing it calls `wait(i)`, and returns false if that
+//                      does.
 #pragma once
 
 #include "kernels/low_latency/mode.hpp"
 #include "kernels/low_latency/work_split.hpp"
 #include "kernels/reduce/operands.hpp"
 #include "kernels/reduce/ready_signals.hpp"
-#include "kernels/reduce/saved_inputs.hpp"
 
 namespace ferry {
 
@@ -15,40 +24,44 @@ class LowLatencyCombiner {
   static constexpr bool kAcross = Remote::kAcross;
 
  public:
+  /// `totals` are the route's, and `tagged` follows from them. A fast path knows it as a constant.
   FERRY_WORK LowLatencyCombiner(WarpContext<Warp>& ctx, Reducer& reducer, Remote& remote,
-                                const CombineCall& call, Tuning tuning)
+                                const CombineCall& call, Tuning tuning, const RouteTotals& totals,
+                                bool tagged)
       : ctx_(ctx),
         warp_(ctx.warp),
         reducer_(reducer),
+        remote_(remote),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
-        operands_(ctx, call, own_rows_in_ring()),
+        totals_(totals),
+        tagged_(tagged),
+        operands_(ctx, call, own_rows_in_ring(), tagged),
         signals_(ctx, call),
-        remote_(remote),
         me_(ctx.node.rank),
-        part_bytes_(tuning.part_bytes),
-        max_tokens_(call.route.totals->max_tokens),
-        tasks_(call.route.totals->tasks),
-        overflow_mark_(overflow_mark(ctx, call.route)) {}
+        part_bytes_(tagged ? min(tuning.part_bytes, TaggedPiece::kRowBytes) : tuning.part_bytes) {}
 
-  /// All ranks know this from the route.
-  FERRY_WORK bool applies() const { return max_tokens_ <= call_.low_latency_tokens; }
+  /// Whether the call is low-latency, which all ranks know from the route.
+  FERRY_WORK bool applies() const { return ctx_.fast_path || totals_.max_tokens <= call_.low_latency_tokens; }
 
-  /// Returns false if this warp knows that the call has failed.
+  /// Returns false if this warp knows that the call has failed, or if the fast path gives up.
   FERRY_WORK bool send() {
-    const TaskRange range = own_range();
-    const Task first = task_at(range.first, range);
-    const bool copies = call_.copy.rows != nullptr && (call_.copy.always || kAcross || !applies());
-    if (ctx_.fast_path && copies) return false;
-    bool ok = warp_.sync_block(warp_.warp_in_block() != warp_.warps_per_block() - 1 || begin_step(ctx_));
-    if (ok && Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr)
-      CombineInputs<Warp>(ctx_, call_).match_weights();
-    ok = ok && (!applies() || send_partials(range, first)) && (!copies || copy_input());
+    const bool copies =
+        !ctx_.fast_path && call_.copy.rows != nullptr && (call_.copy.always || kAcross || !applies());
+    const bool header_first = sends_header_first(copies);
+    bool ok = tagged_ ? send_tagged(header_first) : send_untagged(header_first);
+    if (ok && matches_weights()) CombineInputs<Warp>(ctx_, call_).match_weights();
+    ok = ok && (!copies || copy_input());
     if (ctx_.fast_path && !ok) return false;
+    if (header_first) {
+      warp_.wake_peers();
+      end_sending_after_header(ctx_);
+      return ok;
+    }
     reducer_.flush();
     end_sending(ctx_, [&] {
-      int32_t ready_tokens = applies() ? 0 : CallHeader::kFallBack;
+      int32_t ready_tokens = applies() ? (direct() ? CallHeader::kDirect : 0) : CallHeader::kFallBack;
       if constexpr (kAcross) {
         if (applies()) ready_tokens = remote_.send(signature());
       }
@@ -59,27 +72,39 @@ class LowLatencyCombiner {
 
   /// For all warps, whether or not they are `ok` so far.
   FERRY_WORK Mode receive(bool ok) {
-    const WorkSplit split(route_.tokens, max_parts(call_.row_bytes, part_bytes_), warp_.index(),
-                          warp_.num_warps());
+    // The last warps come first, since they are the least likely to have had partials to send.
+    const WorkSplit split(route_.tokens, max_parts(call_.row_bytes, part_bytes_),
+                          warp_.num_warps() - 1 - warp_.index(), warp_.num_warps());
     WorkItem item = split.item(0);
-    if (item.row >= 0 && item.part.index == 0 && warp_.lane() == 0) {
-      warp_.prefetch_line(route_.chosen + item.row);
-      warp_.prefetch_line(route_.topk_entries_of(item.row));
+    if (!ctx_.fast_path) {
+      const Mode mode =
+          agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t /*source*/, int32_t ready_tokens) {
+            if constexpr (kAcross) return ready_tokens == remote_.length();
+            return true;
+          });
+      if (mode != Mode::kLowLatency) return mode;
+    } else if (!tagged_) {
+      if (item.row >= 0 && warp_.lane() == 0) {
+        warp_.prefetch_line(route_.chosen + item.row);
+        warp_.prefetch_line(route_.topk_entries_of(item.row));
+      }
+      if (!warp_.sync_block(warp_.warp_in_block() != 0 || poll_headers(ctx_, call_.signature, false)))
+        return Mode::kFailed;
     }
-    if (warp_.index() == warp_.num_warps() - 1) operands_.row_offsets.prefetch();
-    const Mode mode =
-        agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t /*source*/, int32_t ready_tokens) {
-          if constexpr (kAcross) return ready_tokens == remote_.length();
-          return true;
-        });
-    if (mode != Mode::kLowLatency) return mode;
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); item = split.item(++pass)) {
-      if (item.row >= 0) finish(item.row, item.part);
+      if (item.row >= 0 && !finish(item.row, item.part)) return Mode::kFailed;
     }
-    if constexpr (kAcross) return fail_if_any(ctx_, remote_.suspect) ? mode : Mode::kFailed;
-    return mode;
+    if constexpr (kAcross) ok = fail_if_any(ctx_, remote_.suspect);
+    // Tagged partials need no header to be read. If one shows that they were not what they seemed, the
+    // general path writes the output again.
+    if (ctx_.fast_path && tagged_ && warp_.warp_in_block() == 0)
+      ok = poll_headers(ctx_, call_.signature, true);
+    return ok ? Mode::kLowLatency : Mode::kFailed;
   }
+
+  /// Whether peers read this rank's rows in place.
+  FERRY_WORK bool direct() const { return !tagged_ && call_.direct_offset != RowOffsets::kNotDirect; }
 
  private:
   /// The same part of some tasks. Their rows move together, and long and short tasks even out.
@@ -89,10 +114,31 @@ class LowLatencyCombiner {
     Part part;
   };
 
-  FERRY_WORK uint64_t signature() const { return call_.signature | overflow_mark_; }
+  FERRY_WORK uint64_t signature() const {
+    return call_.signature | (totals_.dropped != 0 ? overflow_mark(ctx_, route_) : 0);
+  }
+  FERRY_WORK bool matches_weights() const {
+    return Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr;
+  }
 
   /// Whether this rank's own tokens get partials too, so that the receive half reads nothing of the input.
-  FERRY_WORK bool own_rows_in_ring() const { return kAcross || call_.halves.half != Halves::kWhole; }
+  FERRY_WORK bool own_rows_in_ring() const {
+    return kAcross || tagged_ || call_.halves.half != Halves::kWhole;
+  }
+
+  /// Whether the first warp sends the header at once, because it stands for nothing that another warp writes.
+  /// A rank that may be skipped, or that waits for its experts, sends it last, so that it promises all the
+  /// rest.
+  FERRY_WORK bool sends_header_first(bool copies) const {
+    if (kAcross || !applies() || copies || ctx_.skips || call_.ready.signals != nullptr) return false;
+    // The fast path has given up if rows were dropped, since their receivers must have the row offsets.
+    return tagged_ ? ctx_.fast_path || totals_.dropped == 0
+                   : direct() && call_.weights == nullptr && !matches_weights();
+  }
+
+  FERRY_WORK bool begin() {
+    return warp_.sync_block(warp_.warp_in_block() != warp_.warps_per_block() - 1 || begin_step(ctx_));
+  }
 
   FERRY_WORK bool copy_input() {
     if (!signals_.await_all()) return false;
@@ -100,30 +146,79 @@ class LowLatencyCombiner {
     return true;
   }
 
-  FERRY_WORK TaskRange own_range() const {
-    if (!applies() || call_.direct_offset != RowOffsets::kNotDirect) return {0, 0, {}};
-    // Across nodes, a task's parts would have to share a record's index.
-    const int32_t parts = kAcross ? 1 : min(max_parts(call_.row_bytes, part_bytes_), warp_.num_warps());
-    const int32_t each = small_quotient(tasks_, small_quotient(warp_.num_warps(), parts)) + 1;
-    const int32_t index = small_quotient(warp_.index(), parts);
-    return {index * each, min(tasks_, (index + 1) * each), {warp_.index() - index * parts, parts}};
-  }
-  FERRY_WORK Task task_at(int32_t base, const TaskRange& range) const {
-    return base + warp_.lane() < range.end ? warp_.load(route_.tasks + base + warp_.lane()) : Task{};
+  FERRY_WORK bool send_tagged(bool header_first) {
+    // The first warp comes last, since it has the header to send.
+    const WorkSplit split(totals_.tasks, max_parts(call_.row_bytes, part_bytes_),
+                          (warp_.index() == 0 ? warp_.num_warps() : warp_.index()) - 1, warp_.num_warps());
+    const auto task_of = [&](WorkItem item) {
+      return item.row >= 0 ? warp_.load(route_.tasks + item.row) : Task{};
+    };
+    WorkItem item = split.item(0);
+    Task task = task_of(item);
+    if (!begin()) return false;
+    if (!header_first) operands_.send_row_offsets(false);
+    if (header_first && warp_.index() == 0) send_tagged_header(ctx_, signature(), 0);
+    FERRY_ROLLED
+    for (int32_t pass = 0; split.has(pass); task = task_of(item = split.item(++pass))) {
+      if (task.count == 0) continue;
+      uint32_t ready = 0;
+      if (!await_any(task, 1, ready)) return false;
+      if (ctx_.skips && warp_.ballot(ctx_.to_skip(task.source)) != 0) continue;
+      push_tagged(task, item.part);
+    }
+    if (header_first && warp_.index() == 0) release_previous_slot(ctx_);
+    return true;
   }
 
-  FERRY_WORK bool send_partials(const TaskRange& range, const Task& first) {
+  /// All lanes have the same task.
+  FERRY_WORK void push_tagged(const Task& task, Part part) {
+    const bool apart = Order::rows_apart(call_);
+    FERRY_ROLLED
+    for (int32_t partial = 0; partial < operands_.partials_of(task); ++partial) {
+      const int32_t peer_index = apart ? route_.target(task, partial).column : task.peer_index;
+      reducer_.write_tagged(
+          warp_, apart ? 1 : task.count,
+          [&](int32_t i) { return operands_.own(route_.target(task, partial + i).row); },
+          ctx_.slot(task.source).tagged + call_.tagged.offset_of(task.token, peer_index), part,
+          tag_of(ctx_.epoch));
+      if (part.index == 0 && warp_.lane() == 0) count_link(ctx_, task.source, call_.tagged.partial_bytes);
+    }
+  }
+
+  FERRY_WORK bool send_untagged(bool header_first) {
+    const TaskRange range = own_range();
+    const Task first = task_at(range.first, range);
+    if (!begin()) return false;
+    if (!applies()) return true;
+    if (header_first) {
+      if (warp_.index() != 0) return true;
+      operands_.send_row_offsets_alone();
+      send_header(ctx_, signature(), CallHeader::kDirect);
+      return true;
+    }
     if constexpr (kAcross) {
       if (!remote_.open()) return false;
     }
     operands_.send_row_offsets(false);
-    if (call_.direct_offset != RowOffsets::kNotDirect) {
+    if (direct()) {
       if (call_.weights != nullptr) operands_.publish_weights();
     } else if (!sum_tasks(range, first)) {
       return false;
     }
     // For the rows that are read in place, by this rank or by others.
     return warp_.index() != 0 || signals_.await_all();
+  }
+
+  FERRY_WORK TaskRange own_range() const {
+    if (!applies() || direct()) return {0, 0, {}};
+    // Across nodes, a task's parts would have to share a record's index.
+    const int32_t parts = kAcross ? 1 : min(max_parts(call_.row_bytes, part_bytes_), warp_.num_warps());
+    const int32_t each = small_quotient(totals_.tasks, small_quotient(warp_.num_warps(), parts)) + 1;
+    const int32_t index = small_quotient(warp_.index(), parts);
+    return {index * each, min(totals_.tasks, (index + 1) * each), {warp_.index() - index * parts, parts}};
+  }
+  FERRY_WORK Task task_at(int32_t base, const TaskRange& range) const {
+    return base + warp_.lane() < range.end ? warp_.load(route_.tasks + base + warp_.lane()) : Task{};
   }
 
   /// Each lane holds a task, and the warp takes whichever the experts have finished.
@@ -141,6 +236,7 @@ class LowLatencyCombiner {
     return true;
   }
 
+  /// Waits until the experts have written the rows of some of the lanes in `left`, and sets those in `ready`.
   FERRY_WORK bool await_any(const Task& mine, uint32_t left, uint32_t& ready) {
     ready = left;
     return call_.ready.signals == nullptr || await_experts(ctx_, [&] {
@@ -161,7 +257,7 @@ class LowLatencyCombiner {
   }
 
   /// Sums a part of one of this rank's tokens into the output.
-  FERRY_WORK void finish(int32_t index, Part part) {
+  FERRY_WORK bool finish(int32_t index, Part part) {
     const Token token = operands_.token(index, {index, 0});
     const int32_t biases = call_.biases.count;
     int32_t count = operands_.count(token);
@@ -176,35 +272,43 @@ class LowLatencyCombiner {
       if constexpr (kAcross) return remote_.received_row(index, entry);
       return nullptr;
     };
-    reducer_.template reduce<Sum::kFinal>(
-        biases + count,
-        [&](int32_t i) {
-          if (i < biases) return operands_.bias(index, i);
-          if constexpr (kAcross) {
-            if (!Order::forwarded(call_))
-              return remote_.operand_by_node(operands_, token, i - biases, earlier);
-          }
-          const Awaited awaited = operands_.at(token, i - biases, remote_row);
-          if (part.index == 0) operands_.count_read(awaited);
-          return awaited.operand;
-        },
-        call_.output + index * call_.row_bytes, part);
+    int32_t writer = kNobody;  // Of the last operand that this lane looked up.
+    const auto operand_of = [&](int32_t i) {
+      if (i < biases) return operands_.bias(index, i);
+      if constexpr (kAcross) {
+        if (!Order::forwarded(call_)) return remote_.operand_by_node(operands_, token, i - biases, earlier);
+      }
+      const Awaited awaited = operands_.at(token, i - biases, remote_row);
+      if (part.index == 0) operands_.count_read(awaited);
+      writer = awaited.rank;
+      return awaited.operand;
+    };
+    std::byte* output = call_.output + index * call_.row_bytes;
+    if (!tagged_) {
+      reducer_.template reduce<Sum::kFinal>(biases + count, operand_of, output, part);
+      return true;
+    }
+    Deadline deadline;
+    return reducer_.sum_tagged(
+        warp_, biases + count, operand_of, output, part, tag_of(ctx_.epoch), [&](int32_t i) {
+          return idle_for_tagged(ctx_, deadline, i % Warp::kLanes == warp_.lane() ? writer : kNobody,
+                                 call_.signature, true);
+        });
   }
 
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   Reducer& reducer_;
+  Remote& remote_;
   const CombineCall& call_;
   const RouteView& route_;
   const Shape& shape_;
+  const RouteTotals& totals_;
+  const bool tagged_;
   Operands<Warp, Order> operands_;
   ReadySignals<Warp> signals_;
-  Remote& remote_;
   const int32_t me_;
   const int32_t part_bytes_;
-  const int32_t max_tokens_;
-  const int32_t tasks_;
-  const int32_t overflow_mark_;
 };
 
 }  // namespace ferry

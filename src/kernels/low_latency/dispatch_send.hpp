@@ -1,13 +1,23 @@
-// The send half of a low-latency dispatch: each token is written once for this node, or once for each of its
-// ranks if the link is slow, and once for each other node. It waits only for its slot and its outboxes.
+// The send half of a low-latency dispatch. It waits only for its slot and its outboxes.
 //
-// For this and dispatch_receive.hpp a `Scatter` has `scatter_part(record, token, part, destination)`, which
-// is collective. It reads a part of the record, or if that is null of the input's token, and writes it to
-// each lane's destination.
+// The planner pushes a summary to each rank of the node. The other warps copy the rows, in one of two ways:
+// - A few tokens are pushed to their ranks as tagged data, and the header goes out at once.
+// - More tokens make a packet, which the header follows after a fence. Each token is written once for this
+// node, or
+//   once for each of its ranks if the link is slow, and once for each other node.
+//
+// Here and in dispatch_receive.hpp, a `Scatter` has two collective methods:
+//   scatter_part(record, token, part, destination)   copies a part of the record, or if that is null of the
+//   input's
+//                                                    token, to each lane's destination
+//   gather_part(record, part, destination)           the same, but `destination` is a function, which it may
+//   call
+//                                                    when the first loads are already on their way
 #pragma once
 
 #include "kernels/low_latency/dispatch_plan.hpp"
 #include "kernels/low_latency/mode.hpp"
+#include "kernels/low_latency/tagged_rows.hpp"
 #include "kernels/low_latency/work_split.hpp"
 
 namespace ferry {
@@ -22,45 +32,35 @@ FERRY_WORK std::byte* packet_between(const WarpContext<Warp>& ctx, const Dispatc
 template <class Warp, class Scatter, class Remote>
 class PacketSender {
   static constexpr bool kAcross = Remote::kAcross;
+  using Planner = PacketPlanner<Warp, kAcross>;
 
  public:
-  /// This warp's tokens. It starts to fetch its input, which needs no slot.
-  FERRY_WORK static WorkSplit start(Warp& warp, Scatter& scatter, const DispatchCall& call, Tuning tuning) {
-    const PlanCall& plan = call.plan;
-    const int32_t num_blocks =
-        warp.num_blocks() - (warp.num_blocks() >= kManyBlocks ? planner_blocks(warp, call, tuning) : 0);
-    // Across nodes, a token's parts would have to share a record's index.
-    const int32_t parts =
-        kAcross ? 1 : max_parts(max<int64_t>(call.input_bytes(), call.record_bytes), tuning.part_bytes);
-    const WorkSplit split(call.has_packet && warp.block_index() < num_blocks ? plan.route.tokens : 0, parts,
-                          warp.warp_in_block() * num_blocks + warp.block_index(),
-                          warp.warps_per_block() * num_blocks);
-    if (const WorkItem item = split.item(0); item.row >= 0) scatter.prefetch(nullptr, item.row, item.part);
-    if (call.has_packet && warp.index() == warp.num_blocks() - 1 && !plan.repeats()) {
-      const int32_t cells = plan.route.tokens * plan.route.shape.num_topk;
-      warp.prefetch(plan.routing, plan.route.shape.is_map ? cells : cells * plan.id_bytes());
-      if (plan.weighted) warp.prefetch(plan.weights, cells * 4);
-    }
-    return split;
-  }
-
+  /// `tagged` is `call.sends_tagged()`, which a fast path knows as a constant.
   FERRY_WORK PacketSender(WarpContext<Warp>& ctx, Scatter& scatter, Remote& remote, const DispatchCall& call,
-                          Tuning tuning)
+                          Tuning tuning, bool tagged)
       : ctx_(ctx),
         warp_(ctx.warp),
         scatter_(scatter),
+        remote_(remote),
         call_(call),
         route_(call.plan.route),
         shape_(route_.shape),
-        layout_(shape_, call.has_packet ? route_.tokens : 0),
-        remote_(remote),
+        layout_(shape_, call.summary, call.has_packet ? route_.tokens : 0, kAcross),
         me_(ctx.node.rank),
-        planner_blocks_(planner_blocks(warp_, call, tuning)) {}
+        tagged_(tagged),
+        part_bytes_(tuning.part_bytes),
+        // Entries that are copied to several packets have one maker.
+        planner_blocks_(
+            kAcross || call.pushes() || tagged ? 1 : max(1, warp_.num_blocks() >> tuning.planner_shift)) {}
 
-  /// Returns false if this warp knows that the call has failed.
-  FERRY_WORK bool run(const WorkSplit& split) {
-    const bool ok = publish(split);
+  /// Returns false if this warp knows that the call has failed, or if the fast path gives up.
+  FERRY_WORK bool run() {
+    const bool ok = write();
     if (ctx_.fast_path && !ok) return false;
+    if (tagged_) {
+      end_sending_after_header(ctx_);
+      return ok;
+    }
     end_sending(ctx_, [&] {
       const int32_t ready_tokens = call_.has_packet ? route_.tokens : CallHeader::kFallBack;
       const uint64_t signature = signature_of(ctx_, call_.plan);
@@ -71,58 +71,82 @@ class PacketSender {
   }
 
  private:
-  static constexpr int32_t kManyBlocks = 32;
+  /// From this many blocks on, those that plan copy no rows.
+  static constexpr int32_t kManyBlocks = 8;
 
-  /// The last blocks. If there are many blocks, they do nothing else. Lists that are copied have one maker.
-  FERRY_WORK static int32_t planner_blocks(Warp& warp, const DispatchCall& call, Tuning tuning) {
-    return kAcross || call.pushes() ? 1 : max(1, warp.num_blocks() >> tuning.planner_shift);
-  }
+  FERRY_WORK bool write() {
+    const Part share{warp_.block_index() - warp_.num_blocks() + planner_blocks_, planner_blocks_};
+    const bool plans = call_.has_packet && share.index >= 0;
+    Planner planner(ctx_, call_, share);
+    if (plans) planner.start();
+    const WorkSplit split = split_rows();
+    WorkItem item = split.item(0);
+    if (item.row >= 0) scatter_.prefetch(item.row, item.part);
 
-  FERRY_WORK bool open() {
     bool ok = true;
     if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
       ok = begin_step(ctx_);
       if constexpr (kAcross) ok = ok && remote_.await_outboxes();
     }
-    return warp_.sync_block(ok);
-  }
-
-  FERRY_WORK bool publish(const WorkSplit& split) {
-    const Part share{warp_.block_index() - warp_.num_blocks() + planner_blocks_, planner_blocks_};
-    const bool plans = call_.has_packet && share.index >= 0;
-    PacketPlanner<Warp, kAcross> planner(ctx_, call_.plan, share);
-    if (plans && !planner.count()) return false;
-    if (!open()) return false;
-    if (plans) {
-      planner.write(packet_for(me_));
-      if (kAcross || call_.pushes()) copy_lists();
+    if (!warp_.sync_block(ok)) return false;
+    if (plans && !plan(planner)) return false;
+    if (tagged_ && warp_.index() == 0) {
+      send_tagged_header(ctx_, signature_of(ctx_, call_.plan), route_.tokens);
     }
     FERRY_ROLLED
-    for (int32_t pass = 0; split.has(pass); ++pass) {
-      if (const WorkItem item = split.item(pass); item.row >= 0) publish(item.row, item.part);
+    for (int32_t pass = 0; split.has(pass); item = split.item(++pass)) {
+      if (item.row >= 0) tagged_ ? push_tagged(item.row, item.part) : write_records(item.row, item.part);
     }
+    if (tagged_ && warp_.index() == 0) release_previous_slot(ctx_);
+    if (tagged_) warp_.wake_peers();
     return true;
   }
 
-  FERRY_WORK std::byte* packet_for(int32_t reader) const { return packet_between(ctx_, call_, me_, reader); }
-  /// Packets on this node, and then those for other nodes.
-  FERRY_WORK int32_t local_packets() const { return call_.pushes() ? shape_.node_ranks : 1; }
-  FERRY_WORK int32_t packets() const { return local_packets() + (kAcross ? ctx_.node.net.relays : 0); }
+  /// The last warps come first, since the first has the header to send.
+  FERRY_WORK WorkSplit split_rows() const {
+    const int32_t blocks = warp_.num_blocks() - (warp_.num_blocks() >= kManyBlocks ? planner_blocks_ : 0);
+    // Across nodes, a token's parts would have to share a record's index.
+    const int32_t length =
+        call_.quantizer.active() ? call_.quantizer.columns : static_cast<int32_t>(call_.fields[0].bytes);
+    const int32_t parts = kAcross ? 1 : max_parts(length, part_bytes_);
+    return {call_.has_packet && warp_.block_index() < blocks ? route_.tokens : 0, parts,
+            (warp_.warps_per_block() - 1 - warp_.warp_in_block()) * blocks + warp_.block_index(),
+            warp_.warps_per_block() * blocks};
+  }
 
-  FERRY_WORK void copy_lists() {
-    warp_.sync_block(true);
-    const std::byte* own = packet_for(me_);
-    const int32_t bytes = layout_.records_at - layout_.counts_at;
-    for (int32_t i = 0; i < packets(); ++i) {
-      const bool local = !kAcross || i < local_packets();
-      if (local && (ctx_.excluded(i) || (ctx_.skips && warp_.ballot(ctx_.to_skip(i)) != 0))) continue;
-      std::byte* to = local ? packet_for(i) : nullptr;
-      if constexpr (kAcross) to = local ? to : remote_.outbox(i - local_packets());
-      if (to == own) continue;
-      const Part::Range share = Part{warp_.warp_in_block(), warp_.warps_per_block()}.of(bytes, 512);
-      const int32_t offset = layout_.counts_at + share.begin;
-      warp_.copy(to + offset, own + offset, share.end - share.begin);
-      if (local && warp_.lane() == 0) count_link(ctx_, i, share.end - share.begin);
+  FERRY_WORK bool plan(Planner& planner) {
+    if (!planner.count(route_.tokens | (tagged_ ? Summary::kTagged : 0))) return false;
+    if (planner.has_summaries()) send_summaries(planner);
+    planner.find_positions();
+    planner.write_entries([&](int32_t token, int32_t column, Packet::Entry entry) {
+      if (tagged_) return push_entry(planner, token, column, entry);
+      warp_.store(
+          at_offset<Packet::Entry>(packet_for(me_), layout_.entries_at) + token * shape_.num_topk + column,
+          entry);
+    });
+    // After this the receive half may take over the scratch memory.
+    if (tagged_ || kAcross || call_.pushes()) warp_.sync_block(true);
+    if (!tagged_ && (kAcross || call_.pushes())) copy_entries();
+    return true;
+  }
+
+  FERRY_WORK void send_summaries(const Planner& planner) {
+    const int32_t units = call_.summary.units();
+    for_each_in_block(warp_, shape_.node_ranks * units, [&](int32_t i) {
+      const int32_t rank = small_quotient(i, units);
+      const int32_t unit = i - rank * units;
+      if (ctx_.excluded(rank) || ctx_.to_skip(rank)) return;
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(planner.summary(kAcross ? ctx_.group_rank(rank) : rank)) +
+          unit * 3;
+      warp_.store_atomic(at_offset<Tagged>(ctx_.slot(rank).tagged, 0) + me_ * units + unit,
+                         {{words[0], words[1], words[2]}, tag_of(ctx_.epoch)});
+      count_link(ctx_, rank, sizeof(Tagged));
+    });
+    if constexpr (kAcross) {
+      for_each_in_block(warp_, shape_.ranks * call_.summary.words, [&](int32_t i) {
+        at_offset<int32_t>(packet_for(me_), layout_.summaries_at)[i] = planner.summary(0)[i];
+      });
     }
   }
 
@@ -131,15 +155,82 @@ class PacketSender {
     const PlanCall& plan = call_.plan;
     const int32_t count = plan.repeats() ? route_.chosen_anywhere[token] : shape_.num_topk;
     bool found = false;
-    FERRY_ROLLED
-    for (int32_t i = token * shape_.num_topk; i < token * shape_.num_topk + count; ++i) {
+    FERRY_UNROLL
+    for (int32_t column = 0; column < count; ++column) {
+      const int32_t i = token * shape_.num_topk + column;
       const int64_t id = plan.repeats() ? route_.topk_entries[i].expert : plan.id_at(i);
-      if (!plan.repeats() && (id < 0 || id >= shape_.experts)) continue;
-      const int32_t rank = shape_.rank_of(static_cast<int32_t>(id));
-      const int32_t position = plan.repeats() ? rank : ctx_.position_of(rank);
-      found = found || (position >= first_rank && position < first_rank + ranks && !ctx_.excluded(position));
+      const bool valid = plan.repeats() || (id >= 0 && id < shape_.experts);
+      const int32_t rank = shape_.rank_of(valid ? static_cast<int32_t>(id) : 0);
+      const int32_t position = plan.repeats() || !kAcross ? rank : ctx_.position_of(rank);
+      found |= valid && position >= first_rank && position < first_rank + ranks && !ctx_.excluded(position);
     }
     return found;
+  }
+
+  // Tagged tokens.
+
+  FERRY_WORK std::byte* tagged_token(int32_t rank, int32_t token) const {
+    return ctx_.slot(rank).tagged + call_.tagged.offset_of(me_, token);
+  }
+
+  FERRY_WORK void push_entry(const Planner& planner, int32_t token, int32_t column, Packet::Entry entry) {
+    const Tagged unit{
+        {static_cast<uint32_t>(entry.expert), static_cast<uint32_t>(entry.position), bits_of(entry.weight)},
+        tag_of(ctx_.epoch)};
+    FERRY_UNROLL
+    for (int32_t rank = 0; rank < shape_.ranks; ++rank) {
+      if (!planner.goes_to(token, rank)) continue;
+      warp_.store_atomic(at_offset<Tagged>(tagged_token(rank, token), 0) + column, unit);
+      count_link(ctx_, rank, column == 0 ? call_.tagged.token_bytes : 0);
+    }
+  }
+
+  FERRY_WORK void push_tagged(int32_t token, Part part) {
+    TokenPart bytes = part_of_token(call_, part);
+    std::byte* record = nullptr;
+    if (call_.quantizer.active()) {
+      // A channel becomes a byte, and the warp has the scales of its own channels.
+      const auto scale_at = [&](int32_t channel) {
+        return channel == call_.quantizer.columns
+                   ? static_cast<int32_t>(call_.fields[1].bytes)
+                   : (channel >> call_.quantizer.block_shift()) * call_.quantizer.scale_bytes();
+      };
+      bytes.scales = {scale_at(bytes.row.begin), scale_at(bytes.row.end)};
+      record = ctx_.state.quantized + token * call_.record_bytes;
+      scatter_.scatter_part(nullptr, token, part,
+                            warp_.lane() == 0 ? call_.destination_at(record) : Destination{});
+      warp_.sync();
+    }
+    FERRY_ROLLED
+    for (int32_t base = 0; base < shape_.ranks; base += Warp::kLanes) {
+      write_tagged_token(ctx_, call_, record, token, bytes, [&] {
+        const int32_t rank = base + warp_.lane();
+        return goes_to(token, rank, 1) ? tagged_token(rank, token) : nullptr;
+      });
+    }
+  }
+
+  // Packets. Those on this node are numbered first, and then those for other nodes.
+
+  FERRY_WORK std::byte* packet_for(int32_t reader) const { return packet_between(ctx_, call_, me_, reader); }
+  FERRY_WORK int32_t local_packets() const { return call_.pushes() ? shape_.node_ranks : 1; }
+  FERRY_WORK int32_t packets() const { return local_packets() + (kAcross ? ctx_.node.net.relays : 0); }
+
+  /// Copies what precedes the records from this rank's own packet to the others.
+  FERRY_WORK void copy_entries() {
+    const std::byte* own = packet_for(me_);
+    for (int32_t i = 0; i < packets(); ++i) {
+      const bool local = !kAcross || i < local_packets();
+      if (local && (ctx_.excluded(i) || (ctx_.skips && warp_.ballot(ctx_.to_skip(i)) != 0))) continue;
+      std::byte* to = local ? packet_for(i) : nullptr;
+      if constexpr (kAcross) to = local ? to : remote_.outbox(i - local_packets());
+      if (to == own) continue;
+      const int32_t begin = local ? layout_.entries_at : layout_.summaries_at;
+      const Part::Range share =
+          Part{warp_.warp_in_block(), warp_.warps_per_block()}.of(layout_.records_at - begin, 512);
+      warp_.copy(to + begin + share.begin, own + begin + share.begin, share.end - share.begin);
+      if (local && warp_.lane() == 0) count_link(ctx_, i, share.end - share.begin);
+    }
   }
 
   /// Null if the packet does without the token.
@@ -158,7 +249,7 @@ class PacketSender {
     return packet_for(packet) + layout_.record_at(token, call_.record_bytes);
   }
 
-  FERRY_WORK void publish(int32_t token, Part part) {
+  FERRY_WORK void write_records(int32_t token, Part part) {
     FERRY_ROLLED
     for (int32_t base = 0; base < packets(); base += Warp::kLanes) {
       const int32_t packet = base + warp_.lane();
@@ -171,13 +262,15 @@ class PacketSender {
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   Scatter& scatter_;
+  Remote& remote_;
   const DispatchCall& call_;
   const RouteView& route_;
   const Shape& shape_;
   const Packet layout_;
-  Remote& remote_;
   const int32_t me_;
-  const int32_t planner_blocks_;
+  const bool tagged_;
+  const int32_t part_bytes_;
+  const int32_t planner_blocks_;  ///< They are the last.
 };
 
 }  // namespace ferry

@@ -66,20 +66,34 @@ FERRY_WORK Mode agree_on_mode(WarpContext<Warp>& ctx, Remote& remote, int64_t* w
   return warp.sync_block(ok) ? Mode::kHighThroughput : Mode::kFailed;
 }
 
+/// How far a step has come on the paths that gave up, so that the next one goes on from there.
+struct StepProgress {
+  bool sent = false;
+  bool counted = false;   ///< Whether this warp has added the call to the statistics.
+  uint64_t arrivals = 0;  ///< See `WarpContext`.
+};
+
 /// Ends the receive half of a low-latency call, for all warps. The last runs `on_success` if all went well,
 /// and otherwise `poison`. This repeats the end of a high-throughput call, so that the low-latency code is
 /// contiguous.
 template <class Warp, class Remote, class OnSuccess, class Poison>
-FERRY_WORK void end_low_latency(WarpContext<Warp>& ctx, Remote& remote, bool await_readers,
+FERRY_WORK void end_low_latency(WarpContext<Warp>& ctx, Remote& remote, Tuning tuning, bool await_readers,
                                 OnSuccess on_success, Poison poison) {
-  ctx.fast_path = false;
+  // The next kernel's blocks must not take the SMs of a rank that shares this GPU, and that this call waits
+  // for.
+  if (!Remote::kAcross && !await_readers && !ctx.node.await_readers) ctx.warp.let_next_kernel_start();
   if (!leave_step(ctx)) return;
   if (ctx.skips) fail_if_overtaken(ctx);
-  if (!has_failed(ctx) && free_slot(ctx, await_readers)) {
+  // A receive half may be followed at once by the call that takes its slot. The owner of rows that are read
+  // in place waits for the release.
+  const bool defer =
+      tuning.defers_release && !Remote::kAcross && ctx.halves.sends() && !ctx.skips && !ctx.reads_direct;
+  if (!has_failed(ctx) && free_slot(ctx, await_readers, defer)) {
     on_success();
     if constexpr (!Remote::kAcross) return;
     remote.complete();
   }
+  ctx.fast_path = ctx.all_fast = false;
   if (report_failure(ctx)) poison();
 }
 

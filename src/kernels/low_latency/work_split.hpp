@@ -1,5 +1,5 @@
-// How a low-latency call deals out its work. There is too little of it for tickets to pay, and there are
-// often fewer rows than warps, so rows are cut into parts and each warp knows its own.
+// How a low-latency call shares out its work. There is too little of it for tickets to pay, and there are
+// often fewer rows than warps. So rows are cut into parts, and each warp works out which are its own.
 #pragma once
 
 #include "kernels/primitives/context.hpp"
@@ -17,6 +17,7 @@ FERRY_WORK int32_t max_parts(int64_t row_bytes, int32_t part_bytes) {
   return row_bytes < Part::kLongest ? small_quotient(static_cast<int32_t>(row_bytes) - 1, part_bytes) + 1 : 1;
 }
 
+/// The share of warp `index` of `count`. In each pass a warp has one item.
 class WorkSplit {
  public:
   FERRY_WORK WorkSplit(int32_t rows, int32_t parts, int32_t index, int32_t count)
@@ -25,12 +26,13 @@ class WorkSplit {
     items_ = rows * parts_;
   }
 
-  /// Whether any warp has an item in this turn.
+  /// Whether any warp has an item in this pass.
   FERRY_WORK bool has(int32_t pass) const { return pass * count_ < items_; }
 
-  /// The warps move on by one each turn, or one of them would get all the rows of one source.
+  /// The warps move on by one in each pass, or one of them would get all the rows of one source.
   FERRY_WORK WorkItem item(int32_t pass) const {
-    const int32_t index = pass * count_ + index_ + pass - small_quotient(index_ + pass, count_) * count_;
+    const int32_t index =
+        pass == 0 ? index_ : pass * count_ + index_ + pass - small_quotient(index_ + pass, count_) * count_;
     if (index >= items_) return {};
     const int32_t row = small_quotient(index, parts_);
     return {row, {index - row * parts_, parts_}};

@@ -53,7 +53,8 @@ class CountExchange {
       return false;
     }
     if (ctx_.any_excluded()) clear_excluded_counts();
-    OutputLayout<Warp, Relay::kAcross> output(ctx_, call_, ctx_.own_head().counts);
+    const SourceCounts counts{ctx_.own_head().counts, shape_.experts_per_rank + 1};
+    OutputLayout<Warp, Relay::kAcross> output(ctx_, call_, counts);
     const int64_t needed = output.compute(route_.first_rows, route_.extents, route_.counts);
     if (call_.capacity < 0 && needed > kMaxRows) return fail(ctx_, Failure::kTooManyRows, kNobody);
     if (call_.capacity < 0) report_size(needed | (any_unexpected() ? Report::kFlagged : 0));
@@ -62,7 +63,7 @@ class CountExchange {
 
     int32_t max_tokens = 0;
     for (int32_t source = warp_.lane(); source < shape_.ranks; source += Warp::kLanes) {
-      route_.source_tokens[source] = ctx_.own_head().headers[source].tokens;
+      route_.source_tokens[source] = ctx_.own_head().tokens[source];
       max_tokens = max(max_tokens, route_.source_tokens[source]);
     }
     max_tokens = maximum(warp_, max_tokens);
@@ -72,9 +73,8 @@ class CountExchange {
       *call_.out_overflow = totals.dropped;
       report_overflow(ctx_, route_, totals);
     }
-    count_expert_rows(ctx_, shape_, ctx_.own_head().counts);
-    describe_sources(ctx_, call_, ctx_.own_head().counts, route_.first_rows,
-                     {totals.rows, route_.expert_rows});
+    count_expert_rows(ctx_, shape_, counts);
+    describe_sources(ctx_, call_, counts, route_.first_rows, {totals.rows, route_.expert_rows});
     return true;
   }
 

@@ -6,12 +6,19 @@
 
 namespace ferry {
 
-/// For one warp, which has the counts of all sources as `SlotHead::count` orders them. No sum of them may
-/// overflow a `Row`.
+/// What all sources send to this rank. Each has `stride` words, which start as in `SlotHead::count`.
+struct SourceCounts {
+  const int32_t* words;
+  int32_t stride;
+
+  FERRY_WORK int32_t of(int32_t source, int32_t index) const { return words[source * stride + index]; }
+};
+
+/// For one warp. No sum of the counts may overflow a `Row`.
 template <class Warp, bool kAcross, class Row = int64_t>
 class OutputLayout {
  public:
-  FERRY_WORK OutputLayout(WarpContext<Warp>& ctx, const PlanCall& call, const int32_t* counts)
+  FERRY_WORK OutputLayout(WarpContext<Warp>& ctx, const PlanCall& call, SourceCounts counts)
       : ctx_(ctx),
         warp_(ctx.warp),
         call_(call),
@@ -43,9 +50,7 @@ class OutputLayout {
   }
 
   FERRY_WORK int32_t experts() const { return shape_.experts_on(ctx_.node.group_rank); }
-  FERRY_WORK int32_t count_from(int32_t source, int32_t expert) const {
-    return counts_[shape_.count_index(source, expert)];
-  }
+  FERRY_WORK int32_t count_from(int32_t source, int32_t expert) const { return counts_.of(source, expert); }
 
   FERRY_WORK Row topk_entries_for(int32_t expert) const {
     Row sum = 0;
@@ -102,7 +107,7 @@ class OutputLayout {
   Warp& warp_;
   const PlanCall& call_;
   const Shape& shape_;
-  const int32_t* counts_;
+  SourceCounts counts_;
   const Row limit_;
   Row needed_ = 0;
   Row dropped_ = 0;
@@ -110,12 +115,12 @@ class OutputLayout {
 
 /// For one warp, which has the counts of all sources. See `Stats::expert_rows`.
 template <class Warp>
-FERRY_WORK void count_expert_rows(WarpContext<Warp>& ctx, const Shape& shape, const int32_t* counts) {
+FERRY_WORK void count_expert_rows(WarpContext<Warp>& ctx, const Shape& shape, SourceCounts counts) {
   for_each(ctx.warp, shape.experts_on(ctx.node.group_rank), [&](int32_t expert) {
     uint64_t rows = 0;
     FERRY_ROLLED
     for (int32_t source = 0; source < shape.ranks; ++source) {
-      rows += counts[shape.count_index(source, expert)];
+      rows += counts.of(source, expert);
     }
     ctx.warp.add(ctx.state.counters.expert_rows + expert, rows);
   });
@@ -130,20 +135,20 @@ FERRY_WORK void count_row(Warp& warp, const PlanCall& call, int64_t expert) {
 
 /// For the warp that laid out the output: fills `Dispatched::Sources`.
 template <class Warp>
-FERRY_WORK void describe_sources(WarpContext<Warp>& ctx, const PlanCall& call, const int32_t* counts,
+FERRY_WORK void describe_sources(WarpContext<Warp>& ctx, const PlanCall& call, SourceCounts counts,
                                  const int32_t* first_rows, RowLimit limit) {
   if (call.sources.counts == nullptr) return;
   const Shape& shape = call.route.shape;
   const int32_t experts = shape.by_expert ? shape.experts_on(ctx.node.group_rank) : 0;
   ctx.warp.sync();
   for_each(ctx.warp, shape.ranks, [&](int32_t rank) {
-    call.sources.counts[rank] = counts[shape.count_index(ctx.position_of(rank), shape.experts_per_rank)];
+    call.sources.counts[rank] = counts.of(ctx.position_of(rank), shape.experts_per_rank);
   });
   for_each(ctx.warp, experts * shape.ranks, [&](int32_t i) {
     const int32_t expert = small_quotient(i, shape.ranks);
     const int32_t source = ctx.position_of(i - expert * shape.ranks);
     const int32_t first = min(first_rows[source * shape.experts_per_rank + expert], limit.of(expert));
-    call.sources.ranges[2 * i] = min(counts[shape.count_index(source, expert)], limit.of(expert) - first);
+    call.sources.ranges[2 * i] = min(counts.of(source, expert), limit.of(expert) - first);
     call.sources.ranges[2 * i + 1] = first - expert * limit.expert_rows;
   });
 }

@@ -10,34 +10,34 @@ namespace ferry {
 template <class Warp>
 class PeerRowOffsets {
  public:
-  FERRY_WORK PeerRowOffsets(WarpContext<Warp>& ctx, const RouteView& route)
-      : ctx_(ctx), warp_(ctx.warp), route_(route), shape_(route.shape) {}
+  /// In a combine of `tagged` partials, a rank whose header is tagged has dropped no row, and sends no
+  /// offsets.
+  FERRY_WORK PeerRowOffsets(WarpContext<Warp>& ctx, const RouteView& route, bool tagged = false)
+      : ctx_(ctx), warp_(ctx.warp), route_(route), shape_(route.shape), tagged_(tagged) {}
 
   /// For all warps, which share out the ranks. Sends `offsets` to each rank that has more than `min_tokens`.
   /// No `flag` is needed if the call header is sent afterwards.
   FERRY_WORK void send(RowOffsets offsets, int32_t min_tokens, bool flag = true) {
-    const int32_t me = ctx_.node.rank;
-    const int32_t bins = shape_.by_expert ? shape_.experts_on(ctx_.node.group_rank) : 1;
     for (int32_t rank = warp_.num_warps() - 1 - warp_.index(); rank < shape_.node_ranks;
          rank += warp_.num_warps()) {
       if (route_.source_tokens[rank] <= min_tokens) continue;
       if (ctx_.skips && warp_.ballot(ctx_.to_skip(rank)) != 0) continue;
-      SlotHead& head = *ctx_.slot(rank).head;
-      for_each(warp_, bins, [&](int32_t bin) {
-        head.first_rows[me * shape_.bins_per_rank() + bin] = route_.first_rows_of(rank)[bin];
-      });
-      RowOffsets& theirs = head.row_offsets[me];
-      if (warp_.lane() == 0) {
-        theirs.direct_offset = offsets.direct_offset;
-        theirs.direct_stride = offsets.direct_stride;
-        theirs.weights_offset = offsets.weights_offset;
-        theirs.limit = route_.limit();
-        theirs.dropped = route_.totals->dropped != 0;
-        count_link(ctx_, rank, bins * int64_t{4} + int64_t{sizeof(RowOffsets)});
-      }
+      for_each(warp_, bins(), [&](int32_t bin) { send_first_row(rank, bin); });
+      if (warp_.lane() == 0) send_limits(rank, offsets);
       if (!flag) continue;
       warp_.release();
-      if (warp_.lane() == 0) warp_.signal(&theirs.sequence, sequence(ctx_.epoch));
+      if (warp_.lane() == 0)
+        warp_.signal(&ctx_.slot(rank).head->row_offsets[ctx_.node.rank].sequence, sequence(ctx_.epoch));
+    }
+  }
+
+  /// The same for one warp, which sends the call header afterwards.
+  FERRY_WORK void send_alone(RowOffsets offsets) {
+    ctx_.for_each_present([&](int32_t rank) { send_limits(rank, offsets); });
+    FERRY_UNROLL
+    for (int32_t i = warp_.lane(); i < shape_.node_ranks * bins(); i += Warp::kLanes) {
+      const int32_t rank = small_quotient(i, bins());
+      if (!ctx_.excluded(rank)) send_first_row(rank, i - rank * bins());
     }
   }
 
@@ -49,12 +49,9 @@ class PeerRowOffsets {
     return received_;
   }
 
-  FERRY_WORK void prefetch() const {
-    warp_.prefetch(ctx_.own_head().row_offsets, shape_.node_ranks * int32_t{sizeof(RowOffsets)} + 127);
-    warp_.prefetch(ctx_.own_head().first_rows, shape_.node_ranks * shape_.bins_per_rank() * 4 + 127);
-  }
-
   FERRY_WORK const RowOffsets& of(int32_t rank) const { return ctx_.own_head().row_offsets[rank]; }
+
+  FERRY_WORK bool dropped(int32_t rank) const { return has_offsets(rank) && of(rank).dropped; }
 
   FERRY_WORK int64_t row_of(TopkEntry topk_entry) const {
     return int64_t{ctx_.own_head().first_rows[shape_.bin_of(topk_entry.expert)]} + topk_entry.position;
@@ -63,7 +60,8 @@ class PeerRowOffsets {
   FERRY_WORK bool kept(TopkEntry topk_entry) const {
     const int32_t rank = shape_.rank_of(topk_entry.expert);
     return !ctx_.skipped(rank) &&
-           row_of(topk_entry) < of(rank).limit.of(shape_.local_expert(topk_entry.expert));
+           (!has_offsets(rank) ||
+            row_of(topk_entry) < of(rank).limit.of(shape_.local_expert(topk_entry.expert)));
   }
 
   /// Whether a token's top-k entry `index` is its first on its rank.
@@ -75,7 +73,7 @@ class PeerRowOffsets {
   /// Whether the rank whose top-k entries start at `first` has a task for the token.
   FERRY_WORK bool takes(const TopkEntry* topk_entries, int32_t first, int32_t chosen) const {
     const int32_t rank = shape_.rank_of(topk_entries[first].expert);
-    if (!of(rank).dropped && !ctx_.skipped(rank)) return true;
+    if (!dropped(rank) && !ctx_.skipped(rank)) return true;
     FERRY_ROLLED
     for (int32_t i = first; i < chosen && shape_.rank_of(topk_entries[i].expert) == rank; ++i) {
       if (kept(topk_entries[i])) return true;
@@ -84,10 +82,31 @@ class PeerRowOffsets {
   }
 
  private:
+  FERRY_WORK int32_t bins() const { return shape_.by_expert ? shape_.experts_on(ctx_.node.group_rank) : 1; }
+  FERRY_WORK bool has_offsets(int32_t rank) const {
+    return !tagged_ || (!ctx_.fast_path && !header_from(ctx_, rank).has(CallHeader::kTagged));
+  }
+
+  // These two are for one lane.
+  FERRY_WORK void send_first_row(int32_t rank, int32_t bin) {
+    ctx_.slot(rank).head->first_rows[ctx_.node.rank * shape_.bins_per_rank() + bin] =
+        route_.first_rows_of(rank)[bin];
+  }
+  FERRY_WORK void send_limits(int32_t rank, const RowOffsets& offsets) {
+    RowOffsets& theirs = ctx_.slot(rank).head->row_offsets[ctx_.node.rank];
+    theirs.direct_offset = offsets.direct_offset;
+    theirs.direct_stride = offsets.direct_stride;
+    theirs.weights_offset = offsets.weights_offset;
+    theirs.limit = route_.limit();
+    theirs.dropped = route_.totals->dropped != 0;
+    count_link(ctx_, rank, bins() * int64_t{4} + int64_t{sizeof(RowOffsets)});
+  }
+
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   const RouteView& route_;
   const Shape& shape_;
+  const bool tagged_;
   bool received_ = false;
 };
 

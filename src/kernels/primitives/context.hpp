@@ -19,6 +19,7 @@ inline constexpr int32_t kNobody = -1;
 /// The part of one rank's window that a call uses.
 struct Slot {
   SlotHead* head;
+  std::byte* tagged;
   uint64_t* flags;
   std::byte* data;
 };
@@ -45,6 +46,9 @@ struct WarpContext {
   bool skips =
       false;  ///< Whether the call goes on without a silent rank: see skipping.hpp. Never on the fast path.
   bool has_headers = false;
+  bool reads_direct = false;  ///< Whether a header has said that some rank's rows are read in place.
+  bool all_fast =
+      false;  ///< In the last warp: whether every block was on the fast path, so that none has failed.
 
   // Addresses. A rank is given by its position: see cluster.hpp.
 
@@ -53,8 +57,8 @@ struct WarpContext {
   FERRY_WORK Slot slot(int32_t rank) const { return slot(rank, slot_index()); }
   FERRY_WORK Slot slot(int32_t rank, int32_t index) const {
     std::byte* base = node.windows[rank] + node.layout.slot_offset(index);
-    return {at_offset<SlotHead>(base, 0), at_offset<uint64_t>(base, WindowLayout::kHeadBytes),
-            base + node.layout.data_offset()};
+    return {at_offset<SlotHead>(base, 0), base + WindowLayout::kHeadBytes,
+            at_offset<uint64_t>(base, WindowLayout::kFlagsOffset), base + node.layout.data_offset()};
   }
   FERRY_WORK SlotHead& own_head() const { return *slot(node.rank).head; }
   FERRY_WORK const Cluster& cluster() const { return node.net.net_region->cluster; }

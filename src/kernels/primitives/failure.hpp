@@ -45,7 +45,7 @@ FERRY_WORK bool fail_if_any(Context& ctx, int32_t suspect, Failure failure = Fai
 template <class Context>
 FERRY_WORK bool has_failed(Context& ctx) {
   ctx.warp.sync();
-  return ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.failed) != 0) != 0;
+  return !ctx.all_fast && ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.failed) != 0) != 0;
 }
 
 /// Gives up, and returns true, if the window holds an error word. A peer may have written it.

@@ -7,33 +7,60 @@
 
 namespace ferry {
 
-/// For one warp. A rank whose call falls back from low-latency mode sends a second header, with
-/// `kHighThroughput`.
+/// After a release, for one warp: lets the peers use the slot of a call that `free_slot` has left unreleased.
+template <class Context>
+FERRY_WORK void signal_released(Context& ctx, uint64_t epoch) {
+  if (epoch == 0) return;
+  ctx.for_each_present(
+      [&](int32_t rank) { ctx.warp.signal(ctx.control(rank).done[epoch % kSlots] + ctx.node.rank, epoch); });
+  if (ctx.warp.lane() == 0) ctx.state.unreleased = 0;
+}
+
+template <class Context>
+FERRY_WORK void store_headers(Context& ctx, uint64_t signature, int32_t ready_tokens) {
+  ctx.for_each_present([&](int32_t rank) {
+    ctx.warp.store_atomic(ctx.slot(rank).head->headers + ctx.node.rank,
+                          {signature, CallHeader::sequence_for(ctx.epoch, ready_tokens)});
+    count_link(ctx, rank, sizeof(CallHeader));
+  });
+}
+
+/// For one warp. The header stands for all that the warp has written or seen written. A rank whose call falls
+/// back from low-latency mode sends a second one, with `kHighThroughput`.
 template <class Context>
 FERRY_WORK void send_header(Context& ctx, uint64_t signature,
                             int32_t ready_tokens = CallHeader::kHighThroughput, int32_t tokens = 0) {
-  const auto header_at = [&](int32_t rank) { return ctx.slot(rank).head->headers + ctx.node.rank; };
-  ctx.for_each_present([&](int32_t rank) {
-    ctx.warp.signal(&header_at(rank)->signature, signature);
-    if (ready_tokens == CallHeader::kHighThroughput) header_at(rank)->tokens = tokens;
-    count_link(ctx, rank, sizeof signature + sizeof tokens);
-  });
-  signal_all(
-      ctx, [&](int32_t rank) { return &header_at(rank)->sequence; },
-      CallHeader::sequence_for(ctx.epoch, ready_tokens));
+  const uint64_t unreleased = ctx.state.unreleased;
+  if (ready_tokens == CallHeader::kHighThroughput) {
+    ctx.for_each_present([&](int32_t rank) { ctx.slot(rank).head->tokens[ctx.node.rank] = tokens; });
+  }
+  ctx.warp.release();
+  store_headers(ctx, signature, ready_tokens);
+  signal_released(ctx, unreleased);
 }
 
-/// For a warp that sends the signature to other nodes before it sends the header to its own.
+/// For one warp, in a call whose data is all tagged. The same warp then owes a `release_previous_slot`.
 template <class Context>
-FERRY_WORK void set_own_signature(Context& ctx, uint64_t signature) {
-  if (ctx.warp.lane() == 0) ctx.warp.signal(&ctx.own_head().headers[ctx.node.rank].signature, signature);
-  ctx.warp.sync();
+FERRY_WORK void send_tagged_header(Context& ctx, uint64_t signature, int32_t tokens) {
+  store_headers(ctx, signature, tokens | CallHeader::kTagged);
+}
+
+template <class Context>
+FERRY_WORK void release_previous_slot(Context& ctx) {
+  const uint64_t unreleased = ctx.state.unreleased;
+  if (unreleased == 0) return;
+  ctx.warp.release();
+  signal_released(ctx, unreleased);
+}
+
+template <class Context>
+FERRY_WORK CallHeader header_from(const Context& ctx, int32_t position) {
+  return ctx.warp.load_flag(static_cast<const CallHeader*>(ctx.own_head().headers + position));
 }
 
 template <class Context>
 FERRY_WORK bool has_header_from(const Context& ctx, int32_t position) {
-  return is_of(ctx.warp.load_flag(&ctx.own_head().headers[position].sequence), ctx.epoch) ||
-         ctx.excluded(position);
+  return is_of(header_from(ctx, position).sequence, ctx.epoch) || ctx.excluded(position);
 }
 
 // These two need the rank's header to have arrived.
@@ -41,22 +68,22 @@ FERRY_WORK bool has_header_from(const Context& ctx, int32_t position) {
 /// An excluded or skipped rank counts as ready with no tokens.
 template <class Context>
 FERRY_WORK int32_t ready_tokens_of(const Context& ctx, int32_t position) {
-  const uint64_t sequence = ctx.warp.load_flag(&ctx.own_head().headers[position].sequence);
-  return (!ctx.fast_path && sequence == 0) || ctx.skipped(position) ? 0
-                                                                    : CallHeader::ready_tokens_in(sequence);
+  const uint64_t sequence = header_from(ctx, position).sequence;
+  const int32_t ready_tokens =
+      sequence == 0 || ctx.skipped(position) ? 0 : CallHeader::ready_tokens_in(sequence);
+  return ready_tokens < 0 ? ready_tokens : ready_tokens & (CallHeader::kTagged - 1);
 }
 
 template <class Context>
 FERRY_WORK uint64_t signature_from(const Context& ctx, int32_t position) {
-  return ctx.warp.load_flag(&ctx.own_head().headers[position].signature);
+  return header_from(ctx, position).signature;
 }
 
-/// Compares a peer's signature with this rank's, and notes its marks. The fast path gives up if there are
-/// any.
+/// Compares a peer's signature with this rank's, and notes its marks.
 template <class Context>
 FERRY_WORK bool accept_signature(Context& ctx, uint64_t theirs) {
   const uint64_t own = signature_from(ctx, ctx.node.rank) & ~Signature::kMarks;
-  if (ctx.fast_path || theirs == own) return theirs == own;
+  if (theirs == own) return true;
   if ((theirs & Signature::kFlag) != 0) ctx.warp.signal(&ctx.state.flagged, ctx.epoch);
   if ((theirs & Signature::kOverflow) != 0) {
     ctx.warp.signal(&ctx.state.overflowed, ctx.epoch << 12 | (theirs & Signature::kOverflow));
@@ -93,13 +120,16 @@ FERRY_WORK bool wait_for_headers(Context& ctx, OnHeader on_header) {
   }
   const auto differs = [&](int32_t rank) { return made_other_call(ctx, rank); };
   bool any = false;
+  bool direct = false;
   for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) {
     const int32_t ready_tokens = ready_tokens_of(ctx, rank);
     any = differs(rank) || any;
+    direct = direct || header_from(ctx, rank).has(CallHeader::kDirect);
     on_header(rank, ready_tokens);
   });
   if (ctx.warp.ballot(any) != 0) return fail_suspecting(ctx, Failure::kMismatch, differs);
   ctx.has_headers = true;
+  ctx.reads_direct = ctx.warp.ballot(direct) != 0;
   return true;
 }
 
@@ -107,6 +137,53 @@ FERRY_WORK bool wait_for_headers(Context& ctx, OnHeader on_header) {
 template <class Context>
 FERRY_WORK bool wait_for_headers(Context& ctx) {
   return ctx.has_headers || wait_for_headers(ctx, [](int32_t /*rank*/, int32_t /*ready_tokens*/) {});
+}
+
+/// What the fast path sees in one look at the node's headers.
+enum class Headers { kAllReady, kSomeMissing, kOtherPath };
+
+/// The fast path serves only a call that all ranks are ready for, with the same `signature` and no marks.
+template <class Context>
+FERRY_WORK Headers look_at_headers(Context& ctx, uint64_t signature, bool only_tagged) {
+  bool missing = false;
+  bool other = false;
+  bool direct = false;
+  for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) {
+    const CallHeader header = header_from(ctx, rank);
+    const bool arrived = is_of(header.sequence, ctx.epoch);
+    const bool ready =
+        only_tagged ? header.has(CallHeader::kTagged) : CallHeader::ready_tokens_in(header.sequence) >= 0;
+    missing |= !arrived;
+    other |= arrived && (!ready || header.signature != signature || (signature & Signature::kMarks) != 0);
+    direct |= header.has(CallHeader::kDirect);
+  });
+  if (ctx.warp.ballot(other) != 0) return Headers::kOtherPath;
+  if (ctx.warp.ballot(missing) != 0) return Headers::kSomeMissing;
+  ctx.reads_direct = !only_tagged && ctx.warp.ballot(direct) != 0;
+  return Headers::kAllReady;
+}
+
+/// The fast path's `wait_for_headers`.
+template <class Context>
+FERRY_WORK bool poll_headers(Context& ctx, uint64_t signature, bool only_tagged) {
+  for (Deadline deadline;;) {
+    const Headers headers = look_at_headers(ctx, signature, only_tagged);
+    if (headers == Headers::kAllReady) break;
+    if (headers == Headers::kOtherPath || idle(ctx, deadline, Wait::kForHeader) != WaitResult::kContinue)
+      return false;
+  }
+  if (!only_tagged) ctx.warp.acquire();
+  return true;
+}
+
+/// Like `idle_for`, for tagged data. The fast path waits for that before it has the headers, so now and then
+/// it looks whether they say that the data will never come.
+template <class Context>
+FERRY_WORK bool idle_for_tagged(Context& ctx, Deadline& deadline, int32_t peer, uint64_t signature,
+                                bool only_tagged) {
+  if (!ctx.fast_path) return idle_for(ctx, deadline, peer);
+  return (deadline.polls % 8 != 7 || look_at_headers(ctx, signature, only_tagged) != Headers::kOtherPath) &&
+         idle(ctx, deadline, Wait::kForNode) == WaitResult::kContinue;
 }
 
 // The parts of a signature that only the device knows, and what follows from the peers' marks.

@@ -7,21 +7,6 @@
 
 namespace ferry {
 
-/// Starts to fetch what a low-latency step reads once it knows its slot, while it finds that out.
-template <class Warp>
-FERRY_WORK void prefetch_flags(Warp& warp, const Node& node) {
-  if (warp.index() != 0 || warp.lane() >= kSlots) return;
-  std::byte* window = node.windows[node.rank];
-  const Control& control = *at_offset<Control>(window, 0);
-  const SlotHead& head = *at_offset<SlotHead>(window, node.layout.slot_offset(warp.lane()));
-  warp.prefetch_line(control.done[warp.lane()]);
-  warp.prefetch_line(head.headers);
-  warp.prefetch_line(head.headers + min(node.ranks, 8) - 1);
-  warp.prefetch_line(&control.error_word);
-  warp.prefetch_line(&control.state.senders);
-  warp.prefetch_line(&control.state.exits);
-}
-
 /// Waits until the slot is free. It must precede any use of the slot.
 template <class Context>
 FERRY_WORK bool begin_step(Context& ctx) {
@@ -31,7 +16,10 @@ FERRY_WORK bool begin_step(Context& ctx) {
   // One after the other, these loads would be much of a low-latency call's time.
   const uint64_t trouble = warp.load_flag(&own.error_word) | warp.load_flag(&own.any_to_skip);
   const uint64_t* done = own.done[ctx.slot_index()];
-  const auto free = [&](int32_t rank) { return warp.load_flag(done + rank) + kSlots >= ctx.epoch; };
+  const auto free = [&](int32_t rank) {
+    const uint64_t last = warp.load_flag(done + rank);
+    return last < Control::kUnreleased && last + kSlots >= ctx.epoch;
+  };
   const bool busy = ctx.any_rank([&](int32_t rank) { return !free(rank); }) ||
                     (ctx.fast_path && ctx.state.excluded_ranks.any != 0);
   if (busy || warp.ballot(trouble != 0) != 0) {
@@ -51,9 +39,19 @@ FERRY_WORK int64_t take_tickets(Context& ctx, int32_t count) {
 /// For all warps. True in one warp of the last block to get here, which sees all that the others wrote.
 template <class Context>
 FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter) {
+  auto& warp = ctx.warp;
   flush_link_bytes(ctx);
-  ctx.warp.sync_block(true);
-  return ctx.warp.warp_in_block() == 0 && arrives_last(ctx.warp, counter, ctx.warp.num_blocks());
+  warp.sync_block(true);
+  if (warp.warp_in_block() != 0) return false;
+  // The upper half of the counter spares the fast path a load, which would tell it that no block has failed.
+  constexpr uint64_t kMayHaveFailed = uint64_t{1} << 32;
+  uint64_t before = warp.lane() == 0 ? warp.arrive(counter, ctx.fast_path ? 1 : 1 + kMayHaveFailed) : 0;
+  warp.sync();
+  before = warp.shuffle(before, 0);
+  if (static_cast<int32_t>(before % kMayHaveFailed) + 1 != warp.num_blocks()) return false;
+  if (warp.lane() == 0) *counter = 0;
+  ctx.all_fast = ctx.fast_path && before < kMayHaveFailed;
+  return true;
 }
 
 /// Ends the sending of a low-latency call, or a send half, for all warps. Unless the call has failed, the
@@ -74,6 +72,12 @@ FERRY_WORK void end_sending(Context& ctx, SendHeader send_header) {
   }
 }
 
+/// The same for a call that has sent its header already.
+template <class Context>
+FERRY_WORK void end_sending_after_header(Context& ctx) {
+  ctx.halves.receives() ? flush_link_bytes(ctx) : end_sending(ctx, [] {});
+}
+
 /// Ends this warp's part of a step. True for the last to leave.
 template <class Context>
 FERRY_WORK bool leave_step(Context& ctx) {
@@ -86,19 +90,37 @@ FERRY_WORK bool leave_step(Context& ctx) {
 template <class Context>
 FERRY_WORK bool await_done(Context& ctx, int32_t slot, uint64_t epoch) {
   const uint64_t* done = ctx.control(ctx.node.rank).done[slot];
-  return await_ranks(ctx, [&](int32_t rank) { return ctx.warp.load_flag(done + rank) >= epoch; });
+  return await_ranks(
+      ctx, [&](int32_t rank) { return (ctx.warp.load_flag(done + rank) & ~Control::kUnreleased) >= epoch; });
 }
 
 /// For the last warp of a call that has seen all headers and has not failed: tells the peers that this rank
 /// is done with the slot. With `await_readers` it also waits until they are.
+///
+/// That takes a fence, which would be a quarter of a small call's time. So with `defer` the peers only learn
+/// that the call has ended, and the slot is released by the fence of this rank's next call, three calls
+/// before anyone needs it.
 template <class Context>
-FERRY_WORK bool free_slot(Context& ctx, bool await_readers) {
-  signal_all(
-      ctx, [&](int32_t rank) { return ctx.control(rank).done[ctx.slot_index()] + ctx.node.rank; }, ctx.epoch);
-  flush_link_bytes(ctx);
-  if (ctx.halves.sends() && ctx.warp.lane() == 0) ctx.state.epoch = ctx.epoch;
-  return !(await_readers || (ctx.node.await_readers && ctx.halves.sends())) ||
-         await_done(ctx, ctx.slot_index(), ctx.epoch);
+FERRY_WORK bool free_slot(Context& ctx, bool await_readers, bool defer = false) {
+  auto& warp = ctx.warp;
+  const int32_t me = ctx.node.rank;
+  const auto done_at = [&](int32_t rank) { return ctx.control(rank).done[ctx.slot_index()] + me; };
+  if (clears_tags(ctx.epoch)) warp.fill(ctx.slot(me).tagged, 0, kTaggedBytes);
+  await_readers = await_readers || (ctx.node.await_readers && ctx.halves.sends());
+  if (defer && !await_readers) {
+    ctx.for_each_present([&](int32_t rank) {
+      warp.signal(done_at(rank), ctx.epoch | (rank != me ? Control::kUnreleased : 0));
+    });
+    if (warp.lane() == 0) ctx.state.unreleased = ctx.epoch;
+  } else {
+    signal_all(ctx, done_at, ctx.epoch);
+    flush_link_bytes(ctx);
+  }
+  if (ctx.halves.sends() && warp.lane() == 0) ctx.state.epoch = ctx.epoch;
+  if (!await_readers) return true;
+  // Nothing could start again from here.
+  ctx.fast_path = ctx.all_fast = false;
+  return await_done(ctx, ctx.slot_index(), ctx.epoch);
 }
 
 /// The same for the last warp of any call.

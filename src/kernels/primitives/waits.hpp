@@ -46,13 +46,13 @@ FERRY_WORK bool has_timed_out(Context& ctx, Deadline& deadline, Wait wait) {
 /// Lets time pass after a poll that was in vain.
 template <class Warp>
 FERRY_WORK WaitResult idle(WarpContext<Warp>& ctx, Deadline& deadline, Wait wait) {
-  constexpr uint32_t kFastPathPolls = 1024;
   // Reads of host memory are rare, because those of all warps queue up.
   constexpr uint32_t kTicksPerHostRead = 10;
   Warp& warp = ctx.warp;
   if (ctx.fast_path) {
     warp.idle(0);
-    const bool goes_on = ++deadline.polls < kFastPathPolls && ctx.state.excluded_ranks.any == 0;
+    const bool goes_on = ++deadline.polls % 8 != 0 ||
+                         (deadline.polls < Warp::kFastPathPolls && ctx.state.excluded_ranks.any == 0);
     return goes_on ? WaitResult::kContinue : WaitResult::kFailed;
   }
   if (++deadline.polls % Warp::kPollsPerCheck == 0) {
@@ -154,7 +154,7 @@ FERRY_WORK bool grid_barrier(Context& ctx) {
   auto& warp = ctx.warp;
   ctx.arrivals += warp.num_warps();
   warp.sync();
-  if (warp.lane() == 0) warp.arrive(&ctx.state.arrivals);
+  if (warp.lane() == 0) warp.arrive(&ctx.state.arrivals, 1);
   for (Deadline deadline; warp.ballot(warp.load_flag(&ctx.state.arrivals) < ctx.arrivals) != 0;) {
     if (!idle_or_fail(ctx, deadline, Wait::kForOwnWarps, Failure::kStalled)) return false;
   }

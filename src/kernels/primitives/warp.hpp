@@ -12,12 +12,16 @@
 //   release(), then signal(flag, value)                     release() is collective, at system scope
 //   load_flag(flag), then acquire()                         acquire() is collective, at system scope
 //   load(record), store(to, record)                         8 or 16 aligned bytes at once
-//   add(word, n), set_bits(word, bits)                      atomic among this rank's warps
-//   arrive(counter)                                         add(counter, 1), acquiring and releasing
+//   load_atomic(record), store_atomic(to, record)           16 bytes as one access at system scope, with no
+//                                                           ordering. The last 8 say whether the rest is
+//                                                           valid
+//   add(word, n), set_bits(word, bits)                      atomic among this rank's warps; return the old
+//   word arrive(counter, n)                                      add(counter, n), acquiring and releasing
+//   let_next_kernel_start()                                 a hint that this block will wait for nothing more
 //   swap(word, value)                                       an atomic exchange, with no ordering
 //   claim(word)                                             sets it to 1, acquiring; true if it was 0
 //   wake_peers()                                            wakes ranks that sleep on the signals so far
-//   now_ns(), idle(polls), kPollsPerCheck                   for waiting
+//   now_ns(), idle(polls), kPollsPerCheck, kFastPathPolls   for waiting
 //   fill(to, byte, bytes), copy(to, from, bytes)            collective; a copy is aligned to 16 bytes
 //   prefetch(memory, bytes), prefetch_line(memory)          hints; the first is collective
 //
@@ -74,10 +78,13 @@ FERRY_WORK T total(Warp& warp, T value) {
 
 template <class Warp, class T>
 FERRY_WORK T maximum(Warp& warp, T value) {
-  for (int step = 1; step < Warp::kLanes; step *= 2) {
-    value = max(value, warp.shuffle(value, warp.lane() ^ step));
+  if constexpr (requires { warp.maximum(value); }) {
+    return warp.maximum(value);
+  } else {
+    for (int step = 1; step < Warp::kLanes; step *= 2)
+      value = max(value, warp.shuffle(value, warp.lane() ^ step));
+    return value;
   }
-  return value;
 }
 
 /// Calls `visit(i, before)` for each `i < count`, where `before` sums `value_of` over the lower `i`.
@@ -113,7 +120,7 @@ FERRY_WORK void fill_share(Warp& warp, void* array, uint8_t byte, int64_t bytes)
 template <class Warp>
 FERRY_WORK bool arrives_last(Warp& warp, uint64_t* counter, int32_t expected) {
   warp.sync();
-  const uint64_t before = warp.lane() == 0 ? warp.arrive(counter) : 0;
+  const uint64_t before = warp.lane() == 0 ? warp.arrive(counter, 1) : 0;
   warp.sync();
   if (warp.shuffle(before, 0) + 1 != static_cast<uint64_t>(expected)) return false;
   if (warp.lane() == 0) *counter = 0;

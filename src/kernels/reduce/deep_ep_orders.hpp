@@ -49,7 +49,7 @@ class SumByLastColumn {
                                  int32_t first) {
     const auto& offsets = operands.row_offsets;
     const bool dropped =
-        !kFlat && offsets.of(operands.call().route.shape.rank_of(entries[first].expert)).dropped;
+        !kFlat && offsets.dropped(operands.call().route.shape.rank_of(entries[first].expert));
     Run run{first + 1, entries[first].column};
     FERRY_ROLLED
     for (; run.end < count && !offsets.first_on_rank(entries, run.end); ++run.end) {
@@ -95,8 +95,7 @@ struct SumOnce {
     const Shape& shape = call.route.shape;
     const auto& offsets = operands.row_offsets;
     const int32_t count = call.route.chosen_anywhere[token.index];
-    const float* weights = call.token_weights.values;
-    const float weight = weights != nullptr ? weights[int64_t{token.index} * shape.num_topk + column] : 1;
+    const float weight = operands.token_weight(token.index, column);
     const int32_t index = entry_of_column(token.topk_entries, count, column);
     // In the rank layout, a rank's one row stands at its last column.
     if (index < 0 ||

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/plan/row_offsets.hpp"
+#include "kernels/reduce/saved_inputs.hpp"
 
 namespace ferry {
 
@@ -36,27 +37,23 @@ template <class Warp, class Order>
 class Operands {
  public:
   /// `own_rows_in_ring`: whether this rank's rows for its own tokens lie in the ring, like any other rank's.
-  FERRY_WORK Operands(WarpContext<Warp>& ctx, const CombineCall& call, bool own_rows_in_ring = false)
-      : row_offsets(ctx, call.route),
+  /// With `tagged`, all partials lie in the tagged area in place of the ring.
+  FERRY_WORK Operands(WarpContext<Warp>& ctx, const CombineCall& call, bool own_rows_in_ring = false,
+                      bool tagged = false)
+      : row_offsets(ctx, call.route, tagged),
         ctx_(ctx),
         warp_(ctx.warp),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
         me_(ctx.node.rank),
-        read_in_place_(own_rows_in_ring ? kNobody : me_) {}
+        read_in_place_(own_rows_in_ring ? kNobody : me_),
+        tagged_(tagged) {}
 
   PeerRowOffsets<Warp> row_offsets;
 
-  FERRY_WORK void send_row_offsets(bool flag) {
-    row_offsets.send({0,
-                      call_.direct_offset,
-                      call_.input_stride,
-                      call_.weights != nullptr ? weights_offset() : 0,
-                      {},
-                      false},
-                     0, flag);
-  }
+  FERRY_WORK void send_row_offsets(bool flag) { row_offsets.send(own_offsets(), 0, flag); }
+  FERRY_WORK void send_row_offsets_alone() { row_offsets.send_alone(own_offsets()); }
 
   /// Copies the weights into the window, for peers that read this rank's rows in place. All warps share this.
   FERRY_WORK void publish_weights() {
@@ -70,6 +67,16 @@ class Operands {
   FERRY_WORK Operand own(int64_t row) const {
     return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F,
             me_};
+  }
+
+  /// The weight that the token's rank gives a column. No header follows the matching of a whole call's
+  /// weights if its partials are tagged, so the warp then matches this one for itself.
+  FERRY_WORK float token_weight(int32_t token, int32_t column) const {
+    const CombineCall::TokenWeights& weights = call_.token_weights;
+    if (tagged_ && weights.given_ids != nullptr && call_.halves.sends()) {
+      return CombineInputs<Warp>(ctx_, call_).match(token, column).weight;
+    }
+    return weights.values != nullptr ? weights.values[int64_t{token} * shape_.num_topk + column] : 1;
   }
 
   FERRY_WORK Token token(int32_t index, Ring::Position ring_pos) const {
@@ -163,13 +170,17 @@ class Operands {
 
   FERRY_WORK bool is_in_ring(TopkEntry entry) const {
     const int32_t rank = shape_.rank_of(entry.expert);
-    return rank != read_in_place_ && row_offsets.of(rank).direct_offset == RowOffsets::kNotDirect;
+    return tagged_ ||
+           (rank != read_in_place_ && row_offsets.of(rank).direct_offset == RowOffsets::kNotDirect);
   }
 
   /// `first` is the token's first top-k entry on the rank, which decides the flag.
   FERRY_WORK Awaited in_ring(const Token& token, int32_t first, int32_t peer_index) const {
     const int32_t rank = shape_.rank_of(token.topk_entries[first].expert);
     const Slot slot = ctx_.slot(me_);
+    if (tagged_)
+      return {
+          {slot.tagged + call_.tagged.offset_of(token.index, peer_index), 1.0F, rank, true}, nullptr, rank};
     return {{slot.data + call_.ring.record_offset(token.ring_pos, peer_index), 1.0F, rank, true},
             slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)),
             rank};
@@ -197,6 +208,11 @@ class Operands {
   }
 
  private:
+  FERRY_WORK RowOffsets own_offsets() const {
+    return {
+        0,    call_.direct_offset, call_.input_stride, call_.weights != nullptr ? weights_offset() : 0, {},
+        false};
+  }
   FERRY_WORK int64_t weights_offset() const { return ctx_.node.layout.weights_offset(ctx_.slot_index()); }
 
   WarpContext<Warp>& ctx_;
@@ -206,6 +222,7 @@ class Operands {
   const Shape& shape_;
   const int32_t me_;
   const int32_t read_in_place_;  ///< The rank whose rows are always read in place, if any.
+  const bool tagged_;
 };
 
 }  // namespace ferry

@@ -20,7 +20,13 @@ class CombineInputs {
     for (int32_t base = (warp_.num_warps() - 1 - warp_.index()) * Warp::kLanes; base < cells;
          base += warp_.num_warps() * Warp::kLanes) {
       const int32_t cell = base + warp_.lane();
-      if (cell < cells) match(cell / columns, cell % columns);
+      if (cell >= cells) continue;
+      const int32_t token = cell / columns;
+      const int32_t column = cell % columns;
+      const Match matched = match(token, column);
+      if (column < shape_.num_topk)
+        const_cast<float*>(weights().values)[token * shape_.num_topk + column] = matched.weight;
+      if (matched.unsent) warp_.signal(&ctx_.node.report->unsent_id, Report::cell_word(token, column));
     }
   }
 
@@ -44,6 +50,33 @@ class CombineInputs {
     }
   }
 
+  struct Match {
+    float weight;  ///< For the dispatch's expert in the column.
+    bool unsent;   ///< Whether the caller's id in the column is one that the dispatch lacked.
+  };
+  /// For one lane.
+  FERRY_WORK Match match(int32_t token, int32_t column) const {
+    const int64_t given = given_id(token, column);
+    int64_t dispatched = -1;
+    int32_t source = -1;  // The caller's column that holds this column's expert.
+    bool known = given == -1;
+    // The first step looks at the column itself, which nearly always decides it.
+    FERRY_ROLLED
+    for (int32_t step = -1; step < max(shape_.num_topk, weights().given_columns); ++step) {
+      const int32_t other = step < 0 ? column : step;
+      const int64_t there = dispatched_id(token, other);
+      const int64_t wanted = given_id(token, other);
+      if (step < 0) dispatched = there;
+      if (wanted == dispatched && (step < 0 || wanted != there)) source = other;
+      known = known || there == given;
+      if (step < 0 && source >= 0) break;
+    }
+    const bool in_range = given >= 0 && given < shape_.experts;
+    return {dispatched >= 0 && source >= 0 ? weights().given_values[token * weights().given_columns + source]
+                                           : float_of(CombineCall::TokenWeights::kLeftOut),
+            !known && !(in_range && ctx_.expert_excluded(shape_, static_cast<int32_t>(given)))};
+  }
+
  private:
   FERRY_WORK const CombineCall::TokenWeights& weights() const { return call_.token_weights; }
 
@@ -63,33 +96,6 @@ class CombineInputs {
   FERRY_WORK int64_t given_id(int32_t token, int32_t column) const {
     const int32_t columns = weights().given_columns;
     return column < columns ? read_id(weights().given_ids, weights().wide_ids, token * columns + column) : -1;
-  }
-
-  FERRY_WORK void match(int32_t token, int32_t column) {
-    const int64_t given = given_id(token, column);
-    int64_t dispatched = -1;
-    int32_t source = -1;  // The caller's column that holds this column's expert.
-    bool known = given == -1;
-    // The first step looks at the column itself, which nearly always decides it.
-    FERRY_ROLLED
-    for (int32_t step = -1; step < max(shape_.num_topk, weights().given_columns); ++step) {
-      const int32_t other = step < 0 ? column : step;
-      const int64_t there = dispatched_id(token, other);
-      const int64_t wanted = given_id(token, other);
-      if (step < 0) dispatched = there;
-      if (wanted == dispatched && (step < 0 || wanted != there)) source = other;
-      known = known || there == given;
-      if (step < 0 && source >= 0) break;
-    }
-    if (column < shape_.num_topk) {
-      const_cast<float*>(weights().values)[token * shape_.num_topk + column] =
-          dispatched >= 0 && source >= 0 ? weights().given_values[token * weights().given_columns + source]
-                                         : float_of(CombineCall::TokenWeights::kLeftOut);
-    }
-    const bool in_range = given >= 0 && given < shape_.experts;
-    if (!known && !(in_range && ctx_.expert_excluded(shape_, static_cast<int32_t>(given)))) {
-      warp_.signal(&ctx_.node.report->unsent_id, Report::cell_word(token, column));
-    }
   }
 
   WarpContext<Warp>& ctx_;

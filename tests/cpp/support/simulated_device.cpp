@@ -55,10 +55,54 @@ class SimulatedReducer {
   }
   static void flush() {}
 
+  template <class OperandOf>
+  void write_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* pieces, Part part,
+                    uint32_t tag) {
+    if (warp.lane() == 0) reducer_.write_tagged(warp, count, operand_of, pieces, part, tag);
+  }
+
+  /// Lane 0 tries the whole sum, and all lanes wait for the operand that it missed.
+  template <class OperandOf, class Wait>
+  bool sum_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* output, Part part, uint32_t tag,
+                  Wait wait) {
+    EXPECT_LE(count, 32);
+    if constexpr (Warp::kLanes == 1)
+      return reducer_.sum_tagged(warp, count, operand_of, output, part, tag, wait);
+    const Operand mine = warp.lane() < count ? operand_of(warp.lane()) : Operand{};
+    std::vector<Operand> operands;
+    operands.reserve(count);
+    for (int lane = 0; lane < count; ++lane) operands.push_back(warp.shuffle(mine, lane));
+    for (;;) {
+      int32_t missing = -1;
+      const auto note_missing = [&](int32_t i) {
+        missing = i;
+        return false;
+      };
+      if (warp.lane() == 0)
+        reducer_.sum_tagged(
+            warp, count, [&](int32_t i) { return operands[i]; }, output, part, tag, note_missing);
+      missing = warp.shuffle(missing, 0);
+      if (missing < 0) return true;
+      if (!wait(missing)) return false;
+    }
+  }
+
  private:
   Warp& warp_;
   CpuReducer reducer_;
   bool narrow_;
+};
+
+template <class Warp>
+struct SimulatedRows {
+  Warp& warp;
+
+  static CpuScatter scatter(const DispatchCall& call) {
+    return {call, choose_quantize_row(CpuIsa::kPortable)};
+  }
+  static CpuScatter bulk_scatter(const DispatchCall& call) { return scatter(call); }
+  SimulatedReducer<Warp> reducer(const CombineCall& call) const { return {warp, call}; }
+  SimulatedReducer<Warp> bulk_reducer(const CombineCall& call) const { return reducer(call); }
 };
 
 /// Ranks that are threads adopt each other's windows, so that is where this refuses peer access.
@@ -116,24 +160,23 @@ class SimulatedDevice final : public SimulatedMachine {
 
   void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning /*tuning*/) {
-      with_scope(node,
-                 [&](auto scope) { run_plan<PlanRelay<scope == Scope::kAcross, Warp>>(warp, node, call); });
+      with_scope<Scope::kLowLatency>(
+          node, [&](auto scope) { run_plan<PlanRelay<scope == Scope::kAcross, Warp>>(warp, node, call); });
     });
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning tuning) {
-      const auto make_scatter = [&] { return CpuScatter(call, choose_quantize_row(CpuIsa::kPortable)); };
-      CpuScatter scatter = make_scatter();
-      with_scope(node,
-                 [&](auto scope) { run_dispatch<scope>(warp, scatter, make_scatter, node, call, tuning); });
+      with_scope<Scope::kLowLatency>(node, [&](auto scope) {
+        run_dispatch<scope>(warp, SimulatedRows<Warp>{warp}, node, call, tuning);
+      });
     });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning tuning) {
-      SimulatedReducer<Warp> reducer(warp, call);
-      with_scope(node, [&](auto scope) { run_combine<scope>(warp, reducer, node, call, tuning); });
+      with_scope<Scope::kLowLatency>(
+          node, [&](auto scope) { run_combine<scope>(warp, SimulatedRows<Warp>{warp}, node, call, tuning); });
     });
   }
 
@@ -143,7 +186,8 @@ class SimulatedDevice final : public SimulatedMachine {
   void launch(const std::function<void(Warp&, Tuning)>& body) {
     const int num_blocks = draw(3);
     const int warps_per_block = num_blocks < 3 ? draw(2) : 1;
-    const Tuning tuning{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1};
+    const Tuning tuning{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1,
+                        draw(3) > 1};
     std::deque<SimulatedBlock> shared;
     std::vector<std::jthread> threads;
     for (int block_index = 0; block_index < num_blocks; ++block_index) {

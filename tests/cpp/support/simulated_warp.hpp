@@ -47,6 +47,7 @@ class SimulatedWarp : public HostMemory {
  public:
   static constexpr int kLanes = kCount;
   static constexpr uint32_t kPollsPerCheck = 4;
+  static constexpr uint32_t kFastPathPolls = 24;
 
   SimulatedWarp(SimulatedBlock& shared, int warp_in_block, int block_index, int num_blocks, unsigned seed)
       : shared_(shared),
@@ -119,8 +120,8 @@ class SimulatedWarp : public HostMemory {
   static T add(T* word, T amount) {
     return std::atomic_ref(*word).fetch_add(amount, std::memory_order_relaxed);
   }
-  static void set_bits(uint32_t* word, uint32_t bits) {
-    std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
+  static uint32_t set_bits(uint32_t* word, uint32_t bits) {
+    return std::atomic_ref(*word).fetch_or(bits, std::memory_order_relaxed);
   }
 
   void put(const void* port, const PutDescriptor& put_descriptor) {
