@@ -57,7 +57,8 @@ FERRY_WORK bool run_low_latency_dispatch(Warp& warp, const Rows& rows, const Nod
                         .run(ok, progress.counted);
   if (Path::kGivesUp && !warp.sync_block(mode == Mode::kLowLatency)) return false;
   // No tagged header says that the planner has finished with the route, which the next plan writes again.
-  if (mode == Mode::kHighThroughput && (!tagged || grid_barrier(ctx))) {
+  // And the first header must reach each peer before the second, which another block may send.
+  if (mode == Mode::kHighThroughput && (!call.plan.halves.sends() || grid_barrier(ctx))) {
     progress.arrivals = ctx.arrivals;
     flush_link_bytes(ctx);
     return false;
