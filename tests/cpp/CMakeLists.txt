@@ -26,7 +26,7 @@ target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)
 # Optimising the matchers takes far longer than running them.
 target_compile_options(ferry_test_cases PRIVATE -O0)
 
-add_executable(ferry_tests
+add_library(ferry_test_support OBJECT
   support/harness.cpp
   support/reference.cpp
   support/reference_formats.cpp
@@ -34,8 +34,13 @@ add_executable(ferry_tests
   support/shuffled_network.cpp
   support/simulated_device.cpp
   support/round_trip.cpp)
+target_include_directories(ferry_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(ferry_test_support PUBLIC ferry_objects GTest::gmock)
+target_compile_options(ferry_test_support PRIVATE -O1)
+
+add_executable(ferry_tests)
 target_compile_options(ferry_tests PRIVATE -O1)
-target_link_libraries(ferry_tests PRIVATE ferry_test_cases ferry_objects GTest::gtest_main)
+target_link_libraries(ferry_tests PRIVATE ferry_test_cases ferry_test_support ferry_objects GTest::gtest_main)
 gtest_discover_tests(ferry_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
 add_executable(ferry_proxy_benchmark proxy_benchmark.cpp)

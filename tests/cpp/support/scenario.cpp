@@ -15,9 +15,14 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
   y_type = static_cast<Type>(draw(1, 3));
   hidden = bounds.exact ? bounds.hidden : draw(1, bounds.hidden);
   if (hidden > 16 && !bounds.exact && !one_in(4)) hidden -= hidden % 16;
-  const int scale_bytes = draw_format();
+  if (bounds.fast_path) x_type = Type::kBFloat16;
+  int scale_bytes = draw_format();
+  if (bounds.fast_path) {
+    scale_bytes -= scale_bytes % 4;
+    if (format.quantize > Quantize::kMxFp8) format = {Quantize::kFp8, ScaleLayout::kRow};
+  }
   weighted = !one_in(4);
-  with_scalars = one_in(4);
+  with_scalars = !bounds.fast_path && one_in(4);
   rank_partials = one_in(2);
   draw_routing(bounds);
   passed_ids = problem.ids;
@@ -33,7 +38,7 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
 
   const int direct_ranks = draw(0, 2);
   const auto draw_storage = [&](bool direct) {
-    const int unit = one_in(2) ? 1 : 16;
+    const int unit = !bounds.fast_path && one_in(2) ? 1 : 16;
     return RowStorage{one_in(8) ? unit * draw(1, 3) : 0, one_in(8) ? unit * draw(1, 3) : 0, direct};
   };
   for (int rank = 0; rank < bounds.ranks; ++rank) {
@@ -49,7 +54,7 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
     inputs.push_back({x, sent, draw_floats(problem.ids[rank].size()),
                       draw_floats(rows * entries_per_row(rank)), draw_storage(false),
                       draw_storage(direct_ranks == 2 || (direct_ranks == 1 && one_in(2))), one_in(3),
-                      problem.layout != Layout::kRank && one_in(4), one_in(2)});
+                      problem.layout != Layout::kRank && !bounds.fast_path && one_in(4), one_in(2)});
     // Whole numbers have the same sum in any order.
     for (float& scalar : inputs.back().scalars) scalar = sums_scalars ? std::round(scalar * 100) : scalar;
     outputs.push_back(draw_output(rows, tokens));
@@ -58,7 +63,9 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
 
 void Scenario::draw_summation(const Bounds& bounds) {
   if (kind == Routing::Kind::kMap) return;
-  if (one_in(2)) problem.summation = static_cast<Summation>(draw(1, 3));
+  if (one_in(2)) {
+    problem.summation = bounds.fast_path ? Summation::kOnce : static_cast<Summation>(draw(1, 3));
+  }
   if (problem.summation >= Summation::kOnce) {
     with_scalars = false;
     // The window is sized for rows apart in a 2-byte type.
@@ -110,7 +117,8 @@ void Scenario::draw_routing(const Bounds& bounds) {
   const int hot_experts = one_in(4) ? draw(1, problem.experts) : problem.experts;
   const int empty_percent = one_in(2) ? 0 : draw(0, 90);
   for (int rank = 0; rank < bounds.ranks; ++rank) {
-    const int tokens = bounds.exact ? bounds.tokens : draw(0, one_in(6) ? 1 : bounds.tokens);
+    int tokens = bounds.exact ? bounds.tokens : draw(0, one_in(6) ? 1 : bounds.tokens);
+    if (!bounds.batches.empty()) tokens = bounds.batches[rank];
     std::vector<int>& ids = problem.ids.emplace_back(int64_t{tokens} * problem.num_topk, -1);
     for (int token = 0; token < tokens; ++token) {
       const int entries = is_map && one_in(16) ? 2 * problem.experts : topk;
@@ -125,7 +133,7 @@ void Scenario::draw_routing(const Bounds& bounds) {
 /// Most often all ranks have a capacity or none does, because a low-latency call needs one on all.
 void Scenario::draw_capacities(const Bounds& bounds) {
   problem.capacity.resize(bounds.ranks);
-  if (one_in(3)) return;
+  if (!bounds.fast_path && one_in(3)) return;
   const bool masked = problem.layout == Layout::kExpert && !bounds.exact && one_in(2);
   const bool all = masked || bounds.exact || !one_in(4);
   const bool ample = bounds.exact || one_in(2);

@@ -17,6 +17,10 @@ struct Bounds {
   int topk = 8;
   bool exact = false;  ///< Use the bounds themselves, with top-k ids and nothing dropped.
   std::vector<int> excluded{};
+  std::vector<int> batches{};  ///< If given, the tokens of each rank.
+  /// Only calls that the low-latency fast paths serve, if the window is large enough: all ranks have a
+  /// capacity, rows are aligned, and no scalars travel. It needs `exact`.
+  bool fast_path = false;
 };
 
 class Scenario {

@@ -1,0 +1,118 @@
+// Holds each kind of call within one node to a budget of what one GPU hides and a link makes slow: dependent
+// remote round trips, polls of remote memory, and system fences. `Cost` says how they are counted.
+#include "common/text.hpp"
+#include "ordering/checked_node.hpp"
+
+namespace ferry::test {
+namespace {
+
+constexpr int kBudgetRanks = 3;
+constexpr int kTaggedBatch = 2;
+constexpr int kPlainBatch = kMaxTaggedTokens + 4;
+
+struct Calls {
+  int tokens = 0;
+  bool low_latency = true;
+  Layout layout = Layout::kExpert;
+  bool direct = false;  ///< Whether the combine's rows lie in the window.
+  bool split = false;
+  bool push = false;
+};
+
+struct Costs {
+  Cost dispatch;
+  Cost combine;
+};
+
+/// The most that any rank pays in the last of three round trips, by when every slot has been used before.
+Costs costs_of(const Calls& calls) {
+  constexpr int kHidden = 128;
+  constexpr int kExperts = 6;
+  // The small window takes several phases of its rings.
+  const Sizing sizing{kBudgetRanks, kExperts, kHidden, 2, calls.low_latency ? 64 : 1};
+  const Config config{.window_bytes = window_bytes_for(sizing), .direct_bytes = 1 << 20};
+  const Findings findings = run_checked_node({kBudgetRanks, config, calls.push}, [&](Rank& rank,
+                                                                                     Exchange& exchange) {
+    std::vector<int32_t> pairs;
+    for (int token = 0; token < calls.tokens; ++token)
+      pairs.insert(pairs.end(), {token % kExperts, (token + 3) % kExperts});
+    const Buffer ids = rank.upload(pairs);
+    const Buffer weights = rank.upload(std::vector<float>(kBudgetRanks * pairs.size(), 1));
+    const Buffer x = rank.allocate(int64_t{2} * calls.tokens * kHidden);
+    DispatchArgs args{.x = {x.get(), calls.tokens, kHidden, Type::kBFloat16},
+                      .routing = {ids.get(), Routing::Kind::kInt32, 2, kExperts},
+                      .weights = static_cast<const float*>(weights.get()),
+                      .layout = calls.layout};
+    if (calls.low_latency) args.capacity = kBudgetRanks * std::ssize(pairs);
+    const Buffer y = exchange.allocate(config.direct_bytes);
+    for (int trip = 0; trip < 3; ++trip) {
+      const Dispatched got = calls.split ? exchange.receive(exchange.send(args)) : exchange.dispatch(args);
+      const CombineArgs back{.y = {calls.direct ? y.get() : got.x.get(), got.rows, kHidden, Type::kBFloat16},
+                             .route = got.route,
+                             .out = x.get()};
+      calls.split ? exchange.receive(exchange.send(back)) : exchange.combine(back);
+    }
+  });
+  EXPECT_THAT(findings.races, testing::IsEmpty());
+  const auto most_in = [&](uint64_t epoch) {
+    Cost most;
+    for (const auto& costs : findings.costs) {
+      for (const auto count : {&Cost::round_trips, &Cost::remote_polls, &Cost::releases, &Cost::acquires}) {
+        most.*count = max(most.*count, costs.at(epoch).*count);
+      }
+    }
+    return most;
+  };
+  return {most_in(5), most_in(6)};
+}
+
+void expect_within(const Cost& cost, const Cost& budget, const char* call) {
+  EXPECT_LE(cost.round_trips, budget.round_trips) << call;
+  EXPECT_LE(cost.remote_polls, budget.remote_polls) << call;
+  EXPECT_LE(cost.releases, budget.releases) << call;
+  EXPECT_LE(cost.acquires, budget.acquires) << call;
+}
+
+/// Runs both layouts, direct and staged, whole and in halves, and pulled and pushed.
+void expect_budgets(int tokens, bool low_latency, const std::function<Costs(const Calls&)>& budget_of) {
+  for (int bits = 0; bits < 16; ++bits) {
+    const Calls calls{tokens,          low_latency,     (bits & 1) != 0 ? Layout::kRank : Layout::kExpert,
+                      (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0};
+    SCOPED_TRACE(concat(calls.layout == Layout::kRank ? "by rank" : "by expert",
+                        calls.direct ? ", direct" : ", staged", calls.split ? ", in halves" : ", whole",
+                        calls.push ? ", pushed" : ", pulled"));
+    const Costs costs = costs_of(calls);
+    const Costs budget = budget_of(calls);
+    expect_within(costs.dispatch, budget.dispatch, "dispatch");
+    expect_within(costs.combine, budget.combine, "combine");
+  }
+}
+
+/// The one release is for a slot: that of the call before, after this one's rows have left, or at the end of
+/// a receive half its own. The one acquire is for the slot too.
+TEST(Budgets, TaggedCalls) {
+  constexpr Cost kBudget{.round_trips = 0, .remote_polls = 0, .releases = 1, .acquires = 1};
+  expect_budgets(kTaggedBatch, true, [&](const Calls& /*calls*/) { return Costs{kBudget, kBudget}; });
+}
+
+/// One release precedes the header. A second frees the slot, unless the next call's can. Acquires are for the
+/// slot, the headers, and the readers of rows in place.
+TEST(Budgets, PlainLowLatencyCalls) {
+  expect_budgets(kPlainBatch, true, [](const Calls& calls) {
+    const bool in_place = calls.direct && !(calls.push && calls.split);
+    return Costs{{calls.push ? 0 : 1, 0, calls.split ? 2 : 1, 2},
+                 {in_place ? 1 : 0, 0, calls.split || in_place ? 2 : 1, 2}};
+  });
+}
+
+/// These are only the present figures, for 64 tokens. They change with the order in which the warps run, so
+/// the fences have a tenth to spare.
+TEST(Budgets, HighThroughputCalls) {
+  expect_budgets(64, false, [](const Calls& calls) {
+    const bool in_place = calls.direct && !(calls.push && calls.split);
+    return Costs{{11, 36, 50, 54}, in_place ? Cost{1, 0, 5, 4} : Cost{3, 32, 94, 72}};
+  });
+}
+
+}  // namespace
+}  // namespace ferry::test

@@ -1,0 +1,251 @@
+// Runs the calls of one node under the happens-before checker: as they are, and without each fence in turn.
+#include <filesystem>
+#include <fstream>
+#include <regex>
+
+#include "common/text.hpp"
+#include "ordering/checked_node.hpp"
+#include "support/round_trip.hpp"
+#include "support/small_call.hpp"
+
+namespace ferry::test {
+namespace {
+
+using Workload = std::function<Findings(std::optional<Site> removed)>;
+
+/// Round trips on one exchange. Each makes three calls, so the later ones use slots again.
+Workload round_trips(unsigned seed, const std::vector<Bounds>& all_bounds, int window_tokens,
+                     bool push = false, uint64_t first_epoch = 0) {
+  return [=](std::optional<Site> removed) {
+    std::vector<Scenario> scenarios;
+    scenarios.reserve(all_bounds.size());
+    for (const Bounds& bounds : all_bounds) scenarios.emplace_back(100 * seed + scenarios.size(), bounds);
+    const Config config = Scenario::config(all_bounds[0], window_tokens);
+    return run_checked_node({all_bounds[0].ranks, config, push, first_epoch, seed, removed},
+                            [&](Rank& rank, Exchange& exchange) {
+                              for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
+                            });
+  };
+}
+
+/// Four calls are open at a time, and the oldest ends last. So the next call takes its slot at once, and no
+/// later call's fences stand in for its own.
+Workload open_halves(unsigned seed, const std::array<Bounds, kSlots>& all_bounds, int window_tokens,
+                     bool push) {
+  return [=](std::optional<Site> removed) {
+    std::vector<Scenario> scenarios;
+    scenarios.reserve(kSlots);
+    for (const Bounds& bounds : all_bounds) scenarios.emplace_back(100 * seed + scenarios.size(), bounds);
+    Config config = Scenario::config(all_bounds[0], window_tokens);
+    config.direct_bytes *= kSlots;
+    return run_checked_node(
+        {all_bounds[0].ranks, config, push, 0, seed, removed}, [&](Rank& rank, Exchange& exchange) {
+          std::vector<std::unique_ptr<RoundTrip>> trips;
+          trips.reserve(kSlots);
+          for (const Scenario& scenario : scenarios)
+            trips.push_back(std::make_unique<RoundTrip>(scenario, rank, exchange));
+          for (const auto step : {&RoundTrip::send_dispatch, &RoundTrip::receive_dispatch,
+                                  &RoundTrip::send_combine, &RoundTrip::receive_combine}) {
+            for (const auto& trip : trips) (*trip.*step)();
+            std::ranges::reverse(trips);
+          }
+        });
+  };
+}
+
+/// All ranks make the same mistake in a dispatch, or with `differ` make different calls.
+Workload mistake(bool differ) {
+  return [=](std::optional<Site> removed) {
+    return run_checked_node(
+        {2, SmallCall::config(), false, 0, 1, removed}, [&](Rank& rank, Exchange& exchange) {
+          SmallCall call(rank);
+          if (!differ) call.ids = rank.upload(std::vector<int64_t>(size_t{2} * SmallCall::kTokens, 99));
+          DispatchArgs args = call.dispatch();
+          if (differ) args.x.columns -= rank.index();
+          EXPECT_ANY_THROW(exchange.dispatch(args));
+        });
+  };
+}
+
+/// Combines that wait for the experts' signals, that match their weights to other ids, and that copy their
+/// rows.
+Workload combine_options(unsigned seed, int tokens, const Config& config) {
+  return [=](std::optional<Site> removed) {
+    return run_checked_node({3, config, false, 0, seed, removed}, [&](Rank& rank, Exchange& exchange) {
+      const SmallCall call(rank);
+      DispatchArgs args = call.dispatch();
+      args.x.count = tokens;
+      args.capacity = 3 * tokens;
+      const Dispatched got = exchange.dispatch(args);
+      const Buffer weights = rank.upload(std::vector<float>(size_t{2} * tokens, 1));
+      const Buffer scratch = rank.allocate(int64_t{8} * tokens);
+      const Buffer copy = rank.allocate(got.rows * SmallCall::kHidden * 4);
+      const Buffer signals = rank.upload(std::vector<int32_t>(4, 1));
+      CombineArgs combine = call.combine(got);
+      combine.ready = {static_cast<const int32_t*>(signals.get())};
+      exchange.combine(combine);
+      combine.ready.reset();
+      combine.summation = Summation::kOnce;
+      combine.topk_weights = static_cast<const float*>(weights.get());
+      combine.given_ids = {args.routing, static_cast<float*>(scratch.get())};
+      exchange.combine(combine);
+      combine.copy = {copy.get(), true};
+      exchange.receive(exchange.send(combine));
+    });
+  };
+}
+
+/// A combine of rows so wide that each ring goes through several phases.
+Workload ring_phases(unsigned seed) {
+  return [=](std::optional<Site> removed) {
+    return run_checked_node(
+        {2, SmallCall::config(), false, 0, seed, removed}, [](Rank& rank, Exchange& exchange) {
+          constexpr int kHidden = 128;
+          const SmallCall call(rank);
+          const Dispatched got = exchange.dispatch(call.dispatch());
+          const Buffer y = rank.allocate(got.rows * kHidden * 4);
+          const Buffer out = rank.allocate(int64_t{SmallCall::kTokens} * kHidden * 4);
+          exchange.combine(
+              {.y = {y.get(), got.rows, kHidden, Type::kFloat32}, .route = got.route, .out = out.get()});
+        });
+  };
+}
+
+/// A high-throughput dispatch ends, and a packet takes the memory of its ring at once.
+Findings packet_after_ring(std::optional<Site> removed) {
+  return run_checked_node({2, {.window_bytes = 4 << 20}, false, 0, 0, removed},
+                          [&](Rank& rank, Exchange& exchange) {
+                            const SmallCall call(rank);
+                            const Pending<Dispatched> unsized = exchange.send(call.dispatch());
+                            constexpr int kTokens = 18;
+                            constexpr int kHidden = 1024;
+                            const Buffer x = rank.allocate(int64_t{4} * kTokens * kHidden);
+                            DispatchArgs args = call.dispatch();
+                            args.capacity = 2 * SmallCall::kTokens;
+                            for (int i = 1; i < kSlots; ++i) exchange.dispatch(args);
+                            exchange.receive(unsized);
+                            args.x = {x.get(), kTokens, kHidden, Type::kFloat32};
+                            exchange.dispatch(args);
+                          });
+}
+
+/// The ranks go on without the last, which makes no call.
+Findings skipped_rank(std::optional<Site> removed) {
+  const Config config{.window_bytes = 8 << 20, .timeout_seconds = 0.1};
+  return run_checked_node({3, config, false, 0, 0, removed}, [&](Rank& rank, Exchange& exchange) {
+    if (rank.index() == 2) return;
+    const SmallCall call(rank);
+    const Buffer skipped = rank.upload(std::vector<uint8_t>(3));
+    exchange.skip_silent_ranks(static_cast<bool*>(skipped.get()));
+    DispatchArgs args = call.dispatch();
+    args.capacity = 3 * SmallCall::kTokens;
+    const Dispatched got = exchange.dispatch(args);
+    exchange.combine(call.combine(got));
+    EXPECT_THAT(call.result(), testing::Each(1.0F));
+  });
+}
+
+std::vector<Workload> workloads() {
+  const auto batches = [](std::vector<int> tokens) {
+    return Bounds{3, 20, 64, 6, 2, true, {}, std::move(tokens), true};
+  };
+  const Bounds tagged = batches({2, 1, 3});
+  const Bounds plain = batches({17, 18, 17});
+  const Bounds mixed = batches({2, 18, 0});
+  const Bounds any{.ranks = 3, .tokens = 20, .hidden = 48, .experts = 6, .topk = 3};
+  // Its rows are so wide that a ring holds only a few.
+  const Bounds wide{.ranks = 3, .tokens = 14, .hidden = 1024, .experts = 6, .topk = 2, .exact = true};
+  constexpr uint64_t kBeforeTagsAreCleared = (uint64_t{kSlots} << 30) - 7;
+
+  std::vector<Workload> all{mistake(false), mistake(true), packet_after_ring};
+  for (unsigned seed = 0; seed < 2; ++seed) all.push_back(ring_phases(seed));
+  for (unsigned seed = 1; seed < 19; seed += 6) {
+    const bool push = seed == 7;
+    all.push_back(
+        round_trips(seed, {tagged, tagged, tagged}, 64, push, seed == 1 ? kBeforeTagsAreCleared : 0));
+    all.push_back(round_trips(seed + 1, {plain, mixed, plain}, 64, push));
+    all.push_back(round_trips(seed + 2, {any, tagged, any, any}, 64, push));
+    all.push_back(round_trips(seed + 3, {wide, wide}, 1, push));
+    all.push_back(open_halves(seed + 4, {any, plain, tagged, mixed}, 64, push));
+  }
+  for (const Config& config : SmallCall::both_windows()) {
+    for (const int tokens : {3, SmallCall::kTokens}) all.push_back(combine_options(tokens, tokens, config));
+  }
+  all.emplace_back(skipped_rank);
+  return all;
+}
+
+struct Fence {
+  std::string file;
+  int line;
+  std::string name;  ///< As in "steps.hpp, begin_step: acquire".
+};
+
+/// Reads the fences from the source, so that one which no workload reaches is noticed.
+std::vector<Fence> fences_of_one_node() {
+  const std::regex function(R"(FERRY_WORK [^(]*?(\w+)\()");
+  const std::regex fence(R"((warp|scatter|reducer)_?\.(release|acquire|arrive|flush|drain)\()");
+  std::vector<Fence> fences;
+  const std::filesystem::path root = FERRY_KERNELS_DIR;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(root)) {
+    if (!entry.is_regular_file() || entry.path().parent_path().filename() == "internode") continue;
+    std::ifstream source(entry.path());
+    const std::string file = entry.path().lexically_relative(root);
+    std::string text;
+    std::string within;
+    for (int line = 1; std::getline(source, text); ++line) {
+      std::smatch match;
+      if (std::regex_search(text, match, function)) within = match[1];
+      if (std::regex_search(text, match, fence))
+        fences.push_back({file, line, concat(file, ", ", within, ": ", match[2])});
+    }
+  }
+  return fences;
+}
+
+/// The fences whose removal the checker cannot notice, and why.
+const std::map<std::string, std::string> kNotNoticed{
+    {"combine.hpp, run_combine: flush",
+     "Within a node, `Combiner::flush` has waited for every partial before its flag."},
+    {"low_latency/combine.hpp, send: flush",
+     "The reducer of low-latency mode does not use the bulk copy engine."},
+    {"primitives/failure.hpp, report_failure: acquire",
+     "It orders only loads of flags, the error word and then the suspects, and flags do not race."},
+    {"primitives/warp.hpp, arrives_last: arrive", "Only calls across nodes use it."}};
+
+TEST(Fences, OrderEveryAccess) {
+  const std::vector<Workload> all = workloads();
+  for (size_t i = 0; i < all.size(); ++i) {
+    for (const std::string& race : all[i](std::nullopt).races)
+      ADD_FAILURE() << "workload " << i << ": " << race;
+  }
+}
+
+TEST(Fences, RemovingOneIsNoticed) {
+  const std::vector<Workload> all = workloads();
+  std::vector<std::set<Site>> reached;
+  for (const Workload& workload : all) {
+    Findings findings = workload(std::nullopt);
+    ASSERT_THAT(findings.races, testing::IsEmpty());
+    reached.push_back(std::move(findings.reached));
+  }
+  std::set<std::string> not_noticed;
+  for (const Fence& fence : fences_of_one_node()) {
+    bool noticed = false;
+    for (size_t i = 0; i < all.size() && !noticed; ++i) {
+      const auto site = std::ranges::find_if(reached[i], [&](const Site& each) {
+        return each.line == fence.line && each.file.ends_with("kernels/" + fence.file);
+      });
+      noticed = site != reached[i].end() && !all[i](*site).races.empty();
+    }
+    if (!noticed) not_noticed.insert(fence.name);
+    EXPECT_TRUE(noticed || kNotNoticed.contains(fence.name))
+        << fence.name << ", in line " << fence.line << ", orders nothing in any workload";
+  }
+  for (const auto& [name, reason] : kNotNoticed) {
+    EXPECT_TRUE(not_noticed.contains(name)) << name << " is gone or is noticed, although: " << reason;
+  }
+}
+
+}  // namespace
+}  // namespace ferry::test
