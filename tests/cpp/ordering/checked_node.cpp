@@ -7,19 +7,17 @@
 #include "backend/cpu/cpu_device.hpp"
 #include "ordering/kernels.hpp"
 #include "runtime/impl.hpp"
+#include "support/simulated_gpu_transport.hpp"
 
 namespace ferry::test {
 namespace {
 
-constexpr int kMaxWarps = 9;
-constexpr int kHostAgent = kMaxWarps;
-constexpr int kExpertsAgent = kMaxWarps + 1;
-
 /// A rank's stream of kernels. As an `Observer` it checks the host's copies to and from the windows, which
 /// stand for the application's kernels on the same stream.
 struct CheckedStream final : Observer {
-  CheckedStream(Checker& checker, int rank) : checker(checker), host{rank, kHostAgent} {
-    for (int i = 0; i < kMaxWarps; ++i) warps.push_back(std::make_unique<CheckedWarp>(checker, rank, i));
+  CheckedStream(Checker& checker, int rank) : checker(checker), host{rank, Agent::kHost} {
+    for (int i = 0; i < Agent::kMaxWarps; ++i)
+      warps.push_back(std::make_unique<CheckedWarp>(checker, rank, i));
   }
 
   void on_access(const void* address, size_t bytes, AccessKind kind, const void* code) override {
@@ -31,7 +29,7 @@ struct CheckedStream final : Observer {
   Agent host;
   Clock experts;  ///< Of the other stream, which ends with the kernel.
   std::vector<std::unique_ptr<CheckedWarp>> warps;
-  std::array<int, kMaxWarps> delays{};  ///< The rounds that each warp sits out.
+  std::array<int, Agent::kMaxWarps> delays{};  ///< The rounds that each warp sits out.
   Kernel* kernel = nullptr;
   bool ended = false;
 };
@@ -59,9 +57,10 @@ class Scheduler {
 
   // The rest is for the ranks' threads.
 
-  void run_host(int rank, const std::function<void()>& body) {
+  void run_host(int rank, const Node* node, const std::function<void()>& body) {
     await_turn(rank);
     try {
+      if (node != nullptr) checker_.memory.add_rank(*node);
       const Observer::Scope observed(&streams_[rank]);
       body();
     } catch (const std::exception& error) {
@@ -76,13 +75,13 @@ class Scheduler {
       const Node& node, Halves halves, const std::function<void(CheckedWarp&, Tuning)>& body,
       const std::function<void()>& start = [] {}) {
     const Observer::Scope unobserved(nullptr);
-    CheckedStream& stream = streams_[node.rank];
+    CheckedStream& stream = streams_[node.group_rank];
     const State& state = at_offset<Control>(node.windows[node.rank], 0)->state;
     Kernel kernel{&node, halves.sends() ? state.epoch + 1 : state.sent_epochs[halves.epoch_index], 2, 2};
     Tuning tuning{4, 4, 2, 256, 4, true};
     if (seeded_) {
       kernel.num_blocks = draw(16) == 1 ? 8 : draw(3);
-      kernel.warps_per_block = draw(min(3, kMaxWarps / kernel.num_blocks));
+      kernel.warps_per_block = draw(min(3, Agent::kMaxWarps / kernel.num_blocks));
       // With eight blocks, those that plan copy no rows, so not all may plan.
       const int planner_shift = draw(2) - (kernel.num_blocks < 8 ? 1 : 0);
       tuning = {
@@ -91,8 +90,7 @@ class Scheduler {
     kernel.body = [&](CheckedWarp& warp) { body(warp, tuning); };
     kernel.scratch.assign(size_t{1} * kernel.num_blocks * kScratchBytes, std::byte{0xa5});
 
-    checker_.memory.set_windows(node);
-    checker_.memory.forget_kernel(node.rank);
+    checker_.memory.forget_kernel(node.group_rank);
     stream.host.tick();
     start();
     const int num_warps = kernel.num_blocks * kernel.warps_per_block;
@@ -100,12 +98,12 @@ class Scheduler {
     const int late_by = draw_delay(4);
     for (int& delay : stream.delays) delay = late_by + draw_delay(4);
     stream.kernel = &kernel;
-    pass_turn(node.rank, kScheduler);
+    pass_turn(node.group_rank, kScheduler);
     stream.kernel = nullptr;
     for (int i = 0; i < num_warps; ++i) stream.host.clock.join(stream.warps[i]->clock());
     stream.host.clock.join(stream.experts);
 
-    Cost& cost = costs_[node.rank][kernel.epoch];
+    Cost& cost = costs_[node.group_rank][kernel.epoch];
     cost.round_trips += kernel.cost.round_trips;
     cost.remote_polls += kernel.cost.remote_polls;
     cost.releases += kernel.cost.releases;
@@ -114,15 +112,15 @@ class Scheduler {
 
   /// Takes the rows for ones that another stream has just written, before it released and set the signals.
   void run_experts(const Node& node, const CombineCall& call) {
-    CheckedStream& stream = streams_[node.rank];
-    Agent experts{node.rank, kExpertsAgent, stream.host.clock};
+    CheckedStream& stream = streams_[node.group_rank];
+    Agent experts{node.group_rank, Agent::kExperts, stream.host.clock};
     checker_.memory.access(experts, call.input, call.rows * call.input_stride,
                            {AccessKind::kWrite, __builtin_return_address(0)});
     experts.tick();
     stream.experts = experts.clock;
-    const auto released = std::make_shared<Released>(Released{{}, experts.clock, node.rank});
-    for (int i = 0; i < call.route.shape.experts_on(node.rank) * call.ready.per_expert; ++i) {
-      checker_.memory.released_at(node.rank, call.ready.signals + i) = released;
+    const auto released = std::make_shared<Released>(Released{{}, experts.clock, node.group_rank});
+    for (int i = 0; i < call.route.shape.experts_on(node.group_rank) * call.ready.per_expert; ++i) {
+      checker_.memory.released_at(node.group_rank, call.ready.signals + i) = released;
     }
   }
 
@@ -216,15 +214,20 @@ Findings run_hosts(const CheckedOptions& options,
       };
       Config config = options.config;
       config.device = "cpu";
+      // It only supplies the memory of a GPU-initiated transport. The warps play its NIC.
+      config.transport = "nvshmem";
+      const auto find = [](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
+        return std::vector{make_simulated_gpu_transport({})};
+      };
       std::optional<Exchange> exchange;
       const Node* node = nullptr;
       // The scheduler would wait for ever for a rank that had thrown here.
       EXPECT_NO_THROW({
-        auto impl = std::make_unique<Exchange::Impl>(rank.group(), config, make_device, providers_in_plugin);
+        auto impl = std::make_unique<Exchange::Impl>(rank.group(), config, make_device, find);
         node = &impl->context.windows.front().node();
         exchange.emplace(std::move(impl));
       });
-      scheduler.run_host(rank.index(), [&] { body(rank, exchange.value(), *node, scheduler); });
+      scheduler.run_host(rank.index(), node, [&] { body(rank, exchange.value(), *node, scheduler); });
       rank.barrier();
     });
   });

@@ -1,4 +1,4 @@
-// Runs the ranks of one node on `CheckedWarp`s. Only one warp or one rank's host runs at a time, in an order
+// Runs up to four ranks on `CheckedWarp`s. Only one warp or one rank's host runs at a time, in an order
 // that a seed decides, so a run always finds the same races and the same costs. A kernel comes after all that
 // its rank did before it, and is no fence towards other ranks.
 #pragma once

@@ -13,9 +13,6 @@ namespace {
 
 thread_local CheckedWarp* starting_warp = nullptr;
 
-/// The host's thread that reads a `Report` while the kernel runs.
-constexpr int kReportReader = Clock::kAgentsPerRank - 1;
-
 }  // namespace
 
 Site Site::here(const char* file, int line) { return {file, line}; }
@@ -301,7 +298,7 @@ void CheckedWarp::store_flag(void* flag, const void* value, size_t bytes, const 
   const int owner = checker_.memory.owner_of(flag);
   const bool any_order =
       std::memcmp(flag, value, bytes) == 0 ||
-      (owner >= 0 && flag == &at_offset<Control>(kernel_->node->windows[owner], 0)->error_word);
+      (owner >= 0 && flag == &at_offset<Control>(checker_.memory.window_of(owner), 0)->error_word);
   on_access(flag, bytes, any_order ? AccessKind::kAtomicAnyWrite : AccessKind::kAtomicWrite, code);
   checker_.memory.released_at(agent_.rank, flag) = released_;
   std::memcpy(flag, value, bytes);
@@ -325,7 +322,7 @@ void CheckedWarp::read_report(const uint64_t* flag) {
   const Observer::Scope unobserved(nullptr);
   const Report& report = *kernel_->node->report;
   const auto read = [&](const auto& field) {
-    const Agent host{agent_.rank, kReportReader, released_ != nullptr ? released_->system : Clock{}};
+    const Agent host{agent_.rank, Agent::kReportReader, released_ != nullptr ? released_->system : Clock{}};
     checker_.memory.access(host, &field, sizeof field, {AccessKind::kRead, FERRY_CALLER});
   };
   if (flag == &report.size) read(report.bad_calls);
@@ -371,6 +368,56 @@ uint32_t CheckedWarp::set_bits(uint32_t* word, uint32_t bits) {
 uint64_t CheckedWarp::swap(uint64_t* word, uint64_t value) {
   update(word, sizeof *word, FERRY_CALLER);
   return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
+}
+
+bool CheckedWarp::claim(uint64_t* word) {
+  const Observer::Scope unobserved(nullptr);
+  if (const ReleasedPointer& released = checker_.memory.released_at(agent_.rank, word))
+    take(*released, arrived_);
+  return swap(word, 1) == 0;
+}
+
+// The network. A write lands at once, since what it is ordered with does not depend on when it does.
+
+void CheckedWarp::put(const void* /*port*/, const PutDescriptor& put) {
+  sync();
+  if (lane_ == 0) {
+    const Observer::Scope unobserved(nullptr);
+    Clock& times = checker_.nic_times[agent_.rank];
+    Agent nic{agent_.rank, Agent::kNic, times};
+    std::byte* to = checker_.memory.window_of(put.rank) + put.to;
+    if (released_ != nullptr) nic.clock.join(released_->system);
+    checker_.memory.access(nic, put.from, put.bytes,
+                           {AccessKind::kRead, FERRY_CALLER, 0, Engine::kBulkLoads});
+    nic.clock.join(agent_.clock);
+    checker_.memory.access(nic, to, put.bytes, {AccessKind::kWrite, FERRY_CALLER, 0, Engine::kBulkStores});
+    std::memcpy(to, put.from, put.bytes);
+    ++times.at(nic.id(), Engine::kBulkLoads);
+    Released written;
+    written.system.at(nic.id(), Engine::kBulkStores) = ++times.at(nic.id(), Engine::kBulkStores);
+    checker_.signals[put.rank][put.signal.word] = {put.signal.count, std::make_shared<Released>(written)};
+  }
+  sync();
+}
+
+void CheckedWarp::advance(const void* /*port*/, int32_t rank, Signal signal) {
+  const Observer::Scope unobserved(nullptr);
+  checker_.signals[rank][signal.word] = {signal.count, released_};
+}
+
+bool CheckedWarp::has_reached(const void* /*port*/, Signal signal) {
+  const Observer::Scope unobserved(nullptr);
+  const Checker::SignalWord& word = checker_.signals[agent_.rank][signal.word];
+  if (word.released != nullptr) take(*word.released, loaded_);
+  return word.count >= signal.count;
+}
+
+uint64_t CheckedWarp::flush(const void* /*port*/, const Backlog& backlog) {
+  sync();
+  const Observer::Scope unobserved(nullptr);
+  const int nic = Agent{agent_.rank, Agent::kNic}.id();
+  agent_.clock.at(nic, Engine::kBulkLoads) = checker_.nic_times[agent_.rank].at(nic, Engine::kBulkLoads);
+  return max(backlog.delivered, backlog.wanted);
 }
 
 }  // namespace ferry::test

@@ -9,17 +9,22 @@
 // - `arrive` releases and acquires through its counter, but only for the warps of one rank.
 // - `load_atomic` orders nothing.
 // - The accesses of the bulk copy engine come before nothing until `flush_bulk`.
+// - Across nodes the warp posts its own writes. The NIC reads only what the warp has released. Its write
+// comes
+//   before the peer's `acquire` that follows `has_reached`, and its read before the sender's `flush`.
 #pragma once
 
 #include <ucontext.h>
 
 #include <csetjmp>
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
 
 #include "backend/cpu/host_memory.hpp"
+#include "common/wire.hpp"
 #include "ordering/happens_before.hpp"
 
 namespace ferry::test {
@@ -50,7 +55,14 @@ struct Cost {
 
 /// What the warps of all ranks share.
 struct Checker {
+  struct SignalWord {
+    uint64_t count = 0;
+    std::shared_ptr<const Released> released;
+  };
+
   ShadowMemory memory;
+  std::array<Clock, Clock::kRanks> nic_times;  ///< Each holds only the times of that rank's NIC.
+  std::array<std::map<int32_t, SignalWord>, Clock::kRanks> signals;
   std::optional<Site> removed;  ///< This fence does nothing but its warp barrier.
   std::set<Site> reached;
   int64_t now_ns = 0;
@@ -125,6 +137,13 @@ class CheckedWarp final : public HostMemory, public Observer {
   uint64_t add(uint64_t* word, uint64_t amount);
   uint32_t set_bits(uint32_t* word, uint32_t bits);
   uint64_t swap(uint64_t* word, uint64_t value);
+  bool claim(uint64_t* word);
+
+  // See kernels/internode/gpu_endpoint.hpp.
+  void put(const void* port, const PutDescriptor& put);
+  void advance(const void* port, int32_t rank, Signal signal);
+  bool has_reached(const void* port, Signal signal);
+  uint64_t flush(const void* port, const Backlog& backlog);
 
   static void wake_peers() {}
   int64_t now_ns() const;

@@ -1,4 +1,4 @@
-// Runs the calls of one node under the happens-before checker: as they are, and without each fence in turn.
+// Runs calls under the happens-before checker: as they are, and without each fence in turn.
 #include <filesystem>
 #include <fstream>
 #include <regex>
@@ -15,12 +15,13 @@ using Workload = std::function<Findings(std::optional<Site> removed)>;
 
 /// Round trips on one exchange. Each makes three calls, so the later ones use slots again.
 Workload round_trips(unsigned seed, const std::vector<Bounds>& all_bounds, int window_tokens,
-                     bool push = false, uint64_t first_epoch = 0) {
+                     bool push = false, uint64_t first_epoch = 0, int ranks_per_node = kMaxNodeRanks) {
   return [=](std::optional<Site> removed) {
     std::vector<Scenario> scenarios;
     scenarios.reserve(all_bounds.size());
     for (const Bounds& bounds : all_bounds) scenarios.emplace_back(100 * seed + scenarios.size(), bounds);
-    const Config config = Scenario::config(all_bounds[0], window_tokens);
+    Config config = Scenario::config(all_bounds[0], window_tokens);
+    config.ranks_per_node = ranks_per_node;
     return run_checked_node({all_bounds[0].ranks, config, push, first_epoch, seed, removed},
                             [&](Rank& rank, Exchange& exchange) {
                               for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
@@ -31,13 +32,14 @@ Workload round_trips(unsigned seed, const std::vector<Bounds>& all_bounds, int w
 /// Four calls are open at a time, and the oldest ends last. So the next call takes its slot at once, and no
 /// later call's fences stand in for its own.
 Workload open_halves(unsigned seed, const std::array<Bounds, kSlots>& all_bounds, int window_tokens,
-                     bool push) {
+                     bool push, int ranks_per_node = kMaxNodeRanks) {
   return [=](std::optional<Site> removed) {
     std::vector<Scenario> scenarios;
     scenarios.reserve(kSlots);
     for (const Bounds& bounds : all_bounds) scenarios.emplace_back(100 * seed + scenarios.size(), bounds);
     Config config = Scenario::config(all_bounds[0], window_tokens);
     config.direct_bytes *= kSlots;
+    config.ranks_per_node = ranks_per_node;
     return run_checked_node(
         {all_bounds[0].ranks, config, push, 0, seed, removed}, [&](Rank& rank, Exchange& exchange) {
           std::vector<std::unique_ptr<RoundTrip>> trips;
@@ -172,6 +174,13 @@ std::vector<Workload> workloads() {
     for (const int tokens : {3, SmallCall::kTokens}) all.push_back(combine_options(tokens, tokens, config));
   }
   all.emplace_back(skipped_rank);
+  // Across nodes of two ranks and of one. Long batches go round all inboxes.
+  const Bounds long_batches{.ranks = 3, .tokens = 60, .hidden = 256, .experts = 6, .topk = 2, .exact = true};
+  for (unsigned seed = 30; seed < 36; seed += 3) {
+    all.push_back(round_trips(seed, {any, plain, tagged, mixed}, 64, false, 0, 2));
+    all.push_back(round_trips(seed + 1, {long_batches}, 1, false, 0, 2));
+    all.push_back(open_halves(seed + 2, {any, plain, tagged, mixed}, 64, false, 2));
+  }
   return all;
 }
 
@@ -182,13 +191,13 @@ struct Fence {
 };
 
 /// Reads the fences from the source, so that one which no workload reaches is noticed.
-std::vector<Fence> fences_of_one_node() {
+std::vector<Fence> all_fences() {
   const std::regex function(R"(FERRY_WORK [^(]*?(\w+)\()");
-  const std::regex fence(R"((warp|scatter|reducer)_?\.(release|acquire|arrive|flush|drain)\()");
+  const std::regex fence(R"((?:warp_?\.(release|acquire|arrive)|(?:scatter|reducer)_?\.(flush|drain))\()");
   std::vector<Fence> fences;
   const std::filesystem::path root = FERRY_KERNELS_DIR;
   for (const auto& entry : std::filesystem::recursive_directory_iterator(root)) {
-    if (!entry.is_regular_file() || entry.path().parent_path().filename() == "internode") continue;
+    if (!entry.is_regular_file()) continue;
     std::ifstream source(entry.path());
     const std::string file = entry.path().lexically_relative(root);
     std::string text;
@@ -197,13 +206,14 @@ std::vector<Fence> fences_of_one_node() {
       std::smatch match;
       if (std::regex_search(text, match, function)) within = match[1];
       if (std::regex_search(text, match, fence))
-        fences.push_back({file, line, concat(file, ", ", within, ": ", match[2])});
+        fences.push_back({file, line, concat(file, ", ", within, ": ", match[1], match[2])});
     }
   }
   return fences;
 }
 
-/// The fences whose removal the checker cannot notice, and why.
+/// The fences whose removal the checker cannot notice, and why. If a function has several of a kind, this is
+/// about the first.
 const std::map<std::string, std::string> kNotNoticed{
     {"combine.hpp, run_combine: flush",
      "Within a node, `Combiner::flush` has waited for every partial before its flag."},
@@ -211,7 +221,14 @@ const std::map<std::string, std::string> kNotNoticed{
      "The reducer of low-latency mode does not use the bulk copy engine."},
     {"primitives/failure.hpp, report_failure: acquire",
      "It orders only loads of flags, the error word and then the suspects, and flags do not race."},
-    {"primitives/warp.hpp, arrives_last: arrive", "Only calls across nodes use it."}};
+    {"internode/channels.hpp, await: acquire",
+     "The one after `claim`. Without a proxy the lock guards only flags."},
+    {"internode/channels.hpp, await: release", "Without a proxy the lock guards only flags."},
+    {"internode/gpu_endpoint.hpp, post: release",
+     "It orders the transport's own queue, which is not simulated."},
+    {"internode/gpu_endpoint.hpp, count_deliveries: acquire", "It pairs with the release in `post`."},
+    {"internode/proxy_endpoint.hpp, copy_fifo: acquire", "The checker runs no proxy."},
+    {"internode/proxy_endpoint.hpp, copy_fifo: release", "The checker runs no proxy."}};
 
 TEST(Fences, OrderEveryAccess) {
   const std::vector<Workload> all = workloads();
@@ -229,8 +246,9 @@ TEST(Fences, RemovingOneIsNoticed) {
     ASSERT_THAT(findings.races, testing::IsEmpty());
     reached.push_back(std::move(findings.reached));
   }
-  std::set<std::string> not_noticed;
-  for (const Fence& fence : fences_of_one_node()) {
+  std::map<std::string, std::string> explained = kNotNoticed;
+  for (const Fence& fence : all_fences()) {
+    if (explained.erase(fence.name) != 0) continue;
     bool noticed = false;
     for (size_t i = 0; i < all.size() && !noticed; ++i) {
       const auto site = std::ranges::find_if(reached[i], [&](const Site& each) {
@@ -238,13 +256,9 @@ TEST(Fences, RemovingOneIsNoticed) {
       });
       noticed = site != reached[i].end() && !all[i](*site).races.empty();
     }
-    if (!noticed) not_noticed.insert(fence.name);
-    EXPECT_TRUE(noticed || kNotNoticed.contains(fence.name))
-        << fence.name << ", in line " << fence.line << ", orders nothing in any workload";
+    EXPECT_TRUE(noticed) << fence.name << ", in line " << fence.line << ", orders nothing in any workload";
   }
-  for (const auto& [name, reason] : kNotNoticed) {
-    EXPECT_TRUE(not_noticed.contains(name)) << name << " is gone or is noticed, although: " << reason;
-  }
+  EXPECT_THAT(explained, testing::IsEmpty()) << "these fences are gone";
 }
 
 }  // namespace

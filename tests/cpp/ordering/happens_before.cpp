@@ -22,9 +22,9 @@ void Clock::join(const Clock& other) {
   for (size_t i = 0; i < times_.size(); ++i) times_[i] = max(times_[i], other.times_[i]);
 }
 
-void ShadowMemory::set_windows(const Node& node) {
-  if (node.across() || node.ranks > Clock::kRanks) throw std::logic_error("the checker takes one small node");
-  node_ = node;
+void ShadowMemory::add_rank(const Node& node) {
+  ranks_.at(node.group_rank) = {
+      node.windows[node.rank], static_cast<uintptr_t>(node.layout.total_bytes()), node.layout, {}};
 }
 
 int ShadowMemory::owner_of(const void* address) const {
@@ -32,15 +32,15 @@ int ShadowMemory::owner_of(const void* address) const {
 }
 
 int ShadowMemory::owner_of(uintptr_t address) const {
-  const auto bytes = static_cast<uintptr_t>(node_.layout.total_bytes());
-  for (int rank = 0; rank < node_.ranks; ++rank) {
-    if (address - reinterpret_cast<uintptr_t>(node_.windows[rank]) < bytes) return rank;
+  for (int rank = 0; rank < Clock::kRanks; ++rank) {
+    if (address - reinterpret_cast<uintptr_t>(ranks_[rank].window) < ranks_[rank].window_bytes) return rank;
   }
   return -1;
 }
 
 ShadowMemory::Word& ShadowMemory::word_at(int rank, uintptr_t address) {
-  return (owner_of(address) >= 0 ? windows_ : own_[rank])[address / 8 / kPageWords][address / 8 % kPageWords];
+  return (owner_of(address) >= 0 ? windows_
+                                 : ranks_[rank].outside)[address / 8 / kPageWords][address / 8 % kPageWords];
 }
 
 std::shared_ptr<const Released>& ShadowMemory::released_at(int rank, const void* flag) {
@@ -106,13 +106,13 @@ void ShadowMemory::report(const Record& earlier, const Record& later, uintptr_t 
   }
   std::string where = "outside the windows";
   if (const int owner = owner_of(address); owner >= 0) {
-    const auto offset = static_cast<int64_t>(address - reinterpret_cast<uintptr_t>(node_.windows[owner]));
+    const auto offset = static_cast<int64_t>(address - reinterpret_cast<uintptr_t>(window_of(owner)));
+    const WindowLayout& layout = ranks_[owner].layout;
     int slot = -1;
-    while (slot + 1 < kSlots && offset >= node_.layout.slot_offset(slot + 1)) ++slot;
-    where = slot < 0 || offset >= node_.layout.net_region_offset()
+    while (slot + 1 < kSlots && offset >= layout.slot_offset(slot + 1)) ++slot;
+    where = slot < 0 || offset >= layout.net_region_offset()
                 ? concat("at byte ", offset, " of rank ", owner, "'s window")
-                : concat("at byte ", offset - node_.layout.slot_offset(slot), " of rank ", owner, "'s slot ",
-                         slot);
+                : concat("at byte ", offset - layout.slot_offset(slot), " of rank ", owner, "'s slot ", slot);
   }
   races_.push_back({earlier, later, where});
 }

@@ -20,7 +20,7 @@ enum class Engine : uint8_t { kWarp, kBulkLoads, kBulkStores };
 class Clock {
  public:
   static constexpr int kRanks = 4;
-  static constexpr int kAgentsPerRank = 12;
+  static constexpr int kAgentsPerRank = 13;
 
   uint32_t& at(int agent, Engine engine) { return times_[agent * kEngines + static_cast<int>(engine)]; }
   uint32_t at(int agent, Engine engine) const { return times_[agent * kEngines + static_cast<int>(engine)]; }
@@ -31,9 +31,13 @@ class Clock {
   std::array<uint32_t, size_t{kRanks} * kAgentsPerRank * kEngines> times_{};
 };
 
-/// A warp, or a thread of the host.
 struct Agent {
-  int rank = 0;
+  static constexpr int kMaxWarps = 9;
+  /// The indices after those of the warps.
+  enum Other { kHost = kMaxWarps, kExperts, kReportReader, kNic };
+  static_assert(kNic + 1 == Clock::kAgentsPerRank);
+
+  int rank = 0;   ///< In the group.
   int index = 0;  ///< Within the rank.
   Clock clock{};
 
@@ -76,7 +80,8 @@ struct Released {
 
 class ShadowMemory {
  public:
-  void set_windows(const Node& node);
+  void add_rank(const Node& node);
+  std::byte* window_of(int rank) const { return ranks_.at(rank).window; }
   /// The rank whose window holds the address, or -1.
   int owner_of(const void* address) const;
 
@@ -85,7 +90,7 @@ class ShadowMemory {
 
   // Memory outside the windows belongs to one rank, so it has a history only within a kernel.
   void forget(int rank, const void* address, size_t bytes);
-  void forget_kernel(int rank) { own_[rank].clear(); }
+  void forget_kernel(int rank) { ranks_[rank].outside.clear(); }
 
   /// One line for each pair of instructions.
   std::vector<std::string> races() const;
@@ -109,15 +114,20 @@ class ShadowMemory {
   };
   static constexpr uintptr_t kPageWords = 64;
   using Pages = std::unordered_map<uintptr_t, std::array<Word, kPageWords>>;
+  struct RankMemory {
+    std::byte* window = nullptr;
+    uintptr_t window_bytes = 0;
+    WindowLayout layout;
+    Pages outside;  ///< Of the windows.
+  };
 
   Word& word_at(int rank, uintptr_t address);
   void add(Word& word, const Clock& clock, Record record, uintptr_t address);
   void report(const Record& earlier, const Record& later, uintptr_t address);
   int owner_of(uintptr_t address) const;
 
-  Node node_;
+  std::array<RankMemory, Clock::kRanks> ranks_;
   Pages windows_;
-  std::array<Pages, Clock::kRanks> own_;
   std::vector<Race> races_;
 };
 

@@ -4,7 +4,13 @@
 
 #include "kernels/combine.hpp"
 #include "kernels/dispatch.hpp"
+#include "kernels/internode/gpu_endpoint.hpp"
 #include "support/simulated_reducer.hpp"
+
+template <>
+struct ferry::EndpointOf<ferry::test::CheckedWarp> {
+  using Type = GpuEndpoint<test::CheckedWarp>;
+};
 
 namespace ferry::test {
 namespace {
@@ -99,15 +105,18 @@ struct CheckedRows {
 }  // namespace
 
 void run_checked(CheckedWarp& warp, Node node, PlanCall call, Tuning /*tuning*/) {
-  run_plan<NoRelay>(warp, node, call);
+  with_scope(
+      node, [&](auto scope) { run_plan<PlanRelay<scope == Scope::kAcross, CheckedWarp>>(warp, node, call); });
 }
 
 void run_checked(CheckedWarp& warp, Node node, DispatchCall call, Tuning tuning) {
-  run_dispatch<Scope::kLowLatency>(warp, CheckedRows{warp}, node, call, tuning);
+  with_scope<Scope::kLowLatency>(
+      node, [&](auto scope) { run_dispatch<scope>(warp, CheckedRows{warp}, node, call, tuning); });
 }
 
 void run_checked(CheckedWarp& warp, Node node, CombineCall call, Tuning tuning) {
-  run_combine<Scope::kLowLatency>(warp, CheckedRows{warp}, node, call, tuning);
+  with_scope<Scope::kLowLatency>(
+      node, [&](auto scope) { run_combine<scope>(warp, CheckedRows{warp}, node, call, tuning); });
 }
 
 }  // namespace ferry::test

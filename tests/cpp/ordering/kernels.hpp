@@ -1,4 +1,4 @@
-// The kernels of one node for a `CheckedWarp`, compiled so that it sees their plain loads and stores.
+// The kernels for a `CheckedWarp`, compiled so that it sees their plain loads and stores.
 #pragma once
 
 #include "common/calls.hpp"
