@@ -17,6 +17,15 @@ namespace ferry {
 /// FERRY_TIMEOUT in seconds, or `otherwise` if it is not set. Set-up reports a bad value.
 FERRY_API double default_timeout(double otherwise = 300);
 
+/// The batch that a window should dispatch in one round, in a 2-byte type.
+struct Sizing {
+  std::int64_t ranks = 0;
+  std::int64_t num_experts = 0;
+  std::int64_t hidden = 0;
+  std::int64_t topk = 0;
+  std::int64_t max_tokens = 0;
+};
+
 struct Config {
   std::string device = "cuda";  ///< "cuda" (the current device), "cuda:N" or "cpu".
   /// The size of each rank's window, equal on all ranks: see `window_bytes_for`. Any batch fits any
@@ -47,15 +56,12 @@ struct Config {
   /// keeps its `Group` for this. Growth is an `Error` in a graph capture, and while ranks are excluded. Equal
   /// on all ranks.
   bool grow = false;
-};
 
-/// The batch that a window should dispatch in one round, in a 2-byte type.
-struct Sizing {
-  std::int64_t ranks = 0;
-  std::int64_t num_experts = 0;
-  std::int64_t hidden = 0;
-  std::int64_t topk = 0;
-  std::int64_t max_tokens = 0;
+  /// If it has at most 1,024 tokens, the window and the messages are made large enough for the rows of such a
+  /// batch to travel between the halves of its calls, whatever the routing. Equal on all ranks, like the
+  /// next.
+  std::optional<Sizing> low_latency{};
+  bool low_latency_round_once = false;  ///< Also if its combine has `Summation::kOnce`.
 };
 
 /// A `Config::window_bytes` for this batch. It also fits FP32 rows and a routing map.
@@ -181,7 +187,8 @@ struct CombineArgs {
   Stream stream = nullptr;
   std::optional<Ready> ready{};
   /// Across nodes, a small batch sends each rank's partial sums at once, and not their sum over the node.
-  /// That takes more bytes, and lets them travel between the halves. Equal on all ranks.
+  /// That takes more bytes and fewer steps. A call in halves does so anyway, and so does a batch of up to 8
+  /// tokens. Equal on all ranks.
   bool rank_partials = false;
   int num_sms = 0;  ///< In place of the exchange's, for this call.
 
@@ -228,6 +235,8 @@ struct Stats {
   std::int64_t dispatches = 0;
   std::int64_t combines = 0;
   std::int64_t host_waits = 0;
+  /// Calls in halves that fell back to high-throughput mode, so that their rows moved in the receive half.
+  std::int64_t fallbacks = 0;
   /// Rows, lists and flags that this rank read from or wrote to other ranks' windows.
   std::int64_t link_bytes = 0;
   std::int64_t net_bytes_sent = 0;  ///< In all writes to other nodes.

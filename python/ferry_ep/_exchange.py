@@ -85,6 +85,8 @@ class Exchange:
         grow: Calls may have any hidden size and top-k. If one does not fit the window, all ranks open a
             larger one through `group`, and keep the old one for the shapes that fit it.
         window_bytes: Makes the window at least this large. Equal on all ranks.
+        round_once: Makes room for a combine with `round_once` to travel between its halves, whatever the
+            routing. Equal on all ranks.
     """
 
     def __init__(
@@ -104,6 +106,7 @@ class Exchange:
         auto_exclude: bool = False,
         grow: bool = False,
         window_bytes: int = 0,
+        round_once: bool = False,
     ) -> None:
         peers = _group.adapt(group)
         config = _native.Config()
@@ -112,6 +115,8 @@ class Exchange:
             _checks.integer("window_bytes", window_bytes),
         )
         config.message_bytes = _native.message_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
+        round_once = _checks.flag("round_once", round_once)
+        config.size_low_latency(peers.size, num_experts, hidden, topk, max_tokens, round_once)
         self._num_experts, self._hidden, self._topk = int(num_experts), int(hidden), int(topk)
         self._device = _checks.device(device)
         config.num_sms = _checks.num_sms(num_sms)
@@ -282,7 +287,7 @@ class Exchange:
             weights: One FP32 factor per row of `y`, applied before the sum.
             ready: int32 or uint32 [local experts]. An expert's rows are read once its entry is `ready_value`.
             rank_partials: Across nodes, a small batch sends each rank's sums at once, and not their sum over
-                the node: more bytes, which travel between the halves. Equal on all ranks.
+                the node: more bytes in fewer steps. A call in halves does so anyway. Equal on all ranks.
             round_once: Sends every row, and sums them in the order of their columns with one rounding.
                 `weights` is then this rank's [tokens, topk]. Equal on all ranks, and not for a map.
             num_sms: In place of the exchange's, for this call.

@@ -117,6 +117,9 @@ class Config:
     message_bytes: int
     auto_exclude: bool
     grow: bool
+    def size_low_latency(
+        self, ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int, round_once: bool, /
+    ) -> None: ...
 
 def default_timeout(otherwise: float, /) -> float: ...
 

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", choices=("expert", "rank"), default="expert", help="default: %(default)s")
     add("--quantize", choices=FORMATS, help="the format that dispatch quantises its BF16 rows to")
     add("--decode", action="store_true", help="dispatch has a capacity, so a small batch is low-latency")
-    add("--rank-partials", action="store_true", help="as in combine")
+    add("--rank-partials", action="store_true", help="as in combine, or for a combine in halves")
 
 
 def resolve(arguments: argparse.Namespace) -> Options:

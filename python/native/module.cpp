@@ -75,6 +75,7 @@ nb::dict stats(Exchange& self) {
   result["dispatches"] = totals.dispatches;
   result["combines"] = totals.combines;
   result["host_waits"] = totals.host_waits;
+  result["fallbacks"] = totals.fallbacks;
   result["link_bytes"] = totals.link_bytes;
   result["net_bytes_sent"] = totals.net_bytes_sent;
   result["net_writes"] = totals.net_writes;
@@ -136,7 +137,12 @@ void define(nb::module_& module) {
       .def_rw("ranks_per_node", &Config::ranks_per_node)
       .def_rw("message_bytes", &Config::message_bytes)
       .def_rw("auto_exclude", &Config::auto_exclude)
-      .def_rw("grow", &Config::grow);
+      .def_rw("grow", &Config::grow)
+      .def("size_low_latency", [](Config& self, std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
+                                  std::int64_t topk, std::int64_t tokens, bool round_once) {
+        self.low_latency = Sizing{ranks, experts, hidden, topk, tokens};
+        self.low_latency_round_once = round_once;
+      });
   nb::class_<Info>(module, "Info")
       .def_ro("max_default_sms", &Info::max_default_sms)
       .def_ro("cycles_per_ns", &Info::cycles_per_ns)

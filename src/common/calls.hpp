@@ -278,6 +278,7 @@ struct CombineCall {
   TaggedCombine tagged;
   RowMessage message;        ///< Across nodes. A record there has the scalars of every peer index.
   int32_t slice_tokens = 0;  ///< Across nodes: the tokens of one round.
+  PartialPackets packets;    ///< Across nodes.
 
   // Options that most calls leave off.
   Ready ready;
@@ -290,7 +291,7 @@ struct CombineCall {
   /// Where a record goes on after its row, with the scalars or a `ColumnSet`.
   FERRY_SHARED int64_t tail_offset() const { return (row_bytes + 15) & -16; }
   /// As far as this rank's host can tell.
-  bool may_be_low_latency() const { return route.tokens <= low_latency_tokens; }
+  bool may_be_low_latency() const { return route.tokens <= min(low_latency_tokens, packets.own_tokens); }
 };
 
 /// Whether each row travels as a partial of its own, whose peer index is its last column.

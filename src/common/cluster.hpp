@@ -72,10 +72,12 @@ struct ChannelState {
   GpuChannelState gpu_transport;
 };
 
-/// A window's network region: | NetworkRegion | staging areas | a ChannelState for each channel |.
-/// Peers touch only the staging areas.
+/// A window's network region: | NetworkRegion | staging areas | packets for each slot | channel states |.
+/// Peers touch only the staging areas, the packets and `packet_lines`.
 struct NetworkRegion {
   Cluster cluster;
+  /// [slot][position][message]: where a relay has unpacked a message among its packets, in cache lines.
+  int32_t packet_lines[kSlots][kMaxRanks][kOutboxes];
   uint64_t commands;  ///< Posted so far.
   uint64_t watched;   ///< Whether a warp is polling the FIFO, or a GPU-initiated transport's signals.
   uint64_t flushing;  ///< Whether one is waiting for a GPU-initiated transport's puts.
@@ -116,7 +118,7 @@ static_assert(kChunksBehind + 2 <= kInboxes);
 /// If relays forward partials, a token keeps its slot in its rank's ring until the other nodes' rows arrive.
 inline constexpr int32_t kChunksHeld = kChunksBehind + kRoundLag;
 
-/// A staging area: | flags | record offsets | data | a packet for each slot |. The data holds the remote
+/// A staging area: | flags | record offsets | data |. The data holds the remote
 /// source's lists, then its rows if they arrive outside the window, and in combine a ring of partials. Calls
 /// share it, because a high-throughput call across nodes runs in one half, and ends with a barrier of the
 /// node.
@@ -128,20 +130,15 @@ struct StagingLayout {
   static constexpr int64_t kMinRows = 8;
 
   int64_t data_bytes = 0;
-  int64_t packet_bytes = 0;
 
   /// At 8 peer indices a round has room for a quarter of a message's tokens, and at any number for one token.
-  static constexpr StagingLayout make(int64_t chunk_bytes, int64_t packet_bytes, int64_t node_ranks) {
-    return {chunk_bytes * max<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kMinRows)), packet_bytes};
+  static constexpr StagingLayout make(int64_t chunk_bytes, int64_t node_ranks) {
+    return {chunk_bytes * max<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kMinRows))};
   }
 
   static constexpr int64_t kFirstOffset = round_up(sizeof(NetworkRegion), 4096);
   FERRY_SHARED constexpr int64_t offset_of(int32_t staging_index) const {
-    return kFirstOffset + staging_index * (kDataOffset + data_bytes + kSlots * packet_bytes);
-  }
-  /// In a staging area's data.
-  FERRY_SHARED constexpr int64_t packet_offset(int64_t slot) const {
-    return data_bytes + slot * packet_bytes;
+    return kFirstOffset + staging_index * (kDataOffset + data_bytes);
   }
 };
 
@@ -149,6 +146,16 @@ struct RecvStaging {
   uint64_t* flags;          ///< [ring slot][peer index]
   int64_t* record_offsets;  ///< [ring slot]: where in the relay's window a token's record is, or 0.
   std::byte* data;
+};
+
+/// What low-latency calls need for the batch of `Config::low_latency`, whatever its routing. It is equal on
+/// all ranks, and all zero if there is no such batch.
+struct LowLatencySizes {
+  int32_t tokens = 0;
+  int64_t data_bytes = 0;  ///< In each slot.
+  int64_t message_bytes = 0;
+  /// All the partials for one node's tokens. A relay gets no more, however many remote sources it has.
+  int64_t partials_bytes = 0;
 };
 
 /// What the kernels know of the network. It is not set if the group is one node.
@@ -168,6 +175,9 @@ struct Network {
   int64_t chunk_bytes = 0;  ///< The most in a high-throughput message. Only a packet may fill a whole outbox.
   NetBufferLayout layout;
   StagingLayout staging_layout;
+  int64_t packets_offset = 0;  ///< In the network region. It is equal on all ranks of a node, like the next.
+  int64_t packets_bytes = 0;   ///< In each slot, for the packets of all of a relay's remote sources.
+  int64_t partials_bytes = 0;  ///< See `LowLatencySizes`.
 };
 
 }  // namespace ferry

@@ -56,6 +56,7 @@ struct Node {
   bool await_readers = false;
   /// Whether packets are written to their readers' slots, so that a slow link works during the send half.
   bool push = false;
+  int32_t sized_tokens = 0;  ///< See `LowLatencySizes`.
   WindowLayout layout;
   Report* report = nullptr;
   int32_t* status = nullptr;  ///< See `Exchange::status`.

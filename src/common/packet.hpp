@@ -12,6 +12,8 @@ namespace ferry {
 
 /// The most tokens of a low-latency call. Beyond it the rings, which overlap the steps, are faster.
 inline constexpr int32_t kMaxLowLatencyTokens = 512;
+/// The same in an exchange that is sized for more, so that its rows travel between the halves.
+inline constexpr int32_t kMaxSizedTokens = 1024;
 inline constexpr int32_t kMaxLowLatencyAlign = 1 << 16;
 inline constexpr int32_t kMaxLowLatencyExperts = 4096;
 inline constexpr int32_t kMaxLowLatencyLocalExperts = 2048;
@@ -71,14 +73,17 @@ inline constexpr int32_t kScratchBytes = 96 << 10;
 
 /// The scratch memory in which a sender plans its batch.
 struct PlanScratch {
-  static constexpr int32_t kMaxTopkEntries = 4096;
-  static constexpr int32_t kHistogramEntries = 8192;
+  static constexpr int32_t kMaxTopkEntries = 8192;
+  static constexpr int32_t kHistogramEntries = kMaxLowLatencyExperts;
 
   int32_t summaries[Summary::kMaxWords];  ///< By rank in the group.
-  int32_t before[kMaxLowLatencyExperts];  ///< Each expert's top-k entries before the first segment.
-  int16_t histogram[kHistogramEntries];   ///< [segment][expert]
+  // Across nodes one block plans alone, so nothing comes before its share.
+  union {
+    int32_t before[kMaxLowLatencyExperts];  ///< Each expert's top-k entries before the first segment.
+    int16_t numbers[kMaxTopkEntries];       ///< Across nodes: the experts as this node's warps number them.
+  };
+  int16_t histogram[kHistogramEntries];  ///< [segment][expert]
   int16_t experts[kMaxTopkEntries];
-  int16_t numbers[kMaxTopkEntries];    ///< As this node's warps number the experts.
   int16_t positions[kMaxTopkEntries];  ///< Within their segment.
 };
 
@@ -92,16 +97,17 @@ struct LayoutScratch {
 };
 static_assert(sizeof(PlanScratch) <= kScratchBytes && sizeof(LayoutScratch) <= kScratchBytes);
 
-/// The most tokens in a packet, or -1 if the shape allows none. It also bounds the tasks of a low-latency
-/// route.
-inline int32_t max_packet_tokens(const Shape& shape) {
-  constexpr int32_t kMaxTasks = 32768;
+/// The most tokens in a packet, or -1 if the shape allows none. A low-latency route has a task for that many
+/// tokens of every rank, so among many ranks it is no more than the `sized_tokens` of the exchange.
+inline int32_t max_packet_tokens(const Shape& shape, int32_t sized_tokens = 0) {
+  constexpr int32_t kUsualTasks = 32768;
   if (shape.ranks * shape.experts_per_rank > kMaxLowLatencyExperts ||
       shape.experts_per_rank > kMaxLowLatencyLocalExperts) {
     return -1;
   }
-  return min(kMaxLowLatencyTokens,
-             min(PlanScratch::kMaxTopkEntries / shape.num_topk, kMaxTasks / shape.ranks));
+  const int32_t wanted = max(sized_tokens, min(kMaxLowLatencyTokens, kUsualTasks / shape.ranks));
+  const int32_t tiles = Summary::kMaxWords / shape.ranks / 3 * 3 - Summary::masks_at(shape);
+  return min(wanted, min(PlanScratch::kMaxTopkEntries / shape.num_topk, tiles * kTileTokens));
 }
 
 }  // namespace ferry

@@ -30,7 +30,8 @@ struct Counters {
   static constexpr int32_t kLinkWords = 256;
 
   uint64_t link_bytes[kLinkWords];  ///< The host sums them. Warps would contend for a single word.
-  uint64_t wait_ns[kMaxRanks];      ///< By rank in the group.
+  uint64_t fallbacks;
+  uint64_t wait_ns[kMaxRanks];  ///< By rank in the group.
   uint64_t expert_rows[kMaxExperts];
 };
 
@@ -38,6 +39,13 @@ struct Counters {
 struct ExcludedRanks {
   uint64_t any;
   bool at[kMaxRanks];  ///< By position.
+};
+
+/// A call whose remote sources' packets are still to be unpacked.
+struct QueuedPackets {
+  uint64_t epoch;  ///< 0 for none.
+  uint64_t signature;
+  int32_t messages;  ///< In each packet.
 };
 
 /// What a rank keeps between steps. Only its own warps touch it. Each contended word has its own cache line.
@@ -50,8 +58,7 @@ struct State {
   uint64_t failed;
   uint64_t unreleased;  ///< The epoch of a call whose `Control::done` still has `kUnreleased`, or 0.
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
-  /// The epoch of a call whose remote sources' packets are still to be unpacked.
-  uint64_t unpack_pending[kSlots];
+  QueuedPackets queued[kSlots];
   uint64_t bad_calls;
   uint64_t global_scales[kSlots];  ///< How each changed its call's signature: see signature.hpp.
   // Each holds the epoch of the last call that it applied to, so none is cleared.

@@ -10,7 +10,8 @@
 
 namespace ferry {
 
-/// One for each slot, so that a send half waits only for the packet of the call that last had its slot.
+/// One for each slot, so that a small packet waits only for that of the call that last had its slot. A large
+/// packet of partials takes them all.
 inline constexpr int32_t kOutboxes = kSlots;
 /// A dispatch holds up to five at a time, so three more can be on their way.
 inline constexpr int32_t kInboxes = 8;
@@ -169,6 +170,26 @@ struct RowMessage {
   /// `length` is the chunk's. With an index past the last record, this is the size of the message.
   FERRY_SHARED int64_t offset_of(int32_t length, int32_t index) const {
     return head_bytes(length) + index * record_bytes;
+  }
+};
+
+/// How a low-latency combine cuts a packet into messages. The packet's index has an entry for each token of
+/// each rank of the receiving node, and each message is a `RowMessage` for a chunk of those entries.
+struct PartialPackets {
+  /// A whole call sends packets unasked only up to this many tokens. With more, summing over the node first
+  /// saves more time than its steps take: over tcp, 7% at 16 tokens and half at 128.
+  static constexpr int32_t kWholeCallTokens = 8;
+
+  int32_t entries = 1;  ///< How many one message holds, whatever the routing.
+  /// A packet may have several messages if no rank has more tokens. Every relay then has room for them.
+  int32_t chunked_tokens = 0;
+  /// This rank falls back if any has more tokens. Unlike the others, it may differ between ranks.
+  int32_t own_tokens = kMaxTokens;
+
+  /// `max_tokens` is that of any rank, and `length` that of the index.
+  FERRY_SHARED Chunks chunks(int32_t max_tokens, int32_t length) const {
+    if (max_tokens > chunked_tokens || length <= entries) return {Chunks::kMaxChunkTokens};
+    return {ceil_div(length, min(kOutboxes, ceil_div(length, entries)))};
   }
 };
 

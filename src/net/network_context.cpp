@@ -49,9 +49,10 @@ std::unique_ptr<NetworkContext> NetworkContext::make(const Group& group, const C
                                                         : make_proxy_context(setup);
 }
 
-void NetworkContext::fit(const Group& group, const Nodes& nodes, WindowLayout& layout) {
+void NetworkContext::fit(const Group& group, const Nodes& nodes, const LowLatencySizes& sizes,
+                         WindowLayout& layout) {
   nodes_ = nodes;
-  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes);
+  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes, sizes);
   choose_memory(group);
   layout.net_region_bytes = plan_.net_region_bytes;
   layout.net_buffer_bytes = plan_.net.host_staged ? 0 : plan_.net_buffer_bytes;

@@ -34,7 +34,7 @@ class NetworkContext {
   // The next three methods are collective, and are called in this order.
 
   /// Adds the network region and the network buffer to `layout`.
-  void fit(const Group& group, const Nodes& nodes, WindowLayout& layout);
+  void fit(const Group& group, const Nodes& nodes, const LowLatencySizes& sizes, WindowLayout& layout);
   /// Returns the zeroed windows of the node's `members`, if the transport has to allocate them itself.
   virtual std::optional<Windows> map_windows(const Group& /*group*/, const std::vector<int>& /*members*/,
                                              int64_t /*bytes*/) {

@@ -24,9 +24,17 @@ struct NetworkRegionPlan {
   int64_t net_buffer_bytes = 0;
 };
 
+/// Room for one message of each remote source, or for as much of several as the partials can fill.
+inline int64_t packets_bytes(const Network& net, int64_t sources) {
+  const int64_t one_each = sources * net.layout.message_bytes;
+  if (net.partials_bytes == 0) return one_each;
+  const int64_t heads = sources * kOutboxes * (RowMessage::head_bytes(Chunks::kMaxChunkTokens) + kLineBytes);
+  return std::clamp(round_up(net.partials_bytes + heads, kLineBytes), one_each, kOutboxes * one_each);
+}
+
 /// `message_bytes` is as in `Config`.
 inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayout& layout,
-                                         int64_t message_bytes) {
+                                         int64_t message_bytes, const LowLatencySizes& sizes) {
   const int own_node = nodes.node_of(rank);
   NetworkRegionPlan plan;
   Network& net = plan.net;
@@ -36,16 +44,22 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
   net.remote_sources = static_cast<int32_t>(nodes.remote_sources(rank).size());
   net.channels = static_cast<int32_t>(nodes.peers(rank).size());
   net.max_node_ranks = nodes.largest();
-  net.chunk_bytes = net.layout.message_bytes = round_up(message_bytes, kLineBytes);
+  net.chunk_bytes = round_up(message_bytes, kLineBytes);
+  int64_t packet_bytes = sizes.message_bytes;
   if (message_bytes == 0) {
     const int64_t wanted = std::min(layout.data_bytes, kAllMessagesBytes / (nodes.count() - 1));
     net.chunk_bytes =
         round_up(std::clamp(wanted, kMinDefaultMessageBytes, kMaxDefaultMessageBytes), kLineBytes);
-    // A rank's partials fill about a slot, and are spread over the nodes.
-    const int64_t packet_bytes = std::min(layout.data_bytes, kAllMessagesBytes) / nodes.count();
-    net.layout.message_bytes = std::max(net.chunk_bytes, round_up(packet_bytes, kLineBytes));
+    // A window that is far larger than the sized batch needs is meant for other batches too. A rank's
+    // partials fill about a slot, and are spread over the nodes.
+    if (layout.data_bytes > 2 * sizes.data_bytes) {
+      const int64_t share = std::min(layout.data_bytes, kAllMessagesBytes) / nodes.count();
+      packet_bytes = std::max(packet_bytes, round_up(share, kLineBytes));
+    }
   }
-  net.staging_layout = StagingLayout::make(net.chunk_bytes, net.layout.message_bytes, nodes.size(own_node));
+  net.layout.message_bytes = std::max(net.chunk_bytes, packet_bytes);
+  net.partials_bytes = sizes.partials_bytes;
+  net.staging_layout = StagingLayout::make(net.chunk_bytes, nodes.size(own_node));
   plan.net_buffer_bytes = round_up(net.layout.start_of(net.channels), WindowLayout::kPageBytes);
 
   size_t sources = 0;
@@ -54,7 +68,9 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
     sources = std::max(sources, nodes.remote_sources(member).size());
     channels = std::max(channels, nodes.peers(member).size());
   }
-  plan.states_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
+  net.packets_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
+  net.packets_bytes = packets_bytes(net, static_cast<int64_t>(sources));
+  plan.states_offset = net.packets_offset + kSlots * net.packets_bytes;
   plan.net_region_bytes = plan.states_offset + static_cast<int64_t>(channels * sizeof(ChannelState));
   return plan;
 }

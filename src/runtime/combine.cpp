@@ -10,12 +10,12 @@ namespace {
 int64_t input_bytes(const CombineCall& call) { return (call.rows - 1) * call.input_stride + call.row_bytes; }
 
 /// Where peers read the rows in place, if they can and if that is faster.
-int64_t direct_offset(const WindowManager& windows, const CombineCall& call, bool rank_partials) {
+int64_t direct_offset(const WindowManager& windows, const CombineCall& call) {
   const Node& node = windows.node();
   // Readers rely on their own `aligned`, and only the length of a row is the same for all.
   const bool alike = call.row_bytes % 16 != 0 || all_aligned(16, {call.input}, {call.input_stride});
-  const bool possible = call.rows > 0 && alike && !call.scalars.present && !rank_partials &&
-                        call.copy.rows == nullptr &&
+  const bool possible = call.rows > 0 && alike && !call.scalars.present &&
+                        !(node.across() && call.may_be_low_latency()) && call.copy.rows == nullptr &&
                         (call.weights == nullptr || call.rows <= node.layout.num_weights) &&
                         windows.pool().holds(call.input, input_bytes(call));
   // Reading in place puts the link's time in the receive half.
@@ -68,9 +68,8 @@ bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_toke
   call.summation = args.summation;
   call.scalars.present = args.scalars.has_value();
   const Node& node = windows_for(plan, call.row_bytes, args.stream).node();
-  fit_combine(node, args.rank_partials, call);
-  // Across nodes, whether a rank's partials fit its messages depends on the routing.
-  return node.across() || max_tokens > call.low_latency_tokens;
+  fit_combine(node, args.rank_partials, true, call);
+  return !stays_low_latency(node, args.rank_partials, call, max_tokens);
 }
 
 HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
@@ -80,7 +79,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   const WindowManager& windows = windows_for(plan, call.row_bytes, args.stream);
   const Node& node = windows.node();
   const bool rank_partials = args.rank_partials && node.across() && args.summation != Summation::kByColumn;
-  fit_combine(node, rank_partials, call);
+  fit_combine(node, rank_partials, split, call);
   // If relays pass partials on, the chunks of all nodes count on the whole ring.
   if (!(relays_forward(call.summation) && node.across())) {
     call.ring.depth = device_.ring_depth_to_use(call.ring);
@@ -90,7 +89,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   call.wait_ns = args.wait_ns;
   call.sms = args.num_sms;
   call.halves = order_.next_halves(split, args.num_sms, args.stream);
-  call.direct_offset = direct_offset(windows, call, rank_partials);
+  call.direct_offset = direct_offset(windows, call);
   static constexpr const char* kScalars[] = {"not sent", "sent", "summed"};
   call.signature =
       context_.signatures.sign({{"the operation", kCombine, kOperationWords},

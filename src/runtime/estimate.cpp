@@ -64,7 +64,9 @@ Estimate::Estimate(const Workload& workload)
       to_ranks_(nodes_.ranks(), std::vector<Load>(nodes_.ranks())),
       to_nodes_(nodes_.ranks(), std::vector<Load>(nodes_.count())) {
   require_range("tokens", workload.tokens, 1, kMaxTokens);
-  const WindowLayout layout = WindowLayout::within(window_bytes_for(workload.sizing), 0);
+  const Config config{.window_bytes = window_bytes_for(workload.sizing), .low_latency = workload.sizing};
+  const LowLatencySizes sizes = low_latency_sizes(config, nodes_, workload.push);
+  const WindowLayout layout = layout_for(config, sizes);
   const int64_t message_bytes = message_bytes_for(workload.sizing);
   // Sizing a network region takes a pass over the group for each rank of the node. Most ranks of a node have
   // the same region, so each distinct one is sized once.
@@ -78,12 +80,13 @@ Estimate::Estimate(const Workload& workload)
     node.group_rank = rank;
     node.group_ranks = nodes_.ranks();
     node.push = workload.push;
+    node.sized_tokens = sizes.tokens;
     node.layout = layout;
 
     const auto [entry, is_new] =
         net_regions.try_emplace({home, nodes_.remote_sources(rank).size(), nodes_.peers(rank).size()});
     NetworkRegionPlan& net_region = entry->second;
-    if (is_new && node.across()) net_region = plan_net_region(nodes_, rank, layout, message_bytes);
+    if (is_new && node.across()) net_region = plan_net_region(nodes_, rank, layout, message_bytes, sizes);
     node.net = net_region.net;
     node.layout.net_region_bytes = net_region.net_region_bytes;
     node.layout.net_buffer_bytes = workload.host_staged ? 0 : net_region.net_buffer_bytes;
@@ -114,15 +117,18 @@ void Estimate::size_calls(const Node& node) {
   CombineCall combine;
   combine.route = dispatch.plan.route;
   combine.row_bytes = combine_.row_bytes = check_rows("y", args.x).bytes;
-  fit_combine(node, workload_.rank_partials && node.across(), combine);
+  fit_combine(node, workload_.rank_partials, false, combine);
   combine_.low_latency &= combine.may_be_low_latency();
 
   if (!node.across()) return;
   dispatch_.messages = dispatch.message.chunks.count(tokens);
   combine_.messages = combine.message.chunks.count(tokens);
   if (!combine_.low_latency) return;
-  const int64_t header_bytes = combine.message.offset_of(node.net.max_node_ranks * tokens, 0);
-  max_packet_partials_ = (node.net.staging_layout.packet_bytes - header_bytes) / combine.message.record_bytes;
+  const int32_t length = node.net.max_node_ranks * tokens;
+  const Chunks chunks = combine.packets.chunks(tokens, length);
+  const int64_t room = node.net.layout.message_bytes - RowMessage::head_bytes(chunks.length(length, 0));
+  packet_messages_ = chunks.count(length);
+  max_packet_partials_ = packet_messages_ * (room / combine.message.record_bytes);
 }
 
 void Estimate::route(int source, std::span<const int64_t> ids) {
@@ -189,7 +195,8 @@ CallTraffic Estimate::combine() const {
       const int holder = holder_of(nodes_, source, node);
       if (holder != source && traffic.low_latency) {
         // Here `source` stands for the experts' rank, which sends one packet to each other node.
-        add_net_traffic(traffic, source, holder, partials_for_node(source, node) * combine_.row_bytes, 1);
+        add_net_traffic(traffic, source, holder, partials_for_node(source, node) * combine_.row_bytes,
+                        packet_messages_);
         continue;
       }
       for (const int rank : nodes_.members(node)) {

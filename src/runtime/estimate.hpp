@@ -87,7 +87,8 @@ class Estimate {
   std::vector<Footprint> footprints_;
   CallSizes dispatch_;
   CallSizes combine_;
-  int64_t max_packet_partials_ = 0;  ///< How many rows a low-latency combine can send to another node.
+  int64_t packet_messages_ = 1;      ///< In which a low-latency combine sends its rows to another node.
+  int64_t max_packet_partials_ = 0;  ///< How many rows those can hold.
   std::vector<std::vector<Load>> to_ranks_;  ///< [source][rank]
   std::vector<std::vector<Load>> to_nodes_;  ///< [source][node]
 };

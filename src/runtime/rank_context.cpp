@@ -15,7 +15,7 @@ namespace ferry {
 namespace {
 
 /// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 7;
+constexpr int64_t kWireVersion = 8;
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 template <class Value>
@@ -39,6 +39,9 @@ void check_config(const Group& group, const Config& config) {
   TransportName::parse(config.transport, "transport");
   if (config.ranks_per_node < 1) reject("ranks_per_node is ", config.ranks_per_node, "; use 1 or more");
   if (config.message_bytes != 0) require_range("message_bytes", config.message_bytes, 1536, kMaxMessageBytes);
+  if (config.low_latency) {
+    require_range("low_latency's ranks", config.low_latency->ranks, group.size, group.size);
+  }
 }
 
 /// Checks the arguments and what all ranks must have in common, and returns the device.
@@ -52,13 +55,14 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
     const char* remedy = "pass the same on all ranks";
   };
   constexpr const char* kSizeAlike = "size the exchange alike on all ranks";
-  std::array<Shared, 8> shared{};
+  std::array<Shared, 14> shared{};
   const auto all = agree(group, [&] {
     settings = read_settings();
     device = make_device(settings);
     if (config.ranks_per_node == kMaxNodeRanks && settings.ranks_per_node > 0) {
       config.ranks_per_node = settings.ranks_per_node;
     }
+    const Sizing sized = config.low_latency.value_or(Sizing{});
     shared = {{{"the wire version", kWireVersion, "run the same version of Ferry on all ranks"},
                {"whether device is \"cpu\"", device->synchronous(), "use one kind of device on all ranks"},
                {"window_bytes", config.window_bytes, kSizeAlike},
@@ -66,7 +70,13 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
                {"ranks_per_node", config.ranks_per_node},
                {"message_bytes", config.message_bytes, kSizeAlike},
                {"auto_exclude", config.auto_exclude},
-               {"grow", config.grow}}};
+               {"grow", config.grow},
+               {"low_latency.ranks", sized.ranks, kSizeAlike},
+               {"low_latency.num_experts", sized.num_experts, kSizeAlike},
+               {"low_latency.hidden", sized.hidden, kSizeAlike},
+               {"low_latency.topk", sized.topk, kSizeAlike},
+               {"low_latency.max_tokens", sized.max_tokens, kSizeAlike},
+               {"low_latency_round_once", config.low_latency_round_once}}};
     std::array<int64_t, std::tuple_size_v<decltype(shared)>> values{};
     std::ranges::transform(shared, values.begin(), &Shared::value);
     return values;

@@ -89,6 +89,26 @@ RowMessage fit_message(const Node& node, const char* name, int64_t row_bytes, in
   return message;
 }
 
+/// The most partials that one rank has for one token, unless the token names an expert twice.
+int32_t partials_per_token(const Shape& shape, bool rows_apart) {
+  return rows_apart && shape.by_expert ? std::min(shape.num_topk, shape.experts_per_rank) : 1;
+}
+
+constexpr int64_t kMaxHeadBytes = RowMessage::head_bytes(Chunks::kMaxChunkTokens);
+
+/// Returns the most tokens of a low-latency combine, as far as the network limits them.
+int32_t fit_packets(const Network& net, CombineCall& call) {
+  const Shape& shape = call.route.shape;
+  const int64_t record = call.message.record_bytes;
+  const int64_t indices = std::min<int64_t>(Chunks::kMaxChunkTokens, net.layout.message_bytes / 4);
+  const int64_t entries = (net.layout.message_bytes - kMaxHeadBytes) /
+                          (record * partials_per_token(shape, rows_travel_apart(call.summation)));
+  const int64_t length = std::min(kOutboxes * indices, net.partials_bytes / (record * shape.num_topk));
+  call.packets.entries = static_cast<int32_t>(std::clamp<int64_t>(entries, 1, indices));
+  if (entries > 0) call.packets.chunked_tokens = static_cast<int32_t>(length / net.max_node_ranks);
+  return std::max(call.packets.chunked_tokens, static_cast<int32_t>(indices / net.max_node_ranks));
+}
+
 /// The shape as the largest possible node has it.
 Shape shape_of(const Sizing& sizing, bool is_map) {
   require_range("ranks", sizing.ranks, 1, kMaxRanks);
@@ -171,7 +191,7 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   call.ring = Ring::make(node.layout, call.plan.lists.bytes, shape.num_peers(), call.record_bytes, 1);
   require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes);
   call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, call.record_bytes);
-  call.packet_tokens = max_packet_tokens(shape);
+  call.packet_tokens = max_packet_tokens(shape, node.sized_tokens);
   if (node.push) call.packet_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
   call.aligned =
       all_aligned(16, {fields[0].input}, {fields[0].input_stride, fields[0].bytes, call.quantizer.columns}) &&
@@ -187,10 +207,10 @@ bool makes_packet(const Node& node, const DispatchCall& call) {
   const int64_t bytes =
       Packet(call.plan.route.shape, call.summary, tokens, node.across()).record_at(tokens, call.record_bytes);
   return bytes <= (node.push ? call.packet_pitch : node.layout.data_bytes) &&
-         (!node.across() || bytes <= node.net.staging_layout.packet_bytes);
+         (!node.across() || bytes <= node.net.layout.message_bytes);
 }
 
-void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
+void fit_combine(const Node& node, bool rank_partials, bool split, CombineCall& call) {
   const Shape& shape = call.route.shape;
   const int64_t scalar_bytes = call.scalars.present ? shape.max_columns() * 4 : 0;
   const auto ring = [&](int32_t num_peers) {
@@ -208,16 +228,30 @@ void fit_combine(const Node& node, bool rank_partials, CombineCall& call) {
     call.message = fit_message(node, "y", call.row_bytes, call.tail_offset() + max_peers * scalar_bytes);
   }
 
-  if (call.scalars.present || (node.across() && !rank_partials)) return;
-  call.low_latency_tokens = std::min(ring(max_peers).depth, kMaxLowLatencyTokens);
+  if (call.scalars.present || (node.across() && call.summation == Summation::kByColumn)) return;
+  call.low_latency_tokens =
+      std::min(ring(max_peers).depth, std::max(kMaxLowLatencyTokens, node.sized_tokens));
   if (!node.across()) {
     call.tagged = fit_tagged(call);
     return;
   }
-  const int64_t indices =
-      std::min<int64_t>(Chunks::kMaxChunkTokens, node.net.staging_layout.packet_bytes / 4);
-  call.low_latency_tokens =
-      std::min(call.low_latency_tokens, static_cast<int32_t>(indices) / node.net.max_node_ranks);
+  call.low_latency_tokens = std::min(call.low_latency_tokens, fit_packets(node.net, call));
+  if (!rank_partials && !split) call.packets.own_tokens = PartialPackets::kWholeCallTokens;
+}
+
+bool stays_low_latency(const Node& node, bool rank_partials, const CombineCall& call, int64_t max_tokens) {
+  if (max_tokens > call.low_latency_tokens) return false;
+  if (!node.across()) return true;
+  // Another rank may make a whole call, and a token may name one expert in all its columns.
+  if (!rank_partials && max_tokens > PartialPackets::kWholeCallTokens) return false;
+  const Shape& shape = call.route.shape;
+  const auto length = static_cast<int32_t>(node.net.max_node_ranks * max_tokens);
+  // A smaller batch has fewer messages, but each holds no more than `entries`, or than these do.
+  const int32_t chunk = call.packets.chunks(static_cast<int32_t>(max_tokens), length).length(length, 0);
+  const int32_t records = std::max(chunk, std::min(length, call.packets.entries)) *
+                          (rows_travel_apart(call.summation) && shape.by_expert ? shape.num_topk : 1);
+  return records < RowMessage::kNoRecord &&
+         kMaxHeadBytes + records * call.message.record_bytes <= node.net.layout.message_bytes;
 }
 
 int32_t slice_tokens(const Node& node, const CombineCall& call) {
@@ -253,6 +287,40 @@ int64_t window_bytes_for(const Sizing& sizing) {
   const int64_t rows_apart = kChunksHeld * 2 * row * ids.num_topk;
   return WindowLayout::window_bytes_with(
       std::max({dispatch, std::min(low_latency, kMaxLowLatencyBytes), min_bytes + kLineBytes, rows_apart}));
+}
+
+LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool push) {
+  if (!config.low_latency) return {};
+  const Sizing& sizing = *config.low_latency;
+  Shape shape = shape_of(sizing, false);
+  shape.node_ranks = nodes.largest();
+  if (sizing.max_tokens > kMaxSizedTokens) return {};
+  const int32_t packet_tokens = max_packet_tokens(shape, static_cast<int32_t>(sizing.max_tokens));
+  const int32_t tokens = std::min(packet_tokens, static_cast<int32_t>(sizing.max_tokens));
+  if (tokens < 0) return {};
+
+  const bool across = nodes.count() > 1;
+  const bool once = config.low_latency_round_once;
+  const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
+  const int64_t packet = round_up(
+      Packet(shape, Summary::make(shape, packet_tokens), tokens, across).record_at(tokens, row), kLineBytes);
+  const int64_t peers = once ? shape.num_topk : shape.num_peers();
+  const int64_t flags = tokens * (peers + 1) - WindowLayout::kMinFlags;
+  const int64_t data_bytes = std::max({packet * (push ? shape.node_ranks : 1), tokens * peers * row,
+                                       flags * WindowLayout::kDataBytesPerFlag});
+  if (!across) return {tokens, data_bytes};
+
+  // All tokens of a node may go to one rank, which then sends them back in all its outboxes.
+  const int64_t length = std::min(shape.node_ranks * tokens, kOutboxes * Chunks::kMaxChunkTokens);
+  const int64_t record = row + int64_t{sizeof(ColumnSet)};
+  const int64_t partials = ceil_div<int64_t>(length, kOutboxes) * partials_per_token(shape, once) * record;
+  const int64_t message_bytes = std::max(packet, round_up(kMaxHeadBytes + partials, kLineBytes));
+  return {tokens, data_bytes, std::min(message_bytes, kMaxMessageBytes), length * shape.num_topk * record};
+}
+
+WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes) {
+  return WindowLayout::within(
+      std::max(config.window_bytes, WindowLayout::window_bytes_with(sizes.data_bytes)), config.direct_bytes);
 }
 
 int64_t min_message_bytes(const Sizing& sizing) {

@@ -4,6 +4,7 @@
 #include <initializer_list>
 #include <optional>
 
+#include "bootstrap/nodes.hpp"
 #include "common/calls.hpp"
 #include "ferry/exchange.hpp"
 
@@ -27,10 +28,16 @@ void check_pointer(const char* name, const void* pointer, int64_t elements, int6
 void fit_dispatch(const Node& node, DispatchCall& call);
 bool makes_packet(const Node& node, const DispatchCall& call);
 /// Sets the ring, the message, and the most tokens of a low-latency call.
-void fit_combine(const Node& node, bool rank_partials, CombineCall& call);
+void fit_combine(const Node& node, bool rank_partials, bool split, CombineCall& call);
+/// After `fit_combine`: whether no routing of so many tokens a rank makes the call fall back.
+bool stays_low_latency(const Node& node, bool rank_partials, const CombineCall& call, int64_t max_tokens);
 /// The tokens of one round of a combine across nodes. The ring's depth must be final.
 int32_t slice_tokens(const Node& node, const CombineCall& call);
 
 int64_t min_message_bytes(const Sizing& sizing);
+/// `push` says whether any node of the group pushes its packets.
+LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool push);
+/// A window's layout, without its parts for the network.
+WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes);
 
 }  // namespace ferry

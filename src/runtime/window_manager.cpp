@@ -6,6 +6,7 @@
 
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
+#include "runtime/sizing.hpp"
 
 namespace ferry {
 
@@ -47,6 +48,8 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
   });
   node_.status = static_cast<int32_t*>(status_.get());
   node_.push = std::any_of(members.begin(), members.end(), [&](int member) { return pushes[member] != 0; });
+  sizes_ = low_latency_sizes(config_, nodes_, std::ranges::max(pushes) != 0);
+  node_.sized_tokens = sizes_.tokens;
 }
 
 WindowManager::WindowManager(const Group& group, Config config, const WindowManager& previous)
@@ -58,6 +61,7 @@ WindowManager::WindowManager(const Group& group, Config config, const WindowMana
       find_providers_(previous.find_providers_),
       nodes_(previous.nodes_),
       connection_(previous.connection_),
+      sizes_(previous.sizes_),
       node_(previous.node_),
       status_(previous.status_) {
   connect_network(group);
@@ -71,10 +75,10 @@ void WindowManager::connect_network(const Group& group) {
 void WindowManager::open(const Group& group, const RankSet& excluded) {
   const Nodes nodes = nodes_.without(excluded);
   const std::vector<int> members = nodes.present(nodes.node_of(group.rank));
-  WindowLayout layout = WindowLayout::within(config_.window_bytes, config_.direct_bytes);
+  WindowLayout layout = layout_for(config_, sizes_);
   std::optional<Windows> fresh;
   if (net_context_) {
-    net_context_->fit(group, nodes, layout);
+    net_context_->fit(group, nodes, sizes_, layout);
     fresh = net_context_->map_windows(group, members, layout.total_bytes());
   }
   if (!fresh) fresh = device_.map_windows(group, members, layout.total_bytes(), config_.timeout_seconds);
@@ -236,6 +240,7 @@ void WindowManager::add_totals(Stats& stats) const {
   const auto counters = std::make_unique<Counters>();
   device_.read(counters.get(), &control().state.counters, sizeof(Counters));
   stats.link_bytes += static_cast<int64_t>(std::reduce(counters->link_bytes, std::end(counters->link_bytes)));
+  stats.fallbacks += static_cast<int64_t>(counters->fallbacks);
   stats.wait_ns.resize(node_.group_ranks);
   stats.expert_rows.resize(kMaxExperts);
   for (int rank = 0; rank < node_.group_ranks; ++rank) {

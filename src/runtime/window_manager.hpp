@@ -70,6 +70,7 @@ class WindowManager {
   const FindProviders find_providers_;
   Nodes nodes_{{}, 1};
   Device::Connection connection_;
+  LowLatencySizes sizes_;
   Node node_;
   Buffer status_;
 

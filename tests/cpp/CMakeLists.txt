@@ -17,6 +17,7 @@ add_library(ferry_test_cases OBJECT
   network_failure_test.cpp
   nodes_test.cpp
   bootstrap_test.cpp
+  overlap_test.cpp
   protocol_test.cpp
   low_latency_test.cpp
   sum_test.cpp

@@ -1,5 +1,6 @@
 // Warps that post their own writes, on a GPU-initiated transport that delays and reorders them.
 #include <atomic>
+#include <cstring>
 
 #include "runtime/impl.hpp"
 #include "support/round_trip.hpp"
@@ -103,6 +104,30 @@ DispatchArgs as_packet(const SmallCall& call) {
   DispatchArgs args = call.dispatch();
   args.capacity = 2 * SmallCall::kTokens;
   return args;
+}
+
+/// Each combine has four messages, so the third send half gets its credits only if the peers unpack the
+/// first.
+TEST_P(GpuTransports, OpenCallsOutgrowTheInboxes) {
+  run_gpu_initiated({{0, 1, 1, 2}, {36500, true, GetParam()}}, [](Rank& rank, const Connect& connect) {
+    const Sizing sizing{4, SmallCall::kExperts, 2 * SmallCall::kHidden, 2, SmallCall::kTokens};
+    Exchange exchange = connect({.window_bytes = window_bytes_for(sizing),
+                                 .timeout_seconds = 20,
+                                 .message_bytes = 4096,
+                                 .low_latency = sizing});
+    const SmallCall call(rank);
+    const Dispatched got = exchange.dispatch(call.dispatch());
+    const int64_t before = exchange.stats().net_writes;
+    std::vector<Pending<void>> open(kSlots);
+    for (Pending<void>& pending : open) pending = exchange.send(call.combine(got));
+    EXPECT_EQ(exchange.stats().net_writes - before, 2 * kSlots * kOutboxes);
+    for (const int i : {3, 0, 2, 1}) {
+      std::memset(call.out.get(), 0, call.result().size() * sizeof(float));
+      exchange.receive(open[i]);
+      EXPECT_THAT(call.result(), testing::Each(2.0F));
+    }
+    EXPECT_EQ(exchange.stats().fallbacks, 0);
+  });
 }
 
 /// Rank 0 sends four calls while rank 1 has received none of the four before, so it takes all eight inboxes.

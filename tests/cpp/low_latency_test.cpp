@@ -23,13 +23,14 @@ DispatchArgs with_capacity(const SmallCall& call, int ranks) {
 
 using Halves = BackendTest;
 
-TEST_P(Halves, FourCallsOverlapAndEndInAnyOrder) {
+void overlap_four_calls(Platform platform, bool sized) {
   const Bounds bounds{.ranks = 4, .tokens = 24, .experts = 12};
-  const unsigned rounds = backend() == Backend::kWarps ? 1 : 4;
+  const unsigned rounds = platform.backend == Backend::kWarps ? 1 : 4;
   std::vector<Scenario> scenarios;
   for (unsigned seed = 0; seed < 4 * rounds; ++seed) scenarios.emplace_back(21000 + seed, bounds);
-  run(bounds.ranks, [&](Rank& rank) {
+  run_ranks(platform, bounds.ranks, [&](Rank& rank) {
     Config config = Scenario::config(bounds, 24);
+    if (sized) config.low_latency = {bounds.ranks, bounds.experts, bounds.hidden / 4, bounds.topk, 48};
     config.direct_bytes *= 4;
     Exchange exchange = rank.connect(config, 21001);
     std::mt19937 random(1);
@@ -49,6 +50,9 @@ TEST_P(Halves, FourCallsOverlapAndEndInAnyOrder) {
     rank.barrier();
   });
 }
+
+TEST_P(Halves, FourCallsOverlapAndEndInAnyOrder) { overlap_four_calls(GetParam(), false); }
+TEST_P(Halves, FourCallsOverlapInPacketsOfSeveralMessages) { overlap_four_calls(GetParam(), true); }
 
 /// A half that needed a peer's half of the same kind would time out.
 TEST_P(Halves, RanksCanTakeTurns) {

@@ -37,7 +37,7 @@ void round_trip(const SmallCall& call, Exchange& exchange, bool low_latency = fa
 }
 
 /// Each fault corrupts one of rank 0's messages. A high-throughput round trip sends its header, lists, rows
-/// and sums, and a low-latency one sends two packets.
+/// and then the combine's header and sums. A low-latency one sends two packets.
 using Faults = std::vector<std::pair<uint32_t, std::function<void(NetPacket&)>>>;
 
 void expect_caught(const Faults& faults, bool low_latency) {
@@ -110,7 +110,7 @@ TEST_P(NetworkFailures, EachIndexFromTheNetworkIsChecked) {
       {1, [](NetPacket& packet) { packet.tag += 5 << 20; }},
       {2, [](NetPacket& packet) { at<MessageHeader>(packet, 0).tokens += 1; }},
       {2, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }},
-      {3, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }}};
+      {4, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }}};
   expect_caught(faults, false);
 }
 

@@ -21,17 +21,23 @@ OVERHEAD_PER_ROW, OVERHEAD_PER_CALL = 80, 2048
 # Each has the calls that are low-latency: in one node of three ranks, and in nodes of three and one.
 WORKLOADS = [
     ("--tokens 70 --hidden 520 --experts 13 --topk 3", "combine", ""),
-    ("--tokens 1 --hidden 16 --experts 2 --topk 1 --layout rank", "combine", ""),
+    ("--tokens 1 --hidden 16 --experts 2 --topk 1 --layout rank", "combine", "combine"),
     # Both rings wrap around several times, and the rows take several messages.
-    ("--tokens 700 --hidden 2048 --experts 16 --topk 4 --routing skewed --layout rank", "", ""),
+    ("--tokens 1100 --hidden 2048 --experts 16 --topk 4 --routing skewed --layout rank", "", ""),
     # Several rounds of lists, in a window that is far too small for the batch.
     ("--tokens 2500 --max-tokens 8 --hidden 128 --experts 64 --topk 8 --routing group-limited", "", ""),
-    ("--tokens 600 --hidden 1000 --experts 10 --topk 2 --quantize nvfp4 --seed 5", "", ""),
+    ("--tokens 1100 --hidden 1000 --experts 10 --topk 2 --quantize nvfp4 --seed 5", "", ""),
     ("--decode --tokens 40 --hidden 520 --experts 13 --topk 3 --quantize fp8", "both", "dispatch"),
     ("--decode --tokens 33 --hidden 256 --experts 8 --topk 4 --push --rank-partials", "both", "both"),
-    ("--decode --tokens 600 --hidden 64 --experts 8 --topk 2 --no-gpu-direct --rank-partials", "", ""),
+    ("--decode --tokens 1100 --hidden 64 --experts 8 --topk 2 --no-gpu-direct --rank-partials", "", ""),
+    # The partials take several messages.
+    ("--decode --tokens 1024 --hidden 512 --experts 64 --topk 8 --push --rank-partials", "both", "both"),
     # The partials of the rank that is alone in its node do not fit a packet, so all ranks fall back.
-    ("--decode --tokens 256 --hidden 2048 --experts 64 --topk 8 --rank-partials", "both", "dispatch"),
+    (
+        "--decode --tokens 400 --max-tokens 1100 --hidden 2048 --experts 64 --topk 8 --rank-partials",
+        "both",
+        "dispatch",
+    ),
     # A pushed packet fits the slot of the rank that is alone, but not a third of the other ranks' slots.
     ("--decode --tokens 20 --max-tokens 8 --hidden 512 --experts 6 --topk 2 --push", "", ""),
 ]

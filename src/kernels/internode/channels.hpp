@@ -35,6 +35,7 @@ class Channels {
         chunks_(chunks),
         first_chunk_(first_chunk) {}
 
+  FERRY_WORK Chunks chunks() const { return chunks_; }
   FERRY_WORK PeerSet relays() const {
     return {net_.net_region->cluster.relays, net_.relays, nullptr, route_.tokens};
   }
@@ -42,8 +43,10 @@ class Channels {
     return {net_.net_region->cluster.remote_sources, net_.remote_sources, route_.source_tokens, 0};
   }
 
+  /// A packet that falls back has all its messages, since the receiver counts on their number.
   FERRY_WORK bool has(const PeerSet& peer_set, int32_t index, int32_t chunk) const {
-    return chunk == 0 || (chunk > 0 && chunk * chunks_.tokens < peer_set.batch(index));
+    if (chunk <= 0) return chunk == 0;
+    return chunk * chunks_.tokens < peer_set.batch(index) || peer_set.batch(index) == CallHeader::kFallBack;
   }
 
   FERRY_WORK std::byte* outbox(Peer peer, int32_t chunk) const {

@@ -30,8 +30,8 @@ class GpuEndpoint {
   }
 
   /// Nothing runs between kernels to post a message later, so this waits for the credits. Waiting here, and
-  /// not before the packing, lets a dispatch pack its next chunk meanwhile. A send half never waits for its
-  /// peer's halves: its inbox last held a message of a call that the peer has received.
+  /// not before the packing, lets a dispatch pack its next chunk meanwhile. A send half waits for its
+  /// peer's halves only behind large packets: see `PacketChannels::make_room`.
   FERRY_WORK void send() {
     warp_.sync();
     FERRY_ROLLED

@@ -1,8 +1,8 @@
 // A low-latency combine across nodes: the `Remote` part of low_latency/combine.hpp.
 //
 // Each rank sends its partials for another node in one packet. The token's rank sums those of each node as a
-// group, which gives the bits that a sum on that node would. A rank whose partials outgrow a message falls
-// back.
+// group, which gives the bits that a sum on that node would. The packet's messages hold the batch that
+// the exchange is sized for, whatever the routing. A rank whose partials outgrow them falls back.
 #pragma once
 
 #include "kernels/internode/packets.hpp"
@@ -14,42 +14,41 @@ template <class Warp, class Order>
 class RemoteCombine : public PacketChannels<Warp> {
  public:
   FERRY_WORK RemoteCombine(WarpContext<Warp>& ctx, const CombineCall& call)
-      : PacketChannels<Warp>(ctx, call.route),
-        call_(call),
-        route_(call.route),
-        max_tokens_(call.route.totals->max_tokens) {}
+      : RemoteCombine(ctx, call, min(call.route.totals->max_tokens, max(call.low_latency_tokens, 0))) {}
 
   int32_t suspect = kNobody;  ///< A rank in whose packet this lane found an index out of range.
 
   /// The length of a packet's index, which is [rank of the node][token].
   FERRY_WORK int32_t length() const { return ctx_.node.net.max_node_ranks * max_tokens_; }
-  FERRY_WORK bool fits(int32_t records) const {
-    return records < RowMessage::kNoRecord &&
-           call_.message.offset_of(length(), records) <= ctx_.node.net.staging_layout.packet_bytes;
-  }
+  /// Whether this rank would rather have each node sum its partials, and so falls back.
+  FERRY_WORK bool declines() const { return max_tokens_ > call_.packets.own_tokens; }
 
   /// For all warps: waits for the outboxes, and clears their indices.
   FERRY_WORK bool open() {
-    if (!this->await_outboxes()) return false;
+    if (!this->make_room() || !this->await_outboxes()) return false;
+    if (declines()) return true;
     const PeerSet relays = channels.relays();
-    for (int32_t i = warp_.index(); i < relays.count; i += warp_.num_warps()) {
+    for (int32_t i = warp_.index(); i < relays.count * messages_; i += warp_.num_warps()) {
       static_assert(RowMessage::kNoRecord == 0xffff);
-      warp_.fill(reinterpret_cast<std::byte*>(channels.head_out(relays.peers[i], 0).indices), 0xff,
-                 length() * int64_t{2});
+      MessageHead& head = channels.head_out(relays.peers[i / messages_], i % messages_);
+      warp_.fill(reinterpret_cast<std::byte*>(head.indices), 0xff, length_of(i % messages_) * int64_t{2});
     }
     return grid_barrier(ctx_);
   }
 
-  /// For one lane: where the partials of a task for another node go. Null if the packet is full.
+  /// For one lane: where the partials of a task for another node go. Null if their message is full. The lane
+  /// may ask again.
   template <class Operands>
   FERRY_WORK Records add_records(const Operands& operands, const Task& task) {
     const int32_t count = operands.partials_of(task);
     const Peer relay = ctx_.cluster().relays[ctx_.cluster().remote_ranks[task.source].node];
-    const int32_t first = channels.reserve(relay, 0, count);
-    if (!fits(first + count)) return {};
-    std::byte* records = channels.outbox(relay, 0) + call_.message.offset_of(length(), first);
-    channels.head_out(relay, 0).indices[(task.source - relay.node_first) * max_tokens_ + task.token] =
-        static_cast<uint16_t>(first);
+    const Entry entry = entry_of(task.source - relay.node_first, task.token);
+    uint16_t& index = channels.head_out(relay, entry.message).indices[entry.index];
+    const int32_t first =
+        index != RowMessage::kNoRecord ? index : channels.reserve(relay, entry.message, count);
+    if (!fits(entry.message, first + count)) return {};
+    std::byte* records = channels.outbox(relay, entry.message) + record_offset(entry.message, first);
+    index = static_cast<uint16_t>(first);
     if (Order::forwarded(call_)) {
       ColumnSet columns{};
       FERRY_ROLLED
@@ -62,12 +61,13 @@ class RemoteCombine : public PacketChannels<Warp> {
   /// For the last warp of the send half. Returns what its header is to say.
   FERRY_WORK int32_t send(uint64_t signature) {
     const PeerSet relays = channels.relays();
-    bool full = false;
-    for_each(warp_, relays.count,
-             [&](int32_t i) { full = full || !fits(channels.records_for(relays.peers[i], 0)); });
+    bool full = declines();
+    for_each(warp_, relays.count * messages_, [&](int32_t i) {
+      full = full || !fits(i % messages_, channels.records_for(relays.peers[i / messages_], i % messages_));
+    });
     const int32_t ready_tokens = warp_.ballot(full) != 0 ? CallHeader::kFallBack : length();
     this->send_packets(signature, ready_tokens,
-                       [&](int32_t records) { return call_.message.offset_of(length(), records); });
+                       [&](int32_t message, int32_t records) { return record_offset(message, records); });
     return ready_tokens;
   }
 
@@ -103,13 +103,19 @@ class RemoteCombine : public PacketChannels<Warp> {
   /// What a rank of another node sent for a top-k entry, or null.
   FERRY_WORK const std::byte* received_row(int32_t token, TopkEntry entry) {
     const int32_t rank = route_.shape.rank_of(entry.expert);
-    const std::byte* packet = this->packet_of(rank, ctx_.slot_index());
-    int32_t record = RowMessage::indices_in(packet)[ctx_.node.rank * max_tokens_ + token];
-    if (Order::forwarded(call_) && record != RowMessage::kNoRecord && fits(record + 1)) {
-      record = record_of_column(warp_, call_, packet, length(), record, entry.column);
+    const Entry listed = entry_of(ctx_.node.rank, token);
+    const int32_t message = listed.message;
+    const std::byte* packet = this->packet_of(rank, message);
+    const int64_t room = ctx_.node.net.packets_bytes - this->offset_of(rank, message);
+    const auto in_range = [&](int32_t record) {
+      return fits(message, record + 1) && record_offset(message, record + 1) <= room;
+    };
+    int32_t record = RowMessage::indices_in(packet)[listed.index];
+    if (Order::forwarded(call_) && record != RowMessage::kNoRecord && in_range(record)) {
+      record = record_of_column(warp_, call_, packet, length_of(message), record, entry.column);
     }
     if (record == RowMessage::kNoRecord) return nullptr;
-    if (fits(record + 1)) return packet + call_.message.offset_of(length(), record);
+    if (in_range(record)) return packet + record_offset(message, record);
     suspect = rank;
     return nullptr;
   }
@@ -117,7 +123,37 @@ class RemoteCombine : public PacketChannels<Warp> {
  private:
   using PacketChannels<Warp>::channels;
   using PacketChannels<Warp>::ctx_;
+  using PacketChannels<Warp>::messages_;
   using PacketChannels<Warp>::warp_;
+
+  /// Where a token is in a packet's index.
+  struct Entry {
+    int32_t message;
+    int32_t index;
+  };
+
+  FERRY_WORK RemoteCombine(WarpContext<Warp>& ctx, const CombineCall& call, int32_t max_tokens)
+      : PacketChannels<Warp>(ctx, call.route,
+                             call.packets.chunks(max_tokens, ctx.node.net.max_node_ranks * max_tokens),
+                             ctx.node.net.max_node_ranks * max_tokens),
+        call_(call),
+        route_(call.route),
+        max_tokens_(max_tokens) {}
+
+  /// `rank` is within the token's node.
+  FERRY_WORK Entry entry_of(int32_t rank, int32_t token) const {
+    const int32_t entry = rank * max_tokens_ + token;
+    const int32_t message = small_quotient(entry, channels.chunks().tokens);
+    return {message, entry - message * channels.chunks().tokens};
+  }
+  FERRY_WORK int32_t length_of(int32_t message) const { return channels.chunks().length(length(), message); }
+  FERRY_WORK int64_t record_offset(int32_t message, int32_t record) const {
+    return call_.message.offset_of(length_of(message), record);
+  }
+  FERRY_WORK bool fits(int32_t message, int32_t records) const {
+    return records < RowMessage::kNoRecord &&
+           record_offset(message, records) <= ctx_.node.net.layout.message_bytes;
+  }
 
   const CombineCall& call_;
   const RouteView& route_;

@@ -30,8 +30,9 @@ class RemoteDispatch : public PacketChannels<Warp> {
 
   /// For the last warp of the send half.
   FERRY_WORK void send(uint64_t signature, int32_t ready_tokens, const Packet& layout) {
-    this->send_packets(signature, ready_tokens,
-                       [&](int32_t records) { return layout.record_at(records, call_.record_bytes); });
+    this->send_packets(signature, ready_tokens, [&](int32_t /*message*/, int32_t records) {
+      return layout.record_at(records, call_.record_bytes);
+    });
   }
 
   /// Whether a packet of so many tokens is possible. Nothing from the network is trusted.
@@ -52,7 +53,7 @@ class RemoteDispatch : public PacketChannels<Warp> {
       int32_t word = ready_tokens_of(ctx_, source);
       if (index != Summary::batch_at(shape) && !ctx_.excluded(source)) {
         const Packet layout(shape, call_.summary, word, true);
-        word = at_offset<int32_t>(this->packet_of(source, ctx_.slot_index()),
+        word = at_offset<int32_t>(this->packet_of(source),
                                   layout.summaries_at)[ctx_.node.group_rank * words + index];
         count_link(ctx_, ctx_.cluster().remote_ranks[source].relay, sizeof word);
       }
@@ -66,7 +67,7 @@ class RemoteDispatch : public PacketChannels<Warp> {
   /// The record of a token in a source's packet. If that is out of range, it returns -1 and sets `suspect`.
   FERRY_WORK int32_t find_record(int32_t source, int32_t token, const Packet& layout,
                                  int32_t& suspect) const {
-    const int32_t record = RowMessage::indices_in(this->packet_of(source, ctx_.slot_index()))[token];
+    const int32_t record = RowMessage::indices_in(this->packet_of(source))[token];
     if (fits(layout, record + 1)) return record;
     suspect = source;
     return -1;
@@ -77,7 +78,7 @@ class RemoteDispatch : public PacketChannels<Warp> {
   using PacketChannels<Warp>::ctx_;
 
   FERRY_WORK bool fits(const Packet& layout, int32_t records) const {
-    return layout.record_at(records, call_.record_bytes) <= ctx_.node.net.staging_layout.packet_bytes;
+    return layout.record_at(records, call_.record_bytes) <= ctx_.node.net.layout.message_bytes;
   }
 
   const DispatchCall& call_;

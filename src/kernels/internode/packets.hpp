@@ -1,7 +1,7 @@
-// How low-latency calls cross the network. A rank sends one packet to its relay on each other node, as one
-// message whose header says whether the rank is ready for low-latency mode. In its receive half the relay
-// unpacks it: it copies the packet to the staging area, hands the inbox back, and sends the call header to
-// its node on the sender's behalf.
+// How low-latency calls cross the network. A rank sends one packet to its relay on each other node. That is
+// one message, or up to `kOutboxes` in a combine, and its header says whether the rank is ready for
+// low-latency mode. In its receive half the relay unpacks it: it copies the messages into its window, hands
+// the inboxes back, and sends the call header to its node on the sender's behalf.
 //
 // A channel is a queue, so unpacking takes the packets of earlier calls too, and a high-throughput call first
 // unpacks those of all calls.
@@ -36,25 +36,48 @@ FERRY_WORK bool wait_for_remote_headers(WarpContext<Warp>& ctx) {
 template <class Warp>
 class PacketChannels {
  public:
-  FERRY_WORK PacketChannels(WarpContext<Warp>& ctx, const RouteView& route)
-      : channels(ctx, route, {Chunks::kMaxChunkTokens}), ctx_(ctx), warp_(ctx.warp) {}
+  /// Each packet of the call has an index of `length` entries, and a message for each of their `chunks`.
+  FERRY_WORK PacketChannels(WarpContext<Warp>& ctx, const RouteView& route,
+                            Chunks chunks = {Chunks::kMaxChunkTokens}, int32_t length = 0)
+      : channels(ctx, route, chunks), ctx_(ctx), warp_(ctx.warp), messages_(chunks.count(length)) {}
 
   static constexpr bool kAcross = true;
 
   Channels<Warp> channels;
 
-  FERRY_WORK bool await_outboxes() { return channels.await_outboxes(channels.relays(), 0); }
+  /// Must precede `await_outboxes`. It unpacks the oldest open calls, if the inboxes cannot hold this call's
+  /// packets beside theirs. All ranks do so before they wait for anything of this call, so its messages get
+  /// their credits however long the receive halves are put off. Two open calls always fit.
+  FERRY_WORK bool make_room() {
+    static_assert(kInboxes >= 2 * kOutboxes);
+    int32_t messages = messages_;
+    FERRY_ROLLED
+    for (uint64_t call = ctx_.epoch - 1; call >= first_open(ctx_.epoch); --call) {
+      messages += queued_messages(call);
+      if (messages > kInboxes) return !sees_error(ctx_) && unpack(call);
+    }
+    return true;
+  }
 
-  /// For one warp, like `Channels::put`. `ready_tokens` is also the length of the message's index.
+  /// For any warp.
+  FERRY_WORK bool await_outboxes() {
+    return channels.await_outboxes(for_every_message(channels.relays()), messages_ - 1);
+  }
+
+  /// For one warp, like `Channels::put`. `ready_tokens` is also the length of the packet's index, and
+  /// `bytes_of(message, records)` is the size of a message.
   template <class BytesOf>
   FERRY_WORK void send_packets(uint64_t signature, int32_t ready_tokens, BytesOf bytes_of) {
     PeerSet relays = channels.relays();
     relays.own_batch = ready_tokens;
-    channels.put(relays, 0, signature, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
-      return ready_tokens >= 0 ? bytes_of(records) : int64_t{sizeof(MessageHeader)};
-    });
+    FERRY_ROLLED
+    for (int32_t message = 0; message < messages_; ++message) {
+      channels.put(relays, message, signature, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
+        return ready_tokens >= 0 ? bytes_of(message, records) : int64_t{sizeof(MessageHeader)};
+      });
+    }
     channels.end_step();
-    if (warp_.lane() == 0) ctx_.state.unpack_pending[ctx_.slot_index()] = ctx_.epoch;
+    if (warp_.lane() == 0) ctx_.state.queued[ctx_.slot_index()] = {ctx_.epoch, signature, messages_};
   }
 
   /// Unpacks the packets of all calls up to the epoch `last`.
@@ -62,7 +85,8 @@ class PacketChannels {
     int32_t count = 0;
     FERRY_ROLLED
     for (uint64_t call = first_open(last); call <= last; ++call) {
-      if (ctx_.state.unpack_pending[call % kSlots] == call && !copy(call, count++)) return false;
+      if (!copy(call, count)) return false;
+      count += queued_messages(call);
     }
     if (count == 0) return true;
     if (!grid_barrier(ctx_)) return false;
@@ -93,21 +117,40 @@ class PacketChannels {
     return true;
   }
 
-  /// Where the packet of a rank of another node lies once it is unpacked.
-  FERRY_WORK std::byte* packet_of(int32_t position, int32_t slot) const {
-    return ctx_.staging(position).data + ctx_.node.net.staging_layout.packet_offset(slot);
+  /// For one lane: where a message of a rank of another node lies once it is unpacked.
+  FERRY_WORK std::byte* packet_of(int32_t position, int32_t message = 0) const {
+    return packets_in(ctx_.cluster().remote_ranks[position].relay, ctx_.epoch) + offset_of(position, message);
   }
 
  protected:
+  /// The same within its relay's packets.
+  FERRY_WORK int64_t offset_of(int32_t position, int32_t message) const {
+    return ctx_.node.net.net_region->packet_lines[ctx_.slot_index()][position][message] * kLineBytes;
+  }
+
   WarpContext<Warp>& ctx_;
   Warp& warp_;
+  const int32_t messages_;
 
  private:
   FERRY_WORK static uint64_t first_open(uint64_t last) { return last < kSlots ? 1 : last - (kSlots - 1); }
 
-  /// Whatever their batches, all remote sources have a message for every call.
-  FERRY_WORK PeerSet remote_sources() const {
-    PeerSet peer_set = channels.remote_sources();
+  FERRY_WORK int32_t queued_messages(uint64_t call) const {
+    const QueuedPackets& queued = ctx_.state.queued[call % kSlots];
+    return queued.epoch == call ? queued.messages : 0;
+  }
+
+  FERRY_WORK NetworkRegion* region_of(int32_t rank) const {
+    return at_offset<NetworkRegion>(ctx_.node.windows[rank], ctx_.node.layout.net_region_offset());
+  }
+  FERRY_WORK std::byte* packets_in(int32_t relay, uint64_t call) const {
+    const Network& net = ctx_.node.net;
+    return at_offset<std::byte>(reinterpret_cast<std::byte*>(region_of(relay)),
+                                net.packets_offset + static_cast<int64_t>(call % kSlots) * net.packets_bytes);
+  }
+
+  /// Whatever their batches, all peers have as many messages in a call.
+  FERRY_WORK static PeerSet for_every_message(PeerSet peer_set) {
     peer_set.batches = nullptr;
     peer_set.own_batch = kMaxTokens;
     return peer_set;
@@ -128,46 +171,71 @@ class PacketChannels {
     return true;
   }
 
-  FERRY_WORK bool copy(uint64_t call, int32_t message) {
-    const PeerSet peer_set = remote_sources();
-    if (!await_remote_sources(peer_set, message)) return false;
+  /// Copies a call's messages, of which the `first` is so far back in the queue. They lie one after another,
+  /// since together they are far smaller than if each were as large as it can be.
+  FERRY_WORK bool copy(uint64_t call, int32_t first) {
+    const PeerSet peer_set = for_every_message(channels.remote_sources());
+    const Network& net = ctx_.node.net;
+    const int32_t messages = queued_messages(call);
+    int64_t used = 0;
     FERRY_ROLLED
-    for (int32_t source_index = 0; source_index < peer_set.count; ++source_index) {
-      const Peer remote_source = peer_set.peers[source_index];
-      const MessageHeader got = channels.head_in(remote_source, message).header;
-      if (got.epoch != call) return fail(ctx_, Failure::kMismatch, remote_source.position);
-      if (got.bytes < 0 || got.bytes > ctx_.node.net.layout.message_bytes ||
-          got.tokens < CallHeader::kFallBack || got.tokens > kMaxTokens) {
-        return fail(ctx_, Failure::kCorrupt, remote_source.position);
+    for (int32_t message = 0; message < messages; ++message) {
+      if (!await_remote_sources(peer_set, first + message)) return false;
+      FERRY_ROLLED
+      for (int32_t source_index = 0; source_index < peer_set.count; ++source_index) {
+        const Peer source = peer_set.peers[source_index];
+        const MessageHeader got = channels.head_in(source, first + message).header;
+        // A rank that made another call may never send the next message.
+        const uint64_t difference =
+            (got.signature ^ ctx_.state.queued[call % kSlots].signature) & ~Signature::kMarks;
+        if (got.epoch != call || (messages > 1 && difference != 0)) {
+          return fail(ctx_, Failure::kMismatch, source.position);
+        }
+        if (got.bytes < 0 || got.bytes > min(net.layout.message_bytes, net.packets_bytes - used) ||
+            got.tokens < CallHeader::kFallBack || got.tokens > kMaxTokens) {
+          return fail(ctx_, Failure::kCorrupt, source.position);
+        }
+        std::byte* to = packets_in(ctx_.node.rank, call) + used;
+        const std::byte* from = channels.inbox(source, first + message);
+        for_share(warp_, round_up(got.bytes, 16),
+                  [&](int64_t offset, int64_t bytes) { warp_.copy(to + offset, from + offset, bytes); });
+        if (warp_.index() == 0) {
+          ctx_.for_each_present([&](int32_t rank) {
+            region_of(rank)->packet_lines[call % kSlots][source.position][message] =
+                static_cast<int32_t>(used / kLineBytes);
+            count_link(ctx_, rank, sizeof(int32_t));
+          });
+        }
+        used += round_up(got.bytes, kLineBytes);
       }
-      std::byte* to = packet_of(remote_source.position, static_cast<int32_t>(call % kSlots));
-      const std::byte* from = channels.inbox(remote_source, message);
-      for_share(warp_, round_up(got.bytes, 16),
-                [&](int64_t offset, int64_t bytes) { warp_.copy(to + offset, from + offset, bytes); });
     }
     return true;
   }
 
   FERRY_WORK void announce(uint64_t last) {
-    const PeerSet peer_set = remote_sources();
+    // Any length that is out of range stays so, without reaching the header's bits.
+    constexpr int32_t kTooLong = kOutboxes * Chunks::kMaxChunkTokens + 1;
+    static_assert(kTooLong < CallHeader::kTagged);
+    const PeerSet peer_set = for_every_message(channels.remote_sources());
     const int32_t ranks = ctx_.node.ranks;
     int32_t message = 0;
     FERRY_ROLLED
     for (uint64_t call = first_open(last); call <= last; ++call) {
       const auto slot = static_cast<int32_t>(call % kSlots);
-      if (ctx_.state.unpack_pending[slot] != call) continue;
+      const int32_t end = message + queued_messages(call);
+      if (end == message) continue;
       warp_.release();
       for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
         if (ctx_.excluded(i % ranks)) return;
         const Peer source = peer_set.peers[i / ranks];
         const MessageHeader& got = channels.head_in(source, message).header;
-        warp_.store_atomic(
-            ctx_.slot(i % ranks, slot).head->headers + source.position,
-            {got.signature, CallHeader::sequence_for(call, min(got.tokens, Chunks::kMaxChunkTokens + 1))});
+        warp_.store_atomic(ctx_.slot(i % ranks, slot).head->headers + source.position,
+                           {got.signature, CallHeader::sequence_for(call, min(got.tokens, kTooLong))});
         count_link(ctx_, i % ranks, sizeof(CallHeader));
       });
-      channels.credit(peer_set, message++);
-      if (warp_.lane() == 0) ctx_.state.unpack_pending[slot] = 0;
+      FERRY_ROLLED
+      for (; message < end; ++message) channels.credit(peer_set, message);
+      if (warp_.lane() == 0) ctx_.state.queued[slot].epoch = 0;
     }
     channels.end_step();
     warp_.wake_peers();
@@ -184,12 +252,14 @@ FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const RouteView& route) {
 template <class Warp>
 FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const PlanCall& call) {
   if (call.opens) {
+    PacketChannels<Warp> packets(ctx, call.route);
+    if (!packets.make_room()) return false;
     if (ctx.warp.index() == 0) {
-      PacketChannels<Warp> packets(ctx, call.route);
       const uint64_t signature = signature_of(ctx, call);
       send_header(ctx, signature, CallHeader::kFallBack);
       if (!packets.await_outboxes()) return false;
-      packets.send_packets(signature, CallHeader::kFallBack, [](int32_t /*records*/) { return int64_t{0}; });
+      packets.send_packets(signature, CallHeader::kFallBack,
+                           [](int32_t /*message*/, int32_t /*records*/) { return int64_t{0}; });
     }
     if (!grid_barrier(ctx)) return false;
   }

@@ -198,6 +198,7 @@ class LowLatencyCombiner {
     }
     if constexpr (kAcross) {
       if (!remote_.open()) return false;
+      if (remote_.declines()) return true;
     }
     operands_.send_row_offsets(false);
     if (direct()) {

@@ -97,7 +97,7 @@ class PacketReceiver {
 
   FERRY_WORK const std::byte* packet_of(int32_t source) const {
     if constexpr (kAcross) {
-      if (is_remote(source)) return remote_.packet_of(source, ctx_.slot_index());
+      if (is_remote(source)) return remote_.packet_of(source);
     }
     return packet_between(ctx_, call_, source, me_);
   }

@@ -84,7 +84,8 @@ class PacketSender {
     if (item.row >= 0) scatter_.prefetch(item.row, item.part);
 
     bool ok = true;
-    if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
+    if constexpr (kAcross) ok = remote_.make_room();
+    if (ok && warp_.warp_in_block() == warp_.warps_per_block() - 1) {
       ok = begin_step(ctx_);
       if constexpr (kAcross) ok = ok && remote_.await_outboxes();
     }

@@ -123,9 +123,10 @@ FERRY_WORK bool free_slot(Context& ctx, bool await_readers, bool defer = false) 
   return await_done(ctx, ctx.slot_index(), ctx.epoch);
 }
 
-/// The same for the last warp of any call.
+/// The same for the last warp of a high-throughput call.
 template <class Context>
 FERRY_WORK bool complete_call(Context& ctx, bool await_readers) {
+  if (!ctx.halves.sends() && ctx.warp.lane() == 0) ++ctx.state.counters.fallbacks;
   return !has_failed(ctx) && wait_for_headers(ctx) && free_slot(ctx, await_readers);
 }
 
