@@ -44,7 +44,7 @@ TEST(Window, HoldsWhatItWasSizedFor) {
       EXPECT_LE(ring.owner_flag({ring.depth, 0}), layout.flags);
       call.row_bytes = sizing.hidden * 4;
       call.scalars.present = true;
-      fit_combine(node, false, call);
+      fit_combine(node, false, false, call);
       EXPECT_LE(call.ring.record_offset({Ring::kMinDepth, 0}, 0), layout.data_bytes);
     }
   }
@@ -68,7 +68,7 @@ TEST(Window, DecodeIsLowLatencyOnAnyLink) {
     dispatch.plan.route.tokens = tokens;
     dispatch.fields[0].bytes = combine.row_bytes = 14336;
     fit_dispatch(node, dispatch);
-    fit_combine(node, false, combine);
+    fit_combine(node, false, false, combine);
     EXPECT_TRUE(makes_packet(node, dispatch)) << tokens;
     EXPECT_GE(combine.low_latency_tokens, tokens);
   }

@@ -196,6 +196,61 @@ TEST_P(Halves, CombineStartsOnEachExpertsSignal) {
   });
 }
 
+/// Rank 0 sends all its tokens to both experts of rank 1, where some blocks are signalled from the start. All
+/// rows are overwritten before the other signals, so each sum shows which of its rows had left by then.
+TEST_P(Halves, CombineSendsEachBlockOnItsSignal) {
+  if (backend() != Backend::kCuda && backend() != Backend::kWarps) {
+    GTEST_SKIP() << "one lane looks only 64 rows ahead";
+  }
+  constexpr int kTokens = 256;
+  constexpr int kBlockRows = 64;
+  constexpr int kHidden = 8;
+  run(2, [](Rank& rank) {
+    const Sizing sizing{2, 4, 2 * kHidden, 2, kTokens};
+    Exchange exchange = rank.connect(
+        {.window_bytes = window_bytes_for(sizing), .timeout_seconds = 60, .low_latency = sizing});
+    const int tokens = rank.index() == 0 ? kTokens : 0;
+    std::vector<std::int64_t> pairs;
+    for (int token = 0; token < tokens; ++token) pairs.insert(pairs.end(), {2, 3});
+    const Buffer ids = rank.upload(pairs);
+    const Buffer x = rank.upload(std::vector<float>(size_t{kHidden} * tokens, 1));
+    const Buffer out = rank.allocate(int64_t{4} * kHidden * tokens);
+    for (const Summation summation : {Summation::kByRank, Summation::kOnce}) {
+      const Dispatched got = exchange.dispatch({.x = {x.get(), tokens, kHidden, Type::kFloat32},
+                                                .routing = {ids.get(), Routing::Kind::kInt64, 2, 4},
+                                                .layout = Layout::kMasked,
+                                                .capacity = kTokens,
+                                                .stream = rank.stream()});
+      const Buffer signals = rank.upload(std::vector<std::int32_t>{0, 1, 0, 1, 0, 0, 1, 1});
+      exchange.synchronize();
+      rank.barrier();
+      const std::jthread experts([&] {
+        if (rank.index() == 0) return;
+        std::this_thread::sleep_for(std::chrono::seconds(2));
+        const std::vector<float> rows(got.rows * kHidden, 5);
+        rank.write_meanwhile(got.x.get(), rows.data(), std::ssize(rows) * 4);
+        for (int i = 0; i < 8; ++i) rank.signal_meanwhile(static_cast<std::int32_t*>(signals.get()) + i, 1);
+      });
+      const CombineArgs args{.y = {got.x.get(), got.rows, kHidden, Type::kFloat32},
+                             .route = got.route,
+                             .out = out.get(),
+                             .stream = rank.stream(),
+                             .ready = {{static_cast<const std::int32_t*>(signals.get()), 1, kBlockRows}},
+                             .num_sms = 1,
+                             .summation = summation};
+      exchange.receive(exchange.send(args), rank.stream());
+      exchange.synchronize();
+      const float one_early = summation == Summation::kOnce ? 6 : 10;
+      const std::array<float, 4> by_block{10, one_early, one_early, 2};
+      std::vector<float> want;
+      for (int token = 0; token < tokens; ++token)
+        want.insert(want.end(), kHidden, by_block.at(token / kBlockRows));
+      EXPECT_EQ(rank.download<float>(out, want.size()), want);
+    }
+    rank.barrier();
+  });
+}
+
 TEST_P(Halves, MissingSignalIsAnError) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(large_config(rank.index() == 0 ? 0.5 : 20));

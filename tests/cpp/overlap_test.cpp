@@ -275,11 +275,12 @@ int64_t expect_room(const Sizing& sizing, bool round_once, bool push) {
   const Nodes nodes({std::vector<int>(sizing.ranks), ""}, 8);
   const Config config = sized_for(sizing, round_once);
   const LowLatencySizes sizes = low_latency_sizes(config, nodes, push);
-  Node node{.ranks = 8,
-            .group_ranks = nodes.ranks(),
-            .push = push,
-            .sized_tokens = sizes.tokens,
-            .layout = layout_for(config, sizes)};
+  Node node;
+  node.ranks = 8;
+  node.group_ranks = nodes.ranks();
+  node.push = push;
+  node.sized_tokens = sizes.tokens;
+  node.layout = layout_for(config, sizes);
   if (node.across()) {
     const NetworkRegionPlan plan = plan_net_region(nodes, 0, node.layout, config.message_bytes, sizes);
     node.net = plan.net;

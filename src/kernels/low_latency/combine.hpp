@@ -161,8 +161,7 @@ class LowLatencyCombiner {
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); task = task_of(item = split.item(++pass))) {
       if (task.count == 0) continue;
-      uint32_t ready = 0;
-      if (!await_any(task, 1, ready)) return false;
+      if (!await_written(task)) return false;
       if (ctx_.skips && warp_.ballot(ctx_.to_skip(task.source)) != 0) continue;
       push_tagged(task, item.part);
     }
@@ -212,8 +211,10 @@ class LowLatencyCombiner {
 
   FERRY_WORK TaskRange own_range() const {
     if (!applies() || direct()) return {0, 0, {}};
-    // Across nodes, a task's parts would have to share a record's index.
-    const int32_t parts = kAcross ? 1 : min(max_parts(call_.row_bytes, part_bytes_), warp_.num_warps());
+    // Across nodes, a task's parts would have to share a record's index. With signals, each would poll them.
+    const int32_t parts = kAcross || call_.ready.signals != nullptr
+                              ? 1
+                              : min(max_parts(call_.row_bytes, part_bytes_), warp_.num_warps());
     const int32_t each = small_quotient(totals_.tasks, small_quotient(warp_.num_warps(), parts)) + 1;
     const int32_t index = small_quotient(warp_.index(), parts);
     return {index * each, min(totals_.tasks, (index + 1) * each), {warp_.index() - index * parts, parts}};
@@ -222,28 +223,37 @@ class LowLatencyCombiner {
     return base + warp_.lane() < range.end ? warp_.load(route_.tasks + base + warp_.lane()) : Task{};
   }
 
-  /// Each lane holds a task, and the warp takes whichever the experts have finished.
+  /// Sends each row, or each sum of rows, as soon as the experts have signalled it.
+  FERRY_WORK bool sum_as_written(const TaskRange& range) {
+    const auto send = [&](bool ready, const Task& task, int32_t index, const Task& partial) {
+      // The wait may have been long enough for the others to skip this rank, and use their slots again.
+      ready = ready && !ctx_.to_skip(task.source);
+      // In a packet, the partials of a task follow each other.
+      const bool packed = kAcross && task.source >= shape_.node_ranks;
+      Records records = ready ? records_for(packed ? task : partial, range.part) : Records{};
+      if (packed && records.first != nullptr) records.first += index * int64_t{records.stride};
+      operands_.write_partials(reducer_, warp_.ballot(records.first != nullptr), partial, records,
+                               range.part);
+    };
+    return signals_.send_as_written(range.first, range.end, Order::rows_apart(call_), send);
+  }
+
+  /// Each lane holds a task.
   FERRY_WORK bool sum_tasks(const TaskRange& range, Task mine) {
+    if (call_.ready.signals != nullptr) return sum_as_written(range);
     FERRY_ROLLED
     for (int32_t base = range.first; base < range.end; mine = task_at(base += Warp::kLanes, range)) {
       const Records records = records_for(mine, range.part);
-      for (uint32_t left = warp_.ballot(records.first != nullptr), ready = 0; left != 0; left &= ~ready) {
-        if (!await_any(mine, left, ready)) return false;
-        // The wait may have been long enough for the others to skip this rank, and use their slots again.
-        const uint32_t wanted = ctx_.skips ? ready & warp_.ballot(!ctx_.to_skip(mine.source)) : ready;
-        operands_.write_partials(reducer_, wanted, mine, records, range.part);
-      }
+      const uint32_t lanes = warp_.ballot(records.first != nullptr && !ctx_.to_skip(mine.source));
+      operands_.write_partials(reducer_, lanes, mine, records, range.part);
     }
     return true;
   }
 
-  /// Waits until the experts have written the rows of some of the lanes in `left`, and sets those in `ready`.
-  FERRY_WORK bool await_any(const Task& mine, uint32_t left, uint32_t& ready) {
-    ready = left;
-    return call_.ready.signals == nullptr || await_experts(ctx_, [&] {
-             ready = warp_.ballot(signals_.written(mine)) & left;
-             return ready != 0;
-           });
+  /// All lanes have the same task.
+  FERRY_WORK bool await_written(const Task& task) {
+    return call_.ready.signals == nullptr ||
+           await_experts(ctx_, [&] { return warp_.ballot(!signals_.written(task)) == 0; });
   }
 
   /// Null if the task sends nothing, or its packet is full.
