@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import torch
 
-from ferry_ep import Error, Exchange
+from ferry_ep import Error, Exchange, window_bytes_for
 from ferry_ep.backend import Backend, adapt_group, default_timeout
 
 from . import _sizes
@@ -23,7 +23,9 @@ def node_size_in(variable: str) -> int | None:
     return int(text) if text else None
 
 
-def connect(group: Any, num_bytes: int, timeout: float | None = None, **options: Any) -> tuple[Exchange, int]:
+def connect(
+    group: Any, num_bytes: int, timeout: float | None = None, low_latency: bool = False, **options: Any
+) -> tuple[Exchange, int]:
     """Returns the exchange, and the most SMs that one of its calls may take. `options` are the exchange's."""
     peers, on_gpu = adapt_group(group), torch.cuda.is_available()
     if on_gpu and torch.cuda.is_current_stream_capturing():
@@ -31,14 +33,19 @@ def connect(group: Any, num_bytes: int, timeout: float | None = None, **options:
             "ranks cannot be connected during CUDA graph capture; construct the buffer before the capture"
         )
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device()) if on_gpu else None
-    sizes, gpus = zip(*peers.all_gather((num_bytes, gpu and str(gpu.uuid))), strict=True)
+    hinted = _sizes.low_latency_shapes.get(peers.size) if low_latency else None
+    sizes, shapes, gpus = zip(*peers.all_gather((num_bytes, hinted, gpu and str(gpu.uuid))), strict=True)
+    shape: _sizes.Shape | None = max(filter(None, shapes), default=None)
     exchange = Exchange(
         peers,
-        *_sizes.FIRST_SHAPE,
+        *(shape or _sizes.FIRST_SHAPE),
         "cuda" if on_gpu else "cpu",
         timeout=default_timeout(TIMEOUT_SECONDS) if timeout is None else timeout,
         grow=True,
-        window_bytes=min(max(sizes), _sizes.MAX_BYTES),
+        window_bytes=max(
+            min(max(sizes), _sizes.MAX_BYTES), window_bytes_for(peers.size, *_sizes.FIRST_SHAPE)
+        ),
+        round_once=shape is not None,
         **options,
     )
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.

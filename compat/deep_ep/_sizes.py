@@ -1,4 +1,4 @@
-"""The sizes of windows. Any batch passes through any window, so none needs to be large."""
+"""The sizes of windows. Any batch passes through any window, so only low-latency mode needs a large one."""
 
 from typing import Final, TypeVar
 
@@ -13,6 +13,12 @@ _TYPICAL_EXPERTS: Final = 256
 _GENEROUS_TOPK: Final = 16
 # The experts, hidden size, top-k and tokens that a first window holds, however few bytes were requested.
 FIRST_SHAPE: Final = _TYPICAL_EXPERTS, 8192, 8, 1
+_MAX_LOW_LATENCY_TOKENS: Final = 1024
+
+Shape = tuple[int, int, int, int]
+# By the number of ranks. DeepEP's constructor takes only bytes, which do not tell what the messages between
+# nodes must hold, so a low-latency buffer is sized for the batch of the last hint.
+low_latency_shapes: dict[int, Shape | None] = {}
 
 
 def align(number: Number, multiple: int) -> Number:
@@ -22,6 +28,13 @@ def align(number: Number, multiple: int) -> Number:
 def hint(ranks: int, hidden: int, experts: int = _TYPICAL_EXPERTS, topk: int = 8, tokens: int = 4096) -> int:
     """A window that is fast for this shape."""
     return align(min(window_bytes_for(ranks, experts, hidden, topk, tokens), MAX_BYTES), 128)
+
+
+def low_latency_hint(ranks: int, hidden: int, tokens: int, experts: int) -> int:
+    size = per_entry_hint(ranks, hidden, tokens, experts=experts)
+    shape = int(experts), int(hidden), min(8, int(experts)), tokens
+    low_latency_shapes[ranks] = shape if tokens <= _MAX_LOW_LATENCY_TOKENS else None
+    return size
 
 
 def per_entry_hint(

@@ -219,6 +219,19 @@ def test_zero_copy_reads_the_combine_buffer(rank):
         assert_bits(out, weighted(rank, work))
 
 
+@on_drop_in(2)
+def test_the_hinted_batch_travels_between_the_halves(rank):
+    size = deep_ep.Buffer.get_low_latency_rdma_size_hint(1024, 128, rank.size, 12)
+    buffer = deep_ep.Buffer(world(), 0, size, low_latency_mode=True)
+    work = decode([1024, 1000], most=1024)
+    _, _, handle, _, hook = dispatch(rank, buffer, work, return_recv_hook=True)
+    hook()
+    out, _, hook = combine(rank, buffer, work, handle, return_recv_hook=True)
+    hook()
+    assert_bits(out, weighted(rank, work))
+    assert buffer.runtime.stats()["fallbacks"] == 0
+
+
 @pytest.mark.parametrize("blocks", [1, 4], ids=["src_signals", "comp_signal"])
 @on_drop_in(2, across=False)
 def test_overlapped_combine_waits_for_the_experts(rank, blocks):

@@ -35,7 +35,10 @@ class Buffer(NormalMode, LowLatencyMode):
         use_fabric: bool = False,
         allow_nvlink_for_normal_mode: bool = True,
     ) -> None:
-        """Collective. The window has the larger of the two sizes, up to 128 MiB."""
+        """Collective. The window has the larger of the two sizes, up to 128 MiB.
+
+        In low-latency mode it also holds the batch of the last `get_low_latency_rdma_size_hint`.
+        """
         self._reset_low_latency()
         if group is None and comm is None:
             raise ValueError(
@@ -48,7 +51,8 @@ class Buffer(NormalMode, LowLatencyMode):
         self.enable_shrink = enable_shrink
         size = max(self.num_nvl_bytes, self.num_rdma_bytes)
         timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS) if enable_shrink else None
-        exchange = self._connect(comm if group is None else group, size, timeout, auto_exclude=enable_shrink)
+        peers, low_latency = comm if group is None else group, bool(low_latency_mode)
+        exchange = self._connect(peers, size, timeout, low_latency=low_latency, auto_exclude=enable_shrink)
         self._recovery = Recovery(exchange) if enable_shrink else None
         self.rank, self.group_size = exchange.backend.rank, exchange.backend.ranks
         self._scratch: dict[bool, torch.Tensor] = {}
@@ -111,4 +115,4 @@ class Buffer(NormalMode, LowLatencyMode):
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         tokens = at_least("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, 1)
-        return _sizes.per_entry_hint(at_least("num_ranks", num_ranks, 1), hidden, tokens, experts=num_experts)
+        return _sizes.low_latency_hint(at_least("num_ranks", num_ranks, 1), hidden, tokens, num_experts)
