@@ -34,8 +34,9 @@ Costs costs_of(const Calls& calls) {
   const Findings findings = run_checked_node({kBudgetRanks, config, calls.push}, [&](Rank& rank,
                                                                                      Exchange& exchange) {
     std::vector<int32_t> pairs;
-    for (int token = 0; token < calls.tokens; ++token)
+    for (int token = 0; token < calls.tokens; ++token) {
       pairs.insert(pairs.end(), {token % kExperts, (token + 3) % kExperts});
+    }
     const Buffer ids = rank.upload(pairs);
     const Buffer weights = rank.upload(std::vector<float>(kBudgetRanks * pairs.size(), 1));
     const Buffer x = rank.allocate(int64_t{2} * calls.tokens * kHidden);

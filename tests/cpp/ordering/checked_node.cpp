@@ -16,8 +16,9 @@ namespace {
 /// stand for the application's kernels on the same stream.
 struct CheckedStream final : Observer {
   CheckedStream(Checker& checker, int rank) : checker(checker), host{rank, Agent::kHost} {
-    for (int i = 0; i < Agent::kMaxWarps; ++i)
+    for (int i = 0; i < Agent::kMaxWarps; ++i) {
       warps.push_back(std::make_unique<CheckedWarp>(checker, rank, i));
+    }
   }
 
   void on_access(const void* address, size_t bytes, AccessKind kind, const void* code) override {

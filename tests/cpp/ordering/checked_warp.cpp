@@ -372,8 +372,9 @@ uint64_t CheckedWarp::swap(uint64_t* word, uint64_t value) {
 
 bool CheckedWarp::claim(uint64_t* word) {
   const Observer::Scope unobserved(nullptr);
-  if (const ReleasedPointer& released = checker_.memory.released_at(agent_.rank, word))
+  if (const ReleasedPointer& released = checker_.memory.released_at(agent_.rank, word)) {
     take(*released, arrived_);
+  }
   return swap(word, 1) == 0;
 }
 

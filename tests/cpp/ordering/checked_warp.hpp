@@ -35,7 +35,10 @@ struct Site {
   int line = 0;
 
   static Site here(const char* file = __builtin_FILE(), int line = __builtin_LINE());
-  auto operator<=>(const Site&) const = default;
+  bool operator==(const Site&) const = default;
+  bool operator<(const Site& other) const {
+    return line != other.line ? line < other.line : file < other.file;
+  }
 };
 
 /// What one call costs one rank. Stores to a peer are free, since nothing waits for them.

@@ -44,8 +44,9 @@ Workload open_halves(unsigned seed, const std::array<Bounds, kSlots>& all_bounds
         {all_bounds[0].ranks, config, push, 0, seed, removed}, [&](Rank& rank, Exchange& exchange) {
           std::vector<std::unique_ptr<RoundTrip>> trips;
           trips.reserve(kSlots);
-          for (const Scenario& scenario : scenarios)
+          for (const Scenario& scenario : scenarios) {
             trips.push_back(std::make_unique<RoundTrip>(scenario, rank, exchange));
+          }
           for (const auto step : {&RoundTrip::send_dispatch, &RoundTrip::receive_dispatch,
                                   &RoundTrip::send_combine, &RoundTrip::receive_combine}) {
             for (const auto& trip : trips) (*trip.*step)();
@@ -205,8 +206,9 @@ std::vector<Fence> all_fences() {
     for (int line = 1; std::getline(source, text); ++line) {
       std::smatch match;
       if (std::regex_search(text, match, function)) within = match[1];
-      if (std::regex_search(text, match, fence))
+      if (std::regex_search(text, match, fence)) {
         fences.push_back({file, line, concat(file, ", ", within, ": ", match[1], match[2])});
+      }
     }
   }
   return fences;
@@ -233,8 +235,9 @@ const std::map<std::string, std::string> kNotNoticed{
 TEST(Fences, OrderEveryAccess) {
   const std::vector<Workload> all = workloads();
   for (size_t i = 0; i < all.size(); ++i) {
-    for (const std::string& race : all[i](std::nullopt).races)
+    for (const std::string& race : all[i](std::nullopt).races) {
       ADD_FAILURE() << "workload " << i << ": " << race;
+    }
   }
 }
 

@@ -69,17 +69,18 @@ void ShadowMemory::add(Word& word, const Clock& clock, Record record, uintptr_t 
   };
   // Whatever follows an atomic read also follows the atomic writes to those bytes before it, with no fence.
   uint8_t seen = 0;
-  for (auto earlier = word.records.rbegin(); earlier != word.records.rend(); ++earlier) {
-    const bool atomic = earlier->kind > AccessKind::kWrite;
-    const int bytes = earlier->bytes & record.bytes & (atomic && writes(earlier->kind) ? ~seen : ~0);
+  for (size_t i = word.records.size(); i-- > 0;) {
+    const Record& earlier = word.records[i];
+    const bool atomic = earlier.kind > AccessKind::kWrite;
+    const int bytes = earlier.bytes & record.bytes & (atomic && writes(earlier.kind) ? ~seen : ~0);
     if (bytes == 0) continue;
-    if (!precedes(*earlier)) {
+    if (!precedes(earlier)) {
       // Lanes may write one address in one instruction, and then one of them wins.
-      const bool together = earlier->agent == record.agent && earlier->code == record.code &&
-                            earlier->engine == Engine::kWarp && earlier->kind == record.kind;
-      if (conflict(earlier->kind, record.kind) && !together) report(*earlier, record, address);
-    } else if (atomic && (!writes(earlier->kind) || earlier->kind == AccessKind::kAtomicUpdate)) {
-      seen |= earlier->bytes;
+      const bool together = earlier.agent == record.agent && earlier.code == record.code &&
+                            earlier.engine == Engine::kWarp && earlier.kind == record.kind;
+      if (conflict(earlier.kind, record.kind) && !together) report(earlier, record, address);
+    } else if (atomic && (!writes(earlier.kind) || earlier.kind == AccessKind::kAtomicUpdate)) {
+      seen |= earlier.bytes;
     }
   }
   record.first_look = record.kind == AccessKind::kAtomicRead;
