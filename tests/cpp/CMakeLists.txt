@@ -21,6 +21,7 @@ add_library(ferry_test_cases OBJECT
   protocol_test.cpp
   low_latency_test.cpp
   sum_test.cpp
+  tagged_test.cpp
   transport_selection_test.cpp)
 target_include_directories(ferry_test_cases PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)
