@@ -148,6 +148,28 @@ Findings skipped_rank(std::optional<Site> removed) {
   });
 }
 
+/// Across nodes, more combines of several messages are open than the inboxes hold, so a send half unpacks.
+Findings large_packets(std::optional<Site> removed) {
+  const Sizing sizing{3, SmallCall::kExperts, 2 * SmallCall::kHidden, 2, SmallCall::kTokens};
+  const Config config{.window_bytes = window_bytes_for(sizing),
+                      .ranks_per_node = 2,
+                      .message_bytes = 4096,
+                      .low_latency = sizing};
+  return run_checked_node({3, config, false, 0, 36, removed}, [](Rank& rank, Exchange& exchange) {
+    const SmallCall call(rank);
+    const Dispatched got = exchange.dispatch(call.dispatch());
+    std::array<Pending<void>, kSlots - 1> open;
+    for (int round = 0; round < 2; ++round) {
+      for (Pending<void>& pending : open) pending = exchange.send(call.combine(got));
+      DispatchArgs args = call.dispatch();
+      if (round == 0) args.capacity = 3 * SmallCall::kTokens;
+      exchange.dispatch(args);
+      for (const Pending<void>& pending : open) exchange.receive(pending);
+    }
+    EXPECT_THAT(call.result(), testing::Each(2.0F));
+  });
+}
+
 std::vector<Workload> workloads() {
   const auto batches = [](std::vector<int> tokens) {
     return Bounds{3, 20, 64, 6, 2, true, {}, std::move(tokens), true};
@@ -182,6 +204,7 @@ std::vector<Workload> workloads() {
     all.push_back(round_trips(seed + 1, {long_batches}, 1, false, 0, 2));
     all.push_back(open_halves(seed + 2, {any, plain, tagged, mixed}, 64, false, 2));
   }
+  all.emplace_back(large_packets);
   return all;
 }
 
