@@ -4,6 +4,7 @@ file(GLOB ferry_embedded CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
   common/*.hpp
   kernels/*.hpp
   kernels/*/*.hpp
+  kernels/*/*/*.hpp
   backend/cuda/*.cu
   backend/cuda/*.cuh
   backend/cuda/*.hpp

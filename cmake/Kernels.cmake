@@ -7,8 +7,14 @@ function(ferry_add_kernel_source name text)
 endfunction()
 
 set(ferry_kernels "#include \"backend/cuda/plan_kernel.cu\"\n")
-foreach(kernel combine_Across combine_LowLatency dispatch_Across dispatch_LowLatency combine_HighThroughput
-               dispatch_HighThroughput combine_Plain)
+foreach(kernel combine dispatch)
+  # The general code is a function of its own, which must keep to its callers' registers. Unless it is told not
+  # to clone functions, ptxas compiles it anew for each of them, which takes ten times as long.
+  ferry_add_kernel_source(${kernel}_LowLatency "#include \"backend/cuda/low_latency_${kernel}_kernel.cu\"\n")
+  set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${kernel}_LowLatency.cu PROPERTIES
+    COMPILE_OPTIONS "-maxrregcount=128;-Xptxas=-cloning=no")
+endforeach()
+foreach(kernel combine_Across dispatch_Across combine_HighThroughput dispatch_HighThroughput combine_Plain)
   string(REGEX MATCH "(.*)_(.*)" _ ${kernel})
   set(text "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"backend/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
   if(FERRY_BUILD_QUICK_KERNELS)

@@ -17,7 +17,8 @@ struct Tuning {
   /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
   int32_t planner_shift = 4;    ///< One block in 2 to this power plans a low-latency dispatch.
-  bool defers_release = false;  ///< See `free_slot`.
+  int32_t sum_pieces = 4;       ///< The most pieces of a token that a warp of the fast path sums in one go.
+  bool defers_release = false;  ///< See `signal_done`.
 };
 
 /// The halves of a call that a step belongs to.
@@ -36,9 +37,30 @@ struct Halves {
 enum class Scope {
   kHighThroughput,  ///< Within one node, a usual call that is known to be high-throughput.
   kPlain,           ///< The same, for the plainest combine.
-  kLowLatency,      ///< Any call within one node. It tries the low-latency fast paths first.
-  kNode,            ///< The same without those, for a thread that must sleep while it waits.
+  kLowLatency,      ///< Any call within one node. On a GPU a `FastPath` may come first.
   kAcross,
+};
+
+/// Which low-latency fast path a kernel has. A launch fetches only the first 32 KB of a kernel ahead of time,
+/// and each jump beyond that costs 0.4 us. So each usual kind of call has a small kernel, which the host
+/// picks.
+struct FastPath {
+  enum Bit : int32_t {
+    kExists = 1,
+    kTagged = 2,    ///< This rank has so few tokens that rows may travel as tagged data.
+    kByExpert = 4,  ///< Of a dispatch, like the next.
+    kQuantizes = 8,
+    kRoundsOnce = 4,  ///< Of a combine, which has at most one of this and the next.
+    kSumsRows = 8,    ///< A rank's rows for a token have weights, or may be several.
+  };
+
+  /// Every odd value up to these is a path.
+  static constexpr int32_t kLastOfDispatch = 15;
+  static constexpr int32_t kLastOfCombine = 11;
+
+  int32_t bits = 0;
+
+  FERRY_SHARED constexpr bool has(Bit bit) const { return (bits & bit) != 0; }
 };
 
 /// One of the equal parts of a row.
@@ -178,6 +200,17 @@ struct Destination {
   int64_t word_stride = 4;  ///< See `ScaleMap`.
 };
 
+/// How a fast path cuts a token: see low_latency/fast/chunks.hpp.
+struct RowPieces {
+  /// What a warp has in flight at once.
+  static constexpr int32_t kMaxChunk = 14;
+  static constexpr int32_t kMaxChunkWords = 64;
+
+  int32_t count = 0;
+  int32_t words = 0;  ///< Of scales, that go with each piece.
+  int32_t max_chunk = 0;
+};
+
 struct DispatchCall {
   /// A low-latency call that falls back to high-throughput mode runs this plan in its own kernel.
   PlanCall plan;
@@ -190,6 +223,7 @@ struct DispatchCall {
   int64_t packet_pitch = 0;    ///< Between the sources' packets in a slot, if they are pushed; else 0.
   Summary summary;
   TaggedDispatch tagged;
+  RowPieces pieces;
   int64_t rows = 0;
   int64_t* wait_ns = nullptr;
   int64_t record_bytes = 0;  ///< In a packet.
@@ -200,10 +234,6 @@ struct DispatchCall {
 
   /// Whether the step runs the low-latency code, if only to tell the peers that this rank falls back.
   FERRY_SHARED bool low_latency() const { return has_packet || !plan.halves.receives(); }
-  /// A rank that may be skipped sends a packet, since its header must promise all the rest.
-  FERRY_SHARED bool sends_tagged() const {
-    return has_packet && plan.route.tokens <= tagged.tokens && !plan.halves.skips;
-  }
   FERRY_SHARED bool pushes() const { return packet_pitch != 0; }
   FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
   FERRY_SHARED Destination destination_at(std::byte* record) const {
@@ -290,6 +320,10 @@ struct CombineCall {
 
   /// Where a record goes on after its row, with the scalars or a `ColumnSet`.
   FERRY_SHARED int64_t tail_offset() const { return (row_bytes + 15) & -16; }
+  /// See `CallHeader::kUnusual`.
+  FERRY_SHARED bool weights_are_unusual() const {
+    return weights != nullptr && direct_offset != RowOffsets::kNotDirect && !route.shape.by_expert;
+  }
   /// As far as this rank's host can tell.
   bool may_be_low_latency() const { return route.tokens <= min(low_latency_tokens, packets.own_tokens); }
 };

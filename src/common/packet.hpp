@@ -5,6 +5,7 @@
 // receivers' slots on a slow link. To another node it travels as one message, with the summaries inside.
 #pragma once
 
+#include "common/formats.hpp"
 #include "common/route_layout.hpp"
 #include "common/wire.hpp"
 
@@ -19,7 +20,8 @@ inline constexpr int32_t kMaxLowLatencyExperts = 4096;
 inline constexpr int32_t kMaxLowLatencyLocalExperts = 2048;
 
 /// What one rank must know of a source's batch to lay out its output, as 32-bit words:
-/// | the counts, as in `SlotHead::count` | the batch | a mask of the tokens that come, for each tile |
+/// | the counts, as in `SlotHead::count` | the batch | the signature | a mask of the tokens that come, for
+/// each tile |
 struct Summary {
   /// Beside the source's number of tokens in its batch word: they come tagged.
   static constexpr int32_t kTagged = 1 << 16;
@@ -32,7 +34,14 @@ struct Summary {
     return {static_cast<int32_t>(round_up(masks_at(shape) + ceil_div(max(max_tokens, 0), kTileTokens), 3))};
   }
   FERRY_SHARED static constexpr int32_t batch_at(const Shape& shape) { return shape.experts_per_rank + 1; }
-  FERRY_SHARED static constexpr int32_t masks_at(const Shape& shape) { return shape.experts_per_rank + 2; }
+  FERRY_SHARED static constexpr int32_t signature_at(const Shape& shape) {
+    return shape.experts_per_rank + 2;
+  }
+  FERRY_SHARED static constexpr int32_t masks_at(const Shape& shape) { return shape.experts_per_rank + 3; }
+  /// Enough of a signature to trust a summary before its sender's header has come.
+  FERRY_SHARED static int32_t word_for(uint64_t signature) {
+    return static_cast<int32_t>(signature * 0x9e3779b97f4a7c15 >> 32);
+  }
   FERRY_SHARED int32_t units() const { return static_cast<int32_t>(static_cast<uint32_t>(words) / 3); }
 };
 
@@ -45,6 +54,14 @@ struct Packet {
     int16_t expert;    ///< -1 for none.
     int16_t position;  ///< See `TopkEntry`.
     float weight;
+
+    FERRY_SHARED Tagged tagged(uint32_t tag) const {
+      return {{static_cast<uint32_t>(expert), static_cast<uint32_t>(position), bits_of(weight)}, tag};
+    }
+    FERRY_SHARED static Entry in(const Tagged& unit) {
+      return {static_cast<int16_t>(unit.words[0]), static_cast<int16_t>(unit.words[1]),
+              float_of(unit.words[2])};
+    }
   };
 
   int32_t summaries_at = 0;  ///< [rank]
@@ -68,6 +85,15 @@ struct Packet {
   FERRY_SHARED static int32_t aligned(int32_t offset, int32_t unit) { return (offset + unit - 1) & -unit; }
 };
 
+/// A low-latency route has a task for each token of each source. As in high-throughput mode, the rank at `me`
+/// starts a token's sources after itself.
+FERRY_SHARED int32_t source_in_turn(const Shape& shape, int32_t me, int32_t turn) {
+  return turn + me + 1 - (turn + me + 1 >= shape.ranks ? shape.ranks : 0);
+}
+FERRY_SHARED int32_t task_index(const Shape& shape, int32_t me, int32_t source, int32_t token) {
+  return token * shape.ranks + source - me - 1 + (source <= me ? shape.ranks : 0);
+}
+
 /// What a block may keep in its scratch memory. It fits any GPU from Ampere on.
 inline constexpr int32_t kScratchBytes = 96 << 10;
 
@@ -90,6 +116,8 @@ struct PlanScratch {
 /// The scratch memory in which a receiver lays out its output.
 struct LayoutScratch {
   RouteTotals totals;
+  /// On the fast path: the tokens that come here from the sources before each, and at the end from all.
+  int32_t tokens_before[kMaxNodeRanks + 1];
   int32_t summaries[Summary::kMaxWords];  ///< By the source's position.
   int32_t first_rows[kMaxLowLatencyExperts];
   int32_t kept[kMaxLowLatencyLocalExperts];

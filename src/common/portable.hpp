@@ -7,17 +7,25 @@
 
 // FERRY_SHARED marks arithmetic that the host and the kernels both do, and FERRY_WORK code that a warp
 // runs. FERRY_UNROLL is for a loop of independent loads, and FERRY_ROLLED for a short one, whose copies
-// would only crowd the instruction cache.
+// would only crowd the instruction cache. FERRY_UNROLL_ALL keeps an array in registers, and FERRY_OUT_OF_LINE
+// keeps rare code out of a fast path.
 #ifdef __CUDACC__
 #define FERRY_SHARED __host__ __device__ __forceinline__
 #define FERRY_WORK __device__ __forceinline__
 #define FERRY_UNROLL _Pragma("unroll 8")
+#define FERRY_PRAGMA(text) _Pragma(#text)
+#define FERRY_UNROLL_BY(count) FERRY_PRAGMA(unroll count)
+#define FERRY_UNROLL_ALL _Pragma("unroll")
 #define FERRY_ROLLED _Pragma("unroll 1")
+#define FERRY_OUT_OF_LINE __device__ __noinline__
 #else
 #define FERRY_SHARED inline
 #define FERRY_WORK inline
 #define FERRY_UNROLL
+#define FERRY_UNROLL_BY(count)
+#define FERRY_UNROLL_ALL
 #define FERRY_ROLLED
+#define FERRY_OUT_OF_LINE
 #endif
 
 namespace ferry {
@@ -48,13 +56,29 @@ FERRY_SHARED constexpr T ceil_div(T value, T unit) {
 FERRY_SHARED constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 /// `value / unit`, for `0 <= value < 2^20` and `unit > 0`. A GPU has no integer division, and takes 25
-/// instructions for one. `value + 0.5` is further from any multiple of `unit` than `__fdividef` errs.
+/// instructions for one. `value + 0.5` is further from any multiple of `unit` than the reciprocal errs.
 FERRY_SHARED int32_t small_quotient(int32_t value, int32_t unit) {
 #ifdef __CUDA_ARCH__
-  return static_cast<int32_t>(__fdividef(static_cast<float>(value) + 0.5F, static_cast<float>(unit)));
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(static_cast<float>(unit)));
+  return static_cast<int32_t>((static_cast<float>(value) + 0.5F) * reciprocal);
 #else
   return value / unit;
 #endif
+}
+
+/// Returns its argument, of which nvcc then knows nothing. So it computes the value here and once, and does
+/// not spread the arithmetic over all its uses.
+template <class T>
+FERRY_SHARED T opaque(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
 }
 
 FERRY_SHARED int count_bits(uint32_t bits) {

@@ -72,6 +72,9 @@ struct alignas(16) CallHeader {
   // Bits beside a number of tokens, within one node.
   static constexpr int32_t kTagged = 1 << 16;  ///< No fence came before the header, and all data is tagged.
   static constexpr int32_t kDirect = 1 << 17;  ///< Peers read the sender's rows in place.
+  /// The sender has dropped rows, or has weights on rows by rank that are read in place. No fast path serves
+  /// that.
+  static constexpr int32_t kUnusual = 1 << 18;
 
   FERRY_SHARED static uint64_t sequence_for(uint64_t epoch, int32_t ready_tokens) {
     return ferry::sequence(epoch, ready_tokens - kHighThroughput);

@@ -21,48 +21,36 @@ FERRY_WORK void poison(WarpContext<Warp>& ctx, const CombineCall& call) {
   }
 }
 
-/// Returns whether the step is over. If not, the call falls back to high-throughput mode, or the path has
-/// given up.
-template <bool kAcross, class Path, class Warp, class Rows>
+/// Returns whether the step is over. If not, the call runs in high-throughput mode.
+template <bool kAcross, class Warp, class Rows>
 FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node& node,
-                                        const CombineCall& given, Tuning tuning, StepProgress& progress) {
-  using Order = typename Path::Order;
+                                        const CombineCall& call, Tuning tuning, StepProgress& progress) {
+  using Order = GeneralPath::Order;
   using Remote = std::conditional_t<kAcross, RemoteCombine<Warp, Order>, NoRemote>;
-  if (!serves<Path>(given) || (Path::kTagged && given.route.tokens > given.tagged.tokens)) return false;
-  const CombineCall call = specialized<Path>(given);
   WarpContext<Warp> ctx(warp, node, call.halves);
-  ctx.fast_path = Path::kGivesUp;
   ctx.skips = !kAcross && call.halves.skips;
   const RouteTotals totals = *call.route.totals;
-  const bool tagged = !kAcross && totals.max_tokens <= call.tagged.tokens;
-  const bool small = totals.max_tokens <= call.low_latency_tokens;
-  if (Path::kGivesUp && (tagged != Path::kTagged || !small || (tagged && totals.dropped != 0))) return false;
   // A whole call on large batches goes straight to high-throughput mode.
-  if (!small && call.halves.receives()) return false;
+  if (totals.max_tokens > call.low_latency_tokens && call.halves.receives()) return false;
 
   auto reducer = rows.reducer(call);
   Remote remote(ctx, call);
-  LowLatencyCombiner<Warp, decltype(reducer), Order, Remote> combiner(
-      ctx, reducer, remote, call, tuning, totals, Path::kGivesUp ? Path::kTagged : tagged);
+  LowLatencyCombiner<Warp, decltype(reducer), Order, Remote> combiner(ctx, reducer, remote, call, tuning,
+                                                                      totals);
   const bool ok = !call.halves.sends() || progress.sent || combiner.send();
-  if (Path::kGivesUp && !ok) return false;
   if (!call.halves.receives()) return true;
-  progress.sent = true;
 
-  ctx.all_fast = false;
-  const Mode mode = combiner.receive(ok);
-  if (Path::kGivesUp && !warp.sync_block(mode == Mode::kLowLatency)) return false;
-  if (kAcross && mode == Mode::kHighThroughput) {
+  if (!progress.left_last && combiner.receive(ok) == Mode::kHighThroughput && kAcross) {
     progress.arrivals = ctx.arrivals;
     flush_link_bytes(ctx);
     return false;
   }
   const auto check_lost_rows = [&] {
-    if (!Path::kGivesUp && report_lost_rows(ctx)) poison(ctx, call);
+    if (report_lost_rows(ctx)) poison(ctx, call);
   };
   // After a whole call, the caller may overwrite rows that peers read in place.
-  end_low_latency(ctx, remote, tuning, combiner.direct() && call.halves.sends(), check_lost_rows,
-                  [&] { poison(ctx, call); });
+  end_low_latency(ctx, remote, tuning, combiner.direct() && call.halves.sends(), progress.left_last,
+                  check_lost_rows, [&] { poison(ctx, call); });
   return true;
 }
 
@@ -70,26 +58,18 @@ FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node
 /// high-throughput mode.
 template <Scope kScope, class Warp, class Rows>
 FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, const CombineCall& given,
-                            Tuning tuning) {
+                            Tuning tuning, StepProgress progress = {}) {
   constexpr bool kAcross = kScope == Scope::kAcross;
   using Path = PathFor<kScope>;
   using Order = typename Path::Order;
   using Reducer = decltype(rows.bulk_reducer(given));
   using HighThroughput =
       std::conditional_t<kAcross, CombineRelay<Warp, Reducer, Order>, Combiner<Warp, Reducer, Order>>;
-  StepProgress progress;
-  if constexpr (kScope == Scope::kLowLatency) {
-    if (run_low_latency_combine<false, LowLatencyFastPath<true>>(warp, rows, node, given, tuning, progress) ||
-        run_low_latency_combine<false, LowLatencyFastPath<false>>(warp, rows, node, given, tuning,
-                                                                  progress)) {
-      return;
-    }
-  }
-  if (Path::kHasLowLatency &&
-      run_low_latency_combine<kAcross, GeneralPath>(warp, rows, node, given, tuning, progress))
+  if (Path::kHasLowLatency && run_low_latency_combine<kAcross>(warp, rows, node, given, tuning, progress)) {
     return;
+  }
 
-  const CombineCall call = specialized<Path>(given);
+  const CombineCall& call = specialized<Path>(given);
   Reducer reducer = rows.bulk_reducer(call);
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.arrivals = progress.arrivals;

@@ -26,45 +26,32 @@ FERRY_WORK void poison(WarpContext<Warp>& ctx, const DispatchCall& call) {
   ctx.warp.fill(call.fields[1].output, 0xff, call.scale_map.total_bytes);
 }
 
-/// Returns whether the step is over. If not, the call falls back to high-throughput mode, or the path has
-/// given up.
-template <bool kAcross, class Path, class Warp, class Rows>
+/// Returns whether the step is over. If not, the call falls back to high-throughput mode.
+template <bool kAcross, class Warp, class Rows>
 FERRY_WORK bool run_low_latency_dispatch(Warp& warp, const Rows& rows, const Node& node,
-                                         const DispatchCall& given, Tuning tuning, StepProgress& progress) {
+                                         const DispatchCall& call, Tuning tuning, StepProgress& progress) {
   using Remote = std::conditional_t<kAcross, RemoteDispatch<Warp>, NoRemote>;
-  if (!serves<Path>(given)) return false;
-  const DispatchCall call = specialized<Path>(given);
-  const bool sends = call.plan.halves.sends() && !progress.sent;
-  const bool tagged = !kAcross && call.sends_tagged();
-  // A rank with few tokens also takes the second fast path, to receive from one with more.
-  if (Path::kGivesUp && (Path::kTagged || sends) && tagged != Path::kTagged) return false;
-
   auto scatter = rows.scatter(call);
   using Scatter = decltype(scatter);
   WarpContext<Warp> ctx(warp, node, call.plan.halves);
-  ctx.fast_path = Path::kGivesUp;
   ctx.skips = !kAcross && call.plan.halves.skips;
   Remote remote(ctx, call);
-  const bool ok = !sends || PacketSender<Warp, Scatter, Remote>(ctx, scatter, remote, call, tuning,
-                                                                Path::kGivesUp ? Path::kTagged : tagged)
-                                .run();
-  if (Path::kGivesUp && !ok) return false;
+  const bool ok = !call.plan.halves.sends() || progress.sent ||
+                  PacketSender<Warp, Scatter, Remote>(ctx, scatter, remote, call, tuning).run();
   if (!call.plan.halves.receives()) return true;
-  progress.sent = true;
 
-  ctx.all_fast = false;
-  const Mode mode = PacketReceiver<Warp, Scatter, Remote, Path::kTagged>(ctx, scatter, remote, call, tuning)
-                        .run(ok, progress.counted);
-  if (Path::kGivesUp && !warp.sync_block(mode == Mode::kLowLatency)) return false;
   // No tagged header says that the planner has finished with the route, which the next plan writes again.
   // And the first header must reach each peer before the second, which another block may send.
-  if (mode == Mode::kHighThroughput && (!call.plan.halves.sends() || grid_barrier(ctx))) {
+  PacketReceiver<Warp, Scatter, Remote> receiver(ctx, scatter, remote, call, tuning);
+  if (!progress.left_last && receiver.run(ok) == Mode::kHighThroughput &&
+      (!call.plan.halves.sends() || grid_barrier(ctx))) {
     progress.arrivals = ctx.arrivals;
     flush_link_bytes(ctx);
     return false;
   }
   end_low_latency(
-      ctx, remote, tuning, false, [&] { count_kept(ctx, call); }, [&] { poison(ctx, call); });
+      ctx, remote, tuning, false, progress.left_last, [&] { count_kept(ctx, call); },
+      [&] { poison(ctx, call); });
   return true;
 }
 
@@ -73,28 +60,17 @@ FERRY_WORK bool run_low_latency_dispatch(Warp& warp, const Rows& rows, const Nod
 /// of the other mode.
 template <Scope kScope, class Warp, class Rows>
 FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, const DispatchCall& given,
-                             Tuning tuning) {
+                             Tuning tuning, StepProgress progress = {}) {
   constexpr bool kAcross = kScope == Scope::kAcross;
   using Path = PathFor<kScope>;
   using Relay = PlanRelay<kAcross, Warp>;
   using BulkScatter = decltype(rows.bulk_scatter(given));
   using HighThroughput =
       std::conditional_t<kAcross, DispatchRelay<Warp, BulkScatter>, Dispatcher<Warp, BulkScatter>>;
-  StepProgress progress;
-  if constexpr (kScope == Scope::kLowLatency) {
-    if (run_low_latency_dispatch<false, LowLatencyFastPath<true>>(warp, rows, node, given, tuning,
-                                                                  progress) ||
-        run_low_latency_dispatch<false, LowLatencyFastPath<false>>(warp, rows, node, given, tuning,
-                                                                   progress)) {
-      return;
-    }
-  }
   const bool low_latency = Path::kHasLowLatency && given.low_latency();
-  if (low_latency &&
-      run_low_latency_dispatch<kAcross, GeneralPath>(warp, rows, node, given, tuning, progress))
-    return;
+  if (low_latency && run_low_latency_dispatch<kAcross>(warp, rows, node, given, tuning, progress)) return;
 
-  const DispatchCall call = specialized<Path>(given);
+  const DispatchCall& call = specialized<Path>(given);
   WarpContext<Warp> ctx(warp, node, call.plan.halves);
   ctx.arrivals = progress.arrivals;
   // The host has queued a planning kernel before this one, unless it expected low-latency mode.
@@ -111,11 +87,12 @@ FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, con
   if (report_failure(ctx)) poison(ctx, call);
 }
 
-/// For a device that chooses at run time: calls `step` with `kWithinNode` or `Scope::kAcross`, as a constant.
-template <Scope kWithinNode = Scope::kNode, class Step>
+/// For a device that chooses at run time: calls `step` with `Scope::kLowLatency` or `Scope::kAcross`, as a
+/// constant.
+template <class Step>
 void with_scope(const Node& node, Step step) {
   node.across() ? step(std::integral_constant<Scope, Scope::kAcross>{})
-                : step(std::integral_constant<Scope, kWithinNode>{});
+                : step(std::integral_constant<Scope, Scope::kLowLatency>{});
 }
 
 }  // namespace ferry

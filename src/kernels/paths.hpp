@@ -15,11 +15,8 @@ namespace ferry {
 struct GeneralPath {
   using Order =
       Orders<SumByRank, SumOnce, SumByLastColumn<Summation::kByColumn>, SumByLastColumn<Summation::kFlat>>;
+  static constexpr bool kAssumesNothing = true;
   static constexpr bool kHasLowLatency = true;
-  /// Whether it gives up, for the general path to start again, where it would wait long or fail.
-  static constexpr bool kGivesUp = false;
-  /// On a path that gives up: whether it is for calls whose rows are all tagged, or for the others.
-  static constexpr bool kTagged = false;
 
   template <class Call, class Assume>
   static FERRY_SHARED void assumptions(Call& /*call*/, Assume& /*assume*/) {}
@@ -28,6 +25,7 @@ struct GeneralPath {
 /// The usual large batch.
 struct HighThroughputPath : GeneralPath {
   using Order = Orders<SumByRank, SumByLastColumn<Summation::kByColumn>>;
+  static constexpr bool kAssumesNothing = false;
   static constexpr bool kHasLowLatency = false;
 
   template <class Assume>
@@ -57,20 +55,15 @@ struct PlainCombinePath : HighThroughputPath {
   }
 };
 
-/// The usual small batch within one node. A launch fetches only the first 32 KB of a kernel ahead of time,
-/// and each jump beyond that costs 0.4 us, so the path for the fewest tokens has code of its own and comes
-/// first.
-template <bool kOnlyTagged>
+/// The usual small batch within one node. A `FastPath` says which kind, and low_latency/fast has the code.
 struct LowLatencyFastPath : GeneralPath {
-  static constexpr bool kTagged = kOnlyTagged;
   using Order = Orders<SumByRank, SumOnce>;
-  static constexpr bool kGivesUp = true;
+  static constexpr bool kAssumesNothing = false;
 
   template <class Assume>
   static FERRY_SHARED void assumptions(DispatchCall& call, Assume& assume) {
     HighThroughputPath::assumptions(call, assume);
     assume.equal(call.has_packet, true);
-    if (!kTagged) assume.equal(call.packet_pitch, 0);
     assume.equal(call.wait_ns, nullptr);
     assume.equal(call.plan.halves.skips, false);
     assume.equal(call.plan.step, PlanStep::kAll);
@@ -83,12 +76,13 @@ struct LowLatencyFastPath : GeneralPath {
     HighThroughputPath::assumptions(call, assume);
     assume.equal(call.narrow, true);
     assume.equal(call.copy.always, false);
+    assume.equal(call.biases.count, 0);
     assume.equal(call.wait_ns, nullptr);
     assume.equal(call.halves.skips, false);
   }
 };
 
-/// The path of a kernel. That for low-latency mode tries `LowLatencyFastPath` before it.
+/// The path of a kernel. A fast path may come before it.
 template <Scope kScope>
 using PathFor =
     std::conditional_t<kScope == Scope::kPlain, PlainCombinePath,
@@ -127,10 +121,57 @@ FERRY_SHARED bool serves(Call call) {
 }
 
 template <class Path, class Call>
-FERRY_SHARED Call specialized(Call call) {
-  ApplyAssumptions apply;
-  Path::assumptions(call, apply);
+FERRY_SHARED decltype(auto) specialized(const Call& given) {
+  if constexpr (Path::kAssumesNothing) {
+    return given;
+  } else {
+    Call call = given;
+    ApplyAssumptions apply;
+    Path::assumptions(call, apply);
+    return call;
+  }
+}
+
+// The host picks a call's fast path, and the kernel writes what that implies into the call as constants.
+
+inline FastPath fast_path_for(const DispatchCall& call) {
+  const bool tagged = call.plan.route.tokens <= call.tagged.tokens;
+  if (!serves<LowLatencyFastPath>(call) || call.pieces.count == 0 || call.plan.capacity < 0 ||
+      (call.pushes() && !tagged)) {
+    return {};
+  }
+  return {FastPath::kExists | (tagged ? FastPath::kTagged : 0) |
+          (call.plan.route.shape.by_expert ? FastPath::kByExpert : 0) |
+          (call.quantizer.active() ? FastPath::kQuantizes : 0)};
+}
+
+FERRY_SHARED DispatchCall specialized(const DispatchCall& given, FastPath path) {
+  DispatchCall call = specialized<LowLatencyFastPath>(given);
+  call.plan.route.shape.by_expert = path.has(FastPath::kByExpert);
+  if (!path.has(FastPath::kTagged)) call.packet_pitch = 0;
+  // Written so that the compiler sees which formats remain.
+  const Quantize format = given.quantizer.format;
+  call.quantizer.format = format == Quantize::kMxFp8
+                              ? Quantize::kMxFp8
+                              : (format == Quantize::kFp8 ? Quantize::kFp8 : Quantize::kFp8Pow2);
+  if (!path.has(FastPath::kQuantizes)) call.quantizer.format = Quantize::kNone;
   return call;
+}
+
+inline FastPath fast_path_for(const CombineCall& call) {
+  constexpr int64_t kLongest = 1 << 16;
+  const Shape& shape = call.route.shape;
+  const bool once = call.summation == Summation::kOnce;
+  const CombineCall::TokenWeights& weights = call.token_weights;
+  if (!serves<LowLatencyFastPath>(call) || !call.may_be_low_latency() || call.type == Type::kFloat32 ||
+      call.row_bytes == 0 || call.row_bytes > kLongest || (call.signature & Signature::kMarks) != 0 ||
+      call.weights_are_unusual() || (once && !shape.by_expert) ||
+      (weights.given_ids != nullptr && weights.given_columns != shape.num_topk)) {
+    return {};
+  }
+  const bool sums_rows = !once && (shape.by_expert || call.weights != nullptr);
+  return {FastPath::kExists | (call.route.tokens <= call.tagged.tokens ? FastPath::kTagged : 0) |
+          (once ? FastPath::kRoundsOnce : 0) | (sums_rows ? FastPath::kSumsRows : 0)};
 }
 
 }  // namespace ferry

@@ -34,6 +34,22 @@ TaggedDispatch fit_tagged(const DispatchCall& call) {
           narrow(token_bytes), narrow(row_at),    narrow(scales_at)};
 }
 
+/// It has no pieces if the row is empty or very long, or has more scales than a piece can take along.
+RowPieces cut_into_pieces(const DispatchCall& call) {
+  constexpr int64_t kLongest = 1 << 16;
+  if (call.fields[0].bytes == 0 || call.fields[0].bytes > kLongest) return {};
+  const Quantizer& quantizer = call.quantizer;
+  const int64_t count = ceil_div<int64_t>(call.fields[0].bytes, TaggedPiece::kRowBytes);
+  // The warp that quantises a piece has just that piece's scales.
+  const int64_t words = quantizer.active()
+                            ? Quantizer::kUnit / quantizer.block() * quantizer.scale_bytes() / 4
+                            : ceil_div(call.fields[1].bytes / 4, count);
+  if (words > 32) return {};
+  return {
+      static_cast<int32_t>(count), static_cast<int32_t>(words),
+      std::min(RowPieces::kMaxChunk, RowPieces::kMaxChunkWords / std::max(1, static_cast<int32_t>(words)))};
+}
+
 /// It depends only on what the ranks agree on. A sum of tagged partials has at most one operand for each
 /// lane, with both biases.
 TaggedCombine fit_tagged(const CombineCall& call) {
@@ -197,7 +213,9 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
       all_aligned(16, {fields[0].input}, {fields[0].input_stride, fields[0].bytes, call.quantizer.columns}) &&
       all_aligned(4, {fields[1].input}, {fields[1].input_stride, fields[1].bytes});
   call.summary = Summary::make(shape, call.packet_tokens);
-  if (!node.across()) call.tagged = fit_tagged(call);
+  if (node.across()) return;
+  call.tagged = fit_tagged(call);
+  call.pieces = cut_into_pieces(call);
 }
 
 bool makes_packet(const Node& node, const DispatchCall& call) {

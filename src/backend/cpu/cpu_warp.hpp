@@ -20,7 +20,6 @@ class CpuWarp : public HostMemory {
  public:
   static constexpr int kLanes = 1;
   static constexpr uint32_t kPollsPerCheck = 1;
-  static constexpr uint32_t kFastPathPolls = 0;
 
   /// `spins`: how often a wait polls before it sleeps. `on_wait` runs after a sleep that no peer ended.
   CpuWarp(const Node& node, uint32_t spins, std::byte* scratch, const std::function<void()>& on_wait)

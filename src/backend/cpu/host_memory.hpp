@@ -39,6 +39,19 @@ struct HostMemory {
     *to = record;
   }
 
+  template <class T>
+  static T load_once(const T* unit) {
+    return *unit;
+  }
+  template <class T>
+  static T load_last(const T* unit) {
+    return *unit;
+  }
+  template <class T>
+  static void store_once(T* to, const T& unit) {
+    *to = unit;
+  }
+
   /// Not every CPU has atomic accesses of 16 bytes. The second half is written last and read first, and
   /// nothing changes the first half while the second is valid.
   template <class T>
@@ -55,6 +68,7 @@ struct HostMemory {
   }
 
   static void let_next_kernel_start() {}
+  static void discard_line(const void* /*memory*/) {}
   static void prefetch_line(const void* /*memory*/) {}
   static void prefetch(const void* /*memory*/, int32_t /*bytes*/) {}
 

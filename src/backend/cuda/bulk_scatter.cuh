@@ -142,4 +142,17 @@ class CudaBulkScatter {
   uint32_t parity_ = 0;
 };
 
+/// The `Rows` of kernels/dispatch.hpp.
+template <Scope kScope>
+struct CudaScatters {
+  const ScatterGeometry& geometry;
+
+  static FERRY_WORK CudaRegisterScatter<kScope> scatter(const DispatchCall& call) {
+    return CudaRegisterScatter<kScope>(call);
+  }
+  FERRY_WORK CudaBulkScatter<kScope> bulk_scatter(const DispatchCall& call) const {
+    return {call, geometry, CudaWarp::scratch()};
+  }
+};
+
 }  // namespace ferry

@@ -1,5 +1,5 @@
 // The CUDA kernel of a combine. It runs kernels/combine.hpp with this backend's warp and reducers. It is
-// compiled once for each `Scope`, and by the JIT.
+// compiled once for each `Scope`, and by the JIT. `Scope::kLowLatency` has low_latency_combine_kernel.cu.
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/reduce.cuh"
@@ -7,24 +7,11 @@
 
 namespace ferry {
 
-template <Type kType>
-struct CudaReducers {
-  const ReduceGeometry& geometry;
-
-  FERRY_WORK CudaReducer<kType, false> reducer(const CombineCall& call) const {
-    return {call, geometry, CudaWarp::scratch()};
-  }
-  FERRY_WORK CudaReducer<kType, true> bulk_reducer(const CombineCall& call) const {
-    return {call, geometry, CudaWarp::scratch()};
-  }
-};
-
 template <Scope kScope, Type kType, class Warp = CudaWarp>
 __global__ void __launch_bounds__(kRowWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ ReduceGeometry geometry) {
   Warp warp;
-  if constexpr (kScope == Scope::kLowLatency) ptx::await_previous_kernel();
   run_combine<kScope>(warp, CudaReducers<kType>{geometry}, node, with_constants(given), geometry.tuning);
 }
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <set>
 #include <thread>
 
 #include "backend/cuda/bandwidth_model.hpp"
@@ -33,23 +34,27 @@ cudaDeviceProp properties_of(int device) {
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
 
 /// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
-const void* row_kernel(Scope scope, Type type) {
-  const auto pick = [&]<Scope kScope>() {
-    return type == Type::kByte ? dispatch_kernel<kScope>() : combine_kernel<kScope>(type);
-  };
-  if (scope == Scope::kPlain && type != Type::kByte) return combine_kernel<Scope::kPlain>(type);
-  if (scope == Scope::kHighThroughput || scope == Scope::kPlain)
-    return pick.operator()<Scope::kHighThroughput>();
-  return scope == Scope::kLowLatency ? pick.operator()<Scope::kLowLatency>()
-                                     : pick.operator()<Scope::kAcross>();
+const void* row_kernel(Scope scope, Type type, FastPath path) {
+  const bool dispatches = type == Type::kByte;
+  if (scope == Scope::kLowLatency) {
+    return dispatches ? low_latency_dispatch_kernel(path) : low_latency_combine_kernel(path, type);
+  }
+  if (scope == Scope::kAcross) {
+    return dispatches ? dispatch_kernel<Scope::kAcross>() : combine_kernel<Scope::kAcross>(type);
+  }
+  if (dispatches) return dispatch_kernel<Scope::kHighThroughput>();
+  return scope == Scope::kPlain ? combine_kernel<Scope::kPlain>(type)
+                                : combine_kernel<Scope::kHighThroughput>(type);
 }
 
-std::vector<const void*> kernels_for(bool across) {
-  std::vector<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
+std::set<const void*> kernels_for(bool across) {
+  std::set<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
   for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
-      kernels.push_back(row_kernel(scope, type));
+      for (FastPath path; path.bits <= FastPath::kLastOfDispatch; ++path.bits) {
+        kernels.insert(row_kernel(scope, type, path));
+      }
     }
   }
   return kernels;
@@ -241,7 +246,7 @@ class CudaDevice final : public Device {
   }
 
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
-    const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms));
+    const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
     const Halves halves = call.plan.halves;
     const ProfilerRange range(
         name_of(halves, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
@@ -252,7 +257,8 @@ class CudaDevice final : public Device {
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
-    const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms));
+    ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
+    if (getenv("X_PIECES")) geometry.tuning.sum_pieces = atoi(getenv("X_PIECES"));
     // The experts need SMs while their signals are awaited.
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     Scope scope = scope_for(node, call, call.may_be_low_latency(), call.halves);
@@ -344,8 +350,11 @@ class CudaDevice final : public Device {
   }
 
   /// The resources of a high-throughput call that `asked` for this many SMs, or for 0 to get the default.
-  Resources resources_for(int asked) const {
+  Resources resources_for(int asked, bool may_be_low_latency = false) const {
     Resources resources = resources_;
+    // A low-latency call loads rows into registers, and each load in flight needs room in L1.
+    if (may_be_low_latency && !getenv("X_BIG"))
+      resources.shared_bytes = std::min(resources.shared_bytes, 99 << 10);
     if (asked > 0) resources.sms = std::min(asked, max_sms(hardware_));
     return resources;
   }
@@ -404,7 +413,7 @@ class CudaDevice final : public Device {
 
   const void* kernel_for(const Node& node, const KernelKey& key, Stream stream) {
     const void* specialised = jit_.kernel(key, stream, settings_, node.group_rank);
-    return specialised != nullptr ? specialised : row_kernel(key.scope, key.type);
+    return specialised != nullptr ? specialised : row_kernel(key.scope, key.type, {key.fast_path});
   }
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "backend/cuda/ptx.cuh"
-#include "common/records.hpp"
+#include "common/tagged.hpp"
 
 namespace ferry {
 
@@ -12,7 +12,7 @@ class CudaWarp {
  public:
   static constexpr int kLanes = 32;
   static constexpr uint32_t kPollsPerCheck = 64;
-  static constexpr uint32_t kFastPathPolls = 1024;
+  static constexpr uint32_t kFastPathPolls = 256;
   static constexpr uint32_t kAllLanes = ~0U;
 
   static FERRY_WORK int lane() { return static_cast<int>(threadIdx.x % kLanes); }
@@ -38,6 +38,7 @@ class CudaWarp {
   static FERRY_WORK void sync() { __syncwarp(); }
   static FERRY_WORK uint32_t ballot(bool bit) { return __ballot_sync(kAllLanes, bit); }
   static FERRY_WORK int32_t maximum(int32_t value) { return __reduce_max_sync(kAllLanes, value); }
+  static FERRY_WORK int32_t total(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
   static FERRY_WORK uint32_t match(int32_t key) { return __match_any_sync(kAllLanes, key); }
 
   template <class T>
@@ -76,6 +77,22 @@ class CudaWarp {
   static FERRY_WORK void store(T* to, const T& record) {
     ptx::store_whole(to, record);
   }
+
+  static FERRY_WORK Vector load_once(const Vector* from) {
+    const uint4 vector = ptx::load_once(reinterpret_cast<const uint4*>(from));
+    return {{vector.x, vector.y, vector.z, vector.w}};
+  }
+  static FERRY_WORK Vector load_last(const Vector* from) {
+    const uint4 vector = __ldcs(reinterpret_cast<const uint4*>(from));
+    return {{vector.x, vector.y, vector.z, vector.w}};
+  }
+  static FERRY_WORK void store_once(Vector* to, const Vector& vector) {
+    ptx::store_once(reinterpret_cast<uint4*>(to),
+                    {vector.words[0], vector.words[1], vector.words[2], vector.words[3]});
+  }
+  static FERRY_WORK uint32_t load_once(const uint32_t* from) { return ptx::load_once(from); }
+  static FERRY_WORK void store_once(uint32_t* to, uint32_t word) { ptx::store_once(to, word); }
+  static FERRY_WORK void discard_line(const void* memory) { ptx::discard_line(memory); }
 
   template <class T>
   static FERRY_WORK T load_atomic(const T* record) {

@@ -13,5 +13,7 @@ template <Scope kScope>
 const void* dispatch_kernel();
 template <Scope kScope>
 const void* combine_kernel(Type type);
+const void* low_latency_dispatch_kernel(FastPath path);
+const void* low_latency_combine_kernel(FastPath path, Type type);
 
 }  // namespace ferry

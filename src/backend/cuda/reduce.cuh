@@ -90,8 +90,6 @@ class CudaReducer {
     }
   }
 
-  /// Waits for the engine's stores; its loads have ended at their barriers. The proxy fence lets the release
-  /// that follows cover both.
   /// A lane sums one vector of each piece in its registers.
   template <class Warp, class OperandOf>
   FERRY_WORK void write_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* pieces, Part part,
@@ -183,6 +181,8 @@ class CudaReducer {
     return true;
   }
 
+  /// Waits for the engine's stores; its loads have ended at their barriers. The proxy fence lets the release
+  /// that follows cover both.
   static FERRY_WORK void flush() {
     if constexpr (!kCopies) return;
     ptx::bulk_wait_written();
@@ -342,6 +342,20 @@ class CudaReducer {
   const uint32_t barrier_;
   uint32_t parity_ = 0;
   OperandStream stream_;
+};
+
+/// The `Rows` of kernels/combine.hpp.
+template <Type kType>
+struct CudaReducers {
+  const ReduceGeometry& geometry;
+
+  static FERRY_WORK LaneSum<kType, 4> vector_sum() { return {}; }
+  FERRY_WORK CudaReducer<kType, false> reducer(const CombineCall& call) const {
+    return {call, geometry, CudaWarp::scratch()};
+  }
+  FERRY_WORK CudaReducer<kType, true> bulk_reducer(const CombineCall& call) const {
+    return {call, geometry, CudaWarp::scratch()};
+  }
 };
 
 }  // namespace ferry

@@ -66,7 +66,7 @@ class Combiner {
     const bool publishes = direct_ && call_.weights != nullptr;
     const bool matches =
         Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr && call_.halves.sends();
-    if (publishes) operands.publish_weights();
+    if (publishes) publish_weights(ctx_, call_);
     if (matches) CombineInputs<Warp>(ctx_, call_).match_weights();
     if ((publishes || matches) && !grid_barrier(ctx_)) return false;
     operands.send_row_offsets(true);

@@ -256,7 +256,7 @@ FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const PlanCall& call) {
     if (!packets.make_room()) return false;
     if (ctx.warp.index() == 0) {
       const uint64_t signature = signature_of(ctx, call);
-      send_header(ctx, signature, CallHeader::kFallBack);
+      send_ready_header(ctx, signature, CallHeader::kFallBack);
       if (!packets.await_outboxes()) return false;
       packets.send_packets(signature, CallHeader::kFallBack,
                            [](int32_t /*message*/, int32_t /*records*/) { return int64_t{0}; });

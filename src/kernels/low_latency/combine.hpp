@@ -5,11 +5,11 @@
 // - But rows that lie in their rank's window stay there, and the token's rank reads them after the header.
 //
 // For the first, a `Reducer` has two collective methods beside those in high_throughput/combine.hpp:
-//   write_tagged(warp, count, operand_of, pieces, part, tag)    sums a partial; all lanes call
-//   `operand_of(i)` sum_tagged(warp, count, operand_of, output, part, tag, wait)  like `reduce`, where an
-//   operand that is `in_ring` is
-//                      tagged. While operand `i` is missing it calls `wait(i)`, and returns false if that
-//                      does.
+//   write_tagged(warp, count, operand_of, pieces, part, tag)
+//       sums a partial; all lanes call `operand_of(i)`
+//   sum_tagged(warp, count, operand_of, output, part, tag, wait)
+//       like `reduce`, where an operand that is `in_ring` is tagged. While operand `i` is missing it calls
+//       `wait(i)`, and returns false if that does.
 #pragma once
 
 #include "kernels/low_latency/mode.hpp"
@@ -24,10 +24,9 @@ class LowLatencyCombiner {
   static constexpr bool kAcross = Remote::kAcross;
 
  public:
-  /// `totals` are the route's, and `tagged` follows from them. A fast path knows it as a constant.
+  /// `totals` are the route's.
   FERRY_WORK LowLatencyCombiner(WarpContext<Warp>& ctx, Reducer& reducer, Remote& remote,
-                                const CombineCall& call, Tuning tuning, const RouteTotals& totals,
-                                bool tagged)
+                                const CombineCall& call, Tuning tuning, const RouteTotals& totals)
       : ctx_(ctx),
         warp_(ctx.warp),
         reducer_(reducer),
@@ -36,24 +35,22 @@ class LowLatencyCombiner {
         route_(call.route),
         shape_(call.route.shape),
         totals_(totals),
-        tagged_(tagged),
-        operands_(ctx, call, own_rows_in_ring(), tagged),
+        tagged_(!kAcross && totals.max_tokens <= call.tagged.tokens),
+        operands_(ctx, call, own_rows_in_ring(), tagged_),
         signals_(ctx, call),
         me_(ctx.node.rank),
-        part_bytes_(tagged ? min(tuning.part_bytes, TaggedPiece::kRowBytes) : tuning.part_bytes) {}
+        part_bytes_(tagged_ ? min(tuning.part_bytes, TaggedPiece::kRowBytes) : tuning.part_bytes) {}
 
   /// Whether the call is low-latency, which all ranks know from the route.
-  FERRY_WORK bool applies() const { return ctx_.fast_path || totals_.max_tokens <= call_.low_latency_tokens; }
+  FERRY_WORK bool applies() const { return totals_.max_tokens <= call_.low_latency_tokens; }
 
-  /// Returns false if this warp knows that the call has failed, or if the fast path gives up.
+  /// Returns false if this warp knows that the call has failed.
   FERRY_WORK bool send() {
-    const bool copies =
-        !ctx_.fast_path && call_.copy.rows != nullptr && (call_.copy.always || kAcross || !applies());
+    const bool copies = call_.copy.rows != nullptr && (call_.copy.always || kAcross || !applies());
     const bool header_first = sends_header_first(copies);
     bool ok = tagged_ ? send_tagged(header_first) : send_untagged(header_first);
     if (ok && matches_weights()) CombineInputs<Warp>(ctx_, call_).match_weights();
     ok = ok && (!copies || copy_input());
-    if (ctx_.fast_path && !ok) return false;
     if (header_first) {
       warp_.wake_peers();
       end_sending_after_header(ctx_);
@@ -61,11 +58,11 @@ class LowLatencyCombiner {
     }
     reducer_.flush();
     end_sending(ctx_, [&] {
-      int32_t ready_tokens = applies() ? (direct() ? CallHeader::kDirect : 0) : CallHeader::kFallBack;
+      int32_t ready_tokens = applies() ? header_bits() : CallHeader::kFallBack;
       if constexpr (kAcross) {
         if (applies()) ready_tokens = remote_.send(signature());
       }
-      send_header(ctx_, signature(), ready_tokens);
+      send_ready_header(ctx_, signature(), ready_tokens);
     });
     return ok;
   }
@@ -76,30 +73,17 @@ class LowLatencyCombiner {
     const WorkSplit split(route_.tokens, max_parts(call_.row_bytes, part_bytes_),
                           warp_.num_warps() - 1 - warp_.index(), warp_.num_warps());
     WorkItem item = split.item(0);
-    if (!ctx_.fast_path) {
-      const Mode mode =
-          agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t /*source*/, int32_t ready_tokens) {
-            if constexpr (kAcross) return ready_tokens == remote_.length();
-            return true;
-          });
-      if (mode != Mode::kLowLatency) return mode;
-    } else if (!tagged_) {
-      if (item.row >= 0 && warp_.lane() == 0) {
-        warp_.prefetch_line(route_.chosen + item.row);
-        warp_.prefetch_line(route_.topk_entries_of(item.row));
-      }
-      if (!warp_.sync_block(warp_.warp_in_block() != 0 || poll_headers(ctx_, call_.signature, false)))
-        return Mode::kFailed;
-    }
+    const Mode mode =
+        agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t /*source*/, int32_t ready_tokens) {
+          if constexpr (kAcross) return ready_tokens == remote_.length();
+          return true;
+        });
+    if (mode != Mode::kLowLatency) return mode;
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); item = split.item(++pass)) {
       if (item.row >= 0 && !finish(item.row, item.part)) return Mode::kFailed;
     }
     if constexpr (kAcross) ok = fail_if_any(ctx_, remote_.suspect);
-    // Tagged partials need no header to be read. If one shows that they were not what they seemed, the
-    // general path writes the output again.
-    if (ctx_.fast_path && tagged_ && warp_.warp_in_block() == 0)
-      ok = poll_headers(ctx_, call_.signature, true);
     return ok ? Mode::kLowLatency : Mode::kFailed;
   }
 
@@ -117,6 +101,10 @@ class LowLatencyCombiner {
   FERRY_WORK uint64_t signature() const {
     return call_.signature | (totals_.dropped != 0 ? overflow_mark(ctx_, route_) : 0);
   }
+  FERRY_WORK int32_t header_bits() const {
+    return (direct() ? CallHeader::kDirect : 0) |
+           (totals_.dropped != 0 || call_.weights_are_unusual() ? CallHeader::kUnusual : 0);
+  }
   FERRY_WORK bool matches_weights() const {
     return Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr;
   }
@@ -131,9 +119,8 @@ class LowLatencyCombiner {
   /// rest.
   FERRY_WORK bool sends_header_first(bool copies) const {
     if (kAcross || !applies() || copies || ctx_.skips || call_.ready.signals != nullptr) return false;
-    // The fast path has given up if rows were dropped, since their receivers must have the row offsets.
-    return tagged_ ? ctx_.fast_path || totals_.dropped == 0
-                   : direct() && call_.weights == nullptr && !matches_weights();
+    // If rows were dropped, their receivers must have the row offsets.
+    return tagged_ ? totals_.dropped == 0 : direct() && call_.weights == nullptr && !matches_weights();
   }
 
   FERRY_WORK bool begin() {
@@ -192,7 +179,7 @@ class LowLatencyCombiner {
     if (header_first) {
       if (warp_.index() != 0) return true;
       operands_.send_row_offsets_alone();
-      send_header(ctx_, signature(), CallHeader::kDirect);
+      send_ready_header(ctx_, signature(), header_bits());
       return true;
     }
     if constexpr (kAcross) {
@@ -201,7 +188,7 @@ class LowLatencyCombiner {
     }
     operands_.send_row_offsets(false);
     if (direct()) {
-      if (call_.weights != nullptr) operands_.publish_weights();
+      if (call_.weights != nullptr) publish_weights(ctx_, call_);
     } else if (!sum_tasks(range, first)) {
       return false;
     }
@@ -302,8 +289,7 @@ class LowLatencyCombiner {
     Deadline deadline;
     return reducer_.sum_tagged(
         warp_, biases + count, operand_of, output, part, tag_of(ctx_.epoch), [&](int32_t i) {
-          return idle_for_tagged(ctx_, deadline, i % Warp::kLanes == warp_.lane() ? writer : kNobody,
-                                 call_.signature, true);
+          return idle_for(ctx_, deadline, i % Warp::kLanes == warp_.lane() ? writer : kNobody);
         });
   }
 

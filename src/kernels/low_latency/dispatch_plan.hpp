@@ -46,27 +46,41 @@ class PacketPlanner {
     if (first_ > 0) for_each_in_block(warp_, experts_, [&](int32_t i) { scratch_.before[i] = 0; });
   }
 
-  /// Makes the summaries, with `batch` as their batch word. Returns false if the fast path gives up for a bad
-  /// id.
-  FERRY_WORK bool count(int32_t batch) {
+  /// Makes the summaries, with `batch` as their batch word.
+  FERRY_WORK void count(int32_t batch) {
     bool ok = true;
     for_each_in_block(warp_, end_, [&](int32_t i) { call_.repeats() ? recall(i) : read(i, ok); });
     if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
-      for_each(warp_, shape_.ranks, [&](int32_t rank) { summary(rank)[Summary::batch_at(shape_)] = batch; });
+      for_each(warp_, shape_.ranks, [&](int32_t rank) {
+        summary(rank)[Summary::batch_at(shape_)] = batch;
+        summary(rank)[Summary::signature_at(shape_)] = Summary::word_for(call_.signature);
+      });
     }
-    if (warp_.sync_block(ok)) return true;
-    if (ctx_.fast_path) return false;
-    if (has_summaries() && warp_.warp_in_block() == 0) {
+    if (!warp_.sync_block(ok) && has_summaries() && warp_.warp_in_block() == 0) {
       report_bad_id(ctx_);
       if (warp_.lane() == 0) ctx_.state.bad_ids = 0;
     }
-    return true;
   }
 
   /// Only the last share's block has seen all top-k entries.
   FERRY_WORK bool has_summaries() const { return share_.index == share_.count - 1; }
   /// For one lane. `rank` is in the group.
   FERRY_WORK int32_t* summary(int32_t rank) const { return scratch_.summaries + rank * words_; }
+
+  /// Pushes those of this node's ranks, as tagged data.
+  FERRY_WORK void send_summaries() {
+    const int32_t units = Summary{words_}.units();
+    for_each_in_block(warp_, shape_.node_ranks * units, [&](int32_t i) {
+      const int32_t rank = small_quotient(i, units);
+      const int32_t unit = i - rank * units;
+      if (ctx_.excluded(rank) || ctx_.to_skip(rank)) return;
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(summary(kAcross ? ctx_.group_rank(rank) : rank)) + unit * 3;
+      warp_.store_atomic(at_offset<Tagged>(ctx_.slot(rank).tagged, 0) + ctx_.node.rank * units + unit,
+                         {{words[0], words[1], words[2]}, tag_of(ctx_.epoch)});
+      count_link(ctx_, rank, sizeof(Tagged));
+    });
+  }
 
   FERRY_WORK void find_positions() {
     if (!shape_.by_expert) return;
@@ -95,7 +109,7 @@ class PacketPlanner {
     const int32_t tiles = route_.tiles();
     for_each(warp_, shape_.ranks * tiles, [&](int32_t i) {
       const int32_t rank = small_quotient(i, tiles);
-      route_.masks[route_.mask_index(ctx_.position_of(rank), i - rank * tiles)] =
+      route_.masks[route_.mask_index(kAcross ? ctx_.position_of(rank) : rank, i - rank * tiles)] =
           masks(rank)[i - rank * tiles];
     });
   }
@@ -139,8 +153,9 @@ class PacketPlanner {
     const bool bad = id < -1 || id >= shape_.experts;
     const auto expert = static_cast<int32_t>(bad ? -1 : id);
     keep(i, expert >= 0 && ctx_.expert_excluded(shape_, expert) ? -1 : expert);
-    if (bad && ok && has_summaries() && !ctx_.fast_path) {
-      note_bad_id(ctx_, {i / shape_.num_topk, i % shape_.num_topk, id, shape_.experts});
+    if (bad && ok && has_summaries()) {
+      const int32_t token = small_quotient(i, shape_.num_topk);
+      note_bad_id(ctx_, {token, i - token * shape_.num_topk, id, shape_.experts});
     }
     ok = ok && !bad;
   }
@@ -205,7 +220,7 @@ class PacketPlanner {
     if (number(i) < 0 && i != first) return;
     const int32_t mine = max(number(i), 0);
     const SortedIndex sorted =
-        sorted_index_of(shape_, mine, i - first, [&](int32_t column) { return number(first + column); });
+        sorted_index_of<1>(shape_, mine, i - first, [&](int32_t column) { return number(first + column); });
     if (number(i) >= 0) {
       warp_.store(route_.topk_entries + first + sorted.index,
                   {position, static_cast<int16_t>(mine), static_cast<int16_t>(i - first)});
@@ -214,7 +229,7 @@ class PacketPlanner {
     route_.chosen_anywhere[token] = sorted.chosen;
     if constexpr (kAcross) route_.chosen[token] = sorted.on_node;
     if (goes_to(token, ctx_.node.group_rank)) return;
-    // The receive half writes the tasks of all other tokens. A rank's own come last among the sources.
+    // The receive half writes the tasks of all other tokens.
     const int32_t me = ctx_.node.rank;
     const Task task{token,
                     static_cast<int16_t>(me),
@@ -223,7 +238,7 @@ class PacketPlanner {
                     0,
                     0,
                     0};
-    warp_.store(route_.tasks + (token + 1) * shape_.ranks - 1, task);
+    warp_.store(route_.tasks + task_index(shape_, me, me, token), task);
     warp_.store(route_.own + token, task);
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/low_latency/dispatch_send.hpp"
+#include "kernels/low_latency/tagged_rows.hpp"
 #include "kernels/plan/output_layout.hpp"
 
 namespace ferry {
@@ -14,9 +15,7 @@ namespace ferry {
 template <class Warp>
 FERRY_WORK void count_kept(WarpContext<Warp>& ctx, const DispatchCall& call) {
   const PlanCall& plan = call.plan;
-  if (plan.route.shape.by_expert || plan.repeats() ||
-      at_offset<LayoutScratch>(ctx.warp.scratch(), 0)->totals.dropped == 0)
-    return;
+  if (plan.route.shape.by_expert || plan.repeats() || plan.route.totals->dropped == 0) return;
   const int64_t cells = call.rows * plan.route.shape.columns_on(ctx.node.group_rank);
   for_each(ctx.warp, static_cast<int32_t>(cells), [&](int32_t cell) {
     const int64_t expert = plan.id_in(plan.out_ids, cell);
@@ -24,8 +23,7 @@ FERRY_WORK void count_kept(WarpContext<Warp>& ctx, const DispatchCall& call) {
   });
 }
 
-/// With `kOnlyTagged` it gives up unless all sources send tagged tokens.
-template <class Warp, class Scatter, class Remote, bool kOnlyTagged>
+template <class Warp, class Scatter, class Remote>
 class PacketReceiver {
   static constexpr bool kAcross = Remote::kAcross;
 
@@ -45,21 +43,15 @@ class PacketReceiver {
         me_(ctx.node.rank),
         part_bytes_(tuning.part_bytes) {}
 
-  /// For all warps, whether or not they are `ok` so far. `counted` says whether this warp has added the call
-  /// to the statistics, on a path that then gave up.
-  FERRY_WORK Mode run(bool ok, bool& counted) {
-    if (!ctx_.fast_path) {
-      const Mode mode = agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t source, int32_t tokens) {
-        if constexpr (kAcross) return !is_remote(source) || remote_.accepts(tokens);
-        return true;
-      });
-      if (mode != Mode::kLowLatency) return mode;
-    }
-    // The summaries come before the packets are whole, so the fast path lays out the output while it waits
-    // for those.
-    if (ctx_.fast_path && warp_.warp_in_block() == 0) ok = poll_headers(ctx_, plan_.signature, kOnlyTagged);
-    if (ok && warp_.warp_in_block() == warp_.warps_per_block() - 1) ok = lay_out();
-    return warp_.sync_block(ok) && gather(counted) ? Mode::kLowLatency : Mode::kFailed;
+  /// For all warps, whether or not they are `ok` so far.
+  FERRY_WORK Mode run(bool ok) {
+    const Mode mode = agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t source, int32_t tokens) {
+      if constexpr (kAcross) return !is_remote(source) || remote_.accepts(tokens);
+      return true;
+    });
+    if (mode != Mode::kLowLatency) return mode;
+    ok = warp_.warp_in_block() != warp_.warps_per_block() - 1 || lay_out();
+    return warp_.sync_block(ok) && gather() ? Mode::kLowLatency : Mode::kFailed;
   }
 
  private:
@@ -88,9 +80,7 @@ class PacketReceiver {
   FERRY_WORK RowLimit limit() const { return {scratch_.totals.rows, route_.expert_rows}; }
   FERRY_WORK int32_t batch_of(int32_t source) const { return counts_.of(source, Summary::batch_at(shape_)); }
   FERRY_WORK int32_t tokens_of(int32_t source) const { return batch_of(source) & (Summary::kTagged - 1); }
-  FERRY_WORK bool is_tagged(int32_t source) const {
-    return kOnlyTagged || (!kAcross && batch_of(source) >= Summary::kTagged);
-  }
+  FERRY_WORK bool is_tagged(int32_t source) const { return !kAcross && batch_of(source) >= Summary::kTagged; }
   FERRY_WORK Packet layout_of(int32_t source) const {
     return {shape_, call_.summary, tokens_of(source), kAcross};
   }
@@ -143,8 +133,7 @@ class PacketReceiver {
       FERRY_UNROLL
       for (int32_t i = 0; i < kInFlight; ++i) missing = got[i].tag != tag ? base + i * Warp::kLanes : missing;
       if (warp_.ballot(missing != kNobody) != 0) {
-        if (!idle_for_tagged(ctx_, deadline, missing != kNobody ? source_of(missing) : kNobody,
-                             plan_.signature, kOnlyTagged)) {
+        if (!idle_for(ctx_, deadline, missing != kNobody ? source_of(missing) : kNobody)) {
           return false;
         }
         continue;
@@ -161,38 +150,31 @@ class PacketReceiver {
     return true;
   }
 
-  FERRY_WORK bool gather(bool& counted) {
+  FERRY_WORK bool gather() {
     // With warps to spare, the last part is empty. Its warp then has only the token's task to write.
     const WorkSplit split(scratch_.totals.tasks, max_parts(call_.fields[0].bytes, part_bytes_) + 1,
                           warp_.index(), warp_.num_warps());
     // Each lane looks at one of the warp's items.
     FERRY_ROLLED
-    for (int32_t pass = 0; split.has(pass); pass += kOnlyTagged ? 1 : Warp::kLanes) {
-      const SourceToken mine = locate(split.item(pass + (kOnlyTagged ? 0 : warp_.lane())));
+    for (int32_t pass = 0; split.has(pass); pass += Warp::kLanes) {
+      const SourceToken mine = locate(split.item(pass + warp_.lane()));
       // The planner has written the tasks of this rank's own tokens that stay away.
-      if (mine.item.row >= 0 && mine.record < 0 && mine.source != me_ && (!kOnlyTagged || warp_.lane() == 0))
-        write_task(mine, {});
-      if constexpr (kOnlyTagged) {
-        if (mine.record >= 0 && !gather_token(mine)) return false;
-      } else {
-        for (uint32_t lanes = warp_.ballot(mine.record >= 0); lanes != 0; lanes &= lanes - 1) {
-          if (!gather_token(warp_.shuffle(mine, lowest_bit(lanes)))) return false;
-        }
+      if (mine.item.row >= 0 && mine.record < 0 && mine.source != me_) write_task(mine, {});
+      for (uint32_t lanes = warp_.ballot(mine.record >= 0); lanes != 0; lanes &= lanes - 1) {
+        if (!gather_token(warp_.shuffle(mine, lowest_bit(lanes)))) return false;
       }
     }
     if (kAcross && !fail_if_any(ctx_, suspect_)) return false;
-    if (!plan_.repeats() && warp_.warp_in_block() == warp_.warps_per_block() - 1) keep_layout(counted);
+    if (!plan_.repeats() && warp_.warp_in_block() == warp_.warps_per_block() - 1) keep_layout();
     clear_cells();
     pad_rows(ctx_, call_, scratch_.extents, scratch_.totals.used_rows);
     return true;
   }
 
-  /// As in high-throughput mode, each rank starts a token's sources after itself.
   FERRY_WORK SourceToken locate(WorkItem item) {
     if (item.row < 0) return {item, 0, 0, -1};
     const int32_t token = small_quotient(item.row, shape_.ranks);
-    int32_t source = item.row - token * shape_.ranks + me_ + 1;
-    if (source >= shape_.ranks) source -= shape_.ranks;
+    const int32_t source = source_in_turn(shape_, me_, item.row - token * shape_.ranks);
     if (token >= tokens_of(source)) return {item, Task::kHole, token, -1};
     const auto tile = static_cast<int32_t>(static_cast<uint32_t>(token) / kTileTokens);
     if ((counts_.of(source, Summary::masks_at(shape_) + tile) >> (token - tile * kTileTokens) & 1) == 0) {
@@ -229,17 +211,16 @@ class PacketReceiver {
                                           : Tagged{{~0U}, tag_of(ctx_.epoch)};
         };
         Tagged unit = load_unit();
-        const bool ok = read_tagged_token(
-            ctx_, call_, from, incoming.source, part_of_token(call_, part), [&](bool& arrived) {
-              arrived = warp_.ballot(unit.tag != tag_of(ctx_.epoch)) == 0;
-              if (!arrived) {
-                unit = load_unit();
-                return Destination{};
-              }
-              entry = {static_cast<int16_t>(unit.words[0]), static_cast<int16_t>(unit.words[1]),
-                       float_of(unit.words[2])};
-              return destination();
-            });
+        const bool ok = read_tagged_token(ctx_, call_, from, incoming.source, part_of_token(call_, part),
+                                          [&](bool& arrived) {
+                                            arrived = warp_.ballot(unit.tag != tag_of(ctx_.epoch)) == 0;
+                                            if (!arrived) {
+                                              unit = load_unit();
+                                              return Destination{};
+                                            }
+                                            entry = Packet::Entry::in(unit);
+                                            return destination();
+                                          });
         if (!ok) return false;
       } else {
         const Packet layout = layout_of(incoming.source);
@@ -337,7 +318,7 @@ class PacketReceiver {
   }
 
   /// Copies the layout to the route and the outputs. The last warps of the first blocks share this.
-  FERRY_WORK void keep_layout(bool& counted) {
+  FERRY_WORK void keep_layout() {
     FERRY_ROLLED
     for (int32_t job = warp_.block_index(); job < 4; job += warp_.num_blocks()) {
       if (job == 0) {
@@ -355,14 +336,13 @@ class PacketReceiver {
         if (warp_.lane() != 0) continue;
         *route_.totals = scratch_.totals;
         *plan_.out_overflow = scratch_.totals.dropped;
-        if (!counted) report_overflow(ctx_, route_, scratch_.totals);
+        report_overflow(ctx_, route_, scratch_.totals);
       } else if (job == 2) {
         describe_sources(ctx_, plan_, counts_, scratch_.first_rows, limit());
-      } else if (!counted) {
+      } else {
         count_expert_rows(ctx_, shape_, counts_);
       }
     }
-    counted = true;
   }
 
   /// Writes the ids and weights of the rows that no token fills.

@@ -1,23 +1,18 @@
 // The send half of a low-latency dispatch. It waits only for its slot and its outboxes.
 //
-// The planner pushes a summary to each rank of the node. The other warps copy the rows, in one of two ways:
-// - A few tokens are pushed to their ranks as tagged data, and the header goes out at once.
-// - More tokens make a packet, which the header follows after a fence. Each token is written once for this
-// node, or
-//   once for each of its ranks if the link is slow, and once for each other node.
+// The planner pushes a summary to each rank of the node. The other warps copy the rows into a packet, which
+// the header follows after a fence. Each token is written once for this node, or once for each of its ranks
+// if the link is slow, and once for each other node. Only the fast path sends tagged tokens.
 //
 // Here and in dispatch_receive.hpp, a `Scatter` has two collective methods:
-//   scatter_part(record, token, part, destination)   copies a part of the record, or if that is null of the
-//   input's
-//                                                    token, to each lane's destination
-//   gather_part(record, part, destination)           the same, but `destination` is a function, which it may
-//   call
-//                                                    when the first loads are already on their way
+//   scatter_part(record, token, part, destination)
+//       copies a part of the record, or if that is null of the input's token, to each lane's destination
+//   gather_part(record, part, destination)
+//       the same, but `destination` is a function, which it may call when the first loads are on their way
 #pragma once
 
 #include "kernels/low_latency/dispatch_plan.hpp"
 #include "kernels/low_latency/mode.hpp"
-#include "kernels/low_latency/tagged_rows.hpp"
 #include "kernels/low_latency/work_split.hpp"
 
 namespace ferry {
@@ -35,9 +30,8 @@ class PacketSender {
   using Planner = PacketPlanner<Warp, kAcross>;
 
  public:
-  /// `tagged` is `call.sends_tagged()`, which a fast path knows as a constant.
   FERRY_WORK PacketSender(WarpContext<Warp>& ctx, Scatter& scatter, Remote& remote, const DispatchCall& call,
-                          Tuning tuning, bool tagged)
+                          Tuning tuning)
       : ctx_(ctx),
         warp_(ctx.warp),
         scatter_(scatter),
@@ -47,25 +41,18 @@ class PacketSender {
         shape_(route_.shape),
         layout_(shape_, call.summary, call.has_packet ? route_.tokens : 0, kAcross),
         me_(ctx.node.rank),
-        tagged_(tagged),
         part_bytes_(tuning.part_bytes),
         // Entries that are copied to several packets have one maker.
-        planner_blocks_(
-            kAcross || call.pushes() || tagged ? 1 : max(1, warp_.num_blocks() >> tuning.planner_shift)) {}
+        planner_blocks_(kAcross || call.pushes() ? 1 : max(1, warp_.num_blocks() >> tuning.planner_shift)) {}
 
-  /// Returns false if this warp knows that the call has failed, or if the fast path gives up.
+  /// Returns false if this warp knows that the call has failed.
   FERRY_WORK bool run() {
     const bool ok = write();
-    if (ctx_.fast_path && !ok) return false;
-    if (tagged_) {
-      end_sending_after_header(ctx_);
-      return ok;
-    }
     end_sending(ctx_, [&] {
       const int32_t ready_tokens = call_.has_packet ? route_.tokens : CallHeader::kFallBack;
       const uint64_t signature = signature_of(ctx_, call_.plan);
       if constexpr (kAcross) remote_.send(signature, ready_tokens, layout_);
-      send_header(ctx_, signature, ready_tokens);
+      send_ready_header(ctx_, signature, ready_tokens);
     });
     return ok;
   }
@@ -90,16 +77,11 @@ class PacketSender {
       if constexpr (kAcross) ok = ok && remote_.await_outboxes();
     }
     if (!warp_.sync_block(ok)) return false;
-    if (plans && !plan(planner)) return false;
-    if (tagged_ && warp_.index() == 0) {
-      send_tagged_header(ctx_, signature_of(ctx_, call_.plan), route_.tokens);
-    }
+    if (plans) plan(planner);
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); item = split.item(++pass)) {
-      if (item.row >= 0) tagged_ ? push_tagged(item.row, item.part) : write_records(item.row, item.part);
+      if (item.row >= 0) write_records(item.row, item.part);
     }
-    if (tagged_ && warp_.index() == 0) release_previous_slot(ctx_);
-    if (tagged_) warp_.wake_peers();
     return true;
   }
 
@@ -115,40 +97,23 @@ class PacketSender {
             warp_.warps_per_block() * blocks};
   }
 
-  FERRY_WORK bool plan(Planner& planner) {
-    if (!planner.count(route_.tokens | (tagged_ ? Summary::kTagged : 0))) return false;
-    if (planner.has_summaries()) send_summaries(planner);
-    planner.find_positions();
-    planner.write_entries([&](int32_t token, int32_t column, Packet::Entry entry) {
-      if (tagged_) return push_entry(planner, token, column, entry);
-      warp_.store(
-          at_offset<Packet::Entry>(packet_for(me_), layout_.entries_at) + token * shape_.num_topk + column,
-          entry);
-    });
-    // After this the receive half may take over the scratch memory.
-    if (tagged_ || kAcross || call_.pushes()) warp_.sync_block(true);
-    if (!tagged_ && (kAcross || call_.pushes())) copy_entries();
-    return true;
-  }
-
-  FERRY_WORK void send_summaries(const Planner& planner) {
-    const int32_t units = call_.summary.units();
-    for_each_in_block(warp_, shape_.node_ranks * units, [&](int32_t i) {
-      const int32_t rank = small_quotient(i, units);
-      const int32_t unit = i - rank * units;
-      if (ctx_.excluded(rank) || ctx_.to_skip(rank)) return;
-      const auto* words =
-          reinterpret_cast<const uint32_t*>(planner.summary(kAcross ? ctx_.group_rank(rank) : rank)) +
-          unit * 3;
-      warp_.store_atomic(at_offset<Tagged>(ctx_.slot(rank).tagged, 0) + me_ * units + unit,
-                         {{words[0], words[1], words[2]}, tag_of(ctx_.epoch)});
-      count_link(ctx_, rank, sizeof(Tagged));
-    });
+  FERRY_WORK void plan(Planner& planner) {
+    planner.count(route_.tokens);
+    if (planner.has_summaries()) planner.send_summaries();
     if constexpr (kAcross) {
       for_each_in_block(warp_, shape_.ranks * call_.summary.words, [&](int32_t i) {
         at_offset<int32_t>(packet_for(me_), layout_.summaries_at)[i] = planner.summary(0)[i];
       });
     }
+    planner.find_positions();
+    planner.write_entries([&](int32_t token, int32_t column, Packet::Entry entry) {
+      warp_.store(
+          at_offset<Packet::Entry>(packet_for(me_), layout_.entries_at) + token * shape_.num_topk + column,
+          entry);
+    });
+    if (!kAcross && !call_.pushes()) return;
+    warp_.sync_block(true);
+    copy_entries();
   }
 
   /// Whether a token has a top-k entry on these ranks, by position.
@@ -166,49 +131,6 @@ class PacketSender {
       found |= valid && position >= first_rank && position < first_rank + ranks && !ctx_.excluded(position);
     }
     return found;
-  }
-
-  // Tagged tokens.
-
-  FERRY_WORK std::byte* tagged_token(int32_t rank, int32_t token) const {
-    return ctx_.slot(rank).tagged + call_.tagged.offset_of(me_, token);
-  }
-
-  FERRY_WORK void push_entry(const Planner& planner, int32_t token, int32_t column, Packet::Entry entry) {
-    const Tagged unit{
-        {static_cast<uint32_t>(entry.expert), static_cast<uint32_t>(entry.position), bits_of(entry.weight)},
-        tag_of(ctx_.epoch)};
-    FERRY_UNROLL
-    for (int32_t rank = 0; rank < shape_.ranks; ++rank) {
-      if (!planner.goes_to(token, rank)) continue;
-      warp_.store_atomic(at_offset<Tagged>(tagged_token(rank, token), 0) + column, unit);
-      count_link(ctx_, rank, column == 0 ? call_.tagged.token_bytes : 0);
-    }
-  }
-
-  FERRY_WORK void push_tagged(int32_t token, Part part) {
-    TokenPart bytes = part_of_token(call_, part);
-    std::byte* record = nullptr;
-    if (call_.quantizer.active()) {
-      // A channel becomes a byte, and the warp has the scales of its own channels.
-      const auto scale_at = [&](int32_t channel) {
-        return channel == call_.quantizer.columns
-                   ? static_cast<int32_t>(call_.fields[1].bytes)
-                   : (channel >> call_.quantizer.block_shift()) * call_.quantizer.scale_bytes();
-      };
-      bytes.scales = {scale_at(bytes.row.begin), scale_at(bytes.row.end)};
-      record = ctx_.state.quantized + token * call_.record_bytes;
-      scatter_.scatter_part(nullptr, token, part,
-                            warp_.lane() == 0 ? call_.destination_at(record) : Destination{});
-      warp_.sync();
-    }
-    FERRY_ROLLED
-    for (int32_t base = 0; base < shape_.ranks; base += Warp::kLanes) {
-      write_tagged_token(ctx_, call_, record, token, bytes, [&] {
-        const int32_t rank = base + warp_.lane();
-        return goes_to(token, rank, 1) ? tagged_token(rank, token) : nullptr;
-      });
-    }
   }
 
   // Packets. Those on this node are numbered first, and then those for other nodes.
@@ -269,7 +191,6 @@ class PacketSender {
   const Shape& shape_;
   const Packet layout_;
   const int32_t me_;
-  const bool tagged_;
   const int32_t part_bytes_;
   const int32_t planner_blocks_;  ///< They are the last.
 };

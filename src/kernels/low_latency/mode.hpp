@@ -69,31 +69,29 @@ FERRY_WORK Mode agree_on_mode(WarpContext<Warp>& ctx, Remote& remote, int64_t* w
 /// How far a step has come on the paths that gave up, so that the next one goes on from there.
 struct StepProgress {
   bool sent = false;
-  bool counted = false;   ///< Whether this warp has added the call to the statistics.
-  uint64_t arrivals = 0;  ///< See `WarpContext`.
+  bool left_last = false;  ///< Whether only the last warp's work remains, and this warp is that one.
+  uint64_t arrivals = 0;   ///< See `WarpContext`.
 };
 
+/// See `signal_done`. A receive half may be followed at once by the call that takes its slot. The owner of
+/// rows that are read in place waits for the release.
+template <class Warp>
+FERRY_WORK bool defers_release(const WarpContext<Warp>& ctx, Tuning tuning) {
+  return tuning.defers_release && ctx.halves.sends() && !ctx.skips && !ctx.reads_direct;
+}
+
 /// Ends the receive half of a low-latency call, for all warps. The last runs `on_success` if all went well,
-/// and otherwise `poison`. This repeats the end of a high-throughput call, so that the low-latency code is
-/// contiguous.
+/// and otherwise `poison`.
 template <class Warp, class Remote, class OnSuccess, class Poison>
 FERRY_WORK void end_low_latency(WarpContext<Warp>& ctx, Remote& remote, Tuning tuning, bool await_readers,
-                                OnSuccess on_success, Poison poison) {
-  // The next kernel's blocks must not take the SMs of a rank that shares this GPU, and that this call waits
-  // for.
-  if (!Remote::kAcross && !await_readers && !ctx.node.await_readers) ctx.warp.let_next_kernel_start();
-  if (!leave_step(ctx)) return;
+                                bool left_last, OnSuccess on_success, Poison poison) {
+  if (!leave_step(ctx, left_last)) return;
   if (ctx.skips) fail_if_overtaken(ctx);
-  // A receive half may be followed at once by the call that takes its slot. The owner of rows that are read
-  // in place waits for the release.
-  const bool defer =
-      tuning.defers_release && !Remote::kAcross && ctx.halves.sends() && !ctx.skips && !ctx.reads_direct;
-  if (!has_failed(ctx) && free_slot(ctx, await_readers, defer)) {
+  if (!has_failed(ctx) &&
+      free_slot(ctx, await_readers, !Remote::kAcross && !left_last && defers_release(ctx, tuning))) {
     on_success();
-    if constexpr (!Remote::kAcross) return;
     remote.complete();
   }
-  ctx.fast_path = ctx.all_fast = false;
   if (report_failure(ctx)) poison();
 }
 

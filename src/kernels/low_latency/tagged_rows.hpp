@@ -1,5 +1,5 @@
-// Writes and reads the rows of a dispatch as tagged data: see common/tagged.hpp. Both functions are
-// collective, and take a part of one token, whose row is whole vectors and whose scales are whole words.
+// Reads a token that the fast path has sent as tagged data, for the general code: see common/tagged.hpp. Its
+// row is whole vectors, and its scales are whole words.
 #pragma once
 
 #include "kernels/primitives/waits.hpp"
@@ -15,51 +15,6 @@ struct TokenPart {
 FERRY_WORK TokenPart part_of_token(const DispatchCall& call, Part part) {
   return {part.of(static_cast<int32_t>(call.fields[0].bytes), TaggedPiece::kRowBytes),
           part.of(static_cast<int32_t>(call.fields[1].bytes), 4)};
-}
-
-/// Copies from `record`, or if that is null from the input's token. `destination()` gives each lane the
-/// token's place in some rank's area, or null. It is called once the first loads are on their way.
-template <class Warp, class GetDestination>
-FERRY_WORK void write_tagged_token(WarpContext<Warp>& ctx, const DispatchCall& call, const std::byte* record,
-                                   int32_t token, TokenPart part, GetDestination destination) {
-  Warp& warp = ctx.warp;
-  const uint32_t tag = tag_of(ctx.epoch);
-  const std::byte* row = call.fields[0].source(record, token);
-  const auto* scales = reinterpret_cast<const uint32_t*>(call.fields[1].source(record, token));
-  std::byte* mine = nullptr;
-  uint32_t lanes = 0;
-  bool first = true;
-  FERRY_ROLLED
-  for (int32_t offset = part.row.begin + warp.lane() * 16, word = (part.scales.begin >> 2) + warp.lane();
-       offset - warp.lane() * 16 < part.row.end || (word - warp.lane()) * 4 < part.scales.end;
-       offset += Warp::kLanes * 16, word += Warp::kLanes) {
-    const TaggedVector place(offset);
-    const bool has_vector = offset < part.row.end;
-    const bool has_tail = has_vector && place.writes_tail();
-    const bool has_scale = word * 4 < part.scales.end;
-    const auto last_word_after = [&](int32_t vectors) {
-      const int32_t at = offset + vectors * 16;
-      return has_tail && at < part.row.end ? reinterpret_cast<const uint32_t*>(row + at)[3] : 0;
-    };
-    const Vector vector = has_vector ? warp.load(reinterpret_cast<const Vector*>(row + offset)) : Vector{};
-    const Tagged tail{{vector.words[3], last_word_after(1), last_word_after(2)}, tag};
-    const uint32_t scale = has_scale ? scales[word] : 0;
-    if (first) {
-      mine = destination();
-      lanes = warp.ballot(mine != nullptr);
-      first = false;
-    }
-    FERRY_ROLLED
-    for (uint32_t rest = lanes; rest != 0; rest &= rest - 1) {
-      std::byte* to = warp.shuffle(mine, lowest_bit(rest));
-      std::byte* pieces = to + call.tagged.row_at;
-      if (has_vector)
-        warp.store_atomic(place.head(pieces), {{vector.words[0], vector.words[1], vector.words[2]}, tag});
-      if (has_tail) warp.store_atomic(place.tail(pieces), tail);
-      if (has_scale)
-        warp.store_atomic(at_offset<Tagged>(to, call.tagged.scales_at) + word, {{scale, 0, 0}, tag});
-    }
-  }
 }
 
 /// Waits for the token at `from`, which `source` writes, and copies it to each lane's `destination(arrived)`.

@@ -41,7 +41,7 @@ class CountExchange {
     }
     send_counts(sorter);
     if (!grid_barrier(ctx_)) return false;
-    if (is_leader()) send_header(ctx_, signature_of(ctx_, call_), CallHeader::kHighThroughput, route_.tokens);
+    if (is_leader()) send_header(ctx_, signature_of(ctx_, call_), route_.tokens);
     return true;
   }
 

@@ -14,8 +14,8 @@ struct SourceCounts {
   FERRY_WORK int32_t of(int32_t source, int32_t index) const { return words[source * stride + index]; }
 };
 
-/// For one warp. No sum of the counts may overflow a `Row`.
-template <class Warp, bool kAcross, class Row = int64_t>
+/// For one warp. No sum of the counts may overflow a `Row`. `kUnroll` counts are loaded at once.
+template <class Warp, bool kAcross, class Row = int64_t, int kUnroll = 8>
 class OutputLayout {
  public:
   FERRY_WORK OutputLayout(WarpContext<Warp>& ctx, const PlanCall& call, SourceCounts counts)
@@ -54,7 +54,7 @@ class OutputLayout {
 
   FERRY_WORK Row topk_entries_for(int32_t expert) const {
     Row sum = 0;
-    FERRY_UNROLL
+    FERRY_UNROLL_BY(kUnroll)
     for (int32_t source = 0; source < shape_.ranks; ++source) sum += count_from(source, expert);
     return sum;
   }
@@ -80,7 +80,7 @@ class OutputLayout {
           const Row rows = max<Row>(0, min(count, limit - start));
           kept[expert] = narrow(rows);
           dropped_ += count - rows;
-          FERRY_UNROLL
+          FERRY_UNROLL_BY(kUnroll)
           for (int32_t rank = 0; rank < shape_.ranks; ++rank) {
             const int32_t source = source_at(rank);
             first_rows[source * shape_.experts_per_rank + expert] = narrow(start);

@@ -41,6 +41,15 @@ class PeerRowOffsets {
     }
   }
 
+  /// The same for one block, on the fast path.
+  FERRY_WORK void send_from_block(RowOffsets offsets) {
+    for_each_in_block(warp_, shape_.node_ranks * max(bins(), 1), [&](int32_t i) {
+      const int32_t rank = small_quotient(i, max(bins(), 1));
+      if (bins() > 0) send_first_row(rank, i - rank * bins());
+      if (i == rank * max(bins(), 1)) send_limits(rank, offsets);
+    });
+  }
+
   /// Must precede the methods below.
   FERRY_WORK bool receive() {
     received_ = received_ || (wait_for_headers(ctx_) && await_ranks(ctx_, [&](int32_t rank) {
@@ -84,7 +93,7 @@ class PeerRowOffsets {
  private:
   FERRY_WORK int32_t bins() const { return shape_.by_expert ? shape_.experts_on(ctx_.node.group_rank) : 1; }
   FERRY_WORK bool has_offsets(int32_t rank) const {
-    return !tagged_ || (!ctx_.fast_path && !header_from(ctx_, rank).has(CallHeader::kTagged));
+    return !tagged_ || !header_from(ctx_, rank).has(CallHeader::kTagged);
   }
 
   // These two are for one lane.

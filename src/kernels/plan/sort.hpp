@@ -50,12 +50,12 @@ struct SortedIndex {
 };
 
 /// Counts the top-k entries that sort before this one. `number_at(column)` is negative for an unused column.
-template <class NumberAt>
+template <int kUnroll = 8, class NumberAt>
 FERRY_WORK SortedIndex sorted_index_of(const Shape& shape, int32_t expert, int32_t column,
                                        NumberAt number_at) {
   const int32_t rank_begin = expert - shape.local_expert(expert);
   SortedIndex sorted;
-  FERRY_UNROLL
+  FERRY_UNROLL_BY(kUnroll)
   for (int32_t other = 0; other < shape.num_topk; ++other) {
     const int32_t number = number_at(other);
     const bool earlier_here =

@@ -27,21 +27,28 @@ struct Slot {
 template <class Warp>
 struct WarpContext {
   FERRY_WORK WarpContext(Warp& warp, const Node& node, Halves halves)
-      : warp(warp),
-        node(node),
-        halves(halves),
-        state(control(node.rank).state),
-        epoch(halves.sends() ? state.epoch + 1 : state.sent_epochs[halves.epoch_index]) {}
+      : warp(warp), node(node), halves(halves), state(control(node.rank).state) {
+    set_epoch(load_epoch());
+  }
+
+  // The fast path calls these two apart, so that its first loads do not wait for this one.
+  FERRY_WORK uint64_t load_epoch() const {
+    return *(halves.sends() ? &state.epoch : state.sent_epochs + halves.epoch_index);
+  }
+  FERRY_WORK void set_epoch(uint64_t loaded) {
+    epoch = loaded + (halves.sends() ? 1 : 0);
+    slot_offset = node.layout.slot_offset(slot_index());
+  }
 
   Warp& warp;
   const Node& node;
   const Halves halves;
   State& state;
-  const uint64_t epoch;    ///< The number of the call.
-  int64_t link_bytes = 0;  ///< What this lane has yet to add to the statistics.
-  uint64_t arrivals = 0;   ///< At the grid barriers of this step so far.
-  /// On the fast path a warp gives up where it would otherwise wait long or fail, and leaves no trace of
-  /// that. As a constant, this keeps all such code out of a step's first attempt.
+  uint64_t epoch = 0;       ///< The number of the call.
+  int64_t slot_offset = 0;  ///< Of the call's slot in every window.
+  int64_t link_bytes = 0;   ///< What this lane has yet to add to the statistics.
+  uint64_t arrivals = 0;    ///< At the grid barriers of this step so far.
+  /// The fast path gives up if any rank is excluded. As a constant, this keeps that question out of its code.
   bool fast_path = false;
   bool skips =
       false;  ///< Whether the call goes on without a silent rank: see skipping.hpp. Never on the fast path.
@@ -54,9 +61,11 @@ struct WarpContext {
 
   FERRY_WORK Control& control(int32_t rank) const { return *at_offset<Control>(node.windows[rank], 0); }
   FERRY_WORK int32_t slot_index() const { return static_cast<int32_t>(epoch % kSlots); }
-  FERRY_WORK Slot slot(int32_t rank) const { return slot(rank, slot_index()); }
+  FERRY_WORK Slot slot(int32_t rank) const { return slot_at(node.windows[rank] + slot_offset); }
   FERRY_WORK Slot slot(int32_t rank, int32_t index) const {
-    std::byte* base = node.windows[rank] + node.layout.slot_offset(index);
+    return slot_at(node.windows[rank] + node.layout.slot_offset(index));
+  }
+  FERRY_WORK Slot slot_at(std::byte* base) const {
     return {at_offset<SlotHead>(base, 0), base + WindowLayout::kHeadBytes,
             at_offset<uint64_t>(base, WindowLayout::kFlagsOffset), base + node.layout.data_offset()};
   }
@@ -77,7 +86,7 @@ struct WarpContext {
             base + StagingLayout::kDataOffset};
   }
 
-  // Who takes part. The fast path gives up if any rank is excluded, so its code need not ask.
+  // Who takes part.
 
   FERRY_WORK bool any_excluded() const { return !fast_path && state.excluded_ranks.any != 0; }
   FERRY_WORK bool excluded(int32_t position) const { return !fast_path && state.excluded_ranks.at[position]; }

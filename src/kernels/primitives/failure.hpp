@@ -27,7 +27,6 @@ FERRY_WORK bool fail(Context& ctx, Failure failure, int32_t position) {
 /// The same, with each rank of this node for which `is_suspect(rank)` holds.
 template <class Context, class IsSuspect>
 FERRY_WORK bool fail_suspecting(Context& ctx, Failure failure, IsSuspect is_suspect) {
-  if (ctx.fast_path) return false;
   for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) {
     if (is_suspect(rank)) ctx.warp.signal(ctx.control(ctx.node.rank).suspects + ctx.group_rank(rank), 1);
   });
@@ -45,7 +44,7 @@ FERRY_WORK bool fail_if_any(Context& ctx, int32_t suspect, Failure failure = Fai
 template <class Context>
 FERRY_WORK bool has_failed(Context& ctx) {
   ctx.warp.sync();
-  return !ctx.all_fast && ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.failed) != 0) != 0;
+  return ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.failed) != 0) != 0;
 }
 
 /// Gives up, and returns true, if the window holds an error word. A peer may have written it.

@@ -25,18 +25,21 @@ FERRY_WORK void store_headers(Context& ctx, uint64_t signature, int32_t ready_to
   });
 }
 
-/// For one warp. The header stands for all that the warp has written or seen written. A rank whose call falls
-/// back from low-latency mode sends a second one, with `kHighThroughput`.
+/// For one warp. The header stands for all that the warp has written or seen written.
 template <class Context>
-FERRY_WORK void send_header(Context& ctx, uint64_t signature,
-                            int32_t ready_tokens = CallHeader::kHighThroughput, int32_t tokens = 0) {
+FERRY_WORK void send_ready_header(Context& ctx, uint64_t signature, int32_t ready_tokens) {
   const uint64_t unreleased = ctx.state.unreleased;
-  if (ready_tokens == CallHeader::kHighThroughput) {
-    ctx.for_each_present([&](int32_t rank) { ctx.slot(rank).head->tokens[ctx.node.rank] = tokens; });
-  }
   ctx.warp.release();
   store_headers(ctx, signature, ready_tokens);
   signal_released(ctx, unreleased);
+}
+
+/// The same for a high-throughput call, with the size of the batch. A rank whose call falls back from
+/// low-latency mode sends this as its second header.
+template <class Context>
+FERRY_WORK void send_header(Context& ctx, uint64_t signature, int32_t tokens = 0) {
+  ctx.for_each_present([&](int32_t rank) { ctx.slot(rank).head->tokens[ctx.node.rank] = tokens; });
+  send_ready_header(ctx, signature, CallHeader::kHighThroughput);
 }
 
 /// For one warp, in a call whose data is all tagged. The same warp then owes a `release_previous_slot`.
@@ -137,53 +140,6 @@ FERRY_WORK bool wait_for_headers(Context& ctx, OnHeader on_header) {
 template <class Context>
 FERRY_WORK bool wait_for_headers(Context& ctx) {
   return ctx.has_headers || wait_for_headers(ctx, [](int32_t /*rank*/, int32_t /*ready_tokens*/) {});
-}
-
-/// What the fast path sees in one look at the node's headers.
-enum class Headers { kAllReady, kSomeMissing, kOtherPath };
-
-/// The fast path serves only a call that all ranks are ready for, with the same `signature` and no marks.
-template <class Context>
-FERRY_WORK Headers look_at_headers(Context& ctx, uint64_t signature, bool only_tagged) {
-  bool missing = false;
-  bool other = false;
-  bool direct = false;
-  for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) {
-    const CallHeader header = header_from(ctx, rank);
-    const bool arrived = is_of(header.sequence, ctx.epoch);
-    const bool ready =
-        only_tagged ? header.has(CallHeader::kTagged) : CallHeader::ready_tokens_in(header.sequence) >= 0;
-    missing |= !arrived;
-    other |= arrived && (!ready || header.signature != signature || (signature & Signature::kMarks) != 0);
-    direct |= header.has(CallHeader::kDirect);
-  });
-  if (ctx.warp.ballot(other) != 0) return Headers::kOtherPath;
-  if (ctx.warp.ballot(missing) != 0) return Headers::kSomeMissing;
-  ctx.reads_direct = !only_tagged && ctx.warp.ballot(direct) != 0;
-  return Headers::kAllReady;
-}
-
-/// The fast path's `wait_for_headers`.
-template <class Context>
-FERRY_WORK bool poll_headers(Context& ctx, uint64_t signature, bool only_tagged) {
-  for (Deadline deadline;;) {
-    const Headers headers = look_at_headers(ctx, signature, only_tagged);
-    if (headers == Headers::kAllReady) break;
-    if (headers == Headers::kOtherPath || idle(ctx, deadline, Wait::kForHeader) != WaitResult::kContinue)
-      return false;
-  }
-  if (!only_tagged) ctx.warp.acquire();
-  return true;
-}
-
-/// Like `idle_for`, for tagged data. The fast path waits for that before it has the headers, so now and then
-/// it looks whether they say that the data will never come.
-template <class Context>
-FERRY_WORK bool idle_for_tagged(Context& ctx, Deadline& deadline, int32_t peer, uint64_t signature,
-                                bool only_tagged) {
-  if (!ctx.fast_path) return idle_for(ctx, deadline, peer);
-  return (deadline.polls % 8 != 7 || look_at_headers(ctx, signature, only_tagged) != Headers::kOtherPath) &&
-         idle(ctx, deadline, Wait::kForNode) == WaitResult::kContinue;
 }
 
 // The parts of a signature that only the device knows, and what follows from the peers' marks.

@@ -7,6 +7,14 @@
 
 namespace ferry {
 
+/// Whether a rank's word of `Control::done` lets the call of this `epoch` use the slot.
+FERRY_WORK bool frees_slot(uint64_t done, uint64_t epoch) {
+  // A peer that needs nothing from this block may have ended this very call already.
+  return done < Control::kUnreleased ? done + kSlots >= epoch : done == (epoch | Control::kUnreleased);
+}
+/// Whether it says that the rank has ended that call.
+FERRY_WORK bool has_ended(uint64_t done, uint64_t epoch) { return (done & ~Control::kUnreleased) >= epoch; }
+
 /// Waits until the slot is free. It must precede any use of the slot.
 template <class Context>
 FERRY_WORK bool begin_step(Context& ctx) {
@@ -16,14 +24,9 @@ FERRY_WORK bool begin_step(Context& ctx) {
   // One after the other, these loads would be much of a low-latency call's time.
   const uint64_t trouble = warp.load_flag(&own.error_word) | warp.load_flag(&own.any_to_skip);
   const uint64_t* done = own.done[ctx.slot_index()];
-  const auto free = [&](int32_t rank) {
-    const uint64_t last = warp.load_flag(done + rank);
-    return last < Control::kUnreleased && last + kSlots >= ctx.epoch;
-  };
-  const bool busy = ctx.any_rank([&](int32_t rank) { return !free(rank); }) ||
-                    (ctx.fast_path && ctx.state.excluded_ranks.any != 0);
-  if (busy || warp.ballot(trouble != 0) != 0) {
-    return !ctx.fast_path && !sees_error(ctx) && (ctx.skips || none_to_skip(ctx)) && await_ranks(ctx, free);
+  const auto free = [&](int32_t rank) { return frees_slot(warp.load_flag(done + rank), ctx.epoch); };
+  if (ctx.any_rank([&](int32_t rank) { return !free(rank); }) || warp.ballot(trouble != 0) != 0) {
+    return !sees_error(ctx) && (ctx.skips || none_to_skip(ctx)) && await_ranks(ctx, free);
   }
   warp.acquire();
   return true;
@@ -37,21 +40,30 @@ FERRY_WORK int64_t take_tickets(Context& ctx, int32_t count) {
 }
 
 /// For all warps. True in one warp of the last block to get here, which sees all that the others wrote.
+/// `fast` says that this block is on the fast path, and has not failed.
 template <class Context>
-FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter) {
+FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter, bool fast = false) {
   auto& warp = ctx.warp;
   flush_link_bytes(ctx);
   warp.sync_block(true);
   if (warp.warp_in_block() != 0) return false;
   // The upper half of the counter spares the fast path a load, which would tell it that no block has failed.
   constexpr uint64_t kMayHaveFailed = uint64_t{1} << 32;
-  uint64_t before = warp.lane() == 0 ? warp.arrive(counter, ctx.fast_path ? 1 : 1 + kMayHaveFailed) : 0;
+  uint64_t before = warp.lane() == 0 ? warp.arrive(counter, fast ? 1 : 1 + kMayHaveFailed) : 0;
   warp.sync();
   before = warp.shuffle(before, 0);
   if (static_cast<int32_t>(before % kMayHaveFailed) + 1 != warp.num_blocks()) return false;
   if (warp.lane() == 0) *counter = 0;
-  ctx.all_fast = ctx.fast_path && before < kMayHaveFailed;
+  ctx.all_fast = fast && before < kMayHaveFailed;
   return true;
+}
+
+/// For the last warp of a send half.
+template <class Context>
+FERRY_WORK void keep_sent_epoch(Context& ctx) {
+  if (ctx.warp.lane() != 0) return;
+  ctx.state.epoch = ctx.state.sent_epochs[ctx.halves.epoch_index] = ctx.epoch;
+  ctx.state.arrivals = 0;
 }
 
 /// Ends the sending of a low-latency call, or a send half, for all warps. Unless the call has failed, the
@@ -59,10 +71,7 @@ FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter) {
 template <class Context, class SendHeader>
 FERRY_WORK void end_sending(Context& ctx, SendHeader send_header) {
   if (!is_last_warp(ctx, &ctx.state.senders)) return;
-  if (!ctx.halves.receives() && ctx.warp.lane() == 0) {
-    ctx.state.epoch = ctx.state.sent_epochs[ctx.halves.epoch_index] = ctx.epoch;
-    ctx.state.arrivals = 0;
-  }
+  if (!ctx.halves.receives()) keep_sent_epoch(ctx);
   if (!has_failed(ctx)) {
     send_header();
     ctx.warp.wake_peers();
@@ -78,10 +87,10 @@ FERRY_WORK void end_sending_after_header(Context& ctx) {
   ctx.halves.receives() ? flush_link_bytes(ctx) : end_sending(ctx, [] {});
 }
 
-/// Ends this warp's part of a step. True for the last to leave.
+/// Ends this warp's part of a step. True for the last to leave. `left_last` says that it has done so already.
 template <class Context>
-FERRY_WORK bool leave_step(Context& ctx) {
-  if (!is_last_warp(ctx, &ctx.state.exits)) return false;
+FERRY_WORK bool leave_step(Context& ctx, bool left_last = false) {
+  if (!left_last && !is_last_warp(ctx, &ctx.state.exits)) return false;
   if (ctx.warp.lane() == 0) ctx.state.tickets = ctx.state.arrivals = ctx.state.bad_ids = 0;
   return true;
 }
@@ -90,37 +99,34 @@ FERRY_WORK bool leave_step(Context& ctx) {
 template <class Context>
 FERRY_WORK bool await_done(Context& ctx, int32_t slot, uint64_t epoch) {
   const uint64_t* done = ctx.control(ctx.node.rank).done[slot];
-  return await_ranks(
-      ctx, [&](int32_t rank) { return (ctx.warp.load_flag(done + rank) & ~Control::kUnreleased) >= epoch; });
+  return await_ranks(ctx, [&](int32_t rank) { return has_ended(ctx.warp.load_flag(done + rank), epoch); });
 }
 
-/// For the last warp of a call that has seen all headers and has not failed: tells the peers that this rank
-/// is done with the slot. With `await_readers` it also waits until they are.
-///
-/// That takes a fence, which would be a quarter of a small call's time. So with `defer` the peers only learn
-/// that the call has ended, and the slot is released by the fence of this rank's next call, three calls
-/// before anyone needs it.
+/// Tells the peers that this rank is done with the slot. That takes a fence, which would be a quarter of a
+/// small call's time. So with `defer` they only learn that the call has ended, and the slot is released by
+/// the fence of this rank's next call, three calls before anyone needs it.
+template <class Context>
+FERRY_WORK void signal_done(Context& ctx, bool defer) {
+  const int32_t me = ctx.node.rank;
+  if (!defer) ctx.warp.release();
+  ctx.for_each_present([&](int32_t rank) {
+    ctx.warp.signal(ctx.control(rank).done[ctx.slot_index()] + me,
+                    ctx.epoch | (defer && rank != me ? Control::kUnreleased : 0));
+    count_link(ctx, rank, sizeof ctx.epoch);
+  });
+  if (defer && ctx.warp.lane() == 0) ctx.state.unreleased = ctx.epoch;
+  flush_link_bytes(ctx);
+}
+
+/// For the last warp of a call that has seen all headers and has not failed: `signal_done`. With
+/// `await_readers` it also waits until the peers are done.
 template <class Context>
 FERRY_WORK bool free_slot(Context& ctx, bool await_readers, bool defer = false) {
-  auto& warp = ctx.warp;
-  const int32_t me = ctx.node.rank;
-  const auto done_at = [&](int32_t rank) { return ctx.control(rank).done[ctx.slot_index()] + me; };
-  if (clears_tags(ctx.epoch)) warp.fill(ctx.slot(me).tagged, 0, kTaggedBytes);
+  if (clears_tags(ctx.epoch)) ctx.warp.fill(ctx.slot(ctx.node.rank).tagged, 0, kTaggedBytes);
   await_readers = await_readers || (ctx.node.await_readers && ctx.halves.sends());
-  if (defer && !await_readers) {
-    ctx.for_each_present([&](int32_t rank) {
-      warp.signal(done_at(rank), ctx.epoch | (rank != me ? Control::kUnreleased : 0));
-    });
-    if (warp.lane() == 0) ctx.state.unreleased = ctx.epoch;
-  } else {
-    signal_all(ctx, done_at, ctx.epoch);
-    flush_link_bytes(ctx);
-  }
-  if (ctx.halves.sends() && warp.lane() == 0) ctx.state.epoch = ctx.epoch;
-  if (!await_readers) return true;
-  // Nothing could start again from here.
-  ctx.fast_path = ctx.all_fast = false;
-  return await_done(ctx, ctx.slot_index(), ctx.epoch);
+  signal_done(ctx, defer && !await_readers);
+  if (ctx.halves.sends() && ctx.warp.lane() == 0) ctx.state.epoch = ctx.epoch;
+  return !await_readers || await_done(ctx, ctx.slot_index(), ctx.epoch);
 }
 
 /// The same for the last warp of a high-throughput call.

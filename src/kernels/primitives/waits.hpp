@@ -49,12 +49,6 @@ FERRY_WORK WaitResult idle(WarpContext<Warp>& ctx, Deadline& deadline, Wait wait
   // Reads of host memory are rare, because those of all warps queue up.
   constexpr uint32_t kTicksPerHostRead = 10;
   Warp& warp = ctx.warp;
-  if (ctx.fast_path) {
-    warp.idle(0);
-    const bool goes_on = ++deadline.polls % 8 != 0 ||
-                         (deadline.polls < Warp::kFastPathPolls && ctx.state.excluded_ranks.any == 0);
-    return goes_on ? WaitResult::kContinue : WaitResult::kFailed;
-  }
   if (++deadline.polls % Warp::kPollsPerCheck == 0) {
     if (sees_error(ctx)) return WaitResult::kFailed;
     const uint32_t now = warp.shuffle(static_cast<uint32_t>(Report::ticks_in(warp.now_ns())), 0);
@@ -107,7 +101,7 @@ FERRY_WORK bool await_ranks(WarpContext<Warp>& ctx, Arrived arrived, Wait wait =
   bool second_timeout = false;
   for (Deadline deadline;;) {
     const bool any = ctx.any_rank(missing);
-    if (kTimed && !ctx.fast_path &&
+    if (kTimed &&
         (any ? (deadline.polls + 1) % Warp::kPollsPerCheck == 0 : deadline.polls >= Warp::kPollsPerCheck)) {
       for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) { time_wait(ctx, rank, missing(rank)); });
     }

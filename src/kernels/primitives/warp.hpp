@@ -12,11 +12,14 @@
 //   release(), then signal(flag, value)                     release() is collective, at system scope
 //   load_flag(flag), then acquire()                         acquire() is collective, at system scope
 //   load(record), store(to, record)                         8 or 16 aligned bytes at once
+//   load_once(unit), store_once(to, unit), load_last(unit)  a vector or a word of a row, which this SM will
+//   not
+//                                                           read again; for the third, nobody will
 //   load_atomic(record), store_atomic(to, record)           16 bytes as one access at system scope, with no
 //                                                           ordering. The last 8 say whether the rest is
 //                                                           valid
-//   add(word, n), set_bits(word, bits)                      atomic among this rank's warps; return the old
-//   word arrive(counter, n)                                      add(counter, n), acquiring and releasing
+//   add(word, n), set_bits(word, bits)                      atomic within the rank; return the old word
+//   arrive(counter, n)                                      add(counter, n), acquiring and releasing
 //   let_next_kernel_start()                                 a hint that this block will wait for nothing more
 //   swap(word, value)                                       an atomic exchange, with no ordering
 //   claim(word)                                             sets it to 1, acquiring; true if it was 0
@@ -24,6 +27,7 @@
 //   now_ns(), idle(polls), kPollsPerCheck, kFastPathPolls   for waiting
 //   fill(to, byte, bytes), copy(to, from, bytes)            collective; a copy is aligned to 16 bytes
 //   prefetch(memory, bytes), prefetch_line(memory)          hints; the first is collective
+//   discard_line(memory)                                    a hint that the line's contents may be lost
 //
 // Rows are copied and summed by two more types of the backend, a `Scatter` and a `Reducer`: see
 // high_throughput/dispatch.hpp and combine.hpp. This file builds loops and scans from the members above.
@@ -72,8 +76,12 @@ FERRY_WORK Scanned<T> scan(Warp& warp, T value) {
 
 template <class Warp, class T>
 FERRY_WORK T total(Warp& warp, T value) {
-  for (int step = 1; step < Warp::kLanes; step *= 2) value += warp.shuffle(value, warp.lane() ^ step);
-  return value;
+  if constexpr (sizeof(T) == 4 && requires { warp.total(value); }) {
+    return warp.total(value);
+  } else {
+    for (int step = 1; step < Warp::kLanes; step *= 2) value += warp.shuffle(value, warp.lane() ^ step);
+    return value;
+  }
 }
 
 template <class Warp, class T>
@@ -92,6 +100,7 @@ FERRY_WORK T maximum(Warp& warp, T value) {
 template <class Warp, class ValueOf, class Visit>
 FERRY_WORK auto scan_range(Warp& warp, int32_t count, ValueOf value_of, Visit visit) {
   decltype(value_of(0)) carry = 0;
+  FERRY_ROLLED
   for (int32_t base = 0; base < count; base += Warp::kLanes) {
     const int32_t i = base + warp.lane();
     const auto sums = scan(warp, i < count ? value_of(i) : 0);

@@ -32,6 +32,25 @@ struct Records {
 /// An `Operand::group` that differs from that of any rank or node.
 inline constexpr int32_t kOneGroup = kMaxRanks;
 
+/// Where this rank keeps its rows and their weights.
+template <class Warp>
+FERRY_WORK RowOffsets own_row_offsets(const WarpContext<Warp>& ctx, const CombineCall& call) {
+  const int64_t weights = call.weights != nullptr ? ctx.node.layout.weights_offset(ctx.slot_index()) : 0;
+  return {0, call.direct_offset, call.input_stride, weights, {}, false};
+}
+
+/// Copies the weights into the window, for peers that read this rank's rows in place. All warps share this.
+template <class Warp>
+FERRY_WORK void publish_weights(WarpContext<Warp>& ctx, const CombineCall& call) {
+  Warp& warp = ctx.warp;
+  float* to = at_offset<float>(ctx.node.windows[ctx.node.rank], own_row_offsets(ctx, call).weights_offset);
+  FERRY_ROLLED
+  for (int64_t row = warp.index() * Warp::kLanes + warp.lane(); row < call.rows;
+       row += warp.num_warps() * Warp::kLanes) {
+    to[row] = call.weights[row];
+  }
+}
+
 /// `Order` is an `Orders`: see summation.hpp.
 template <class Warp, class Order>
 class Operands {
@@ -52,17 +71,8 @@ class Operands {
 
   PeerRowOffsets<Warp> row_offsets;
 
-  FERRY_WORK void send_row_offsets(bool flag) { row_offsets.send(own_offsets(), 0, flag); }
-  FERRY_WORK void send_row_offsets_alone() { row_offsets.send_alone(own_offsets()); }
-
-  /// Copies the weights into the window, for peers that read this rank's rows in place. All warps share this.
-  FERRY_WORK void publish_weights() {
-    const int64_t step = int64_t{warp_.num_warps()} * Warp::kLanes;
-    FERRY_UNROLL
-    for (int64_t row = warp_.index() * Warp::kLanes + warp_.lane(); row < call_.rows; row += step) {
-      at_offset<float>(ctx_.node.windows[me_], weights_offset())[row] = call_.weights[row];
-    }
-  }
+  FERRY_WORK void send_row_offsets(bool flag) { row_offsets.send(own_row_offsets(ctx_, call_), 0, flag); }
+  FERRY_WORK void send_row_offsets_alone() { row_offsets.send_alone(own_row_offsets(ctx_, call_)); }
 
   FERRY_WORK Operand own(int64_t row) const {
     return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F,
@@ -208,13 +218,6 @@ class Operands {
   }
 
  private:
-  FERRY_WORK RowOffsets own_offsets() const {
-    return {
-        0,    call_.direct_offset, call_.input_stride, call_.weights != nullptr ? weights_offset() : 0, {},
-        false};
-  }
-  FERRY_WORK int64_t weights_offset() const { return ctx_.node.layout.weights_offset(ctx_.slot_index()); }
-
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   const CombineCall& call_;

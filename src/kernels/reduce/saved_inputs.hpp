@@ -23,10 +23,9 @@ class CombineInputs {
       if (cell >= cells) continue;
       const int32_t token = cell / columns;
       const int32_t column = cell % columns;
-      const Match matched = match(token, column);
+      const float weight = match_and_report(token, column);
       if (column < shape_.num_topk)
-        const_cast<float*>(weights().values)[token * shape_.num_topk + column] = matched.weight;
-      if (matched.unsent) warp_.signal(&ctx_.node.report->unsent_id, Report::cell_word(token, column));
+        const_cast<float*>(weights().values)[token * shape_.num_topk + column] = weight;
     }
   }
 
@@ -48,6 +47,13 @@ class CombineInputs {
         }
       }
     }
+  }
+
+  /// For one lane: the weight of `match`. It tells the host of an id that the dispatch lacked.
+  FERRY_WORK float match_and_report(int32_t token, int32_t column) const {
+    const Match matched = match(token, column);
+    if (matched.unsent) warp_.signal(&ctx_.node.report->unsent_id, Report::cell_word(token, column));
+    return matched.weight;
   }
 
   struct Match {

@@ -1,6 +1,8 @@
 // The `Reducer` of a simulated warp. It collects the lanes' operands, for lane 0 to sum.
 #pragma once
 
+#include <cmath>
+
 #include <gtest/gtest.h>
 
 #include "backend/cpu/row_operations.hpp"
@@ -84,6 +86,30 @@ class SimulatedReducer {
   Warp& warp_;
   CpuReducer reducer_;
   bool narrow_;
+};
+
+/// The fast path's sum of one vector, for BF16 alone.
+class VectorSum {
+ public:
+  using Words = uint32_t[4];
+
+  void add(const Words& words, float weight) {
+    for (int i = 0; i < 8; ++i)
+      sums_[i] = std::fma(weight, float_of(words[i / 2] >> i % 2 * 16 << 16), sums_[i]);
+  }
+  void add_rounded(const VectorSum& group) {
+    for (int i = 0; i < 8; ++i) sums_[i] += float_of(rounded(group.sums_[i]) << 16);
+  }
+  void round_into(Words& words) const {
+    for (int i = 0; i < 4; ++i) words[i] = rounded(sums_[2 * i]) | rounded(sums_[2 * i + 1]) << 16;
+  }
+
+ private:
+  static uint32_t rounded(float value) {
+    return std::isnan(value) ? 0x7fff : (bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1)) >> 16;
+  }
+
+  float sums_[8] = {};
 };
 
 }  // namespace ferry::test

@@ -12,15 +12,14 @@ std::string CompileOptions::describe() const {
 
 CompileOptions compile_options_for(const KernelKey& key, int architecture) {
   CompileOptions compile_options;
-  const std::string scope = concat("ferry::Scope(", static_cast<int>(key.scope), ")");
-  if (key.kernel == Kernel::kDispatch) {
-    compile_options.file = "backend/cuda/dispatch_kernel.cu";
-    compile_options.kernel = concat("ferry::ferry_dispatch<", scope, ">");
-  } else {
-    compile_options.file = "backend/cuda/combine_kernel.cu";
-    compile_options.kernel =
-        concat("ferry::ferry_combine<", scope, ", ferry::Type(", static_cast<int>(key.type), ")>");
-  }
+  const bool low_latency = key.scope == Scope::kLowLatency;
+  const bool combines = key.kernel == Kernel::kCombine;
+  const std::string name = concat(low_latency ? "low_latency_" : "", combines ? "combine" : "dispatch");
+  compile_options.file = concat("backend/cuda/", name, "_kernel.cu");
+  compile_options.kernel =
+      concat("ferry::ferry_", name, '<',
+             low_latency ? concat(key.fast_path) : concat("ferry::Scope(", static_cast<int>(key.scope), ")"),
+             combines ? concat(", ferry::Type(", static_cast<int>(key.type), ")>") : ">");
   // Not through a stream, whose locale may put commas in a number.
   const auto option = [](const char* name, int64_t value) { return name + std::to_string(value); };
   // NVRTC refuses host functions. As device functions that nothing calls, they do no harm.

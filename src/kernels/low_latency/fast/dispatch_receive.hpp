@@ -1,0 +1,382 @@
+// The receive half of a dispatch on the fast path. The last warp of each block lays out the output from the
+// summaries. These come before the packets are whole, so all that needs only them is done while the headers
+// are on their way. The warps then share out the tokens that come here, in chunks.
+#pragma once
+
+#include "kernels/low_latency/dispatch_send.hpp"
+#include "kernels/low_latency/fast/dispatch_send.hpp"
+#include "kernels/paths.hpp"
+#include "kernels/plan/output_layout.hpp"
+
+namespace ferry {
+
+template <class Warp>
+FERRY_OUT_OF_LINE void pad_rows_out_of_line(WarpArgument<Warp> warp, const Node& node,
+                                            const DispatchCall& call) {
+  WarpContext<Warp> ctx(warp, node, call.plan.halves);
+  const LayoutScratch& scratch = *at_offset<LayoutScratch>(warp.scratch(), 0);
+  pad_rows(ctx, call, scratch.extents, scratch.totals.used_rows);
+}
+
+template <class Warp>
+class FastReceiver {
+ public:
+  /// `given` is the call as the kernel got it. `tagged` says whether this rank's own tokens are.
+  FERRY_WORK FastReceiver(FastStep<Warp>& step, const DispatchCall& call, const DispatchCall& given,
+                          bool tagged)
+      : step_(step),
+        ctx_(step.ctx),
+        warp_(ctx_.warp),
+        call_(call),
+        given_(given),
+        plan_(call.plan),
+        route_(call.plan.route),
+        shape_(route_.shape),
+        scratch_(*at_offset<LayoutScratch>(warp_.scratch(), 0)),
+        counts_{scratch_.summaries, call.summary.words},
+        me_(ctx_.node.rank),
+        tagged_(tagged) {}
+
+  /// Returns false, in the whole block, if it gives up. Otherwise it may clear `ok` in a warp that has
+  /// failed.
+  FERRY_WORK bool run(bool& ok) {
+    step_.take_epoch();
+    const bool leads = warp_.warp_in_block() == warp_.warps_per_block() - 1;
+    if (leads) ok = (ctx_.halves.sends() || step_.begin()) && await_summaries() && lay_out();
+    if (!warp_.sync_block(ok)) return false;
+
+    // After a few tokens, the block with the fence and the one that planned come too late for rows.
+    const int32_t late = tagged_ && warp_.num_blocks() >= FastStep<Warp>::kManyBlocks ? 1 : 0;
+    const Workers workers(warp_, warp_.warp_in_block(), late, late);
+    const int32_t tokens = scratch_.tokens_before[shape_.ranks];
+    const RowChunks chunks(tokens, call_.pieces.count, call_.pieces.max_chunk, workers.count, true);
+    if (!tagged_) write_what_no_token_does();
+    FERRY_ROLLED
+    for (int32_t item = workers.index;; item += workers.count) {
+      const bool has = item < chunks.items;
+      const int32_t number = chunks.row_of(has ? item : 0);
+      const Incoming incoming = has ? locate(number, tokens) : Incoming{};
+      if (!tagged_ && item == workers.index &&
+          !warp_.sync_block(!leads || step_.await_headers(plan_.signature))) {
+        return false;
+      }
+      const int32_t chunk = item - number * chunks.per_row;
+      if (!has || !(ok = gather(incoming, chunk * chunks.pieces, chunks.pieces, chunk == chunks.per_row - 1)))
+        break;
+    }
+    if (tagged_) write_what_no_token_does();
+    // Only now is it certain that the general code will not count the call as well.
+    if (from_last() == 0) count_experts();
+    return true;
+  }
+
+ private:
+  /// A token that comes here.
+  struct Incoming {
+    int32_t source;
+    int32_t token;
+    int32_t number;  ///< Among those that come here, by source. In the rank layout that is its row.
+  };
+
+  /// The last warps are the least likely to have rows, so they get the other jobs.
+  FERRY_WORK int32_t from_last() const { return warp_.num_warps() - 1 - warp_.index(); }
+  FERRY_WORK int32_t experts() const { return shape_.experts_on(me_); }
+  FERRY_WORK int32_t batch_of(int32_t source) const { return counts_.of(source, Summary::batch_at(shape_)); }
+  FERRY_WORK int32_t tokens_of(int32_t source) const { return batch_of(source) & (Summary::kTagged - 1); }
+  FERRY_WORK uint32_t mask_of(int32_t source, int32_t tile) const {
+    return static_cast<uint32_t>(counts_.of(source, Summary::masks_at(shape_) + tile));
+  }
+  FERRY_WORK const int32_t* first_rows() const {
+    return shape_.by_expert ? scratch_.first_rows : scratch_.tokens_before;
+  }
+
+  /// For one warp: copies the summaries to scratch memory. A rank with few tokens expects the same of the
+  /// others, whose headers then come first, so it waits for those too.
+  FERRY_WORK bool await_summaries() {
+    constexpr int32_t kInFlight = 5;
+    const uint32_t tag = tag_of(ctx_.epoch);
+    const int32_t units = shape_.ranks * call_.summary.units();
+    const Tagged* from = at_offset<Tagged>(ctx_.slot(me_).tagged, 0);
+    Deadline deadline;
+    FERRY_ROLLED
+    for (int32_t base = 0; base < units;) {
+      Tagged got[kInFlight];
+      const auto unit = [&](int32_t i) { return min(base + i * Warp::kLanes + warp_.lane(), units - 1); };
+      FERRY_UNROLL_ALL
+      for (int32_t i = 0; i < kInFlight; ++i) got[i] = warp_.load_atomic(from + unit(i));
+      const Headers headers = step_.look(plan_.signature);
+      if (headers == Headers::kUnusual) return false;
+      int32_t missing = -1;
+      FERRY_UNROLL_ALL
+      for (int32_t i = 0; i < kInFlight; ++i) {
+        if (got[i].tag != tag) missing = unit(i);
+        if (base + i * Warp::kLanes + warp_.lane() >= units) continue;
+        for (int32_t word = 0; word < 3; ++word)
+          scratch_.summaries[unit(i) * 3 + word] = static_cast<int32_t>(got[i].words[word]);
+      }
+      if (warp_.ballot(missing >= 0) == 0 && (!tagged_ || headers < Headers::kMissing)) {
+        base += kInFlight * Warp::kLanes;
+      } else if (!step_.keep_waiting(deadline, [&] {
+                   return missing < 0 ? kNobody : small_quotient(missing, call_.summary.units());
+                 })) {
+        return false;
+      }
+    }
+    tagged_ ? warp_.acquire() : warp_.sync();
+    return true;
+  }
+
+  /// For the same warp. Returns false if a summary is of another call, or if rows would be dropped.
+  FERRY_WORK bool lay_out() {
+    int32_t max_tokens = 0;
+    int32_t other_call = 0;
+    const int32_t tokens = scan_range(
+        warp_, shape_.ranks, [&](int32_t source) { return counts_.of(source, shape_.experts_per_rank); },
+        [&](int32_t source, int32_t before) {
+          scratch_.tokens_before[source] = before;
+          max_tokens = max(max_tokens, tokens_of(source));
+          other_call |=
+              counts_.of(source, Summary::signature_at(shape_)) ^ Summary::word_for(plan_.signature);
+        });
+    if (warp_.ballot(other_call != 0) != 0) return false;
+    max_tokens = maximum(warp_, max_tokens);
+    const auto capacity = static_cast<int32_t>(plan_.capacity);
+    RouteTotals totals{capacity, tokens, max(0, tokens - capacity), max_tokens, 0, 0, false};
+    if (shape_.by_expert) {
+      OutputLayout<Warp, false, int32_t, 1> output(ctx_, plan_, counts_);
+      output.compute(scratch_.first_rows, scratch_.extents, scratch_.kept);
+      totals = output.totals(max_tokens);
+    }
+    totals.tasks = max_tokens * shape_.ranks;
+    totals.has_holes = true;
+    if (warp_.lane() == 0) {
+      scratch_.totals = totals;
+      scratch_.tokens_before[shape_.ranks] = tokens;
+    }
+    return totals.dropped == 0;
+  }
+
+  /// Each rank starts with the source after itself, so that the links are used evenly.
+  FERRY_WORK Incoming locate(int32_t number, int32_t tokens) const {
+    number += scratch_.tokens_before[me_ + 1];
+    if (number >= tokens) number -= tokens;
+    int32_t source = -1;
+    FERRY_ROLLED
+    for (int32_t base = 0; base < shape_.ranks; base += Warp::kLanes) {
+      source +=
+          count_bits(warp_.ballot(scratch_.tokens_before[min(base + warp_.lane(), shape_.ranks)] <= number));
+    }
+    int32_t before = number - scratch_.tokens_before[source];
+    FERRY_ROLLED
+    for (int32_t tile = 0;; ++tile) {
+      const uint32_t mask = mask_of(source, tile);
+      // The lanes up to the token have no more than `before` bits below them.
+      const int32_t lanes = count_bits(warp_.ballot(count_bits(mask & bits_below(warp_.lane())) <= before));
+      before -= count_bits(mask);
+      if (before < 0) return {source, tile * kTileTokens + lanes - 1, number};
+    }
+  }
+
+  /// Copies a chunk of a token to its rows. The warp with the `last` chunk also writes the token's task. A
+  /// lane has a column, and with it the row that the column's top-k entry has here.
+  FERRY_WORK bool gather(const Incoming& incoming, int32_t piece, int32_t pieces, bool last) {
+    const bool tagged = batch_of(incoming.source) >= Summary::kTagged;
+    const bool has_column = (shape_.by_expert || last) && warp_.lane() < shape_.num_topk;
+    const int32_t end = min(piece + pieces, call_.pieces.count);
+    Packet::Entry entry{-1, 0, 0};
+    int32_t row = incoming.number;
+    // Tagged data is polled a piece at a time.
+    FERRY_ROLLED
+    do {
+      TokenChunk<RowPieces::kMaxChunk> chunk(call_, warp_.lane(), piece, tagged ? 1 : pieces);
+      if (tagged) {
+        if (!poll(incoming, has_column, chunk, entry)) return false;
+      } else {
+        const Packet layout(shape_, call_.summary, tokens_of(incoming.source), false);
+        const std::byte* packet = packet_between(ctx_, call_, incoming.source, me_);
+        const auto* entries = reinterpret_cast<const Packet::Entry*>(packet + layout.entries_at);
+        if (has_column) entry = warp_.load(entries + incoming.token * shape_.num_topk + warp_.lane());
+        const std::byte* record = packet + layout.record_at(incoming.token, call_.record_bytes);
+        chunk.load(warp_, record, record + call_.fields[1].offset);
+      }
+      if (shape_.by_expert && is_here(entry)) {
+        row = scratch_.first_rows[incoming.source * shape_.experts_per_rank + local_expert(entry)] +
+              entry.position;
+      }
+      FERRY_ROLLED
+      for (uint32_t lanes = shape_.by_expert ? warp_.ballot(is_here(entry)) : 1; lanes != 0;
+           lanes &= lanes - 1) {
+        const int32_t to = shape_.by_expert ? warp_.shuffle(row, lowest_bit(lanes)) : row;
+        chunk.store(warp_, call_.fields[1].bytes > 0
+                               ? call_.destination_for(to)
+                               : Destination{call_.fields[0].output + to * call_.fields[0].bytes});
+      }
+    } while (tagged && ++piece < end);
+    if (!last) return true;
+    describe(incoming, entry, row);
+    if (!tagged && !call_.pushes() && warp_.lane() == 0) {
+      count_link(
+          ctx_, incoming.source,
+          shape_.num_topk * int64_t{sizeof(Packet::Entry)} + call_.fields[0].bytes + call_.fields[1].bytes);
+    }
+    return true;
+  }
+
+  FERRY_WORK bool poll(const Incoming& incoming, bool has_column, TokenChunk<RowPieces::kMaxChunk>& chunk,
+                       Packet::Entry& entry) {
+    const uint32_t tag = tag_of(ctx_.epoch);
+    std::byte* from = ctx_.slot(me_).tagged + call_.tagged.offset_of(incoming.source, incoming.token);
+    const TaggedVector place(chunk.offset);
+    Tagged unit{{~0U, 0, 0}, tag};
+    Tagged head = unit;
+    Tagged tail = unit;
+    Tagged scale = unit;
+    FERRY_ROLLED
+    for (Deadline deadline;;) {
+      if (has_column) unit = warp_.load_atomic(at_offset<Tagged>(from, 0) + warp_.lane());
+      if (chunk.left > 0) {
+        head = warp_.load_atomic(place.head(from + call_.tagged.row_at));
+        tail = warp_.load_atomic(place.tail(from + call_.tagged.row_at));
+      }
+      if (chunk.words_left > 0)
+        scale = warp_.load_atomic(at_offset<Tagged>(from, call_.tagged.scales_at) + chunk.word);
+      if (warp_.ballot(unit.tag != tag || head.tag != tag || tail.tag != tag || scale.tag != tag) == 0) break;
+      if (!step_.keep_waiting(deadline, [&] { return incoming.source; })) return false;
+    }
+    entry = Packet::Entry::in(unit);
+    chunk.vectors.at[0] = place.join(head, tail);
+    chunk.scales[0] = scale.words[0];
+    return true;
+  }
+
+  FERRY_WORK int32_t local_expert(const Packet::Entry& entry) const {
+    return entry.expert - me_ * shape_.experts_per_rank;
+  }
+  FERRY_WORK bool is_here(const Packet::Entry& entry) const {
+    return static_cast<uint32_t>(local_expert(entry)) < static_cast<uint32_t>(shape_.experts_per_rank);
+  }
+
+  /// Writes the token's task, and its ids, weights and sources.
+  FERRY_WORK void describe(const Incoming& incoming, const Packet::Entry& entry, int32_t row) {
+    const bool here = is_here(entry);
+    const uint32_t lanes = warp_.ballot(here);
+    const int32_t index = task_index(shape_, me_, incoming.source, incoming.token);
+    const int32_t column = highest_bit(lanes);
+    const int32_t rows = shape_.by_expert ? count_bits(lanes) : 1;
+    if (shape_.by_expert && here) {
+      if (plan_.weighted) plan_.out_weights[row] = entry.weight;
+      warp_.store(route_.targets + index * shape_.num_topk + count_bits(lanes & bits_below(warp_.lane())),
+                  {row, warp_.lane()});
+    }
+    if (!shape_.by_expert && warp_.lane() < shape_.num_topk) {
+      write_cell(int64_t{row} * shape_.num_topk + warp_.lane(), here ? local_expert(entry) : -1,
+                 here ? entry.weight : 0);
+    }
+    if (shape_.by_expert ? here : warp_.lane() == column)
+      plan_.write_source({row, warp_.lane()}, incoming.token);
+    const int32_t lower = count_bits(warp_.ballot(entry.expert >= 0 && local_expert(entry) < 0));
+    const Task task{incoming.token,
+                    static_cast<int16_t>(incoming.source),
+                    static_cast<uint8_t>(shape_.peer_index(me_, lower)),
+                    warp_.ballot(entry.expert >= 0 && !here) != 0,
+                    rows > 1 ? index * shape_.num_topk : row,
+                    static_cast<int16_t>(rows),
+                    static_cast<int16_t>(column)};
+    if (warp_.lane() != column) return;
+    warp_.store(route_.tasks + index, task);
+    if (incoming.source == me_) warp_.store(route_.own + incoming.token, task);
+  }
+
+  FERRY_WORK void write_cell(int64_t cell, int32_t id, float weight) {
+    if (plan_.weighted) plan_.out_weights[cell] = weight;
+    if (!shape_.by_expert) plan_.write_id(cell, id);
+  }
+
+  /// For all warps: writes the holes among the tasks, the cells and rows that no token fills, and the layout.
+  FERRY_WORK void write_what_no_token_does() {
+    const RouteTotals& totals = scratch_.totals;
+    const int32_t thread = from_last() * Warp::kLanes + warp_.lane();
+    const int32_t threads = warp_.num_warps() * Warp::kLanes;
+    FERRY_ROLLED
+    for (int32_t index = thread; index < totals.tasks; index += threads) {
+      const int32_t token = small_quotient(index, shape_.ranks);
+      const int32_t source = source_in_turn(shape_, me_, index - token * shape_.ranks);
+      // The planner has written the tasks of this rank's own tokens that stay away.
+      if (token >= tokens_of(source) ||
+          (source != me_ && (mask_of(source, token >> 5) >> (token & 31) & 1) == 0)) {
+        warp_.store(route_.tasks + index, {token, Task::kHole, 0, 0, 0, 0, 0});
+      }
+    }
+    const int64_t cells = shape_.cells_per_row(me_);
+    FERRY_ROLLED
+    for (int64_t cell = totals.used_rows * cells + thread; cell < totals.rows * cells; cell += threads)
+      write_cell(cell, -1, 0);
+    FERRY_ROLLED
+    for (int32_t expert = from_last(); shape_.by_expert && expert < experts(); expert += warp_.num_warps()) {
+      const Extent extent = scratch_.extents[expert];
+      const int32_t end = route_.expert_rows > 0 ? (expert + 1) * route_.expert_rows : extent.padded_end;
+      FERRY_ROLLED
+      for (int32_t row = extent.end + warp_.lane(); plan_.weighted && row < end; row += Warp::kLanes)
+        plan_.out_weights[row] = 0;
+    }
+    FERRY_ROLLED
+    for (int32_t bin = thread; bin < shape_.ranks * shape_.bins_per_rank(); bin += threads) {
+      route_.first_rows[bin] = first_rows()[bin];
+      if (bin < shape_.ranks) route_.source_tokens[bin] = tokens_of(bin);
+      if (bin > 0) continue;
+      *route_.totals = totals;
+      *plan_.out_overflow = 0;
+    }
+    warp_.sync();
+    if (from_last() == min(1, warp_.num_warps() - 1)) {
+      describe_sources(ctx_, plan_, counts_, first_rows(), {totals.rows, route_.expert_rows});
+    }
+    if (plan_.align > 1 || call_.zero_unused) pad_rows_out_of_line<Warp>(warp_, ctx_.node, given_);
+    warp_.sync();
+  }
+
+  FERRY_WORK void count_experts() {
+    for_each(warp_, experts(), [&](int32_t expert) {
+      int32_t rows = shape_.by_expert ? scratch_.kept[expert] : 0;
+      FERRY_ROLLED
+      for (int32_t source = 0; !shape_.by_expert && source < shape_.ranks; ++source)
+        rows += counts_.of(source, expert);
+      plan_.out_counts[expert] = route_.counts[expert] = rows;
+      if (shape_.by_expert) route_.extents[expert] = scratch_.extents[expert];
+      warp_.add(ctx_.state.counters.expert_rows + expert, static_cast<uint64_t>(rows));
+    });
+  }
+
+  FastStep<Warp>& step_;
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  const DispatchCall& call_;
+  const DispatchCall& given_;
+  const PlanCall& plan_;
+  const RouteView& route_;
+  const Shape& shape_;
+  LayoutScratch& scratch_;
+  const SourceCounts counts_;
+  const int32_t me_;
+  const bool tagged_;
+};
+
+/// Returns whether the step is over for this warp. If not, `run_dispatch` goes on from `progress`.
+template <class Warp, class Rows>
+FERRY_WORK bool run_fast_dispatch(Warp& warp, const Rows& rows, const Node& node, const DispatchCall& given,
+                                  Tuning tuning, FastPath path, StepProgress& progress) {
+  if (!path.has(FastPath::kExists)) return false;
+  const DispatchCall call = specialized(given, path);
+  const bool tagged = path.has(FastPath::kTagged);
+  FastStep<Warp> step(warp, node, call.plan.halves);
+  auto scatter = rows.scatter(call);
+  if (call.plan.halves.sends() && !FastSender(step, scatter, call, tagged).run()) return false;
+  if (!call.plan.halves.receives()) return true;
+  progress.sent = true;
+  bool ok = true;
+  if (FastReceiver(step, call, given, tagged).run(ok)) return step.end(ok, tuning, false, progress);
+  flush_link_bytes(step.ctx);
+  return false;
+}
+
+}  // namespace ferry

@@ -1,0 +1,186 @@
+// How a step begins, waits and ends on a fast path: see `FastPath`.
+//
+// This folder serves the usual small call within one node, on warps of 32 lanes. It speaks the protocol of
+// the general code in the folder above, so ranks on either path work together. It is written for size: an
+// instruction that waits for the one before costs 2.5 ns, and a kernel must stay within about 2000 of them.
+// Whatever is rare is therefore out of line, or left to the general code.
+//
+// A block gives up, and goes on in the general code, for only two kinds of reason: the call has failed, or
+// it has seen something that every block of the rank will see too. So the two need not share out work alike.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/low_latency/mode.hpp"
+
+namespace ferry {
+
+/// A GPU's warp goes to a function that is out of line by value, or its members could not stay in registers.
+template <class Warp>
+using WarpArgument = std::conditional_t<sizeof(Warp) <= 8, Warp, Warp&>;
+
+template <class Warp>
+FERRY_OUT_OF_LINE bool begin_step_slowly(WarpArgument<Warp> warp, const Node& node, Halves halves) {
+  WarpContext<Warp> ctx(warp, node, halves);
+  return begin_step(ctx);
+}
+
+/// Waits for the headers, and then lets time pass for `peer`. No polls in the result mean that the call has
+/// failed.
+template <class Warp>
+FERRY_OUT_OF_LINE Deadline wait_slowly(WarpArgument<Warp> warp, const Node& node, Halves halves,
+                                       Deadline deadline, int32_t peer) {
+  WarpContext<Warp> ctx(warp, node, halves);
+  if (!wait_for_headers(ctx) || !idle_for(ctx, deadline, peer)) return {};
+  deadline.polls = max(deadline.polls, Warp::kFastPathPolls);
+  return deadline;
+}
+
+template <class Warp>
+FERRY_OUT_OF_LINE void report_failed_send(WarpArgument<Warp> warp, const Node& node, Halves halves) {
+  WarpContext<Warp> ctx(warp, node, halves);
+  report_failure(ctx);
+}
+
+/// What a warp sees in one look at the node's headers. `kDirect` is ready too, with rows that are read in
+/// place.
+enum class Headers { kReady, kDirect, kMissing, kUnusual };
+
+template <class Warp>
+class FastStep {
+ public:
+  /// With this many blocks, one that has a job of its own takes no rows.
+  static constexpr int32_t kManyBlocks = 8;
+
+  FERRY_WORK FastStep(Warp& warp, const Node& node, Halves halves)
+      : ctx(warp, node, halves), loaded_epoch_(ctx.load_epoch()) {
+    ctx.fast_path = true;
+    ctx.set_epoch(0);
+  }
+
+  WarpContext<Warp> ctx;
+
+  /// Must precede any use of `ctx.epoch` or of the slot. It waits for the load of the epoch.
+  FERRY_WORK void take_epoch() { ctx.set_epoch(opaque(loaded_epoch_)); }
+
+  /// For one warp of each block: the fast path's `begin_step`.
+  FERRY_WORK bool begin() {
+    Warp& warp = ctx.warp;
+    const Control& own = ctx.control(ctx.node.rank);
+    const bool excludes = ctx.state.excluded_ranks.any != 0;
+    if (!ctx.halves.sends()) return !excludes;
+    uint64_t slow = warp.load_flag(&own.error_word) | warp.load_flag(&own.any_to_skip);
+    for_ranks([&](int32_t rank) {
+      // The flags of all slots are loaded, so that the loads need not wait for the epoch.
+      uint64_t flags[kSlots];
+      for (int32_t slot = 0; slot < kSlots; ++slot) flags[slot] = warp.load_flag(own.done[slot] + rank);
+      const uint64_t epoch = opaque(loaded_epoch_) + 1;
+      uint64_t last = flags[0];
+      for (int32_t slot = 1; slot < kSlots; ++slot)
+        last = epoch % kSlots == static_cast<uint64_t>(slot) ? flags[slot] : last;
+      slow |= frees_slot(last, epoch) ? 0 : 1;
+    });
+    if (excludes) return false;
+    if (warp.ballot(slow != 0) != 0)
+      return warp.ballot(begin_step_slowly<Warp>(warp, ctx.node, ctx.halves)) != 0;
+    warp.acquire();
+    return true;
+  }
+
+  /// A header is usual if it has this `signature`, is ready, and of the bits in `mask` has those in `bits`.
+  FERRY_WORK Headers look(uint64_t signature, int32_t mask = 0, int32_t bits = 0) {
+    // The kind of header that matters most has the highest value.
+    int32_t worst = 0;
+    for_ranks([&](int32_t rank) {
+      const CallHeader header = header_from(ctx, rank);
+      const int32_t ready = CallHeader::ready_tokens_in(header.sequence);
+      const bool usual = (ready & (mask | 1 << 31)) == bits && header.signature == signature;
+      const Headers kind = usual ? ((ready & CallHeader::kDirect) != 0 ? Headers::kDirect : Headers::kReady)
+                                 : Headers::kUnusual;
+      worst = max(worst, static_cast<int32_t>(is_of(header.sequence, ctx.epoch) ? kind : Headers::kMissing));
+    });
+    return static_cast<Headers>(maximum(ctx.warp, worst));
+  }
+
+  /// The fast path's `wait_for_headers`. Returns false unless all are usual.
+  FERRY_WORK bool await_headers(uint64_t signature, int32_t mask = 0, int32_t bits = 0) {
+    FERRY_ROLLED
+    for (Deadline deadline;;) {
+      const Headers headers = look(signature, mask, bits);
+      ctx.reads_direct = headers == Headers::kDirect;
+      if (headers < Headers::kMissing) break;
+      if (headers == Headers::kUnusual || !keep_waiting(deadline, [] { return kNobody; })) return false;
+    }
+    ctx.warp.acquire();
+    return true;
+  }
+
+  /// After a poll that was in vain. `missing()` is the rank that this lane waits for, if any.
+  template <class Missing>
+  FERRY_WORK bool keep_waiting(Deadline& deadline, Missing missing) {
+    ctx.warp.idle(0);
+    if (deadline.polls < Warp::kFastPathPolls) {
+      ++deadline.polls;
+      return true;
+    }
+    // The shuffle tells the compiler that all lanes agree.
+    deadline = ctx.warp.shuffle(wait_slowly<Warp>(ctx.warp, ctx.node, ctx.halves, deadline, missing()), 0);
+    return deadline.polls != 0;
+  }
+
+  /// The fast path's `end_sending`, for all warps. If `header_follows`, the last sends the header.
+  FERRY_WORK void end_sending(bool header_follows, uint64_t signature, int32_t ready_tokens) {
+    if ((!header_follows && ctx.halves.receives()) || !is_last_warp(ctx, &ctx.state.senders, true)) return;
+    // Only a failure makes one block of several give up here.
+    if (!ctx.all_fast) {
+      if (!ctx.halves.receives()) report_failed_send<Warp>(ctx.warp, ctx.node, ctx.halves);
+    } else if (header_follows) {
+      send_ready_header(ctx, signature, ready_tokens);
+      ctx.warp.wake_peers();
+    }
+    if (!ctx.halves.receives()) keep_sent_epoch(ctx);
+    flush_link_bytes(ctx);
+  }
+
+  /// The fast path's `end_low_latency`, for all warps, whether or not they are `ok`. The first warp of each
+  /// block must know `ctx.reads_direct`. Returns false in the last warp if the general code must do the rest.
+  FERRY_WORK bool end(bool ok, Tuning tuning, bool await_readers, StepProgress& progress) {
+    Warp& warp = ctx.warp;
+    await_readers = ctx.halves.sends() && (await_readers || ctx.node.await_readers);
+    // The next kernel's blocks must not take the SMs of a rank that shares this GPU and that this call waits
+    // for. So they may start only when every warp of the block has all that it waited for.
+    ok = warp.sync_block(ok);
+    if (!await_readers) warp.let_next_kernel_start();
+    if (!is_last_warp(ctx, &ctx.state.exits, ok)) return true;
+    progress.left_last = true;
+    if (!ctx.all_fast || clears_tags(ctx.epoch)) return false;
+    signal_done(ctx, defers_release(ctx, tuning) && !await_readers);
+    const uint64_t* done = ctx.control(ctx.node.rank).done[ctx.slot_index()];
+    FERRY_ROLLED
+    for (uint32_t polls = 0; await_readers; ++polls) {
+      int32_t reading = 0;
+      for_ranks([&](int32_t rank) { reading |= has_ended(warp.load_flag(done + rank), ctx.epoch) ? 0 : 1; });
+      if (warp.ballot(reading != 0) == 0) break;
+      if (polls == Warp::kFastPathPolls) return false;
+      warp.idle(0);
+    }
+    if (await_readers) warp.acquire();
+    if (ctx.halves.sends() && warp.lane() == 0) ctx.state.epoch = ctx.epoch;
+    return true;
+  }
+
+ private:
+  /// Calls `read(rank)` in some lane for each rank. Spare lanes repeat the last, which saves a branch.
+  template <class Read>
+  FERRY_WORK void for_ranks(Read read) const {
+    int32_t base = 0;
+    FERRY_ROLLED
+    do {
+      read(min(base + ctx.warp.lane(), ctx.node.ranks - 1));
+    } while ((base += Warp::kLanes) < ctx.node.ranks);
+  }
+
+  const uint64_t loaded_epoch_;
+};
+
+}  // namespace ferry
