@@ -264,6 +264,23 @@ TEST(Fences, OrderEveryAccess) {
   }
 }
 
+/// A peer may end a tagged call, and defer its release, before a slow block of this rank has begun it.
+TEST(Fences, LastCallEndsWithoutAnotherBehindIt) {
+  for (unsigned seed = 1; seed <= 60; ++seed) {
+    const Config config{.window_bytes = 4 << 20, .timeout_seconds = 0.5};
+    const Findings findings =
+        run_checked_node({2, config, false, 0, seed}, [](Rank& rank, Exchange& exchange) {
+          const SmallCall call(rank);
+          DispatchArgs args = call.dispatch();
+          args.x.count = 1;
+          args.capacity = 2;
+          exchange.dispatch(args);
+          exchange.synchronize();
+        });
+    EXPECT_THAT(findings.races, testing::IsEmpty());
+  }
+}
+
 TEST(Fences, RemovingOneIsNoticed) {
   const std::vector<Workload> all = workloads();
   std::vector<std::set<Site>> reached;
