@@ -17,8 +17,9 @@ struct Tuning {
   /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
   int32_t planner_shift = 4;    ///< One block in 2 to this power plans a low-latency dispatch.
-  int32_t sum_pieces = 4;       ///< The most pieces of a token that a warp of the fast path sums in one go.
   bool defers_release = false;  ///< See `signal_done`.
+  /// The most pieces of a token whose partials a warp of the fast path sums in one go.
+  int32_t sum_pieces = 4;
 };
 
 /// The halves of a call that a step belongs to.

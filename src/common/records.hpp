@@ -75,6 +75,7 @@ struct alignas(16) CallHeader {
   /// The sender has dropped rows, or has weights on rows by rank that are read in place. No fast path serves
   /// that.
   static constexpr int32_t kUnusual = 1 << 18;
+  static constexpr int32_t kSplit = 1 << 19;  ///< In a combine: the receive half is another kernel.
 
   FERRY_SHARED static uint64_t sequence_for(uint64_t epoch, int32_t ready_tokens) {
     return ferry::sequence(epoch, ready_tokens - kHighThroughput);

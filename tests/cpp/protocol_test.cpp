@@ -69,6 +69,20 @@ TEST_P(Protocol, ManyRanks) {
         15000, 2);
 }
 
+/// Tagged batches, plain ones and both together, with rows that end within a piece or take several chunks.
+TEST_P(Protocol, FastPaths) {
+  if (across() || (backend() != Backend::kWarps && backend() != Backend::kCuda))
+    GTEST_SKIP() << "it has none";
+  const std::vector<std::vector<int>> batches{{1, 2, 3}, {20, 37, 17}, {0, 40, 2}};
+  unsigned seed = 17000;
+  for (const int hidden : {272, 4112}) {
+    for (const std::vector<int>& tokens : batches) {
+      sweep({3, 40, hidden, hidden > 1000 ? 8 : 40, hidden > 1000 ? 3 : 10, true, {}, tokens, true}, 200,
+            seed += 100, 48);
+    }
+  }
+}
+
 /// This is small enough for tools that slow a GPU down.
 TEST_P(Protocol, Smoke) { sweep({.ranks = 2, .tokens = 50, .hidden = 1500, .experts = 6}, 2, 16000, 8); }
 

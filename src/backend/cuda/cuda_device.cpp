@@ -257,8 +257,7 @@ class CudaDevice final : public Device {
   }
 
   void combine(const Node& node, const CombineCall& call, Stream stream) override {
-    ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
-    if (getenv("X_PIECES")) geometry.tuning.sum_pieces = atoi(getenv("X_PIECES"));
+    const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
     // The experts need SMs while their signals are awaited.
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     Scope scope = scope_for(node, call, call.may_be_low_latency(), call.halves);
@@ -353,8 +352,7 @@ class CudaDevice final : public Device {
   Resources resources_for(int asked, bool may_be_low_latency = false) const {
     Resources resources = resources_;
     // A low-latency call loads rows into registers, and each load in flight needs room in L1.
-    if (may_be_low_latency && !getenv("X_BIG"))
-      resources.shared_bytes = std::min(resources.shared_bytes, 99 << 10);
+    if (may_be_low_latency) resources.shared_bytes = std::min(resources.shared_bytes, 99 << 10);
     if (asked > 0) resources.sms = std::min(asked, max_sms(hardware_));
     return resources;
   }

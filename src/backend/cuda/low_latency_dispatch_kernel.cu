@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
                                const __grid_constant__ ScatterGeometry geometry) {
   CudaWarp warp;
   StepProgress progress;
-  ptx::await_previous_kernel();
+  await_previous_kernel(node, given);
   if (!run_fast_dispatch(warp, CudaScatters<Scope::kLowLatency>{geometry}, node, with_constants(given),
                          geometry.tuning, {kPath}, progress)) {
     general_dispatch(node, given, geometry, progress);

@@ -2,9 +2,7 @@
 // the warp which of their accesses the bulk copy engine makes on a GPU.
 #include "ordering/kernels.hpp"
 
-#include "kernels/combine.hpp"
-#include "kernels/dispatch.hpp"
-#include "kernels/internode/gpu_endpoint.hpp"
+#include "support/simulated_kernels.hpp"
 #include "support/simulated_reducer.hpp"
 
 template <>
@@ -98,6 +96,7 @@ struct CheckedRows {
 
   CheckedScatter scatter(const DispatchCall& call) const { return {warp, call}; }
   CheckedScatter bulk_scatter(const DispatchCall& call) const { return {warp, call}; }
+  static VectorSum vector_sum() { return {}; }
   CheckedReducer reducer(const CombineCall& call) const { return {warp, call, false}; }
   CheckedReducer bulk_reducer(const CombineCall& call) const { return {warp, call, true}; }
 };
@@ -110,13 +109,11 @@ void run_checked(CheckedWarp& warp, Node node, PlanCall call, Tuning /*tuning*/)
 }
 
 void run_checked(CheckedWarp& warp, Node node, DispatchCall call, Tuning tuning) {
-  with_scope<Scope::kLowLatency>(
-      node, [&](auto scope) { run_dispatch<scope>(warp, CheckedRows{warp}, node, call, tuning); });
+  run_simulated(warp, CheckedRows{warp}, node, call, tuning);
 }
 
 void run_checked(CheckedWarp& warp, Node node, CombineCall call, Tuning tuning) {
-  with_scope<Scope::kLowLatency>(
-      node, [&](auto scope) { run_combine<scope>(warp, CheckedRows{warp}, node, call, tuning); });
+  run_simulated(warp, CheckedRows{warp}, node, call, tuning);
 }
 
 }  // namespace ferry::test

@@ -15,7 +15,10 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
   y_type = static_cast<Type>(draw(1, 3));
   hidden = bounds.exact ? bounds.hidden : draw(1, bounds.hidden);
   if (hidden > 16 && !bounds.exact && !one_in(4)) hidden -= hidden % 16;
-  if (bounds.fast_path) x_type = Type::kBFloat16;
+  if (bounds.fast_path) {
+    x_type = Type::kBFloat16;
+    y_type = one_in(4) ? Type::kFloat16 : Type::kBFloat16;
+  }
   int scale_bytes = draw_format();
   if (bounds.fast_path) {
     scale_bytes -= scale_bytes % 4;
@@ -57,7 +60,7 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
                       problem.layout != Layout::kRank && !bounds.fast_path && one_in(4), one_in(2)});
     // Whole numbers have the same sum in any order.
     for (float& scalar : inputs.back().scalars) scalar = sums_scalars ? std::round(scalar * 100) : scalar;
-    outputs.push_back(draw_output(rows, tokens));
+    outputs.push_back(draw_output(rows, tokens, !bounds.fast_path));
   }
 }
 
@@ -74,7 +77,7 @@ void Scenario::draw_summation(const Bounds& bounds) {
   sums_scalars = with_scalars && problem.layout == Layout::kRank && one_in(2);
 }
 
-ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens) {
+ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens, bool may_have_biases) {
   ExpertOutput output;
   output.rows = draw_rows(y_type, rows * hidden);
   if (problem.summation != Summation::kOnce) {
@@ -82,7 +85,8 @@ ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens) {
   } else if (problem.layout != Layout::kRank) {
     output.topk_weights = draw_floats(one_in(3) ? 0 : tokens * problem.num_topk);
   }
-  for (Bytes& bias : output.biases) bias = draw_rows(y_type, one_in(4) ? tokens * hidden : 0);
+  for (Bytes& bias : output.biases)
+    bias = draw_rows(y_type, may_have_biases && one_in(4) ? tokens * hidden : 0);
   return output;
 }
 
@@ -134,7 +138,7 @@ void Scenario::draw_routing(const Bounds& bounds) {
 void Scenario::draw_capacities(const Bounds& bounds) {
   problem.capacity.resize(bounds.ranks);
   if (!bounds.fast_path && one_in(3)) return;
-  const bool masked = problem.layout == Layout::kExpert && !bounds.exact && one_in(2);
+  const bool masked = problem.layout == Layout::kExpert && (!bounds.exact || bounds.fast_path) && one_in(2);
   const bool all = masked || bounds.exact || !one_in(4);
   const bool ample = bounds.exact || one_in(2);
   for (int rank = 0; rank < bounds.ranks; ++rank) {
@@ -142,7 +146,8 @@ void Scenario::draw_capacities(const Bounds& bounds) {
     auto needed = static_cast<int>(whole.rows.size());
     if (masked) {
       needed = whole.counts.empty() ? 0 : *std::max_element(whole.counts.begin(), whole.counts.end());
-      needed = std::min(needed, bounds.ranks * bounds.tokens * bounds.topk / problem.per_rank());
+      if (!bounds.fast_path)
+        needed = std::min(needed, bounds.ranks * bounds.tokens * bounds.topk / problem.per_rank());
     }
     if (all || one_in(2)) problem.capacity[rank] = draw(ample ? needed : 0, needed + needed / 2 + 1);
   }

@@ -78,7 +78,7 @@ class Scenario {
   void draw_routing(const Bounds& bounds);
   void draw_capacities(const Bounds& bounds);
   void draw_summation(const Bounds& bounds);
-  ExpertOutput draw_output(std::int64_t rows, std::int64_t tokens);
+  ExpertOutput draw_output(std::int64_t rows, std::int64_t tokens, bool may_have_biases);
   Bytes draw_rows(Type type, std::int64_t elements, int odd_one_in = 64);
   Bytes draw_tokens(std::int64_t tokens);
   std::vector<float> draw_floats(size_t count);

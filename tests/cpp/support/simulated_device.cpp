@@ -4,12 +4,9 @@
 
 #include "backend/cpu/cpu_device.hpp"
 #include "backend/cpu/shared_memory.hpp"
-#include "kernels/combine.hpp"
-#include "kernels/dispatch.hpp"
-#include "kernels/low_latency/fast/combine.hpp"
-#include "kernels/low_latency/fast/dispatch_receive.hpp"
 #include "support/harness.hpp"
 #include "support/simulated_endpoint.hpp"
+#include "support/simulated_kernels.hpp"
 #include "support/simulated_reducer.hpp"
 
 namespace ferry::test {
@@ -90,27 +87,13 @@ class SimulatedDevice final : public SimulatedMachine {
 
   void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning tuning) {
-      const SimulatedRows<Warp> rows{warp};
-      StepProgress progress;
-      if constexpr (kLanes == 32) {
-        if (!node.across() &&
-            run_fast_dispatch(warp, rows, node, call, tuning, fast_path_for(call), progress))
-          return;
-      }
-      with_scope(node, [&](auto scope) { run_dispatch<scope>(warp, rows, node, call, tuning, progress); });
+      run_simulated(warp, SimulatedRows<Warp>{warp}, node, call, tuning);
     });
   }
 
   void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning tuning) {
-      const SimulatedRows<Warp> rows{warp};
-      StepProgress progress;
-      if constexpr (kLanes == 32) {
-        const FastPath path =
-            !node.across() && call.type == Type::kBFloat16 ? fast_path_for(call) : FastPath{};
-        if (run_fast_combine(warp, rows, node, call, tuning, path, progress)) return;
-      }
-      with_scope(node, [&](auto scope) { run_combine<scope>(warp, rows, node, call, tuning, progress); });
+      run_simulated(warp, SimulatedRows<Warp>{warp}, node, call, tuning);
     });
   }
 
@@ -121,7 +104,7 @@ class SimulatedDevice final : public SimulatedMachine {
     const int num_blocks = draw(3);
     const int warps_per_block = num_blocks < 3 ? draw(2) : 1;
     const Tuning tuning{
-        draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1, draw(4), draw(3) > 1};
+        draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1, draw(3) > 1, draw(4)};
     std::deque<SimulatedBlock> shared;
     std::vector<std::jthread> threads;
     for (int block_index = 0; block_index < num_blocks; ++block_index) {

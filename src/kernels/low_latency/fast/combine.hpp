@@ -76,6 +76,9 @@ class FastCombiner {
   };
 
   FERRY_WORK bool direct() const { return !kTagged && call_.direct_offset != RowOffsets::kNotDirect; }
+  FERRY_WORK int32_t header_bits() const {
+    return (direct() ? CallHeader::kDirect : 0) | (call_.halves.receives() ? 0 : CallHeader::kSplit);
+  }
   FERRY_WORK bool own_rows_in_ring() const { return kTagged || call_.halves.half != Halves::kWhole; }
   FERRY_WORK bool matches_weights() const { return once_ && call_.token_weights.given_ids != nullptr; }
   FERRY_WORK const float* weights() const { return groups_ ? call_.weights : nullptr; }
@@ -90,13 +93,19 @@ class FastCombiner {
     if (matches_weights()) save_weights();
     const RowChunks chunks(direct() ? 0 : tasks, row_pieces_, groups_ ? kSumPieces : kCopyPieces,
                            workers_.count);
-    // Each lane fetches the task of one of the warp's items.
+    // Neighbouring tasks are for different ranks. So a block takes a run of them, and another in each pass,
+    // or it would serve only one rank.
+    const int32_t moved = (warp_.block_index() + warp_.lane()) * warp_.warps_per_block() +
+                          warp_.warps_per_block() - 1 - warp_.warp_in_block();
+    const int32_t turn =
+        kTagged ? workers_.index : moved - small_quotient(moved, workers_.count) * workers_.count;
+    // Each lane fetches the task of one of the warp's passes.
     FERRY_ROLLED
-    for (int32_t base = workers_.index;; base += Warp::kLanes * workers_.count) {
-      const int32_t item = base + warp_.lane() * workers_.count;
+    for (int32_t base = 0;; base += Warp::kLanes * workers_.count) {
+      const int32_t item = base + warp_.lane() * workers_.count + turn;
       const int32_t index = chunks.row_of(item < chunks.items ? item : 0);
       const Task mine = item < chunks.items ? warp_.load(route_.tasks + index) : Task{};
-      if (base == workers_.index && !open(begun)) return false;
+      if (base == 0 && !open(begun)) return false;
       if (base >= chunks.items) break;
       const int32_t offset = (item - index * chunks.per_row) * chunks.pieces * kPieceBytes;
       FERRY_ROLLED
@@ -112,10 +121,10 @@ class FastCombiner {
     const bool header_follows = !kTagged && (!direct() || weights() != nullptr || matches_weights());
     if (!kTagged && !header_follows && warp_.block_index() == 0) {
       warp_.sync_block(true);
-      if (warp_.index() == 0) send_ready_header(ctx_, call_.signature, CallHeader::kDirect);
+      if (warp_.index() == 0) send_ready_header(ctx_, call_.signature, header_bits());
     }
     warp_.wake_peers();
-    step_.end_sending(header_follows, call_.signature, direct() ? CallHeader::kDirect : 0);
+    step_.end_sending(header_follows, call_.signature, header_bits());
     return true;
   }
 
@@ -164,15 +173,18 @@ class FastCombiner {
       return;
     }
     decltype(rows_.vector_sum()) sums[kSumPieces];
-    LaneVectors<kSumPieces> vectors;
+    int32_t i = 0;
     FERRY_ROLLED
-    for (int32_t i = 0; i < task.count; ++i) {
-      load(vectors, i);
+    do {
+      // If these outlived the pass, nvcc would make the loads wait for each other.
+      LaneVectors<kSumPieces> loaded;
+      load(loaded, i);
       const float row_weight = warp_.shuffle(weight, i);
       FERRY_UNROLL_ALL
       for (int32_t piece = 0; piece < kSumPieces; ++piece)
-        sums[piece].add(vectors.at[piece].words, row_weight);
-    }
+        sums[piece].add(loaded.at[piece].words, row_weight);
+    } while (++i < task.count);
+    LaneVectors<kSumPieces> vectors;
     FERRY_UNROLL_ALL
     for (int32_t piece = 0; piece < kSumPieces; ++piece) sums[piece].round_into(vectors.at[piece].words);
     store(vectors, task.peer_index);
@@ -224,7 +236,8 @@ class FastCombiner {
   /// Returns false, in the whole block, if it gives up. Otherwise it may clear `ok` in a warp that has
   /// failed.
   FERRY_WORK bool receive(bool& ok, Tuning tuning) {
-    const RowChunks chunks(route_.tokens, row_pieces_, kTagged ? 1 : tuning.sum_pieces, workers_.count);
+    const RowChunks chunks(route_.tokens, row_pieces_,
+                           kTagged ? 1 : (direct() ? row_pieces_ : tuning.sum_pieces), workers_.count);
     FERRY_ROLLED
     for (int32_t item = workers_.index;; item += workers_.count) {
       const bool has = item < chunks.items;

@@ -106,9 +106,11 @@ class FastSender {
       const Part part{item - token * chunks.per_row, chunks.per_row};
       TokenChunk<RowPieces::kMaxChunk> chunk(call_, warp_.lane(), has ? part.index * chunks.pieces : 0,
                                              chunks.pieces);
-      if (has && quantizes) scatter_.prefetch(token, part);
       if (has && !quantizes) {
         chunk.load(warp_, call_.fields[0].source(nullptr, token), call_.fields[1].source(nullptr, token));
+      }
+      if (const int32_t next = quantizes ? item : item + workers.count; next < chunks.items) {
+        scatter_.prefetch(chunks.row_of(next), {next - chunks.row_of(next) * chunks.per_row, chunks.per_row});
       }
       if (item == workers.index && !warp_.sync_block(ok)) return false;
       step_.take_epoch();

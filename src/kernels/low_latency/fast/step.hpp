@@ -42,9 +42,9 @@ FERRY_OUT_OF_LINE void report_failed_send(WarpArgument<Warp> warp, const Node& n
   report_failure(ctx);
 }
 
-/// What a warp sees in one look at the node's headers. `kDirect` is ready too, with rows that are read in
-/// place.
-enum class Headers { kReady, kDirect, kMissing, kUnusual };
+/// What a warp sees in one look at the node's headers. The first three are ready, and the second and third
+/// say that some `CallHeader` has that bit.
+enum class Headers { kReady, kDirect, kSplit, kMissing, kUnusual };
 
 template <class Warp>
 class FastStep {
@@ -95,8 +95,9 @@ class FastStep {
       const CallHeader header = header_from(ctx, rank);
       const int32_t ready = CallHeader::ready_tokens_in(header.sequence);
       const bool usual = (ready & (mask | 1 << 31)) == bits && header.signature == signature;
-      const Headers kind = usual ? ((ready & CallHeader::kDirect) != 0 ? Headers::kDirect : Headers::kReady)
-                                 : Headers::kUnusual;
+      Headers kind = (ready & CallHeader::kDirect) != 0 ? Headers::kDirect : Headers::kReady;
+      if ((ready & CallHeader::kSplit) != 0) kind = Headers::kSplit;
+      if (!usual) kind = Headers::kUnusual;
       worst = max(worst, static_cast<int32_t>(is_of(header.sequence, ctx.epoch) ? kind : Headers::kMissing));
     });
     return static_cast<Headers>(maximum(ctx.warp, worst));
@@ -107,7 +108,9 @@ class FastStep {
     FERRY_ROLLED
     for (Deadline deadline;;) {
       const Headers headers = look(signature, mask, bits);
-      ctx.reads_direct = headers == Headers::kDirect;
+      // The bit for a split call hides that for direct rows.
+      ctx.reads_direct = headers != Headers::kReady;
+      some_split_ = headers == Headers::kSplit;
       if (headers < Headers::kMissing) break;
       if (headers == Headers::kUnusual || !keep_waiting(deadline, [] { return kNobody; })) return false;
     }
@@ -146,11 +149,12 @@ class FastStep {
   /// block must know `ctx.reads_direct`. Returns false in the last warp if the general code must do the rest.
   FERRY_WORK bool end(bool ok, Tuning tuning, bool await_readers, StepProgress& progress) {
     Warp& warp = ctx.warp;
+    const bool peers_run = await_readers && !some_split_;
     await_readers = ctx.halves.sends() && (await_readers || ctx.node.await_readers);
     // The next kernel's blocks must not take the SMs of a rank that shares this GPU and that this call waits
-    // for. So they may start only when every warp of the block has all that it waited for.
+    // for. So they may start only when the block has all that it waited for, and the readers have their SMs.
     ok = warp.sync_block(ok);
-    if (!await_readers) warp.let_next_kernel_start();
+    if (warp.warp_in_block() == 0 && (!await_readers || peers_run)) warp.let_next_kernel_start();
     if (!is_last_warp(ctx, &ctx.state.exits, ok)) return true;
     progress.left_last = true;
     if (!ctx.all_fast || clears_tags(ctx.epoch)) return false;
@@ -181,6 +185,7 @@ class FastStep {
   }
 
   const uint64_t loaded_epoch_;
+  bool some_split_ = true;  ///< Unless the headers have shown that no rank's call is in halves.
 };
 
 }  // namespace ferry
