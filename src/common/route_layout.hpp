@@ -17,6 +17,9 @@ struct RouteTotals {
   /// A low-latency dispatch leaves a task or an empty entry (a hole) for every token of every source, so that
   /// it needs no prefix sum.
   bool has_holes;
+  /// The dispatch that made the route, as `Signature::of_route` has it. The host cannot know it, since ranks
+  /// may replay different graphs.
+  uint32_t origin;
 };
 
 /// Where the rows that an expert kept end, and where their padding does.

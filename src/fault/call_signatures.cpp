@@ -40,8 +40,7 @@ uint64_t hash_of(std::initializer_list<int64_t> values) {
   return hash;
 }
 
-uint64_t CallSignatures::sign(std::initializer_list<Agreed> arguments, const std::string& more,
-                              uint64_t route) {
+uint64_t CallSignatures::sign(std::initializer_list<Agreed> arguments, const std::string& more) {
   uint64_t hash = std::hash<std::string>()(more);
   for (const Agreed& argument : arguments) hash = mix(hash, argument.value);
   const auto form = static_cast<uint32_t>(hash);
@@ -60,7 +59,7 @@ uint64_t CallSignatures::sign(std::initializer_list<Agreed> arguments, const std
       by_age_.pop();
     }
   }
-  return Signature::make(form, route);
+  return Signature::make(form);
 }
 
 std::string CallSignatures::describe(uint64_t signature, uint32_t scale_change) const {
@@ -69,7 +68,7 @@ std::string CallSignatures::describe(uint64_t signature, uint32_t scale_change) 
     const auto found = descriptions_.find(Signature::form_of(signature) ^ change);
     if (found == descriptions_.end()) continue;
     return concat(found->second, "global_scale=", std::setprecision(9), float_of(bits_of(1.0F) ^ change),
-                  ";route=that of dispatch ", Signature::route_of(signature) + 1, ';');
+                  ";route=that of call ", Signature::route_of(signature), ';');
   }
   return "";
 }

@@ -28,7 +28,7 @@ std::uint64_t hash_of(std::initializer_list<std::int64_t> values);
 class CallSignatures {
  public:
   /// Only the thread that makes the call may use this. `more` is `DispatchArgs::agreed`.
-  std::uint64_t sign(std::initializer_list<Agreed> arguments, const std::string& more, std::uint64_t route);
+  std::uint64_t sign(std::initializer_list<Agreed> arguments, const std::string& more = "");
   /// Returns "name=value;" for each argument, or nothing if this rank made no such call. It is thread-safe.
   /// `scale_change` is as in `State::global_scales`, and may be that of an earlier call.
   std::string describe(std::uint64_t signature, std::uint32_t scale_change) const;

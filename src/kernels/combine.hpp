@@ -75,7 +75,7 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
   ctx.arrivals = progress.arrivals;
   const bool header_sent = call.route.totals->max_tokens <= call.low_latency_tokens || !call.halves.sends();
   if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {
-    if (!header_sent && warp.index() == 0) send_header(ctx, call.signature | overflow_mark(ctx, call.route));
+    if (!header_sent && warp.index() == 0) send_header(ctx, signature_of(ctx, call));
     bool ok = true;
     if constexpr (kAcross) ok = clear_channels(ctx, call.route);
     if (ok) {

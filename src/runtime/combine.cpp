@@ -99,8 +99,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
                                 {"summation", static_cast<int64_t>(call.summation), kSummationWords},
                                 {"rank_partials", rank_partials, kFlagWords},
                                 {"a second payload, such as the weights' gradient,",
-                                 int64_t{call.scalars.present} + int64_t{call.scalars.summed}, kScalars}},
-                               "", plan.number) |
+                                 int64_t{call.scalars.present} + int64_t{call.scalars.summed}, kScalars}}) |
       (args.flag ? Signature::kFlag : 0);
   errors_.check_earlier_calls(Moment::kCombine, args.stream);
   log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1, " combines route ",

@@ -229,7 +229,7 @@ uint64_t HostDispatcher::sign(const Work& work) {
        {"the type of scales", static_cast<int64_t>(scales.type), kTypeWords},
        {"the width of scales", scales.columns},
        {"the size that scale_layout gives a row's scales", work.call.fields[1].bytes}},
-      args.agreed, Route::Plan::of(work.got.route)->number);
+      args.agreed);
 }
 
 void HostDispatcher::queue_last_steps(Work& work) {

@@ -14,7 +14,7 @@ struct Route::Plan {
 
   uint64_t exchange = 0;
   uint64_t generation = 0;
-  uint64_t number = 0;  ///< Of its dispatch; equal on all ranks.
+  uint64_t number = 0;  ///< Of its dispatch, for the log.
   size_t windows = 0;   ///< The index of those that its dispatch used.
   RouteView view{};
   int64_t rows = 0;

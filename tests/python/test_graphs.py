@@ -64,6 +64,21 @@ def test_graphs_of_several_sizes_replay_in_any_order(rank):
                     eager.check_dispatch(rank, ex.dispatch(*eager.arguments(rank), **eager.options))
 
 
+@on_ranks(2)
+def test_a_graph_meets_another_rank_s_other_graph_or_eager_call(rank):
+    with torch.no_grad(), rank.exchange(6) as ex:
+        graphs = [Graph(rank, ex, [4, 4], False, False, capacity=24) for _ in range(2)]
+        graphs[rank.index].check_replay(1)
+        if rank.index == 0:
+            graphs[0].check_replay(2)
+        else:
+            job = graphs[0].job(2)
+            for tensor, new in zip(graphs[0].inputs, graphs[0].inputs_of(job), strict=True):
+                tensor.copy_(new)
+            graphs[0].queue()
+            assert_bits(graphs[0].out, job.combined(rank, weighted=True))
+
+
 @on_ranks(3)
 def test_batches_of_several_rounds_replay(rank):
     with torch.no_grad(), rank.exchange(6) as ex:

@@ -98,9 +98,7 @@ class LowLatencyCombiner {
     Part part;
   };
 
-  FERRY_WORK uint64_t signature() const {
-    return call_.signature | (totals_.dropped != 0 ? overflow_mark(ctx_, route_) : 0);
-  }
+  FERRY_WORK uint64_t signature() const { return signature_of(ctx_, call_); }
   FERRY_WORK int32_t header_bits() const {
     return (direct() ? CallHeader::kDirect : 0) | (call_.halves.receives() ? 0 : CallHeader::kSplit) |
            (totals_.dropped != 0 || call_.weights_are_unusual() ? CallHeader::kUnusual : 0);

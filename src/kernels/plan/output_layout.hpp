@@ -39,7 +39,8 @@ class OutputLayout {
             max_tokens,
             0,
             0,
-            false};
+            false,
+            Signature::of_route(ctx_.epoch)};
   }
 
  private:

@@ -147,7 +147,7 @@ FERRY_WORK bool wait_for_headers(Context& ctx) {
 /// For the warp that opens a dispatch. The global scale lies in device memory, so it joins the form here.
 template <class Context>
 FERRY_WORK uint64_t signature_of(Context& ctx, const PlanCall& call) {
-  uint64_t signature = call.signature;
+  uint64_t signature = call.signature | (call.repeats() ? call.route.totals->origin : 0);
   if (call.global_scale != nullptr) {
     const uint64_t change = bits_of(*call.global_scale) ^ bits_of(1.0F);
     ctx.warp.signal(ctx.state.global_scales + ctx.slot_index(), change);
@@ -158,10 +158,12 @@ FERRY_WORK uint64_t signature_of(Context& ctx, const PlanCall& call) {
   return unexpected ? signature | Signature::kFlag : signature;
 }
 
-/// The overflow mark of this rank in a combine.
+/// The same for a combine, with the overflow mark of this rank.
 template <class Context>
-FERRY_WORK int32_t overflow_mark(const Context& ctx, const RouteView& route) {
-  return !route.may_drop && route.totals->dropped != 0 ? ctx.node.group_rank + 1 : 0;
+FERRY_WORK uint64_t signature_of(const Context& ctx, const CombineCall& call) {
+  const RouteTotals& totals = *call.route.totals;
+  return call.signature | totals.origin |
+         (!call.route.may_drop && totals.dropped != 0 ? ctx.node.group_rank + 1 : 0);
 }
 
 /// For the lane that writes a dispatch's totals.

@@ -421,11 +421,12 @@ template <class Warp, class Rows>
 FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node, const CombineCall& given,
                                  Tuning tuning, FastPath path, StepProgress& progress) {
   if (!path.has(FastPath::kExists)) return false;
-  const CombineCall call = specialized<LowLatencyFastPath>(given);
+  CombineCall call = specialized<LowLatencyFastPath>(given);
   const RouteTotals totals = *call.route.totals;
   FastStep<Warp> step(warp, node, call.halves);
   const bool begun = warp.warp_in_block() != 0 || step.begin();
   if (totals.dropped != 0 || totals.max_tokens > call.low_latency_tokens) return false;
+  call.signature |= totals.origin;
   // Only the route knows whether the other ranks have few tokens too.
   if (path.has(FastPath::kTagged) && totals.max_tokens <= call.tagged.tokens) {
     return FastCombiner<Warp, Rows, true>(step, rows, call, given, path)

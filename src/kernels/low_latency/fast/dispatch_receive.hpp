@@ -141,7 +141,8 @@ class FastReceiver {
     if (warp_.ballot(other_call != 0) != 0) return false;
     max_tokens = maximum(warp_, max_tokens);
     const auto capacity = static_cast<int32_t>(plan_.capacity);
-    RouteTotals totals{capacity, tokens, max(0, tokens - capacity), max_tokens, 0, 0, false};
+    RouteTotals totals{capacity, tokens, max(0, tokens - capacity),      max_tokens, 0,
+                       0,        false,  Signature::of_route(ctx_.epoch)};
     if (shape_.by_expert) {
       OutputLayout<Warp, false, int32_t, 1> output(ctx_, plan_, counts_);
       output.compute(scratch_.first_rows, scratch_.extents, scratch_.kept);
