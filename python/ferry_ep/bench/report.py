@@ -84,7 +84,7 @@ def _decode(result: dict[str, Any]) -> list[str]:
     across = result["nodes"] > 1
     rows = [
         {"tokens": str(trip["tokens"])}
-        | ({"partials of": "rank" if trip["rank_partials"] else "node"} if across else {})
+        | ({"rank_partials": str(trip["rank_partials"])} if across else {})
         | {"round trip us": f"{trip['us']:.1f}"}
         | _link(trip)
         | (_net(trip) if across else {})

@@ -2,6 +2,7 @@
 // the warp which of their accesses the bulk copy engine makes on a GPU.
 #include "ordering/kernels.hpp"
 
+#include "kernels/internode/gpu_endpoint.hpp"
 #include "support/simulated_kernels.hpp"
 #include "support/simulated_reducer.hpp"
 
