@@ -90,9 +90,9 @@ void expect_budgets(int tokens, bool low_latency, const std::function<Costs(cons
 }
 
 /// The one release is for a slot: that of the call before, after this one's rows have left, or at the end of
-/// a receive half its own. The one acquire is for the slot too.
+/// a receive half its own. The acquires are for the slot and the headers.
 TEST(Budgets, TaggedCalls) {
-  constexpr Cost kBudget{.round_trips = 0, .remote_polls = 0, .releases = 1, .acquires = 1};
+  constexpr Cost kBudget{.round_trips = 0, .remote_polls = 0, .releases = 1, .acquires = 2};
   expect_budgets(kTaggedBatch, true, [&](const Calls& /*calls*/) { return Costs{kBudget, kBudget}; });
 }
 
@@ -102,7 +102,7 @@ TEST(Budgets, PlainLowLatencyCalls) {
   expect_budgets(kPlainBatch, true, [](const Calls& calls) {
     const bool in_place = calls.direct && !(calls.push && calls.split);
     return Costs{{calls.push ? 0 : 1, 0, calls.split ? 2 : 1, 2},
-                 {in_place ? 1 : 0, 0, calls.split || in_place ? 2 : 1, 2}};
+                 {in_place ? 1 : 0, 0, calls.split || in_place ? 2 : 1, in_place ? 3 : 2}};
   });
 }
 

@@ -148,6 +148,17 @@ class CheckedWarp final : public HostMemory, public Observer {
   bool has_reached(const void* port, Signal signal);
   uint64_t flush(const void* port, const Backlog& backlog);
 
+  // A fast path moves rows itself.
+  template <class T>
+  T load_once(const T* unit) {
+    begin_rows(false);
+    const T value = *unit;
+    end_rows();
+    return value;
+  }
+  Vector load_last(const Vector* unit) { return load_once(unit); }
+  static void discard_line(const void* line) { observe(line, kLineBytes, AccessKind::kWrite); }
+
   static void wake_peers() {}
   int64_t now_ns() const;
   void idle(uint32_t polls);

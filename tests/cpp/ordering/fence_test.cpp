@@ -114,21 +114,37 @@ Workload ring_phases(unsigned seed) {
   };
 }
 
-/// A high-throughput dispatch ends, and a packet takes the memory of its ring at once.
-Findings packet_after_ring(std::optional<Site> removed) {
+/// A high-throughput dispatch ends, and a packet takes the memory of its ring at once. Rows of an odd width
+/// take the general code.
+Workload packet_after_ring(int hidden) {
+  return [=](std::optional<Site> removed) {
+    return run_checked_node({2, {.window_bytes = 4 << 20}, false, 0, 0, removed},
+                            [&](Rank& rank, Exchange& exchange) {
+                              const SmallCall call(rank);
+                              const Pending<Dispatched> unsized = exchange.send(call.dispatch());
+                              constexpr int kTokens = 18;
+                              const Buffer x = rank.allocate(int64_t{4} * kTokens * hidden);
+                              DispatchArgs args = call.dispatch();
+                              args.capacity = 2 * SmallCall::kTokens;
+                              for (int i = 1; i < kSlots; ++i) exchange.dispatch(args);
+                              exchange.receive(unsized);
+                              args.x = {x.get(), kTokens, hidden, Type::kFloat32};
+                              exchange.dispatch(args);
+                            });
+  };
+}
+
+/// A packet takes the slot of another, with only tagged calls between them.
+Findings packet_after_tagged_calls(std::optional<Site> removed) {
   return run_checked_node({2, {.window_bytes = 4 << 20}, false, 0, 0, removed},
                           [&](Rank& rank, Exchange& exchange) {
                             const SmallCall call(rank);
-                            const Pending<Dispatched> unsized = exchange.send(call.dispatch());
-                            constexpr int kTokens = 18;
-                            constexpr int kHidden = 1024;
-                            const Buffer x = rank.allocate(int64_t{4} * kTokens * kHidden);
                             DispatchArgs args = call.dispatch();
                             args.capacity = 2 * SmallCall::kTokens;
-                            for (int i = 1; i < kSlots; ++i) exchange.dispatch(args);
-                            exchange.receive(unsized);
-                            args.x = {x.get(), kTokens, kHidden, Type::kFloat32};
-                            exchange.dispatch(args);
+                            for (int i = 0; i <= kSlots; ++i) {
+                              args.x.count = i % kSlots == 0 ? SmallCall::kTokens : 2;
+                              exchange.dispatch(args);
+                            }
                           });
 }
 
@@ -182,7 +198,8 @@ std::vector<Workload> workloads() {
   const Bounds wide{.ranks = 3, .tokens = 14, .hidden = 1024, .experts = 6, .topk = 2, .exact = true};
   constexpr uint64_t kBeforeTagsAreCleared = (uint64_t{kSlots} << 30) - 7;
 
-  std::vector<Workload> all{mistake(false), mistake(true), packet_after_ring};
+  std::vector<Workload> all{mistake(false), mistake(true), packet_after_ring(1024), packet_after_ring(1023),
+                            packet_after_tagged_calls};
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(ring_phases(seed));
   for (unsigned seed = 1; seed < 19; seed += 6) {
     const bool push = seed == 7;
