@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
 #ifndef __CUDACC_RTC__
 const void* low_latency_dispatch_kernel(FastPath path) {
   return kernel_with<FastPath::kLastOfDispatch>(
-      path, []<int32_t kPath>() { return ferry_low_latency_dispatch<kPath>; });
+      path, [&]<int32_t kPath>() { return ferry_low_latency_dispatch<kPath>; });
 }
 #endif
 
