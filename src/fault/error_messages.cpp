@@ -92,8 +92,8 @@ std::string describe_overflow(uint64_t overflow, uint64_t lost_rows) {
 
 std::string describe_unsent_id(uint64_t entry) {
   return concat("in a combine, topk_idx[", (entry >> 32) - 1, ", ", static_cast<uint32_t>(entry),
-                "] was an expert that the token was not dispatched to, and selected nothing; pass the "
-                "dispatch's ids, or -1");
+                "] was an expert that the token was not dispatched to, or not so often, and selected "
+                "nothing; pass the dispatch's ids, or -1");
 }
 
 }  // namespace ferry

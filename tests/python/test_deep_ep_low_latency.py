@@ -319,6 +319,26 @@ def test_combine_goes_by_the_ids_that_it_is_given(rank, most):
             with_an_id_that_was_not_dispatched()
 
 
+@on_drop_in(2, across=False)
+def test_a_combine_counts_each_weight_of_a_repeated_id_once(rank):
+    buffer = low_latency_buffer(rank)
+    x = torch.ones(1, 128, device=rank.device)
+    weights = torch.tensor([[1.0, 2, 4, 8]], device=rank.device)
+
+    def total(dispatched, given):
+        sent, named = (torch.tensor([ids], device=rank.device) for ids in (dispatched, given))
+        y, _, handle, _, _ = buffer.low_latency_dispatch(x.bfloat16(), sent, MOST, 12, use_fp8=False)
+        out = buffer.low_latency_combine(y, named, weights, handle)[0]
+        buffer.runtime.synchronize()
+        return out.unique().item()
+
+    assert total([0, 0, 3, 9], [3, 9, 0, 0]) == 15
+    assert total([0, 0, 3, 9], [-1, -1, 0, -1]) == 4
+    with pytest.raises(RuntimeError, match=r"topk_idx\[0, 1\] was an expert .* or not so often"):
+        total([0, 9, 3, 4], [0, 0, 3, 4])
+    assert total([0, 9, 3, 4], [0, 9, 3, 4]) == 15
+
+
 @pytest.mark.parametrize(
     ("tokens", "most"), [([1, 1], 8), ([4, 513], 513), ([3, 2], 1024), ([128, 128], 128)], ids=str
 )

@@ -174,9 +174,7 @@ def test_the_error_names_the_one_argument_that_differs(rank):
         routes = [ex.dispatch(x, ids) for _ in range(2)]
         got = routes[rank.index]
         calls = {
-            "route is that of call 1 on rank 0 and that of call 2 on": lambda: ex.combine(
-                got.x, got.route
-            ),
+            "route is that of call 1 on rank 0 and that of call 2 on": lambda: ex.combine(got.x, got.route),
             "global_scale is 2688 on rank 0 and 336 on rank 1": lambda: ex.dispatch(
                 x, ids, quantize="nvfp4", global_scale=448 * 6 / x.max().float()
             ),

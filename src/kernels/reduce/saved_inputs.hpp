@@ -60,23 +60,37 @@ class CombineInputs {
     float weight;  ///< For the dispatch's expert in the column.
     bool unsent;   ///< Whether the caller's id in the column is one that the dispatch lacked.
   };
-  /// For one lane.
+  /// For one lane. An id that is still in its column stays there. The others pair up in order, each with
+  /// one column of the dispatch, so no weight counts twice, and an id that is named too often is unsent.
   FERRY_WORK Match match(int32_t token, int32_t column) const {
     const int64_t given = given_id(token, column);
     int64_t dispatched = -1;
-    int32_t source = -1;  // The caller's column that holds this column's expert.
-    bool known = given == -1;
+    uint64_t sources = 0;  // The caller's columns that this column's expert has moved to.
+    int32_t taken = 0;     // How many of them belong to earlier columns of the dispatch.
+    int32_t spare = 0;     // The dispatch's columns that are left for the caller's id in this column.
     // The first step looks at the column itself, which nearly always decides it.
     FERRY_ROLLED
     for (int32_t step = -1; step < max(shape_.num_topk, weights().given_columns); ++step) {
       const int32_t other = step < 0 ? column : step;
       const int64_t there = dispatched_id(token, other);
+      if (step < 0) {
+        dispatched = there;
+        if (dispatched == given) break;
+        continue;
+      }
       const int64_t wanted = given_id(token, other);
-      if (step < 0) dispatched = there;
-      if (wanted == dispatched && (step < 0 || wanted != there)) source = other;
-      known = known || there == given;
-      if (step < 0 && source >= 0) break;
+      if (wanted == there) continue;
+      if (wanted == dispatched) sources |= uint64_t{1} << other;
+      if (there == given) ++spare;
+      if (other < column && there == dispatched) ++taken;
+      if (other < column && wanted == given) --spare;
     }
+    int32_t source = dispatched == given ? column : -1;  // The caller's column with this column's weight.
+    FERRY_ROLLED
+    for (int32_t other = 0; sources != 0; ++other, sources >>= 1) {
+      if ((sources & 1) != 0 && taken-- == 0) source = other;
+    }
+    const bool known = given == -1 || given == dispatched || spare > 0;
     const bool in_range = given >= 0 && given < shape_.experts;
     return {dispatched >= 0 && source >= 0 ? weights().given_values[token * weights().given_columns + source]
                                            : float_of(CombineCall::TokenWeights::kLeftOut),
