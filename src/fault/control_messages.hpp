@@ -1,5 +1,5 @@
 // The messages that ranks send each other over the control socket, and their encoding. The failure detector
-// and the membership protocol both use them. No dispatch or combine does.
+// and the membership protocol both use them. A dispatch or combine does only if it needs larger windows.
 #pragma once
 
 #include <array>
@@ -36,6 +36,7 @@ struct Progress {
 struct ControlHeader {
   enum Kind : uint32_t {
     kPing,
+    kGrow,  ///< The sender waits `number` nanoseconds to open larger windows for the call in `bytes`.
     // The failure detector's messages. Their topic is the generation.
     kQuery,      ///< `number` is an abort word, and `progress` has the epoch of the call that failed.
     kReply,      ///< Carries `progress`. After a mismatch, `bytes` describe the call in question.

@@ -25,8 +25,8 @@ void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const
     case Failure::kTimeout:
       throw PeerError(
           concat(here, at_fault ? "the other ranks gave up waiting for this rank" : named + " did not answer",
-                 " within the timeout of ", seconds,
-                 " s. All ranks must make the same calls; raise the timeout if one is only slow. ", remedy),
+                 " within the timeout of ", seconds, " s", cause.empty() ? "" : " (" + cause + ")",
+                 ". All ranks must make the same calls; raise the timeout if one is only slow. ", remedy),
           failed_ranks);
     case Failure::kNetwork:
       throw PeerError(

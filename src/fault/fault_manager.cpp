@@ -31,10 +31,11 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
     : rank_(group.rank),
       ranks_(group.size),
       auto_exclude_(config.auto_exclude),
+      timeout_(duration_of(config.timeout_seconds)),
       report_(report),
+      growth_requests_(group.size),
       failure_detector_(
-          rank_, ranks_, duration_of(config.timeout_seconds), report,
-          std::bind_front(&FaultManager::send, this),
+          rank_, ranks_, timeout_, report, std::bind_front(&FaultManager::send, this),
           [this] {
             return probes_ && !regrouping_ ? probes_->progress()
                                            : Progress{.regrouping = regrouping_, .idle = 1};
@@ -53,6 +54,7 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
                               const std::scoped_lock lock(mutex_);
                               failure_detector_.on_refusal(rank);
                               membership_.on_refusal(rank);
+                              refused_.set(rank);
                               control_socket_->wake();
                             }});
     if (!one_host) check_reachable(group, config.timeout_seconds);
@@ -143,6 +145,11 @@ void FaultManager::on_message(int sender, const std::string& text) {
   const std::scoped_lock lock(mutex_);
   if (message->kind == ControlMessage::kPing) {
     pinged_ = true;
+  } else if (message->kind == ControlMessage::kGrow) {
+    const std::chrono::nanoseconds wait(std::min<uint64_t>(message->number, uint64_t{1} << 62));
+    GrowthRequest& request = growth_requests_[sender];
+    if (message->serial > request.serial)
+      request = {message->serial, RunningClock::now() + wait, message->bytes};
   } else if (message->kind <= ControlMessage::kDiagnosis) {
     failure_detector_.on_message(sender, *message);
   } else {
@@ -156,8 +163,59 @@ FailureDetector::Diagnosis FaultManager::diagnosis() {
   std::unique_lock lock(mutex_);
   if (!unavailable_reason_.empty()) return {failure_detector_.suspects()};
   control_socket_->wake();
-  return await(
+  FailureDetector::Diagnosis found = await(
       lock, [] {}, [&] { return failure_detector_.diagnosis(); });
+  for (const int rank : ranks_in(found.ranks)) {
+    const std::string& call = growth_requests_[rank].call;
+    if (!found.cause.empty() || call.empty()) continue;
+    found.cause = concat("rank ", rank, " asked for a larger window for ", call, ", and this rank did not");
+  }
+  return found;
+}
+
+FaultManager::Absent FaultManager::meet_to_grow(const std::string& call,
+                                                const std::function<void()>& on_wait) {
+  if (!unavailable_reason_.empty()) return {};
+  const RankSet others = (~RankSet() >> (kMaxRanks - ranks_)).reset(rank_);
+  const auto ask = [&](std::chrono::nanoseconds wait) {
+    send(others, {{.kind = ControlMessage::kGrow, .number = static_cast<uint64_t>(wait.count())}, call});
+  };
+  std::unique_lock lock(mutex_);
+  refused_ = {};
+  ask(timeout_);
+  const RunningClock::time_point start = RunningClock::now();
+  RunningClock::time_point last_ping = start;
+  RankSet missing = others;
+  const auto poll = [&]() -> std::optional<Absent> {
+    const RunningClock::time_point now = RunningClock::now();
+    RankSet waiting;
+    for (const int rank : ranks_in(others)) waiting[rank] = growth_requests_[rank].deadline > now;
+    if (waiting == others) return Absent{};
+    // A rank that came and has given up is not named while another never came.
+    missing &= ~waiting;
+    if ((refused_ & ~waiting).any()) return Absent{refused_ & ~waiting, true};
+    if (now > start + timeout_) return Absent{missing.any() ? missing : others & ~waiting};
+    // A rank's death shows only when a message to it is refused.
+    if (now > last_ping + std::min<std::chrono::nanoseconds>(timeout_ / 4, std::chrono::seconds(2))) {
+      last_ping = now;
+      send(others & ~waiting, {});
+    }
+    return std::nullopt;
+  };
+  Absent absent;
+  try {
+    absent = await(lock, on_wait, poll);
+  } catch (...) {
+    if (!lock) lock.lock();  // `on_wait` throws without it.
+    ask({});
+    throw;
+  }
+  if (absent.ranks.none()) forget_growth_requests();
+  return absent;
+}
+
+void FaultManager::forget_growth_requests() {
+  for (GrowthRequest& request : growth_requests_) request = {request.serial};
 }
 
 Membership::Rendezvous FaultManager::join_rendezvous(Membership::Request request,
@@ -191,6 +249,7 @@ Group FaultManager::group(const std::function<void()>& on_wait) {
 
 void FaultManager::open(const Membership::Rendezvous& rendezvous) {
   const std::scoped_lock lock(mutex_);
+  forget_growth_requests();
   failure_detector_.notify_excluded(rendezvous.excluded);
   failure_detector_.open(rendezvous.id, rendezvous.excluded);
   const uint64_t running_ticks = report_.running_ticks;

@@ -41,15 +41,31 @@ class FaultManager {
   /// A group of the last rendezvous's members, in which ranks keep their original numbers.
   Group group(const std::function<void()>& on_wait);
 
+  struct Absent {
+    RankSet ranks;
+    bool dead = false;  ///< Whether they have closed or died. Otherwise the timeout has passed.
+  };
+  /// Waits until all ranks want larger windows, so that none enters the application's group alone, where no
+  /// timeout applies. Returns those that did not come. `call` describes this rank's call. If all came, they
+  /// must pass a collective before they call this again.
+  Absent meet_to_grow(const std::string& call, const std::function<void()>& on_wait);
+
   /// Prepares for new windows. It clears the report, and notifies the ranks that are newly excluded.
   void open(const Membership::Rendezvous& rendezvous);
   /// Sets the probes. Pass none while there is no window.
   void watch(std::optional<Probes> probes);
 
  private:
+  struct GrowthRequest {
+    uint64_t serial = 0;
+    RunningClock::time_point deadline{};
+    std::string call{};  ///< Empty once the ranks have met.
+  };
+
   uint64_t send(const RankSet& to, ControlMessage message);
   void on_message(int sender, const std::string& text);
   void tick();
+  void forget_growth_requests();
   void abort_unanswerable_calls();
   void check_reachable(const Group& group, double timeout_seconds);
   template <class Poll>
@@ -58,6 +74,7 @@ class FaultManager {
   const int rank_;
   const int ranks_;
   const bool auto_exclude_;
+  const std::chrono::nanoseconds timeout_;
   Report& report_;
   std::string unavailable_reason_;
 
@@ -67,6 +84,8 @@ class FaultManager {
   bool pinged_ = false;
   bool regrouping_ = false;
   std::optional<Probes> probes_;
+  std::vector<GrowthRequest> growth_requests_;  ///< The latest of each other rank.
+  RankSet refused_;  ///< The ranks that refused a message since this one last asked to grow.
   FailureDetector failure_detector_;
   Membership membership_;
   std::optional<ControlSocket> control_socket_;  ///< It comes last, because its thread uses all of the above.

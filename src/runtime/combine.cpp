@@ -55,8 +55,10 @@ uint64_t HostCombiner::send(const CombineArgs& args) {
   });
 }
 
-const WindowManager& HostCombiner::windows_for(const Route::Plan& plan, int64_t row_bytes, Stream stream) {
-  return growth_.windows_for(plan.view.shape, ceil_div<int64_t>(row_bytes, 4), plan.windows, stream);
+const WindowManager& HostCombiner::windows_for(const Route::Plan& plan, const CombineArgs& args,
+                                               int64_t row_bytes) {
+  return growth_.windows_for(plan.view.shape, "y", args.y, ceil_div<int64_t>(row_bytes, 4), plan.windows,
+                             args.stream);
 }
 
 bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_tokens) {
@@ -67,7 +69,7 @@ bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_toke
   call.row_bytes = check_rows("y", args.y).bytes;
   call.summation = args.summation;
   call.scalars.present = args.scalars.has_value();
-  const Node& node = windows_for(plan, call.row_bytes, args.stream).node();
+  const Node& node = windows_for(plan, args, call.row_bytes).node();
   fit_combine(node, args.rank_partials, true, call);
   return !stays_low_latency(node, args.rank_partials, call, max_tokens);
 }
@@ -76,7 +78,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   context_.check_open();
   const Route::Plan& plan = context_.routes.check(args.route);
   CombineCall call = make_combine_call(args, plan.view, plan.rows, context_.windows.front().node(), split);
-  const WindowManager& windows = windows_for(plan, call.row_bytes, args.stream);
+  const WindowManager& windows = windows_for(plan, args, call.row_bytes);
   const Node& node = windows.node();
   const bool rank_partials = args.rank_partials && node.across() && args.summation != Summation::kByColumn;
   fit_combine(node, rank_partials, split, call);

@@ -22,7 +22,7 @@ class HostCombiner {
     const WindowManager& windows;
   };
 
-  const WindowManager& windows_for(const Route::Plan& plan, int64_t row_bytes, Stream stream);
+  const WindowManager& windows_for(const Route::Plan& plan, const CombineArgs& args, int64_t row_bytes);
   /// Queues the whole call, or its send half.
   Work start(const CombineArgs& args, bool split);
 

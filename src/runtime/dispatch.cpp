@@ -162,10 +162,12 @@ void HostDispatcher::check(Work& work) {
     Route::Plan::attach(work.route, work.got.route);
   }
 
-  // Rows that are quantised on the way still come back in their own type.
-  const int64_t row_bytes = args.x.columns * size_of(args.x.type) + (args.scales ? call.fields[1].bytes : 0);
-  const WindowManager& windows =
-      growth_.windows_for(plan.route.shape, ceil_div<int64_t>(row_bytes, 2), first_windows, args.stream);
+  // Rows that are quantised on the way still come back in their own type. An FP32 value needs no more room
+  // than a 2-byte one, since windows are sized for a combine in FP32.
+  const int64_t row_bytes =
+      args.x.columns * std::min<int64_t>(size_of(args.x.type), 2) + (args.scales ? call.fields[1].bytes : 0);
+  const WindowManager& windows = growth_.windows_for(
+      plan.route.shape, "x", args.x, ceil_div<int64_t>(row_bytes, 2), first_windows, args.stream);
   work.node = &windows.node();
   if (work.route != nullptr) work.route->windows = windows.index();
 }

@@ -34,6 +34,18 @@ void ErrorReporter::reject_bad_id() {
   reject(describe(report_.bad_id));
 }
 
+void ErrorReporter::throw_dead(const std::vector<int>& ranks, const std::string& when) {
+  const bool excludes = context_.config.auto_exclude;
+  if (excludes) {
+    note_failure(Moment::kDispatch);
+    exclude_(ranks);
+  }
+  throw PeerError(
+      concat("rank ", context_.rank, ": ", name_ranks(ranks), " closed or died ", when, ". ",
+             excludes ? "The exchange has excluded " : "To carry on, exclude ", name_ranks(ranks)),
+      ranks);
+}
+
 void ErrorReporter::abandon() {
   if (!context_.lock.forked()) raise_abort(report_, interrupted_abort_word(context_.rank));
 }

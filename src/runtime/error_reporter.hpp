@@ -43,6 +43,8 @@ class ErrorReporter {
   void set_mid_call(bool mid_call) { mid_call_ = mid_call; }
   /// For a dispatch with a host wait that met an id out of range.
   [[noreturn]] void reject_bad_id();
+  /// For ranks that were found dead outside a kernel. With `auto_exclude` it excludes them first.
+  [[noreturn]] void throw_dead(const std::vector<int>& ranks, const std::string& when);
   /// For new windows.
   void reset();
 

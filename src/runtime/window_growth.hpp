@@ -1,12 +1,14 @@
 // Chooses the windows that a call runs on, and with `Config::grow` opens larger ones if none fit.
 //
 // Smaller windows stay open, because captured graphs and pending calls hold their addresses. The choice
-// depends only on the shape, which is equal on all ranks, so the ranks grow together without a vote. A shape
-// keeps the first windows that fit it, so one rank's eager call still meets another rank's older graph.
+// depends only on the shape, which is equal on all ranks, so the ranks grow together. They check that
+// before they do, since a rank would write past the end of a peer's smaller window. A shape keeps the first
+// windows that fit it, so one rank's eager call still meets another rank's older graph.
 #pragma once
 
 #include <algorithm>
 
+#include "bootstrap/agree.hpp"
 #include "runtime/error_reporter.hpp"
 
 namespace ferry {
@@ -16,9 +18,10 @@ class WindowGrowth {
   WindowGrowth(RankContext& context, ErrorReporter& errors, const Group& group)
       : context_(context), errors_(errors), group_(context.config.grow ? group : Group{}) {}
 
-  /// For rows of `hidden` values in a 2-byte type, and their combine in FP32. The windows before the one with
-  /// index `first` are not considered.
-  WindowManager& windows_for(const Shape& shape, int64_t hidden, size_t first, Stream stream) {
+  /// The windows hold `hidden` values in any type up to FP32. `name` and `rows` are the call's argument, for
+  /// errors. The windows before the one with index `first` are not considered.
+  WindowManager& windows_for(const Shape& shape, const char* name, const Rows& rows, int64_t hidden,
+                             size_t first, Stream stream) {
     std::list<WindowManager>& all = context_.windows;
     if (!context_.config.grow) return all.front();
     const Sizing sizing{shape.ranks, shape.experts, hidden, shape.is_map ? 1 : shape.num_topk, 1};
@@ -34,22 +37,56 @@ class WindowGrowth {
         return windows;
       }
     }
-    return grow(sizing, window_bytes, message_bytes, stream);
+    check_can_grow(stream);
+    meet(concat(name, " of ", rows.columns, " columns and top-", shape.num_topk, " of ", shape.experts,
+                " experts"));
+    require_same_call(
+        concat("the rows' argument=", name, ";num_experts=", shape.experts, ";topk=", shape.num_topk,
+               ";the type of ", name, '=', kTypeWords[static_cast<int>(rows.type)], ";the width of ", name,
+               '=', rows.columns, ";the width with scales=", hidden, ";the window's size=", window_bytes,
+               ";the size of a message=", message_bytes, ';'));
+    return grow(sizing, window_bytes, message_bytes);
   }
 
  private:
-  WindowManager& grow(Sizing sizing, int64_t window_bytes, int64_t message_bytes, Stream stream) {
-    std::list<WindowManager>& all = context_.windows;
+  void check_can_grow(Stream stream) {
     if (context_.device->capture_of(stream) != 0) {
       throw Error(
           "this shape needs a larger window, which cannot be opened during CUDA graph capture; make the "
           "call once before the capture");
     }
     errors_.check_failure(Moment::kDispatch, stream);
-    if (all.front().excluded().any()) {
+    if (context_.windows.front().excluded().any()) {
       throw Error("this shape needs a larger window, which takes all ranks; include or unmask them first");
     }
+  }
 
+  void meet(const std::string& call) {
+    const std::function<void()> on_wait = context_.config.on_wait ? context_.config.on_wait : [] {};
+    const auto [absent, dead] = context_.fault_manager.meet_to_grow(call, on_wait);
+    if (absent.none()) return;
+    if (dead) errors_.throw_dead(ranks_in(absent), "before the ranks could open a larger window");
+    // They may be healthy and in another call, so this is no reason to exclude them.
+    throw Error(concat("rank ", context_.rank, ": a call with ", call, " needs a larger window, but ",
+                       name_ranks(ranks_in(absent)), " did not ask for one within the timeout of ",
+                       context_.config.timeout_seconds,
+                       " s. Pass the same shape on all ranks, or raise the timeout if one is only slow. The "
+                       "call did nothing"));
+  }
+
+  /// `call` is as `first_difference` takes it.
+  void require_same_call(const std::string& call) const {
+    const std::vector<std::string> calls = agree_on_bytes(group_, [&] { return call; });
+    for (int rank = 1; rank < group_.size; ++rank) {
+      if (calls[rank] == calls[0]) continue;
+      throw Error(concat("rank ", context_.rank, ": the ranks need larger windows for different calls: ",
+                         first_difference(0, calls[0], rank, calls[rank]),
+                         ". Pass the same shape on all ranks. The call did nothing"));
+    }
+  }
+
+  WindowManager& grow(Sizing sizing, int64_t window_bytes, int64_t message_bytes) {
+    std::list<WindowManager>& all = context_.windows;
     // Large batches are fast in a window of this size, and growth stays rare.
     constexpr int64_t kMaxRoomyBytes = int64_t{128} << 20;
     sizing.max_tokens = 4096;

@@ -1,5 +1,7 @@
 """An exchange that takes any shape."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -78,6 +80,67 @@ def test_a_grown_exchange_names_a_silent_rank_and_then_cannot_grow(rank):
             with pytest.raises(ferry_ep.Error, match="needs a larger window, which takes all ranks"):
                 ex.dispatch(x.new_zeros(len(x), 1 << 23), ids)
         dist.barrier()
+
+
+def dispatch_ones(rank, ex, hidden):
+    x, ids = torch.ones(1, hidden, device=rank.device), torch.tensor([[0, 3]], device=rank.device)
+    return ex.dispatch(x, ids).x
+
+
+@on_ranks(2)
+def test_fp32_rows_of_the_constructors_shape_need_no_growth(rank):
+    with rank.exchange(hidden=128, max_tokens=8, grow=True) as ex:
+        first = ex.window_bytes
+        assert dispatch_ones(rank, ex, 128).eq(1).all()
+        assert ex.window_bytes == first
+
+
+@on_ranks(2)
+def test_ranks_never_grow_for_different_shapes(rank):
+    with rank.exchange(grow=True) as ex:
+        first = ex.window_bytes
+        for _ in range(3):
+            with pytest.raises(
+                ferry_ep.Error, match="the width of x is 100000 on rank 0 and 200000 on rank 1"
+            ):
+                dispatch_ones(rank, ex, WIDE * (rank.index + 1))
+        assert ex.window_bytes == first
+        Job([4, 2]).round_trip(rank, ex)
+        wide_job(2).round_trip(rank, ex)
+
+
+@on_ranks(2, across=False)
+def test_a_rank_that_alone_wants_to_grow_is_named_with_its_shape(rank):
+    with rank.exchange(grow=True, timeout=2) as ex:
+        dist.barrier()
+        cause = ["rank 1 asked for a larger window for x of 100000 columns", "rank 0 did not ask for one"]
+        with pytest.raises(ferry_ep.Error, match=cause[rank.index]):
+            dispatch_ones(rank, ex, WIDE if rank.index else 512)
+        dist.barrier()
+        ex.exclude([])
+        wide_job(2).round_trip(rank, ex)
+
+
+@on_ranks(2, across=False)
+def test_growth_can_be_tried_again_after_a_late_rank(rank):
+    with rank.exchange(grow=True, timeout=2) as ex:
+        if rank.index == 0:
+            with pytest.raises(ferry_ep.Error, match="rank 1 did not ask for one within the timeout of 2 s"):
+                dispatch_ones(rank, ex, WIDE)
+        dist.barrier()
+        wide_job(2).round_trip(rank, ex)
+
+
+@on_ranks(3, fresh=True, across=False)
+def test_growth_names_a_dead_rank(rank):
+    with rank.exchange(grow=True, auto_exclude=True) as ex:
+        dist.barrier()
+        if rank.index == 2:
+            os._exit(0)
+        with pytest.raises(ferry_ep.PeerError, match="rank 2 closed or died") as raised:
+            dispatch_ones(rank, ex, WIDE)
+        assert raised.value.ranks == ex.excluded == [2]
+        assert dispatch_ones(rank, ex, 512).eq(1).all()
 
 
 @ONLY_ON_GPU
