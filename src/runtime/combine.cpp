@@ -109,7 +109,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
 
   device_.call(args.stream, [&] { device_.combine(node, call, args.stream); });
   order_.count_call();
-  errors_.count_combine();
+  errors_.count_combine(plan);
   ++context_.stats.combines;
   return {call, windows};
 }

@@ -204,7 +204,7 @@ void HostDispatcher::prepare(Work& work, bool split) {
       args.route ? " repeats" : " makes", " route ", Route::Plan::of(work.got.route)->number, ", with ",
       args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
   max_local_experts_ = max(max_local_experts_, shape.experts_on(context_.rank));
-  errors_.count_dispatch();
+  errors_.count_dispatch(work.route.get(), work.sized() && !args.drop);
 }
 
 uint64_t HostDispatcher::sign(const Work& work) {

@@ -26,6 +26,16 @@ void ErrorReporter::reset() {
   failure_thrown_ = mid_call_ = false;
 }
 
+void ErrorReporter::count_dispatch(const Route::Plan* route, bool may_overflow) {
+  if (route == nullptr || !may_overflow) return;
+  route->awaits_combine = true;
+  ++uncombined_;
+}
+
+void ErrorReporter::count_combine(const Route::Plan& route) {
+  if (std::exchange(route.awaits_combine, false)) --uncombined_;
+}
+
 void ErrorReporter::reject_bad_id() {
   mid_call_ = false;
   // The high half tells the windows apart, since each counts for itself.
@@ -109,10 +119,12 @@ void ErrorReporter::check_earlier_calls(Moment moment, Stream stream) {
                        ". That id selected nothing", suffix));
   }
   // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.
-  // After this many dispatches in a row, no combine is expected.
-  constexpr int kMaxUncombined = 4;
+  // After this many dispatches none is expected, unless all routes have theirs and the GPU is just behind.
+  constexpr int kMaxOverflowAge = 4;
   if (moment == Moment::kCombine) return;
-  check_combines(suffix, moment != Moment::kDispatch || uncombined_ >= kMaxUncombined);
+  overflow_age_ = HostMemory::load_flag(&report_.overflow) != 0 ? overflow_age_ + 1 : 0;
+  check_combines(suffix,
+                 moment != Moment::kDispatch || (overflow_age_ >= kMaxOverflowAge && uncombined_ > 0));
 }
 
 void ErrorReporter::check_combines(const char* suffix, bool dispatches_too) {
@@ -122,6 +134,7 @@ void ErrorReporter::check_combines(const char* suffix, bool dispatches_too) {
   const uint64_t mark = take(report_.lost_rows);
   const uint64_t own = mark != 0 || dispatches_too ? take(report_.overflow) : 0;
   if (mark != 0 || own != 0) {
+    overflow_age_ = 0;
     throw Error(concat("rank ", context_.rank, ": ", describe_overflow(own, mark), suffix));
   }
   if (const uint64_t cell = take(report_.unsent_id); cell != 0) {

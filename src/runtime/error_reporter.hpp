@@ -37,8 +37,9 @@ class ErrorReporter {
   bool failure_known() const { return failure_thrown_ || mid_call_; }
   bool failure_thrown() const { return failure_thrown_; }
 
-  void count_dispatch() { ++uncombined_; }
-  void count_combine() { uncombined_ = 0; }
+  /// `route` is null if the dispatch repeats one. `may_overflow` is set if it has a capacity and no `drop`.
+  void count_dispatch(const Route::Plan* route, bool may_overflow);
+  void count_combine(const Route::Plan& route);
   /// It is true between a call's first step and its last. If an exception leaves it so, later calls fail.
   void set_mid_call(bool mid_call) { mid_call_ = mid_call; }
   /// For a dispatch with a host wait that met an id out of range.
@@ -58,7 +59,9 @@ class ErrorReporter {
   const Exclude exclude_;
   std::exception_ptr interruption_;
   uint64_t bad_calls_seen_ = 0;
-  int64_t uncombined_ = 0;  ///< Dispatches since the last combine.
+  int64_t uncombined_ = 0;  ///< The routes that may have overflowed, and have had no combine.
+  int64_t overflow_age_ =
+      0;  ///< The dispatches that have found an overflow reported, and left it to a combine.
   bool failure_thrown_ = false;
   bool mid_call_ = false;
 };

@@ -55,6 +55,21 @@ def test_rows_beyond_a_capacity_are_an_error_unless_they_are_to_be_dropped(rank)
             layer()
 
 
+@on_ranks(1)
+def test_the_combines_of_other_routes_do_not_hide_lost_rows(rank):
+    with rank.exchange() as ex:
+        inputs = ones(rank), choosing(rank, 0, 3)
+        ex.dispatch(*inputs, capacity=1)
+        rank.wait_for_device()
+        for _ in range(3):
+            got = ex.dispatch(*inputs, capacity=8)
+            ex.combine(got.x, got.route)
+        with pytest.raises(ferry_ep.Error, match="capacity is 1, and a dispatch brought this rank 7 rows"):
+            ex.dispatch(*inputs)
+        for _ in range(6):
+            round_trip(ex, *inputs)
+
+
 @ONLY_ON_GPU
 @on_ranks(2)
 def test_a_graph_that_loses_rows_gives_nan_and_an_error(rank):
