@@ -56,7 +56,7 @@ def data_and_scales(
 
 def ids(value: Any, device: torch.device, tokens: int | None = None) -> torch.Tensor:
     dtypes = torch.int64, torch.int32
-    return checks.tensor("topk_idx", value, device, (tokens, None), "[tokens, topk]", *dtypes).contiguous()
+    return checks.dense(checks.tensor("topk_idx", value, device, (tokens, None), "[tokens, topk]", *dtypes))
 
 
 def floats(name: str, value: Any, device: torch.device, shape: checks.Shape, meaning: str) -> MaybeTensor:
@@ -73,7 +73,9 @@ def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
     if len(parts) > 2:
         raise ValueError(f"bias has {len(parts)} parts; pass one tensor or two")
     return [
-        checks.tensor("bias", part, y.device, (tokens, y.shape[-1]), "[tokens, hidden]", y.dtype).contiguous()
+        checks.dense(
+            checks.tensor("bias", part, y.device, (tokens, y.shape[-1]), "[tokens, hidden]", y.dtype)
+        )
         for part in parts
         if part is not None
     ]

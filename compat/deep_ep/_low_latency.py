@@ -150,6 +150,11 @@ class LowLatencyMode(StreamBuffer):
             quantize, global_scale, scale_layout = _format(
                 use_fp8, round_scale, ue8m0, use_nvfp4, x_global_scale, device
             )
+            if quantize is not None and data.dtype not in checks.SUMMABLE:
+                raise ValueError(
+                    f"x has dtype {data.dtype}, which cannot be quantised; pass bfloat16, float16 or "
+                    "float32, or turn use_fp8 and use_nvfp4 off"
+                )
             call = DispatchCall(
                 new_route(ids, experts, local, "masked", rows, backend),
                 data,
@@ -305,7 +310,9 @@ class LowLatencyMode(StreamBuffer):
 
     @public_call
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        self._shrinking().update_mask(rank_to_mask, bool(mask))
+        self._shrinking().update_mask(
+            checks.rank("rank_to_mask", rank_to_mask, self._backend.ranks), bool(mask)
+        )
 
     @public_call
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:

@@ -32,7 +32,7 @@ def _is_matrix(rows: torch.Tensor) -> bool:
 
 
 def as_matrix(rows: torch.Tensor) -> torch.Tensor:
-    return rows if _is_matrix(rows) else rows.contiguous()
+    return rows.resolve_neg() if _is_matrix(rows) else rows.contiguous()
 
 
 def _refuse_lost_gradients(
@@ -122,6 +122,11 @@ class Arguments:
             rows, meaning = (shape.rows,), "[the dispatch's rows, hidden]"
         _checks.tensor("y", y, self.device, (*rows, self.hidden), meaning, *_checks.SUMMABLE)
         if _checks.flag("round_once", round_once):
+            if shape.is_map:
+                raise ValueError(
+                    "round_once is True, but the route was made from a bool map; dispatch with expert ids, "
+                    "or leave round_once out"
+                )
             rows, meaning = (shape.tokens, shape.num_topk), "for round_once the router's [tokens, topk]"
         else:
             meaning = "one factor per row of y"
@@ -178,7 +183,7 @@ class Arguments:
         routing = _checks.tensor("topk_idx", topk_idx, self.device, (tokens, columns), meaning)
         if routing.dtype not in ROUTING_KINDS:
             raise ValueError(f"topk_idx has dtype {routing.dtype}; pass int32 or int64 ids, or a bool map")
-        return routing.contiguous()
+        return _checks.dense(routing)
 
     def _check_ready(self, ready: Any, y: torch.Tensor) -> None:
         dtypes = torch.int32, torch.uint32

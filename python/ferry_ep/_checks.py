@@ -61,8 +61,10 @@ def tensor(
     name: str, value: Any, device: torch.device, shape: Shape, meaning: str, *dtypes: torch.dtype
 ) -> torch.Tensor:
     """`shape` has None for any size, and `meaning` names its dimensions. Without `dtypes`, any will do."""
-    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+    if not isinstance(value, torch.Tensor):
         raise ValueError(f"{name} is a {type(value).__name__}; pass a dense tensor of shape {meaning}")
+    if value.layout is not torch.strided:
+        raise ValueError(f"{name} has layout {value.layout}; pass a dense tensor, with {name}.to_dense()")
     if value.device != device:
         raise ValueError(f"{name} is on {value.device}; move it to the exchange's device, {device}")
     sizes = value.shape
@@ -81,7 +83,12 @@ def weights(name: str, value: Any, device: torch.device, shape: Shape, meaning: 
     checked = tensor(name, value, device, shape, meaning)
     if checked.dtype is not torch.float32:
         raise ValueError(f"{name} has dtype {checked.dtype}; pass torch.float32, with {name}.float()")
-    return checked.contiguous()
+    return dense(checked)
+
+
+def dense(value: torch.Tensor) -> torch.Tensor:
+    """The library reads plain memory, which lacks the sign of a view that torch negates lazily."""
+    return value.contiguous().resolve_neg()
 
 
 def device(value: Any) -> torch.device:
@@ -98,7 +105,14 @@ def device(value: Any) -> torch.device:
     return parsed
 
 
+def rank(name: str, value: Any, group_size: int) -> int:
+    number = integer(name, value)
+    if not 0 <= number < group_size:
+        raise ValueError(f"{name} is {number}; use a rank from 0 to {group_size - 1}")
+    return number
+
+
 def ranks(value: Any) -> list[int]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         raise ValueError(f"ranks is {value!r}; pass a list of ranks, such as a PeerError's")
-    return [integer("a rank in ranks", rank, bits=31) for rank in value]
+    return [integer("a rank in ranks", each, bits=31) for each in value]

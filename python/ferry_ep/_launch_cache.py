@@ -65,5 +65,5 @@ def _form_of(settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Hashable:
         if each is None:
             form.append(None)
         else:
-            form += each.shape, each.stride(), each.dtype, each.device, each.requires_grad
+            form += each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_neg()
     return tuple(form)

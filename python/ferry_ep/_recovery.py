@@ -74,6 +74,8 @@ class Recovery:
     """
 
     def __init__(self, exchange: Exchange) -> None:
+        if not isinstance(exchange, Exchange):
+            raise ValueError(f"exchange is {exchange!r}; pass an Exchange with auto_exclude=True")
         if not exchange._auto_exclude:
             raise ValueError("the exchange has auto_exclude=False; construct it with auto_exclude=True")
         self._exchange, self._backend = exchange, exchange.backend
@@ -163,9 +165,7 @@ class Recovery:
 
     def update_mask(self, rank: int, masked: bool) -> None:
         """Local. A masked rank's experts drop out of this rank's sums at once."""
-        number, masks = _checks.integer("rank_to_mask", rank), self._masks
-        if not 0 <= number < self._backend.ranks:
-            raise ValueError(f"rank_to_mask is {rank}; use a rank from 0 to {self._backend.ranks - 1}")
+        number, masks = _checks.rank("rank", rank, self._backend.ranks), self._masks
         with self._lock:
             self._note_skips()
             masks.set(masks.wanted | {number} if masked else masks.wanted - {number}, masks.excluded)

@@ -129,7 +129,8 @@ void HostDispatcher::check(Work& work) {
   if (args.route) {
     const Route::Plan& known = context_.routes.check(*args.route);
     if (args.x.count != known.view.tokens) {
-      reject("x has ", args.x.count, " tokens; the route was made for ", known.view.tokens);
+      reject("x has ", args.x.count, " tokens; the route was made for ", known.view.tokens,
+             ". Pass as many, or pass topk_idx in place of route");
     }
     plan.step = PlanStep::kWeights;
     plan.route = known.view;

@@ -473,3 +473,10 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
     with pytest.raises(RuntimeError, match="enable_shrink is False"):
         buffer.low_latency_clean_mask_buffer()
     assert_bits(combine(rank, buffer, work, handle)[0], weighted(rank, work))
+
+
+@on_drop_in(1)
+def test_a_dtype_that_cannot_be_quantised_is_named(rank):
+    x, ids, _ = decode([2]).arguments(rank)
+    with pytest.raises(ValueError, match=r"x has dtype torch\.float64, which cannot be quantised"):
+        low_latency_buffer(rank).low_latency_dispatch(x.double(), ids, MOST, 12)

@@ -48,6 +48,7 @@ def test_bad_call_arguments_lose_nothing(rank):
         got, foreign = ex.dispatch(x, ids, weights), other.dispatch(x, ids)
         masked = ex.dispatch(x, ids, weights, layout="masked", capacity=8)
         by_rank = ex.dispatch(x, ids, layout="rank")
+        by_map = ex.dispatch(x, ids.new_ones(4, 4, dtype=torch.bool))
         ready = torch.ones(2, dtype=torch.int32, device=rank.device)
         cases = [
             (lambda: ex.dispatch(x[:, :100], ids), r"x has shape \[4, 100\]; pass .* \[any, 512\]"),
@@ -70,7 +71,16 @@ def test_bad_call_arguments_lose_nothing(rank):
             (lambda: ex.dispatch(x, ids, capacity=2**30 + 1), "capacity is 1073741825; .* to 1073741824"),
             (lambda: ex.dispatch(x, ids, route=got.route), "topk_idx was passed with route"),
             (lambda: ex.dispatch(x, route=got.route, layout="rank"), "the route was made for 'expert'"),
-            (lambda: ex.dispatch(x[:3], route=got.route), "x has 3 tokens; the route was made for 4"),
+            (
+                lambda: ex.dispatch(x[:3], route=got.route),
+                "x has 3 tokens; the route was made for 4. Pass as many",
+            ),
+            (lambda: ex.dispatch(x.to_sparse(), ids), r"x has layout torch.sparse_coo; .*x.to_dense\(\)"),
+            (
+                lambda: ex.combine(by_map.x, by_map.route, round_once=True),
+                "round_once is True, but .* bool map",
+            ),
+            (lambda: ferry_ep.Recovery(None), "exchange is None; pass an Exchange"),
             (lambda: ex.combine(got.x, got), "route is a Dispatched"),
             (lambda: ex.combine(foreign.x, foreign.route), "another exchange"),
             (lambda: ex.combine(got.x[1:], got.route), "y has shape"),

@@ -59,3 +59,11 @@ def test_it_refuses_what_it_could_not_repeat(rank):
         with pytest.raises(ValueError, match="route is not from a dispatch of this exchange"):
             ex.combine(got.x, got.route)
         recovery.close()
+
+
+@on_ranks(1)
+def test_a_mask_for_no_rank_is_refused(rank):
+    recovery = ferry_ep.Recovery(rank.exchange(auto_exclude=True))
+    with pytest.raises(ValueError, match=r"^rank is 5; use a rank from 0 to 0"):
+        recovery.update_mask(5, True)
+    recovery.close()

@@ -329,3 +329,15 @@ def test_the_documented_handler_never_mixes_steps(rank):
         except ferry_ep.PeerError as error:
             ex.exclude(error.ranks)
     assert results == {0: [2], 1: [20], 2: [200]}
+
+
+@on_ranks(1)
+def test_a_negated_view_keeps_its_sign(rank):
+    with rank.exchange() as ex, torch.no_grad():
+        x, ids, weights = ones(rank), choosing(rank, 0, -1), torch.ones(4, 2, device=rank.device)
+        # The plain call comes first, so that the launch cache knows the form.
+        for view, sign in ((lambda tensor: tensor, 1), (torch._neg_view, -1)):
+            got = ex.dispatch(view(x), ids, view(weights), capacity=4)
+            assert got.x.eq(sign).all()
+            assert got.weights.eq(sign).all()
+            assert ex.combine(view(got.x), got.route).eq(1).all()
