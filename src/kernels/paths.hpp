@@ -32,7 +32,9 @@ struct HighThroughputPath : GeneralPath {
   static FERRY_SHARED void assumptions(DispatchCall& call, Assume& assume) {
     assume.equal(call.aligned, true);
     assume.equal(call.quantizer.type, Type::kBFloat16);
-    assume.at_most(call.quantizer.format, Quantize::kMxFp8);
+    // The formats of eight bits. nvcc drops the code for the others after a mask, but not after a minimum.
+    static_assert(static_cast<int>(Quantize::kMxFp8) == 3);
+    assume.equal(call.quantizer.format, static_cast<Quantize>(static_cast<int>(call.quantizer.format) & 3));
     assume.equal(call.plan.global_scale, nullptr);
   }
   template <class Assume>
