@@ -51,6 +51,10 @@ struct HostMemory {
   static void store_once(T* to, const T& unit) {
     *to = unit;
   }
+  template <class T>
+  static void store_last(T* to, const T& unit) {
+    *to = unit;
+  }
 
   /// Not every CPU has atomic accesses of 16 bytes. The second half is written last and read first, and
   /// nothing changes the first half while the second is valid.

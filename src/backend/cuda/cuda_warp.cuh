@@ -90,6 +90,10 @@ class CudaWarp {
     ptx::store_once(reinterpret_cast<uint4*>(to),
                     {vector.words[0], vector.words[1], vector.words[2], vector.words[3]});
   }
+  static FERRY_WORK void store_last(Vector* to, const Vector& vector) {
+    __stcs(reinterpret_cast<uint4*>(to),
+           {vector.words[0], vector.words[1], vector.words[2], vector.words[3]});
+  }
   static FERRY_WORK uint32_t load_once(const uint32_t* from) { return ptx::load_once(from); }
   static FERRY_WORK void store_once(uint32_t* to, uint32_t word) { ptx::store_once(to, word); }
   static FERRY_WORK void discard_line(const void* memory) { ptx::discard_line(memory); }

@@ -12,9 +12,8 @@
 //   release(), then signal(flag, value)                     release() is collective, at system scope
 //   load_flag(flag), then acquire()                         acquire() is collective, at system scope
 //   load(record), store(to, record)                         8 or 16 aligned bytes at once
-//   load_once(unit), store_once(to, unit), load_last(unit)  a vector or a word of a row, which this SM will
-//   not
-//                                                           read again; for the third, nobody will
+//   load_once(unit), store_once(to, unit)                   a vector or a word of a row, past L1
+//   load_last(unit), store_last(to, unit)                   a vector that is also the first to leave L2
 //   load_atomic(record), store_atomic(to, record)           16 bytes as one access at system scope, with no
 //                                                           ordering. The last 8 say whether the rest is
 //                                                           valid

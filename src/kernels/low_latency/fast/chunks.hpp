@@ -57,13 +57,16 @@ struct LaneVectors {
       if (i * kPieceBytes < left) at[i] = load(reinterpret_cast<const Vector*>(from + i * kPieceBytes));
     }
   }
+  /// `is_output` keeps the vectors from pushing out of L2 what the call will still read.
   template <class Warp>
-  FERRY_WORK void store(Warp& warp, std::byte* to, int32_t left) const {
+  FERRY_WORK void store(Warp& warp, std::byte* to, int32_t left, bool is_output = false) const {
     to = opaque(to);
     left = opaque(left);
     FERRY_UNROLL_ALL
     for (int32_t i = 0; i < kPieces; ++i) {
-      if (i * kPieceBytes < left) warp.store_once(at_offset<Vector>(to, i * kPieceBytes), at[i]);
+      if (i * kPieceBytes >= left) continue;
+      Vector* place = at_offset<Vector>(to, i * kPieceBytes);
+      is_output ? warp.store_last(place, at[i]) : warp.store_once(place, at[i]);
     }
   }
 

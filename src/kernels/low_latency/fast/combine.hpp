@@ -371,7 +371,7 @@ class FastCombiner {
         Vector vector;
         totals[piece].round_into(vector.words);
         if (base + piece * kPieceBytes + warp_.lane() * 16 < end)
-          warp_.store_once(at_offset<Vector>(output, offsets[piece]), vector);
+          warp_.store_last(at_offset<Vector>(output, offsets[piece]), vector);
       }
     }
     if (!kTagged) discard(operands, begin, end);

@@ -208,9 +208,11 @@ class FastReceiver {
       for (uint32_t lanes = shape_.by_expert ? warp_.ballot(is_here(entry)) : 1; lanes != 0;
            lanes &= lanes - 1) {
         const int32_t to = shape_.by_expert ? warp_.shuffle(row, lowest_bit(lanes)) : row;
-        chunk.store(warp_, call_.fields[1].bytes > 0
-                               ? call_.destination_for(to)
-                               : Destination{call_.fields[0].output + to * call_.fields[0].bytes});
+        chunk.store(warp_,
+                    call_.fields[1].bytes > 0
+                        ? call_.destination_for(to)
+                        : Destination{call_.fields[0].output + to * call_.fields[0].bytes},
+                    true);
       }
     } while (tagged && ++piece < end);
     if (!last) return true;

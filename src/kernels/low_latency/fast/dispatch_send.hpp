@@ -33,8 +33,8 @@ struct TokenChunk {
   }
 
   template <class Warp>
-  FERRY_WORK void store(Warp& warp, const Destination& to) const {
-    vectors.store(warp, to.data + offset, left);
+  FERRY_WORK void store(Warp& warp, const Destination& to, bool is_output = false) const {
+    vectors.store(warp, to.data + offset, left, is_output);
     for (int32_t i = 0; i < kWords; ++i) {
       if (i * 32 < words_left)
         warp.store_once(at_offset<uint32_t>(to.scales, (word + i * 32) * to.word_stride), scales[i]);
