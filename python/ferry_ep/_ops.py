@@ -85,7 +85,10 @@ def _has(call: DispatchCall) -> tuple[bool, ...]:
 def _dispatched(call: DispatchCall, tensors: Sequence[torch.Tensor]) -> Dispatched:
     values: list[Any] = [tensor if has else None for tensor, has in zip(tensors, _has(call), strict=True)]
     x, scales, weights, topk_idx, counts, overflow, plan = values
-    route = call.route if plan is None else Route(plan, call.route.shape._replace(rows=x.shape[-2]))
+    # Dynamo 2.11 cannot return what `_replace` makes.
+    layout, tokens, num_topk, _, *rest = call.route.shape
+    shape: Any = layout, tokens, num_topk, x.shape[-2], *rest
+    route = call.route if plan is None else Route(plan, RouteShape(*shape))
     return Dispatched(x, scales, weights, topk_idx, counts, overflow, route)
 
 
