@@ -13,7 +13,8 @@
 
 namespace ferry {
 
-/// `setenv` may free the array that another thread's `getenv` is reading, so this replaces the whole array with a longer copy instead. The new variables come first, and so hide any of the same name.
+/// `setenv` may free the array that another thread's `getenv` is reading, so this replaces the whole array
+/// with a longer copy instead. The new variables come first, and so hide any of the same name.
 class ExtraVariables {
  public:
   using Map = std::map<std::string, std::string>;
@@ -28,8 +29,8 @@ class ExtraVariables {
     std::vector<const char*> copy;
     copy.reserve(variables.size());
     for (const auto& [name, value] : variables) {
-copy.push_back(texts.insert(concat(name, '=', value)).first->c_str());
-}
+      copy.push_back(texts.insert(concat(name, '=', value)).first->c_str());
+    }
     for (char** entry = original_; entry != nullptr && *entry != nullptr; ++entry) copy.push_back(*entry);
     copy.push_back(nullptr);
     environ = copy_ = const_cast<char**>(copies.insert(std::move(copy)).first->data());

@@ -148,8 +148,9 @@ void FaultManager::on_message(int sender, const std::string& text) {
   } else if (message->kind == ControlMessage::kGrow) {
     const std::chrono::nanoseconds wait(std::min<uint64_t>(message->number, uint64_t{1} << 62));
     GrowthRequest& request = growth_requests_[sender];
-    if (message->serial > request.serial)
+    if (message->serial > request.serial) {
       request = {message->serial, RunningClock::now() + wait, message->bytes};
+    }
   } else if (message->kind <= ControlMessage::kDiagnosis) {
     failure_detector_.on_message(sender, *message);
   } else {

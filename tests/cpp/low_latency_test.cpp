@@ -205,7 +205,7 @@ TEST_P(Halves, CombineSendsEachBlockOnItsSignal) {
   constexpr int kTokens = 256;
   constexpr int kBlockRows = 64;
   constexpr int kHidden = 8;
-  run(2, [](Rank& rank) {
+  run(2, [&](Rank& rank) {
     const Sizing sizing{2, 4, 2 * kHidden, 2, kTokens};
     Exchange exchange = rank.connect(
         {.window_bytes = window_bytes_for(sizing), .timeout_seconds = 60, .low_latency = sizing});
@@ -243,8 +243,9 @@ TEST_P(Halves, CombineSendsEachBlockOnItsSignal) {
       const float one_early = summation == Summation::kOnce ? 6 : 10;
       const std::array<float, 4> by_block{10, one_early, one_early, 2};
       std::vector<float> want;
-      for (int token = 0; token < tokens; ++token)
+      for (int token = 0; token < tokens; ++token) {
         want.insert(want.end(), kHidden, by_block.at(token / kBlockRows));
+      }
       EXPECT_EQ(rank.download<float>(out, want.size()), want);
     }
     rank.barrier();

@@ -71,8 +71,9 @@ TEST_P(Protocol, ManyRanks) {
 
 /// Tagged batches, plain ones and both together, with rows that end within a piece or take several chunks.
 TEST_P(Protocol, FastPaths) {
-  if (across() || (backend() != Backend::kWarps && backend() != Backend::kCuda))
+  if (across() || (backend() != Backend::kWarps && backend() != Backend::kCuda)) {
     GTEST_SKIP() << "it has none";
+  }
   const std::vector<std::vector<int>> batches{{1, 2, 3}, {20, 37, 17}, {0, 40, 2}};
   unsigned seed = 17000;
   for (const int hidden : {272, 4112}) {

@@ -22,8 +22,9 @@ class CpuScatter {
 
   void scatter_rows(const RowCopy& row) {
     if (!row.active) return;
-    if (row.record_out != nullptr)
+    if (row.record_out != nullptr) {
       scatter_part(row.record, row.task.token, {}, call_.destination_at(row.record_out));
+    }
     for (int32_t i = 0; i < row.task.count; ++i) {
       scatter_part(row.record, row.task.token, {},
                    call_.destination_for(call_.plan.route.target(row.task, i).row), nontemporal_);
@@ -98,8 +99,9 @@ class CpuReducer {
     const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), kSumUnit);
     operands_.clear();
     for (int32_t i = 0; i < count; ++i) {
-      if (const Operand operand = operand_of(i); operand.row != nullptr)
+      if (const Operand operand = operand_of(i); operand.row != nullptr) {
         operands_.emplace_back(operand).row += begin;
+      }
     }
     if (kSum == Sum::kPartial && operands_.size() == 1 && operands_[0].weight == 1) {
       std::memcpy(output + begin, operands_[0].row, end - begin);

@@ -81,8 +81,9 @@ class Combiner {
   FERRY_WORK bool run_batch(const Task& mine, int32_t count) {
     const Ring::Position ring_pos = ring_.position_of(max(mine.token, 0));
     const uint64_t* credit = nullptr;
-    if (mine.source != me_ && ring_pos.phase > 0)
+    if (mine.source != me_ && ring_pos.phase > 0) {
       credit = ctx_.slot(mine.source).flags + ring_.owner_flag(ring_pos);
+    }
     const uint64_t freed = sequence(ctx_.epoch, ring_pos.phase - 1);
     const bool due = warp_.lane() < count && mine.token >= 0;
     const uint32_t partials = warp_.ballot(due && mine.source != me_);

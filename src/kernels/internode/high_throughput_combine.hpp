@@ -138,8 +138,9 @@ class CombineRelay {
   FERRY_WORK bool send_partials(Task mine, bool due) {
     const bool is_remote = due && mine.source >= shape_.node_ranks;
     if (const uint32_t lanes = warp_.ballot(is_remote); lanes != 0) {
-      if (is_remote && Order::forwarded(call_))
+      if (is_remote && Order::forwarded(call_)) {
         mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
+      }
       const StagingSlot ring_slot = is_remote ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
       local_.write_partials(lanes, mine, ring_slot.records,
                             is_remote ? ctx_.cluster().remote_ranks[mine.source].relay : 0);
@@ -168,8 +169,9 @@ class CombineRelay {
          work_item += warp_.num_warps()) {
       const int32_t token = start_of(slice) + work_item / remote_sources.count;
       const int32_t batch = remote_sources.batch(work_item % remote_sources.count);
-      if (token < batch)
+      if (token < batch) {
         sum_for_remote_source(remote_sources.peers[work_item % remote_sources.count], chunk, token, batch);
+      }
     }
     return true;
   }
@@ -286,15 +288,17 @@ class CombineRelay {
           [&](int32_t i) {
             if (i < call_.biases.count) return local_.operands.bias(token, i);
             const int32_t node = node_at(token, i - call_.biases.count);
-            if (node >= 0)
+            if (node >= 0) {
               return Operand{sum_from(node, chunk, token, suspect), 1.0F, i - call_.biases.count};
+            }
             return Operand{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
                            i - call_.biases.count};
           },
           output, {});
       if (!fail_if_any(ctx_, suspect)) return false;
-      if (call_.scalars.present)
+      if (call_.scalars.present) {
         call_.scalars.summed ? add_scalars(chunk, token) : merge_scalars(chunk, token);
+      }
     }
     return true;
   }

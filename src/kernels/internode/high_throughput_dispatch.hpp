@@ -59,8 +59,9 @@ class DispatchRelay {
   FERRY_WORK static void complete(WarpContext<Warp>& ctx, const DispatchCall& call) {
     Channels<Warp> channels(ctx, call.plan.route, call.message.chunks);
     const int32_t chunks = call.message.chunks.count(call.plan.route.totals->max_tokens);
-    for (int32_t back = kRoundLag; back > 0; --back)
+    for (int32_t back = kRoundLag; back > 0; --back) {
       channels.credit(channels.remote_sources(), chunks - back);
+    }
     channels.end_step();
     channels.await_delivery(channels.relays());
   }

@@ -57,8 +57,9 @@ class RemoteDispatch : public PacketChannels<Warp> {
                                   layout.summaries_at)[ctx_.node.group_rank * words + index];
         count_link(ctx_, ctx_.cluster().remote_ranks[source].relay, sizeof word);
       }
-      if (index < Summary::batch_at(shape) && (word < 0 || word > PlanScratch::kMaxTopkEntries))
+      if (index < Summary::batch_at(shape) && (word < 0 || word > PlanScratch::kMaxTopkEntries)) {
         suspect = source;
+      }
       summaries[source * words + index] = word;
     });
     return fail_if_any(ctx_, suspect);

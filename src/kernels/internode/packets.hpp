@@ -111,8 +111,9 @@ class PacketChannels {
     if (!wait_for_remote_headers(ctx_)) return false;
     for_each(warp_, ctx_.node.group_ranks, [&](int32_t source) {
       on_header(source, ready_tokens_of(ctx_, source));
-      if (wait_ns != nullptr && source >= ctx_.node.ranks)
+      if (wait_ns != nullptr && source >= ctx_.node.ranks) {
         wait_ns[ctx_.group_rank(source)] += warp_.now_ns() - start;
+      }
     });
     return true;
   }

@@ -39,8 +39,9 @@ class PacketPlanner {
     if (!shape_.by_expert) return;
     // A power of two, so that a top-k entry finds its segment by a shift.
     FERRY_ROLLED
-    while (segments() > warp_.warps_per_block() || segments() * experts_ > PlanScratch::kHistogramEntries)
+    while (segments() > warp_.warps_per_block() || segments() * experts_ > PlanScratch::kHistogramEntries) {
       ++shift_;
+    }
     for_each_in_block(warp_, (segments() * experts_ + 7) >> 3,
                       [&](int32_t i) { reinterpret_cast<Vector*>(scratch_.histogram)[i] = {}; });
     if (first_ > 0) for_each_in_block(warp_, experts_, [&](int32_t i) { scratch_.before[i] = 0; });
@@ -195,8 +196,9 @@ class PacketPlanner {
     FERRY_ROLLED
     for (int32_t first = 0; first < segments(); first += kInFlight) {
       int32_t counts[kInFlight];
-      for (int32_t i = 0; i < kInFlight; ++i)
+      for (int32_t i = 0; i < kInFlight; ++i) {
         counts[i] = first + i < segments() ? histogram(first + i)[expert] : 0;
+      }
       for (int32_t i = 0; i < kInFlight; ++i) {
         if (first + i < segments()) histogram(first + i)[expert] = static_cast<int16_t>(sum);
         sum += counts[i];
@@ -205,8 +207,9 @@ class PacketPlanner {
   }
 
   FERRY_WORK int32_t position_of(int32_t i, int32_t token, int32_t expert) const {
-    if (shape_.by_expert)
+    if (shape_.by_expert) {
       return scratch_.positions[i] + (one_segment() ? 0 : histogram((i - first_) >> shift_)[expert]);
+    }
     const uint32_t* bits = masks(shape_.rank_of(expert));
     const auto tile = static_cast<int32_t>(static_cast<uint32_t>(token) / kTileTokens);
     int32_t before = count_bits(bits[tile] & bits_below(token - tile * kTileTokens));

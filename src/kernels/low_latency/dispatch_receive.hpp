@@ -181,8 +181,9 @@ class PacketReceiver {
       return {item, source, token, -1};
     }
     if constexpr (kAcross) {
-      if (is_remote(source))
+      if (is_remote(source)) {
         return {item, source, token, remote_.find_record(source, token, layout_of(source), suspect_)};
+      }
     }
     return {item, source, token, token};
   }
@@ -324,8 +325,9 @@ class PacketReceiver {
       if (job == 0) {
         const int32_t bins = shape_.ranks * shape_.bins_per_rank();
         FERRY_UNROLL
-        for (int32_t i = warp_.lane(); i < bins; i += Warp::kLanes)
+        for (int32_t i = warp_.lane(); i < bins; i += Warp::kLanes) {
           route_.first_rows[i] = scratch_.first_rows[i];
+        }
         for_each(warp_, shape_.ranks,
                  [&](int32_t source) { route_.source_tokens[source] = tokens_of(source); });
       } else if (job == 1) {

@@ -26,8 +26,9 @@ class PeerRowOffsets {
       if (warp_.lane() == 0) send_limits(rank, offsets);
       if (!flag) continue;
       warp_.release();
-      if (warp_.lane() == 0)
+      if (warp_.lane() == 0) {
         warp_.signal(&ctx_.slot(rank).head->row_offsets[ctx_.node.rank].sequence, sequence(ctx_.epoch));
+      }
     }
   }
 

@@ -239,8 +239,9 @@ class TopkSorter {
         return valid(row[other]) ? number_of(static_cast<int32_t>(row[other])) : -1;
       });
       if (column == 0) set_chosen(first + i / num_topk, sorted.on_node, sorted.chosen);
-      if (valid(row[column]))
+      if (valid(row[column])) {
         add_entry(first + i / num_topk, sorted.index, expert, column, sorted.first_on_rank);
+      }
     });
   }
 

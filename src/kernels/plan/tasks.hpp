@@ -135,8 +135,9 @@ class TaskBuilder {
       if (bounds(index + 1)) span(me_, rank, token - first_token).end = static_cast<int16_t>(index + 1);
       const int64_t at = int64_t{token - first_token} * shape_.num_topk + index;
       warp_.store(own.topk_entries + at, topk_entry);
-      if (call_.weighted)
+      if (call_.weighted) {
         own.weights[at] = call_.weights[int64_t{token} * shape_.num_topk + topk_entry.column];
+      }
     });
   }
 

@@ -82,16 +82,18 @@ FERRY_WORK bool report_failure(Context& ctx) {
   for (int32_t rank = 0; rank < node.group_ranks; ++rank) {
     if (warp.ballot(warp.load_flag(own.suspects + rank) != 0) == 0) continue;
     if (warp.lane() == 0) node.report->suspects[rank] = true;
-    if (is_new)
+    if (is_new) {
       ctx.for_each_present([&](int32_t peer) { warp.signal(ctx.control(peer).suspects + rank, 1); });
+    }
   }
   if (warp.lane() == 0) {
     node.report->failed_epoch = ctx.epoch;
     *node.status = 1;
   }
   warp.release();
-  if (is_new)
+  if (is_new) {
     ctx.for_each_present([&](int32_t peer) { warp.signal(&ctx.control(peer).error_word, error_word); });
+  }
   if (warp.lane() == 0) warp.signal(&node.report->error_word, error_word);
   warp.wake_peers();
   return true;

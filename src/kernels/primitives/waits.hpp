@@ -107,8 +107,13 @@ FERRY_WORK bool await_ranks(WarpContext<Warp>& ctx, Arrived arrived, Wait wait =
     }
     if (!any) break;
     const WaitResult result = idle(ctx, deadline, wait);
-    if (ctx.skips && result == WaitResult::kTimedOut &&
-        !ctx.any_rank([&](int32_t rank) { return rank == ctx.node.rank && missing(rank); })) {
+    const bool waits_for_itself = result == WaitResult::kTimedOut && ctx.any_rank([&](int32_t rank) {
+      return rank == ctx.node.rank && missing(rank);
+    });
+    if (waits_for_itself && wait != Wait::kForOwnWarps) {
+      // Another block of this rank is held up, and knows why.
+      wait = Wait::kForOwnWarps;
+    } else if (ctx.skips && result == WaitResult::kTimedOut && !waits_for_itself) {
       skip_ranks(ctx, [&](int32_t rank) { return missing(rank) && (second_timeout || !held_up(ctx, rank)); });
       second_timeout = true;
       deadline = {};

@@ -88,8 +88,9 @@ FERRY_WORK T maximum(Warp& warp, T value) {
   if constexpr (requires { warp.maximum(value); }) {
     return warp.maximum(value);
   } else {
-    for (int step = 1; step < Warp::kLanes; step *= 2)
+    for (int step = 1; step < Warp::kLanes; step *= 2) {
       value = max(value, warp.shuffle(value, warp.lane() ^ step));
+    }
     return value;
   }
 }

@@ -188,9 +188,10 @@ class Operands {
   FERRY_WORK Awaited in_ring(const Token& token, int32_t first, int32_t peer_index) const {
     const int32_t rank = shape_.rank_of(token.topk_entries[first].expert);
     const Slot slot = ctx_.slot(me_);
-    if (tagged_)
+    if (tagged_) {
       return {
           {slot.tagged + call_.tagged.offset_of(token.index, peer_index), 1.0F, rank, true}, nullptr, rank};
+    }
     return {{slot.data + call_.ring.record_offset(token.ring_pos, peer_index), 1.0F, rank, true},
             slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)),
             rank};
@@ -212,8 +213,9 @@ class Operands {
     const TopkEntry entry = token.topk_entries[index];
     if (is_in_ring(entry)) return partial(token, index);
     if (!row_offsets.kept(entry) ||
-        !(shape_.by_expert || row_offsets.first_on_rank(token.topk_entries, index)))
+        !(shape_.by_expert || row_offsets.first_on_rank(token.topk_entries, index))) {
       return {};
+    }
     return in_place(entry);
   }
 

@@ -24,8 +24,9 @@ class CombineInputs {
       const int32_t token = cell / columns;
       const int32_t column = cell % columns;
       const float weight = match_and_report(token, column);
-      if (column < shape_.num_topk)
+      if (column < shape_.num_topk) {
         const_cast<float*>(weights().values)[token * shape_.num_topk + column] = weight;
+      }
     }
   }
 

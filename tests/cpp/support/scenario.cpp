@@ -85,8 +85,9 @@ ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens, bool may_have_b
   } else if (problem.layout != Layout::kRank) {
     output.topk_weights = draw_floats(one_in(3) ? 0 : tokens * problem.num_topk);
   }
-  for (Bytes& bias : output.biases)
+  for (Bytes& bias : output.biases) {
     bias = draw_rows(y_type, may_have_biases && one_in(4) ? tokens * hidden : 0);
+  }
   return output;
 }
 
@@ -146,8 +147,9 @@ void Scenario::draw_capacities(const Bounds& bounds) {
     auto needed = static_cast<int>(whole.rows.size());
     if (masked) {
       needed = whole.counts.empty() ? 0 : *std::max_element(whole.counts.begin(), whole.counts.end());
-      if (!bounds.fast_path)
+      if (!bounds.fast_path) {
         needed = std::min(needed, bounds.ranks * bounds.tokens * bounds.topk / problem.per_rank());
+      }
     }
     if (all || one_in(2)) problem.capacity[rank] = draw(ample ? needed : 0, needed + needed / 2 + 1);
   }

@@ -61,8 +61,9 @@ class SimulatedReducer {
   bool sum_tagged(Warp& warp, int32_t count, OperandOf operand_of, std::byte* output, Part part, uint32_t tag,
                   Wait wait) {
     EXPECT_LE(count, 32);
-    if constexpr (Warp::kLanes == 1)
+    if constexpr (Warp::kLanes == 1) {
       return reducer_.sum_tagged(warp, count, operand_of, output, part, tag, wait);
+    }
     const Operand mine = warp.lane() < count ? operand_of(warp.lane()) : Operand{};
     std::vector<Operand> operands;
     operands.reserve(count);
@@ -73,9 +74,10 @@ class SimulatedReducer {
         missing = i;
         return false;
       };
-      if (warp.lane() == 0)
+      if (warp.lane() == 0) {
         reducer_.sum_tagged(
             warp, count, [&](int32_t i) { return operands[i]; }, output, part, tag, note_missing);
+      }
       missing = warp.shuffle(missing, 0);
       if (missing < 0) return true;
       if (!wait(missing)) return false;
@@ -94,8 +96,9 @@ class VectorSum {
   using Words = uint32_t[4];
 
   void add(const Words& words, float weight) {
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 8; ++i) {
       sums_[i] = std::fma(weight, float_of(words[i / 2] >> i % 2 * 16 << 16), sums_[i]);
+    }
   }
   void add_rounded(const VectorSum& group) {
     for (int i = 0; i < 8; ++i) sums_[i] += float_of(rounded(group.sums_[i]) << 16);

@@ -181,8 +181,9 @@ class FastCombiner {
       load(loaded, i);
       const float row_weight = warp_.shuffle(weight, i);
       FERRY_UNROLL_ALL
-      for (int32_t piece = 0; piece < kSumPieces; ++piece)
+      for (int32_t piece = 0; piece < kSumPieces; ++piece) {
         sums[piece].add(loaded.at[piece].words, row_weight);
+      }
     } while (++i < task.count);
     LaneVectors<kSumPieces> vectors;
     FERRY_UNROLL_ALL
@@ -288,10 +289,12 @@ class FastCombiner {
       if (!in_ring) {
         std::byte* window = ctx_.node.windows[rank];
         operands.row = (rank == me_ ? call_.input : window + direct_offset) + row * stride;
-        if (weights_offset != 0)
+        if (weights_offset != 0) {
           operands.weight = (rank == me_ ? call_.weights : at_offset<float>(window, weights_offset))[row];
-        if (counts && (first || shape_.by_expert))
+        }
+        if (counts && (first || shape_.by_expert)) {
           count_link(ctx_, rank, row_bytes_ + (weights_offset != 0 ? 4 : 0));
+        }
       }
     }
     // Only by expert does a rank have several rows for a token, and a partial is their sum already.
@@ -306,7 +309,7 @@ class FastCombiner {
   /// Sums the bytes from `begin` to `end` of a token's operands, `kPieces` pieces at a time.
   template <int kPieces>
   FERRY_WORK bool sum(const TokenOperands& operands, int32_t begin, int32_t end, std::byte* output) {
-    constexpr int kLoads = kTagged ? 2 : kPieces;
+    constexpr int kLoads = kTagged ? 2 * kPieces : kPieces;
     const uint32_t tag = tag_of(ctx_.epoch);
     FERRY_ROLLED
     for (int32_t base = begin; base < end; base += kPieces * kPieceBytes) {
@@ -340,11 +343,13 @@ class FastCombiner {
         if constexpr (kTagged) {
           int32_t missing = -1;
           FERRY_UNROLL_ALL
-          for (int32_t i = kOperands - 1; i >= 0; --i)
+          for (int32_t i = kOperands - 1; i >= 0; --i) {
             missing = loaded[i][0].tag != tag || loaded[i][1].tag != tag ? i : missing;
+          }
           if (warp_.ballot(missing >= 0) != 0) {
-            if (!step_.keep_waiting(deadline, [&] { return writer_of(operands, rest, missing); }))
+            if (!step_.keep_waiting(deadline, [&] { return writer_of(operands, rest, missing); })) {
               return false;
+            }
             continue;
           }
         }
@@ -370,8 +375,9 @@ class FastCombiner {
         if (once_) totals[piece].add_rounded(groups[piece]);
         Vector vector;
         totals[piece].round_into(vector.words);
-        if (base + piece * kPieceBytes + warp_.lane() * 16 < end)
+        if (base + piece * kPieceBytes + warp_.lane() * 16 < end) {
           warp_.store_last(at_offset<Vector>(output, offsets[piece]), vector);
+        }
       }
     }
     if (!kTagged) discard(operands, begin, end);

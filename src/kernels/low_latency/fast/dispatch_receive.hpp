@@ -61,8 +61,10 @@ class FastReceiver {
         return false;
       }
       const int32_t chunk = item - number * chunks.per_row;
-      if (!has || !(ok = gather(incoming, chunk * chunks.pieces, chunks.pieces, chunk == chunks.per_row - 1)))
+      if (!has ||
+          !(ok = gather(incoming, chunk * chunks.pieces, chunks.pieces, chunk == chunks.per_row - 1))) {
         break;
+      }
     }
     if (tagged_) write_what_no_token_does();
     // Only now is it certain that the general code will not count the call as well.
@@ -111,8 +113,9 @@ class FastReceiver {
       for (int32_t i = 0; i < kInFlight; ++i) {
         if (got[i].tag != tag) missing = unit(i);
         if (base + i * Warp::kLanes + warp_.lane() >= units) continue;
-        for (int32_t word = 0; word < 3; ++word)
+        for (int32_t word = 0; word < 3; ++word) {
           scratch_.summaries[unit(i) * 3 + word] = static_cast<int32_t>(got[i].words[word]);
+        }
       }
       if (warp_.ballot(missing >= 0) == 0 && (!tagged_ || headers < Headers::kMissing)) {
         base += kInFlight * Warp::kLanes;
@@ -241,8 +244,9 @@ class FastReceiver {
         head = warp_.load_atomic(place.head(from + call_.tagged.row_at));
         tail = warp_.load_atomic(place.tail(from + call_.tagged.row_at));
       }
-      if (chunk.words_left > 0)
+      if (chunk.words_left > 0) {
         scale = warp_.load_atomic(at_offset<Tagged>(from, call_.tagged.scales_at) + chunk.word);
+      }
       if (warp_.ballot(unit.tag != tag || head.tag != tag || tail.tag != tag || scale.tag != tag) == 0) break;
       if (!step_.keep_waiting(deadline, [&] { return incoming.source; })) return false;
     }
@@ -275,8 +279,9 @@ class FastReceiver {
       write_cell(int64_t{row} * shape_.num_topk + warp_.lane(), here ? local_expert(entry) : -1,
                  here ? entry.weight : 0);
     }
-    if (shape_.by_expert ? here : warp_.lane() == column)
+    if (shape_.by_expert ? here : warp_.lane() == column) {
       plan_.write_source({row, warp_.lane()}, incoming.token);
+    }
     const int32_t lower = count_bits(warp_.ballot(entry.expert >= 0 && local_expert(entry) < 0));
     const Task task{incoming.token,
                     static_cast<int16_t>(incoming.source),
@@ -312,15 +317,17 @@ class FastReceiver {
     }
     const int64_t cells = shape_.cells_per_row(me_);
     FERRY_ROLLED
-    for (int64_t cell = totals.used_rows * cells + thread; cell < totals.rows * cells; cell += threads)
+    for (int64_t cell = totals.used_rows * cells + thread; cell < totals.rows * cells; cell += threads) {
       write_cell(cell, -1, 0);
+    }
     FERRY_ROLLED
     for (int32_t expert = from_last(); shape_.by_expert && expert < experts(); expert += warp_.num_warps()) {
       const Extent extent = scratch_.extents[expert];
       const int32_t end = route_.expert_rows > 0 ? (expert + 1) * route_.expert_rows : extent.padded_end;
       FERRY_ROLLED
-      for (int32_t row = extent.end + warp_.lane(); plan_.weighted && row < end; row += Warp::kLanes)
+      for (int32_t row = extent.end + warp_.lane(); plan_.weighted && row < end; row += Warp::kLanes) {
         plan_.out_weights[row] = 0;
+      }
     }
     FERRY_ROLLED
     for (int32_t bin = thread; bin < shape_.ranks * shape_.bins_per_rank(); bin += threads) {
@@ -342,8 +349,9 @@ class FastReceiver {
     for_each(warp_, experts(), [&](int32_t expert) {
       int32_t rows = shape_.by_expert ? scratch_.kept[expert] : 0;
       FERRY_ROLLED
-      for (int32_t source = 0; !shape_.by_expert && source < shape_.ranks; ++source)
+      for (int32_t source = 0; !shape_.by_expert && source < shape_.ranks; ++source) {
         rows += counts_.of(source, expert);
+      }
       plan_.out_counts[expert] = route_.counts[expert] = rows;
       if (shape_.by_expert) route_.extents[expert] = scratch_.extents[expert];
       warp_.add(ctx_.state.counters.expert_rows + expert, static_cast<uint64_t>(rows));

@@ -27,8 +27,9 @@ struct TokenChunk {
   FERRY_WORK void load(Warp& warp, const std::byte* row, const std::byte* row_scales) {
     vectors.load(row + offset, left, [&](const Vector* from) { return warp.load_once(from); });
     for (int32_t i = 0; i < kWords; ++i) {
-      if (i * 32 < words_left)
+      if (i * 32 < words_left) {
         scales[i] = warp.load_once(reinterpret_cast<const uint32_t*>(row_scales) + word + i * 32);
+      }
     }
   }
 
@@ -36,8 +37,9 @@ struct TokenChunk {
   FERRY_WORK void store(Warp& warp, const Destination& to, bool is_output = false) const {
     vectors.store(warp, to.data + offset, left, is_output);
     for (int32_t i = 0; i < kWords; ++i) {
-      if (i * 32 < words_left)
+      if (i * 32 < words_left) {
         warp.store_once(at_offset<uint32_t>(to.scales, (word + i * 32) * to.word_stride), scales[i]);
+      }
     }
   }
 
@@ -169,9 +171,10 @@ class FastSender {
     planner.send_summaries();
     planner.find_positions();
     planner.write_entries([&](int32_t token, int32_t column, Packet::Entry entry) {
-      if (!tagged_)
+      if (!tagged_) {
         return warp_.store(
             at_offset<Packet::Entry>(packet(), layout_.entries_at) + token * shape_.num_topk + column, entry);
+      }
       FERRY_ROLLED
       for (int32_t rank = 0; rank < shape_.ranks; ++rank) {
         if (planner.goes_to(token, rank)) {

@@ -76,13 +76,15 @@ class FastStep {
       for (int32_t slot = 0; slot < kSlots; ++slot) flags[slot] = warp.load_flag(own.done[slot] + rank);
       const uint64_t epoch = opaque(loaded_epoch_) + 1;
       uint64_t last = flags[0];
-      for (int32_t slot = 1; slot < kSlots; ++slot)
+      for (int32_t slot = 1; slot < kSlots; ++slot) {
         last = epoch % kSlots == static_cast<uint64_t>(slot) ? flags[slot] : last;
+      }
       slow |= frees_slot(last, epoch) ? 0 : 1;
     });
     if (excludes) return false;
-    if (warp.ballot(slow != 0) != 0)
+    if (warp.ballot(slow != 0) != 0) {
       return warp.ballot(begin_step_slowly<Warp>(warp, ctx.node, ctx.halves)) != 0;
+    }
     warp.acquire();
     return true;
   }
