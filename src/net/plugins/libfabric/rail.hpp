@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -103,6 +105,20 @@ class FabricRail final : public Rail {
     return numbers_[text] = static_cast<int>(peers_.size()) - 1;
   }
 
+  /// The shm provider completes a rail's writes in order, whatever their peers. So one that this rail never
+  /// answered would hold up all that its writer sends to others.
+  ~FabricRail() override {
+    if (!shm_) return;
+    shm_->shm_lock()->closed.test_and_set();
+    // A writer that was killed may hold the lock for ever.
+    const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
+    for (; std::chrono::steady_clock::now() < end; std::this_thread::yield()) {
+      const TryLock locked(shm_->shm_lock());
+      std::array<fi_cq_data_entry, 64> entries;
+      if (locked && fi_cq_read(endpoint_->completions(), entries.data(), entries.size()) <= 0) return;
+    }
+  }
+
   bool write(const Write& write) override {
     if (write.peer < 0 || std::cmp_greater_equal(write.peer, peers_.size())) {
       return refuse(write, "it is not connected");
@@ -114,11 +130,10 @@ class FabricRail final : public Rail {
       return refuse(write, concat(write.bytes, " bytes from offset ", write.from, " to ", write.to,
                                   " are out of bounds"));
     }
+    const TryLock locked(peer.shm_lock);
     if (peer.shm_lock != nullptr && peer.shm_lock->closed.test()) return refuse(write, "it has closed");
     Context* context = writes_.next();
-    if (context == nullptr) return false;
-    const TryLock locked(peer.shm_lock);
-    if (!locked) return false;
+    if (context == nullptr || !locked) return false;
 
     context->cookie = write.cookie;
     context->peer = write.peer;

@@ -7,7 +7,7 @@
 //
 // Two problems remain. The target reads a write's bytes when it polls, even if the writer has closed since.
 // And in libfabric 1, writes complete in order, so one that a peer never takes holds back the events of all
-// later ones.
+// later ones. A rail therefore takes all writes as it closes, but one that is killed cannot.
 #pragma once
 
 #include <atomic>
