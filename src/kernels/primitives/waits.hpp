@@ -13,7 +13,7 @@
 namespace ferry {
 
 /// Across nodes, a rank may be silent only because it is waiting itself. So a wait that can have a deeper
-/// cause lasts longer, by this many quarters of the timeout, and the error word of that cause comes first.
+/// cause lasts longer, by this many fourths of the timeout, and the error word of that cause comes first.
 enum class Wait { kForHeader = 0, kForNetwork = 1, kForNode = 2, kForOwnWarps };
 
 /// The state of one wait. Times are in the ticks of `Report`.
