@@ -179,6 +179,7 @@ TEST_P(Overlap, FourOfTheLargestCallsCanBeOpen) {
     const std::vector<Batch> batches{
         {rank, sizing, Skew::kToOneRank}, {rank, sizing, Skew::kEven}, {rank, sizing, Skew::kToOneRank}};
     std::vector<Dispatched> got;
+    got.reserve(batches.size());
     for (const Batch& batch : batches) got.push_back(exchange.dispatch(batch.dispatch()));
     for (const int last : {0, 1, 2}) {
       std::vector<Pending<void>> open;
