@@ -11,7 +11,7 @@ from ferry_ep.backend import adapt_group, checks, default_timeout
 from . import _arguments, _calls, _domains, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._connection import DEEP_EP_TIMEOUT_SECONDS
-from ._ep_handle import EPHandle, max_expanded
+from ._ep_handle import EPHandle, max_expanded, route_of
 from ._streams import StreamBuffer, StreamScope
 from .utils import EventHandle, EventOverlap
 
@@ -20,21 +20,13 @@ Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle, EventOverlap]
 Combined = tuple[torch.Tensor, MaybeTensor, EventOverlap]
 
 
-def _check_handle(handle: Any) -> EPHandle:
-    if not isinstance(handle, EPHandle):
-        raise ValueError(f"handle is a {type(handle).__name__}; pass the EPHandle that dispatch returned")
-    return handle
-
-
-def _repeatable(handle: Any, do_expand: bool, *sizes: int | None) -> Route:
-    route = _check_handle(handle)._route
+def _check_repeat(handle: EPHandle, route: Route, do_expand: bool, *sizes: int | None) -> None:
     if bool(do_expand) != (route.shape.layout == "expert"):
         raise ValueError(f"do_expand is {do_expand}, unlike in the handle's dispatch; pass the same")
     names = "num_experts", "num_max_tokens_per_rank", "expert_alignment"
     for name, value in zip(names, sizes, strict=True):
         if value is not None and value != getattr(handle, name):
             raise ValueError(f"{name} is {value}, but the handle has {getattr(handle, name)}; leave it out")
-    return route
 
 
 class EPBase(StreamBuffer):
@@ -179,7 +171,10 @@ class EPBase(StreamBuffer):
                 experts = at_least("num_experts", num_experts, 1)
                 shape, local = tuple(ids.shape), len(_calls.experts_here(backend, experts))
             else:
-                route = _repeatable(handle, do_expand, num_experts, num_max_tokens_per_rank, expert_alignment)
+                route = route_of(handle, backend)
+                _check_repeat(
+                    handle, route, do_expand, num_experts, num_max_tokens_per_rank, expert_alignment
+                )
                 _arguments.leave_out("with handle", topk_idx=topk_idx, do_cpu_sync=do_cpu_sync or None)
                 data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
                 shape, local = (route.shape.tokens, route.shape.num_topk), route.shape.local_experts
@@ -240,19 +235,20 @@ class EPBase(StreamBuffer):
         if not self.allow_multiple_reduction:
             summation = "once"
         with scope:
-            y, scalars, biases, sms = self._combine_inputs(x, handle, topk_weights, bias, num_sms)
+            route, y, scalars, biases, sms = self._combine_inputs(x, handle, topk_weights, bias, num_sms)
             if in_fp32:  # A combine gives the type that it takes.
                 y, biases = y.float(), [each.float() for each in biases]
-            out, weights = _calls.combine(handle._route, y, scalars, biases, summation=summation, num_sms=sms)
+            out, weights = _calls.combine(route, y, scalars, biases, summation=summation, num_sms=sms)
             scope.keep((x, topk_weights, bias), (out, weights))
         return out, weights, scope.event
 
     def _combine_inputs(
         self, x: Any, handle: Any, topk_weights: Any, bias: Any, num_sms: Any
-    ) -> tuple[torch.Tensor, MaybeTensor, list[torch.Tensor], int]:
-        backend, route = self._backend, _check_handle(handle)._route
+    ) -> tuple[Route, torch.Tensor, MaybeTensor, list[torch.Tensor], int]:
+        backend = self._backend
+        route = route_of(handle, backend)
         sms = self._sms(at_least("num_sms", num_sms, 0) or handle.num_sms)
         y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
         shape = (len(y),) if route.shape.layout == "expert" else (len(y), route.shape.num_topk)
         scalars = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "dispatch's shape")
-        return y, scalars, _arguments.biases(bias, y, route.shape.tokens), sms
+        return route, y, scalars, _arguments.biases(bias, y, route.shape.tokens), sms

@@ -1,14 +1,17 @@
 """The handle of DeepEP 2."""
 
 import functools
+import inspect
+from typing import Any
 
 import torch
 
 from ferry_ep import Dispatched, Route
+from ferry_ep.backend import Backend, restore_route
 
 from . import _calls
-from ._arguments import MaybeTensor, public_call
-from ._handles import ComputedField, attached, placeholder
+from ._arguments import MaybeTensor
+from ._handles import ComputedField, attached, copy_of, route_field
 from ._sizes import align
 from ._sources import Sources
 from .utils import EventHandle
@@ -19,13 +22,13 @@ class EPHandle:
 
     token_metadata_at_forward: MaybeTensor = None
     channel_linked_list: MaybeTensor = None
-    _route: Route
+    _route: Route | None  # None if the handle was put together from copies.
     _sources: Sources
     _captured: bool
     _done: EventHandle | None = None
     _metadata: ComputedField | torch.Tensor | None = None
+    _private: ComputedField | torch.Tensor | None = None
 
-    @public_call
     def __init__(
         self,
         do_expand: bool,
@@ -45,14 +48,9 @@ class EPHandle:
         token_metadata_at_forward: MaybeTensor,
         channel_linked_list: MaybeTensor,
     ) -> None:
-        """Puts a handle together from the attributes of one that a dispatch returned."""
+        """Puts a handle together from the attributes of one that a dispatch returned, or from copies."""
         route = attached(dst_buffer_slot_idx, "ferry_source") or attached(recv_src_metadata, "ferry_source")
-        if not isinstance(route, Route):
-            raise ValueError(
-                "recv_src_metadata and dst_buffer_slot_idx are not from a dispatch's EPHandle; pass its own "
-                "tensors, and not copies such as clone() or an offload to the host makes"
-            )
-        self._route, self._metadata = route, recv_src_metadata
+        self._route, self._metadata = route if isinstance(route, Route) else None, recv_src_metadata
         self.do_expand, self.num_experts, self.expert_alignment = do_expand, num_experts, expert_alignment
         self.num_max_tokens_per_rank, self.num_sms, self.topk_idx = num_max_tokens_per_rank, num_sms, topk_idx
         self.num_recv_tokens, self.num_expanded_tokens = num_recv_tokens, num_expanded_tokens
@@ -114,14 +112,23 @@ class EPHandle:
         """Only a dispatch that expands and waits on the host leaves it open, so no replay changes it."""
         return int(ComputedField(self._sources.total, False, self._done)(None))
 
-    @functools.cached_property
+    @property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
-        return placeholder(self.topk_idx.device)(self._route)
+        """Private. It holds the route."""
+        if self._private is None:
+            assert self._route is not None
+            self._private = route_field(self._route, self._captured, self._done)
+        return self._private(self._route) if isinstance(self._private, ComputedField) else self._private
+
+    @dst_buffer_slot_idx.setter
+    def dst_buffer_slot_idx(self, value: torch.Tensor) -> None:
+        self._private = value
 
     @property
     def recv_src_metadata(self) -> torch.Tensor:
         """For each token received: its global id, a private column, and the row of each top-k entry or -1."""
         if self._metadata is None:
+            assert self._route is not None
             shape = self.num_recv_tokens, self._route.shape.num_topk, self.num_max_tokens_per_rank
             compute = functools.partial(self._sources.metadata, *shape)
             self._metadata = ComputedField(compute, self._captured, self._done)
@@ -131,8 +138,19 @@ class EPHandle:
     def recv_src_metadata(self, value: torch.Tensor) -> None:
         self._metadata = value
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "EPHandle":
+        return EPHandle(
+            *(copy_of(getattr(self, name), memo) for name in inspect.signature(EPHandle).parameters)
+        )
+
     def _tensors(self) -> list[torch.Tensor]:
         return [value for value in vars(self).values() if isinstance(value, torch.Tensor)]
+
+
+def route_of(handle: Any, backend: Backend) -> Route:
+    if not isinstance(handle, EPHandle):
+        raise ValueError(f"handle is a {type(handle).__name__}; pass the EPHandle that dispatch returned")
+    return handle._route or restore_route("handle.dst_buffer_slot_idx", handle._private, backend)
 
 
 def max_expanded(tokens: int, topk: int, local_experts: int, alignment: int) -> int:

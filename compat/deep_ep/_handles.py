@@ -1,8 +1,10 @@
 """Handles that look like DeepEP's tuples, and that callers may take apart and put together again.
 
-The fields that callers rarely read cost nothing until they are fetched.
+The fields that callers rarely read cost nothing until they are fetched. A fetched tensor refers to its route.
+A copy of one does not, so one private field holds all of the route.
 """
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
@@ -12,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ferry_ep import Route
+from ferry_ep.backend import Backend, copy_route, restore_route
 
 from .utils import EventHandle
 
@@ -20,6 +23,14 @@ _READ_NOTHING: Final = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "is_cuda", "ndim", "shape")]
     + [getattr(torch.Tensor, name) for name in ("__len__", "dim", "numel", "size", "stride")]
 )
+# Of every tuple with private fields, this one is a `route_field`.
+_ROUTE_INDEX: Final = 2
+_KIND_BY_LENGTH: Final = {
+    6: "Buffer.dispatch",
+    10: "Buffer.dispatch",
+    7: "HybridEPBuffer.dispatch",
+    11: "HybridEPBuffer.dispatch_with_permute",
+}
 
 
 def attach(tensor: torch.Tensor, **values: object) -> torch.Tensor:
@@ -43,7 +54,7 @@ def attached(value: object, name: str) -> Any:
 
 
 class LazyField:
-    """A field that is made at its first use by no kernel: a view of a dispatch's output, or a placeholder."""
+    """A view of a dispatch's output, which is made at its first use."""
 
     def __init__(self, make: Callable[[], torch.Tensor]) -> None:
         self._make = make
@@ -60,8 +71,8 @@ class ComputedField(LazyField):
     """A field that kernels compute from a dispatch's outputs, on the stream current at its first use.
 
     If the dispatch was `captured`, any replay may change those outputs, and the host cannot tell. The field
-    is then computed again for each use. `compute` must not wait for the device, its shape must be fixed, and
-    it must tolerate outputs that hold junk, as they do before the first replay.
+    is then computed again for each use. `compute` must not wait for the device, must return new memory of a
+    fixed shape, and must tolerate outputs that hold junk, as they do before the first replay.
     """
 
     def __init__(
@@ -72,12 +83,18 @@ class ComputedField(LazyField):
     def __call__(self, source: object) -> torch.Tensor:
         if self._captured:
             return self._refreshing(source)
-        if self._value is None and torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        if self._value is not None:
+            return self._value
+        if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
             # These kernels run only in a replay, so their result is no use to a later, eager read.
             return attach(self._make(), ferry_source=source)
-        if self._value is None and self._after is not None:
+        if self._after is not None:
             self._after.current_stream_wait()
-        return super().__call__(source)
+        with torch.inference_mode(False):  # Autograd must be able to save it.
+            self._value = self._make()
+        # It keeps its own storage, unlike an alias, so that an offload can free that with `resize_`.
+        vars(self._value.untyped_storage()).update(ferry_source=source)
+        return self._value
 
     def _refreshing(self, source: object) -> torch.Tensor:
         """Each fetch computes it too, for extensions that read a tensor without torch's Python functions."""
@@ -115,56 +132,102 @@ def _keep_refreshing(result: torch.Tensor) -> torch.Tensor:
 
 def placeholder(device: torch.device, rows: int = 0) -> LazyField:
     """Stands for a field that only DeepEP's own kernels read. It has no elements."""
-    return LazyField(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device))
+    return ComputedField(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device), False)
+
+
+def route_field(route: Route, captured: bool, after: EventHandle | None = None) -> ComputedField:
+    """The private field that makes a copy of a handle complete."""
+    return ComputedField(lambda: copy_route(route, captured or route.backend.capturing()), captured, after)
+
+
+def copy_of(field: Any, memo: dict[int, Any]) -> Any:
+    """Torch's own deep copy would take all of a view's storage, and refuses a `Refreshing`."""
+    return field.clone() if isinstance(field, torch.Tensor) else copy.deepcopy(field, memo)
+
+
+class _Size(int):
+    """A number in a low-latency handle. That has no private field, so its numbers lead to its route."""
+
+    handle: "Handle"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Size":
+        return self
 
 
 class Handle(tuple[Any, ...]):
-    """Each `LazyField` becomes a tensor that holds the kind, route and details, and not the handle itself.
+    """Each `LazyField` becomes a tensor that holds the kind and the route, and not the handle itself.
 
     A function of the route stands for a `LazyField` too, and costs a decode call nothing.
     """
 
     route: Route
-    kind: str
-    details: Any
+    kind: str | None = None  # It stays None if a caller makes a `type(handle)` from fields.
 
     @classmethod
-    def make(cls, kind: str, route: Route, fields: Iterable[Any], details: Any = None) -> "Handle":
+    def make(cls, kind: str, route: Route, fields: Iterable[Any]) -> "Handle":
         handle = cls(fields)
-        handle.kind, handle.route, handle.details = kind, route, details
+        handle.kind, handle.route = kind, route
         return handle
 
     @classmethod
-    def check(cls, value: Any, kind: str) -> "Handle":
-        """`value` is a handle, or a sequence of its fields. `kind` names the call that must have made it."""
-        handle = value if isinstance(value, cls) else cls._reassemble(value, kind)
+    def check(cls, value: Any, kind: str, backend: Backend | None = None) -> "Handle":
+        """`value` is a handle, or a sequence of its fields. `kind` names the call that must have made it.
+
+        With the buffer's `backend`, the fields may be copies that hold a `route_field`.
+        """
+        handle = value if isinstance(value, cls) and value.kind else cls._reassemble(value, kind, backend)
         if handle.kind != kind:
             raise ValueError(f"handle is from {handle.kind}; pass the one that {kind} returned")
         return handle
 
     @classmethod
-    def _reassemble(cls, fields: Any, kind: str) -> "Handle":
+    def _reassemble(cls, fields: Any, kind: str, backend: Backend | None) -> "Handle":
         name = type(fields).__name__
         if not isinstance(fields, (tuple, list)):
             raise ValueError(f"handle is a {name}; pass the one that {kind} returned")
         sources = [source for field in fields if (source := attached(field, "ferry_source"))]
         if not sources:
-            raise ValueError(
-                f"handle is a {name} with none of the tensors that {kind} returned; pass those, and not "
-                "copies such as clone() or an offload to the host makes"
-            )
-        made_by, route, details, length = sources[0]
+            return cls._from_copies(fields, kind, backend)
+        made_by, route, length = sources[0]
         if any(source[1] is not route for source in sources):
             raise ValueError(f"handle is a {name} with fields of several dispatches; pass those of one")
         if len(fields) != length:
             raise ValueError(f"handle has {len(fields)} fields; pass all {length} that {made_by} returned")
-        return cls.make(made_by, route, fields, details)
+        return cls.make(made_by, route, fields)
+
+    @classmethod
+    def _from_copies(cls, fields: Any, kind: str, backend: Backend | None) -> "Handle":
+        original = next((each.handle for each in fields if isinstance(each, _Size)), None)
+        if original is not None and len(original) == len(fields):
+            if not original.route.backend.capturing() and not all(map(_equal, fields, original)):
+                raise ValueError(
+                    "handle's tensors differ from those of the dispatch that its numbers are from; pass "
+                    "exact copies, and the numbers of the same handle"
+                )
+            return original
+        if backend is None or len(fields) not in _KIND_BY_LENGTH:
+            raise ValueError(
+                f"handle has {len(fields)} fields, and none is from {kind}; pass all that it returned, with "
+                "only the tensors replaced by copies"
+            )
+        route = restore_route(f"handle[{_ROUTE_INDEX}]", fields[_ROUTE_INDEX], backend)
+        return cls.make(_KIND_BY_LENGTH[len(fields)], route, fields)
 
     def _fetch(self, field: Any) -> Any:
         if isinstance(field, FunctionType):
             field = vars(self).setdefault(field.__name__, LazyField(functools.partial(field, self.route)))
-        source = self.kind, self.route, self.details, len(self)
-        return field(source) if isinstance(field, LazyField) else field
+        if isinstance(field, LazyField):
+            return field((self.kind, self.route, len(self)))
+        if isinstance(field, int) and self.kind and self.route.shape.layout == "masked":
+            field = _Size(field)
+            field.handle = self
+        return field
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> tuple[Any, ...]:
+        return tuple(copy_of(each, memo) for each in self)
 
     def __getitem__(self, index: Any) -> Any:
         field = super().__getitem__(index)
@@ -178,3 +241,9 @@ class Handle(tuple[Any, ...]):
 
     def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*other, *self) if isinstance(other, tuple) else NotImplemented
+
+
+def _equal(given: Any, field: Any) -> bool:
+    if not isinstance(field, torch.Tensor):
+        return bool(given == field)
+    return isinstance(given, torch.Tensor) and torch.equal(given.to(field.device), field)

@@ -5,12 +5,13 @@ from typing import Any, Final
 
 import torch
 
-import ferry_ep
-from ferry_ep.backend import checks, had_unexpected_ranks, sources_of
+from ferry_ep import Route
+from ferry_ep.backend import checks, sources_of
 
 from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
-from ._handles import ComputedField, Handle, LazyField, placeholder
+from ._handles import ComputedField, Handle, LazyField, placeholder, route_field
+from ._normal_routing import Batch, dispatch_batch
 from ._streams import StreamBuffer
 from .utils import EventHandle, EventOverlap
 
@@ -45,6 +46,7 @@ class Config:
 
 
 def handle_fields(
+    route: Route,
     rank: int,
     counts: torch.Tensor,
     tokens: torch.Tensor,
@@ -53,7 +55,7 @@ def handle_fields(
     done: EventHandle | None,
 ) -> tuple[Any, ...]:
     """`counts` has the rows from each rank, and `tokens` each row's index on its rank."""
-    ranks, blank = len(counts), placeholder(counts.device)
+    ranks, blank, private = len(counts), placeholder(counts.device), route_field(route, captured, done)
 
     def prefix() -> torch.Tensor:
         return counts.cumsum(0, dtype=torch.int32)
@@ -63,19 +65,11 @@ def handle_fields(
 
     if ranks > NODE_RANKS:
         per_row = placeholder(counts.device, len(tokens))  # Callers take its length for the number of rows.
-        return in_rank, *[blank] * 5, ComputedField(prefix, captured, done), per_row, blank, blank
-    return ComputedField(matrix, captured, done), blank, blank, LazyField(lambda: tokens), in_rank, blank
-
-
-def _local_ids_and_weights(
-    got: ferry_ep.Dispatched, ids: torch.Tensor, weights: MaybeTensor, local: range, sms: int
-) -> tuple[MaybeTensor, MaybeTensor]:
-    """For a dispatch that was routed by the map. The ids travel as int64, as ranks may differ in the type."""
-    assert got.topk_idx is not None
-    sent = _calls.repeat(got.route, ids.long(), weights, num_sms=sms)[0]
-    here = (sent.x >= local.start) & (sent.x < local.stop) & (got.topk_idx >= 0)
-    local_ids = (sent.x - local.start).where(here, -1).to(ids.dtype)
-    return local_ids, None if sent.scales is None else sent.scales.where(here, 0)
+        ends = ComputedField(prefix, captured, done)
+        return in_rank, blank, private, blank, blank, blank, ends, per_row, blank, blank
+    # A view follows a graph's replays by itself, but an offload cannot free it.
+    sources = LazyField(lambda: tokens) if captured else ComputedField(tokens.clone, False, done)
+    return ComputedField(matrix, captured, done), blank, private, sources, in_rank, blank
 
 
 class NormalMode(StreamBuffer):
@@ -125,7 +119,7 @@ class NormalMode(StreamBuffer):
         device, sms = backend.device, self._sms_in(config)
         with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             if handle is not None:
-                route = Handle.check(handle, _KIND).route
+                route = Handle.check(handle, _KIND, backend).route
                 _arguments.leave_out("with handle", topk_idx=topk_idx, topk_weights=topk_weights)
                 data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
                 got, _ = _calls.repeat(route, data, scales, num_sms=sms)
@@ -142,45 +136,24 @@ class NormalMode(StreamBuffer):
             )
             experts, alignment = per_expert.shape[0], at_least("expert_alignment", expert_alignment, 1)
             capacity = at_least("num_worst_tokens", num_worst_tokens, 0) or None
-            local, wanted = _calls.experts_here(backend, experts), in_rank.contiguous()
+            _calls.experts_here(backend, experts)  # Refuses a number that the ranks cannot share.
             ids = weights = None
             if topk_idx is None:
                 _arguments.leave_out("without topk_idx", topk_weights=topk_weights)
             else:
                 ids = _arguments.ids(topk_idx, device, tokens)
                 weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
-
-            options: dict[str, Any] = {"scales": scales, "sources": True, "num_sms": sms}
-            # The map decides where a token goes. The ids nearly always say the same, and one call by them
-            # also gives the local ids and the counts. Only a host wait tells all ranks whether they did.
-            by_ids = False
-            if ids is not None and capacity is None:
-                got, _ = _calls.dispatch(
-                    backend, data, ids, experts, "rank", weights=weights, expected_ranks=wanted, **options
-                )
-                by_ids = not had_unexpected_ranks(got.route)
-            if by_ids:
-                ids, weights, counts = got.topk_idx, got.weights, got.counts.tolist()
-            else:
-                counts = []
-                if capacity is None:
-                    _calls.check_host_wait(backend)
-                    by_rank = per_expert.contiguous().view(backend.ranks, -1)
-                    counts = backend.all_to_all(by_rank).sum(0).tolist()
-                got, _ = _calls.dispatch(backend, data, wanted, backend.ranks, "rank", capacity, **options)
-                if ids is not None:
-                    ids, weights = _local_ids_and_weights(got, ids, weights, local, sms)
-            scope.keep(
-                (x, in_rank, per_expert, topk_idx, topk_weights), (ids, weights, _calls.tensors_of(got))
-            )
+            batch = Batch(data, scales, ids, weights, in_rank.contiguous(), per_expert.contiguous())
+            got, counts = dispatch_batch(backend, batch, capacity, sms)
+            scope.keep((x, in_rank, per_expert, topk_idx, topk_weights), _calls.tensors_of(got))
 
         per_rank, sources, _, _ = sources_of(got.route)
         fields = handle_fields(
-            backend.rank, per_rank, sources, in_rank, backend.capturing(), scope.event.event
+            got.route, backend.rank, per_rank, sources, in_rank, backend.capturing(), scope.event.event
         )
-        handle = Handle.make(_KIND, got.route, fields, by_ids)
+        handle = Handle.make(_KIND, got.route, fields)
         aligned = [_sizes.align(count, alignment) for count in counts]
-        return _calls.rows_of(got), ids, weights, aligned, handle, scope.event
+        return _calls.rows_of(got), got.topk_idx, got.weights, aligned, handle, scope.event
 
     @public_call
     def combine(
@@ -195,14 +168,14 @@ class NormalMode(StreamBuffer):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[torch.Tensor, MaybeTensor, EventOverlap]:
         """Returns the plain sums of each token's rows of `x` and of `topk_weights`, and an event."""
-        backend, known = self._backend, Handle.check(handle, _KIND)
-        route, by_ids, sms = known.route, known.details, self._sms_in(config)
+        backend = self._backend
+        route, sms = Handle.check(handle, _KIND, backend).route, self._sms_in(config)
         with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
             biases = _arguments.biases(bias, y, route.shape.tokens)
             shape = (route.shape.rows, None)
             weights = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "[rows, topk]")
-            if weights is None or (by_ids and weights.shape[1] == route.shape.num_topk):
+            if weights is None or (not route.shape.is_map and weights.shape[1] == route.shape.num_topk):
                 out, sums = _calls.combine(route, y, weights, biases, sum_scalars=True, num_sms=sms)
             else:
                 out = _calls.combine(route, y, None, biases, num_sms=sms)[0]

@@ -2,9 +2,8 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 
@@ -14,7 +13,7 @@ from ferry_ep.backend import adapt_group, checks
 from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, at_least, public_call
 from ._connection import Connected, connect, node_size_in
-from ._handles import ComputedField, Handle, placeholder
+from ._handles import ComputedField, Handle, placeholder, route_field
 from ._hybrid_arguments import indices_to_map, map_and_probs, token_slots, with_rows
 from ._sources import Sources
 
@@ -33,13 +32,7 @@ class HybridEpConfigInstance:
     num_of_nodes: int = 0
     pad_multiple: int = 1
     topk: int = 0  # The columns of `topk_idx`, or 0 for a map.
-
-
-class _Details(NamedTuple):
-    """What a handle remembers beside its route."""
-
-    use_fp8: bool
-    used_rows: Callable[[], int]  # Up to the last that holds a token or padding. It may wait for the device.
+    use_fp8: bool = False
 
 
 def _deprecated(**values: object) -> None:
@@ -51,6 +44,13 @@ def _deprecated(**values: object) -> None:
 def _filled_rows(local_ids: torch.Tensor) -> torch.Tensor:
     """An unused row has no id but -1."""
     return (local_ids >= 0).any(1).sum(0, keepdim=True, dtype=torch.int32)
+
+
+def _used_rows(handle: Handle) -> int:
+    """Up to the last that holds a token or padding. It waits for the device."""
+    if handle.kind == _PLAIN:
+        return int(handle[3])
+    return int(_sizes.align(handle[7], handle[9].pad_multiple).sum())
 
 
 def _sized(
@@ -123,6 +123,7 @@ class HybridEPBuffer(Connected):
         largest.num_of_experts_per_rank = max(largest.num_of_experts_per_rank, local)
         nodes = largest.num_of_ranks_per_node, largest.num_of_nodes
         config = HybridEpConfigInstance(hidden, tokens, local, *nodes, pad_multiple or 1)
+        config.use_fp8 = self.use_fp8 if use_fp8 is None else use_fp8
         vars(config).update(fields)
         return config
 
@@ -147,7 +148,7 @@ class HybridEPBuffer(Connected):
         `num_dispatched_tokens_tensor` is not read: the handle has its own.
         """
         backend, sms, name = self._backend, self._dispatch_sms, "num_dispatched_tokens"
-        known = None if handle is None else Handle.check(handle, _PLAIN)
+        known = None if handle is None else Handle.check(handle, _PLAIN, backend)
         route = None if known is None else known.route
         x, scales = self._rows(hidden, scaling_factor, self.use_fp8, route)
         routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
@@ -166,10 +167,8 @@ class HybridEPBuffer(Connected):
         count = ComputedField(lambda: _filled_rows(ids), captured)
         chosen = ComputedField(lambda: with_rows(ids >= 0, max(len(ids), backend.ranks * slots)), captured)
         config = self._note_shape(x, routing, slots, None, topk_idx if routing_map is None else None)
-        fields = (*[placeholder(backend.device)] * 3, count, chosen, slots, config)
-        handle = Handle.make(
-            _PLAIN, got.route, fields, _Details(self.use_fp8, lambda: int(_filled_rows(ids)))
-        )
+        blank, private = placeholder(backend.device), route_field(got.route, captured)
+        handle = Handle.make(_PLAIN, got.route, (blank, blank, private, count, chosen, slots, config))
         return got.x, self._node_probs(probs, got.route), got.scales, handle
 
     @public_call
@@ -177,7 +176,7 @@ class HybridEPBuffer(Connected):
         self, hidden: torch.Tensor, probs: MaybeTensor = None, handle: tuple[Any, ...] | None = None
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sums of each token's rows of `hidden` and of `probs`."""
-        known, sms = Handle.check(handle, _PLAIN), self._combine_sms
+        known, sms = Handle.check(handle, _PLAIN, self._backend), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
         if probs is not None:
             probs = self._all_probs(probs, hidden.shape[0], route)
@@ -211,10 +210,10 @@ class HybridEPBuffer(Connected):
         """Returns a row for each token and local expert, its prob and scales, padded counts, and a handle."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens, use_host_meta=use_host_meta)
         backend, sms = self._backend, self._dispatch_sms
-        known = None if handle is None else Handle.check(handle, _PERMUTED)
+        known = None if handle is None else Handle.check(handle, _PERMUTED, backend)
         route = None if known is None else known.route
         if use_fp8 is None:
-            use_fp8 = self.use_fp8 or (known is not None and known.details.use_fp8)
+            use_fp8 = self.use_fp8 or (known is not None and known[9].use_fp8)
         x, scales = self._rows(hidden, scaling_factor, use_fp8, route)
         routing, probs = map_and_probs(x, routing_map, probs, topk_idx, topk_weights, num_of_experts, route)
         if known is not None:
@@ -241,7 +240,10 @@ class HybridEPBuffer(Connected):
         if blocking:
             _calls.check_host_wait(backend)
         options: dict[str, Any] = {"align": pad, "capacity": rows, "sources": True, "num_sms": sms}
-        options["drop"] = not blocking  # As in Hybrid-EP, the handle's last field reports it.
+        dropped = None
+        if not blocking:  # As in Hybrid-EP, rows may be dropped, and the handle's last field reports it.
+            dropped = routing.new_zeros((backend.ranks, slots, experts // backend.ranks))
+            options.update(drop=True, dropped=dropped)
         got, _ = _calls.dispatch(
             backend, x, routing, experts, "expert", scales=scales, weights=probs, **options
         )
@@ -259,12 +261,12 @@ class HybridEPBuffer(Connected):
             backend.ranks * slots, got.route.shape.rows if num_of_tokens_per_rank is None else 0
         )
         count = ComputedField(sources.total, captured)
-        chosen = ComputedField(lambda: sources.chosen_experts(max_received, local), captured)
+        chosen = ComputedField(lambda: sources.chosen_experts(max_received, local, dropped), captured)
         config = self._note_shape(x, routing, slots, pad, topk_idx if routing_map is None else None)
-        blank = placeholder(backend.device)
-        fields = (blank, blank, blank, count, chosen, blank, blank, counts, slots, config, overflow)
-        details = _Details(use_fp8, lambda: int(_sizes.align(counts, pad).sum()))
-        return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields, details)
+        config.use_fp8 = use_fp8
+        blank, private = placeholder(backend.device), route_field(got.route, captured)
+        fields = (blank, blank, private, count, chosen, blank, blank, counts, slots, config, overflow)
+        return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields)
 
     @public_call
     def combine_with_unpermute(
@@ -279,7 +281,7 @@ class HybridEPBuffer(Connected):
     ) -> tuple[torch.Tensor, MaybeTensor]:
         """Returns the plain sum of each token's rows, and `probs` as [tokens, experts]."""
         _deprecated(num_dispatched_tokens=num_dispatched_tokens)
-        known, sms = Handle.check(handle, _PERMUTED), self._combine_sms
+        known, sms = Handle.check(handle, _PERMUTED, self._backend), self._combine_sms
         route, y = known.route, self._expert_rows(hidden, known)
         scalars = _arguments.floats(
             "probs", probs, self._backend.device, (hidden.shape[0],), "[the rows of hidden]"
@@ -326,11 +328,7 @@ class HybridEPBuffer(Connected):
     def _check_enough(self, given: str, rows: int, handle: Handle) -> None:
         """For fewer rows than the dispatch gave, it waits for the device. A graph trusts the caller."""
         have = handle.route.shape.rows
-        if (
-            rows < have
-            and not self._backend.capturing()
-            and rows < (used := min(handle.details.used_rows(), have))
-        ):
+        if rows < have and not self._backend.capturing() and rows < (used := min(_used_rows(handle), have)):
             raise ValueError(f"{given}, but the handle's dispatch filled {used} rows; pass at least those")
 
     def _note_shape(

@@ -84,7 +84,19 @@ class Route {
   std::shared_ptr<const Plan> plan_;
 };
 
+/// A route that is apart from its exchange: see `Exchange::copy_route`.
+struct RouteDescription {
+  std::vector<std::int64_t> numbers;  ///< The first identifies the exchange.
+  std::int64_t bytes = 0;             ///< Of its memory, a multiple of 16.
+};
+
 struct DispatchArgs {
+  /// Where a new dispatch with a `capacity` marks the top-k entries that it drops on this rank.
+  struct Dropped {
+    void* table = nullptr;    ///< [ranks, tokens, local experts] bytes, or null. It only writes ones.
+    std::int64_t tokens = 0;  ///< A rank's later tokens are not marked.
+  };
+
   Rows x{};
   std::optional<Rows> scales{};         ///< A second matrix that travels with `x`, row for row.
   Quantize quantize = Quantize::kNone;  ///< Makes the scales, in place of `scales`.
@@ -117,9 +129,11 @@ struct DispatchArgs {
   bool counted = false;  ///< With `route`: also return `topk_idx`, `counts` and `overflow`.
   /// More that must be equal on all ranks, as "name=value;name=value". A mismatch is an error that names it.
   std::string agreed{};
-  /// For a whole call with a host wait, on all ranks or on none: [tokens, ranks] bytes on the device,
-  /// non-zero where the caller expects a token to go. See `Dispatched::unexpected`.
+  /// For a whole call with a host wait: [tokens, ranks] bytes on the device, non-zero where the caller
+  /// expects a token to go. If the routing differs, the call raises `flag`.
   const void* expected_ranks = nullptr;
+  bool flag = false;  ///< The ranks with a host wait learn of it from `Dispatched::flagged`.
+  Dropped dropped{};
 };
 
 /// Valid in stream order. The matrices are dense, but for scales in another `ScaleLayout`.
@@ -146,7 +160,7 @@ struct Dispatched {
   Buffer overflow;  ///< int32 [1]: rows beyond the capacity.
   Sources sources;
   Route route;
-  bool unexpected = false;  ///< Whether the routing of any rank differs from its `expected_ranks`.
+  bool flagged = false;  ///< After a host wait: whether any rank raised `DispatchArgs::flag`.
 };
 
 struct CombineArgs {
@@ -288,6 +302,15 @@ class FERRY_API Exchange {
   bool receive_reads_input(const CombineArgs& args, std::int64_t max_tokens);
   /// Local. It also works after a failure.
   void dispatch_layout(const DispatchLayoutArgs& args);
+
+  // Copies of routes, for a caller that moves them, as to the host and back. These calls are local.
+
+  RouteDescription describe_route(const Route& route) const;
+  /// `memory` is on the device, and has the bytes of the route's description.
+  void copy_route(const Route& route, void* memory, Stream stream = nullptr);
+  /// A route that uses `memory`, which is aligned to 16 and holds what `copy_route` wrote. The first route
+  /// may be gone, and may be from another exchange of the same ranks and nodes.
+  Route restore_route(const RouteDescription& description, const Buffer& memory) const;
 
   // Memory.
 

@@ -60,7 +60,7 @@ class Backend:
         self.stream: Callable[[], int] = (
             functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if self.on_gpu else int
         )
-        self._window_bytes, self._closed = 0, False
+        self._window_bytes, self.closed = 0, False
         self._host_counts_lock = threading.Lock()
         _OPEN.add(self)
 
@@ -151,19 +151,19 @@ class Backend:
 
     def window_bytes(self) -> int:
         """Once the exchange is closed, this is what it held last."""
-        if not self._closed:
+        if not self.closed:
             self._window_bytes = self.native.window_bytes()
         return self._window_bytes
 
     def abandon(self) -> None:
-        if not self._closed:
+        if not self.closed:
             self.native.abandon()
 
     def close(self) -> None:
-        if self._closed:
+        if self.closed:
             return
         self.window_bytes()
-        native, self.native, self._closed = self.native, _Closed(), True  # type: ignore[assignment]
+        native, self.native, self.closed = self.native, _Closed(), True  # type: ignore[assignment]
         try:
             native.finish()
         finally:

@@ -81,6 +81,8 @@ def _describe_dispatch(call: DispatchCall, dense: bool = False) -> _native.Dispa
         call.drop,
         call.counted,
         agreed,
+        call.flag,
+        0 if call.dropped is None else call.dropped.shape[1],
     )
 
 

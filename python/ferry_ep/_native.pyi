@@ -64,7 +64,7 @@ _Routing = tuple[RoutingKind, int, int]
 class Call:
     memory: list[tuple[Output | None, torch.Tensor]]
     stream: int
-    unexpected: bool
+    flagged: bool
     arena_bytes_needed: int
     def span_in_arena(self, what: Output, /) -> tuple[int, int] | None: ...
 
@@ -85,6 +85,8 @@ class DispatchArgs:
         drop: bool,
         counted: bool,
         agreed: str,
+        flag: bool,
+        dropped_tokens: int,
     ) -> None: ...
 
 class CombineArgs:
@@ -148,6 +150,9 @@ class Exchange:
         stream: int,
         max_tokens: int,
     ) -> bool: ...
+    def describe_route(self, route: Call, /) -> tuple[list[int], int]: ...
+    def copy_route(self, route: Call, memory: int, stream: int, /) -> None: ...
+    def restore_route(self, description: tuple[list[int], int], memory: int, /) -> Call: ...
     def dispatch_layout(
         self,
         ids: torch.Tensor,

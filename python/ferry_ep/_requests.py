@@ -29,6 +29,7 @@ class DispatchCall(NamedTuple):
     global_scale: torch.Tensor | None = None
     expected_ranks: torch.Tensor | None = None
     wait_ns: torch.Tensor | None = None
+    dropped: torch.Tensor | None = None
     align: int = 1
     quantize: str | None = None
     scale_layout: str = "row"
@@ -38,6 +39,7 @@ class DispatchCall(NamedTuple):
     counted: bool = False
     sources: bool = False
     agreed: str = ""
+    flag: bool = False
     needs_overflow: bool = True  # If not, `Dispatched.overflow` may be None, which saves an allocation.
     # If not 0, the tensors may change after the send half, provided that no rank has more tokens than this.
     max_tokens: int = 0

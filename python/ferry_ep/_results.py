@@ -87,6 +87,6 @@ def memory_of(route: Route) -> list[torch.Tensor]:
     return [tensor for _, tensor in plan_of(route).memory]
 
 
-def had_unexpected_ranks(route: Route) -> bool:
-    """Whether on any rank the routing of its dispatch differed from `DispatchCall.expected_ranks`."""
-    return bool(plan_of(route).unexpected)
+def was_flagged(route: Route) -> bool:
+    """After a host wait: whether any rank passed `flag`, or a routing that differs from `expected_ranks`."""
+    return bool(plan_of(route).flagged)

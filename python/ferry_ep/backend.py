@@ -10,7 +10,8 @@ from ._launch_cache import LaunchCache
 from ._native import default_timeout
 from ._ownership import local_experts
 from ._requests import CombineCall, Combined, DispatchCall
-from ._results import RouteShape, had_unexpected_ranks, memory_of, new_route, sources_of
+from ._results import RouteShape, memory_of, new_route, sources_of, was_flagged
+from ._route_copies import copy_route, restore_route
 
 __all__ = [
     "Backend",
@@ -23,11 +24,13 @@ __all__ = [
     "adapt_group",
     "as_matrix",
     "checks",
+    "copy_route",
     "default_timeout",
-    "had_unexpected_ranks",
     "local_experts",
     "memory_of",
     "new_route",
     "placeholder_rows",
+    "restore_route",
     "sources_of",
+    "was_flagged",
 ]

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include <variant>
 
@@ -20,7 +21,16 @@ using RoutingForm = std::tuple<Routing::Kind, std::int64_t, std::int64_t>;
 
 // The positions of the tensors in `DispatchCall` and `CombineCall` of _requests.py, and of a combine's
 // outputs in _launch.py.
-enum DispatchField { kX = 1, kWeights, kRouting, kScales, kGlobalScale, kExpectedRanks, kDispatchWaitNs };
+enum DispatchField {
+  kX = 1,
+  kWeights,
+  kRouting,
+  kScales,
+  kGlobalScale,
+  kExpectedRanks,
+  kDispatchWaitNs,
+  kDropped
+};
 enum CombineField { kY = 1, kTopkIdx = 3, kOut, kReady, kScalars, kBias, kSecondBias, kCombineWaitNs };
 enum CombineOutput { kNewOut, kScalarsOut, kScratch, kCopyOfY };
 
@@ -96,14 +106,14 @@ struct StartedCall {
   std::variant<Pending<Dispatched>, Pending<void>> pending;
   OutputMemory outputs;
   std::optional<Route> route;
-  bool unexpected = false;
+  bool flagged = false;
   // Python keeps the tensors of the route here, with the stream that they were allocated on.
   nb::object memory;
   std::int64_t stream = 0;
 
   void finish(Dispatched got) {
     route = std::move(got.route);
-    unexpected = got.unexpected;
+    flagged = got.flagged;
   }
 };
 
@@ -128,7 +138,7 @@ void describe_dispatch(DispatchArgs* self, const RowsForm& x, const std::optiona
                        const std::optional<RoutingForm>& routing, Layout layout, std::int64_t align,
                        std::optional<std::int64_t> capacity, Quantize quantize, ScaleLayout scale_layout,
                        bool zero_unused, bool sources, int num_sms, bool drop, bool counted,
-                       const std::string& agreed) {
+                       const std::string& agreed, bool flag, std::int64_t dropped_tokens) {
   new (self) DispatchArgs{.x = to_rows(x),
                           .scales = scales ? std::optional(to_rows(*scales)) : std::nullopt,
                           .quantize = quantize,
@@ -142,7 +152,9 @@ void describe_dispatch(DispatchArgs* self, const RowsForm& x, const std::optiona
                           .num_sms = num_sms,
                           .drop = drop,
                           .counted = counted,
-                          .agreed = agreed};
+                          .agreed = agreed,
+                          .flag = flag,
+                          .dropped = {nullptr, dropped_tokens}};
 }
 
 void describe_combine(CombineArgs* self, const RowsForm& y, const std::optional<RoutingForm>& given_ids,
@@ -171,6 +183,7 @@ void add_inputs(DispatchArgs& args, const nb::tuple& call, const StartedCall* re
   args.global_scale = data_of<float>(item(call, kGlobalScale));
   args.expected_ranks = data_of(item(call, kExpectedRanks));
   args.wait_ns = data_of<std::int64_t>(item(call, kDispatchWaitNs));
+  if (args.dropped.tokens > 0) args.dropped.table = data_of(item(call, kDropped));
   if (repeated != nullptr) args.route = route_of(repeated);
 }
 
@@ -258,19 +271,42 @@ void dispatch_layout(Exchange& self, nb::handle ids, const RoutingForm& routing,
   self.dispatch_layout(args);
 }
 
+using Description = std::pair<std::vector<std::int64_t>, std::int64_t>;
+
+Description describe_route(const Exchange& self, const StartedCall* dispatch) {
+  RouteDescription description = self.describe_route(route_of(dispatch));
+  return {std::move(description.numbers), description.bytes};
+}
+
+void copy_route(Exchange& self, const StartedCall* dispatch, Address memory, Address stream) {
+  self.copy_route(route_of(dispatch), pointer(memory), pointer(stream));
+}
+
+std::unique_ptr<StartedCall> restore_route(const Exchange& self, const Description& description,
+                                           Address memory) {
+  Route route;
+  {
+    const nb::gil_scoped_release released;
+    route = self.restore_route({description.first, description.second}, Buffer(Buffer(), pointer(memory)));
+  }
+  auto restored = std::make_unique<StartedCall>();
+  restored->route = std::move(route);
+  return restored;
+}
+
 }  // namespace
 
 void define_calls(nb::module_& module, nb::class_<Exchange>& exchange) {
   nb::class_<StartedCall>(module, "Call")
       .def_rw("memory", &StartedCall::memory)
       .def_rw("stream", &StartedCall::stream)
-      .def_ro("unexpected", &StartedCall::unexpected)
+      .def_ro("flagged", &StartedCall::flagged)
       .def_prop_ro("arena_bytes_needed", [](const StartedCall& call) { return call.outputs.needed_bytes(); })
       .def("span_in_arena", [](const StartedCall& call, Output what) { return call.outputs.span_of(what); });
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "routing"_a.none(), "layout"_a, "align"_a,
            "capacity"_a.none(), "quantize"_a, "scale_layout"_a, "zero_unused"_a, "sources"_a, "num_sms"_a,
-           "drop"_a, "counted"_a, "agreed"_a);
+           "drop"_a, "counted"_a, "agreed"_a, "flag"_a, "dropped_tokens"_a);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "given_ids"_a.none(), "sum_scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "flag"_a, "always_copy"_a);
@@ -285,6 +321,9 @@ void define_calls(nb::module_& module, nb::class_<Exchange>& exchange) {
   define_call(start_combine, receive_reads_input<CombineArgs>);
   exchange.def("receive", receive, nb::call_guard<nb::gil_scoped_release>());
   exchange.def("dispatch_layout", dispatch_layout);
+  exchange.def("describe_route", describe_route, nb::call_guard<nb::gil_scoped_release>());
+  exchange.def("copy_route", copy_route, nb::call_guard<nb::gil_scoped_release>());
+  exchange.def("restore_route", restore_route);
 }
 
 }  // namespace ferry

@@ -152,6 +152,11 @@ struct PlanCall {
     int32_t* tokens = nullptr;
     int32_t* columns = nullptr;
   } sources;
+  /// See `DispatchArgs::Dropped`.
+  struct Dropped {
+    uint8_t* table = nullptr;
+    int32_t tokens = 0;
+  } dropped;
 
   FERRY_SHARED bool repeats() const { return step == PlanStep::kWeights; }
   FERRY_SHARED int32_t id_bytes() const { return wide_ids ? 8 : 4; }
@@ -164,6 +169,12 @@ struct PlanCall {
   FERRY_SHARED void write_source(Target target, int32_t token) const {
     if (sources.tokens != nullptr) sources.tokens[target.row] = token;
     if (sources.columns != nullptr) sources.columns[target.row] = target.column;
+  }
+  /// `source` is a rank of the group, and `rank` is this one.
+  FERRY_SHARED void mark_dropped(int32_t rank, int32_t source, int32_t token, int32_t local_expert) const {
+    const int32_t experts = route.shape.experts_on(rank);
+    if (token >= dropped.tokens || local_expert >= experts) return;
+    dropped.table[(int64_t{source} * dropped.tokens + token) * experts + local_expert] = 1;
   }
   FERRY_SHARED void write_id(int64_t cell, int32_t expert) const {
     if (wide_ids) {

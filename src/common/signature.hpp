@@ -14,7 +14,7 @@ namespace ferry {
 struct Signature {
   /// In a combine: 1 plus a rank whose dispatch lost rows to its capacity without `drop` set, or 0.
   static constexpr uint64_t kOverflow = 0x7ff;
-  /// See `DispatchArgs::expected_ranks` and `CombineArgs::flag`.
+  /// See `DispatchArgs::flag` and `CombineArgs::flag`.
   static constexpr uint64_t kFlag = 0x800;
   static constexpr uint64_t kMarks = kOverflow | kFlag;
   static constexpr uint64_t kRoutes = 1 << 20;

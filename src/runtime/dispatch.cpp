@@ -193,13 +193,17 @@ void HostDispatcher::prepare(Work& work, bool split) {
     reject("expected_ranks is set, but the call is split or has no host wait; leave it out");
   }
   plan.expected_ranks = static_cast<const uint8_t*>(args.expected_ranks);
+  require_range("dropped.tokens", args.dropped.tokens, 0, kMaxTokens);
+  if (args.dropped.table != nullptr && !args.route) {
+    plan.dropped = {static_cast<uint8_t*>(args.dropped.table), static_cast<int32_t>(args.dropped.tokens)};
+  }
   plan.global_scale = args.global_scale;
   plan.sms = args.num_sms;
   plan.halves = order_.next_halves(split, args.num_sms, args.stream);
   plan.opens = !split && !call.has_packet;
   plan.bad_ids =
       call.has_packet ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
-  plan.signature = sign(work);
+  plan.signature = sign(work) | (args.flag ? Signature::kFlag : 0);
   errors_.check_earlier_calls(Moment::kDispatch, args.stream);
   log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1,
       args.route ? " repeats" : " makes", " route ", Route::Plan::of(work.got.route)->number, ", with ",
@@ -272,7 +276,7 @@ void HostDispatcher::plan_and_wait(Work& work) {
   int64_t rows = static_cast<uint32_t>(HostMemory::load_flag(&report.size));
   if (rows == Report::kRejected) errors_.reject_bad_id();
 
-  work.got.unexpected = (rows & Report::kFlagged) != 0;
+  work.got.flagged = (rows & Report::kFlagged) != 0;
   rows &= ~Report::kFlagged;
   if (rows > call.room) {
     call.step = PlanStep::kLists;
@@ -336,6 +340,7 @@ void HostDispatcher::Work::allocate_lists(int64_t room) {
     const int64_t ids_bytes = plan.route.shape.by_expert ? 0 : cells * plan.id_bytes();
     route->row_memory = allocate(Output::kRoute, 0, plan.route.place_rows(nullptr, room, tokens, ids_bytes));
     plan.route.place_rows(route->row_memory.get(), room, tokens, ids_bytes);
+    route->row_sizes = {room, tokens, ids_bytes};
     if (!plan.route.shape.by_expert) {
       got.topk_idx = allocate(Output::kTopkIdx, room, ids_bytes);
     }

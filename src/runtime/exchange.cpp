@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "runtime/impl.hpp"
+#include "runtime/route_copies.hpp"
 
 namespace ferry {
 namespace {
@@ -71,6 +72,17 @@ bool Exchange::receive_reads_input(const CombineArgs& args, int64_t max_tokens) 
 }
 void Exchange::dispatch_layout(const DispatchLayoutArgs& args) {
   Locked(*impl_)->dispatcher.count_layout(args);
+}
+
+RouteDescription Exchange::describe_route(const Route& route) const {
+  return description_of(Locked(*impl_)->context.routes.check(route));
+}
+void Exchange::copy_route(const Route& route, void* memory, Stream stream) {
+  const Locked locked(*impl_);
+  copy_memory(impl_->context.routes.check(route), *impl_->context.device, memory, stream);
+}
+Route Exchange::restore_route(const RouteDescription& description, const Buffer& memory) const {
+  return route_from(Locked(*impl_)->context, description, memory);
 }
 
 Buffer Exchange::allocate(int64_t bytes, Stream stream) {

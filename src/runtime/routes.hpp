@@ -23,6 +23,7 @@ struct Route::Plan {
   mutable bool awaits_combine = false;  ///< Whether it counts in `ErrorReporter::uncombined_`.
   Buffer token_memory{};
   Buffer row_memory{};
+  std::array<int64_t, 3> row_sizes{};  ///< What `RouteView::place_rows` was given for `row_memory`.
 };
 
 class Routes {

@@ -88,7 +88,7 @@ TEST_P(Agreement, AllRanksLearnOfUnexpectedRanks) {
       rows.expected_ranks = expected.get();
       const Dispatched got = exchange.dispatch(rows);
       exchange.synchronize();
-      EXPECT_EQ(got.unexpected, wrong >= 0);
+      EXPECT_EQ(got.flagged, wrong >= 0);
     }
     rank.barrier();
   });

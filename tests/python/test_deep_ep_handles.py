@@ -75,7 +75,22 @@ def assemble(like, fields):
     return deep_ep.EPHandle(*fields) if like is deep_ep.EPHandle else tuple(fields)
 
 
-def through_autograd(fields):
+def with_tensors(change, fields):
+    return [change(each) if isinstance(each, torch.Tensor) else each for each in fields]
+
+
+def offload(tensor):
+    """Nothing but the values, the shape and the type goes to the host and back."""
+    return tensor.flatten().tolist(), tensor.shape, tensor.dtype, tensor.device
+
+
+def reload(saved):
+    values, shape, dtype, device = saved
+    # At an odd offset in a larger tensor, as from a pool.
+    return torch.tensor([0, *values], dtype=dtype, device=device)[1:].view(shape)
+
+
+def through_autograd(fields, pack=torch.Tensor.detach, unpack=lambda each: each):
     """Saves the tensors among them for a backward pass, and returns what that gets."""
     restored = []
 
@@ -91,7 +106,7 @@ def through_autograd(fields):
             return gradient
 
     # With hooks, as in activation checkpointing, backward gets other Python objects than were saved.
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         Saves.apply(torch.ones((), requires_grad=True)).backward()
     return [old if new is None else new for old, new in zip(fields, restored, strict=True)]
 
@@ -131,6 +146,69 @@ def test_a_handle_survives_being_taken_apart(rank, name):
 
 @pytest.mark.parametrize("name", KINDS)
 @on_drop_in(2, across=False)
+def test_copies_of_a_handles_tensors_serve_as_the_handle(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16]).arguments(rank)
+    rows, handle = kind.dispatch(x, ids)
+    want, like = kind.combine(rows, ids, handle), type(handle)
+    clones = with_tensors(torch.clone, fields_of(handle))
+    forms = [
+        assemble(like, clones),
+        like(*clones) if like is deep_ep.EPHandle else like(clones),
+        copy.deepcopy(handle),
+        assemble(like, through_autograd(fields_of(handle), offload, reload)),
+    ]
+    for form in forms:  # Only one rank has a copy.
+        assert_bits(kind.combine(rows, ids, form if rank.index == 0 else handle), want)
+
+    if name != "low_latency":  # Its numbers keep the route.
+        for memory in memory_of(handle._route if like is deep_ep.EPHandle else handle.route):
+            memory.fill_(-1)
+    del handle
+    for form in forms:
+        assert_bits(kind.combine(rows, ids, form), want)
+
+
+@on_drop_in(2)
+def test_an_offloaded_handle_serves_a_backward_pass(rank):
+    buffer, work = deep_ep.Buffer(world(), explicitly_destroy=True), Work([600, 7], hidden=8, layout="rank")
+    x, ids, weights = work.arguments(rank)
+    layout = layout_of(buffer, ids, 12)[0]
+    handle = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, **layout)[4]
+    saved = [each.to("cpu", copy=True) for each in handle]
+    for each in handle:  # As an offload frees them.
+        each.untyped_storage().resize_(0)
+    del handle
+    for _ in range(2):  # The second time, the buffer that made it is gone.
+        copies = tuple(each.to(rank.device) for each in saved)
+        work.check_rows(rank, buffer.dispatch(x, copies)[0])
+        assert_bits(buffer.combine(work.combine_arguments(rank)[0], copies)[0], work.sums(rank, "rank"))
+        buffer.destroy()
+        buffer = deep_ep.Buffer(world(), explicitly_destroy=True)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@on_drop_in(2, across=False)
+def test_a_handle_can_be_copied_in_a_graph(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16], topk=2).arguments(rank)
+
+    def queue(change):
+        rows, handle = kind.dispatch(x, ids)
+        return kind.combine(rows, ids, assemble(type(handle), with_tensors(change, fields_of(handle))))
+
+    replay = replayable(rank, lambda: queue(torch.clone))
+    for seed in (1, 2):
+        ids.copy_(Work([9, 16], topk=2, seed=seed).arguments(rank)[1])
+        want = queue(lambda each: each).cpu()
+        with (
+            contextlib.nullcontext()
+            if rank.on_gpu
+            else mock.patch.object(Backend, "capturing", return_value=True)
+        ):
+            assert_bits(replay(), want)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@on_drop_in(2, across=False)
 def test_a_handle_serves_a_later_buffer(rank, name):
     kind, later, (x, ids, _) = Kind(name), Kind(name), Work([9, 7]).arguments(rank)
     own_rows, own_handle = later.dispatch(x, ids)
@@ -152,9 +230,28 @@ def test_fields_that_make_no_handle_are_refused(rank):
     }.items():
         with pytest.raises(AssertionError, match=message):
             kind.combine(rows, ids, handle)
-    fields = fields_of(Kind("compact").dispatch(x, ids)[1])
-    with pytest.raises(AssertionError, match="not from a dispatch's EPHandle"):
-        deep_ep.EPHandle(*(each.clone() if isinstance(each, torch.Tensor) else each for each in fields))
+
+    private = first[2].clone()
+    for message, copied in {
+        "is not from a dispatch": private[:-2],
+        "move it back": private.to("meta"),
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            kind.combine(rows, ids, (None, None, copied, None, None, None))
+
+    kind = Kind("low_latency")
+    (rows, first), (_, second) = kind.dispatch(x, ids), kind.dispatch(x, ids.flip(0))
+    for message, handle in {
+        "tensors differ": (first[0].clone(), first[1].clone(), *second[2:]),
+        "only the tensors replaced": (first[0].clone(), first[1].clone(), MOST, 128, 12),
+    }.items():
+        with pytest.raises(AssertionError, match=message):
+            kind.combine(rows, ids, handle)
+
+    kind = Kind("compact")
+    rows, handle = kind.dispatch(x, ids)
+    with pytest.raises(AssertionError, match="dst_buffer_slot_idx is not from a dispatch"):
+        kind.combine(rows, ids, deep_ep.EPHandle(*with_tensors(torch.zeros_like, fields_of(handle))))
 
 
 def replayable_in_place(rank, queue):

@@ -117,7 +117,7 @@ def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
     buffer = deep_ep.HybridEPBuffer(world(), 128, 8, 6)
     works = [Work([8, 11], seed=seed, align=PAD, capacity=rows) for seed in range(3)]
     arguments, y = inputs(rank, works[0]), works[0].combine_arguments(rank)[0]
-    fixed = {"pad_multiple": PAD, "num_permuted_tokens": rows}
+    fixed = {"pad_multiple": PAD, "num_permuted_tokens": rows, "num_of_tokens_per_rank": 11}
 
     def queue():
         got = buffer.dispatch_with_permute(**arguments, **fixed, non_blocking=True)
@@ -133,6 +133,7 @@ def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
         assert counts.device == handle[-1].device == rank.device
         assert_ints(counts, work.counts(rank.index, PAD), torch.int64)
         assert_ints(handle[-1], [rows == 16])
+        check_received(rank, work, handle, 11)
         assert_bits(out, work.sums(rank, "expert"))
         assert_bits(probs, kept_probs(rank, work))
 
@@ -146,6 +147,19 @@ def test_non_blocking_calls_drop_rows_and_replay(rank, rows):
 
     with pytest.raises(RuntimeError, match="capacity") if rows == 16 else contextlib.nullcontext():
         finish()
+
+
+@on_drop_in(3)
+def test_the_handle_has_the_tokens_whose_rows_were_dropped(rank):
+    buffer = deep_ep.HybridEPBuffer(world(), 8, 8, 4)
+    for tokens, rows in ((9, 0), (40, 48), (600, 100)):  # The last is a large batch.
+        work = Work([tokens] * 3, hidden=8, align=PAD, capacity=rows)
+        *outputs, _, handle = buffer.dispatch_with_permute(
+            **inputs(rank, work), pad_multiple=PAD, num_permuted_tokens=rows, non_blocking=True
+        )
+        assert_ints(handle[-1], [1])
+        check_permuted(rank, work, *outputs)
+        check_received(rank, work, handle, tokens)
 
 
 @on_drop_in(2, across=False)

@@ -112,6 +112,27 @@ def test_ranks_may_differ_in_the_type_of_their_ids(rank, worst):
 
 
 @on_drop_in(3)
+def test_only_some_ranks_may_pass_worst_case_rows(rank):
+    buffer = deep_ep.Buffer(world())
+    for with_worst, dtype, tokens in (([1], torch.bfloat16, [9, 7, 0]), ([0, 2], FP8, [5, 600, 3])):
+        work = Work(tokens, dtype=dtype, layout="rank")
+        worst = 700 if rank.index in with_worst else 0
+        rows, ids, weights, counts, handle, _ = dispatch(rank, buffer, work, num_worst_tokens=worst)
+        filled = sum(work.tokens_from(rank.index))
+        assert len(ids) == (worst or filled)
+        assert counts == ([] if worst else work.counts(rank.index))
+        assert (ids[filled:] == -1).all()
+        rows = tuple(each[:filled] for each in rows) if dtype == FP8 else rows[:filled]
+        check_dispatch(rank, work, (rows, ids[:filled], weights[:filled]))
+        y = work.combine_arguments(rank)[0]
+        y = torch.cat([y, y.new_full((len(ids) - filled, work.hidden), torch.nan)])
+        out, sums, _ = buffer.combine(y, handle, weights)
+        assert_bits(out, work.sums(rank, "rank"))
+        batch = work.batches[rank.index]
+        assert torch.equal(sums.cpu(), batch.weights.where(batch.ids >= 0, 0))
+
+
+@on_drop_in(3)
 def test_one_rank_may_change_its_ids_after_the_layout(rank):
     buffer = deep_ep.Buffer(world())
     x = torch.full((1, 8), rank.index, dtype=torch.bfloat16, device=rank.device)
@@ -254,7 +275,9 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
         "config is a dict": lambda: buffer.dispatch(x, handle, config={}),
         "previous_event is a str": lambda: buffer.dispatch(x, handle, previous_event="now"),
         "12": lambda: buffer.dispatch(x, topk_idx=bad_ids, **layout_of(buffer, bad_ids, 12)[0]),
-        "handle is a tuple with none": lambda: buffer.combine(rows, tuple(each.clone() for each in handle)),
+        r"handle\[2\] is not from a dispatch": lambda: buffer.combine(
+            rows, tuple(map(torch.zeros_like, handle))
+        ),
         "x has shape": lambda: buffer.combine(rows[1:], handle),
         "bias has dtype torch.float32": lambda: buffer.combine(rows, handle, bias=x.float()),
         "new_num_sms is 7": lambda: buffer.set_num_sms(7),

@@ -13,7 +13,7 @@ import torch
 import deep_ep
 import ferry_ep.backend
 from deep_ep import _normal
-from dropin import assert_ints, on_drop_in, world
+from dropin import Work, assert_ints, layout_of, on_drop_in, world
 from ranks import ONLY_ON_GPU
 
 ROOT = Path(__file__).parents[2]
@@ -145,11 +145,14 @@ def test_it_uses_only_the_public_names_of_ferry():
     assert [(module, name) for module, name in used if name not in public.get(module, ())] == []
 
 
-def test_more_than_eight_ranks_get_the_internode_handle():
+@on_drop_in(1)
+def test_more_than_eight_ranks_get_the_internode_handle(rank):
+    buffer, (x, ids, _) = deep_ep.Buffer(world()), Work([3]).arguments(rank)
+    route = buffer.dispatch(x, **layout_of(buffer, ids, 12)[0])[4].route
     in_rank = torch.ones(3, 20, dtype=torch.bool)
     counts = torch.arange(20, dtype=torch.int32)
-    fields = _normal.handle_fields(3, counts, counts[:7], in_rank, False, None)
-    handle = _normal.Handle.make("Buffer.dispatch", None, fields)
+    fields = _normal.handle_fields(route, 3, counts, counts[:7], in_rank, False, None)
+    handle = _normal.Handle.make("Buffer.dispatch", route, fields)
     assert (len(handle), len(handle[7])) == (10, 7)
     assert all(isinstance(each, torch.Tensor) for each in handle)
     assert handle[0] is in_rank

@@ -272,7 +272,12 @@ class PacketReceiver {
       const int32_t index = summary.rows + count_bits(kept & bits_below(warp_.lane()));
       if (!plan_.repeats()) warp_.store(route_.targets + incoming.item.row * shape_.num_topk + index, target);
     }
-    if (target.row >= 0) plan_.write_source(target, incoming.token);
+    if (target.row >= 0) {
+      plan_.write_source(target, incoming.token);
+    } else if (is_here(entry.expert)) {
+      plan_.mark_dropped(ctx_.node.group_rank, ctx_.group_rank(incoming.source), incoming.token,
+                         entry.expert - first_expert());
+    }
     if (const uint32_t lanes = warp_.ballot(target.row >= 0); lanes != 0) {
       summary.last = warp_.shuffle(target, highest_bit(lanes));
     }

@@ -57,7 +57,7 @@ class CountExchange {
     OutputLayout<Warp, Relay::kAcross> output(ctx_, call_, counts);
     const int64_t needed = output.compute(route_.first_rows, route_.extents, route_.counts);
     if (call_.capacity < 0 && needed > kMaxRows) return fail(ctx_, Failure::kTooManyRows, kNobody);
-    if (call_.capacity < 0) report_size(needed | (any_unexpected() ? Report::kFlagged : 0));
+    if (call_.capacity < 0) report_size(needed | (any_flagged() ? Report::kFlagged : 0));
     for_each(warp_, shape_.experts_on(ctx_.node.group_rank),
              [&](int32_t expert) { call_.out_counts[expert] = route_.counts[expert]; });
 
@@ -83,8 +83,8 @@ class CountExchange {
     if (warp_.lane() == 0) warp_.signal(&ctx_.node.report->size, Report::size_word(call_.serial, rows));
   }
 
-  /// Whether any rank's ids did not give its `expected_ranks`.
-  FERRY_WORK bool any_unexpected() {
+  /// Whether any rank raised `DispatchArgs::flag`.
+  FERRY_WORK bool any_flagged() {
     bool any = false;
     for_each(warp_, call_.capacity < 0 ? shape_.ranks : 0,
              [&](int32_t source) { any = (signature_from(ctx_, source) & Signature::kFlag) != 0 || any; });

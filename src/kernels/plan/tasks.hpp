@@ -178,6 +178,7 @@ class TaskBuilder {
     int32_t tasks = 0;
     for (int32_t source = warp_.lane(); source < shape_.ranks; source += Warp::kLanes) {
       const int32_t tokens = route_.source_tokens[source] - (first_tile + tile) * kTileTokens;
+      if (dropped_ && tokens > 0 && call_.dropped.tokens > 0) mark_dropped(source, first_tile, tile);
       uint32_t bits = 0;
       if (tokens > 0 && source == me_) {
         bits = tokens < kTileTokens ? bits_below(tokens) : ~0U;
@@ -193,6 +194,21 @@ class TaskBuilder {
     }
     tasks = total(warp_, tasks);
     if (warp_.lane() == 0) lists(me_).totals[tile] = tasks;
+  }
+
+  /// A token that was dropped whole gets no task, so this must see the mask that its source sent.
+  FERRY_WORK void mark_dropped(int32_t source, int32_t first_tile, int32_t tile) {
+    const int32_t rank = ctx_.group_rank(source);
+    for (uint32_t bits = mask(me_, source, tile); bits != 0; bits &= bits - 1) {
+      const int32_t token = tile * kTileTokens + lowest_bit(bits);
+      const TopkRange found = range(source, token);
+      FERRY_ROLLED
+      for (int32_t i = found.begin; i < found.end; ++i) {
+        if (keeps(source, found.topk_entries[i])) continue;
+        call_.mark_dropped(ctx_.node.group_rank, rank, first_tile * kTileTokens + token,
+                           shape_.local_expert(found.topk_entries[i].expert));
+      }
+    }
   }
 
   FERRY_WORK int32_t tasks_before(int32_t tile) {

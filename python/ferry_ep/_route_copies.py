@@ -1,0 +1,83 @@
+"""A route as one tensor, which callers may clone, or move to the host and back, after the route is gone.
+
+The tensor is int64: a header with the route's numbers, and then its memory. A graph can neither write that
+header from the host nor read it there. So a copy for a graph is one column with only the memory, and its
+length is the key to a header that stays on the host.
+"""
+
+import weakref
+from typing import Final
+
+import torch
+
+from ._backend import Backend
+from ._native import Output
+from ._requests import LAYOUTS
+from ._results import Route, RouteShape, plan_of
+
+_MAGIC: Final = int.from_bytes(b"FerryRt1", "little")
+_HEADER_WORDS: Final = 64  # An even number, so that the memory is aligned to 16.
+_LAYOUT_NAMES: Final = tuple(LAYOUTS)
+_NO_STREAM: Final = -1  # So that each call keeps the memory from reuse for its own stream.
+
+# By the first of the library's numbers for a route.
+_backends: Final[weakref.WeakValueDictionary[int, Backend]] = weakref.WeakValueDictionary()
+_headers_by_length: Final[dict[int, list[int]]] = {}
+
+
+def copy_route(route: Route, for_graph: bool) -> torch.Tensor:
+    """Copies on the current stream. `route.backend` must be set. A capture needs `for_graph`."""
+    backend: Backend = route.backend
+    numbers, size = backend.native.describe_route(plan_of(route))
+    _backends[numbers[0]] = backend
+    layout, *sizes = route.shape
+    header = [_MAGIC, size, len(numbers), _LAYOUT_NAMES.index(layout), *map(int, sizes), *numbers]
+    assert len(header) <= _HEADER_WORDS
+    if for_graph:
+        length = size // 8
+        while _headers_by_length.setdefault(length, header) != header:
+            length += 1
+        memory = copy = torch.empty((length, 1), dtype=torch.int64, device=backend.device)
+    else:
+        copy = torch.empty(_HEADER_WORDS + size // 8, dtype=torch.int64, device=backend.device)
+        words = torch.tensor(header, dtype=torch.int64, device="cpu", pin_memory=backend.on_gpu)
+        copy[: len(header)].copy_(words, non_blocking=True)
+        memory = copy[_HEADER_WORDS:]
+    backend.native.copy_route(plan_of(route), memory.data_ptr(), backend.stream())
+    return copy
+
+
+def restore_route(name: str, copy: object, backend: Backend) -> Route:
+    """The route in a tensor from `copy_route`. Unless that was for a graph, the host waits to read it.
+
+    It belongs to the exchange that made it, or if that is closed or gone, to `backend`. `name` is for errors.
+    """
+    header: list[int] = []
+    if isinstance(copy, torch.Tensor) and copy.dtype is torch.int64:
+        if copy.device != backend.device:
+            raise ValueError(f"{name} is on {copy.device}; move it back to {backend.device}")
+        memory = copy.contiguous()
+        if memory.data_ptr() % 16 != 0:
+            memory = memory.clone()
+        if memory.dim() == 2:
+            header = _headers_by_length.get(memory.numel(), [])
+        elif memory.dim() == 1 and len(memory) > _HEADER_WORDS:
+            if backend.capturing():
+                raise ValueError(
+                    f"{name} is a copy from outside the CUDA graph, which the host would have to read; pass "
+                    "the original, or take it from the handle during the capture"
+                )
+            header, memory = memory[:_HEADER_WORDS].tolist(), memory[_HEADER_WORDS:]
+    if not header or header[0] != _MAGIC or header[1] > memory.nbytes:
+        raise ValueError(f"{name} is not from a dispatch; pass what that returned, or an exact copy")
+
+    _, size, count, layout, tokens, num_topk, rows, experts, local_experts, is_map, wide_ids, *numbers = (
+        header
+    )
+    if (maker := _backends.get(numbers[0])) is not None and not maker.closed:
+        backend = maker
+    plan = backend.native.restore_route((numbers[:count], size), memory.data_ptr())
+    plan.memory, plan.stream = [(Output.ROUTE, memory)], _NO_STREAM if backend.on_gpu else backend.stream()
+    kind = bool(is_map), bool(wide_ids)
+    shape = RouteShape(_LAYOUT_NAMES[layout], tokens, num_topk, rows, experts, local_experts, *kind)
+    return Route(plan, shape, backend)
