@@ -1,7 +1,7 @@
 """Checks of the arguments that the buffers share. They raise `ValueError`: see `public_call`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -101,3 +101,29 @@ def leave_out(reason: str, **values: object) -> None:
     for name, value in values.items():
         if value is not None:
             raise ValueError(f"{name} was passed {reason}; leave it out")
+
+
+def contiguous(name: str, value: Any, device: torch.device) -> torch.Tensor:
+    """Of any shape and type. The call may write to it, or read it after it returns."""
+    tensor = checks.tensor(name, value, device, (None,) * getattr(value, "ndim", 0), "any")
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} has strides {list(tensor.stride())}; pass a contiguous tensor")
+    return tensor
+
+
+def contiguous_tensors(name: str, value: Any, device: torch.device) -> list[torch.Tensor]:
+    """One such tensor, or several."""
+    several = isinstance(value, Iterable) and not isinstance(value, torch.Tensor)
+    tensors = [contiguous(name, each, device) for each in (value if several else [value])]
+    if not tensors:
+        raise ValueError(f"{name} is empty; pass at least one tensor")
+    return tensors
+
+
+def shapes(value: Any) -> tuple[list[tuple[int, ...]], bool]:
+    """One shape or several as a list, and whether it was several."""
+    if not isinstance(value, (tuple, list)):
+        raise ValueError(f"shapes is {value!r}; pass a tuple of sizes, or several such tuples")
+    several = len(value) > 0 and isinstance(value[0], (tuple, list))
+    listed = value if several else [value]
+    return [tuple(at_least("a size in shapes", size, 0) for size in shape) for shape in listed], several

@@ -14,6 +14,7 @@ from . import _sizes
 TIMEOUT_SECONDS: Final = 180.0
 # DeepEP's default for `num_gpu_timeout_secs`, and its timeout with `enable_shrink`.
 DEEP_EP_TIMEOUT_SECONDS: Final = 100.0
+NODE_RANKS: Final = 8  # DeepEP 1 changes the forms of some results above this many ranks.
 
 
 def node_size_in(variable: str) -> int | None:
@@ -23,10 +24,39 @@ def node_size_in(variable: str) -> int | None:
     return int(text) if text else None
 
 
+class Runtime(Exchange):
+    """A buffer's exchange, with what callers read of DeepEP's native object."""
+
+    lb_storage: torch.Tensor  # Of an `EPBuffer`.
+
+    def is_available(self) -> bool:
+        return not self.backend.closed
+
+    def get_local_device_id(self) -> int:
+        return self.backend.device.index or 0
+
+    def get_num_rdma_ranks(self) -> int:
+        return -(-self.backend.ranks // NODE_RANKS)
+
+    def get_rdma_rank(self) -> int:
+        return self.backend.rank // NODE_RANKS
+
+    def get_root_rdma_rank(self, is_global: bool) -> int:
+        return self.backend.rank % NODE_RANKS if is_global else 0
+
+
 def connect(
-    group: Any, num_bytes: int, timeout: float | None = None, low_latency: bool = False, **options: Any
-) -> tuple[Exchange, int]:
-    """Returns the exchange, and the most SMs that one of its calls may take. `options` are the exchange's."""
+    group: Any,
+    num_bytes: int,
+    timeout: float | None = None,
+    low_latency: bool = False,
+    widest: _sizes.Shape = _sizes.FIRST_SHAPE,
+    **options: Any,
+) -> tuple[Runtime, int]:
+    """Returns the exchange, and the most SMs that one of its calls may take. `options` are the exchange's.
+
+    The first window holds a call of the `widest` shape, which so can be captured without an earlier call.
+    """
     peers, on_gpu = adapt_group(group), torch.cuda.is_available()
     if on_gpu and torch.cuda.is_current_stream_capturing():
         raise Error(
@@ -34,17 +64,18 @@ def connect(
         )
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device()) if on_gpu else None
     hinted = _sizes.low_latency_shapes.get(peers.size) if low_latency else None
-    sizes, shapes, gpus = zip(*peers.all_gather((num_bytes, hinted, gpu and str(gpu.uuid))), strict=True)
+    gathered = peers.all_gather((num_bytes, hinted, widest, gpu and str(gpu.uuid)))
+    sizes, shapes, widths, gpus = zip(*gathered, strict=True)
+    experts, hidden, topk, tokens = map(max, zip(_sizes.FIRST_SHAPE, *widths, strict=True))
+    first: _sizes.Shape = experts, hidden, topk, tokens
     shape: _sizes.Shape | None = max(filter(None, shapes), default=None)
-    exchange = Exchange(
+    exchange = Runtime(
         peers,
-        *(shape or _sizes.FIRST_SHAPE),
+        *(shape or first),
         "cuda" if on_gpu else "cpu",
         timeout=default_timeout(TIMEOUT_SECONDS) if timeout is None else timeout,
         grow=True,
-        window_bytes=max(
-            min(max(sizes), _sizes.MAX_BYTES), window_bytes_for(peers.size, *_sizes.FIRST_SHAPE)
-        ),
+        window_bytes=max(min(max(sizes), _sizes.MAX_BYTES), window_bytes_for(peers.size, *first)),
         round_once=shape is not None,
         **options,
     )
@@ -55,7 +86,7 @@ def connect(
 
 
 class Connected:
-    runtime: Exchange | None
+    runtime: Runtime | None
     _max_sms: int
 
     @property

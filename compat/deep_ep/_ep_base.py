@@ -1,21 +1,19 @@
 """What `ElasticBuffer` and `EPBuffer` share. The signatures here are those of `ElasticBuffer`."""
 
-import contextlib
-from typing import Any, Final
+from typing import Any
 
 import torch
 
 from ferry_ep import Route
-from ferry_ep.backend import adapt_group, checks, default_timeout
+from ferry_ep.backend import adapt_group
 
-from . import _arguments, _calls, _domains, _sizes
+from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
-from ._connection import DEEP_EP_TIMEOUT_SECONDS
 from ._ep_handle import EPHandle, max_expanded, route_of
-from ._streams import StreamBuffer, StreamScope
+from ._streams import StreamScope
+from .buffers.base import BufferBase
 from .utils import EventHandle, EventOverlap
 
-PAGE_BYTES: Final = 2 << 20
 Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle, EventOverlap]
 Combined = tuple[torch.Tensor, MaybeTensor, EventOverlap]
 
@@ -29,7 +27,7 @@ def _check_repeat(handle: EPHandle, route: Route, do_expand: bool, *sizes: int |
             raise ValueError(f"{name} is {value}, but the handle has {getattr(handle, name)}; leave it out")
 
 
-class EPBase(StreamBuffer):
+class EPBase(BufferBase):
     @public_call
     def __init__(
         self,
@@ -56,29 +54,15 @@ class EPBase(StreamBuffer):
         self.num_bytes = at_least("num_bytes", num_bytes, 0)
         self.num_max_tokens_per_rank = at_least("num_max_tokens_per_rank", num_max_tokens_per_rank, 0)
         self.deterministic = deterministic
-        self.allow_hybrid_mode = allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
-        self.explicitly_destroy = explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or (65 if allow_hybrid_mode else 17)
-        if num_gpu_timeout_secs is None:
-            timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS)
-        else:
-            timeout = checks.seconds("num_gpu_timeout_secs", num_gpu_timeout_secs)
-        backend = self._connect(group, self.num_bytes, timeout).backend
-        _domains.remember(group, backend.nodes)
-        self.rank_idx, self.num_ranks = backend.rank, backend.ranks
-        self.num_rdma_ranks, self.num_nvlink_ranks = _domains.physical(backend.nodes)
-        self.num_scaleout_ranks, self.num_scaleup_ranks = _domains.logical(backend.nodes, allow_hybrid_mode)
-        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(backend.rank, self.num_scaleup_ranks)
-
-    @public_call
-    def destroy(self) -> None:
-        if not self.explicitly_destroy:
-            raise ValueError("explicitly_destroy is False; pass True to the constructor, or drop the buffer")
-        exchange, self.runtime = self.runtime, None
-        if exchange is not None:
-            exchange.close()
+        self._num_cpu_bytes: int = at_least("num_cpu_bytes", num_cpu_bytes, 0)
+        window = max(0, self.num_bytes - self._num_cpu_bytes)
+        widest = 1, at_least("hidden", hidden, 0), at_least("num_topk", num_topk, 0), 1
+        super().__init__(
+            group, window, num_gpu_timeout_secs, explicitly_destroy, allow_hybrid_mode, widest=widest
+        )
 
     @staticmethod
     @public_call
@@ -93,17 +77,13 @@ class EPBase(StreamBuffer):
     ) -> int:
         tokens = at_least("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
         topk = at_least("num_topk", num_topk, 0)
-        return _sizes.align(_sizes.per_entry_hint(adapt_group(group).size, hidden, tokens, topk), PAGE_BYTES)
+        return _sizes.align(
+            _sizes.per_entry_hint(adapt_group(group).size, hidden, tokens, topk), _sizes.PAGE_BYTES
+        )
 
     @staticmethod
     def capture() -> EventHandle:
         return EventHandle()
-
-    def get_physical_domain_size(self) -> tuple[int, int]:
-        return self.num_rdma_ranks, self.num_nvlink_ranks
-
-    def get_logical_domain_size(self) -> tuple[int, int]:
-        return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_theoretical_num_sms(
         self,
@@ -125,16 +105,6 @@ class EPBase(StreamBuffer):
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return max(1, min(num_sms, self.num_allocated_qps))
-
-    def _barrier(
-        self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
-    ) -> None:
-        """On the device. `with_cpu_sync` makes the host wait for it too."""
-        backend = self._backend
-        with self._scope() if use_comm_stream else contextlib.nullcontext():
-            backend.barrier()
-        if with_cpu_sync and backend.on_gpu:
-            torch.cuda.synchronize(backend.device)
 
     def _dispatch(
         self,

@@ -10,13 +10,13 @@ from ferry_ep.backend import checks, sources_of
 
 from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
+from ._connection import NODE_RANKS
 from ._handles import ComputedField, Handle, LazyField, placeholder, route_field
 from ._normal_routing import Batch, dispatch_batch
 from ._streams import StreamBuffer
 from .utils import EventHandle, EventOverlap
 
 _KIND: Final = "Buffer.dispatch"
-NODE_RANKS: Final = 8  # DeepEP 1 changes the forms of some results above this many ranks.
 Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, list[int] | None, tuple[Any, ...] | None, EventOverlap]
 
 

@@ -8,6 +8,11 @@ from ferry_ep import window_bytes_for
 
 Number = TypeVar("Number", int, torch.Tensor)
 
+# DeepEP's alignments: of its buffers, and of what its copy engines and its network move.
+PAGE_BYTES: Final = 2 << 20
+TMA_BYTES: Final = 32
+RDMA_BYTES: Final = 64
+
 MAX_BYTES: Final = 128 << 20  # Holds the largest batch that Ferry takes in one round.
 _TYPICAL_EXPERTS: Final = 256
 _GENEROUS_TOPK: Final = 16

@@ -1,7 +1,7 @@
 """The functions that DeepEP 2.5 shares between its buffers."""
 
 from ._domains import get_logical_domain_size, get_physical_domain_size
-from .buffers.ep import EPBuffer
+from .buffers.base import BufferBase
 
 __all__ = [
     "barrier",
@@ -11,8 +11,8 @@ __all__ = [
     "get_physical_domain_size",
 ]
 
-barrier = EPBuffer.barrier
-get_comm_stream = EPBuffer.get_comm_stream
+barrier = BufferBase.barrier
+get_comm_stream = BufferBase.get_comm_stream
 
 
 def destroy_all_managed_nccl_comm() -> None:

@@ -88,8 +88,9 @@ class HybridEPBuffer(Connected):
         dispatch_sms = at_least("num_sms_dispatch_api", num_sms_dispatch_api or 0, 0)
         combine_sms = at_least("num_sms_combine_api", num_sms_combine_api or 0, 0)
         size = _sizes.hint(peers.size, hidden, local * peers.size)
+        widest = local * peers.size, hidden, 1, 1
         node_size = node_size_in("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN")
-        self.runtime, self._max_sms = connect(peers, size, ranks_per_node=node_size)
+        self.runtime, self._max_sms = connect(peers, size, widest=widest, ranks_per_node=node_size)
         backend = self._backend
         self.node_rank = backend.nodes[backend.rank]
         self._node_ranks = [rank for rank, node in enumerate(backend.nodes) if node == self.node_rank]

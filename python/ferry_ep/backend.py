@@ -7,8 +7,10 @@ from ._backend import Backend
 from ._group import adapt as adapt_group
 from ._launch import PendingCall
 from ._launch_cache import LaunchCache
+from ._long_rows import cut_into_tokens, join_tokens
 from ._native import default_timeout
 from ._ownership import local_experts
+from ._replicas import add_from_slots, copy_to_slots
 from ._requests import CombineCall, Combined, DispatchCall
 from ._results import RouteShape, memory_of, new_route, sources_of, was_flagged
 from ._route_copies import copy_route, restore_route
@@ -22,10 +24,14 @@ __all__ = [
     "PendingCall",
     "RouteShape",
     "adapt_group",
+    "add_from_slots",
     "as_matrix",
     "checks",
     "copy_route",
+    "copy_to_slots",
+    "cut_into_tokens",
     "default_timeout",
+    "join_tokens",
     "local_experts",
     "memory_of",
     "new_route",

@@ -7,6 +7,7 @@ import itertools
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -82,6 +83,13 @@ def replayable(rank, queue):
         return results
 
     return replay
+
+
+def refused(calls):
+    """Each call must refuse an argument, with the message that is its key."""
+    for message, call in calls.items():
+        with pytest.raises(AssertionError, match=message):
+            call()
 
 
 def assert_ints(got, want, dtype=torch.int32):

@@ -253,6 +253,16 @@ def test_the_timeout_is_the_callers_or_else_the_environments(rank):
         assert timeout() == 100
 
 
+@on_drop_in(2)
+def test_the_constructors_shape_needs_no_larger_window(rank):
+    """So the first call may be one in a graph."""
+    buffer, work = elastic(num_bytes=0, hidden=16384, num_topk=32), Work([2, 3], 64, 16384, 32, layout="rank")
+    first_window = buffer.runtime.window_bytes
+    x, ids, _ = work.arguments(rank)
+    work.check_rows(rank, buffer.dispatch(x, ids, num_experts=64)[0])
+    assert buffer.runtime.window_bytes == first_window
+
+
 def ep_buffer(**options):
     return deep_ep.EPBuffer(world(), None, MOST, 128, num_gpu_timeout_secs=20, **options)
 
@@ -297,7 +307,7 @@ def test_ep_buffer_sums_into_fp32(rank):
 
 
 @on_drop_in(1)
-def test_ep_buffer_refuses_what_upstream_does_and_load_balancing(rank):
+def test_ep_buffer_refuses_what_upstream_does(rank):
     buffer, work = ep_buffer(lb_allocation_plan_or_num_bytes=2 << 20), Work([4], 6, layout="rank")
     assert buffer.num_bytes % deep_ep.get_num_allocation_alignment() == 0
     rows, _, _, handle, _ = dispatch(rank, buffer, work)
@@ -309,9 +319,6 @@ def test_ep_buffer_refuses_what_upstream_does_and_load_balancing(rank):
         ),
     }.items():
         with pytest.raises(AssertionError, match=message):
-            call()
-    for call in (buffer.lb_get_theoretical_num_sms, buffer.lb_prefetch_weights, buffer.lb_reduce_grads):
-        with pytest.raises(NotImplementedError, match="load balancing"):
             call()
 
 
@@ -351,7 +358,4 @@ def test_bad_arguments_are_named_and_send_nothing(rank):
     for message, call in calls.items():
         with pytest.raises(AssertionError, match=message):
             call()
-    for extra in (buffer.engram_write, buffer.pp_send, deep_ep.ElasticBuffer.get_agrs_buffer_size_hint):
-        with pytest.raises(NotImplementedError, match="Engram, PP and AGRS"):
-            extra(x)
     check_combine(rank, buffer, work, handle, weights, ("rank",))

@@ -26,6 +26,11 @@ ROOT = Path(__file__).parents[2]
         ("deep_ep.utils.event", "EventHandle EventOverlap"),
         ("deep_ep.comm", "get_physical_domain_size get_logical_domain_size destroy_all_managed_nccl_comm"),
         ("deep_ep.buffers.ep", "EPBuffer EPHandle"),
+        ("deep_ep.buffers.allocator", "BufferAllocator"),
+        ("deep_ep.buffers.base", "BufferBase"),
+        ("deep_ep.buffers.bucket", "BucketBuffer BucketSession"),
+        ("deep_ep.buffers.engram", "EngramBuffer"),
+        ("deep_ep.buffers.pp", "PPBuffer"),
         ("hybrid_ep_cpp", "HybridEpConfigInstance"),
         ("deep_ep.buffer", "Buffer"),
         ("deep_ep.buffers.legacy", "Buffer"),
@@ -188,6 +193,13 @@ def test_a_communicator_and_the_raw_buffer(rank):
 
     buffer = deep_ep.Buffer(None, 1024, 64, comm=Communicator())
     assert (buffer.rank, buffer.group_size) == (0, 1)
+    runtime = buffer.runtime
+    assert (runtime.is_available(), runtime.get_local_device_id()) == (True, rank.device.index or 0)
+    assert (runtime.get_num_rdma_ranks(), runtime.get_rdma_rank(), runtime.get_root_rdma_rank(True)) == (
+        1,
+        0,
+        0,
+    )
     buffer.get_local_buffer_tensor(torch.int32, torch.Size([2, 2]), offset=3).fill_(5)
     assert_ints(buffer.get_local_buffer_tensor(torch.int32), [0] * 3 + [5] * 4 + [0] * 249)
     assert_ints(buffer.get_local_buffer_tensor(torch.int32, use_rdma_buffer=True), [0] * 16)

@@ -1,34 +1,20 @@
 """DeepEP 2's `ElasticBuffer`."""
 
-import functools
-from typing import Any, Final, NoReturn
-
 import torch
 
+from .._agrs import AllGatherSessions
 from .._arguments import MaybeTensor, Rows, public_call
+from .._engram import EngramCalls
 from .._ep_base import Combined, EPBase
 from .._ep_handle import EPHandle
+from .._pipeline import PipelineCalls
 from ..utils import EventHandle
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 
-_EXTRAS: Final = """
-    get_engram_storage_size_hint engram_write engram_fetch
-    get_pp_buffer_size_hint pp_set_config pp_send pp_recv
-    get_agrs_num_max_session_bytes get_agrs_buffer_size_hint agrs_set_config agrs_get_inplace_tensor
-    create_agrs_session destroy_agrs_session agrs_new_session all_gather
-"""
-
-
-def _refuse(name: str, /, *arguments: Any, **keywords: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"{name} is one of DeepEP's Engram, PP and AGRS extras, which Ferry lacks; use torch.distributed"
-    )
-
-
-class ElasticBuffer(EPBase):
-    barrier = public_call(EPBase._barrier)
+class ElasticBuffer(EPBase, EngramCalls, PipelineCalls, AllGatherSessions):
+    barrier = public_call(EPBase._barrier)  # type: ignore[arg-type]
     dispatch = public_call(EPBase._dispatch)
 
     @public_call
@@ -50,7 +36,3 @@ class ElasticBuffer(EPBase):
             previous_event, async_with_compute_stream, allocate_on_comm_stream, previous_event_before_epilogue
         )
         return self._combine(scope, x, handle, topk_weights, bias, num_sms)
-
-
-for _name in _EXTRAS.split():
-    setattr(ElasticBuffer, _name, staticmethod(functools.partial(_refuse, _name)))

@@ -1,27 +1,17 @@
 """DeepEP 2.5's `EPBuffer`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from .._arguments import MaybeTensor, Rows, at_least, public_call
-from .._ep_base import PAGE_BYTES, Combined, Dispatched, EPBase
+from .._arguments import MaybeTensor, Rows, public_call
+from .._ep_base import Combined, Dispatched, EPBase
 from .._ep_handle import EPHandle
+from .._load_balancing import LoadBalancing
 from ..utils import EventHandle, EventOverlap
+from .allocator import BufferAllocator, new_storage, planned_bytes
 
-__all__ = ["EPBuffer", "EPHandle", "get_num_allocation_alignment"]
-
-
-def get_num_allocation_alignment() -> int:
-    """The size hints are multiples of this many bytes. Ferry takes other sizes too."""
-    return PAGE_BYTES
-
-
-def _refuse_load_balancing(name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{name} is part of DeepEP's load balancing, which Ferry lacks; "
-        "move the experts' weights and gradients with torch.distributed"
-    )
+__all__ = ["EPBuffer", "EPHandle"]
 
 
 def _check_deferral(defer: bool, asynchronous: bool) -> None:
@@ -36,7 +26,7 @@ def _deferred(results: Dispatched | Combined) -> EventOverlap:
     return event
 
 
-class EPBuffer(EPBase):
+class EPBuffer(EPBase, LoadBalancing):
     @public_call
     def __init__(
         self,
@@ -46,7 +36,7 @@ class EPBuffer(EPBase):
         hidden: int = 0,
         num_topk: int = 0,
         use_fp8_dispatch: bool = False,
-        lb_allocation_plan_or_num_bytes: int = 0,
+        lb_allocation_plan_or_num_bytes: BufferAllocator | int = 0,
         deterministic: bool = False,
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
@@ -58,9 +48,8 @@ class EPBuffer(EPBase):
         explicitly_destroy: bool = False,
     ) -> None:
         """Collective. The shape only sizes the window, and the order of rows is always deterministic."""
-        if not isinstance(lb_allocation_plan_or_num_bytes, int):
-            _refuse_load_balancing("a plan in lb_allocation_plan_or_num_bytes")
-        self.num_lb_bytes = at_least("lb_allocation_plan_or_num_bytes", lb_allocation_plan_or_num_bytes, 0)
+        plan = lb_allocation_plan_or_num_bytes
+        self.num_lb_bytes = planned_bytes("lb_allocation_plan_or_num_bytes", plan, 0)
         super().__init__(
             group,
             num_bytes,
@@ -75,17 +64,10 @@ class EPBuffer(EPBase):
             num_gpu_timeout_secs=num_gpu_timeout_secs,
             explicitly_destroy=explicitly_destroy,
         )
-
-    @public_call
-    def barrier(
-        self,
-        wait_comm_stream: bool = True,
-        with_cpu_sync: bool = False,
-        sequential: bool = True,
-        context_idx: int | None = None,
-    ) -> None:
-        """On the device. `with_cpu_sync` makes the host wait for it too."""
-        self._barrier(wait_comm_stream, with_cpu_sync)
+        if self.num_lb_bytes > 0:
+            self._connect_node(max(self.num_bytes, self.num_lb_bytes))
+        assert self.runtime is not None
+        self.runtime.lb_storage = new_storage(plan, self.num_lb_bytes, self._backend.device)
 
     @public_call
     def dispatch(
@@ -172,12 +154,3 @@ class EPBuffer(EPBase):
             self._combine_inputs(*inputs)
         scope.event.register_hook_after_wait(combine)
         return scope.event
-
-    def lb_get_theoretical_num_sms(self) -> NoReturn:
-        _refuse_load_balancing("lb_get_theoretical_num_sms")
-
-    def lb_prefetch_weights(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        _refuse_load_balancing("lb_prefetch_weights")
-
-    def lb_reduce_grads(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        _refuse_load_balancing("lb_reduce_grads")

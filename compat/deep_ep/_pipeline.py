@@ -1,0 +1,218 @@
+"""Sends between the neighbours of a ring of pipeline stages, which DeepEP calls PP.
+
+A send must return before its receive is called, and only its two ranks take part. Ferry's calls are
+collective, and an NCCL send holds its stream until the peer receives. So the bytes go through host memory, on
+a gloo group of their own. Each rank keeps a receive posted for every tensor that may be in flight.
+"""
+
+import contextlib
+import datetime
+import sys
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Final
+
+import torch
+import torch.distributed as dist
+
+from ferry_ep import Error, PeerError
+from ferry_ep.backend import Backend, checks
+
+from . import _arguments
+from ._arguments import at_least, public_call
+from ._bytes import bytes_of
+from ._sizes import PAGE_BYTES, TMA_BYTES, align
+from ._stores import private_store
+from .buffers.base import BufferBase
+
+_HEADER_BYTES: Final = 16  # A message starts with its tensor's size, as int64.
+_CLOSED: Final = -1  # In place of the size.
+
+
+@dataclass
+class _Message:
+    memory: torch.Tensor
+    work: Any = None  # Of gloo, until the message has been sent or has come.
+
+    @property
+    def size(self) -> torch.Tensor:
+        return self.memory[:8].view(torch.int64)
+
+    def wait(self) -> None:
+        if self.work is not None:
+            self.work.wait()
+            self.work = None
+
+
+class _Link:
+    """The messages to and from one neighbour. `gloo` is None if that is this rank itself."""
+
+    def __init__(self, gloo: Any, peer: int, max_bytes: int, in_flight: int, pinned: bool) -> None:
+        self._gloo, self._peer, self._max_bytes, self._in_flight = gloo, peer, max_bytes, in_flight
+        self._pinned, self._sent_any = pinned, False
+        self._outgoing: deque[_Message] = deque()
+        self._incoming: deque[_Message] = deque()
+        for _ in range(in_flight):
+            self._post_receive()
+
+    def send(self, data: torch.Tensor) -> None:
+        message = self._new_message(len(data))
+        message.size.fill_(len(data))
+        message.memory[_HEADER_BYTES:].copy_(data)
+        self._post_send(message)
+
+    def receive(self, data: torch.Tensor) -> None:
+        if not self._incoming:
+            raise RuntimeError("nothing was sent")
+        message = self._incoming[0]
+        message.wait()
+        size = int(message.size)
+        if size == _CLOSED:
+            raise RuntimeError("it has closed its buffer")
+        if len(data) > size:
+            raise ValueError(
+                f"the tensor has {len(data)} bytes, but rank {self._peer} sent {size}; pass as many"
+            )
+        data.copy_(message.memory[_HEADER_BYTES:][: len(data)], non_blocking=True)
+        self._incoming.popleft()
+        self._post_receive()
+
+    def close(self) -> None:
+        """Waits until the neighbour has taken all that was sent, since gloo discards what is on its way.
+
+        It posts a receive for each message that it takes. So that is when as many more messages have left as
+        may be in flight.
+        """
+        last = self._new_message(0).memory
+        for _ in range(self._in_flight if self._sent_any else 0):
+            message = _Message(last)
+            message.size.fill_(_CLOSED)
+            self._post_send(message)
+        while self._outgoing:
+            self._outgoing.popleft().wait()
+
+    def _new_message(self, size: int) -> _Message:
+        with torch.inference_mode(False):  # It may be written outside that mode.
+            memory = torch.empty(
+                _HEADER_BYTES + size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
+            )
+        return _Message(memory)
+
+    def _post_send(self, message: _Message) -> None:
+        if self._gloo is None:
+            self._incoming.append(message)
+            return
+        if len(self._outgoing) == self._in_flight:
+            self._outgoing.popleft().wait()
+        message.work, self._sent_any = self._gloo.send([message.memory], self._peer, 0), True
+        self._outgoing.append(message)
+
+    def _post_receive(self) -> None:
+        if self._gloo is None:
+            return
+        message = self._new_message(self._max_bytes)
+        with contextlib.suppress(RuntimeError):  # The neighbour has gone. What it sent before still counts.
+            message.work = self._gloo.recv([message.memory], self._peer, 0)
+            self._incoming.append(message)
+
+
+def _close(links: dict[int, _Link]) -> None:
+    if hasattr(sys, "last_value"):  # The program has crashed, and should not wait for its peers.
+        return
+    for link in links.values():
+        with contextlib.suppress(RuntimeError):
+            link.close()
+
+
+class Ring:
+    def __init__(self, group: Any, backend: Backend, limits: tuple[int, int], timeout: float) -> None:
+        """Collective. `limits` are the most bytes of a tensor, and the most tensors in flight."""
+        rank, ranks, store = backend.rank, backend.ranks, private_store(group)
+        gloo = (
+            dist.ProcessGroupGloo(store, rank, ranks, datetime.timedelta(seconds=timeout))
+            if ranks > 1
+            else None
+        )
+        neighbours = sorted({(rank - 1) % ranks, (rank + 1) % ranks})
+        self._links = {peer: _Link(gloo, peer, *limits, backend.on_gpu) for peer in neighbours}
+        self.limits, self._backend = limits, backend
+        self.close = weakref.finalize(self, _close, self._links)
+
+    def move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
+        """Sends or receives the tensor. `name` is that of its argument."""
+        rank_name = "dst_rank_idx" if sends else "src_rank_idx"
+        data = bytes_of(_arguments.contiguous(name, tensor, self._backend.device))
+        if len(data) > self.limits[0]:
+            raise ValueError(
+                f"{name} has {len(data)} bytes, but num_max_tensor_bytes is {self.limits[0]}; raise that"
+            )
+        peer = checks.integer(rank_name, rank)
+        if peer not in self._links:
+            raise ValueError(f"{rank_name} is {peer}; use a neighbour: {' or '.join(map(str, self._links))}")
+        if self._backend.capturing():
+            raise Error("a pipeline's tensors pass through the host; move them outside the CUDA graph")
+        try:
+            (self._links[peer].send if sends else self._links[peer].receive)(data)
+        except RuntimeError as error:
+            action = "sending to" if sends else "receiving from"
+            raise PeerError(
+                f"rank {self._backend.rank}: {action} rank {peer} failed: {error}", [peer]
+            ) from None
+
+
+class RingBuffer(BufferBase):
+    """What `ElasticBuffer` and `PPBuffer` share."""
+
+    _ring: Ring | None = None
+
+    def _open_ring(self, max_bytes: Any, in_flight: Any, alignment: int) -> None:
+        limits = _limits(max_bytes, in_flight, alignment)
+        self._require_equal(num_max_tensor_bytes=limits[0], num_max_inflight_tensors=limits[1])
+        self._barrier(False, with_cpu_sync=True)
+        if self._ring is None or self._ring.limits != limits:
+            self._close_ring()
+            self._ring = Ring(self.group, self._backend, limits, self._timeout)
+
+    def _close_ring(self) -> None:
+        ring, self._ring = self._ring, None
+        if ring is not None:
+            ring.close()
+
+    def _move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
+        _ = self._backend  # It raises if the buffer was destroyed.
+        if self._ring is None:
+            raise ValueError("the pipeline has no limits yet; call pp_set_config first")
+        self._ring.move(sends, name, tensor, rank)
+
+    def _release(self) -> None:
+        self._close_ring()
+        super()._release()
+
+
+class PipelineCalls(RingBuffer):
+    @staticmethod
+    @public_call
+    def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
+        """DeepEP's figure: room to send to and to receive from both neighbours."""
+        size, count = _limits(num_max_tensor_bytes, num_max_inflight_tensors, TMA_BYTES)
+        return align(4 * size * count, PAGE_BYTES)
+
+    @public_call
+    def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
+        """Collective."""
+        self._open_ring(num_max_tensor_bytes, num_max_inflight_tensors, TMA_BYTES)
+
+    @public_call
+    def pp_send(self, t: torch.Tensor, dst_rank_idx: int, num_sms: int = 0) -> None:
+        """It has read `t` when it returns, and does not wait for the receive."""
+        self._move(True, "t", t, dst_rank_idx)
+
+    @public_call
+    def pp_recv(self, t: torch.Tensor, src_rank_idx: int, num_sms: int = 0) -> None:
+        self._move(False, "t", t, src_rank_idx)
+
+
+def _limits(max_bytes: Any, in_flight: Any, alignment: int) -> tuple[int, int]:
+    size = align(at_least("num_max_tensor_bytes", max_bytes, 1), alignment)
+    return size, at_least("num_max_inflight_tensors", in_flight, 1)

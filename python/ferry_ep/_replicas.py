@@ -1,0 +1,50 @@
+"""Copies experts' weights into other ranks' spare slots, and sums the slots' gradients into the experts'.
+
+`slot_experts` is [ranks, slots] on the device, equal on all ranks: each slot's global expert id, or -1.
+The slots are the experts of a dispatch, and the pieces of the weights are its tokens. So neither call waits
+on the host, and each is the other's gradient. No matrix may be empty.
+"""
+
+import torch
+
+from ._autograd import placeholder_rows
+from ._backend import Backend
+from ._long_rows import cut_into_tokens, join_tokens
+from ._requests import CombineCall, DispatchCall
+from ._results import Dispatched, new_route
+
+
+def copy_to_slots(
+    backend: Backend, weights: torch.Tensor, slot_experts: torch.Tensor, num_sms: int = 0
+) -> torch.Tensor:
+    """[local experts, length] of any type gives [slots, length]. An empty slot's row is undefined."""
+    got = _dispatch(backend, cut_into_tokens(weights), slot_experts, weights.shape[1], num_sms)
+    return join_tokens(got.x, slot_experts.shape[1], weights.shape[1])
+
+
+def add_from_slots(
+    backend: Backend, slots: torch.Tensor, totals: torch.Tensor, slot_experts: torch.Tensor, num_sms: int = 0
+) -> None:
+    """Adds each row of [slots, length] to its expert's row of `totals`, which is [local experts, length].
+
+    A sum starts with the expert's own row. Each rank's slots follow as one term, by ascending rank.
+    """
+    tokens = cut_into_tokens(totals)
+    route = _dispatch(backend, placeholder_rows(tokens, 2), slot_experts, totals.shape[1], num_sms).route
+    sums = tokens.flatten(0, 1)
+    backend.combine(CombineCall(route, cut_into_tokens(slots), out=sums, bias=sums, num_sms=num_sms))
+    if tokens.data_ptr() != totals.data_ptr():
+        totals.copy_(join_tokens(tokens, *totals.shape))
+
+
+def _dispatch(
+    backend: Backend, tokens: torch.Tensor, slot_experts: torch.Tensor, length: int, num_sms: int
+) -> Dispatched:
+    experts, pieces, _ = tokens.shape
+    own = torch.arange(backend.rank * experts, (backend.rank + 1) * experts, device=backend.device)
+    routing = (own[:, None, None].expand(-1, pieces, 1) == slot_experts.flatten()).flatten(0, 1).contiguous()
+    route = new_route(routing, slot_experts.numel(), slot_experts.shape[1], "masked", pieces)
+    agreed = f"the number of local experts={experts};the length of an expert={length}"
+    return backend.dispatch(
+        DispatchCall(route, tokens.flatten(0, 1), routing=routing, num_sms=num_sms, agreed=agreed)
+    )
