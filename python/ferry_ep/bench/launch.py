@@ -1,4 +1,4 @@
-"""The command `ferry bench`: starts the ranks, or joins those of torchrun."""
+"""The command `ferry bench`: starts the ranks, or joins those of a launcher."""
 
 import argparse
 import datetime
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import Error
-from . import decode, measure, mps, plot, processes, report
+from . import decode, launchers, measure, mps, plot, processes, report
 from . import options as shared
 from .options import Options, given, under_torchrun
 from .processes import RankInfo
@@ -55,6 +55,7 @@ def _resolve(arguments: argparse.Namespace) -> Options:
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
+    launchers.join_job()
     options = _resolve(arguments)
     joined = processes.rank_from_torchrun(options) if under_torchrun() else None
     # Rank 0 draws, and other hosts need neither matplotlib nor the folder.

@@ -56,7 +56,7 @@ def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of a command that starts ranks."""
     add = parser.add_argument
     add("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
-    add("--ranks", type=int, metavar="N", help="default: one per GPU and at minimum 2, or torchrun's")
+    add("--ranks", type=int, metavar="N", help="default: one per GPU and at minimum 2, or the launcher's")
     add("--ranks-per-node", type=int, metavar="N", help="splits a machine into nodes; default: as discovered")
     add(
         "--transport",
@@ -97,7 +97,7 @@ def choose_ranks(asked: int | None, gpus: int) -> int:
         return max(gpus, 2) if asked is None else asked
     ranks = int(os.environ["WORLD_SIZE"])
     if asked not in (None, ranks):
-        raise ValueError(f"--ranks is {asked}, but torchrun started {ranks}; leave it out")
+        raise ValueError(f"--ranks is {asked}, but the launcher started {ranks}; leave it out")
     return ranks
 
 

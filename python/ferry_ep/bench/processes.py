@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import mps
-from .options import Options
+from .options import Options, under_torchrun
 from .session import Session
 
 
@@ -69,4 +69,10 @@ def open_session(options: Options, info: RankInfo) -> Session:
         return Session(options, torch.device("cpu"), info.rank, 0)
     device = torch.device("cuda", info.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    return Session(options, device, info.rank, -(-info.local_ranks // torch.cuda.device_count()))
+    # With srun's --gpus-per-task, a rank sees only its own.
+    own_gpus = (
+        "SLURM_GPUS_PER_TASK" in os.environ and under_torchrun() and "TORCHELASTIC_RUN_ID" not in os.environ
+    )
+    return Session(
+        options, device, info.rank, 1 if own_gpus else -(-info.local_ranks // torch.cuda.device_count())
+    )

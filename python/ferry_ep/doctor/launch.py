@@ -22,8 +22,8 @@ from typing import Final
 import torch
 
 from .. import window_bytes_for
+from ..bench import launchers, processes
 from ..bench import options as shared
-from ..bench import processes
 from ..bench.options import Options, under_torchrun
 from ..bench.processes import RankInfo
 from . import report, summary
@@ -60,6 +60,7 @@ def _resolve(arguments: argparse.Namespace) -> Options:
 
 def run(arguments: argparse.Namespace) -> int:
     """Returns the exit status."""
+    launchers.join_job()
     options = _resolve(arguments)
     if under_torchrun():
         return _run_under_torchrun(options, processes.rank_from_torchrun(options))
