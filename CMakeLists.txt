@@ -24,7 +24,6 @@ include(cmake/Flags.cmake)
 include(cmake/Unity.cmake)
 include(cmake/Cuda.cmake)
 add_subdirectory(src)
-include(cmake/Hwloc.cmake)
 ferry_unite_by_folder(ferry_objects)
 
 if(FERRY_PYTHON)

@@ -41,7 +41,7 @@ install_uv() {
 
 # For development, with packages of its own.
 enter_venv() {
-  install_packages ccache g++ libfabric-dev libhwloc-dev make python3-dev python3-venv
+  install_packages ccache g++ libfabric-dev make python3-dev python3-venv
   activate_venv
   rm -f "$outer_packages"
   install_uv
@@ -65,7 +65,7 @@ install_requirements() { requirements "$@" | uv pip install -q -r -; }
 # Sets `options` for a build of the library. The trees in build/ that use the same ones compile it once.
 # With `quick`, the kernels are only checked, and not made to run.
 share_builds() {
-  options=(CMAKE_BUILD_TYPE=Release FERRY_HWLOC=ON FERRY_WERROR=ON "Python_EXECUTABLE=$VIRTUAL_ENV/bin/python")
+  options=(CMAKE_BUILD_TYPE=Release FERRY_WERROR=ON "Python_EXECUTABLE=$VIRTUAL_ENV/bin/python")
   if [[ $1 == quick ]]; then
     options+=(FERRY_BUILD_QUICK_KERNELS=ON CMAKE_CUDA_ARCHITECTURES=90-real)
   else

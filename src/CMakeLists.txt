@@ -1,7 +1,6 @@
 # Compiled once, for the shared library, the Python module and the tests.
 file(GLOB ferry_sources CONFIGURE_DEPENDS
   common/*.cpp bootstrap/*.cpp net/*.cpp net/proxy/*.cpp fault/*.cpp runtime/*.cpp)
-list(FILTER ferry_sources EXCLUDE REGEX "/bootstrap/hwloc_[^/]*$")
 add_library(ferry_objects OBJECT
   ${ferry_sources}
   net/gpu_initiated/gpu_context.cpp

@@ -1,5 +1,6 @@
 """Checks of what only Python knows: types, devices and shapes. The library checks the limits."""
 
+import datetime
 import operator
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -52,8 +53,10 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def seconds(name: str, value: Any) -> float:
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
     if not isinstance(value, int | float):
-        raise ValueError(f"{name} is {value!r}; pass a number of seconds")
+        raise ValueError(f"{name} is {value!r}; pass a number of seconds, or a timedelta")
     return float(value)
 
 
@@ -92,8 +95,10 @@ def dense(value: torch.Tensor) -> torch.Tensor:
 
 
 def device(value: Any) -> torch.device:
+    """As in torch, a number is the index of a GPU."""
+    name = f"cuda:{value}" if type(value) is int else value
     try:
-        parsed = torch.device(value) if isinstance(value, str | torch.device) else None
+        parsed = torch.device(name) if isinstance(name, str | torch.device) else None
     except RuntimeError:
         parsed = None
     if parsed is None or parsed.type not in ("cpu", "cuda"):

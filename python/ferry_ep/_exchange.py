@@ -1,6 +1,7 @@
 """The public calls, whole or in halves, eager or compiled. Arguments are checked before anything is sent."""
 
 import contextlib
+import datetime
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
@@ -73,7 +74,7 @@ class Exchange:
         hidden: The columns of a token.
         topk: The columns of `topk_idx`. A boolean map may select any number of experts.
         max_tokens: Sizes the window. A larger batch works too, in more rounds.
-        device: "cuda", "cuda:N" or "cpu".
+        device: "cuda", "cuda:N" or "cpu", or the index of a GPU.
         num_sms: The most SMs that a call occupies. By default, what fills the link.
         timeout: The longest single wait for a peer, in seconds. By default FERRY_TIMEOUT, or else 300.
         transport: Between nodes: "libfabric[:PROVIDER]", "nixl[:BACKEND]", "nvshmem", "gin", or "auto" for
@@ -96,10 +97,10 @@ class Exchange:
         hidden: int,
         topk: int,
         max_tokens: int,
-        device: str | torch.device = "cuda",
+        device: str | int | torch.device = "cuda",
         *,
         num_sms: int | None = None,
-        timeout: float | None = None,
+        timeout: float | datetime.timedelta | None = None,
         transport: str = "auto",
         ranks_per_node: int | None = None,
         direct_bytes: int = 0,
@@ -126,7 +127,10 @@ class Exchange:
         config.direct_bytes = _checks.integer("direct_bytes", direct_bytes)
         if timeout is not None:
             config.timeout_seconds = _checks.seconds("timeout", timeout)
-        config.auto_exclude, config.grow = bool(auto_exclude), _checks.flag("grow", grow)
+        config.auto_exclude, config.grow = (
+            _checks.flag("auto_exclude", auto_exclude),
+            _checks.flag("grow", grow),
+        )
         if ranks_per_node is not None:
             config.ranks_per_node = _checks.integer("ranks_per_node", ranks_per_node, bits=31)
         on_gpu = self._device.type == "cuda" and torch.cuda.is_available()

@@ -117,11 +117,10 @@ def _rails(options: Options, nodes: list[list[int]]) -> dict[int, list[int]]:
     """Each rank's NICs, as the library would assign them. They are numbered across the whole cluster."""
     if len(nodes) == 1:
         return {}
-    nic = {"name": "", "pci": "", "gigabits": 0.0, "rdma": True, "device_memory": True, "by_default": True}
-    nics = [nic] * options.nics_per_node
-    assigned = {size: _native.rails_of_host([""] * size, nics, "") for size in set(map(len, nodes))}
+    nics = options.nics_per_node
+    assigned = {size: _native.share_nics(size, nics) for size in set(map(len, nodes))}
     return {
-        rank: [node * len(nics) + index for index in rails]
+        rank: [node * nics + index for index in rails]
         for node, members in enumerate(nodes)
         for rank, rails in zip(members, assigned[len(members)], strict=True)
     }

@@ -48,19 +48,24 @@ nb::list list_transports(bool one_host, int cuda_device) {
   return all;
 }
 
-/// `setting` is the value of FERRY_NICS.
-std::vector<std::vector<int>> rails_of_host(const std::vector<std::string>& gpus, const nb::list& described,
-                                            const std::string& setting) {
+/// Returns the names of the NICs that the host's rank `own` would send through, under the settings in force.
+std::vector<std::string> rails_of_rank(const std::vector<std::string>& gpus, int own,
+                                       const nb::list& described) {
   std::vector<Nic> nics;
   for (const nb::handle nic : described) {
     nics.push_back({nb::cast<std::string>(nic["name"]), nb::cast<std::string>(nic["pci"]),
                     nb::cast<double>(nic["gigabits"]), nb::cast<bool>(nic["rdma"]),
                     nb::cast<bool>(nic["device_memory"]), nb::cast<bool>(nic["by_default"])});
   }
-  if (setting.empty()) return assign_nics(Topology::of_this_machine(), gpus, nics);
-  std::vector<std::vector<int>> rails(gpus.size());
-  for (int rank = 0; rank < std::ssize(gpus); ++rank) rails[rank] = named_nics(setting, rank, nics);
-  return rails;
+  const Topology& topology = Topology::of_this_machine();
+  const Settings settings = valid_settings();
+  const HostRanks host{gpus, own};
+  std::vector<std::string> names;
+  for (const Nic& rail :
+       choose_rails(topology, host, allowed_nics(nics, settings, host.position(topology)), settings)) {
+    names.push_back(rail.name);
+  }
+  return names;
 }
 
 #ifdef FERRY_WITH_CUDA
@@ -116,7 +121,12 @@ void define_doctor(nb::module_& module) {
   module.def("nearness", [](const std::string& a, const std::string& b) {
     return Topology::of_this_machine().nearness(a, b);
   });
-  module.def("rails_of_host", rails_of_host);
+  // For `ferry plan`: the rails of each rank of a host whose RDMA NICs are all alike.
+  module.def("share_nics", [](size_t ranks, size_t nics) {
+    return assign_nics(Topology::of_this_machine(), std::vector<std::string>(ranks),
+                       std::vector<Nic>(nics, {.name = "", .pci = "", .rdma = true}));
+  });
+  module.def("rails_of_rank", rails_of_rank);
 }
 
 }  // namespace ferry

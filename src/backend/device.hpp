@@ -124,6 +124,9 @@ class Device {
   virtual Buffer allocate_host(int64_t bytes) = 0;
   /// A dmabuf for part of the window, if there can be one.
   virtual Descriptor export_to_nics(std::byte* /*base*/, int64_t /*bytes*/) { return {}; }
+  /// A thread holds the result while it calls a network library, which may make CUDA calls of its own. They
+  /// then go to this rank's GPU, and do not break a capture in another thread.
+  virtual std::shared_ptr<void> network_scope() { return nullptr; }
   /// These two are for the proxy's thread. See `ProxyOptions`.
   virtual void flush_arrivals() {}
   virtual void wake(const Node& /*node*/) {}

@@ -6,9 +6,6 @@
 #include <optional>
 #include <utility>
 
-#include "common/text.hpp"
-#include "ferry/error.hpp"
-
 namespace ferry {
 namespace {
 
@@ -76,26 +73,6 @@ Indices take_least_used(Indices choices, int count, std::vector<int>& num_users)
   return choices;
 }
 
-/// Returns the parts between separators, including empty ones, without the spaces around them.
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (size_t start = 0; start <= text.size();) {
-    const size_t end = std::min(text.find(separator, start), text.size());
-    std::string_view part = text.substr(start, end - start);
-    while (part.starts_with(' ')) part.remove_prefix(1);
-    while (part.ends_with(' ')) part.remove_suffix(1);
-    parts.push_back(part);
-    start = end + 1;
-  }
-  return parts;
-}
-
-[[noreturn]] void refuse(std::string_view setting, const std::string& problem, const std::vector<Nic>& nics) {
-  throw Error(concat("FERRY_NICS is \"", setting, "\", but ", problem, "; ",
-                     nics.empty() ? "this host has no NIC" : "unset it or choose among ",
-                     join(nics, &Nic::name)));
-}
-
 }  // namespace
 
 std::vector<std::vector<int>> assign_nics(const Topology& topology, const std::vector<std::string>& gpus,
@@ -115,21 +92,13 @@ std::vector<std::vector<int>> assign_nics(const Topology& topology, const std::v
   return rails;
 }
 
-std::vector<int> named_nics(std::string_view setting, int local_rank, const std::vector<Nic>& nics) {
-  std::vector<Indices> groups;
-  for (const std::string_view group : split(setting, ';')) {
-    Indices& rails = groups.emplace_back();
-    for (const std::string_view name : split(group, ',')) {
-      if (name.empty()) refuse(setting, "a name in it is empty", nics);
-      const auto nic = std::ranges::find(nics, name, &Nic::name);
-      if (nic == nics.end()) refuse(setting, concat("no NIC is called \"", name, "\""), nics);
-      rails.push_back(static_cast<int>(nic - nics.begin()));
-    }
-    if (std::ssize(rails) > kMaxRails) {
-      refuse(setting, concat("a rank can have at most ", kMaxRails, " rails, not ", rails.size()), nics);
-    }
-  }
-  return groups[local_rank % groups.size()];
+std::vector<Nic> choose_rails(const Topology& topology, const HostRanks& host,
+                              const std::vector<Nic>& allowed, const Settings& settings) {
+  if (has_nic_groups(settings)) return allowed;
+  const Indices indices = assign_nics(topology, host.gpus, allowed)[host.own];
+  std::vector<Nic> rails(indices.size());
+  std::ranges::transform(indices, rails.begin(), [&](int index) { return allowed[index]; });
+  return rails;
 }
 
 }  // namespace ferry

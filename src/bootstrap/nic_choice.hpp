@@ -1,17 +1,14 @@
-// Assigns a host's NICs to its ranks at set-up, from the topology or from FERRY_NICS.
+// Assigns a host's NICs to its ranks at set-up, from the topology.
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "bootstrap/affinity.hpp"
-#include "bootstrap/nic.hpp"
+#include "bootstrap/nic_filter.hpp"
 #include "bootstrap/topology.hpp"
 
 namespace ferry {
-
-inline constexpr int kMaxRails = 8;
 
 /// Returns the rails of each rank of this host, as ascending indices into `nics`. Each rank gets at least
 /// one, unless `nics` is empty. `gpus` holds each rank's PCI address, or "" for a CPU rank. The same
@@ -24,9 +21,18 @@ inline constexpr int kMaxRails = 8;
 std::vector<std::vector<int>> assign_nics(const Topology& topology, const std::vector<std::string>& gpus,
                                           const std::vector<Nic>& nics);
 
-/// Returns the rails that `setting`, the value of `FERRY_NICS`, gives to the host's rank `local_rank`, as
-/// indices into `nics`. "a,b" gives every rank both NICs, "a,b;c,d" gives rank i the group i % 2, and "a,a"
-/// opens two rails on one NIC. A mistake in any group throws the same `Error` on every rank.
-std::vector<int> named_nics(std::string_view setting, int local_rank, const std::vector<Nic>& nics);
+/// A group's ranks on this host.
+struct HostRanks {
+  std::vector<std::string> gpus{""};  ///< As `assign_nics` takes them.
+  int own = 0;                        ///< This rank's index in `gpus`.
+
+  /// Returns the number by which FERRY_NICS deals its groups. It is the GPU's, so that two groups of ranks on
+  /// one host do not both start with the first NIC.
+  int position(const Topology& topology) const { return topology.gpu_index(gpus[own]).value_or(own); }
+};
+
+/// Returns this rank's rails among what `allowed_nics` has left to it.
+std::vector<Nic> choose_rails(const Topology& topology, const HostRanks& host,
+                              const std::vector<Nic>& allowed, const Settings& settings);
 
 }  // namespace ferry

@@ -10,6 +10,7 @@
 #include <fstream>
 #include <vector>
 
+#include "bootstrap/nic_filter.hpp"
 #include "common/text.hpp"
 
 namespace ferry {
@@ -69,15 +70,20 @@ bool SocketAddress::is_like(const SocketAddress& other) const {
   return storage.ss_family == AF_UNIX && reinterpret_cast<const sockaddr_un*>(get())->sun_path[0] == 0;
 }
 
-std::string outward_interface() {
+std::string outward_interface(const std::string& list) {
+  std::vector<std::string> names;
   std::ifstream routes("/proc/self/net/route");
   for (std::string name, destination, rest; routes >> name >> destination && std::getline(routes, rest);) {
-    if (destination == "00000000") return name;
+    if (destination == "00000000") names.push_back(name);
   }
   for (const InterfaceAddress& entry : interface_addresses()) {
-    if (!entry.loopback) return entry.name;
+    if (!entry.loopback) names.push_back(entry.name);
   }
-  return "";
+  if (names.empty()) return "";
+  const NicList wanted(list);
+  const auto allowed =
+      std::ranges::find_if(names, [&](const std::string& name) { return wanted.allows(name); });
+  return allowed != names.end() ? *allowed : names.front();
 }
 
 }  // namespace ferry

@@ -26,7 +26,7 @@ struct SocketAddress {
 };
 
 /// The interface of the default route, or else the first with an address. It is never loopback, so it may be
-/// empty.
-std::string outward_interface();
+/// empty. It keeps to `list`, in the syntax of `NicList`, if that allows any.
+std::string outward_interface(const std::string& list = "");
 
 }  // namespace ferry

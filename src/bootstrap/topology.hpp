@@ -1,14 +1,14 @@
 // The locations of a machine's PCI devices, relative to each other and to its CPUs. Set-up chooses NICs and
-// CPUs from them.
+// CPUs from them. They come from sysfs, so they depend on no library.
 #pragma once
 
 #include <compare>
-#include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 namespace ferry {
@@ -30,20 +30,17 @@ std::optional<PciAddress> parse_pci_address(std::string_view text);
 class Topology {
  public:
   struct Location {
-    /// The ids of the device's ancestors, outermost first: package, NUMA domain, host bridge, PCI bridges.
-    std::vector<std::uint64_t> path;
+    /// The device's ancestors, outermost first: package, NUMA domain, host bridge, PCI bridges.
+    std::vector<std::string> path;
     std::vector<int> cpus;
   };
-  using Locations = std::map<PciAddress, Location>;
 
-  /// The first call reads the topology. If hwloc is missing or fails, the result is not `known()`.
+  /// The first call reads the topology.
   static const Topology& of_this_machine();
 
-  /// Reads the output of `lstopo --of xml`. Throws `Error` if hwloc is missing or refuses the text.
-  static Topology from_xml(std::string_view xml);
-
-  /// Returns a topology in which all devices are equally near.
-  static Topology unknown(std::string why) { return {{}, std::move(why)}; }
+  /// Reads the sysfs that is mounted at `sys`. If it lists no PCI device, the result is not `known()`, and
+  /// all devices are equally near.
+  explicit Topology(const std::filesystem::path& sys);
 
   bool known() const { return why_unknown_.empty(); }
 
@@ -59,15 +56,15 @@ class Topology {
   /// empty if the device is not found.
   std::vector<int> cpus_near(std::string_view device) const;
 
- private:
-  Topology(Locations locations, std::string why_unknown)
-      : locations_(std::move(locations)), why_unknown_(std::move(why_unknown)) {}
+  /// The GPU's position among all of the machine's, in the order of their addresses, as nvidia-smi counts
+  /// them. It does not depend on which of them the process may use.
+  std::optional<int> gpu_index(std::string_view device) const;
 
-  /// Reads the machine that `xml` describes, or else this one. Throws `Error`. Any thread may call it.
-  static Locations read_locations(std::optional<std::string_view> xml);
+ private:
   const Location* find(std::string_view device) const;
 
-  Locations locations_;
+  std::map<PciAddress, Location> locations_;
+  std::set<PciAddress> gpus_;
   std::string why_unknown_;
 };
 

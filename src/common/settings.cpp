@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <cstdlib>
 #include <mutex>
 #include <numeric>
@@ -21,7 +20,7 @@ namespace {
 
 std::string read_text(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): only set-up gets here.
-  return value != nullptr ? value : "";
+  return std::string(trim(value != nullptr ? value : ""));
 }
 
 // Each form parses and shows one kind of value. `parse` never gets empty text.
@@ -33,19 +32,34 @@ struct TextForm {
 
 struct RanksForm {
   static int parse(const char* name, const std::string& text) {
-    int ranks = 0;
-    const char* end = text.data() + text.size();
-    if (std::from_chars(text.data(), end, ranks).ptr != end || ranks < 1) {
-      reject(name, " is \"", text, "\"; unset it, or use a number of ranks");
-    }
+    const int ranks = parse_integer(text).value_or(0);
+    if (ranks < 1) reject(name, " is \"", text, "\"; unset it, or use a number of ranks");
     return ranks;
   }
   static std::string show(int ranks) { return ranks > 0 ? std::to_string(ranks) : ""; }
 };
 
+struct MarkForm {
+  int max_value;
+
+  /// Returns -1 for anything but a number in range.
+  int read(const std::string& text) const {
+    const int value = parse_integer(text).value_or(-1);
+    return value >= 0 && value <= max_value ? value : -1;
+  }
+  int parse(const char* name, const std::string& text) const {
+    if (read(text) < 0) reject(name, " is \"", text, "\"; unset it, or use a number from 0 to ", max_value);
+    return read(text);
+  }
+  static std::string show(int value) { return value >= 0 ? std::to_string(value) : ""; }
+};
+
+constexpr MarkForm kTrafficClassForm{255};
+constexpr MarkForm kServiceLevelForm{15};
+
 struct SecondsForm {
   static double parse(const char* name, const std::string& text) {
-    std::istringstream input(text);
+    std::istringstream input(lower_case(text));
     input.imbue(std::locale::classic());
     double seconds = 0;
     std::string unit;
@@ -64,9 +78,13 @@ struct SecondsForm {
 template <class T>
 struct WordForm {
   std::vector<std::string_view> words;  ///< These are in the order of the values of `T`.
+  std::string_view word_for_true = "on";
 
   T parse(const char* name, const std::string& text) const {
-    const auto found = std::ranges::find(words, text);
+    std::string word = lower_case(text);
+    if (word == "1" || word == "true") word = word_for_true;
+    if (word == "0" || word == "false") word = "off";
+    const auto found = std::ranges::find(words, word);
     if (found != words.end()) return static_cast<T>(found - words.begin());
     reject(name, " is \"", text, "\"; unset it or use one of ", join(words));
   }
@@ -77,13 +95,15 @@ struct WordForm {
 template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
   const WordForm<Toggle> toggle{{"auto", "on", "off"}};
-  visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}});
+  visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}, "info"});
   visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
   visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});
   visit("FERRY_PUSH", settings.push, toggle);
   visit("FERRY_TRANSPORT", settings.transport, TextForm{});
   visit("FERRY_NICS", settings.nics, TextForm{});
+  visit("FERRY_TRAFFIC_CLASS", settings.traffic_marks.traffic_class, kTrafficClassForm);
+  visit("FERRY_SERVICE_LEVEL", settings.traffic_marks.service_level, kServiceLevelForm);
   visit("FERRY_GPU_DIRECT", settings.gpu_direct, toggle);
   visit("FERRY_CONTROL_INTERFACE", settings.control_interface, TextForm{});
   visit("FERRY_JIT", settings.jit, WordForm<bool>{{"off", "on"}});
@@ -93,6 +113,16 @@ void for_each_setting(Settings& settings, Visit visit) {
 
 Settings default_settings() {
   Settings settings;
+  // Other libraries' variables are never an error here, because those libraries may take more than Ferry
+  // does.
+  settings.rdma_list = read_text("NCCL_IB_HCA");
+  settings.interface_list = read_text("NCCL_SOCKET_IFNAME");
+  if (const std::string gloo = read_text("GLOO_SOCKET_IFNAME");
+      settings.interface_list.empty() && !gloo.empty()) {
+    settings.interface_list = '=' + gloo;
+  }
+  settings.traffic_marks = {kTrafficClassForm.read(read_text("NCCL_IB_TC")),
+                            kServiceLevelForm.read(read_text("NCCL_IB_SL"))};
   // The XDG specification says to ignore a relative path.
   if (const std::string xdg = read_text("XDG_CACHE_HOME"); xdg.starts_with('/')) {
     settings.cache_dir = xdg + "/ferry";
@@ -102,11 +132,17 @@ Settings default_settings() {
   return settings;
 }
 
+/// These build options look as if they chose the transport at run time.
+bool is_plugin_option(std::string_view name) {
+  return name == "FERRY_LIBFABRIC" || name == "FERRY_NIXL" || name == "FERRY_NVSHMEM" || name == "FERRY_GIN";
+}
+
 /// Scripts often export a build's options under their own names, some with a suffix such as `_ROOT`.
 bool is_for_tests_or_builds(std::string_view name) {
-  constexpr std::array<std::string_view, 13> kStems{"TEST",   "TESTS",    "BUILD",  "CI",    "FUZZ",
-                                                    "PYTHON", "SANITIZE", "WERROR", "HWLOC", "LIBFABRIC",
-                                                    "NIXL",   "NVSHMEM",  "GIN"};
+  constexpr std::array<std::string_view, 12> kStems{"TEST",      "TESTS",  "BUILD",    "CI",
+                                                    "FUZZ",      "PYTHON", "SANITIZE", "WERROR",
+                                                    "LIBFABRIC", "NIXL",   "NVSHMEM",  "GIN"};
+  if (is_plugin_option(name)) return false;
   const std::string_view rest = name.substr(name.find('_') + 1);
   return rest == "CUDA" || std::ranges::find(kStems, rest.substr(0, rest.find('_'))) != kStems.end();
 }
@@ -130,6 +166,7 @@ int edit_distance(std::string_view typed, std::string_view known) {
 /// A name with a word too many or too few, such as FERRY_LOG_LEVEL, counts as nearer than its edit distance
 /// says.
 std::string nearest_setting(std::string_view name, const std::vector<SettingState>& known) {
+  if (is_plugin_option(name)) return "FERRY_TRANSPORT";
   const auto distance = [&](const SettingState& setting) {
     const bool extends = name.starts_with(setting.name) || setting.name.starts_with(name);
     return std::pair(!extends, edit_distance(name, setting.name));
@@ -157,6 +194,18 @@ Settings read_settings() {
     if (const std::string text = read_text(name); !text.empty()) member = form.parse(name, text);
   });
   warn_of_unknown_settings(settings);
+  return settings;
+}
+
+Settings valid_settings() {
+  Settings settings = default_settings();
+  for_each_setting(settings, [](const char* name, auto& member, const auto& form) {
+    try {
+      if (const std::string text = read_text(name); !text.empty()) member = form.parse(name, text);
+    } catch (const std::invalid_argument&) {
+      return;  // `setting_states` reports it.
+    }
+  });
   return settings;
 }
 

@@ -21,7 +21,8 @@ SocketAddress control_address(const Settings& settings, const std::string& trans
         concat("FERRY_CONTROL_INTERFACE is \"", named,
                "\", which is not up with an address; name an interface that reaches the other hosts"));
   }
-  return address.length != 0 ? address : SocketAddress::on_interface(outward_interface());
+  return address.length != 0 ? address
+                             : SocketAddress::on_interface(outward_interface(settings.interface_list));
 }
 
 }  // namespace

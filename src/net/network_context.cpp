@@ -2,6 +2,7 @@
 
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
+#include "net/transport_trial.hpp"
 
 namespace ferry {
 namespace {
@@ -37,14 +38,25 @@ std::unique_ptr<Cluster> make_cluster(const Nodes& nodes, int rank) {
 
 }  // namespace
 
+SelectedTransport NetworkContext::select(const Group& group, const Nodes& nodes, const Config& config,
+                                         const Settings& settings, Device& device, const TransportName& name,
+                                         const FindProviders& find) {
+  const Device::NetworkTraits traits = device.network_traits();
+  const Capabilities here =
+      find_capabilities(group, traits.pci, traits.cuda_device, traits.unavailable_reason);
+  const auto trial = [&](const SelectedTransport& transport) {
+    try_transport(group, nodes, device, transport, config.timeout_seconds);
+  };
+  const Selection selection = select_provider(group, name, find, trial, here, settings);
+  if (group.rank == 0) log(settings, LogLevel::kInfo, 0, selection.reason);
+  if (!selection.warning.empty()) log(settings, LogLevel::kWarn, group.rank, selection.warning);
+  return selection.transport;
+}
+
 std::unique_ptr<NetworkContext> NetworkContext::make(const Group& group, const Config& config,
                                                      const Settings& settings, Device& device,
-                                                     const TransportName& transport,
-                                                     const FindProviders& find) {
-  const Device::NetworkTraits traits = device.network_traits();
-  const Setup setup{
-      group.rank, config, settings,
-      device,     traits, select_transport(group, transport, find, traits.pci, traits.cuda_device, settings)};
+                                                     const SelectedTransport& transport) {
+  const Setup setup{group.rank, config, settings, device, device.network_traits(), transport};
   return setup.transport.provider->posts_from_kernels() ? make_gpu_initiated_context(group, setup)
                                                         : make_proxy_context(setup);
 }

@@ -23,10 +23,14 @@ class NetworkContext {
     SelectedTransport transport;
   };
 
-  /// Collective. Selects the transport, and creates the subclass for it.
+  /// Collective. Selects the transport between `nodes`, and logs the choice.
+  static SelectedTransport select(const Group& group, const Nodes& nodes, const Config& config,
+                                  const Settings& settings, Device& device, const TransportName& name,
+                                  const FindProviders& find);
+  /// Collective. Creates the subclass for the transport.
   static std::unique_ptr<NetworkContext> make(const Group& group, const Config& config,
                                               const Settings& settings, Device& device,
-                                              const TransportName& transport, const FindProviders& find);
+                                              const SelectedTransport& transport);
 
   explicit NetworkContext(Setup setup) : setup_(std::move(setup)) {}
   virtual ~NetworkContext() = default;

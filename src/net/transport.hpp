@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "bootstrap/nic.hpp"
+#include "common/settings.hpp"
 #include "common/text.hpp"
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
@@ -90,6 +91,11 @@ class Provider {
   /// polled.
   virtual std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) = 0;
 
+  /// For an RDMA NIC without `device_memory`, returns the likely cause and its remedy.
+  virtual std::string why_no_device_memory() const { return ""; }
+  /// Whether its network has traffic classes or service levels, but it cannot set them.
+  virtual bool ignores_traffic_marks() const { return false; }
+
   /// Whether kernels post its writes. It then has a GPU-initiated transport in place of rails, and chooses
   /// its own NICs.
   virtual bool posts_from_kernels() const { return false; }
@@ -116,12 +122,13 @@ struct ProviderQuery {
   std::string name;       ///< If it is empty, the query is for all providers that may be chosen by default.
   bool one_host = false;  ///< All ranks share a host and its network namespace, so IP stays on loopback.
   int cuda_device = -1;   ///< The rank's GPU, or -1 on CPU.
+  TrafficMarks traffic_marks{};
 };
 
 /// What a plugin exports, as `extern "C" const Plugin* ferry_plugin()`.
 struct Plugin {
   /// Raise this when the binary interface in this file changes.
-  static constexpr int kVersion = 4;
+  static constexpr int kVersion = 5;
 
   int version = kVersion;
   /// Lists the best provider first. If there is none, it throws an error that says what is missing.

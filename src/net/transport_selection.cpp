@@ -4,9 +4,7 @@
 #include <array>
 
 #include "bootstrap/agree.hpp"
-#include "bootstrap/nic_choice.hpp"
 #include "bootstrap/windows.hpp"
-#include "common/log.hpp"
 
 namespace ferry {
 namespace {
@@ -28,7 +26,7 @@ constexpr std::array<KnownPlugin, 4> kKnownPlugins{{{"libfabric", {"efa", "verbs
                                                     {"gin", {}}}};
 
 TransportState state_of(const std::string& plugin, const ProviderQuery& query) {
-  const std::string name = query.name.empty() ? plugin : concat(plugin, ':', query.name);
+  const std::string name = TransportName{plugin, query.name}.text();
   try {
     return {name, true, "", providers_in_plugin(plugin, query).at(0)->nics()};
   } catch (const std::exception& error) {
@@ -36,42 +34,33 @@ TransportState state_of(const std::string& plugin, const ProviderQuery& query) {
   }
 }
 
-std::vector<Nic> choose_nics(const Provider& provider, const std::vector<RankLocation>& locations, int rank,
-                             const Settings& settings) {
-  std::vector<std::string> gpus;
-  int local_rank = 0;
-  for (int other = 0; other < static_cast<int>(locations.size()); ++other) {
-    if (other == rank) local_rank = static_cast<int>(gpus.size());
-    if (locations[other].host == locations[rank].host) {
-      const auto& gpu = locations[other].gpu;
-      gpus.emplace_back(gpu.begin(), std::ranges::find(gpu, '\0'));
-    }
-  }
-  const std::vector<Nic>& all = provider.nics();
-  std::vector<int> rails{0};
-  if (!settings.nics.empty()) {
-    rails = named_nics(settings.nics, local_rank, all);
-  } else if (all.size() > 1) {
-    rails = assign_nics(Topology::of_this_machine(), gpus, all)[local_rank];
-  }
-  std::vector<Nic> nics(rails.size());
-  std::ranges::transform(rails, nics.begin(), [&](int index) { return all[index]; });
-  return nics;
-}
-
 }  // namespace
 
 TransportName TransportName::parse(const std::string& text, const char* origin) {
-  if (text == "auto") return {};
+  const std::vector<std::string_view> parts = split(text, ':');
+  const std::string first = lower_case(parts.front());
+  const std::string last = lower_case(parts.back());
+  if (parts.size() == 1 && first == "auto") return {};
+  for (const KnownPlugin& known : kKnownPlugins) {
+    if (parts.size() == 1 && first == known.name) return {first, ""};
+  }
   for (const KnownPlugin& known : kKnownPlugins) {
     const std::string plugin(known.name);
-    if (text == plugin) return {plugin, ""};
-    if (!known.providers[0].empty() && text.starts_with(plugin + ':') && text.size() > plugin.size() + 1) {
-      return {plugin, text.substr(plugin.size() + 1)};
-    }
+    if (last.empty() || known.providers[0].empty() || parts.size() > 2) continue;
+    if (parts.size() == 2 && first != plugin) continue;
+    const auto* usual = std::ranges::find(known.providers, last, lower_case);
+    if (usual != known.providers.end()) return {plugin, std::string(*usual)};
+    // libfabric's names are in lower case, and NIXL's are in any.
+    if (plugin == "libfabric" && (parts.size() == 2 || last.starts_with("efa-"))) return {plugin, last};
+    if (parts.size() == 2) return {plugin, std::string(parts.back())};
   }
   reject(origin, " is \"", text, R"("; use "auto", "libfabric", "nixl", "nvshmem" or "gin", )",
          R"(or name a provider as in "libfabric:efa" and "nixl:UCX")");
+}
+
+std::string TransportName::text() const {
+  if (plugin.empty()) return "auto";
+  return provider.empty() ? plugin : concat(plugin, ':', provider);
 }
 
 std::vector<std::shared_ptr<Provider>> providers_in_plugin(const std::string& plugin,
@@ -83,24 +72,20 @@ std::string SelectedTransport::describe() const {
   return nics.empty() ? provider->name() : concat(provider->name(), " (", join(nics, &Nic::name), ")");
 }
 
-SelectedTransport select_transport(const Group& group, const TransportName& name, const FindProviders& find,
-                                   const std::string& gpu, int cuda_device, const Settings& settings) {
+Capabilities find_capabilities(const Group& group, const std::string& gpu, int cuda_device,
+                               const std::string& why_no_gpu_direct) {
   const std::vector<RankLocation> locations = agree(group, [&] {
     RankLocation location{host_id(), {}};
     gpu.copy(location.gpu.data(), location.gpu.size() - 1);
     return location;
   });
-  const bool one_host =
-      std::ranges::count(locations, locations[0].host, &RankLocation::host) == std::ssize(locations);
-  const Selection selection =
-      select_provider(group, name, find, {one_host, cuda_device, rdma_devices()}, settings);
-  if (group.rank == 0) log(settings, LogLevel::kInfo, 0, selection.reason);
-  if (!selection.warning.empty()) log(settings, LogLevel::kWarn, group.rank, selection.warning);
-
-  SelectedTransport transport{selection.provider, {}};
-  if (transport.provider->posts_from_kernels()) return transport;
-  agree(group, [&] { transport.nics = choose_nics(*transport.provider, locations, group.rank, settings); });
-  return transport;
+  HostRanks host{{}, 0};
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (locations[rank].host != locations[group.rank].host) continue;
+    if (rank == group.rank) host.own = static_cast<int>(host.gpus.size());
+    host.gpus.emplace_back(locations[rank].gpu.begin(), std::ranges::find(locations[rank].gpu, '\0'));
+  }
+  return {std::ssize(host.gpus) == group.size, cuda_device, rdma_devices(), why_no_gpu_direct, host};
 }
 
 std::vector<TransportState> transport_states(const ProviderQuery& query) {

@@ -92,10 +92,11 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
 TransportName agree_on_transport(const Group& group, const Config& config, const Settings& settings) {
   TransportName name;
   const std::vector<std::string> all = agree_on_bytes(group, [&] {
-    std::string text =
-        config.transport == "auto" && !settings.transport.empty() ? settings.transport : config.transport;
-    name = TransportName::parse(text, "FERRY_TRANSPORT");
-    return text;
+    name = TransportName::parse(config.transport, "transport");
+    if (name.plugin.empty() && !settings.transport.empty()) {
+      name = TransportName::parse(settings.transport, "FERRY_TRANSPORT");
+    }
+    return name.text();
   });
   for (size_t rank = 1; rank < all.size(); ++rank) {
     require_equal(rank, "the transport", all[rank], all[0],

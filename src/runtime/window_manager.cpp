@@ -11,12 +11,8 @@
 namespace ferry {
 
 WindowManager::WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
-                             TransportName transport, FindProviders find_providers)
-    : config_(std::move(config)),
-      settings_(settings),
-      device_(device),
-      transport_(std::move(transport)),
-      find_providers_(std::move(find_providers)) {
+                             const TransportName& transport, const FindProviders& find_providers)
+    : config_(std::move(config)), settings_(settings), device_(device) {
   const Cliques cliques = device.find_cliques(group, config_.timeout_seconds);
   nodes_ = Nodes(cliques, std::min(config_.ranks_per_node, kMaxNodeRanks));
   const std::vector<int>& members = nodes_.members(nodes_.node_of(group.rank));
@@ -30,7 +26,10 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
                            : static_cast<int64_t>(std::clamp(20 * config_.timeout_seconds, 60.0, 1e9) * 1e9);
   node_.report = &device.report();
   try {
-    connect_network(group);
+    if (node_.across()) {
+      connect_network(
+          group, NetworkContext::select(group, nodes_, config_, settings, device, transport, find_providers));
+    }
   } catch (const SetupError& error) {
     if (cliques.unavailable_reason.empty()) throw;
     throw SetupError(concat(error.what(), ". The network is needed because ", cliques.unavailable_reason));
@@ -57,19 +56,16 @@ WindowManager::WindowManager(const Group& group, Config config, const WindowMana
       config_(std::move(config)),
       settings_(previous.settings_),
       device_(previous.device_),
-      transport_(previous.transport_),
-      find_providers_(previous.find_providers_),
       nodes_(previous.nodes_),
       connection_(previous.connection_),
       sizes_(previous.sizes_),
       node_(previous.node_),
       status_(previous.status_) {
-  connect_network(group);
+  if (node_.across()) connect_network(group, previous.net_context_->transport());
 }
 
-void WindowManager::connect_network(const Group& group) {
-  if (!node_.across()) return;
-  net_context_ = NetworkContext::make(group, config_, settings_, device_, transport_, find_providers_);
+void WindowManager::connect_network(const Group& group, const SelectedTransport& transport) {
+  net_context_ = NetworkContext::make(group, config_, settings_, device_, transport);
 }
 
 void WindowManager::open(const Group& group, const RankSet& excluded) {

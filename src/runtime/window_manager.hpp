@@ -15,7 +15,7 @@ class WindowManager {
  public:
   /// Collective. Finds the nodes and chooses the network, but makes no window.
   WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
-                TransportName transport, FindProviders find_providers);
+                const TransportName& transport, const FindProviders& find_providers);
 
   /// Collective. The same nodes and network as `previous`, for windows of other sizes.
   WindowManager(const Group& group, Config config, const WindowManager& previous);
@@ -57,7 +57,7 @@ class WindowManager {
  private:
   Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
   const CallHeader& own_header(uint64_t slot) const;
-  void connect_network(const Group& group);
+  void connect_network(const Group& group, const SelectedTransport& transport);
   void fail_replays();
   void adopt(Windows fresh, const RankSet& excluded);
   void initialize(const RankSet& excluded);
@@ -66,8 +66,6 @@ class WindowManager {
   const Config config_;
   const Settings& settings_;
   Device& device_;
-  const TransportName transport_;
-  const FindProviders find_providers_;
   Nodes nodes_{{}, 1};
   Device::Connection connection_;
   LowLatencySizes sizes_;

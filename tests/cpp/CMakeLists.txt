@@ -22,7 +22,11 @@ add_library(ferry_test_cases OBJECT
   low_latency_test.cpp
   sum_test.cpp
   tagged_test.cpp
-  transport_selection_test.cpp)
+  transport_selection_test.cpp
+  transport_trial_test.cpp)
+if(FERRY_WITH_CUDA)
+  target_sources(ferry_test_cases PRIVATE gpu_flush_test.cpp)
+endif()
 target_include_directories(ferry_test_cases PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)
 # Optimising the matchers takes far longer than running them.

@@ -67,7 +67,9 @@ class FabricNics : public testing::Test {
 
   std::vector<FabricNic> choose(Medium medium, bool one_host = false) const {
     const std::vector<const fi_info*> lists{nullptr, &entries_.front().info};
-    const auto facts = [](const std::string& nic) { return InterfaceFacts{"", 0, nic == "containers"}; };
+    const auto facts = [](const std::string& nic) {
+      return InterfaceFacts{"", 0, nic == "containers", nic == "no_address"};
+    };
     return libfabric::select_nics(lists, {medium, one_host, facts});
   }
 
@@ -100,6 +102,13 @@ TEST_F(FabricNics, RenamedRoceDevicesGetTheirRoutableAddress) {
   const std::vector<FabricNic> entries = choose(Medium::kRdma);
   EXPECT_THAT(routable, ElementsAre(entries[0].host, entries[1].host));
   EXPECT_TRUE(entries[0].nic.rdma);
+}
+
+// Without an IP address libfabric still lists the port, by its link-local GID.
+TEST_F(FabricNics, ARocePortWithoutAnAddressMustBeNamed) {
+  add(kVerbs, "no_address", "").info.addr_format = FI_SOCKADDR_IB;
+  add(kVerbs, "infiniband", "").info.addr_format = FI_SOCKADDR_IB;
+  EXPECT_THAT(names(Medium::kRdma), ElementsAre("(no_address)", "infiniband"));
 }
 
 TEST_F(FabricNics, AFamiliarNameDoesNotSaveAnUnfitDevice) {

@@ -81,24 +81,51 @@ TEST_F(VerbsHost, GivesNvshmemTheNicsOfItsTransport) {
             "mlx5_0 mlx5_1 ");
 }
 
+TEST_F(VerbsHost, UsesARocePortByDefaultOnlyIfItHasAnAddress) {
+  for (const std::string name : {"mlx5_0", "mlx5_1"}) {
+    const fs::path port = "sys/class/infiniband/" + name + "/ports/1";
+    put(port / "link_layer", "Ethernet");
+    put(port / "gids/0", "fe80:0000:0000:0000:0202:03ff:fe04:0506");
+    put(port / "gids/2", name == "mlx5_0" ? "0000:0000:0000:0000:0000:0000:0000:0000"
+                                          : "0000:0000:0000:0000:0000:ffff:c000:0201");
+  }
+  EXPECT_FALSE(verbs_nics(NicVendor::kMellanox, root).at(0).by_default);
+  EXPECT_TRUE(verbs_nics(NicVendor::kMellanox, root).at(1).by_default);
+  put("sys/class/infiniband/mlx5_0/ports/1/link_layer", "InfiniBand");
+  EXPECT_TRUE(verbs_nics(NicVendor::kMellanox, root).at(0).by_default);
+}
+
 TEST_F(VerbsHost, PrefersIbgdaUnlessTheUserChose) {
-  using testing::ElementsAre;
-  using testing::IsEmpty;
-  using testing::Pair;
-  EXPECT_THAT(with({}).defaults(false, true), ElementsAre(Pair("NVSHMEM_IB_ENABLE_IBGDA", "1")));
-  EXPECT_THAT(with({}).defaults(false, false), IsEmpty());
-  EXPECT_THAT(with({{"NVSHMEM_REMOTE_TRANSPORT", "ibrc"}}).defaults(false, true), IsEmpty());
-  EXPECT_THAT(with({{"NVSHMEM_IB_ENABLE_IBGDA", "0"}}).defaults(false, true), IsEmpty());
+  const std::string name = "NVSHMEM_IB_ENABLE_IBGDA";
+  EXPECT_EQ(with({}).defaults(false, true).at(name), "1");
+  EXPECT_FALSE(with({}).defaults(false, false).contains(name));
+  EXPECT_FALSE(with({{"NVSHMEM_REMOTE_TRANSPORT", "ibrc"}}).defaults(false, true).contains(name));
+  EXPECT_FALSE(with({{name, "0"}}).defaults(false, true).contains(name));
   put("etc/nvshmem.conf", "# NVSHMEM_REMOTE_TRANSPORT=ucx");
   EXPECT_FALSE(with({}).names_transport());
   put("etc/nvshmem.conf", "NVSHMEM_DEBUG=WARN\n NVSHMEM_REMOTE_TRANSPORT = ibdevx");
-  EXPECT_THAT(with({}).defaults(false, true), IsEmpty());
+  EXPECT_FALSE(with({}).defaults(false, true).contains(name));
 }
 
 TEST_F(VerbsHost, KeepsOneHostsBootstrapOnLoopback) {
   const std::string name = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
-  EXPECT_THAT(with({}).defaults(true, false), testing::ElementsAre(testing::Pair(name, "lo")));
-  EXPECT_THAT(with({{name, "cable"}}).defaults(true, false), testing::IsEmpty());
+  EXPECT_EQ(with({}).defaults(true, false).at(name), "lo");
+  EXPECT_FALSE(with({}).defaults(false, false).contains(name));
+  EXPECT_FALSE(with({{name, "cable"}}).defaults(true, false).contains(name));
+}
+
+TEST_F(VerbsHost, SparesNvshmemsMemoryAndMarksItsTrafficUnlessTheUserChose) {
+  using Variables = NvshmemPreferences::Variables;
+  EXPECT_EQ(with({}).defaults(false, false),
+            (Variables{{"NVSHMEM_CUMEM_GRANULARITY", "33554432"}, {"NVSHMEM_DISABLE_NVLS", "1"}}));
+  const Variables chosen{{"NVSHMEM_CUMEM_GRANULARITY", "1G"}, {"NVSHMEM_DISABLE_NVLS", "0"}};
+  EXPECT_EQ(with(chosen).defaults(false, false, {106, 0}),
+            (Variables{{"NVSHMEM_IB_SL", "0"}, {"NVSHMEM_IB_TRAFFIC_CLASS", "106"}}));
+}
+
+TEST(NvshmemHosts, MustHaveEquallyManyRanks) {
+  EXPECT_NO_THROW(require_equal_hosts({7, 9, 9, 7}));
+  EXPECT_THAT([] { require_equal_hosts({7, 7, 9}); }, throws<Error>("rank 0 has 2 and that of rank 2 has 1"));
 }
 
 #ifdef FERRY_TESTS_NVSHMEM

@@ -161,6 +161,9 @@ TEST(NixlBackends, OfferTheNicsThatTheyCanKeepTo) {
   const nixl::BackendOptions direct = nixl::options_for("UCX", efa, true);
   EXPECT_EQ(direct.params.at("device_list"), "rdmap0");
   EXPECT_THAT(direct.params.at("engine_config"), HasSubstr("IB_GPU_DIRECT_RDMA=yes"));
+  EXPECT_THAT(direct.params.at("engine_config"), testing::Not(HasSubstr("IB_SL")));
+  EXPECT_THAT(nixl::options_for("UCX", efa, true, {106, 0}).params.at("engine_config"),
+              HasSubstr(",IB_TRAFFIC_CLASS=106,IB_SL=0"));
 }
 
 /// Blocks in `write` until it is let go, and then receives into its region.

@@ -99,6 +99,37 @@ TEST(ShmRails, TheNextProcessDeletesTheFilesOfAKilledOneAndNoOthers) {
   EXPECT_EQ(count_files(alive.address()), 0);
 }
 
+/// The peer closes without having polled, so only its closing can answer the write.
+TEST(ShmRails, APeerThatClosesWithAWriteUnreadHoldsUpNoOther) {
+  const auto provider = load_plugin("libfabric").providers({"shm", true}).at(0);
+  constexpr std::int64_t kBytes = 64 << 10;
+  RailEndpoint writer(*provider, kBytes);
+  std::array<RailEndpoint, 2> peers{RailEndpoint(*provider, kBytes), RailEndpoint(*provider, kBytes)};
+  const auto poll_until = [&](const std::function<bool()>& done) {
+    return eventually(
+        [&] {
+          writer.poll();
+          for (RailEndpoint& peer : peers) {
+            if (peer.rail) peer.poll();
+          }
+          return done();
+        },
+        10);
+  };
+  for (int peer = 0; peer < 2; ++peer) {
+    ASSERT_EQ(writer.rail->connect(peers[peer].rail->address()), peer);
+    peers[peer].rail->connect(writer.rail->address());
+    ASSERT_TRUE(poll_until([&] { return writer.rail->write({peer, 0, 0, kBytes, 0, 0}); }));
+  }
+  ASSERT_TRUE(poll_until([&] { return writer.delivered.size() == 2; }));
+
+  ASSERT_TRUE(writer.rail->write({0, 0, 0, kBytes, 1, 1}));
+  peers[0].rail.reset();
+  ASSERT_TRUE(writer.rail->write({1, 0, 0, kBytes, 2, 2}));
+  EXPECT_TRUE(poll_until([&] { return writer.delivered.back() == 2; }));
+  EXPECT_THAT(peers[1].arrived, testing::ElementsAre(0, 2));
+}
+
 }  // namespace
 
 std::vector<std::string> usual_providers() { return {"tcp", "shm"}; }

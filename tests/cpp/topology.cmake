@@ -1,5 +1,5 @@
-# A program of its own, because one test counts the shared libraries that the process loads.
-add_executable(ferry_topology_tests support/synthetic_machine.cpp topology_test.cpp)
+# A program of its own, because one test must be the first to read this machine's topology.
+add_executable(ferry_topology_tests support/synthetic_machine.cpp nic_filter_test.cpp topology_test.cpp)
 target_include_directories(ferry_topology_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_topology_tests PRIVATE ferry_objects GTest::gmock GTest::gtest_main)
 target_compile_options(ferry_topology_tests PRIVATE -O0)

@@ -3,6 +3,7 @@
 
 #include <fstream>
 #include <map>
+#include <set>
 
 #include "bootstrap/agree.hpp"
 #include "support/harness.hpp"
@@ -15,6 +16,8 @@ class FakeProvider final : public Provider {
  public:
   using Provider::Provider;
   bool posts_from_kernels() const override { return nics().empty(); }
+  std::string why_no_device_memory() const override { return "install a better one"; }
+  bool ignores_traffic_marks() const override { return name() == "verbs"; }
   std::unique_ptr<Rail> open(const Nic& /*nic*/, const Region& /*region*/, int /*max_arrivals*/) override {
     throw Error("a fake provider has no rails");
   }
@@ -34,6 +37,16 @@ struct FakeHost {
   Capabilities here{false, 0, {"mlx5_0"}};
   Settings settings{};
   std::string loaded{};
+  std::set<std::string> broken{};  ///< The trials that fail on this rank, as `tried` names them.
+  std::vector<std::string> tried{};
+
+  void put_to_trial(const Group& group, const SelectedTransport& transport) {
+    const bool in_gpu_memory = here.cuda_device >= 0 && transport.why_staged.empty();
+    tried.push_back(transport.describe() + (in_gpu_memory ? " in GPU memory" : ""));
+    agree(group, [&] {
+      if (broken.contains(tried.back())) throw Error("no answer");
+    });
+  }
 
   void lose_verbs() { plugins["libfabric"] = {{"tcp", {kEthernet}}}; }
 
@@ -57,10 +70,13 @@ class ProviderRanking : public testing::Test {
       FakeHost& host = hosts_[rank.index()];
       Selection& selection = selections_[rank.index()];
       host.loaded.clear();
+      host.tried.clear();
       try {
         selection = select_provider(rank.group(), TransportName::parse(transport, "transport"),
-                                    std::bind_front(&FakeHost::find, &host), host.here, host.settings);
-        outcomes[rank.index()] = selection.provider->name();
+                                    std::bind_front(&FakeHost::find, &host),
+                                    std::bind_front(&FakeHost::put_to_trial, &host, rank.group()), host.here,
+                                    host.settings);
+        outcomes[rank.index()] = selection.transport.provider->name();
       } catch (const SetupError& error) {
         outcomes[rank.index()] = error.what();
       }
@@ -81,10 +97,24 @@ TEST(TransportNames, AreThoseOfThePlugins) {
     EXPECT_EQ(TransportName::parse(name, "").plugin, name);
   }
   EXPECT_EQ(TransportName::parse("nixl:UCX", "").provider, "UCX");
-  for (const char* bad : {"", "nixl:", "nixlUCX", "nvshmem:ibgda", "auto:tcp", "NIXL"}) {
+  for (const char* bad :
+       {"", "nixl:", "nixlUCX", "nvshmem:ibgda", "auto:tcp", "nixl:UCX:tcp", "pigeon", ":tcp"}) {
     EXPECT_THAT([&] { TransportName::parse(bad, "transport"); },
                 throws<std::invalid_argument>("transport is", "nixl:UCX"));
   }
+}
+
+TEST(TransportNames, IgnoreCaseAndSpacesAndNeedNoPlugin) {
+  const std::map<std::string, std::string> names{{" Auto ", "auto"},
+                                                 {"NIXL", "nixl"},
+                                                 {"tcp", "libfabric:tcp"},
+                                                 {"EFA", "libfabric:efa"},
+                                                 {"efa-plain", "libfabric:efa-plain"},
+                                                 {"LibFabric : Verbs", "libfabric:verbs"},
+                                                 {"ucx", "nixl:UCX"},
+                                                 {"nixl:libfabric", "nixl:LIBFABRIC"},
+                                                 {"nixl:Mooncake", "nixl:Mooncake"}};
+  for (const auto& [typed, full] : names) EXPECT_EQ(TransportName::parse(typed, "").text(), full);
 }
 
 TEST_F(ProviderRanking, LoadsNothingAfterAPluginThatCannotBeBeaten) {
@@ -118,6 +148,64 @@ TEST_F(ProviderRanking, GoesDownTheListAsOneRankLosesEach) {
                                        testing::HasSubstr("rank 1: install libfabric"),
                                        testing::HasSubstr("rank 0: install nixl")));
   EXPECT_EQ(hosts_[0].loaded, "libfabric nixl ");
+}
+
+TEST_F(ProviderRanking, BelievesOnlyWhatPassesItsTrial) {
+  using testing::ElementsAre;
+  using testing::HasSubstr;
+  const std::array<std::string, 5> order{"verbs (mlx5_0) in GPU memory", "nixl:UCX (mlx5_0) in GPU memory",
+                                         "verbs (mlx5_0)", "nixl:UCX (mlx5_0)", "tcp (eth0)"};
+  const std::array<std::string, 5> losses{"", "", "through host memory", "through host memory",
+                                          "back to TCP"};
+  for (size_t step = 0; step < order.size(); ++step) {
+    EXPECT_THAT(order[step], testing::StartsWith(choose() + ' '));
+    EXPECT_THAT(hosts_[0].tried, testing::ElementsAreArray(order.begin(), order.begin() + step + 1));
+    EXPECT_EQ(selections_[0].warning.empty(), losses[step].empty());
+    EXPECT_THAT(selections_[0].warning, HasSubstr(losses[step]));
+    hosts_[1].broken.insert(order[step]);
+  }
+  EXPECT_EQ(choose(), "nixl:UCX");
+  EXPECT_EQ(selections_[0].transport.describe(), "nixl:UCX (eth0)");
+  hosts_[0].broken.insert("nixl:UCX (eth0)");
+  EXPECT_THAT(choose(), testing::AllOf(HasSubstr("no transport works"), HasSubstr("rank 1: no answer")));
+  EXPECT_THAT(choose("verbs"), HasSubstr("libfabric:verbs does not work"));
+  EXPECT_THAT(hosts_[0].tried, ElementsAre(order[0], order[2]));
+}
+
+TEST_F(ProviderRanking, WarnsOfHostMemoryWithTheRemedyUnlessItWasChosen) {
+  using testing::HasSubstr;
+  hosts_[1].plugins["libfabric"][0] = {"verbs", {FakeHost::kNotDirect}};
+  hosts_[1].plugins.erase("nixl");
+  EXPECT_EQ(choose(), "verbs");
+  EXPECT_THAT(warnings(), testing::AllOf(testing::StartsWith("|rows between nodes pass through host memory"),
+                                         HasSubstr("on mlx5_0: install a better one"), HasSubstr("nvshmem")));
+  EXPECT_EQ(selections_[0].transport.why_staged, "");
+  hosts_[1].settings.gpu_direct = Toggle::kOff;
+  EXPECT_EQ(choose(), "verbs");
+  EXPECT_EQ(warnings(), "|");
+}
+
+TEST_F(ProviderRanking, TriesOtherInterfacesUntilOneConnects) {
+  hosts_[0].plugins = {{"libfabric", {{"tcp", {{"fast", "", 100}, {"a", ""}, {"cable", ""}}}}}};
+  hosts_[1].plugins = {{"libfabric", {{"tcp", {{"cable", ""}, {"a", ""}, {"fast", "", 100}}}}}};
+  hosts_[1].broken = {"tcp (fast)", "tcp (a)"};
+  hosts_[0].broken = hosts_[1].broken;
+  EXPECT_EQ(choose("tcp"), "tcp");
+  for (int rank = 0; rank < 2; ++rank) {
+    EXPECT_EQ(selections_[rank].transport.describe(), "tcp (cable)");
+    EXPECT_EQ(hosts_[rank].tried.front(), "tcp (fast)");
+    hosts_[rank].settings.interface_list = "cab";
+  }
+  EXPECT_EQ(choose("tcp"), "tcp");
+  EXPECT_THAT(hosts_[0].tried, testing::ElementsAre("tcp (cable)"));
+}
+
+TEST_F(ProviderRanking, PrefersAProviderThatCanMarkItsTraffic) {
+  for (FakeHost& host : hosts_) host.settings.traffic_marks.traffic_class = 106;
+  EXPECT_EQ(choose(), "nixl:UCX");
+  EXPECT_EQ(warnings(), "|");
+  EXPECT_EQ(choose("libfabric"), "verbs");
+  EXPECT_THAT(warnings(), testing::StartsWith("verbs cannot set a traffic class"));
 }
 
 TEST_F(ProviderRanking, SuggestsNvshmemButTakesItOnlyByName) {
@@ -174,14 +262,10 @@ TEST_F(ProviderRanking, NeverSwitchesFromAnExplicitChoice) {
   EXPECT_THAT(choose("libfabric"), testing::HasSubstr("rank 0 has [ verbs ] and rank 1 has [ tcp ]"));
 }
 
-TEST(SelectTransport, LeavesItsNicsToAProviderThatPostsFromKernels) {
-  run_ranks({}, 1, [](Rank& rank) {
-    FakeHost host;
-    host.settings.nics = "absent0";
-    const SelectedTransport transport = select_transport(
-        rank.group(), {"nvshmem", ""}, std::bind_front(&FakeHost::find, &host), "", 0, host.settings);
-    EXPECT_EQ(transport.describe(), "nvshmem");
-  });
+TEST_F(ProviderRanking, LeavesItsNicsToAProviderThatPostsFromKernels) {
+  hosts_[0].settings.nics = "absent0";
+  EXPECT_EQ(choose("nvshmem"), "nvshmem");
+  EXPECT_EQ(selections_[0].transport.describe(), "nvshmem");
 }
 
 TEST(RdmaDevices, AreThoseWithAnActivePort) {

@@ -15,7 +15,7 @@ import torch
 from ferry_ep import Error, _native, cli
 from ferry_ep.bench import processes
 from ferry_ep.bench.options import Options
-from ferry_ep.doctor import bandwidth, host_info, launch, report, store, summary
+from ferry_ep.doctor import bandwidth, host_info, launch, report, rings, store, summary
 from ferry_ep.doctor.checks import RankChecks, empty_findings
 from ranks import ONLY_ON_GPU, TORCHRUN, on_ranks
 
@@ -50,6 +50,7 @@ def test_a_healthy_machine(doctor, device, monkeypatch):
     result = doctor("--device", device, "--ranks=3", "--ranks-per-node=2", "--transport=libfabric:tcp")
     assert (result["ok"], result["skipped"], found(result, "error")) == (True, [], [])
     assert (result["exchange"]["nodes"], result["exchange"]["verified"]) == ([0, 0, 1], True)
+    assert result["exchange"]["rings_verified"]
     assert all(path.startswith("tcp (lo)") for path in result["exchange"]["networks"])
     pairs = {(pair["source"], pair["target"]): pair for pair in result["pairs"]}
     assert [pair for pair in pairs if not pairs[pair]["across_nodes"]] == [(0, 1), (1, 0)]
@@ -66,10 +67,10 @@ def test_a_healthy_machine(doctor, device, monkeypatch):
 
 
 def test_failing_steps_are_reported_with_the_rest(doctor, monkeypatch):
-    monkeypatch.setenv("FERRY_JIT", "yes")
+    monkeypatch.setenv("FERRY_JIT", "fast")
     result = doctor("--device", "cpu", "--ranks", "2")
     setting, set_up = found(result, "error")
-    assert (setting["what"], setting["ranks"]) == ('FERRY_JIT is "yes"', [0, 1])
+    assert (setting["what"], setting["ranks"]) == ('FERRY_JIT is "fast"', [0, 1])
     assert setting["remedy"] == "unset it or use one of off, on"
     assert set_up["what"].startswith("set-up: ")
     assert (result["ok"], result["exchange"]) == (False, None)
@@ -191,6 +192,43 @@ def test_wrong_rows_are_noticed(rank):
         assert (mine["target"], mine["verified"]) == (rank.index, rank.index == 0)
 
 
+class StaleExchange:
+    """An exchange whose rank 1 gets its previous rows again, if they fit, from the ninth dispatch on."""
+
+    def __init__(self, exchange, rank):
+        self.exchange, self.rank, self.received = exchange, rank, []
+
+    def __getattr__(self, name):
+        return getattr(self.exchange, name)
+
+    def dispatch(self, *arguments, **options):
+        got = self.exchange.dispatch(*arguments, **options)
+        self.received.append(got.x.clone())
+        if self.rank == 1 and len(self.received) > 8 and self.received[-2].shape == got.x.shape:
+            got.x.copy_(self.received[-2])
+        return got
+
+
+@on_ranks(2, across=False)
+def test_rows_that_go_stale_in_a_long_run_are_noticed(rank):
+    session = processes.Session(dataclasses.replace(OPTIONS, timeout=20), rank.device, rank.index, 0)
+    with session.exchange(None) as exchange:
+        stale = StaleExchange(exchange, rank.index)
+        check = rings.RingCheck(session, stale)
+        assert check.small_batches() == ([1] if rank.index == 0 else [])
+        assert [check.large_batch(1 - rank.index) for _ in range(2)] == [True, rank.index == 1]
+        assert stale.received[-1].nbytes > exchange.window_bytes
+
+
+def test_rings_are_wrapped_to_every_neighbour_and_every_node():
+    nodes = [0, 1, 0, 0, 2, 2]
+    for rank, node in enumerate(nodes):
+        targets = rings.choose_targets(nodes, rank)
+        assert len(targets) == 4
+        assert {other for other in range(6) if nodes[other] == node} <= {rank, *targets}
+        assert {nodes[target] for target in targets} >= {0, 1, 2} - {node}
+
+
 def test_a_large_group_tries_every_link_and_nic_both_ways():
     nodes = [0] * 8 + [1] * 8 + [2] * 3
     pairs = bandwidth.choose_pairs(nodes)
@@ -211,11 +249,16 @@ def nic(name):
     }
 
 
-def test_nics_are_mapped_as_the_library_maps_them():
-    verbs = {"nics": [nic(f"mlx5_{index}") for index in range(4)]}
-    assert host_info.rails(verbs, ["", ""], 1, "")["nics"] == ["mlx5_2", "mlx5_3"]
-    assert host_info.rails(verbs, ["", ""], 1, "mlx5_3;mlx5_0")["nics"] == ["mlx5_0"]
-    assert 'no NIC is called "eth9"' in host_info.rails(verbs, ["", ""], 1, "eth9")["problem"]
+def test_nics_are_mapped_as_the_library_maps_them(monkeypatch):
+    def rails(**variables):
+        for name in ("FERRY_NICS", "NCCL_IB_HCA"):
+            monkeypatch.setenv(name, variables.get(name, ""))
+        return host_info.rails({"nics": [nic(f"mlx5_{index}") for index in range(4)]}, ["", ""], 1)
+
+    assert rails()["nics"] == ["mlx5_2", "mlx5_3"]
+    assert rails(NCCL_IB_HCA="=mlx5_0:1,mlx5_1:1")["nics"] == ["mlx5_1"]
+    assert rails(FERRY_NICS="mlx5_3;mlx5_0")["nics"] == ["mlx5_0"]
+    assert 'no NIC is called "eth9"' in rails(FERRY_NICS="eth9")["problem"]
 
 
 def healthy_cluster():
@@ -284,7 +327,7 @@ def test_hosts_that_are_alike_are_shown_once():
         (("limits", "locked_bytes"), 8 << 20, "warning", [3], "limited to 8 MiB", "ulimit -l"),
         (("limits", "shm_free_bytes"), 40 << 20, "warning", [3], "/dev/shm", "--shm-size"),
         (("transports",), [], "warning", [3], "RDMA devices a, b", "libfabric:verbs"),
-        (("topology", "why_unknown"), "no hwloc; install it", "warning", [3], "no hwloc", "install it, or"),
+        (("topology", "why_unknown"), "no sysfs; mount it", "warning", [3], "no sysfs", "mount it, or"),
         (
             ("topology", "rails", "libfabric:verbs", "far"),
             ["b"],
@@ -298,6 +341,7 @@ def test_hosts_that_are_alike_are_shown_once():
         (("set-up", "network"), "verbs (b), through host memory", "warning", [3], "host memory", "peermem"),
         (("pairs", 0, "gb_per_s"), 4.0, "warning", [0, 3], "0 to 3 (4)", "cables"),
         (("pairs", 0, "verified"), False, "error", [3], "rows from rank 0", "do not use"),
+        (("rings",), [1], "error", [3], "rows to rank 1 and back", "do not use"),
         (("round trip", "combine"), False, "error", [3], "wrong data in the combine", "do not use"),
         (("host", "ferry"), "9.9", "error", [0, 1, 2, 3], "9.9 on rank 3", "the same"),
         (("failures", "rendezvous"), "refused", "error", [3], "rendezvous: refused", "MASTER_ADDR"),

@@ -23,6 +23,8 @@ def test_bad_constructor_arguments(rank):
         ({"max_tokens": 0}, "max_tokens is 0"),
         ({"max_tokens": 2**70}, f"max_tokens is {2**70}"),
         ({"device": "tpu"}, "device is 'tpu'"),
+        ({"device": -1}, "device is -1"),
+        ({"auto_exclude": "false"}, "auto_exclude is 'false'; pass True or False"),
         ({"num_sms": 0}, "num_sms is 0"),
         ({"timeout": -1}, "timeout is -1"),
         ({"timeout": "soon"}, "timeout is 'soon'"),

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import ferry_ep
 from ranks import ONLY_ON_GPU, on_ranks
-from test_network import UNSHARE, has_namespaces
+from test_network import NEEDS_NIXL, UNSHARE, has_namespaces
 
 
 class Trip:
@@ -58,6 +58,20 @@ def blamed(action):
     with pytest.raises(ferry_ep.PeerError) as raised:
         action()
     return raised.value.ranks
+
+
+@NEEDS_NIXL
+@on_ranks(3, fresh=True, across=False)
+def test_nixl_carries_on_without_a_lost_peer(rank):
+    with exchange(rank, transport="ucx", ranks_per_node=1, timeout=2) as ex:
+        trip = Trip(rank, ex)
+        trip.check(3)
+        dist.barrier()
+        if rank.index == 2:
+            os._exit(0)
+        assert blamed(lambda: trip.check(3)) == [2]
+        ex.exclude([2])
+        trip.check(2)
 
 
 @pytest.mark.parametrize("timeout", [1, 30])

@@ -53,7 +53,7 @@ def test_nodes_and_network_totals(rank):
 def test_two_rails(rank):
     job = Job([900, 700], hidden=4096)
     writes = []
-    for nics in ("lo", "lo,lo"):
+    for nics in ("lo", "lo,lo;"):
         with with_settings(in_nodes(rank, "tcp"), {"FERRY_NICS": nics}, hidden=4096, max_tokens=900) as ex:
             job.round_trip(rank, ex)
             writes.append(ex.stats()["net_writes"])
@@ -204,6 +204,21 @@ def test_hosts_are_discovered_under_torchrun(python):
     result = json.loads(done.stdout)
     assert (result["verified"], result["ranks"], result["nodes"]) == (True, 3, 2)
     assert result["network"]["path"].startswith("tcp (cable)")
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
+def test_an_interface_that_leads_nowhere_is_passed_over(python, tmp_path):
+    """The exchanges' timeout is longer than the launcher's, so waiting for it would fail the test."""
+    sysfs = subprocess.run(
+        [*UNSHARE, "--mount", "mount", "-t", "sysfs", "sys", "/sys"], capture_output=True, check=False
+    )
+    ucx = ["ucx"] if sysfs.returncode == 0 and not NEEDS_NIXL.args[0] else []
+    python(Path(__file__).with_name("dead_ends.py"), tmp_path / "out", *ucx, launcher=[*UNSHARE, TWO_HOSTS])
+    outcomes = json.loads((tmp_path / "out").read_text())
+    assert outcomes["tcp"].startswith("tcp (cable)")
+    assert outcomes["gloo"].startswith("tcp (cable)")
+    assert "no answer within 4 s) over tcp (blind)" in outcomes["nccl"]
+    assert all(outcomes[name].startswith("nixl:UCX (cable)") for name in ucx)
 
 
 @NEEDS_NIXL

@@ -1,13 +1,15 @@
 """The environment variables: their page, bad values and unknown names."""
 
+import datetime
 import os
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import ferry_ep
-from ferry_ep import _native
+from ferry_ep import _checks, _native
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,7 +57,10 @@ def test_the_library_reads_its_variables_in_one_place():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("FERRY_LOG", "DEBUG"),
+        ("FERRY_LOG", "loud"),
+        ("FERRY_CUDA_WINDOW", "1"),
+        ("FERRY_TRAFFIC_CLASS", "256"),
+        ("FERRY_SERVICE_LEVEL", "-1"),
         ("FERRY_TRANSPORT", "pigeon"),
         *(("FERRY_RANKS_PER_NODE", value) for value in ("0", "-2", "two", "2x", "4294967298")),
     ],
@@ -66,16 +71,52 @@ def test_a_bad_value_is_an_error(monkeypatch, name, value):
         make_exchange()
 
 
+@pytest.mark.parametrize(
+    ("value", "warns"),
+    [(" INFO ", True), ("True", True), ("1", True), ("Off", False), ("0", False), ("FALSE", False)],
+)
+def test_words_ignore_case_and_spaces_and_take_truth_values(monkeypatch, capfd, value, warns):
+    monkeypatch.setenv("FERRY_LOG", value)
+    # Each unknown name is reported once a process.
+    monkeypatch.setenv(f"FERRY_UNKNOWN_{value.strip()}", "1")
+    for name, typed in {"PUSH": "1", "JIT": "false", "TIMEOUT": " 20 S", "TRANSPORT": "TCP "}.items():
+        monkeypatch.setenv(f"FERRY_{name}", typed)
+    make_exchange()
+    assert ("FERRY_UNKNOWN" in capfd.readouterr().err) == warns
+
+
+def test_the_traffic_marks_default_to_those_of_nccl(monkeypatch):
+    for name, value in {"NCCL_IB_TC": "106", "NCCL_IB_SL": "none", "FERRY_SERVICE_LEVEL": ""}.items():
+        monkeypatch.setenv(name, value)
+    values = {setting["name"]: setting["value"] for setting in _native.settings()}
+    assert (values["FERRY_TRAFFIC_CLASS"], values["FERRY_SERVICE_LEVEL"]) == ("106", "")
+
+
+def test_a_device_may_be_a_number_and_a_timeout_a_timedelta():
+    assert _checks.device(1) == torch.device("cuda:1")
+    assert _checks.seconds("timeout", datetime.timedelta(minutes=2)) == 120
+    with pytest.raises(ValueError, match="timeout is -60"):
+        ferry_ep.Exchange(Alone(), 2, 8, 1, 1, "cpu", timeout=datetime.timedelta(minutes=-1))
+
+
 def test_an_unknown_name_is_reported_once_with_the_nearest(monkeypatch, capfd):
     nearest = {
         "FERRY_TRANPSORT": "FERRY_TRANSPORT",
         "FERRY_LOG_LEVEL": "FERRY_LOG",
         "FERRY_gpudirect": "FERRY_GPU_DIRECT",
         "FERRY_CUDA_WINDOWS": "FERRY_CUDA_WINDOW",
+        "FERRY_NIXL": "FERRY_TRANSPORT",
     }
     for name in [name for name in os.environ if name.startswith("FERRY_")]:
         monkeypatch.delenv(name)
-    for name in (*nearest, "FERRY_TEST_ANYTHING", "FERRY_CUDA", "FERRY_WERROR", "FERRYBOAT"):
+    for name in (
+        *nearest,
+        "FERRY_TEST_ANYTHING",
+        "FERRY_CUDA",
+        "FERRY_WERROR",
+        "FERRY_GIN_ROOT",
+        "FERRYBOAT",
+    ):
         monkeypatch.setenv(name, "1")
     monkeypatch.setenv("FERRY_LOG", "off")
     make_exchange()

@@ -52,7 +52,9 @@ class Buffer(NormalMode, LowLatencyMode):
         size = max(self.num_nvl_bytes, self.num_rdma_bytes)
         timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS) if enable_shrink else None
         peers, low_latency = comm if group is None else group, bool(low_latency_mode)
-        exchange = self._connect(peers, size, timeout, low_latency=low_latency, auto_exclude=enable_shrink)
+        exchange = self._connect(
+            peers, size, timeout, low_latency=low_latency, auto_exclude=bool(enable_shrink)
+        )
         self._recovery = Recovery(exchange) if enable_shrink else None
         self.rank, self.group_size = exchange.backend.rank, exchange.backend.ranks
         self._scratch: dict[bool, torch.Tensor] = {}

@@ -12,7 +12,7 @@ from ..bench import mps
 from ..bench.options import Options, choose_device
 from ..bench.processes import RankInfo, open_session
 from ..bench.session import Session
-from . import bandwidth, host_info
+from . import bandwidth, host_info, rings
 from .store import PeerFailed, RankStore, StoreAddress
 
 _CHECKED_TOKENS: Final = 64
@@ -47,12 +47,13 @@ class RankChecks:
             self._step("device", self._open_device)
             self._step("rendezvous", self._rendezvous)
             self._step("transports", self._find_transports)
-            self._step("topology", self._map_nics, needs=("transports", "settings"))
+            self._step("topology", self._map_nics, needs=("transports",))
             self._step("set-up", self._set_up, needs=("device", "rendezvous"))
             if "set-up" not in self._findings and self._store is not None:
                 self._store.abort()
             self._step("round trip", self._round_trip, needs=("set-up",))
-            self._step("bandwidth", self._time_pairs, needs=("round trip",))
+            self._step("rings", self._wrap_rings, needs=("round trip",))
+            self._step("bandwidth", self._time_pairs, needs=("rings",))
             self._step("close", lambda: self._exchange.close(), needs=("set-up",))
         self._findings["running"] = None
         self._publish(self._findings)
@@ -99,14 +100,11 @@ class RankChecks:
         locations = dict(enumerate(self._locations)) or {self._info.rank: self._location()}
         local = [rank for rank, (host, _) in locations.items() if host == _native.host_id()]
         gpus, local_rank = [locations[rank][1] for rank in local], local.index(self._info.rank)
-        named = next(
-            each["value"] for each in self._findings["settings"]["known"] if each["name"] == "FERRY_NICS"
-        )
         return {
             "why_unknown": _native.why_topology_unknown(),
             "rdma_devices": _native.rdma_devices(),
             "rails": {
-                transport["name"]: host_info.rails(transport, gpus, local_rank, named)
+                transport["name"]: host_info.rails(transport, gpus, local_rank)
                 for transport in self._findings["transports"]
                 if transport["nics"]
             },
@@ -122,6 +120,17 @@ class RankChecks:
 
     def _round_trip(self) -> dict[str, bool]:
         return self._session.verifier(_CHECKED_TOKENS).round_trip(self._exchange)[2]
+
+    def _wrap_rings(self) -> list[int]:
+        """Returns the ranks whose paths gave wrong rows."""
+        check = rings.RingCheck(self._session, self._exchange)
+        wrong = set(check.small_batches())
+        for target in check.targets:
+            self._findings["running"] = f"rings to rank {target}"
+            self._publish(self._findings)
+            if not check.large_batch(target):
+                wrong.add(target)
+        return sorted(wrong)
 
     def _time_pairs(self) -> None:
         """Stores each pair's result at once, so that a later failure does not lose it."""

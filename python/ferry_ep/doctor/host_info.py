@@ -82,13 +82,11 @@ def gpus() -> dict[str, Any]:
     }
 
 
-def rails(transport: dict[str, Any], host_gpus: list[str], local_rank: int, named: str) -> dict[str, Any]:
-    """The NICs of `transport` that a rank would send through. `named` is the value of FERRY_NICS."""
+def rails(transport: dict[str, Any], host_gpus: list[str], local_rank: int) -> dict[str, Any]:
+    """The NICs of `transport` that a rank would send through first."""
+    by_name = {nic["name"]: nic for nic in transport["nics"]}
     try:
-        nics = [
-            transport["nics"][i]
-            for i in _native.rails_of_host(host_gpus, transport["nics"], named)[local_rank]
-        ]
+        nics = [by_name[name] for name in _native.rails_of_rank(host_gpus, local_rank, transport["nics"])]
     except Error as error:
         return {"nics": [], "far": [], "problem": str(error)}
     gpu = host_gpus[local_rank]

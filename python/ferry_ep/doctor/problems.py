@@ -17,7 +17,7 @@ _ENOUGH_SHM_BYTES_PER_RANK: Final = 32 << 20
 _SLOW_FRACTION: Final = 0.5
 
 _REMEDIES: Final = {
-    "rendezvous": "check that every host reaches MASTER_ADDR at MASTER_PORT, and that torchrun runs on each",
+    "rendezvous": "check that every host reaches MASTER_ADDR at MASTER_PORT, and that it runs this command",
     "device": "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu",
 }
 _DEFAULT_REMEDY: Final = "fix any problem above first, and then read standard error with FERRY_LOG=debug"
@@ -109,10 +109,10 @@ def _network(findings: Findings) -> Iterator[Problem]:
             "install what libfabric:efa, libfabric:verbs or nixl lacks, as the list of transports says",
         )
     if topology["why_unknown"] and len(rdma) > 1:
-        cause = _from_message("warning", topology["why_unknown"], "install hwloc 2")
+        cause = _from_message("warning", topology["why_unknown"], "mount /sys")
         yield _warning(
             f"the topology is unknown, so a GPU may get a far NIC: {cause.what}",
-            f"{cause.remedy}, or name each rank's NICs in FERRY_NICS",
+            f"{cause.remedy}, or name each GPU's NICs in FERRY_NICS",
         )
     rails = list(topology["rails"].values())
     # FERRY_NICS names the NICs of one transport, so the others may well not know them.
@@ -143,7 +143,7 @@ def _path(findings: Findings) -> Iterator[Problem]:
             "rows between nodes pass through host memory"
             + (f": {why}" if (why := gpu.get("why_no_rdma")) else ""),
             "load nvidia-peermem or use a driver with dmabuf, and leave FERRY_GPU_DIRECT unset; "
-            "FERRY_LOG=info prints the cause",
+            "set-up prints the cause on standard error",
         )
 
 
@@ -152,6 +152,7 @@ def _results(findings: Findings) -> Iterator[Problem]:
     wrong += [
         f"the rows from rank {pair['source']}" for pair in findings.get("pairs", []) if not pair["verified"]
     ]
+    wrong += [f"a long run of rows to rank {target} and back" for target in findings.get("rings", [])]
     for what in wrong:
         yield _error(
             f"wrong data in {what}",

@@ -175,6 +175,8 @@ def _exchange(result: dict[str, Any]) -> Iterator[str]:
         yield from _wrapped("  Network: ", f"{path}, on {users}")
     if exchange["verified"]:
         yield "  Dispatch and combine match plain torch, bit for bit."
+    if exchange["rings_verified"]:
+        yield "  Rows stay right on every path after its buffers have wrapped around."
     if result["pairs"]:
         yield from _bandwidth(result["ranks"], result["pairs"])
     yield ""

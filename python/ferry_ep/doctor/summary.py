@@ -54,6 +54,7 @@ def _exchange(ranks: int, findings: dict[int, Findings]) -> dict[str, Any] | Non
         "nodes": next(iter(made.values()))["nodes"],
         "networks": [made[rank]["network"] if rank in made else None for rank in range(ranks)],
         "verified": len(checks) == ranks and all(all(calls.values()) for calls in checks),
+        "rings_verified": [each.get("rings") for each in findings.values()] == [[]] * ranks,
     }
 
 

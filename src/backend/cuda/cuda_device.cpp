@@ -312,6 +312,7 @@ class CudaDevice final : public Device {
   Descriptor export_to_nics(std::byte* base, int64_t bytes) override {
     return nic_access_.export_range(base, bytes);
   }
+  std::shared_ptr<void> network_scope() override { return std::make_shared<NetworkScope>(device_); }
   void flush_arrivals() override { nic_access_.flush(); }
 
  private:

@@ -17,6 +17,16 @@ inline std::string pci_address_of(int device) {
   return address.data();
 }
 
+/// See `Device::network_scope`.
+class NetworkScope {
+ public:
+  explicit NetworkScope(int device) : device_(device) {}
+
+ private:
+  DeviceScope device_;
+  RelaxedCapture capture_;
+};
+
 class NicAccess {
  public:
   explicit NicAccess(int device)

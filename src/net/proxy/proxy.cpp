@@ -89,6 +89,7 @@ void Proxy::run(const std::stop_token& stop) {
   // The default timer slack would add 50 us to every sleep.
   prctl(PR_SET_TIMERSLACK, 1000UL);
   try {
+    const auto scope = options_.scope();
     serve(stop);
   } catch (const std::exception& error) {
     raise(Failure::kNetwork, rank_, -1, error.what());

@@ -22,6 +22,8 @@ struct ProxyOptions {
   std::function<void()> flush = [] {};     ///< Makes what the NICs wrote visible to the node's warps.
   std::function<void()> wake = [] {};      ///< Runs after a change to the FIFO's counters.
   std::vector<int> cpus{};                 ///< The CPUs to run on, or empty for any.
+  /// The thread holds the result for as long as it runs. See `Device::network_scope`.
+  std::function<std::shared_ptr<void>()> scope = [] { return nullptr; };
 };
 
 class Proxy {

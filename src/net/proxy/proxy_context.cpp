@@ -70,14 +70,7 @@ class ProxyContext final : public NetworkContext {
  private:
   void choose_memory(const Group& group) override {
     agree(group, [&] {
-      std::string unavailable_reason = setup_.traits.unavailable_reason;
-      for (const Nic& nic : setup_.transport.nics) {
-        if (setup_.traits.cuda_device >= 0 && !nic.device_memory) {
-          unavailable_reason =
-              concat(setup_.transport.provider->name(), " cannot register GPU memory on ", nic.name);
-        }
-      }
-      if (setup_.settings.gpu_direct == Toggle::kOff) unavailable_reason = "FERRY_GPU_DIRECT is off";
+      const std::string& unavailable_reason = setup_.transport.why_staged;
       if (unavailable_reason.empty()) return;
       if (setup_.settings.gpu_direct == Toggle::kOn) {
         throw Error(concat("FERRY_GPU_DIRECT is on, but ", unavailable_reason,
@@ -97,6 +90,7 @@ class ProxyContext final : public NetworkContext {
   Rails register_buffer(const Node& node) {
     Network& net = plan_.net;
     const int64_t bytes = plan_.net_buffer_bytes;
+    const auto scope = setup_.device.network_scope();
     if (!net.host_staged) {
       net.net_buffer = node.windows[node.rank] + node.layout.net_buffer_offset();
       dmabuf_ = setup_.device.export_to_nics(net.net_buffer, bytes);
@@ -104,7 +98,7 @@ class ProxyContext final : public NetworkContext {
         return open_rails(setup_.transport, {net.net_buffer, bytes, setup_.traits.cuda_device, dmabuf_.get()},
                           net.layout, net.channels);
       } catch (const Error& error) {
-        // A provider can claim GPU memory on a host whose drivers then refuse it.
+        // The drivers may take the small region of the trial, and refuse a large one.
         if (setup_.traits.cuda_device < 0 || setup_.settings.gpu_direct == Toggle::kOn) throw;
         stage_in_host_memory(LogLevel::kWarn, error.what());
       }
@@ -130,6 +124,7 @@ class ProxyContext final : public NetworkContext {
 
     ProxyOptions options{setup_.traits.spin, setup_.traits.max_sleep};
     if (!net.host_staged) options.flush = [this] { setup_.device.flush_arrivals(); };
+    options.scope = [this] { return setup_.device.network_scope(); };
     options.wake = [this, &node] { setup_.device.wake(node); };
     agree(group, [&] {
       options.cpus = cpus_near(setup_.transport.nics);

@@ -73,7 +73,7 @@ void copy_on_host(void* to, const void* from, int64_t bytes) { std::memcpy(to, f
 
 std::string transport_of(Net net) {
   if (net == Net::kNixl) return "nixl:UCX";
-  if (net == Net::kVerbs) return "libfabric:verbs";
+  if (net == Net::kVerbs) return read_settings().transport;
   return net == Net::kTcp ? "libfabric:tcp" : "libfabric:shm";
 }
 
@@ -147,6 +147,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
         settings.push = pushes;
         settings.nics = "mock0";
         for (int rail = 1; rail < options.rails; ++rail) settings.nics += concat(",mock", rail);
+        settings.nics += ';';
         if (adjust) adjust(settings);
         return on_gpu ? device_named(config.device)(settings) : make_simulated_device(settings, simulation);
       },
@@ -198,8 +199,9 @@ void BackendTest::SetUp() {
   if (kSanitized && GetParam().net > Net::kShuffled) {
     GTEST_SKIP() << "sanitizers cannot see into network libraries";
   }
-  if (GetParam().net == Net::kVerbs && read_settings().transport != "libfabric:verbs") {
-    GTEST_SKIP() << "FERRY_TRANSPORT is not libfabric:verbs";
+  if (const std::string named = transport_of(Net::kVerbs);
+      GetParam().net == Net::kVerbs && named != "libfabric:verbs" && !named.starts_with("libfabric:efa")) {
+    GTEST_SKIP() << "FERRY_TRANSPORT is neither libfabric:verbs nor libfabric:efa";
   }
   if (GetParam().net == Net::kNixl) {
     if (const std::string skip_reason = nixl_skip_reason(); !skip_reason.empty()) GTEST_SKIP() << skip_reason;

@@ -1,20 +1,29 @@
-// Writes the XML objects that hwloc needs to accept a made-up machine.
+// Writes the files of sysfs that describe PCI devices, in a temporary folder.
 #include "support/synthetic_machine.hpp"
 
+#include <fstream>
 #include <iomanip>
 
+#include "bootstrap/descriptor.hpp"
 #include "common/text.hpp"
 
 namespace ferry::test {
 namespace {
 
-std::string object(const std::string& type, const std::string& attributes, const std::string& children = "") {
-  return concat("<object type=\"", type, "\" ", attributes, ">\n", children, "</object>\n");
+namespace fs = std::filesystem;
+
+void write_file(const fs::path& file, const std::string& line) {
+  fs::create_directories(file.parent_path());
+  std::ofstream(file) << line << '\n';
 }
 
-std::string location(int index, unsigned cpus, unsigned nodes) {
-  return concat("os_index=\"", index, std::hex, "\" cpuset=\"0x", cpus, "\" complete_cpuset=\"0x", cpus,
-                "\" nodeset=\"0x", nodes, "\" complete_nodeset=\"0x", nodes, "\"");
+void add_device(const fs::path& sys, const fs::path& folder, int package, bool gpu) {
+  write_file(folder / "local_cpulist", concat(2 * package, '-', 2 * package + 1));
+  write_file(folder / "numa_node", concat(package));
+  write_file(folder / "vendor", gpu ? "0x10de" : "0x1d0f");
+  write_file(folder / "class", gpu ? "0x030200" : "0x020000");
+  fs::create_directories(sys / "bus/pci/devices");
+  fs::create_symlink(folder, sys / "bus/pci/devices" / folder.filename());
 }
 
 }  // namespace
@@ -22,33 +31,36 @@ std::string location(int index, unsigned cpus, unsigned nodes) {
 std::string pci(int id) { return concat("0000:", std::hex, std::setw(2), std::setfill('0'), id, ":00.0"); }
 
 std::string devices(const std::vector<int>& ids) {
-  std::string xml;
-  for (const int id : ids) xml += object("PCIDev", concat("pci_busid=\"", pci(id), "\""));
-  return xml;
+  std::string words;
+  for (const int id : ids) words += concat(id, ' ');
+  return words;
 }
 
-std::string pci_switch(const std::string& below) {
-  return object("Bridge", R"(bridge_type="1-1" bridge_pci="0000:[00-ff]" pci_busid="0000:00:1f.0")", below);
-}
+std::string pci_switch(const std::string& below) { return concat("( ", below, ") "); }
 
-std::string machine_xml(const std::vector<std::vector<std::string>>& packages) {
-  std::string all;
-  unsigned all_cpus = 0;
-  unsigned all_nodes = 0;
-  for (int p = 0; p < std::ssize(packages); ++p) {
-    const unsigned cpus = 3U << (2 * p);
-    const unsigned node = 1U << p;
-    std::string inside = object("NUMANode", location(p, cpus, node));
-    for (const int cpu : {2 * p, 2 * p + 1}) inside += object("PU", location(cpu, 1U << cpu, node));
-    for (const std::string& below : packages[p]) {
-      inside += object("Bridge", R"(bridge_type="0-1" bridge_pci="0000:[00-ff]")", below);
+Topology machine(const std::vector<std::vector<std::string>>& packages) {
+  const fs::path sys = fs::temp_directory_path() / concat("ferry-sysfs-", random_word());
+  int bridges = 0;
+  for (int package = 0; package < std::ssize(packages); ++package) {
+    write_file(sys / concat("devices/system/cpu/cpu", 2 * package, "/topology/physical_package_id"),
+               concat(package));
+    for (const std::string& below : packages[package]) {
+      fs::path folder = sys / concat("devices/pci0000:", std::hex, bridges++);
+      std::istringstream words(below);
+      for (std::string word; words >> word;) {
+        if (word == "(") {
+          folder /= concat("0000:", std::hex, bridges++, ":1f.0");
+        } else if (word == ")") {
+          folder = folder.parent_path();
+        } else {
+          add_device(sys, folder / pci(std::stoi(word)), package, std::stoi(word) < kFirstNicId);
+        }
+      }
     }
-    all += object("Package", location(p, cpus, node), inside);
-    all_cpus |= cpus;
-    all_nodes |= node;
   }
-  return concat("<?xml version=\"1.0\"?>\n<topology version=\"2.0\">\n",
-                object("Machine", location(0, all_cpus, all_nodes), all), "</topology>\n");
+  Topology topology(sys);
+  fs::remove_all(sys);
+  return topology;
 }
 
 }  // namespace ferry::test

@@ -1,13 +1,11 @@
 #include "net/plugins/libfabric/endpoint.hpp"
 
 #include <rdma/fi_cm.h>
-#include <strings.h>
 #include <sys/uio.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <cstdlib>
 #include <new>
 
 #include "bootstrap/descriptor.hpp"
@@ -57,13 +55,6 @@ std::uint64_t random_key(std::size_t key_bytes) {
 
 bool over_verbs(const fi_info& info) { return text_of(info.fabric_attr->prov_name).starts_with("verbs;"); }
 
-/// libfabric reads this only from the environment, and no call tells what it found.
-bool shares_receives() {
-  const std::string value = text_of(std::getenv("FI_OFI_RXM_USE_SRX"));  // NOLINT(concurrency-mt-unsafe)
-  constexpr std::array kTrue{"1", "on", "true", "yes"};
-  return std::ranges::any_of(kTrue, [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
-}
-
 /// Discards completions until none has come for a while.
 void drain(fid_cq* completions) {
   constexpr int kQuietReads = 64;
@@ -82,7 +73,7 @@ void drain(fid_cq* completions) {
 Endpoint::Endpoint(const fi_info& info, const Region& region, int max_arrivals, const std::string& name)
     : info_(fi_dupinfo(&info)) {
   if (!info_) throw std::bad_alloc();
-  if (over_verbs(info) && shares_receives()) {
+  if (over_verbs(info) && boolean_setting("FI_OFI_RXM_USE_SRX", false)) {
     throw Error("with FI_OFI_RXM_USE_SRX, libfabric drops the tags of writes; unset it");
   }
   {
@@ -96,6 +87,7 @@ Endpoint::Endpoint(const fi_info& info, const Region& region, int max_arrivals, 
     }
     check(fi_ep_bind(get(), &completions_->fid, FI_TRANSMIT | FI_RECV), "binding the completion queue");
     check(fi_ep_bind(get(), &peers_->fid, 0), "binding the address vector");
+    if (events_) check(fi_ep_bind(get(), &events_->fid, 0), "binding the event queue");
     set_options(region);
     check(fi_enable(get()), "fi_enable", info_->ep_attr->protocol == FI_PROTO_RXM ? kRxmRemedy : "");
   }
@@ -134,6 +126,15 @@ void Endpoint::open_queues(int max_arrivals) {
   open_into(completions_, concat("opening a completion queue of ", queue.size, " entries"),
             [&](fid_cq** out) { return fi_cq_open(domain_.get(), &queue, out, nullptr); });
 
+  // Without an event queue, efa ends the process when a packet of its own protocol meets a peer that has
+  // gone.
+  if (text_of(info_->fabric_attr->prov_name) == "efa") {
+    fi_eq_attr errors{};
+    errors.wait_obj = FI_WAIT_NONE;
+    open_into(events_, "fi_eq_open",
+              [&](fid_eq** out) { return fi_eq_open(fabric_.get(), &errors, out, nullptr); });
+  }
+
   fi_av_attr table{};
   table.type = FI_AV_TABLE;
   open_into(peers_, "fi_av_open",
@@ -143,7 +144,8 @@ void Endpoint::open_queues(int max_arrivals) {
 void Endpoint::set_options(const Region& region) {
   // Ferry has its own path inside a node, and efa's would leave files behind a killed process. Turning it off
   // only saves resources, so a refusal is not an error.
-  if (fi_version() >= FI_VERSION(1, 19) && text_of(info_->fabric_attr->prov_name) == "efa") {
+  const bool efa = text_of(info_->fabric_attr->prov_name) == "efa";
+  if (efa && fi_version() >= FI_VERSION(1, 19)) {
     set_option(get(), kSharedMemoryPermitted, false);
   }
   if (region.cuda_device < 0) return;
@@ -152,7 +154,8 @@ void Endpoint::set_options(const Region& region) {
   constexpr std::string_view kRemedy = "the NIC cannot reach the GPU directly, so stage in host memory";
   check(set_option(get(), FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED}), "requiring GPUDirect RDMA",
         kRemedy);
-  if (fi_version() >= FI_VERSION(1, 18)) {
+  // Only efa ever copies a write's bytes. RxM refuses this option, and hands writes to the NIC as they are.
+  if (efa && fi_version() >= FI_VERSION(1, 18)) {
     check(set_option(get(), kCudaApiPermitted, false), "forbidding libfabric's CUDA calls", kRemedy);
   }
 }
@@ -221,6 +224,12 @@ void Endpoint::read_address(const Region& region) {
     address_.base = reinterpret_cast<std::uintptr_t>(region.base);
   }
   address_.bytes = region.bytes;
+}
+
+std::optional<std::string> Endpoint::take_provider_error() {
+  fi_eq_err_entry error{};
+  if (!events_ || fi_eq_readerr(events_.get(), &error, 0) <= 0) return std::nullopt;
+  return error_text(error.err);
 }
 
 fi_addr_t Endpoint::insert(const Address& peer) {

@@ -5,6 +5,7 @@
 #include <rdma/fi_endpoint.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "net/plugins/libfabric/address.hpp"
@@ -31,6 +32,9 @@ class Endpoint {
   int receives() const { return receives_; }
 
   fi_addr_t insert(const Address& peer);
+  /// Returns the oldest error that belongs to no write, if there is one. Such errors pile up until they are
+  /// taken.
+  std::optional<std::string> take_provider_error();
 
  private:
   void open_queues(int max_arrivals);
@@ -42,6 +46,7 @@ class Endpoint {
   // These are in the order of opening, which is the reverse of closing.
   Handle<fi_info> info_;
   Handle<fid_fabric> fabric_;
+  Handle<fid_eq> events_;
   Handle<fid_domain> domain_;
   Handle<fid_cq> completions_;
   Handle<fid_av> peers_;

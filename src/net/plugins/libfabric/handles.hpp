@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -31,6 +32,13 @@ inline std::string text_of(const char* text) { return text == nullptr ? "" : tex
 
 inline std::string error_text(std::int64_t code) {
   return fi_strerror(static_cast<int>(code < 0 ? -code : code));
+}
+
+/// Reads one of libfabric's variables as it does itself, because no call tells what it found.
+inline bool boolean_setting(const char* name, bool otherwise) {
+  const std::string value = lower_case(text_of(std::getenv(name)));  // NOLINT(concurrency-mt-unsafe)
+  if (value == "1" || value == "on" || value == "true" || value == "yes") return true;
+  return value != "0" && value != "off" && value != "false" && value != "no" && otherwise;
 }
 
 /// The version of the interface that Ferry asks for.

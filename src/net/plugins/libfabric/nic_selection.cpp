@@ -72,7 +72,7 @@ Nic describe(const fi_info& info, const HostInfo& host_info) {
   nic.rdma = host_info.medium == Medium::kRdma;
   const bool leaves_host = host_info.medium != Medium::kSharedMemory && !facts.local_bridge &&
                            source_of(info).reach > Reach::kLinkLocal;
-  nic.by_default = host_info.one_host || leaves_host;
+  nic.by_default = (host_info.one_host || leaves_host) && !facts.unaddressed;
   return nic;
 }
 

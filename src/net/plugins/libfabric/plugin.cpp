@@ -1,4 +1,6 @@
 // The entry point of the libfabric plugin. It asks libfabric which NICs each provider can use on this host.
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -22,23 +24,34 @@ struct Discovery {
   std::vector<FabricNic> entries;
 };
 
+/// libfabric's efa provider has two fabrics. "efa-direct" hands writes to the NIC as they are, and the plain
+/// one adds a protocol that also serves older NICs. The name "efa" takes the best of both.
+const char* fabric_of(const std::string& name) {
+  if (name == "efa-plain") return "efa";
+  return name == "efa-direct" ? "efa-direct" : nullptr;
+}
+
 Medium medium_of(const std::string& provider) {
-  if (provider == "efa" || provider == "verbs") return Medium::kRdma;
+  if (provider == "efa" || fabric_of(provider) != nullptr || provider == "verbs") return Medium::kRdma;
   if (provider == "tcp") return Medium::kSockets;
   if (provider == "shm") return Medium::kSharedMemory;
-  throw Error(concat("Ferry knows no libfabric provider \"", provider, "\"; use efa, verbs, tcp or shm"));
+  throw Error(concat("Ferry knows no libfabric provider \"", provider,
+                     "\"; use efa, verbs, tcp or shm, or efa-direct or efa-plain for one of efa's fabrics"));
 }
 
 /// A provider may claim `FI_HMEM` in a build that knows no CUDA. Only one that does has these settings.
 bool knows_cuda() {
-  fi_param* settings = nullptr;
-  int count = 0;
-  if (fi_getparams(&settings, &count) != 0) return false;
-  const bool found = std::any_of(settings, settings + count, [](const fi_param& setting) {
-    return text_of(setting.name).starts_with("FI_HMEM_CUDA_");
-  });
-  fi_freeparams(settings);
-  return found;
+  static const bool kFound = [] {
+    fi_param* settings = nullptr;
+    int count = 0;
+    if (fi_getparams(&settings, &count) != 0) return false;
+    const bool found = std::any_of(settings, settings + count, [](const fi_param& setting) {
+      return text_of(setting.name).starts_with("FI_HMEM_CUDA_");
+    });
+    fi_freeparams(settings);
+    return found;
+  }();
+  return kFound;
 }
 
 Handle<fi_info> get_info(const std::string& provider, bool device_memory, bool posts_receives) {
@@ -50,7 +63,9 @@ Handle<fi_info> get_info(const std::string& provider, bool device_memory, bool p
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
   hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
-  hints->fabric_attr->prov_name = strdup(provider.c_str());
+  const char* fabric = fabric_of(provider);
+  hints->fabric_attr->prov_name = strdup(fabric != nullptr ? "efa" : provider.c_str());
+  if (fabric != nullptr) hints->fabric_attr->name = strdup(fabric);
 
   fi_domain_attr& domain = *hints->domain_attr;
   domain.threading = FI_THREAD_DOMAIN;  // Each rail has a domain to itself.
@@ -73,19 +88,21 @@ Handle<fi_info> get_info(const std::string& provider, bool device_memory, bool p
   return Handle<fi_info>(list);
 }
 
-/// `provider` is efa, verbs, tcp or shm. The result has no entries if the provider cannot work here.
+/// The result has no entries if the provider cannot work here.
 Discovery discover(const std::string& provider, bool one_host) {
   Discovery found{medium_of(provider), {}, {}};
   const SignalGuard guard;  // The first call loads the providers and their libraries.
   const bool rdma = found.medium == Medium::kRdma;
-  static const bool kKnowsCuda = knows_cuda();
 
   // FI_RX_CQ_DATA comes second, so it wins only where it brings a better entry: efa-direct needs it on
-  // some NICs, and plain efa refuses it.
-  for (const bool posts_receives : {false, true}) {
+  // some NICs, and plain efa refuses it. With this variable off efa-direct needs it on all, but libfabric
+  // still lists an entry without it, whose writes would wait for a receive for ever.
+  const bool receives_first =
+      provider.starts_with("efa") && !boolean_setting("FI_EFA_USE_UNSOLICITED_WRITE_RECV", true);
+  for (const bool posts_receives : {receives_first, !receives_first}) {
     if (posts_receives && !rdma) continue;
     found.lists.push_back(get_info(provider, false, posts_receives));
-    if (rdma && kKnowsCuda) found.lists.push_back(get_info(provider, true, posts_receives));
+    if (rdma && knows_cuda()) found.lists.push_back(get_info(provider, true, posts_receives));
   }
   // Before 1.18, tcp lies under RxM, whose buffers take 85 MiB an endpoint. The code that replaced it is
   // already there, under another name.
@@ -118,12 +135,31 @@ class FabricProvider final : public Provider {
     }
   }
 
+  std::string why_no_device_memory() const override {
+    constexpr std::string_view kNixl = "install Ferry's extra [nixl], which brings UCX";
+    if (!knows_cuda())
+      return concat("this libfabric was built without CUDA; use one that has it, or ", kNixl);
+    // libfabric 1 and early 2 ask for the name without a version, which only a CUDA toolkit has.
+    if (dlopen("libcudart.so", RTLD_LAZY | RTLD_LOCAL) == nullptr) {
+      return concat("libfabric may need libcudart.so, which is not found; add the CUDA toolkit's lib64 to ",
+                    "LD_LIBRARY_PATH, or ", kNixl);
+    }
+    return concat(name() == "verbs"
+                      ? "libfabric offers it only on NICs with names such as mlx5_0, and only with"
+                      : "it needs",
+                  " dmabuf or nvidia-peermem; see to that, or ", kNixl);
+  }
+
+  /// The verbs provider connects through the RDMA connection manager, and passes it no type of service.
+  bool ignores_traffic_marks() const override { return name() == "verbs"; }
+
  private:
   Discovery found_;
 };
 
 std::string what_it_needs(const ProviderQuery& query) {
-  if (query.name == "efa") return "it needs an EFA device in /dev/infiniband";
+  if (query.name == "efa-direct") return "it needs libfabric 2.1 or later, and an EFA device with RDMA write";
+  if (query.name.starts_with("efa")) return "it needs an EFA device in /dev/infiniband";
   if (query.name == "verbs") {
     return "it needs an active RDMA device with an IP address, and /dev/infiniband/rdma_cm";
   }

@@ -39,7 +39,7 @@ Nic pooled(const std::string& name, const std::vector<Nic>& members) {
   return {name, "", 0, !members.empty(), !members.empty()};
 }
 
-BackendOptions ucx_options(const Nic& nic, bool gpu_memory) {
+BackendOptions ucx_options(const Nic& nic, bool gpu_memory, TrafficMarks marks) {
   // NIXL splits this at commas, and leaves alone what the environment sets. The one region needs no cache,
   // for which UCX would patch the process's `mmap`.
   std::string config = "RCACHE_ENABLE=n";
@@ -49,13 +49,16 @@ BackendOptions ucx_options(const Nic& nic, bool gpu_memory) {
     options.params["device_list"] = nic.name;
     // Otherwise UCX would copy with CUDA calls, which block behind a waiting kernel.
     if (gpu_memory) config += ",IB_GPU_DIRECT_RDMA=yes";
+    if (marks.traffic_class >= 0) config += concat(",IB_TRAFFIC_CLASS=", marks.traffic_class);
+    if (marks.service_level >= 0) config += concat(",IB_SL=", marks.service_level);
   } else {
     const char* named = std::getenv("UCX_NET_DEVICES");  // NOLINT(concurrency-mt-unsafe): Ferry sets none.
     if (named != nullptr && named != nic.name) {
       throw Error(concat("UCX_NET_DEVICES is \"", named, "\", so UCX would not keep to ", nic.name,
                          "; unset it, and name NICs in FERRY_NICS"));
     }
-    config += concat(",NET_DEVICES=", nic.name);
+    // By default UCX blocks while it connects, for minutes if the peer cannot be reached.
+    config += concat(",NET_DEVICES=", nic.name, ",TCP_CONN_NB=y");
     // A notification queues behind all the writes on its socket. Two chunks keep that busy.
     options.window_bytes = 3 << 20;
   }
@@ -94,8 +97,8 @@ std::vector<Nic> nics_of(const std::string& backend, const Machine& machine) {
   return nics;
 }
 
-BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory) {
-  if (backend == "UCX") return ucx_options(nic, gpu_memory);
+BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory, TrafficMarks marks) {
+  if (backend == "UCX") return ucx_options(nic, gpu_memory, marks);
   BackendOptions options{.backend = backend};
   // It takes the first interface that libfabric lists, and has no parameter for another.
   if (backend == "LIBFABRIC" && !nic.rdma) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bootstrap/nic.hpp"
+#include "common/settings.hpp"
 #include "net/plugins/nixl/agent.hpp"
 
 namespace ferry::nixl {
@@ -29,6 +30,7 @@ struct BackendOptions {
   std::int64_t window_bytes = 16 << 20;
 };
 
-BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory);
+BackendOptions options_for(const std::string& backend, const Nic& nic, bool gpu_memory,
+                           TrafficMarks marks = {});
 
 }  // namespace ferry::nixl

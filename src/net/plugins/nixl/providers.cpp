@@ -13,8 +13,8 @@ namespace {
 
 class NixlProvider final : public Provider {
  public:
-  NixlProvider(const std::string& backend, std::vector<Nic> nics)
-      : Provider("nixl:" + backend, std::move(nics)), backend_(backend) {}
+  NixlProvider(const std::string& backend, std::vector<Nic> nics, TrafficMarks marks)
+      : Provider("nixl:" + backend, std::move(nics)), backend_(backend), marks_(marks) {}
 
   std::unique_ptr<Rail> open(const Nic& nic, const Region& region, int max_arrivals) override {
     try {
@@ -23,7 +23,7 @@ class NixlProvider final : public Provider {
       if (gpu_memory && !nic.device_memory) {
         throw Error("it cannot register GPU memory, so stage in host memory");
       }
-      const BackendOptions options = options_for(backend_, nic, gpu_memory);
+      const BackendOptions options = options_for(backend_, nic, gpu_memory, marks_);
       if (options.nonblocking) return open_rail(options, region);
       return threaded_rail(region, !nic.rdma && !gpu_memory, [&](const Region& inner, OnArrival on_arrival) {
         return open_rail(options, inner, std::move(on_arrival));
@@ -33,8 +33,13 @@ class NixlProvider final : public Provider {
     }
   }
 
+  std::string why_no_device_memory() const override {
+    return "this NIXL was built without CUDA; install Ferry's extra [nixl], which brings its wheels";
+  }
+
  private:
   std::string backend_;
+  TrafficMarks marks_;
 };
 
 /// Returns the loader's error, which NIXL would only print. It is empty if the back end loads, or is not at
@@ -65,7 +70,7 @@ std::pair<int, int> major_and_minor(const std::string& version) {
 }
 
 std::shared_ptr<Provider> provider_for(const Agent& agent, const std::string& backend, const Machine& machine,
-                                       const std::filesystem::path& folder) {
+                                       const std::filesystem::path& folder, TrafficMarks marks) {
   const std::vector<std::string> listed = agent.backends();
   if (std::ranges::find(listed, backend) == listed.end()) {
     throw Error(concat("NIXL has no back end \"", backend, "\"; ", Library::get().path.string(), " lists ",
@@ -88,7 +93,7 @@ std::shared_ptr<Provider> provider_for(const Agent& agent, const std::string& ba
         concat("NIXL's ", backend, " back end reaches storage, and not other ranks; use \"nixl:UCX\""));
   }
   for (Nic& nic : nics) nic.device_memory = nic.device_memory && std::ranges::max(kinds) == Memory::kGpu;
-  return std::make_shared<NixlProvider>(backend, std::move(nics));
+  return std::make_shared<NixlProvider>(backend, std::move(nics), marks);
 }
 
 }  // namespace
@@ -112,16 +117,16 @@ void check_libfabric_version(const std::filesystem::path& file) {
 }
 
 std::vector<std::shared_ptr<Provider>> providers(const std::string& name, const Machine& machine,
-                                                 const std::filesystem::path& folder) {
+                                                 const std::filesystem::path& folder, TrafficMarks marks) {
   const Agent agent;
-  if (!name.empty()) return {provider_for(agent, name, machine, folder)};
+  if (!name.empty()) return {provider_for(agent, name, machine, folder, marks)};
 
   std::vector<std::shared_ptr<Provider>> result;
   std::string causes;
   for (const std::string backend : {"LIBFABRIC", "UCX"}) {
     if (backend == "LIBFABRIC" && machine.efa.empty()) continue;
     try {
-      result.push_back(provider_for(agent, backend, machine, folder));
+      result.push_back(provider_for(agent, backend, machine, folder, marks));
     } catch (const Error& error) {
       causes += concat(causes.empty() ? "" : ". ", error.what());
     }

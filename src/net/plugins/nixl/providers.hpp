@@ -17,6 +17,7 @@ void check_libfabric_version(const std::filesystem::path& file);
 /// best first. The result is never empty. Instead it throws an `Error` that says what is missing. `folder`
 /// holds the back ends.
 std::vector<std::shared_ptr<Provider>> providers(const std::string& name, const Machine& machine,
-                                                 const std::filesystem::path& folder);
+                                                 const std::filesystem::path& folder,
+                                                 TrafficMarks marks = {});
 
 }  // namespace ferry::nixl

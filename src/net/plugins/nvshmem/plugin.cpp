@@ -159,7 +159,9 @@ NvshmemWorld& join_world(const Group& group, const ProviderQuery& query, std::ve
   agree(group, [&] { load_gpu_transport_kernels(query.cuda_device); });
   NvshmemPreferences::Variables defaults;
   if (!started) {
-    defaults = preferences.defaults(query.one_host, std::ranges::all_of(members, &Member::has_nics));
+    require_equal_hosts(agree(group, host_id));
+    defaults = preferences.defaults(query.one_host, std::ranges::all_of(members, &Member::has_nics),
+                                    query.traffic_marks);
   }
   std::string origin = started ? "started by the application" : "started by Ferry";
   for (const auto& [name, value] : defaults) origin += concat(", with ", name, '=', value);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "bootstrap/agree.hpp"
 #include "net/plugins/sysfs/nics.hpp"
 
 namespace ferry {
@@ -14,16 +15,11 @@ constexpr const char* kRemoteTransport = "NVSHMEM_REMOTE_TRANSPORT";
 constexpr const char* kEnableIbgda = "NVSHMEM_IB_ENABLE_IBGDA";
 constexpr const char* kBootstrapInterface = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
 
-std::string trimmed(std::string text) {
-  text.erase(text.find_last_not_of(" \t\r") + 1);
-  return text.erase(0, text.find_first_not_of(" \t"));
-}
-
 /// Parses a line such as "NAME=value". A comment gives a name that nothing asks for.
 void note_assignment(NvshmemPreferences::Variables& variables, const std::string& line) {
   const size_t equals = line.find('=');
   if (equals != std::string::npos) {
-    variables[trimmed(line.substr(0, equals))] = trimmed(line.substr(equals + 1));
+    variables[std::string(trim(line.substr(0, equals)))] = trim(line.substr(equals + 1));
   }
 }
 
@@ -42,10 +38,7 @@ NvshmemPreferences::NvshmemPreferences(std::filesystem::path root) : root_(std::
 }
 
 std::string NvshmemPreferences::value_of(const std::string& name) const {
-  std::string value = given_.contains(name) ? given_.at(name) : "";
-  std::ranges::transform(value, value.begin(),
-                         [](unsigned char character) { return std::tolower(character); });
-  return value;
+  return given_.contains(name) ? lower_case(given_.at(name)) : "";
 }
 
 bool NvshmemPreferences::names_transport() const {
@@ -63,15 +56,30 @@ std::vector<Nic> NvshmemPreferences::nics() const {
 
 bool NvshmemPreferences::allows_own_queues() const { return value_of("NVSHMEM_IBGDA_NUM_RC_PER_PE") != "0"; }
 
-NvshmemPreferences::Variables NvshmemPreferences::defaults(bool one_host, bool mellanox) const {
-  Variables variables;
+NvshmemPreferences::Variables NvshmemPreferences::defaults(bool one_host, bool mellanox,
+                                                           TrafficMarks marks) const {
+  // Ferry uses no multicast object, and the heap would otherwise grow in steps of 512 MiB.
+  Variables variables{{"NVSHMEM_DISABLE_NVLS", "1"}, {"NVSHMEM_CUMEM_GRANULARITY", concat(32 << 20)}};
+  if (marks.traffic_class >= 0) variables.emplace("NVSHMEM_IB_TRAFFIC_CLASS", concat(marks.traffic_class));
+  if (marks.service_level >= 0) variables.emplace("NVSHMEM_IB_SL", concat(marks.service_level));
   // From 3.4.5 on IBGDA needs no setting of the driver, and NVSHMEM goes on with IBRC if it cannot start.
   if (mellanox && !names_transport()) variables.emplace(kEnableIbgda, "1");
-  if (one_host && !given_.contains(kBootstrapInterface) &&
-      !given_.contains("NVSHMEM_BOOTSTRAP_UID_SESSION_ID")) {
+  if (one_host && !given_.contains("NVSHMEM_BOOTSTRAP_UID_SESSION_ID")) {
     variables.emplace(kBootstrapInterface, "lo");
   }
+  std::erase_if(variables, [&](const auto& variable) { return given_.contains(variable.first); });
   return variables;
+}
+
+void require_equal_hosts(const std::vector<std::uint64_t>& hosts) {
+  const auto first_count = std::ranges::count(hosts, hosts.front());
+  for (size_t rank = 1; rank < hosts.size(); ++rank) {
+    const auto count = std::ranges::count(hosts, hosts[rank]);
+    if (count == first_count) continue;
+    throw SetupError(concat("NVSHMEM needs equally many ranks on each host, but that of rank 0 has ",
+                            first_count, " and that of rank ", rank, " has ", count,
+                            "; even them out, or use another transport"));
+  }
 }
 
 }  // namespace ferry

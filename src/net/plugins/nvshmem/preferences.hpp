@@ -2,6 +2,7 @@
 // NVSHMEM.
 #pragma once
 
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "bootstrap/nic.hpp"
+#include "common/settings.hpp"
 
 namespace ferry {
 
@@ -24,7 +26,7 @@ class NvshmemPreferences {
   std::vector<Nic> nics() const;
   bool allows_own_queues() const;
   /// `mellanox` says whether all ranks have such a NIC. The result holds nothing that the user has set.
-  Variables defaults(bool one_host, bool mellanox) const;
+  Variables defaults(bool one_host, bool mellanox, TrafficMarks marks = {}) const;
 
  private:
   /// Returns the value in lower case, or an empty text.
@@ -33,6 +35,10 @@ class NvshmemPreferences {
   std::filesystem::path root_;
   Variables given_;
 };
+
+/// Throws a `SetupError` unless all hosts have equally many ranks, which NVSHMEM would enforce by exiting.
+/// `hosts` has an id for each rank.
+void require_equal_hosts(const std::vector<std::uint64_t>& hosts);
 
 /// Sets variables that were not set, for a scope. NVSHMEM takes its options in no other way.
 class ScopedVariables {

@@ -19,6 +19,9 @@ struct InterfaceFacts {
   /// Set for a bridge with no hardware under it, such as Docker's. Every host has one, and it leads to no
   /// other host.
   bool local_bridge = false;
+  /// Set for a RoCE port whose Ethernet interface has no IP address. Its link is up, but nothing is routed to
+  /// it.
+  bool unaddressed = false;
 };
 
 /// Returns the last PCI address on the device's path, because a virtio NIC lies one level below its PCI
@@ -48,6 +51,20 @@ inline bool reaches_hardware(const std::filesystem::path& folder, int max_levels
   return false;
 }
 
+/// The kernel gives a RoCE port a GID for each IP address, beside the link-local ones that it always has.
+inline bool is_unaddressed_roce(const std::filesystem::path& port) {
+  std::string layer;
+  std::ifstream(port / "link_layer") >> layer;
+  if (layer != "Ethernet") return false;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(port / "gids", ignored)) {
+    std::string gid;
+    std::ifstream(entry.path()) >> gid;
+    if (gid.find_first_not_of("0:") != std::string::npos && !gid.starts_with("fe80:")) return false;
+  }
+  return true;
+}
+
 /// Reads a device's folder in /sys/class. What cannot be read keeps its default.
 inline InterfaceFacts read_interface(const std::string& folder) {
   constexpr int kMaxLevels = 4;
@@ -58,6 +75,7 @@ inline InterfaceFacts read_interface(const std::string& folder) {
   std::error_code ignored;
   facts.local_bridge =
       std::filesystem::exists(folder + "/bridge", ignored) && !reaches_hardware(folder, kMaxLevels);
+  facts.unaddressed = is_unaddressed_roce(folder + "/ports/1");
   return facts;
 }
 
@@ -96,7 +114,9 @@ inline std::vector<Nic> verbs_nics(NicVendor vendor, const std::filesystem::path
       std::ifstream(verbs.path() / "ibdev") >> owner;
       const std::filesystem::path file = root / "dev/infiniband" / verbs.path().filename();
       if (owner != name || access(file.c_str(), R_OK | W_OK) != 0) continue;
-      Nic& nic = nics.emplace_back(Nic{name, read_interface(devices / name).pci});
+      const InterfaceFacts facts = read_interface(devices / name);
+      Nic& nic = nics.emplace_back(Nic{name, facts.pci});
+      nic.by_default = !facts.unaddressed;
       std::ifstream(devices / name / "ports/1/rate") >> nic.gigabits;
       nic.rdma = nic.device_memory = true;
     }
