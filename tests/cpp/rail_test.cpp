@@ -450,8 +450,9 @@ std::vector<std::string> tested_providers() {
   return usual_providers();
 }
 
-INSTANTIATE_TEST_SUITE_P(, Rails, testing::ValuesIn(tested_providers()),
-                         [](const auto& info) { return info.param.substr(info.param.find(':') + 1); });
+INSTANTIATE_TEST_SUITE_P(, Rails, testing::ValuesIn(tested_providers()), [](const auto& info) {
+  return info.param.substr(info.param.find_first_of(":-") + 1);
+});
 
 }  // namespace
 }  // namespace ferry::test
