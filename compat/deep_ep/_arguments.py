@@ -19,6 +19,12 @@ class ArgumentError(ValueError, AssertionError, RuntimeError):
     """Nothing was sent. DeepEP raises one of these three, depending on where it makes the check."""
 
 
+def as_argument_error(error: ValueError) -> BaseException:
+    if isinstance(error, ArgumentError):
+        return error
+    return ArgumentError(*error.args).with_traceback(error.__traceback__)
+
+
 def public_call(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Its results are outside autograd, as callers write their own backward passes."""
 
@@ -29,10 +35,8 @@ def public_call(method: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         try:
             torch._C._set_grad_enabled(False)
             return method(*arguments, **keywords)
-        except ArgumentError:
-            raise
         except ValueError as error:
-            raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
+            raise as_argument_error(error) from None
         finally:
             torch._C._set_grad_enabled(tracking)
 

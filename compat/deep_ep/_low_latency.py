@@ -3,21 +3,33 @@
 import functools
 import math
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, Final
 
 import torch
 
 from ferry_ep import Recovery, Route
-from ferry_ep.backend import Backend, CombineCall, DispatchCall, LaunchCache, checks, new_route, sources_of
+from ferry_ep.backend import (
+    Backend,
+    CombineCall,
+    DispatchCall,
+    LaunchCache,
+    PendingCall,
+    checks,
+    new_route,
+    sources_of,
+)
 
 from . import _arguments, _calls
-from ._arguments import MaybeTensor, at_least, public_call
+from ._arguments import MaybeTensor, as_argument_error, at_least, public_call
 from ._handles import Handle
 from ._streams import StreamBuffer, StreamScope
 from .utils import EventOverlap
 
 _KIND: Final = "Buffer.low_latency_dispatch"
 Hook = Callable[[], None]
+# It makes an `EventOverlap` with no event. From cold caches, running `__init__` would add to a call's time.
+_new: Final = object.__new__
 
 
 def _format(
@@ -79,6 +91,14 @@ def _hook(backend: Backend, receive: Callable[[], object]) -> Hook:
     return functools.partial(_run_on, stream, receive)
 
 
+def _receive(pending: PendingCall) -> None:
+    """The hook of a call that has nothing to do but its receive half."""
+    try:
+        pending.receive_on_send_stream()
+    except ValueError as error:
+        raise as_argument_error(error) from None
+
+
 def _source_tokens(route: Route) -> Any:
     return sources_of(route)[1].view(route.shape.local_experts, route.shape.rows)
 
@@ -94,9 +114,11 @@ class LowLatencyMode(StreamBuffer):
         self._dispatches, self._combines = LaunchCache(), LaunchCache()
         # As in DeepEP, calls take two buffers for `zero_copy` in turn. Each list ends with its largest.
         self._staging: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
-        self._turn = 0
+        self._turn = False
 
-    @public_call
+    # A call of a known form runs no torch operation that autograd would see. So these two do without
+    # `public_call`, which would be a tenth of their time on the host.
+
     def low_latency_dispatch(
         self,
         x: torch.Tensor,
@@ -120,18 +142,51 @@ class LowLatencyMode(StreamBuffer):
 
         With `topk_weights`, each row's weight and source rank follow the counts.
         """
-        recovery, split, tensors = self._recovery, return_recv_hook, (x, None, topk_idx)
+        split, tensors = return_recv_hook, (x, None, topk_idx)
         settings = num_max_dispatch_tokens_per_rank, num_experts, use_fp8, round_scale, use_ue8m0, split
         counting = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
-        cacheable = not (async_finish or use_nvfp4 or counting or recovery) and topk_weights is None
-        if cacheable and (pending := self._dispatches.start(settings, tensors)) is not None:
-            self._turn ^= 1
-            got = pending.result
-            fields = _source_tokens, _source_ranges, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
-            hook = _hook(pending.launch.backend, pending.receive) if split else None
-            received = got.x if got.scales is None else (got.x, got.scales)
-            return received, got.counts, Handle.make(_KIND, got.route, fields), EventOverlap(), hook
+        cacheable = not (async_finish or use_nvfp4 or counting or self._recovery) and topk_weights is None
+        try:
+            pending = self._dispatches.start(settings, tensors, None) if cacheable else None
+        except ValueError as error:
+            raise as_argument_error(error) from None
+        if pending is None:
+            return self._check_and_dispatch(
+                settings,
+                tensors,
+                cacheable,
+                cumulative_local_expert_recv_stats,
+                dispatch_wait_recv_cost_stats,
+                async_finish,
+                use_nvfp4,
+                x_global_scale,
+                use_ue8m0_for_sf,
+                topk_weights,
+            )
+        self._turn = not self._turn
+        got = pending.result
+        fields = _source_tokens, _source_ranges, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
+        handle, hook = Handle(fields), MethodType(_receive, pending) if split else None
+        handle.kind, handle.route = _KIND, got.route
+        received = got.x if got.scales is None else (got.x, got.scales)
+        return received, got.counts, handle, _new(EventOverlap), hook
 
+    @public_call
+    def _check_and_dispatch(
+        self,
+        settings: tuple[Any, ...],
+        tensors: tuple[Any, ...],
+        cacheable: bool,
+        cumulative_local_expert_recv_stats: MaybeTensor,
+        dispatch_wait_recv_cost_stats: MaybeTensor,
+        async_finish: bool,
+        use_nvfp4: bool,
+        x_global_scale: MaybeTensor,
+        use_ue8m0_for_sf: bool,
+        topk_weights: MaybeTensor,
+    ) -> tuple[Any, ...]:
+        num_max_dispatch_tokens_per_rank, num_experts, use_fp8, round_scale, use_ue8m0, split = settings
+        (x, _, topk_idx), recovery = tensors, self._recovery
         backend = self._backend
         experts = at_least("num_experts", num_experts, 1)
         device, local = backend.device, len(_calls.experts_here(backend, experts))
@@ -177,7 +232,7 @@ class LowLatencyMode(StreamBuffer):
                 got, receive = pending.result, pending.receive if split else lambda: None
                 if cacheable:
                     self._dispatches.add(settings, tensors, call, pending)
-            self._turn ^= 1
+            self._turn = not self._turn
             fields = _source_tokens, _source_ranges, max_tokens, data.shape[1], experts
             handle, counts = Handle.make(_KIND, got.route, fields), got.counts
             ranks = None if weights is None else counts.new_empty((local, rows))
@@ -201,7 +256,6 @@ class LowLatencyMode(StreamBuffer):
             received = received[0].permute(1, 2, 0), received[1].permute(3, 4, 1, 5, 2, 0)
         return received, counts, *extras, handle, scope.event, _hook(backend, finish) if split else None
 
-    @public_call
     def low_latency_combine(
         self,
         x: torch.Tensor,
@@ -225,18 +279,63 @@ class LowLatencyMode(StreamBuffer):
         num_sms: int = 3,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, an event and a hook."""
-        route, recovery, split = Handle.check(handle, _KIND).route, self._recovery, return_recv_hook
-        if use_logfmt and zero_copy:
-            raise ValueError("use_logfmt and zero_copy are both True; choose one")
-        settings, tensors = (route.shape, id(route.backend), split), (x, topk_weights, topk_idx, out)
+        split, tensors = return_recv_hook, (x, topk_weights, topk_idx, out)
         cacheable = (
-            not (async_finish or zero_copy or overlap or recovery) and combine_wait_recv_cost_stats is None
+            not (async_finish or zero_copy or overlap or self._recovery)
+            and combine_wait_recv_cost_stats is None
         )
-        if cacheable and (pending := self._combines.start(settings, tensors, route)) is not None:
-            self._turn ^= 1
-            hook = _hook(pending.launch.backend, pending.receive) if split else None
-            return pending.result[0], EventOverlap(), hook
+        try:
+            if type(handle) is Handle and handle.kind is _KIND:
+                route = handle.route
+            else:
+                route = Handle.check(handle, _KIND).route
+            if use_logfmt and zero_copy:
+                raise ValueError("use_logfmt and zero_copy are both True; choose one")
+            settings = route.shape, id(route.backend), split
+            pending = self._combines.start(settings, tensors, route) if cacheable else None
+        except ValueError as error:
+            raise as_argument_error(error) from None
+        if pending is None:
+            return self._check_and_combine(
+                settings,
+                tensors,
+                cacheable,
+                handle,
+                route,
+                zero_copy,
+                async_finish,
+                combine_wait_recv_cost_stats,
+                overlap,
+                src_signals,
+                src_signal_expect_value,
+                comp_signal,
+                block_m,
+                threshold,
+                num_sms,
+            )
+        self._turn = not self._turn
+        return pending.result[0], _new(EventOverlap), MethodType(_receive, pending) if split else None
 
+    @public_call
+    def _check_and_combine(
+        self,
+        settings: tuple[Any, ...],
+        tensors: tuple[Any, ...],
+        cacheable: bool,
+        handle: tuple[Any, ...],
+        route: Route,
+        zero_copy: bool,
+        async_finish: bool,
+        combine_wait_recv_cost_stats: MaybeTensor,
+        overlap: bool,
+        src_signals: MaybeTensor,
+        src_signal_expect_value: int,
+        comp_signal: MaybeTensor,
+        block_m: int,
+        threshold: int,
+        num_sms: int,
+    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
+        (x, topk_weights, topk_idx, out), split, recovery = tensors, settings[-1], self._recovery
         backend = self._backend
         device = backend.device
         with self._low_latency_scope(async_finish, split) as scope:
@@ -276,7 +375,7 @@ class LowLatencyMode(StreamBuffer):
                 result, receive = pending.result[0], pending.receive if split else lambda: None
                 if cacheable and route.backend is backend:
                     self._combines.add(settings, tensors, call, pending)
-            self._turn ^= 1
+            self._turn = not self._turn
 
             def finish() -> None:
                 receive()

@@ -91,14 +91,13 @@ class _Combine(torch.autograd.Function):
         return got[0]
 
 
-def public_result(backend: Backend, call: Any, result: Any) -> Any:
+def public_result(backend: Backend, call: Any, result: Any, grad_enabled: bool) -> Any:
     """Ties an eager call into autograd, without torch's dispatcher. Returns what `Exchange` returns."""
-    rows, weights = call[1], call.weights
-    tracked = torch.is_grad_enabled() and (
-        rows.requires_grad or (weights is not None and weights.requires_grad)
-    )
-    if isinstance(call, CombineCall):
-        return _Combine.apply(rows, weights, backend, call, result) if tracked else result[0]
-    if tracked:
-        result.x, result.weights = _Dispatch.apply(rows, weights, backend, call, result)
-    return result
+    combines = type(call) is CombineCall
+    if grad_enabled:
+        rows, weights = call[1], call.weights
+        if rows.requires_grad or (weights is not None and weights.requires_grad):
+            if combines:
+                return _Combine.apply(rows, weights, backend, call, result)
+            result.x, result.weights = _Dispatch.apply(rows, weights, backend, call, result)
+    return result[0] if combines else result

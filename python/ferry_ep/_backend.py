@@ -6,15 +6,14 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, Final, NoReturn
 
 import torch
 
 from . import _native
 from ._errors import Error
-from ._launch import CombineLaunch, DispatchLaunch, PendingCall
-from ._native import Output
+from ._launch import CombineLaunch, DispatchLaunch
+from ._native import Output, PendingCall
 from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, new_route
 
@@ -29,20 +28,17 @@ class _Closed:
         raise Error("the exchange is closed; make a new one")
 
 
-class _CountsToHost(PendingCall):
+class _CountsToHost(DispatchLaunch):
     """A dispatch whose counts go straight to pinned memory, so that reading them waits for no row."""
 
-    __slots__ = ()
-
-    def __call__(self, what: Output, rows: int, size: int) -> int:
-        backend = self.launch.backend
-        counts, planned = backend._host_counts
+    def allocate(self, call: DispatchCall, what: Output, rows: int, size: int) -> torch.Tensor:
+        counts, planned = self.backend._host_counts
         if what is Output.COUNTS:
-            return counts.data_ptr()
+            return counts
         # The library asks for the rows after it has queued the plan, and before it queues their move.
         if what is Output.X:
-            planned.record(torch.cuda.current_stream(backend.device))
-        return super().__call__(what, rows, size)
+            planned.record(torch.cuda.current_stream(self.backend.device))
+        return super().allocate(call, what, rows, size)
 
 
 class Backend:
@@ -53,13 +49,10 @@ class Backend:
         self.nodes = tuple(native.nodes())
         self.ranks = len(self.nodes)
         self.info, self.num_sms = native.info(), native.num_sms()
-        # The library uses the memory and the allocators of these calls even if the caller drops them.
-        self.unreceived: dict[_native.Call, PendingCall] = {}
         self.cuda_index = device.index if self.on_gpu else -1
+        self.launcher = _native.Launcher(native, self.cuda_index)
         # It gives the current stream, or 0 on CPU. `torch.cuda.current_stream` takes several microseconds.
-        self.stream: Callable[[], int] = (
-            functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if self.on_gpu else int
-        )
+        self.stream = self.launcher.stream
         self._window_bytes, self.closed = 0, False
         self._host_counts_lock = threading.Lock()
         _OPEN.add(self)
@@ -69,11 +62,6 @@ class Backend:
         if isinstance(call, DispatchCall):
             return DispatchLaunch(self, call, split).start(call)
         return CombineLaunch(self, call, split).start(call)
-
-    def receive(self, sent: _native.Call) -> Any:
-        if sent not in self.unreceived:
-            self.native.receive(sent, 0)  # It raises, and says why the call is void.
-        return self.unreceived[sent].receive()
 
     def dispatch(self, call: DispatchCall) -> Dispatched:
         result: Dispatched = self.start(call).result
@@ -87,8 +75,7 @@ class Backend:
         """A new dispatch without a capacity, whose `counts` are in host memory and can be read at once."""
         if not self.on_gpu:
             return self.dispatch(call)
-        launch = DispatchLaunch(self, call, False)
-        launch.pending_type = _CountsToHost
+        launch = _CountsToHost(self, call, False)
         with self._host_counts_lock:
             counts, planned = self._host_counts
             got: Dispatched = launch.start(call).result
@@ -164,10 +151,11 @@ class Backend:
             return
         self.window_bytes()
         native, self.native, self.closed = self.native, _Closed(), True  # type: ignore[assignment]
+        self.launcher.close()
         try:
             native.finish()
         finally:
-            self.unreceived.clear()
+            self.launcher.drop_open_calls()
 
     @functools.cached_property
     def _host_counts(self) -> tuple[torch.Tensor, torch.cuda.Event]:

@@ -13,8 +13,8 @@ from ._arguments import Arguments, Options
 from ._autograd import public_result
 from ._backend import Backend
 from ._errors import Error
-from ._launch import PendingCall
 from ._launch_cache import LaunchCache
+from ._native import PendingCall
 from ._requests import Call, DispatchCall
 from ._results import Dispatched, Route
 
@@ -32,16 +32,26 @@ def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_t
 class Pending(Generic[Result]):
     """A call whose send half is queued. It must be received before the fourth call after it starts."""
 
-    def __init__(self, backend: Backend, traced: _ops.Traced, call: Call, sent: torch.Tensor) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        traced: _ops.Traced,
+        call: Call,
+        sent: torch.Tensor,
+        pending: PendingCall | None = None,
+    ) -> None:
+        """`sent` is the handle that stands for `pending`, which a traced call does not have."""
         self._backend, self._traced, self._grad_enabled = backend, traced, torch.is_grad_enabled()
         self._held: tuple[Call, torch.Tensor] | None = call, sent
+        self._pending = pending
 
     def receive(self) -> Result:
         """Queues the receive half on the current stream, and returns what the whole call would."""
         if self._held is None:
             raise ValueError("this call was received already; keep what the first receive returned")
         call, sent = self._held
-        if torch.is_grad_enabled() != self._grad_enabled and any(
+        tracking = torch.is_grad_enabled()
+        if tracking is not self._grad_enabled and any(
             isinstance(value, torch.Tensor) and value.requires_grad for value in call
         ):
             mode = "enabled" if self._grad_enabled else "disabled"
@@ -53,11 +63,14 @@ class Pending(Generic[Result]):
         if _ops.tracing():
             result = self._traced.public_result(call, sent)
         else:
-            result = self._backend.receive(_handles.unwrap(sent))
-            if isinstance(call, DispatchCall) and call.routing is not None:
+            if self._pending is None:
+                result = self._backend.launcher.receive(_handles.unwrap(sent))
+            else:
+                result = self._pending.receive()
+            if type(call) is DispatchCall and call.routing is not None:
                 result.route._plan = sent
-            result = public_result(self._backend, call, result)
-        self._held = None
+            result = public_result(self._backend, call, result, tracking)
+        self._held = self._pending = None
         received: Result = result
         return received
 
@@ -324,7 +337,7 @@ class Exchange:
             return self._trace(self._arguments.dispatch(x, ids, weights, route, global_scale, options), split)
         data, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
         tensors = data, weights, ids, scales, global_scale
-        settings = *options, split, torch.is_grad_enabled(), getattr(route, "shape", route)
+        settings = options, split, torch.is_grad_enabled(), getattr(route, "shape", route)
         pending = self._dispatches.start(settings, tensors, route)
         if pending is None:
             call = self._arguments.dispatch(x, ids, weights, route, global_scale, options)
@@ -334,7 +347,7 @@ class Exchange:
     def _combine(self, y: Any, route: Any, weights: Any, ready: Any, options: Options, split: bool) -> Any:
         if _ops.tracing():
             return self._trace(self._arguments.combine(y, route, weights, ready, options), split)
-        tensors, settings = (y, weights, None, None, ready), (*options, split, getattr(route, "shape", None))
+        tensors, settings = (y, weights, None, None, ready), (options, split, getattr(route, "shape", None))
         pending = self._combines.start(settings, tensors, route)
         if pending is None:
             call = self._arguments.combine(y, route, weights, ready, options)
@@ -344,11 +357,11 @@ class Exchange:
     def _finish(self, pending: PendingCall, split: bool) -> Any:
         call = pending.call
         if split:
-            return Pending(self._backend, self._traced, call, pending.hold(True))
-        if isinstance(call, DispatchCall) and call.routing is not None:
+            return Pending(self._backend, self._traced, call, _handles.wrap(pending.hold(True)), pending)
+        if type(call) is DispatchCall and call.routing is not None:
             # Only as a tensor can the route enter a compiled function.
-            pending.result.route._plan = _handles.wrap(pending.native)
-        return public_result(self._backend, call, pending.result)
+            pending.result.route._plan = _handles.wrap(pending.started)
+        return public_result(self._backend, call, pending.result, torch.is_grad_enabled())
 
     def _trace(self, call: Call, split: bool) -> Any:
         if split:

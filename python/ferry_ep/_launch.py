@@ -1,35 +1,28 @@
-"""Queues a checked call: describes it to the library, allocates its outputs, and keeps its memory alive.
+"""Prepares the launch of a checked call: describes it to the library, and says what to allocate for it.
 
-`Launch.start` and `PendingCall.receive` run in every layer of a decode step, mostly from cold caches. There
-each further kind of torch operation costs the host about 20 us, so they use as few kinds as they can.
+python/native/launch.cpp starts and receives the calls. It comes back here for what is rare.
 """
 
-from abc import ABC, abstractmethod
+import math
 from typing import TYPE_CHECKING, Any, Final
 
 import torch
 
-from . import _handles, _native, _outputs
-from ._errors import Error
-from ._native import Output, Quantize, Summation, Type
-from ._requests import LAYOUTS, ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
-from ._results import Dispatched, Route, memory_of, plan_of
+from . import _native, _outputs
+from ._native import Output, PendingCall, Quantize, Summation, Type
+from ._requests import LAYOUTS, ROUTING_KINDS, Call, CombineCall, DispatchCall
+from ._results import Route, RouteShape, memory_of
 
 if TYPE_CHECKING:
     from ._backend import Backend
 
 _TYPES: Final = {torch.bfloat16: Type.BFLOAT16, torch.float16: Type.FLOAT16, torch.float32: Type.FLOAT32}
 _DENSE: Final = -1
-_SEVERAL_STREAMS: Final = -1
-_MAX_OPEN_CALLS: Final = 4
-_REMEDY: Final = "To go on, call exclude with no ranks on all ranks"
 
 # A dispatch lists its outputs by `Output`, with the arena in the place of the route. The arena is one
-# allocation for the route and for the outputs that are rarely read: see python/native/calls.cpp.
+# allocation for the route and for the outputs that are rarely read: see python/native/launch.hpp.
 _ARENA: Final = Output.ROUTE.value
-_NUM_OUTPUTS: Final = len(Output)
 RETURNED: Final = (Output.X, Output.SCALES, Output.WEIGHTS, Output.TOPK_IDX, Output.COUNTS, Output.OVERFLOW)
-_X, _SCALES, _WEIGHTS, _TOPK_IDX, _COUNTS, _OVERFLOW = (what.value for what in RETURNED)
 _SIZED_BY_GUESS: Final = (Output.WEIGHTS, Output.TOPK_IDX, Output.SOURCE_TOKENS, Output.SOURCE_COLUMNS)
 _ALLOCATORS: Final = {
     Output.WEIGHTS: _outputs.empty_weights,
@@ -38,11 +31,6 @@ _ALLOCATORS: Final = {
 }
 # The outputs of a combine.
 _OUT, _SCALARS, _SCRATCH, COPY_OF_Y = range(4)
-
-# An output's index, shape, strides and type. Without strides it comes from `Backend.empty_rows`.
-Allocation = tuple[int, tuple[int, ...], tuple[int, ...] | None, torch.dtype]
-# An argument's name, tensor and storage, the addresses of those two, and its version if writes are watched.
-Held = tuple[str, torch.Tensor, torch.UntypedStorage, int, int, int | None]
 
 
 def _describe(matrix: torch.Tensor, dense: bool = False) -> tuple[int, int, Type, int]:
@@ -95,193 +83,83 @@ def with_copied_inputs(call: DispatchCall) -> DispatchCall:
     return call._replace(**copies)
 
 
-def dispatched(outputs: list[Any], route: Route) -> Dispatched:
-    x, counts, overflow = outputs[_X], outputs[_COUNTS], outputs[_OVERFLOW]
-    return Dispatched(x, outputs[_SCALES], outputs[_WEIGHTS], outputs[_TOPK_IDX], counts, overflow, route)
-
-
-class PendingCall:
-    """One call and its memory, from its first half to its last."""
-
-    __slots__ = ("call", "held", "launch", "memory", "native", "outputs", "result", "stream")
-    native: _native.Call
-
-    def __init__(self, launch: "Launch", call: Any) -> None:
-        self.launch, self.call, self.stream = launch, call, launch.backend.stream()
-        self.outputs: list[Any] = [None] * _NUM_OUTPUTS
-        self.memory: list[tuple[Output | None, torch.Tensor]] = []  # Of a new route. None marks the arena.
-        self.held: list[Held] = []
-        # A `Dispatched` or a `Combined`. A combine and a new dispatch with a capacity have it from their send
-        # half on, although only the receive half fills its tensors.
-        self.result: Any = None
-
-    def hold(self, watch: bool) -> torch.Tensor:
-        """Keeps the arguments' storages until the receive half, in which a large batch travels.
-
-        With `watch`, writing to an argument is an error until then. Returns the call's handle.
-        """
-        call = self.call
-        # With `ready`, the experts write their rows and their signals while the call is open.
-        watch = watch and getattr(call, "ready", None) is None
-        for name, given in zip(call._fields, call):  # noqa: B905
-            if isinstance(given, torch.Tensor):
-                storage = given.untyped_storage()
-                # An inference tensor counts no writes.
-                version = given._version if watch and not given.is_inference() else None
-                self.held.append((name, given, storage, given.data_ptr(), storage.data_ptr(), version))
-        if (
-            self.result is None
-        ):  # Aliases keep their shapes for the allocator, which runs in the receive half.
-            self.call = call._make(each.detach() if isinstance(each, torch.Tensor) else each for each in call)
-        return _handles.wrap(self.native)
-
-    def _check_unchanged(self) -> None:
-        """Runs before the receive half, so that no peer gets what was changed."""
-        for field, given, storage, address, storage_address, version in self.held:
-            name = "topk_idx" if field == "routing" else field
-            if storage.data_ptr() != storage_address and given.numel() > 0:
-                raise Error(
-                    f"the storage of {name} was resized between the halves of a call, so its values are "
-                    f"gone; free it only after receive(). {_REMEDY}"
-                )
-            if version is None or given._version == version:
-                continue
-            # A slice also counts the writes to the rest of its base. A tensor that was only pointed at other
-            # memory has left the old values as they were.
-            if (given._base is None or given._base.nbytes == given.nbytes) and given.data_ptr() == address:
-                raise Error(
-                    f"{name} was written between the halves of a call, which could send the new values; "
-                    f"write to it only after receive(), or pass a copy. {_REMEDY}"
-                )
-
-    def receive(self) -> Any:
-        """Queues the receive half on the current stream, and returns the result."""
-        backend = self.launch.backend
-        if self.held:
-            self._check_unchanged()
-        stream = backend.stream()
-        backend.native.receive(self.native, stream)
-        del backend.unreceived[self.native]
-        if stream != self.stream:
-            route = self.call.route
-            memory = [tensor for _, tensor in self.memory] if route._plan is None else memory_of(route)
-            held = [
-                torch.empty(0, dtype=torch.uint8, device=each[2].device).set_(each[2]) for each in self.held
-            ]
-            backend.keep_for_stream([*self.call, *self.outputs, *memory, *held])
-            self.native.stream = _SEVERAL_STREAMS
-        if self.result is None:
-            self.result = self.launch.result_of(self)
-        return self.result
-
-    def __call__(self, what: Output, rows: int, size: int) -> int:
-        """The library calls this for each output of a dispatch that has no memory yet."""
-        call, backend = self.call, self.launch.backend
-        if what in _ALLOCATORS:
-            tensor = _ALLOCATORS[what](call, rows)
-        elif what is Output.X:
-            tensor = backend.empty_rows(call.x, *_outputs.x_form(call, rows))
-        else:
-            tensor = call.x.new_empty(size // 4, dtype=torch.int32)
-            if what not in RETURNED:
-                self.memory.append((what, tensor))
-        if what is not Output.ROUTE:
-            self.outputs[what] = tensor
-        return tensor.data_ptr()
-
-
-class Launch(ABC):
+class Launch(_native.PreparedLaunch):
     """All of a call but its tensors and its route, so that it can start any call of the same form."""
 
-    args: _native.DispatchArgs | _native.CombineArgs
-    has_result_after_send = True
-    copies_inputs = False
-    arena_bytes = 0
-    pending_type = PendingCall
-
     def __init__(self, backend: "Backend", split: bool) -> None:
-        self.backend, self.split = backend, split
-        self.allocations: list[Allocation] = []
-
-    def start(self, call: Any) -> PendingCall:
-        """Queues the send half if the launch is `split`, and otherwise the whole call."""
-        backend = self.backend
-        pending = self.pending_type(self, with_copied_inputs(call) if self.copies_inputs else call)
-        outputs, stream, like, plan = pending.outputs, pending.stream, call[1], call.route._plan
-        for index, shape, strides, dtype in self.allocations:
-            if strides is None:
-                outputs[index] = backend.empty_rows(like, shape, dtype)
-            else:
-                outputs[index] = like.new_empty_strided(shape, strides, dtype=dtype)
-        if plan is not None:
-            if type(plan) is not _native.Call and type(plan := plan_of(call.route)) is not _native.Call:
-                raise ValueError("route is not from a dispatch of this exchange; pass one that it returned")
-            if plan.stream != stream:
-                backend.keep_for_stream(memory_of(call.route))
-        pending.native = backend.native.start(
-            self.args, pending.call, outputs, self.arena_bytes, plan, stream, pending, self.split
-        )
-        if self.split:
-            backend.unreceived[pending.native] = pending
-            if len(backend.unreceived) > _MAX_OPEN_CALLS:  # An exclusion has voided the oldest.
-                del backend.unreceived[next(iter(backend.unreceived))]
-        if self.has_result_after_send or not self.split:
-            pending.result = self.result_of(pending)
-        return pending
-
-    @abstractmethod
-    def result_of(self, pending: PendingCall) -> Any: ...
+        super().__init__(backend.launcher, split)
+        self.backend = backend
 
     def allocate_like(self, pending: PendingCall) -> None:
-        """Makes later calls allocate the outputs that this one had, all with one kind of operation."""
-        allocations: list[Allocation] = []
-        for index, tensor in enumerate(pending.outputs):
-            # Scales can have padding that their shape does not show. The library then asks for them.
-            if tensor is not None and tensor.untyped_storage().nbytes() == tensor.nbytes:
-                pooled = tensor.is_contiguous() and self.backend.pools(tensor.nbytes)
-                allocations.append((index, tensor.shape, None if pooled else tensor.stride(), tensor.dtype))
-        self.allocations = allocations
+        """Makes later calls allocate ahead the outputs that the library asked this one for."""
+
+    def allocate_rows_ahead(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """Makes each call allocate this output as `Backend.empty_rows` would."""
+        strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+        pooled = self.backend.pools(math.prod(shape) * dtype.itemsize)
+        self.allocate_ahead(index, tuple(shape), None if pooled else strides, dtype)
 
     def must_copy(self, call: Call) -> bool:
         """Whether the caller may change an input between the halves, and the receive half would read it."""
-        if not self.split or call.max_tokens == 0:
-            return False
-        backend, plan = self.backend, plan_of(call.route)
-        return backend.native.receive_reads_input(self.args, call, plan, backend.stream(), call.max_tokens)
+        return self.split and call.max_tokens != 0 and self.receive_reads_input(call, call.max_tokens)
+
+    def keep_route(self, route: Route) -> None:
+        """Runs before a call on another stream than its route's."""
+        self.backend.keep_for_stream(memory_of(route))
+
+    def keep_call(self, pending: PendingCall, storages: list[torch.UntypedStorage]) -> None:
+        """Runs after a receive half on another stream than its send half's."""
+        route = pending.call.route
+        memory = [tensor for _, tensor in pending.memory] if route._plan is None else memory_of(route)
+        held = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in storages]
+        self.backend.keep_for_stream([*pending.call, *pending.outputs, *memory, *held])
 
 
 class DispatchLaunch(Launch):
+    with_copied_inputs = staticmethod(with_copied_inputs)
+
     def __init__(self, backend: "Backend", call: DispatchCall, split: bool) -> None:
         super().__init__(backend, split)
         self.args = _describe_dispatch(call)
-        self.has_result_after_send = call.routing is not None and call.route.shape.rows is not None
+        self.waits_on_host = call.route.shape.rows is None
+        self.has_result_after_send = call.routing is not None and not self.waits_on_host
         if self.must_copy(call):
             self.args, self.copies_inputs = _describe_dispatch(call, dense=True), True
 
-    def result_of(self, pending: PendingCall) -> Dispatched:
-        outputs, route = pending.outputs, pending.call.route
-        if route._plan is None:
-            if outputs[_ARENA] is not None:
-                pending.memory.append((None, outputs[_ARENA]))
-            pending.native.memory = pending.memory
-            route = Route(pending.native, route.shape, route.backend)
-            if route.shape.rows is None:
-                route.shape = route.shape._replace(rows=(rows := len(outputs[_X])))
-                for what in _SIZED_BY_GUESS:
-                    if outputs[what] is not None:
-                        outputs[what].resize_((rows, *outputs[what].shape[1:]))
-        return dispatched(outputs, route)
+    @staticmethod
+    def with_aliased_inputs(call: Any) -> Any:
+        return call._make(each.detach() if isinstance(each, torch.Tensor) else each for each in call)
+
+    def allocate(self, call: DispatchCall, what: Output, rows: int, size: int) -> torch.Tensor:
+        """The library asks for each output that has no memory yet."""
+        if what in _ALLOCATORS:
+            return _ALLOCATORS[what](call, rows)
+        if what is Output.X:
+            return self.backend.empty_rows(call.x, *_outputs.x_form(call, rows))
+        return call.x.new_empty(size // 4, dtype=torch.int32)
+
+    @staticmethod
+    def fit_to_rows(shape: RouteShape, outputs: list[Any]) -> RouteShape:
+        """After a host wait, cuts the outputs that were sized by a guess, and returns the route's shape."""
+        rows = len(outputs[Output.X])
+        for what in _SIZED_BY_GUESS:
+            if outputs[what] is not None:
+                outputs[what].resize_((rows, *outputs[what].shape[1:]))
+        return shape._replace(rows=rows)
 
     def allocate_like(self, pending: PendingCall) -> None:
-        call = pending.call
-        if call.route.shape.rows is None:
+        if self.waits_on_host:
             return
-        separate = RETURNED if call.needs_overflow else RETURNED[:-1]
-        super().allocate_like(pending)
-        self.allocations = [each for each in self.allocations if each[0] in separate]
+        call, outputs = pending.call, pending.outputs
+        for what in RETURNED if call.needs_overflow else RETURNED[:-1]:
+            # Scales can have padding that their shape does not show. The library then asks for them.
+            if (tensor := outputs[what]) is not None and tensor.untyped_storage().nbytes() == tensor.nbytes:
+                pooled = tensor.is_contiguous() and self.backend.pools(tensor.nbytes)
+                strides = None if pooled else tensor.stride()
+                self.allocate_ahead(what, tuple(tensor.shape), strides, tensor.dtype)
         if call.routing is not None:
-            self.arena_bytes = pending.native.arena_bytes_needed
-            self.allocations.append((_ARENA, (self.arena_bytes // 4,), (1,), torch.int32))
+            self.arena_bytes = pending.started.arena_bytes_needed
+            self.allocate_ahead(_ARENA, (self.arena_bytes // 4,), (1,), torch.int32)
 
 
 class CombineLaunch(Launch):
@@ -300,14 +178,10 @@ class CombineLaunch(Launch):
             call.always_copy,
         )
         if call.out is None:
-            self.allocations.append((_OUT, (shape.tokens, y.shape[-1]), None, y.dtype))
+            self.allocate_rows_ahead(_OUT, (shape.tokens, y.shape[-1]), y.dtype)
         for index, needed in ((_SCALARS, call.scalars), (_SCRATCH, ids)):
             if needed is not None:
                 per_entry = shape.tokens, shape.num_topk
-                self.allocations.append((index, per_entry, (shape.num_topk, 1), torch.float32))
+                self.allocate_ahead(index, per_entry, (shape.num_topk, 1), torch.float32)
         if call.always_copy or self.must_copy(call):
-            self.allocations.append((COPY_OF_Y, y.shape, None, y.dtype))
-
-    def result_of(self, pending: PendingCall) -> Combined:
-        out = pending.call.out
-        return pending.outputs[_OUT] if out is None else out, pending.outputs[_SCALARS]
+            self.allocate_rows_ahead(COPY_OF_Y, y.shape, y.dtype)

@@ -63,7 +63,6 @@ _Routing = tuple[RoutingKind, int, int]
 
 class Call:
     memory: list[tuple[Output | None, torch.Tensor]]
-    stream: int
     flagged: bool
     arena_bytes_needed: int
     def span_in_arena(self, what: Output, /) -> tuple[int, int] | None: ...
@@ -103,6 +102,57 @@ class CombineArgs:
         always_copy: bool,
     ) -> None: ...
 
+class Launcher:
+    def __init__(self, exchange: Exchange, cuda_index: int, /) -> None: ...
+    def stream(self) -> int: ...
+    def receive(self, started: Call, /) -> Any: ...
+    def close(self) -> None: ...
+    def drop_open_calls(self) -> None: ...
+
+class PreparedLaunch:
+    split: bool
+    args: DispatchArgs | CombineArgs
+    waits_on_host: bool
+    has_result_after_send: bool
+    copies_inputs: bool
+    arena_bytes: int
+    def __init__(self, launcher: Launcher, split: bool, /) -> None: ...
+    def allocate_ahead(
+        self, index: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype
+    ) -> None: ...
+    def start(self, call: tuple[Any, ...], /) -> PendingCall: ...
+    def receive_reads_input(self, call: tuple[Any, ...], max_tokens: int, /) -> bool: ...
+
+class PendingCall:
+    launch: Any
+    call: Any
+    started: Call
+    result: Any
+    outputs: list[Any]
+    memory: list[tuple[Output | None, torch.Tensor]]
+    def __init__(self, launch: PreparedLaunch, call: tuple[Any, ...], /) -> None: ...
+    def hold(self, watch: bool, /) -> Call: ...
+    def allocate(self, what: Output, rows: int, size: int, /) -> None: ...
+    def dispatched(self, route: object, /) -> Any: ...
+    def receive(self) -> Any: ...
+    def receive_on_send_stream(self) -> None: ...
+
+class LaunchCache:
+    def start(
+        self, settings: tuple[Any, ...], tensors: tuple[Any, ...], route: object, /
+    ) -> PendingCall | None: ...
+    def insert(
+        self,
+        settings: tuple[Any, ...],
+        tensors: tuple[Any, ...],
+        accepts: Callable[..., bool],
+        launch: PreparedLaunch,
+        call: tuple[Any, ...],
+        /,
+    ) -> None: ...
+    def size(self) -> int: ...
+    def clear(self) -> None: ...
+
 class Info:
     max_default_sms: int
     cycles_per_ns: float
@@ -130,29 +180,9 @@ class Exchange:
     def __init__(
         self, rank: int, size: int, all_gather: Callable[[bytes], Iterable[bytes]], config: Config, /
     ) -> None: ...
-    def start(
-        self,
-        args: DispatchArgs | CombineArgs,
-        call: tuple[Any, ...],
-        outputs: list[Any],
-        arena_bytes: int,
-        route: Call | None,
-        stream: int,
-        allocate: Callable[[Output, int, int], int],
-        split: bool,
-    ) -> Call: ...
-    def receive(self, call: Call, stream: int, /) -> None: ...
-    def receive_reads_input(
-        self,
-        args: DispatchArgs | CombineArgs,
-        call: tuple[Any, ...],
-        route: Call | None,
-        stream: int,
-        max_tokens: int,
-    ) -> bool: ...
     def describe_route(self, route: Call, /) -> tuple[list[int], int]: ...
     def copy_route(self, route: Call, memory: int, stream: int, /) -> None: ...
-    def restore_route(self, description: tuple[list[int], int], memory: int, /) -> Call: ...
+    def restore_route(self, description: tuple[list[int], int], memory: torch.Tensor, /) -> Call: ...
     def dispatch_layout(
         self,
         ids: torch.Tensor,

@@ -151,8 +151,9 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
         backend, sent = _handles.unwrap(arguments[-2]), arguments[-1]
         call: Any = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
         if results == 1:
-            return backend.start(call, True).hold(False)
-        result = backend.start(call).result if sent is None else backend.receive(_handles.unwrap(sent))
+            return _handles.wrap(backend.start(call, True).hold(False))
+        receive = backend.launcher.receive
+        result = backend.start(call).result if sent is None else receive(_handles.unwrap(sent))
         if kind is CombineCall:
             return without_none(result)
         *tensors, route = vars(result).values()

@@ -6,8 +6,8 @@ from typing import Any, Final, NamedTuple
 import torch
 
 from ._backend import Backend
-from ._launch import COPY_OF_Y, RETURNED, DispatchLaunch, PendingCall, dispatched
-from ._native import Output
+from ._launch import COPY_OF_Y, RETURNED, DispatchLaunch
+from ._native import Output, PendingCall
 from ._ownership import local_experts
 from ._requests import CombineCall, DispatchCall
 from ._results import Route, sources_of
@@ -126,7 +126,7 @@ def _unsent(backend: Backend, call: DispatchCall) -> PendingCall:
     if call.weights is not None:
         sizes[Output.WEIGHTS] = 0
     for what, size in sizes.items():
-        pending(what, rows, size)
+        pending.allocate(what, rows, size)
     return pending
 
 
@@ -145,7 +145,7 @@ class Dispatch(Repeatable):
     def result(self) -> Any:
         assert self._first is not None
         self._plan.memory = self._first.memory
-        return dispatched(self._first.outputs, dataclasses.replace(self._call.route, _plan=self._plan))
+        return self._first.dispatched(dataclasses.replace(self._call.route, _plan=self._plan))
 
     def send(self, members: Membership) -> None:
         needs_outputs = self._first is None and not self.done

@@ -1,6 +1,6 @@
 """Checked calls. `DispatchArgs` and `CombineArgs` in the C++ API explain the fields.
 
-python/native/calls.cpp reads the tensors by their positions, and the custom ops take all fields in order.
+python/native/arguments.hpp reads the tensors by their positions, and the custom ops take all fields in order.
 """
 
 from typing import Final, NamedTuple

@@ -11,14 +11,12 @@ from typing import Final
 import torch
 
 from ._backend import Backend
-from ._native import Output
 from ._requests import LAYOUTS
 from ._results import Route, RouteShape, plan_of
 
 _MAGIC: Final = int.from_bytes(b"FerryRt1", "little")
 _HEADER_WORDS: Final = 64  # An even number, so that the memory is aligned to 16.
 _LAYOUT_NAMES: Final = tuple(LAYOUTS)
-_NO_STREAM: Final = -1  # So that each call keeps the memory from reuse for its own stream.
 
 # By the first of the library's numbers for a route.
 _backends: Final[weakref.WeakValueDictionary[int, Backend]] = weakref.WeakValueDictionary()
@@ -76,8 +74,7 @@ def restore_route(name: str, copy: object, backend: Backend) -> Route:
     )
     if (maker := _backends.get(numbers[0])) is not None and not maker.closed:
         backend = maker
-    plan = backend.native.restore_route((numbers[:count], size), memory.data_ptr())
-    plan.memory, plan.stream = [(Output.ROUTE, memory)], _NO_STREAM if backend.on_gpu else backend.stream()
+    plan = backend.native.restore_route((numbers[:count], size), memory)
     kind = bool(is_map), bool(wide_ids)
     shape = RouteShape(_LAYOUT_NAMES[layout], tokens, num_topk, rows, experts, local_experts, *kind)
     return Route(plan, shape, backend)

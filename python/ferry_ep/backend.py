@@ -5,10 +5,9 @@ from ._arguments import as_matrix
 from ._autograd import placeholder_rows
 from ._backend import Backend
 from ._group import adapt as adapt_group
-from ._launch import PendingCall
 from ._launch_cache import LaunchCache
 from ._long_rows import cut_into_tokens, join_tokens
-from ._native import default_timeout
+from ._native import PendingCall, default_timeout
 from ._ownership import local_experts
 from ._replicas import add_from_slots, copy_to_slots
 from ._requests import CombineCall, Combined, DispatchCall

@@ -4,6 +4,6 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB ferry_bindings CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_native NB_DOMAIN ferry NB_SUPPRESS_WARNINGS ${ferry_bindings})
+nanobind_add_module(_native NB_DOMAIN ferry NB_SUPPRESS_WARNINGS NOMINSIZE ${ferry_bindings})
 target_link_libraries(_native PRIVATE ferry_objects)
 install(TARGETS _native LIBRARY DESTINATION ferry_ep COMPONENT python)

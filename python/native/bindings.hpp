@@ -13,6 +13,8 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 using Address = std::uintptr_t;
+/// A class shows the garbage collector the Python objects that it holds by passing each to this.
+using ReferenceVisitor = std::function<void(nb::handle)>;
 
 template <class T = void>
 T* pointer(Address address) {

@@ -15,8 +15,9 @@
 
 namespace ferry {
 
+/// It is cold, so that the compiler moves the code of every error out of the way of the calls that succeed.
 template <class... Parts>
-std::string concat(const Parts&... parts) {
+[[gnu::cold, gnu::noinline]] std::string concat(const Parts&... parts) {
   std::ostringstream text;
   (text << ... << parts);
   return text.str();
@@ -67,7 +68,7 @@ inline std::string name_ranks(const std::vector<int>& ranks) {
 }
 
 template <class... Parts>
-[[noreturn]] void reject(const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void reject(const Parts&... parts) {
   throw std::invalid_argument(concat(parts...));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory_resource>
 
 #include "common/text.hpp"
 #include "runtime/error_reporter.hpp"
@@ -56,6 +57,9 @@ class CallOrder {
     return got;
   }
 
+  /// For what a receive half keeps. For a block of over 1 KB, `malloc` would first sort its free lists.
+  std::pmr::polymorphic_allocator<> allocator() { return &pool_; }
+
   uint64_t calls() const { return calls_; }
   bool any_pending() const {
     return std::ranges::any_of(pending_, [](const PendingCall& pending) { return bool(pending.receive); });
@@ -97,6 +101,7 @@ class CallOrder {
   ErrorReporter& errors_;
   uint64_t calls_ = 0;    ///< Those that the host has started. The device counts replays too.
   uint64_t capture_ = 0;  ///< Of the latest send half.
+  std::pmr::unsynchronized_pool_resource pool_;
   std::array<PendingCall, kSlots> pending_;
   bool may_have_readers_ = false;  ///< A receive half does not wait for the readers of this rank's window.
   bool skips_ = false;

@@ -30,6 +30,8 @@ void check_ids(const PlanCall& call) {
 
 /// A dispatch and its outputs, from its checks to its last step.
 struct HostDispatcher::Work {
+  Work(const DispatchArgs& args, Device& device) : args(args), device(device) {}
+
   DispatchArgs args;
   Device& device;
   const Node* node = nullptr;
@@ -60,7 +62,7 @@ Dispatched HostDispatcher::run(const DispatchArgs& args) {
 }
 
 uint64_t HostDispatcher::send(const DispatchArgs& args) {
-  const auto work = std::make_shared<Work>(Work{args, device_});
+  const auto work = std::allocate_shared<Work>(order_.allocator(), args, device_);
   prepare(*work, true);
   device_.call(args.stream, [&] {
     work->allocate_if_sized();
@@ -253,7 +255,7 @@ void HostDispatcher::queue_last_steps(Work& work) {
   if (work.route == nullptr && work.args.counted) work.copy_counts();
 }
 
-void HostDispatcher::plan_and_wait(Work& work) {
+[[gnu::noinline]] void HostDispatcher::plan_and_wait(Work& work) {
   const Node& node = *work.node;
   PlanCall& call = work.call.plan;
   Stream stream = work.args.stream;

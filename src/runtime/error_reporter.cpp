@@ -85,24 +85,26 @@ void ErrorReporter::note_failure(Moment moment) {
   context_.step.note_failure(moment >= Moment::kSynchronize, context_.device->captured());
 }
 
+void ErrorReporter::throw_diagnosis(Moment moment, Stream stream) {
+  note_failure(moment);
+  const FailureDetector::Diagnosis diagnosis = context_.fault_manager.diagnosis();
+  const bool excludes =
+      context_.config.auto_exclude && moment != Moment::kClose && context_.device->capture_of(stream) == 0;
+  std::string cause = diagnosis.cause;
+  for (const WindowManager& windows : context_.windows) {
+    if (cause.empty() && windows.net_context() != nullptr) cause = windows.net_context()->cause();
+  }
+  try {
+    throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes);
+  } catch (const PeerError& error) {
+    if (excludes) exclude_(error.ranks());
+    throw;
+  }
+}
+
 void ErrorReporter::check_failure(Moment moment, Stream stream) {
   rethrow_interruption();
-  if (failed()) {
-    note_failure(moment);
-    const FailureDetector::Diagnosis diagnosis = context_.fault_manager.diagnosis();
-    const bool excludes =
-        context_.config.auto_exclude && moment != Moment::kClose && context_.device->capture_of(stream) == 0;
-    std::string cause = diagnosis.cause;
-    for (const WindowManager& windows : context_.windows) {
-      if (cause.empty() && windows.net_context() != nullptr) cause = windows.net_context()->cause();
-    }
-    try {
-      throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes);
-    } catch (const PeerError& error) {
-      if (excludes) exclude_(error.ranks());
-      throw;
-    }
-  }
+  if (failed()) throw_diagnosis(moment, stream);
   if (mid_call_) {
     throw Error(concat("rank ", context_.rank,
                        ": a dispatch was cut short after it had begun to communicate. ", kRecovery));

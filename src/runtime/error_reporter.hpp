@@ -50,6 +50,7 @@ class ErrorReporter {
   void reset();
 
  private:
+  [[gnu::cold, gnu::noinline]] void throw_diagnosis(Moment moment, Stream stream);
   void run_on_wait();
   void note_failure(Moment moment);
   void check_combines(const char* suffix, bool dispatches_too);

@@ -50,18 +50,21 @@ Exchange& Exchange::operator=(Exchange&& other) noexcept {
   return *this;
 }
 
-Dispatched Exchange::dispatch(const DispatchArgs& args) { return Locked(*impl_)->dispatcher.run(args); }
-void Exchange::combine(const CombineArgs& args) { Locked(*impl_)->combiner.run(args); }
-Pending<Dispatched> Exchange::send(const DispatchArgs& args) {
+// A decode call runs from cold caches. Flattened, its code lies in one piece, which the CPU fetches ahead.
+[[gnu::flatten]] Dispatched Exchange::dispatch(const DispatchArgs& args) {
+  return Locked(*impl_)->dispatcher.run(args);
+}
+[[gnu::flatten]] void Exchange::combine(const CombineArgs& args) { Locked(*impl_)->combiner.run(args); }
+[[gnu::flatten]] Pending<Dispatched> Exchange::send(const DispatchArgs& args) {
   return {impl_->context.id, Locked(*impl_)->dispatcher.send(args)};
 }
-Pending<void> Exchange::send(const CombineArgs& args) {
+[[gnu::flatten]] Pending<void> Exchange::send(const CombineArgs& args) {
   return {impl_->context.id, Locked(*impl_)->combiner.send(args)};
 }
-Dispatched Exchange::receive(const Pending<Dispatched>& pending, Stream stream) {
+[[gnu::flatten]] Dispatched Exchange::receive(const Pending<Dispatched>& pending, Stream stream) {
   return Locked(*impl_)->order.receive(pending.exchange_, pending.call_, Moment::kDispatch, stream);
 }
-void Exchange::receive(const Pending<void>& pending, Stream stream) {
+[[gnu::flatten]] void Exchange::receive(const Pending<void>& pending, Stream stream) {
   Locked(*impl_)->order.receive(pending.exchange_, pending.call_, Moment::kCombine, stream);
 }
 bool Exchange::receive_reads_input(const DispatchArgs& args, int64_t max_tokens) {

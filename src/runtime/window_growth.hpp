@@ -49,7 +49,7 @@ class WindowGrowth {
   }
 
  private:
-  void check_can_grow(Stream stream) {
+  [[gnu::cold, gnu::noinline]] void check_can_grow(Stream stream) {
     if (context_.device->capture_of(stream) != 0) {
       throw Error(
           "this shape needs a larger window, which cannot be opened during CUDA graph capture; make the "
@@ -61,7 +61,7 @@ class WindowGrowth {
     }
   }
 
-  void meet(const std::string& call) {
+  [[gnu::noinline]] void meet(const std::string& call) {
     const std::function<void()> on_wait = context_.config.on_wait ? context_.config.on_wait : [] {};
     const auto [absent, dead] = context_.fault_manager.meet_to_grow(call, on_wait);
     if (absent.none()) return;
@@ -75,7 +75,7 @@ class WindowGrowth {
   }
 
   /// `call` is as `first_difference` takes it.
-  void require_same_call(const std::string& call) const {
+  [[gnu::noinline]] void require_same_call(const std::string& call) const {
     const std::vector<std::string> calls = agree_on_bytes(group_, [&] { return call; });
     for (int rank = 1; rank < group_.size; ++rank) {
       if (calls[rank] == calls[0]) continue;
@@ -85,7 +85,7 @@ class WindowGrowth {
     }
   }
 
-  WindowManager& grow(Sizing sizing, int64_t window_bytes, int64_t message_bytes) {
+  [[gnu::noinline]] WindowManager& grow(Sizing sizing, int64_t window_bytes, int64_t message_bytes) {
     std::list<WindowManager>& all = context_.windows;
     // Large batches are fast in a window of this size, and growth stays rare.
     constexpr int64_t kMaxRoomyBytes = int64_t{128} << 20;

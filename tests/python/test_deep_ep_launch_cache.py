@@ -103,9 +103,14 @@ def test_a_known_form_excuses_no_other(rank):
 
     y = work.combine_arguments(rank)[0]
     _, _, handle, _, hook = buffer.low_latency_dispatch(x, ids, MOST, 12, return_recv_hook=True)
-    with pytest.raises(ValueError, match="call its hook first"):
+    with pytest.raises(ValueError, match="call its hook first") as early:
         buffer.low_latency_combine(y, ids, weights, handle)
     hook()
+    hook = buffer.low_latency_dispatch(x, ids, MOST, 12, return_recv_hook=True)[4]
+    hook()
+    with pytest.raises(ValueError, match="received already") as again:
+        hook()
+    assert early.type is again.type is _arguments.ArgumentError
     with pytest.raises(ValueError, match="topk_weights has dtype"):
         buffer.low_latency_combine(y, ids, weights.double(), handle)
     assert_bits(buffer.low_latency_combine(y, ids, weights, handle)[0], weighted(rank, work))

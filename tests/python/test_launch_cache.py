@@ -1,6 +1,8 @@
 """Calls whose arguments have the form of an earlier call's, and what those cost the host."""
 
+import gc
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -84,6 +86,46 @@ def test_a_known_form_excuses_no_other(rank):
         ex.combine(y, got.route)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@on_ranks(1)
+def test_a_known_form_allocates_as_torch_would(rank):
+    x, ids, _ = Job([4]).arguments(rank)
+    with rank.exchange() as ex, torch.no_grad():
+        for _ in range(2):
+            got = ex.dispatch(x.as_subclass(Tagged), ids, capacity=12)
+            assert type(got.x) is type(ex.combine(got.x, got.route)) is Tagged
+            assert type(ex.dispatch(x, ids, capacity=12).x) is torch.Tensor
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert ex.dispatch(x, ids, capacity=12).x[8:].isnan().all()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+
+@on_ranks(1)
+def test_a_lazily_negated_view_is_another_form(rank):
+    x, ids, _ = Job([4]).arguments(rank)
+    with rank.exchange() as ex:
+        want = -ex.dispatch(x, ids).x
+        assert torch.equal(ex.dispatch(torch._neg_view(x), ids).x, want)
+
+
+@on_ranks(1)
+def test_an_exchange_that_is_dropped_between_the_halves_is_freed(rank):
+    ex = rank.exchange()
+    x, ids, _ = Job([4]).arguments(rank)
+    ex.send_dispatch(x, ids, capacity=8)
+    backend, rows = weakref.ref(ex.backend), weakref.ref(x)
+    del x
+    assert rows() is not None
+    del ex
+    gc.collect()
+    assert (backend(), rows()) == (None, None)
+
+
 @on_ranks(1)
 def test_a_decode_step_enters_few_python_functions(rank):
     x, ids, weights = Job([4]).arguments(rank)
@@ -100,7 +142,7 @@ def test_a_decode_step_enters_few_python_functions(rank):
         yield
 
     with torch.inference_mode(), rank.exchange() as ex:
-        assert_within(steps, [17, 8, 16, 8])
+        assert_within(steps, [7, 4, 7, 4])
 
 
 @on_drop_in(1)
@@ -118,4 +160,4 @@ def test_so_does_one_through_the_drop_in(rank):
         hook()
         yield
 
-    assert_within(steps, [13, 3, 10, 3])
+    assert_within(steps, [1, 1, 1, 1])

@@ -22,11 +22,14 @@ class EventHandle:
 class EventOverlap:
     """What a call returns. It holds an event if the call was asynchronous. `with` waits for it on exit."""
 
+    event: EventHandle | None = None
+    extra_tensors: Any = None
+    hook_after_wait: Callable[[], Any] | None = None
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Any = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self.hook_after_wait: Callable[[], Any] | None = None
-        self._release_on_exit = False
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
         if self.hook_after_wait is not None:

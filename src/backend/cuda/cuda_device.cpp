@@ -8,6 +8,7 @@
 #include <cstring>
 #include <set>
 #include <thread>
+#include <unordered_map>
 
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/device_memory.hpp"
@@ -114,6 +115,7 @@ class CudaDevice final : public Device {
       check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
       order->last_call.reset(event);
     }
+    context_ = current_context();
   }
 
   /// Chooses the kind of window that connects the most ranks.
@@ -195,7 +197,7 @@ class CudaDevice final : public Device {
   bool synchronous() const override { return false; }
 
   uint64_t capture_of(Stream stream) override {
-    const DeviceScope scope(device_);
+    const DeviceScope scope(device_, context_);
     return capture_in(stream);
   }
 
@@ -210,7 +212,7 @@ class CudaDevice final : public Device {
   }
 
   void call(Stream stream, const std::function<void()>& queue) override {
-    const DeviceScope scope(device_);
+    const DeviceScope scope(device_, context_);
     const uint64_t capture = capture_in(stream);
     captured_ = captured_ || capture != 0;
     Order& order = capture != 0 ? captured_order_ : eager_order_;
@@ -225,7 +227,7 @@ class CudaDevice final : public Device {
       cudaEventRecord(order.last_call.get(), cuda(stream));
       throw;
     }
-    check(cudaEventRecord(order.last_call.get(), cuda(stream)), "recording an event");
+    check(Driver::get().record(order.last_call.get(), cuda(stream)), "recording an event");
   }
 
   void dispatch_layout(const Node& /*node*/, const DispatchLayoutCall& call, Stream stream) override {
@@ -245,7 +247,7 @@ class CudaDevice final : public Device {
     launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
   }
 
-  void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
+  [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
     const Halves halves = call.plan.halves;
     const ProfilerRange range(
@@ -256,7 +258,7 @@ class CudaDevice final : public Device {
            geometry);
   }
 
-  void combine(const Node& node, const CombineCall& call, Stream stream) override {
+  [[gnu::flatten]] void combine(const Node& node, const CombineCall& call, Stream stream) override {
     const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
     // The experts need SMs while their signals are awaited.
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
@@ -343,6 +345,9 @@ class CudaDevice final : public Device {
   }
 
   static uint64_t capture_in(Stream stream) {
+    CUstreamCaptureStatus capturing = CU_STREAM_CAPTURE_STATUS_NONE;
+    check(Driver::get().is_capturing(cuda(stream), &capturing), "inspecting the stream");
+    if (capturing == CU_STREAM_CAPTURE_STATUS_NONE) return 0;
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     check(cudaStreamGetCaptureInfo(cuda(stream), &status, &id), "inspecting the stream");
@@ -377,6 +382,7 @@ class CudaDevice final : public Device {
       check(code, "loading the kernels");
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
             "reserving shared memory");
+      check(cudaGetFuncBySymbol(&functions_[kernel], kernel), "loading the kernels");
     }
     resources_.shared_bytes = shared_bytes;
     resources_.bulk_copy = attributes.ptxVersion >= 90;
@@ -410,9 +416,11 @@ class CudaDevice final : public Device {
     return hardware;
   }
 
-  const void* kernel_for(const Node& node, const KernelKey& key, Stream stream) {
+  CUfunction kernel_for(const Node& node, const KernelKey& key, Stream stream) {
     const void* specialised = jit_.kernel(key, stream, settings_, node.group_rank);
-    return specialised != nullptr ? specialised : row_kernel(key.scope, key.type, {key.fast_path});
+    // The driver takes a library's kernel in the place of a function.
+    return specialised != nullptr ? static_cast<CUfunction>(const_cast<void*>(specialised))
+                                  : functions_.at(row_kernel(key.scope, key.type, {key.fast_path}));
   }
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
@@ -424,20 +432,30 @@ class CudaDevice final : public Device {
     if (plugin_launch_) {
       return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
     }
-    const void* kernel =
-        step == Launch::Step::kPlan ? plan_kernel(node.across()) : kernel_for(node, key, stream);
+    CUfunction kernel = step == Launch::Step::kPlan ? functions_.at(plan_kernel(node.across()))
+                                                    : kernel_for(node, key, stream);
     // Programmatic dependent launch lets a low-latency kernel get onto the GPU while the one before it ends.
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute early{};
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
     const bool starts_early =
         step != Launch::Step::kPlan && key.scope == Scope::kLowLatency && resources_.bulk_copy;
-    const cudaLaunchConfig_t config{dim3(sms),    dim3(warps * 32), static_cast<size_t>(shared_bytes),
-                                    cuda(stream), &early,           starts_early ? 1U : 0U};
-    check(cudaLaunchKernelExC(&config, kernel, pointers.data()), "launching a kernel");
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(sms),
+                                .gridDimY = 1,
+                                .gridDimZ = 1,
+                                .blockDimX = static_cast<unsigned>(warps * 32),
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = static_cast<unsigned>(shared_bytes),
+                                .hStream = cuda(stream),
+                                .attrs = &early,
+                                .numAttrs = starts_early ? 1U : 0U};
+    check(Driver::get().launch(&config, kernel, pointers.data(), nullptr), "launching a kernel");
   }
 
   int device_;
+  CUcontext context_ = nullptr;
+  std::unordered_map<const void*, CUfunction> functions_;  ///< Of the precompiled kernels.
   Settings settings_;
   Jit& jit_ = jit_of(device_);
   CudaWindow kind_;

@@ -49,10 +49,22 @@ const Driver& Driver::get() {
   return kDriver;
 }
 
-DeviceScope::DeviceScope(int device) : device_(device) {
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  Driver::get().current_context(&context);
+  return context;
+}
+
+DeviceScope::DeviceScope(int device) : device_(device) { enter(); }
+
+DeviceScope::DeviceScope(int device, CUcontext context) : device_(device) {
+  if (current_context() != context) enter();
+}
+
+void DeviceScope::enter() {
   // A thread that never chose a device reads as device 0. Going back there would create a context.
   cudaGetDevice(&previous_);
-  cudaSetDevice(device);
+  cudaSetDevice(device_);
 }
 
 DeviceScope::~DeviceScope() {

@@ -17,7 +17,8 @@ void check(CUresult code, std::string_view action);
 
 int attribute_of(int device, cudaDeviceAttr attribute);
 
-/// The driver's calls that the runtime does not wrap.
+/// The driver's calls that the runtime does not wrap, and those that queue a step. A decode call runs from
+/// cold caches, where the runtime's wrappers would add to its time.
 struct Driver {
   static const Driver& get();
   static Symbol find(const char* name);
@@ -40,7 +41,14 @@ struct Driver {
   PFN_cuMemSetAccess_v10020 set_access = find("cuMemSetAccess");
   PFN_cuMemGetHandleForAddressRange_v11070 export_range = find("cuMemGetHandleForAddressRange");
   PFN_cuPointerSetAttribute_v6000 set_pointer_attribute = find("cuPointerSetAttribute");
+  PFN_cuCtxGetCurrent_v4000 current_context = find("cuCtxGetCurrent");
+  PFN_cuStreamIsCapturing_v10000 is_capturing = find("cuStreamIsCapturing");
+  PFN_cuLaunchKernelEx_v11060 launch = find("cuLaunchKernelEx");
+  PFN_cuEventRecord_v2000 record = find("cuEventRecord");
 };
+
+/// This thread's, or null.
+CUcontext current_context();
 
 /// Keeps this thread's calls from breaking a capture on another stream.
 class RelaxedCapture {
@@ -58,10 +66,14 @@ class RelaxedCapture {
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
+  /// It does nothing if `context`, which is the device's, is current already.
+  DeviceScope(int device, CUcontext context);
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope();
 
  private:
+  void enter();
+
   int device_;
   int previous_ = -1;
 };

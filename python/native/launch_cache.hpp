@@ -1,0 +1,134 @@
+// Finds the launch of an earlier call of the same form. _launch_cache.py decides what is added.
+#pragma once
+
+#include <bit>
+#include <unordered_map>
+
+#include "launch.hpp"
+
+namespace ferry {
+
+class LaunchCache {
+ public:
+  /// Starts the call if its form is known, and returns its `PendingCall`. Otherwise it returns None. `route`
+  /// is that of a combine or of a repeated dispatch, and else None.
+  [[gnu::flatten]] nb::object start(const nb::tuple& settings, const nb::tuple& tensors,
+                                    nb::handle route) const {
+    const std::shared_ptr<const Form> form = find(settings, tensors);
+    if (form == nullptr) return nb::none();
+    // A named tuple has the layout of a plain one.
+    const nb::handle model = form->call;
+    PyTypeObject* type = Py_TYPE(model.ptr());
+    nb::object call = owned(type->tp_alloc(type, static_cast<Py_ssize_t>(length(model))));
+    for (size_t field = 0; field < length(model); ++field) {
+      nb::handle value = item(model, field);
+      if (field == 0 && !route.is_none()) value = route;
+      if (field > 0 && field <= length(tensors)) value = item(tensors, field - 1);
+      PyTuple_SET_ITEM(call.ptr(), field, value.inc_ref().ptr());
+    }
+    return PreparedLaunch::start(form->launch, std::move(call));
+  }
+
+  /// `accepts` takes those of a call's tensors that are not None, and says whether they have this form.
+  /// `call` has all fields but the tensors, and a route only if it makes a new one. Nothing is added if a
+  /// setting could change and still be found, as a number in a tensor could.
+  void insert(const nb::tuple& settings, const nb::tuple& tensors, nb::callable accepts,
+              nb::handle_t<PreparedLaunch> launch, nb::tuple call) {
+    const std::optional<size_t> hash = hash_of(settings, tensors);
+    if (!hash) return;
+    forms_[*hash].push_back(std::make_shared<const Form>(
+        Form{settings, given_among(tensors), std::move(accepts), nb::borrow(launch), std::move(call)}));
+    ++size_;
+  }
+
+  size_t size() const { return size_; }
+  void clear() {
+    size_ = 0;
+    std::exchange(forms_, {});
+  }
+
+  void visit_references(const ReferenceVisitor& visit) const {
+    for (const auto& [hash, forms] : forms_) {
+      for (const auto& form : forms) {
+        visit(form->launch);
+        visit(form->call);
+      }
+    }
+  }
+
+ private:
+  struct Form {
+    nb::object settings;
+    std::uint32_t given;  ///< A bit for each tensor that is not None.
+    nb::object accepts;
+    nb::object launch;
+    nb::object call;
+  };
+
+  static std::uint32_t given_among(nb::handle tensors) {
+    std::uint32_t bits = 0;
+    for (size_t i = 0; i < length(tensors); ++i) bits |= item(tensors, i).is_none() ? 0 : 1U << i;
+    return bits;
+  }
+
+  /// Returns false unless `value` is None, a bool, an int, a string, or a tuple of such values.
+  static bool add_to_hash(nb::handle value, size_t& hash) {
+    PyObject* object = value.ptr();
+    if (PyTuple_Check(object)) {
+      for (size_t i = 0; i < length(value); ++i) {
+        if (!add_to_hash(item(value, i), hash)) return false;
+      }
+      return true;
+    }
+    const bool hashed = PyLong_CheckExact(object) || PyUnicode_CheckExact(object);
+    hash = hash * 1'000'003 + (hashed ? PyObject_Hash(object) : reinterpret_cast<std::intptr_t>(object));
+    return hashed || object == Py_None || PyBool_Check(object);
+  }
+
+  /// The size of the first tensor tells most forms of equal settings apart.
+  static std::optional<size_t> hash_of(nb::handle settings, nb::handle tensors) {
+    size_t hash = 0;
+    if (length(tensors) == 0 || !add_to_hash(settings, hash)) return std::nullopt;
+    const nb::object bytes = nb::steal(PyObject_GetAttr(item(tensors, 0).ptr(), attribute_names().nbytes));
+    if (bytes.is_valid()) return add_to_hash(bytes, hash) ? std::optional(hash) : std::nullopt;
+    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    PyErr_Clear();  // The checks will say what is wrong.
+    return std::nullopt;
+  }
+
+  /// The types tell 1 from True, which are equal but do not pass the same checks.
+  static bool same(nb::handle first, nb::handle second) {
+    if (first.is(second)) return true;
+    if (!first.type().is(second.type())) return false;
+    if (!PyTuple_Check(first.ptr())) return first.equal(second);
+    if (length(first) != length(second)) return false;
+    for (size_t i = 0; i < length(first); ++i) {
+      if (!same(item(first, i), item(second, i))) return false;
+    }
+    return true;
+  }
+
+  /// The result is shared, because another thread may clear the cache while the call runs.
+  std::shared_ptr<const Form> find(nb::handle settings, nb::handle tensors) const {
+    const std::optional<size_t> hash = hash_of(settings, tensors);
+    if (!hash) return nullptr;
+    const std::uint32_t given = given_among(tensors);
+    const nb::object present = owned(PyTuple_New(std::popcount(given)));
+    for (size_t i = 0, next = 0; i < length(tensors); ++i) {
+      if ((given >> i & 1) != 0) PyTuple_SET_ITEM(present.ptr(), next++, item(tensors, i).inc_ref().ptr());
+    }
+    const auto found = forms_.find(*hash);
+    if (found == forms_.end()) return nullptr;
+    // Nothing in this loop runs Python code, so the cache cannot change under it.
+    for (const auto& form : found->second) {
+      if (form->given != given || !same(form->settings, settings)) continue;
+      if (owned(PyObject_Call(form->accepts.ptr(), present.ptr(), nullptr)).is(Py_True)) return form;
+    }
+    return nullptr;
+  }
+
+  std::unordered_map<size_t, std::vector<std::shared_ptr<const Form>>> forms_;
+  size_t size_ = 0;
+};
+
+}  // namespace ferry
