@@ -67,8 +67,9 @@ struct CandidateList {
 
   static std::string encode(const std::vector<Candidate>& candidates) {
     std::string text;
-    for (const Candidate& each : candidates)
+    for (const Candidate& each : candidates) {
       text += concat(static_cast<char>(each.grade), key_of(each), '\n');
+    }
     return text;
   }
 
@@ -158,8 +159,9 @@ std::vector<Nic> other_interfaces(const Group& group, const Candidate& candidate
   std::vector<std::string_view> first_choice;
   for (const std::string& text : texts) {
     const auto& list = lists.emplace_back(split(text, ','));
-    if (list.size() < 3)
+    if (list.size() < 3) {
       throw SetupError("a rank sent a malformed list; run the same version of Ferry on all");
+    }
     first_choice.push_back(list[0]);
     names.insert(list.begin() + 2, list.end());
   }
@@ -169,8 +171,9 @@ std::vector<Nic> other_interfaces(const Group& group, const Candidate& candidate
   for (const std::string_view name : names) {
     std::vector<std::string_view> choice;
     choice.reserve(lists.size());
-    for (const auto& list : lists)
+    for (const auto& list : lists) {
       choice.push_back(std::ranges::find(list, name) != list.end() ? name : list[1]);
+    }
     const auto own = named(choice[group.rank]);
     if (others.size() < kMaxOtherInterfaces && seen.insert(choice).second && own != usable.end()) {
       others.push_back(*own);

@@ -87,8 +87,9 @@ void Nic::post(WorkRequest request) {
 void Nic::split_into_packets(WorkRequest& request) {
   request.unsent = {0};
   if (request.header.kind != Kind::kWrite) return;
-  for (std::uint32_t at = kPacketBytes; at < request.header.bytes; at += kPacketBytes)
+  for (std::uint32_t at = kPacketBytes; at < request.header.bytes; at += kPacketBytes) {
     request.unsent.push_back(at);
+  }
   std::ranges::shuffle(request.unsent, random_);
 }
 

@@ -91,8 +91,9 @@ int next_completion(ibv_cq_ex* verbs) {
   queue.entries->pop_front();
   verbs->wr_id = queue.current.work_id;
   verbs->status = verbs_status(queue.current.status);
-  if ((queue.current.opcode & IBV_WC_RECV) == 0)
+  if ((queue.current.opcode & IBV_WC_RECV) == 0) {
     --Nic::get().queue_pairs.at(queue.current.queue_pair)->sends_out;
+  }
   return 0;
 }
 
@@ -155,8 +156,9 @@ void set_inline_bytes(ibv_qp_ex* verbs, size_t count, const ibv_data_buf* pieces
     request.inline_bytes.insert(request.inline_bytes.end(), bytes, bytes + piece.length);
   }
   request.header.bytes = static_cast<std::uint32_t>(request.inline_bytes.size());
-  if (request.header.kind != Header::Kind::kSend || request.header.bytes > kMaxInlineBytes)
+  if (request.header.kind != Header::Kind::kSend || request.header.bytes > kMaxInlineBytes) {
     pair.batch_error = EINVAL;
+  }
 }
 
 int post_batch(ibv_qp_ex* verbs) {

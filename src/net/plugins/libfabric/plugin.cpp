@@ -137,8 +137,9 @@ class FabricProvider final : public Provider {
 
   std::string why_no_device_memory() const override {
     constexpr std::string_view kNixl = "install Ferry's extra [nixl], which brings UCX";
-    if (!knows_cuda())
+    if (!knows_cuda()) {
       return concat("this libfabric was built without CUDA; use one that has it, or ", kNixl);
+    }
     // libfabric 1 and early 2 ask for the name without a version, which only a CUDA toolkit has.
     if (dlopen("libcudart.so", RTLD_LAZY | RTLD_LOCAL) == nullptr) {
       return concat("libfabric may need libcudart.so, which is not found; add the CUDA toolkit's lib64 to ",

@@ -167,8 +167,9 @@ class FabricRail final : public Rail {
       check(read, "fi_cq_read");
       for (ssize_t i = 0; i < read; ++i) count += translate(entries[i], events[count]) ? 1 : 0;
     }
-    while (const auto cause = endpoint_->take_provider_error())
+    while (const auto cause = endpoint_->take_provider_error()) {
       last_failure_ = "libfabric lost a peer: " + *cause;
+    }
     post_receives();
     return count;
   }
