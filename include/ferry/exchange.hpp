@@ -315,8 +315,8 @@ class FERRY_API Exchange {
   // Memory.
 
   /// Window memory for the experts' output, which combine then reads in place. Once freed it can be
-  /// handed out again at once, so use it on one stream. If peers may still be reading it for a split combine,
-  /// `stream` waits for them.
+  /// handed out again at once, so use it on one stream. If a receive half on another stream reads it,
+  /// `stream` waits for that.
   Buffer allocate(std::int64_t bytes, Stream stream = nullptr);
   /// Memory from the default `Allocator`, which on CPU reuses large blocks. An `Allocator` may call this.
   Buffer allocate_output(std::int64_t bytes, Stream stream = nullptr);

@@ -371,7 +371,7 @@ class Exchange:
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """A tensor in window memory, which `combine` reads in place. Use it on one stream.
 
-        Inside `torch.compile` it is ordinary memory: the compiler would reuse it while peers still read it.
+        Inside `torch.compile` it is ordinary memory, since the compiler plans its own buffers.
         """
         sizes = [
             _checks.integer("shape", size) for size in (shape if isinstance(shape, Sequence) else [shape])

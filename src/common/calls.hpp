@@ -16,8 +16,7 @@ struct Tuning {
   int32_t num_blocks = 1;  ///< Of a high-throughput call. A low-latency call may have more.
   /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
-  int32_t planner_shift = 4;    ///< One block in 2 to this power plans a low-latency dispatch.
-  bool defers_release = false;  ///< See `signal_done`.
+  int32_t planner_shift = 4;  ///< One block in 2 to this power plans a low-latency dispatch.
   /// The most pieces of a token whose partials a warp of the fast path sums in one go.
   int32_t sum_pieces = 4;
 };
@@ -53,15 +52,18 @@ struct FastPath {
     kQuantizes = 8,
     kRoundsOnce = 4,  ///< Of a combine, which has at most one of this and the next.
     kSumsRows = 8,    ///< A rank's rows for a token have weights, or may be several.
+    kPushes = 16,     ///< Of a combine that is not tagged: no peer's rows are read in place.
   };
 
-  /// Every odd value up to these is a path.
-  static constexpr int32_t kLastOfDispatch = 15;
-  static constexpr int32_t kLastOfCombine = 11;
+  static constexpr int32_t kAllBits = 31;
 
   int32_t bits = 0;
 
   FERRY_SHARED constexpr bool has(Bit bit) const { return (bits & bit) != 0; }
+  constexpr bool is_of_dispatch() const { return has(kExists) && !has(kPushes); }
+  constexpr bool is_of_combine() const {
+    return has(kExists) && !(has(kRoundsOnce) && has(kSumsRows)) && !(has(kTagged) && has(kPushes));
+  }
 };
 
 /// One of the equal parts of a row.
@@ -336,6 +338,12 @@ struct CombineCall {
   FERRY_SHARED bool weights_are_unusual() const {
     return weights != nullptr && direct_offset != RowOffsets::kNotDirect && !route.shape.by_expert;
   }
+  /// Whether `DirectRows` can describe the rows, unless some were dropped.
+  FERRY_SHARED bool has_direct_rows() const {
+    return direct_offset != RowOffsets::kNotDirect && weights == nullptr &&
+           token_weights.given_ids == nullptr && input_stride <= DirectRows::kMaxStride &&
+           route.shape.ranks * route.shape.bins_per_rank() <= DirectRows::kMaxBins;
+  }
   /// As far as this rank's host can tell.
   bool may_be_low_latency() const { return route.tokens <= min(low_latency_tokens, packets.own_tokens); }
 };
@@ -362,6 +370,7 @@ struct Operand {
   float weight = 1;
   int32_t group = 0;     ///< Not negative.
   bool in_ring = false;  ///< The row is a ring's record, which nobody reads again.
+  bool remote = false;   ///< The row is in a peer's window.
 };
 
 /// One row of one of several partials that are summed together. Those of a partial are in adjacent lanes.

@@ -71,11 +71,12 @@ struct alignas(16) CallHeader {
   static constexpr int32_t kFallBack = -1;
   // Bits beside a number of tokens, within one node.
   static constexpr int32_t kTagged = 1 << 16;  ///< No fence came before the header, and all data is tagged.
-  static constexpr int32_t kDirect = 1 << 17;  ///< Peers read the sender's rows in place.
+  static constexpr int32_t kDirect = 1 << 17;  ///< Nor before this one, and `DirectRows` follow.
   /// The sender has dropped rows, or has weights on rows by rank that are read in place. No fast path serves
   /// that.
   static constexpr int32_t kUnusual = 1 << 18;
-  static constexpr int32_t kSplit = 1 << 19;  ///< In a combine: the receive half is another kernel.
+  static constexpr int32_t kSplit = 1 << 19;    ///< In a combine: the receive half is another kernel.
+  static constexpr int32_t kInPlace = 1 << 20;  ///< In a combine: peers read the sender's rows in place.
 
   FERRY_SHARED static uint64_t sequence_for(uint64_t epoch, int32_t ready_tokens) {
     return ferry::sequence(epoch, ready_tokens - kHighThroughput);
@@ -114,6 +115,21 @@ struct RowOffsets {
   int64_t weights_offset;  ///< Of those rows' weights, or 0.
   RowLimit limit;
   bool dropped;  ///< Whether any row is beyond the limit.
+};
+
+/// Takes the place of `RowOffsets` for one bin, if all of the sender's rows are read in place and have no
+/// weights. Earlier kernels wrote the rows, and this is one atomic access that shows its own arrival, so the
+/// call needs no fence.
+struct alignas(16) DirectRows {
+  static constexpr int32_t kMaxBins = 2048;  ///< Of all ranks together.
+  static constexpr int64_t kMaxStride = 1 << 24;
+
+  int64_t offset;     ///< In the sender's window, of the first row from the receiver.
+  uint64_t sequence;  ///< Its step is the stride.
+
+  FERRY_SHARED const std::byte* row(const std::byte* window, int32_t position) const {
+    return window + offset + int64_t{position} * step_of(sequence);
+  }
 };
 
 enum class Failure : uint8_t {

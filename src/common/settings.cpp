@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <mutex>
 #include <numeric>
@@ -91,6 +93,19 @@ struct WordForm {
   std::string show(T value) const { return std::string(words[static_cast<size_t>(value)]); }
 };
 
+struct MicrosecondsForm {
+  static int64_t parse(const char* name, const std::string& text) {
+    double microseconds = -1;
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data(), end, microseconds).ptr != end ||
+        !(microseconds >= 0 && microseconds <= 1000)) {
+      reject(name, " is \"", text, "\"; unset it, or use a number of microseconds from 0 to 1000");
+    }
+    return std::llround(microseconds * 1000);
+  }
+  static std::string show(int64_t ns) { return ns > 0 ? concat(static_cast<double>(ns) / 1000) : ""; }
+};
+
 /// The only list of the settings. It calls `visit(name, member, form)` for each.
 template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
@@ -107,6 +122,7 @@ void for_each_setting(Settings& settings, Visit visit) {
   visit("FERRY_GPU_DIRECT", settings.gpu_direct, toggle);
   visit("FERRY_CONTROL_INTERFACE", settings.control_interface, TextForm{});
   visit("FERRY_JIT", settings.jit, WordForm<bool>{{"off", "on"}});
+  visit("FERRY_LINK_DELAY", settings.link_delay_ns, MicrosecondsForm{});
   visit("FERRY_CACHE_DIR", settings.cache_dir, TextForm{});
   visit("FERRY_CPU_ISA", settings.widest_isa, WordForm<CpuIsa>{{"portable", "avx2", "avx512"}});
 }

@@ -37,6 +37,7 @@ struct Settings {
   TrafficMarks traffic_marks;
   Toggle gpu_direct = Toggle::kAuto;  ///< FERRY_GPU_DIRECT
   bool jit = false;                   ///< FERRY_JIT
+  std::int64_t link_delay_ns = 0;     ///< FERRY_LINK_DELAY
   std::string cache_dir;              ///< FERRY_CACHE_DIR, or its default
   Toggle push = Toggle::kAuto;        ///< FERRY_PUSH
   LogLevel log = LogLevel::kWarn;     ///< FERRY_LOG

@@ -56,7 +56,6 @@ struct State {
   /// Calls that have ended or been sent. On the device, so that a graph replay advances it.
   uint64_t epoch;
   uint64_t failed;
-  uint64_t unreleased;  ///< The epoch of a call whose `Control::done` still has `kUnreleased`, or 0.
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
   QueuedPackets queued[kSlots];
   uint64_t bad_calls;
@@ -72,6 +71,7 @@ struct State {
   uint64_t awaited_since[kMaxRanks];  ///< By position: when a warp began to wait for its header, or 0.
   // The last warp of a step zeroes these for the next.
   alignas(kLineBytes) uint64_t tickets;
+  alignas(kLineBytes) uint64_t send_tickets;
   alignas(kLineBytes) uint64_t arrivals;
   alignas(kLineBytes) uint64_t senders;
   alignas(kLineBytes) uint64_t exits;
@@ -84,9 +84,6 @@ struct State {
 };
 
 struct Control {
-  /// A bit in `done`: the rank has finished the call, but no fence has yet made the slot safe to use again.
-  static constexpr uint64_t kUnreleased = uint64_t{1} << 63;
-
   uint64_t done[kSlots][kMaxNodeRanks];    ///< The last epoch that each rank completed in the slot.
   uint64_t closed[kSlots][kMaxNodeRanks];  ///< The sequence number of the last round that each rank closed.
   uint64_t suspects[kMaxRanks];            ///< By rank in the group.
@@ -108,6 +105,9 @@ struct SlotHead {
   uint64_t lists_read[kMaxNodeRanks];
   int32_t counts[kMaxBins + kMaxRanks];
   int32_t first_rows[kMaxBins];  ///< [bin]: where this rank's rows start on the bin's rank.
+  /// [local bin][rank]. In this order each has the same writer in every call, so one that arrives late and
+  /// unread cannot overwrite another rank's.
+  DirectRows direct_rows[DirectRows::kMaxBins];
 
   /// How many of a source's top-k entries name a local expert. At the index `experts_per_rank`, how many
   /// tokens it sends here.

@@ -48,9 +48,9 @@ FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node
   const auto check_lost_rows = [&] {
     if (report_lost_rows(ctx)) poison(ctx, call);
   };
-  // After a whole call, the caller may overwrite rows that peers read in place.
-  end_low_latency(ctx, remote, tuning, combiner.direct() && call.halves.sends(), progress.left_last,
-                  check_lost_rows, [&] { poison(ctx, call); });
+  // After the call, the caller may overwrite rows that peers read in place.
+  end_low_latency(ctx, remote, combiner.direct(), progress.left_last, check_lost_rows,
+                  [&] { poison(ctx, call); });
   return true;
 }
 
@@ -84,7 +84,7 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
     }
   }
   if (!leave_step(ctx)) return;
-  if (complete_call(ctx, kAcross || (call.direct_offset != RowOffsets::kNotDirect && call.halves.sends()))) {
+  if (complete_call(ctx, kAcross || call.direct_offset != RowOffsets::kNotDirect)) {
     if (report_lost_rows(ctx)) poison(ctx, call);
     if constexpr (kAcross) HighThroughput(ctx, reducer, call, tuning).complete();
   }

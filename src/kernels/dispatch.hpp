@@ -50,8 +50,7 @@ FERRY_WORK bool run_low_latency_dispatch(Warp& warp, const Rows& rows, const Nod
     return false;
   }
   end_low_latency(
-      ctx, remote, tuning, false, progress.left_last, [&] { count_kept(ctx, call); },
-      [&] { poison(ctx, call); });
+      ctx, remote, false, progress.left_last, [&] { count_kept(ctx, call); }, [&] { poison(ctx, call); });
   return true;
 }
 

@@ -172,7 +172,9 @@ inline FastPath fast_path_for(const CombineCall& call) {
     return {};
   }
   const bool sums_rows = !once && (shape.by_expert || call.weights != nullptr);
-  return {FastPath::kExists | (call.route.tokens <= call.tagged.tokens ? FastPath::kTagged : 0) |
+  const bool tagged = call.route.tokens <= call.tagged.tokens;
+  return {FastPath::kExists | (tagged ? FastPath::kTagged : 0) |
+          (!tagged && call.direct_offset == RowOffsets::kNotDirect ? FastPath::kPushes : 0) |
           (once ? FastPath::kRoundsOnce : 0) | (sums_rows ? FastPath::kSumsRows : 0)};
 }
 

@@ -18,10 +18,11 @@ int64_t direct_offset(const WindowManager& windows, const CombineCall& call) {
                         !(node.across() && call.may_be_low_latency()) && call.copy.rows == nullptr &&
                         (call.weights == nullptr || call.rows <= node.layout.num_weights) &&
                         windows.pool().holds(call.input, input_bytes(call));
-  // Reading in place puts the link's time in the receive half.
+  // In the halves of a small batch, reading in place would put the link's time in the receive half, and make
+  // that wait for the peers' receive halves.
   const bool pays = !(call.route.shape.by_expert && windows.connection().link_bound &&
                       !rows_travel_apart(call.summation)) &&
-                    !(node.push && !call.halves.receives());
+                    !(call.may_be_low_latency() && !call.halves.receives());
   return possible && pays ? call.input - node.windows[node.rank] : RowOffsets::kNotDirect;
 }
 
@@ -48,9 +49,7 @@ uint64_t HostCombiner::send(const CombineArgs& args) {
   const Buffer pinned = call.rows > 0 && pool.holds(call.input, 1) ? pool.pin(call.input) : nullptr;
   return order_.add_pending([this, work, pinned, route = args.route](Stream stream) {
     device_.call(stream, [&] { device_.combine(work.windows.node(), work.call, stream); });
-    if (work.call.direct_offset != RowOffsets::kNotDirect) {
-      work.windows.pool().add_readers(work.call.input, input_bytes(work.call));
-    }
+    if (pinned) context_.windows.front().pool().add_readers(work.call.input, input_bytes(work.call));
     return Dispatched{};
   });
 }

@@ -55,7 +55,7 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
     return after == used_.begin() ? nullptr : std::prev(after)->second.buffer.lock();
   }
 
-  /// Notes that peers may still be reading this memory, until `clear_readers`.
+  /// Notes that a queued receive half reads this memory, until `clear_readers`.
   void add_readers(const void* memory, std::int64_t bytes) {
     const Range range{offset_of(memory), offset_of(memory) + bytes};
     being_read_ = being_read_.end == 0
@@ -88,7 +88,7 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   std::int64_t bytes_;
   std::mutex mutex_;
   std::map<std::int64_t, Use> used_;  ///< By where a buffer begins.
-  Range being_read_;  ///< It covers all that peers may be reading. The exchange's lock guards it.
+  Range being_read_;  ///< It covers all that may be being read. The exchange's lock guards it.
 };
 
 }  // namespace ferry

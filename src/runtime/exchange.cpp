@@ -95,10 +95,10 @@ Buffer Exchange::allocate(int64_t bytes, Stream stream) {
   DirectPool& pool = context.windows.front().pool();
   Buffer buffer = pool.allocate(bytes);
   if (pool.may_have_readers(buffer.get(), bytes)) {
-    impl_->order.wait_for_peers(context.windows.front().node(), stream);
+    // An empty call makes the stream wait for those before it.
+    context.device->call(stream, [] {});
     // A capture only records the wait.
     if (context.device->capture_of(stream) == 0) pool.clear_readers();
-    if (context.device->synchronous()) impl_->errors.check_failure(Moment::kSynchronize);
   }
   return buffer;
 }

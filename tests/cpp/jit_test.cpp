@@ -306,6 +306,19 @@ TEST_F(JitTest, FailureFallsBackForGoodWithOneLine) {
   }
 }
 
+TEST_F(JitTest, LinkDelayNeverGetsAPrecompiledKernel) {
+  Jit jit = start();
+  EXPECT_EQ(kernel(jit, {Kernel::kPlan}), nullptr);
+  settings_.jit = false;
+  settings_.link_delay_ns = 2000;
+  EXPECT_THAT([&] { kernel(jit, kCombineKey, this); }, throws<Error>("FERRY_LINK_DELAY", "capture"));
+  for (const KernelKey& key : {kCombineKey, KernelKey{Kernel::kPlan}}) {
+    EXPECT_THAT(kernel(jit, key), HasSubstr("LINK_DELAY_NS=2000"));
+  }
+  Jit failing = start("load");
+  EXPECT_THAT([&] { kernel(failing, kCombineKey); }, throws<Error>("FERRY_LINK_DELAY", "cannot load"));
+}
+
 TEST(JitSettings, CacheFolderFallsBackToXdgAndHome) {
   const auto folder_with = [](std::vector<const char*> variables) {
     variables.push_back(nullptr);
@@ -365,6 +378,11 @@ TEST_F(NvrtcTest, KeyReachesTheCode) {
     EXPECT_TRUE(compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 7168}) !=
                 compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 256}));
   }
+}
+
+TEST_F(NvrtcTest, LinkDelayReachesTheCode) {
+  EXPECT_TRUE(compile({.kernel = Kernel::kPlan}) !=
+              compile({.kernel = Kernel::kPlan, .link_delay_ns = 2000}));
 }
 
 TEST_F(NvrtcTest, ReportsTheFirstError) {

@@ -270,30 +270,33 @@ TEST_P(Halves, MissingSignalIsAnError) {
   });
 }
 
-TEST_P(Halves, PoolWaitsForTheReadersOfASplitCombine) {
-  if (across()) GTEST_SKIP() << "only a node reads in place";
-  run(2, [](Rank& rank) {
-    Exchange exchange = rank.connect(large_config());
-    const SmallCall call(rank);
-    const Dispatched got = exchange.dispatch(with_capacity(call, 2));
-    std::vector<float> rows(got.rows * SmallCall::kHidden, 1);
-    const int64_t bytes = std::ssize(rows) * 4;
-    Buffer y = exchange.allocate(bytes, rank.stream());
-    rank.write(y.get(), rows.data(), bytes);
-    CombineArgs args = call.combine(got);
-    args.y.data = y.get();
-    const Pending<void> pending = exchange.send(args);
-    y = nullptr;
-    EXPECT_NE(exchange.allocate(bytes, rank.stream()).get(), args.y.data);
-    if (rank.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
-    exchange.receive(pending, rank.stream());
-    y = exchange.allocate(bytes, rank.stream());
-    EXPECT_EQ(y.get(), args.y.data);
-    std::fill(rows.begin(), rows.end(), 9);
-    rank.write(y.get(), rows.data(), bytes);
-    EXPECT_THAT(call.result(), Each(2.0F));
-    rank.barrier();
-  });
+TEST_P(Halves, PoolMayBeOverwrittenAfterTheReceiveHalf) {
+  for (const Config& windows : SmallCall::both_windows()) {
+    run(2, [&](Rank& rank) {
+      Config config = windows;
+      config.direct_bytes = 1 << 20;
+      Exchange exchange = rank.connect(config);
+      const SmallCall call(rank);
+      const Dispatched got = exchange.dispatch(with_capacity(call, 2));
+      std::vector<float> rows(got.rows * SmallCall::kHidden, 1);
+      const int64_t bytes = std::ssize(rows) * 4;
+      Buffer y = exchange.allocate(bytes, rank.stream());
+      void* const memory = y.get();
+      rank.write(memory, rows.data(), bytes);
+      CombineArgs args = call.combine(got);
+      args.y.data = memory;
+      const Pending<void> pending = exchange.send(args);
+      y = nullptr;
+      EXPECT_NE(exchange.allocate(bytes, rank.stream()).get(), memory);
+      if (rank.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      exchange.receive(pending, rank.stream());
+      std::fill(rows.begin(), rows.end(), 9);
+      rank.write(memory, rows.data(), bytes);
+      EXPECT_EQ(exchange.allocate(bytes, rank.stream()).get(), memory);
+      EXPECT_THAT(call.result(), Each(2.0F));
+      rank.barrier();
+    });
+  }
 }
 
 std::vector<Platform> platforms() {

@@ -56,7 +56,7 @@ def test_decode_bench(python, device, nodes):
     shape = ["--hidden", "520", "--experts", "16", *SMALL]
     result = json.loads(python("-m", "ferry_ep", "bench", "--decode", "--json", *where, *shape).stdout)
     halves, trips = result["halves"], result["round_trips"]
-    assert (result["verified"], result["nodes"], len(halves)) == (True, nodes, 4 if nodes == 1 else 0)
+    assert (result["verified"], result["nodes"], len(halves)) == (True, nodes, 3 if nodes == 1 else 0)
     assert [trip["tokens"] for trip in trips] == sorted([1, 16, 40] * nodes)
     assert all(min(each["send_us"], each["receive_us"], each["link_bytes"]) > 0 for each in halves)
     assert all(trip["us"] > 0 and (trip["net_bytes"] > 0) == (nodes > 1) for trip in trips)
@@ -79,6 +79,8 @@ def test_bench_under_torchrun(python, device):
         (["--experts", "9000"], "num_experts is 9000"),
         (["--transport", "pigeon"], '--transport is "pigeon"'),
         (["--tokens", "0", "--plot", "a.png"], "nothing to draw"),
+        (["--link-delay", "-1"], "--link-delay is -1"),
+        (["--link-delay", "2"], "the ranks are on CPU"),
     ],
 )
 def test_bench_rejects_bad_arguments(capsys, arguments, message):

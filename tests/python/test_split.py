@@ -171,14 +171,15 @@ def test_memory_is_held_until_the_receive_and_no_longer(rank):
 
 
 @on_ranks(2)
-def test_direct_memory_is_reused_only_after_its_readers(rank):
+def test_direct_memory_may_be_overwritten_after_the_receive_half(rank):
     job = Job([8, 8], layout="rank", capacity=16)
     y, _ = job.combine_arguments(rank)
     with rank.exchange(direct_bytes=y.nbytes) as ex:
         route = ex.dispatch(*job.arguments(rank), **job.options).route
-        pending = ex.send_combine(ex.empty(y.shape).copy_(y), route)
+        in_window = ex.empty(y.shape).copy_(y)
+        pending = ex.send_combine(in_window, route)
         if rank.index == 1:
             rank.delay(0.1)
         out = pending.receive()
-        ex.empty(y.shape).fill_(torch.nan)
+        in_window.fill_(torch.nan)
         assert_bits(out, job.combined(rank, weighted=False))

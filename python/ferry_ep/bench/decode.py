@@ -22,14 +22,14 @@ _DELAY_CYCLES: Final = 3_000_000
 class _Batch:
     """One size of batch on one exchange, with the experts' output for it."""
 
-    def __init__(self, session: Session, exchange: Exchange, tokens: int, direct: bool = False) -> None:
+    def __init__(self, session: Session, exchange: Exchange, tokens: int) -> None:
         self._nodes, self._verifier = exchange.nodes, session.verifier(tokens)
         inputs = self._verifier.inputs
         self.arguments = (inputs.x, inputs.topk_idx, inputs.weights)
         self.layout: dict[str, Any] = {"layout": "masked", "capacity": session.options.ranks * tokens}
         got = exchange.dispatch(*self.arguments, **self.layout)
         self.route, self.weights = got.route, got.weights
-        self.y = exchange.empty(got.x.shape) if direct else torch.empty_like(got.x)
+        self.y = torch.empty_like(got.x)
         self.y[_used(got)] = self._verifier.run_experts(_compact(got))
 
     def correct(self, result: Dispatched | torch.Tensor) -> bool:
@@ -123,26 +123,21 @@ class Decode:
             how: dict[str, Any] = staged.layout | {"quantize": quantize, "num_sms": sms}
             return _Halves(name, exchange, staged, lambda: exchange.send_dispatch(*staged.arguments, **how))
 
-        def combine(name: str, on: Exchange, batch: _Batch) -> _Halves:
-            arguments = (batch.y, batch.route, batch.weights)
-            return _Halves(name, on, batch, lambda: on.send_combine(*arguments, num_sms=sms))
-
-        with session.exchange(self._sms, direct_bytes=staged.y.nbytes) as direct:
-            operations = [
-                dispatch("dispatch bf16 to fp8", "fp8"),
-                dispatch("dispatch bf16", None),
-                combine("combine", exchange, staged),
-                combine("direct combine", direct, _Batch(session, direct, options.tokens, direct=True)),
-            ]
-            empty: list[float] = []
-            kernel: list[float] = []
-            for _ in range(options.calls * options.runs):
-                for operation in operations:
-                    self._take_turns(operation)
-                if session.on_gpu:
-                    self._in_turn(lambda: None, empty)
-                    self._in_turn(lambda: torch.cuda._sleep(0), kernel)
-            results = [self._summary(operation) for operation in operations]
+        rows = staged.y, staged.route, staged.weights
+        operations = [
+            dispatch("dispatch bf16 to fp8", "fp8"),
+            dispatch("dispatch bf16", None),
+            _Halves("combine", exchange, staged, lambda: exchange.send_combine(*rows, num_sms=sms)),
+        ]
+        empty: list[float] = []
+        kernel: list[float] = []
+        for _ in range(options.calls * options.runs):
+            for operation in operations:
+                self._take_turns(operation)
+            if session.on_gpu:
+                self._in_turn(lambda: None, empty)
+                self._in_turn(lambda: torch.cuda._sleep(0), kernel)
+        results = [self._summary(operation) for operation in operations]
         return results, {"empty_us": _median(empty), "kernel_us": _median(kernel)} if empty else None
 
     def _take_turns(self, operation: _Halves) -> Any:

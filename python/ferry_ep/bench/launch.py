@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import json
+import os
 import sys
 
 import torch
@@ -15,6 +16,7 @@ from .options import Options, given, under_torchrun
 from .processes import RankInfo
 
 SUMMARY = "Check and time dispatch and combine, beside a baseline in plain torch."
+_MAX_LINK_DELAY = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-sms", type=int, metavar="S", help="per rank; default: what fills the link, 16 for --decode")
     add("--calls", type=int, help="per timed run; default: 10 on GPUs, 3 on CPU")
     add("--runs", type=int, default=5, help="a figure is their median; default: %(default)s")
+    add(
+        "--link-delay",
+        type=float,
+        default=0.0,
+        metavar="US",
+        help="plays a link on which a load from a peer takes this long; compiles kernels for it, on GPUs",
+    )
     add("--no-baseline", dest="baseline", action="store_false", help="skip the baseline")
     add(
         "--plot", metavar="FILE", help="also draws time against batch size, and the traffic; needs matplotlib"
@@ -47,6 +56,12 @@ def _resolve(arguments: argparse.Namespace) -> Options:
     tokens = given(arguments, "tokens", 128 if arguments.decode else usual, minimum=int(arguments.decode))
     if arguments.plot is not None and tokens == 0:
         raise ValueError("--tokens is 0, which leaves --plot nothing to draw; use 1 or more")
+    if not 0 <= arguments.link_delay <= _MAX_LINK_DELAY:
+        raise ValueError(
+            f"--link-delay is {arguments.link_delay}; use microseconds from 0 to {_MAX_LINK_DELAY}"
+        )
+    if arguments.link_delay and device != "cuda":
+        raise ValueError(f"--link-delay is {arguments.link_delay}, but the ranks are on CPU; leave it out")
     values = shared.values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens)
     for name, default in (("num_sms", 0), ("calls", 10 if device == "cuda" else 3), ("runs", 5)):
         values[name] = given(arguments, name, default) or None
@@ -88,6 +103,7 @@ def _child(options: Options, store: str, info: RankInfo) -> None:
 
 
 def _run_rank(options: Options, store: str, info: RankInfo) -> int:
+    os.environ["FERRY_LINK_DELAY"] = str(options.link_delay)
     session = processes.open_session(options, info)
     if session.sharing and info.rank == 0 and not mps.running():
         print("warning: ranks take turns on a GPU without MPS, so the times mean little", file=sys.stderr)

@@ -50,6 +50,7 @@ class Options(Workload):
     transport: str = "auto"
     decode: bool = False
     plot: str | None = None
+    link_delay: float = 0.0
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser) -> None:

@@ -118,6 +118,8 @@ def ranks_line(result: dict[str, Any]) -> str:
 
 def table(result: dict[str, Any]) -> str:
     head = f"{ranks_line(result)}; window {result['window_bytes'] / 1e6:.1f} MB a rank"
+    if result["link_delay"]:
+        head += f"; link delay {result['link_delay']:g} us"
     if result["decode"]:
         body = _decode(result)
     else:

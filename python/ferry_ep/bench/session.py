@@ -18,6 +18,7 @@ from .options import Options
 from .verify import Verifier
 
 _COUNTED: Final = ("link_bytes", "net_bytes_sent", "net_writes")
+_COMPILE_SECONDS: Final = 300
 
 
 def reduce(value: float, operation: Any = dist.ReduceOp.SUM) -> float:
@@ -57,7 +58,8 @@ class Session:
             *shape,
             self.device,
             num_sms=num_sms,
-            timeout=options.timeout,
+            # Peers wait while a rank compiles.
+            timeout=options.timeout + (_COMPILE_SECONDS if options.link_delay else 0),
             transport=options.transport,
             ranks_per_node=options.ranks_per_node,
             direct_bytes=direct_bytes,

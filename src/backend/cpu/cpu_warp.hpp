@@ -48,6 +48,7 @@ class CpuWarp : public HostMemory {
 
   static void acquire() {}
   static void release() {}
+  static void release_loads() {}
   void signal(uint64_t* flag, uint64_t value) {
     HostMemory::signal(flag, value);
     if (++unannounced_ >= kSignalsPerWake + node_.ranks) wake_peers();

@@ -23,6 +23,7 @@ struct HostMemory {
   static uint64_t arrive(uint64_t* counter, uint64_t amount) {
     return std::atomic_ref(*counter).fetch_add(amount, std::memory_order_acq_rel);
   }
+  static uint64_t arrive_after_loads(uint64_t* counter, uint64_t amount) { return arrive(counter, amount); }
   static uint64_t swap(uint64_t* word, uint64_t value) {
     return std::atomic_ref(*word).exchange(value, std::memory_order_relaxed);
   }
@@ -71,9 +72,11 @@ struct HostMemory {
     signal(reinterpret_cast<uint64_t*>(to) + 1, words[1]);
   }
 
+  static void release_earlier_kernels() {}
   static void let_next_kernel_start() {}
   static void discard_line(const void* /*memory*/) {}
   static void prefetch_line(const void* /*memory*/) {}
+  static void prefetch_range(const void* /*memory*/, int32_t /*bytes*/) {}
   static void prefetch(const void* /*memory*/, int32_t /*bytes*/) {}
 
   static int64_t now_ns() {

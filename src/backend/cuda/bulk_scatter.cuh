@@ -85,12 +85,14 @@ class CudaBulkScatter {
         }
       };
       ptx::bulk_wait_read();
+      const LinkTrip trip(CudaClock{});
       ptx::barrier_expect(barrier_, parts[0].bytes + parts[1].bytes);
       for_each_part([&](const Field& field, const Overlap& part) {
         ptx::bulk_load(part.in_buffer, row_copy.source(field) + part.in_field, part.bytes, barrier_, loaded);
       });
       int32_t row = task.count > 0 ? call_.plan.route.target(task, 0).row : 0;
       ptx::barrier_wait(barrier_, parity_);
+      trip.hold(CudaClock{}, row_copy.record != nullptr);
       parity_ ^= 1;
 
       if (row_copy.record_out != nullptr) {
@@ -129,6 +131,7 @@ class CudaBulkScatter {
         if (i < 0 && record_out != nullptr) destination = call_.destination_at(record_out);
         if (i >= 0 && i < task.count)
           destination = call_.destination_for(call_.plan.route.target(task, i).row);
+        delay_loads(CudaClock{}, record != nullptr);
         register_scatter_.scatter_part(record, task.token, {}, destination, by_warp(0), by_warp(1));
       }
     }

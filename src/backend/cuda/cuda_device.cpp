@@ -53,7 +53,7 @@ std::set<const void*> kernels_for(bool across) {
   for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
-      for (FastPath path; path.bits <= FastPath::kLastOfDispatch; ++path.bits) {
+      for (FastPath path; path.bits <= FastPath::kAllBits; ++path.bits) {
         kernels.insert(row_kernel(scope, type, path));
       }
     }
@@ -191,7 +191,12 @@ class CudaDevice final : public Device {
     return allocate_zeroed(device_, sizeof(int32_t));
   }
 
-  void use_kernels(const std::function<void(const Launch&)>& launch) override { plugin_launch_ = launch; }
+  void use_kernels(const std::function<void(const Launch&)>& launch) override {
+    if (launch && settings_.link_delay_ns > 0) {
+      reject("FERRY_LINK_DELAY is set, but this transport brings its own kernels; use libfabric or nixl");
+    }
+    plugin_launch_ = launch;
+  }
   Report& report() override { return *static_cast<Report*>(report_.get()); }
   bool captured() const override { return captured_; }
   bool synchronous() const override { return false; }
@@ -244,7 +249,7 @@ class CudaDevice final : public Device {
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kWaitForPeers ? 1 : resources_for(call.sms).sms;
     const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry wait for peers" : "ferry plan");
-    launch(Launch::Step::kPlan, {}, sms, kPlannerWarps, 0, stream, node, call);
+    launch(Launch::Step::kPlan, key_of_plan(node), sms, kPlannerWarps, 0, stream, node, call);
   }
 
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
@@ -419,8 +424,9 @@ class CudaDevice final : public Device {
   CUfunction kernel_for(const Node& node, const KernelKey& key, Stream stream) {
     const void* specialised = jit_.kernel(key, stream, settings_, node.group_rank);
     // The driver takes a library's kernel in the place of a function.
-    return specialised != nullptr ? static_cast<CUfunction>(const_cast<void*>(specialised))
-                                  : functions_.at(row_kernel(key.scope, key.type, {key.fast_path}));
+    if (specialised != nullptr) return static_cast<CUfunction>(const_cast<void*>(specialised));
+    return functions_.at(key.kernel == Kernel::kPlan ? plan_kernel(node.across())
+                                                     : row_kernel(key.scope, key.type, {key.fast_path}));
   }
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
@@ -432,14 +438,12 @@ class CudaDevice final : public Device {
     if (plugin_launch_) {
       return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
     }
-    CUfunction kernel = step == Launch::Step::kPlan ? functions_.at(plan_kernel(node.across()))
-                                                    : kernel_for(node, key, stream);
+    CUfunction kernel = kernel_for(node, key, stream);
     // Programmatic dependent launch lets a low-latency kernel get onto the GPU while the one before it ends.
     CUlaunchAttribute early{};
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
-    const bool starts_early =
-        step != Launch::Step::kPlan && key.scope == Scope::kLowLatency && resources_.bulk_copy;
+    const bool starts_early = key.scope == Scope::kLowLatency && resources_.bulk_copy;
     const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(sms),
                                 .gridDimY = 1,
                                 .gridDimZ = 1,

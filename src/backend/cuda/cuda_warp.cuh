@@ -5,10 +5,15 @@
 
 #include "backend/cuda/ptx.cuh"
 #include "common/tagged.hpp"
+#include "kernels/primitives/link_delay.hpp"
 
 namespace ferry {
 
-class CudaWarp {
+struct CudaClock {
+  static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
+};
+
+class CudaWarp : public CudaClock {
  public:
   static constexpr int kLanes = 32;
   static constexpr uint32_t kPollsPerCheck = 64;
@@ -65,8 +70,16 @@ class CudaWarp {
   }
   static FERRY_WORK void release() {
     sync();
+    const LinkTrip trip(CudaClock{});
     ptx::fence_release();
+    trip.hold(CudaClock{});
   }
+  // These two save a system fence, which takes 1.5 to 2.5 us on an H100. Before the first, and before
+  // `arrive_after_loads`, every warp has used what it loaded, and no store can change a value that is in a
+  // register. NCCL returns its buffers in the same way. And a kernel begins only when those before it have
+  // performed all their accesses, also in `ptx::await_previous_kernel`.
+  static FERRY_WORK void release_loads() { sync(); }
+  static FERRY_WORK void release_earlier_kernels() {}
 
   // nvcc would move a record field by field, and each scattered access costs an SM two cycles a lane.
   template <class T>
@@ -120,8 +133,11 @@ class CudaWarp {
     return ptx::add_acquire_release(counter, amount);
   }
 
+  static FERRY_WORK uint64_t arrive_after_loads(uint64_t* counter, uint64_t amount) {
+    return add(counter, amount);
+  }
+
   static FERRY_WORK void wake_peers() {}
-  static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
   static FERRY_WORK void idle(uint32_t polls) {
     if (polls != 0) __nanosleep(polls < 1024 ? 64 : 1024);
   }
@@ -158,6 +174,13 @@ class CudaWarp {
   }
 
   static FERRY_WORK void prefetch_line(const void* memory) { ptx::prefetch_line(memory); }
+  static FERRY_WORK void prefetch_range(const void* memory, int32_t bytes) {
+    FERRY_ROLLED
+    for (int32_t at = 0; !ptx::kHasBulkCopy && at < bytes; at += 128) {
+      prefetch_line(static_cast<const char*>(memory) + at);
+    }
+    ptx::prefetch_bulk(memory, bytes);
+  }
   static FERRY_WORK void prefetch(const void* memory, int32_t bytes) {
     FERRY_ROLLED
     for (int32_t base = 0; base < bytes; base += kLanes * 128) {

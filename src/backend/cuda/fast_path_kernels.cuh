@@ -28,13 +28,15 @@ FERRY_WORK void await_previous_kernel(const Node& node, const Call& call) {
 }
 
 #ifndef __CUDACC_RTC__
-/// Returns `kernel_of<bits>()` for a path whose bits are at most `kBits`, or for none.
-template <int32_t kBits, class KernelOf>
+/// Returns `kernel_of<bits>()` for a path of which `kIsPath` holds, and otherwise `kernel_of<0>()`.
+template <bool (FastPath::*kIsPath)() const, int32_t kBits = FastPath::kAllBits, class KernelOf>
 const void* kernel_with(FastPath path, KernelOf kernel_of) {
-  if constexpr (kBits > 0) {
-    if (path.bits != kBits) return kernel_with<max(kBits - 2, 0)>(path, kernel_of);
+  if constexpr (kBits == 0 || (FastPath{kBits}.*kIsPath)()) {
+    if (kBits == 0 || path.bits == kBits) {
+      return reinterpret_cast<const void*>(kernel_of.template operator()<kBits>());
+    }
   }
-  return reinterpret_cast<const void*>(kernel_of.template operator()<kBits>());
+  return kernel_with<kIsPath, max(kBits - 1, 0)>(path, kernel_of);
 }
 #endif
 

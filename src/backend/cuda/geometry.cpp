@@ -55,7 +55,6 @@ ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& reso
   }
   geometry.tuning.num_blocks = resources.sms;
   geometry.tuning.part_bytes = Quantizer::kUnit;
-  geometry.tuning.defers_release = true;
   const int32_t lead = call.quantizer.active() ? kQuantizingLead : kScatterLead;
   geometry.tuning.lead =
       std::min(resources.sms * geometry.warps * geometry.tuning.batch * lead / 100, call.ring.depth / 2);
@@ -78,7 +77,6 @@ ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resourc
       std::max(1, std::min(num_warps * geometry.tuning.batch * kReduceLead / 100, call.ring.depth / 2));
   geometry.tuning.num_blocks = resources.sms;
   geometry.tuning.part_bytes = ReduceGeometry::kPieceBytes;
-  geometry.tuning.defers_release = true;
   return geometry;
 }
 

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
 const void* low_latency_combine_kernel(FastPath path, Type type) {
   if (type == Type::kFloat32)
     return reinterpret_cast<const void*>(ferry_low_latency_combine<0, Type::kFloat32>);
-  return kernel_with<FastPath::kLastOfCombine>(path, [&]<int32_t kPath>() {
+  return kernel_with<&FastPath::is_of_combine>(path, [&]<int32_t kPath>() {
     return type == Type::kBFloat16 ? ferry_low_latency_combine<kPath, Type::kBFloat16>
                                    : ferry_low_latency_combine<kPath, Type::kFloat16>;
   });

@@ -24,14 +24,14 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
   StepProgress progress;
   await_previous_kernel(node, given);
   if (!run_fast_dispatch(warp, CudaScatters<Scope::kLowLatency>{geometry}, node, with_constants(given),
-                         geometry.tuning, {kPath}, progress)) {
+                         {kPath}, progress)) {
     general_dispatch(node, given, geometry, progress);
   }
 }
 
 #ifndef __CUDACC_RTC__
 const void* low_latency_dispatch_kernel(FastPath path) {
-  return kernel_with<FastPath::kLastOfDispatch>(
+  return kernel_with<&FastPath::is_of_dispatch>(
       path, [&]<int32_t kPath>() { return ferry_low_latency_dispatch<kPath>; });
 }
 #endif

@@ -27,8 +27,11 @@ class OperandStream {
   /// Where in a piece the lane's first vector lies.
   static FERRY_WORK int32_t lane_offset() { return CudaWarp::lane() * 16; }
 
-  /// Starts on the rows of the lanes in `live`.
-  FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live) {
+  /// Starts on the rows of the lanes in `live`. `remote` says whether this lane's is a peer's.
+  FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live, bool remote) {
+    if constexpr (kLinkDelayNs > 0) remote_ = CudaWarp::ballot(remote) != 0;
+    trip_ = LinkTrip(CudaClock{});
+    taken_ = 0;
     row_ = row;
     row_bytes_ = row_bytes;
     live_ = to_load_ = live;
@@ -39,6 +42,11 @@ class OperandStream {
 
   /// Beyond the end of the row, the words are junk.
   FERRY_WORK void take(Words& words) {
+    // All stages are in flight together.
+    if (kLinkDelayNs > 0 && taken_++ % stages_ == 0) {
+      trip_.hold(CudaClock{}, remote_);
+      trip_ = LinkTrip(CudaClock{});
+    }
     if (stages_ == ReduceGeometry::kManyStages) {
       ptx::async_wait<ReduceGeometry::kManyStages - 1>();
     } else {
@@ -82,6 +90,11 @@ class OperandStream {
   uint32_t live_ = 0;
   uint32_t to_load_ = 0;  ///< The lanes whose piece at `offset_` has not been asked for.
   int32_t offset_ = 0;
+
+  // For a link delay.
+  LinkTrip trip_{CudaClock{}};
+  bool remote_ = false;
+  int32_t taken_ = 0;
 };
 
 }  // namespace ferry

@@ -129,6 +129,11 @@ FERRY_WORK void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Both arguments are multiples of 16.
+FERRY_WORK void prefetch_bulk([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
+  FERRY_BULK_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 FERRY_WORK float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));

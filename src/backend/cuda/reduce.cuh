@@ -229,10 +229,10 @@ class CudaReducer {
   }
 
   /// Starts to load the operands, once the engine has finished reading the buffer.
-  FERRY_WORK void start_loads(const std::byte* row, uint32_t live) {
+  FERRY_WORK void start_loads(const std::byte* row, uint32_t live, bool remote = false) {
     if constexpr (kCopies) ptx::bulk_wait_read();
     CudaWarp::sync();
-    stream_.open(row, row_bytes_, live);
+    stream_.open(row, row_bytes_, live, remote);
   }
 
   /// Sums the next pieces of the stream, which are those of the lanes in `operands`.
@@ -264,7 +264,7 @@ class CudaReducer {
   }
 
   FERRY_WORK void sum_final(const Operand& operand, uint32_t live, std::byte* output) {
-    start_loads(operand.row, live);
+    start_loads(operand.row, live, operand.remote);
     const uint32_t lane_bit = 1U << CudaWarp::lane();
     const uint32_t group = CudaWarp::match(operand.row != nullptr ? operand.group : -1);
     // Rounding a lone operand of weight 1 changes nothing, so it joins the total directly.
@@ -317,6 +317,8 @@ class CudaReducer {
         const Operand mine = operand_at(base);
         for (uint32_t live = CudaWarp::ballot(mine.row != nullptr); live != 0; live &= live - 1) {
           const int lane = lowest_bit(live);
+          if constexpr (kLinkDelayNs > 0)
+            delay_loads(CudaClock{}, CudaWarp::shuffle(int32_t{mine.remote}, lane) != 0);
           load_words(CudaWarp::shuffle(mine.row, lane) + offset, bytes, words);
           if (const int32_t next = CudaWarp::shuffle(mine.group, lane); next != current_group) {
             total.add_rounded(group);

@@ -90,8 +90,10 @@ class Combiner {
 
     for (uint32_t left = kWithOwn ? warp_.ballot(due) : partials; left != 0;) {
       if ((left & partials) != 0) {
+        const LinkTrip poll(warp_);
         const uint32_t ready =
             left & partials & ~warp_.ballot(credit != nullptr && warp_.load_flag(credit) != freed);
+        poll.hold(warp_, credit != nullptr);
         warp_.acquire();
         if (ready != 0) send_partials(ready, mine, ring_pos);
         left &= ~ready;
@@ -146,6 +148,7 @@ class Combiner {
     if (warp_.ballot(flag_ != nullptr) == 0) return;
     reducer_.flush();
     warp_.release();
+    delay_stores(warp_);
     if (flag_ != nullptr) warp_.signal(flag_, sequence(ctx_.epoch, phase_));
     flag_ = nullptr;
   }

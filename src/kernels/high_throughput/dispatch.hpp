@@ -90,11 +90,13 @@ class Dispatcher {
 
     for (Deadline deadline; warp_.ballot(pending) != 0;) {
       int32_t blocker = kNobody;
+      const LinkTrip poll(warp_);
       if (pending && own) {
         blocker = holder_of_ring_slot(task.token, ring_pos);
       } else if (pending && warp_.load_flag(flags + ring_.owner_flag(ring_pos)) != value) {
         blocker = task.source;
       }
+      poll.hold(warp_, pending && !own);
       row_copy.active = pending && blocker == kNobody;
       if (warp_.ballot(row_copy.active) == 0) {
         flush();
@@ -123,6 +125,7 @@ class Dispatcher {
     if (deferred_ == 0) return;
     scatter_.flush(published);
     warp_.release();
+    delay_stores(warp_);
     if (flag_ != nullptr) warp_.signal(flag_, sequence(ctx_.epoch, phase_));
     flag_ = nullptr;
     deferred_ = 0;

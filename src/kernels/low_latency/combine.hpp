@@ -2,7 +2,7 @@
 // all at once, and the receive half sums them. They travel in one of three ways:
 // - If no rank has more than a few tokens, they are pushed as tagged data, and summed as they arrive.
 // - Otherwise they are pushed into the ring, and the header follows them after a fence.
-// - But rows that lie in their rank's window stay there, and the token's rank reads them after the header.
+// - But in a whole call, rows that lie in their rank's window stay there, and the token's rank reads them.
 //
 // For the first, a `Reducer` has two collective methods beside those in high_throughput/combine.hpp:
 //   write_tagged(warp, count, operand_of, pieces, part, tag)
@@ -36,7 +36,7 @@ class LowLatencyCombiner {
         shape_(call.route.shape),
         totals_(totals),
         tagged_(!kAcross && totals.max_tokens <= call.tagged.tokens),
-        operands_(ctx, call, own_rows_in_ring(), tagged_),
+        operands_(ctx, call, own_rows_in_ring(), tagged_, !kAcross),
         signals_(ctx, call),
         me_(ctx.node.rank),
         part_bytes_(tagged_ ? min(tuning.part_bytes, TaggedPiece::kRowBytes) : tuning.part_bytes) {}
@@ -100,7 +100,7 @@ class LowLatencyCombiner {
 
   FERRY_WORK uint64_t signature() const { return signature_of(ctx_, call_); }
   FERRY_WORK int32_t header_bits() const {
-    return (direct() ? CallHeader::kDirect : 0) | (call_.halves.receives() ? 0 : CallHeader::kSplit) |
+    return (direct() ? CallHeader::kInPlace : 0) | (call_.halves.receives() ? 0 : CallHeader::kSplit) |
            (totals_.dropped != 0 || call_.weights_are_unusual() ? CallHeader::kUnusual : 0);
   }
   FERRY_WORK bool matches_weights() const {
@@ -118,7 +118,7 @@ class LowLatencyCombiner {
   FERRY_WORK bool sends_header_first(bool copies) const {
     if (kAcross || !applies() || copies || ctx_.skips || call_.ready.signals != nullptr) return false;
     // If rows were dropped, their receivers must have the row offsets.
-    return tagged_ ? totals_.dropped == 0 : direct() && call_.weights == nullptr && !matches_weights();
+    return totals_.dropped == 0 && (tagged_ || call_.has_direct_rows());
   }
 
   FERRY_WORK bool begin() {
@@ -143,6 +143,7 @@ class LowLatencyCombiner {
     if (!begin()) return false;
     if (!header_first) operands_.send_row_offsets(false);
     if (header_first && warp_.index() == 0) send_tagged_header(ctx_, signature(), 0);
+    delay_stores(warp_);
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); task = task_of(item = split.item(++pass))) {
       if (task.count == 0) continue;
@@ -150,7 +151,6 @@ class LowLatencyCombiner {
       if (ctx_.skips && warp_.ballot(ctx_.to_skip(task.source)) != 0) continue;
       push_tagged(task, item.part);
     }
-    if (header_first && warp_.index() == 0) release_previous_slot(ctx_);
     return true;
   }
 
@@ -175,9 +175,10 @@ class LowLatencyCombiner {
     if (!begin()) return false;
     if (!applies()) return true;
     if (header_first) {
-      if (warp_.index() != 0) return true;
-      operands_.send_row_offsets_alone();
-      send_ready_header(ctx_, signature(), header_bits());
+      if (warp_.block_index() != 0) return true;
+      DirectRowsSender<Warp> sender(ctx_, call_);
+      sender.start();
+      sender.send(signature(), header_bits());
       return true;
     }
     if constexpr (kAcross) {
@@ -252,9 +253,57 @@ class LowLatencyCombiner {
             static_cast<int32_t>(call_.ring.record_bytes), 0};
   }
 
+  /// Waits until `missing(i)` is `kNobody` for each `i < count`.
+  template <class Missing>
+  FERRY_WORK bool await_all(int32_t count, Missing missing) {
+    for (Deadline deadline;;) {
+      int32_t writer = kNobody;
+      for_each(warp_, count, [&](int32_t i) { writer = max(writer, missing(i)); });
+      if (warp_.ballot(writer != kNobody) == 0) return true;
+      if (!idle_for(ctx_, deadline, writer)) return false;
+    }
+  }
+
+  FERRY_WORK bool await_direct_rows(const Token& token) {
+    const bool ok = await_all(token.chosen, [&](int32_t i) {
+      const int32_t expert = token.topk_entries[i].expert;
+      const int32_t rank = shape_.rank_of(expert);
+      return operands_.row_offsets.has_direct_rows(rank) && !ctx_.skipped(rank) &&
+                     !is_of(load_direct_rows(ctx_, shape_, expert).sequence, ctx_.epoch)
+                 ? rank
+                 : kNobody;
+    });
+    // Other lanes will load them again.
+    warp_.sync();
+    return ok;
+  }
+
+  /// A tagged partial is awaited even if it is left out of the sum: see `After`.
+  FERRY_WORK bool await_left_out(const Token& token, Part part) {
+    if (!Order::rows_apart(call_) || call_.token_weights.values == nullptr || part.index != 0) return true;
+    const auto vectors = static_cast<int32_t>(call_.row_bytes / 16);
+    FERRY_ROLLED
+    for (int32_t i = 0; i < token.chosen; ++i) {
+      const TopkEntry entry = token.topk_entries[i];
+      const bool left_out =
+          bits_of(operands_.token_weight(token.index, entry.column)) == CombineCall::TokenWeights::kLeftOut;
+      if (warp_.ballot(left_out && operands_.row_offsets.kept(entry)) == 0) continue;
+      const Awaited partial = operands_.in_ring(token, i, entry.column);
+      const auto missing = [&](int32_t vector) {
+        const TaggedVector place(vector * 16);
+        const uint32_t head = warp_.load_atomic(place.head(partial.operand.row)).tag;
+        const uint32_t tail = warp_.load_atomic(place.tail(partial.operand.row)).tag;
+        return head != tag_of(ctx_.epoch) || tail != tag_of(ctx_.epoch) ? partial.rank : kNobody;
+      };
+      if (!await_all(vectors, missing)) return false;
+    }
+    return true;
+  }
+
   /// Sums a part of one of this rank's tokens into the output.
   FERRY_WORK bool finish(int32_t index, Part part) {
     const Token token = operands_.token(index, {index, 0});
+    if (!kAcross && !(tagged_ ? await_left_out(token, part) : await_direct_rows(token))) return false;
     const int32_t biases = call_.biases.count;
     int32_t count = operands_.count(token);
     [[maybe_unused]] int32_t earlier = 0;

@@ -34,6 +34,13 @@ class PacketPlanner {
     const int32_t own = warp_.warp_in_block() * Warp::kLanes + warp_.lane();
     if (!call_.repeats() && own < end_) first_id_ = call_.id_at(own);
     if (call_.weighted && own < end_) first_weight_ = call_.weights[own];
+    // Those of later passes come to L2 meanwhile.
+    if (const int32_t later = own * 16; later < end_ && !is_first(later)) {
+      if (!call_.repeats() && !shape_.is_map) {
+        warp_.prefetch_line(static_cast<const std::byte*>(call_.routing) + later * call_.id_bytes());
+      }
+      if (call_.weighted) warp_.prefetch_line(call_.weights + later);
+    }
     for_each_in_block(warp_, shape_.ranks * words_, [&](int32_t i) { scratch_.summaries[i] = 0; });
     if (call_.repeats()) for_each_in_block(warp_, end_, [&](int32_t i) { keep(i, -1); });
     if (!shape_.by_expert) return;
@@ -47,17 +54,18 @@ class PacketPlanner {
     if (first_ > 0) for_each_in_block(warp_, experts_, [&](int32_t i) { scratch_.before[i] = 0; });
   }
 
-  /// Makes the summaries, with `batch` as their batch word.
-  FERRY_WORK void count(int32_t batch) {
+  /// Makes the summaries, with `batch` as their batch word. Of the blocks that have them, one `reports` a bad
+  /// id.
+  FERRY_WORK void count(int32_t batch, bool reports) {
     bool ok = true;
-    for_each_in_block(warp_, end_, [&](int32_t i) { call_.repeats() ? recall(i) : read(i, ok); });
+    for_each_in_block(warp_, end_, [&](int32_t i) { call_.repeats() ? recall(i) : read(i, reports, ok); });
     if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
       for_each(warp_, shape_.ranks, [&](int32_t rank) {
         summary(rank)[Summary::batch_at(shape_)] = batch;
         summary(rank)[Summary::signature_at(shape_)] = Summary::word_for(call_.signature);
       });
     }
-    if (!warp_.sync_block(ok) && has_summaries() && warp_.warp_in_block() == 0) {
+    if (!warp_.sync_block(ok) && reports && warp_.warp_in_block() == 0) {
       report_bad_id(ctx_);
       if (warp_.lane() == 0) ctx_.state.bad_ids = 0;
     }
@@ -71,6 +79,7 @@ class PacketPlanner {
   /// Pushes those of this node's ranks, as tagged data.
   FERRY_WORK void send_summaries() {
     const int32_t units = Summary{words_}.units();
+    delay_stores(warp_);
     for_each_in_block(warp_, shape_.node_ranks * units, [&](int32_t i) {
       const int32_t rank = small_quotient(i, units);
       const int32_t unit = i - rank * units;
@@ -92,8 +101,7 @@ class PacketPlanner {
     warp_.sync_block(true);
   }
 
-  /// Calls `write(token, column, entry)` in some lane for each top-k entry of the share, and writes the
-  /// route.
+  /// Calls `write(token, column, entry)` in some lane for each top-k entry of the share.
   template <class Write>
   FERRY_WORK void write_entries(Write write) {
     for_each_in_block(warp_, end_ - first_, [&](int32_t offset) {
@@ -104,9 +112,13 @@ class PacketPlanner {
       const int32_t position = expert >= 0 ? position_of(i, token, expert) : 0;
       write(token, i - token * shape_.num_topk,
             Packet::Entry{static_cast<int16_t>(expert), static_cast<int16_t>(position), weight});
-      if (!call_.repeats()) write_route(token, i, position);
     });
-    if (call_.repeats() || !has_summaries() || warp_.warp_in_block() != warp_.warps_per_block() - 1) return;
+  }
+
+  /// For a call that does not repeat a route.
+  FERRY_WORK void write_route() {
+    for_each_in_block(warp_, end_ - first_, [&](int32_t offset) { write_route(first_ + offset); });
+    if (!has_summaries() || warp_.warp_in_block() != warp_.warps_per_block() - 1) return;
     const int32_t tiles = route_.tiles();
     for_each(warp_, shape_.ranks * tiles, [&](int32_t i) {
       const int32_t rank = small_quotient(i, tiles);
@@ -149,12 +161,12 @@ class PacketPlanner {
   }
 
   /// Clears `ok` if the id is out of range.
-  FERRY_WORK void read(int32_t i, bool& ok) {
+  FERRY_WORK void read(int32_t i, bool reports, bool& ok) {
     const int64_t id = is_first(i) ? first_id_ : call_.id_at(i);
     const bool bad = id < -1 || id >= shape_.experts;
     const auto expert = static_cast<int32_t>(bad ? -1 : id);
     keep(i, expert >= 0 && ctx_.expert_excluded(shape_, expert) ? -1 : expert);
-    if (bad && ok && has_summaries()) {
+    if (bad && ok && reports) {
       const int32_t token = small_quotient(i, shape_.num_topk);
       note_bad_id(ctx_, {token, i - token * shape_.num_topk, id, shape_.experts});
     }
@@ -218,7 +230,8 @@ class PacketPlanner {
     return before;
   }
 
-  FERRY_WORK void write_route(int32_t token, int32_t i, int32_t position) {
+  FERRY_WORK void write_route(int32_t i) {
+    const int32_t token = small_quotient(i, shape_.num_topk);
     const int32_t first = token * shape_.num_topk;
     if (number(i) < 0 && i != first) return;
     const int32_t mine = max(number(i), 0);
@@ -226,7 +239,8 @@ class PacketPlanner {
         sorted_index_of<1>(shape_, mine, i - first, [&](int32_t column) { return number(first + column); });
     if (number(i) >= 0) {
       warp_.store(route_.topk_entries + first + sorted.index,
-                  {position, static_cast<int16_t>(mine), static_cast<int16_t>(i - first)});
+                  {position_of(i, token, scratch_.experts[i]), static_cast<int16_t>(mine),
+                   static_cast<int16_t>(i - first)});
     }
     if (i != first) return;
     route_.chosen_anywhere[token] = sorted.chosen;

@@ -227,6 +227,7 @@ class PacketReceiver {
         const Packet layout = layout_of(incoming.source);
         const std::byte* packet = packet_of(incoming.source);
         const auto* entries = reinterpret_cast<const Packet::Entry*>(packet + layout.entries_at);
+        delay_loads(warp_, incoming.source != me_ && !call_.pushes());
         if (column < shape_.num_topk) entry = warp_.load(entries + incoming.token * shape_.num_topk + column);
         scatter_.gather_part(packet + layout.record_at(incoming.record, call_.record_bytes), part,
                              destination);

@@ -98,7 +98,7 @@ class PacketSender {
   }
 
   FERRY_WORK void plan(Planner& planner) {
-    planner.count(route_.tokens);
+    planner.count(route_.tokens, planner.has_summaries());
     if (planner.has_summaries()) planner.send_summaries();
     if constexpr (kAcross) {
       for_each_in_block(warp_, shape_.ranks * call_.summary.words, [&](int32_t i) {
@@ -111,6 +111,7 @@ class PacketSender {
           at_offset<Packet::Entry>(packet_for(me_), layout_.entries_at) + token * shape_.num_topk + column,
           entry);
     });
+    if (!call_.plan.repeats()) planner.write_route();
     if (!kAcross && !call_.pushes()) return;
     warp_.sync_block(true);
     copy_entries();

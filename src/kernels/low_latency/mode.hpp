@@ -73,22 +73,16 @@ struct StepProgress {
   uint64_t arrivals = 0;   ///< See `WarpContext`.
 };
 
-/// See `signal_done`. A receive half may be followed at once by the call that takes its slot. The owner of
-/// rows that are read in place waits for the release.
-template <class Warp>
-FERRY_WORK bool defers_release(const WarpContext<Warp>& ctx, Tuning tuning) {
-  return tuning.defers_release && ctx.halves.sends() && !ctx.skips && !ctx.reads_direct;
-}
-
 /// Ends the receive half of a low-latency call, for all warps. The last runs `on_success` if all went well,
 /// and otherwise `poison`.
 template <class Warp, class Remote, class OnSuccess, class Poison>
-FERRY_WORK void end_low_latency(WarpContext<Warp>& ctx, Remote& remote, Tuning tuning, bool await_readers,
-                                bool left_last, OnSuccess on_success, Poison poison) {
+FERRY_WORK void end_low_latency(WarpContext<Warp>& ctx, Remote& remote, bool await_readers, bool left_last,
+                                OnSuccess on_success, Poison poison) {
   if (!leave_step(ctx, left_last)) return;
   if (ctx.skips) fail_if_overtaken(ctx);
-  if (!has_failed(ctx) &&
-      free_slot(ctx, await_readers, !Remote::kAcross && !left_last && defers_release(ctx, tuning))) {
+  // Nobody awaits the tagged data of a rank that is skipped.
+  const After after = Remote::kAcross || ctx.skips ? After::kLoadsAndStores : After::kLoads;
+  if (!has_failed(ctx) && free_slot(ctx, await_readers, after)) {
     on_success();
     remote.complete();
   }

@@ -10,10 +10,10 @@ namespace ferry {
 template <class Warp>
 class PeerRowOffsets {
  public:
-  /// In a combine of `tagged` partials, a rank whose header is tagged has dropped no row, and sends no
-  /// offsets.
-  FERRY_WORK PeerRowOffsets(WarpContext<Warp>& ctx, const RouteView& route, bool tagged = false)
-      : ctx_(ctx), warp_(ctx.warp), route_(route), shape_(route.shape), tagged_(tagged) {}
+  /// In a `low_latency` combine within one node, a rank whose header follows no fence has dropped no row, and
+  /// sends no offsets.
+  FERRY_WORK PeerRowOffsets(WarpContext<Warp>& ctx, const RouteView& route, bool low_latency = false)
+      : ctx_(ctx), warp_(ctx.warp), route_(route), shape_(route.shape), low_latency_(low_latency) {}
 
   /// For all warps, which share out the ranks. Sends `offsets` to each rank that has more than `min_tokens`.
   /// No `flag` is needed if the call header is sent afterwards.
@@ -26,19 +26,10 @@ class PeerRowOffsets {
       if (warp_.lane() == 0) send_limits(rank, offsets);
       if (!flag) continue;
       warp_.release();
+      delay_stores(warp_);
       if (warp_.lane() == 0) {
         warp_.signal(&ctx_.slot(rank).head->row_offsets[ctx_.node.rank].sequence, sequence(ctx_.epoch));
       }
-    }
-  }
-
-  /// The same for one warp, which sends the call header afterwards.
-  FERRY_WORK void send_alone(RowOffsets offsets) {
-    ctx_.for_each_present([&](int32_t rank) { send_limits(rank, offsets); });
-    FERRY_UNROLL
-    for (int32_t i = warp_.lane(); i < shape_.node_ranks * bins(); i += Warp::kLanes) {
-      const int32_t rank = small_quotient(i, bins());
-      if (!ctx_.excluded(rank)) send_first_row(rank, i - rank * bins());
     }
   }
 
@@ -60,6 +51,11 @@ class PeerRowOffsets {
   }
 
   FERRY_WORK const RowOffsets& of(int32_t rank) const { return ctx_.own_head().row_offsets[rank]; }
+
+  /// Whether the rank sends `DirectRows` in their place.
+  FERRY_WORK bool has_direct_rows(int32_t rank) const {
+    return low_latency_ && header_from(ctx_, rank).has(CallHeader::kDirect);
+  }
 
   FERRY_WORK bool dropped(int32_t rank) const { return has_offsets(rank) && of(rank).dropped; }
 
@@ -94,7 +90,7 @@ class PeerRowOffsets {
  private:
   FERRY_WORK int32_t bins() const { return shape_.by_expert ? shape_.experts_on(ctx_.node.group_rank) : 1; }
   FERRY_WORK bool has_offsets(int32_t rank) const {
-    return !tagged_ || !header_from(ctx_, rank).has(CallHeader::kTagged);
+    return !low_latency_ || !header_from(ctx_, rank).has(CallHeader::kTagged | CallHeader::kDirect);
   }
 
   // These two are for one lane.
@@ -116,7 +112,7 @@ class PeerRowOffsets {
   Warp& warp_;
   const RouteView& route_;
   const Shape& shape_;
-  const bool tagged_;
+  const bool low_latency_;
   bool received_ = false;
 };
 

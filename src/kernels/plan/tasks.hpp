@@ -247,6 +247,7 @@ class TaskBuilder {
   FERRY_WORK TopkRange range(int32_t source, int32_t token) {
     const Lists theirs = lists(source);
     const int64_t at = int64_t{token} * shape_.num_topk;
+    delay_loads(warp_, source != me_);
     const Span here = span(source, me_, token);
     count_link(ctx_, is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
                int64_t{sizeof(Span)} + (here.end - here.begin) * (call_.weighted ? 12 : 8));
@@ -300,6 +301,7 @@ class TaskBuilder {
     int32_t kept = 0;
     FERRY_ROLLED
     for (int32_t i = found.begin; i < found.end; ++i) {
+      delay_loads(warp_, task.source != me_);
       const TopkEntry topk_entry = warp_.load(found.topk_entries + i);
       const float weight = call_.weighted ? found.weights[i] : 0;
       const int64_t row = row_of(task.source, topk_entry);

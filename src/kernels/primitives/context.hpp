@@ -10,6 +10,7 @@
 #pragma once
 
 #include "common/calls.hpp"
+#include "kernels/primitives/link_delay.hpp"
 #include "kernels/primitives/warp.hpp"
 
 namespace ferry {
@@ -53,7 +54,6 @@ struct WarpContext {
   bool skips =
       false;  ///< Whether the call goes on without a silent rank: see skipping.hpp. Never on the fast path.
   bool has_headers = false;
-  bool reads_direct = false;  ///< Whether a header has said that some rank's rows are read in place.
   bool all_fast =
       false;  ///< In the last warp: whether every block was on the fast path, so that none has failed.
 

@@ -7,17 +7,9 @@
 
 namespace ferry {
 
-/// After a release, for one warp: lets the peers use the slot of a call that `free_slot` has left unreleased.
-template <class Context>
-FERRY_WORK void signal_released(Context& ctx, uint64_t epoch) {
-  if (epoch == 0) return;
-  ctx.for_each_present(
-      [&](int32_t rank) { ctx.warp.signal(ctx.control(rank).done[epoch % kSlots] + ctx.node.rank, epoch); });
-  if (ctx.warp.lane() == 0) ctx.state.unreleased = 0;
-}
-
 template <class Context>
 FERRY_WORK void store_headers(Context& ctx, uint64_t signature, int32_t ready_tokens) {
+  delay_stores(ctx.warp);
   ctx.for_each_present([&](int32_t rank) {
     ctx.warp.store_atomic(ctx.slot(rank).head->headers + ctx.node.rank,
                           {signature, CallHeader::sequence_for(ctx.epoch, ready_tokens)});
@@ -28,10 +20,8 @@ FERRY_WORK void store_headers(Context& ctx, uint64_t signature, int32_t ready_to
 /// For one warp. The header stands for all that the warp has written or seen written.
 template <class Context>
 FERRY_WORK void send_ready_header(Context& ctx, uint64_t signature, int32_t ready_tokens) {
-  const uint64_t unreleased = ctx.state.unreleased;
   ctx.warp.release();
   store_headers(ctx, signature, ready_tokens);
-  signal_released(ctx, unreleased);
 }
 
 /// The same for a high-throughput call, with the size of the batch. A rank whose call falls back from
@@ -42,18 +32,17 @@ FERRY_WORK void send_header(Context& ctx, uint64_t signature, int32_t tokens = 0
   send_ready_header(ctx, signature, CallHeader::kHighThroughput);
 }
 
-/// For one warp, in a call whose data is all tagged. The same warp then owes a `release_previous_slot`.
+/// For one warp, in a call whose data is all tagged.
 template <class Context>
 FERRY_WORK void send_tagged_header(Context& ctx, uint64_t signature, int32_t tokens) {
   store_headers(ctx, signature, tokens | CallHeader::kTagged);
 }
 
+/// For one warp, in a combine that sends `DirectRows`. The header stands for what earlier kernels wrote.
 template <class Context>
-FERRY_WORK void release_previous_slot(Context& ctx) {
-  const uint64_t unreleased = ctx.state.unreleased;
-  if (unreleased == 0) return;
-  ctx.warp.release();
-  signal_released(ctx, unreleased);
+FERRY_WORK void send_direct_header(Context& ctx, uint64_t signature, int32_t bits) {
+  ctx.warp.release_earlier_kernels();
+  store_headers(ctx, signature, bits | CallHeader::kDirect);
 }
 
 template <class Context>
@@ -123,16 +112,13 @@ FERRY_WORK bool wait_for_headers(Context& ctx, OnHeader on_header) {
   }
   const auto differs = [&](int32_t rank) { return made_other_call(ctx, rank); };
   bool any = false;
-  bool direct = false;
   for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) {
     const int32_t ready_tokens = ready_tokens_of(ctx, rank);
     any = differs(rank) || any;
-    direct = direct || header_from(ctx, rank).has(CallHeader::kDirect);
     on_header(rank, ready_tokens);
   });
   if (ctx.warp.ballot(any) != 0) return fail_suspecting(ctx, Failure::kMismatch, differs);
   ctx.has_headers = true;
-  ctx.reads_direct = ctx.warp.ballot(direct) != 0;
   return true;
 }
 

@@ -7,14 +7,6 @@
 
 namespace ferry {
 
-/// Whether a rank's word of `Control::done` lets the call of this `epoch` use the slot.
-FERRY_WORK bool frees_slot(uint64_t done, uint64_t epoch) {
-  // A peer that needs nothing from this block may have ended this very call already.
-  return done < Control::kUnreleased ? done + kSlots >= epoch : done == (epoch | Control::kUnreleased);
-}
-/// Whether it says that the rank has ended that call.
-FERRY_WORK bool has_ended(uint64_t done, uint64_t epoch) { return (done & ~Control::kUnreleased) >= epoch; }
-
 /// Waits until the slot is free. It must precede any use of the slot.
 template <class Context>
 FERRY_WORK bool begin_step(Context& ctx) {
@@ -24,7 +16,7 @@ FERRY_WORK bool begin_step(Context& ctx) {
   // One after the other, these loads would be much of a low-latency call's time.
   const uint64_t trouble = warp.load_flag(&own.error_word) | warp.load_flag(&own.any_to_skip);
   const uint64_t* done = own.done[ctx.slot_index()];
-  const auto free = [&](int32_t rank) { return frees_slot(warp.load_flag(done + rank), ctx.epoch); };
+  const auto free = [&](int32_t rank) { return warp.load_flag(done + rank) + kSlots >= ctx.epoch; };
   if (ctx.any_rank([&](int32_t rank) { return !free(rank); }) || warp.ballot(trouble != 0) != 0) {
     return !sees_error(ctx) && (ctx.skips || none_to_skip(ctx)) && await_ranks(ctx, free);
   }
@@ -39,17 +31,34 @@ FERRY_WORK int64_t take_tickets(Context& ctx, int32_t count) {
   return static_cast<int64_t>(ctx.warp.shuffle(first, 0));
 }
 
-/// For all warps. True in one warp of the last block to get here, which sees all that the others wrote.
-/// `fast` says that this block is on the fast path, and has not failed.
+/// The accesses that a signal must follow. Loads need no fence: see `Warp::release_loads`. At the end of a
+/// low-latency call they are all that is left, because its stores to the windows precede its header or are
+/// awaited as tagged data. Only `DirectRows` may still be on their way, to a place that no other rank writes.
+enum class After { kLoads, kLoadsAndStores };
+
+/// The exceptions: a call that clears its tags, and windows that their owner frees once its peers are done.
 template <class Context>
-FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter, bool fast = false) {
+FERRY_WORK bool ends_with_stores(const Context& ctx) {
+  return clears_tags(ctx.epoch) || ctx.node.await_readers;
+}
+
+/// For all warps. True in one warp of the last block to get here, which follows the others' accesses. `fast`
+/// says that this block is on the fast path, and has not failed.
+template <class Context>
+FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter, bool fast = false,
+                             After after = After::kLoadsAndStores) {
   auto& warp = ctx.warp;
   flush_link_bytes(ctx);
   warp.sync_block(true);
   if (warp.warp_in_block() != 0) return false;
   // The upper half of the counter spares the fast path a load, which would tell it that no block has failed.
   constexpr uint64_t kMayHaveFailed = uint64_t{1} << 32;
-  uint64_t before = warp.lane() == 0 ? warp.arrive(counter, fast ? 1 : 1 + kMayHaveFailed) : 0;
+  uint64_t before = 0;
+  if (warp.lane() == 0 && fast && after == After::kLoads) {
+    before = warp.arrive_after_loads(counter, 1);
+  } else if (warp.lane() == 0) {
+    before = warp.arrive(counter, fast ? 1 : 1 + kMayHaveFailed);
+  }
   warp.sync();
   before = warp.shuffle(before, 0);
   if (static_cast<int32_t>(before % kMayHaveFailed) + 1 != warp.num_blocks()) return false;
@@ -63,7 +72,7 @@ template <class Context>
 FERRY_WORK void keep_sent_epoch(Context& ctx) {
   if (ctx.warp.lane() != 0) return;
   ctx.state.epoch = ctx.state.sent_epochs[ctx.halves.epoch_index] = ctx.epoch;
-  ctx.state.arrivals = 0;
+  ctx.state.arrivals = ctx.state.send_tickets = 0;
 }
 
 /// Ends the sending of a low-latency call, or a send half, for all warps. Unless the call has failed, the
@@ -91,7 +100,8 @@ FERRY_WORK void end_sending_after_header(Context& ctx) {
 template <class Context>
 FERRY_WORK bool leave_step(Context& ctx, bool left_last = false) {
   if (!left_last && !is_last_warp(ctx, &ctx.state.exits)) return false;
-  if (ctx.warp.lane() == 0) ctx.state.tickets = ctx.state.arrivals = ctx.state.bad_ids = 0;
+  State& state = ctx.state;
+  if (ctx.warp.lane() == 0) state.tickets = state.send_tickets = state.arrivals = state.bad_ids = 0;
   return true;
 }
 
@@ -99,32 +109,33 @@ FERRY_WORK bool leave_step(Context& ctx, bool left_last = false) {
 template <class Context>
 FERRY_WORK bool await_done(Context& ctx, int32_t slot, uint64_t epoch) {
   const uint64_t* done = ctx.control(ctx.node.rank).done[slot];
-  return await_ranks(ctx, [&](int32_t rank) { return has_ended(ctx.warp.load_flag(done + rank), epoch); });
+  return await_ranks(ctx, [&](int32_t rank) { return ctx.warp.load_flag(done + rank) >= epoch; });
 }
 
-/// Tells the peers that this rank is done with the slot. That takes a fence, which would be a quarter of a
-/// small call's time. So with `defer` they only learn that the call has ended, and the slot is released by
-/// the fence of this rank's next call, three calls before anyone needs it.
+/// Tells the peers that this rank is done with the slot, and with their rows.
 template <class Context>
-FERRY_WORK void signal_done(Context& ctx, bool defer) {
-  const int32_t me = ctx.node.rank;
-  if (!defer) ctx.warp.release();
+FERRY_WORK void signal_done(Context& ctx, After after) {
+  if (after == After::kLoads) {
+    ctx.warp.release_loads();
+  } else {
+    ctx.warp.release();
+  }
   ctx.for_each_present([&](int32_t rank) {
-    ctx.warp.signal(ctx.control(rank).done[ctx.slot_index()] + me,
-                    ctx.epoch | (defer && rank != me ? Control::kUnreleased : 0));
+    ctx.warp.signal(ctx.control(rank).done[ctx.slot_index()] + ctx.node.rank, ctx.epoch);
     count_link(ctx, rank, sizeof ctx.epoch);
   });
-  if (defer && ctx.warp.lane() == 0) ctx.state.unreleased = ctx.epoch;
   flush_link_bytes(ctx);
 }
 
 /// For the last warp of a call that has seen all headers and has not failed: `signal_done`. With
 /// `await_readers` it also waits until the peers are done.
 template <class Context>
-FERRY_WORK bool free_slot(Context& ctx, bool await_readers, bool defer = false) {
+FERRY_WORK bool free_slot(Context& ctx, bool await_readers, After after = After::kLoadsAndStores) {
   if (clears_tags(ctx.epoch)) ctx.warp.fill(ctx.slot(ctx.node.rank).tagged, 0, kTaggedBytes);
+  if (ends_with_stores(ctx)) after = After::kLoadsAndStores;
   await_readers = await_readers || (ctx.node.await_readers && ctx.halves.sends());
-  signal_done(ctx, defer && !await_readers);
+  if (await_readers) delay_stores(ctx.warp);
+  signal_done(ctx, after);
   if (ctx.halves.sends() && ctx.warp.lane() == 0) ctx.state.epoch = ctx.epoch;
   return !await_readers || await_done(ctx, ctx.slot_index(), ctx.epoch);
 }

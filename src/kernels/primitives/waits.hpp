@@ -85,6 +85,7 @@ FERRY_WORK bool idle_for(Context& ctx, Deadline& deadline, int32_t peer, Wait wa
 template <class Context, class FlagOf>
 FERRY_WORK void signal_all(Context& ctx, FlagOf flag_of, uint64_t value) {
   ctx.warp.release();
+  delay_stores(ctx.warp);
   ctx.for_each_present([&](int32_t rank) {
     ctx.warp.signal(flag_of(rank), value);
     count_link(ctx, rank, sizeof value);

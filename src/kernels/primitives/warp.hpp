@@ -10,6 +10,9 @@
 //                                                           bits are set, and its shared memory
 //   sync(), ballot(bit), shuffle(value, lane), match(key)   collective, as in a CUDA warp
 //   release(), then signal(flag, value)                     release() is collective, at system scope
+//   release_loads()                                         like release(), but only for loads, and for
+//                                                           discards that came before an arrive()
+//   release_earlier_kernels()                               like release(), but only for what they wrote
 //   load_flag(flag), then acquire()                         acquire() is collective, at system scope
 //   load(record), store(to, record)                         8 or 16 aligned bytes at once
 //   load_once(unit), store_once(to, unit)                   a vector or a word of a row, past L1
@@ -19,6 +22,7 @@
 //                                                           valid
 //   add(word, n), set_bits(word, bits)                      atomic within the rank; return the old word
 //   arrive(counter, n)                                      add(counter, n), acquiring and releasing
+//   arrive_after_loads(counter, n)                          the same, but it orders only loads
 //   let_next_kernel_start()                                 a hint that this block will wait for nothing more
 //   swap(word, value)                                       an atomic exchange, with no ordering
 //   claim(word)                                             sets it to 1, acquiring; true if it was 0
@@ -26,6 +30,7 @@
 //   now_ns(), idle(polls), kPollsPerCheck, kFastPathPolls   for waiting
 //   fill(to, byte, bytes), copy(to, from, bytes)            collective; a copy is aligned to 16 bytes
 //   prefetch(memory, bytes), prefetch_line(memory)          hints; the first is collective
+//   prefetch_range(memory, bytes)                           a hint by one lane, in units of 16 bytes
 //   discard_line(memory)                                    a hint that the line's contents may be lost
 //
 // Rows are copied and summed by two more types of the backend, a `Scatter` and a `Reducer`: see

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/plan/row_offsets.hpp"
+#include "kernels/reduce/direct_rows.hpp"
 #include "kernels/reduce/saved_inputs.hpp"
 
 namespace ferry {
@@ -56,10 +57,11 @@ template <class Warp, class Order>
 class Operands {
  public:
   /// `own_rows_in_ring`: whether this rank's rows for its own tokens lie in the ring, like any other rank's.
-  /// With `tagged`, all partials lie in the tagged area in place of the ring.
+  /// With `tagged`, all partials lie in the tagged area in place of the ring. For `low_latency`, see
+  /// `PeerRowOffsets`.
   FERRY_WORK Operands(WarpContext<Warp>& ctx, const CombineCall& call, bool own_rows_in_ring = false,
-                      bool tagged = false)
-      : row_offsets(ctx, call.route, tagged),
+                      bool tagged = false, bool low_latency = false)
+      : row_offsets(ctx, call.route, low_latency),
         ctx_(ctx),
         warp_(ctx.warp),
         call_(call),
@@ -72,7 +74,6 @@ class Operands {
   PeerRowOffsets<Warp> row_offsets;
 
   FERRY_WORK void send_row_offsets(bool flag) { row_offsets.send(own_row_offsets(ctx_, call_), 0, flag); }
-  FERRY_WORK void send_row_offsets_alone() { row_offsets.send_alone(own_row_offsets(ctx_, call_)); }
 
   FERRY_WORK Operand own(int64_t row) const {
     return {call_.input + row * call_.input_stride, call_.weights != nullptr ? call_.weights[row] : 1.0F,
@@ -174,14 +175,15 @@ class Operands {
 
   FERRY_WORK void count_read(const Awaited& awaited) {
     if (awaited.rank == kNobody || awaited.operand.in_ring || awaited.operand.row == nullptr) return;
-    count_link(ctx_, awaited.rank,
-               call_.row_bytes + (row_offsets.of(awaited.rank).weights_offset != 0 ? 4 : 0));
+    const bool weighted =
+        !row_offsets.has_direct_rows(awaited.rank) && row_offsets.of(awaited.rank).weights_offset != 0;
+    count_link(ctx_, awaited.rank, call_.row_bytes + (weighted ? 4 : 0));
   }
 
   FERRY_WORK bool is_in_ring(TopkEntry entry) const {
     const int32_t rank = shape_.rank_of(entry.expert);
-    return tagged_ ||
-           (rank != read_in_place_ && row_offsets.of(rank).direct_offset == RowOffsets::kNotDirect);
+    return tagged_ || (rank != read_in_place_ && !row_offsets.has_direct_rows(rank) &&
+                       row_offsets.of(rank).direct_offset == RowOffsets::kNotDirect);
   }
 
   /// `first` is the token's first top-k entry on the rank, which decides the flag.
@@ -199,13 +201,21 @@ class Operands {
 
   FERRY_WORK Awaited in_place(TopkEntry entry) const {
     const int32_t rank = shape_.rank_of(entry.expert);
+    if (row_offsets.has_direct_rows(rank)) {
+      const DirectRows rows = load_direct_rows(ctx_, shape_, entry.expert);
+      return {
+          {rows.row(ctx_.node.windows[rank], entry.position), 1.0F, rank, false, rank != me_}, nullptr, rank};
+    }
     const int64_t row = row_offsets.row_of(entry);
     if (rank == me_) return {own(row), nullptr, rank};
     const RowOffsets& offsets = row_offsets.of(rank);
     std::byte* window = ctx_.node.windows[rank];
+    delay_loads(warp_, offsets.weights_offset != 0);
     const float weight =
         offsets.weights_offset != 0 ? at_offset<float>(window, offsets.weights_offset)[row] : 1;
-    return {{window + offsets.direct_offset + row * offsets.direct_stride, weight, rank}, nullptr, rank};
+    return {{window + offsets.direct_offset + row * offsets.direct_stride, weight, rank, false, true},
+            nullptr,
+            rank};
   }
 
   /// What a token's top-k entry `index` adds to its sum.

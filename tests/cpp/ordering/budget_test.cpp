@@ -89,20 +89,18 @@ void expect_budgets(int tokens, bool low_latency, const std::function<Costs(cons
   }
 }
 
-/// The one release is for a slot: that of the call before, after this one's rows have left, or at the end of
-/// a receive half its own. The acquires are for the slot and the headers.
+/// The acquires are for the slot and the headers.
 TEST(Budgets, TaggedCalls) {
-  constexpr Cost kBudget{.round_trips = 0, .remote_polls = 0, .releases = 1, .acquires = 2};
+  constexpr Cost kBudget{.round_trips = 0, .remote_polls = 0, .releases = 0, .acquires = 2};
   expect_budgets(kTaggedBatch, true, [&](const Calls& /*calls*/) { return Costs{kBudget, kBudget}; });
 }
 
-/// One release precedes the header. A second frees the slot, unless the next call's can. Acquires are for the
+/// One release precedes the header, unless the rows are read in place. Acquires are for the
 /// slot, the headers, and the readers of rows in place.
 TEST(Budgets, PlainLowLatencyCalls) {
   expect_budgets(kPlainBatch, true, [](const Calls& calls) {
-    const bool in_place = calls.direct && !(calls.push && calls.split);
-    return Costs{{calls.push ? 0 : 1, 0, calls.split ? 2 : 1, 2},
-                 {in_place ? 1 : 0, 0, calls.split || in_place ? 2 : 1, in_place ? 3 : 2}};
+    const bool in_place = calls.direct && !calls.split;
+    return Costs{{calls.push ? 0 : 1, 0, 1, 2}, {in_place ? 1 : 0, 0, in_place ? 0 : 1, in_place ? 3 : 2}};
   });
 }
 
@@ -110,7 +108,7 @@ TEST(Budgets, PlainLowLatencyCalls) {
 /// the fences have a tenth to spare.
 TEST(Budgets, HighThroughputCalls) {
   expect_budgets(64, false, [](const Calls& calls) {
-    const bool in_place = calls.direct && !(calls.push && calls.split);
+    const bool in_place = calls.direct;
     return Costs{{11, 36, 50, 54}, in_place ? Cost{1, 0, 5, 4} : Cost{3, 32, 94, 72}};
   });
 }

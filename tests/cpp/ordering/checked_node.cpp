@@ -79,14 +79,13 @@ class Scheduler {
     CheckedStream& stream = streams_[node.group_rank];
     const State& state = at_offset<Control>(node.windows[node.rank], 0)->state;
     Kernel kernel{&node, halves.sends() ? state.epoch + 1 : state.sent_epochs[halves.epoch_index], 2, 2};
-    Tuning tuning{4, 4, 2, 256, 4, true};
+    Tuning tuning{4, 4, 2, 256, 4};
     if (seeded_) {
       kernel.num_blocks = draw(16) == 1 ? 8 : draw(3);
       kernel.warps_per_block = draw(min(3, Agent::kMaxWarps / kernel.num_blocks));
       // With eight blocks, those that plan copy no rows, so not all may plan.
       const int planner_shift = draw(2) - (kernel.num_blocks < 8 ? 1 : 0);
-      tuning = {
-          draw(draw(2) == 1 ? 4 : 32), draw(8), draw(kernel.num_blocks), 256, planner_shift, draw(4) > 1};
+      tuning = {draw(draw(2) == 1 ? 4 : 32), draw(8), draw(kernel.num_blocks), 256, planner_shift};
     }
     kernel.body = [&](CheckedWarp& warp) { body(warp, tuning); };
     kernel.scratch.assign(size_t{1} * kernel.num_blocks * kScratchBytes, std::byte{0xa5});

@@ -26,7 +26,7 @@ void CheckedWarp::start(Kernel& kernel, const Clock& before) {
   num_blocks_ = kernel.num_blocks;
   warps_per_block_ = kernel.warps_per_block;
   status_ = Status::kRuns;
-  agent_.clock = before;
+  agent_.clock = before_kernel_ = before;
   released_ = last_loaded_ = nullptr;
   loaded_ = arrived_ = {};
   acquires_ = inherited_ = 0;
@@ -98,6 +98,11 @@ void CheckedWarp::finish_call(Call call) {
     released_ = std::make_shared<Released>(Released{agent_.clock, {}, agent_.rank});
     ++kernel_->cost.releases;
   }
+  if ((call == Call::kReleaseLoads || call == Call::kReleaseEarlier) && keeps(site_)) {
+    Clock clock = call == Call::kReleaseLoads ? agent_.clock.only_loads(true) : before_kernel_;
+    if (released_ != nullptr) clock.join(released_->system);
+    released_ = std::make_shared<Released>(Released{clock, {}, agent_.rank});
+  }
   if (call == Call::kAcquire && keeps(site_)) {
     agent_.clock.join(loaded_);
     kernel_->cost.acquires = max(kernel_->cost.acquires, ++acquires_);
@@ -156,6 +161,16 @@ void CheckedWarp::sync() { post(Call::kSync); }
 void CheckedWarp::release(Site site) {
   site_ = site;
   post(Call::kRelease);
+}
+
+void CheckedWarp::release_loads(Site site) {
+  site_ = site;
+  post(Call::kReleaseLoads);
+}
+
+void CheckedWarp::release_earlier_kernels(Site site) {
+  site_ = site;
+  post(Call::kReleaseEarlier);
 }
 
 void CheckedWarp::acquire(Site site) {
@@ -235,6 +250,13 @@ void CheckedWarp::end_rows() {
   just_read_.clear();
 }
 
+void CheckedWarp::discard_line(const void* line) {
+  const Observer::Scope unobserved(nullptr);
+  checker_.memory.access(
+      agent_, line, kLineBytes,
+      {AccessKind::kWrite, FERRY_CALLER, static_cast<uint8_t>(lane_), Engine::kWarp, true});
+}
+
 void CheckedWarp::fill(std::byte* to, uint8_t byte, int64_t bytes) {
   const Observer::Scope unobserved(nullptr);
   for (int64_t at = int64_t{lane_} * 16; at < bytes; at += int64_t{kLanes} * 16) {
@@ -292,6 +314,13 @@ Tagged CheckedWarp::load_atomic(const Tagged* unit) {
   return *unit;
 }
 
+DirectRows CheckedWarp::load_atomic(const DirectRows* rows) {
+  const Observer::Scope unobserved(nullptr);
+  const bool arrived = is_of(rows->sequence, kernel_->epoch);
+  on_access(rows, sizeof *rows, arrived ? AccessKind::kTaggedRead : AccessKind::kAtomicRead, FERRY_CALLER);
+  return *rows;
+}
+
 void CheckedWarp::store_flag(void* flag, const void* value, size_t bytes, const void* code) {
   const Observer::Scope unobserved(nullptr);
   // Whoever fails writes the error word, and any one of their words will do.
@@ -313,6 +342,10 @@ void CheckedWarp::store_atomic(Tagged* to, const Tagged& unit) {
   store_flag(to, &unit, sizeof unit, FERRY_CALLER);
 }
 
+void CheckedWarp::store_atomic(DirectRows* to, const DirectRows& rows) {
+  store_flag(to, &rows, sizeof rows, FERRY_CALLER);
+}
+
 void CheckedWarp::store_atomic(CallHeader* to, const CallHeader& header) {
   store_flag(to, &header, sizeof header, FERRY_CALLER);
 }
@@ -330,17 +363,31 @@ void CheckedWarp::read_report(const uint64_t* flag) {
   if (flag == &report.error_word) read(report.failed_epoch);
 }
 
+void CheckedWarp::pass_on(uint64_t* counter, const Clock& clock, Clock& taken) {
+  ReleasedPointer& released = checker_.memory.released_at(agent_.rank, counter);
+  const auto next = std::make_shared<Released>(released != nullptr ? *released : Released{});
+  take(*next, taken);
+  next->gpu.join(clock);
+  next->rank = agent_.rank;
+  next->round_trips = max(next->round_trips, lanes_[lane_].awaited);
+  released = next;
+}
+
 uint64_t CheckedWarp::arrive(uint64_t* counter, uint64_t amount, Site site) {
   const Observer::Scope unobserved(nullptr);
   on_access(counter, sizeof *counter, AccessKind::kAtomicUpdate, FERRY_CALLER);
+  if (keeps(site)) pass_on(counter, agent_.clock, arrived_);
+  return std::exchange(*counter, *counter + amount);
+}
+
+uint64_t CheckedWarp::arrive_after_loads(uint64_t* counter, uint64_t amount, Site site) {
+  const Observer::Scope unobserved(nullptr);
+  on_access(counter, sizeof *counter, AccessKind::kAtomicUpdate, FERRY_CALLER);
   if (keeps(site)) {
-    ReleasedPointer& released = checker_.memory.released_at(agent_.rank, counter);
-    const auto next = std::make_shared<Released>(released != nullptr ? *released : Released{});
-    take(*next, arrived_);
-    next->gpu.join(agent_.clock);
-    next->rank = agent_.rank;
-    next->round_trips = max(next->round_trips, lanes_[lane_].awaited);
-    released = next;
+    Clock taken;
+    pass_on(counter, agent_.clock.only_loads(false), taken);
+    arrived_.join(taken.only_loads(false));
+    loaded_.join(taken);
   }
   return std::exchange(*counter, *counter + amount);
 }

@@ -1,12 +1,13 @@
-// A simulated warp that orders memory only as PTX promises for `CudaWarp`, and counts what a link makes slow.
+// A simulated warp that orders memory only as `CudaWarp` does, and counts what a link makes slow.
 // Its lanes are coroutines, which checked_node.hpp runs one collective call at a time.
 //
 // - A lane's accesses are in order. Those of two lanes are ordered by `sync`, `release`, `acquire` and
 //   `sync_block`, but not by a ballot or a shuffle.
 // - Flags are relaxed. `signal` passes on what came before the warp's last `release`, and `acquire` takes
-// what
-//   the flags passed on that the warp has loaded.
+//   what the flags passed on that the warp has loaded. `release_loads` and `release_earlier_kernels` add only
+//   what they name.
 // - `arrive` releases and acquires through its counter, but only for the warps of one rank.
+//   `arrive_after_loads` passes on and takes only loads, and leaves the rest to an `acquire`.
 // - `load_atomic` orders nothing.
 // - The accesses of the bulk copy engine come before nothing until `flush_bulk`.
 // - Across nodes the warp posts its own writes. The NIC reads only what the warp has released. Its write
@@ -118,6 +119,8 @@ class CheckedWarp final : public HostMemory, public Observer {
   bool sync_block(bool bit);
   void sync();
   void release(Site site = Site::here());
+  void release_loads(Site site = Site::here());
+  void release_earlier_kernels(Site site = Site::here());
   void acquire(Site site = Site::here());
   uint32_t ballot(bool bit);
   uint32_t match(int32_t key);
@@ -133,9 +136,12 @@ class CheckedWarp final : public HostMemory, public Observer {
   CallHeader load_flag(const CallHeader* flag);
   void signal(uint64_t* flag, uint64_t value);
   Tagged load_atomic(const Tagged* unit);
+  DirectRows load_atomic(const DirectRows* rows);
+  void store_atomic(DirectRows* to, const DirectRows& rows);
   void store_atomic(Tagged* to, const Tagged& unit);
   void store_atomic(CallHeader* to, const CallHeader& header);
   uint64_t arrive(uint64_t* counter, uint64_t amount, Site site = Site::here());
+  uint64_t arrive_after_loads(uint64_t* counter, uint64_t amount, Site site = Site::here());
   int32_t add(int32_t* word, int32_t amount);
   uint64_t add(uint64_t* word, uint64_t amount);
   uint32_t set_bits(uint32_t* word, uint32_t bits);
@@ -157,7 +163,7 @@ class CheckedWarp final : public HostMemory, public Observer {
     return value;
   }
   Vector load_last(const Vector* unit) { return load_once(unit); }
-  static void discard_line(const void* line) { observe(line, kLineBytes, AccessKind::kWrite); }
+  void discard_line(const void* line);
 
   static void wake_peers() {}
   int64_t now_ns() const;
@@ -177,7 +183,20 @@ class CheckedWarp final : public HostMemory, public Observer {
   void on_allocation(const void* address, size_t bytes) override;
 
  private:
-  enum class Call { kSync, kSyncBlock, kRelease, kAcquire, kFlushLoads, kFlushAll, kVote, kShuffle, kExit };
+  // Those up to `kAcquire` order the lanes.
+  enum class Call {
+    kSync,
+    kSyncBlock,
+    kRelease,
+    kReleaseLoads,
+    kAcquire,
+    kReleaseEarlier,
+    kFlushLoads,
+    kFlushAll,
+    kVote,
+    kShuffle,
+    kExit
+  };
   using Value = std::array<std::byte, 32>;
   using ReleasedPointer = std::shared_ptr<const Released>;
 
@@ -201,6 +220,7 @@ class CheckedWarp final : public HostMemory, public Observer {
   void shuffle(void* value, size_t bytes, int from);
   void finish_call(Call call);
   void order_lanes();
+  void pass_on(uint64_t* counter, const Clock& clock, Clock& taken);
   bool keeps(Site site);
   void count_remote_read(const void* address, AccessKind kind);
   void observe_flag(const void* flag, size_t bytes, const void* code);
@@ -221,6 +241,7 @@ class CheckedWarp final : public HostMemory, public Observer {
   int round_ = 0;  ///< Which of `values_` the lanes post to.
   bool all_in_block_ = false;
 
+  Clock before_kernel_;
   ReleasedPointer released_;     ///< By the last `release`.
   ReleasedPointer last_loaded_;  ///< It is part of `loaded_` already.
   Clock loaded_;                 ///< For the next `acquire`.

@@ -113,6 +113,33 @@ TEST(Checker, TaggedUnitIsOverwrittenOnlyAfterItsReader) {
   }
 }
 
+TEST(Checker, WeakerReleasesPassOnNoStoreOfTheirKernel) {
+  for (const auto release : {&CheckedWarp::release_loads, &CheckedWarp::release_earlier_kernels}) {
+    const auto send = [&](const Litmus& lane) {
+      lane.write();
+      (lane.warp.*release)({});
+      lane.signal();
+    };
+    EXPECT_EQ(races_in_message(send, receive_in_order), 1);
+  }
+}
+
+TEST(Checker, ReleaseOfLoadsHandsMemoryBack) {
+  for (const bool releases : {false, true}) {
+    const Findings findings = run_litmus([&](const Litmus& lane) {
+      if (lane.is(0, 0)) {
+        lane.read();
+        if (releases) lane.warp.release_loads();
+        lane.signal();
+      } else if (lane.is(1, 0)) {
+        receive_in_order(lane);
+        lane.write();
+      }
+    });
+    EXPECT_THAT(findings.races, SizeIs(releases ? 0 : 1));
+  }
+}
+
 TEST(Checker, BulkStoresNeedTheirFlush) {
   for (const bool stores : {false, true}) {
     const auto send = [&](const Litmus& lane) {

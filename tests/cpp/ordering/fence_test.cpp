@@ -148,6 +148,18 @@ Findings packet_after_tagged_calls(std::optional<Site> removed) {
                           });
 }
 
+/// A rank whose own tokens are tagged reads another's packet.
+Findings packet_beside_tagged_tokens(std::optional<Site> removed) {
+  return run_checked_node({2, {.window_bytes = 4 << 20}, false, 0, 0, removed},
+                          [&](Rank& rank, Exchange& exchange) {
+                            const SmallCall call(rank);
+                            DispatchArgs args = call.dispatch();
+                            args.capacity = 2 * SmallCall::kTokens;
+                            if (rank.index() == 0) args.x.count = 2;
+                            exchange.dispatch(args);
+                          });
+}
+
 /// The ranks go on without the last, which makes no call.
 Findings skipped_rank(std::optional<Site> removed) {
   const Config config{.window_bytes = 8 << 20, .timeout_seconds = 0.1};
@@ -198,8 +210,12 @@ std::vector<Workload> workloads() {
   const Bounds wide{.ranks = 3, .tokens = 14, .hidden = 1024, .experts = 6, .topk = 2, .exact = true};
   constexpr uint64_t kBeforeTagsAreCleared = (uint64_t{kSlots} << 30) - 7;
 
-  std::vector<Workload> all{mistake(false), mistake(true), packet_after_ring(1024), packet_after_ring(1023),
-                            packet_after_tagged_calls};
+  std::vector<Workload> all{mistake(false),
+                            mistake(true),
+                            packet_after_ring(1024),
+                            packet_after_ring(1023),
+                            packet_after_tagged_calls,
+                            packet_beside_tagged_tokens};
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(ring_phases(seed));
   for (unsigned seed = 1; seed < 19; seed += 6) {
     const bool push = seed == 7;
@@ -234,7 +250,8 @@ struct Fence {
 /// Reads the fences from the source, so that one which no workload reaches is noticed.
 std::vector<Fence> all_fences() {
   const std::regex function(R"(FERRY_WORK [^(]*?(\w+)\()");
-  const std::regex fence(R"((?:warp_?\.(release|acquire|arrive)|(?:scatter|reducer)_?\.(flush|drain))\()");
+  const std::regex fence(
+      R"((?:warp_?\.(release\w*|acquire|arrive\w*)|(?:scatter|reducer)_?\.(flush|drain))\()");
   std::vector<Fence> fences;
   const std::filesystem::path root = FERRY_KERNELS_DIR;
   for (const auto& entry : std::filesystem::recursive_directory_iterator(root)) {
@@ -281,7 +298,7 @@ TEST(Fences, OrderEveryAccess) {
   }
 }
 
-/// A peer may end a tagged call, and defer its release, before a slow block of this rank has begun it.
+/// A peer may end a tagged call, before a slow block of this rank has begun it.
 TEST(Fences, LastCallEndsWithoutAnotherBehindIt) {
   for (unsigned seed = 1; seed <= 60; ++seed) {
     const Config config{.window_bytes = 4 << 20, .timeout_seconds = 0.5};
@@ -294,6 +311,23 @@ TEST(Fences, LastCallEndsWithoutAnotherBehindIt) {
           exchange.dispatch(args);
           exchange.synchronize();
         });
+    EXPECT_THAT(findings.races, testing::IsEmpty());
+  }
+}
+
+/// The second rank makes no further call, so the whole call itself must have freed its slot.
+TEST(Fences, FourSendsAfterAWholeCallWaitForNobody) {
+  for (const int tokens : {2, SmallCall::kTokens}) {
+    const Config config{.window_bytes = 4 << 20, .timeout_seconds = 0.5};
+    const Findings findings = run_checked_node({2, config}, [&](Rank& rank, Exchange& exchange) {
+      const SmallCall call(rank);
+      DispatchArgs args = call.dispatch();
+      args.x.count = tokens;
+      args.capacity = 2 * tokens;
+      exchange.combine(call.combine(exchange.dispatch(args)));
+      for (int i = 0; i < kSlots && rank.index() == 0; ++i) exchange.send(args);
+      exchange.synchronize();
+    });
     EXPECT_THAT(findings.races, testing::IsEmpty());
   }
 }

@@ -22,6 +22,16 @@ void Clock::join(const Clock& other) {
   for (size_t i = 0; i < times_.size(); ++i) times_[i] = max(times_[i], other.times_[i]);
 }
 
+Clock Clock::only_loads(bool with_discards) const {
+  Clock loads;
+  for (int agent = 0; agent < kRanks * kAgentsPerRank; ++agent) {
+    loads.at(agent, Engine::kWarpLoads) = max(at(agent, Engine::kWarp), at(agent, Engine::kWarpLoads));
+    if (with_discards) loads.at(agent, Engine::kDiscards) = at(agent, Engine::kWarp);
+    loads.at(agent, Engine::kBulkLoads) = at(agent, Engine::kBulkLoads);
+  }
+  return loads;
+}
+
 void ShadowMemory::add_rank(const Node& node) {
   ranks_.at(node.group_rank) = {
       node.windows[node.rank], static_cast<uintptr_t>(node.layout.total_bytes()), node.layout, {}};
@@ -64,7 +74,11 @@ void ShadowMemory::access(const Agent& agent, const void* address, size_t bytes,
 void ShadowMemory::add(Word& word, const Clock& clock, Record record, uintptr_t address) {
   if (record.kind == AccessKind::kWrite) word.released = nullptr;
   const auto precedes = [&, lane = record.lane](const Record& earlier) {
+    const bool loads = earlier.engine == Engine::kWarp &&
+                       (!writes(earlier.kind) || earlier.kind == AccessKind::kAtomicUpdate);
     return earlier.time <= clock.at(earlier.agent, earlier.engine) ||
+           (loads && earlier.time <= clock.at(earlier.agent, Engine::kWarpLoads)) ||
+           (earlier.discards && earlier.time <= clock.at(earlier.agent, Engine::kDiscards)) ||
            (earlier.agent == record.agent && earlier.lane == lane);
   };
   // Whatever follows an atomic read also follows the atomic writes to those bytes before it, with no fence.

@@ -13,8 +13,9 @@
 
 namespace ferry::test {
 
-/// The bulk copy engine runs beside its warp, so its loads and its stores each have a time of their own.
-enum class Engine : uint8_t { kWarp, kBulkLoads, kBulkStores };
+/// The bulk copy engine runs beside its warp, so its loads and its stores each have a time of their own. No
+/// access has the last two engines. Their times cover only the warp's loads, and only its discards.
+enum class Engine : uint8_t { kWarp, kBulkLoads, kBulkStores, kWarpLoads, kDiscards };
 
 /// For each engine of each agent, the time up to which its accesses come before the clock's owner.
 class Clock {
@@ -25,9 +26,11 @@ class Clock {
   uint32_t& at(int agent, Engine engine) { return times_[agent * kEngines + static_cast<int>(engine)]; }
   uint32_t at(int agent, Engine engine) const { return times_[agent * kEngines + static_cast<int>(engine)]; }
   void join(const Clock& other);
+  /// The same clock, but that no store comes before its owner, except maybe discards.
+  Clock only_loads(bool with_discards) const;
 
  private:
-  static constexpr int kEngines = 3;
+  static constexpr int kEngines = 5;
   std::array<uint32_t, size_t{kRanks} * kAgentsPerRank * kEngines> times_{};
 };
 
@@ -68,6 +71,7 @@ struct Access {
   const void* code;  ///< The instruction after the one that made it.
   uint8_t lane = 0;
   Engine engine = Engine::kWarp;
+  bool discards = false;  ///< A write that only drops a line from the GPU's own cache.
 };
 
 /// What the readers of a flag can acquire.

@@ -65,9 +65,6 @@ void RoundTrip::run() {
     receive_combine();
   } else {
     exchange_.combine(combine_args());
-    // The call is over, so peers must be done with rows that they read in place.
-    const Bytes zeros(y_.rows.count * y_.rows.stride_bytes);
-    rank_.write(y_.memory.get(), zeros.data(), std::ssize(zeros));
     check_combine();
   }
   dispatch();
@@ -233,6 +230,9 @@ CombineArgs RoundTrip::combine_args() {
 }
 
 void RoundTrip::check_combine() const {
+  // The call is over, so peers must be done with rows that they read in place.
+  const Bytes zeros(y_.rows.count * y_.rows.stride_bytes);
+  rank_.write(y_.memory.get(), zeros.data(), std::ssize(zeros));
   SCOPED_TRACE(concat("seed ", scenario_.seed, ", rank ", me_));
   const Bytes want = expect_combine(problem_, scenario_.expected, scenario_.outputs, scenario_.y_type,
                                     scenario_.hidden, exchange_.nodes(), me_);

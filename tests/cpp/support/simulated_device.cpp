@@ -103,8 +103,8 @@ class SimulatedDevice final : public SimulatedMachine {
   void launch(const std::function<void(Warp&, Tuning)>& body) {
     const int num_blocks = draw(3);
     const int warps_per_block = num_blocks < 3 ? draw(2) : 1;
-    const Tuning tuning{
-        draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1, draw(3) > 1, draw(4)};
+    const Tuning tuning{draw(kLanes), draw(draw(2) == 1 ? 4 : 100), draw(num_blocks), 256, draw(2) - 1,
+                        draw(4)};
     std::deque<SimulatedBlock> shared;
     std::vector<std::jthread> threads;
     for (int block_index = 0; block_index < num_blocks; ++block_index) {

@@ -13,7 +13,7 @@ void run_simulated(Warp& warp, const Rows& rows, const Node& node, const Dispatc
   StepProgress progress;
   if constexpr (Warp::kLanes == 32) {
     const FastPath path = node.across() ? FastPath{} : fast_path_for(call);
-    if (run_fast_dispatch(warp, rows, node, call, tuning, path, progress)) return;
+    if (run_fast_dispatch(warp, rows, node, call, path, progress)) return;
   }
   with_scope(node, [&](auto scope) { run_dispatch<scope>(warp, rows, node, call, tuning, progress); });
 }

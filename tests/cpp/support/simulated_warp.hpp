@@ -102,6 +102,7 @@ class SimulatedWarp : public HostMemory {
   void sync() { post(Call::kSync, 0); }
   void acquire() { post(Call::kAcquire, 0); }
   void release() { post(Call::kRelease, 0); }
+  void release_loads() { release(); }
   uint32_t ballot(bool bit) {
     post(Call::kBallot, int32_t{bit});
     return lanes_with(1);

@@ -6,17 +6,23 @@
 
 namespace ferry {
 
-const void* Jit::kernel(const KernelKey& key, Stream stream, const Settings& settings, int rank) {
-  if (!settings.jit) return nullptr;
+const void* Jit::kernel(KernelKey key, Stream stream, const Settings& settings, int rank) {
+  key.link_delay_ns = settings.link_delay_ns;
+  const bool delays = key.link_delay_ns > 0;
+  if (!delays && (!settings.jit || key.kernel == Kernel::kPlan)) return nullptr;
   Entry& entry = entry_of(key);
   if (entry.made) return entry.kernel;
-  if (toolchain_->capturing(stream)) return nullptr;
+  if (toolchain_->capturing(stream)) {
+    if (!delays) return nullptr;
+    throw Error("FERRY_LINK_DELAY is set, and a capture cannot compile kernels; make the call once before");
+  }
 
   const std::scoped_lock lock(entry.making);
   if (entry.made) return entry.kernel;
   try {
     entry.kernel = make(key, stream, settings, rank);
   } catch (const std::exception& error) {
+    if (delays) throw Error(concat("FERRY_LINK_DELAY needs kernels of its own, but ", error.what()));
     warn_once(settings, rank, concat("using a precompiled kernel, because ", error.what()));
   }
   entry.made = true;

@@ -34,9 +34,9 @@ class Jit {
   explicit Jit(std::unique_ptr<Toolchain> toolchain) : toolchain_(std::move(toolchain)) {}
 
   /// Returns the kernel to launch on `stream`, or null to use the precompiled one. It is null when FERRY_JIT
-  /// is off, after building this key has failed once, and when a key is first seen during a capture. `rank`
-  /// is for the log.
-  const void* kernel(const KernelKey& key, Stream stream, const Settings& settings, int rank);
+  /// is off, after building this key has failed once, and when a key is first seen during a capture. With
+  /// FERRY_LINK_DELAY it is never null, and throws instead. `rank` is for the log.
+  const void* kernel(KernelKey key, Stream stream, const Settings& settings, int rank);
 
   /// The number of compilations that this process has begun.
   int compilations() const { return compilations_; }

@@ -9,7 +9,7 @@
 
 namespace ferry {
 
-enum class Kernel { kDispatch, kCombine };
+enum class Kernel { kDispatch, kCombine, kPlan };
 
 struct KernelKey {
   Kernel kernel = Kernel::kDispatch;
@@ -19,10 +19,16 @@ struct KernelKey {
   int64_t row_bytes = 0;
   int64_t scale_bytes = 0;
   int32_t fast_path = 0;  ///< The bits of a `FastPath`.
+  int64_t link_delay_ns = 0;
 
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 trips over the comparisons with 0 that this makes.
   auto operator<=>(const KernelKey&) const = default;
 };
+
+/// The plan has no constants, so it is compiled only for a link delay.
+inline KernelKey key_of_plan(const Node& node) {
+  return {.kernel = Kernel::kPlan, .scope = node.across() ? Scope::kAcross : Scope::kHighThroughput};
+}
 
 inline KernelKey key_of(Scope scope, const DispatchCall& call) {
   return {.kernel = Kernel::kDispatch,

@@ -35,14 +35,6 @@ constexpr To bit_cast(const From& from) {
   return __builtin_bit_cast(To, from);
 }
 
-template <bool kValue>
-struct bool_constant {
-  static constexpr bool value = kValue;
-  constexpr operator bool() const { return kValue; }
-};
-using true_type = bool_constant<true>;
-using false_type = bool_constant<false>;
-
 template <bool kCondition, class Then, class Else>
 struct conditional {
   using type = Then;

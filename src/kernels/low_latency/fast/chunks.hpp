@@ -8,18 +8,44 @@ namespace ferry {
 
 inline constexpr int32_t kPieceBytes = TaggedPiece::kRowBytes;
 
-/// The warps that take rows: those of the blocks from `first`, without the last `spare` ones.
+/// The warps that take rows: those of all blocks but the last `spare` ones.
 struct Workers {
   template <class Warp>
-  FERRY_WORK Workers(const Warp& warp, int32_t warp_in_block, int32_t first, int32_t spare) {
-    const int32_t blocks = warp.num_blocks() - first - spare;
-    const int32_t block = warp.block_index() - first;
+  FERRY_WORK Workers(const Warp& warp, int32_t warp_in_block, int32_t spare) {
+    const int32_t blocks = warp.num_blocks() - spare;
+    const int32_t block = warp.block_index();
     count = blocks * warp.warps_per_block();
-    index = block >= 0 && block < blocks ? warp_in_block * blocks + block : 1 << 30;
+    index = block < blocks ? warp_in_block * blocks + block : 1 << 30;
   }
 
   int32_t index;  ///< Beyond any work item, if this warp is not one of them.
   int32_t count;
+};
+
+/// Hands out the work items beyond those that were dealt to the workers. SMs differ in their speed, so
+/// equal shares would leave the link and the memory idle while the last ones finish. The methods are
+/// collective.
+class Tickets {
+ public:
+  FERRY_WORK Tickets(uint64_t* counter, int32_t dealt, int32_t items)
+      : counter_(counter), dealt_(dealt), any_(dealt < items) {}
+
+  /// The answer is on its way while the warp does its present item.
+  template <class Warp>
+  FERRY_WORK void take(Warp& warp) {
+    if (any_ && warp.lane() == 0) taken_ = static_cast<int32_t>(warp.add(counter_, uint64_t{1}));
+  }
+  /// The item of the last ticket, which may be beyond the last item.
+  template <class Warp>
+  FERRY_WORK int32_t item(Warp& warp) const {
+    return dealt_ + warp.shuffle(taken_, 0);
+  }
+
+ private:
+  uint64_t* const counter_;
+  const int32_t dealt_;
+  const bool any_;
+  int32_t taken_ = 0;
 };
 
 /// Cuts rows into as many chunks as there are workers, or into more if a chunk would exceed `max_pieces`. A

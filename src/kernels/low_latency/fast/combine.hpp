@@ -10,6 +10,7 @@
 #include "kernels/low_latency/fast/chunks.hpp"
 #include "kernels/low_latency/fast/step.hpp"
 #include "kernels/paths.hpp"
+#include "kernels/reduce/direct_rows.hpp"
 
 namespace ferry {
 
@@ -41,10 +42,9 @@ class FastCombiner {
         row_pieces_((row_bytes_ + kPieceBytes - 1) >> 9),
         once_(path.has(FastPath::kRoundsOnce)),
         groups_(path.has(FastPath::kSumsRows)),
-        // The first warp of each block waits for the slot and the headers, so it comes last. With tagged
-        // partials, the first block has the fence that releases the last call's slot.
-        workers_(warp_, warp_.warps_per_block() - 1 - warp_.warp_in_block(),
-                 kTagged && warp_.num_blocks() >= FastStep<Warp>::kManyBlocks ? 1 : 0, 0) {}
+        pushes_(kTagged || path.has(FastPath::kPushes)),
+        // The first warp of each block waits for the slot and the headers, so it comes last.
+        workers_(warp_, warp_.warps_per_block() - 1 - warp_.warp_in_block(), 0) {}
 
   /// Returns whether the step is over for this warp. `begun` is the result of `FastStep::begin`.
   FERRY_WORK bool run(bool begun, int32_t tasks, Tuning tuning, StepProgress& progress) {
@@ -53,7 +53,9 @@ class FastCombiner {
     progress.sent = true;
     step_.take_epoch();
     bool ok = begun;
-    if (receive(ok, tuning)) return step_.end(ok, tuning, direct(), progress);
+    // A discarded line must be gone before a peer may write it again.
+    const After after = kTagged || direct() ? After::kLoads : After::kLoadsAndStores;
+    if (receive(ok, tuning)) return step_.end(ok, after, direct(), progress);
     flush_link_bytes(ctx_);
     return false;
   }
@@ -75,9 +77,12 @@ class FastCombiner {
     uint32_t in_ring = 0;
   };
 
-  FERRY_WORK bool direct() const { return !kTagged && call_.direct_offset != RowOffsets::kNotDirect; }
+  static FERRY_WORK bool is_left_out(float weight) {
+    return bits_of(weight) == CombineCall::TokenWeights::kLeftOut;
+  }
+  FERRY_WORK bool direct() const { return !pushes_ && call_.direct_offset != RowOffsets::kNotDirect; }
   FERRY_WORK int32_t header_bits() const {
-    return (direct() ? CallHeader::kDirect : 0) | (call_.halves.receives() ? 0 : CallHeader::kSplit);
+    return (direct() ? CallHeader::kInPlace : 0) | (call_.halves.receives() ? 0 : CallHeader::kSplit);
   }
   FERRY_WORK bool own_rows_in_ring() const { return kTagged || call_.halves.half != Halves::kWhole; }
   FERRY_WORK bool matches_weights() const { return once_ && call_.token_weights.given_ids != nullptr; }
@@ -90,6 +95,7 @@ class FastCombiner {
   // The send half.
 
   FERRY_WORK bool send(bool begun, int32_t tasks) {
+    if (!pushes_ && call_.has_direct_rows()) return send_direct_rows(begun);
     if (matches_weights()) save_weights();
     const RowChunks chunks(direct() ? 0 : tasks, row_pieces_, groups_ ? kSumPieces : kCopyPieces,
                            workers_.count);
@@ -99,14 +105,18 @@ class FastCombiner {
                           warp_.warps_per_block() - 1 - warp_.warp_in_block();
     const int32_t turn =
         kTagged ? workers_.index : moved - small_quotient(moved, workers_.count) * workers_.count;
-    // Each lane fetches the task of one of the warp's passes.
+    // Tasks differ in size, so only the first passes are dealt out. Each lane fetches the task of one.
+    const int32_t passes = small_quotient(max(chunks.items, 1) - 1, workers_.count) + 1;
+    const int32_t dealt = min(Warp::kLanes, kTagged || passes <= 2 ? passes : passes >> 1);
+    Tickets tickets(&ctx_.state.send_tickets, dealt * workers_.count, chunks.items);
+    int32_t item = warp_.lane() < dealt ? warp_.lane() * workers_.count + turn : chunks.items;
     FERRY_ROLLED
-    for (int32_t base = 0;; base += Warp::kLanes * workers_.count) {
-      const int32_t item = base + warp_.lane() * workers_.count + turn;
+    for (bool first = true;; first = false) {
       const int32_t index = chunks.row_of(item < chunks.items ? item : 0);
       const Task mine = item < chunks.items ? warp_.load(route_.tasks + index) : Task{};
-      if (base == 0 && !open(begun)) return false;
-      if (base >= chunks.items) break;
+      if (first && !open(begun)) return false;
+      if (first && kTagged && warp_.index() != 0) delay_stores(warp_);
+      if (!first) tickets.take(warp_);
       const int32_t offset = (item - index * chunks.per_row) * chunks.pieces * kPieceBytes;
       FERRY_ROLLED
       for (uint32_t lanes = warp_.ballot(mine.count > 0 && (mine.source != me_ || own_rows_in_ring()));
@@ -114,17 +124,24 @@ class FastCombiner {
         send_chunk(warp_.shuffle(mine, lowest_bit(lanes)), warp_.shuffle(offset, lowest_bit(lanes)),
                    chunks.pieces);
       }
+      if (first) tickets.take(warp_);
+      item = tickets.item(warp_);
+      if (item >= chunks.items) break;
+      if (warp_.lane() != 0) item = chunks.items;
     }
-    if (kTagged && warp_.index() == 0) release_previous_slot(ctx_);
     if (direct() && weights() != nullptr) publish_weights(ctx_, call_);
-    // The header of rows that are read in place stands only for what the first block has written.
-    const bool header_follows = !kTagged && (!direct() || weights() != nullptr || matches_weights());
-    if (!kTagged && !header_follows && warp_.block_index() == 0) {
-      warp_.sync_block(true);
-      if (warp_.index() == 0) send_ready_header(ctx_, call_.signature, header_bits());
-    }
     warp_.wake_peers();
-    step_.end_sending(header_follows, call_.signature, header_bits());
+    step_.end_sending(!kTagged, call_.signature, header_bits());
+    return true;
+  }
+
+  FERRY_WORK bool send_direct_rows(bool begun) {
+    DirectRowsSender<Warp> sender(ctx_, call_);
+    if (warp_.block_index() == 0) sender.start();
+    if (!warp_.sync_block(begun)) return false;
+    step_.take_epoch();
+    if (warp_.block_index() == 0) sender.send(call_.signature, header_bits());
+    step_.end_sending(false, call_.signature, header_bits());
     return true;
   }
 
@@ -151,6 +168,11 @@ class FastCombiner {
     const Target mine = several && task.count > 1
                             ? route_.targets[task.first + min<int32_t>(warp_.lane(), task.count - 1)]
                             : Target{task.first, task.column};
+    // The rows are loaded one after another, so the later ones come to L2 meanwhile.
+    if (several && !kTagged && warp_.lane() > 0 && warp_.lane() < task.count) {
+      warp_.prefetch_range(call_.input + mine.row * call_.input_stride + offset - warp_.lane() * 16,
+                           left + warp_.lane() * 16);
+    }
     const float weight = weights() != nullptr ? weights()[mine.row] : 1;
     const auto load = [&](auto& vectors, int32_t i) {
       const int32_t row = several ? warp_.shuffle(mine.row, i) : mine.row;
@@ -237,31 +259,40 @@ class FastCombiner {
   /// Returns false, in the whole block, if it gives up. Otherwise it may clear `ok` in a warp that has
   /// failed.
   FERRY_WORK bool receive(bool& ok, Tuning tuning) {
-    const RowChunks chunks(route_.tokens, row_pieces_,
-                           kTagged ? 1 : (direct() ? row_pieces_ : tuning.sum_pieces), workers_.count);
+    const RowChunks chunks(route_.tokens, row_pieces_, kTagged ? 1 : tuning.sum_pieces, workers_.count);
+    Tickets tickets(&ctx_.state.tickets, workers_.count, chunks.items);
     FERRY_ROLLED
-    for (int32_t item = workers_.index;; item += workers_.count) {
+    for (int32_t item = workers_.index;; item = tickets.item(warp_)) {
       const bool has = item < chunks.items;
       const int32_t number = chunks.row_of(has ? item : 0);
       // The last tokens come first, since their partials are the most likely to be in L2 still.
       const int32_t token = route_.tokens - 1 - number;
       const TopkEntry entry = has ? entry_of_lane(token) : TopkEntry{};
       const float weight = has && once_ ? token_weight(token, entry) : 1;
+      const int32_t begin = (item - number * chunks.per_row) * chunks.pieces * kPieceBytes;
+      TokenOperands operands;
+      if (pushes_ && has) operands = find_operands(token, entry, weight, {}, false);
       if (item == workers_.index &&
-          !warp_.sync_block(ok &&
-                            (warp_.warp_in_block() != 0 ||
-                             step_.await_headers(call_.signature, CallHeader::kTagged | CallHeader::kUnusual,
-                                                 kTagged ? CallHeader::kTagged : 0)))) {
+          !warp_.sync_block(ok && (warp_.warp_in_block() != 0 || await_headers()))) {
         return false;
       }
       if (!has) return true;
-      const int32_t begin = (item - number * chunks.per_row) * chunks.pieces * kPieceBytes;
-      const TokenOperands operands = find_operands(token, entry, weight, begin == 0);
+      tickets.take(warp_);
+      if (!pushes_) {
+        DirectRows direct_rows{};
+        if (!(ok = await_direct_rows(entry, direct_rows))) return true;
+        operands = find_operands(token, entry, weight, direct_rows, begin == 0);
+      }
       const int32_t end = min(row_bytes_, begin + chunks.pieces * kPieceBytes);
       std::byte* output = call_.output + token * call_.row_bytes;
       ok = kTagged || groups_ ? sum<1>(operands, begin, end, output) : sum<2>(operands, begin, end, output);
       if (!ok) return true;
     }
+  }
+
+  FERRY_WORK bool await_headers() {
+    const int32_t mask = CallHeader::kTagged | CallHeader::kUnusual | (pushes_ ? CallHeader::kInPlace : 0);
+    return step_.await_headers(call_.signature, mask, kTagged ? CallHeader::kTagged : 0);
   }
 
   FERRY_WORK float token_weight(int32_t token, TopkEntry entry) const {
@@ -270,16 +301,45 @@ class FastCombiner {
     return values != nullptr && entry.expert >= 0 ? values[token * shape_.num_topk + warp_.lane()] : 1;
   }
 
+  /// Loads those of the lane's top-k entry. They stay empty if its rank sends none.
+  FERRY_WORK bool await_direct_rows(TopkEntry entry, DirectRows& rows) {
+    const int32_t expert = max<int32_t>(entry.expert, 0);
+    const int32_t rank = shape_.rank_of(expert);
+    FERRY_ROLLED
+    for (Deadline deadline;;) {
+      rows = load_direct_rows(ctx_, shape_, expert);
+      const bool comes = entry.expert >= 0 && header_from(ctx_, rank).has(CallHeader::kDirect);
+      const bool missing = comes && !is_of(rows.sequence, ctx_.epoch);
+      if (!comes) rows = {};
+      if (warp_.ballot(missing) == 0) return true;
+      if (!step_.keep_waiting(deadline, [&] { return missing ? rank : kNobody; })) return false;
+    }
+  }
+
   /// `counts` says whether to add the rows that are read in place to the statistics.
-  FERRY_WORK TokenOperands find_operands(int32_t token, TopkEntry entry, float weight, bool counts) {
+  FERRY_WORK TokenOperands find_operands(int32_t token, TopkEntry entry, float weight,
+                                         const DirectRows& direct_rows, bool counts) {
     const int32_t rank = entry.expert >= 0 ? shape_.rank_of(entry.expert) : -1;
     const uint32_t on_rank = once_ ? 1U << warp_.lane() : warp_.match(rank);
     const bool first = lowest_bit(on_rank) == warp_.lane();
     TokenOperands operands{
         partial_at(me_, token, once_ ? warp_.lane() : shape_.peer_index(rank, warp_.lane())), weight, rank};
-    bool live = rank >= 0 && bits_of(weight) != CombineCall::TokenWeights::kLeftOut;
+    // A tagged partial is awaited even if it is left out: see `After`.
+    bool live = rank >= 0 && (kTagged || !is_left_out(weight));
     bool in_ring = true;
-    if (!kTagged && live) {
+    if (pushes_) {
+      in_ring = rank != me_ || own_rows_in_ring();
+      if (live && !in_ring) {
+        const int64_t row =
+            int64_t{route_.first_rows_of(me_)[shape_.local_bin_of(entry.expert)]} + entry.position;
+        operands.row = call_.input + row * call_.input_stride;
+        if (weights() != nullptr) operands.weight = weights()[row];
+      }
+    } else if (live && direct_rows.sequence != 0) {
+      in_ring = false;
+      operands.row = direct_rows.row(ctx_.node.windows[rank], entry.position);
+      if (counts && (first || shape_.by_expert)) count_link(ctx_, rank, row_bytes_);
+    } else if (live) {
       const RowOffsets& offsets = ctx_.own_head().row_offsets[rank];
       const int64_t row = int64_t{ctx_.own_head().first_rows[shape_.bin_of(entry.expert)]} + entry.position;
       const int64_t direct_offset = offsets.direct_offset;
@@ -290,6 +350,7 @@ class FastCombiner {
         std::byte* window = ctx_.node.windows[rank];
         operands.row = (rank == me_ ? call_.input : window + direct_offset) + row * stride;
         if (weights_offset != 0) {
+          delay_loads(warp_, rank != me_);
           operands.weight = (rank == me_ ? call_.weights : at_offset<float>(window, weights_offset))[row];
         }
         if (counts && (first || shape_.by_expert)) {
@@ -326,6 +387,7 @@ class FastCombiner {
       FERRY_ROLLED
       for (uint32_t rest = operands.live; rest != 0;) {
         std::conditional_t<kTagged, Tagged, Vector> loaded[kOperands][kLoads] = {};
+        const LinkTrip trip(warp_);
         uint32_t lanes = rest;
         FERRY_UNROLL_ALL
         for (int32_t i = 0; i < kOperands; ++i, lanes &= lanes - 1) {
@@ -340,6 +402,7 @@ class FastCombiner {
             }
           }
         }
+        trip.hold(warp_, !pushes_ && (rest & ~operands.in_ring) != 0);
         if constexpr (kTagged) {
           int32_t missing = -1;
           FERRY_UNROLL_ALL
@@ -358,6 +421,7 @@ class FastCombiner {
           if (rest == 0) break;
           const bool in_group = once_ || (groups_ && !kTagged);
           const float weight = in_group ? warp_.shuffle(operands.weight, lowest_bit(rest)) : 1;
+          if (kTagged && once_ && is_left_out(weight)) continue;
           for (int32_t piece = 0; piece < kPieces; ++piece) {
             auto& sum = in_group ? groups[piece] : totals[piece];
             if constexpr (kTagged) {
@@ -380,7 +444,7 @@ class FastCombiner {
         }
       }
     }
-    if (!kTagged) discard(operands, begin, end);
+    if (!kTagged && !direct()) discard(operands, begin, end);
     return true;
   }
 
@@ -419,8 +483,26 @@ class FastCombiner {
   const int32_t row_pieces_;
   const bool once_;
   const bool groups_;  ///< Whether a rank's rows for a token have weights, or may be several.
+  const bool pushes_;  ///< Whether it serves only calls in which no peer's rows are read in place.
   const Workers workers_;
 };
+
+/// Brings some of this rank's rows to L2 while the call waits for its slot and its peers, since the experts'
+/// weights may have pushed them out. Many rows that are pushed keep the memory busy anyway.
+template <class Warp>
+FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, const RouteTotals& totals, bool pushes) {
+  constexpr int32_t kMaxBytes = 2 << 20;
+  constexpr int32_t kStep = 4096;
+  const int64_t all = totals.used_rows * call.row_bytes;
+  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > 2 * kMaxBytes))
+    return;
+  const auto bytes = static_cast<int32_t>(min<int64_t>(all, kMaxBytes));
+  FERRY_ROLLED
+  for (int32_t at = (warp.num_warps() - 1 - warp.index()) * kStep; at < bytes;
+       at += warp.num_warps() * kStep) {
+    if (warp.lane() == 0) warp.prefetch_range(call.input + at, min(kStep, bytes - at));
+  }
+}
 
 /// Returns whether the step is over for this warp. If not, `run_combine` goes on from `progress`.
 template <class Warp, class Rows>
@@ -431,6 +513,8 @@ FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node,
   const RouteTotals totals = *call.route.totals;
   FastStep<Warp> step(warp, node, call.halves);
   const bool begun = warp.warp_in_block() != 0 || step.begin();
+  if (!path.has(FastPath::kTagged) && call.halves.sends())
+    prefetch_rows(warp, call, totals, path.has(FastPath::kPushes));
   if (totals.dropped != 0 || totals.max_tokens > call.low_latency_tokens) return false;
   call.signature |= totals.origin;
   // Only the route knows whether the other ranks have few tokens too.

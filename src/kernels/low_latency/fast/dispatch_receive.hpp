@@ -45,14 +45,15 @@ class FastReceiver {
     if (leads) ok = (ctx_.halves.sends() || step_.begin()) && await_summaries() && lay_out();
     if (!warp_.sync_block(ok)) return false;
 
-    // After a few tokens, the block with the fence and the one that planned come too late for rows.
-    const int32_t late = tagged_ && warp_.num_blocks() >= FastStep<Warp>::kManyBlocks ? 1 : 0;
-    const Workers workers(warp_, warp_.warp_in_block(), late, late);
+    // After a few tokens, the blocks that planned come too late for rows.
+    const int32_t late = tagged_ && warp_.num_blocks() >= FastStep<Warp>::kManyBlocks ? 2 : 0;
+    const Workers workers(warp_, warp_.warp_in_block(), late);
     const int32_t tokens = scratch_.tokens_before[shape_.ranks];
     const RowChunks chunks(tokens, call_.pieces.count, call_.pieces.max_chunk, workers.count, true);
     if (!tagged_) write_what_no_token_does();
+    Tickets tickets(&ctx_.state.tickets, workers.count, chunks.items);
     FERRY_ROLLED
-    for (int32_t item = workers.index;; item += workers.count) {
+    for (int32_t item = workers.index;; item = tickets.item(warp_)) {
       const bool has = item < chunks.items;
       const int32_t number = chunks.row_of(has ? item : 0);
       const Incoming incoming = has ? locate(number, tokens) : Incoming{};
@@ -60,11 +61,10 @@ class FastReceiver {
           !warp_.sync_block(!leads || step_.await_headers(plan_.signature))) {
         return false;
       }
+      if (!has) break;
+      tickets.take(warp_);
       const int32_t chunk = item - number * chunks.per_row;
-      if (!has ||
-          !(ok = gather(incoming, chunk * chunks.pieces, chunks.pieces, chunk == chunks.per_row - 1))) {
-        break;
-      }
+      if (!(ok = gather(incoming, chunk * chunks.pieces, chunks.pieces, chunk == chunks.per_row - 1))) break;
     }
     if (tagged_) write_what_no_token_does();
     // Only now is it certain that the general code will not count the call as well.
@@ -199,9 +199,11 @@ class FastReceiver {
         const Packet layout(shape_, call_.summary, tokens_of(incoming.source), false);
         const std::byte* packet = packet_between(ctx_, call_, incoming.source, me_);
         const auto* entries = reinterpret_cast<const Packet::Entry*>(packet + layout.entries_at);
+        const LinkTrip trip(warp_);
         if (has_column) entry = warp_.load(entries + incoming.token * shape_.num_topk + warp_.lane());
         const std::byte* record = packet + layout.record_at(incoming.token, call_.record_bytes);
         chunk.load(warp_, record, record + call_.fields[1].offset);
+        trip.hold(warp_, incoming.source != me_);
       }
       if (shape_.by_expert && is_here(entry)) {
         row = scratch_.first_rows[incoming.source * shape_.experts_per_rank + local_expert(entry)] +
@@ -375,7 +377,7 @@ class FastReceiver {
 /// Returns whether the step is over for this warp. If not, `run_dispatch` goes on from `progress`.
 template <class Warp, class Rows>
 FERRY_WORK bool run_fast_dispatch(Warp& warp, const Rows& rows, const Node& node, const DispatchCall& given,
-                                  Tuning tuning, FastPath path, StepProgress& progress) {
+                                  FastPath path, StepProgress& progress) {
   if (!path.has(FastPath::kExists)) return false;
   const DispatchCall call = specialized(given, path);
   const bool tagged = path.has(FastPath::kTagged);
@@ -385,7 +387,7 @@ FERRY_WORK bool run_fast_dispatch(Warp& warp, const Rows& rows, const Node& node
   if (!call.plan.halves.receives()) return true;
   progress.sent = true;
   bool ok = true;
-  if (FastReceiver(step, call, given, tagged).run(ok)) return step.end(ok, tuning, false, progress);
+  if (FastReceiver(step, call, given, tagged).run(ok)) return step.end(ok, After::kLoads, false, progress);
   flush_link_bytes(step.ctx);
   return false;
 }

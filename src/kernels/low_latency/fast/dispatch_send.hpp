@@ -1,5 +1,6 @@
 // The send half of a dispatch on the fast path. The last block plans the batch and pushes a summary to each
-// rank. The other blocks copy the rows, in one of two ways:
+// rank. The one before it plans too, and writes the route, which the header need not wait for. The other
+// blocks copy the rows, in one of two ways:
 // - A few tokens are pushed to their ranks as tagged data, and the header goes out at once.
 // - More tokens make a packet in this rank's slot, which the header follows after a fence.
 #pragma once
@@ -24,8 +25,9 @@ struct TokenChunk {
             word) {}
 
   template <class Warp>
-  FERRY_WORK void load(Warp& warp, const std::byte* row, const std::byte* row_scales) {
-    vectors.load(row + offset, left, [&](const Vector* from) { return warp.load_once(from); });
+  FERRY_WORK void load(Warp& warp, const std::byte* row, const std::byte* row_scales, bool is_input = false) {
+    vectors.load(row + offset, left,
+                 [&](const Vector* from) { return is_input ? warp.load_last(from) : warp.load_once(from); });
     for (int32_t i = 0; i < kWords; ++i) {
       if (i * 32 < words_left) {
         scales[i] = warp.load_once(reinterpret_cast<const uint32_t*>(row_scales) + word + i * 32);
@@ -68,23 +70,28 @@ class FastSender {
   /// Returns false, in the whole block, if it gives up.
   FERRY_WORK bool run() {
     const bool many = warp_.num_blocks() >= FastStep<Warp>::kManyBlocks;
-    const bool plans = warp_.block_index() == warp_.num_blocks() - 1;
+    const int32_t from_last = warp_.num_blocks() - 1 - warp_.block_index();
+    const bool sends_plan = from_last == 0;
+    const bool writes_route = from_last == (many ? 1 : 0);
+    const bool plans = sends_plan || writes_route;
     PacketPlanner<Warp, false> planner(ctx_, call_, {});
     if (plans) planner.start();
     const bool ok = warp_.warp_in_block() != warp_.warps_per_block() - 1 || step_.begin();
 
-    // The first block has the fence that releases the last call's slot.
-    const Workers workers(warp_, warp_.warp_in_block(), many && tagged_ ? 1 : 0, many ? 1 : 0);
+    const Workers workers(warp_, warp_.warp_in_block(), many ? 2 : 0);
     if (!(tagged_ ? push_rows(workers, ok) : write_rows(workers, ok))) return false;
-    if (plans) send_plan(planner);
-    if (tagged_ && warp_.index() == 0) {
-      send_tagged_header(ctx_, call_.plan.signature, tokens_);
-      release_previous_slot(ctx_);
+    if (tagged_ && warp_.index() == 0) send_tagged_header(ctx_, call_.plan.signature, tokens_);
+    if (plans) {
+      planner.count(tokens_ | (tagged_ ? Summary::kTagged : 0), sends_plan);
+      if (sends_plan) planner.send_summaries();
+      planner.find_positions();
+      if (sends_plan) send_entries(planner);
     }
     if (tagged_) warp_.wake_peers();
-    // After this the receive half may take over the scratch memory.
-    if (tagged_ && plans) warp_.sync_block(true);
     step_.end_sending(!tagged_, call_.plan.signature, tokens_);
+    if (writes_route) planner.write_route();
+    // After this the receive half may take over the scratch memory.
+    if (writes_route || (tagged_ && sends_plan)) warp_.sync_block(true);
     return true;
   }
 
@@ -109,7 +116,8 @@ class FastSender {
       TokenChunk<RowPieces::kMaxChunk> chunk(call_, warp_.lane(), has ? part.index * chunks.pieces : 0,
                                              chunks.pieces);
       if (has && !quantizes) {
-        chunk.load(warp_, call_.fields[0].source(nullptr, token), call_.fields[1].source(nullptr, token));
+        chunk.load(warp_, call_.fields[0].source(nullptr, token), call_.fields[1].source(nullptr, token),
+                   true);
       }
       if (const int32_t next = quantizes ? item : item + workers.count; next < chunks.items) {
         scatter_.prefetch(chunks.row_of(next), {next - chunks.row_of(next) * chunks.per_row, chunks.per_row});
@@ -153,6 +161,7 @@ class FastSender {
       const bool first_on_rank = lowest_bit(warp_.match(rank)) == warp_.lane() && rank >= 0;
       std::byte* mine = tagged_token(max(rank, 0), token);
       if (first_on_rank && piece == 0) count_link(ctx_, rank, call_.tagged.token_bytes);
+      if (item == workers.index) delay_stores(warp_);
       const TaggedLane tagged(warp_, chunk.vectors.at[0], chunk.offset, tag);
       FERRY_ROLLED
       for (uint32_t lanes = warp_.ballot(first_on_rank); lanes != 0; lanes &= lanes - 1) {
@@ -166,10 +175,7 @@ class FastSender {
     }
   }
 
-  FERRY_WORK void send_plan(PacketPlanner<Warp, false>& planner) {
-    planner.count(tokens_ | (tagged_ ? Summary::kTagged : 0));
-    planner.send_summaries();
-    planner.find_positions();
+  FERRY_WORK void send_entries(PacketPlanner<Warp, false>& planner) {
     planner.write_entries([&](int32_t token, int32_t column, Packet::Entry entry) {
       if (!tagged_) {
         return warp_.store(

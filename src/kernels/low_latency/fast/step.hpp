@@ -42,9 +42,9 @@ FERRY_OUT_OF_LINE void report_failed_send(WarpArgument<Warp> warp, const Node& n
   report_failure(ctx);
 }
 
-/// What a warp sees in one look at the node's headers. The first three are ready, and the second and third
-/// say that some `CallHeader` has that bit.
-enum class Headers { kReady, kDirect, kSplit, kMissing, kUnusual };
+/// What a warp sees in one look at the node's headers. The first two are ready, and the second says that
+/// some `CallHeader` has that bit.
+enum class Headers { kReady, kSplit, kMissing, kUnusual };
 
 template <class Warp>
 class FastStep {
@@ -79,7 +79,7 @@ class FastStep {
       for (int32_t slot = 1; slot < kSlots; ++slot) {
         last = epoch % kSlots == static_cast<uint64_t>(slot) ? flags[slot] : last;
       }
-      slow |= frees_slot(last, epoch) ? 0 : 1;
+      slow |= last + kSlots >= epoch ? 0 : 1;
     });
     if (excludes) return false;
     if (warp.ballot(slow != 0) != 0) {
@@ -97,8 +97,7 @@ class FastStep {
       const CallHeader header = header_from(ctx, rank);
       const int32_t ready = CallHeader::ready_tokens_in(header.sequence);
       const bool usual = (ready & (mask | 1 << 31)) == bits && header.signature == signature;
-      Headers kind = (ready & CallHeader::kDirect) != 0 ? Headers::kDirect : Headers::kReady;
-      if ((ready & CallHeader::kSplit) != 0) kind = Headers::kSplit;
+      Headers kind = (ready & CallHeader::kSplit) != 0 ? Headers::kSplit : Headers::kReady;
       if (!usual) kind = Headers::kUnusual;
       worst = max(worst, static_cast<int32_t>(is_of(header.sequence, ctx.epoch) ? kind : Headers::kMissing));
     });
@@ -110,8 +109,6 @@ class FastStep {
     FERRY_ROLLED
     for (Deadline deadline;;) {
       const Headers headers = look(signature, mask, bits);
-      // The bit for a split call hides that for direct rows.
-      ctx.reads_direct = headers != Headers::kReady;
       some_split_ = headers == Headers::kSplit;
       if (headers < Headers::kMissing) break;
       if (headers == Headers::kUnusual || !keep_waiting(deadline, [] { return kNobody; })) return false;
@@ -147,9 +144,9 @@ class FastStep {
     flush_link_bytes(ctx);
   }
 
-  /// The fast path's `end_low_latency`, for all warps, whether or not they are `ok`. The first warp of each
-  /// block must know `ctx.reads_direct`. Returns false in the last warp if the general code must do the rest.
-  FERRY_WORK bool end(bool ok, Tuning tuning, bool await_readers, StepProgress& progress) {
+  /// The fast path's `end_low_latency`, for all warps, whether or not they are `ok`. Returns false in the
+  /// last warp if the general code must do the rest.
+  FERRY_WORK bool end(bool ok, After after, bool await_readers, StepProgress& progress) {
     Warp& warp = ctx.warp;
     const bool peers_run = await_readers && !some_split_;
     await_readers = ctx.halves.sends() && (await_readers || ctx.node.await_readers);
@@ -157,21 +154,25 @@ class FastStep {
     // for. So they may start only when the block has all that it waited for, and the readers have their SMs.
     ok = warp.sync_block(ok);
     if (warp.warp_in_block() == 0 && (!await_readers || peers_run)) warp.let_next_kernel_start();
-    if (!is_last_warp(ctx, &ctx.state.exits, ok)) return true;
+    if (ends_with_stores(ctx)) after = After::kLoadsAndStores;
+    if (!is_last_warp(ctx, &ctx.state.exits, ok, after)) return true;
     progress.left_last = true;
     if (!ctx.all_fast || clears_tags(ctx.epoch)) return false;
-    signal_done(ctx, defers_release(ctx, tuning) && !await_readers);
+    if (await_readers) delay_stores(warp);
+    signal_done(ctx, ctx.node.await_readers ? After::kLoadsAndStores : After::kLoads);
     const uint64_t* done = ctx.control(ctx.node.rank).done[ctx.slot_index()];
     FERRY_ROLLED
     for (uint32_t polls = 0; await_readers; ++polls) {
       int32_t reading = 0;
-      for_ranks([&](int32_t rank) { reading |= has_ended(warp.load_flag(done + rank), ctx.epoch) ? 0 : 1; });
+      for_ranks([&](int32_t rank) { reading |= warp.load_flag(done + rank) >= ctx.epoch ? 0 : 1; });
       if (warp.ballot(reading != 0) == 0) break;
       if (polls == Warp::kFastPathPolls) return false;
       warp.idle(0);
     }
     if (await_readers) warp.acquire();
-    if (ctx.halves.sends() && warp.lane() == 0) ctx.state.epoch = ctx.epoch;
+    if (warp.lane() != 0) return true;
+    if (ctx.halves.sends()) ctx.state.epoch = ctx.epoch;
+    ctx.state.tickets = ctx.state.send_tickets = 0;
     return true;
   }
 
