@@ -1,4 +1,6 @@
 // Damages what the group's all_gather returns to the constructor, and makes calls if set-up still passes.
+#include <atomic>
+
 #include "cluster.hpp"
 
 namespace ferry::fuzz {
@@ -38,10 +40,14 @@ struct [[gnu::packed]] Fault {
 
 int run_with(const RoundTrip& trip, const std::vector<Fault>& faults) {
   if (faults.empty()) return run_cluster(trip, {});
+  std::atomic<bool> damaged = false;
   return run_cluster(trip, {.to_set_up = [&](int rank, int round, std::vector<std::string>& all) {
-                       require(round < Fault::kMaxRounds, "faults reach every round of set-up");
+                       // After damage, set-up may take further rounds to try other transports.
+                       require(damaged || round < Fault::kMaxRounds, "faults reach every round of set-up");
                        for (const Fault& fault : faults) {
-                         if (fault.applies_to(rank, round, trip.ranks)) fault.apply(all);
+                         if (!fault.applies_to(rank, round, trip.ranks)) continue;
+                         damaged = true;
+                         fault.apply(all);
                        }
                      }});
 }
