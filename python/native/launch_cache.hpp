@@ -57,6 +57,8 @@ class LaunchCache {
   }
 
  private:
+  static constexpr int kMaxDepth = 2;  ///< The settings are a tuple, and may hold others.
+
   struct Form {
     nb::object settings;
     std::uint32_t given;  ///< A bit for each tensor that is not None.
@@ -71,14 +73,17 @@ class LaunchCache {
     return bits;
   }
 
-  /// Returns false unless `value` is None, a bool, an int, a string, or a tuple of such values.
+  /// Returns false unless `value` is None, a bool, an int, a string, or tuples of those up to `kDepth` deep.
+  template <int kDepth = kMaxDepth>
   static bool add_to_hash(nb::handle value, size_t& hash) {
     PyObject* object = value.ptr();
-    if (PyTuple_Check(object)) {
-      for (size_t i = 0; i < length(value); ++i) {
-        if (!add_to_hash(item(value, i), hash)) return false;
+    if constexpr (kDepth > 0) {
+      if (PyTuple_Check(object)) {
+        for (size_t i = 0; i < length(value); ++i) {
+          if (!add_to_hash<kDepth - 1>(item(value, i), hash)) return false;
+        }
+        return true;
       }
-      return true;
     }
     const bool hashed = PyLong_CheckExact(object) || PyUnicode_CheckExact(object);
     hash = hash * 1'000'003 + (hashed ? PyObject_Hash(object) : reinterpret_cast<std::intptr_t>(object));
@@ -97,15 +102,20 @@ class LaunchCache {
   }
 
   /// The types tell 1 from True, which are equal but do not pass the same checks.
+  template <int kDepth = kMaxDepth>
   static bool same(nb::handle first, nb::handle second) {
     if (first.is(second)) return true;
     if (!first.type().is(second.type())) return false;
-    if (!PyTuple_Check(first.ptr())) return first.equal(second);
-    if (length(first) != length(second)) return false;
-    for (size_t i = 0; i < length(first); ++i) {
-      if (!same(item(first, i), item(second, i))) return false;
+    if constexpr (kDepth > 0) {
+      if (PyTuple_Check(first.ptr())) {
+        if (length(first) != length(second)) return false;
+        for (size_t i = 0; i < length(first); ++i) {
+          if (!same<kDepth - 1>(item(first, i), item(second, i))) return false;
+        }
+        return true;
+      }
     }
-    return true;
+    return first.equal(second);
   }
 
   /// The result is shared, because another thread may clear the cache while the call runs.

@@ -69,13 +69,13 @@ class RecordType {
   explicit RecordType(nb::object type) : type_(std::move(type)), fields_(type_.attr("__match_args__")) {}
 
   nb::object make(std::initializer_list<nb::handle> values) const {
-    if (values.size() != length(fields_))
+    if (values.size() != length(fields_)) {
       throw std::logic_error("a dataclass has other fields than expected");
+    }
     auto* type = reinterpret_cast<PyTypeObject*>(type_.ptr());
     nb::object record = owned(type->tp_new(type, no_arguments_.ptr(), nullptr));
     for (size_t field = 0; const nb::handle value : values) {
-      if (PyObject_SetAttr(record.ptr(), item(fields_, field++).ptr(), value.ptr()) != 0)
-        throw nb::python_error();
+      nb::setattr(record, item(fields_, field++), value);
     }
     return record;
   }

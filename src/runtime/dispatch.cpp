@@ -30,6 +30,7 @@ void check_ids(const PlanCall& call) {
 
 /// A dispatch and its outputs, from its checks to its last step.
 struct HostDispatcher::Work {
+  // NOLINTNEXTLINE(modernize-pass-by-value): the callers have nothing to move, and a move is no cheaper.
   Work(const DispatchArgs& args, Device& device) : args(args), device(device) {}
 
   DispatchArgs args;
