@@ -13,6 +13,8 @@
 namespace ferry {
 namespace {
 
+constexpr std::int64_t kNonceBytes = sizeof(std::uint64_t);
+
 struct WindowInfo {
   std::uint64_t host;
   std::uint64_t process;
@@ -87,6 +89,27 @@ class WindowMapper {
       mappings[received.sender] = map(members[received.sender], received.descriptor);
     }
     return mappings;
+  }
+
+  /// A nonce is the rank's socket address, which is random and which all ranks know. The first word of a
+  /// window has its owner's, so that the copies to the peers start on the device, and take the link.
+  void send_nonces(const std::vector<int>& members, const std::vector<Mapping>& mappings) {
+    memory_.copy(own_.mapping.get(), &infos_[rank_].descriptor_socket, kNonceBytes);
+    for (size_t i = 0; i < members.size(); ++i) {
+      if (mappings[i] == nullptr) continue;
+      memory_.copy(mappings[i].get() + (1 + rank_) * kNonceBytes, own_.mapping.get(), kNonceBytes);
+    }
+  }
+
+  /// Once all ranks have sent theirs: a byte for each rank, which is 1 if its nonce is here.
+  std::string arrived_nonces() {
+    std::vector<std::uint64_t> nonces(infos_.size());
+    memory_.copy(nonces.data(), own_.mapping.get() + kNonceBytes, std::ssize(nonces) * kNonceBytes);
+    std::string arrived;
+    for (size_t rank = 0; rank < nonces.size(); ++rank) {
+      arrived += nonces[rank] == infos_[rank].descriptor_socket ? '\1' : '\0';
+    }
+    return arrived;
   }
 
   /// Returns an empty text if the windows of all ranks that satisfy `among` were mapped.
@@ -165,7 +188,7 @@ Cliques find_hosts(const Group& group) {
 }
 
 Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds) {
-  WindowMapper mapper(group, memory, 1, timeout_seconds);
+  WindowMapper mapper(group, memory, (1 + group.size) * kNonceBytes, timeout_seconds);
   // Each rank sends a byte for each rank, followed by the reason for any failure.
   std::vector<std::string> reaches = agree_on_bytes(group, [&] {
     std::vector<int> members;
@@ -173,16 +196,25 @@ Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_s
       if (memory.crosses_hosts() || mapper.same_host(rank)) members.push_back(rank);
     }
     const std::vector<Mapping> mappings = mapper.run(members);
+    mapper.send_nonces(members, mappings);
     std::string reach(group.size, '\0');
     for (size_t i = 0; i < members.size(); ++i) reach[members[i]] = mappings[i] != nullptr ? 1 : 0;
     return reach + mapper.unavailable_reason([&](int peer) { return mapper.same_host(peer); });
   });
+  std::vector<std::string> arrived = agree_on_bytes(group, [&] { return mapper.arrived_nonces(); });
+  for (std::string& nonces : arrived) nonces.resize(group.size);
   std::string unavailable_reason;
   for (int rank = group.size - 1; rank >= 0; --rank) {
     if (std::ssize(reaches[rank]) > group.size) {
       unavailable_reason = concat("rank ", rank, " ", reaches[rank].substr(group.size));
     }
     reaches[rank].resize(group.size);
+    for (int peer = 0; peer < group.size; ++peer) {
+      if (reaches[rank][peer] == 0 || arrived[peer][rank] != 0) continue;
+      reaches[rank][peer] = 0;
+      unavailable_reason = concat("rank ", rank, " maps the window of rank ", peer,
+                                  ", but its writes are lost; check the host's IOMMU and PCIe ACS settings");
+    }
   }
   return {Cliques::of(reaches).labels, unavailable_reason};
 }

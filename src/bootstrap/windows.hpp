@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -39,6 +40,8 @@ class WindowMemory {
   virtual Mapping open(const WindowHandle& handle, const Descriptor& descriptor) = 0;
   /// Makes the window of another thread of this process usable.
   virtual void adopt(const WindowHandle& /*handle*/, const Mapping& /*mapping*/) {}
+  /// Between any two of host memory and mapped windows. It returns when the bytes have arrived.
+  virtual void copy(void* to, const void* from, std::int64_t bytes) { std::memcpy(to, from, bytes); }
   virtual bool crosses_hosts() const { return false; }
 };
 
@@ -56,7 +59,8 @@ Windows map_windows(const Group& group, const std::vector<int>& members, WindowM
 /// Collective. Groups the ranks by host.
 Cliques find_hosts(const Group& group);
 /// Collective. Finds the cliques by trying to map small windows, because a process may not even see its
-/// peers' devices.
+/// peers' devices. A window counts only if a write to it arrives: broken PCIe peer access maps well, and then
+/// loses writes.
 Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
 
 /// The id is equal for two processes that can pass each other descriptors.

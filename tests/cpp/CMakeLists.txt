@@ -16,6 +16,7 @@ add_library(ferry_test_cases OBJECT
   layout_test.cpp
   network_failure_test.cpp
   nodes_test.cpp
+  nvlink_test.cpp
   bootstrap_test.cpp
   overlap_test.cpp
   protocol_test.cpp

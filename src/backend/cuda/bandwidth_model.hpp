@@ -12,7 +12,7 @@ struct Hardware {
   double memory_rate = 0;
   int ranks = 0;
   int ranks_on_gpu = 0;
-  bool nvlink = false;
+  int nvlinks = 0;  ///< Those that are in use, or 0 if some peer is across PCIe.
 };
 
 /// What one SM copies, measured on an H200.
@@ -23,9 +23,8 @@ inline constexpr double kWritesPerLinkRow = 1.5;
 inline double link_rate(const Hardware& hardware) {
   // With all ranks on one GPU the link is its memory, which reads and writes each row.
   if (hardware.ranks_on_gpu == hardware.ranks) return hardware.memory_rate / 2 / hardware.ranks;
-  if (!hardware.nvlink) return hardware.generation < 9 ? 32 : 64;
-  if (hardware.generation < 9) return 300;
-  return hardware.generation == 9 ? 450 : 900;
+  if (hardware.nvlinks == 0) return hardware.generation < 9 ? 32 : 64;
+  return hardware.nvlinks * (hardware.generation < 10 ? 25 : 50);
 }
 
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.

@@ -16,6 +16,7 @@
 #include "backend/cuda/jit/jit.hpp"
 #include "backend/cuda/kernels.hpp"
 #include "backend/cuda/nic_access.hpp"
+#include "backend/cuda/nvlink.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
@@ -24,8 +25,6 @@
 namespace ferry {
 namespace {
 
-using Uuid = std::array<char, sizeof(cudaUUID_t)>;
-
 cudaDeviceProp properties_of(int device) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
@@ -33,6 +32,28 @@ cudaDeviceProp properties_of(int device) {
 }
 
 Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
+
+/// Returns how many NVLinks join the GPU to all its `peers`, or 0.
+int nvlinks_between(int device, int generation, const std::vector<Uuid>& peers) {
+  const int usual = generation < 9 ? 12 : 18;
+  if (peers.empty()) return usual;
+  static const std::optional<Nvml> kNvml = Nvml::load();
+  if (const std::optional<int> links = kNvml ? count_nvlinks(*kNvml, uuid_of(device), peers) : std::nullopt) {
+    return *links;
+  }
+  // Without NVML: peer atomics come with NVLink and not with PCIe. A peer that this process cannot see is
+  // taken to be on NVLink, where a wrong guess costs SMs and not speed.
+  int devices = 0;
+  check(cudaGetDeviceCount(&devices), "counting the GPUs");
+  for (int peer = 0; peer < devices; ++peer) {
+    if (std::ranges::find(peers, uuid_of(peer)) == peers.end()) continue;
+    int atomics = 0;
+    check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device, peer),
+          "probing a link");
+    if (atomics == 0) return 0;
+  }
+  return usual;
+}
 
 /// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
 const void* row_kernel(Scope scope, Type type, FastPath path) {
@@ -162,7 +183,7 @@ class CudaDevice final : public Device {
       connection.num_sms = resources_.sms;
       connection.max_default_sms = max_default_sms(hardware);
       connection.cycles_per_ns = attribute_of(device_, cudaDevAttrClockRate) / 1e6;
-      connection.slow_link = !hardware.nvlink;
+      connection.slow_link = hardware.nvlinks == 0;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
     connection.await_readers = kind_ == CudaWindow::kIpc;
@@ -402,22 +423,11 @@ class CudaDevice final : public Device {
                            attribute_of(device_, cudaDevAttrGlobalMemoryBusWidth);
     hardware.ranks = static_cast<int>(gpus.size());
     hardware.ranks_on_gpu = static_cast<int>(std::count(gpus.begin(), gpus.end(), gpus[rank]));
-    const auto in_node = [&](const Uuid& uuid) {
-      return std::any_of(members.begin(), members.end(), [&](int member) { return gpus[member] == uuid; });
-    };
-
-    // Peer atomics come with NVLink and not with PCIe. A peer that this process cannot see is taken to
-    // be on NVLink, where a wrong guess costs SMs and not speed.
-    hardware.nvlink = true;
-    int devices = 0;
-    check(cudaGetDeviceCount(&devices), "counting the GPUs");
-    for (int peer = 0; peer < devices; ++peer) {
-      if (peer == device_ || !in_node(uuid_of(peer))) continue;
-      int atomics = 0;
-      check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device_, peer),
-            "probing a link");
-      hardware.nvlink = hardware.nvlink && atomics != 0;
+    std::vector<Uuid> peers;
+    for (const int member : members) {
+      if (gpus[member] != gpus[rank]) peers.push_back(gpus[member]);
     }
+    hardware.nvlinks = nvlinks_between(device_, hardware.generation, peers);
     return hardware;
   }
 

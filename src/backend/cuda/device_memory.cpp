@@ -60,6 +60,8 @@ class VirtualMemory final : public WindowMemory {
 
   bool crosses_hosts() const override { return type_ == CU_MEM_HANDLE_TYPE_FABRIC; }
 
+  void copy(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
+
   Created create(int64_t bytes) override {
     if (!Driver::get().supports(
             device_, crosses_hosts() ? CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED
@@ -129,6 +131,8 @@ class VirtualMemory final : public WindowMemory {
 class IpcMemory final : public WindowMemory {
  public:
   explicit IpcMemory(int device) : device_(device) {}
+
+  void copy(void* to, const void* from, int64_t bytes) override { copy_aside(device_, to, from, bytes); }
 
   Created create(int64_t bytes) override {
     // A smaller allocation would share its 2 MiB block, and a handle exports the whole block.
