@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _checks
+from . import _checks, _given_outputs
 from ._outputs import FORMATS, SCALE_LAYOUTS
 from ._requests import LAYOUTS, ROUTING_KINDS, CombineCall, DispatchCall
 from ._results import Route, new_route
@@ -62,7 +62,14 @@ class Arguments:
     topk: int | None
 
     def dispatch(
-        self, x: Any, topk_idx: Any, topk_weights: Any, route: Any, global_scale: Any, options: Options
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        route: Any,
+        global_scale: Any,
+        out: Any,
+        options: Options,
     ) -> DispatchCall:
         layout, align, capacity, drop, quantize, scale_layout, num_sms = options
         data, scales = self._rows(x)
@@ -95,7 +102,7 @@ class Arguments:
             topk_weights = _checks.weights(
                 "topk_weights", topk_weights, self.device, shape, "the routing's shape"
             )
-        return DispatchCall(
+        call = DispatchCall(
             route,
             data,
             topk_weights,
@@ -111,8 +118,11 @@ class Arguments:
             drop=drop,
             counted=routing is None,
         )
+        return call if out is None else _given_outputs.for_dispatch(call, out)
 
-    def combine(self, y: Any, route: Any, weights: Any, ready: Any, options: Options) -> CombineCall:
+    def combine(
+        self, y: Any, route: Any, weights: Any, ready: Any, options: Options, out: Any = None
+    ) -> CombineCall:
         ready_value, rank_partials, round_once, num_sms = options
         rows: tuple[int, ...]
         shape = _check_route(route).shape
@@ -139,7 +149,7 @@ class Arguments:
             weights = _checks.weights("weights", weights, self.device, rows, meaning)
         if ready is not None:
             self._check_ready(ready, y)
-        return CombineCall(
+        call = CombineCall(
             route,
             as_matrix(y),
             weights,
@@ -149,6 +159,7 @@ class Arguments:
             num_sms=_checks.num_sms(num_sms),
             summation="once" if round_once else "by_rank",
         )
+        return call if out is None else _given_outputs.for_combine(call, out)
 
     def _rows(self, x: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
         scales = None

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from . import _checks, _group, _handles, _native, _ops, _ownership
+from . import _checks, _given_outputs, _group, _handles, _native, _ops, _ownership
 from ._arguments import Arguments, Options
 from ._autograd import public_result
 from ._backend import Backend
@@ -238,6 +238,7 @@ class Exchange:
         global_scale: torch.Tensor | None = None,
         scale_layout: str = "row",
         num_sms: int | None = None,
+        out: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> Dispatched:
         """Sends each token to the ranks that hold its experts.
 
@@ -256,9 +257,12 @@ class Exchange:
             global_scale: For the last two: one FP32 factor of all scales, on the device. Equal on all ranks.
             scale_layout: "row", "column", "packed" or "tiled".
             num_sms: In place of the exchange's, for this call.
+            out: Becomes the result's `x`, or its `x` and `scales`. It needs `capacity` or `route`.
         """
         options = layout, align, capacity, drop, quantize, scale_layout, num_sms
-        result: Dispatched = self._dispatch(x, topk_idx, topk_weights, route, global_scale, options, False)
+        result: Dispatched = self._dispatch(
+            x, topk_idx, topk_weights, route, global_scale, out, options, False
+        )
         return result
 
     def send_dispatch(
@@ -276,11 +280,12 @@ class Exchange:
         global_scale: torch.Tensor | None = None,
         scale_layout: str = "row",
         num_sms: int | None = None,
+        out: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> Pending[Dispatched]:
         """Queues the send half of `dispatch`. Its arguments must not change until the receive has run."""
         options = layout, align, capacity, drop, quantize, scale_layout, num_sms
         result: Pending[Dispatched] = self._dispatch(
-            x, topk_idx, topk_weights, route, global_scale, options, True
+            x, topk_idx, topk_weights, route, global_scale, out, options, True
         )
         return result
 
@@ -295,6 +300,7 @@ class Exchange:
         rank_partials: bool = False,
         round_once: bool = False,
         num_sms: int | None = None,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Sums each token's rows, and returns [tokens, hidden] on the token's rank.
 
@@ -308,9 +314,10 @@ class Exchange:
             round_once: Sends every row, and sums them in the order of their columns with one rounding.
                 `weights` is then this rank's [tokens, topk]. Equal on all ranks, and not for a map.
             num_sms: In place of the exchange's, for this call.
+            out: Becomes the result.
         """
         options = ready_value, rank_partials, round_once, num_sms
-        result: torch.Tensor = self._combine(y, route, weights, ready, options, False)
+        result: torch.Tensor = self._combine(y, route, weights, ready, out, options, False)
         return result
 
     def send_combine(
@@ -324,38 +331,55 @@ class Exchange:
         rank_partials: bool = False,
         round_once: bool = False,
         num_sms: int | None = None,
+        out: torch.Tensor | None = None,
     ) -> Pending[torch.Tensor]:
         """Queues the send half of `combine`. Its arguments must not change until the receive has run."""
         options = ready_value, rank_partials, round_once, num_sms
-        result: Pending[torch.Tensor] = self._combine(y, route, weights, ready, options, True)
+        result: Pending[torch.Tensor] = self._combine(y, route, weights, ready, out, options, True)
         return result
 
     def _dispatch(
-        self, x: Any, ids: Any, weights: Any, route: Any, global_scale: Any, options: Options, split: bool
+        self,
+        x: Any,
+        ids: Any,
+        weights: Any,
+        route: Any,
+        global_scale: Any,
+        out: Any,
+        options: Options,
+        split: bool,
     ) -> Any:
         if _ops.tracing():
-            return self._trace(self._arguments.dispatch(x, ids, weights, route, global_scale, options), split)
+            return self._trace(
+                self._arguments.dispatch(x, ids, weights, route, global_scale, options, out), split
+            )
         data, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
-        tensors = data, weights, ids, scales, global_scale
+        tensors: tuple[Any, ...] = data, weights, ids, scales, global_scale
+        if out is not None:
+            tensors += out if isinstance(out, tuple) and len(out) == 2 and out[1] is not None else (out, None)
         settings = options, split, torch.is_grad_enabled(), getattr(route, "shape", route)
         pending = self._dispatches.start(settings, tensors, route)
         if pending is None:
-            call = self._arguments.dispatch(x, ids, weights, route, global_scale, options)
+            call = self._arguments.dispatch(x, ids, weights, route, global_scale, options, out)
             self._dispatches.add(settings, tensors, call, pending := self._backend.start(call, split))
         return self._finish(pending, split)
 
-    def _combine(self, y: Any, route: Any, weights: Any, ready: Any, options: Options, split: bool) -> Any:
+    def _combine(
+        self, y: Any, route: Any, weights: Any, ready: Any, out: Any, options: Options, split: bool
+    ) -> Any:
         if _ops.tracing():
-            return self._trace(self._arguments.combine(y, route, weights, ready, options), split)
-        tensors, settings = (y, weights, None, None, ready), (options, split, getattr(route, "shape", None))
+            return self._trace(self._arguments.combine(y, route, weights, ready, options, out), split)
+        tensors, settings = (y, weights, None, out, ready), (options, split, getattr(route, "shape", None))
         pending = self._combines.start(settings, tensors, route)
         if pending is None:
-            call = self._arguments.combine(y, route, weights, ready, options)
+            call = self._arguments.combine(y, route, weights, ready, options, out)
             self._combines.add(settings, tensors, call, pending := self._backend.start(call, split))
         return self._finish(pending, split)
 
     def _finish(self, pending: PendingCall, split: bool) -> Any:
         call = pending.call
+        if call.out is not None:
+            _given_outputs.note_written(call)
         if split:
             return Pending(self._backend, self._traced, call, _handles.wrap(pending.hold(True)), pending)
         if type(call) is DispatchCall and call.routing is not None:
@@ -364,6 +388,10 @@ class Exchange:
         return public_result(self._backend, call, pending.result, torch.is_grad_enabled())
 
     def _trace(self, call: Call, split: bool) -> Any:
+        if call.out is not None and split:
+            raise ValueError("out was passed to a send half inside torch.compile; leave it out")
+        if call.out is not None:
+            return _given_outputs.copy_into(call, self._trace(_given_outputs.without(call), False))
         if split:
             return Pending(self._backend, self._traced, call, self._traced.send(call))
         return self._traced.public_result(call, None)

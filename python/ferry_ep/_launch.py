@@ -152,6 +152,8 @@ class DispatchLaunch(Launch):
             return
         call, outputs = pending.call, pending.outputs
         for what in RETURNED if call.needs_overflow else RETURNED[:-1]:
+            if call.out is not None and what in (Output.X, Output.SCALES):
+                continue
             # Scales can have padding that their shape does not show. The library then asks for them.
             if (tensor := outputs[what]) is not None and tensor.untyped_storage().nbytes() == tensor.nbytes:
                 pooled = tensor.is_contiguous() and self.backend.pools(tensor.nbytes)

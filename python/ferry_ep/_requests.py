@@ -27,6 +27,8 @@ class DispatchCall(NamedTuple):
     routing: torch.Tensor | None = None
     scales: torch.Tensor | None = None
     global_scale: torch.Tensor | None = None
+    out: torch.Tensor | None = None
+    out_scales: torch.Tensor | None = None
     expected_ranks: torch.Tensor | None = None
     wait_ns: torch.Tensor | None = None
     dropped: torch.Tensor | None = None

@@ -22,6 +22,8 @@ enum DispatchField {
   kRouting,
   kScales,
   kGlobalScale,
+  kOutRows,
+  kOutScales,
   kExpectedRanks,
   kDispatchWaitNs,
   kDropped

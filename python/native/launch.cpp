@@ -186,6 +186,16 @@ void PendingCall::allocate_ahead() {
   }
 }
 
+void PendingCall::use_given(Output what, nb::handle tensor) {
+  void* address = data_of(tensor);
+  if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0 &&
+      nb::cast<std::int64_t>(tensor.attr("nbytes")) > 0) {
+    reject("out is at ", address, "; pass a tensor that starts at a multiple of 16 bytes");
+  }
+  outputs_[static_cast<size_t>(what)] = nb::borrow(tensor);
+  addresses_[static_cast<size_t>(what)] = address;
+}
+
 void* PendingCall::take(Output what, std::int64_t rows, std::int64_t bytes) {
   const auto index = static_cast<size_t>(what);
   if (const std::optional<void*> address = addresses_[index]; address && index != kArena) return *address;
@@ -212,6 +222,10 @@ void* PendingCall::take(Output what, std::int64_t rows, std::int64_t bytes) {
 
 void PendingCall::queue(Exchange& exchange, DispatchArgs args, const StartedCall* repeated) {
   complete(args, call_, repeated, stream_);
+  if (!item(call_, kOutRows).is_none()) {
+    use_given(Output::kX, item(call_, kOutRows));
+    if (!item(call_, kOutScales).is_none()) use_given(Output::kScales, item(call_, kOutScales));
+  }
   // It holds no reference, because the library copies and drops it without the GIL.
   args.allocator = [this](Output what, std::int64_t rows, std::int64_t bytes) {
     return Buffer(Buffer(), take(what, rows, bytes));

@@ -136,6 +136,7 @@ class PendingCall {
   }
 
   void allocate_ahead();
+  void use_given(Output what, nb::handle tensor);
   void* take(Output what, std::int64_t rows, std::int64_t bytes);
   void queue(Exchange& exchange, DispatchArgs args, const StartedCall* repeated);
   void queue(Exchange& exchange, CombineArgs args, const StartedCall* dispatch);

@@ -367,6 +367,7 @@ void HostDispatcher::Work::allocate_rows(int64_t rows) {
     route->view = call.plan.route;
   }
   got.x = allocate(Output::kX, rows, rows * call.fields[0].bytes);
+  check_apart(got.x.get(), rows * call.fields[0].bytes, "x", args.x);
   call.fields[0].output = as<std::byte>(got.x);
   if (call.fields[1].bytes == 0) return;
   const int64_t expert_rows = call.plan.route.expert_rows;
@@ -374,6 +375,7 @@ void HostDispatcher::Work::allocate_rows(int64_t rows) {
       ScaleMap::make(args.scale_layout, call.fields[1].bytes, expert_rows > 0 ? rows / expert_rows : 1,
                      expert_rows > 0 ? expert_rows : rows);
   got.scales = allocate(Output::kScales, rows, call.scale_map.total_bytes);
+  if (args.scales) check_apart(got.scales.get(), call.scale_map.total_bytes, "scales", *args.scales);
   call.fields[1].output = as<std::byte>(got.scales);
 }
 

@@ -91,6 +91,7 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   }
   const Field y = check_rows("y", args.y);
   check_pointer("out", args.out, route.tokens * args.y.columns, size_of(args.y.type));
+  if (!args.copy || !args.copy->always) check_apart(args.out, route.tokens * y.bytes, "y", args.y);
   if (args.weights != nullptr) check_pointer("weights", args.weights, rows, sizeof(float));
 
   CombineCall call;

@@ -14,6 +14,9 @@ namespace ferry {
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxMessageBytes = int64_t{1} << 30;
 
+/// Rejects an output that shares memory with the rows that the call reads.
+void check_apart(const void* out, int64_t out_bytes, const char* name, const Rows& rows);
+
 bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,
                  std::initializer_list<int64_t> sizes);
 /// Returns the matrix as a field without an output. `name` is the argument's, for errors.
