@@ -68,8 +68,8 @@ class Arguments:
         topk_weights: Any,
         route: Any,
         global_scale: Any,
-        out: Any,
         options: Options,
+        out: Any = None,
     ) -> DispatchCall:
         layout, align, capacity, drop, quantize, scale_layout, num_sms = options
         data, scales = self._rows(x)
