@@ -31,6 +31,10 @@ class GpuFlush : public BackendTest {
     if (IsSkipped()) return;
     const NicAccess access(0);
     if (!access.unavailable_reason().empty()) GTEST_SKIP() << access.unavailable_reason();
+    if (attribute_of(0, cudaDevAttrGPUDirectRDMAWritesOrdering) >=
+        cudaGPUDirectRDMAWritesOrderingAllDevices) {
+      GTEST_SKIP() << "this GPU needs no flush";
+    }
     check(cudaMalloc(&memory_, 4096), "cudaMalloc");
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
   }

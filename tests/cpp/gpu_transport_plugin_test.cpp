@@ -53,7 +53,8 @@ class VerbsHost : public testing::Test {
     const std::string verbs = concat("uverbs", count_);
     const fs::path pci = root / "sys/devices" / concat("0000:4", count_++, ":00.0");
     const fs::path device = "sys/class/infiniband/" + name;
-    put(pci / "infiniband_verbs" / verbs / "ibdev", name);
+    fs::create_directories(pci);
+    put("sys/class/infiniband_verbs/" + verbs + "/ibdev", name);
     put(device / "ports/1/state", state);
     put(device / "ports/1/rate", "400 Gb/sec (4X NDR)");
     if (has_file) put("dev/infiniband/" + verbs, "");

@@ -109,7 +109,7 @@ inline std::vector<Nic> verbs_nics(NicVendor vendor, const std::filesystem::path
         std::filesystem::read_symlink(pci_device / "driver", ignored).filename();
     if (vendor != NicVendor::kAny && driver != (vendor == NicVendor::kEfa ? "efa" : "mlx5_core")) continue;
     for (const std::filesystem::directory_entry& verbs :
-         std::filesystem::directory_iterator(pci_device / "infiniband_verbs", ignored)) {
+         std::filesystem::directory_iterator(root / "sys/class/infiniband_verbs", ignored)) {
       std::string owner;
       std::ifstream(verbs.path() / "ibdev") >> owner;
       const std::filesystem::path file = root / "dev/infiniband" / verbs.path().filename();
