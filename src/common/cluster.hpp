@@ -1,7 +1,7 @@
 // The other nodes, as one rank's warps see them.
 //
 // A rank sends its tokens to one rank of each other node: its relay there. It is that relay's remote source,
-// and has a staging area in the relay's window. There the relay's node reads its lists and rows, and writes
+// and has a staging area in the relay's message memory. There the relay's node reads its lists and rows, and writes
 // the partials for it.
 //
 // Warps know ranks by position: this node's come first, and then the other nodes' in order. So the code
@@ -27,8 +27,32 @@ struct alignas(8) RemoteRank {
   int16_t node;           ///< An index into `Cluster::relays`.
 };
 
-/// Written once, at set-up.
+struct ChannelState;
+
+/// All that a regrouping can change about a rank's part in the network. The kernels read it from the window,
+/// because a graph keeps the arguments that it was captured with.
+///
+///   a rank's message memory:  | staging areas | packets for each slot | channel states | network buffer |
+///
+/// Its size follows the number of remote sources, so it is mapped apart from the window. The node's other
+/// ranks touch only the staging areas and the packets, and the network buffer if rows are read from there.
+struct Connections {
+  int32_t relays = 0;
+  int32_t nodes_before = 0;  ///< How many of the other nodes come before this one in a sum.
+  int32_t remote_sources = 0;
+  int32_t channels = 0;
+  /// Whether the network buffer lies outside the message memory. With a proxy, it is then in host memory.
+  bool host_staged = false;
+  int64_t packets_offset = 0;  ///< It is equal on all ranks of a node, like the next.
+  int64_t packets_bytes = 0;   ///< In each slot, for the packets of all of a relay's remote sources.
+  ChannelState* states = nullptr;
+  std::byte* net_buffer = nullptr;
+  std::byte* message_memory[kMaxNodeRanks] = {};  ///< Of each rank of the node.
+};
+
+/// Written when the window is made.
 struct Cluster {
+  Connections connections;
   int16_t position_of[kMaxRanks];
   int16_t rank_at[kMaxRanks];
   RemoteRank remote_ranks[kMaxRanks];  ///< By position.
@@ -72,8 +96,7 @@ struct ChannelState {
   GpuChannelState gpu_transport;
 };
 
-/// A window's network region: | NetworkRegion | staging areas | packets for each slot | channel states |.
-/// Peers touch only the staging areas, the packets and `packet_lines`.
+/// A window's network region. Peers touch only `packet_lines`.
 struct NetworkRegion {
   Cluster cluster;
   /// [slot][position][message]: where a relay has unpacked a message among its packets, in cache lines.
@@ -136,15 +159,14 @@ struct StagingLayout {
     return {chunk_bytes * max<int64_t>(8, ceil_div(kRoundsHeld * node_ranks, kMinRows))};
   }
 
-  static constexpr int64_t kFirstOffset = round_up(sizeof(NetworkRegion), 4096);
   FERRY_SHARED constexpr int64_t offset_of(int32_t staging_index) const {
-    return kFirstOffset + staging_index * (kDataOffset + data_bytes);
+    return staging_index * (kDataOffset + data_bytes);
   }
 };
 
 struct RecvStaging {
   uint64_t* flags;          ///< [ring slot][peer index]
-  int64_t* record_offsets;  ///< [ring slot]: where in the relay's window a token's record is, or 0.
+  int64_t* record_offsets;  ///< [ring slot]: where in the relay's message memory a token's record is, or 0.
   std::byte* data;
 };
 
@@ -158,25 +180,16 @@ struct LowLatencySizes {
   int64_t partials_bytes = 0;
 };
 
-/// What the kernels know of the network. It is not set if the group is one node.
+/// What the kernels know of the network, and no regrouping changes. It is not set if the group is one node.
 struct Network {
   NetworkRegion* net_region = nullptr;
-  ChannelState* states = nullptr;
   ProxyFifo* fifo = nullptr;   ///< With a proxy.
   const void* port = nullptr;  ///< With a GPU-initiated transport: what its device code needs.
-  std::byte* net_buffer = nullptr;
-  /// Whether the network buffer lies outside the window. With a proxy, it is then in host memory.
-  bool host_staged = false;
-  int32_t relays = 0;
-  int32_t nodes_before = 0;  ///< How many of the other nodes come before this one in a sum.
-  int32_t remote_sources = 0;
-  int32_t channels = 0;
+  int32_t other_nodes = 0;     ///< With those whose ranks are all excluded.
   int32_t max_node_ranks = 0;
   int64_t chunk_bytes = 0;  ///< The most in a high-throughput message. Only a packet may fill a whole outbox.
   NetBufferLayout layout;
   StagingLayout staging_layout;
-  int64_t packets_offset = 0;  ///< In the network region. It is equal on all ranks of a node, like the next.
-  int64_t packets_bytes = 0;   ///< In each slot, for the packets of all of a relay's remote sources.
   int64_t partials_bytes = 0;  ///< See `LowLatencySizes`.
 };
 

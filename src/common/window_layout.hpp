@@ -1,8 +1,8 @@
 // The layout of a window: the memory of one rank that the other ranks of its node read and write. Up to the
-// weights it is equal on all ranks of a node. The network region and the network buffer serve other nodes:
-// see cluster.hpp and wire.hpp.
+// weights it is equal on all ranks of a node. The network region serves other nodes, as does the message
+// memory, which is part of the window only with a GPU-initiated transport: see cluster.hpp and wire.hpp.
 //
-//   a window:       | Control | slots | network region | weights for each slot | direct pool | net buffer |
+//   a window:       | Control | slots | network region | weights for each slot | direct pool | messages |
 //   a slot:         | SlotHead | tagged | flags | data |
 //   a slot's data:  | lists | ring | in high-throughput mode, and packets in low-latency mode
 #pragma once
@@ -132,7 +132,7 @@ struct WindowLayout {
   int64_t num_weights = 0;
   int64_t direct_bytes = 0;
   int64_t net_region_bytes = 0;
-  int64_t net_buffer_bytes = 0;  ///< 0 if the network buffer is in host memory.
+  int64_t message_memory_bytes = 0;  ///< 0 if it is mapped apart.
 
   static constexpr WindowLayout with_data(int64_t data_bytes, int64_t direct_bytes = 0) {
     return {kMinFlags + data_bytes / kDataBytesPerFlag, data_bytes, direct_bytes / kDirectBytesPerFactor,
@@ -161,9 +161,9 @@ struct WindowLayout {
     return net_region_offset() + net_region_bytes + slot * num_weights * 4;
   }
   constexpr int64_t direct_offset() const { return round_up(weights_offset(kSlots), 4096); }
-  constexpr int64_t net_buffer_offset() const { return round_up(direct_offset() + direct_bytes, kPageBytes); }
+  constexpr int64_t message_memory_offset() const { return round_up(direct_offset() + direct_bytes, kPageBytes); }
   constexpr int64_t total_bytes() const {
-    return net_buffer_bytes > 0 ? net_buffer_offset() + net_buffer_bytes : direct_offset() + direct_bytes;
+    return message_memory_bytes > 0 ? message_memory_offset() + message_memory_bytes : direct_offset() + direct_bytes;
   }
 
  private:

@@ -7,9 +7,10 @@
 namespace ferry {
 namespace {
 
-std::unique_ptr<Cluster> make_cluster(const Nodes& nodes, int rank) {
+std::unique_ptr<Cluster> make_cluster(const Nodes& nodes, int rank, const Connections& connections) {
   const int own_node = nodes.node_of(rank);
   auto cluster = std::make_unique<Cluster>();
+  cluster->connections = connections;
   int16_t position = 0;
   for (const int member : nodes.by_position(rank)) {
     cluster->rank_at[position] = static_cast<int16_t>(member);
@@ -66,19 +67,22 @@ void NetworkContext::fit(const Group& group, const Nodes& nodes, const LowLatenc
   nodes_ = nodes;
   plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes, sizes);
   choose_memory(group);
-  layout.net_region_bytes = plan_.net_region_bytes;
-  layout.net_buffer_bytes = plan_.net.host_staged ? 0 : plan_.net_buffer_bytes;
+  layout.net_region_bytes = NetworkRegionPlan::kRegionBytes;
+  layout.message_memory_bytes = reopens() ? 0 : message_memory_bytes();
 }
 
-void NetworkContext::open(const Group& group, Node& node) {
+void NetworkContext::open(const Group& group, Node& node, const std::vector<std::byte*>& message_memory) {
   Network& net = plan_.net;
-  agree(group, [&] {
-    std::byte* net_region = node.windows[node.rank] + node.layout.net_region_offset();
-    net.net_region = at_offset<NetworkRegion>(net_region, 0);
-    net.states = at_offset<ChannelState>(net_region, plan_.states_offset);
-    setup_.device.write(&net.net_region->cluster, make_cluster(nodes_, setup_.rank).get(), sizeof(Cluster));
-  });
+  Connections& connections = plan_.connections;
+  net.net_region = at_offset<NetworkRegion>(node.windows[node.rank], node.layout.net_region_offset());
+  std::ranges::copy(message_memory, connections.message_memory);
+  connections.states = at_offset<ChannelState>(message_memory[node.rank], plan_.states_offset);
+  if (!connections.host_staged) connections.net_buffer = message_memory[node.rank] + plan_.net_buffer_offset;
   connect(group, node);
+  agree(group, [&] {
+    const std::unique_ptr<Cluster> cluster = make_cluster(nodes_, setup_.rank, connections);
+    setup_.device.write(&net.net_region->cluster, cluster.get(), sizeof(Cluster));
+  });
   const int own_node = nodes_.node_of(setup_.rank);
   log(setup_.settings, LogLevel::kInfo, setup_.rank, "node ", own_node, " of ", nodes_.count(), ", with ",
       name_ranks(nodes_.present(own_node)), "; ", describe(), "; messages of ", net.chunk_bytes,

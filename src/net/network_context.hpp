@@ -37,15 +37,17 @@ class NetworkContext {
 
   // The next three methods are collective, and are called in this order.
 
-  /// Adds the network region and the network buffer to `layout`.
+  /// Adds the network region to `layout`, and the message memory unless it `reopens`.
   void fit(const Group& group, const Nodes& nodes, const LowLatencySizes& sizes, WindowLayout& layout);
   /// Returns the zeroed windows of the node's `members`, if the transport has to allocate them itself.
   virtual std::optional<Windows> map_windows(const Group& /*group*/, const std::vector<int>& /*members*/,
                                              int64_t /*bytes*/) {
     return std::nullopt;
   }
-  /// Connects, and fills `node.net`.
-  void open(const Group& group, Node& node);
+  /// Connects, and fills `node.net`. `message_memory` is zeroed, and by rank within the node.
+  void open(const Group& group, Node& node, const std::vector<std::byte*>& message_memory);
+  /// After `fit`.
+  int64_t message_memory_bytes() const { return plan_.message_memory_bytes(); }
 
   /// Whether those three can be called again after `close`, and by fewer ranks.
   virtual bool reopens() const { return false; }
@@ -56,7 +58,7 @@ class NetworkContext {
   virtual void add_totals(Stats& stats) = 0;
   /// The transport's error text, after a `Failure::kNetwork` of this rank.
   virtual std::string cause() const { return {}; }
-  /// The memory that it holds outside the window.
+  /// What it holds besides the window and the message memory.
   virtual int64_t own_bytes() const = 0;
   virtual std::string describe() const = 0;
   const SelectedTransport& transport() const { return setup_.transport; }
@@ -68,8 +70,7 @@ class NetworkContext {
  protected:
   /// Collective, once `plan_` is computed. It decides whether rows are staged in a buffer outside the window.
   virtual void choose_memory(const Group& group) = 0;
-  /// Collective, once the cluster table is in the network region. Fills the rest of `plan_.net`, and copies
-  /// that to `node.net`.
+  /// Collective. Fills the rest of `plan_`, and copies its `net` to `node.net`.
   virtual void connect(const Group& group, Node& node) = 0;
 
   const Setup setup_;

@@ -1,4 +1,4 @@
-// Computes the sizes of the network region and the network buffer, which a rank holds for its traffic with
+// Computes the sizes of the network region and the message memory, which a rank holds for its traffic with
 // other nodes. Nothing here touches a device or a network, so `ferry plan` uses it too.
 #pragma once
 
@@ -18,10 +18,19 @@ inline constexpr int64_t kMaxDefaultMessageBytes = 2 << 20;
 inline constexpr int64_t kAllMessagesBytes = 14 << 20;
 
 struct NetworkRegionPlan {
-  Network net;                   ///< Its pointers are not set, and it assumes no staging in host memory.
-  int64_t net_region_bytes = 0;  ///< It is equal on all ranks of a node.
-  int64_t states_offset = 0;     ///< Where the channel states start in the network region.
+  static constexpr int64_t kRegionBytes = round_up(sizeof(NetworkRegion), 4096);
+
+  Network net;                ///< Its pointers are not set.
+  Connections connections;    ///< Nor are these, and it assumes no staging in host memory.
+  int64_t states_offset = 0;  ///< In the message memory, like the next.
+  int64_t net_buffer_offset = 0;
   int64_t net_buffer_bytes = 0;
+
+  /// It is not empty even if all other nodes are excluded.
+  int64_t message_memory_bytes() const {
+    return std::max(net_buffer_offset + (connections.host_staged ? 0 : net_buffer_bytes),
+                    WindowLayout::kPageBytes);
+  }
 };
 
 /// Room for one message of each remote source, or for as much of several as the partials can fill.
@@ -39,10 +48,12 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
   NetworkRegionPlan plan;
   Network& net = plan.net;
   const std::vector<int> others = nodes.others(rank);
-  net.relays = static_cast<int32_t>(others.size());
-  net.nodes_before = index_in(others, own_node);
-  net.remote_sources = static_cast<int32_t>(nodes.remote_sources(rank).size());
-  net.channels = static_cast<int32_t>(nodes.peers(rank).size());
+  net.other_nodes = nodes.count() - 1;
+  Connections& connections = plan.connections;
+  connections.relays = static_cast<int32_t>(others.size());
+  connections.nodes_before = index_in(others, own_node);
+  connections.remote_sources = static_cast<int32_t>(nodes.remote_sources(rank).size());
+  connections.channels = static_cast<int32_t>(nodes.peers(rank).size());
   net.max_node_ranks = nodes.largest();
   net.chunk_bytes = round_up(message_bytes, kLineBytes);
   int64_t packet_bytes = sizes.message_bytes;
@@ -60,7 +71,7 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
   net.layout.message_bytes = std::max(net.chunk_bytes, packet_bytes);
   net.partials_bytes = sizes.partials_bytes;
   net.staging_layout = StagingLayout::make(net.chunk_bytes, nodes.size(own_node));
-  plan.net_buffer_bytes = round_up(net.layout.start_of(net.channels), WindowLayout::kPageBytes);
+  plan.net_buffer_bytes = round_up(net.layout.start_of(connections.channels), WindowLayout::kPageBytes);
 
   size_t sources = 0;
   size_t channels = 0;
@@ -68,10 +79,11 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
     sources = std::max(sources, nodes.remote_sources(member).size());
     channels = std::max(channels, nodes.peers(member).size());
   }
-  net.packets_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
-  net.packets_bytes = packets_bytes(net, static_cast<int64_t>(sources));
-  plan.states_offset = net.packets_offset + kSlots * net.packets_bytes;
-  plan.net_region_bytes = plan.states_offset + static_cast<int64_t>(channels * sizeof(ChannelState));
+  connections.packets_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
+  connections.packets_bytes = packets_bytes(net, static_cast<int64_t>(sources));
+  plan.states_offset = connections.packets_offset + kSlots * connections.packets_bytes;
+  plan.net_buffer_offset = round_up(
+      plan.states_offset + static_cast<int64_t>(channels * sizeof(ChannelState)), WindowLayout::kPageBytes);
   return plan;
 }
 

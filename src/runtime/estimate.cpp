@@ -25,14 +25,15 @@ Nodes nodes_of(const Workload& workload) {
   return {Cliques{std::vector<int>(workload.sizing.ranks), ""}, static_cast<int>(workload.ranks_per_node)};
 }
 
-Footprint footprint_of(const Workload& workload, const Node& node, int64_t net_buffer_bytes) {
+Footprint footprint_of(const Workload& workload, const Node& node, const NetworkRegionPlan& plan) {
+  const int64_t page_bytes = workload.on_cpu ? sysconf(_SC_PAGESIZE) : kGpuPageBytes;
   Footprint footprint;
-  footprint.window_bytes =
-      round_up(node.layout.total_bytes(), workload.on_cpu ? sysconf(_SC_PAGESIZE) : kGpuPageBytes);
+  footprint.window_bytes = round_up(node.layout.total_bytes(), page_bytes);
   if (node.across()) {
-    footprint.host_bytes = int64_t{sizeof(ProxyFifo)} + (workload.host_staged ? net_buffer_bytes : 0);
+    footprint.window_bytes += round_up(plan.message_memory_bytes(), page_bytes);
+    footprint.host_bytes = int64_t{sizeof(ProxyFifo)} + (workload.host_staged ? plan.net_buffer_bytes : 0);
   }
-  footprint.registered_bytes = net_buffer_bytes;
+  footprint.registered_bytes = plan.net_buffer_bytes;
   return footprint;
 }
 
@@ -88,9 +89,9 @@ Estimate::Estimate(const Workload& workload)
     NetworkRegionPlan& net_region = entry->second;
     if (is_new && node.across()) net_region = plan_net_region(nodes_, rank, layout, message_bytes, sizes);
     node.net = net_region.net;
-    node.layout.net_region_bytes = net_region.net_region_bytes;
-    node.layout.net_buffer_bytes = workload.host_staged ? 0 : net_region.net_buffer_bytes;
-    footprints_.push_back(footprint_of(workload, node, net_region.net_buffer_bytes));
+    net_region.connections.host_staged = workload.host_staged;
+    node.layout.net_region_bytes = node.across() ? NetworkRegionPlan::kRegionBytes : 0;
+    footprints_.push_back(footprint_of(workload, node, net_region));
     size_calls(node);
   }
 }

@@ -106,7 +106,7 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   check_sum(args, call);
   call.aligned =
       all_aligned(16, {y.input, args.out, call.biases.first, call.biases.second}, {y.input_stride, y.bytes});
-  call.narrow = max(route.shape.num_topk, node.net.relays + 1) + call.biases.count <= 32;
+  call.narrow = max(route.shape.num_topk, node.net.other_nodes + 1) + call.biases.count <= 32;
   if (args.scalars) check_scalars(*args.scalars, node.group_rank, call);
   if (args.ready) check_ready(*args.ready, node.group_rank, call);
   if (args.copy) {

@@ -15,7 +15,7 @@ namespace ferry {
 namespace {
 
 /// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 8;
+constexpr int64_t kWireVersion = 9;
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 template <class Value>

@@ -83,17 +83,34 @@ void WindowManager::open(const Group& group, const RankSet& excluded) {
     adopt(*std::move(fresh), excluded);
     initialize(excluded);
   });
-  if (net_context_) net_context_->open(group, node_);
+  if (net_context_) net_context_->open(group, node_, map_message_memory(group, members));
+}
+
+std::vector<std::byte*> WindowManager::map_message_memory(const Group& group, const std::vector<int>& members) {
+  std::vector<std::byte*> memory(node_.ranks);
+  if (node_.layout.message_memory_bytes > 0) {
+    const std::vector<int64_t> offsets = agree(group, [&] { return node_.layout.message_memory_offset(); });
+    for (int rank = 0; rank < node_.ranks; ++rank) memory[rank] = node_.windows[rank] + offsets[members[rank]];
+    return memory;
+  }
+  const Windows mapped =
+      device_.map_windows(group, members, net_context_->message_memory_bytes(), config_.timeout_seconds);
+  message_memory_ = mapped.mappings;
+  message_memory_bytes_ = mapped.bytes[index_in(members, group.rank)];
+  for (size_t i = 0; i < members.size(); ++i) memory[nodes_.index_of(members[i])] = mapped.mappings[i].get();
+  return memory;
 }
 
 void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
-  // Across nodes, other ranks mean other relays, and so another layout.
-  const bool in_place =
-      connection_.movable && !windows_.mappings.empty() && (!net_context_ || excluded == excluded_);
+  const bool in_place = connection_.movable && !windows_.mappings.empty();
   connection_.movable = connection_.movable && !fresh.shares_addresses;
+  // Under legacy IPC, an excluded rank must not find a peer's memory freed.
+  const bool has_readers = node_.await_readers && (excluded & ~excluded_).any();
+  if (has_readers) retired_.insert(retired_.end(), message_memory_.begin(), message_memory_.end());
+  message_memory_.clear();
+  message_memory_bytes_ = 0;
   if (!in_place) {
-    // Under legacy IPC, an excluded rank must not find a window freed.
-    if (device_.captured() || (node_.await_readers && (excluded & ~excluded_).any())) {
+    if (device_.captured() || has_readers) {
       retired_.insert(retired_.end(), windows_.mappings.begin(), windows_.mappings.end());
     }
     windows_ = {std::vector<Mapping>(node_.ranks), std::vector<int64_t>(node_.ranks)};
@@ -164,6 +181,8 @@ void WindowManager::release() {
   device_.trim();
   if (released_) return;
   released_ = true;
+  message_memory_.clear();
+  message_memory_bytes_ = 0;
   if (!connection_.movable) {
     windows_ = {};
     pool_.reset();
@@ -188,7 +207,7 @@ void WindowManager::release() {
 }
 
 int64_t WindowManager::held_bytes() const {
-  return (released_ ? placeholder_bytes_ : windows_.bytes[node_.rank]) +
+  return (released_ ? placeholder_bytes_ : windows_.bytes[node_.rank]) + message_memory_bytes_ +
          (net_context_ ? net_context_->own_bytes() : 0);
 }
 

@@ -58,6 +58,8 @@ class WindowManager {
   Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
   const CallHeader& own_header(uint64_t slot) const;
   void connect_network(const Group& group, const SelectedTransport& transport);
+  /// Collective. Returns it by rank within the node, of which `members` are present.
+  std::vector<std::byte*> map_message_memory(const Group& group, const std::vector<int>& members);
   void fail_replays();
   void adopt(Windows fresh, const RankSet& excluded);
   void initialize(const RankSet& excluded);
@@ -76,6 +78,8 @@ class WindowManager {
   bool released_ = false;
   int64_t placeholder_bytes_ = 0;  ///< What lies at those addresses meanwhile.
   bool open_ = false;
+  std::vector<Mapping> message_memory_;  ///< Where it is apart from the windows: see `Connections`.
+  int64_t message_memory_bytes_ = 0;     ///< This rank's.
   RankSet excluded_;              ///< When the windows were made.
   std::vector<Mapping> retired_;  ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;

@@ -270,7 +270,7 @@ TEST(OverlapAtScale, ThirtyTwoNodesWith1024Tokens) {
   expect_overlap({Backend::kCpu, Net::kShuffled, 2}, {64, 256, 16, 8, 1024}, {Skew::kEven, Skew::kToOneRank});
 }
 
-/// Sizes both calls as rank 0 would, and returns the bytes of its window.
+/// Sizes both calls as rank 0 would, and returns the bytes of its window and its message memory.
 int64_t expect_room(const Sizing& sizing, bool round_once, bool push) {
   SCOPED_TRACE(concat(sizing.ranks, " ranks, ", sizing.max_tokens, " tokens, top-", sizing.topk));
   const Nodes nodes({std::vector<int>(sizing.ranks), ""}, 8);
@@ -282,11 +282,11 @@ int64_t expect_room(const Sizing& sizing, bool round_once, bool push) {
   node.push = push;
   node.sized_tokens = sizes.tokens;
   node.layout = layout_for(config, sizes);
+  NetworkRegionPlan plan;
   if (node.across()) {
-    const NetworkRegionPlan plan = plan_net_region(nodes, 0, node.layout, config.message_bytes, sizes);
+    plan = plan_net_region(nodes, 0, node.layout, config.message_bytes, sizes);
     node.net = plan.net;
-    node.layout.net_region_bytes = plan.net_region_bytes;
-    node.layout.net_buffer_bytes = plan.net_buffer_bytes;
+    node.layout.net_region_bytes = NetworkRegionPlan::kRegionBytes;
   }
 
   DispatchCall dispatch;
@@ -314,12 +314,12 @@ int64_t expect_room(const Sizing& sizing, bool round_once, bool push) {
     EXPECT_LE(chunks.count(length), kOutboxes);
     EXPECT_LE(combine.message.offset_of(entries, entries * each), node.net.layout.message_bytes);
     // A relay's remote sources may each hold experts of every token of the node.
-    const int64_t partials = length * std::min<int64_t>(sizing.topk, node.net.remote_sources * each);
-    EXPECT_LE(partials * combine.message.record_bytes + node.net.remote_sources * chunks.count(length) *
+    const int64_t partials = length * std::min<int64_t>(sizing.topk, plan.connections.remote_sources * each);
+    EXPECT_LE(partials * combine.message.record_bytes + plan.connections.remote_sources * chunks.count(length) *
                                                             (RowMessage::head_bytes(entries) + kLineBytes),
-              node.net.packets_bytes);
+              plan.connections.packets_bytes);
   }
-  return node.layout.total_bytes();
+  return node.layout.total_bytes() + plan.message_memory_bytes();
 }
 
 TEST(OverlapSizes, HoldTo32NodesAnd1024Tokens) {

@@ -143,16 +143,33 @@ def test_a_graph_reports_on_the_device_and_never_reads_old_windows(rank):
             assert ex.status.item() == 1
             assert blamed(ex.synchronize) == [1]
             assert ex.excluded == [1]
-            if rank.provider is not None:
-                assert replay().isnan().all()
-                with pytest.raises(ferry_ep.Error, match="capture it again"):
-                    ex.synchronize()
-                ex.exclude([])
-                replay = trip.capture()
             assert torch.equal(replay(), trip.x * 2)
         dist.barrier()
         ex.include([1])
-        assert torch.equal((replay if rank.provider is None else trip.capture())(), trip.x * 3)
+        assert torch.equal(replay(), trip.x * 3)
+        dist.barrier()
+
+
+@ONLY_ON_GPU
+@pytest.mark.parametrize("tokens", [4, 600], ids=["low latency", "high throughput"])
+@on_ranks(4)
+def test_a_graph_outlasts_every_regrouping(rank, tokens):
+    """Across nodes, these sets remove a relay, a whole node, and a rank of each node."""
+    with exchange(rank) as ex:
+        trip = Trip(rank, ex, tokens, capacity=4 * tokens)
+        replays = [trip.capture()]
+        for absent in ([0], [2, 3], [1, 3]):
+            ex.exclude(absent)
+            if rank.index not in absent:
+                replays.append(trip.capture())
+                ex.release()
+                ex.resume()
+                for replay in (replays[0], replays[-1]):
+                    assert torch.equal(replay(), trip.x * (4 - len(absent)))
+            dist.barrier()
+            ex.include(absent)
+            for replay in (replays[0], replays[-1]):
+                assert torch.equal(replay(), trip.x * 4)
         dist.barrier()
 
 

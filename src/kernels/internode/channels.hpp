@@ -37,10 +37,10 @@ class Channels {
 
   FERRY_WORK Chunks chunks() const { return chunks_; }
   FERRY_WORK PeerSet relays() const {
-    return {net_.net_region->cluster.relays, net_.relays, nullptr, route_.tokens};
+    return {net_.net_region->cluster.relays, connections().relays, nullptr, route_.tokens};
   }
   FERRY_WORK PeerSet remote_sources() const {
-    return {net_.net_region->cluster.remote_sources, net_.remote_sources, route_.source_tokens, 0};
+    return {net_.net_region->cluster.remote_sources, connections().remote_sources, route_.source_tokens, 0};
   }
 
   /// A packet that falls back has all its messages, since the receiver counts on their number.
@@ -50,10 +50,10 @@ class Channels {
   }
 
   FERRY_WORK std::byte* outbox(Peer peer, int32_t chunk) const {
-    return net_.net_buffer + net_.layout.outbox(peer.channel, outgoing(peer, chunk));
+    return connections().net_buffer + net_.layout.outbox(peer.channel, outgoing(peer, chunk));
   }
   FERRY_WORK std::byte* inbox(Peer peer, int32_t chunk) const {
-    return net_.net_buffer + net_.layout.inbox(peer.channel, incoming(peer, chunk));
+    return connections().net_buffer + net_.layout.inbox(peer.channel, incoming(peer, chunk));
   }
   FERRY_WORK MessageHead& head_out(Peer peer, int32_t chunk) const {
     return state(peer).outgoing[outgoing(peer, chunk) % kOutboxes];
@@ -149,8 +149,8 @@ class Channels {
   /// For the last warp of a step.
   FERRY_WORK void end_step() {
     warp_.sync();
-    for_each(warp_, net_.channels, [&](int32_t channel) {
-      ChannelState& done = net_.states[channel];
+    for_each(warp_, connections().channels, [&](int32_t channel) {
+      ChannelState& done = connections().states[channel];
       done.sent += done.sent_now;
       done.received += done.received_now;
       done.sent_now = done.received_now = 0;
@@ -164,7 +164,9 @@ class Channels {
   }
 
  private:
-  FERRY_WORK ChannelState& state(Peer peer) const { return net_.states[peer.channel]; }
+  FERRY_WORK const Connections& connections() const { return net_.net_region->cluster.connections; }
+
+  FERRY_WORK ChannelState& state(Peer peer) const { return connections().states[peer.channel]; }
   FERRY_WORK uint64_t outgoing(Peer peer, int32_t chunk) const {
     return state(peer).sent + chunk - first_chunk_;
   }

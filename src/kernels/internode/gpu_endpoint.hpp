@@ -35,9 +35,9 @@ class GpuEndpoint {
   FERRY_WORK void send() {
     warp_.sync();
     FERRY_ROLLED
-    for (int32_t base = 0; base < net_.channels; base += Warp::kLanes) {
+    for (int32_t base = 0; base < connections().channels; base += Warp::kLanes) {
       const int32_t channel = base + warp_.lane();
-      bool due = channel < net_.channels && state(channel).due_bytes > 0;
+      bool due = channel < connections().channels && state(channel).due_bytes > 0;
       for (Deadline deadline; warp_.ballot(due) != 0;) {
         const bool ready = due && has_credit(channel);
         const uint32_t lanes = warp_.ballot(ready);
@@ -71,11 +71,13 @@ class GpuEndpoint {
 
   /// The network buffer is in the device's memory, where all warps can read it.
   FERRY_WORK const MessageHead& head_in(Peer peer, uint64_t message) const {
-    return *at_offset<MessageHead>(net_.net_buffer, net_.layout.inbox(peer.channel, message));
+    return *at_offset<MessageHead>(connections().net_buffer, net_.layout.inbox(peer.channel, message));
   }
 
  private:
-  FERRY_WORK GpuChannelState& state(int32_t channel) const { return net_.states[channel].gpu_transport; }
+  FERRY_WORK const Connections& connections() const { return net_.net_region->cluster.connections; }
+
+  FERRY_WORK GpuChannelState& state(int32_t channel) const { return connections().states[channel].gpu_transport; }
 
   FERRY_WORK bool has_credit(int32_t channel) {
     const uint64_t message = state(channel).posted;
@@ -90,7 +92,7 @@ class GpuEndpoint {
       const int32_t channel = base + lowest_bit(left);
       const Address to = state(channel).address;
       const uint64_t message = state(channel).posted;
-      warp_.put(net_.port, {to.rank, channel, net_.net_buffer + net_.layout.outbox(channel, message),
+      warp_.put(net_.port, {to.rank, channel, connections().net_buffer + net_.layout.outbox(channel, message),
                             to.net_buffer + net_.layout.inbox(to.channel, message), state(channel).due_bytes,
                             Signal::arrival(to.channel, message)});
     }
@@ -108,9 +110,9 @@ class GpuEndpoint {
   /// It covers all channels, since other warps may be waiting for other peers than this one.
   FERRY_WORK void count_arrivals() {
     FERRY_ROLLED
-    for (int32_t base = 0; base < net_.channels; base += Warp::kLanes) {
-      const int32_t channel = min(base + warp_.lane(), net_.channels - 1);
-      uint64_t* arrived = &net_.states[channel].arrived;
+    for (int32_t base = 0; base < connections().channels; base += Warp::kLanes) {
+      const int32_t channel = min(base + warp_.lane(), connections().channels - 1);
+      uint64_t* arrived = &connections().states[channel].arrived;
       const uint64_t next = warp_.load_flag(arrived);
       const bool changed =
           channel == base + warp_.lane() && warp_.has_reached(net_.port, Signal::arrival(channel, next));
@@ -123,7 +125,7 @@ class GpuEndpoint {
   }
 
   FERRY_WORK void count_deliveries(ChannelTarget target) {
-    ChannelState& seen = net_.states[target.channel];
+    ChannelState& seen = connections().states[target.channel];
     const uint64_t before = warp_.load_flag(&seen.delivered);
     const uint64_t posted = warp_.load_flag(&seen.gpu_transport.posted);
     const uint64_t wanted = min(target.count, posted);

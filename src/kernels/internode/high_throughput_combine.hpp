@@ -257,7 +257,7 @@ class CombineRelay {
 
   /// The node whose sum comes at `position` in the token's total, numbered as by `node_of`.
   FERRY_WORK int32_t node_at(int32_t token, int32_t position) const {
-    const int32_t before = ctx_.node.net.nodes_before;
+    const int32_t before = ctx_.connections().nodes_before;
     if (!by_column()) return position == before ? -1 : position - (position > before ? 1 : 0);
     const TopkEntry* topk_entries = route_.topk_entries_of(token);
     const int32_t chosen = route_.chosen_anywhere[token];
@@ -307,7 +307,7 @@ class CombineRelay {
     for_each(warp_, shape_.num_topk, [&](int32_t column) {
       float& out = call_.scalars.out[int64_t{token} * shape_.num_topk + column];
       FERRY_ROLLED
-      for (int32_t node = 0; node < ctx_.node.net.relays; ++node) {
+      for (int32_t node = 0; node < ctx_.connections().relays; ++node) {
         int32_t checked = kNobody;
         std::byte* sum = sum_from(node, chunk, token, checked);
         const int32_t num_peers =

@@ -122,7 +122,7 @@ class DispatchRelay {
     if (chunk < 0 || chunk >= chunks()) return true;
     const PeerSet remote_sources = channels_.remote_sources();
     if (!channels_.await_inboxes(remote_sources, chunk)) return false;
-    const std::byte* window = ctx_.node.windows[ctx_.node.rank];
+    const std::byte* memory = ctx_.connections().message_memory[ctx_.node.rank];
     copy_chunk(remote_sources.count, message_.chunks.length(route_.totals->max_tokens, chunk),
                [&](int32_t index, int32_t at) {
                  const int32_t length = message_.chunks.length(remote_sources.batch(index), chunk);
@@ -135,8 +135,8 @@ class DispatchRelay {
                  if (record >= length) return Copy{};
                  const std::byte* from = message + message_.offset_of(length, record);
                  std::byte* to =
-                     ctx_.node.net.host_staged ? staging.data + ring_slot * message_.record_bytes : nullptr;
-                 staging.record_offsets[ring_slot] = (to != nullptr ? to : from) - window;
+                     ctx_.connections().host_staged ? staging.data + ring_slot * message_.record_bytes : nullptr;
+                 staging.record_offsets[ring_slot] = (to != nullptr ? to : from) - memory;
                  return Copy{from, to, 0};
                });
     return true;
@@ -149,7 +149,7 @@ class DispatchRelay {
       const int64_t record_offset =
           is_remote ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
       if (!fail_if_any(ctx_, is_remote && record_offset == 0 ? task.source : kNobody)) return false;
-      scatter_.scatter_rows({is_remote, task, ctx_.node.windows[relay] + record_offset, nullptr});
+      scatter_.scatter_rows({is_remote, task, ctx_.connections().message_memory[relay] + record_offset, nullptr});
       if (is_remote) count_link(ctx_, relay, call_.fields[0].bytes + call_.fields[1].bytes + 8);
     }
     if (!local_.move(due && !is_remote ? local_.row_copy_of(task) : RowCopy{})) return false;

@@ -79,7 +79,7 @@ class RemoteCombine : public PacketChannels<Warp> {
     const int32_t local = token.chosen;
     int32_t early = 0;
     for_each(warp_, route_.chosen_anywhere[token.index] - local, [&](int32_t i) {
-      early += remote_rank_of(token.topk_entries[local + i]).node < ctx_.node.net.nodes_before;
+      early += remote_rank_of(token.topk_entries[local + i]).node < ctx_.connections().nodes_before;
     });
     return total(warp_, early);
   }
@@ -92,7 +92,7 @@ class RemoteCombine : public PacketChannels<Warp> {
     const int32_t index = i < earlier ? token.chosen + i : (i < earlier + token.chosen ? i - earlier : i);
     if (index < token.chosen) {
       Operand operand = operands.partial(token, index).operand;
-      operand.group = ctx_.node.net.relays;
+      operand.group = ctx_.connections().relays;
       return operand;
     }
     if (!operands.row_offsets.first_on_rank(token.topk_entries, index)) return {};
@@ -106,7 +106,7 @@ class RemoteCombine : public PacketChannels<Warp> {
     const Entry listed = entry_of(ctx_.node.rank, token);
     const int32_t message = listed.message;
     const std::byte* packet = this->packet_of(rank, message);
-    const int64_t room = ctx_.node.net.packets_bytes - this->offset_of(rank, message);
+    const int64_t room = ctx_.connections().packets_bytes - this->offset_of(rank, message);
     const auto in_range = [&](int32_t record) {
       return fits(message, record + 1) && record_offset(message, record + 1) <= room;
     };

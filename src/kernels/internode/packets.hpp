@@ -1,6 +1,6 @@
 // How low-latency calls cross the network. A rank sends one packet to its relay on each other node. That is
 // one message, or up to `kOutboxes` in a combine, and its header says whether the rank is ready for
-// low-latency mode. In its receive half the relay unpacks it: it copies the messages into its window, hands
+// low-latency mode. In its receive half the relay unpacks it: it copies the messages to where its node can read them, hands
 // the inboxes back, and sends the call header to its node on the sender's behalf.
 //
 // A channel is a queue, so unpacking takes the packets of earlier calls too, and a high-throughput call first
@@ -145,9 +145,9 @@ class PacketChannels {
     return at_offset<NetworkRegion>(ctx_.node.windows[rank], ctx_.node.layout.net_region_offset());
   }
   FERRY_WORK std::byte* packets_in(int32_t relay, uint64_t call) const {
-    const Network& net = ctx_.node.net;
-    return at_offset<std::byte>(reinterpret_cast<std::byte*>(region_of(relay)),
-                                net.packets_offset + static_cast<int64_t>(call % kSlots) * net.packets_bytes);
+    const Connections& connections = ctx_.connections();
+    return connections.message_memory[relay] + connections.packets_offset +
+           static_cast<int64_t>(call % kSlots) * connections.packets_bytes;
   }
 
   /// Whatever their batches, all peers have as many messages in a call.
@@ -192,7 +192,7 @@ class PacketChannels {
         if (got.epoch != call || (messages > 1 && difference != 0)) {
           return fail(ctx_, Failure::kMismatch, source.position);
         }
-        if (got.bytes < 0 || got.bytes > min(net.layout.message_bytes, net.packets_bytes - used) ||
+        if (got.bytes < 0 || got.bytes > min(net.layout.message_bytes, ctx_.connections().packets_bytes - used) ||
             got.tokens < CallHeader::kFallBack || got.tokens > kMaxTokens) {
           return fail(ctx_, Failure::kCorrupt, source.position);
         }

@@ -36,15 +36,17 @@ class ProxyEndpoint {
   FERRY_WORK uint64_t* lock(ChannelEvent /*event*/) const { return &net_.net_region->watched; }
 
   FERRY_WORK const MessageHead& head_in(Peer peer, uint64_t message) const {
-    return net_.states[peer.channel].incoming[message % kInboxes];
+    return connections().states[peer.channel].incoming[message % kInboxes];
   }
 
  private:
+  FERRY_WORK const Connections& connections() const { return net_.net_region->cluster.connections; }
+
   /// Fences are cumulative, so a warp that acquires the copy sees what the proxy released.
   FERRY_WORK void copy_fifo() {
-    for (int32_t base = 0; base < net_.channels; base += Warp::kLanes) {
-      const int32_t channel = min(base + warp_.lane(), net_.channels - 1);
-      ChannelState& copy = net_.states[channel];
+    for (int32_t base = 0; base < connections().channels; base += Warp::kLanes) {
+      const int32_t channel = min(base + warp_.lane(), connections().channels - 1);
+      ChannelState& copy = connections().states[channel];
       const uint64_t arrived = warp_.load_flag(net_.fifo->arrived + channel);
       const uint64_t delivered = warp_.load_flag(net_.fifo->delivered + channel);
       const bool changed = channel == base + warp_.lane() && (arrived != warp_.load_flag(&copy.arrived) ||
@@ -66,10 +68,10 @@ class ProxyEndpoint {
   FERRY_WORK void fetch_heads(int32_t channel, uint64_t arrived) {
     // One access fetches the whole head of a chunk of long rows, and no inbox is shorter than this.
     constexpr int32_t kFirstBytes = 512;
-    ChannelState& seen = net_.states[channel];
+    ChannelState& seen = connections().states[channel];
     for (uint64_t message = warp_.load_flag(&seen.arrived); message < arrived; ++message) {
       MessageHead& head = seen.incoming[message % kInboxes];
-      const std::byte* from = net_.net_buffer + net_.layout.inbox(channel, message);
+      const std::byte* from = connections().net_buffer + net_.layout.inbox(channel, message);
       warp_.copy(&head, from, kFirstBytes);
       warp_.sync();
       const int64_t limit = min<int64_t>(sizeof(MessageHead), net_.layout.message_bytes);

@@ -138,7 +138,7 @@ class PacketSender {
 
   FERRY_WORK std::byte* packet_for(int32_t reader) const { return packet_between(ctx_, call_, me_, reader); }
   FERRY_WORK int32_t local_packets() const { return call_.pushes() ? shape_.node_ranks : 1; }
-  FERRY_WORK int32_t packets() const { return local_packets() + (kAcross ? ctx_.node.net.relays : 0); }
+  FERRY_WORK int32_t packets() const { return local_packets() + (kAcross ? ctx_.connections().relays : 0); }
 
   /// Copies what precedes the records from this rank's own packet to the others.
   FERRY_WORK void copy_entries() {

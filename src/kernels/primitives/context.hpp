@@ -71,6 +71,7 @@ struct WarpContext {
   }
   FERRY_WORK SlotHead& own_head() const { return *slot(node.rank).head; }
   FERRY_WORK const Cluster& cluster() const { return node.net.net_region->cluster; }
+  FERRY_WORK const Connections& connections() const { return cluster().connections; }
   FERRY_WORK int32_t position_of(int32_t rank) const {
     return node.across() ? cluster().position_of[rank] : rank;
   }
@@ -80,8 +81,7 @@ struct WarpContext {
   /// Where this node keeps what a rank of another node sends.
   FERRY_WORK RecvStaging staging(int32_t position) const {
     const RemoteRank remote = cluster().remote_ranks[position];
-    std::byte* base = node.windows[remote.relay] + node.layout.net_region_offset() +
-                      node.net.staging_layout.offset_of(remote.staging_index);
+    std::byte* base = connections().message_memory[remote.relay] + node.net.staging_layout.offset_of(remote.staging_index);
     return {at_offset<uint64_t>(base, 0), at_offset<int64_t>(base, StagingLayout::kRecordOffsetsOffset),
             base + StagingLayout::kDataOffset};
   }

@@ -32,7 +32,7 @@ class GpuInitiatedContext final : public NetworkContext {
 
   std::optional<Windows> map_windows(const Group& group, const std::vector<int>& members,
                                      int64_t bytes) override {
-    if (plan_.net.host_staged) return std::nullopt;
+    if (plan_.connections.host_staged) return std::nullopt;
     allocate(group, bytes);
     Windows windows{{}, std::vector<int64_t>(members.size(), heap_bytes_)};
     for (const int member : members) windows.mappings.push_back(heap_.mappings[member]);
@@ -48,12 +48,12 @@ class GpuInitiatedContext final : public NetworkContext {
     stats.net_writes += static_cast<int64_t>(sent.data_writes);
   }
 
-  int64_t own_bytes() const override { return plan_.net.host_staged ? heap_bytes_ : 0; }
+  int64_t own_bytes() const override { return plan_.connections.host_staged ? heap_bytes_ : 0; }
 
   std::string describe() const override {
     return concat(
         gpu_transport_->describe(), ", posted by the kernels, ",
-        plan_.net.host_staged ? "through a copy, because " + why_staged_ : "straight into the window");
+        plan_.connections.host_staged ? "through a copy, because " + why_staged_ : "straight into the window");
   }
 
  private:
@@ -67,33 +67,34 @@ class GpuInitiatedContext final : public NetworkContext {
       why_staged_ = concat("it cannot map the node of rank ", lacking - mapped.begin());
     }
     if (setup_.settings.cuda_window != CudaWindow::kAuto) why_staged_ = "FERRY_CUDA_WINDOW is set";
-    plan_.net.host_staged = !why_staged_.empty();
+    plan_.connections.host_staged = !why_staged_.empty();
   }
 
   /// Symmetric memory has the same size everywhere, so every rank gets the most that any rank needs.
   void allocate(const Group& group, int64_t bytes) {
     heap_bytes_ = std::ranges::max(agree(group, [&] { return bytes; }));
-    const int channels = std::ranges::max(agree(group, [&] { return plan_.net.channels; }));
+    const int channels = std::ranges::max(agree(group, [&] { return plan_.connections.channels; }));
     heap_ = gpu_transport_->allocate(group, heap_bytes_, channels);
   }
 
   void connect(const Group& group, Node& node) override {
     Network& net = plan_.net;
-    if (net.host_staged) allocate(group, plan_.net_buffer_bytes);
-    const int64_t net_buffer = net.host_staged ? 0 : node.layout.net_buffer_offset();
-    net.net_buffer = heap_.mappings[setup_.rank].get() + net_buffer;
+    Connections& connections = plan_.connections;
+    if (connections.host_staged) allocate(group, plan_.net_buffer_bytes);
+    const int64_t net_buffer = connections.host_staged ? 0 : node.layout.message_memory_offset() + plan_.net_buffer_offset;
+    connections.net_buffer = heap_.mappings[setup_.rank].get() + net_buffer;
     net.port = heap_.port;
 
     const std::vector<int64_t> buffer_offsets = agree(group, [&] { return net_buffer; });
     agree(group, [&] {
-      ChannelState* state = net.states;
+      ChannelState* state = connections.states;
       for (const int peer : nodes_.peers(setup_.rank)) {
         const Address address{peer, index_in(nodes_.peers(peer), setup_.rank), buffer_offsets[peer]};
         setup_.device.write(&(state++)->gpu_transport.address, &address, sizeof address);
       }
     });
     node.net = net;
-    if (!net.host_staged) node.await_readers = heap_.await_readers;
+    if (!connections.host_staged) node.await_readers = heap_.await_readers;
   }
 
   std::shared_ptr<GpuTransport> gpu_transport_;

@@ -44,13 +44,13 @@ class ProxyContext final : public NetworkContext {
 
   std::string describe() const override {
     return concat(setup_.transport.describe(),
-                  plan_.net.host_staged ? ", through host memory" : ", straight into the window");
+                  plan_.connections.host_staged ? ", through host memory" : ", straight into the window");
   }
 
   double plain_write_rate(const Group& group, int64_t bytes) override {
-    const Network& net = plan_.net;
-    const NetBufferLayout layout{net.chunk_bytes};
-    const int64_t size = round_up(layout.start_of(net.channels), WindowLayout::kPageBytes);
+    const Connections& connections = plan_.connections;
+    const NetBufferLayout layout{plan_.net.chunk_bytes};
+    const int64_t size = round_up(layout.start_of(connections.channels), WindowLayout::kPageBytes);
     Buffer memory;
     Rails rails;
     agree(group, [&] {
@@ -58,13 +58,13 @@ class ProxyContext final : public NetworkContext {
       // Untouched pages would all be the one page of zeros, which never leaves the cache.
       std::memset(memory.get(), 1, size);
       rails =
-          open_rails(setup_.transport, {static_cast<std::byte*>(memory.get()), size}, layout, net.channels);
+          open_rails(setup_.transport, {static_cast<std::byte*>(memory.get()), size}, layout, connections.channels);
     });
     Links links = connect_rails(group, nodes_, std::move(rails));
-    const auto messages = static_cast<int>(ceil_div(bytes, layout.message_bytes * net.relays));
+    const auto messages = static_cast<int>(ceil_div(bytes, layout.message_bytes * connections.relays));
     const std::vector<double> seconds = agree(
         group, [&] { return time_plain_writes(links, layout, messages, setup_.config.timeout_seconds); });
-    return static_cast<double>(layout.message_bytes * messages * net.channels) / std::ranges::max(seconds);
+    return static_cast<double>(layout.message_bytes * messages * connections.channels) / std::ranges::max(seconds);
   }
 
  private:
@@ -81,22 +81,20 @@ class ProxyContext final : public NetworkContext {
   }
 
   void stage_in_host_memory(LogLevel level, const std::string& reason) {
-    plan_.net.host_staged = true;
+    plan_.connections.host_staged = true;
     log(setup_.settings, level, setup_.rank, "rows will pass through host memory, because ", reason);
   }
 
-  /// On reopening, the FIFO and a network buffer of the same size keep their addresses, because captured
-  /// graphs hold them.
-  Rails register_buffer(const Node& node) {
-    Network& net = plan_.net;
+  Rails register_buffer() {
+    const Network& net = plan_.net;
+    Connections& connections = plan_.connections;
     const int64_t bytes = plan_.net_buffer_bytes;
     const auto scope = setup_.device.network_scope();
-    if (!net.host_staged) {
-      net.net_buffer = node.windows[node.rank] + node.layout.net_buffer_offset();
-      dmabuf_ = setup_.device.export_to_nics(net.net_buffer, bytes);
+    if (!connections.host_staged) {
+      dmabuf_ = setup_.device.export_to_nics(connections.net_buffer, bytes);
       try {
-        return open_rails(setup_.transport, {net.net_buffer, bytes, setup_.traits.cuda_device, dmabuf_.get()},
-                          net.layout, net.channels);
+        return open_rails(setup_.transport, {connections.net_buffer, bytes, setup_.traits.cuda_device, dmabuf_.get()},
+                          net.layout, connections.channels);
       } catch (const Error& error) {
         // The drivers may take the small region of the trial, and refuse a large one.
         if (setup_.traits.cuda_device < 0 || setup_.settings.gpu_direct == Toggle::kOn) throw;
@@ -107,23 +105,24 @@ class ProxyContext final : public NetworkContext {
       host_buffer_ = setup_.device.allocate_host(bytes);
       host_buffer_bytes_ = bytes;
     }
-    net.net_buffer = static_cast<std::byte*>(host_buffer_.get());
-    return open_rails(setup_.transport, {net.net_buffer, bytes}, net.layout, net.channels);
+    connections.net_buffer = static_cast<std::byte*>(host_buffer_.get());
+    return open_rails(setup_.transport, {connections.net_buffer, bytes}, net.layout, connections.channels);
   }
 
   void connect(const Group& group, Node& node) override {
     Network& net = plan_.net;
     Rails rails;
     agree(group, [&] {
+      // On reopening it keeps its address, because captured graphs hold that.
       if (!fifo_) fifo_ = setup_.device.allocate_host(sizeof(ProxyFifo));
       net.fifo = static_cast<ProxyFifo*>(std::memset(fifo_.get(), 0, sizeof(ProxyFifo)));
-      rails = register_buffer(node);
+      rails = register_buffer();
     });
     Links links = connect_rails(group, nodes_, std::move(rails));
     node.net = net;
 
     ProxyOptions options{setup_.traits.spin, setup_.traits.max_sleep};
-    if (!net.host_staged) options.flush = [this] { setup_.device.flush_arrivals(); };
+    if (!plan_.connections.host_staged) options.flush = [this] { setup_.device.flush_arrivals(); };
     options.scope = [this] { return setup_.device.network_scope(); };
     options.wake = [this, &node] { setup_.device.wake(node); };
     agree(group, [&] {

@@ -1,6 +1,7 @@
 #include "support/simulated_device.hpp"
 
 #include <deque>
+#include <map>
 
 #include "backend/cpu/cpu_device.hpp"
 #include "backend/cpu/shared_memory.hpp"
@@ -78,20 +79,23 @@ class SimulatedDevice final : public SimulatedMachine {
   SimulatedDevice(const Settings& settings, const Simulation& simulation)
       : SimulatedMachine(settings, simulation), random_(simulation.seed) {}
 
-  void plan(const Node& node, const PlanCall& call, Stream /*stream*/) override {
+  void plan(const Node& given, const PlanCall& call, Stream /*stream*/) override {
+    const Node node = as_captured(given);
     launch([&](Warp& warp, Tuning /*tuning*/) {
       with_scope(node,
                  [&](auto scope) { run_plan<PlanRelay<scope == Scope::kAcross, Warp>>(warp, node, call); });
     });
   }
 
-  void dispatch(const Node& node, const DispatchCall& call, Stream /*stream*/) override {
+  void dispatch(const Node& given, const DispatchCall& call, Stream /*stream*/) override {
+    const Node node = as_captured(given);
     launch([&](Warp& warp, Tuning tuning) {
       run_simulated(warp, SimulatedRows<Warp>{warp}, node, call, tuning);
     });
   }
 
-  void combine(const Node& node, const CombineCall& call, Stream /*stream*/) override {
+  void combine(const Node& given, const CombineCall& call, Stream /*stream*/) override {
+    const Node node = as_captured(given);
     launch([&](Warp& warp, Tuning tuning) {
       run_simulated(warp, SimulatedRows<Warp>{warp}, node, call, tuning);
     });
@@ -99,6 +103,19 @@ class SimulatedDevice final : public SimulatedMachine {
 
  private:
   int draw(int limit) { return std::uniform_int_distribution(1, limit)(random_); }
+
+  /// The layouts and the network that the first kernel was given, as a graph would keep them through any
+  /// regrouping. Only the windows' addresses are new, since a GPU would keep those.
+  Node as_captured(const Node& given) {
+    const Node& first = first_nodes_.try_emplace(&given, given).first->second;
+    Node node = given;
+    node.layout = first.layout;
+    node.net = first.net;
+    if (node.across()) {
+      node.net.net_region = at_offset<NetworkRegion>(node.windows[node.rank], node.layout.net_region_offset());
+    }
+    return node;
+  }
 
   void launch(const std::function<void(Warp&, Tuning)>& body) {
     const int num_blocks = draw(3);
@@ -119,6 +136,7 @@ class SimulatedDevice final : public SimulatedMachine {
   }
 
   std::mt19937 random_;
+  std::map<const Node*, Node> first_nodes_;  ///< For each set of windows.
 };
 
 }  // namespace
