@@ -375,9 +375,9 @@ class FERRY_API Exchange {
   /// Regroups now. The others join when their next call would wait for this rank, and throw a `PeerError`
   /// with no ranks. One that does not come within the timeout is excluded.
   void apply_masks();
-  /// From now on, low-latency calls within one node go on without a silent rank, and set its entry in
-  /// `flags`, which is [ranks] on the device and outlives them. Null ends this for later calls, which fail
-  /// while any rank is skipped.
+  /// From now on, low-latency calls go on without a silent rank, and set its entry in `flags`, which is
+  /// [ranks] on the device and outlives them. Null ends this for later calls, which fail while any rank is
+  /// skipped. Across nodes it has no effect without `auto_exclude`.
   void skip_silent_ranks(bool* flags);
   /// The ranks skipped since the last regrouping, with this rank if the others skip it. Between calls.
   std::vector<int> skipped() const;

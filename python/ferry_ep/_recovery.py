@@ -6,7 +6,9 @@ has not finished. The host waits for each half, to learn of a failure before the
 
 A change of masks is applied in the same way: the rank that made it regroups, and the others join it.
 
-In a graph no host can step in, so the kernels skip a silent rank. The next call outside a graph regroups.
+In a graph no host can step in, so the kernels skip a silent rank. Once a graph has been captured, any peer
+may be replaying one. So all calls then skip, and the ranks regroup only when they know that no peer is: in a
+barrier, or after a combine in which no rank objected.
 """
 
 import contextlib
@@ -128,7 +130,7 @@ class Recovery:
             raise ValueError('this dispatch cannot be repeated; pass expert ids, with layout="masked"')
         if shape.num_experts % self._backend.ranks != 0:
             raise ValueError(f"num_experts is {shape.num_experts}; use a multiple of {self._backend.ranks}")
-        self._apply_changed_masks()
+        self._apply_changed_masks(peers_may_replay=self._captured)
         flags = self._masks.flags.clone()
         ids = _masked_ids(call.routing, shape.num_experts, flags)
         call = with_copied_inputs(call._replace(routing=None))
@@ -148,18 +150,27 @@ class Recovery:
         assert ids is not None
         if out is None:
             out = self._backend.empty_rows(y, (shape.tokens, y.shape[2]), y.dtype)
+        asks = self._asks_to_regroup()
         call = call._replace(
+            flag=not asks and (self._captured or self._backend.capturing()),  # It objects.
             weights=call.weights.clone(),
             topk_idx=_masked_ids(ids, shape.num_experts, self._masks.flags | plan.flags),
             out=out,
             always_copy=not self._backend.capturing(),
         )
         self._send(combine := Combine(call))
-        return out, lambda: self._receive(combine)
+
+        def receive() -> None:
+            self._receive(combine)
+            if asks:
+                self._regroup_unless_objected(combine, members)
+
+        members = self._members
+        return out, receive
 
     def barrier(self) -> None:
         """Waits for the ranks that are not excluded."""
-        self._apply_changed_masks()
+        self._apply_changed_masks(peers_may_replay=False)
         self._send(barrier := Barrier())
         self._receive(barrier)
 
@@ -201,30 +212,53 @@ class Recovery:
         if self._alone is not None:
             self._alone.close()
 
-    def _apply_changed_masks(self) -> None:
+    def _wants_ranks_out(self) -> bool:
+        return bool(self._skipped or self._masks.wanted - self._applied - self._masks.excluded)
+
+    def _can_regroup(self) -> bool:
+        """With no call open, no survivor can need one that a returning rank has not seen."""
+        return not self._backend.capturing() and all(half.call.done for half in self._log)
+
+    def _apply_changed_masks(self, peers_may_replay: bool) -> None:
         """Runs before a call that needs no route."""
         with self._lock:
             self._note_skips()
             wanted, excluded = self._masks.wanted, self._masks.excluded
-            changed = (
-                self._skipped or wanted - self._applied - excluded or (self._applied - wanted) & excluded
+            # A returning rank must join before the call, or it would be a call behind the others.
+            returns = (self._applied & excluded | self._skipped) - wanted
+            can_wait = peers_may_replay and self._members.in_group and self._backend.rank not in wanted
+            if (returns or (self._wants_ranks_out() and not can_wait)) and self._can_regroup():
+                self._retry(self._apply_masks, once=True)
+
+    def _asks_to_regroup(self) -> bool:
+        with self._lock:
+            return (
+                self._captured and self._members.in_group and self._wants_ranks_out() and self._can_regroup()
             )
-            # With no call open, no survivor can need one that a returning rank has not seen.
-            if changed and not self._backend.capturing() and all(half.call.done for half in self._log):
+
+    def _regroup_unless_objected(self, combine: Combine, members: Membership) -> None:
+        with self._lock:
+            is_last = all(half.call.index <= combine.index for half in self._log)
+            if is_last and self._members is members and not self._backend.flag_heard():
                 self._retry(self._apply_masks, once=True)
 
     def _send(self, call: Repeatable) -> None:
         with self._lock:
             if self._backend.capturing():
                 self._captured = True
-                self._native.skip_silent_ranks(self._masks.flags.data_ptr())
-                try:
-                    call.send(self._members)
-                finally:
-                    self._native.skip_silent_ranks(0)
+                self._send_half(call, self._members)
                 return
             call.index = self._retry(self._next_index)
             self._append(_Half(call, True))
+
+    def _send_half(self, call: Repeatable, members: Membership) -> None:
+        if not self._captured:
+            return call.send(members)
+        self._native.skip_silent_ranks(self._masks.flags.data_ptr())
+        try:
+            return call.send(members)
+        finally:
+            self._native.skip_silent_ranks(0)
 
     def _receive(self, call: Repeatable) -> None:
         with self._lock:
@@ -297,7 +331,7 @@ class Recovery:
                 self._native.step = min(
                     (half.call.index for half in self._log if not half.call.done), default=call.index + 1
                 )
-            call.send(members) if sends else call.receive(members)
+            self._send_half(call, members) if sends else call.receive(members)
             if sends and call.waits_for_experts:
                 self._next += 1
                 continue

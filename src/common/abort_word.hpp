@@ -1,8 +1,10 @@
-// The host's side of a `Report`: it sets the abort word to end the kernels' waits, and reads the suspects.
+// The host's side of a `Report`: it sets the abort word to end the kernels' waits, reads the suspects, and
+// names silent ranks.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
+#include <bitset>
 
 #include "common/calls.hpp"
 
@@ -23,6 +25,20 @@ inline void clear_abort(Report& report, uint64_t abort_word) {
 inline int first_suspect(const Report& report) {
   const bool* found = std::find(report.suspects, report.suspects + kMaxRanks, true);
   return found < report.suspects + kMaxRanks ? static_cast<int>(found - report.suspects) : -1;
+}
+
+inline void mark_silent(Report& report, int rank) {
+  std::atomic_ref(report.silent[rank / 32]).fetch_or(uint64_t{1} << rank % 32);
+}
+
+/// `ranks` is the size of the group.
+inline std::bitset<kMaxRanks> silent_ranks(Report& report, int ranks) {
+  std::bitset<kMaxRanks> silent;
+  for (int first = 0; first < ranks; first += 32) {
+    const uint64_t bits = std::atomic_ref(report.silent[first / 32]).load();
+    if (bits != 0) silent |= std::bitset<kMaxRanks>(bits) << first;
+  }
+  return silent;
 }
 
 }  // namespace ferry

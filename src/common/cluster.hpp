@@ -1,8 +1,8 @@
 // The other nodes, as one rank's warps see them.
 //
 // A rank sends its tokens to one rank of each other node: its relay there. It is that relay's remote source,
-// and has a staging area in the relay's message memory. There the relay's node reads its lists and rows, and writes
-// the partials for it.
+// and has a staging area in the relay's message memory. There the relay's node reads its lists and rows, and
+// writes the partials for it.
 //
 // Warps know ranks by position: this node's come first, and then the other nodes' in order. So the code
 // for one node serves a cluster as it is. Experts are numbered to match.
@@ -86,14 +86,37 @@ struct GpuTransportTotals {
 struct ChannelState {
   uint64_t sent;  ///< Before this step, like `received`.
   uint64_t received;
-  uint64_t arrived;  ///< As in `ProxyFifo`, like `delivered`.
+  uint64_t arrived;  ///< As in `ProxyFifo`, like the next two.
   uint64_t delivered;
+  uint64_t released;
   int32_t sent_now;
   int32_t received_now;
   int32_t records[kOutboxes];  ///< Packed so far.
   MessageHead outgoing[kOutboxes];
   MessageHead incoming[kInboxes];
   GpuChannelState gpu_transport;
+};
+
+/// How far a rank has come in fetching the packet of one remote rank.
+struct PacketFetch {
+  uint64_t pieces;   ///< Asked for so far, in all calls.
+  int32_t messages;  ///< That the packet has. It is done at `message == messages`.
+  int32_t message;
+  int32_t piece;  ///< The next of that message.
+  int32_t message_bytes;
+  /// For all warps: the piece that has arrived, and where it goes among this rank's packets.
+  int64_t copy_bytes;
+  int64_t copy_to;
+};
+
+/// See kernels/internode/fetching.hpp. The arrays are by position.
+struct FetchState {
+  uint64_t any_skipped;
+  uint64_t busy;                                ///< Whether pieces were asked for in the last turn.
+  uint64_t used;                                ///< Bytes of this rank's packets, in the slot of the call.
+  uint64_t calls[kSlots][kMaxRanks];            ///< The last in which this rank fetched the packet.
+  int32_t lines[kSlots][kMaxRanks][kOutboxes];  ///< Like `packet_lines`, which a late relay may still write.
+  PacketFetch packets[kMaxRanks];
 };
 
 /// A window's network region. Peers touch only `packet_lines`.
@@ -105,6 +128,7 @@ struct NetworkRegion {
   uint64_t watched;   ///< Whether a warp is polling the FIFO, or a GPU-initiated transport's signals.
   uint64_t flushing;  ///< Whether one is waiting for a GPU-initiated transport's puts.
   GpuTransportTotals totals;
+  FetchState fetch;
 };
 
 // A high-throughput call across nodes cuts each batch into chunks, of one message each, and passes through
@@ -178,6 +202,7 @@ struct LowLatencySizes {
   int64_t message_bytes = 0;
   /// All the partials for one node's tokens. A relay gets no more, however many remote sources it has.
   int64_t partials_bytes = 0;
+  int64_t packet_bytes = 0;  ///< Of a dispatch.
 };
 
 /// What the kernels know of the network, and no regrouping changes. It is not set if the group is one node.

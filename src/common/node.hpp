@@ -35,10 +35,20 @@ struct Report {
   uint64_t failed_epoch;
   bool suspects[kMaxRanks];
 
+  // A call that may skip ranks repeats these while it waits long. See `stamp`.
+  uint64_t waiting_epoch;
+  uint64_t waiting;
+  uint64_t awaited;  ///< With a rank from which it waits for something over the network.
+  uint64_t overdue;  ///< The timeout has passed. With the number of `silent` ranks that the warps knew of.
+  /// A value, and the `running_ticks` at which it held.
+  FERRY_SHARED static uint64_t stamp(uint64_t ticks, uint32_t value) { return ticks << 32 | value; }
+
   /// The host writes this, to end every wait with a failure that it knows of. See `raise_abort`.
   alignas(kLineBytes) uint64_t abort_word;
   /// The ticks for which the host's process has run, without those in which it was stopped. 0 if unknown.
   uint64_t running_ticks;
+  /// The ranks that the hosts have found silent, 32 in each word. Until a regrouping, bits are only set.
+  uint64_t silent[kMaxRanks / 32];
   /// A tick is about a millisecond, so that 32 bits can count any wait.
   FERRY_SHARED static constexpr int64_t ticks_in(int64_t ns) { return ns >> 20; }
 };

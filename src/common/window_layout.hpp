@@ -65,8 +65,9 @@ struct State {
   uint64_t flagged;     ///< Some rank set `Signature::kFlag`.
   uint64_t overflowed;  ///< Some rank set `Signature::kOverflow`. The mark lies below the epoch.
   ExcludedRanks excluded_ranks;
-  uint64_t decided;                 ///< The epoch for which `skipped` was last brought up to date.
-  uint64_t skipped[kMaxNodeRanks];  ///< What all warps of that call take `Control::to_skip` to be.
+  uint64_t decided;             ///< The epoch for which `skipped` was last brought up to date.
+  uint64_t skipped[kMaxRanks];  ///< What all warps of that call take `Control::to_skip` to be.
+  uint64_t silent_ranks;        ///< How many of `Report::silent` have been marked there.
   alignas(kLineBytes) Counters counters;
   uint64_t awaited_since[kMaxRanks];  ///< By position: when a warp began to wait for its header, or 0.
   // The last warp of a step zeroes these for the next.
@@ -88,7 +89,7 @@ struct Control {
   uint64_t closed[kSlots][kMaxNodeRanks];  ///< The sequence number of the last round that each rank closed.
   uint64_t suspects[kMaxRanks];            ///< By rank in the group.
   // See skipping.hpp.
-  uint64_t to_skip[kMaxNodeRanks];  ///< This rank's own entry says that the others skip it.
+  uint64_t to_skip[kMaxRanks];      ///< By position. This rank's own entry says that the others skip it.
   uint64_t held_up[kMaxNodeRanks];  ///< The last epoch in which each rank waited long.
   alignas(kLineBytes) uint64_t error_word;
   uint64_t any_to_skip;
@@ -161,9 +162,12 @@ struct WindowLayout {
     return net_region_offset() + net_region_bytes + slot * num_weights * 4;
   }
   constexpr int64_t direct_offset() const { return round_up(weights_offset(kSlots), 4096); }
-  constexpr int64_t message_memory_offset() const { return round_up(direct_offset() + direct_bytes, kPageBytes); }
+  constexpr int64_t message_memory_offset() const {
+    return round_up(direct_offset() + direct_bytes, kPageBytes);
+  }
   constexpr int64_t total_bytes() const {
-    return message_memory_bytes > 0 ? message_memory_offset() + message_memory_bytes : direct_offset() + direct_bytes;
+    return message_memory_bytes > 0 ? message_memory_offset() + message_memory_bytes
+                                    : direct_offset() + direct_bytes;
   }
 
  private:

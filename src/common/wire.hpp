@@ -16,60 +16,96 @@ inline constexpr int32_t kOutboxes = kSlots;
 /// A dispatch holds up to five at a time, so three more can be on their way.
 inline constexpr int32_t kInboxes = 8;
 
-/// The network buffer, which is the only memory that the NICs touch: | scratch | outboxes and inboxes |.
+/// Where calls may skip ranks, a packet is kept in its outbox until its credit comes, so that the node of a
+/// silent relay can still fetch it. See kernels/internode/fetching.hpp.
+inline constexpr int32_t kKeptOutboxes = kInboxes;
+
+/// Names a message of a call's packet, in 10 bits. No rank is nearly so many calls ahead of another.
+FERRY_SHARED constexpr uint16_t packet_id(uint64_t epoch, int32_t message) {
+  return static_cast<uint16_t>((epoch * kOutboxes + message) % 1024);
+}
+
+/// The network buffer, which is the only memory that the NICs touch:
+/// | scratch | a fetched piece from each rank, if packets are kept | outboxes and inboxes |
 struct NetBufferLayout {
   /// A write that carries only a tag copies this many bytes, from the start of the scratch to the next.
   static constexpr int64_t kSignalBytes = 16;
   static constexpr int64_t kScratchBytes = 4096;
 
   int64_t message_bytes = 0;
+  int32_t outboxes = kOutboxes;
+  int64_t piece_bytes = 0;
+  int64_t channels_offset = kScratchBytes;
+
+  /// The pieces of all ranks take as much room as two messages.
+  void keep_packets(int32_t ranks) {
+    outboxes = kKeptOutboxes;
+    piece_bytes = round_up(ceil_div<int64_t>(2 * message_bytes, ranks), 4096);
+    channels_offset = piece_from(ranks);
+  }
+  FERRY_SHARED bool keeps_packets() const { return outboxes == kKeptOutboxes; }
 
   FERRY_SHARED int64_t outbox(int32_t channel, uint64_t message) const {
-    return start_of(channel) + static_cast<int64_t>(message % kOutboxes) * message_bytes;
+    return start_of(channel) + static_cast<int64_t>(message & (outboxes - 1)) * message_bytes;
   }
   FERRY_SHARED int64_t inbox(int32_t channel, uint64_t message) const {
-    return start_of(channel) + static_cast<int64_t>(kOutboxes + message % kInboxes) * message_bytes;
+    return start_of(channel) + static_cast<int64_t>(outboxes + message % kInboxes) * message_bytes;
   }
   FERRY_SHARED int64_t start_of(int32_t channel) const {
-    return kScratchBytes + channel * message_bytes * (kOutboxes + kInboxes);
+    return channels_offset + channel * message_bytes * (outboxes + kInboxes);
   }
+  FERRY_SHARED int64_t piece_from(int32_t rank) const { return kScratchBytes + rank * piece_bytes; }
 };
 
-/// A request from a warp to the proxy. It is one word, so that a warp posts it with one store.
-struct alignas(8) Command {
+/// A request from a warp to the proxy. It travels as one word, so that a warp posts it with one store.
+struct Command {
   enum Kind : uint8_t {
-    kPut,     ///< Send the channel's next outbox.
-    kCredit,  ///< The channel's oldest inbox is free.
+    kPut,      ///< Send the channel's next outbox.
+    kCredit,   ///< The channel's oldest inbox is free.
+    kPutKept,  ///< Like `kPut`, and keep it as `packet`.
+    kFetch,    ///< Ask the rank `channel` for the piece number `bytes` of its `packet`.
   };
 
   uint32_t bytes;
   uint16_t channel;
   Kind kind;
-  uint8_t phase;  ///< Of the ring, so that no entry has to be cleared.
+  uint8_t phase;        ///< Of the ring, so that no entry has to be cleared.
+  uint16_t packet = 0;  ///< See `packet_id`.
 
+  static_assert(kMaxRanks <= 1024);
   FERRY_SHARED uint64_t word() const {
-    return bytes | uint64_t{channel} << 32 | uint64_t{kind} << 48 | uint64_t{phase} << 56;
+    return bytes | uint64_t{channel} << 32 | uint64_t{packet} << 42 | uint64_t{kind} << 52 |
+           uint64_t{phase} << 56;
   }
   static Command from(uint64_t word) {
-    return {static_cast<uint32_t>(word), static_cast<uint16_t>(word >> 32), static_cast<Kind>(word >> 48),
-            static_cast<uint8_t>(word >> 56)};
+    return {static_cast<uint32_t>(word), static_cast<uint16_t>(word >> 32 & 1023),
+            static_cast<Kind>(word >> 52 & 15), static_cast<uint8_t>(word >> 56),
+            static_cast<uint16_t>(word >> 42 & 1023)};
   }
 };
 
 /// Host memory between a rank's warps and its proxy.
 struct ProxyFifo {
-  /// Each waiting command stands for an outbox or an inbox, so the ring cannot overflow.
+  /// Each waiting command stands for an outbox, an inbox or a piece, so the ring cannot overflow.
   static constexpr uint64_t kCommands = 16384;
-  static_assert(kCommands >= uint64_t{kMaxRanks} * (kOutboxes + kInboxes));
+  static_assert(kCommands >= uint64_t{kMaxRanks} * (kOutboxes + kInboxes + 1));
+  /// A bit beside a count: the hosts have found the channel's peer silent, and the count is final.
+  static constexpr uint64_t kClosed = uint64_t{1} << 62;
   FERRY_SHARED static uint8_t phase_of(uint64_t command) { return (command / kCommands + 1) & 0xff; }
 
   // Written by the warps.
   uint64_t commands[kCommands];
   alignas(128) uint32_t asleep;  ///< The proxy's futex, which only a CPU rank can wake.
+  uint64_t unpacked;             ///< If packets are kept: the rank will fetch none up to this epoch.
 
   // Written by the proxy.
   alignas(128) uint64_t arrived[kMaxRanks];  ///< [channel]: messages that are whole in their inbox.
   uint64_t delivered[kMaxRanks];             ///< [channel]: messages that have left their outbox for good.
+  // If packets are kept.
+  /// [channel]: like `delivered`, but so low that `kOutboxes` further messages overwrite no kept one. It is
+  /// closed only once the peer's whole node is silent.
+  uint64_t released[kMaxRanks];
+  uint64_t pieces[kMaxRanks];  ///< [rank]: the fetched pieces that have arrived.
 };
 
 /// Without a proxy, the warps post the writes through a GPU-initiated transport, and peers tell each other
@@ -123,7 +159,8 @@ struct alignas(16) MessageHeader {
   uint64_t epoch;
   int32_t tokens;      ///< In the whole batch of the rank whose tokens the message is about.
   int32_t records;     ///< Rows or top-k entries.
-  int32_t head_bytes;  ///< Of this message header, and of the index that may follow it.
+  int16_t head_bytes;  ///< Of this message header, and of the index that may follow it.
+  int16_t messages;    ///< In the whole packet, or 1.
   int32_t bytes;       ///< Of the whole message.
 };
 

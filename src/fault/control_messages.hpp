@@ -25,10 +25,12 @@ struct Progress {
     return (epoch >> kWindowShift) % kWindows * kSlots + epoch % kSlots;
   }
 
-  uint64_t failed_epoch = 0;  ///< The epoch of the call in which its warps learnt of the failure, or 0.
+  uint64_t failed_epoch =
+      0;  ///< The epoch of the call in which its warps learnt of the failure, or wait. Or 0.
   std::array<uint64_t, kWindows * kSlots> headers_sent{};  ///< The sequence number of the last call header.
   std::array<uint64_t, kWindows * kSlots> done{};          ///< The epoch of the last finished call.
   uint64_t regrouping = 0;  ///< Set if it is waiting for the other ranks to regroup.
+  uint64_t awaited = 0;     ///< One more than a rank for which it waits over the network, or 0.
   uint32_t paused = 0;      ///< Set if its whole process has just been stopped for a timeout.
   uint32_t idle = 0;        ///< Set if it is sure that none of its calls is running.
 };
@@ -38,8 +40,12 @@ struct ControlHeader {
     kPing,
     kGrow,  ///< The sender waits `number` nanoseconds to open larger windows for the call in `bytes`.
     // The failure detector's messages. Their topic is the generation.
-    kQuery,      ///< `number` is an abort word, and `progress` has the epoch of the call that failed.
-    kReply,      ///< Carries `progress`. After a mismatch, `bytes` describe the call in question.
+    kQuery,  ///< `number` is an abort word, and `progress` has the epoch of the call that failed.
+    kReply,  ///< Carries `progress`. After a mismatch, `bytes` describe the call in question.
+    // Three of them end no call, and serve those that may skip ranks. `ranks` are known to be silent.
+    kWaitQuery,
+    kWaitReply,  ///< Carries `progress` and `masked`.
+    kSilent,
     kDiagnosis,  ///< `number` is an abort word, `ranks` are at fault, and `bytes` may say why.
     // The membership protocol's messages. The topic of a join message is the generation.
     kJoin,    ///< `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait.
@@ -54,7 +60,7 @@ struct ControlHeader {
   uint64_t topic = 0;
   uint64_t number = 0;
   RankSet ranks{};
-  RankSet masked{};  ///< In a join message, the ranks that the sender can do without.
+  RankSet masked{};  ///< The ranks that the sender can do without.
   Progress progress{};
 };
 

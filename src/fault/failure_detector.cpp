@@ -1,5 +1,6 @@
 #include "fault/failure_detector.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "backend/cpu/host_memory.hpp"
@@ -27,11 +28,20 @@ FailureDetector::FailureDetector(int rank, int ranks, Clock::duration timeout, R
 void FailureDetector::open(uint64_t generation, const RankSet& excluded) {
   generation_ = generation;
   members_ = ~RankSet() >> (kMaxRanks - ranks_) & ~excluded;
-  last_pause_ = query_start_ = std::nullopt;
-  awaited_ = gone_ = {};
-  replies_.assign(ranks_, std::nullopt);
+  last_pause_.reset();
+  gone_ = silent_ = {};
+  waiting_epoch_ = 0;
+  forget_query();
   difference_.reset();
   diagnosis_.reset();
+}
+
+void FailureDetector::forget_query() {
+  query_start_.reset();
+  awaited_ = {};
+  replies_.assign(ranks_, std::nullopt);
+  masks_.assign(ranks_, {});
+  found_none_ = false;
 }
 
 void FailureDetector::notify_excluded(const RankSet& ranks) { send_exclusion(ranks & members_, generation_); }
@@ -65,16 +75,27 @@ Progress FailureDetector::own_progress() const {
   // Probe first and read the error word afterwards, so that a call which has just failed is not taken for an
   // idle rank.
   Progress progress = HostMemory::load_flag(&report_.error_word) == 0 ? probe_() : Progress{};
-  if (HostMemory::load_flag(&report_.error_word) != 0) progress.failed_epoch = report_.failed_epoch;
+  if (HostMemory::load_flag(&report_.error_word) != 0) {
+    progress.failed_epoch = report_.failed_epoch;
+  } else if (recent(report_.waiting)) {
+    progress.failed_epoch = HostMemory::load_flag(&report_.waiting_epoch);
+    if (const std::optional<uint32_t> awaited = recent(report_.awaited)) progress.awaited = *awaited + 1;
+  }
   progress.paused = last_pause_ && Clock::now() - *last_pause_ < timeout_ + grace_ ? 1 : 0;
   return progress;
 }
 
 void FailureDetector::on_message(int sender, const ControlMessage& message) {
-  if (!members_[sender] && message.kind == ControlMessage::kQuery) {
+  const bool asks = message.kind == ControlMessage::kQuery || message.kind == ControlMessage::kWaitQuery;
+  if ((!members_[sender] && asks) || (silent_[sender] && message.kind == ControlMessage::kQuery)) {
     send_exclusion(RankSet().set(sender), message.topic);
   }
   if (!members_[sender] || message.topic != generation_) return;
+  if (message.kind >= ControlMessage::kWaitQuery && message.kind <= ControlMessage::kSilent) {
+    return on_wait_message(sender, message);
+  }
+  // The others have gone on without a silent rank, so its failure is its own.
+  if (silent_[sender]) return;
   if (message.kind == ControlMessage::kReply) {
     replies_[sender] = message.progress;
     awaited_.reset(sender);
@@ -84,7 +105,8 @@ void FailureDetector::on_message(int sender, const ControlMessage& message) {
     }
     return;
   }
-  raise_abort(report_, message.number);
+  // A silent rank goes on alone, whatever becomes of the others.
+  if (!silent_[rank_]) raise_abort(report_, message.number);
   if (message.kind == ControlMessage::kQuery) {
     const bool mismatch = failure_of(message.number) == Failure::kMismatch;
     send_(RankSet().set(sender),
@@ -103,7 +125,9 @@ void FailureDetector::tick() {
       std::max<Clock::duration>(timeout_ - timeout_ / 10, 200ms)) {
     last_pause_ = now;
   }
-  if (diagnosis_ || HostMemory::load_flag(&report_.error_word) == 0) return;
+  if (diagnosis_) return;
+  if (HostMemory::load_flag(&report_.error_word) == 0) return find_silent_ranks(now);
+  if (std::exchange(waiting_epoch_, 0) != 0) forget_query();
 
   const bool reporter = reporter_of(report_.error_word) == rank_;
   const Failure failure = failure_of(report_.error_word);
@@ -114,7 +138,13 @@ void FailureDetector::tick() {
   }
   // The other ranks start a query of their own only if the reporter's diagnosis does not arrive.
   if (!query_start_) query_start_ = next_query_ = reporter ? now : now + grace_ + 250ms;
-  if (now >= *query_start_) failure == Failure::kMismatch ? compare_calls(now) : query_ranks(now);
+  if (now < *query_start_) return;
+  if (failure == Failure::kMismatch) return compare_calls(now);
+  const std::optional<RankSet> blamed = query_ranks(now);
+  if (!blamed) return;
+  // If all ranks have caught up by now, the warps' own suspects are the best evidence of who was late.
+  diagnosis_ = {blamed->any() ? *blamed : suspects()};
+  send_diagnosis();
 }
 
 void FailureDetector::compare_calls(Clock::time_point now) {
@@ -137,7 +167,8 @@ FailureDetector::Blame FailureDetector::blame_of(int rank, const EarliestFailure
   // A rank's pause explains nothing if this rank paused too, as when the whole job was stopped.
   if (!reply || (reply->paused != 0 && replies_[rank_]->paused == 0)) return Blame::kMissing;
   // A transport can fail long before the timeout, and at that point a healthy rank may well be behind.
-  if (!timed_out() || reply->failed_epoch != 0 || reply->regrouping != 0) return Blame::kNone;
+  const bool waited = waiting_epoch_ != 0 || timed_out();
+  if (!waited || reply->failed_epoch != 0 || reply->regrouping != 0) return Blame::kNone;
   // Calls on different windows have no known order. But one of these is the earliest of all, and a rank has
   // come at least as far in that one as in any other.
   Blame blame = Blame::kMissing;
@@ -148,7 +179,7 @@ FailureDetector::Blame FailureDetector::blame_of(int rank, const EarliestFailure
   return blame;
 }
 
-void FailureDetector::query_ranks(Clock::time_point now) {
+std::optional<RankSet> FailureDetector::query_ranks(Clock::time_point now) {
   replies_[rank_] = own_progress();
   EarliestFailures earliest;
   for (const std::optional<Progress>& reply : replies_) {
@@ -160,7 +191,7 @@ void FailureDetector::query_ranks(Clock::time_point now) {
   RankSet missing;
   RankSet unfinished;
   RankSet undecided;
-  for (const int rank : ranks_in(members_)) {
+  for (const int rank : ranks_in(members_ & ~silent_)) {
     const Blame blame = blame_of(rank, earliest);
     const bool is_final =
         gone_[rank] ||
@@ -171,17 +202,101 @@ void FailureDetector::query_ranks(Clock::time_point now) {
   }
 
   if (undecided.any() && now < *query_start_ + grace_) {
-    if (now < next_query_) return;
+    if (now < next_query_) return std::nullopt;
     next_query_ = now + 20ms;
     send_(undecided & ~awaited_,
-          {{.kind = ControlMessage::kQuery, .topic = generation_, .number = own_abort_word()}});
+          {waiting_epoch_ != 0
+               ? ControlHeader{.kind = ControlMessage::kWaitQuery, .topic = generation_, .ranks = silent_}
+               : ControlHeader{
+                     .kind = ControlMessage::kQuery, .topic = generation_, .number = own_abort_word()}});
     awaited_ |= undecided;
-    return;
+    return std::nullopt;
   }
-  // A rank that is between the halves of the call is blamed only if no other rank is. If all ranks have
-  // caught up by now, the warps' own suspects are the best evidence of who was late.
-  diagnosis_ = {missing.any() ? missing : (unfinished.any() ? unfinished : suspects())};
-  send_diagnosis();
+  // A rank that is between the halves of the call is blamed only if no other rank is.
+  return missing.any() ? missing : unfinished;
+}
+
+std::optional<uint32_t> FailureDetector::recent(const uint64_t& stamp) const {
+  // A CPU rank repeats it every 50 ms, by a clock that is set as often.
+  constexpr uint32_t kRecentTicks = 300;
+  const uint64_t word = HostMemory::load_flag(&stamp);
+  const auto age = static_cast<uint32_t>(HostMemory::load_flag(&report_.running_ticks) - (word >> 32));
+  if (word == 0 || age > kRecentTicks) return std::nullopt;
+  return static_cast<uint32_t>(word);
+}
+
+void FailureDetector::find_silent_ranks(Clock::time_point now) {
+  const bool overdue = recent(report_.overdue) == silent_.count();
+  const bool masks_any = (masked_ & members_ & ~silent_).any();
+  const bool asks = !silent_[rank_] && recent(report_.waiting) && (overdue || masks_any);
+  const uint64_t epoch = asks ? HostMemory::load_flag(&report_.waiting_epoch) : 0;
+  if (std::exchange(waiting_epoch_, epoch) != epoch) {
+    forget_query();
+    // Before the timeout, it first lets the other ranks come to wait too, and the stamp of a short wait age.
+    if (epoch != 0) query_start_ = next_query_ = overdue ? now : now + 400ms;
+  }
+  if (epoch == 0 || now < query_start_.value_or(now)) return;
+  std::optional<RankSet> blamed = query_ranks(now);
+  if (!blamed) return;
+  const bool found_none = overdue && blamed->none();
+  if (!overdue) blamed = masked_by_all(*blamed);
+  // If all ranks are still waiting after a second query, one of them has lost its network.
+  if (found_none && found_none_) blamed = most_awaited();
+  add_silent(*blamed);
+  if (blamed->any()) return;
+  forget_query();
+  found_none_ = found_none;
+  query_start_ = next_query_ = now + (overdue ? grace_ : Clock::duration(400ms));
+}
+
+/// Returns the largest set among `ranks` that all the other members mask.
+RankSet FailureDetector::masked_by_all(RankSet ranks) const {
+  for (RankSet before; ranks != before;) {
+    before = ranks;
+    for (const int rank : ranks_in(members_ & ~silent_ & ~before)) {
+      ranks &= rank == rank_ ? masked_ : masks_[rank];
+    }
+  }
+  return ranks;
+}
+
+/// Those that wait in later calls may only be held up. In a tie it is the highest rank.
+RankSet FailureDetector::most_awaited() const {
+  std::map<uint64_t, std::vector<int>> votes;  // By epoch, and then by rank.
+  for (const std::optional<Progress>& reply : replies_) {
+    if (!reply || reply->awaited == 0 || std::cmp_greater(reply->awaited, ranks_)) continue;
+    if (!silent_[reply->awaited - 1]) {
+      ++votes.try_emplace(reply->failed_epoch, ranks_).first->second[reply->awaited - 1];
+    }
+  }
+  if (votes.empty()) return {};
+  const std::vector<int>& earliest = votes.begin()->second;
+  return RankSet().set(earliest.rend() - std::max_element(earliest.rbegin(), earliest.rend()) - 1);
+}
+
+void FailureDetector::add_silent(const RankSet& ranks) {
+  const RankSet added = ranks & members_ & ~silent_;
+  if (added.none()) return;
+  silent_ |= added;
+  for (const int rank : ranks_in(added)) mark_silent(report_, rank);
+  send_(members_, {{.kind = ControlMessage::kSilent, .topic = generation_, .ranks = silent_}});
+  // The ranks now go on, so their replies say nothing of any further wait.
+  if (std::exchange(waiting_epoch_, 0) != 0) forget_query();
+}
+
+void FailureDetector::on_wait_message(int sender, const ControlMessage& message) {
+  if (!silent_[sender]) add_silent(message.ranks);
+  if (message.kind == ControlMessage::kWaitQuery) {
+    send_(RankSet().set(sender), {{.kind = ControlMessage::kWaitReply,
+                                   .topic = generation_,
+                                   .ranks = silent_,
+                                   .masked = masked_,
+                                   .progress = own_progress()}});
+  } else if (message.kind == ControlMessage::kWaitReply && waiting_epoch_ != 0 && awaited_[sender]) {
+    replies_[sender] = message.progress;
+    masks_[sender] = message.masked;
+    awaited_.reset(sender);
+  }
 }
 
 }  // namespace ferry

@@ -7,6 +7,10 @@
 //
 // If two ranks made different calls, the reporter queries only the other one, for a description of its call.
 //
+// Calls that may skip ranks do not fail, but say that they are waiting, and go on. Their host makes the same
+// query without the abort word, and marks the ranks at fault as silent. Each host passes on any that are new
+// to it, so all come to the same set. See kernels/primitives/skipping.hpp.
+//
 // The class is not thread-safe. `FaultManager` calls it under a lock.
 #pragma once
 
@@ -39,6 +43,9 @@ class FailureDetector {
   /// Tells ranks of the generation that is ending that they are excluded.
   void notify_excluded(const RankSet& ranks);
 
+  /// A rank that all others mask is not waited for until the timeout.
+  void set_masked(const RankSet& masked) { masked_ = masked; }
+
   void tick();
   void on_message(int sender, const ControlMessage& message);
   void on_refusal(int rank) { gone_.set(rank); }
@@ -58,7 +65,16 @@ class FailureDetector {
   uint64_t own_abort_word() const;
   bool timed_out() const { return failure_of(report_.error_word) == Failure::kTimeout; }
   Blame blame_of(int rank, const EarliestFailures& earliest) const;
-  void query_ranks(Clock::time_point now);
+  /// Returns the ranks at fault, which may be none, once it has decided.
+  std::optional<RankSet> query_ranks(Clock::time_point now);
+  void forget_query();
+  /// The value of one of the warps' stamps, if they are still repeating it.
+  std::optional<uint32_t> recent(const uint64_t& stamp) const;
+  void find_silent_ranks(Clock::time_point now);
+  RankSet masked_by_all(RankSet ranks) const;
+  RankSet most_awaited() const;
+  void add_silent(const RankSet& ranks);
+  void on_wait_message(int sender, const ControlMessage& message);
   void compare_calls(Clock::time_point now);
   void send_diagnosis();
   void send_exclusion(const RankSet& ranks, uint64_t generation);
@@ -85,6 +101,13 @@ class FailureDetector {
   std::optional<std::string>
       difference_;  ///< How the other rank's call differs from this one's, once it has replied.
   std::optional<Diagnosis> diagnosis_;
+
+  RankSet silent_;
+  RankSet masked_;
+  std::vector<RankSet> masks_;  ///< From each rank's reply.
+  /// While no call has failed: the one whose wait the query is about, or 0.
+  uint64_t waiting_epoch_ = 0;
+  bool found_none_ = false;  ///< Whether a query after that wait's timeout has found all ranks waiting.
 };
 
 }  // namespace ferry

@@ -111,6 +111,11 @@ bool FaultManager::awaited() {
                              [](const auto& member) { return member.second.failed_epoch != 0; });
 }
 
+void FaultManager::set_masked(const RankSet& masked) {
+  const std::scoped_lock lock(mutex_);
+  failure_detector_.set_masked(masked);
+}
+
 void FaultManager::leave() {
   const std::scoped_lock lock(mutex_);
   membership_.leave();

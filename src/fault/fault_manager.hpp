@@ -33,6 +33,8 @@ class FaultManager {
   FailureDetector::Diagnosis diagnosis();
   /// Whether a member whose call failed is waiting for this rank to regroup.
   bool awaited();
+  /// See `FailureDetector::set_masked`.
+  void set_masked(const RankSet& masked);
   /// Tells all ranks that this one has left.
   void leave();
 

@@ -28,7 +28,7 @@ FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node
   using Order = GeneralPath::Order;
   using Remote = std::conditional_t<kAcross, RemoteCombine<Warp, Order>, NoRemote>;
   WarpContext<Warp> ctx(warp, node, call.halves);
-  ctx.skips = !kAcross && call.halves.skips;
+  ctx.skips = call.halves.skips;
   const RouteTotals totals = *call.route.totals;
   // A whole call on large batches goes straight to high-throughput mode.
   if (totals.max_tokens > call.low_latency_tokens && call.halves.receives()) return false;

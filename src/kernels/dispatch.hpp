@@ -34,7 +34,7 @@ FERRY_WORK bool run_low_latency_dispatch(Warp& warp, const Rows& rows, const Nod
   auto scatter = rows.scatter(call);
   using Scatter = decltype(scatter);
   WarpContext<Warp> ctx(warp, node, call.plan.halves);
-  ctx.skips = !kAcross && call.plan.halves.skips;
+  ctx.skips = call.plan.halves.skips;
   Remote remote(ctx, call);
   const bool ok = !call.plan.halves.sends() || progress.sent ||
                   PacketSender<Warp, Scatter, Remote>(ctx, scatter, remote, call, tuning).run();

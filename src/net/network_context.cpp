@@ -65,7 +65,8 @@ std::unique_ptr<NetworkContext> NetworkContext::make(const Group& group, const C
 void NetworkContext::fit(const Group& group, const Nodes& nodes, const LowLatencySizes& sizes,
                          WindowLayout& layout) {
   nodes_ = nodes;
-  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes, sizes);
+  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes, sizes,
+                          setup_.config.auto_exclude && reopens());
   choose_memory(group);
   layout.net_region_bytes = NetworkRegionPlan::kRegionBytes;
   layout.message_memory_bytes = reopens() ? 0 : message_memory_bytes();

@@ -41,9 +41,20 @@ inline int64_t packets_bytes(const Network& net, int64_t sources) {
   return std::clamp(round_up(net.partials_bytes + heads, kLineBytes), one_each, kOutboxes * one_each);
 }
 
-/// `message_bytes` is as in `Config`.
+/// The same for a rank that may have to fetch the packets of all remote ranks. With no batch to size that
+/// for, there is room for those of one silent relay.
+inline int64_t packets_bytes_with_fetched(int64_t usual, int64_t remote_ranks, const LowLatencySizes& sizes) {
+  if (sizes.tokens == 0) return 2 * usual;
+  const int64_t heads =
+      remote_ranks * kOutboxes * (RowMessage::head_bytes(Chunks::kMaxChunkTokens) + kLineBytes);
+  return std::max(
+      {usual, remote_ranks * sizes.packet_bytes, round_up(sizes.partials_bytes + heads, kLineBytes)});
+}
+
+/// `message_bytes` is as in `Config`. With `may_skip`, calls can go on without a silent rank.
 inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const WindowLayout& layout,
-                                         int64_t message_bytes, const LowLatencySizes& sizes) {
+                                         int64_t message_bytes, const LowLatencySizes& sizes,
+                                         bool may_skip = false) {
   const int own_node = nodes.node_of(rank);
   NetworkRegionPlan plan;
   Network& net = plan.net;
@@ -69,6 +80,7 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
     }
   }
   net.layout.message_bytes = std::max(net.chunk_bytes, packet_bytes);
+  if (may_skip) net.layout.keep_packets(nodes.ranks());
   net.partials_bytes = sizes.partials_bytes;
   net.staging_layout = StagingLayout::make(net.chunk_bytes, nodes.size(own_node));
   plan.net_buffer_bytes = round_up(net.layout.start_of(connections.channels), WindowLayout::kPageBytes);
@@ -81,6 +93,10 @@ inline NetworkRegionPlan plan_net_region(const Nodes& nodes, int rank, const Win
   }
   connections.packets_offset = net.staging_layout.offset_of(static_cast<int32_t>(sources));
   connections.packets_bytes = packets_bytes(net, static_cast<int64_t>(sources));
+  if (may_skip) {
+    connections.packets_bytes =
+        packets_bytes_with_fetched(connections.packets_bytes, nodes.ranks() - nodes.size(own_node), sizes);
+  }
   plan.states_offset = connections.packets_offset + kSlots * connections.packets_bytes;
   plan.net_buffer_offset = round_up(
       plan.states_offset + static_cast<int64_t>(channels * sizeof(ChannelState)), WindowLayout::kPageBytes);

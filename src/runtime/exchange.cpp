@@ -174,7 +174,8 @@ void Exchange::apply_masks() { Locked(*impl_)->regrouper.apply_masks(); }
 
 void Exchange::skip_silent_ranks(bool* flags) {
   const Locked locked(*impl_);
-  const bool skips = flags != nullptr && !impl_->context.windows.front().node().across();
+  const Node& node = impl_->context.windows.front().node();
+  const bool skips = flags != nullptr && (!node.across() || node.net.layout.keeps_packets());
   impl_->order.set_skipping(skips);
   if (!skips) return;
   for (WindowManager& windows : impl_->context.windows) windows.report_skips_in(flags);

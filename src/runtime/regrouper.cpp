@@ -56,6 +56,10 @@ void Regrouper::exclude_failed(const std::vector<int>& ranks) {
   regroup(kept_out() | (to_exclude_ |= set), false);
 }
 
+void Regrouper::set_masked(const std::vector<int>& ranks) {
+  context_.fault_manager.set_masked(masked_.emplace(check_ranks(ranks)));
+}
+
 void Regrouper::apply_masks() {
   check_not_excluded();
   regroup(kept_out(), false, true);

@@ -18,7 +18,7 @@ class Regrouper {
   void release();
   void resume();
 
-  void set_masked(const std::vector<int>& ranks) { masked_ = check_ranks(ranks); }
+  void set_masked(const std::vector<int>& ranks);
   std::vector<int> masked() const { return ranks_in(masked_.value_or(excluded_)); }
   void apply_masks();
   bool in_minority() const { return in_minority_; }

@@ -343,7 +343,8 @@ LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool
   const int64_t record = row + int64_t{sizeof(ColumnSet)};
   const int64_t partials = ceil_div<int64_t>(length, kOutboxes) * partials_per_token(shape, once) * record;
   const int64_t message_bytes = std::max(packet, round_up(kMaxHeadBytes + partials, kLineBytes));
-  return {tokens, data_bytes, std::min(message_bytes, kMaxMessageBytes), length * shape.num_topk * record};
+  return {tokens, data_bytes, std::min(message_bytes, kMaxMessageBytes), length * shape.num_topk * record,
+          packet};
 }
 
 WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "bootstrap/agree.hpp"
+#include "common/abort_word.hpp"
 #include "common/log.hpp"
 #include "runtime/sizing.hpp"
 
@@ -86,11 +87,14 @@ void WindowManager::open(const Group& group, const RankSet& excluded) {
   if (net_context_) net_context_->open(group, node_, map_message_memory(group, members));
 }
 
-std::vector<std::byte*> WindowManager::map_message_memory(const Group& group, const std::vector<int>& members) {
+std::vector<std::byte*> WindowManager::map_message_memory(const Group& group,
+                                                          const std::vector<int>& members) {
   std::vector<std::byte*> memory(node_.ranks);
   if (node_.layout.message_memory_bytes > 0) {
     const std::vector<int64_t> offsets = agree(group, [&] { return node_.layout.message_memory_offset(); });
-    for (int rank = 0; rank < node_.ranks; ++rank) memory[rank] = node_.windows[rank] + offsets[members[rank]];
+    for (int rank = 0; rank < node_.ranks; ++rank) {
+      memory[rank] = node_.windows[rank] + offsets[members[rank]];
+    }
     return memory;
   }
   const Windows mapped =
@@ -220,10 +224,16 @@ void WindowManager::read_progress(Progress& progress) const {
 }
 
 RankSet WindowManager::skipped() const {
-  uint64_t words[kMaxNodeRanks];
-  device_.read(words, control().to_skip, sizeof words);
-  RankSet ranks;
-  for (int rank = 0; rank < node_.ranks; ++rank) ranks[rank] = words[rank] != 0;
+  const std::vector<int> by_position = nodes_.by_position(node_.group_rank);
+  std::vector<uint64_t> marks(by_position.size());
+  device_.read(marks.data(), control().to_skip, std::ssize(marks) * 8);
+  // The warps hear of those that the hosts have named only when they next wait.
+  RankSet ranks = silent_ranks(*node_.report, node_.group_ranks);
+  const bool left_out = ranks[node_.group_rank];
+  for (size_t position = 0; position < marks.size(); ++position) {
+    const int rank = by_position[position];
+    if (marks[position] != 0 || (left_out && !excluded_[rank])) ranks.set(rank);
+  }
   return ranks;
 }
 

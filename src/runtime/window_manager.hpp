@@ -80,8 +80,8 @@ class WindowManager {
   bool open_ = false;
   std::vector<Mapping> message_memory_;  ///< Where it is apart from the windows: see `Connections`.
   int64_t message_memory_bytes_ = 0;     ///< This rank's.
-  RankSet excluded_;              ///< When the windows were made.
-  std::vector<Mapping> retired_;  ///< Graphs or excluded ranks may still use them.
+  RankSet excluded_;                     ///< When the windows were made.
+  std::vector<Mapping> retired_;         ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;
   std::unique_ptr<NetworkContext> net_context_;  ///< It uses all of the above.
 };

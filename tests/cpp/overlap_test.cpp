@@ -315,7 +315,8 @@ int64_t expect_room(const Sizing& sizing, bool round_once, bool push) {
     EXPECT_LE(combine.message.offset_of(entries, entries * each), node.net.layout.message_bytes);
     // A relay's remote sources may each hold experts of every token of the node.
     const int64_t partials = length * std::min<int64_t>(sizing.topk, plan.connections.remote_sources * each);
-    EXPECT_LE(partials * combine.message.record_bytes + plan.connections.remote_sources * chunks.count(length) *
+    EXPECT_LE(partials * combine.message.record_bytes + plan.connections.remote_sources *
+                                                            chunks.count(length) *
                                                             (RowMessage::head_bytes(entries) + kLineBytes),
               plan.connections.packets_bytes);
   }

@@ -54,15 +54,15 @@ def check_round_trip(rank, buffer, given, expected, **how):
 class Layer:
     """Each rank's one expert multiplies by a factor. Token t has the value t + 1, and chooses them all."""
 
-    def __init__(self, rank, buffer, tokens=4, ids=None):
-        self.rank, self.buffer = rank, buffer
+    def __init__(self, rank, buffer, tokens=4, ids=None, most=None):
+        self.rank, self.buffer, self.most = rank, buffer, most
         self.ids = torch.tensor(ids or [list(range(rank.size))] * tokens, device=rank.device)
         self.x = torch.arange(1.0, len(self.ids) + 1, device=rank.device)[:, None].repeat(1, 128)
 
     def dispatch(self, hooked=False):
         x, ids = self.x.clone(), self.ids.clone()
         self.rows, _, self.handle, _, hook = self.buffer.low_latency_dispatch(
-            x, ids, len(x), self.rank.size, use_fp8=False, return_recv_hook=hooked
+            x, ids, self.most or len(x), self.rank.size, use_fp8=False, return_recv_hook=hooked
         )
         x.zero_()
         return hook
@@ -210,7 +210,8 @@ def graph_of(rank, buffer, layer, hooked):
 
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("eager", [False, True], ids=["only graphs", "other calls too"])
-@on_drop_in(3, across=False)
+@pytest.mark.parametrize("provider", [None, "tcp"])
+@on_drop_in(3)
 def test_a_graph_gives_partial_sums_without_a_silent_rank(rank, hooked, eager):
     buffer = shrinking(rank, 1)
     layer = Layer(rank, buffer)
@@ -261,6 +262,53 @@ def test_a_random_kill_costs_only_that_ranks_experts(rank, seed):
         if layers[0].run(int(lost_at is not None and step >= lost_at + 10)) > 0:
             break
     assert masks_of(rank, buffer) == [index == victim for index in range(4)]
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["timeout", "masks"])
+@pytest.mark.parametrize("provider", [None, "tcp"])
+@on_drop_in(4)
+def test_ranks_in_a_graph_and_outside_one_go_on_together(rank, masked):
+    # With masks, a timeout that no run of the test could wait for.
+    buffer = shrinking(rank, 1000 if masked else 1.5)
+    layer = Layer(rank, buffer)
+    assert layer.run() == 4
+    replay = graph_of(rank, buffer, layer, True)
+    dist.barrier()
+    assert replay() == (4, [0] * 4)
+    if rank.index != 1:
+        buffer.low_latency_update_mask_buffer(1, masked)
+        # They regroup in the first layer that all run outside a graph, and the graphs stay valid.
+        for step, eager in enumerate([{0}, {2, 3}, set(), {0, 3}, {0, 2, 3}, {2}, set()]):
+            assert (layer.run() if rank.index in eager else replay()[0]) == 3
+            assert masks_of(rank, buffer) == [0, 1, 0, 0]
+            assert buffer.runtime.excluded == ([1] if step >= 4 else [])
+    dist.barrier()
+
+
+@ONLY_ON_CPU
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FERRY_TEST_FAULT_RUNS", "8")) // 8))
+@pytest.mark.parametrize("provider", ["tcp"])
+@on_drop_in(4, fresh=True)
+def test_a_random_kill_in_a_graph_costs_only_that_ranks_experts(rank, seed):
+    draws = random.Random(seed)
+    victim, delay = draws.randrange(4), draws.uniform(0.01, 0.1)
+    buffer = shrinking(rank)
+    replay = graph_of(
+        rank, buffer, Layer(rank, buffer, 7 if rank.index == victim else 3, most=7), seed % 2 == 1
+    )
+    assert replay() == (4, [0] * 4)
+    if rank.index == victim:
+        threading.Timer(delay, os._exit, [0]).start()
+    steps_without = 0
+    for _ in range(10**5):
+        total, masks = replay()
+        assert (total, masks) in ((4, [0] * 4), (3, [index == victim for index in range(4)]))
+        steps_without += total == 3
+        # The ranks may lose the victim a step apart, so they vote on when to stop.
+        with mock.patch.object(type(buffer.runtime.backend), "capturing", return_value=True):
+            if Layer(rank, buffer).run(int(steps_without > 10)) > 0:
+                break
+    assert steps_without >= 10
 
 
 @ONLY_ON_CPU

@@ -15,6 +15,7 @@ struct PeerSet {
   int32_t count;
   const int32_t* batches;  ///< Batch sizes by position, if the messages are about the peers' tokens.
   int32_t own_batch;       ///< The size of this rank's batch, if they are about its tokens.
+  bool packets = false;    ///< Whether each peer's first message says how many it sends.
 
   FERRY_WORK int32_t batch(int32_t index) const {
     return batches != nullptr ? batches[peers[index].position] : own_batch;
@@ -45,8 +46,29 @@ class Channels {
 
   /// A packet that falls back has all its messages, since the receiver counts on their number.
   FERRY_WORK bool has(const PeerSet& peer_set, int32_t index, int32_t chunk) const {
+    const Peer peer = peer_set.peers[index];
+    if (peer_set.packets) {
+      return !ctx_.left_out() &&
+             (chunk == 0 || (has_arrived(peer, 0) && chunk < head_in(peer, 0).header.messages));
+    }
     if (chunk <= 0) return chunk == 0;
     return chunk * chunks_.tokens < peer_set.batch(index) || peer_set.batch(index) == CallHeader::kFallBack;
+  }
+
+  // In a call that may skip ranks, the proxy closes the channel to a silent peer, which ends all waits on it.
+
+  FERRY_WORK bool is_closed(Peer peer) const {
+    return ctx_.skips && (warp_.load_flag(&state(peer).arrived) & ProxyFifo::kClosed) != 0;
+  }
+  /// After `await_arrivals`, it is the same for all warps.
+  FERRY_WORK bool has_arrived(Peer peer, int32_t chunk) const {
+    return !ctx_.skips ||
+           (warp_.load_flag(&state(peer).arrived) & ~ProxyFifo::kClosed) > incoming(peer, chunk);
+  }
+  /// After `await_outboxes`: false if the peer's whole node is silent. Its outboxes must then stay as they
+  /// are, since a write from one may be stuck, and nobody there could warn its receiver.
+  FERRY_WORK bool may_pack_for(Peer peer) const {
+    return !ctx_.skips || (warp_.load_flag(&state(peer).released) & ProxyFifo::kClosed) == 0;
   }
 
   FERRY_WORK std::byte* outbox(Peer peer, int32_t chunk) const {
@@ -71,8 +93,9 @@ class Channels {
   }
 
   FERRY_WORK bool await_outboxes(const PeerSet& peer_set, int32_t chunk) {
-    return await(peer_set, chunk, ChannelEvent::kDeliveries, kOutboxes,
-                 [&](Peer peer) { return outgoing(peer, chunk); });
+    const ChannelEvent event =
+        net_.layout.keeps_packets() ? ChannelEvent::kReleases : ChannelEvent::kDeliveries;
+    return await(peer_set, chunk, event, kOutboxes, [&](Peer peer) { return outgoing(peer, chunk); });
   }
 
   FERRY_WORK bool await_arrivals(const PeerSet& peer_set, int32_t chunk) {
@@ -97,10 +120,10 @@ class Channels {
   }
 
   /// Sends the messages. For one warp, after a barrier that follows all other warps' writes to them.
-  /// `bytes_of(index, records)` is a message's size.
+  /// `bytes_of(index, records)` is a message's size, and `messages` their number if they make a packet.
   template <class BytesOf>
   FERRY_WORK void put(const PeerSet& peer_set, int32_t chunk, uint64_t own_signature, bool indexed,
-                      BytesOf bytes_of) {
+                      BytesOf bytes_of, int32_t messages = 1) {
     const auto head_bytes = [&](int32_t index) {
       return indexed ? RowMessage::head_bytes(chunks_.length(peer_set.batch(index), chunk))
                      : int32_t{sizeof(MessageHeader)};
@@ -110,13 +133,18 @@ class Channels {
     const uint64_t signature = marks != 0 ? (own_signature & ~Signature::kMarks) | marks : own_signature;
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t index) {
       const int32_t records = records_for(peer, chunk);
-      head_out(peer, chunk).header = {
-          signature, ctx_.epoch,        peer_set.batch(index),
-          records,   head_bytes(index), static_cast<int32_t>(bytes_of(index, records))};
+      head_out(peer, chunk).header = {signature,
+                                      ctx_.epoch,
+                                      peer_set.batch(index),
+                                      records,
+                                      static_cast<int16_t>(head_bytes(index)),
+                                      static_cast<int16_t>(messages),
+                                      static_cast<int32_t>(bytes_of(index, records))};
     });
     warp_.sync();
     for (int32_t index = 0; index < peer_set.count; ++index) {
-      if (has(peer_set, index, chunk)) {
+      if (has(peer_set, index, chunk) &&
+          (!ctx_.skips || warp_.ballot(!may_pack_for(peer_set.peers[index])) == 0)) {
         warp_.copy(outbox(peer_set.peers[index], chunk), &head_out(peer_set.peers[index], chunk),
                    head_bytes(index));
       }
@@ -124,7 +152,12 @@ class Channels {
     // At system scope, so that it holds for a proxy, and for the NIC that reads the outbox.
     warp_.release();
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t /*index*/) {
-      endpoint_.put(peer, head_out(peer, chunk).header.bytes);
+      const int32_t bytes = head_out(peer, chunk).header.bytes;
+      if (!ctx_.skips) {
+        endpoint_.put(peer, bytes);
+      } else if (may_pack_for(peer)) {
+        ProxyEndpoint<Warp>(ctx_).put_kept(peer, bytes, packet_id(ctx_.epoch, chunk));
+      }
       records_for(peer, chunk) = 0;
       ++state(peer).sent_now;
     });
@@ -137,12 +170,21 @@ class Channels {
     });
   }
 
-  /// Hands the inboxes back. For one warp, after a barrier that follows all reads of the messages.
+  /// Hands the inboxes back. For one warp, after a barrier that follows all reads of the messages. For
+  /// packets it takes all their messages, which are the only ones of the step.
   FERRY_WORK void credit(const PeerSet& peer_set, int32_t chunk) {
+    for_each_peer(peer_set, chunk, [&](Peer peer, int32_t /*index*/) {
+      // What else has arrived on a closed channel is passed over.
+      state(peer).received_now +=
+          is_closed(peer) ? kInboxes : (peer_set.packets ? head_in(peer, 0).header.messages : 1);
+    });
     warp_.release();
     for_each_peer(peer_set, chunk, [&](Peer peer, int32_t /*index*/) {
-      endpoint_.credit(peer);
-      ++state(peer).received_now;
+      const int32_t messages = is_closed(peer) ? 0 : (peer_set.packets ? state(peer).received_now : 1);
+      FERRY_ROLLED
+      for (int32_t i = 0; i < (peer_set.packets ? kOutboxes : 1); ++i) {
+        if (i < messages) endpoint_.credit(peer);
+      }
     });
   }
 
@@ -190,8 +232,9 @@ class Channels {
                         Number number) {
     const auto ready = [&](Peer peer) {
       const ChannelState& seen = state(peer);
-      return warp_.load_flag(event == ChannelEvent::kArrivals ? &seen.arrived : &seen.delivered) + slack >
-             number(peer);
+      const uint64_t* sent = event == ChannelEvent::kDeliveries ? &seen.delivered : &seen.released;
+      const uint64_t count = warp_.load_flag(event == ChannelEvent::kArrivals ? &seen.arrived : sent);
+      return (ctx_.skips ? count : count & ~ProxyFifo::kClosed) + slack > number(peer);
     };
     const auto target_of = [&](int32_t index) {
       const Peer peer = peer_set.peers[index];

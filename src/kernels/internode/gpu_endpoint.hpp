@@ -77,7 +77,9 @@ class GpuEndpoint {
  private:
   FERRY_WORK const Connections& connections() const { return net_.net_region->cluster.connections; }
 
-  FERRY_WORK GpuChannelState& state(int32_t channel) const { return connections().states[channel].gpu_transport; }
+  FERRY_WORK GpuChannelState& state(int32_t channel) const {
+    return connections().states[channel].gpu_transport;
+  }
 
   FERRY_WORK bool has_credit(int32_t channel) {
     const uint64_t message = state(channel).posted;

@@ -134,8 +134,9 @@ class DispatchRelay {
                  staging.record_offsets[ring_slot] = 0;
                  if (record >= length) return Copy{};
                  const std::byte* from = message + message_.offset_of(length, record);
-                 std::byte* to =
-                     ctx_.connections().host_staged ? staging.data + ring_slot * message_.record_bytes : nullptr;
+                 std::byte* to = ctx_.connections().host_staged
+                                     ? staging.data + ring_slot * message_.record_bytes
+                                     : nullptr;
                  staging.record_offsets[ring_slot] = (to != nullptr ? to : from) - memory;
                  return Copy{from, to, 0};
                });
@@ -149,7 +150,8 @@ class DispatchRelay {
       const int64_t record_offset =
           is_remote ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
       if (!fail_if_any(ctx_, is_remote && record_offset == 0 ? task.source : kNobody)) return false;
-      scatter_.scatter_rows({is_remote, task, ctx_.connections().message_memory[relay] + record_offset, nullptr});
+      scatter_.scatter_rows(
+          {is_remote, task, ctx_.connections().message_memory[relay] + record_offset, nullptr});
       if (is_remote) count_link(ctx_, relay, call_.fields[0].bytes + call_.fields[1].bytes + 8);
     }
     if (!local_.move(due && !is_remote ? local_.row_copy_of(task) : RowCopy{})) return false;

@@ -17,12 +17,15 @@ class RemoteDispatch : public PacketChannels<Warp> {
 
   /// The packet for one of the other nodes.
   FERRY_WORK std::byte* outbox(int32_t node) const { return channels.outbox(ctx_.cluster().relays[node], 0); }
+  FERRY_WORK bool may_pack_for(int32_t node) const {
+    return channels.may_pack_for(ctx_.cluster().relays[node]);
+  }
 
   /// For one lane. Returns the token's record in that packet, or null unless `goes_to(first_rank, ranks)`.
   template <class GoesTo>
   FERRY_WORK std::byte* add_record(int32_t node, int32_t token, const Packet& layout, GoesTo goes_to) {
     const Peer relay = ctx_.cluster().relays[node];
-    const bool goes = goes_to(relay.node_first, relay.node_ranks);
+    const bool goes = goes_to(relay.node_first, relay.node_ranks) && channels.may_pack_for(relay);
     const int32_t index = goes ? channels.reserve(relay, 0, 1) : RowMessage::kNoRecord;
     channels.head_out(relay, 0).indices[token] = static_cast<uint16_t>(index);
     return goes ? outbox(node) + layout.record_at(index, call_.record_bytes) : nullptr;
@@ -51,7 +54,8 @@ class RemoteDispatch : public PacketChannels<Warp> {
       const int32_t source = shape.node_ranks + small_quotient(i, words);
       const int32_t index = i - (source - shape.node_ranks) * words;
       int32_t word = ready_tokens_of(ctx_, source);
-      if (index != Summary::batch_at(shape) && !ctx_.excluded(source)) {
+      if (index != Summary::batch_at(shape) && !ctx_.excluded(source) &&
+          !(ctx_.any_skipped && ctx_.skipped(source))) {
         const Packet layout(shape, call_.summary, word, true);
         word = at_offset<int32_t>(this->packet_of(source),
                                   layout.summaries_at)[ctx_.node.group_rank * words + index];

@@ -1,13 +1,17 @@
 // How low-latency calls cross the network. A rank sends one packet to its relay on each other node. That is
 // one message, or up to `kOutboxes` in a combine, and its header says whether the rank is ready for
-// low-latency mode. In its receive half the relay unpacks it: it copies the messages to where its node can read them, hands
-// the inboxes back, and sends the call header to its node on the sender's behalf.
+// low-latency mode. In its receive half the relay unpacks it: it copies the messages to where its node can
+// read them, hands the inboxes back, and sends the call header to its node on the sender's behalf.
 //
 // A channel is a queue, so unpacking takes the packets of earlier calls too, and a high-throughput call first
 // unpacks those of all calls.
+//
+// In a call that may skip ranks, unpacking also waits for the node's other relays, and fetches what a silent
+// one has left out.
 #pragma once
 
 #include "kernels/internode/channels.hpp"
+#include "kernels/internode/fetching.hpp"
 
 namespace ferry {
 
@@ -19,7 +23,8 @@ FERRY_WORK bool wait_for_remote_headers(WarpContext<Warp>& ctx) {
   for (Deadline deadline;;) {
     int32_t relay = kNobody;
     for_each(warp, remote_ranks, [&](int32_t i) {
-      if (!has_header_from(ctx, first + i)) relay = ctx.cluster().remote_ranks[first + i].relay;
+      if (has_header_from(ctx, first + i) || ctx.skipped(first + i)) return;
+      relay = ctx.cluster().remote_ranks[first + i].relay;
     });
     if (warp.ballot(relay != kNobody) == 0) break;
     if (!idle_for(ctx, deadline, relay)) return false;
@@ -30,6 +35,13 @@ FERRY_WORK bool wait_for_remote_headers(WarpContext<Warp>& ctx) {
     if (made_other_call(ctx, first + i)) other_call = first + i;
   });
   return fail_if_any(ctx, other_call, Failure::kMismatch);
+}
+
+/// For all warps: lets the senders drop the packets that they keep for this rank, up to this call.
+template <class Warp>
+FERRY_WORK void say_unpacked(WarpContext<Warp>& ctx, uint64_t call) {
+  if (!ctx.node.net.layout.keeps_packets() || ctx.warp.index() != 0) return;
+  if (ctx.warp.lane() == 0) ProxyEndpoint<Warp>(ctx).say_unpacked(call);
 }
 
 /// All warps call each method, unless it says otherwise.
@@ -72,9 +84,12 @@ class PacketChannels {
     relays.own_batch = ready_tokens;
     FERRY_ROLLED
     for (int32_t message = 0; message < messages_; ++message) {
-      channels.put(relays, message, signature, ready_tokens >= 0, [&](int32_t /*index*/, int32_t records) {
-        return ready_tokens >= 0 ? bytes_of(message, records) : int64_t{sizeof(MessageHeader)};
-      });
+      channels.put(
+          relays, message, signature, ready_tokens >= 0,
+          [&](int32_t /*index*/, int32_t records) {
+            return ready_tokens >= 0 ? bytes_of(message, records) : int64_t{sizeof(MessageHeader)};
+          },
+          messages_);
     }
     channels.end_step();
     if (warp_.lane() == 0) ctx_.state.queued[ctx_.slot_index()] = {ctx_.epoch, signature, messages_};
@@ -82,16 +97,20 @@ class PacketChannels {
 
   /// Unpacks the packets of all calls up to the epoch `last`.
   FERRY_WORK bool unpack(uint64_t last) {
-    int32_t count = 0;
     FERRY_ROLLED
     for (uint64_t call = first_open(last); call <= last; ++call) {
-      if (!copy(call, count)) return false;
-      count += queued_messages(call);
+      if (queued_messages(call) == 0) continue;
+      PacketFetcher<Warp> fetcher(ctx_, call);
+      int64_t used = 0;
+      if (!copy(call, used) || !grid_barrier(ctx_)) return false;
+      if (warp_.index() == 0) {
+        announce(call);
+        if (ctx_.skips && !fetcher.begin(used)) return false;
+      }
+      if (!grid_barrier(ctx_) || (ctx_.skips && !fetcher.finish())) return false;
+      say_unpacked(ctx_, call);
     }
-    if (count == 0) return true;
-    if (!grid_barrier(ctx_)) return false;
-    if (warp_.index() == 0) announce(last);
-    return grid_barrier(ctx_);
+    return true;
   }
 
   /// For the last warp. A rank may exit after its last call, so its packets must have arrived by then.
@@ -107,6 +126,7 @@ class PacketChannels {
   template <class OnHeader>
   FERRY_WORK bool receive_headers(OnHeader on_header, int64_t* wait_ns, int64_t start) {
     if (!wait_for_headers(ctx_) || !unpack(ctx_.epoch)) return false;
+    ctx_.any_skipped = ctx_.skips && ctx_.node.net.net_region->fetch.any_skipped != 0;
     if (warp_.warp_in_block() != 0) return true;
     if (!wait_for_remote_headers(ctx_)) return false;
     for_each(warp_, ctx_.node.group_ranks, [&](int32_t source) {
@@ -120,13 +140,17 @@ class PacketChannels {
 
   /// For one lane: where a message of a rank of another node lies once it is unpacked.
   FERRY_WORK std::byte* packet_of(int32_t position, int32_t message = 0) const {
-    return packets_in(ctx_.cluster().remote_ranks[position].relay, ctx_.epoch) + offset_of(position, message);
+    const int32_t holder =
+        was_fetched(position) ? ctx_.node.rank : ctx_.cluster().remote_ranks[position].relay;
+    return ctx_.packets_at(holder, ctx_.epoch) + offset_of(position, message);
   }
 
  protected:
-  /// The same within its relay's packets.
+  /// The same within the packets of the rank that holds it.
   FERRY_WORK int64_t offset_of(int32_t position, int32_t message) const {
-    return ctx_.node.net.net_region->packet_lines[ctx_.slot_index()][position][message] * kLineBytes;
+    const NetworkRegion& region = *ctx_.node.net.net_region;
+    const auto* lines = was_fetched(position) ? region.fetch.lines : region.packet_lines;
+    return lines[ctx_.slot_index()][position][message] * kLineBytes;
   }
 
   WarpContext<Warp>& ctx_;
@@ -141,16 +165,16 @@ class PacketChannels {
     return queued.epoch == call ? queued.messages : 0;
   }
 
+  FERRY_WORK bool was_fetched(int32_t position) const {
+    return ctx_.any_skipped &&
+           ctx_.node.net.net_region->fetch.calls[ctx_.slot_index()][position] == ctx_.epoch;
+  }
+
   FERRY_WORK NetworkRegion* region_of(int32_t rank) const {
     return at_offset<NetworkRegion>(ctx_.node.windows[rank], ctx_.node.layout.net_region_offset());
   }
-  FERRY_WORK std::byte* packets_in(int32_t relay, uint64_t call) const {
-    const Connections& connections = ctx_.connections();
-    return connections.message_memory[relay] + connections.packets_offset +
-           static_cast<int64_t>(call % kSlots) * connections.packets_bytes;
-  }
 
-  /// Whatever their batches, all peers have as many messages in a call.
+  /// Whatever their batches, all peers get as many messages in a call.
   FERRY_WORK static PeerSet for_every_message(PeerSet peer_set) {
     peer_set.batches = nullptr;
     peer_set.own_batch = kMaxTokens;
@@ -162,7 +186,7 @@ class PacketChannels {
     const bool times = warp_.index() == 0;
     FERRY_ROLLED
     for (int32_t first = 0; first < peer_set.count; first += times ? 1 : peer_set.count) {
-      const PeerSet awaited{peer_set.peers + first, times ? 1 : peer_set.count, nullptr, peer_set.own_batch};
+      const PeerSet awaited{peer_set.peers + first, times ? 1 : peer_set.count, nullptr, 0, true};
       const int64_t start = times ? warp_.now_ns() : 0;
       if (!channels.await_arrivals(awaited, message)) return false;
       if (!times || warp_.lane() != 0) continue;
@@ -172,32 +196,32 @@ class PacketChannels {
     return true;
   }
 
-  /// Copies a call's messages, of which the `first` is so far back in the queue. They lie one after another,
-  /// since together they are far smaller than if each were as large as it can be.
-  FERRY_WORK bool copy(uint64_t call, int32_t first) {
-    const PeerSet peer_set = for_every_message(channels.remote_sources());
-    const Network& net = ctx_.node.net;
-    const int32_t messages = queued_messages(call);
-    int64_t used = 0;
+  FERRY_WORK PeerSet incoming_packets() const {
+    PeerSet peer_set = channels.remote_sources();
+    peer_set.packets = true;
+    return peer_set;
+  }
+
+  /// Copies the messages of the oldest call in the queue, and adds their size to `used`. They lie one after
+  /// another, since together they are far smaller than if each were as large as it can be.
+  FERRY_WORK bool copy(uint64_t call, int64_t& used) {
+    const PeerSet peer_set = incoming_packets();
+    int32_t messages = 1;
     FERRY_ROLLED
     for (int32_t message = 0; message < messages; ++message) {
-      if (!await_remote_sources(peer_set, first + message)) return false;
+      if (!await_remote_sources(peer_set, message)) return false;
       FERRY_ROLLED
       for (int32_t source_index = 0; source_index < peer_set.count; ++source_index) {
         const Peer source = peer_set.peers[source_index];
-        const MessageHeader got = channels.head_in(source, first + message).header;
-        // A rank that made another call may never send the next message.
-        const uint64_t difference =
-            (got.signature ^ ctx_.state.queued[call % kSlots].signature) & ~Signature::kMarks;
-        if (got.epoch != call || (messages > 1 && difference != 0)) {
-          return fail(ctx_, Failure::kMismatch, source.position);
+        if (ctx_.skips && warp_.ballot(!channels.has(peer_set, source_index, message) ||
+                                       !channels.has_arrived(source, message)) != 0) {
+          continue;
         }
-        if (got.bytes < 0 || got.bytes > min(net.layout.message_bytes, ctx_.connections().packets_bytes - used) ||
-            got.tokens < CallHeader::kFallBack || got.tokens > kMaxTokens) {
-          return fail(ctx_, Failure::kCorrupt, source.position);
-        }
-        std::byte* to = packets_in(ctx_.node.rank, call) + used;
-        const std::byte* from = channels.inbox(source, first + message);
+        const MessageHeader got = channels.head_in(source, message).header;
+        if (!check(call, source, got, ctx_.connections().packets_bytes - used)) return false;
+        messages = max<int32_t>(messages, got.messages);
+        std::byte* to = ctx_.packets_at(ctx_.node.rank, call) + used;
+        const std::byte* from = channels.inbox(source, message);
         for_share(warp_, round_up(got.bytes, 16),
                   [&](int64_t offset, int64_t bytes) { warp_.copy(to + offset, from + offset, bytes); });
         if (warp_.index() == 0) {
@@ -213,31 +237,32 @@ class PacketChannels {
     return true;
   }
 
-  FERRY_WORK void announce(uint64_t last) {
-    // Any length that is out of range stays so, without reaching the header's bits.
-    constexpr int32_t kTooLong = kOutboxes * Chunks::kMaxChunkTokens + 1;
-    static_assert(kTooLong < CallHeader::kTagged);
-    const PeerSet peer_set = for_every_message(channels.remote_sources());
-    const int32_t ranks = ctx_.node.ranks;
-    int32_t message = 0;
-    FERRY_ROLLED
-    for (uint64_t call = first_open(last); call <= last; ++call) {
-      const auto slot = static_cast<int32_t>(call % kSlots);
-      const int32_t end = message + queued_messages(call);
-      if (end == message) continue;
-      warp_.release();
-      for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
-        if (ctx_.excluded(i % ranks)) return;
-        const Peer source = peer_set.peers[i / ranks];
-        const MessageHeader& got = channels.head_in(source, message).header;
-        warp_.store_atomic(ctx_.slot(i % ranks, slot).head->headers + source.position,
-                           {got.signature, CallHeader::sequence_for(call, min(got.tokens, kTooLong))});
-        count_link(ctx_, i % ranks, sizeof(CallHeader));
-      });
-      FERRY_ROLLED
-      for (; message < end; ++message) channels.credit(peer_set, message);
-      if (warp_.lane() == 0) ctx_.state.queued[slot].epoch = 0;
+  /// Packets differ in their number of messages only after a rank was skipped: see low_latency_combine.hpp.
+  FERRY_WORK bool check(uint64_t call, Peer source, const MessageHeader& got, int64_t room) {
+    const QueuedPackets& own = ctx_.state.queued[call % kSlots];
+    const bool differs = ((got.signature ^ own.signature) & ~Signature::kMarks) != 0;
+    // A rank that made another call may never send the next message.
+    if (got.epoch != call || (differs && (own.messages > 1 || got.messages > 1))) {
+      return fail(ctx_, Failure::kMismatch, source.position);
     }
+    const bool ok = is_in_range(got, ctx_.node.net.layout) && got.bytes <= room &&
+                    (ctx_.skips || got.messages == own.messages);
+    return ok || fail(ctx_, Failure::kCorrupt, source.position);
+  }
+
+  FERRY_WORK void announce(uint64_t call) {
+    const PeerSet peer_set = incoming_packets();
+    const int32_t ranks = ctx_.node.ranks;
+    warp_.release();
+    for_each(warp_, peer_set.count * ranks, [&](int32_t i) {
+      const Peer source = peer_set.peers[i / ranks];
+      const int32_t rank = i % ranks;
+      if (ctx_.excluded(rank) || ctx_.left_out() || ctx_.to_skip(rank) || channels.is_closed(source)) return;
+      store_remote_header(ctx_, rank, source.position, channels.head_in(source, 0).header);
+      count_link(ctx_, rank, sizeof(CallHeader));
+    });
+    channels.credit(peer_set, 0);
+    if (warp_.lane() == 0) ctx_.state.queued[call % kSlots].epoch = 0;
     channels.end_step();
     warp_.wake_peers();
   }
@@ -246,7 +271,11 @@ class PacketChannels {
 /// For all warps, at the start of a high-throughput call across nodes: unpacks all packets that are queued.
 template <class Warp>
 FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const RouteView& route) {
-  return wait_for_headers(ctx) && PacketChannels<Warp>(ctx, route).unpack(max(ctx.epoch, ctx.state.epoch));
+  if (!wait_for_headers(ctx)) return false;
+  const uint64_t last = max(ctx.epoch, ctx.state.epoch);
+  if (!PacketChannels<Warp>(ctx, route).unpack(last)) return false;
+  say_unpacked(ctx, last);
+  return true;
 }
 
 /// The same for a dispatch. If this step opens the call, it first tells all nodes that this rank falls back.

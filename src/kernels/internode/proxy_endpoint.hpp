@@ -12,7 +12,8 @@
 
 namespace ferry {
 
-enum class ChannelEvent { kArrivals, kDeliveries };
+/// Only a proxy that keeps packets has releases: see `ProxyFifo`.
+enum class ChannelEvent { kArrivals, kDeliveries, kReleases };
 
 /// The count of arrivals or deliveries that a warp waits for on one channel.
 struct ChannelTarget {
@@ -25,8 +26,8 @@ class ProxyEndpoint {
  public:
   FERRY_WORK explicit ProxyEndpoint(WarpContext<Warp>& ctx) : warp_(ctx.warp), net_(ctx.node.net) {}
 
-  FERRY_WORK void put(Peer peer, int32_t bytes) { post(Command::kPut, peer, bytes); }
-  FERRY_WORK void credit(Peer peer) { post(Command::kCredit, peer, 0); }
+  FERRY_WORK void put(Peer peer, int32_t bytes) { post(Command::kPut, peer.channel, bytes); }
+  FERRY_WORK void credit(Peer peer) { post(Command::kCredit, peer.channel, 0); }
   FERRY_WORK void send() { warp_.wake_peers(); }
 
   template <class TargetOf>
@@ -39,6 +40,21 @@ class ProxyEndpoint {
     return connections().states[peer.channel].incoming[message % kInboxes];
   }
 
+  // Only a proxy has the rest, and only if it keeps packets: see fetching.hpp. They are for one lane.
+
+  FERRY_WORK void put_kept(Peer peer, int32_t bytes, uint16_t packet) {
+    post(Command::kPutKept, peer.channel, bytes, packet);
+  }
+  FERRY_WORK void say_unpacked(uint64_t epoch) { warp_.signal(&net_.fifo->unpacked, epoch); }
+  /// After a release that follows all reads of the rank's last piece.
+  FERRY_WORK void ask_for_piece(int32_t rank, uint16_t packet, int32_t piece) {
+    post(Command::kFetch, rank, piece, packet);
+  }
+  FERRY_WORK uint64_t pieces_from(int32_t rank) const { return warp_.load_flag(net_.fifo->pieces + rank); }
+  FERRY_WORK const std::byte* piece_from(int32_t rank) const {
+    return connections().net_buffer + net_.layout.piece_from(rank);
+  }
+
  private:
   FERRY_WORK const Connections& connections() const { return net_.net_region->cluster.connections; }
 
@@ -49,17 +65,22 @@ class ProxyEndpoint {
       ChannelState& copy = connections().states[channel];
       const uint64_t arrived = warp_.load_flag(net_.fifo->arrived + channel);
       const uint64_t delivered = warp_.load_flag(net_.fifo->delivered + channel);
+      const uint64_t released =
+          net_.layout.keeps_packets() ? warp_.load_flag(net_.fifo->released + channel) : 0;
       const bool changed = channel == base + warp_.lane() && (arrived != warp_.load_flag(&copy.arrived) ||
-                                                              delivered != warp_.load_flag(&copy.delivered));
+                                                              delivered != warp_.load_flag(&copy.delivered) ||
+                                                              released != warp_.load_flag(&copy.released));
       if (warp_.ballot(changed) == 0) continue;
       warp_.acquire();
       for (uint32_t lanes = warp_.ballot(changed); lanes != 0; lanes &= lanes - 1) {
-        fetch_heads(base + lowest_bit(lanes), warp_.shuffle(arrived, lowest_bit(lanes)));
+        fetch_heads(base + lowest_bit(lanes),
+                    warp_.shuffle(arrived, lowest_bit(lanes)) & ~ProxyFifo::kClosed);
       }
       warp_.release();
       if (changed) {
         warp_.signal(&copy.arrived, arrived);
         warp_.signal(&copy.delivered, delivered);
+        warp_.signal(&copy.released, released);
       }
     }
     warp_.sync();
@@ -80,10 +101,10 @@ class ProxyEndpoint {
     }
   }
 
-  FERRY_WORK void post(Command::Kind kind, Peer peer, int64_t bytes) {
+  FERRY_WORK void post(Command::Kind kind, int32_t channel, int64_t bytes, uint16_t packet = 0) {
     const uint64_t index = warp_.add(&net_.net_region->commands, uint64_t{1});
-    const Command command{static_cast<uint32_t>(bytes), static_cast<uint16_t>(peer.channel), kind,
-                          ProxyFifo::phase_of(index)};
+    const Command command{static_cast<uint32_t>(bytes), static_cast<uint16_t>(channel), kind,
+                          ProxyFifo::phase_of(index), packet};
     warp_.signal(net_.fifo->commands + index % ProxyFifo::kCommands, command.word());
   }
 

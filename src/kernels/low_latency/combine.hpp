@@ -74,10 +74,11 @@ class LowLatencyCombiner {
                           warp_.num_warps() - 1 - warp_.index(), warp_.num_warps());
     WorkItem item = split.item(0);
     const Mode mode =
-        agree_on_mode(ctx_, remote_, call_.wait_ns, ok, [&](int32_t /*source*/, int32_t ready_tokens) {
-          if constexpr (kAcross) return ready_tokens == remote_.length();
-          return true;
-        });
+        agree_on_mode(ctx_, remote_, call_.wait_ns, ok,
+                      [&]([[maybe_unused]] int32_t source, [[maybe_unused]] int32_t ready_tokens) {
+                        if constexpr (kAcross) return remote_.accepts(source, ready_tokens);
+                        return true;
+                      });
     if (mode != Mode::kLowLatency) return mode;
     FERRY_ROLLED
     for (int32_t pass = 0; split.has(pass); item = split.item(++pass)) {

@@ -147,7 +147,10 @@ class PacketSender {
       const bool local = !kAcross || i < local_packets();
       if (local && (ctx_.excluded(i) || (ctx_.skips && warp_.ballot(ctx_.to_skip(i)) != 0))) continue;
       std::byte* to = local ? packet_for(i) : nullptr;
-      if constexpr (kAcross) to = local ? to : remote_.outbox(i - local_packets());
+      if constexpr (kAcross) {
+        if (!local && ctx_.skips && warp_.ballot(!remote_.may_pack_for(i - local_packets())) != 0) continue;
+        to = local ? to : remote_.outbox(i - local_packets());
+      }
       if (to == own) continue;
       const int32_t begin = local ? layout_.entries_at : layout_.summaries_at;
       const Part::Range share =

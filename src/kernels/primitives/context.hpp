@@ -53,6 +53,8 @@ struct WarpContext {
   bool fast_path = false;
   bool skips =
       false;  ///< Whether the call goes on without a silent rank: see skipping.hpp. Never on the fast path.
+  /// Across nodes, once the headers are in: whether any rank is skipped. It spares healthy calls some loads.
+  bool any_skipped = false;
   bool has_headers = false;
   bool all_fast =
       false;  ///< In the last warp: whether every block was on the fast path, so that none has failed.
@@ -81,9 +83,15 @@ struct WarpContext {
   /// Where this node keeps what a rank of another node sends.
   FERRY_WORK RecvStaging staging(int32_t position) const {
     const RemoteRank remote = cluster().remote_ranks[position];
-    std::byte* base = connections().message_memory[remote.relay] + node.net.staging_layout.offset_of(remote.staging_index);
+    std::byte* base =
+        connections().message_memory[remote.relay] + node.net.staging_layout.offset_of(remote.staging_index);
     return {at_offset<uint64_t>(base, 0), at_offset<int64_t>(base, StagingLayout::kRecordOffsetsOffset),
             base + StagingLayout::kDataOffset};
+  }
+  /// Where a rank of this node keeps the packets of a call that came from other nodes.
+  FERRY_WORK std::byte* packets_at(int32_t rank, uint64_t call) const {
+    return connections().message_memory[rank] + connections().packets_offset +
+           static_cast<int64_t>(call % kSlots) * connections().packets_bytes;
   }
 
   // Who takes part.
@@ -97,7 +105,11 @@ struct WarpContext {
   FERRY_WORK bool to_skip(int32_t rank) const {
     return skips && rank >= 0 && rank != node.rank && warp.load_flag(control(node.rank).to_skip + rank) != 0;
   }
-  /// After `wait_for_headers`: whether this call leaves out all that the rank sent.
+  /// The same for whether the others skip this rank.
+  FERRY_WORK bool left_out() const {
+    return skips && warp.load_flag(control(node.rank).to_skip + node.rank) != 0;
+  }
+  /// Once the headers are in: whether this call leaves out all that the rank sent.
   FERRY_WORK bool skipped(int32_t rank) const { return skips && warp.load_flag(state.skipped + rank) != 0; }
 
   /// Calls `visit(rank)` in one lane for each rank of the node that is neither excluded nor to be skipped.
@@ -109,8 +121,12 @@ struct WarpContext {
   }
   template <class Test>
   FERRY_WORK bool any_rank(Test test) {
+    return any_position(node.ranks, test);
+  }
+  template <class Test>
+  FERRY_WORK bool any_position(int32_t positions, Test test) {
     bool any = false;
-    for_each(warp, node.ranks, [&](int32_t rank) { any = test(rank) || any; });
+    for_each(warp, positions, [&](int32_t rank) { any = test(rank) || any; });
     return warp.ballot(any) != 0;
   }
 };

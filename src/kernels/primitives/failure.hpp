@@ -24,10 +24,11 @@ FERRY_WORK bool fail(Context& ctx, Failure failure, int32_t position) {
   return false;
 }
 
-/// The same, with each rank of this node for which `is_suspect(rank)` holds.
+/// The same, with each rank for which `is_suspect(position)` holds: of this node, or of the first
+/// `positions`.
 template <class Context, class IsSuspect>
-FERRY_WORK bool fail_suspecting(Context& ctx, Failure failure, IsSuspect is_suspect) {
-  for_each(ctx.warp, ctx.node.ranks, [&](int32_t rank) {
+FERRY_WORK bool fail_suspecting(Context& ctx, Failure failure, IsSuspect is_suspect, int32_t positions = 0) {
+  for_each(ctx.warp, positions > 0 ? positions : ctx.node.ranks, [&](int32_t rank) {
     if (is_suspect(rank)) ctx.warp.signal(ctx.control(ctx.node.rank).suspects + ctx.group_rank(rank), 1);
   });
   return fail(ctx, failure, kNobody);

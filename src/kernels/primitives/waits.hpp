@@ -22,13 +22,14 @@ struct Deadline {
   uint32_t since = 0;
   uint32_t host_read_at = 0;  ///< When the host's abort word and clock were last read.
   uint32_t host_since = 0;    ///< What that clock showed the first time.
+  uint32_t silent = 0;        ///< The ranks that the hosts had found silent when the wait began.
 };
 
 enum class WaitResult { kContinue, kTimedOut, kFailed };
 
 /// Time in which this rank's process was stopped does not count, since its peers may have been stopped too.
 template <class Context>
-FERRY_WORK bool has_timed_out(Context& ctx, Deadline& deadline, Wait wait) {
+FERRY_WORK bool has_timed_out(Context& ctx, Deadline& deadline, Wait wait, int64_t extra_ns = 0) {
   const Node& node = ctx.node;
   const auto host_now =
       static_cast<uint32_t>(ctx.warp.shuffle(ctx.warp.load_flag(&node.report->running_ticks), 0));
@@ -37,15 +38,34 @@ FERRY_WORK bool has_timed_out(Context& ctx, Deadline& deadline, Wait wait) {
   const int64_t limit = Report::ticks_in(
       wait == Wait::kForOwnWarps
           ? 3 * node.timeout_ns + 1'000'000'000
-          : node.timeout_ns + (node.across() ? node.timeout_ns / 4 * static_cast<int>(wait) : 0));
+          : node.timeout_ns + extra_ns + (node.across() ? node.timeout_ns / 4 * static_cast<int>(wait) : 0));
   const int64_t waited = deadline.host_read_at - deadline.since;
   return waited > limit && (host_now == 0 || host_now - deadline.host_since > limit ||
                             waited - limit > Report::ticks_in(node.longest_stop_ns));
 }
 
-/// Lets time pass after a poll that was in vain.
+/// `has_timed_out` for a call that may skip ranks. The wait begins anew whenever the hosts name one.
+template <class Context>
+FERRY_WORK bool has_timed_out_skipping(Context& ctx, Deadline& deadline, Wait wait, int32_t peer) {
+  const Node& node = ctx.node;
+  if (const uint32_t silent = skip_named_ranks(ctx); silent != deadline.silent) {
+    deadline = {deadline.polls, 0, 0, 0, silent};
+    return false;
+  }
+  if (wait != Wait::kForOwnWarps) say_waiting(ctx, wait == Wait::kForNetwork ? peer : kNobody);
+  if (!node.across() && deadline.host_read_at - deadline.since > Report::ticks_in(node.timeout_ns / 2)) {
+    say_held_up(ctx);
+  }
+  if (!has_timed_out(ctx, deadline, wait)) return false;
+  if (!node.across() || wait == Wait::kForOwnWarps) return true;
+  say_overdue(ctx, deadline.silent);
+  // The hosts take up to three fourths of the timeout, or 1.5 s.
+  return has_timed_out(ctx, deadline, wait, node.timeout_ns + 2'000'000'000);
+}
+
+/// Lets time pass after a poll that was in vain. A lane may name the `peer` that it waits for.
 template <class Warp>
-FERRY_WORK WaitResult idle(WarpContext<Warp>& ctx, Deadline& deadline, Wait wait) {
+FERRY_WORK WaitResult idle(WarpContext<Warp>& ctx, Deadline& deadline, Wait wait, int32_t peer = kNobody) {
   // Reads of host memory are rare, because those of all warps queue up.
   constexpr uint32_t kTicksPerHostRead = 10;
   Warp& warp = ctx.warp;
@@ -56,8 +76,10 @@ FERRY_WORK WaitResult idle(WarpContext<Warp>& ctx, Deadline& deadline, Wait wait
     if (now - deadline.host_read_at >= kTicksPerHostRead) {
       deadline.host_read_at = now;
       if (sees_abort(ctx)) return WaitResult::kFailed;
-      if (ctx.skips && now - deadline.since > Report::ticks_in(ctx.node.timeout_ns / 2)) say_held_up(ctx);
-      if (has_timed_out(ctx, deadline, wait)) return WaitResult::kTimedOut;
+      if (ctx.skips ? has_timed_out_skipping(ctx, deadline, wait, peer)
+                    : has_timed_out(ctx, deadline, wait)) {
+        return WaitResult::kTimedOut;
+      }
     }
   }
   warp.idle(deadline.polls);
@@ -76,7 +98,7 @@ template <class Context>
 FERRY_WORK bool idle_for(Context& ctx, Deadline& deadline, int32_t peer, Wait wait = Wait::kForNode) {
   const uint32_t waiting = ctx.warp.ballot(peer != kNobody && peer != ctx.node.rank);
   if (waiting == 0) return idle_or_fail(ctx, deadline, Wait::kForOwnWarps, Failure::kStalled);
-  const WaitResult result = idle(ctx, deadline, wait);
+  const WaitResult result = idle(ctx, deadline, wait, peer);
   if (result != WaitResult::kTimedOut) return result == WaitResult::kContinue;
   return fail(ctx, Failure::kTimeout, ctx.warp.shuffle(peer, lowest_bit(waiting)));
 }
@@ -114,8 +136,9 @@ FERRY_WORK bool await_ranks(WarpContext<Warp>& ctx, Arrived arrived, Wait wait =
     if (waits_for_itself && wait != Wait::kForOwnWarps) {
       // Another block of this rank is held up, and knows why.
       wait = Wait::kForOwnWarps;
-    } else if (ctx.skips && result == WaitResult::kTimedOut && !waits_for_itself) {
-      skip_ranks(ctx, [&](int32_t rank) { return missing(rank) && (second_timeout || !held_up(ctx, rank)); });
+    } else if (ctx.skips && !ctx.node.across() && result == WaitResult::kTimedOut && !waits_for_itself) {
+      skip_ranks(ctx, ctx.node.ranks,
+                 [&](int32_t rank) { return missing(rank) && (second_timeout || !held_up(ctx, rank)); });
       second_timeout = true;
       deadline = {};
     } else if (result != WaitResult::kContinue) {

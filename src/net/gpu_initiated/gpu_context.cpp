@@ -51,9 +51,9 @@ class GpuInitiatedContext final : public NetworkContext {
   int64_t own_bytes() const override { return plan_.connections.host_staged ? heap_bytes_ : 0; }
 
   std::string describe() const override {
-    return concat(
-        gpu_transport_->describe(), ", posted by the kernels, ",
-        plan_.connections.host_staged ? "through a copy, because " + why_staged_ : "straight into the window");
+    return concat(gpu_transport_->describe(), ", posted by the kernels, ",
+                  plan_.connections.host_staged ? "through a copy, because " + why_staged_
+                                                : "straight into the window");
   }
 
  private:
@@ -81,7 +81,8 @@ class GpuInitiatedContext final : public NetworkContext {
     Network& net = plan_.net;
     Connections& connections = plan_.connections;
     if (connections.host_staged) allocate(group, plan_.net_buffer_bytes);
-    const int64_t net_buffer = connections.host_staged ? 0 : node.layout.message_memory_offset() + plan_.net_buffer_offset;
+    const int64_t net_buffer =
+        connections.host_staged ? 0 : node.layout.message_memory_offset() + plan_.net_buffer_offset;
     connections.net_buffer = heap_.mappings[setup_.rank].get() + net_buffer;
     net.port = heap_.port;
 

@@ -30,9 +30,22 @@ Channel::Queued Channel::signal(const Path& path, Tag tag) const {
            cookie.word()}};
 }
 
-void Channel::put(int64_t bytes) {
+void Channel::put(int64_t bytes, std::optional<uint32_t> packet) {
+  if (packet) kept_.push_back({put_, *packet, bytes});
   outboxes_[put_++ % kOutboxes].bytes = bytes;
-  start_messages();
+  if (!closed_) start_messages();
+}
+
+void Channel::close(bool has_readers) {
+  closed_ = true;
+  has_readers_ = has_readers;
+  queue_.clear();
+}
+
+uint64_t Channel::released() const {
+  if (!has_readers_) return ProxyFifo::kClosed;
+  const uint64_t sent = closed_ ? put_ : delivered_;
+  return kept_.empty() ? sent : std::min(sent, kept_.front().message + kKeptOutboxes - kOutboxes);
 }
 
 /// Queues the writes of each message that has a free inbox at the peer. A large message is striped over the
@@ -63,7 +76,7 @@ void Channel::free_inbox() {
 
 /// Only one credit is in flight at a time. Each carries the running total, so it covers all earlier ones.
 void Channel::send_credit(bool again) {
-  if (credit_in_flight_ || (freed_sent_ == freed_ && !again)) return;
+  if (closed_ || credit_in_flight_ || (freed_sent_ == freed_ && !again)) return;
   credit_in_flight_ = true;
   freed_sent_ = freed_;
   queue_.push_front(
@@ -75,9 +88,12 @@ void Channel::on_lost_credit() {
   if (++credits_lost_ <= 3) send_credit(true);
 }
 
-void Channel::notify(Tag error_word) { queue_.push_front(signal(link_.paths[0], error_word)); }
+void Channel::notify(Tag error_word) {
+  if (!closed_) queue_.push_front(signal(link_.paths[0], error_word));
+}
 
 bool Channel::on_arrival(Tag tag) {
+  if (closed_) return true;
   if (tag.kind == Tag::kPart) return on_part(tag);
   if (tag.kind == Tag::kCredit) return on_credit(tag);
   if (handshakes_left_ == 0) return false;
@@ -105,6 +121,7 @@ bool Channel::on_credit(Tag tag) {
   if (ahead <= 0) return true;
   if (credited_ + ahead > started_) return false;
   credited_ += ahead;
+  while (!kept_.empty() && kept_.front().message < credited_) kept_.pop_front();
   // A credit proves delivery. This matters because the peer may exit before its NIC has acknowledged a
   // message.
   delivered_ = std::max(delivered_, credited_);
@@ -114,6 +131,7 @@ bool Channel::on_credit(Tag tag) {
 }
 
 void Channel::on_delivery(Tag cookie) {
+  if (closed_) return;
   if (cookie.kind == Tag::kHandshake && handshakes_left_ > 0) --handshakes_left_;
   if (cookie.kind == Tag::kCredit) {
     credit_in_flight_ = false;

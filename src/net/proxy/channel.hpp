@@ -4,6 +4,7 @@
 
 #include <array>
 #include <deque>
+#include <optional>
 
 #include "net/proxy/links.hpp"
 #include "net/proxy/tag.hpp"
@@ -17,6 +18,13 @@ class Channel {
     Write write;  ///< Its cookie is its tag, with the channel as this end numbers it.
   };
 
+  /// A message that stays in its outbox until its credit comes, or until it is released.
+  struct Kept {
+    uint64_t message;
+    uint32_t packet;  ///< See `packet_id`.
+    int64_t bytes;
+  };
+
   /// Queues a handshake on each path.
   Channel(int index, Link link, NetBufferLayout layout);
 
@@ -25,11 +33,20 @@ class Channel {
   bool connected() const { return handshakes_left_ == 0; }
   uint64_t arrived() const { return arrived_; }
   uint64_t delivered() const { return delivered_; }
+  bool closed() const { return closed_; }
+  const std::deque<Kept>& kept() const { return kept_; }
+  /// See `ProxyFifo::released`.
+  uint64_t released() const;
 
-  void put(int64_t bytes);
+  /// With a `packet`, it keeps the message.
+  void put(int64_t bytes, std::optional<uint32_t> packet = std::nullopt);
   void free_inbox();
   /// Queues a failure notification ahead of all other writes.
   void notify(Tag error_word);
+  /// The peer is silent. Nothing more is sent, and nothing that comes counts, so only `release_oldest` ends
+  /// the keeping of a message. `has_readers` says whether any rank of the peer's node is left to fetch one.
+  void close(bool has_readers);
+  void release_oldest() { kept_.pop_front(); }
 
   /// Returns false if the tag cannot come from a peer that follows the protocol.
   bool on_arrival(Tag tag);
@@ -61,6 +78,8 @@ class Channel {
   std::deque<Queued> queue_;
   size_t next_path_;
   size_t handshakes_left_;  ///< Counts both those still to be delivered and those still to arrive.
+  bool closed_ = false;
+  bool has_readers_ = true;
 
   // Counts of outgoing messages. Each is at most the one before.
   uint64_t put_ = 0;
@@ -68,6 +87,7 @@ class Channel {
   uint64_t delivered_ = 0;
   uint64_t credited_ = 0;
   std::array<Outbox, kOutboxes> outboxes_{};
+  std::deque<Kept> kept_;
 
   // Counts of incoming messages. Each is at most the one before.
   uint64_t arrived_ = 0;

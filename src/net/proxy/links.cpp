@@ -37,10 +37,11 @@ std::vector<std::string> split_addresses(std::string_view joined, int rank) {
 }  // namespace
 
 Rails open_rails(const SelectedTransport& transport, const Region& region, const NetBufferLayout& layout,
-                 int channels) {
+                 int channels, int ranks) {
   // The worst case is that one rail gets every part of every inbox, a credit for each, the handshakes and an
-  // error word.
-  const int max_arrivals = std::max(channels, 1) * (kInboxes + 1) * (kMaxRails + 1);
+  // error word. Each rank may also ask for a piece, send one, and say of every kept packet that it has it.
+  const int max_arrivals =
+      std::max(channels, 1) * (kInboxes + 1) * (kMaxRails + 1) + ranks * (kKeptOutboxes + 3);
   Rails rails;
   for (const Nic& nic : transport.nics) {
     rails.push_back(transport.provider->open(nic, region, max_arrivals));
@@ -52,7 +53,7 @@ Rails open_rails(const SelectedTransport& transport, const Region& region, const
   return rails;
 }
 
-Links connect_rails(const Group& group, const Nodes& nodes, Rails rails) {
+Links connect_rails(const Group& group, const Nodes& nodes, Rails rails, bool keeps_packets) {
   const std::vector<std::string> all = agree_on_bytes(group, [&] { return join_addresses(rails); });
   Links links{std::move(rails), {}};
   agree(group, [&] {
@@ -64,6 +65,16 @@ Links connect_rails(const Group& group, const Nodes& nodes, Rails rails) {
         link.paths.push_back({static_cast<int>(rail), links.rails[rail]->connect(theirs[i % theirs.size()])});
       }
       links.by_channel.push_back(std::move(link));
+    }
+    if (!keeps_packets) return;
+    links.by_rank.assign(group.size, -1);
+    for (const Link& link : links.by_channel) links.by_rank[link.rank] = link.paths[0].peer;
+    for (const int node : nodes.others(group.rank)) {
+      for (const int peer : nodes.present(node)) {
+        if (links.by_rank[peer] < 0) {
+          links.by_rank[peer] = links.rails[0]->connect(split_addresses(all[peer], peer)[0]);
+        }
+      }
     }
   });
   return links;

@@ -25,12 +25,14 @@ struct Link {
 struct Links {
   Rails rails;
   std::vector<Link> by_channel;
+  std::vector<int> by_rank{};  ///< If packets are kept: the first rail's number for each remote rank, or -1.
 };
 
+/// `ranks` is the size of the group, if packets are kept.
 Rails open_rails(const SelectedTransport& transport, const Region& region, const NetBufferLayout& layout,
-                 int channels);
+                 int channels, int ranks = 0);
 
 /// Collective.
-Links connect_rails(const Group& group, const Nodes& nodes, Rails rails);
+Links connect_rails(const Group& group, const Nodes& nodes, Rails rails, bool keeps_packets = false);
 
 }  // namespace ferry

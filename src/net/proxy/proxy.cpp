@@ -19,6 +19,8 @@ using namespace std::chrono_literals;
 
 /// How long to wait for a credit that was in flight when a write failed, and for the last writes at close.
 constexpr auto kGrace = 100ms;
+/// How long it stays at close for ranks that have yet to fetch the last packets.
+constexpr auto kFetchGrace = 2s;
 
 uint64_t load_flag(const uint64_t& word) { return HostMemory::load_flag(&word); }
 
@@ -37,16 +39,18 @@ void add(std::atomic<int64_t>& total, int64_t amount) {
 }  // namespace
 
 Proxy::Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo& fifo, Report& report,
-             ProxyOptions options)
+             ProxyOptions options, std::unique_ptr<Fetcher> fetcher)
     : rank_(rank),
       ranks_(ranks),
       fifo_(fifo),
       report_(report),
       options_(std::move(options)),
       rails_(std::move(links.rails)),
+      fetcher_(std::move(fetcher)),
       in_flight_(rails_.size()),
       is_touched_(links.by_channel.size()),
-      connected_(links.by_channel.size()) {
+      connected_(links.by_channel.size()),
+      unconnected_(fetcher_ ? fetcher_->unconnected() : -1) {
   for (Link& link : links.by_channel) {
     const auto index = static_cast<int>(channels_.size());
     channels_.emplace_back(index, std::move(link), layout);
@@ -62,19 +66,20 @@ Proxy::~Proxy() {
 
 void Proxy::await_handshakes(double timeout_seconds) const {
   const auto start = RunningClock::now();
-  for (size_t channel = 0; channel < channels_.size(); ++channel) {
-    while (!connected_[channel]) {
-      const uint64_t abort_word = load_flag(report_.abort_word);
-      const bool failed = abort_word != 0;
-      if (failed || RunningClock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
-        throw Error(
-            concat("it cannot reach rank ",
-                   suspect_in(abort_word) >= 0 ? suspect_in(abort_word) : channels_[channel].link().rank,
-                   " (", failed ? cause() : "no answer within the timeout", ")"));
-      }
-      std::this_thread::sleep_for(
-          std::clamp<Clock::duration>((RunningClock::now() - start) / 4, 200us, 20ms));
+  const auto unconnected = [&] {
+    for (size_t channel = 0; channel < channels_.size(); ++channel) {
+      if (!connected_[channel]) return channels_[channel].link().rank;
     }
+    return unconnected_.load();
+  };
+  for (int rank = unconnected(); rank >= 0; rank = unconnected()) {
+    const uint64_t abort_word = load_flag(report_.abort_word);
+    const bool failed = abort_word != 0;
+    if (failed || RunningClock::now() - start > std::chrono::duration<double>(timeout_seconds)) {
+      throw Error(concat("it cannot reach rank ", suspect_in(abort_word) >= 0 ? suspect_in(abort_word) : rank,
+                         " (", failed ? cause() : "no answer within the timeout", ")"));
+    }
+    std::this_thread::sleep_for(std::clamp<Clock::duration>((RunningClock::now() - start) / 4, 200us, 20ms));
   }
 }
 
@@ -115,6 +120,12 @@ void Proxy::serve(const std::stop_token& stop) {
     if (take_commands() || futex::sleep(fifo_.asleep, pause.count())) busy = Clock::now();
   }
 
+  const auto is_awaited = [](const Channel& channel) { return channel.closed() && !channel.kept().empty(); };
+  for (const Clock::time_point end = Clock::now() + kFetchGrace; Clock::now() < end;) {
+    if (step()) continue;
+    if (std::ranges::none_of(channels_, is_awaited)) break;
+    std::this_thread::sleep_for(200us);
+  }
   for (const Clock::time_point end = Clock::now() + kGrace; Clock::now() < end;) {
     if (step()) continue;
     if (!writing()) break;
@@ -123,7 +134,8 @@ void Proxy::serve(const std::stop_token& stop) {
 }
 
 bool Proxy::writing() const {
-  return !touched_.empty() || std::ranges::any_of(in_flight_, [](int count) { return count > 0; });
+  return !touched_.empty() || (fetcher_ && fetcher_->has_writes()) ||
+         std::ranges::any_of(in_flight_, [](int count) { return count > 0; });
 }
 
 /// Returns whether it did anything.
@@ -131,6 +143,7 @@ bool Proxy::step() {
   bool worked = take_commands();
   watch_failures();
   worked = post_writes() || worked;
+  worked = (fetcher_ && serve_fetcher()) || worked;
   for (int rail = 0; rail < std::ssize(rails_); ++rail) worked = poll(rail) || worked;
   publish();
   return worked;
@@ -141,8 +154,12 @@ bool Proxy::take_commands() {
   for (;; ++commands_) {
     const Command command = Command::from(load_flag(fifo_.commands[commands_ % ProxyFifo::kCommands]));
     if (command.phase != ProxyFifo::phase_of(commands_)) return commands_ != first;
-    Channel& channel = channels_[command.channel];
-    command.kind == Command::kPut ? channel.put(command.bytes) : channel.free_inbox();
+    switch (command.kind) {
+      case Command::kPut: channels_[command.channel].put(command.bytes); break;
+      case Command::kPutKept: channels_[command.channel].put(command.bytes, command.packet); break;
+      case Command::kCredit: channels_[command.channel].free_inbox(); break;
+      case Command::kFetch: fetcher_->ask(command.channel, command.packet, command.bytes); continue;
+    }
     touch(command.channel);
   }
 }
@@ -160,9 +177,7 @@ bool Proxy::post_writes() {
       std::deque<Channel::Queued>& queue = channels_[channel].queue();
       if (queue.empty()) continue;
       const auto& [rail, write] = queue.front();
-      if (in_flight_[rail] >= rails_[rail]->max_in_flight() || !rails_[rail]->write(write)) continue;
-      ++in_flight_[rail];
-      add(bytes_, write.bytes);
+      if (!post(rail, write)) continue;
       // A bare message header only says that the call falls back from the low-latency mode, so it does not
       // count as data.
       const bool data = Tag::from(write.tag).kind == Tag::kPart &&
@@ -175,6 +190,27 @@ bool Proxy::post_writes() {
   return any;
 }
 
+bool Proxy::post(int rail, const Write& write) {
+  if (in_flight_[rail] >= rails_[rail]->max_in_flight() || !rails_[rail]->write(write)) return false;
+  ++in_flight_[rail];
+  add(bytes_, write.bytes);
+  return true;
+}
+
+bool Proxy::serve_fetcher() {
+  const bool newly_silent = fetcher_->note_silent(silent_ranks(report_, ranks_), channels_);
+  if (fetcher_->any_silent()) {
+    fetcher_->serve(channels_, load_flag(fifo_.unpacked));
+    for (int channel = 0; channel < std::ssize(channels_); ++channel) {
+      if (channels_[channel].closed()) touch(channel);
+    }
+  }
+  if (unconnected_.load(std::memory_order_relaxed) >= 0) unconnected_ = fetcher_->unconnected();
+  return (fetcher_->has_writes() &&
+          fetcher_->post_writes([&](const Write& write) { return post(0, write); })) ||
+         newly_silent;
+}
+
 bool Proxy::poll(int rail) {
   std::array<Event, 64> events;
   const size_t count = rails_[rail]->poll(events);
@@ -185,6 +221,14 @@ bool Proxy::poll(int rail) {
       continue;
     }
     --in_flight_[rail];
+    if (tag.is_for_fetcher()) {
+      const bool delivered = event.kind == Event::Kind::kDelivered;
+      fetcher_->on_completion(tag, delivered);
+      if (!delivered && tag.low == Tag::kHello) {
+        raise(Failure::kNetwork, rank_, static_cast<int>(tag.who), rails_[rail]->last_failure());
+      }
+      continue;
+    }
     event.kind == Event::Kind::kDelivered ? channels_[tag.who].on_delivery(tag)
                                           : on_failure(tag, *rails_[rail]);
     touch(static_cast<int>(tag.who));
@@ -199,7 +243,14 @@ void Proxy::on_arrival(Tag tag) {
     if (!is_failure(tag.low) || who >= ranks_ || suspect >= ranks_) {
       return raise(Failure::kCorrupt, rank_, -1);
     }
+    // A silent rank and the others go on apart, and each side's failures are its own.
+    if (fetcher_ && (fetcher_->is_silent(who) || fetcher_->is_silent(rank_))) return;
     return raise(static_cast<Failure>(tag.low), who, suspect == who ? -1 : suspect);
+  }
+  if (fetcher_ && tag.is_for_fetcher()) {
+    needs_flush_ = needs_flush_ || tag.low == Tag::kPiece;
+    if (!fetcher_->on_arrival(tag)) raise(Failure::kCorrupt, rank_, -1);
+    return;
   }
   if (who >= std::ssize(channels_)) return raise(Failure::kCorrupt, rank_, -1);
   if (!channels_[who].on_arrival(tag)) return raise(Failure::kCorrupt, rank_, channels_[who].link().rank);
@@ -214,9 +265,11 @@ void Proxy::on_failure(Tag cookie, const Rail& rail) {
   }
   if (cookie.kind == Tag::kCredit) return channel.on_lost_credit();
   const int ahead = cookie.ahead_of(channel.delivered());
-  if (cookie.kind != Tag::kPart || ahead < 0) return;
-  failed_writes_.push_back(
-      {static_cast<int>(cookie.who), channel.delivered() + ahead, Clock::now(), rail.last_failure()});
+  if (cookie.kind != Tag::kPart || ahead < 0 || channel.closed()) return;
+  // A call that may skip ranks waits until the hosts have named the peer.
+  const uint64_t message = channel.delivered() + ahead;
+  if (std::ranges::count(channel.kept(), message, &Channel::Kept::message) != 0) return;
+  failed_writes_.push_back({static_cast<int>(cookie.who), message, Clock::now(), rail.last_failure()});
 }
 
 void Proxy::publish() {
@@ -224,12 +277,18 @@ void Proxy::publish() {
   bool changed = false;
   std::erase_if(touched_, [&](int index) {
     Channel& channel = channels_[index];
-    changed = update(fifo_.arrived[index], channel.arrived()) || changed;
-    changed = update(fifo_.delivered[index], channel.delivered()) || changed;
+    const uint64_t closed = channel.closed() ? ProxyFifo::kClosed : 0;
+    changed = update(fifo_.arrived[index], channel.arrived() | closed) || changed;
+    changed = update(fifo_.delivered[index], channel.delivered() | closed) || changed;
+    changed = (fetcher_ && update(fifo_.released[index], channel.released())) || changed;
     connected_[index].store(channel.connected(), std::memory_order_release);
     is_touched_[index] = channel.queue().empty() ? 0 : 1;
     return channel.queue().empty();
   });
+  if (fetcher_) {
+    fetcher_->take_arrivals(
+        [&](int rank, uint64_t pieces) { changed = update(fifo_.pieces[rank], pieces) || changed; });
+  }
   if (changed) options_.wake();
 }
 

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "common/calls.hpp"
-#include "net/proxy/channel.hpp"
+#include "net/proxy/fetcher.hpp"
 
 namespace ferry {
 
@@ -29,9 +29,9 @@ struct ProxyOptions {
 class Proxy {
  public:
   /// `rank` and `ranks` refer to the whole group. Through `report` this rank's warps report a failure, and
-  /// learn of one.
+  /// learn of one. It needs a `fetcher` if packets are kept.
   Proxy(int rank, int ranks, Links links, NetBufferLayout layout, ProxyFifo& fifo, Report& report,
-        ProxyOptions options);
+        ProxyOptions options, std::unique_ptr<Fetcher> fetcher = nullptr);
   Proxy(const Proxy&) = delete;
   /// Gives the last credits and error words a moment to leave.
   ~Proxy();
@@ -61,6 +61,8 @@ class Proxy {
   bool step();
   bool take_commands();
   bool post_writes();
+  bool post(int rail, const Write& write);
+  bool serve_fetcher();
   bool poll(int rail);
   void on_arrival(Tag tag);
   void on_failure(Tag cookie, const Rail& rail);
@@ -76,6 +78,7 @@ class Proxy {
   const ProxyOptions options_;
   Rails rails_;
   std::vector<Channel> channels_;
+  std::unique_ptr<Fetcher> fetcher_;
 
   uint64_t commands_ = 0;
   std::vector<int> in_flight_;  ///< Indexed by rail.
@@ -86,6 +89,7 @@ class Proxy {
   std::vector<FailedWrite> failed_writes_;
 
   std::vector<std::atomic<bool>> connected_;  ///< Indexed by channel.
+  std::atomic<int> unconnected_;              ///< See `Fetcher::unconnected`.
   std::atomic<int64_t> bytes_ = 0;
   std::atomic<int64_t> data_writes_ = 0;
   mutable std::mutex mutex_;

@@ -57,14 +57,15 @@ class ProxyContext final : public NetworkContext {
       memory = setup_.device.allocate_host(size);
       // Untouched pages would all be the one page of zeros, which never leaves the cache.
       std::memset(memory.get(), 1, size);
-      rails =
-          open_rails(setup_.transport, {static_cast<std::byte*>(memory.get()), size}, layout, connections.channels);
+      rails = open_rails(setup_.transport, {static_cast<std::byte*>(memory.get()), size}, layout,
+                         connections.channels);
     });
     Links links = connect_rails(group, nodes_, std::move(rails));
     const auto messages = static_cast<int>(ceil_div(bytes, layout.message_bytes * connections.relays));
     const std::vector<double> seconds = agree(
         group, [&] { return time_plain_writes(links, layout, messages, setup_.config.timeout_seconds); });
-    return static_cast<double>(layout.message_bytes * messages * connections.channels) / std::ranges::max(seconds);
+    return static_cast<double>(layout.message_bytes * messages * connections.channels) /
+           std::ranges::max(seconds);
   }
 
  private:
@@ -90,11 +91,13 @@ class ProxyContext final : public NetworkContext {
     Connections& connections = plan_.connections;
     const int64_t bytes = plan_.net_buffer_bytes;
     const auto scope = setup_.device.network_scope();
+    const int ranks = net.layout.keeps_packets() ? nodes_.ranks() : 0;
     if (!connections.host_staged) {
       dmabuf_ = setup_.device.export_to_nics(connections.net_buffer, bytes);
       try {
-        return open_rails(setup_.transport, {connections.net_buffer, bytes, setup_.traits.cuda_device, dmabuf_.get()},
-                          net.layout, connections.channels);
+        return open_rails(setup_.transport,
+                          {connections.net_buffer, bytes, setup_.traits.cuda_device, dmabuf_.get()},
+                          net.layout, connections.channels, ranks);
       } catch (const Error& error) {
         // The drivers may take the small region of the trial, and refuse a large one.
         if (setup_.traits.cuda_device < 0 || setup_.settings.gpu_direct == Toggle::kOn) throw;
@@ -106,7 +109,8 @@ class ProxyContext final : public NetworkContext {
       host_buffer_bytes_ = bytes;
     }
     connections.net_buffer = static_cast<std::byte*>(host_buffer_.get());
-    return open_rails(setup_.transport, {connections.net_buffer, bytes}, net.layout, connections.channels);
+    return open_rails(setup_.transport, {connections.net_buffer, bytes}, net.layout, connections.channels,
+                      ranks);
   }
 
   void connect(const Group& group, Node& node) override {
@@ -118,7 +122,7 @@ class ProxyContext final : public NetworkContext {
       net.fifo = static_cast<ProxyFifo*>(std::memset(fifo_.get(), 0, sizeof(ProxyFifo)));
       rails = register_buffer();
     });
-    Links links = connect_rails(group, nodes_, std::move(rails));
+    Links links = connect_rails(group, nodes_, std::move(rails), net.layout.keeps_packets());
     node.net = net;
 
     ProxyOptions options{setup_.traits.spin, setup_.traits.max_sleep};
@@ -127,8 +131,12 @@ class ProxyContext final : public NetworkContext {
     options.wake = [this, &node] { setup_.device.wake(node); };
     agree(group, [&] {
       options.cpus = cpus_near(setup_.transport.nics);
+      std::unique_ptr<Fetcher> fetcher;
+      if (net.layout.keeps_packets()) {
+        fetcher = std::make_unique<Fetcher>(setup_.rank, nodes_, links.by_rank, net.layout);
+      }
       proxy_ = std::make_unique<Proxy>(setup_.rank, group.size, std::move(links), net.layout, *net.fifo,
-                                       *node.report, options);
+                                       *node.report, options, std::move(fetcher));
       try {
         proxy_->await_handshakes(setup_.config.timeout_seconds);
       } catch (const Error& error) {

@@ -15,6 +15,14 @@ struct Tag {
     kCredit,     ///< On channel `who`: `high` inboxes have been freed so far.
     kErrorWord,  ///< Rank `who` reported failure `low`, and suspected rank `high`, or itself for none.
   };
+  /// A `kHandshake` whose `low` is one of these belongs to the `Fetcher`, and `who` is then the sender's
+  /// rank.
+  enum Fetching : std::uint8_t {
+    kHello = 1,  ///< Once, at set-up.
+    kUnpacked,   ///< The sender will fetch no packet before `high`.
+    kPiece,      ///< The piece that the receiver last asked for.
+    kRequest,    ///< With a piece's number added: asks for that piece of packet `high`.
+  };
   /// Counts wrap at this value, which is far above the number of messages that can be in flight.
   static constexpr std::uint32_t kFieldValues = 1024;
   static_assert(kMaxRanks <= kFieldValues);
@@ -24,6 +32,7 @@ struct Tag {
   std::uint32_t high = 0;
   std::uint32_t low = 0;
 
+  bool is_for_fetcher() const { return kind == kHandshake && low != 0; }
   static std::uint32_t wrap(std::uint64_t count) { return count % kFieldValues; }
   /// How far the count in `high` is ahead of `base`. It is negative if the count is behind.
   int ahead_of(std::uint64_t base) const {

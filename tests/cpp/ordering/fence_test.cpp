@@ -286,6 +286,9 @@ const std::map<std::string, std::string> kNotNoticed{
     {"internode/gpu_endpoint.hpp, post: release",
      "It orders the transport's own queue, which is not simulated."},
     {"internode/gpu_endpoint.hpp, count_deliveries: acquire", "It pairs with the release in `post`."},
+    {"primitives/skipping.hpp, mark_to_skip: release", "It orders only flags."},
+    {"internode/fetching.hpp, await: acquire", "The checker runs no proxy."},
+    {"internode/fetching.hpp, next_pieces: release", "The checker runs no proxy."},
     {"internode/proxy_endpoint.hpp, copy_fifo: acquire", "The checker runs no proxy."},
     {"internode/proxy_endpoint.hpp, copy_fifo: release", "The checker runs no proxy."}};
 

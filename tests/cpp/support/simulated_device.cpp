@@ -112,7 +112,8 @@ class SimulatedDevice final : public SimulatedMachine {
     node.layout = first.layout;
     node.net = first.net;
     if (node.across()) {
-      node.net.net_region = at_offset<NetworkRegion>(node.windows[node.rank], node.layout.net_region_offset());
+      node.net.net_region =
+          at_offset<NetworkRegion>(node.windows[node.rank], node.layout.net_region_offset());
     }
     return node;
   }
