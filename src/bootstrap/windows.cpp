@@ -1,10 +1,6 @@
 #include "bootstrap/windows.hpp"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <fstream>
 #include <map>
 #include <mutex>
 
@@ -147,20 +143,6 @@ class WindowMapper {
 };
 
 }  // namespace
-
-std::uint64_t host_id() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  if (boot.empty()) {
-    std::array<char, 256> name{};
-    gethostname(name.data(), name.size() - 1);
-    boot = name.data();
-  }
-  // Abstract sockets belong to a network namespace.
-  struct stat network {};
-  stat("/proc/self/ns/net", &network);
-  return std::hash<std::string>{}(concat(boot, ' ', network.st_ino));
-}
 
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
                     std::int64_t bytes, double timeout_seconds) {

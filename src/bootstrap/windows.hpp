@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bootstrap/descriptor.hpp"
+#include "bootstrap/host_id.hpp"
 #include "bootstrap/nodes.hpp"
 #include "ferry/group.hpp"
 
@@ -62,8 +63,5 @@ Cliques find_hosts(const Group& group);
 /// peers' devices. A window counts only if a write to it arrives: broken PCIe peer access maps well, and then
 /// loses writes.
 Cliques probe_windows(const Group& group, WindowMemory& memory, double timeout_seconds);
-
-/// The id is equal for two processes that can pass each other descriptors.
-std::uint64_t host_id();
 
 }  // namespace ferry

@@ -9,6 +9,7 @@
 
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
+#include "bootstrap/host_id.hpp"
 #include "net/gpu_initiated/gpu_transport.hpp"
 #include "net/gpu_initiated/kernels.hpp"
 #include "net/plugins/nvshmem/heap.hpp"
