@@ -1,5 +1,6 @@
 """The low-latency calls of `enable_shrink`: masks, and ranks that fall silent or die."""
 
+import contextlib
 import os
 import random
 import signal
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ferry_ep
 from dropin import on_drop_in, replayable
 from reference import assert_bits
 from test_deep_ep_low_latency import check_handle, combine, decode, dispatch, low_latency_buffer, weighted
@@ -309,6 +311,35 @@ def test_a_random_kill_in_a_graph_costs_only_that_ranks_experts(rank, seed):
             if Layer(rank, buffer).run(int(steps_without > 10)) > 0:
                 break
     assert steps_without >= 10
+
+
+@ONLY_ON_CPU
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FERRY_TEST_FAULT_RUNS", "8")) // 8))
+@pytest.mark.parametrize("provider", ["tcp"])
+@on_drop_in(4, fresh=True)
+def test_a_process_that_is_stopped_in_a_graph_harms_nobody_when_it_resumes(rank, seed):
+    draws = random.Random(seed)
+    victim, stop_at = draws.randrange(4), draws.randrange(1, 6)
+    buffer, processes = shrinking(rank), [None] * rank.size
+    dist.all_gather_object(processes, os.getpid())
+    replay = graph_of(rank, buffer, Layer(rank, buffer), seed % 2 == 1)
+    without = (3, [index == victim for index in range(4)])
+    stops = rank.index == (victim + 1) % 4
+    if rank.index == victim:
+        # A call in which it was still reading its peers' rows fails.
+        with contextlib.suppress(ferry_ep.PeerError):
+            assert all(replay() in ((4, [0] * 4), (1, [1 - mask for mask in without[1]])) for _ in range(40))
+    else:
+        try:
+            for step in range(20):
+                if stops and step == stop_at:
+                    os.kill(processes[victim], signal.SIGSTOP)
+                assert replay() in ((4, [0] * 4), without)
+        finally:
+            if stops:
+                os.kill(processes[victim], signal.SIGCONT)
+        assert all(replay() == without for _ in range(40))
+    dist.barrier()
 
 
 @ONLY_ON_CPU
