@@ -72,16 +72,19 @@ def expert_rows(name: str, value: Any, device: torch.device, *rows: int) -> torc
     return as_matrix(checks.tensor(name, value, device, (*rows, None), meaning, *checks.SUMMABLE))
 
 
-def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
+def parts_of(bias: Any) -> list[Any]:
     parts = bias if isinstance(bias, (tuple, list)) else (bias,)
     if len(parts) > 2:
         raise ValueError(f"bias has {len(parts)} parts; pass one tensor or two")
+    return [part for part in parts if part is not None]
+
+
+def biases(bias: Any, y: torch.Tensor, tokens: int) -> list[torch.Tensor]:
     return [
         checks.dense(
             checks.tensor("bias", part, y.device, (tokens, y.shape[-1]), "[tokens, hidden]", y.dtype)
         )
-        for part in parts
-        if part is not None
+        for part in parts_of(bias)
     ]
 
 

@@ -3,8 +3,8 @@
 A route names its backend, because as in DeepEP a handle also serves a later buffer of the same ranks.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Final
 
 import torch
 
@@ -21,6 +21,8 @@ from ferry_ep.backend import (
 )
 
 from ._arguments import MaybeTensor, Rows
+
+_WITHOUT_SCALARS: Final = "once", "flat"  # With these summations, scalars take a call of their own.
 
 
 def experts_here(backend: Backend, experts: int) -> range:
@@ -86,12 +88,29 @@ def combine(
     **options: Any,
 ) -> Combined:
     """`options` are fields of `CombineCall`."""
-    if scalars is not None and options.get("summation") in ("once", "flat"):  # These take no scalars.
+    if scalars is not None and options.get("summation") in _WITHOUT_SCALARS:
         out = combine(route, y, None, biases, **options)[0]
         return out, combine_scalars(route, scalars, options["num_sms"])
     options.update(zip(("bias", "second_bias"), biases, strict=False))
     backend: Backend = route.backend
     return backend.combine(CombineCall(route, y, scalars=scalars, **options))
+
+
+def send_combine(
+    route: Route, y: torch.Tensor, scalars: MaybeTensor, biases: Sequence[torch.Tensor], **options: Any
+) -> Callable[[], Combined]:
+    """`combine` in halves. The receive half, which it returns, is the one that reads the biases."""
+    apart = scalars is not None and options["summation"] in _WITHOUT_SCALARS
+    options.update(zip(("bias", "second_bias"), biases, strict=False))
+    pending = route.backend.start(CombineCall(route, y, scalars=None if apart else scalars, **options), True)
+
+    def receive() -> Combined:
+        out, gathered = pending.receive()
+        if apart and scalars is not None:
+            gathered = combine_scalars(route, scalars, options["num_sms"])
+        return out, gathered
+
+    return receive
 
 
 def combine_scalars(route: Route, scalars: torch.Tensor, num_sms: int) -> MaybeTensor:

@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 
 from ferry_ep import Error, Exchange, window_bytes_for
-from ferry_ep.backend import Backend, adapt_group, default_timeout
+from ferry_ep.backend import Backend, adapt_group, default_timeout, message_bytes_for
 
 from . import _sizes
 
@@ -28,6 +28,15 @@ class Runtime(Exchange):
     """A buffer's exchange, with what callers read of DeepEP's native object."""
 
     lb_storage: torch.Tensor  # Of an `EPBuffer`.
+    first_bytes: tuple[int, int]  # Of the first window, and of its messages.
+
+    def holds(self, experts: int, row_bytes: int, topk: int) -> bool:
+        """Whether the first window holds a call of this shape."""
+        shape = self.backend.ranks, experts, -(-row_bytes // 2), topk, 1
+        window, message = self.first_bytes
+        return window_bytes_for(*shape) <= window and (
+            max(self.nodes) == 0 or message_bytes_for(*shape) <= message
+        )
 
     def is_available(self) -> bool:
         return not self.backend.closed
@@ -69,16 +78,19 @@ def connect(
     experts, hidden, topk, tokens = map(max, zip(_sizes.FIRST_SHAPE, *widths, strict=True))
     first: _sizes.Shape = experts, hidden, topk, tokens
     shape: _sizes.Shape | None = max(filter(None, shapes), default=None)
+    least = max(window_bytes_for(peers.size, *each) for each in (first, _sizes.WIDEST_IN_A_NODE))
+    window = max(min(max(sizes), _sizes.MAX_BYTES), least)
     exchange = Runtime(
         peers,
         *(shape or first),
         "cuda" if on_gpu else "cpu",
         timeout=default_timeout(TIMEOUT_SECONDS) if timeout is None else timeout,
         grow=True,
-        window_bytes=max(min(max(sizes), _sizes.MAX_BYTES), window_bytes_for(peers.size, *first)),
+        window_bytes=window,
         round_once=shape is not None,
         **options,
     )
+    exchange.first_bytes = window, message_bytes_for(peers.size, *(shape or first))
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
     if gpu is None or gpus.count(gpus[peers.rank]) > 1:
         return exchange, exchange.backend.info.max_default_sms

@@ -1,5 +1,6 @@
 """What `ElasticBuffer` and `EPBuffer` share. The signatures here are those of `ElasticBuffer`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,15 +8,16 @@ import torch
 from ferry_ep import Route
 from ferry_ep.backend import adapt_group
 
-from . import _arguments, _calls, _sizes
+from . import _arguments, _calls, _relays, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._ep_handle import EPHandle, max_expanded, route_of
-from ._streams import StreamScope
 from .buffers.base import BufferBase
 from .utils import EventHandle, EventOverlap
 
 Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle, EventOverlap]
 Combined = tuple[torch.Tensor, MaybeTensor, EventOverlap]
+Received = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle]
+Sums = tuple[torch.Tensor, MaybeTensor]
 
 
 def _check_repeat(handle: EPHandle, route: Route, do_expand: bool, *sizes: int | None) -> None:
@@ -59,7 +61,10 @@ class EPBase(BufferBase):
         self.num_allocated_qps = num_allocated_qps or (65 if allow_hybrid_mode else 17)
         self._num_cpu_bytes: int = at_least("num_cpu_bytes", num_cpu_bytes, 0)
         window = max(0, self.num_bytes - self._num_cpu_bytes)
-        widest = 1, at_least("hidden", hidden, 0), at_least("num_topk", num_topk, 0), 1
+        hinted = _sizes.hinted_widths.get(self.num_bytes, (0, 0))
+        hidden, topk = at_least("hidden", hidden, 0), at_least("num_topk", num_topk, 0)
+        hidden, topk = max(hidden, hinted[0]), max(topk, hinted[1])
+        widest = 1, hidden + 2 * topk, topk, 1  # A weight beside the row takes the room of two values.
         super().__init__(
             group, window, num_gpu_timeout_secs, explicitly_destroy, allow_hybrid_mode, widest=widest
         )
@@ -77,9 +82,7 @@ class EPBase(BufferBase):
     ) -> int:
         tokens = at_least("num_max_tokens_per_rank", num_max_tokens_per_rank, 1)
         topk = at_least("num_topk", num_topk, 0)
-        return _sizes.align(
-            _sizes.per_entry_hint(adapt_group(group).size, hidden, tokens, topk), _sizes.PAGE_BYTES
-        )
+        return _sizes.elastic_hint(adapt_group(group).size, hidden, tokens, topk)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -132,36 +135,79 @@ class EPBase(BufferBase):
         scope = self._scope(
             previous_event, async_with_compute_stream, allocate_on_comm_stream, previous_event_before_epilogue
         )
-        backend, repeats = self._backend, handle is not None
-        device, sms = backend.device, at_least("num_sms", num_sms, 0) or self.get_theoretical_num_sms(0, 0)
         with scope:
-            if handle is None:
-                data, scales = _arguments.data_and_scales(x, device)
-                ids = _arguments.ids(topk_idx, device, data.shape[0])
-                experts = at_least("num_experts", num_experts, 1)
-                shape, local = tuple(ids.shape), len(_calls.experts_here(backend, experts))
-            else:
-                route = route_of(handle, backend)
-                _check_repeat(
-                    handle, route, do_expand, num_experts, num_max_tokens_per_rank, expert_alignment
-                )
-                _arguments.leave_out("with handle", topk_idx=topk_idx, do_cpu_sync=do_cpu_sync or None)
-                data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
-                shape, local = (route.shape.tokens, route.shape.num_topk), route.shape.local_experts
-            weights = _arguments.floats("topk_weights", topk_weights, device, shape, "[tokens, topk]")
-            totals = _arguments.expert_totals(cumulative_local_expert_recv_stats, device, local)
-            options: dict[str, Any] = {
-                "scales": scales,
-                # A compact row keeps the weights of other ranks' experts too.
-                "weights" if do_expand else "extra": weights,
-                "scale_layout": "column" if use_tma_aligned_col_major_sf and scales is not None else "row",
-                "num_sms": self._sms(sms),
-            }
+            queue = self._checked_dispatch(
+                x,
+                topk_idx,
+                topk_weights,
+                cumulative_local_expert_recv_stats,
+                num_experts,
+                num_max_tokens_per_rank,
+                expert_alignment,
+                num_sms,
+                handle,
+                do_handle_copy,
+                do_cpu_sync,
+                do_expand,
+                use_tma_aligned_col_major_sf,
+            )
+            results, made = queue()
+            scope.keep((x, topk_idx, topk_weights, cumulative_local_expert_recv_stats), made)
+            # The outputs are new memory, so no one can see that they were written before.
+            scope.begin_epilogue()
+        if handle is None:
+            results[3]._done = scope.event.event
+        return *results, scope.event
 
+    def _checked_dispatch(
+        self,
+        x: Rows,
+        topk_idx: MaybeTensor,
+        topk_weights: MaybeTensor,
+        stats: MaybeTensor,
+        num_experts: int | None,
+        num_max_tokens_per_rank: int | None,
+        expert_alignment: int | None,
+        num_sms: int,
+        handle: EPHandle | None,
+        do_handle_copy: bool,
+        do_cpu_sync: bool | None,
+        do_expand: bool,
+        column_major: bool,
+        copies_inputs: bool = False,
+    ) -> Callable[[], tuple[Received, Any]]:
+        """Returns a function that queues the call, and gives its results and all tensors that it made."""
+        backend = self._backend
+        device, sms = backend.device, at_least("num_sms", num_sms, 0) or self.get_theoretical_num_sms(0, 0)
+        if handle is None:
+            data, scales = _arguments.data_and_scales(x, device)
+            ids = _arguments.ids(topk_idx, device, data.shape[0])
+            experts = at_least("num_experts", num_experts, 1)
+            shape, local = tuple(ids.shape), len(_calls.experts_here(backend, experts))
+            cap = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+            max_tokens = _arguments.max_tokens_for("num_max_tokens_per_rank", cap, shape[0])
+            align = 1 if expert_alignment is None else at_least("expert_alignment", expert_alignment, 1)
+        else:
+            route = route_of(handle, backend)
+            _check_repeat(handle, route, do_expand, num_experts, num_max_tokens_per_rank, expert_alignment)
+            _arguments.leave_out("with handle", topk_idx=topk_idx, do_cpu_sync=do_cpu_sync or None)
+            data, scales = _arguments.data_and_scales(x, device, route.shape.tokens)
+            shape, local = (route.shape.tokens, route.shape.num_topk), route.shape.local_experts
+        weights = _arguments.floats("topk_weights", topk_weights, device, shape, "[tokens, topk]")
+        totals = _arguments.expert_totals(stats, device, local)
+        if copies_inputs:
+            scales, weights = (None if each is None else each.clone() for each in (scales, weights))
+            data = data.clone()
+        options: dict[str, Any] = {
+            "scales": scales,
+            # A compact row keeps the weights of other ranks' experts too.
+            "weights" if do_expand else "extra": weights,
+            "scale_layout": "column" if column_major and scales is not None else "row",
+            "num_sms": self._sms(sms),
+        }
+
+        def queue() -> tuple[Received, Any]:
             if handle is None:
-                cap = num_max_tokens_per_rank or self.num_max_tokens_per_rank
-                max_tokens = _arguments.max_tokens_for("num_max_tokens_per_rank", cap, shape[0])
-                align = 1 if expert_alignment is None else at_least("expert_alignment", expert_alignment, 1)
                 waits, rows = do_cpu_sync is None or bool(do_cpu_sync), backend.ranks * max_tokens
                 if do_expand:
                     options["align"], rows = align, max_expanded(rows, shape[1], local, align)
@@ -173,52 +219,69 @@ class EPBase(BufferBase):
                 )
                 assert topk_idx is not None
                 kept = ids.clone() if do_handle_copy else topk_idx
-                handle = EPHandle._of(got, waits, kept, max_tokens, align, sms, self.num_scaleup_ranks)
+                result = EPHandle._of(got, waits, kept, max_tokens, align, sms, self.num_scaleup_ranks)
             else:
                 # Callers change the ids and counts that they get in place, so these come from the route.
-                got, extra = _calls.repeat(
-                    route, data, counted=not do_expand or totals is not None, **options
-                )
+                counted, result = not do_expand or totals is not None, handle
+                got, extra = _calls.repeat(route, data, counted=counted, **options)
             if totals is not None:
                 totals.add_(
-                    _calls.counts_on_device(got) if repeats else handle.num_unaligned_recv_tokens_per_expert
+                    _calls.counts_on_device(got) if handle else result.num_unaligned_recv_tokens_per_expert
                 )
-            outputs = _calls.tensors_of(got), extra, None if repeats else handle._tensors()
-            scope.keep((x, topk_idx, topk_weights, totals), outputs)
-        if not repeats:
-            handle._done = scope.event.event
-        local_ids, weights = (None, got.weights) if do_expand else (got.topk_idx, extra)
-        return _calls.rows_of(got), local_ids, weights, handle, scope.event
+            local_ids, got_weights = (None, got.weights) if do_expand else (got.topk_idx, extra)
+            made = _calls.tensors_of(got), extra, None if handle else result._tensors()
+            return (_calls.rows_of(got), local_ids, got_weights, result), made
 
-    def _combine(
+        return queue
+
+    def _start_combine(
         self,
-        scope: StreamScope,
         x: torch.Tensor,
         handle: EPHandle,
         topk_weights: MaybeTensor,
         bias: Rows | None,
         num_sms: int,
+        has_epilogue: bool,
         in_fp32: bool = False,
-    ) -> Combined:
-        backend = self._backend
-        summation = "flat" if max(backend.nodes) > 0 and self.num_scaleout_ranks == 1 else "by_column"
-        if not self.allow_multiple_reduction:
-            summation = "once"
-        with scope:
-            route, y, scalars, biases, sms = self._combine_inputs(x, handle, topk_weights, bias, num_sms)
-            if in_fp32:  # A combine gives the type that it takes.
-                y, biases = y.float(), [each.float() for each in biases]
-            out, weights = _calls.combine(route, y, scalars, biases, summation=summation, num_sms=sms)
-            scope.keep((x, topk_weights, bias), (out, weights))
-        return out, weights, scope.event
-
-    def _combine_inputs(
-        self, x: Any, handle: Any, topk_weights: Any, bias: Any, num_sms: Any
-    ) -> tuple[Route, torch.Tensor, MaybeTensor, list[torch.Tensor], int]:
+    ) -> Callable[[], Sums]:
+        """The function that it returns ends the call. With `has_epilogue`, only that reads `bias`."""
         backend = self._backend
         route = route_of(handle, backend)
         sms = self._sms(at_least("num_sms", num_sms, 0) or handle.num_sms)
         y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
         shape = (len(y),) if route.shape.layout == "expert" else (len(y), route.shape.num_topk)
         scalars = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "dispatch's shape")
-        return route, y, scalars, _arguments.biases(bias, y, route.shape.tokens), sms
+        biases = _arguments.biases(bias, y, route.shape.tokens)
+        summation = "flat" if max(backend.nodes) > 0 and self.num_scaleout_ranks == 1 else "by_column"
+        if not self.allow_multiple_reduction:
+            summation = "once"
+
+        gathered = None
+        if in_fp32:  # A combine gives the type that it takes, and rounds all its levels to that.
+            size = self.num_scaleup_ranks if self.num_scaleout_ranks > 1 else 1
+            if self.allow_multiple_reduction and (size > 1 or route.shape.layout == "expert"):
+                ids = _arguments.ids(handle.topk_idx, backend.device, route.shape.tokens)
+                if scalars is not None:
+                    gathered, scalars = _calls.combine_scalars(route, scalars, sms), None
+                sizes = handle.expert_alignment, size, handle.num_max_tokens_per_rank
+                inner, route = _relays.routes_by_ids(route, ids, *sizes, sms)
+                y, summation = _calls.combine(inner, y, summation="by_column", num_sms=sms)[0], "flat"
+            y, biases = y.float(), [each.float() for each in biases]
+
+        if not (has_epilogue and biases):
+            out, weights = _calls.combine(route, y, scalars, biases, summation=summation, num_sms=sms)
+            return lambda: (out, gathered if weights is None else weights)
+
+        # As in DeepEP, the caller may change all but the bias once the send half has run.
+        options = {"max_tokens": 0 if in_fp32 else handle.num_max_tokens_per_rank, "num_sms": sms}
+        scalars = None if scalars is None else scalars.clone()
+        receive = _calls.send_combine(route, y, scalars, biases, summation=summation, **options)
+
+        def epilogue() -> Sums:
+            for held, given in zip(biases, _arguments.parts_of(bias), strict=True):
+                if held is not given:
+                    held.copy_(given)
+            out, weights = receive()
+            return out, gathered if weights is None else weights
+
+        return epilogue

@@ -11,6 +11,7 @@ from ferry_ep.backend import Backend, restore_route
 
 from . import _calls
 from ._arguments import MaybeTensor
+from ._captures import Capture, current_capture
 from ._handles import ComputedField, attached, copy_of, route_field
 from ._sizes import align
 from ._sources import Sources
@@ -24,7 +25,7 @@ class EPHandle:
     channel_linked_list: MaybeTensor = None
     _route: Route | None  # None if the handle was put together from copies.
     _sources: Sources
-    _captured: bool
+    _capture: Capture | None
     _done: EventHandle | None = None
     _metadata: ComputedField | torch.Tensor | None = None
     _private: ComputedField | torch.Tensor | None = None
@@ -74,11 +75,8 @@ class EPHandle:
         scaleup_ranks: int,
     ) -> "EPHandle":
         self = cls.__new__(cls)
-        self._route, self._sources, self._captured = (
-            got.route,
-            Sources.of(got.route),
-            got.route.backend.capturing(),
-        )
+        self._route, self._sources = got.route, Sources.of(got.route)
+        self._capture = current_capture(got.route.backend)
         self.do_expand, self.num_experts = got.route.shape.layout == "expert", got.route.shape.num_experts
         self.expert_alignment, self.num_max_tokens_per_rank = alignment, max_tokens
         self.num_sms, self.topk_idx = num_sms, topk_idx
@@ -110,14 +108,14 @@ class EPHandle:
     @functools.cached_property
     def num_recv_tokens(self) -> int:
         """Only a dispatch that expands and waits on the host leaves it open, so no replay changes it."""
-        return int(ComputedField(self._sources.total, False, self._done)(None))
+        return int(ComputedField(self._sources.total, None, self._done)(None))
 
     @property
     def dst_buffer_slot_idx(self) -> torch.Tensor:
         """Private. It holds the route."""
         if self._private is None:
             assert self._route is not None
-            self._private = route_field(self._route, self._captured, self._done)
+            self._private = route_field(self._route, self._capture, self._done)
         return self._private(self._route) if isinstance(self._private, ComputedField) else self._private
 
     @dst_buffer_slot_idx.setter
@@ -131,17 +129,26 @@ class EPHandle:
             assert self._route is not None
             shape = self.num_recv_tokens, self._route.shape.num_topk, self.num_max_tokens_per_rank
             compute = functools.partial(self._sources.metadata, *shape)
-            self._metadata = ComputedField(compute, self._captured, self._done)
+            self._metadata = ComputedField(compute, self._capture, self._done)
         return self._metadata(self._route) if isinstance(self._metadata, ComputedField) else self._metadata
 
     @recv_src_metadata.setter
     def recv_src_metadata(self, value: torch.Tensor) -> None:
         self._metadata = value
 
+    def __copy__(self) -> "EPHandle":
+        same = EPHandle.__new__(EPHandle)
+        vars(same).update(vars(self))
+        return same
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EPHandle, self._copied_fields({})
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "EPHandle":
-        return EPHandle(
-            *(copy_of(getattr(self, name), memo) for name in inspect.signature(EPHandle).parameters)
-        )
+        return EPHandle(*self._copied_fields(memo))
+
+    def _copied_fields(self, memo: dict[int, Any]) -> tuple[Any, ...]:
+        return tuple(copy_of(getattr(self, name), memo) for name in inspect.signature(EPHandle).parameters)
 
     def _tensors(self) -> list[torch.Tensor]:
         return [value for value in vars(self).values() if isinstance(value, torch.Tensor)]

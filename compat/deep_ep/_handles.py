@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ferry_ep import Route
 from ferry_ep.backend import Backend, copy_route, restore_route
 
+from ._captures import Capture
 from .utils import EventHandle
 
 # These read no element, so they need no fresh values.
@@ -25,6 +26,8 @@ _READ_NOTHING: Final = frozenset(
 )
 # Of every tuple with private fields, this one is a `route_field`.
 _ROUTE_INDEX: Final = 2
+LOW_LATENCY: Final = "Buffer.low_latency_dispatch"
+_LOW_LATENCY_FIELDS: Final = 5
 _KIND_BY_LENGTH: Final = {
     6: "Buffer.dispatch",
     10: "Buffer.dispatch",
@@ -53,6 +56,10 @@ def attached(value: object, name: str) -> Any:
         return getattr(value.untyped_storage(), name, None)
 
 
+def _capturing() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
 class LazyField:
     """A view of a dispatch's output, which is made at its first use."""
 
@@ -70,22 +77,23 @@ class LazyField:
 class ComputedField(LazyField):
     """A field that kernels compute from a dispatch's outputs, on the stream current at its first use.
 
-    If the dispatch was `captured`, any replay may change those outputs, and the host cannot tell. The field
-    is then computed again for each use. `compute` must not wait for the device, must return new memory of a
-    fixed shape, and must tolerate outputs that hold junk, as they do before the first replay.
+    If the dispatch is in a `capture`, any replay may change those outputs. The field is then computed again
+    for each use, and once it has been fetched, after each of torch's replays. `compute` must not wait for the
+    device, must return new memory of a fixed shape, and must tolerate outputs that hold junk, as they do
+    before the first replay.
     """
 
     def __init__(
-        self, compute: Callable[[], torch.Tensor], captured: bool, after: EventHandle | None = None
+        self, compute: Callable[[], torch.Tensor], capture: Capture | None, after: EventHandle | None = None
     ) -> None:
-        self._make, self._value, self._captured, self._after = compute, None, captured, after
+        self._make, self._value, self._capture, self._after = compute, None, capture, after
 
     def __call__(self, source: object) -> torch.Tensor:
-        if self._captured:
+        if self._capture is not None:
             return self._refreshing(source)
         if self._value is not None:
             return self._value
-        if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        if _capturing():
             # These kernels run only in a replay, so their result is no use to a later, eager read.
             return attach(self._make(), ferry_source=source)
         if self._after is not None:
@@ -106,7 +114,23 @@ class ComputedField(LazyField):
             values = compute()
             alias = attach(values, ferry_source=source, ferry_refresh=lambda: values.copy_(compute()))
             self._value = alias.as_subclass(Refreshing)
+        self._follow_replays(attached(alias, "ferry_refresh"))
         return self._value
+
+    def _follow_replays(self, refresh: Callable[[], object]) -> None:
+        """For an extension that keeps the tensor. Fetched in its own capture, it is part of the graph."""
+        if self._capture is not None and self._capture.has_ended:
+            self._capture.after_replay.add(refresh)
+
+
+class _RouteField(ComputedField):
+    def __call__(self, source: object) -> torch.Tensor:
+        if self._capture is None and _capturing():  # A graph can copy only the form that it makes itself.
+            return attach(self._make(), ferry_source=source)
+        return super().__call__(source)
+
+    def _follow_replays(self, refresh: Callable[[], object]) -> None:
+        """Only Ferry reads it, and it cannot be computed once its exchange is closed."""
 
 
 class Refreshing(torch.Tensor):
@@ -132,12 +156,12 @@ def _keep_refreshing(result: torch.Tensor) -> torch.Tensor:
 
 def placeholder(device: torch.device, rows: int = 0) -> LazyField:
     """Stands for a field that only DeepEP's own kernels read. It has no elements."""
-    return ComputedField(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device), False)
+    return ComputedField(lambda: torch.empty((rows, 0), dtype=torch.int32, device=device), None)
 
 
-def route_field(route: Route, captured: bool, after: EventHandle | None = None) -> ComputedField:
+def route_field(route: Route, capture: Capture | None, after: EventHandle | None = None) -> ComputedField:
     """The private field that makes a copy of a handle complete."""
-    return ComputedField(lambda: copy_route(route, captured or route.backend.capturing()), captured, after)
+    return _RouteField(lambda: copy_route(route, bool(capture) or route.backend.capturing()), capture, after)
 
 
 def copy_of(field: Any, memo: dict[int, Any]) -> Any:
@@ -163,11 +187,11 @@ class Handle(tuple[Any, ...]):
     A function of the route stands for a `LazyField` too, and costs a decode call nothing.
     """
 
-    route: Route
+    route: Any  # A `Route`, or None if a low-latency handle was put together from copies.
     kind: str | None = None  # It stays None if a caller makes a `type(handle)` from fields.
 
     @classmethod
-    def make(cls, kind: str, route: Route, fields: Iterable[Any]) -> "Handle":
+    def make(cls, kind: str, route: Route | None, fields: Iterable[Any]) -> "Handle":
         handle = cls(fields)
         handle.kind, handle.route = kind, route
         return handle
@@ -201,13 +225,10 @@ class Handle(tuple[Any, ...]):
     @classmethod
     def _from_copies(cls, fields: Any, kind: str, backend: Backend | None) -> "Handle":
         original = next((each.handle for each in fields if isinstance(each, _Size)), None)
-        if original is not None and len(original) == len(fields):
-            if not original.route.backend.capturing() and not all(map(_equal, fields, original)):
-                raise ValueError(
-                    "handle's tensors differ from those of the dispatch that its numbers are from; pass "
-                    "exact copies, and the numbers of the same handle"
-                )
-            return original
+        if len(fields) == _LOW_LATENCY_FIELDS and (original or kind == LOW_LATENCY):
+            if original and (original.route.backend.capturing() or all(map(_equal, fields, original))):
+                return original
+            return cls.make(LOW_LATENCY, None, fields)
         if backend is None or len(fields) not in _KIND_BY_LENGTH:
             raise ValueError(
                 f"handle has {len(fields)} fields, and none is from {kind}; pass all that it returned, with "
@@ -221,13 +242,19 @@ class Handle(tuple[Any, ...]):
             field = vars(self).setdefault(field.__name__, LazyField(functools.partial(field, self.route)))
         if isinstance(field, LazyField):
             return field((self.kind, self.route, len(self)))
-        if isinstance(field, int) and self.kind and self.route.shape.layout == "masked":
+        if isinstance(field, int) and self.kind == LOW_LATENCY and self.route is not None:
             field = _Size(field)
             field.handle = self
         return field
 
     def __deepcopy__(self, memo: dict[int, Any]) -> tuple[Any, ...]:
         return tuple(copy_of(each, memo) for each in self)
+
+    def __copy__(self) -> "Handle":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self.__deepcopy__({}),)
 
     def __getitem__(self, index: Any) -> Any:
         field = super().__getitem__(index)

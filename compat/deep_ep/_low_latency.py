@@ -22,11 +22,12 @@ from ferry_ep.backend import (
 
 from . import _arguments, _calls
 from ._arguments import MaybeTensor, as_argument_error, at_least, public_call
-from ._handles import Handle
+from ._handles import LOW_LATENCY, Handle
+from ._low_latency_copies import fill_source_ranks, move_rows, sizes_in
 from ._streams import StreamBuffer, StreamScope
 from .utils import EventOverlap
 
-_KIND: Final = "Buffer.low_latency_dispatch"
+_KIND: Final = LOW_LATENCY
 Hook = Callable[[], None]
 # It makes an `EventOverlap` with no event. From cold caches, running `__init__` would add to a call's time.
 _new: Final = object.__new__
@@ -46,13 +47,6 @@ def _format(
     if ue8m0 and not round_scale:
         raise ValueError("use_ue8m0 is True, which stores only powers of two; pass round_scale=True too")
     return "fp8_pow2" if round_scale else "fp8", None, "packed" if ue8m0 else "column"
-
-
-def _fill_source_ranks(ranks: torch.Tensor, ranges: torch.Tensor) -> None:
-    """The low half of a range is its count, and each rank's rows follow those of the rank before."""
-    ends = (ranges & 0xFFFFFFFF).cumsum(1)
-    rows = torch.arange(ranks.shape[1], device=ranks.device).repeat(len(ranks), 1)
-    torch.searchsorted(ends, rows, right=True, out_int32=True, out=ranks)
 
 
 class _WaitCosts:
@@ -243,7 +237,7 @@ class LowLatencyMode(StreamBuffer):
                 if totals is not None:
                     totals.add_(counts)
                 if ranks is not None:
-                    _fill_source_ranks(ranks, handle[1])
+                    fill_source_ranks(ranks, handle[1])
 
             if not split:
                 finish()
@@ -253,7 +247,8 @@ class LowLatencyMode(StreamBuffer):
         extras = () if weights is None else (got.weights, ranks)
         received = _calls.rows_of(got)
         if use_nvfp4:  # DeepEP puts the experts' dimension last.
-            received = received[0].permute(1, 2, 0), received[1].permute(3, 4, 1, 5, 2, 0)
+            scales = received[1].view(torch.int8) if ue8m0 else received[1]
+            received = received[0].permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
         return received, counts, *extras, handle, scope.event, _hook(backend, finish) if split else None
 
     def low_latency_combine(
@@ -279,11 +274,6 @@ class LowLatencyMode(StreamBuffer):
         num_sms: int = 3,
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, an event and a hook."""
-        split, tensors = return_recv_hook, (x, topk_weights, topk_idx, out)
-        cacheable = (
-            not (async_finish or zero_copy or overlap or self._recovery)
-            and combine_wait_recv_cost_stats is None
-        )
         try:
             if type(handle) is Handle and handle.kind is _KIND:
                 route = handle.route
@@ -291,6 +281,14 @@ class LowLatencyMode(StreamBuffer):
                 route = Handle.check(handle, _KIND).route
             if use_logfmt and zero_copy:
                 raise ValueError("use_logfmt and zero_copy are both True; choose one")
+            if route is None:
+                x, route = self._route_again(x, topk_idx, handle, zero_copy, overlap)
+                zero_copy = False
+            split, tensors = return_recv_hook, (x, topk_weights, topk_idx, out)
+            cacheable = (
+                not (async_finish or zero_copy or overlap or self._recovery)
+                and combine_wait_recv_cost_stats is None
+            )
             settings = route.shape, id(route.backend), split
             pending = self._combines.start(settings, tensors, route) if cacheable else None
         except ValueError as error:
@@ -391,8 +389,10 @@ class LowLatencyMode(StreamBuffer):
     @public_call
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:
         """Where the experts write their rows, if the next low-latency call is a combine with `zero_copy`."""
-        backend, route = self._backend, Handle.check(handle, _KIND).route
-        shape, buffers = (route.shape.local_experts, route.shape.rows, handle[3]), self._staging[self._turn]
+        backend, route, buffers = self._backend, Handle.check(handle, _KIND).route, self._staging[self._turn]
+        shape = (
+            (route.shape.local_experts, route.shape.rows, handle[3]) if route else sizes_in(handle, backend)
+        )
         # The smaller ones stay, as graphs and callers may hold them.
         if not buffers or len(buffers[-1]) < math.prod(shape):
             with torch.inference_mode(False):
@@ -424,13 +424,30 @@ class LowLatencyMode(StreamBuffer):
     def _low_latency_scope(self, asynchronous: bool, split: bool) -> StreamScope:
         if asynchronous and split:
             raise ValueError("async_finish and return_recv_hook are both True; choose one")
-        return self._scope(None, True) if asynchronous else StreamScope(None, [], False, False)
+        return self._scope(None, True) if asynchronous else StreamScope()
 
     def _shrinking(self) -> Recovery:
         _ = self._backend  # It raises if the buffer was destroyed.
         if self._recovery is None:
             raise ValueError("enable_shrink is False; construct the buffer with enable_shrink=True")
         return self._recovery
+
+    @public_call
+    def _route_again(
+        self, x: Any, topk_idx: Any, handle: tuple[Any, ...], zero_copy: bool, overlap: bool
+    ) -> tuple[torch.Tensor, Route]:
+        """Collective, for a handle without a route. Returns the rows and the route to combine."""
+        if overlap:
+            raise ValueError(
+                "handle is a copy, whose rows cannot wait for signals; pass the original with overlap"
+            )
+        backend, turn = self._backend, self._turn
+        rows = self._staged(x, handle) if zero_copy else x
+        y = _arguments.expert_rows("x", rows, backend.device, *sizes_in(handle, backend)[:2])
+        ids = _arguments.ids(topk_idx, backend.device)
+        new = self.low_latency_dispatch(y.new_zeros(len(ids), 8), ids, handle[2], handle[4], use_fp8=False)[2]
+        self._turn = turn
+        return move_rows(y, handle, new), new.route
 
     def _staged(self, x: Any, handle: tuple[Any, ...]) -> torch.Tensor:
         if not self._staging[self._turn]:

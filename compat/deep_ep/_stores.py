@@ -33,6 +33,13 @@ class Subgroup:
         return len(self._ranks)
 
     def allgather(self, mine: Any) -> list[Any]:
+        self.post(mine)
+        return self.collect()
+
+    def post(self, mine: Any) -> None:
+        """The half of `allgather` that waits for no peer. A rank may leave out the other."""
         self._calls += 1
         self._store.set(f"{self._calls}/{self._rank}", pickle.dumps(mine))  # type: ignore[arg-type]
+
+    def collect(self) -> list[Any]:
         return [pickle.loads(self._store.get(f"{self._calls}/{rank}")) for rank in self._ranks]

@@ -18,10 +18,11 @@ def _event_in(value: Any) -> EventHandle | None:
     return event
 
 
-def _record(values: Iterable[Any], stream: torch.cuda.Stream) -> None:
+def keep_for(stream: torch.cuda.Stream, values: Iterable[Any]) -> None:
+    """Keeps the tensors among them from reuse until the stream has done with them."""
     for value in values:
         if isinstance(value, (tuple, list)):
-            _record(value, stream)
+            keep_for(stream, value)
         elif isinstance(value, torch.Tensor) and value.is_cuda:
             value.record_stream(stream)
 
@@ -34,21 +35,31 @@ class StreamScope:
     """
 
     def __init__(
-        self, own: torch.cuda.Stream | None, after: list[EventHandle], follow: bool, asynchronous: bool
+        self,
+        own: torch.cuda.Stream | None = None,
+        after: EventHandle | None = None,
+        asynchronous: bool = False,
+        before_epilogue: EventHandle | None = None,
     ) -> None:
-        self._own, self._after, self._follow, self._asynchronous = own, after, follow, asynchronous
+        self._own, self._after, self._asynchronous = own, after, asynchronous
+        self._before_epilogue = before_epilogue
         self.event = EventOverlap()
 
     def __enter__(self) -> "StreamScope":
         if self._own is not None:
             self._callers = torch.cuda.current_stream(self._own.device)
-            if self._follow:
+            if self._after is None:
                 self._own.wait_stream(self._callers)
             self._switch = torch.cuda.stream(self._own)
             self._switch.__enter__()
-            for event in self._after:
-                event.current_stream_wait()
+            if self._after is not None:
+                self._after.current_stream_wait()
         return self
+
+    def begin_epilogue(self) -> None:
+        """Waits for `previous_event_before_epilogue`. It comes after all that peers wait for."""
+        if self._before_epilogue is not None:
+            self._before_epilogue.current_stream_wait()
 
     def __exit__(self, failure: object, *_: object) -> None:
         try:
@@ -63,8 +74,8 @@ class StreamScope:
     def keep(self, inputs: Iterable[Any], outputs: Iterable[Any]) -> None:
         """Keeps the tensors among them from reuse until the stream that does not own them is done too."""
         if self._own is not None:
-            _record(inputs, self._own)
-            _record(outputs, self._callers)
+            keep_for(self._own, inputs)
+            keep_for(self._callers, outputs)
 
 
 class StreamBuffer(Connected):
@@ -82,10 +93,13 @@ class StreamBuffer(Connected):
         return torch.cpu.current_stream() if self._stream is None else self._stream
 
     def _scope(
-        self, previous: Any = None, asynchronous: bool = False, allocate: bool = False, also_after: Any = None
+        self,
+        previous: Any = None,
+        asynchronous: bool = False,
+        allocate: bool = False,
+        before_epilogue: Any = None,
     ) -> StreamScope:
         """A plain synchronous call stays on the caller's stream, which orders it alike with no events."""
-        first = _event_in(previous)
-        after = [event for event in (first, _event_in(also_after)) if event is not None]
-        moves = asynchronous or allocate or after or self._exposed
-        return StreamScope(self._stream if moves else None, after, first is None, asynchronous)
+        first, last = _event_in(previous), _event_in(before_epilogue)
+        moves = asynchronous or allocate or first or last or self._exposed
+        return StreamScope(self._stream if moves else None, first, asynchronous, last)

@@ -12,10 +12,12 @@ from ferry_ep.backend import adapt_group, checks
 
 from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, at_least, public_call
+from ._captures import current_capture
 from ._connection import Connected, connect, node_size_in
 from ._handles import ComputedField, Handle, placeholder, route_field
 from ._hybrid_arguments import indices_to_map, map_and_probs, token_slots, with_rows
 from ._sources import Sources
+from ._stores import Subgroup, private_store
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
@@ -88,10 +90,14 @@ class HybridEPBuffer(Connected):
         dispatch_sms = at_least("num_sms_dispatch_api", num_sms_dispatch_api or 0, 0)
         combine_sms = at_least("num_sms_combine_api", num_sms_combine_api or 0, 0)
         size = _sizes.hint(peers.size, hidden, local * peers.size)
-        widest = local * peers.size, hidden, 1, 1
+        experts = local * peers.size
+        widest = experts, hidden + 2 * experts, 1, 1  # A prob beside the row takes the room of two values.
         node_size = node_size_in("NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN")
         self.runtime, self._max_sms = connect(peers, size, widest=widest, ranks_per_node=node_size)
         backend = self._backend
+        self._capturing_peers = None
+        if peers.process_group() is not None:
+            self._capturing_peers = Subgroup(private_store(peers), list(range(peers.size)), peers.rank)
         self.node_rank = backend.nodes[backend.rank]
         self._node_ranks = [rank for rank, node in enumerate(backend.nodes) if node == self.node_rank]
         self._dispatch_sms, self._combine_sms = self._sms(dispatch_sms), self._sms(combine_sms)
@@ -163,12 +169,12 @@ class HybridEPBuffer(Connected):
         capacity = None if num_dispatched_tokens is None else at_least(name, num_dispatched_tokens, 0)
         options: dict[str, Any] = {"scales": scales, "extra": probs, "num_sms": sms}
         got, probs = _calls.dispatch(backend, x, routing, routing.shape[1], "rank", capacity, **options)
-        ids, captured = got.topk_idx, backend.capturing()
+        ids, capture = got.topk_idx, current_capture(backend)
         assert ids is not None
-        count = ComputedField(lambda: _filled_rows(ids), captured)
-        chosen = ComputedField(lambda: with_rows(ids >= 0, max(len(ids), backend.ranks * slots)), captured)
+        count = ComputedField(lambda: _filled_rows(ids), capture)
+        chosen = ComputedField(lambda: with_rows(ids >= 0, max(len(ids), backend.ranks * slots)), capture)
         config = self._note_shape(x, routing, slots, None, topk_idx if routing_map is None else None)
-        blank, private = placeholder(backend.device), route_field(got.route, captured)
+        blank, private = placeholder(backend.device), route_field(got.route, capture)
         handle = Handle.make(_PLAIN, got.route, (blank, blank, private, count, chosen, slots, config))
         return got.x, self._node_probs(probs, got.route), got.scales, handle
 
@@ -182,7 +188,7 @@ class HybridEPBuffer(Connected):
         if probs is not None:
             probs = self._all_probs(probs, hidden.shape[0], route)
         out = _calls.combine(route, y, flag=probs is not None, num_sms=sms)[0]
-        if probs is None and self._peers_have_probs(hidden, route):
+        if self._only_peers_have_probs(hidden, probs, route):
             probs = y.new_zeros((route.shape.rows, route.shape.num_topk), dtype=torch.float32)
         return out, None if probs is None else _calls.combine(route, probs, num_sms=sms)[0]
 
@@ -256,16 +262,20 @@ class HybridEPBuffer(Connected):
         else:
             padded = _sizes.align(counts.long(), pad)
         overflow = got.overflow if rows is None else got.overflow.ne(0).int()
-        sources, local, captured = Sources.of(got.route), got.route.shape.local_experts, backend.capturing()
+        sources, local, capture = (
+            Sources.of(got.route),
+            got.route.shape.local_experts,
+            current_capture(backend),
+        )
         # Unless the caller says how many tokens a rank may have, only the rows limit those received.
         max_received = max(
             backend.ranks * slots, got.route.shape.rows if num_of_tokens_per_rank is None else 0
         )
-        count = ComputedField(sources.total, captured)
-        chosen = ComputedField(lambda: sources.chosen_experts(max_received, local, dropped), captured)
+        count = ComputedField(sources.total, capture)
+        chosen = ComputedField(lambda: sources.chosen_experts(max_received, local, dropped), capture)
         config = self._note_shape(x, routing, slots, pad, topk_idx if routing_map is None else None)
         config.use_fp8 = use_fp8
-        blank, private = placeholder(backend.device), route_field(got.route, captured)
+        blank, private = placeholder(backend.device), route_field(got.route, capture)
         fields = (blank, blank, private, count, chosen, blank, blank, counts, slots, config, overflow)
         return got.x, got.weights, got.scales, padded, Handle.make(_PERMUTED, got.route, fields)
 
@@ -288,19 +298,26 @@ class HybridEPBuffer(Connected):
             "probs", probs, self._backend.device, (hidden.shape[0],), "[the rows of hidden]"
         )
         out = _calls.combine(route, y, flag=scalars is not None, num_sms=sms)[0]
-        if scalars is None and self._peers_have_probs(hidden, route):
+        if self._only_peers_have_probs(hidden, scalars, route):
             scalars = y.new_zeros(0, dtype=torch.float32)
         if scalars is not None:
             scalars = _calls.combine_scalars(route, with_rows(scalars, route.shape.rows), sms)
         return out, scalars
 
-    def _peers_have_probs(self, hidden: torch.Tensor, route: Route) -> bool:
+    def _only_peers_have_probs(self, hidden: torch.Tensor, probs: MaybeTensor, route: Route) -> bool:
         """Whether a rank that passed no probs must join the second combine, in which they travel.
 
         Callers such as torchtitan pass None for empty probs. So ranks with probs raise a flag in the rows'
-        combine, and a rank with no rows waits to hear it, which it cannot while a graph is being captured.
+        combine, and a rank with no rows waits to hear it. No kernel runs in a capture, so there the ranks
+        tell each other through the group's store.
         """
-        return hidden.shape[0] == 0 and not self._backend.capturing() and bool(route.backend.flag_heard())
+        asks, peers = probs is None and hidden.shape[0] == 0, self._capturing_peers
+        if not self._backend.capturing():
+            return asks and bool(route.backend.flag_heard())
+        if peers is None:
+            return False
+        peers.post(probs is not None)
+        return asks and any(peers.collect())
 
     def _rows(
         self, hidden: Any, scales: Any, use_fp8: bool, route: Route | None

@@ -1,10 +1,11 @@
 """A route as one tensor, which callers may clone, or move to the host and back, after the route is gone.
 
 The tensor is int64: a header with the route's numbers, and then its memory. A graph can neither write that
-header from the host nor read it there. So a copy for a graph is one column with only the memory, and its
-length is the key to a header that stays on the host.
+header from the host nor read it there. So a copy that a graph makes is one column with only the memory,
+and its length is the key to a header that stays on the host.
 """
 
+import ctypes
 import weakref
 from typing import Final
 
@@ -16,6 +17,8 @@ from ._results import Route, RouteShape, plan_of
 
 _MAGIC: Final = int.from_bytes(b"FerryRt1", "little")
 _HEADER_WORDS: Final = 64  # An even number, so that the memory is aligned to 16.
+_POOLED_STREAMS: Final = 32  # Torch hands them out in turn, and some may be part of a capture.
+_RELAXED_CAPTURE: Final = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _LAYOUT_NAMES: Final = tuple(LAYOUTS)
 
 # By the first of the library's numbers for a route.
@@ -45,6 +48,23 @@ def copy_route(route: Route, for_graph: bool) -> torch.Tensor:
     return copy
 
 
+def _read(words: torch.Tensor, backend: Backend) -> list[int]:
+    """A capture gets what they held before it. Torch has waited for the device when it starts one."""
+    if not (backend.on_gpu and backend.capturing()):
+        return words.tolist()
+    # Unless it is relaxed, a capture forbids this thread to wait for any stream.
+    swap, mode = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE)
+    swap(ctypes.byref(mode))
+    try:
+        for _ in range(_POOLED_STREAMS):
+            with torch.cuda.stream(torch.cuda.Stream(backend.device)):
+                if not backend.capturing():
+                    return words.tolist()
+        return []
+    finally:
+        swap(ctypes.byref(mode))
+
+
 def restore_route(name: str, copy: object, backend: Backend) -> Route:
     """The route in a tensor from `copy_route`. Unless that was for a graph, the host waits to read it.
 
@@ -60,12 +80,7 @@ def restore_route(name: str, copy: object, backend: Backend) -> Route:
         if memory.dim() == 2:
             header = _headers_by_length.get(memory.numel(), [])
         elif memory.dim() == 1 and len(memory) > _HEADER_WORDS:
-            if backend.capturing():
-                raise ValueError(
-                    f"{name} is a copy from outside the CUDA graph, which the host would have to read; pass "
-                    "the original, or take it from the handle during the capture"
-                )
-            header, memory = memory[:_HEADER_WORDS].tolist(), memory[_HEADER_WORDS:]
+            header, memory = _read(copy[:_HEADER_WORDS], backend), memory[_HEADER_WORDS:]
     if not header or header[0] != _MAGIC or header[1] > memory.nbytes:
         raise ValueError(f"{name} is not from a dispatch; pass what that returned, or an exact copy")
 

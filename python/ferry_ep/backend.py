@@ -7,7 +7,7 @@ from ._backend import Backend
 from ._group import adapt as adapt_group
 from ._launch_cache import LaunchCache
 from ._long_rows import cut_into_tokens, join_tokens
-from ._native import PendingCall, default_timeout
+from ._native import PendingCall, default_timeout, message_bytes_for
 from ._ownership import local_experts
 from ._replicas import add_from_slots, copy_to_slots
 from ._requests import CombineCall, Combined, DispatchCall
@@ -33,6 +33,7 @@ __all__ = [
     "join_tokens",
     "local_experts",
     "memory_of",
+    "message_bytes_for",
     "new_route",
     "placeholder_rows",
     "restore_route",

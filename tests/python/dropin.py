@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
+from ferry_ep.backend import Backend
 from ranks import on_ranks
 from reference import Job, assert_bits, fma
 
@@ -85,6 +86,15 @@ def replayable(rank, queue):
     return replay
 
 
+def as_if_capturing(rank):
+    """On CPU, makes the calls within take the paths of a capture."""
+    return (
+        contextlib.nullcontext()
+        if rank.on_gpu
+        else mock.patch.object(Backend, "capturing", return_value=True)
+    )
+
+
 def refused(calls):
     """Each call must refuse an argument, with the message that is its key."""
     for message, call in calls.items():
@@ -140,7 +150,7 @@ class Work(Job):
             bits = torch.uint8 if want.element_size() == 1 else want.dtype
             assert_bits(part.view(bits).cpu().flatten(0, -2)[defined], want.view(bits)[defined])
 
-    def sums(self, rank, order, levels=("rank", "node"), biases=(), weights=None):
+    def sums(self, rank, order, levels=("rank", "node"), biases=(), weights=None, dtype=torch.bfloat16):
         """Each token's sum, with terms in the `order` of their "rank", "expert" or last "column".
 
         The terms of each of the `levels` are summed and rounded first.
@@ -160,12 +170,15 @@ class Work(Job):
         def add(some, start):
             for _, _, row, factor in sorted(some, key=lambda term: term[1]):
                 start = fma(factor, row, start)
-            return start.bfloat16()
+            return start
 
         def merge(some, size):
             groups = [list(each) for _, each in itertools.groupby(some, lambda term: term[0] // size)]
             zero, one = torch.zeros(self.hidden), torch.ones(1)
-            return [(each[0][0], max(term[1] for term in each), add(each, zero), one) for each in groups]
+            return [
+                (each[0][0], max(term[1] for term in each), add(each, zero).bfloat16(), one)
+                for each in groups
+            ]
 
         out = sum((bias.float().cpu() for bias in biases), torch.zeros(len(ids), self.hidden))
         for token, some in enumerate(terms):
@@ -174,4 +187,4 @@ class Work(Job):
             if "node" in levels and rank.per_node < rank.size:
                 some = merge(some, rank.per_node)
             out[token] = add(some, out[token])
-        return out.bfloat16()
+        return out.to(dtype)

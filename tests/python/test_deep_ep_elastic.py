@@ -1,5 +1,6 @@
 """DeepEP 2's ElasticBuffer."""
 
+import functools
 import itertools
 import os
 import re
@@ -10,11 +11,13 @@ import pytest
 import torch
 
 import deep_ep
+from deep_ep import _deferred
 from dropin import Work, assert_ints, elastic, on_drop_in, replayable, treacherous, world
 from formats import FP8
 from reference import assert_bits
 
 MOST, ALIGN = 16, 4
+DEFERRED = {"async_with_compute_stream": True, "defer_epilogue": True}
 
 
 def work_for(tokens, expand, sync=True, most=MOST, **options):
@@ -175,7 +178,7 @@ def test_work_follows_events_and_the_buffers_stream(rank):
     buffer, work = elastic(), work_for([16, 9], expand=True)
     x, ids, weights = work.arguments(rank)
     options = {"num_experts": 6, "expert_alignment": ALIGN, "do_expand": True}
-    for name in ("previous_event", "previous_event_before_epilogue", None):
+    for name in ("previous_event", None):
         late = torch.zeros_like(x)
         rank.wait_for_device()
         on_own = torch.cuda.stream(buffer.get_comm_stream()) if name is None and rank.on_gpu else None
@@ -263,6 +266,61 @@ def test_the_constructors_shape_needs_no_larger_window(rank):
     assert buffer.runtime.window_bytes == first_window
 
 
+@on_drop_in(2, across=False)
+def test_deep_eps_widest_routing_needs_no_larger_window(rank):
+    buffer = deep_ep.ElasticBuffer(world(), 0, 0, 4)
+    first_window = buffer.runtime.window_bytes
+    for hidden, topk in ((8192, 32), (16384, 16)):
+        work = Work([2, 3], 2048, hidden, topk, layout="rank")
+        rows, _, weights, handle, _ = buffer.dispatch(*work.arguments(rank), num_experts=2048)
+        buffer.combine(rows, handle, weights)
+    assert buffer.runtime.window_bytes == first_window
+
+
+@on_drop_in(2)
+def test_the_shape_of_a_size_hint_needs_no_larger_window(rank):
+    size = deep_ep.ElasticBuffer.get_buffer_size_hint(world(), 4, 16384, 32)
+    buffer, work = deep_ep.ElasticBuffer(world(), size, 0, 4), Work([2, 3], 64, 16384, 32, layout="rank")
+    first_window = buffer.runtime.window_bytes
+    work.check_rows(rank, buffer.dispatch(*work.arguments(rank), num_experts=64)[0])
+    assert buffer.runtime.window_bytes == first_window
+
+
+class AfterPeersCall(deep_ep.EventHandle):
+    """On rank 0, an event that comes only when rank 1 has finished its call, and after `write`."""
+
+    def __init__(self, write=lambda: None):
+        super().__init__()
+        self.write = write
+
+    def current_stream_wait(self):
+        torch.distributed.barrier()
+        self.write()
+
+
+@on_drop_in(2, across=False)
+def test_peers_do_not_wait_for_the_event_before_the_epilogue(rank):
+    buffer, work = elastic(), work_for([16, 9], expand=True)
+
+    def call(function, write=lambda: None):
+        if rank.index == 0:
+            return function(previous_event_before_epilogue=AfterPeersCall(write))
+        write()
+        results = function()
+        rank.wait_for_device()
+        torch.distributed.barrier()
+        return results
+
+    y, want_bias = work.combine_arguments(rank)[0], treacherous(work.batches[rank.index].x.shape, 70)
+    given_bias = want_bias.to(rank.device)
+    bias = torch.full_like(given_bias, torch.nan)
+    *outputs, handle, _ = call(functools.partial(dispatch, rank, buffer, work))
+    check_outputs(rank, work, *outputs)
+    assert_bits(call(functools.partial(buffer.combine, y, handle))[0], work.sums(rank, "column"))
+    out = call(functools.partial(buffer.combine, y, handle, bias=bias), lambda: bias.copy_(given_bias))[0]
+    assert_bits(out, work.sums(rank, "column", biases=[want_bias]))
+
+
 def ep_buffer(**options):
     return deep_ep.EPBuffer(world(), None, MOST, 128, num_gpu_timeout_secs=20, **options)
 
@@ -276,20 +334,19 @@ def test_ep_buffer_returns_results_at_once_or_from_the_wait(rank, expand):
     check_combine(rank, buffer, work, handle, outputs[2], ("rank",))
     deep_ep.comm.barrier(buffer, wait_comm_stream=False)
 
-    deferred = {"async_with_compute_stream": True, "defer_epilogue": True}
-    event = dispatch(rank, buffer, work, **deferred)
+    event = dispatch(rank, buffer, work, **DEFERRED)
     *outputs, handle = event.wait()
     assert event.wait() is None
     check_outputs(rank, work, *outputs)
     check_handle(rank, buffer, work, handle)
     y, batch = work.combine_arguments(rank)[0], work.batches[rank.index]
-    out, weights = buffer.combine(y, handle, outputs[2], **deferred).current_stream_wait(release_handle=True)
+    out, weights = buffer.combine(y, handle, outputs[2], **DEFERRED).current_stream_wait(release_handle=True)
     assert_bits(out, work.sums(rank, "column"))
     assert_bits(weights, batch.weights.where(batch.ids >= 0, 0))
 
     # As when a shared expert writes the bias while the rows travel.
     bias = torch.full_like(out, torch.nan)
-    event = buffer.combine(y, handle, bias=bias, **deferred)
+    event = buffer.combine(y, handle, bias=bias, **DEFERRED)
     rank.delay(0.01)
     bias.copy_(treacherous(bias.shape, 70))
     assert_bits(event.wait()[0], work.sums(rank, "column", biases=[bias]))
@@ -304,6 +361,73 @@ def test_ep_buffer_sums_into_fp32(rank):
         rows, _, _, handle, _ = buffer.dispatch(x, ids, num_experts=4, do_expand=expand)
         out = buffer.combine(rows * (1, 512)[rank.index], handle, bias=x / 4, use_fp32_output=True)[0]
         assert_bits(out, torch.full((3, 128), 513.25))
+
+
+@pytest.mark.parametrize("multiple", [True, False])
+@on_drop_in(4)
+def test_fp32_sums_keep_the_rounding_of_their_partials(rank, multiple):
+    buffer = ep_buffer(allow_multiple_reduction=multiple)
+    levels = ("rank", "node") if buffer.num_scaleout_ranks > 1 else ("rank",)
+    for expand, sync in ((False, True), (True, True), (True, False)):
+        work = work_for([16, 0, 7, 12], expand, sync)
+        _, _, weights, handle, _ = dispatch(rank, buffer, work)
+        batch, y = work.batches[rank.index], work.combine_arguments(rank)[0]
+        bias = torch.full(batch.x.shape, torch.nan, dtype=torch.bfloat16, device=rank.device)
+        event = buffer.combine(y, handle, weights, bias, use_fp32_output=True, **DEFERRED)
+        bias.copy_(treacherous(bias.shape, 70))
+        rounded = levels if buffer.allow_multiple_reduction else ()
+        want = work.sums(rank, "column", rounded, [bias], dtype=torch.float32)
+        for out, gathered, *_ in (
+            event.wait(),
+            buffer.combine(y, handle, weights, bias, use_fp32_output=True),
+        ):
+            assert_bits(out, want)
+            assert_bits(gathered, batch.weights.where(batch.ids >= 0, 0))
+
+
+def in_turn(rank, call):
+    """Rank 1 makes the call only after rank 0 has."""
+    if rank.index == 1:
+        torch.distributed.barrier()
+    result = call()
+    if rank.index == 0:
+        torch.distributed.barrier()
+    return result
+
+
+@on_drop_in(2)
+def test_a_deferred_dispatch_returns_before_its_peers_call(rank):
+    buffer, work = ep_buffer(), work_for([16, 9], expand=True)
+    x, ids, weights = (each.clone() for each in work.arguments(rank))
+    options = {"num_experts": 6, "expert_alignment": ALIGN, "do_expand": True} | DEFERRED
+    with torch.inference_mode(), mock.patch.object(_deferred, "PATIENCE_SECONDS", 0.01):
+        totals = torch.zeros(3, dtype=torch.int32, device=rank.device)
+        event = in_turn(rank, lambda: buffer.dispatch(x, ids, weights, totals, **options))
+    deep_ep.comm.barrier(buffer, wait_comm_stream=False)
+    *outputs, handle = in_turn(rank, event.wait)
+    check_outputs(rank, work, *outputs)
+    check_handle(rank, buffer, work, handle)
+    assert_ints(totals, work.counts(rank.index))
+
+
+@pytest.mark.parametrize("tokens", [16, 1100])
+@on_drop_in(2, across=False)
+def test_a_deferred_combine_leaves_only_the_bias_to_its_wait(rank, tokens):
+    buffer, work = ep_buffer(), work_for([tokens, 9], expand=False, hidden=8)
+    handle = dispatch(rank, buffer, work, num_max_tokens_per_rank=tokens)[3]
+    y = work.combine_arguments(rank)[0].clone()
+    bias = y.new_full(work.batches[rank.index].x.shape, torch.nan)
+    for _ in range(5):  # Nothing waits for these.
+        buffer.combine(y, handle, bias=bias, **DEFERRED)
+    event = buffer.combine(y, handle, bias=bias, **DEFERRED)
+    rank.wait_for_device()
+    y.fill_(torch.nan)
+    bias.copy_(treacherous(bias.shape, 70))
+
+    def wait():
+        return event.wait()[0].cpu()
+
+    assert_bits(in_turn(rank, wait) if tokens == 16 else wait(), work.sums(rank, "column", biases=[bias]))
 
 
 @on_drop_in(1)

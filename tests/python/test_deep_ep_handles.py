@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import inspect
+import pickle
 import weakref
 from unittest import mock
 
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import deep_ep
 from deep_ep import _calls
 from deep_ep._sources import Sources
-from dropin import Work, assert_ints, elastic, layout_of, on_drop_in, replayable, world
+from dropin import Work, as_if_capturing, assert_ints, elastic, layout_of, on_drop_in, replayable, world
 from ferry_ep.backend import Backend, memory_of
 from ranks import ONLY_ON_GPU
 from reference import assert_bits
@@ -199,12 +200,40 @@ def test_a_handle_can_be_copied_in_a_graph(rank, name):
     for seed in (1, 2):
         ids.copy_(Work([9, 16], topk=2, seed=seed).arguments(rank)[1])
         want = queue(lambda each: each).cpu()
-        with (
-            contextlib.nullcontext()
-            if rank.on_gpu
-            else mock.patch.object(Backend, "capturing", return_value=True)
-        ):
+        with as_if_capturing(rank):
             assert_bits(replay(), want)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@on_drop_in(2, across=False)
+def test_a_pickled_handle_serves_eager_calls_and_a_graph(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16]).arguments(rank)
+    rows, handle = kind.dispatch(x, ids)
+    want, copied = kind.combine(rows, ids, handle).cpu(), pickle.loads(pickle.dumps(handle))
+    del handle
+    assert_bits(kind.combine(rows, ids, copied), want)
+    with as_if_capturing(rank):
+        assert_bits(replayable(rank, lambda: kind.combine(rows, ids, copied))(), want)
+
+
+@on_drop_in(2)
+def test_a_low_latency_copy_goes_by_its_tensors(rank):
+    buffer, (x, ids, weights) = deep_ep.Buffer(world(), 1 << 20), Work([9, 16]).arguments(rank)
+    other = buffer.low_latency_dispatch(x, ids.flip(0), MOST, 12)[2]
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, MOST, 12, use_fp8=False)
+    rows *= torch.arange(1, 7, device=rank.device)[:, None, None]
+    ids = ids.where(ids % 3 != 0, -1)
+    want = buffer.low_latency_combine(rows, ids, weights, handle)[0].cpu()
+    for numbers in ((MOST, 128, 12), other[2:]):
+        copied = handle[0].clone(), handle[1].clone(), *numbers
+        assert_bits(buffer.low_latency_combine(rows, ids, weights, copied)[0], want)
+        buffer.get_next_low_latency_combine_buffer(copied).copy_(rows)
+        options = {"zero_copy": True, "return_recv_hook": True}
+        out, _, hook = buffer.low_latency_combine(torch.empty_like(rows), ids, weights, copied, **options)
+        hook()
+        assert_bits(out, want)
+    ids[0, 0] = 0  # The dispatch sent this token nowhere.
+    assert buffer.low_latency_combine(rows, ids, weights, copied)[0][0].isnan().all()
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -240,10 +269,10 @@ def test_fields_that_make_no_handle_are_refused(rank):
             kind.combine(rows, ids, (None, None, copied, None, None, None))
 
     kind = Kind("low_latency")
-    (rows, first), (_, second) = kind.dispatch(x, ids), kind.dispatch(x, ids.flip(0))
+    rows, first = kind.dispatch(x, ids)
     for message, handle in {
-        "tensors differ": (first[0].clone(), first[1].clone(), *second[2:]),
-        "only the tensors replaced": (first[0].clone(), first[1].clone(), MOST, 128, 12),
+        r"handle\[0\] has shape": (first[0].clone(), first[1].clone(), MOST + 1, 128, 12),
+        "only the tensors replaced": (first[0].clone(), first[1].clone(), MOST, 128),
     }.items():
         with pytest.raises(AssertionError, match=message):
             kind.combine(rows, ids, handle)
@@ -311,6 +340,35 @@ def test_derived_fields_follow_a_replay(rank, name):
                 with torch._C.DisableTorchFunctionSubclass():  # As a C++ extension reads it.
                     assert torch.equal(fetched, want)
     assert [each.tolist() for each in copies] == firsts != [each.tolist() for each in fields]
+
+
+class CpuGraph:
+    """The two methods of a CUDA graph that the package wraps."""
+
+    def capture_end(self):
+        pass
+
+    def replay(self):
+        return self.run()
+
+
+@pytest.mark.parametrize("name", ["normal", "plain", "permuted", "compact", "expanded"])
+@on_drop_in(2, across=False)
+def test_a_field_that_an_extension_keeps_follows_a_replay(rank, name):
+    kind, (x, ids, _) = Kind(name), Work([9, 16], topk=2).arguments(rank)
+    with mock.patch.object(torch.cuda, "CUDAGraph", torch.cuda.CUDAGraph if rank.on_gpu else CpuGraph):
+        replay = replayable_in_place(rank, lambda: kind.dispatch(x, ids)[1])
+        if not rank.on_gpu:
+            graph = CpuGraph()
+            graph.capture_end()
+            graph.run, replay = replay, graph.replay
+        fields = kind.derived(replay())
+        firsts = [each.tolist() for each in fields]
+        ids[:4] = -1
+        wants = [each.tolist() for each in kind.derived(kind.dispatch(x, ids)[1])]
+        replay()
+    with torch._C.DisableTorchFunctionSubclass():  # As a C++ extension reads them.
+        assert [each.tolist() for each in fields] == wants != firsts
 
 
 @ONLY_ON_GPU

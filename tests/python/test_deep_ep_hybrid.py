@@ -10,7 +10,7 @@ import torch
 import deep_ep
 import hybrid_ep_cpp
 from deep_ep.hybrid_ep_buffer import indices_to_map
-from dropin import Work, assert_ints, on_drop_in, replayable, world
+from dropin import Work, as_if_capturing, assert_ints, on_drop_in, replayable, world
 from formats import FP8
 from reference import assert_bits
 
@@ -245,6 +245,25 @@ def test_a_rank_without_rows_need_not_pass_probs(rank, permute):
         out, sums = back(hidden=rows, probs=None if rank.index == 1 else received, handle=handle)
         assert_bits(out, x.cpu() * (1 + permute))
         assert_bits(sums, probs.cpu())
+
+
+@on_drop_in(2, across=False)
+def test_a_rank_without_rows_need_not_pass_probs_in_a_graph(rank):
+    buffer = deep_ep.HybridEPBuffer(world(), 128, 8, 2)
+    x = torch.ones(4, 128, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.tensor([[0, 1]] * 4, device=rank.device)
+    routing, probs = indices_to_map(ids, torch.rand(4, 2, device=rank.device), 4, 4)
+    rows, received, *_, handle = buffer.dispatch_with_permute(hidden=x, routing_map=routing, probs=probs)
+
+    def queue():
+        given = None, received if len(rows) else None
+        return [buffer.combine_with_unpermute(hidden=rows, probs=each, handle=handle) for each in given]
+
+    with as_if_capturing(rank):
+        (_, nothing), (out, sums) = replayable(rank, queue)()
+    assert nothing is None
+    assert_bits(out, x.cpu() * 2)
+    assert_bits(sums, probs.cpu())
 
 
 @on_drop_in(2)

@@ -128,6 +128,8 @@ def test_formats_have_the_contracts_bits_and_strides(rank):
         data, scales = dispatch(rank, buffer, work, **options)[0]
         if layout == "tiled":
             assert (data.shape, scales.shape) == ((16, 512, 6), (32, 4, 1, 4, 16, 6))
+            assert scales.dtype == (torch.float8_e4m3fn if name == "nvfp4" else torch.int8)
+            scales = scales if name == "nvfp4" else scales.view(torch.float8_e8m0fnu)
             data, scales = data.permute(2, 0, 1), scales.permute(5, 2, 4, 0, 1, 3)
         else:
             words = 2 if layout == "packed" else 8

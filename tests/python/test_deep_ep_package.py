@@ -156,7 +156,7 @@ def test_more_than_eight_ranks_get_the_internode_handle(rank):
     route = buffer.dispatch(x, **layout_of(buffer, ids, 12)[0])[4].route
     in_rank = torch.ones(3, 20, dtype=torch.bool)
     counts = torch.arange(20, dtype=torch.int32)
-    fields = _normal.handle_fields(route, 3, counts, counts[:7], in_rank, False, None)
+    fields = _normal.handle_fields(route, 3, counts, counts[:7], in_rank, None, None)
     handle = _normal.Handle.make("Buffer.dispatch", route, fields)
     assert (len(handle), len(handle[7])) == (10, 7)
     assert all(isinstance(each, torch.Tensor) for each in handle)

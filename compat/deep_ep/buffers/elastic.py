@@ -35,4 +35,10 @@ class ElasticBuffer(EPBase, EngramCalls, PipelineCalls, AllGatherSessions):
         scope = self._scope(
             previous_event, async_with_compute_stream, allocate_on_comm_stream, previous_event_before_epilogue
         )
-        return self._combine(scope, x, handle, topk_weights, bias, num_sms)
+        has_epilogue = previous_event_before_epilogue is not None
+        with scope:
+            finish = self._start_combine(x, handle, topk_weights, bias, num_sms, has_epilogue)
+            scope.begin_epilogue()
+            sums = finish()
+            scope.keep((x, topk_weights, bias), sums)
+        return *sums, scope.event

@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 
-from .._arguments import MaybeTensor, Rows, public_call
+from .. import _arguments, _calls
+from .._arguments import MaybeTensor, Rows, at_least, public_call
+from .._deferred import Deferring
 from .._ep_base import Combined, Dispatched, EPBase
 from .._ep_handle import EPHandle
 from .._load_balancing import LoadBalancing
+from .._sizes import align
 from ..utils import EventHandle, EventOverlap
 from .allocator import BufferAllocator, new_storage, planned_bytes
 
@@ -26,7 +29,7 @@ def _deferred(results: Dispatched | Combined) -> EventOverlap:
     return event
 
 
-class EPBuffer(EPBase, LoadBalancing):
+class EPBuffer(EPBase, LoadBalancing, Deferring):
     @public_call
     def __init__(
         self,
@@ -99,11 +102,24 @@ class EPBuffer(EPBase, LoadBalancing):
         if do_handle_copy:
             raise ValueError("do_handle_copy is True; leave it out, as the handle keeps topk_idx itself")
         _check_deferral(defer_epilogue, async_with_compute_stream)
+        stats, waits = (
+            cumulative_local_expert_recv_stats,
+            handle is None if do_cpu_sync is None else do_cpu_sync,
+        )
+        if defer_epilogue and waits and not self._may_grow(x, topk_idx, num_experts):
+            _calls.check_host_wait(self._backend)
+            sizes = num_experts, num_max_tokens_per_rank, expert_alignment, num_sms
+            flags = False, do_cpu_sync, do_expand, use_tma_aligned_col_major_sf
+            with self._scope(previous_event, True) as scope:
+                # It copies the inputs: the caller may find the device idle before the thread has begun.
+                queue = self._checked_dispatch(x, topk_idx, topk_weights, stats, *sizes, handle, *flags, True)
+                scope.keep((x, topk_idx, topk_weights, stats), ())
+            return self._defer_to_thread(queue)
         results = self._dispatch(
             x,
             topk_idx,
             topk_weights,
-            cumulative_local_expert_recv_stats,
+            stats,
             num_experts,
             num_max_tokens_per_rank,
             expert_alignment,
@@ -140,17 +156,24 @@ class EPBuffer(EPBase, LoadBalancing):
         """
         _check_deferral(defer_epilogue, async_with_compute_stream)
         scope = self._scope(previous_event, async_with_compute_stream, allocate_on_comm_stream)
-        inputs = x, handle, topk_weights, bias, num_sms
-        if not defer_epilogue or bias is None:
-            results = self._combine(scope, *inputs, use_fp32_output)
-            return _deferred(results) if defer_epilogue else results
-
-        # The caller may still write the bias, and a sum starts with it. So the whole call runs in the wait.
-        @public_call
-        def combine() -> tuple[torch.Tensor, MaybeTensor]:
-            return self._combine(self._scope(None, False, True), *inputs, use_fp32_output)[:2]
-
         with scope:
-            self._combine_inputs(*inputs)
-        scope.event.register_hook_after_wait(combine)
-        return scope.event
+            finish = self._start_combine(
+                x, handle, topk_weights, bias, num_sms, defer_epilogue, use_fp32_output
+            )
+            scope.keep((x, handle.topk_idx, topk_weights, bias), ())
+            sums = None if defer_epilogue and _arguments.parts_of(bias) else finish()
+            scope.keep((), sums or ())
+        if sums is None:
+            return self._defer_receive(scope.event, finish)
+        return _deferred((*sums, scope.event)) if defer_epilogue else (*sums, scope.event)
+
+    def _may_grow(self, x: Any, topk_idx: Any, num_experts: Any) -> bool:
+        """Growth uses the group, which another thread must not do beside the caller's own collectives."""
+        parts = x if isinstance(x, (tuple, list)) else (x,)
+        if not all(isinstance(each, torch.Tensor) and each.dim() == 2 for each in (*parts, topk_idx)):
+            return True  # The call's own checks will refuse it.
+        _ = self._backend  # It raises if the buffer was destroyed.
+        assert self.runtime is not None
+        topk = topk_idx.shape[1]  # The weights may travel beside a row too.
+        row_bytes = sum(align(each.shape[1] * each.element_size(), 16) for each in parts) + 4 * topk
+        return not self.runtime.holds(at_least("num_experts", num_experts, 1), row_bytes, topk)
