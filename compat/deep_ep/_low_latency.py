@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from types import MethodType
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 import torch
 
@@ -14,7 +13,6 @@ from ferry_ep.backend import (
     CombineCall,
     DispatchCall,
     LaunchCache,
-    PendingCall,
     checks,
     new_route,
     sources_of,
@@ -29,8 +27,23 @@ from .utils import EventOverlap
 
 _KIND: Final = LOW_LATENCY
 Hook = Callable[[], None]
-# It makes an `EventOverlap` with no event. From cold caches, running `__init__` would add to a call's time.
-_new: Final = object.__new__
+
+
+class _Supply(list[Any]):
+    """New objects for the results of later calls. From cold caches, making one takes as long as a batch."""
+
+    __slots__ = ("_make",)
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self._make = make
+
+    def refill(self) -> Any:
+        """Adds a batch, and returns one more."""
+        self.extend(self._make() for _ in range(15))
+        return self._make()
+
+
+_EVENTS: Final = _Supply(EventOverlap)
 
 
 def _format(
@@ -85,12 +98,8 @@ def _hook(backend: Backend, receive: Callable[[], object]) -> Hook:
     return functools.partial(_run_on, stream, receive)
 
 
-def _receive(pending: PendingCall) -> None:
-    """The hook of a call that has nothing to do but its receive half."""
-    try:
-        pending.receive_on_send_stream()
-    except ValueError as error:
-        raise as_argument_error(error) from None
+def _raise_argument_error(error: ValueError) -> NoReturn:
+    raise as_argument_error(error) from None
 
 
 def _source_tokens(route: Route) -> Any:
@@ -99,6 +108,12 @@ def _source_tokens(route: Route) -> Any:
 
 def _source_ranges(route: Route) -> Any:
     return sources_of(route)[2].view(torch.int64).view(route.shape.local_experts, -1)
+
+
+@functools.lru_cache(64)
+def _handles_with(fields: tuple[Any, ...]) -> _Supply:
+    """They have no route yet."""
+    return _Supply(functools.partial(Handle.make, _KIND, None, fields))
 
 
 class LowLatencyMode(StreamBuffer):
@@ -111,7 +126,7 @@ class LowLatencyMode(StreamBuffer):
         self._turn = False
 
     # A call of a known form runs no torch operation that autograd would see. So these two do without
-    # `public_call`, which would be a tenth of their time on the host.
+    # `public_call`, which would be a tenth of their time on the host. Their hook is the `PendingCall` itself.
 
     def low_latency_dispatch(
         self,
@@ -158,12 +173,12 @@ class LowLatencyMode(StreamBuffer):
                 topk_weights,
             )
         self._turn = not self._turn
-        got = pending.result
-        fields = _source_tokens, _source_ranges, num_max_dispatch_tokens_per_rank, x.shape[1], num_experts
-        handle, hook = Handle(fields), MethodType(_receive, pending) if split else None
-        handle.kind, handle.route = _KIND, got.route
+        got, handles = pending.result, pending.launch.handles
+        handle = handles.pop() if handles else handles.refill()
+        handle.route = got.route
+        event = _EVENTS.pop() if _EVENTS else _EVENTS.refill()
         received = got.x if got.scales is None else (got.x, got.scales)
-        return received, got.counts, handle, _new(EventOverlap), hook
+        return received, got.counts, handle, event, pending if split else None
 
     @public_call
     def _check_and_dispatch(
@@ -218,6 +233,7 @@ class LowLatencyMode(StreamBuffer):
                 needs_overflow=False,
                 max_tokens=max_tokens,  # As in DeepEP, the send half is the last to read the arguments.
             )
+            fields = _source_tokens, _source_ranges, max_tokens, data.shape[1], experts
             receive: Callable[[], object]
             if recovery is not None:
                 got, receive = recovery.send_dispatch(call)
@@ -225,9 +241,10 @@ class LowLatencyMode(StreamBuffer):
                 pending = backend.start(call, split)
                 got, receive = pending.result, pending.receive if split else lambda: None
                 if cacheable:
+                    pending.launch.handles = _handles_with(fields)
+                    pending.launch.raise_from_hook = _raise_argument_error
                     self._dispatches.add(settings, tensors, call, pending)
             self._turn = not self._turn
-            fields = _source_tokens, _source_ranges, max_tokens, data.shape[1], experts
             handle, counts = Handle.make(_KIND, got.route, fields), got.counts
             ranks = None if weights is None else counts.new_empty((local, rows))
 
@@ -289,7 +306,7 @@ class LowLatencyMode(StreamBuffer):
                 not (async_finish or zero_copy or overlap or self._recovery)
                 and combine_wait_recv_cost_stats is None
             )
-            settings = route.shape, id(route.backend), split
+            settings = route.shape, route.backend.id, split
             pending = self._combines.start(settings, tensors, route) if cacheable else None
         except ValueError as error:
             raise as_argument_error(error) from None
@@ -312,7 +329,8 @@ class LowLatencyMode(StreamBuffer):
                 num_sms,
             )
         self._turn = not self._turn
-        return pending.result[0], _new(EventOverlap), MethodType(_receive, pending) if split else None
+        event = _EVENTS.pop() if _EVENTS else _EVENTS.refill()
+        return pending.result[0], event, pending if split else None
 
     @public_call
     def _check_and_combine(
@@ -372,6 +390,7 @@ class LowLatencyMode(StreamBuffer):
                 pending = route.backend.start(call, split)
                 result, receive = pending.result[0], pending.receive if split else lambda: None
                 if cacheable and route.backend is backend:
+                    pending.launch.raise_from_hook = _raise_argument_error
                     self._combines.add(settings, tensors, call, pending)
             self._turn = not self._turn
 

@@ -54,6 +54,7 @@ class Backend:
         # It gives the current stream, or 0 on CPU. `torch.cuda.current_stream` takes several microseconds.
         self.stream = self.launcher.stream
         self._window_bytes, self.closed = 0, False
+        self.id = id(self)  # For the settings of a `LaunchCache`.
         self._host_counts_lock = threading.Lock()
         _OPEN.add(self)
 

@@ -4,9 +4,10 @@ import contextlib
 import datetime
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 
 from . import _checks, _given_outputs, _group, _handles, _native, _ops, _ownership
 from ._arguments import Arguments, Options
@@ -15,10 +16,10 @@ from ._backend import Backend
 from ._errors import Error
 from ._launch_cache import LaunchCache
 from ._native import PendingCall
+from ._ops import tracing
+from ._pending import Pending
 from ._requests import Call, DispatchCall
 from ._results import Dispatched, Route
-
-Result = TypeVar("Result")
 
 
 def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_tokens: int) -> int:
@@ -27,52 +28,6 @@ def window_bytes_for(ranks: int, num_experts: int, hidden: int, topk: int, max_t
     return _native.window_bytes_for(
         *map(_checks.integer, names, (ranks, num_experts, hidden, topk, max_tokens))
     )
-
-
-class Pending(Generic[Result]):
-    """A call whose send half is queued. It must be received before the fourth call after it starts."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        traced: _ops.Traced,
-        call: Call,
-        sent: torch.Tensor,
-        pending: PendingCall | None = None,
-    ) -> None:
-        """`sent` is the handle that stands for `pending`, which a traced call does not have."""
-        self._backend, self._traced, self._grad_enabled = backend, traced, torch.is_grad_enabled()
-        self._held: tuple[Call, torch.Tensor] | None = call, sent
-        self._pending = pending
-
-    def receive(self) -> Result:
-        """Queues the receive half on the current stream, and returns what the whole call would."""
-        if self._held is None:
-            raise ValueError("this call was received already; keep what the first receive returned")
-        call, sent = self._held
-        tracking = torch.is_grad_enabled()
-        if tracking is not self._grad_enabled and any(
-            isinstance(value, torch.Tensor) and value.requires_grad for value in call
-        ):
-            mode = "enabled" if self._grad_enabled else "disabled"
-            raise ValueError(
-                f"this call was sent with gradients {mode}, and an argument needs one; receive it in the "
-                "same mode, or detach the argument"
-            )
-        result: Any
-        if _ops.tracing():
-            result = self._traced.public_result(call, sent)
-        else:
-            if self._pending is None:
-                result = self._backend.launcher.receive(_handles.unwrap(sent))
-            else:
-                result = self._pending.receive()
-            if type(call) is DispatchCall and call.routing is not None:
-                result.route._plan = sent
-            result = public_result(self._backend, call, result, tracking)
-        self._held = self._pending = None
-        received: Result = result
-        return received
 
 
 class Exchange:
@@ -349,43 +304,52 @@ class Exchange:
         options: Options,
         split: bool,
     ) -> Any:
-        if _ops.tracing():
+        if tracing():
             return self._trace(
                 self._arguments.dispatch(x, ids, weights, route, global_scale, options, out), split
             )
-        data, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
+        data, scales = x if type(x) is not Tensor and isinstance(x, tuple) and len(x) == 2 else (x, None)
         tensors: tuple[Any, ...] = data, weights, ids, scales, global_scale
         if out is not None:
             tensors += out if isinstance(out, tuple) and len(out) == 2 and out[1] is not None else (out, None)
-        settings = options, split, torch.is_grad_enabled(), getattr(route, "shape", route)
+        settings = (
+            options,
+            split,
+            is_grad_enabled(),
+            None if route is None else getattr(route, "shape", route),
+        )
         pending = self._dispatches.start(settings, tensors, route)
         if pending is None:
             call = self._arguments.dispatch(x, ids, weights, route, global_scale, options, out)
             self._dispatches.add(settings, tensors, call, pending := self._backend.start(call, split))
-        return self._finish(pending, split)
+        if out is not None:
+            _given_outputs.note_written(pending.call)
+        return pending.make_public(self._backend, self._traced) if split else self._result(pending)
 
     def _combine(
         self, y: Any, route: Any, weights: Any, ready: Any, out: Any, options: Options, split: bool
     ) -> Any:
-        if _ops.tracing():
+        if tracing():
             return self._trace(self._arguments.combine(y, route, weights, ready, options, out), split)
-        tensors, settings = (y, weights, None, out, ready), (options, split, getattr(route, "shape", None))
+        try:
+            shape = route.shape
+        except AttributeError:  # The checks will say what is wrong.
+            shape = None
+        tensors, settings = (y, weights, None, out, ready), (options, split, shape)
         pending = self._combines.start(settings, tensors, route)
         if pending is None:
             call = self._arguments.combine(y, route, weights, ready, options, out)
             self._combines.add(settings, tensors, call, pending := self._backend.start(call, split))
-        return self._finish(pending, split)
+        if out is not None:
+            _given_outputs.note_written(pending.call)
+        return pending.make_public(self._backend, self._traced) if split else self._result(pending)
 
-    def _finish(self, pending: PendingCall, split: bool) -> Any:
+    def _result(self, pending: PendingCall) -> Any:
         call = pending.call
-        if call.out is not None:
-            _given_outputs.note_written(call)
-        if split:
-            return Pending(self._backend, self._traced, call, _handles.wrap(pending.hold(True)), pending)
         if type(call) is DispatchCall and call.routing is not None:
             # Only as a tensor can the route enter a compiled function.
-            pending.result.route._plan = _handles.wrap(pending.started)
-        return public_result(self._backend, call, pending.result, torch.is_grad_enabled())
+            pending.result.route._plan = self._backend.launcher.wrap(pending.started)
+        return public_result(self._backend, call, pending.result, is_grad_enabled())
 
     def _trace(self, call: Call, split: bool) -> Any:
         if call.out is not None and split:

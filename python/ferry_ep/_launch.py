@@ -4,7 +4,7 @@ python/native/launch.cpp starts and receives the calls. It comes back here for w
 """
 
 import math
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NoReturn
 
 import torch
 
@@ -88,7 +88,11 @@ class Launch(_native.PreparedLaunch):
 
     def __init__(self, backend: "Backend", split: bool) -> None:
         super().__init__(backend.launcher, split)
-        self.backend = backend
+        self.backend, self.empty_rows = backend, backend.empty_rows
+
+    def raise_from_hook(self, error: ValueError) -> NoReturn:
+        """Runs if a `PendingCall` is called as a hook, and fails so. An interface may set its own."""
+        raise error
 
     def allocate_like(self, pending: PendingCall) -> None:
         """Makes later calls allocate ahead the outputs that the library asked this one for."""

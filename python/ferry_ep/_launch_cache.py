@@ -22,6 +22,8 @@ class LaunchCache(_native.LaunchCache):
     route.
     """
 
+    __slots__ = ()
+
     def add(
         self, settings: tuple[Any, ...], tensors: tuple[Any, ...], call: Any, pending: _native.PendingCall
     ) -> None:

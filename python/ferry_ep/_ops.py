@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final, get_type_hints
 
 import torch
+from torch._C import _len_torch_dispatch_stack
 from torch._higher_order_ops import effects
+from torch.compiler import is_dynamo_compiling
 
 from . import _autograd, _handles, _outputs
 from ._arguments import as_matrix
@@ -34,7 +36,7 @@ _TAGS: Final[dict[str, Any]] = (
 
 def tracing() -> bool:
     """Whether calls must be ops. A dispatch mode, such as selective checkpointing, sees nothing else."""
-    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0
 
 
 class Traced:
@@ -151,13 +153,14 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
         backend, sent = _handles.unwrap(arguments[-2]), arguments[-1]
         call: Any = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
         if results == 1:
-            return _handles.wrap(backend.start(call, True).hold(False))
+            return backend.launcher.wrap(backend.start(call, True).hold(False))
         receive = backend.launcher.receive
         result = backend.start(call).result if sent is None else receive(_handles.unwrap(sent))
         if kind is CombineCall:
             return without_none(result)
-        *tensors, route = vars(result).values()
-        return without_none([*tensors, None if call.routing is None else _handles.wrap(route._plan)])
+        plan = None if call.routing is None else backend.launcher.wrap(result.route._plan)
+        tensors = result.x, result.scales, result.weights, result.topk_idx, result.counts, result.overflow
+        return without_none([*tensors, plan])
 
     def fake(*arguments: Any) -> Any:
         _patch_inductor(overload)

@@ -1,4 +1,4 @@
-"""What a dispatch returns."""
+"""What a dispatch returns. python/native/launch.cpp sets the slots of these classes by their positions."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class RouteShape(NamedTuple):
     wide_ids: bool  # Whether the ids are int64.
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Route:
     """Where one dispatch put its rows. It can be used any number of times."""
 
@@ -30,7 +30,7 @@ class Route:
     backend: Any = None  # What was passed to `new_route`. The route keeps it alive.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Dispatched:
     """The rows that came to this rank's experts."""
 

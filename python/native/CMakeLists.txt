@@ -6,4 +6,6 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB ferry_bindings CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_native NB_DOMAIN ferry NB_SUPPRESS_WARNINGS NOMINSIZE ${ferry_bindings})
 target_link_libraries(_native PRIVATE ferry_objects)
+# A call into Python then needs no stub, which a decode call would have to fetch from memory.
+target_compile_options(_native PRIVATE -fno-plt)
 install(TARGETS _native LIBRARY DESTINATION ferry_ep COMPONENT python)

@@ -28,13 +28,66 @@ int drop_open_calls(PyObject* self) {
   return 0;
 }
 
-/// Lets the garbage collector free an exchange that was dropped between the halves of a call.
-template <class T, inquiry kClear = nullptr>
-nb::type_slots collected() {
-  static const std::array<PyType_Slot, 3> kSlots{
-      {{Py_tp_traverse, reinterpret_cast<void*>(traverse<T>)},
-       {kClear != nullptr ? Py_tp_clear : 0, reinterpret_cast<void*>(kClear)},
-       {0, nullptr}}};
+// What a decode call uses is bound without nanobind's conversions. Flattened, the code of each function lies
+// in one piece, which the CPU fetches ahead.
+
+PendingCall& pending_in(PyObject* self) {
+  if (!nb::inst_ready(self)) throw nb::type_error("the PendingCall was not initialised");
+  return *nb::inst_ptr<PendingCall>(self);
+}
+
+[[gnu::flatten]] PyObject* start_known_form(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  return for_python([&] {
+    if (!nb::inst_ready(self) || count != 3 || !PyTuple_Check(arguments[0]) || !PyTuple_Check(arguments[1])) {
+      throw nb::type_error("start takes a tuple of settings, a tuple of tensors, and a route or None");
+    }
+    return nb::inst_ptr<LaunchCache>(self)->start(arguments[0], arguments[1], arguments[2]);
+  });
+}
+
+[[gnu::flatten]] PyObject* make_public(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  return for_python([&] {
+    if (count != 2) throw nb::type_error("make_public takes a Backend and a Traced");
+    return pending_in(self).make_public(self, arguments[0], arguments[1]);
+  });
+}
+
+[[gnu::flatten]] PyObject* receive_without_gradients(PyObject* self, PyObject* public_pending) {
+  return for_python([&] { return pending_in(self).receive_without_gradients(self, public_pending); });
+}
+
+/// A `PendingCall` is its own hook: calling it queues the receive half on the stream of the send half.
+[[gnu::flatten]] PyObject* call_as_hook(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  PyObject* result = for_python([&]() -> nb::object {
+    if (length(arguments) > 0 || (keywords != nullptr && PyDict_GET_SIZE(keywords) > 0)) {
+      throw nb::type_error("the hook takes no arguments");
+    }
+    pending_in(self).receive_on_send_stream(self);
+    return nb::none();
+  });
+  if (result != nullptr || PyErr_ExceptionMatches(PyExc_ValueError) == 0) return result;
+  const nb::python_error error;
+  return PyObject_CallMethod(nb::inst_ptr<PendingCall>(self)->launch().ptr(), "raise_from_hook", "O",
+                             error.value().ptr());
+}
+
+PyObject* get_launch(PyObject* self, void* /*closure*/) {
+  return for_python([&] { return pending_in(self).launch(); });
+}
+
+PyObject* get_result(PyObject* self, void* /*closure*/) {
+  return for_python([&] { return nb::borrow(pending_in(self).result()); });
+}
+
+template <class T>
+PyType_Slot slot(int id, T* value) {
+  return {id, reinterpret_cast<void*>(value)};
+}
+
+/// With `traverse`, the garbage collector can free an exchange that was dropped between the halves of a call.
+template <class T, class... Slots>
+nb::type_slots slots_of(Slots... others) {
+  static const std::array kSlots{slot(Py_tp_traverse, traverse<T>), others..., PyType_Slot{}};
   return {kSlots.data()};
 }
 
@@ -81,14 +134,15 @@ void define_arguments(nb::module_& module) {
 }
 
 void define_launches(nb::module_& module) {
-  nb::class_<Launcher>(module, "Launcher", collected<Launcher, drop_open_calls>())
+  nb::class_<Launcher>(module, "Launcher", slots_of<Launcher>(slot(Py_tp_clear, drop_open_calls)))
       .def(nb::init<nb::handle_t<Exchange>, int>())
       .def("stream",
            [](const Launcher& self) { return reinterpret_cast<Address>(self.device.current_stream()); })
+      .def("wrap", [](Launcher& self, nb::handle value) { return self.handles.wrap(value).tensor; })
       .def("receive", &Launcher::receive)
       .def("close", &Launcher::close)
       .def("drop_open_calls", &Launcher::drop_open_calls);
-  nb::class_<PreparedLaunch>(module, "PreparedLaunch", collected<PreparedLaunch>())
+  nb::class_<PreparedLaunch>(module, "PreparedLaunch", slots_of<PreparedLaunch>())
       .def("__init__",
            [](PreparedLaunch* self, nb::handle_t<Launcher> launcher, bool split) {
              new (self) PreparedLaunch{nb::borrow(launcher), split};
@@ -113,9 +167,10 @@ void define_launches(nb::module_& module) {
            [](nb::handle_t<PreparedLaunch> self, const nb::tuple& call, std::int64_t max_tokens) {
              return PreparedLaunch::receive_reads_input(self, call, max_tokens);
            });
-  nb::class_<LaunchCache>(module, "LaunchCache", collected<LaunchCache>())
+  static std::array<PyMethodDef, 2> methods{
+      {{"start", std::bit_cast<PyCFunction>(&start_known_form), METH_FASTCALL, nullptr}, {}}};
+  nb::class_<LaunchCache>(module, "LaunchCache", slots_of<LaunchCache>(slot(Py_tp_methods, methods.data())))
       .def(nb::init<>())
-      .def("start", &LaunchCache::start, nb::arg(), nb::arg(), nb::arg().none())
       .def("insert", &LaunchCache::insert)
       .def("size", &LaunchCache::size)
       .def("clear", &LaunchCache::clear);
@@ -123,26 +178,33 @@ void define_launches(nb::module_& module) {
 
 void define_started_calls(nb::module_& module) {
   using Self = nb::pointer_and_handle<PendingCall>;
-  nb::class_<StartedCall>(module, "Call")
+  nb::class_<StartedCall>(module, "Call", nb::pooled())
       .def_prop_ro("memory", &StartedCall::memory)
       .def_ro("flagged", &StartedCall::flagged)
       .def_ro("arena_bytes_needed", &StartedCall::arena_bytes_needed)
       .def("span_in_arena",
            [](const StartedCall& call, Output what) { return call.spans.at(static_cast<size_t>(what)); });
-  nb::class_<PendingCall>(module, "PendingCall", collected<PendingCall>())
+  static std::array<PyMethodDef, 3> methods{
+      {{"make_public", std::bit_cast<PyCFunction>(&make_public), METH_FASTCALL, nullptr},
+       {"receive_without_gradients", receive_without_gradients, METH_O, nullptr},
+       {}}};
+  static std::array<PyGetSetDef, 3> properties{{{"launch", get_launch, nullptr, nullptr, nullptr},
+                                                {"result", get_result, nullptr, nullptr, nullptr},
+                                                {}}};
+  nb::class_<PendingCall>(
+      module, "PendingCall", nb::pooled(),
+      slots_of<PendingCall>(slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, properties.data()),
+                            slot(Py_tp_call, call_as_hook)))
       .def(nb::init<nb::handle_t<PreparedLaunch>, nb::tuple>())
-      .def_prop_ro("launch", &PendingCall::launch)
       .def_prop_ro("call", &PendingCall::call)
       .def_prop_ro("started", &PendingCall::started)
-      .def_prop_ro("result", &PendingCall::result)
       .def_prop_ro("outputs", &PendingCall::outputs)
       .def_prop_ro("memory", &PendingCall::memory)
       .def("hold", &PendingCall::hold)
       .def("allocate", [](PendingCall& self, Output what, std::int64_t rows,
                           std::int64_t bytes) { self.allocate(what, rows, bytes); })
       .def("dispatched", &PendingCall::dispatched)
-      .def("receive", [](Self self) { return self.p->receive(self.h); })
-      .def("receive_on_send_stream", [](Self self) { self.p->receive_on_send_stream(self.h); });
+      .def("receive", [](Self self) { return self.p->receive(self.h); });
 }
 
 }  // namespace

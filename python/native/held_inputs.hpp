@@ -15,11 +15,11 @@ class HeldInput {
   HeldInput(size_t field, nb::handle tensor, bool watch)
       : field_(field),
         tensor_(nb::borrow(tensor)),
-        storage_(call_method(tensor, attribute_names().untyped_storage)),
-        storage_address_(data_of(storage_)) {
+        storage_(tensor_methods().untyped_storage(tensor)),
+        storage_address_(storage_address()) {
     // An inference tensor counts no writes.
-    if (!watch || call_method(tensor, attribute_names().is_inference).is(Py_True)) return;
-    version_ = attribute(tensor, attribute_names().version);
+    if (!watch || tensor_methods().is_inference(tensor).is(Py_True)) return;
+    version_ = version();
     address_ = data_of(tensor);
   }
 
@@ -28,14 +28,25 @@ class HeldInput {
 
   /// Runs before the receive half, so that no peer gets what was changed.
   void check_unchanged(nb::handle call) const {
+    if (storage_address() != storage_address_ || (version_.is_valid() && !version().equal(version_))) {
+      check_change(call);
+    }
+  }
+
+ private:
+  const void* storage_address() const { return to_pointer(tensor_methods().storage_data_ptr(storage_)); }
+  nb::object version() const { return nb::getattr(tensor_, tensor_methods().version); }
+
+  /// Throws unless the change leaves the call's values as they were.
+  [[gnu::cold, gnu::noinline]] void check_change(nb::handle call) const {
     static constexpr const char* kRemedy = "To go on, call exclude with no ranks on all ranks";
-    if (data_of(storage_) != storage_address_ && nb::cast<std::int64_t>(tensor_.attr("numel")()) > 0) {
+    if (storage_address() != storage_address_ && nb::cast<std::int64_t>(tensor_.attr("numel")()) > 0) {
       throw Error(concat("the storage of ", name_in(call),
                          " was resized between the halves of a call, so its values are gone; free it only "
                          "after receive(). ",
                          kRemedy));
     }
-    if (!version_.is_valid() || attribute(tensor_, attribute_names().version).equal(version_)) return;
+    if (!version_.is_valid() || version().equal(version_)) return;
     // A slice also counts the writes to the rest of its base. A tensor that was only pointed at other memory
     // has left the old values as they were.
     const nb::object base = tensor_.attr("_base");
@@ -49,7 +60,6 @@ class HeldInput {
     }
   }
 
- private:
   std::string name_in(nb::handle call) const {
     const auto name = nb::cast<std::string>(call.attr("_fields")[field_]);
     return name == "routing" ? "topk_idx" : name;

@@ -20,23 +20,33 @@ nb::object make_instance(Arguments&&... arguments) {
   return instance;
 }
 
-nb::object from_results(const char* name) { return nb::module_::import_("ferry_ep._results").attr(name); }
+nb::object imported(const char* module, const char* name) { return nb::module_::import_(module).attr(name); }
+
+/// For what a call seldom needs of Python. It keeps that code away from the code that every call runs.
+template <class... Arguments>
+[[gnu::cold, gnu::noinline]] nb::object call_method(nb::handle object, const char* name,
+                                                    const Arguments&... arguments) {
+  return object.attr(name)(arguments...);
+}
+
+bool is_started_call(nb::handle value) {
+  static const nb::handle kStartedCall = nb::type<StartedCall>();
+  return value.is_valid() && value.type().is(kStartedCall);
+}
+
+/// It raises for a handle that was copied.
+[[gnu::cold, gnu::noinline]] nb::object ask_for_plan(nb::handle route) {
+  nb::object plan = imported("ferry_ep._results", "plan_of")(route);
+  if (is_started_call(plan)) return plan;
+  throw std::invalid_argument("route is not from a dispatch of this exchange; pass one that it returned");
+}
 
 /// The `StartedCall` that made the route of `call`, or null if the call makes a new route.
 nb::object dispatch_of(const Launcher& launcher, nb::handle call) {
-  static const nb::handle kStartedCall = nb::type<StartedCall>();
-  nb::object plan = attribute(item(call, 0), attribute_names().plan);
+  nb::object plan = launcher.route_type.get(item(call, 0), kRoutePlan);
   if (plan.is_none()) return {};
-  if (launcher.device.is_tensor(plan)) {
-    // For a handle that was copied, `plan_of` raises.
-    plan = nb::getattr(call_method(plan, attribute_names().untyped_storage), attribute_names().handle_value,
-                       nb::none());
-  }
-  if (!plan.type().is(kStartedCall)) plan = call_function(launcher.plan_of, item(call, 0));
-  if (!plan.type().is(kStartedCall)) {
-    throw std::invalid_argument("route is not from a dispatch of this exchange; pass one that it returned");
-  }
-  return plan;
+  if (is_tensor(plan)) plan = Handle::value_of(plan);
+  return is_started_call(plan) ? plan : ask_for_plan(item(call, 0));
 }
 
 const StartedCall* started_call_in(const nb::object& object) {
@@ -95,9 +105,9 @@ nb::list StartedCall::memory() const {
 
 Launcher::Launcher(nb::handle_t<Exchange> exchange, int cuda_index)
     : device(cuda_index),
-      route_type(from_results("Route")),
-      dispatched_type(from_results("Dispatched")),
-      plan_of(from_results("plan_of")),
+      route_type(imported("ferry_ep._results", "Route")),
+      dispatched_type(imported("ferry_ep._results", "Dispatched")),
+      pending_type(imported("ferry_ep._pending", "Pending")),
       exchange_(nb::borrow(exchange)) {}
 
 nb::object Launcher::exchange() const {
@@ -134,7 +144,9 @@ void Launcher::visit_references(const ReferenceVisitor& visit) const {
 }
 
 nb::object PreparedLaunch::start(nb::handle launch, nb::object call) {
-  if (nb::inst_ptr<PreparedLaunch>(launch)->copies_inputs) call = launch.attr("with_copied_inputs")(call);
+  if (nb::inst_ptr<PreparedLaunch>(launch)->copies_inputs) {
+    call = call_method(launch, "with_copied_inputs", call);
+  }
   nb::object pending = make_instance<PendingCall>(launch, std::move(call));
   nb::inst_ptr<PendingCall>(pending)->start(pending);
   return pending;
@@ -165,7 +177,7 @@ void PendingCall::start(nb::handle self) {
   const nb::object dispatch_object = dispatch_of(launcher, call_);
   const StartedCall* dispatch = started_call_in(dispatch_object);
   makes_route_ = dispatch == nullptr;
-  if (dispatch != nullptr && dispatch->stream != stream_) launch_.attr("keep_route")(item(call_, 0));
+  if (dispatch != nullptr && dispatch->stream != stream_) call_method(launch_, "keep_route", item(call_, 0));
   std::visit([&](const auto& args) { queue(*nb::inst_ptr<Exchange>(exchange), args, dispatch); },
              launch.args);
   if (launch.split) launcher.add_open(self);
@@ -180,13 +192,13 @@ void PendingCall::allocate_ahead() {
   const bool plain = device.is_plain(like);
   for (const auto& [index, wanted] : launch.allocations) {
     outputs_[index] = item(wanted, 1).is_none()
-                          ? launch_.attr("backend").attr("empty_rows")(like, item(wanted, 0), item(wanted, 2))
+                          ? call_method(launch_, "empty_rows", like, item(wanted, 0), item(wanted, 2))
                           : device.empty_strided(like, wanted, plain);
     addresses_[index] = data_of(outputs_[index]);
   }
 }
 
-void PendingCall::use_given(Output what, nb::handle tensor) {
+[[gnu::noinline]] void PendingCall::use_given(Output what, nb::handle tensor) {
   void* address = data_of(tensor);
   if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0 &&
       nb::cast<std::int64_t>(tensor.attr("nbytes")) > 0) {
@@ -257,7 +269,7 @@ void PendingCall::queue(Exchange& exchange, CombineArgs args, const StartedCall*
   }
 }
 
-[[gnu::flatten]] nb::object PendingCall::hold(bool watch) {
+nb::object PendingCall::hold(bool watch) {
   // With `ready`, the experts write their rows and their signals while the call is open.
   watch = watch && (is_dispatch() || item(call_, kReady).is_none());
   const size_t last = is_dispatch() ? size_t{kDropped} : size_t{kCombineWaitNs};
@@ -266,8 +278,36 @@ void PendingCall::queue(Exchange& exchange, CombineArgs args, const StartedCall*
     if (!item(call_, field).is_none()) held_.emplace_back(field, item(call_, field), watch);
   }
   // Aliases keep their shapes for the allocator, which runs in the receive half.
-  if (!result_.is_valid()) call_ = launch_.attr("with_aliased_inputs")(call_);
+  if (!result_.is_valid()) call_ = call_method(launch_, "with_aliased_inputs", call_);
   return started_;
+}
+
+nb::object PendingCall::make_public(nb::handle self, nb::handle backend, nb::handle traced) {
+  Launcher& launcher = form().launcher();
+  const nb::object given = call_;  // Holding may replace it.
+  handle_ = launcher.handles.wrap(hold(true));
+  const nb::handle grad_enabled = launcher.device.grad_enabled() ? Py_True : Py_False;
+  return launcher.pending_type.make({backend, given, grad_enabled, self, handle_.tensor, traced});
+}
+
+nb::object PendingCall::receive_without_gradients(nb::handle self, nb::handle public_pending) {
+  Launcher& launcher = form().launcher();
+  if (launcher.pending_type.get(public_pending, kPendingGradEnabled).is(Py_True) ||
+      launcher.device.grad_enabled() || launcher.device.in_dispatch_mode()) {
+    return nb::none();
+  }
+  receive_on(self, launcher.device.current_stream());
+  for (const PendingSlot slot : {kPendingCall, kPendingNative, kPendingSent}) {
+    launcher.pending_type.set(public_pending, slot, Py_None);
+  }
+  if (makes_route_) {
+    // Only as a tensor can the route enter a compiled function.
+    launcher.route_type.set(launcher.dispatched_type.get(result_, kRouteOfDispatched), kRoutePlan,
+                            handle_.tensor);
+  } else {
+    launcher.handles.give_back(std::move(handle_));
+  }
+  return is_dispatch() ? result_ : nb::borrow(item(result_, 0));
 }
 
 nb::object PendingCall::receive(nb::handle self) {
@@ -277,18 +317,20 @@ nb::object PendingCall::receive(nb::handle self) {
 
 void PendingCall::receive_on_send_stream(nb::handle self) { receive_on(self, stream_); }
 
-[[gnu::flatten]] void PendingCall::receive_on(nb::handle self, Stream stream) {
+void PendingCall::receive_on(nb::handle self, Stream stream) {
   for (const HeldInput& input : held_) input.check_unchanged(call_);
   Launcher& launcher = form().launcher();
   queue_receive_half(launcher, started_call(), stream);
   launcher.remove_open(self);
-  if (stream != stream_) {
-    nb::list storages;
-    for (const HeldInput& input : held_) storages.append(input.storage());
-    launch_.attr("keep_call")(self, storages);
-    started_call().stream.reset();
-  }
+  if (stream != stream_) keep_for_other_stream(self);
   if (!result_.is_valid()) make_result();
+}
+
+[[gnu::noinline]] void PendingCall::keep_for_other_stream(nb::handle self) {
+  nb::list storages;
+  for (const HeldInput& input : held_) storages.append(input.storage());
+  call_method(launch_, "keep_call", self, storages);
+  started_call().stream.reset();
 }
 
 void PendingCall::make_result() {
@@ -299,9 +341,10 @@ void PendingCall::make_result() {
   }
   nb::object route = nb::borrow(item(call_, 0));
   if (makes_route_) {
-    nb::object shape = attribute(route, attribute_names().shape);
-    if (form().waits_on_host) shape = launch_.attr("fit_to_rows")(shape, outputs());
-    route = form().launcher().route_type.make({started_, shape, attribute(route, attribute_names().backend)});
+    const auto& route_type = form().launcher().route_type;
+    nb::object shape = route_type.get(route, kRouteShape);
+    if (form().waits_on_host) shape = call_method(launch_, "fit_to_rows", shape, outputs());
+    route = route_type.make({started_, shape, route_type.get(route, kRouteBackend)});
   }
   result_ = dispatched(route);
 }
@@ -312,14 +355,14 @@ nb::object PendingCall::dispatched(nb::handle route) const {
                                                  output(Output::kCounts), output(Output::kOverflow), route});
 }
 
-nb::list PendingCall::outputs() const {
+[[gnu::noinline]] nb::list PendingCall::outputs() const {
   nb::list tensors;
   for (size_t index = 0; index < kNumOutputs; ++index) tensors.append(output(index));
   return tensors;
 }
 
 void PendingCall::visit_references(const ReferenceVisitor& visit) const {
-  for (const nb::object* each : {&launch_, &call_, &result_}) visit(*each);
+  for (const nb::object* each : {&launch_, &call_, &result_, &handle_.tensor}) visit(*each);
   for (const nb::object& tensor : outputs_) visit(tensor);
   for (const HeldInput& input : held_) visit(input.tensor());
 }

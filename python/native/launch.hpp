@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "handles.hpp"
 #include "held_inputs.hpp"
 
 namespace ferry {
@@ -17,6 +18,19 @@ namespace ferry {
 inline constexpr size_t kNumOutputs = static_cast<size_t>(Output::kScales) + 1;
 /// The outputs of a combine, as in _launch.py.
 enum CombineOutput { kNewOut, kScalarsOut, kScratch, kCopyOfY };
+
+/// The slots of `Dispatched` and `Route` in _results.py, and of `Pending` in _pending.py.
+enum DispatchedSlot { kRouteOfDispatched = 6, kNumDispatchedSlots };
+enum RouteSlot { kRoutePlan, kRouteShape, kRouteBackend, kNumRouteSlots };
+enum PendingSlot {
+  kPendingBackend,
+  kPendingCall,
+  kPendingGradEnabled,
+  kPendingNative,
+  kPendingSent,
+  kPendingTraced,
+  kNumPendingSlots
+};
 
 /// What is left of a call once it has been received. For a new dispatch, this stands for its route.
 struct StartedCall {
@@ -61,9 +75,10 @@ class Launcher {
   void visit_references(const ReferenceVisitor& visit) const;
 
   const TorchDevice device;
-  const RecordType route_type;
-  const RecordType dispatched_type;
-  const nb::object plan_of;
+  const RecordType<kNumRouteSlots> route_type;
+  const RecordType<kNumDispatchedSlots> dispatched_type;
+  const RecordType<kNumPendingSlots> pending_type;
+  Handles handles;
 
  private:
   nb::object exchange_;
@@ -101,7 +116,7 @@ class PendingCall {
  public:
   PendingCall(nb::handle launch, nb::object call);
 
-  /// In these three, `self` is the Python object that holds this.
+  /// `self` is always the Python object that holds this.
   void start(nb::handle self);
   /// Queues the receive half on the current stream, and returns the result.
   nb::object receive(nb::handle self);
@@ -110,6 +125,11 @@ class PendingCall {
   /// Keeps the arguments' storages until the receive half. With `watch`, writing to an argument is an error
   /// until then. Returns `started()`.
   nb::object hold(bool watch);
+  /// Holds and watches the arguments, and returns a `ferry_ep.Pending`.
+  nb::object make_public(nb::handle self, nb::handle backend, nb::handle traced);
+  /// Does what that object's `receive` does. If gradients were enabled in either half, or a dispatch mode is
+  /// active, it does nothing and returns None.
+  nb::object receive_without_gradients(nb::handle self, nb::handle public_pending);
   /// Has Python allocate an output of a dispatch, and returns its address.
   void* allocate(Output what, std::int64_t rows, std::int64_t bytes);
   /// The outputs of a dispatch, with this route.
@@ -141,12 +161,14 @@ class PendingCall {
   void queue(Exchange& exchange, DispatchArgs args, const StartedCall* repeated);
   void queue(Exchange& exchange, CombineArgs args, const StartedCall* dispatch);
   void receive_on(nb::handle self, Stream stream);
+  void keep_for_other_stream(nb::handle self);
   void make_result();
 
   nb::object launch_;
   nb::object call_;
   nb::object started_;
   nb::object result_;
+  Handle handle_;  ///< Only a public call has one.
   Stream stream_ = nullptr;
   bool makes_route_ = false;
   std::array<nb::object, kNumOutputs> outputs_;

@@ -12,8 +12,7 @@ class LaunchCache {
  public:
   /// Starts the call if its form is known, and returns its `PendingCall`. Otherwise it returns None. `route`
   /// is that of a combine or of a repeated dispatch, and else None.
-  [[gnu::flatten]] nb::object start(const nb::tuple& settings, const nb::tuple& tensors,
-                                    nb::handle route) const {
+  nb::object start(nb::handle settings, nb::handle tensors, nb::handle route) {
     const std::shared_ptr<const Form> form = find(settings, tensors);
     if (form == nullptr) return nb::none();
     // A named tuple has the layout of a plain one.
@@ -36,14 +35,15 @@ class LaunchCache {
               nb::handle_t<PreparedLaunch> launch, nb::tuple call) {
     const std::optional<size_t> hash = hash_of(settings, tensors);
     if (!hash) return;
-    forms_[*hash].push_back(std::make_shared<const Form>(
-        Form{settings, given_among(tensors), std::move(accepts), nb::borrow(launch), std::move(call)}));
+    forms_[*hash].push_back(std::make_shared<const Form>(Form{
+        settings, given_among(tensors), Function(std::move(accepts)), nb::borrow(launch), std::move(call)}));
     ++size_;
   }
 
   size_t size() const { return size_; }
   void clear() {
     size_ = 0;
+    latest_.reset();
     std::exchange(forms_, {});
   }
 
@@ -62,9 +62,14 @@ class LaunchCache {
   struct Form {
     nb::object settings;
     std::uint32_t given;  ///< A bit for each tensor that is not None.
-    nb::object accepts;
+    Function accepts;
     nb::object launch;
     nb::object call;
+
+    /// `present` are the tensors that are not None. This runs no Python code.
+    bool matches(nb::handle its_settings, std::uint32_t its_given, nb::handle present) const {
+      return given == its_given && same(settings, its_settings) && accepts.apply(present).is(Py_True);
+    }
   };
 
   static std::uint32_t given_among(nb::handle tensors) {
@@ -94,7 +99,7 @@ class LaunchCache {
   static std::optional<size_t> hash_of(nb::handle settings, nb::handle tensors) {
     size_t hash = 0;
     if (length(tensors) == 0 || !add_to_hash(settings, hash)) return std::nullopt;
-    const nb::object bytes = nb::steal(PyObject_GetAttr(item(tensors, 0).ptr(), attribute_names().nbytes));
+    const nb::object bytes = nb::steal(PyObject_GetAttr(item(tensors, 0).ptr(), tensor_methods().nbytes));
     if (bytes.is_valid()) return add_to_hash(bytes, hash) ? std::optional(hash) : std::nullopt;
     if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
     PyErr_Clear();  // The checks will say what is wrong.
@@ -119,24 +124,30 @@ class LaunchCache {
   }
 
   /// The result is shared, because another thread may clear the cache while the call runs.
-  std::shared_ptr<const Form> find(nb::handle settings, nb::handle tensors) const {
-    const std::optional<size_t> hash = hash_of(settings, tensors);
-    if (!hash) return nullptr;
+  std::shared_ptr<const Form> find(nb::handle settings, nb::handle tensors) {
     const std::uint32_t given = given_among(tensors);
     const nb::object present = owned(PyTuple_New(std::popcount(given)));
     for (size_t i = 0, next = 0; i < length(tensors); ++i) {
       if ((given >> i & 1) != 0) PyTuple_SET_ITEM(present.ptr(), next++, item(tensors, i).inc_ref().ptr());
     }
-    const auto found = forms_.find(*hash);
+    // The layers of a model pass one form after each other, which then needs no hash.
+    if (latest_ != nullptr && latest_->matches(settings, given, present)) return latest_;
+    return look_up(settings, tensors, present);
+  }
+
+  [[gnu::noinline]] std::shared_ptr<const Form> look_up(nb::handle settings, nb::handle tensors,
+                                                        nb::handle present) {
+    const std::optional<size_t> hash = hash_of(settings, tensors);
+    const auto found = hash ? forms_.find(*hash) : forms_.end();
     if (found == forms_.end()) return nullptr;
     // Nothing in this loop runs Python code, so the cache cannot change under it.
     for (const auto& form : found->second) {
-      if (form->given != given || !same(form->settings, settings)) continue;
-      if (owned(PyObject_Call(form->accepts.ptr(), present.ptr(), nullptr)).is(Py_True)) return form;
+      if (form->matches(settings, given_among(tensors), present)) return latest_ = form;
     }
     return nullptr;
   }
 
+  std::shared_ptr<const Form> latest_;  ///< One of `forms_`, or null.
   std::unordered_map<size_t, std::vector<std::shared_ptr<const Form>>> forms_;
   size_t size_ = 0;
 };

@@ -2,15 +2,16 @@
 #pragma once
 
 #include <algorithm>
-#include <memory_resource>
 
 #include "common/text.hpp"
+#include "runtime/block_pool.hpp"
 #include "runtime/error_reporter.hpp"
 
 namespace ferry {
 
 class CallOrder {
  public:
+  /// It should capture at most two pointers, which `std::function` holds without an allocation.
   using ReceiveHalf = std::function<Dispatched(Stream)>;
 
   CallOrder(RankContext& context, ErrorReporter& errors) : context_(context), errors_(errors) {}
@@ -33,9 +34,9 @@ class CallOrder {
   }
 
   void count_call() { ++calls_; }
-  /// Returns the call's number.
-  uint64_t add_pending(ReceiveHalf receive) {
-    pending_[calls_ % kSlots] = {calls_, capture_, std::move(receive)};
+  /// Keeps `work` until `receive` has run, or is dropped. Returns the call's number.
+  uint64_t add_pending(BlockPool::Pointer<void> work, ReceiveHalf receive) {
+    pending_[calls_ % kSlots] = {calls_, capture_, std::move(work), std::move(receive)};
     return calls_;
   }
 
@@ -57,8 +58,8 @@ class CallOrder {
     return got;
   }
 
-  /// For what a receive half keeps. For a block of over 1 KB, `malloc` would first sort its free lists.
-  std::pmr::polymorphic_allocator<> allocator() { return &pool_; }
+  /// For what a receive half needs.
+  BlockPool& pool() { return pool_; }
 
   uint64_t calls() const { return calls_; }
   bool any_pending() const {
@@ -94,6 +95,7 @@ class CallOrder {
   struct PendingCall {
     uint64_t call = 0;
     uint64_t capture = 0;
+    BlockPool::Pointer<void> work;
     ReceiveHalf receive;
   };
 
@@ -101,7 +103,7 @@ class CallOrder {
   ErrorReporter& errors_;
   uint64_t calls_ = 0;    ///< Those that the host has started. The device counts replays too.
   uint64_t capture_ = 0;  ///< Of the latest send half.
-  std::pmr::unsynchronized_pool_resource pool_;
+  BlockPool pool_;
   std::array<PendingCall, kSlots> pending_;
   bool may_have_readers_ = false;  ///< A receive half does not wait for the readers of this rank's window.
   bool skips_ = false;

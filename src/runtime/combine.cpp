@@ -34,10 +34,11 @@ void HostCombiner::run(const CombineArgs& args) {
 }
 
 uint64_t HostCombiner::send(const CombineArgs& args) {
-  Work work = start(args, true);
+  auto kept = order_.pool().make<Work>(start(args, true));
+  Work* work = kept.get();
   errors_.end_call(Moment::kDispatch);
 
-  CombineCall& call = work.call;
+  CombineCall& call = work->call;
   call.halves.half = Halves::kReceive;
   if (call.copy.rows != nullptr) {
     call.input = call.copy.rows;
@@ -46,10 +47,11 @@ uint64_t HostCombiner::send(const CombineArgs& args) {
     call.copy.always = false;
   }
   DirectPool& pool = context_.windows.front().pool();
-  const Buffer pinned = call.rows > 0 && pool.holds(call.input, 1) ? pool.pin(call.input) : nullptr;
-  return order_.add_pending([this, work, pinned, route = args.route](Stream stream) {
-    device_.call(stream, [&] { device_.combine(work.windows.node(), work.call, stream); });
-    if (pinned) context_.windows.front().pool().add_readers(work.call.input, input_bytes(work.call));
+  if (call.rows > 0 && pool.holds(call.input, 1)) work->pinned = pool.pin(call.input);
+  work->route = args.route;
+  return order_.add_pending(std::move(kept), [this, work](Stream stream) {
+    device_.call(stream, [&] { device_.combine(work->windows.node(), work->call, stream); });
+    if (work->pinned) context_.windows.front().pool().add_readers(work->call.input, input_bytes(work->call));
     return Dispatched{};
   });
 }

@@ -20,6 +20,9 @@ class HostCombiner {
   struct Work {
     CombineCall call;
     const WindowManager& windows;
+    // Only a split call sets these two, which must last until its receive half.
+    Route route{};
+    Buffer pinned{};
   };
 
   const WindowManager& windows_for(const Route::Plan& plan, const CombineArgs& args, int64_t row_bytes);

@@ -63,14 +63,15 @@ Dispatched HostDispatcher::run(const DispatchArgs& args) {
 }
 
 uint64_t HostDispatcher::send(const DispatchArgs& args) {
-  const auto work = std::allocate_shared<Work>(order_.allocator(), args, device_);
+  auto kept = order_.pool().make<Work>(args, device_);
+  Work* work = kept.get();
   prepare(*work, true);
   device_.call(args.stream, [&] {
     work->allocate_if_sized();
     device_.dispatch(*work->node, work->call, args.stream);
   });
   count_call(*work);
-  return order_.add_pending([this, work](Stream stream) {
+  return order_.add_pending(std::move(kept), [this, work](Stream stream) {
     work->args.stream = stream;
     work->call.plan.halves.half = Halves::kReceive;
     errors_.set_mid_call(true);

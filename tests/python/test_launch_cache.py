@@ -1,5 +1,6 @@
 """Calls whose arguments have the form of an earlier call's, and what those cost the host."""
 
+import copy
 import gc
 import sys
 import weakref
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from deep_ep._arguments import ArgumentError
 from dropin import on_drop_in
 from ferry_ep import _checks
 from ranks import on_ranks
@@ -41,8 +43,8 @@ def python_calls(steps):
 
 
 def assert_within(make_steps, limits):
-    # The first round checks the arguments, and any one round may have to make a batch of handles.
-    rounds = [python_calls(make_steps()) for _ in range(3)]
+    # The first round checks the arguments, and any one round may have to make a batch of handles or events.
+    rounds = [python_calls(make_steps()) for _ in range(4)]
     fewest = [min(counts) for counts in zip(*rounds, strict=True)]
     assert all(count <= limit for count, limit in zip(fewest, limits, strict=True)), rounds
 
@@ -127,6 +129,41 @@ def test_an_exchange_that_is_dropped_between_the_halves_is_freed(rank):
 
 
 @on_ranks(1)
+def test_the_copy_of_a_received_call_receives_no_later_one(rank):
+    x, ids, _ = Job([4]).arguments(rank)
+    with torch.no_grad(), rank.exchange() as ex:
+        got = ex.dispatch(x, ids, capacity=12)
+        first = ex.send_combine(got.x, got.route)
+        twin, want = copy.copy(first), first.receive()
+        second = ex.send_combine(got.x, got.route)
+        for call in first, twin:
+            for mode in torch.no_grad, torch.enable_grad:
+                with mode(), pytest.raises(ValueError, match="received already"):
+                    call.receive()
+        assert_bits(second.receive(), want)
+
+
+@on_drop_in(1)
+def test_each_call_through_the_drop_in_has_its_own_results_and_a_strict_hook(rank):
+    buffer, work = low_latency_buffer(rank), decode([4])
+    x, ids, _ = work.arguments(rank)
+    results = []
+    for _ in range(20):  # They outlast a batch of handles and events.
+        *_, handle, event, hook = buffer.low_latency_dispatch(
+            x, ids, MOST, work.experts, return_recv_hook=True
+        )
+        with pytest.raises(TypeError):
+            hook(1)
+        assert hook() is None
+        assert handle[2:] == (MOST, x.shape[1], work.experts)
+        assert event.event is None
+        results += handle, handle.route, event
+    assert len(set(map(id, results))) == 60
+    with pytest.raises(ArgumentError, match="received already"):
+        hook()
+
+
+@on_ranks(1)
 def test_a_decode_step_enters_few_python_functions(rank):
     x, ids, weights = Job([4]).arguments(rank)
     y = x.new_zeros(4, 8, 512)
@@ -142,7 +179,7 @@ def test_a_decode_step_enters_few_python_functions(rank):
         yield
 
     with torch.inference_mode(), rank.exchange() as ex:
-        assert_within(steps, [7, 4, 7, 4])
+        assert_within(steps, [4, 2, 4, 2])
 
 
 @on_drop_in(1)
@@ -160,4 +197,4 @@ def test_so_does_one_through_the_drop_in(rank):
         hook()
         yield
 
-    assert_within(steps, [1, 1, 1, 1])
+    assert_within(steps, [1, 0, 1, 0])
