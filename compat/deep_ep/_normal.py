@@ -1,15 +1,14 @@
 """The normal mode of DeepEP 1's `Buffer`."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, Final
 
 import torch
 
 from ferry_ep import Route
-from ferry_ep.backend import checks, sources_of, was_flagged
+from ferry_ep.backend import checks, sources_of
 
-from . import _arguments, _calls, _relays, _sizes
+from . import _arguments, _calls, _sizes
 from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._captures import Capture, current_capture
 from ._connection import NODE_RANKS
@@ -55,12 +54,8 @@ def handle_fields(
     in_rank: torch.Tensor,
     capture: Capture | None,
     done: EventHandle | None,
-    relay_rows: int | None = None,
 ) -> tuple[Any, ...]:
-    """`counts` has the rows from each rank, and `tokens` each row's index on its rank.
-
-    `relay_rows` is set if combines go through relays. It is kept as a length, which copies have too.
-    """
+    """`counts` has the rows from each rank, and `tokens` each row's index on its rank."""
     ranks, blank, private = len(counts), placeholder(counts.device), route_field(route, capture, done)
 
     def prefix() -> torch.Tensor:
@@ -72,26 +67,10 @@ def handle_fields(
     if ranks > NODE_RANKS:
         per_row = placeholder(counts.device, len(tokens))  # Callers take its length for the number of rows.
         ends = ComputedField(prefix, capture, done)
-        relayed = placeholder(counts.device, 0 if relay_rows is None else relay_rows + 1)
-        return in_rank, blank, private, relayed, blank, blank, ends, per_row, blank, blank
+        return in_rank, blank, private, blank, blank, blank, ends, per_row, blank, blank
     # A view follows a graph's replays by itself, but an offload cannot free it.
     sources = LazyField(lambda: tokens) if capture else ComputedField(tokens.clone, None, done)
     return ComputedField(matrix, capture, done), blank, private, sources, in_rank, blank
-
-
-def _combine_by_eights(
-    handle: Handle, y: torch.Tensor, weights: MaybeTensor, biases: list[torch.Tensor], sms: int
-) -> tuple[torch.Tensor, MaybeTensor]:
-    route = handle.route
-    shape = route.shape.tokens, route.backend.ranks
-    in_rank = checks.tensor("handle[0]", handle[0], y.device, shape, "[tokens, ranks]", torch.bool)
-    inner, outer = _relays.routes_by_eights(route, in_rank, len(handle[3]) - 1, sms)
-
-    def add(rows: torch.Tensor, *biases: torch.Tensor) -> torch.Tensor:
-        partials = _calls.combine(inner, rows, num_sms=sms)[0]
-        return _calls.combine(outer, partials, None, biases, summation="flat", num_sms=sms)[0]
-
-    return add(y, *biases), None if weights is None else add(weights)
 
 
 class NormalMode(StreamBuffer):
@@ -166,10 +145,7 @@ class NormalMode(StreamBuffer):
                 ids = _arguments.ids(topk_idx, device, tokens)
                 weights = _arguments.floats("topk_weights", topk_weights, device, ids.shape, "[tokens, topk]")
             batch = Batch(data, scales, ids, weights, in_rank.contiguous(), per_expert.contiguous())
-            relay_rows = self._relay_rows(tokens, capacity)
             got, counts = dispatch_batch(backend, batch, capacity, sms)
-            if relay_rows is not None and was_flagged(got.route):  # A peer has num_worst_tokens.
-                relay_rows = None
             scope.keep((x, in_rank, per_expert, topk_idx, topk_weights), _calls.tensors_of(got))
 
         per_rank, sources, _, _ = sources_of(got.route)
@@ -181,7 +157,6 @@ class NormalMode(StreamBuffer):
             in_rank,
             current_capture(backend),
             scope.event.event,
-            relay_rows,
         )
         handle = Handle.make(_KIND, got.route, fields)
         aligned = [_sizes.align(count, alignment) for count in counts]
@@ -201,17 +176,13 @@ class NormalMode(StreamBuffer):
     ) -> tuple[torch.Tensor, MaybeTensor, EventOverlap]:
         """Returns the plain sums of each token's rows of `x` and of `topk_weights`, and an event."""
         backend = self._backend
-        known, sms = Handle.check(handle, _KIND, backend), self._sms_in(config)
-        route = known.route
+        route, sms = Handle.check(handle, _KIND, backend).route, self._sms_in(config)
         with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
             biases = _arguments.biases(bias, y, route.shape.tokens)
             shape = (route.shape.rows, None)
             weights = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "[rows, topk]")
-            if self._rounds_by_eights and len(known[3]) > 0:
-                out, sums = _combine_by_eights(known, y, weights, biases, sms)
-                scope.keep((known[0],), ())
-            elif weights is None or (not route.shape.is_map and weights.shape[1] == route.shape.num_topk):
+            if weights is None or (not route.shape.is_map and weights.shape[1] == route.shape.num_topk):
                 out, sums = _calls.combine(route, y, weights, biases, sum_scalars=True, num_sms=sms)
             else:
                 out = _calls.combine(route, y, None, biases, num_sms=sms)[0]
@@ -245,19 +216,6 @@ class NormalMode(StreamBuffer):
         )
 
     internode_combine = combine
-
-    @functools.cached_property
-    def _rounds_by_eights(self) -> bool:
-        return _relays.has_nodes_of_several_eights(self._backend.nodes)
-
-    def _relay_rows(self, tokens: int, capacity: int | None) -> int | None:
-        """Collective. DeepEP has no `num_worst_tokens` above eight ranks, so that needs no relays."""
-        if not self._rounds_by_eights:
-            return None
-        if capacity is None:
-            _calls.check_host_wait(self._backend)
-        counts = _relays.tokens_of_sources(self._backend, tokens)
-        return int(counts.sum()) if capacity is None else None
 
     def _sms_in(self, config: Config | None) -> int:
         if config is not None and not isinstance(config, Config):

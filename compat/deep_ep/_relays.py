@@ -8,7 +8,6 @@ Each relay of a group serves a run of consecutive source ranks, and a later rela
 the inner route are in the order of the caller's own dispatch, and its `x` serves as it is.
 """
 
-from typing import Final
 
 import torch
 
@@ -16,9 +15,6 @@ from ferry_ep import Route
 from ferry_ep.backend import Backend, placeholder_rows
 
 from . import _calls
-from ._connection import NODE_RANKS
-
-_MAX_RANKS: Final = 160  # Of DeepEP 1.
 
 
 def routes_by_ids(
@@ -33,28 +29,6 @@ def routes_by_ids(
         rows = min(rows, shape.rows)
     outer, ids = _to_relays(backend, ids, ids // per_group, size, per_group, rows, sms)
     return _route_like(like, ids, shape.num_experts, align, sms), outer
-
-
-def has_nodes_of_several_eights(nodes: tuple[int, ...]) -> bool:
-    """Whether DeepEP 1 runs on ranks with these nodes, and cuts one into several of its own."""
-    eights = [nodes[first : first + NODE_RANKS] for first in range(0, len(nodes), NODE_RANKS)]
-    whole = all(each == each[:1] * NODE_RANKS for each in eights)
-    return whole and len(set(nodes)) < len(eights) and len(nodes) <= _MAX_RANKS
-
-
-def tokens_of_sources(backend: Backend, tokens: int) -> torch.Tensor:
-    """Collective. The tokens of each rank that this one is a relay for, in groups of eight ranks."""
-    counts = torch.full((backend.ranks, 1), tokens, dtype=torch.int32, device=backend.device)
-    return backend.all_to_all(counts).view(NODE_RANKS, -1)[backend.rank % NODE_RANKS]
-
-
-def routes_by_eights(like: Route, in_rank: torch.Tensor, relay_rows: int, sms: int) -> tuple[Route, Route]:
-    """The inner and outer routes for groups of eight ranks. `in_rank` is the map that `like` follows."""
-    backend: Backend = like.backend
-    ids = torch.arange(backend.ranks, dtype=torch.int32, device=backend.device).where(in_rank, -1)
-    groups = ids.unflatten(1, (-1, NODE_RANKS)).amax(2) // NODE_RANKS
-    outer, ids = _to_relays(backend, ids, groups, NODE_RANKS, NODE_RANKS, relay_rows, sms)
-    return _route_like(like, ids >= 0, backend.ranks, 1, sms), outer
 
 
 def _to_relays(

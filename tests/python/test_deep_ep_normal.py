@@ -1,13 +1,10 @@
 """DeepEP 1's Buffer in normal mode."""
 
-import dataclasses
-from unittest import mock
 
 import pytest
 import torch
 
 import deep_ep
-from deep_ep import _normal, _relays
 from dropin import Work, assert_ints, layout_of, on_drop_in, replayable, treacherous, world
 from formats import FP8
 from reference import assert_bits
@@ -179,34 +176,6 @@ def test_internode_calls_are_the_plain_ones(rank):
     assert got[3] == work.counts(rank.index, 4)
     out = buffer.internode_combine(work.combine_arguments(rank)[0], got[4])[0]
     assert_bits(out, work.sums(rank, "rank"))
-
-
-@on_drop_in(4, across=False)
-def test_a_large_node_is_rounded_as_several_of_deep_eps(rank):
-    """Here DeepEP's nodes have two ranks in place of eight."""
-    in_pairs = dataclasses.replace(rank, provider="tcp")
-    with mock.patch.object(_normal, "NODE_RANKS", 2), mock.patch.object(_relays, "NODE_RANKS", 2):
-        buffer = deep_ep.Buffer(world())
-        for tokens in ([9, 0, 14, 600], [0, 0, 3, 0]):
-            work = Work(tokens, hidden=16, layout="rank")
-            handle = dispatch(rank, buffer, work)[4]
-            check_combine(in_pairs, buffer, work, handle, 2)
-            check_combine(in_pairs, buffer, work, tuple(each.clone() for each in handle))
-
-        work = Work([5, 6, 7, 8], layout="rank")  # DeepEP has no num_worst_tokens on so many ranks.
-        got = dispatch(rank, buffer, work, num_worst_tokens=26 * (rank.index == 1))
-        y = work.combine_arguments(rank)[0]
-        y = torch.cat([y, y.new_zeros(len(got[0]) - len(y), 128)])
-        assert_bits(buffer.combine(y, got[4])[0], work.sums(rank, "rank"))
-
-
-def test_relays_serve_only_the_nodes_that_deep_ep_cuts():
-    def nodes(*sizes):
-        return tuple(node for node, size in enumerate(sizes) for _ in range(size))
-
-    assert all(map(_relays.has_nodes_of_several_eights, (nodes(16), nodes(72, 72), nodes(8, 16))))
-    others = nodes(8), nodes(8, 8), nodes(4, 4), nodes(12), nodes(12, 12), nodes(168)
-    assert not any(map(_relays.has_nodes_of_several_eights, others))
 
 
 @on_drop_in(2)
