@@ -8,7 +8,6 @@ Each relay of a group serves a run of consecutive source ranks, and a later rela
 the inner route are in the order of the caller's own dispatch, and its `x` serves as it is.
 """
 
-
 import torch
 
 from ferry_ep import Route

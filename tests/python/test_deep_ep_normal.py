@@ -1,6 +1,5 @@
 """DeepEP 1's Buffer in normal mode."""
 
-
 import pytest
 import torch
 

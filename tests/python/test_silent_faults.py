@@ -275,7 +275,7 @@ def test_a_replay_on_released_windows_is_an_error(rank):
 
         ex.release()
         ex.exclude([2])
-        if rank.index != 2 and rank.provider is None:
+        if rank.index != 2:
             assert torch.equal(replay(), trip.x * 2)
         else:
             assert replay().isnan().all()

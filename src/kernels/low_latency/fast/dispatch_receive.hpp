@@ -45,8 +45,9 @@ class FastReceiver {
     if (leads) ok = (ctx_.halves.sends() || step_.begin()) && await_summaries() && lay_out();
     if (!warp_.sync_block(ok)) return false;
 
-    // After a few tokens, the blocks that planned come too late for rows.
-    const int32_t late = tagged_ && warp_.num_blocks() >= FastStep<Warp>::kManyBlocks ? 2 : 0;
+    // The last block comes too late for rows: it has planned, and so mostly has the header's fence too. After
+    // a few tokens, so does the block that wrote the route.
+    const int32_t late = warp_.num_blocks() < FastStep<Warp>::kManyBlocks ? 0 : (tagged_ ? 2 : 1);
     const Workers workers(warp_, warp_.warp_in_block(), late);
     const int32_t tokens = scratch_.tokens_before[shape_.ranks];
     const RowChunks chunks(tokens, call_.pieces.count, call_.pieces.max_chunk, workers.count, true);
