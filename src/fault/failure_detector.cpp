@@ -99,7 +99,8 @@ void FailureDetector::on_message(int sender, const ControlMessage& message) {
   if (message.kind == ControlMessage::kReply) {
     replies_[sender] = message.progress;
     awaited_.reset(sender);
-    if (HostMemory::load_flag(&report_.error_word) != 0 &&
+    // A rank sends its header to other nodes before it stores its own, so it may have to be asked again.
+    if (!message.bytes.empty() && HostMemory::load_flag(&report_.error_word) != 0 &&
         failure_of(report_.error_word) == Failure::kMismatch) {
       difference_ = first_difference(rank_, describe_(report_.failed_epoch), sender, message.bytes);
     }
@@ -151,6 +152,8 @@ void FailureDetector::compare_calls(Clock::time_point now) {
   RankSet other = suspects().reset(rank_);
   if (other.any()) other = RankSet().set(ranks_in(other).front());
   if (!difference_ && (other & ~gone_).any() && now < *query_start_ + grace_) {
+    if (now < next_query_) return;
+    next_query_ = now + 20ms;
     send_(other & ~awaited_, {{.kind = ControlMessage::kQuery,
                                .topic = generation_,
                                .number = own_abort_word(),
