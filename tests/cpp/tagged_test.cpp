@@ -1,4 +1,4 @@
-// Tests of what lets a low-latency call do without fences: tagged data, and the deferred release of a slot.
+// Tests of what lets a low-latency call do without fences: tagged data, and handing a slot back.
 #include <thread>
 
 #include "common/window_layout.hpp"
@@ -145,11 +145,10 @@ TEST_P(Tags, RowsThatLookLikeThemPassUnchanged) {
   });
 }
 
-/// A GPU defers the release after every whole low-latency call, and simulated warps after two in three.
-using DeferredRelease = BackendTest;
+using Slots = BackendTest;
 
-/// The fourth send half needs the slot of the whole call, which the late rank releases in its first.
-TEST_P(DeferredRelease, FourHalvesOpenAfterAWholeCall) {
+/// The fourth send half needs the slot of the whole call, while one rank is late.
+TEST_P(Slots, FourHalvesOpenAfterAWholeCall) {
   run(TokenEcho::kRanks, [&](Rank& rank) {
     Exchange exchange = rank.connect(TokenEcho::config(), 1);
     for (int round = 0; round < 4; ++round) {
@@ -169,9 +168,9 @@ TEST_P(DeferredRelease, FourHalvesOpenAfterAWholeCall) {
   });
 }
 
-/// Rank 1 never releases its last slot. That holds up neither the end of the others' last call nor their
-/// next three send halves, and they name it as soon as they need it.
-TEST_P(DeferredRelease, RankThatStopsCallingIsNamed) {
+/// Rank 1 stops calling. That holds up neither the end of the others' last call nor their next send halves,
+/// and they name it as soon as they need it.
+TEST_P(Slots, RankThatStopsCallingIsNamed) {
   for (const unsigned seed : {1, 2, 4}) {
     run(TokenEcho::kRanks, [&](Rank& rank) {
       Exchange exchange = rank.connect(TokenEcho::config(1), seed);
@@ -198,7 +197,7 @@ TEST_P(DeferredRelease, RankThatStopsCallingIsNamed) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Tags, testing::ValuesIn(node_platforms()), platform_name);
-INSTANTIATE_TEST_SUITE_P(, DeferredRelease, testing::ValuesIn(node_platforms()), platform_name);
+INSTANTIATE_TEST_SUITE_P(, Slots, testing::ValuesIn(node_platforms()), platform_name);
 
 }  // namespace
 }  // namespace ferry::test

@@ -494,8 +494,9 @@ FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, const RouteTo
   constexpr int32_t kMaxBytes = 2 << 20;
   constexpr int32_t kStep = 4096;
   const int64_t all = totals.used_rows * call.row_bytes;
-  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > 2 * kMaxBytes))
+  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > 2 * kMaxBytes)) {
     return;
+  }
   const auto bytes = static_cast<int32_t>(min<int64_t>(all, kMaxBytes));
   FERRY_ROLLED
   for (int32_t at = (warp.num_warps() - 1 - warp.index()) * kStep; at < bytes;
@@ -513,8 +514,9 @@ FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node,
   const RouteTotals totals = *call.route.totals;
   FastStep<Warp> step(warp, node, call.halves);
   const bool begun = warp.warp_in_block() != 0 || step.begin();
-  if (!path.has(FastPath::kTagged) && call.halves.sends())
+  if (!path.has(FastPath::kTagged) && call.halves.sends()) {
     prefetch_rows(warp, call, totals, path.has(FastPath::kPushes));
+  }
   if (totals.dropped != 0 || totals.max_tokens > call.low_latency_tokens) return false;
   call.signature |= totals.origin;
   // Only the route knows whether the other ranks have few tokens too.
