@@ -26,7 +26,7 @@ class CallOrder {
     if (pending_[slot].receive) {
       reject("this call needs the slot of the one ", kSlots,
              " calls back, which has been sent and not received; ", "receive that one first, since at most ",
-             kSlots, " calls can be open");
+             kSlots, " calls can be open. If it was dropped, call exclude with no ranks on all ranks");
     }
     if (!split) return {.skips = skips_};
     capture_ = context_.device->capture_of(stream);

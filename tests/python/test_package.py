@@ -89,6 +89,13 @@ def test_bench_rejects_bad_arguments(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
+def test_bench_takes_the_link_delay_of_the_environment(capsys, monkeypatch):
+    monkeypatch.setenv("FERRY_LINK_DELAY", "2")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["bench", "--device", "cpu"])
+    assert "--link-delay is 2" in capsys.readouterr().err
+
+
 def bench_options(routing="uniform", ranks=1):
     return options.Workload("cpu", ranks, 500, 16, 64, 8, routing, seed=0)
 

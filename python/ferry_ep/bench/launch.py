@@ -36,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--link-delay",
         type=float,
-        default=0.0,
+        default=os.environ.get("FERRY_LINK_DELAY", "").strip() or 0.0,
         metavar="US",
-        help="plays a link on which a load from a peer takes this long; compiles kernels for it, on GPUs",
+        help="plays a link on which a load from a peer takes this long; on GPUs; default: FERRY_LINK_DELAY",
     )
     add("--no-baseline", dest="baseline", action="store_false", help="skip the baseline")
     add(
