@@ -122,8 +122,8 @@ struct WindowLayout {
   /// A NIC registers whole pages, of the GPU or of any host.
   static constexpr int64_t kPageBytes = 64 << 10;
   static constexpr int64_t kHeadBytes = round_up(sizeof(SlotHead), 4096);
-  /// Room for 9 flags a token when rows are 4.5 KB or more; shorter rows use less of the data.
-  static constexpr int64_t kDataBytesPerFlag = 512;
+  /// Room for 9 flags a token when rows are 5.6 KB or more; shorter rows use less of the data.
+  static constexpr int64_t kDataBytesPerFlag = 640;
   static constexpr int64_t kMinFlags = 8192;
   /// Room for a weight per row of the direct pool when rows are 256 bytes or more.
   static constexpr int64_t kDirectBytesPerFactor = 256;

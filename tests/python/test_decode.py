@@ -88,6 +88,10 @@ def little_memory(rank):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+def test_a_decode_window_of_deepseek_v3_fits_in_30_gpu_pages():
+    assert ferry_ep.window_bytes_for(8, 128, 7168, 8, 256) <= 30 * (2 << 20)
+
+
 @on_ranks(2, across=False)
 def test_size_is_known_beforehand_and_a_shortage_fails_on_all_ranks(rank):
     size = ferry_ep.window_bytes_for(16, 384, 7168, 8, 256)
