@@ -89,7 +89,7 @@ def little_memory(rank):
 
 
 def test_a_decode_window_of_deepseek_v3_fits_in_30_gpu_pages():
-    assert ferry_ep.window_bytes_for(8, 128, 7168, 8, 256) <= 30 * (2 << 20)
+    assert ferry_ep.window_bytes_for(8, 256, 7168, 8, 128) <= 30 * (2 << 20)
 
 
 @on_ranks(2, across=False)
