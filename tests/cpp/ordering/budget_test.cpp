@@ -105,11 +105,11 @@ TEST(Budgets, PlainLowLatencyCalls) {
 }
 
 /// These are only the present figures, for 64 tokens. They change with the order in which the warps run, so
-/// the fences have a tenth to spare.
+/// the fences have a tenth to spare. The polls count the ring's flags, and so follow the window's size.
 TEST(Budgets, HighThroughputCalls) {
   expect_budgets(64, false, [](const Calls& calls) {
     const bool in_place = calls.direct;
-    return Costs{{11, 36, 50, 54}, in_place ? Cost{1, 0, 5, 4} : Cost{3, 32, 94, 72}};
+    return Costs{{11, 66, 50, 54}, in_place ? Cost{1, 0, 5, 4} : Cost{2, 40, 80, 80}};
   });
 }
 
