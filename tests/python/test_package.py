@@ -89,11 +89,12 @@ def test_bench_rejects_bad_arguments(capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-def test_bench_takes_the_link_delay_of_the_environment(capsys, monkeypatch):
-    monkeypatch.setenv("FERRY_LINK_DELAY", "2")
+@pytest.mark.parametrize(("value", "message"), [("2", "--link-delay is 2"), ("2x", 'LINK_DELAY is "2x"')])
+def test_bench_takes_the_link_delay_of_the_environment(capsys, monkeypatch, value, message):
+    monkeypatch.setenv("FERRY_LINK_DELAY", value)
     with pytest.raises(SystemExit, match="2"):
         cli.main(["bench", "--device", "cpu"])
-    assert "--link-delay is 2" in capsys.readouterr().err
+    assert message in capsys.readouterr().err
 
 
 def bench_options(routing="uniform", ranks=1):

@@ -9,7 +9,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from .. import Error
+from .. import Error, _native
 from . import decode, launchers, measure, mps, plot, processes, report
 from . import options as shared
 from .options import Options, given, under_torchrun
@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--link-delay",
         type=float,
-        default=os.environ.get("FERRY_LINK_DELAY", "").strip() or 0.0,
         metavar="US",
         help="plays a link on which a load from a peer takes this long; on GPUs; default: FERRY_LINK_DELAY",
     )
@@ -44,6 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--plot", metavar="FILE", help="also draws time against batch size, and the traffic; needs matplotlib"
     )
+
+
+def _link_delay_in_force() -> float:
+    setting = next(setting for setting in _native.settings() if setting["name"] == "FERRY_LINK_DELAY")
+    if setting["problem"]:
+        raise ValueError(setting["problem"])
+    return float(setting["value"] or 0)
 
 
 def _resolve(arguments: argparse.Namespace) -> Options:
@@ -56,6 +62,8 @@ def _resolve(arguments: argparse.Namespace) -> Options:
     tokens = given(arguments, "tokens", 128 if arguments.decode else usual, minimum=int(arguments.decode))
     if arguments.plot is not None and tokens == 0:
         raise ValueError("--tokens is 0, which leaves --plot nothing to draw; use 1 or more")
+    if arguments.link_delay is None:
+        arguments.link_delay = _link_delay_in_force()
     if not 0 <= arguments.link_delay <= _MAX_LINK_DELAY:
         raise ValueError(
             f"--link-delay is {arguments.link_delay}; use microseconds from 0 to {_MAX_LINK_DELAY}"
@@ -103,7 +111,7 @@ def _child(options: Options, store: str, info: RankInfo) -> None:
 
 
 def _run_rank(options: Options, store: str, info: RankInfo) -> int:
-    os.environ["FERRY_LINK_DELAY"] = str(options.link_delay)
+    os.environ.update(FERRY_LINK_DELAY=str(options.link_delay))
     session = processes.open_session(options, info)
     if session.sharing and info.rank == 0 and not mps.running():
         print("warning: ranks take turns on a GPU without MPS, so the times mean little", file=sys.stderr)
