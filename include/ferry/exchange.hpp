@@ -338,6 +338,8 @@ class FERRY_API Exchange {
   bool flag_heard();
   /// Like `synchronize`. Returns the calls since the windows were made, with those that graphs have replayed.
   std::uint64_t call_count();
+  /// Whether a call has failed since the last regrouping. It does not wait for the queued calls.
+  bool failed() const;
   /// Whether any call was ever captured in a graph.
   bool captured() const;
   /// On the device, at one address for good: 0, or 1 from the step that fails until `exclude` or `include`.

@@ -172,6 +172,7 @@ void define(nb::module_& module) {
       .def("skipped", &Exchange::skipped, released)
       .def("in_minority", &Exchange::in_minority)
       // It keeps the GIL, since a daemon thread that takes it back as Python exits aborts the process.
+      .def("failed", &Exchange::failed)
       .def("awaited", &Exchange::awaited)
       .def("call_count", &Exchange::call_count, released)
       .def("captured", &Exchange::captured)

@@ -125,6 +125,8 @@ void for_each_setting(Settings& settings, Visit visit) {
   visit("FERRY_LINK_DELAY", settings.link_delay_ns, MicrosecondsForm{});
   visit("FERRY_CACHE_DIR", settings.cache_dir, TextForm{});
   visit("FERRY_CPU_ISA", settings.widest_isa, WordForm<CpuIsa>{{"portable", "avx2", "avx512"}});
+  visit("FERRY_VLLM", settings.vllm, WordForm<bool>{{"off", "on"}});
+  visit("FERRY_SGLANG", settings.sglang, WordForm<bool>{{"off", "on"}});
 }
 
 Settings default_settings() {

@@ -44,6 +44,8 @@ struct Settings {
   std::string control_interface;      ///< FERRY_CONTROL_INTERFACE
   int ranks_per_node = 0;             ///< FERRY_RANKS_PER_NODE, or 0
   double timeout_seconds = 0;         ///< FERRY_TIMEOUT, or 0
+  bool vllm = false;                  ///< FERRY_VLLM. Python acts on these two, and the doctor shows them.
+  bool sglang = false;                ///< FERRY_SGLANG
   std::uint64_t first_epoch = 0;      ///< For tests, the number of calls that a new window counts as past.
 };
 

@@ -190,6 +190,7 @@ std::vector<int> Exchange::skipped() const {
 }
 
 bool Exchange::in_minority() const { return impl_->regrouper.in_minority(); }
+bool Exchange::failed() const { return impl_->errors.failed(); }
 bool Exchange::awaited() const { return impl_->context.fault_manager.awaited(); }
 
 int64_t Exchange::window_bytes() const {

@@ -1,0 +1,72 @@
+"""The calls of one exchange, which all of a model's layers share: whole, or beside other work."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ferry_ep
+
+
+class Calls:
+    """With `outlives_faults`, a call that fails gives None, so that the step can reach its end.
+
+    vLLM needs that, since the other workers of a tensor-parallel group would wait for this one for ever.
+    """
+
+    def __init__(
+        self, exchange: ferry_ep.Exchange, tokens_in_halves: int, direct_bytes: int, outlives_faults: bool
+    ) -> None:
+        self.exchange, self.outlives_faults = exchange, outlives_faults
+        self.overlap_sms = exchange.num_sms
+        self.failed_ranks: list[int] | None = None  # From a failure until the ranks regroup.
+        self._tokens_in_halves = tokens_in_halves
+        self._pool = exchange.empty(direct_bytes, torch.uint8)
+        device = self._pool.device
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    def run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.failed_ranks is not None:
+            return None
+        try:
+            return call(*args, **kwargs)
+        except ferry_ep.PeerError as error:
+            if not self.outlives_faults:
+                raise
+            self.failed_ranks = error.ranks
+            return None
+
+    def start(
+        self, whole: Callable[..., Any], send: Callable[..., Any], tokens: int, *args: Any, **kwargs: Any
+    ) -> Callable[[], Any]:
+        """Starts a call whose largest batch has `tokens`. The result ends it, and can be called again.
+
+        The rows of a small batch travel between its halves, with no SM held. Those of a large one would wait
+        for the receive half, so it runs whole, on a stream of its own.
+        """
+        if tokens <= self._tokens_in_halves:
+            pending = self.run(send, *args, **kwargs)
+            return functools.cache(lambda: None if pending is None else self.run(pending.receive))
+        if self._stream is None:
+            result = self.run(whole, *args, **kwargs)
+            return lambda: result
+        # This wait also lets torch reuse the outputs of earlier calls on this stream.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = self.run(whole, *args, **kwargs, num_sms=self.overlap_sms)
+        done, inputs = self._stream.record_event(), [args, kwargs]
+
+        def end() -> Any:
+            if inputs:
+                torch.cuda.current_stream().wait_event(done)
+                inputs.clear()  # Only now may torch give their memory to other work.
+            return result
+
+        return end
+
+    def direct_output(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+        """Memory that a combine reads in place, if there is enough. Each layer gets the same."""
+        size = math.prod(shape) * dtype.itemsize
+        return self._pool[:size].view(dtype).view(shape) if size <= len(self._pool) else None

@@ -1,0 +1,104 @@
+"""Makes vLLM choose Ferry. It runs in the API server too, so it imports nothing of the model's layers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from . import _seams
+from ._seams import ENGINE_NAME, LAYER_NAME
+
+with _seams.checked():
+    from vllm import envs
+    from vllm.config import ParallelConfig, get_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.logger import init_logger
+
+logger = init_logger("vllm.ferry")  # vLLM shows only the loggers below its own.
+
+
+@functools.cache
+def install() -> None:
+    if _seams.installed_version() != _seams.TESTED_VERSION:
+        logger.warning("Ferry's back end was tested with vLLM %s alone.", _seams.TESTED_VERSION)
+    with _seams.checked():
+        from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+        # This puts it in the key of vLLM's compile cache, and among what Ray passes on to workers.
+        envs.environment_variables["FERRY_VLLM"] = lambda: "1"
+        _seams.wrap(EngineArgs, "create_engine_config", _choose_ferry)
+        # For the borrowed name, vLLM would cut batches to 256 tokens.
+        _seams.replace(ParallelConfig, "use_batched_dp_moe", property(lambda config: False))
+        _seams.wrap(WorkerWrapperBase, "init_device", _start_worker)
+
+
+def _choose_ferry(create: Callable[..., Any], arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    if arguments.enable_expert_parallel:
+        if arguments.all2all_backend not in ("auto", ENGINE_NAME):
+            logger.warning("FERRY_VLLM is on, so Ferry takes the place of %s.", arguments.all2all_backend)
+        arguments.all2all_backend = ENGINE_NAME
+    config = create(arguments, *args, **kwargs)
+    if not (arguments.enable_expert_parallel and config.parallel_config.use_all2all):
+        logger.warning(
+            "FERRY_VLLM is on, but has no effect: vLLM needs an all-to-all only with "
+            "--enable-expert-parallel and a --data-parallel-size above 1."
+        )
+    return config
+
+
+def _start_worker(init_device: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Runs before a worker makes any communicator or layer."""
+    with _seams.checked():
+        _install_in_worker()
+    init_device(*args, **kwargs)
+
+
+@functools.cache
+def _install_in_worker() -> None:
+    from vllm.distributed.elastic_ep import elastic_execute
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+    from vllm.platforms import current_platform
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.worker.sentinel.gpu_worker_sentinel import WorkerSentinel
+
+    from ._manager import FerryAll2AllManager
+    from ._prepare_finalize import FerryPrepareAndFinalize
+
+    def add_manager(construct: Callable[..., None], communicator: Any, **arguments: Any) -> None:
+        ours = (
+            arguments.get("use_all2all", False)
+            and get_current_vllm_config().parallel_config.all2all_backend == ENGINE_NAME
+        )
+        construct(communicator, **(arguments | {"use_all2all": False} if ours else arguments))
+        if ours:
+            communicator.use_all2all = True
+            communicator.all2all_manager = FerryAll2AllManager(
+                communicator.cpu_group, arguments.get("tcp_store_group"), communicator.device
+            )
+            logger.info_once("Using Ferry for the all-to-all, under the name %s.", ENGINE_NAME)
+
+    def rename_for_layer(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        config = make(*args, **kwargs)
+        if config.all2all_backend != ENGINE_NAME:
+            return config
+        return dataclasses.replace(config, all2all_backend=LAYER_NAME)
+
+    def regroup_after(retry: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # vLLM names the dead ranks one by one, and does not say when it has named the last.
+        retry(*args, **kwargs)
+        manager = all2all_utils.get_ep_group().device_communicator.all2all_manager
+        if isinstance(manager, FerryAll2AllManager):
+            manager.regroup()
+
+    _seams.wrap(
+        resolve_obj_by_qualname(current_platform.get_device_communicator_cls()), "__init__", add_manager
+    )
+    _seams.wrap(FusedMoEParallelConfig, "make", rename_for_layer)
+    _seams.wrap(WorkerSentinel, "retry", regroup_after)
+    # After a change of size, the layers take a new exchange on vLLM's new group.
+    _seams.replace(elastic_execute, "can_reuse_fused_moe_kernel", lambda config: False)
+    # vLLM defines this name only if DeepEP is installed, so see instead that it still reads it.
+    if "DeepEPV2PrepareAndFinalize" not in all2all_utils.maybe_make_prepare_finalize.__code__.co_names:
+        raise _seams.moved("maybe_make_prepare_finalize does not make a DeepEPV2PrepareAndFinalize")
+    all2all_utils.DeepEPV2PrepareAndFinalize = FerryPrepareAndFinalize

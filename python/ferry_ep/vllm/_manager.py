@@ -1,0 +1,137 @@
+"""A worker's all-to-all manager: it owns the exchanges, and serves vLLM's fault tolerance and checkpoints."""
+
+import os
+from typing import Any, Final
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.distributed.device_communicators.base_device_communicator import All2AllManagerBase
+
+import ferry_ep
+
+from . import _seams
+from ._calls import Calls
+
+_OPTIONS: Final = ("direct_bytes", "max_tokens", "num_sms")
+_SHAPE: Final = {"num_experts", "hidden", "num_topk", "num_max_tokens_per_rank", "use_fp8_dispatch"}
+_TIMEOUT_SECONDS: Final = 180  # vLLM gives up on a worker after 300, without naming a rank.
+_PREFILL_TOKENS: Final = 4096  # A larger batch takes more rounds.
+_MICRO_BATCH_TOKENS: Final = 128
+_MOST_TOKENS_IN_HALVES: Final = 1024  # See "Halves" in docs/python.md.
+_DIRECT_TOKENS: Final = 256
+_MOST_DIRECT_BYTES: Final = 64 << 20
+
+
+def _options(additional_config: Any) -> dict[str, Any]:
+    options = additional_config.get("ferry", {}) if isinstance(additional_config, dict) else {}
+    if not isinstance(options, dict) or not options.keys() <= set(_OPTIONS):
+        raise ValueError(
+            f'"ferry" in --additional-config is {options!r}; pass an object with any of {", ".join(_OPTIONS)}'
+        )
+    return options
+
+
+@_seams.overriding(
+    "get_handle",
+    "destroy",
+    "set_num_sms",
+    "max_sms_used",
+    "query_fault",
+    "query_active_mask",
+    "clean_buffers",
+    "update_mask",
+    "checkpoint_prepare",
+    "checkpoint_restore",
+)
+class FerryAll2AllManager(All2AllManagerBase):
+    def __init__(self, cpu_group: Any, tcp_store_group: Any, device: torch.device) -> None:
+        super().__init__(cpu_group, tcp_store_group)
+        config = get_current_vllm_config()
+        self._parallel, self._options = config.parallel_config, _options(config.additional_config)
+        self._device = device
+        self.support_fault_tolerance = self._parallel.enable_fault_tolerance
+        # The base class asks the active group, which is the old one while vLLM prepares a change of size.
+        self.dp_world_size = self.world_size // (
+            self._parallel.tensor_parallel_size * self._parallel.prefill_context_parallel_size
+        )
+        self.calls: dict[int, Calls] = {}  # By the number of experts, which is seldom more than one.
+        self._masked: set[int] = set()
+
+    def get_handle(self, kwargs: dict[str, Any]) -> Calls:
+        if kwargs.keys() != _SHAPE:
+            raise _seams.moved(f"get_handle was given {', '.join(kwargs)}")
+        experts = -(-kwargs["num_experts"] // self.world_size) * self.world_size
+        if experts not in self.calls:
+            self.calls[experts] = self._open(experts, kwargs["hidden"], kwargs["num_topk"])
+        return self.calls[experts]
+
+    def _open(self, experts: int, hidden: int, topk: int) -> Calls:
+        # Room for rows to travel between the halves takes much memory, and only micro-batches use it.
+        overlaps = self._parallel.use_ubatching
+        options = {
+            "max_tokens": _MICRO_BATCH_TOKENS if overlaps else _PREFILL_TOKENS,
+            "direct_bytes": min(self.world_size * _DIRECT_TOKENS * hidden * 2, _MOST_DIRECT_BYTES),
+        } | self._options
+        timeout = self._parallel.all2all_timeout_seconds
+        exchange = ferry_ep.Exchange(
+            self.cpu_group,
+            experts,
+            hidden,
+            topk,
+            device=self._device,
+            timeout=timeout or (None if os.environ.get("FERRY_TIMEOUT") else _TIMEOUT_SECONDS),
+            window_bytes=ferry_ep.window_bytes_for(self.world_size, experts, hidden, topk, _PREFILL_TOKENS),
+            grow=True,  # Layers may differ in their widths, and some experts return fewer columns.
+            **options,
+        )
+        in_halves = options["max_tokens"] if options["max_tokens"] <= _MOST_TOKENS_IN_HALVES else 0
+        return Calls(exchange, in_halves, options["direct_bytes"], self.support_fault_tolerance)
+
+    def destroy(self) -> None:
+        while self.calls:
+            _, calls = self.calls.popitem()
+            calls.run(calls.exchange.synchronize)
+            calls.exchange.close()
+
+    def max_sms_used(self) -> int:
+        return max((calls.exchange.num_sms for calls in self.calls.values()), default=0)
+
+    def set_num_sms(self, num_sms: int) -> None:
+        for calls in self.calls.values():
+            calls.overlap_sms = min(num_sms, calls.exchange.num_sms)
+
+    def query_fault(self) -> torch.Tensor:
+        """vLLM asks in every step, so this only queues work."""
+        if not self.calls or any(calls.failed_ranks is not None for calls in self.calls.values()):
+            return torch.full((), bool(self.calls), device=self._device)
+        return torch.cat([calls.exchange.status for calls in self.calls.values()]).any()
+
+    def query_active_mask(self) -> torch.Tensor:
+        """vLLM asks after a fault, so this may wait."""
+        ranks = set(self._masked)
+        for calls in self.calls.values():
+            calls.run(calls.exchange.synchronize)
+            ranks.update(calls.failed_ranks or ())
+        flags = [rank in ranks for rank in range(self.world_size)]
+        return torch.tensor(flags, dtype=torch.int32, device=self._device)
+
+    def clean_buffers(self) -> None:
+        self._masked.clear()
+
+    def update_mask(self, rank: int, masked: bool = True) -> None:
+        self._masked = self._masked | {rank} if masked else self._masked - {rank}
+
+    def regroup(self) -> None:
+        """Collective: clears any failure, and carries on without the masked ranks. Graphs stay valid."""
+        for calls in self.calls.values():
+            calls.exchange.step = 0  # vLLM discards the failed step on all ranks.
+            calls.exchange.exclude(self._masked)
+            calls.failed_ranks = None
+
+    def checkpoint_prepare(self) -> None:
+        for calls in self.calls.values():
+            calls.exchange.release()
+
+    def checkpoint_restore(self) -> None:
+        for calls in self.calls.values():
+            calls.exchange.resume()
