@@ -123,7 +123,7 @@ class Arguments:
     def combine(
         self, y: Any, route: Any, weights: Any, ready: Any, options: Options, out: Any = None
     ) -> CombineCall:
-        ready_value, rank_partials, round_once, num_sms = options
+        ready_value, rank_partials, round_once, num_sms, ready_rows = options
         rows: tuple[int, ...]
         shape = _check_route(route).shape
         if shape.layout == "masked":
@@ -147,14 +147,20 @@ class Arguments:
                     'use "expert" or "masked"'
                 )
             weights = _checks.weights("weights", weights, self.device, rows, meaning)
+        ready_rows = _checks.integer("ready_rows", ready_rows, bits=31)
+        if ready_rows < 0 or (ready_rows > 0 and (ready is None or shape.layout != "masked")):
+            raise ValueError(
+                f"ready_rows is {ready_rows}; use 0, or a number of rows with ready and the masked layout"
+            )
         if ready is not None:
-            self._check_ready(ready, y)
+            self._check_ready(ready, ready_rows, y)
         call = CombineCall(
             route,
             as_matrix(y),
             weights,
             ready=ready,
             ready_value=_checks.integer("ready_value", ready_value, bits=32),
+            ready_rows=ready_rows,
             rank_partials=_checks.flag("rank_partials", rank_partials),
             num_sms=_checks.num_sms(num_sms),
             summation="once" if round_once else "by_rank",
@@ -196,9 +202,11 @@ class Arguments:
             raise ValueError(f"topk_idx has dtype {routing.dtype}; pass int32 or int64 ids, or a bool map")
         return _checks.dense(routing)
 
-    def _check_ready(self, ready: Any, y: torch.Tensor) -> None:
+    def _check_ready(self, ready: Any, ready_rows: int, y: torch.Tensor) -> None:
+        blocks = (-(-y.shape[1] // ready_rows),) if ready_rows else ()
+        meaning = "[local experts, blocks of ready_rows]" if ready_rows else "[local experts]"
         dtypes = torch.int32, torch.uint32
-        _checks.tensor("ready", ready, self.device, (self.local_experts,), "[local experts]", *dtypes)
+        _checks.tensor("ready", ready, self.device, (self.local_experts, *blocks), meaning, *dtypes)
         # A copy of either would be taken too early.
         if not ready.is_contiguous():
             raise ValueError(f"ready has stride {ready.stride(0)}; pass a contiguous tensor")

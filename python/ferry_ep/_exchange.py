@@ -252,6 +252,7 @@ class Exchange:
         *,
         ready: torch.Tensor | None = None,
         ready_value: int = 1,
+        ready_rows: int = 0,
         rank_partials: bool = False,
         round_once: bool = False,
         num_sms: int | None = None,
@@ -264,6 +265,8 @@ class Exchange:
             route: The dispatch's.
             weights: One FP32 factor per row of `y`, applied before the sum.
             ready: int32 or uint32 [local experts]. An expert's rows are read once its entry is `ready_value`.
+            ready_rows: In the masked layout: if not 0, each block of this many rows has its own entry, and
+                `ready` is [local experts, ceil(capacity / ready_rows)].
             rank_partials: Across nodes, a small batch sends each rank's sums at once, and not their sum over
                 the node: more bytes in fewer steps. A call in halves does so anyway. Equal on all ranks.
             round_once: Sends every row, and sums them in the order of their columns with one rounding.
@@ -271,7 +274,7 @@ class Exchange:
             num_sms: In place of the exchange's, for this call.
             out: Becomes the result.
         """
-        options = ready_value, rank_partials, round_once, num_sms
+        options = ready_value, rank_partials, round_once, num_sms, ready_rows
         result: torch.Tensor = self._combine(y, route, weights, ready, out, options, False)
         return result
 
@@ -283,13 +286,14 @@ class Exchange:
         *,
         ready: torch.Tensor | None = None,
         ready_value: int = 1,
+        ready_rows: int = 0,
         rank_partials: bool = False,
         round_once: bool = False,
         num_sms: int | None = None,
         out: torch.Tensor | None = None,
     ) -> Pending[torch.Tensor]:
         """Queues the send half of `combine`. Its arguments must not change until the receive has run."""
-        options = ready_value, rank_partials, round_once, num_sms
+        options = ready_value, rank_partials, round_once, num_sms, ready_rows
         result: Pending[torch.Tensor] = self._combine(y, route, weights, ready, out, options, True)
         return result
 

@@ -163,6 +163,22 @@ def test_combine_reads_an_expert_once_it_is_ready(rank):
                 combine_while_experts_run(rank, ex, job, value, split, direct)
 
 
+@on_ranks(2, across=False)
+def test_combine_reads_a_block_of_rows_once_it_is_ready(rank):
+    job = Job([9, 4], layout="masked", capacity=30)
+    with rank.exchange() as ex:
+        got = ex.dispatch(*job.arguments(rank), **job.options)
+        y, factors = job.combine_arguments(rank)
+        # Only blocks that hold rows are signalled, so any other reading of the matrix would time out.
+        ready = (torch.arange(0, 30, 4, device=rank.device) < got.counts[:, None]).int() * 3
+        out = ex.combine(y, got.route, factors, ready=ready, ready_value=3, ready_rows=4)
+        assert_bits(out, job.combined(rank, weighted=True))
+        with pytest.raises(ValueError, match="blocks of ready_rows"):
+            ex.combine(y, got.route, ready=ready, ready_rows=8)
+        with pytest.raises(ValueError, match="ready_rows is 4"):
+            ex.combine(y, got.route, ready_rows=4)
+
+
 @on_ranks(1)
 def test_signal_that_never_comes_is_an_error(rank):
     job = Job([8], layout="masked", capacity=16)
