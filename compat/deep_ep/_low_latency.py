@@ -92,7 +92,7 @@ def _run_on(stream: tuple[int, int, int] | None, receive: Callable[[], object]) 
         receive()
 
 
-def _hook(backend: Backend, receive: Callable[[], object]) -> Hook:
+def make_hook(backend: Backend, receive: Callable[[], object]) -> Hook:
     """It runs `receive` on the stream that is current now. `torch.cuda.current_stream` is slow."""
     stream = torch._C._cuda_getCurrentStream(backend.device.index) if backend.on_gpu else None
     return functools.partial(_run_on, stream, receive)
@@ -114,6 +114,10 @@ def _source_ranges(route: Route) -> Any:
 def _handles_with(fields: tuple[Any, ...]) -> _Supply:
     """They have no route yet."""
     return _Supply(functools.partial(Handle.make, _KIND, None, fields))
+
+
+def handle_fields(max_tokens: int, hidden: int, experts: int) -> tuple[Any, ...]:
+    return _source_tokens, _source_ranges, max_tokens, hidden, experts
 
 
 class LowLatencyMode(StreamBuffer):
@@ -233,7 +237,7 @@ class LowLatencyMode(StreamBuffer):
                 needs_overflow=False,
                 max_tokens=max_tokens,  # As in DeepEP, the send half is the last to read the arguments.
             )
-            fields = _source_tokens, _source_ranges, max_tokens, data.shape[1], experts
+            fields = handle_fields(max_tokens, data.shape[1], experts)
             receive: Callable[[], object]
             if recovery is not None:
                 got, receive = recovery.send_dispatch(call)
@@ -266,7 +270,7 @@ class LowLatencyMode(StreamBuffer):
         if use_nvfp4:  # DeepEP puts the experts' dimension last.
             scales = received[1].view(torch.int8) if ue8m0 else received[1]
             received = received[0].permute(1, 2, 0), scales.permute(3, 4, 1, 5, 2, 0)
-        return received, counts, *extras, handle, scope.event, _hook(backend, finish) if split else None
+        return received, counts, *extras, handle, scope.event, make_hook(backend, finish) if split else None
 
     def low_latency_combine(
         self,
@@ -403,7 +407,7 @@ class LowLatencyMode(StreamBuffer):
             scope.keep(
                 (rows, topk_idx, topk_weights, src_signals, comp_signal, result, costs.totals), (result,)
             )
-        return result, scope.event, _hook(backend, finish) if split else None
+        return result, scope.event, make_hook(backend, finish) if split else None
 
     @public_call
     def get_next_low_latency_combine_buffer(self, handle: tuple[Any, ...]) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """DeepEP 1's Buffer in low-latency mode."""
 
+import functools
 import threading
 import time
 
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import deep_ep
 import formats
-from dropin import Work, assert_ints, layout_of, on_drop_in, replayable, world
+from dropin import Work, assert_ints, layout_of, on_drop_in, refused, replayable, world
 from reference import assert_bits
 
 MOST = 8
@@ -135,6 +136,35 @@ def test_formats_have_the_contracts_bits_and_strides(rank):
             words = 2 if layout == "packed" else 8
             assert (scales.shape, scales.stride()) == ((6, 16, words), (16 * words, 1, 16))
         check_quantised(rank, work, data, scales, (6, 16), name, layout, factor)
+
+
+@on_drop_in(2)
+def test_rows_that_are_fp4_already_keep_their_scales(rank):
+    work = decode([8, 3])
+    defined, ids = work.origins[rank.index].defined, work.arguments(rank)[1]
+    x, scales = (each.to(rank.device) for each in formats.quantize(work.batches[rank.index].x, "nvfp4"))
+    factors = [each.float().amax(1) for each in work.of_all("x")]
+    for swizzle, shrink in ((True, False), (False, True)):
+        buffer = low_latency_buffer(rank, enable_shrink=shrink)
+        send = functools.partial(buffer.low_latency_dispatch_fp4, swizzle_scales=swizzle)
+        (data, blocks, per_row), counts, handle, _, hook = send(
+            x, scales, ids, MOST, 12, per_token_scale=factors[rank.index].to(x.device), return_recv_hook=True
+        )
+        hook()
+        blocks, layout = (blocks.permute(5, 2, 4, 0, 1, 3), "tiled") if swizzle else (blocks, "row")
+        check_quantised(rank, work, data, blocks, (6, 16), "nvfp4", layout)
+        check_handle(rank, work, counts, handle)
+        want = work.gather(rank.index, [each[:, None] for each in factors])
+        assert_bits(per_row.cpu().view(-1, 1)[defined], want[defined])
+        assert_bits(combine(rank, buffer, work, handle)[0], weighted(rank, work))
+        assert len(send(x, scales, ids, MOST, 12)[0]) == 2
+    refused(
+        {
+            "x has dtype torch.float32": lambda: send(x.float(), scales, ids, MOST, 12),
+            "x_scales has shape": lambda: send(x, scales[:, :4], ids, MOST, 12),
+            "a multiple of 64": lambda: send(x[:, :8], scales[:, :1], ids, MOST, 12, swizzle_scales=True),
+        }
+    )
 
 
 @on_drop_in(3, across=False)

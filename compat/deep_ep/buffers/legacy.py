@@ -12,12 +12,12 @@ from ferry_ep.backend import default_timeout
 from .. import _sizes
 from .._arguments import at_least, public_call
 from .._connection import DEEP_EP_TIMEOUT_SECONDS
-from .._low_latency import LowLatencyMode
+from .._low_latency_fp4 import Fp4Dispatch
 from .._normal import Config, NormalMode
 from ..utils import EventHandle, EventOverlap
 
 
-class Buffer(NormalMode, LowLatencyMode):
+class Buffer(NormalMode, Fp4Dispatch):
     @public_call
     def __init__(
         self,
