@@ -20,3 +20,13 @@ def vllm() -> None:
         from ferry_ep.vllm import install
 
         install()
+
+
+def sglang() -> None:
+    try:
+        if _is_on("FERRY_SGLANG"):
+            from ferry_ep.sglang import install
+
+            install()
+    except Exception as error:  # SGLang would log it, and serve without Ferry.
+        raise SystemExit(f"Ferry cannot start in SGLang: {error}") from error

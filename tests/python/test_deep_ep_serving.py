@@ -1,11 +1,11 @@
-"""The calls of vLLM and SGLang, in their order and with their keywords. Neither is imported."""
+"""The calls of vLLM, in its order and with its keywords. It is not imported."""
 
 import threading
 
 import torch
 
 import deep_ep
-from deep_ep import Buffer, Config, ElasticBuffer, HybridEPBuffer
+from deep_ep import Buffer, ElasticBuffer, HybridEPBuffer
 from dropin import assert_ints, layout_of, on_drop_in, world
 from dropin_layer import EXPERTS, HIDDEN, LOCAL, MOST, TOPK, Layer
 from formats import FP8
@@ -159,91 +159,6 @@ def test_vllm_elastic(rank):
             y = layer.by_token(dequantised(*rows), ids.where(used[:, None], -1), weights)
         layer.check(buffer.combine(x=y, handle=handle, num_sms=sms, allocate_on_comm_stream=True)[0], 0.06)
     buffer.destroy()
-
-
-@on_drop_in(2)
-def test_sglang_switches_modes_on_one_buffer(rank):
-    config = Config(**{"num_sms": Buffer.num_sms, "num_max_nvl_chunked_send_tokens": 8})
-    nvl, rdma = (
-        config.get_nvl_buffer_size_hint(HIDDEN * 2, 2),
-        config.get_rdma_buffer_size_hint(HIDDEN * 2, 2),
-    )
-    rdma = max(rdma, Buffer.get_low_latency_rdma_size_hint(MOST, HIDDEN, 2, EXPERTS))
-    buffer = Buffer(
-        world(), nvl, rdma, low_latency_mode=True, num_qps_per_rank=4, allow_mnnvl=True, use_fabric=False
-    )
-    assert (buffer.low_latency_mode, buffer.group_size) == (True, 2)
-    layer = Layer(rank)
-    for hooked in (True, False):
-        x, flags = halved(layer.x, HIDDEN // 128), {"async_finish": True, "allocate_on_comm_stream": True}
-        layout, event = layout_of(buffer, layer.ids, EXPERTS, previous_event=Buffer.capture(), **flags)
-        rows, ids, weights, counts, handle, event = buffer.dispatch(
-            x,
-            topk_idx=layer.ids,
-            topk_weights=layer.weights,
-            **layout,
-            previous_event=event,
-            **flags,
-            expert_alignment=128,
-            config=config,
-        )
-        event.current_stream_wait()
-        assert counts == [128] * LOCAL
-        y = layer.by_token(dequantised(*rows), ids, weights)
-        out, _, event = buffer.combine(y, handle, previous_event=Buffer.capture(), config=config, **flags)
-        event.current_stream_wait()
-        layer.check(out, 0.06)
-
-        buffer.clean_low_latency_buffer(MOST, HIDDEN, EXPERTS)
-        flags = {"async_finish": not hooked, "return_recv_hook": hooked}
-        rows, _, handle, event, hook = buffer.low_latency_dispatch(layer.x, layer.ids, MOST, EXPERTS, **flags)
-        hook() if hooked else event.current_stream_wait()
-        y = layer.masked(dequantised(*rows))
-        out, event, hook = buffer.low_latency_combine(
-            x=y, topk_idx=layer.ids, topk_weights=layer.weights, handle=handle, **flags
-        )
-        hook() if hooked else event.current_stream_wait()
-        layer.check(out, 0.06)
-
-
-@on_drop_in(2)
-def test_sglang_and_torchtitan_elastic_inference(rank):
-    buffer = ElasticBuffer(
-        world(),
-        num_max_tokens_per_rank=MOST,
-        hidden=HIDDEN,
-        num_topk=TOPK,
-        allow_hybrid_mode=True,
-        sl_idx=0,
-        prefer_overlap_with_compute=False,
-    )
-    assert buffer.num_bytes % (2 << 20) == 0
-    layer, sms = Layer(rank), buffer.get_theoretical_num_sms(EXPERTS, TOPK)
-    tuning = {
-        "num_sms": sms,
-        "num_qps": buffer.get_theoretical_num_qps(sms),
-        "async_with_compute_stream": True,
-    }
-    assert 0 < tuning["num_qps"] <= buffer.num_allocated_qps
-    for decode in (True, False):
-        rows, ids, weights, handle, event = buffer.dispatch(
-            halved(layer.x, HIDDEN // 128),
-            topk_idx=layer.ids,
-            topk_weights=layer.weights,
-            num_experts=EXPERTS,
-            expert_alignment=8,
-            do_expand=decode,
-            do_cpu_sync=not decode,
-            use_tma_aligned_col_major_sf=True,
-            **tuning,
-        )
-        ends = handle.psum_num_recv_tokens_per_expert
-        event.current_stream_wait()
-        rows = dequantised(*rows)
-        y = layer.by_expert(rows, ends, weights) if decode else layer.by_token(rows, ids, weights)
-        out, _, event = buffer.combine(y, handle, **tuning)
-        event.current_stream_wait()
-        layer.check(out, 0.06)
 
 
 @on_drop_in(2, across=False)

@@ -1,0 +1,60 @@
+"""Makes SGLang choose Ferry. It allows features by the back end's name, so Ferry borrows "deepep"."""
+
+import logging
+import pkgutil
+from typing import Any
+
+from . import _seams
+from ._seams import DEEPEP
+
+logger = logging.getLogger(__name__)
+
+
+def install() -> None:
+    """Registers the hooks, which SGLang applies once all its plugins have run."""
+    if _seams.installed_version() != _seams.TESTED_VERSION:
+        logger.warning("Ferry's back end was tested with SGLang %s alone.", _seams.TESTED_VERSION)
+    with _seams.checked():
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+        from ._capacity import keep_batch_sizes
+        from ._connection import report_faults
+        from ._dispatcher import FerryDispatcher
+        from ._prefill import PrefillConfig
+
+        _seams.check(FerryDispatcher)
+        hooks = [
+            (f"{DEEPEP}.DeepEPDispatcher", FerryDispatcher, HookType.REPLACE),
+            (f"{DEEPEP}.DeepEPConfig", PrefillConfig, HookType.REPLACE),
+            # Graph runners clean DeepEP's buffer between its modes, and there is none.
+            (f"{DEEPEP}.DeepEPBuffer.clean_buffer", lambda cls: None, HookType.REPLACE),
+            (
+                "sglang.srt.batch_overlap.operations.execute_overlapped_operations",
+                keep_batch_sizes,
+                HookType.AROUND,
+            ),
+            (
+                "sglang.srt.elastic_ep.elastic_ep.ElasticEPStateManager.poll_faults",
+                lambda cls: report_faults(),
+                HookType.BEFORE,
+            ),
+            (
+                "sglang.srt.layers.moe.fused_moe_triton.layer.create_moe_dispatcher",
+                _warn_if_unused,
+                HookType.BEFORE,
+            ),
+        ]
+        # SGLang would only log a target that is missing, and apply the other hooks.
+        for target, _, _ in hooks:
+            pkgutil.resolve_name(target)
+        for hook in hooks:
+            HookRegistry.register(*hook)
+
+
+def _warn_if_unused(*args: Any, **kwargs: Any) -> None:
+    from sglang.srt.runtime_context import get_exec
+
+    if (name := get_exec().moe.moe_a2a_backend) != "deepep":
+        logger.warning_once(  # type: ignore[attr-defined]  # SGLang gives every logger this method.
+            f"FERRY_SGLANG is on, but has no effect: --moe-a2a-backend is {name}; pass deepep."
+        )
