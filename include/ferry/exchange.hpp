@@ -62,6 +62,33 @@ struct Config {
   /// next.
   std::optional<Sizing> low_latency{};
   bool low_latency_round_once = false;  ///< Also if its combine has `Summation::kOnce`.
+
+  /// The number of ranks that the exchange can have, or 0 for the group's size. The places after the group's
+  /// start out excluded, for `Exchange::invite`. They count wherever ranks do: they own experts, and are
+  /// among a `Sizing`'s ranks. Equal on all ranks.
+  int max_ranks = 0;
+};
+
+/// What a ticket of `Exchange::invite` tells its holder.
+struct Invitation {
+  int rank = 0;
+  /// The inviter's, with `max_ranks` set, and with "cpu" or "cuda" as its device.
+  Config config{};
+  std::string note{};
+};
+
+/// Local, and leaves the ticket valid. Throws `std::invalid_argument` if it is damaged, or of another
+/// version.
+FERRY_API Invitation read_ticket(const std::string& ticket);
+
+struct JoinOptions {
+  std::string device{};  ///< As in `Config`, and of the group's kind. By default the CPU, or the current GPU.
+  /// Whether to wait until the members include this rank. If not, the exchange is returned as an excluded
+  /// rank's, and waits in its own `include`.
+  bool wait = true;
+  std::optional<double>
+      wait_seconds{};               ///< The limit of that wait. By default three of the group's timeouts.
+  std::function<void()> on_wait{};  ///< As in `Config`.
 };
 
 /// A `Config::window_bytes` for this batch. It also fits FP32 rows and a routing map.
@@ -278,6 +305,10 @@ class FERRY_API Exchange {
   class Impl;
 
   Exchange(const Group& group, const Config& config);
+  /// In a new process, which needs no group: takes the place that a ticket of `invite` is for. It prepares
+  /// while the members go on with their calls. If it fails before it has reached them, the ticket stays
+  /// valid.
+  static Exchange join(const std::string& ticket, const JoinOptions& options = {});
   explicit Exchange(std::unique_ptr<Impl> impl);
   Exchange(Exchange&&) noexcept;
   Exchange& operator=(Exchange&&) noexcept;
@@ -359,8 +390,18 @@ class FERRY_API Exchange {
   /// Throws an `Error`, after regrouping, if the ranks may be in different steps and none has called
   /// `set_step`.
   void exclude(const std::vector<int>& ranks);
-  /// Like `exclude`, but lets these ranks back in. They call it too.
-  void include(const std::vector<int>& ranks);
+  /// Like `exclude`, but lets these ranks back in. They call it too, or `join`. If one does not come, or
+  /// fails in set-up, the members carry on without it, and throw a `PeerError` that names it unless they
+  /// `auto_exclude`.
+  ///
+  /// A new process on another host than its place's node changes the `nodes`, and so voids captured graphs.
+  /// If a member has captured any, such a process is refused, unless that member passes `recapture`.
+  void include(const std::vector<int>& ranks, bool recapture = false);
+  /// Local. Returns a ticket for the place of an excluded rank: a secret, which is good for one `join` while
+  /// this rank is a member. It carries the `note`, of up to 4,096 bytes.
+  std::string invite(int rank, const std::string& note = "");
+  /// In any thread: the excluded ranks that wait to be included. New processes among them have prepared.
+  std::vector<int> joining() const;
   std::vector<int> excluded() const;
   /// The step that the program is in, as it has set it; at first 0. After any regrouping it is the lowest
   /// among the survivors, who must all go on from there: they can hear of a failure in different steps.
@@ -394,7 +435,8 @@ class FERRY_API Exchange {
   std::int64_t window_bytes() const;
   /// 0 on CPU.
   int num_sms() const;
-  /// Each rank's node. Nodes are numbered in the order of their lowest ranks.
+  int rank() const;
+  /// Each rank's node. Nodes are numbered in the order of their lowest ranks. A new process can change them.
   std::vector<int> nodes() const;
   Info info() const;
   /// Collective, for benchmarks. Writes about `bytes` from host memory to the other nodes with no protocol,

@@ -46,17 +46,22 @@ class Backend:
 
     def __init__(self, native: _native.Exchange, rank: int, device: torch.device) -> None:
         self.native, self.rank, self.device, self.on_gpu = native, rank, device, device.type == "cuda"
-        self.nodes = tuple(native.nodes())
+        self._window_bytes, self.closed = 0, False
+        self.read_properties()
         self.ranks = len(self.nodes)
-        self.info, self.num_sms = native.info(), native.num_sms()
         self.cuda_index = device.index if self.on_gpu else -1
         self.launcher = _native.Launcher(native, self.cuda_index)
         # It gives the current stream, or 0 on CPU. `torch.cuda.current_stream` takes several microseconds.
         self.stream = self.launcher.stream
-        self._window_bytes, self.closed = 0, False
         self.id = id(self)  # For the settings of a `LaunchCache`.
         self._host_counts_lock = threading.Lock()
         _OPEN.add(self)
+
+    def read_properties(self) -> None:
+        """They can change when a new process joins."""
+        if not self.closed:
+            self.nodes = tuple(self.native.nodes())
+            self.info, self.num_sms = self.native.info(), self.native.num_sms()
 
     def start(self, call: Call, split: bool = False) -> PendingCall:
         """Queues the send half if `split`, and otherwise the whole call."""

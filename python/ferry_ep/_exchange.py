@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from . import _checks, _given_outputs, _group, _handles, _native, _ops, _ownership
+from . import _checks, _given_outputs, _group, _handles, _joining, _native, _ops, _ownership
 from ._arguments import Arguments, Options
 from ._autograd import public_result
 from ._backend import Backend
@@ -56,6 +56,8 @@ class Exchange:
         window_bytes: Makes the window at least this large. Equal on all ranks.
         round_once: Makes room for a combine with `round_once` to travel between its halves, whatever the
             routing. Equal on all ranks.
+        max_ranks: The ranks that the exchange can have, among which the experts are divided. The places after
+            the group's start out excluded: see `invite`.
     """
 
     def __init__(
@@ -76,8 +78,10 @@ class Exchange:
         grow: bool = False,
         window_bytes: int = 0,
         round_once: bool = False,
+        max_ranks: int | None = None,
     ) -> None:
-        peers = _group.adapt(group)
+        self._shared_arguments = _joining.shared_arguments(locals())
+        peers = _group.adapt(group).with_places(max_ranks)
         config = _native.Config()
         config.window_bytes = max(
             window_bytes_for(peers.size, num_experts, hidden, topk, max_tokens),
@@ -117,7 +121,7 @@ class Exchange:
                 shape.clear()
             return peers.all_gather(mine)
 
-        native = _native.Exchange(peers.rank, peers.size, all_gather, config)
+        native = peers.connect(all_gather, config)
         if self._device.type == "cuda" and not on_gpu:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
         self._local_experts = _ownership.local_experts(self._num_experts, peers.size, peers.rank)
@@ -129,6 +133,31 @@ class Exchange:
         self._dispatches, self._combines = LaunchCache(), LaunchCache()
         columns = (None, None) if grow else (self._hidden, self._topk)
         self._arguments = Arguments(self._device, self._num_experts, len(self._local_experts), *columns)
+
+    @classmethod
+    def join(
+        cls,
+        ticket: str,
+        device: str | int | torch.device | None = None,
+        *,
+        wait: bool = True,
+        timeout: float | datetime.timedelta | None = None,
+    ) -> "Exchange":
+        """In a new process, which needs no group: takes the place that a ticket of `invite` is for.
+
+        It prepares while the members go on with their calls, and returns once they `include` this rank.
+
+        Args:
+            ticket: It carries the other arguments of the exchange.
+            device: Of the group's kind. By default the CPU, or the current GPU.
+            wait: If False, it returns when it has prepared, as an excluded rank that calls `include` itself.
+            timeout: How long to wait to be included. By default three of the group's timeouts.
+        """
+        return cls(**_joining.arguments_to_join(cls, ticket, device, wait, timeout))
+
+    @property
+    def rank(self) -> int:
+        return self._backend.rank
 
     @property
     def backend(self) -> Backend:
@@ -164,6 +193,11 @@ class Exchange:
     def excluded(self) -> list[int]:
         """The ranks that are excluded, ascending."""
         return self._backend.native.excluded()
+
+    @property
+    def joining(self) -> list[int]:
+        """The excluded ranks that wait to be included, ascending. New processes among them have prepared."""
+        return self._backend.native.joining()
 
     @property
     def step(self) -> int:
@@ -400,9 +434,20 @@ class Exchange:
         """
         self._regroup("exclude").exclude(_checks.ranks(ranks))
 
-    def include(self, ranks: Iterable[int]) -> None:
-        """Like `exclude`, but lets these ranks back in. They call it too."""
-        self._regroup("include").include(_checks.ranks(ranks))
+    def include(self, ranks: Iterable[int], *, recapture: bool = False) -> None:
+        """Like `exclude`, but lets these ranks back in. They call it too, or `join`.
+
+        If one does not come, the members carry on without it, and raise a `PeerError` unless they
+        `auto_exclude`. With `recapture`, a new process may change the `nodes`, which voids captured graphs.
+        """
+        try:
+            self._regroup("include").include(_checks.ranks(ranks), _checks.flag("recapture", recapture))
+        finally:
+            self._backend.read_properties()
+
+    def invite(self, rank: int) -> str:
+        """Local. Returns a ticket for an excluded rank's place: a secret, which is good for one `join`."""
+        return _joining.invite(self._backend.native, rank, self._shared_arguments)
 
     def release(self) -> None:
         """Waits for this rank's queued calls and frees its windows, until `resume`."""

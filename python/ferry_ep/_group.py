@@ -3,12 +3,15 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import torch
 import torch.distributed as dist
 
+from . import _checks, _native
 from ._errors import Error
+
+_MAX_RANKS: Final = 1024
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,22 @@ class Group:
     all_gather: Callable[[Any], list[Any]]
     process_group: Callable[[], "dist.ProcessGroup | None"] = lambda: None
     """A weak reference, so that the application can destroy the group. It gives None for mpi4py."""
+    empty_places: int = 0
+    """The last ranks of `size`, which no process has yet."""
+
+    def with_places(self, max_ranks: Any) -> "Group":
+        if max_ranks is None or _checks.integer("max_ranks", max_ranks, bits=31) == self.size:
+            return self
+        if not self.size < max_ranks <= _MAX_RANKS:
+            raise ValueError(
+                f"max_ranks is {max_ranks}; use from the group's size, {self.size}, to {_MAX_RANKS}"
+            )
+        # The process group is left out, because it no longer has a rank for each share of the experts.
+        return Group(self.rank, int(max_ranks), self.all_gather, empty_places=int(max_ranks) - self.size)
+
+    def connect(self, all_gather: Callable[[bytes], list[bytes]], config: _native.Config) -> _native.Exchange:
+        config.max_ranks = self.size
+        return _native.Exchange(self.rank, self.size - self.empty_places, all_gather, config)
 
     def require_equal(self, **values: object) -> None:
         """Collective: raises the same error on all ranks unless they pass the same values."""

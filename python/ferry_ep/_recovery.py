@@ -93,6 +93,8 @@ class Recovery:
         self._captured = False
         self._skipped: set[int] = set()  # By graphs, since the last regrouping.
         self._lock, self._closed = threading.RLock(), threading.Event()
+        if exchange.excluded or exchange.step != 0:
+            self._regrouped(None)  # It has empty places, or has joined ranks that are past their first call.
         self._tell_masks()
         threading.Thread(target=_watch, args=(weakref.ref(self), self._closed), daemon=True).start()
 
@@ -394,6 +396,7 @@ class Recovery:
 
     def _regrouped(self, error: PeerError | None) -> None:
         backend, masks, native = self._backend, self._masks, self._native
+        backend.read_properties()
         excluded = set(native.excluded())
         if backend.rank in excluded:
             self._left_out(error)

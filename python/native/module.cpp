@@ -1,6 +1,7 @@
 // The C++ API for Python, without a dependence on torch. calls.cpp has dispatch and combine.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -34,15 +35,22 @@ Group to_group(int rank, int size, nb::callable all_gather) {
           }};
 }
 
+void check_signals() {
+  if (!nb::is_alive()) return;
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 std::unique_ptr<Exchange> construct(int rank, int size, const nb::callable& all_gather, Config config) {
   const Group group = to_group(rank, size, all_gather);
-  config.on_wait = [] {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire held;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
+  config.on_wait = check_signals;
   const nb::gil_scoped_release released;
   return std::make_unique<Exchange>(group, config);
+}
+
+std::unique_ptr<Exchange> join_group(const std::string& ticket, const std::string& device, bool wait,
+                                     std::optional<double> wait_seconds) {
+  return std::make_unique<Exchange>(Exchange::join(ticket, {device, wait, wait_seconds, check_signals}));
 }
 
 double plain_write_rate(Exchange& self, int rank, int size, const nb::callable& all_gather,
@@ -138,11 +146,17 @@ void define(nb::module_& module) {
       .def_rw("message_bytes", &Config::message_bytes)
       .def_rw("auto_exclude", &Config::auto_exclude)
       .def_rw("grow", &Config::grow)
+      .def_rw("max_ranks", &Config::max_ranks)
       .def("size_low_latency", [](Config& self, std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
                                   std::int64_t topk, std::int64_t tokens, bool round_once) {
         self.low_latency = Sizing{ranks, experts, hidden, topk, tokens};
         self.low_latency_round_once = round_once;
       });
+  nb::class_<Invitation>(module, "Invitation")
+      .def_ro("rank", &Invitation::rank)
+      .def_ro("config", &Invitation::config)
+      .def_ro("note", &Invitation::note);
+  module.def("read_ticket", read_ticket);
   nb::class_<Info>(module, "Info")
       .def_ro("max_default_sms", &Info::max_default_sms)
       .def_ro("cycles_per_ns", &Info::cycles_per_ns)
@@ -152,6 +166,7 @@ void define(nb::module_& module) {
   nb::class_<Exchange> exchange(module, "Exchange");
   define_calls(module, exchange);
   exchange.def(nb::new_(&construct))
+      .def_static("join", join_group, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), released)
       .def("allocate", allocate)
       .def("allocate_on_cpu",
            [](Exchange& self, std::int64_t bytes) {
@@ -161,8 +176,10 @@ void define(nb::module_& module) {
       .def("finish", &Exchange::finish, released)
       .def("abandon", &Exchange::abandon)
       .def("exclude", &Exchange::exclude, released)
-      .def("include", &Exchange::include, released)
+      .def("include", &Exchange::include, nb::arg(), nb::arg() = false, released)
       .def("excluded", &Exchange::excluded, released)
+      .def("invite", &Exchange::invite, released)
+      .def("joining", &Exchange::joining)
       .def("set_masked", &Exchange::set_masked, released)
       .def("masked", &Exchange::masked, released)
       .def("apply_masks", &Exchange::apply_masks, released)

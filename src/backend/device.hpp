@@ -59,13 +59,18 @@ class Device {
   /// Runs every so often while the calling thread waits for a step.
   std::function<void()> on_wait = [] {};
 
-  /// Collective, like `connect`, which follows.
+  /// Collective, like `connect`, which follows. Both run again when a new process joins.
   virtual Cliques find_cliques(const Group& group, double timeout_seconds) = 0;
-  /// `members` are the ranks of this rank's node.
-  virtual Connection connect(const Group& group, const std::vector<int>& members, const Config& config) = 0;
+  /// The kind that `find_cliques` has chosen.
+  virtual CudaWindow window_kind() const { return CudaWindow::kAuto; }
+  virtual Connection connect(const Group& group, const Nodes& nodes, const Config& config) = 0;
+  /// Makes the window that a later `map_windows` of this size will use. With 0, it only frees such a window.
+  virtual void prepare_window(int64_t bytes) = 0;
   /// Collective: see `ferry::map_windows`.
   virtual Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                               double timeout_seconds) = 0;
+  /// Where `relocate` works: addresses for it, with no memory yet.
+  virtual Mapping reserve_addresses(int64_t /*bytes*/) { return nullptr; }
   /// Puts the memory of `from` at the addresses of `to`, or with no `from` only frees what was there.
   virtual void relocate(const Mapping& /*from*/, const Mapping& /*to*/, int64_t /*bytes*/) {}
   /// Where `relocate` works: frees the windows, but leaves their addresses valid. Those that are `kept` read

@@ -16,7 +16,18 @@ namespace ferry {
 /// This is thrown on every rank at the same step, so the group can still be used for another attempt.
 class SetupError : public Error {
  public:
-  using Error::Error;
+  explicit SetupError(const std::string& message) : Error(message) {}
+  SetupError(size_t rank, const std::string& cause)
+      : Error(concat("set-up failed on rank ", rank, ": ", cause)), cause_bytes_(cause.size()) {}
+
+  /// The message without the rank, for a step that one rank runs alone.
+  std::string cause() const {
+    const std::string message = what();
+    return cause_bytes_ != 0 ? message.substr(message.size() - cause_bytes_) : message;
+  }
+
+ private:
+  size_t cause_bytes_ = 0;
 };
 
 /// Runs `step` and gathers its results. If it throws on any rank, all ranks throw the same error.
@@ -37,7 +48,7 @@ inline std::vector<std::string> agree_on_bytes(const Group& group, const std::fu
   for (size_t rank = 0; rank < all.size(); ++rank) {
     const bool passed = all[rank].starts_with(kPassed);
     all[rank].erase(0, 1);
-    if (!passed) throw SetupError(concat("set-up failed on rank ", rank, ": ", all[rank]));
+    if (!passed) throw SetupError(rank, all[rank]);
   }
   return all;
 }

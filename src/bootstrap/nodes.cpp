@@ -63,6 +63,8 @@ Nodes Nodes::without(const RankSet& excluded) const {
   return nodes;
 }
 
+std::vector<int> Nodes::present() const { return ranks_in(first_ranks(ranks()) & ~excluded_); }
+
 std::vector<int> Nodes::present(int node) const {
   std::vector<int> ranks = members_[node];
   std::erase_if(ranks, [&](int rank) { return excluded_[rank]; });

@@ -12,6 +12,8 @@ namespace ferry {
 
 using RankSet = std::bitset<kMaxRanks>;
 
+/// The ranks from 0 to `count` - 1.
+inline RankSet first_ranks(int count) { return ~RankSet() >> (kMaxRanks - count); }
 /// Lists the ranks in ascending order.
 std::vector<int> ranks_in(const RankSet& set);
 
@@ -45,6 +47,8 @@ class Nodes {
   /// Returns the same nodes with some ranks excluded. Those keep their positions, but the methods below leave
   /// them out.
   Nodes without(const RankSet& excluded) const;
+  const RankSet& excluded() const { return excluded_; }
+  std::vector<int> present() const;
   std::vector<int> present(int node) const;
   /// The nodes other than this rank's, in ascending order.
   std::vector<int> others(int rank) const;

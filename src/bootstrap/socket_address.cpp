@@ -10,6 +10,7 @@
 #include <fstream>
 #include <vector>
 
+#include "bootstrap/descriptor.hpp"
 #include "bootstrap/nic_filter.hpp"
 #include "common/text.hpp"
 
@@ -62,12 +63,17 @@ SocketAddress SocketAddress::on_interface(const std::string& name) {
   return {};
 }
 
-bool SocketAddress::is_like(const SocketAddress& other) const {
-  if (length > sizeof storage) return false;
-  if (other.storage.ss_family != AF_UNIX) {
-    return storage.ss_family == AF_INET || storage.ss_family == AF_INET6;
+SocketAddress SocketAddress::source_for(const SocketAddress& peer) {
+  // To connect a datagram socket only looks the route up.
+  const Descriptor probe(socket(peer.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  SocketAddress source{{}, sizeof(sockaddr_storage)};
+  if (connect(probe.get(), peer.get(), peer.length) != 0 ||
+      getsockname(probe.get(), source.get(), &source.length) != 0) {
+    return {};
   }
-  return storage.ss_family == AF_UNIX && reinterpret_cast<const sockaddr_un*>(get())->sun_path[0] == 0;
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  reinterpret_cast<sockaddr_in*>(source.get())->sin_port = 0;
+  return source;
 }
 
 std::string outward_interface(const std::string& list) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace ferry {
 
@@ -17,9 +18,12 @@ struct SocketAddress {
   /// An IP address without a port. `length` is 0 if the interface is down, or has only link-local IPv6
   /// addresses.
   static SocketAddress on_interface(const std::string& name);
+  /// The IP address, without a port, from which this host would reach `peer`. `length` is 0 if it has no
+  /// route there. Nothing is sent.
+  static SocketAddress source_for(const SocketAddress& peer);
 
-  /// Whether this address is valid, and is local to one host exactly when `other` is.
-  bool is_like(const SocketAddress& other) const;
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(&storage), length}; }
+  bool operator==(const SocketAddress& other) const { return bytes() == other.bytes(); }
 
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }

@@ -49,10 +49,11 @@ class Registration {
 class WindowMapper {
  public:
   /// Collective.
-  WindowMapper(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds)
-      : rank_(group.rank), memory_(memory) {
+  WindowMapper(const Group& group, WindowMemory& memory, std::int64_t bytes, double timeout_seconds,
+               WindowMemory::Created prepared = {})
+      : rank_(group.rank), memory_(memory), own_(std::move(prepared)) {
     infos_ = agree(group, [&] {
-      own_ = memory.create(bytes);
+      if (own_.mapping == nullptr) own_ = memory.create(bytes);
       descriptor_socket_ = std::make_unique<DescriptorSocket>(timeout_seconds);
       registration_ = std::make_unique<Registration>(descriptor_socket_->address(), own_.mapping);
       return WindowInfo{host_id(), process_id(), descriptor_socket_->address(), own_.handle};
@@ -145,8 +146,9 @@ class WindowMapper {
 }  // namespace
 
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
-                    std::int64_t bytes, double timeout_seconds) {
-  WindowMapper mapper(group, memory, bytes, timeout_seconds);
+                    std::int64_t bytes, double timeout_seconds, PreparedWindow& prepared) {
+  WindowMapper mapper(group, memory, bytes, timeout_seconds,
+                      prepared.bytes == bytes ? std::exchange(prepared, {}).window : WindowMemory::Created{});
   Windows windows;
   for (const int member : members) {
     windows.bytes.push_back(mapper.bytes_of(member));

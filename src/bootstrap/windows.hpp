@@ -52,10 +52,16 @@ struct Windows {
   bool shares_addresses = false;  ///< Whether another member is a thread of this process.
 };
 
+/// A window that a new process makes before it is included, so that the members do not wait for that.
+struct PreparedWindow {
+  std::int64_t bytes = 0;  ///< As asked for.
+  WindowMemory::Created window;
+};
+
 /// Collective over the whole group; `members` are the ranks of this rank's node. Throws `SetupError` on all
-/// ranks if any rank cannot map any member's window.
+/// ranks if any rank cannot map any member's window. It takes the `prepared` one if that has this size.
 Windows map_windows(const Group& group, const std::vector<int>& members, WindowMemory& memory,
-                    std::int64_t bytes, double timeout_seconds);
+                    std::int64_t bytes, double timeout_seconds, PreparedWindow& prepared);
 
 /// Collective. Groups the ranks by host.
 Cliques find_hosts(const Group& group);

@@ -2,6 +2,7 @@
 // and the membership protocol both use them. A dispatch or combine does only if it needs larger windows.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <functional>
@@ -9,6 +10,8 @@
 
 #include "bootstrap/nodes.hpp"
 #include "common/records.hpp"
+#include "common/serialize.hpp"
+#include "fault/directory.hpp"
 
 namespace ferry {
 
@@ -38,6 +41,7 @@ struct Progress {
 struct ControlHeader {
   enum Kind : uint32_t {
     kPing,
+    kIntroduce,  ///< `bytes` are entries of the sender's directory. It also asks for the latest join message.
     kGrow,  ///< The sender waits `number` nanoseconds to open larger windows for the call in `bytes`.
     // The failure detector's messages. Their topic is the generation.
     kQuery,  ///< `number` is an abort word, and `progress` has the epoch of the call that failed.
@@ -48,7 +52,9 @@ struct ControlHeader {
     kSilent,
     kDiagnosis,  ///< `number` is an abort word, `ranks` are at fault, and `bytes` may say why.
     // The membership protocol's messages. The topic of a join message is the generation.
-    kJoin,    ///< `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait.
+    /// `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait. `bytes` are
+    /// the directory's entries for the ranks that it expects back.
+    kJoin,
     kRejoin,  ///< Like `kJoin`, from a returning rank, which does not know who is excluded.
     kYield,   ///< The sender will not carry on. The topic is the serial of the join message that it answers.
     kAllGather,  ///< Carries the sender's `bytes` for all-gather `number`. The topic is the rendezvous's id.
@@ -61,7 +67,9 @@ struct ControlHeader {
   uint64_t number = 0;
   RankSet ranks{};
   RankSet masked{};  ///< The ranks that the sender can do without.
+  RankSet invited{};  ///< The places for which the sender has a ticket out.
   Progress progress{};
+  ControlEndpoint from{};
 };
 
 struct ControlMessage : ControlHeader {
@@ -73,12 +81,23 @@ inline std::string encode(const ControlMessage& message) {
   return std::string(reinterpret_cast<const char*>(&head), sizeof head) + message.bytes;
 }
 
+/// The directory's entries that a message carries, or nothing if they are malformed.
+inline std::optional<Directory> entries_in(const ControlMessage& message, int ranks) {
+  const bool has_entries = message.kind == ControlMessage::kIntroduce || message.kind == ControlMessage::kJoin;
+  if (!has_entries || message.bytes.empty()) return Directory();
+  std::optional<Directory> entries = deserialize<Directory>(message.bytes);
+  const auto valid = [&](const ControlEndpoint& entry) { return entry.valid_for(ranks); };
+  if (!entries || !std::ranges::all_of(*entries, valid)) return std::nullopt;
+  return entries;
+}
+
 /// Returns nothing unless the message is valid for a group of `ranks`.
 inline std::optional<ControlMessage> decode(const std::string& text, int ranks) {
   ControlHeader head;
   if (text.size() < sizeof head) return std::nullopt;
   std::memcpy(&head, text.data(), sizeof head);
-  if (head.kind > ControlMessage::kAllGather || ((head.ranks | head.masked) >> ranks).any()) {
+  if (head.kind > ControlMessage::kAllGather || ((head.ranks | head.masked | head.invited) >> ranks).any() ||
+ !head.from.valid_for(ranks)) {
     return std::nullopt;
   }
   if ((head.kind == ControlMessage::kQuery || head.kind == ControlMessage::kDiagnosis) &&
@@ -86,10 +105,13 @@ inline std::optional<ControlMessage> decode(const std::string& text, int ranks) 
        head.number >> 32 > static_cast<uint64_t>(ranks))) {
     return std::nullopt;
   }
-  return ControlMessage{head, text.substr(sizeof head)};
+  ControlMessage message{head, text.substr(sizeof head)};
+  if (!entries_in(message, ranks)) return std::nullopt;
+  return message;
 }
 
-/// Sends a message to the given ranks, except this one, and returns its serial number.
+/// Sends a message to the given ranks, except this one, and returns its serial number. A message that has
+/// a number already keeps it.
 using SendMessage = std::function<uint64_t(const RankSet& to, ControlMessage message)>;
 
 }  // namespace ferry

@@ -10,8 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-
-#include "bootstrap/agree.hpp"
+#include <cstring>
 
 namespace ferry {
 namespace {
@@ -21,6 +20,8 @@ constexpr size_t kMaxConnections = 256;
 /// A connection that makes no progress for this long is closed, to make room for another rank's.
 constexpr std::chrono::seconds kMaxStuck{2};
 constexpr std::chrono::milliseconds kReconnectDelay{20};
+/// Any process can send a request, so it gets little room.
+constexpr std::uint32_t kMaxRequestBytes = 1024;
 
 Descriptor stream_socket(const SocketAddress& address) {
   return Descriptor(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -28,33 +29,54 @@ Descriptor stream_socket(const SocketAddress& address) {
 
 }  // namespace
 
-ControlSocket::ControlSocket(const Group& group, const SocketAddress& address, Clock::duration retry_limit)
-    : rank_(group.rank), retry_limit_(retry_limit) {
-  struct Listener {
-    SocketAddress address;
-    std::uint64_t secret;
-  };
-  const std::vector<Listener> listeners = agree(group, [&] {
-    Listener listener{address, random_word()};
-    listener_ = stream_socket(address);
-    wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!listener_ || !wakeup_ || bind(listener_.get(), address.get(), address.length) != 0 ||
-        listen(listener_.get(), SOMAXCONN) != 0 ||
-        getsockname(listener_.get(), listener.address.get(), &listener.address.length) != 0) {
-      throw_system_error("opening the control socket", "raise ulimit -n, or set FERRY_CONTROL_INTERFACE");
+std::string ControlSocket::Frame::around(const std::string& message, std::uint64_t secret, bool is_request) {
+  const Frame frame{secret, is_request ? 1U : 0U, static_cast<std::uint32_t>(message.size())};
+  return std::string(reinterpret_cast<const char*>(&frame), sizeof frame) + message;
+}
+
+ControlSocket::Answer ControlSocket::ask(const SocketAddress& address, const std::string& request,
+                                         double timeout_seconds, const std::function<void()>& on_wait) {
+  const Descriptor socket = stream_socket(address);
+  if (connect(socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) return {errno};
+  std::string unsent = Frame::around(request, 0, true);
+  std::string received;
+  const Clock::time_point start = Clock::now();
+  while (Clock::now() - start < std::chrono::duration<double>(timeout_seconds)) {
+    pollfd watched{socket.get(), static_cast<short>(unsent.empty() ? POLLIN : POLLOUT), 0};
+    if (poll(&watched, 1, 50) <= 0) {
+      on_wait();
+      continue;
     }
-    closed_in_children_.emplace(listener_);
-    return listener;
-  });
-  secret_ = listeners[0].secret;
-  for (const Listener& listener : listeners) {
-    if (!listener.address.is_like(address)) {
-      throw SetupError(
-          concat("rank ", addresses_.size(),
-                 " sent a malformed control address; run the same version of Ferry on all ranks"));
+    std::array<char, 16384> chunk;
+    const ssize_t count = unsent.empty() ? recv(socket.get(), chunk.data(), chunk.size(), 0)
+                                         : ::send(socket.get(), unsent.data(), unsent.size(), MSG_NOSIGNAL);
+    if (count < 0 && errno == EAGAIN) continue;
+    if (count <= 0) return {count < 0 ? errno : ECONNRESET};
+    if (!unsent.empty()) {
+      unsent.erase(0, count);
+      continue;
     }
-    addresses_.push_back(listener.address);
+    if (received.append(chunk.data(), count).size() < sizeof(Frame)) continue;
+    Frame frame{};
+    std::memcpy(&frame, received.data(), sizeof frame);
+    if (frame.bytes > kMaxFrameBytes) return {EPROTO};
+    if (received.size() >= sizeof frame + frame.bytes) return {0, received.substr(sizeof frame, frame.bytes)};
   }
+  return {ETIMEDOUT};
+}
+
+SocketAddress ControlSocket::listen(const SocketAddress& address) {
+  const std::scoped_lock lock(mutex_);
+  if (!wakeup_) wakeup_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  Descriptor socket = stream_socket(address);
+  SocketAddress bound = address;
+  if (!socket || !wakeup_ || bind(socket.get(), address.get(), address.length) != 0 ||
+      ::listen(socket.get(), SOMAXCONN) != 0 || getsockname(socket.get(), bound.get(), &bound.length) != 0) {
+    throw_system_error("opening the control socket", "raise ulimit -n, or set FERRY_CONTROL_INTERFACE");
+  }
+  listeners_.emplace_back(std::move(socket));
+  wake();
+  return bound;
 }
 
 ControlSocket::~ControlSocket() {
@@ -62,16 +84,18 @@ ControlSocket::~ControlSocket() {
   wake();
 }
 
-void ControlSocket::start(Handlers handlers) {
+void ControlSocket::start(std::uint64_t secret, Handlers handlers) {
+  secret_ = secret;
   handlers_ = std::move(handlers);
   thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
 }
 
-void ControlSocket::send(int rank, const std::string& message) {
-  const Frame frame{secret_, static_cast<std::uint32_t>(rank_), static_cast<std::uint32_t>(message.size())};
+void ControlSocket::send(int rank, const SocketAddress& address, const std::string& message) {
   const std::scoped_lock lock(mutex_);
-  Outgoing& outgoing = outgoing_[rank];
-  outgoing.messages.push_back(std::string(reinterpret_cast<const char*>(&frame), sizeof frame) + message);
+  Outgoing& outgoing = outgoing_[std::string(address.bytes())];
+  outgoing.rank = rank;
+  outgoing.address = address;
+  outgoing.messages.push_back(Frame::around(message, secret_, false));
   outgoing.last_posted = Clock::now();
   wake();
 }
@@ -94,7 +118,7 @@ void ControlSocket::serve(const std::stop_token& stop) {
     handlers_.on_tick();
     accept_connections();
     incoming_.remove_if([&](Incoming& incoming) { return !read_messages(incoming); });
-    for (const int rank : write_messages()) handlers_.on_refusal(rank);
+    for (const Outgoing& refused : write_messages()) handlers_.on_refusal(refused.rank, refused.address);
     sleep();
   }
   incoming_.clear();
@@ -104,11 +128,16 @@ void ControlSocket::serve(const std::stop_token& stop) {
 }
 
 void ControlSocket::sleep() {
-  std::vector<pollfd> watched{{wakeup_.get(), POLLIN, 0}, {can_accept_ ? listener_.get() : -1, POLLIN, 0}};
-  for (const Incoming& incoming : incoming_) watched.push_back({incoming.socket.get(), POLLIN, 0});
+  std::vector<pollfd> watched{{wakeup_.get(), POLLIN, 0}};
+  for (const Incoming& incoming : incoming_) {
+    watched.push_back({incoming.socket.get(), static_cast<short>(incoming.answer.empty() ? POLLIN : POLLOUT), 0});
+  }
   {
     const std::scoped_lock lock(mutex_);
-    for (const auto& [rank, outgoing] : outgoing_) {
+    for (const Listener& listener : listeners_) {
+      if (can_accept_) watched.push_back({listener.socket.get(), POLLIN, 0});
+    }
+    for (const auto& [address, outgoing] : outgoing_) {
       if (outgoing.socket) watched.push_back({outgoing.socket.get(), POLLOUT, 0});
     }
   }
@@ -118,17 +147,23 @@ void ControlSocket::sleep() {
 }
 
 void ControlSocket::accept_connections() {
-  for (can_accept_ = false; incoming_.size() < kMaxConnections;) {
-    Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (!socket) {
-      can_accept_ = errno == EAGAIN;
-      return;
+  const std::scoped_lock lock(mutex_);
+  can_accept_ = true;
+  for (const Listener& listener : listeners_) {
+    while (incoming_.size() < kMaxConnections) {
+      Descriptor socket(accept4(listener.socket.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!socket) {
+        can_accept_ = can_accept_ && errno == EAGAIN;
+        break;
+      }
+      incoming_.push_back({std::move(socket), {}, Clock::now()});
     }
-    incoming_.push_back({std::move(socket), {}, Clock::now()});
   }
+  can_accept_ = can_accept_ && incoming_.size() < kMaxConnections;
 }
 
 bool ControlSocket::read_messages(Incoming& incoming) const {
+  if (!incoming.answer.empty()) return write_answer(incoming);
   std::array<char, 16384> chunk;
   const ssize_t count = recv(incoming.socket.get(), chunk.data(), chunk.size(), 0);
   if (count < 0) return errno == EAGAIN && Clock::now() - incoming.opened < 5 * kMaxStuck;
@@ -136,29 +171,41 @@ bool ControlSocket::read_messages(Incoming& incoming) const {
   while (bytes.size() >= sizeof(Frame)) {
     Frame frame{};
     std::memcpy(&frame, bytes.data(), sizeof frame);
-    if (frame.secret != secret_ || frame.sender >= addresses_.size() || frame.bytes > kMaxFrameBytes) {
+    if (frame.is_request != 0 ? frame.bytes > kMaxRequestBytes : frame.secret != secret_ || frame.bytes > kMaxFrameBytes) {
       return false;
     }
     if (bytes.size() < sizeof frame + frame.bytes) break;
-    handlers_.on_message(static_cast<int>(frame.sender), bytes.substr(sizeof frame, frame.bytes));
+    const std::string message = bytes.substr(sizeof frame, frame.bytes);
+    if (frame.is_request != 0) {
+      incoming.answer = Frame::around(handlers_.on_request(message), 0, true);
+      return write_answer(incoming);
+    }
+    handlers_.on_message(message);
     bytes.erase(0, sizeof frame + frame.bytes);
     incoming.opened = Clock::now();
   }
   return count > 0;
 }
 
-std::vector<int> ControlSocket::write_messages() {
+bool ControlSocket::write_answer(Incoming& incoming) {
+  std::string& answer = incoming.answer;
+  const ssize_t count = ::send(incoming.socket.get(), answer.data(), answer.size(), MSG_NOSIGNAL);
+  if (count < 0) return errno == EAGAIN && Clock::now() - incoming.opened < 5 * kMaxStuck;
+  return !answer.erase(0, count).empty();
+}
+
+std::vector<ControlSocket::Outgoing> ControlSocket::write_messages() {
   const std::scoped_lock lock(mutex_);
   size_t connections =
       std::ranges::count_if(outgoing_, [](const auto& entry) { return bool(entry.second.socket); });
-  std::vector<int> refused;
+  std::vector<Outgoing> refused;
   for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
-    auto& [rank, outgoing] = *entry;
+    Outgoing& outgoing = entry->second;
     connections -= outgoing.socket ? 1 : 0;
-    const int error = write_messages(rank, outgoing, connections < kMaxConnections);
-    if (error == ECONNREFUSED) refused.push_back(rank);
+    const int error = write_messages(outgoing, connections < kMaxConnections);
     if (error == ECONNREFUSED || outgoing.messages.empty() ||
         Clock::now() - outgoing.last_posted > retry_limit_) {
+      if (error == ECONNREFUSED) refused.push_back(std::move(outgoing));
       entry = outgoing_.erase(entry);
       continue;
     }
@@ -174,10 +221,10 @@ std::vector<int> ControlSocket::write_messages() {
 }
 
 /// Returns the error that ends the connection, or 0.
-int ControlSocket::write_messages(int rank, Outgoing& outgoing, bool may_connect) {
+int ControlSocket::write_messages(Outgoing& outgoing, bool may_connect) {
   if (!outgoing.socket) {
     if (!may_connect || Clock::now() < outgoing.next_change) return 0;
-    const SocketAddress& address = addresses_[rank];
+    const SocketAddress& address = outgoing.address;
     outgoing.socket = stream_socket(address);
     outgoing.next_change = Clock::now() + kMaxStuck;
     if (connect(outgoing.socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) {

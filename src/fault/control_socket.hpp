@@ -8,13 +8,11 @@
 #include <list>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <thread>
 
 #include "bootstrap/fork_guard.hpp"
 #include "bootstrap/running_clock.hpp"
 #include "bootstrap/socket_address.hpp"
-#include "ferry/group.hpp"
 
 namespace ferry {
 
@@ -27,20 +25,33 @@ class ControlSocket {
   struct Handlers {
     /// Runs at least every 50 ms, before any messages that have arrived are handled.
     std::function<void()> on_tick;
-    std::function<void(int sender, const std::string& message)> on_message;
-    /// Nothing listens at the rank's address, so it has closed or died.
-    std::function<void(int rank)> on_refusal;
+    std::function<void(const std::string& message)> on_message;
+    /// Answers `ask`, which any process can call.
+    std::function<std::string(const std::string& request)> on_request;
+    /// Nothing listens at this address of the rank, so that process has closed or died.
+    std::function<void(int rank, const SocketAddress& address)> on_refusal;
   };
 
-  /// Collective. Each rank listens at its own `address`. A message is retried for up to `retry_limit`.
-  ControlSocket(const Group& group, const SocketAddress& address, Clock::duration retry_limit);
+  struct Answer {
+    int error = 0;  ///< As in `errno`.
+    std::string bytes{};
+  };
+
+  /// A message is retried for up to `retry_limit`.
+  explicit ControlSocket(Clock::duration retry_limit) : retry_limit_(retry_limit) {}
   ControlSocket(const ControlSocket&) = delete;
   /// Gives the last messages a moment to leave.
   ~ControlSocket();
 
-  void start(Handlers handlers);
+  /// For a process that lacks the secret: sends a short request, and waits for the answer.
+  static Answer ask(const SocketAddress& address, const std::string& request, double timeout_seconds,
+                    const std::function<void()>& on_wait);
+
+  /// Listens at one more address, and returns it with its port. After the first, any thread may call this.
+  SocketAddress listen(const SocketAddress& address);
+  void start(std::uint64_t secret, Handlers handlers);
   /// Any thread may call this, and it never blocks. Messages may overtake each other.
-  void send(int rank, const std::string& message);
+  void send(int rank, const SocketAddress& address, const std::string& message);
   /// Makes the thread run `on_tick` now.
   void wake() const;
 
@@ -48,12 +59,24 @@ class ControlSocket {
   /// Precedes each message. Only the ranks of the group know the secret.
   struct Frame {
     std::uint64_t secret;
-    std::uint32_t sender;
+    std::uint32_t is_request;  ///< Set for `ask` and its answer, which have no secret.
     std::uint32_t bytes;
+
+    static std::string around(const std::string& message, std::uint64_t secret, bool is_request);
   };
 
-  /// The messages that are queued for one rank.
+  struct Listener {
+    explicit Listener(Descriptor opened) : socket(std::move(opened)) {}
+
+    Descriptor socket;
+    /// Otherwise a forked child would accept messages for a rank that has died.
+    ClosedInChildren closed_in_children{socket};
+  };
+
+  /// The messages that are queued for one process.
   struct Outgoing {
+    int rank = 0;
+    SocketAddress address;
     std::deque<std::string> messages;
     size_t written = 0;  ///< How many bytes of the first message have been sent.
     Descriptor socket;
@@ -65,32 +88,30 @@ class ControlSocket {
     Descriptor socket;
     std::string bytes;
     Clock::time_point opened;
+    std::string answer{};  ///< What is left to send of one. The connection ends with it.
   };
 
   void serve(const std::stop_token& stop);
-  /// Returns the ranks that refused the connection.
-  std::vector<int> write_messages();
-  int write_messages(int rank, Outgoing& outgoing, bool may_connect);
+  /// Returns those whose connection was refused.
+  std::vector<Outgoing> write_messages();
+  static int write_messages(Outgoing& outgoing, bool may_connect);
   void accept_connections();
-  /// Returns whether the connection stays open.
+  /// These two return whether the connection stays open.
   bool read_messages(Incoming& incoming) const;
+  static bool write_answer(Incoming& incoming);
   void sleep();
   bool idle();
 
-  const int rank_;
   const Clock::duration retry_limit_;
   std::uint64_t secret_ = 0;
-  std::vector<SocketAddress> addresses_;
-  Descriptor listener_;
-  std::optional<ClosedInChildren>
-      closed_in_children_;  ///< Otherwise a forked child would accept messages for a rank that has died.
   Descriptor wakeup_;
   Handlers handlers_;
   std::list<Incoming> incoming_;
   bool can_accept_ = true;
 
-  std::mutex mutex_;  ///< Guards `outgoing_`.
-  std::map<int, Outgoing> outgoing_;
+  std::mutex mutex_;  ///< Guards the next two.
+  std::list<Listener> listeners_;
+  std::map<std::string, Outgoing> outgoing_;  ///< By address.
   std::jthread thread_;
 };
 

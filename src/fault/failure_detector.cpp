@@ -27,7 +27,7 @@ FailureDetector::FailureDetector(int rank, int ranks, Clock::duration timeout, R
 
 void FailureDetector::open(uint64_t generation, const RankSet& excluded) {
   generation_ = generation;
-  members_ = ~RankSet() >> (kMaxRanks - ranks_) & ~excluded;
+  members_ = first_ranks(ranks_) & ~excluded;
   last_pause_.reset();
   gone_ = silent_ = {};
   waiting_epoch_ = 0;

@@ -13,28 +13,16 @@ std::chrono::nanoseconds duration_of(double seconds) {
   return std::chrono::nanoseconds(static_cast<int64_t>(seconds * 1e9));
 }
 
-SocketAddress control_address(const Settings& settings, const std::string& transport_interface) {
-  const std::string& named = settings.control_interface;
-  SocketAddress address = SocketAddress::on_interface(named.empty() ? transport_interface : named);
-  if (address.length == 0 && !named.empty()) {
-    throw Error(
-        concat("FERRY_CONTROL_INTERFACE is \"", named,
-               "\", which is not up with an address; name an interface that reaches the other hosts"));
-  }
-  return address.length != 0 ? address
-                             : SocketAddress::on_interface(outward_interface(settings.interface_list));
-}
-
 }  // namespace
 
-FaultManager::FaultManager(const Group& group, const Config& config, const Settings& settings,
-                           const std::string& interface, Report& report)
-    : rank_(group.rank),
-      ranks_(group.size),
+FaultManager::FaultManager(int rank, const RankSet& absent, const Config& config, const Settings& settings,
+                           Report& report)
+    : rank_(rank),
+      ranks_(config.max_ranks),
       auto_exclude_(config.auto_exclude),
       timeout_(duration_of(config.timeout_seconds)),
       report_(report),
-      growth_requests_(group.size),
+      growth_requests_(ranks_),
       failure_detector_(
           rank_, ranks_, timeout_, report, std::bind_front(&FaultManager::send, this),
           [this] {
@@ -43,21 +31,30 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
           },
           [this](uint64_t epoch) { return probes_ ? probes_->describe_call(epoch) : ""; }),
       membership_(rank_, ranks_, duration_of(3 * config.timeout_seconds), config.auto_exclude,
-                  std::bind_front(&FaultManager::send, this)) {
+                  std::bind_front(&FaultManager::send, this), absent),
+      network_(rank_, ranks_, settings, duration_of(3 * config.timeout_seconds), hooks()) {
+  failure_detector_.open(0, absent);
+}
+
+FaultManager::FaultManager(const Ticket& ticket, const Config& config, const Settings& settings,
+                           Report& report)
+    : FaultManager(ticket.invitation.rank, first_ranks(config.max_ranks), config, settings, report) {
+  network_.redeem(
+      ticket, config.on_wait ? config.on_wait : [] {});
+  start();
+}
+
+FaultManager::FaultManager(const Group& group, const Config& config, const Settings& settings,
+                           const std::string& interface, Report& report)
+    : FaultManager(group.rank, empty_places(group, config.max_ranks), config, settings, report) {
   const bool one_host = find_hosts(group).count() == 1;
-  const SocketAddress address = agree(group, [&] {
-    return one_host ? SocketAddress::on_host(random_word()) : control_address(settings, interface);
-  })[rank_];
+  // A setting that names no interface is an error, and not a reason to do without the socket.
+  agree(group, [&] {
+    if (!one_host) network_.named_address();
+  });
   try {
-    control_socket_.emplace(group, address, duration_of(3 * config.timeout_seconds));
-    control_socket_->start({[this] { tick(); }, std::bind_front(&FaultManager::on_message, this),
-                            [this](int rank) {
-                              const std::scoped_lock lock(mutex_);
-                              failure_detector_.on_refusal(rank);
-                              membership_.on_refusal(rank);
-                              refused_.set(rank);
-                              control_socket_->wake();
-                            }});
+    network_.open(group, one_host, interface);
+    start();
     if (!one_host) check_reachable(group, config.timeout_seconds);
   } catch (const SetupError& error) {
     // This is only a warning, because calls work without the control socket.
@@ -67,6 +64,35 @@ FaultManager::FaultManager(const Group& group, const Config& config, const Setti
           "ranks cannot be excluded, and an error may name a healthy one, because ", unavailable_reason_);
     }
   }
+}
+
+ControlNetwork::Hooks FaultManager::hooks() {
+  return {.may_replace = std::bind_front(&Membership::may_replace, &membership_),
+          .on_new_process = std::bind_front(&Membership::on_new_process, &membership_),
+          .on_contact = std::bind_front(&Membership::on_contact, &membership_),
+          .on_refusal =
+              [this](int rank) {
+                failure_detector_.on_refusal(rank);
+                membership_.on_refusal(rank);
+                refused_.set(rank);
+              },
+          .on_replaced = std::bind_front(&Membership::on_replaced, &membership_)};
+}
+
+void FaultManager::start() {
+  network_.start({.on_tick = [this] { tick(); },
+                  .on_message = std::bind_front(&FaultManager::on_message, this),
+                  .on_request =
+                      [this](const std::string& request) {
+                        const std::scoped_lock lock(mutex_);
+                        return network_.answer(request);
+                      },
+                  .on_refusal =
+                      [this](int rank, const SocketAddress& address) {
+                        const std::scoped_lock lock(mutex_);
+                        network_.note_refusal(rank, address);
+                        network_.wake();
+                      }});
 }
 
 template <class Poll>
@@ -119,6 +145,22 @@ void FaultManager::set_masked(const RankSet& masked) {
 void FaultManager::leave() {
   const std::scoped_lock lock(mutex_);
   membership_.leave();
+  network_.void_tickets(~RankSet());
+}
+
+void FaultManager::sign(Ticket& ticket) {
+  const std::scoped_lock lock(mutex_);
+  network_.sign(ticket);
+}
+
+RankSet FaultManager::waiting_to_return() {
+  const std::scoped_lock lock(mutex_);
+  return membership_.waiting_to_return();
+}
+
+void FaultManager::settle() {
+  const std::scoped_lock lock(mutex_);
+  membership_.settle();
 }
 
 /// Each rank pings the next at set-up, because a firewall or a wrong interface would make every rank look
@@ -126,29 +168,27 @@ void FaultManager::leave() {
 void FaultManager::check_reachable(const Group& group, double timeout_seconds) {
   agree(group, [&] {
     std::unique_lock lock(mutex_);
-    send(RankSet().set((rank_ + 1) % ranks_), {});
+    send(RankSet().set((rank_ + 1) % group.size), {});
     if (changed_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)), [&] { return pinged_; })) {
       return;
     }
-    throw Error(concat("rank ", (rank_ + ranks_ - 1) % ranks_,
+    throw Error(concat("rank ", (rank_ + group.size - 1) % group.size,
                        " cannot reach its control socket; set FERRY_CONTROL_INTERFACE",
                        " to an interface on which the hosts can reach each other over TCP"));
   });
 }
 
 uint64_t FaultManager::send(const RankSet& to, ControlMessage message) {
-  message.serial = ++serial_;
-  const std::string text = encode(message);
-  for (const int rank : ranks_in(to)) {
-    if (rank != rank_) control_socket_->send(rank, text);
-  }
-  return message.serial;
+  if (message.kind == ControlMessage::kJoin) message.bytes = network_.entries_of(membership_.expected());
+  return network_.send(to, std::move(message));
 }
 
-void FaultManager::on_message(int sender, const std::string& text) {
-  const std::optional<ControlMessage> message = decode(text, ranks_);
-  if (!message || sender == rank_) return;
+void FaultManager::on_message(const std::string& text) {
   const std::scoped_lock lock(mutex_);
+  network_.wake();
+  const std::optional<ControlMessage> message = network_.receive(text);
+  if (!message) return;
+  const int sender = message->from.rank;
   if (message->kind == ControlMessage::kPing) {
     pinged_ = true;
   } else if (message->kind == ControlMessage::kGrow) {
@@ -163,13 +203,12 @@ void FaultManager::on_message(int sender, const std::string& text) {
     membership_.on_message(sender, *message,
                            failure_detector_.diagnosis() ? failure_detector_.diagnosis()->ranks : RankSet());
   }
-  control_socket_->wake();
 }
 
 FailureDetector::Diagnosis FaultManager::diagnosis() {
   std::unique_lock lock(mutex_);
   if (!unavailable_reason_.empty()) return {failure_detector_.suspects()};
-  control_socket_->wake();
+  network_.wake();
   FailureDetector::Diagnosis found = await(
       lock, [] {}, [&] { return failure_detector_.diagnosis(); });
   for (const int rank : ranks_in(found.ranks)) {
@@ -183,7 +222,7 @@ FailureDetector::Diagnosis FaultManager::diagnosis() {
 FaultManager::Absent FaultManager::meet_to_grow(const std::string& call,
                                                 const std::function<void()>& on_wait) {
   if (!unavailable_reason_.empty()) return {};
-  const RankSet others = (~RankSet() >> (kMaxRanks - ranks_)).reset(rank_);
+  const RankSet others = first_ranks(ranks_).reset(rank_);
   const auto ask = [&](std::chrono::nanoseconds wait) {
     send(others, {{.kind = ControlMessage::kGrow, .number = static_cast<uint64_t>(wait.count())}, call});
   };
@@ -231,6 +270,7 @@ Membership::Rendezvous FaultManager::join_rendezvous(Membership::Request request
   if (probes_) request.progress = probes_->progress();
   const uint64_t error_word = HostMemory::load_flag(&report_.error_word);
   if (error_word != 0) request.progress.failed_epoch = report_.failed_epoch;
+  request.invited = network_.invited();
   membership_.start_rendezvous(request);
   regrouping_ = true;
   try {
@@ -257,6 +297,7 @@ Group FaultManager::group(const std::function<void()>& on_wait) {
 void FaultManager::open(const Membership::Rendezvous& rendezvous) {
   const std::scoped_lock lock(mutex_);
   forget_growth_requests();
+  network_.void_tickets(~rendezvous.excluded);
   failure_detector_.notify_excluded(rendezvous.excluded);
   failure_detector_.open(rendezvous.id, rendezvous.excluded);
   const uint64_t running_ticks = report_.running_ticks;

@@ -1,12 +1,12 @@
 // The runtime's entry point for fault handling, which happens between calls. It names the failed ranks with a
-// `FailureDetector`, and regroups the rest with a `Membership`. Both run over a `ControlSocket`, whose thread
+// `FailureDetector`, and regroups the rest with a `Membership`. Both run over a `ControlNetwork`, whose thread
 // keeps answering other ranks whatever the caller's thread is doing.
 #pragma once
 
 #include <condition_variable>
 
 #include "common/settings.hpp"
-#include "fault/control_socket.hpp"
+#include "fault/control_network.hpp"
 #include "fault/failure_detector.hpp"
 #include "fault/membership.hpp"
 #include "ferry/exchange.hpp"
@@ -24,6 +24,8 @@ class FaultManager {
   /// Collective. `interface` is the IP interface that the transport uses, if any.
   FaultManager(const Group& group, const Config& config, const Settings& settings,
                const std::string& interface, Report& report);
+  /// For a new process. It uses the ticket up.
+  FaultManager(const Ticket& ticket, const Config& config, const Settings& settings, Report& report);
 
   /// Why the ranks cannot reach each other's control sockets, or empty if they can. It is the same on all
   /// ranks.
@@ -37,6 +39,12 @@ class FaultManager {
   void set_masked(const RankSet& masked);
   /// Tells all ranks that this one has left.
   void leave();
+
+  /// See `ControlNetwork::sign`.
+  void sign(Ticket& ticket);
+  /// See `Membership` for these two.
+  RankSet waiting_to_return();
+  void settle();
 
   /// Blocks until the members agree: see `Membership`. `on_wait` runs periodically, and may throw.
   Membership::Rendezvous join_rendezvous(Membership::Request request, const std::function<void()>& on_wait);
@@ -64,8 +72,13 @@ class FaultManager {
     std::string call{};  ///< Empty once the ranks have met.
   };
 
+  /// `absent` is as in `Membership`.
+  FaultManager(int rank, const RankSet& absent, const Config& config, const Settings& settings, Report& report);
+
+  ControlNetwork::Hooks hooks();
+  void start();
   uint64_t send(const RankSet& to, ControlMessage message);
-  void on_message(int sender, const std::string& text);
+  void on_message(const std::string& text);
   void tick();
   void forget_growth_requests();
   void abort_unanswerable_calls();
@@ -82,7 +95,6 @@ class FaultManager {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  uint64_t serial_ = 0;
   bool pinged_ = false;
   bool regrouping_ = false;
   std::optional<Probes> probes_;
@@ -90,7 +102,7 @@ class FaultManager {
   RankSet refused_;  ///< The ranks that refused a message since this one last asked to grow.
   FailureDetector failure_detector_;
   Membership membership_;
-  std::optional<ControlSocket> control_socket_;  ///< It comes last, because its thread uses all of the above.
+  ControlNetwork network_;  ///< It comes last, because its thread uses all of the above.
 };
 
 }  // namespace ferry

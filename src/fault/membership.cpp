@@ -8,16 +8,58 @@
 
 namespace ferry {
 
-Membership::Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send)
+Membership::Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send,
+                       const RankSet& absent)
     : rank_(rank),
-      everyone_(~RankSet() >> (kMaxRanks - ranks)),
+      everyone_(first_ranks(ranks)),
       wait_limit_(wait_limit),
       drops_missing_(drops_missing),
       send_(std::move(send)),
       joins_(ranks),
       consumed_(ranks),
       contributions_(ranks),
-      last_members_(everyone_) {}
+      last_members_(everyone_ & ~absent),
+      voters_(last_members_) {}
+
+void Membership::on_refusal(int rank) {
+  gone_.set(rank);
+  if (joins_[rank].head.kind == ControlMessage::kRejoin) consumed_[rank] = joins_[rank].head.serial;
+}
+
+bool Membership::may_replace(int rank) const {
+  // A rank that is out does not know who has been excluded since.
+  if (yielded_to_.any() || (joining_ && returning_)) return true;
+  return !last_members_[rank] && !(joining_ && joined_[rank] && !excluded_[rank]);
+}
+
+void Membership::on_new_process(int rank) {
+  joins_[rank] = {};
+  consumed_[rank] = 0;
+  contributions_[rank] = {};
+  gone_.reset(rank);
+  joined_.reset(rank);
+  // The members no longer wait for the ticket's holder, but for the process that the new message names.
+  if (joining_ && request_.invited[rank]) {
+    request_.invited.reset(rank);
+    send_join();
+  }
+}
+
+void Membership::on_contact(int rank) {
+  if (!joining_) return;
+  ControlMessage join = join_message();
+  join.serial = joins_[rank_].head.serial;
+  send_(RankSet().set(rank), join);
+}
+
+RankSet Membership::waiting_to_return() {
+  RankSet waiting;
+  for (const int rank : ranks_in(everyone_ & ~last_members_)) {
+    waiting[rank] = rank != rank_ && live(rank) && joins_[rank].head.kind == ControlMessage::kRejoin;
+  }
+  if (waiting.any()) ping(waiting);
+  return waiting;
+}
 
 void Membership::on_message(int sender, const ControlMessage& message, const RankSet& blamed) {
   if (message.kind == ControlMessage::kYield) {
@@ -70,20 +112,25 @@ void Membership::start_rendezvous(const Request& request) {
   excluded_ = request.excluded.value_or(RankSet());
   gone_ = joined_ = yielded_ = {};
   id_ = 0;
-  deadline_ = Clock::now() + (request.prompt ? wait_limit_ / 3 : wait_limit_);
+  deadline_ = Clock::now() + request.wait.value_or(request.prompt ? wait_limit_ / 3 : wait_limit_);
   send_join();
   first_serial_ = joins_[rank_].head.serial;
 }
 
+ControlMessage Membership::join_message() const {
+  const int64_t left = std::max<int64_t>(std::chrono::nanoseconds(deadline_ - Clock::now()).count(), 0);
+  return {{.kind = returning_ ? ControlMessage::kRejoin : ControlMessage::kJoin,
+           .topic = generation_,
+           .number = static_cast<uint64_t>(left),
+           .ranks = excluded_,
+           .masked = request_.masked,
+           .invited = request_.invited,
+           .progress = request_.progress}};
+}
+
 void Membership::send_join() {
   majority_deadline_.reset();
-  const int64_t left = std::max<int64_t>(std::chrono::nanoseconds(deadline_ - Clock::now()).count(), 0);
-  ControlMessage join{{.kind = returning_ ? ControlMessage::kRejoin : ControlMessage::kJoin,
-                       .topic = generation_,
-                       .number = static_cast<uint64_t>(left),
-                       .ranks = excluded_,
-                       .masked = request_.masked,
-                       .progress = request_.progress}};
+  ControlMessage join = join_message();
   // Excluded ranks get the message too, in case they are waiting for a rendezvous of their own.
   join.serial = send_(everyone_, join);
   joins_[rank_] = {join, Clock::now()};
@@ -115,6 +162,8 @@ void Membership::merge_exclusions() {
   }
   if (returning_) return;
   if (const RankSet masked = masked_by_all(); masked.any() && outnumbers(masked)) excluded_ |= masked;
+  // Another member has given up on a rank that was to come back, so this rank's time is nearly over too.
+  if ((excluded_ & ~before & ~voters_).any()) deadline_ = std::max(deadline_, Clock::now() + wait_limit_ / 3);
   if (excluded_ != before) send_join();
 }
 
@@ -137,8 +186,9 @@ RankSet Membership::masked_by_all() const {
 }
 
 bool Membership::outnumbers(const RankSet& others) const {
-  const RankSet ours = members() & last_members_ & ~others;
-  const RankSet theirs = others & last_members_ & ~gone_ & ~yielded_;
+  const RankSet ours = members() & voters_ & ~others;
+  const RankSet theirs = others & voters_ & ~gone_ & ~yielded_;
+  if (theirs.none()) return true;
   return ours.count() != theirs.count() ? ours.count() > theirs.count()
                                         : ours[ranks_in(ours | theirs).front()];
 }
@@ -148,7 +198,7 @@ bool Membership::outnumbers(const RankSet& others) const {
 bool Membership::has_majority() {
   using namespace std::chrono_literals;
   if (returning_ || outnumbers(excluded_)) return true;
-  const RankSet unreachable = excluded_ & last_members_ & ~gone_ & ~yielded_;
+  const RankSet unreachable = excluded_ & voters_ & ~gone_ & ~yielded_;
   if (!majority_deadline_) {
     majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(wait_limit_ / 6, 2s, 10s);
   }
@@ -180,6 +230,11 @@ RankSet Membership::missing_contributions() const {
 }
 
 std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
+  if (replaced_) {
+    throw PeerError(
+        concat("rank ", rank_, ": a new process has taken the place of this one; close the exchange"),
+        {rank_});
+  }
   merge_exclusions();
   RankSet missing = missing_joins();
   joined_ |= members() & ~missing;
@@ -197,28 +252,61 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
   }
   if (missing.none()) {
     RankSet masked;
+    RankSet arriving;
     for (const int rank : ranks_in(members())) {
+      arriving[rank] = joins_[rank].head.kind == ControlMessage::kRejoin;
       consumed_[rank] = joins_[rank].head.serial;
       masked |= joins_[rank].head.masked;
     }
     joining_ = false;
     generation_ = id_;
     last_members_ = members();
+    if (arriving == members()) arriving.reset();
+    voters_ = members() & ~arriving;
     yielded_to_.reset();
-    return Rendezvous{id_, excluded_, masked};
+    return Rendezvous{id_, excluded_, masked, arriving};
   }
 
   ping(missing);
   // A rank that joined and has just given up is not blamed while another never joined.
   if ((missing & ~joined_).any()) missing &= ~joined_ | gone_;
-  // A returning rank waits to learn whether the ranks that are gone are meant to be excluded.
-  const RankSet lost = returning_ && Clock::now() <= deadline_ ? RankSet() : lost_among(missing);
+  if (returning_) {
+    give_up_if_lost(missing);
+    return std::nullopt;
+  }
+  // Nor is it blamed while a rank that is to come back has joined, and then stalled.
+  const RankSet stalled = id_ != 0 ? missing_contributions() & ~voters_ : RankSet();
+  if (stalled.any() && (missing & ~joined_).none()) missing = stalled | (missing & gone_);
+  const RankSet lost = lost_among(missing & voters_) | lost_arrivals(missing & ~voters_);
   if (lost.none()) return std::nullopt;
-  if (returning_ || !drops_missing_) throw_missing(lost);
+  if (!drops_missing_ && (lost & voters_).any()) throw_missing(lost);
   excluded_ |= lost;
   deadline_ = Clock::now() + wait_limit_;
   send_join();
   return std::nullopt;
+}
+
+RankSet Membership::lost_arrivals(const RankSet& missing) const {
+  RankSet lost = lost_among(missing);
+  if (lost.none() || Clock::now() > deadline_) return lost;
+  // Nothing listens yet where a new process is still starting. Only the member that invited it knows of that.
+  for (const int rank : ranks_in(members() & voters_))
+    lost &= live(rank) ? ~joins_[rank].head.invited : RankSet();
+  return lost;
+}
+
+/// A returning rank waits to learn whether the ranks that are gone are meant to be excluded.
+void Membership::give_up_if_lost(const RankSet& missing) const {
+  const bool is_new = last_members_.none();
+  if (is_new && (everyone_ & ~gone_).reset(rank_).none())
+    throw Error("all ranks of the group have closed or died");
+  if (Clock::now() <= deadline_) return;
+  if (!is_new) throw_missing(missing);
+  const std::vector<int> ranks = ranks_in(missing & ~gone_);
+  throw PeerError(concat("rank ", rank_, ": ", ranks.empty() ? "the group" : name_ranks(ranks),
+                         " did not include this process in time. Every member must call include([", rank_,
+                         "]) while it waits, and must reach this host on its FERRY_CONTROL_INTERFACE"),
+                  ranks);
 }
 
 void Membership::contribute(const std::string& bytes) {
@@ -230,7 +318,9 @@ void Membership::contribute(const std::string& bytes) {
 
 std::optional<std::vector<std::string>> Membership::poll_gathered() {
   if (const RankSet missing = missing_contributions(); missing.any()) {
-    if (lost_among(missing).any()) throw_missing(lost_among(missing));
+    // A member may only be waiting for an arriving rank in the all-gather before.
+    const RankSet lost = lost_among(missing);
+    if (lost.any()) throw_missing((lost & ~voters_).any() ? lost & ~voters_ : lost);
     for (const int rank : ranks_in(missing)) {
       // The rank has abandoned this rendezvous, and its new join message says which ranks it excludes.
       if (live(rank)) throw_missing(joins_[rank].head.ranks & ~excluded_);

@@ -10,6 +10,9 @@
 // ranks that might carry on without them, which are those that have neither ended nor yielded. A rank yields
 // when it leaves, or when a join message excludes it and it does not blame the sender.
 //
+// A rank that is coming back, or a new process, has no part in that count until its set-up is about to end.
+// If it does not come, the members drop it from the rendezvous, and all carry on without it.
+//
 // The class is not thread-safe. `FaultManager` calls it under a lock.
 #pragma once
 
@@ -33,6 +36,7 @@ class Membership {
     uint64_t id = 0;
     RankSet excluded;
     RankSet masked;  ///< The ranks that any member masks.
+    RankSet arriving{};  ///< The members that were out before it.
   };
 
   struct Request {
@@ -41,22 +45,38 @@ class Membership {
     RankSet masked{};     ///< These are excluded too, once all other members mask them.
     bool prompt = false;  ///< Set if the others are not recovering, so they get a third of the time to join.
     Progress progress{};
+    RankSet invited{};  ///< The places for which this rank has a ticket out.
+    std::optional<Clock::duration> wait{};  ///< In place of the usual limit.
   };
 
-  /// With `drops_missing`, a member that does not join is excluded too, instead of causing an error.
-  Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send);
+  /// With `drops_missing`, a member that does not join is excluded too, instead of causing an error. The
+  /// `absent` ranks start out excluded. A new process passes all.
+  Membership(int rank, int ranks, Clock::duration wait_limit, bool drops_missing, SendMessage send,
+             const RankSet& absent = {});
 
   /// `blamed` holds the ranks that this one considers to be at fault.
   void on_message(int sender, const ControlMessage& message, const RankSet& blamed);
-  void on_refusal(int rank) { gone_.set(rank); }
+  // See `ControlNetwork::Hooks` for the next five.
+  void on_refusal(int rank);
+  bool may_replace(int rank) const;
+  void on_new_process(int rank);
+  void on_contact(int rank);
+  void on_replaced() { replaced_ = true; }
 
   /// The members that are waiting for this rank to join them, with the progress that they reported.
   std::vector<std::pair<int, Progress>> waiting_members() const;
+
+  /// The ranks that are out, and wait to be included. It also checks, in the background, that they live.
+  RankSet waiting_to_return();
+  /// The ranks that the present rendezvous is to bring back.
+  RankSet expected() const { return members() & ~voters_; }
 
   void start_rendezvous(const Request& request);
   /// Polls for the result of `start_rendezvous`. Throws a `PeerError`, which names this rank if the others
   /// exclude it.
   std::optional<Rendezvous> poll_rendezvous();
+  /// From now on the ranks that arrived in the last rendezvous count like the others.
+  void settle() { voters_ = last_members_; }
   /// Withdraws from a rendezvous that will not take place.
   void withdraw();
   /// Tells all ranks that this one has left.
@@ -75,6 +95,7 @@ class Membership {
 
   RankSet members() const { return everyone_ & ~excluded_; }
   bool live(int rank) const;
+  ControlMessage join_message() const;
   void send_join();
   void merge_exclusions();
   void consider_yielding(int sender, const ControlMessage& join, const RankSet& blamed);
@@ -89,6 +110,9 @@ class Membership {
   RankSet lost_among(const RankSet& missing) const {
     return Clock::now() > deadline_ ? missing : missing & gone_;
   }
+  /// The same for ranks that this one, a member, expects back.
+  RankSet lost_arrivals(const RankSet& missing) const;
+  void give_up_if_lost(const RankSet& missing) const;
   void ping(const RankSet& missing);
   [[noreturn]] void throw_missing(const RankSet& ranks) const;
 
@@ -106,6 +130,8 @@ class Membership {
 
   uint64_t generation_ = 0;  ///< The id of the last rendezvous.
   RankSet last_members_;     ///< The members of that rendezvous.
+  RankSet voters_;           ///< Those of them that count towards a majority.
+  bool replaced_ = false;    ///< Whether another process has taken this rank's place.
   RankSet yielded_to_;       ///< The ranks that this one has yielded to, and itself if it has left.
 
   bool joining_ = false;

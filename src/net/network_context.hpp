@@ -13,7 +13,7 @@ namespace ferry {
 
 class NetworkContext {
  public:
-  /// The inputs that stay the same for as long as the exchange lives.
+  /// The inputs that no regrouping changes, unless it brings a new process that needs another transport.
   struct Setup {
     int rank;
     const Config& config;
@@ -62,6 +62,8 @@ class NetworkContext {
   virtual int64_t own_bytes() const = 0;
   virtual std::string describe() const = 0;
   const SelectedTransport& transport() const { return setup_.transport; }
+  /// After `close`, if it `reopens`. Captured graphs stay valid.
+  void replace_transport(const SelectedTransport& transport) { setup_.transport = transport; }
 
   /// Collective. Measures plain writes of about `bytes` on separate rails. Returns the bytes per second that
   /// this rank sent, or 0 if the transport has no plain writes.
@@ -73,7 +75,7 @@ class NetworkContext {
   /// Collective. Fills the rest of `plan_`, and copies its `net` to `node.net`.
   virtual void connect(const Group& group, Node& node) = 0;
 
-  const Setup setup_;
+  Setup setup_;
   Nodes nodes_{{}, 1};
   NetworkRegionPlan plan_;
 };

@@ -31,7 +31,7 @@ class Ranking {
     resources_ = agree(group, [&] {
       return RankResources{!here.rdma_devices.empty(), here.cuda_device >= 0, names_nics};
     });
-    unloaded_ = name.plugin.empty() ? std::deque<std::string>{"libfabric", "nixl"} : std::deque{name.plugin};
+    for (const std::string& plugin : name.plugins()) unloaded_.push_back(plugin);
   }
 
   Selection select() {

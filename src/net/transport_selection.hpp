@@ -21,6 +21,10 @@ struct TransportName {
   static TransportName parse(const std::string& text, const char* origin);
   /// Returns the full name, which is equal for all spellings.
   std::string text() const;
+  /// The plugins to look in, in order.
+  std::vector<std::string> plugins() const {
+    return plugin.empty() ? std::vector<std::string>{"libfabric", "nixl"} : std::vector{plugin};
+  }
 };
 
 /// Loads `libferry_<name>.so` from the folder of the binary that holds this code, and never unloads it.

@@ -17,12 +17,32 @@ struct Locked {
   std::scoped_lock<CallLock> lock;
 };
 
+Config config_for(const Ticket& ticket, const JoinOptions& options) {
+  if (options.wait_seconds) require_timeout("the time to wait", *options.wait_seconds);
+  Config config = ticket.invitation.config;
+  if (!options.device.empty()) config.device = options.device;
+  config.on_wait = options.on_wait;
+  return config;
+}
+
 }  // namespace
+
+Invitation read_ticket(const std::string& ticket) { return Ticket::decode(ticket).invitation; }
 
 Exchange::Impl::Impl(const Group& group, const Config& config, const MakeDevice& make_device,
                      const FindProviders& find_providers)
-    : context(group, config, make_device, find_providers), growth(context, errors, group) {
-  context.open_windows(group, {});
+    : context(group, config, make_device, find_providers),
+      regrouper(context, errors, order, empty_places(group, context.ranks)),
+      growth(context, errors, group) {
+  context.open_windows(with_empty_places(group, context.ranks), empty_places(group, context.ranks));
+}
+
+Exchange::Impl::Impl(const Ticket& ticket, const JoinOptions& options, const MakeDevice& make_device,
+                     const FindProviders& find_providers)
+    : context(ticket, config_for(ticket, options), make_device, find_providers),
+      regrouper(context, errors, order, RankSet().set(context.rank)),
+      growth(context, errors, {}) {
+  regrouper.join(options);
 }
 
 Exchange::Impl::~Impl() {
@@ -35,6 +55,11 @@ Exchange::Impl::~Impl() {
 
 Exchange::Exchange(const Group& group, const Config& config)
     : impl_(std::make_unique<Impl>(group, config, device_named(config.device), providers_in_plugin)) {}
+Exchange Exchange::join(const std::string& ticket, const JoinOptions& options) {
+  const Ticket decoded = Ticket::decode(ticket);
+  return Exchange(std::make_unique<Impl>(decoded, options, device_named(config_for(decoded, options).device),
+                                         providers_in_plugin));
+}
 Exchange::Exchange(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Exchange::Exchange(Exchange&&) noexcept = default;
 
@@ -161,7 +186,17 @@ bool Exchange::captured() const { return impl_->context.device->captured(); }
 void Exchange::abandon() { impl_->errors.abandon(); }
 
 void Exchange::exclude(const std::vector<int>& ranks) { Locked(*impl_)->regrouper.exclude(ranks); }
-void Exchange::include(const std::vector<int>& ranks) { Locked(*impl_)->regrouper.include(ranks); }
+void Exchange::include(const std::vector<int>& ranks, bool recapture) {
+  Locked(*impl_)->regrouper.include(ranks, recapture);
+}
+std::string Exchange::invite(int rank, const std::string& note) {
+  return Locked(*impl_)->regrouper.invite(rank, note);
+}
+std::vector<int> Exchange::joining() const {
+  // A forked child has no control thread, and may have inherited its lock.
+  if (impl_->context.lock.forked()) return {};
+  return ranks_in(impl_->context.fault_manager.waiting_to_return());
+}
 std::vector<int> Exchange::excluded() const { return Locked(*impl_)->regrouper.excluded(); }
 int64_t Exchange::step() const { return impl_->context.step.get(); }
 void Exchange::set_step(int64_t step) { impl_->context.step.set(step); }
@@ -202,7 +237,10 @@ int64_t Exchange::window_bytes() const {
 
 int Exchange::num_sms() const { return impl_->context.current_windows.load()->connection().num_sms; }
 
+int Exchange::rank() const { return impl_->context.rank; }
+
 std::vector<int> Exchange::nodes() const {
+  const std::scoped_lock lock(impl_->context.windows_mutex);
   const Nodes& layout = impl_->context.current_windows.load()->nodes();
   std::vector<int> nodes(impl_->context.ranks);
   for (int rank = 0; rank < std::ssize(nodes); ++rank) nodes[rank] = layout.node_of(rank);
@@ -210,6 +248,7 @@ std::vector<int> Exchange::nodes() const {
 }
 
 Info Exchange::info() const {
+  const std::scoped_lock lock(impl_->context.windows_mutex);
   const WindowManager& windows = *impl_->context.current_windows;
   return {windows.connection().max_default_sms, windows.connection().cycles_per_ns,
           windows.net_context() != nullptr ? windows.net_context()->describe() : ""};

@@ -12,12 +12,15 @@ class Exchange::Impl {
   /// Tests pass devices and networks of their own.
   Impl(const Group& group, const Config& config, const MakeDevice& make_device,
        const FindProviders& find_providers);
+  /// The rank is excluded until `Regrouper::join`.
+  Impl(const Ticket& ticket, const JoinOptions& options, const MakeDevice& make_device,
+       const FindProviders& find_providers);
   ~Impl();
 
   RankContext context;
   ErrorReporter errors{context, [this](const std::vector<int>& ranks) { regrouper.exclude_failed(ranks); }};
   CallOrder order{context, errors};
-  Regrouper regrouper{context, errors, order};
+  Regrouper regrouper;
   WindowGrowth growth;
   HostDispatcher dispatcher{context, errors, order, growth};
   HostCombiner combiner{context, errors, order, growth};

@@ -5,6 +5,9 @@
 #include "backend/cpu/cpu_device.hpp"
 #include "bootstrap/agree.hpp"
 #include "common/text.hpp"
+#include "common/wire_version.hpp"
+#include "net/transport_matching.hpp"
+#include "runtime/admission.hpp"
 #include "runtime/sizing.hpp"
 
 #ifdef FERRY_WITH_CUDA
@@ -14,8 +17,6 @@
 namespace ferry {
 namespace {
 
-/// Changes with any record or layout that ranks share.
-constexpr int64_t kWireVersion = 9;
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
 
 template <class Value>
@@ -26,10 +27,16 @@ void require_equal(size_t rank, const char* name, const Value& theirs, const Val
       concat("rank ", rank, " and rank 0 disagree on ", name, " (", theirs, " and ", first, "); ", remedy));
 }
 
-void check_config(const Group& group, const Config& config) {
+/// It also resolves the default of `max_ranks`.
+void check_config(const Group& group, Config& config) {
   require_range("the group's size", group.size, 1, kMaxRanks);
   require_range("the group's rank", group.rank, 0, group.size - 1);
   if (!group.all_gather) reject("the group has no all_gather; set one");
+  if (config.max_ranks == 0) config.max_ranks = group.size;
+  require_range("max_ranks", config.max_ranks, group.size, kMaxRanks);
+  if (config.grow && config.max_ranks > group.size) {
+    reject("max_ranks is ", config.max_ranks, ", but ", kWhyGrowthRefusesJoins);
+  }
   require_range("window_bytes", config.window_bytes, WindowLayout::window_bytes_with(1), kMaxBytes);
   require_range("direct_bytes", config.direct_bytes, 0, kMaxBytes);
   if (config.num_sms < 0) {
@@ -40,7 +47,7 @@ void check_config(const Group& group, const Config& config) {
   if (config.ranks_per_node < 1) reject("ranks_per_node is ", config.ranks_per_node, "; use 1 or more");
   if (config.message_bytes != 0) require_range("message_bytes", config.message_bytes, 1536, kMaxMessageBytes);
   if (config.low_latency) {
-    require_range("low_latency's ranks", config.low_latency->ranks, group.size, group.size);
+    require_range("low_latency's ranks", config.low_latency->ranks, config.max_ranks, config.max_ranks);
   }
 }
 
@@ -55,7 +62,7 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
     const char* remedy = "pass the same on all ranks";
   };
   constexpr const char* kSizeAlike = "size the exchange alike on all ranks";
-  std::array<Shared, 14> shared{};
+  std::array<Shared, 15> shared{};
   const auto all = agree(group, [&] {
     settings = read_settings();
     device = make_device(settings);
@@ -65,6 +72,7 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
     const Sizing sized = config.low_latency.value_or(Sizing{});
     shared = {{{"the wire version", kWireVersion, "run the same version of Ferry on all ranks"},
                {"whether device is \"cpu\"", device->synchronous(), "use one kind of device on all ranks"},
+               {"max_ranks", config.max_ranks},
                {"window_bytes", config.window_bytes, kSizeAlike},
                {"FERRY_CUDA_WINDOW", static_cast<int64_t>(settings.cuda_window), "set it alike on all ranks"},
                {"ranks_per_node", config.ranks_per_node},
@@ -89,7 +97,8 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
   return device;
 }
 
-TransportName agree_on_transport(const Group& group, const Config& config, const Settings& settings) {
+/// It leaves the result in `config`, for tickets.
+TransportName agree_on_transport(const Group& group, Config& config, const Settings& settings) {
   TransportName name;
   const std::vector<std::string> all = agree_on_bytes(group, [&] {
     name = TransportName::parse(config.transport, "transport");
@@ -102,14 +111,36 @@ TransportName agree_on_transport(const Group& group, const Config& config, const
     require_equal(rank, "the transport", all[rank], all[0],
                   "set transport and FERRY_TRANSPORT alike on all ranks");
   }
+  config.transport = name.text();
   return name;
 }
 
-std::list<WindowManager> first_windows(const Group& group, const Config& config, const Settings& settings,
+std::list<WindowManager> first_windows(const Group& group, Config& config, const Settings& settings,
                                        Device& device, const FindProviders& find_providers) {
+  const TransportName transport = agree_on_transport(group, config, settings);
   std::list<WindowManager> windows;
-  windows.emplace_back(group, config, settings, device, agree_on_transport(group, config, settings),
-                       find_providers);
+  windows.emplace_back(group, config, settings, device, transport, find_providers);
+  return windows;
+}
+
+std::unique_ptr<Device> device_for(const Ticket& ticket, Config& config, Settings& settings,
+                                   const MakeDevice& make_device) {
+  check_config(group_of_one(ticket.invitation.rank, config.max_ranks), config);
+  const std::string& kind = ticket.invitation.config.device;
+  if (!config.device.starts_with(kind)) {
+    reject("device is \"", config.device, "\", but the group runs on \"", kind, "\"; use one of that kind");
+  }
+  settings = read_settings();
+  settings.cuda_window = ticket.layout.window_kind;
+  return make_device(settings);
+}
+
+std::list<WindowManager> prepared_windows(const Ticket& ticket, const Config& config,
+                                          const Settings& settings, Device& device,
+                                          const FindProviders& find_providers) {
+  std::list<WindowManager> windows;
+  windows.emplace_back(ticket.invitation.rank, config, settings, device, ticket.layout);
+  Admission::prepare(ticket, windows.front(), settings, device, find_providers);
   return windows;
 }
 
@@ -151,16 +182,30 @@ bool built_with_cuda() {
 #endif
 }
 
-RankContext::RankContext(const Group& group, Config wanted, const MakeDevice& make_device,
-                         const FindProviders& find_providers)
+RankContext::RankContext(const Group& group, Config wanted, const MakeDevice& make_device, FindProviders find)
     : id(random_word()),
       rank(group.rank),
-      ranks(group.size),
+      ranks(std::max(group.size, wanted.max_ranks)),
       config(std::move(wanted)),
+      find_providers(std::move(find)),
       device(agree_on_config(group, config, settings, make_device)),
       windows(first_windows(group, config, settings, *device, find_providers)),
       current_windows(&windows.front()),
       fault_manager(group, config, settings, interface_of(windows.front().net_context()), report()) {}
+
+RankContext::RankContext(const Ticket& ticket, Config wanted, const MakeDevice& make_device,
+                         FindProviders find)
+    : id(random_word()),
+      rank(ticket.invitation.rank),
+      ranks(wanted.max_ranks),
+      config(std::move(wanted)),
+      find_providers(remembering(std::move(find))),
+      device(device_for(ticket, config, settings, make_device)),
+      windows(prepared_windows(ticket, config, settings, *device, find_providers)),
+      current_windows(&windows.front()),
+      lifecycle(Lifecycle::kExcluded),
+      is_new(true),
+      fault_manager(ticket, config, settings, report()) {}
 
 void RankContext::open_windows(const Group& group, const RankSet& excluded) {
   for (WindowManager& each : windows) each.open(group, excluded);
@@ -187,6 +232,7 @@ void RankContext::open_windows(const Group& group, const RankSet& excluded) {
   };
   fault_manager.watch(FaultManager::Probes{progress, describe_call});
   lifecycle = Lifecycle::kOpen;
+  is_new = false;
 }
 
 void RankContext::check_open() const {

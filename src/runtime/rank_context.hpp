@@ -17,6 +17,10 @@ namespace ferry {
 using MakeDevice = std::function<std::unique_ptr<Device>(Settings&)>;
 MakeDevice device_named(const std::string& name);
 
+inline constexpr const char* kWhyGrowthRefusesJoins =
+    "with grow the ranks open larger windows through their group, which a new process is not in; size the "
+    "exchange for its largest shape instead";
+
 enum class Lifecycle {
   kOpen,
   kReleased,
@@ -56,8 +60,10 @@ class CallLock {
 };
 
 struct RankContext {
-  RankContext(const Group& group, Config wanted, const MakeDevice& make_device,
-              const FindProviders& find_providers);
+  RankContext(const Group& group, Config wanted, const MakeDevice& make_device, FindProviders find);
+  /// For a new process: prepares, and then shows the ticket. `wanted` is its config with this process's
+  /// options.
+  RankContext(const Ticket& ticket, Config wanted, const MakeDevice& make_device, FindProviders find);
 
   /// Collective over the ranks that are not `excluded`.
   void open_windows(const Group& group, const RankSet& excluded);
@@ -71,6 +77,7 @@ struct RankContext {
   const int ranks;
   Config config;
   Settings settings;
+  FindProviders find_providers;
   std::unique_ptr<Device> device;
   /// From the smallest to the largest. There are several only after growth: see window_growth.hpp.
   std::list<WindowManager> windows;
@@ -81,6 +88,7 @@ struct RankContext {
   StepCounter step;
   Stats stats;  ///< What the host has counted, and what the warps counted in windows that are now closed.
   Lifecycle lifecycle = Lifecycle::kNoWindows;
+  bool is_new = false;         ///< Whether this process came with a ticket, and has yet to open windows.
   FaultManager fault_manager;  ///< It comes last, because its thread uses all of the above.
 };
 

@@ -7,29 +7,45 @@
 #include "bootstrap/agree.hpp"
 #include "common/abort_word.hpp"
 #include "common/log.hpp"
+#include "net/transport_matching.hpp"
 #include "runtime/sizing.hpp"
 
 namespace ferry {
 
-WindowManager::WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
-                             const TransportName& transport, const FindProviders& find_providers)
+void require_reopening(const SelectedTransport& transport, const std::string& what) {
+  if (!transport.provider->posts_from_kernels()) return;
+  throw SetupError(concat(what, ", because ", transport.provider->name(),
+                          " needs all ranks to set its memory up; use libfabric or nixl"));
+}
+
+WindowManager::WindowManager(int rank, Config config, const Settings& settings, Device& device)
     : config_(std::move(config)), settings_(settings), device_(device) {
-  const Cliques cliques = device.find_cliques(group, config_.timeout_seconds);
-  nodes_ = Nodes(cliques, std::min(config_.ranks_per_node, kMaxNodeRanks));
-  const std::vector<int>& members = nodes_.members(nodes_.node_of(group.rank));
-  node_.rank = nodes_.index_of(group.rank);
-  node_.ranks = static_cast<int32_t>(members.size());
-  node_.group_rank = group.rank;
-  node_.group_ranks = group.size;
+  node_.group_rank = rank;
+  node_.group_ranks = config_.max_ranks;
   node_.timeout_ns = static_cast<int64_t>(config_.timeout_seconds * 1e9);
   node_.longest_stop_ns =
       device.synchronous() ? std::numeric_limits<int64_t>::max()
                            : static_cast<int64_t>(std::clamp(20 * config_.timeout_seconds, 60.0, 1e9) * 1e9);
   node_.report = &device.report();
+}
+
+WindowManager::WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
+                             const TransportName& transport, const FindProviders& find_providers)
+    : WindowManager(group.rank, std::move(config), settings, device) {
+  const Cliques cliques = device.find_cliques(group, config_.timeout_seconds);
+  const Nodes nodes = plan_nodes(cliques, config_.max_ranks, std::min(config_.ranks_per_node, kMaxNodeRanks))
+                          .without(empty_places(group, config_.max_ranks));
+  const Group places = with_empty_places(group, config_.max_ranks);
+  GroupLayout layout;
+  layout.set_nodes(nodes);
+  layout.window_kind = device.window_kind();
   try {
-    if (node_.across()) {
-      connect_network(
-          group, NetworkContext::select(group, nodes_, config_, settings, device, transport, find_providers));
+    if (nodes.count() > 1) {
+      const SelectedTransport selected = NetworkContext::select(group, present_nodes(nodes), config_,
+                                                                settings, device, transport, find_providers);
+      if (nodes.excluded().any()) require_reopening(selected, "max_ranks cannot work");
+      layout.transport = identify(selected, find_hosts(group).count() == 1);
+      use_transport(group, selected);
     }
   } catch (const SetupError& error) {
     if (cliques.unavailable_reason.empty()) throw;
@@ -40,16 +56,17 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
         cliques.unavailable_reason);
   }
 
-  connection_ = device.connect(group, members, config_);
-  node_.await_readers = connection_.await_readers;
-  const std::vector<uint8_t> pushes = agree(group, [&]() -> uint8_t {
-    status_ = device.allocate_status();
-    return settings.push == Toggle::kAuto ? connection_.slow_link : settings.push == Toggle::kOn;
-  });
-  node_.status = static_cast<int32_t*>(status_.get());
-  node_.push = std::any_of(members.begin(), members.end(), [&](int member) { return pushes[member] != 0; });
-  sizes_ = low_latency_sizes(config_, nodes_, std::ranges::max(pushes) != 0);
-  node_.sized_tokens = sizes_.tokens;
+  connect(places, nodes);
+  agree(group, [&] { status_ = device.allocate_status(); });
+  layout.pushes = agree_on_pushes(places, nodes);
+  arrange(layout);
+}
+
+WindowManager::WindowManager(int rank, Config config, const Settings& settings, Device& device,
+                             const GroupLayout& layout)
+    : WindowManager(rank, std::move(config), settings, device) {
+  status_ = device.allocate_status();
+  arrange(layout);
 }
 
 WindowManager::WindowManager(const Group& group, Config config, const WindowManager& previous)
@@ -57,16 +74,79 @@ WindowManager::WindowManager(const Group& group, Config config, const WindowMana
       config_(std::move(config)),
       settings_(previous.settings_),
       device_(previous.device_),
+      layout_(previous.layout_),
       nodes_(previous.nodes_),
       connection_(previous.connection_),
       sizes_(previous.sizes_),
       node_(previous.node_),
       status_(previous.status_) {
-  if (node_.across()) connect_network(group, previous.net_context_->transport());
+  if (node_.across()) use_transport(group, previous.net_context_->transport());
 }
 
-void WindowManager::connect_network(const Group& group, const SelectedTransport& transport) {
+void WindowManager::connect(const Group& group, const Nodes& nodes) {
+  const Device::Connection connection = device_.connect(group, nodes, config_);
+  const bool pinned = !windows_.mappings.empty() && !connection_.movable;
+  connection_ = connection;
+  connection_.movable = connection.movable && !pinned;
+  node_.await_readers = connection.await_readers;
+}
+
+std::vector<uint8_t> WindowManager::agree_on_pushes(const Group& group, const Nodes& nodes) const {
+  const std::vector<uint8_t> wanted = agree(group, [&]() -> uint8_t {
+    return settings_.push == Toggle::kAuto ? connection_.slow_link : settings_.push == Toggle::kOn;
+  });
+  std::vector<uint8_t> pushes(nodes.count());
+  for (int node = 0; node < nodes.count(); ++node) {
+    // The hosts of an empty node will be like the others.
+    const std::vector<int> ranks = nodes.present(node).empty() ? nodes.present() : nodes.present(node);
+    pushes[node] = std::ranges::any_of(ranks, [&](int rank) { return wanted[rank] != 0; }) ? 1 : 0;
+  }
+  return pushes;
+}
+
+void WindowManager::arrange(const GroupLayout& layout) {
+  const bool moves = layout.node_of != layout_.node_of || layout.pushes != layout_.pushes;
+  layout_ = layout;
+  if (!moves) return;
+  drop_windows(device_.captured() || node_.await_readers);
+  released_ = true;
+  placeholder_bytes_ = 0;
+  nodes_ = layout.nodes();
+  const int own_node = nodes_.node_of(node_.group_rank);
+  sizes_ = low_latency_sizes(config_, nodes_, std::ranges::max(layout.pushes) != 0);
+  node_.rank = nodes_.index_of(node_.group_rank);
+  node_.ranks = nodes_.size(own_node);
+  node_.push = layout.pushes[own_node] != 0;
+  node_.sized_tokens = sizes_.tokens;
+  node_.status = static_cast<int32_t*>(status_.get());
+  node_.net = {};
+}
+
+void WindowManager::use_transport(const Group& group, const SelectedTransport& transport) {
+  if (net_context_) return net_context_->replace_transport(transport);
   net_context_ = NetworkContext::make(group, config_, settings_, device_, transport);
+}
+
+void WindowManager::prepare_window() {
+  WindowLayout layout = layout_for(config_, sizes_);
+  if (node_.across()) layout.net_region_bytes = NetworkRegionPlan::kRegionBytes;
+  device_.prepare_window(layout.total_bytes());
+}
+
+void WindowManager::drop_windows(bool in_use) {
+  if (in_use) std::ranges::remove_copy(windows_.mappings, std::back_inserter(retired_), nullptr);
+  windows_ = {};
+  std::ranges::fill(node_.windows, nullptr);
+}
+
+bool WindowManager::fit_in_place(const Windows& fresh, const RankSet& excluded) const {
+  if (!connection_.movable || windows_.mappings.empty()) return false;
+  auto bytes = fresh.bytes.begin();
+  for (const int member : nodes_.without(excluded).present(nodes_.node_of(node_.group_rank))) {
+    // A new process may have another `direct_bytes` than its place was made for.
+    if (windows_.bytes[nodes_.index_of(member)] != *bytes++) return false;
+  }
+  return true;
 }
 
 void WindowManager::open(const Group& group, const RankSet& excluded) {
@@ -74,17 +154,18 @@ void WindowManager::open(const Group& group, const RankSet& excluded) {
   const std::vector<int> members = nodes.present(nodes.node_of(group.rank));
   WindowLayout layout = layout_for(config_, sizes_);
   std::optional<Windows> fresh;
-  if (net_context_) {
+  if (node_.across()) {
     net_context_->fit(group, nodes, sizes_, layout);
     fresh = net_context_->map_windows(group, members, layout.total_bytes());
   }
   if (!fresh) fresh = device_.map_windows(group, members, layout.total_bytes(), config_.timeout_seconds);
   agree(group, [&] {
+    device_.prepare_window(0);
     node_.layout = layout;
     adopt(*std::move(fresh), excluded);
     initialize(excluded);
   });
-  if (net_context_) net_context_->open(group, node_, map_message_memory(group, members));
+  if (node_.across()) net_context_->open(group, node_, map_message_memory(group, members));
 }
 
 std::vector<std::byte*> WindowManager::map_message_memory(const Group& group,
@@ -106,7 +187,7 @@ std::vector<std::byte*> WindowManager::map_message_memory(const Group& group,
 }
 
 void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
-  const bool in_place = connection_.movable && !windows_.mappings.empty();
+  const bool in_place = fit_in_place(fresh, excluded);
   connection_.movable = connection_.movable && !fresh.shares_addresses;
   // Under legacy IPC, an excluded rank must not find a peer's memory freed.
   const bool has_readers = node_.await_readers && (excluded & ~excluded_).any();
@@ -114,12 +195,12 @@ void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
   message_memory_.clear();
   message_memory_bytes_ = 0;
   if (!in_place) {
-    if (device_.captured() || has_readers) {
-      retired_.insert(retired_.end(), windows_.mappings.begin(), windows_.mappings.end());
-    }
+    drop_windows(device_.captured() || has_readers);
     windows_ = {std::vector<Mapping>(node_.ranks), std::vector<int64_t>(node_.ranks)};
   }
   const std::vector<int>& members = nodes_.members(nodes_.node_of(node_.group_rank));
+  const int64_t own_bytes = fresh.bytes[index_in(
+      nodes_.without(excluded).present(nodes_.node_of(node_.group_rank)), node_.group_rank)];
   for (int rank = 0, next = 0; rank < node_.ranks; ++rank) {
     const bool present = !excluded[members[rank]];
     Mapping& window = windows_.mappings[rank];
@@ -128,6 +209,10 @@ void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
     } else if (present) {
       window = fresh.mappings[next];
       windows_.bytes[rank] = fresh.bytes[next];
+    } else if (connection_.movable) {
+      // A graph that is captured now holds the address at which this rank's window will be.
+      window = device_.reserve_addresses(own_bytes);
+      windows_.bytes[rank] = own_bytes;
     }
     node_.windows[rank] = window.get();
     next += present ? 1 : 0;
@@ -205,7 +290,7 @@ void WindowManager::release() {
   // address. A call that fails at its start relies only on this rank's `Control` and `Cluster`.
   std::byte* own = node_.windows[node_.rank];
   std::vector<Device::Range> kept{{own, sizeof(Control)}};
-  if (net_context_) kept.push_back({own + node_.layout.net_region_offset(), sizeof(Cluster)});
+  if (node_.across()) kept.push_back({own + node_.layout.net_region_offset(), sizeof(Cluster)});
   placeholder_bytes_ = device_.shrink_windows(windows, kept);
   fail_replays();
 }

@@ -5,11 +5,15 @@
 // likes. Where the device allows it they take the old addresses, so that captured graphs stay valid.
 #pragma once
 
+#include "bootstrap/group_layout.hpp"
 #include "fault/control_messages.hpp"
 #include "net/network_context.hpp"
 #include "runtime/direct_pool.hpp"
 
 namespace ferry {
+
+/// Throws a `SetupError`, which starts with `what`, if ranks cannot regroup over the transport.
+void require_reopening(const SelectedTransport& transport, const std::string& what);
 
 class WindowManager {
  public:
@@ -17,8 +21,24 @@ class WindowManager {
   WindowManager(const Group& group, Config config, const Settings& settings, Device& device,
                 const TransportName& transport, const FindProviders& find_providers);
 
+  /// For a new process. It has no network until `use_transport`.
+  WindowManager(int rank, Config config, const Settings& settings, Device& device, const GroupLayout& layout);
+
   /// Collective. The same nodes and network as `previous`, for windows of other sizes.
   WindowManager(const Group& group, Config config, const WindowManager& previous);
+
+  // The steps of set-up that `Admission` repeats while the windows are closed. The first two are collective
+  // over the ranks that are present in `nodes`.
+
+  void connect(const Group& group, const Nodes& nodes);
+  /// Returns `GroupLayout::pushes`.
+  std::vector<uint8_t> agree_on_pushes(const Group& group, const Nodes& nodes) const;
+  /// With other nodes than before, the next windows get new addresses, and a replay of an old graph fails.
+  void arrange(const GroupLayout& layout);
+  /// It is collective if the transport posts from kernels.
+  void use_transport(const Group& group, const SelectedTransport& transport);
+  /// Makes this rank's window ahead of `open`.
+  void prepare_window();
 
   /// Collective over the ranks that are not `excluded`.
   void open(const Group& group, const RankSet& excluded);
@@ -37,10 +57,13 @@ class WindowManager {
   const RankSet& excluded() const { return excluded_; }
   const Node& node() const { return node_; }
   const Nodes& nodes() const { return nodes_; }
+  const GroupLayout& layout() const { return layout_; }
+  /// The last that was in use, if any was.
+  const SelectedTransport* transport() const { return net_context_ ? &net_context_->transport() : nullptr; }
   const Device::Connection& connection() const { return connection_; }
   DirectPool& pool() const { return *pool_; }
   /// Null within one node.
-  NetworkContext* net_context() const { return net_context_.get(); }
+  NetworkContext* net_context() const { return node_.across() ? net_context_.get() : nullptr; }
   const Buffer& status() const { return status_; }
   int64_t held_bytes() const;
 
@@ -57,7 +80,11 @@ class WindowManager {
  private:
   Control& control() const { return *at_offset<Control>(node_.windows[node_.rank], 0); }
   const CallHeader& own_header(uint64_t slot) const;
-  void connect_network(const Group& group, const SelectedTransport& transport);
+  WindowManager(int rank, Config config, const Settings& settings, Device& device);
+  /// Gives up the windows' addresses. With `in_use` they stay mapped until the exchange ends.
+  void drop_windows(bool in_use);
+  /// Whether the `fresh` windows of the ranks that are not `excluded` can take the old ones' addresses.
+  bool fit_in_place(const Windows& fresh, const RankSet& excluded) const;
   /// Collective. Returns it by rank within the node, of which `members` are present.
   std::vector<std::byte*> map_message_memory(const Group& group, const std::vector<int>& members);
   void fail_replays();
@@ -68,6 +95,7 @@ class WindowManager {
   const Config config_;
   const Settings& settings_;
   Device& device_;
+  GroupLayout layout_;
   Nodes nodes_{{}, 1};
   Device::Connection connection_;
   LowLatencySizes sizes_;
@@ -75,7 +103,7 @@ class WindowManager {
   Buffer status_;
 
   Windows windows_;  ///< By rank within the node. With `released_`, only their addresses.
-  bool released_ = false;
+  bool released_ = true;
   int64_t placeholder_bytes_ = 0;  ///< What lies at those addresses meanwhile.
   bool open_ = false;
   std::vector<Mapping> message_memory_;  ///< Where it is apart from the windows: see `Connections`.
@@ -83,7 +111,8 @@ class WindowManager {
   RankSet excluded_;                     ///< When the windows were made.
   std::vector<Mapping> retired_;         ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;
-  std::unique_ptr<NetworkContext> net_context_;  ///< It uses all of the above.
+  /// It uses all of the above. It stays if the nodes become one, because graphs hold its addresses.
+  std::unique_ptr<NetworkContext> net_context_;
 };
 
 }  // namespace ferry

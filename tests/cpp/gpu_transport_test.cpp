@@ -199,6 +199,18 @@ TEST(GpuTransportTotals, AreWhatWasPosted) {
   });
 }
 
+TEST(GpuTransportSetUp, RefusesNewProcesses) {
+  run_gpu_initiated({{0, 1}}, [](Rank& /*rank*/, const Connect& connect) {
+    Config config = SmallCall::config();
+    config.max_ranks = 3;
+    EXPECT_THAT([&] { connect(config); },
+                throws<Error>("max_ranks cannot work", "needs all ranks", "libfabric"));
+    Exchange exchange = connect(SmallCall::config());
+    EXPECT_THAT([&] { exchange.invite(1); },
+                throws<Error>("invite cannot work", "needs all ranks", "libfabric"));
+  });
+}
+
 TEST(GpuTransportSetUp, RefusesHostMemory) {
   run_gpu_initiated({{0, 1}, {}, 1, Toggle::kOff}, [](Rank& /*rank*/, const Connect& connect) {
     EXPECT_THAT([&] { connect(SmallCall::config()); }, throws<Error>("FERRY_GPU_DIRECT is off", "unset it"));

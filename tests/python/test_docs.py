@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep.nn
+from joiners import Group, execute, serve
 from pretrained import as_under_torchrun, assert_same_weights, build, load, sequences
 from ranks import TORCHRUN, on_ranks
 from test_transformers import has_back_ends
@@ -36,7 +37,7 @@ def run(page, text, names):
 def test_no_block_is_forgotten():
     """Below, all of these run but two of models.md, which need a CUDA graph and 16 GPUs."""
     counts = {page.name: len(blocks(page)) for page in PAGES if blocks(page)}
-    assert counts == {"README.md": 1, "concepts.md": 4, "python.md": 1, "faults.md": 1, "models.md": 10}
+    assert counts == {"README.md": 1, "concepts.md": 4, "python.md": 1, "faults.md": 4, "models.md": 10}
 
 
 @pytest.fixture
@@ -122,6 +123,16 @@ def test_the_loop_carries_on_without_a_silent_rank(rank):
         run("docs/faults.md", "ex.exclude", names | {"steps": 1 if rank.index else 3})
         dist.barrier()
     assert [out[0, 0].item() for out in outputs.values()] == ([2] if rank.index else [2, 1, 1])
+
+
+def test_a_new_process_joins(tmp_path):
+    _, invite, join, include = blocks("docs/faults.md")
+    with Group(tmp_path, 1, max_ranks=2) as group:
+        ticket = group.members[0].run(execute, invite, rank=1)
+        group.start(execute, include, rank=1)
+        group.members[1] = group.new_process().start(execute, join, ticket=ticket)
+        group.results()
+        group.run(serve, 0)
 
 
 @contextlib.contextmanager

@@ -51,17 +51,21 @@ Cliques CpuDevice::find_cliques(const Group& group, double /*timeout_seconds*/) 
   return hosts;
 }
 
-Device::Connection CpuDevice::connect(const Group& group, const std::vector<int>& members,
-                                      const Config& /*config*/) {
+Device::Connection CpuDevice::connect(const Group& /*group*/, const Nodes& nodes, const Config& /*config*/) {
   // Spinning for some 50 us avoids most sleeps, unless it takes a core from the awaited rank or proxy.
-  if (cores_per_rank_ >= (std::ssize(members) < group.size ? 2 : 1)) spins_ = 1000;
+  spins_ = cores_per_rank_ >= (nodes.count() > 1 ? 2 : 1) ? 1000 : 0;
   return {};
+}
+
+void CpuDevice::prepare_window(int64_t bytes) {
+  prepared_ = {};
+  if (bytes > 0) prepared_ = {bytes, SharedMemory().create(bytes)};
 }
 
 Windows CpuDevice::map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                                double timeout_seconds) {
   SharedMemory memory;
-  return ferry::map_windows(group, members, memory, bytes, timeout_seconds);
+  return ferry::map_windows(group, members, memory, bytes, timeout_seconds, prepared_);
 }
 
 void CpuDevice::read(void* to, const void* from, int64_t bytes) {

@@ -15,7 +15,8 @@ class CpuDevice : public Device {
         sum_rows_(choose_sum_rows(settings.widest_isa)) {}
 
   Cliques find_cliques(const Group& group, double timeout_seconds) override;
-  Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override;
+  Connection connect(const Group& group, const Nodes& nodes, const Config& config) override;
+  void prepare_window(int64_t bytes) override;
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                       double timeout_seconds) override;
   void trim() override { outputs_ = std::make_shared<OutputCache>(); }
@@ -36,6 +37,7 @@ class CpuDevice : public Device {
   QuantizeRow quantize_row_;
   SumRows sum_rows_;
   Report report_{};
+  PreparedWindow prepared_;
   std::shared_ptr<OutputCache> outputs_ = std::make_shared<OutputCache>();
   std::vector<std::byte> scratch_ = std::vector<std::byte>(kScratchBytes);
   int64_t cores_per_rank_ = 0;

@@ -166,13 +166,15 @@ class CudaDevice final : public Device {
     return *best;
   }
 
-  Connection connect(const Group& group, const std::vector<int>& members, const Config& config) override {
+  CudaWindow window_kind() const override { return kind_; }
+
+  Connection connect(const Group& group, const Nodes& nodes, const Config& config) override {
     const DeviceScope scope(device_);
     const std::vector<Uuid> gpus = agree(group, [&] { return uuid_of(device_); });
     Connection connection;
     agree(group, [&] {
-      load_kernels(std::ssize(members) < group.size);
-      const Hardware hardware = describe(gpus, members, group.rank);
+      load_kernels(nodes.count() > 1);
+      const Hardware hardware = describe(gpus, nodes, group.rank);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
       if (resources_.sms < 1 || resources_.sms > max_sms(hardware)) {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
@@ -194,7 +196,18 @@ class CudaDevice final : public Device {
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                       double timeout_seconds) override {
     const DeviceScope scope(device_);
-    return ferry::map_windows(group, members, *make_device_memory(kind_, device_), bytes, timeout_seconds);
+    return ferry::map_windows(group, members, *make_device_memory(kind_, device_), bytes, timeout_seconds, prepared_);
+  }
+
+  void prepare_window(int64_t bytes) override {
+    const DeviceScope scope(device_);
+    prepared_ = {};
+    if (bytes > 0) prepared_ = {bytes, make_device_memory(kind_, device_)->create(bytes)};
+  }
+
+  Mapping reserve_addresses(int64_t bytes) override {
+    const DeviceScope scope(device_);
+    return reserve_window_addresses(device_, bytes);
   }
 
   void relocate(const Mapping& from, const Mapping& to, int64_t bytes) override {
@@ -396,6 +409,7 @@ class CudaDevice final : public Device {
 
   /// At set-up, because loading a kernel at its first launch can wait for another thread's running kernel.
   void load_kernels(bool across) {
+    if (functions_.contains(plan_kernel(across))) return;
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};
     for (const void* kernel : kernels_for(across)) {
@@ -414,17 +428,19 @@ class CudaDevice final : public Device {
     resources_.bulk_copy = attributes.ptxVersion >= 90;
   }
 
-  Hardware describe(const std::vector<Uuid>& gpus, const std::vector<int>& members, int rank) const {
+  Hardware describe(const std::vector<Uuid>& gpus, const Nodes& nodes, int rank) const {
     Hardware hardware;
     hardware.sms = attribute_of(device_, cudaDevAttrMultiProcessorCount);
     hardware.generation = attribute_of(device_, cudaDevAttrComputeCapabilityMajor);
     // Two transfers a clock; kHz and bits to GB/s.
     hardware.memory_rate = 2e-6 / 8 * attribute_of(device_, cudaDevAttrMemoryClockRate) *
                            attribute_of(device_, cudaDevAttrGlobalMemoryBusWidth);
-    hardware.ranks = static_cast<int>(gpus.size());
-    hardware.ranks_on_gpu = static_cast<int>(std::count(gpus.begin(), gpus.end(), gpus[rank]));
+    for (const int other : nodes.present()) {
+      ++hardware.ranks;
+      hardware.ranks_on_gpu += gpus[other] == gpus[rank] ? 1 : 0;
+    }
     std::vector<Uuid> peers;
-    for (const int member : members) {
+    for (const int member : nodes.present(nodes.node_of(rank))) {
       if (gpus[member] != gpus[rank]) peers.push_back(gpus[member]);
     }
     hardware.nvlinks = nvlinks_between(device_, hardware.generation, peers);
@@ -475,6 +491,7 @@ class CudaDevice final : public Device {
   CudaWindow kind_;
   NicAccess nic_access_;
   Buffer report_;
+  PreparedWindow prepared_;
   Resources resources_;
   Hardware hardware_;
   int low_latency_sms_ = 0;

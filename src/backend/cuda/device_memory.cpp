@@ -109,15 +109,8 @@ class VirtualMemory final : public WindowMemory {
 
  private:
   Mapping map(const Allocation& allocation, const WindowHandle& handle) {
-    CUdeviceptr base = 0;
-    check(Driver::get().reserve(&base, handle.bytes, 0, 0, 0), "reserving addresses");
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are integers.
-    Mapping mapping(reinterpret_cast<std::byte*>(base),
-                    [base, bytes = handle.bytes, device = device_](std::byte*) {
-                      const DeviceScope scope(device);
-                      Driver::get().unmap(base, bytes);
-                      Driver::get().free_address(base, bytes);
-                    });
+    Mapping mapping = reserve_window_addresses(device_, handle.bytes);
+    const auto base = reinterpret_cast<CUdeviceptr>(mapping.get());
     check(Driver::get().map(base, handle.bytes, 0, allocation.handle, 0), "mapping it");
     adopt(handle, mapping);
     return mapping;
@@ -174,6 +167,17 @@ void copy_aside(int device, void* to, const void* from, int64_t bytes) {
   const DeviceScope scope(device);
   run_aside("copying to or from the window",
             [&](cudaStream_t stream) { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream); });
+}
+
+Mapping reserve_window_addresses(int device, int64_t bytes) {
+  CUdeviceptr base = 0;
+  check(Driver::get().reserve(&base, bytes, 0, 0, 0), "reserving addresses");
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's pointers are integers.
+  return {reinterpret_cast<std::byte*>(base), [base, bytes, device](std::byte*) {
+            const DeviceScope scope(device);
+            Driver::get().unmap(base, bytes);
+            Driver::get().free_address(base, bytes);
+          }};
 }
 
 void relocate_window(int device, const Mapping& from, const Mapping& to, int64_t bytes) {

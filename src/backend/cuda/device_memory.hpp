@@ -15,6 +15,9 @@ std::unique_ptr<WindowMemory> make_device_memory(CudaWindow kind, int device);
 /// In any thread. It waits for the copy, and for nothing that is queued.
 void copy_aside(int device, void* to, const void* from, std::int64_t bytes);
 
+/// See `Device::reserve_addresses`. The device must be current.
+Mapping reserve_window_addresses(int device, std::int64_t bytes);
+
 /// For windows that are not of legacy IPC: see `Device::relocate`. The device must be current.
 void relocate_window(int device, const Mapping& from, const Mapping& to, std::int64_t bytes);
 

@@ -113,9 +113,27 @@ Exchange Rank::connect(Config config, unsigned seed) const {
   if (platform_.net > Net::kShuffled && config.transport == "auto") {
     config.transport = transport_of(platform_.net);
   }
+  return build(config, seed);
+}
+
+Exchange Rank::join(const std::string& ticket, JoinOptions options, unsigned seed) const {
+  options.device = platform_.backend == Backend::kCuda ? "cuda" : "cpu";
+  return build({.device = options.device}, seed, ticket, options);
+}
+
+Exchange Rank::build(const Config& config, unsigned seed, const std::string& ticket,
+                     const JoinOptions& joining) const {
+  const bool on_gpu = platform_.backend == Backend::kCuda;
+  const auto make = [&](const MakeDevice& make_device, const FindProviders& find) {
+    return Exchange(ticket.empty() ? std::make_unique<Exchange::Impl>(group_, config, make_device, find)
+                                   : std::make_unique<Exchange::Impl>(Ticket::decode(ticket), joining,
+                                                                      make_device, find));
+  };
   const Toggle pushes = push || (seed > 0 && seed % 3 == 0) ? Toggle::kOn : Toggle::kOff;
   if (platform_.net != Net::kShuffled && (on_gpu || platform_.backend == Backend::kCpu)) {
-    if (pushes == Toggle::kOff && !adjust && !on_nixl_libfabric(platform_.net)) return {group_, config};
+    if (pushes == Toggle::kOff && !adjust && !on_nixl_libfabric(platform_.net)) {
+      return ticket.empty() ? Exchange(group_, config) : Exchange::join(ticket, joining);
+    }
     const auto make_device = [&](Settings& settings) {
       settings.push = pushes;
       if (on_nixl_libfabric(platform_.net)) settings.nics = kCable;
@@ -126,22 +144,26 @@ Exchange Rank::connect(Config config, unsigned seed) const {
       return on_nixl_libfabric(platform_.net) ? std::vector{provider_named(provider_asked_for())}
                                               : providers_in_plugin(plugin, query);
     };
-    return Exchange(std::make_unique<Exchange::Impl>(group_, config, make_device, find));
+    return make(make_device, find);
   }
 
   std::minstd_rand random(seed * kMaxRanks + index() + 1);
   random.discard(2);
   Simulation simulation{
       platform_.backend == Backend::kWarps ? 32 : (platform_.backend == Backend::kOneLane ? 1 : 0),
-      static_cast<unsigned>(random()), cliques, random() % 2 == 0};
+      static_cast<unsigned>(random()),
+      cliques,
+      random() % 2 == 0,
+      index(),
+      captured,
+      before_cliques};
   if (platform_.net == Net::kShuffled && platform_.ranks_per_node == 0 && cliques.empty()) {
     simulation.cliques = draw_cliques(group_.size, seed);
   }
   const ShuffleOptions options{static_cast<unsigned>(random()),
                                rails > 0 ? rails : 1 + static_cast<int>(random() % 3),
                                on_gpu ? copy_past_kernels : copy_on_host, tamper};
-  return Exchange(std::make_unique<Exchange::Impl>(
-      group_, config,
+  return make(
       [&](Settings& settings) {
         settings.log = LogLevel::kOff;
         settings.push = pushes;
@@ -154,7 +176,7 @@ Exchange Rank::connect(Config config, unsigned seed) const {
       [this, options](const std::string& /*plugin*/, const ProviderQuery& /*query*/) {
         if (!has_network) throw Error("no NIC");
         return std::vector{make_shuffled_provider(index(), options)};
-      }));
+      });
 }
 
 Buffer Rank::allocate(int64_t bytes) const {

@@ -51,6 +51,8 @@ class Rank {
 
   /// Sets the device and the network, and on a GPU a small number of SMs if there is none.
   Exchange connect(Config config, unsigned seed = 0) const;
+  /// Like `connect`, for a ticket. This rank stands for the new process.
+  Exchange join(const std::string& ticket, JoinOptions options = {}, unsigned seed = 0) const;
   bool push = false;  ///< Applies to the next `connect`, which also pushes for every third seed.
   std::function<void(Settings&)> adjust;  ///< Applies to the next `connect`.
   /// These apply to the next `connect` on a shuffled network.
@@ -58,6 +60,8 @@ class Rank {
   std::vector<int> cliques;
   int rails = 0;  ///< With 0 the number is drawn at random.
   bool has_network = true;
+  bool captured = false;  ///< See `Simulation`, as for the next.
+  std::function<void()> before_cliques;
 
   /// Returns memory that is filled with junk.
   Buffer allocate(std::int64_t bytes) const;
@@ -82,6 +86,10 @@ class Rank {
   }
 
  private:
+  /// With a `ticket`, `config` only names the device.
+  Exchange build(const Config& config, unsigned seed, const std::string& ticket = "",
+                 const JoinOptions& options = {}) const;
+
   Platform platform_;
   Group group_;
   Stream stream_ = nullptr;

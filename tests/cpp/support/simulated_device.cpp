@@ -5,6 +5,7 @@
 
 #include "backend/cpu/cpu_device.hpp"
 #include "backend/cpu/shared_memory.hpp"
+#include "bootstrap/group_layout.hpp"
 #include "support/harness.hpp"
 #include "support/simulated_endpoint.hpp"
 #include "support/simulated_kernels.hpp"
@@ -54,10 +55,13 @@ class SimulatedMachine : public CpuDevice {
       : CpuDevice(settings), simulation_(std::move(simulation)) {}
 
   Cliques find_cliques(const Group& group, double timeout_seconds) override {
+    if (simulation_.before_cliques) simulation_.before_cliques();
     if (simulation_.cliques.empty()) return CpuDevice::find_cliques(group, timeout_seconds);
-    CliqueMemory memory(simulation_.cliques[group.rank]);
+    CliqueMemory memory(simulation_.cliques[simulation_.rank >= 0 ? simulation_.rank : group.rank]);
     return probe_windows(group, memory, timeout_seconds);
   }
+
+  bool captured() const override { return simulation_.captured; }
 
   /// Like a GPU, a simulated warp cannot wake the proxy.
   NetworkTraits network_traits() override {
@@ -78,6 +82,14 @@ class SimulatedDevice final : public SimulatedMachine {
 
   SimulatedDevice(const Settings& settings, const Simulation& simulation)
       : SimulatedMachine(settings, simulation), random_(simulation.seed) {}
+
+  /// A program captures its graphs again if the nodes change, and only then.
+  Connection connect(const Group& group, const Nodes& nodes, const Config& config) override {
+    const std::vector<int16_t> before = layout_.node_of;
+    layout_.set_nodes(nodes);
+    if (layout_.node_of != before) first_nodes_.clear();
+    return SimulatedMachine::connect(group, nodes, config);
+  }
 
   void plan(const Node& given, const PlanCall& call, Stream /*stream*/) override {
     const Node node = as_captured(given);
@@ -137,6 +149,7 @@ class SimulatedDevice final : public SimulatedMachine {
   }
 
   std::mt19937 random_;
+  GroupLayout layout_;
   std::map<const Node*, Node> first_nodes_;  ///< For each set of windows.
 };
 

@@ -12,6 +12,9 @@ struct Simulation {
   /// A label for each rank, if a rank is to reach only the windows of those with the same label.
   std::vector<int> cliques{};
   bool host_staged = false;  ///< No NIC can reach the window.
+  int rank = -1;             ///< For `cliques`, if the device may be asked about only some of the ranks.
+  bool captured = false;     ///< It claims to have captured a graph.
+  std::function<void()> before_cliques{};  ///< Runs at set-up, and in a regrouping with a new process.
 };
 
 std::unique_ptr<Device> make_simulated_device(const Settings& settings, const Simulation& simulation);

@@ -1,0 +1,56 @@
+"""Runs in a network namespace of its own, and makes a second one. New processes join from that other host."""
+
+import subprocess
+import sys
+import tempfile
+
+from joiners import Group, call, read, serve
+
+
+def ip(commands, host=None):
+    enter = [] if host is None else ["nsenter", "--preserve-credentials", f"--net=/proc/{host}/ns/net"]
+    subprocess.run([*enter, "ip", "-batch", "-"], input=commands, text=True, check=True)
+
+
+def connect_hosts(other):
+    ip(f"link add cable type veth peer name cable netns {other}")
+    for number, host in enumerate((None, other), 1):
+        ip(f"link set lo up\naddress add 10.77.0.{number}/24 dev cable\nlink set cable up", host)
+
+
+def group_of(folder, size, **options):
+
+    environment = {"FERRY_CONTROL_INTERFACE": "", "GLOO_SOCKET_IFNAME": "cable"}
+    return Group(tempfile.mkdtemp(dir=folder), size, "cpu", environment, transport="libfabric:tcp", **options)
+
+
+def replace_a_rank(folder, other):
+    with group_of(folder, 3) as group:
+        for host, nodes in ((other, (0, 1, 0)), (other, (0, 1, 0)), (None, (0, 0, 0))):
+            group.kill(1)
+            print(f"pause {group.include({1: group.invite(1, host=host)}):.3f}")
+            assert group.run(read, "nodes") == [nodes] * 3
+            group.run(serve, 1)
+
+
+def fill_a_planned_node(folder, other):
+    with group_of(folder, 2, max_ranks=4, ranks_per_node=2) as group:
+        group.run(serve, 2, [2, 3])
+        group.include({rank: group.invite(rank, rank - 2, other) for rank in (2, 3)})
+        assert group.run(read, "nodes") == [(0, 0, 1, 1)] * 4
+        group.run(serve, 3)
+        # The ranks that were there first are replaced too, by tickets from the other host.
+        group.kill(0, 1)
+        group.include({rank: group.invite(rank) for rank in (0, 1)})
+        group.run(serve, 4)
+        group.run(call, "close")
+
+
+if __name__ == "__main__":
+    holder = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other_host:
+        other_host.stdout.readline()
+        connect_hosts(other_host.pid)
+        replace_a_rank(sys.argv[1], other_host.pid)
+        fill_a_planned_node(sys.argv[1], other_host.pid)
+    print("joined")
