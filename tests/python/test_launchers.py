@@ -1,12 +1,16 @@
 """`ferry doctor` and `ferry bench` as the tasks of srun or mpirun."""
 
 import json
+import os
 import shutil
+import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from ferry_ep.bench.launchers import torchrun_variables
+from ferry_ep import cli
+from ferry_ep.bench.launchers import missing_variables, torchrun_variables
 
 BATCH_SCRIPT = {
     "SLURM_JOB_ID": "7",
@@ -72,6 +76,30 @@ def test_a_single_process_joins_nothing(given):
 def test_what_is_missing_is_named(given, message):
     with pytest.raises(ValueError, match=message):
         torchrun_variables(given)
+
+
+def test_a_script_that_sets_only_the_rank_gets_the_rest_from_its_launcher():
+    given = STEP | {"RANK": "17", "WORLD_SIZE": "20", "MASTER_ADDR": "head", "MASTER_PORT": "1234"}
+    assert missing_variables(given) == {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
+    assert missing_variables(given | {"WORLD_SIZE": "160"}) == {}
+
+
+@pytest.mark.parametrize("port", ["", "http", "70000"])
+def test_a_bad_port_is_named(capsys, port):
+    job = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    with mock.patch.dict(os.environ, job), pytest.raises(SystemExit):
+        cli.main(["doctor"])
+    assert f"MASTER_PORT is {port!r}" in capsys.readouterr().err
+
+
+def test_bench_gives_up_on_a_task_that_never_starts(capsys):
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        port = str(unanswered.getsockname()[1])
+        job = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        with mock.patch.dict(os.environ, job), mock.patch("torch.set_num_threads"):
+            assert cli.main(["bench", "--device=cpu", "--timeout=0.5"]) == 1
+    assert f"rank 1 did not meet the others at 127.0.0.1:{port}" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="no mpirun")

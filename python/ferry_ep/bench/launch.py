@@ -110,6 +110,19 @@ def _child(options: Options, store: str, info: RankInfo) -> None:
         sys.exit(130)
 
 
+def _join(store: str, rank: int, options: Options) -> dist.Store:
+    timeout = datetime.timedelta(seconds=options.timeout)
+    try:
+        joined: dist.Store = next(dist.rendezvous(store, rank, options.ranks, timeout=timeout))[0]
+    except dist.DistError as error:
+        raise Error(
+            f"rank {rank} did not meet the others at {os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')} "
+            f"({str(error).splitlines()[0]}); check that every task runs and reaches that address, or set "
+            "MASTER_ADDR and MASTER_PORT, or raise --timeout"
+        ) from None
+    return joined
+
+
 def _run_rank(options: Options, store: str, info: RankInfo) -> int:
     os.environ.update(FERRY_LINK_DELAY=str(options.link_delay))
     session = processes.open_session(options, info)
@@ -118,7 +131,11 @@ def _run_rank(options: Options, store: str, info: RankInfo) -> int:
 
     # Checking a result can take longer than any wait inside a call.
     timeout = datetime.timedelta(seconds=max(options.timeout, 300))
-    dist.init_process_group("gloo", store, timeout, options.ranks, info.rank)
+    joined = _join(store, info.rank, options)
+    joined.set_timeout(timeout)
+    dist.init_process_group(
+        "gloo", None, timeout, options.ranks, info.rank, dist.PrefixStore("ferry-bench", joined)
+    )
     try:
         with torch.no_grad():
             result = (decode.Decode if options.decode else measure.Benchmark)(session).run()

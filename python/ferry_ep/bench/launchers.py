@@ -35,9 +35,25 @@ _PORTS: Final = range(20000, 30000)
 
 
 def join_job() -> None:
-    """Does nothing under torchrun, or if this process is not one of several tasks."""
-    if not under_torchrun():
-        os.environ.update(torchrun_variables(os.environ))
+    """Sets nothing under torchrun, or if this process is not one of several tasks."""
+    os.environ.update(missing_variables(os.environ) if under_torchrun() else torchrun_variables(os.environ))
+    if under_torchrun():
+        port = os.environ.get("MASTER_PORT", "")
+        if not (port.strip().isdecimal() and int(port) < 1 << 16):
+            raise ValueError(
+                f"MASTER_PORT is {port!r}; set it to a free TCP port of MASTER_ADDR in each task"
+            )
+
+
+def missing_variables(given: Mapping[str, str]) -> dict[str, str]:
+    """A job's script may set RANK, WORLD_SIZE and MASTER_ADDR alone. All tasks would then take GPU 0."""
+    try:
+        found = torchrun_variables(given)
+    except ValueError:
+        return {}
+    if "TORCHELASTIC_RUN_ID" in given or found.get("WORLD_SIZE") != given["WORLD_SIZE"]:
+        return {}
+    return {name: value for name, value in found.items() if name not in given}
 
 
 def torchrun_variables(given: Mapping[str, str]) -> dict[str, str]:
