@@ -36,13 +36,26 @@ struct Progress {
   uint64_t awaited = 0;     ///< One more than a rank for which it waits over the network, or 0.
   uint32_t paused = 0;      ///< Set if its whole process has just been stopped for a timeout.
   uint32_t idle = 0;        ///< Set if it is sure that none of its calls is running.
+
+  /// The epoch of the first call that this rank has begun and `other` has not, or 0.
+  uint64_t first_call_beyond(const Progress& other) const {
+    uint64_t first = 0;
+    for (size_t i = 0; i < headers_sent.size(); ++i) {
+      if (headers_sent[i] == 0 || !is_of_later_call(headers_sent[i], other.headers_sent[i])) continue;
+      const uint64_t epoch = (i / kSlots) << kWindowShift | headers_sent[i] >> 25;
+      if (first == 0 || epoch < first) first = epoch;
+    }
+    return first;
+  }
 };
 
 struct ControlHeader {
   enum Kind : uint32_t {
     kPing,
     kIntroduce,  ///< `bytes` are entries of the sender's directory. It also asks for the latest join message.
-    kGrow,  ///< The sender waits `number` nanoseconds to open larger windows for the call in `bytes`.
+    kGrow,       ///< The sender waits `number` nanoseconds to open larger windows for the call in `bytes`.
+    kGrowQuery,  ///< From a rank that waits so, with its `progress`. The topic is the serial of its `kGrow`.
+    kGrowReply,  ///< The sender has made the next call without growing, and `bytes` describe that call.
     // The failure detector's messages. Their topic is the generation.
     kQuery,  ///< `number` is an abort word, and `progress` has the epoch of the call that failed.
     kReply,  ///< Carries `progress`. After a mismatch, `bytes` describe the call in question.
@@ -52,8 +65,8 @@ struct ControlHeader {
     kSilent,
     kDiagnosis,  ///< `number` is an abort word, `ranks` are at fault, and `bytes` may say why.
     // The membership protocol's messages. The topic of a join message is the generation.
-    /// `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait. `bytes` are
-    /// the directory's entries for the ranks that it expects back.
+    /// `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait. `bytes`
+    /// are the directory's entries for the ranks that it expects back.
     kJoin,
     kRejoin,  ///< Like `kJoin`, from a returning rank, which does not know who is excluded.
     kYield,   ///< The sender will not carry on. The topic is the serial of the join message that it answers.
@@ -66,7 +79,7 @@ struct ControlHeader {
   uint64_t topic = 0;
   uint64_t number = 0;
   RankSet ranks{};
-  RankSet masked{};  ///< The ranks that the sender can do without.
+  RankSet masked{};   ///< The ranks that the sender can do without.
   RankSet invited{};  ///< The places for which the sender has a ticket out.
   Progress progress{};
   ControlEndpoint from{};
@@ -83,7 +96,8 @@ inline std::string encode(const ControlMessage& message) {
 
 /// The directory's entries that a message carries, or nothing if they are malformed.
 inline std::optional<Directory> entries_in(const ControlMessage& message, int ranks) {
-  const bool has_entries = message.kind == ControlMessage::kIntroduce || message.kind == ControlMessage::kJoin;
+  const bool has_entries =
+      message.kind == ControlMessage::kIntroduce || message.kind == ControlMessage::kJoin;
   if (!has_entries || message.bytes.empty()) return Directory();
   std::optional<Directory> entries = deserialize<Directory>(message.bytes);
   const auto valid = [&](const ControlEndpoint& entry) { return entry.valid_for(ranks); };
@@ -97,7 +111,7 @@ inline std::optional<ControlMessage> decode(const std::string& text, int ranks) 
   if (text.size() < sizeof head) return std::nullopt;
   std::memcpy(&head, text.data(), sizeof head);
   if (head.kind > ControlMessage::kAllGather || ((head.ranks | head.masked | head.invited) >> ranks).any() ||
- !head.from.valid_for(ranks)) {
+      !head.from.valid_for(ranks)) {
     return std::nullopt;
   }
   if ((head.kind == ControlMessage::kQuery || head.kind == ControlMessage::kDiagnosis) &&

@@ -60,6 +60,17 @@ void FailureDetector::send_diagnosis() {
                    diagnosis_->cause});
 }
 
+void FailureDetector::report_mismatch(const std::string& cause) {
+  const uint64_t abort_word = make_abort_word(make_error_word(Failure::kMismatch, rank_), -1);
+  if (!raise_abort(report_, abort_word)) return;
+  diagnosis_ = {RankSet().set(rank_), cause};
+  send_(members_, {{.kind = ControlMessage::kDiagnosis,
+                    .topic = generation_,
+                    .number = abort_word,
+                    .ranks = diagnosis_->ranks},
+                   cause});
+}
+
 RankSet FailureDetector::suspects() const {
   RankSet ranks;
   for (int rank = 0; rank < ranks_; ++rank) ranks[rank] = report_.suspects[rank];

@@ -46,6 +46,9 @@ class FailureDetector {
   /// A rank that all others mask is not waited for until the timeout.
   void set_masked(const RankSet& masked) { masked_ = masked; }
 
+  /// Fails the open calls of all ranks, because this rank's host has found that it makes another call.
+  void report_mismatch(const std::string& cause);
+
   void tick();
   void on_message(int sender, const ControlMessage& message);
   void on_refusal(int rank) { gone_.set(rank); }

@@ -121,13 +121,8 @@ void FaultManager::tick() {
 void FaultManager::abort_unanswerable_calls() {
   for (const auto& [rank, theirs] : membership_.waiting_members()) {
     if (theirs.failed_epoch != 0 || HostMemory::load_flag(&report_.abort_word) != 0) continue;
-    const Progress own = probes_->progress();
-    for (size_t i = 0; i < own.headers_sent.size(); ++i) {
-      if (own.headers_sent[i] == 0 || !is_of_later_call(own.headers_sent[i], theirs.headers_sent[i])) {
-        continue;
-      }
-      raise_abort(report_, make_abort_word(make_error_word(Failure::kRegrouping, rank), -1));
-    }
+    if (probes_->progress().first_call_beyond(theirs) == 0) continue;
+    raise_abort(report_, make_abort_word(make_error_word(Failure::kRegrouping, rank), -1));
   }
 }
 
@@ -197,6 +192,10 @@ void FaultManager::on_message(const std::string& text) {
     if (message->serial > request.serial) {
       request = {message->serial, RunningClock::now() + wait, message->bytes};
     }
+  } else if (message->kind == ControlMessage::kGrowQuery) {
+    answer_growth_query(sender, *message);
+  } else if (message->kind == ControlMessage::kGrowReply) {
+    if (message->topic == own_growth_request_) other_call_ = {RankSet().set(sender), false, message->bytes};
   } else if (message->kind <= ControlMessage::kDiagnosis) {
     failure_detector_.on_message(sender, *message);
   } else {
@@ -219,16 +218,33 @@ FailureDetector::Diagnosis FaultManager::diagnosis() {
   return found;
 }
 
+/// The sender has no call queued, so a call of this rank that is ahead of it stands in place of its growth.
+void FaultManager::answer_growth_query(int sender, const ControlMessage& query) {
+  if (!probes_) return;
+  const uint64_t epoch = probes_->progress().first_call_beyond(query.progress);
+  if (epoch == 0) return;
+  send(RankSet().set(sender),
+       {{.kind = ControlMessage::kGrowReply, .topic = query.topic}, probes_->describe_call(epoch)});
+}
+
+void FaultManager::report_mismatch(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  failure_detector_.report_mismatch(cause);
+}
+
 FaultManager::Absent FaultManager::meet_to_grow(const std::string& call,
                                                 const std::function<void()>& on_wait) {
   if (!unavailable_reason_.empty()) return {};
   const RankSet others = first_ranks(ranks_).reset(rank_);
   const auto ask = [&](std::chrono::nanoseconds wait) {
-    send(others, {{.kind = ControlMessage::kGrow, .number = static_cast<uint64_t>(wait.count())}, call});
+    own_growth_request_ =
+        send(others, {{.kind = ControlMessage::kGrow, .number = static_cast<uint64_t>(wait.count())}, call});
   };
   std::unique_lock lock(mutex_);
   refused_ = {};
+  other_call_.reset();
   ask(timeout_);
+  const Progress progress = probes_ ? probes_->progress() : Progress{};
   const RunningClock::time_point start = RunningClock::now();
   RunningClock::time_point last_ping = start;
   RankSet missing = others;
@@ -240,11 +256,13 @@ FaultManager::Absent FaultManager::meet_to_grow(const std::string& call,
     // A rank that came and has given up is not named while another never came.
     missing &= ~waiting;
     if ((refused_ & ~waiting).any()) return Absent{refused_ & ~waiting, true};
+    if (other_call_) return other_call_;
     if (now > start + timeout_) return Absent{missing.any() ? missing : others & ~waiting};
     // A rank's death shows only when a message to it is refused.
     if (now > last_ping + std::min<std::chrono::nanoseconds>(timeout_ / 4, std::chrono::seconds(2))) {
       last_ping = now;
-      send(others & ~waiting, {});
+      send(others & ~waiting,
+           {{.kind = ControlMessage::kGrowQuery, .topic = own_growth_request_, .progress = progress}});
     }
     return std::nullopt;
   };
@@ -257,6 +275,7 @@ FaultManager::Absent FaultManager::meet_to_grow(const std::string& call,
     throw;
   }
   if (absent.ranks.none()) forget_growth_requests();
+  if (absent.other_call) ask({});
   return absent;
 }
 

@@ -54,11 +54,14 @@ class FaultManager {
   struct Absent {
     RankSet ranks;
     bool dead = false;  ///< Whether they have closed or died. Otherwise the timeout has passed.
+    std::optional<std::string> other_call{};  ///< Or the one rank has made this call, which fits its windows.
   };
   /// Waits until all ranks want larger windows, so that none enters the application's group alone, where no
   /// timeout applies. Returns those that did not come. `call` describes this rank's call. If all came, they
-  /// must pass a collective before they call this again.
+  /// must pass a collective before they call this again. This rank's queued calls must have run.
   Absent meet_to_grow(const std::string& call, const std::function<void()>& on_wait);
+  /// See `FailureDetector::report_mismatch`.
+  void report_mismatch(const std::string& cause);
 
   /// Prepares for new windows. It clears the report, and notifies the ranks that are newly excluded.
   void open(const Membership::Rendezvous& rendezvous);
@@ -81,6 +84,7 @@ class FaultManager {
   void on_message(const std::string& text);
   void tick();
   void forget_growth_requests();
+  void answer_growth_query(int sender, const ControlMessage& query);
   void abort_unanswerable_calls();
   void check_reachable(const Group& group, double timeout_seconds);
   template <class Poll>
@@ -99,6 +103,8 @@ class FaultManager {
   bool regrouping_ = false;
   std::optional<Probes> probes_;
   std::vector<GrowthRequest> growth_requests_;  ///< The latest of each other rank.
+  uint64_t own_growth_request_ = 0;             ///< The serial of this rank's latest.
+  std::optional<Absent> other_call_;            ///< A rank's answer to it.
   RankSet refused_;  ///< The ranks that refused a message since this one last asked to grow.
   FailureDetector failure_detector_;
   Membership membership_;

@@ -9,7 +9,9 @@
 #include <algorithm>
 
 #include "bootstrap/agree.hpp"
+#include "fault/error_messages.hpp"
 #include "runtime/error_reporter.hpp"
+#include "runtime/sizing.hpp"
 
 namespace ferry {
 
@@ -31,20 +33,24 @@ class WindowGrowth {
     if (context_.config.auto_exclude) first = all.back().index();
     for (WindowManager& windows : all) {
       const Config& config = windows.config();
+      // Messages of the default size are often larger than the least that the default promises.
       if (windows.index() >= first && window_bytes <= config.window_bytes &&
-          message_bytes <= config.message_bytes) {
+          (message_bytes <= config.message_bytes ||
+           min_message_bytes(sizing) <= windows.node().net.chunk_bytes)) {
         context_.current_windows = &windows;
         return windows;
       }
     }
     check_can_grow(stream);
+    const std::string routing = concat("num_experts=", shape.experts, ";topk=", shape.num_topk, ';');
+    const std::string row = concat("the type of ", name, '=', kTypeWords[static_cast<int>(rows.type)],
+                                   ";the width of ", name, '=', rows.columns, ';');
     meet(concat(name, " of ", rows.columns, " columns and top-", shape.num_topk, " of ", shape.experts,
-                " experts"));
-    require_same_call(
-        concat("the rows' argument=", name, ";num_experts=", shape.experts, ";topk=", shape.num_topk,
-               ";the type of ", name, '=', kTypeWords[static_cast<int>(rows.type)], ";the width of ", name,
-               '=', rows.columns, ";the width with scales=", hidden, ";the window's size=", window_bytes,
-               ";the size of a message=", message_bytes, ';'));
+                " experts"),
+         row + routing);
+    require_same_call(concat("the rows' argument=", name, ';', routing, row, "the width with scales=", hidden,
+                             ";the window's size=", window_bytes, ";the size of a message=", message_bytes,
+                             ';'));
     return grow(sizing, window_bytes, message_bytes);
   }
 
@@ -55,23 +61,40 @@ class WindowGrowth {
           "this shape needs a larger window, which cannot be opened during CUDA graph capture; make the "
           "call once before the capture");
     }
+    // The peers compare their progress with this rank's. The empty call comes after the stream's replays.
+    context_.device->call(stream, [] {});
+    context_.device->synchronize();
     errors_.check_failure(Moment::kDispatch, stream);
     if (context_.windows.front().excluded().any()) {
       throw Error("this shape needs a larger window, which takes all ranks; include or unmask them first");
     }
   }
 
-  [[gnu::noinline]] void meet(const std::string& call) {
+  /// `call` is for people, and `arguments` are as `first_difference` takes them.
+  [[gnu::noinline]] void meet(const std::string& call, const std::string& arguments) {
     const std::function<void()> on_wait = context_.config.on_wait ? context_.config.on_wait : [] {};
-    const auto [absent, dead] = context_.fault_manager.meet_to_grow(call, on_wait);
+    const auto [absent, dead, other_call] = context_.fault_manager.meet_to_grow(call, on_wait);
     if (absent.none()) return;
     if (dead) errors_.throw_dead(ranks_in(absent), "before the ranks could open a larger window");
+    if (other_call) throw_mismatch(call, arguments, ranks_in(absent).front(), *other_call);
     // They may be healthy and in another call, so this is no reason to exclude them.
     throw Error(concat("rank ", context_.rank, ": a call with ", call, " needs a larger window, but ",
                        name_ranks(ranks_in(absent)), " did not ask for one within the timeout of ",
                        context_.config.timeout_seconds,
                        " s. Pass the same shape on all ranks, or raise the timeout if one is only slow. The "
                        "call did nothing"));
+  }
+
+  [[noreturn]] void throw_mismatch(const std::string& call, const std::string& arguments, int other,
+                                   const std::string& other_call) {
+    // The first value of a name counts, so the arguments that this rank does not list compare as equal.
+    const std::string difference = first_difference(context_.rank, arguments + other_call, other, other_call);
+    const std::string cause =
+        concat("rank ", context_.rank, " needs a larger window for ", call, ", and rank ", other, " does not",
+               difference.empty() ? "" : ", as ", difference);
+    context_.fault_manager.report_mismatch(cause);
+    throw Error(concat("rank ", context_.rank, ": rank ", other, " made a different call: ", cause,
+                       ". Pass the same shape on all ranks. ", kRecovery));
   }
 
   /// `call` is as `first_difference` takes it.

@@ -95,6 +95,20 @@ def test_fp32_rows_of_the_constructors_shape_need_no_growth(rank):
         assert ex.window_bytes == first
 
 
+@pytest.mark.parametrize("provider", ["tcp"])
+@on_ranks(2)
+def test_a_shape_that_the_first_messages_hold_needs_no_growth(rank):
+    with rank.exchange(num_experts=64, grow=True, window_bytes=64 << 20) as ex:
+        first = ex.window_bytes
+        x, ids = (
+            torch.ones(3, 8192, device=rank.device),
+            torch.arange(0, 64, 2, device=rank.device).repeat(3, 1),
+        )
+        got = ex.dispatch(x, ids)
+        assert ex.combine(got.x, got.route, torch.ones_like(ids).float(), round_once=True).eq(32).all()
+        assert ex.window_bytes == first
+
+
 @on_ranks(2)
 def test_ranks_never_grow_for_different_shapes(rank):
     with rank.exchange(grow=True) as ex:
@@ -109,14 +123,30 @@ def test_ranks_never_grow_for_different_shapes(rank):
         wide_job(2).round_trip(rank, ex)
 
 
+@pytest.mark.parametrize("provider", [None, "tcp"])
+@on_ranks(3)
+def test_a_rank_that_alone_wants_to_grow_has_made_a_different_call(rank):
+    with rank.exchange(grow=True, auto_exclude=True, timeout=8) as ex:
+        dispatch_ones(rank, ex, 256)
+        both = "made a different call: .* the width of x is 512 on rank [01] and 100000 on rank 2"
+        with pytest.raises(ferry_ep.Error, match=both) as raised:
+            dispatch_ones(rank, ex, WIDE if rank.index == 2 else 512)
+        assert not isinstance(raised.value, ferry_ep.PeerError)
+        assert ex.excluded == []
+        ex.step = 0
+        ex.exclude([])
+        wide_job(3).round_trip(rank, ex)
+
+
 @on_ranks(2, across=False)
-def test_a_rank_that_alone_wants_to_grow_is_named_with_its_shape(rank):
-    with rank.exchange(grow=True, timeout=2) as ex:
-        dist.barrier()
+def test_a_rank_that_gave_up_growing_and_makes_no_call_is_named_with_its_shape(rank):
+    with rank.exchange(grow=True, timeout=1) as ex:
         cause = ["rank 1 asked for a larger window for x of 100000 columns", "rank 0 did not ask for one"]
-        with pytest.raises(ferry_ep.Error, match=cause[rank.index]):
-            dispatch_ones(rank, ex, WIDE if rank.index else 512)
-        dist.barrier()
+        for turn in (1, 0):
+            if rank.index == turn:
+                with pytest.raises(ferry_ep.Error, match=cause[rank.index]):
+                    dispatch_ones(rank, ex, WIDE if rank.index else 512)
+            dist.barrier()
         ex.exclude([])
         wide_job(2).round_trip(rank, ex)
 
