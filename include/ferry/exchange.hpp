@@ -420,7 +420,8 @@ class FERRY_API Exchange {
   void apply_masks();
   /// From now on, low-latency calls go on without a silent rank, and set its entry in `flags`, which is
   /// [ranks] on the device and outlives them. Null ends this for later calls, which fail while any rank is
-  /// skipped. Across nodes it has no effect without `auto_exclude`.
+  /// skipped. Without `auto_exclude`, all ranks must call it alike, and across nodes it has no effect. Nor
+  /// has it over libfabric's shm.
   void skip_silent_ranks(bool* flags);
   /// The ranks skipped since the last regrouping, with this rank if the others skip it. Between calls.
   std::vector<int> skipped() const;

@@ -40,10 +40,14 @@ FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node
   const bool ok = !call.halves.sends() || progress.sent || combiner.send();
   if (!call.halves.receives()) return true;
 
-  if (!progress.left_last && combiner.receive(ok) == Mode::kHighThroughput && kAcross) {
-    progress.arrivals = ctx.arrivals;
-    flush_link_bytes(ctx);
-    return false;
+  if (!progress.left_last && combiner.receive(ok) == Mode::kHighThroughput) {
+    if constexpr (kAcross) {
+      progress.arrivals = ctx.arrivals;
+      flush_link_bytes(ctx);
+      return false;
+    }
+    // Within a node a peer falls back alone only if it has a large batch from a rank that this one skipped.
+    none_to_skip(ctx);
   }
   const auto check_lost_rows = [&] {
     if (report_lost_rows(ctx)) poison(ctx, call);

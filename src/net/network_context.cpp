@@ -65,8 +65,10 @@ std::unique_ptr<NetworkContext> NetworkContext::make(const Group& group, const C
 void NetworkContext::fit(const Group& group, const Nodes& nodes, const LowLatencySizes& sizes,
                          WindowLayout& layout) {
   nodes_ = nodes;
-  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes, sizes,
-                          setup_.config.auto_exclude && reopens());
+  // All peers of an shm rail share its lock and its queue of answers. One that is killed can block both, and
+  // healthy ranks would then look silent too. So there a call fails, and the regrouping opens new rails.
+  const bool may_skip = setup_.config.auto_exclude && reopens() && setup_.transport.provider->name() != "shm";
+  plan_ = plan_net_region(nodes_, setup_.rank, layout, setup_.config.message_bytes, sizes, may_skip);
   choose_memory(group);
   layout.net_region_bytes = NetworkRegionPlan::kRegionBytes;
   layout.message_memory_bytes = reopens() ? 0 : message_memory_bytes();

@@ -92,6 +92,10 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   call.wait_ns = args.wait_ns;
   call.sms = args.num_sms;
   call.halves = order_.next_halves(split, args.num_sms, args.stream);
+  // Ranks choose tagged partials by the dispatch's largest batch, and differ on that if only some had skipped
+  // its rank. With `auto_exclude`, a peer may skip although this rank does not.
+  const bool skips_alike = call.halves.skips && !context_.config.auto_exclude;
+  if (skips_alike || context_.config.auto_exclude) call.tagged = {};
   call.direct_offset = direct_offset(windows, call);
   static constexpr const char* kScalars[] = {"not sent", "sent", "summed"};
   call.signature =
@@ -101,6 +105,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
                                 {"round_once", rows_travel_apart(call.summation), kFlagWords},
                                 {"summation", static_cast<int64_t>(call.summation), kSummationWords},
                                 {"rank_partials", rank_partials, kFlagWords},
+                                {"skip_silent_ranks", skips_alike, kFlagWords},
                                 {"a second payload, such as the weights' gradient,",
                                  int64_t{call.scalars.present} + int64_t{call.scalars.summed}, kScalars}}) |
       (args.flag ? Signature::kFlag : 0);

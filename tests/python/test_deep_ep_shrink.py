@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import ferry_ep
 from dropin import on_drop_in, replayable
+from ranks import on_ranks
 from reference import assert_bits
 from test_deep_ep_low_latency import check_handle, combine, decode, dispatch, low_latency_buffer, weighted
 
@@ -340,6 +341,71 @@ def test_a_process_that_is_stopped_in_a_graph_harms_nobody_when_it_resumes(rank,
                 os.kill(processes[victim], signal.SIGCONT)
         assert all(replay() == without for _ in range(40))
     dist.barrier()
+
+
+@ONLY_ON_CPU
+@pytest.mark.parametrize("provider", ["shm"])
+@on_drop_in(4, fresh=True)
+def test_over_shm_a_kill_fails_the_replay_and_costs_no_other_rank(rank):
+    buffer = shrinking(rank)
+    replay = graph_of(rank, buffer, Layer(rank, buffer), False)
+    assert replay() == (4, [0] * 4)
+    dist.barrier()
+    if rank.index == 2:
+        os._exit(0)
+    with pytest.raises(ferry_ep.PeerError) as raised:
+        replay()
+    assert raised.value.ranks == buffer.runtime.excluded == [2]
+
+
+@ONLY_ON_CPU
+@on_drop_in(3, across=False)
+def test_ranks_may_differ_on_whether_a_skipped_ranks_batch_came(rank):
+    buffer = shrinking(rank)
+    first, second = (Layer(rank, buffer, 40 if rank.index == 2 else 2, most=40) for _ in range(2))
+    with mock.patch.object(type(buffer.runtime.backend), "capturing", return_value=True):
+        hooks = [first.dispatch(hooked=True)]
+        dist.barrier()
+        if rank.index != 2:
+            hooks.append(second.dispatch(hooked=True))
+        # Rank 0 gets rank 2's rows, and skips it in the next call. Only then does rank 1 look for them.
+        for turn in range(2):
+            dist.barrier()
+            for hook in hooks if rank.index == turn else ():
+                hook()
+        dist.barrier()
+        if rank.index != 2:
+            first.combine()
+            assert first.sums() == [2, 2]
+    dist.barrier()
+
+
+@ONLY_ON_CPU
+@on_ranks(3, across=False)
+def test_a_combine_fails_on_all_ranks_if_only_some_know_of_a_batch_that_is_too_large(rank):
+    """Rank 2's bytes are a small batch, but as FP32 they are too large for a low-latency combine."""
+    tokens, flags = 256 if rank.index == 2 else 2, torch.zeros(3, dtype=torch.bool)
+    x, ids = torch.ones(tokens, 4096, dtype=torch.uint8), torch.arange(3).repeat(tokens, 1)
+    with rank.exchange(3, 4096, 3, 16, window_bytes=24 << 20, timeout=1.5) as ex:
+        ex.backend.native.skip_silent_ranks(flags.data_ptr())
+        sent = [ex.send_dispatch(x, ids, capacity=260)]
+        dist.barrier()
+        if rank.index != 2:
+            sent.append(ex.send_dispatch(x, ids, capacity=260))
+        for turn in range(2):
+            dist.barrier()
+            if rank.index == turn:
+                got = [each.receive() for each in sent]
+        if rank.index != 2:
+            pending = ex.send_combine(torch.ones(260, 4096), got[0].route)
+        dist.barrier()
+        # Rank 0 falls back, and so fails. Rank 1 must not return rows that nobody summed before it does.
+        for turn in (1, 0):
+            if rank.index == turn:
+                with pytest.raises(ferry_ep.PeerError) as raised:
+                    pending.receive()
+                assert raised.value.ranks == [2]
+            dist.barrier()
 
 
 @ONLY_ON_CPU
