@@ -8,11 +8,15 @@
 namespace ferry {
 namespace {
 
+constexpr std::string_view kLoopbackName = "lo";
+
 [[noreturn]] void refuse_nics(std::string_view setting, const std::string& problem,
                               const std::vector<Nic>& nics) {
+  const bool only_loopback = nics.size() == 1 && nics[0].name == kLoopbackName;
   throw Error(concat("FERRY_NICS is \"", setting, "\", but ", problem, "; ",
                      nics.empty() ? "this host has no NIC" : "unset it or choose among ",
-                     join(nics, &Nic::name)));
+                     join(nics, &Nic::name),
+                     only_loopback ? ", which is all that TCP uses when the ranks share a host" : ""));
 }
 
 /// Returns the NICs that one entry of FERRY_NICS stands for. Unlike in NCCL, a whole name is not also a
@@ -73,10 +77,12 @@ std::vector<Nic> nics_within(std::string_view setting, const std::vector<Nic>& n
 }
 
 /// Applies another library's list to the NICs of one kind. A list that includes none of them was written for
-/// another network, as a Mellanox list is on EFA, and is passed over. So is one that leaves no IP interface,
-/// because ranks on one host have only loopback, which "^lo" is not meant to take from them.
+/// another network, as a Mellanox list is on EFA, and is passed over. So is one that leaves no IP interface
+/// but loopback, which ranks on one host take whatever the list says, and which reaches no other host.
 void apply_foreign_list(const NicList& list, bool rdma, std::vector<Nic>& nics) {
-  const auto allowed = [&](const Nic& nic) { return nic.rdma == rdma && list.allows(nic.name); };
+  const auto allowed = [&](const Nic& nic) {
+    return nic.rdma == rdma && nic.name != kLoopbackName && list.allows(nic.name);
+  };
   if (list.entries().empty() || (!(rdma && list.excludes()) && std::ranges::none_of(nics, allowed))) return;
   std::erase_if(nics, [&](const Nic& nic) { return nic.rdma == rdma && !allowed(nic); });
   // A prefix such as "mlx5" says nothing for a port without an address, so only interfaces are promoted.

@@ -44,9 +44,10 @@ struct RanksForm {
 struct MarkForm {
   int max_value;
 
-  /// Returns -1 for anything but a number in range.
+  /// Returns -1 for anything but a number in range. As in NCCL, it may be hexadecimal.
   int read(const std::string& text) const {
-    const int value = parse_integer(text).value_or(-1);
+    const bool hex = lower_case(text).starts_with("0x");
+    const int value = parse_integer(text.substr(hex ? 2 : 0), hex ? 16 : 10).value_or(-1);
     return value >= 0 && value <= max_value ? value : -1;
   }
   int parse(const char* name, const std::string& text) const {
@@ -81,11 +82,13 @@ template <class T>
 struct WordForm {
   std::vector<std::string_view> words;  ///< These are in the order of the values of `T`.
   std::string_view word_for_true = "on";
+  std::map<std::string, std::string> other_words{};  ///< What other programs call the values.
 
   T parse(const char* name, const std::string& text) const {
     std::string word = lower_case(text);
-    if (word == "1" || word == "true") word = word_for_true;
-    if (word == "0" || word == "false") word = "off";
+    if (word == "1" || word == "true" || word == "yes" || word == "on") word = word_for_true;
+    if (word == "0" || word == "false" || word == "no") word = "off";
+    if (const auto other = other_words.find(word); other != other_words.end()) word = other->second;
     const auto found = std::ranges::find(words, word);
     if (found != words.end()) return static_cast<T>(found - words.begin());
     reject(name, " is \"", text, "\"; unset it or use one of ", join(words));
@@ -110,7 +113,9 @@ struct MicrosecondsForm {
 template <class Visit>
 void for_each_setting(Settings& settings, Visit visit) {
   const WordForm<Toggle> toggle{{"auto", "on", "off"}};
-  visit("FERRY_LOG", settings.log, WordForm<LogLevel>{{"off", "warn", "info", "debug"}, "info"});
+  const WordForm<LogLevel> level{
+      {"off", "warn", "info", "debug"}, "info", {{"error", "off"}, {"warning", "warn"}, {"trace", "debug"}}};
+  visit("FERRY_LOG", settings.log, level);
   visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
   visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});

@@ -54,11 +54,11 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
   return parts;
 }
 
-/// Returns nothing unless the whole text is a decimal number that fits.
-inline std::optional<int> parse_integer(std::string_view text) {
+/// Returns nothing unless the whole text is a number that fits.
+inline std::optional<int> parse_integer(std::string_view text, int base = 10) {
   int number = 0;
   const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  const auto [stop, error] = std::from_chars(text.data(), end, number, base);
   return error == std::errc{} && stop == end ? std::optional(number) : std::nullopt;
 }
 

@@ -109,14 +109,23 @@ class Ranking {
       candidate.grade = std::min(candidate.grade, Grade::kStagedRdma);
       return Outcome::kGradeLowered;
     }
-    note(concat(candidate.name, " does not work: ", failure,
-                "; name NICs that reach each other in FERRY_NICS"));
-    if (transport.nics[0].rdma) return Outcome::kFails;
-    for (const Nic& other : other_interfaces(group_, candidate)) {
+    const bool rdma = transport.nics[0].rdma;
+    for (const Nic& other : rdma ? std::vector<Nic>() : other_interfaces(group_, candidate)) {
       transport.nics = {other};
-      if (failure_of(transport).empty()) return Outcome::kWorks;
+      if (!failure_of(transport).empty()) continue;
+      note(concat("its first interface was passed over: ", failure));
+      return Outcome::kWorks;
     }
+    note(concat(candidate.name, " does not work: ", failure,
+                "; name NICs that reach each other in FERRY_NICS", limiting_variable(rdma)));
     return Outcome::kFails;
+  }
+
+  /// Another library's list may have been set long ago, and be why no other NIC was tried.
+  const char* limiting_variable(bool rdma) const {
+    if (!settings_.nics.empty() || (rdma ? settings_.rdma_list : settings_.interface_list).empty()) return "";
+    return rdma ? ", which overrides NCCL_IB_HCA"
+                : ", which overrides NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME";
   }
 
   /// NVSHMEM might reach GPU memory where no proxy transport does. `auto` only suggests it, because its waits

@@ -4,6 +4,7 @@
 
 #include "backend/cpu/cpu_device.hpp"
 #include "bootstrap/agree.hpp"
+#include "common/log.hpp"
 #include "common/text.hpp"
 #include "common/wire_version.hpp"
 #include "net/transport_matching.hpp"
@@ -66,6 +67,10 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
   const auto all = agree(group, [&] {
     settings = read_settings();
     device = make_device(settings);
+    if (device->synchronous() && settings.link_delay_ns > 0) {
+      log(settings, LogLevel::kWarn, group.rank,
+          "FERRY_LINK_DELAY has no effect on CPU; use GPUs, or unset it");
+    }
     if (config.ranks_per_node == kMaxNodeRanks && settings.ranks_per_node > 0) {
       config.ranks_per_node = settings.ranks_per_node;
     }
@@ -75,7 +80,7 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
                {"max_ranks", config.max_ranks},
                {"window_bytes", config.window_bytes, kSizeAlike},
                {"FERRY_CUDA_WINDOW", static_cast<int64_t>(settings.cuda_window), "set it alike on all ranks"},
-               {"ranks_per_node", config.ranks_per_node},
+               {"ranks_per_node", config.ranks_per_node, "set it and FERRY_RANKS_PER_NODE alike"},
                {"message_bytes", config.message_bytes, kSizeAlike},
                {"auto_exclude", config.auto_exclude},
                {"grow", config.grow},

@@ -79,6 +79,9 @@ TEST_F(NicVariables, ThoseOfNcclGiveWayWhereTheyDoNotApply) {
   settings.interface_list = "^lo,docker";
   nics = {{"lo", ""}};
   EXPECT_EQ(allowed(), "lo");
+  settings.interface_list = "lo";
+  nics = {{"lo", ""}, {"eth0", ""}};
+  EXPECT_EQ(allowed(), "lo, eth0");
 }
 
 TEST_F(NicVariables, AWholeNameInFerrysOwnIsNoPrefix) {

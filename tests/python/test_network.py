@@ -218,6 +218,7 @@ def test_an_interface_that_leads_nowhere_is_passed_over(python, tmp_path):
     assert outcomes["tcp"].startswith("tcp (cable)")
     assert outcomes["gloo"].startswith("tcp (cable)")
     assert "no answer within 4 s) over tcp (blind)" in outcomes["nccl"]
+    assert "overrides NCCL_SOCKET_IFNAME" in outcomes["nccl"]
     assert all(outcomes[name].startswith("nixl:UCX (cable)") for name in ucx)
 
 

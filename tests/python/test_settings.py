@@ -73,7 +73,18 @@ def test_a_bad_value_is_an_error(monkeypatch, name, value):
 
 @pytest.mark.parametrize(
     ("value", "warns"),
-    [(" INFO ", True), ("True", True), ("1", True), ("Off", False), ("0", False), ("FALSE", False)],
+    [
+        (" INFO ", True),
+        ("True", True),
+        ("1", True),
+        ("Off", False),
+        ("0", False),
+        ("FALSE", False),
+        ("WARNING", True),
+        ("yes", True),
+        ("No", False),
+        ("error", False),
+    ],
 )
 def test_words_ignore_case_and_spaces_and_take_truth_values(monkeypatch, capfd, value, warns):
     monkeypatch.setenv("FERRY_LOG", value)
@@ -85,8 +96,16 @@ def test_words_ignore_case_and_spaces_and_take_truth_values(monkeypatch, capfd, 
     assert ("FERRY_UNKNOWN" in capfd.readouterr().err) == warns
 
 
-def test_the_traffic_marks_default_to_those_of_nccl(monkeypatch):
-    for name, value in {"NCCL_IB_TC": "106", "NCCL_IB_SL": "none", "FERRY_SERVICE_LEVEL": ""}.items():
+def test_a_link_delay_on_cpu_gives_a_warning(monkeypatch, capfd):
+    for value, warns in (("0", False), ("2", True)):
+        monkeypatch.setenv("FERRY_LINK_DELAY", value)
+        make_exchange()
+        assert ("FERRY_LINK_DELAY has no effect on CPU" in capfd.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("typed", ["106", "0x6A"])
+def test_the_traffic_marks_default_to_those_of_nccl(monkeypatch, typed):
+    for name, value in {"NCCL_IB_TC": typed, "NCCL_IB_SL": "none", "FERRY_SERVICE_LEVEL": ""}.items():
         monkeypatch.setenv(name, value)
     values = {setting["name"]: setting["value"] for setting in _native.settings()}
     assert (values["FERRY_TRAFFIC_CLASS"], values["FERRY_SERVICE_LEVEL"]) == ("106", "")
