@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Final, ParamSpec, TypeVar
 
 import torch
 
@@ -13,6 +13,12 @@ Result = TypeVar("Result")
 MaybeTensor = torch.Tensor | None
 Rows = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 at_least = checks.at_least
+# Where Ferry's callers have a pending call to receive, DeepEP's have a hook to call.
+_HOOK_WORDS: Final = {
+    "pending has been received already": "this hook has run already",
+    "pending was sent": "this hook's call was made",
+    "receive each call once": "call each hook once",
+}
 
 
 class ArgumentError(ValueError, AssertionError, RuntimeError):
@@ -22,7 +28,10 @@ class ArgumentError(ValueError, AssertionError, RuntimeError):
 def as_argument_error(error: ValueError) -> BaseException:
     if isinstance(error, ArgumentError):
         return error
-    return ArgumentError(*error.args).with_traceback(error.__traceback__)
+    message = str(error)
+    for ours, theirs in _HOOK_WORDS.items():
+        message = message.replace(ours, theirs)
+    return ArgumentError(message).with_traceback(error.__traceback__)
 
 
 def public_call(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

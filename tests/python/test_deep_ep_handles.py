@@ -216,6 +216,22 @@ def test_a_pickled_handle_serves_eager_calls_and_a_graph(rank, name):
         assert_bits(replayable(rank, lambda: kind.combine(rows, ids, copied))(), want)
 
 
+@pytest.mark.parametrize("name", [each for each in KINDS if each != "low_latency"])
+@on_drop_in(2, across=False)
+def test_a_graph_can_copy_a_copy_from_before_its_capture(rank, name):
+    kind, cases = Kind(name), []
+    for tokens in ([9, 16], [10, 16], [9, 16]):
+        x, ids, _ = Work(tokens, seed=len(cases)).arguments(rank)
+        rows, handle = kind.dispatch(x, ids)
+        cases.append((rows, ids, copy.deepcopy(handle), kind.combine(rows, ids, handle).cpu()))
+    del handle
+    # On CPU, this stands for a clone that holds nothing before the first replay.
+    unwritten = mock.patch("ferry_ep._route_copies._read", return_value=[0] * 64)
+    with as_if_capturing(rank), contextlib.nullcontext() if rank.on_gpu else unwritten:
+        for *arguments, copied, want in cases:
+            assert_bits(replayable(rank, lambda: kind.combine(*arguments, copy.deepcopy(copied)))(), want)  # noqa: B023
+
+
 @on_drop_in(2)
 def test_a_low_latency_copy_goes_by_its_tensors(rank):
     buffer, (x, ids, weights) = deep_ep.Buffer(world(), 1 << 20), Work([9, 16]).arguments(rank)

@@ -202,6 +202,19 @@ def test_two_calls_can_be_pending_and_hooks_keep_their_stream(rank):
     assert_bits(combine(rank, buffer, second, other_handle)[0], weighted(rank, second))
 
 
+@on_drop_in(2, across=False)
+def test_a_hook_that_is_called_twice_is_named(rank):
+    buffer, work = low_latency_buffer(rank), decode([8, 3])
+    for _ in range(2):  # The second calls of a form take another path.
+        _, _, handle, _, hook = dispatch(rank, buffer, work, return_recv_hook=True)
+        hook()
+        out, _, last = combine(rank, buffer, work, handle, return_recv_hook=True)
+        last()
+        for each in (hook, last):
+            refused({"^this hook has run already.*; call each hook once$": each})
+        assert_bits(out, weighted(rank, work))
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
