@@ -78,10 +78,13 @@ def test_what_is_missing_is_named(given, message):
         torchrun_variables(given)
 
 
-def test_a_script_that_sets_only_the_rank_gets_the_rest_from_its_launcher():
+def test_a_script_that_sets_only_the_rank_gets_the_rest_from_its_launcher(capsys):
     given = STEP | {"RANK": "17", "WORLD_SIZE": "20", "MASTER_ADDR": "head", "MASTER_PORT": "1234"}
     assert missing_variables(given) == {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
     assert missing_variables(given | {"WORLD_SIZE": "160"}) == {}
+    assert capsys.readouterr().err == ""
+    missing_variables(given | {"RANK": "0"})
+    assert "RANK is 0 in the launcher's task 17" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("port", ["", "http", "70000"])

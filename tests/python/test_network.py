@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -200,7 +201,10 @@ def has_namespaces():
 
 @pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
 def test_hosts_are_discovered_under_torchrun(python):
-    done = python("-m", "ferry_ep", "bench", "--device", "cpu", *SMALL, launcher=[*UNSHARE, TWO_HOSTS])
+    """Nothing names their interface, and the hosts' name does not lead to it."""
+    unnamed = ["--no-python", "env", "-u", "GLOO_SOCKET_IFNAME", sys.executable]
+    bench = ["-m", "ferry_ep", "bench", "--device", "cpu", *SMALL]
+    done = python(*unnamed, *bench, launcher=[*UNSHARE, TWO_HOSTS])
     result = json.loads(done.stdout)
     assert (result["verified"], result["ranks"], result["nodes"]) == (True, 3, 2)
     assert result["network"]["path"].startswith("tcp (cable)")

@@ -1,7 +1,6 @@
 """The command `ferry bench`: starts the ranks, or joins those of a launcher."""
 
 import argparse
-import datetime
 import json
 import os
 import sys
@@ -13,6 +12,7 @@ from .. import Error, _native
 from . import decode, launchers, measure, mps, plot, processes, report
 from . import options as shared
 from .options import Options, given, under_torchrun
+from .process_group import open_process_group
 from .processes import RankInfo
 
 SUMMARY = "Check and time dispatch and combine, beside a baseline in plain torch."
@@ -110,32 +110,13 @@ def _child(options: Options, store: str, info: RankInfo) -> None:
         sys.exit(130)
 
 
-def _join(store: str, rank: int, options: Options) -> dist.Store:
-    timeout = datetime.timedelta(seconds=options.timeout)
-    try:
-        joined: dist.Store = next(dist.rendezvous(store, rank, options.ranks, timeout=timeout))[0]
-    except dist.DistError as error:
-        raise Error(
-            f"rank {rank} did not meet the others at {os.getenv('MASTER_ADDR')}:{os.getenv('MASTER_PORT')} "
-            f"({str(error).splitlines()[0]}); check that every task runs and reaches that address, or set "
-            "MASTER_ADDR and MASTER_PORT, or raise --timeout"
-        ) from None
-    return joined
-
-
 def _run_rank(options: Options, store: str, info: RankInfo) -> int:
     os.environ.update(FERRY_LINK_DELAY=str(options.link_delay))
     session = processes.open_session(options, info)
     if session.sharing and info.rank == 0 and not mps.running():
         print("warning: ranks take turns on a GPU without MPS, so the times mean little", file=sys.stderr)
 
-    # Checking a result can take longer than any wait inside a call.
-    timeout = datetime.timedelta(seconds=max(options.timeout, 300))
-    joined = _join(store, info.rank, options)
-    joined.set_timeout(timeout)
-    dist.init_process_group(
-        "gloo", None, timeout, options.ranks, info.rank, dist.PrefixStore("ferry-bench", joined)
-    )
+    open_process_group(store, info.rank, options.ranks, options.timeout)
     try:
         with torch.no_grad():
             result = (decode.Decode if options.decode else measure.Benchmark)(session).run()

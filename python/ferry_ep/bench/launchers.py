@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,6 +54,11 @@ def missing_variables(given: Mapping[str, str]) -> dict[str, str]:
         return {}
     if "TORCHELASTIC_RUN_ID" in given or found.get("WORLD_SIZE") != given["WORLD_SIZE"]:
         return {}
+    if given["RANK"] == "0" != found["RANK"]:
+        print(
+            f"warning: RANK is 0 in the launcher's task {found['RANK']}; if all tasks inherit it, unset it",
+            file=sys.stderr,
+        )
     return {name: value for name, value in found.items() if name not in given}
 
 
