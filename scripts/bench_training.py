@@ -2,6 +2,7 @@
 
 python scripts/bench_training.py step    # A training step through Ferry, and through the default exchange.
 python scripts/bench_training.py memory  # A rank's peak host memory while the model loads.
+python scripts/bench_training.py balance # One layer of ferry_ep.nn, with and without spare slots.
 
 The model is a Qwen3-MoE with random weights. On a GPU its experts have the sizes of Qwen3-30B-A3B's.
 """
@@ -9,6 +10,7 @@ The model is a Qwen3-MoE with random weights. On a GPU its experts have the size
 import argparse
 import contextlib
 import datetime
+import functools
 import importlib
 import multiprocessing
 import os
@@ -30,6 +32,8 @@ from transformers.distributed import DistributedConfig, expert_parallel, mixin
 import ferry_ep.nn
 import ferry_ep.transformers
 from ferry_ep.bench import mps
+from ferry_ep.bench.inputs import make_routing
+from ferry_ep.bench.options import Workload
 
 SIZES = {
     "cuda": {"ranks": 4, "hidden": 2048, "intermediate": 768, "experts": 128, "topk": 8, "tokens": 4096},
@@ -41,7 +45,7 @@ Options = argparse.Namespace
 
 def parse(arguments: list[str] | None = None) -> Options:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["step", "memory"])
+    parser.add_argument("what", choices=["step", "memory", "balance"])
     parser.add_argument(
         "--device", choices=list(SIZES), default="cuda" if torch.cuda.is_available() else "cpu"
     )
@@ -50,6 +54,8 @@ def parse(arguments: list[str] | None = None) -> Options:
             f"--{name}", type=int, help=f"{SIZES['cuda'][name]}, or on CPU {SIZES['cpu'][name]}"
         )
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--spare-experts", type=int, default=2, help="for balance; default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="for balance: decides which experts are hot")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="bfloat16, or on CPU float32")
     parser.add_argument("--repeats", type=int, default=5, help="timed runs, after two that are not")
     parser.add_argument(
@@ -64,7 +70,7 @@ def parse(arguments: list[str] | None = None) -> Options:
     for name, value in SIZES[options.device].items():
         if getattr(options, name) is None:
             setattr(options, name, value)
-    for name in (*SIZES["cpu"], "layers", "repeats", "timeout"):
+    for name in (*SIZES["cpu"], "layers", "spare_experts", "repeats", "timeout"):
         if getattr(options, name) < 1:
             parser.error(f"--{name} is {getattr(options, name)}; use 1 or more")
     if options.ranks < 2 or options.experts % options.ranks:
@@ -177,23 +183,73 @@ def time_steps(options: Options, folder: Path) -> None:
     work = {name: workloads(options, load(options, folder, name)) for name in ("ferry", "auto")}
     default = "default through the host" if options.through_host else "default"
     for title in work["ferry"]:
-        times: dict[str, list[float]] = {name: [] for name in work}
-        results = {}
-        # In turns, so that a change in the machine's load affects both.
-        for _ in range(2 + options.repeats):
-            for name in work:
-                max_over_ranks(0, options)
-                start = time.perf_counter()
-                results[name] = work[name][title]().item()  # Waits for the device.
-                times[name].append(max_over_ranks(time.perf_counter() - start, options) * 1e3)
-        if not abs(results["ferry"] - results["auto"]) <= 0.02 * abs(results["auto"]):
-            sys.exit(f"{title}: the results differ: {results}")
-        report(f"{title}, {options.tokens} tokens a rank, median (range) of the slowest rank:")
-        medians = {name: statistics.median(each[2:]) for name, each in times.items()}
-        for name, label in (("ferry", "Ferry"), ("auto", default)):
-            spread = f"({min(times[name][2:]):.1f} to {max(times[name][2:]):.1f})"
-            report(f"  {label:25} {medians[name]:8.1f} ms {spread:22} result {results[name]:.5g}")
-        report(f"  Ferry is {medians['auto'] / medians['ferry']:.2f} times as fast")
+        runs = {"Ferry": work["ferry"][title], default: work["auto"][title]}
+        compare(options, title, runs)
+
+
+def compare(options: Options, title: str, runs: dict[str, Callable[[], torch.Tensor]]) -> None:
+    """Times two ways to the same result."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    results = {}
+    # In turns, so that a change in the machine's load affects both.
+    for _ in range(2 + options.repeats):
+        for name, run in runs.items():
+            max_over_ranks(0, options)
+            start = time.perf_counter()
+            results[name] = run().item()  # Waits for the device.
+            times[name].append(max_over_ranks(time.perf_counter() - start, options) * 1e3)
+    first, second = runs
+    if not abs(results[first] - results[second]) <= 0.02 * abs(results[second]):
+        sys.exit(f"{title}: the results differ: {results}")
+    report(f"{title}, {options.tokens} tokens a rank, median (range) of the slowest rank:")
+    medians = {name: statistics.median(each[2:]) for name, each in times.items()}
+    for name in runs:
+        spread = f"({min(times[name][2:]):.1f} to {max(times[name][2:]):.1f})"
+        report(f"  {name:25} {medians[name]:8.1f} ms {spread:22} result {results[name]:.5g}")
+    report(f"  {first} is {medians[second] / medians[first]:.2f} times as fast")
+
+
+def time_balancing(options: Options, _folder: Path) -> None:
+    if options.sharing:
+        # Or the GEMMs of a full rank would borrow the SMs of the idle ones.
+        sms = torch.cuda.get_device_properties().multi_processor_count
+        ranks_on_gpu = -(-options.ranks // torch.cuda.device_count())
+        torch._C._set_sm_carveout_experimental(sms - sms // ranks_on_gpu)
+    shape = options.experts, options.hidden, options.topk, options.tokens, options.device
+    size = 3 * options.hidden * options.intermediate * options.dtype.itemsize
+    random = torch.Generator().manual_seed(dist.get_rank())
+    x = torch.randn(options.tokens, options.hidden, generator=random).to(options.device, options.dtype)
+    weights = torch.rand(options.tokens, options.topk, generator=random).to(options.device)
+
+    def passes(experts: ferry_ep.nn.Experts, ids: torch.Tensor) -> torch.Tensor:
+        experts.zero_grad()
+        tokens = x.detach().requires_grad_()
+        experts(tokens, ids, weights.detach().requires_grad_()).backward(x)
+        assert tokens.grad is not None
+        return tokens.grad.float().norm()
+
+    with (
+        ferry_ep.Exchange(None, *shape, timeout=options.timeout) as plain,
+        ferry_ep.Exchange(
+            None, *shape, timeout=options.timeout, spare_experts=options.spare_experts, expert_bytes=size
+        ) as balanced,
+    ):
+        layers = {}
+        for name, exchange in (("Balanced", balanced), ("plain", plain)):
+            torch.manual_seed(0)
+            layers[name] = ferry_ep.nn.Experts(exchange, options.intermediate, options.dtype)
+        for routing in ("zipf", "uniform"):
+            sizes = options.ranks, options.tokens, options.hidden, options.experts, options.topk
+            ids = make_routing(Workload("cpu", *sizes, routing, options.seed), dist.get_rank())
+            ids = ids.to(options.device)
+            before, after = (
+                max_over_ranks(len(exchange.dispatch(x, ids).x) / ids.numel(), options)
+                for exchange in (plain, balanced)
+            )
+            title = f"{routing} routing, load {before:.2f} and {after:.2f} x the mean, forward and backward"
+            compare(
+                options, title, {name: functools.partial(passes, each, ids) for name, each in layers.items()}
+            )
 
 
 def resident() -> tuple[int, int]:
@@ -291,9 +347,10 @@ def main() -> int:
     daemon = mps.private_daemon() if options.sharing else contextlib.nullcontext({})
     with daemon as environment, tempfile.TemporaryDirectory() as name:
         os.environ.update(environment)
-        write_model(options, Path(name))
-        bodies = [time_steps] if options.what == "step" else [load_sharded, load_whole]
-        succeeded = [on_new_ranks(body, options, Path(name)) for body in bodies]
+        if options.what != "balance":
+            write_model(options, Path(name))
+        bodies = {"step": [time_steps], "memory": [load_sharded, load_whole], "balance": [time_balancing]}
+        succeeded = [on_new_ranks(body, options, Path(name)) for body in bodies[options.what]]
     return int(not all(succeeded))
 
 

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "ferry/balancing.hpp"
 #include "ferry/error.hpp"
 #include "ferry/group.hpp"
 #include "ferry/types.hpp"
@@ -286,7 +287,8 @@ struct Stats {
   /// its relay. Waits of a few microseconds are left out, and in a small batch on a GPU the first 0.1 ms or
   /// so.
   std::vector<std::int64_t> wait_ns{};
-  /// By local expert: how often new dispatches chose it, dropped rows too.
+  /// By local expert: how often new dispatches chose it, dropped rows too. With balancing, those that were
+  /// balanced, wherever the rows went.
   std::vector<std::int64_t> expert_rows{};
 };
 
@@ -333,6 +335,15 @@ class FERRY_API Exchange {
   bool receive_reads_input(const CombineArgs& args, std::int64_t max_tokens);
   /// Local. It also works after a failure.
   void dispatch_layout(const DispatchLayoutArgs& args);
+
+  // Balancing: see ferry/balancing.hpp.
+
+  /// Local, once, and outside a graph capture. Size the window for `balanced_slots` experts.
+  void enable_balancing(const Balancing& balancing);
+  /// Collective, with no host wait, and one of the four calls that can be open. Plans replicas for the new
+  /// dispatch `args`, and returns the routing by slots that must take the place of its own. That dispatch
+  /// must be the next call. If it is refused, the next `balance` sends nothing, and keeps this plan.
+  Routing balance(const DispatchArgs& args, const BalanceOutputs& outputs);
 
   // Copies of routes, for a caller that moves them, as to the host and back. These calls are local.
 

@@ -10,9 +10,9 @@ from typing import Any, Final, NoReturn
 
 import torch
 
-from . import _native
+from . import _native, _outputs
 from ._errors import Error
-from ._launch import CombineLaunch, DispatchLaunch
+from ._launch import CombineLaunch, DispatchLaunch, describe_dispatch
 from ._native import Output, PendingCall
 from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, new_route
@@ -88,6 +88,12 @@ class Backend:
             planned.synchronize()
             got.counts = counts[: call.route.shape.local_experts].clone()
         return got
+
+    def balance(self, call: DispatchCall, ranks: int, own_experts: int) -> tuple[torch.Tensor, ...]:
+        """The routing, the slots' experts and the experts' rows, of the C++ API's call of this name."""
+        routing, slot_experts, expert_rows = outputs = _outputs.empty_plan(call, ranks, own_experts)
+        self.native.balance(describe_dispatch(call), call, routing, slot_experts, expert_rows, self.stream())
+        return outputs
 
     def dispatch_layout(
         self, ids: torch.Tensor, num_experts: int, ranks: int, node_ranks: int

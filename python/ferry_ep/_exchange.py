@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from . import _checks, _given_outputs, _group, _handles, _joining, _native, _ops, _ownership
+from . import _balancing, _checks, _given_outputs, _group, _handles, _joining, _native, _ops, _ownership
 from ._arguments import Arguments, Options
 from ._autograd import public_result
 from ._backend import Backend
@@ -18,6 +18,7 @@ from ._launch_cache import LaunchCache
 from ._native import PendingCall
 from ._ops import tracing
 from ._pending import Pending
+from ._replicator import Replicator
 from ._requests import Call, DispatchCall
 from ._results import Dispatched, Route
 
@@ -58,6 +59,10 @@ class Exchange:
             routing. Equal on all ranks.
         max_ranks: The ranks that the exchange can have, among which the experts are divided. The places after
             the group's start out excluded: see `invite`.
+        spare_experts: Gives each rank this many spare slots, after its local experts. Each dispatch fills
+            them with replicas of hot experts, to even out the ranks' loads. See `replicate`.
+        expert_bytes: The size of one expert's weights. With it, a replica is made only if it takes enough
+            rows to pay for the copy.
     """
 
     def __init__(
@@ -79,17 +84,21 @@ class Exchange:
         window_bytes: int = 0,
         round_once: bool = False,
         max_ranks: int | None = None,
+        spare_experts: int = 0,
+        expert_bytes: int | None = None,
     ) -> None:
         self._shared_arguments = _joining.shared_arguments(locals())
         peers = _group.adapt(group).with_places(max_ranks)
+        balancing = _balancing.settings(num_experts, spare_experts, expert_bytes)
+        slots = num_experts if balancing is None else balancing.slots(peers.size)
         config = _native.Config()
         config.window_bytes = max(
-            window_bytes_for(peers.size, num_experts, hidden, topk, max_tokens),
+            window_bytes_for(peers.size, slots, hidden, topk, max_tokens),
             _checks.integer("window_bytes", window_bytes),
         )
-        config.message_bytes = _native.message_bytes_for(peers.size, num_experts, hidden, topk, max_tokens)
+        config.message_bytes = _native.message_bytes_for(peers.size, slots, hidden, topk, max_tokens)
         round_once = _checks.flag("round_once", round_once)
-        config.size_low_latency(peers.size, num_experts, hidden, topk, max_tokens, round_once)
+        config.size_low_latency(peers.size, slots, hidden, topk, max_tokens, round_once)
         self._num_experts, self._hidden, self._topk = int(num_experts), int(hidden), int(topk)
         self._device = _checks.device(device)
         config.num_sms = _checks.num_sms(num_sms)
@@ -112,7 +121,8 @@ class Exchange:
             )
 
         shape = {"num_experts": self._num_experts, "hidden": self._hidden, "topk": self._topk}
-        shape["max_tokens"] = int(max_tokens)
+        shape |= {"max_tokens": int(max_tokens), "spare_experts": int(spare_experts)}
+        shape["expert_bytes"] = int(expert_bytes or 0)
 
         def all_gather(mine: bytes) -> list[bytes]:
             # The library has checked its own arguments by its first all-gather, so compare shapes then.
@@ -133,6 +143,12 @@ class Exchange:
         self._dispatches, self._combines = LaunchCache(), LaunchCache()
         columns = (None, None) if grow else (self._hidden, self._topk)
         self._arguments = Arguments(self._device, self._num_experts, len(self._local_experts), *columns)
+        self._replicator: Replicator | None = None
+        if balancing is not None:
+            native.enable_balancing(balancing)
+            self._arguments, self._replicator = _balancing.parts(
+                self._arguments, self._backend, self._traced, slots, self._hidden
+            )
 
     @classmethod
     def join(
@@ -330,6 +346,20 @@ class Exchange:
         options = ready_value, rank_partials, round_once, num_sms, ready_rows
         result: Pending[torch.Tensor] = self._combine(y, route, weights, ready, out, options, True)
         return result
+
+    def replicate(self, weight: torch.Tensor, route: Route) -> torch.Tensor:
+        """Collective: returns the weights of the experts that a dispatch put into this rank's spare slots.
+
+        The gradient of a replica is added to its expert's, so all ranks must use the result alike. An empty
+        slot is undefined, or zero while gradients are enabled.
+
+        Args:
+            weight: [local experts, ...] of any type. The result is [spare slots, ...].
+            route: The dispatch's. Its `spare_experts` says which experts these are.
+        """
+        if self._replicator is None:
+            raise ValueError("the exchange has spare_experts=0; construct it with 1 or more to replicate")
+        return self._replicator(weight, route)
 
     def _dispatch(
         self,

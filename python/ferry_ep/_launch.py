@@ -46,7 +46,7 @@ def _describe(matrix: torch.Tensor, dense: bool = False) -> tuple[int, int, Type
     return rows, columns, kind, _DENSE if dense else stride * size
 
 
-def _describe_dispatch(call: DispatchCall, dense: bool = False) -> _native.DispatchArgs:
+def describe_dispatch(call: DispatchCall, dense: bool = False) -> _native.DispatchArgs:
     shape, routing = call.route.shape, call.routing
     # The library sees only bytes in a type that it cannot sum, so the ranks compare such types by name.
     agreed = call.agreed
@@ -124,11 +124,11 @@ class DispatchLaunch(Launch):
 
     def __init__(self, backend: "Backend", call: DispatchCall, split: bool) -> None:
         super().__init__(backend, split)
-        self.args = _describe_dispatch(call)
+        self.args = describe_dispatch(call)
         self.waits_on_host = call.route.shape.rows is None
         self.has_result_after_send = call.routing is not None and not self.waits_on_host
         if self.must_copy(call):
-            self.args, self.copies_inputs = _describe_dispatch(call, dense=True), True
+            self.args, self.copies_inputs = describe_dispatch(call, dense=True), True
 
     @staticmethod
     def with_aliased_inputs(call: Any) -> Any:

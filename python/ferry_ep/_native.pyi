@@ -57,6 +57,7 @@ class RoutingDistribution(enum.Enum):
     UNIFORM = 0
     GROUP_LIMITED = 1
     SKEWED = 2
+    ZIPF = 3
 
 _Rows = tuple[int, int, Type, int]
 _Routing = tuple[RoutingKind, int, int]
@@ -194,6 +195,17 @@ class Exchange:
     def describe_route(self, route: Call, /) -> tuple[list[int], int]: ...
     def copy_route(self, route: Call, memory: int, stream: int, /) -> None: ...
     def restore_route(self, description: tuple[list[int], int], memory: torch.Tensor, /) -> Call: ...
+    def enable_balancing(self, balancing: Balancing, /) -> None: ...
+    def balance(
+        self,
+        args: DispatchArgs,
+        call: tuple[Any, ...],
+        routing: torch.Tensor,
+        slot_experts: torch.Tensor,
+        expert_rows: torch.Tensor,
+        stream: int,
+        /,
+    ) -> None: ...
     def dispatch_layout(
         self,
         ids: torch.Tensor,
@@ -259,6 +271,16 @@ class CallTraffic:
     low_latency: bool
     ranks: list[RankTraffic]
 
+class Balancing:
+    def __init__(self, num_experts: int, spare_experts: int, expert_bytes: int, /) -> None: ...
+    def slots(self, ranks: int, /) -> int: ...
+
+class BalanceEstimate:
+    def __init__(self, balancing: Balancing, nodes: Sequence[int], hidden: int, topk: int, /) -> None: ...
+    def count(self, source: int, ids: torch.Tensor, /) -> None: ...
+    def assign(self, source: int, ids: torch.Tensor, /) -> None: ...
+    def slot_experts(self) -> list[int]: ...
+
 class Estimate:
     def __init__(
         self,
@@ -284,7 +306,7 @@ class Estimate:
     def combine(self) -> CallTraffic: ...
 
 def draw_routing(
-    distribution: RoutingDistribution, seed: int, experts: int, ids: torch.Tensor, /
+    distribution: RoutingDistribution, model_seed: int, seed: int, experts: int, ids: torch.Tensor, /
 ) -> None: ...
 def settings() -> list[dict[str, Any]]: ...
 def unknown_settings() -> dict[str, str]: ...

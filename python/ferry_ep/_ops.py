@@ -50,6 +50,9 @@ class Traced:
         sent: torch.Tensor = op(*_flatten(call), self._backend, None)
         return sent
 
+    def balance(self, call: DispatchCall, ranks: int, own_experts: int) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.ops.ferry.balance(ranks, own_experts, *_flatten(call), self._backend, None))
+
     def dispatch(self, call: DispatchCall, sent: torch.Tensor | None = None) -> Dispatched:
         if call.route.shape.rows is None:
             # Inductor cannot order an op whose output size depends on the data.
@@ -90,7 +93,7 @@ def _dispatched(call: DispatchCall, tensors: Sequence[torch.Tensor]) -> Dispatch
     # Dynamo 2.11 cannot return what `_replace` makes.
     layout, tokens, num_topk, _, *rest = call.route.shape
     shape: Any = layout, tokens, num_topk, x.shape[-2], *rest
-    route = call.route if plan is None else Route(plan, RouteShape(*shape))
+    route = call.route if plan is None else Route(plan, RouteShape(*shape), None, call.route.replicas)
     return Dispatched(x, scales, weights, topk_idx, counts, overflow, route)
 
 
@@ -99,6 +102,10 @@ def _laid_out(field: str, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return as_matrix(value) if field in ("x", "y", "scales") else value.contiguous()
+
+
+def _real_call(kind: Any, arguments: Sequence[Any]) -> Any:
+    return kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
 
 
 def _run_fake(call: Call) -> Sequence[torch.Tensor | None]:
@@ -143,6 +150,27 @@ def _patch_inductor(op: Any) -> None:
     lowering.lowerings[op] = lower
 
 
+def _register(
+    name: str, kind: type, results: int, real: Callable[..., Any], fake: Callable[..., Any], first: str = ""
+) -> Any:
+    """`first` declares the arguments that come before those of the call."""
+
+    def patch_and_fake(*arguments: Any) -> Any:
+        _patch_inductor(overload)
+        return fake(*arguments)
+
+    hints = get_type_hints(kind) | get_type_hints(RouteShape)
+    inputs = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in hints.items() if field != "route")
+    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    schema = f"({first}{inputs}, Tensor? plan, Tensor backend, Tensor? sent) -> {returns}"
+    op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema, **_TAGS)
+    op.register_fake(patch_and_fake)
+    overload = getattr(torch.ops.ferry, name).default
+    # A collective must not be dropped, merged, repeated or reordered. Torch has no public way to say so.
+    effects._register_effectful_op(overload, effects._EffectType.ORDERED)
+    return op
+
+
 def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: int) -> Any:
     """An op with one result is a send half."""
 
@@ -151,7 +179,7 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
 
     def real(*arguments: Any) -> Any:
         backend, sent = _handles.unwrap(arguments[-2]), arguments[-1]
-        call: Any = kind._make(map(_laid_out, kind._fields, _unflatten(kind, arguments)))
+        call = _real_call(kind, arguments)
         if results == 1:
             return backend.launcher.wrap(backend.start(call, True).hold(False))
         receive = backend.launcher.receive
@@ -163,19 +191,17 @@ def _define(name: str, kind: type[DispatchCall] | type[CombineCall], results: in
         return without_none([*tensors, plan])
 
     def fake(*arguments: Any) -> Any:
-        _patch_inductor(overload)
         return _handles.blank() if results == 1 else without_none(_run_fake(_unflatten(kind, arguments)))
 
-    hints = get_type_hints(kind) | get_type_hints(RouteShape)
-    inputs = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in hints.items() if field != "route")
-    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    schema = f"({inputs}, Tensor? plan, Tensor backend, Tensor? sent) -> {returns}"
-    op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema, **_TAGS)
-    op.register_fake(fake)
-    overload = getattr(torch.ops.ferry, name).default
-    # A collective must not be dropped, merged, repeated or reordered. Torch has no public way to say so.
-    effects._register_effectful_op(overload, effects._EffectType.ORDERED)
-    return op
+    return _register(name, kind, results, real, fake)
+
+
+def _balance(ranks: int, own_experts: int, *arguments: Any) -> Any:
+    return _handles.unwrap(arguments[-2]).balance(_real_call(DispatchCall, arguments), ranks, own_experts)
+
+
+def _fake_balance(ranks: int, own_experts: int, *arguments: Any) -> Any:
+    return _outputs.empty_plan(_unflatten(DispatchCall, arguments), ranks, own_experts)
 
 
 def _after_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
@@ -193,6 +219,7 @@ def _of_dispatch(ctx: Any, rows: torch.Tensor, _scales: Any, weights: torch.Tens
     return _autograd.of_dispatch(ctx, rows, weights)
 
 
+_register("balance", DispatchCall, 3, _balance, _fake_balance, "int ranks, int own_experts, ")
 _define("send_dispatch", DispatchCall, 1)
 _define("send_combine", CombineCall, 1)
 _define("dispatch", DispatchCall, 7).register_autograd(_of_dispatch, setup_context=_after_dispatch)

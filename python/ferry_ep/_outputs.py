@@ -60,6 +60,19 @@ def empty_topk_idx(call: DispatchCall, rows: int) -> torch.Tensor:
     return call.x.new_empty(_by_rank_shape(call, rows), dtype=dtype)
 
 
+def empty_plan(call: DispatchCall, ranks: int, own_experts: int) -> tuple[torch.Tensor, ...]:
+    """What balancing this call gives. The local experts of its route are the slots of a rank."""
+    assert call.routing is not None
+    shape = call.route.shape
+    return (
+        call.routing.new_empty(
+            (shape.tokens, ranks * shape.local_experts if shape.is_map else shape.num_topk)
+        ),
+        call.routing.new_empty((ranks, shape.local_experts), dtype=torch.int32),
+        call.routing.new_empty(own_experts, dtype=torch.int32),
+    )
+
+
 def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:
     if call.quantize is None:
         assert call.scales is not None

@@ -80,6 +80,11 @@ class Recovery:
             raise ValueError(f"exchange is {exchange!r}; pass an Exchange with auto_exclude=True")
         if not exchange._auto_exclude:
             raise ValueError("the exchange has auto_exclude=False; construct it with auto_exclude=True")
+        if exchange._replicator is not None:
+            raise ValueError(
+                "the exchange has spare_experts, but ranks that skip a peer would make different plans; "
+                "construct it without"
+            )
         self._exchange, self._backend = exchange, exchange.backend
         self._masks = _Masks(self._backend.ranks, self._backend.device)
         self._members = Membership(self._backend)

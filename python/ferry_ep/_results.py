@@ -21,6 +21,16 @@ class RouteShape(NamedTuple):
 
 
 @dataclass(eq=False, repr=False, slots=True)
+class Replicas:
+    """The plan of a balanced dispatch. `BalanceOutputs` in the C++ API explains the first two fields."""
+
+    slot_experts: torch.Tensor  # [ranks, slots of a rank]
+    expert_rows: torch.Tensor
+    rank: int
+    on_host: torch.Tensor | None  # A copy of `slot_experts`, if the dispatch had a host wait.
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Route:
     """Where one dispatch put its rows. It can be used any number of times."""
 
@@ -28,6 +38,7 @@ class Route:
     _plan: Any
     shape: RouteShape
     backend: Any = None  # What was passed to `new_route`. The route keeps it alive.
+    replicas: Replicas | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +53,18 @@ class Dispatched:
     topk_idx: torch.Tensor | None
     """By rank only: local expert ids, or -1."""
     counts: torch.Tensor
-    """int32: the unpadded rows of each local expert."""
+    """int32: the unpadded rows of each local expert, and then of each spare slot."""
     overflow: torch.Tensor
     """int32: how many rows came beyond `capacity`."""
     route: Route
+
+    @property
+    def spare_experts(self) -> torch.Tensor | None:
+        """int32, if the exchange has spare slots: the global id of the expert in each, or -1."""
+        replicas = self.route.replicas
+        if replicas is None:
+            return None
+        return replicas.slot_experts[replicas.rank, len(replicas.expert_rows) :].clone()
 
 
 def new_route(

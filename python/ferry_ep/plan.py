@@ -9,12 +9,15 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, Final
 
+import torch
+
 from . import _native
 from ._outputs import FORMATS
 from ._requests import LAYOUTS
+from .bench import loads
 from .bench.inputs import make_routing
 from .bench.options import Workload, add_model_arguments, given, model_of, values_for
-from .bench.report import aligned, batch_line
+from .bench.report import aligned, batch_line, load_line
 
 SUMMARY = "Estimate the memory and the payload on each link for a model and a cluster, without running it."
 _MAX_NICS: Final = 1024
@@ -39,6 +42,8 @@ class Options(Workload):
     quantize: str | None
     decode: bool
     rank_partials: bool
+    spare_experts: int = 0
+    expert_bytes: int = 0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=int, metavar="T", help="per rank; default: 4096, or 128 for --decode")
     add("--max-tokens", type=int, metavar="T", help="sizes the window; default: --tokens")
     add_model_arguments(parser)
+    loads.add_arguments(parser)
     add("--layout", choices=("expert", "rank"), default="expert", help="default: %(default)s")
     add("--quantize", choices=FORMATS, help="the format that dispatch quantises its BF16 rows to")
     add("--decode", action="store_true", help="dispatch has a capacity, so a small batch is low-latency")
@@ -78,14 +84,19 @@ def resolve(arguments: argparse.Namespace) -> Options:
         if not 1e-6 <= (rate := getattr(arguments, name)) < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} is {rate}; use a finite rate of 0.000001 or more")
     cluster = {"ranks": ranks, "ranks_per_node": per_node, "nics_per_node": nics}
+    model |= loads.resolve(arguments, model["experts"], ranks)
     return Options(**values_for(Options, arguments, tokens=tokens, max_tokens=max_tokens, **cluster, **model))
 
 
 def estimate(options: Options) -> dict[str, Any]:
     """The result of `ferry plan --json`. Every list in it is indexed by rank."""
+    planner = None
+    if options.spare_experts:
+        node_of = [rank // options.ranks_per_node for rank in range(options.ranks)]
+        planner = loads.Planner(options, options.spare_experts, options.expert_bytes, node_of)
     native = _native.Estimate(
         ranks=options.ranks,
-        num_experts=options.experts,
+        num_experts=planner.slots if planner else options.experts,
         hidden=options.hidden,
         topk=options.topk,
         max_tokens=options.max_tokens,
@@ -99,8 +110,11 @@ def estimate(options: Options) -> dict[str, Any]:
         has_capacity=options.decode,
         rank_partials=options.rank_partials,
     )
+    rows = torch.zeros(options.ranks, dtype=torch.int64)
     for rank in range(options.ranks):
-        native.route(rank, make_routing(options, rank))
+        native.route(rank, ids := planner.routing(rank) if planner else make_routing(options, rank))
+        if planner:
+            rows += planner.rows_from(ids)
     nodes, footprints = native.members(), native.footprints()
     rails = _rails(options, nodes)
     return dataclasses.asdict(options) | {
@@ -110,6 +124,7 @@ def estimate(options: Options) -> dict[str, Any]:
         "registered_bytes": [each.registered_bytes for each in footprints],
         "dispatch": _call(options, native.dispatch(), rails),
         "combine": _call(options, native.combine(), rails),
+        "balance": planner.summary(rows.tolist()) if planner else None,
     }
 
 
@@ -198,7 +213,8 @@ def table(plan: dict[str, Any]) -> str:
     names = {"dispatch": f"dispatch {plan['quantize'] or 'bf16'}", "combine": "combine bf16"}
     rows = aligned([_cells(name, plan[call], plan["nodes"] > 1) for call, name in names.items()])
     head = f"{_cluster(plan)}\n{batch_line(plan)}, by {plan['layout']}"
-    return "\n\n".join([head, _memory(plan), "\n".join(rows), _NOTES])
+    load = [load_line(plan)] if plan["balance"] else []
+    return "\n\n".join([head, _memory(plan), *load, "\n".join(rows), _NOTES])
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -14,8 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _checks
 from ._exchange import Exchange
+from ._results import Dispatched
 from .nn import _layers
-from .nn._linear import Linear, Stacked, is_stacked
+from .nn._linear import Stacked, is_stacked
+from .nn._slots import run_experts
 
 try:
     from transformers.distributed.expert_parallel import EPImplementation, EPImplementationInterface
@@ -64,9 +66,11 @@ class _Ferry(EPImplementation):
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         size = (self.num_local_experts * self.ep_mesh.size(), x.shape[1], ids.shape[1])
+        if self.options.get("spare_experts"):
+            self._require_replicable()
         exchange = self._exchanges.by_size.get(size) or self._connect(size, x.device)
         got = exchange.dispatch(x, ids, weights.float())
-        out = exchange.combine(self._compute(got.x, got.counts), got.route, got.weights)
+        out = exchange.combine(self._compute(exchange, got), got.route, got.weights)
         if self.tp_mesh.size() == 1:
             return out
         shape = hidden_states.shape
@@ -91,12 +95,26 @@ class _Ferry(EPImplementation):
         self._exchanges.by_size[size] = exchange
         return exchange
 
-    def _compute(self, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        experts = self._experts
+    def _require_replicable(self) -> None:
+        """A replica has only the weights, and the model's own code would use those of the local experts."""
+        if self._stacked is None or not self._is_plain(self._stacked):
+            cause = "are quantised, or run their own forward or kernels"
+        elif getattr(self._experts, "has_post_expert_norm", False):
+            cause = "have a norm after each"
+        else:
+            return
+        raise ValueError(
+            f"spare_experts is {self.options['spare_experts']}, but the experts of "
+            f"{type(self._experts).__name__} {cause}; register Ferry without it"
+        )
+
+    def _compute(self, exchange: Exchange, got: Dispatched) -> torch.Tensor:
+        experts, rows, counts = self._experts, got.x, got.counts
         if self._stacked is None or not self._is_plain(self._stacked):
             return self._compute_with_own_forward(rows, counts)
         autocast = torch.is_autocast_enabled(rows.device.type)
-        y = self._stacked(experts, rows, Linear(counts, rows.dtype if autocast else experts.down_proj.dtype))
+        dtype = rows.dtype if autocast else experts.down_proj.dtype
+        y = run_experts(exchange, got, experts, self._stacked.parameter_names, self._stacked, dtype)
         if getattr(experts, "has_post_expert_norm", False):
             y = experts._apply_post_expert_norm(y, _expert_of_each(rows, counts))
         return y.to(rows.dtype)

@@ -29,6 +29,7 @@ void define_enum(nb::module_& module, const char* name, std::initializer_list<co
   for (int value = 0; const char* each : names) bound.value(each, static_cast<Enum>(value++));
 }
 
+void define_balancing(nb::module_& module, nb::class_<Exchange>& exchange);
 void define_calls(nb::module_& module, nb::class_<Exchange>& exchange);
 void define_doctor(nb::module_& module);
 void define_estimates(nb::module_& module);

@@ -21,7 +21,7 @@ enum CombineOutput { kNewOut, kScalarsOut, kScratch, kCopyOfY };
 
 /// The slots of `Dispatched` and `Route` in _results.py, and of `Pending` in _pending.py.
 enum DispatchedSlot { kRouteOfDispatched = 6, kNumDispatchedSlots };
-enum RouteSlot { kRoutePlan, kRouteShape, kRouteBackend, kNumRouteSlots };
+enum RouteSlot { kRoutePlan, kRouteShape, kRouteBackend, kRouteReplicas, kNumRouteSlots };
 enum PendingSlot {
   kPendingBackend,
   kPendingCall,

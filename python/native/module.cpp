@@ -165,6 +165,7 @@ void define(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> released;
   nb::class_<Exchange> exchange(module, "Exchange");
   define_calls(module, exchange);
+  define_balancing(module, exchange);
   exchange.def(nb::new_(&construct))
       .def_static("join", join_group, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), released)
       .def("allocate", allocate)

@@ -21,6 +21,7 @@ enum class RoutingDistribution {
   kUniform,
   kGroupLimited,  ///< As DeepSeek-V3: within 4 of 8 groups of experts, while those have any left.
   kSkewed,        ///< By Zipf's law, so that the first ranks hold the hot experts.
+  kZipf,  ///< The same, with the experts in an order that is drawn once for all ranks.
 };
 
 /// The C++ standard fixes the engine's sequence, but not the results of its distributions. So this class has
@@ -98,20 +99,33 @@ class GroupSampler {
   std::array<int, kGroups> groups_{};
 };
 
-/// Fills `ids`, which is [tokens][topk], with distinct experts for each token.
-inline void draw_routing(RoutingDistribution distribution, std::uint64_t seed, int experts, int topk,
+/// Lists the experts from the most popular to the least.
+inline std::vector<int> by_popularity(RoutingDistribution distribution, std::uint64_t seed, int experts) {
+  std::vector<int> order(experts);
+  std::iota(order.begin(), order.end(), 0);
+  Rng rng(~seed);
+  for (int i = 0; distribution == RoutingDistribution::kZipf && i < experts; ++i) {
+    std::swap(order[i], order[i + rng.below(experts - i)]);
+  }
+  return order;
+}
+
+/// Fills `ids`, which is [tokens][topk], with distinct experts for each token. All ranks share `model_seed`.
+inline void draw_routing(RoutingDistribution distribution, std::uint64_t model_seed, std::uint64_t seed, int experts, int topk,
                          std::span<std::int64_t> ids) {
   require_range("num_experts", experts, 1, kMaxExperts);
   require_range("topk", topk, 1, std::min(experts, kMaxTopk));
   Rng rng(seed);
   const ZipfSampler zipf(experts);
+  const std::vector<int> order = by_popularity(distribution, model_seed, experts);
+  const bool by_zipf = distribution == RoutingDistribution::kSkewed || distribution == RoutingDistribution::kZipf;
   GroupSampler groups(experts);
   std::vector<std::int64_t> last_token(experts, -1);
   for (std::int64_t token = 0; token < std::ssize(ids) / topk; ++token) {
     const int in_groups = distribution == RoutingDistribution::kGroupLimited ? groups.select_groups(rng) : 0;
     for (int column = 0; column < topk;) {
       const int expert = column < in_groups                             ? groups.draw(rng)
-                         : distribution == RoutingDistribution::kSkewed ? zipf.draw(rng)
+                         : by_zipf ? order[zipf.draw(rng)]
                                                                         : rng.below(experts);
       if (std::exchange(last_token[expert], token) != token) ids[token * topk + column++] = expert;
     }

@@ -23,14 +23,18 @@ class CallOrder {
     if (sms < 0) reject("num_sms is ", sms, "; use a positive count, or 0 for the exchange's");
     context_.device->check_sms(sms, split);
     const uint64_t slot = (calls_ + 1) % kSlots;
-    if (pending_[slot].receive) {
-      reject("this call needs the slot of the one ", kSlots,
-             " calls back, which has been sent and not received; ", "receive that one first, since at most ",
-             kSlots, " calls can be open. If it was dropped, call exclude with no ranks on all ranks");
-    }
+    require_free(slot);
     if (!split) return {.skips = skips_};
     capture_ = context_.device->capture_of(stream);
     return {Halves::kSend, static_cast<uint8_t>(slot + (capture_ != 0 ? kSlots : 0)), skips_};
+  }
+
+  /// Rejects a call whose slot is that of a pending one. Calls count from 1.
+  void require_free(uint64_t call) const {
+    if (!pending_[call % kSlots].receive) return;
+    reject("this call needs the slot of the one ", kSlots,
+           " calls back, which has been sent and not received; ", "receive that one first, since at most ",
+           kSlots, " calls can be open. If it was dropped, call exclude with no ranks on all ranks");
   }
 
   void count_call() { ++calls_; }
@@ -71,6 +75,7 @@ class CallOrder {
   void reset() { may_have_readers_ = false; }
   /// Whether later calls go on without a silent rank. See `Exchange::skip_silent_ranks`.
   void set_skipping(bool skips) { skips_ = skips; }
+  bool skipping() const { return skips_; }
 
   /// Makes the stream wait until the node is done with this rank's calls so far.
   void wait_for_peers(const Node& node, Stream stream) const {

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/host_memory.hpp"
 #include "common/abort_word.hpp"
+#include "common/balance_call.hpp"
 #include "common/text.hpp"
 #include "fault/error_messages.hpp"
 
@@ -36,12 +37,19 @@ void ErrorReporter::count_combine(const Route::Plan& route) {
   if (std::exchange(route.awaits_combine, false)) --uncombined_;
 }
 
+std::string ErrorReporter::describe_bad_id() const {
+  const BadId& bad = report_.bad_id;
+  const auto [experts, slots] = balanced_;
+  if (bad.experts != slots) return describe(bad);
+  return describe({bad.token, bad.column, bad_id_for(bad.value, experts, slots), experts});
+}
+
 void ErrorReporter::reject_bad_id() {
   mid_call_ = false;
   // The high half tells the windows apart, since each counts for itself.
   const uint64_t bad_calls = HostMemory::load_flag(&report_.bad_calls);
   bad_calls_seen_ = bad_calls >> 32 == bad_calls_seen_ >> 32 ? bad_calls_seen_ + 1 : bad_calls;
-  reject(describe(report_.bad_id));
+  reject(describe_bad_id());
 }
 
 void ErrorReporter::throw_dead(const std::vector<int>& ranks, const std::string& when) {
@@ -117,7 +125,7 @@ void ErrorReporter::check_earlier_calls(Moment moment, Stream stream) {
       moment < Moment::kSynchronize ? ". The present call did nothing, and can be made again" : "";
   const uint64_t bad_calls = HostMemory::load_flag(&report_.bad_calls);
   if (std::exchange(bad_calls_seen_, bad_calls) != bad_calls) {
-    throw Error(concat("rank ", context_.rank, ": in an earlier dispatch, ", describe(report_.bad_id),
+    throw Error(concat("rank ", context_.rank, ": in an earlier dispatch, ", describe_bad_id(),
                        ". That id selected nothing", suffix));
   }
   // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.

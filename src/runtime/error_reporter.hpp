@@ -44,6 +44,8 @@ class ErrorReporter {
   void set_mid_call(bool mid_call) { mid_call_ = mid_call; }
   /// For a dispatch with a host wait that met an id out of range.
   [[noreturn]] void reject_bad_id();
+  /// Balancing turns ids of so many experts into ids of slots. An error must name the former.
+  void set_balancing(int32_t experts, int32_t slots) { balanced_ = {experts, slots}; }
   /// For ranks that were found dead outside a kernel. With `auto_exclude` it excludes them first.
   [[noreturn]] void throw_dead(const std::vector<int>& ranks, const std::string& when);
   /// For new windows.
@@ -51,6 +53,7 @@ class ErrorReporter {
 
  private:
   [[gnu::cold, gnu::noinline]] void throw_diagnosis(Moment moment, Stream stream);
+  std::string describe_bad_id() const;
   void run_on_wait();
   void note_failure(Moment moment);
   void check_combines(const char* suffix, bool dispatches_too);
@@ -59,6 +62,7 @@ class ErrorReporter {
   Report& report_;
   const Exclude exclude_;
   std::exception_ptr interruption_;
+  std::pair<int32_t, int32_t> balanced_{};
   uint64_t bad_calls_seen_ = 0;
   int64_t uncombined_ = 0;  ///< The routes that may have overflowed, and have had no combine.
   int64_t overflow_age_ =

@@ -102,6 +102,18 @@ void Exchange::dispatch_layout(const DispatchLayoutArgs& args) {
   Locked(*impl_)->dispatcher.count_layout(args);
 }
 
+void Exchange::enable_balancing(const Balancing& balancing) {
+  const Locked locked(*impl_);
+  if (impl_->balancer != nullptr) reject("balancing is enabled already; make another exchange to change it");
+  impl_->balancer =
+      std::make_unique<HostBalancer>(impl_->context, impl_->errors, impl_->order, impl_->dispatcher, balancing);
+}
+Routing Exchange::balance(const DispatchArgs& args, const BalanceOutputs& outputs) {
+  const Locked locked(*impl_);
+  if (impl_->balancer == nullptr) reject("the exchange has no spare slots; call enable_balancing first");
+  return impl_->balancer->run(args, outputs);
+}
+
 RouteDescription Exchange::describe_route(const Route& route) const {
   return description_of(Locked(*impl_)->context.routes.check(route));
 }
@@ -157,6 +169,7 @@ Stats Exchange::stats() {
   Stats stats = impl_->context.stats;
   for (const WindowManager& windows : impl_->context.windows) windows.add_totals(stats);
   stats.expert_rows.resize(impl_->dispatcher.max_local_experts());
+  if (impl_->balancer != nullptr) stats.expert_rows = impl_->balancer->expert_rows();
   return stats;
 }
 

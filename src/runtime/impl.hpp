@@ -1,6 +1,7 @@
 // The parts of one rank's exchange. exchange.cpp takes the lock, and hands each public call to one of them.
 #pragma once
 
+#include "runtime/balancer.hpp"
 #include "runtime/combine.hpp"
 #include "runtime/dispatch.hpp"
 #include "runtime/regrouper.hpp"
@@ -24,6 +25,7 @@ class Exchange::Impl {
   WindowGrowth growth;
   HostDispatcher dispatcher{context, errors, order, growth};
   HostCombiner combiner{context, errors, order, growth};
+  std::unique_ptr<HostBalancer> balancer;  ///< Null until `Exchange::enable_balancing`.
 };
 
 }  // namespace ferry

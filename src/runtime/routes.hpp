@@ -35,6 +35,8 @@ class Routes {
     return std::make_shared<Route::Plan>(Route::Plan{exchange_, generation_, made_});
   }
   void count_dispatch() { ++made_; }
+  /// Counts the regroupings.
+  uint64_t generation() const { return generation_; }
 
   const Route::Plan& check(const Route& route) const {
     const Route::Plan* plan = Route::Plan::of(route);

@@ -6,6 +6,7 @@ add_library(ferry_test_cases OBJECT
   ${ferry_fault_tests}
   argument_test.cpp
   agreement_test.cpp
+  balance_test.cpp
   channel_test.cpp
   cluster_test.cpp
   combine_inputs_test.cpp

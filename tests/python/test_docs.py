@@ -37,7 +37,14 @@ def run(page, text, names):
 def test_no_block_is_forgotten():
     """Below, all of these run but two of models.md, which need a CUDA graph and 16 GPUs."""
     counts = {page.name: len(blocks(page)) for page in PAGES if blocks(page)}
-    assert counts == {"README.md": 1, "concepts.md": 4, "python.md": 1, "faults.md": 4, "models.md": 10}
+    assert counts == {
+        "README.md": 1,
+        "concepts.md": 4,
+        "python.md": 1,
+        "faults.md": 4,
+        "balancing.md": 1,
+        "models.md": 10,
+    }
 
 
 @pytest.fixture
@@ -133,6 +140,17 @@ def test_a_new_process_joins(tmp_path):
         group.members[1] = group.new_process().start(execute, join, ticket=ticket)
         group.results()
         group.run(serve, 0)
+
+
+@ONLY_ON_CPU
+@on_ranks(2, across=False)
+def test_balancing(rank):
+    x, weight = torch.ones(6, 128), torch.eye(128).repeat(4, 1, 1) * (rank.index + 1)
+    names = {"x": x, "topk_idx": torch.tensor([[0, 1]] * 6), "topk_weights": torch.ones(6, 2)}
+    run("docs/balancing.md", "ex.replicate", names := names | {"weight": weight, "device": rank.device})
+    names["ex"].close()
+    assert len(names["got"].x) == 12
+    assert torch.equal(names["out"], 2 * x)
 
 
 @contextlib.contextmanager

@@ -22,11 +22,17 @@ def prompts(rank, index):
 
 
 @pytest.mark.parametrize(
-    ("kind", "checkpointed"),
-    [("mixtral", False), ("qwen3_moe", False), ("gpt_oss", False), ("mixtral", True)],
+    ("kind", "checkpointed", "spare_experts"),
+    [
+        ("mixtral", False, 0),
+        ("qwen3_moe", False, 0),
+        ("gpt_oss", False, 0),
+        ("mixtral", True, 0),
+        ("gpt_oss", False, 1),
+    ],
 )
 @on_ranks(3, across=False)
-def test_logits_and_gradients_match(rank, kind, checkpointed):
+def test_logits_and_gradients_match(rank, kind, checkpointed, spare_experts):
     model = build(kind)
     plain = copy.deepcopy(model).to(rank.device)
     batches = [prompts(rank, index) for index in range(rank.size)]
@@ -36,7 +42,9 @@ def test_logits_and_gradients_match(rank, kind, checkpointed):
     unsharded = StorageWeakRef(model.model.layers[0].mlp.experts.down_proj.untyped_storage())
     if checkpointed:
         model.gradient_checkpointing_enable()
-    with ferry_ep.nn.shard_experts(model, max_tokens=16, device=rank.device, timeout=60) as ex:
+    with ferry_ep.nn.shard_experts(
+        model, max_tokens=16, device=rank.device, timeout=60, spare_experts=spare_experts
+    ) as ex:
         got = model(batches[rank.index], labels=batches[rank.index], output_router_logits=True)
         got.loss.backward()
         ferry_ep.nn.average_gradients(model)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep.nn
+from ferry_ep._replicator import Replicator
 from pretrained import (
     as_under_torchrun,
     assert_same_weights,
@@ -247,3 +248,35 @@ def test_the_example_resumes_on_fewer_ranks_and_exports(rank, started):
         want[step] = loss.item()
     assert got == pytest.approx({step: want[step] for step in (2, 3)}, rel=1e-5)
     assert_same_weights(load(started / "export"), plain)
+
+
+@on_ranks(3, across=False)
+def test_the_benchmark_times_a_layer_with_and_without_balancing(rank, tmp_path):
+    bench, printed = program("scripts/bench_training.py"), io.StringIO()
+    sizes = "--ranks=3 --hidden=32 --intermediate=8 --experts=6 --topk=1 --tokens=256 --repeats=1"
+    with contextlib.redirect_stdout(printed):
+        bench.time_balancing(
+            bench.parse(["balance", f"--device={rank.device.type}", *sizes.split()]), tmp_path
+        )
+    if rank.index == 0:
+        before, after = map(
+            float, re.search(r"zipf routing, load (\S+) and (\S+)", printed.getvalue()).groups()
+        )
+        assert after < before
+        assert printed.getvalue().count("times as fast") == 2
+
+
+@ONLY_ON_CPU
+@on_ranks(3, across=False)
+def test_balancing_needs_only_the_argument(rank, tmp_path):
+    import ferry_ep.transformers
+
+    ferry_ep.transformers.register("balanced", spare_experts=2, timeout=60)
+    model, plain = both(rank, tmp_path, "gpt_oss", name="balanced", fsdp_size=3, ep_size=3)
+    with mock.patch.object(Replicator, "send", autospec=True, side_effect=Replicator.send) as send:
+        backward(rank, model, plain)
+    assert gathered(torch.tensor([call.args[-1] for call in send.call_args_list])).any()  # The slots in use.
+    assert_same_gradients(model, plain)
+    model.config._experts_implementation_internal = "sonicmoe"
+    with pytest.raises(ValueError, match=r"spare_experts is 2, but the experts of .*GptOssExperts"):
+        backward(rank, model, plain)

@@ -42,7 +42,9 @@ def _seed_of(options: Workload, rank: int) -> int:
 def make_routing(options: Workload, rank: int) -> torch.Tensor:
     """Drawn on the host, so that `ferry plan` knows it for any device."""
     ids = torch.empty(options.tokens, options.topk, dtype=torch.int64)
-    draw_routing(ROUTINGS[options.routing], _seed_of(options, rank), options.experts, ids)
+    draw_routing(
+        ROUTINGS[options.routing], options.seed % (1 << 63), _seed_of(options, rank), options.experts, ids
+    )
     return ids
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .. import Error, _native
-from . import decode, launchers, measure, mps, plot, processes, report
+from . import decode, launchers, loads, measure, mps, plot, processes, report
 from . import options as shared
 from .options import Options, given, under_torchrun
 from .process_group import open_process_group
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="per rank; default: 4096 on GPUs, 1024 on CPU, 128 for --decode",
     )
     shared.add_model_arguments(parser)
+    loads.add_arguments(parser)
     add("--num-sms", type=int, metavar="S", help="per rank; default: what fills the link, 16 for --decode")
     add("--calls", type=int, help="per timed run; default: 10 on GPUs, 3 on CPU")
     add("--runs", type=int, default=5, help="a figure is their median; default: %(default)s")
@@ -41,7 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-baseline", dest="baseline", action="store_false", help="skip the baseline")
     add(
-        "--plot", metavar="FILE", help="also draws time against batch size, and the traffic; needs matplotlib"
+        "--plot",
+        metavar="FILE",
+        help="also draws time against batch size, traffic and loads; needs matplotlib",
     )
 
 
@@ -73,7 +76,12 @@ def _resolve(arguments: argparse.Namespace) -> Options:
     values = shared.values_for(Options, arguments, device=device, ranks=ranks, tokens=tokens)
     for name, default in (("num_sms", 0), ("calls", 10 if device == "cuda" else 3), ("runs", 5)):
         values[name] = given(arguments, name, default) or None
-    return Options(**values | shared.model_of(arguments, ranks, tokens))
+    values |= shared.model_of(arguments, ranks, tokens)
+    values |= loads.resolve(arguments, values["experts"], ranks)
+    if values["spare_experts"] and (arguments.decode or tokens == 0):
+        other = "--decode is set" if arguments.decode else "--tokens is 0"
+        raise ValueError(f"--spare-experts is {values['spare_experts']}, but {other}; leave one of them out")
+    return Options(**values)
 
 
 def run(arguments: argparse.Namespace) -> int:

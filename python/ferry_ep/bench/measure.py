@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import Dispatched, Exchange, _group
+from . import balance
 from .baseline import Baseline
 from .session import Session, on_all_ranks, reduce
 
@@ -54,12 +55,14 @@ class Benchmark:
                 self._combines(exchange, layout, self._dispatch(exchange, layout, "bf16"))
             network = self._network(exchange)
             times = self._sweep(exchange) if self._options.plot else []
+            balanced = [balance.measure(self._session, exchange)] if self._options.spare_experts else []
         return self._session.describe(exchange) | {
             "baseline": self._baseline and self._baseline.name,
             "network": network,
             "operations": self._results,
+            "balance": balanced[0] if balanced else None,
             "plot": self._session.plot_data(exchange, times) if times else None,
-            "verified": all(point["verified"] for point in self._results + times),
+            "verified": all(point["verified"] for point in self._results + times + balanced),
         }
 
     def _sweep(self, exchange: Exchange) -> list[dict[str, Any]]:

@@ -51,6 +51,8 @@ class Options(Workload):
     decode: bool = False
     plot: str | None = None
     link_delay: float = 0.0
+    spare_experts: int = 0
+    expert_bytes: int = 0
 
 
 def add_rank_arguments(parser: argparse.ArgumentParser) -> None:

@@ -46,9 +46,12 @@ def draw(result: dict[str, Any]) -> "Figure":
     # A figure without pyplot needs no display.
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4.8), layout="constrained")
-    _draw_times(figure.add_subplot(1, 2, 1), result)
-    _draw_traffic(figure, figure.add_subplot(1, 2, 2), result)
+    panels = 3 if result["spare_experts"] else 2
+    figure = Figure(figsize=(5.5 * panels, 4.8), layout="constrained")
+    _draw_times(figure.add_subplot(1, panels, 1), result)
+    _draw_traffic(figure, figure.add_subplot(1, panels, 2), result)
+    if result["spare_experts"]:
+        _draw_loads(figure.add_subplot(1, panels, 3), result)
     nodes = f", in {result['nodes']} nodes" if result["nodes"] > 1 else ""
     wrong = "" if result["verified"] else "\nSOME RESULTS ARE WRONG"
     figure.suptitle(f"{report.ranks_line(result)}{nodes}\n{report.batch_line(result)}{wrong}", fontsize=11)
@@ -98,3 +101,18 @@ def _draw_traffic(figure: "Figure", axes: "Axes", result: dict[str, Any]) -> Non
     axes.set_title(
         "Traffic of one dispatch" + ("; lines separate the nodes" if max(nodes) else ""), fontsize=10
     )
+
+
+def _draw_loads(axes: "Axes", result: dict[str, Any]) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    names = {"rows_before": "before", "rows_after": f"with spare_experts={result['spare_experts']}"}
+    for shift, (key, name) in zip((-0.2, 0.2), names.items(), strict=True):
+        rows = result["balance"][key]
+        label = f"{name}: at most {report.peak(rows):.2f} x the mean"
+        axes.bar([rank + shift for rank in range(len(rows))], rows, width=0.4, label=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="rank", ylabel="rows")
+    axes.margins(y=0.2)
+    axes.set_title("Load of the experts", fontsize=10)
+    axes.legend(fontsize=9)

@@ -102,6 +102,34 @@ def _decode(result: dict[str, Any]) -> list[str]:
     ]
 
 
+def peak(rows: list[int]) -> float:
+    """The fullest rank's rows, as a multiple of the mean."""
+    return max(rows) * len(rows) / sum(rows)
+
+
+def load_line(result: dict[str, Any]) -> str:
+    balance = result["balance"]
+    across = f" ({balance['replicas_across_nodes']} from another node)" if result["nodes"] > 1 else ""
+    return (
+        f"Load: the fullest rank has {peak(balance['rows_before']):.2f} x the mean, and "
+        f"{peak(balance['rows_after']):.2f} x with spare_experts={result['spare_experts']}. "
+        f"Replicas: {balance['replicas']}{across}."
+    )
+
+
+def _balance(result: dict[str, Any]) -> list[str]:
+    if not (balance := result["balance"]):
+        return []
+    names = {
+        "plain_us": "dispatch bf16 by expert",
+        "balanced_us": "balanced",
+        "planned_ahead_us": "the same rows, planned ahead",
+        "replicate_us": f"replicate {result['expert_bytes'] / 1e6:.1f} MB an expert",
+    }
+    rows = [{"operation": name, "us": f"{balance[key]:.0f}"} for key, name in names.items() if balance[key]]
+    return ["", load_line(result), "", *aligned(rows), ""]
+
+
 def batch_line(result: dict[str, Any]) -> str:
     return (
         f"{result['tokens']} tokens a rank, hidden {result['hidden']}, {result['experts']} experts, "
@@ -124,6 +152,7 @@ def table(result: dict[str, Any]) -> str:
         body = _decode(result)
     else:
         body = [*aligned([_cells(each, result) for each in result["operations"]]), "", *_notes(result)]
+        body += _balance(result)
     check = (
         "Every result matches plain torch, bit for bit." if result["verified"] else "SOME RESULTS ARE WRONG."
     )

@@ -50,7 +50,9 @@ class Session:
         if self.rank == 0:
             print(f"[{step}/{steps}] {name}", file=sys.stderr, flush=True)
 
-    def exchange(self, num_sms: int | None, direct_bytes: int = 0, group: Any = None) -> Exchange:
+    def exchange(
+        self, num_sms: int | None, direct_bytes: int = 0, group: Any = None, balanced: bool = False
+    ) -> Exchange:
         options = self.options
         shape = (options.experts, options.hidden, options.topk, max(options.tokens, 1))
         return Exchange(
@@ -63,6 +65,8 @@ class Session:
             transport=options.transport,
             ranks_per_node=options.ranks_per_node,
             direct_bytes=direct_bytes,
+            spare_experts=options.spare_experts if balanced else 0,
+            expert_bytes=(options.expert_bytes or None) if balanced else None,
         )
 
     def verifier(self, tokens: int) -> Verifier:

@@ -2,14 +2,14 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Final
 
 import torch
 
 from .. import _checks
 from .._exchange import Exchange
-from . import _data_parallel, _export, _gradient_hooks, _integrations, _layers
+from . import _data_parallel, _export, _gradient_hooks, _integrations, _layers, _slots
 from ._linear import Linear
 from ._recomputation import count
 from ._sharding import Sharding
@@ -28,9 +28,10 @@ class Experts(torch.nn.Module):
     """
 
     expert_rows: torch.Tensor
-    """On the device: how many rows each of this rank's experts has taken so far. Recomputation adds none."""
+    """On the device: how often each of this rank's experts was chosen so far. Recomputation adds none."""
     dropped: torch.Tensor
     """On the device: how many rows this rank's experts have dropped so far, under `fixed_capacity`."""
+    _weight_names: Collection[str] = ("gate_up_proj", "down_proj")
 
     def __init__(self, exchange: Exchange, intermediate: int, dtype: torch.dtype | None = None) -> None:
         super().__init__()
@@ -97,8 +98,8 @@ class Experts(torch.nn.Module):
         else:
             got = self.exchange.dispatch(*tokens, layout="masked", capacity=self._capacity, drop=self._drop)
             count(self.dropped, got.overflow)
-        count(self.expert_rows, got.counts)
-        y = self._compute(got.x, Linear(got.counts, dtype))
+        count(self.expert_rows, _slots.expert_rows(got))
+        y = _slots.run_experts(self.exchange, got, self, self._weight_names, self._compute, dtype)
         return self.exchange.combine(y, got.route, got.weights).to(x.dtype)
 
     def _prepare_gradients(self) -> None:
@@ -127,9 +128,9 @@ class Experts(torch.nn.Module):
                     "use a parametrization that treats each expert by itself, such as weight_norm with dim=0"
                 )
 
-    def _compute(self, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
-        gate, up = linear(rows, self.gate_up_proj.mT).chunk(2, dim=-1)
-        return linear(torch.nn.functional.silu(gate) * up, self.down_proj.mT)
+    def _compute(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
+        gate, up = linear(rows, holder.gate_up_proj.mT).chunk(2, dim=-1)
+        return linear(torch.nn.functional.silu(gate) * up, holder.down_proj.mT)
 
     def _compute_dtype(self, x: torch.Tensor) -> torch.dtype:
         """Checks now what would otherwise fail after the dispatch, with the peers waiting."""

@@ -40,11 +40,11 @@ class Linear:
         if _can_group(matrices):
             ends = self._counts.cumsum(0, dtype=torch.int32)
             return torch.nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
-        parts = zip(rows.split(self._sizes), matrices.unbind(), strict=True)
+        parts = zip(rows.split(self.sizes), matrices.unbind(), strict=True)
         return torch.cat([part @ matrix for part, matrix in parts])
 
     @functools.cached_property
-    def _sizes(self) -> list[int]:
+    def sizes(self) -> list[int]:
         return self._counts.tolist()
 
 
@@ -76,7 +76,7 @@ class Stacked:
         self.parameter_names = {self._up, "down_proj"}
         self.parameter_names |= {f"{name}_bias" for name in self.parameter_names if module.has_bias}
 
-    def __call__(self, holder: torch.nn.Module, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
+    def __call__(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
         """`holder` has this rank's part of the parameters."""
 
         def project(rows: torch.Tensor, name: str) -> torch.Tensor:

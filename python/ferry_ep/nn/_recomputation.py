@@ -7,7 +7,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 EXCHANGE_OPS: Final = tuple(
     getattr(torch.ops.ferry, name).default
-    for name in ("dispatch", "combine", "send_dispatch", "send_combine")
+    for name in ("dispatch", "combine", "send_dispatch", "send_combine", "balance")
 )
 """What a policy of selective activation checkpointing must save, for recomputation to send nothing."""
 

@@ -22,6 +22,7 @@ class _Sharded(Experts):
         self.training = original.training
         self.is_transposed = original.is_transposed  # Read by peft.
         self._stacked = Stacked(original)
+        self._weight_names = sorted(self._stacked.parameter_names)
         for name, parameter in list(original.named_parameters()):
             self._shard_in_place(name, parameter)
             self.register_parameter(name, parameter)
@@ -39,8 +40,8 @@ class _Sharded(Experts):
         parameter.data = shard.to(self._sharding.device)
         parameter.grad = None if gradient is None else gradient.to(self._sharding.device)
 
-    def _compute(self, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
-        return self._stacked(self, rows, linear)
+    def _compute(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
+        return self._stacked(holder, rows, linear)
 
 
 def _check(name: str, module: Any) -> None:

@@ -10,6 +10,7 @@
 #include "backend/cpu/shared_memory.hpp"
 #include "bootstrap/affinity.hpp"
 #include "bootstrap/futex.hpp"
+#include "kernels/balance/balance.hpp"
 #include "kernels/combine.hpp"
 #include "kernels/dispatch.hpp"
 #include "kernels/plan/dispatch_layout.hpp"
@@ -94,6 +95,11 @@ void CpuDevice::dispatch_layout(const Node& node, const DispatchLayoutCall& call
   std::fill_n(call.counts, call.length(), 0);
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
   count_dispatch_layout(warp, call);
+}
+
+void CpuDevice::balance(const Node& node, const BalanceCall& call, Stream /*stream*/) {
+  CpuWarp warp(node, spins_, scratch_.data(), on_wait);
+  run_balance(warp, call);
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {

@@ -5,8 +5,11 @@
 
 namespace ferry {
 
-/// It takes only its call.
+// These three take only their call.
 const void* dispatch_layout_kernel();
+const void* count_entries_kernel();
+const void* assign_slots_kernel();
+
 const void* plan_kernel(bool across);
 // The build compiles these once for each scope, as FERRY_SCOPE, so that they compile side by side.
 template <Scope kScope>

@@ -6,6 +6,7 @@
 #include "backend/cpu/cpu_device.hpp"
 #include "backend/cpu/shared_memory.hpp"
 #include "bootstrap/group_layout.hpp"
+#include "kernels/balance/balance.hpp"
 #include "support/harness.hpp"
 #include "support/simulated_endpoint.hpp"
 #include "support/simulated_kernels.hpp"
@@ -89,6 +90,10 @@ class SimulatedDevice final : public SimulatedMachine {
     layout_.set_nodes(nodes);
     if (layout_.node_of != before) first_nodes_.clear();
     return SimulatedMachine::connect(group, nodes, config);
+  }
+
+  void balance(const Node& /*node*/, const BalanceCall& call, Stream /*stream*/) override {
+    launch([&](Warp& warp, Tuning /*tuning*/) { run_balance(warp, call); });
   }
 
   void plan(const Node& given, const PlanCall& call, Stream /*stream*/) override {

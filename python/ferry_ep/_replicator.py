@@ -1,0 +1,108 @@
+"""`Exchange.replicate`: copies experts' weights into the spare slots that a balanced dispatch gave them.
+
+It is a dispatch whose tokens are pieces of the weights, and whose experts are the slots. So its gradient is
+that of any dispatch: a combine. A rank's empty slots are its last, which lets the expert layout serve.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _checks
+from ._autograd import public_result
+from ._backend import Backend
+from ._long_rows import cut_into_tokens
+from ._ops import Traced, tracing
+from ._requests import DispatchCall
+from ._results import Replicas, Route, new_route, plan_of
+
+
+class Moves(NamedTuple):
+    """What a plan asks of this rank, as far as the host knows."""
+
+    replicas: Replicas
+    lent: torch.Tensor | None  # The local experts that have replicas. If it is None, any may.
+    filled: int  # No later spare slot of this rank has an expert.
+
+
+@dataclass(frozen=True)
+class Replicator:
+    backend: Backend
+    traced: Traced
+    device: torch.device
+    rank: int
+    first_expert: int
+    own_experts: int
+    spare_slots: int  # Of this rank.
+    fewest_experts: int  # Of any rank.
+    token_bytes: int  # The window holds rows of this size.
+
+    def __call__(self, weight: Any, route: Any) -> torch.Tensor:
+        self.check(weight)
+        moves = self.moves(route)
+        lent = weight if moves.lent is None else weight.index_select(0, moves.lent)
+        return self.send(lent, moves, self.spare_slots)
+
+    def check(self, weight: Any) -> None:
+        rest = (None,) * (weight.dim() - 1) if isinstance(weight, torch.Tensor) else ()
+        _checks.tensor("weight", weight, self.device, (self.own_experts, *rest), "[local experts, ...]")
+        if weight.requires_grad and torch.is_grad_enabled() and weight.dtype not in _checks.SUMMABLE:
+            raise ValueError(
+                f"weight needs a gradient, but its dtype {weight.dtype} cannot be summed; use bfloat16, "
+                "float16 or float32, or pass weight.detach()"
+            )
+
+    def moves(self, route: Any) -> Moves:
+        if not isinstance(route, Route) or route.replicas is None:
+            raise ValueError(
+                f"route is a {type(route).__name__} without a plan; pass the .route of what this exchange's "
+                "dispatch returned"
+            )
+        replicas = route.replicas
+        if tracing():
+            return Moves(replicas, None, self.spare_slots)
+        self.backend.native.describe_route(plan_of(route))  # It refuses another exchange's, and a void one.
+        if self.backend.capturing():
+            return Moves(replicas, None, self.spare_slots)
+        if self.backend.on_gpu:
+            self.backend.keep_for_stream([replicas.slot_experts])
+        if replicas.on_host is None:
+            return Moves(replicas, None, self.spare_slots)
+        table = replicas.on_host.tolist()
+        filled = sum(expert >= 0 for expert in table.pop(self.rank)) - self.own_experts
+        elsewhere = {expert - self.first_expert for slots in table for expert in slots}
+        lent = torch.tensor(sorted(elsewhere & {*range(self.own_experts)}), dtype=torch.int64, device="cpu")
+        return Moves(replicas, lent.to(self.device, non_blocking=True), filled)
+
+    def send(self, lent: torch.Tensor, moves: Moves, slots: int) -> torch.Tensor:
+        """Collective. `lent` has the weights of `moves.lent`. Returns the first `slots` spare slots."""
+        shape = lent.shape[1:]
+        if (length := math.prod(shape)) == 0:
+            return lent.new_empty((slots, *shape))
+        summable = lent.dtype in _checks.SUMMABLE
+        values = _checks.dense(lent) if summable else _checks.dense(lent)[..., None].view(torch.uint8)
+        columns = length if summable else length * lent.element_size()
+        tokens = cut_into_tokens(values.reshape(len(lent), columns), self.token_bytes)
+        _, pieces, width = tokens.shape
+
+        table = moves.replicas.slot_experts[:, self.fewest_experts :]
+        local = torch.arange(self.own_experts, device=self.device) if moves.lent is None else moves.lent
+        wanted = (local + self.first_expert)[:, None, None] == table
+        wanted[:, self.rank] = False  # With uneven ranks, the table has some of this rank's own slots.
+        routing = wanted.flatten(1)[:, None].expand(-1, pieces, -1).flatten(0, 1).contiguous()
+        call = DispatchCall(
+            new_route(routing, table.numel(), table.shape[1], "expert", slots * pieces),
+            tokens.flatten(0, 1),
+            routing=routing,
+            zero_unused=torch.is_grad_enabled(),
+            drop=True,  # Nothing is dropped, but no combine is then expected.
+            agreed=f"the number of values in an expert's weight={length};the dtype of weight={lent.dtype}",
+        )
+        if tracing():
+            got = self.traced.dispatch(call)
+        else:
+            got = public_result(self.backend, call, self.backend.dispatch(call), torch.is_grad_enabled())
+        rows: torch.Tensor = got.x.view(slots, pieces * width)[:, :columns].contiguous()
+        return (rows if summable else rows.view(lent.dtype)).view(slots, *shape)
