@@ -1,8 +1,9 @@
-"""Runs functions after each replay of the CUDA graph that captured a dispatch.
+"""Runs functions around each replay of a CUDA graph.
 
 A handle's rare fields take many kernels, which would slow every replay if they were in the graph. So only a
-field that a caller has fetched is computed, after the replay. Torch 2.11 has no hook for that, so the first
-captured dispatch wraps two methods of `torch.cuda.CUDAGraph`.
+field that a caller has fetched is computed, after the replay. And where DeepEP would have trapped, a failed
+call gives NaN, so the next replay raises the failure. Torch 2.11 has no hook for either, so the first buffer
+on a GPU wraps two methods of `torch.cuda.CUDAGraph`.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import Any, Final
 
 import torch
 
+from ferry_ep import Exchange
 from ferry_ep.backend import Backend
 
 
@@ -25,6 +27,13 @@ class Capture:
 
 
 _open: Final[list[Capture]] = []  # At most one, as torch allows a process one capture at a time.
+_checked: Final[weakref.WeakSet[Exchange]] = weakref.WeakSet()
+
+
+def check_before_replays(exchange: Exchange) -> None:
+    _checked.add(exchange)
+    if exchange.backend.on_gpu:
+        _wrap(torch.cuda.CUDAGraph)
 
 
 def current_capture(backend: Backend) -> Capture | None:
@@ -47,6 +56,9 @@ def _wrap(graph_type: Any) -> None:
 
     @functools.wraps(plain_replay)
     def replay(graph: Any, *arguments: Any, **keywords: Any) -> Any:
+        for exchange in list(_checked):
+            if not exchange.backend.closed:
+                exchange.check()
         result = plain_replay(graph, *arguments, **keywords)
         for function in getattr(graph, "ferry_after_replay", None) or ():
             function()

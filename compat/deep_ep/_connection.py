@@ -8,7 +8,7 @@ import torch
 from ferry_ep import Error, Exchange, window_bytes_for
 from ferry_ep.backend import Backend, adapt_group, default_timeout, message_bytes_for
 
-from . import _sizes
+from . import _captures, _sizes
 
 # vLLM and SGLang give up after 300 s. Across nodes a wait lasts up to 1.5 timeouts, and must end first.
 TIMEOUT_SECONDS: Final = 180.0
@@ -91,6 +91,8 @@ def connect(
         **options,
     )
     exchange.first_bytes = window, message_bytes_for(peers.size, *(shape or first))
+    if not options.get("auto_exclude"):  # With `enable_shrink`, the caller asks for the masks instead.
+        _captures.check_before_replays(exchange)
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
     if gpu is None or gpus.count(gpus[peers.rank]) > 1:
         return exchange, exchange.backend.info.max_default_sms

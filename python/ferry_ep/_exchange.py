@@ -449,6 +449,11 @@ class Exchange:
         """Waits for this rank's queued calls, and raises if one of them failed."""
         self._backend.native.synchronize()
 
+    def check(self) -> None:
+        """Raises if a call has failed. Until then it does not wait, so it suits a loop of replays."""
+        if self._backend.native.failed():
+            self.synchronize()
+
     def stats(self) -> dict[str, Any]:
         """Running totals for this rank. Waits for its queued calls."""
         totals = self._backend.native.stats()

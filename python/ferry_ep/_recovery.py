@@ -198,11 +198,20 @@ class Recovery:
             self._tell_masks()
 
     def query_masks(self, mask_status: torch.Tensor) -> None:
-        """Sets this int32 [ranks] to 1 for each masked rank. Outside a graph it waits for the stream."""
+        """Sets this int32 [ranks] to 1 for each masked rank, in stream order.
+
+        It waits only after a failure. A replay that is still queued, and then fails, has no expert's rows, so
+        it sets all ranks. The next query then has the ranks that failed.
+        """
         backend = self._backend
         _checks.tensor("mask_status", mask_status, backend.device, (backend.ranks,), "[ranks]", torch.int32)
         with self._lock:
-            if not backend.capturing():
+            is_eager = not backend.capturing()
+            may_be_replaying = self._captured and self._members.in_group
+            if is_eager and may_be_replaying and not (self._native.failed() or self._native.awaited()):
+                torch.maximum(self._masks.flags, self._exchange.status, out=mask_status)
+                return
+            if is_eager:
                 self._retry(self._next_index)
                 self._note_skips()
                 self._join_if_awaited()

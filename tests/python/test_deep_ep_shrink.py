@@ -239,6 +239,23 @@ def test_a_graph_gives_partial_sums_without_a_silent_rank(rank, hooked, eager):
     assert replay() == (3, [0, 0, 0])
 
 
+@on_drop_in(2, across=False)
+def test_a_query_between_replays_does_not_wait(rank):
+    buffer = shrinking(rank, 20)
+    layer = Layer(rank, buffer)
+    assert layer.run() == 2
+    assert graph_of(rank, buffer, layer, False)() == (2, [0, 0])
+    waits = AssertionError("it waited")
+    with (
+        mock.patch.object(type(buffer.runtime.backend.native), "call_count", side_effect=waits),
+        mock.patch.object(torch.cuda.Stream, "synchronize", side_effect=waits),
+    ):
+        assert masks_of(rank, buffer) == [0, 0]
+        buffer.runtime.status.fill_(1)  # As by a replay that fails after the host has queued the query.
+        assert masks_of(rank, buffer) == [1, 1]
+        buffer.runtime.status.zero_()
+
+
 @ONLY_ON_CPU
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FERRY_TEST_FAULT_RUNS", "8")) // 4))
 @pytest.mark.parametrize("provider", [None, "tcp"])

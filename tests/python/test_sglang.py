@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ferry_ep
 import formats
 from conftest import Pools
 from dropin import Work, assert_ints, on_drop_in, replayable
@@ -357,6 +358,23 @@ def test_a_silent_rank_becomes_inactive(rank):
             for _, recovery in connections().values():
                 recovery.close()
             manager._instance = None
+
+
+@on_drop_in(2, across=False)
+def test_a_replay_raises_an_earlier_failure(rank):
+    with (
+        mock.patch.dict(os.environ, FERRY_TIMEOUT="1.5"),
+        serving(rank, "native", deepep_mode="low_latency") as (layer, begin_step),
+    ):
+        layer.dispatcher.prebuild()
+        begin_step([6, 3])
+        if rank.index == 0:
+            with contextlib.suppress(ferry_ep.PeerError):  # On a GPU, it only queues the calls.
+                layer.block(layer.batch([6, 3]))
+            rank.wait_for_device()
+            with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer"):
+                torch.cuda.CUDAGraph.replay(None)
+        dist.barrier()
 
 
 @on_drop_in(2, across=False)

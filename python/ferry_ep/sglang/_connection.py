@@ -1,7 +1,6 @@
 """The exchanges of this process, which all layers share, and their part in SGLang's fault handling."""
 
-import os
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,8 +11,7 @@ from sglang.srt.runtime_context import get_buffer, get_exec, get_parallel
 
 import ferry_ep
 
-_TIMEOUT_SECONDS: Final = 180  # It ends before SGLang's watchdog, so that the error names the silent rank.
-_PREFILL_TOKENS: Final = 4096  # The window suits such a batch. A larger one takes more rounds.
+from .._engines import PREFILL_TOKENS, default_timeout
 
 
 class Shape(NamedTuple):
@@ -61,13 +59,13 @@ def check_elastic(shape: Shape) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _open(shape: Shape, device: torch.device, round_once: bool) -> None:
     sizes = shape.num_experts, shape.hidden, shape.topk
-    prefill_bytes = ferry_ep.window_bytes_for(shape.group.size(), *sizes, _PREFILL_TOKENS)
+    prefill_bytes = ferry_ep.window_bytes_for(shape.group.size(), *sizes, PREFILL_TOKENS)
     exchange = ferry_ep.Exchange(
         shape.group,
         *sizes,
-        max_decode_tokens() if shape.mode.enable_low_latency() else _PREFILL_TOKENS,
+        max_decode_tokens() if shape.mode.enable_low_latency() else PREFILL_TOKENS,
         device,
-        timeout=None if os.environ.get("FERRY_TIMEOUT", "").strip() else _TIMEOUT_SECONDS,
+        timeout=default_timeout(),
         window_bytes=prefill_bytes if shape.mode.enable_normal() else 0,
         grow=True,  # Some experts pad their rows, and some routers add a column.
         auto_exclude=is_elastic(),
@@ -83,6 +81,13 @@ def connect(shape: Shape, device: torch.device, round_once: bool = False) -> Con
     return known[shape]
 
 
+def raise_failures(*args: object, **kwargs: object) -> None:
+    """Runs before each replay of a graph. Otherwise decode would go on sampling from a failed call's NaN."""
+    for exchange, recovery in connections().values():
+        if recovery is None:
+            exchange.check()
+
+
 def report_faults() -> None:
     """Runs after each forward pass. SGLang then moves the experts of inactive ranks, and repeats the pass."""
     active = ElasticEPStateManager.instance().active_ranks
@@ -91,6 +96,8 @@ def report_faults() -> None:
             continue
         ranks, rank = dist.get_process_group_ranks(shape.group), shape.group.rank()
         masks = torch.empty(len(ranks), dtype=torch.int32, device=exchange.status.device)
+        if masks.is_cuda:  # Only a pass that has ended can name the rank that failed it.
+            torch.cuda.current_stream().synchronize()
         recovery.query_masks(masks)
         failed = [ranks[index] for index, masked in enumerate(masks.tolist()) if masked]
         # A rank that the others have left out masks them all, but it is the one that failed.

@@ -12,13 +12,12 @@ logger = logging.getLogger(__name__)
 
 def install() -> None:
     """Registers the hooks, which SGLang applies once all its plugins have run."""
-    if _seams.installed_version() != _seams.TESTED_VERSION:
-        logger.warning("Ferry's back end was tested with SGLang %s alone.", _seams.TESTED_VERSION)
-    with _seams.checked():
+    _seams.SGLANG.warn_if_untested(logger)
+    with _seams.SGLANG.checked():
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
         from ._capacity import keep_batch_sizes
-        from ._connection import report_faults
+        from ._connection import raise_failures, report_faults
         from ._dispatcher import FerryDispatcher
         from ._prefill import PrefillConfig
 
@@ -43,6 +42,7 @@ def install() -> None:
                 _warn_if_unused,
                 HookType.BEFORE,
             ),
+            ("torch.cuda.CUDAGraph.replay", raise_failures, HookType.BEFORE),
         ]
         # SGLang would only log a target that is missing, and apply the other hooks.
         for target, _, _ in hooks:

@@ -1,16 +1,13 @@
 """Checks the places where the back end meets SGLang's internals."""
 
-import contextlib
-import importlib.metadata
 import inspect
 import pkgutil
-from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Final
 
-import ferry_ep
+from .._engines import Engine
 
-TESTED_VERSION: Final = "1.0.1"
+SGLANG: Final = Engine("SGLang", "1.0.1")
 DEEPEP: Final = "sglang.srt.layers.moe.token_dispatcher.deepep"
 _OVERLAP: Final = "sglang.srt.batch_overlap"
 _RECORDER: Final = "sglang.srt.eplb.expert_distribution.ExpertDistributionRecorder"
@@ -38,26 +35,6 @@ _USES: Final = {
 }
 
 
-def installed_version() -> str:
-    return importlib.metadata.version("sglang")
-
-
-def moved(what: object) -> ferry_ep.Error:
-    return ferry_ep.Error(
-        f"FERRY_SGLANG is on, but SGLang {installed_version()} differs from what Ferry's back end needs: "
-        f"{what}. Install sglang=={TESTED_VERSION}, or unset FERRY_SGLANG and use Ferry's deep_ep"
-    )
-
-
-@contextlib.contextmanager
-def checked() -> Iterator[None]:
-    """Explains a module or an attribute that SGLang no longer has."""
-    try:
-        yield
-    except (ImportError, AttributeError) as error:
-        raise moved(error) from error
-
-
 def _parameters(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters)
 
@@ -70,14 +47,14 @@ def check(dispatcher: type) -> None:
     """`dispatcher` must be able to take the place of SGLang's `DeepEPDispatcher`."""
     for path, expected in _PARAMETERS.items():
         if (found := _parameters(pkgutil.resolve_name(path))) != expected.split():
-            raise moved(f"{path} takes {', '.join(found)}")
+            raise SGLANG.moved(f"{path} takes {', '.join(found)}")
     for path, name in _USES.items():
         if name not in _names_in(inspect.unwrap(pkgutil.resolve_name(path)).__code__):
-            raise moved(f"{path} does not use {name}")
+            raise SGLANG.moved(f"{path} does not use {name}")
     for name, theirs in vars(pkgutil.resolve_name(f"{DEEPEP}.DeepEPDispatcher")).items():
         if name.startswith("_") and name != "__init__":
             continue
         if not hasattr(dispatcher, name):
-            raise moved(f"DeepEPDispatcher has a new member, {name}")
+            raise SGLANG.moved(f"DeepEPDispatcher has a new member, {name}")
         if callable(theirs) and _parameters(theirs) != _parameters(getattr(dispatcher, name)):
-            raise moved(f"DeepEPDispatcher.{name} takes {', '.join(_parameters(theirs))}")
+            raise SGLANG.moved(f"DeepEPDispatcher.{name} takes {', '.join(_parameters(theirs))}")

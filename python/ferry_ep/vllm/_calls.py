@@ -6,20 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.v1.worker.ubatching import dbo_enabled
 
 import ferry_ep
 
+from ._engine import logger
+
 
 class Calls:
-    """With `outlives_faults`, a call that fails gives None, so that the step can reach its end.
-
-    vLLM needs that, since the other workers of a tensor-parallel group would wait for this one for ever.
-    """
-
     def __init__(
-        self, exchange: ferry_ep.Exchange, tokens_in_halves: int, direct_bytes: int, outlives_faults: bool
+        self, exchange: ferry_ep.Exchange, tokens_in_halves: int, direct_bytes: int, fault_tolerant: bool
     ) -> None:
-        self.exchange, self.outlives_faults = exchange, outlives_faults
+        self.exchange, self.fault_tolerant = exchange, fault_tolerant
         self.overlap_sms = exchange.num_sms
         self.failed_ranks: list[int] | None = None  # From a failure until the ranks regroup.
         self._tokens_in_halves = tokens_in_halves
@@ -28,13 +26,22 @@ class Calls:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Gives None for a failure, if the step must reach its end. vLLM then hears of it from `query_fault`.
+
+        After an exception the other micro-batch, or the other workers of a tensor-parallel group that is to
+        recover, would wait for this one for ever.
+        """
+        if not (self.fault_tolerant or dbo_enabled()):
+            return call(*args, **kwargs)
+        return self.noting_failure(call, *args, **kwargs)
+
+    def noting_failure(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.failed_ranks is not None:
             return None
         try:
             return call(*args, **kwargs)
         except ferry_ep.PeerError as error:
-            if not self.outlives_faults:
-                raise
+            logger.error("%s", error)
             self.failed_ranks = error.ranks
             return None
 

@@ -8,7 +8,7 @@ from typing import Any
 from . import _seams
 from ._seams import ENGINE_NAME, LAYER_NAME
 
-with _seams.checked():
+with _seams.VLLM.checked():
     from vllm import envs
     from vllm.config import ParallelConfig, get_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
@@ -19,9 +19,8 @@ logger = init_logger("vllm.ferry")  # vLLM shows only the loggers below its own.
 
 @functools.cache
 def install() -> None:
-    if _seams.installed_version() != _seams.TESTED_VERSION:
-        logger.warning("Ferry's back end was tested with vLLM %s alone.", _seams.TESTED_VERSION)
-    with _seams.checked():
+    _seams.VLLM.warn_if_untested(logger)
+    with _seams.VLLM.checked():
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         # This puts it in the key of vLLM's compile cache, and among what Ray passes on to workers.
@@ -48,7 +47,7 @@ def _choose_ferry(create: Callable[..., Any], arguments: Any, *args: Any, **kwar
 
 def _start_worker(init_device: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Runs before a worker makes any communicator or layer."""
-    with _seams.checked():
+    with _seams.VLLM.checked():
         _install_in_worker()
     init_device(*args, **kwargs)
 
@@ -100,5 +99,5 @@ def _install_in_worker() -> None:
     _seams.replace(elastic_execute, "can_reuse_fused_moe_kernel", lambda config: False)
     # vLLM defines this name only if DeepEP is installed, so see instead that it still reads it.
     if "DeepEPV2PrepareAndFinalize" not in all2all_utils.maybe_make_prepare_finalize.__code__.co_names:
-        raise _seams.moved("maybe_make_prepare_finalize does not make a DeepEPV2PrepareAndFinalize")
+        raise _seams.VLLM.moved("maybe_make_prepare_finalize does not make a DeepEPV2PrepareAndFinalize")
     all2all_utils.DeepEPV2PrepareAndFinalize = FerryPrepareAndFinalize

@@ -1,6 +1,5 @@
 """A worker's all-to-all manager: it owns the exchanges, and serves vLLM's fault tolerance and checkpoints."""
 
-import os
 from typing import Any, Final
 
 import torch
@@ -9,13 +8,12 @@ from vllm.distributed.device_communicators.base_device_communicator import All2A
 
 import ferry_ep
 
+from .._engines import PREFILL_TOKENS, default_timeout
 from . import _seams
 from ._calls import Calls
 
 _OPTIONS: Final = ("direct_bytes", "max_tokens", "num_sms")
 _SHAPE: Final = {"num_experts", "hidden", "num_topk", "num_max_tokens_per_rank", "use_fp8_dispatch"}
-_TIMEOUT_SECONDS: Final = 180  # vLLM gives up on a worker after 300, without naming a rank.
-_PREFILL_TOKENS: Final = 4096  # A larger batch takes more rounds.
 _MICRO_BATCH_TOKENS: Final = 128
 _MOST_TOKENS_IN_HALVES: Final = 1024  # See "Halves" in docs/python.md.
 _DIRECT_TOKENS: Final = 256
@@ -49,7 +47,8 @@ class FerryAll2AllManager(All2AllManagerBase):
         config = get_current_vllm_config()
         self._parallel, self._options = config.parallel_config, _options(config.additional_config)
         self._device = device
-        self.support_fault_tolerance = self._parallel.enable_fault_tolerance
+        # vLLM then calls `query_fault` in each step. Otherwise it would sample from a failed graph's NaN.
+        self.support_fault_tolerance = True
         # The base class asks the active group, which is the old one while vLLM prepares a change of size.
         self.dp_world_size = self.world_size // (
             self._parallel.tensor_parallel_size * self._parallel.prefill_context_parallel_size
@@ -59,7 +58,7 @@ class FerryAll2AllManager(All2AllManagerBase):
 
     def get_handle(self, kwargs: dict[str, Any]) -> Calls:
         if kwargs.keys() != _SHAPE:
-            raise _seams.moved(f"get_handle was given {', '.join(kwargs)}")
+            raise _seams.VLLM.moved(f"get_handle was given {', '.join(kwargs)}")
         experts = -(-kwargs["num_experts"] // self.world_size) * self.world_size
         if experts not in self.calls:
             self.calls[experts] = self._open(experts, kwargs["hidden"], kwargs["num_topk"])
@@ -69,28 +68,27 @@ class FerryAll2AllManager(All2AllManagerBase):
         # Room for rows to travel between the halves takes much memory, and only micro-batches use it.
         overlaps = self._parallel.use_ubatching
         options = {
-            "max_tokens": _MICRO_BATCH_TOKENS if overlaps else _PREFILL_TOKENS,
+            "max_tokens": _MICRO_BATCH_TOKENS if overlaps else PREFILL_TOKENS,
             "direct_bytes": min(self.world_size * _DIRECT_TOKENS * hidden * 2, _MOST_DIRECT_BYTES),
         } | self._options
-        timeout = self._parallel.all2all_timeout_seconds
         exchange = ferry_ep.Exchange(
             self.cpu_group,
             experts,
             hidden,
             topk,
             device=self._device,
-            timeout=timeout or (None if os.environ.get("FERRY_TIMEOUT") else _TIMEOUT_SECONDS),
-            window_bytes=ferry_ep.window_bytes_for(self.world_size, experts, hidden, topk, _PREFILL_TOKENS),
+            timeout=self._parallel.all2all_timeout_seconds or default_timeout(),
+            window_bytes=ferry_ep.window_bytes_for(self.world_size, experts, hidden, topk, PREFILL_TOKENS),
             grow=True,  # Layers may differ in their widths, and some experts return fewer columns.
             **options,
         )
         in_halves = options["max_tokens"] if options["max_tokens"] <= _MOST_TOKENS_IN_HALVES else 0
-        return Calls(exchange, in_halves, options["direct_bytes"], self.support_fault_tolerance)
+        return Calls(exchange, in_halves, options["direct_bytes"], self._parallel.enable_fault_tolerance)
 
     def destroy(self) -> None:
         while self.calls:
             _, calls = self.calls.popitem()
-            calls.run(calls.exchange.synchronize)
+            calls.noting_failure(calls.exchange.synchronize)
             calls.exchange.close()
 
     def max_sms_used(self) -> int:
@@ -110,7 +108,7 @@ class FerryAll2AllManager(All2AllManagerBase):
         """vLLM asks after a fault, so this may wait."""
         ranks = set(self._masked)
         for calls in self.calls.values():
-            calls.run(calls.exchange.synchronize)
+            calls.noting_failure(calls.exchange.synchronize)
             ranks.update(calls.failed_ranks or ())
         flags = [rank in ranks for rank in range(self.world_size)]
         return torch.tensor(flags, dtype=torch.int32, device=self._device)
@@ -127,6 +125,9 @@ class FerryAll2AllManager(All2AllManagerBase):
             calls.exchange.step = 0  # vLLM discards the failed step on all ranks.
             calls.exchange.exclude(self._masked)
             calls.failed_ranks = None
+
+    def disconnect_failed_ranks(self, ranks: list[int]) -> None:
+        """vLLM asks this of the borrowed name, after `regroup` has dropped the connections."""
 
     def checkpoint_prepare(self) -> None:
         for calls in self.calls.values():

@@ -51,7 +51,7 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         self, buffer: Calls, num_dispatchers: int, num_experts: int, sp_size: int, **unused: object
     ) -> None:
         if unknown := unused.keys() - _UNUSED:
-            raise _seams.moved(f"DeepEPV2PrepareAndFinalize takes {', '.join(sorted(unknown))}")
+            raise _seams.VLLM.moved(f"DeepEPV2PrepareAndFinalize takes {', '.join(sorted(unknown))}")
         super().__init__()
         self._calls, self._exchange = buffer, buffer.exchange
         self._ranks, self._sp_size = num_dispatchers, sp_size
@@ -170,7 +170,7 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     def _for_experts(
         self, got: ferry_ep.Dispatched | None, x: Tensor, arguments: dict[str, Any], config: Any
     ) -> Any:
-        self._routes[dbo_current_ubatch_id()] = got and got.route
+        self._routes[dbo_current_ubatch_id()] = None if got is None else got.route
         if got is None:  # With no rows, vLLM does not run the experts.
             return x[:0], None, None, arguments["topk_idx"][:0], arguments["topk_weights"][:0]
         rows, scales = (got.x, None) if config is None else _quantization.for_experts(got, config)
@@ -200,7 +200,7 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         )
         route = self._routes.pop(dbo_current_ubatch_id())
         self._calls.run(self._exchange.combine, y, route, out=output)
-        self._zero_after_fault(output)
+        self._fill_after_fault(output)
 
     def finalize_async(
         self,
@@ -221,15 +221,16 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
 
         def receive() -> None:
             end()
-            self._zero_after_fault(output)
+            self._fill_after_fault(output)
 
         return end, receive
 
-    def _zero_after_fault(self, output: Tensor) -> None:
-        """A failed combine gives NaN. It would stay in the KV cache, which later requests use again."""
-        if self._calls.failed_ranks is not None:
-            output.zero_()
-        elif self._calls.outlives_faults:
+    def _fill_after_fault(self, output: Tensor) -> None:
+        """A failed combine gives NaN. An engine that is to recover must not get that into its KV cache."""
+        calls = self._calls
+        if calls.failed_ranks is not None:
+            output.fill_(0 if calls.fault_tolerant else torch.nan)
+        elif calls.fault_tolerant:
             output.masked_fill_(self._exchange.status.view(torch.bool)[0], 0)
 
 

@@ -1,40 +1,18 @@
 """Checks the places where the back end meets vLLM's internals, and replaces functions there."""
 
-import contextlib
 import functools
-import importlib.metadata
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
-import ferry_ep
+from .._engines import Engine
 
-TESTED_VERSION: Final = "0.36.0"
+VLLM: Final = Engine("vLLM", "0.36.0")
 # vLLM has a closed list of names for back ends, and allows features by name. So Ferry borrows two.
 ENGINE_NAME: Final = "nixl_ep"  # It may have micro-batches, fault tolerance and a timeout.
 LAYER_NAME: Final = "deepep_v2"  # Its experts take a flat batch whose last rows are unused.
 
 Class = TypeVar("Class", bound=type)
-
-
-def installed_version() -> str:
-    return importlib.metadata.version("vllm")
-
-
-def moved(what: object) -> ferry_ep.Error:
-    return ferry_ep.Error(
-        f"FERRY_VLLM is on, but vLLM {installed_version()} differs from what Ferry's back end needs: {what}. "
-        f"Install vllm=={TESTED_VERSION}, or unset FERRY_VLLM and use a DeepEP back end on Ferry's deep_ep"
-    )
-
-
-@contextlib.contextmanager
-def checked() -> Iterator[None]:
-    """Explains a module or an attribute that vLLM no longer has."""
-    try:
-        yield
-    except (ImportError, AttributeError) as error:
-        raise moved(error) from error
 
 
 def replace(owner: Any, name: str, value: object) -> None:
@@ -63,9 +41,9 @@ def overriding(*names: str) -> Callable[[Class], Class]:
         for name in names:
             theirs = list(inspect.signature(getattr(base, name)).parameters)
             if theirs != list(inspect.signature(getattr(ours, name)).parameters):
-                raise moved(f"{base.__name__}.{name} takes {', '.join(theirs)}")
+                raise VLLM.moved(f"{base.__name__}.{name} takes {', '.join(theirs)}")
         if missing := getattr(ours, "__abstractmethods__", None):
-            raise moved(f"{base.__name__} asks for {', '.join(sorted(missing))}")
+            raise VLLM.moved(f"{base.__name__} asks for {', '.join(sorted(missing))}")
         return ours
 
     return check
