@@ -3,18 +3,18 @@
 import contextlib
 import importlib.metadata
 import logging
-import os
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
+from . import _native
 from ._errors import Error
 
 PREFILL_TOKENS: Final = 4096  # The window suits such a batch. A larger one takes more rounds.
 
 
-def default_timeout() -> int | None:
-    """For `Exchange`. Both engines give up on a worker after 300 s, and would not name the silent rank."""
-    return None if os.environ.get("FERRY_TIMEOUT", "").strip() else 180
+def default_timeout() -> float:
+    """FERRY_TIMEOUT, or 180 s. Both engines give up on a worker after 300 s, without naming a rank."""
+    return _native.default_timeout(180)
 
 
 class Engine(NamedTuple):
