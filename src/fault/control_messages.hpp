@@ -70,6 +70,7 @@ struct ControlHeader {
     kJoin,
     kRejoin,  ///< Like `kJoin`, from a returning rank, which does not know who is excluded.
     kYield,   ///< The sender will not carry on. The topic is the serial of the join message that it answers.
+    kDrop,  ///< The sender has given up on the one rank in `ranks`. The topic is the serial of its `kRejoin`.
     kAllGather,  ///< Carries the sender's `bytes` for all-gather `number`. The topic is the rendezvous's id.
   };
 

@@ -64,6 +64,8 @@ RankSet Membership::waiting_to_return() {
 void Membership::on_message(int sender, const ControlMessage& message, const RankSet& blamed) {
   if (message.kind == ControlMessage::kYield) {
     if (message.topic >= first_serial_) yielded_.set(sender);
+  } else if (message.kind == ControlMessage::kDrop) {
+    for (const int rank : ranks_in(message.ranks)) drop(rank, message.topic);
   } else if (message.kind == ControlMessage::kAllGather) {
     ControlMessage& kept = contributions_[sender][message.number % 2];
     if (message.serial > kept.serial) kept = message;
@@ -108,6 +110,7 @@ void Membership::start_rendezvous(const Request& request) {
   returning_ = !request.excluded;
   if (yielded_to_.any() && !returning_) throw_excluded(ranks_in(yielded_to_).front());
   joining_ = true;
+  dropped_ = false;
   request_ = request;
   excluded_ = request.excluded.value_or(RankSet());
   gone_ = joined_ = yielded_ = {};
@@ -235,6 +238,12 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
         concat("rank ", rank_, ": a new process has taken the place of this one; close the exchange"),
         {rank_});
   }
+  if (dropped_) {
+    throw PeerError(
+        concat("rank ", rank_, ": the members have given up waiting for this rank. To return, call include([",
+               rank_, "]) together with them again"),
+        {rank_});
+  }
   merge_exclusions();
   RankSet missing = missing_joins();
   joined_ |= members() & ~missing;
@@ -280,6 +289,11 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
   const RankSet lost = lost_among(missing & voters_) | lost_arrivals(missing & ~voters_);
   if (lost.none()) return std::nullopt;
   if (!drops_missing_ && (lost & voters_).any()) throw_missing(lost);
+  for (const int rank : ranks_in(lost & ~voters_ & joined_ & ~gone_)) {
+    const uint64_t serial = joins_[rank].head.serial;
+    drop(rank, serial);
+    send_(everyone_, {{.kind = ControlMessage::kDrop, .topic = serial, .ranks = RankSet().set(rank)}});
+  }
   excluded_ |= lost;
   deadline_ = Clock::now() + wait_limit_;
   send_join();
@@ -293,6 +307,13 @@ RankSet Membership::lost_arrivals(const RankSet& missing) const {
   for (const int rank : ranks_in(members() & voters_))
     lost &= live(rank) ? ~joins_[rank].head.invited : RankSet();
   return lost;
+}
+
+void Membership::drop(int rank, uint64_t serial) {
+  const ControlHeader& join = joins_[rank].head;
+  if (join.kind != ControlMessage::kRejoin || join.serial != serial) return;
+  consumed_[rank] = serial;
+  dropped_ = dropped_ || rank == rank_;
 }
 
 /// A returning rank waits to learn whether the ranks that are gone are meant to be excluded.

@@ -35,7 +35,7 @@ class Membership {
   struct Rendezvous {
     uint64_t id = 0;
     RankSet excluded;
-    RankSet masked;  ///< The ranks that any member masks.
+    RankSet masked;      ///< The ranks that any member masks.
     RankSet arriving{};  ///< The members that were out before it.
   };
 
@@ -45,7 +45,7 @@ class Membership {
     RankSet masked{};     ///< These are excluded too, once all other members mask them.
     bool prompt = false;  ///< Set if the others are not recovering, so they get a third of the time to join.
     Progress progress{};
-    RankSet invited{};  ///< The places for which this rank has a ticket out.
+    RankSet invited{};                      ///< The places for which this rank has a ticket out.
     std::optional<Clock::duration> wait{};  ///< In place of the usual limit.
   };
 
@@ -112,6 +112,9 @@ class Membership {
   }
   /// The same for ranks that this one, a member, expects back.
   RankSet lost_arrivals(const RankSet& missing) const;
+  /// Ends the attempt of a rank that has joined and then stalled, so that no later `include` waits for it
+  /// too.
+  void drop(int rank, uint64_t serial);
   void give_up_if_lost(const RankSet& missing) const;
   void ping(const RankSet& missing);
   [[noreturn]] void throw_missing(const RankSet& ranks) const;
@@ -140,6 +143,7 @@ class Membership {
   RankSet yielded_;
   std::optional<Clock::time_point> majority_deadline_;
   bool returning_ = false;
+  bool dropped_ = false;
   RankSet excluded_;
   RankSet joined_;
   Clock::time_point deadline_;

@@ -241,3 +241,59 @@ def resources(own):
         time.sleep(0.01)
     windows = Path("/proc/self/maps").read_text().count("ferry-window")
     return min(descriptors), int(status["Threads"]), windows, int(status["RssAnon"].split()[0]) << 10
+
+
+def set_step(own, step):
+    own.ex.step = step
+
+
+def serve_until_a_rank_fails(own):
+    with contextlib.suppress(ferry_ep.PeerError):
+        while True:
+            serve(own, 0)
+
+
+def recover(own, seed, excluded, unmask=None):
+    if not hasattr(own, "recovery"):
+        own.recovery = ferry_ep.Recovery(own.ex)
+    if unmask is not None:
+        own.recovery.update_mask(unmask, False)
+    layer = Layer(own.ex, own.device, seed, 8)
+    layer.check(layer.recover(own.recovery), excluded)
+    masks = torch.empty(len(own.ex.nodes), dtype=torch.int32, device=own.device)
+    own.recovery.query_masks(masks)
+    assert masks.nonzero().flatten().tolist() == excluded
+
+
+@torch.inference_mode()
+def capture(own):
+    own.layer, own.graph = Layer(own.ex, own.device, 0, 8), torch.cuda.CUDAGraph()
+    own.layer.decode()
+    own.ex.step = 0
+    with torch.cuda.graph(own.graph):
+        own.out = own.layer.decode()
+
+
+def replay(own, excluded):
+    own.graph.replay()
+    torch.cuda.synchronize()
+    own.layer.check(own.out, excluded)
+
+
+def decode(own, excluded):
+    layer = Layer(own.ex, own.device, 0, 8)
+    with torch.inference_mode():
+        layer.check(layer.decode(), excluded)
+
+
+def describe_failure(own, ticket, **options):
+    """Returns all that a log could hold of a failed join, with the variables of the package's frames."""
+    try:
+        ferry_ep.Exchange.join(ticket, **options)
+    except (ValueError, ferry_ep.Error) as error:
+        return "".join(traceback.TracebackException.from_exception(error, capture_locals=True).format())
+    raise AssertionError("it joined")
+
+
+def join_with_bytes(own, ticket):
+    ferry_ep.Exchange.join(ticket.encode())

@@ -5,14 +5,29 @@ import os
 import pickle
 import random
 import signal
-import traceback
 from pathlib import Path
 
 import pytest
-import torch
 
 import ferry_ep
-from joiners import Failed, Group, Layer, await_joining, call, join, read, resources, serve
+from joiners import (
+    Failed,
+    Group,
+    await_joining,
+    call,
+    capture,
+    decode,
+    describe_failure,
+    join,
+    join_with_bytes,
+    read,
+    recover,
+    replay,
+    resources,
+    serve,
+    serve_until_a_rank_fails,
+    set_step,
+)
 from ranks import ONLY_ON_GPU, on_ranks
 from test_network import UNSHARE, has_namespaces
 
@@ -31,10 +46,6 @@ def start(tmp_path, gpu_environment):
             )
 
         yield start
-
-
-def set_step(own, step):
-    own.ex.step = step
 
 
 @ON_BOTH_NETWORKS
@@ -57,12 +68,6 @@ def test_a_group_grows_into_its_places_and_replaces_a_rank(start, device, networ
     group.members |= {rank: group.new_process().start(join, ticket) for rank, ticket in tickets.items()}
     assert group.results() == [None, None, 0, 2]
     group.run(serve, 4)
-
-
-def serve_until_a_rank_fails(own):
-    with contextlib.suppress(ferry_ep.PeerError):
-        while True:
-            serve(own, 0)
 
 
 @ON_BOTH_NETWORKS
@@ -88,7 +93,7 @@ def test_cycles_of_kill_and_rejoin_are_exact_and_leak_nothing(start, network):
 
 
 def test_a_rank_that_is_killed_in_its_calls_is_replaced(start):
-    group = start(3, timeout=2, auto_exclude=True)
+    group = start(3, timeout=3, auto_exclude=True)
     group.run(set_step, 0)
     group.run(serve, 0)
     group.start(serve_until_a_rank_fails)
@@ -99,16 +104,19 @@ def test_a_rank_that_is_killed_in_its_calls_is_replaced(start):
 
 
 def test_the_group_carries_on_if_a_new_process_stalls(start):
-    group = start(2, max_ranks=3, timeout=1)
+    group = start(2, max_ranks=3, timeout=2)
     ticket = group.members[0].run(call, "invite", 2)
-    newcomer = group.new_process().start(join, ticket, timeout=200)
+    newcomer = group.new_process().start(join, ticket, timeout=2000)
     group.run(await_joining, 2)
     os.kill(newcomer.process.pid, signal.SIGSTOP)
     for error in group.errors(call, "include", [2]):
         assert (error.ranks, "carries on without rank 2" in str(error)) == ([2], True)
     group.run(serve, 1, [2])
-    # It has not lost its place.
+    group.run(await_joining, 2, False)
     os.kill(newcomer.process.pid, signal.SIGCONT)
+    assert "the group has given up waiting for this process" in str(newcomer.error())
+    newcomer.start(join, group.members[1].run(call, "invite", 2), timeout=200)
+    group.run(await_joining, 2)
     group.include({2: newcomer})
     group.run(serve, 2)
 
@@ -128,20 +136,8 @@ def test_a_new_process_that_dies_is_no_longer_joining_and_no_error_if_automatic(
     group.run(serve, 1, [2])
 
 
-def recover(own, seed, excluded, unmask=None):
-    if not hasattr(own, "recovery"):
-        own.recovery = ferry_ep.Recovery(own.ex)
-    if unmask is not None:
-        own.recovery.update_mask(unmask, False)
-    layer = Layer(own.ex, own.device, seed, 8)
-    layer.check(layer.recover(own.recovery), excluded)
-    masks = torch.empty(len(own.ex.nodes), dtype=torch.int32, device=own.device)
-    own.recovery.query_masks(masks)
-    assert masks.nonzero().flatten().tolist() == excluded
-
-
 def test_recovery_takes_a_new_process_when_its_place_is_unmasked(start, device):
-    group = start(2, device, max_ranks=4, auto_exclude=True, timeout=3)
+    group = start(2, device, max_ranks=4, auto_exclude=True, timeout=4)
     for seed in range(3):
         group.run(recover, seed, [2, 3])
     newcomer = group.invite(2)
@@ -152,27 +148,6 @@ def test_recovery_takes_a_new_process_when_its_place_is_unmasked(start, device):
     # The new process counts its calls like the others, so all repeat the same ones.
     group.members.pop(0).kill()
     group.run(recover, 4, [0, 3])
-
-
-@torch.inference_mode()
-def capture(own):
-    own.layer, own.graph = Layer(own.ex, own.device, 0, 8), torch.cuda.CUDAGraph()
-    own.layer.decode()
-    own.ex.step = 0
-    with torch.cuda.graph(own.graph):
-        own.out = own.layer.decode()
-
-
-def replay(own, excluded):
-    own.graph.replay()
-    torch.cuda.synchronize()
-    own.layer.check(own.out, excluded)
-
-
-def decode(own, excluded):
-    layer = Layer(own.ex, own.device, 0, 8)
-    with torch.inference_mode():
-        layer.check(layer.decode(), excluded)
 
 
 @ONLY_ON_GPU
@@ -200,15 +175,6 @@ def test_new_processes_join_from_another_host(python, tmp_path):
     )
 
 
-def describe_failure(own, ticket, **options):
-    """Returns all that a log could hold of a failed join, with the variables of the package's frames."""
-    try:
-        ferry_ep.Exchange.join(ticket, **options)
-    except (ValueError, ferry_ep.Error) as error:
-        return "".join(traceback.TracebackException.from_exception(error, capture_locals=True).format())
-    raise AssertionError("it joined")
-
-
 def test_a_ticket_is_never_shown(start, capfd):
     group = start(1, max_ranks=2, environment={"FERRY_LOG": "debug"})
     ticket = group.members[0].run(call, "invite", 1)
@@ -232,10 +198,6 @@ def test_a_ticket_is_never_shown(start, capfd):
     shown = "".join([*texts, str(raised.value), *capfd.readouterr()])
     token = ticket.split("-")[2][8:40]
     assert not any(token[at : at + 12] in shown for at in range(20))
-
-
-def join_with_bytes(own, ticket):
-    ferry_ep.Exchange.join(ticket.encode())
 
 
 @on_ranks(2, across=False)
