@@ -229,10 +229,19 @@ def serve(own, seed, excluded=()):
     own.ex.synchronize()
 
 
+class _HeapInfo(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (("words", ctypes.c_size_t * 10),)
+
+
 def resources(own):
-    """Descriptors, threads, mappings of windows, and the bytes of the heap and of other private memory."""
+    """Descriptors, threads, mappings of windows, bytes in use on the heap, and resident private bytes."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = _HeapInfo
+    _, _, _, _, mapped, _, _, allocated, _, _ = libc.mallinfo2().words
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     # A control message has a connection for a moment.
     descriptors = []
@@ -240,7 +249,13 @@ def resources(own):
         descriptors.append(len(list(Path("/proc/self/fd").iterdir())))
         time.sleep(0.01)
     windows = Path("/proc/self/maps").read_text().count("ferry-window")
-    return min(descriptors), int(status["Threads"]), windows, int(status["RssAnon"].split()[0]) << 10
+    return (
+        min(descriptors),
+        int(status["Threads"]),
+        windows,
+        mapped + allocated,
+        int(status["RssAnon"].split()[0]) << 10,
+    )
 
 
 def set_step(own, step):

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import statistics
 from pathlib import Path
 
 import pytest
@@ -70,10 +71,11 @@ def test_a_group_grows_into_its_places_and_replaces_a_rank(start, device, networ
     group.run(serve, 4)
 
 
+@pytest.mark.timeout(400 + 10 * CYCLES)
 @ON_BOTH_NETWORKS
 def test_cycles_of_kill_and_rejoin_are_exact_and_leak_nothing(start, network):
     """Rank 0 lives throughout. One or two others are killed, and sometimes a successor too."""
-    group, draw = start(4, **network), random.Random(20)
+    group, draw, pauses = start(4, **network), random.Random(20), []
     for cycle in range(-2, CYCLES):
         if cycle == 0:
             before = group.members[0].run(resources)
@@ -84,12 +86,14 @@ def test_cycles_of_kill_and_rejoin_are_exact_and_leak_nothing(start, network):
             assert all(error.ranks == victims[:1] for error in group.errors(call, "include", victims[:1]))
         newcomers = {rank: group.invite(rank, draw.choice(sorted(group.members))) for rank in victims}
         group.run(serve, cycle + 2, victims)
-        group.include(newcomers)
+        pauses.append(group.include(newcomers))
         group.run(serve, cycle + 2)
     after = group.members[0].run(resources)
-    print(f"descriptors, threads, windows and bytes: {before} before, {after} after")
+    print(f"descriptors, threads, windows, heap and memory: {before} before, {after} after")
+    print(f"the median pause in include: {statistics.median(pauses) * 1e3:.0f} ms")
     assert after[:3] == before[:3]
-    assert after[3] - before[3] < 2 << 20
+    assert after[3] - before[3] < 256 << 10
+    assert after[4] - before[4] < 4 << 20
 
 
 def test_a_rank_that_is_killed_in_its_calls_is_replaced(start):
