@@ -45,8 +45,9 @@ void ControlNetwork::open(const Group& group, bool one_host, const std::string& 
     socket_.listen(SocketAddress::on_host(own().local_name));
     if (!one_host) {
       const SocketAddress address = SocketAddress::on_interface(interface);
-      listen_at(address.length != 0 ? address
-                                    : SocketAddress::on_interface(outward_interface(settings_.interface_list)));
+      listen_at(address.length != 0
+                    ? address
+                    : SocketAddress::on_interface(outward_interface(settings_.interface_list)));
       if (!own().has_ip()) throw Error("no interface has an address; name one in FERRY_CONTROL_INTERFACE");
     }
     own().incarnation = ControlEndpoint::incarnation_after(0, 0);
@@ -56,8 +57,8 @@ void ControlNetwork::open(const Group& group, bool one_host, const std::string& 
   for (int rank = 0; rank < group.size; ++rank) {
     const ControlEndpoint& entry = listeners[rank].endpoint;
     if (!entry.valid_for(ranks_) || entry.rank != rank) {
-      throw SetupError(concat("rank ", rank,
-                              " sent a malformed control address; run the same version of Ferry on all ranks"));
+      throw SetupError(concat(
+          "rank ", rank, " sent a malformed control address; run the same version of Ferry on all ranks"));
     }
     if (rank != rank_) directory_[rank] = entry;
   }
@@ -83,7 +84,8 @@ void ControlNetwork::redeem(const Ticket& ticket, const std::function<void()>& o
                        "; check that it runs, and that its FERRY_CONTROL_INTERFACE reaches this host"));
   }
   if (reply->directory.empty()) {
-    throw Error(inviter + "refuses it: it was used already, a later one has replaced it, the place is taken, " +
+    throw Error(inviter +
+                "refuses it: it was used already, a later one has replaced it, the place is taken, " +
                 "or that rank is excluded. Ask a member for a new ticket");
   }
   secret_ = reply->secret;

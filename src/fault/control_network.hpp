@@ -28,7 +28,8 @@ class ControlNetwork {
     std::function<void()> on_replaced;
   };
 
-  ControlNetwork(int rank, int ranks, const Settings& settings, RunningClock::duration retry_limit, Hooks hooks);
+  ControlNetwork(int rank, int ranks, const Settings& settings, RunningClock::duration retry_limit,
+                 Hooks hooks);
 
   /// That of FERRY_CONTROL_INTERFACE, if it is set. Throws if the interface has none.
   std::optional<SocketAddress> named_address() const;

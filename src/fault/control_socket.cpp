@@ -130,7 +130,8 @@ void ControlSocket::serve(const std::stop_token& stop) {
 void ControlSocket::sleep() {
   std::vector<pollfd> watched{{wakeup_.get(), POLLIN, 0}};
   for (const Incoming& incoming : incoming_) {
-    watched.push_back({incoming.socket.get(), static_cast<short>(incoming.answer.empty() ? POLLIN : POLLOUT), 0});
+    watched.push_back(
+        {incoming.socket.get(), static_cast<short>(incoming.answer.empty() ? POLLIN : POLLOUT), 0});
   }
   {
     const std::scoped_lock lock(mutex_);
@@ -171,7 +172,8 @@ bool ControlSocket::read_messages(Incoming& incoming) const {
   while (bytes.size() >= sizeof(Frame)) {
     Frame frame{};
     std::memcpy(&frame, bytes.data(), sizeof frame);
-    if (frame.is_request != 0 ? frame.bytes > kMaxRequestBytes : frame.secret != secret_ || frame.bytes > kMaxFrameBytes) {
+    if (frame.is_request != 0 ? frame.bytes > kMaxRequestBytes
+                              : frame.secret != secret_ || frame.bytes > kMaxFrameBytes) {
       return false;
     }
     if (bytes.size() < sizeof frame + frame.bytes) break;

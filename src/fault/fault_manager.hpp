@@ -1,6 +1,6 @@
 // The runtime's entry point for fault handling, which happens between calls. It names the failed ranks with a
-// `FailureDetector`, and regroups the rest with a `Membership`. Both run over a `ControlNetwork`, whose thread
-// keeps answering other ranks whatever the caller's thread is doing.
+// `FailureDetector`, and regroups the rest with a `Membership`. Both run over a `ControlNetwork`, whose
+// thread keeps answering other ranks whatever the caller's thread is doing.
 #pragma once
 
 #include <condition_variable>
@@ -76,7 +76,8 @@ class FaultManager {
   };
 
   /// `absent` is as in `Membership`.
-  FaultManager(int rank, const RankSet& absent, const Config& config, const Settings& settings, Report& report);
+  FaultManager(int rank, const RankSet& absent, const Config& config, const Settings& settings,
+               Report& report);
 
   ControlNetwork::Hooks hooks();
   void start();

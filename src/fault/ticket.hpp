@@ -20,7 +20,8 @@ struct Ticket {
 
   static void fields(auto& self, auto& visit) {
     auto& config = self.invitation.config;
-    visit(self.token[0], self.token[1], self.invitation.rank, self.invitation.note, self.inviter, self.layout);
+    visit(self.token[0], self.token[1], self.invitation.rank, self.invitation.note, self.inviter,
+          self.layout);
     visit(config.device, config.window_bytes, config.direct_bytes, config.num_sms, config.timeout_seconds,
           config.transport, config.ranks_per_node, config.message_bytes, config.auto_exclude,
           config.low_latency, config.low_latency_round_once, config.max_ranks);

@@ -105,8 +105,8 @@ void Exchange::dispatch_layout(const DispatchLayoutArgs& args) {
 void Exchange::enable_balancing(const Balancing& balancing) {
   const Locked locked(*impl_);
   if (impl_->balancer != nullptr) reject("balancing is enabled already; make another exchange to change it");
-  impl_->balancer =
-      std::make_unique<HostBalancer>(impl_->context, impl_->errors, impl_->order, impl_->dispatcher, balancing);
+  impl_->balancer = std::make_unique<HostBalancer>(impl_->context, impl_->errors, impl_->order,
+                                                   impl_->dispatcher, balancing);
 }
 Routing Exchange::balance(const DispatchArgs& args, const BalanceOutputs& outputs) {
   const Locked locked(*impl_);

@@ -209,6 +209,13 @@ class Layer:
         y = got.x * self.factors[:, None, None]
         return self.ex.send_combine(y, got.route, self.weights, round_once=True).receive()
 
+    def balanced(self):
+        """Returns the output, and how many replicas this rank had."""
+        got = self.ex.dispatch(self.x, self.ids, self.weights)
+        factors = torch.cat([self.factors, self.ex.replicate(self.factors, got.route)])
+        y = got.x * factors.repeat_interleave(got.counts)[:, None]
+        return self.ex.combine(y, got.route, got.weights), (got.spare_experts >= 0).sum().item()
+
     def recover(self, recovery):
         got = recovery.dispatch(self.x, self.ids, capacity=self.capacity)
         return recovery.combine(got.x * self.factors[:, None, None], got.route, self.weights)
@@ -229,6 +236,15 @@ def serve(own, seed, excluded=()):
     own.ex.synchronize()
 
 
+@torch.inference_mode()
+def serve_a_hot_expert(own):
+    layer = Layer(own.ex, own.device, 0, 200)
+    layer.ids[:, :2] = layer.ids.new_tensor([0, 1])
+    out, replicas = layer.balanced()
+    layer.check(out, own.ex.excluded)
+    return replicas
+
+
 class _HeapInfo(ctypes.Structure):
     """glibc's `mallinfo2`."""
 
@@ -237,6 +253,9 @@ class _HeapInfo(ctypes.Structure):
 
 def resources(own):
     """Descriptors, threads, mappings of windows, bytes in use on the heap, and resident private bytes."""
+    # Each number of rows is a form of call, and the caches keep thousands.
+    own.ex._dispatches.clear()
+    own.ex._combines.clear()
     gc.collect()
     libc = ctypes.CDLL(None)
     libc.malloc_trim(0)

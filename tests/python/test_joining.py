@@ -26,6 +26,7 @@ from joiners import (
     replay,
     resources,
     serve,
+    serve_a_hot_expert,
     serve_until_a_rank_fails,
     set_step,
 )
@@ -92,8 +93,8 @@ def test_cycles_of_kill_and_rejoin_are_exact_and_leak_nothing(start, network):
     print(f"descriptors, threads, windows, heap and memory: {before} before, {after} after")
     print(f"the median pause in include: {statistics.median(pauses) * 1e3:.0f} ms")
     assert after[:3] == before[:3]
-    assert after[3] - before[3] < 256 << 10
-    assert after[4] - before[4] < 4 << 20
+    assert after[3] - before[3] < 64 << 10
+    assert after[4] - before[4] < 2 << 20
 
 
 def test_a_rank_that_is_killed_in_its_calls_is_replaced(start):
@@ -138,6 +139,13 @@ def test_a_new_process_that_dies_is_no_longer_joining_and_no_error_if_automatic(
     group.run(await_joining, 2, False)
     group.run(call, "include", [2])
     group.run(serve, 1, [2])
+
+
+def test_a_new_process_takes_its_share_of_a_hot_expert(start, device):
+    group = start(2, device, max_ranks=3, spare_experts=1)
+    group.run(serve_a_hot_expert)
+    group.include({2: group.invite(2)})
+    assert group.run(serve_a_hot_expert)[2] == 1
 
 
 def test_recovery_takes_a_new_process_when_its_place_is_unmasked(start, device):

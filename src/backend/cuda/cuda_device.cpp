@@ -70,7 +70,8 @@ const void* row_kernel(Scope scope, Type type, FastPath path) {
 }
 
 std::set<const void*> kernels_for(bool across) {
-  std::set<const void*> kernels{dispatch_layout_kernel(), count_entries_kernel(), assign_slots_kernel(), plan_kernel(across)};
+  std::set<const void*> kernels{dispatch_layout_kernel(), count_entries_kernel(), assign_slots_kernel(),
+                                plan_kernel(across)};
   for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
@@ -196,7 +197,8 @@ class CudaDevice final : public Device {
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                       double timeout_seconds) override {
     const DeviceScope scope(device_);
-    return ferry::map_windows(group, members, *make_device_memory(kind_, device_), bytes, timeout_seconds, prepared_);
+    return ferry::map_windows(group, members, *make_device_memory(kind_, device_), bytes, timeout_seconds,
+                              prepared_);
   }
 
   void prepare_window(int64_t bytes) override {
@@ -284,9 +286,10 @@ class CudaDevice final : public Device {
     const ProfilerRange range("ferry balance");
     const size_t bytes = BalanceScratch(call, nullptr, BalanceCall::kLevels).bytes();
     void* argument = const_cast<BalanceCall*>(&call);
-    const void* kernel = call.step == BalanceCall::Step::kCount ? count_entries_kernel() : assign_slots_kernel();
-    check(cudaLaunchKernel(kernel, dim3(std::min(call.sms, call.parts)),
-                           dim3(BalanceCall::kLevels * 32), &argument, bytes, cuda(stream)),
+    const void* kernel =
+        call.step == BalanceCall::Step::kCount ? count_entries_kernel() : assign_slots_kernel();
+    check(cudaLaunchKernel(kernel, dim3(std::min(call.sms, call.parts)), dim3(BalanceCall::kLevels * 32),
+                           &argument, bytes, cuda(stream)),
           "launching a kernel");
   }
 
