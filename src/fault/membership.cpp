@@ -304,8 +304,9 @@ RankSet Membership::lost_arrivals(const RankSet& missing) const {
   RankSet lost = lost_among(missing);
   if (lost.none() || Clock::now() > deadline_) return lost;
   // Nothing listens yet where a new process is still starting. Only the member that invited it knows of that.
-  for (const int rank : ranks_in(members() & voters_))
+  for (const int rank : ranks_in(members() & voters_)) {
     lost &= live(rank) ? ~joins_[rank].head.invited : RankSet();
+  }
   return lost;
 }
 
@@ -319,8 +320,9 @@ void Membership::drop(int rank, uint64_t serial) {
 /// A returning rank waits to learn whether the ranks that are gone are meant to be excluded.
 void Membership::give_up_if_lost(const RankSet& missing) const {
   const bool is_new = last_members_.none();
-  if (is_new && (everyone_ & ~gone_).reset(rank_).none())
+  if (is_new && (everyone_ & ~gone_).reset(rank_).none()) {
     throw Error("all ranks of the group have closed or died");
+  }
   if (Clock::now() <= deadline_) return;
   if (!is_new) throw_missing(missing);
   const std::vector<int> ranks = ranks_in(missing & ~gone_);

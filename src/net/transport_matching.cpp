@@ -29,8 +29,9 @@ Candidate match_transport(const GroupLayout::Transport& wanted, const TransportN
     try {
       for (const Candidate& candidate :
            find_candidates(group_of_one(0, 1), {plugin, name.provider}, find, here, settings)) {
-        if (wanted.provider.empty() || identify(candidate.transport, here.one_host) == wanted)
+        if (wanted.provider.empty() || identify(candidate.transport, here.one_host) == wanted) {
           return candidate;
+        }
         found.push_back(candidate.describe());
       }
     } catch (const SetupError& error) {

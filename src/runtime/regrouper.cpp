@@ -92,8 +92,9 @@ std::string Regrouper::invite(int rank, const std::string& note) {
   require_regrouping("invite");
   if (context_.config.grow) throw Error(concat("invite cannot work, because ", kWhyGrowthRefusesJoins));
   check_not_excluded();
-  if (!excluded_[rank])
+  if (!excluded_[rank]) {
     reject("rank is ", rank, ", which is a member; exclude it first, or invite an excluded rank");
+  }
   Ticket ticket{.invitation = {rank, context_.config, note},
                 .inviter = {},
                 .layout = context_.windows.front().layout()};
@@ -103,8 +104,9 @@ std::string Regrouper::invite(int rank, const std::string& note) {
 }
 
 void Regrouper::join(const JoinOptions& options) {
-  if (options.wait_seconds)
+  if (options.wait_seconds) {
     first_wait_ = std::chrono::nanoseconds(static_cast<int64_t>(*options.wait_seconds * 1e9));
+  }
   try {
     if (options.wait) regroup(std::nullopt, {});
   } catch (const PeerError& error) {

@@ -75,8 +75,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       break;
     case 1:
       // This damage comes before the checksum, so it reaches the checks behind that.
-      if (const auto ticket = deserialize<Ticket>(patched(serialize(valid), input)))
+      if (const auto ticket = deserialize<Ticket>(patched(serialize(valid), input))) {
         check_ticket(ticket->encode());
+      }
       break;
     case 2: check_request(patched(serialize(TicketRequest{}), input), ranks); break;
     case 3: {

@@ -88,7 +88,7 @@ class Rank {
  private:
   /// With a `ticket`, `config` only names the device.
   Exchange build(const Config& config, unsigned seed, const std::string& ticket = "",
-                 const JoinOptions& options = {}) const;
+                 const JoinOptions& joining = {}) const;
 
   Platform platform_;
   Group group_;
