@@ -162,6 +162,9 @@ struct DispatchArgs {
   const void* expected_ranks = nullptr;
   bool flag = false;  ///< The ranks with a host wait learn of it from `Dispatched::flagged`.
   Dropped dropped{};
+  /// The rows are no batch, but such as counts or weights, and always fit `capacity`. No combine is expected,
+  /// and the call leaves an earlier dispatch's overflow for its combine to report.
+  bool auxiliary = false;
 };
 
 /// Valid in stream order. The matrices are dense, but for scales in another `ScaleLayout`.
@@ -237,12 +240,33 @@ struct CombineArgs {
   Summation summation = Summation::kByRank;  ///< Equal on all ranks.
   /// With `kOnce`, in place of `weights`, and not by rank: this rank's factors, shaped like its routing.
   const float* topk_weights = nullptr;
-  std::array<const void*, 2> biases{};  ///< Each null, or shaped like `out`. A token's sum starts with them.
-  std::int64_t* wait_ns = nullptr;      ///< As in a dispatch.
+  /// Each null, or shaped like `out`. A token's sum starts with them. Within one node, `out` can be one.
+  std::array<const void*, 2> biases{};
+  std::int64_t* wait_ns = nullptr;  ///< As in a dispatch.
 
   std::optional<GivenIds> given_ids{};  ///< With `topk_weights`, which are then shaped like these ids.
   std::optional<Copy> copy{};           ///< For `send`. With it, `y` is free to change after the send half.
   bool flag = false;                    ///< All ranks can learn of it from `Exchange::flag_heard`.
+};
+
+/// For `Exchange::replicate`. The type, the columns and `hidden` are equal on all ranks.
+struct ReplicateArgs {
+  Rows weights{};  ///< Dense, with a row for each local expert.
+  /// What `Exchange::balance` wrote to `BalanceOutputs::slot_experts`, in the same call on all ranks.
+  const std::int32_t* slot_experts = nullptr;
+  /// Of the window's `Sizing`. An expert travels in equal pieces of at most so many columns.
+  std::int64_t hidden = 0;
+  int num_sms = 0;  ///< In place of the exchange's, for this call.
+  Stream stream = nullptr;
+  Allocator allocator{};  ///< As in a dispatch.
+};
+
+/// Valid in stream order.
+struct Replicated {
+  Buffer weights;  ///< Dense [spare slots, columns]. The row of an empty slot is undefined.
+  Rows pieces;     ///< The same memory, as the rows of `route`.
+  /// Its combine takes the replicas' gradients, shaped like `pieces`, and gives [local experts, columns].
+  Route route;
 };
 
 /// For `Exchange::dispatch_layout`, which counts where a routing would send its tokens.
@@ -344,6 +368,9 @@ class FERRY_API Exchange {
   /// dispatch `args`, and returns the routing by slots that must take the place of its own. That dispatch
   /// must be the next call. If it is refused, the next `balance` sends nothing, and keeps this plan.
   Routing balance(const DispatchArgs& args, const BalanceOutputs& outputs);
+  /// Collective, with no host wait. Copies the weights of the experts that a plan put into this rank's spare
+  /// slots. It counts as a dispatch.
+  Replicated replicate(const ReplicateArgs& args);
 
   // Copies of routes, for a caller that moves them, as to the host and back. These calls are local.
 

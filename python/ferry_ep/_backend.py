@@ -41,6 +41,21 @@ class _CountsToHost(DispatchLaunch):
         return super().allocate(call, what, rows, size)
 
 
+class _BalancedLaunch(DispatchLaunch):
+    """A balanced dispatch with a host wait. A rank with a replica copies its counts ahead of the rows."""
+
+    def allocate(self, call: DispatchCall, what: Output, rows: int, size: int) -> torch.Tensor:
+        tensor = super().allocate(call, what, rows, size)
+        replicas: Any = call.route.replicas
+        if what is Output.COUNTS:
+            self._counts = tensor
+        elif what is Output.X and replicas.on_host[replicas.rank, len(replicas.expert_rows)] >= 0:
+            counts, device = self._counts.to("cpu", non_blocking=True, copy=True), self.backend.device
+            copied = torch.cuda.current_stream(device).record_event() if self.backend.on_gpu else None
+            replicas.counts_on_host = counts, copied
+        return tensor
+
+
 class Backend:
     """All calls queue their work on the current stream, and none records a gradient."""
 
@@ -66,7 +81,9 @@ class Backend:
     def start(self, call: Call, split: bool = False) -> PendingCall:
         """Queues the send half if `split`, and otherwise the whole call."""
         if isinstance(call, DispatchCall):
-            return DispatchLaunch(self, call, split).start(call)
+            replicas = call.route.replicas if call.route.shape.rows is None else None
+            kind = DispatchLaunch if replicas is None or replicas.on_host is None else _BalancedLaunch
+            return kind(self, call, split).start(call)
         return CombineLaunch(self, call, split).start(call)
 
     def dispatch(self, call: DispatchCall) -> Dispatched:

@@ -71,6 +71,7 @@ def describe_dispatch(call: DispatchCall, dense: bool = False) -> _native.Dispat
         agreed,
         call.flag,
         0 if call.dropped is None else call.dropped.shape[1],
+        call.auxiliary,
     )
 
 

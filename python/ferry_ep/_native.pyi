@@ -87,6 +87,7 @@ class DispatchArgs:
         agreed: str,
         flag: bool,
         dropped_tokens: int,
+        auxiliary: bool,
     ) -> None: ...
 
 class CombineArgs:

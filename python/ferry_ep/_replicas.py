@@ -32,7 +32,10 @@ def add_from_slots(
     tokens = cut_into_tokens(totals)
     route = _dispatch(backend, placeholder_rows(tokens, 2), slot_experts, totals.shape[1], num_sms).route
     sums = tokens.flatten(0, 1)
-    backend.combine(CombineCall(route, cut_into_tokens(slots), out=sums, bias=sums, num_sms=num_sms))
+    bias = (
+        sums.clone() if max(backend.nodes) > 0 else sums
+    )  # Only within one node can a combine add in place.
+    backend.combine(CombineCall(route, cut_into_tokens(slots), out=sums, bias=bias, num_sms=num_sms))
     if tokens.data_ptr() != totals.data_ptr():
         totals.copy_(join_tokens(tokens, *totals.shape))
 
@@ -46,5 +49,7 @@ def _dispatch(
     route = new_route(routing, slot_experts.numel(), slot_experts.shape[1], "masked", pieces)
     agreed = f"the number of local experts={experts};the length of an expert={length}"
     return backend.dispatch(
-        DispatchCall(route, tokens.flatten(0, 1), routing=routing, num_sms=num_sms, agreed=agreed)
+        DispatchCall(
+            route, tokens.flatten(0, 1), routing=routing, num_sms=num_sms, agreed=agreed, auxiliary=True
+        )
     )

@@ -5,6 +5,7 @@ that of any dispatch: a combine. A rank's empty slots are its last, which lets t
 """
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,23 +55,25 @@ class Replicator:
                 "float16 or float32, or pass weight.detach()"
             )
 
-    def moves(self, route: Any) -> Moves:
+    def moves(self, route: Any, may_wait: bool = False) -> Moves:
+        """With `may_wait`, it reads the plan from the device if the host has no copy."""
         if not isinstance(route, Route) or route.replicas is None:
             raise ValueError(
                 f"route is a {type(route).__name__} without a plan; pass the .route of what this exchange's "
                 "dispatch returned"
             )
         replicas = route.replicas
-        if tracing():
-            return Moves(replicas, None, self.spare_slots)
+        unknown = Moves(replicas, None, self.spare_slots)
+        if torch.compiler.is_compiling() or (tracing() and not may_wait):
+            return unknown
         self.backend.native.describe_route(plan_of(route))  # It refuses another exchange's, and a void one.
         if self.backend.capturing():
-            return Moves(replicas, None, self.spare_slots)
+            return unknown
         if self.backend.on_gpu:
             self.backend.keep_for_stream([replicas.slot_experts])
-        if replicas.on_host is None:
-            return Moves(replicas, None, self.spare_slots)
-        table = replicas.on_host.tolist()
+        if replicas.on_host is None and not may_wait:
+            return unknown
+        table = (replicas.slot_experts if replicas.on_host is None else replicas.on_host).tolist()
         filled = sum(expert >= 0 for expert in table.pop(self.rank)) - self.own_experts
         elsewhere = {expert - self.first_expert for slots in table for expert in slots}
         lent = torch.tensor(sorted(elsewhere & {*range(self.own_experts)}), dtype=torch.int64, device="cpu")
@@ -92,13 +95,14 @@ class Replicator:
         wanted = (local + self.first_expert)[:, None, None] == table
         wanted[:, self.rank] = False  # With uneven ranks, the table has some of this rank's own slots.
         routing = wanted.flatten(1)[:, None].expand(-1, pieces, -1).flatten(0, 1).contiguous()
+        sizes = [operator.index(size) for size in shape]  # This makes the compiler fix any dynamic size.
         call = DispatchCall(
             new_route(routing, table.numel(), table.shape[1], "expert", slots * pieces),
             tokens.flatten(0, 1),
             routing=routing,
             zero_unused=torch.is_grad_enabled(),
-            drop=True,  # Nothing is dropped, but no combine is then expected.
-            agreed=f"the number of values in an expert's weight={length};the dtype of weight={lent.dtype}",
+            agreed=f"the shape of an expert's weight={sizes};the dtype of weight={lent.dtype}",
+            auxiliary=True,
         )
         if tracing():
             got = self.traced.dispatch(call)

@@ -45,6 +45,7 @@ class DispatchCall(NamedTuple):
     needs_overflow: bool = True  # If not, `Dispatched.overflow` may be None, which saves an allocation.
     # If not 0, the tensors may change after the send half, provided that no rank has more tokens than this.
     max_tokens: int = 0
+    auxiliary: bool = False
 
 
 class CombineCall(NamedTuple):

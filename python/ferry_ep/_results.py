@@ -28,6 +28,8 @@ class Replicas:
     expert_rows: torch.Tensor
     rank: int
     on_host: torch.Tensor | None  # A copy of `slot_experts`, if the dispatch had a host wait.
+    # If this rank then has a replica: a copy of its counts, which on a GPU is complete after the event.
+    counts_on_host: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -45,7 +45,7 @@ inline void describe_dispatch(DispatchArgs* self, const RowsForm& x, const std::
                               std::optional<std::int64_t> capacity, Quantize quantize,
                               ScaleLayout scale_layout, bool zero_unused, bool sources, int num_sms,
                               bool drop, bool counted, const std::string& agreed, bool flag,
-                              std::int64_t dropped_tokens) {
+                              std::int64_t dropped_tokens, bool auxiliary) {
   new (self) DispatchArgs{.x = to_rows(x),
                           .scales = scales ? std::optional(to_rows(*scales)) : std::nullopt,
                           .quantize = quantize,
@@ -61,7 +61,8 @@ inline void describe_dispatch(DispatchArgs* self, const RowsForm& x, const std::
                           .counted = counted,
                           .agreed = agreed,
                           .flag = flag,
-                          .dropped = {nullptr, dropped_tokens}};
+                          .dropped = {nullptr, dropped_tokens},
+                          .auxiliary = auxiliary};
 }
 
 inline void describe_combine(CombineArgs* self, const RowsForm& y,

@@ -127,7 +127,7 @@ void define_arguments(nb::module_& module) {
   nb::class_<DispatchArgs>(module, "DispatchArgs")
       .def("__init__", describe_dispatch, "x"_a, "scales"_a.none(), "routing"_a.none(), "layout"_a, "align"_a,
            "capacity"_a.none(), "quantize"_a, "scale_layout"_a, "zero_unused"_a, "sources"_a, "num_sms"_a,
-           "drop"_a, "counted"_a, "agreed"_a, "flag"_a, "dropped_tokens"_a);
+           "drop"_a, "counted"_a, "agreed"_a, "flag"_a, "dropped_tokens"_a, "auxiliary"_a);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "given_ids"_a.none(), "sum_scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "flag"_a, "always_copy"_a);

@@ -120,7 +120,7 @@ HostBalancer::HostBalancer(RankContext& context, ErrorReporter& errors, CallOrde
   gather_.routing.data = base + routing_at;
   gather_.layout = Layout::kRank;
   gather_.capacity = ranks;
-  gather_.drop = true;  // Nothing is dropped, but no combine is then expected.
+  gather_.auxiliary = true;
   gather_.agreed =
       concat("the experts to balance=", balancing.num_experts, ";spare_experts=", balancing.spare_experts,
              ";expert_bytes=", balancing.expert_bytes);

@@ -18,6 +18,7 @@ class HostBalancer {
                const Balancing& balancing);
 
   Routing run(const DispatchArgs& args, const BalanceOutputs& outputs);
+  const Balancing& balancing() const { return balancing_; }
   /// See `Stats::expert_rows`. The queued calls must have ended.
   std::vector<int64_t> expert_rows() const;
 

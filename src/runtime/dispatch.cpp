@@ -208,12 +208,12 @@ void HostDispatcher::prepare(Work& work, bool split) {
   plan.bad_ids =
       call.has_packet ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
   plan.signature = sign(work) | (args.flag ? Signature::kFlag : 0);
-  errors_.check_earlier_calls(Moment::kDispatch, args.stream);
+  errors_.check_earlier_calls(Moment::kDispatch, args.stream, args.auxiliary);
   log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1,
       args.route ? " repeats" : " makes", " route ", Route::Plan::of(work.got.route)->number, ", with ",
       args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
   max_local_experts_ = max(max_local_experts_, shape.experts_on(context_.rank));
-  errors_.count_dispatch(work.route.get(), work.sized() && !args.drop);
+  errors_.count_dispatch(work.route.get(), work.sized() && !args.drop && !args.auxiliary);
 }
 
 uint64_t HostDispatcher::sign(const Work& work) {

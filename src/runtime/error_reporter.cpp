@@ -119,7 +119,7 @@ void ErrorReporter::check_failure(Moment moment, Stream stream) {
   }
 }
 
-void ErrorReporter::check_earlier_calls(Moment moment, Stream stream) {
+void ErrorReporter::check_earlier_calls(Moment moment, Stream stream, bool auxiliary) {
   check_failure(moment, stream);
   const char* suffix =
       moment < Moment::kSynchronize ? ". The present call did nothing, and can be made again" : "";
@@ -132,6 +132,7 @@ void ErrorReporter::check_earlier_calls(Moment moment, Stream stream) {
   // After this many dispatches none is expected, unless all routes have theirs and the GPU is just behind.
   constexpr int kMaxOverflowAge = 4;
   if (moment == Moment::kCombine) return;
+  if (auxiliary) return check_combines(suffix, false);
   overflow_age_ = HostMemory::load_flag(&report_.overflow) != 0 ? overflow_age_ + 1 : 0;
   check_combines(suffix,
                  moment != Moment::kDispatch || (overflow_age_ >= kMaxOverflowAge && uncombined_ > 0));

@@ -21,7 +21,7 @@ class ErrorReporter {
   /// With `auto_exclude` they do so first, unless `stream` is being captured or the exchange is closing.
   void check_failure(Moment moment, Stream stream = nullptr);
   /// Also throws, once, for a mistake that a call without a host wait met: a bad id, or too many rows.
-  void check_earlier_calls(Moment moment, Stream stream = nullptr);
+  void check_earlier_calls(Moment moment, Stream stream = nullptr, bool auxiliary = false);
   /// Ends a call or a half. On a synchronous device it throws what went wrong in it.
   void end_call(Moment moment);
 

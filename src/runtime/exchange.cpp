@@ -109,9 +109,11 @@ void Exchange::enable_balancing(const Balancing& balancing) {
                                                    impl_->dispatcher, balancing);
 }
 Routing Exchange::balance(const DispatchArgs& args, const BalanceOutputs& outputs) {
+  return Locked(*impl_)->enabled_balancer().run(args, outputs);
+}
+Replicated Exchange::replicate(const ReplicateArgs& args) {
   const Locked locked(*impl_);
-  if (impl_->balancer == nullptr) reject("the exchange has no spare slots; call enable_balancing first");
-  return impl_->balancer->run(args, outputs);
+  return replicate_weights(impl_->context, impl_->dispatcher, impl_->enabled_balancer().balancing(), args);
 }
 
 RouteDescription Exchange::describe_route(const Route& route) const {

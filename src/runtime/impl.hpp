@@ -5,6 +5,7 @@
 #include "runtime/combine.hpp"
 #include "runtime/dispatch.hpp"
 #include "runtime/regrouper.hpp"
+#include "runtime/replicator.hpp"
 
 namespace ferry {
 
@@ -17,6 +18,11 @@ class Exchange::Impl {
   Impl(const Ticket& ticket, const JoinOptions& options, const MakeDevice& make_device,
        const FindProviders& find_providers);
   ~Impl();
+
+  HostBalancer& enabled_balancer() const {
+    if (balancer == nullptr) reject("the exchange has no spare slots; call enable_balancing first");
+    return *balancer;
+  }
 
   RankContext context;
   ErrorReporter errors{context, [this](const std::vector<int>& ranks) { regrouper.exclude_failed(ranks); }};

@@ -35,7 +35,7 @@ void check_given_ids(const CombineArgs::GivenIds& given_ids, CombineCall& call) 
                         call.token_weights.values};
 }
 
-void check_sum(const CombineArgs& args, CombineCall& call) {
+void check_sum(const CombineArgs& args, const Node& node, CombineCall& call) {
   const Shape& shape = call.route.shape;
   require_range("summation", static_cast<int>(args.summation), 0, static_cast<int>(Summation::kFlat));
   call.summation = args.summation;
@@ -59,6 +59,11 @@ void check_sum(const CombineArgs& args, CombineCall& call) {
   for (const void* bias : args.biases) {
     if (bias == nullptr) continue;
     check_pointer("a bias", bias, call.route.tokens * args.y.columns, size_of(call.type));
+    // Across nodes, `out` holds this node's sum before the biases are read.
+    if (node.across() || bias != args.out) {
+      check_apart(args.out, call.route.tokens * args.y.columns * size_of(call.type), "a bias",
+                  {bias, call.route.tokens, args.y.columns, call.type});
+    }
     (call.biases.count++ == 0 ? call.biases.first : call.biases.second) = static_cast<const std::byte*>(bias);
   }
 }
@@ -103,7 +108,7 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   call.input_stride = y.input_stride;
   call.weights = args.weights;
   call.output = static_cast<std::byte*>(args.out);
-  check_sum(args, call);
+  check_sum(args, node, call);
   call.aligned =
       all_aligned(16, {y.input, args.out, call.biases.first, call.biases.second}, {y.input_stride, y.bytes});
   call.narrow = max(route.shape.num_topk, node.net.other_nodes + 1) + call.biases.count <= 32;

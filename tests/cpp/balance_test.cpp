@@ -277,6 +277,61 @@ TEST_P(Balance, ARefusedDispatchKeepsItsPlan) {
   });
 }
 
+/// Expert e has the weights 1000 e, 1000 e + 1 and so on. A replica's gradient is its weights.
+void check_replicas(Rank& rank, Exchange& exchange, const BalanceCase& given, const Buffer& slot_experts,
+                    int columns) {
+  const std::vector<int> table = rank.download<int>(slot_experts, given.slots());
+  const int first = std::min(rank.index() * given.per_rank(), given.experts());
+  const int local = std::min(given.per_rank(), given.experts() - first);
+  std::vector<float> own;
+  std::vector<float> sums;
+  std::vector<float> replicas;
+  for (int slot = 0; slot < given.slots_per_rank(); ++slot) {
+    const int expert = table[rank.index() * given.slots_per_rank() + slot];
+    for (int value = 1000 * expert; expert >= 0 && value < 1000 * expert + columns; ++value) {
+      (slot < local ? own : replicas).push_back(static_cast<float>(value));
+      if (slot < local) sums.push_back(static_cast<float>(value * std::ranges::count(table, expert)));
+    }
+  }
+  const Buffer weights = rank.upload(own);
+  const Replicated got = exchange.replicate({.weights = {weights.get(), local, columns, Type::kFloat32},
+                                             .slot_experts = static_cast<const int*>(slot_experts.get()),
+                                             .hidden = BalanceCase::kHidden,
+                                             .stream = rank.stream()});
+  CombineArgs back{.y = got.pieces,
+                   .route = got.route,
+                   .out = weights.get(),
+                   .stream = rank.stream(),
+                   .biases = {weights.get()}};
+  Buffer totals = weights;
+  if (std::ranges::max(exchange.nodes()) > 0 && local > 0) {
+    EXPECT_THAT([&] { exchange.combine(back); }, throws<std::invalid_argument>("out overlaps a bias"));
+    totals = rank.allocate(std::ssize(own) * 4);
+    back.out = totals.get();
+  }
+  exchange.combine(back);
+  exchange.synchronize();
+  EXPECT_EQ(got.pieces.count * got.pieces.columns, (given.slots_per_rank() - local) * columns);
+  EXPECT_EQ(rank.download<float>(got.weights, replicas.size()), replicas);
+  EXPECT_EQ(rank.download<float>(totals, sums.size()), sums);
+}
+
+TEST_P(Balance, ReplicatesWeightsAndSumsTheirGradients) {
+  // The ranks have 2, 2, 1 and no experts.
+  const BalanceCase given{{5, 2}, 2, {40, 0, 7, 23}};
+  run(4, [&](Rank& rank) {
+    Exchange exchange = balanced_exchange(rank, given);
+    const BalancedCall call(rank, given, 1);
+    DispatchArgs args = call.args();
+    args.routing = exchange.balance(args, call.outputs());
+    EXPECT_GT(exchange.dispatch(args).rows, 0);
+    exchange.synchronize();
+    const ReplicateArgs too_many{.weights = {nullptr, 3, 8}};
+    EXPECT_THAT([&] { exchange.replicate(too_many); }, throws<std::invalid_argument>("weights has 3 rows"));
+    for (const int columns : {72, 9}) check_replicas(rank, exchange, given, call.slot_experts, columns);
+  });
+}
+
 TEST(BalanceWithANewProcess, FollowsTheNewNodes) {
   const BalanceCase given{{6, 1, 320}, 2, {90, 90, 90}};
   run_ranks({Backend::kCpu, Net::kShuffled}, 3, [&](Rank& rank) {

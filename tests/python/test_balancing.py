@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+import ferry_ep.backend
 import ferry_ep.nn
 import joiners
 from ferry_ep import _native, plan
 from ferry_ep.bench import measure, plot, report
+from ferry_ep.nn._slots import run_experts
 from ranks import ONLY_ON_GPU, on_ranks
 from reference import Job, assert_bits
 from test_plot import session_of
@@ -137,6 +139,15 @@ def test_replicate_takes_any_tensor(rank):
                 assert_bits(spare, torch.stack(want))
 
 
+@on_ranks(4)
+def test_slots_are_added_in_place_on_any_nodes(rank):
+    table = torch.tensor([[3], [0], [0], [-1]], dtype=torch.int32, device=rank.device)
+    totals = torch.full((1, 8), rank.index + 1.0, device=rank.device)
+    with rank.exchange() as ex:
+        ferry_ep.backend.add_from_slots(ex.backend, 10 * totals, totals, table)
+    assert totals.tolist() == [[[51, 2, 3, 14][rank.index]] * 8]
+
+
 @on_ranks(2, across=False)
 def test_an_even_batch_and_a_costly_copy_move_nothing(rank):
     x = torch.ones(100, HIDDEN, device=rank.device)
@@ -234,6 +245,28 @@ def test_a_refused_call_can_be_made_again(rank):
 
 
 @on_ranks(2, across=False)
+def test_replicas_leave_an_overflow_to_the_combine(rank):
+    x, ids = torch.ones(20, HIDDEN, device=rank.device), torch.full((20, TOPK), 2, device=rank.device)
+    with rank.exchange(4, HIDDEN, spare_experts=1) as ex:
+        got = ex.dispatch(x, ids, capacity=[5, 80][rank.index])
+        later = [ex.dispatch(x, ids, capacity=80) for _ in range(3)]
+        for _ in range(4):
+            ex.replicate(x[:2], later[0].route)
+        with pytest.raises(ferry_ep.Error, match="so the combine gave NaN"):  # noqa: PT012
+            ex.combine(got.x, got.route)
+            ex.synchronize()
+
+
+@on_ranks(2, across=False)
+def test_the_ranks_must_replicate_one_shape(rank):
+    with rank.exchange(4, HIDDEN, spare_experts=1) as ex:
+        got = ex.dispatch(*hot_job([20, 9], 4).arguments(rank))
+        with pytest.raises(ferry_ep.Error, match=r"weight is \[2, 3\] on rank 0 and \[3, 2\] on rank 1"):  # noqa: PT012
+            ex.replicate(torch.ones(2, 2 + rank.index, 3 - rank.index, device=rank.device), got.route)
+            ex.synchronize()
+
+
+@on_ranks(2, across=False)
 def test_a_compiled_layer_meets_an_eager_one(rank):
     fast = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with rank.exchange(3, HIDDEN, spare_experts=1, timeout=120) as ex:
@@ -281,6 +314,40 @@ def test_a_model_needs_only_the_argument(rank, mode):
         for ours, theirs in zip(model.layers, unbalanced.layers, strict=True):
             assert_bits(ours.experts.expert_rows, theirs.experts.expert_rows)
         assert model.state_dict().keys() == unbalanced.state_dict().keys()
+
+
+class Trace(torch.overrides.TorchFunctionMode):
+    """Notes the memory that the host reads, and the stream of each GEMM and each map of pieces."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.read, self.steps = device, set(), []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.tolist:
+            self.read.add(args[0].untyped_storage().data_ptr())
+        elif function.__name__ in ("flatten", "matmul"):
+            stream = getattr(torch, self.device.type).current_stream(self.device)
+            self.steps.append((function.__name__ == "matmul", stream))
+        return function(*args, **kwargs or {})
+
+
+@on_ranks(2, across=False)
+def test_a_layer_copies_beside_its_gemms_and_waits_for_no_row(rank):
+    x, ids = (
+        torch.ones(20, HIDDEN, device=rank.device),
+        torch.tensor([[0, 0], [1, 2]] * 10, device=rank.device),
+    )
+    with rank.exchange(4, HIDDEN, spare_experts=1) as ex:
+        experts, got = ferry_ep.nn.Experts(ex, 8), ex.dispatch(x, ids)
+        with Trace(x.device) as trace:
+            run_experts(ex, got, experts, experts._weight_names, experts._compute, x.dtype)
+        if rank.index == 1:
+            assert got.spare_experts.tolist() == [0]
+            assert got.counts.untyped_storage().data_ptr() not in trace.read
+        gemms, copies = ({stream for is_gemm, stream in trace.steps if is_gemm == kind} for kind in (1, 0))
+        assert len(gemms) == len(copies) == 1
+        assert gemms != copies
 
 
 def planned(words):

@@ -1,6 +1,5 @@
 """The arithmetic of the experts: multiplies each row of a dispatch by the matrix of its expert."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -17,8 +16,9 @@ class Linear:
     must still take part in the backward pass.
     """
 
-    def __init__(self, counts: torch.Tensor, dtype: torch.dtype) -> None:
-        self._counts, self._dtype = counts, dtype
+    def __init__(self, counts: torch.Tensor, dtype: torch.dtype, sizes: list[int] | None = None) -> None:
+        """`sizes` are the counts, if the host knows them."""
+        self._counts, self._dtype, self._sizes = counts, dtype, sizes
 
     def __call__(
         self, rows: torch.Tensor, matrices: torch.Tensor, biases: torch.Tensor | None = None
@@ -40,12 +40,10 @@ class Linear:
         if _can_group(matrices):
             ends = self._counts.cumsum(0, dtype=torch.int32)
             return torch.nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
-        parts = zip(rows.split(self.sizes), matrices.unbind(), strict=True)
+        if self._sizes is None:
+            self._sizes = self._counts.tolist()
+        parts = zip(rows.split(self._sizes), matrices.unbind(), strict=True)
         return torch.cat([part @ matrix for part, matrix in parts])
-
-    @functools.cached_property
-    def sizes(self) -> list[int]:
-        return self._counts.tolist()
 
 
 def _can_group(matrices: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 Both have GEMMs of their own, as joining their weights would copy all of them.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from .._exchange import Exchange
-from .._results import Dispatched
+from .._results import Dispatched, Replicas
 from ._linear import Linear
 
 Compute = Callable[[Any, torch.Tensor, Linear], torch.Tensor]
@@ -64,25 +65,62 @@ def run_experts(
     replicator = exchange._replicator
     if replicator is None:
         return compute(holder, got.x, Linear(got.counts, dtype))
-    moves, own, spare = replicator.moves(got.route), {}, {}
+    masked, experts = got.x.dim() == 3, replicator.own_experts
+    moves, own, lent = replicator.moves(got.route, may_wait=not masked), {}, {}
     for name in sorted(names):
-        own[name] = lent = getattr(holder, name)
-        replicator.check(lent)
-        if moves.lent is not None:
-            own[name], lent = _Lend.apply(lent, moves.lent)
-        spare[name] = replicator.send(lent, moves, moves.filled)
+        replicator.check(weight := getattr(holder, name))
+        own[name], lent[name] = (weight, weight) if moves.lent is None else _Lend.apply(weight, moves.lent)
 
-    experts = replicator.own_experts
-    own_linear = Linear(got.counts[:experts], dtype)
+    own_rows, own_sizes, spare_sizes = got.x, None, None
+    if moves.filled > 0:
+        first_spare = experts
+        if not masked:
+            sizes = _counts_on_host(got, moves.replicas)
+            own_sizes, spare_sizes = sizes[:experts], sizes[experts : experts + moves.filled]
+            first_spare = sum(own_sizes)
+        own_rows, spare_rows = got.x.split([first_spare, len(got.x) - first_spare])
+
+    def send() -> dict[str, torch.Tensor]:
+        return {name: replicator.send(weight, moves, moves.filled) for name, weight in lent.items()}
+
+    def compute_own() -> torch.Tensor:
+        return compute(SimpleNamespace(**own), own_rows, Linear(got.counts[:experts], dtype, own_sizes))
+
+    # A graph or compiled code keeps to one stream.
+    spare, y = (send(), compute_own()) if moves.lent is None else _overlap(got.x.device, send, compute_own)
     if moves.filled == 0:
-        y = compute(SimpleNamespace(**own), got.x, own_linear)
         return _Depend.apply(y, *spare.values())  # type: ignore[no-any-return]
-    first_spare = experts if got.x.dim() == 3 else sum(own_linear.sizes)
-    own_rows, spare_rows = got.x.split([first_spare, len(got.x) - first_spare])
-    spare_linear = Linear(got.counts[experts : experts + moves.filled], dtype)
-    return torch.cat(
-        [
-            compute(SimpleNamespace(**own), own_rows, own_linear),
-            compute(SimpleNamespace(**spare), spare_rows, spare_linear),
-        ]
-    )
+    linear = Linear(got.counts[experts : experts + moves.filled], dtype, spare_sizes)
+    return torch.cat([y, compute(SimpleNamespace(**spare), spare_rows, linear)])
+
+
+def _counts_on_host(got: Dispatched, replicas: Replicas) -> list[int]:
+    """Unless the dispatch was traced, this waits for no row."""
+    counts, copied = replicas.counts_on_host or (got.counts, None)
+    if copied is not None:
+        copied.synchronize()
+    return counts.tolist()
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    """Its priority gives a copy the first SMs that the GEMMs leave."""
+    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else torch.cpu.Stream()
+
+
+def _overlap(
+    device: torch.device, send: Callable[[], dict[str, torch.Tensor]], compute: Callable[[], torch.Tensor]
+) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    """Runs `send` on another stream, beside `compute`. Autograd then does the same with their gradients."""
+    streams = getattr(torch, device.type)
+    current, other = streams.current_stream(device), _copy_stream(device)
+    other.wait_stream(current)
+    try:
+        with streams.stream(other):
+            spare = send()
+        for weight in spare.values():
+            if weight.is_cuda:
+                weight.record_stream(current)
+        return spare, compute()
+    finally:
+        current.wait_stream(other)  # What `send` read may be freed after this.

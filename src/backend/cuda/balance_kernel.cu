@@ -17,7 +17,16 @@ __global__ void __launch_bounds__(BalanceCall::kLevels * 32, 1)
   assign_slots(warp, call);
 }
 
-const void* count_entries_kernel() { return reinterpret_cast<const void*>(ferry_count_entries); }
-const void* assign_slots_kernel() { return reinterpret_cast<const void*>(ferry_assign_slots); }
+__global__ void __launch_bounds__(BalanceCall::kLevels * 32, 1)
+    ferry_route_pieces(const __grid_constant__ BalanceCall call) {
+  CudaWarp warp;
+  route_pieces(warp, call);
+}
+
+const void* balance_kernel(BalanceCall::Step step) {
+  if (step == BalanceCall::Step::kCount) return reinterpret_cast<const void*>(ferry_count_entries);
+  if (step == BalanceCall::Step::kAssign) return reinterpret_cast<const void*>(ferry_assign_slots);
+  return reinterpret_cast<const void*>(ferry_route_pieces);
+}
 
 }  // namespace ferry

@@ -70,8 +70,9 @@ const void* row_kernel(Scope scope, Type type, FastPath path) {
 }
 
 std::set<const void*> kernels_for(bool across) {
-  std::set<const void*> kernels{dispatch_layout_kernel(), count_entries_kernel(), assign_slots_kernel(),
-                                plan_kernel(across)};
+  std::set<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
+  using enum BalanceCall::Step;
+  for (const BalanceCall::Step step : {kCount, kAssign, kRoutePieces}) kernels.insert(balance_kernel(step));
   for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
@@ -286,10 +287,8 @@ class CudaDevice final : public Device {
     const ProfilerRange range("ferry balance");
     const size_t bytes = BalanceScratch(call, nullptr, BalanceCall::kLevels).bytes();
     void* argument = const_cast<BalanceCall*>(&call);
-    const void* kernel =
-        call.step == BalanceCall::Step::kCount ? count_entries_kernel() : assign_slots_kernel();
-    check(cudaLaunchKernel(kernel, dim3(std::min(call.sms, call.parts)), dim3(BalanceCall::kLevels * 32),
-                           &argument, bytes, cuda(stream)),
+    check(cudaLaunchKernel(balance_kernel(call.step), dim3(std::min(call.sms, call.parts)),
+                           dim3(BalanceCall::kLevels * 32), &argument, bytes, cuda(stream)),
           "launching a kernel");
   }
 

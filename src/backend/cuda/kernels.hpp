@@ -1,14 +1,13 @@
 // The kernels, for `cudaLaunchKernel`. Each takes a `Node`, its call and, if it moves rows, a geometry.
 #pragma once
 
-#include "common/calls.hpp"
+#include "common/balance_call.hpp"
 
 namespace ferry {
 
-// These three take only their call.
+// These take only their call.
 const void* dispatch_layout_kernel();
-const void* count_entries_kernel();
-const void* assign_slots_kernel();
+const void* balance_kernel(BalanceCall::Step step);
 
 const void* plan_kernel(bool across);
 // The build compiles these once for each scope, as FERRY_SCOPE, so that they compile side by side.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/balance/entries.hpp"
+#include "kernels/balance/pieces.hpp"
 #include "kernels/balance/planner.hpp"
 
 namespace ferry {
@@ -28,7 +29,8 @@ class SlotAssigner {
     for_each_in_block(warp_, call_.slots(), [&](int32_t slot) {
       const int32_t rank = slot / call_.slots_per_rank;
       const int32_t local = slot % call_.slots_per_rank;
-      call_.out.slot_experts[slot] = local < shape_.experts_on(rank) ? rank * shape_.experts_per_rank + local : -1;
+      call_.out.slot_experts[slot] =
+          local < shape_.experts_on(rank) ? rank * shape_.experts_per_rank + local : -1;
     });
     warp_.sync_block(true);
     for_each_in_block(warp_, plan_.count, [&](int32_t move) {
@@ -143,8 +145,10 @@ template <class Warp>
 FERRY_WORK void run_balance(Warp& warp, const BalanceCall& call) {
   if (call.step == BalanceCall::Step::kCount) {
     count_entries(warp, call);
-  } else {
+  } else if (call.step == BalanceCall::Step::kAssign) {
     assign_slots(warp, call);
+  } else {
+    route_pieces(warp, call);
   }
 }
 

@@ -1,0 +1,12 @@
+// `Exchange::replicate`: a dispatch whose tokens are pieces of the weights, and whose experts are the spare
+// slots. A rank's empty slots are its last, which lets the expert layout serve.
+#pragma once
+
+#include "runtime/dispatch.hpp"
+
+namespace ferry {
+
+Replicated replicate_weights(RankContext& context, HostDispatcher& dispatcher, const Balancing& balancing,
+                             const ReplicateArgs& args);
+
+}  // namespace ferry
