@@ -32,9 +32,8 @@ def add_from_slots(
     tokens = cut_into_tokens(totals)
     route = _dispatch(backend, placeholder_rows(tokens, 2), slot_experts, totals.shape[1], num_sms).route
     sums = tokens.flatten(0, 1)
-    bias = (
-        sums.clone() if max(backend.nodes) > 0 else sums
-    )  # Only within one node can a combine add in place.
+    # Only within one node can a combine add in place.
+    bias = sums.clone() if max(backend.nodes) > 0 else sums
     backend.combine(CombineCall(route, cut_into_tokens(slots), out=sums, bias=bias, num_sms=num_sms))
     if tokens.data_ptr() != totals.data_ptr():
         totals.copy_(join_tokens(tokens, *totals.shape))
