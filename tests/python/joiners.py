@@ -245,6 +245,10 @@ def serve_a_hot_expert(own):
     return replicas
 
 
+def libfabric_major(own):
+    return ctypes.CDLL("libfabric.so.1").fi_version() >> 16
+
+
 class _HeapInfo(ctypes.Structure):
     """glibc's `mallinfo2`."""
 

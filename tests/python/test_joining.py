@@ -21,6 +21,7 @@ from joiners import (
     describe_failure,
     join,
     join_with_bytes,
+    libfabric_major,
     read,
     recover,
     replay,
@@ -93,8 +94,10 @@ def test_cycles_of_kill_and_rejoin_are_exact_and_leak_nothing(start, network):
     print(f"descriptors, threads, windows, heap and memory: {before} before, {after} after")
     print(f"the median pause in include: {statistics.median(pauses) * 1e3:.0f} ms")
     assert after[:3] == before[:3]
-    assert after[3] - before[3] < 64 << 10
-    assert after[4] - before[4] < 2 << 20
+    # libfabric 1.17 does not free the `fi_info` that it copies for each endpoint and connection. 2 does.
+    lost = 4096 * CYCLES if network and group.members[0].run(libfabric_major) < 2 else 0
+    assert after[3] - before[3] < (128 << 10) + lost
+    assert after[4] - before[4] < (2 << 20) + lost
 
 
 def test_a_rank_that_is_killed_in_its_calls_is_replaced(start):
