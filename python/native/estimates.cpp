@@ -23,11 +23,13 @@ void construct_estimate(Estimate* self, int64_t ranks, int64_t num_experts, int6
 }  // namespace
 
 void define_estimates(nb::module_& module) {
-  define_enum<RoutingDistribution>(module, "RoutingDistribution", {"UNIFORM", "GROUP_LIMITED", "SKEWED", "ZIPF"});
-  module.def(
-      "draw_routing", [](RoutingDistribution distribution, std::uint64_t model_seed, std::uint64_t seed, int experts, const Ids& ids) {
-        draw_routing(distribution, model_seed, seed, experts, static_cast<int>(ids.shape(1)), {ids.data(), ids.size()});
-      });
+  define_enum<RoutingDistribution>(module, "RoutingDistribution",
+                                   {"UNIFORM", "GROUP_LIMITED", "SKEWED", "ZIPF"});
+  module.def("draw_routing", [](RoutingDistribution distribution, std::uint64_t model_seed,
+                                std::uint64_t seed, int experts, const Ids& ids) {
+    draw_routing(distribution, model_seed, seed, experts, static_cast<int>(ids.shape(1)),
+                 {ids.data(), ids.size()});
+  });
 
   nb::class_<Footprint>(module, "Footprint")
       .def_ro("window_bytes", &Footprint::window_bytes)

@@ -344,7 +344,8 @@ void PendingCall::make_result() {
     const auto& route_type = form().launcher().route_type;
     nb::object shape = route_type.get(route, kRouteShape);
     if (form().waits_on_host) shape = call_method(launch_, "fit_to_rows", shape, outputs());
-    route = route_type.make({started_, shape, route_type.get(route, kRouteBackend), route_type.get(route, kRouteReplicas)});
+    route = route_type.make(
+        {started_, shape, route_type.get(route, kRouteBackend), route_type.get(route, kRouteReplicas)});
   }
   result_ = dispatched(route);
 }

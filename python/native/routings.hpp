@@ -21,7 +21,7 @@ enum class RoutingDistribution {
   kUniform,
   kGroupLimited,  ///< As DeepSeek-V3: within 4 of 8 groups of experts, while those have any left.
   kSkewed,        ///< By Zipf's law, so that the first ranks hold the hot experts.
-  kZipf,  ///< The same, with the experts in an order that is drawn once for all ranks.
+  kZipf,          ///< The same, with the experts in an order that is drawn once for all ranks.
 };
 
 /// The C++ standard fixes the engine's sequence, but not the results of its distributions. So this class has
@@ -111,22 +111,23 @@ inline std::vector<int> by_popularity(RoutingDistribution distribution, std::uin
 }
 
 /// Fills `ids`, which is [tokens][topk], with distinct experts for each token. All ranks share `model_seed`.
-inline void draw_routing(RoutingDistribution distribution, std::uint64_t model_seed, std::uint64_t seed, int experts, int topk,
-                         std::span<std::int64_t> ids) {
+inline void draw_routing(RoutingDistribution distribution, std::uint64_t model_seed, std::uint64_t seed,
+                         int experts, int topk, std::span<std::int64_t> ids) {
   require_range("num_experts", experts, 1, kMaxExperts);
   require_range("topk", topk, 1, std::min(experts, kMaxTopk));
   Rng rng(seed);
   const ZipfSampler zipf(experts);
   const std::vector<int> order = by_popularity(distribution, model_seed, experts);
-  const bool by_zipf = distribution == RoutingDistribution::kSkewed || distribution == RoutingDistribution::kZipf;
+  const bool by_zipf =
+      distribution == RoutingDistribution::kSkewed || distribution == RoutingDistribution::kZipf;
   GroupSampler groups(experts);
   std::vector<std::int64_t> last_token(experts, -1);
   for (std::int64_t token = 0; token < std::ssize(ids) / topk; ++token) {
     const int in_groups = distribution == RoutingDistribution::kGroupLimited ? groups.select_groups(rng) : 0;
     for (int column = 0; column < topk;) {
-      const int expert = column < in_groups                             ? groups.draw(rng)
-                         : by_zipf ? order[zipf.draw(rng)]
-                                                                        : rng.below(experts);
+      const int expert = column < in_groups ? groups.draw(rng)
+                         : by_zipf          ? order[zipf.draw(rng)]
+                                            : rng.below(experts);
       if (std::exchange(last_token[expert], token) != token) ids[token * topk + column++] = expert;
     }
   }

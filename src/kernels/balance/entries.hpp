@@ -78,13 +78,15 @@ FERRY_WORK void count_entries(Warp& warp, const BalanceCall& call) {
                     if (cell.expert >= 0) warp.add(counts + cell.expert, 1);
                   });
     warp.sync_block(true);
-    for_each_in_block(warp, experts,
-                      [&](int32_t expert) { call.memory.part_counts[part * experts + expert] = counts[expert]; });
+    for_each_in_block(warp, experts, [&](int32_t expert) {
+      call.memory.part_counts[part * experts + expert] = counts[expert];
+    });
   }
 
   // The block's barriers carry the other warps' accesses into the first warp's arrival, and out of it.
   warp.sync_block(true);
-  if (!warp.sync_block(warp.warp_in_block() != 0 || arrives_last(warp, call.memory.arrivals, warp.num_blocks()))) {
+  if (!warp.sync_block(warp.warp_in_block() != 0 ||
+                       arrives_last(warp, call.memory.arrivals, warp.num_blocks()))) {
     return;
   }
   for_each_in_block(warp, call.row_words(), [&](int32_t word) {
