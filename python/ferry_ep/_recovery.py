@@ -205,7 +205,7 @@ class Recovery:
         """
         backend = self._backend
         _checks.tensor("mask_status", mask_status, backend.device, (backend.ranks,), "[ranks]", torch.int32)
-        with self._lock:
+        with self._lock, torch.inference_mode():  # The tensor may have been made in that mode.
             is_eager = not backend.capturing()
             may_be_replaying = self._captured and self._members.in_group
             if is_eager and may_be_replaying and not (self._native.failed() or self._native.awaited()):

@@ -19,7 +19,8 @@ def layer(rank, recovery, before_combine=lambda: None):
 
 
 def masks_of(rank, recovery):
-    status = torch.empty(rank.size, dtype=torch.int32, device=rank.device)
+    with torch.inference_mode():  # vLLM makes it in a step, and asks again outside one.
+        status = torch.empty(rank.size, dtype=torch.int32, device=rank.device)
     recovery.query_masks(status)
     return status.tolist()
 
