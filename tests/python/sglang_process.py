@@ -38,7 +38,8 @@ class Placeholder(type):
 def placeholder(name):
     if name.startswith("_"):
         raise AttributeError(name)
-    return Placeholder(name, (), {"__init_subclass__": lambda cls, **_: None})
+    # SGLang sets an option of a ZeroMQ context as it is imported.
+    return Placeholder(name, (), {"__init_subclass__": lambda cls, **_: None, "set": lambda *_: None})
 
 
 class PlaceholderImporter:

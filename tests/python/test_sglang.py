@@ -361,19 +361,30 @@ def test_a_silent_rank_becomes_inactive(rank):
 
 
 @on_drop_in(2, across=False)
-def test_a_replay_raises_an_earlier_failure(rank):
+def test_nothing_uses_the_results_of_a_failed_step(rank):
     with (
         mock.patch.dict(os.environ, FERRY_TIMEOUT="1.5"),
         serving(rank, "native", deepep_mode="low_latency") as (layer, begin_step),
     ):
+        from sglang.srt.disaggregation.prefill import SchedulerDisaggregationPrefillMixin
+        from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+
         layer.dispatcher.prebuild()
         begin_step([6, 3])
+        streamer = mock.Mock(defer_outputs=False)
+        SchedulerOutputStreamer.stream_output(streamer, [], False)
+        streamer._stream_output_generation.assert_called_once()
         if rank.index == 0:
             with contextlib.suppress(ferry_ep.PeerError):  # On a GPU, it only queues the calls.
                 layer.block(layer.batch([6, 3]))
             rank.wait_for_device()
-            with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer"):
-                torch.cuda.CUDAGraph.replay(None)
+            for use in (
+                lambda: torch.cuda.CUDAGraph.replay(None),
+                lambda: SchedulerOutputStreamer.stream_output(streamer, [], False),
+                lambda: SchedulerDisaggregationPrefillMixin._send_kv(None, None, 0),
+            ):
+                with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer"):
+                    use()
         dist.barrier()
 
 

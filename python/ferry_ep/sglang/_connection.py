@@ -82,7 +82,7 @@ def connect(shape: Shape, device: torch.device, round_once: bool = False) -> Con
 
 
 def raise_failures(*args: object, **kwargs: object) -> None:
-    """Runs before each replay of a graph. Otherwise decode would go on sampling from a failed call's NaN."""
+    """On a GPU a failed call only gives NaN, from which SGLang would sample. This waits only after one."""
     for exchange, recovery in connections().values():
         if recovery is None:
             exchange.check()

@@ -2,12 +2,19 @@
 
 import logging
 import pkgutil
-from typing import Any
+from typing import Any, Final
 
 from . import _seams
 from ._seams import DEEPEP
 
 logger = logging.getLogger(__name__)
+
+# The results of a failed step must reach no later step, no client and no server that decodes.
+_USES_OF_RESULTS: Final = (
+    "torch.cuda.CUDAGraph.replay",
+    "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output",
+    "sglang.srt.disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv",
+)
 
 
 def install() -> None:
@@ -42,7 +49,7 @@ def install() -> None:
                 _warn_if_unused,
                 HookType.BEFORE,
             ),
-            ("torch.cuda.CUDAGraph.replay", raise_failures, HookType.BEFORE),
+            *((target, raise_failures, HookType.BEFORE) for target in _USES_OF_RESULTS),
         ]
         # SGLang would only log a target that is missing, and apply the other hooks.
         for target, _, _ in hooks:
