@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+import time
 import types
 
 import pytest
@@ -17,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization.utils import mxfp8_utils
 from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as nvfp4
 
+import ferry_ep
 from engines import forked, free_port, manager, on_engines
 
 NATIVE = {"FERRY_VLLM": "1"}
@@ -53,8 +55,8 @@ class Layer:
         comes = (ids // 4 == rank).any(1)
         self.rows, self.row_ids = x[comes], ids[comes].where(ids[comes] // 4 == rank, -1)
 
-    def step(self):
-        metadata = DPMetadata(torch.tensor(TOKENS))
+    def step(self, tokens=TOKENS):
+        metadata = DPMetadata(torch.tensor(tokens))
         return override_forward_context(create_forward_context(None, self.config, dp_metadata=metadata))
 
     def prepare(self, deferred=False):
@@ -167,6 +169,51 @@ def test_formats(model):
     on_engines(model, body, 2, NATIVE)
 
 
+def warm_up(llm, forward):
+    """The worker's own run to measure its memory, which a CPU would skip."""
+
+    def run(worker):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(worker, "_should_warm_up_model", lambda: True)
+            patch.setattr(worker.model_runner, "warming_up_model", forward)
+            worker.determine_available_memory()
+
+    llm.collective_rpc(lambda wrapper: run(wrapper.worker))
+
+
+def pooled():
+    """The end of a pooling model's step, in which vLLM itself asks for no fault."""
+    from vllm.v1.worker.gpu.async_utils import AsyncPoolingOutput
+
+    stream = torch.cuda.current_stream()
+    return AsyncPoolingOutput(types.SimpleNamespace(), [], [], stream, stream).get_output()
+
+
+def pass_on(hidden_states):
+    """This worker stands for two stages of a pipeline."""
+    from vllm.distributed import pp_transport
+
+    sent = {}
+    link = types.SimpleNamespace(
+        send=lambda tensors, _: sent.update(tensors), recv=lambda _: types.SimpleNamespace(tensors=sent)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_PP_TRANSPORT", "nccl")
+        patch.setattr("vllm.distributed.parallel_state._PP", types.SimpleNamespace(world_size=2))
+        patch.setattr(pp_transport, "NcclTransport", lambda *_: link)
+        transport = pp_transport.create_pp_transport(None, None)
+    transport.send({"hidden_states": hidden_states, "counts": torch.ones(1, dtype=torch.int32)}, None)
+    return transport.recv(None).tensors["hidden_states"]
+
+
+def check_that_later_stages_hear_of_it():
+    assert pass_on(torch.ones(2, 2, dtype=torch.bfloat16)).tolist() == [[0, 1], [1, 1]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(manager(), "calls", {})  # The later stage's own exchange has not failed.
+        with pytest.raises(ferry_ep.Error, match="an earlier pipeline stage has failed"):
+            pooled()
+
+
 def test_direct_combine_and_a_late_rank(model):
     def round_trip(layer):
         with layer.step():
@@ -176,9 +223,10 @@ def test_direct_combine_and_a_late_rank(model):
 
     def body(llm, rank):
         layer = Layer(llm, rank, 100)
-        get_ep_group().barrier()
+        warm_up(llm, lambda: time.sleep(rank * (timeout + 1)) or round_trip(layer))
         assert torch.equal(round_trip(layer), 2 * layer.x)
         assert not manager().query_fault()
+        assert pooled().pooler_output == []
         assert (
             layer.calls.allocate_fused_expert_output((9999, 9999), torch.bfloat16, "cpu", NO_REDUCTION)
             is None
@@ -193,13 +241,30 @@ def test_direct_combine_and_a_late_rank(model):
             get_ep_group().barrier()
         assert manager().query_fault()
         assert manager().query_active_mask().tolist() == [0, 1]
+        for end_of_a_step in (pooled, lambda: warm_up(llm, lambda: round_trip(layer))):
+            with pytest.raises(ferry_ep.Error, match=r"the all-to-all has failed: .*timeout of 5 s"):
+                end_of_a_step()
+        check_that_later_stages_hear_of_it()
 
         manager().clean_buffers()
         manager().regroup()
         assert torch.equal(round_trip(layer), 2 * layer.x)
         assert not manager().query_fault()
+        assert torch.equal(pass_on(layer.x.clone()), layer.x)
+        assert pooled().pooler_output == []
 
-    on_engines(model, body, 2, NATIVE, all2all_timeout_seconds=5)
+        # vLLM gives a rank that is alone the same tensor for the experts' results and for their sums.
+        manager().update_mask(1)
+        manager().regroup()
+        if rank == 0:
+            with layer.step([TOKENS[0], 0]):
+                x, _, _, ids, weights = layer.prepare()
+                out = x.clone()
+                layer.calls.finalize(out, out, weights, ids, False, NO_REDUCTION)
+            assert torch.equal(out, layer.x * (layer.ids < 4).any(1, keepdim=True))
+
+    timeout = 5
+    on_engines(model, body, 2, NATIVE, all2all_timeout_seconds=timeout)
 
 
 def test_a_new_group_of_elastic_ep_gets_its_own_exchange(model):
@@ -253,6 +318,11 @@ def add_parameter():
             lambda: None,
             {"additional_config": {"ferry": {"tokens": 1}}},
             "is {'tokens': 1}; pass .* max_tokens",
+        ),
+        (
+            lambda: None,
+            {"moe_backend": "flashinfer_moe_ep_cutedsl"},
+            "FERRY_VLLM is on, so nixl_ep stands for Ferry",
         ),
     ],
 )

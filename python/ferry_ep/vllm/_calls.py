@@ -19,13 +19,20 @@ class Calls:
     ) -> None:
         self.exchange, self.fault_tolerant = exchange, fault_tolerant
         self.overlap_sms = exchange.num_sms
-        self.failed_ranks: list[int] | None = None  # From a failure until the ranks regroup.
+        self.failure: ferry_ep.PeerError | None = None  # Until the ranks regroup.
+        self.barrier: Callable[[], object] | None = None  # Precedes each call while the engine warms up.
         self._tokens_in_halves = tokens_in_halves
         self._pool = exchange.empty(direct_bytes, torch.uint8)
         device = self._pool.device
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def run(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Makes a whole call, or a send half."""
+        if self.barrier and not (self._stream is not None and torch.cuda.is_current_stream_capturing()):
+            self.barrier()
+        return self._guarded(call, *args, **kwargs)
+
+    def _guarded(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Gives None for a failure, if the step must reach its end. vLLM then hears of it from `query_fault`.
 
         After an exception the other micro-batch, or the other workers of a tensor-parallel group that is to
@@ -36,13 +43,13 @@ class Calls:
         return self.noting_failure(call, *args, **kwargs)
 
     def noting_failure(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.failed_ranks is not None:
+        if self.failure is not None:
             return None
         try:
             return call(*args, **kwargs)
         except ferry_ep.PeerError as error:
             logger.error("%s", error)
-            self.failed_ranks = error.ranks
+            self.failure = error.with_traceback(None)  # Its frames hold the step's tensors.
             return None
 
     def start(
@@ -55,7 +62,7 @@ class Calls:
         """
         if tokens <= self._tokens_in_halves:
             pending = self.run(send, *args, **kwargs)
-            return functools.cache(lambda: None if pending is None else self.run(pending.receive))
+            return functools.cache(lambda: None if pending is None else self._guarded(pending.receive))
         if self._stream is None:
             result = self.run(whole, *args, **kwargs)
             return lambda: result

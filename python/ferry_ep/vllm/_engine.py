@@ -36,7 +36,7 @@ def _choose_ferry(create: Callable[..., Any], arguments: Any, *args: Any, **kwar
         if arguments.all2all_backend not in ("auto", ENGINE_NAME):
             logger.warning("FERRY_VLLM is on, so Ferry takes the place of %s.", arguments.all2all_backend)
         arguments.all2all_backend = ENGINE_NAME
-    config = create(arguments, *args, **kwargs)
+    config = _explaining_names(create, arguments, *args, **kwargs)
     if not (arguments.enable_expert_parallel and config.parallel_config.use_all2all):
         logger.warning(
             "FERRY_VLLM is on, but has no effect: vLLM needs an all-to-all only with "
@@ -45,11 +45,29 @@ def _choose_ferry(create: Callable[..., Any], arguments: Any, *args: Any, **kwar
     return config
 
 
-def _start_worker(init_device: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _explaining_names(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """vLLM refuses a feature by the name of a back end or of its layout, which the user has never typed."""
+    try:
+        return run(*args, **kwargs)
+    except Exception as error:
+        for name in (ENGINE_NAME, LAYER_NAME, "padded_standard"):
+            if name in str(error):
+                raise ValueError(
+                    f"FERRY_VLLM is on, so {name} stands for Ferry in the following. Change what it refuses, "
+                    f"or unset FERRY_VLLM. {error}"
+                ) from error
+        raise
+
+
+def _start_worker(init_device: Callable[..., None], wrapper: Any) -> None:
     """Runs before a worker makes any communicator or layer."""
     with _seams.VLLM.checked():
+        from . import _steps
+
         _install_in_worker()
-    init_device(*args, **kwargs)
+        _steps.install_in(wrapper.worker)
+        _seams.wrap(wrapper.worker, "load_model", _explaining_names)
+    init_device(wrapper)
 
 
 @functools.cache
@@ -61,6 +79,7 @@ def _install_in_worker() -> None:
     from vllm.utils.import_utils import resolve_obj_by_qualname
     from vllm.v1.worker.sentinel.gpu_worker_sentinel import WorkerSentinel
 
+    from . import _steps
     from ._manager import FerryAll2AllManager
     from ._prepare_finalize import FerryPrepareAndFinalize
 
@@ -86,8 +105,7 @@ def _install_in_worker() -> None:
     def regroup_after(retry: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # vLLM names the dead ranks one by one, and does not say when it has named the last.
         retry(*args, **kwargs)
-        manager = all2all_utils.get_ep_group().device_communicator.all2all_manager
-        if isinstance(manager, FerryAll2AllManager):
+        if manager := _steps.current_manager():
             manager.regroup()
 
     _seams.wrap(
@@ -95,6 +113,7 @@ def _install_in_worker() -> None:
     )
     _seams.wrap(FusedMoEParallelConfig, "make", rename_for_layer)
     _seams.wrap(WorkerSentinel, "retry", regroup_after)
+    _steps.install()
     # After a change of size, the layers take a new exchange on vLLM's new group.
     _seams.replace(elastic_execute, "can_reuse_fused_moe_kernel", lambda config: False)
     # vLLM defines this name only if DeepEP is installed, so see instead that it still reads it.

@@ -1,8 +1,12 @@
 """A worker's all-to-all manager: it owns the exchanges, and serves vLLM's fault tolerance and checkpoints."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any, Final
 
 import torch
+import torch.distributed as dist
 from vllm.config import get_current_vllm_config
 from vllm.distributed.device_communicators.base_device_communicator import All2AllManagerBase
 
@@ -11,6 +15,7 @@ import ferry_ep
 from .._engines import PREFILL_TOKENS, default_timeout
 from . import _seams
 from ._calls import Calls
+from ._pipeline import EarlierStages
 
 _OPTIONS: Final = ("direct_bytes", "max_tokens", "num_sms")
 _SHAPE: Final = {"num_experts", "hidden", "num_topk", "num_max_tokens_per_rank", "use_fp8_dispatch"}
@@ -55,6 +60,7 @@ class FerryAll2AllManager(All2AllManagerBase):
         )
         self.calls: dict[int, Calls] = {}  # By the number of experts, which is seldom more than one.
         self._masked: set[int] = set()
+        self.earlier_stages = EarlierStages(device)
 
     def get_handle(self, kwargs: dict[str, Any]) -> Calls:
         if kwargs.keys() != _SHAPE:
@@ -98,9 +104,35 @@ class FerryAll2AllManager(All2AllManagerBase):
         for calls in self.calls.values():
             calls.overlap_sms = min(num_sms, calls.exchange.num_sms)
 
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Ranks compile for different times, so they wait for each other on the host, where that is no fault.
+
+        A failure is raised even if the engine is to recover, since graphs captured after it lack the calls.
+        """
+        for calls in self.calls.values():
+            calls.barrier = functools.partial(dist.barrier, self.cpu_group)
+        try:
+            yield
+        finally:
+            for calls in self.calls.values():
+                calls.barrier = None
+        for calls in self.calls.values():
+            calls.noting_failure(calls.exchange.synchronize)
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """For the steps that have ended. It waits only after a failure."""
+        for calls in self.calls.values():
+            calls.noting_failure(calls.exchange.check)
+            if calls.failure is not None:
+                raise ferry_ep.Error(f"the all-to-all has failed: {calls.failure}")
+        if self.earlier_stages.failed:
+            raise ferry_ep.Error("the all-to-all of an earlier pipeline stage has failed")
+
     def query_fault(self) -> torch.Tensor:
         """vLLM asks in every step, so this only queues work."""
-        if not self.calls or any(calls.failed_ranks is not None for calls in self.calls.values()):
+        if not self.calls or any(calls.failure is not None for calls in self.calls.values()):
             return torch.full((), bool(self.calls), device=self._device)
         return torch.cat([calls.exchange.status for calls in self.calls.values()]).any()
 
@@ -109,7 +141,7 @@ class FerryAll2AllManager(All2AllManagerBase):
         ranks = set(self._masked)
         for calls in self.calls.values():
             calls.noting_failure(calls.exchange.synchronize)
-            ranks.update(calls.failed_ranks or ())
+            ranks.update(() if calls.failure is None else calls.failure.ranks)
         flags = [rank in ranks for rank in range(self.world_size)]
         return torch.tensor(flags, dtype=torch.int32, device=self._device)
 
@@ -124,7 +156,8 @@ class FerryAll2AllManager(All2AllManagerBase):
         for calls in self.calls.values():
             calls.exchange.step = 0  # vLLM discards the failed step on all ranks.
             calls.exchange.exclude(self._masked)
-            calls.failed_ranks = None
+            calls.failure = None
+        self.earlier_stages.clear()
 
     def disconnect_failed_ranks(self, ranks: list[int]) -> None:
         """vLLM asks this of the borrowed name, after `regroup` has dropped the connections."""

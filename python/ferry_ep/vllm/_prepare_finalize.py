@@ -199,7 +199,7 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
             fused_expert_output, topk_weights, topk_ids, apply_router_weight_on_input, weight_and_reduce_impl
         )
         route = self._routes.pop(dbo_current_ubatch_id())
-        self._calls.run(self._exchange.combine, y, route, out=output)
+        self._calls.run(self._exchange.combine, _apart(y, output), route, out=output)
         self._fill_after_fault(output)
 
     def finalize_async(
@@ -217,7 +217,9 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         dbo_maybe_run_recv_hook()  # vLLM leaves it to the back end to end the other micro-batch's call here.
         exchange, route = self._exchange, self._routes.pop(dbo_current_ubatch_id())
         tokens = max(self._batches(len(output)))
-        end = self._calls.start(exchange.combine, exchange.send_combine, tokens, y, route, out=output)
+        end = self._calls.start(
+            exchange.combine, exchange.send_combine, tokens, _apart(y, output), route, out=output
+        )
 
         def receive() -> None:
             end()
@@ -228,10 +230,15 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     def _fill_after_fault(self, output: Tensor) -> None:
         """A failed combine gives NaN. An engine that is to recover must not get that into its KV cache."""
         calls = self._calls
-        if calls.failed_ranks is not None:
+        if calls.failure is not None:
             output.fill_(0 if calls.fault_tolerant else torch.nan)
         elif calls.fault_tolerant:
             output.masked_fill_(self._exchange.status.view(torch.bool)[0], 0)
+
+
+def _apart(y: Tensor, output: Tensor) -> Tensor:
+    """vLLM lets the experts write into the output if the shapes agree, as when no other rank has tokens."""
+    return y.clone() if y is output else y
 
 
 def _reduced(y: Tensor, weights: Tensor, ids: Tensor, weights_on_input: bool, reduction: Any) -> Tensor:
