@@ -64,7 +64,7 @@ def test_native_overlaps_micro_batches_and_shared_experts_across_nodes(model, co
     assert_equal_to(control, on_engines(model, body, 2, NATIVE | TWO_NODES, **options), batches)
 
 
-def test_native_with_eplb(model, control):
+def test_native_with_eplb_and_experts_that_know_no_padding(model, control):
     def body(llm, rank):
         (state,) = llm.collective_rpc(lambda worker: worker.model_runner.eplb_state)[0].model_states.values()
         before = state.physical_to_logical_map.clone()
@@ -74,7 +74,7 @@ def test_native_with_eplb(model, control):
 
     eplb = {"num_redundant_experts": 2, "window_size": 2, "step_interval": 3, "use_async": False}
     options = {"enable_eplb": True, "eplb_config": eplb | {"communicator": "torch_gloo"}}
-    assert_equal_to(control, on_engines(model, body, 2, NATIVE, **options))
+    assert_equal_to(control, on_engines(model, body, 2, NATIVE | {"FERRY_TEST_NO_PADDING": "1"}, **options))
 
 
 def test_native_with_sequence_parallelism(model, control):

@@ -14,6 +14,7 @@ from vllm.distributed import get_ep_group
 from vllm.forward_context import DPMetadata, create_forward_context, override_forward_context
 from vllm.model_executor.layers.fused_moe import all2all_utils, utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization.utils import mxfp8_utils
 from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as nvfp4
@@ -45,7 +46,10 @@ class Layer:
             self.calls = all2all_utils.maybe_make_prepare_finalize(self.moe, self.quantization)
         self.calls.post_init_setup(
             types.SimpleNamespace(
-                quant_config=self.quantization, moe_config=moe, expects_unquantized_inputs=False
+                quant_config=self.quantization,
+                moe_config=moe,
+                expects_unquantized_inputs=False,
+                activation_format=lambda: FusedMoEActivationFormat.PaddedStandard,
             )
         )
         x = torch.randn(sum(TOKENS), hidden, generator=torch.Generator().manual_seed(0)).bfloat16()

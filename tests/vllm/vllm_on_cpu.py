@@ -77,7 +77,8 @@ def _replace_experts():
 
         @staticmethod
         def activation_format():
-            return mk.FusedMoEActivationFormat.PaddedStandard
+            formats = mk.FusedMoEActivationFormat
+            return formats.Standard if "FERRY_TEST_NO_PADDING" in os.environ else formats.PaddedStandard
 
         def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **others):
             owned = (
@@ -87,6 +88,9 @@ def _replace_experts():
             )
             counts = getattr(others["expert_tokens_meta"], "expert_num_tokens", None)
             assert counts is None or counts.tolist() == [(topk_ids == e).sum() for e in owned]
+            if "FERRY_TEST_NO_PADDING" in os.environ:
+                assert (topk_ids >= 0).all()
+                assert not hidden_states[(expert_map[topk_ids] < 0).all(1)].any()
             output.zero_()
             for local, number in enumerate(owned):
                 rows, columns = torch.where(topk_ids == number)

@@ -73,7 +73,7 @@ def _start_worker(init_device: Callable[..., None], wrapper: Any) -> None:
 @functools.cache
 def _install_in_worker() -> None:
     from vllm.distributed.elastic_ep import elastic_execute
-    from vllm.model_executor.layers.fused_moe import all2all_utils
+    from vllm.model_executor.layers.fused_moe import all2all_utils, modular_kernel
     from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
     from vllm.platforms import current_platform
     from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -81,7 +81,7 @@ def _install_in_worker() -> None:
 
     from . import _steps
     from ._manager import FerryAll2AllManager
-    from ._prepare_finalize import FerryPrepareAndFinalize
+    from ._prepare_finalize import FerryPrepareAndFinalize, allow_unpadded_experts
 
     def add_manager(construct: Callable[..., None], communicator: Any, **arguments: Any) -> None:
         ours = (
@@ -112,6 +112,7 @@ def _install_in_worker() -> None:
         resolve_obj_by_qualname(current_platform.get_device_communicator_cls()), "__init__", add_manager
     )
     _seams.wrap(FusedMoEParallelConfig, "make", rename_for_layer)
+    _seams.wrap(modular_kernel.FusedMoEExperts, "is_supported_config", allow_unpadded_experts)
     _seams.wrap(WorkerSentinel, "retry", regroup_after)
     _steps.install()
     # After a change of size, the layers take a new exchange on vLLM's new group.

@@ -39,9 +39,8 @@ class EarlierStages:
     def take_mark(self, inputs: dict[str, Tensor]) -> None:
         first = _first_value(inputs)
         self._failed |= (first == _ALL_BITS).any()
-        first.masked_fill_(
-            self._failed, 0
-        )  # An engine that is to recover must not get NaN into its KV cache.
+        # An engine that is to recover must not get NaN into its KV cache.
+        first.masked_fill_(self._failed, 0)
         self._on_host.copy_(self._failed, non_blocking=True)
 
     def clear(self) -> None:

@@ -4,6 +4,7 @@ Rows arrive in the rank layout. Its capacity is the tokens that all ranks have i
 agreed on already. So no call waits on the host or can overflow, and prefill and decode are the same code.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -35,6 +36,25 @@ _UNUSED: Final = {
 }
 
 
+_FORMATS: Final = mk.FusedMoEActivationFormat
+
+
+def allow_unpadded_experts(
+    is_supported: Callable[..., Any],
+    cls: Any,
+    moe_config: Any,
+    weight_key: Any,
+    activation_key: Any,
+    activation_format: Any,
+) -> Any:
+    """Some experts, such as Marlin's, know no unused rows. They get what DeepEP's normal mode would give."""
+    if activation_format is _FORMATS.PaddedStandard and cls.activation_format() is _FORMATS.Standard:
+        like = dataclasses.replace(moe_config.moe_parallel_config, all2all_backend="deepep_high_throughput")
+        if cls._supports_parallel_config(like):
+            activation_format = _FORMATS.Standard
+    return is_supported(cls, moe_config, weight_key, activation_key, activation_format)
+
+
 @_seams.overriding(
     "post_init_setup",
     "allocate_fused_expert_output",
@@ -45,7 +65,7 @@ _UNUSED: Final = {
     "finalize_async",
 )
 class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
-    activation_format = mk.FusedMoEActivationFormat.PaddedStandard
+    activation_format = _FORMATS.Standard  # All experts of flat batches take it.
 
     def __init__(
         self, buffer: Calls, num_dispatchers: int, num_experts: int, sp_size: int, **unused: object
@@ -62,7 +82,8 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         rank = places.start // len(places)
         self._first_expert = rank * self._fewest + min(rank, self._fuller_ranks)
         self._local_experts = self._fewest + (rank < self._fuller_ranks)
-        self._shared_global_scale = False
+        self._other_expert = 0 if rank else num_experts - 1  # Any that is not on this rank.
+        self._experts_skip_unused, self._shared_global_scale = True, False
         self._routes: dict[int, ferry_ep.Route | None] = {}  # By micro-batch.
 
     @staticmethod
@@ -82,7 +103,8 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         return torch.int32
 
     def post_init_setup(self, fused_experts: Any) -> None:
-        """NVFP4 rows can be quantised on the way only if all ranks' experts have one global scale."""
+        self._experts_skip_unused = fused_experts.activation_format() is _FORMATS.PaddedStandard
+        # NVFP4 rows can be quantised on the way only if all ranks' experts have one global scale.
         config = fused_experts.quant_config
         if config.quant_dtype != "nvfp4" or fused_experts.expects_unquantized_inputs:
             return
@@ -124,7 +146,9 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     ) -> Any:
         config = None if defer_input_quant else quant_config
         arguments = self._dispatch_arguments(a1, topk_weights, topk_ids, apply_router_weight_on_input, config)
-        return self._for_experts(self._calls.run(self._exchange.dispatch, **arguments), a1, arguments, config)
+        with self._unused_rows():
+            got = self._calls.run(self._exchange.dispatch, **arguments)
+        return self._for_experts(got, a1, arguments, config)
 
     def prepare_async(
         self,
@@ -140,11 +164,16 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         config = None if defer_input_quant else quant_config
         arguments = self._dispatch_arguments(a1, topk_weights, topk_ids, apply_router_weight_on_input, config)
         exchange, tokens = self._exchange, max(self._batches(len(a1)))
-        if not dbo_enabled():  # Only another micro-batch has work to run beside a dispatch.
-            got = self._calls.run(exchange.dispatch, **arguments)
-            return lambda: self._for_experts(got, a1, arguments, config)
-        end = self._calls.start(exchange.dispatch, exchange.send_dispatch, tokens, **arguments)
+        with self._unused_rows():
+            if not dbo_enabled():  # Only another micro-batch has work to run beside a dispatch.
+                got = self._calls.run(exchange.dispatch, **arguments)
+                return lambda: self._for_experts(got, a1, arguments, config)
+            end = self._calls.start(exchange.dispatch, exchange.send_dispatch, tokens, **arguments)
         return end, lambda: self._for_experts(end(), a1, arguments, config)
+
+    def _unused_rows(self) -> torch.set_grad_enabled:
+        """A dispatch zeroes them while gradients are enabled. No argument needs a gradient."""
+        return torch.set_grad_enabled(not self._experts_skip_unused)
 
     def _dispatch_arguments(
         self, x: Tensor, weights: Tensor, ids: Tensor, weights_on_input: bool, config: Any
@@ -176,6 +205,14 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
         rows, scales = (got.x, None) if config is None else _quantization.for_experts(got, config)
         ids = got.topk_idx
         assert ids is not None
+        if not self._experts_skip_unused:
+            return (
+                rows,
+                scales,
+                None,
+                (ids + self._first_expert).where(ids >= 0, self._other_expert),
+                got.weights,
+            )
         if self._first_expert:
             ids = ids.add(ids >= 0, alpha=self._first_expert)
         return (
