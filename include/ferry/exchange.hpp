@@ -433,7 +433,8 @@ class FERRY_API Exchange {
   /// `auto_exclude`.
   ///
   /// A new process on another host than its place's node changes the `nodes`, and so voids captured graphs.
-  /// If a member has captured any, such a process is refused, unless that member passes `recapture`.
+  /// If a member has captured any, such a process is refused, unless that member passes `recapture`. Its
+  /// graphs may then be void even if the process is dropped.
   void include(const std::vector<int>& ranks, bool recapture = false);
   /// Local. Returns a ticket for the place of an excluded rank: a secret, which is good for one `join` while
   /// this rank is a member. It carries the `note`, of up to 4,096 bytes.

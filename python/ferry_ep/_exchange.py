@@ -467,7 +467,10 @@ class Exchange:
         clears any failure, so it also serves with no ranks. Routes and pending calls become void. A rank that
         names itself leaves at once. Afterwards, go on from `step`.
         """
-        self._regroup("exclude").exclude(_checks.ranks(ranks))
+        try:
+            self._regroup("exclude").exclude(_checks.ranks(ranks))
+        finally:
+            self._backend.read_properties()  # It undoes any nodes that a failed `include` has left.
 
     def include(self, ranks: Iterable[int], *, recapture: bool = False) -> None:
         """Like `exclude`, but lets these ranks back in. They call it too, or `join`.

@@ -85,6 +85,11 @@ class Recovery:
                 "the exchange has spare_experts, but ranks that skip a peer would make different plans; "
                 "construct it without"
             )
+        if exchange.rank in exchange.excluded:
+            raise ValueError(
+                f"the exchange's rank, {exchange.rank}, is excluded, so its sums would lack the other ranks' "
+                f"experts; call include([{exchange.rank}]) first"
+            )
         self._exchange, self._backend = exchange, exchange.backend
         self._masks = _Masks(self._backend.ranks, self._backend.device)
         self._members = Membership(self._backend)

@@ -68,6 +68,7 @@ void Admission::prepare(const Ticket& ticket, WindowManager& windows, const Sett
 }
 
 void Admission::run(const Group& group, const RankSet& excluded, bool returning, bool keeps_graphs) {
+  if (previous_) undo(group);
   const GroupLayout& own = windows().layout();
   const std::vector<Standing> all = agree(group, [&] {
     return Standing{own.serial, context_.is_new, returning, keeps_graphs && !returning};
@@ -109,11 +110,22 @@ void Admission::run(const Group& group, const RankSet& excluded, bool returning,
     layout.set_nodes(nodes);
     layout.pushes = windows().agree_on_pushes(group, nodes);
   }
-  {
-    const std::scoped_lock lock(context_.windows_mutex);
-    windows().arrange(layout);
-    if (transport) windows().use_transport(group, *transport);
+  if (!returning) {
+    previous_ = Previous{own, std::nullopt};
+    if (const SelectedTransport* used = windows().transport()) previous_->transport = *used;
   }
+  const std::scoped_lock lock(context_.windows_mutex);
+  windows().arrange(layout, context_.device->captured());
+  if (transport) windows().use_transport(group, *transport);
+}
+
+/// If some member did open its windows, its layout is the later one, and `run` spreads it again.
+void Admission::undo(const Group& group) {
+  const std::scoped_lock lock(context_.windows_mutex);
+  // Nodes that changed got new windows, on which no call has run.
+  windows().arrange(previous_->layout, false);
+  if (previous_->transport) windows().use_transport(group, *previous_->transport);
+  previous_.reset();
 }
 
 SelectedTransport Admission::find_transport(const Group& present, const Nodes& nodes,

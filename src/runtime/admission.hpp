@@ -18,10 +18,19 @@ class Admission {
                       const FindProviders& find_providers);
 
   /// Collective, while the windows are closed. It does nothing unless some rank is new, or has missed one.
-  /// With `keeps_graphs` the nodes must not change. Throws `SetupError` before it has changed anything.
+  /// With `keeps_graphs` the nodes must not change. It first undoes an earlier run that was not committed,
+  /// since the members may lack the memory or the network for the nodes that it chose.
   void run(const Group& group, const RankSet& excluded, bool returning, bool keeps_graphs);
+  /// Call this once the new windows are open.
+  void commit() { previous_.reset(); }
 
  private:
+  struct Previous {
+    GroupLayout layout;
+    std::optional<SelectedTransport> transport;
+  };
+
+  void undo(const Group& group);
   /// These two are collective over `present`, the ranks that are present in `nodes`.
   SelectedTransport find_transport(const Group& present, const Nodes& nodes, GroupLayout::Transport& chosen);
   SelectedTransport keep_transport(const Group& present, const Nodes& nodes,
@@ -29,6 +38,7 @@ class Admission {
   WindowManager& windows() const { return context_.windows.front(); }
 
   RankContext& context_;
+  std::optional<Previous> previous_;  ///< What a member had before the run that is not committed.
 };
 
 }  // namespace ferry

@@ -18,7 +18,7 @@ struct Locked {
 };
 
 Config config_for(const Ticket& ticket, const JoinOptions& options) {
-  if (options.wait_seconds) require_timeout("the time to wait", *options.wait_seconds);
+  if (options.wait_seconds) require_timeout("the timeout of join", *options.wait_seconds);
   Config config = ticket.invitation.config;
   if (!options.device.empty()) config.device = options.device;
   config.on_wait = options.on_wait;

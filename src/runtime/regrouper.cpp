@@ -4,7 +4,6 @@
 
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
-#include "runtime/admission.hpp"
 
 namespace ferry {
 
@@ -188,8 +187,9 @@ std::string Regrouper::regroup(std::optional<RankSet> excluded, Options options)
       const Group group = context_.fault_manager.group(on_wait);
       keeps_routes = std::ranges::count(agree(group, [&] { return uint8_t{keeps_routes}; }), 0) == 0;
       in_step = context_.step.agree(group, returning);
-      Admission(context_).run(group, excluded_, returning, context_.device->captured() && !options.recapture);
+      admission_.run(group, excluded_, returning, context_.device->captured() && !options.recapture);
       context_.open_windows(group, excluded_);
+      admission_.commit();
       if (arriving.any()) {
         // No rank goes on with the new ones until all count them, or two sides could each find a majority.
         context_.fault_manager.settle();

@@ -2,6 +2,7 @@
 // `Exchange` documents the public methods.
 #pragma once
 
+#include "runtime/admission.hpp"
 #include "runtime/call_order.hpp"
 
 namespace ferry {
@@ -47,6 +48,7 @@ class Regrouper {
   RankContext& context_;
   ErrorReporter& errors_;
   CallOrder& order_;
+  Admission admission_{context_};
   RankSet excluded_;
   RankSet to_exclude_;                                ///< Named in an `exclude` that has not succeeded yet.
   std::optional<RankSet> masked_;                     ///< Once `set_masked` has been called.

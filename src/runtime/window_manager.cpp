@@ -59,14 +59,14 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
   connect(places, nodes);
   agree(group, [&] { status_ = device.allocate_status(); });
   layout.pushes = agree_on_pushes(places, nodes);
-  arrange(layout);
+  arrange(layout, false);
 }
 
 WindowManager::WindowManager(int rank, Config config, const Settings& settings, Device& device,
                              const GroupLayout& layout)
     : WindowManager(rank, std::move(config), settings, device) {
   status_ = device.allocate_status();
-  arrange(layout);
+  arrange(layout, false);
 }
 
 WindowManager::WindowManager(const Group& group, Config config, const WindowManager& previous)
@@ -104,13 +104,14 @@ std::vector<uint8_t> WindowManager::agree_on_pushes(const Group& group, const No
   return pushes;
 }
 
-void WindowManager::arrange(const GroupLayout& layout) {
+void WindowManager::arrange(const GroupLayout& layout, bool in_graphs) {
   const bool moves = layout.node_of != layout_.node_of || layout.pushes != layout_.pushes;
   layout_ = layout;
   if (!moves) return;
-  drop_windows(device_.captured() || node_.await_readers);
+  drop_windows(in_graphs || node_.await_readers);
+  pool_.reset();
   released_ = true;
-  placeholder_bytes_ = 0;
+  window_bytes_ = 0;
   nodes_ = layout.nodes();
   const int own_node = nodes_.node_of(node_.group_rank);
   sizes_ = low_latency_sizes(config_, nodes_, std::ranges::max(layout.pushes) != 0);
@@ -224,6 +225,7 @@ void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
   pool_->clear_readers();
   excluded_ = excluded;
   released_ = false;
+  window_bytes_ = own_bytes;
   open_ = true;
 }
 
@@ -268,6 +270,7 @@ std::string WindowManager::why_pinned() const {
 
 void WindowManager::release() {
   device_.trim();
+  device_.prepare_window(0);
   if (released_) return;
   released_ = true;
   message_memory_.clear();
@@ -276,7 +279,7 @@ void WindowManager::release() {
     windows_ = {};
     pool_.reset();
   }
-  placeholder_bytes_ = 0;
+  window_bytes_ = 0;
   std::vector<Device::Range> windows;
   for (size_t rank = 0; rank < windows_.mappings.size(); ++rank) {
     const Mapping& window = windows_.mappings[rank];
@@ -291,13 +294,12 @@ void WindowManager::release() {
   std::byte* own = node_.windows[node_.rank];
   std::vector<Device::Range> kept{{own, sizeof(Control)}};
   if (node_.across()) kept.push_back({own + node_.layout.net_region_offset(), sizeof(Cluster)});
-  placeholder_bytes_ = device_.shrink_windows(windows, kept);
+  window_bytes_ = device_.shrink_windows(windows, kept);
   fail_replays();
 }
 
 int64_t WindowManager::held_bytes() const {
-  return (released_ ? placeholder_bytes_ : windows_.bytes[node_.rank]) + message_memory_bytes_ +
-         (net_context_ ? net_context_->own_bytes() : 0);
+  return window_bytes_ + message_memory_bytes_ + (net_context_ ? net_context_->own_bytes() : 0);
 }
 
 void WindowManager::read_progress(Progress& progress) const {

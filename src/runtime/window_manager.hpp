@@ -5,6 +5,8 @@
 // likes. Where the device allows it they take the old addresses, so that captured graphs stay valid.
 #pragma once
 
+#include <atomic>
+
 #include "bootstrap/group_layout.hpp"
 #include "fault/control_messages.hpp"
 #include "net/network_context.hpp"
@@ -33,8 +35,9 @@ class WindowManager {
   void connect(const Group& group, const Nodes& nodes);
   /// Returns `GroupLayout::pushes`.
   std::vector<uint8_t> agree_on_pushes(const Group& group, const Nodes& nodes) const;
-  /// With other nodes than before, the next windows get new addresses, and a replay of an old graph fails.
-  void arrange(const GroupLayout& layout);
+  /// With other nodes than before, the next windows get new addresses. Any present ones that are `in_graphs`
+  /// stay mapped, so that a replay finds its failure there.
+  void arrange(const GroupLayout& layout, bool in_graphs);
   /// It is collective if the transport posts from kernels.
   void use_transport(const Group& group, const SelectedTransport& transport);
   /// Makes this rank's window ahead of `open`.
@@ -104,12 +107,13 @@ class WindowManager {
 
   Windows windows_;  ///< By rank within the node. With `released_`, only their addresses.
   bool released_ = true;
-  int64_t placeholder_bytes_ = 0;  ///< What lies at those addresses meanwhile.
+  /// Of this rank's window, or of what lies at those addresses meanwhile. Any thread may ask `held_bytes`.
+  std::atomic<int64_t> window_bytes_ = 0;
   bool open_ = false;
-  std::vector<Mapping> message_memory_;  ///< Where it is apart from the windows: see `Connections`.
-  int64_t message_memory_bytes_ = 0;     ///< This rank's.
-  RankSet excluded_;                     ///< When the windows were made.
-  std::vector<Mapping> retired_;         ///< Graphs or excluded ranks may still use them.
+  std::vector<Mapping> message_memory_;            ///< Where it is apart from the windows: see `Connections`.
+  std::atomic<int64_t> message_memory_bytes_ = 0;  ///< This rank's.
+  RankSet excluded_;                               ///< When the windows were made.
+  std::vector<Mapping> retired_;                   ///< Graphs or excluded ranks may still use them.
   std::shared_ptr<DirectPool> pool_;
   /// It uses all of the above. It stays if the nodes become one, because graphs hold its addresses.
   std::unique_ptr<NetworkContext> net_context_;

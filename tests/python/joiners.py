@@ -6,6 +6,7 @@ import datetime
 import gc
 import multiprocessing
 import os
+import resource
 import time
 import traceback
 from pathlib import Path
@@ -174,6 +175,12 @@ def execute(own, code, **names):
     return names.get("ticket")
 
 
+def limit_windows(own, limited):
+    """While `limited`, this process cannot make a larger window than it has."""
+    most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    resource.setrlimit(resource.RLIMIT_FSIZE, (own.ex.window_bytes if limited else most, most))
+
+
 def await_joining(own, rank, present=True):
     for _ in range(PATIENCE * 500):
         if (rank in own.ex.joining) == present:
@@ -291,9 +298,13 @@ def serve_until_a_rank_fails(own):
             serve(own, 0)
 
 
+def wrap_in_recovery(own):
+    own.recovery = ferry_ep.Recovery(own.ex)
+
+
 def recover(own, seed, excluded, unmask=None):
     if not hasattr(own, "recovery"):
-        own.recovery = ferry_ep.Recovery(own.ex)
+        wrap_in_recovery(own)
     if unmask is not None:
         own.recovery.update_mask(unmask, False)
     layer = Layer(own.ex, own.device, seed, 8)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 
-from joiners import Group, call, read, serve
+from joiners import Group, call, limit_windows, read, serve
 
 
 def ip(commands, host=None):
@@ -26,11 +26,25 @@ def group_of(folder, size, **options):
 
 def replace_a_rank(folder, other):
     with group_of(folder, 3) as group:
+        group.kill(1)
+        lack_the_memory_for_a_second_node(group, other)
         for host, nodes in ((other, (0, 1, 0)), (other, (0, 1, 0)), (None, (0, 0, 0))):
-            group.kill(1)
+            if 1 in group.members:
+                group.kill(1)
             print(f"pause {group.include({1: group.invite(1, host=host)}):.3f}")
             assert group.run(read, "nodes") == [nodes] * 3
             group.run(serve, 1)
+
+
+def lack_the_memory_for_a_second_node(group, other):
+    group.members[0].run(limit_windows, True)
+    newcomer = group.invite(1, host=other)
+    for error in group.errors(call, "include", [1]):
+        assert "the group carries on without rank 1: set-up failed on rank 0" in str(error), error
+    assert "the group carries on without this rank" in str(newcomer.error())
+    assert group.run(read, "nodes") == [(0, 0, 0)] * 2
+    group.run(serve, 1, [1])
+    group.members[0].run(limit_windows, False)
 
 
 def fill_a_planned_node(folder, other):

@@ -30,6 +30,7 @@ from joiners import (
     serve_a_hot_expert,
     serve_until_a_rank_fails,
     set_step,
+    wrap_in_recovery,
 )
 from ranks import ONLY_ON_GPU, on_ranks
 from test_network import UNSHARE, has_namespaces
@@ -165,6 +166,19 @@ def test_recovery_takes_a_new_process_when_its_place_is_unmasked(start, device):
     group.run(recover, 4, [0, 3])
 
 
+def test_recovery_refuses_a_new_process_until_it_is_included(start):
+    group = start(1, max_ranks=2, auto_exclude=True)
+    group.run(recover, 0, [1])
+    newcomer = group.new_process()
+    newcomer.run(join, group.members[0].run(call, "invite", 1), wait=False)
+    assert "is excluded, so its sums would lack" in str(newcomer.start(wrap_in_recovery).error())
+    newcomer.run(call, "release")
+    group.start(recover, 1, [], unmask=1)
+    newcomer.run(call, "include", [1])
+    newcomer.run(recover, 1, [])
+    group.results()
+
+
 @ONLY_ON_GPU
 @ON_BOTH_NETWORKS
 def test_graphs_stay_valid(start, device, network):
@@ -202,7 +216,7 @@ def test_a_ticket_is_never_shown(start, capfd):
         (type(ticket)(ticket + "\udc80"), {}, "damaged or cut short"),
         (type(ticket)("ferry-1-" + ticket.split("-")[2]), {}, "wire version 1,"),
         (ticket, {"device": "cuda:0"}, 'the group runs on "cpu"'),
-        (ticket, {"timeout": -1}, "seconds above 0"),
+        (ticket, {"timeout": -1}, "the timeout of join is -1; use seconds above 0"),
         (ticket, {"timeout": 0.05}, "did not include this process in time"),
         (ticket, {}, "it was used already"),
     ):

@@ -48,7 +48,7 @@ def average_gradients(model: torch.nn.Module, group: Any = None, *, find_replica
     layers, group = experts_in(model), _groups.resolve(group)
     for layer in layers:
         if layer._sharding.group is None and layer._sharding.size == group.size():
-            layer._sharding.weak_group = weakref.ref(group)  # The exchange was made with mpi4py.
+            layer._sharding.weak_group = weakref.ref(group)  # See `Sharding.group`.
     replicas = {layer: _groups.replicas_within(group, layer._sharding) for layer in layers}
     if _checks.flag("find_replicas", find_replicas) and not any(replicas.values()):
         group = _with_replicas(model, layers[0], group)

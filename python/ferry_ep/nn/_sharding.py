@@ -39,7 +39,7 @@ class Sharding:
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        """None if the exchange was made with mpi4py, or if its group has been destroyed."""
+        """None if it has been destroyed, or the exchange was made with mpi4py, `max_ranks` or a ticket."""
         group = self.weak_group()
         return group if group in dist.distributed_c10d._world.pg_group_ranks else None
 
@@ -47,7 +47,8 @@ class Sharding:
         if (group := self.group) is None:
             raise ValueError(
                 f"{purpose} needs the experts' torch.distributed group, which is destroyed or never existed; "
-                "make the exchange with such a group, and keep it"
+                "make the exchange with such a group, and keep it. With max_ranks or after a join, first "
+                "give average_gradients a new group in which each process has its rank of the exchange"
             )
         return group
 

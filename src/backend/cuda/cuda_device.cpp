@@ -421,7 +421,8 @@ class CudaDevice final : public Device {
 
   /// At set-up, because loading a kernel at its first launch can wait for another thread's running kernel.
   void load_kernels(bool across) {
-    if (functions_.contains(plan_kernel(across))) return;
+    bool& loaded = across ? loaded_across_ : loaded_within_;
+    if (loaded) return;
     const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes{};
     for (const void* kernel : kernels_for(across)) {
@@ -438,6 +439,7 @@ class CudaDevice final : public Device {
     }
     resources_.shared_bytes = shared_bytes;
     resources_.bulk_copy = attributes.ptxVersion >= 90;
+    loaded = true;
   }
 
   Hardware describe(const std::vector<Uuid>& gpus, const Nodes& nodes, int rank) const {
@@ -498,6 +500,8 @@ class CudaDevice final : public Device {
   int device_;
   CUcontext context_ = nullptr;
   std::unordered_map<const void*, CUfunction> functions_;  ///< Of the precompiled kernels.
+  bool loaded_within_ = false;                             ///< Whether it has all kernels for one node.
+  bool loaded_across_ = false;
   Settings settings_;
   Jit& jit_ = jit_of(device_);
   CudaWindow kind_;
