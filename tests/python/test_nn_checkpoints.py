@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep.nn
+from ferry_ep.nn._sharding import Sharding
 from ranks import on_ranks
 from training import HIDDEN, TOPK, Net, adam, assert_same, train, train_reference, unsharded
 
@@ -60,6 +61,25 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(rank, befor
         train(rank, model, optimiser, range(2, 4))
     train_reference(rank, reference, adam(reference), range(4))
     assert_same(model, reference, ex)
+
+
+@on_ranks(4, across=False)
+def test_a_distributed_checkpoint_is_whole_without_the_exchanges_group(rank, tmp_path):
+    """As with mpi4py, `max_ranks` or a ticket."""
+    from torch.distributed import checkpoint
+
+    with rank.exchange(EXPERTS, HIDDEN, TOPK) as ex:
+        model = Net(ex)
+        reference = unsharded(model)
+        with mock.patch.object(Sharding, "group", None):
+            checkpoint.save(model.state_dict(), checkpoint_id=tmp_path)
+            other = Net(ex, seed=1)
+            checkpoint.load(state := other.state_dict(), checkpoint_id=tmp_path)
+            other.load_state_dict(torch.load(io.BytesIO(serialised(state)), weights_only=True))
+        assert_same(other, reference, ex)
+        other = Net(ex, seed=2)
+        checkpoint.load(other.state_dict(), checkpoint_id=tmp_path)
+        assert_same(other, reference, ex)
 
 
 @pytest.mark.parametrize("assign", [False, True])

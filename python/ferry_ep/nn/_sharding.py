@@ -57,15 +57,23 @@ class Sharding:
         return plain and value.shape[:1] == (len(self.local),)
 
     def for_saving(self, shard: torch.Tensor) -> torch.Tensor:
-        """The entry for `shard` in a state dict: a DTensor that shares its memory, if there is a group."""
+        """The entry for `shard` in a state dict: a DTensor that shares its memory, if torch has ranks."""
         if self.gathered is not None and id(shard) in self.gathered:
             return self.gathered[id(shard)]
-        group = self.group
-        if self.size == 1 or group is None or group.rank() != self.rank:
+        if self.size == 1 or not dist.is_initialized():
             return shard.detach()
         whole = torch.empty(self.num_experts, *shard.shape[1:], device="meta")
-        mesh = DeviceMesh.from_group(group, (self.device if shard.is_meta else shard.device).type)
+        mesh = self._mesh((self.device if shard.is_meta else shard.device).type)
         return DTensor.from_local(shard.detach(), mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+    def _mesh(self, device_type: str) -> DeviceMesh:
+        if (group := self.group) is not None and group.rank() == self.rank:
+            return DeviceMesh.from_group(group, device_type)
+        # A distributed checkpoint takes a plain tensor to be equal on all ranks, and keeps one. All that it
+        # needs of a mesh is this rank's position, so the others get numbers that no process has.
+        ranks = [dist.get_world_size() + place for place in range(self.size)]
+        ranks[self.rank] = dist.get_rank()
+        return DeviceMesh(device_type, ranks, _init_backend=False)
 
     def loaded(self, name: str, value: Any) -> Any:
         """This rank's shard of a DTensor or of a whole tensor. Anything else is returned as it is."""
