@@ -1,6 +1,6 @@
 // The CUDA kernels that balance a dispatch: see kernels/balance/balance.hpp.
+#include "backend/cuda/balance_kernel.hpp"
 #include "backend/cuda/cuda_warp.cuh"
-#include "backend/cuda/kernels.hpp"
 #include "kernels/balance/balance.hpp"
 
 namespace ferry {

@@ -10,6 +10,7 @@
 #include <thread>
 #include <unordered_map>
 
+#include "backend/cuda/balance_kernel.hpp"
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/device_memory.hpp"
 #include "backend/cuda/geometry.hpp"

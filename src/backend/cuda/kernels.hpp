@@ -1,14 +1,12 @@
 // The kernels, for `cudaLaunchKernel`. Each takes a `Node`, its call and, if it moves rows, a geometry.
 #pragma once
 
-#include "common/balance_call.hpp"
+#include "common/calls.hpp"
 
 namespace ferry {
 
-// These take only their call.
+/// It takes only its call.
 const void* dispatch_layout_kernel();
-const void* balance_kernel(BalanceCall::Step step);
-
 const void* plan_kernel(bool across);
 // The build compiles these once for each scope, as FERRY_SCOPE, so that they compile side by side.
 template <Scope kScope>
