@@ -35,6 +35,7 @@ target_link_libraries(ferry_test_cases PUBLIC ferry_objects GTest::gmock)
 target_compile_options(ferry_test_cases PRIVATE -O0)
 
 add_library(ferry_test_support OBJECT
+  support/coroutine.cpp
   support/harness.cpp
   support/reference.cpp
   support/reference_formats.cpp
@@ -45,6 +46,9 @@ add_library(ferry_test_support OBJECT
 target_include_directories(ferry_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_test_support PUBLIC ferry_objects GTest::gmock)
 target_compile_options(ferry_test_support PRIVATE -O1)
+# A fortified library would take a jump to another lane's stack for an error.
+set_source_files_properties(support/coroutine.cpp PROPERTIES
+  COMPILE_OPTIONS -U_FORTIFY_SOURCE SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(ferry_tests)
 target_compile_options(ferry_tests PRIVATE -O1)

@@ -13,8 +13,7 @@ add_library(ferry_ordering_checker OBJECT
   ordering/instrumentation.cpp)
 target_link_libraries(ferry_ordering_checker PUBLIC ferry_test_support)
 target_compile_definitions(ferry_ordering_checker PRIVATE FERRY_KERNELS_DIR="${PROJECT_SOURCE_DIR}/src/kernels")
-# A fortified library would take a jump to another lane's stack for an error.
-target_compile_options(ferry_ordering_checker PRIVATE -O1 -U_FORTIFY_SOURCE)
+target_compile_options(ferry_ordering_checker PRIVATE -O1)
 
 # As the program's own source it is linked first, so its instrumented copies of inline functions are kept.
 add_executable(ferry_ordering_tests ordering/kernels.cpp)

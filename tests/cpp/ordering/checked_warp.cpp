@@ -9,11 +9,6 @@
 #define FERRY_CALLER __builtin_return_address(0)
 
 namespace ferry::test {
-namespace {
-
-thread_local CheckedWarp* starting_warp = nullptr;
-
-}  // namespace
 
 Site Site::here(const char* file, int line) { return {file, line}; }
 
@@ -37,38 +32,25 @@ void CheckedWarp::start(Kernel& kernel, const Clock& before) {
   }
 }
 
-void CheckedWarp::run_lane() {
-  for (CheckedWarp& warp = *starting_warp;; warp.post(Call::kExit)) {
+void CheckedWarp::run_lane(void* self) {
+  for (auto& warp = *static_cast<CheckedWarp*>(self);; warp.post(Call::kExit)) {
     const Observer::Scope observed(&warp);
     warp.kernel_->body(warp);
   }
-}
-
-/// Unlike `swapcontext`, these jumps make no system call.
-[[gnu::noinline]] void CheckedWarp::resume_lane() {
-  if (_setjmp(scheduler_) != 0) return;
-  Lane& lane = lanes_[lane_];
-  if (std::exchange(lane.started, true)) _longjmp(lane.resume, 1);
-  getcontext(&lane.start);
-  lane.start.uc_stack.ss_sp = lane.stack.data();
-  lane.start.uc_stack.ss_size = lane.stack.size();
-  makecontext(&lane.start, run_lane, 0);
-  starting_warp = this;
-  setcontext(&lane.start);
 }
 
 [[gnu::noinline]] void CheckedWarp::post(Call call, const void* value, size_t bytes) {
   const Observer::Scope unobserved(nullptr);
   if (bytes > 0) std::memcpy(values_[round_][lane_].data(), value, bytes);
   lanes_[lane_].call = call;
-  if (_setjmp(lanes_[lane_].resume) == 0) _longjmp(scheduler_, 1);
+  lanes_[lane_].coroutine.yield();
 }
 
 CheckedWarp::Status CheckedWarp::step() {
   status_ = Status::kRuns;
   int longest = 0;
   for (lane_ = 0; lane_ < kLanes; ++lane_) {
-    resume_lane();
+    lanes_[lane_].coroutine.resume(run_lane, this);
     longest = max(longest, lanes_[lane_].issued);
     if (lanes_[lane_].call != lanes_[0].call) {
       std::fputs("the lanes of a warp made different collective calls\n", stderr);

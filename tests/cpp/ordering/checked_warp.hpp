@@ -15,9 +15,6 @@
 //   before the peer's `acquire` that follows `has_reached`, and its read before the sender's `flush`.
 #pragma once
 
-#include <ucontext.h>
-
-#include <csetjmp>
 #include <functional>
 #include <map>
 #include <optional>
@@ -27,6 +24,7 @@
 #include "backend/cpu/host_memory.hpp"
 #include "common/wire.hpp"
 #include "ordering/happens_before.hpp"
+#include "support/coroutine.hpp"
 
 namespace ferry::test {
 
@@ -201,9 +199,7 @@ class CheckedWarp final : public HostMemory, public Observer {
   using ReleasedPointer = std::shared_ptr<const Released>;
 
   struct Lane {
-    ucontext_t start;
-    std::jmp_buf resume;
-    bool started = false;
+    Coroutine coroutine;
     Call call = Call::kExit;
     int active_blocks = 0;
     bool bulk = false;
@@ -211,11 +207,9 @@ class CheckedWarp final : public HostMemory, public Observer {
     int awaited = 0;  ///< At the last collective call.
     int issued = 0;
     int before_rows = -1;  ///< Within a scatter or a sum: `awaited` at its start.
-    std::array<char, size_t{64} << 10> stack;
   };
 
-  static void run_lane();
-  void resume_lane();
+  static void run_lane(void* self);
   void post(Call call, const void* value = nullptr, size_t bytes = 0);
   void shuffle(void* value, size_t bytes, int from);
   void finish_call(Call call);
@@ -250,7 +244,6 @@ class CheckedWarp final : public HostMemory, public Observer {
   int inherited_ = 0;  ///< The longest chain of remote reads among the warps that this one has waited for.
   std::set<const void*> just_read_;
 
-  std::jmp_buf scheduler_;
   std::array<Lane, kLanes> lanes_;
 };
 

@@ -217,7 +217,7 @@ void run_ranks(Platform platform, int ranks, const std::function<void(Rank&)>& b
 
 void BackendTest::SetUp() {
   if (backend() == Backend::kCuda && !has_gpu()) GTEST_SKIP() << "no GPU";
-  if (kSanitized && backend() == Backend::kWarps) GTEST_SKIP() << "sanitizers cannot follow swapcontext";
+  if (kSanitized && backend() == Backend::kWarps) GTEST_SKIP() << "sanitizers cannot follow coroutines";
   if (kSanitized && GetParam().net > Net::kShuffled) {
     GTEST_SKIP() << "sanitizers cannot see into network libraries";
   }

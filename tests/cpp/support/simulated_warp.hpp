@@ -1,8 +1,6 @@
 // A warp on a CPU: its lanes are coroutines of one thread, which take turns between collective calls.
 #pragma once
 
-#include <ucontext.h>
-
 #include <algorithm>
 #include <array>
 #include <barrier>
@@ -16,6 +14,7 @@
 
 #include "backend/cpu/host_memory.hpp"
 #include "common/packet.hpp"
+#include "support/coroutine.hpp"
 #include "support/simulated_gpu_transport.hpp"
 
 namespace ferry::test {
@@ -62,18 +61,11 @@ class SimulatedWarp : public HostMemory {
   void run(const std::function<void()>& body) {
     if constexpr (kLanes == 1) return body();
     body_ = &body;
-    current = this;
-    const std::unique_ptr<char[]> stacks(new char[kLanes * kStackBytes]);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      getcontext(&lanes_[lane]);
-      lanes_[lane].uc_stack = {stacks.get() + lane * kStackBytes, 0, kStackBytes};
-      makecontext(&lanes_[lane], enter, 0);
-    }
     std::array<int, kLanes> order{};
     std::iota(order.begin(), order.end(), 0);
     do {
       std::shuffle(order.begin(), order.end(), random_);
-      for (const int lane : order) swapcontext(&scheduler_, &lanes_[lane_ = lane]);
+      for (const int lane : order) lanes_[lane_ = lane].resume(run_lane, this);
       if (std::count(calls_.begin(), calls_.end(), calls_[0]) != kLanes) {
         std::fputs("the lanes of a warp made different collective calls\n", stderr);
         std::abort();
@@ -160,12 +152,9 @@ class SimulatedWarp : public HostMemory {
  private:
   enum class Call { kSync, kAcquire, kRelease, kBallot, kMatch, kShuffle, kExit };
   using Value = std::array<std::byte, 32>;
-  static constexpr size_t kStackBytes = size_t{64} << 10;
-  static inline thread_local SimulatedWarp* current = nullptr;
 
-  static void enter() {
-    (*current->body_)();
-    current->post(Call::kExit, 0);
+  static void run_lane(void* self) {
+    for (auto& warp = *static_cast<SimulatedWarp*>(self);; warp.post(Call::kExit, 0)) (*warp.body_)();
   }
 
   template <class T>
@@ -173,7 +162,7 @@ class SimulatedWarp : public HostMemory {
     static_assert(sizeof(T) <= sizeof(Value));
     std::memcpy((kLanes == 1 ? posted_ : posting_)[lane_].data(), &value, sizeof value);
     calls_[lane_] = call;
-    if constexpr (kLanes > 1) swapcontext(&lanes_[lane_], &scheduler_);
+    if constexpr (kLanes > 1) lanes_[lane_].yield();
   }
 
   template <class T>
@@ -199,8 +188,7 @@ class SimulatedWarp : public HostMemory {
   std::minstd_rand random_;
   int lane_ = 0;
   const std::function<void()>* body_ = nullptr;
-  ucontext_t scheduler_{};
-  std::array<ucontext_t, kLanes> lanes_{};
+  std::array<Coroutine, kLanes> lanes_{};
   std::array<Call, kLanes> calls_{};
   std::array<Value, kLanes> posting_{};
   std::array<Value, kLanes> posted_{};
