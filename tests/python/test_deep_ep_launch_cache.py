@@ -108,7 +108,7 @@ def test_a_known_form_excuses_no_other(rank):
     hook()
     hook = buffer.low_latency_dispatch(x, ids, MOST, 12, return_recv_hook=True)[4]
     hook()
-    with pytest.raises(ValueError, match="received already") as again:
+    with pytest.raises(ValueError, match="this hook has run already") as again:
         hook()
     assert early.type is again.type is _arguments.ArgumentError
     with pytest.raises(ValueError, match="topk_weights has dtype"):

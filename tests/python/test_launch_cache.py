@@ -159,7 +159,7 @@ def test_each_call_through_the_drop_in_has_its_own_results_and_a_strict_hook(ran
         assert event.event is None
         results += handle, handle.route, event
     assert len(set(map(id, results))) == 60
-    with pytest.raises(ArgumentError, match="received already"):
+    with pytest.raises(ArgumentError, match="this hook has run already"):
         hook()
 
 
