@@ -15,13 +15,13 @@ void start_body() { starting_body(starting_argument); }
 
 void Coroutine::resume(void (*body)(void*), void* argument) {
   if (_setjmp(caller_) != 0) return;
-  if (stack_ != nullptr) _longjmp(own_, 1);
-  stack_ = std::make_unique_for_overwrite<char[]>(kStackBytes);
+  if (started_) _longjmp(own_, 1);
+  started_ = true;
   starting_body = body;
   starting_argument = argument;
   ucontext_t start;
   getcontext(&start);
-  start.uc_stack = {stack_.get(), 0, kStackBytes};
+  start.uc_stack = {stack_.data(), 0, stack_.size()};
   makecontext(&start, start_body, 0);
   setcontext(&start);
 }

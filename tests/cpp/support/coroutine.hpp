@@ -1,9 +1,9 @@
 // A function with a stack of its own, which takes turns with its caller: one lane of a simulated warp.
 #pragma once
 
+#include <array>
 #include <csetjmp>
 #include <cstddef>
-#include <memory>
 
 namespace ferry::test {
 
@@ -16,11 +16,11 @@ class Coroutine {
   void yield();
 
  private:
-  static constexpr std::size_t kStackBytes = std::size_t{64} << 10;
-
-  std::unique_ptr<char[]> stack_;
-  std::jmp_buf caller_{};
-  std::jmp_buf own_{};
+  bool started_ = false;
+  std::jmp_buf caller_;
+  std::jmp_buf own_;
+  /// Within the object, where the checker knows that no other warp reaches it.
+  std::array<char, std::size_t{64} << 10> stack_;
 };
 
 }  // namespace ferry::test

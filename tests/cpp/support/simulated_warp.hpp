@@ -188,7 +188,7 @@ class SimulatedWarp : public HostMemory {
   std::minstd_rand random_;
   int lane_ = 0;
   const std::function<void()>* body_ = nullptr;
-  std::array<Coroutine, kLanes> lanes_{};
+  std::array<Coroutine, kLanes == 1 ? 0 : kLanes> lanes_;
   std::array<Call, kLanes> calls_{};
   std::array<Value, kLanes> posting_{};
   std::array<Value, kLanes> posted_{};
