@@ -15,7 +15,8 @@ foreach(kernel combine dispatch)
   set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${kernel}_LowLatency.cu PROPERTIES
     COMPILE_OPTIONS "-maxrregcount=128;-Xptxas=-cloning=no")
 endforeach()
-foreach(kernel combine_Across dispatch_Across combine_HighThroughput dispatch_HighThroughput combine_Plain)
+foreach(kernel combine_Across dispatch_Across combine_HighThroughput dispatch_HighThroughput combine_Plain
+               combine_Buffered dispatch_Buffered)
   string(REGEX MATCH "(.*)_(.*)" _ ${kernel})
   set(text "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"backend/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
   if(FERRY_BUILD_QUICK_KERNELS)

@@ -28,10 +28,11 @@ struct GroupLayout {
   std::vector<std::int16_t> node_of;  ///< By rank.
   std::vector<std::uint8_t> pushes;   ///< By node: see `Node::push`.
   CudaWindow window_kind = CudaWindow::kAuto;
+  bool local_pass = false;  ///< Whether the windows have send buffers, if there is one node.
   Transport transport;
 
   static void fields(auto& self, auto& visit) {
-    visit(self.serial, self.node_of, self.pushes, self.window_kind, self.transport);
+    visit(self.serial, self.node_of, self.pushes, self.window_kind, self.local_pass, self.transport);
   }
 
   void set_nodes(const Nodes& nodes);

@@ -6,6 +6,7 @@
 #include "common/node.hpp"
 #include "common/packet.hpp"
 #include "common/route_layout.hpp"
+#include "common/send_buffer.hpp"
 
 namespace ferry {
 
@@ -39,6 +40,7 @@ enum class Scope {
   kPlain,           ///< The same, for the plainest combine.
   kLowLatency,      ///< Any call within one node. On a GPU a `FastPath` may come first.
   kAcross,
+  kBuffered,  ///< Like `kHighThroughput`, with a local pass.
 };
 
 /// Which low-latency fast path a kernel has. A launch fetches only the first 32 KB of a kernel ahead of time,
@@ -245,6 +247,7 @@ struct DispatchCall {
   Quantizer quantizer;
   ScaleMap scale_map;
   RowMessage message;  ///< Across nodes.
+  SendBuffer buffer;
 
   /// Whether the step runs the low-latency code, if only to tell the peers that this rank falls back.
   FERRY_SHARED bool low_latency() const { return has_packet || !plan.halves.receives(); }
@@ -331,6 +334,7 @@ struct CombineCall {
   Biases biases;
   Scalars scalars;
   int64_t* wait_ns = nullptr;
+  SendBuffer buffer;
 
   /// Where a record goes on after its row, with the scalars or a `ColumnSet`.
   FERRY_SHARED int64_t tail_offset() const { return (row_bytes + 15) & -16; }

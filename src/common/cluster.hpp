@@ -132,7 +132,7 @@ struct NetworkRegion {
 };
 
 // A high-throughput call across nodes cuts each batch into chunks, of one message each, and passes through
-// them in rounds (kernels/internode/rounds.hpp). This is what happens to chunk c in each round:
+// them in rounds (kernels/primitives/rounds.hpp). This is what happens to chunk c in each round:
 //
 //   round      c       c+1     c+2     c+3     c+4     c+5     c+6     c+7     c+8
 //

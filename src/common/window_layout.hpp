@@ -1,6 +1,7 @@
 // The layout of a window: the memory of one rank that the other ranks of its node read and write. Up to the
 // weights it is equal on all ranks of a node. The network region serves other nodes, as does the message
-// memory, which is part of the window only with a GPU-initiated transport: see cluster.hpp and wire.hpp.
+// memory, which is part of the window only with a GPU-initiated transport: see cluster.hpp and wire.hpp. A
+// group of one node may have a send buffer in the place of the network region: see send_buffer.hpp.
 //
 //   a window:       | Control | slots | network region | weights for each slot | direct pool | messages |
 //   a slot:         | SlotHead | tagged | flags | data |
@@ -48,6 +49,14 @@ struct QueuedPackets {
   int32_t messages;  ///< In each packet.
 };
 
+/// The next round of a call with a local pass.
+struct BufferRound {
+  uint64_t epoch;
+  int32_t index;
+  int32_t first_token;
+  int32_t end_record;  ///< Those before it have been written.
+};
+
 /// What a rank keeps between steps. Only its own warps touch it. Each contended word has its own cache line.
 struct State {
   /// For eager calls and for captured ones, since a graph may be replayed between two halves.
@@ -58,6 +67,7 @@ struct State {
   uint64_t failed;
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
   QueuedPackets queued[kSlots];
+  BufferRound buffer_round;
   uint64_t bad_calls;
   uint64_t global_scales[kSlots];  ///< How each changed its call's signature: see signature.hpp.
   // Each holds the epoch of the last call that it applied to, so none is cleared.
@@ -104,6 +114,7 @@ struct SlotHead {
   RowOffsets row_offsets[kMaxNodeRanks];
   uint64_t lists_written[kMaxNodeRanks];
   uint64_t lists_read[kMaxNodeRanks];
+  int32_t end_tokens[kMaxNodeRanks];  ///< How far each send buffer is filled.
   int32_t counts[kMaxBins + kMaxRanks];
   int32_t first_rows[kMaxBins];  ///< [bin]: where this rank's rows start on the bin's rank.
   /// [local bin][rank]. In this order each has the same writer in every call, so one that arrives late and
@@ -133,6 +144,7 @@ struct WindowLayout {
   int64_t num_weights = 0;
   int64_t direct_bytes = 0;
   int64_t net_region_bytes = 0;
+  int64_t send_buffer_bytes = 0;
   int64_t message_memory_bytes = 0;  ///< 0 if it is mapped apart.
 
   static constexpr WindowLayout with_data(int64_t data_bytes, int64_t direct_bytes = 0) {
@@ -158,8 +170,9 @@ struct WindowLayout {
     return kControlBytes + slot * (data_offset() + data_bytes);
   }
   FERRY_SHARED constexpr int64_t net_region_offset() const { return slot_offset(kSlots); }
+  FERRY_SHARED constexpr int64_t send_buffer_offset() const { return net_region_offset(); }
   FERRY_SHARED constexpr int64_t weights_offset(int64_t slot) const {
-    return net_region_offset() + net_region_bytes + slot * num_weights * 4;
+    return net_region_offset() + net_region_bytes + send_buffer_bytes + slot * num_weights * 4;
   }
   constexpr int64_t direct_offset() const { return round_up(weights_offset(kSlots), 4096); }
   constexpr int64_t message_memory_offset() const {

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "kernels/high_throughput/buffered_combine.hpp"
 #include "kernels/internode/high_throughput_combine.hpp"
 #include "kernels/internode/low_latency_combine.hpp"
 #include "kernels/low_latency/combine.hpp"
@@ -58,6 +59,19 @@ FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node
   return true;
 }
 
+template <class Order, class Warp, class Reducer>
+FERRY_WORK void run_buffered_combine(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call,
+                                     Tuning tuning, bool header_sent) {
+  if (!begin_step(ctx, call.buffer.step)) return;
+  BufferRounds<Warp> rounds(ctx, call.route, call.buffer.step);
+  BufferedCombiner<Warp, Reducer, Order> combiner(ctx, reducer, call, tuning);
+  if (rounds.opens_call()) {
+    if (!header_sent && ctx.warp.index() == 0) send_header(ctx, signature_of(ctx, call));
+    if (!combiner.start()) return;
+  }
+  rounds.run(combiner);
+}
+
 /// `rows.reducer(call)` gives the `Reducer` of low-latency mode, and `rows.bulk_reducer(call)` that of
 /// high-throughput mode.
 template <Scope kScope, class Warp, class Rows>
@@ -78,7 +92,11 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.arrivals = progress.arrivals;
   const bool header_sent = call.route.totals->max_tokens <= call.low_latency_tokens || !call.halves.sends();
-  if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {
+  const bool buffered = takes_buffer<kScope>(call.buffer);
+  if (buffered) {
+    if (warp.use_blocks(tuning.num_blocks))
+      run_buffered_combine<Order>(ctx, reducer, call, tuning, header_sent);
+  } else if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {
     if (!header_sent && warp.index() == 0) send_header(ctx, signature_of(ctx, call));
     bool ok = true;
     if constexpr (kAcross) ok = clear_channels(ctx, call.route);
@@ -87,8 +105,9 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
       reducer.flush();
     }
   }
-  if (!leave_step(ctx)) return;
-  if (complete_call(ctx, kAcross || call.direct_offset != RowOffsets::kNotDirect)) {
+  if (!leave_step(ctx) || (buffered && !call.buffer.ends_call())) return;
+  // The last barrier of a buffered call has waited for those that read its rows.
+  if (complete_call(ctx, kAcross || (!buffered && call.direct_offset != RowOffsets::kNotDirect))) {
     if (report_lost_rows(ctx)) poison(ctx, call);
     if constexpr (kAcross) HighThroughput(ctx, reducer, call, tuning).complete();
   }

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "kernels/high_throughput/buffered_dispatch.hpp"
 #include "kernels/internode/high_throughput_dispatch.hpp"
 #include "kernels/internode/low_latency_dispatch.hpp"
 #include "kernels/internode/plan.hpp"
@@ -72,14 +73,24 @@ FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, con
   const DispatchCall& call = specialized<Path>(given);
   WarpContext<Warp> ctx(warp, node, call.plan.halves);
   ctx.arrivals = progress.arrivals;
+  const bool buffered = takes_buffer<kScope>(call.buffer);
+  const SendBuffer::Step step = buffered ? call.buffer.step : SendBuffer::Step::kAllRounds;
   // The host has queued a planning kernel before this one, unless it expected low-latency mode.
-  if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx) &&
-      (call.planned() ? !low_latency || plan_within<Relay>(ctx, call.plan) : reopen<Relay>(ctx, call.plan))) {
+  const auto open = [&] {
+    if (buffered && !BufferRounds<Warp>(ctx, call.plan.route, step).opens_call()) return true;
+    return call.planned() ? !low_latency || plan_within<Relay>(ctx, call.plan)
+                          : reopen<Relay>(ctx, call.plan);
+  };
+  if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx, step) && open()) {
     BulkScatter bulk_scatter = rows.bulk_scatter(call);
-    HighThroughput(ctx, bulk_scatter, call, tuning).run();
-    bulk_scatter.drain();
+    if (buffered) {
+      BufferedDispatcher<Warp, BulkScatter>(ctx, bulk_scatter, call, tuning).run();
+    } else {
+      HighThroughput(ctx, bulk_scatter, call, tuning).run();
+      bulk_scatter.drain();
+    }
   }
-  if (!leave_step(ctx)) return;
+  if (!leave_step(ctx) || (buffered && !call.buffer.ends_call())) return;
   if (complete_call(ctx, kAcross)) {
     if constexpr (kAcross) HighThroughput::complete(ctx, call);
   }

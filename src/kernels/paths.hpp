@@ -88,7 +88,14 @@ struct LowLatencyFastPath : GeneralPath {
 template <Scope kScope>
 using PathFor =
     std::conditional_t<kScope == Scope::kPlain, PlainCombinePath,
-                       std::conditional_t<kScope == Scope::kHighThroughput, HighThroughputPath, GeneralPath>>;
+                       std::conditional_t<kScope == Scope::kHighThroughput || kScope == Scope::kBuffered,
+                                          HighThroughputPath, GeneralPath>>;
+
+/// Whether a high-throughput call takes the send buffer, and not the rings. Only the general kernel has both.
+template <Scope kScope>
+FERRY_SHARED bool takes_buffer(const SendBuffer& buffer) {
+  return kScope == Scope::kBuffered || (kScope == Scope::kLowLatency && buffer.used());
+}
 
 struct CheckAssumptions {
   bool hold = true;

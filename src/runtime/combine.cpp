@@ -2,6 +2,7 @@
 
 #include "common/log.hpp"
 #include "runtime/kernel_calls.hpp"
+#include "runtime/row_steps.hpp"
 #include "runtime/sizing.hpp"
 
 namespace ferry {
@@ -50,7 +51,7 @@ uint64_t HostCombiner::send(const CombineArgs& args) {
   if (call.rows > 0 && pool.holds(call.input, 1)) work->pinned = pool.pin(call.input);
   work->route = args.route;
   return order_.add_pending(std::move(kept), [this, work](Stream stream) {
-    device_.call(stream, [&] { device_.combine(work->windows.node(), work->call, stream); });
+    device_.call(stream, [&] { queue_rows(device_, work->windows.node(), work->call, stream); });
     if (work->pinned) context_.windows.front().pool().add_readers(work->call.input, input_bytes(work->call));
     return Dispatched{};
   });
@@ -113,7 +114,9 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1, " combines route ",
       plan.number, ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
 
-  device_.call(args.stream, [&] { device_.combine(node, call, args.stream); });
+  device_.call(args.stream, [&] {
+    split ? device_.combine(node, call, args.stream) : queue_rows(device_, node, call, args.stream);
+  });
   order_.count_call();
   errors_.count_combine(plan);
   ++context_.stats.combines;

@@ -4,6 +4,7 @@
 #include "common/log.hpp"
 #include "fault/error_messages.hpp"
 #include "runtime/formats.hpp"
+#include "runtime/row_steps.hpp"
 #include "runtime/sizing.hpp"
 
 namespace ferry {
@@ -252,7 +253,7 @@ void HostDispatcher::queue_last_steps(Work& work) {
     device_.plan(node, call.plan, work.args.stream);
     errors_.set_mid_call(true);
   }
-  device_.dispatch(node, call, work.args.stream);
+  queue_rows(device_, node, call, work.args.stream);
   errors_.set_mid_call(false);
   if (work.route == nullptr && work.args.counted) work.copy_counts();
 }

@@ -226,6 +226,7 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   if (node.across()) return;
   call.tagged = fit_tagged(call);
   call.pieces = cut_into_pieces(call);
+  call.buffer = SendBuffer::make(node, call.ring);
 }
 
 bool makes_packet(const Node& node, const DispatchCall& call) {
@@ -256,6 +257,8 @@ void fit_combine(const Node& node, bool rank_partials, bool split, CombineCall& 
     call.message = fit_message(node, "y", call.row_bytes, call.tail_offset() + max_peers * scalar_bytes);
   }
 
+  // The send buffer has one record for each task.
+  if (!rows_travel_apart(call.summation)) call.buffer = SendBuffer::make(node, call.ring);
   if (call.scalars.present || (node.across() && call.summation == Summation::kByColumn)) return;
   call.low_latency_tokens =
       std::min(ring(max_peers).depth, std::max(kMaxLowLatencyTokens, node.sized_tokens));
@@ -347,9 +350,13 @@ LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool
           packet};
 }
 
-WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes) {
-  return WindowLayout::within(
+WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes, bool send_buffer) {
+  // With this, the largest usual batch takes three rounds, and its window stays within 256 MB.
+  constexpr int64_t kMaxSendBufferBytes = 128'000'000;
+  WindowLayout layout = WindowLayout::within(
       std::max(config.window_bytes, WindowLayout::window_bytes_with(sizes.data_bytes)), config.direct_bytes);
+  if (send_buffer) layout.send_buffer_bytes = std::min(kSlots * layout.data_bytes, kMaxSendBufferBytes);
+  return layout;
 }
 
 int64_t min_message_bytes(const Sizing& sizing) {

@@ -41,6 +41,6 @@ int64_t min_message_bytes(const Sizing& sizing);
 /// `push` says whether any node of the group pushes its packets.
 LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool push);
 /// A window's layout, without its parts for the network.
-WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes);
+WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes, bool send_buffer = false);
 
 }  // namespace ferry

@@ -39,6 +39,7 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
   GroupLayout layout;
   layout.set_nodes(nodes);
   layout.window_kind = device.window_kind();
+  layout.local_pass = settings.local_pass;
   try {
     if (nodes.count() > 1) {
       const SelectedTransport selected = NetworkContext::select(group, present_nodes(nodes), config_,
@@ -129,7 +130,7 @@ void WindowManager::use_transport(const Group& group, const SelectedTransport& t
 }
 
 void WindowManager::prepare_window() {
-  WindowLayout layout = layout_for(config_, sizes_);
+  WindowLayout layout = layout_for(config_, sizes_, has_send_buffer());
   if (node_.across()) layout.net_region_bytes = NetworkRegionPlan::kRegionBytes;
   device_.prepare_window(layout.total_bytes());
 }
@@ -153,7 +154,7 @@ bool WindowManager::fit_in_place(const Windows& fresh, const RankSet& excluded) 
 void WindowManager::open(const Group& group, const RankSet& excluded) {
   const Nodes nodes = nodes_.without(excluded);
   const std::vector<int> members = nodes.present(nodes.node_of(group.rank));
-  WindowLayout layout = layout_for(config_, sizes_);
+  WindowLayout layout = layout_for(config_, sizes_, has_send_buffer());
   std::optional<Windows> fresh;
   if (node_.across()) {
     net_context_->fit(group, nodes, sizes_, layout);

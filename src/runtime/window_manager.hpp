@@ -90,6 +90,7 @@ class WindowManager {
   bool fit_in_place(const Windows& fresh, const RankSet& excluded) const;
   /// Collective. Returns it by rank within the node, of which `members` are present.
   std::vector<std::byte*> map_message_memory(const Group& group, const std::vector<int>& members);
+  bool has_send_buffer() const { return layout_.local_pass && !node_.across(); }
   void fail_replays();
   void adopt(Windows fresh, const RankSet& excluded);
   void initialize(const RankSet& excluded);

@@ -12,7 +12,8 @@ class Protocol : public BackendTest {
   }
 
   /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
-  static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds) {
+  static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds,
+                    bool local_pass = false) {
     // The slow platforms run fewer seeds. Those on real networks differ from the shuffled one only below the
     // protocol.
     const unsigned share = backend() == Backend::kWarps ? 8 : (slow() ? 3 : 1);
@@ -22,6 +23,7 @@ class Protocol : public BackendTest {
     run(bounds.ranks, [&](Rank& rank) {
       Config config = Scenario::config(bounds, window_tokens);
       config.direct_bytes += rank.index() * std::int64_t{5000};
+      if (local_pass) rank.adjust = [](Settings& settings) { settings.local_pass = true; };
       Exchange exchange = rank.connect(config, first_seed);
       for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
       // Freeing pinned memory waits for the other threads' kernels, and holds up their proxies' copies.
@@ -82,6 +84,15 @@ TEST_P(Protocol, FastPaths) {
             seed += 100, 48);
     }
   }
+}
+
+/// In one round and in many, with more ranks than top-k, and with more operands than lanes.
+TEST_P(Protocol, LocalPass) {
+  if (across()) GTEST_SKIP() << "it has none";
+  sweep({.ranks = 3, .tokens = 60}, 100, 18000, 24, true);
+  sweep({.ranks = 3, .tokens = 300, .hidden = 256, .experts = 12}, 1, 18100, 24, true);
+  sweep({.ranks = 7, .tokens = 70, .hidden = 512, .experts = 9, .topk = 3}, 1, 18200, 16, true);
+  sweep({.ranks = 3, .tokens = 20, .experts = 90, .topk = kMaxTopk}, 4, 18300, 8, true);
 }
 
 /// This is small enough for tools that slow a GPU down.

@@ -65,6 +65,9 @@ const void* row_kernel(Scope scope, Type type, FastPath path) {
   if (scope == Scope::kAcross) {
     return dispatches ? dispatch_kernel<Scope::kAcross>() : combine_kernel<Scope::kAcross>(type);
   }
+  if (scope == Scope::kBuffered) {
+    return dispatches ? dispatch_kernel<Scope::kBuffered>() : combine_kernel<Scope::kBuffered>(type);
+  }
   if (dispatches) return dispatch_kernel<Scope::kHighThroughput>();
   return scope == Scope::kPlain ? combine_kernel<Scope::kPlain>(type)
                                 : combine_kernel<Scope::kHighThroughput>(type);
@@ -74,7 +77,8 @@ std::set<const void*> kernels_for(bool across) {
   std::set<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
   using enum BalanceCall::Step;
   for (const BalanceCall::Step step : {kCount, kAssign, kRoutePieces}) kernels.insert(balance_kernel(step));
-  for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross}) {
+  for (const Scope scope :
+       {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross, Scope::kBuffered}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
       for (FastPath path; path.bits <= FastPath::kAllBits; ++path.bits) {
@@ -89,12 +93,14 @@ std::set<const void*> kernels_for(bool across) {
 template <class Call>
 Scope scope_for(const Node& node, const Call& call, bool may_be_low_latency, Halves halves) {
   if (node.across()) return Scope::kAcross;
-  return may_be_low_latency || !halves.receives() || !serves<HighThroughputPath>(call)
-             ? Scope::kLowLatency
-             : Scope::kHighThroughput;
+  if (may_be_low_latency || !halves.receives() || !serves<HighThroughputPath>(call))
+    return Scope::kLowLatency;
+  return call.buffer.used() ? Scope::kBuffered : Scope::kHighThroughput;
 }
 
-const char* name_of(Halves halves, const char* send, const char* receive, const char* whole) {
+const char* name_of(Halves halves, const SendBuffer& buffer, const char* send, const char* receive,
+                    const char* whole) {
+  if (buffer.step == SendBuffer::Step::kLocalPass) return "ferry local pass";
   if (halves.half == Halves::kWhole) return whole;
   return halves.sends() ? send : receive;
 }
@@ -300,28 +306,30 @@ class CudaDevice final : public Device {
   }
 
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
-    const ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
+    ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
+    const int sms =
+        widen_pass(call.buffer, geometry.tuning, sms_for(call.plan.sms, call.has_packet, call.plan.halves));
     const Halves halves = call.plan.halves;
     const ProfilerRange range(
-        name_of(halves, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
-    launch(Launch::Step::kDispatch, key_of(scope_for(node, call, call.has_packet, halves), call),
-           sms_for(call.plan.sms, call.has_packet, halves), geometry.warps,
-           std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream, node, call,
-           geometry);
+        name_of(halves, call.buffer, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
+    launch(Launch::Step::kDispatch, key_of(scope_for(node, call, call.has_packet, halves), call), sms,
+           geometry.warps, std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream,
+           node, call, geometry);
   }
 
   [[gnu::flatten]] void combine(const Node& node, const CombineCall& call, Stream stream) override {
-    const ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
+    ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
     // The experts need SMs while their signals are awaited.
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     Scope scope = scope_for(node, call, call.may_be_low_latency(), call.halves);
     if (scope == Scope::kHighThroughput && serves<PlainCombinePath>(call)) scope = Scope::kPlain;
     const bool copies = call.copy.rows != nullptr && call.halves.sends();
     const ProfilerRange range(
-        name_of(call.halves, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-    launch(Launch::Step::kCombine, key_of(scope, call),
-           sms_for(asked, call.may_be_low_latency() || copies, call.halves), kRowWarps,
-           geometry.shared_bytes(), stream, node, call, geometry);
+        name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));
+    const int sms = widen_pass(call.buffer, geometry.tuning,
+                               sms_for(asked, call.may_be_low_latency() || copies, call.halves));
+    launch(Launch::Step::kCombine, key_of(scope, call), sms, kRowWarps, geometry.shared_bytes(), stream, node,
+           call, geometry);
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
@@ -418,6 +426,14 @@ class CudaDevice final : public Device {
   int sms_for(int asked, bool may_be_low_latency, Halves halves) const {
     if (may_be_low_latency) return asked > 0 ? asked : low_latency_sms_;
     return halves.receives() ? resources_for(asked).sms : 1;
+  }
+
+  /// Returns the blocks of a step that would take `sms`. A local pass waits for nothing, so it takes
+  /// whichever SMs are free, and its blocks need not run at the same time.
+  int widen_pass(const SendBuffer& buffer, Tuning& tuning, int sms) const {
+    if (buffer.step != SendBuffer::Step::kLocalPass) return sms;
+    tuning.num_blocks = hardware_.sms;
+    return hardware_.sms;
   }
 
   /// At set-up, because loading a kernel at its first launch can wait for another thread's running kernel.

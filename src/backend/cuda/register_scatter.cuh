@@ -177,7 +177,7 @@ class CudaRegisterScatter {
     if (quantizes(record)) {
       const Part::Range range = part.of(call_.quantizer.columns, kUnit);
       if (range.end - range.begin > kUnit) prefetch(token, part);
-      if constexpr (!kHighThroughput || kScope == Scope::kHighThroughput)
+      if constexpr (!kHighThroughput || kScope == Scope::kHighThroughput || kScope == Scope::kBuffered)
         return quantize_row<kHighThroughput>(call_.quantizer, from, range, bytes_of(1), mine, call_.aligned);
       return quantize_out_of_line(call_.quantizer, from, range, bytes_of(1), mine);
     }

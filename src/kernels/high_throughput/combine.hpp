@@ -18,6 +18,7 @@
 #include "kernels/reduce/operands.hpp"
 #include "kernels/reduce/ready_signals.hpp"
 #include "kernels/reduce/saved_inputs.hpp"
+#include "kernels/reduce/scalars.hpp"
 
 namespace ferry {
 
@@ -31,7 +32,6 @@ class Combiner {
         reducer_(reducer),
         call_(call),
         route_(call.route),
-        shape_(call.route.shape),
         ring_(call.ring),
         me_(ctx.node.rank),
         direct_(call.direct_offset != RowOffsets::kNotDirect),
@@ -132,8 +132,7 @@ class Combiner {
     for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
       const Task task = warp_.shuffle(mine, lowest_bit(lanes));
       std::byte* record = warp_.shuffle(ring_slot, lowest_bit(lanes)) + task.peer_index * ring_.record_bytes;
-      send_scalars(task, at_offset<float>(record, call_.tail_offset()),
-                   warp_.shuffle(owner, lowest_bit(lanes)));
+      ScalarCopier(ctx_, operands).send(task, record, warp_.shuffle(owner, lowest_bit(lanes)));
     }
   }
 
@@ -162,25 +161,6 @@ class Combiner {
     defer(lanes, slot.flags + ring_.peer_flag(ring_pos, mine.peer_index), ring_pos);
   }
 
-  FERRY_WORK int32_t columns() const { return shape_.columns_on(ctx_.node.group_rank); }
-  FERRY_WORK float scalar(int64_t row, int32_t column) const {
-    return call_.scalars.in[shape_.by_expert ? row : row * columns() + column];
-  }
-
-  FERRY_WORK void send_scalars(const Task& task, float* scalars, int32_t owner) {
-    const int32_t count = shape_.by_expert ? task.count : columns();
-    // Across nodes, the source does not know which rows were dropped here.
-    if (task.source >= shape_.node_ranks) {
-      for_each(warp_, shape_.max_columns(), [&](int32_t i) { scalars[i] = 0; });
-      warp_.sync();
-    }
-    for (int32_t i = warp_.lane(); i < count; i += Warp::kLanes) {
-      const Target target = shape_.by_expert ? route_.target(task, i) : Target{task.first, i};
-      scalars[target.column] = scalar(target.row, target.column);
-      count_link(ctx_, owner, sizeof(float));
-    }
-  }
-
   /// If no lane has a flag, it skips the acquire, which would empty the SM's cache.
   FERRY_WORK bool await(const uint64_t* flag, uint64_t value, int32_t peer) {
     if (warp_.ballot(flag != nullptr) == 0) return true;
@@ -204,9 +184,7 @@ class Combiner {
     const Ring::Position ring_pos = ring_.position_of(token);
     const Token entries = operands.token(token, ring_pos);
     const int32_t count = biases + operands.count(entries);
-    const auto operand_at = [&](int32_t i) {
-      return i < biases ? Awaited{operands.bias(token, i)} : operands.at(entries, i - biases, remote);
-    };
+    const auto operand_at = [&](int32_t i) { return operands.after_biases(biases, entries, i, remote); };
 
     // From the back, so that each lane is left with its first operand.
     Awaited first;
@@ -218,7 +196,7 @@ class Combiner {
     reducer_.template reduce<Sum::kFinal>(
         count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
         call_.output + token * call_.row_bytes, {});
-    if (call_.scalars.present) receive_scalars(entries);
+    if (call_.scalars.present) ScalarCopier(ctx_, operands).receive(entries);
 
     if (!ring_used_ || token + ring_.depth >= route_.tokens) return true;
     // A token with no partial may finish before its ring slot's last user, and must not free it early.
@@ -238,45 +216,11 @@ class Combiner {
     know_ring_used_ = true;
   }
 
-  /// A scalar from the rank of the token's top-k entry `index`. On this rank it is that of the entry's row.
-  FERRY_WORK float scalar_from(const Token& token, int32_t index, int32_t column) const {
-    const TopkEntry entry = token.topk_entries[index];
-    const int32_t rank = shape_.rank_of(entry.expert);
-    if (rank == me_) return scalar(operands.row_offsets.row_of(entry), column);
-    while (!operands.row_offsets.first_on_rank(token.topk_entries, index)) --index;
-    std::byte* record =
-        ctx_.slot(me_).data + ring_.record_offset(token.ring_pos, shape_.peer_index(rank, index));
-    return at_offset<float>(record, call_.tail_offset())[column];
-  }
-
-  FERRY_WORK void receive_scalars(const Token& token) {
-    float* out = call_.scalars.out + int64_t{token.index} * shape_.num_topk;
-    for (int32_t column = warp_.lane(); column < shape_.num_topk; column += Warp::kLanes) {
-      float sum = 0;
-      FERRY_ROLLED
-      for (int32_t i = 0; i < (call_.scalars.summed ? token.chosen : 0); ++i) {
-        if (operands.row_offsets.first_on_rank(token.topk_entries, i) &&
-            operands.row_offsets.kept(token.topk_entries[i])) {
-          sum += scalar_from(token, i, column);
-        }
-      }
-      out[column] = sum;
-    }
-    warp_.sync();
-    for (int32_t i = warp_.lane(); i < (call_.scalars.summed ? 0 : token.chosen); i += Warp::kLanes) {
-      const TopkEntry entry = token.topk_entries[i];
-      if (operands.row_offsets.kept(entry)) {
-        out[entry.column] = scalar_from(token, i, shape_.local_column(entry));
-      }
-    }
-  }
-
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   Reducer& reducer_;
   const CombineCall& call_;
   const RouteView& route_;
-  const Shape& shape_;
   const Ring& ring_;
   const int32_t me_;
   const bool direct_;

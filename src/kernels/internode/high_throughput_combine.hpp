@@ -1,6 +1,6 @@
 // A high-throughput combine across nodes. It runs the steps of high_throughput/combine.hpp in rounds: see
-// rounds.hpp, and the timeline in common/cluster.hpp. A round covers one slice of a chunk of every source's
-// tokens, so that a staging area needs room for only a few rounds of partials. In each round a rank
+// primitives/rounds.hpp, and the timeline in common/cluster.hpp. A round covers one slice of a chunk of every
+// source's tokens, so that a staging area needs room for only a few rounds of partials. In each round a rank
 //
 //   finishes its own tokens of `kRoundLag` rounds ago, which leaves its node's sum in the output;
 //   writes this round's partials, those for a remote rank to that rank's staging area;
@@ -15,7 +15,7 @@
 
 #include "kernels/high_throughput/combine.hpp"
 #include "kernels/internode/channels.hpp"
-#include "kernels/internode/rounds.hpp"
+#include "kernels/internode/task_cursor.hpp"
 #include "kernels/reduce/deep_ep_orders.hpp"
 
 namespace ferry {

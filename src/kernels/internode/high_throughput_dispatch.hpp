@@ -1,6 +1,6 @@
 // A high-throughput dispatch across nodes. It runs the steps of high_throughput/dispatch.hpp in rounds: see
-// rounds.hpp, and the timeline in common/cluster.hpp. A round covers one chunk of every source's tokens. In
-// each round a rank
+// primitives/rounds.hpp, and the timeline in common/cluster.hpp. A round covers one chunk of every source's
+// tokens. In each round a rank
 //
 //   packs a later chunk of its own tokens into a message for each other node, and sends it;
 //   runs this chunk's tasks, which read a remote rank's token from its relay's window;
@@ -12,7 +12,7 @@
 
 #include "kernels/high_throughput/dispatch.hpp"
 #include "kernels/internode/channels.hpp"
-#include "kernels/internode/rounds.hpp"
+#include "kernels/internode/task_cursor.hpp"
 
 namespace ferry {
 

@@ -52,10 +52,13 @@ FERRY_WORK void publish_weights(WarpContext<Warp>& ctx, const CombineCall& call)
   }
 }
 
-/// `Order` is an `Orders`: see summation.hpp.
-template <class Warp, class Order>
+/// `Order` is an `Orders`: see summation.hpp. With `kBuffered`, a partial lies in the send buffer of the
+/// expert's rank in place of the ring: see high_throughput/buffered_combine.hpp.
+template <class Warp, class Order, bool kBuffered = false>
 class Operands {
  public:
+  static constexpr bool kReadsPeers = kBuffered;  ///< Whether `record` lies in a peer's window.
+
   /// `own_rows_in_ring`: whether this rank's rows for its own tokens lie in the ring, like any other rank's.
   /// With `tagged`, all partials lie in the tagged area in place of the ring. For `low_latency`, see
   /// `PeerRowOffsets`.
@@ -163,6 +166,11 @@ class Operands {
     if (index >= count(token)) return {};
     return Order::visit(call_, [&](auto order) { return order.operand(*this, token, index, remote); });
   }
+  /// The same, with the first `biases` biases before them.
+  template <class Remote>
+  FERRY_WORK Awaited after_biases(int32_t biases, const Token& token, int32_t index, Remote remote) const {
+    return index < biases ? Awaited{bias(token.index, index)} : at(token, index - biases, remote);
+  }
 
   /// The partial from the rank of the token's top-k entry `index`, if that is its first entry on that rank.
   FERRY_WORK Awaited partial(const Token& token, int32_t index) const {
@@ -176,7 +184,8 @@ class Operands {
   FERRY_WORK void count_read(const Awaited& awaited) {
     if (awaited.rank == kNobody || awaited.operand.in_ring || awaited.operand.row == nullptr) return;
     const bool weighted =
-        !row_offsets.has_direct_rows(awaited.rank) && row_offsets.of(awaited.rank).weights_offset != 0;
+        !row_offsets.has_direct_rows(awaited.rank) && row_offsets.of(awaited.rank).weights_offset != 0 &&
+        !(kBuffered && row_offsets.of(awaited.rank).direct_offset == RowOffsets::kNotDirect);
     count_link(ctx_, awaited.rank, call_.row_bytes + (weighted ? 4 : 0));
   }
 
@@ -194,9 +203,21 @@ class Operands {
       return {
           {slot.tagged + call_.tagged.offset_of(token.index, peer_index), 1.0F, rank, true}, nullptr, rank};
     }
-    return {{slot.data + call_.ring.record_offset(token.ring_pos, peer_index), 1.0F, rank, true},
+    if constexpr (kBuffered)
+      return {{record(token, rank, peer_index), 1.0F, rank, false, true}, nullptr, rank};
+    return {{record(token, rank, peer_index), 1.0F, rank, true},
             slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)),
             rank};
+  }
+
+  /// The record that holds a rank's partial for one of this rank's tokens.
+  FERRY_WORK std::byte* record(const Token& token, int32_t rank, int32_t peer_index) const {
+    std::byte* data = ctx_.slot(me_).data;
+    if constexpr (kBuffered) {
+      const SendBuffer& buffer = call_.buffer;
+      return buffer.record(ctx_.node, rank, buffer.table_entry(data, token.index, peer_index));
+    }
+    return data + call_.ring.record_offset(token.ring_pos, peer_index);
   }
 
   FERRY_WORK Awaited in_place(TopkEntry entry) const {

@@ -17,6 +17,7 @@ struct Calls {
   bool direct = false;  ///< Whether the combine's rows lie in the window.
   bool split = false;
   bool push = false;
+  bool local_pass = false;
 };
 
 struct Costs {
@@ -29,31 +30,34 @@ Costs costs_of(const Calls& calls) {
   constexpr int kHidden = 128;
   constexpr int kExperts = 6;
   // The small window takes several phases of its rings.
-  const Sizing sizing{kBudgetRanks, kExperts, kHidden, 2, calls.low_latency ? 64 : 1};
+  const Sizing sizing{kBudgetRanks, kExperts, kHidden, 2, calls.low_latency || calls.local_pass ? 64 : 1};
   const Config config{.window_bytes = window_bytes_for(sizing), .direct_bytes = 1 << 20};
-  const Findings findings = run_checked_node({kBudgetRanks, config, calls.push}, [&](Rank& rank,
-                                                                                     Exchange& exchange) {
-    std::vector<int32_t> pairs;
-    for (int token = 0; token < calls.tokens; ++token) {
-      pairs.insert(pairs.end(), {token % kExperts, (token + 3) % kExperts});
-    }
-    const Buffer ids = rank.upload(pairs);
-    const Buffer weights = rank.upload(std::vector<float>(kBudgetRanks * pairs.size(), 1));
-    const Buffer x = rank.allocate(int64_t{2} * calls.tokens * kHidden);
-    DispatchArgs args{.x = {x.get(), calls.tokens, kHidden, Type::kBFloat16},
-                      .routing = {ids.get(), Routing::Kind::kInt32, 2, kExperts},
-                      .weights = static_cast<const float*>(weights.get()),
-                      .layout = calls.layout};
-    if (calls.low_latency) args.capacity = kBudgetRanks * std::ssize(pairs);
-    const Buffer y = exchange.allocate(config.direct_bytes);
-    for (int trip = 0; trip < 3; ++trip) {
-      const Dispatched got = calls.split ? exchange.receive(exchange.send(args)) : exchange.dispatch(args);
-      const CombineArgs back{.y = {calls.direct ? y.get() : got.x.get(), got.rows, kHidden, Type::kBFloat16},
-                             .route = got.route,
-                             .out = x.get()};
-      calls.split ? exchange.receive(exchange.send(back)) : exchange.combine(back);
-    }
-  });
+  const Findings findings = run_checked_node(
+      {.ranks = kBudgetRanks, .config = config, .push = calls.push, .local_pass = calls.local_pass},
+      [&](Rank& rank, Exchange& exchange) {
+        std::vector<int32_t> pairs;
+        for (int token = 0; token < calls.tokens; ++token) {
+          pairs.insert(pairs.end(), {token % kExperts, (token + 3) % kExperts});
+        }
+        const Buffer ids = rank.upload(pairs);
+        const Buffer weights = rank.upload(std::vector<float>(kBudgetRanks * pairs.size(), 1));
+        const Buffer x = rank.allocate(int64_t{2} * calls.tokens * kHidden);
+        DispatchArgs args{.x = {x.get(), calls.tokens, kHidden, Type::kBFloat16},
+                          .routing = {ids.get(), Routing::Kind::kInt32, 2, kExperts},
+                          .weights = static_cast<const float*>(weights.get()),
+                          .layout = calls.layout};
+        if (calls.low_latency) args.capacity = kBudgetRanks * std::ssize(pairs);
+        const Buffer y = exchange.allocate(config.direct_bytes);
+        for (int trip = 0; trip < 3; ++trip) {
+          const Dispatched got =
+              calls.split ? exchange.receive(exchange.send(args)) : exchange.dispatch(args);
+          const CombineArgs back{
+              .y = {calls.direct ? y.get() : got.x.get(), got.rows, kHidden, Type::kBFloat16},
+              .route = got.route,
+              .out = x.get()};
+          calls.split ? exchange.receive(exchange.send(back)) : exchange.combine(back);
+        }
+      });
   EXPECT_THAT(findings.races, testing::IsEmpty());
   const auto most_in = [&](uint64_t epoch) {
     Cost most;
@@ -75,10 +79,12 @@ void expect_within(const Cost& cost, const Cost& budget, const char* call) {
 }
 
 /// Runs both layouts, direct and staged, whole and in halves, and pulled and pushed.
-void expect_budgets(int tokens, bool low_latency, const std::function<Costs(const Calls&)>& budget_of) {
-  for (int bits = 0; bits < 16; ++bits) {
+void expect_budgets(int tokens, bool low_latency, const std::function<Costs(const Calls&)>& budget_of,
+                    bool local_pass = false) {
+  for (int bits = 0; bits < (local_pass ? 8 : 16); ++bits) {
     const Calls calls{tokens,          low_latency,     (bits & 1) != 0 ? Layout::kRank : Layout::kExpert,
-                      (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0};
+                      (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0,
+                      local_pass};
     SCOPED_TRACE(concat(calls.layout == Layout::kRank ? "by rank" : "by expert",
                         calls.direct ? ", direct" : ", staged", calls.split ? ", in halves" : ", whole",
                         calls.push ? ", pushed" : ", pulled"));
@@ -111,6 +117,13 @@ TEST(Budgets, HighThroughputCalls) {
     const bool in_place = calls.direct;
     return Costs{{11, 66, 50, 54}, in_place ? Cost{1, 0, 5, 4} : Cost{2, 40, 80, 80}};
   });
+}
+
+/// No remote polls, and two releases for the one round, in which a rank sends 340 rows. A dispatch's round
+/// trips and its other fences are those of planning. A combine's others are for its header and its slot.
+TEST(Budgets, CallsWithALocalPass) {
+  const auto budget = [](const Calls& /*calls*/) { return Costs{{26, 0, 12, 32}, {1, 0, 4, 6}}; };
+  expect_budgets(256, false, budget, true);
 }
 
 }  // namespace

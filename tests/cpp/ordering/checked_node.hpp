@@ -19,6 +19,7 @@ struct CheckedOptions {
   /// kernel's grid and tuning, and holds warps up for long enough that the fast paths give up.
   unsigned seed = 0;
   std::optional<Site> removed{};
+  bool local_pass = false;
 };
 
 struct Findings {

@@ -114,6 +114,31 @@ Workload ring_phases(unsigned seed) {
   };
 }
 
+/// Calls with a local pass, whose rows are so wide that they take several rounds. The last rank's batch is so
+/// much smaller that its host queues too few passes. With `direct`, one rank's rows are read in place.
+Workload buffer_rounds(unsigned seed, bool direct) {
+  return [=](std::optional<Site> removed) {
+    constexpr int kHidden = 2048;
+    const Config config{.window_bytes = window_bytes_for({3, 3, kHidden / 4, 2, 1}), .direct_bytes = 1 << 20};
+    return run_checked_node({3, config, false, 0, seed, removed, true}, [&](Rank& rank, Exchange& exchange) {
+      const int tokens = rank.index() == 2 ? 7 : 60;
+      std::vector<int32_t> pairs;
+      for (int token = 0; token < tokens; ++token) pairs.insert(pairs.end(), {token % 3, (token + 1) % 3});
+      const Buffer ids = rank.upload(pairs);
+      const Buffer x = rank.allocate(int64_t{2} * tokens * kHidden);
+      const Buffer pooled = exchange.allocate(config.direct_bytes);
+      const Dispatched got = exchange.dispatch({.x = {x.get(), tokens, kHidden, Type::kBFloat16},
+                                                .routing = {ids.get(), Routing::Kind::kInt32, 2, 3},
+                                                .layout = Layout::kRank});
+      void* y = direct && rank.index() == 0 ? pooled.get() : got.x.get();
+      if (y != got.x.get()) rank.write(y, got.x.get(), got.rows * kHidden * 2);
+      exchange.combine({.y = {y, got.rows, kHidden, Type::kBFloat16}, .route = got.route, .out = x.get()});
+      if (y != got.x.get()) rank.write(y, got.x.get(), got.rows * kHidden * 2);
+      exchange.dispatch({.x = {x.get(), tokens, kHidden, Type::kBFloat16}, .route = got.route});
+    });
+  };
+}
+
 /// A high-throughput dispatch ends, and a packet takes the memory of its ring at once. Rows of an odd width
 /// take the general code.
 Workload packet_after_ring(int hidden) {
@@ -217,6 +242,7 @@ std::vector<Workload> workloads() {
                             packet_after_tagged_calls,
                             packet_beside_tagged_tokens};
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(ring_phases(seed));
+  for (unsigned seed = 0; seed < 2; ++seed) all.push_back(buffer_rounds(seed, seed == 1));
   for (unsigned seed = 1; seed < 19; seed += 6) {
     const bool push = seed == 7;
     all.push_back(

@@ -1,0 +1,49 @@
+// The send buffer: the part of a window through which a rank's rows pass in a high-throughput call with a
+// local pass. The rank writes it, and the peers read it. See kernels/high_throughput/buffer_rounds.hpp.
+//
+// All calls share one, since such a call ends only when the peers have read all of it.
+#pragma once
+
+#include "common/node.hpp"
+
+namespace ferry {
+
+struct SendBuffer {
+  /// What one kernel does of a call.
+  enum class Step : uint8_t {
+    kAllRounds,   ///< The whole call.
+    kLocalPass,   ///< Fills the buffer for the next round. It waits for nothing, and uses no link.
+    kOneRound,    ///< The rest of that round.
+    kLastRounds,  ///< The same, and then all later rounds, whole.
+  };
+
+  int32_t records = 0;  ///< 0 if the call takes the rings.
+  int32_t num_peers = 0;
+  int32_t table_tokens = 0;
+  Step step = Step::kAllRounds;
+  int64_t record_bytes = 0;
+
+  /// With the records and peer indices of `ring`. A round holds at least two tokens of every rank.
+  static SendBuffer make(const Node& node, const Ring& ring) {
+    const int64_t records = min(node.layout.send_buffer_bytes / ring.record_bytes, kMaxTokens);
+    if (records < 2 * node.ranks) return {};
+    const int64_t table_tokens = min(node.layout.data_bytes / 4 / ring.num_peers, kMaxTokens);
+    return {static_cast<int32_t>(records), ring.num_peers, static_cast<int32_t>(table_tokens),
+            Step::kAllRounds, ring.record_bytes};
+  }
+
+  FERRY_SHARED bool used() const { return records > 0; }
+  FERRY_SHARED bool ends_call() const { return step == Step::kAllRounds || step == Step::kLastRounds; }
+
+  /// A dispatch numbers its records by token, and a combine by task.
+  FERRY_SHARED std::byte* record(const Node& node, int32_t rank, int32_t number) const {
+    return node.windows[rank] + node.layout.send_buffer_offset() + number % records * record_bytes;
+  }
+
+  /// In a combine, the slot's `data` on a token's rank is a table with the number of each partial's record.
+  FERRY_SHARED int32_t& table_entry(std::byte* data, int32_t token, int32_t peer_index) const {
+    return at_offset<int32_t>(data, 0)[int64_t{token % table_tokens} * num_peers + peer_index];
+  }
+};
+
+}  // namespace ferry

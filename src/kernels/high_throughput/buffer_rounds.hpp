@@ -1,0 +1,136 @@
+// The rounds of a high-throughput call with a local pass, within one node. In each round every rank fills its
+// send buffer, and then reads what is meant for it from the peers' buffers. A barrier of the node follows
+// each of the two steps, and there is no other flag. So no rank polls a peer's memory, and a round has two
+// system fences, however many rows it moves.
+//
+// Filling uses no link and waits for nothing. So the host queues it as a kernel of its own, on all SMs: the
+// local pass. The host has to guess the number of rounds, and the last kernel does any that remain by itself.
+// The peers cannot tell the difference, so the hosts need not agree.
+//
+// A round covers the tokens that fit every rank's buffer. A rank may have filled in more, and keeps those for
+// the next round. Its part in a dispatch or a combine is a `Copier`, whose methods are collective:
+//
+//   fill_from(token)      the `Fill` of a round that begins at this token
+//   fill(begin, end)      writes these records, with all warps
+//   announce(begin, end)  tells their readers where they lie, with all warps
+//   read(begin, end)      reads the records of these tokens, with all warps
+//   flush()               after it, a release covers all its reads and writes
+#pragma once
+
+#include "kernels/primitives/rounds.hpp"
+
+namespace ferry {
+
+/// How far a rank's send buffer is filled.
+struct Fill {
+  int32_t end_token;   ///< It has all its records for the tokens before this.
+  int32_t end_record;  ///< See `SendBuffer::record`.
+};
+
+/// The index of the first task at or after a token. Each step of the search has a probe in every lane.
+template <class Warp>
+FERRY_WORK int32_t first_task_at(Warp& warp, const RouteView& route, int32_t token) {
+  int32_t low = token < route.totals->max_tokens ? 0 : route.totals->tasks;
+  int32_t high = token > 0 ? route.totals->tasks : low;
+  while (low < high) {
+    const auto probe = [&](int32_t lane) {
+      return low + static_cast<int32_t>(int64_t{high - low} * (lane + 1) / (Warp::kLanes + 1));
+    };
+    const int32_t before = count_bits(warp.ballot(route.tasks[probe(warp.lane())].token < token));
+    const int32_t next_low = before > 0 ? probe(before - 1) + 1 : low;
+    if (before < Warp::kLanes) high = probe(before);
+    low = next_low;
+  }
+  return low;
+}
+
+/// Shares out the items from `begin` to `end` among all warps, a batch at a time. Calls `run(item, valid)` in
+/// all lanes, each with an item of its own.
+template <class Warp, class Run>
+FERRY_WORK void for_each_batch(WarpContext<Warp>& ctx, int32_t begin, int32_t end, int32_t batch, Run run) {
+  for (int64_t first; begin < end && (first = begin + take_tickets(ctx, batch)) < end;) {
+    const int64_t item = first + ctx.warp.lane();
+    run(static_cast<int32_t>(item), ctx.warp.lane() < batch && item < end);
+  }
+}
+
+template <class Warp>
+class BufferRounds {
+ public:
+  FERRY_WORK BufferRounds(WarpContext<Warp>& ctx, const RouteView& route, SendBuffer::Step step)
+      : ctx_(ctx), warp_(ctx.warp), route_(route), step_(step), round_(ctx.state.buffer_round) {
+    if (round_.epoch != ctx.epoch) round_ = {ctx.epoch, 0, 0, 0};
+  }
+
+  /// Whether this is the call's first kernel that reaches the peers.
+  FERRY_WORK bool opens_call() const { return round_.index == 0 && step_ != SendBuffer::Step::kLocalPass; }
+
+  template <class Copier>
+  FERRY_WORK bool run(Copier& copier) {
+    using Step = SendBuffer::Step;
+    // Even a call without tokens has a round, in which the ranks compare their headers.
+    for (bool filled = step_ == Step::kOneRound || step_ == Step::kLastRounds;
+         round_.index == 0 || round_.first_token < route_.totals->max_tokens; filled = false) {
+      const Fill fill = copier.fill_from(round_.first_token);
+      if (!filled) copier.fill(round_.end_record, fill.end_record);
+      if (!filled) copier.flush();
+      if (step_ == Step::kLocalPass) break;
+
+      copier.announce(round_.end_record, fill.end_record);
+      if (!barrier(2 * round_.index, [&] { send_end_token(fill.end_token); })) return false;
+      const int32_t end_token = least_end_token();
+      copier.read(round_.first_token, end_token);
+      copier.flush();
+      const BufferRound next{ctx_.epoch, round_.index + 1, end_token, fill.end_record};
+      const auto keep_round = [&] {
+        if (warp_.lane() == 0) ctx_.state.buffer_round = next;
+      };
+      if (!barrier(2 * round_.index + 1, keep_round)) return false;
+      round_ = next;
+      if (step_ == Step::kOneRound) break;
+    }
+    return true;
+  }
+
+ private:
+  /// For all warps of the node. Each rank's last runs `on_last` before it signals the others.
+  template <class OnLast>
+  FERRY_WORK bool barrier(int32_t number, OnLast on_last) {
+    Rounds<Warp> rounds(ctx_);
+    rounds.close(number, [&] {
+      if (warp_.lane() == 0) ctx_.state.tickets = 0;
+      on_last();
+    });
+    // A peer that makes another call never comes to the barrier, and its header says why.
+    return wait_for_headers(ctx_) && rounds.open(number + 1, 1);
+  }
+
+  FERRY_WORK void send_end_token(int32_t end_token) {
+    ctx_.for_each_present([&](int32_t rank) {
+      ctx_.slot(rank).head->end_tokens[ctx_.node.rank] = end_token;
+      count_link(ctx_, rank, sizeof end_token);
+    });
+  }
+
+  FERRY_WORK int32_t least_end_token() {
+    int32_t least = route_.totals->max_tokens;
+    for_each(warp_, ctx_.node.ranks, [&](int32_t rank) {
+      if (!ctx_.excluded(rank)) least = min(least, ctx_.own_head().end_tokens[rank]);
+    });
+    return -maximum(warp_, -least);
+  }
+
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  const RouteView& route_;
+  const SendBuffer::Step step_;
+  BufferRound round_;
+};
+
+/// Begins a step of a high-throughput call. A local pass touches no slot, so it waits for none.
+template <class Warp>
+FERRY_WORK bool begin_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
+  return step == SendBuffer::Step::kLocalPass ? !sees_error(ctx) : begin_step(ctx);
+}
+
+}  // namespace ferry

@@ -1,0 +1,123 @@
+// The `Copier` of a high-throughput combine with a local pass: see buffer_rounds.hpp. The pass sums this
+// rank's rows for each token of another rank into a partial, in its send buffer. The token's rank then reads
+// the partials where they lie, as a direct combine reads rows. An SM reads about three times as fast as it
+// writes, so few SMs fill the link.
+//
+// The records follow the order of the tasks, so the buffer is dense whatever the routing and the number of
+// ranks. Only the expert's rank knows that order, and it sends the token's rank the number of each record.
+//
+// A rank whose rows lie in its window fills in nothing. combine.hpp describes the `Reducer`.
+#pragma once
+
+#include "kernels/high_throughput/buffer_rounds.hpp"
+#include "kernels/reduce/ready_signals.hpp"
+#include "kernels/reduce/scalars.hpp"
+
+namespace ferry {
+
+template <class Warp, class Reducer, class Order>
+class BufferedCombiner {
+ public:
+  FERRY_WORK BufferedCombiner(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call,
+                              Tuning tuning)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        reducer_(reducer),
+        call_(call),
+        route_(call.route),
+        buffer_(call.buffer),
+        operands_(ctx, call),
+        me_(ctx.node.rank),
+        batch_(tuning.batch) {}
+
+  /// Precedes the first round, whose barrier covers what this writes.
+  FERRY_WORK bool start() {
+    if (!ReadySignals<Warp>(ctx_, call_).await_all()) return false;
+    if (direct() && call_.weights != nullptr) publish_weights(ctx_, call_);
+    operands_.send_row_offsets(false);
+    return true;
+  }
+
+  FERRY_WORK Fill fill_from(int32_t token) {
+    if (direct()) return {route_.totals->max_tokens, 0};
+    int32_t end = min(token + buffer_.table_tokens, route_.totals->max_tokens);
+    // A token has at most one task for each rank, so the buffer holds at least one token's.
+    const int64_t beyond = int64_t{first_task_at(warp_, route_, token)} + buffer_.records;
+    if (beyond < route_.totals->tasks) end = min(end, route_.tasks[beyond].token);
+    return {end, first_task_at(warp_, route_, end)};
+  }
+
+  FERRY_WORK void fill(int32_t begin, int32_t end) {
+    for_each_batch(ctx_, begin, end, batch_, [&](int32_t index, bool valid) {
+      const Task mine = valid ? warp_.load(route_.tasks + index) : Task{};
+      std::byte* record = buffer_.record(ctx_.node, me_, valid ? index : 0);
+      uint32_t lanes = warp_.ballot(valid && has_partial(mine));
+      operands_.write_partials(reducer_, lanes, mine, {record, 0, 1}, {});
+      for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
+        const int lane = lowest_bit(lanes);
+        ScalarCopier(ctx_, operands_).send(warp_.shuffle(mine, lane), warp_.shuffle(record, lane), me_);
+      }
+    });
+  }
+
+  FERRY_WORK void announce(int32_t begin, int32_t end) {
+    FERRY_ROLLED
+    for (int64_t base = begin + warp_.index() * Warp::kLanes; base < end;
+         base += warp_.num_warps() * Warp::kLanes) {
+      const int64_t index = base + warp_.lane();
+      if (index >= end) continue;
+      const Task task = warp_.load(route_.tasks + index);
+      if (!has_partial(task)) continue;
+      buffer_.table_entry(ctx_.slot(task.source).data, task.token, task.peer_index) =
+          static_cast<int32_t>(index);
+      count_link(ctx_, task.source, sizeof(int32_t));
+    }
+  }
+
+  FERRY_WORK void read(int32_t begin, int32_t end) {
+    for_each_batch(ctx_, begin, min(end, route_.tokens), 1,
+                   [&](int32_t token, bool /*valid*/) { finish(warp_.shuffle(token, 0)); });
+  }
+
+  FERRY_WORK void flush() { reducer_.flush(); }
+
+ private:
+  FERRY_WORK bool direct() const { return call_.direct_offset != RowOffsets::kNotDirect; }
+  FERRY_WORK bool has_partial(const Task& task) const {
+    return task.source != me_ && task.source != Task::kHole;
+  }
+
+  FERRY_WORK void finish(int32_t index) {
+    const Token token = operands_.token(index, {});
+    const int32_t biases = call_.biases.count;
+    const int32_t count = biases + operands_.count(token);
+    const auto no_remote_row = [](TopkEntry) -> const std::byte* { return nullptr; };
+    const auto operand_at = [&](int32_t i) {
+      return operands_.after_biases(biases, token, i, no_remote_row);
+    };
+
+    // From the back, so that each lane is left with its first operand.
+    Awaited first;
+    FERRY_ROLLED
+    for (int32_t base = max(count - 1, 0) / Warp::kLanes * Warp::kLanes; base >= 0; base -= Warp::kLanes) {
+      first = operand_at(base + warp_.lane());
+      operands_.count_read(first);
+    }
+    reducer_.template reduce<Sum::kFinal>(
+        count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
+        call_.output + index * call_.row_bytes, {});
+    if (call_.scalars.present) ScalarCopier(ctx_, operands_).receive(token);
+  }
+
+  WarpContext<Warp>& ctx_;
+  Warp& warp_;
+  Reducer& reducer_;
+  const CombineCall& call_;
+  const RouteView& route_;
+  const SendBuffer& buffer_;
+  Operands<Warp, Order, true> operands_;
+  const int32_t me_;
+  const int32_t batch_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,12 @@
+// Queues the kernels that move the rows of a whole call or of a receive half. That is one kernel, unless the
+// call has local passes: see kernels/high_throughput/buffer_rounds.hpp.
+#pragma once
+
+#include "backend/device.hpp"
+
+namespace ferry {
+
+void queue_rows(Device& device, const Node& node, const DispatchCall& call, Stream stream);
+void queue_rows(Device& device, const Node& node, const CombineCall& call, Stream stream);
+
+}  // namespace ferry
