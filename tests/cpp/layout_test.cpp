@@ -101,13 +101,13 @@ TEST(Geometry, ReduceFitsEachGpu) {
 TEST(BandwidthModel, FollowsTheLink) {
   Hardware hardware{
       .sms = 132, .generation = 9, .memory_rate = 4800, .ranks = 8, .ranks_on_gpu = 1, .nvlinks = 18};
-  EXPECT_EQ(default_sms(hardware), 14);
+  EXPECT_EQ(default_sms(hardware), 19);
   EXPECT_EQ(max_default_sms(hardware), 44);
   EXPECT_EQ(max_default_sms({.sms = 132, .ranks = 4, .ranks_on_gpu = 4}), 16);
   EXPECT_FALSE(link_bound(hardware, 8));
   EXPECT_TRUE(link_bound(hardware, 32));
   hardware.nvlinks = 8;
-  EXPECT_EQ(default_sms(hardware), 6);
+  EXPECT_EQ(default_sms(hardware), 9);
   hardware.nvlinks = 0;
   EXPECT_EQ(default_sms(hardware), 4);
   EXPECT_TRUE(link_bound(hardware, 4));

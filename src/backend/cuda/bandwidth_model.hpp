@@ -15,10 +15,11 @@ struct Hardware {
   int nvlinks = 0;  ///< Those that are in use, or 0 if some peer is across PCIe.
 };
 
-/// What one SM copies, measured on an H200.
-inline constexpr double kSmCopyRate = 50;
-/// Rows written for each that crosses the link, at top-8: one to the ring, and the expert layout's repeats.
-inline constexpr double kWritesPerLinkRow = 1.5;
+/// What one SM moves over the link in a combine by rank, measured on an H100 with 4 SMs a rank. A dispatch
+/// reaches 29, and a direct combine 58.
+inline constexpr double kSmLinkRate = 19;
+/// The share of a link's rate that is left for rows: about 350 of an H100's 450.
+inline constexpr double kUsableShare = 0.78;
 
 inline double link_rate(const Hardware& hardware) {
   // With all ranks on one GPU the link is its memory, which reads and writes each row.
@@ -39,15 +40,17 @@ inline int max_default_sms(const Hardware& hardware) {
   return std::max(limit / (hardware.ranks_on_gpu == 1 ? 3 : 2), std::min(limit, 2));
 }
 
+inline int sms_that_fill_link(const Hardware& hardware) {
+  return static_cast<int>(std::ceil(link_rate(hardware) * kUsableShare / kSmLinkRate));
+}
+
 inline int default_sms(const Hardware& hardware) {
-  const auto needed = static_cast<int>(std::ceil(link_rate(hardware) * kWritesPerLinkRow / kSmCopyRate));
-  return std::min(std::max(needed, 4), max_default_sms(hardware));
+  return std::min(std::max(sms_that_fill_link(hardware), 4), max_default_sms(hardware));
 }
 
 /// See `Device::Connection::link_bound`.
 inline bool link_bound(const Hardware& hardware, int sms) {
-  return hardware.ranks_on_gpu < hardware.ranks &&
-         link_rate(hardware) * kWritesPerLinkRow < sms * kSmCopyRate;
+  return hardware.ranks_on_gpu < hardware.ranks && sms >= sms_that_fill_link(hardware);
 }
 
 }  // namespace ferry
