@@ -323,6 +323,15 @@ struct Info {
   std::string network{};     ///< The path to other nodes, in words. It is empty within one node.
 };
 
+/// The direct pool, for a framework that hands out memory itself, as torch's caching allocator does.
+struct DirectMemory {
+  const void* begin = nullptr;
+  std::int64_t bytes = 0;
+  /// Gives a part that is aligned to 512, or null if there is no room. It leaves alone what
+  /// `Exchange::allocate` has ever used. It works in any thread and during any call, and waits for no stream.
+  std::function<Buffer(std::int64_t bytes)> allocate_segment;
+};
+
 /// Construction, `dispatch` and `combine` are collective: all ranks make the same calls in the same
 /// order. On CUDA a call only queues work, so a failure of that work is thrown by a later call or by
 /// `synchronize`, and the failed call's rows are filled with NaN.
@@ -387,6 +396,8 @@ class FERRY_API Exchange {
   /// handed out again at once, so use it on one stream. If a receive half on another stream reads it,
   /// `stream` waits for that.
   Buffer allocate(std::int64_t bytes, Stream stream = nullptr);
+  /// Ask again after a regrouping, which may move the pool.
+  DirectMemory direct_memory();
   /// Memory from the default `Allocator`, which on CPU reuses large blocks. An `Allocator` may call this.
   Buffer allocate_output(std::int64_t bytes, Stream stream = nullptr);
   /// Waits for this rank's queued calls, and frees its windows. Calls need a `resume` first.

@@ -87,6 +87,9 @@ class _Combine(torch.autograd.Function):
     def forward(
         ctx: Any, y: torch.Tensor, weights: MaybeTensor, backend: Backend, call: CombineCall, got: Combined
     ) -> torch.Tensor:
+        # The weights' gradient needs `y`. Saving a copy leaves the direct pool free for the next layer.
+        if ctx.needs_input_grad[1] and backend.in_pool(y):
+            call = call._replace(y=y.clone())
         after_combine(ctx, backend, call)
         return got[0]
 

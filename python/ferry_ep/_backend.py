@@ -1,6 +1,7 @@
 """An exchange below its argument checks and autograd. It makes checked calls on real tensors."""
 
 import atexit
+import contextlib
 import functools
 import math
 import sys
@@ -14,6 +15,7 @@ from . import _native, _outputs
 from ._errors import Error
 from ._launch import CombineLaunch, DispatchLaunch, describe_dispatch
 from ._native import Output, PendingCall
+from ._pool import Pool
 from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
 from ._results import Dispatched, new_route
 
@@ -70,6 +72,8 @@ class Backend:
         self.stream = self.launcher.stream
         self.id = id(self)  # For the settings of a `LaunchCache`.
         self._host_counts_lock = threading.Lock()
+        self.torch_pool = Pool(device)
+        weakref.finalize(self, self.torch_pool.close).atexit = False
         _OPEN.add(self)
 
     def read_properties(self) -> None:
@@ -145,7 +149,15 @@ class Backend:
         allocate = self.native.allocate  # It raises if the exchange is closed.
         if size == 0:
             return torch.empty(0, dtype=torch.uint8, device=self.device)
+        self.torch_pool.make_room()
         return allocate(size, self.cuda_index, self.stream())
+
+    def pool(self, size: int | None = None) -> contextlib.AbstractContextManager[None]:
+        """Within it torch allocates from the direct pool. It does nothing if `size` bytes could never fit."""
+        return self.torch_pool.context(self.native.direct_memory(), size)
+
+    def in_pool(self, tensor: torch.Tensor) -> bool:
+        return self.native.direct_memory().holds(tensor.data_ptr())
 
     def pools(self, size: int) -> bool:
         """Torch caches no CPU memory, so an output of many bytes comes from the library, which does."""
@@ -185,6 +197,7 @@ class Backend:
             native.finish()
         finally:
             self.launcher.drop_open_calls()
+            self.torch_pool.close()
 
     @functools.cached_property
     def _host_counts(self) -> tuple[torch.Tensor, torch.cuda.Event]:

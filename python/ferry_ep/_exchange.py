@@ -50,7 +50,7 @@ class Exchange:
             FERRY_TRANSPORT or else the best that all ranks have.
         ranks_per_node: Cuts each discovered node into nodes of this size, so that one machine can stand
             for a cluster.
-        direct_bytes: The size of the pool behind `empty`.
+        direct_bytes: The size of the direct pool, behind `pool` and `empty`.
         auto_exclude: The call that raises a `PeerError` has excluded its ranks first.
         grow: Calls may have any hidden size and top-k. If one does not fit the window, all ranks open a
             larger one through `group`, and keep the old one for the shapes that fit it.
@@ -311,7 +311,7 @@ class Exchange:
         """Sums each token's rows, and returns [tokens, hidden] on the token's rank.
 
         Args:
-            y: The dispatch's rows by hidden, in BF16, FP16 or FP32. Read in place if from `empty`.
+            y: The dispatch's rows by hidden, in BF16, FP16 or FP32. Read in place if in the direct pool.
             route: The dispatch's.
             weights: One FP32 factor per row of `y`, applied before the sum.
             ready: int32 or uint32 [local experts]. An expert's rows are read once its entry is `ready_value`.
@@ -428,6 +428,14 @@ class Exchange:
             return Pending(self._backend, self._traced, call, self._traced.send(call))
         return self._traced.public_result(call, None)
 
+    def pool(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, this thread's new tensors lie in window memory, which `combine` reads in place.
+
+        Put it around the experts' last GEMM alone. A tensor gets ordinary memory if it has at most 1 MiB or
+        does not fit, and so do all on CPU and inside `torch.compile`.
+        """
+        return contextlib.nullcontext() if torch.compiler.is_compiling() else self._backend.pool()
+
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         """A tensor in window memory, which `combine` reads in place. Use it on one stream.
 
@@ -498,6 +506,7 @@ class Exchange:
     def _regroup(self, what: str) -> _native.Exchange:
         if self._backend.capturing():
             raise Error(f"{what} cannot run during CUDA graph capture; call it outside the capture")
+        self._backend.torch_pool.before_regrouping(what == "release")
         return self._backend.native
 
     def close(self) -> None:

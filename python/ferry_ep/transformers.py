@@ -114,8 +114,10 @@ class _Ferry(EPImplementation):
             return self._compute_with_own_forward(rows, counts)
         autocast = torch.is_autocast_enabled(rows.device.type)
         dtype = rows.dtype if autocast else experts.down_proj.dtype
-        y = run_experts(exchange, got, experts, self._stacked.parameter_names, self._stacked, dtype)
-        if getattr(experts, "has_post_expert_norm", False):
+        has_norm, names = getattr(experts, "has_post_expert_norm", False), self._stacked.parameter_names
+        direct = dtype == rows.dtype and not has_norm
+        y = run_experts(exchange, got, experts, names, self._stacked, dtype, direct)
+        if has_norm:
             y = experts._apply_post_expert_norm(y, _expert_of_each(rows, counts))
         return y.to(rows.dtype)
 

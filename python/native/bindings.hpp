@@ -33,5 +33,6 @@ void define_balancing(nb::module_& module, nb::class_<Exchange>& exchange);
 void define_calls(nb::module_& module, nb::class_<Exchange>& exchange);
 void define_doctor(nb::module_& module);
 void define_estimates(nb::module_& module);
+void define_segments(nb::module_& module);
 
 }  // namespace ferry

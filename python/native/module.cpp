@@ -124,6 +124,7 @@ void define(nb::module_& module) {
   define_enums(module);
   define_doctor(module);
   define_estimates(module);
+  define_segments(module);
   module.def("built_with_cuda", built_with_cuda);
   module.def("default_timeout", default_timeout);
   module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
@@ -169,6 +170,7 @@ void define(nb::module_& module) {
   exchange.def(nb::new_(&construct))
       .def_static("join", join_group, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), released)
       .def("allocate", allocate)
+      .def("direct_memory", &Exchange::direct_memory, released)
       .def("allocate_on_cpu",
            [](Exchange& self, std::int64_t bytes) {
              return to_tensor(self.allocate_output(bytes), bytes, -1);

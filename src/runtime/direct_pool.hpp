@@ -12,10 +12,11 @@
 
 namespace ferry {
 
-/// It allocates by first fit. A buffer keeps the pool and the window alive.
+/// Buffers come from its start and segments from its end. Each keeps the pool and the window alive.
 class DirectPool : public std::enable_shared_from_this<DirectPool> {
  public:
   static constexpr std::int64_t kAlignment = 256;
+  static constexpr std::int64_t kSegmentAlignment = 512;
 
   DirectPool(Mapping window, std::int64_t offset, std::int64_t bytes)
       : window_(std::move(window)), begin_(window_.get() + offset), bytes_(bytes) {}
@@ -35,13 +36,23 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
       reject("the direct pool has no room for ", bytes, " bytes: direct_bytes is ", bytes_, " and ", in_use,
              " are in use; raise direct_bytes, or free earlier buffers");
     }
-    Buffer buffer(begin_ + offset, [pool = shared_from_this(), offset](void*) {
-      const std::scoped_lock held(pool->mutex_);
-      pool->used_.erase(offset);
-    });
-    used_[offset] = {offset + bytes, buffer};
-    return buffer;
+    buffers_end_ = max(buffers_end_, offset + bytes);
+    return take(offset, bytes);
   }
+
+  /// Null if there is no room. It is never memory that `allocate` has given out, since a graph or another
+  /// stream may still use a buffer that was freed.
+  Buffer allocate_segment(std::int64_t bytes) {
+    if (bytes <= 0) reject("bytes is ", bytes, "; use 1 or more");
+    const std::scoped_lock lock(mutex_);
+    int64_t end = bytes_;
+    const auto start = [&] { return (end - bytes) / kSegmentAlignment * kSegmentAlignment; };
+    for (auto use = used_.rbegin(); use != used_.rend() && use->second.end > start(); ++use) end = use->first;
+    return end >= bytes && start() >= buffers_end_ ? take(start(), bytes) : nullptr;
+  }
+
+  std::byte* begin() const { return begin_; }
+  std::int64_t bytes() const { return bytes_; }
 
   /// Whether all of this memory lies in the pool.
   bool holds(const void* memory, std::int64_t bytes) const {
@@ -79,6 +90,15 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
     std::weak_ptr<void> buffer;
   };
 
+  Buffer take(std::int64_t offset, std::int64_t bytes) {
+    Buffer buffer(begin_ + offset, [pool = shared_from_this(), offset](void*) {
+      const std::scoped_lock held(pool->mutex_);
+      pool->used_.erase(offset);
+    });
+    used_[offset] = {offset + bytes, buffer};
+    return buffer;
+  }
+
   std::int64_t offset_of(const void* memory) const {
     return reinterpret_cast<std::intptr_t>(memory) - reinterpret_cast<std::intptr_t>(begin_);
   }
@@ -88,6 +108,7 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   std::int64_t bytes_;
   std::mutex mutex_;
   std::map<std::int64_t, Use> used_;  ///< By where a buffer begins.
+  std::int64_t buffers_end_ = 0;      ///< The furthest that `allocate` has ever reached.
   Range being_read_;  ///< It covers all that may be being read. The exchange's lock guards it.
 };
 

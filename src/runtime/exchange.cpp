@@ -142,6 +142,13 @@ Buffer Exchange::allocate(int64_t bytes, Stream stream) {
   return buffer;
 }
 
+DirectMemory Exchange::direct_memory() {
+  const Locked locked(*impl_);
+  impl_->context.check_open();
+  const std::shared_ptr<DirectPool> pool = impl_->context.windows.front().pool().shared_from_this();
+  return {pool->begin(), pool->bytes(), [pool](int64_t bytes) { return pool->allocate_segment(bytes); }};
+}
+
 Buffer Exchange::allocate_output(int64_t bytes, Stream stream) {
   require_range("bytes", bytes, 1, std::numeric_limits<int64_t>::max());
   return impl_->context.device->allocate(bytes, stream);

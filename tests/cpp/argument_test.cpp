@@ -110,6 +110,33 @@ TEST_P(Arguments, DirectPoolIsReused) {
   });
 }
 
+TEST_P(Arguments, SegmentsComeFromTheEndOfTheDirectPool) {
+  run(1, [](Rank& rank) {
+    Config config = SmallCall::config();
+    config.direct_bytes = 4100;
+    Exchange exchange = rank.connect(config);
+    const DirectMemory pool = exchange.direct_memory();
+    const auto offset = [&](const Buffer& part) {
+      return part ? static_cast<const char*>(part.get()) - static_cast<const char*>(pool.begin) : -1;
+    };
+    EXPECT_EQ(pool.bytes, 4100);
+    EXPECT_EQ(offset(pool.allocate_segment(4101)), -1);
+    EXPECT_EQ(offset(pool.allocate_segment(4100)), 0);
+    Buffer last = pool.allocate_segment(1024);
+    const Buffer middle = pool.allocate_segment(1000);
+    EXPECT_EQ(offset(last), 3072);
+    EXPECT_EQ(offset(middle), 2048);
+    EXPECT_THROW(exchange.allocate(2049), invalid_argument);
+    last.reset();
+    EXPECT_EQ(offset(pool.allocate_segment(1024)), 3072);
+    EXPECT_EQ(offset(pool.allocate_segment(2048)), 0);
+    exchange.allocate(1);
+    EXPECT_EQ(offset(pool.allocate_segment(2048)), -1);
+    EXPECT_EQ(offset(pool.allocate_segment(1536)), 512);
+    EXPECT_THAT([&] { pool.allocate_segment(0); }, throws<invalid_argument>("bytes is 0"));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, Arguments, testing::ValuesIn(all_platforms()), platform_name);
 
 TEST(Configuration, IsChecked) {

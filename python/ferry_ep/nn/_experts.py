@@ -130,7 +130,7 @@ class Experts(torch.nn.Module):
 
     def _compute(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
         gate, up = linear(rows, holder.gate_up_proj.mT).chunk(2, dim=-1)
-        return linear(torch.nn.functional.silu(gate) * up, holder.down_proj.mT)
+        return linear(torch.nn.functional.silu(gate) * up, holder.down_proj.mT, last=True)
 
     def _compute_dtype(self, x: torch.Tensor) -> torch.dtype:
         """Checks now what would otherwise fail after the dispatch, with the peers waiting."""

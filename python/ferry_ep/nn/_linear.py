@@ -1,9 +1,13 @@
 """The arithmetic of the experts: multiplies each row of a dispatch by the matrix of its expert."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Final
 
 import torch
+
+from .._exchange import Exchange
+from .._ops import tracing
 
 # What transformers' `use_experts_implementation` gives a module of experts.
 _INTERFACE: Final = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
@@ -16,34 +20,65 @@ class Linear:
     must still take part in the backward pass.
     """
 
-    def __init__(self, counts: torch.Tensor, dtype: torch.dtype, sizes: list[int] | None = None) -> None:
-        """`sizes` are the counts, if the host knows them."""
-        self._counts, self._dtype, self._sizes = counts, dtype, sizes
+    def __init__(
+        self,
+        counts: torch.Tensor,
+        dtype: torch.dtype,
+        sizes: list[int] | None = None,
+        exchange: Exchange | None = None,
+    ) -> None:
+        """`sizes` are the counts, if the host knows them. The `last` result goes to the exchange's pool."""
+        self._counts, self._dtype, self._sizes, self._exchange = counts, dtype, sizes, exchange
 
     def __call__(
-        self, rows: torch.Tensor, matrices: torch.Tensor, biases: torch.Tensor | None = None
+        self,
+        rows: torch.Tensor,
+        matrices: torch.Tensor,
+        biases: torch.Tensor | None = None,
+        last: bool = False,
     ) -> torch.Tensor:
         """`rows` is [rows, in] or, masked, [experts, capacity, in]. `matrices` is [experts, in, out]."""
-        out = self._multiply(rows.to(self._dtype), matrices.to(self._dtype))
+        rows, matrices = rows.to(self._dtype), matrices.to(self._dtype)
+        exchange = self._exchange if last else None
         if biases is None:
-            return out
-        biases = biases.to(self._dtype)
+            return self._multiply(rows, matrices, exchange)
+        out, biases = self._multiply(rows, matrices, None), biases.to(self._dtype)
         if rows.dim() == 3:
-            return out + biases[:, None]
-        return out + biases.repeat_interleave(self._counts, dim=0, output_size=len(rows))
+            biases = biases[:, None]
+        else:
+            biases = biases.repeat_interleave(self._counts, dim=0, output_size=len(rows))
+        with memory_for_result(exchange, rows, matrices.shape[2]):
+            return out + biases
 
-    def _multiply(self, rows: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    def _multiply(
+        self, rows: torch.Tensor, matrices: torch.Tensor, exchange: Exchange | None
+    ) -> torch.Tensor:
+        columns = matrices.shape[2]
         if rows.dim() == 3:
-            return rows.bmm(matrices)
+            with memory_for_result(exchange, rows, columns):
+                return rows.bmm(matrices)
         if len(rows) == 0:
             return rows.expand(len(matrices), -1, -1).bmm(matrices).flatten(0, 1)
         if _can_group(matrices):
-            ends = self._counts.cumsum(0, dtype=torch.int32)
-            return torch.nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
+            rows, ends = rows.contiguous(), self._counts.cumsum(0, dtype=torch.int32)
+            with memory_for_result(exchange, rows, columns):
+                return torch.nn.functional.grouped_mm(rows, matrices, offs=ends)
         if self._sizes is None:
             self._sizes = self._counts.tolist()
         parts = zip(rows.split(self._sizes), matrices.unbind(), strict=True)
-        return torch.cat([part @ matrix for part, matrix in parts])
+        products = [part @ matrix for part, matrix in parts]
+        with memory_for_result(exchange, rows, columns):
+            return torch.cat(products)
+
+
+def memory_for_result(
+    exchange: Exchange | None, rows: torch.Tensor, columns: int
+) -> contextlib.AbstractContextManager[None]:
+    """Goes around the one operation that makes what a combine takes: such rows, of this many columns."""
+    # Compiled code and selective checkpointing could keep the result for the backward pass.
+    if exchange is None or tracing():
+        return contextlib.nullcontext()
+    return exchange.backend.pool(rows.shape[:-1].numel() * columns * rows.itemsize)
 
 
 def _can_group(matrices: torch.Tensor) -> bool:
@@ -77,8 +112,8 @@ class Stacked:
     def __call__(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
         """`holder` has this rank's part of the parameters."""
 
-        def project(rows: torch.Tensor, name: str) -> torch.Tensor:
+        def project(rows: torch.Tensor, name: str, last: bool) -> torch.Tensor:
             matrices, biases = getattr(holder, name), getattr(holder, f"{name}_bias", None)
-            return linear(rows, matrices if self._is_transposed else matrices.mT, biases)
+            return linear(rows, matrices if self._is_transposed else matrices.mT, biases, last)
 
-        return project(self._activation(project(rows, self._up)), "down_proj")
+        return project(self._activation(project(rows, self._up, False)), "down_proj", True)

@@ -12,7 +12,7 @@ import torch
 
 from .._exchange import Exchange
 from .._results import Dispatched, Replicas
-from ._linear import Linear
+from ._linear import Linear, memory_for_result
 
 Compute = Callable[[Any, torch.Tensor, Linear], torch.Tensor]
 """Takes what holds the weights as attributes, the rows, and the linear layer for those."""
@@ -60,11 +60,15 @@ def run_experts(
     names: Iterable[str],
     compute: Compute,
     dtype: torch.dtype,
+    direct: bool = True,
 ) -> torch.Tensor:
-    """Collective with balancing. `names` are the attributes of `holder` that have a row for each expert."""
-    replicator = exchange._replicator
+    """Collective with balancing. `names` are the attributes of `holder` that have a row for each expert.
+
+    `direct` says that the result goes to the combine as it is, and so belongs in the direct pool.
+    """
+    replicator, combiner = exchange._replicator, exchange if direct else None
     if replicator is None:
-        return compute(holder, got.x, Linear(got.counts, dtype))
+        return compute(holder, got.x, Linear(got.counts, dtype, None, combiner))
     masked, experts = got.x.dim() == 3, replicator.own_experts
     moves, own, lent = replicator.moves(got.route, may_wait=not masked), {}, {}
     for name in sorted(names):
@@ -84,14 +88,17 @@ def run_experts(
         return {name: replicator.send(weight, moves, moves.filled) for name, weight in lent.items()}
 
     def compute_own() -> torch.Tensor:
-        return compute(SimpleNamespace(**own), own_rows, Linear(got.counts[:experts], dtype, own_sizes))
+        linear = Linear(got.counts[:experts], dtype, own_sizes, combiner if moves.filled == 0 else None)
+        return compute(SimpleNamespace(**own), own_rows, linear)
 
     # A graph or compiled code keeps to one stream.
     spare, y = (send(), compute_own()) if moves.lent is None else _overlap(got.x.device, send, compute_own)
     if moves.filled == 0:
         return _Depend.apply(y, *spare.values())  # type: ignore[no-any-return]
     linear = Linear(got.counts[experts : experts + moves.filled], dtype, spare_sizes)
-    return torch.cat([y, compute(SimpleNamespace(**spare), spare_rows, linear)])
+    of_replicas = compute(SimpleNamespace(**spare), spare_rows, linear)
+    with memory_for_result(combiner, got.x, y.shape[-1]):
+        return torch.cat([y, of_replicas])
 
 
 def _counts_on_host(got: Dispatched, replicas: Replicas) -> list[int]:
