@@ -8,6 +8,7 @@ endfunction()
 
 set(ferry_kernels "#include \"backend/cuda/plan_kernel.cu\"\n")
 string(APPEND ferry_kernels "#include \"backend/cuda/balance_kernel.cu\"\n")
+string(APPEND ferry_kernels "#include \"backend/cuda/link_probe_kernel.cu\"\n")
 foreach(kernel combine dispatch)
   # The general code is a function of its own, which must keep to its callers' registers. Unless it is told not
   # to clone functions, ptxas compiles it anew for each of them, which takes ten times as long.

@@ -323,6 +323,17 @@ struct Info {
   std::string network{};     ///< The path to other nodes, in words. It is empty within one node.
 };
 
+/// What one SM, or a CPU rank's thread, pays to reach the memory of a rank of its node.
+struct LinkCosts {
+  int target = 0;
+  double load_ns = 0;        ///< Of a load that waits for the one before it.
+  double idle_fence_ns = 0;  ///< Of a system fence with no write outstanding. A CPU rank needs no fence.
+  double fence_ns = 0;       ///< Of one that follows 14 KB of writes.
+  double read_rate = 0;      ///< In bytes a second, like the next.
+  double write_rate = 0;
+  bool verified = false;  ///< Whether all that was written came back.
+};
+
 /// The direct pool, for a framework that hands out memory itself, as torch's caching allocator does.
 struct DirectMemory {
   const void* begin = nullptr;
@@ -494,6 +505,9 @@ class FERRY_API Exchange {
   /// and returns the bytes a second that this rank sent. It is 0 within one node, and if kernels post the
   /// writes.
   double plain_write_rate(const Group& group, std::int64_t bytes);
+  /// Collective, with no rank excluded. The ranks of a node take turns. Returns the costs of this rank's own
+  /// memory, and then of the next rank's if the node has another. It leaves the windows alone.
+  std::vector<LinkCosts> measure_link(const Group& group);
 
  private:
   std::unique_ptr<Impl> impl_;

@@ -163,6 +163,15 @@ class Info:
     cycles_per_ns: float
     network: str
 
+class LinkCosts:
+    target: int
+    load_ns: float
+    idle_fence_ns: float
+    fence_ns: float
+    read_rate: float
+    write_rate: float
+    verified: bool
+
 class Config:
     device: str
     window_bytes: int
@@ -266,6 +275,9 @@ class Exchange:
     def num_sms(self) -> int: ...
     def info(self) -> Info: ...
     def nodes(self) -> list[int]: ...
+    def measure_link(
+        self, rank: int, size: int, all_gather: Callable[[bytes], Iterable[bytes]], /
+    ) -> list[LinkCosts]: ...
     def plain_write_rate(
         self, rank: int, size: int, all_gather: Callable[[bytes], Iterable[bytes]], sent: int, /
     ) -> float: ...

@@ -60,6 +60,12 @@ double plain_write_rate(Exchange& self, int rank, int size, const nb::callable& 
   return self.plain_write_rate(group, bytes);
 }
 
+std::vector<LinkCosts> measure_link(Exchange& self, int rank, int size, const nb::callable& all_gather) {
+  const Group group = to_group(rank, size, all_gather);
+  const nb::gil_scoped_release released;
+  return self.measure_link(group);
+}
+
 /// A tensor of bytes, made through DLPack. `cuda_index` is -1 on CPU.
 nb::ndarray<nb::pytorch, std::uint8_t> to_tensor(Buffer memory, std::int64_t bytes, int cuda_index) {
   auto* buffer = new Buffer(std::move(memory));
@@ -162,6 +168,14 @@ void define(nb::module_& module) {
       .def_ro("max_default_sms", &Info::max_default_sms)
       .def_ro("cycles_per_ns", &Info::cycles_per_ns)
       .def_ro("network", &Info::network);
+  nb::class_<LinkCosts>(module, "LinkCosts")
+      .def_ro("target", &LinkCosts::target)
+      .def_ro("load_ns", &LinkCosts::load_ns)
+      .def_ro("idle_fence_ns", &LinkCosts::idle_fence_ns)
+      .def_ro("fence_ns", &LinkCosts::fence_ns)
+      .def_ro("read_rate", &LinkCosts::read_rate)
+      .def_ro("write_rate", &LinkCosts::write_rate)
+      .def_ro("verified", &LinkCosts::verified);
 
   const nb::call_guard<nb::gil_scoped_release> released;
   nb::class_<Exchange> exchange(module, "Exchange");
@@ -209,6 +223,7 @@ void define(nb::module_& module) {
       .def("num_sms", &Exchange::num_sms)
       .def("nodes", &Exchange::nodes)
       .def("info", &Exchange::info)
+      .def("measure_link", measure_link)
       .def("plain_write_rate", plain_write_rate);
 }
 

@@ -9,6 +9,7 @@
 
 #include "bootstrap/windows.hpp"
 #include "common/balance_call.hpp"
+#include "common/link_probe_call.hpp"
 #include "common/settings.hpp"
 #include "ferry/exchange.hpp"
 
@@ -105,6 +106,7 @@ class Device {
   /// Not a step of a call, so it needs no order among those.
   virtual void dispatch_layout(const Node& node, const DispatchLayoutCall& call, Stream stream) = 0;
   virtual void balance(const Node& node, const BalanceCall& call, Stream stream) = 0;
+  virtual void probe_link(const Node& node, const LinkProbeCall& call, Stream stream) = 0;
   virtual void plan(const Node& node, const PlanCall& call, Stream stream) = 0;
   virtual void dispatch(const Node& node, const DispatchCall& call, Stream stream) = 0;
   virtual void combine(const Node& node, const CombineCall& call, Stream stream) = 0;

@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "runtime/impl.hpp"
+#include "runtime/link_costs.hpp"
 #include "runtime/route_copies.hpp"
 
 namespace ferry {
@@ -280,6 +281,12 @@ double Exchange::plain_write_rate(const Group& group, int64_t bytes) {
   const Locked locked(*impl_);
   NetworkContext* net_context = impl_->context.windows.front().net_context();
   return net_context != nullptr ? net_context->plain_write_rate(group, bytes) : 0;
+}
+
+std::vector<LinkCosts> Exchange::measure_link(const Group& group) {
+  const Locked locked(*impl_);
+  impl_->context.check_open();
+  return measure_link_costs(impl_->context, group);
 }
 
 }  // namespace ferry

@@ -15,6 +15,7 @@ add_library(ferry_test_cases OBJECT
   growth_test.cpp
   jit_test.cpp
   layout_test.cpp
+  link_probe_test.cpp
   network_failure_test.cpp
   nodes_test.cpp
   nvlink_test.cpp

@@ -57,6 +57,12 @@ def test_a_healthy_machine(doctor, device, monkeypatch):
     assert len(pairs) == 6
     assert all(pair["verified"] and pair["gb_per_s"] > 0 for pair in pairs.values())
 
+    link = result["link"]
+    assert [(each["source"], each["target"]) for each in link] == [(0, 0), (0, 1), (1, 1), (1, 0), (2, 2)]
+    assert all(each["verified"] and each["read_gb_per_s"] > 0 for each in link)
+    shares = device == "cuda" and torch.cuda.device_count() == 1
+    assert ("share a GPU, so they measure no link" in report.text(result)) == shares
+
     (host,) = result["hosts"]
     assert [entry["nics"]["libfabric:tcp"] for entry in host["nic_map"]] == [["lo"]] * 3
     assert all((entry["gpu"] is not None) == (device == "cuda") for entry in host["nic_map"])
@@ -261,6 +267,13 @@ def test_nics_are_mapped_as_the_library_maps_them(monkeypatch):
     assert 'no NIC is called "eth9"' in rails(FERRY_NICS="eth9")["problem"]
 
 
+def link_costs(source, target, **changes):
+    times = {"load_ns": 250.0 if source == target else 1800.0, "idle_fence_ns": 600.0, "fence_ns": 2400.0}
+    rates = {"read_gb_per_s": 31.0, "write_gb_per_s": 52.0}
+    ends = {"source": source, "target": target, "same_gpu": source == target, "verified": True}
+    return ends | times | rates | changes
+
+
 def healthy_cluster():
     """The findings of two hosts, each with two GPUs and their NICs."""
     addresses = ["0000:1b:00.0", "0000:9c:00.0"]
@@ -301,6 +314,7 @@ def healthy_cluster():
                 for other in range(4)
                 if other != rank
             ],
+            "link": [link_costs(rank, rank), link_costs(rank, rank ^ 1)],
         }
     return findings
 
@@ -316,6 +330,22 @@ def test_hosts_that_are_alike_are_shown_once():
     assert "Hosts host0 (ranks 0-1), host1 (ranks 2-3)" in text
     assert text.count("NVLink") == 2
     assert ["1", "0000:9c:00.0", "b"] in [line.split() for line in text.splitlines()]
+
+
+def test_the_links_costs_are_shown_beside_those_of_own_memory():
+    def lines(**changes):
+        return [" ".join(line.split()) for line in report.text(summarize(findings) | changes).splitlines()]
+
+    findings = healthy_cluster()
+    assert {"own (median) 250 600 2400 31.0 52.0", "3 to 2 1800 600 2400 31.0 52.0"} <= set(lines())
+    assert "3 to 2 1800 31.0 52.0" in lines(device="cpu")
+    assert not any("share a GPU" in line for line in lines())
+    findings[3]["link"][1]["same_gpu"] = True
+    assert "Pairs among ranks 2-3 share a GPU, so they measure no link." in lines()
+
+    findings[0]["link"] += [link_costs(0, 1)] * 16 + [link_costs(0, 1, load_ns=9000.0, read_gb_per_s=4.0)]
+    assert "next rank's (median) 1800 600 2400 31.0 52.0" in lines()
+    assert "next rank's (worst) 9000 600 2400 4.0 52.0" in lines()
 
 
 @pytest.mark.parametrize(
@@ -341,6 +371,7 @@ def test_hosts_that_are_alike_are_shown_once():
         (("set-up", "network"), "verbs (b), through host memory", "warning", [3], "host memory", "peermem"),
         (("pairs", 0, "gb_per_s"), 4.0, "warning", [0, 3], "0 to 3 (4)", "cables"),
         (("pairs", 0, "verified"), False, "error", [3], "rows from rank 0", "do not use"),
+        (("link", 1, "verified"), False, "error", [3], "memory of rank 2", "do not use"),
         (("rings",), [1], "error", [3], "rows to rank 1 and back", "do not use"),
         (("round trip", "combine"), False, "error", [3], "wrong data in the combine", "do not use"),
         (("host", "ferry"), "9.9", "error", [0, 1, 2, 3], "9.9 on rank 3", "the same"),

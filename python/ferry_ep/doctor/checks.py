@@ -12,7 +12,7 @@ from ..bench import mps
 from ..bench.options import Options, choose_device
 from ..bench.processes import RankInfo, open_session
 from ..bench.session import Session
-from . import bandwidth, host_info, rings
+from . import bandwidth, host_info, link, rings
 from .store import PeerFailed, RankStore, StoreAddress
 
 _CHECKED_TOKENS: Final = 64
@@ -54,6 +54,7 @@ class RankChecks:
             self._step("round trip", self._round_trip, needs=("set-up",))
             self._step("rings", self._wrap_rings, needs=("round trip",))
             self._step("bandwidth", self._time_pairs, needs=("rings",))
+            self._step("link", self._measure_link, needs=("bandwidth",))
             self._step("close", lambda: self._exchange.close(), needs=("set-up",))
         self._findings["running"] = None
         self._publish(self._findings)
@@ -131,6 +132,9 @@ class RankChecks:
             if not check.large_batch(target):
                 wrong.add(target)
         return sorted(wrong)
+
+    def _measure_link(self) -> list[dict[str, Any]]:
+        return link.measure(self._exchange, self._group, self._locations)
 
     def _time_pairs(self) -> None:
         """Stores each pair's result at once, so that a later failure does not lose it."""

@@ -153,6 +153,9 @@ def _results(findings: Findings) -> Iterator[Problem]:
         f"the rows from rank {pair['source']}" for pair in findings.get("pairs", []) if not pair["verified"]
     ]
     wrong += [f"a long run of rows to rank {target} and back" for target in findings.get("rings", [])]
+    wrong += [
+        f"the memory of rank {costs['target']}" for costs in findings.get("link", []) if not costs["verified"]
+    ]
     for what in wrong:
         yield _error(
             f"wrong data in {what}",

@@ -12,6 +12,14 @@ from .formatting import PAIR_KINDS, format_bytes, format_ranks
 _WIDTH: Final = 110
 _RATE: Final = operator.itemgetter("gb_per_s")
 _LINKS: Final = {"self": "-", "nvlink": "NVLink", "pcie": "PCIe", "none": "NONE"}
+_LINK_COSTS: Final = {
+    "load_ns": "load, ns",
+    "idle_fence_ns": "idle fence, ns",
+    "fence_ns": "fence after writes, ns",
+    "read_gb_per_s": "read, GB/s",
+    "write_gb_per_s": "write, GB/s",
+}
+_MAX_LINK_ROWS: Final = 16
 
 
 def _wrapped(head: str, body: str) -> list[str]:
@@ -161,6 +169,34 @@ def _bandwidth(ranks: int, pairs: list[dict[str, Any]]) -> Iterator[str]:
     yield from _table(rows)
 
 
+def _link(device: str, measured: list[dict[str, Any]]) -> Iterator[str]:
+    """A row for each pair, or in a large group their median and worst. Own memory is for comparison."""
+    own = [costs for costs in measured if costs["source"] == costs["target"]]
+    remote = [costs for costs in measured if costs["source"] != costs["target"]]
+    on_gpu = device == "cuda"
+    columns = {name: heading for name, heading in _LINK_COSTS.items() if on_gpu or "fence" not in name}
+
+    def row(label: str, alike: list[dict[str, Any]], worst: bool = False) -> dict[str, str]:
+        cells = {"memory": label}
+        for name, heading in columns.items():
+            is_time = name.endswith("_ns")
+            pick: Any = statistics.median if not worst else max if is_time else min
+            cells[heading] = format(pick(costs[name] for costs in alike), ".0f" if is_time else ".1f")
+        return cells
+
+    rows = [row("own (median)", own)]
+    if len(remote) <= _MAX_LINK_ROWS:
+        rows += [row("{source} to {target}".format(**costs), [costs]) for costs in remote]
+    else:
+        rows += [row("next rank's (median)", remote), row("next rank's (worst)", remote, worst=True)]
+    yield f"  What one {'SM' if on_gpu else 'thread'} pays to reach the next rank of its node:"
+    yield from _table(rows)
+    if shared := {costs[end] for costs in remote if costs["same_gpu"] for end in ("source", "target")}:
+        yield from _wrapped(
+            "  ", f"Pairs among {format_ranks(sorted(shared))} share a GPU, so they measure no link."
+        )
+
+
 def _exchange(result: dict[str, Any]) -> Iterator[str]:
     exchange = result["exchange"]
     yield f"Exchange on {result['device']}"
@@ -179,6 +215,8 @@ def _exchange(result: dict[str, Any]) -> Iterator[str]:
         yield "  Rows stay right on every path after its buffers have wrapped around."
     if result["pairs"]:
         yield from _bandwidth(result["ranks"], result["pairs"])
+    if result["link"]:
+        yield from _link(result["device"], result["link"])
     yield ""
 
 

@@ -82,6 +82,7 @@ def summarize(options: Options, findings: dict[int, Findings]) -> dict[str, Any]
         "settings": _settings(findings),
         "exchange": _exchange(options.ranks, findings),
         "pairs": pairs,
+        "link": [costs for rank in sorted(findings) for costs in findings[rank].get("link", [])],
         "skipped": skipped,
         "problems": [problem._asdict() | {"ranks": sorted(ranks)} for problem, ranks in found.items()],
     }

@@ -13,6 +13,7 @@
 #include "kernels/balance/balance.hpp"
 #include "kernels/combine.hpp"
 #include "kernels/dispatch.hpp"
+#include "kernels/link_probe.hpp"
 #include "kernels/plan/dispatch_layout.hpp"
 
 namespace ferry {
@@ -100,6 +101,11 @@ void CpuDevice::dispatch_layout(const Node& node, const DispatchLayoutCall& call
 void CpuDevice::balance(const Node& node, const BalanceCall& call, Stream /*stream*/) {
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
   run_balance(warp, call);
+}
+
+void CpuDevice::probe_link(const Node& node, const LinkProbeCall& call, Stream /*stream*/) {
+  CpuWarp warp(node, spins_, scratch_.data(), on_wait);
+  LinkProbe(warp, call).run();
 }
 
 void CpuDevice::plan(const Node& node, const PlanCall& call, Stream /*stream*/) {

@@ -26,6 +26,7 @@ class CpuDevice : public Device {
   int32_t ring_depth_to_use(const Ring& ring) const override;
   void dispatch_layout(const Node& node, const DispatchLayoutCall& call, Stream stream) override;
   void balance(const Node& node, const BalanceCall& call, Stream stream) override;
+  void probe_link(const Node& node, const LinkProbeCall& call, Stream stream) override;
   void plan(const Node& node, const PlanCall& call, Stream stream) override;
   void dispatch(const Node& node, const DispatchCall& call, Stream stream) override;
   void combine(const Node& node, const CombineCall& call, Stream stream) override;

@@ -16,6 +16,7 @@
 #include "backend/cuda/geometry.hpp"
 #include "backend/cuda/jit/jit.hpp"
 #include "backend/cuda/kernels.hpp"
+#include "backend/cuda/link_probe_kernel.hpp"
 #include "backend/cuda/nic_access.hpp"
 #include "backend/cuda/nvlink.hpp"
 #include "backend/cuda/runtime.hpp"
@@ -74,7 +75,7 @@ const void* row_kernel(Scope scope, Type type, FastPath path) {
 }
 
 std::set<const void*> kernels_for(bool across) {
-  std::set<const void*> kernels{dispatch_layout_kernel(), plan_kernel(across)};
+  std::set<const void*> kernels{dispatch_layout_kernel(), link_probe_kernel(), plan_kernel(across)};
   using enum BalanceCall::Step;
   for (const BalanceCall::Step step : {kCount, kAssign, kRoutePieces}) kernels.insert(balance_kernel(step));
   for (const Scope scope :
@@ -296,6 +297,13 @@ class CudaDevice final : public Device {
     void* argument = const_cast<BalanceCall*>(&call);
     check(cudaLaunchKernel(balance_kernel(call.step), dim3(std::min(call.sms, call.parts)),
                            dim3(BalanceCall::kLevels * 32), &argument, bytes, cuda(stream)),
+          "launching a kernel");
+  }
+
+  void probe_link(const Node& /*node*/, const LinkProbeCall& call, Stream stream) override {
+    void* argument = const_cast<LinkProbeCall*>(&call);
+    check(cudaLaunchKernel(link_probe_kernel(), dim3(1), dim3(LinkProbeCall::kWarps * 32), &argument, 0,
+                           cuda(stream)),
           "launching a kernel");
   }
 

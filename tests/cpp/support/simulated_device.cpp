@@ -7,6 +7,7 @@
 #include "backend/cpu/shared_memory.hpp"
 #include "bootstrap/group_layout.hpp"
 #include "kernels/balance/balance.hpp"
+#include "kernels/link_probe.hpp"
 #include "support/harness.hpp"
 #include "support/simulated_endpoint.hpp"
 #include "support/simulated_kernels.hpp"
@@ -94,6 +95,10 @@ class SimulatedDevice final : public SimulatedMachine {
 
   void balance(const Node& /*node*/, const BalanceCall& call, Stream /*stream*/) override {
     launch([&](Warp& warp, Tuning /*tuning*/) { run_balance(warp, call); });
+  }
+
+  void probe_link(const Node& /*node*/, const LinkProbeCall& call, Stream /*stream*/) override {
+    launch([&](Warp& warp, Tuning /*tuning*/) { LinkProbe(warp, call).run(); });
   }
 
   void plan(const Node& given, const PlanCall& call, Stream /*stream*/) override {
