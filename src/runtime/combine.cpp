@@ -51,7 +51,9 @@ uint64_t HostCombiner::send(const CombineArgs& args) {
   if (call.rows > 0 && pool.holds(call.input, 1)) work->pinned = pool.pin(call.input);
   work->route = args.route;
   return order_.add_pending(std::move(kept), [this, work](Stream stream) {
-    device_.call(stream, [&] { queue_rows(device_, work->windows.node(), work->call, stream); });
+    device_.call(stream, [&] {
+      queue_rows(device_, errors_, work->windows.node(), work->call, *Route::Plan::of(work->route), stream);
+    });
     if (work->pinned) context_.windows.front().pool().add_readers(work->call.input, input_bytes(work->call));
     return Dispatched{};
   });
@@ -115,7 +117,8 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
       plan.number, ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
 
   device_.call(args.stream, [&] {
-    split ? device_.combine(node, call, args.stream) : queue_rows(device_, node, call, args.stream);
+    split ? device_.combine(node, call, args.stream)
+          : queue_rows(device_, errors_, node, call, plan, args.stream);
   });
   order_.count_call();
   errors_.count_combine(plan);

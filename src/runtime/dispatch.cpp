@@ -165,6 +165,7 @@ void HostDispatcher::check(Work& work) {
     work.route = context_.routes.next();
     work.route->align = plan.align;
     work.route->wide_ids = plan.wide_ids;
+    work.route->has_capacity = work.sized();
     Route::Plan::attach(work.route, work.got.route);
   }
 
@@ -253,7 +254,7 @@ void HostDispatcher::queue_last_steps(Work& work) {
     device_.plan(node, call.plan, work.args.stream);
     errors_.set_mid_call(true);
   }
-  queue_rows(device_, node, call, work.args.stream);
+  queue_rows(device_, errors_, node, call, work.args.stream);
   errors_.set_mid_call(false);
   if (work.route == nullptr && work.args.counted) work.copy_counts();
 }

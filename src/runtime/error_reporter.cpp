@@ -114,8 +114,8 @@ void ErrorReporter::check_failure(Moment moment, Stream stream) {
   rethrow_interruption();
   if (failed()) throw_diagnosis(moment, stream);
   if (mid_call_) {
-    throw Error(concat("rank ", context_.rank,
-                       ": a dispatch was cut short after it had begun to communicate. ", kRecovery));
+    throw Error(concat("rank ", context_.rank, ": a call was cut short after it had begun to communicate. ",
+                       kRecovery));
   }
 }
 

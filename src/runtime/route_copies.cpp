@@ -11,7 +11,8 @@ void for_each_number(Plan& plan, Visit visit) {
   auto& view = plan.view;
   auto& shape = view.shape;
   const auto visit_all = [&](auto&... numbers) { (visit(numbers), ...); };
-  visit_all(plan.exchange, plan.generation, plan.number, plan.windows, plan.rows, plan.align, plan.wide_ids);
+  visit_all(plan.exchange, plan.generation, plan.number, plan.windows, plan.rows, plan.align, plan.wide_ids,
+            plan.has_capacity);
   visit_all(plan.row_sizes[0], plan.row_sizes[1], plan.row_sizes[2]);
   visit_all(view.tokens, view.expert_rows, view.may_drop);
   visit_all(shape.ranks, shape.node_ranks, shape.experts, shape.num_topk, shape.experts_per_rank,

@@ -20,6 +20,7 @@ struct Route::Plan {
   int64_t rows = 0;
   int64_t align = 1;
   bool wide_ids = false;
+  bool has_capacity = false;            ///< If so, `rows` may be far more than those that came.
   mutable bool awaits_combine = false;  ///< Whether it counts in `ErrorReporter::uncombined_`.
   Buffer token_memory{};
   Buffer row_memory{};

@@ -2,11 +2,13 @@
 // call has local passes: see kernels/high_throughput/buffer_rounds.hpp.
 #pragma once
 
-#include "backend/device.hpp"
+#include "runtime/error_reporter.hpp"
 
 namespace ferry {
 
-void queue_rows(Device& device, const Node& node, const DispatchCall& call, Stream stream);
-void queue_rows(Device& device, const Node& node, const CombineCall& call, Stream stream);
+void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const DispatchCall& call,
+                Stream stream);
+void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const CombineCall& call,
+                const Route::Plan& route, Stream stream);
 
 }  // namespace ferry
