@@ -17,7 +17,7 @@ foreach(kernel combine dispatch)
     COMPILE_OPTIONS "-maxrregcount=128;-Xptxas=-cloning=no")
 endforeach()
 foreach(kernel combine_Across dispatch_Across combine_HighThroughput dispatch_HighThroughput combine_Plain
-               combine_Buffered dispatch_Buffered)
+               combine_Buffered dispatch_Buffered combine_QuantizedAcross combine_Quantized)
   string(REGEX MATCH "(.*)_(.*)" _ ${kernel})
   set(text "#define FERRY_SCOPE k${CMAKE_MATCH_2}\n#include \"backend/cuda/${CMAKE_MATCH_1}_kernel.cu\"\n")
   if(FERRY_BUILD_QUICK_KERNELS)

@@ -6,6 +6,7 @@ add_library(ferry_objects OBJECT
   net/gpu_initiated/gpu_context.cpp
   backend/cpu/cpu_device.cpp
   backend/cpu/quantize.cpp
+  backend/cpu/quantized_sum.cpp
   backend/cpu/sum.cpp
   backend/cpu/cpu_warp.cpp
   backend/cuda/geometry.cpp)

@@ -247,6 +247,11 @@ struct CombineArgs {
   std::optional<GivenIds> given_ids{};  ///< With `topk_weights`, which are then shaped like these ids.
   std::optional<Copy> copy{};           ///< For `send`. With it, `y` is free to change after the send half.
   bool flag = false;                    ///< All ranks can learn of it from `Exchange::flag_heard`.
+
+  /// With `kFp8`, each rank's share of a token's sum is quantised, and across nodes each node's too. That
+  /// halves the bytes of a 2-byte type. It needs `kByRank`, and takes no biases or scalars. Equal on all
+  /// ranks.
+  Quantize quantize = Quantize::kNone;
 };
 
 /// For `Exchange::replicate`. The type, the columns and `hidden` are equal on all ranks.

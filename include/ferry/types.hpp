@@ -34,7 +34,7 @@ enum class Layout {
   kMasked,  ///< Like `kExpert`, with `capacity` rows for each local expert.
 };
 
-/// What dispatch turns rows into on the way. A block of channels shares a scale.
+/// What a call turns rows into on the way. A block of channels shares a scale.
 enum class Quantize {
   kNone,
   kFp8,        ///< E4M3 in blocks of 128, with FP32 scales.

@@ -123,7 +123,7 @@ class Arguments:
     def combine(
         self, y: Any, route: Any, weights: Any, ready: Any, options: Options, out: Any = None
     ) -> CombineCall:
-        ready_value, rank_partials, round_once, num_sms, ready_rows = options
+        ready_value, rank_partials, round_once, num_sms, ready_rows, quantize = options
         rows: tuple[int, ...]
         shape = _check_route(route).shape
         if shape.layout == "masked":
@@ -140,6 +140,11 @@ class Arguments:
             rows, meaning = (shape.tokens, shape.num_topk), "for round_once the router's [tokens, topk]"
         else:
             meaning = "one factor per row of y"
+        if quantize is not None:
+            if not isinstance(quantize, str) or quantize != "fp8":
+                raise ValueError(f'quantize is {quantize!r}; a combine takes only "fp8" or None')
+            if round_once:
+                raise ValueError('quantize is "fp8", but round_once is True; leave one of them out')
         if weights is not None:
             if round_once and shape.layout == "rank":
                 raise ValueError(
@@ -164,6 +169,7 @@ class Arguments:
             rank_partials=_checks.flag("rank_partials", rank_partials),
             num_sms=_checks.num_sms(num_sms),
             summation="once" if round_once else "by_rank",
+            quantize=quantize,
         )
         return call if out is None else _given_outputs.for_combine(call, out)
 

@@ -305,6 +305,7 @@ class Exchange:
         ready_rows: int = 0,
         rank_partials: bool = False,
         round_once: bool = False,
+        quantize: str | None = None,
         num_sms: int | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
@@ -321,10 +322,13 @@ class Exchange:
                 the node: more bytes in fewer steps. A call in halves does so anyway. Equal on all ranks.
             round_once: Sends every row, and sums them in the order of their columns with one rounding.
                 `weights` is then this rank's [tokens, topk]. Equal on all ranks, and not for a map.
+            quantize: "fp8" quantises each rank's sum for a token, and across nodes each node's too. That
+                halves the bytes that travel, for an error of about 3% (across nodes 4%). Gradients are those
+                of the exact sum. Equal on all ranks.
             num_sms: In place of the exchange's, for this call.
             out: Becomes the result.
         """
-        options = ready_value, rank_partials, round_once, num_sms, ready_rows
+        options = ready_value, rank_partials, round_once, num_sms, ready_rows, quantize
         result: torch.Tensor = self._combine(y, route, weights, ready, out, options, False)
         return result
 
@@ -339,11 +343,12 @@ class Exchange:
         ready_rows: int = 0,
         rank_partials: bool = False,
         round_once: bool = False,
+        quantize: str | None = None,
         num_sms: int | None = None,
         out: torch.Tensor | None = None,
     ) -> Pending[torch.Tensor]:
         """Queues the send half of `combine`. Its arguments must not change until the receive has run."""
-        options = ready_value, rank_partials, round_once, num_sms, ready_rows
+        options = ready_value, rank_partials, round_once, num_sms, ready_rows, quantize
         result: Pending[torch.Tensor] = self._combine(y, route, weights, ready, out, options, True)
         return result
 

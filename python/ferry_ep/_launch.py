@@ -183,6 +183,7 @@ class CombineLaunch(Launch):
             Summation[call.summation.upper()],
             call.flag,
             call.always_copy,
+            Quantize[(call.quantize or "none").upper()],
         )
         if call.out is None:
             self.allocate_rows_ahead(_OUT, (shape.tokens, y.shape[-1]), y.dtype)

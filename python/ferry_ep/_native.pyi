@@ -102,6 +102,7 @@ class CombineArgs:
         summation: Summation,
         flag: bool,
         always_copy: bool,
+        quantize: Quantize,
     ) -> None: ...
 
 class Launcher:

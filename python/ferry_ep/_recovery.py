@@ -130,7 +130,7 @@ class Recovery:
     @torch.no_grad()
     def combine(self, y: torch.Tensor, route: Route, topk_weights: torch.Tensor) -> torch.Tensor:
         """Like `Exchange.combine` with `round_once`. The experts of masked ranks are left out."""
-        call = self._exchange._arguments.combine(y, route, topk_weights, None, (1, True, True, None, 0))
+        call = self._exchange._arguments.combine(y, route, topk_weights, None, (1, True, True, None, 0, None))
         out, receive = self.send_combine(call)
         receive()
         return out

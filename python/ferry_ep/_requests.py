@@ -68,6 +68,7 @@ class CombineCall(NamedTuple):
     flag: bool = False
     max_tokens: int = 0  # As in a dispatch, but only `y` may change.
     always_copy: bool = False  # The send half copies `y` even if the receive half does not read it.
+    quantize: str | None = None
 
 
 Call = DispatchCall | CombineCall

@@ -130,7 +130,8 @@ void define_arguments(nb::module_& module) {
            "drop"_a, "counted"_a, "agreed"_a, "flag"_a, "dropped_tokens"_a, "auxiliary"_a);
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "given_ids"_a.none(), "sum_scalars"_a.none(),
-           "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "flag"_a, "always_copy"_a);
+           "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "flag"_a, "always_copy"_a,
+           "quantize"_a);
 }
 
 void define_launches(nb::module_& module) {

@@ -40,8 +40,17 @@ enum class Scope {
   kPlain,           ///< The same, for the plainest combine.
   kLowLatency,      ///< Any call within one node. On a GPU a `FastPath` may come first.
   kAcross,
-  kBuffered,  ///< Like `kHighThroughput`, with a local pass.
+  kBuffered,         ///< Like `kHighThroughput`, with a local pass.
+  kQuantized,        ///< A quantised combine within one node, which no scope above has on a GPU.
+  kQuantizedAcross,  ///< The same across nodes.
 };
+
+FERRY_SHARED constexpr bool is_across(Scope scope) {
+  return scope == Scope::kAcross || scope == Scope::kQuantizedAcross;
+}
+FERRY_SHARED constexpr bool is_quantized(Scope scope) {
+  return scope == Scope::kQuantized || scope == Scope::kQuantizedAcross;
+}
 
 /// Which low-latency fast path a kernel has. A launch fetches only the first 32 KB of a kernel ahead of time,
 /// and each jump beyond that costs 0.4 us. So each usual kind of call has a small kernel, which the host
@@ -318,8 +327,9 @@ struct CombineCall {
   int64_t direct_offset = RowOffsets::kNotDirect;  ///< Of `input` in the window, if peers read it in place.
   const float* weights = nullptr;                  ///< One for each row of `input`.
   std::byte* output = nullptr;
-  bool aligned = false;  ///< Whether the rows of all the matrices are whole units of 16 bytes.
-  bool narrow = false;   ///< Whether no sum has more than 32 operands.
+  bool aligned = false;    ///< Whether the rows of all the matrices are whole units of 16 bytes.
+  bool narrow = false;     ///< Whether no sum has more than 32 operands.
+  bool quantized = false;  ///< Whether sums travel as a `QuantizedRecord`. See `Sum`.
 
   Ring ring;
   TaggedCombine tagged;
@@ -336,7 +346,12 @@ struct CombineCall {
   int64_t* wait_ns = nullptr;
   SendBuffer buffer;
 
-  /// Where a record goes on after its row, with the scalars or a `ColumnSet`.
+  FERRY_SHARED QuantizedRecord quantized_record() const {
+    return {type, static_cast<int32_t>(row_bytes) >> (type == Type::kFloat32 ? 2 : 1)};
+  }
+  /// What a record holds of a sum.
+  FERRY_SHARED int64_t sum_bytes() const { return quantized ? quantized_record().bytes() : row_bytes; }
+  /// Where a record that is not quantised goes on after its row, with the scalars or a `ColumnSet`.
   FERRY_SHARED int64_t tail_offset() const { return (row_bytes + 15) & -16; }
   /// See `CallHeader::kUnusual`.
   FERRY_SHARED bool weights_are_unusual() const {
@@ -372,9 +387,10 @@ struct RowCopy {
 struct Operand {
   const std::byte* row = nullptr;  ///< Null for no operand.
   float weight = 1;
-  int32_t group = 0;     ///< Not negative.
-  bool in_ring = false;  ///< The row is a ring's record, which nobody reads again.
-  bool remote = false;   ///< The row is in a peer's window.
+  int32_t group = 0;       ///< Not negative.
+  bool in_ring = false;    ///< The row is a ring's record, which nobody reads again.
+  bool remote = false;     ///< The row is in a peer's window.
+  bool quantized = false;  ///< The row is a `QuantizedRecord`, whose scales take the place of the weight.
 };
 
 /// One row of one of several partials that are summed together. Those of a partial are in adjacent lanes.
@@ -388,8 +404,34 @@ struct PartialOperand {
 /// The parts of a sum start at multiples of this many bytes.
 inline constexpr int32_t kSumUnit = 1024;
 
-/// The kind of a sum. A partial is one rank's share of a token's sum, and has one group. It is read again
-/// soon, and only as an operand, so the sign of its zeros and the payload of its NaNs do not matter.
-enum class Sum { kPartial, kFinal };
+/// The kind of a sum.
+///
+/// In a quantised call, the output of the first two kinds is a `QuantizedRecord`. A group that stands for
+/// such a record is quantised in the same way before it joins the total. So a token's result does not depend
+/// on which of its sums have travelled.
+enum class Sum {
+  /// One rank's share of a token's sum, which has one group. It is read again soon, and only as an operand,
+  /// so
+  /// the sign of its zeros and the payload of its NaNs do not matter.
+  kPartial,
+  kNode,   ///< A relay's sum of its node's partials.
+  kFinal,  ///< Each operand that is `quantized` is a group of its own, and every other group stands for one.
+  kFinalByNode,  ///< Each group is the partials of a node, and stands for the sum of a relay.
+};
+
+/// Whether a `Reducer` has the code for quantised calls. As a constant, it keeps that out of other kernels.
+enum class Quantizes { kNever, kIfAsked, kAlways };
+
+template <class Reducer>
+FERRY_SHARED bool quantizes(const CombineCall& call) {
+  return Reducer::kQuantizes == Quantizes::kIfAsked ? call.quantized
+                                                    : Reducer::kQuantizes == Quantizes::kAlways;
+}
+
+/// `call.sum_bytes()`, for a kernel that may have no code for quantised calls.
+template <class Reducer>
+FERRY_SHARED int64_t sum_bytes(const CombineCall& call) {
+  return quantizes<Reducer>(call) ? call.sum_bytes() : call.row_bytes;
+}
 
 }  // namespace ferry

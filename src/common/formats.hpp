@@ -45,6 +45,10 @@ struct SmallFloat {
                                   : float_of((code + kRebias) << kShift);
   }
 
+  static FERRY_SHARED float decode_signed(uint32_t code) {
+    return float_of(bits_of(decode(code & (kSignBit - 1))) | (code & kSignBit) << (32 - kBits));
+  }
+
  private:
   static constexpr int kShift = 23 - kFraction;
   static constexpr uint32_t kSignBit = 1U << (kBits - 1);
@@ -123,6 +127,26 @@ struct Quantizer {
   /// As E8M0: the least power of two that is no less.
   FERRY_SHARED static uint32_t exponent_above(uint32_t bits) { return (bits + 0x7fffff) >> 23; }
   FERRY_SHARED static float reciprocal_of(uint32_t exponent) { return float_of((254 - exponent) << 23); }
+};
+
+/// A sum as a quantised combine sends it: | a byte of E4M3 for each channel | an FP32 scale for each block |
+/// Each of the two is padded to whole vectors of 16 bytes, the first with zeros. One vector holds the scales
+/// of a unit.
+struct QuantizedRecord {
+  static constexpr int32_t kBlock = 128;
+  static constexpr int32_t kUnitScaleBytes = Quantizer::kUnit / kBlock * 4;
+
+  Type type;  ///< Of the rows.
+  int32_t columns;
+
+  FERRY_SHARED Quantizer quantizer() const { return {Quantize::kFp8, type, columns}; }
+  /// Where the scale of a channel's block lies.
+  FERRY_SHARED int32_t scale_offset(int32_t channel) const {
+    return ((columns + 15) & -16) + channel / kBlock * 4;
+  }
+  FERRY_SHARED int32_t bytes() const {
+    return scale_offset(0) + ceil_div(columns, int32_t{Quantizer::kUnit}) * kUnitScaleBytes;
+  }
 };
 
 /// A `ScaleLayout` for one output. Byte b of a row's scales is at `offset_of(row) + within(b, word_stride)`.

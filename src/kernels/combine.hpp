@@ -23,10 +23,11 @@ FERRY_WORK void poison(WarpContext<Warp>& ctx, const CombineCall& call) {
 }
 
 /// Returns whether the step is over. If not, the call runs in high-throughput mode.
-template <bool kAcross, class Warp, class Rows>
+template <bool kAcross, class Path, class Warp, class Rows>
 FERRY_WORK bool run_low_latency_combine(Warp& warp, const Rows& rows, const Node& node,
-                                        const CombineCall& call, Tuning tuning, StepProgress& progress) {
-  using Order = GeneralPath::Order;
+                                        const CombineCall& given, Tuning tuning, StepProgress& progress) {
+  const CombineCall& call = specialized<Path>(given);
+  using Order = typename Path::Order;
   using Remote = std::conditional_t<kAcross, RemoteCombine<Warp, Order>, NoRemote>;
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.skips = call.halves.skips;
@@ -77,13 +78,14 @@ FERRY_WORK void run_buffered_combine(WarpContext<Warp>& ctx, Reducer& reducer, c
 template <Scope kScope, class Warp, class Rows>
 FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, const CombineCall& given,
                             Tuning tuning, StepProgress progress = {}) {
-  constexpr bool kAcross = kScope == Scope::kAcross;
+  constexpr bool kAcross = is_across(kScope);
   using Path = PathFor<kScope>;
   using Order = typename Path::Order;
   using Reducer = decltype(rows.bulk_reducer(given));
   using HighThroughput =
       std::conditional_t<kAcross, CombineRelay<Warp, Reducer, Order>, Combiner<Warp, Reducer, Order>>;
-  if (Path::kHasLowLatency && run_low_latency_combine<kAcross>(warp, rows, node, given, tuning, progress)) {
+  if (Path::kHasLowLatency &&
+      run_low_latency_combine<kAcross, Path>(warp, rows, node, given, tuning, progress)) {
     return;
   }
 

@@ -57,6 +57,20 @@ struct PlainCombinePath : HighThroughputPath {
   }
 };
 
+/// Any quantised combine. The runtime lets no other calls be quantised.
+struct QuantizedCombinePath : GeneralPath {
+  using Order = Orders<SumByRank>;
+  static constexpr bool kAssumesNothing = false;
+
+  template <class Assume>
+  static FERRY_SHARED void assumptions(CombineCall& call, Assume& assume) {
+    assume.equal(call.quantized, true);
+    assume.equal(call.direct_offset, RowOffsets::kNotDirect);
+    assume.equal(call.scalars.present, false);
+    assume.equal(call.biases.count, 0);
+  }
+};
+
 /// The usual small batch within one node. A `FastPath` says which kind, and low_latency/fast has the code.
 struct LowLatencyFastPath : GeneralPath {
   using Order = Orders<SumByRank, SumOnce>;
@@ -77,6 +91,7 @@ struct LowLatencyFastPath : GeneralPath {
   static FERRY_SHARED void assumptions(CombineCall& call, Assume& assume) {
     HighThroughputPath::assumptions(call, assume);
     assume.equal(call.narrow, true);
+    assume.equal(call.quantized, false);
     assume.equal(call.copy.always, false);
     assume.equal(call.biases.count, 0);
     assume.equal(call.wait_ns, nullptr);
@@ -86,15 +101,18 @@ struct LowLatencyFastPath : GeneralPath {
 
 /// The path of a kernel. A fast path may come before it.
 template <Scope kScope>
-using PathFor =
+using PathFor = std::conditional_t<
+    is_quantized(kScope), QuantizedCombinePath,
     std::conditional_t<kScope == Scope::kPlain, PlainCombinePath,
                        std::conditional_t<kScope == Scope::kHighThroughput || kScope == Scope::kBuffered,
-                                          HighThroughputPath, GeneralPath>>;
+                                          HighThroughputPath, GeneralPath>>>;
 
-/// Whether a high-throughput call takes the send buffer, and not the rings. Only the general kernel has both.
+/// Whether a high-throughput call takes the send buffer, and not the rings. Only the general kernels have
+/// both.
 template <Scope kScope>
 FERRY_SHARED bool takes_buffer(const SendBuffer& buffer) {
-  return kScope == Scope::kBuffered || (kScope == Scope::kLowLatency && buffer.used());
+  return kScope == Scope::kBuffered ||
+         ((kScope == Scope::kLowLatency || kScope == Scope::kQuantized) && buffer.used());
 }
 
 struct CheckAssumptions {

@@ -1,6 +1,7 @@
 #include "runtime/combine.hpp"
 
 #include "common/log.hpp"
+#include "runtime/formats.hpp"
 #include "runtime/kernel_calls.hpp"
 #include "runtime/row_steps.hpp"
 #include "runtime/sizing.hpp"
@@ -20,8 +21,9 @@ int64_t direct_offset(const WindowManager& windows, const CombineCall& call) {
                         (call.weights == nullptr || call.rows <= node.layout.num_weights) &&
                         windows.pool().holds(call.input, input_bytes(call));
   // In the halves of a small batch, reading in place would put the link's time in the receive half, and make
-  // that wait for the peers' receive halves.
-  const bool pays = !(call.route.shape.by_expert && windows.connection().link_bound &&
+  // that wait for the peers' receive halves. And rows in place would cross the link without being quantised.
+  const bool pays = !call.quantized &&
+                    !(call.route.shape.by_expert && windows.connection().link_bound &&
                       !rows_travel_apart(call.summation)) &&
                     !(call.may_be_low_latency() && !call.halves.receives());
   return possible && pays ? call.input - node.windows[node.rank] : RowOffsets::kNotDirect;
@@ -71,6 +73,8 @@ bool HostCombiner::receive_reads_input(const CombineArgs& args, int64_t max_toke
   CombineCall call;
   call.route = plan.view;
   call.row_bytes = check_rows("y", args.y).bytes;
+  call.type = args.y.type;
+  call.quantized = args.quantize != Quantize::kNone;
   call.summation = args.summation;
   call.scalars.present = args.scalars.has_value();
   const Node& node = windows_for(plan, args, call.row_bytes).node();
@@ -82,6 +86,11 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   context_.check_open();
   const Route::Plan& plan = context_.routes.check(args.route);
   CombineCall call = make_combine_call(args, plan.view, plan.rows, context_.windows.front().node(), split);
+  if (call.quantized && !device_.has_quantized_combine()) {
+    reject(
+        R"(quantize is "fp8", but this transport brings its own kernels, which have no quantised combine; )"
+        "leave quantize out, or use libfabric or nixl");
+  }
   const WindowManager& windows = windows_for(plan, args, call.row_bytes);
   const Node& node = windows.node();
   const bool rank_partials = args.rank_partials && node.across() && args.summation != Summation::kByColumn;
@@ -105,6 +114,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
       context_.signatures.sign({{"the operation", kCombine, kOperationWords},
                                 {"the type of y", static_cast<int64_t>(call.type), kTypeWords},
                                 {"the width of y", args.y.columns},
+                                {"quantize", static_cast<int64_t>(args.quantize), kQuantizeWords},
                                 {"round_once", rows_travel_apart(call.summation), kFlagWords},
                                 {"summation", static_cast<int64_t>(call.summation), kSummationWords},
                                 {"rank_partials", rank_partials, kFlagWords},

@@ -1,6 +1,7 @@
 #include "runtime/kernel_calls.hpp"
 
 #include "common/text.hpp"
+#include "runtime/formats.hpp"
 #include "runtime/sizing.hpp"
 
 namespace ferry {
@@ -68,6 +69,23 @@ void check_sum(const CombineArgs& args, const Node& node, CombineCall& call) {
   }
 }
 
+void check_quantize(const CombineArgs& args, CombineCall& call) {
+  require_range("quantize", static_cast<int>(args.quantize), 0, static_cast<int>(Quantize::kNvFp4Pow2));
+  if (args.quantize == Quantize::kNone) return;
+  if (args.quantize != Quantize::kFp8) {
+    reject("quantize is \"", kQuantizeWords[static_cast<size_t>(args.quantize)],
+           R"(", which only a dispatch has; use "fp8")");
+  }
+  if (call.summation != Summation::kByRank) {
+    reject(R"(quantize is "fp8", but summation is )", name_of(call.summation),
+           "; use kByRank, or leave quantize out");
+  }
+  if (call.biases.count > 0)
+    reject(R"(quantize is "fp8", but there is a bias; add it to the result instead)");
+  if (args.scalars) reject(R"(quantize is "fp8", but scalars is set; send them in a call of their own)");
+  call.quantized = true;
+}
+
 void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
   if (!call.route.shape.by_expert) {
     reject(
@@ -109,6 +127,7 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   call.weights = args.weights;
   call.output = static_cast<std::byte*>(args.out);
   check_sum(args, node, call);
+  check_quantize(args, call);
   call.aligned =
       all_aligned(16, {y.input, args.out, call.biases.first, call.biases.second}, {y.input_stride, y.bytes});
   call.narrow = max(route.shape.num_topk, node.net.other_nodes + 1) + call.biases.count <= 32;

@@ -55,7 +55,10 @@ RowPieces cut_into_pieces(const DispatchCall& call) {
 TaggedCombine fit_tagged(const CombineCall& call) {
   const int64_t partial_bytes = TaggedPiece::bytes_for(call.row_bytes);
   const int64_t token_bytes = partial_bytes * call.ring.num_peers;
-  if (call.row_bytes % 16 != 0 || call.route.shape.num_topk + 2 > 32 || token_bytes > kTaggedBytes) return {};
+  if (call.quantized || call.row_bytes % 16 != 0 || call.route.shape.num_topk + 2 > 32 ||
+      token_bytes > kTaggedBytes) {
+    return {};
+  }
   return {
       std::min({static_cast<int32_t>(kTaggedBytes / token_bytes), call.low_latency_tokens, kMaxTaggedTokens}),
       static_cast<int32_t>(partial_bytes), static_cast<int32_t>(token_bytes)};
@@ -242,19 +245,20 @@ bool makes_packet(const Node& node, const DispatchCall& call) {
 void fit_combine(const Node& node, bool rank_partials, bool split, CombineCall& call) {
   const Shape& shape = call.route.shape;
   const int64_t scalar_bytes = call.scalars.present ? shape.max_columns() * 4 : 0;
+  const int64_t sum_bytes = round_up(call.sum_bytes(), 16);
   const auto ring = [&](int32_t num_peers) {
-    return Ring::make(node.layout, 0, num_peers, call.tail_offset() + scalar_bytes, num_peers);
+    return Ring::make(node.layout, 0, num_peers, sum_bytes + scalar_bytes, num_peers);
   };
   const int32_t max_peers = relays_forward(call.summation) ? shape.num_topk : widest(node, shape).num_peers();
   call.ring = ring(relays_forward(call.summation) ? shape.num_topk : shape.num_peers());
   if (relays_forward(call.summation) && node.across()) {
     require_fit(call.ring, "y", call.row_bytes, kChunksHeld);
-    call.message = fit_message(node, "y", call.row_bytes, call.tail_offset() + int64_t{sizeof(ColumnSet)},
-                               shape.num_topk);
+    call.message =
+        fit_message(node, "y", call.row_bytes, sum_bytes + int64_t{sizeof(ColumnSet)}, shape.num_topk);
     call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.depth / kChunksHeld);
   } else {
     require_fit(ring(max_peers), "y", call.row_bytes);
-    call.message = fit_message(node, "y", call.row_bytes, call.tail_offset() + max_peers * scalar_bytes);
+    call.message = fit_message(node, "y", call.row_bytes, sum_bytes + max_peers * scalar_bytes);
   }
 
   // The send buffer has one record for each task.

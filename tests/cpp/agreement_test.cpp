@@ -130,6 +130,24 @@ TEST_P(Agreement, AMismatchNamesTheArgumentAndBothValues) {
   });
 }
 
+TEST_P(Agreement, AllRanksQuantizeACombineOrNone) {
+  for (const Config& config : SmallCall::both_windows()) {
+    run(2, [&](Rank& rank) {
+      Exchange exchange = rank.connect(config);
+      const SmallCall call(rank);
+      const Dispatched got = exchange.dispatch(call.dispatch());
+      CombineArgs sums = call.combine(got);
+      if (rank.index() == 1) sums.quantize = Quantize::kFp8;
+      const auto combine = [&] {
+        exchange.combine(sums);
+        exchange.synchronize();
+      };
+      EXPECT_THAT(combine, throws<Error>("quantize is none on rank 0 and fp8 on rank 1."));
+      rank.barrier();
+    });
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Agreement, testing::ValuesIn(simulated_platforms()), platform_name);
 
 }  // namespace

@@ -62,6 +62,10 @@ TEST_P(Arguments, OfCombine) {
         {[](auto& a) { a.y.type = Type::kByte; }, "cannot be summed"},
         {[](auto& a) { a.out = nullptr; }, "out is null"},
         {[](auto& a) { a.scalars = CombineArgs::Scalars{}; }, "scalars.in is null"},
+        {[](auto& a) { a.quantize = Quantize::kMxFp8; }, "quantize is \"mxfp8\", which only a dispatch has"},
+        {[](auto& a) { a.quantize = Quantize::kFp8, a.summation = Summation::kFlat; }, "use kByRank"},
+        {[](auto& a) { a.quantize = Quantize::kFp8, a.biases = {a.out}; }, "there is a bias"},
+        {[](auto& a) { a.quantize = Quantize::kFp8, a.scalars = CombineArgs::Scalars{}; }, "scalars is set"},
         {[&](auto& a) { a.route = other.dispatch(call.dispatch()).route; }, "another exchange"}};
     for (const BadArgument<CombineArgs>& one : cases) {
       CombineArgs args = call.combine(got);

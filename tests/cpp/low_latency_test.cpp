@@ -24,7 +24,7 @@ DispatchArgs with_capacity(const SmallCall& call, int ranks) {
 using Halves = BackendTest;
 
 void overlap_four_calls(Platform platform, bool sized) {
-  const Bounds bounds{.ranks = 4, .tokens = 24, .experts = 12};
+  const Bounds bounds{.ranks = 4, .tokens = 24, .experts = 12, .quantized_one_in = 4};
   const unsigned rounds = platform.backend == Backend::kWarps ? 1 : 4;
   std::vector<Scenario> scenarios;
   for (unsigned seed = 0; seed < 4 * rounds; ++seed) scenarios.emplace_back(21000 + seed, bounds);

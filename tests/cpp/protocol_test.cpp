@@ -12,8 +12,9 @@ class Protocol : public BackendTest {
   }
 
   /// Runs the scenarios one after another on one exchange, whose window holds about `window_tokens`.
-  static void sweep(const Bounds& bounds, int window_tokens, unsigned first_seed, unsigned seeds,
+  static void sweep(Bounds bounds, int window_tokens, unsigned first_seed, unsigned seeds,
                     bool local_pass = false) {
+    if (!bounds.fast_path && bounds.quantized_one_in == 0) bounds.quantized_one_in = 6;
     // The slow platforms run fewer seeds. Those on real networks differ from the shuffled one only below the
     // protocol.
     const unsigned share = backend() == Backend::kWarps ? 8 : (slow() ? 3 : 1);
@@ -60,6 +61,16 @@ TEST_P(Protocol, MaxExperts) {
 
 TEST_P(Protocol, LongRows) {
   sweep({.ranks = 3, .tokens = 12, .hidden = 12000, .experts = 6, .topk = 4}, 2, 14000, 12);
+}
+
+/// Rows of several blocks and units, in both modes, and sums of more operands than lanes.
+TEST_P(Protocol, QuantizedCombines) {
+  const Bounds usual{.ranks = 4, .tokens = 12, .hidden = 1300, .experts = 8, .quantized_one_in = 1};
+  sweep(usual, 40, 19000, 8);
+  sweep(usual, 1, 19100, 8);
+  if (!across()) sweep(usual, 1, 19200, 8, true);
+  const Bounds wide{.tokens = 3, .hidden = 520, .topk = 50, .exact = true, .quantized_one_in = 1};
+  sweep(wide, 4, 19300, 3);
 }
 
 TEST_P(Protocol, ManyRanks) {

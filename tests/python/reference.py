@@ -25,6 +25,14 @@ def fma(a, b, c):
     return torch.where(inexact_and_even, total.nextafter(error * torch.inf), total).float()
 
 
+def add_sum(total, part, dtype, quantize):
+    """Adds a rank's or a node's sum as it travels: rounded to the row type, and perhaps quantised."""
+    if quantize is None:
+        return total + part.to(dtype)
+    data, scales = formats.quantize(part.to(dtype), quantize)
+    return fma(scales.repeat_interleave(128, 1)[:, : data.shape[1]], data.float(), total)
+
+
 @dataclass
 class Batch:
     """One rank's inputs. A map's `ids` have e or -1 in column e."""
@@ -151,7 +159,7 @@ class Job:
         shape = self.rows_shape(rank.index)
         return [tensor.unflatten(0, shape).to(rank.device) for tensor in self.outputs(rank.index)]
 
-    def combined(self, rank, weighted):
+    def combined(self, rank, weighted, quantize=None):
         total = torch.zeros(len(self.batches[rank.index].x), self.hidden)
         node_sum = torch.zeros_like(total)
         for holder, origins in enumerate(self.origins):
@@ -161,11 +169,12 @@ class Job:
                 rows = (origins.source == rank.index) & (origins.column == column)
                 factor = factors[rows, None] if weighted else torch.ones(1)
                 partial[origins.token[rows]] = fma(factor, y[rows], partial[origins.token[rows]])
-            node_sum += partial.to(y.dtype)
+            node_sum = add_sum(node_sum, partial, y.dtype, quantize)
             if (holder + 1) % rank.per_node == 0 or holder + 1 == rank.size:
-                total += node_sum.to(y.dtype)
+                # The sum of the only node does not travel.
+                total = add_sum(total, node_sum, y.dtype, quantize if rank.per_node < rank.size else None)
                 node_sum.zero_()
-        return total.to(y.dtype)
+        return total.to(y.dtype) + 0  # No sum is -0.
 
     def arguments(self, rank, ids_dtype=torch.int64):
         batch = self.batches[rank.index]
@@ -210,7 +219,8 @@ class Job:
         if direct:
             y = ex.empty(y.shape, y.dtype).copy_(y)
         assert_bits(
-            ex.combine(y, route, factors if weighted else None, **options), self.combined(rank, weighted)
+            ex.combine(y, route, factors if weighted else None, **options),
+            self.combined(rank, weighted, options.get("quantize")),
         )
 
     def round_trip(self, rank, ex, **how):

@@ -34,7 +34,9 @@ def random_round_trips(rank, seed, trips=4):
             )
             direct = [draw.random() < 0.5 for _ in range(rank.size)][rank.index]
             with torch.set_grad_enabled(draw.random() < 0.5):
-                job.round_trip(rank, ex, weighted=draw.random() < 0.7, direct=direct)
+                got = job.round_trip(rank, ex, weighted=draw.random() < 0.7, direct=direct)
+                if trip == seed % trips:
+                    job.check_combine(rank, ex, got.route, direct=direct, quantize="fp8")
 
 
 @pytest.mark.parametrize("seed", range(3))

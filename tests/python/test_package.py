@@ -42,12 +42,12 @@ def test_bench_prints_one_verified_object(python, device):
     result = json.loads(done.stdout)
     assert (result["verified"], result["device"], result["ranks"]) == (True, device, 3)
     assert result["window_bytes"] > 0
-    assert len(result["operations"]) == 8
+    assert len(result["operations"]) == 9
     for operation in result["operations"]:
         assert min(operation["us"], operation["baseline_us"], operation["link_bytes"]) > 0
         per_sm = result["num_sms"] and pytest.approx(operation["gb_per_s"] / result["num_sms"], abs=0.01)
         assert operation["gb_per_s_per_sm"] == per_sm
-    assert "[8/8]" in done.stderr
+    assert "[9/9]" in done.stderr
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -67,7 +67,7 @@ def test_bench_under_torchrun(python, device):
     shape = ["--preset", "gpt-oss", "--routing", "group-limited", *SMALL]
     table = python(*TORCHRUN, "-m", "ferry_ep", "bench", "--device", device, *shape).stdout
     assert "hidden 2880, 128 experts, top-4" in table
-    assert table.count(" ok\n") == 8
+    assert table.count(" ok\n") == 9
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,17 @@ def _scaled_for_fp8(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (blocks * multipliers[..., None]).flatten(1)[:, :hidden].contiguous(), peaks * (1 / _FP8_MAX)
 
 
+def through_fp8(rows: torch.Tensor) -> torch.Tensor:
+    """The values of rows that were quantised. Only FP64 holds a code times its scale exactly."""
+    data, scales = _scaled_for_fp8(rows)
+    each = scales.repeat_interleave(_SCALE_BLOCK, 1)[:, : rows.shape[1]]
+    return data.to(torch.float8_e4m3fn).double() * each
+
+
+def fp8_row_bytes(hidden: int) -> int:
+    return hidden + 4 * -(-hidden // _SCALE_BLOCK)
+
+
 def _seed_of(options: Workload, rank: int) -> int:
     return (options.seed * options.ranks + rank) % (1 << 63)
 

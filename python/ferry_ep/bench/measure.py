@@ -9,9 +9,10 @@ import torch
 from .. import Dispatched, Exchange, _group
 from . import balance
 from .baseline import Baseline
+from .inputs import fp8_row_bytes
 from .session import Session, on_all_ranks, reduce
 
-_OPERATIONS = 8
+_OPERATIONS = 9
 
 
 class Benchmark:
@@ -130,6 +131,24 @@ class Benchmark:
                 f"direct {name}", direct, lambda: direct.combine(placed, route, weights), correct, y
             )
         self._results[-1]["baseline_us"] = self._results[-2]["baseline_us"]
+        if not by_expert:
+            self._quantized_combine(exchange, got, y)
+
+    def _quantized_combine(self, exchange: Exchange, got: Dispatched, y: torch.Tensor) -> None:
+        """Follows the combines by rank, and has their baseline, which sends BF16."""
+
+        def call() -> torch.Tensor:
+            return exchange.combine(y, got.route, quantize="fp8")
+
+        def correct(out: torch.Tensor) -> bool:
+            return self._verifier.combine(out, False, exchange.nodes, fp8=True)
+
+        try:
+            call()
+        except ValueError:  # On all ranks, if the transport brings its own kernels.
+            return
+        self._measure("combine fp8 by rank", exchange, call, correct, y, fp8_row_bytes(y.shape[1]))
+        self._results[-1]["baseline_us"] = self._results[-2]["baseline_us"]
 
     def _measure(
         self,
@@ -138,8 +157,12 @@ class Benchmark:
         call: Callable[[], Any],
         correct: Callable[[Any], bool],
         y: torch.Tensor | None = None,
+        row_bytes: int = 0,
     ) -> Any:
-        """Verifies and times `call`, and returns its result. It is a combine of `y`, or else a dispatch."""
+        """Verifies and times `call`, and returns its result. It is a combine of `y`, or else a dispatch.
+
+        `row_bytes` is the size of a row on the link, if the matrices do not show it.
+        """
         session, options = self._session, self._options
         session.print_progress(len(self._results) + 1, _OPERATIONS, name)
         result, moved = session.count(exchange, call)
@@ -149,7 +172,9 @@ class Benchmark:
         verified &= correct(call())
         exchange.synchronize()
         matrices = [result.x, result.scales] if y is None else [y]
-        row_bytes = sum(each.shape[1] * each.element_size() for each in matrices if each is not None)
+        row_bytes = row_bytes or sum(
+            each.shape[1] * each.element_size() for each in matrices if each is not None
+        )
         rate = reduce(len(matrices[0])) / options.ranks * row_bytes / microseconds / 1e3
         self._results.append(
             {

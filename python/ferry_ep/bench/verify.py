@@ -6,7 +6,7 @@ import torch
 
 from .. import Dispatched, Exchange
 from .._ownership import local_experts
-from .inputs import Inputs, make_inputs
+from .inputs import Inputs, make_inputs, through_fp8
 from .options import Workload
 
 
@@ -21,6 +21,11 @@ def _same_rows(
     return len(arrived) == len(sent) and all(
         _same(ours[rows], theirs[tokens]) for ours, theirs in zip(arrived, sent, strict=True)
     )
+
+
+def _add(total: torch.Tensor, part: torch.Tensor, fp8: bool) -> torch.Tensor:
+    """Adds a rank's or a node's sum as it travels. FP64 holds the result, so it is rounded once."""
+    return (total + through_fp8(part.bfloat16())).float() if fp8 else total + part.bfloat16()
 
 
 def _multiplier(owner: torch.Tensor) -> torch.Tensor:
@@ -86,13 +91,13 @@ class Verifier:
             {"dispatch": self.dispatch_by_expert(got), "combine": self.combine(out, True, exchange.nodes)},
         )
 
-    def combine(self, out: torch.Tensor, by_expert: bool, nodes: Sequence[int]) -> bool:
+    def combine(self, out: torch.Tensor, by_expert: bool, nodes: Sequence[int], fp8: bool = False) -> bool:
         total = torch.zeros_like(self.inputs.x, dtype=torch.float32)
         for node in sorted(set(nodes)):
             node_sum = torch.zeros_like(total)
             for rank in (rank for rank, node_of_rank in enumerate(nodes) if node_of_rank == node):
-                node_sum += self._partial(rank, by_expert).bfloat16()
-            total += node_sum.bfloat16()
+                node_sum = _add(node_sum, self._partial(rank, by_expert), fp8)
+            total = _add(total, node_sum, fp8 and max(nodes) > 0)
         return _same(out, total.bfloat16())
 
     def _partial(self, rank: int, by_expert: bool) -> torch.Tensor:

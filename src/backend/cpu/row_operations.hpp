@@ -8,6 +8,7 @@
 
 #include "backend/cpu/nontemporal_copy.hpp"
 #include "backend/cpu/quantize.hpp"
+#include "backend/cpu/quantized_sum.hpp"
 #include "backend/cpu/sum.hpp"
 #include "common/calls.hpp"
 
@@ -92,17 +93,20 @@ class CpuScatter {
 
 class CpuReducer {
  public:
-  CpuReducer(const CombineCall& call, SumRows sum_rows) : call_(call), sum_rows_(sum_rows) {}
+  static constexpr Quantizes kQuantizes = Quantizes::kIfAsked;
+
+  CpuReducer(const CombineCall& call, SumRows sum_rows, QuantizeRow quantize_row)
+      : call_(call), sum_rows_(sum_rows), quantized_sum_(call.quantized_record(), sum_rows, quantize_row) {}
 
   template <Sum kSum, class OperandOf>
   void reduce(int32_t count, OperandOf operand_of, std::byte* output, Part part) {
-    const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), kSumUnit);
     operands_.clear();
     for (int32_t i = 0; i < count; ++i) {
-      if (const Operand operand = operand_of(i); operand.row != nullptr) {
-        operands_.emplace_back(operand).row += begin;
-      }
+      if (const Operand operand = operand_of(i); operand.row != nullptr) operands_.push_back(operand);
     }
+    if (call_.quantized) return quantized_sum_.reduce(kSum, operands_, output, part);
+    const auto [begin, end] = part.of(static_cast<int32_t>(call_.row_bytes), kSumUnit);
+    for (Operand& operand : operands_) operand.row += begin;
     if (kSum == Sum::kPartial && operands_.size() == 1 && operands_[0].weight == 1) {
       std::memcpy(output + begin, operands_[0].row, end - begin);
     } else {
@@ -173,6 +177,7 @@ class CpuReducer {
 
   const CombineCall& call_;
   SumRows sum_rows_;
+  QuantizedSum quantized_sum_;
   std::vector<Operand> operands_;
   std::vector<Vector> vectors_;  ///< Tagged rows without their tags.
 };
@@ -184,7 +189,7 @@ struct CpuRows {
 
   CpuScatter scatter(const DispatchCall& call) const { return {call, quantize_row}; }
   CpuScatter bulk_scatter(const DispatchCall& call) const { return scatter(call); }
-  CpuReducer reducer(const CombineCall& call) const { return {call, sum_rows}; }
+  CpuReducer reducer(const CombineCall& call) const { return {call, sum_rows, quantize_row}; }
   CpuReducer bulk_reducer(const CombineCall& call) const { return reducer(call); }
 };
 

@@ -59,6 +59,8 @@ int nvlinks_between(int device, int generation, const std::vector<Uuid>& peers) 
 
 /// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
 const void* row_kernel(Scope scope, Type type, FastPath path) {
+  if (scope == Scope::kQuantized) return combine_kernel<Scope::kQuantized>(type);
+  if (scope == Scope::kQuantizedAcross) return combine_kernel<Scope::kQuantizedAcross>(type);
   const bool dispatches = type == Type::kByte;
   if (scope == Scope::kLowLatency) {
     return dispatches ? low_latency_dispatch_kernel(path) : low_latency_combine_kernel(path, type);
@@ -87,6 +89,8 @@ std::set<const void*> kernels_for(bool across) {
       }
     }
   }
+  // One kernel serves all types.
+  kernels.insert(row_kernel(across ? Scope::kQuantizedAcross : Scope::kQuantized, Type::kBFloat16, {}));
   return kernels;
 }
 
@@ -242,6 +246,7 @@ class CudaDevice final : public Device {
     }
     plugin_launch_ = launch;
   }
+  bool has_quantized_combine() const override { return !plugin_launch_; }
   Report& report() override { return *static_cast<Report*>(report_.get()); }
   bool captured() const override { return captured_; }
   bool synchronous() const override { return false; }
@@ -331,6 +336,7 @@ class CudaDevice final : public Device {
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
     Scope scope = scope_for(node, call, call.may_be_low_latency(), call.halves);
     if (scope == Scope::kHighThroughput && serves<PlainCombinePath>(call)) scope = Scope::kPlain;
+    if (call.quantized) scope = node.across() ? Scope::kQuantizedAcross : Scope::kQuantized;
     const bool copies = call.copy.rows != nullptr && call.halves.sends();
     const ProfilerRange range(
         name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));

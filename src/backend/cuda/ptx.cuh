@@ -151,6 +151,19 @@ FERRY_WORK uint32_t e4m3_pair(float low, float high) {
 #endif
 }
 
+/// The reverse, for two bytes that are not NaN.
+FERRY_WORK void e4m3_values(uint16_t pair, float& low, float& high) {
+#if __CUDA_ARCH__ >= 890
+  asm("{ .reg .b32 both; .reg .b16 low, high; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {low, high}, both; "
+      "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(low), "=f"(high)
+      : "h"(pair));
+#else
+  low = E4M3::decode_signed(pair & 0xff);
+  high = E4M3::decode_signed(pair >> 8);
+#endif
+}
+
 FERRY_WORK uint64_t add_acquire_release(uint64_t* address, uint64_t amount) {
   uint64_t before;
   asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
@@ -230,6 +243,12 @@ FERRY_WORK uint4 load_shared(uint32_t address) {
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "r"(address)
                : "memory");
+  return value;
+}
+
+FERRY_WORK uint32_t load_shared_word(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   return value;
 }
 

@@ -1,4 +1,5 @@
-// Quantises a row in a dispatch. A lane takes 16 adjacent channels, so 1, 2 or 8 lanes share a scale.
+// Quantises a row. A lane takes 16 adjacent channels, so 1, 2 or 8 lanes share a scale. A quantised combine
+// also sums in this form.
 #pragma once
 
 #include "backend/cuda/cuda_warp.cuh"
@@ -76,7 +77,48 @@ class LaneChannels {
                         : uint4{poisoned, poisoned, poisoned, poisoned};
   }
 
+  // For a quantised combine. As in `LaneSum`, the intrinsics keep each operation as it is written.
+
+  /// Of E4M3 codes, without their scale.
+  FERRY_WORK void decode(const Vector& codes) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      ptx::e4m3_values(static_cast<uint16_t>(codes.words[i / 4] >> i % 4 * 8), values_[i], values_[i + 1]);
+    }
+  }
+
+  FERRY_WORK void add(const LaneChannels& other, float weight) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values_[i] = __fmaf_rn(weight, other.values_[i], values_[i]);
+  }
+
+  FERRY_WORK void round(Type type) {
+    if (type == Type::kBFloat16) unpack<Type::kBFloat16>(pack<Type::kBFloat16>());
+    if (type == Type::kFloat16) unpack<Type::kFloat16>(pack<Type::kFloat16>());
+  }
+
+  /// To any row, in which `left` channels remain.
+  FERRY_WORK void store(std::byte* to, int32_t left, Type type) const {
+    if (type == Type::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (i < left) reinterpret_cast<float*>(to)[i] = values_[i];
+      }
+      return;
+    }
+    const Packed packed = type == Type::kBFloat16 ? pack<Type::kBFloat16>() : pack<Type::kFloat16>();
+    store_words(to, left * 2, packed.words);
+  }
+
  private:
+  template <Type kType>
+  FERRY_WORK Packed pack() const {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) packed.words[i / 2] = Word<kType>::pack(values_[i], values_[i + 1]);
+    return packed;
+  }
+
   template <Type kType>
   FERRY_WORK void unpack(const Packed& packed) {
 #pragma unroll

@@ -15,6 +15,8 @@ namespace ferry {
 template <Type kType, bool kEngine>
 class CudaReducer {
  public:
+  static constexpr Quantizes kQuantizes = Quantizes::kNever;
+
   FERRY_WORK CudaReducer(const CombineCall& call, const ReduceGeometry& geometry, std::byte* shared)
       : whole_bytes_(static_cast<int32_t>(call.row_bytes)),
         weighted_(call.weights != nullptr),

@@ -8,7 +8,7 @@
 // A rank whose rows lie in its window sends no partials. The token's rank reads those rows in place, as it
 // does its own, and rounds their sum as the partial would have been. Each rank decides this for itself.
 //
-// The backend supplies a `Reducer`, whose methods are collective:
+// The backend supplies a `Reducer`, which has a constant `kQuantizes` and these collective methods:
 //
 //   reduce<sum>(count, operand_of, output, part)   sums a part of one row; lane i % kLanes gives operand i
 //   sum_partials(operand, part)                    sums several partials at once, with one row in each lane
@@ -127,7 +127,7 @@ class Combiner {
     operands.write_partials(reducer_, lanes, mine, {ring_slot, static_cast<int32_t>(ring_.record_bytes), 0},
                             {});
     if ((lanes >> warp_.lane() & 1) != 0) {
-      count_link(ctx_, owner, operands.partials_of(mine) * call_.row_bytes + 8);
+      count_link(ctx_, owner, operands.partials_of(mine) * sum_bytes<Reducer>(call_) + 8);
     }
     for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
       const Task task = warp_.shuffle(mine, lowest_bit(lanes));
@@ -173,7 +173,7 @@ class Combiner {
   }
 
   FERRY_WORK bool await_operand(const Awaited& awaited, Ring::Position ring_pos) {
-    operands.count_read(awaited);
+    operands.count_read(awaited, sum_bytes<Reducer>(call_));
     return await(awaited.flag, sequence(ctx_.epoch, ring_pos.phase), awaited.rank);
   }
 

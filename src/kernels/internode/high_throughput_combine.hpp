@@ -202,11 +202,11 @@ class CombineRelay {
     for (int32_t record = 0, next = 0; record < records; ++record, ++next) {
       while (Order::forwarded(call_) && !ring_slot.taken(next)) ++next;
       forwarded_columns.add(next);
-      reducer_.template reduce<Sum::kFinal>(
+      reducer_.template reduce<Sum::kNode>(
           Order::forwarded(call_) ? 1 : (by_column() ? shape_.num_topk : call_.ring.num_peers),
           [&](int32_t i) {
             std::byte* row = partial(by_column() ? peer_of_column(ring_slot, i) : next + i);
-            return Operand{row, 1.0F, i, row != nullptr};
+            return Operand{.row = row, .group = i, .in_ring = row != nullptr, .quantized = call_.quantized};
           },
           sum + record * message_.record_bytes, {});
     }
@@ -279,7 +279,9 @@ class CombineRelay {
     const int32_t num_warps = warp_.num_warps();
     for (int32_t token = begin + (rounds_.first_work_item() + num_warps / 2) % num_warps;
          token < min(end, route_.tokens); token += num_warps) {
-      if (call_.biases.count == 0 && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
+      // This node's sum is quantised like the others', even if it is the only one.
+      const bool changes = call_.biases.count != 0 || quantizes<Reducer>(call_);
+      if (!changes && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
       int32_t suspect = kNobody;
       std::byte* output = call_.output + token * call_.row_bytes;
       // Summing in place is safe: a reducer reads each piece of its operands before it writes that piece.
@@ -289,7 +291,9 @@ class CombineRelay {
             if (i < call_.biases.count) return local_.operands.bias(token, i);
             const int32_t node = node_at(token, i - call_.biases.count);
             if (node >= 0) {
-              return Operand{sum_from(node, chunk, token, suspect), 1.0F, i - call_.biases.count};
+              return Operand{.row = sum_from(node, chunk, token, suspect),
+                             .group = i - call_.biases.count,
+                             .quantized = call_.quantized};
             }
             return Operand{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
                            i - call_.biases.count};

@@ -111,8 +111,9 @@ class RemoteCombine : public PacketChannels<Warp> {
       return operand;
     }
     if (!operands.row_offsets.first_on_rank(token.topk_entries, index)) return {};
-    return {received_row(token.index, token.topk_entries[index]), 1.0F,
-            remote_rank_of(token.topk_entries[index]).node};
+    return {.row = received_row(token.index, token.topk_entries[index]),
+            .group = remote_rank_of(token.topk_entries[index]).node,
+            .quantized = call_.quantized};
   }
 
   /// What a rank of another node sent for a top-k entry, or null.

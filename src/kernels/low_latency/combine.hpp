@@ -4,7 +4,8 @@
 // - Otherwise they are pushed into the ring, and the header follows them after a fence.
 // - But in a whole call, rows that lie in their rank's window stay there, and the token's rank reads them.
 //
-// For the first, a `Reducer` has two collective methods beside those in high_throughput/combine.hpp:
+// A quantised call always takes the second. For the first, a `Reducer` has two collective methods beside
+// those in high_throughput/combine.hpp:
 //   write_tagged(warp, count, operand_of, pieces, part, tag)
 //       sums a partial; all lanes call `operand_of(i)`
 //   sum_tagged(warp, count, operand_of, output, part, tag, wait)
@@ -22,6 +23,7 @@ namespace ferry {
 template <class Warp, class Reducer, class Order, class Remote>
 class LowLatencyCombiner {
   static constexpr bool kAcross = Remote::kAcross;
+  static constexpr bool kHasTagged = !kAcross && Reducer::kQuantizes != Quantizes::kAlways;
 
  public:
   /// `totals` are the route's.
@@ -35,7 +37,7 @@ class LowLatencyCombiner {
         route_(call.route),
         shape_(call.route.shape),
         totals_(totals),
-        tagged_(!kAcross && totals.max_tokens <= call.tagged.tokens),
+        tagged_(kHasTagged && totals.max_tokens <= call.tagged.tokens),
         operands_(ctx, call, own_rows_in_ring(), tagged_, !kAcross),
         signals_(ctx, call),
         me_(ctx.node.rank),
@@ -48,7 +50,7 @@ class LowLatencyCombiner {
   FERRY_WORK bool send() {
     const bool copies = call_.copy.rows != nullptr && (call_.copy.always || kAcross || !applies());
     const bool header_first = sends_header_first(copies);
-    bool ok = tagged_ ? send_tagged(header_first) : send_untagged(header_first);
+    bool ok = send_partials(header_first);
     if (ok && matches_weights()) CombineInputs<Warp>(ctx_, call_).match_weights();
     ok = ok && (!copies || copy_input());
     if (header_first) {
@@ -130,6 +132,13 @@ class LowLatencyCombiner {
     if (!signals_.await_all()) return false;
     CombineInputs<Warp>(ctx_, call_).copy_rows();
     return true;
+  }
+
+  FERRY_WORK bool send_partials(bool header_first) {
+    if constexpr (kHasTagged) {
+      if (tagged_) return send_tagged(header_first);
+    }
+    return send_untagged(header_first);
   }
 
   FERRY_WORK bool send_tagged(bool header_first) {
@@ -249,7 +258,9 @@ class LowLatencyCombiner {
     if constexpr (kAcross) {
       if (task.source >= shape_.node_ranks) return remote_.add_records(operands_, task);
     }
-    if (part.index == 0) count_link(ctx_, task.source, operands_.partials_of(task) * call_.row_bytes);
+    if (part.index == 0) {
+      count_link(ctx_, task.source, operands_.partials_of(task) * sum_bytes<Reducer>(call_));
+    }
     return {ctx_.slot(task.source).data + call_.ring.record_offset({task.token, 0}, 0),
             static_cast<int32_t>(call_.ring.record_bytes), 0};
   }
@@ -325,20 +336,23 @@ class LowLatencyCombiner {
         if (!Order::forwarded(call_)) return remote_.operand_by_node(operands_, token, i - biases, earlier);
       }
       const Awaited awaited = operands_.at(token, i - biases, remote_row);
-      if (part.index == 0) operands_.count_read(awaited);
+      if (part.index == 0) operands_.count_read(awaited, sum_bytes<Reducer>(call_));
       writer = awaited.rank;
       return awaited.operand;
     };
     std::byte* output = call_.output + index * call_.row_bytes;
-    if (!tagged_) {
-      reducer_.template reduce<Sum::kFinal>(biases + count, operand_of, output, part);
-      return true;
+    if constexpr (kHasTagged) {
+      if (tagged_) {
+        Deadline deadline;
+        return reducer_.sum_tagged(
+            warp_, biases + count, operand_of, output, part, tag_of(ctx_.epoch), [&](int32_t i) {
+              return idle_for(ctx_, deadline, i % Warp::kLanes == warp_.lane() ? writer : kNobody);
+            });
+      }
     }
-    Deadline deadline;
-    return reducer_.sum_tagged(
-        warp_, biases + count, operand_of, output, part, tag_of(ctx_.epoch), [&](int32_t i) {
-          return idle_for(ctx_, deadline, i % Warp::kLanes == warp_.lane() ? writer : kNobody);
-        });
+    reducer_.template reduce<kAcross ? Sum::kFinalByNode : Sum::kFinal>(biases + count, operand_of, output,
+                                                                        part);
+    return true;
   }
 
   WarpContext<Warp>& ctx_;

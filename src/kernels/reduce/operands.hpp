@@ -181,12 +181,13 @@ class Operands {
     return in_ring(token, index, shape_.peer_index(shape_.rank_of(token.topk_entries[index].expert), index));
   }
 
-  FERRY_WORK void count_read(const Awaited& awaited) {
+  /// `bytes` are the call's `sum_bytes`. A quantised call reads only records from its peers.
+  FERRY_WORK void count_read(const Awaited& awaited, int64_t bytes) {
     if (awaited.rank == kNobody || awaited.operand.in_ring || awaited.operand.row == nullptr) return;
     const bool weighted =
         !row_offsets.has_direct_rows(awaited.rank) && row_offsets.of(awaited.rank).weights_offset != 0 &&
         !(kBuffered && row_offsets.of(awaited.rank).direct_offset == RowOffsets::kNotDirect);
-    count_link(ctx_, awaited.rank, call_.row_bytes + (weighted ? 4 : 0));
+    count_link(ctx_, awaited.rank, bytes + (weighted ? 4 : 0));
   }
 
   FERRY_WORK bool is_in_ring(TopkEntry entry) const {
@@ -203,11 +204,13 @@ class Operands {
       return {
           {slot.tagged + call_.tagged.offset_of(token.index, peer_index), 1.0F, rank, true}, nullptr, rank};
     }
-    if constexpr (kBuffered)
-      return {{record(token, rank, peer_index), 1.0F, rank, false, true}, nullptr, rank};
-    return {{record(token, rank, peer_index), 1.0F, rank, true},
-            slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)),
-            rank};
+    const Operand operand{.row = record(token, rank, peer_index),
+                          .group = rank,
+                          .in_ring = !kBuffered,
+                          .remote = kBuffered,
+                          .quantized = call_.quantized};
+    if constexpr (kBuffered) return {operand, nullptr, rank};
+    return {operand, slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)), rank};
   }
 
   /// The record that holds a rank's partial for one of this rank's tokens.

@@ -16,6 +16,7 @@ auto blames(Ranks... ranks) {
 inline void run_scenarios(Rank& rank, Exchange& exchange, Bounds bounds, std::vector<int> excluded,
                           unsigned first_seed, unsigned seeds) {
   bounds.excluded = std::move(excluded);
+  bounds.quantized_one_in = 6;
   for (unsigned seed = first_seed; seed < first_seed + seeds; ++seed) {
     Scenario(seed, bounds).run(rank, exchange);
   }

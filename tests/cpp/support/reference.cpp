@@ -8,6 +8,8 @@
 #include <set>
 #include <span>
 
+#include "support/reference_formats.hpp"
+
 namespace ferry::test {
 namespace {
 
@@ -73,6 +75,33 @@ float add_up(Type type, std::span<const Summand> summands, std::int64_t at, size
               : sum + round_to(type, add_up(type, summands.subspan(first, end - first), at, level + 1, 0));
   }
   return sum;
+}
+
+/// The same for a whole row of a quantised combine, where each rounded sum is also quantised.
+// NOLINTNEXTLINE(misc-no-recursion)
+std::vector<std::byte> add_up_quantized(Type type, int hidden, std::span<const Summand> summands,
+                                        size_t level) {
+  std::vector<float> sums(hidden);
+  for (size_t first = 0, end = 0; first < summands.size(); first = end) {
+    while (end < summands.size() && summands[end].order[level] == summands[first].order[level]) ++end;
+    if (level == 2) {
+      for (int i = 0; i < hidden; ++i) {
+        sums[i] =
+            std::fma(summands[first].weight, decode(type, summands[first].row + i * size_of(type)), sums[i]);
+      }
+      continue;
+    }
+    const Quantized sent =
+        expect_quantized(add_up_quantized(type, hidden, summands.subspan(first, end - first), level + 1),
+                         type, hidden, {Quantize::kFp8});
+    for (int i = 0; i < hidden; ++i) {
+      sums[i] = std::fma(decode(Type::kFloat32, &sent.scales[i / 128 * sizeof(float)]),
+                         e4m3_value(sent.data[i]), sums[i]);
+    }
+  }
+  std::vector<std::byte> row(hidden * size_of(type));
+  for (int i = 0; i < hidden; ++i) encode(type, 0 + round_to(type, sums[i]), &row[i * size_of(type)]);
+  return row;
 }
 
 }  // namespace
@@ -191,6 +220,11 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
     put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.num_topk], summands[token]);
     const bool flat =
         problem.summation == Summation::kFlat || *std::max_element(nodes.begin(), nodes.end()) == 0;
+    if (problem.quantize_sums != Quantize::kNone) {
+      std::ranges::copy(add_up_quantized(type, hidden, summands[token], flat ? 1 : 0),
+                        &result[token * row_bytes]);
+      continue;
+    }
     for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {
       float total = 0;
       for (const std::vector<std::byte>& bias : own.biases) {

@@ -24,6 +24,7 @@ struct Problem {
   std::vector<std::vector<int>> ids;                  ///< [rank][token * num_topk + column]
   std::vector<std::optional<std::int64_t>> capacity;  ///< [rank]
   Summation summation = Summation::kByRank;
+  Quantize quantize_sums = Quantize::kNone;
 
   int ranks() const { return static_cast<int>(ids.size()); }
   int tokens(int rank) const { return static_cast<int>(ids[rank].size()) / num_topk; }

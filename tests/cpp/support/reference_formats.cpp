@@ -121,6 +121,11 @@ Quantized expect_quantized(const std::vector<std::byte>& rows, Type type, int hi
   return result;
 }
 
+float e4m3_value(std::byte code) {
+  const int size = static_cast<int>(code) % 128;
+  return size == 127 ? NAN : static_cast<float>(static_cast<int>(code) < 128 ? e4m3()[size] : -e4m3()[size]);
+}
+
 int64_t scale_offset(ScaleLayout layout, int64_t rows, int64_t bytes, int64_t row, int64_t byte) {
   if (layout == ScaleLayout::kRow) return row * bytes + byte;
   const int64_t matrix = row / rows;

@@ -22,6 +22,9 @@ struct Quantized {
 
 Quantized expect_quantized(const std::vector<std::byte>& rows, Type type, int hidden, const Format& format);
 
+/// The value of an E4M3 byte.
+float e4m3_value(std::byte code);
+
 /// Where a byte of a row's scales lies, in matrices of `rows` rows of `bytes`.
 std::int64_t scale_offset(ScaleLayout layout, std::int64_t rows, std::int64_t bytes, std::int64_t row,
                           std::int64_t byte);

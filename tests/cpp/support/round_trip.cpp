@@ -215,7 +215,8 @@ CombineArgs RoundTrip::combine_args() {
                    .rank_partials = scenario_.rank_partials,
                    .summation = problem_.summation,
                    .topk_weights = hold(output.topk_weights),
-                   .biases = {hold(output.biases[0]), hold(output.biases[1])}};
+                   .biases = {hold(output.biases[0]), hold(output.biases[1])},
+                   .quantize = problem_.quantize_sums};
   if (scenario_.with_scalars) {
     scalars_out_ = rank_.allocate(std::ssize(problem_.ids[me_]) * 4);
     args.scalars = {hold(inputs_.scalars), static_cast<float*>(scalars_out_.get()), scenario_.sums_scalars};

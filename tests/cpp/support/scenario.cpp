@@ -60,11 +60,17 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
                       problem.layout != Layout::kRank && !bounds.fast_path && one_in(4), one_in(2)});
     // Whole numbers have the same sum in any order.
     for (float& scalar : inputs.back().scalars) scalar = sums_scalars ? std::round(scalar * 100) : scalar;
-    outputs.push_back(draw_output(rows, tokens, !bounds.fast_path));
+    outputs.push_back(
+        draw_output(rows, tokens, !bounds.fast_path && problem.quantize_sums == Quantize::kNone));
   }
 }
 
 void Scenario::draw_summation(const Bounds& bounds) {
+  if (bounds.quantized_one_in > 0 && one_in(bounds.quantized_one_in)) {
+    problem.quantize_sums = Quantize::kFp8;
+    with_scalars = false;
+    return;
+  }
   if (kind == Routing::Kind::kMap) return;
   if (one_in(2)) {
     problem.summation = bounds.fast_path ? Summation::kOnce : static_cast<Summation>(draw(1, 3));
@@ -79,7 +85,8 @@ void Scenario::draw_summation(const Bounds& bounds) {
 
 ExpertOutput Scenario::draw_output(int64_t rows, int64_t tokens, bool may_have_biases) {
   ExpertOutput output;
-  output.rows = draw_rows(y_type, rows * hidden);
+  output.rows = problem.quantize_sums != Quantize::kNone ? draw_to_quantize(y_type, rows, 2, 3000)
+                                                         : draw_rows(y_type, rows * hidden);
   if (problem.summation != Summation::kOnce) {
     output.weights = draw_floats(one_in(3) ? 0 : rows);
   } else if (problem.layout != Layout::kRank) {
@@ -156,16 +163,20 @@ void Scenario::draw_capacities(const Bounds& bounds) {
   if (masked) problem.layout = Layout::kMasked;
 }
 
-/// A token that is to be quantised has a magnitude of its own, and may be zero.
 Bytes Scenario::draw_tokens(int64_t tokens) {
   if (format.quantize == Quantize::kNone) return draw_rows(Type::kByte, tokens * hidden * size_of(x_type));
-  Bytes bytes = draw_rows(x_type, tokens * hidden, 300);
-  for (int64_t token = 0; token < tokens; ++token) {
-    const int reach = one_in(8) ? 140 : 12;
+  return draw_to_quantize(x_type, tokens, 12, 300);
+}
+
+/// Each row has a magnitude of its own, and may be zero. Most lie within `usual_reach` powers of two of 1.
+Bytes Scenario::draw_to_quantize(Type type, int64_t rows, int usual_reach, int odd_one_in) {
+  Bytes bytes = draw_rows(type, rows * hidden, odd_one_in);
+  for (int64_t row = 0; row < rows; ++row) {
+    const int reach = one_in(8) ? 140 : usual_reach;
     const float factor = one_in(16) ? 0 : std::ldexp(1.0F, draw(-reach, reach));
-    for (int64_t i = token * hidden; i < (token + 1) * hidden; ++i) {
-      std::byte* element = &bytes[i * size_of(x_type)];
-      encode(x_type, decode(x_type, element) * factor, element);
+    for (int64_t i = row * hidden; i < (row + 1) * hidden; ++i) {
+      std::byte* element = &bytes[i * size_of(type)];
+      encode(type, decode(type, element) * factor, element);
     }
   }
   return bytes;

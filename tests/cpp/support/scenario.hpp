@@ -21,6 +21,7 @@ struct Bounds {
   /// Only calls that the low-latency fast paths serve, if the window is large enough: all ranks have a
   /// capacity, rows are aligned, and no scalars travel. It needs `exact`.
   bool fast_path = false;
+  int quantized_one_in = 0;  ///< One in so many combines is quantised, or none if this is 0.
 };
 
 class Scenario {
@@ -81,6 +82,7 @@ class Scenario {
   ExpertOutput draw_output(std::int64_t rows, std::int64_t tokens, bool may_have_biases);
   Bytes draw_rows(Type type, std::int64_t elements, int odd_one_in = 64);
   Bytes draw_tokens(std::int64_t tokens);
+  Bytes draw_to_quantize(Type type, std::int64_t rows, int usual_reach, int odd_one_in);
   std::vector<float> draw_floats(size_t count);
 
   std::mt19937 random_;

@@ -12,8 +12,10 @@ namespace ferry::test {
 template <class Warp>
 class SimulatedReducer {
  public:
+  static constexpr Quantizes kQuantizes = CpuReducer::kQuantizes;
+
   SimulatedReducer(Warp& warp, const CombineCall& call, SumRows sum_rows = sum_rows_portable)
-      : warp_(warp), reducer_(call, sum_rows), narrow_(call.narrow) {}
+      : warp_(warp), reducer_(call, sum_rows, choose_quantize_row(CpuIsa::kPortable)), narrow_(call.narrow) {}
 
   template <Sum kSum, class OperandOf>
   void reduce(int32_t count, OperandOf operand_of, std::byte* output, Part part) {
