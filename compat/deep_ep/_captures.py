@@ -9,11 +9,10 @@ on a GPU wraps two methods of `torch.cuda.CUDAGraph`.
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 import torch
 
-from ferry_ep import Exchange
 from ferry_ep.backend import Backend
 
 
@@ -26,13 +25,18 @@ class Capture:
         return self not in _open
 
 
+class Fallible(Protocol):
+    def raise_failure(self) -> None:
+        """Raises if a call has failed. Until then it does not wait."""
+
+
 _open: Final[list[Capture]] = []  # At most one, as torch allows a process one capture at a time.
-_checked: Final[weakref.WeakSet[Exchange]] = weakref.WeakSet()
+_checked: Final[weakref.WeakSet[Fallible]] = weakref.WeakSet()
 
 
-def check_before_replays(exchange: Exchange) -> None:
-    _checked.add(exchange)
-    if exchange.backend.on_gpu:
+def check_before_replays(calls: Fallible, backend: Backend) -> None:
+    _checked.add(calls)
+    if backend.on_gpu:
         _wrap(torch.cuda.CUDAGraph)
 
 
@@ -56,9 +60,8 @@ def _wrap(graph_type: Any) -> None:
 
     @functools.wraps(plain_replay)
     def replay(graph: Any, *arguments: Any, **keywords: Any) -> Any:
-        for exchange in list(_checked):
-            if not exchange.backend.closed:
-                exchange.check()
+        for calls in list(_checked):
+            calls.raise_failure()
         result = plain_replay(graph, *arguments, **keywords)
         for function in getattr(graph, "ferry_after_replay", None) or ():
             function()

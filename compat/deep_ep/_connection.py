@@ -38,6 +38,10 @@ class Runtime(Exchange):
             max(self.nodes) == 0 or message_bytes_for(*shape) <= message
         )
 
+    def raise_failure(self) -> None:
+        if not self.backend.closed:
+            self.check()
+
     def is_available(self) -> bool:
         return not self.backend.closed
 
@@ -92,7 +96,7 @@ def connect(
     )
     exchange.first_bytes = window, message_bytes_for(peers.size, *(shape or first))
     if not options.get("auto_exclude"):  # With `enable_shrink`, the caller asks for the masks instead.
-        _captures.check_before_replays(exchange)
+        _captures.check_before_replays(exchange, exchange.backend)
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
     if gpu is None or gpus.count(gpus[peers.rank]) > 1:
         return exchange, exchange.backend.info.max_default_sms

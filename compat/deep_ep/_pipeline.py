@@ -2,32 +2,41 @@
 
 A send must return before its receive is called, and only its two ranks take part. Ferry's calls are
 collective, and an NCCL send holds its stream until the peer receives. So the bytes go through host memory, on
-a gloo group of their own. Each rank keeps a receive posted for every tensor that may be in flight.
+a gloo group of their own. Each rank keeps a receive posted for every tensor that may be in flight, and
+returns a receipt for each that it takes.
+
+On a GPU each direction to each neighbour has a `StreamWorker`, so the stream waits and the host does not.
 """
 
 import contextlib
 import datetime
+import functools
+import itertools
 import sys
+import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Final
 
 import torch
 import torch.distributed as dist
 
-from ferry_ep import Error, PeerError
+from ferry_ep import PeerError
 from ferry_ep.backend import Backend, checks
 
-from . import _arguments
+from . import _arguments, _captures
 from ._arguments import at_least, public_call
 from ._bytes import bytes_of
 from ._sizes import PAGE_BYTES, TMA_BYTES, align
 from ._stores import private_store
+from ._stream_worker import StreamWorker
 from .buffers.base import BufferBase
 
 _HEADER_BYTES: Final = 16  # A message starts with its tensor's size, as int64.
-_CLOSED: Final = -1  # In place of the size.
+_TENSOR_TAG: Final = 0
+_RECEIPT_TAG: Final = 1
 
 
 @dataclass
@@ -46,12 +55,18 @@ class _Message:
 
 
 class _Link:
-    """The messages to and from one neighbour. `gloo` is None if that is this rank itself."""
+    """The messages to and from one neighbour. `gloo` is None if that is this rank itself.
 
-    def __init__(self, gloo: Any, peer: int, max_bytes: int, in_flight: int, pinned: bool) -> None:
-        self._gloo, self._peer, self._max_bytes, self._in_flight = gloo, peer, max_bytes, in_flight
-        self._pinned, self._sent_any = pinned, False
-        self._outgoing: deque[_Message] = deque()
+    One thread may send while another receives.
+    """
+
+    def __init__(self, gloo: Any, peer: int, max_bytes: int, in_flight: int, timeout: float) -> None:
+        self._gloo, self.peer, self._max_bytes, self._in_flight = gloo, peer, max_bytes, in_flight
+        self._timeout = timeout
+        self._sent_to_itself = threading.Condition()
+        self._outgoing: deque[tuple[_Message, _Message]] = deque()  # Each with the receipt that is to come.
+        # An older receipt has arrived, or the neighbour could not have sent the later tensors.
+        self._receipts: deque[_Message] = deque(maxlen=in_flight)
         self._incoming: deque[_Message] = deque()
         for _ in range(in_flight):
             self._post_receive()
@@ -63,66 +78,86 @@ class _Link:
         self._post_send(message)
 
     def receive(self, data: torch.Tensor) -> None:
+        if self._gloo is None:
+            with self._sent_to_itself:
+                self._sent_to_itself.wait_for(lambda: self._incoming, self._timeout)
         if not self._incoming:
             raise RuntimeError("nothing was sent")
         message = self._incoming[0]
         message.wait()
         size = int(message.size)
-        if size == _CLOSED:
-            raise RuntimeError("it has closed its buffer")
         if len(data) > size:
             raise ValueError(
-                f"the tensor has {len(data)} bytes, but rank {self._peer} sent {size}; pass as many"
+                f"the tensor has {len(data)} bytes, but rank {self.peer} sent {size}; pass as many"
             )
-        data.copy_(message.memory[_HEADER_BYTES:][: len(data)], non_blocking=True)
+        data.copy_(message.memory[_HEADER_BYTES:][: len(data)])
         self._incoming.popleft()
         self._post_receive()
+        self._send_receipt()
 
     def close(self) -> None:
-        """Waits until the neighbour has taken all that was sent, since gloo discards what is on its way.
-
-        It posts a receive for each message that it takes. So that is when as many more messages have left as
-        may be in flight.
-        """
-        last = self._new_message(0).memory
-        for _ in range(self._in_flight if self._sent_any else 0):
-            message = _Message(last)
-            message.size.fill_(_CLOSED)
-            self._post_send(message)
+        """Waits until the neighbour has taken all that was sent, since gloo discards what is on its way."""
         while self._outgoing:
-            self._outgoing.popleft().wait()
+            self._await_receipt()
+
+    def _await_receipt(self) -> None:
+        """It never waits for a send: gloo may not end that wait when the neighbour closes."""
+        self._outgoing[0][1].wait()
+        self._outgoing.popleft()
+
+    def _send_receipt(self) -> None:
+        if self._gloo is None:
+            return
+        receipt = self._new_message(0)
+        with contextlib.suppress(RuntimeError):  # The neighbour has gone.
+            receipt.work = self._gloo.send([receipt.memory.zero_()], self.peer, _RECEIPT_TAG)
+            self._receipts.append(receipt)
 
     def _new_message(self, size: int) -> _Message:
         with torch.inference_mode(False):  # It may be written outside that mode.
-            memory = torch.empty(
-                _HEADER_BYTES + size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
-            )
-        return _Message(memory)
+            return _Message(torch.empty(_HEADER_BYTES + size, dtype=torch.uint8, device="cpu"))
 
     def _post_send(self, message: _Message) -> None:
         if self._gloo is None:
-            self._incoming.append(message)
+            with self._sent_to_itself:
+                self._incoming.append(message)
+                self._sent_to_itself.notify()
             return
         if len(self._outgoing) == self._in_flight:
-            self._outgoing.popleft().wait()
-        message.work, self._sent_any = self._gloo.send([message.memory], self._peer, 0), True
-        self._outgoing.append(message)
+            self._await_receipt()
+        receipt = self._new_message(0)
+        receipt.work = self._gloo.recv([receipt.memory], self.peer, _RECEIPT_TAG)
+        message.work = self._gloo.send([message.memory], self.peer, _TENSOR_TAG)
+        self._outgoing.append((message, receipt))
 
     def _post_receive(self) -> None:
         if self._gloo is None:
             return
         message = self._new_message(self._max_bytes)
         with contextlib.suppress(RuntimeError):  # The neighbour has gone. What it sent before still counts.
-            message.work = self._gloo.recv([message.memory], self._peer, 0)
+            message.work = self._gloo.recv([message.memory], self.peer, _TENSOR_TAG)
             self._incoming.append(message)
 
 
-def _close(links: dict[int, _Link]) -> None:
+def _transfer(link: _Link, sends: bool, rank: int, data: torch.Tensor) -> None:
+    try:
+        (link.send if sends else link.receive)(data)
+    except RuntimeError as error:
+        action = "sending to" if sends else "receiving from"
+        raise PeerError(f"rank {rank}: {action} rank {link.peer} failed: {error}", [link.peer]) from None
+
+
+def _close(workers: list[StreamWorker], links: list[_Link]) -> None:
     if hasattr(sys, "last_value"):  # The program has crashed, and should not wait for its peers.
         return
-    for link in links.values():
+    for close in [worker.close for worker in workers] + [link.close for link in links]:
         with contextlib.suppress(RuntimeError):
-            link.close()
+            close()
+
+
+def has_streams(backend: Backend) -> bool:
+    """A CPU rank has none, so its calls do the work themselves."""
+    return backend.on_gpu
 
 
 class Ring:
@@ -134,10 +169,19 @@ class Ring:
             if ranks > 1
             else None
         )
-        neighbours = sorted({(rank - 1) % ranks, (rank + 1) % ranks})
-        self._links = {peer: _Link(gloo, peer, *limits, backend.on_gpu) for peer in neighbours}
         self.limits, self._backend = limits, backend
-        self.close = weakref.finalize(self, _close, self._links)
+        self._neighbours = sorted({(rank - 1) % ranks, (rank + 1) % ranks})
+        links = [_Link(gloo, peer, *limits, timeout) for peer in self._neighbours]
+        self._workers: list[StreamWorker] = []
+        self.close = weakref.finalize(self, _close, self._workers, links)
+        self._moves: dict[tuple[int, bool], Callable[[torch.Tensor], None]] = {}
+        for link, sends in itertools.product(links, (True, False)):
+            move: Callable[[torch.Tensor], None] = functools.partial(_transfer, link, sends, rank)
+            if has_streams(backend):
+                self._workers.append(worker := StreamWorker(backend, move, limits[0], timeout))
+                move = worker.read if sends else worker.fill
+            self._moves[link.peer, sends] = move
+        _captures.check_before_replays(self, backend)
 
     def move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
         """Sends or receives the tensor. `name` is that of its argument."""
@@ -148,17 +192,15 @@ class Ring:
                 f"{name} has {len(data)} bytes, but num_max_tensor_bytes is {self.limits[0]}; raise that"
             )
         peer = checks.integer(rank_name, rank)
-        if peer not in self._links:
-            raise ValueError(f"{rank_name} is {peer}; use a neighbour: {' or '.join(map(str, self._links))}")
-        if self._backend.capturing():
-            raise Error("a pipeline's tensors pass through the host; move them outside the CUDA graph")
-        try:
-            (self._links[peer].send if sends else self._links[peer].receive)(data)
-        except RuntimeError as error:
-            action = "sending to" if sends else "receiving from"
-            raise PeerError(
-                f"rank {self._backend.rank}: {action} rank {peer} failed: {error}", [peer]
-            ) from None
+        if peer not in self._neighbours:
+            choices = " or ".join(map(str, self._neighbours))
+            raise ValueError(f"{rank_name} is {peer}; use a neighbour: {choices}")
+        self.raise_failure()
+        self._moves[peer, sends](data)
+
+    def raise_failure(self) -> None:
+        for worker in self._workers:
+            worker.check()
 
 
 class RingBuffer(BufferBase):
@@ -178,6 +220,7 @@ class RingBuffer(BufferBase):
         ring, self._ring = self._ring, None
         if ring is not None:
             ring.close()
+            ring.raise_failure()
 
     def _move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
         _ = self._backend  # It raises if the buffer was destroyed.
@@ -186,8 +229,10 @@ class RingBuffer(BufferBase):
         self._ring.move(sends, name, tensor, rank)
 
     def _release(self) -> None:
-        self._close_ring()
-        super()._release()
+        try:
+            self._close_ring()
+        finally:
+            super()._release()
 
 
 class PipelineCalls(RingBuffer):
@@ -205,7 +250,7 @@ class PipelineCalls(RingBuffer):
 
     @public_call
     def pp_send(self, t: torch.Tensor, dst_rank_idx: int, num_sms: int = 0) -> None:
-        """It has read `t` when it returns, and does not wait for the receive."""
+        """On the current stream. It does not wait for the receive."""
         self._move(True, "t", t, dst_rank_idx)
 
     @public_call

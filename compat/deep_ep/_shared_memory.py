@@ -38,8 +38,13 @@ def share_memory(group: Any, backend: Backend, size: int) -> SharedMemory:
             owner = backend.rank
         on_host = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
         owners = peers.all_gather(owner)  # Only now may an owner close its descriptor.
-    on_device = torch.as_tensor(_Registered(on_host), device=backend.device) if backend.on_gpu else on_host
-    return SharedMemory(on_host, on_device, [rank for rank, each in enumerate(owners) if each == owner])
+    ranks = [rank for rank, each in enumerate(owners) if each == owner]
+    return SharedMemory(on_host, device_view(on_host, backend), ranks)
+
+
+def device_view(on_host: torch.Tensor, backend: Backend) -> torch.Tensor:
+    """The same bytes as a tensor on the device. They stay pinned while it lives."""
+    return torch.as_tensor(_Registered(on_host), device=backend.device) if backend.on_gpu else on_host
 
 
 class _Registered:

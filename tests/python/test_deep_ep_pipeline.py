@@ -1,11 +1,17 @@
 """Sends between pipeline stages, through `ElasticBuffer` and `PPBuffer`."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import deep_ep
-from dropin import elastic, on_drop_in, refused, world
+from deep_ep import _pipeline
+from deep_ep._arguments import public_call
+from dropin import as_if_capturing, elastic, on_drop_in, refused, replayable, world
+from ranks import ONLY_ON_GPU
 from reference import assert_bits
 
 MAX_BYTES = 8 << 20
@@ -22,6 +28,19 @@ def calls_of(kind, in_flight, **options):
     buffer = elastic(**options)
     buffer.pp_set_config(MAX_BYTES, in_flight)
     return buffer, buffer.pp_send, buffer.pp_recv
+
+
+def with_workers(in_flight, **options):
+    """On CPU too, the calls pass through the threads that serve a GPU's streams."""
+    with mock.patch.object(_pipeline, "has_streams", return_value=True):
+        return calls_of("PPBuffer", in_flight, **options)
+
+
+def to_the_end(rank, buffer, call):
+    """On a GPU the call only queues its work, and a later one raises the failure."""
+    call()
+    rank.wait_for_device()
+    buffer._ring.raise_failure()
 
 
 def send_all_before_any_receive(rank, kind):
@@ -71,19 +90,81 @@ def test_a_sender_may_run_ahead_and_drop_its_buffer(rank):
             recv(out, 0)
             assert_bits(out, message(0, 1, number, length))
         with pytest.raises(RuntimeError, match="receiving from rank 0 failed"):
-            recv(out, 0)
+            to_the_end(rank, buffer, functools.partial(recv, out, 0))
     del buffer, send, recv
     dist.barrier()
 
 
 @on_drop_in(2, across=False)
+def test_neighbours_that_close_together_do_not_wait_for_the_timeout(rank):
+    buffer = elastic(num_gpu_timeout_secs=1000)  # No run of the test could wait for it.
+    peer, out = 1 - rank.index, torch.empty(8, dtype=torch.int32, device=rank.device)
+    for number in range(25):
+        buffer.pp_set_config(32 * (number + 1), 1)  # It closes the links of the last limits.
+        buffer.pp_send(message(rank.index, peer, number, 8).to(rank.device), peer)
+        buffer.pp_recv(out, peer)
+        assert_bits(out, message(peer, rank.index, number, 8))
+
+
+@on_drop_in(2, across=False)
 def test_a_silent_neighbour_is_named_after_the_timeout(rank):
-    _, _, recv = calls_of("PPBuffer", 1, num_gpu_timeout_secs=2)
+    buffer, _, recv = calls_of("PPBuffer", 1, num_gpu_timeout_secs=2)
     if rank.index == 0:
         with pytest.raises(RuntimeError, match="receiving from rank 1") as caught:
-            recv(torch.empty(4, device=rank.device), 1)
+            to_the_end(rank, buffer, lambda: recv(torch.empty(4, device=rank.device), 1))
         assert caught.value.ranks == [1]
     dist.barrier()
+
+
+@on_drop_in(2, across=False)
+def test_a_graph_holds_sends_and_receives(rank):
+    buffer, send, recv = with_workers(2, explicitly_destroy=True)
+    peer, x = 1 - rank.index, torch.zeros(1000, dtype=torch.int32, device=rank.device)
+    outs = torch.empty(1000, dtype=torch.int32, device=rank.device), x.new_empty(8)
+
+    def queue():
+        send(x, peer)
+        send(x[:8], peer)
+        for out in outs:
+            recv(out, peer)
+
+    replay = replayable(rank, queue)
+    for number in range(3):
+        x.copy_(message(rank.index, peer, number))
+        with as_if_capturing(rank):
+            replay()
+        for out in outs:
+            assert_bits(out, message(peer, rank.index, number, len(out)))
+    buffer.destroy()
+
+
+@pytest.mark.parametrize("next_call", ["send", "destroy"])
+@on_drop_in(2, across=False)
+def test_a_queued_receive_that_fails_gives_nan_and_the_next_call_raises(rank, next_call):
+    buffer, send, recv = with_workers(1, explicitly_destroy=True)
+    out = torch.zeros(4, device=rank.device)
+    if rank.index == 0:
+        recv(out, 1)
+        assert out.isnan().all()
+        with pytest.raises(RuntimeError, match="receiving from rank 1 failed") as caught:
+            send(out, 1) if next_call == "send" else buffer.destroy()
+        assert caught.value.ranks == [1]
+    buffer.destroy()
+
+
+@ONLY_ON_GPU
+@on_drop_in(2, across=False)
+def test_a_receive_may_be_queued_before_the_send_that_it_waits_for(rank):
+    _, send, recv = calls_of("PPBuffer", 1)
+    peer, x = 1 - rank.index, message(rank.index, 1 - rank.index, 0).to(rank.device)
+    out, streams = torch.empty_like(x), [rank.new_stream() for _ in range(2)]
+    with streams[0]:
+        recv(out, peer)
+    dist.barrier()
+    with streams[1]:
+        send(x, peer)
+    rank.wait_for_device()
+    assert_bits(out, message(peer, rank.index, 0))
 
 
 @on_drop_in(2, across=False)
@@ -102,7 +183,9 @@ def test_bad_pipeline_arguments_are_named_and_lose_nothing(rank):
         {
             f"use a neighbour: {peer}": lambda: buffer.pp_send(x, rank.index),
             "t has strides": lambda: buffer.pp_recv(x.T, peer),
-            f"has 64 bytes, but rank {peer} sent 32": lambda: buffer.pp_recv(x, peer),
+            f"has 64 bytes, but rank {peer} sent 32": lambda: public_call(to_the_end)(
+                rank, buffer, lambda: buffer.pp_recv(x.clone(), peer)
+            ),
             "num_max_inflight_tensors is 0": lambda: buffer.pp_set_config(64, 0),
         }
     )

@@ -28,7 +28,7 @@ class PPBuffer(RingBuffer):
 
     @public_call
     def send(self, x: torch.Tensor, dst_rank_idx: int, num_sms: int | None = None) -> None:
-        """It has read `x` when it returns, and does not wait for the receive."""
+        """On the current stream. It does not wait for the receive."""
         self._move(True, "x", x, dst_rank_idx)
 
     @public_call
