@@ -489,7 +489,8 @@ class FERRY_API Exchange {
   /// skipped. Without `auto_exclude`, all ranks must call it alike, and across nodes it has no effect. Nor
   /// has it over libfabric's shm.
   void skip_silent_ranks(bool* flags);
-  /// The ranks skipped since the last regrouping, with this rank if the others skip it. Between calls.
+  /// The ranks skipped since the last regrouping, with this rank if the others skip it or have regrouped
+  /// without it. Between calls.
   std::vector<int> skipped() const;
   /// Whether this rank is out because it could not reach the others, and not because they excluded it.
   bool in_minority() const;

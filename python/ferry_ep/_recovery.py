@@ -190,17 +190,21 @@ class Recovery:
         """Local. A masked rank's experts drop out of this rank's sums at once."""
         number, masks = _checks.rank("rank", rank, self._backend.ranks), self._masks
         with self._lock:
-            self._note_skips()
+            self._note_skips() if masked else self._note_before_unmasking()
             masks.set(masks.wanted | {number} if masked else masks.wanted - {number}, masks.excluded)
             self._applied |= masks.excluded & {number}  # So that the next call asks for it again.
             self._tell_masks()
 
     def clear_masks(self) -> None:
         with self._lock:
-            self._note_skips()
+            self._note_before_unmasking()
             self._masks.set((), self._masks.excluded)
             self._applied |= self._masks.excluded
             self._tell_masks()
+
+    def apply_unmasking(self) -> None:
+        """Lets unmasked ranks return, as the next dispatch outside a graph would. It waits for the stream."""
+        self._apply_changed_masks(peers_may_replay=self._captured)
 
     def query_masks(self, mask_status: torch.Tensor) -> None:
         """Sets this int32 [ranks] to 1 for each masked rank, in stream order.
@@ -324,6 +328,15 @@ class Recovery:
             masks.set(masks.wanted | (skipped - self._skipped), masks.excluded)
             self._skipped = skipped
             self._tell_masks()
+
+    def _note_before_unmasking(self) -> None:
+        """A rank that made no call while it was masked learns here that it is out, and so asks to return."""
+        backend, wanted, was_in_group = self._backend, set(self._masks.wanted), self._members.in_group
+        self._note_skips()
+        if self._members.in_group and not backend.capturing() and backend.rank in self._native.skipped():
+            self._left_out(None)
+        if was_in_group and not self._members.in_group:
+            self._masks.set(wanted, self._masks.excluded)
 
     def _append(self, half: _Half) -> None:
         self._log.append(half)

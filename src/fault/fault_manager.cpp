@@ -132,6 +132,11 @@ bool FaultManager::awaited() {
                              [](const auto& member) { return member.second.failed_epoch != 0; });
 }
 
+bool FaultManager::has_yielded() {
+  const std::scoped_lock lock(mutex_);
+  return membership_.has_yielded();
+}
+
 void FaultManager::set_masked(const RankSet& masked) {
   const std::scoped_lock lock(mutex_);
   failure_detector_.set_masked(masked);

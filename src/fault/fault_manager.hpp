@@ -35,6 +35,8 @@ class FaultManager {
   FailureDetector::Diagnosis diagnosis();
   /// Whether a member whose call failed is waiting for this rank to regroup.
   bool awaited();
+  /// See `Membership::has_yielded`.
+  bool has_yielded();
   /// See `FailureDetector::set_masked`.
   void set_masked(const RankSet& masked);
   /// Tells all ranks that this one has left.

@@ -65,6 +65,8 @@ class Membership {
 
   /// The members that are waiting for this rank to join them, with the progress that they reported.
   std::vector<std::pair<int, Progress>> waiting_members() const;
+  /// Whether this rank has left, or has agreed that the others go on without it.
+  bool has_yielded() const { return yielded_to_.any(); }
 
   /// The ranks that are out, and wait to be included. It also checks, in the background, that they live.
   RankSet waiting_to_return();

@@ -244,6 +244,7 @@ std::vector<int> Exchange::skipped() const {
   if (impl_->context.lifecycle != Lifecycle::kOpen) return {};
   RankSet ranks;
   for (const WindowManager& windows : impl_->context.windows) ranks |= windows.skipped();
+  if (impl_->context.fault_manager.has_yielded()) ranks.set(impl_->context.rank);
   return ranks_in(ranks);
 }
 
