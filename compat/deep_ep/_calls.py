@@ -3,8 +3,10 @@
 A route names its backend, because as in DeepEP a handle also serves a later buffer of the same ranks.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any
 
 import torch
 
@@ -20,9 +22,8 @@ from ferry_ep.backend import (
     placeholder_rows,
 )
 
+from . import _first_window
 from ._arguments import MaybeTensor, Rows
-
-_WITHOUT_SCALARS: Final = "once", "flat"  # With these summations, scalars take a call of their own.
 
 
 def experts_here(backend: Backend, experts: int) -> range:
@@ -68,11 +69,16 @@ def repeat(
     # It takes the place of the scales if there are none, and otherwise a dispatch of its own.
     backend: Backend = route.backend
     call = DispatchCall(route, x, scales=extra if scales is None else scales, **options)
+    if parts := _first_window.dispatch_parts(route, x, call.scales):
+        call = call._replace(x=x[:, parts[0]], agreed=f"the whole width of x={x.shape[1]};{call.agreed}")
     if route.shape.rows is None:
         check_host_wait(backend)
         got = backend.dispatch_with_host_counts(call)
     else:
         got = backend.dispatch(call)
+    if parts:
+        rest = [DispatchCall(got.route, x[:, part], num_sms=call.num_sms) for part in parts[1:]]
+        got.x = torch.cat([got.x, *(backend.dispatch(each).x for each in rest)], 1)
     if extra is not None and scales is None:
         got.scales, extra = None, got.scales
     elif extra is not None:
@@ -88,9 +94,12 @@ def combine(
     **options: Any,
 ) -> Combined:
     """`options` are fields of `CombineCall`."""
-    if scalars is not None and options.get("summation") in _WITHOUT_SCALARS:
-        out = combine(route, y, None, biases, **options)[0]
-        return out, combine_scalars(route, scalars, options["num_sms"])
+    if parts := _first_window.combine_parts(route, y):
+        results = [
+            combine(route, y[:, part], beside, [each[:, part].contiguous() for each in biases], **options)
+            for part, beside in itertools.zip_longest(parts, [scalars])
+        ]
+        return torch.cat([out for out, _ in results], 1), results[0][1]
     options.update(zip(("bias", "second_bias"), biases, strict=False))
     backend: Backend = route.backend
     return backend.combine(CombineCall(route, y, scalars=scalars, **options))
@@ -100,17 +109,11 @@ def send_combine(
     route: Route, y: torch.Tensor, scalars: MaybeTensor, biases: Sequence[torch.Tensor], **options: Any
 ) -> Callable[[], Combined]:
     """`combine` in halves. The receive half, which it returns, is the one that reads the biases."""
-    apart = scalars is not None and options["summation"] in _WITHOUT_SCALARS
+    if _first_window.combine_parts(route, y):  # There may be more parts than calls can be open.
+        return functools.partial(combine, route, y.clone(), scalars, biases, **options)
     options.update(zip(("bias", "second_bias"), biases, strict=False))
-    pending = route.backend.start(CombineCall(route, y, scalars=None if apart else scalars, **options), True)
-
-    def receive() -> Combined:
-        out, gathered = pending.receive()
-        if apart and scalars is not None:
-            gathered = combine_scalars(route, scalars, options["num_sms"])
-        return out, gathered
-
-    return receive
+    backend: Backend = route.backend
+    return backend.start(CombineCall(route, y, scalars=scalars, **options), True).receive
 
 
 def combine_scalars(route: Route, scalars: torch.Tensor, num_sms: int) -> MaybeTensor:

@@ -2,8 +2,9 @@
 
 A handle's rare fields take many kernels, which would slow every replay if they were in the graph. So only a
 field that a caller has fetched is computed, after the replay. And where DeepEP would have trapped, a failed
-call gives NaN, so the next replay raises the failure. Torch 2.11 has no hook for either, so the first buffer
-on a GPU wraps two methods of `torch.cuda.CUDAGraph`.
+call gives NaN, so the next replay raises the failure. A rank that was unmasked returns before a replay,
+since that takes the hosts. Torch 2.11 has no hook for these, so the first buffer on a GPU wraps two methods
+of `torch.cuda.CUDAGraph`.
 """
 
 import functools
@@ -18,6 +19,7 @@ from ferry_ep.backend import Backend
 
 class Capture:
     def __init__(self) -> None:
+        self.before_replay: weakref.WeakSet[Callable[[], object]] = weakref.WeakSet()
         self.after_replay: weakref.WeakSet[Callable[[], object]] = weakref.WeakSet()
 
     @property
@@ -55,15 +57,18 @@ def _wrap(graph_type: Any) -> None:
 
     @functools.wraps(plain_end)
     def capture_end(graph: Any, *arguments: Any, **keywords: Any) -> Any:
-        graph.ferry_after_replay = _open.pop().after_replay if _open else ()
+        graph.ferry_capture = _open.pop() if _open else None
         return plain_end(graph, *arguments, **keywords)
 
     @functools.wraps(plain_replay)
     def replay(graph: Any, *arguments: Any, **keywords: Any) -> Any:
         for calls in list(_checked):
             calls.raise_failure()
+        capture: Capture | None = getattr(graph, "ferry_capture", None)
+        for function in capture.before_replay if capture else ():
+            function()
         result = plain_replay(graph, *arguments, **keywords)
-        for function in getattr(graph, "ferry_after_replay", None) or ():
+        for function in capture.after_replay if capture else ():
             function()
         return result
 

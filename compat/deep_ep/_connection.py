@@ -8,7 +8,7 @@ import torch
 from ferry_ep import Error, Exchange, window_bytes_for
 from ferry_ep.backend import Backend, adapt_group, default_timeout, message_bytes_for
 
-from . import _captures, _sizes
+from . import _captures, _first_window, _sizes
 
 # vLLM and SGLang give up after 300 s. Across nodes a wait lasts up to 1.5 timeouts, and must end first.
 TIMEOUT_SECONDS: Final = 180.0
@@ -28,15 +28,6 @@ class Runtime(Exchange):
     """A buffer's exchange, with what callers read of DeepEP's native object."""
 
     lb_storage: torch.Tensor  # Of an `EPBuffer`.
-    first_bytes: tuple[int, int]  # Of the first window, and of its messages.
-
-    def holds(self, experts: int, row_bytes: int, topk: int) -> bool:
-        """Whether the first window holds a call of this shape."""
-        shape = self.backend.ranks, experts, -(-row_bytes // 2), topk, 1
-        window, message = self.first_bytes
-        return window_bytes_for(*shape) <= window and (
-            max(self.nodes) == 0 or message_bytes_for(*shape) <= message
-        )
 
     def raise_failure(self) -> None:
         if not self.backend.closed:
@@ -62,13 +53,14 @@ def connect(
     group: Any,
     num_bytes: int,
     timeout: float | None = None,
-    low_latency: bool = False,
+    batch: _sizes.Shape | None = None,
     widest: _sizes.Shape = _sizes.FIRST_SHAPE,
     **options: Any,
 ) -> tuple[Runtime, int]:
     """Returns the exchange, and the most SMs that one of its calls may take. `options` are the exchange's.
 
     The first window holds a call of the `widest` shape, which so can be captured without an earlier call.
+    It holds a `batch` of that shape in low-latency mode.
     """
     peers, on_gpu = adapt_group(group), torch.cuda.is_available()
     if on_gpu and torch.cuda.is_current_stream_capturing():
@@ -76,12 +68,10 @@ def connect(
             "ranks cannot be connected during CUDA graph capture; construct the buffer before the capture"
         )
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device()) if on_gpu else None
-    hinted = _sizes.low_latency_shapes.get(peers.size) if low_latency else None
-    gathered = peers.all_gather((num_bytes, hinted, widest, gpu and str(gpu.uuid)))
+    gathered = peers.all_gather((num_bytes, batch, widest, gpu and str(gpu.uuid)))
     sizes, shapes, widths, gpus = zip(*gathered, strict=True)
-    experts, hidden, topk, tokens = map(max, zip(_sizes.FIRST_SHAPE, *widths, strict=True))
-    first: _sizes.Shape = experts, hidden, topk, tokens
-    shape: _sizes.Shape | None = max(filter(None, shapes), default=None)
+    first = _sizes.largest([_sizes.FIRST_SHAPE, *widths])
+    shape = _sizes.low_latency_shape(shapes)
     least = max(window_bytes_for(peers.size, *each) for each in (first, _sizes.WIDEST_IN_A_NODE))
     window = max(min(max(sizes), _sizes.MAX_BYTES), least)
     exchange = Runtime(
@@ -94,7 +84,7 @@ def connect(
         round_once=shape is not None,
         **options,
     )
-    exchange.first_bytes = window, message_bytes_for(peers.size, *(shape or first))
+    _first_window.remember(exchange.backend, window, message_bytes_for(peers.size, *(shape or first)))
     if not options.get("auto_exclude"):  # With `enable_shrink`, the caller asks for the masks instead.
         _captures.check_before_replays(exchange, exchange.backend)
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.

@@ -1,19 +1,20 @@
 """What `ElasticBuffer` and `EPBuffer` share. The signatures here are those of `ElasticBuffer`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import torch
 
 from ferry_ep import Route
 from ferry_ep.backend import adapt_group
 
-from . import _arguments, _calls, _relays, _sizes
+from . import _arguments, _calls, _sizes, _terms
 from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._ep_handle import EPHandle, max_expanded, route_of
 from .buffers.base import BufferBase
 from .utils import EventHandle, EventOverlap
 
+_MAX_SMALL_BATCH: Final = 512
 Dispatched = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle, EventOverlap]
 Combined = tuple[torch.Tensor, MaybeTensor, EventOverlap]
 Received = tuple[Rows, MaybeTensor, MaybeTensor, EPHandle]
@@ -256,26 +257,24 @@ class EPBase(BufferBase):
         if not self.allow_multiple_reduction:
             summation = "once"
 
-        gathered = None
-        if in_fp32:  # A combine gives the type that it takes, and rounds all its levels to that.
-            size = self.num_scaleup_ranks if self.num_scaleout_ranks > 1 else 1
-            if self.allow_multiple_reduction and (size > 1 or route.shape.layout == "expert"):
-                ids = _arguments.ids(handle.topk_idx, backend.device, route.shape.tokens)
-                if scalars is not None:
-                    gathered, scalars = _calls.combine_scalars(route, scalars, sms), None
-                sizes = handle.expert_alignment, size, handle.num_max_tokens_per_rank
-                inner, route = _relays.routes_by_ids(route, ids, *sizes, sms)
-                y, summation = _calls.combine(inner, y, summation="by_column", num_sms=sms)[0], "flat"
-            y, biases = y.float(), [each.float() for each in biases]
+        max_tokens, gathered = handle.num_max_tokens_per_rank, None
+        # Beside the rows, the weights would keep a small batch from travelling before the epilogue.
+        is_small = max(backend.nodes) == 0 and max_tokens <= _MAX_SMALL_BATCH
+        if scalars is not None and (in_fp32 or is_small or summation != "by_column"):
+            gathered, scalars = _calls.combine_scalars(route, scalars, sms), None
 
-        if not (has_epilogue and biases):
+        # As in DeepEP, the caller may change all but the bias once the rows have been sent.
+        receive: Callable[[], Sums]
+        if in_fp32:  # A combine gives the type that it takes.
+            terms = self._terms_of(handle, route, y, sms)
+            receive = lambda: (_terms.add(terms, route.shape.num_topk, biases), None)  # noqa: E731
+        elif has_epilogue and biases:
+            options = {"summation": summation, "max_tokens": max_tokens, "num_sms": sms}
+            scalars = None if scalars is None else scalars.clone()
+            receive = _calls.send_combine(route, y, scalars, biases, **options)
+        else:
             out, weights = _calls.combine(route, y, scalars, biases, summation=summation, num_sms=sms)
             return lambda: (out, gathered if weights is None else weights)
-
-        # As in DeepEP, the caller may change all but the bias once the send half has run.
-        options = {"max_tokens": 0 if in_fp32 else handle.num_max_tokens_per_rank, "num_sms": sms}
-        scalars = None if scalars is None else scalars.clone()
-        receive = _calls.send_combine(route, y, scalars, biases, summation=summation, **options)
 
         def epilogue() -> Sums:
             for held, given in zip(biases, _arguments.parts_of(bias), strict=True):
@@ -285,3 +284,14 @@ class EPBase(BufferBase):
             return out, gathered if weights is None else weights
 
         return epilogue
+
+    def _terms_of(self, handle: EPHandle, route: Route, y: torch.Tensor, sms: int) -> torch.Tensor:
+        """The rows that DeepEP's epilogue would add: one for each node, rank or expert of a token."""
+        experts = route.shape.local_experts
+        if self.allow_multiple_reduction and self.num_scaleout_ranks > 1:
+            experts *= self.num_scaleup_ranks
+        elif not self.allow_multiple_reduction and route.shape.layout == "expert":
+            experts = 1
+        ids = _arguments.ids(handle.topk_idx, y.device, route.shape.tokens)
+        by_term = _terms.route_by_ids(route, ids, experts, handle.expert_alignment, sms)
+        return _calls.combine(by_term, y, summation="by_column", num_sms=sms)[0]

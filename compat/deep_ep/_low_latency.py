@@ -20,6 +20,7 @@ from ferry_ep.backend import (
 
 from . import _arguments, _calls
 from ._arguments import MaybeTensor, as_argument_error, at_least, public_call
+from ._captures import current_capture
 from ._handles import LOW_LATENCY, Handle
 from ._low_latency_copies import fill_source_ranks, move_rows, sizes_in
 from ._streams import StreamBuffer, StreamScope
@@ -120,6 +121,19 @@ def handle_fields(max_tokens: int, hidden: int, experts: int) -> tuple[Any, ...]
     return _source_tokens, _source_ranges, max_tokens, hidden, experts
 
 
+class _Unmasking:
+    """Runs before each replay. In DeepEP an unmasked rank takes part in the very next one."""
+
+    def __init__(self) -> None:
+        self.pending: Recovery | None = None
+
+    def __call__(self) -> None:
+        recovery, self.pending = self.pending, None
+        if recovery is not None:
+            with torch.no_grad():
+                recovery.apply_unmasking()
+
+
 class LowLatencyMode(StreamBuffer):
     _recovery: Recovery | None
 
@@ -128,6 +142,7 @@ class LowLatencyMode(StreamBuffer):
         # As in DeepEP, calls take two buffers for `zero_copy` in turn. Each list ends with its largest.
         self._staging: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
         self._turn = False
+        self._unmasking = _Unmasking()
 
     # A call of a known form runs no torch operation that autograd would see. So these two do without
     # `public_call`, which would be a tenth of their time on the host. Their hook is the `PendingCall` itself.
@@ -241,6 +256,8 @@ class LowLatencyMode(StreamBuffer):
             receive: Callable[[], object]
             if recovery is not None:
                 got, receive = recovery.send_dispatch(call)
+                if capture := current_capture(backend):
+                    capture.before_replay.add(self._unmasking)
             else:
                 pending = backend.start(call, split)
                 got, receive = pending.result, pending.receive if split else lambda: None
@@ -435,6 +452,8 @@ class LowLatencyMode(StreamBuffer):
         self._shrinking().update_mask(
             checks.rank("rank_to_mask", rank_to_mask, self._backend.ranks), bool(mask)
         )
+        if not mask:
+            self._unmasking.pending = self._recovery
 
     @public_call
     def low_latency_query_mask_buffer(self, mask_status: torch.Tensor) -> None:
@@ -443,6 +462,7 @@ class LowLatencyMode(StreamBuffer):
     @public_call
     def low_latency_clean_mask_buffer(self) -> None:
         self._shrinking().clear_masks()
+        self._unmasking.pending = self._recovery
 
     def _low_latency_scope(self, asynchronous: bool, split: bool) -> StreamScope:
         if asynchronous and split:

@@ -1,6 +1,7 @@
 """The normal mode of DeepEP 1's `Buffer`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Final
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from ferry_ep import Route
 from ferry_ep.backend import checks, sources_of
 
-from . import _arguments, _calls, _sizes
+from . import _arguments, _calls, _sizes, _terms
 from ._arguments import MaybeTensor, Rows, at_least, public_call
 from ._captures import Capture, current_capture
 from ._connection import NODE_RANKS
@@ -71,6 +72,21 @@ def handle_fields(
     # A view follows a graph's replays by itself, but an offload cannot free it.
     sources = LazyField(lambda: tokens) if capture else ComputedField(tokens.clone, None, done)
     return ComputedField(matrix, capture, done), blank, private, sources, in_rank, blank
+
+
+def _sums_by_eights(
+    handle: Handle, y: torch.Tensor, weights: MaybeTensor, biases: list[torch.Tensor], sms: int
+) -> tuple[torch.Tensor, MaybeTensor]:
+    """DeepEP rounds the sum of each 8 ranks, also where a node has more."""
+    ranks, tokens = handle.route.backend.ranks, handle.route.shape.tokens
+    in_rank = checks.tensor("handle[0]", handle[0], y.device, (tokens, ranks), "[tokens, ranks]", torch.bool)
+    route = _terms.route_by_ranks(handle.route, in_rank, NODE_RANKS, sms)
+
+    def total(rows: torch.Tensor, starts: list[torch.Tensor]) -> torch.Tensor:
+        terms = _calls.combine(route, rows, num_sms=sms)[0]
+        return _terms.add(terms, ranks // NODE_RANKS, starts).to(rows.dtype)
+
+    return total(y, biases), None if weights is None else total(weights, [])
 
 
 class NormalMode(StreamBuffer):
@@ -176,13 +192,17 @@ class NormalMode(StreamBuffer):
     ) -> tuple[torch.Tensor, MaybeTensor, EventOverlap]:
         """Returns the plain sums of each token's rows of `x` and of `topk_weights`, and an event."""
         backend = self._backend
-        route, sms = Handle.check(handle, _KIND, backend).route, self._sms_in(config)
+        known, sms = Handle.check(handle, _KIND, backend), self._sms_in(config)
+        route = known.route
         with self._scope(previous_event, async_finish, allocate_on_comm_stream) as scope:
             y = _arguments.expert_rows("x", x, backend.device, route.shape.rows)
             biases = _arguments.biases(bias, y, route.shape.tokens)
             shape = (route.shape.rows, None)
             weights = _arguments.floats("topk_weights", topk_weights, backend.device, shape, "[rows, topk]")
-            if weights is None or (not route.shape.is_map and weights.shape[1] == route.shape.num_topk):
+            if self._has_large_nodes:
+                out, sums = _sums_by_eights(known, y, weights, biases, sms)
+                scope.keep((known[0],), ())
+            elif weights is None or (not route.shape.is_map and weights.shape[1] == route.shape.num_topk):
                 out, sums = _calls.combine(route, y, weights, biases, sum_scalars=True, num_sms=sms)
             else:
                 out = _calls.combine(route, y, None, biases, num_sms=sms)[0]
@@ -216,6 +236,10 @@ class NormalMode(StreamBuffer):
         )
 
     internode_combine = combine
+
+    @cached_property
+    def _has_large_nodes(self) -> bool:
+        return _terms.deep_ep_cuts_nodes(self._backend.nodes, NODE_RANKS)
 
     def _sms_in(self, config: Config | None) -> int:
         if config is not None and not isinstance(config, Config):

@@ -28,7 +28,10 @@ class WindowGrowth {
     if (!context_.config.grow) return all.front();
     const Sizing sizing{shape.ranks, shape.experts, hidden, shape.is_map ? 1 : shape.num_topk, 1};
     const int64_t window_bytes = window_bytes_for(sizing);
-    const int64_t message_bytes = all.front().node().across() ? message_bytes_for(sizing) : 0;
+    // Messages are sized for a map of all the experts too, which a call by ids does not send.
+    Sizing sent = sizing;
+    if (!shape.is_map) sent.num_experts = std::min(shape.experts, shape.ranks);
+    const int64_t message_bytes = all.front().node().across() ? message_bytes_for(sent) : 0;
     // Ranks that regroup on their own compare their progress, so they must all be on the same windows.
     if (context_.config.auto_exclude) first = all.back().index();
     for (WindowManager& windows : all) {
@@ -36,7 +39,7 @@ class WindowGrowth {
       // Messages of the default size are often larger than the least that the default promises.
       if (windows.index() >= first && window_bytes <= config.window_bytes &&
           (message_bytes <= config.message_bytes ||
-           min_message_bytes(sizing) <= windows.node().net.chunk_bytes)) {
+           min_message_bytes(sent) <= windows.node().net.chunk_bytes)) {
         context_.current_windows = &windows;
         return windows;
       }

@@ -1,5 +1,6 @@
 """DeepEP 2's ElasticBuffer."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -286,6 +287,43 @@ def test_the_shape_of_a_size_hint_needs_no_larger_window(rank):
     assert buffer.runtime.window_bytes == first_window
 
 
+@pytest.mark.parametrize("provider", [None, "tcp"])
+@on_drop_in(2)
+def test_any_row_that_deep_ep_takes_may_first_come_in_a_graph(rank):
+    buffer = deep_ep.EPBuffer(world(), 0, 2)
+    first_window = buffer.runtime.window_bytes
+    options = {"hidden": 40_000, "topk": 32, "layout": "rank", "capacity": 4}
+    scaled, work = Work([2, 2], 32, dtype=FP8, **options), Work([2, 2], 32, **options)
+    scaled_arguments, arguments = scaled.arguments(rank), work.arguments(rank)
+    y, bias = work.combine_arguments(rank)[0], treacherous((2, work.hidden), 70).to(rank.device)
+
+    graph = torch.cuda.CUDAGraph() if rank.on_gpu else None
+    with torch.cuda.graph(graph) if graph else contextlib.nullcontext():
+        scaled_outputs = buffer.dispatch(*scaled_arguments, num_experts=32, do_cpu_sync=False)[:3]
+        *outputs, handle, _ = buffer.dispatch(*arguments, num_experts=32, do_cpu_sync=False)
+        sums = [buffer.combine(y, handle, outputs[2], bias)[:2]]
+        sums.append(buffer.combine(y, handle, outputs[2], bias, **DEFERRED).wait())
+    graph and graph.replay()
+
+    check_outputs(rank, scaled, *scaled_outputs)
+    check_outputs(rank, work, *outputs)
+    batch = work.batches[rank.index]
+    for out, gathered in sums:
+        assert_bits(out, work.sums(rank, "column", biases=[bias]))
+        assert_bits(gathered, batch.weights.where(batch.ids >= 0, 0))
+    assert buffer.runtime.window_bytes == first_window
+
+
+@pytest.mark.parametrize("provider", ["tcp"])
+@on_drop_in(2)
+def test_ids_of_many_experts_need_no_larger_messages(rank):
+    """A map of so many would. From 29 nodes on, that holds for 1,024 experts."""
+    buffer, work = deep_ep.ElasticBuffer(world(), 64 << 20, 0, 4), Work([2, 3], 8192, layout="rank")
+    first_window = buffer.runtime.window_bytes
+    work.check_rows(rank, buffer.dispatch(*work.arguments(rank), num_experts=8192)[0])
+    assert buffer.runtime.window_bytes == first_window
+
+
 class AfterPeersCall(deep_ep.EventHandle):
     """On rank 0, an event that comes only when rank 1 has finished its call, and after `write`."""
 
@@ -428,6 +466,28 @@ def test_a_deferred_combine_leaves_only_the_bias_to_its_wait(rank, tokens):
         return event.wait()[0].cpu()
 
     assert_bits(in_turn(rank, wait) if tokens == 16 else wait(), work.sums(rank, "column", biases=[bias]))
+
+
+@pytest.mark.parametrize(("provider", "in_fp32"), [(None, False), (None, True), ("tcp", True)])
+@on_drop_in(2)
+def test_ranks_may_take_turns_at_an_epilogue_with_weights(rank, in_fp32):
+    tokens = 600 if in_fp32 else 16
+    buffer, work = ep_buffer(), work_for([tokens, 9], expand=False, hidden=8)
+    _, _, weights, handle, _ = dispatch(rank, buffer, work, num_max_tokens_per_rank=tokens)
+    batch, y = work.batches[rank.index], work.combine_arguments(rank)[0]
+    # Only rank 1 has a bias, and it writes that once rank 0 has its sums.
+    biases = [y.new_full(batch.x.shape, torch.nan) for _ in range(rank.index)]
+    event = buffer.combine(y, handle, weights, tuple(biases), use_fp32_output=in_fp32, **DEFERRED)
+
+    def wait():
+        for bias in biases:
+            bias.copy_(treacherous(bias.shape, 70))
+        return [each.cpu() for each in event.wait()]
+
+    out, gathered = in_turn(rank, wait)
+    dtype = torch.float32 if in_fp32 else torch.bfloat16
+    assert_bits(out, work.sums(rank, "column", biases=biases, dtype=dtype))
+    assert_bits(gathered, batch.weights.where(batch.ids >= 0, 0))
 
 
 @on_drop_in(1)

@@ -1,9 +1,13 @@
 """DeepEP 1's Buffer in normal mode."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 
 import deep_ep
+from deep_ep import _normal, _terms
 from dropin import Work, assert_ints, layout_of, on_drop_in, replayable, treacherous, world
 from formats import FP8
 from reference import assert_bits
@@ -175,6 +179,35 @@ def test_internode_calls_are_the_plain_ones(rank):
     assert got[3] == work.counts(rank.index, 4)
     out = buffer.internode_combine(work.combine_arguments(rank)[0], got[4])[0]
     assert_bits(out, work.sums(rank, "rank"))
+
+
+@on_drop_in(4, across=False)
+def test_a_large_node_is_rounded_as_several_of_deep_eps(rank):
+    """Here DeepEP's nodes have two ranks in place of eight."""
+    in_pairs = dataclasses.replace(rank, provider="tcp")
+    with mock.patch.object(_normal, "NODE_RANKS", 2):
+        buffer = deep_ep.Buffer(world())
+        for tokens in ([9, 0, 14, 60], [0, 0, 3, 0]):
+            work = Work(tokens, hidden=16, layout="rank")
+            handle = dispatch(rank, buffer, work)[4]
+            check_combine(in_pairs, buffer, work, handle, 2)
+            check_combine(in_pairs, buffer, work, tuple(each.clone() for each in handle))
+
+        work = Work([5, 6, 7, 8], layout="rank")
+        got = dispatch(rank, buffer, work, num_worst_tokens=26)
+        y = work.combine_arguments(rank)[0]
+        y = torch.cat([y, y.new_zeros(len(got[0]) - len(y), 128)])
+        want = work.sums(in_pairs, "rank")
+        assert not torch.equal(want, work.sums(rank, "rank"))
+        assert_bits(buffer.combine(y, got[4])[0], want)
+
+
+def test_only_the_nodes_that_deep_ep_cuts_are_rounded_in_eights():
+    def is_cut(*sizes):
+        return _terms.deep_ep_cuts_nodes(tuple(node for node, n in enumerate(sizes) for _ in range(n)), 8)
+
+    assert [is_cut(16), is_cut(72, 72), is_cut(8, 16)] == [True] * 3
+    assert [is_cut(8), is_cut(8, 8), is_cut(4, 4), is_cut(12), is_cut(12, 12), is_cut(168)] == [False] * 6
 
 
 @on_drop_in(2)

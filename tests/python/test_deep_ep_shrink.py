@@ -12,10 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import deep_ep
 import ferry_ep
-from dropin import on_drop_in, replayable
+from deep_ep import _captures, _sizes
+from dropin import as_if_capturing, on_drop_in, replayable, world
 from ranks import on_ranks
 from reference import assert_bits
+from test_deep_ep_handles import CpuGraph
 from test_deep_ep_low_latency import check_handle, combine, decode, dispatch, low_latency_buffer, weighted
 
 ONLY_ON_CPU = pytest.mark.parametrize("device", ["cpu"])
@@ -200,10 +203,19 @@ def graph_of(rank, buffer, layer, hooked):
         buffer.low_latency_query_mask_buffer(status)
         return layer.out
 
-    run = replayable(rank, queue)
+    def on_cpu():
+        with mock.patch.object(torch.cuda, "CUDAGraph", CpuGraph), as_if_capturing(rank):
+            out = queue()
+        if not hasattr(graph, "ferry_capture"):
+            graph.capture_end()
+        return out
+
+    graph = CpuGraph()
+    graph.run = on_cpu
+    run = replayable(rank, queue) if rank.on_gpu else lambda: graph.replay()
 
     def replay():
-        with mock.patch.object(type(buffer.runtime.backend), "capturing", return_value=True):
+        with mock.patch.object(_captures, "_checked", set()):  # It may hold an earlier test's failed buffer.
             layer.out = run()
         (total,) = set(layer.sums())
         return total, status.tolist()
@@ -237,6 +249,59 @@ def test_a_graph_gives_partial_sums_without_a_silent_rank(rank, hooked, eager):
     buffer.low_latency_clean_mask_buffer()
     assert layer.run() == 3
     assert replay() == (3, [0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("provider", "while_masked", "afterwards"),
+    [(None, "graph", "graph"), ("tcp", "graph", "graph"), (None, "eager", "graph"), (None, "eager", "eager")],
+)
+@on_drop_in(3)
+def test_a_rank_that_was_idle_while_masked_returns_in_the_next_layer(rank, while_masked, afterwards):
+    buffer = shrinking(rank, 20)
+    layer = Layer(rank, buffer)
+    runs = {"eager": lambda: (layer.run(), masks_of(rank, buffer))}
+    if afterwards == "graph":
+        runs["graph"] = graph_of(rank, buffer, layer, True)
+    for cleans in (True, False):
+        assert runs[afterwards]() == (3, [0, 0, 0])
+        dist.barrier()
+        if rank.index != 2:
+            buffer.low_latency_update_mask_buffer(2, True)
+            for _ in range(2):
+                assert runs[while_masked]() == (2, [0, 0, 1])
+        dist.barrier()
+        for _ in range(2000 if rank.index == 2 else 0):  # Until its thread has read the others' message.
+            if 2 in buffer.runtime.backend.native.skipped():
+                break
+            time.sleep(0.01)
+        buffer.low_latency_clean_mask_buffer() if cleans else buffer.low_latency_update_mask_buffer(2)
+    assert runs[afterwards]() == (3, [0, 0, 0])
+
+
+@pytest.mark.parametrize("hinted", [True, False])
+@on_drop_in(2, across=False)
+def test_a_graph_skips_a_silent_rank_in_any_batch_that_deep_ep_takes(rank, hinted):
+    tokens, hidden, experts = 400, 4096, 22
+    size = 8 * experts * tokens * hidden  # About DeepEP's own figure.
+    with mock.patch.dict(_sizes._new_batches, clear=True), mock.patch.dict(_sizes._last_batches, clear=True):
+        if hinted:
+            hint = deep_ep.Buffer.get_low_latency_rdma_size_hint
+            size = max(hint(tokens, hidden, 2, experts), hint(8, 128, 2, experts))
+        with mock.patch.dict(os.environ, FERRY_TIMEOUT="1.5"):
+            buffer = deep_ep.Buffer(world(), 0, size, low_latency_mode=True, enable_shrink=True)
+    ids = torch.arange(0, experts, 2, device=rank.device).repeat(tokens, 1)  # Six are rank 0's.
+    x = torch.ones(tokens, hidden, dtype=torch.bfloat16, device=rank.device)
+
+    def queue():
+        rows, _, handle, *_ = buffer.low_latency_dispatch(x, ids, tokens, experts, use_fp8=False)
+        return buffer.low_latency_combine(rows, ids, torch.ones_like(ids, dtype=torch.float32), handle)[0]
+
+    replay = replayable(rank, queue)
+    dist.barrier()
+    if rank.index == 0:
+        with as_if_capturing(rank):
+            assert replay().eq(6).all()
+    dist.barrier()
 
 
 @on_drop_in(2, across=False)

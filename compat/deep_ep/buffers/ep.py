@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import _arguments, _calls
+from .. import _arguments, _calls, _first_window
 from .._arguments import MaybeTensor, Rows, at_least, public_call
 from .._deferred import Deferring
 from .._ep_base import Combined, Dispatched, EPBase
@@ -170,10 +170,9 @@ class EPBuffer(EPBase, LoadBalancing, Deferring):
     def _may_grow(self, x: Any, topk_idx: Any, num_experts: Any) -> bool:
         """Growth uses the group, which another thread must not do beside the caller's own collectives."""
         parts = x if isinstance(x, (tuple, list)) else (x,)
-        if not all(isinstance(each, torch.Tensor) and each.dim() == 2 for each in (*parts, topk_idx)):
+        if not parts or not all(torch.is_tensor(each) and each.dim() == 2 for each in (*parts, topk_idx)):
             return True  # The call's own checks will refuse it.
-        _ = self._backend  # It raises if the buffer was destroyed.
-        assert self.runtime is not None
         topk = topk_idx.shape[1]  # The weights may travel beside a row too.
-        row_bytes = sum(align(each.shape[1] * each.element_size(), 16) for each in parts) + 4 * topk
-        return not self.runtime.holds(at_least("num_experts", num_experts, 1), row_bytes, topk)
+        scale_bytes = sum(align(each.shape[1] * each.element_size(), 16) for each in parts[1:]) + 4 * topk
+        experts = at_least("num_experts", num_experts, 1)
+        return not _first_window.holds_dispatch(self._backend, experts, topk, parts[0], scale_bytes)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ferry_ep import Recovery
-from ferry_ep.backend import default_timeout
+from ferry_ep.backend import adapt_group, default_timeout
 
 from .. import _sizes
 from .._arguments import at_least, public_call
@@ -37,7 +37,7 @@ class Buffer(NormalMode, Fp4Dispatch):
     ) -> None:
         """Collective. The window has the larger of the two sizes, up to 128 MiB.
 
-        In low-latency mode it also holds the batch of the last `get_low_latency_rdma_size_hint`.
+        In low-latency mode it also holds the batches that `get_low_latency_rdma_size_hint` was asked about.
         """
         self._reset_low_latency()
         if group is None and comm is None:
@@ -51,10 +51,12 @@ class Buffer(NormalMode, Fp4Dispatch):
         self.enable_shrink = enable_shrink
         size = max(self.num_nvl_bytes, self.num_rdma_bytes)
         timeout = default_timeout(DEEP_EP_TIMEOUT_SECONDS) if enable_shrink else None
-        peers, low_latency = comm if group is None else group, bool(low_latency_mode)
-        exchange = self._connect(
-            peers, size, timeout, low_latency=low_latency, auto_exclude=bool(enable_shrink)
-        )
+        peers = comm if group is None else group
+        ranks = adapt_group(peers).size
+        batch = _sizes.take_hinted_batch(ranks) if low_latency_mode else None
+        if batch is None and low_latency_mode and enable_shrink:  # In a graph, only small batches can skip.
+            batch = _sizes.batch_within(self.num_rdma_bytes, ranks)
+        exchange = self._connect(peers, size, timeout, batch=batch, auto_exclude=bool(enable_shrink))
         self._recovery = Recovery(exchange) if enable_shrink else None
         self.rank, self.group_size = exchange.backend.rank, exchange.backend.ranks
         self._scratch: dict[bool, torch.Tensor] = {}
