@@ -436,7 +436,11 @@ class LowLatencyMode(StreamBuffer):
         # The smaller ones stay, as graphs and callers may hold them.
         if not buffers or len(buffers[-1]) < math.prod(shape):
             with torch.inference_mode(False):
-                buffers.append(torch.empty(math.prod(shape), dtype=torch.bfloat16, device=backend.device))
+                try:
+                    buffer = backend.allocate(2 * math.prod(shape)).view(torch.bfloat16)
+                except ValueError:  # The direct pool has no room.
+                    buffer = torch.empty(math.prod(shape), dtype=torch.bfloat16, device=backend.device)
+                buffers.append(buffer)
         return buffers[-1][: math.prod(shape)].view(shape)
 
     @public_call

@@ -265,6 +265,23 @@ def test_zero_copy_reads_the_combine_buffer(rank):
 
 
 @on_drop_in(2)
+def test_combine_buffers_that_fit_are_in_the_window(rank):
+    with pytest.raises(RuntimeError, match="direct_bytes is 1, but with enable_shrink"):
+        low_latency_buffer(rank, direct_bytes=1, enable_shrink=True)
+    work = decode([8, 3])
+    y = work.combine_arguments(rank)[0]
+    buffer, direct = low_latency_buffer(rank, direct_bytes=y.nbytes), []
+    for _ in range(3):
+        # Each call takes the other buffer, so two dispatches and a combine change the next combine's.
+        rows, _, handle, _, _ = [dispatch(rank, buffer, work) for _ in range(2)][1]
+        direct.append(
+            buffer.runtime.backend.in_pool(buffer.get_next_low_latency_combine_buffer(handle).copy_(y))
+        )
+        assert_bits(combine(rank, buffer, work, handle, rows, zero_copy=True)[0], weighted(rank, work))
+    assert direct == [True, False, True]
+
+
+@on_drop_in(2)
 def test_the_hinted_batch_travels_between_the_halves(rank):
     size = deep_ep.Buffer.get_low_latency_rdma_size_hint(1024, 128, rank.size, 12)
     buffer = deep_ep.Buffer(world(), 0, size, low_latency_mode=True)

@@ -34,10 +34,12 @@ class Buffer(NormalMode, Fp4Dispatch):
         *,
         use_fabric: bool = False,
         allow_nvlink_for_normal_mode: bool = True,
+        direct_bytes: int = 0,
     ) -> None:
         """Collective. The window has the larger of the two sizes, up to 128 MiB.
 
         In low-latency mode it also holds the batches that `get_low_latency_rdma_size_hint` was asked about.
+        `direct_bytes` is Ferry's own: room in the window for the two buffers of `zero_copy`.
         """
         self._reset_low_latency()
         if group is None and comm is None:
@@ -56,7 +58,13 @@ class Buffer(NormalMode, Fp4Dispatch):
         batch = _sizes.take_hinted_batch(ranks) if low_latency_mode else None
         if batch is None and low_latency_mode and enable_shrink:  # In a graph, only small batches can skip.
             batch = _sizes.batch_within(self.num_rdma_bytes, ranks)
-        exchange = self._connect(peers, size, timeout, batch=batch, auto_exclude=bool(enable_shrink))
+        if at_least("direct_bytes", direct_bytes, 0) > 0 and enable_shrink:
+            raise ValueError(
+                f"direct_bytes is {direct_bytes}, but with enable_shrink a failure would lose rows; pass 0"
+            )
+        exchange = self._connect(
+            peers, size, timeout, batch=batch, auto_exclude=bool(enable_shrink), direct_bytes=direct_bytes
+        )
         self._recovery = Recovery(exchange) if enable_shrink else None
         self.rank, self.group_size = exchange.backend.rank, exchange.backend.ranks
         self._scratch: dict[bool, torch.Tensor] = {}
