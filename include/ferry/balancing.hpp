@@ -33,4 +33,23 @@ struct BalanceOutputs {
   std::int32_t* expert_rows = nullptr;
 };
 
+/// For `Exchange::map_pieces`. Weights travel as a dispatch whose tokens are equal *pieces* of the experts,
+/// and whose experts are slots. The pointers are to dense memory on the device.
+struct PieceMapArgs {
+  const std::int32_t* slot_experts = nullptr;  ///< [ranks, slots_per_rank]: each slot's expert, or -1.
+  std::int64_t slots_per_rank = 0;
+  std::int64_t first_slot = 0;  ///< The map has a column for each rank's slots from this one on.
+  std::int64_t own_slots = 0;   ///< So many of this rank's first slots get nothing.
+
+  std::int64_t first_expert = 0;                ///< The id of this rank's first.
+  std::int64_t experts = 0;                     ///< How many it sends.
+  const std::int64_t* local_experts = nullptr;  ///< [experts]: which these are, or null for its first ones.
+  std::int64_t pieces = 0;                      ///< Of each.
+
+  void* map = nullptr;                ///< [experts * pieces, columns] bytes: the dispatch's routing.
+  std::uint32_t* checksum = nullptr;  ///< Of `slot_experts`, for `DispatchArgs::checksum`.
+  int num_sms = 0;                    ///< In place of the exchange's, for this call.
+  Stream stream = nullptr;
+};
+
 }  // namespace ferry

@@ -165,6 +165,9 @@ struct DispatchArgs {
   /// The rows are no batch, but such as counts or weights, and always fit `capacity`. No combine is expected,
   /// and the call leaves an earlier dispatch's overflow for its combine to report.
   bool auxiliary = false;
+  /// One word on the device that must be equal on all ranks, or null. In `agreed`, the value "#" stands for
+  /// it. Not with `global_scale`.
+  const std::uint32_t* checksum = nullptr;
 };
 
 /// Valid in stream order. The matrices are dense, but for scales in another `ScaleLayout`.
@@ -257,7 +260,7 @@ struct CombineArgs {
 /// For `Exchange::replicate`. The type, the columns and `hidden` are equal on all ranks.
 struct ReplicateArgs {
   Rows weights{};  ///< Dense, with a row for each local expert.
-  /// What `Exchange::balance` wrote to `BalanceOutputs::slot_experts`, in the same call on all ranks.
+  /// What `Exchange::balance` wrote to `BalanceOutputs::slot_experts`. The ranks compare it.
   const std::int32_t* slot_experts = nullptr;
   /// Of the window's `Sizing`. An expert travels in equal pieces of at most so many columns.
   std::int64_t hidden = 0;
@@ -396,6 +399,8 @@ class FERRY_API Exchange {
   /// Collective, with no host wait. Copies the weights of the experts that a plan put into this rank's spare
   /// slots. It counts as a dispatch.
   Replicated replicate(const ReplicateArgs& args);
+  /// Local, and needs no balancing. The first step of `replicate`, for a caller that makes the dispatch.
+  void map_pieces(const PieceMapArgs& args);
 
   // Copies of routes, for a caller that moves them, as to the host and back. These calls are local.
 

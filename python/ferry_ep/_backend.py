@@ -16,7 +16,7 @@ from ._errors import Error
 from ._launch import CombineLaunch, DispatchLaunch, describe_dispatch
 from ._native import Output, PendingCall
 from ._pool import Pool
-from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall
+from ._requests import ROUTING_KINDS, Call, CombineCall, Combined, DispatchCall, PieceMapCall
 from ._results import Dispatched, new_route
 
 _MIN_POOLED_BYTES: Final = 4 << 20
@@ -115,6 +115,13 @@ class Backend:
         routing, slot_experts, expert_rows = outputs = _outputs.empty_plan(call, ranks, own_experts)
         self.native.balance(describe_dispatch(call), call, routing, slot_experts, expert_rows, self.stream())
         return outputs
+
+    def map_pieces(self, call: PieceMapCall) -> tuple[torch.Tensor, torch.Tensor]:
+        """The map and the checksum of the C++ API's call of this name."""
+        routing, checksum = _outputs.empty_piece_map(call)
+        call = call._replace(slot_experts=call.slot_experts.contiguous())
+        self.native.map_pieces(call, call.slot_experts.shape[1], routing, checksum, self.stream())
+        return routing, checksum
 
     def dispatch_layout(
         self, ids: torch.Tensor, num_experts: int, ranks: int, node_ranks: int

@@ -232,6 +232,9 @@ class Exchange:
         stream: int,
         /,
     ) -> None: ...
+    def map_pieces(
+        self, call: tuple[Any, ...], slots: int, routing: torch.Tensor, checksum: torch.Tensor, stream: int, /
+    ) -> None: ...
     def dispatch_layout(
         self,
         ids: torch.Tensor,

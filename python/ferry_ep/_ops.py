@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _autograd, _handles, _outputs
 from ._arguments import as_matrix
-from ._requests import Call, CombineCall, Combined, DispatchCall
+from ._requests import Call, CombineCall, Combined, DispatchCall, PieceMapCall
 from ._results import Dispatched, Route, RouteShape
 
 _SCHEMA_TYPES: Final = {
@@ -52,6 +52,9 @@ class Traced:
 
     def balance(self, call: DispatchCall, ranks: int, own_experts: int) -> tuple[torch.Tensor, ...]:
         return tuple(torch.ops.ferry.balance(ranks, own_experts, *_flatten(call), self._backend, None))
+
+    def map_pieces(self, call: PieceMapCall) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.ops.ferry.map_pieces(*call, self._backend))
 
     def dispatch(self, call: DispatchCall, sent: torch.Tensor | None = None) -> Dispatched:
         if call.route.shape.rows is None:
@@ -150,6 +153,10 @@ def _patch_inductor(op: Any) -> None:
     lowering.lowerings[op] = lower
 
 
+def _declared(hints: dict[str, Any]) -> str:
+    return ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in hints.items() if field != "route")
+
+
 def _register(
     name: str, kind: type, results: int, real: Callable[..., Any], fake: Callable[..., Any], first: str = ""
 ) -> Any:
@@ -159,8 +166,7 @@ def _register(
         _patch_inductor(overload)
         return fake(*arguments)
 
-    hints = get_type_hints(kind) | get_type_hints(RouteShape)
-    inputs = ", ".join(f"{_SCHEMA_TYPES[hint]} {field}" for field, hint in hints.items() if field != "route")
+    inputs = _declared(get_type_hints(kind) | get_type_hints(RouteShape))
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
     schema = f"({first}{inputs}, Tensor? plan, Tensor backend, Tensor? sent) -> {returns}"
     op = torch.library.custom_op(f"ferry::{name}", real, mutates_args=(), schema=schema, **_TAGS)
@@ -204,6 +210,17 @@ def _fake_balance(ranks: int, own_experts: int, *arguments: Any) -> Any:
     return _outputs.empty_plan(_unflatten(DispatchCall, arguments), ranks, own_experts)
 
 
+def _define_map_pieces() -> None:
+    """It is local, so the compiler is free to move it."""
+
+    def real(*arguments: Any) -> Any:
+        return _handles.unwrap(arguments[-1]).map_pieces(PieceMapCall._make(arguments[:-1]))
+
+    schema = f"({_declared(get_type_hints(PieceMapCall))}, Tensor backend) -> (Tensor, Tensor)"
+    op = torch.library.custom_op("ferry::map_pieces", real, mutates_args=(), schema=schema, **_TAGS)
+    op.register_fake(lambda *arguments: _outputs.empty_piece_map(PieceMapCall._make(arguments[:-1])))
+
+
 def _after_dispatch(ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]) -> None:
     call = _unflatten(DispatchCall, inputs)
     constants = _autograd.after_dispatch(ctx, Traced(inputs[-2]), call, _dispatched(call, output))
@@ -220,6 +237,7 @@ def _of_dispatch(ctx: Any, rows: torch.Tensor, _scales: Any, weights: torch.Tens
 
 
 _register("balance", DispatchCall, 3, _balance, _fake_balance, "int ranks, int own_experts, ")
+_define_map_pieces()
 _define("send_dispatch", DispatchCall, 1)
 _define("send_combine", CombineCall, 1)
 _define("dispatch", DispatchCall, 7).register_autograd(_of_dispatch, setup_context=_after_dispatch)

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 import torch
 
 from ._native import ScaleLayout
-from ._requests import DispatchCall
+from ._requests import DispatchCall, PieceMapCall
 
 
 class Format(NamedTuple):
@@ -71,6 +71,12 @@ def empty_plan(call: DispatchCall, ranks: int, own_experts: int) -> tuple[torch.
         call.routing.new_empty((ranks, shape.local_experts), dtype=torch.int32),
         call.routing.new_empty(own_experts, dtype=torch.int32),
     )
+
+
+def empty_piece_map(call: PieceMapCall) -> tuple[torch.Tensor, torch.Tensor]:
+    table = call.slot_experts
+    shape = call.experts * call.pieces, len(table) * (table.shape[1] - call.first_slot)
+    return table.new_empty(shape, dtype=torch.bool), table.new_empty(1)
 
 
 def empty_scales(call: DispatchCall, rows: int) -> torch.Tensor:

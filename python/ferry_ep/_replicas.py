@@ -1,6 +1,6 @@
 """Copies experts' weights into other ranks' spare slots, and sums the slots' gradients into the experts'.
 
-`slot_experts` is [ranks, slots] on the device, equal on all ranks: each slot's global expert id, or -1.
+`slot_experts` is int32 [ranks, slots] on the device: each slot's expert id, or -1. The ranks compare it.
 The slots are the experts of a dispatch, and the pieces of the weights are its tokens. So neither call waits
 on the host, and each is the other's gradient. No matrix may be empty.
 """
@@ -10,7 +10,7 @@ import torch
 from ._autograd import placeholder_rows
 from ._backend import Backend
 from ._long_rows import cut_into_tokens, join_tokens
-from ._requests import CombineCall, DispatchCall
+from ._requests import CombineCall, DispatchCall, PieceMapCall
 from ._results import Dispatched, new_route
 
 
@@ -43,12 +43,17 @@ def _dispatch(
     backend: Backend, tokens: torch.Tensor, slot_experts: torch.Tensor, length: int, num_sms: int
 ) -> Dispatched:
     experts, pieces, _ = tokens.shape
-    own = torch.arange(backend.rank * experts, (backend.rank + 1) * experts, device=backend.device)
-    routing = (own[:, None, None].expand(-1, pieces, 1) == slot_experts.flatten()).flatten(0, 1).contiguous()
-    route = new_route(routing, slot_experts.numel(), slot_experts.shape[1], "masked", pieces)
-    agreed = f"the number of local experts={experts};the length of an expert={length}"
-    return backend.dispatch(
-        DispatchCall(
-            route, tokens.flatten(0, 1), routing=routing, num_sms=num_sms, agreed=agreed, auxiliary=True
-        )
+    routing, checksum = backend.map_pieces(
+        PieceMapCall(slot_experts, None, 0, 0, backend.rank * experts, experts, pieces, num_sms)
     )
+    call = DispatchCall(
+        new_route(routing, slot_experts.numel(), slot_experts.shape[1], "masked", pieces),
+        tokens.flatten(0, 1),
+        routing=routing,
+        checksum=checksum,
+        num_sms=num_sms,
+        agreed=f"the number of local experts={experts};the length of an expert={length};"
+        "the checksum of the mapping from slots to experts=#",
+        auxiliary=True,
+    )
+    return backend.dispatch(call)

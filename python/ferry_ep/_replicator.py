@@ -16,7 +16,7 @@ from ._autograd import public_result
 from ._backend import Backend
 from ._long_rows import cut_into_tokens
 from ._ops import Traced, tracing
-from ._requests import DispatchCall
+from ._requests import DispatchCall, PieceMapCall
 from ._results import Replicas, Route, new_route, plan_of
 
 
@@ -90,18 +90,18 @@ class Replicator:
         tokens = cut_into_tokens(values.reshape(len(lent), columns), self.token_bytes)
         _, pieces, width = tokens.shape
 
-        table = moves.replicas.slot_experts[:, self.fewest_experts :]
-        local = torch.arange(self.own_experts, device=self.device) if moves.lent is None else moves.lent
-        wanted = (local + self.first_expert)[:, None, None] == table
-        wanted[:, self.rank] = False  # With uneven ranks, the table has some of this rank's own slots.
-        routing = wanted.flatten(1)[:, None].expand(-1, pieces, -1).flatten(0, 1).contiguous()
+        table, executor = moves.replicas.slot_experts, self.traced if tracing() else self.backend
+        places = self.fewest_experts, self.own_experts, self.first_expert
+        routing, checksum = executor.map_pieces(PieceMapCall(table, moves.lent, *places, len(lent), pieces))
         sizes = [operator.index(size) for size in shape]  # This makes the compiler fix any dynamic size.
         call = DispatchCall(
-            new_route(routing, table.numel(), table.shape[1], "expert", slots * pieces),
+            new_route(routing, routing.shape[1], table.shape[1] - places[0], "expert", slots * pieces),
             tokens.flatten(0, 1),
             routing=routing,
+            checksum=checksum,
             zero_unused=torch.is_grad_enabled(),
-            agreed=f"the shape of an expert's weight={sizes};the dtype of weight={lent.dtype}",
+            agreed=f"the shape of an expert's weight={sizes};the dtype of weight={lent.dtype};"
+            "the checksum of the spare experts in route=#",
             auxiliary=True,
         )
         if tracing():

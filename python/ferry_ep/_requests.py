@@ -32,6 +32,7 @@ class DispatchCall(NamedTuple):
     expected_ranks: torch.Tensor | None = None
     wait_ns: torch.Tensor | None = None
     dropped: torch.Tensor | None = None
+    checksum: torch.Tensor | None = None
     align: int = 1
     quantize: str | None = None
     scale_layout: str = "row"
@@ -69,6 +70,19 @@ class CombineCall(NamedTuple):
     max_tokens: int = 0  # As in a dispatch, but only `y` may change.
     always_copy: bool = False  # The send half copies `y` even if the receive half does not read it.
     quantize: str | None = None
+
+
+class PieceMapCall(NamedTuple):
+    """`PieceMapArgs` in the C++ API explains the fields. It gives a dispatch's routing and its checksum."""
+
+    slot_experts: torch.Tensor
+    local_experts: torch.Tensor | None
+    first_slot: int
+    own_slots: int
+    first_expert: int
+    experts: int
+    pieces: int
+    num_sms: int = 0
 
 
 Call = DispatchCall | CombineCall

@@ -26,7 +26,8 @@ enum DispatchField {
   kOutScales,
   kExpectedRanks,
   kDispatchWaitNs,
-  kDropped
+  kDropped,
+  kChecksum
 };
 enum CombineField { kY = 1, kTopkIdx = 3, kOut, kReady, kScalars, kBias, kSecondBias, kCombineWaitNs };
 
@@ -94,6 +95,7 @@ inline void add_inputs(DispatchArgs& args, nb::handle call) {
   args.expected_ranks = data_of(item(call, kExpectedRanks));
   args.wait_ns = data_of<std::int64_t>(item(call, kDispatchWaitNs));
   if (args.dropped.tokens > 0) args.dropped.table = data_of(item(call, kDropped));
+  args.checksum = data_of<std::uint32_t>(item(call, kChecksum));
 }
 
 inline void add_inputs(CombineArgs& args, nb::handle call) {

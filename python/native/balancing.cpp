@@ -22,6 +22,26 @@ void balance(Exchange& self, DispatchArgs args, const nb::tuple& call, nb::handl
   self.balance(args, outputs);
 }
 
+/// `call` is a `PieceMapCall`.
+void map_pieces(Exchange& self, const nb::tuple& call, std::int64_t slots_per_rank, nb::handle map,
+                nb::handle checksum, Address stream) {
+  const auto number = [&](const char* name) { return nb::cast<std::int64_t>(call.attr(name)); };
+  const PieceMapArgs args{.slot_experts = data_of<std::int32_t>(call.attr("slot_experts")),
+                          .slots_per_rank = slots_per_rank,
+                          .first_slot = number("first_slot"),
+                          .own_slots = number("own_slots"),
+                          .first_expert = number("first_expert"),
+                          .experts = number("experts"),
+                          .local_experts = data_of<std::int64_t>(call.attr("local_experts")),
+                          .pieces = number("pieces"),
+                          .map = data_of(map),
+                          .checksum = data_of<std::uint32_t>(checksum),
+                          .num_sms = nb::cast<int>(call.attr("num_sms")),
+                          .stream = pointer(stream)};
+  const nb::gil_scoped_release released;
+  self.map_pieces(args);
+}
+
 }  // namespace
 
 void define_balancing(nb::module_& module, nb::class_<Exchange>& exchange) {
@@ -30,6 +50,7 @@ void define_balancing(nb::module_& module, nb::class_<Exchange>& exchange) {
       .def("slots", balanced_slots);
   exchange.def("enable_balancing", &Exchange::enable_balancing, nb::call_guard<nb::gil_scoped_release>());
   exchange.def("balance", balance);
+  exchange.def("map_pieces", map_pieces);
   nb::class_<BalanceEstimate>(module, "BalanceEstimate")
       .def(nb::init<const Balancing&, std::vector<std::int32_t>, std::int64_t, std::int64_t>())
       .def("count",

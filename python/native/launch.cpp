@@ -272,7 +272,7 @@ void PendingCall::queue(Exchange& exchange, CombineArgs args, const StartedCall*
 nb::object PendingCall::hold(bool watch) {
   // With `ready`, the experts write their rows and their signals while the call is open.
   watch = watch && (is_dispatch() || item(call_, kReady).is_none());
-  const size_t last = is_dispatch() ? size_t{kDropped} : size_t{kCombineWaitNs};
+  const size_t last = is_dispatch() ? size_t{kChecksum} : size_t{kCombineWaitNs};
   held_.reserve(last);
   for (size_t field = 1; field <= last; ++field) {
     if (!item(call_, field).is_none()) held_.emplace_back(field, item(call_, field), watch);

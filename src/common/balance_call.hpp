@@ -26,7 +26,7 @@ struct BalanceCall {
   enum class Step {
     kCount,        ///< Fills `own_counts`, which the ranks then gather.
     kAssign,       ///< Plans the moves, and gives each top-k entry its slot.
-    kRoutePieces,  ///< For `Exchange::replicate`: fills `out.routing` with a map of the weights' pieces.
+    kRoutePieces,  ///< Serves `Exchange::map_pieces`.
   };
 
   /// The loads that the planner aims at, side by side in as many warps.
@@ -44,16 +44,13 @@ struct BalanceCall {
   int32_t net_cost = 1;   ///< The same, between nodes.
   bool wide_ids = false;
   const void* routing = nullptr;
-  const float* weights = nullptr;         ///< Of a map, or null.
-  int32_t pieces = 0;                     ///< For `kRoutePieces`: the tokens of one expert.
-  const int32_t* slot_experts = nullptr;  ///< For the same: the plan.
+  const float* weights = nullptr;  ///< Of a map, or null.
 
   BalanceMemory memory;
   BalanceOutputs out;
+  PieceMapArgs piece_map;  ///< For `kRoutePieces`, whose `tokens` are all the pieces.
 
   FERRY_SHARED int32_t slots() const { return shape.ranks * slots_per_rank; }
-  /// The last rank has the fewest experts.
-  FERRY_SHARED int32_t most_spare_slots() const { return slots_per_rank - shape.experts_on(shape.ranks - 1); }
   FERRY_SHARED int32_t row_words() const { return (shape.experts + 4) / 4 * 4; }
   FERRY_SHARED int32_t home_slot(int32_t expert) const {
     return shape.rank_of(expert) * slots_per_rank + shape.local_expert(expert);

@@ -141,7 +141,7 @@ struct PlanCall {
   RouteView route;
   ListLayout lists;
   uint64_t signature = 0;
-  const float* global_scale = nullptr;      ///< The ranks must agree on its value too.
+  const float* global_scale = nullptr;      ///< Or `DispatchArgs::checksum`. The ranks compare its bits.
   const uint8_t* expected_ranks = nullptr;  ///< See `DispatchArgs`.
 
   const void* routing = nullptr;

@@ -32,6 +32,18 @@ std::string value_in(const NamedValues& values, const std::string& name) {
   return found != values.end() ? found->second : "not given";
 }
 
+/// The word is the call's checksum if it has one, and otherwise its global scale.
+std::string with_device_word(const std::string& description, uint32_t word) {
+  if (description.find("=#;") == std::string::npos) {
+    return concat(description, "global_scale=", std::setprecision(9), float_of(word), ';');
+  }
+  std::string text;
+  for (const auto& [name, value] : parse_description(description)) {
+    text += concat(name, '=', value == "#" ? concat(std::hex, word) : value, ';');
+  }
+  return text;
+}
+
 }  // namespace
 
 uint64_t hash_of(std::initializer_list<int64_t> values) {
@@ -67,8 +79,8 @@ std::string CallSignatures::describe(uint64_t signature, uint32_t scale_change) 
   for (const uint32_t change : {0U, scale_change}) {
     const auto found = descriptions_.find(Signature::form_of(signature) ^ change);
     if (found == descriptions_.end()) continue;
-    return concat(found->second, "global_scale=", std::setprecision(9), float_of(bits_of(1.0F) ^ change),
-                  ";route=that of call ", Signature::route_of(signature), ';');
+    return concat(with_device_word(found->second, bits_of(1.0F) ^ change), "route=that of call ",
+                  Signature::route_of(signature), ';');
   }
   return "";
 }

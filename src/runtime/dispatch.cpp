@@ -204,6 +204,11 @@ void HostDispatcher::prepare(Work& work, bool split) {
     plan.dropped = {static_cast<uint8_t*>(args.dropped.table), static_cast<int32_t>(args.dropped.tokens)};
   }
   plan.global_scale = args.global_scale;
+  if (args.checksum != nullptr) {
+    if (args.global_scale != nullptr) reject("checksum and global_scale are both set; pass at most one");
+    check_pointer("checksum", args.checksum, 1, sizeof(uint32_t));
+    plan.global_scale = reinterpret_cast<const float*>(args.checksum);  // Only its bits are compared.
+  }
   plan.sms = args.num_sms;
   plan.halves = order_.next_halves(split, args.num_sms, args.stream);
   plan.opens = !split && !call.has_packet;
@@ -222,6 +227,7 @@ uint64_t HostDispatcher::sign(const Work& work) {
   static constexpr const char* kRoutings[] = {"ids", "a map"};
   static constexpr const char* kLayouts[] = {"by rank", "by expert or masked"};
   static constexpr const char* kGiven[] = {"not given", "given"};
+  static constexpr const char* kChecksum[] = {"not given", "#"};
   static constexpr const char* kPacking[] = {"not packed", "packed"};
   const DispatchArgs& args = work.args;
   const Shape& shape = work.call.plan.route.shape;
@@ -241,7 +247,8 @@ uint64_t HostDispatcher::sign(const Work& work) {
        {"scales", args.scales.has_value(), kGiven},
        {"the type of scales", static_cast<int64_t>(scales.type), kTypeWords},
        {"the width of scales", scales.columns},
-       {"the size that scale_layout gives a row's scales", work.call.fields[1].bytes}},
+       {"the size that scale_layout gives a row's scales", work.call.fields[1].bytes},
+       {"checksum", args.checksum != nullptr, kChecksum}},
       args.agreed);
 }
 
@@ -253,6 +260,8 @@ void HostDispatcher::queue_last_steps(Work& work) {
   } else if (!call.has_packet && call.planned()) {
     device_.plan(node, call.plan, work.args.stream);
     errors_.set_mid_call(true);
+    // The plan has sent the signature. Without this word, the rows can take the high-throughput path.
+    if (work.args.checksum != nullptr) work.call.plan.global_scale = nullptr;
   }
   queue_rows(device_, errors_, node, call, work.args.stream);
   errors_.set_mid_call(false);

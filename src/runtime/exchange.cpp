@@ -116,6 +116,7 @@ Replicated Exchange::replicate(const ReplicateArgs& args) {
   const Locked locked(*impl_);
   return replicate_weights(impl_->context, impl_->dispatcher, impl_->enabled_balancer().balancing(), args);
 }
+void Exchange::map_pieces(const PieceMapArgs& args) { queue_piece_map(Locked(*impl_)->context, args); }
 
 RouteDescription Exchange::describe_route(const Route& route) const {
   return description_of(Locked(*impl_)->context.routes.check(route));

@@ -6,6 +6,7 @@
 
 namespace ferry {
 
+void queue_piece_map(RankContext& context, const PieceMapArgs& args);
 Replicated replicate_weights(RankContext& context, HostDispatcher& dispatcher, const Balancing& balancing,
                              const ReplicateArgs& args);
 

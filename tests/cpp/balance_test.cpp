@@ -332,6 +332,24 @@ TEST_P(Balance, ReplicatesWeightsAndSumsTheirGradients) {
   });
 }
 
+TEST_P(Balance, ComparesTheSlotsOfReplicas) {
+  const BalanceCase given{{2, 1}, 2, {1, 1}};
+  run(2, [&](Rank& rank) {
+    Exchange exchange = balanced_exchange(rank, given);
+    const Buffer table = rank.upload(std::vector<int>{0, -1, 1, rank.index() - 1});
+    const Buffer weights = rank.upload(std::vector<float>(8));
+    const auto replicate = [&] {
+      const Replicated got = exchange.replicate({.weights = {weights.get(), 1, 8, Type::kFloat32},
+                                                 .slot_experts = static_cast<const int*>(table.get()),
+                                                 .hidden = BalanceCase::kHidden,
+                                                 .stream = rank.stream()});
+      exchange.synchronize();
+    };
+    EXPECT_THAT(replicate, throws<Error>("made a different call: the checksum of slot_experts is"));
+    rank.barrier();
+  });
+}
+
 TEST(BalanceWithANewProcess, FollowsTheNewNodes) {
   const BalanceCase given{{6, 1, 320}, 2, {90, 90, 90}};
   run_ranks({Backend::kCpu, Net::kShuffled}, 3, [&](Rank& rank) {

@@ -266,6 +266,18 @@ def test_the_ranks_must_replicate_one_shape(rank):
             ex.synchronize()
 
 
+@pytest.mark.parametrize("columns", [2, 10_000], ids=["a small weight", "a large one"])
+@on_ranks(2)
+def test_the_ranks_must_replicate_by_one_plan(rank, columns):
+    x, weight = torch.ones(20, HIDDEN, device=rank.device), torch.ones(2, columns, device=rank.device)
+    with rank.exchange(4, HIDDEN, spare_experts=1) as ex:
+        # Rank 1's spare slot has expert 0 in one dispatch, and expert 1 in the other.
+        gots = [ex.dispatch(x, torch.full((20, TOPK), hot, device=rank.device)) for hot in (0, 1)]
+        with pytest.raises(ferry_ep.Error, match=r"spare experts in route is \w+ on rank 0 and \w+ on rank 1"):  # noqa: PT012
+            ex.replicate(weight, gots[rank.index].route)
+            ex.synchronize()
+
+
 @on_ranks(2, across=False)
 def test_a_compiled_layer_meets_an_eager_one(rank):
     fast = torch.compile(layer, fullgraph=True, backend="aot_eager")

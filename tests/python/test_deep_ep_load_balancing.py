@@ -75,6 +75,19 @@ def test_slots_get_their_experts_weights_and_give_back_their_gradients(rank, len
     buffer.destroy()
 
 
+@pytest.mark.parametrize("name", ["lb_prefetch_weights", "lb_reduce_grads"])
+@on_drop_in(2, across=False)
+def test_the_ranks_must_pass_one_mapping(rank, name):
+    plan = deep_ep.BufferAllocator()
+    slots = plan.allocate((SLOTS, 8), torch.float32)
+    buffer, weights = buffer_with(plan), torch.ones(LOCAL, 8, device=rank.device)
+    mapping = torch.tensor([[-1, -1], [[0, 1], [1, 0]][rank.index]], dtype=torch.int32, device=rank.device)
+    with pytest.raises(RuntimeError, match="different call: the checksum of the mapping"):  # noqa: PT012
+        getattr(buffer, name)(slots, weights, mapping).wait()
+        buffer.runtime.synchronize()
+    buffer.destroy()
+
+
 @on_drop_in(1)
 def test_bad_load_balancing_arguments_are_named(rank):
     plan = deep_ep.BufferAllocator()
