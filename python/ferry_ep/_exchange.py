@@ -362,9 +362,12 @@ class Exchange:
             weight: [local experts, ...] of any type. The result is [spare slots, ...].
             route: The dispatch's. Its `spare_experts` says which experts these are.
         """
+        return self._require_replicator()(weight, route)
+
+    def _require_replicator(self) -> Replicator:
         if self._replicator is None:
             raise ValueError("the exchange has spare_experts=0; construct it with 1 or more to replicate")
-        return self._replicator(weight, route)
+        return self._replicator
 
     def _dispatch(
         self,

@@ -8,7 +8,9 @@ A change of masks is applied in the same way: the rank that made it regroups, an
 
 In a graph no host can step in, so the kernels skip a silent rank. Once a graph has been captured, any peer
 may be replaying one. So all calls then skip, and the ranks regroup only when they know that no peer is: in a
-barrier, or after a combine in which no rank objected.
+barrier, or after a combine in which no rank objected. With spare slots no call skips, since ranks that
+skipped a peer at different moments would make different plans. There the replay fails, and the ranks regroup
+after it.
 """
 
 import contextlib
@@ -20,12 +22,14 @@ from typing import Any, Final, NamedTuple
 import torch
 
 from . import _checks
+from ._arguments import Arguments
 from ._errors import Error, PeerError
 from ._exchange import Exchange
 from ._group import Group
 from ._launch import with_copied_inputs
-from ._ownership import experts_per_rank
-from ._repeatable import Barrier, Combine, Dispatch, Membership, Repeatable, RepeatablePlan
+from ._repeatable import Barrier, Combine, Dispatch, Membership, Repeatable, RepeatablePlan, without_ranks
+from ._repeatable_balancing import Balance, Replicate
+from ._replicator import Moves
 from ._requests import CombineCall, DispatchCall
 from ._results import Dispatched, Route
 
@@ -57,13 +61,6 @@ class _Masks:
             self.flags[rank].fill_(rank in self.wanted or rank in self.excluded)
 
 
-def _masked_ids(ids: torch.Tensor, num_experts: int, flags: torch.Tensor) -> torch.Tensor:
-    """A copy of `ids` with -1 for the experts of the ranks in `flags`. An id out of range stays."""
-    owners = ids // experts_per_rank(num_experts, len(flags))
-    known = owners.clamp(0, len(flags) - 1)
-    return ids.masked_fill(flags[known] & (owners == known), -1)
-
-
 class _Half(NamedTuple):
     call: Repeatable
     sends: bool
@@ -80,17 +77,13 @@ class Recovery:
             raise ValueError(f"exchange is {exchange!r}; pass an Exchange with auto_exclude=True")
         if not exchange._auto_exclude:
             raise ValueError("the exchange has auto_exclude=False; construct it with auto_exclude=True")
-        if exchange._replicator is not None:
-            raise ValueError(
-                "the exchange has spare_experts, but ranks that skip a peer would make different plans; "
-                "construct it without"
-            )
         if exchange.rank in exchange.excluded:
             raise ValueError(
                 f"the exchange's rank, {exchange.rank}, is excluded, so its sums would lack the other ranks' "
                 f"experts; call include([{exchange.rank}]) first"
             )
         self._exchange, self._backend = exchange, exchange.backend
+        self._balances = exchange._replicator is not None
         self._masks = _Masks(self._backend.ranks, self._backend.device)
         self._members = Membership(self._backend)
         self._alone: Exchange | None = None
@@ -101,6 +94,7 @@ class Recovery:
         )
         self._applied: set[int] = set()  # The masks that were wanted at the last regrouping.
         self._captured = False
+        self._unused_balance: Balance | None = None  # Its dispatch was refused, and the peers wait in that.
         self._skipped: set[int] = set()  # By graphs, since the last regrouping.
         self._lock, self._closed = threading.RLock(), threading.Event()
         if exchange.excluded or exchange.step != 0:
@@ -121,11 +115,27 @@ class Recovery:
     ) -> Dispatched:
         """Like `Exchange.dispatch` with ids and `layout="masked"`."""
         options = "masked", 1, capacity, False, quantize, scale_layout, None
-        got, receive = self.send_dispatch(
-            self._exchange._arguments.dispatch(x, topk_idx, None, None, global_scale, options)
-        )
+        call = Arguments.dispatch(self._exchange._arguments, x, topk_idx, None, None, global_scale, options)
+        got, receive = self.send_dispatch(call)
         receive()
         return got
+
+    @torch.no_grad()
+    def replicate(self, weight: torch.Tensor, route: Route) -> torch.Tensor:
+        """Like `Exchange.replicate`. A peer may need `weight` again until the next call has ended."""
+        replicator = self._exchange._require_replicator()
+        replicator.check(weight)
+        if not isinstance(route, Route) or not isinstance(route._plan, RepeatablePlan) or not route.replicas:
+            raise ValueError(f"route is {route!r}; pass the .route of what this Recovery's dispatch returned")
+        if route._plan.ranges is None:
+            raise ValueError("route is from a dispatch that has not been received; call its hook first")
+        slots = replicator.spare_slots
+        moves = Moves(route.replicas, None, slots)
+        # A failed rank's experts leave gaps among the filled slots, which the expert layout would close.
+        self._send(call := Replicate(lambda: replicator.send(weight, moves, slots, masked=True)))
+        self._receive(call)
+        spare, call.result = call.result, None
+        return weight.new_empty((slots, *weight.shape[1:])) if spare is None else spare
 
     @torch.no_grad()
     def combine(self, y: torch.Tensor, route: Route, topk_weights: torch.Tensor) -> torch.Tensor:
@@ -142,12 +152,26 @@ class Recovery:
             raise ValueError('this dispatch cannot be repeated; pass expert ids, with layout="masked"')
         if shape.num_experts % self._backend.ranks != 0:
             raise ValueError(f"num_experts is {shape.num_experts}; use a multiple of {self._backend.ranks}")
-        self._apply_changed_masks(peers_may_replay=self._captured)
+        if self._unused_balance is None:
+            self._apply_changed_masks(peers_may_replay=self._captured)
         flags = self._masks.flags.clone()
-        ids = _masked_ids(call.routing, shape.num_experts, flags)
+        ids = without_ranks(call.routing, call.route, flags)
         call = with_copied_inputs(call._replace(routing=None))
-        self._send(dispatch := Dispatch(call._replace(routing=ids, sources=True, max_tokens=0), flags))
+        call = call._replace(routing=ids, sources=True, max_tokens=0)
+        self._send(dispatch := Dispatch(self._balanced(call) if self._balances else call, flags))
+        self._unused_balance = None
         return dispatch.result(), lambda: self._receive(dispatch)
+
+    def _balanced(self, call: DispatchCall) -> DispatchCall:
+        if self._unused_balance is not None:
+            with self._lock:
+                return self._unused_balance.by_slots(call)
+        balance = Balance(self._backend, call)
+        call = balance.by_slots(call)
+        self._send(balance)
+        self._receive(balance)
+        self._unused_balance = balance
+        return call
 
     def send_combine(self, call: CombineCall) -> tuple[torch.Tensor, Callable[[], None]]:
         """The same for a combine with top-k weights that rounds once."""
@@ -158,19 +182,21 @@ class Recovery:
             )
         if plan.ranges is None:
             raise ValueError("route is from a dispatch that has not been received; call its hook first")
-        ids, out = plan.call.routing if call.topk_idx is None else call.topk_idx, call.out
+        if self._balances and call.topk_idx is not None:
+            raise ValueError("topk_idx is given, but the exchange has spare_experts; leave it out")
+        ids = plan.call.routing if call.topk_idx is None else call.topk_idx
         assert ids is not None
-        if out is None:
+        if (out := call.out) is None:
             out = self._backend.empty_rows(y, (shape.tokens, y.shape[2]), y.dtype)
         asks = self._asks_to_regroup()
         call = call._replace(
             flag=not asks and (self._captured or self._backend.capturing()),  # It objects.
             weights=call.weights.clone(),
-            topk_idx=_masked_ids(ids, shape.num_experts, self._masks.flags | plan.flags),
+            topk_idx=without_ranks(ids, call.route, self._masks.flags | plan.flags),
             out=out,
             always_copy=not self._backend.capturing(),
         )
-        self._send(combine := Combine(call))
+        self._send(combine := Combine(call, self._masks.flags))
 
         def receive() -> None:
             self._receive(combine)
@@ -277,7 +303,7 @@ class Recovery:
             self._append(_Half(call, True))
 
     def _send_half(self, call: Repeatable, members: Membership) -> None:
-        if not self._captured:
+        if not self._captured or self._balances:
             return call.send(members)
         self._native.skip_silent_ranks(self._masks.flags.data_ptr())
         try:
@@ -423,6 +449,8 @@ class Recovery:
     def _begin(self, members: Membership, step: int) -> None:
         self._members, self._next, self._skipped = members, 0, set()
         self._offset = step
+        for half in self._log:
+            half.call.begin_again()
         if self._captured and not self._backend.capturing():
             self._masks.write_flags(range(self._backend.ranks))
 

@@ -8,11 +8,25 @@ import torch
 from ._backend import Backend
 from ._launch import COPY_OF_Y, RETURNED, DispatchLaunch
 from ._native import Output, PendingCall
-from ._ownership import local_experts
+from ._ownership import experts_per_rank, local_experts
 from ._requests import CombineCall, DispatchCall
 from ._results import Route, sources_of
 
 _COPIED_OUTPUTS: Final = (*RETURNED, Output.SOURCE_TOKENS)
+
+
+def without_ranks(ids: torch.Tensor, route: Route, flags: torch.Tensor) -> torch.Tensor:
+    """A copy of `ids` with -1 for the experts of the ranks in `flags`. An id out of range stays.
+
+    If the route has replicas, the ids are slots. A replica counts as its expert, wherever it is.
+    """
+    per_rank, experts = experts_per_rank(route.shape.num_experts, len(flags)), ids
+    if route.replicas is not None:
+        table, per_rank = route.replicas.slot_experts.flatten(), len(route.replicas.expert_rows)
+        experts = table[ids.clamp(0, len(table) - 1)]
+    owners = experts // per_rank
+    known = owners.clamp(0, len(flags) - 1)
+    return ids.masked_fill(flags[known] & (owners == known), -1)
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,6 +74,9 @@ class Repeatable:
     index = 0  # Among the calls of all ranks.
     done = False
     waits_for_experts = False  # Whether its send half does, so that the host must not wait for that.
+
+    def begin_again(self) -> None:
+        """The ranks have regrouped, and will make this call again."""
 
     def send(self, members: Membership) -> None:
         """Queues the send half."""
@@ -188,9 +205,12 @@ class Dispatch(Repeatable):
 
 
 class Combine(Repeatable):
-    def __init__(self, call: CombineCall) -> None:
-        """`call` has an `out`, and ids and weights of its own. With `always_copy` its rows are kept too."""
-        self._call = call
+    def __init__(self, call: CombineCall, flags: torch.Tensor) -> None:
+        """`call` has an `out`, and ids and weights of its own. With `always_copy` its rows are kept too.
+
+        `flags` are the masks, which a failure changes in place.
+        """
+        self._call, self._flags = call, flags
         self._pending: PendingCall | None = None
         self._copy: torch.Tensor | None = None
         self.waits_for_experts = call.ready is not None
@@ -201,7 +221,10 @@ class Combine(Repeatable):
             return
         assert call.topk_idx is not None
         route, y = call.route._plan.route_for(members, call.y)
-        ids = members.ids(call.topk_idx, call.route.shape.num_experts)
+        ids = call.topk_idx
+        if call.route.replicas is not None:  # A rank may have failed since, before it sent its weights.
+            ids = without_ranks(ids, call.route, self._flags)
+        ids = members.ids(ids, call.route.shape.num_experts)
         attempt = call._replace(route=route, topk_idx=ids)
         if members.alone is not None:
             attempt = attempt._replace(wait_ns=None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _checks
+from . import _checks, _native
 from ._autograd import public_result
 from ._backend import Backend
 from ._long_rows import cut_into_tokens
@@ -66,7 +66,9 @@ class Replicator:
         unknown = Moves(replicas, None, self.spare_slots)
         if torch.compiler.is_compiling() or (tracing() and not may_wait):
             return unknown
-        self.backend.native.describe_route(plan_of(route))  # It refuses another exchange's, and a void one.
+        if not isinstance(plan := plan_of(route), _native.Call):
+            raise ValueError("route is from a Recovery; call that Recovery's replicate")
+        self.backend.native.describe_route(plan)  # It refuses another exchange's, and a void one.
         if self.backend.capturing():
             return unknown
         if self.backend.on_gpu:
@@ -79,8 +81,11 @@ class Replicator:
         lent = torch.tensor(sorted(elsewhere & {*range(self.own_experts)}), dtype=torch.int64, device="cpu")
         return Moves(replicas, lent.to(self.device, non_blocking=True), filled)
 
-    def send(self, lent: torch.Tensor, moves: Moves, slots: int) -> torch.Tensor:
-        """Collective. `lent` has the weights of `moves.lent`. Returns the first `slots` spare slots."""
+    def send(self, lent: torch.Tensor, moves: Moves, slots: int, masked: bool = False) -> torch.Tensor:
+        """Collective. `lent` has the weights of `moves.lent`. Returns the first `slots` spare slots.
+
+        `masked` chooses that layout, which needs all the spare slots, and ranks with equally many.
+        """
         shape = lent.shape[1:]
         if (length := math.prod(shape)) == 0:
             return lent.new_empty((slots, *shape))
@@ -94,8 +99,9 @@ class Replicator:
         places = self.fewest_experts, self.own_experts, self.first_expert
         routing, checksum = executor.map_pieces(PieceMapCall(table, moves.lent, *places, len(lent), pieces))
         sizes = [operator.index(size) for size in shape]  # This makes the compiler fix any dynamic size.
+        layout, capacity = ("masked", pieces) if masked else ("expert", slots * pieces)
         call = DispatchCall(
-            new_route(routing, routing.shape[1], table.shape[1] - places[0], "expert", slots * pieces),
+            new_route(routing, routing.shape[1], table.shape[1] - places[0], layout, capacity),
             tokens.flatten(0, 1),
             routing=routing,
             checksum=checksum,

@@ -206,12 +206,7 @@ def test_a_refused_call_can_be_made_again(rank):
 
     job = hot_job([20, 9], 4)
     x, ids, _ = job.arguments(rank)
-    with (
-        rank.exchange(4, HIDDEN, spare_experts=1, auto_exclude=True) as ex,
-        rank.exchange(4, HIDDEN) as plain,
-    ):
-        with pytest.raises(ValueError, match="the exchange has spare_experts"):
-            ferry_ep.Recovery(ex)
+    with rank.exchange(4, HIDDEN, spare_experts=1) as ex, rank.exchange(4, HIDDEN) as plain:
         if rank.index == 0:
             with pytest.raises(ValueError, match="align is 2"):
                 ex.dispatch(x, ids, layout="rank", align=2)
@@ -273,7 +268,8 @@ def test_the_ranks_must_replicate_by_one_plan(rank, columns):
     with rank.exchange(4, HIDDEN, spare_experts=1) as ex:
         # Rank 1's spare slot has expert 0 in one dispatch, and expert 1 in the other.
         gots = [ex.dispatch(x, torch.full((20, TOPK), hot, device=rank.device)) for hot in (0, 1)]
-        with pytest.raises(ferry_ep.Error, match=r"spare experts in route is \w+ on rank 0 and \w+ on rank 1"):  # noqa: PT012
+        message = r"spare experts in route is \w+ on rank 0 and \w+ on rank 1"
+        with pytest.raises(ferry_ep.Error, match=message):  # noqa: PT012
             ex.replicate(weight, gots[rank.index].route)
             ex.synchronize()
 

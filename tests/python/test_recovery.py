@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import ferry_ep
-from ranks import on_ranks
+from ranks import ONLY_ON_GPU, on_ranks
 
 
 def layer(rank, recovery, before_combine=lambda: None):
@@ -67,4 +67,96 @@ def test_a_mask_for_no_rank_is_refused(rank):
     recovery = ferry_ep.Recovery(rank.exchange(auto_exclude=True))
     with pytest.raises(ValueError, match=r"^rank is 5; use a rank from 0 to 0"):
         recovery.update_mask(5, True)
+    recovery.close()
+
+
+def balanced_layer(rank, recovery, pause=lambda moment: None):
+    """Expert e multiplies by 4^e. Rank 0's expert gets 12 of the 18 rows, so ranks 1 and 2 get replicas."""
+    x = torch.ones(3, 512, device=rank.device)
+    ids = torch.tensor([[0, 0], [0, 1], [0, 2]], device=rank.device)
+    factor = torch.full((1, 512), 4.0**rank.index, device=rank.device)
+    pause("plan")
+    got = recovery.dispatch(x, ids, capacity=12)
+    pause("replicate")
+    factors = torch.cat([factor, recovery.replicate(factor, got.route)])
+    pause("combine")
+    out = recovery.combine(got.x * factors[:, None], got.route, torch.ones_like(ids).float())
+    assert (out == out[:, :1]).all()
+    return out[:, 0].tolist(), got.spare_experts.tolist()
+
+
+def balanced_recovery(rank, timeout=1.5):
+    exchange = rank.exchange(3, spare_experts=1, auto_exclude=True, timeout=timeout)
+    dist.barrier()
+    return ferry_ep.Recovery(exchange)
+
+
+# Expert 0 keeps the 4 rows of rank 0 and the first 2 of rank 1. Rank 2 takes the next 3, and rank 1 the rest.
+@pytest.mark.parametrize(
+    ("silent", "moment", "sums"),
+    [
+        (1, "plan", [[2, 1, 17], [0, 4, 0], [2, 1, 17]]),
+        (1, "combine", [[2, 1, 17], [0, 4, 0], [1, 0, 16]]),
+        (0, "replicate", [[2, 1, 1], [0, 4, 16], [0, 4, 16]]),
+    ],
+)
+@on_ranks(3, across=False)
+def test_balanced_calls_carry_on_without_a_silent_rank(rank, silent, moment, sums):
+    recovery, whole = balanced_recovery(rank), ([2, 5, 17], [0 if rank.index else -1])
+    assert balanced_layer(rank, recovery) == whole
+    got, _ = balanced_layer(
+        rank, recovery, lambda now: (rank.index, now) == (silent, moment) and dist.barrier()
+    )
+    assert got == sums[rank.index]
+    if rank.index != silent:
+        assert balanced_layer(rank, recovery)[0] == ([2, 1, 17] if silent else [0, 4, 16])
+        dist.barrier()
+    dist.barrier()
+    recovery.clear_masks()
+    assert balanced_layer(rank, recovery) == whole
+    dist.barrier()
+    recovery.close()
+
+
+@on_ranks(3)
+def test_a_mask_follows_the_expert_and_a_refused_dispatch_keeps_the_plan(rank):
+    recovery = balanced_recovery(rank, timeout=20)
+    x, ids = torch.ones(3, 512, device=rank.device), torch.full((3, 2), 3, device=rank.device)
+    if rank.index == 0 and not rank.on_gpu:  # A GPU reports a bad id later.
+        with pytest.raises(ValueError, match=r"topk_idx\[0, 0\] is 3"):
+            recovery.dispatch(x, ids, capacity=12)
+    assert balanced_layer(rank, recovery)[0] == [2, 5, 17]
+    for masked, sums in (1, [2, 1, 17]), (0, [0, 4, 16]):
+        recovery.clear_masks()
+
+        def mask(moment, masked=masked):
+            recovery.update_mask(masked, rank.index == 2 and moment == "combine")
+
+        assert balanced_layer(rank, recovery, mask)[0] == (sums if rank.index == 2 else [2, 5, 17])
+    got = recovery.dispatch(x, ids - 1, capacity=18)
+    with pytest.raises(ValueError, match="call that Recovery's replicate"):
+        recovery._exchange.replicate(x[:1], got.route)
+    with pytest.raises(ValueError, match="this Recovery's dispatch"):
+        recovery.replicate(x[:1], None)
+    dist.barrier()
+    recovery.close()
+
+
+@ONLY_ON_GPU
+@on_ranks(3)
+def test_a_balanced_graph_fails_once_and_stays_valid(rank):
+    recovery = balanced_recovery(rank)
+    x, ids = torch.ones(3, 512, device=rank.device), torch.zeros(3, 2, dtype=torch.int64, device=rank.device)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = recovery.dispatch(x, ids, capacity=18)
+        factors = torch.cat([x[:1], recovery.replicate(x[:1], got.route)])
+        out = recovery.combine(got.x * factors[:, None], got.route, torch.ones_like(ids).float())
+    dist.barrier()
+    if rank.index != 1:
+        graph.replay()
+        assert out.isnan().all()
+        assert masks_of(rank, recovery) == [0, 1, 0]
+        graph.replay()
+        assert (out == 2).all()
+    dist.barrier()
     recovery.close()
