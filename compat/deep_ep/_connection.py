@@ -85,6 +85,9 @@ def connect(
         **options,
     )
     _first_window.remember(exchange.backend, window, message_bytes_for(peers.size, *(shape or first)))
+    exchange.backend.set_remedy(
+        "The buffer cannot be used again, so restart the job once the cause is mended"
+    )
     if not options.get("auto_exclude"):  # With `enable_shrink`, the caller asks for the masks instead.
         _captures.check_before_replays(exchange, exchange.backend)
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.

@@ -478,6 +478,9 @@ class FERRY_API Exchange {
   /// among the survivors, who must all go on from there: they can hear of a failure in different steps.
   std::int64_t step() const;
   void set_step(std::int64_t step);
+  /// For a library whose users cannot call `exclude`: a failed call's error ends in this, in place of that
+  /// advice.
+  void set_remedy(const std::string& remedy);
 
   // Masks, for ranks that each decide alone, and at different times, whom to leave out. They need
   // `auto_exclude`. A mask does not change the routing: the caller replaces its ids on masked ranks with -1.

@@ -148,6 +148,10 @@ class Backend:
         """Whether any rank passed `flag` to the last call, a combine. It waits for the device."""
         return self.native.flag_heard()
 
+    def set_remedy(self, remedy: str) -> None:
+        """A failed call's error ends in this, in place of the advice to call `exclude`."""
+        self.native.set_remedy(remedy)
+
     def capturing(self) -> bool:
         return self.on_gpu and torch.cuda.is_current_stream_capturing()
 

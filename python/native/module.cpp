@@ -197,6 +197,7 @@ void define(nb::module_& module) {
       .def("excluded", &Exchange::excluded, released)
       .def("invite", &Exchange::invite, released)
       .def("joining", &Exchange::joining)
+      .def("set_remedy", &Exchange::set_remedy, released)
       .def("set_masked", &Exchange::set_masked, released)
       .def("masked", &Exchange::masked, released)
       .def("apply_masks", &Exchange::apply_masks, released)

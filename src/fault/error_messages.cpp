@@ -8,7 +8,7 @@
 namespace ferry {
 
 void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const std::string& cause,
-                   bool excludes) {
+                   bool excludes, const std::string& given_remedy) {
   const Report& report = *node.report;
   const int reporter = reporter_of(report.error_word);
   const bool at_fault = std::ranges::count(failed_ranks, node.group_rank) > 0;
@@ -16,7 +16,9 @@ void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const
   const bool only_reporter = failed_ranks == std::vector{reporter};
   const std::string here = concat("rank ", node.group_rank, ": ");
   const double seconds = static_cast<double>(node.timeout_ns) / 1e9;
-  std::string remedy = concat("To carry on without ", named, ", call exclude on the other ranks");
+  const std::string recovery = recovery_or(given_remedy);
+  std::string remedy = given_remedy;
+  if (remedy.empty()) remedy = concat("To carry on without ", named, ", call exclude on the other ranks");
   if (excludes) {
     remedy = concat("The exchange has excluded ", named, at_fault ? "" : "; start the step again");
   }
@@ -42,7 +44,7 @@ void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const
       const std::string other = reporter == node.group_rank ? "another rank" : name_ranks({reporter});
       throw Error(concat(here, at_fault ? other : named, " made a different call",
                          cause.empty() ? "" : ": " + cause,
-                         ". All ranks must make the same calls, in the same order. ", kRecovery));
+                         ". All ranks must make the same calls, in the same order. ", recovery));
     }
     case Failure::kSkipped:
       throw PeerError(concat(here, named, " did not answer an earlier call within the timeout of ", seconds,
@@ -50,30 +52,30 @@ void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const
                       failed_ranks);
     case Failure::kRegrouping:
       throw PeerError(concat(here, "rank ", reporter, " is regrouping, and will not make this call. ",
-                             excludes ? "This rank has joined it; start the step again" : kRecovery),
+                             excludes ? "This rank has joined it; start the step again" : recovery),
                       {});
     case Failure::kTooManyRows:
       throw Error(concat(here, "the dispatch would give rank ", reporter, " more rows than the limit of ",
-                         kMaxRows, "; send fewer tokens a call or lower align. ", kRecovery));
+                         kMaxRows, "; send fewer tokens a call or lower align. ", recovery));
     case Failure::kCorrupt:
       throw Error(concat(here, "rank ", reporter,
                          " received a message with a length or an index out of range",
                          only_reporter ? "" : " from " + named,
-                         ". Check the network, and that nothing else writes to its ports. ", kRecovery));
+                         ". Check the network, and that nothing else writes to its ports. ", recovery));
     case Failure::kUnready:
-      throw Error(concat(
-          here, "rank ", reporter, " waited ", seconds, " s for its experts' ready signals; set ",
-          "each to the call's value from another stream, and leave that stream some SMs. ", kRecovery));
+      throw Error(
+          concat(here, "rank ", reporter, " waited ", seconds, " s for its experts' ready signals; set ",
+                 "each to the call's value from another stream, and leave that stream some SMs. ", recovery));
     case Failure::kStale:
       throw Error(
           concat(here, "rank ", reporter,
                  " replayed a graph while its windows were released, or after they had moved; replay it ",
-                 "only after resume, and capture it again after exclude or include. ", kRecovery));
+                 "only after resume, and capture it again after exclude or include. ", recovery));
     case Failure::kStalled: break;
   }
   throw Error(concat(here, "part of the kernel of rank ", reporter,
                      " did not run within three timeouts; lower num_sms ", "to what the GPU has free. ",
-                     kRecovery));
+                     recovery));
 }
 
 std::string describe(const BadId& bad) {

@@ -8,12 +8,16 @@
 
 namespace ferry {
 
-inline constexpr const char* kRecovery = "To use the exchange again, call exclude with no ranks on all ranks";
+/// The last sentence of a failure that names no rank to exclude. See `Exchange::set_remedy`.
+inline std::string recovery_or(const std::string& given_remedy) {
+  return given_remedy.empty() ? "To use the exchange again, call exclude with no ranks on all ranks"
+                              : given_remedy;
+}
 
 /// `cause` is the transport's error text, or the argument in which two calls differ. `excludes` says whether
 /// the `failed_ranks` of a `PeerError` are excluded before the caller sees it.
 [[noreturn]] void throw_failure(const Node& node, const std::vector<int>& failed_ranks,
-                                const std::string& cause, bool excludes);
+                                const std::string& cause, bool excludes, const std::string& given_remedy);
 std::string describe(const BadId& bad);
 /// These two decode fields of a `Report`. Either `overflow` or `lost_rows` may be 0.
 std::string describe_overflow(uint64_t overflow, uint64_t lost_rows);

@@ -58,10 +58,10 @@ void ErrorReporter::throw_dead(const std::vector<int>& ranks, const std::string&
     note_failure(Moment::kDispatch);
     exclude_(ranks);
   }
-  throw PeerError(
-      concat("rank ", context_.rank, ": ", name_ranks(ranks), " closed or died ", when, ". ",
-             excludes ? "The exchange has excluded " : "To carry on, exclude ", name_ranks(ranks)),
-      ranks);
+  const std::string named = name_ranks(ranks);
+  std::string remedy = context_.remedy.empty() ? "To carry on, exclude " + named : context_.remedy;
+  if (excludes) remedy = "The exchange has excluded " + named;
+  throw PeerError(concat("rank ", context_.rank, ": ", named, " closed or died ", when, ". ", remedy), ranks);
 }
 
 void ErrorReporter::abandon() {
@@ -103,7 +103,8 @@ void ErrorReporter::throw_diagnosis(Moment moment, Stream stream) {
     if (cause.empty() && windows.net_context() != nullptr) cause = windows.net_context()->cause();
   }
   try {
-    throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes);
+    throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes,
+                  context_.remedy);
   } catch (const PeerError& error) {
     if (excludes) exclude_(error.ranks());
     throw;
@@ -115,7 +116,7 @@ void ErrorReporter::check_failure(Moment moment, Stream stream) {
   if (failed()) throw_diagnosis(moment, stream);
   if (mid_call_) {
     throw Error(concat("rank ", context_.rank, ": a call was cut short after it had begun to communicate. ",
-                       kRecovery));
+                       recovery_or(context_.remedy)));
   }
 }
 

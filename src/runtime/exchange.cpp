@@ -227,6 +227,7 @@ void Exchange::set_step(int64_t step) { impl_->context.step.set(step); }
 
 void Exchange::release() { Locked(*impl_)->regrouper.release(); }
 void Exchange::resume() { Locked(*impl_)->regrouper.resume(); }
+void Exchange::set_remedy(const std::string& remedy) { Locked(*impl_)->context.remedy = remedy; }
 void Exchange::set_masked(const std::vector<int>& ranks) { Locked(*impl_)->regrouper.set_masked(ranks); }
 std::vector<int> Exchange::masked() const { return Locked(*impl_)->regrouper.masked(); }
 void Exchange::apply_masks() { Locked(*impl_)->regrouper.apply_masks(); }

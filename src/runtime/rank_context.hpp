@@ -86,6 +86,7 @@ struct RankContext {
   Routes routes{id};
   CallSignatures signatures;
   StepCounter step;
+  std::string remedy;  ///< See `Exchange::set_remedy`.
   Stats stats;  ///< What the host has counted, and what the warps counted in windows that are now closed.
   Lifecycle lifecycle = Lifecycle::kNoWindows;
   bool is_new = false;         ///< Whether this process came with a ticket, and has yet to open windows.

@@ -97,7 +97,7 @@ class WindowGrowth {
                difference.empty() ? "" : ", as ", difference);
     context_.fault_manager.report_mismatch(cause);
     throw Error(concat("rank ", context_.rank, ": rank ", other, " made a different call: ", cause,
-                       ". Pass the same shape on all ranks. ", kRecovery));
+                       ". Pass the same shape on all ranks. ", recovery_or(context_.remedy)));
   }
 
   /// `call` is as `first_difference` takes it.

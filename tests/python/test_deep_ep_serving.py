@@ -40,7 +40,7 @@ def test_a_replay_raises_an_earlier_failure(rank):
         else:
             with pytest.raises(ferry_ep.PeerError):
                 call()
-        with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer"):
+        with pytest.raises(ferry_ep.PeerError, match=r"rank 1 did not answer.* slow\. The buffer .* restart"):
             replay()
     dist.barrier()
     with contextlib.suppress(ferry_ep.PeerError):

@@ -383,7 +383,7 @@ def test_nothing_uses_the_results_of_a_failed_step(rank):
                 lambda: SchedulerOutputStreamer.stream_output(streamer, [], False),
                 lambda: SchedulerDisaggregationPrefillMixin._send_kv(None, None, 0),
             ):
-                with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer"):
+                with pytest.raises(ferry_ep.PeerError, match=r"rank 1 did not answer.* slow\. Look .* restart the"):
                     use()
         dist.barrier()
 

@@ -246,7 +246,7 @@ def test_direct_combine_and_a_late_rank(model):
         assert manager().query_fault()
         assert manager().query_active_mask().tolist() == [0, 1]
         for end_of_a_step in (pooled, lambda: warm_up(llm, lambda: round_trip(layer))):
-            with pytest.raises(ferry_ep.Error, match=r"the all-to-all has failed: .*timeout of 5 s"):
+            with pytest.raises(ferry_ep.Error, match=r"the all-to-all has failed: .*of 5 s.* slow\. Look .* restart"):
                 end_of_a_step()
         check_that_later_stages_hear_of_it()
 

@@ -1,6 +1,6 @@
 """The exchanges of this process, which all layers share, and their part in SGLang's fault handling."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,11 @@ from sglang.srt.runtime_context import get_buffer, get_exec, get_parallel
 import ferry_ep
 
 from .._engines import PREFILL_TOKENS, default_timeout
+
+_REMEDY: Final = (
+    "Look for the first error in the ranks' logs, and restart the server. FERRY_TIMEOUT sets the timeout, and "
+    "with --elastic-ep-backend a server carries on without a dead rank"
+)
 
 
 class Shape(NamedTuple):
@@ -71,6 +76,7 @@ def _open(shape: Shape, device: torch.device, round_once: bool) -> None:
         auto_exclude=is_elastic(),
         round_once=round_once or is_elastic(),
     )
+    exchange.backend.set_remedy(_REMEDY)
     connections()[shape] = Connection(exchange, ferry_ep.Recovery(exchange) if is_elastic() else None)
 
 

@@ -23,6 +23,14 @@ _MICRO_BATCH_TOKENS: Final = 128
 _MOST_TOKENS_IN_HALVES: Final = 1024  # See "Halves" in docs/python.md.
 _DIRECT_TOKENS: Final = 256
 _MOST_DIRECT_BYTES: Final = 64 << 20
+_RESTART: Final = (
+    "Look for the first error in the ranks' logs, and restart the server. --all2all-timeout-seconds sets the "
+    "timeout, and with --enable-fault-tolerance a server can carry on without a dead rank"
+)
+_RECOVER: Final = (
+    "Post retry to /v1/fault_tolerance/apply on each server, or scale_down if a rank is dead. "
+    "--all2all-timeout-seconds sets the timeout"
+)
 
 
 def _options(additional_config: Any) -> dict[str, Any]:
@@ -88,6 +96,7 @@ class FerryAll2AllManager(All2AllManagerBase):
             grow=True,  # Layers may differ in their widths, and some experts return fewer columns.
             **options,
         )
+        exchange.backend.set_remedy(_RECOVER if self._parallel.enable_fault_tolerance else _RESTART)
         in_halves = options["max_tokens"] if options["max_tokens"] <= _MOST_TOKENS_IN_HALVES else 0
         return Calls(exchange, in_halves, options["direct_bytes"], self._parallel.enable_fault_tolerance)
 
@@ -155,7 +164,15 @@ class FerryAll2AllManager(All2AllManagerBase):
         """Collective: clears any failure, and carries on without the masked ranks. Graphs stay valid."""
         for calls in self.calls.values():
             calls.exchange.step = 0  # vLLM discards the failed step on all ranks.
-            calls.exchange.exclude(self._masked)
+            try:
+                calls.exchange.exclude(self._masked)
+            except ferry_ep.PeerError as error:
+                calls.failure = ferry_ep.PeerError(
+                    f"the all-to-all cannot regroup with ranks {error.ranks}. Post the same order to all "
+                    "servers, with any dead rank in removed_dp_ranks, or restart them",
+                    error.ranks,
+                )
+                raise calls.failure from None
             calls.failure = None
         self.earlier_stages.clear()
 
