@@ -65,6 +65,8 @@ class Device {
   /// The kind that `find_cliques` has chosen.
   virtual CudaWindow window_kind() const { return CudaWindow::kAuto; }
   virtual Connection connect(const Group& group, const Nodes& nodes, const Config& config) = 0;
+  /// Returns a function that takes the device back to what the last `connect` chose.
+  virtual std::function<void()> save_connection() = 0;
   /// Makes the window that a later `map_windows` of this size will use. With 0, it only frees such a window.
   virtual void prepare_window(int64_t bytes) = 0;
   /// Collective: see `ferry::map_windows`.

@@ -14,7 +14,8 @@ struct Standing {
   uint64_t layout_serial;
   uint16_t is_new;
   uint16_t returning;
-  uint32_t keeps_graphs;
+  uint16_t keeps_graphs;
+  uint16_t has_graphs;
 };
 
 Capabilities capabilities_of(const Group& group, Device& device) {
@@ -71,7 +72,8 @@ void Admission::run(const Group& group, const RankSet& excluded, bool returning,
   if (previous_) undo(group);
   const GroupLayout& own = windows().layout();
   const std::vector<Standing> all = agree(group, [&] {
-    return Standing{own.serial, context_.is_new, returning, keeps_graphs && !returning};
+    return Standing{own.serial, context_.is_new, returning, keeps_graphs && !returning,
+                    context_.device->captured()};
   });
   if (std::ranges::all_of(
           all, [&](const Standing& each) { return each.is_new == 0 && each.layout_serial == own.serial; })) {
@@ -105,14 +107,16 @@ void Admission::run(const Group& group, const RankSet& excluded, bool returning,
     if (nodes.present().back() < present.size) throw;
     throw SetupError(concat(error.what(), ". These numbers count only the ranks that are not excluded"));
   }
-  windows().connect(group, nodes);
-  if (moves) {
-    layout.set_nodes(nodes);
-    layout.pushes = windows().agree_on_pushes(group, nodes);
-  }
   if (!returning) {
-    previous_ = Previous{own, std::nullopt};
+    previous_ = Previous{own, std::nullopt, windows().save_connection()};
     if (const SelectedTransport* used = windows().transport()) previous_->transport = *used;
+  }
+  windows().connect(group, nodes);
+  if (moves) layout.set_nodes(nodes);
+  // A new process may be the first peer across PCIe. But a graph holds the choice, and a program captures its
+  // graphs again only if the nodes change.
+  if (moves || std::ranges::none_of(all, &Standing::has_graphs)) {
+    layout.pushes = windows().agree_on_pushes(group, nodes);
   }
   const std::scoped_lock lock(context_.windows_mutex);
   windows().arrange(layout, context_.device->captured());
@@ -122,6 +126,7 @@ void Admission::run(const Group& group, const RankSet& excluded, bool returning,
 /// If some member did open its windows, its layout is the later one, and `run` spreads it again.
 void Admission::undo(const Group& group) {
   const std::scoped_lock lock(context_.windows_mutex);
+  previous_->restore_connection();
   // Nodes that changed got new windows, on which no call has run.
   windows().arrange(previous_->layout, false);
   if (previous_->transport) windows().use_transport(group, *previous_->transport);

@@ -19,7 +19,8 @@ class Admission {
 
   /// Collective, while the windows are closed. It does nothing unless some rank is new, or has missed one.
   /// With `keeps_graphs` the nodes must not change. It first undoes an earlier run that was not committed,
-  /// since the members may lack the memory or the network for the nodes that it chose.
+  /// since the members may lack the memory or the network for the nodes that it chose, and may have shared
+  /// their GPUs' SMs with a process that is now dropped.
   void run(const Group& group, const RankSet& excluded, bool returning, bool keeps_graphs);
   /// Call this once the new windows are open.
   void commit() { previous_.reset(); }
@@ -28,6 +29,7 @@ class Admission {
   struct Previous {
     GroupLayout layout;
     std::optional<SelectedTransport> transport;
+    std::function<void()> restore_connection;
   };
 
   void undo(const Group& group);

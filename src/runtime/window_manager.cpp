@@ -92,6 +92,15 @@ void WindowManager::connect(const Group& group, const Nodes& nodes) {
   node_.await_readers = connection.await_readers;
 }
 
+std::function<void()> WindowManager::save_connection() {
+  return [this, restore_device = device_.save_connection(), saved = connection_] {
+    restore_device();
+    const bool movable = connection_.movable;  // It follows the windows, which may have changed since.
+    connection_ = saved;
+    connection_.movable = movable;
+  };
+}
+
 std::vector<uint8_t> WindowManager::agree_on_pushes(const Group& group, const Nodes& nodes) const {
   const std::vector<uint8_t> wanted = agree(group, [&]() -> uint8_t {
     return settings_.push == Toggle::kAuto ? connection_.slow_link : settings_.push == Toggle::kOn;

@@ -29,14 +29,16 @@ class WindowManager {
   /// Collective. The same nodes and network as `previous`, for windows of other sizes.
   WindowManager(const Group& group, Config config, const WindowManager& previous);
 
-  // The steps of set-up that `Admission` repeats while the windows are closed. The first two are collective
-  // over the ranks that are present in `nodes`.
+  // The steps of set-up that `Admission` repeats while the windows are closed. Those that take `nodes`
+  // are collective over the ranks that are present there.
 
   void connect(const Group& group, const Nodes& nodes);
+  /// Returns a function that undoes any later `connect`.
+  std::function<void()> save_connection();
   /// Returns `GroupLayout::pushes`.
   std::vector<uint8_t> agree_on_pushes(const Group& group, const Nodes& nodes) const;
-  /// With other nodes than before, the next windows get new addresses. Any present ones that are `in_graphs`
-  /// stay mapped, so that a replay finds its failure there.
+  /// With other nodes or pushes than before, the next windows get new addresses. Any present ones that are
+  /// `in_graphs` stay mapped, so that a replay finds its failure there.
   void arrange(const GroupLayout& layout, bool in_graphs);
   /// It is collective if the transport posts from kernels.
   void use_transport(const Group& group, const SelectedTransport& transport);

@@ -59,6 +59,10 @@ Device::Connection CpuDevice::connect(const Group& /*group*/, const Nodes& nodes
   return {};
 }
 
+std::function<void()> CpuDevice::save_connection() {
+  return [this, saved = spins_] { spins_ = saved; };
+}
+
 void CpuDevice::prepare_window(int64_t bytes) {
   prepared_ = {};
   if (bytes > 0) prepared_ = {bytes, SharedMemory().create(bytes)};

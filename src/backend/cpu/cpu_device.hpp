@@ -16,6 +16,7 @@ class CpuDevice : public Device {
 
   Cliques find_cliques(const Group& group, double timeout_seconds) override;
   Connection connect(const Group& group, const Nodes& nodes, const Config& config) override;
+  std::function<void()> save_connection() override;
   void prepare_window(int64_t bytes) override;
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                       double timeout_seconds) override;

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <set>
 #include <thread>
+#include <tuple>
 #include <unordered_map>
 
 #include "backend/cuda/balance_kernel.hpp"
@@ -205,6 +206,12 @@ class CudaDevice final : public Device {
     connection.await_readers = kind_ == CudaWindow::kIpc;
     connection.movable = kind_ != CudaWindow::kIpc;
     return connection;
+  }
+
+  std::function<void()> save_connection() override {
+    return [this, saved = std::tuple(hardware_, resources_.sms, low_latency_sms_)] {
+      std::tie(hardware_, resources_.sms, low_latency_sms_) = saved;
+    };
   }
 
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,

@@ -56,9 +56,10 @@ std::optional<Exchange> start_with(int members, const std::vector<Group>& groups
                                    Rank& rank, std::optional<Rank>& founder, Config config) {
   if (rank.index() >= members) return std::nullopt;
   founder.emplace(platform, groups[rank.index()]);
-  keep_to_loopback(*founder);
+  founder->adjust = rank.adjust;
   founder->cliques = rank.cliques;
   founder->captured = rank.captured;
+  founder->connection = rank.connection;
   config.max_ranks = rank.group().size;
   return founder->connect(config, 1);
 }
@@ -229,6 +230,56 @@ TEST(NewProcess, ThatEndsInSetUpIsDropped) {
                       : [&] { EXPECT_THAT(attempt, blames(0)); }();
     expect_to_carry_on(rank, exchange);
   });
+}
+
+TEST(NewProcess, ThatIsDroppedGivesBackItsShareOfTheSms) {
+  const std::vector<Group> groups = thread_groups(1, 60);
+  run_ranks(kOnCliques, 2, [&](Rank& rank) {
+    keep_to_loopback(rank);
+    rank.cliques = {0, 0};
+    bool ends = rank.index() == 1;
+    rank.connection = [&](int ranks) {
+      if (ranks == 2 && ends) throw std::domain_error("ended");
+      return Device::Connection{.num_sms = 12 / ranks};
+    };
+    std::optional<Rank> founder;
+    std::optional<Exchange> exchange =
+        start_with(1, groups, kOnCliques, rank, founder, SmallCall::config(20));
+    EXPECT_ANY_THROW(fill({1}, {0}, rank, exchange));
+    if (exchange) {
+      EXPECT_EQ(exchange->num_sms(), 12);
+    }
+    ends = false;
+    fill({1}, {0}, rank, exchange);
+    EXPECT_EQ(exchange->num_sms(), 6);
+    rank.barrier();
+  });
+}
+
+TEST(NewProcess, AcrossASlowLinkTurnsPushesOnUnlessThereAreGraphs) {
+  for (const bool captured : {false, true}) {
+    const std::vector<Group> groups = thread_groups(1, 60);
+    run_ranks(kOnCliques, 3, [&](Rank& rank) {
+      const auto leave_pushes_open = [](Settings& settings) {
+        settings.control_interface = "lo";
+        settings.push = Toggle::kAuto;
+      };
+      rank.adjust = leave_pushes_open;
+      rank.cliques = {0, 0, 0};
+      rank.captured = captured && rank.index() == 0;
+      rank.connection = [](int ranks) { return Device::Connection{.slow_link = ranks > 1}; };
+      std::optional<Rank> founder;
+      std::optional<Exchange> exchange =
+          start_with(1, groups, kOnCliques, rank, founder, SmallCall::config(20));
+      fill({1}, {0}, rank, exchange, true);
+      if (exchange) {
+        EXPECT_THAT(Ticket::decode(exchange->invite(2)).layout.pushes, ElementsAre(captured ? 0 : 1));
+      }
+      fill({2}, {0}, rank, exchange);
+      SmallCall(rank).expect_round_trip(*exchange);
+      rank.barrier();
+    });
+  }
 }
 
 /// The new process has the lowest rank, so it would win a tie if it counted towards the majority.

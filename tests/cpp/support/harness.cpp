@@ -156,7 +156,8 @@ Exchange Rank::build(const Config& config, unsigned seed, const std::string& tic
       random() % 2 == 0,
       index(),
       captured,
-      before_cliques};
+      before_cliques,
+      connection};
   if (platform_.net == Net::kShuffled && platform_.ranks_per_node == 0 && cliques.empty()) {
     simulation.cliques = draw_cliques(group_.size, seed);
   }

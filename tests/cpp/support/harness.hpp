@@ -8,6 +8,7 @@
 #include <functional>
 #include <vector>
 
+#include "backend/device.hpp"
 #include "common/settings.hpp"
 #include "ferry/exchange.hpp"
 #include "support/shuffled_network.hpp"
@@ -60,8 +61,9 @@ class Rank {
   std::vector<int> cliques;
   int rails = 0;  ///< With 0 the number is drawn at random.
   bool has_network = true;
-  bool captured = false;  ///< See `Simulation`, as for the next.
+  bool captured = false;  ///< See `Simulation`, as for the next two.
   std::function<void()> before_cliques;
+  std::function<Device::Connection(int ranks)> connection;
 
   /// Returns memory that is filled with junk.
   Buffer allocate(std::int64_t bytes) const;

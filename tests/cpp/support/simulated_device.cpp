@@ -63,6 +63,11 @@ class SimulatedMachine : public CpuDevice {
     return probe_windows(group, memory, timeout_seconds);
   }
 
+  Connection connect(const Group& group, const Nodes& nodes, const Config& config) override {
+    const Connection usual = CpuDevice::connect(group, nodes, config);
+    return simulation_.connection ? simulation_.connection(static_cast<int>(nodes.present().size())) : usual;
+  }
+
   bool captured() const override { return simulation_.captured; }
 
   /// Like a GPU, a simulated warp cannot wake the proxy.

@@ -15,6 +15,8 @@ struct Simulation {
   int rank = -1;             ///< For `cliques`, if the device may be asked about only some of the ranks.
   bool captured = false;     ///< It claims to have captured a graph.
   std::function<void()> before_cliques{};  ///< Runs at set-up, and in a regrouping with a new process.
+  /// Gives the connection for so many ranks, in place of a CPU's. It may throw.
+  std::function<Device::Connection(int ranks)> connection{};
 };
 
 std::unique_ptr<Device> make_simulated_device(const Settings& settings, const Simulation& simulation);
