@@ -133,6 +133,7 @@ ControlMessage Membership::join_message() const {
 
 void Membership::send_join() {
   majority_deadline_.reset();
+  confirmed_.clear();
   ControlMessage join = join_message();
   // Excluded ranks get the message too, in case they are waiting for a rendezvous of their own.
   join.serial = send_(everyone_, join);
@@ -168,6 +169,14 @@ void Membership::merge_exclusions() {
   // Another member has given up on a rank that was to come back, so this rank's time is nearly over too.
   if ((excluded_ & ~before & ~voters_).any()) deadline_ = std::max(deadline_, Clock::now() + wait_limit_ / 3);
   if (excluded_ != before) send_join();
+}
+
+/// A member may have completed a rendezvous that this rank confirmed and then gave up, for a third rank's
+/// later join message. That member starts again, and no longer counts this rank's message.
+bool Membership::join_was_consumed() const {
+  return std::ranges::any_of(ranks_in(members()), [&](int rank) {
+    return live(rank) && std::ranges::count(confirmed_, joins_[rank].head.topic) > 0;
+  });
 }
 
 void Membership::throw_excluded(int by) const {
@@ -245,6 +254,7 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
         {rank_});
   }
   merge_exclusions();
+  if (join_was_consumed()) send_join();
   RankSet missing = missing_joins();
   joined_ |= members() & ~missing;
   if (missing.none()) {
@@ -254,6 +264,7 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
       id = hash_of({static_cast<int64_t>(id), static_cast<int64_t>(joins_[rank].head.serial)});
     }
     if (std::exchange(id_, id) != id) {
+      confirmed_.push_back(id);
       round_ = ~uint64_t{0};
       contribute("");
     }

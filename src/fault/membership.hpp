@@ -100,6 +100,7 @@ class Membership {
   ControlMessage join_message() const;
   void send_join();
   void merge_exclusions();
+  bool join_was_consumed() const;
   void consider_yielding(int sender, const ControlMessage& join, const RankSet& blamed);
   [[noreturn]] void throw_excluded(int by) const;
   RankSet masked_by_all() const;
@@ -151,6 +152,7 @@ class Membership {
   Clock::time_point deadline_;
   Clock::time_point next_ping_;
   uint64_t id_ = 0;
+  std::vector<uint64_t> confirmed_;  ///< The ids that this rank has confirmed since its last join message.
   uint64_t round_ = 0;
 };
 
