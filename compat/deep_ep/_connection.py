@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 
 from ferry_ep import Error, Exchange, window_bytes_for
-from ferry_ep.backend import Backend, adapt_group, default_timeout, message_bytes_for
+from ferry_ep.backend import Backend, adapt_group, default_timeout, message_bytes_for, watch
 
 from . import _captures, _first_window, _sizes
 
@@ -90,6 +90,7 @@ def connect(
     )
     if not options.get("auto_exclude"):  # With `enable_shrink`, the caller asks for the masks instead.
         _captures.check_before_replays(exchange, exchange.backend)
+        watch(exchange)
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
     if gpu is None or gpus.count(gpus[peers.rank]) > 1:
         return exchange, exchange.backend.info.max_default_sms

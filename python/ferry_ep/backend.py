@@ -13,6 +13,7 @@ from ._replicas import add_from_slots, copy_to_slots
 from ._requests import CombineCall, Combined, DispatchCall
 from ._results import RouteShape, memory_of, new_route, sources_of, was_flagged
 from ._route_copies import copy_route, restore_route
+from ._watched import watch
 
 __all__ = [
     "Backend",
@@ -39,4 +40,5 @@ __all__ = [
     "restore_route",
     "sources_of",
     "was_flagged",
+    "watch",
 ]

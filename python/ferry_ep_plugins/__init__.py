@@ -17,7 +17,7 @@ def _is_on(name: str) -> bool:
 
 def vllm() -> None:
     if _is_on("FERRY_VLLM"):
-        from ferry_ep.vllm import install
+        from ferry_ep.vllm._engine import install
 
         install()
 
@@ -30,3 +30,20 @@ def sglang() -> None:
             install()
     except Exception as error:  # SGLang would log it, and serve without Ferry.
         raise SystemExit(f"Ferry cannot start in SGLang: {error}") from error
+
+
+# These two are entry points of the drop-in's distribution, so they run only where that is installed.
+
+
+def vllm_on_drop_in() -> None:
+    if not _is_on("FERRY_VLLM"):
+        from ferry_ep.vllm._drop_in import install
+
+        install()
+
+
+def sglang_on_drop_in() -> None:
+    if not _is_on("FERRY_SGLANG"):
+        from ferry_ep.sglang import install_for_drop_in
+
+        install_for_drop_in()

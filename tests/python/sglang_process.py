@@ -80,7 +80,7 @@ def plugins_loaded(**environment):
 
     try:
         with (
-            mock.patch.dict(os.environ, environment, SGLANG_PLUGINS="ferry"),
+            mock.patch.dict(os.environ, environment, SGLANG_PLUGINS="ferry,ferry_deep_ep"),
             mock.patch.object(registry, "_apply_target", note_and_apply),
             mock.patch.object(plugins, "_plugins_loaded", False),
         ):

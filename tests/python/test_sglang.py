@@ -17,6 +17,7 @@ import ferry_ep
 import formats
 from conftest import Pools
 from dropin import Work, assert_ints, on_drop_in, replayable
+from ferry_ep import _watched
 from reference import assert_bits
 
 pytestmark = pytest.mark.skipif(
@@ -360,31 +361,68 @@ def test_a_silent_rank_becomes_inactive(rank):
             manager._instance = None
 
 
+def pass_on(rank, kind):
+    """Sends a message of a pipeline's stage to this same process. Returns a function that receives it."""
+    from sglang.srt.managers.scheduler_pp_mixin import SchedulerPPMixin
+
+    stage, sent = SchedulerPPMixin(), []
+    stage.pp_group = SimpleNamespace(
+        send_tensor_dict=lambda tensor_dict, **_: sent.append(tensor_dict) or [],
+        recv_tensor_dict=lambda **_: sent.pop(),
+    )
+    stage.pp_comm_stream, stage.pp_comm_stream_ctx = None, contextlib.nullcontext()
+    stage.attn_tp_group, stage._pp_tensor_dict_inbox = SimpleNamespace(world_size=2), {}
+    stage._pp_send_dict_to_next_stage({"rows": torch.ones(2, device=rank.device)}, msg_type=kind)
+
+    def receive():
+        assert stage._pp_recv_typed_dict(kind)[0].keys() == {"rows", "__msg_type__"}
+        rank.wait_for_device()
+
+    return receive
+
+
+@BOTH
 @on_drop_in(2, across=False)
-def test_nothing_uses_the_results_of_a_failed_step(rank):
+def test_nothing_uses_the_results_of_a_failed_step(rank, back_end):
     with (
         mock.patch.dict(os.environ, FERRY_TIMEOUT="1.5"),
-        serving(rank, "native", deepep_mode="low_latency") as (layer, begin_step),
+        mock.patch.object(_watched, "_WATCHED", set()) as exchanges,
+        serving(rank, back_end, deepep_mode="low_latency") as (layer, begin_step),
     ):
         from sglang.srt.disaggregation.prefill import SchedulerDisaggregationPrefillMixin
         from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+        from sglang.srt.runtime_context import get_buffer
 
-        layer.dispatcher.prebuild()
-        begin_step([6, 3])
-        streamer = mock.Mock(defer_outputs=False)
-        SchedulerOutputStreamer.stream_output(streamer, [], False)
-        streamer._stream_output_generation.assert_called_once()
-        if rank.index == 0:
-            with contextlib.suppress(ferry_ep.PeerError):  # On a GPU, it only queues the calls.
-                layer.block(layer.batch([6, 3]))
-            rank.wait_for_device()
+        def check_refusal(message):
             for use in (
                 lambda: torch.cuda.CUDAGraph.replay(None),
                 lambda: SchedulerOutputStreamer.stream_output(streamer, [], False),
                 lambda: SchedulerDisaggregationPrefillMixin._send_kv(None, None, 0),
             ):
-                with pytest.raises(ferry_ep.PeerError, match=r"rank 1 did not answer.* slow\. Look .* restart the"):
+                with pytest.raises(ferry_ep.Error, match=message):
                     use()
+
+        begin_step([6, 3])
+        batch = layer.batch([6, 3])
+        dist.barrier()
+        layer.block(batch)
+        pass_on(rank, "proxy")()
+        streamer = mock.Mock(defer_outputs=False)
+        SchedulerOutputStreamer.stream_output(streamer, [], False)
+        streamer._stream_output_generation.assert_called_once()
+        if rank.index == 0:
+            with contextlib.suppress(ferry_ep.PeerError):  # On a GPU, it only queues the calls.
+                layer.block(batch)
+            receive = pass_on(rank, "proxy")
+            rank.wait_for_device()
+            check_refusal(r"rank 1 did not answer.* is only slow\. (?!.*exclude).*restart the")
+            exchanges.clear()  # From here on, this is the next stage.
+            receive()
+            receive = pass_on(rank, "output")
+            get_buffer("ferry_other_stages", dict).clear()  # And now the first one.
+            SchedulerOutputStreamer.stream_output(streamer, [], False)
+            receive()
+            check_refusal("another pipeline stage has failed")
         dist.barrier()
 
 

@@ -1,5 +1,5 @@
-"""Ferry as SGLang's all-to-all back end. `ferry_ep_plugins` calls `install` in each of SGLang's processes."""
+"""Ferry's part in SGLang. `ferry_ep_plugins` calls `install` or `install_for_drop_in` in each process."""
 
-from ._engine import install
+from ._engine import install, install_for_drop_in
 
-__all__ = ["install"]
+__all__ = ["install", "install_for_drop_in"]

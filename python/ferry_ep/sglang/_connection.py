@@ -12,10 +12,11 @@ from sglang.srt.runtime_context import get_buffer, get_exec, get_parallel
 import ferry_ep
 
 from .._engines import PREFILL_TOKENS, default_timeout
+from .._watched import watch
 
 _REMEDY: Final = (
-    "Look for the first error in the ranks' logs, and restart the server. FERRY_TIMEOUT sets the timeout, and "
-    "with --elastic-ep-backend a server carries on without a dead rank"
+    "Look for the first error in the ranks' logs, and restart the server. FERRY_TIMEOUT sets the timeout, "
+    "and with --elastic-ep-backend a server carries on without a dead rank"
 )
 
 
@@ -77,6 +78,8 @@ def _open(shape: Shape, device: torch.device, round_once: bool) -> None:
         round_once=round_once or is_elastic(),
     )
     exchange.backend.set_remedy(_REMEDY)
+    if not is_elastic():
+        watch(exchange)
     connections()[shape] = Connection(exchange, ferry_ep.Recovery(exchange) if is_elastic() else None)
 
 
@@ -85,13 +88,6 @@ def connect(shape: Shape, device: torch.device, round_once: bool = False) -> Con
     if shape not in (known := connections()):
         _open(shape, device, round_once)
     return known[shape]
-
-
-def raise_failures(*args: object, **kwargs: object) -> None:
-    """On a GPU a failed call only gives NaN, from which SGLang would sample. This waits only after one."""
-    for exchange, recovery in connections().values():
-        if recovery is None:
-            exchange.check()
 
 
 def report_faults() -> None:

@@ -2,29 +2,23 @@
 
 import logging
 import pkgutil
-from typing import Any, Final
+from typing import Any
 
 from . import _seams
 from ._seams import DEEPEP
 
 logger = logging.getLogger(__name__)
 
-# The results of a failed step must reach no later step, no client and no server that decodes.
-_USES_OF_RESULTS: Final = (
-    "torch.cuda.CUDAGraph.replay",
-    "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer.stream_output",
-    "sglang.srt.disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv",
-)
-
 
 def install() -> None:
     """Registers the hooks, which SGLang applies once all its plugins have run."""
     _seams.SGLANG.warn_if_untested(logger)
     with _seams.SGLANG.checked():
-        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+        from sglang.srt.plugins.hook_registry import HookType
 
+        from . import _results
         from ._capacity import keep_batch_sizes
-        from ._connection import raise_failures, report_faults
+        from ._connection import report_faults
         from ._dispatcher import FerryDispatcher
         from ._prefill import PrefillConfig
 
@@ -49,13 +43,28 @@ def install() -> None:
                 _warn_if_unused,
                 HookType.BEFORE,
             ),
-            *((target, raise_failures, HookType.BEFORE) for target in _USES_OF_RESULTS),
         ]
-        # SGLang would only log a target that is missing, and apply the other hooks.
-        for target, _, _ in hooks:
-            pkgutil.resolve_name(target)
-        for hook in hooks:
-            HookRegistry.register(*hook)
+        _seams.check_pipeline()
+        _register([*hooks, *_results.hooks()])
+
+
+def install_for_drop_in() -> None:
+    """SGLang's own dispatchers count on a failure to end the process."""
+    with _seams.SGLANG.tolerated(logger):
+        from . import _results
+
+        _seams.check_pipeline()
+        _register(_results.hooks())
+
+
+def _register(hooks: list[Any]) -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    # SGLang would only log a target that is missing, and apply the other hooks.
+    for target, _, _ in hooks:
+        pkgutil.resolve_name(target)
+    for hook in hooks:
+        HookRegistry.register(*hook)
 
 
 def _warn_if_unused(*args: Any, **kwargs: Any) -> None:

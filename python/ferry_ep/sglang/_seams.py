@@ -9,6 +9,7 @@ from .._engines import Engine
 
 SGLANG: Final = Engine("SGLang", "1.0.1")
 DEEPEP: Final = "sglang.srt.layers.moe.token_dispatcher.deepep"
+PIPELINE: Final = "sglang.srt.managers.scheduler_pp_mixin.SchedulerPPMixin"
 _OVERLAP: Final = "sglang.srt.batch_overlap"
 _RECORDER: Final = "sglang.srt.eplb.expert_distribution.ExpertDistributionRecorder"
 
@@ -27,6 +28,11 @@ _PARAMETERS: Final = {
     f"{_RECORDER}.on_deepep_dispatch_normal": "self local_physical_count_of_layer num_tokens_per_rank "
     "num_tokens_per_rdma_rank num_tokens_per_expert",
 }
+_PIPELINE_PARAMETERS: Final = {
+    f"{PIPELINE}._pp_send_dict_to_next_stage": "self tensor_dict async_send msg_type ready_event",
+    f"{PIPELINE}._pp_recv_typed_dict": "self expected_kind all_gather_group",
+    f"{PIPELINE}._pp_record_comm_event": "self",
+}
 # Functions that must still use a name that the back end replaces, or SGLang would run DeepEP after all.
 _USES: Final = {
     "sglang.srt.layers.moe.fused_moe_triton.layer.create_moe_dispatcher": "MaybeTboDeepEPDispatcher",
@@ -43,11 +49,19 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if inspect.iscode(each)))
 
 
-def check(dispatcher: type) -> None:
-    """`dispatcher` must be able to take the place of SGLang's `DeepEPDispatcher`."""
-    for path, expected in _PARAMETERS.items():
+def _check_parameters(parameters: dict[str, str]) -> None:
+    for path, expected in parameters.items():
         if (found := _parameters(pkgutil.resolve_name(path))) != expected.split():
             raise SGLANG.moved(f"{path} takes {', '.join(found)}")
+
+
+def check_pipeline() -> None:
+    _check_parameters(_PIPELINE_PARAMETERS)
+
+
+def check(dispatcher: type) -> None:
+    """`dispatcher` must be able to take the place of SGLang's `DeepEPDispatcher`."""
+    _check_parameters(_PARAMETERS)
     for path, name in _USES.items():
         if name not in _names_in(inspect.unwrap(pkgutil.resolve_name(path)).__code__):
             raise SGLANG.moved(f"{path} does not use {name}")

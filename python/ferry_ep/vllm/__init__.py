@@ -1,5 +1,1 @@
-"""Ferry as vLLM's all-to-all back end. `ferry_ep_plugins` calls `install` in each of vLLM's processes."""
-
-from ._engine import install
-
-__all__ = ["install"]
+"""Ferry's part in vLLM. `ferry_ep_plugins` calls `install` of `_engine` or `_drop_in` in each process."""

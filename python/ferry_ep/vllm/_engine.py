@@ -36,6 +36,8 @@ def _choose_ferry(create: Callable[..., Any], arguments: Any, *args: Any, **kwar
         if arguments.all2all_backend not in ("auto", ENGINE_NAME):
             logger.warning("FERRY_VLLM is on, so Ferry takes the place of %s.", arguments.all2all_backend)
         arguments.all2all_backend = ENGINE_NAME
+        if arguments.enable_elastic_ep:
+            _capture_again_after_scaling()
     config = _explaining_names(create, arguments, *args, **kwargs)
     if not (arguments.enable_expert_parallel and config.parallel_config.use_all2all):
         logger.warning(
@@ -43,6 +45,17 @@ def _choose_ferry(create: Callable[..., Any], arguments: Any, *args: Any, **kwar
             "--enable-expert-parallel and a --data-parallel-size above 1."
         )
     return config
+
+
+def _capture_again_after_scaling() -> None:
+    """The layers take a new exchange on vLLM's new group, which the borrowed name would not need.
+
+    The API server must know too. It then lets running requests end first, as the warm-up needs their room.
+    """
+    with _seams.VLLM.checked():
+        from vllm.distributed.elastic_ep import elastic_execute
+
+        _seams.replace(elastic_execute, "can_reuse_fused_moe_kernel", lambda config: False)
 
 
 def _explaining_names(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +85,6 @@ def _start_worker(init_device: Callable[..., None], wrapper: Any) -> None:
 
 @functools.cache
 def _install_in_worker() -> None:
-    from vllm.distributed.elastic_ep import elastic_execute
     from vllm.model_executor.layers.fused_moe import all2all_utils, modular_kernel
     from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
     from vllm.platforms import current_platform
@@ -115,8 +127,7 @@ def _install_in_worker() -> None:
     _seams.wrap(modular_kernel.FusedMoEExperts, "is_supported_config", allow_unpadded_experts)
     _seams.wrap(WorkerSentinel, "retry", regroup_after)
     _steps.install()
-    # After a change of size, the layers take a new exchange on vLLM's new group.
-    _seams.replace(elastic_execute, "can_reuse_fused_moe_kernel", lambda config: False)
+    _capture_again_after_scaling()
     # vLLM defines this name only if DeepEP is installed, so see instead that it still reads it.
     if "DeepEPV2PrepareAndFinalize" not in all2all_utils.maybe_make_prepare_finalize.__code__.co_names:
         raise _seams.VLLM.moved("maybe_make_prepare_finalize does not make a DeepEPV2PrepareAndFinalize")

@@ -136,8 +136,7 @@ class FerryAll2AllManager(All2AllManagerBase):
             calls.noting_failure(calls.exchange.check)
             if calls.failure is not None:
                 raise ferry_ep.Error(f"the all-to-all has failed: {calls.failure}")
-        if self.earlier_stages.failed:
-            raise ferry_ep.Error("the all-to-all of an earlier pipeline stage has failed")
+        self.earlier_stages.raise_failure()
 
     def query_fault(self) -> torch.Tensor:
         """vLLM asks in every step, so this only queues work."""

@@ -10,6 +10,10 @@ from typing import Final
 import torch
 from torch import Tensor
 
+import ferry_ep
+
+from .._engines import OtherStages
+
 _INTEGERS: Final = {2: torch.int16, 4: torch.int32}
 _ALL_BITS: Final = -1
 
@@ -23,26 +27,16 @@ def _can_carry_the_mark(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize in _INTEGERS
 
 
-class EarlierStages:
-    def __init__(self, device: torch.device) -> None:
-        self._failed = torch.zeros((), dtype=torch.bool, device=device)
-        self._on_host = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=self._failed.is_cuda)
-
-    @property
-    def failed(self) -> bool:
-        """As of the last step that has ended. It does not wait."""
-        return bool(self._on_host)
-
+class EarlierStages(OtherStages):
     def mark(self, outputs: dict[str, Tensor], this_stage_failed: Tensor) -> None:
-        _first_value(outputs).masked_fill_(self._failed | this_stage_failed, _ALL_BITS)
+        _first_value(outputs).masked_fill_(self.flag | this_stage_failed, _ALL_BITS)
 
     def take_mark(self, inputs: dict[str, Tensor]) -> None:
         first = _first_value(inputs)
-        self._failed |= (first == _ALL_BITS).any()
+        self.note((first == _ALL_BITS).any())
         # An engine that is to recover must not get NaN into its KV cache.
-        first.masked_fill_(self._failed, 0)
-        self._on_host.copy_(self._failed, non_blocking=True)
+        first.masked_fill_(self.flag, 0)
 
-    def clear(self) -> None:
-        self._failed.zero_()
-        self._on_host.copy_(self._failed)
+    def raise_failure(self) -> None:
+        if self.failed:
+            raise ferry_ep.Error("the all-to-all of an earlier pipeline stage has failed; see its log")

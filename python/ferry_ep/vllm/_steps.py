@@ -1,16 +1,13 @@
-"""Hooks around a worker's steps, which keep the results of a failed one from reaching a client.
-
-vLLM itself asks for faults only on the last stage of a data-parallel pipeline, and only when it samples.
-"""
+"""Hooks around a worker's steps and its warm-up."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from vllm.distributed import parallel_state, pp_transport
-from vllm.v1.worker.gpu import async_utils
+from vllm.distributed import parallel_state
+from vllm.distributed.elastic_ep.elastic_execute import ElasticEPScalingExecutor
 
-from . import _seams
+from . import _results, _seams
 from ._manager import FerryAll2AllManager
 
 
@@ -22,9 +19,9 @@ def current_manager() -> FerryAll2AllManager | None:
 
 
 def install() -> None:
-    for output in (async_utils.AsyncOutput, async_utils.AsyncPoolingOutput):
-        _seams.wrap(output, "get_output", _checked_output)
-    _seams.wrap(pp_transport, "create_pp_transport", _marking_transport)
+    _results.install(current_manager)
+    # After a change of size it compiles the model again, before the worker's own warm-up.
+    _seams.wrap(ElasticEPScalingExecutor, "warm_and_capture", _warm_up)
 
 
 def install_in(worker: Any) -> None:
@@ -36,32 +33,3 @@ def _warm_up(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     manager = current_manager()
     with contextlib.nullcontext() if manager is None else manager.warming_up():
         return run(*args, **kwargs)
-
-
-def _checked_output(get_output: Callable[[Any], Any], output: Any) -> Any:
-    result = get_output(output)  # It has waited for the step.
-    if manager := current_manager():
-        manager.raise_failure()
-    return result
-
-
-def _marking_transport(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    transport = create(*args, **kwargs)
-    if transport is not None:
-        with _seams.VLLM.checked():
-            _seams.wrap(transport, "send", _mark_and_send)
-            _seams.wrap(transport, "recv", _receive_and_take_mark)
-    return transport
-
-
-def _mark_and_send(send: Callable[..., None], tensors: Any, group: Any) -> None:
-    if manager := current_manager():
-        manager.earlier_stages.mark(tensors, manager.query_fault())
-    send(tensors, group)
-
-
-def _receive_and_take_mark(receive: Callable[..., Any], group: Any) -> Any:
-    received = receive(group)
-    if manager := current_manager():
-        manager.earlier_stages.take_mark(received.tensors)
-    return received
