@@ -7,6 +7,10 @@ import signal
 import socket
 import time
 import traceback
+import types
+
+import pytest
+import torch
 
 PATIENCE = 240
 ENGINE = {
@@ -109,3 +113,28 @@ def manager():
     from vllm.model_executor.layers.fused_moe.all2all_utils import get_ep_all2all_manager
 
     return get_ep_all2all_manager()
+
+
+def pooled():
+    """The end of a pooling model's step, in which vLLM itself asks for no fault."""
+    from vllm.v1.worker.gpu.async_utils import AsyncPoolingOutput
+
+    stream = torch.cuda.current_stream()
+    return AsyncPoolingOutput(types.SimpleNamespace(), [], [], stream, stream).get_output()
+
+
+def pass_on(hidden_states):
+    """This worker stands for two stages of a pipeline."""
+    from vllm.distributed import pp_transport
+
+    sent = {}
+    link = types.SimpleNamespace(
+        send=lambda tensors, _: sent.update(tensors), recv=lambda _: types.SimpleNamespace(tensors=sent)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_PP_TRANSPORT", "nccl")
+        patch.setattr("vllm.distributed.parallel_state._PP", types.SimpleNamespace(world_size=2))
+        patch.setattr(pp_transport, "NcclTransport", lambda *_: link)
+        transport = pp_transport.create_pp_transport(None, None)
+    transport.send({"hidden_states": hidden_states, "counts": torch.ones(1, dtype=torch.int32)}, None)
+    return transport.recv(None).tensors["hidden_states"]

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from engines import REQUESTS, answer, manager, on_engines
+import ferry_ep
+from engines import REQUESTS, answer, manager, on_engines, pass_on, pooled
 
 NATIVE = {"FERRY_VLLM": "1"}
 TWO_NODES = {"FERRY_RANKS_PER_NODE": "1", "FERRY_TRANSPORT": "libfabric:tcp"}
@@ -88,6 +89,19 @@ def test_native_with_sequence_parallelism(model, control):
     assert_equal_to(control, on_engines(model, body, 2, NATIVE, tensor_parallel_size=2)[::2])
 
 
+def check_that_a_failure_stops_the_results(backend):
+    assert pooled().pooler_output == []
+    assert pass_on(torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(ferry_ep.Error):  # On a GPU it would only be queued, as in a graph.
+        backend.all_to_all(torch.ones(2, 4 + 4 * backend.rank))
+    with pytest.raises(ferry_ep.Error, match=r"made a different call.*restart the job"):
+        pooled()
+    assert pass_on(torch.ones(2)).tolist() == [0, 1]
+    backend.close()  # The later stage's own exchange has not failed.
+    with pytest.raises(ferry_ep.Error, match="an earlier pipeline stage has failed"):
+        pooled()
+
+
 @pytest.mark.parametrize(
     ("backend", "options"),
     [("deepep_high_throughput", MICRO_BATCHES), ("deepep_low_latency", MICRO_BATCHES), ("deepep_v2", {})],
@@ -97,6 +111,7 @@ def test_drop_in(model, control, backend, options):
         got = answer(llm, BATCHES[rank])
         (buffer,) = manager().handle_cache._cache.values()
         assert buffer.runtime.stats()["dispatches"] > 0
+        check_that_a_failure_stops_the_results(buffer.runtime.backend)
         return got
 
     assert_equal_to(control, on_engines(model, body, 2, {}, all2all_backend=backend, **options))

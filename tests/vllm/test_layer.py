@@ -20,7 +20,7 @@ from vllm.model_executor.layers.quantization.utils import mxfp8_utils
 from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as nvfp4
 
 import ferry_ep
-from engines import forked, free_port, manager, on_engines
+from engines import forked, free_port, manager, on_engines, pass_on, pooled
 
 NATIVE = {"FERRY_VLLM": "1"}
 FP8 = torch.float8_e4m3fn
@@ -185,31 +185,6 @@ def warm_up(llm, forward):
     llm.collective_rpc(lambda wrapper: run(wrapper.worker))
 
 
-def pooled():
-    """The end of a pooling model's step, in which vLLM itself asks for no fault."""
-    from vllm.v1.worker.gpu.async_utils import AsyncPoolingOutput
-
-    stream = torch.cuda.current_stream()
-    return AsyncPoolingOutput(types.SimpleNamespace(), [], [], stream, stream).get_output()
-
-
-def pass_on(hidden_states):
-    """This worker stands for two stages of a pipeline."""
-    from vllm.distributed import pp_transport
-
-    sent = {}
-    link = types.SimpleNamespace(
-        send=lambda tensors, _: sent.update(tensors), recv=lambda _: types.SimpleNamespace(tensors=sent)
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_PP_TRANSPORT", "nccl")
-        patch.setattr("vllm.distributed.parallel_state._PP", types.SimpleNamespace(world_size=2))
-        patch.setattr(pp_transport, "NcclTransport", lambda *_: link)
-        transport = pp_transport.create_pp_transport(None, None)
-    transport.send({"hidden_states": hidden_states, "counts": torch.ones(1, dtype=torch.int32)}, None)
-    return transport.recv(None).tensors["hidden_states"]
-
-
 def check_that_later_stages_hear_of_it():
     assert pass_on(torch.ones(2, 2, dtype=torch.bfloat16)).tolist() == [[0, 1], [1, 1]]
     with pytest.MonkeyPatch.context() as patch:
@@ -246,7 +221,9 @@ def test_direct_combine_and_a_late_rank(model):
         assert manager().query_fault()
         assert manager().query_active_mask().tolist() == [0, 1]
         for end_of_a_step in (pooled, lambda: warm_up(llm, lambda: round_trip(layer))):
-            with pytest.raises(ferry_ep.Error, match=r"the all-to-all has failed: .*of 5 s.* slow\. Look .* restart"):
+            with pytest.raises(
+                ferry_ep.Error, match=r"the all-to-all has failed: .*of 5 s.* slow\. Look .* restart"
+            ):
                 end_of_a_step()
         check_that_later_stages_hear_of_it()
 

@@ -3,52 +3,17 @@
 import concurrent.futures
 import os
 import signal
-import sys
-import time
 
-import httpx
 import pytest
 
 import vllm_on_cpu
-from engines import ENGINE, PATIENCE, REQUESTS, forked, free_port, prompt
+from engines import REQUESTS, forked, free_port
+from servers import Server, until
 
 RANKS = 3
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    return result
-
-
-class Server:
-    def __init__(self):
-        self.port = free_port()
-        self.client = httpx.Client(
-            base_url=f"http://127.0.0.1:{self.port}", timeout=PATIENCE, trust_env=False
-        )
-
-    def is_up(self):
-        try:
-            return self.client.get("/health").is_success
-        except httpx.ConnectError:
-            return False
-
-    def status(self):
-        return self.client.get("/v1/fault_tolerance/status").json()["engines"][0]
-
-    def answer(self, request):
-        length, tokens = request
-        body = {"token_ids": prompt(length)}
-        body["sampling_params"] = {
-            "max_tokens": tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "detokenize": False,
-        }
-        return self.client.post("/inference/v1/generate", json=body).json()["choices"][0]["token_ids"]
+FLAGS = """--all2all-timeout-seconds 15 --eplb-config.num_redundant_experts 4
+    --eplb-config.communicator torch_gloo
+    --enable-fault-tolerance --fault-tolerance-config {"request_failure_policy":"recompute"}"""
 
 
 @pytest.fixture
@@ -61,20 +26,9 @@ def servers(model, tmp_path):
         return expert(*arguments)
 
     def serve(rank):
-        from vllm.entrypoints.cli.main import main
-
         if rank == RANKS - 1:
             vllm_on_cpu.expert = expert_or_death
-        sys.argv = f"""vllm serve {model} --host 127.0.0.1 --port {servers[rank].port} --tokens-only
-            --disable-uvicorn-access-log
-            --data-parallel-size {RANKS} --data-parallel-rank {rank} --data-parallel-rpc-port {rpc_port}
-            --enable-expert-parallel --all2all-timeout-seconds 15 --enforce-eager --no-enable-prefix-caching
-            --enable-eplb --eplb-config.num_redundant_experts 4 --eplb-config.use_async false
-            --eplb-config.communicator torch_gloo
-            --enable-fault-tolerance --fault-tolerance-config {{"request_failure_policy":"recompute"}}
-            --kernel-config.enable_jit_warmup false --compilation-config {{"custom_ops":["none"]}}""".split()
-        sys.argv += [f"--{name}={value}" for name, value in ENGINE.items() if type(value) is int]
-        main()
+        servers[rank].run(model, rank, RANKS, rpc_port, FLAGS)
 
     with forked(RANKS, serve, {"FERRY_VLLM": "1"}) as results:
         until(lambda: results(0.1) or all(server.is_up() for server in servers))

@@ -1,8 +1,8 @@
 """A vLLM plugin that lets its CUDA wheel serve on CPU ranks.
 
 The model runner is vLLM's own for GPUs, whose Triton kernels run in Triton's interpreter. Torch takes the
-place of the compiled kernels: attention, matrix products, the experts and greedy sampling. The scheduler, the
-model, EPLB, micro-batches, fault handling and the DeepEP classes are unchanged.
+place of the compiled kernels: attention, matrix products, the choice of replicas, the experts and greedy
+sampling. The scheduler, the model, EPLB, micro-batches, fault handling and the DeepEP classes are unchanged.
 
 The arithmetic is made independent of the batch and of the order of sums, so that any back end must give the
 same bits as one engine without expert parallelism.
@@ -43,15 +43,29 @@ def expert(x, w1, w2):
     return (functional.linear(functional.silu(gate) * up, w2.double()) * 8).round().clamp(-16, 16) / 8
 
 
+def to_replicas(
+    topk_ids, expert_load_view, logical_to_physical_map, logical_replica_count, record_enabled, **_
+):
+    """On CPU vLLM would leave the ids as they are, wherever EPLB has moved the experts."""
+    logical = topk_ids.long().clamp(min=0)
+    replica = torch.arange(len(logical))[:, None] % logical_replica_count[logical].clamp(min=1)
+    physical = logical_to_physical_map[logical, replica].where(topk_ids >= 0, -1)
+    if record_enabled:
+        expert_load_view += physical[physical >= 0].bincount(minlength=len(expert_load_view))
+    return physical.to(topk_ids.dtype)
+
+
 def _replace_kernels():
     from vllm import _cpu_ops
     from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.fused_moe.router import base_router
     from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
     from vllm.v1.worker.gpu.sample import logprob, sampler
 
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = store_keys, attend
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", linear)
+    base_router.eplb_map_to_physical_and_record = to_replicas
     # These two are slow in the interpreter.
     sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
     logprob.compute_token_logprobs = lambda logits, ids: logits.float().log_softmax(-1).gather(1, ids.long())
