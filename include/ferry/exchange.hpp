@@ -415,7 +415,8 @@ class FERRY_API Exchange {
 
   /// Window memory for the experts' output, which combine then reads in place. Once freed it can be
   /// handed out again at once, so use it on one stream. If a receive half on another stream reads it,
-  /// `stream` waits for that.
+  /// `stream` waits for that. What was allocated in a graph capture goes only to later captures, and if that
+  /// leaves no room, the result is ordinary memory.
   Buffer allocate(std::int64_t bytes, Stream stream = nullptr);
   /// Ask again after a regrouping, which may move the pool.
   DirectMemory direct_memory();

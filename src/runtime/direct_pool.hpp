@@ -21,22 +21,22 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   DirectPool(Mapping window, std::int64_t offset, std::int64_t bytes)
       : window_(std::move(window)), begin_(window_.get() + offset), bytes_(bytes) {}
 
-  Buffer allocate(std::int64_t bytes) {
+  /// A graph writes its buffers in every replay, also after they were freed. So other buffers lie behind all
+  /// that graphs have had. The result is null if only that leaves no room.
+  Buffer allocate(std::int64_t bytes, bool for_graph) {
     if (bytes < 0) reject("bytes is ", bytes, "; use 0 or more");
     if (bytes == 0) return {window_, begin_};
     const std::scoped_lock lock(mutex_);
-    int64_t offset = 0;
-    int64_t in_use = 0;
-    for (const auto& [begin, use] : used_) {
-      if (begin - offset >= bytes) break;
-      offset = round_up(use.end, kAlignment);
-      in_use += use.end - begin;
-    }
-    if (bytes > bytes_ - offset) {
+    if (bytes > bytes_ - first_gap(0, bytes)) {
+      int64_t in_use = 0;
+      for (const auto& [begin, use] : used_) in_use += use.end - begin;
       reject("the direct pool has no room for ", bytes, " bytes: direct_bytes is ", bytes_, " and ", in_use,
              " are in use; raise direct_bytes, or free earlier buffers");
     }
+    const int64_t offset = first_gap(for_graph ? 0 : round_up(graphs_end_, kAlignment), bytes);
+    if (bytes > bytes_ - offset) return nullptr;
     buffers_end_ = max(buffers_end_, offset + bytes);
+    if (for_graph) graphs_end_ = max(graphs_end_, offset + bytes);
     return take(offset, bytes);
   }
 
@@ -90,6 +90,15 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
     std::weak_ptr<void> buffer;
   };
 
+  /// Where `bytes` would first fit, from `offset` on, if the pool had no end.
+  std::int64_t first_gap(std::int64_t offset, std::int64_t bytes) const {
+    for (const auto& [begin, use] : used_) {
+      if (begin - offset >= bytes) break;
+      offset = max(offset, round_up(use.end, kAlignment));
+    }
+    return offset;
+  }
+
   Buffer take(std::int64_t offset, std::int64_t bytes) {
     Buffer buffer(begin_ + offset, [pool = shared_from_this(), offset](void*) {
       const std::scoped_lock held(pool->mutex_);
@@ -109,6 +118,7 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   std::mutex mutex_;
   std::map<std::int64_t, Use> used_;  ///< By where a buffer begins.
   std::int64_t buffers_end_ = 0;      ///< The furthest that `allocate` has ever reached.
+  std::int64_t graphs_end_ = 0;       ///< The same, for graphs.
   Range being_read_;  ///< It covers all that may be being read. The exchange's lock guards it.
 };
 

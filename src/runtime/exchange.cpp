@@ -134,12 +134,15 @@ Buffer Exchange::allocate(int64_t bytes, Stream stream) {
   const std::scoped_lock lock(context.lock);
   context.check_open();
   DirectPool& pool = context.windows.front().pool();
-  Buffer buffer = pool.allocate(bytes);
-  if (pool.may_have_readers(buffer.get(), bytes)) {
+  const bool for_graph = context.device->capture_of(stream) != 0;
+  Buffer buffer = pool.allocate(bytes, for_graph);
+  if (buffer == nullptr) {
+    context.device->call(stream, [&] { buffer = context.device->allocate(bytes, stream); });
+  } else if (pool.may_have_readers(buffer.get(), bytes)) {
     // An empty call makes the stream wait for those before it.
     context.device->call(stream, [] {});
     // A capture only records the wait.
-    if (context.device->capture_of(stream) == 0) pool.clear_readers();
+    if (!for_graph) pool.clear_readers();
   }
   return buffer;
 }

@@ -1,4 +1,5 @@
 // Bad arguments are named, and leave the exchange as it was.
+#include "runtime/direct_pool.hpp"
 #include "support/small_call.hpp"
 
 namespace ferry::test {
@@ -112,6 +113,21 @@ TEST_P(Arguments, DirectPoolIsReused) {
     EXPECT_THROW(exchange.allocate(1025), invalid_argument);
     EXPECT_EQ(exchange.allocate(1024).get(), address);
   });
+}
+
+TEST(DirectPool, KeepsTheMemoryOfGraphsFromOtherBuffers) {
+  const auto memory = std::make_shared<std::array<std::byte, 4096>>();
+  const auto pool = std::make_shared<DirectPool>(Mapping(memory, memory->data()), 0, 4096);
+  const auto offset = [&](const Buffer& part) {
+    return part ? static_cast<std::byte*>(part.get()) - pool->begin() : -1;
+  };
+  EXPECT_EQ(offset(pool->allocate(4096, false)), 0);
+  EXPECT_EQ(offset(pool->allocate(1000, true)), 0);
+  EXPECT_EQ(offset(pool->allocate(3073, false)), -1);
+  const Buffer eager = pool->allocate(3072, false);
+  EXPECT_EQ(offset(eager), 1024);
+  EXPECT_EQ(offset(pool->allocate(1024, true)), 0);
+  EXPECT_THAT([&] { pool->allocate(1025, false); }, throws<invalid_argument>("3072 are in use"));
 }
 
 TEST_P(Arguments, SegmentsComeFromTheEndOfTheDirectPool) {

@@ -106,6 +106,19 @@ def test_calls_with_local_passes_replay(rank):
 
 
 @ONLY_ON_GPU
+@pytest.mark.parametrize("direct_bytes", [4096, 8192])
+@on_ranks(1)
+def test_a_replay_leaves_later_window_tensors_alone(rank, direct_bytes):
+    with rank.exchange(direct_bytes=direct_bytes) as ex:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            ex.empty(1024, torch.float32).fill_(1)
+        later = ex.empty(1024, torch.float32).fill_(2)
+        graph.replay()
+        assert later.tolist() == [2] * 1024
+
+
+@ONLY_ON_GPU
 @on_ranks(2)
 def test_what_cannot_be_captured_fails_at_once(rank):
     job = Job([4, 4], capacity=16)
