@@ -6,24 +6,20 @@
 #include <array>
 #include <chrono>
 #include <cstring>
-#include <set>
 #include <thread>
 #include <tuple>
 #include <unordered_map>
 
-#include "backend/cuda/balance_kernel.hpp"
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/device_memory.hpp"
 #include "backend/cuda/geometry.hpp"
 #include "backend/cuda/jit/jit.hpp"
-#include "backend/cuda/kernels.hpp"
-#include "backend/cuda/link_probe_kernel.hpp"
+#include "backend/cuda/kernel_choice.hpp"
 #include "backend/cuda/nic_access.hpp"
 #include "backend/cuda/nvlink.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
-#include "kernels/paths.hpp"
 
 namespace ferry {
 namespace {
@@ -56,52 +52,6 @@ int nvlinks_between(int device, int generation, const std::vector<Uuid>& peers) 
     if (atomics == 0) return 0;
   }
   return usual;
-}
-
-/// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
-const void* row_kernel(Scope scope, Type type, FastPath path) {
-  if (scope == Scope::kQuantized) return combine_kernel<Scope::kQuantized>(type);
-  if (scope == Scope::kQuantizedAcross) return combine_kernel<Scope::kQuantizedAcross>(type);
-  const bool dispatches = type == Type::kByte;
-  if (scope == Scope::kLowLatency) {
-    return dispatches ? low_latency_dispatch_kernel(path) : low_latency_combine_kernel(path, type);
-  }
-  if (scope == Scope::kAcross) {
-    return dispatches ? dispatch_kernel<Scope::kAcross>() : combine_kernel<Scope::kAcross>(type);
-  }
-  if (scope == Scope::kBuffered) {
-    return dispatches ? dispatch_kernel<Scope::kBuffered>() : combine_kernel<Scope::kBuffered>(type);
-  }
-  if (dispatches) return dispatch_kernel<Scope::kHighThroughput>();
-  return scope == Scope::kPlain ? combine_kernel<Scope::kPlain>(type)
-                                : combine_kernel<Scope::kHighThroughput>(type);
-}
-
-std::set<const void*> kernels_for(bool across) {
-  std::set<const void*> kernels{dispatch_layout_kernel(), link_probe_kernel(), plan_kernel(across)};
-  using enum BalanceCall::Step;
-  for (const BalanceCall::Step step : {kCount, kAssign, kRoutePieces}) kernels.insert(balance_kernel(step));
-  for (const Scope scope :
-       {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross, Scope::kBuffered}) {
-    if ((scope == Scope::kAcross) != across) continue;
-    for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
-      for (FastPath path; path.bits <= FastPath::kAllBits; ++path.bits) {
-        kernels.insert(row_kernel(scope, type, path));
-      }
-    }
-  }
-  // One kernel serves all types.
-  kernels.insert(row_kernel(across ? Scope::kQuantizedAcross : Scope::kQuantized, Type::kBFloat16, {}));
-  return kernels;
-}
-
-/// The leanest kernel that can run a step.
-template <class Call>
-Scope scope_for(const Node& node, const Call& call, bool may_be_low_latency, Halves halves) {
-  if (node.across()) return Scope::kAcross;
-  if (may_be_low_latency || !halves.receives() || !serves<HighThroughputPath>(call))
-    return Scope::kLowLatency;
-  return call.buffer.used() ? Scope::kBuffered : Scope::kHighThroughput;
 }
 
 const char* name_of(Halves halves, const SendBuffer& buffer, const char* send, const char* receive,
@@ -327,30 +277,26 @@ class CudaDevice final : public Device {
 
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
-    const int sms =
-        widen_pass(call.buffer, geometry.tuning, sms_for(call.plan.sms, call.has_packet, call.plan.halves));
     const Halves halves = call.plan.halves;
+    const int sms = widen_pass(call.buffer, geometry.tuning, sms_for(call.plan.sms, call.has_packet, halves));
     const ProfilerRange range(
         name_of(halves, call.buffer, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
-    launch(Launch::Step::kDispatch, key_of(scope_for(node, call, call.has_packet, halves), call), sms,
-           geometry.warps, std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream,
-           node, call, geometry);
+    launch(Launch::Step::kDispatch, key_of(scope_for(node, call), call), sms, geometry.warps,
+           std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream, node, call,
+           geometry);
   }
 
   [[gnu::flatten]] void combine(const Node& node, const CombineCall& call, Stream stream) override {
     ReduceGeometry geometry = reduce_geometry(call, resources_for(call.sms, call.may_be_low_latency()));
     // The experts need SMs while their signals are awaited.
     const int asked = call.ready.signals != nullptr && call.sms == 0 ? resources_.sms : call.sms;
-    Scope scope = scope_for(node, call, call.may_be_low_latency(), call.halves);
-    if (scope == Scope::kHighThroughput && serves<PlainCombinePath>(call)) scope = Scope::kPlain;
-    if (call.quantized) scope = node.across() ? Scope::kQuantizedAcross : Scope::kQuantized;
     const bool copies = call.copy.rows != nullptr && call.halves.sends();
     const ProfilerRange range(
         name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));
     const int sms = widen_pass(call.buffer, geometry.tuning,
                                sms_for(asked, call.may_be_low_latency() || copies, call.halves));
-    launch(Launch::Step::kCombine, key_of(scope, call), sms, kRowWarps, geometry.shared_bytes(), stream, node,
-           call, geometry);
+    launch(Launch::Step::kCombine, key_of(scope_for(node, call), call), sms, kRowWarps,
+           geometry.shared_bytes(), stream, node, call, geometry);
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
