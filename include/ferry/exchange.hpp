@@ -322,6 +322,8 @@ struct Stats {
   /// By local expert: how often new dispatches chose it, dropped rows too. With balancing, those that were
   /// balanced, wherever the rows went.
   std::vector<std::int64_t> expert_rows{};
+  /// With FERRY_LOCAL_PASS: from when each local pass of this rank was due until all ranks had ended theirs.
+  std::int64_t local_pass_ns = 0;
 };
 
 /// What set-up found.

@@ -90,6 +90,7 @@ nb::dict stats(Exchange& self) {
   result["combines"] = totals.combines;
   result["host_waits"] = totals.host_waits;
   result["fallbacks"] = totals.fallbacks;
+  result["local_pass_ns"] = totals.local_pass_ns;
   result["link_bytes"] = totals.link_bytes;
   result["net_bytes_sent"] = totals.net_bytes_sent;
   result["net_writes"] = totals.net_writes;

@@ -32,6 +32,7 @@ struct Counters {
 
   uint64_t link_bytes[kLinkWords];  ///< The host sums them. Warps would contend for a single word.
   uint64_t fallbacks;
+  uint64_t local_pass_ns;
   uint64_t wait_ns[kMaxRanks];  ///< By rank in the group.
   uint64_t expert_rows[kMaxExperts];
 };
@@ -68,6 +69,7 @@ struct State {
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
   QueuedPackets queued[kSlots];
   BufferRound buffer_round;
+  int64_t pass_began_ns;
   uint64_t bad_calls;
   uint64_t global_scales[kSlots];  ///< How each changed its call's signature: see signature.hpp.
   // Each holds the epoch of the last call that it applied to, so none is cleared.

@@ -363,6 +363,7 @@ void WindowManager::add_totals(Stats& stats) const {
   device_.read(counters.get(), &control().state.counters, sizeof(Counters));
   stats.link_bytes += static_cast<int64_t>(std::reduce(counters->link_bytes, std::end(counters->link_bytes)));
   stats.fallbacks += static_cast<int64_t>(counters->fallbacks);
+  stats.local_pass_ns += static_cast<int64_t>(counters->local_pass_ns);
   stats.wait_ns.resize(node_.group_ranks);
   stats.expert_rows.resize(kMaxExperts);
   for (int rank = 0; rank < node_.group_ranks; ++rank) {

@@ -50,6 +50,24 @@ def test_bench_prints_one_verified_object(python, device):
     assert "[9/9]" in done.stderr
 
 
+def test_bench_times_local_passes_apart(python, device, monkeypatch):
+    monkeypatch.setenv("FERRY_LOCAL_PASS", "on")
+    shape = ["--tokens", "1100", "--hidden", "128", "--experts", "16", "--calls", "1", "--runs", "1"]
+    done = python(
+        "-m", "ferry_ep", "bench", "--device", device, "--ranks=2", "--no-baseline", "--json", *shape
+    )
+    result = json.loads(done.stdout)
+    assert result["verified"]
+    for each in result["operations"]:
+        if each["name"].startswith("direct"):
+            assert (each["pass_us"], each["own_gpu_us"]) == (0, each["us"])
+        elif each["name"] != "combine fp8 by rank":
+            assert min(each["pass_us"], each["pass_alone_us"]) > 0
+            own = each["us"] - each["pass_us"] + each["pass_alone_us"]
+            assert each["own_gpu_us"] == pytest.approx(own, abs=0.2)
+    assert "own GPU us" in report.table(result)
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_decode_bench(python, device, nodes):
     where = ["--device", device, "--ranks", str(2 * nodes), "--ranks-per-node=2", "--transport=libfabric:tcp"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import Dispatched, Exchange, _group
-from . import balance
+from . import balance, passes
 from .baseline import Baseline
 from .inputs import fp8_row_bytes
 from .session import Session, on_all_ranks, reduce
@@ -103,6 +103,14 @@ class Benchmark:
             lambda: exchange.dispatch(x, inputs.topk_idx, inputs.weights, layout=layout, quantize=quantize),
             lambda got: correct(got, row_format),
         )
+        own = slice(None if self._rank == 0 else 0)
+        rows = (x[0][own], x[1][own]) if isinstance(x, tuple) else x[own]
+        passes.add_time_alone(
+            self._session,
+            self._results[-1],
+            exchange,
+            lambda: exchange.dispatch(rows, inputs.topk_idx[own], layout=layout, quantize=quantize),
+        )
         if baseline:
             self._results[-1]["baseline_us"] = self._session.time_baseline(
                 lambda: baseline.dispatch(
@@ -129,6 +137,10 @@ class Benchmark:
             placed = direct.empty(y.shape, y.dtype).copy_(y)
             self._measure(
                 f"direct {name}", direct, lambda: direct.combine(placed, route, weights), correct, y
+            )
+            rows = y if self._rank == 0 else placed
+            passes.add_time_alone(
+                self._session, self._results[-2], direct, lambda: direct.combine(rows, route, weights)
             )
         self._results[-1]["baseline_us"] = self._results[-2]["baseline_us"]
         if not by_expert:
@@ -168,6 +180,7 @@ class Benchmark:
         result, moved = session.count(exchange, call)
         verified = correct(result)
         microseconds = session.time(call, options.calls, options.runs)
+        pass_us = passes.microseconds(session, exchange, call) if moved["local_pass_ns"] else 0
         # Verified again, now that the rings and flags have been reused.
         verified &= correct(call())
         exchange.synchronize()
@@ -180,6 +193,9 @@ class Benchmark:
             {
                 "name": name,
                 "us": round(microseconds, 1),
+                "pass_us": round(pass_us, 1),
+                "pass_alone_us": None,
+                "own_gpu_us": None if pass_us else round(microseconds, 1),
                 "gb_per_s": round(rate, 2),
                 "gb_per_s_per_sm": round(rate / exchange.num_sms, 3) if session.on_gpu else None,
                 "link_bytes": round(moved["link_bytes"]),

@@ -25,12 +25,19 @@ def aligned(results: list[dict[str, str]]) -> list[str]:
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
 
 
+def _has_passes(result: dict[str, Any]) -> bool:
+    return any(operation["pass_us"] for operation in result["operations"])
+
+
 def _cells(operation: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
     cells = {
         "operation": operation["name"],
         "us": f"{operation['us']:.0f}",
         "GB/s": f"{operation['gb_per_s']:.1f}",
     }
+    if _has_passes(result):
+        names = {"pass us": "pass_us", "alone": "pass_alone_us", "own GPU us": "own_gpu_us"}
+        cells |= {name: f"{operation[key]:.0f}" if operation[key] else "-" for name, key in names.items()}
     if result["num_sms"]:
         cells["per SM"] = f"{operation['gb_per_s_per_sm']:.2f}"
     cells |= _link(operation)
@@ -53,7 +60,10 @@ def _cells(operation: dict[str, Any], result: dict[str, Any]) -> dict[str, str]:
 
 def _notes(result: dict[str, Any]) -> list[str]:
     if not (network := result["network"]):
-        return ["GB/s and link MB are per rank. The least is one row per token and remote rank."]
+        notes = ["GB/s and link MB are per rank. The least is one row per token and remote rank."]
+        if _has_passes(result):
+            notes.append("Own GPU is the call with its local passes counted as they take for one rank alone.")
+        return notes
     return [
         f"{result['nodes']} nodes over {network['path']}.",
         "This transport has no plain writes to compare with."

@@ -17,7 +17,7 @@ from .inputs import make_routing
 from .options import Options
 from .verify import Verifier
 
-_COUNTED: Final = ("link_bytes", "net_bytes_sent", "net_writes")
+_COUNTED: Final = ("link_bytes", "net_bytes_sent", "net_writes", "local_pass_ns")
 _COMPILE_SECONDS: Final = 300
 
 

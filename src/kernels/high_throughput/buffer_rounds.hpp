@@ -71,6 +71,7 @@ class BufferRounds {
     // Even a call without tokens has a round, in which the ranks compare their headers.
     for (bool filled = step_ == Step::kOneRound || step_ == Step::kLastRounds;
          round_.index == 0 || round_.first_token < route_.totals->max_tokens; filled = false) {
+      if (step_ == Step::kLocalPass && round_.index == 0) start_pass_clock();
       const Fill fill = copier.fill_from(round_.first_token);
       if (!filled) copier.fill(round_.end_record, fill.end_record);
       if (!filled) copier.flush();
@@ -78,6 +79,7 @@ class BufferRounds {
 
       copier.announce(round_.end_record, fill.end_record);
       if (!barrier(2 * round_.index, [&] { send_end_token(fill.end_token); })) return false;
+      if (filled) stop_pass_clock();
       const int32_t end_token = least_end_token();
       copier.read(round_.first_token, end_token);
       copier.flush();
@@ -87,12 +89,24 @@ class BufferRounds {
       };
       if (!barrier(2 * round_.index + 1, keep_round)) return false;
       round_ = next;
-      if (step_ == Step::kOneRound) break;
+      if (step_ != Step::kOneRound) continue;
+      start_pass_clock();  // The next pass may have to wait for SMs.
+      break;
     }
     return true;
   }
 
  private:
+  // See `Stats::local_pass_ns`.
+  FERRY_WORK void start_pass_clock() {
+    if (warp_.index() == 0 && warp_.lane() == 0) ctx_.state.pass_began_ns = warp_.now_ns();
+  }
+  FERRY_WORK void stop_pass_clock() {
+    if (warp_.index() != 0 || warp_.lane() != 0) return;
+    warp_.add(&ctx_.state.counters.local_pass_ns,
+              static_cast<uint64_t>(warp_.now_ns() - ctx_.state.pass_began_ns));
+  }
+
   /// For all warps of the node. Each rank's last runs `on_last` before it signals the others.
   template <class OnLast>
   FERRY_WORK bool barrier(int32_t number, OnLast on_last) {
