@@ -1,5 +1,9 @@
 """`ferry_ep.Recovery`. test_deep_ep_shrink.py tries its protocol harder, through the drop-in."""
 
+import os
+import random
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -160,3 +164,32 @@ def test_a_balanced_graph_fails_once_and_stays_valid(rank):
         assert (out == 2).all()
     dist.barrier()
     recovery.close()
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FERRY_TEST_FAULT_RUNS", "8")) // 8))
+@on_ranks(4, fresh=True, across=False)
+def test_a_random_kill_never_gives_a_row_the_wrong_replica(rank, seed):
+    """Expert e adds 1 to column e, so a sum shows which experts had the token's rows."""
+    draws, own = random.Random(seed), torch.eye(4, 512)[rank.index, None]
+    victim, delay = draws.randrange(4), draws.uniform(0.01, 0.1)
+    recovery = ferry_ep.Recovery(rank.exchange(4, spare_experts=2, auto_exclude=True, timeout=1.5))
+    dist.barrier()
+    if rank.index == victim:
+        threading.Timer(delay, os._exit, [0]).start()
+    steps_without = 0
+    for step in range(10**5):
+        ids = torch.tensor([[step % 4, step // 4 % 4]] * 7 + [[0, 1], [2, 3]])
+        x = torch.full((9, 512), float(steps_without >= 5))  # The ranks vote on when to stop.
+        got = recovery.dispatch(x, ids, capacity=72)
+        stops = any(rows[:count].any() for rows, count in zip(got.x, got.counts, strict=True))
+        y = torch.cat([own, recovery.replicate(own, got.route)])[:, None].repeat(1, 72, 1)
+        out = recovery.combine(y, got.route, torch.ones(9, 2))[:, :4]
+        want = torch.eye(4)[ids].sum(1)
+        if steps_without > 0:
+            want[:, victim] = 0
+        steps_without += any(masks_of(rank, recovery))
+        assert torch.equal(out, want) or (steps_without == 1 and (out <= want).all()), (step, out)
+        if stops:
+            break
+    assert masks_of(rank, recovery) == [index == victim for index in range(4)]
