@@ -287,7 +287,8 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
     return Rendezvous{id_, excluded_, masked, arriving};
   }
 
-  ping(missing);
+  ping(watched_for(missing));
+  missing |= watched_for(missing) & gone_;
   // A rank that joined and has just given up is not blamed while another never joined.
   if ((missing & ~joined_).any()) missing &= ~joined_ | gone_;
   if (returning_) {
@@ -309,6 +310,12 @@ std::optional<Membership::Rendezvous> Membership::poll_rendezvous() {
   deadline_ = Clock::now() + wait_limit_;
   send_join();
   return std::nullopt;
+}
+
+/// A rank that is coming back blames nobody in the rendezvous. It stalls there if a member dies whose
+/// messages have reached only the others, so those must notice the death.
+RankSet Membership::watched_for(const RankSet& missing) const {
+  return id_ != 0 && round_ <= 1 && (missing & ~voters_).any() ? members() : missing;
 }
 
 RankSet Membership::lost_arrivals(const RankSet& missing) const {
@@ -353,13 +360,13 @@ void Membership::contribute(const std::string& bytes) {
 std::optional<std::vector<std::string>> Membership::poll_gathered() {
   if (const RankSet missing = missing_contributions(); missing.any()) {
     // A member may only be waiting for an arriving rank in the all-gather before.
-    const RankSet lost = lost_among(missing);
+    const RankSet lost = lost_among(missing) | (watched_for(missing) & gone_);
     if (lost.any()) throw_missing((lost & ~voters_).any() ? lost & ~voters_ : lost);
     for (const int rank : ranks_in(missing)) {
       // The rank has abandoned this rendezvous, and its new join message says which ranks it excludes.
       if (live(rank)) throw_missing(joins_[rank].head.ranks & ~excluded_);
     }
-    ping(missing);
+    ping(watched_for(missing));
     return std::nullopt;
   }
   std::vector<std::string> all;

@@ -109,6 +109,8 @@ class Membership {
   bool has_majority();
   RankSet missing_joins() const;
   RankSet missing_contributions() const;
+  /// The ranks whose death would explain why these are missing.
+  RankSet watched_for(const RankSet& missing) const;
   /// The ranks among `missing` that are not worth waiting for any longer.
   RankSet lost_among(const RankSet& missing) const {
     return Clock::now() > deadline_ ? missing : missing & gone_;
