@@ -96,8 +96,9 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
   const bool header_sent = call.route.totals->max_tokens <= call.low_latency_tokens || !call.halves.sends();
   const bool buffered = takes_buffer<kScope>(call.buffer);
   if (buffered) {
-    if (warp.use_blocks(tuning.num_blocks))
+    if (warp.use_blocks(tuning.num_blocks)) {
       run_buffered_combine<Order>(ctx, reducer, call, tuning, header_sent);
+    }
   } else if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {
     if (!header_sent && warp.index() == 0) send_header(ctx, signature_of(ctx, call));
     bool ok = true;
