@@ -387,10 +387,12 @@ struct RowCopy {
 struct Operand {
   const std::byte* row = nullptr;  ///< Null for no operand.
   float weight = 1;
-  int32_t group = 0;       ///< Not negative.
-  bool in_ring = false;    ///< The row is a ring's record, which nobody reads again.
-  bool remote = false;     ///< The row is in a peer's window.
-  bool quantized = false;  ///< The row is a `QuantizedRecord`, whose scales take the place of the weight.
+  int32_t group = 0;     ///< Not negative.
+  bool in_ring = false;  ///< The row is a ring's record, which nobody reads again.
+  bool remote = false;   ///< The row is in a peer's window.
+  /// The row is a partial or a node's sum that has travelled, and is not tagged. In a quantised call it is a
+  /// `QuantizedRecord`, whose scales take the place of the weight.
+  bool is_record = false;
 };
 
 /// One row of one of several partials that are summed together. Those of a partial are in adjacent lanes.
@@ -411,11 +413,10 @@ inline constexpr int32_t kSumUnit = 1024;
 /// on which of its sums have travelled.
 enum class Sum {
   /// One rank's share of a token's sum, which has one group. It is read again soon, and only as an operand,
-  /// so
-  /// the sign of its zeros and the payload of its NaNs do not matter.
+  /// so the sign of its zeros and the payload of its NaNs do not matter.
   kPartial,
-  kNode,   ///< A relay's sum of its node's partials.
-  kFinal,  ///< Each operand that is `quantized` is a group of its own, and every other group stands for one.
+  kNode,         ///< A relay's sum of its node's partials.
+  kFinal,        ///< Each record is a group of its own, and every other group stands for one.
   kFinalByNode,  ///< Each group is the partials of a node, and stands for the sum of a relay.
 };
 

@@ -80,8 +80,9 @@ void check_quantize(const CombineArgs& args, CombineCall& call) {
     reject(R"(quantize is "fp8", but summation is )", name_of(call.summation),
            "; use kByRank, or leave quantize out");
   }
-  if (call.biases.count > 0)
+  if (call.biases.count > 0) {
     reject(R"(quantize is "fp8", but there is a bias; add it to the result instead)");
+  }
   if (args.scalars) reject(R"(quantize is "fp8", but scalars is set; send them in a call of their own)");
   call.quantized = true;
 }

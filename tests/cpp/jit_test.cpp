@@ -373,6 +373,11 @@ TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
   }
 }
 
+TEST_F(NvrtcTest, CompilesAQuantizedCombine) {
+  EXPECT_THAT(compile({Kernel::kCombine, Scope::kQuantized, Type::kBFloat16, 8, 14336}),
+              HasSubstr("\177ELF"));
+}
+
 TEST_F(NvrtcTest, KeyReachesTheCode) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
     EXPECT_TRUE(compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 7168}) !=

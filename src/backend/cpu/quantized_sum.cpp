@@ -46,12 +46,12 @@ void QuantizedSum::reduce(Sum kind, std::span<const Operand> operands, std::byte
   std::byte* next = groups_.data();
   for (size_t first = 0, end = 0; first < operands.size(); first = end) {
     while (end < operands.size() && operands[end].group == operands[first].group) ++end;
-    if (kind == Sum::kFinal && operands[first].quantized) {
+    if (kind == Sum::kFinal && operands[first].is_record) {
       records_.push_back(operands[first]);
       continue;
     }
     sum_into_record(operands.subspan(first, end - first), range, next);
-    records_.push_back({.row = next, .quantized = true});
+    records_.push_back({.row = next, .is_record = true});
     next += record_.bytes();
   }
   sum_into_row(records_, range, output);
@@ -59,7 +59,7 @@ void QuantizedSum::reduce(Sum kind, std::span<const Operand> operands, std::byte
 
 void QuantizedSum::sum_into_row(std::span<const Operand> operands, Part::Range range, std::byte* row) {
   const int64_t element = size_of(record_.type);
-  const bool has_scales = std::ranges::any_of(operands, &Operand::quantized);
+  const bool has_scales = std::ranges::any_of(operands, &Operand::is_record);
   const int32_t step = has_scales ? QuantizedRecord::kBlock : record_.columns;
   pieces_.resize(operands.size());
   values_.resize(std::max<size_t>(values_.size(), operands.size() * QuantizedRecord::kBlock * element));
@@ -67,7 +67,7 @@ void QuantizedSum::sum_into_row(std::span<const Operand> operands, Part::Range r
     const int32_t count = min(step, range.end - channel);
     for (size_t i = 0; i < operands.size(); ++i) {
       const Operand& operand = operands[i];
-      if (!operand.quantized) {
+      if (!operand.is_record) {
         pieces_[i] = {operand.row + channel * element, operand.weight};
         continue;
       }
@@ -82,7 +82,7 @@ void QuantizedSum::sum_into_row(std::span<const Operand> operands, Part::Range r
 }
 
 void QuantizedSum::sum_into_record(std::span<const Operand> operands, Part::Range range, std::byte* record) {
-  const bool as_it_is = operands.size() == 1 && !operands[0].quantized && operands[0].weight == 1;
+  const bool as_it_is = operands.size() == 1 && !operands[0].is_record && operands[0].weight == 1;
   if (!as_it_is) {
     row_.resize(record_.columns * size_of(record_.type));
     sum_into_row(operands, range, row_.data());

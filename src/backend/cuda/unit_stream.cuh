@@ -39,7 +39,7 @@ class UnitStream {
     taken_ = 0;
     row_ = mine.row;
     live_ = to_load_ = CudaWarp::ballot(mine.row != nullptr);
-    records_ = CudaWarp::ballot(mine.quantized);
+    records_ = CudaWarp::ballot(mine.is_record);
     next_ = range.begin;
     end_ = range.end;
     FERRY_ROLLED

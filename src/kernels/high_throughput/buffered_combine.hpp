@@ -101,7 +101,7 @@ class BufferedCombiner {
     FERRY_ROLLED
     for (int32_t base = max(count - 1, 0) / Warp::kLanes * Warp::kLanes; base >= 0; base -= Warp::kLanes) {
       first = operand_at(base + warp_.lane());
-      operands_.count_read(first, sum_bytes<Reducer>(call_));
+      operands_.template count_read<Reducer>(first);
     }
     reducer_.template reduce<Sum::kFinal>(
         count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },

@@ -173,7 +173,7 @@ class Combiner {
   }
 
   FERRY_WORK bool await_operand(const Awaited& awaited, Ring::Position ring_pos) {
-    operands.count_read(awaited, sum_bytes<Reducer>(call_));
+    operands.template count_read<Reducer>(awaited);
     return await(awaited.flag, sequence(ctx_.epoch, ring_pos.phase), awaited.rank);
   }
 

@@ -206,7 +206,7 @@ class CombineRelay {
           Order::forwarded(call_) ? 1 : (by_column() ? shape_.num_topk : call_.ring.num_peers),
           [&](int32_t i) {
             std::byte* row = partial(by_column() ? peer_of_column(ring_slot, i) : next + i);
-            return Operand{.row = row, .group = i, .in_ring = row != nullptr, .quantized = call_.quantized};
+            return Operand{.row = row, .group = i, .in_ring = row != nullptr, .is_record = true};
           },
           sum + record * message_.record_bytes, {});
     }
@@ -293,7 +293,7 @@ class CombineRelay {
             if (node >= 0) {
               return Operand{.row = sum_from(node, chunk, token, suspect),
                              .group = i - call_.biases.count,
-                             .quantized = call_.quantized};
+                             .is_record = true};
             }
             return Operand{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
                            i - call_.biases.count};

@@ -113,7 +113,7 @@ class RemoteCombine : public PacketChannels<Warp> {
     if (!operands.row_offsets.first_on_rank(token.topk_entries, index)) return {};
     return {.row = received_row(token.index, token.topk_entries[index]),
             .group = remote_rank_of(token.topk_entries[index]).node,
-            .quantized = call_.quantized};
+            .is_record = true};
   }
 
   /// What a rank of another node sent for a top-k entry, or null.

@@ -336,7 +336,7 @@ class LowLatencyCombiner {
         if (!Order::forwarded(call_)) return remote_.operand_by_node(operands_, token, i - biases, earlier);
       }
       const Awaited awaited = operands_.at(token, i - biases, remote_row);
-      if (part.index == 0) operands_.count_read(awaited, sum_bytes<Reducer>(call_));
+      if (part.index == 0) operands_.template count_read<Reducer>(awaited);
       writer = awaited.rank;
       return awaited.operand;
     };

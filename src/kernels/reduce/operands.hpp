@@ -181,13 +181,14 @@ class Operands {
     return in_ring(token, index, shape_.peer_index(shape_.rank_of(token.topk_entries[index].expert), index));
   }
 
-  /// `bytes` are the call's `sum_bytes`. A quantised call reads only records from its peers.
-  FERRY_WORK void count_read(const Awaited& awaited, int64_t bytes) {
+  /// A quantised call reads only records from its peers.
+  template <class Reducer>
+  FERRY_WORK void count_read(const Awaited& awaited) {
     if (awaited.rank == kNobody || awaited.operand.in_ring || awaited.operand.row == nullptr) return;
     const bool weighted =
         !row_offsets.has_direct_rows(awaited.rank) && row_offsets.of(awaited.rank).weights_offset != 0 &&
         !(kBuffered && row_offsets.of(awaited.rank).direct_offset == RowOffsets::kNotDirect);
-    count_link(ctx_, awaited.rank, bytes + (weighted ? 4 : 0));
+    count_link(ctx_, awaited.rank, sum_bytes<Reducer>(call_) + (weighted ? 4 : 0));
   }
 
   FERRY_WORK bool is_in_ring(TopkEntry entry) const {
@@ -208,7 +209,7 @@ class Operands {
                           .group = rank,
                           .in_ring = !kBuffered,
                           .remote = kBuffered,
-                          .quantized = call_.quantized};
+                          .is_record = true};
     if constexpr (kBuffered) return {operand, nullptr, rank};
     return {operand, slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)), rank};
   }
