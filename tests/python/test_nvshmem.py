@@ -178,6 +178,16 @@ def test_only_the_wire_is_symmetric_with_a_chosen_kind_of_window(rank):
 
 
 @on_nvshmem(8)
+def test_a_quantised_combine_is_refused_and_loses_nothing(rank):
+    job = Job([9] * 8)
+    with rank.exchange() as ex:
+        got = ex.dispatch(*job.arguments(rank))
+        with pytest.raises(ValueError, match="leave quantize out, or use libfabric or nixl"):
+            ex.combine(got.x, got.route, quantize="fp8")
+        job.round_trip(rank, ex)
+
+
+@on_nvshmem(8)
 def test_a_silent_peer_is_named_and_close_waits_for_nobody(rank):
     job = Job([4] * 8)
     ex = rank.exchange(timeout=0.5)
