@@ -58,7 +58,7 @@ class CallOrder {
     errors_.check_failure(moment, stream);
     Dispatched got = std::exchange(pending, {}).receive(stream);
     may_have_readers_ = true;
-    errors_.end_call(moment);
+    errors_.end_call(moment, false);
     return got;
   }
 

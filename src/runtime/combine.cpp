@@ -33,13 +33,13 @@ int64_t direct_offset(const WindowManager& windows, const CombineCall& call) {
 
 void HostCombiner::run(const CombineArgs& args) {
   start(args, false);
-  errors_.end_call(Moment::kCombine);
+  errors_.end_call(Moment::kCombine, true);
 }
 
 uint64_t HostCombiner::send(const CombineArgs& args) {
   auto kept = order_.pool().make<Work>(start(args, true));
   Work* work = kept.get();
-  errors_.end_call(Moment::kDispatch);
+  errors_.end_call(Moment::kDispatch, false);
 
   CombineCall& call = work->call;
   call.halves.half = Halves::kReceive;

@@ -59,7 +59,7 @@ Dispatched HostDispatcher::run(const DispatchArgs& args) {
     work.allocate_if_sized();
     queue_last_steps(work);
   });
-  count_call(work);
+  count_call(work, true);
   return std::move(work.got);
 }
 
@@ -71,7 +71,7 @@ uint64_t HostDispatcher::send(const DispatchArgs& args) {
     work->allocate_if_sized();
     device_.dispatch(*work->node, work->call, args.stream);
   });
-  count_call(*work);
+  count_call(*work, false);
   return order_.add_pending(std::move(kept), [this, work](Stream stream) {
     work->args.stream = stream;
     work->call.plan.halves.half = Halves::kReceive;
@@ -81,11 +81,11 @@ uint64_t HostDispatcher::send(const DispatchArgs& args) {
   });
 }
 
-void HostDispatcher::count_call(const Work& work) {
+void HostDispatcher::count_call(const Work& work, bool whole) {
   order_.count_call();
   ++context_.stats.dispatches;
   if (work.route != nullptr) context_.routes.count_dispatch();
-  errors_.end_call(Moment::kDispatch);
+  errors_.end_call(Moment::kDispatch, whole);
 }
 
 void HostDispatcher::count_layout(const DispatchLayoutArgs& args) {

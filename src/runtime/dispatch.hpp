@@ -25,7 +25,7 @@ class HostDispatcher {
   void check(Work& work);
   void prepare(Work& work, bool split);
   uint64_t sign(const Work& work);
-  void count_call(const Work& work);
+  void count_call(const Work& work, bool whole);
   void queue_last_steps(Work& work);
   void plan_and_wait(Work& work);
 

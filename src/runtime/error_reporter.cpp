@@ -154,12 +154,14 @@ void ErrorReporter::check_combines(const char* suffix, bool dispatches_too) {
   }
 }
 
-void ErrorReporter::end_call(Moment moment) {
-  if (context_.device->synchronous()) {
-    check_failure(moment);
-    if (moment == Moment::kCombine) check_combines("", false);
-  }
+void ErrorReporter::end_call(Moment moment, bool whole) {
+  const bool has_run = context_.device->synchronous();
+  if (has_run) check_failure(moment);
+  // The ranks compare these counts when they regroup. So a call counts alike whether this rank made it whole
+  // or in halves, and also if this rank alone raises a mistake for it.
   context_.step.count_call();
+  if (whole) context_.step.count_call();
+  if (has_run && moment == Moment::kCombine) check_combines("", false);
 }
 
 }  // namespace ferry

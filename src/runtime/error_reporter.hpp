@@ -22,8 +22,8 @@ class ErrorReporter {
   void check_failure(Moment moment, Stream stream = nullptr);
   /// Also throws, once, for a mistake that a call without a host wait met: a bad id, or too many rows.
   void check_earlier_calls(Moment moment, Stream stream = nullptr, bool auxiliary = false);
-  /// Ends a call or a half. On a synchronous device it throws what went wrong in it.
-  void end_call(Moment moment);
+  /// Ends a `whole` call or a half. On a synchronous device it throws what went wrong in it.
+  void end_call(Moment moment, bool whole);
 
   /// In any thread: makes the calls that are waiting for peers fail.
   void abandon();

@@ -193,6 +193,21 @@ def test_survivors_that_replay_graphs_need_a_step(rank):
 
 
 @on_ranks(2, across=False)
+def test_ranks_that_split_different_calls_are_still_in_one_step(rank):
+    with exchange(rank) as ex:
+        trip = Trip(rank, ex, capacity=8)
+        if rank.index == 0:
+            trip.queue()
+        else:
+            got = ex.send_dispatch(trip.x, trip.ids, capacity=8).receive()
+            ex.send_combine(got.x, got.route).receive()
+        with pytest.raises(ferry_ep.Error, match="different call"):
+            ex.dispatch(trip.x.half() if rank.index == 0 else trip.x, trip.ids)
+        ex.exclude([])
+        trip.check(2)
+
+
+@on_ranks(2, across=False)
 def test_a_rank_that_asks_to_return_at_once_does_not_outvote_the_other(rank):
     with exchange(rank, timeout=5) as ex:
         trip = Trip(rank, ex)
