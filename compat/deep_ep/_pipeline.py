@@ -16,7 +16,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from ferry_ep import PeerError
-from ferry_ep.backend import Backend, checks
+from ferry_ep.backend import Backend, adapt_group, checks
 
 from . import _arguments, _captures
 from ._arguments import at_least, public_call
@@ -63,6 +63,8 @@ class _Link:
     def __init__(self, gloo: Any, peer: int, max_bytes: int, in_flight: int, timeout: float) -> None:
         self._gloo, self.peer, self._max_bytes, self._in_flight = gloo, peer, max_bytes, in_flight
         self._timeout = timeout
+        self.sent = self.received = 0
+        self.failed = False
         self._sent_to_itself = threading.Condition()
         self._outgoing: deque[tuple[_Message, _Message]] = deque()  # Each with the receipt that is to come.
         # An older receipt has arrived, or the neighbour could not have sent the later tensors.
@@ -76,6 +78,7 @@ class _Link:
         message.size.fill_(len(data))
         message.memory[_HEADER_BYTES:].copy_(data)
         self._post_send(message)
+        self.sent += 1
 
     def receive(self, data: torch.Tensor) -> None:
         if self._gloo is None:
@@ -92,12 +95,13 @@ class _Link:
             )
         data.copy_(message.memory[_HEADER_BYTES:][: len(data)])
         self._incoming.popleft()
+        self.received += 1
         self._post_receive()
         self._send_receipt()
 
     def close(self) -> None:
         """Waits until the neighbour has taken all that was sent, since gloo discards what is on its way."""
-        while self._outgoing:
+        while self._outgoing and not self.failed:
             self._await_receipt()
 
     def _await_receipt(self) -> None:
@@ -143,6 +147,7 @@ def _transfer(link: _Link, sends: bool, rank: int, data: torch.Tensor) -> None:
     try:
         (link.send if sends else link.receive)(data)
     except RuntimeError as error:
+        link.failed = True
         action = "sending to" if sends else "receiving from"
         raise PeerError(f"rank {rank}: {action} rank {link.peer} failed: {error}", [link.peer]) from None
 
@@ -171,7 +176,7 @@ class Ring:
         )
         self.limits, self._backend = limits, backend
         self._neighbours = sorted({(rank - 1) % ranks, (rank + 1) % ranks})
-        links = [_Link(gloo, peer, *limits, timeout) for peer in self._neighbours]
+        self._links = links = [_Link(gloo, peer, *limits, timeout) for peer in self._neighbours]
         self._workers: list[StreamWorker] = []
         self.close = weakref.finalize(self, _close, self._workers, links)
         self._moves: dict[tuple[int, bool], Callable[[torch.Tensor], None]] = {}
@@ -202,6 +207,21 @@ class Ring:
         for worker in self._workers:
             worker.check()
 
+    def can_serve(self, group: Any, limits: tuple[int, int]) -> bool:
+        """Collective, once no call is queued. If it returns False, `close` has no tensor to wait for."""
+        mine = [(link.sent - link.received, link.failed) for link in self._links]
+        links = list(itertools.chain.from_iterable(adapt_group(group).all_gather(mine)))
+        if any(failed for _, failed in links):  # gloo never opens such a link again.
+            for link in self._links:
+                link.failed = True
+            return False
+        if limits != self.limits and (unreceived := sum(count for count, _ in links)):
+            raise ValueError(
+                f"the limits change from {self.limits} to {limits}, but the ring has {unreceived} "
+                "tensor(s) in flight, which would be lost; call pp_recv for them first"
+            )
+        return limits == self.limits
+
 
 class RingBuffer(BufferBase):
     """What `ElasticBuffer` and `PPBuffer` share."""
@@ -212,14 +232,19 @@ class RingBuffer(BufferBase):
         limits = _limits(max_bytes, in_flight, alignment)
         self._require_equal(num_max_tensor_bytes=limits[0], num_max_inflight_tensors=limits[1])
         self._barrier(False, with_cpu_sync=True)
-        if self._ring is None or self._ring.limits != limits:
-            self._close_ring()
+        if self._ring is not None and self._ring.can_serve(self.group, limits):
+            return
+        with self._closing_ring():
             self._ring = Ring(self.group, self._backend, limits, self._timeout)
 
-    def _close_ring(self) -> None:
+    @contextlib.contextmanager
+    def _closing_ring(self) -> Iterator[None]:
+        """The block runs before a queued call's failure is raised, since the other ranks may wait in it."""
         ring, self._ring = self._ring, None
         if ring is not None:
             ring.close()
+        yield
+        if ring is not None:
             ring.raise_failure()
 
     def _move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
@@ -229,9 +254,7 @@ class RingBuffer(BufferBase):
         self._ring.move(sends, name, tensor, rank)
 
     def _release(self) -> None:
-        try:
-            self._close_ring()
-        finally:
+        with self._closing_ring():
             super()._release()
 
 

@@ -194,3 +194,35 @@ def test_bad_pipeline_arguments_are_named_and_lose_nothing(rank):
     buffer.destroy()
     with pytest.raises(RuntimeError, match="destroyed"):
         buffer.pp_send(x, peer)
+
+
+@on_drop_in(3, across=False)
+def test_new_limits_are_refused_while_a_tensor_is_in_flight(rank):
+    buffer, send, recv = calls_of("ElasticBuffer", 1)
+    x = message(0, 1, 0).to(rank.device)
+    if rank.index == 0:
+        send(x, 1)
+    refused({"has 1 tensor": lambda: buffer.pp_set_config(MAX_BYTES, 2)})
+    buffer.pp_set_config(MAX_BYTES, 1)
+    if rank.index == 1:
+        recv(x.zero_(), 0)
+        assert_bits(x, message(0, 1, 0))
+    buffer.pp_set_config(MAX_BYTES, 2)
+
+
+@on_drop_in(2, across=False)
+def test_setting_the_limits_again_replaces_a_link_that_failed(rank):
+    buffer, send, recv = calls_of("ElasticBuffer", 1)
+    peer, out = 1 - rank.index, torch.empty(1000, dtype=torch.int32, device=rank.device)
+    if rank.index == 0:
+        with (
+            mock.patch.object(_pipeline._Message, "wait", side_effect=RuntimeError("timed out")),
+            pytest.raises(RuntimeError, match="receiving from rank 1 failed"),
+        ):
+            to_the_end(rank, buffer, lambda: recv(out, peer))
+    else:
+        send(message(1, 0, 0).to(rank.device), peer)  # The late tensor must not reach the next receive.
+    buffer.pp_set_config(MAX_BYTES, 1)
+    send(message(rank.index, peer, 1).to(rank.device), peer)
+    recv(out, peer)
+    assert_bits(out, message(peer, rank.index, 1))
