@@ -121,6 +121,10 @@ class Device {
   /// For shutdown: also waits for replays of captured calls, which need the windows and the proxy. With
   /// `all_work`, it waits for the application's work too.
   virtual void drain(bool /*all_work*/) {}
+  /// Returns a function that waits for all of the process's work on the device. It may outlive this object.
+  virtual std::function<void()> kernel_waiter() const {
+    return [] {};
+  }
   virtual Buffer allocate(int64_t bytes, Stream stream) = 0;
   /// Within the device's memory, in stream order.
   virtual void copy(void* to, const void* from, int64_t bytes, Stream /*stream*/) {

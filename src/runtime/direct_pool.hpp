@@ -1,6 +1,7 @@
 // Hands out the part of a window that peers read in place.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,8 +19,12 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   static constexpr std::int64_t kAlignment = 256;
   static constexpr std::int64_t kSegmentAlignment = 512;
 
-  DirectPool(Mapping window, std::int64_t offset, std::int64_t bytes)
-      : window_(std::move(window)), begin_(window_.get() + offset), bytes_(bytes) {}
+  /// For `await_kernels`, see `Device::kernel_waiter`.
+  DirectPool(Mapping window, std::int64_t offset, std::int64_t bytes, std::function<void()> await_kernels)
+      : window_(std::move(window)),
+        begin_(window_.get() + offset),
+        bytes_(bytes),
+        await_kernels_(std::move(await_kernels)) {}
 
   /// A graph writes its buffers in every replay, also after they were freed. So other buffers lie behind all
   /// that graphs have had. The result is null if only that leaves no room.
@@ -101,6 +106,8 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
 
   Buffer take(std::int64_t offset, std::int64_t bytes) {
     Buffer buffer(begin_ + offset, [pool = shared_from_this(), offset](void*) {
+      // The last buffer to outlive its exchange unmaps the window, which waits for no kernel.
+      if (pool.use_count() == 1) pool->await_kernels_();
       const std::scoped_lock held(pool->mutex_);
       pool->used_.erase(offset);
     });
@@ -115,6 +122,7 @@ class DirectPool : public std::enable_shared_from_this<DirectPool> {
   Mapping window_;
   std::byte* begin_;
   std::int64_t bytes_;
+  std::function<void()> await_kernels_;
   std::mutex mutex_;
   std::map<std::int64_t, Use> used_;  ///< By where a buffer begins.
   std::int64_t buffers_end_ = 0;      ///< The furthest that `allocate` has ever reached.

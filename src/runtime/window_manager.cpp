@@ -230,7 +230,7 @@ void WindowManager::adopt(Windows fresh, const RankSet& excluded) {
   }
   if (!in_place) {
     pool_ = std::make_shared<DirectPool>(windows_.mappings[node_.rank], node_.layout.direct_offset(),
-                                         config_.direct_bytes);
+                                         config_.direct_bytes, device_.kernel_waiter());
   }
   pool_->clear_readers();
   excluded_ = excluded;

@@ -117,7 +117,7 @@ TEST_P(Arguments, DirectPoolIsReused) {
 
 TEST(DirectPool, KeepsTheMemoryOfGraphsFromOtherBuffers) {
   const auto memory = std::make_shared<std::array<std::byte, 4096>>();
-  const auto pool = std::make_shared<DirectPool>(Mapping(memory, memory->data()), 0, 4096);
+  const auto pool = std::make_shared<DirectPool>(Mapping(memory, memory->data()), 0, 4096, [] {});
   const auto offset = [&](const Buffer& part) {
     return part ? static_cast<std::byte*>(part.get()) - pool->begin() : -1;
   };
@@ -128,6 +128,24 @@ TEST(DirectPool, KeepsTheMemoryOfGraphsFromOtherBuffers) {
   EXPECT_EQ(offset(eager), 1024);
   EXPECT_EQ(offset(pool->allocate(1024, true)), 0);
   EXPECT_THAT([&] { pool->allocate(1025, false); }, throws<invalid_argument>("3072 are in use"));
+}
+
+TEST(DirectPool, LastBufferWaitsForKernelsBeforeTheWindowGoes) {
+  auto memory = std::make_shared<std::array<std::byte, 4096>>();
+  const std::weak_ptr window = memory;
+  std::vector<bool> mapped_in_waits;
+  auto pool = std::make_shared<DirectPool>(Mapping(memory, memory->data()), 0, 4096,
+                                           [&] { mapped_in_waits.push_back(!window.expired()); });
+  memory.reset();
+  pool->allocate(1, false);
+  Buffer first = pool->allocate(1, false);
+  Buffer last = pool->allocate(1, false);
+  pool.reset();
+  first.reset();
+  EXPECT_THAT(mapped_in_waits, testing::IsEmpty());
+  last.reset();
+  EXPECT_THAT(mapped_in_waits, testing::ElementsAre(true));
+  EXPECT_TRUE(window.expired());
 }
 
 TEST_P(Arguments, SegmentsComeFromTheEndOfTheDirectPool) {

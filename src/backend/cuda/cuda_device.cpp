@@ -316,6 +316,14 @@ class CudaDevice final : public Device {
     if (captured_ || all_work) check(cudaDeviceSynchronize(), "work on the GPU");
   }
 
+  /// It runs in destructors, so it leaves an error for the application's next call.
+  std::function<void()> kernel_waiter() const override {
+    return [device = device_] {
+      const DeviceScope scope(device);
+      cudaDeviceSynchronize();
+    };
+  }
+
   Buffer allocate(int64_t bytes, Stream stream) override {
     void* memory = nullptr;
     check(cudaMallocAsync(&memory, bytes, cuda(stream)), concat("allocating ", bytes, " bytes of output"));
