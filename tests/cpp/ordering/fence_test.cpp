@@ -312,6 +312,8 @@ const std::map<std::string, std::string> kNotNoticed{
     {"internode/gpu_endpoint.hpp, post: release",
      "It orders the transport's own queue, which is not simulated."},
     {"internode/gpu_endpoint.hpp, count_deliveries: acquire", "It pairs with the release in `post`."},
+    {"link_probe.hpp, run: release", "It is there to be timed: it ends when the writes have arrived."},
+    {"link_probe.hpp, time_fence: release", "It is there to be timed."},
     {"primitives/skipping.hpp, mark_to_skip: release", "It orders only flags."},
     {"internode/fetching.hpp, await: acquire", "The checker runs no proxy."},
     {"internode/fetching.hpp, next_pieces: release", "The checker runs no proxy."},
