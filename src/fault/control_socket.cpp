@@ -2,6 +2,7 @@
 // one.
 #include "fault/control_socket.hpp"
 
+#include <netinet/in.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -25,6 +26,18 @@ constexpr std::uint32_t kMaxRequestBytes = 1024;
 
 Descriptor stream_socket(const SocketAddress& address) {
   return Descriptor(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+}
+
+/// A host answers for a process that has ended with a TCP reset. A firewall that rejects a connection answers
+/// with ICMP, which also gives ECONNREFUSED, but from Linux 5.8 on leaves an entry in the error queue.
+bool was_rejected_by_icmp(const Descriptor& socket, const SocketAddress& address) {
+  return socket && address.storage.ss_family != AF_UNIX && recv(socket.get(), nullptr, 0, MSG_ERRQUEUE) == 0;
+}
+
+/// IPv4 queues those errors unasked.
+void queue_icmp_errors(const Descriptor& socket, const SocketAddress& address) {
+  const int on = 1;
+  if (address.storage.ss_family == AF_INET6) setsockopt(socket.get(), SOL_IPV6, IPV6_RECVERR, &on, sizeof on);
 }
 
 }  // namespace
@@ -204,7 +217,8 @@ std::vector<ControlSocket::Outgoing> ControlSocket::write_messages() {
   for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
     Outgoing& outgoing = entry->second;
     connections -= outgoing.socket ? 1 : 0;
-    const int error = write_messages(outgoing, connections < kMaxConnections);
+    int error = write_messages(outgoing, connections < kMaxConnections);
+    if (was_rejected_by_icmp(outgoing.socket, outgoing.address)) error = EHOSTUNREACH;
     if (error == ECONNREFUSED || outgoing.messages.empty() ||
         Clock::now() - outgoing.last_posted > retry_limit_) {
       if (error == ECONNREFUSED) refused.push_back(std::move(outgoing));
@@ -228,6 +242,7 @@ int ControlSocket::write_messages(Outgoing& outgoing, bool may_connect) {
     if (!may_connect || Clock::now() < outgoing.next_change) return 0;
     const SocketAddress& address = outgoing.address;
     outgoing.socket = stream_socket(address);
+    queue_icmp_errors(outgoing.socket, address);
     outgoing.next_change = Clock::now() + kMaxStuck;
     if (connect(outgoing.socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) {
       return errno;

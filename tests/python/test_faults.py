@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -329,8 +330,16 @@ def test_bad_ranks_lose_nothing(rank):
         Trip(rank, ex).check(1)
 
 
+def can_reject():
+    rule = "table inet trial { chain out { type filter hook output priority 0; reject; }; }"
+    return subprocess.run([*UNSHARE, "nft", rule], capture_output=True, check=False).returncode == 0
+
+
 @pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
-def test_a_cut_link_parts_the_hosts_until_it_is_mended(python):
+@pytest.mark.parametrize("means", ["cable", "firewall"])
+def test_a_cut_link_parts_the_hosts_until_it_is_mended(python, means):
+    if means == "firewall" and not can_reject():
+        pytest.skip("nft cannot make a firewall that rejects")
     here = Path(__file__).parent
-    done = python(str(here / "cut_link.py"), launcher=[*UNSHARE, str(here / "two_hosts")])
+    done = python(str(here / "cut_link.py"), means, launcher=[*UNSHARE, str(here / "two_hosts")])
     assert done.stdout.count("rejoined") == 3
