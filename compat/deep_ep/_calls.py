@@ -3,7 +3,6 @@
 A route names its backend, because as in DeepEP a handle also serves a later buffer of the same ranks.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -105,15 +104,21 @@ def combine(
     return backend.combine(CombineCall(route, y, scalars=scalars, **options))
 
 
+def can_send_combine(route: Route, y: torch.Tensor, **options: Any) -> bool:
+    """Whether the receive half of `send_combine` would wait only for the peers' send halves."""
+    backend: Backend = route.backend
+    if max(backend.nodes) > 0 or _first_window.combine_parts(route, y):
+        return False
+    return not backend.may_fall_back(CombineCall(route, y, **options))
+
+
 def send_combine(
-    route: Route, y: torch.Tensor, scalars: MaybeTensor, biases: Sequence[torch.Tensor], **options: Any
+    route: Route, y: torch.Tensor, biases: Sequence[torch.Tensor], **options: Any
 ) -> Callable[[], Combined]:
     """`combine` in halves. The receive half, which it returns, is the one that reads the biases."""
-    if _first_window.combine_parts(route, y):  # There may be more parts than calls can be open.
-        return functools.partial(combine, route, y.clone(), scalars, biases, **options)
     options.update(zip(("bias", "second_bias"), biases, strict=False))
     backend: Backend = route.backend
-    return backend.start(CombineCall(route, y, scalars=scalars, **options), True).receive
+    return backend.start(CombineCall(route, y, **options), True).receive
 
 
 def combine_scalars(route: Route, scalars: torch.Tensor, num_sms: int) -> MaybeTensor:

@@ -260,21 +260,22 @@ class EPBase(BufferBase):
         max_tokens, gathered = handle.num_max_tokens_per_rank, None
         # Beside the rows, the weights would keep a small batch from travelling before the epilogue.
         is_small = max(backend.nodes) == 0 and max_tokens <= _MAX_SMALL_BATCH
-        if scalars is not None and (in_fp32 or is_small or summation != "by_column"):
+        if scalars is not None and (is_small or summation != "by_column"):
             gathered, scalars = _calls.combine_scalars(route, scalars, sms), None
 
-        # As in DeepEP, the caller may change all but the bias once the rows have been sent.
+        # As in DeepEP, the epilogue waits for no peer's, and only the bias must stay as it is until then.
+        # Each rank chooses among these three for itself.
+        options: dict[str, Any] = {"summation": summation, "num_sms": sms}
         receive: Callable[[], Sums]
-        if in_fp32:  # A combine gives the type that it takes.
-            terms = self._terms_of(handle, route, y, sms)
-            receive = lambda: (_terms.add(terms, route.shape.num_topk, biases), None)  # noqa: E731
-        elif has_epilogue and biases:
-            options = {"summation": summation, "max_tokens": max_tokens, "num_sms": sms}
-            scalars = None if scalars is None else scalars.clone()
-            receive = _calls.send_combine(route, y, scalars, biases, **options)
-        else:
-            out, weights = _calls.combine(route, y, scalars, biases, summation=summation, num_sms=sms)
+        if not in_fp32 and not (has_epilogue and biases):
+            out, weights = _calls.combine(route, y, scalars, biases, **options)
             return lambda: (out, gathered if weights is None else weights)
+        if not in_fp32 and is_small and _calls.can_send_combine(route, y, max_tokens=max_tokens, **options):
+            receive = _calls.send_combine(route, y, biases, **options)
+        else:
+            count, dtype = self._most_terms(route, summation), torch.float32 if in_fp32 else y.dtype
+            terms, weights = _calls.combine(route, y, scalars, terms=count, **options)
+            receive = lambda: (_terms.add(terms, count, biases).to(dtype), weights)  # noqa: E731
 
         def epilogue() -> Sums:
             for held, given in zip(biases, _arguments.parts_of(bias), strict=True):
@@ -285,13 +286,9 @@ class EPBase(BufferBase):
 
         return epilogue
 
-    def _terms_of(self, handle: EPHandle, route: Route, y: torch.Tensor, sms: int) -> torch.Tensor:
-        """The rows that DeepEP's epilogue would add: one for each node, rank or expert of a token."""
-        experts = route.shape.local_experts
-        if self.allow_multiple_reduction and self.num_scaleout_ranks > 1:
-            experts *= self.num_scaleup_ranks
-        elif not self.allow_multiple_reduction and route.shape.layout == "expert":
-            experts = 1
-        ids = _arguments.ids(handle.topk_idx, y.device, route.shape.tokens)
-        by_term = _terms.route_by_ids(route, ids, experts, handle.expert_alignment, sms)
-        return _calls.combine(by_term, y, summation="by_column", num_sms=sms)[0]
+    def _most_terms(self, route: Route, summation: str) -> int:
+        """Of the rows that DeepEP's epilogue would add: one for each expert, node or rank of a token."""
+        topk, nodes = route.shape.num_topk, max(self._backend.nodes) + 1
+        if summation == "once":
+            return topk
+        return min(topk, nodes if summation == "by_column" and nodes > 1 else self._backend.ranks)

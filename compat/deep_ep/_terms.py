@@ -1,10 +1,6 @@
-"""Sums that are rounded where DeepEP rounds them, if none of Ferry's summations does that.
+"""Sums whose last additions torch makes, where a combine alone cannot give DeepEP's result.
 
-DeepEP rounds a token's sum over each group of ranks, and the token's rank then adds those *terms*. Here each
-term stands for a token in a route of its own, so one combine brings them all, and torch adds them.
-
-A token's rows on one rank belong to one term, or else keep the order of their columns. So the rows of that
-route are in the order of the caller's own dispatch, and its `x` serves as it is.
+DeepEP rounds a token's sum over each group of ranks, and the token's rank then adds those *terms*.
 """
 
 from collections.abc import Sequence
@@ -20,32 +16,20 @@ from . import _calls
 _MAX_DEEP_EP_NODES: Final = 20
 
 
-def route_by_ids(like: Route, ids: torch.Tensor, group_experts: int, align: int, sms: int) -> Route:
-    """A term for each top-k column: the group of experts whose last entry is there, if there is one.
-
-    `ids` and `align` are those of `like`. Each group has `group_experts` consecutive experts.
-    """
-    ids = ids.int()
-    groups, columns = ids // group_experts, torch.arange(ids.shape[1], device=ids.device)
-    last_columns = ((groups[:, :, None] == groups[:, None, :]) * columns).amax(2)
-    by_term = ids[:, None, :].where(last_columns[:, None, :] == columns[:, None], -1)
-    return _route_like(like, by_term, like.shape.num_experts, align, sms)
-
-
 def route_by_ranks(like: Route, in_rank: torch.Tensor, group_ranks: int, sms: int) -> Route:
-    """A term for each group of consecutive ranks. `in_rank` is the [tokens, ranks] map of `like`."""
-    groups = torch.arange(in_rank.shape[1], device=in_rank.device) // group_ranks
-    by_term = in_rank[:, None, :] & (groups == groups[::group_ranks, None])
-    return _route_like(like, by_term, in_rank.shape[1], 1, sms)
+    """Each term stands for a token in this route, so one combine brings them all.
 
-
-def _route_like(like: Route, by_term: torch.Tensor, experts: int, align: int, sms: int) -> Route:
-    shape, routing = like.shape, by_term.flatten(0, 1)
+    A term is a group of consecutive ranks, and `in_rank` is the [tokens, ranks] map of `like`. A token's row
+    on a rank belongs to one term, so the rows of this route are those of `like`, in the same order.
+    """
+    ranks = in_rank.shape[1]
+    groups = torch.arange(ranks, device=in_rank.device) // group_ranks
+    routing = (in_rank[:, None, :] & (groups == groups[::group_ranks, None])).flatten(0, 1)
     nothing = placeholder_rows(routing.new_empty(len(routing), dtype=torch.float32), 1)
-    align = align if shape.layout == "expert" else 1
-    return _calls.dispatch(
-        like.backend, nothing, routing, experts, shape.layout, shape.rows, align=align, num_sms=sms
-    )[0].route
+    shape = like.shape
+    return _calls.dispatch(like.backend, nothing, routing, ranks, shape.layout, shape.rows, num_sms=sms)[
+        0
+    ].route
 
 
 def add(terms: torch.Tensor, count: int, biases: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -255,6 +255,12 @@ struct CombineArgs {
   /// halves the bytes of a 2-byte type. It needs `kByRank`, and takes no biases or scalars. Equal on all
   /// ranks.
   Quantize quantize = Quantize::kNone;
+
+  /// If not 0, the last level of each token's sum is left to the caller, and `out` is [tokens, terms,
+  /// y.columns]. It gets the token's *terms* in the order of `summation`, and zeros in its other rows. A term
+  /// is a row for `kOnce`, a node's sum for `kByColumn` across nodes, and otherwise a rank's. Top-k terms are
+  /// always enough. Not with `kByRank`, `topk_weights` or biases. The ranks may differ in this.
+  int terms = 0;
 };
 
 /// For `Exchange::replicate`. The type, the columns and `hidden` are equal on all ranks.

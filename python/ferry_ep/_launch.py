@@ -184,9 +184,10 @@ class CombineLaunch(Launch):
             call.flag,
             call.always_copy,
             Quantize[(call.quantize or "none").upper()],
+            call.terms,
         )
         if call.out is None:
-            self.allocate_rows_ahead(_OUT, (shape.tokens, y.shape[-1]), y.dtype)
+            self.allocate_rows_ahead(_OUT, (shape.tokens * max(call.terms, 1), y.shape[-1]), y.dtype)
         for index, needed in ((_SCALARS, call.scalars), (_SCRATCH, ids)):
             if needed is not None:
                 per_entry = shape.tokens, shape.num_topk

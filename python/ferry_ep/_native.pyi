@@ -103,6 +103,7 @@ class CombineArgs:
         flag: bool,
         always_copy: bool,
         quantize: Quantize,
+        terms: int,
     ) -> None: ...
 
 class Launcher:

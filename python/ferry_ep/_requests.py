@@ -70,6 +70,7 @@ class CombineCall(NamedTuple):
     max_tokens: int = 0  # As in a dispatch, but only `y` may change.
     always_copy: bool = False  # The send half copies `y` even if the receive half does not read it.
     quantize: str | None = None
+    terms: int = 0  # If not 0, each token has this many consecutive rows of the output.
 
 
 class PieceMapCall(NamedTuple):

@@ -69,14 +69,15 @@ inline void describe_dispatch(DispatchArgs* self, const RowsForm& x, const std::
 inline void describe_combine(CombineArgs* self, const RowsForm& y,
                              const std::optional<RoutingForm>& given_ids, std::optional<bool> sum_scalars,
                              std::optional<std::pair<std::int64_t, std::int64_t>> ready, bool rank_partials,
-                             int num_sms, Summation summation, bool flag, bool always_copy,
-                             Quantize quantize) {
+                             int num_sms, Summation summation, bool flag, bool always_copy, Quantize quantize,
+                             int terms) {
   CombineArgs& args = *new (self) CombineArgs{.y = to_rows(y),
                                               .rank_partials = rank_partials,
                                               .num_sms = num_sms,
                                               .summation = summation,
                                               .flag = flag,
-                                              .quantize = quantize};
+                                              .quantize = quantize,
+                                              .terms = terms};
   if (given_ids) args.given_ids = {to_routing(*given_ids)};
   if (sum_scalars) args.scalars = {.summed = *sum_scalars};
   // The value of an unsigned signal wraps.

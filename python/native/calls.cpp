@@ -131,7 +131,7 @@ void define_arguments(nb::module_& module) {
   nb::class_<CombineArgs>(module, "CombineArgs")
       .def("__init__", describe_combine, "y"_a, "given_ids"_a.none(), "sum_scalars"_a.none(),
            "ready"_a.none(), "rank_partials"_a, "num_sms"_a, "summation"_a, "flag"_a, "always_copy"_a,
-           "quantize"_a);
+           "quantize"_a, "terms"_a);
 }
 
 void define_launches(nb::module_& module) {

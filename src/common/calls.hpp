@@ -345,7 +345,15 @@ struct CombineCall {
   Scalars scalars;
   int64_t* wait_ns = nullptr;
   SendBuffer buffer;
+  int32_t terms = 0;  ///< See `CombineArgs::terms`. An operand's group is then the index of its term.
 
+  FERRY_SHARED int32_t rows_per_token() const { return max(terms, 1); }
+  FERRY_SHARED int64_t output_bytes() const { return int64_t{route.tokens} * rows_per_token() * row_bytes; }
+  FERRY_SHARED std::byte* output_row(int32_t token, int32_t term) const {
+    return output + (int64_t{token} * rows_per_token() + term) * row_bytes;
+  }
+  /// Whether a group of a token's operands goes into its output row `term`.
+  FERRY_SHARED bool is_in_term(int32_t group, int32_t term) const { return terms == 0 || group == term; }
   FERRY_SHARED QuantizedRecord quantized_record() const {
     return {type, static_cast<int32_t>(row_bytes) >> (type == Type::kFloat32 ? 2 : 1)};
   }

@@ -15,7 +15,7 @@ namespace ferry {
 /// For the last warp of a call that has failed or has lost rows: fills the output with NaN.
 template <class Warp>
 FERRY_WORK void poison(WarpContext<Warp>& ctx, const CombineCall& call) {
-  ctx.warp.fill(call.output, 0xff, call.route.tokens * call.row_bytes);
+  ctx.warp.fill(call.output, 0xff, call.output_bytes());
   if (call.scalars.present) {
     ctx.warp.fill(reinterpret_cast<std::byte*>(call.scalars.out), 0xff,
                   int64_t{call.route.tokens} * call.route.shape.num_topk * 4);

@@ -41,6 +41,7 @@ struct HighThroughputPath : GeneralPath {
   static FERRY_SHARED void assumptions(CombineCall& call, Assume& assume) {
     assume.equal(call.aligned, true);
     assume.equal(call.ready.signals, nullptr);
+    assume.equal(call.terms, 0);
   }
 };
 
@@ -65,6 +66,7 @@ struct QuantizedCombinePath : GeneralPath {
   template <class Assume>
   static FERRY_SHARED void assumptions(CombineCall& call, Assume& assume) {
     assume.equal(call.quantized, true);
+    assume.equal(call.terms, 0);
     assume.equal(call.direct_offset, RowOffsets::kNotDirect);
     assume.equal(call.scalars.present, false);
     assume.equal(call.biases.count, 0);

@@ -69,6 +69,23 @@ void check_sum(const CombineArgs& args, const Node& node, CombineCall& call) {
   }
 }
 
+void check_terms(const CombineArgs& args, const Node& node, CombineCall& call) {
+  if (args.terms == 0) return;
+  if (call.summation == Summation::kByRank) {
+    reject("terms is ", args.terms, ", but summation is kByRank; use another, or leave terms out");
+  }
+  if (call.biases.count > 0 || args.topk_weights != nullptr) {
+    reject("terms is ", args.terms, ", but there is a bias or topk_weights; apply them to the terms instead");
+  }
+  const Shape& shape = call.route.shape;
+  const bool by_node = call.summation == Summation::kByColumn && node.across();
+  const int32_t most = rows_travel_apart(call.summation)
+                           ? shape.num_topk
+                           : min(shape.num_topk, by_node ? node.net.other_nodes + 1 : shape.ranks);
+  require_range("terms", args.terms, most, max(most, kMaxTopk));
+  call.terms = args.terms;
+}
+
 void check_quantize(const CombineArgs& args, CombineCall& call) {
   require_range("quantize", static_cast<int>(args.quantize), 0, static_cast<int>(Quantize::kNvFp4Pow2));
   if (args.quantize == Quantize::kNone) return;
@@ -115,7 +132,6 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   }
   const Field y = check_rows("y", args.y);
   check_pointer("out", args.out, route.tokens * args.y.columns, size_of(args.y.type));
-  if (!args.copy || !args.copy->always) check_apart(args.out, route.tokens * y.bytes, "y", args.y);
   if (args.weights != nullptr) check_pointer("weights", args.weights, rows, sizeof(float));
 
   CombineCall call;
@@ -128,7 +144,9 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   call.weights = args.weights;
   call.output = static_cast<std::byte*>(args.out);
   check_sum(args, node, call);
+  check_terms(args, node, call);
   check_quantize(args, call);
+  if (!args.copy || !args.copy->always) check_apart(args.out, call.output_bytes(), "y", args.y);
   call.aligned =
       all_aligned(16, {y.input, args.out, call.biases.first, call.biases.second}, {y.input_stride, y.bytes});
   call.narrow = max(route.shape.num_topk, node.net.other_nodes + 1) + call.biases.count <= 32;

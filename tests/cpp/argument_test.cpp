@@ -67,6 +67,9 @@ TEST_P(Arguments, OfCombine) {
         {[](auto& a) { a.quantize = Quantize::kFp8, a.summation = Summation::kFlat; }, "use kByRank"},
         {[](auto& a) { a.quantize = Quantize::kFp8, a.biases = {a.out}; }, "there is a bias"},
         {[](auto& a) { a.quantize = Quantize::kFp8, a.scalars = CombineArgs::Scalars{}; }, "scalars is set"},
+        {[](auto& a) { a.terms = 2; }, "terms is 2, but summation is kByRank"},
+        {[](auto& a) { a.terms = 1, a.summation = Summation::kOnce; }, "terms is 1; use a value from 2 to"},
+        {[](auto& a) { a.terms = 2, a.summation = Summation::kFlat, a.biases = {a.out}; }, "there is a bias"},
         {[&](auto& a) { a.route = other.dispatch(call.dispatch()).route; }, "another exchange"}};
     for (const BadArgument<CombineArgs>& one : cases) {
       CombineArgs args = call.combine(got);

@@ -449,7 +449,7 @@ def test_a_deferred_dispatch_returns_before_its_peers_call(rank):
 
 
 @pytest.mark.parametrize("tokens", [16, 1100])
-@on_drop_in(2, across=False)
+@on_drop_in(2)
 def test_a_deferred_combine_leaves_only_the_bias_to_its_wait(rank, tokens):
     buffer, work = ep_buffer(), work_for([tokens, 9], expand=False, hidden=8)
     handle = dispatch(rank, buffer, work, num_max_tokens_per_rank=tokens)[3]
@@ -465,13 +465,13 @@ def test_a_deferred_combine_leaves_only_the_bias_to_its_wait(rank, tokens):
     def wait():
         return event.wait()[0].cpu()
 
-    assert_bits(in_turn(rank, wait) if tokens == 16 else wait(), work.sums(rank, "column", biases=[bias]))
+    assert_bits(in_turn(rank, wait), work.sums(rank, "column", biases=[bias]))
 
 
-@pytest.mark.parametrize(("provider", "in_fp32"), [(None, False), (None, True), ("tcp", True)])
+@pytest.mark.parametrize(("tokens", "fp32_rank"), [(16, None), (16, 0), (600, None), (600, 0), (600, 1)])
 @on_drop_in(2)
-def test_ranks_may_take_turns_at_an_epilogue_with_weights(rank, in_fp32):
-    tokens = 600 if in_fp32 else 16
+def test_ranks_may_take_turns_at_an_epilogue_with_weights(rank, tokens, fp32_rank):
+    in_fp32 = rank.index == fp32_rank
     buffer, work = ep_buffer(), work_for([tokens, 9], expand=False, hidden=8)
     _, _, weights, handle, _ = dispatch(rank, buffer, work, num_max_tokens_per_rank=tokens)
     batch, y = work.batches[rank.index], work.combine_arguments(rank)[0]
@@ -488,6 +488,21 @@ def test_ranks_may_take_turns_at_an_epilogue_with_weights(rank, in_fp32):
     dtype = torch.float32 if in_fp32 else torch.bfloat16
     assert_bits(out, work.sums(rank, "column", biases=biases, dtype=dtype))
     assert_bits(gathered, batch.weights.where(batch.ids >= 0, 0))
+
+
+@pytest.mark.parametrize("options", [{}, {"allow_multiple_reduction": False}, {"allow_hybrid_mode": False}])
+@on_drop_in(4)
+def test_a_late_bias_gives_the_bits_of_an_early_one(rank, options):
+    buffer = ep_buffer(**options)
+    for expand in (False, True):
+        work = work_for([600, 0, 7, 12], expand, hidden=8)
+        _, _, weights, handle, _ = dispatch(rank, buffer, work, num_max_tokens_per_rank=600)
+        y, shape = work.combine_arguments(rank)[0], work.batches[rank.index].x.shape
+        biases = tuple(treacherous(shape, seed).to(rank.device) for seed in (70, 71))
+        late = buffer.combine(y, handle, weights, biases, **DEFERRED).wait()
+        early = buffer.combine(y, handle, weights, biases)
+        assert_bits(late[0], early[0])
+        assert_bits(late[1], early[1])
 
 
 @on_drop_in(1)

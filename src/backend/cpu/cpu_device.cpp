@@ -131,7 +131,7 @@ void CpuDevice::dispatch(const Node& node, const DispatchCall& call, Stream /*st
 }
 
 void CpuDevice::combine(const Node& node, const CombineCall& call, Stream /*stream*/) {
-  prefer_huge_pages(call.output, call.route.tokens * call.row_bytes);
+  prefer_huge_pages(call.output, call.output_bytes());
   const DefaultArithmetic arithmetic;
   CpuWarp warp(node, spins_, scratch_.data(), on_wait);
   with_scope(node, [&](auto scope) {

@@ -103,9 +103,14 @@ class BufferedCombiner {
       first = operand_at(base + warp_.lane());
       operands_.template count_read<Reducer>(first);
     }
-    reducer_.template reduce<Sum::kFinal>(
-        count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
-        call_.output + index * call_.row_bytes, {});
+    FERRY_ROLLED
+    for (int32_t term = 0; term < call_.rows_per_token(); ++term) {
+      const auto operand_of = [&](int32_t i) {
+        const Operand operand = i < Warp::kLanes ? first.operand : operand_at(i).operand;
+        return call_.is_in_term(operand.group, term) ? operand : Operand{};
+      };
+      reducer_.template reduce<Sum::kFinal>(count, operand_of, call_.output_row(index, term), {});
+    }
     if (call_.scalars.present) ScalarCopier(ctx_, operands_).receive(token);
   }
 

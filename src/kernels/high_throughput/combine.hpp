@@ -106,17 +106,18 @@ class Combiner {
         continue;
       }
       const auto no_remote_row = [](TopkEntry) -> const std::byte* { return nullptr; };
-      if (!finish(warp_.shuffle(mine.token, lane), lane, call_.biases.count, no_remote_row)) return false;
+      if (!finish(warp_.shuffle(mine.token, lane), lane, true, no_remote_row)) return false;
       left &= left - 1;
     }
     flush();
     return true;
   }
 
-  /// Finishes one token outside a batch. For `remote`, see summation.hpp. A node's sum has no biases yet.
+  /// Finishes one token outside a batch. For `remote`, see summation.hpp. A node's sum has no biases yet,
+  /// and goes to the token's last output row.
   template <class Remote>
   FERRY_WORK bool finish_alone(int32_t token, Remote remote) {
-    if (!finish(token, 0, Order::forwarded(call_) ? call_.biases.count : 0, remote)) return false;
+    if (!finish(token, 0, Order::forwarded(call_), remote)) return false;
     flush();
     return true;
   }
@@ -178,11 +179,12 @@ class Combiner {
   }
 
   template <class Remote>
-  FERRY_WORK bool finish(int32_t token, int32_t lane, int32_t biases, Remote remote) {
+  FERRY_WORK bool finish(int32_t token, int32_t lane, bool is_total, Remote remote) {
     if (!operands.row_offsets.receive()) return false;
     if (!know_ring_used_) find_ring_used();
     const Ring::Position ring_pos = ring_.position_of(token);
     const Token entries = operands.token(token, ring_pos);
+    const int32_t biases = is_total ? call_.biases.count : 0;
     const int32_t count = biases + operands.count(entries);
     const auto operand_at = [&](int32_t i) { return operands.after_biases(biases, entries, i, remote); };
 
@@ -193,9 +195,14 @@ class Combiner {
       first = operand_at(base + warp_.lane());
       if (!await_operand(first, ring_pos)) return false;
     }
-    reducer_.template reduce<Sum::kFinal>(
-        count, [&](int32_t i) { return i < Warp::kLanes ? first.operand : operand_at(i).operand; },
-        call_.output + token * call_.row_bytes, {});
+    FERRY_ROLLED
+    for (int32_t term = is_total ? 0 : call_.rows_per_token() - 1; term < call_.rows_per_token(); ++term) {
+      const auto operand_of = [&](int32_t i) {
+        const Operand operand = i < Warp::kLanes ? first.operand : operand_at(i).operand;
+        return !is_total || call_.is_in_term(operand.group, term) ? operand : Operand{};
+      };
+      reducer_.template reduce<Sum::kFinal>(count, operand_of, call_.output_row(token, term), {});
+    }
     if (call_.scalars.present) ScalarCopier(ctx_, operands).receive(entries);
 
     if (!ring_used_ || token + ring_.depth >= route_.tokens) return true;

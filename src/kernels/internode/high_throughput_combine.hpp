@@ -272,6 +272,35 @@ class CombineRelay {
     return last ? node_of(topk_entries[index]) : kNoNode;
   }
 
+  /// The `Operand::group` of the node at `position`.
+  FERRY_WORK int32_t group_at(int32_t token, int32_t position) const {
+    int32_t group = position;
+    FERRY_ROLLED
+    for (int32_t earlier = 0; earlier < (call_.terms != 0 ? position : 0); ++earlier) {
+      if (node_at(token, earlier) == kNoNode) --group;
+    }
+    return group;
+  }
+
+  /// Writes one of a token's output rows. This node's sum lies in the last, so that one is written last.
+  /// Summing in place is safe: a reducer reads each piece of its operands before it writes that piece.
+  FERRY_WORK bool add_nodes(int32_t chunk, int32_t token, int32_t term, int32_t positions) {
+    int32_t suspect = kNobody;
+    const auto operand_of = [&](int32_t i) -> Operand {
+      if (i < call_.biases.count) return local_.operands.bias(token, i);
+      const int32_t node = node_at(token, i - call_.biases.count);
+      const int32_t group = group_at(token, i - call_.biases.count);
+      if (node == kNoNode || !call_.is_in_term(group, term)) return {};
+      if (node >= 0) return {.row = sum_from(node, chunk, token, suspect), .group = group, .is_record = true};
+      return {route_.chosen[token] > 0 ? call_.output_row(token, call_.rows_per_token() - 1) : nullptr, 1.0F,
+              group};
+    };
+    reducer_.template reduce<Sum::kFinal>(call_.biases.count + positions, operand_of,
+                                          call_.output_row(token, term), {});
+    if (call_.terms != 0) warp_.sync();
+    return fail_if_any(ctx_, suspect);
+  }
+
   FERRY_WORK bool merge(int32_t chunk, int32_t begin, int32_t end) {
     const PeerSet relays = channels_.relays();
     if (Order::forwarded(call_) || !channels_.has(relays, 0, chunk)) return true;
@@ -280,26 +309,12 @@ class CombineRelay {
     for (int32_t token = begin + (rounds_.first_work_item() + num_warps / 2) % num_warps;
          token < min(end, route_.tokens); token += num_warps) {
       // This node's sum is quantised like the others', even if it is the only one.
-      const bool changes = call_.biases.count != 0 || quantizes<Reducer>(call_);
+      const bool changes = call_.biases.count != 0 || quantizes<Reducer>(call_) || call_.terms != 0;
       if (!changes && route_.chosen[token] == route_.chosen_anywhere[token]) continue;
-      int32_t suspect = kNobody;
-      std::byte* output = call_.output + token * call_.row_bytes;
-      // Summing in place is safe: a reducer reads each piece of its operands before it writes that piece.
-      reducer_.template reduce<Sum::kFinal>(
-          call_.biases.count + (by_column() ? shape_.num_topk : relays.count + 1),
-          [&](int32_t i) {
-            if (i < call_.biases.count) return local_.operands.bias(token, i);
-            const int32_t node = node_at(token, i - call_.biases.count);
-            if (node >= 0) {
-              return Operand{.row = sum_from(node, chunk, token, suspect),
-                             .group = i - call_.biases.count,
-                             .is_record = true};
-            }
-            return Operand{node != kNoNode && route_.chosen[token] > 0 ? output : nullptr, 1.0F,
-                           i - call_.biases.count};
-          },
-          output, {});
-      if (!fail_if_any(ctx_, suspect)) return false;
+      FERRY_ROLLED
+      for (int32_t term = 0; term < call_.rows_per_token(); ++term) {
+        if (!add_nodes(chunk, token, term, by_column() ? shape_.num_topk : relays.count + 1)) return false;
+      }
       if (call_.scalars.present) {
         call_.scalars.summed ? add_scalars(chunk, token) : merge_scalars(chunk, token);
       }

@@ -316,6 +316,15 @@ class LowLatencyCombiner {
   FERRY_WORK bool finish(int32_t index, Part part) {
     const Token token = operands_.token(index, {index, 0});
     if (!kAcross && !(tagged_ ? await_left_out(token, part) : await_direct_rows(token))) return false;
+    FERRY_ROLLED
+    for (int32_t term = 0; term < call_.rows_per_token(); ++term) {
+      if (!sum(token, term, part)) return false;
+    }
+    return true;
+  }
+
+  FERRY_WORK bool sum(const Token& token, int32_t term, Part part) {
+    const int32_t index = token.index;
     const int32_t biases = call_.biases.count;
     int32_t count = operands_.count(token);
     [[maybe_unused]] int32_t earlier = 0;
@@ -336,11 +345,12 @@ class LowLatencyCombiner {
         if (!Order::forwarded(call_)) return remote_.operand_by_node(operands_, token, i - biases, earlier);
       }
       const Awaited awaited = operands_.at(token, i - biases, remote_row);
+      if (!call_.is_in_term(awaited.operand.group, term)) return Operand{};
       if (part.index == 0) operands_.template count_read<Reducer>(awaited);
       writer = awaited.rank;
       return awaited.operand;
     };
-    std::byte* output = call_.output + index * call_.row_bytes;
+    std::byte* output = call_.output_row(index, term);
     if constexpr (kHasTagged) {
       if (tagged_) {
         Deadline deadline;

@@ -29,10 +29,16 @@ class SumByLastColumn {
   template <class Operands, class Remote>
   static FERRY_WORK Awaited operand(const Operands& operands, const Token& token, int32_t position,
                                     Remote remote) {
-    const int32_t index = entry_at(operands, token.topk_entries, count(operands, token), position);
-    if (!kFlat || index < token.chosen) return operands.of_entry(token, index);
-    const TopkEntry entry = token.topk_entries[index];
-    return {{remote(entry), 1.0F, operands.call().route.shape.rank_of(entry.expert)}};
+    const Place place = place_of(operands, token.topk_entries, count(operands, token), position);
+    Awaited awaited;
+    if (!kFlat || place.entry < token.chosen) {
+      awaited = operands.of_entry(token, place.entry);
+    } else {
+      const TopkEntry entry = token.topk_entries[place.entry];
+      awaited = {{remote(entry), 1.0F, operands.call().route.shape.rank_of(entry.expert)}};
+    }
+    if (operands.call().terms != 0) awaited.operand.group = place.earlier_ranks;
+    return awaited;
   }
 
  private:
@@ -42,6 +48,11 @@ class SumByLastColumn {
   struct Run {
     int32_t end;
     int32_t last_column;  ///< Of the last entry whose row was kept, or else of the first.
+  };
+
+  struct Place {
+    int32_t entry;          ///< Its index among the token's top-k entries.
+    int32_t earlier_ranks;  ///< Those that come before the entry's rank in the sum.
   };
 
   template <class Operands>
@@ -60,19 +71,22 @@ class SumByLastColumn {
 
   /// The top-k entry at `position` once the ranks are in the order of their last columns.
   template <class Operands>
-  static FERRY_WORK int32_t entry_at(const Operands& operands, const TopkEntry* entries, int32_t count,
-                                     int32_t position) {
+  static FERRY_WORK Place place_of(const Operands& operands, const TopkEntry* entries, int32_t count,
+                                   int32_t position) {
     FERRY_ROLLED
     for (int32_t first = 0;;) {
       const Run run = run_from(operands, entries, count, first);
-      int32_t index = first + position;
+      Place place{first + position, 0};
       FERRY_ROLLED
       for (int32_t other = 0; other < count;) {
         const Run theirs = run_from(operands, entries, count, other);
-        if (theirs.last_column < run.last_column) index -= theirs.end - other;
+        if (theirs.last_column < run.last_column) {
+          place.entry -= theirs.end - other;
+          ++place.earlier_ranks;
+        }
         other = theirs.end;
       }
-      if ((index >= first && index < run.end) || run.end == count) return index;
+      if ((place.entry >= first && place.entry < run.end) || run.end == count) return place;
       first = run.end;
     }
   }
@@ -104,14 +118,15 @@ struct SumOnce {
     }
     const TopkEntry entry = token.topk_entries[index];
     const bool left_out = bits_of(weight) == CombineCall::TokenWeights::kLeftOut;
-    if (index >= token.chosen) return {{left_out ? nullptr : remote(entry), weight, kOneGroup}};
+    const int32_t group = call.terms != 0 ? column : kOneGroup;
+    if (index >= token.chosen) return {{left_out ? nullptr : remote(entry), weight, group}};
     if (!offsets.kept(entry)) return {};
     int32_t first = index;
     while (!offsets.first_on_rank(token.topk_entries, first)) --first;
     Awaited awaited =
         operands.is_in_ring(entry) ? operands.in_ring(token, first, column) : operands.in_place(entry);
     awaited.operand.weight = weight;
-    awaited.operand.group = kOneGroup;
+    awaited.operand.group = group;
     // Its flag is still awaited, or the row could arrive after a later token has taken its ring slot.
     if (left_out) awaited.operand = {};
     return awaited;

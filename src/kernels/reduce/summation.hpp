@@ -7,7 +7,7 @@
 //
 // If relays forward partials, the operands are those of the token's whole sum, and `remote(entry)` gives the
 // row from another node whose last column is the top-k entry's, or null. Otherwise they are those of this
-// node.
+// node. An order that serves `CombineCall::terms` numbers its groups from 0 in such a call.
 #pragma once
 
 #include "kernels/reduce/operands.hpp"

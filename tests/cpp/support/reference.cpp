@@ -77,6 +77,18 @@ float add_up(Type type, std::span<const Summand> summands, std::int64_t at, size
   return sum;
 }
 
+/// Writes a row for each run of summands that agree at this level of their order.
+void write_terms(Type type, std::int64_t row_bytes, std::span<const Summand> summands, size_t level,
+                 std::byte* row) {
+  for (size_t first = 0, end = 0; first < summands.size(); first = end, row += row_bytes) {
+    while (end < summands.size() && summands[end].order[level] == summands[first].order[level]) ++end;
+    for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {
+      encode(type, 0 + round_to(type, add_up(type, summands.subspan(first, end - first), at, level, 0)),
+             row + at);
+    }
+  }
+}
+
 /// The same for a whole row of a quantised combine, where each rounded sum is also quantised.
 // NOLINTNEXTLINE(misc-no-recursion)
 std::vector<std::byte> add_up_quantized(Type type, int hidden, std::span<const Summand> summands,
@@ -197,6 +209,17 @@ Expected expect_dispatch(const Problem& problem, int rank) {
   return expected;
 }
 
+void put_zeros_last(std::vector<std::byte>& rows, int terms, std::int64_t row_bytes) {
+  for (auto token = rows.begin(); token != rows.end(); token += terms * row_bytes) {
+    auto next = token;
+    for (auto row = token; row != token + terms * row_bytes; row += row_bytes) {
+      if (std::count(row, row + row_bytes, std::byte{0}) == row_bytes) continue;
+      if (next != row) std::swap_ranges(row, row + row_bytes, next);
+      next += row_bytes;
+    }
+  }
+}
+
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,
                                       const std::vector<ExpertOutput>& outputs, Type type, int hidden,
                                       const std::vector<int>& nodes, int rank) {
@@ -215,7 +238,8 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
     }
   }
 
-  std::vector<std::byte> result(problem.tokens(rank) * row_bytes);
+  const int terms = own.has_terms ? problem.num_topk : 1;
+  std::vector<std::byte> result(problem.tokens(rank) * row_bytes * terms);
   for (int token = 0; token < problem.tokens(rank); ++token) {
     put_in_order(problem, nodes, &problem.ids[rank][std::int64_t{token} * problem.num_topk], summands[token]);
     const bool flat =
@@ -225,17 +249,22 @@ std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<
                         &result[token * row_bytes]);
       continue;
     }
+    const size_t level = problem.summation == Summation::kOnce ? 2 : (flat ? 1 : 0);
+    if (own.has_terms) {
+      write_terms(type, row_bytes, summands[token], level, &result[token * row_bytes * terms]);
+      continue;
+    }
     for (std::int64_t at = 0; at < row_bytes; at += size_of(type)) {
       float total = 0;
       for (const std::vector<std::byte>& bias : own.biases) {
         if (!bias.empty()) total += decode(type, &bias[token * row_bytes + at]);
       }
-      const size_t level = problem.summation == Summation::kOnce ? 2 : (flat ? 1 : 0);
       // A sum that underflows to -0 is +0 once it joins the zero that every total starts from.
       total = 0 + round_to(type, add_up(type, summands[token], at, level, total));
       encode(type, total, &result[token * row_bytes + at]);
     }
   }
+  if (own.has_terms) put_zeros_last(result, terms, row_bytes);
   return result;
 }
 

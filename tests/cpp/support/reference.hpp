@@ -56,8 +56,13 @@ struct ExpertOutput {
   std::vector<float> weights;  ///< It is empty for a plain sum, and so is `topk_weights`.
   std::vector<float> topk_weights;
   std::vector<std::byte> biases[2];
+  bool has_terms = false;  ///< Whether it asks for top-k `CombineArgs::terms`.
 };
 
+/// Moves each token's rows of zeros behind its other terms, which keep their order.
+void put_zeros_last(std::vector<std::byte>& rows, int terms, std::int64_t row_bytes);
+
+/// Terms are as `put_zeros_last` leaves them.
 std::vector<std::byte> expect_combine(const Problem& problem, const std::vector<Expected>& dispatched,
                                       const std::vector<ExpertOutput>& outputs, Type type, int hidden,
                                       const std::vector<int>& nodes, int rank);

@@ -205,8 +205,10 @@ CombineArgs RoundTrip::combine_args() {
     return static_cast<decltype(values.data())>(held_.emplace_back(rank_.upload(values)).get());
   };
   y_ = place(scenario_.outputs[me_].rows, scenario_.y_type, inputs_.y_storage);
-  out_ = rank_.allocate(size_of(scenario_.y_type) * problem_.tokens(me_) * scenario_.hidden);
   const ExpertOutput& output = scenario_.outputs[me_];
+  const int terms = output.has_terms ? problem_.num_topk : 0;
+  out_ = rank_.allocate(size_of(scenario_.y_type) * problem_.tokens(me_) * scenario_.hidden *
+                        std::max(terms, 1));
   CombineArgs args{.y = y_.rows,
                    .route = dispatch_.route.value_or(Route()),
                    .out = out_.get(),
@@ -216,7 +218,8 @@ CombineArgs RoundTrip::combine_args() {
                    .summation = problem_.summation,
                    .topk_weights = hold(output.topk_weights),
                    .biases = {hold(output.biases[0]), hold(output.biases[1])},
-                   .quantize = problem_.quantize_sums};
+                   .quantize = problem_.quantize_sums,
+                   .terms = terms};
   if (scenario_.with_scalars) {
     scalars_out_ = rank_.allocate(std::ssize(problem_.ids[me_]) * 4);
     args.scalars = {hold(inputs_.scalars), static_cast<float*>(scalars_out_.get()), scenario_.sums_scalars};
@@ -237,7 +240,10 @@ void RoundTrip::check_combine() const {
   SCOPED_TRACE(concat("seed ", scenario_.seed, ", rank ", me_));
   const Bytes want = expect_combine(problem_, scenario_.expected, scenario_.outputs, scenario_.y_type,
                                     scenario_.hidden, exchange_.nodes(), me_);
-  EXPECT_TRUE(same(rank_.download(out_, want.size()), want, scenario_.hidden * size_of(scenario_.y_type)));
+  const int64_t row_bytes = scenario_.hidden * size_of(scenario_.y_type);
+  Bytes got = rank_.download(out_, want.size());
+  if (scenario_.outputs[me_].has_terms) put_zeros_last(got, problem_.num_topk, row_bytes);
+  EXPECT_TRUE(same(got, want, row_bytes));
 
   if (!scenario_.with_scalars) return;
   std::vector<float> scalars(problem_.ids[me_].size());

@@ -62,6 +62,10 @@ Scenario::Scenario(unsigned seed, const Bounds& bounds) : seed(seed), random_(se
     for (float& scalar : inputs.back().scalars) scalar = sums_scalars ? std::round(scalar * 100) : scalar;
     outputs.push_back(
         draw_output(rows, tokens, !bounds.fast_path && problem.quantize_sums == Quantize::kNone));
+    ExpertOutput& output = outputs.back();
+    output.has_terms = problem.summation != Summation::kByRank && !bounds.fast_path &&
+                       (seed + rank) % 2 == 0 && output.topk_weights.empty() && output.biases[0].empty() &&
+                       output.biases[1].empty();
   }
 }
 
