@@ -40,7 +40,7 @@ enum class Scope {
   kPlain,           ///< The same, for the plainest combine.
   kLowLatency,      ///< Any call within one node. On a GPU a `FastPath` may come first.
   kAcross,
-  kBuffered,         ///< Like `kHighThroughput`, with a local pass.
+  kBuffered,         ///< Like `kHighThroughput`, in rounds: with a local pass, or pushed.
   kQuantized,        ///< A quantised combine within one node, which no scope above has on a GPU.
   kQuantizedAcross,  ///< The same across nodes.
 };

@@ -65,6 +65,7 @@ struct Node {
   /// Whether a call must wait for the peers that read its slot, because a window dies with its owner.
   bool await_readers = false;
   /// Whether packets are written to their readers' slots, so that a slow link works during the send half.
+  /// A group of one node then pushes its large batches too: see send_buffer.hpp.
   bool push = false;
   int32_t sized_tokens = 0;  ///< See `LowLatencySizes`.
   WindowLayout layout;

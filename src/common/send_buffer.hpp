@@ -2,6 +2,9 @@
 // local pass. The rank writes it, and the peers read it. See kernels/high_throughput/buffer_rounds.hpp.
 //
 // All calls share one, since such a call ends only when the peers have read all of it.
+//
+// Without NVLink a call takes the same rounds, but is *pushed*: its records go into the memory of their
+// readers' rings, and the send buffer is not used.
 #pragma once
 
 #include "common/node.hpp"
@@ -17,10 +20,12 @@ struct SendBuffer {
     kLastRounds,  ///< The same, and then all later rounds, whole.
   };
 
-  int32_t records = 0;  ///< 0 if the call takes the rings.
+  /// 0 if the call takes no rounds. If it is pushed, these are the tokens of a round.
+  int32_t records = 0;
   int32_t num_peers = 0;
   int32_t table_tokens = 0;
   Step step = Step::kAllRounds;
+  bool pushed = false;
   int64_t record_bytes = 0;
 
   /// With the records and peer indices of `ring`. A round holds at least two tokens of every rank.
@@ -28,11 +33,21 @@ struct SendBuffer {
     const int64_t records = min(node.layout.send_buffer_bytes / ring.record_bytes, kMaxTokens);
     if (records < 2 * node.ranks) return {};
     const int64_t table_tokens = min(node.layout.data_bytes / 4 / ring.num_peers, kMaxTokens);
-    return {static_cast<int32_t>(records), ring.num_peers, static_cast<int32_t>(table_tokens),
-            Step::kAllRounds, ring.record_bytes};
+    return {static_cast<int32_t>(records),
+            ring.num_peers,
+            static_cast<int32_t>(table_tokens),
+            Step::kAllRounds,
+            false,
+            ring.record_bytes};
+  }
+
+  /// If a ring holds this many tokens of each rank.
+  static SendBuffer for_pushes(int32_t tokens) {
+    return tokens < Ring::kMinDepth ? SendBuffer{} : SendBuffer{.records = tokens, .pushed = true};
   }
 
   FERRY_SHARED bool used() const { return records > 0; }
+  FERRY_SHARED bool has_local_pass() const { return used() && !pushed; }
   FERRY_SHARED bool ends_call() const { return step == Step::kAllRounds || step == Step::kLastRounds; }
 
   /// A dispatch numbers its records by token, and a combine by task.

@@ -22,7 +22,7 @@ int64_t direct_offset(const WindowManager& windows, const CombineCall& call) {
                         windows.pool().holds(call.input, input_bytes(call));
   // In the halves of a small batch, reading in place would put the link's time in the receive half, and make
   // that wait for the peers' receive halves. And rows in place would cross the link without being quantised.
-  const bool pays = !call.quantized &&
+  const bool pays = !call.quantized && !(call.buffer.pushed && !call.may_be_low_latency()) &&
                     !(call.route.shape.by_expert && windows.connection().link_bound &&
                       !rows_travel_apart(call.summation)) &&
                     !(call.may_be_low_latency() && !call.halves.receives());
@@ -95,8 +95,8 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   const Node& node = windows.node();
   const bool rank_partials = args.rank_partials && node.across() && args.summation != Summation::kByColumn;
   fit_combine(node, rank_partials, split, call);
-  // If relays pass partials on, the chunks of all nodes count on the whole ring.
-  if (!(relays_forward(call.summation) && node.across())) {
+  // If relays pass partials on, the chunks of all nodes count on the whole ring. So do pushed rounds.
+  if (!(relays_forward(call.summation) && node.across()) && !call.buffer.pushed) {
     call.ring.depth = device_.ring_depth_to_use(call.ring);
   }
   call.slice_tokens = slice_tokens(node, call);

@@ -114,6 +114,7 @@ void Estimate::size_calls(const Node& node) {
   fit_dispatch(node, dispatch);
   dispatch_.row_bytes = dispatch.fields[0].bytes + dispatch.fields[1].bytes;
   dispatch_.low_latency &= workload_.has_capacity && makes_packet(node, dispatch);
+  pushes_rounds_ = dispatch.buffer.pushed;
 
   CombineCall combine;
   combine.route = dispatch.plan.route;
@@ -177,7 +178,7 @@ CallTraffic Estimate::dispatch() const {
         add_net_traffic(traffic, source, holder, bytes_of(to_nodes_[source][node]),
                         traffic.low_latency ? 1 : dispatch_.messages);
       }
-      const bool pushes = holder == source && traffic.low_latency && workload_.push;
+      const bool pushes = holder == source && (traffic.low_latency ? workload_.push : pushes_rounds_);
       for (const int rank : nodes_.members(node)) {
         add_link_traffic(traffic, holder, rank, pushes ? source : rank, bytes_of(to_ranks_[source][rank]));
       }

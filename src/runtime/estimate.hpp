@@ -21,7 +21,7 @@ struct Workload {
   int64_t tokens = 0;  ///< On each rank.
   bool on_cpu = false;
   bool host_staged = false;  ///< The NICs write to host memory, and not to the window.
-  bool push = false;         ///< A low-latency dispatch writes its rows to the peers of its node.
+  bool push = false;         ///< See `Node::push`.
   Layout layout = Layout::kExpert;
   Quantize quantize = Quantize::kNone;
   bool has_capacity = false;
@@ -88,6 +88,7 @@ class Estimate {
   CallSizes dispatch_;
   CallSizes combine_;
   int64_t packet_messages_ = 1;      ///< In which a low-latency combine sends its rows to another node.
+  bool pushes_rounds_ = false;       ///< Whether a high-throughput dispatch is pushed.
   int64_t max_packet_partials_ = 0;  ///< How many rows those can hold.
   std::vector<std::vector<Load>> to_ranks_;  ///< [source][rank]
   std::vector<std::vector<Load>> to_nodes_;  ///< [source][node]

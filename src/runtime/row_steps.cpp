@@ -33,15 +33,15 @@ int64_t guess_tasks(const CombineCall& call, const Route::Plan& route) {
 
 void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const DispatchCall& call,
                 Stream stream) {
-  const bool passes = call.buffer.used() && !call.has_packet;
+  const bool passes = call.buffer.has_local_pass() && !call.has_packet;
   queue_with_passes(errors, call, passes ? call.plan.route.tokens : 0,
                     [&](const DispatchCall& step) { device.dispatch(node, step, stream); });
 }
 
 void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const CombineCall& call,
                 const Route::Plan& route, Stream stream) {
-  const bool passes =
-      call.buffer.used() && !call.may_be_low_latency() && call.direct_offset == RowOffsets::kNotDirect;
+  const bool passes = call.buffer.has_local_pass() && !call.may_be_low_latency() &&
+                      call.direct_offset == RowOffsets::kNotDirect;
   queue_with_passes(errors, call, passes ? guess_tasks(call, route) : 0,
                     [&](const CombineCall& step) { device.combine(node, step, stream); });
 }

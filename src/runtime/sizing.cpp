@@ -229,7 +229,8 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   if (node.across()) return;
   call.tagged = fit_tagged(call);
   call.pieces = cut_into_pieces(call);
-  call.buffer = SendBuffer::make(node, call.ring);
+  call.buffer =
+      node.push ? SendBuffer::for_pushes(call.ring.depth / node.ranks) : SendBuffer::make(node, call.ring);
 }
 
 bool makes_packet(const Node& node, const DispatchCall& call) {
@@ -261,8 +262,12 @@ void fit_combine(const Node& node, bool rank_partials, bool split, CombineCall& 
     call.message = fit_message(node, "y", call.row_bytes, sum_bytes + max_peers * scalar_bytes);
   }
 
-  // The send buffer has one record for each task.
-  if (!rows_travel_apart(call.summation)) call.buffer = SendBuffer::make(node, call.ring);
+  if (node.push && !node.across()) {
+    call.buffer = SendBuffer::for_pushes(call.ring.depth);
+  } else if (!rows_travel_apart(call.summation)) {
+    // The send buffer has one record for each task.
+    call.buffer = SendBuffer::make(node, call.ring);
+  }
   if (call.scalars.present || (node.across() && call.summation == Summation::kByColumn)) return;
   call.low_latency_tokens =
       std::min(ring(max_peers).depth, std::max(kMaxLowLatencyTokens, node.sized_tokens));

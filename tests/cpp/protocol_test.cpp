@@ -106,6 +106,14 @@ TEST_P(Protocol, LocalPass) {
   sweep({.ranks = 3, .tokens = 20, .experts = 90, .topk = kMaxTopk}, 4, 18300, 8, true);
 }
 
+/// Every third first seed pushes. The small windows take many rounds, or leave a dispatch to the rings.
+TEST_P(Protocol, Pushed) {
+  if (across()) GTEST_SKIP() << "only small batches are";
+  sweep({.ranks = 3, .tokens = 300, .hidden = 256, .experts = 12}, 1, 21000, 24);
+  sweep({.ranks = 7, .tokens = 70, .hidden = 512, .experts = 9, .topk = 3}, 1, 21300, 16);
+  sweep({.ranks = 3, .tokens = 90, .experts = 90, .topk = kMaxTopk}, 4, 21600, 8);
+}
+
 /// This is small enough for tools that slow a GPU down.
 TEST_P(Protocol, Smoke) { sweep({.ranks = 2, .tokens = 50, .hidden = 1500, .experts = 6}, 2, 16000, 8); }
 

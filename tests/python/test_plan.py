@@ -26,6 +26,7 @@ WORKLOADS = [
     ("--tokens 1100 --hidden 2048 --experts 16 --topk 4 --routing skewed --layout rank", "", ""),
     # Several rounds of lists, in a window that is far too small for the batch.
     ("--tokens 2500 --max-tokens 8 --hidden 128 --experts 64 --topk 8 --routing group-limited", "", ""),
+    ("--tokens 1100 --hidden 256 --experts 16 --topk 2 --routing skewed --push", "", ""),
     ("--tokens 1100 --hidden 1000 --experts 10 --topk 2 --quantize nvfp4 --seed 5", "", ""),
     ("--decode --tokens 40 --hidden 520 --experts 13 --topk 3 --quantize fp8", "both", "dispatch"),
     ("--decode --tokens 33 --hidden 256 --experts 8 --topk 4 --push --rank-partials", "both", "both"),

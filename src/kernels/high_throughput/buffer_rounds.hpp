@@ -7,6 +7,8 @@
 // local pass. The host has to guess the number of rounds, and the last kernel does any that remain by itself.
 // The peers cannot tell the difference, so the hosts need not agree.
 //
+// A pushed call has no local pass. Its ranks fill their readers' windows, and then read their own.
+//
 // A round covers the tokens that fit every rank's buffer. A rank may have filled in more, and keeps those for
 // the next round. Its part in a dispatch or a combine is a `Copier`, whose methods are collective:
 //

@@ -6,6 +6,9 @@
 // The records follow the order of the tasks, so the buffer is dense whatever the routing and the number of
 // ranks. Only the expert's rank knows that order, and it sends the token's rank the number of each record.
 //
+// A pushed call writes each partial to its place in the ring of the token's rank instead, and a round is one
+// phase of that ring.
+//
 // A rank whose rows lie in its window fills in nothing. combine.hpp describes the `Reducer`.
 #pragma once
 
@@ -40,27 +43,35 @@ class BufferedCombiner {
 
   FERRY_WORK Fill fill_from(int32_t token) {
     if (direct()) return {route_.totals->max_tokens, 0};
-    int32_t end = min(token + buffer_.table_tokens, route_.totals->max_tokens);
+    int32_t end =
+        min(token + (buffer_.pushed ? buffer_.records : buffer_.table_tokens), route_.totals->max_tokens);
     // A token has at most one task for each rank, so the buffer holds at least one token's.
     const int64_t beyond = int64_t{first_task_at(warp_, route_, token)} + buffer_.records;
-    if (beyond < route_.totals->tasks) end = min(end, route_.tasks[beyond].token);
+    if (!buffer_.pushed && beyond < route_.totals->tasks) end = min(end, route_.tasks[beyond].token);
     return {end, first_task_at(warp_, route_, end)};
   }
 
   FERRY_WORK void fill(int32_t begin, int32_t end) {
     for_each_batch(ctx_, begin, end, batch_, [&](int32_t index, bool valid) {
       const Task mine = valid ? warp_.load(route_.tasks + index) : Task{};
-      std::byte* record = buffer_.record(ctx_.node, me_, valid ? index : 0);
-      uint32_t lanes = warp_.ballot(valid && has_partial(mine));
-      operands_.write_partials(reducer_, lanes, mine, {record, 0, 1}, {});
+      const bool sends = valid && has_partial(mine);
+      const Records records = sends ? records_of(mine, index) : Records{};
+      const int32_t owner = buffer_.pushed ? mine.source : me_;
+      uint32_t lanes = warp_.ballot(sends);
+      operands_.write_partials(reducer_, lanes, mine, records, {});
+      if (sends) count_link(ctx_, owner, operands_.partials_of(mine) * sum_bytes<Reducer>(call_));
       for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
         const int lane = lowest_bit(lanes);
-        ScalarCopier(ctx_, operands_).send(warp_.shuffle(mine, lane), warp_.shuffle(record, lane), me_);
+        const Task task = warp_.shuffle(mine, lane);
+        const Records to = warp_.shuffle(records, lane);
+        ScalarCopier(ctx_, operands_)
+            .send(task, to.first + int64_t{to.stride} * task.peer_index, warp_.shuffle(owner, lane));
       }
     });
   }
 
   FERRY_WORK void announce(int32_t begin, int32_t end) {
+    if (buffer_.pushed) return;
     FERRY_ROLLED
     for (int64_t base = begin + warp_.index() * Warp::kLanes; base < end;
          base += warp_.num_warps() * Warp::kLanes) {
@@ -87,8 +98,16 @@ class BufferedCombiner {
     return task.source != me_ && task.source != Task::kHole;
   }
 
+  /// `index` is that of the task in the route.
+  FERRY_WORK Records records_of(const Task& task, int32_t index) const {
+    if (!buffer_.pushed) return {buffer_.record(ctx_.node, me_, index), 0, 1};
+    const Ring& ring = call_.ring;
+    return {ctx_.slot(task.source).data + ring.record_offset(ring.position_of(task.token), 0),
+            static_cast<int32_t>(ring.record_bytes), 0};
+  }
+
   FERRY_WORK void finish(int32_t index) {
-    const Token token = operands_.token(index, {});
+    const Token token = operands_.token(index, call_.ring.position_of(index));
     const int32_t biases = call_.biases.count;
     const int32_t count = biases + operands_.count(token);
     const auto no_remote_row = [](TopkEntry) -> const std::byte* { return nullptr; };

@@ -3,6 +3,9 @@
 // read. Each rank that has an expert for a token then reads it from there once, and writes all its output
 // rows.
 //
+// A pushed call writes a token once to each such rank instead. There every source has an equal part of the
+// ring's memory.
+//
 // dispatch.hpp describes the `Scatter`.
 #pragma once
 
@@ -25,6 +28,8 @@ class BufferedDispatcher {
         batch_(tuning.batch) {}
 
   FERRY_WORK void run() {
+    // Until its header has arrived, a peer may be pushing a packet into the same memory.
+    if (call_.buffer.pushed && !wait_for_headers(ctx_)) return;
     if (BufferRounds<Warp>(ctx_, route_, call_.buffer.step).run(*this) && call_.buffer.ends_call()) {
       pad_rows(ctx_, call_, route_.extents, route_.totals->used_rows);
     }
@@ -36,9 +41,9 @@ class BufferedDispatcher {
   }
 
   FERRY_WORK void fill(int32_t begin, int32_t end) {
-    for_each_batch(ctx_, begin, end, batch_, [&](int32_t token, bool valid) {
-      const Task task = valid ? warp_.load(route_.own + token) : Task{};
-      scatter_.scatter_rows({valid, task, nullptr, task.shared ? record(task) : nullptr});
+    const int32_t copies = call_.buffer.pushed ? 1 + call_.ring.num_peers : 1;
+    for_each_batch(ctx_, 0, (end - begin) * copies, batch_, [&](int32_t item, bool valid) {
+      scatter_.scatter_rows(valid ? copy_of(begin + item / copies, item % copies) : RowCopy{});
     });
   }
 
@@ -50,16 +55,49 @@ class BufferedDispatcher {
                    [&](int32_t index, bool valid) {
                      const Task task = valid ? warp_.load(route_.tasks + index) : Task{};
                      const bool remote = valid && task.source != me_ && task.source != Task::kHole;
-                     scatter_.scatter_rows({remote, task, remote ? record(task) : nullptr, nullptr});
-                     if (remote) count_link(ctx_, task.source, call_.fields[0].bytes + call_.fields[1].bytes);
+                     scatter_.scatter_rows({remote, task, remote ? record(task, me_) : nullptr, nullptr});
+                     if (remote && !call_.buffer.pushed) count_row(task.source);
                    });
   }
 
   FERRY_WORK void flush() { scatter_.drain(); }
 
  private:
-  FERRY_WORK std::byte* record(const Task& task) const {
-    return call_.buffer.record(ctx_.node, task.source, task.token);
+  /// A token's first copy writes its rows on this rank, and the send buffer. Each later one pushes it.
+  FERRY_WORK RowCopy copy_of(int32_t token, int32_t copy) {
+    Task task = warp_.load(route_.own + token);
+    if (copy == 0)
+      return {true, task, nullptr, task.shared && !call_.buffer.pushed ? record(task, me_) : nullptr};
+    const int32_t reader = reader_of(token, copy - 1);
+    if (reader == kNobody) return {};
+    count_row(reader);
+    task.count = 0;
+    return {true, task, nullptr, record(task, reader)};
+  }
+
+  /// One of the other ranks that have an expert for the token, or `kNobody` after the last.
+  FERRY_WORK int32_t reader_of(int32_t token, int32_t index) const {
+    const TopkEntry* topk_entries = route_.topk_entries_of(token);
+    int32_t previous = kNobody;
+    FERRY_ROLLED
+    for (int32_t i = 0; i < route_.chosen[token]; ++i) {
+      const int32_t rank = route_.shape.rank_of(topk_entries[i].expert);
+      if (rank != previous && rank != me_ && index-- == 0) return rank;
+      previous = rank;
+    }
+    return kNobody;
+  }
+
+  /// Where `reader` finds the task's token.
+  FERRY_WORK std::byte* record(const Task& task, int32_t reader) const {
+    const SendBuffer& buffer = call_.buffer;
+    if (!buffer.pushed) return buffer.record(ctx_.node, task.source, task.token);
+    const int32_t ring_slot = task.source * buffer.records + task.token % buffer.records;
+    return ctx_.slot(reader).data + call_.ring.record_offset({ring_slot, 0}, 0);
+  }
+
+  FERRY_WORK void count_row(int32_t peer) {
+    count_link(ctx_, peer, call_.fields[0].bytes + call_.fields[1].bytes);
   }
 
   WarpContext<Warp>& ctx_;

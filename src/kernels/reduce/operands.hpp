@@ -52,13 +52,11 @@ FERRY_WORK void publish_weights(WarpContext<Warp>& ctx, const CombineCall& call)
   }
 }
 
-/// `Order` is an `Orders`: see summation.hpp. With `kBuffered`, a partial lies in the send buffer of the
-/// expert's rank in place of the ring: see high_throughput/buffered_combine.hpp.
+/// `Order` is an `Orders`: see summation.hpp. With `kBuffered`, a partial has no flag. Unless it was pushed,
+/// it lies in the send buffer of the expert's rank: see high_throughput/buffered_combine.hpp.
 template <class Warp, class Order, bool kBuffered = false>
 class Operands {
  public:
-  static constexpr bool kReadsPeers = kBuffered;  ///< Whether `record` lies in a peer's window.
-
   /// `own_rows_in_ring`: whether this rank's rows for its own tokens lie in the ring, like any other rank's.
   /// With `tagged`, all partials lie in the tagged area in place of the ring. For `low_latency`, see
   /// `PeerRowOffsets`.
@@ -75,6 +73,9 @@ class Operands {
         tagged_(tagged) {}
 
   PeerRowOffsets<Warp> row_offsets;
+
+  /// Whether `record` lies in a peer's window.
+  FERRY_WORK bool reads_peers() const { return kBuffered && !call_.buffer.pushed; }
 
   FERRY_WORK void send_row_offsets(bool flag) { row_offsets.send(own_row_offsets(ctx_, call_), 0, flag); }
 
@@ -207,8 +208,8 @@ class Operands {
     }
     const Operand operand{.row = record(token, rank, peer_index),
                           .group = rank,
-                          .in_ring = !kBuffered,
-                          .remote = kBuffered,
+                          .in_ring = !reads_peers(),
+                          .remote = reads_peers(),
                           .is_record = true};
     if constexpr (kBuffered) return {operand, nullptr, rank};
     return {operand, slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)), rank};
@@ -217,7 +218,7 @@ class Operands {
   /// The record that holds a rank's partial for one of this rank's tokens.
   FERRY_WORK std::byte* record(const Token& token, int32_t rank, int32_t peer_index) const {
     std::byte* data = ctx_.slot(me_).data;
-    if constexpr (kBuffered) {
+    if (reads_peers()) {
       const SendBuffer& buffer = call_.buffer;
       return buffer.record(ctx_.node, rank, buffer.table_entry(data, token.index, peer_index));
     }

@@ -65,7 +65,7 @@ class ScalarCopier {
     const int32_t rank = shape_.rank_of(entry.expert);
     if (rank == ctx_.node.rank) return own(operands_.row_offsets.row_of(entry), column);
     while (!operands_.row_offsets.first_on_rank(token.topk_entries, index)) --index;
-    if constexpr (Operands::kReadsPeers) {
+    if (operands_.reads_peers()) {
       delay_loads(warp_);
       count_link(ctx_, rank, sizeof(float));
     }

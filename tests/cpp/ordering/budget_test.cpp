@@ -30,7 +30,8 @@ Costs costs_of(const Calls& calls) {
   constexpr int kHidden = 128;
   constexpr int kExperts = 6;
   // The small window takes several phases of its rings.
-  const Sizing sizing{kBudgetRanks, kExperts, kHidden, 2, calls.low_latency || calls.local_pass ? 64 : 1};
+  const Sizing sizing{kBudgetRanks, kExperts, kHidden, 2,
+                      calls.low_latency || calls.local_pass || calls.push ? 64 : 1};
   const Config config{.window_bytes = window_bytes_for(sizing), .direct_bytes = 1 << 20};
   const Findings findings = run_checked_node(
       {.ranks = kBudgetRanks, .config = config, .push = calls.push, .local_pass = calls.local_pass},
@@ -78,13 +79,12 @@ void expect_within(const Cost& cost, const Cost& budget, const char* call) {
   EXPECT_LE(cost.acquires, budget.acquires) << call;
 }
 
-/// Runs both layouts, direct and staged, whole and in halves, and pulled and pushed.
-void expect_budgets(int tokens, bool low_latency, const std::function<Costs(const Calls&)>& budget_of,
-                    bool local_pass = false) {
-  for (int bits = 0; bits < (local_pass ? 8 : 16); ++bits) {
-    const Calls calls{tokens,          low_latency,     (bits & 1) != 0 ? Layout::kRank : Layout::kExpert,
-                      (bits & 2) != 0, (bits & 4) != 0, (bits & 8) != 0,
-                      local_pass};
+/// Runs both layouts, direct and staged, and whole and in halves.
+void expect_budgets(Calls calls, const std::function<Costs(const Calls&)>& budget_of) {
+  for (int bits = 0; bits < 8; ++bits) {
+    calls.layout = (bits & 1) != 0 ? Layout::kRank : Layout::kExpert;
+    calls.direct = (bits & 2) != 0;
+    calls.split = (bits & 4) != 0;
     SCOPED_TRACE(concat(calls.layout == Layout::kRank ? "by rank" : "by expert",
                         calls.direct ? ", direct" : ", staged", calls.split ? ", in halves" : ", whole",
                         calls.push ? ", pushed" : ", pulled"));
@@ -98,22 +98,27 @@ void expect_budgets(int tokens, bool low_latency, const std::function<Costs(cons
 /// The acquires are for the slot and the headers.
 TEST(Budgets, TaggedCalls) {
   constexpr Cost kBudget{.round_trips = 0, .remote_polls = 0, .releases = 0, .acquires = 2};
-  expect_budgets(kTaggedBatch, true, [&](const Calls& /*calls*/) { return Costs{kBudget, kBudget}; });
+  for (const bool push : {false, true}) {
+    expect_budgets({.tokens = kTaggedBatch, .push = push}, [&](const Calls& /*calls*/) {
+      return Costs{kBudget, kBudget};
+    });
+  }
 }
 
 /// One release precedes the header, unless the rows are read in place. Acquires are for the
 /// slot, the headers, and the readers of rows in place.
 TEST(Budgets, PlainLowLatencyCalls) {
-  expect_budgets(kPlainBatch, true, [](const Calls& calls) {
+  const auto budget = [](const Calls& calls) {
     const bool in_place = calls.direct && !calls.split;
     return Costs{{calls.push ? 0 : 1, 0, 1, 2}, {in_place ? 1 : 0, 0, in_place ? 0 : 1, in_place ? 3 : 2}};
-  });
+  };
+  for (const bool push : {false, true}) expect_budgets({.tokens = kPlainBatch, .push = push}, budget);
 }
 
 /// These are only the present figures, for 64 tokens. They change with the order in which the warps run, so
 /// the fences have a tenth to spare. The polls count the ring's flags, and so follow the window's size.
 TEST(Budgets, HighThroughputCalls) {
-  expect_budgets(64, false, [](const Calls& calls) {
+  expect_budgets({.tokens = 64, .low_latency = false}, [](const Calls& calls) {
     const bool in_place = calls.direct;
     return Costs{{11, 66, 50, 54}, in_place ? Cost{1, 0, 5, 4} : Cost{2, 40, 80, 80}};
   });
@@ -123,7 +128,13 @@ TEST(Budgets, HighThroughputCalls) {
 /// trips and its other fences are those of planning. A combine's others are for its header and its slot.
 TEST(Budgets, CallsWithALocalPass) {
   const auto budget = [](const Calls& /*calls*/) { return Costs{{26, 0, 12, 32}, {1, 0, 4, 6}}; };
-  expect_budgets(256, false, budget, true);
+  expect_budgets({.tokens = 256, .low_latency = false, .local_pass = true}, budget);
+}
+
+/// No remote polls, and two releases a round, for 340 rows in all. Only planning reads a peer's memory.
+TEST(Budgets, PushedHighThroughputCalls) {
+  const auto budget = [](const Calls& /*calls*/) { return Costs{{26, 0, 24, 46}, {0, 0, 10, 10}}; };
+  expect_budgets({.tokens = 256, .low_latency = false, .push = true}, budget);
 }
 
 }  // namespace
