@@ -116,13 +116,13 @@ Workload ring_phases(unsigned seed) {
 
 /// Calls with a local pass, whose rows are so wide that they take several rounds. The last rank's batch is so
 /// much smaller that its host queues too few passes. With `direct`, one rank's rows are read in place.
-/// With `push` there is no pass, and the last rank pushes a packet before the repeated dispatch falls back.
+/// With `push` they take their rounds that way instead.
 Workload buffer_rounds(unsigned seed, bool direct, bool push = false) {
   return [=](std::optional<Site> removed) {
     constexpr int kHidden = 2048;
     const Config config{.window_bytes = window_bytes_for({3, 3, kHidden / 4, 2, 1}), .direct_bytes = 1 << 20};
     return run_checked_node({3, config, push, 0, seed, removed, !push}, [&](Rank& rank, Exchange& exchange) {
-      const int tokens = rank.index() == 2 ? (push ? 1 : 7) : 60;
+      const int tokens = rank.index() == 2 ? 7 : 60;
       std::vector<int32_t> pairs;
       for (int token = 0; token < tokens; ++token) pairs.insert(pairs.end(), {token % 3, (token + 1) % 3});
       const Buffer ids = rank.upload(pairs);
@@ -138,6 +138,22 @@ Workload buffer_rounds(unsigned seed, bool direct, bool push = false) {
       exchange.dispatch({.x = {x.get(), tokens, kHidden, Type::kBFloat16}, .route = got.route});
     });
   };
+}
+
+/// In a repeated dispatch the second rank pushes a packet. The first falls back, and pushes so many rows that
+/// they reach the packet's memory.
+Findings pushed_rows_after_packet(std::optional<Site> removed) {
+  constexpr int kHidden = 256;
+  const Config config{.window_bytes = window_bytes_for({2, 2, kHidden, 1, 64})};
+  return run_checked_node({2, config, true, 0, 0, removed}, [&](Rank& rank, Exchange& exchange) {
+    const int tokens = rank.index() == 0 ? 200 : kMaxTaggedTokens + 1;
+    const Buffer ids = rank.upload(std::vector<int32_t>(tokens, 1));
+    const Buffer x = rank.allocate(int64_t{2} * tokens * kHidden);
+    const Rows rows{x.get(), tokens, kHidden, Type::kBFloat16};
+    const Dispatched got =
+        exchange.dispatch({.x = rows, .routing = {ids.get(), Routing::Kind::kInt32, 1, 2}});
+    exchange.dispatch({.x = rows, .route = got.route});
+  });
 }
 
 /// A high-throughput dispatch ends, and a packet takes the memory of its ring at once. Rows of an odd width
@@ -244,7 +260,8 @@ std::vector<Workload> workloads() {
                             packet_beside_tagged_tokens};
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(ring_phases(seed));
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(buffer_rounds(seed, seed == 1));
-  for (unsigned seed = 0; seed < 3; ++seed) all.push_back(buffer_rounds(seed, seed == 1, true));
+  for (unsigned seed = 0; seed < 2; ++seed) all.push_back(buffer_rounds(seed, seed == 1, true));
+  all.emplace_back(pushed_rows_after_packet);
   for (unsigned seed = 1; seed < 19; seed += 6) {
     const bool push = seed == 7;
     all.push_back(
