@@ -180,7 +180,11 @@ CallTraffic Estimate::dispatch() const {
       }
       const bool pushes = holder == source && (traffic.low_latency ? workload_.push : pushes_rounds_);
       for (const int rank : nodes_.members(node)) {
-        add_link_traffic(traffic, holder, rank, pushes ? source : rank, bytes_of(to_ranks_[source][rank]));
+        const Load& load = to_ranks_[source][rank];
+        add_link_traffic(traffic, holder, rank, pushes ? source : rank, bytes_of({load.tokens, 0}));
+        // Planning always reads the top-k entries where they lie.
+        add_link_traffic(traffic, holder, rank, pushes && traffic.low_latency ? source : rank,
+                         bytes_of({0, load.topk_entries}));
       }
     }
   }

@@ -19,8 +19,10 @@ Buffer for_each_token(const Rank& rank, std::vector<T> columns) {
 }
 
 TEST_P(ChangedInputs, ASplitCombineWithACopyReadsNothingLate) {
-  for (const Config& config : SmallCall::both_windows()) {
+  for (int variant = 0; variant < 4; ++variant) {
+    const Config config = SmallCall::both_windows()[variant % 2];
     run(kInputRanks, [&](Rank& rank) {
+      rank.push = variant >= 2;
       Exchange exchange = rank.connect(config);
       const SmallCall call(rank);
       DispatchArgs rows = call.dispatch();

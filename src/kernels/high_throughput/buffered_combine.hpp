@@ -36,7 +36,7 @@ class BufferedCombiner {
   /// Precedes the first round, whose barrier covers what this writes.
   FERRY_WORK bool start() {
     if (!ReadySignals<Warp>(ctx_, call_).await_all()) return false;
-    if (direct() && call_.weights != nullptr) publish_weights(ctx_, call_);
+    prepare_weights<Order>(ctx_, call_);
     operands_.send_row_offsets(false);
     return true;
   }

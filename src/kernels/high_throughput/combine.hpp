@@ -17,7 +17,6 @@
 
 #include "kernels/reduce/operands.hpp"
 #include "kernels/reduce/ready_signals.hpp"
-#include "kernels/reduce/saved_inputs.hpp"
 #include "kernels/reduce/scalars.hpp"
 
 namespace ferry {
@@ -63,12 +62,7 @@ class Combiner {
   FERRY_WORK bool start() {
     // The tasks go by token, so the first few need nearly every expert.
     if (!ReadySignals<Warp>(ctx_, call_).await_all()) return false;
-    const bool publishes = direct_ && call_.weights != nullptr;
-    const bool matches =
-        Order::rows_apart(call_) && call_.token_weights.given_ids != nullptr && call_.halves.sends();
-    if (publishes) publish_weights(ctx_, call_);
-    if (matches) CombineInputs<Warp>(ctx_, call_).match_weights();
-    if ((publishes || matches) && !grid_barrier(ctx_)) return false;
+    if (prepare_weights<Order>(ctx_, call_) && !grid_barrier(ctx_)) return false;
     operands.send_row_offsets(true);
     return true;
   }

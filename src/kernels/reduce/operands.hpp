@@ -52,6 +52,18 @@ FERRY_WORK void publish_weights(WarpContext<Warp>& ctx, const CombineCall& call)
   }
 }
 
+/// For all warps, at the start of a high-throughput combine. Returns whether they have written any weights,
+/// which a barrier must then follow.
+template <class Order, class Warp>
+FERRY_WORK bool prepare_weights(WarpContext<Warp>& ctx, const CombineCall& call) {
+  const bool publishes = call.direct_offset != RowOffsets::kNotDirect && call.weights != nullptr;
+  const bool matches =
+      Order::rows_apart(call) && call.token_weights.given_ids != nullptr && call.halves.sends();
+  if (publishes) publish_weights(ctx, call);
+  if (matches) CombineInputs<Warp>(ctx, call).match_weights();
+  return publishes || matches;
+}
+
 /// `Order` is an `Orders`: see summation.hpp. With `kBuffered`, a partial has no flag. Unless it was pushed,
 /// it lies in the send buffer of the expert's rank: see high_throughput/buffered_combine.hpp.
 template <class Warp, class Order, bool kBuffered = false>
