@@ -26,7 +26,7 @@ TEST_P(Agreement, RowsBeyondACapacityAreAnErrorOnAllRanks) {
           exchange.synchronize();
         };
         EXPECT_THAT(round_trip, throws<Error>(rank.index() == 3
-                                                  ? "capacity is 158, and a dispatch brought this rank 2 rows"
+                                                  ? "capacity is 166, and a dispatch brought this rank 2 rows"
                                                   : "brought rank 3 more rows",
                                               "drop=True"));
         EXPECT_THAT(call.result(), testing::Each(testing::IsNan()));
@@ -47,9 +47,9 @@ TEST_P(Agreement, RowsBeyondACapacityAreAnErrorWithoutACombine) {
     Exchange exchange = rank.connect(SmallCall::config());
     const SmallCall call(rank);
     DispatchArgs rows = call.dispatch();
-    rows.capacity = 79;
+    rows.capacity = 83;
     const Dispatched got = exchange.dispatch(rows);
-    EXPECT_THAT([&] { exchange.synchronize(); }, throws<Error>("capacity is 79"));
+    EXPECT_THAT([&] { exchange.synchronize(); }, throws<Error>("capacity is 83"));
     call.expect_round_trip(exchange);
     rank.barrier();
   });
@@ -113,7 +113,7 @@ TEST_P(Agreement, AMismatchNamesTheArgumentAndBothValues) {
         {[&](DispatchArgs& rows) { rows.agreed = second ? "a=1;b=2" : "a=1"; },
          "b is not given on rank 0 and 2 on rank 1."},
         {nvfp4, "global_scale is 2688 on rank 0 and 336 on rank 1."},
-        {[&](DispatchArgs& rows) { nvfp4(rows), rows.capacity = 80; },
+        {[&](DispatchArgs& rows) { nvfp4(rows), rows.capacity = 84; },
          "global_scale is 2688 on rank 0 and 336"}};
     for (const auto& [change, message] : cases) {
       DispatchArgs rows = call.dispatch();

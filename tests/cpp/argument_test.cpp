@@ -59,7 +59,7 @@ TEST_P(Arguments, OfCombine) {
     const SmallCall call(rank);
     const Dispatched got = exchange.dispatch(call.dispatch());
     const std::vector<BadArgument<CombineArgs>> cases{
-        {[](auto& a) { a.y.count = 3; }, "y has 3 rows; pass the 80"},
+        {[](auto& a) { a.y.count = 3; }, "y has 3 rows; pass the 84"},
         {[](auto& a) { a.y.type = Type::kByte; }, "cannot be summed"},
         {[](auto& a) { a.out = nullptr; }, "out is null"},
         {[](auto& a) { a.scalars = CombineArgs::Scalars{}; }, "scalars.in is null"},

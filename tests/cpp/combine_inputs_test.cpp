@@ -18,6 +18,20 @@ Buffer for_each_token(const Rank& rank, std::vector<T> columns) {
   return rank.upload(all);
 }
 
+TEST_P(ChangedInputs, AreReadLateOnlyInTheSmallerWindow) {
+  if (across()) GTEST_SKIP() << "the messages decide too";
+  for (const bool smaller : {false, true}) {
+    run(kInputRanks, [&](Rank& rank) {
+      Exchange exchange = rank.connect(SmallCall::both_windows()[smaller ? 1 : 0]);
+      const SmallCall call(rank);
+      const CombineArgs sums = call.combine(exchange.dispatch(call.dispatch()));
+      EXPECT_EQ(exchange.receive_reads_input(sums, SmallCall::kTokens), smaller);
+      exchange.synchronize();
+      rank.barrier();
+    });
+  }
+}
+
 TEST_P(ChangedInputs, ASplitCombineWithACopyReadsNothingLate) {
   for (int variant = 0; variant < 4; ++variant) {
     const Config config = SmallCall::both_windows()[variant % 2];

@@ -90,8 +90,8 @@ TEST(Blame, CanBeFollowedInTheLog) {
     SmallCall(rank).expect_round_trip(exchange);
   });
   EXPECT_EQ(testing::internal::GetCapturedStderr(),
-            "ferry: rank 0: call 1 makes route 0, with 40 tokens of 128 bytes\n"
-            "ferry: rank 0: call 2 combines route 0, with 80 rows of 128 bytes\n");
+            "ferry: rank 0: call 1 makes route 0, with 42 tokens of 128 bytes\n"
+            "ferry: rank 0: call 2 combines route 0, with 84 rows of 128 bytes\n");
 }
 
 TEST(FaultManager, ExcludesWhatAnyRankNames) {

@@ -1,13 +1,14 @@
 // A small dispatch and combine with valid arguments, for tests that change one of them.
 #pragma once
 
+#include "common/window_layout.hpp"
 #include "support/harness.hpp"
 
 namespace ferry::test {
 
 /// FP32 tokens that are all ones, each for the first and the last expert.
 struct SmallCall {
-  static constexpr int kTokens = 40;
+  static constexpr int kTokens = 42;
   static constexpr int kHidden = 32;
   static constexpr int kExperts = 12;
 
@@ -18,7 +19,8 @@ struct SmallCall {
 
   /// Returns a window in which the call fits the low-latency mode, and one in which its combine does not.
   static std::vector<Config> both_windows() {
-    return {{.window_bytes = 4 << 20, .timeout_seconds = 20}, config()};
+    return {{.window_bytes = 4 << 20, .timeout_seconds = 20},
+            {.window_bytes = WindowLayout::window_bytes_with(1), .timeout_seconds = 20}};
   }
 
   explicit SmallCall(const Rank& rank)
