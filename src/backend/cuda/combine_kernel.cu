@@ -17,16 +17,10 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
   run_combine<kScope>(warp, Rows{geometry}, node, with_constants(given), geometry.tuning);
 }
 
-#ifdef FERRY_SCOPE
-template <>
-const void* combine_kernel<Scope::FERRY_SCOPE>(Type type) {
-  constexpr Scope kScope = Scope::FERRY_SCOPE;
-  // One quantising kernel serves all types.
-  constexpr Type kForFloat16 = is_quantized(kScope) ? Type::kBFloat16 : Type::kFloat16;
-  constexpr Type kForFloat32 = is_quantized(kScope) ? Type::kBFloat16 : Type::kFloat32;
-  if (type == Type::kBFloat16) return reinterpret_cast<const void*>(ferry_combine<kScope, Type::kBFloat16>);
-  if (type == Type::kFloat16) return reinterpret_cast<const void*>(ferry_combine<kScope, kForFloat16>);
-  return reinterpret_cast<const void*>(ferry_combine<kScope, kForFloat32>);
+#ifndef __CUDACC_RTC__
+template <Scope kScope, Type kType>
+const void* combine_kernel() {
+  return reinterpret_cast<const void*>(ferry_combine<kScope, kType>);
 }
 #endif
 

@@ -15,10 +15,10 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
   run_dispatch<kScope>(warp, CudaScatters<kScope>{geometry}, node, with_constants(given), geometry.tuning);
 }
 
-#ifdef FERRY_SCOPE
-template <>
-const void* dispatch_kernel<Scope::FERRY_SCOPE>() {
-  return reinterpret_cast<const void*>(ferry_dispatch<Scope::FERRY_SCOPE>);
+#ifndef __CUDACC_RTC__
+template <Scope kScope>
+const void* dispatch_kernel() {
+  return reinterpret_cast<const void*>(ferry_dispatch<kScope>);
 }
 #endif
 

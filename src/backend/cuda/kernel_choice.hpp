@@ -29,10 +29,18 @@ inline Scope scope_for(const Node& node, const CombineCall& call) {
   return scope == Scope::kHighThroughput && serves<PlainCombinePath>(call) ? Scope::kPlain : scope;
 }
 
+template <Scope kScope>
+const void* combine_kernel(Type type) {
+  if (type == Type::kBFloat16) return combine_kernel<kScope, Type::kBFloat16>();
+  return type == Type::kFloat16 ? combine_kernel<kScope, Type::kFloat16>()
+                                : combine_kernel<kScope, Type::kFloat32>();
+}
+
 /// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
 inline const void* row_kernel(Scope scope, Type type, FastPath path) {
-  if (scope == Scope::kQuantized) return combine_kernel<Scope::kQuantized>(type);
-  if (scope == Scope::kQuantizedAcross) return combine_kernel<Scope::kQuantizedAcross>(type);
+  // One quantising kernel serves all types.
+  if (scope == Scope::kQuantized) return combine_kernel<Scope::kQuantized, Type::kBFloat16>();
+  if (scope == Scope::kQuantizedAcross) return combine_kernel<Scope::kQuantizedAcross, Type::kBFloat16>();
   const bool dispatches = type == Type::kByte;
   if (scope == Scope::kLowLatency) {
     return dispatches ? low_latency_dispatch_kernel(path) : low_latency_combine_kernel(path, type);
@@ -62,7 +70,6 @@ inline std::set<const void*> kernels_for(bool across) {
       }
     }
   }
-  // One kernel serves all types.
   kernels.insert(row_kernel(across ? Scope::kQuantizedAcross : Scope::kQuantized, Type::kBFloat16, {}));
   return kernels;
 }

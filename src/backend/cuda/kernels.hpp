@@ -8,11 +8,11 @@ namespace ferry {
 /// It takes only its call.
 const void* dispatch_layout_kernel();
 const void* plan_kernel(bool across);
-// The build compiles these once for each scope, as FERRY_SCOPE, so that they compile side by side.
+// cmake/Kernels.cmake instantiates these two in several sources, so that they compile side by side.
 template <Scope kScope>
 const void* dispatch_kernel();
-template <Scope kScope>
-const void* combine_kernel(Type type);
+template <Scope kScope, Type kType>
+const void* combine_kernel();
 const void* low_latency_dispatch_kernel(FastPath path);
 const void* low_latency_combine_kernel(FastPath path, Type type);
 
