@@ -9,6 +9,8 @@
 // or touches its window. What it would have written in the others' windows stays zero.
 #pragma once
 
+#include <type_traits>
+
 #include "common/calls.hpp"
 #include "kernels/primitives/link_delay.hpp"
 #include "kernels/primitives/warp.hpp"
@@ -16,6 +18,10 @@
 namespace ferry {
 
 inline constexpr int32_t kNobody = -1;
+
+/// A GPU's warp goes to a function that is out of line by value, or its members could not stay in registers.
+template <class Warp>
+using WarpArgument = std::conditional_t<sizeof(Warp) <= 8, Warp, Warp&>;
 
 /// The part of one rank's window that a call uses.
 struct Slot {

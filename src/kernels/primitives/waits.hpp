@@ -44,23 +44,41 @@ FERRY_WORK bool has_timed_out(Context& ctx, Deadline& deadline, Wait wait, int64
                             waited - limit > Report::ticks_in(node.longest_stop_ns));
 }
 
-/// `has_timed_out` for a call that may skip ranks. The wait begins anew whenever the hosts name one.
-template <class Context>
-FERRY_WORK bool has_timed_out_skipping(Context& ctx, Deadline& deadline, Wait wait, int32_t peer) {
-  const Node& node = ctx.node;
+struct CheckedDeadline {
+  Deadline deadline;
+  bool timed_out;
+};
+
+/// Inlined in every wait, this would be a third of the kernels across nodes. It takes copies, so that the
+/// caller's values can stay in registers.
+template <class Warp>
+FERRY_OUT_OF_LINE CheckedDeadline check_skipping(WarpArgument<Warp> warp, const Node& node, uint64_t epoch,
+                                                 Deadline deadline, Wait wait, int32_t peer) {
+  WarpContext<Warp> ctx(warp, node, {});
+  ctx.epoch = epoch;
+  ctx.skips = true;
   if (const uint32_t silent = skip_named_ranks(ctx); silent != deadline.silent) {
-    deadline = {deadline.polls, 0, 0, 0, silent};
-    return false;
+    return {{deadline.polls, 0, 0, 0, silent}, false};
   }
   if (wait != Wait::kForOwnWarps) say_waiting(ctx, wait == Wait::kForNetwork ? peer : kNobody);
   if (!node.across() && deadline.host_read_at - deadline.since > Report::ticks_in(node.timeout_ns / 2)) {
     say_held_up(ctx);
   }
-  if (!has_timed_out(ctx, deadline, wait)) return false;
-  if (!node.across() || wait == Wait::kForOwnWarps) return true;
-  say_overdue(ctx, deadline.silent);
-  // The hosts take up to three fourths of the timeout, or 1.5 s.
-  return has_timed_out(ctx, deadline, wait, node.timeout_ns + 2'000'000'000);
+  bool timed_out = has_timed_out(ctx, deadline, wait);
+  if (timed_out && node.across() && wait != Wait::kForOwnWarps) {
+    say_overdue(ctx, deadline.silent);
+    // The hosts take up to three fourths of the timeout, or 1.5 s.
+    timed_out = has_timed_out(ctx, deadline, wait, node.timeout_ns + 2'000'000'000);
+  }
+  return {deadline, timed_out};
+}
+
+/// `has_timed_out` for a call that may skip ranks. The wait begins anew whenever the hosts name one.
+template <class Warp>
+FERRY_WORK bool has_timed_out_skipping(WarpContext<Warp>& ctx, Deadline& deadline, Wait wait, int32_t peer) {
+  const CheckedDeadline checked = check_skipping<Warp>(ctx.warp, ctx.node, ctx.epoch, deadline, wait, peer);
+  deadline = checked.deadline;
+  return checked.timed_out;
 }
 
 /// Lets time pass after a poll that was in vain. A lane may name the `peer` that it waits for.

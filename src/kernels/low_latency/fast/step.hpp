@@ -9,15 +9,9 @@
 // it has seen something that every block of the rank will see too. So the two need not share out work alike.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/low_latency/mode.hpp"
 
 namespace ferry {
-
-/// A GPU's warp goes to a function that is out of line by value, or its members could not stay in registers.
-template <class Warp>
-using WarpArgument = std::conditional_t<sizeof(Warp) <= 8, Warp, Warp&>;
 
 template <class Warp>
 FERRY_OUT_OF_LINE bool begin_step_slowly(WarpArgument<Warp> warp, const Node& node, Halves halves) {
