@@ -4,7 +4,7 @@ A route names its backend, because as in DeepEP a handle also serves a later buf
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -102,23 +102,6 @@ def combine(
     options.update(zip(("bias", "second_bias"), biases, strict=False))
     backend: Backend = route.backend
     return backend.combine(CombineCall(route, y, scalars=scalars, **options))
-
-
-def can_send_combine(route: Route, y: torch.Tensor, **options: Any) -> bool:
-    """Whether the receive half of `send_combine` would wait only for the peers' send halves."""
-    backend: Backend = route.backend
-    if max(backend.nodes) > 0 or _first_window.combine_parts(route, y):
-        return False
-    return not backend.may_fall_back(CombineCall(route, y, **options))
-
-
-def send_combine(
-    route: Route, y: torch.Tensor, biases: Sequence[torch.Tensor], **options: Any
-) -> Callable[[], Combined]:
-    """`combine` in halves. The receive half, which it returns, is the one that reads the biases."""
-    options.update(zip(("bias", "second_bias"), biases, strict=False))
-    backend: Backend = route.backend
-    return backend.start(CombineCall(route, y, **options), True).receive
 
 
 def combine_scalars(route: Route, scalars: torch.Tensor, num_sms: int) -> MaybeTensor:

@@ -1,7 +1,6 @@
 """Calls of an `EPBuffer` with `defer_epilogue`, whose results come from the wait for their event."""
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, Final
@@ -37,8 +36,6 @@ def _use_stream(stream: torch.cuda.Stream | None) -> None:
 class Deferring(BufferBase):
     _thread: futures.ThreadPoolExecutor | None = None
     _running: futures.Future[Any] | None = None
-    # The events that have not been waited for, and the receive halves of their calls.
-    _unreceived: tuple[tuple[weakref.ref[EventOverlap], Callable[[], Any]], ...] = ()
 
     def _defer_to_thread(self, call: Callable[[], tuple[Any, Any]]) -> EventOverlap:
         """For a call that waits on the host for peers, which may be waiting for what the caller does next.
@@ -68,31 +65,24 @@ class Deferring(BufferBase):
         event.register_hook_after_wait(hand_over)
         return event
 
-    def _defer_receive(self, event: EventOverlap, receive: Callable[[], Any]) -> EventOverlap:
-        """The wait runs `receive` on the buffer's stream, after the work on the current one."""
+    def _defer_epilogue(self, event: EventOverlap, epilogue: Callable[[], Any]) -> EventOverlap:
+        """The wait runs `epilogue` on the buffer's stream, after the work on the current one."""
 
         @public_call
         def finish() -> Any:
-            self._unreceived = tuple(each for each in self._unreceived if each[1] is not receive)
             with self._scope(allocate=True) as scope:
-                results = receive()
+                results = epilogue()
                 scope.keep((), results)
             return results
 
-        self._unreceived += ((weakref.ref(event), receive),)
         event.register_hook_after_wait(finish)
         return event
 
     def _catch_up(self) -> None:
-        """Lets the calls so far be queued before the next, and ends those whose events were dropped."""
+        """Lets the calls so far be queued before the next."""
         if self._running is not None:
             self._running.result()
             self._running = None
-        for entry in self._unreceived:
-            if entry[0]() is None and not self._backend.capturing():
-                self._unreceived = tuple(each for each in self._unreceived if each is not entry)
-                with super()._scope(asynchronous=True):
-                    entry[1]()
 
     def _scope(self, *arguments: Any, **keywords: Any) -> StreamScope:
         self._catch_up()
@@ -106,5 +96,4 @@ class Deferring(BufferBase):
         try:
             self._catch_up()
         finally:
-            self._unreceived = ()
             super()._release()

@@ -257,32 +257,22 @@ class EPBase(BufferBase):
         if not self.allow_multiple_reduction:
             summation = "once"
 
-        max_tokens, gathered = handle.num_max_tokens_per_rank, None
-        # Beside the rows, the weights would keep a small batch from travelling before the epilogue.
-        is_small = max(backend.nodes) == 0 and max_tokens <= _MAX_SMALL_BATCH
+        gathered = None
+        # Beside the rows, the weights would keep a small batch from low-latency mode.
+        is_small = max(backend.nodes) == 0 and handle.num_max_tokens_per_rank <= _MAX_SMALL_BATCH
         if scalars is not None and (is_small or summation != "by_column"):
             gathered, scalars = _calls.combine_scalars(route, scalars, sms), None
 
-        # As in DeepEP, the epilogue waits for no peer's, and only the bias must stay as it is until then.
-        # Each rank chooses among these three for itself.
-        options: dict[str, Any] = {"summation": summation, "num_sms": sms}
-        receive: Callable[[], Sums]
-        if not in_fp32 and not (has_epilogue and biases):
-            out, weights = _calls.combine(route, y, scalars, biases, **options)
-            return lambda: (out, gathered if weights is None else weights)
-        if not in_fp32 and is_small and _calls.can_send_combine(route, y, max_tokens=max_tokens, **options):
-            receive = _calls.send_combine(route, y, biases, **options)
-        else:
-            count, dtype = self._most_terms(route, summation), torch.float32 if in_fp32 else y.dtype
-            terms, weights = _calls.combine(route, y, scalars, terms=count, **options)
-            receive = lambda: (_terms.add(terms, count, biases).to(dtype), weights)  # noqa: E731
+        # As in DeepEP, all rows travel now, so the epilogue waits for no peer. Ranks may differ in `terms`.
+        terms = self._most_terms(route, summation) if in_fp32 or (has_epilogue and biases) else 0
+        out, weights = _calls.combine(
+            route, y, scalars, () if terms else biases, summation=summation, num_sms=sms, terms=terms
+        )
+        dtype = torch.float32 if in_fp32 else y.dtype
 
         def epilogue() -> Sums:
-            for held, given in zip(biases, _arguments.parts_of(bias), strict=True):
-                if held is not given:
-                    held.copy_(given)
-            out, weights = receive()
-            return out, gathered if weights is None else weights
+            sums = _terms.add(out, terms, _arguments.parts_of(bias)).to(dtype) if terms else out
+            return sums, gathered if weights is None else weights
 
         return epilogue
 

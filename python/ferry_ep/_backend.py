@@ -98,10 +98,6 @@ class Backend:
         result: Combined = self.start(call).result
         return result
 
-    def may_fall_back(self, call: CombineCall) -> bool:
-        """Whether its rows might travel only in the receive half, if no rank has more than `max_tokens`."""
-        return CombineLaunch(self, call, False).receive_reads_input(call, call.max_tokens)
-
     def dispatch_with_host_counts(self, call: DispatchCall) -> Dispatched:
         """A new dispatch without a capacity, whose `counts` are in host memory and can be read at once."""
         if not self.on_gpu:

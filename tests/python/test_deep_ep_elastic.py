@@ -458,6 +458,8 @@ def test_a_deferred_combine_leaves_only_the_bias_to_its_wait(rank, tokens):
     for _ in range(5):  # Nothing waits for these.
         buffer.combine(y, handle, bias=bias, **DEFERRED)
     event = buffer.combine(y, handle, bias=bias, **DEFERRED)
+    for _ in range(5):  # Nor do these wait for its epilogue.
+        buffer.combine(y, handle)
     rank.wait_for_device()
     y.fill_(torch.nan)
     bias.copy_(treacherous(bias.shape, 70))

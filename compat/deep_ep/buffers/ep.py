@@ -164,7 +164,7 @@ class EPBuffer(EPBase, LoadBalancing, Deferring):
             sums = None if defer_epilogue and _arguments.parts_of(bias) else finish()
             scope.keep((), sums or ())
         if sums is None:
-            return self._defer_receive(scope.event, finish)
+            return self._defer_epilogue(scope.event, finish)
         return _deferred((*sums, scope.event)) if defer_epilogue else (*sums, scope.event)
 
     def _may_grow(self, x: Any, topk_idx: Any, num_experts: Any) -> bool:
