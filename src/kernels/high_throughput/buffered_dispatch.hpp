@@ -66,8 +66,8 @@ class BufferedDispatcher {
   /// A token's first copy writes its rows on this rank, and the send buffer. Each later one pushes it.
   FERRY_WORK RowCopy copy_of(int32_t token, int32_t copy) {
     Task task = warp_.load(route_.own + token);
-    if (copy == 0)
-      return {true, task, nullptr, task.shared && !call_.buffer.pushed ? record(task, me_) : nullptr};
+    const bool buffers = task.shared && !call_.buffer.pushed;
+    if (copy == 0) return {true, task, nullptr, buffers ? record(task, me_) : nullptr};
     const int32_t reader = reader_of(token, copy - 1);
     if (reader == kNobody) return {};
     count_row(reader);
