@@ -44,12 +44,19 @@ def _obey(pipe, device, environment, host):
             pipe.send((error, traceback.format_exc()))
 
 
+def _exit_when_idle(own):
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    os._exit(1)
+
+
 class Process:
     """`host` is a process whose network namespace this one enters."""
 
     def __init__(self, device, environment, host=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch", "ferry_ep", "pytest"])
+        self.device = device
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_obey, args=(theirs, device, environment, host), daemon=True)
         self.process.start()
@@ -77,6 +84,9 @@ class Process:
         raise AssertionError(f"the command returned {value!r}")
 
     def kill(self):
+        # Under MPS, killing a process whose kernel runs can fail all the others.
+        if self.device == "cuda" and self.process.is_alive():
+            self.start(_exit_when_idle).process.join(PATIENCE)
         self.process.kill()
         self.process.join()
         self.pipe.close()
