@@ -102,7 +102,10 @@ void GinTransport::connect(const Group& group) {
     return created;
   })[0];
   agree(group, [&] {
-    check_nccl(ncclCommInitRank(&communicator_, group.size, id, group.rank),
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    // Or the window would start NCCL's one-sided host API, with a thread and connections to every rank.
+    config.numRmaCtx = 0;
+    check_nccl(ncclCommInitRankConfig(&communicator_, group.size, id, group.rank, &config),
                "connect the ranks, each on its own GPU");
     check_properties(communicator_);
   });
@@ -132,7 +135,8 @@ GpuTransport::SymmetricHeap GinTransport::allocate(const Group& group, int64_t b
     check(cudaStreamSynchronize(cudaStreamPerThread), "clearing the window");
   });
   agree(group, [&] {
-    check_nccl(ncclCommWindowRegister(communicator_, memory_, bytes, &port_.window, NCCL_WIN_COLL_SYMMETRIC),
+    // NCCL_WIN_COLL_SYMMETRIC would also set up NCCL's own kernels, with buffers and GIN contexts for them.
+    check_nccl(ncclCommWindowRegister(communicator_, memory_, bytes, &port_.window, NCCL_WIN_DEFAULT),
                "register the window");
     if (port_.window == nullptr) throw Error("NCCL registered no window; leave NCCL_WIN_ENABLE unset");
   });
