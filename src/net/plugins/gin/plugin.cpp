@@ -105,6 +105,8 @@ void GinTransport::connect(const Group& group) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     // Or the window would start NCCL's one-sided host API, with a thread and connections to every rank.
     config.numRmaCtx = 0;
+    // It runs no collective, and each of up to 64 channels for them would take GPU memory.
+    config.minCTAs = config.maxCTAs = 1;
     check_nccl(ncclCommInitRankConfig(&communicator_, group.size, id, group.rank, &config),
                "connect the ranks, each on its own GPU");
     check_properties(communicator_);
