@@ -160,6 +160,11 @@ TEST(GinPlugin, NamesWhatIsMissing) {
   if (!verbs_nics(NicVendor::kMellanox).empty()) return;
   EXPECT_THAT([] { providers_in_plugin("gin", {"", true, 0}); }, throws<Error>("gin needs a Mellanox NIC"));
 }
+
+TEST(GinPlugin, NeedsNoNicForTheHostProxy) {
+  const ScopedVariables scope(NvshmemPreferences::Variables{{"NCCL_GIN_TYPE", "2"}});
+  EXPECT_FALSE(providers_in_plugin("gin", {"", true, 0}).at(0)->nics().empty());
+}
 #endif
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The entry point of the GIN plugin. It reaches DOCA GPUNetIO through NCCL's GPU-initiated networking (GIN).
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
@@ -32,15 +33,28 @@ std::string nccl_version_text(int code) {
   return concat(code / 10000, '.', code / 100 % 100, '.', code % 100);
 }
 
-void check_properties(ncclComm_t communicator) {
+/// The host proxy costs a spinning thread, as Ferry's own does, so it is used only on request.
+ncclGinType_t chosen_back_end() {
+  const char* named = std::getenv("NCCL_GIN_TYPE");  // NOLINT(concurrency-mt-unsafe): Ferry sets none.
+  const bool proxy = named != nullptr && parse_integer(trim(named)) == int{NCCL_GIN_TYPE_PROXY};
+  return proxy ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_GDAKI;
+}
+
+void check_properties(ncclComm_t communicator, ncclGinType_t back_end) {
   ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
   check_nccl(ncclCommQueryProperties(communicator, &properties), "describe its communicator");
   if (!properties.deviceApiSupport) {
     throw Error(
-        "NCCL's device API is off on this GPU; it needs CUDA's virtual memory management, so leave "
-        "NCCL_CUMEM_ENABLE and NCCL_WIN_ENABLE unset, or use another transport");
+        "NCCL's device API is off; it needs GIN on every host, peer access between a host's GPUs, and "
+        "NCCL_CUMEM_ENABLE and NCCL_WIN_ENABLE unset. NCCL_DEBUG=INFO shows more. Else use another "
+        "transport");
   }
-  if (!properties.ginSupport[NCCL_GIN_TYPE_GDAKI]) {
+  if (back_end == NCCL_GIN_TYPE_PROXY && !properties.ginSupport[back_end]) {
+    throw Error(
+        "NCCL_GIN_TYPE asks for GIN's host proxy, and NCCL has none on some rank; it needs GPUDirect RDMA, "
+        "and a NIC or an NCCL_RMA_PLUGIN. Else use another transport");
+  }
+  if (!properties.ginSupport[back_end]) {
     throw Error(
         "NCCL has no DOCA GPUNetIO (GDAKI) on this host's NICs; it needs a ConnectX NIC with GPUDirect "
         "RDMA, and NCCL_GIN_TYPE unset or 3. Else use another transport");
@@ -79,13 +93,15 @@ class GinTransport final : public GpuTransport, public std::enable_shared_from_t
   SymmetricHeap allocate(const Group& group, int64_t bytes, int channels) override;
   void launch(const Device::Launch& launch) override { launch_gpu_transport_kernel(launch); }
   std::string describe() const override {
-    return concat("gin (DOCA GPUNetIO in NCCL ", check_nccl_version(), ")");
+    return concat("gin (", back_end_ == NCCL_GIN_TYPE_PROXY ? "the host proxy" : "DOCA GPUNetIO", " in NCCL ",
+                  check_nccl_version(), ")");
   }
 
  private:
   std::byte* memory_of(int rank) const;
 
   int device_;
+  ncclGinType_t back_end_ = chosen_back_end();
   ncclComm_t communicator_ = nullptr;
   void* memory_ = nullptr;
   GinPort port_{};
@@ -109,7 +125,7 @@ void GinTransport::connect(const Group& group) {
     config.minCTAs = config.maxCTAs = 1;
     check_nccl(ncclCommInitRankConfig(&communicator_, group.size, id, group.rank, &config),
                "connect the ranks, each on its own GPU");
-    check_properties(communicator_);
+    check_properties(communicator_, back_end_);
   });
 }
 
@@ -144,7 +160,7 @@ GpuTransport::SymmetricHeap GinTransport::allocate(const Group& group, int64_t b
   });
   const std::vector<uint32_t> contexts = agree(group, [&] {
     ncclDevCommRequirements_t needs = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-    needs.ginType = NCCL_GIN_TYPE_GDAKI;
+    needs.ginType = back_end_;
     needs.ginConnectionType = NCCL_GIN_CONNECTION_FULL;
     needs.ginContextCount = Signal::kQueues;
     needs.ginSignalCount = channels * Signal::kWordsPerChannel;
@@ -196,7 +212,9 @@ GinTransport::~GinTransport() {
 std::vector<std::shared_ptr<Provider>> gin_providers(const ProviderQuery& query) {
   if (query.cuda_device < 0) throw Error(R"(gin needs a GPU; use device "cuda", or another transport)");
   check_nccl_version();
-  std::vector<Nic> nics = verbs_nics(NicVendor::kMellanox);
+  const bool proxy = chosen_back_end() == NCCL_GIN_TYPE_PROXY;
+  std::vector<Nic> nics = verbs_nics(proxy ? NicVendor::kAny : NicVendor::kMellanox);
+  if (nics.empty() && proxy) nics.push_back({"host-proxy", ""});
   if (nics.empty()) {
     throw Error(
         "gin needs a Mellanox NIC, with an active port and a file in /dev/infiniband, and this host has "

@@ -1,4 +1,5 @@
-// A GPU-initiated transport's operations, in NCCL's public GIN device API, on its DOCA GPUNetIO back end.
+// A GPU-initiated transport's operations, in NCCL's public GIN device API, on DOCA GPUNetIO or the host
+// proxy.
 //
 // A signal's word is one of GIN's indexed signals, and each outbox has a counter of its completed puts. The
 // caller has released at system scope, and acquires after each read, so GIN's default fences are enough.
@@ -43,7 +44,7 @@ __device__ bool GpuTransportWarp::has_reached(const void* port, Signal signal) {
   return context_for(port_at(port), signal).readSignal(signal.word) >= signal.count;
 }
 
-/// Never waits. This back end has reliable connections, where a write completes once the peer's NIC has it.
+/// Never waits. On the back ends' reliable connections, a write completes once the peer's NIC has it.
 __device__ uint64_t GpuTransportWarp::flush(const void* port, Backlog backlog) {
   uint64_t message = backlog.delivered;
   for (; message < backlog.wanted; ++message) {
