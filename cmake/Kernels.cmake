@@ -39,7 +39,7 @@ if(FERRY_BUILD_QUICK_KERNELS)
   string(APPEND ferry_kernels "#include \"backend/cuda/dispatch_kernel.cu\"\n")
 endif()
 set(ferry_types BFloat16 Float16 Float32)
-# These take longest, about a minute each.
+# These take over a minute each.
 foreach(type ${ferry_types})
   ferry_add_kernels(combine_Across_${type} combine Across ${type})
 endforeach()

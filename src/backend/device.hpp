@@ -15,6 +15,11 @@
 
 namespace ferry {
 
+/// Only such an exchange gets a send buffer unasked, which up to doubles its window.
+inline bool is_for_large_batches(const Config& config) {
+  return config.max_ranks != 1 && (!config.low_latency || config.low_latency->max_tokens > kMaxSizedTokens);
+}
+
 class Device {
  public:
   struct Connection {
@@ -23,7 +28,8 @@ class Device {
     /// Whether the link, and not the work of summing, limits a combine. Reading experts' rows in place
     /// then costs more than it saves, as it moves a row per top-k entry.
     bool link_bound = false;
-    bool slow_link = false;  ///< Whether some peer is across PCIe. See `Node::push`.
+    bool slow_link = false;   ///< Whether some peer is across PCIe. See `Node::push`.
+    bool local_pass = false;  ///< Whether this rank would take one: see `takes_local_pass`.
     int num_sms = 0;
     int max_default_sms = 0;  ///< The most that leave room for other kernels.
     double cycles_per_ns = 1;

@@ -43,8 +43,8 @@ struct RouteView {
   int32_t* chosen = nullptr;           ///< [token]: top-k entries on this node, which come first
   int32_t* chosen_anywhere = nullptr;  ///< [token]: top-k entries in use
   TopkEntry* topk_entries = nullptr;   ///< [token][num_topk]
-  uint32_t* masks = nullptr;           ///< [rank][tile]: the tokens that go to the rank
-  int32_t* masks_before = nullptr;     ///< [rank][tile]: bits set in the rank's earlier masks
+  uint32_t* masks = nullptr;           ///< [tile][rank]: the tokens that go to the rank
+  int32_t* masks_before = nullptr;     ///< [tile][rank]: bits set in the rank's earlier masks
   Task* own = nullptr;                 ///< [token]: its rows on this rank
 
   // Sized by the output rows.
@@ -66,7 +66,9 @@ struct RouteView {
     }
     return found;
   }
-  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t tile) const { return int64_t{rank} * tiles() + tile; }
+  FERRY_SHARED int64_t mask_index(int32_t rank, int32_t tile) const {
+    return int64_t{tile} * shape.ranks + rank;
+  }
   FERRY_SHARED int32_t* first_rows_of(int32_t source) const {
     return first_rows + int64_t{source} * shape.bins_per_rank();
   }
@@ -89,8 +91,8 @@ struct RouteView {
     chosen_anywhere = chosen;
     if (shape.node_ranks < shape.ranks) arena(chosen_anywhere, tokens);
     arena(topk_entries, int64_t{tokens} * shape.num_topk);
-    arena(masks, mask_index(shape.ranks, 0));
-    arena(masks_before, mask_index(shape.ranks, 0));
+    arena(masks, mask_index(0, tiles()));
+    arena(masks_before, mask_index(0, tiles()));
     arena(own, tokens);
     return arena.used;
   }

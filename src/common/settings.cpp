@@ -120,7 +120,7 @@ void for_each_setting(Settings& settings, Visit visit) {
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
   visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});
   visit("FERRY_PUSH", settings.push, toggle);
-  visit("FERRY_LOCAL_PASS", settings.local_pass, WordForm<bool>{{"off", "on"}});
+  visit("FERRY_LOCAL_PASS", settings.local_pass, toggle);
   visit("FERRY_TRANSPORT", settings.transport, TextForm{});
   visit("FERRY_NICS", settings.nics, TextForm{});
   visit("FERRY_TRAFFIC_CLASS", settings.traffic_marks.traffic_class, kTrafficClassForm);

@@ -40,7 +40,7 @@ struct Settings {
   std::int64_t link_delay_ns = 0;     ///< FERRY_LINK_DELAY
   std::string cache_dir;              ///< FERRY_CACHE_DIR, or its default
   Toggle push = Toggle::kAuto;        ///< FERRY_PUSH
-  bool local_pass = false;            ///< FERRY_LOCAL_PASS
+  Toggle local_pass = Toggle::kAuto;  ///< FERRY_LOCAL_PASS
   LogLevel log = LogLevel::kWarn;     ///< FERRY_LOG
   std::string control_interface;      ///< FERRY_CONTROL_INTERFACE
   int ranks_per_node = 0;             ///< FERRY_RANKS_PER_NODE, or 0

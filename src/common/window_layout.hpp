@@ -190,32 +190,55 @@ struct WindowLayout {
   static constexpr int64_t kDataUnit = kDataBytesPerFlag * kLineBytes / 8;
 };
 
-/// Which of a token's sorted top-k entries are on one rank.
-struct alignas(4) Span {
-  int16_t begin;
-  int16_t end;
+/// A top-k entry in a source's `Lists`.
+struct alignas(16) ListEntry {
+  TopkEntry topk_entry;
+  float weight;
+  uint32_t link;
+
+  FERRY_SHARED static ListEntry make(TopkEntry topk_entry, float weight, int32_t next, int32_t peer_index) {
+    return {topk_entry, weight, static_cast<uint32_t>(next << 8 | (peer_index & 0xff))};
+  }
+  /// The index in the tile of the token's next entry on the same rank, or 0.
+  FERRY_SHARED int32_t next() const { return static_cast<int32_t>(link >> 8); }
+  /// See `Shape::peer_index`. Only a token's first entry on a rank has it.
+  FERRY_SHARED int32_t peer_index() const { return static_cast<int32_t>(link & 0xff); }
 };
 
-/// The routing of one round of a source's tokens, as it lies in the source's slot for the peers to read.
+/// The tokens of a tile that go from a source to a rank. Their first entries on that rank are adjacent.
+struct alignas(8) ListRun {
+  uint32_t mask;
+  int32_t first;
+
+  FERRY_SHARED int32_t index_of(int32_t token) const { return first + count_bits(mask & bits_below(token)); }
+};
+
+/// The routing of one round of tokens, as it lies in a slot.
 struct Lists {
-  TopkEntry* topk_entries;  ///< [token][num_topk]
-  float* weights;           ///< [token][num_topk], in the order of `topk_entries`
-  Span* spans;              ///< [rank of the node][token], set where the token goes to the rank
-  uint32_t* masks;          ///< [source][tile]: the tokens that each source sends to the slot's owner
-  int32_t* totals;          ///< [tile]: tasks of the slot's owner
+  // Of the slot's owner as a source. A tile's entries begin with the runs, in the order of the ranks. A
+  // token's later entries on a rank fill it from the back.
+  ListEntry* entries;  ///< [tile][kTileTokens * num_topk], which the peers read
+  ListRun* sent_runs;  ///< [tile][rank of the node]
+  // Of the slot's owner as a receiver.
+  ListRun* runs;         ///< [tile][source], which the sources write
+  uint32_t* task_masks;  ///< [tile][source]: the tokens that get a task
+  int32_t* totals;       ///< [tile]: tasks
+
+  FERRY_SHARED ListEntry* entries_of(int32_t tile, const Shape& shape) const {
+    return entries + tile * kTileTokens * shape.num_topk;
+  }
 };
 
 struct ListLayout {
   static constexpr int64_t kMaxTiles = 256;
   /// Lists take this share of a slot at most, unless a single tile needs more.
-  static constexpr int64_t kShare = 16;
+  static constexpr int64_t kShare = 8;
 
   int32_t tiles = 0;  ///< Per round.
   int64_t bytes = 0;
 
   static constexpr int64_t tile_bytes(const Shape& shape) {
-    return kTileTokens * (shape.num_topk * int64_t{12} + shape.node_ranks * int64_t{4}) +
-           shape.ranks * int64_t{4} + 4;
+    return kTileTokens * int64_t{16} * shape.num_topk + 8 * shape.node_ranks + 12 * shape.ranks + 4;
   }
   static constexpr ListLayout make(const Shape& shape, int64_t data_bytes, int64_t max_tiles = kMaxTiles) {
     const int64_t tiles = max<int64_t>(1, min(max_tiles, data_bytes / kShare / tile_bytes(shape)));
@@ -224,11 +247,12 @@ struct ListLayout {
 
   FERRY_SHARED int32_t tokens() const { return tiles * kTileTokens; }
   FERRY_SHARED Lists in(std::byte* data, const Shape& shape) const {
-    const int64_t entries = int64_t{tokens()} * shape.num_topk;
-    const int64_t masks = entries * 12 + int64_t{tokens()} * shape.node_ranks * 4;
-    return {at_offset<TopkEntry>(data, 0), at_offset<float>(data, entries * 8),
-            at_offset<Span>(data, entries * 12), at_offset<uint32_t>(data, masks),
-            at_offset<int32_t>(data, masks + int64_t{shape.ranks} * tiles * 4)};
+    auto* const entries = at_offset<ListEntry>(data, 0);
+    auto* const sent_runs = reinterpret_cast<ListRun*>(entries + tokens() * shape.num_topk);
+    ListRun* const runs = sent_runs + tiles * shape.node_ranks;
+    auto* const task_masks = reinterpret_cast<uint32_t*>(runs + tiles * shape.ranks);
+    return {entries, sent_runs, runs, task_masks,
+            reinterpret_cast<int32_t*>(task_masks + tiles * shape.ranks)};
   }
 };
 

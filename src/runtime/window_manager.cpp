@@ -39,7 +39,6 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
   GroupLayout layout;
   layout.set_nodes(nodes);
   layout.window_kind = device.window_kind();
-  layout.local_pass = settings.local_pass;
   try {
     if (nodes.count() > 1) {
       const SelectedTransport selected = NetworkContext::select(group, present_nodes(nodes), config_,
@@ -60,6 +59,10 @@ WindowManager::WindowManager(const Group& group, Config config, const Settings& 
   connect(places, nodes);
   agree(group, [&] { status_ = device.allocate_status(); });
   layout.pushes = agree_on_pushes(places, nodes);
+  const std::vector<uint8_t> passes = agree(group, [&]() -> uint8_t {
+    return settings.local_pass == Toggle::kOn || connection_.local_pass ? 1 : 0;
+  });
+  layout.local_pass = std::ranges::min(passes) != 0;
   arrange(layout, false);
 }
 

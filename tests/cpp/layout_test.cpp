@@ -106,6 +106,9 @@ TEST(BandwidthModel, FollowsTheLink) {
   EXPECT_EQ(max_default_sms({.sms = 132, .ranks = 4, .ranks_on_gpu = 4}), 16);
   EXPECT_FALSE(link_bound(hardware, 8));
   EXPECT_TRUE(link_bound(hardware, 32));
+  hardware.local_pass = true;
+  EXPECT_EQ(default_sms(hardware), 11);
+  hardware.local_pass = false;
   hardware.nvlinks = 8;
   EXPECT_EQ(default_sms(hardware), 9);
   hardware.nvlinks = 0;
@@ -113,6 +116,24 @@ TEST(BandwidthModel, FollowsTheLink) {
   EXPECT_TRUE(link_bound(hardware, 4));
   hardware.ranks = hardware.ranks_on_gpu = 64;
   EXPECT_EQ(default_sms(hardware), 2);
+}
+
+TEST(BandwidthModel, LargeBatchesTakeALocalPassWithAGpuEachOnNvlink) {
+  const Hardware own{.ranks = 8, .ranks_on_gpu = 1, .nvlinks = 18};
+  const Hardware shared{.ranks = 8, .ranks_on_gpu = 2, .nvlinks = 18};
+  const Config large{.low_latency = Sizing{8, 256, 7168, 8, 4096}, .max_ranks = 8};
+  const Config small{.low_latency = Sizing{8, 256, 7168, 8, 1024}, .max_ranks = 8};
+  Settings settings;
+  EXPECT_TRUE(takes_local_pass(own, settings, large));
+  EXPECT_FALSE(takes_local_pass(own, settings, small));
+  EXPECT_FALSE(takes_local_pass(shared, settings, large));
+  EXPECT_FALSE(takes_local_pass({.ranks = 8, .ranks_on_gpu = 1, .nvlinks = 0}, settings, large));
+  settings.local_pass = Toggle::kOff;
+  EXPECT_FALSE(takes_local_pass(own, settings, large));
+  settings.local_pass = Toggle::kOn;
+  EXPECT_TRUE(takes_local_pass(shared, settings, small));
+  settings.push = Toggle::kOn;
+  EXPECT_FALSE(takes_local_pass(own, settings, large));
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ class Protocol : public BackendTest {
     run(bounds.ranks, [&](Rank& rank) {
       Config config = Scenario::config(bounds, window_tokens);
       config.direct_bytes += rank.index() * std::int64_t{5000};
-      if (local_pass) rank.adjust = [](Settings& settings) { settings.local_pass = true; };
+      if (local_pass) rank.adjust = [](Settings& settings) { settings.local_pass = Toggle::kOn; };
       Exchange exchange = rank.connect(config, first_seed);
       for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
       // Freeing pinned memory waits for the other threads' kernels, and holds up their proxies' copies.

@@ -93,16 +93,16 @@ def test_batches_of_several_rounds_replay(rank):
 
 @on_ranks(3, across=False)
 def test_calls_with_local_passes_replay(rank):
-    with pytest.MonkeyPatch.context() as patch, rank.exchange(6) as rings:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FERRY_LOCAL_PASS", "on")
         ex = rank.exchange(6)
-        assert rings.window_bytes < ex.window_bytes
     with torch.no_grad(), ex:
         # The small batch and the idle rank have no passes of their own.
         graph = Graph(rank, ex, [700, 4, 0], split=False, capacity=1408)
         for seed in range(3):
             graph.check_replay(seed)
             Job([30, 600, 500], 6, seed=seed).round_trip(rank, ex)
+        assert ex.stats()["local_pass_ns"] > 0
 
 
 @ONLY_ON_GPU

@@ -63,6 +63,8 @@ def compare(rank, words, per_node, falls_back=None):
     plan = estimate(asked)
     settings = {
         "FERRY_PUSH": "on" if asked.push else "off",
+        # The plan is for ranks with a GPU each.
+        "FERRY_LOCAL_PASS": "on" if rank.on_gpu and asked.max_tokens > 1024 and not asked.push else "off",
         "FERRY_GPU_DIRECT": "auto" if asked.gpu_direct else "off",
     }
     with mock.patch.dict(os.environ, settings):

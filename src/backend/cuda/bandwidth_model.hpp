@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/device.hpp"
+
 namespace ferry {
 
 struct Hardware {
@@ -13,11 +15,13 @@ struct Hardware {
   int ranks = 0;
   int ranks_on_gpu = 0;
   int nvlinks = 0;  ///< Those that are in use, or 0 if some peer is across PCIe.
+  bool local_pass = false;
 };
 
-/// What one SM moves over the link in a combine by rank, measured on an H100 with 4 SMs a rank. A dispatch
-/// reaches 29, and a direct combine 58.
+/// What one SM moves over the link in the slowest of the usual calls, measured on an H100 with 4 SMs a rank.
+/// Through the rings that is a combine by rank, and after a local pass a dispatch by expert.
 inline constexpr double kSmLinkRate = 19;
+inline constexpr double kSmLinkRateAfterPass = 33;
 /// The share of a link's rate that is left for rows: about 350 of an H100's 450.
 inline constexpr double kUsableShare = 0.78;
 
@@ -26,6 +30,14 @@ inline double link_rate(const Hardware& hardware) {
   if (hardware.ranks_on_gpu == hardware.ranks) return hardware.memory_rate / 2 / hardware.ranks;
   if (hardware.nvlinks == 0) return hardware.generation < 9 ? 32 : 64;
   return hardware.nvlinks * (hardware.generation < 10 ? 25 : 50);
+}
+
+/// For a group of one node. A local pass uses the whole GPU, so by default only ranks that have one each take
+/// it.
+inline bool takes_local_pass(const Hardware& hardware, const Settings& settings, const Config& config) {
+  if (settings.push == Toggle::kOn || (settings.push == Toggle::kAuto && hardware.nvlinks == 0)) return false;
+  if (settings.local_pass != Toggle::kAuto) return settings.local_pass == Toggle::kOn;
+  return hardware.ranks_on_gpu == 1 && is_for_large_batches(config);
 }
 
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
@@ -41,7 +53,8 @@ inline int max_default_sms(const Hardware& hardware) {
 }
 
 inline int sms_that_fill_link(const Hardware& hardware) {
-  return static_cast<int>(std::ceil(link_rate(hardware) * kUsableShare / kSmLinkRate));
+  const double sm_rate = hardware.local_pass ? kSmLinkRateAfterPass : kSmLinkRate;
+  return static_cast<int>(std::ceil(link_rate(hardware) * kUsableShare / sm_rate));
 }
 
 inline int default_sms(const Hardware& hardware) {

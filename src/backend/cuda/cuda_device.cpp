@@ -139,7 +139,8 @@ class CudaDevice final : public Device {
     Connection connection;
     agree(group, [&] {
       load_kernels(nodes.count() > 1);
-      const Hardware hardware = describe(gpus, nodes, group.rank);
+      Hardware hardware = describe(gpus, nodes, group.rank);
+      hardware.local_pass = nodes.count() == 1 && takes_local_pass(hardware, settings_, config);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
       if (resources_.sms < 1 || resources_.sms > max_sms(hardware)) {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
@@ -150,6 +151,7 @@ class CudaDevice final : public Device {
       connection.num_sms = resources_.sms;
       connection.max_default_sms = max_default_sms(hardware);
       connection.cycles_per_ns = attribute_of(device_, cudaDevAttrClockRate) / 1e6;
+      connection.local_pass = hardware.local_pass;
       connection.slow_link = hardware.nvlinks == 0;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
@@ -278,7 +280,8 @@ class CudaDevice final : public Device {
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
     const Halves halves = call.plan.halves;
-    const int sms = widen_pass(call.buffer, geometry.tuning, sms_for(call.plan.sms, call.has_packet, halves));
+    const int sms = widen_pass(call.buffer, call.plan.route.tokens, geometry.tuning,
+                               sms_for(call.plan.sms, call.has_packet, halves));
     const ProfilerRange range(
         name_of(halves, call.buffer, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
     launch(Launch::Step::kDispatch, key_of(scope_for(node, call), call), sms, geometry.warps,
@@ -293,7 +296,7 @@ class CudaDevice final : public Device {
     const bool copies = call.copy.rows != nullptr && call.halves.sends();
     const ProfilerRange range(
         name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-    const int sms = widen_pass(call.buffer, geometry.tuning,
+    const int sms = widen_pass(call.buffer, call.rows, geometry.tuning,
                                sms_for(asked, call.may_be_low_latency() || copies, call.halves));
     launch(Launch::Step::kCombine, key_of(scope_for(node, call), call), sms, kRowWarps,
            geometry.shared_bytes(), stream, node, call, geometry);
@@ -404,9 +407,11 @@ class CudaDevice final : public Device {
   }
 
   /// Returns the blocks of a step that would take `sms`. A local pass waits for nothing, so it takes
-  /// whichever SMs are free, and its blocks need not run at the same time.
-  int widen_pass(const SendBuffer& buffer, Tuning& tuning, int sms) const {
+  /// whichever SMs are free, and its blocks need not run at the same time. It reads about this many `rows`.
+  int widen_pass(const SendBuffer& buffer, int64_t rows, Tuning& tuning, int sms) const {
     if (buffer.step != SendBuffer::Step::kLocalPass) return sms;
+    const int64_t per_warp = std::min<int64_t>(rows, buffer.records) / (int64_t{hardware_.sms} * kRowWarps);
+    tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(per_warp / 2, 1, tuning.batch));
     tuning.num_blocks = hardware_.sms;
     return hardware_.sms;
   }

@@ -63,9 +63,10 @@ ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& reso
 
 ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources) {
   ReduceGeometry geometry;
-  // A direct combine copies no whole rows through the buffer, and runs faster with the space left to L1.
-  if ((call.direct_offset != RowOffsets::kNotDirect && !call.may_be_low_latency()) ||
-      geometry.shared_bytes() > resources.shared_bytes) {
+  // A kernel that only sums copies no whole rows through the buffer, and runs faster with the space left to
+  // L1.
+  const bool only_sums = call.direct_offset != RowOffsets::kNotDirect || call.buffer.follows_pass();
+  if ((only_sums && !call.may_be_low_latency()) || geometry.shared_bytes() > resources.shared_bytes) {
     geometry.stages = ReduceGeometry::kFewStages;
   }
   // The tasks in flight must leave most of the ring free.

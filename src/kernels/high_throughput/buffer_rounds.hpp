@@ -61,7 +61,9 @@ class BufferRounds {
  public:
   FERRY_WORK BufferRounds(WarpContext<Warp>& ctx, const RouteView& route, SendBuffer::Step step)
       : ctx_(ctx), warp_(ctx.warp), route_(route), step_(step), round_(ctx.state.buffer_round) {
-    if (round_.epoch != ctx.epoch) round_ = {ctx.epoch, 0, 0, 0};
+    if (round_.epoch == ctx.epoch) return;
+    round_ = {ctx.epoch, 0, 0, 0};
+    if (step == SendBuffer::Step::kLocalPass) start_pass_clock();
   }
 
   /// Whether this is the call's first kernel that reaches the peers.
@@ -73,7 +75,6 @@ class BufferRounds {
     // Even a call without tokens has a round, in which the ranks compare their headers.
     for (bool filled = step_ == Step::kOneRound || step_ == Step::kLastRounds;
          round_.index == 0 || round_.first_token < route_.totals->max_tokens; filled = false) {
-      if (step_ == Step::kLocalPass && round_.index == 0) start_pass_clock();
       const Fill fill = copier.fill_from(round_.first_token);
       if (!filled) copier.fill(round_.end_record, fill.end_record);
       if (!filled) copier.flush();

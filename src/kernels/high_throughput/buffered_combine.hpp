@@ -45,9 +45,11 @@ class BufferedCombiner {
     if (direct()) return {route_.totals->max_tokens, 0};
     int32_t end =
         min(token + (buffer_.pushed ? buffer_.records : buffer_.table_tokens), route_.totals->max_tokens);
-    // A token has at most one task for each rank, so the buffer holds at least one token's.
-    const int64_t beyond = int64_t{first_task_at(warp_, route_, token)} + buffer_.records;
-    if (!buffer_.pushed && beyond < route_.totals->tasks) end = min(end, route_.tasks[beyond].token);
+    if (!buffer_.pushed) {
+      // A token has at most one task for each rank, so the buffer holds at least one token's.
+      const int64_t beyond = int64_t{first_task_at(warp_, route_, token)} + buffer_.records;
+      if (beyond < route_.totals->tasks) end = min(end, route_.tasks[beyond].token);
+    }
     return {end, first_task_at(warp_, route_, end)};
   }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/internode/packets.hpp"
+#include "kernels/plan/lists.hpp"
 
 namespace ferry {
 
@@ -122,6 +123,27 @@ class ListRelay {
     MessageHeader header;
   };
 
+  /// The `Routing` of `write_lists`, once it has been checked.
+  struct ReceivedTile {
+    FERRY_WORK int32_t count_of(int32_t token) const { return runs[token].count; }
+    FERRY_WORK uint32_t mask_of(int32_t rank) const {
+      // The masks were set by atomic operations, which a plain load might not see.
+      return warp.load_flag(reinterpret_cast<const int32_t*>(&sent_runs[rank].mask));
+    }
+    FERRY_WORK TopkEntry entry_at(int32_t token, int32_t index) const {
+      return warp.load(entries + runs[token].first + index).topk_entry;
+    }
+    FERRY_WORK float weight_at(int32_t token, int32_t index, TopkEntry /*topk_entry*/) const {
+      return entries[runs[token].first + index].weight;
+    }
+
+    Warp& warp;
+    const ListMessage::Run* runs;
+    const ListMessage::Entry* entries;
+    ListRun* sent_runs;
+    int32_t tokens;
+  };
+
   FERRY_WORK int32_t counts_per_rank() const { return shape_.experts_per_rank + 1; }
   FERRY_WORK ListMessage layout_of(int32_t node_ranks, int32_t length) const {
     return {node_ranks * counts_per_rank(), length};
@@ -148,45 +170,36 @@ class ListRelay {
 
   FERRY_WORK bool unpack(const ReceivedLists& received, int32_t tile, bool ok) {
     const Lists lists = call_.lists.in(ctx_.staging(received.source).data, shape_);
-    const int32_t first = tile * kTileTokens;
-    const int32_t tokens = min(kTileTokens, received.layout.length - first);
-    for_each(warp_, tokens, [&](int32_t i) { ok = ok && unpack_token(received, lists, first + i); });
+    const ReceivedTile routing{warp_, received.layout.runs_in(received.message) + tile * kTileTokens,
+                               received.layout.entries_in(received.message),
+                               lists.sent_runs + tile * shape_.node_ranks,
+                               min(kTileTokens, received.layout.length - tile * kTileTokens)};
+    for_each(warp_, shape_.node_ranks, [&](int32_t rank) { routing.sent_runs[rank].mask = 0; });
     warp_.sync();
-    ctx_.for_each_present([&](int32_t rank) {
-      const Span* spans = lists.spans + int64_t{rank} * chunks_.tokens + first;
-      uint32_t bits = 0;
-      FERRY_UNROLL
-      for (int32_t i = 0; i < tokens; ++i) bits |= static_cast<uint32_t>(spans[i].end > 0) << i;
-      call_.lists.in(ctx_.slot(rank).data, shape_).masks[received.source * call_.lists.tiles + tile] = bits;
-      count_link(ctx_, rank, sizeof bits);
-    });
+    for_each(warp_, routing.tokens,
+             [&](int32_t token) { ok = ok && check_token(routing, token, received.header.records); });
+    warp_.sync();
+    if (warp_.ballot(!ok) == 0) write_lists(ctx_, call_, lists, received.source, tile, routing);
     return ok;
   }
 
-  FERRY_WORK bool unpack_token(const ReceivedLists& received, const Lists& lists, int32_t token) {
-    const auto span = [&](int32_t rank) -> Span& { return lists.spans[rank * chunks_.tokens + token]; };
-    for (int32_t rank = 0; rank < shape_.node_ranks; ++rank) span(rank) = {0, 0};
-    const ListMessage::Run run = warp_.load(received.layout.runs_in(received.message) + token);
-    if (run.count < 0 || run.count > shape_.num_topk || run.first < 0 ||
-        run.first > received.header.records - run.count) {
+  /// It also sets the token's bit in the mask of each of its ranks.
+  FERRY_WORK bool check_token(const ReceivedTile& routing, int32_t token, int32_t records) {
+    const ListMessage::Run run = warp_.load(routing.runs + token);
+    if (run.count < 0 || run.count > shape_.num_topk || run.first < 0 || run.first > records - run.count) {
       return false;
     }
     int32_t previous = -1;
     for (int32_t i = 0; i < run.count; ++i) {
-      const ListMessage::Entry entry =
-          warp_.load(received.layout.entries_in(received.message) + run.first + i);
-      const TopkEntry topk_entry = entry.topk_entry;
+      const TopkEntry topk_entry = warp_.load(routing.entries + run.first + i).topk_entry;
       const int32_t rank = shape_.rank_of(max<int32_t>(topk_entry.expert, 0));
       if (topk_entry.expert < 0 || rank >= shape_.node_ranks || rank < previous || topk_entry.position < 0 ||
           topk_entry.column < 0 || topk_entry.column >= shape_.num_topk ||
           shape_.local_expert(topk_entry.expert) >= shape_.experts_on(ctx_.cluster().rank_at[rank])) {
         return false;
       }
-      if (rank != previous) span(rank).begin = static_cast<int16_t>(i);
-      span(rank).end = static_cast<int16_t>(i + 1);
+      if (rank != previous) warp_.set_bits(&routing.sent_runs[rank].mask, 1U << token);
       previous = rank;
-      warp_.store(lists.topk_entries + int64_t{token} * shape_.num_topk + i, topk_entry);
-      lists.weights[int64_t{token} * shape_.num_topk + i] = entry.weight;
     }
     return true;
   }

@@ -53,8 +53,7 @@ class CountExchange {
       return false;
     }
     if (ctx_.any_excluded()) clear_excluded_counts();
-    const SourceCounts counts{ctx_.own_head().counts, shape_.experts_per_rank + 1};
-    OutputLayout<Warp, Relay::kAcross> output(ctx_, call_, counts);
+    OutputLayout<Warp, Relay::kAcross> output(ctx_, call_, counts());
     const int64_t needed = output.compute(route_.first_rows, route_.extents, route_.counts);
     if (call_.capacity < 0 && needed > kMaxRows) return fail(ctx_, Failure::kTooManyRows, kNobody);
     if (call_.capacity < 0) report_size(needed | (any_flagged() ? Report::kFlagged : 0));
@@ -73,12 +72,19 @@ class CountExchange {
       *call_.out_overflow = totals.dropped;
       report_overflow(ctx_, route_, totals);
     }
-    count_expert_rows(ctx_, shape_, counts);
-    describe_sources(ctx_, call_, counts, route_.first_rows, {totals.rows, route_.expert_rows});
     return true;
   }
 
+  /// After `lay_out` and a barrier: what no other warp has to wait for.
+  FERRY_WORK void describe() {
+    if (warp_.index() != max(warp_.num_warps() - 2, 0)) return;
+    count_expert_rows(ctx_, shape_, counts());
+    describe_sources(ctx_, call_, counts(), route_.first_rows, route_.limit());
+  }
+
  private:
+  FERRY_WORK SourceCounts counts() const { return {ctx_.own_head().counts, shape_.experts_per_rank + 1}; }
+
   FERRY_WORK void report_size(int64_t rows) {
     if (warp_.lane() == 0) warp_.signal(&ctx_.node.report->size, Report::size_word(call_.serial, rows));
   }
@@ -101,10 +107,11 @@ class CountExchange {
   }
 
   FERRY_WORK void send_counts(Sorter& sorter) {
-    const int32_t step = warp_.num_warps() * Warp::kLanes;
-    for (int32_t expert = warp_.index() * Warp::kLanes + warp_.lane(); expert < shape_.expert_numbers();
-         expert += step) {
-      send_count(shape_.rank_of(expert), shape_.local_expert(expert), sorter.scan_expert(expert));
+    for (int32_t first = warp_.index() * Sorter::kScanExperts; first < shape_.expert_numbers();
+         first += warp_.num_warps() * Sorter::kScanExperts) {
+      sorter.scan_experts(first, [&](int32_t expert, int32_t count) {
+        send_count(shape_.rank_of(expert), shape_.local_expert(expert), count);
+      });
     }
     for (int32_t rank = warp_.num_warps() - 1 - warp_.index(); rank < shape_.ranks;
          rank += warp_.num_warps()) {

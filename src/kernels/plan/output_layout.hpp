@@ -134,7 +134,7 @@ FERRY_WORK void count_row(Warp& warp, const PlanCall& call, int64_t expert) {
   warp.add(call.route.counts + expert, 1);
 }
 
-/// For the warp that laid out the output: fills `Dispatched::Sources`.
+/// For one warp, once the output is laid out: fills `Dispatched::Sources`.
 template <class Warp>
 FERRY_WORK void describe_sources(WarpContext<Warp>& ctx, const PlanCall& call, SourceCounts counts,
                                  const int32_t* first_rows, RowLimit limit) {

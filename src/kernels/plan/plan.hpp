@@ -27,10 +27,10 @@ FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const Pl
   TopkSorter<Warp, Relay::kAcross> sorter(ctx, call);
   CountExchange<Warp, Relay> counts(ctx, relay, call);
   if (!counts.send(sorter)) return false;
+  sorter.number();
   if constexpr (!Relay::kAcross) {
     if (counts.is_leader() && !counts.lay_out()) return false;
   }
-  sorter.number();
   builder.clear_outputs();
   ctx.warp.sync();
   // If each segment is one tile, each warp publishes only what it numbered itself, and needs no barrier.
@@ -41,6 +41,7 @@ FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const Pl
     if (counts.is_leader() && !(builder.await_published(0) && counts.lay_out())) return false;
     if (!grid_barrier(ctx)) return false;
   }
+  counts.describe();
   return call.route.totals->rows <= call.room;
 }
 
@@ -88,6 +89,11 @@ FERRY_WORK void run_plan(Warp& warp, const Node& node, const PlanCall& call) {
   }
   if (!leave_step(ctx)) return;
   Relay(ctx, call).end_step();
+  // A local pass is due from now on: see `Stats::local_pass_ns`.
+  if (ctx.has_headers && warp.lane() == 0) {
+    ctx.state.buffer_round = {ctx.epoch, 0, 0, 0};
+    ctx.state.pass_began_ns = warp.now_ns();
+  }
   if (report_failure(ctx)) poison_plan(ctx, call);
 }
 

@@ -6,32 +6,10 @@
 // the count before it in its own segment.
 #pragma once
 
+#include "kernels/plan/tile.hpp"
 #include "kernels/primitives/steps.hpp"
 
 namespace ferry {
-
-/// Calls `visit(valid, token, index)` in all lanes, for the first `counts[token]` top-k entries of each token
-/// of a tile, in token order.
-template <class Warp, class Visit>
-FERRY_WORK void for_each_topk_entry(Warp& warp, const RouteView& route, const int32_t* counts, int32_t tile,
-                                    Visit visit) {
-  const int32_t first = tile * kTileTokens;
-  const int32_t tokens = min(kTileTokens, route.tokens - first);
-  if constexpr (Warp::kLanes == 1) {
-    for (int32_t token = first; token < first + tokens; ++token) {
-      for (int32_t index = 0; index < counts[token]; ++index) visit(true, token, index);
-    }
-  } else {
-    static_assert(Warp::kLanes == kTileTokens);
-    const int32_t chosen = warp.lane() < tokens ? counts[first + warp.lane()] : 0;
-    const int32_t span = maximum(warp, chosen);
-    FERRY_ROLLED
-    for (int32_t step = 0; step < span; ++step) {
-      const int32_t i = step * Warp::kLanes + warp.lane();
-      visit(i % span < warp.shuffle(chosen, i / span), first + i / span, i % span);
-    }
-  }
-}
 
 /// The number that the kernels use for an expert id: across nodes, experts go by their ranks' positions.
 template <bool kAcross, class Warp>
@@ -88,6 +66,9 @@ FERRY_WORK void report_bad_id(WarpContext<Warp>& ctx) {
 template <class Warp, bool kAcross>
 class TopkSorter {
  public:
+  /// The experts that a warp scans at once.
+  static constexpr int32_t kScanExperts = min(4, Warp::kLanes);
+
   FERRY_WORK TopkSorter(WarpContext<Warp>& ctx, const PlanCall& call)
       : ctx_(ctx),
         warp_(ctx.warp),
@@ -107,65 +88,78 @@ class TopkSorter {
   /// Step 1: sorts this warp's segment, and fills its histogram and masks.
   FERRY_WORK void sort() {
     if (warp_.index() >= segments_) return;
+    prefetch(first_tile_);
     int32_t* counts = histogram(warp_.index());
     for_each(warp_, shape_.expert_numbers(), [&](int32_t expert) { counts[expert] = 0; });
     for (int32_t tile = first_tile_; tile < end_tile_; ++tile) {
+      if (tile + 1 < end_tile_) prefetch(tile + 1);
       for_each(warp_, shape_.ranks, [&](int32_t rank) { route_.masks[route_.mask_index(rank, tile)] = 0; });
       warp_.sync();
       const int32_t first = tile * kTileTokens;
       const int32_t tokens = min(kTileTokens, route_.tokens - first);
-      if (shape_.is_map) {
-        sort_map(first, tokens);
-      } else if (call_.wide_ids) {
-        sort_ids(static_cast<const int64_t*>(call_.routing), first, tokens);
-      } else {
-        sort_ids(static_cast<const int32_t*>(call_.routing), first, tokens);
-      }
+      shape_.is_map ? sort_map(first, tokens) : sort_ids(first, tokens);
       if (call_.expected_ranks != nullptr) compare_ranks(tile, tokens);
     }
   }
 
-  /// Step 2, for each expert, in one lane: returns how often it was chosen.
-  FERRY_WORK int32_t scan_expert(int32_t expert) {
-    constexpr int32_t kInFlight = 16;
-    int32_t sum = 0;
-    for (int32_t first = 0; first < segments_; first += kInFlight) {
-      int32_t counts[kInFlight];
-      for (int32_t i = 0; i < kInFlight; ++i) {
-        counts[i] = first + i < segments_ ? histogram(first + i)[expert] : 0;
-      }
-      for (int32_t i = 0; i < kInFlight; ++i) {
-        if (first + i < segments_) histogram(first + i)[expert] = sum;
-        sum += counts[i];
-      }
+  /// Step 2, for the experts from `first` on. Calls `report(expert, count)` in one lane for each. Several
+  /// lanes share an expert's segments.
+  template <class Report>
+  FERRY_WORK void scan_experts(int32_t first, Report report) {
+    constexpr int32_t kParts = Warp::kLanes / kScanExperts;
+    const int32_t expert = first + warp_.lane() % kScanExperts;
+    const int32_t share = expert < shape_.expert_numbers() ? ceil_div(segments_, kParts) : 0;
+    const int32_t begin = warp_.lane() / kScanExperts * share;
+    const int32_t end = min(begin + share, segments_);
+    int32_t own = 0;
+    FERRY_UNROLL
+    for (int32_t segment = begin; segment < end; ++segment) own += histogram(segment)[expert];
+    int32_t sum = own;
+    for (int32_t step = kScanExperts; step < Warp::kLanes; step *= 2) {
+      const int32_t lower = warp_.shuffle(sum, max(warp_.lane() - step, 0));
+      if (warp_.lane() >= step) sum += lower;
     }
-    return sum;
+    if (warp_.lane() >= Warp::kLanes - kScanExperts && expert < shape_.expert_numbers()) report(expert, sum);
+    if (!shape_.by_expert) return;
+    int32_t before = sum - own;
+    FERRY_ROLLED
+    for (int32_t segment = begin; segment < end; ++segment) {
+      const int32_t count = histogram(segment)[expert];
+      histogram(segment)[expert] = before;
+      before += count;
+    }
   }
 
   /// Step 2, for each rank: returns how many tokens go to it.
   FERRY_WORK int32_t scan_rank(int32_t rank) {
-    const int64_t first = route_.mask_index(rank, 0);
     return scan_range(
-        warp_, route_.tiles(), [&](int32_t tile) { return count_bits(route_.masks[first + tile]); },
-        [&](int32_t tile, int32_t before) { route_.masks_before[first + tile] = before; });
+        warp_, route_.tiles(),
+        [&](int32_t tile) { return count_bits(route_.masks[route_.mask_index(rank, tile)]); },
+        [&](int32_t tile, int32_t before) { route_.masks_before[route_.mask_index(rank, tile)] = before; });
   }
 
   /// Step 3: gives each top-k entry of this warp's segment its position.
   FERRY_WORK void number() {
     for (int32_t tile = first_tile_; tile < end_tile_; ++tile) {
-      for_each_topk_entry(warp_, route_, route_.chosen_anywhere, tile,
-                          [&](bool valid, int32_t token, int32_t index) {
-                            const int32_t expert = valid ? route_.topk_entries_of(token)[index].expert : -1;
-                            int32_t position = 0;
-                            if (shape_.by_expert) {
-                              position = next_position(expert);
-                            } else if (valid) {
-                              const int64_t mask = route_.mask_index(shape_.rank_of(expert), tile);
-                              position = route_.masks_before[mask] +
-                                         count_bits(route_.masks[mask] & bits_below(token % kTileTokens));
-                            }
-                            if (valid) route_.topk_entries_of(token)[index].position = position;
-                          });
+      const int32_t first = tile * kTileTokens;
+      TopkEntry* const topk_entries = route_.topk_entries_of(first);
+      const int64_t first_mask = route_.mask_index(0, tile);
+      for_each_entry(
+          warp_, min(kTileTokens, route_.tokens - first),
+          [&](int32_t token) { return route_.chosen_anywhere[first + token]; },
+          [&](int32_t token, int32_t index) {
+            return warp_.load(topk_entries + token * shape_.num_topk + index);
+          },
+          [&](bool valid, int32_t token, int32_t index, TopkEntry topk_entry) {
+            if (shape_.by_expert) {
+              topk_entry.position = next_position(valid ? topk_entry.expert : -1);
+            } else if (valid) {
+              const int64_t mask = first_mask + shape_.rank_of(topk_entry.expert);
+              topk_entry.position =
+                  route_.masks_before[mask] + count_bits(route_.masks[mask] & bits_below(token));
+            }
+            if (valid) warp_.store(topk_entries + token * shape_.num_topk + index, topk_entry);
+          });
     }
   }
 
@@ -174,6 +168,15 @@ class TopkSorter {
 
   FERRY_WORK int32_t* histogram(int32_t segment) const {
     return state_.histogram + int64_t{segment} * shape_.expert_numbers();
+  }
+
+  FERRY_WORK void prefetch(int32_t tile) const {
+    if (shape_.is_map) return;
+    const int64_t first = int64_t{tile} * kTileTokens * shape_.num_topk;
+    const int32_t cells = min(kTileTokens, route_.tokens - tile * kTileTokens) * shape_.num_topk;
+    warp_.prefetch(static_cast<const std::byte*>(call_.routing) + first * call_.id_bytes(),
+                   cells * call_.id_bytes());
+    if (call_.weighted) warp_.prefetch(call_.weights + first, cells * 4);
   }
 
   FERRY_WORK int32_t number_of(int32_t id) const { return ferry::number_of<kAcross>(ctx_, shape_, id); }
@@ -211,38 +214,40 @@ class TopkSorter {
   }
 
   /// A lane takes an id.
-  template <class Id>
-  FERRY_WORK void sort_ids(const Id* all_ids, int32_t first, int32_t tokens) {
+  FERRY_WORK void sort_ids(int32_t first, int32_t tokens) {
     const int32_t num_topk = shape_.num_topk;
-    const Id* ids = all_ids + int64_t{first} * num_topk;
     const bool degraded = ctx_.any_excluded();
-    const auto in_range = [&](Id id) { return id >= 0 && id < shape_.experts; };
-    const auto valid = [&](Id id) {
-      return in_range(id) && !(degraded && ctx_.expert_excluded(shape_, static_cast<int32_t>(id)));
+    const auto id_at = [&](int32_t token, int32_t column) {
+      return call_.id_in(call_.routing, int64_t{first + token} * num_topk + column);
+    };
+    const auto in_range = [&](int64_t id) { return id >= 0 && id < shape_.experts; };
+    const auto number_for = [&](int64_t id) {
+      const auto expert = static_cast<int32_t>(id);
+      return in_range(id) && !(degraded && ctx_.expert_excluded(shape_, expert)) ? number_of(expert) : -1;
     };
 
-    // Checking in a loop of its own also fetches the tile with independent loads.
     int32_t bad = -1;
-    FERRY_UNROLL
-    for (int32_t i = warp_.lane(); i < tokens * num_topk; i += Warp::kLanes) {
-      if (ids[i] != -1 && !in_range(ids[i]) && bad < 0) bad = i;
-    }
+    for_each_entry(
+        warp_, tokens, [&](int32_t /*token*/) { return num_topk; }, id_at,
+        [&](bool valid, int32_t token, int32_t column, int64_t id) {
+          if (id != -1 && !in_range(id) && bad < 0) bad = token * num_topk + column;
+          const int32_t expert = valid ? number_for(id) : -1;
+          SortedIndex sorted;
+          if (Warp::kLanes > 1 && num_topk <= Warp::kLanes) {
+            sorted = sorted_index_of<4>(shape_, max(expert, 0), column, [&](int32_t other) {
+              return warp_.shuffle(expert, (warp_.lane() - column + other) & (Warp::kLanes - 1));
+            });
+          } else if (valid) {
+            sorted = sorted_index_of<1>(shape_, max(expert, 0), column,
+                                        [&](int32_t other) { return number_for(id_at(token, other)); });
+          }
+          if (valid && column == 0) set_chosen(first + token, sorted.on_node, sorted.chosen);
+          if (expert >= 0) add_entry(first + token, sorted.index, expert, column, sorted.first_on_rank);
+        });
     if (bad >= 0 && call_.bad_ids != BadIds::kKnown) {
-      note_bad_id(ctx_, {first + bad / num_topk, bad % num_topk, ids[bad], shape_.experts});
+      const int32_t token = bad / num_topk;
+      note_bad_id(ctx_, {first + token, bad % num_topk, id_at(token, bad % num_topk), shape_.experts});
     }
-
-    for_each(warp_, tokens * num_topk, [&](int32_t i) {
-      const int32_t column = i % num_topk;
-      const Id* row = ids + (i - column);
-      const int32_t expert = valid(row[column]) ? number_of(static_cast<int32_t>(row[column])) : 0;
-      const SortedIndex sorted = sorted_index_of(shape_, expert, column, [&](int32_t other) {
-        return valid(row[other]) ? number_of(static_cast<int32_t>(row[other])) : -1;
-      });
-      if (column == 0) set_chosen(first + i / num_topk, sorted.on_node, sorted.chosen);
-      if (valid(row[column])) {
-        add_entry(first + i / num_topk, sorted.index, expert, column, sorted.first_on_rank);
-      }
-    });
   }
 
   /// A lane takes a token. A map is already sorted, if its ranks are visited by position.

@@ -209,7 +209,7 @@ Findings run_hosts(const CheckedOptions& options,
       const auto make_device = [&](Settings& settings) {
         settings.log = LogLevel::kOff;
         settings.push = options.push ? Toggle::kOn : Toggle::kOff;
-        settings.local_pass = options.local_pass;
+        settings.local_pass = options.local_pass ? Toggle::kOn : Toggle::kOff;
         settings.first_epoch = options.first_epoch;
         return std::make_unique<CheckedDevice>(settings, scheduler);
       };
