@@ -40,16 +40,21 @@ enum class Scope {
   kPlain,           ///< The same, for the plainest combine.
   kLowLatency,      ///< Any call within one node. On a GPU a `FastPath` may come first.
   kAcross,
-  kBuffered,         ///< Like `kHighThroughput`, in rounds: with a local pass, or pushed.
-  kQuantized,        ///< A quantised combine within one node, which no scope above has on a GPU.
-  kQuantizedAcross,  ///< The same across nodes.
+  kBuffered,           ///< Like `kHighThroughput`, in rounds: with a local pass, or pushed.
+  kQuantized,          ///< A quantised combine within one node, which no scope above has on a GPU.
+  kQuantizedAcross,    ///< The same across nodes.
+  kQuantizedPlain,     ///< Like `kPlain`, for a quantised combine of 16-bit rows.
+  kQuantizedBuffered,  ///< The same in rounds.
 };
 
 FERRY_SHARED constexpr bool is_across(Scope scope) {
   return scope == Scope::kAcross || scope == Scope::kQuantizedAcross;
 }
+FERRY_SHARED constexpr bool is_plain_quantized(Scope scope) {
+  return scope == Scope::kQuantizedPlain || scope == Scope::kQuantizedBuffered;
+}
 FERRY_SHARED constexpr bool is_quantized(Scope scope) {
-  return scope == Scope::kQuantized || scope == Scope::kQuantizedAcross;
+  return scope == Scope::kQuantized || scope == Scope::kQuantizedAcross || is_plain_quantized(scope);
 }
 
 /// Which low-latency fast path a kernel has. A launch fetches only the first 32 KB of a kernel ahead of time,
