@@ -1,5 +1,6 @@
 // Loads the operands for reduce.cuh, pipelined through a warp's shared memory: a piece of each operand, then
-// the next piece of each. Every lane copies the bytes that it will sum, so no barrier is needed.
+// the next piece of each. Every lane copies the bytes that it will sum, so no barrier is needed. A caller
+// that lays out the stages in another way gives its own `copy` and `read`.
 //
 // The bulk copy engine is no use for this. It needs transfers of 7 KB to reach its rate, and brings an SM
 // only 29 GB/s in pieces that fit the sums' registers, where these copies bring 99 (both on an H100).
@@ -27,8 +28,23 @@ class OperandStream {
   /// Where in a piece the lane's first vector lies.
   static FERRY_WORK int32_t lane_offset() { return CudaWarp::lane() * 16; }
 
+  /// Asks for the piece at `offset` of `row`, which is the operand of `lane`. `stage` is the address of this
+  /// lane's first vector.
+  struct CopyRow {
+    FERRY_WORK void operator()(uint32_t stage, int /*lane*/, const std::byte* row, int32_t offset,
+                               int32_t row_bytes) const {
+      const std::byte* from = row + offset + lane_offset();
+      const int32_t left = row_bytes - offset - lane_offset();
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (i * kVectorStride < left) ptx::async_load(stage + i * kVectorStride, from + i * kVectorStride);
+      }
+    }
+  };
+
   /// Starts on the rows of the lanes in `live`. `remote` says whether this lane's is a peer's.
-  FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live, bool remote) {
+  template <class Copy = CopyRow>
+  FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live, bool remote, Copy copy = {}) {
     if constexpr (kLinkDelayNs > 0) remote_ = CudaWarp::ballot(remote) != 0;
     trip_ = LinkTrip(CudaClock{});
     taken_ = 0;
@@ -37,11 +53,23 @@ class OperandStream {
     live_ = to_load_ = live;
     offset_ = 0;
     FERRY_ROLLED
-    for (int32_t i = 0; i < stages_; ++i) refill();
+    for (int32_t i = 0; i < stages_; ++i) refill(copy);
   }
 
   /// Beyond the end of the row, the words are junk.
   FERRY_WORK void take(Words& words) {
+    take(CopyRow{}, [&](uint32_t stage) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        const uint4 vector = ptx::load_shared(stage + i * kVectorStride);
+        memcpy(words + i * 4, &vector, sizeof vector);
+      }
+    });
+  }
+
+  /// Calls `read(stage)` once this lane's copies of the next piece have arrived.
+  template <class Copy, class Read>
+  FERRY_WORK void take(Copy copy, Read read) {
     // All stages are in flight together.
     if (kLinkDelayNs > 0 && taken_++ % stages_ == 0) {
       trip_.hold(CudaClock{}, remote_);
@@ -52,24 +80,17 @@ class OperandStream {
     } else {
       ptx::async_wait<ReduceGeometry::kFewStages - 1>();
     }
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const uint4 vector = ptx::load_shared(stage_ + i * kVectorStride);
-      memcpy(words + i * 4, &vector, sizeof vector);
-    }
-    refill();
+    read(stage_);
+    refill(copy);
   }
 
  private:
   /// Commits a group even when no piece is left, so that the oldest group is always the next piece.
-  FERRY_WORK void refill() {
+  template <class Copy>
+  FERRY_WORK void refill(Copy copy) {
     if (offset_ < row_bytes_) {
-      const std::byte* from = CudaWarp::shuffle(row_, lowest_bit(to_load_)) + offset_ + lane_offset();
-      const int32_t left = row_bytes_ - offset_ - lane_offset();
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        if (i * kVectorStride < left) ptx::async_load(stage_ + i * kVectorStride, from + i * kVectorStride);
-      }
+      const int lane = lowest_bit(to_load_);
+      copy(stage_, lane, CudaWarp::shuffle(row_, lane), offset_, row_bytes_);
       to_load_ &= to_load_ - 1;
       if (to_load_ == 0) {
         to_load_ = live_;
