@@ -73,6 +73,15 @@ struct QuantizedCombinePath : GeneralPath {
   }
 };
 
+/// The usual large quantised combine.
+struct PlainQuantizedPath : PlainCombinePath {
+  template <class Assume>
+  static FERRY_SHARED void assumptions(CombineCall& call, Assume& assume) {
+    PlainCombinePath::assumptions(call, assume);
+    QuantizedCombinePath::assumptions(call, assume);
+  }
+};
+
 /// The usual small batch within one node. A `FastPath` says which kind, and low_latency/fast has the code.
 struct LowLatencyFastPath : GeneralPath {
   using Order = Orders<SumByRank, SumOnce>;
@@ -104,7 +113,8 @@ struct LowLatencyFastPath : GeneralPath {
 /// The path of a kernel. A fast path may come before it.
 template <Scope kScope>
 using PathFor = std::conditional_t<
-    is_quantized(kScope), QuantizedCombinePath,
+    is_quantized(kScope),
+    std::conditional_t<is_plain_quantized(kScope), PlainQuantizedPath, QuantizedCombinePath>,
     std::conditional_t<kScope == Scope::kPlain, PlainCombinePath,
                        std::conditional_t<kScope == Scope::kHighThroughput || kScope == Scope::kBuffered,
                                           HighThroughputPath, GeneralPath>>>;
@@ -113,7 +123,7 @@ using PathFor = std::conditional_t<
 /// both.
 template <Scope kScope>
 FERRY_SHARED bool takes_buffer(const SendBuffer& buffer) {
-  return kScope == Scope::kBuffered ||
+  return kScope == Scope::kBuffered || kScope == Scope::kQuantizedBuffered ||
          ((kScope == Scope::kLowLatency || kScope == Scope::kQuantized) && buffer.used());
 }
 

@@ -374,8 +374,9 @@ TEST_F(NvrtcTest, CompilesTheKernelsAcrossNodes) {
 }
 
 TEST_F(NvrtcTest, CompilesAQuantizedCombine) {
-  EXPECT_THAT(compile({Kernel::kCombine, Scope::kQuantized, Type::kBFloat16, 8, 14336}),
-              HasSubstr("\177ELF"));
+  for (const Scope scope : {Scope::kQuantized, Scope::kQuantizedPlain}) {
+    EXPECT_THAT(compile({Kernel::kCombine, scope, Type::kBFloat16, 8, 14336}), HasSubstr("\177ELF"));
+  }
 }
 
 TEST_F(NvrtcTest, KeyReachesTheCode) {

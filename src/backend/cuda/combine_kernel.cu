@@ -2,6 +2,7 @@
 // compiled once for each `Scope`, and by the JIT. `Scope::kLowLatency` has low_latency_combine_kernel.cu.
 #include "backend/cuda/jit/constants.cuh"
 #include "backend/cuda/kernels.hpp"
+#include "backend/cuda/plain_quantizing_reducer.cuh"
 #include "backend/cuda/quantizing_reducer.cuh"
 #include "backend/cuda/reduce.cuh"
 #include "kernels/combine.hpp"
@@ -12,7 +13,9 @@ template <Scope kScope, Type kType, class Warp = CudaWarp>
 __global__ void __launch_bounds__(kRowWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ ReduceGeometry geometry) {
-  using Rows = std::conditional_t<is_quantized(kScope), QuantizingReducers, CudaReducers<kType>>;
+  using Rows =
+      std::conditional_t<is_plain_quantized(kScope), PlainQuantizingReducers<kType>,
+                         std::conditional_t<is_quantized(kScope), QuantizingReducers, CudaReducers<kType>>>;
   Warp warp;
   run_combine<kScope>(warp, Rows{geometry}, node, with_constants(given), geometry.tuning);
 }

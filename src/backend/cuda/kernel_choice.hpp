@@ -23,22 +23,35 @@ inline Scope scope_for(const Node& node, const DispatchCall& call) {
   return common_scope(node, call, call.has_packet, call.plan.halves);
 }
 
+/// What takes the place of a `common_scope` in a quantised combine.
+inline Scope quantized_scope(Scope common, const CombineCall& call) {
+  if (common == Scope::kAcross) return Scope::kQuantizedAcross;
+  if (common == Scope::kLowLatency || call.type == Type::kFloat32 || !serves<PlainQuantizedPath>(call)) {
+    return Scope::kQuantized;
+  }
+  return common == Scope::kBuffered ? Scope::kQuantizedBuffered : Scope::kQuantizedPlain;
+}
+
 inline Scope scope_for(const Node& node, const CombineCall& call) {
-  if (call.quantized) return node.across() ? Scope::kQuantizedAcross : Scope::kQuantized;
   const Scope scope = common_scope(node, call, call.may_be_low_latency(), call.halves);
+  if (call.quantized) return quantized_scope(scope, call);
   return scope == Scope::kHighThroughput && serves<PlainCombinePath>(call) ? Scope::kPlain : scope;
 }
 
 template <Scope kScope>
 const void* combine_kernel(Type type) {
-  if (type == Type::kBFloat16) return combine_kernel<kScope, Type::kBFloat16>();
+  if constexpr (!is_plain_quantized(kScope)) {
+    if (type == Type::kFloat32) return combine_kernel<kScope, Type::kFloat32>();
+  }
   return type == Type::kFloat16 ? combine_kernel<kScope, Type::kFloat16>()
-                                : combine_kernel<kScope, Type::kFloat32>();
+                                : combine_kernel<kScope, Type::kBFloat16>();
 }
 
 /// The kernel of a dispatch or a combine. `type` is that of the combine, or `kByte` for a dispatch.
 inline const void* row_kernel(Scope scope, Type type, FastPath path) {
-  // One quantising kernel serves all types.
+  if (scope == Scope::kQuantizedPlain) return combine_kernel<Scope::kQuantizedPlain>(type);
+  if (scope == Scope::kQuantizedBuffered) return combine_kernel<Scope::kQuantizedBuffered>(type);
+  // Each general quantising kernel serves all types.
   if (scope == Scope::kQuantized) return combine_kernel<Scope::kQuantized, Type::kBFloat16>();
   if (scope == Scope::kQuantizedAcross) return combine_kernel<Scope::kQuantizedAcross, Type::kBFloat16>();
   const bool dispatches = type == Type::kByte;
@@ -61,8 +74,8 @@ inline std::set<const void*> kernels_for(bool across) {
   std::set<const void*> kernels{dispatch_layout_kernel(), link_probe_kernel(), plan_kernel(across)};
   using enum BalanceCall::Step;
   for (const BalanceCall::Step step : {kCount, kAssign, kRoutePieces}) kernels.insert(balance_kernel(step));
-  for (const Scope scope :
-       {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross, Scope::kBuffered}) {
+  for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross,
+                            Scope::kBuffered, Scope::kQuantizedPlain, Scope::kQuantizedBuffered}) {
     if ((scope == Scope::kAcross) != across) continue;
     for (const Type type : {Type::kByte, Type::kBFloat16, Type::kFloat16, Type::kFloat32}) {
       for (FastPath path; path.bits <= FastPath::kAllBits; ++path.bits) {

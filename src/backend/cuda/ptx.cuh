@@ -124,6 +124,15 @@ FERRY_WORK void store_once(Unit* address, Unit value) {
   __stcg(address, value);
 }
 
+/// A streaming store. Under a branch, nvcc would compute each address of a series anew.
+FERRY_WORK void store_last_if(bool present, void* address, uint4 value) {
+  asm volatile(
+      "{ .reg .pred present; setp.ne.u32 present, %5, 0; "
+      "@present st.global.cs.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(uint32_t{present})
+      : "memory");
+}
+
 /// Lanes that name the same line each cost a request.
 FERRY_WORK void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -138,6 +147,22 @@ FERRY_WORK float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+}
+
+/// In each half of two words of 16-bit floats, the greater magnitude or NaN, with any sign.
+template <Type kType>
+FERRY_WORK uint32_t larger_halves(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 860
+  uint32_t result;
+  if constexpr (kType == Type::kBFloat16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+#else
+  return __vmaxu2(a & 0x7fff7fffU, b & 0x7fff7fffU);
+#endif
 }
 
 /// Converts two finite values to two bytes of E4M3. The instruction came with SM89.
@@ -162,6 +187,40 @@ FERRY_WORK void e4m3_values(uint16_t pair, float& low, float& high) {
   low = E4M3::decode_signed(pair & 0xff);
   high = E4M3::decode_signed(pair >> 8);
 #endif
+}
+
+/// `e4m3_pair`, twice.
+FERRY_WORK uint32_t e4m3_word(float4 values) {
+  uint32_t word;
+  asm("mov.b32 %0, {%1, %2};"
+      : "=r"(word)
+      : "h"(static_cast<uint16_t>(e4m3_pair(values.x, values.y))),
+        "h"(static_cast<uint16_t>(e4m3_pair(values.z, values.w))));
+  return word;
+}
+
+/// The reverse. Collective: a tensor core multiplies the FP16 values by the identity matrix, which widens
+/// four of them exactly in one instruction. Zeros may lose their sign, and a NaN may spread to the other
+/// lanes of its aligned group of four.
+FERRY_WORK float4 e4m3_word_values(uint32_t word) {
+  float4 values;
+#if __CUDA_ARCH__ >= 890
+  // A lane holds two adjacent rows in one column of the 8 by 8 matrix.
+  constexpr uint32_t kOne = 0x3c00;
+  const uint32_t column = threadIdx.x % 32 / 4;
+  const uint32_t identity = column / 2 == threadIdx.x % 4 ? kOne << column % 2 * 16 : 0;
+  asm volatile(
+      "{ .reg .b16 low, high; .reg .b32 first, second; mov.b32 {low, high}, %4; "
+      "cvt.rn.f16x2.e4m3x2 first, low; cvt.rn.f16x2.e4m3x2 second, high; "
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {first, second}, {%5}, "
+      "{%6, %6, %6, %6}; }"
+      : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+      : "r"(word), "r"(identity), "f"(0.0F));
+#else
+  e4m3_values(static_cast<uint16_t>(word), values.x, values.y);
+  e4m3_values(static_cast<uint16_t>(word >> 16), values.z, values.w);
+#endif
+  return values;
 }
 
 FERRY_WORK uint64_t add_acquire_release(uint64_t* address, uint64_t amount) {
@@ -246,6 +305,12 @@ FERRY_WORK uint4 load_shared(uint32_t address) {
   return value;
 }
 
+FERRY_WORK uint2 load_shared_pair(uint32_t address) {
+  uint2 value;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "r"(address) : "memory");
+  return value;
+}
+
 FERRY_WORK uint32_t load_shared_word(uint32_t address) {
   uint32_t value;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
@@ -260,6 +325,21 @@ FERRY_WORK void async_load(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "l"(cache_policy(Keep::kBriefly))
                : "memory");
+}
+/// Unless `present`, these two read nothing, and the second writes zeros.
+FERRY_WORK void async_load_if(bool present, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred present; setp.ne.u32 present, %3, 0; "
+      "@present cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }" ::"r"(to),
+      "l"(from), "l"(cache_policy(Keep::kBriefly)), "r"(uint32_t{present})
+      : "memory");
+}
+FERRY_WORK void async_load_or_zero(bool present, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %3, 0; "
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, absent, %2; }" ::"r"(to),
+      "l"(from), "l"(cache_policy(Keep::kBriefly)), "r"(uint32_t{present})
+      : "memory");
 }
 FERRY_WORK void async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>

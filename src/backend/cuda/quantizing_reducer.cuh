@@ -9,6 +9,20 @@
 
 namespace ferry {
 
+/// Nobody reads a ring's codes again once they are summed. Dropping them from L2 saves the write to device
+/// memory. The lines with scales stay, since other parts of the row may need them.
+FERRY_WORK void discard_records(const Operand& mine, Part::Range range) {
+  FERRY_ROLLED
+  for (uint32_t in_ring = CudaWarp::ballot(mine.in_ring); in_ring != 0; in_ring &= in_ring - 1) {
+    const std::byte* record = CudaWarp::shuffle(mine.row, lowest_bit(in_ring));
+    FERRY_ROLLED
+    for (int32_t end = range.begin + (CudaWarp::lane() + 1) * kLineBytes; end <= range.end;
+         end += CudaWarp::kLanes * kLineBytes) {
+      ptx::discard_line(record + end - kLineBytes);
+    }
+  }
+}
+
 class QuantizingReducer {
  public:
   static constexpr Quantizes kQuantizes = Quantizes::kAlways;
@@ -159,20 +173,6 @@ class QuantizingReducer {
     }
     const int32_t channel = unit + CudaWarp::lane() * LaneChannels::kCount;
     total.store(row + channel * record_.quantizer().element_bytes(), record_.columns - channel, record_.type);
-  }
-
-  /// Nobody reads a ring's codes again once they are summed. Dropping them from L2 saves the write to device
-  /// memory. The lines with scales stay, since other parts of the row may need them.
-  static FERRY_WORK void discard_records(const Operand& mine, Part::Range range) {
-    FERRY_ROLLED
-    for (uint32_t in_ring = CudaWarp::ballot(mine.in_ring); in_ring != 0; in_ring &= in_ring - 1) {
-      const std::byte* record = CudaWarp::shuffle(mine.row, lowest_bit(in_ring));
-      FERRY_ROLLED
-      for (int32_t end = range.begin + (CudaWarp::lane() + 1) * kLineBytes; end <= range.end;
-           end += kLanes * kLineBytes) {
-        ptx::discard_line(record + end - kLineBytes);
-      }
-    }
   }
 
   const QuantizedRecord record_;

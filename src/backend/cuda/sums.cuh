@@ -37,6 +37,13 @@ struct Word {
     return word;
   }
 
+  /// Of two FP16 elements. Adding zero turns -0 into +0.
+  static FERRY_WORK uint32_t plus_zero(uint32_t word) {
+    static_assert(kType == Type::kFloat16);
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0));
+    return word;
+  }
+
   static FERRY_WORK float round(float value) {
     // A BF16 value in the upper half of a word is that value in FP32.
     if constexpr (kType == Type::kBFloat16) return __uint_as_float(pack(0, value));
@@ -90,6 +97,12 @@ class LaneSum {
     for (int i = 0; i < kCount; ++i) {
       sums_[i] = __fmaf_rn(weight, Word<kType>::element(words[i / kPerWord], i % kPerWord), sums_[i]);
     }
+  }
+
+  FERRY_WORK void add_four(int first, float4 values, float weight) {
+    const float each[] = {values.x, values.y, values.z, values.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums_[first + i] = __fmaf_rn(weight, each[i], sums_[first + i]);
   }
 
   FERRY_WORK void add_rounded(const LaneSum& group) {
