@@ -61,6 +61,20 @@ def test_halves_give_the_same_bits_in_about_half_the_bytes(rank, tokens):
     assert (0.5 if tokens > 16 else 0.35) < both[1] / both[0] < 0.56
 
 
+@pytest.mark.parametrize("setting", [None, "FERRY_LOCAL_PASS", "FERRY_PUSH"])
+@on_ranks(3, across=False)
+def test_large_batches_have_the_same_bits_on_every_path(rank, setting):
+    cases = [(torch.bfloat16, 2312, "rank"), (torch.float16, 1024, "expert"), (torch.bfloat16, 136, "expert")]
+    for seed, (dtype, hidden, layout) in enumerate(cases):
+        with pytest.MonkeyPatch.context() as patch:
+            if setting:
+                patch.setenv(setting, "on")
+            ex = rank.exchange(9, hidden, 4, 16)
+        with ex:
+            job = Job([700, 300, 0], 9, hidden, 4, dtype, seed, layout=layout)
+            job.check_combine(rank, ex, job.round_trip(rank, ex).route, quantize="fp8")
+
+
 @on_ranks(2, across=False)
 def test_gradients_are_those_of_the_exact_sum(rank):
     def layer(ex, y, route, factors, quantize):
