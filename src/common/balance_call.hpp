@@ -14,12 +14,11 @@ struct BalanceMemory {
   const int32_t* node_of = nullptr;  ///< [ranks]
   uint64_t* arrivals = nullptr;      ///< It is 0 between kernels.
   int32_t* part_counts = nullptr;    ///< [parts][experts]
-  int32_t* part_starts = nullptr;    ///< The same: an expert's rows in earlier ranks and parts.
   int32_t* own_counts = nullptr;     ///< [row_words]: each expert's top-k entries, and then the rank.
   /// Those rows of all ranks that are not excluded, in their order. A failed call has none.
   const int32_t* all_counts = nullptr;
   const int32_t* num_sources = nullptr;
-  int64_t* total_rows = nullptr;  ///< Adds up `BalanceOutputs::expert_rows`, unless it is null.
+  uint64_t* total_rows = nullptr;  ///< Adds up `BalanceOutputs::expert_rows`, unless it is null.
 };
 
 struct BalanceCall {

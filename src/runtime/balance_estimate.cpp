@@ -14,8 +14,7 @@ BalanceEstimate::BalanceEstimate(const Balancing& balancing, std::vector<int32_t
       topk_(topk),
       device_(std::make_shared<CpuDevice>(Settings{})),
       slot_experts_(balanced_slots(balancing, ranks_), -1),
-      part_counts_(BalanceCall::kMaxParts * balancing.num_experts),
-      part_starts_(part_counts_.size()) {
+      part_counts_(BalanceCall::kMaxParts * balancing.num_experts) {
   require_range("topk", topk, 1, kMaxTopk);
   for (int rank = 0; rank < ranks_; ++rank) count(rank, {});
 }
@@ -31,7 +30,6 @@ BalanceCall BalanceEstimate::count_parts(int source, std::span<const int64_t> id
   call.memory = {.node_of = nodes_.data(),
                  .arrivals = &arrivals_,
                  .part_counts = part_counts_.data(),
-                 .part_starts = part_starts_.data(),
                  .own_counts = all_counts_.data() + int64_t{source} * call.row_words(),
                  .all_counts = all_counts_.data(),
                  .num_sources = &ranks_};

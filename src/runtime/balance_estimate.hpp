@@ -37,7 +37,6 @@ class BalanceEstimate {
   uint64_t arrivals_ = 0;
   std::vector<int32_t> slot_experts_;
   std::vector<int32_t> part_counts_;
-  std::vector<int32_t> part_starts_;
   std::vector<int32_t> all_counts_;
 };
 

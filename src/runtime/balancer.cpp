@@ -93,7 +93,6 @@ HostBalancer::HostBalancer(RankContext& context, ErrorReporter& errors, CallOrde
   const int64_t totals_at = place(blank.shape.experts_per_rank * int64_t{8});
   std::vector<int32_t> initial(bytes / 4);
   const int64_t counts_at = place(parts_bytes);
-  const int64_t starts_at = place(parts_bytes);
   const int64_t row_at = place(row_bytes);
   const int64_t gather_at = place(bytes_to_gather(ranks, row_bytes));
 
@@ -111,9 +110,8 @@ HostBalancer::HostBalancer(RankContext& context, ErrorReporter& errors, CallOrde
   auto* base = static_cast<std::byte*>(buffer_.get());
   memory_.node_of = at_offset<int32_t>(base, 0);
   memory_.arrivals = at_offset<uint64_t>(base, arrivals_at);
-  memory_.total_rows = at_offset<int64_t>(base, totals_at);
+  memory_.total_rows = at_offset<uint64_t>(base, totals_at);
   memory_.part_counts = at_offset<int32_t>(base, counts_at);
-  memory_.part_starts = at_offset<int32_t>(base, starts_at);
   memory_.own_counts = at_offset<int32_t>(base, row_at);
   gather_memory_ = {base + gather_at, base + bytes};
   gather_.x = {memory_.own_counts, 1, row_bytes, Type::kByte};

@@ -16,12 +16,14 @@ class SlotAssigner {
  public:
   using Plan = typename MovePlanner<Warp>::Plan;
 
-  FERRY_WORK SlotAssigner(Warp& warp, const BalanceCall& call, const BalanceScratch& scratch, Plan plan)
+  FERRY_WORK SlotAssigner(Warp& warp, const BalanceCall& call, const BalanceScratch& scratch, Plan plan,
+                          int32_t earlier_sources)
       : warp_(warp),
         call_(call),
         shape_(call.shape),
         scratch_(scratch),
         plan_(plan),
+        earlier_sources_(earlier_sources),
         warps_(min(warp.warps_per_block(), scratch.plans() + 1)) {}
 
   /// Collective in the block.
@@ -72,10 +74,15 @@ class SlotAssigner {
     warp_.sync_block(true);
     for_each_in_block(warp_, shape_.experts, [&](int32_t expert) {
       if (!is_split(expert)) return;
-      int32_t position = call_.memory.part_starts[part * shape_.experts + expert];
+      const int64_t in_ranks =
+          column_sum(call_.memory.all_counts + expert, earlier_sources_, call_.row_words());
+      const int64_t in_parts = column_sum(call_.memory.part_counts + expert, part, shape_.experts);
+      auto position = static_cast<int32_t>(min(in_ranks, kMaxRows - 1) + in_parts);
       // Drops the moves whose rows all lie before this part, so that an entry looks at only one or two.
       int16_t& head = moves.head[expert];
+      FERRY_ROLLED
       while (moves.next[head] >= 0 && moves.first_row[moves.next[head]] <= position) head = moves.next[head];
+      FERRY_ROLLED
       for (int32_t warp = 0; warp < warps_; ++warp) {
         const int32_t count = positions(warp)[expert];
         positions(warp)[expert] = position;
@@ -92,10 +99,12 @@ class SlotAssigner {
     int32_t slot = expert < 0 ? -1 : call_.home_slot(expert);
     if (warp_.ballot(split) == 0) return slot;
     int32_t* next = positions(warp_.warp_in_block());
-    const uint32_t alike = warp_.match(expert);
+    // A match takes longer the more keys differ.
+    const uint32_t alike = warp_.match(split ? expert : -1);
     const int32_t position = split ? next[expert] + count_bits(alike & bits_below(warp_.lane())) : 0;
     warp_.sync();
     if (split && warp_.lane() == highest_bit(alike)) next[expert] = position + 1;
+    FERRY_ROLLED
     for (int32_t move = split ? moves.head[expert] : -1; move >= 0 && moves.first_row[move] <= position;
          move = moves.next[move]) {
       slot = moves.slot[move];
@@ -113,7 +122,10 @@ class SlotAssigner {
       return;
     }
     if (cell.index < 0) return;
-    const int64_t id = slot >= 0 ? slot : bad_slot_for(cell.id, shape_.experts, call_.slots());
+    int64_t id = slot;
+    if (cell.expert == RoutingCell::kBadId) {
+      id = bad_slot_for(read_id(call_.routing, call_.wide_ids, cell.index), shape_.experts, call_.slots());
+    }
     if (call_.wide_ids) {
       static_cast<int64_t*>(call_.out.routing)[cell.index] = id;
     } else {
@@ -126,6 +138,7 @@ class SlotAssigner {
   const Shape& shape_;
   const BalanceScratch& scratch_;
   const Plan plan_;
+  const int32_t earlier_sources_;  ///< The rows of `BalanceMemory::all_counts` before this rank's.
   const int32_t warps_;  ///< Those of the block that have memory for positions. The others get no tokens.
 };
 
@@ -134,8 +147,8 @@ FERRY_WORK void assign_slots(Warp& warp, const BalanceCall& call) {
   if (warp.block_index() >= call.parts) return;
   const BalanceScratch scratch(call, warp.scratch(), warp.warps_per_block());
   MovePlanner<Warp> planner(warp, call, scratch);
-  planner.add_counts();
-  const SlotAssigner<Warp> assigner(warp, call, scratch, planner.plan());
+  const int32_t earlier_sources = planner.add_counts();
+  const SlotAssigner<Warp> assigner(warp, call, scratch, planner.plan(), earlier_sources);
   if (warp.block_index() == 0) assigner.write_slot_experts();
   FERRY_ROLLED
   for (int32_t part = warp.block_index(); part < call.parts; part += warp.num_blocks()) assigner.assign(part);

@@ -7,9 +7,11 @@
 namespace ferry {
 
 struct RoutingCell {
+  static constexpr int32_t kNoExpert = -1;
+  static constexpr int32_t kBadId = -2;
+
   int64_t index;   ///< In the routing, or -1 in a lane that has no cell.
-  int64_t id;      ///< Unchecked. For a map it is the cell's column, or -1.
-  int32_t expert;  ///< The id if that is in range, and else -1.
+  int32_t expert;  ///< Or one of the two values above.
   int32_t token;   ///< Only where a map selects an expert.
 };
 
@@ -27,10 +29,40 @@ FERRY_WORK TokenRange tokens_of_warp(Warp& warp, const BalanceCall& call, int32_
   return {min(first + warp.warp_in_block() * each, end), min(first + (warp.warp_in_block() + 1) * each, end)};
 }
 
+inline constexpr int32_t kLoadsInFlight = 8;
+
+/// In one lane: the sum of the first `rows` counts in a column of a table. A negative one adds nothing.
+FERRY_WORK int64_t column_sum(const int32_t* column, int32_t rows, int32_t row_words) {
+  int64_t sum = 0;
+  FERRY_ROLLED
+  for (int32_t first = 0; first < rows; first += kLoadsInFlight) {
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kLoadsInFlight; ++i) {
+      const int32_t count = column[static_cast<uint32_t>(min(first + i, rows - 1) * row_words)];
+      sum += static_cast<uint32_t>(first + i < rows ? max(count, 0) : 0);
+    }
+  }
+  return sum;
+}
+
+/// Reads a lane's cells, from `at` on and up to `last`. A cell that a map selects gives 0.
+template <class Warp, class Cell>
+FERRY_WORK void load_cells(const Cell* cells, int32_t at, int32_t last, int32_t experts,
+                           int32_t (&values)[kLoadsInFlight]) {
+  FERRY_UNROLL_ALL
+  for (int32_t i = 0; i < kLoadsInFlight; ++i) {
+    const Cell cell = cells[min(at + i * Warp::kLanes, last)];
+    if constexpr (sizeof(Cell) == 1) {
+      values[i] = cell != 0 ? 0 : RoutingCell::kNoExpert;
+    } else {
+      values[i] = cell >= -1 && cell < experts ? static_cast<int32_t>(cell) : RoutingCell::kBadId;
+    }
+  }
+}
+
 /// Calls `visit(cell)` in all lanes, for the tokens' cells in their order.
 template <class Warp, class Visit>
 FERRY_WORK void for_each_cell(Warp& warp, const BalanceCall& call, TokenRange tokens, Visit visit) {
-  constexpr int32_t kInFlight = 8;
   constexpr int32_t kRunTokens = 1 << 16;  // The cells of so many tokens can be counted in 32 bits.
   const Shape& shape = call.shape;
   FERRY_ROLLED
@@ -38,27 +70,32 @@ FERRY_WORK void for_each_cell(Warp& warp, const BalanceCall& call, TokenRange to
     const int64_t before = int64_t{first} * shape.num_topk;
     const int32_t cells = min(kRunTokens, tokens.end - first) * shape.num_topk;
     FERRY_ROLLED
-    for (int32_t base = 0; base < cells; base += kInFlight * Warp::kLanes) {
-      int64_t values[kInFlight];
-      FERRY_UNROLL_ALL
-      for (int32_t i = 0; i < kInFlight; ++i) {
-        const int64_t at = before + min(base + i * Warp::kLanes + warp.lane(), cells - 1);
-        values[i] = shape.is_map ? static_cast<const uint8_t*>(call.routing)[at]
-                                 : read_id(call.routing, call.wide_ids, at);
+    for (int32_t base = 0; base < cells;) {
+      int32_t values[kLoadsInFlight];
+      const auto load = [&](const auto* routing) {
+        load_cells<Warp>(routing + before, base + warp.lane(), cells - 1, shape.experts, values);
+      };
+      if (shape.is_map) {
+        load(static_cast<const uint8_t*>(call.routing));
+      } else if (call.wide_ids) {
+        load(static_cast<const int64_t*>(call.routing));
+      } else {
+        load(static_cast<const int32_t*>(call.routing));
       }
-      FERRY_UNROLL_ALL
-      for (int32_t i = 0; i < kInFlight; ++i) {
-        if (base + i * Warp::kLanes >= cells) break;
-        const int32_t at = base + i * Warp::kLanes + warp.lane();
-        RoutingCell cell{at < cells ? before + at : -1, -1, -1, 0};
-        if (at < cells && !shape.is_map) {
-          cell.id = values[i];
-        } else if (at < cells && values[i] != 0) {
-          cell.id = at % shape.experts;
+      // A warp usually comes here once, from a cold instruction cache, so the code has one copy of `visit`.
+      // The values move down, since an index would take them out of the registers.
+      const int32_t end = min(base + kLoadsInFlight * Warp::kLanes, cells);
+      FERRY_ROLLED
+      for (; base < end; base += Warp::kLanes) {
+        const int32_t at = base + warp.lane();
+        RoutingCell cell{at < cells ? before + at : -1, at < cells ? values[0] : RoutingCell::kNoExpert, 0};
+        if (shape.is_map && cell.expert == 0) {
+          cell.expert = at % shape.experts;
           cell.token = first + at / shape.experts;
         }
-        if (cell.id >= 0 && cell.id < shape.experts) cell.expert = static_cast<int32_t>(cell.id);
         visit(cell);
+        FERRY_UNROLL_ALL
+        for (int32_t i = 1; i < kLoadsInFlight; ++i) values[i - 1] = values[i];
       }
     }
   }
@@ -69,6 +106,9 @@ template <class Warp>
 FERRY_WORK void count_entries(Warp& warp, const BalanceCall& call) {
   const int32_t experts = call.shape.experts;
   auto* counts = at_offset<int32_t>(warp.scratch(), 0);
+  warp.let_next_kernel_start();
+  // The planner will need these, and the last batch's rows have pushed them out of the cache.
+  if (warp.index() == 0) warp.prefetch(call.memory.node_of, call.shape.ranks * 4);
   FERRY_ROLLED
   for (int32_t part = warp.block_index(); part < call.parts; part += warp.num_blocks()) {
     for_each_in_block(warp, experts, [&](int32_t expert) { counts[expert] = 0; });
@@ -90,12 +130,9 @@ FERRY_WORK void count_entries(Warp& warp, const BalanceCall& call) {
     return;
   }
   for_each_in_block(warp, call.row_words(), [&](int32_t word) {
-    int32_t sum = word < experts ? 0 : call.rank;
-    FERRY_UNROLL
-    for (int32_t part = 0; word < experts && part < call.parts; ++part) {
-      sum += call.memory.part_counts[part * experts + word];
-    }
-    call.memory.own_counts[word] = sum;
+    call.memory.own_counts[word] =
+        word < experts ? static_cast<int32_t>(column_sum(call.memory.part_counts + word, call.parts, experts))
+                       : call.rank;
   });
 }
 

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "common/balance_call.hpp"
-#include "kernels/primitives/warp.hpp"
+#include "kernels/balance/entries.hpp"
 
 namespace ferry {
 
@@ -25,8 +25,9 @@ class MovePlanner {
   FERRY_WORK MovePlanner(Warp& warp, const BalanceCall& call, const BalanceScratch& scratch)
       : warp_(warp), call_(call), shape_(call.shape), scratch_(scratch) {}
 
-  /// Collective in the block. Finds the ranks that take part, the loads, and `BalanceMemory::part_starts`.
-  FERRY_WORK void add_counts() {
+  /// Collective in the block. Finds the ranks that take part, and the loads. Returns how many of those
+  /// ranks come before this one.
+  FERRY_WORK int32_t add_counts() {
     const int32_t sources = min(*call_.memory.num_sources, shape_.ranks);
     int16_t* node = scratch_.node();
     for_each_in_block(warp_, shape_.ranks, [&](int32_t rank) {
@@ -39,10 +40,9 @@ class MovePlanner {
       if (rank >= 0 && rank < shape_.ranks) node[rank] = static_cast<int16_t>(call_.memory.node_of[rank]);
     });
     warp_.sync_block(true);
-    const int32_t earlier_sources = present_below(call_.rank);
-    for_each_in_block(warp_, shape_.experts,
-                      [&](int32_t expert) { add_counts_of(expert, sources, earlier_sources); });
+    for_each_in_block(warp_, shape_.experts, [&](int32_t expert) { add_counts_of(expert, sources); });
     warp_.sync_block(true);
+    return min(present_below(call_.rank), sources);
   }
 
   /// Collective in the block. Takes the lowest level that is reached, unless a lower one gave a better plan.
@@ -66,6 +66,7 @@ class MovePlanner {
       }
       warp_.sync_block(true);
       const int32_t end = min(first + scratch_.plans(), BalanceCall::kLevels);
+      FERRY_ROLLED
       for (int32_t index = first; index < end && !chosen; ++index) {
         const BalanceScratch::Outcome outcome = scratch_.outcomes()[index];
         if (outcome.fullest < to_beat) best = index;
@@ -114,38 +115,22 @@ class MovePlanner {
   }
 
   /// In one lane.
-  FERRY_WORK void add_counts_of(int32_t expert, int32_t sources, int32_t earlier_sources) const {
-    int64_t all = 0;
-    int64_t earlier = 0;
-    FERRY_UNROLL_BY(16)
-    for (int32_t source = 0; source < sources; ++source) {
-      const int32_t count = max(call_.memory.all_counts[source * call_.row_words() + expert], 0);
-      all += count;
-      if (source < earlier_sources) earlier += count;
-    }
+  FERRY_WORK void add_counts_of(int32_t expert, int32_t sources) const {
+    const int64_t all = column_sum(call_.memory.all_counts + expert, sources, call_.row_words());
     // The limits keep loads and positions within 32 bits. Rows beyond them follow the expert's last move.
     const int32_t rank = shape_.rank_of(expert);
     const int32_t limit = static_cast<int32_t>(kMaxRows) / shape_.experts_per_rank;
     const int32_t rows = scratch_.node()[rank] < 0 ? 0 : static_cast<int32_t>(min<int64_t>(all, limit));
     scratch_.rows(scratch_.plans())[expert] = rows;
     warp_.add(scratch_.own_load() + rank, rows);
-    auto start = static_cast<int32_t>(min(earlier, kMaxRows - 1));
-    int32_t own_part = warp_.block_index();
-    FERRY_UNROLL
-    for (int32_t part = 0; part < call_.parts; ++part) {
-      const int32_t count = call_.memory.part_counts[part * shape_.experts + expert];
-      if (part == own_part) {
-        call_.memory.part_starts[part * shape_.experts + expert] = start;
-        own_part += warp_.num_blocks();
-      }
-      start += count;
-    }
     if (warp_.block_index() != 0 || rank != call_.rank) return;
     const int32_t local = shape_.local_expert(expert);
     if (call_.out.expert_rows != nullptr) {
       call_.out.expert_rows[local] = static_cast<int32_t>(min(all, kMaxRows));
     }
-    if (call_.memory.total_rows != nullptr) call_.memory.total_rows[local] += all;
+    // Unlike a load and a store, an atomic addition makes the warp wait for nothing.
+    if (call_.memory.total_rows != nullptr)
+      warp_.add(call_.memory.total_rows + local, static_cast<uint64_t>(all));
   }
 
   /// Makes the greedy plan for one level, in this warp.
