@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(BalanceCall::kLevels * 32, 1)
 __global__ void __launch_bounds__(BalanceCall::kLevels * 32, 1)
     ferry_assign_slots(const __grid_constant__ BalanceCall call) {
   CudaWarp warp;
+  ptx::await_previous_kernel();  // It may start while the gathering of the counts ends.
   assign_slots(warp, call);
 }
 

@@ -259,9 +259,17 @@ class CudaDevice final : public Device {
     const ProfilerRange range("ferry balance");
     const size_t bytes = BalanceScratch(call, nullptr, BalanceCall::kLevels).bytes();
     void* argument = const_cast<BalanceCall*>(&call);
-    check(cudaLaunchKernel(balance_kernel(call.step), dim3(std::min(call.sms, call.parts)),
-                           dim3(BalanceCall::kLevels * 32), &argument, bytes, cuda(stream)),
-          "launching a kernel");
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const bool starts_early = call.step == BalanceCall::Step::kAssign && resources_.bulk_copy;
+    const cudaLaunchConfig_t config{.gridDim = dim3(std::min(call.sms, call.parts)),
+                                    .blockDim = dim3(BalanceCall::kLevels * 32),
+                                    .dynamicSmemBytes = bytes,
+                                    .stream = cuda(stream),
+                                    .attrs = &early,
+                                    .numAttrs = starts_early ? 1U : 0U};
+    check(cudaLaunchKernelExC(&config, balance_kernel(call.step), &argument), "launching a kernel");
   }
 
   void probe_link(const Node& /*node*/, const LinkProbeCall& call, Stream stream) override {
