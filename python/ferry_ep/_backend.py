@@ -44,17 +44,15 @@ class _CountsToHost(DispatchLaunch):
 
 
 class _BalancedLaunch(DispatchLaunch):
-    """A balanced dispatch with a host wait. A rank with a replica copies its counts ahead of the rows."""
+    """A balanced dispatch with a host wait. It tells its `HostPlan` where the planning begins and ends."""
 
     def allocate(self, call: DispatchCall, what: Output, rows: int, size: int) -> torch.Tensor:
-        tensor = super().allocate(call, what, rows, size)
+        tensor = DispatchLaunch.allocate(self, call, what, rows, size)
         replicas: Any = call.route.replicas
-        if what is Output.COUNTS:
-            self._counts = tensor
-        elif what is Output.X and replicas.on_host[replicas.rank, len(replicas.expert_rows)] >= 0:
-            counts, device = self._counts.to("cpu", non_blocking=True, copy=True), self.backend.device
-            copied = torch.cuda.current_stream(device).record_event() if self.backend.on_gpu else None
-            replicas.counts_on_host = counts, copied
+        if what is Output.X:
+            replicas.on_host.after_planning()
+        elif what is Output.COUNTS:
+            replicas.on_host.before_planning(tensor)
         return tensor
 
 

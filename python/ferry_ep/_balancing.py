@@ -1,17 +1,20 @@
 """Turns a dispatch to experts into one to slots, for an exchange with spare ones. See docs/balancing.md."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import torch
 
 from . import _checks, _native, _ownership
 from ._arguments import Arguments, Options
 from ._backend import Backend
+from ._host_plan import HostPlan
 from ._ops import Traced, tracing
 from ._replicator import Replicator
 from ._requests import DispatchCall
 from ._results import Replicas, Route, new_route
+
+_FLAG: Final = DispatchCall._fields.index("flag")
 
 
 def settings(num_experts: Any, spare_experts: Any, expert_bytes: Any) -> _native.Balancing | None:
@@ -62,15 +65,16 @@ class BalancedArguments(Arguments):
         shape, traces = call.route.shape, tracing()
         executor = self.traced if traces else self.backend
         routing, slot_experts, expert_rows = executor.balance(call, self.ranks, self.own_experts)
-        # The copy is queued before the dispatch, so it has ended when the host wait does.
-        on_host = slot_experts.to("cpu", non_blocking=True) if shape.rows is None and not traces else None
+        on_host = HostPlan(slot_experts) if shape.rows is None and not traces else None
         replicas = Replicas(slot_experts, expert_rows, self.rank, on_host)
         route = new_route(routing, slot_experts.numel(), self.local_experts, shape.layout, shape.rows)
         route.replicas = replicas
         weights = (
             _by_slot(call.weights, replicas) if shape.is_map and call.weights is not None else call.weights
         )
-        return DispatchCall(route, call.x, weights, routing, *call[4:])
+        # The flag tells the peers that this rank's host will not have the plan: see `Moves.none_anywhere`.
+        rest: tuple[Any, ...] = *call[4:_FLAG], on_host is None, *call[_FLAG + 1 :]
+        return DispatchCall(route, call.x, weights, routing, *rest)
 
 
 def parts(

@@ -17,7 +17,7 @@ from ._backend import Backend
 from ._long_rows import cut_into_tokens
 from ._ops import Traced, tracing
 from ._requests import DispatchCall, PieceMapCall
-from ._results import Replicas, Route, new_route, plan_of
+from ._results import Replicas, Route, new_route, plan_of, was_flagged
 
 
 class Moves(NamedTuple):
@@ -26,6 +26,7 @@ class Moves(NamedTuple):
     replicas: Replicas
     lent: torch.Tensor | None  # The local experts that have replicas. If it is None, any may.
     filled: int  # No later spare slot of this rank has an expert.
+    none_anywhere: bool = False  # No rank has a replica, and all ranks' hosts know that.
 
 
 @dataclass(frozen=True)
@@ -75,11 +76,15 @@ class Replicator:
             self.backend.keep_for_stream([replicas.slot_experts])
         if replicas.on_host is None and not may_wait:
             return unknown
-        table = (replicas.slot_experts if replicas.on_host is None else replicas.on_host).tolist()
-        filled = sum(expert >= 0 for expert in table.pop(self.rank)) - self.own_experts
-        elsewhere = {expert - self.first_expert for slots in table for expert in slots}
+        table = replicas.on_host.read().slot_experts if replicas.on_host else replicas.slot_experts.tolist()
+        filled = sum(expert >= 0 for expert in table[self.rank]) - self.own_experts
+        others = table[: self.rank] + table[self.rank + 1 :]
+        elsewhere = {expert - self.first_expert for slots in others for expert in slots}
         lent = torch.tensor(sorted(elsewhere & {*range(self.own_experts)}), dtype=torch.int64, device="cpu")
-        return Moves(replicas, lent.to(self.device, non_blocking=True), filled)
+        placed = [expert for slots in table for expert in slots if expert >= 0]
+        even = len(placed) == len(set(placed))
+        none_anywhere = even and replicas.on_host is not None and not was_flagged(route)
+        return Moves(replicas, lent.to(self.device, non_blocking=True), filled, none_anywhere)
 
     def send(self, lent: torch.Tensor, moves: Moves, slots: int, masked: bool = False) -> torch.Tensor:
         """Collective. `lent` has the weights of `moves.lent`. Returns the first `slots` spare slots.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _handles
+from ._host_plan import HostPlan
 from ._native import Output
 
 
@@ -27,9 +28,7 @@ class Replicas:
     slot_experts: torch.Tensor  # [ranks, slots of a rank]
     expert_rows: torch.Tensor
     rank: int
-    on_host: torch.Tensor | None  # A copy of `slot_experts`, if the dispatch had a host wait.
-    # If this rank then has a replica: a copy of its counts, which on a GPU is complete after the event.
-    counts_on_host: tuple[torch.Tensor, torch.cuda.Event | None] | None = None
+    on_host: HostPlan | None  # If the dispatch is eager, and has a host wait.
 
 
 @dataclass(eq=False, repr=False, slots=True)

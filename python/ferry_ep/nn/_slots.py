@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._exchange import Exchange
-from .._results import Dispatched, Replicas
+from .._results import Dispatched
 from ._linear import Linear, memory_for_result
 
 Compute = Callable[[Any, torch.Tensor, Linear], torch.Tensor]
@@ -73,13 +73,14 @@ def run_experts(
     moves, own, lent = replicator.moves(got.route, may_wait=not masked), {}, {}
     for name in sorted(names):
         replicator.check(weight := getattr(holder, name))
-        own[name], lent[name] = (weight, weight) if moves.lent is None else _Lend.apply(weight, moves.lent)
+        whole = moves.lent is None or moves.none_anywhere
+        own[name], lent[name] = (weight, weight) if whole else _Lend.apply(weight, moves.lent)
 
     own_rows, own_sizes, spare_sizes = got.x, None, None
     if moves.filled > 0:
         first_spare = experts
         if not masked:
-            sizes = _counts_on_host(got, moves.replicas)
+            sizes = got.counts.tolist() if (plan := moves.replicas.on_host) is None else plan.read().counts
             own_sizes, spare_sizes = sizes[:experts], sizes[experts : experts + moves.filled]
             first_spare = sum(own_sizes)
         own_rows, spare_rows = got.x.split([first_spare, len(got.x) - first_spare])
@@ -91,6 +92,8 @@ def run_experts(
         linear = Linear(got.counts[:experts], dtype, own_sizes, combiner if moves.filled == 0 else None)
         return compute(SimpleNamespace(**own), own_rows, linear)
 
+    if moves.none_anywhere:
+        return compute_own()
     # A graph or compiled code keeps to one stream.
     spare, y = (send(), compute_own()) if moves.lent is None else _overlap(got.x.device, send, compute_own)
     if moves.filled == 0:
@@ -99,14 +102,6 @@ def run_experts(
     of_replicas = compute(SimpleNamespace(**spare), spare_rows, linear)
     with memory_for_result(combiner, got.x, y.shape[-1]):
         return torch.cat([y, of_replicas])
-
-
-def _counts_on_host(got: Dispatched, replicas: Replicas) -> list[int]:
-    """Unless the dispatch was traced, this waits for no row."""
-    counts, copied = replicas.counts_on_host or (got.counts, None)
-    if copied is not None:
-        copied.synchronize()
-    return counts.tolist()
 
 
 @functools.cache
