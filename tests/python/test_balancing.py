@@ -83,7 +83,12 @@ def layer(ex, x, routing, weights, factors, round_once=False, **options):
     got = ex.dispatch(x, routing, None if round_once else weights, **options)
     if got.spare_experts is not None:
         factors = torch.cat([factors, ex.replicate(factors, got.route)])
-    y = got.x * (factors[:, None] if options else factors.repeat_interleave(got.counts.long(), 0))
+    if options:
+        y = got.x * factors[:, None]
+    else:
+        # On a GPU the gradient of `repeat_interleave` is summed by atomics, in any order.
+        groups = zip(got.x.split(got.counts.tolist()), factors, strict=True)
+        y = torch.cat([rows * factor for rows, factor in groups]) if len(factors) else got.x * factors.sum(0)
     return ex.combine(y, got.route, weights if round_once else got.weights, round_once=round_once)
 
 
@@ -356,6 +361,28 @@ def test_a_layer_copies_beside_its_gemms_and_waits_for_no_row(rank):
         gemms, copies = ({stream for is_gemm, stream in trace.steps if is_gemm == kind} for kind in (1, 0))
         assert len(gemms) == len(copies) == 1
         assert gemms != copies
+
+
+@on_ranks(2)
+def test_a_layer_sends_no_weights_for_an_even_batch(rank):
+    x = torch.randn(20, HIDDEN, generator=torch.Generator().manual_seed(rank.index)).to(rank.device)
+    ids = torch.tensor([[0, 2], [1, 3]] * 10, device=rank.device)
+
+    def passes(ex, fixed=False):
+        torch.manual_seed(0)
+        experts, before = ferry_ep.nn.Experts(ex, 8), ex.stats()
+        with ferry_ep.nn.fixed_capacity(experts, 20) if fixed else contextlib.nullcontext():
+            out = experts(x.clone().requires_grad_(), ids, torch.ones(20, 2, device=rank.device))
+        results = out, *torch.autograd.grad(out, list(experts.parameters()), x)
+        return results, [ex.stats()[name] - before[name] for name in ("dispatches", "combines")]
+
+    with rank.exchange(4, HIDDEN, spare_experts=1) as ex, rank.exchange(4, HIDDEN) as plain:
+        want, (dispatches, combines) = passes(plain)
+        # A rank with a capacity does not know the plan, so all must make the calls for the two weights.
+        for fixed, calls in (False, 0), (rank.index == 0, 2), (True, 2):
+            got, made = passes(ex, fixed)
+            torch.testing.assert_close(got, want)
+            assert made == [dispatches + 1 + calls, combines + calls]
 
 
 def planned(words):
