@@ -19,7 +19,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,6 +34,7 @@ import ferry_ep.transformers
 from ferry_ep.bench import mps
 from ferry_ep.bench.inputs import make_routing
 from ferry_ep.bench.options import Workload
+from ferry_ep.nn._linear import Linear
 
 SIZES = {
     "cuda": {"ranks": 4, "hidden": 2048, "intermediate": 768, "experts": 128, "topk": 8, "tokens": 4096},
@@ -187,17 +188,21 @@ def time_steps(options: Options, folder: Path) -> None:
         compare(options, title, runs)
 
 
-def compare(options: Options, title: str, runs: dict[str, Callable[[], torch.Tensor]]) -> None:
-    """Times two ways to the same result."""
+def compare(
+    options: Options, title: str, runs: dict[str, Callable[[], torch.Tensor]], calls: int = 1
+) -> None:
+    """Times two ways to the same result. Each sample is the mean of so many calls."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     results = {}
     # In turns, so that a change in the machine's load affects both.
     for _ in range(2 + options.repeats):
         for name, run in runs.items():
             max_over_ranks(0, options)
+            if calls > 1:
+                run().item()  # The ranks leave this together, unlike the barrier.
             start = time.perf_counter()
-            results[name] = run().item()  # Waits for the device.
-            times[name].append(max_over_ranks(time.perf_counter() - start, options) * 1e3)
+            results[name] = [run() for _ in range(calls)][-1].item()  # Waits for the device.
+            times[name].append(max_over_ranks(time.perf_counter() - start, options) * 1e3 / calls)
     first, second = runs
     if not abs(results[first] - results[second]) <= 0.02 * abs(results[second]):
         sys.exit(f"{title}: the results differ: {results}")
@@ -206,15 +211,47 @@ def compare(options: Options, title: str, runs: dict[str, Callable[[], torch.Ten
     for name in runs:
         spread = f"({min(times[name][2:]):.1f} to {max(times[name][2:]):.1f})"
         report(f"  {name:25} {medians[name]:8.1f} ms {spread:22} result {results[name]:.5g}")
-    report(f"  {first} is {medians[second] / medians[first]:.2f} times as fast")
+    report(f"  {first} is {medians[second] / medians[first]:.3f} times as fast")
+
+
+def time_gemm(options: Options) -> float:
+    """The seconds of a grouped GEMM like a layer's."""
+    experts, rows = options.experts // options.ranks, options.tokens * options.topk
+    x = torch.zeros(rows, options.hidden, dtype=options.dtype, device=options.device)
+    matrices = x.new_zeros(experts, 2 * options.intermediate, options.hidden).mT
+    counts = (torch.arange(experts + 1, device=options.device) * rows // experts).diff()
+    linear, times = Linear(counts, options.dtype), []
+    for _ in range(3):
+        start = time.perf_counter()
+        linear(x, matrices)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+@contextlib.contextmanager
+def own_share_of_sms(options: Options) -> Iterator[None]:
+    """Or the GEMMs of a full rank would borrow the SMs of the idle ones. Not every GEMM of torch obeys it."""
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    share = sms // -(-options.ranks // torch.cuda.device_count())
+    max_over_ranks(0, options)
+    free = time_gemm(options) if dist.get_rank() == 0 else None
+    torch._C._set_sm_carveout_experimental(sms - share)
+    try:
+        if free is not None:
+            slower = time_gemm(options) / free
+            report(
+                f"GEMMs are held to {share} of {sms} SMs a rank, which makes one {slower:.1f} times as slow. "
+                "Other kernels use any SM, so the gain is understated."
+            )
+            if slower < (1 + sms / share) / 2:
+                report("warning: the limit has too little effect, so the times mean little")
+        max_over_ranks(0, options)
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
 
 
 def time_balancing(options: Options, _folder: Path) -> None:
-    if options.sharing:
-        # Or the GEMMs of a full rank would borrow the SMs of the idle ones.
-        sms = torch.cuda.get_device_properties().multi_processor_count
-        ranks_on_gpu = -(-options.ranks // torch.cuda.device_count())
-        torch._C._set_sm_carveout_experimental(sms - sms // ranks_on_gpu)
     shape = options.experts, options.hidden, options.topk, options.tokens, options.device
     size = 3 * options.hidden * options.intermediate * options.dtype.itemsize
     random = torch.Generator().manual_seed(dist.get_rank())
@@ -229,6 +266,7 @@ def time_balancing(options: Options, _folder: Path) -> None:
         return tokens.grad.float().norm()
 
     with (
+        own_share_of_sms(options) if options.sharing else contextlib.nullcontext(),
         ferry_ep.Exchange(None, *shape, timeout=options.timeout) as plain,
         ferry_ep.Exchange(
             None, *shape, timeout=options.timeout, spare_experts=options.spare_experts, expert_bytes=size
@@ -247,9 +285,9 @@ def time_balancing(options: Options, _folder: Path) -> None:
                 for exchange in (plain, balanced)
             )
             title = f"{routing} routing, load {before:.2f} and {after:.2f} x the mean, forward and backward"
-            compare(
-                options, title, {name: functools.partial(passes, each, ids) for name, each in layers.items()}
-            )
+            runs = {name: functools.partial(passes, each, ids) for name, each in layers.items()}
+            # In a model the host runs ahead of the GPU, which it cannot in a single pass.
+            compare(options, title, runs, calls=1 if options.device == "cpu" else 8)
 
 
 def resident() -> tuple[int, int]:
