@@ -19,7 +19,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,7 +34,6 @@ import ferry_ep.transformers
 from ferry_ep.bench import mps
 from ferry_ep.bench.inputs import make_routing
 from ferry_ep.bench.options import Workload
-from ferry_ep.nn._linear import Linear
 
 SIZES = {
     "cuda": {"ranks": 4, "hidden": 2048, "intermediate": 768, "experts": 128, "topk": 8, "tokens": 4096},
@@ -214,49 +213,15 @@ def compare(
     report(f"  {first} is {medians[second] / medians[first]:.3f} times as fast")
 
 
-def time_gemm(options: Options) -> float:
-    """The seconds of a grouped GEMM like a layer's."""
-    experts, rows = options.experts // options.ranks, options.tokens * options.topk
-    x = torch.zeros(rows, options.hidden, dtype=options.dtype, device=options.device)
-    matrices = x.new_zeros(experts, 2 * options.intermediate, options.hidden).mT
-    counts = (torch.arange(experts + 1, device=options.device) * rows // experts).diff()
-    linear, times = Linear(counts, options.dtype), []
-    for _ in range(3):
-        start = time.perf_counter()
-        linear(x, matrices)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-@contextlib.contextmanager
-def own_share_of_sms(options: Options) -> Iterator[None]:
-    """Or the GEMMs of a full rank would borrow the SMs of the idle ones. Not every GEMM of torch obeys it."""
-    sms = torch.cuda.get_device_properties().multi_processor_count
-    share = sms // -(-options.ranks // torch.cuda.device_count())
-    max_over_ranks(0, options)
-    free = time_gemm(options) if dist.get_rank() == 0 else None
-    torch._C._set_sm_carveout_experimental(sms - share)
-    try:
-        if free is not None:
-            slower = time_gemm(options) / free
-            report(
-                f"GEMMs are held to {share} of {sms} SMs a rank, which makes one {slower:.1f} times as slow. "
-                "Other kernels use any SM, so the gain is understated."
-            )
-            if slower < (1 + sms / share) / 2:
-                report("warning: the limit has too little effect, so the times mean little")
-        max_over_ranks(0, options)
-        yield
-    finally:
-        torch._C._set_sm_carveout_experimental(None)
-
-
 def time_balancing(options: Options, _folder: Path) -> None:
     shape = options.experts, options.hidden, options.topk, options.tokens, options.device
     size = 3 * options.hidden * options.intermediate * options.dtype.itemsize
     random = torch.Generator().manual_seed(dist.get_rank())
     x = torch.randn(options.tokens, options.hidden, generator=random).to(options.device, options.dtype)
     weights = torch.rand(options.tokens, options.topk, generator=random).to(options.device)
+
+    if options.device == "cuda":
+        report(f"A rank has {torch.cuda.get_device_properties().multi_processor_count} SMs.")
 
     def passes(experts: ferry_ep.nn.Experts, ids: torch.Tensor) -> torch.Tensor:
         experts.zero_grad()
@@ -266,7 +231,6 @@ def time_balancing(options: Options, _folder: Path) -> None:
         return tokens.grad.float().norm()
 
     with (
-        own_share_of_sms(options) if options.sharing else contextlib.nullcontext(),
         ferry_ep.Exchange(None, *shape, timeout=options.timeout) as plain,
         ferry_ep.Exchange(
             None, *shape, timeout=options.timeout, spare_experts=options.spare_experts, expert_bytes=size
@@ -387,6 +351,10 @@ def main() -> int:
         os.environ.update(environment)
         if options.what != "balance":
             write_model(options, Path(name))
+        elif options.sharing:
+            # Or the kernels of a full rank would borrow the SMs of the idle ones.
+            sharing = -(-options.ranks // torch.cuda.device_count())
+            os.environ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = f"{100 / sharing:.2f}"
         bodies = {"step": [time_steps], "memory": [load_sharded, load_whole], "balance": [time_balancing]}
         succeeded = [on_new_ranks(body, options, Path(name)) for body in bodies[options.what]]
     return int(not all(succeeded))

@@ -48,7 +48,6 @@ struct SendBuffer {
 
   FERRY_SHARED bool used() const { return records > 0; }
   FERRY_SHARED bool has_local_pass() const { return used() && !pushed; }
-  FERRY_SHARED bool follows_pass() const { return step == Step::kOneRound || step == Step::kLastRounds; }
   FERRY_SHARED bool ends_call() const { return step == Step::kAllRounds || step == Step::kLastRounds; }
 
   /// A dispatch numbers its records by token, and a combine by task.

@@ -190,19 +190,36 @@ struct WindowLayout {
   static constexpr int64_t kDataUnit = kDataBytesPerFlag * kLineBytes / 8;
 };
 
+/// What a token's first entry on a rank says of its others there.
+struct ListLink {
+  int32_t others;
+  int32_t next;   ///< The index in the tile of the second entry. Each later one lies just before that.
+  int32_t index;  ///< Of the first among the token's entries. See `Shape::peer_index` for when it is needed.
+
+  /// The fields are as wide as the routing needs. `index` fits whenever top-k is below `kMaxNodeRanks`.
+  FERRY_SHARED uint32_t pack(const Shape& shape) const {
+    const int width = width_for(shape);
+    return (static_cast<uint32_t>(index) << (width + kTileBits) | next) << width | others;
+  }
+  FERRY_SHARED static ListLink unpack(uint32_t word, const Shape& shape) {
+    const int width = width_for(shape);
+    return {static_cast<int32_t>(word & bits_below(width)),
+            static_cast<int32_t>(word >> width & bits_below(width + kTileBits)),
+            static_cast<int32_t>(word >> (2 * width + kTileBits))};
+  }
+
+ private:
+  static constexpr int kTileBits = 5;
+  static_assert(kTileTokens == 1 << kTileBits && kMaxExperts <= 1 << 13 && kMaxNodeRanks <= 1 << 9);
+
+  FERRY_SHARED static int width_for(const Shape& shape) { return highest_bit((shape.num_topk - 1) | 1) + 1; }
+};
+
 /// A top-k entry in a source's `Lists`.
 struct alignas(16) ListEntry {
   TopkEntry topk_entry;
   float weight;
-  uint32_t link;
-
-  FERRY_SHARED static ListEntry make(TopkEntry topk_entry, float weight, int32_t next, int32_t peer_index) {
-    return {topk_entry, weight, static_cast<uint32_t>(next << 8 | (peer_index & 0xff))};
-  }
-  /// The index in the tile of the token's next entry on the same rank, or 0.
-  FERRY_SHARED int32_t next() const { return static_cast<int32_t>(link >> 8); }
-  /// See `Shape::peer_index`. Only a token's first entry on a rank has it.
-  FERRY_SHARED int32_t peer_index() const { return static_cast<int32_t>(link & 0xff); }
+  uint32_t link;  ///< A `ListLink`.
 };
 
 /// The tokens of a tile that go from a source to a rank. Their first entries on that rank are adjacent.

@@ -138,7 +138,7 @@ TEST_P(NetworkFailures, EachIndexInAPacketIsChecked) {
 /// A changed row or weight cannot be noticed. Under a sanitizer this shows that nothing else goes unnoticed.
 TEST_P(NetworkFailures, RandomDamageEndsInAResultOrAnError) {
   std::atomic<int> errors = 0;
-  for (unsigned seed = 0; seed < (backend() == Backend::kCpu ? 60 : 6); ++seed) {
+  for (unsigned seed = 0; seed < (backend() == Backend::kCpu ? 60 : 30); ++seed) {
     run(3, [&](Rank& rank) {
       rank.tamper = [random = std::mt19937(seed), seed](NetPacket& packet) mutable {
         if (packet.sender != 0 || !is_message(packet, seed % 2 + (seed % 4 < 2 ? 0 : 1))) return;

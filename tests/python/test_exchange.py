@@ -35,7 +35,8 @@ def random_round_trips(rank, seed, trips=4):
             direct = [draw.random() < 0.5 for _ in range(rank.size)][rank.index]
             with torch.set_grad_enabled(draw.random() < 0.5):
                 got = job.round_trip(rank, ex, weighted=draw.random() < 0.7, direct=direct)
-                if trip == seed % trips:
+                # These two transports refuse it.
+                if trip == seed % trips and rank.provider not in ("gin", "nvshmem"):
                     job.check_combine(rank, ex, got.route, direct=direct, quantize="fp8")
 
 

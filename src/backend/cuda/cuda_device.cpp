@@ -147,6 +147,7 @@ class CudaDevice final : public Device {
                            " ranks share a GPU of ", hardware.sms, " SMs; use at most ", max_sms(hardware)));
       }
       hardware_ = hardware;
+      resources_.cache_bytes = attribute_of(device_, cudaDevAttrL2CacheSize) / hardware.ranks_on_gpu;
       low_latency_sms_ = config.num_sms > 0 ? config.num_sms : max_default_sms(hardware);
       connection.num_sms = resources_.sms;
       connection.max_default_sms = max_default_sms(hardware);
@@ -161,8 +162,8 @@ class CudaDevice final : public Device {
   }
 
   std::function<void()> save_connection() override {
-    return [this, saved = std::tuple(hardware_, resources_.sms, low_latency_sms_)] {
-      std::tie(hardware_, resources_.sms, low_latency_sms_) = saved;
+    return [this, saved = std::tuple(hardware_, resources_, low_latency_sms_)] {
+      std::tie(hardware_, resources_, low_latency_sms_) = saved;
     };
   }
 

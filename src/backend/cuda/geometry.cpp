@@ -10,12 +10,21 @@ namespace {
 constexpr int32_t kScatterLead = 40;
 constexpr int32_t kQuantizingLead = 120;
 constexpr int32_t kReduceLead = 15;
+/// The most of a rank's share of L2 that the lead's rows may fill, as a percentage.
+constexpr int32_t kScatterCache = 12;
+constexpr int32_t kQuantizingCache = 20;
+constexpr int32_t kReduceCache = 50;
 
 /// What a warp takes at once, when it has no buffer to fill.
 constexpr int64_t kBatchBytes = 16 << 10;
 constexpr int32_t kRefills = 4;
 /// What a warp takes of short partials, which then share their fences and their trips to memory.
 constexpr int64_t kReduceBatchBytes = 48 << 10;
+
+int32_t limit_lead(int32_t lead, const Ring& ring, int64_t cache_bytes) {
+  return static_cast<int32_t>(
+      std::clamp<int64_t>(cache_bytes / ring.slot_bytes, 1, std::max(1, std::min(lead, ring.depth / 2))));
+}
 
 bool suits_engine(const DispatchCall& call, int index) {
   const Field& field = call.fields[index];
@@ -56,17 +65,17 @@ ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& reso
   geometry.tuning.num_blocks = resources.sms;
   geometry.tuning.part_bytes = Quantizer::kUnit;
   const int32_t lead = call.quantizer.active() ? kQuantizingLead : kScatterLead;
-  geometry.tuning.lead =
-      std::min(resources.sms * geometry.warps * geometry.tuning.batch * lead / 100, call.ring.depth / 2);
+  const int32_t cache = call.quantizer.active() ? kQuantizingCache : kScatterCache;
+  geometry.tuning.lead = limit_lead(resources.sms * geometry.warps * geometry.tuning.batch * lead / 100,
+                                    call.ring, resources.cache_bytes * cache / 100);
   return geometry;
 }
 
 ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources) {
   ReduceGeometry geometry;
-  // A kernel that only sums copies no whole rows through the buffer, and runs faster with the space left to
-  // L1.
-  const bool only_sums = call.direct_offset != RowOffsets::kNotDirect || call.buffer.follows_pass();
-  if ((only_sums && !call.may_be_low_latency()) || geometry.shared_bytes() > resources.shared_bytes) {
+  // A direct combine copies no whole rows through the buffer, and runs faster with the space left to L1.
+  if ((call.direct_offset != RowOffsets::kNotDirect && !call.may_be_low_latency()) ||
+      geometry.shared_bytes() > resources.shared_bytes) {
     geometry.stages = ReduceGeometry::kFewStages;
   }
   // The tasks in flight must leave most of the ring free.
@@ -74,8 +83,8 @@ ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resourc
   const int64_t fit = int64_t{call.ring.depth} * call.ring.num_peers / (4 * num_warps);
   const int64_t batch = 2 * call.row_bytes > geometry.buffer_bytes() ? 1 : kReduceBatchBytes / call.row_bytes;
   geometry.tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(std::min(batch, fit), 1, 32));
-  geometry.tuning.lead =
-      std::max(1, std::min(num_warps * geometry.tuning.batch * kReduceLead / 100, call.ring.depth / 2));
+  geometry.tuning.lead = limit_lead(num_warps * geometry.tuning.batch * kReduceLead / 100, call.ring,
+                                    resources.cache_bytes * kReduceCache / 100);
   geometry.tuning.num_blocks = resources.sms;
   geometry.tuning.part_bytes = ReduceGeometry::kPieceBytes;
   return geometry;

@@ -41,6 +41,7 @@ struct Resources {
   int32_t sms = 0;           ///< Of a high-throughput call.
   int32_t shared_bytes = 0;  ///< Per block.
   bool bulk_copy = false;
+  int64_t cache_bytes = 40 << 20;  ///< This rank's share of L2.
 };
 
 ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources);

@@ -59,10 +59,17 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
         last_free -= count_bits(followers);
         if (!valid) return;
         const float weight = call.weighted ? routing.weight_at(token, index, found.topk_entry) : 0;
-        const int32_t at = follows ? free : warp.load(runs + rank).index_of(token);
-        const int32_t next = on_same_rank(found.next) ? free - (follows ? 1 : 0) : 0;
-        warp.store(entries + at,
-                   ListEntry::make(found.topk_entry, weight, next, shape.peer_index(rank, index)));
+        int32_t others = 0;
+        if (!follows && on_same_rank(found.next)) {
+          const int32_t later = routing.count_of(token) - index - 1;
+          FERRY_ROLLED
+          for (others = 1;
+               others < later && on_same_rank(routing.entry_at(token, index + others + 1).expert);) {
+            ++others;
+          }
+        }
+        warp.store(entries + (follows ? free : warp.load(runs + rank).index_of(token)),
+                   {found.topk_entry, weight, ListLink{others, free, index}.pack(shape)});
       });
 }
 

@@ -122,11 +122,16 @@ class TopkSorter {
     if (warp_.lane() >= Warp::kLanes - kScanExperts && expert < shape_.expert_numbers()) report(expert, sum);
     if (!shape_.by_expert) return;
     int32_t before = sum - own;
+    constexpr int32_t kInFlight = 8;
     FERRY_ROLLED
-    for (int32_t segment = begin; segment < end; ++segment) {
-      const int32_t count = histogram(segment)[expert];
-      histogram(segment)[expert] = before;
-      before += count;
+    for (int32_t segment = begin; segment < end; segment += kInFlight) {
+      int32_t counts[kInFlight];
+      for (int32_t i = 0; i < kInFlight; ++i)
+        counts[i] = segment + i < end ? histogram(segment + i)[expert] : 0;
+      for (int32_t i = 0; i < kInFlight; ++i) {
+        if (segment + i < end) histogram(segment + i)[expert] = before;
+        before += counts[i];
+      }
     }
   }
 

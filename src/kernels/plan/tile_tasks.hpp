@@ -122,19 +122,35 @@ class TileTasks {
     return lanes;
   }
 
-  FERRY_WORK ListEntry load(const ListEntry* entry, bool over_link) const {
-    delay_loads(warp_, over_link);
-    return warp_.load(entry);
+  /// The entries of a token of a source on this rank.
+  struct Entries {
+    ListEntry first;
+    ListEntry second;  ///< It is fetched early, like each later one.
+    const ListEntry* others;
+    int32_t count;
+  };
+
+  FERRY_WORK Entries entries_of(int32_t source, ListRun run, int32_t token) const {
+    const ListEntry* entries = entries_from(source);
+    delay_loads(warp_, source != me_);
+    const ListEntry first = warp_.load(entries + run.index_of(token));
+    const ListLink link = ListLink::unpack(first.link, shape_);
+    delay_loads(warp_, source != me_ && link.others > 0);
+    return {first, link.others > 0 ? warp_.load(entries + link.next) : ListEntry{}, entries + link.next,
+            link.others + 1};
   }
 
-  /// Calls `visit(entry)` for `first`, and for the token's later entries on this rank.
+  /// Calls `visit(index, entry)` for each.
   template <class Visit>
-  FERRY_WORK void for_each_linked(const ListEntry* entries, ListEntry first, bool over_link,
-                                  Visit visit) const {
+  FERRY_WORK void for_each_of(const Entries& entries, Visit visit) const {
+    ListEntry entry = entries.first;
+    ListEntry next = entries.second;
     FERRY_ROLLED
-    for (ListEntry entry = first;; entry = load(entries + entry.next(), over_link)) {
-      visit(entry);
-      if (entry.next() == 0) return;
+    for (int32_t i = 0; i < entries.count; ++i) {
+      const ListEntry later = i + 2 < entries.count ? warp_.load(entries.others - (i + 1)) : ListEntry{};
+      visit(i, entry);
+      entry = next;
+      next = later;
     }
   }
 
@@ -152,9 +168,7 @@ class TileTasks {
     FERRY_ROLLED
     for (uint32_t rest = run.mask; rest != 0; rest &= rest - 1) {
       const int32_t token = lowest_bit(rest);
-      const ListEntry* entries = entries_from(source);
-      const ListEntry first = load(entries + run.index_of(token), source != me_);
-      for_each_linked(entries, first, source != me_, [&](ListEntry entry) {
+      for_each_of(entries_of(source, run, token), [&](int32_t /*index*/, ListEntry entry) {
         if (exists(row_of(source, entry.topk_entry), entry.topk_entry)) {
           kept |= 1U << token;
         } else if (call_.dropped.tokens > 0) {
@@ -171,33 +185,30 @@ class TileTasks {
     Task task{first_token_ + token, static_cast<int16_t>(source), 0, 0, 0, 0, 0};
     const bool own = valid && source == me_;
     const int32_t chosen = own ? route_.chosen[task.token] : 0;
-    bool has_entries = valid && (run.mask >> token & 1) != 0;
-    const ListEntry* entries = has_entries ? entries_from(source) : nullptr;
-    ListEntry first{};
-    int32_t listed = 0;
-    int32_t kept = 0;
-    if (has_entries) {
-      first = load(entries + run.index_of(token), source != me_);
-      for_each_linked(entries, first, source != me_, [&](ListEntry entry) {
-        ++listed;
-        kept += !dropped_ || exists(row_of(source, entry.topk_entry), entry.topk_entry) ? 1 : 0;
+    const bool listed = valid && (run.mask >> token & 1) != 0;
+    const Entries entries = listed ? entries_of(source, run, token) : Entries{};
+    count_link(ctx_, listed && is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
+               entries.count * int64_t{sizeof(ListEntry)});
+    int32_t kept = entries.count;
+    if (dropped_) {
+      for_each_of(entries, [&](int32_t /*index*/, ListEntry entry) {
+        kept -= exists(row_of(source, entry.topk_entry), entry.topk_entry) ? 0 : 1;
       });
-      count_link(ctx_, is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
-                 listed * int64_t{sizeof(ListEntry)});
     }
     task.count = static_cast<int16_t>(shape_.by_expert ? kept : min(kept, 1));
-    task.peer_index = static_cast<uint8_t>(has_entries ? first.peer_index() : shape_.peer_index(me_, 0));
-    task.shared = listed < chosen;
+    task.peer_index =
+        static_cast<uint8_t>(shape_.peer_index(me_, ListLink::unpack(entries.first.link, shape_).index));
+    task.shared = entries.count < chosen;
 
     bool ok = true;
     if (!shape_.by_expert) {
-      const int64_t row = has_entries ? row_of(source, first.topk_entry) : limit_.rows;
-      fill_rows(row < limit_.rows ? static_cast<int32_t>(row) : -1, first);
+      const int64_t row = listed ? row_of(source, entries.first.topk_entry) : limit_.rows;
+      fill_rows(row < limit_.rows ? static_cast<int32_t>(row) : -1, entries.first);
     } else if (!call_.repeats()) {
       task.first = reserve_targets(task.count > 1 ? task.count : 0);
       ok = !kAcross || task.count <= 1 || task.first + task.count <= call_.room;
     }
-    if (has_entries && ok) ok = write_entries(task, entries, first);
+    ok = ok && write_entries(task, entries);
     if (valid && !call_.repeats()) {
       warp_.store(route_.tasks + index, task);
       if (own) warp_.store(route_.own + task.token, task);
@@ -232,17 +243,14 @@ class TileTasks {
   }
 
   /// Writes what `fill_rows` has not, and the task's targets. Returns whether all rows were in range.
-  FERRY_WORK bool write_entries(Task& task, const ListEntry* entries, ListEntry first) {
+  FERRY_WORK bool write_entries(Task& task, const Entries& entries) {
     bool ok = true;
-    bool filled = !shape_.by_expert;
     int32_t targets = 0;
-    // The entries are in L1 by now.
-    for_each_linked(entries, first, false, [&](ListEntry entry) {
+    for_each_of(entries, [&](int32_t index, ListEntry entry) {
       const TopkEntry topk_entry = entry.topk_entry;
       const int32_t expert = shape_.local_expert(topk_entry.expert);
       const int64_t row = row_of(task.source, topk_entry);
-      const bool writes = !filled;
-      filled = false;
+      const bool writes = shape_.by_expert || index > 0;
       if (!exists(row, topk_entry)) {
         ok = ok && (!kAcross || dropped_);
         return;
