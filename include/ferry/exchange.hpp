@@ -30,7 +30,8 @@ struct Sizing {
 struct Config {
   std::string device = "cuda";  ///< "cuda" (the current device), "cuda:N" or "cpu".
   /// The size of each rank's window, equal on all ranks: see `window_bytes_for`. Any batch fits any
-  /// window that holds two tokens; a larger batch takes more rounds.
+  /// window that holds two tokens; a larger batch takes more rounds. A local pass adds up to as much again,
+  /// and at most 128 MB: see FERRY_LOCAL_PASS in docs/settings.md.
   std::int64_t window_bytes = std::int64_t{128} << 20;
   std::int64_t direct_bytes = 0;  ///< The pool behind `Exchange::allocate`, on top of the window.
   int num_sms = 0;                ///< The most SMs that a call occupies; 0 asks the bandwidth model.
@@ -328,7 +329,7 @@ struct Stats {
   /// By local expert: how often new dispatches chose it, dropped rows too. With balancing, those that were
   /// balanced, wherever the rows went.
   std::vector<std::int64_t> expert_rows{};
-  /// With FERRY_LOCAL_PASS: from when each local pass of this rank was due until all ranks had ended theirs.
+  /// From when each local pass of this rank was due until all ranks had ended theirs.
   std::int64_t local_pass_ns = 0;
 };
 

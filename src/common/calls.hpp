@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/formats.hpp"
+#include "common/list_layout.hpp"
 #include "common/node.hpp"
 #include "common/packet.hpp"
 #include "common/route_layout.hpp"

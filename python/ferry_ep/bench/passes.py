@@ -1,24 +1,33 @@
 """Times a call's local passes apart. They take the whole GPU, so ranks that share one take turns."""
 
+import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
+import torch
 import torch.distributed as dist
 
 from .. import Exchange
 from .session import Session, reduce
 
+_HEAD_START_CYCLES: Final = 2_000_000
+
 
 def microseconds(session: Session, exchange: Exchange, call: Callable[[], object]) -> float:
     """For one call, on the rank whose passes begin first. It is 0 if no rank has any."""
-    calls = session.options.calls
-    dist.barrier()
-    call()
-    before = exchange.stats()["local_pass_ns"]
-    dist.barrier()
-    for _ in range(calls):
+    options, times = session.options, []
+    no_rows = torch.empty(0, options.hidden, dtype=torch.bfloat16, device=session.device)
+    no_ids = torch.empty(0, options.topk, dtype=torch.int64, device=session.device)
+    for _ in range(options.calls):
+        before = exchange.stats()["local_pass_ns"]
+        dist.barrier()
+        # The hosts get ahead of the GPU, and an empty call lets the ranks begin together.
+        if session.on_gpu:
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+        exchange.dispatch(no_rows, no_ids, capacity=0)
         call()
-    return reduce(exchange.stats()["local_pass_ns"] - before, dist.ReduceOp.MAX) / calls / 1e3
+        times.append(reduce(exchange.stats()["local_pass_ns"] - before, dist.ReduceOp.MAX))
+    return statistics.median(times) / 1e3
 
 
 def add_time_alone(

@@ -3,7 +3,6 @@
 Both have GEMMs of their own, as joining their weights would copy all of them.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -85,44 +84,17 @@ def run_experts(
             first_spare = sum(own_sizes)
         own_rows, spare_rows = got.x.split([first_spare, len(got.x) - first_spare])
 
-    def send() -> dict[str, torch.Tensor]:
-        return {name: replicator.send(weight, moves, moves.filled) for name, weight in lent.items()}
-
-    def compute_own() -> torch.Tensor:
-        linear = Linear(got.counts[:experts], dtype, own_sizes, combiner if moves.filled == 0 else None)
-        return compute(SimpleNamespace(**own), own_rows, linear)
-
+    # Beside the GEMMs, the copies would hold SMs while they wait for their peers. A persistent GEMM that
+    # lacks even one SM takes twice as long, which costs more than the copies do.
+    sent = {} if moves.none_anywhere else lent
+    spare = {name: replicator.send(weight, moves, moves.filled) for name, weight in sent.items()}
+    linear = Linear(got.counts[:experts], dtype, own_sizes, combiner if moves.filled == 0 else None)
+    y = compute(SimpleNamespace(**own), own_rows, linear)
     if moves.none_anywhere:
-        return compute_own()
-    # A graph or compiled code keeps to one stream.
-    spare, y = (send(), compute_own()) if moves.lent is None else _overlap(got.x.device, send, compute_own)
+        return y
     if moves.filled == 0:
         return _Depend.apply(y, *spare.values())  # type: ignore[no-any-return]
     linear = Linear(got.counts[experts : experts + moves.filled], dtype, spare_sizes)
     of_replicas = compute(SimpleNamespace(**spare), spare_rows, linear)
     with memory_for_result(combiner, got.x, y.shape[-1]):
         return torch.cat([y, of_replicas])
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> Any:
-    """Its priority gives a copy the first SMs that the GEMMs leave."""
-    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else torch.cpu.Stream()
-
-
-def _overlap(
-    device: torch.device, send: Callable[[], dict[str, torch.Tensor]], compute: Callable[[], torch.Tensor]
-) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-    """Runs `send` on another stream, beside `compute`. Autograd then does the same with their gradients."""
-    streams = getattr(torch, device.type)
-    current, other = streams.current_stream(device), _copy_stream(device)
-    other.wait_stream(current)
-    try:
-        with streams.stream(other):
-            spare = send()
-        for weight in spare.values():
-            if weight.is_cuda:
-                weight.record_stream(current)
-        return spare, compute()
-    finally:
-        current.wait_stream(other)  # What `send` read may be freed after this.

@@ -11,9 +11,9 @@ constexpr int32_t kScatterLead = 40;
 constexpr int32_t kQuantizingLead = 120;
 constexpr int32_t kReduceLead = 15;
 /// The most of a rank's share of L2 that the lead's rows may fill, as a percentage.
-constexpr int32_t kScatterCache = 12;
-constexpr int32_t kQuantizingCache = 20;
-constexpr int32_t kReduceCache = 50;
+constexpr int32_t kScatterCache = 9;
+constexpr int32_t kQuantizingCache = 12;
+constexpr int32_t kReduceCache = 20;
 
 /// What a warp takes at once, when it has no buffer to fill.
 constexpr int64_t kBatchBytes = 16 << 10;
