@@ -122,10 +122,13 @@ TEST(BandwidthModel, LargeBatchesTakeALocalPassWithAGpuEachOnNvlink) {
   const Hardware own{.ranks = 8, .ranks_on_gpu = 1, .nvlinks = 18};
   const Hardware shared{.ranks = 8, .ranks_on_gpu = 2, .nvlinks = 18};
   const Config large{.low_latency = Sizing{8, 256, 7168, 8, 4096}, .max_ranks = 8};
-  const Config small{.low_latency = Sizing{8, 256, 7168, 8, 1024}, .max_ranks = 8};
+  const Sizing decode{8, 256, 7168, 8, 128};
+  const Config small{.window_bytes = window_bytes_for(decode), .low_latency = decode, .max_ranks = 8};
+  const Config roomy{.window_bytes = 128 << 20, .low_latency = decode, .max_ranks = 8};
   Settings settings;
   EXPECT_TRUE(takes_local_pass(own, settings, large));
   EXPECT_FALSE(takes_local_pass(own, settings, small));
+  EXPECT_TRUE(takes_local_pass(own, settings, roomy));
   EXPECT_FALSE(takes_local_pass(shared, settings, large));
   EXPECT_FALSE(takes_local_pass({.ranks = 8, .ranks_on_gpu = 1, .nvlinks = 0}, settings, large));
   settings.local_pass = Toggle::kOff;
