@@ -106,9 +106,6 @@ TEST(BandwidthModel, FollowsTheLink) {
   EXPECT_EQ(max_default_sms({.sms = 132, .ranks = 4, .ranks_on_gpu = 4}), 16);
   EXPECT_FALSE(link_bound(hardware, 8));
   EXPECT_TRUE(link_bound(hardware, 32));
-  hardware.local_pass = true;
-  EXPECT_EQ(default_sms(hardware), 11);
-  hardware.local_pass = false;
   hardware.nvlinks = 8;
   EXPECT_EQ(default_sms(hardware), 9);
   hardware.nvlinks = 0;

@@ -15,13 +15,11 @@ struct Hardware {
   int ranks = 0;
   int ranks_on_gpu = 0;
   int nvlinks = 0;  ///< Those that are in use, or 0 if some peer is across PCIe.
-  bool local_pass = false;
 };
 
-/// What one SM moves over the link in the slowest of the usual calls, measured on an H100 with 4 SMs a rank.
-/// Through the rings that is a combine by rank, and after a local pass a dispatch by expert.
+/// What one SM moves over the link in the slowest calls, measured on an H100 with 4 SMs a rank: a combine
+/// through the rings, or a quantised one after a local pass. Other calls after a pass reach 33 to 58.
 inline constexpr double kSmLinkRate = 19;
-inline constexpr double kSmLinkRateAfterPass = 33;
 /// The share of a link's rate that is left for rows: about 350 of an H100's 450.
 inline constexpr double kUsableShare = 0.78;
 
@@ -53,8 +51,7 @@ inline int max_default_sms(const Hardware& hardware) {
 }
 
 inline int sms_that_fill_link(const Hardware& hardware) {
-  const double sm_rate = hardware.local_pass ? kSmLinkRateAfterPass : kSmLinkRate;
-  return static_cast<int>(std::ceil(link_rate(hardware) * kUsableShare / sm_rate));
+  return static_cast<int>(std::ceil(link_rate(hardware) * kUsableShare / kSmLinkRate));
 }
 
 inline int default_sms(const Hardware& hardware) {

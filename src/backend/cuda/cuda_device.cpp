@@ -139,8 +139,7 @@ class CudaDevice final : public Device {
     Connection connection;
     agree(group, [&] {
       load_kernels(nodes.count() > 1);
-      Hardware hardware = describe(gpus, nodes, group.rank);
-      hardware.local_pass = nodes.count() == 1 && takes_local_pass(hardware, settings_, config);
+      const Hardware hardware = describe(gpus, nodes, group.rank);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
       if (resources_.sms < 1 || resources_.sms > max_sms(hardware)) {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
@@ -152,7 +151,7 @@ class CudaDevice final : public Device {
       connection.num_sms = resources_.sms;
       connection.max_default_sms = max_default_sms(hardware);
       connection.cycles_per_ns = attribute_of(device_, cudaDevAttrClockRate) / 1e6;
-      connection.local_pass = hardware.local_pass;
+      connection.local_pass = nodes.count() == 1 && takes_local_pass(hardware, settings_, config);
       connection.slow_link = hardware.nvlinks == 0;
       connection.link_bound = link_bound(hardware, resources_.sms);
     });
