@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--no-gpu-direct", dest="gpu_direct", action="store_false", help="NICs write to host memory, like tcp"
     )
-    add("--push", action="store_true", help="senders write small batches to their peers, as without NVLink")
+    add("--push", action="store_true", help="senders write to their peers, as without NVLink")
     add("--tokens", type=int, metavar="T", help="per rank; default: 4096, or 128 for --decode")
     add("--max-tokens", type=int, metavar="T", help="sizes the window; default: --tokens")
     add_model_arguments(parser)

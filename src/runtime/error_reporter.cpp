@@ -106,8 +106,14 @@ void ErrorReporter::throw_diagnosis(Moment moment, Stream stream) {
     throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes,
                   context_.remedy);
   } catch (const PeerError& error) {
+    // A host that is ahead of its GPU learns of an overflow later than a peer, which may have stopped for it.
+    const uint64_t mark = HostMemory::load_flag(&report_.lost_rows);
+    const uint64_t own = HostMemory::load_flag(&report_.overflow);
     if (excludes) exclude_(error.ranks());
-    throw;
+    if (mark == 0) throw;
+    throw PeerError(
+        concat(error.what(), ". The cause may be this earlier error: ", describe_overflow(own, mark)),
+        error.ranks());
   }
 }
 

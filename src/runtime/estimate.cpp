@@ -118,6 +118,7 @@ void Estimate::size_calls(const Node& node) {
   dispatch_.row_bytes = dispatch.fields[0].bytes + dispatch.fields[1].bytes;
   dispatch_.low_latency &= workload_.has_capacity && makes_packet(node, dispatch);
   pushes_rounds_ = dispatch.buffer.pushed;
+  local_pass_ = dispatch.buffer.has_local_pass();
 
   CombineCall combine;
   combine.route = dispatch.plan.route;
@@ -209,7 +210,8 @@ CallTraffic Estimate::combine() const {
         continue;
       }
       for (const int rank : nodes_.members(node)) {
-        add_link_traffic(traffic, rank, holder, rank, to_ranks_[source][rank].tokens * combine_.row_bytes);
+        add_link_traffic(traffic, rank, holder, local_pass_ && !traffic.low_latency ? holder : rank,
+                         to_ranks_[source][rank].tokens * combine_.row_bytes);
       }
       if (holder == source) continue;
       add_net_traffic(traffic, holder, source, to_nodes_[source][node].tokens * combine_.row_bytes,

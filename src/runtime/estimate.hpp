@@ -89,6 +89,7 @@ class Estimate {
   CallSizes combine_;
   int64_t packet_messages_ = 1;      ///< In which a low-latency combine sends its rows to another node.
   bool pushes_rounds_ = false;       ///< Whether a high-throughput dispatch is pushed.
+  bool local_pass_ = false;          ///< If so, the tokens' ranks read the partials.
   int64_t max_packet_partials_ = 0;  ///< How many rows those can hold.
   std::vector<std::vector<Load>> to_ranks_;  ///< [source][rank]
   std::vector<std::vector<Load>> to_nodes_;  ///< [source][node]

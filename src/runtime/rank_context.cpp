@@ -63,7 +63,7 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
     const char* remedy = "pass the same on all ranks";
   };
   constexpr const char* kSizeAlike = "size the exchange alike on all ranks";
-  std::array<Shared, 16> shared{};
+  std::array<Shared, 15> shared{};
   const auto all = agree(group, [&] {
     settings = read_settings();
     device = make_device(settings);
@@ -80,7 +80,6 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
                {"max_ranks", config.max_ranks},
                {"window_bytes", config.window_bytes, kSizeAlike},
                {"FERRY_CUDA_WINDOW", static_cast<int64_t>(settings.cuda_window), "set it alike on all ranks"},
-               {"FERRY_LOCAL_PASS", static_cast<int64_t>(settings.local_pass), "set it alike on all ranks"},
                {"ranks_per_node", config.ranks_per_node, "set it and FERRY_RANKS_PER_NODE alike"},
                {"message_bytes", config.message_bytes, kSizeAlike},
                {"auto_exclude", config.auto_exclude},

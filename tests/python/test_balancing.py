@@ -330,37 +330,35 @@ def test_a_model_needs_only_the_argument(rank, mode):
 
 
 class Trace(torch.overrides.TorchFunctionMode):
-    """Notes the memory that the host reads, and the stream of each GEMM and each map of pieces."""
+    """Notes the memory that the host reads, and whether each GEMM or map of pieces is a GEMM."""
 
-    def __init__(self, device):
+    def __init__(self):
         super().__init__()
-        self.device, self.read, self.steps = device, set(), []
+        self.read, self.steps = set(), []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.tolist:
             self.read.add(args[0].untyped_storage().data_ptr())
         elif function.__name__ in ("flatten", "matmul"):
-            stream = getattr(torch, self.device.type).current_stream(self.device)
-            self.steps.append((function.__name__ == "matmul", stream))
+            self.steps.append(function.__name__ == "matmul")
         return function(*args, **kwargs or {})
 
 
 @on_ranks(2, across=False)
-def test_a_layer_copies_beside_its_gemms_and_waits_for_no_row(rank):
+def test_a_layer_copies_before_its_gemms_and_waits_for_no_row(rank):
     x, ids = (
         torch.ones(20, HIDDEN, device=rank.device),
         torch.tensor([[0, 0], [1, 2]] * 10, device=rank.device),
     )
     with rank.exchange(4, HIDDEN, spare_experts=1) as ex:
         experts, got = ferry_ep.nn.Experts(ex, 8), ex.dispatch(x, ids)
-        with Trace(x.device) as trace:
+        with Trace() as trace:
             run_experts(ex, got, experts, experts._weight_names, experts._compute, x.dtype)
         if rank.index == 1:
             assert got.spare_experts.tolist() == [0]
             assert got.counts.untyped_storage().data_ptr() not in trace.read
-        gemms, copies = ({stream for is_gemm, stream in trace.steps if is_gemm == kind} for kind in (1, 0))
-        assert len(gemms) == len(copies) == 1
-        assert gemms != copies
+        assert trace.steps == sorted(trace.steps)
+        assert set(trace.steps) == {False, True}
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """Bad arguments, and peers that fail."""
 
+import contextlib
 import os
 import pickle
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 import ferry_ep
 from formats import FP8
-from ranks import on_ranks
+from ranks import ONLY_ON_GPU, on_ranks
 from reference import Job
 
 
@@ -188,3 +189,26 @@ def test_set_up_fails_alike_on_all_ranks(rank):
     if rank.on_gpu:
         with pytest.raises(ferry_ep.Error, match=r"num_sms is 1000, .* use at most"):
             rank.exchange(num_sms=1000)
+
+
+@ONLY_ON_GPU
+@on_ranks(2, across=False, fresh=True)
+def test_a_timeout_names_the_overflow_that_stopped_the_peer(rank):
+    x = torch.ones(8, 512, dtype=torch.bfloat16, device=rank.device)
+    ids = torch.zeros(8, 2, dtype=torch.int64, device=rank.device)
+
+    def layer(capacity):
+        got = ex.dispatch(x, ids, capacity=capacity)
+        ex.combine(got.x, got.route)
+
+    with torch.no_grad(), contextlib.suppress(ferry_ep.PeerError), rank.exchange(timeout=2) as ex:
+        layer(32)
+        ex.synchronize()
+        rank.delay(0.3)
+        layer(4)
+        if rank.index == 1:
+            layer(32)  # Its host is ahead, and so queues a layer that rank 0 never will.
+        with pytest.raises(ferry_ep.Error, match="capacity") as caught:
+            ex.synchronize()
+        assert isinstance(caught.value, ferry_ep.PeerError) == (rank.index == 1)
+        dist.barrier()

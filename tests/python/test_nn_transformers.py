@@ -75,7 +75,7 @@ def test_a_prefill_beyond_the_capacity_is_an_error(rank):
     model, ids = build("mixtral").to(rank.device).eval(), prompts(rank, 0)
     with (
         pytest.raises(ferry_ep.Error, match="capacity"),
-        ferry_ep.nn.shard_experts(model, max_tokens=16, timeout=60),
+        ferry_ep.nn.shard_experts(model, max_tokens=16, timeout=20 if rank.on_gpu else 60),
         ferry_ep.nn.fixed_capacity(model, rank.size * len(ids)),
     ):
         model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=2, max_new_tokens=2)

@@ -44,7 +44,7 @@ def _settings(findings: Findings) -> Iterator[Problem]:
         if setting["problem"]:
             yield _from_message("error", setting["problem"])
     for name, nearest in findings["settings"]["unknown"].items():
-        yield _warning(f"{name} is not a setting, and has no effect", f"unset it, or rename it to {nearest}")
+        yield _warning(f"{name} is not a setting, and has no effect", f"unset it, or see {nearest}")
 
 
 def _gpus(findings: Findings) -> Iterator[Problem]:
