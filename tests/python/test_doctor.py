@@ -68,7 +68,7 @@ def test_a_healthy_machine(doctor, device, monkeypatch):
     assert all((entry["gpu"] is not None) == (device == "cuda") for entry in host["nic_map"])
     assert all(each["usable"] != bool(each["reason"]) for each in host["transports"])
     assert {"name": "FERRY_PUSH", "value": "off", "is_set": True, "ranks": [0, 1, 2]} in result["settings"]
-    assert "unset it, or rename it to FERRY_PUSH" in [each["remedy"] for each in found(result, "warning")]
+    assert "unset it, or see FERRY_PUSH" in [each["remedy"] for each in found(result, "warning")]
     assert "Nodes: ranks 0-1; rank 2" in report.text(result)
 
 

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 def install() -> None:
     """Registers the hooks, which SGLang applies once all its plugins have run."""
     _seams.SGLANG.warn_if_untested(logger)
+    logger.info("Using Ferry for the back end deepep")
     with _seams.SGLANG.checked():
         from sglang.srt.plugins.hook_registry import HookType
 
