@@ -73,9 +73,10 @@ ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& reso
 
 ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources) {
   ReduceGeometry geometry;
-  // A direct combine copies no whole rows through the buffer, and runs faster with the space left to L1.
-  if ((call.direct_offset != RowOffsets::kNotDirect && !call.may_be_low_latency()) ||
-      geometry.shared_bytes() > resources.shared_bytes) {
+  // The kernel of the rings runs a direct combine faster with the space left to L1. The one that reads in
+  // rounds is for ranks with a GPU each, and needs more loads in flight to cover the link's latency.
+  const bool direct = call.direct_offset != RowOffsets::kNotDirect && !call.may_be_low_latency();
+  if ((direct && !call.buffer.has_local_pass()) || geometry.shared_bytes() > resources.shared_bytes) {
     geometry.stages = ReduceGeometry::kFewStages;
   }
   // The tasks in flight must leave most of the ring free.
