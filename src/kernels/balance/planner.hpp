@@ -129,8 +129,9 @@ class MovePlanner {
       call_.out.expert_rows[local] = static_cast<int32_t>(min(all, kMaxRows));
     }
     // Unlike a load and a store, an atomic addition makes the warp wait for nothing.
-    if (call_.memory.total_rows != nullptr)
+    if (call_.memory.total_rows != nullptr) {
       warp_.add(call_.memory.total_rows + local, static_cast<uint64_t>(all));
+    }
   }
 
   /// Makes the greedy plan for one level, in this warp.

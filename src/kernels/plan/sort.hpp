@@ -126,8 +126,9 @@ class TopkSorter {
     FERRY_ROLLED
     for (int32_t segment = begin; segment < end; segment += kInFlight) {
       int32_t counts[kInFlight];
-      for (int32_t i = 0; i < kInFlight; ++i)
+      for (int32_t i = 0; i < kInFlight; ++i) {
         counts[i] = segment + i < end ? histogram(segment + i)[expert] : 0;
+      }
       for (int32_t i = 0; i < kInFlight; ++i) {
         if (segment + i < end) histogram(segment + i)[expert] = before;
         before += counts[i];

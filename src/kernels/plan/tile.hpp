@@ -82,8 +82,9 @@ class TokenValues {
 /// The position of the set bit that has `n` others below it.
 FERRY_SHARED int32_t nth_bit(uint32_t bits, int32_t n) {
   int32_t bit = 0;
-  for (int32_t step = 16; step > 0; step /= 2)
+  for (int32_t step = 16; step > 0; step /= 2) {
     bit += count_bits(bits & bits_below(bit + step)) <= n ? step : 0;
+  }
   return bit;
 }
 

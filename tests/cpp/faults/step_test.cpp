@@ -99,8 +99,9 @@ class StepRun {
         // A victim that wakes up may finish a step that the others have left far behind.
         const bool in_step = fault_ == Fault::kAllStopped || rank.index() != victim_;
         int64_t none = 0;
-        if (shared.returning != 0 && in_step)
+        if (shared.returning != 0 && in_step) {
           shared.last_step.compare_exchange_strong(none, exchange.step() + 20);
+        }
       } catch (const PeerError& error) {
         ASSERT_NE(fault_, Fault::kAllStopped) << error.what();
         ASSERT_THAT(error.ranks(), testing::ElementsAre(victim_)) << error.what();
