@@ -22,8 +22,8 @@ constexpr int32_t kRefills = 4;
 constexpr int64_t kReduceBatchBytes = 48 << 10;
 
 int32_t limit_lead(int32_t lead, const Ring& ring, int64_t cache_bytes) {
-  return static_cast<int32_t>(
-      std::clamp<int64_t>(cache_bytes / ring.slot_bytes, 1, std::max(1, std::min(lead, ring.depth / 2))));
+  const int64_t cached = cache_bytes / std::max<int64_t>(ring.slot_bytes, 1);
+  return static_cast<int32_t>(std::max<int64_t>(1, std::min<int64_t>({cached, lead, ring.depth / 2})));
 }
 
 bool suits_engine(const DispatchCall& call, int index) {
