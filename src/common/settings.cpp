@@ -118,7 +118,8 @@ void for_each_setting(Settings& settings, Visit visit) {
   visit("FERRY_LOG", settings.log, level);
   visit("FERRY_TIMEOUT", settings.timeout_seconds, SecondsForm{});
   visit("FERRY_RANKS_PER_NODE", settings.ranks_per_node, RanksForm{});
-  visit("FERRY_CUDA_WINDOW", settings.cuda_window, WordForm<CudaWindow>{{"auto", "fabric", "vmm", "ipc"}});
+  visit("FERRY_CUDA_WINDOW", settings.cuda_window,
+        WordForm<CudaWindow>{{std::begin(kCudaWindowWords), std::end(kCudaWindowWords)}});
   visit("FERRY_PUSH", settings.push, toggle);
   visit("FERRY_LOCAL_PASS", settings.local_pass, toggle);
   visit("FERRY_TRANSPORT", settings.transport, TextForm{});

@@ -13,6 +13,7 @@ namespace ferry {
 enum class CpuIsa { kPortable, kAvx2, kAvx512 };
 
 enum class CudaWindow { kAuto, kFabric, kVmm, kIpc };
+inline constexpr const char* kCudaWindowWords[] = {"auto", "fabric", "vmm", "ipc"};
 
 enum class Toggle { kAuto, kOn, kOff };
 

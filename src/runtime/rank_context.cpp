@@ -19,6 +19,7 @@ namespace ferry {
 namespace {
 
 constexpr int64_t kMaxBytes = int64_t{1} << 60;
+constexpr const char* kPassAlike = "pass the same on all ranks";
 
 template <class Value>
 void require_equal(size_t rank, const char* name, const Value& theirs, const Value& first,
@@ -60,8 +61,14 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
   struct Shared {
     const char* name;
     int64_t value;
-    const char* remedy = "pass the same on all ranks";
+    const char* remedy = kPassAlike;
+    std::span<const char* const> words{};  ///< A word for each value, or none to show a number.
+
+    std::string show(int64_t given) const {
+      return given >= 0 && given < std::ssize(words) ? words[given] : concat(given);
+    }
   };
+  static constexpr const char* kDeviceWords[] = {"cuda", "cpu"};
   constexpr const char* kSizeAlike = "size the exchange alike on all ranks";
   std::array<Shared, 15> shared{};
   const auto all = agree(group, [&] {
@@ -76,27 +83,30 @@ std::unique_ptr<Device> agree_on_config(const Group& group, Config& config, Sett
     }
     const Sizing sized = config.low_latency.value_or(Sizing{});
     shared = {{{"the wire version", kWireVersion, "run the same version of Ferry on all ranks"},
-               {"whether device is \"cpu\"", device->synchronous(), "use one kind of device on all ranks"},
+               {"device", device->synchronous(), "use one kind of device on all ranks", kDeviceWords},
                {"max_ranks", config.max_ranks},
                {"window_bytes", config.window_bytes, kSizeAlike},
-               {"FERRY_CUDA_WINDOW", static_cast<int64_t>(settings.cuda_window), "set it alike on all ranks"},
+               {"FERRY_CUDA_WINDOW", static_cast<int64_t>(settings.cuda_window), "set it alike on all ranks",
+                kCudaWindowWords},
                {"ranks_per_node", config.ranks_per_node, "set it and FERRY_RANKS_PER_NODE alike"},
                {"message_bytes", config.message_bytes, kSizeAlike},
-               {"auto_exclude", config.auto_exclude},
-               {"grow", config.grow},
+               {"auto_exclude", config.auto_exclude, kPassAlike, kFlagWords},
+               {"grow", config.grow, kPassAlike, kFlagWords},
                {"low_latency.ranks", sized.ranks, kSizeAlike},
                {"low_latency.num_experts", sized.num_experts, kSizeAlike},
                {"low_latency.hidden", sized.hidden, kSizeAlike},
                {"low_latency.topk", sized.topk, kSizeAlike},
                {"low_latency.max_tokens", sized.max_tokens, kSizeAlike},
-               {"low_latency_round_once", config.low_latency_round_once}}};
+               {"low_latency_round_once", config.low_latency_round_once, kPassAlike, kFlagWords}}};
     std::array<int64_t, std::tuple_size_v<decltype(shared)>> values{};
     std::ranges::transform(shared, values.begin(), &Shared::value);
     return values;
   });
   for (size_t i = 0; i < shared.size(); ++i) {
     for (size_t rank = 1; rank < all.size(); ++rank) {
-      require_equal(rank, shared[i].name, all[rank][i], all[0][i], shared[i].remedy);
+      if (all[rank][i] == all[0][i]) continue;
+      require_equal(rank, shared[i].name, shared[i].show(all[rank][i]), shared[i].show(all[0][i]),
+                    shared[i].remedy);
     }
   }
   return device;

@@ -182,7 +182,12 @@ def test_set_up_fails_alike_on_all_ranks(rank):
         rank.exchange(direct_bytes=rank.index << 44)
     with pytest.raises(ferry_ep.Error, match='set-up failed on rank 0: device is "cuda'):
         rank.exchange(device="cuda:100")
+    with pytest.raises(ferry_ep.Error, match=r"(?i)disagree on auto_exclude \(true and false\)"):
+        rank.exchange(auto_exclude=rank.index == 1)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRY_CUDA_WINDOW", ["vmm", "ipc"][rank.index])
+        with pytest.raises(ferry_ep.Error, match=r"disagree on FERRY_CUDA_WINDOW \(ipc and vmm\)"):
+            rank.exchange()
         patch.setenv("FERRY_CPU_ISA", "sse")
         with pytest.raises(ferry_ep.Error, match='FERRY_CPU_ISA is "sse"'):
             rank.exchange()
