@@ -30,6 +30,24 @@ def count_calls(owner, name):
     return calls
 
 
+def watch_the_scratch():
+    """For each combine, notes the micro-batch, its scratch, and the memory that the combine reads."""
+    from vllm.v1.worker.ubatching import dbo_current_ubatch_id
+    from vllm.v1.worker.workspace import current_workspace_manager
+
+    scratch, (calls,), places = current_workspace_manager(), manager().calls.values(), []
+    start = calls.start
+
+    def noting_start(whole, send, tokens, *args, **kwargs):
+        if whole == calls.exchange.combine:
+            (view,) = scratch.get_simultaneous(((1,), torch.uint8))
+            places.append((dbo_current_ubatch_id(), view.untyped_storage(), args[0].untyped_storage()))
+        return start(whole, send, tokens, *args, **kwargs)
+
+    calls.start = noting_start
+    return places
+
+
 def test_native_with_uneven_experts_and_a_checkpoint(model, control):
     def body(llm, rank):
         first = answer(llm, BATCHES[rank])
@@ -52,7 +70,11 @@ def test_native_overlaps_micro_batches_and_shared_experts_across_nodes(model, co
         from vllm.v1.worker.ubatching import UBatchContext
 
         sends, yields = count_calls(exchange(), "send_dispatch"), count_calls(UBatchContext, "_cpu_yield")
+        combines = watch_the_scratch()
         got = answer(llm, batches[rank])
+        assert all(scratch is not rows for _, scratch, rows in combines)
+        assert [batch for batch, *_ in combines[:2]] == [0, 1]
+        assert combines[0][1] is combines[1][1]
         assert 0 < 2 * len(sends) < len(yields)  # Large micro-batches yield too, but make whole calls.
         assert exchange().stats()["fallbacks"] == 0
         assert exchange().nodes == (0, 1)

@@ -155,6 +155,22 @@ def _allow_gpu_features():
     torch_utils._StreamPlaceholder.__eq__ = lambda stream, other: True  # A CPU has one stream.
 
 
+def _use_scratch_as_on_a_gpu():
+    """On CPU vLLM would give the experts new tensors, and never ask a back end for their output."""
+    from vllm.model_executor.layers.fused_moe import modular_kernel
+    from vllm.v1.worker import cpu_worker, workspace
+
+    modular_kernel.current_platform = type(modular_kernel.current_platform)()
+    modular_kernel.current_platform.is_cpu = lambda: False
+    init_device = cpu_worker.CPUWorker.init_device
+
+    def with_scratch(worker):
+        init_device(worker)
+        workspace.init_workspace_manager(worker.device, 2 if worker.parallel_config.enable_dbo else 1)
+
+    cpu_worker.CPUWorker.init_device = with_scratch
+
+
 def _allow_deep_ep():
     """vLLM imports and chooses its DeepEP classes only on a GPU."""
     from vllm.distributed.device_communicators import all2all
@@ -187,6 +203,7 @@ def install():
     _allow_gpu_features()
     _replace_kernels()
     _replace_experts()
+    _use_scratch_as_on_a_gpu()
     if "FERRY_VLLM" not in os.environ:
         _allow_deep_ep()
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2ForCausalLM

@@ -75,9 +75,12 @@ def _explaining_names(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def _start_worker(init_device: Callable[..., None], wrapper: Any) -> None:
     """Runs before a worker makes any communicator or layer."""
     with _seams.VLLM.checked():
-        from . import _steps
+        from . import _scratch, _steps
 
         _install_in_worker()
+        parallel = wrapper.worker.parallel_config
+        if parallel.enable_expert_parallel and parallel.use_all2all:
+            _scratch.install()
         _steps.install_in(wrapper.worker)
         _seams.wrap(wrapper.worker, "load_model", _explaining_names)
     init_device(wrapper)

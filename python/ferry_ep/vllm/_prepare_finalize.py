@@ -129,8 +129,11 @@ class FerryPrepareAndFinalize(mk.FusedMoEPrepareAndFinalizeModular):
     def allocate_fused_expert_output(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, weight_and_reduce_impl: Any
     ) -> Tensor | None:
-        if dbo_enabled() or not isinstance(weight_and_reduce_impl, reductions.TopKWeightAndReduceNoOP):
-            return None
+        """The rows that a combine will read. With None, vLLM puts them in its scratch."""
+        if not isinstance(weight_and_reduce_impl, reductions.TopKWeightAndReduceNoOP):
+            return None  # The combine reads their sums, which are a new tensor.
+        if dbo_enabled():  # The other micro-batch uses the scratch during this one's combine.
+            return torch.empty(shape, dtype=dtype, device=device)
         return self._calls.direct_output(shape, dtype)
 
     def prepare(
