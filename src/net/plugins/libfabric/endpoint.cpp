@@ -53,6 +53,13 @@ std::uint64_t random_key(std::size_t key_bytes) {
   return random_word() >> (65 - 8 * std::clamp<std::size_t>(key_bytes, 1, sizeof(std::uint64_t)));
 }
 
+/// verbs offers GPU memory even if libfabric could not load CUDA. It then has no function to register it.
+std::string_view gpu_memory_remedy(int result) {
+  if (result != -FI_ENOSYS) return "it needs dmabuf or nvidia-peermem, so stage in host memory";
+  return "libfabric could not start CUDA, and may need libcudart.so; add the CUDA toolkit's lib64 to "
+         "LD_LIBRARY_PATH, or install Ferry's extra [nixl]";
+}
+
 bool over_verbs(const fi_info& info) { return text_of(info.fabric_attr->prov_name).starts_with("verbs;"); }
 
 /// Discards completions until none has come for a while.
@@ -186,7 +193,7 @@ void Endpoint::register_region(const Region& region) {
   // Where the kernel or the NIC's driver lacks dmabuf, a peer-memory module may still take the address.
   if (result != 0) result = fi_mr_regattr(domain_.get(), &attributes, 0, &registration);
   check(result, concat("registering ", region.bytes, " bytes of ", on_gpu ? "GPU" : "host", " memory"),
-        on_gpu ? "it needs dmabuf or nvidia-peermem, so stage in host memory" : "raise ulimit -l");
+        on_gpu ? gpu_memory_remedy(result) : "raise ulimit -l");
   registration_.reset(registration);
 
   if ((info_->domain_attr->mr_mode & FI_MR_ENDPOINT) != 0) {
