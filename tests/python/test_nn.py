@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.nn.functional import silu
 
 import ferry_ep.nn
+from ferry_ep.nn._linear import Linear
 from ranks import ONLY_ON_GPU, on_ranks
 from training import gathered
 
@@ -63,6 +64,24 @@ def test_experts_match_one_process(rank, num_experts, among, mode):
     for index in (-2, -1):
         want[index] = gathered(want[index][None]).sum(0)[list(ex.local_experts)].to(dtype)
     torch.testing.assert_close(got, want, **CLOSE[torch.bfloat16 if mode == "autocast" else dtype])
+
+
+@pytest.mark.parametrize("counts", [[1500, 0, 700], [0, 0], []], ids=str)
+@on_ranks(1)
+def test_the_gradient_of_a_bias_is_summed_in_fp32(rank, counts):
+    """Small integers have exact sums in FP32. Added one by one in BF16, these would depend on their order."""
+    form = {"dtype": torch.bfloat16, "device": rank.device}
+    upstream = torch.randint(4, (sum(counts), 8), generator=torch.Generator().manual_seed(0)).to(**form)
+    biases = torch.arange(8 * len(counts), **form).view(-1, 8).requires_grad_()
+    linear = Linear(torch.tensor(counts, dtype=torch.int32, device=rank.device), torch.bfloat16)
+    out = linear(upstream, torch.zeros(len(counts), 8, 8, **form), biases)
+    out.backward(upstream)
+    for bias, gradient, rows, parts in zip(
+        biases, biases.grad, out.split(counts), upstream.split(counts), strict=True
+    ):
+        assert (rows == bias).all()
+        # A GPU's GEMM may round once more, where it splits a long sum.
+        torch.testing.assert_close(gradient.float(), parts.float().sum(0), rtol=2**-7, atol=0)
 
 
 @on_ranks(3)

@@ -13,6 +13,26 @@ from .._ops import tracing
 _INTERFACE: Final = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
 
 
+class _BiasOfEachRow(torch.autograd.Function):
+    """Repeats each expert's bias for its rows.
+
+    Torch's own gradient of that adds the rows one by one in their type, and on a GPU in any order. This one
+    is a GEMM, which has a fixed order and sums in FP32.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, biases: torch.Tensor, counts: torch.Tensor, rows: int) -> torch.Tensor:
+        ctx.save_for_backward(counts)
+        return biases.repeat_interleave(counts, dim=0, output_size=rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        counts = ctx.saved_tensors[0][:, None]
+        ends, rows = counts.cumsum(0), torch.arange(len(gradient), device=gradient.device)
+        expert_has_row = (ends - counts <= rows) & (rows < ends)
+        return expert_has_row.to(gradient.dtype) @ gradient, None, None
+
+
 class Linear:
     """A grouped linear layer for the rows of one dispatch.
 
@@ -43,10 +63,7 @@ class Linear:
         if biases is None:
             return self._multiply(rows, matrices, exchange)
         out, biases = self._multiply(rows, matrices, None), biases.to(self._dtype)
-        if rows.dim() == 3:
-            biases = biases[:, None]
-        else:
-            biases = biases.repeat_interleave(self._counts, dim=0, output_size=len(rows))
+        biases = biases[:, None] if rows.dim() == 3 else _BiasOfEachRow.apply(biases, self._counts, len(rows))
         with memory_for_result(exchange, rows, matrices.shape[2]):
             return out + biases
 
