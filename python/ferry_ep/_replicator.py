@@ -7,9 +7,10 @@ that of any dispatch: a combine. A rank's empty slots are its last, which lets t
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import torch
+from torch._compile import _disable_dynamo
 
 from . import _checks, _native
 from ._autograd import public_result
@@ -27,6 +28,20 @@ class Moves(NamedTuple):
     lent: torch.Tensor | None  # The local experts that have replicas. If it is None, any may.
     filled: int  # No later spare slot of this rank has an expert.
     none_anywhere: bool = False  # No rank has a replica, and all ranks' hosts know that.
+
+
+def _none_anywhere(route: Route) -> bool:
+    """See `Moves`. The answer is the same on all ranks."""
+    assert route.replicas is not None
+    if route.replicas.on_host is None or was_flagged(route):
+        return False
+    placed = [
+        expert for slots in route.replicas.on_host.read().slot_experts for expert in slots if expert >= 0
+    ]
+    return len(placed) == len(set(placed))
+
+
+_none_anywhere_outside_the_graph: Final = _disable_dynamo(_none_anywhere)
 
 
 @dataclass(frozen=True)
@@ -65,7 +80,12 @@ class Replicator:
             )
         replicas = route.replicas
         unknown = Moves(replicas, None, self.spare_slots)
-        if torch.compiler.is_compiling() or (tracing() and not may_wait):
+        if torch.compiler.is_compiling():
+            # After an eager dispatch the peers count on this host to know of a batch without replicas.
+            if may_wait and replicas.on_host is not None and _none_anywhere_outside_the_graph(route):
+                return Moves(replicas, None, 0, True)
+            return unknown
+        if tracing() and not may_wait:
             return unknown
         if not isinstance(plan := plan_of(route), _native.Call):
             raise ValueError("route is from a Recovery; call that Recovery's replicate")
@@ -81,10 +101,7 @@ class Replicator:
         others = table[: self.rank] + table[self.rank + 1 :]
         elsewhere = {expert - self.first_expert for slots in others for expert in slots}
         lent = torch.tensor(sorted(elsewhere & {*range(self.own_experts)}), dtype=torch.int64, device="cpu")
-        placed = [expert for slots in table for expert in slots if expert >= 0]
-        even = len(placed) == len(set(placed))
-        none_anywhere = even and replicas.on_host is not None and not was_flagged(route)
-        return Moves(replicas, lent.to(self.device, non_blocking=True), filled, none_anywhere)
+        return Moves(replicas, lent.to(self.device, non_blocking=True), filled, _none_anywhere(route))
 
     def send(self, lent: torch.Tensor, moves: Moves, slots: int, masked: bool = False) -> torch.Tensor:
         """Collective. `lent` has the weights of `moves.lent`. Returns the first `slots` spare slots.

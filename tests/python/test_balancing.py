@@ -383,6 +383,29 @@ def test_a_layer_sends_no_weights_for_an_even_batch(rank):
             assert made == [dispatches + 1 + calls, combines + calls]
 
 
+@on_ranks(2, across=False)
+def test_compiled_experts_meet_eager_ones_after_an_eager_dispatch(rank):
+    x = torch.randn(20, HIDDEN, generator=torch.Generator().manual_seed(rank.index)).to(rank.device)
+    fast = torch.compile(run_experts, backend="eager")
+
+    def passes(run, ids):
+        before, got = ex.stats()["dispatches"], ex.dispatch(x, torch.tensor(ids * 10, device=rank.device))
+        out = ex.combine(run(ex, got, experts, experts._weight_names, experts._compute, x.dtype), got.route)
+        return (
+            out,
+            *torch.autograd.grad(out, list(experts.parameters()), x),
+            ex.stats()["dispatches"] - before,
+        )
+
+    with rank.exchange(4, HIDDEN, spare_experts=1, timeout=60) as ex:
+        torch.manual_seed(0)
+        experts = ferry_ep.nn.Experts(ex, 8)
+        for ids, dispatches in ([[0, 2], [1, 3]], 3), ([[0, 0], [1, 2]], 5):
+            got = passes(fast if rank.index == 0 else run_experts, ids)
+            torch.testing.assert_close(got, passes(run_experts, ids))
+            assert got[-1] == dispatches
+
+
 def planned(words):
     parser = argparse.ArgumentParser()
     plan.add_arguments(parser)
