@@ -10,11 +10,11 @@ of `torch.cuda.CUDAGraph`.
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, Final, Protocol
+from typing import Any, Final
 
 import torch
 
-from ferry_ep.backend import Backend
+from ferry_ep.backend import Backend, raise_failures
 
 
 class Capture:
@@ -27,17 +27,11 @@ class Capture:
         return self not in _open
 
 
-class Fallible(Protocol):
-    def raise_failure(self) -> None:
-        """Raises if a call has failed. Until then it does not wait."""
-
-
 _open: Final[list[Capture]] = []  # At most one, as torch allows a process one capture at a time.
-_checked: Final[weakref.WeakSet[Fallible]] = weakref.WeakSet()
 
 
-def check_before_replays(calls: Fallible, backend: Backend) -> None:
-    _checked.add(calls)
+def check_before_replays(backend: Backend) -> None:
+    """From now on, a replay first raises the failures of all that was passed to `watch`."""
     if backend.on_gpu:
         _wrap(torch.cuda.CUDAGraph)
 
@@ -62,8 +56,7 @@ def _wrap(graph_type: Any) -> None:
 
     @functools.wraps(plain_replay)
     def replay(graph: Any, *arguments: Any, **keywords: Any) -> Any:
-        for calls in list(_checked):
-            calls.raise_failure()
+        raise_failures()
         capture: Capture | None = getattr(graph, "ferry_capture", None)
         for function in capture.before_replay if capture else ():
             function()

@@ -29,10 +29,6 @@ class Runtime(Exchange):
 
     lb_storage: torch.Tensor  # Of an `EPBuffer`.
 
-    def raise_failure(self) -> None:
-        if not self.backend.closed:
-            self.check()
-
     def is_available(self) -> bool:
         return not self.backend.closed
 
@@ -89,8 +85,8 @@ def connect(
         "The buffer cannot be used again, so restart the job once the cause is mended"
     )
     if not options.get("auto_exclude"):  # With `enable_shrink`, the caller asks for the masks instead.
-        _captures.check_before_replays(exchange, exchange.backend)
         watch(exchange)
+        _captures.check_before_replays(exchange.backend)
     # A caller's count of SMs is meant for a GPU of its own. On a shared one it could block a peer's GEMM.
     if gpu is None or gpus.count(gpus[peers.rank]) > 1:
         return exchange, exchange.backend.info.max_default_sms

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from ferry_ep import PeerError
-from ferry_ep.backend import Backend, adapt_group, checks
+from ferry_ep.backend import Backend, adapt_group, checks, watch
 
 from . import _arguments, _captures
 from ._arguments import at_least, public_call
@@ -186,7 +186,8 @@ class Ring:
                 self._workers.append(worker := StreamWorker(backend, move, limits[0], timeout))
                 move = worker.read if sends else worker.fill
             self._moves[link.peer, sends] = move
-        _captures.check_before_replays(self, backend)
+        watch(self)
+        _captures.check_before_replays(backend)
 
     def move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
         """Sends or receives the tensor. `name` is that of its argument."""
@@ -200,10 +201,10 @@ class Ring:
         if peer not in self._neighbours:
             choices = " or ".join(map(str, self._neighbours))
             raise ValueError(f"{rank_name} is {peer}; use a neighbour: {choices}")
-        self.raise_failure()
+        self.check()
         self._moves[peer, sends](data)
 
-    def raise_failure(self) -> None:
+    def check(self) -> None:
         for worker in self._workers:
             worker.check()
 
@@ -245,7 +246,7 @@ class RingBuffer(BufferBase):
             ring.close()
         yield
         if ring is not None:
-            ring.raise_failure()
+            ring.check()
 
     def _move(self, sends: bool, name: str, tensor: Any, rank: Any) -> None:
         _ = self._backend  # It raises if the buffer was destroyed.

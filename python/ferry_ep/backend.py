@@ -13,7 +13,7 @@ from ._replicas import add_from_slots, copy_to_slots
 from ._requests import CombineCall, Combined, DispatchCall
 from ._results import RouteShape, memory_of, new_route, sources_of, was_flagged
 from ._route_copies import copy_route, restore_route
-from ._watched import watch
+from ._watched import raise_failures, watch
 
 __all__ = [
     "Backend",
@@ -37,6 +37,7 @@ __all__ = [
     "message_bytes_for",
     "new_route",
     "placeholder_rows",
+    "raise_failures",
     "restore_route",
     "sources_of",
     "was_flagged",

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import deep_ep
-from deep_ep import _captures
+from ferry_ep import _watched
 from ferry_ep.backend import Backend
 from ranks import on_ranks
 from reference import Job, assert_bits, fma
@@ -28,7 +28,7 @@ def _settings(rank):
         if not rank.on_gpu:
             stack.enter_context(mock.patch.object(torch.cuda, "is_available", return_value=False))
         # A replay raises the failures of all buffers, and one of an earlier test may not be collected yet.
-        stack.enter_context(mock.patch.object(_captures, "_checked", weakref.WeakSet()))
+        stack.enter_context(mock.patch.object(_watched, "_WATCHED", weakref.WeakSet()))
         stack.callback(deep_ep.Buffer.set_num_sms, deep_ep.Buffer.num_sms)
         yield
 

@@ -40,7 +40,7 @@ def to_the_end(rank, buffer, call):
     """On a GPU the call only queues its work, and a later one raises the failure."""
     call()
     rank.wait_for_device()
-    buffer._ring.raise_failure()
+    buffer._ring.check()
 
 
 def send_all_before_any_receive(rank, kind):

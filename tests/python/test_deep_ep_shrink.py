@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 import deep_ep
 import ferry_ep
-from deep_ep import _captures, _sizes
+from deep_ep import _sizes
 from dropin import as_if_capturing, on_drop_in, replayable, world
+from ferry_ep import _watched
 from ranks import on_ranks
 from reference import assert_bits
 from test_deep_ep_handles import CpuGraph
@@ -215,7 +216,7 @@ def graph_of(rank, buffer, layer, hooked):
     run = replayable(rank, queue) if rank.on_gpu else lambda: graph.replay()
 
     def replay():
-        with mock.patch.object(_captures, "_checked", set()):  # It may hold an earlier test's failed buffer.
+        with mock.patch.object(_watched, "_WATCHED", set()):  # It may hold an earlier test's failed buffer.
             layer.out = run()
         (total,) = set(layer.sums())
         return total, status.tolist()
