@@ -70,6 +70,7 @@ class Arguments:
         global_scale: Any,
         options: Options,
         out: Any = None,
+        direct_gradient: Any = False,
     ) -> DispatchCall:
         layout, align, capacity, drop, quantize, scale_layout, num_sms = options
         data, scales = self._rows(x)
@@ -117,6 +118,8 @@ class Arguments:
             num_sms=_checks.num_sms(num_sms),
             drop=drop,
             counted=routing is None,
+            agreed="direct_gradient=True" if _checks.flag("direct_gradient", direct_gradient) else "",
+            direct_gradient=direct_gradient,
         )
         return call if out is None else _given_outputs.for_dispatch(call, out)
 

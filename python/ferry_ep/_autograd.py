@@ -29,22 +29,33 @@ def _for_all_inputs(ctx: Any, of_rows: MaybeTensor, of_weights: MaybeTensor) -> 
     return of_rows, of_weights, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
+def _combine_scalars(ctx: Any, scalars: torch.Tensor, row_dims: int) -> MaybeTensor:
+    call = CombineCall(ctx.route, placeholder_rows(scalars, row_dims), scalars=scalars)
+    result: MaybeTensor = ctx.executor.combine(call)[1]
+    return result
+
+
 def after_dispatch(
     ctx: Any, executor: "Backend | Traced", call: DispatchCall, got: Dispatched
 ) -> list[torch.Tensor]:
     """Returns those of the output rows and weights that are not differentiable."""
     ctx.executor, ctx.route, ctx.row_dims = executor, got.route, got.x.dim() - 1
     ctx.for_x, ctx.for_weights = call.x.requires_grad, ctx.needs_input_grad[1]
+    ctx.direct_gradient = call.direct_gradient
     constants = [] if ctx.for_x else [got.x]
     return constants if ctx.for_weights or got.weights is None else [*constants, got.weights]
 
 
 def of_dispatch(ctx: Any, rows: torch.Tensor, weights: torch.Tensor) -> Gradients:
-    if not ctx.for_x:
-        rows = placeholder_rows(weights, ctx.row_dims)
     scalars = weights.contiguous() if ctx.for_weights else None
-    tokens, topk_weights = ctx.executor.combine(CombineCall(ctx.route, as_matrix(rows), scalars=scalars))
-    return _for_all_inputs(ctx, tokens if ctx.for_x else None, topk_weights)
+    if ctx.for_x and not ctx.direct_gradient:
+        both = ctx.executor.combine(CombineCall(ctx.route, as_matrix(rows), scalars=scalars))
+        return _for_all_inputs(ctx, *both)
+    # Rows that travel with scalars are never read in place.
+    tokens = ctx.executor.combine(CombineCall(ctx.route, as_matrix(rows)))[0] if ctx.for_x else None
+    return _for_all_inputs(
+        ctx, tokens, None if scalars is None else _combine_scalars(ctx, scalars, ctx.row_dims)
+    )
 
 
 def after_combine(ctx: Any, executor: "Backend | Traced", call: CombineCall) -> None:
@@ -62,8 +73,7 @@ def of_combine(ctx: Any, tokens: torch.Tensor, *_: Any) -> Gradients:
     if topk_weights is not None:
         weights = got.weights
         if of_weights is not None:
-            back = CombineCall(ctx.route, placeholder_rows(of_weights, rows.dim() - 1), scalars=of_weights)
-            of_weights = ctx.executor.combine(back)[1]
+            of_weights = _combine_scalars(ctx, of_weights, rows.dim() - 1)
     if not ctx.needs_input_grad[0]:
         return _for_all_inputs(ctx, None, of_weights)
     return _for_all_inputs(ctx, rows if weights is None else rows.mul_(weights[..., None]), of_weights)

@@ -53,12 +53,15 @@ class BalancedArguments(Arguments):
         global_scale: Any,
         options: Options,
         out: Any = None,
+        direct_gradient: Any = False,
     ) -> DispatchCall:
         if isinstance(route, Route) and route.replicas and route.shape.is_map and topk_weights is not None:
             shape = route.shape.tokens, self.num_experts
             _checks.weights("topk_weights", topk_weights, self.device, shape, "the routing's shape")
             topk_weights = _by_slot(topk_weights, route.replicas)
-        call = Arguments.dispatch(self, x, topk_idx, topk_weights, route, global_scale, options, out)
+        call = Arguments.dispatch(
+            self, x, topk_idx, topk_weights, route, global_scale, options, out, direct_gradient
+        )
         return call if call.routing is None else self._balanced(call)
 
     def _balanced(self, call: DispatchCall) -> DispatchCall:

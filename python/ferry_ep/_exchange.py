@@ -124,14 +124,21 @@ class Exchange:
         shape |= {"max_tokens": int(max_tokens), "spare_experts": int(spare_experts)}
         shape["expert_bytes"] = int(expert_bytes or 0)
 
+        has_pool = config.direct_bytes > 0
+        # A new process takes no part in the all-gathers.
+        pools = [isinstance(peers, _joining.Invited) and peers.all_have_pools]
+
+        # With `grow` the library keeps this, so a reference to `self` would keep the exchange for ever.
         def all_gather(mine: bytes) -> list[bytes]:
             # The library has checked its own arguments by its first all-gather, so compare shapes then.
             if shape:
                 peers.require_equal(**shape)
                 shape.clear()
+                pools[:] = peers.all_gather(has_pool)
             return peers.all_gather(mine)
 
         native = peers.connect(all_gather, config)
+        self._all_have_pools = all(pools)
         if self._device.type == "cuda" and not on_gpu:
             raise Error(f'device is "{device}", but this torch cannot use the GPU; install its CUDA build')
         self._local_experts = _ownership.local_experts(self._num_experts, peers.size, peers.rank)
@@ -244,6 +251,7 @@ class Exchange:
         scale_layout: str = "row",
         num_sms: int | None = None,
         out: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None,
+        direct_gradient: bool = False,
     ) -> Dispatched:
         """Sends each token to the ranks that hold its experts.
 
@@ -263,10 +271,12 @@ class Exchange:
             scale_layout: "row", "column", "packed" or "tiled".
             num_sms: In place of the exchange's, for this call.
             out: Becomes the result's `x`, or its `x` and `scales`. It needs `capacity` or `route`.
+            direct_gradient: The backward pass returns the gradient of `topk_weights` in a call of its own.
+                That of the rows can then be read in place, if it is in the direct pool. Equal on all ranks.
         """
         options = layout, align, capacity, drop, quantize, scale_layout, num_sms
         result: Dispatched = self._dispatch(
-            x, topk_idx, topk_weights, route, global_scale, out, options, False
+            x, topk_idx, topk_weights, route, global_scale, out, options, direct_gradient, False
         )
         return result
 
@@ -286,11 +296,12 @@ class Exchange:
         scale_layout: str = "row",
         num_sms: int | None = None,
         out: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None,
+        direct_gradient: bool = False,
     ) -> Pending[Dispatched]:
         """Queues the send half of `dispatch`. Its arguments must not change until the receive has run."""
         options = layout, align, capacity, drop, quantize, scale_layout, num_sms
         result: Pending[Dispatched] = self._dispatch(
-            x, topk_idx, topk_weights, route, global_scale, out, options, True
+            x, topk_idx, topk_weights, route, global_scale, out, options, direct_gradient, True
         )
         return result
 
@@ -378,11 +389,13 @@ class Exchange:
         global_scale: Any,
         out: Any,
         options: Options,
+        direct_gradient: Any,
         split: bool,
     ) -> Any:
         if tracing():
             return self._trace(
-                self._arguments.dispatch(x, ids, weights, route, global_scale, options, out), split
+                self._arguments.dispatch(x, ids, weights, route, global_scale, options, out, direct_gradient),
+                split,
             )
         data, scales = x if type(x) is not Tensor and isinstance(x, tuple) and len(x) == 2 else (x, None)
         tensors: tuple[Any, ...] = data, weights, ids, scales, global_scale
@@ -390,13 +403,16 @@ class Exchange:
             tensors += out if isinstance(out, tuple) and len(out) == 2 and out[1] is not None else (out, None)
         settings = (
             options,
+            direct_gradient,
             split,
             is_grad_enabled(),
             None if route is None else getattr(route, "shape", route),
         )
         pending = self._dispatches.start(settings, tensors, route)
         if pending is None:
-            call = self._arguments.dispatch(x, ids, weights, route, global_scale, options, out)
+            call = self._arguments.dispatch(
+                x, ids, weights, route, global_scale, options, out, direct_gradient
+            )
             self._dispatches.add(settings, tensors, call, pending := self._backend.start(call, split))
         if out is not None:
             _given_outputs.note_written(pending.call)
@@ -501,7 +517,7 @@ class Exchange:
 
     def invite(self, rank: int) -> str:
         """Local. Returns a ticket for an excluded rank's place: a secret, which is good for one `join`."""
-        return _joining.invite(self._backend.native, rank, self._shared_arguments)
+        return _joining.invite(self._backend.native, rank, self._shared_arguments, self._all_have_pools)
 
     def release(self) -> None:
         """Waits for this rank's queued calls and frees its windows, until `resume`."""

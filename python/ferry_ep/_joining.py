@@ -5,7 +5,7 @@ import inspect
 import json
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 import torch
@@ -31,18 +31,19 @@ def shared_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in _NOT_IN_THE_NOTE}
 
 
-def invite(native: _native.Exchange, rank: Any, arguments: dict[str, Any]) -> Ticket:
-    note = json.dumps(arguments, default=operator.index, separators=(",", ":"))
+def invite(native: _native.Exchange, rank: Any, arguments: dict[str, Any], all_have_pools: bool) -> Ticket:
+    note = json.dumps([arguments, all_have_pools], default=operator.index, separators=(",", ":"))
     return Ticket(native.invite(_checks.integer("rank", rank, bits=31), note))
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Invited(Group):
+class Invited(Group):
     """Stands for the group in a new process."""
 
     ticket: Ticket = field(repr=False)
     wait: bool
     wait_seconds: float | None
+    all_have_pools: bool = False  # Whether each rank of the group has a direct pool.
 
     def connect(self, all_gather: Callable[[bytes], list[bytes]], config: _native.Config) -> _native.Exchange:
         return _native.Exchange.join(self.ticket, config.device, self.wait, self.wait_seconds)
@@ -61,7 +62,7 @@ def arguments_to_join(
     ticket = Ticket(ticket.encode("ascii", "replace").decode())
     invitation = _native.read_ticket(ticket)
     config = invitation.config
-    group = _Invited(
+    group = Invited(
         invitation.rank,
         config.max_ranks,
         lambda mine: [mine],
@@ -73,9 +74,11 @@ def arguments_to_join(
     # The constructor would find this out only after the members had included this rank.
     if device.type == config.device == "cuda" and not torch.cuda.is_available():
         raise Error("the group runs on GPUs, but this torch cannot use one; install its CUDA build")
-    own = {"group": group, "device": device, "timeout": config.timeout_seconds}
     try:
-        return inspect.signature(constructor).bind(**own, **json.loads(invitation.note)).arguments
+        shared, all_have_pools = json.loads(invitation.note)
+        group = replace(group, all_have_pools=all_have_pools)
+        own = {"group": group, "device": device, "timeout": config.timeout_seconds}
+        return inspect.signature(constructor).bind(**own, **shared).arguments
     except (TypeError, ValueError):
         raise ValueError(
             "ticket is from a C++ program or another version of ferry_ep; run the same in the new process as "

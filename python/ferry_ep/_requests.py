@@ -47,6 +47,7 @@ class DispatchCall(NamedTuple):
     # If not 0, the tensors may change after the send half, provided that no rank has more tokens than this.
     max_tokens: int = 0
     auxiliary: bool = False
+    direct_gradient: bool = False  # For autograd: see `Exchange.dispatch`.
 
 
 class CombineCall(NamedTuple):

@@ -69,7 +69,7 @@ class _Ferry(EPImplementation):
         if self.options.get("spare_experts"):
             self._require_replicable()
         exchange = self._exchanges.by_size.get(size) or self._connect(size, x.device)
-        got = exchange.dispatch(x, ids, weights.float())
+        got = exchange.dispatch(x, ids, weights.float(), direct_gradient=exchange._all_have_pools)
         out = exchange.combine(self._compute(exchange, got), got.route, got.weights)
         if self.tp_mesh.size() == 1:
             return out

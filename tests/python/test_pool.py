@@ -106,6 +106,42 @@ def test_a_layer_makes_only_the_rows_of_its_combine_in_the_pool(rank, kind):
     assert ([each.data_ptr() for each in made], sizes) == ([y.data_ptr()], [y.nbytes])
 
 
+@pytest.mark.parametrize("kind", ["grouped", "apart", "masked", "balanced", "one pool"])
+@on_ranks(2, across=False)
+def test_a_layer_makes_the_gradient_of_its_rows_in_the_pool(rank, kind):
+    dtype = torch.float32 if kind == "apart" else torch.bfloat16
+    ids = torch.tensor([[0, 1]] * 15 + [[0, 2]], device=rank.device)
+
+    def backward_pass(direct_bytes):
+        with rank.exchange(hidden=64, spare_experts=int(kind == "balanced"), direct_bytes=direct_bytes) as ex:
+            torch.manual_seed(0)
+            layer = ferry_ep.nn.Experts(ex, 32, dtype)
+            x, upstream = torch.randn(2, 16, 64, dtype=dtype, device=rank.device)
+            weights = torch.rand(ids.shape, device=rank.device, requires_grad=True)
+            with ferry_ep.nn.fixed_capacity(layer, 32) if kind == "masked" else contextlib.nullcontext():
+                out = layer(x.requires_grad_(), ids, weights)
+            made, calls, combine = [], [], ex.backend.combine
+            ex.backend.pool = lambda size: Results(made)
+            ex.backend.combine = lambda call: calls.append(call) or combine(call)
+            gradients = torch.autograd.grad(out, [x, weights, *layer.parameters()], upstream)
+        # Only rows without scalars are read in place.
+        alone = [call.y.data_ptr() for call in calls if call.scalars is None]
+        return gradients, [each.data_ptr() in alone for each in made]
+
+    want, _ = backward_pass(0)
+    got, combined_in_place = backward_pass(MIB * rank.index if kind == "one pool" else MIB)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert combined_in_place == ([] if kind == "one pool" else [True])
+
+
+@on_ranks(2, across=False)
+def test_the_ranks_must_agree_on_a_direct_gradient(rank):
+    with rank.exchange(hidden=hidden(rank)) as ex:  # noqa: SIM117
+        with pytest.raises(ferry_ep.Error, match="direct_gradient is not given on rank 0 and True on rank 1"):  # noqa: PT012
+            ex.dispatch(*batch(rank, 0), direct_gradient=rank.index == 1)
+            ex.synchronize()
+
+
 @on_ranks(1)
 def test_the_pool_is_no_graph_break(rank):
     with rank.exchange(direct_bytes=20 * MIB) as ex:
@@ -298,7 +334,14 @@ def test_layers_take_turns_at_the_pool_in_training(rank, dtype):
             torch.manual_seed(0)
             model = torch.nn.Sequential(*(ferry_ep.nn.MoE(ex, 64, dtype) for _ in range(3)))
             out = model(batch(rank, 0)[0].to(dtype))
+
+            def watched_back(call, direct=direct, ex=ex, combine=ex.backend.combine):
+                if call.y.shape[-1] == hidden(rank):
+                    direct.append(ex.backend.in_pool(call.y) and call.scalars is None)
+                return combine(call)
+
+            ex.backend.combine = watched_back
             out.float().square().sum().backward()
-            assert direct == [direct_bytes > 0] * 3
+            assert direct == [direct_bytes > 0] * 5  # The first layer's tokens need no gradient.
             results.append([out, *(parameter.grad for parameter in model.parameters())])
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -93,10 +93,13 @@ class Experts(torch.nn.Module):
         if not isinstance(topk_weights, torch.Tensor):
             raise ValueError(f"topk_weights is {topk_weights!r}; pass a tensor shaped like topk_idx")
         tokens = (x.to(dtype), topk_idx, topk_weights.float())
+        direct = self.exchange._all_have_pools
         if self._capacity is None:
-            got = self.exchange.dispatch(*tokens)
+            got = self.exchange.dispatch(*tokens, direct_gradient=direct)
         else:
-            got = self.exchange.dispatch(*tokens, layout="masked", capacity=self._capacity, drop=self._drop)
+            got = self.exchange.dispatch(
+                *tokens, layout="masked", capacity=self._capacity, drop=self._drop, direct_gradient=direct
+            )
             count(self.dropped, got.overflow)
         count(self.expert_rows, _slots.expert_rows(got))
         y = _slots.run_experts(self.exchange, got, self, self._weight_names, self._compute, dtype)
@@ -129,7 +132,7 @@ class Experts(torch.nn.Module):
                 )
 
     def _compute(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
-        gate, up = linear(rows, holder.gate_up_proj.mT).chunk(2, dim=-1)
+        gate, up = linear(rows, holder.gate_up_proj.mT, first=True).chunk(2, dim=-1)
         return linear(torch.nn.functional.silu(gate) * up, holder.down_proj.mT, last=True)
 
     def _compute_dtype(self, x: torch.Tensor) -> torch.dtype:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 import torch
+from torch.autograd.function import once_differentiable
 
 from .._exchange import Exchange
 from .._ops import tracing
@@ -33,6 +34,28 @@ class _BiasOfEachRow(torch.autograd.Function):
         return expert_has_row.to(gradient.dtype) @ gradient, None, None
 
 
+class _GradientOfRows(torch.autograd.Function):
+    """Ties a product of detached rows to those rows, whose gradient then goes to the direct pool.
+
+    Torch's own backward step would make the matrices' gradient there too, and that lives on.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, product: torch.Tensor, rows: torch.Tensor, matrices: torch.Tensor, linear: "Linear"
+    ) -> torch.Tensor:
+        ctx.linear = linear
+        ctx.save_for_backward(matrices)
+        ctx.mark_dirty(product)  # The result would otherwise be a view, which no activation may overwrite.
+        return product
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
+        (matrices,), linear = ctx.saved_tensors, ctx.linear
+        return gradient, linear._multiply(gradient, matrices.mT, linear._exchange), None, None
+
+
 class Linear:
     """A grouped linear layer for the rows of one dispatch.
 
@@ -47,7 +70,10 @@ class Linear:
         sizes: list[int] | None = None,
         exchange: Exchange | None = None,
     ) -> None:
-        """`sizes` are the counts, if the host knows them. The `last` result goes to the exchange's pool."""
+        """`sizes` are the counts, if the host knows them.
+
+        The `last` result goes to the exchange's pool, and so does the gradient of the `first` rows.
+        """
         self._counts, self._dtype, self._sizes, self._exchange = counts, dtype, sizes, exchange
 
     def __call__(
@@ -55,14 +81,22 @@ class Linear:
         rows: torch.Tensor,
         matrices: torch.Tensor,
         biases: torch.Tensor | None = None,
+        *,
+        first: bool = False,
         last: bool = False,
     ) -> torch.Tensor:
         """`rows` is [rows, in] or, masked, [experts, capacity, in]. `matrices` is [experts, in, out]."""
+        direct = first and rows.dtype is self._dtype and has_direct_gradient(self._exchange, rows)
         rows, matrices = rows.to(self._dtype), matrices.to(self._dtype)
         exchange = self._exchange if last else None
+        out = self._multiply(
+            rows.detach() if direct else rows, matrices, exchange if biases is None else None
+        )
+        if direct:
+            out = _GradientOfRows.apply(out, rows, matrices.detach(), self)
         if biases is None:
-            return self._multiply(rows, matrices, exchange)
-        out, biases = self._multiply(rows, matrices, None), biases.to(self._dtype)
+            return out
+        biases = biases.to(self._dtype)
         biases = biases[:, None] if rows.dim() == 3 else _BiasOfEachRow.apply(biases, self._counts, len(rows))
         with memory_for_result(exchange, rows, matrices.shape[2]):
             return out + biases
@@ -98,6 +132,12 @@ def memory_for_result(
     return exchange.backend.pool(rows.shape[:-1].numel() * columns * rows.itemsize)
 
 
+def has_direct_gradient(exchange: Exchange | None, rows: torch.Tensor) -> bool:
+    """Whether the gradient of a dispatch's rows belongs in the direct pool."""
+    pooled = exchange is not None and exchange._all_have_pools and not tracing()
+    return pooled and rows.requires_grad and rows.numel() > 0
+
+
 def _can_group(matrices: torch.Tensor) -> bool:
     """Whether torch's `grouped_mm`, one kernel for all the experts, accepts these matrices."""
     return (
@@ -129,8 +169,8 @@ class Stacked:
     def __call__(self, holder: Any, rows: torch.Tensor, linear: Linear) -> torch.Tensor:
         """`holder` has this rank's part of the parameters."""
 
-        def project(rows: torch.Tensor, name: str, last: bool) -> torch.Tensor:
+        def project(rows: torch.Tensor, name: str, **place: bool) -> torch.Tensor:
             matrices, biases = getattr(holder, name), getattr(holder, f"{name}_bias", None)
-            return linear(rows, matrices if self._is_transposed else matrices.mT, biases, last)
+            return linear(rows, matrices if self._is_transposed else matrices.mT, biases, **place)
 
-        return project(self._activation(project(rows, self._up, False)), "down_proj", True)
+        return project(self._activation(project(rows, self._up, first=True)), "down_proj", last=True)

@@ -11,7 +11,7 @@ import torch
 
 from .._exchange import Exchange
 from .._results import Dispatched
-from ._linear import Linear, memory_for_result
+from ._linear import Linear, has_direct_gradient, memory_for_result
 
 Compute = Callable[[Any, torch.Tensor, Linear], torch.Tensor]
 """Takes what holds the weights as attributes, the rows, and the linear layer for those."""
@@ -47,6 +47,22 @@ class _Depend(torch.autograd.Function):
         return gradient, *ctx.gradients
 
 
+class _SplitRows(torch.autograd.Function):
+    """Cuts a dispatch's rows in two, and joins their gradients in the direct pool."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, cut: int, exchange: Exchange
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        ctx.exchange, ctx.like = exchange, torch.empty_like(rows, device="meta")
+        return rows[:cut], rows[cut:]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        with memory_for_result(ctx.exchange, ctx.like, ctx.like.shape[-1]):
+            return torch.cat(gradients), None, None
+
+
 def expert_rows(got: Dispatched) -> torch.Tensor:
     """How often the batch chose each local expert, wherever the rows went."""
     return got.counts if got.route.replicas is None else got.route.replicas.expert_rows
@@ -63,7 +79,8 @@ def run_experts(
 ) -> torch.Tensor:
     """Collective with balancing. `names` are the attributes of `holder` that have a row for each expert.
 
-    `direct` says that the result goes to the combine as it is, and so belongs in the direct pool.
+    `direct` says that the result goes to the combine as it is, and so belongs in the direct pool, as does
+    the gradient of the rows.
     """
     replicator, combiner = exchange._replicator, exchange if direct else None
     if replicator is None:
@@ -82,7 +99,10 @@ def run_experts(
             sizes = got.counts.tolist() if (plan := moves.replicas.on_host) is None else plan.read().counts
             own_sizes, spare_sizes = sizes[:experts], sizes[experts : experts + moves.filled]
             first_spare = sum(own_sizes)
-        own_rows, spare_rows = got.x.split([first_spare, len(got.x) - first_spare])
+        if has_direct_gradient(combiner, got.x):
+            own_rows, spare_rows = _SplitRows.apply(got.x, first_spare, combiner)
+        else:
+            own_rows, spare_rows = got.x.split([first_spare, len(got.x) - first_spare])
 
     # Beside the GEMMs, the copies would hold SMs while they wait for their peers. A persistent GEMM that
     # lacks even one SM takes twice as long, which costs more than the copies do.
