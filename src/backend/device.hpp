@@ -119,6 +119,9 @@ class Device {
   virtual void dispatch_layout(const Node& node, const DispatchLayoutCall& call, Stream stream) = 0;
   virtual void balance(const Node& node, const BalanceCall& call, Stream stream) = 0;
   virtual void probe_link(const Node& node, const LinkProbeCall& call, Stream stream) = 0;
+  virtual void copy_ids(const CopyIdsCall& call, Stream /*stream*/) {
+    for (int64_t cell = 0; cell < call.cells; ++cell) call.copy(cell);
+  }
   virtual void plan(const Node& node, const PlanCall& call, Stream stream) = 0;
   virtual void dispatch(const Node& node, const DispatchCall& call, Stream stream) = 0;
   virtual void combine(const Node& node, const CombineCall& call, Stream stream) = 0;

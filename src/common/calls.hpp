@@ -13,14 +13,15 @@ namespace ferry {
 
 /// How the warps share out a call's tasks. It affects only the speed, and may differ between ranks.
 struct Tuning {
-  int32_t batch = 1;       ///< Tasks that a warp takes at once: at most one for each lane.
-  int32_t lead = 1;        ///< Tokens by which a ring's producer runs ahead of its consumer.
+  int32_t batch = 1;  ///< Tasks that a warp takes at once: at most one for each lane.
+  int32_t lead = 1;   ///< Tokens by which a ring's producer runs ahead of its consumer. See also `Pacing`.
   int32_t num_blocks = 1;  ///< Of a high-throughput call. A low-latency call may have more.
   /// A low-latency call has fewer rows than warps, so it cuts them into parts of at least this size.
   int32_t part_bytes = 1 << 30;
   int32_t planner_shift = 4;  ///< One block in 2 to this power plans a low-latency dispatch.
   /// The most pieces of a token whose partials a warp of the fast path sums in one go.
   int32_t sum_pieces = 4;
+  int32_t prefetch_bytes = 2 << 20;  ///< Of its rows, by a combine on the fast path.
 };
 
 /// The halves of a call that a step belongs to.
@@ -107,6 +108,14 @@ struct Part {
 /// Ids are int64 if they are `wide`, else int32.
 FERRY_SHARED int64_t read_id(const void* ids, bool wide, int64_t cell) {
   return wide ? static_cast<const int64_t*>(ids)[cell] : static_cast<const int32_t*>(ids)[cell];
+}
+
+FERRY_SHARED void store_id(void* ids, bool wide, int64_t cell, int32_t id) {
+  if (wide) {
+    static_cast<int64_t*>(ids)[cell] = id;
+  } else {
+    static_cast<int32_t*>(ids)[cell] = id;
+  }
 }
 
 /// Counts where a routing's tokens go, without sending anything. An id that is out of range counts nowhere.
@@ -196,17 +205,27 @@ struct PlanCall {
     dropped.table[(int64_t{source} * dropped.tokens + token) * experts + local_expert] = 1;
   }
   FERRY_SHARED void write_id(int64_t cell, int32_t expert) const {
-    if (wide_ids) {
-      static_cast<int64_t*>(out_ids)[cell] = at_offset<int64_t>(route.ids, 0)[cell] = expert;
-    } else {
-      static_cast<int32_t*>(out_ids)[cell] = at_offset<int32_t>(route.ids, 0)[cell] = expert;
+    store_id(out_ids, wide_ids, cell, expert);
+    route.ids[cell] = static_cast<int16_t>(expert);
+  }
+  /// Calls `visit(memory, bytes)` for these cells of the output's ids, and of the route's copy of them.
+  template <class Visit>
+  FERRY_SHARED void for_both_ids(int64_t first, int64_t cells, Visit visit) const {
+    for (int i = 0; i < 2; ++i) {
+      const int64_t bytes = i == 0 ? id_bytes() : 2;
+      visit(static_cast<std::byte*>(i == 0 ? out_ids : route.ids) + first * bytes, cells * bytes);
     }
   }
-  /// Calls `visit` for the output's ids, and for the route's copy of them.
-  template <class Visit>
-  FERRY_SHARED void for_both_ids(Visit visit) const {
-    for (int i = 0; i < 2; ++i) visit(i == 0 ? static_cast<std::byte*>(out_ids) : route.ids);
-  }
+};
+
+/// Gives a dispatch that reuses a route the ids of the first.
+struct CopyIdsCall {
+  const int16_t* ids = nullptr;
+  int64_t cells = 0;
+  void* out_ids = nullptr;
+  bool wide_ids = false;
+
+  FERRY_SHARED void copy(int64_t cell) const { store_id(out_ids, wide_ids, cell, ids[cell]); }
 };
 
 /// One of the matrices that a dispatch moves.

@@ -51,7 +51,7 @@ struct RouteView {
   /// In ascending order of token: each token of this rank, and each of another that has a row here.
   Task* tasks = nullptr;
   Target* targets = nullptr;
-  std::byte* ids = nullptr;  ///< In the rank layout: a copy of the output, like `counts`.
+  int16_t* ids = nullptr;  ///< In the rank layout: a narrow copy of the output, like `counts`.
 
   FERRY_SHARED int32_t tiles() const { return ceil_div(tokens, kTileTokens); }
   FERRY_SHARED TopkEntry* topk_entries_of(int32_t token) const {
@@ -97,11 +97,11 @@ struct RouteView {
     return arena.used;
   }
   /// `packet_tokens`: the most that a low-latency dispatch may bring from each source.
-  int64_t place_rows(void* memory, int64_t rows, int64_t packet_tokens, int64_t ids_bytes) {
+  int64_t place_rows(void* memory, int64_t rows, int64_t packet_tokens, int64_t num_ids) {
     Arena arena{static_cast<std::byte*>(memory)};
     arena(tasks, max(rows + tokens, packet_tokens * shape.ranks));
     arena(targets, shape.by_expert ? max(rows, packet_tokens * shape.ranks * shape.num_topk) : 0);
-    arena(ids, ids_bytes);
+    arena(ids, num_ids);
     return arena.used;
   }
 

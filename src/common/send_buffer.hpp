@@ -15,7 +15,8 @@ struct SendBuffer {
   /// What one kernel does of a call.
   enum class Step : uint8_t {
     kAllRounds,   ///< The whole call.
-    kLocalPass,   ///< Fills the buffer for the next round. It waits for nothing, and uses no link.
+    kFirstPass,   ///< Fills the buffer for the first round. It waits for nothing, and uses no link.
+    kLaterPass,   ///< The same for another round.
     kOneRound,    ///< The rest of that round.
     kLastRounds,  ///< The same, and then all later rounds, whole.
   };
@@ -48,7 +49,15 @@ struct SendBuffer {
 
   FERRY_SHARED bool used() const { return records > 0; }
   FERRY_SHARED bool has_local_pass() const { return used() && !pushed; }
-  FERRY_SHARED bool ends_call() const { return step == Step::kAllRounds || step == Step::kLastRounds; }
+  FERRY_SHARED static bool ends_call(Step step) {
+    return step == Step::kAllRounds || step == Step::kLastRounds;
+  }
+  FERRY_SHARED static bool is_pass(Step step) { return step == Step::kFirstPass || step == Step::kLaterPass; }
+  /// Whether the kernel of a combine may start before the one before it has ended.
+  FERRY_SHARED static bool starts_early(Step step) { return step == Step::kLaterPass || follows_pass(step); }
+  FERRY_SHARED static bool follows_pass(Step step) {
+    return step == Step::kOneRound || step == Step::kLastRounds;
+  }
 
   /// A dispatch numbers its records by token, and a combine by task.
   FERRY_SHARED std::byte* record(const Node& node, int32_t rank, int32_t number) const {

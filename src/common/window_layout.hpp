@@ -122,6 +122,7 @@ struct SlotHead {
   /// [local bin][rank]. In this order each has the same writer in every call, so one that arrives late and
   /// unread cannot overwrite another rank's.
   DirectRows direct_rows[DirectRows::kMaxBins];
+  uint64_t reading_at[kMaxNodeRanks];  ///< See `Pacing`.
 
   /// How many of a source's top-k entries name a local expert. At the index `experts_per_rank`, how many
   /// tokens it sends here.

@@ -90,11 +90,12 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
   }
 
   const CombineCall& call = specialized<Path>(given);
+  const bool buffered = takes_buffer<kScope>(call.buffer);
+  if (buffered && SendBuffer::is_pass(call.buffer.step)) warp.await_previous_kernel();
   Reducer reducer = rows.bulk_reducer(call);
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.arrivals = progress.arrivals;
   const bool header_sent = call.route.totals->max_tokens <= call.low_latency_tokens || !call.halves.sends();
-  const bool buffered = takes_buffer<kScope>(call.buffer);
   if (buffered) {
     if (warp.use_blocks(tuning.num_blocks)) {
       run_buffered_combine<Order>(ctx, reducer, call, tuning, header_sent);
@@ -108,7 +109,7 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
       reducer.flush();
     }
   }
-  if (!leave_step(ctx) || (buffered && !call.buffer.ends_call())) return;
+  if (!leave_step(ctx, buffered ? call.buffer.step : SendBuffer::Step::kAllRounds)) return;
   // The last barrier of a buffered call has waited for those that read its rows.
   if (complete_call(ctx, kAcross || (!buffered && call.direct_offset != RowOffsets::kNotDirect))) {
     if (report_lost_rows(ctx)) poison(ctx, call);

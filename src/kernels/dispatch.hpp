@@ -71,10 +71,10 @@ FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, con
   if (low_latency && run_low_latency_dispatch<kAcross>(warp, rows, node, given, tuning, progress)) return;
 
   const DispatchCall& call = specialized<Path>(given);
-  WarpContext<Warp> ctx(warp, node, call.plan.halves);
-  ctx.arrivals = progress.arrivals;
   const bool buffered = takes_buffer<kScope>(call.buffer);
   const SendBuffer::Step step = buffered ? call.buffer.step : SendBuffer::Step::kAllRounds;
+  WarpContext<Warp> ctx(warp, node, call.plan.halves);
+  ctx.arrivals = progress.arrivals;
   // The host has queued a planning kernel before this one, unless it expected low-latency mode.
   const auto open = [&] {
     if (buffered && !BufferRounds<Warp>(ctx, call.plan.route, step).opens_call()) return true;
@@ -90,7 +90,7 @@ FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, con
       bulk_scatter.drain();
     }
   }
-  if (!leave_step(ctx) || (buffered && !call.buffer.ends_call())) return;
+  if (!leave_step(ctx, step)) return;
   if (complete_call(ctx, kAcross)) {
     if constexpr (kAcross) HighThroughput::complete(ctx, call);
   }

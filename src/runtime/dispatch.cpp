@@ -315,16 +315,17 @@ void HostDispatcher::Work::allocate_if_sized() {
 void HostDispatcher::Work::copy_counts() {
   const PlanCall& plan = call.plan;
   const Shape& shape = plan.route.shape;
-  const auto copy = [&](Output what, int64_t rows, const void* from, int64_t bytes) {
-    Buffer buffer = allocate(what, rows, bytes);
+  const auto copy = [&](Output what, const void* from, int64_t bytes) {
+    Buffer buffer = allocate(what, 0, bytes);
     if (bytes > 0) device.copy(buffer.get(), from, bytes, args.stream);
     return buffer;
   };
-  got.counts = copy(Output::kCounts, 0, plan.route.counts, shape.experts_on(node->group_rank) * int64_t{4});
-  got.overflow = copy(Output::kOverflow, 0, &plan.route.totals->dropped, 4);
+  got.counts = copy(Output::kCounts, plan.route.counts, shape.experts_on(node->group_rank) * int64_t{4});
+  got.overflow = copy(Output::kOverflow, &plan.route.totals->dropped, 4);
   if (shape.by_expert) return;
   const int64_t cells = plan.capacity * shape.cells_per_row(node->group_rank);
-  got.topk_idx = copy(Output::kTopkIdx, plan.capacity, plan.route.ids, cells * plan.id_bytes());
+  got.topk_idx = allocate(Output::kTopkIdx, plan.capacity, cells * plan.id_bytes());
+  if (cells > 0) device.copy_ids({plan.route.ids, cells, got.topk_idx.get(), plan.wide_ids}, args.stream);
 }
 
 void HostDispatcher::Work::allocate_route() {
@@ -352,12 +353,12 @@ void HostDispatcher::Work::allocate_lists(int64_t room) {
   const int64_t cells = room * plan.route.shape.cells_per_row(node->group_rank);
   if (route != nullptr) {
     const int32_t tokens = call.has_packet ? call.packet_tokens : 0;
-    const int64_t ids_bytes = plan.route.shape.by_expert ? 0 : cells * plan.id_bytes();
-    route->row_memory = allocate(Output::kRoute, 0, plan.route.place_rows(nullptr, room, tokens, ids_bytes));
-    plan.route.place_rows(route->row_memory.get(), room, tokens, ids_bytes);
-    route->row_sizes = {room, tokens, ids_bytes};
+    const int64_t num_ids = plan.route.shape.by_expert ? 0 : cells;
+    route->row_memory = allocate(Output::kRoute, 0, plan.route.place_rows(nullptr, room, tokens, num_ids));
+    plan.route.place_rows(route->row_memory.get(), room, tokens, num_ids);
+    route->row_sizes = {room, tokens, num_ids};
     if (!plan.route.shape.by_expert) {
-      got.topk_idx = allocate(Output::kTopkIdx, room, ids_bytes);
+      got.topk_idx = allocate(Output::kTopkIdx, room, num_ids * plan.id_bytes());
     }
     if (args.sources) got.sources.tokens = allocate(Output::kSourceTokens, room, room * 4);
     if (args.sources && plan.route.shape.by_expert) {

@@ -12,12 +12,13 @@ template <class Call, class Queue>
 void queue_with_passes(ErrorReporter& errors, const Call& given, int64_t records, Queue queue) {
   if (records == 0 || !serves<HighThroughputPath>(given)) return queue(given);
   Call call = given;
-  for (int64_t passes = ceil_div<int64_t>(records, call.buffer.records); passes > 0; --passes) {
-    call.buffer.step = SendBuffer::Step::kLocalPass;
+  const int64_t passes = ceil_div<int64_t>(records, call.buffer.records);
+  for (int64_t pass = 1; pass <= passes; ++pass) {
+    call.buffer.step = pass == 1 ? SendBuffer::Step::kFirstPass : SendBuffer::Step::kLaterPass;
     queue(call);
-    call.buffer.step = passes > 1 ? SendBuffer::Step::kOneRound : SendBuffer::Step::kLastRounds;
+    call.buffer.step = pass < passes ? SendBuffer::Step::kOneRound : SendBuffer::Step::kLastRounds;
     queue(call);
-    errors.set_mid_call(passes > 1);
+    errors.set_mid_call(pass < passes);
   }
 }
 

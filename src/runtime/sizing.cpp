@@ -360,11 +360,29 @@ LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool
 }
 
 WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes, bool send_buffer) {
-  // With this, the largest usual batch takes three rounds, and its window stays within 256 MB.
-  constexpr int64_t kMaxSendBufferBytes = 128'000'000;
-  WindowLayout layout = WindowLayout::within(
-      std::max(config.window_bytes, WindowLayout::window_bytes_with(sizes.data_bytes)), config.direct_bytes);
-  if (send_buffer) layout.send_buffer_bytes = std::min(kSlots * layout.data_bytes, kMaxSendBufferBytes);
+  const auto within = [&](int64_t bytes) {
+    return WindowLayout::within(std::max(bytes, WindowLayout::window_bytes_with(sizes.data_bytes)),
+                                config.direct_bytes);
+  };
+  const WindowLayout plain = within(config.window_bytes);
+  if (!send_buffer) return plain;
+
+  // Large batches then need no ring, so a large window of the default size gives the buffer up to half of its
+  // slots. The largest usual combine takes two rounds, and its window stays within 256 MB.
+  constexpr int64_t kLargeWindowBytes = 64'000'000;
+  constexpr int64_t kMaxAddedBytes = 128'000'000;
+  constexpr int64_t kMaxMovedBytes = 64'000'000;
+  constexpr int64_t kDecodeTokens = 128;
+  WindowLayout layout = plain;
+  if (config.low_latency && !config.grow && config.window_bytes > kLargeWindowBytes &&
+      config.window_bytes == window_bytes_for(*config.low_latency)) {
+    Sizing decode = *config.low_latency;
+    decode.max_tokens = std::min(decode.max_tokens, kDecodeTokens);
+    layout = within(std::max(window_bytes_for(decode),
+                             config.window_bytes - std::min(config.window_bytes / 2, kMaxMovedBytes)));
+  }
+  layout.send_buffer_bytes =
+      std::min(kSlots * plain.data_bytes, kMaxAddedBytes) + kSlots * (plain.data_bytes - layout.data_bytes);
   return layout;
 }
 

@@ -74,6 +74,7 @@ struct HostMemory {
 
   static void release_earlier_kernels() {}
   static void let_next_kernel_start() {}
+  static void await_previous_kernel() {}
   static void discard_line(const void* /*memory*/) {}
   static void prefetch_line(const void* /*memory*/) {}
   static void prefetch_range(const void* /*memory*/, int32_t /*bytes*/) {}

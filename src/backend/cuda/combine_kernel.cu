@@ -13,9 +13,10 @@ template <Scope kScope, Type kType, class Warp = CudaWarp>
 __global__ void __launch_bounds__(kRowWarps * 32, 1)
     ferry_combine(const __grid_constant__ Node node, const __grid_constant__ CombineCall given,
                   const __grid_constant__ ReduceGeometry geometry) {
-  using Rows =
-      std::conditional_t<is_plain_quantized(kScope), PlainQuantizingReducers<kType>,
-                         std::conditional_t<is_quantized(kScope), QuantizingReducers, CudaReducers<kType>>>;
+  using Reducers =
+      CudaReducers<kType, kScope == Scope::kBuffered ? ptx::Keep::kNormally : ptx::Keep::kBriefly>;
+  using Rows = std::conditional_t<is_plain_quantized(kScope), PlainQuantizingReducers<kType>,
+                                  std::conditional_t<is_quantized(kScope), QuantizingReducers, Reducers>>;
   Warp warp;
   run_combine<kScope>(warp, Rows{geometry}, node, with_constants(given), geometry.tuning);
 }

@@ -56,10 +56,18 @@ int nvlinks_between(int device, int generation, const std::vector<Uuid>& peers) 
 
 const char* name_of(Halves halves, const SendBuffer& buffer, const char* send, const char* receive,
                     const char* whole) {
-  if (buffer.step == SendBuffer::Step::kLocalPass) return "ferry local pass";
+  if (SendBuffer::is_pass(buffer.step)) return "ferry local pass";
   if (halves.half == Halves::kWhole) return whole;
   return halves.sends() ? send : receive;
 }
+
+struct Grid {
+  int blocks = 0;
+  int warps = 0;
+  int shared_bytes = 0;
+  /// By programmatic dependent launch, the kernel may get onto the GPU while the one before it still runs.
+  bool starts_early = false;
+};
 
 /// Marks a step for a profiler, which ties the kernels launched within to it.
 struct ProfilerRange {
@@ -259,17 +267,9 @@ class CudaDevice final : public Device {
     const ProfilerRange range("ferry balance");
     const size_t bytes = BalanceScratch(call, nullptr, BalanceCall::kLevels).bytes();
     void* argument = const_cast<BalanceCall*>(&call);
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const bool starts_early = call.step == BalanceCall::Step::kAssign && resources_.bulk_copy;
-    const cudaLaunchConfig_t config{.gridDim = dim3(std::min(call.sms, call.parts)),
-                                    .blockDim = dim3(BalanceCall::kLevels * 32),
-                                    .dynamicSmemBytes = bytes,
-                                    .stream = cuda(stream),
-                                    .attrs = &early,
-                                    .numAttrs = starts_early ? 1U : 0U};
-    check(cudaLaunchKernelExC(&config, balance_kernel(call.step), &argument), "launching a kernel");
+    const Grid grid{std::min(call.sms, call.parts), BalanceCall::kLevels, static_cast<int>(bytes),
+                    call.step == BalanceCall::Step::kAssign};
+    launch(functions_.at(balance_kernel(call.step)), grid, stream, &argument);
   }
 
   void probe_link(const Node& /*node*/, const LinkProbeCall& call, Stream stream) override {
@@ -279,22 +279,34 @@ class CudaDevice final : public Device {
           "launching a kernel");
   }
 
+  void copy_ids(const CopyIdsCall& call, Stream stream) override {
+    constexpr int kWarps = 8;
+    void* argument = const_cast<CopyIdsCall*>(&call);
+    const auto blocks =
+        static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(call.cells, kWarps * 32), 4 * hardware_.sms));
+    launch(functions_.at(copy_ids_kernel()), {blocks, kWarps}, stream, &argument);
+  }
+
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kWaitForPeers ? 1 : resources_for(call.sms).sms;
     const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry wait for peers" : "ferry plan");
-    launch(Launch::Step::kPlan, key_of_plan(node), sms, kPlannerWarps, 0, stream, node, call);
+    launch(Launch::Step::kPlan, key_of_plan(node), {sms, kPlannerWarps, 0}, stream, node, call);
   }
 
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
     ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
     const Halves halves = call.plan.halves;
-    const int sms = widen_pass(call.buffer, call.plan.route.tokens, geometry.tuning,
-                               sms_for(call.plan.sms, call.has_packet, halves));
+    // No step starts beside a pass. It would get neighbouring SMs, which write more slowly together.
+    const int sms = SendBuffer::is_pass(call.buffer.step)
+                        ? widen_pass(call.buffer, call.plan.route.tokens, hardware_.sms, geometry.tuning)
+                        : sms_for(call.plan.sms, call.has_packet, halves);
     const ProfilerRange range(
         name_of(halves, call.buffer, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
-    launch(Launch::Step::kDispatch, key_of(scope_for(node, call), call), sms, geometry.warps,
-           std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0), stream, node, call,
-           geometry);
+    const Scope scope = scope_for(node, call);
+    const Grid grid{sms, geometry.warps,
+                    std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0),
+                    scope == Scope::kLowLatency};
+    launch(Launch::Step::kDispatch, key_of(scope, call), grid, stream, node, call, geometry);
   }
 
   [[gnu::flatten]] void combine(const Node& node, const CombineCall& call, Stream stream) override {
@@ -304,10 +316,15 @@ class CudaDevice final : public Device {
     const bool copies = call.copy.rows != nullptr && call.halves.sends();
     const ProfilerRange range(
         name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));
-    const int sms = widen_pass(call.buffer, call.rows, geometry.tuning,
-                               sms_for(asked, call.may_be_low_latency() || copies, call.halves));
-    launch(Launch::Step::kCombine, key_of(scope_for(node, call), call), sms, kRowWarps,
-           geometry.shared_bytes(), stream, node, call, geometry);
+    int sms = sms_for(asked, call.may_be_low_latency() || copies, call.halves);
+    // A pass leaves room for the step that starts beside it.
+    if (SendBuffer::is_pass(call.buffer.step)) {
+      sms = widen_pass(call.buffer, call.rows, std::max(hardware_.sms - sms, sms), geometry.tuning);
+    }
+    const Scope scope = scope_for(node, call);
+    const Grid grid{sms, kRowWarps, geometry.shared_bytes(),
+                    scope == Scope::kLowLatency || SendBuffer::starts_early(call.buffer.step)};
+    launch(Launch::Step::kCombine, key_of(scope, call), grid, stream, node, call, geometry);
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
@@ -414,14 +431,13 @@ class CudaDevice final : public Device {
     return halves.receives() ? resources_for(asked).sms : 1;
   }
 
-  /// Returns the blocks of a step that would take `sms`. A local pass waits for nothing, so it takes
-  /// whichever SMs are free, and its blocks need not run at the same time. It reads about this many `rows`.
-  int widen_pass(const SendBuffer& buffer, int64_t rows, Tuning& tuning, int sms) const {
-    if (buffer.step != SendBuffer::Step::kLocalPass) return sms;
-    const int64_t per_warp = std::min<int64_t>(rows, buffer.records) / (int64_t{hardware_.sms} * kRowWarps);
+  /// A local pass waits for nothing, so it takes whichever SMs are free, and its `blocks` need not run at the
+  /// same time. It reads about this many `rows`.
+  static int widen_pass(const SendBuffer& buffer, int64_t rows, int blocks, Tuning& tuning) {
+    const int64_t per_warp = std::min<int64_t>(rows, buffer.records) / (int64_t{blocks} * kRowWarps);
     tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(per_warp / 2, 1, tuning.batch));
-    tuning.num_blocks = hardware_.sms;
-    return hardware_.sms;
+    tuning.num_blocks = blocks;
+    return blocks;
   }
 
   /// At set-up, because loading a kernel at its first launch can wait for another thread's running kernel.
@@ -476,30 +492,32 @@ class CudaDevice final : public Device {
 
   /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
   template <class... Arguments>
-  void launch(Launch::Step step, const KernelKey& key, int sms, int warps, int shared_bytes, Stream stream,
-              const Node& node, const Arguments&... arguments) {
+  void launch(Launch::Step step, const KernelKey& key, const Grid& grid, Stream stream, const Node& node,
+              const Arguments&... arguments) {
     std::array<void*, 1 + sizeof...(Arguments)> pointers{const_cast<Node*>(&node),
                                                          const_cast<Arguments*>(&arguments)...};
     if (plugin_launch_) {
-      return plugin_launch_({step, key.type, sms, warps * 32, shared_bytes, stream, pointers.data()});
+      return plugin_launch_(
+          {step, key.type, grid.blocks, grid.warps * 32, grid.shared_bytes, stream, pointers.data()});
     }
-    CUfunction kernel = kernel_for(node, key, stream);
-    // Programmatic dependent launch lets a low-latency kernel get onto the GPU while the one before it ends.
+    launch(kernel_for(node, key, stream), grid, stream, pointers.data());
+  }
+
+  void launch(CUfunction kernel, const Grid& grid, Stream stream, void** arguments) const {
     CUlaunchAttribute early{};
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
-    const bool starts_early = key.scope == Scope::kLowLatency && resources_.bulk_copy;
-    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(sms),
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
                                 .gridDimY = 1,
                                 .gridDimZ = 1,
-                                .blockDimX = static_cast<unsigned>(warps * 32),
+                                .blockDimX = static_cast<unsigned>(grid.warps * 32),
                                 .blockDimY = 1,
                                 .blockDimZ = 1,
-                                .sharedMemBytes = static_cast<unsigned>(shared_bytes),
+                                .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
                                 .hStream = cuda(stream),
                                 .attrs = &early,
-                                .numAttrs = starts_early ? 1U : 0U};
-    check(Driver::get().launch(&config, kernel, pointers.data(), nullptr), "launching a kernel");
+                                .numAttrs = grid.starts_early && resources_.bulk_copy ? 1U : 0U};
+    check(Driver::get().launch(&config, kernel, arguments, nullptr), "launching a kernel");
   }
 
   int device_;

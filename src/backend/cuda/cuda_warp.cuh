@@ -11,6 +11,8 @@ namespace ferry {
 
 struct CudaClock {
   static FERRY_WORK int64_t now_ns() { return ptx::now_ns(); }
+  /// Leaves the SM to the other warps for at most this long.
+  static FERRY_WORK void pause(int32_t ns) { __nanosleep(ns / 2); }
 };
 
 class CudaWarp : public CudaClock {
@@ -142,6 +144,7 @@ class CudaWarp : public CudaClock {
     if (polls != 0) __nanosleep(polls < 1024 ? 64 : 1024);
   }
   static FERRY_WORK void let_next_kernel_start() { ptx::let_next_kernel_start(); }
+  static FERRY_WORK void await_previous_kernel() { ptx::await_previous_kernel(); }
 
   static FERRY_WORK void fill(std::byte* to, uint8_t byte, int64_t bytes) {
     const int64_t head = min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % 16));

@@ -14,6 +14,11 @@ constexpr int32_t kReduceLead = 15;
 constexpr int32_t kScatterCache = 9;
 constexpr int32_t kQuantizingCache = 12;
 constexpr int32_t kReduceCache = 20;
+/// The same for the rows of a send buffer that some ranks have read, and others not yet.
+constexpr int32_t kPacingCache = 10;
+
+/// What a rank must have on its way to fill a link: 350 GB/s for 2 us.
+constexpr int64_t kLinkBytesInFlight = 700'000;
 
 /// What a warp takes at once, when it has no buffer to fill.
 constexpr int64_t kBatchBytes = 16 << 10;
@@ -32,6 +37,15 @@ bool suits_engine(const DispatchCall& call, int index) {
   int64_t bits = reinterpret_cast<std::intptr_t>(field.output) | field.bytes;
   if (!call.quantizer.active()) bits |= reinterpret_cast<std::intptr_t>(field.input) | field.input_stride;
   return bits % 16 == 0;
+}
+
+/// A kernel that only reads its peers' rows is faster with few stages, if they cover the link's latency.
+bool few_stages_suffice(const CombineCall& call, const Resources& resources) {
+  if (call.may_be_low_latency() || call.quantized || SendBuffer::is_pass(call.buffer.step)) return false;
+  // The kernel of the rings is faster with the space left to L1 in any case.
+  if (!call.buffer.has_local_pass()) return call.direct_offset != RowOffsets::kNotDirect;
+  return int64_t{resources.sms} * kRowWarps * ReduceGeometry::kFewStages * ReduceGeometry::kPieceBytes >=
+         kLinkBytesInFlight;
 }
 
 }  // namespace
@@ -68,15 +82,19 @@ ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& reso
   const int32_t cache = call.quantizer.active() ? kQuantizingCache : kScatterCache;
   geometry.tuning.lead = limit_lead(resources.sms * geometry.warps * geometry.tuning.batch * lead / 100,
                                     call.ring, resources.cache_bytes * cache / 100);
+  if (call.buffer.has_local_pass()) {
+    // A rank's own tasks in flight span several tokens, and a shorter lead would keep its warps from them.
+    const int64_t in_flight = int64_t{resources.sms} * geometry.warps * geometry.tuning.batch;
+    const int64_t cached = resources.cache_bytes * kPacingCache / 100 / call.record_bytes;
+    geometry.tuning.lead = static_cast<int32_t>(
+        std::min(std::max(cached, 3 * in_flight / (2 * call.ring.num_peers)), kMaxTokens));
+  }
   return geometry;
 }
 
 ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources) {
   ReduceGeometry geometry;
-  // The kernel of the rings runs a direct combine faster with the space left to L1. The one that reads in
-  // rounds is for ranks with a GPU each, and needs more loads in flight to cover the link's latency.
-  const bool direct = call.direct_offset != RowOffsets::kNotDirect && !call.may_be_low_latency();
-  if ((direct && !call.buffer.has_local_pass()) || geometry.shared_bytes() > resources.shared_bytes) {
+  if (few_stages_suffice(call, resources) || geometry.shared_bytes() > resources.shared_bytes) {
     geometry.stages = ReduceGeometry::kFewStages;
   }
   // The tasks in flight must leave most of the ring free.

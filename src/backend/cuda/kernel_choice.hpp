@@ -71,7 +71,8 @@ inline const void* row_kernel(Scope scope, Type type, FastPath path) {
 
 /// All that an exchange may launch.
 inline std::set<const void*> kernels_for(bool across) {
-  std::set<const void*> kernels{dispatch_layout_kernel(), link_probe_kernel(), plan_kernel(across)};
+  std::set<const void*> kernels{dispatch_layout_kernel(), copy_ids_kernel(), link_probe_kernel(),
+                                plan_kernel(across)};
   using enum BalanceCall::Step;
   for (const BalanceCall::Step step : {kCount, kAssign, kRoutePieces}) kernels.insert(balance_kernel(step));
   for (const Scope scope : {Scope::kHighThroughput, Scope::kPlain, Scope::kLowLatency, Scope::kAcross,

@@ -7,6 +7,7 @@ namespace ferry {
 
 /// It takes only its call.
 const void* dispatch_layout_kernel();
+const void* copy_ids_kernel();
 const void* plan_kernel(bool across);
 // cmake/Kernels.cmake instantiates these two in several sources, so that they compile side by side.
 template <Scope kScope>

@@ -11,6 +11,8 @@
 
 namespace ferry {
 
+/// `kKeep` is for the operands in L2.
+template <ptx::Keep kKeep>
 class OperandStream {
  public:
   static constexpr int kPieceBytes = ReduceGeometry::kPieceBytes;
@@ -37,7 +39,8 @@ class OperandStream {
       const int32_t left = row_bytes - offset - lane_offset();
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        if (i * kVectorStride < left) ptx::async_load(stage + i * kVectorStride, from + i * kVectorStride);
+        if (i * kVectorStride >= left) continue;
+        ptx::async_load<kKeep>(stage + i * kVectorStride, from + i * kVectorStride);
       }
     }
   };
@@ -47,7 +50,7 @@ class OperandStream {
   FERRY_WORK void open(const std::byte* row, int32_t row_bytes, uint32_t live, bool remote, Copy copy = {}) {
     if constexpr (kLinkDelayNs > 0) remote_ = CudaWarp::ballot(remote) != 0;
     trip_ = LinkTrip(CudaClock{});
-    taken_ = 0;
+    arrived_ = 0;
     row_ = row;
     row_bytes_ = row_bytes;
     live_ = to_load_ = live;
@@ -71,7 +74,8 @@ class OperandStream {
   template <class Copy, class Read>
   FERRY_WORK void take(Copy copy, Read read) {
     // All stages are in flight together.
-    if (kLinkDelayNs > 0 && taken_++ % stages_ == 0) {
+    if (kLinkDelayNs > 0 && arrived_-- == 0) {
+      arrived_ = stages_ - 1;
       trip_.hold(CudaClock{}, remote_);
       trip_ = LinkTrip(CudaClock{});
     }
@@ -115,7 +119,7 @@ class OperandStream {
   // For a link delay.
   LinkTrip trip_{CudaClock{}};
   bool remote_ = false;
-  int32_t taken_ = 0;
+  int32_t arrived_ = 0;  ///< Pieces whose trip is over.
 };
 
 }  // namespace ferry

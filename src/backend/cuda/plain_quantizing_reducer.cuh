@@ -47,7 +47,7 @@ class PlainQuantizingReducer {
         const uint32_t rows = rest & (ends ^ (ends - 1));
         rest ^= rows;
         Words words;
-        sum_rows<kCodeRun>(words, OperandStream::CopyRow{}, rows, operand.weight, first);
+        sum_rows<kCodeRun>(words, Stream::CopyRow{}, rows, operand.weight, first);
         store_record(words, CudaWarp::shuffle(operand.output, lowest_bit(ends)), first);
       }
     }
@@ -56,12 +56,13 @@ class PlainQuantizingReducer {
   static FERRY_WORK void flush() {}
 
  private:
-  using Words = OperandStream::Words;
-  static constexpr int kWords = OperandStream::kVectors * 4;
+  using Stream = OperandStream<ptx::Keep::kBriefly>;
+  using Words = Stream::Words;
+  static constexpr int kWords = Stream::kVectors * 4;
   using PieceSum = LaneSum<kType, kWords>;
 
   // In channels.
-  static constexpr int32_t kPiece = OperandStream::kPieceBytes / 2;
+  static constexpr int32_t kPiece = Stream::kPieceBytes / 2;
   static constexpr int32_t kBlock = QuantizedRecord::kBlock;
   static constexpr int32_t kRowRun = 8;
   static constexpr int32_t kCodeRun = 16;
@@ -88,15 +89,15 @@ class PlainQuantizingReducer {
 
     FERRY_WORK void operator()(uint32_t stage, int lane, const std::byte* row, int32_t offset,
                                int32_t row_bytes) const {
-      if ((records >> lane & 1) == 0) return OperandStream::CopyRow{}(stage, lane, row, offset, row_bytes);
+      if ((records >> lane & 1) == 0) return Stream::CopyRow{}(stage, lane, row, offset, row_bytes);
       constexpr int32_t kUnit = Quantizer::kUnit;
       const int32_t first = offset >> 1;
-      const uint32_t mine = OperandStream::lane_offset();
+      const uint32_t mine = Stream::lane_offset();
       const uint32_t to = stage + mine / kBlock * (kBlockPitch - kBlock);
       const std::byte* codes = row + (mine + first);
 #pragma unroll
       for (int i = 0; i < kPiece / kUnit; ++i) {
-        ptx::async_load_or_zero(first < record.columns - i * kUnit - OperandStream::lane_offset(),
+        ptx::async_load_or_zero(first < record.columns - i * kUnit - Stream::lane_offset(),
                                 to + i * (kUnit / kBlock) * kBlockPitch, codes + i * kUnit);
       }
       // A lane copies the scales of a unit.
@@ -140,7 +141,7 @@ class PlainQuantizingReducer {
   FERRY_WORK void take(Copy copy, Read read) {
     stream_.take(copy, [&](uint32_t stage) {
       CudaWarp::sync();
-      read(stage - OperandStream::lane_offset());
+      read(stage - Stream::lane_offset());
       CudaWarp::sync();
     });
   }
@@ -265,7 +266,7 @@ class PlainQuantizingReducer {
   const QuantizedRecord record_;
   const int32_t row_bytes_;
   const bool weighted_;
-  OperandStream stream_;
+  Stream stream_;
 };
 
 /// The `Rows` of kernels/combine.hpp.

@@ -321,10 +321,15 @@ FERRY_WORK uint32_t load_shared_word(uint32_t address) {
 ///
 /// `to` must not be the sum of a register and a uniform value: with a cache hint, ptxas 13.0 encodes that
 /// as an illegal instruction.
+template <Keep kKeep = Keep::kBriefly>
 FERRY_WORK void async_load(uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "l"(cache_policy(Keep::kBriefly))
-               : "memory");
+  if constexpr (kKeep == Keep::kNormally) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "l"(cache_policy(kKeep))
+                 : "memory");
+  }
 }
 /// Unless `present`, these two read nothing, and the second writes zeros.
 FERRY_WORK void async_load_if(bool present, uint32_t to, const void* from) {

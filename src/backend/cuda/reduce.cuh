@@ -12,7 +12,7 @@
 namespace ferry {
 
 /// Without `kEngine` it never uses the bulk copy engine, whose start-up would show in a low-latency call.
-template <Type kType, bool kEngine>
+template <Type kType, bool kEngine, ptx::Keep kKeep>
 class CudaReducer {
  public:
   static constexpr Quantizes kQuantizes = Quantizes::kNever;
@@ -192,11 +192,13 @@ class CudaReducer {
   }
 
  private:
+  using Stream = OperandStream<kKeep>;
+
   static constexpr int kLanes = CudaWarp::kLanes;
   static constexpr bool kCopies = ptx::kHasBulkCopy && kEngine;
-  static constexpr int kPieceBytes = OperandStream::kPieceBytes;
-  using Words = OperandStream::Words;
-  using PieceSum = LaneSum<kType, OperandStream::kVectors * 4>;
+  static constexpr int kPieceBytes = Stream::kPieceBytes;
+  using Words = typename Stream::Words;
+  using PieceSum = LaneSum<kType, Stream::kVectors * 4>;
 
   FERRY_WORK Vector load_vector(const std::byte* from) const {
     if (aligned_) return CudaWarp::load(reinterpret_cast<const Vector*>(from));
@@ -255,12 +257,12 @@ class CudaReducer {
 
   template <Sum kSum>
   FERRY_WORK void store_piece(const Words& words, std::byte* output, int32_t offset) const {
-    uint4* first = at_offset<uint4>(output, offset + OperandStream::lane_offset());
-    const int32_t left = row_bytes_ - offset - OperandStream::lane_offset();
+    uint4* first = at_offset<uint4>(output, offset + Stream::lane_offset());
+    const int32_t left = row_bytes_ - offset - Stream::lane_offset();
 #pragma unroll
-    for (int i = 0; i < OperandStream::kVectors; ++i) {
+    for (int i = 0; i < Stream::kVectors; ++i) {
       const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
-      if (i * OperandStream::kVectorStride >= left) continue;
+      if (i * Stream::kVectorStride >= left) continue;
       kSum == Sum::kFinal ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
     }
   }
@@ -345,19 +347,20 @@ class CudaReducer {
   const uint32_t buffer_;
   const uint32_t barrier_;
   uint32_t parity_ = 0;
-  OperandStream stream_;
+  Stream stream_;
 };
 
-/// The `Rows` of kernels/combine.hpp.
-template <Type kType>
+/// The `Rows` of kernels/combine.hpp. Operands leave L2 first, or they would push out the partials in a ring.
+/// A kernel that has no ring reads 5% faster without that hint.
+template <Type kType, ptx::Keep kKeep = ptx::Keep::kBriefly>
 struct CudaReducers {
   const ReduceGeometry& geometry;
 
   static FERRY_WORK LaneSum<kType, 4> vector_sum() { return {}; }
-  FERRY_WORK CudaReducer<kType, false> reducer(const CombineCall& call) const {
+  FERRY_WORK CudaReducer<kType, false, kKeep> reducer(const CombineCall& call) const {
     return {call, geometry, CudaWarp::scratch()};
   }
-  FERRY_WORK CudaReducer<kType, true> bulk_reducer(const CombineCall& call) const {
+  FERRY_WORK CudaReducer<kType, true, kKeep> bulk_reducer(const CombineCall& call) const {
     return {call, geometry, CudaWarp::scratch()};
   }
 };

@@ -7,6 +7,9 @@
 // local pass. The host has to guess the number of rounds, and the last kernel does any that remain by itself.
 // The peers cannot tell the difference, so the hosts need not agree.
 //
+// In a combine, the kernel that follows a pass starts beside it. It does all that needs no record, and then
+// waits for the pass.
+//
 // A pushed call has no local pass. Its ranks fill their readers' windows, and then read their own.
 //
 // A round covers the tokens that fit every rank's buffer. A rank may have filled in more, and keeps those for
@@ -63,24 +66,25 @@ class BufferRounds {
       : ctx_(ctx), warp_(ctx.warp), route_(route), step_(step), round_(ctx.state.buffer_round) {
     if (round_.epoch == ctx.epoch) return;
     round_ = {ctx.epoch, 0, 0, 0};
-    if (step == SendBuffer::Step::kLocalPass) start_pass_clock();
+    if (SendBuffer::is_pass(step)) start_pass_clock();
   }
 
   /// Whether this is the call's first kernel that reaches the peers.
-  FERRY_WORK bool opens_call() const { return round_.index == 0 && step_ != SendBuffer::Step::kLocalPass; }
+  FERRY_WORK bool opens_call() const { return round_.index == 0 && !SendBuffer::is_pass(step_); }
 
   template <class Copier>
   FERRY_WORK bool run(Copier& copier) {
     using Step = SendBuffer::Step;
     // Even a call without tokens has a round, in which the ranks compare their headers.
-    for (bool filled = step_ == Step::kOneRound || step_ == Step::kLastRounds;
+    for (bool filled = SendBuffer::follows_pass(step_);
          round_.index == 0 || round_.first_token < route_.totals->max_tokens; filled = false) {
       const Fill fill = copier.fill_from(round_.first_token);
       if (!filled) copier.fill(round_.end_record, fill.end_record);
       if (!filled) copier.flush();
-      if (step_ == Step::kLocalPass) break;
+      if (SendBuffer::is_pass(step_)) break;
 
       copier.announce(round_.end_record, fill.end_record);
+      if (filled) warp_.await_previous_kernel();
       if (!barrier(2 * round_.index, [&] { send_end_token(fill.end_token); })) return false;
       if (filled) stop_pass_clock();
       const int32_t end_token = least_end_token();
@@ -93,6 +97,7 @@ class BufferRounds {
       if (!barrier(2 * round_.index + 1, keep_round)) return false;
       round_ = next;
       if (step_ != Step::kOneRound) continue;
+      warp_.let_next_kernel_start();
       start_pass_clock();  // The next pass may have to wait for SMs.
       break;
     }
@@ -147,7 +152,17 @@ class BufferRounds {
 /// Begins a step of a high-throughput call. A local pass touches no slot, so it waits for none.
 template <class Warp>
 FERRY_WORK bool begin_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
-  return step == SendBuffer::Step::kLocalPass ? !sees_error(ctx) : begin_step(ctx);
+  if (!SendBuffer::is_pass(step)) return begin_step(ctx);
+  ctx.warp.let_next_kernel_start();
+  return !sees_error(ctx);
+}
+
+/// Ends such a step. True for the last warp of the call's last step.
+template <class Warp>
+FERRY_WORK bool leave_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
+  // A kernel that has failed, or has no round left, has not yet waited for its pass.
+  if (SendBuffer::follows_pass(step)) ctx.warp.await_previous_kernel();
+  return leave_step(ctx) && SendBuffer::ends_call(step);
 }
 
 }  // namespace ferry

@@ -43,12 +43,14 @@ class BufferedCombiner {
 
   FERRY_WORK Fill fill_from(int32_t token) {
     if (direct()) return {route_.totals->max_tokens, 0};
-    int32_t end =
+    const int32_t end =
         min(token + (buffer_.pushed ? buffer_.records : buffer_.table_tokens), route_.totals->max_tokens);
     if (!buffer_.pushed) {
       // A token has at most one task for each rank, so the buffer holds at least one token's.
       const int64_t beyond = int64_t{first_task_at(warp_, route_, token)} + buffer_.records;
-      if (beyond < route_.totals->tasks) end = min(end, route_.tasks[beyond].token);
+      if (beyond < route_.totals->tasks && route_.tasks[beyond].token < end) {
+        return {route_.tasks[beyond].token, static_cast<int32_t>(beyond)};
+      }
     }
     return {end, first_task_at(warp_, route_, end)};
   }
@@ -88,8 +90,11 @@ class BufferedCombiner {
   }
 
   FERRY_WORK void read(int32_t begin, int32_t end) {
-    for_each_batch(ctx_, begin, min(end, route_.tokens), 1,
-                   [&](int32_t token, bool /*valid*/) { finish(warp_.shuffle(token, 0)); });
+    for_each_batch(ctx_, begin, min(end, route_.tokens), 1, [&](int32_t own, bool /*valid*/) {
+      const int32_t token = warp_.shuffle(own, 0);
+      prefetch_routing(token + 2 * warp_.num_warps());
+      finish(token);
+    });
   }
 
   FERRY_WORK void flush() { reducer_.flush(); }
@@ -106,6 +111,15 @@ class BufferedCombiner {
     const Ring& ring = call_.ring;
     return {ctx_.slot(task.source).data + ring.record_offset(ring.position_of(task.token), 0),
             static_cast<int32_t>(ring.record_bytes), 0};
+  }
+
+  /// The rows push a token's routing out of L2, and its loads depend on each other.
+  FERRY_WORK void prefetch_routing(int32_t token) const {
+    if (token >= route_.tokens || warp_.lane() != 0) return;
+    warp_.prefetch_line(route_.chosen + token);
+    warp_.prefetch_line(route_.topk_entries_of(token));
+    if (buffer_.pushed || direct()) return;
+    warp_.prefetch_line(&buffer_.table_entry(ctx_.slot(me_).data, token, 0));
   }
 
   FERRY_WORK void finish(int32_t index) {

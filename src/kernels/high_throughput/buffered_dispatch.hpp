@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/high_throughput/buffer_rounds.hpp"
+#include "kernels/high_throughput/pacing.hpp"
 #include "kernels/plan/output_layout.hpp"
 
 namespace ferry {
@@ -25,12 +26,14 @@ class BufferedDispatcher {
         call_(call),
         route_(call.plan.route),
         me_(ctx.node.rank),
-        batch_(tuning.batch) {}
+        batch_(tuning.batch),
+        lead_(tuning.lead) {}
 
   FERRY_WORK void run() {
     // Until its header has arrived, a peer may be pushing a packet into the same memory.
     if (call_.buffer.pushed && !wait_for_headers(ctx_)) return;
-    if (BufferRounds<Warp>(ctx_, route_, call_.buffer.step).run(*this) && call_.buffer.ends_call()) {
+    const SendBuffer::Step step = call_.buffer.step;
+    if (BufferRounds<Warp>(ctx_, route_, step).run(*this) && SendBuffer::ends_call(step)) {
       pad_rows(ctx_, call_, route_.extents, route_.totals->used_rows);
     }
   }
@@ -51,13 +54,19 @@ class BufferedDispatcher {
 
   FERRY_WORK void read(int32_t begin, int32_t end) {
     const int32_t first_task = first_task_at(warp_, route_, begin);
-    for_each_batch(ctx_, first_task, first_task_at(warp_, route_, end), batch_,
-                   [&](int32_t index, bool valid) {
-                     const Task task = valid ? warp_.load(route_.tasks + index) : Task{};
-                     const bool remote = valid && task.source != me_ && task.source != Task::kHole;
-                     scatter_.scatter_rows({remote, task, remote ? record(task, me_) : nullptr, nullptr});
-                     if (remote && !call_.buffer.pushed) count_row(task.source);
-                   });
+    const int32_t end_task = first_task_at(warp_, route_, end);
+    const bool paced = !call_.buffer.pushed;
+    Pacing<Warp> pacing(ctx_, begin, lead_);
+    for_each_batch(ctx_, first_task, end_task, batch_, [&](int32_t index, bool valid) {
+      const Task task = valid ? warp_.load(route_.tasks + index) : Task{};
+      const int64_t later = index + int64_t{2} * warp_.num_warps() * batch_;
+      if (valid && later < end_task) warp_.prefetch_line(route_.tasks + later);
+      if (paced) pacing.reach(warp_.shuffle(task.token, 0));
+      const bool remote = valid && task.source != me_ && task.source != Task::kHole;
+      scatter_.scatter_rows({remote, task, remote ? record(task, me_) : nullptr, nullptr});
+      if (remote && !call_.buffer.pushed) count_row(task.source);
+    });
+    if (paced) pacing.tell_peers(end);
   }
 
   FERRY_WORK void flush() { scatter_.drain(); }
@@ -107,6 +116,7 @@ class BufferedDispatcher {
   const RouteView& route_;
   const int32_t me_;
   const int32_t batch_;
+  const int32_t lead_;
 };
 
 }  // namespace ferry

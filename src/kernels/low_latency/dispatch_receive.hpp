@@ -361,17 +361,17 @@ class PacketReceiver {
     constexpr int32_t kCellsEach = 1024;
     const auto warps =
         static_cast<int32_t>(min<int64_t>(warp_.num_warps(), 1 + call_.rows * cells / kCellsEach));
-    for_each_gap(
-        ctx_, route_, scratch_.extents, scratch_.totals.used_rows, scratch_.totals.rows, true, warps,
-        [&](int32_t first, int32_t count) {
-          if (plan_.weighted) {
-            warp_.fill(reinterpret_cast<std::byte*>(plan_.out_weights + first * cells), 0, count * cells * 4);
-          }
-          if (ids) {
-            const int64_t bytes = cells * plan_.id_bytes();
-            plan_.for_both_ids([&](std::byte* all) { warp_.fill(all + first * bytes, 0xff, count * bytes); });
-          }
-        });
+    for_each_gap(ctx_, route_, scratch_.extents, scratch_.totals.used_rows, scratch_.totals.rows, true, warps,
+                 [&](int32_t first, int32_t count) {
+                   if (plan_.weighted) {
+                     warp_.fill(reinterpret_cast<std::byte*>(plan_.out_weights + first * cells), 0,
+                                count * cells * 4);
+                   }
+                   if (ids) {
+                     plan_.for_both_ids(first * cells, count * cells,
+                                        [&](std::byte* gap, int64_t bytes) { warp_.fill(gap, 0xff, bytes); });
+                   }
+                 });
   }
 
   WarpContext<Warp>& ctx_;

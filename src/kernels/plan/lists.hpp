@@ -19,7 +19,7 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
                             int32_t tile, const Routing& routing) {
   Warp& warp = ctx.warp;
   const Shape& shape = call.route.shape;
-  ListRun* const runs = lists.sent_runs + tile * shape.node_ranks;
+  ListRun* const runs = opaque(lists.sent_runs + tile * shape.node_ranks);
   uint32_t mask = 0;
   scan_range(
       warp, shape.node_ranks,
@@ -36,40 +36,34 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
       });
   warp.sync();
 
-  struct Neighbours {
-    TopkEntry topk_entry;
-    int32_t previous;  ///< The experts of the token's entries before and after it, or -1.
-    int32_t next;
-  };
-  ListEntry* const entries = lists.entries_of(tile, shape);
+  ListEntry* const entries = opaque(lists.entries_of(tile, shape));
+  const bool several_steps = shape.num_topk > Warp::kLanes;
   int32_t last_free = kTileTokens * shape.num_topk - 1;
   for_each_entry(
       warp, routing.tokens, [&](int32_t token) { return routing.count_of(token); },
-      [&](int32_t token, int32_t index) {
-        return Neighbours{
-            routing.entry_at(token, index), index > 0 ? routing.entry_at(token, index - 1).expert : -1,
-            index + 1 < routing.count_of(token) ? routing.entry_at(token, index + 1).expert : -1};
-      },
-      [&](bool valid, int32_t token, int32_t index, const Neighbours& found) {
-        const int32_t rank = shape.rank_of(found.topk_entry.expert);
-        const auto on_same_rank = [&](int32_t other) { return other >= 0 && shape.rank_of(other) == rank; };
-        const bool follows = valid && on_same_rank(found.previous);
+      [&](int32_t token, int32_t index) { return routing.entry_at(token, index); },
+      [&](bool valid, int32_t token, int32_t index, TopkEntry topk_entry) {
+        const int32_t rank = shape.rank_of(topk_entry.expert);
+        const auto rank_at = [&](int32_t other) {
+          return shape.rank_of(routing.entry_at(token, other).expert);
+        };
+        // An entry's neighbours are in the next lanes, unless its token takes several steps.
+        int32_t previous = warp.shuffle(rank, max(warp.lane() - 1, 0));
+        if (several_steps && warp.lane() == 0 && valid && index > 0) previous = rank_at(index - 1);
+        const bool follows = valid && index > 0 && previous == rank;
         const uint32_t followers = warp.ballot(follows);
         const int32_t free = last_free - count_bits(followers & bits_below(warp.lane()));
         last_free -= count_bits(followers);
         if (!valid) return;
-        const float weight = call.weighted ? routing.weight_at(token, index, found.topk_entry) : 0;
-        int32_t others = 0;
-        if (!follows && on_same_rank(found.next)) {
+        const float weight = call.weighted ? routing.weight_at(token, index, topk_entry) : 0;
+        int32_t others = lowest_bit(~(followers >> warp.lane() >> 1));
+        if (several_steps && !follows && warp.lane() + others == Warp::kLanes - 1) {
           const int32_t later = routing.count_of(token) - index - 1;
           FERRY_ROLLED
-          for (others = 1;
-               others < later && on_same_rank(routing.entry_at(token, index + others + 1).expert);) {
-            ++others;
-          }
+          while (others < later && rank_at(index + others + 1) == rank) ++others;
         }
         warp.store(entries + (follows ? free : warp.load(runs + rank).index_of(token)),
-                   {found.topk_entry, weight, ListLink{others, free, index}.pack(shape)});
+                   {topk_entry, weight, ListLink{others, free, index}.pack(shape)});
       });
 }
 

@@ -119,10 +119,8 @@ template <class Warp>
 FERRY_WORK void count_expert_rows(WarpContext<Warp>& ctx, const Shape& shape, SourceCounts counts) {
   for_each(ctx.warp, shape.experts_on(ctx.node.group_rank), [&](int32_t expert) {
     uint64_t rows = 0;
-    FERRY_ROLLED
-    for (int32_t source = 0; source < shape.ranks; ++source) {
-      rows += counts.of(source, expert);
-    }
+    FERRY_UNROLL
+    for (int32_t source = 0; source < shape.ranks; ++source) rows += counts.of(source, expert);
     ctx.warp.add(ctx.state.counters.expert_rows + expert, rows);
   });
 }
@@ -210,8 +208,8 @@ FERRY_WORK void poison_plan(WarpContext<Warp>& ctx, const PlanCall& call) {
   for_each(ctx.warp, shape.experts_on(rank),
            [&](int32_t expert) { call.out_counts[expert] = call.route.counts[expert] = 0; });
   if (call.out_ids != nullptr) {
-    const int64_t bytes = call.room * shape.cells_per_row(rank) * call.id_bytes();
-    call.for_both_ids([&](std::byte* ids) { ctx.warp.fill(ids, 0xff, bytes); });
+    call.for_both_ids(0, call.room * shape.cells_per_row(rank),
+                      [&](std::byte* ids, int64_t bytes) { ctx.warp.fill(ids, 0xff, bytes); });
   }
   // Calls that are queued already read these before they learn of the failure.
   ctx.warp.fill(reinterpret_cast<std::byte*>(call.route.chosen_anywhere), 0, call.route.tokens * int64_t{4});

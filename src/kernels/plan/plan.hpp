@@ -33,8 +33,8 @@ FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const Pl
   }
   builder.clear_outputs();
   ctx.warp.sync();
-  // If each segment is one tile, each warp publishes only what it numbered itself, and needs no barrier.
-  if (!sorter.tile_each() && !grid_barrier(ctx)) return false;
+  // A warp that publishes only what it numbered itself needs no barrier.
+  if (sorter.segment_tiles() != builder.tiles_each(0) && !grid_barrier(ctx)) return false;
   if (!builder.publish(0)) return false;
   // The remote ranks' counts come with their first lists, which saves a trip over the network.
   if constexpr (Relay::kAcross) {

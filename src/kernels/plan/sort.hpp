@@ -22,7 +22,6 @@ FERRY_WORK int32_t number_of(const WarpContext<Warp>& ctx, const Shape& shape, i
 /// A top-k entry's index among its token's sorted entries, and how many of those there are.
 struct SortedIndex {
   int32_t index = 0;
-  bool first_on_rank = true;  ///< Whether it is the first on its rank.
   int32_t on_node = 0;
   int32_t chosen = 0;
 };
@@ -39,7 +38,6 @@ FERRY_WORK SortedIndex sorted_index_of(const Shape& shape, int32_t expert, int32
     const bool earlier_here =
         other < column && number >= rank_begin && number < rank_begin + shape.experts_per_rank;
     sorted.index += (number >= 0 && number < rank_begin) || earlier_here;
-    sorted.first_on_rank = sorted.first_on_rank && !earlier_here;
     sorted.on_node += number >= 0 && number < shape.node_ranks * shape.experts_per_rank;
     sorted.chosen += number >= 0;
   }
@@ -83,7 +81,7 @@ class TopkSorter {
     end_tile_ = min(route_.tiles(), first_tile_ + segment_tiles_);
   }
 
-  FERRY_WORK bool tile_each() const { return segment_tiles_ == 1; }
+  FERRY_WORK int32_t segment_tiles() const { return segment_tiles_; }
 
   /// Step 1: sorts this warp's segment, and fills its histogram and masks.
   FERRY_WORK void sort() {
@@ -97,7 +95,13 @@ class TopkSorter {
       warp_.sync();
       const int32_t first = tile * kTileTokens;
       const int32_t tokens = min(kTileTokens, route_.tokens - first);
-      shape_.is_map ? sort_map(first, tokens) : sort_ids(first, tokens);
+      if (shape_.is_map) {
+        sort_map(first, tokens);
+      } else if (Warp::kLanes > 1 && shape_.num_topk <= Warp::kLanes) {
+        sort_ids<true>(first, tokens);
+      } else {
+        sort_ids<false>(first, tokens);
+      }
       if (call_.expected_ranks != nullptr) compare_ranks(tile, tokens);
     }
   }
@@ -147,25 +151,18 @@ class TopkSorter {
   /// Step 3: gives each top-k entry of this warp's segment its position.
   FERRY_WORK void number() {
     for (int32_t tile = first_tile_; tile < end_tile_; ++tile) {
-      const int32_t first = tile * kTileTokens;
-      TopkEntry* const topk_entries = route_.topk_entries_of(first);
-      const int64_t first_mask = route_.mask_index(0, tile);
-      for_each_entry(
-          warp_, min(kTileTokens, route_.tokens - first),
-          [&](int32_t token) { return route_.chosen_anywhere[first + token]; },
-          [&](int32_t token, int32_t index) {
-            return warp_.load(topk_entries + token * shape_.num_topk + index);
-          },
-          [&](bool valid, int32_t token, int32_t index, TopkEntry topk_entry) {
-            if (shape_.by_expert) {
-              topk_entry.position = next_position(valid ? topk_entry.expert : -1);
-            } else if (valid) {
-              const int64_t mask = first_mask + shape_.rank_of(topk_entry.expert);
-              topk_entry.position =
-                  route_.masks_before[mask] + count_bits(route_.masks[mask] & bits_below(token));
-            }
-            if (valid) warp_.store(topk_entries + token * shape_.num_topk + index, topk_entry);
-          });
+      const TileArrays arrays = arrays_of(tile);
+      const int32_t* masks_before = opaque(route_.masks_before + route_.mask_index(0, tile));
+      if (shape_.by_expert) {
+        number_tile(tile, arrays, [&](bool valid, int32_t /*token*/, int32_t expert) {
+          return next_position(arrays.counts, valid ? expert : -1);
+        });
+      } else {
+        number_tile(tile, arrays, [&](bool /*valid*/, int32_t token, int32_t expert) {
+          const int32_t rank = shape_.rank_of(expert);
+          return masks_before[rank] + count_bits(arrays.masks[rank] & bits_below(token % kTileTokens));
+        });
+      }
     }
   }
 
@@ -192,15 +189,25 @@ class TopkSorter {
     if constexpr (kAcross) route_.chosen[token] = on_node;
   }
 
-  /// `first_on_rank` says whether it is the token's first top-k entry on its rank.
-  FERRY_WORK void add_entry(int32_t token, int32_t index, int32_t expert, int32_t column,
-                            bool first_on_rank) {
-    warp_.store(route_.topk_entries_of(token) + index,
+  /// Where the sorted entries of a tile are written and counted.
+  struct TileArrays {
+    TopkEntry* topk_entries;
+    int32_t* counts;
+    uint32_t* masks;
+  };
+
+  FERRY_WORK TileArrays arrays_of(int32_t tile) const {
+    return {opaque(route_.topk_entries_of(tile * kTileTokens)), opaque(histogram(warp_.index())),
+            opaque(route_.masks + route_.mask_index(0, tile))};
+  }
+
+  /// `token` counts from the start of the tile.
+  FERRY_WORK void add_entry(const TileArrays& arrays, int32_t token, int32_t index, int32_t expert,
+                            int32_t column) {
+    warp_.store(arrays.topk_entries + (token * shape_.num_topk + index),
                 {0, static_cast<int16_t>(expert), static_cast<int16_t>(column)});
-    warp_.add(histogram(warp_.index()) + expert, 1);
-    if (!first_on_rank) return;
-    warp_.set_bits(route_.masks + route_.mask_index(shape_.rank_of(expert), token / kTileTokens),
-                   1U << token % kTileTokens);
+    warp_.add(arrays.counts + expert, 1);
+    warp_.set_bits(arrays.masks + shape_.rank_of(expert), 1U << token);
   }
 
   /// Notes if a sorted tile's tokens go to other ranks than the caller expects.
@@ -219,41 +226,71 @@ class TopkSorter {
     if (warp_.ballot(differs) != 0) warp_.signal(&state_.unexpected, ctx_.epoch);
   }
 
-  /// A lane takes an id.
+  /// A lane takes an id. `kInLanes` says that all ids of a token fit the lanes.
+  template <bool kInLanes>
   FERRY_WORK void sort_ids(int32_t first, int32_t tokens) {
     const int32_t num_topk = shape_.num_topk;
     const bool degraded = ctx_.any_excluded();
+    const TileArrays arrays = arrays_of(first / kTileTokens);
+    const std::byte* ids =
+        opaque(static_cast<const std::byte*>(call_.routing) + int64_t{first} * num_topk * call_.id_bytes());
     const auto id_at = [&](int32_t token, int32_t column) {
-      return call_.id_in(call_.routing, int64_t{first + token} * num_topk + column);
+      return call_.id_in(ids, token * num_topk + column);
     };
-    const auto in_range = [&](int64_t id) { return id >= 0 && id < shape_.experts; };
+    const auto in_range = [&](int64_t id) {
+      return static_cast<uint64_t>(id) < static_cast<uint32_t>(shape_.experts);
+    };
     const auto number_for = [&](int64_t id) {
       const auto expert = static_cast<int32_t>(id);
       return in_range(id) && !(degraded && ctx_.expert_excluded(shape_, expert)) ? number_of(expert) : -1;
     };
 
-    int32_t bad = -1;
-    for_each_entry(
+    uint32_t bad = ~0U;
+    for_each_entry<kInLanes>(
         warp_, tokens, [&](int32_t /*token*/) { return num_topk; }, id_at,
         [&](bool valid, int32_t token, int32_t column, int64_t id) {
-          if (id != -1 && !in_range(id) && bad < 0) bad = token * num_topk + column;
+          if (id != -1 && !in_range(id)) bad = min<uint32_t>(bad, token * num_topk + column);
           const int32_t expert = valid ? number_for(id) : -1;
           SortedIndex sorted;
-          if (Warp::kLanes > 1 && num_topk <= Warp::kLanes) {
-            sorted = sorted_index_of<4>(shape_, max(expert, 0), column, [&](int32_t other) {
-              return warp_.shuffle(expert, (warp_.lane() - column + other) & (Warp::kLanes - 1));
-            });
+          if constexpr (kInLanes) {
+            sorted = sort_in_lanes(expert, column);
           } else if (valid) {
             sorted = sorted_index_of<1>(shape_, max(expert, 0), column,
                                         [&](int32_t other) { return number_for(id_at(token, other)); });
           }
           if (valid && column == 0) set_chosen(first + token, sorted.on_node, sorted.chosen);
-          if (expert >= 0) add_entry(first + token, sorted.index, expert, column, sorted.first_on_rank);
+          if (expert >= 0) add_entry(arrays, token, sorted.index, expert, column);
         });
-    if (bad >= 0 && call_.bad_ids != BadIds::kKnown) {
-      const int32_t token = bad / num_topk;
-      note_bad_id(ctx_, {first + token, bad % num_topk, id_at(token, bad % num_topk), shape_.experts});
+    if (bad != ~0U && call_.bad_ids != BadIds::kKnown) {
+      const auto token = static_cast<int32_t>(bad / num_topk);
+      const auto column = static_cast<int32_t>(bad % num_topk);
+      note_bad_id(ctx_, {first + token, column, id_at(token, column), shape_.experts});
     }
+  }
+
+  /// Collective: `sorted_index_of` for a token whose columns are in adjacent lanes.
+  FERRY_WORK SortedIndex sort_in_lanes(int32_t expert, int32_t column) const {
+    const int32_t first_lane = warp_.lane() - column;
+    const uint32_t columns = ~0U >> (32 - shape_.num_topk);
+    const uint32_t own_token = columns << first_lane;
+    const int32_t rank = expert >= 0 ? shape_.rank_of(expert) : kMaxRanks;
+    const int32_t key = rank * kMaxTopk + column;
+    SortedIndex sorted;
+    // A bit for each column that sorts before this one. Those beyond the last are of other tokens.
+    constexpr int32_t kAtOnce = 8;
+    uint32_t earlier = 0;
+    FERRY_ROLLED
+    for (int32_t base = (shape_.num_topk - 1) & -kAtOnce; base >= 0; base -= kAtOnce) {
+      FERRY_UNROLL_ALL
+      for (int32_t i = kAtOnce - 1; i >= 0; --i) {
+        const int32_t other = warp_.shuffle(key, (first_lane + base + i) & (Warp::kLanes - 1));
+        earlier = earlier << 1 | static_cast<uint32_t>(other - key) >> 31;
+      }
+    }
+    sorted.index = count_bits(earlier & columns);
+    sorted.chosen = count_bits(warp_.ballot(expert >= 0) & own_token);
+    if constexpr (kAcross) sorted.on_node = count_bits(warp_.ballot(rank < shape_.node_ranks) & own_token);
+    return sorted;
   }
 
   /// A lane takes a token. A map is already sorted, if its ranks are visited by position.
@@ -278,13 +315,12 @@ class TopkSorter {
   FERRY_WORK int32_t choose_columns(int32_t token, int32_t begin, int32_t end, int32_t chosen) {
     const uint8_t* row = static_cast<const uint8_t*>(call_.routing) + int64_t{token} * shape_.experts;
     const bool degraded = ctx_.any_excluded();
-    int32_t rank = -1;
+    const TileArrays arrays = arrays_of(token / kTileTokens);
     for (int32_t base = begin; base < end; base += kMapRun) {
       for (uint32_t bits = selected(row + base, end - base); bits != 0; bits &= bits - 1) {
         const int32_t column = base + lowest_bit(bits);
         if (degraded && ctx_.expert_excluded(shape_, column)) continue;
-        add_entry(token, chosen++, number_of(column), column, shape_.rank_of(column) != rank);
-        rank = shape_.rank_of(column);
+        add_entry(arrays, token % kTileTokens, chosen++, number_of(column), column);
       }
     }
     return chosen;
@@ -308,14 +344,29 @@ class TopkSorter {
     return bits;
   }
 
+  /// `position_of(valid, token, expert)` is collective.
+  template <class PositionOf>
+  FERRY_WORK void number_tile(int32_t tile, const TileArrays& arrays, PositionOf position_of) {
+    const int32_t first = tile * kTileTokens;
+    const auto entry_at = [&](int32_t token, int32_t index) {
+      return arrays.topk_entries + (token * shape_.num_topk + index);
+    };
+    for_each_entry(
+        warp_, min(kTileTokens, route_.tokens - first),
+        [&](int32_t token) { return route_.chosen_anywhere[first + token]; },
+        [&](int32_t token, int32_t index) { return warp_.load(entry_at(token, index)); },
+        [&](bool valid, int32_t token, int32_t index, TopkEntry topk_entry) {
+          topk_entry.position = position_of(valid, token, topk_entry.expert);
+          if (valid) warp_.store(entry_at(token, index), topk_entry);
+        });
+  }
+
   /// Lanes with the same expert take consecutive positions, in lane order. -1 takes none.
-  FERRY_WORK int32_t next_position(int32_t expert) {
+  FERRY_WORK int32_t next_position(int32_t* counts, int32_t expert) {
     const uint32_t same = warp_.match(expert);
     const int leader = lowest_bit(same);
     int32_t first = 0;
-    if (expert >= 0 && warp_.lane() == leader) {
-      first = warp_.add(histogram(warp_.index()) + expert, count_bits(same));
-    }
+    if (expert >= 0 && warp_.lane() == leader) first = warp_.add(counts + expert, count_bits(same));
     warp_.sync();
     return warp_.shuffle(first, leader) + count_bits(same & bits_below(warp_.lane()));
   }

@@ -49,8 +49,9 @@ class TaskBuilder {
       if ((round > 0 || repeat()) && !relay_.await_outboxes(round)) return false;
     }
     const int32_t first_tile = round * call_.lists.tiles;
-    const int32_t tiles = min(call_.lists.tiles, route_.tiles() - first_tile);
-    for (int32_t tile = warp_.index(); tile < tiles; tile += warp_.num_warps()) {
+    const int32_t share = tiles_each(round);
+    for (int32_t tile = warp_.index() * share; tile < min((warp_.index() + 1) * share, own_tiles(round));
+         ++tile) {
       write_lists(ctx_, call_, own_lists(), me_, tile, OwnTile(warp_, call_, first_tile + tile));
       if constexpr (kAcross) relay_.pack(round, tile);
     }
@@ -60,6 +61,11 @@ class TaskBuilder {
     }
     announce(&SlotHead::lists_written, round);
     return true;
+  }
+
+  /// How many adjacent tiles a warp publishes.
+  FERRY_WORK int32_t tiles_each(int32_t round) const {
+    return small_quotient(max(own_tiles(round) - 1, 0), warp_.num_warps()) + 1;
   }
 
   FERRY_WORK bool await_published(int32_t round) { return await_all(&SlotHead::lists_written, round); }
@@ -79,25 +85,33 @@ class TaskBuilder {
         : warp(warp),
           call(call),
           first(tile * kTileTokens),
-          tokens(min(kTileTokens, call.route.tokens - first)) {}
+          tokens(min(kTileTokens, call.route.tokens - first)),
+          topk_entries(opaque(call.route.topk_entries_of(first))),
+          weights(
+              opaque(call.weighted ? call.weights + int64_t{first} * call.route.shape.num_topk : nullptr)) {}
 
     FERRY_WORK int32_t count_of(int32_t token) const { return call.route.chosen[first + token]; }
     FERRY_WORK uint32_t mask_of(int32_t rank) const {
       return call.route.masks[call.route.mask_index(rank, first / kTileTokens)];
     }
     FERRY_WORK TopkEntry entry_at(int32_t token, int32_t index) const {
-      return warp.load(call.route.topk_entries_of(first + token) + index);
+      return warp.load(topk_entries + (token * call.route.shape.num_topk + index));
     }
     FERRY_WORK float weight_at(int32_t token, int32_t /*index*/, TopkEntry topk_entry) const {
-      return call.weights[int64_t{first + token} * call.route.shape.num_topk + topk_entry.column];
+      return weights[token * call.route.shape.num_topk + topk_entry.column];
     }
 
     Warp& warp;
     const PlanCall& call;
     const int32_t first;
     const int32_t tokens;
+    const TopkEntry* const topk_entries;
+    const float* const weights;
   };
 
+  FERRY_WORK int32_t own_tiles(int32_t round) const {
+    return min(call_.lists.tiles, route_.tiles() - round * call_.lists.tiles);
+  }
   FERRY_WORK Lists own_lists() const { return call_.lists.in(ctx_.slot(me_).data, shape_); }
   FERRY_WORK bool repeat() const { return call_.repeats(); }
 
@@ -109,9 +123,8 @@ class TaskBuilder {
     const int64_t cells = (end - begin) * shape_.cells_per_row(ctx_.node.group_rank);
     if (cells == 0) return;
     if (call_.out_ids != nullptr) {
-      call_.for_both_ids([&](std::byte* ids) {
-        fill_share(warp_, ids + first * call_.id_bytes(), 0xff, cells * call_.id_bytes());
-      });
+      call_.for_both_ids(first, cells,
+                         [&](std::byte* ids, int64_t bytes) { fill_share(warp_, ids, 0xff, bytes); });
     }
     if (call_.weighted) fill_share(warp_, call_.out_weights + first, 0, cells * 4);
   }

@@ -11,7 +11,8 @@ namespace ferry {
 /// where `loaded` is from a call of `load(token, index)` that was made one step earlier, to hide its latency.
 ///
 /// If no token has more entries than there are lanes, those of a token are in adjacent lanes of one step.
-template <class Warp, class CountOf, class Load, class Visit>
+/// `kAlike` promises that, and that all tokens have the same count.
+template <bool kAlike = false, class Warp, class CountOf, class Load, class Visit>
 FERRY_WORK void for_each_entry(Warp& warp, int32_t tokens, CountOf count_of, Load load, Visit visit) {
   if constexpr (Warp::kLanes == 1) {
     for (int32_t token = 0; token < tokens; ++token) {
@@ -21,7 +22,7 @@ FERRY_WORK void for_each_entry(Warp& warp, int32_t tokens, CountOf count_of, Loa
   } else {
     static_assert(Warp::kLanes == kTileTokens);
     const int32_t count = warp.lane() < tokens ? count_of(warp.lane()) : 0;
-    const int32_t most = maximum(warp, count);
+    const int32_t most = kAlike ? count_of(0) : maximum(warp, count);
     if (most == 0) return;
     const int32_t width = min(most, int32_t{Warp::kLanes});
     const int32_t step_tokens = small_quotient(Warp::kLanes, width);
@@ -40,15 +41,15 @@ FERRY_WORK void for_each_entry(Warp& warp, int32_t tokens, CountOf count_of, Loa
     const auto fetch = [&] {
       const int32_t token = first_token + own_token;
       const int32_t index = first_index + own_index;
-      const bool valid =
-          index < warp.shuffle(count, token & (kTileTokens - 1)) && own_token < step_tokens && token < tokens;
+      const bool valid = (kAlike || index < warp.shuffle(count, token & (kTileTokens - 1))) &&
+                         own_token < step_tokens && token < tokens;
       return Step{valid, token, index, valid ? load(token, index) : Loaded{}};
     };
     FERRY_ROLLED
     for (Step next = fetch(); first_token < tokens;) {
       const Step step = next;
       first_index += width;
-      if (first_index >= most) {
+      if (kAlike || first_index >= most) {
         first_index = 0;
         first_token += step_tokens;
       }
@@ -78,6 +79,20 @@ class TokenValues {
 
   T values_[kPerLane] = {};
 };
+
+/// Collective, for 32 lanes. Their words are the rows of a square of bits, and each lane gets a column.
+template <class Warp>
+FERRY_WORK uint32_t transpose_bits(Warp& warp, uint32_t word) {
+  // Each step swaps the upper right and the lower left quarter of every square of twice its size.
+  uint32_t lower = 0xffff;
+  FERRY_UNROLL_ALL
+  for (int step = 16; step > 0; step /= 2, lower ^= lower << step) {
+    const uint32_t other = warp.shuffle(word, warp.lane() ^ step);
+    word = (warp.lane() & step) == 0 ? (word & lower) | (other & lower) << step
+                                     : (word & ~lower) | (other & ~lower) >> step;
+  }
+  return word;
+}
 
 /// The position of the set bit that has `n` others below it.
 FERRY_SHARED int32_t nth_bit(uint32_t bits, int32_t n) {

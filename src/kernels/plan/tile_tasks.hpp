@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/plan/output_layout.hpp"
+#include "kernels/plan/row_cells.hpp"
 #include "kernels/plan/tile.hpp"
 
 namespace ferry {
@@ -24,6 +25,7 @@ class TileTasks {
         me_(ctx.node.rank),
         tile_(tile),
         first_token_((first_tile + tile) * kTileTokens),
+        columns_(shape_.columns_on(ctx.node.group_rank)),
         limit_(route_.limit()),
         dropped_(route_.totals->dropped != 0) {}
 
@@ -43,11 +45,26 @@ class TileTasks {
 
   /// After `count` and a barrier. Several warps may each take a `part`. Returns false if the call has failed.
   FERRY_WORK bool build(int32_t first_task, Part part) {
+    return shape_.by_expert ? build_all<true>(first_task, part) : build_all<false>(first_task, part);
+  }
+
+ private:
+  static constexpr int32_t kLanes = Warp::kLanes;
+
+  /// Of the sources that the lanes stand for: those with a task for one token, and the index of the first.
+  struct Takers {
+    int32_t first_task;
+    uint32_t lanes;
+  };
+
+  /// Instructions limit it, so each layout has a loop of its own.
+  template <bool kByExpert>
+  FERRY_WORK bool build_all(int32_t first_task, Part part) {
     TokenValues<Warp, Takers> takers;
     for (int32_t base = 0; base < shape_.ranks; base += kLanes) {
       const uint32_t mask = task_mask_at(base + warp_.lane());
       takers.update(warp_, [&](int32_t token, Takers sum) {
-        return Takers{sum.first_task + count_bits(lanes_with(token, mask, base)), 0};
+        return Takers{sum.first_task + count_bits(lanes_with(token, mask)), 0};
       });
     }
     takers.update(warp_, [&](int32_t /*token*/, Takers sum) {
@@ -58,9 +75,9 @@ class TileTasks {
 
     for (int32_t base = 0; base < shape_.ranks; base += kLanes) {
       const uint32_t mask = task_mask_at(base + warp_.lane());
-      const ListRun run = mask != 0 ? run_from(source_at(base + warp_.lane())) : ListRun{};
+      const Sent sent = mask != 0 ? sent_by(source_at(base + warp_.lane())) : Sent{};
       takers.update(warp_, [&](int32_t token, Takers earlier) {
-        return Takers{earlier.first_task + count_bits(earlier.lanes), lanes_with(token, mask, base)};
+        return Takers{earlier.first_task + count_bits(earlier.lanes), lanes_with(token, mask)};
       });
       const Scanned<int32_t> sums = scan(warp_, count_bits(mask));
       FERRY_ROLLED
@@ -73,22 +90,13 @@ class TileTasks {
         const int32_t token = nth_bit(warp_.shuffle(mask, lane), item - warp_.shuffle(sums.before, lane));
         const Takers of_token = takers.at(warp_, token);
         const int32_t index = of_token.first_task + count_bits(of_token.lanes & bits_below(lane));
-        const int32_t suspect = build_task(first + warp_.lane() < sums.total, index, source_at(base + lane),
-                                           token, warp_.shuffle(run, lane));
+        const int32_t suspect =
+            build_task<kByExpert>(first + warp_.lane() < sums.total, index, warp_.shuffle(sent, lane), token);
         if (kAcross && !fail_if_any(ctx_, suspect)) return false;
       }
     }
     return true;
   }
-
- private:
-  static constexpr int32_t kLanes = Warp::kLanes;
-
-  /// Of the sources that the lanes stand for: those with a task for one token, and the index of the first.
-  struct Takers {
-    int32_t first_task;
-    uint32_t lanes;
-  };
 
   FERRY_WORK bool is_remote(int32_t source) const { return kAcross && source >= shape_.node_ranks; }
   FERRY_WORK Lists own_lists() const { return call_.lists.in(ctx_.slot(me_).data, shape_); }
@@ -112,14 +120,22 @@ class TileTasks {
     return turn < shape_.ranks ? task_mask(source_at(turn)) : 0;
   }
 
-  /// Collective: the lanes whose `mask` has the token. They stand for the turns from `base` on.
-  FERRY_WORK uint32_t lanes_with(int32_t token, uint32_t mask, int32_t base) const {
-    uint32_t lanes = 0;
-    FERRY_UNROLL_BY(4)
-    for (int32_t lane = 0; lane < min(int32_t{kLanes}, shape_.ranks - base); ++lane) {
-      lanes |= (warp_.shuffle(mask, lane) >> token & 1) << lane;
-    }
-    return lanes;
+  /// Collective, with a token in each lane: the lanes whose `mask` has that token.
+  FERRY_WORK uint32_t lanes_with(int32_t token, uint32_t mask) const {
+    if constexpr (kLanes == 1) return mask >> token & 1;
+    return transpose_bits(warp_, mask);
+  }
+
+  /// What a source sends here in this tile.
+  struct Sent {
+    const ListEntry* entries;
+    ListRun run;
+    int32_t source;
+    int32_t first_row;  ///< In the rank layout.
+  };
+
+  FERRY_WORK Sent sent_by(int32_t source) const {
+    return {entries_from(source), run_from(source), source, *route_.first_rows_of(source)};
   }
 
   /// The entries of a token of a source on this rank.
@@ -130,27 +146,30 @@ class TileTasks {
     int32_t count;
   };
 
-  FERRY_WORK Entries entries_of(int32_t source, ListRun run, int32_t token) const {
-    const ListEntry* entries = entries_from(source);
-    delay_loads(warp_, source != me_);
-    const ListEntry first = warp_.load(entries + run.index_of(token));
+  FERRY_WORK Entries entries_of(const Sent& sent, int32_t token) const {
+    const ListEntry* entries = sent.entries;
+    delay_loads(warp_, sent.source != me_);
+    const ListEntry first = warp_.load(entries + sent.run.index_of(token));
     const ListLink link = ListLink::unpack(first.link, shape_);
-    delay_loads(warp_, source != me_ && link.others > 0);
+    delay_loads(warp_, sent.source != me_ && link.others > 0);
     return {first, link.others > 0 ? warp_.load(entries + link.next) : ListEntry{}, entries + link.next,
             link.others + 1};
   }
 
-  /// Calls `visit(index, entry)` for each.
   template <class Visit>
   FERRY_WORK void for_each_of(const Entries& entries, Visit visit) const {
-    ListEntry entry = entries.first;
+    if (entries.count > 0) visit(entries.first);
+    for_each_later(entries, visit);
+  }
+  /// The same without the first.
+  template <class Visit>
+  FERRY_WORK void for_each_later(const Entries& entries, Visit visit) const {
     ListEntry next = entries.second;
     FERRY_ROLLED
-    for (int32_t i = 0; i < entries.count; ++i) {
-      const ListEntry later = i + 2 < entries.count ? warp_.load(entries.others - (i + 1)) : ListEntry{};
-      visit(i, entry);
-      entry = next;
-      next = later;
+    for (int32_t i = 1; i < entries.count; ++i) {
+      const ListEntry entry = next;
+      if (i + 1 < entries.count) next = warp_.load(entries.others - i);
+      visit(entry);
     }
   }
 
@@ -168,7 +187,7 @@ class TileTasks {
     FERRY_ROLLED
     for (uint32_t rest = run.mask; rest != 0; rest &= rest - 1) {
       const int32_t token = lowest_bit(rest);
-      for_each_of(entries_of(source, run, token), [&](int32_t /*index*/, ListEntry entry) {
+      for_each_of(entries_of({entries_from(source), run, source, 0}, token), [&](ListEntry entry) {
         if (exists(row_of(source, entry.topk_entry), entry.topk_entry)) {
           kept |= 1U << token;
         } else if (call_.dropped.tokens > 0) {
@@ -181,34 +200,20 @@ class TileTasks {
   }
 
   /// Finds a task's rows, and writes their ids and weights. Returns its source, if they are out of range.
-  FERRY_WORK int32_t build_task(bool valid, int32_t index, int32_t source, int32_t token, ListRun run) {
+  template <bool kByExpert>
+  FERRY_WORK int32_t build_task(bool valid, int32_t index, const Sent& sent, int32_t token) {
+    const int32_t source = sent.source;
     Task task{first_token_ + token, static_cast<int16_t>(source), 0, 0, 0, 0, 0};
     const bool own = valid && source == me_;
     const int32_t chosen = own ? route_.chosen[task.token] : 0;
-    const bool listed = valid && (run.mask >> token & 1) != 0;
-    const Entries entries = listed ? entries_of(source, run, token) : Entries{};
+    const bool listed = valid && (sent.run.mask >> token & 1) != 0;
+    const Entries entries = listed ? entries_of(sent, token) : Entries{};
     count_link(ctx_, listed && is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
                entries.count * int64_t{sizeof(ListEntry)});
-    int32_t kept = entries.count;
-    if (dropped_) {
-      for_each_of(entries, [&](int32_t /*index*/, ListEntry entry) {
-        kept -= exists(row_of(source, entry.topk_entry), entry.topk_entry) ? 0 : 1;
-      });
-    }
-    task.count = static_cast<int16_t>(shape_.by_expert ? kept : min(kept, 1));
     task.peer_index =
         static_cast<uint8_t>(shape_.peer_index(me_, ListLink::unpack(entries.first.link, shape_).index));
     task.shared = entries.count < chosen;
-
-    bool ok = true;
-    if (!shape_.by_expert) {
-      const int64_t row = listed ? row_of(source, entries.first.topk_entry) : limit_.rows;
-      fill_rows(row < limit_.rows ? static_cast<int32_t>(row) : -1, entries.first);
-    } else if (!call_.repeats()) {
-      task.first = reserve_targets(task.count > 1 ? task.count : 0);
-      ok = !kAcross || task.count <= 1 || task.first + task.count <= call_.room;
-    }
-    ok = ok && write_entries(task, entries);
+    const bool ok = kByExpert ? write_rows(task, entries) : write_row(task, entries, sent.first_row);
     if (valid && !call_.repeats()) {
       warp_.store(route_.tasks + index, task);
       if (own) warp_.store(route_.own + task.token, task);
@@ -216,54 +221,61 @@ class TileTasks {
     return ok ? kNobody : source;
   }
 
-  /// In the rank layout: writes all cells of each lane's `row`, unless that is -1, as if it had only its
-  /// `first` entry. Whole cache lines cost much less than clearing the rows and then scattering single cells.
-  FERRY_WORK void fill_rows(int32_t row, ListEntry first) {
-    struct Cell {
-      int32_t row;
-      int16_t expert;
-      int16_t column;
-      float weight;
+  // These two are collective. They complete the task, and return whether all its rows were in range.
+
+  /// In the rank layout.
+  FERRY_WORK bool write_row(Task& task, const Entries& entries, int32_t first_row) {
+    const uint32_t row = static_cast<uint32_t>(first_row) + entries.first.topk_entry.position;
+    const bool kept = entries.count > 0 && row < static_cast<uint32_t>(limit_.rows);
+    const auto cell_of = [&](ListEntry entry) {
+      const int32_t expert = entry.topk_entry.expert - me_ * shape_.experts_per_rank;
+      return RowCell{kept ? static_cast<int32_t>(row) : -1, expert,
+                     shape_.is_map ? expert : entry.topk_entry.column, entry.weight};
     };
-    const Cell mine{row, static_cast<int16_t>(shape_.local_expert(first.topk_entry.expert)),
-                    static_cast<int16_t>(shape_.local_column(first.topk_entry)), first.weight};
-    const int32_t columns = shape_.columns_on(ctx_.node.group_rank);
-    FERRY_UNROLL_BY(2)
-    for (int32_t step = 0; step < columns; ++step) {
-      const int32_t i = step * kLanes + warp_.lane();
-      const int32_t lane = kLanes == 1 ? 0 : small_quotient(i, columns);
-      const int32_t column = i - lane * columns;
-      const Cell theirs = warp_.shuffle(mine, lane);
-      if (theirs.row < 0) continue;
-      const int64_t cell = int64_t{theirs.row} * columns + column;
-      if (call_.weighted) call_.out_weights[cell] = column == theirs.column ? theirs.weight : 0;
-      if (!call_.repeats()) call_.write_id(cell, column == theirs.column ? theirs.expert : -1);
-    }
-    warp_.sync();
+    const RowCells<Warp> cells(warp_, call_, columns_);
+    RowCell cell = cell_of(entries.first);
+    cells.fill_rows(cell);
+    if (!kept) return !kAcross || entries.count == 0 || dropped_;
+    const bool counts = dropped_ && !call_.repeats();
+    if (counts) count_row(warp_, call_, cell.expert);
+    for_each_later(entries, [&](ListEntry entry) {
+      cell = cell_of(entry);
+      cells.write(cell);
+      if (counts) count_row(warp_, call_, cell.expert);
+    });
+    if (!call_.repeats()) call_.write_source({cell.row, cell.column}, task.token);
+    task.first = cell.row;
+    task.count = 1;
+    task.column = static_cast<int16_t>(cell.column);
+    return true;
   }
 
-  /// Writes what `fill_rows` has not, and the task's targets. Returns whether all rows were in range.
-  FERRY_WORK bool write_entries(Task& task, const Entries& entries) {
+  /// By expert.
+  FERRY_WORK bool write_rows(Task& task, const Entries& entries) {
+    int32_t kept = entries.count;
+    if (dropped_) {
+      for_each_of(entries, [&](ListEntry entry) {
+        kept -= exists(row_of(task.source, entry.topk_entry), entry.topk_entry) ? 0 : 1;
+      });
+    }
+    task.count = static_cast<int16_t>(kept);
+    if (!call_.repeats()) {
+      task.first = reserve_targets(kept > 1 ? kept : 0);
+      if (kAcross && kept > 1 && task.first + kept > call_.room) return false;
+    }
     bool ok = true;
     int32_t targets = 0;
-    for_each_of(entries, [&](int32_t index, ListEntry entry) {
-      const TopkEntry topk_entry = entry.topk_entry;
-      const int32_t expert = shape_.local_expert(topk_entry.expert);
-      const int64_t row = row_of(task.source, topk_entry);
-      const bool writes = shape_.by_expert || index > 0;
-      if (!exists(row, topk_entry)) {
+    for_each_of(entries, [&](ListEntry entry) {
+      const int64_t row = row_of(task.source, entry.topk_entry);
+      if (!exists(row, entry.topk_entry)) {
         ok = ok && (!kAcross || dropped_);
         return;
       }
-      const Target target{static_cast<int32_t>(row), shape_.local_column(topk_entry)};
-      const int64_t cell =
-          shape_.by_expert ? row : row * shape_.columns_on(ctx_.node.group_rank) + target.column;
-      if (writes && call_.weighted) call_.out_weights[cell] = entry.weight;
+      const Target target{static_cast<int32_t>(row), shape_.local_column(entry.topk_entry)};
+      if (call_.weighted) call_.out_weights[row] = entry.weight;
       if (call_.repeats()) return;
       call_.write_source(target, task.token);
-      if (writes && !shape_.by_expert) call_.write_id(cell, expert);
-      if (dropped_ && !shape_.by_expert) count_row(warp_, call_, expert);
-      if (task.count > 1) {
+      if (kept > 1) {
         warp_.store(route_.targets + task.first + targets++, target);
       } else {
         task.first = target.row;
@@ -289,6 +301,7 @@ class TileTasks {
   const int32_t me_;
   const int32_t tile_;
   const int32_t first_token_;
+  const int32_t columns_;
   const RowLimit limit_;
   const bool dropped_;
 };

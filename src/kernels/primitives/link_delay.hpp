@@ -17,19 +17,25 @@ class LinkTrip {
  public:
   template <class Warp>
   FERRY_WORK explicit LinkTrip(const Warp& warp) {
-    if constexpr (kLinkDelayNs > 0) issued_ns_ = warp.now_ns();
+    if constexpr (kLinkDelayNs > 0) issued_ns_ = static_cast<uint32_t>(warp.now_ns());
   }
 
   /// Must precede the use of their results.
   template <class Warp>
   FERRY_WORK void hold(const Warp& warp, bool remote = true, int64_t ns = kLinkDelayNs) const {
     if constexpr (kLinkDelayNs > 0) {
-      while (remote && warp.now_ns() - issued_ns_ < ns) continue;
+      // A warp that waits for a load issues no instructions, so this one sleeps for most of the time.
+      constexpr int32_t kSpinNs = 256;
+      while (remote) {
+        const auto left = static_cast<int32_t>(issued_ns_ + ns - warp.now_ns());
+        if (left <= 0) return;
+        if (left > kSpinNs) warp.pause(left);
+      }
     }
   }
 
  private:
-  int64_t issued_ns_ = 0;
+  uint32_t issued_ns_ = 0;
 };
 
 /// Precedes loads from a peer whose results cannot be held afterwards, so it adds the whole delay.

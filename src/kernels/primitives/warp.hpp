@@ -24,6 +24,7 @@
 //   arrive(counter, n)                                      add(counter, n), acquiring and releasing
 //   arrive_after_loads(counter, n)                          the same, but it orders only loads
 //   let_next_kernel_start()                                 a hint that this block will wait for nothing more
+//   await_previous_kernel()                                 for a kernel that the host let start early
 //   swap(word, value)                                       an atomic exchange, with no ordering
 //   claim(word)                                             sets it to 1, acquiring; true if it was 0
 //   wake_peers()                                            wakes ranks that sleep on the signals so far

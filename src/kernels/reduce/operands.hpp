@@ -248,7 +248,7 @@ class Operands {
     if (rank == me_) return {own(row), nullptr, rank};
     const RowOffsets& offsets = row_offsets.of(rank);
     std::byte* window = ctx_.node.windows[rank];
-    delay_loads(warp_, offsets.weights_offset != 0);
+    // Nothing uses the weight before the row has arrived, so the two share one trip over the link.
     const float weight =
         offsets.weights_offset != 0 ? at_offset<float>(window, offsets.weights_offset)[row] : 1;
     return {{window + offsets.direct_offset + row * offsets.direct_stride, weight, rank, false, true},
