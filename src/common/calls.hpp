@@ -286,6 +286,11 @@ struct DispatchCall {
   /// Whether the step runs the low-latency code, if only to tell the peers that this rank falls back.
   FERRY_SHARED bool low_latency() const { return has_packet || !plan.halves.receives(); }
   FERRY_SHARED bool pushes() const { return packet_pitch != 0; }
+  /// Across nodes, a batch that goes round the ring needs chunks so small that the ring holds several.
+  FERRY_SHARED RowMessage message_for(int32_t max_tokens) const {
+    if (max_tokens <= ring.depth) return message;
+    return {{min(message.chunks.tokens, ring.depth / kRoundsHeld)}, message.record_bytes};
+  }
   FERRY_SHARED bool planned() const { return !plan.repeats() || plan.weighted; }
   FERRY_SHARED Destination destination_at(std::byte* record) const {
     return {record, record + fields[1].offset};

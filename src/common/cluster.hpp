@@ -136,7 +136,7 @@ struct NetworkRegion {
 //
 //   round      c       c+1     c+2     c+3     c+4     c+5     c+6     c+7     c+8
 //
-//   dispatch   pack, send              unpack          gather          credit  send c+8
+//   dispatch   pack, send              unpack, publish gather          credit  send c+8
 //              |------------- kPackAhead --------------|-- kRoundLag --|
 //                                      |--------- kRoundsHeld ---------|
 //              |-------------------------- kInboxes ---------------------------|
@@ -144,15 +144,17 @@ struct NetworkRegion {
 //   combine    partials        sum, send               merge, credit
 //              |-- kRoundLag --|---- kChunksBehind ----|
 //              |--------- kRoundsHeld ---------|
-//              |------------- kChunksHeld -------------|
+//              |--------------------- kChunksHeld ---------------------|
 //
-// The token's rank packs and merges, its relay unpacks and sums, and the experts' ranks gather and write
-// partials. Messages and credits leave as a round closes. A combine may cut each chunk into several slices,
-// of one round each: `kRoundLag` and `kRoundsHeld` then count slices, and the other two still count chunks.
+// The token's rank packs, publishes and merges, its relay unpacks and sums, and the experts' ranks gather and
+// write partials. Messages and credits leave as a round closes. A combine may cut each chunk into several
+// slices, of one round each: `kRoundLag` and `kRoundsHeld` then count slices, and the other two still count
+// chunks.
 
 /// No warp opens a round before its whole node has closed the one this far back.
 inline constexpr int32_t kRoundLag = 2;
-/// A staging area's ring slot is written in one round, read `kRoundLag` later, and free after as many again.
+/// A ring slot, also of a staging area, is written in one round, read `kRoundLag` later, and free after as
+/// many again.
 inline constexpr int32_t kRoundsHeld = 2 * kRoundLag;
 
 /// As far ahead as the credits allow: an inbox is handed back one round before its next message is sent. At 4
@@ -162,8 +164,9 @@ static_assert(kPackAhead >= kRoundsHeld);
 /// However the nodes slice, each has sent chunk c by the end of chunk c+2, and none waits for it before c+3.
 inline constexpr int32_t kChunksBehind = 3;
 static_assert(kChunksBehind + 2 <= kInboxes);
-/// If relays forward partials, a token keeps its slot in its rank's ring until the other nodes' rows arrive.
-inline constexpr int32_t kChunksHeld = kChunksBehind + kRoundLag;
+/// If relays forward partials, a token keeps its slot in its rank's ring until the other nodes' rows arrive,
+/// and the slot is free `kRoundLag` later.
+inline constexpr int32_t kChunksHeld = kChunksBehind + kRoundsHeld;
 
 /// A staging area: | flags | record offsets | data |. The data holds the remote
 /// source's lists, then its rows if they arrive outside the window, and in combine a ring of partials. Calls

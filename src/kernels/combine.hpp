@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kernels/high_throughput/buffered_combine.hpp"
+#include "kernels/high_throughput/combine.hpp"
 #include "kernels/internode/high_throughput_combine.hpp"
 #include "kernels/internode/low_latency_combine.hpp"
 #include "kernels/low_latency/combine.hpp"

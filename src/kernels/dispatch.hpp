@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "kernels/high_throughput/buffered_dispatch.hpp"
+#include "kernels/high_throughput/dispatch.hpp"
 #include "kernels/internode/high_throughput_dispatch.hpp"
 #include "kernels/internode/low_latency_dispatch.hpp"
 #include "kernels/internode/plan.hpp"

@@ -22,7 +22,7 @@ int64_t direct_offset(const WindowManager& windows, const CombineCall& call) {
                         windows.pool().holds(call.input, input_bytes(call));
   // In the halves of a small batch, reading in place would put the link's time in the receive half, and make
   // that wait for the peers' receive halves. And rows in place would cross the link without being quantised.
-  const bool pays = !call.quantized && !(call.buffer.pushed && !call.may_be_low_latency()) &&
+  const bool pays = !call.quantized && !(node.push && call.buffer.pushed && !call.may_be_low_latency()) &&
                     !(call.route.shape.by_expert && windows.connection().link_bound &&
                       !rows_travel_apart(call.summation)) &&
                     !(call.may_be_low_latency() && !call.halves.receives());

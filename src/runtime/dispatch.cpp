@@ -190,7 +190,7 @@ void HostDispatcher::prepare(Work& work, bool split) {
   plan.weights = args.weights.value_or(nullptr);
   if (plan.weighted) check_pointer("weights", plan.weights, args.x.count * shape.num_topk, sizeof(float));
   fit_dispatch(node, call);
-  call.ring.depth = device_.ring_depth_to_use(call.ring);
+  if (!node.across()) call.ring.depth = device_.ring_depth_to_use(call.ring);
   call.has_packet = work.sized() && makes_packet(node, call);
   call.zero_unused = args.zero_unused;
   if (args.wait_ns != nullptr) check_pointer("wait_ns", args.wait_ns, 1, sizeof(int64_t));

@@ -127,7 +127,7 @@ void Estimate::size_calls(const Node& node) {
   combine_.low_latency &= combine.may_be_low_latency();
 
   if (!node.across()) return;
-  dispatch_.messages = dispatch.message.chunks.count(tokens);
+  dispatch_.messages = dispatch.message_for(tokens).chunks.count(tokens);
   combine_.messages = combine.message.chunks.count(tokens);
   if (!combine_.low_latency) return;
   const int32_t length = node.net.max_node_ranks * tokens;

@@ -8,13 +8,15 @@
 namespace ferry {
 namespace {
 
-void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t min_depth = Ring::kMinDepth) {
+void require_fit(const Ring& ring, const char* name, int64_t row_bytes, int32_t min_depth) {
   if (ring.depth >= min_depth) return;
   const int64_t needed = WindowLayout::window_bytes_with(2 * (ring.offset + min_depth * ring.slot_bytes));
   reject(name, " has rows of ", row_bytes, " bytes, and the window cannot hold ",
          min_depth == 2 ? "two" : concat(min_depth), " tokens of this call; ", "raise window_bytes to ",
          needed, ", or max_tokens");
 }
+
+int32_t min_depth(const Node& node) { return node.across() ? kRoundsHeld : Ring::kMinDepth; }
 
 TaggedDispatch fit_tagged(const DispatchCall& call) {
   const Shape& shape = call.plan.route.shape;
@@ -217,8 +219,10 @@ void fit_dispatch(const Node& node, DispatchCall& call) {
   fields[1].offset = round_up(fields[0].bytes, 16);
   call.record_bytes = round_up(fields[1].offset + fields[1].bytes, 16);
   call.plan.lists = fit_lists(node, shape);
-  call.ring = Ring::make(node.layout, call.plan.lists.bytes, shape.num_peers(), call.record_bytes, 1);
-  require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes);
+  // Across nodes the ring has no flags, and so the same depth on every node.
+  call.ring = Ring::make(node.layout, call.plan.lists.bytes, node.across() ? 0 : shape.num_peers(),
+                         call.record_bytes, 1);
+  require_fit(call.ring, "x", fields[0].bytes + fields[1].bytes, min_depth(node));
   call.message = fit_message(node, "x", fields[0].bytes + fields[1].bytes, call.record_bytes);
   call.packet_tokens = max_packet_tokens(shape, node.sized_tokens);
   if (node.push) call.packet_pitch = node.layout.data_bytes / node.ranks / kLineBytes * kLineBytes;
@@ -258,14 +262,15 @@ void fit_combine(const Node& node, bool rank_partials, bool split, CombineCall& 
         fit_message(node, "y", call.row_bytes, sum_bytes + int64_t{sizeof(ColumnSet)}, shape.num_topk);
     call.message.chunks.tokens = std::min(call.message.chunks.tokens, call.ring.depth / kChunksHeld);
   } else {
-    require_fit(ring(max_peers), "y", call.row_bytes);
+    require_fit(ring(max_peers), "y", call.row_bytes, min_depth(node));
     call.message = fit_message(node, "y", call.row_bytes, sum_bytes + max_peers * scalar_bytes);
   }
 
-  if (node.push && !node.across()) {
+  // The send buffer has only one record for each task.
+  const bool too_many = rows_travel_apart(call.summation) && node.layout.send_buffer_bytes > 0;
+  if ((node.push && !node.across()) || too_many) {
     call.buffer = SendBuffer::for_pushes(call.ring.depth);
-  } else if (!rows_travel_apart(call.summation)) {
-    // The send buffer has one record for each task.
+  } else {
     call.buffer = SendBuffer::make(node, call.ring);
   }
   if (call.scalars.present || (node.across() && call.summation == Summation::kByColumn)) return;
@@ -299,7 +304,7 @@ int32_t slice_tokens(const Node& node, const CombineCall& call) {
   const int64_t depth = std::min({node.net.staging_layout.data_bytes / call.ring.slot_bytes,
                                   StagingLayout::kFlags / call.ring.num_peers, int64_t{call.ring.depth}});
   const int32_t chunk = call.message.chunks.tokens;
-  // The slices are of even size. A ring of the minimum depth, two, serves slices of one token.
+  // The slices are of even size.
   return ceil_div(chunk, ceil_div(chunk, std::max(1, static_cast<int32_t>(depth / kRoundsHeld))));
 }
 

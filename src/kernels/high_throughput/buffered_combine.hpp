@@ -9,12 +9,11 @@
 // A pushed call writes each partial to its place in the ring of the token's rank instead, and a round is one
 // phase of that ring.
 //
-// A rank whose rows lie in its window fills in nothing. combine.hpp describes the `Reducer`.
+// A rank whose rows lie in its window fills in nothing. sums.hpp describes the `Reducer`.
 #pragma once
 
 #include "kernels/high_throughput/buffer_rounds.hpp"
-#include "kernels/reduce/ready_signals.hpp"
-#include "kernels/reduce/scalars.hpp"
+#include "kernels/high_throughput/sums.hpp"
 
 namespace ferry {
 
@@ -29,20 +28,14 @@ class BufferedCombiner {
         call_(call),
         route_(call.route),
         buffer_(call.buffer),
-        operands_(ctx, call),
+        sums_(ctx, reducer, call),
         me_(ctx.node.rank),
         batch_(tuning.batch) {}
 
-  /// Precedes the first round, whose barrier covers what this writes.
-  FERRY_WORK bool start() {
-    if (!ReadySignals<Warp>(ctx_, call_).await_all()) return false;
-    prepare_weights<Order>(ctx_, call_);
-    operands_.send_row_offsets(false);
-    return true;
-  }
+  FERRY_WORK bool start() { return sums_.start(); }
 
   FERRY_WORK Fill fill_from(int32_t token) {
-    if (direct()) return {route_.totals->max_tokens, 0};
+    if (sums_.direct()) return {route_.totals->max_tokens, 0};
     const int32_t end =
         min(token + (buffer_.pushed ? buffer_.records : buffer_.table_tokens), route_.totals->max_tokens);
     if (!buffer_.pushed) {
@@ -59,18 +52,8 @@ class BufferedCombiner {
     for_each_batch(ctx_, begin, end, batch_, [&](int32_t index, bool valid) {
       const Task mine = valid ? warp_.load(route_.tasks + index) : Task{};
       const bool sends = valid && has_partial(mine);
-      const Records records = sends ? records_of(mine, index) : Records{};
-      const int32_t owner = buffer_.pushed ? mine.source : me_;
-      uint32_t lanes = warp_.ballot(sends);
-      operands_.write_partials(reducer_, lanes, mine, records, {});
-      if (sends) count_link(ctx_, owner, operands_.partials_of(mine) * sum_bytes<Reducer>(call_));
-      for (; call_.scalars.present && lanes != 0; lanes &= lanes - 1) {
-        const int lane = lowest_bit(lanes);
-        const Task task = warp_.shuffle(mine, lane);
-        const Records to = warp_.shuffle(records, lane);
-        ScalarCopier(ctx_, operands_)
-            .send(task, to.first + int64_t{to.stride} * task.peer_index, warp_.shuffle(owner, lane));
-      }
+      sums_.write_partials(warp_.ballot(sends), mine, sends ? records_of(mine, index) : Records{},
+                           buffer_.pushed ? mine.source : me_);
     });
   }
 
@@ -93,14 +76,13 @@ class BufferedCombiner {
     for_each_batch(ctx_, begin, min(end, route_.tokens), 1, [&](int32_t own, bool /*valid*/) {
       const int32_t token = warp_.shuffle(own, 0);
       prefetch_routing(token + 2 * warp_.num_warps());
-      finish(token);
+      sums_.finish(token);
     });
   }
 
   FERRY_WORK void flush() { reducer_.flush(); }
 
  private:
-  FERRY_WORK bool direct() const { return call_.direct_offset != RowOffsets::kNotDirect; }
   FERRY_WORK bool has_partial(const Task& task) const {
     return task.source != me_ && task.source != Task::kHole;
   }
@@ -108,9 +90,7 @@ class BufferedCombiner {
   /// `index` is that of the task in the route.
   FERRY_WORK Records records_of(const Task& task, int32_t index) const {
     if (!buffer_.pushed) return {buffer_.record(ctx_.node, me_, index), 0, 1};
-    const Ring& ring = call_.ring;
-    return {ctx_.slot(task.source).data + ring.record_offset(ring.position_of(task.token), 0),
-            static_cast<int32_t>(ring.record_bytes), 0};
+    return sums_.in_ring(task.source, call_.ring.position_of(task.token));
   }
 
   /// The rows push a token's routing out of L2, and its loads depend on each other.
@@ -118,35 +98,8 @@ class BufferedCombiner {
     if (token >= route_.tokens || warp_.lane() != 0) return;
     warp_.prefetch_line(route_.chosen + token);
     warp_.prefetch_line(route_.topk_entries_of(token));
-    if (buffer_.pushed || direct()) return;
+    if (buffer_.pushed || sums_.direct()) return;
     warp_.prefetch_line(&buffer_.table_entry(ctx_.slot(me_).data, token, 0));
-  }
-
-  FERRY_WORK void finish(int32_t index) {
-    const Token token = operands_.token(index, call_.ring.position_of(index));
-    const int32_t biases = call_.biases.count;
-    const int32_t count = biases + operands_.count(token);
-    const auto no_remote_row = [](TopkEntry) -> const std::byte* { return nullptr; };
-    const auto operand_at = [&](int32_t i) {
-      return operands_.after_biases(biases, token, i, no_remote_row);
-    };
-
-    // From the back, so that each lane is left with its first operand.
-    Awaited first;
-    FERRY_ROLLED
-    for (int32_t base = max(count - 1, 0) / Warp::kLanes * Warp::kLanes; base >= 0; base -= Warp::kLanes) {
-      first = operand_at(base + warp_.lane());
-      operands_.template count_read<Reducer>(first);
-    }
-    FERRY_ROLLED
-    for (int32_t term = 0; term < call_.rows_per_token(); ++term) {
-      const auto operand_of = [&](int32_t i) {
-        const Operand operand = i < Warp::kLanes ? first.operand : operand_at(i).operand;
-        return call_.is_in_term(operand.group, term) ? operand : Operand{};
-      };
-      reducer_.template reduce<Sum::kFinal>(count, operand_of, call_.output_row(index, term), {});
-    }
-    if (call_.scalars.present) ScalarCopier(ctx_, operands_).receive(token);
   }
 
   WarpContext<Warp>& ctx_;
@@ -155,7 +108,7 @@ class BufferedCombiner {
   const CombineCall& call_;
   const RouteView& route_;
   const SendBuffer& buffer_;
-  Operands<Warp, Order, true> operands_;
+  Sums<Warp, Reducer, Order, true> sums_;
   const int32_t me_;
   const int32_t batch_;
 };

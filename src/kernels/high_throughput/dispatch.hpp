@@ -36,25 +36,23 @@ class Dispatcher {
         batch_(tuning.batch),
         lead_(min(min(tuning.lead, ring_.depth - 1), route_.tokens)) {}
 
-  /// The whole call, within one node. Across nodes a `DispatchRelay` calls the methods below in rounds.
   FERRY_WORK void run() {
     if (!start()) return;
-    const int64_t items = this->items();
+    const int64_t items = int64_t{lead_} + route_.totals->tasks;
     for (int64_t first = take_tickets(ctx_, batch_); first < items; first = take_tickets(ctx_, batch_)) {
       const int64_t item = first + warp_.lane();
       if (!move(warp_.lane() < batch_ && item < items ? row_copy_of(task_at(item)) : RowCopy{})) return;
     }
     flush();
-    zero_gaps();
+    pad_rows(ctx_, call_, route_.extents, route_.totals->used_rows);
   }
 
+ private:
   FERRY_WORK bool start() {
     row_offsets_.send({0, RowOffsets::kNotDirect, 0, 0, {}, false}, ring_.depth);
     // Until its header has arrived, a peer may be pushing a packet into the ring's memory.
     return !ctx_.node.push || wait_for_headers(ctx_);
   }
-
-  FERRY_WORK int64_t items() const { return int64_t{lead_} + route_.totals->tasks; }
 
   /// The first `lead` items are tasks for the tokens -lead to -1, which publish this rank's first tokens.
   FERRY_WORK Task task_at(int64_t item) const {
@@ -131,9 +129,6 @@ class Dispatcher {
     deferred_ = 0;
   }
 
-  FERRY_WORK void zero_gaps() { pad_rows(ctx_, call_, route_.extents, route_.totals->used_rows); }
-
- private:
   /// Hands the flags of the batch's lanes to the next free lanes.
   FERRY_WORK void defer(uint64_t* flag, int32_t phase) {
     const int32_t from = max(warp_.lane() - deferred_, 0);

@@ -1,11 +1,13 @@
-// A high-throughput combine across nodes. It runs the steps of high_throughput/combine.hpp in rounds: see
+// A high-throughput combine across nodes. It makes the sums of high_throughput/sums.hpp in rounds: see
 // primitives/rounds.hpp, and the timeline in common/cluster.hpp. A round covers one slice of a chunk of every
 // source's tokens, so that a staging area needs room for only a few rounds of partials. In each round a rank
 //
 //   finishes its own tokens of `kRoundLag` rounds ago, which leaves its node's sum in the output;
-//   writes this round's partials, those for a remote rank to that rank's staging area;
+//   writes this round's partials, to the ring of a rank of its node or to a remote rank's staging area;
 //   as a relay, sums its remote sources' partials of `kRoundLag` rounds ago into their messages;
 //   merges the other nodes' sums into its output, `kChunksBehind` chunks behind that.
+//
+// The rounds order all of this, so within a node no partial needs a signal, and no ring a credit.
 //
 // Nodes slice chunks differently, but a merge waits only for a chunk that every node sent earlier.
 //
@@ -13,7 +15,7 @@
 // without summing them, and a token is finished in the round in which it would have been merged.
 #pragma once
 
-#include "kernels/high_throughput/combine.hpp"
+#include "kernels/high_throughput/sums.hpp"
 #include "kernels/internode/channels.hpp"
 #include "kernels/internode/task_cursor.hpp"
 #include "kernels/reduce/deep_ep_orders.hpp"
@@ -33,12 +35,12 @@ class CombineRelay {
         message_(call.message),
         slices_(ceil_div(call.message.chunks.tokens, call.slice_tokens)),
         batch_(tuning.batch),
-        local_(ctx, reducer, call, tuning),
+        sums_(ctx, reducer, call),
         channels_(ctx, call.route, call.message.chunks),
         rounds_(ctx) {}
 
   FERRY_WORK void run() {
-    if (!local_.start() || !wait_for_headers(ctx_)) return;
+    if (!sums_.start() || !wait_for_headers(ctx_)) return;
     const int32_t last = last_slice();
     TaskCursor<Warp> cursor(ctx_, route_.totals->tasks, batch_);
     const auto task_at = [&](int64_t item) { return warp_.load(route_.tasks + item); };
@@ -48,7 +50,10 @@ class CombineRelay {
       const int32_t merged = round - merge_lag();
       if (!rounds_.open(round) || !finish(Order::forwarded(call_) ? merged : summed) ||
           !cursor.advance(start_of(round + 1), task_at,
-                          [&](const Task& task, bool due) { return send_partials(task, due); }) ||
+                          [&](const Task& task, bool due) {
+                            send_partials(task, due);
+                            return true;
+                          }) ||
           !sum_for_remote_sources(summed) ||
           (merged >= 0 && !merge(merged / slices_, start_of(merged), start_of(merged + 1)))) {
         return;
@@ -130,33 +135,32 @@ class CombineRelay {
       const auto remote = [&](TopkEntry entry) {
         return sum_from(node_of(entry), chunk, token, suspect, entry.column);
       };
-      if (!local_.finish_alone(token, remote) || !fail_if_any(ctx_, suspect)) return false;
+      sums_.finish(token, Order::forwarded(call_), remote);
+      if (!fail_if_any(ctx_, suspect)) return false;
     }
     return true;
   }
 
-  FERRY_WORK bool send_partials(Task mine, bool due) {
+  FERRY_WORK void send_partials(Task mine, bool due) {
     const bool is_remote = due && mine.source >= shape_.node_ranks;
-    if (const uint32_t lanes = warp_.ballot(is_remote); lanes != 0) {
-      if (is_remote && Order::forwarded(call_)) {
-        mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
-      }
-      const StagingSlot ring_slot = is_remote ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
-      local_.write_partials(lanes, mine, ring_slot.records,
-                            is_remote ? ctx_.cluster().remote_ranks[mine.source].relay : 0);
-      // Closing the round makes both the flags and the rows visible to the relay.
-      FERRY_ROLLED
-      for (int32_t i = 0; i < (is_remote ? local_.operands.partials_of(mine) : 0); ++i) {
-        const int32_t peer_index =
-            Order::forwarded(call_) ? local_.operands.column_of(mine, i) : mine.peer_index;
-        ring_slot.flags[peer_index] = ring_slot.flag_for(by_column() ? route_.last_column(mine) : 0);
-      }
-      warp_.sync();
+    const bool sends =
+        is_remote || (due && mine.source != Task::kHole && mine.source != ctx_.node.rank && !sums_.direct());
+    if (is_remote && Order::forwarded(call_))
+      mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
+    const StagingSlot ring_slot = is_remote ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
+    Records records{ring_slot.records, static_cast<int32_t>(call_.ring.record_bytes), 0};
+    if (sends && !is_remote) records = sums_.in_ring(mine.source, call_.ring.position_of(mine.token));
+    const int32_t owner = is_remote ? ctx_.cluster().remote_ranks[mine.source].relay : mine.source;
+    sums_.write_partials(warp_.ballot(sends), mine, records, owner);
+    // The relay has no routing, so these flags tell it which records were written.
+    FERRY_ROLLED
+    for (int32_t i = 0; i < (is_remote ? sums_.operands.partials_of(mine) : 0); ++i) {
+      const int32_t peer_index =
+          Order::forwarded(call_) ? sums_.operands.column_of(mine, i) : mine.peer_index;
+      ring_slot.flags[peer_index] = ring_slot.flag_for(by_column() ? route_.last_column(mine) : 0);
     }
-    if (!due || is_remote || mine.source == Task::kHole || mine.source == ctx_.node.rank || local_.direct()) {
-      mine.token = -1;
-    }
-    return warp_.ballot(mine.token >= 0) == 0 || local_.template run_batch<false>(mine, batch_);
+    if (is_remote) count_link(ctx_, owner, sizeof *ring_slot.flags);
+    warp_.sync();
   }
 
   FERRY_WORK bool sum_for_remote_sources(int32_t slice) {
@@ -287,7 +291,7 @@ class CombineRelay {
   FERRY_WORK bool add_nodes(int32_t chunk, int32_t token, int32_t term, int32_t positions) {
     int32_t suspect = kNobody;
     const auto operand_of = [&](int32_t i) -> Operand {
-      if (i < call_.biases.count) return local_.operands.bias(token, i);
+      if (i < call_.biases.count) return sums_.operands.bias(token, i);
       const int32_t node = node_at(token, i - call_.biases.count);
       const int32_t group = group_at(token, i - call_.biases.count);
       if (node == kNoNode || !call_.is_in_term(group, term)) return {};
@@ -370,7 +374,7 @@ class CombineRelay {
   const RowMessage& message_;
   const int32_t slices_;  ///< In a chunk.
   const int32_t batch_;
-  Combiner<Warp, Reducer, Order> local_;
+  Sums<Warp, Reducer, Order, true> sums_;
   Channels<Warp> channels_;
   Rounds<Warp> rounds_;
 };

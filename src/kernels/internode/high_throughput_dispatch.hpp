@@ -1,18 +1,20 @@
-// A high-throughput dispatch across nodes. It runs the steps of high_throughput/dispatch.hpp in rounds: see
+// A high-throughput dispatch across nodes. It does the work of high_throughput/dispatch.hpp in rounds: see
 // primitives/rounds.hpp, and the timeline in common/cluster.hpp. A round covers one chunk of every source's
 // tokens. In each round a rank
 //
 //   packs a later chunk of its own tokens into a message for each other node, and sends it;
-//   runs this chunk's tasks, which read a remote rank's token from its relay's window;
+//   publishes its own chunk of `kRoundLag` rounds ahead in its ring, and writes those tokens' rows here;
+//   runs this chunk's tasks, which read a token from its rank's ring, or from its relay's window;
 //   as a relay, unpacks its remote sources' chunk of `kRoundLag` rounds ahead: it notes where each row is,
 //   after copying it into the window if it arrived outside.
 //
-// Each wait is for an earlier round, here or on another node, so the earliest round can always end.
+// No row needs a flag. Each wait is for an earlier round, here or on another node, so the earliest round can
+// always end.
 #pragma once
 
-#include "kernels/high_throughput/dispatch.hpp"
 #include "kernels/internode/channels.hpp"
 #include "kernels/internode/task_cursor.hpp"
+#include "kernels/plan/output_layout.hpp"
 
 namespace ferry {
 
@@ -25,20 +27,19 @@ class DispatchRelay {
         scatter_(scatter),
         call_(call),
         route_(call.plan.route),
-        message_(call.message),
+        message_(call.message_for(route_.totals->max_tokens)),
         batch_(tuning.batch),
-        local_(ctx, scatter, call, tuning),
-        channels_(ctx, call.plan.route, call.message.chunks),
+        channels_(ctx, call.plan.route, message_.chunks),
         rounds_(ctx) {}
 
   FERRY_WORK void run() {
-    if (!local_.start()) return;
-    TaskCursor<Warp> cursor(ctx_, local_.items(), batch_);
-    const auto task_at = [&](int64_t item) { return local_.task_at(item); };
+    TaskCursor<Warp> cursor(ctx_, route_.totals->tasks, batch_);
+    const auto task_at = [&](int64_t item) { return warp_.load(route_.tasks + item); };
 
     for (int32_t round = 0; round < chunks() + kPackAhead; ++round) {
       const int32_t chunk = round - kPackAhead;
       if ((round > 0 && !wait_for_headers(ctx_)) || !rounds_.open(round) || !pack(round)) return;
+      publish(chunk + kRoundLag);
       // The first chunk is on its way before any other work.
       if (round > 0 && !cursor.advance(max(chunk + 1, 0) * message_.chunks.tokens, task_at,
                                        [&](const Task& task, bool due) { return gather(task, due); })) {
@@ -52,13 +53,15 @@ class DispatchRelay {
         channels_.put_rows(channels_.relays(), round, message_);
       });
     }
-    local_.zero_gaps();
+    pad_rows(ctx_, call_, route_.extents, route_.totals->used_rows);
   }
 
   /// For the last warp, once the whole node is done.
   FERRY_WORK static void complete(WarpContext<Warp>& ctx, const DispatchCall& call) {
-    Channels<Warp> channels(ctx, call.plan.route, call.message.chunks);
-    const int32_t chunks = call.message.chunks.count(call.plan.route.totals->max_tokens);
+    const int32_t max_tokens = call.plan.route.totals->max_tokens;
+    const RowMessage message = call.message_for(max_tokens);
+    Channels<Warp> channels(ctx, call.plan.route, message.chunks);
+    const int32_t chunks = message.chunks.count(max_tokens);
     for (int32_t back = kRoundLag; back > 0; --back) {
       channels.credit(channels.remote_sources(), chunks - back);
     }
@@ -71,6 +74,9 @@ class DispatchRelay {
     const std::byte* record = nullptr;
     std::byte* record_out = nullptr;
     int32_t token = 0;
+    int32_t with_rows = 0;  ///< Whether it also writes the rows that a token of this rank has here.
+
+    FERRY_WORK bool any() const { return record_out != nullptr || with_rows != 0; }
   };
 
   FERRY_WORK int32_t chunks() const { return message_.chunks.count(route_.totals->max_tokens); }
@@ -87,12 +93,13 @@ class DispatchRelay {
       const int32_t work_item = base + warp_.lane() * warp_.num_warps();
       const Copy mine = work_item < work_items ? plan(work_item % peers, work_item / peers) : Copy{};
       // Only the first `batch_` lanes have a buffer in the scatter.
-      for (uint32_t left = warp_.ballot(mine.record_out != nullptr); left != 0;) {
+      for (uint32_t left = warp_.ballot(mine.any()); left != 0;) {
         const int first = lowest_bit(left);
         const Copy copy = warp_.shuffle(mine, (first + warp_.lane()) % Warp::kLanes);
-        const bool active =
-            warp_.lane() < batch_ && first + warp_.lane() < Warp::kLanes && copy.record_out != nullptr;
-        scatter_.scatter_rows({active, {copy.token, 0, 0, 0, 0, 0, 0}, copy.record, copy.record_out});
+        const bool active = warp_.lane() < batch_ && first + warp_.lane() < Warp::kLanes && copy.any();
+        Task task{copy.token, 0, 0, 0, 0, 0, 0};
+        if (active && copy.with_rows != 0) task = warp_.load(route_.own + copy.token);
+        scatter_.scatter_rows({active, task, copy.record, copy.record_out});
         left = first + batch_ < 32 ? left & ~bits_below(first + batch_) : 0;
       }
     }
@@ -116,6 +123,19 @@ class DispatchRelay {
       return Copy{nullptr, channels_.outbox(relay, chunk) + message_.offset_of(length, record), token};
     });
     return true;
+  }
+
+  FERRY_WORK std::byte* in_ring(int32_t source, int32_t token) const {
+    return ctx_.slot(source).data + call_.ring.record_offset(call_.ring.position_of(token), 0);
+  }
+
+  FERRY_WORK void publish(int32_t chunk) {
+    if (chunk < 0) return;
+    copy_chunk(1, message_.chunks.length(route_.tokens, chunk), [&](int32_t /*index*/, int32_t at) {
+      const int32_t token = chunk * message_.chunks.tokens + at;
+      const Task own = warp_.load(route_.own + token);
+      return Copy{nullptr, own.shared ? in_ring(ctx_.node.rank, token) : nullptr, token, own.count};
+    });
   }
 
   FERRY_WORK bool unpack(int32_t chunk) {
@@ -145,17 +165,18 @@ class DispatchRelay {
 
   FERRY_WORK bool gather(const Task& task, bool due) {
     const bool is_remote = due && task.source >= ctx_.node.ranks;
-    if (warp_.ballot(is_remote) != 0) {
-      const int32_t relay = is_remote ? ctx_.cluster().remote_ranks[task.source].relay : 0;
-      const int64_t record_offset =
-          is_remote ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
-      if (!fail_if_any(ctx_, is_remote && record_offset == 0 ? task.source : kNobody)) return false;
-      scatter_.scatter_rows(
-          {is_remote, task, ctx_.connections().message_memory[relay] + record_offset, nullptr});
-      if (is_remote) count_link(ctx_, relay, call_.fields[0].bytes + call_.fields[1].bytes + 8);
+    const bool reads = due && task.source != ctx_.node.rank && task.source != Task::kHole;
+    const int32_t owner = is_remote ? ctx_.cluster().remote_ranks[task.source].relay : task.source;
+    const int64_t record_offset =
+        is_remote ? ctx_.staging(task.source).record_offsets[ring_slot_of(task.token)] : 0;
+    if (!fail_if_any(ctx_, is_remote && record_offset == 0 ? task.source : kNobody)) return false;
+    const std::byte* record = nullptr;
+    if (reads) {
+      record =
+          is_remote ? ctx_.connections().message_memory[owner] + record_offset : in_ring(owner, task.token);
+      count_link(ctx_, owner, call_.fields[0].bytes + call_.fields[1].bytes + (is_remote ? 8 : 0));
     }
-    if (!local_.move(due && !is_remote ? local_.row_copy_of(task) : RowCopy{})) return false;
-    local_.flush();
+    scatter_.scatter_rows({reads, task, record, nullptr});
     return true;
   }
 
@@ -164,9 +185,8 @@ class DispatchRelay {
   Scatter& scatter_;
   const DispatchCall& call_;
   const RouteView& route_;
-  const RowMessage& message_;
+  const RowMessage message_;
   const int32_t batch_;
-  Dispatcher<Warp, Scatter> local_;
   Channels<Warp> channels_;
   Rounds<Warp> rounds_;
 };

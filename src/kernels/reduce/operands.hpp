@@ -64,9 +64,9 @@ FERRY_WORK bool prepare_weights(WarpContext<Warp>& ctx, const CombineCall& call)
   return publishes || matches;
 }
 
-/// `Order` is an `Orders`: see summation.hpp. With `kBuffered`, a partial has no flag. Unless it was pushed,
+/// `Order` is an `Orders`: see summation.hpp. With `kInRounds`, a partial has no flag. After a local pass
 /// it lies in the send buffer of the expert's rank: see high_throughput/buffered_combine.hpp.
-template <class Warp, class Order, bool kBuffered = false>
+template <class Warp, class Order, bool kInRounds = false>
 class Operands {
  public:
   /// `own_rows_in_ring`: whether this rank's rows for its own tokens lie in the ring, like any other rank's.
@@ -87,7 +87,7 @@ class Operands {
   PeerRowOffsets<Warp> row_offsets;
 
   /// Whether `record` lies in a peer's window.
-  FERRY_WORK bool reads_peers() const { return kBuffered && !call_.buffer.pushed; }
+  FERRY_WORK bool reads_peers() const { return kInRounds && call_.buffer.has_local_pass(); }
 
   FERRY_WORK void send_row_offsets(bool flag) { row_offsets.send(own_row_offsets(ctx_, call_), 0, flag); }
 
@@ -200,7 +200,7 @@ class Operands {
     if (awaited.rank == kNobody || awaited.operand.in_ring || awaited.operand.row == nullptr) return;
     const bool weighted =
         !row_offsets.has_direct_rows(awaited.rank) && row_offsets.of(awaited.rank).weights_offset != 0 &&
-        !(kBuffered && row_offsets.of(awaited.rank).direct_offset == RowOffsets::kNotDirect);
+        !(kInRounds && row_offsets.of(awaited.rank).direct_offset == RowOffsets::kNotDirect);
     count_link(ctx_, awaited.rank, sum_bytes<Reducer>(call_) + (weighted ? 4 : 0));
   }
 
@@ -223,7 +223,7 @@ class Operands {
                           .in_ring = !reads_peers(),
                           .remote = reads_peers(),
                           .is_record = true};
-    if constexpr (kBuffered) return {operand, nullptr, rank};
+    if constexpr (kInRounds) return {operand, nullptr, rank};
     return {operand, slot.flags + call_.ring.peer_flag(token.ring_pos, shape_.peer_index(rank, first)), rank};
   }
 

@@ -1,4 +1,4 @@
-// Holds each kind of call within one node to a budget of what one GPU hides and a link makes slow: dependent
+// Holds each kind of call to a budget of what one GPU hides and a link within a node makes slow: dependent
 // remote round trips, polls of remote memory, and system fences. `Cost` says how they are counted.
 #include "common/text.hpp"
 #include "ordering/checked_node.hpp"
@@ -18,6 +18,8 @@ struct Calls {
   bool split = false;
   bool push = false;
   bool local_pass = false;
+  bool across = false;  ///< Nodes of two ranks and of one.
+  Summation summation = Summation::kByRank;
 };
 
 struct Costs {
@@ -30,9 +32,11 @@ Costs costs_of(const Calls& calls) {
   constexpr int kHidden = 128;
   constexpr int kExperts = 6;
   // The small window takes several phases of its rings.
-  const Sizing sizing{kBudgetRanks, kExperts, kHidden, 2,
-                      calls.low_latency || calls.local_pass || calls.push ? 64 : 1};
-  const Config config{.window_bytes = window_bytes_for(sizing), .direct_bytes = 1 << 20};
+  Sizing sizing{kBudgetRanks, kExperts, kHidden, 2,
+                calls.low_latency || calls.local_pass || calls.push ? 64 : 1};
+  if (calls.across) sizing.max_tokens = calls.tokens;
+  Config config{.window_bytes = window_bytes_for(sizing), .direct_bytes = 1 << 20};
+  if (calls.across) config.ranks_per_node = 2;
   const Findings findings = run_checked_node(
       {.ranks = kBudgetRanks, .config = config, .push = calls.push, .local_pass = calls.local_pass},
       [&](Rank& rank, Exchange& exchange) {
@@ -52,10 +56,10 @@ Costs costs_of(const Calls& calls) {
         for (int trip = 0; trip < 3; ++trip) {
           const Dispatched got =
               calls.split ? exchange.receive(exchange.send(args)) : exchange.dispatch(args);
-          const CombineArgs back{
-              .y = {calls.direct ? y.get() : got.x.get(), got.rows, kHidden, Type::kBFloat16},
-              .route = got.route,
-              .out = x.get()};
+          CombineArgs back{.y = {calls.direct ? y.get() : got.x.get(), got.rows, kHidden, Type::kBFloat16},
+                           .route = got.route,
+                           .out = x.get()};
+          back.summation = calls.summation;
           calls.split ? exchange.receive(exchange.send(back)) : exchange.combine(back);
         }
       });
@@ -115,8 +119,9 @@ TEST(Budgets, PlainLowLatencyCalls) {
   for (const bool push : {false, true}) expect_budgets({.tokens = kPlainBatch, .push = push}, budget);
 }
 
-/// These are only the present figures, for 64 tokens. They change with the order in which the warps run, so
-/// the fences have a tenth to spare. The polls count the ring's flags, and so follow the window's size.
+/// The rings are for ranks that have no link between them, so these are only the present figures, for 64
+/// tokens. They change with the order in which the warps run, so the fences have a tenth to spare. The polls
+/// count the ring's flags, and so follow the window's size.
 TEST(Budgets, HighThroughputCalls) {
   expect_budgets({.tokens = 64, .low_latency = false}, [](const Calls& calls) {
     const bool in_place = calls.direct;
@@ -135,6 +140,23 @@ TEST(Budgets, CallsWithALocalPass) {
 TEST(Budgets, PushedHighThroughputCalls) {
   const auto budget = [](const Calls& /*calls*/) { return Costs{{26, 0, 24, 46}, {0, 0, 10, 10}}; };
   expect_budgets({.tokens = 256, .low_latency = false, .push = true}, budget);
+}
+
+/// With a local pass, such a combine is pushed, or read in place.
+TEST(Budgets, CombinesThatRoundOnce) {
+  Calls calls{.tokens = 256, .low_latency = false, .local_pass = true, .summation = Summation::kOnce};
+  expect_within(costs_of(calls).combine, {0, 0, 10, 10}, "staged");
+  calls.direct = true;
+  expect_within(costs_of(calls).combine, {1, 0, 4, 4}, "direct");
+}
+
+/// No remote polls, and at most one release for 16 rows, with those of planning and of the messages.
+TEST(Budgets, HighThroughputCallsAcrossNodes) {
+  constexpr int kTokens = 1024;
+  constexpr int kReleases = kTokens * 2 * (kBudgetRanks - 1) / kBudgetRanks / 16;
+  const Costs costs = costs_of({.tokens = kTokens, .low_latency = false, .across = true});
+  expect_within(costs.dispatch, {20, 0, kReleases, 70}, "dispatch");
+  expect_within(costs.combine, {0, 0, kReleases, 24}, "combine");
 }
 
 }  // namespace
