@@ -57,6 +57,26 @@ TEST(Window, GrowsWithNeitherRanksNorExperts) {
             bytes + bytes / (ListLayout::kShare - 1));
 }
 
+/// With uniform routing a rank has 23,100 tasks.
+TEST(Window, HoldsHalfOfALargeCombineInItsSendBuffer) {
+  const Sizing sizing{8, 256, 7168, 8, 4096};
+  Config config{.window_bytes = window_bytes_for(sizing), .low_latency = sizing};
+  const auto fit = [&] {
+    const Node node{.ranks = 8, .group_ranks = 8, .layout = layout_for(config, {}, true), .net = {}};
+    CombineCall combine;
+    combine.route.shape = Shape::make(8, 256, 8, false, Layout::kRank);
+    combine.row_bytes = 14336;
+    fit_combine(node, false, false, combine);
+    EXPECT_LE(node.layout.total_bytes(), 256'000'000);
+    return combine;
+  };
+  EXPECT_GE(fit().buffer.records, 12'000);
+  EXPECT_GE(fit().low_latency_tokens, 128);
+  // A window of the user's size keeps its slots.
+  ++config.window_bytes;
+  EXPECT_GE(fit().low_latency_tokens, 256);
+}
+
 TEST(Window, DecodeIsLowLatencyOnAnyLink) {
   Node node{.ranks = 8, .group_ranks = 8, .push = true, .layout = {}, .net = {}};
   EXPECT_LT(window_bytes_for({8, 256, 7168, 8, 128}), 64'000'000);

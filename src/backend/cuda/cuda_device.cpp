@@ -3,20 +3,15 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstring>
 #include <thread>
 #include <tuple>
-#include <unordered_map>
 
-#include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/device_memory.hpp"
 #include "backend/cuda/geometry.hpp"
-#include "backend/cuda/jit/jit.hpp"
-#include "backend/cuda/kernel_choice.hpp"
+#include "backend/cuda/launcher.hpp"
 #include "backend/cuda/nic_access.hpp"
-#include "backend/cuda/nvlink.hpp"
 #include "backend/cuda/runtime.hpp"
 #include "bootstrap/agree.hpp"
 #include "common/log.hpp"
@@ -24,50 +19,12 @@
 namespace ferry {
 namespace {
 
-cudaDeviceProp properties_of(int device) {
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, device), "reading the GPU's properties");
-  return properties;
-}
-
-Uuid uuid_of(int device) { return std::bit_cast<Uuid>(properties_of(device).uuid); }
-
-/// Returns how many NVLinks join the GPU to all its `peers`, or 0.
-int nvlinks_between(int device, int generation, const std::vector<Uuid>& peers) {
-  const int usual = generation < 9 ? 12 : 18;
-  if (peers.empty()) return usual;
-  static const std::optional<Nvml> kNvml = Nvml::load();
-  if (const std::optional<int> links = kNvml ? count_nvlinks(*kNvml, uuid_of(device), peers) : std::nullopt) {
-    return *links;
-  }
-  // Without NVML: peer atomics come with NVLink and not with PCIe. A peer that this process cannot see is
-  // taken to be on NVLink, where a wrong guess costs SMs and not speed.
-  int devices = 0;
-  check(cudaGetDeviceCount(&devices), "counting the GPUs");
-  for (int peer = 0; peer < devices; ++peer) {
-    if (std::ranges::find(peers, uuid_of(peer)) == peers.end()) continue;
-    int atomics = 0;
-    check(cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, device, peer),
-          "probing a link");
-    if (atomics == 0) return 0;
-  }
-  return usual;
-}
-
 const char* name_of(Halves halves, const SendBuffer& buffer, const char* send, const char* receive,
                     const char* whole) {
   if (SendBuffer::is_pass(buffer.step)) return "ferry local pass";
   if (halves.half == Halves::kWhole) return whole;
   return halves.sends() ? send : receive;
 }
-
-struct Grid {
-  int blocks = 0;
-  int warps = 0;
-  int shared_bytes = 0;
-  /// By programmatic dependent launch, the kernel may get onto the GPU while the one before it still runs.
-  bool starts_early = false;
-};
 
 /// Marks a step for a profiler, which ties the kernels launched within to it.
 struct ProfilerRange {
@@ -146,8 +103,10 @@ class CudaDevice final : public Device {
     const std::vector<Uuid> gpus = agree(group, [&] { return uuid_of(device_); });
     Connection connection;
     agree(group, [&] {
-      load_kernels(nodes.count() > 1);
-      const Hardware hardware = describe(gpus, nodes, group.rank);
+      launcher_.load_kernels(nodes.count() > 1);
+      resources_.shared_bytes = launcher_.shared_bytes();
+      resources_.bulk_copy = launcher_.has_bulk_copy();
+      const Hardware hardware = describe_hardware(device_, gpus, nodes, group.rank);
       resources_.sms = config.num_sms > 0 ? config.num_sms : default_sms(hardware);
       if (resources_.sms < 1 || resources_.sms > max_sms(hardware)) {
         throw Error(concat("num_sms is ", resources_.sms, ", but ", hardware.ranks_on_gpu,
@@ -211,9 +170,9 @@ class CudaDevice final : public Device {
     if (launch && settings_.link_delay_ns > 0) {
       reject("FERRY_LINK_DELAY is set, but this transport brings its own kernels; use libfabric or nixl");
     }
-    plugin_launch_ = launch;
+    launcher_.use_plugin(launch);
   }
-  bool has_quantized_combine() const override { return !plugin_launch_; }
+  bool has_quantized_combine() const override { return !launcher_.uses_plugin(); }
   Report& report() override { return *static_cast<Report*>(report_.get()); }
   bool captured() const override { return captured_; }
   bool synchronous() const override { return false; }
@@ -257,40 +216,33 @@ class CudaDevice final : public Device {
     const ProfilerRange range("ferry dispatch layout");
     const size_t bytes = call.length() * sizeof(int32_t);
     check(cudaMemsetAsync(call.counts, 0, bytes, cuda(stream)), "clearing the counts");
-    void* argument = const_cast<DispatchLayoutCall*>(&call);
-    check(cudaLaunchKernel(dispatch_layout_kernel(), dim3(resources_.sms), dim3(kPlannerWarps * 32),
-                           &argument, bytes, cuda(stream)),
-          "launching a kernel");
+    launcher_.launch(dispatch_layout_kernel(), {resources_.sms, kPlannerWarps, static_cast<int>(bytes)},
+                     stream, call);
   }
 
   void balance(const Node& /*node*/, const BalanceCall& call, Stream stream) override {
     const ProfilerRange range("ferry balance");
     const size_t bytes = BalanceScratch(call, nullptr, BalanceCall::kLevels).bytes();
-    void* argument = const_cast<BalanceCall*>(&call);
     const Grid grid{std::min(call.sms, call.parts), BalanceCall::kLevels, static_cast<int>(bytes),
                     call.step == BalanceCall::Step::kAssign};
-    launch(functions_.at(balance_kernel(call.step)), grid, stream, &argument);
+    launcher_.launch(balance_kernel(call.step), grid, stream, call);
   }
 
   void probe_link(const Node& /*node*/, const LinkProbeCall& call, Stream stream) override {
-    void* argument = const_cast<LinkProbeCall*>(&call);
-    check(cudaLaunchKernel(link_probe_kernel(), dim3(1), dim3(LinkProbeCall::kWarps * 32), &argument, 0,
-                           cuda(stream)),
-          "launching a kernel");
+    launcher_.launch(link_probe_kernel(), {1, LinkProbeCall::kWarps}, stream, call);
   }
 
   void copy_ids(const CopyIdsCall& call, Stream stream) override {
     constexpr int kWarps = 8;
-    void* argument = const_cast<CopyIdsCall*>(&call);
     const auto blocks =
         static_cast<int>(std::min<int64_t>(ceil_div<int64_t>(call.cells, kWarps * 32), 4 * hardware_.sms));
-    launch(functions_.at(copy_ids_kernel()), {blocks, kWarps}, stream, &argument);
+    launcher_.launch(copy_ids_kernel(), {blocks, kWarps}, stream, call);
   }
 
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kWaitForPeers ? 1 : resources_for(call.sms).sms;
     const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry wait for peers" : "ferry plan");
-    launch(Launch::Step::kPlan, key_of_plan(node), {sms, kPlannerWarps, 0}, stream, node, call);
+    launcher_.launch(Launch::Step::kPlan, key_of_plan(node), {sms, kPlannerWarps, 0}, stream, node, call);
   }
 
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {
@@ -306,7 +258,7 @@ class CudaDevice final : public Device {
     const Grid grid{sms, geometry.warps,
                     std::max(geometry.shared_bytes(), call.has_packet ? kScratchBytes : 0),
                     scope == Scope::kLowLatency};
-    launch(Launch::Step::kDispatch, key_of(scope, call), grid, stream, node, call, geometry);
+    launcher_.launch(Launch::Step::kDispatch, key_of(scope, call), grid, stream, node, call, geometry);
   }
 
   [[gnu::flatten]] void combine(const Node& node, const CombineCall& call, Stream stream) override {
@@ -324,7 +276,7 @@ class CudaDevice final : public Device {
     const Scope scope = scope_for(node, call);
     const Grid grid{sms, kRowWarps, geometry.shared_bytes(),
                     scope == Scope::kLowLatency || SendBuffer::starts_early(call.buffer.step)};
-    launch(Launch::Step::kCombine, key_of(scope, call), grid, stream, node, call, geometry);
+    launcher_.launch(Launch::Step::kCombine, key_of(scope, call), grid, stream, node, call, geometry);
   }
 
   void await_report(const std::function<bool()>& reported, Stream stream) override {
@@ -440,93 +392,10 @@ class CudaDevice final : public Device {
     return blocks;
   }
 
-  /// At set-up, because loading a kernel at its first launch can wait for another thread's running kernel.
-  void load_kernels(bool across) {
-    bool& loaded = across ? loaded_across_ : loaded_within_;
-    if (loaded) return;
-    const int shared_bytes = attribute_of(device_, cudaDevAttrMaxSharedMemoryPerBlockOptin);
-    cudaFuncAttributes attributes{};
-    for (const void* kernel : kernels_for(across)) {
-      const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel);
-      if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) {
-        const cudaDeviceProp gpu = properties_of(device_);
-        throw Error(concat("this build has kernels for ", FERRY_CUDA_ARCHITECTURES, ", and the GPU is SM",
-                           gpu.major, gpu.minor, "; rebuild with it in CMAKE_CUDA_ARCHITECTURES"));
-      }
-      check(code, "loading the kernels");
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-            "reserving shared memory");
-      check(cudaGetFuncBySymbol(&functions_[kernel], kernel), "loading the kernels");
-    }
-    resources_.shared_bytes = shared_bytes;
-    resources_.bulk_copy = attributes.ptxVersion >= 90;
-    loaded = true;
-  }
-
-  Hardware describe(const std::vector<Uuid>& gpus, const Nodes& nodes, int rank) const {
-    Hardware hardware;
-    hardware.sms = attribute_of(device_, cudaDevAttrMultiProcessorCount);
-    hardware.generation = attribute_of(device_, cudaDevAttrComputeCapabilityMajor);
-    // Two transfers a clock; kHz and bits to GB/s.
-    hardware.memory_rate = 2e-6 / 8 * attribute_of(device_, cudaDevAttrMemoryClockRate) *
-                           attribute_of(device_, cudaDevAttrGlobalMemoryBusWidth);
-    for (const int other : nodes.present()) {
-      ++hardware.ranks;
-      hardware.ranks_on_gpu += gpus[other] == gpus[rank] ? 1 : 0;
-    }
-    std::vector<Uuid> peers;
-    for (const int member : nodes.present(nodes.node_of(rank))) {
-      if (gpus[member] != gpus[rank]) peers.push_back(gpus[member]);
-    }
-    hardware.nvlinks = nvlinks_between(device_, hardware.generation, peers);
-    return hardware;
-  }
-
-  CUfunction kernel_for(const Node& node, const KernelKey& key, Stream stream) {
-    const void* specialised = jit_.kernel(key, stream, settings_, node.group_rank);
-    // The driver takes a library's kernel in the place of a function.
-    if (specialised != nullptr) return static_cast<CUfunction>(const_cast<void*>(specialised));
-    return functions_.at(key.kernel == Kernel::kPlan ? plan_kernel(node.across())
-                                                     : row_kernel(key.scope, key.type, {key.fast_path}));
-  }
-
-  /// A block takes a whole SM's registers or shared memory, so a rank stays inside its SMs.
-  template <class... Arguments>
-  void launch(Launch::Step step, const KernelKey& key, const Grid& grid, Stream stream, const Node& node,
-              const Arguments&... arguments) {
-    std::array<void*, 1 + sizeof...(Arguments)> pointers{const_cast<Node*>(&node),
-                                                         const_cast<Arguments*>(&arguments)...};
-    if (plugin_launch_) {
-      return plugin_launch_(
-          {step, key.type, grid.blocks, grid.warps * 32, grid.shared_bytes, stream, pointers.data()});
-    }
-    launch(kernel_for(node, key, stream), grid, stream, pointers.data());
-  }
-
-  void launch(CUfunction kernel, const Grid& grid, Stream stream, void** arguments) const {
-    CUlaunchAttribute early{};
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
-    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
-                                .gridDimY = 1,
-                                .gridDimZ = 1,
-                                .blockDimX = static_cast<unsigned>(grid.warps * 32),
-                                .blockDimY = 1,
-                                .blockDimZ = 1,
-                                .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
-                                .hStream = cuda(stream),
-                                .attrs = &early,
-                                .numAttrs = grid.starts_early && resources_.bulk_copy ? 1U : 0U};
-    check(Driver::get().launch(&config, kernel, arguments, nullptr), "launching a kernel");
-  }
-
   int device_;
   CUcontext context_ = nullptr;
-  std::unordered_map<const void*, CUfunction> functions_;  ///< Of the precompiled kernels.
-  bool loaded_within_ = false;                             ///< Whether it has all kernels for one node.
-  bool loaded_across_ = false;
   Settings settings_;
-  Jit& jit_ = jit_of(device_);
+  Launcher launcher_{device_, settings_};
   CudaWindow kind_;
   NicAccess nic_access_;
   Buffer report_;
@@ -537,7 +406,6 @@ class CudaDevice final : public Device {
   Order eager_order_;
   Order captured_order_;
   bool captured_ = false;
-  std::function<void(const Launch&)> plugin_launch_;
 };
 
 }  // namespace
