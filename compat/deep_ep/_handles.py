@@ -188,12 +188,17 @@ class Handle(tuple[Any, ...]):
     """
 
     route: Any  # A `Route`, or None if a low-latency handle was put together from copies.
+    low_latency_route: (
+        Route | None
+    )  # The same, and only if it is of that kind. It spares a combine two tests.
     kind: str | None = None  # It stays None if a caller makes a `type(handle)` from fields.
 
     @classmethod
     def make(cls, kind: str, route: Route | None, fields: Iterable[Any]) -> "Handle":
         handle = cls(fields)
         handle.kind, handle.route = kind, route
+        if kind == LOW_LATENCY:
+            handle.low_latency_route = route
         return handle
 
     @classmethod

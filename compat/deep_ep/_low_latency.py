@@ -28,10 +28,14 @@ from .utils import EventOverlap
 
 _KIND: Final = LOW_LATENCY
 Hook = Callable[[], None]
+_CombineResults = tuple[torch.Tensor, EventOverlap, Hook | None]
 
 
 class _Supply(list[Any]):
-    """New objects for the results of later calls. From cold caches, making one takes as long as a batch."""
+    """New objects for the results of later calls: see python/native/deep_ep_results.hpp.
+
+    From cold caches, making one takes as long as making a batch.
+    """
 
     __slots__ = ("_make",)
 
@@ -113,8 +117,11 @@ def _source_ranges(route: Route) -> Any:
 
 @functools.lru_cache(64)
 def _handles_with(fields: tuple[Any, ...]) -> _Supply:
-    """They have no route yet."""
-    return _Supply(functools.partial(Handle.make, _KIND, None, fields))
+    def make() -> tuple[EventOverlap, Handle, Route]:
+        blank = Route(None, None)  # type: ignore[arg-type]
+        return EventOverlap(), Handle.make(_KIND, blank, fields), blank
+
+    return _Supply(make)
 
 
 def handle_fields(max_tokens: int, hidden: int, experts: int) -> tuple[Any, ...]:
@@ -139,13 +146,21 @@ class LowLatencyMode(StreamBuffer):
 
     def _reset_low_latency(self) -> None:
         self._dispatches, self._combines = LaunchCache(), LaunchCache()
+        # Python calls these faster than it would look up the methods.
+        self._known_dispatch = self._dispatches.start_for_deep_ep
+        self._known_combine = self._combines.start_for_deep_ep
+        self._checked_calls = 0
         # As in DeepEP, calls take two buffers for `zero_copy` in turn. Each list ends with its largest.
         self._staging: tuple[list[torch.Tensor], list[torch.Tensor]] = [], []
-        self._turn = False
         self._unmasking = _Unmasking()
 
+    @property
+    def _turn(self) -> int:
+        return (self._checked_calls + self._dispatches.started() + self._combines.started()) % 2
+
     # A call of a known form runs no torch operation that autograd would see. So these two do without
-    # `public_call`, which would be a tenth of their time on the host. Their hook is the `PendingCall` itself.
+    # `public_call`, which would be a tenth of their time on the host. All else that they do is native.
+    # Their `settings` also hold the options that no known form has, so those need no test here.
 
     def low_latency_dispatch(
         self,
@@ -170,50 +185,49 @@ class LowLatencyMode(StreamBuffer):
 
         With `topk_weights`, each row's weight and source rank follow the counts.
         """
-        split, tensors = return_recv_hook, (x, None, topk_idx)
-        settings = num_max_dispatch_tokens_per_rank, num_experts, use_fp8, round_scale, use_ue8m0, split
-        counting = cumulative_local_expert_recv_stats is not None or dispatch_wait_recv_cost_stats is not None
-        cacheable = not (async_finish or use_nvfp4 or counting or self._recovery) and topk_weights is None
+        tensors = x, None, topk_idx
+        settings = (
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+            use_fp8,
+            round_scale,
+            use_ue8m0,
+            async_finish,
+            return_recv_hook,
+            use_nvfp4,
+            topk_weights,
+        )
         try:
-            pending = self._dispatches.start(settings, tensors, None) if cacheable else None
+            results: tuple[Any, ...] | None = self._known_dispatch(settings, tensors, None)
         except ValueError as error:
             raise as_argument_error(error) from None
-        if pending is None:
-            return self._check_and_dispatch(
-                settings,
-                tensors,
-                cacheable,
-                cumulative_local_expert_recv_stats,
-                dispatch_wait_recv_cost_stats,
-                async_finish,
-                use_nvfp4,
-                x_global_scale,
-                use_ue8m0_for_sf,
-                topk_weights,
-            )
-        self._turn = not self._turn
-        got, handles = pending.result, pending.launch.handles
-        handle = handles.pop() if handles else handles.refill()
-        handle.route = got.route
-        event = _EVENTS.pop() if _EVENTS else _EVENTS.refill()
-        received = got.x if got.scales is None else (got.x, got.scales)
-        return received, got.counts, handle, event, pending if split else None
+        if results is None:
+            return self._check_and_dispatch(settings, tensors, x_global_scale, use_ue8m0_for_sf)
+        return results
 
     @public_call
     def _check_and_dispatch(
         self,
         settings: tuple[Any, ...],
         tensors: tuple[Any, ...],
-        cacheable: bool,
-        cumulative_local_expert_recv_stats: MaybeTensor,
-        dispatch_wait_recv_cost_stats: MaybeTensor,
-        async_finish: bool,
-        use_nvfp4: bool,
         x_global_scale: MaybeTensor,
         use_ue8m0_for_sf: bool,
-        topk_weights: MaybeTensor,
     ) -> tuple[Any, ...]:
-        num_max_dispatch_tokens_per_rank, num_experts, use_fp8, round_scale, use_ue8m0, split = settings
+        (
+            num_max_dispatch_tokens_per_rank,
+            num_experts,
+            cumulative_local_expert_recv_stats,
+            dispatch_wait_recv_cost_stats,
+            use_fp8,
+            round_scale,
+            use_ue8m0,
+            async_finish,
+            split,
+            use_nvfp4,
+            topk_weights,
+        ) = settings
         (x, _, topk_idx), recovery = tensors, self._recovery
         backend = self._backend
         experts = at_least("num_experts", num_experts, 1)
@@ -261,11 +275,12 @@ class LowLatencyMode(StreamBuffer):
             else:
                 pending = backend.start(call, split)
                 got, receive = pending.result, pending.receive if split else lambda: None
-                if cacheable:
-                    pending.launch.handles = _handles_with(fields)
+                optional = totals, costs.totals, weights
+                if not (async_finish or use_nvfp4) and all(each is None for each in optional):
+                    pending.launch.supply = _handles_with(fields)
                     pending.launch.raise_from_hook = _raise_argument_error
                     self._dispatches.add(settings, tensors, call, pending)
-            self._turn = not self._turn
+            self._checked_calls += 1
             handle, counts = Handle.make(_KIND, got.route, fields), got.counts
             ranks = None if weights is None else counts.new_empty((local, rows))
 
@@ -313,35 +328,34 @@ class LowLatencyMode(StreamBuffer):
     ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
         """Returns each token's weighted sum, an event and a hook."""
         try:
-            if type(handle) is Handle and handle.kind is _KIND:
-                route = handle.route
-            else:
-                route = Handle.check(handle, _KIND).route
             if use_logfmt and zero_copy:
                 raise ValueError("use_logfmt and zero_copy are both True; choose one")
-            if route is None:
+            try:
+                route = handle.low_latency_route  # type: ignore[attr-defined]
+            except AttributeError:
+                route = None
+            if route is None and (route := Handle.check(handle, _KIND).route) is None:
                 x, route = self._route_again(x, topk_idx, handle, zero_copy, overlap)
                 zero_copy = False
-            split, tensors = return_recv_hook, (x, topk_weights, topk_idx, out)
-            cacheable = (
-                not (async_finish or zero_copy or overlap or self._recovery)
-                and combine_wait_recv_cost_stats is None
+            tensors = x, topk_weights, topk_idx, out
+            settings = (
+                route.shape,
+                route.backend.id,
+                zero_copy,
+                async_finish,
+                return_recv_hook,
+                combine_wait_recv_cost_stats,
+                overlap,
             )
-            settings = route.shape, route.backend.id, split
-            pending = self._combines.start(settings, tensors, route) if cacheable else None
+            results: _CombineResults | None = self._known_combine(settings, tensors, route)
         except ValueError as error:
             raise as_argument_error(error) from None
-        if pending is None:
+        if results is None:
             return self._check_and_combine(
                 settings,
                 tensors,
-                cacheable,
                 handle,
                 route,
-                zero_copy,
-                async_finish,
-                combine_wait_recv_cost_stats,
-                overlap,
                 src_signals,
                 src_signal_expect_value,
                 comp_signal,
@@ -349,30 +363,24 @@ class LowLatencyMode(StreamBuffer):
                 threshold,
                 num_sms,
             )
-        self._turn = not self._turn
-        event = _EVENTS.pop() if _EVENTS else _EVENTS.refill()
-        return pending.result[0], event, pending if split else None
+        return results
 
     @public_call
     def _check_and_combine(
         self,
         settings: tuple[Any, ...],
         tensors: tuple[Any, ...],
-        cacheable: bool,
         handle: tuple[Any, ...],
         route: Route,
-        zero_copy: bool,
-        async_finish: bool,
-        combine_wait_recv_cost_stats: MaybeTensor,
-        overlap: bool,
         src_signals: MaybeTensor,
         src_signal_expect_value: int,
         comp_signal: MaybeTensor,
         block_m: int,
         threshold: int,
         num_sms: int,
-    ) -> tuple[torch.Tensor, EventOverlap, Hook | None]:
-        (x, topk_weights, topk_idx, out), split, recovery = tensors, settings[-1], self._recovery
+    ) -> _CombineResults:
+        _, _, zero_copy, async_finish, split, combine_wait_recv_cost_stats, overlap = settings
+        (x, topk_weights, topk_idx, out), recovery = tensors, self._recovery
         backend = self._backend
         device = backend.device
         with self._low_latency_scope(async_finish, split) as scope:
@@ -410,10 +418,15 @@ class LowLatencyMode(StreamBuffer):
             else:
                 pending = route.backend.start(call, split)
                 result, receive = pending.result[0], pending.receive if split else lambda: None
-                if cacheable and route.backend is backend:
+                if (
+                    not (async_finish or zero_copy or overlap)
+                    and costs.totals is None
+                    and route.backend is backend
+                ):
+                    pending.launch.supply = _EVENTS
                     pending.launch.raise_from_hook = _raise_argument_error
                     self._combines.add(settings, tensors, call, pending)
-            self._turn = not self._turn
+            self._checked_calls += 1
 
             def finish() -> None:
                 receive()
@@ -488,12 +501,12 @@ class LowLatencyMode(StreamBuffer):
             raise ValueError(
                 "handle is a copy, whose rows cannot wait for signals; pass the original with overlap"
             )
-        backend, turn = self._backend, self._turn
+        backend = self._backend
         rows = self._staged(x, handle) if zero_copy else x
         y = _arguments.expert_rows("x", rows, backend.device, *sizes_in(handle, backend)[:2])
         ids = _arguments.ids(topk_idx, backend.device)
         new = self.low_latency_dispatch(y.new_zeros(len(ids), 8), ids, handle[2], handle[4], use_fp8=False)[2]
-        self._turn = turn
+        self._checked_calls += 1  # The caller made no dispatch, so this undoes its turn.
         return move_rows(y, handle, new), new.route
 
     def _staged(self, x: Any, handle: tuple[Any, ...]) -> torch.Tensor:

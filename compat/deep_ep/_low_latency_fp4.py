@@ -67,7 +67,7 @@ class Fp4Dispatch(LowLatencyMode):
             else:
                 pending = backend.start(call, True)
                 got, receive = pending.result, pending.receive
-            self._turn = not self._turn
+            self._checked_calls += 1
             if not split:
                 receive()
             scope.keep((x, x_scales, topk_idx, per_token_scale), (_calls.tensors_of(got),))

@@ -148,6 +148,8 @@ class Exchange:
         self._status = native.status(self._backend.cuda_index).view(torch.int32)
         self._traced = _ops.Traced(_handles.wrap(self._backend))
         self._dispatches, self._combines = LaunchCache(), LaunchCache()
+        # Python calls these faster than it would look up the methods.
+        self._known_dispatch, self._known_combine = self._dispatches.start, self._combines.start
         columns = (None, None) if grow else (self._hidden, self._topk)
         self._arguments = Arguments(self._device, self._num_experts, len(self._local_experts), *columns)
         self._replicator: Replicator | None = None
@@ -408,7 +410,7 @@ class Exchange:
             is_grad_enabled(),
             None if route is None else getattr(route, "shape", route),
         )
-        pending = self._dispatches.start(settings, tensors, route)
+        pending = self._known_dispatch(settings, tensors, route)
         if pending is None:
             call = self._arguments.dispatch(
                 x, ids, weights, route, global_scale, options, out, direct_gradient
@@ -428,7 +430,7 @@ class Exchange:
         except AttributeError:  # The checks will say what is wrong.
             shape = None
         tensors, settings = (y, weights, None, out, ready), (options, split, shape)
-        pending = self._combines.start(settings, tensors, route)
+        pending = self._known_combine(settings, tensors, route)
         if pending is None:
             call = self._arguments.combine(y, route, weights, ready, options, out)
             self._combines.add(settings, tensors, call, pending := self._backend.start(call, split))

@@ -121,6 +121,7 @@ class PreparedLaunch:
     has_result_after_send: bool
     copies_inputs: bool
     arena_bytes: int
+    supply: list[Any]
     def __init__(self, launcher: Launcher, split: bool, /) -> None: ...
     def allocate_ahead(
         self, index: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype
@@ -148,6 +149,10 @@ class LaunchCache:
     def start(
         self, settings: tuple[Any, ...], tensors: tuple[Any, ...], route: object, /
     ) -> PendingCall | None: ...
+    def start_for_deep_ep(
+        self, settings: tuple[Any, ...], tensors: tuple[Any, ...], route: object, /
+    ) -> Any: ...
+    def started(self) -> int: ...
     def insert(
         self,
         settings: tuple[Any, ...],

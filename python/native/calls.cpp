@@ -7,6 +7,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "deep_ep_results.hpp"
 #include "launch_cache.hpp"
 
 namespace ferry {
@@ -36,12 +37,13 @@ PendingCall& pending_in(PyObject* self) {
   return *nb::inst_ptr<PendingCall>(self);
 }
 
+template <auto kStart>
 [[gnu::flatten]] PyObject* start_known_form(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
   return for_python([&] {
     if (!nb::inst_ready(self) || count != 3 || !PyTuple_Check(arguments[0]) || !PyTuple_Check(arguments[1])) {
       throw nb::type_error("start takes a tuple of settings, a tuple of tensors, and a route or None");
     }
-    return nb::inst_ptr<LaunchCache>(self)->start(arguments[0], arguments[1], arguments[2]);
+    return nb::inst_ptr<LaunchCache>(self)->start<kStart>(arguments[0], arguments[1], arguments[2]);
   });
 }
 
@@ -154,6 +156,7 @@ void define_launches(nb::module_& module) {
       .def_rw("has_result_after_send", &PreparedLaunch::has_result_after_send)
       .def_rw("copies_inputs", &PreparedLaunch::copies_inputs)
       .def_rw("arena_bytes", &PreparedLaunch::arena_bytes)
+      .def_rw("supply", &PreparedLaunch::supply)
       .def(
           "allocate_ahead",
           [](PreparedLaunch& self, size_t index, const nb::tuple& shape,
@@ -168,12 +171,17 @@ void define_launches(nb::module_& module) {
            [](nb::handle_t<PreparedLaunch> self, const nb::tuple& call, std::int64_t max_tokens) {
              return PreparedLaunch::receive_reads_input(self, call, max_tokens);
            });
-  static std::array<PyMethodDef, 2> methods{
-      {{"start", std::bit_cast<PyCFunction>(&start_known_form), METH_FASTCALL, nullptr}, {}}};
+  static std::array<PyMethodDef, 3> methods{
+      {{"start", std::bit_cast<PyCFunction>(&start_known_form<PreparedLaunch::start>), METH_FASTCALL,
+        nullptr},
+       {"start_for_deep_ep", std::bit_cast<PyCFunction>(&start_known_form<start_for_deep_ep>), METH_FASTCALL,
+        nullptr},
+       {}}};
   nb::class_<LaunchCache>(module, "LaunchCache", slots_of<LaunchCache>(slot(Py_tp_methods, methods.data())))
       .def(nb::init<>())
       .def("insert", &LaunchCache::insert)
       .def("size", &LaunchCache::size)
+      .def("started", &LaunchCache::started)
       .def("clear", &LaunchCache::clear);
 }
 

@@ -22,13 +22,6 @@ nb::object make_instance(Arguments&&... arguments) {
 
 nb::object imported(const char* module, const char* name) { return nb::module_::import_(module).attr(name); }
 
-/// For what a call seldom needs of Python. It keeps that code away from the code that every call runs.
-template <class... Arguments>
-[[gnu::cold, gnu::noinline]] nb::object call_method(nb::handle object, const char* name,
-                                                    const Arguments&... arguments) {
-  return object.attr(name)(arguments...);
-}
-
 bool is_started_call(nb::handle value) {
   static const nb::handle kStartedCall = nb::type<StartedCall>();
   return value.is_valid() && value.type().is(kStartedCall);
@@ -144,6 +137,13 @@ void Launcher::visit_references(const ReferenceVisitor& visit) const {
 }
 
 nb::object PreparedLaunch::start(nb::handle launch, nb::object call) {
+  nb::object pending = queue(launch, std::move(call));
+  const PreparedLaunch& form = *nb::inst_ptr<PreparedLaunch>(launch);
+  if (form.has_result_after_send || !form.split) nb::inst_ptr<PendingCall>(pending)->make_result();
+  return pending;
+}
+
+nb::object PreparedLaunch::queue(nb::handle launch, nb::object call) {
   if (nb::inst_ptr<PreparedLaunch>(launch)->copies_inputs) {
     call = call_method(launch, "with_copied_inputs", call);
   }
@@ -181,7 +181,6 @@ void PendingCall::start(nb::handle self) {
   std::visit([&](const auto& args) { queue(*nb::inst_ptr<Exchange>(exchange), args, dispatch); },
              launch.args);
   if (launch.split) launcher.add_open(self);
-  if (launch.has_result_after_send || !launch.split) make_result();
 }
 
 void PendingCall::allocate_ahead() {
@@ -335,8 +334,7 @@ void PendingCall::receive_on(nb::handle self, Stream stream) {
 
 void PendingCall::make_result() {
   if (!is_dispatch()) {
-    const nb::handle out = item(call_, kOut).is_none() ? output(kNewOut) : item(call_, kOut);
-    result_ = owned(PyTuple_Pack(2, out.ptr(), output(kScalarsOut).ptr()));
+    result_ = tuple_of(sums(), output(kScalarsOut));
     return;
   }
   nb::object route = nb::borrow(item(call_, 0));
@@ -348,6 +346,14 @@ void PendingCall::make_result() {
         {started_, shape, route_type.get(route, kRouteBackend), route_type.get(route, kRouteReplicas)});
   }
   result_ = dispatched(route);
+}
+
+void PendingCall::fill_route(nb::handle blank) const {
+  const auto& route_type = form().launcher().route_type;
+  route_type.set(blank, kRoutePlan, started_);
+  for (const RouteSlot slot : {kRouteShape, kRouteBackend}) {
+    route_type.set(blank, slot, route_type.get(item(call_, 0), slot));
+  }
 }
 
 nb::object PendingCall::dispatched(nb::handle route) const {

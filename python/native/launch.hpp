@@ -95,11 +95,16 @@ struct PreparedLaunch {
 
   /// Queues the send half if the launch is `split`, and otherwise the whole call. Returns a `PendingCall`.
   static nb::object start(nb::handle launch, nb::object call);
+  /// The same, but it leaves the result to the caller.
+  static nb::object queue(nb::handle launch, nb::object call);
   /// Whether the receive half would read the call's inputs, if no rank has more than `max_tokens`.
   static bool receive_reads_input(nb::handle launch, nb::handle call, std::int64_t max_tokens);
 
   Launcher& launcher() const { return *nb::inst_ptr<Launcher>(launcher_object); }
-  void visit_references(const ReferenceVisitor& visit) const { visit(launcher_object); }
+  void visit_references(const ReferenceVisitor& visit) const {
+    visit(launcher_object);
+    visit(supply);
+  }
 
   nb::object launcher_object;
   bool split = false;
@@ -108,6 +113,7 @@ struct PreparedLaunch {
   bool copies_inputs = false;
   std::int64_t arena_bytes = 0;
   std::vector<Allocation> allocations{};
+  nb::object supply{};  ///< See deep_ep_results.hpp.
   std::variant<DispatchArgs, CombineArgs> args{};
 };
 
@@ -135,6 +141,20 @@ class PendingCall {
   /// The outputs of a dispatch, with this route.
   nb::object dispatched(nb::handle route) const;
 
+  void make_result();
+  /// For a caller that makes a result of its own, from the next four. `result()` then stays None.
+  void leave_out_result() { result_ = nb::none(); }
+  /// Turns a `Route` without a plan or a shape into that of this dispatch, which is new and has a capacity.
+  void fill_route(nb::handle blank) const;
+  /// The output of a combine.
+  nb::handle sums() const { return item(call_, kOut).is_none() ? output(kNewOut) : item(call_, kOut); }
+  bool is_dispatch() const { return std::holds_alternative<DispatchArgs>(form().args); }
+  template <class Index>
+  nb::handle output(Index index) const {
+    const nb::object& tensor = outputs_[static_cast<size_t>(index)];
+    return tensor.is_valid() ? nb::handle(tensor) : nb::handle(Py_None);
+  }
+
   const nb::object& launch() const { return launch_; }
   const nb::object& call() const { return call_; }
   const nb::object& started() const { return started_; }
@@ -148,12 +168,6 @@ class PendingCall {
  private:
   const PreparedLaunch& form() const { return *nb::inst_ptr<PreparedLaunch>(launch_); }
   StartedCall& started_call() const { return *nb::inst_ptr<StartedCall>(started_); }
-  bool is_dispatch() const { return std::holds_alternative<DispatchArgs>(form().args); }
-  template <class Index>
-  nb::handle output(Index index) const {
-    const nb::object& tensor = outputs_[static_cast<size_t>(index)];
-    return tensor.is_valid() ? nb::handle(tensor) : nb::handle(Py_None);
-  }
 
   void allocate_ahead();
   void use_given(Output what, nb::handle tensor);
@@ -162,7 +176,6 @@ class PendingCall {
   void queue(Exchange& exchange, CombineArgs args, const StartedCall* dispatch);
   void receive_on(nb::handle self, Stream stream);
   void keep_for_other_stream(nb::handle self);
-  void make_result();
 
   nb::object launch_;
   nb::object call_;

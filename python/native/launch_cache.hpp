@@ -10,8 +10,9 @@ namespace ferry {
 
 class LaunchCache {
  public:
-  /// Starts the call if its form is known, and returns its `PendingCall`. Otherwise it returns None. `route`
-  /// is that of a combine or of a repeated dispatch, and else None.
+  /// If the call's form is known, this passes its launch and the call to `kStart`, and returns the result.
+  /// Otherwise it returns None. `route` is that of a combine or of a repeated dispatch, and else None.
+  template <auto kStart>
   nb::object start(nb::handle settings, nb::handle tensors, nb::handle route) {
     const std::shared_ptr<const Form> form = find(settings, tensors);
     if (form == nullptr) return nb::none();
@@ -25,7 +26,9 @@ class LaunchCache {
       if (field > 0 && field <= length(tensors)) value = item(tensors, field - 1);
       PyTuple_SET_ITEM(call.ptr(), field, value.inc_ref().ptr());
     }
-    return PreparedLaunch::start(form->launch, std::move(call));
+    nb::object result = kStart(form->launch, std::move(call));
+    ++started_;
+    return result;
   }
 
   /// `accepts` takes those of a call's tensors that are not None, and says whether they have this form.
@@ -41,6 +44,8 @@ class LaunchCache {
   }
 
   size_t size() const { return size_; }
+  /// How many calls it has ever started.
+  size_t started() const { return started_; }
   void clear() {
     size_ = 0;
     latest_.reset();
@@ -150,6 +155,7 @@ class LaunchCache {
   std::shared_ptr<const Form> latest_;  ///< One of `forms_`, or null.
   std::unordered_map<size_t, std::vector<std::shared_ptr<const Form>>> forms_;
   size_t size_ = 0;
+  size_t started_ = 0;
 };
 
 }  // namespace ferry

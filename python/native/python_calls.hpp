@@ -25,6 +25,24 @@ inline nb::object owned(PyObject* result) {
 inline nb::handle item(nb::handle tuple, size_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 inline size_t length(nb::handle tuple) { return PyTuple_GET_SIZE(tuple.ptr()); }
 
+/// As `nb::make_tuple` for Python objects, without its conversions.
+template <class... Items>
+nb::object tuple_of(const Items&... items) {
+  nb::object tuple = owned(PyTuple_New(sizeof...(Items)));
+  Py_ssize_t next = 0;
+  for (const nb::handle each : {nb::handle(items)...}) {
+    PyTuple_SET_ITEM(tuple.ptr(), next++, each.inc_ref().ptr());
+  }
+  return tuple;
+}
+
+/// For what a call seldom needs of Python. It keeps that code away from the code that every call runs.
+template <class... Arguments>
+[[gnu::cold, gnu::noinline]] nb::object call_method(nb::handle object, const char* name,
+                                                    const Arguments&... arguments) {
+  return object.attr(name)(arguments...);
+}
+
 /// Any callable. If it is written in C, and takes its arguments as they are given, it is called directly.
 class Function {
  public:
@@ -48,6 +66,11 @@ class Function {
   /// `arguments` is a tuple.
   nb::object apply(nb::handle arguments) const {
     if (flags_ == METH_VARARGS) return owned(code_(self_, arguments.ptr()));
+    if (flags_ == METH_FASTCALL) {
+      using FastCall = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
+      return owned(std::bit_cast<FastCall>(code_)(self_, PySequence_Fast_ITEMS(arguments.ptr()),
+                                                  PyTuple_GET_SIZE(arguments.ptr())));
+    }
     if (flags_ != (METH_VARARGS | METH_KEYWORDS)) {
       return owned(PyObject_Call(callable_.ptr(), arguments.ptr(), nullptr));
     }

@@ -30,10 +30,11 @@ inline const TensorMethods& tensor_methods() {
 
 inline bool is_tensor(nb::handle value) { return value.type().is(tensor_methods().tensor_type); }
 
+/// Torch reads sizes with the same function, so its code is at hand.
 inline void* to_pointer(nb::handle address) {
-  void* result = PyLong_AsVoidPtr(address.ptr());
-  if (result == nullptr && PyErr_Occurred() != nullptr) nb::raise_python_error();
-  return result;
+  const Py_ssize_t number = PyLong_AsSsize_t(address.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) nb::raise_python_error();
+  return pointer(static_cast<Address>(number));
 }
 
 /// It is null for None.

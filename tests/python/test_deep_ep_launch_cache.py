@@ -117,6 +117,44 @@ def test_a_known_form_excuses_no_other(rank):
     assert not buffer.low_latency_combine(y, ids.fill_(-1), weights, handle)[0].any()
 
 
+@on_drop_in(1)
+def test_a_known_form_drops_no_option(rank):
+    buffer, work = low_latency_buffer(rank), decode([8])
+    x, ids, weights = work.arguments(rank)
+    totals = torch.zeros(12, dtype=torch.int32, device=rank.device)
+    for _ in range(2):
+        round_trip(rank, buffer, work, use_fp8=False)
+        _, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, MOST, 12, totals, use_fp8=False)
+        assert len(buffer.low_latency_dispatch(x, ids, MOST, 12, use_fp8=False, topk_weights=weights)) == 7
+        assert buffer.low_latency_dispatch(x, ids, MOST, 12, use_fp8=False, async_finish=True)[3].event
+        y = work.combine_arguments(rank)[0]
+        assert buffer.low_latency_combine(y, ids, weights, handle, async_finish=True)[1].event
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(y)
+        out = buffer.low_latency_combine(torch.zeros_like(y), ids, weights, handle, zero_copy=True)[0]
+        assert_bits(out, weighted(rank, work))
+    assert torch.equal(totals, 2 * counts)
+
+
+@on_drop_in(1)
+def test_known_forms_get_results_of_their_own_and_take_turns(rank):
+    buffer, works = low_latency_buffer(rank), [decode([8], seed=seed) for seed in range(20)]
+    results, turns = [], []
+    for work in works:
+        results.append(buffer.low_latency_dispatch(*work.arguments(rank)[:2], MOST, 12, use_fp8=False))
+        turns.append(buffer.get_next_low_latency_combine_buffer(results[-1][2]).data_ptr())
+    events = {id(result[3]) for result in results}
+    for work, (_, counts, handle, _, _) in zip(works, list(results), strict=True):
+        check_handle(rank, work, counts, handle)
+        _, ids, weights = work.arguments(rank)
+        results.append(buffer.low_latency_combine(work.combine_arguments(rank)[0], ids, weights, handle))
+        turns.append(buffer.get_next_low_latency_combine_buffer(handle).data_ptr())
+        assert_bits(results[-1][0], weighted(rank, work))
+        events.add(id(results[-1][1]))
+    assert len(events) == 40
+    assert turns[0] != turns[1]
+    assert turns == turns[:2] * 20
+
+
 @on_drop_in(2, across=False)
 def test_a_graph_takes_the_addresses_of_its_own_call(rank):
     buffer, first, second = low_latency_buffer(rank), decode([8, 3]), decode([8, 3], seed=1)
@@ -133,6 +171,16 @@ def test_a_graph_takes_the_addresses_of_its_own_call(rank):
     rows, out = replay()
     second.check_rows(rank, rows)
     assert_bits(out, weighted(rank, second))
+
+
+@on_drop_in(1)
+def test_a_dropped_buffer_frees_its_exchange_at_once(rank):
+    buffer = low_latency_buffer(rank)
+    for _ in range(2):
+        round_trip(rank, buffer, decode([8]), use_fp8=False, return_recv_hook=True)
+    backend = weakref.ref(buffer.runtime.backend)
+    del buffer
+    assert backend() is None
 
 
 @on_drop_in(1)
