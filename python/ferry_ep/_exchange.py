@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from . import _balancing, _checks, _given_outputs, _group, _handles, _joining, _native, _ops, _ownership
 from ._arguments import Arguments, Options
@@ -16,7 +18,6 @@ from ._backend import Backend
 from ._errors import Error
 from ._launch_cache import LaunchCache
 from ._native import PendingCall
-from ._ops import tracing
 from ._pending import Pending
 from ._replicator import Replicator
 from ._requests import Call, DispatchCall
@@ -394,7 +395,7 @@ class Exchange:
         direct_gradient: Any,
         split: bool,
     ) -> Any:
-        if tracing():
+        if is_dynamo_compiling() or _len_torch_dispatch_stack() > 0:  # `_ops.tracing`, without its call.
             return self._trace(
                 self._arguments.dispatch(x, ids, weights, route, global_scale, options, out, direct_gradient),
                 split,
@@ -423,7 +424,7 @@ class Exchange:
     def _combine(
         self, y: Any, route: Any, weights: Any, ready: Any, out: Any, options: Options, split: bool
     ) -> Any:
-        if tracing():
+        if is_dynamo_compiling() or _len_torch_dispatch_stack() > 0:  # `_ops.tracing`, without its call.
             return self._trace(self._arguments.combine(y, route, weights, ready, options, out), split)
         try:
             shape = route.shape
