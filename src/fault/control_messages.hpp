@@ -53,6 +53,7 @@ struct ControlHeader {
   enum Kind : uint32_t {
     kPing,
     kIntroduce,  ///< `bytes` are entries of the sender's directory. It also asks for the latest join message.
+    kEnded,      ///< The processes of `ranks` are known to have ended. `bytes` are their entries.
     kGrow,       ///< The sender waits `number` nanoseconds to open larger windows for the call in `bytes`.
     kGrowQuery,  ///< From a rank that waits so, with its `progress`. The topic is the serial of its `kGrow`.
     kGrowReply,  ///< The sender has made the next call without growing, and `bytes` describe that call.
@@ -97,8 +98,8 @@ inline std::string encode(const ControlMessage& message) {
 
 /// The directory's entries that a message carries, or nothing if they are malformed.
 inline std::optional<Directory> entries_in(const ControlMessage& message, int ranks) {
-  const bool has_entries =
-      message.kind == ControlMessage::kIntroduce || message.kind == ControlMessage::kJoin;
+  const bool has_entries = message.kind == ControlMessage::kIntroduce ||
+                           message.kind == ControlMessage::kEnded || message.kind == ControlMessage::kJoin;
   if (!has_entries || message.bytes.empty()) return Directory();
   std::optional<Directory> entries = deserialize<Directory>(message.bytes);
   const auto valid = [&](const ControlEndpoint& entry) { return entry.valid_for(ranks); };

@@ -60,7 +60,9 @@ void ControlNetwork::open(const Group& group, bool one_host, const std::string& 
       throw SetupError(concat(
           "rank ", rank, " sent a malformed control address; run the same version of Ferry on all ranks"));
     }
-    if (rank != rank_) directory_[rank] = entry;
+    if (rank == rank_) continue;
+    directory_[rank] = entry;
+    watch(entry);
   }
 }
 
@@ -92,7 +94,10 @@ void ControlNetwork::redeem(const Ticket& ticket, const std::function<void()>& o
   directory_ = reply->directory;
   // No message of this process can then be taken for one of the place's earlier processes.
   serial_ = own().incarnation;
-  for (const ControlEndpoint& peer : reply->directory) listen_for(peer);
+  for (const ControlEndpoint& peer : reply->directory) {
+    listen_for(peer);
+    watch(peer);
+  }
 }
 
 void ControlNetwork::sign(Ticket& ticket) {
@@ -142,6 +147,7 @@ void ControlNetwork::learn(const ControlEndpoint& entry) {
   if (is_new ? !hooks_.may_replace(entry.rank) : !now_listens) return;
   directory_[entry.rank] = entry;
   listen_for(entry);
+  watch(entry);
   if (is_new) {
     introduce(known, RankSet().set(entry.rank));
     hooks_.on_new_process(entry.rank);
@@ -160,6 +166,10 @@ void ControlNetwork::listen_for(const ControlEndpoint& peer) {
   }
 }
 
+void ControlNetwork::watch(const ControlEndpoint& peer) {
+  if (Lifelines::watches(rank_, peer.rank, ranks_)) socket_.watch(peer.rank, peer.address_from(own().host));
+}
+
 std::optional<ControlMessage> ControlNetwork::receive(const std::string& text) {
   std::optional<ControlMessage> message = decode(text, ranks_);
   if (!message) return std::nullopt;
@@ -169,14 +179,23 @@ std::optional<ControlMessage> ControlNetwork::receive(const std::string& text) {
   const uint64_t current = directory_[from.rank].incarnation;
   if (from.incarnation < current && !introduces) introduce(from, RankSet().set(from.rank));
   if (from.incarnation != current || from.rank == rank_) return std::nullopt;
-  for (const ControlEndpoint& entry : entries_in(*message, ranks_).value_or(Directory())) learn(entry);
+  const Directory entries = entries_in(*message, ranks_).value_or(Directory());
+  if (message->kind == ControlMessage::kEnded) {
+    for (const ControlEndpoint& entry : entries) {
+      if (entry.incarnation == directory_[entry.rank].incarnation) hooks_.on_ended(entry.rank);
+    }
+    return std::nullopt;
+  }
+  for (const ControlEndpoint& entry : entries) learn(entry);
   if (!introduces) return message;
   hooks_.on_contact(from.rank);
   return std::nullopt;
 }
 
-void ControlNetwork::note_refusal(int rank, const SocketAddress& address) {
-  if (directory_[rank].address_from(own().host) == address) hooks_.on_refusal(rank);
+void ControlNetwork::note_refusal(int rank, const SocketAddress& address, bool has_ended) {
+  if (directory_[rank].address_from(own().host) != address) return;
+  hooks_.on_refusal(rank);
+  if (has_ended) hooks_.on_ended(rank);
 }
 
 std::string ControlNetwork::entries_of(const RankSet& ranks) const {
@@ -199,7 +218,10 @@ uint64_t ControlNetwork::send(const RankSet& to, ControlMessage message) {
   message.from = own();
   const std::string text = encode(message);
   for (const int rank : ranks_in(RankSet(to).reset(rank_))) {
-    if (directory_[rank].incarnation == 0) hooks_.on_refusal(rank);
+    if (directory_[rank].incarnation == 0) {
+      hooks_.on_refusal(rank);
+      hooks_.on_ended(rank);
+    }
     send_to(directory_[rank], text);
   }
   return message.serial;

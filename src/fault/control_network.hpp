@@ -22,8 +22,10 @@ class ControlNetwork {
     std::function<void(int rank)> on_new_process;
     /// The rank may have missed earlier messages, because one of the two did not know the other.
     std::function<void(int rank)> on_contact;
-    /// The place is empty, or its process has closed or died.
+    /// The place is empty, its process has closed or died, or a firewall pretends so.
     std::function<void(int rank)> on_refusal;
+    /// It is certain that no process runs in the place. This may come without a refusal, on a peer's word.
+    std::function<void(int rank)> on_ended;
     /// Another process has taken this one's place.
     std::function<void()> on_replaced;
   };
@@ -43,11 +45,12 @@ class ControlNetwork {
   /// Returns the message, unless it is malformed, from the wrong process, or only about the directory.
   std::optional<ControlMessage> receive(const std::string& text);
   std::string answer(const std::string& request);
-  void note_refusal(int rank, const SocketAddress& address);
+  void note_refusal(int rank, const SocketAddress& address, bool has_ended);
 
   /// Returns the message's serial number. One that has a number already keeps it.
   uint64_t send(const RankSet& to, ControlMessage message);
   void wake() const { socket_.wake(); }
+  bool has_tried_lifelines() { return socket_.has_tried_lifelines(); }
   /// The entries of these ranks, for `ControlMessage::bytes`.
   std::string entries_of(const RankSet& ranks) const;
 
@@ -64,6 +67,7 @@ class ControlNetwork {
   /// Takes the entry if it is newer than the directory's, and may be taken.
   void learn(const ControlEndpoint& entry);
   void listen_for(const ControlEndpoint& peer);
+  void watch(const ControlEndpoint& peer);
   void introduce(const ControlEndpoint& to, const RankSet& ranks);
   void send_to(const ControlEndpoint& to, const std::string& text);
 

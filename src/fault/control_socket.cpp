@@ -28,8 +28,8 @@ Descriptor stream_socket(const SocketAddress& address) {
   return Descriptor(socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
-/// A host answers for a process that has ended with a TCP reset. A firewall that rejects a connection answers
-/// with ICMP, which also gives ECONNREFUSED, but from Linux 5.8 on leaves an entry in the error queue.
+/// A firewall's ICMP error gives ECONNREFUSED like a TCP reset, but from Linux 5.8 on also leaves an entry in
+/// the error queue. It says nothing about the process, so the message is tried again.
 bool was_rejected_by_icmp(const Descriptor& socket, const SocketAddress& address) {
   return socket && address.storage.ss_family != AF_UNIX && recv(socket.get(), nullptr, 0, MSG_ERRQUEUE) == 0;
 }
@@ -42,8 +42,8 @@ void queue_icmp_errors(const Descriptor& socket, const SocketAddress& address) {
 
 }  // namespace
 
-std::string ControlSocket::Frame::around(const std::string& message, std::uint64_t secret, bool is_request) {
-  const Frame frame{secret, is_request ? 1U : 0U, static_cast<std::uint32_t>(message.size())};
+std::string ControlSocket::Frame::around(const std::string& message, std::uint64_t secret, Kind kind) {
+  const Frame frame{secret, kind, static_cast<std::uint32_t>(message.size())};
   return std::string(reinterpret_cast<const char*>(&frame), sizeof frame) + message;
 }
 
@@ -51,7 +51,7 @@ ControlSocket::Answer ControlSocket::ask(const SocketAddress& address, const std
                                          double timeout_seconds, const std::function<void()>& on_wait) {
   const Descriptor socket = stream_socket(address);
   if (connect(socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS) return {errno};
-  std::string unsent = Frame::around(request, 0, true);
+  std::string unsent = Frame::around(request, 0, Frame::kRequest);
   std::string received;
   const Clock::time_point start = Clock::now();
   while (Clock::now() - start < std::chrono::duration<double>(timeout_seconds)) {
@@ -108,12 +108,39 @@ void ControlSocket::send(int rank, const SocketAddress& address, const std::stri
   Outgoing& outgoing = outgoing_[std::string(address.bytes())];
   outgoing.rank = rank;
   outgoing.address = address;
-  outgoing.messages.push_back(Frame::around(message, secret_, false));
+  outgoing.messages.push_back(Frame::around(message, secret_, Frame::kMessage));
   outgoing.last_posted = Clock::now();
   wake();
 }
 
 void ControlSocket::wake() const { eventfd_write(wakeup_.get(), 1); }
+
+void ControlSocket::watch(int rank, const std::optional<SocketAddress>& address) {
+  const std::scoped_lock lock(mutex_);
+  if (address && address->storage.ss_family != AF_UNIX) {
+    lifelines_.watch(rank, *address);
+  } else {
+    lifelines_.forget(rank);
+  }
+  wake();
+}
+
+bool ControlSocket::has_tried_lifelines() {
+  const std::scoped_lock lock(mutex_);
+  return lifelines_.all_tried();
+}
+
+void ControlSocket::serve_lifelines() {
+  const std::scoped_lock lock(mutex_);
+  lifelines_.serve(Frame::around("", secret_, Frame::kLifeline));
+}
+
+/// Within a host, nothing comes between the two sockets. Across hosts it takes the refusal and the end of the
+/// lifeline together, since a proxy on the way could close that alone.
+bool ControlSocket::has_ended(const Outgoing& refused) {
+  const std::scoped_lock lock(mutex_);
+  return refused.address.storage.ss_family == AF_UNIX || lifelines_.hung_up(refused.rank, refused.address);
+}
 
 bool ControlSocket::idle() {
   const std::scoped_lock lock(mutex_);
@@ -128,19 +155,22 @@ void ControlSocket::serve(const std::stop_token& stop) {
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
 
   while (!stop.stop_requested()) {
+    serve_lifelines();
     handlers_.on_tick();
     accept_connections();
     incoming_.remove_if([&](Incoming& incoming) { return !read_messages(incoming); });
-    for (const Outgoing& refused : write_messages()) handlers_.on_refusal(refused.rank, refused.address);
-    sleep();
+    for (const Outgoing& refused : write_messages()) {
+      handlers_.on_refusal(refused.rank, refused.address, has_ended(refused));
+    }
+    sleep(true);
   }
   incoming_.clear();
   can_accept_ = false;
   const Clock::time_point end = Clock::now() + std::chrono::milliseconds(100);
-  for (write_messages(); !idle() && Clock::now() < end; write_messages()) sleep();
+  for (write_messages(); !idle() && Clock::now() < end; write_messages()) sleep(false);
 }
 
-void ControlSocket::sleep() {
+void ControlSocket::sleep(bool is_serving) {
   std::vector<pollfd> watched{{wakeup_.get(), POLLIN, 0}};
   for (const Incoming& incoming : incoming_) {
     watched.push_back(
@@ -154,6 +184,7 @@ void ControlSocket::sleep() {
     for (const auto& [address, outgoing] : outgoing_) {
       if (outgoing.socket) watched.push_back({outgoing.socket.get(), POLLOUT, 0});
     }
+    if (is_serving) lifelines_.add_awaited(watched);
   }
   poll(watched.data(), watched.size(), idle() ? 50 : kReconnectDelay.count());
   eventfd_t wakeups = 0;
@@ -176,7 +207,7 @@ void ControlSocket::accept_connections() {
   can_accept_ = can_accept_ && incoming_.size() < kMaxConnections;
 }
 
-bool ControlSocket::read_messages(Incoming& incoming) const {
+bool ControlSocket::read_messages(Incoming& incoming) {
   if (!incoming.answer.empty()) return write_answer(incoming);
   std::array<char, 16384> chunk;
   const ssize_t count = recv(incoming.socket.get(), chunk.data(), chunk.size(), 0);
@@ -185,14 +216,19 @@ bool ControlSocket::read_messages(Incoming& incoming) const {
   while (bytes.size() >= sizeof(Frame)) {
     Frame frame{};
     std::memcpy(&frame, bytes.data(), sizeof frame);
-    if (frame.is_request != 0 ? frame.bytes > kMaxRequestBytes
-                              : frame.secret != secret_ || frame.bytes > kMaxFrameBytes) {
+    if (frame.kind == Frame::kRequest ? frame.bytes > kMaxRequestBytes
+                                      : frame.secret != secret_ || frame.bytes > kMaxFrameBytes) {
+      return false;
+    }
+    if (frame.kind == Frame::kLifeline) {
+      const std::scoped_lock lock(mutex_);
+      lifelines_.hold(std::move(incoming.socket));
       return false;
     }
     if (bytes.size() < sizeof frame + frame.bytes) break;
     const std::string message = bytes.substr(sizeof frame, frame.bytes);
-    if (frame.is_request != 0) {
-      incoming.answer = Frame::around(handlers_.on_request(message), 0, true);
+    if (frame.kind == Frame::kRequest) {
+      incoming.answer = Frame::around(handlers_.on_request(message), 0, Frame::kRequest);
       return write_answer(incoming);
     }
     handlers_.on_message(message);

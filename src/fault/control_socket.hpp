@@ -1,6 +1,6 @@
 // An out-of-band channel for short messages between any two ranks, on Ferry's own sockets. It still works
-// when a dead rank has broken the application's process group. No connection stays open, and no call's data
-// passes through it.
+// when a dead rank has broken the application's process group. Only the `Lifelines` stay open, and no
+// call's data passes through it.
 #pragma once
 
 #include <deque>
@@ -13,6 +13,7 @@
 #include "bootstrap/fork_guard.hpp"
 #include "bootstrap/running_clock.hpp"
 #include "bootstrap/socket_address.hpp"
+#include "fault/lifelines.hpp"
 
 namespace ferry {
 
@@ -28,8 +29,9 @@ class ControlSocket {
     std::function<void(const std::string& message)> on_message;
     /// Answers `ask`, which any process can call.
     std::function<std::string(const std::string& request)> on_request;
-    /// Nothing listens at this address of the rank, so that process has closed or died.
-    std::function<void(int rank, const SocketAddress& address)> on_refusal;
+    /// A connection to this address of the rank was refused. `has_ended` says that this is known to be
+    /// because the process has closed or died, and not the work of a firewall.
+    std::function<void(int rank, const SocketAddress& address, bool has_ended)> on_refusal;
   };
 
   struct Answer {
@@ -55,14 +57,25 @@ class ControlSocket {
   /// Makes the thread run `on_tick` now.
   void wake() const;
 
+  /// Keeps a lifeline to the rank's present process, if that is on another host. Any thread may call these.
+  void watch(int rank, const std::optional<SocketAddress>& address);
+  /// See `Lifelines::all_tried`.
+  bool has_tried_lifelines();
+
  private:
   /// Precedes each message. Only the ranks of the group know the secret.
   struct Frame {
+    enum Kind : std::uint32_t {
+      kMessage,
+      kRequest,   ///< For `ask` and its answer, which have no secret.
+      kLifeline,  ///< The greeting of one, after which the connection carries nothing.
+    };
+
     std::uint64_t secret;
-    std::uint32_t is_request;  ///< Set for `ask` and its answer, which have no secret.
+    std::uint32_t kind;
     std::uint32_t bytes;
 
-    static std::string around(const std::string& message, std::uint64_t secret, bool is_request);
+    static std::string around(const std::string& message, std::uint64_t secret, Kind kind);
   };
 
   struct Listener {
@@ -95,11 +108,13 @@ class ControlSocket {
   /// Returns those whose connection was refused.
   std::vector<Outgoing> write_messages();
   static int write_messages(Outgoing& outgoing, bool may_connect);
+  bool has_ended(const Outgoing& refused);
+  void serve_lifelines();
   void accept_connections();
-  /// These two return whether the connection stays open.
-  bool read_messages(Incoming& incoming) const;
+  /// These two return whether the connection stays among the incoming ones.
+  bool read_messages(Incoming& incoming);
   static bool write_answer(Incoming& incoming);
-  void sleep();
+  void sleep(bool is_serving);
   bool idle();
 
   const Clock::duration retry_limit_;
@@ -109,9 +124,10 @@ class ControlSocket {
   std::list<Incoming> incoming_;
   bool can_accept_ = true;
 
-  std::mutex mutex_;  ///< Guards the next two.
+  std::mutex mutex_;  ///< Guards the next three.
   std::list<Listener> listeners_;
   std::map<std::string, Outgoing> outgoing_;  ///< By address.
+  Lifelines lifelines_;
   std::jthread thread_;
 };
 

@@ -76,6 +76,7 @@ ControlNetwork::Hooks FaultManager::hooks() {
                 membership_.on_refusal(rank);
                 refused_.set(rank);
               },
+          .on_ended = std::bind_front(&Membership::on_ended, &membership_),
           .on_replaced = std::bind_front(&Membership::on_replaced, &membership_)};
 }
 
@@ -88,9 +89,9 @@ void FaultManager::start() {
                         return network_.answer(request);
                       },
                   .on_refusal =
-                      [this](int rank, const SocketAddress& address) {
+                      [this](int rank, const SocketAddress& address, bool has_ended) {
                         const std::scoped_lock lock(mutex_);
-                        network_.note_refusal(rank, address);
+                        network_.note_refusal(rank, address, has_ended);
                         network_.wake();
                       }});
 }
@@ -164,14 +165,14 @@ void FaultManager::settle() {
 }
 
 /// Each rank pings the next at set-up, because a firewall or a wrong interface would make every rank look
-/// dead later.
+/// dead later. It also waits for its lifelines, since a rank may die at any moment after set-up.
 void FaultManager::check_reachable(const Group& group, double timeout_seconds) {
   agree(group, [&] {
     std::unique_lock lock(mutex_);
     send(RankSet().set((rank_ + 1) % group.size), {});
-    if (changed_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)), [&] { return pinged_; })) {
-      return;
-    }
+    changed_.wait_for(lock, duration_of(std::min(timeout_seconds, 10.0)),
+                      [&] { return pinged_ && network_.has_tried_lifelines(); });
+    if (pinged_) return;
     throw Error(concat("rank ", (rank_ + group.size - 1) % group.size,
                        " cannot reach its control socket; set FERRY_CONTROL_INTERFACE",
                        " to an interface on which the hosts can reach each other over TCP"));
@@ -180,6 +181,7 @@ void FaultManager::check_reachable(const Group& group, double timeout_seconds) {
 
 uint64_t FaultManager::send(const RankSet& to, ControlMessage message) {
   if (message.kind == ControlMessage::kJoin) message.bytes = network_.entries_of(membership_.expected());
+  if (message.kind == ControlMessage::kEnded) message.bytes = network_.entries_of(message.ranks);
   return network_.send(to, std::move(message));
 }
 

@@ -37,6 +37,7 @@ void Membership::on_new_process(int rank) {
   consumed_[rank] = 0;
   contributions_[rank] = {};
   gone_.reset(rank);
+  ended_.reset(rank);
   joined_.reset(rank);
   // The members no longer wait for the ticket's holder, but for the process that the new message names.
   if (joining_ && request_.invited[rank]) {
@@ -134,6 +135,7 @@ ControlMessage Membership::join_message() const {
 void Membership::send_join() {
   majority_deadline_.reset();
   confirmed_.clear();
+  reported_ = {};
   ControlMessage join = join_message();
   // Excluded ranks get the message too, in case they are waiting for a rendezvous of their own.
   join.serial = send_(everyone_, join);
@@ -199,7 +201,7 @@ RankSet Membership::masked_by_all() const {
 
 bool Membership::outnumbers(const RankSet& others) const {
   const RankSet ours = members() & voters_ & ~others;
-  const RankSet theirs = others & voters_ & ~gone_ & ~yielded_;
+  const RankSet theirs = others & voters_ & ~ended_ & ~yielded_;
   if (theirs.none()) return true;
   return ours.count() != theirs.count() ? ours.count() > theirs.count()
                                         : ours[ranks_in(ours | theirs).front()];
@@ -209,8 +211,10 @@ bool Membership::outnumbers(const RankSet& others) const {
 /// they can be reached at all.
 bool Membership::has_majority() {
   using namespace std::chrono_literals;
-  if (returning_ || outnumbers(excluded_)) return true;
-  const RankSet unreachable = excluded_ & voters_ & ~gone_ & ~yielded_;
+  if (returning_) return true;
+  report_ended_ranks();
+  if (outnumbers(excluded_)) return true;
+  const RankSet unreachable = excluded_ & voters_ & ~ended_ & ~yielded_;
   if (!majority_deadline_) {
     majority_deadline_ = Clock::now() + std::clamp<Clock::duration>(wait_limit_ / 6, 2s, 10s);
   }
@@ -221,6 +225,14 @@ bool Membership::has_majority() {
                              name_ranks(ranks_in(members())),
                              " must stop. To return, call include together with the ranks that remain"),
                       ranks_in(members()));
+}
+
+/// Members that are a majority whatever has become of the others need no such proof.
+void Membership::report_ended_ranks() {
+  const RankSet ended = excluded_ & voters_ & ended_;
+  if (ended == reported_ || 2 * (members() & voters_).count() > voters_.count()) return;
+  reported_ = ended;
+  send_(members(), {{.kind = ControlMessage::kEnded, .ranks = ended}});
 }
 
 RankSet Membership::missing_joins() const {
@@ -384,9 +396,12 @@ void Membership::ping(const RankSet& missing) {
 }
 
 void Membership::throw_missing(const RankSet& ranks) const {
+  const char* reason = " did not join in time";
+  if ((ranks & ~gone_).none()) {
+    reason = (ranks & ~ended_).none() ? " closed or died, and cannot join" : " refused the connection";
+  }
   throw PeerError(
-      concat("rank ", rank_, ": ", name_ranks(ranks_in(ranks)),
-             (ranks & ~gone_).none() ? " closed or died, and cannot join" : " did not join in time",
+      concat("rank ", rank_, ": ", name_ranks(ranks_in(ranks)), reason,
              ". Every rank that remains must call exclude, include or resume; exclude those that cannot"),
       ranks_in(ranks));
 }

@@ -8,7 +8,8 @@
 //
 // After a network partition each side wants the other excluded. So the members must outnumber the excluded
 // ranks that might carry on without them, which are those that have neither ended nor yielded. A rank yields
-// when it leaves, or when a join message excludes it and it does not blame the sender.
+// when it leaves, or when a join message excludes it and it does not blame the sender. A refused connection
+// does not show that a rank has ended: see `Lifelines`. Members that have proof of it tell the others.
 //
 // A rank that is coming back, or a new process, has no part in that count until its set-up is about to end.
 // If it does not come, the members drop it from the rendezvous, and all carry on without it.
@@ -56,8 +57,9 @@ class Membership {
 
   /// `blamed` holds the ranks that this one considers to be at fault.
   void on_message(int sender, const ControlMessage& message, const RankSet& blamed);
-  // See `ControlNetwork::Hooks` for the next five.
+  // See `ControlNetwork::Hooks` for the next six.
   void on_refusal(int rank);
+  void on_ended(int rank) { ended_.set(rank); }
   bool may_replace(int rank) const;
   void on_new_process(int rank);
   void on_contact(int rank);
@@ -107,6 +109,7 @@ class Membership {
   /// Whether the members, without the `others`, may carry on even if the `others` might too.
   bool outnumbers(const RankSet& others) const;
   bool has_majority();
+  void report_ended_ranks();
   RankSet missing_joins() const;
   RankSet missing_contributions() const;
   /// The ranks whose death would explain why these are missing.
@@ -134,7 +137,8 @@ class Membership {
   std::vector<uint64_t> consumed_;  ///< The serial of each rank's last join message that led to a rendezvous.
   /// Two entries for each rank are enough, because a member is at most one all-gather ahead of another.
   std::vector<std::array<ControlMessage, 2>> contributions_;
-  RankSet gone_;
+  RankSet gone_;   ///< The ranks that have refused a message in this rendezvous, and are not waited for.
+  RankSet ended_;  ///< The ranks whose process is known to have ended.
 
   uint64_t generation_ = 0;  ///< The id of the last rendezvous.
   RankSet last_members_;     ///< The members of that rendezvous.
@@ -146,6 +150,7 @@ class Membership {
   Request request_;
   uint64_t first_serial_ = 0;  ///< The serial of this rank's first join message for the current rendezvous.
   RankSet yielded_;
+  RankSet reported_;  ///< The ended ranks of which this one has told the members since its last join message.
   std::optional<Clock::time_point> majority_deadline_;
   bool returning_ = false;
   bool dropped_ = false;

@@ -93,12 +93,12 @@ class Process:
 
 
 class Group(contextlib.AbstractContextManager):
-    """The processes that hold ranks, by rank."""
+    """The processes that hold ranks, by rank. `hosts` has the `host` of those that start on another."""
 
-    def __init__(self, folder, size, device="cpu", environment=None, **options):
+    def __init__(self, folder, size, device="cpu", environment=None, hosts=None, **options):
         self.device, self.started = device, []
         self.environment = {"FERRY_CONTROL_INTERFACE": "lo", "GLOO_SOCKET_IFNAME": "lo"} | (environment or {})
-        self.members = {rank: self.new_process() for rank in range(size)}
+        self.members = {rank: self.new_process((hosts or {}).get(rank)) for rank in range(size)}
         for rank, member in self.members.items():
             member.start(construct, f"file://{folder}/store", rank, size, **options)
         self.results()

@@ -1,5 +1,6 @@
 """Runs in a network namespace of its own, and makes a second one. New processes join from that other host."""
 
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -18,8 +19,17 @@ def connect_hosts(other):
         ip(f"link set lo up\naddress add 10.77.0.{number}/24 dev cable\nlink set cable up", host)
 
 
-def group_of(folder, size, **options):
+@contextlib.contextmanager
+def second_host():
+    """Gives a process in a new network namespace, which a cable joins to this one."""
+    holder = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        connect_hosts(process.pid)
+        yield process.pid
 
+
+def group_of(folder, size, **options):
     environment = {"FERRY_CONTROL_INTERFACE": "", "GLOO_SOCKET_IFNAME": "cable"}
     return Group(tempfile.mkdtemp(dir=folder), size, "cpu", environment, transport="libfabric:tcp", **options)
 
@@ -61,10 +71,7 @@ def fill_a_planned_node(folder, other):
 
 
 if __name__ == "__main__":
-    holder = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
-    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other_host:
-        other_host.stdout.readline()
-        connect_hosts(other_host.pid)
-        replace_a_rank(sys.argv[1], other_host.pid)
-        fill_a_planned_node(sys.argv[1], other_host.pid)
+    with second_host() as other_host:
+        replace_a_rank(sys.argv[1], other_host)
+        fill_a_planned_node(sys.argv[1], other_host)
     print("joined")

@@ -343,3 +343,11 @@ def test_a_cut_link_parts_the_hosts_until_it_is_mended(python, means):
     here = Path(__file__).parent
     done = python(str(here / "cut_link.py"), means, launcher=[*UNSHARE, str(here / "two_hosts")])
     assert done.stdout.count("rejoined") == 3
+
+
+@pytest.mark.skipif(not has_namespaces(), reason="cannot make network namespaces")
+def test_dead_ranks_do_not_count_but_those_behind_a_firewalls_resets_do(python, tmp_path):
+    if not can_reject():
+        pytest.skip("nft cannot make a firewall that rejects")
+    done = python(str(Path(__file__).with_name("dead_or_cut_off.py")), str(tmp_path), launcher=UNSHARE)
+    assert "told apart" in done.stdout

@@ -10,7 +10,7 @@ namespace ferry::test {
 namespace {
 
 /// Each side excludes all other ranks. Returns the ranks that carry on. The `ended` ranks are on no side, and
-/// only the first side knows that they have ended.
+/// only the first side knows that they have ended. A firewall refuses every connection between the sides.
 std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, const RankSet& ended = {}) {
   using namespace std::chrono_literals;
   struct Message {
@@ -33,7 +33,8 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
     });
     if (ended[rank]) continue;
     members[rank].start_rendezvous({everyone & ~side_of(rank)});
-    for (const int gone : ranks_in(sides[0][rank] ? ended : RankSet())) members[rank].on_refusal(gone);
+    for (const int other : ranks_in(everyone & ~side_of(rank))) members[rank].on_refusal(other);
+    for (const int gone : ranks_in(sides[0][rank] ? ended : RankSet())) members[rank].on_ended(gone);
   }
 
   RankSet survivors;

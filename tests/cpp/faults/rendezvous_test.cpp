@@ -39,7 +39,10 @@ class Regrouping {
       if (step == moment && gathers_[2] < kGathers) happen(event);
       const int rank = static_cast<int>(random_() % kRanks);
       if (random_() % 2 == 0 && !(done_ | dead_)[rank]) poll(rank);
-      if (random_() % 8 == 0 && dead_[2]) members_[rank].on_refusal(2);
+      if (random_() % 8 == 0 && dead_[2]) {
+        members_[rank].on_refusal(2);
+        members_[rank].on_ended(2);
+      }
       if (!messages_.empty()) deliver(random_() % messages_.size());
     }
     return std::ranges::all_of(ranks_in(first_ranks(kRanks) & ~dead_),
