@@ -94,6 +94,7 @@ class Recovery:
         )
         self._applied: set[int] = set()  # The masks that were wanted at the last regrouping.
         self._captured = False
+        self._queries_masks = False  # Whether the program ever has, and so hears of a failed replay that way.
         self._unused_balance: Balance | None = None  # Its dispatch was refused, and the peers wait in that.
         self._skipped: set[int] = set()  # By graphs, since the last regrouping.
         self._lock, self._closed = threading.RLock(), threading.Event()
@@ -241,7 +242,7 @@ class Recovery:
         backend = self._backend
         _checks.tensor("mask_status", mask_status, backend.device, (backend.ranks,), "[ranks]", torch.int32)
         with self._lock, torch.inference_mode():  # The tensor may have been made in that mode.
-            is_eager = not backend.capturing()
+            self._queries_masks, is_eager = True, not backend.capturing()
             may_be_replaying = self._captured and self._members.in_group
             if is_eager and may_be_replaying and not (self._native.failed() or self._native.awaited()):
                 torch.maximum(self._masks.flags, self._exchange.status, out=mask_status)
@@ -251,6 +252,24 @@ class Recovery:
                 self._note_skips()
                 self._join_if_awaited()
             mask_status.copy_(self._masks.flags)
+
+    def check(self) -> None:
+        """Raises if a replay has given NaN, unless the program learns of that from `query_masks`.
+
+        The ranks have then regrouped. It waits only after a failure, so it suits a loop of replays.
+        """
+        if self._queries_masks or not self._captured or self._backend.closed or not self._native.failed():
+            return
+        with self._lock, torch.inference_mode():
+            # Calls outside a graph deal with their own failures before they release the lock.
+            if not self._members.in_group or self._backend.capturing() or not self._native.failed():
+                return
+            try:
+                self._next_index()
+            except PeerError as error:
+                self._regrouped(error)
+                self._retry()
+                raise
 
     def close(self) -> None:
         """Serves any peer that still needs one of this rank's calls, and closes the exchange."""
@@ -274,6 +293,7 @@ class Recovery:
         """Runs before a call that needs no route."""
         with self._lock:
             self._note_skips()
+            self.check()
             wanted, excluded = self._masks.wanted, self._masks.excluded
             # A returning rank must join before the call, or it would be a call behind the others.
             returns = (self._applied & excluded | self._skipped) - wanted

@@ -17,7 +17,7 @@ import ferry_ep
 from deep_ep import _sizes
 from dropin import as_if_capturing, on_drop_in, replayable, world
 from ferry_ep import _watched
-from ranks import on_ranks
+from ranks import ONLY_ON_GPU, on_ranks
 from reference import assert_bits
 from test_deep_ep_handles import CpuGraph
 from test_deep_ep_low_latency import check_handle, combine, decode, dispatch, low_latency_buffer, weighted
@@ -302,6 +302,26 @@ def test_a_graph_skips_a_silent_rank_in_any_batch_that_deep_ep_takes(rank, hinte
     if rank.index == 0:
         with as_if_capturing(rank):
             assert replay().eq(6).all()
+    dist.barrier()
+
+
+@ONLY_ON_GPU
+@on_drop_in(2, across=False)
+def test_a_replay_that_cannot_skip_is_raised_by_the_next_if_no_mask_is_ever_queried(rank):
+    layer = Layer(rank, shrinking(rank), 1100)
+
+    def queue():
+        layer.dispatch()
+        layer.combine()
+        return layer.out
+
+    replay = replayable(rank, queue)
+    dist.barrier()
+    if rank.index == 0:
+        assert replay().isnan().all()
+        with pytest.raises(ferry_ep.PeerError, match="rank 1 did not answer"):
+            replay()
+        assert torch.equal(replay(), layer.x)
     dist.barrier()
 
 

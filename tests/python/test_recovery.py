@@ -146,6 +146,55 @@ def test_a_mask_follows_the_expert_and_a_refused_dispatch_keeps_the_plan(rank):
     recovery.close()
 
 
+@pytest.mark.parametrize(("provider", "skipped_before"), [(None, False), ("tcp", True)])
+@on_ranks(3)
+def test_a_batch_too_large_to_skip_a_rank_fails_on_all_that_remain(rank, skipped_before):
+    """The calls are those of a graph. Only rank 0's batch is large."""
+
+    def trip(tokens):
+        ids = torch.arange(3, device=rank.device).repeat(tokens, 1)
+        got = ex.dispatch(torch.ones(tokens, 512, device=rank.device), ids, capacity=1200)
+        out = ex.combine(got.x, got.route)
+        ex.synchronize()
+        return out.unique().tolist()
+
+    flags = torch.zeros(3, dtype=torch.bool, device=rank.device)
+    with rank.exchange(3, topk=3, auto_exclude=True, timeout=1) as ex:
+        ex.backend.native.skip_silent_ranks(flags.data_ptr())
+        ex.step = 0
+        dist.barrier()
+        if rank.index != 2:
+            assert not skipped_before or trip(2) == [2]
+            with pytest.raises(ferry_ep.PeerError) as raised:
+                trip([1100, 2][rank.index])
+            assert raised.value.ranks == [2]
+            assert trip([1100, 2][rank.index]) == [2]
+        dist.barrier()
+
+
+@ONLY_ON_GPU
+@pytest.mark.parametrize("next_call", ["check", "dispatch"])
+@on_ranks(3, across=False)
+def test_a_failed_replay_is_raised_to_a_program_that_never_queries_the_masks(rank, next_call):
+    recovery = ferry_ep.Recovery(rank.exchange(3, topk=3, auto_exclude=True, timeout=1.5))
+    x, ids = torch.ones(1100, 512, device=rank.device), torch.arange(3, device=rank.device).repeat(1100, 1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = recovery.dispatch(x, ids, capacity=3300)
+        out = recovery.combine(got.x, got.route, torch.ones_like(ids).float())
+    dist.barrier()
+    if rank.index != 1:
+        graph.replay()
+        assert out.isnan().all()
+        with pytest.raises(ferry_ep.PeerError) as raised:
+            recovery.check() if next_call == "check" else layer(rank, recovery)
+        assert raised.value.ranks == [1]
+        graph.replay()
+        assert (out == 2).all()
+        recovery.check()
+    dist.barrier()
+    recovery.close()
+
+
 @ONLY_ON_GPU
 @on_ranks(3)
 def test_a_balanced_graph_fails_once_and_stays_valid(rank):

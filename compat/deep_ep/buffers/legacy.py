@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ferry_ep import Recovery
-from ferry_ep.backend import adapt_group, default_timeout
+from ferry_ep.backend import adapt_group, default_timeout, watch
 
 from .. import _sizes
 from .._arguments import at_least, public_call
@@ -66,6 +66,8 @@ class Buffer(NormalMode, Fp4Dispatch):
             peers, size, timeout, batch=batch, auto_exclude=bool(enable_shrink), direct_bytes=direct_bytes
         )
         self._recovery = Recovery(exchange) if enable_shrink else None
+        if self._recovery is not None:
+            watch(self._recovery)
         self.rank, self.group_size = exchange.backend.rank, exchange.backend.ranks
         self._scratch: dict[bool, torch.Tensor] = {}
 
