@@ -449,7 +449,8 @@ class FERRY_API Exchange {
   bool flag_heard();
   /// Like `synchronize`. Returns the calls since the windows were made, with those that graphs have replayed.
   std::uint64_t call_count();
-  /// Whether a call has failed since the last regrouping. It does not wait for the queued calls.
+  /// Whether a call has failed since the last regrouping, or has met a bad id or lost rows and no call has
+  /// thrown that yet. It does not wait for the queued calls.
   bool failed() const;
   /// Whether any call was ever captured in a graph.
   bool captured() const;
@@ -459,6 +460,9 @@ class FERRY_API Exchange {
   Buffer status_buffer() const;
   /// In any thread: makes the calls that are waiting for peers fail, so that the exchange can close at once.
   void abandon();
+  /// In any thread, for a process that is about to end and may not run the destructor. Once it has ended, the
+  /// peers' calls that wait for it fail within seconds, as after the destructor.
+  void announce_exit();
 
   // Excluding ranks.
 

@@ -207,6 +207,7 @@ class Backend:
         finally:
             self.launcher.drop_open_calls()
             self.torch_pool.close()
+            del native  # Its end tells the peers, and a traceback would keep it.
 
     @functools.cached_property
     def _host_counts(self) -> tuple[torch.Tensor, torch.cuda.Event]:
@@ -214,6 +215,14 @@ class Backend:
 
 
 _OPEN: Final[weakref.WeakSet[Backend]] = weakref.WeakSet()
+
+
+@atexit.register
+def _announce_exit() -> None:
+    """Python need not destroy an exchange at exit, and the peers would then wait for their timeout."""
+    for backend in _OPEN:
+        if not backend.closed:
+            backend.native.announce_exit()
 
 
 @atexit.register

@@ -485,7 +485,10 @@ class Exchange:
         self._backend.native.synchronize()
 
     def check(self) -> None:
-        """Raises if a call has failed. Until then it does not wait, so it suits a loop of replays."""
+        """Raises if a call has failed, met a bad id or lost rows.
+
+        Until then it does not wait, so it suits a loop of replays.
+        """
         if self._backend.native.failed():
             self.synchronize()
 

@@ -193,6 +193,7 @@ void define(nb::module_& module) {
       .def("synchronize", &Exchange::synchronize, released)
       .def("finish", &Exchange::finish, released)
       .def("abandon", &Exchange::abandon)
+      .def("announce_exit", &Exchange::announce_exit)
       .def("exclude", &Exchange::exclude, released)
       .def("include", &Exchange::include, nb::arg(), nb::arg() = false, released)
       .def("excluded", &Exchange::excluded, released)

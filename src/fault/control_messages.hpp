@@ -47,6 +47,14 @@ struct Progress {
     }
     return first;
   }
+
+  /// Whether this rank has begun a call that `other` has not finished.
+  bool has_call_unfinished_by(const Progress& other) const {
+    for (size_t i = 0; i < headers_sent.size(); ++i) {
+      if (headers_sent[i] != 0 && is_of_later_call(headers_sent[i], sequence(other.done[i]))) return true;
+    }
+    return false;
+  }
 };
 
 struct ControlHeader {
@@ -64,6 +72,7 @@ struct ControlHeader {
     kWaitQuery,
     kWaitReply,  ///< Carries `progress` and `masked`.
     kSilent,
+    kStopped,    ///< Carries `progress`. `number` and `bytes` are the reason and the error of a `Stop`.
     kDiagnosis,  ///< `number` is an abort word, `ranks` are at fault, and `bytes` may say why.
     // The membership protocol's messages. The topic of a join message is the generation.
     /// `ranks` are to be excluded, and `number` is the nanoseconds for which the sender will wait. `bytes`
@@ -76,8 +85,8 @@ struct ControlHeader {
   };
 
   uint32_t kind = kPing;
-  uint32_t unused = 0;
-  uint64_t serial = 0;  ///< Grows with each message of the sender.
+  uint32_t is_for_stop = 0;  ///< See `FailureDetector::Diagnosis`.
+  uint64_t serial = 0;       ///< Grows with each message of the sender.
   uint64_t topic = 0;
   uint64_t number = 0;
   RankSet ranks{};

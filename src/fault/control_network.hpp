@@ -50,6 +50,8 @@ class ControlNetwork {
   /// Returns the message's serial number. One that has a number already keeps it.
   uint64_t send(const RankSet& to, ControlMessage message);
   void wake() const { socket_.wake(); }
+  /// Call this one without the lock.
+  void flush() { socket_.flush(); }
   bool has_tried_lifelines() { return socket_.has_tried_lifelines(); }
   /// The entries of these ranks, for `ControlMessage::bytes`.
   std::string entries_of(const RankSet& ranks) const;

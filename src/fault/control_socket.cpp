@@ -113,6 +113,11 @@ void ControlSocket::send(int rank, const SocketAddress& address, const std::stri
   wake();
 }
 
+void ControlSocket::flush() {
+  const Clock::time_point end = Clock::now() + std::chrono::seconds(1);
+  while (!idle() && Clock::now() < end) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 void ControlSocket::wake() const { eventfd_write(wakeup_.get(), 1); }
 
 void ControlSocket::watch(int rank, const std::optional<SocketAddress>& address) {

@@ -54,6 +54,8 @@ class ControlSocket {
   void start(std::uint64_t secret, Handlers handlers);
   /// Any thread may call this, and it never blocks. Messages may overtake each other.
   void send(int rank, const SocketAddress& address, const std::string& message);
+  /// Waits until all messages have left, for up to a second. No handler may be held up meanwhile.
+  void flush();
   /// Makes the thread run `on_tick` now.
   void wake() const;
 

@@ -7,8 +7,10 @@
 
 namespace ferry {
 
-void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const std::string& cause,
-                   bool excludes, const std::string& given_remedy) {
+void throw_failure(const Node& node, const FailureDetector::Diagnosis& diagnosis, bool excludes,
+                   const std::string& given_remedy) {
+  const std::vector<int> failed_ranks = ranks_in(diagnosis.ranks);
+  const std::string& cause = diagnosis.cause;
   const Report& report = *node.report;
   const int reporter = reporter_of(report.error_word);
   const bool at_fault = std::ranges::count(failed_ranks, node.group_rank) > 0;
@@ -25,6 +27,9 @@ void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const
 
   switch (failure_of(report.error_word)) {
     case Failure::kTimeout:
+      if (diagnosis.is_for_stop) {
+        throw PeerError(concat(here, named, " did not answer: ", cause, ". ", remedy), failed_ranks);
+      }
       throw PeerError(
           concat(here, at_fault ? "the other ranks gave up waiting for this rank" : named + " did not answer",
                  " within the timeout of ", seconds, " s", cause.empty() ? "" : " (" + cause + ")",
@@ -40,6 +45,10 @@ void throw_failure(const Node& node, const std::vector<int>& failed_ranks, const
       throw PeerError(concat(here, "rank ", reporter, " was interrupted, and gave up its calls. ", remedy),
                       failed_ranks);
     case Failure::kMismatch: {
+      if (diagnosis.is_for_stop) {
+        throw Error(concat(here, cause, ". Rank ", reporter,
+                           " had queued further calls by then, and they have failed. ", recovery));
+      }
       // Each of two ranks finds that the other differs, and the diagnosis may be the other's.
       const std::string other = reporter == node.group_rank ? "another rank" : name_ranks({reporter});
       throw Error(concat(here, at_fault ? other : named, " made a different call",

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "common/calls.hpp"
+#include "fault/failure_detector.hpp"
 
 namespace ferry {
 
@@ -14,10 +14,10 @@ inline std::string recovery_or(const std::string& given_remedy) {
                               : given_remedy;
 }
 
-/// `cause` is the transport's error text, or the argument in which two calls differ. `excludes` says whether
-/// the `failed_ranks` of a `PeerError` are excluded before the caller sees it.
-[[noreturn]] void throw_failure(const Node& node, const std::vector<int>& failed_ranks,
-                                const std::string& cause, bool excludes, const std::string& given_remedy);
+/// The diagnosis's cause may also be the transport's error text. `excludes` says whether the ranks of a
+/// `PeerError` are excluded before the caller sees it.
+[[noreturn]] void throw_failure(const Node& node, const FailureDetector::Diagnosis& diagnosis, bool excludes,
+                                const std::string& given_remedy);
 std::string describe(const BadId& bad);
 /// These two decode fields of a `Report`. Either `overflow` or `lost_rows` may be 0.
 std::string describe_overflow(uint64_t overflow, uint64_t lost_rows);

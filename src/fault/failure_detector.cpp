@@ -6,6 +6,7 @@
 #include "backend/cpu/host_memory.hpp"
 #include "common/abort_word.hpp"
 #include "fault/call_signatures.hpp"
+#include "fault/majority.hpp"
 
 namespace ferry {
 
@@ -28,8 +29,9 @@ FailureDetector::FailureDetector(int rank, int ranks, Clock::duration timeout, R
 void FailureDetector::open(uint64_t generation, const RankSet& excluded) {
   generation_ = generation;
   members_ = first_ranks(ranks_) & ~excluded;
+  stopped_.open(generation, members_);
   last_pause_.reset();
-  gone_ = silent_ = {};
+  gone_ = ended_ = silent_ = {};
   waiting_epoch_ = 0;
   forget_query();
   difference_.reset();
@@ -52,23 +54,44 @@ void FailureDetector::send_exclusion(const RankSet& ranks, uint64_t generation) 
         {{.kind = ControlMessage::kDiagnosis, .topic = generation, .number = abort_word, .ranks = ranks}});
 }
 
-void FailureDetector::send_diagnosis() {
+void FailureDetector::send_diagnosis(uint64_t abort_word) {
   send_(members_, {{.kind = ControlMessage::kDiagnosis,
+                    .is_for_stop = diagnosis_->is_for_stop ? 1U : 0U,
                     .topic = generation_,
-                    .number = own_abort_word(),
+                    .number = abort_word,
                     .ranks = diagnosis_->ranks},
                    diagnosis_->cause});
 }
 
-void FailureDetector::report_mismatch(const std::string& cause) {
+void FailureDetector::fail_as_mismatch(const Diagnosis& diagnosis) {
   const uint64_t abort_word = make_abort_word(make_error_word(Failure::kMismatch, rank_), -1);
   if (!raise_abort(report_, abort_word)) return;
-  diagnosis_ = {RankSet().set(rank_), cause};
-  send_(members_, {{.kind = ControlMessage::kDiagnosis,
-                    .topic = generation_,
-                    .number = abort_word,
-                    .ranks = diagnosis_->ranks},
-                   cause});
+  diagnosis_ = diagnosis;
+  send_diagnosis(abort_word);
+}
+
+void FailureDetector::on_refusal(int rank) {
+  gone_.set(rank);
+  stopped_.on_refusal(rank);
+}
+
+void FailureDetector::end_waits_for(const RankSet& stopped) {
+  // The others have gone on without a silent rank, and it without them.
+  const RankSet awaited = silent_[rank_] ? RankSet() : stopped & ~silent_;
+  if (awaited.none()) return;
+  const RankSet lost = awaited & stopped_.final_stops();
+  if (lost.none()) {
+    // These ranks are healthy, so the error is not one that has them excluded.
+    fail_as_mismatch({awaited, stopped_.describe(awaited), true});
+  } else if (!expects_skips_) {
+    raise_abort(report_, make_abort_word(make_error_word(Failure::kTimeout, rank_), ranks_in(lost).front()));
+  } else if (recent(report_.waiting)) {
+    add_silent(lost);
+  }
+}
+
+bool FailureDetector::awaited_stopped_rank() const {
+  return waiting_epoch_ == 0 && timed_out() && (suspects() & stopped_.final_stops()).any();
 }
 
 RankSet FailureDetector::suspects() const {
@@ -107,6 +130,7 @@ void FailureDetector::on_message(int sender, const ControlMessage& message) {
   }
   // The others have gone on without a silent rank, so its failure is its own.
   if (silent_[sender]) return;
+  if (message.kind == ControlMessage::kStopped) return stopped_.on_message(sender, message);
   if (message.kind == ControlMessage::kReply) {
     replies_[sender] = message.progress;
     awaited_.reset(sender);
@@ -126,7 +150,7 @@ void FailureDetector::on_message(int sender, const ControlMessage& message) {
            mismatch ? describe_(message.progress.failed_epoch) : ""});
   } else if (message.ranks.any() &&
              (!diagnosis_ || (message.ranks[rank_] && failure_of(message.number) == Failure::kTimeout))) {
-    diagnosis_ = {message.ranks, message.bytes};
+    diagnosis_ = {message.ranks, message.bytes, message.is_for_stop != 0};
   }
 }
 
@@ -138,14 +162,17 @@ void FailureDetector::tick() {
     last_pause_ = now;
   }
   if (diagnosis_) return;
-  if (HostMemory::load_flag(&report_.error_word) == 0) return find_silent_ranks(now);
+  if (HostMemory::load_flag(&report_.error_word) == 0) {
+    end_waits_for(stopped_.tick(HostMemory::load_flag(&report_.lost_rows) != 0));
+    return find_silent_ranks(now);
+  }
   if (std::exchange(waiting_epoch_, 0) != 0) forget_query();
 
   const bool reporter = reporter_of(report_.error_word) == rank_;
   const Failure failure = failure_of(report_.error_word);
   if (!timed_out() && failure != Failure::kNetwork && failure != Failure::kMismatch) {
     diagnosis_ = {suspects()};
-    if (reporter) send_diagnosis();
+    if (reporter) send_diagnosis(own_abort_word());
     return;
   }
   // The other ranks start a query of their own only if the reporter's diagnosis does not arrive.
@@ -155,8 +182,9 @@ void FailureDetector::tick() {
   const std::optional<RankSet> blamed = query_ranks(now);
   if (!blamed) return;
   // If all ranks have caught up by now, the warps' own suspects are the best evidence of who was late.
-  diagnosis_ = {blamed->any() ? *blamed : suspects()};
-  send_diagnosis();
+  const RankSet ranks = blamed->any() ? *blamed : suspects();
+  diagnosis_ = {ranks, stopped_.describe(ranks), awaited_stopped_rank()};
+  send_diagnosis(own_abort_word());
 }
 
 void FailureDetector::compare_calls(Clock::time_point now) {
@@ -173,15 +201,15 @@ void FailureDetector::compare_calls(Clock::time_point now) {
     return;
   }
   diagnosis_ = {other.any() ? suspects().reset(rank_) : suspects(), difference_.value_or("")};
-  send_diagnosis();
+  send_diagnosis(own_abort_word());
 }
 
-FailureDetector::Blame FailureDetector::blame_of(int rank, const EarliestFailures& earliest) const {
+FailureDetector::Blame FailureDetector::blame_of(int rank, const EarliestFailures& earliest,
+                                                 bool waited) const {
   const std::optional<Progress>& reply = replies_[rank];
   // A rank's pause explains nothing if this rank paused too, as when the whole job was stopped.
   if (!reply || (reply->paused != 0 && replies_[rank_]->paused == 0)) return Blame::kMissing;
-  // A transport can fail long before the timeout, and at that point a healthy rank may well be behind.
-  const bool waited = waiting_epoch_ != 0 || timed_out();
+  // A transport can fail, or a rank stop, long before the timeout. A healthy rank may then well be behind.
   if (!waited || reply->failed_epoch != 0 || reply->regrouping != 0) return Blame::kNone;
   // Calls on different windows have no known order. But one of these is the earliest of all, and a rank has
   // come at least as far in that one as in any other.
@@ -205,10 +233,12 @@ std::optional<RankSet> FailureDetector::query_ranks(Clock::time_point now) {
   RankSet missing;
   RankSet unfinished;
   RankSet undecided;
+  const RankSet stopped = awaited_stopped_rank() ? stopped_.final_stops() : RankSet();
+  const bool waited = waiting_epoch_ != 0 || (timed_out() && stopped.none());
   for (const int rank : ranks_in(members_ & ~silent_)) {
-    const Blame blame = blame_of(rank, earliest);
+    const Blame blame = stopped[rank] ? Blame::kMissing : blame_of(rank, earliest, waited);
     const bool is_final =
-        gone_[rank] ||
+        gone_[rank] || stopped[rank] ||
         (replies_[rank] && (replies_[rank]->idle != 0 || replies_[rank]->paused > replies_[rank_]->paused));
     missing[rank] = blame == Blame::kMissing;
     unfinished[rank] = blame == Blame::kUnfinished;
@@ -254,6 +284,7 @@ void FailureDetector::find_silent_ranks(Clock::time_point now) {
   if (!blamed) return;
   const bool found_none = overdue && blamed->none();
   if (!overdue) blamed = masked_by_all(*blamed);
+  if (overdue && fail_if_outnumbered(*blamed)) return;
   // If all ranks are still waiting after a second query, one of them has lost its network.
   if (found_none && found_none_) blamed = most_awaited();
   add_silent(*blamed);
@@ -261,6 +292,17 @@ void FailureDetector::find_silent_ranks(Clock::time_point now) {
   forget_query();
   found_none_ = found_none;
   query_start_ = next_query_ = now + (overdue ? grace_ : Clock::duration(400ms));
+}
+
+/// Ranks that do not answer may be skipping these in turn, beyond a cut link. So the smaller side fails, and
+/// finds that it must stop when it tries to regroup.
+bool FailureDetector::fail_if_outnumbered(const RankSet& blamed) {
+  RankSet unreachable;
+  for (const int rank : ranks_in(blamed & ~ended_)) unreachable[rank] = !replies_[rank];
+  if (prevails(members_ & ~silent_ & ~blamed, unreachable)) return false;
+  raise_abort(report_,
+              make_abort_word(make_error_word(Failure::kTimeout, rank_), ranks_in(unreachable).front()));
+  return true;
 }
 
 /// Returns the largest set among `ranks` that all the other members mask.

@@ -76,7 +76,11 @@ ControlNetwork::Hooks FaultManager::hooks() {
                 membership_.on_refusal(rank);
                 refused_.set(rank);
               },
-          .on_ended = std::bind_front(&Membership::on_ended, &membership_),
+          .on_ended =
+              [this](int rank) {
+                failure_detector_.on_ended(rank);
+                membership_.on_ended(rank);
+              },
           .on_replaced = std::bind_front(&Membership::on_replaced, &membership_)};
 }
 
@@ -141,6 +145,24 @@ bool FaultManager::has_yielded() {
 void FaultManager::set_masked(const RankSet& masked) {
   const std::scoped_lock lock(mutex_);
   failure_detector_.set_masked(masked);
+}
+
+void FaultManager::expect_skips() {
+  const std::scoped_lock lock(mutex_);
+  failure_detector_.expect_skips();
+}
+
+void FaultManager::announce(Stop stop) {
+  const std::scoped_lock lock(mutex_);
+  if (probes_ && unavailable_reason_.empty()) failure_detector_.stopped_ranks().announce(std::move(stop));
+}
+
+void FaultManager::announce_exit() {
+  std::unique_lock lock(mutex_);
+  if (!probes_ || !unavailable_reason_.empty()) return;
+  failure_detector_.stopped_ranks().announce_exit();
+  lock.unlock();
+  network_.flush();
 }
 
 void FaultManager::leave() {

@@ -39,6 +39,11 @@ class FaultManager {
   bool has_yielded();
   /// See `FailureDetector::set_masked`.
   void set_masked(const RankSet& masked);
+  /// See `FailureDetector::expect_skips`.
+  void expect_skips();
+  /// Tells the members that this rank has stopped making calls, or goes on. Neither does so without windows.
+  void announce(Stop stop);
+  void announce_exit();
   /// Tells all ranks that this one has left.
   void leave();
 

@@ -5,6 +5,7 @@
 
 #include "common/text.hpp"
 #include "fault/call_signatures.hpp"
+#include "fault/majority.hpp"
 
 namespace ferry {
 
@@ -200,11 +201,7 @@ RankSet Membership::masked_by_all() const {
 }
 
 bool Membership::outnumbers(const RankSet& others) const {
-  const RankSet ours = members() & voters_ & ~others;
-  const RankSet theirs = others & voters_ & ~ended_ & ~yielded_;
-  if (theirs.none()) return true;
-  return ours.count() != theirs.count() ? ours.count() > theirs.count()
-                                        : ours[ranks_in(ours | theirs).front()];
+  return prevails(members() & voters_ & ~others, others & voters_ & ~ended_ & ~yielded_);
 }
 
 /// Waits a short time for a majority, because ranks that have ended or will yield show it within moments, if

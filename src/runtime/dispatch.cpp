@@ -16,13 +16,13 @@ T* as(const Buffer& buffer) {
 }
 
 /// For a routing in host memory.
-void check_ids(const PlanCall& call) {
+void check_ids(const PlanCall& call, ErrorReporter& errors) {
   const Shape& shape = call.route.shape;
   const int64_t cells = shape.is_map ? 0 : int64_t{call.route.tokens} * shape.num_topk;
   for (int64_t cell = 0; cell < cells; ++cell) {
     const int64_t id = call.id_in(call.routing, cell);
     if (id < -1 || id >= shape.experts) {
-      reject(describe({cell / shape.num_topk, cell % shape.num_topk, id, shape.experts}));
+      errors.reject_bad_id({cell / shape.num_topk, cell % shape.num_topk, id, shape.experts});
     }
   }
 }
@@ -161,7 +161,7 @@ void HostDispatcher::check(Work& work) {
           "capacity is not set, so dispatch would wait on the host inside a graph capture; pass capacity or "
           "a route");
     }
-    if (device_.synchronous()) check_ids(plan);
+    if (device_.synchronous()) check_ids(plan, errors_);
     work.route = context_.routes.next();
     work.route->align = plan.align;
     work.route->wide_ids = plan.wide_ids;

@@ -22,7 +22,25 @@ ErrorReporter::ErrorReporter(RankContext& context, Exclude exclude)
 
 bool ErrorReporter::failed() const { return HostMemory::load_flag(&report_.error_word) != 0; }
 
+bool ErrorReporter::has_mistake() const {
+  return HostMemory::load_flag(&report_.lost_rows) != 0 || HostMemory::load_flag(&report_.unsent_id) != 0 ||
+         HostMemory::load_flag(&report_.bad_calls) != bad_calls_seen_;
+}
+
+void ErrorReporter::announce(Stop stop) {
+  stop_ = std::move(stop);
+  context_.fault_manager.announce(stop_);
+}
+
+void ErrorReporter::announce_final_stop(Stop::Reason reason) { announce({reason, stop_.error}); }
+
+void ErrorReporter::throw_mistake(const Stop& stop, const char* suffix) {
+  announce(stop);
+  throw Error(concat("rank ", context_.rank, ": ", stop.error, suffix));
+}
+
 void ErrorReporter::reset() {
+  stop_ = {};
   bad_calls_seen_ = 0;
   failure_thrown_ = mid_call_ = false;
 }
@@ -49,7 +67,13 @@ void ErrorReporter::reject_bad_id() {
   // The high half tells the windows apart, since each counts for itself.
   const uint64_t bad_calls = HostMemory::load_flag(&report_.bad_calls);
   bad_calls_seen_ = bad_calls >> 32 == bad_calls_seen_ >> 32 ? bad_calls_seen_ + 1 : bad_calls;
-  reject(describe_bad_id());
+  announce({Stop::kOwnError, describe_bad_id()});
+  reject(stop_.error);
+}
+
+void ErrorReporter::reject_bad_id(const BadId& bad) {
+  if (!stop_.is_final()) announce({Stop::kOwnError, describe(bad)});
+  reject(describe(bad));
 }
 
 void ErrorReporter::throw_dead(const std::vector<int>& ranks, const std::string& when) {
@@ -95,22 +119,22 @@ void ErrorReporter::note_failure(Moment moment) {
 
 void ErrorReporter::throw_diagnosis(Moment moment, Stream stream) {
   note_failure(moment);
-  const FailureDetector::Diagnosis diagnosis = context_.fault_manager.diagnosis();
+  FailureDetector::Diagnosis diagnosis = context_.fault_manager.diagnosis();
   const bool excludes =
       context_.config.auto_exclude && moment != Moment::kClose && context_.device->capture_of(stream) == 0;
-  std::string cause = diagnosis.cause;
+  const bool has_cause = !diagnosis.cause.empty();
+  std::string& cause = diagnosis.cause;
   for (const WindowManager& windows : context_.windows) {
     if (cause.empty() && windows.net_context() != nullptr) cause = windows.net_context()->cause();
   }
   try {
-    throw_failure(context_.windows.front().node(), ranks_in(diagnosis.ranks), cause, excludes,
-                  context_.remedy);
+    throw_failure(context_.windows.front().node(), diagnosis, excludes, context_.remedy);
   } catch (const PeerError& error) {
-    // A host that is ahead of its GPU learns of an overflow later than a peer, which may have stopped for it.
+    // A host that is ahead of its GPU learns of an overflow later than a peer, which may have died of it.
     const uint64_t mark = HostMemory::load_flag(&report_.lost_rows);
     const uint64_t own = HostMemory::load_flag(&report_.overflow);
     if (excludes) exclude_(error.ranks());
-    if (mark == 0) throw;
+    if (mark == 0 || has_cause) throw;
     throw PeerError(
         concat(error.what(), ". The cause may be this earlier error: ", describe_overflow(own, mark)),
         error.ranks());
@@ -128,24 +152,29 @@ void ErrorReporter::check_failure(Moment moment, Stream stream) {
 
 void ErrorReporter::check_earlier_calls(Moment moment, Stream stream, bool auxiliary) {
   check_failure(moment, stream);
+  if (stop_.reason != Stop::kNone && moment < Moment::kSynchronize) [[unlikely]] {
+    announce({});
+  }
   const char* suffix =
       moment < Moment::kSynchronize ? ". The present call did nothing, and can be made again" : "";
   const uint64_t bad_calls = HostMemory::load_flag(&report_.bad_calls);
-  if (std::exchange(bad_calls_seen_, bad_calls) != bad_calls) {
-    throw Error(concat("rank ", context_.rank, ": in an earlier dispatch, ", describe_bad_id(),
-                       ". That id selected nothing", suffix));
+  if (bad_calls != bad_calls_seen_) {
+    bad_calls_seen_ = bad_calls;
+    throw_mistake({Stop::kOwnError,
+                   concat("in an earlier dispatch, ", describe_bad_id(), ". That id selected nothing")},
+                  suffix);
   }
   // Only a combine tells the other ranks of an overflow. So it must go ahead, and all then raise together.
   // After this many dispatches none is expected, unless all routes have theirs and the GPU is just behind.
   constexpr int kMaxOverflowAge = 4;
   if (moment == Moment::kCombine) return;
-  if (auxiliary) return check_combines(suffix, false);
+  if (auxiliary) return check_combines(moment, suffix, false);
   overflow_age_ = HostMemory::load_flag(&report_.overflow) != 0 ? overflow_age_ + 1 : 0;
-  check_combines(suffix,
+  check_combines(moment, suffix,
                  moment != Moment::kDispatch || (overflow_age_ >= kMaxOverflowAge && uncombined_ > 0));
 }
 
-void ErrorReporter::check_combines(const char* suffix, bool dispatches_too) {
+void ErrorReporter::check_combines(Moment moment, const char* suffix, bool dispatches_too) {
   const auto take = [](uint64_t& word) {
     return HostMemory::load_flag(&word) != 0 ? HostMemory::swap(&word, 0) : 0;
   };
@@ -153,10 +182,15 @@ void ErrorReporter::check_combines(const char* suffix, bool dispatches_too) {
   const uint64_t own = mark != 0 || dispatches_too ? take(report_.overflow) : 0;
   if (mark != 0 || own != 0) {
     overflow_age_ = 0;
-    throw Error(concat("rank ", context_.rank, ": ", describe_overflow(own, mark), suffix));
+    // Once the host has waited for its calls, any that runs next in a graph was replayed after this error.
+    const bool calls_precede_error =
+        mark != 0 && (moment < Moment::kSynchronize || !context_.device->captured());
+    throw_mistake(
+        {mark != 0 ? Stop::kSharedError : Stop::kOwnError, describe_overflow(own, mark), calls_precede_error},
+        suffix);
   }
   if (const uint64_t cell = take(report_.unsent_id); cell != 0) {
-    throw Error(concat("rank ", context_.rank, ": ", describe_unsent_id(cell), suffix));
+    throw_mistake({Stop::kOwnError, describe_unsent_id(cell)}, suffix);
   }
 }
 
@@ -167,7 +201,7 @@ void ErrorReporter::end_call(Moment moment, bool whole) {
   // or in halves, and also if this rank alone raises a mistake for it.
   context_.step.count_call();
   if (whole) context_.step.count_call();
-  if (has_run && moment == Moment::kCombine) check_combines("", false);
+  if (has_run && moment == Moment::kCombine) check_combines(moment, "", false);
 }
 
 }  // namespace ferry

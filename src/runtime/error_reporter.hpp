@@ -1,6 +1,8 @@
-// Turns what the warps have reported into exceptions, at the start and at the end of each call.
+// Turns what the warps have reported into exceptions, at the start and at the end of each call. It tells the
+// peers of those after which this rank may make no further call.
 #pragma once
 
+#include <atomic>
 #include <exception>
 
 #include "runtime/rank_context.hpp"
@@ -25,6 +27,15 @@ class ErrorReporter {
   /// Ends a `whole` call or a half. On a synchronous device it throws what went wrong in it.
   void end_call(Moment moment, bool whole);
 
+  /// Tells the peers that this rank will make no further call. Its queued calls must have run.
+  void announce_final_stop(Stop::Reason reason);
+  /// For the end of each public call, which an exception may have ended halfway.
+  void announce_if_cut_short() {
+    if (mid_call_ && !stop_.is_final() && !failed()) [[unlikely]] {
+      announce_final_stop(Stop::kCutShort);
+    }
+  }
+
   /// In any thread: makes the calls that are waiting for peers fail.
   void abandon();
   /// Whether `Config::on_wait` has thrown. The next check throws that exception.
@@ -33,6 +44,8 @@ class ErrorReporter {
 
   /// Whether the warps have reported a failure.
   bool failed() const;
+  /// In any thread: whether `check_earlier_calls` has a mistake to throw.
+  bool has_mistake() const;
   /// Whether the program has been told of a failure that lasts until the ranks regroup.
   bool failure_known() const { return failure_thrown_ || mid_call_; }
   bool failure_thrown() const { return failure_thrown_; }
@@ -44,6 +57,8 @@ class ErrorReporter {
   void set_mid_call(bool mid_call) { mid_call_ = mid_call; }
   /// For a dispatch with a host wait that met an id out of range.
   [[noreturn]] void reject_bad_id();
+  /// For one that the host has found itself.
+  [[noreturn]] void reject_bad_id(const BadId& bad);
   /// Balancing turns ids of so many experts into ids of slots. An error must name the former.
   void set_balancing(int32_t experts, int32_t slots) { balanced_ = {experts, slots}; }
   /// For ranks that were found dead outside a kernel. With `auto_exclude` it excludes them first.
@@ -56,17 +71,21 @@ class ErrorReporter {
   std::string describe_bad_id() const;
   void run_on_wait();
   void note_failure(Moment moment);
-  void check_combines(const char* suffix, bool dispatches_too);
+  void check_combines(Moment moment, const char* suffix, bool dispatches_too);
+  [[gnu::cold, gnu::noinline]] void announce(Stop stop);
+  /// For a mistake that leaves the exchange usable.
+  [[noreturn]] void throw_mistake(const Stop& stop, const char* suffix);
 
   RankContext& context_;
   Report& report_;
   const Exclude exclude_;
   std::exception_ptr interruption_;
   std::pair<int32_t, int32_t> balanced_{};
-  uint64_t bad_calls_seen_ = 0;
+  std::atomic<uint64_t> bad_calls_seen_ = 0;
   int64_t uncombined_ = 0;  ///< The routes that may have overflowed, and have had no combine.
   int64_t overflow_age_ =
-      0;  ///< The dispatches that have found an overflow reported, and left it to a combine.
+      0;       ///< The dispatches that have found an overflow reported, and left it to a combine.
+  Stop stop_;  ///< What the peers were told last.
   bool failure_thrown_ = false;
   bool mid_call_ = false;
 };

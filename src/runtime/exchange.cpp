@@ -12,6 +12,8 @@ namespace {
 /// Holds the exchange's lock. As a temporary, it holds it until the end of the statement.
 struct Locked {
   explicit Locked(Exchange::Impl& impl) : impl(impl), lock(impl.context.lock) {}
+  Locked(const Locked&) = delete;
+  ~Locked() { impl.errors.announce_if_cut_short(); }
   Exchange::Impl* operator->() const { return &impl; }
 
   Exchange::Impl& impl;
@@ -52,6 +54,7 @@ Exchange::Impl::~Impl() {
   } catch (const Error&) {
     // A broken device runs no kernel, so the windows are safe to release.
   }
+  errors.announce_final_stop(Stop::kClosed);
 }
 
 Exchange::Exchange(const Group& group, const Config& config)
@@ -211,6 +214,9 @@ const int32_t* Exchange::status() const { return static_cast<const int32_t*>(sta
 Buffer Exchange::status_buffer() const { return impl_->context.current_windows.load()->status(); }
 bool Exchange::captured() const { return impl_->context.device->captured(); }
 void Exchange::abandon() { impl_->errors.abandon(); }
+void Exchange::announce_exit() {
+  if (!impl_->context.lock.forked()) impl_->context.fault_manager.announce_exit();
+}
 
 void Exchange::exclude(const std::vector<int>& ranks) { Locked(*impl_)->regrouper.exclude(ranks); }
 void Exchange::include(const std::vector<int>& ranks, bool recapture) {
@@ -241,6 +247,7 @@ void Exchange::skip_silent_ranks(bool* flags) {
   const bool skips = flags != nullptr && (!node.across() || node.net.layout.keeps_packets());
   impl_->order.set_skipping(skips);
   if (!skips) return;
+  impl_->context.fault_manager.expect_skips();
   for (WindowManager& windows : impl_->context.windows) windows.report_skips_in(flags);
 }
 
@@ -254,7 +261,7 @@ std::vector<int> Exchange::skipped() const {
 }
 
 bool Exchange::in_minority() const { return impl_->regrouper.in_minority(); }
-bool Exchange::failed() const { return impl_->errors.failed(); }
+bool Exchange::failed() const { return impl_->errors.failed() || impl_->errors.has_mistake(); }
 bool Exchange::awaited() const { return impl_->context.fault_manager.awaited(); }
 
 int64_t Exchange::window_bytes() const {

@@ -46,6 +46,8 @@ void Regrouper::exclude(const std::vector<int>& ranks) {
 void Regrouper::leave(const RankSet& ranks) {
   excluded_ |= ranks;
   context_.fault_manager.leave();
+  context_.device->drain(false);
+  errors_.announce_final_stop(Stop::kLeft);
   close_windows(Lifecycle::kExcluded);
 }
 

@@ -16,8 +16,10 @@ from other_host import group_of, second_host
 from ranks import PATIENCE
 
 RESET_BOTH_WAYS = """table inet cut {
-    chain in { type filter hook input priority 0; iifname cable tcp flags & rst == 0 reject with tcp reset; }
-    chain out { type filter hook output priority 0; oifname cable tcp flags & rst == 0 reject with tcp reset; }
+    chain in { type filter hook input priority 0
+        iifname cable tcp flags & rst == 0 reject with tcp reset; }
+    chain out { type filter hook output priority 0
+        oifname cable tcp flags & rst == 0 reject with tcp reset; }
 }"""
 
 

@@ -1,6 +1,6 @@
 """Bad arguments, and peers that fail."""
 
-import contextlib
+import atexit
 import os
 import pickle
 
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import ferry_ep
 from formats import FP8
-from ranks import ONLY_ON_GPU, on_ranks
+from ranks import ONLY_ON_GPU, PATIENCE, on_ranks
 from reference import Job
 
 
@@ -174,6 +174,16 @@ def test_peer_that_exited_is_named_by_close_at_the_latest(rank):
     assert raised.value.ranks == [1]
 
 
+@on_ranks(2, fresh=True, across=False)
+def test_a_process_that_exits_without_closing_ends_the_peers_wait(rank):
+    ex = rank.exchange(timeout=2 * PATIENCE)
+    if rank.index == 1:
+        atexit._run_exitfuncs()  # A child of multiprocessing would skip them.
+        os._exit(0)
+    with pytest.raises(ferry_ep.PeerError, match="rank 1 has exited"), ex:
+        ex.dispatch(*Job([4, 4]).arguments(rank))
+
+
 @on_ranks(2)
 def test_set_up_fails_alike_on_all_ranks(rank):
     with pytest.raises(ferry_ep.Error, match=r"rank 1 and rank 0 disagree on hidden \(513 and 512\)"):
@@ -197,23 +207,44 @@ def test_set_up_fails_alike_on_all_ranks(rank):
 
 
 @ONLY_ON_GPU
-@on_ranks(2, across=False, fresh=True)
-def test_a_timeout_names_the_overflow_that_stopped_the_peer(rank):
+@on_ranks(2)
+def test_a_rank_that_is_ahead_does_not_wait_for_one_that_an_overflow_has_stopped(rank):
     x = torch.ones(8, 512, dtype=torch.bfloat16, device=rank.device)
     ids = torch.zeros(8, 2, dtype=torch.int64, device=rank.device)
 
     def layer(capacity):
         got = ex.dispatch(x, ids, capacity=capacity)
-        ex.combine(got.x, got.route)
+        return ex.combine(got.x, got.route)
 
-    with torch.no_grad(), contextlib.suppress(ferry_ep.PeerError), rank.exchange(timeout=2) as ex:
+    with torch.no_grad(), rank.exchange(timeout=2 * PATIENCE) as ex:
+        ex.step = 0
         layer(32)
         ex.synchronize()
         rank.delay(0.3)
         layer(4)
         if rank.index == 1:
-            layer(32)  # Its host is ahead, and so queues a layer that rank 0 never will.
-        with pytest.raises(ferry_ep.Error, match="capacity") as caught:
+            # Its host is ahead, and so queues a layer that rank 0 never will.
+            assert layer(32).isnan().all()
+        cause = ["capacity is 4", "rank 0 has stopped after this error: capacity is 4"][rank.index]
+        with pytest.raises(ferry_ep.Error, match=cause) as caught:
             ex.synchronize()
-        assert isinstance(caught.value, ferry_ep.PeerError) == (rank.index == 1)
+        assert not isinstance(caught.value, ferry_ep.PeerError)
         dist.barrier()
+        ex.exclude([])
+        assert torch.equal(layer(32), 2 * x)
+
+
+@on_ranks(2, across=False)
+def test_an_exception_that_closes_an_exchange_ends_the_peers_wait(rank):
+    x, ids, _ = Job([4, 4]).arguments(rank)
+    if rank.index == 1:
+        ids[2, 1] = 77
+    kind, message = [
+        (ferry_ep.PeerError, r"rank 1 has closed its exchange after this error: topk_idx\[2, 1\] is 77"),
+        (ValueError, "is 77"),
+    ][rank.index]
+    with pytest.raises(kind, match=message) as caught, rank.exchange(timeout=2 * PATIENCE) as ex:
+        ex.dispatch(x, ids)
+    # The traceback, which holds the exchange, lives until the peer has raised.
+    dist.barrier()
+    assert rank.index == 1 or caught.value.ranks == [1]

@@ -84,9 +84,19 @@ def test_a_graph_that_loses_rows_gives_nan_and_an_error(rank):
         assert out.isnan().all()
         with pytest.raises(ferry_ep.Error, match="drop=True"):
             ex.synchronize()
+        graph.replay()
+        rank.wait_for_device()
+        with pytest.raises(ferry_ep.Error, match="drop=True"):
+            ex.check()
         ids[:, 0] = 2 * rank.index
         graph.replay()
         assert torch.equal(out, x)
+        ex.check()
+        ids[0, 1] = 77
+        graph.replay()
+        rank.wait_for_device()
+        with pytest.raises(ferry_ep.Error, match="is 77"):
+            ex.check()
 
 
 @pytest.mark.parametrize("tokens", [4, 600])

@@ -1,8 +1,10 @@
-// Which side of a network partition carries on. The ranks here are bare `Membership` objects, whose messages
-// stay on their own side.
+// Which side of a network partition carries on. The ranks here are bare `Membership` or `FailureDetector`
+// objects, whose messages stay on their own side.
 #include <deque>
 #include <thread>
 
+#include "common/abort_word.hpp"
+#include "fault/failure_detector.hpp"
 #include "fault/membership.hpp"
 #include "support/faults.hpp"
 
@@ -10,7 +12,8 @@ namespace ferry::test {
 namespace {
 
 /// Each side excludes all other ranks. Returns the ranks that carry on. The `ended` ranks are on no side, and
-/// only the first side knows that they have ended. A firewall refuses every connection between the sides.
+/// only the first side's lowest rank knows that they have ended. A firewall refuses every connection between
+/// the sides.
 std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, const RankSet& ended = {}) {
   using namespace std::chrono_literals;
   struct Message {
@@ -34,7 +37,8 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
     if (ended[rank]) continue;
     members[rank].start_rendezvous({everyone & ~side_of(rank)});
     for (const int other : ranks_in(everyone & ~side_of(rank))) members[rank].on_refusal(other);
-    for (const int gone : ranks_in(sides[0][rank] ? ended : RankSet())) members[rank].on_ended(gone);
+    for (const int gone : ranks_in(rank == ranks_in(sides[0]).front() ? ended : RankSet()))
+      members[rank].on_ended(gone);
   }
 
   RankSet survivors;
@@ -43,7 +47,11 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
     for (; !queue.empty(); queue.pop_front()) {
       const Message message = queue.front();
       for (const int to : ranks_in(message.body.kind != ControlMessage::kPing ? message.to : RankSet())) {
-        members[to].on_message(message.from, message.body, {});
+        if (message.body.kind != ControlMessage::kEnded) {
+          members[to].on_message(message.from, message.body, {});
+          continue;
+        }
+        for (const int rank : ranks_in(message.body.ranks)) members[to].on_ended(rank);
       }
     }
     for (const int rank : ranks_in(open)) {
@@ -89,6 +97,29 @@ TEST(NetworkPartition, ALateMessageOfTheSmallerSideExcludesNobody) {
   survivor.on_message(1, late, {});
   survivor.start_rendezvous({RankSet()});
   EXPECT_FALSE(survivor.poll_rendezvous().has_value());
+}
+
+/// One of two ranks, in a call that may skip the other, has waited past its timeout. Its query is refused.
+bool skips_its_peer(int rank, bool peer_has_ended) {
+  const auto report = std::make_unique<Report>();
+  report->running_ticks = report->waiting_epoch = 1;
+  report->waiting = report->overdue = Report::stamp(report->running_ticks, 0);
+  FailureDetector detector(
+      rank, 2, std::chrono::seconds(300), *report,
+      [](const RankSet& /*to*/, const ControlMessage& /*message*/) -> uint64_t { return 0; },
+      [] { return Progress{}; }, [](uint64_t /*epoch*/) { return ""; });
+  detector.on_refusal(1 - rank);
+  if (peer_has_ended) detector.on_ended(1 - rank);
+  detector.tick();
+  const bool skips = silent_ranks(*report, 2)[1 - rank];
+  EXPECT_EQ(report->abort_word == 0, skips);
+  return skips;
+}
+
+TEST(NetworkPartition, InAGraphOnlyOneSideSkipsTheOther) {
+  EXPECT_TRUE(skips_its_peer(0, false));
+  EXPECT_FALSE(skips_its_peer(1, false));
+  EXPECT_TRUE(skips_its_peer(1, true));
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ constexpr int kSkipRanks = 4;
 /// Each token chooses every rank, and rank r's expert multiplies by 2^r. So a sum says who took part.
 class SkippingRank {
  public:
-  SkippingRank(Rank& rank, bool push) : rank_(rank), exchange_(connect(rank, push)) {
+  SkippingRank(Rank& rank, bool push, double timeout_seconds = kSanitized ? 3.0 : 1.5)
+      : rank_(rank), exchange_(connect(rank, push, timeout_seconds)) {
     std::vector<int64_t> ids(kRows);
     for (int entry = 0; entry < kRows; ++entry) ids[entry] = entry % kSkipRanks;
     ids_ = rank.upload(ids);
@@ -56,9 +57,9 @@ class SkippingRank {
   static constexpr int kHidden = 64;
   static constexpr int kRows = kTokens * kSkipRanks;
 
-  static Exchange connect(Rank& rank, bool push) {
+  static Exchange connect(Rank& rank, bool push, double timeout_seconds) {
     rank.push = push;
-    return rank.connect({.window_bytes = 4 << 20, .timeout_seconds = kSanitized ? 3.0 : 1.5});
+    return rank.connect({.window_bytes = 4 << 20, .timeout_seconds = timeout_seconds});
   }
 
   Rank& rank_;
@@ -114,6 +115,16 @@ TEST_P(Skipping, ACallThatCannotSkipFails) {
       EXPECT_THAT(call, throws<PeerError>(": rank 3 did not answer an earlier call"));
     }
     rank.barrier();
+  });
+}
+
+TEST(SkippingOnCpu, ARankThatHasClosedIsSkippedBeforeTheTimeout) {
+  run_ranks({}, kSkipRanks, [&](Rank& rank) {
+    SkippingRank own(rank, false, 3600);
+    own.expect_trips(15);
+    if (rank.index() == 3) return;
+    own.expect_trips(1 + 2 + 4);
+    EXPECT_THAT(own.flags(), testing::ElementsAre(0, 0, 0, 1));
   });
 }
 
