@@ -69,6 +69,9 @@ struct Config {
   /// start out excluded, for `Exchange::invite`. They count wherever ranks do: they own experts, and are
   /// among a `Sizing`'s ranks. Equal on all ranks.
   int max_ranks = 0;
+
+  /// Says that batches beyond `low_latency` will come too, so that by default they take a local pass.
+  bool large_batches = false;
 };
 
 /// What a ticket of `Exchange::invite` tells its holder.

@@ -58,6 +58,8 @@ class Exchange:
         window_bytes: Makes the window at least this large. Equal on all ranks.
         round_once: Makes room for a combine with `round_once` to travel between its halves, whatever the
             routing. Equal on all ranks.
+        large_batches: Says that batches beyond `max_tokens` will come too, so that by default they take a
+            local pass.
         max_ranks: The ranks that the exchange can have, among which the experts are divided. The places after
             the group's start out excluded: see `invite`.
         spare_experts: Gives each rank this many spare slots, after its local experts. Each dispatch fills
@@ -84,6 +86,7 @@ class Exchange:
         grow: bool = False,
         window_bytes: int = 0,
         round_once: bool = False,
+        large_batches: bool = False,
         max_ranks: int | None = None,
         spare_experts: int = 0,
         expert_bytes: int | None = None,
@@ -100,6 +103,7 @@ class Exchange:
         config.message_bytes = _native.message_bytes_for(peers.size, slots, hidden, topk, max_tokens)
         round_once = _checks.flag("round_once", round_once)
         config.size_low_latency(peers.size, slots, hidden, topk, max_tokens, round_once)
+        config.large_batches = _checks.flag("large_batches", large_batches)
         self._num_experts, self._hidden, self._topk = int(num_experts), int(hidden), int(topk)
         self._device = _checks.device(device)
         config.num_sms = _checks.num_sms(num_sms)

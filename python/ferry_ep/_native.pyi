@@ -183,6 +183,7 @@ class Config:
     device: str
     window_bytes: int
     direct_bytes: int
+    large_batches: bool
     num_sms: int
     timeout_seconds: float
     transport: str

@@ -155,6 +155,7 @@ void define(nb::module_& module) {
       .def_rw("auto_exclude", &Config::auto_exclude)
       .def_rw("grow", &Config::grow)
       .def_rw("max_ranks", &Config::max_ranks)
+      .def_rw("large_batches", &Config::large_batches)
       .def("size_low_latency", [](Config& self, std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
                                   std::int64_t topk, std::int64_t tokens, bool round_once) {
         self.low_latency = Sizing{ranks, experts, hidden, topk, tokens};

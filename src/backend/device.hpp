@@ -18,6 +18,7 @@ namespace ferry {
 /// Only such an exchange gets a send buffer unasked, which up to doubles its window.
 inline bool is_for_large_batches(const Config& config) {
   if (config.max_ranks == 1) return false;
+  if (config.large_batches) return true;
   if (!config.low_latency || config.low_latency->max_tokens > kMaxSizedTokens) return true;
   return !config.low_latency_round_once && config.window_bytes > window_bytes_for(*config.low_latency);
 }

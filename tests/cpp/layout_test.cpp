@@ -146,6 +146,11 @@ TEST(BandwidthModel, LargeBatchesTakeALocalPassWithAGpuEachOnNvlink) {
   EXPECT_TRUE(takes_local_pass(own, settings, large));
   EXPECT_FALSE(takes_local_pass(own, settings, small));
   EXPECT_TRUE(takes_local_pass(own, settings, roomy));
+  Config once = roomy;
+  once.low_latency_round_once = true;
+  EXPECT_FALSE(takes_local_pass(own, settings, once));
+  once.large_batches = true;
+  EXPECT_TRUE(takes_local_pass(own, settings, once));
   EXPECT_FALSE(takes_local_pass(shared, settings, large));
   EXPECT_FALSE(takes_local_pass({.ranks = 8, .ranks_on_gpu = 1, .nvlinks = 0}, settings, large));
   settings.local_pass = Toggle::kOff;

@@ -13,6 +13,7 @@ import ferry_ep
 from deep_ep import Buffer, HybridEPBuffer, _captures
 from dropin import layout_of, on_drop_in, replayable, world
 from dropin_layer import EXPERTS, HIDDEN, LOCAL, MOST, Layer
+from ferry_ep._group import Group
 
 
 @on_drop_in(2, across=False)
@@ -46,6 +47,15 @@ def test_a_replay_raises_an_earlier_failure(rank):
     with contextlib.suppress(ferry_ep.PeerError):
         buffer.runtime.close()
     Graph().replay()
+
+
+@pytest.mark.parametrize("nvl_bytes", [0, 1 << 20])
+@on_drop_in(1)
+def test_a_low_latency_buffer_says_if_it_serves_large_batches_too(rank, nvl_bytes):
+    size = Buffer.get_low_latency_rdma_size_hint(MOST, HIDDEN, 1, EXPERTS)
+    with mock.patch.object(Group, "connect", autospec=True, side_effect=Group.connect) as connect:
+        Buffer(world(), nvl_bytes, size, low_latency_mode=True)
+    assert connect.call_args.args[2].large_batches == (nvl_bytes > 0)
 
 
 @on_drop_in(2, across=False)

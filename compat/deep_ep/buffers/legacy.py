@@ -63,7 +63,13 @@ class Buffer(NormalMode, Fp4Dispatch):
                 f"direct_bytes is {direct_bytes}, but with enable_shrink a failure would lose rows; pass 0"
             )
         exchange = self._connect(
-            peers, size, timeout, batch=batch, auto_exclude=bool(enable_shrink), direct_bytes=direct_bytes
+            peers,
+            size,
+            timeout,
+            batch=batch,
+            auto_exclude=bool(enable_shrink),
+            direct_bytes=direct_bytes,
+            large_batches=self.num_nvl_bytes > 0,  # DeepEP's normal mode needs those bytes.
         )
         self._recovery = Recovery(exchange) if enable_shrink else None
         if self._recovery is not None:
