@@ -264,7 +264,9 @@ class EPBase(BufferBase):
             gathered, scalars = _calls.combine_scalars(route, scalars, sms), None
 
         # As in DeepEP, all rows travel now, so the epilogue waits for no peer. Ranks may differ in `terms`.
-        terms = self._most_terms(route, summation) if in_fp32 or (has_epilogue and biases) else 0
+        terms = (
+            backend.most_terms(route.shape.num_topk, summation) if in_fp32 or (has_epilogue and biases) else 0
+        )
         out, weights = _calls.combine(
             route, y, scalars, () if terms else biases, summation=summation, num_sms=sms, terms=terms
         )
@@ -275,10 +277,3 @@ class EPBase(BufferBase):
             return sums, gathered if weights is None else weights
 
         return epilogue
-
-    def _most_terms(self, route: Route, summation: str) -> int:
-        """Of the rows that DeepEP's epilogue would add: one for each expert, node or rank of a token."""
-        topk, nodes = route.shape.num_topk, max(self._backend.nodes) + 1
-        if summation == "once":
-            return topk
-        return min(topk, nodes if summation == "by_column" and nodes > 1 else self._backend.ranks)

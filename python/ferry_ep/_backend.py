@@ -142,6 +142,10 @@ class Backend:
         """Makes the current stream wait for all ranks."""
         self.all_to_all(torch.zeros(self.ranks, 4, dtype=torch.float32, device=self.device))
 
+    def most_terms(self, topk: int, summation: str) -> int:
+        """The least `terms` of such a combine."""
+        return _native.most_terms(_native.Summation[summation.upper()], topk, self.ranks, max(self.nodes) + 1)
+
     def flag_heard(self) -> bool:
         """Whether any rank passed `flag` to the last call, a combine. It waits for the device."""
         return self.native.flag_heard()

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "runtime/terms.hpp"
 
 namespace ferry {
 namespace {
@@ -134,6 +135,7 @@ void define(nb::module_& module) {
   define_segments(module);
   module.def("built_with_cuda", built_with_cuda);
   module.def("default_timeout", default_timeout);
+  module.def("most_terms", most_terms);
   module.def("window_bytes_for", [](std::int64_t ranks, std::int64_t experts, std::int64_t hidden,
                                     std::int64_t topk, std::int64_t tokens) {
     return window_bytes_for({ranks, experts, hidden, topk, tokens});

@@ -3,6 +3,7 @@
 #include "common/text.hpp"
 #include "runtime/formats.hpp"
 #include "runtime/sizing.hpp"
+#include "runtime/terms.hpp"
 
 namespace ferry {
 namespace {
@@ -78,10 +79,7 @@ void check_terms(const CombineArgs& args, const Node& node, CombineCall& call) {
     reject("terms is ", args.terms, ", but there is a bias or topk_weights; apply them to the terms instead");
   }
   const Shape& shape = call.route.shape;
-  const bool by_node = call.summation == Summation::kByColumn && node.across();
-  const int32_t most = rows_travel_apart(call.summation)
-                           ? shape.num_topk
-                           : min(shape.num_topk, by_node ? node.net.other_nodes + 1 : shape.ranks);
+  const int32_t most = most_terms(call.summation, shape.num_topk, shape.ranks, node.net.other_nodes + 1);
   require_range("terms", args.terms, most, max(most, kMaxTopk));
   call.terms = args.terms;
 }
