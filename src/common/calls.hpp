@@ -21,7 +21,6 @@ struct Tuning {
   int32_t planner_shift = 4;  ///< One block in 2 to this power plans a low-latency dispatch.
   /// The most pieces of a token whose partials a warp of the fast path sums in one go.
   int32_t sum_pieces = 4;
-  int32_t prefetch_bytes = 2 << 20;  ///< Of its rows, by a combine on the fast path.
 };
 
 /// The halves of a call that a step belongs to.

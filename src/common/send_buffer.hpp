@@ -17,6 +17,7 @@ struct SendBuffer {
     kAllRounds,   ///< The whole call.
     kFirstPass,   ///< Fills the buffer for the first round. It waits for nothing, and uses no link.
     kLaterPass,   ///< The same for another round.
+    kSparePass,   ///< The same for a round that only uneven loads bring about.
     kOneRound,    ///< The rest of that round.
     kLastRounds,  ///< The same, and then all later rounds, whole.
   };
@@ -52,9 +53,13 @@ struct SendBuffer {
   FERRY_SHARED static bool ends_call(Step step) {
     return step == Step::kAllRounds || step == Step::kLastRounds;
   }
-  FERRY_SHARED static bool is_pass(Step step) { return step == Step::kFirstPass || step == Step::kLaterPass; }
+  FERRY_SHARED static bool is_pass(Step step) {
+    return step == Step::kFirstPass || step == Step::kLaterPass || step == Step::kSparePass;
+  }
   /// Whether the kernel of a combine may start before the one before it has ended.
-  FERRY_SHARED static bool starts_early(Step step) { return step == Step::kLaterPass || follows_pass(step); }
+  FERRY_SHARED static bool starts_early(Step step) {
+    return step != Step::kAllRounds && step != Step::kFirstPass;
+  }
   FERRY_SHARED static bool follows_pass(Step step) {
     return step == Step::kOneRound || step == Step::kLastRounds;
   }

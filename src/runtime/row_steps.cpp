@@ -1,41 +1,55 @@
 #include "runtime/row_steps.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/paths.hpp"
 
 namespace ferry {
 namespace {
 
-/// `records` is a guess at how many this rank writes. The general kernel takes no local pass.
+/// Guesses at the records that go through the send buffers.
+struct RecordGuess {
+  int64_t own = 0;
+  int64_t most = 0;  ///< On the fullest rank, which decides the number of rounds.
+};
+
+/// The general kernel takes no local pass.
 template <class Call, class Queue>
-void queue_with_passes(ErrorReporter& errors, const Call& given, int64_t records, Queue queue) {
-  if (records == 0 || !serves<HighThroughputPath>(given)) return queue(given);
+void queue_with_passes(ErrorReporter& errors, const Call& given, RecordGuess records, Queue queue) {
+  if (records.most == 0 || !serves<HighThroughputPath>(given)) return queue(given);
+  using enum SendBuffer::Step;
   Call call = given;
-  const int64_t passes = ceil_div<int64_t>(records, call.buffer.records);
+  const int64_t passes = ceil_div<int64_t>(records.most, call.buffer.records);
   for (int64_t pass = 1; pass <= passes; ++pass) {
-    call.buffer.step = pass == 1 ? SendBuffer::Step::kFirstPass : SendBuffer::Step::kLaterPass;
+    const bool spare = (pass - 1) * call.buffer.records >= records.own;
+    call.buffer.step = pass == 1 ? kFirstPass : (spare ? kSparePass : kLaterPass);
     queue(call);
-    call.buffer.step = pass < passes ? SendBuffer::Step::kOneRound : SendBuffer::Step::kLastRounds;
+    call.buffer.step = pass < passes ? kOneRound : kLastRounds;
     queue(call);
     errors.set_mid_call(pass < passes);
   }
 }
 
-/// The fullest rank decides the number of rounds, and a spare pass costs only two launches. So the guess is
-/// twice the rows that a rank gets on average if all batches are like its own, unless it knows of more.
-int64_t guess_tasks(const CombineCall& call, const Route::Plan& route) {
+/// A spare pass costs only two launches. So the fullest rank is taken to have twice the rows that a rank gets
+/// on average if all batches are like this one's, unless this rank knows of more.
+RecordGuess guess_tasks(const CombineCall& call, const Route::Plan& route) {
   const Shape& shape = call.route.shape;
   const int64_t tokens = call.route.tokens;
-  return std::max(tokens * std::min(shape.ranks, 2 * shape.num_topk), route.has_capacity ? 0 : route.rows);
+  const int64_t known = route.has_capacity ? 0 : route.rows;
+  // With even loads, a rank has a task for each of its tokens, and for this share of its peers'.
+  const double share = 1 - std::pow(1 - 1.0 / shape.ranks, shape.num_topk);
+  const auto even = static_cast<int64_t>(static_cast<double>(tokens) * (1 + (shape.ranks - 1) * share));
+  return {std::max(even, shape.by_expert ? known - tokens * shape.num_topk + even : known),
+          std::max(tokens * std::min(shape.ranks, 2 * shape.num_topk), known)};
 }
 
 }  // namespace
 
 void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const DispatchCall& call,
                 Stream stream) {
-  const bool passes = call.buffer.has_local_pass() && !call.has_packet;
-  queue_with_passes(errors, call, passes ? call.plan.route.tokens : 0,
+  const int64_t tokens = call.buffer.has_local_pass() && !call.has_packet ? call.plan.route.tokens : 0;
+  queue_with_passes(errors, call, {tokens, tokens},
                     [&](const DispatchCall& step) { device.dispatch(node, step, stream); });
 }
 
@@ -43,7 +57,7 @@ void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const C
                 const Route::Plan& route, Stream stream) {
   const bool passes = call.buffer.has_local_pass() && !call.may_be_low_latency() &&
                       call.direct_offset == RowOffsets::kNotDirect;
-  queue_with_passes(errors, call, passes ? guess_tasks(call, route) : 0,
+  queue_with_passes(errors, call, passes ? guess_tasks(call, route) : RecordGuess{},
                     [&](const CombineCall& step) { device.combine(node, step, stream); });
 }
 

@@ -76,6 +76,7 @@ def _open(shape: Shape, device: torch.device, round_once: bool) -> None:
         grow=True,  # Some experts pad their rows, and some routers add a column.
         auto_exclude=is_elastic(),
         round_once=round_once or is_elastic(),
+        large_batches=shape.mode.enable_normal(),
     )
     exchange.backend.set_remedy(_REMEDY)
     if not is_elastic():

@@ -269,9 +269,12 @@ class CudaDevice final : public Device {
     const ProfilerRange range(
         name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));
     int sms = sms_for(asked, call.may_be_low_latency() || copies, call.halves);
-    // A pass leaves room for the step that starts beside it.
+    // A pass leaves room for the step that starts beside it. A spare one has little or nothing to do, and
+    // should not have to wait until other kernels have left most SMs.
     if (SendBuffer::is_pass(call.buffer.step)) {
-      sms = widen_pass(call.buffer, call.rows, std::max(hardware_.sms - sms, sms), geometry.tuning);
+      const bool spare = call.buffer.step == SendBuffer::Step::kSparePass;
+      const int blocks = std::max(spare ? hardware_.sms / 8 : hardware_.sms - sms, sms);
+      sms = widen_pass(call.buffer, call.rows, blocks, geometry.tuning);
     }
     const Scope scope = scope_for(node, call);
     const Grid grid{sms, kRowWarps, geometry.shared_bytes(),

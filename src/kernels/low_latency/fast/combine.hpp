@@ -490,15 +490,14 @@ class FastCombiner {
 /// Brings some of this rank's rows to L2 while the call waits for its slot and its peers, since the experts'
 /// weights may have pushed them out. Many rows that are pushed keep the memory busy anyway.
 template <class Warp>
-FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, const RouteTotals& totals, bool pushes,
-                              int32_t max_bytes) {
-  constexpr int32_t kManyBytes = 4 << 20;
+FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, const RouteTotals& totals, bool pushes) {
+  constexpr int32_t kMaxBytes = 2 << 20;
   constexpr int32_t kStep = 4096;
   const int64_t all = totals.used_rows * call.row_bytes;
-  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > kManyBytes)) {
+  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > 2 * kMaxBytes)) {
     return;
   }
-  const auto bytes = static_cast<int32_t>(min<int64_t>(all, max_bytes));
+  const auto bytes = static_cast<int32_t>(min<int64_t>(all, kMaxBytes));
   FERRY_ROLLED
   for (int32_t at = (warp.num_warps() - 1 - warp.index()) * kStep; at < bytes;
        at += warp.num_warps() * kStep) {
@@ -516,7 +515,7 @@ FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node,
   FastStep<Warp> step(warp, node, call.halves);
   const bool begun = warp.warp_in_block() != 0 || step.begin();
   if (!path.has(FastPath::kTagged) && call.halves.sends()) {
-    prefetch_rows(warp, call, totals, path.has(FastPath::kPushes), tuning.prefetch_bytes);
+    prefetch_rows(warp, call, totals, path.has(FastPath::kPushes));
   }
   if (totals.dropped != 0 || totals.max_tokens > call.low_latency_tokens) return false;
   call.signature |= totals.origin;
