@@ -70,8 +70,9 @@ TEST(LifelineChoice, AnySixteenConsecutiveRanksWatchTheLargestGroupBetweenThem) 
     RankSet watched_by_any;
     for (int rank = first; rank < first + 16; ++rank) {
       RankSet watched;
-      for (int other = 0; other < kMaxRanks; ++other)
+      for (int other = 0; other < kMaxRanks; ++other) {
         watched[other] = Lifelines::watches(rank, other, kMaxRanks);
+      }
       EXPECT_EQ(watched.count(), 64);
       watched_by_any |= watched;
     }

@@ -37,8 +37,9 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
     if (ended[rank]) continue;
     members[rank].start_rendezvous({everyone & ~side_of(rank)});
     for (const int other : ranks_in(everyone & ~side_of(rank))) members[rank].on_refusal(other);
-    for (const int gone : ranks_in(rank == ranks_in(sides[0]).front() ? ended : RankSet()))
+    for (const int gone : ranks_in(rank == ranks_in(sides[0]).front() ? ended : RankSet())) {
       members[rank].on_ended(gone);
+    }
   }
 
   RankSet survivors;
