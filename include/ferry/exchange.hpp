@@ -30,7 +30,7 @@ struct Sizing {
 struct Config {
   std::string device = "cuda";  ///< "cuda" (the current device), "cuda:N" or "cpu".
   /// The size of each rank's window, equal on all ranks: see `window_bytes_for`. Any batch fits any
-  /// window that holds two tokens; a larger batch takes more rounds. A local pass adds up to as much again,
+  /// window that holds seven tokens; a larger batch takes more rounds. A local pass adds up to as much again,
   /// and at most 128 MB: see FERRY_LOCAL_PASS in docs/settings.md.
   std::int64_t window_bytes = std::int64_t{128} << 20;
   std::int64_t direct_bytes = 0;  ///< The pool behind `Exchange::allocate`, on top of the window.

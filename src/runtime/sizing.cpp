@@ -383,8 +383,11 @@ WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes, bool
       config.window_bytes == window_bytes_for(*config.low_latency)) {
     Sizing decode = *config.low_latency;
     decode.max_tokens = std::min(decode.max_tokens, kDecodeTokens);
-    layout = within(std::max(window_bytes_for(decode),
-                             config.window_bytes - std::min(config.window_bytes / 2, kMaxMovedBytes)));
+    const int64_t partials =
+        decode.max_tokens * shape_of(decode, false).num_peers() * round_up(decode.hidden * 2, kLineBytes);
+    const int64_t kept = std::max({window_bytes_for(decode), WindowLayout::window_bytes_with(partials),
+                                   config.window_bytes - std::min(config.window_bytes / 2, kMaxMovedBytes)});
+    layout = within(std::min(kept, config.window_bytes));
   }
   layout.send_buffer_bytes =
       std::min(kSlots * plain.data_bytes, kMaxAddedBytes) + kSlots * (plain.data_bytes - layout.data_bytes);

@@ -235,7 +235,8 @@ class TileTasks {
     const RowCells<Warp> cells(warp_, call_, columns_);
     RowCell cell = cell_of(entries.first);
     cells.fill_rows(cell);
-    if (!kept) return !kAcross || entries.count == 0 || dropped_;
+    // Only this rank's own tokens have a task without a row.
+    if (!kept) return !kAcross || entries.count == 0 || (dropped_ && task.source == me_);
     const bool counts = dropped_ && !call_.repeats();
     if (counts) count_row(warp_, call_, cell.expert);
     for_each_later(entries, [&](ListEntry entry) {
