@@ -9,7 +9,7 @@ namespace {
 constexpr std::chrono::milliseconds kProbeInterval{200};
 /// Slower ranks get this long to finish their earlier calls, and ranks that stop together are named together.
 constexpr std::chrono::seconds kFinalStopDelay{1};
-/// A program that catches a shared error gets this long to make its call again.
+/// Ranks that replay graphs may still make the calls that a peer has queued beyond a shared error.
 constexpr std::chrono::seconds kSharedErrorDelay{2};
 /// The calls that were queued before an error soon end. Progress beyond that comes from replays of a graph.
 constexpr int kMaxNoticeUpdates = 25;

@@ -112,6 +112,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
   static constexpr const char* kScalars[] = {"not sent", "sent", "summed"};
   call.signature =
       context_.signatures.sign({{"the operation", kCombine, kOperationWords},
+                                errors_.follows_overflow(args.stream),
                                 {"the type of y", static_cast<int64_t>(call.type), kTypeWords},
                                 {"the width of y", args.y.columns},
                                 {"quantize", static_cast<int64_t>(args.quantize), kQuantizeWords},
@@ -123,6 +124,7 @@ HostCombiner::Work HostCombiner::start(const CombineArgs& args, bool split) {
                                  int64_t{call.scalars.present} + int64_t{call.scalars.summed}, kScalars}}) |
       (args.flag ? Signature::kFlag : 0);
   errors_.check_earlier_calls(Moment::kCombine, args.stream);
+  errors_.begin_call(args.stream);
   log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1, " combines route ",
       plan.number, ", with ", call.rows, " rows of ", call.row_bytes, " bytes");
 

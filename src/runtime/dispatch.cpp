@@ -216,6 +216,7 @@ void HostDispatcher::prepare(Work& work, bool split) {
       call.has_packet ? BadIds::kKnown : (split || work.sized() ? BadIds::kReport : BadIds::kReject);
   plan.signature = sign(work) | (args.flag ? Signature::kFlag : 0);
   errors_.check_earlier_calls(Moment::kDispatch, args.stream, args.auxiliary);
+  errors_.begin_call(args.stream);
   log(context_.settings, LogLevel::kDebug, context_.rank, "call ", order_.calls() + 1,
       args.route ? " repeats" : " makes", " route ", Route::Plan::of(work.got.route)->number, ", with ",
       args.x.count, " tokens of ", call.fields[0].bytes, " bytes");
@@ -234,6 +235,7 @@ uint64_t HostDispatcher::sign(const Work& work) {
   const Rows scales = args.scales.value_or(Rows{});
   return context_.signatures.sign(
       {{"the operation", args.route ? kRepeat : kDispatch, kOperationWords},
+       errors_.follows_overflow(args.stream),
        {"the routing", shape.is_map, kRoutings},
        {"num_experts", shape.experts},
        {"topk", shape.num_topk},

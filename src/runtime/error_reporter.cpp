@@ -42,7 +42,7 @@ void ErrorReporter::throw_mistake(const Stop& stop, const char* suffix) {
 void ErrorReporter::reset() {
   stop_ = {};
   bad_calls_seen_ = 0;
-  failure_thrown_ = mid_call_ = false;
+  follows_overflow_ = failure_thrown_ = mid_call_ = false;
 }
 
 void ErrorReporter::count_dispatch(const Route::Plan* route, bool may_overflow) {
@@ -182,6 +182,7 @@ void ErrorReporter::check_combines(Moment moment, const char* suffix, bool dispa
   const uint64_t own = mark != 0 || dispatches_too ? take(report_.overflow) : 0;
   if (mark != 0 || own != 0) {
     overflow_age_ = 0;
+    follows_overflow_ = follows_overflow_ || mark != 0;
     // Once the host has waited for its calls, any that runs next in a graph was replayed after this error.
     const bool calls_precede_error =
         mark != 0 && (moment < Moment::kSynchronize || !context_.device->captured());

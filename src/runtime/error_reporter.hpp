@@ -24,6 +24,14 @@ class ErrorReporter {
   void check_failure(Moment moment, Stream stream = nullptr);
   /// Also throws, once, for a mistake that a call without a host wait met: a bad id, or too many rows.
   void check_earlier_calls(Moment moment, Stream stream = nullptr, bool auxiliary = false);
+  /// For a call's signature. Ranks may hear of lost rows in different calls, and each then leaves its step.
+  /// So the first call after that error must meet the first of every other rank, and not one of the step
+  /// before.
+  Agreed follows_overflow(Stream stream) const {
+    return {"being the first call since rows beyond capacity were raised", marks(stream), kFlagWords};
+  }
+  /// For a signed call that has passed `check_earlier_calls`.
+  void begin_call(Stream stream) { follows_overflow_ = follows_overflow_ && !marks(stream); }
   /// Ends a `whole` call or a half. On a synchronous device it throws what went wrong in it.
   void end_call(Moment moment, bool whole);
 
@@ -68,6 +76,8 @@ class ErrorReporter {
 
  private:
   [[gnu::cold, gnu::noinline]] void throw_diagnosis(Moment moment, Stream stream);
+  /// A graph would repeat the mark in every replay.
+  bool marks(Stream stream) const { return follows_overflow_ && context_.device->capture_of(stream) == 0; }
   std::string describe_bad_id() const;
   void run_on_wait();
   void note_failure(Moment moment);
@@ -86,6 +96,7 @@ class ErrorReporter {
   int64_t overflow_age_ =
       0;       ///< The dispatches that have found an overflow reported, and left it to a combine.
   Stop stop_;  ///< What the peers were told last.
+  bool follows_overflow_ = false;
   bool failure_thrown_ = false;
   bool mid_call_ = false;
 };

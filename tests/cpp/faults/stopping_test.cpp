@@ -82,6 +82,33 @@ TEST_P(Stopping, ACallThatWasSentBeforeAnOverflowShowedFailsWithIt) {
   });
 }
 
+/// Rank 0 begins its step anew, while rank 1 has sent the next layer of the old one.
+TEST_P(Stopping, AStepThatIsRedoneAfterAnOverflowMeetsNoCallOfTheOldOne) {
+  run(2, [](Rank& rank) {
+    Exchange exchange = rank.connect(SmallCall::config(kEndlessSeconds));
+    const SmallCall call(rank);
+    exchange.set_step(0);
+    DispatchArgs args = call.dispatch();
+    args.capacity = rank.index() == 0 ? 8 : 2 * SmallCall::kTokens;
+    const Dispatched got = exchange.dispatch(args);
+    const Pending<void> combine = exchange.send(call.combine(got));
+    args.capacity = 2 * SmallCall::kTokens;
+    Pending<Dispatched> next;
+    if (rank.index() == 1) next = exchange.send(args);
+    const auto receive = [&](const auto& pending) {
+      exchange.receive(pending, rank.stream());
+      exchange.synchronize();
+    };
+    EXPECT_THAT([&] { receive(combine); }, throws<Error>("capacity"));
+    const auto go_on = [&] { receive(rank.index() == 0 ? exchange.send(args) : next); };
+    EXPECT_THAT(go_on, throws<Error>("since rows beyond capacity were raised is true on rank 0 and false"));
+    rank.barrier();
+    exchange.exclude({});
+    call.expect_round_trip(exchange);
+    rank.barrier();
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, Stopping,
                          testing::Values(Platform{Backend::kCpu, Net::kShuffled, 2}, Platform{Backend::kCuda},
                                          Platform{Backend::kCuda, Net::kTcp, 2}),
