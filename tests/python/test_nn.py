@@ -80,8 +80,16 @@ def test_the_gradient_of_a_bias_is_summed_in_fp32(rank, counts):
         biases, biases.grad, out.split(counts), upstream.split(counts), strict=True
     ):
         assert (rows == bias).all()
-        # A GPU's GEMM may round once more, where it splits a long sum.
-        torch.testing.assert_close(gradient.float(), parts.float().sum(0), rtol=2**-7, atol=0)
+        assert torch.equal(gradient, parts.float().sum(0).bfloat16())
+
+
+@on_ranks(1)
+def test_an_infinite_gradient_stays_with_its_experts_bias(rank):
+    biases = torch.zeros(3, 8, device=rank.device, requires_grad=True)
+    linear = Linear(torch.tensor([1, 1, 0], dtype=torch.int32, device=rank.device), torch.float32)
+    out = linear(biases.new_ones(2, 8), biases.new_zeros(3, 8, 8), biases)
+    out.backward(biases.new_tensor([[torch.inf], [1]]).expand(2, 8))
+    assert biases.grad[:, 0].tolist() == [torch.inf, 1, 0]
 
 
 @on_ranks(3)

@@ -14,24 +14,10 @@ from .._ops import tracing
 _INTERFACE: Final = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
 
 
-class _BiasOfEachRow(torch.autograd.Function):
-    """Repeats each expert's bias for its rows.
-
-    Torch's own gradient of that adds the rows one by one in their type, and on a GPU in any order. This one
-    is a GEMM, which has a fixed order and sums in FP32.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, biases: torch.Tensor, counts: torch.Tensor, rows: int) -> torch.Tensor:
-        ctx.save_for_backward(counts)
-        return biases.repeat_interleave(counts, dim=0, output_size=rows)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        counts = ctx.saved_tensors[0][:, None]
-        ends, rows = counts.cumsum(0), torch.arange(len(gradient), device=gradient.device)
-        expert_has_row = (ends - counts <= rows) & (rows < ends)
-        return expert_has_row.to(gradient.dtype) @ gradient, None, None
+def _bias_of_each_row(biases: torch.Tensor, counts: torch.Tensor, rows: int) -> torch.Tensor:
+    """A lookup's gradient adds an expert's rows in a fixed order. That of `repeat_interleave` does not."""
+    experts = torch.repeat_interleave(counts, output_size=rows)
+    return torch.nn.functional.embedding(experts, biases.float()).to(biases.dtype)
 
 
 class _GradientOfRows(torch.autograd.Function):
@@ -97,7 +83,7 @@ class Linear:
         if biases is None:
             return out
         biases = biases.to(self._dtype)
-        biases = biases[:, None] if rows.dim() == 3 else _BiasOfEachRow.apply(biases, self._counts, len(rows))
+        biases = biases[:, None] if rows.dim() == 3 else _bias_of_each_row(biases, self._counts, len(rows))
         with memory_for_result(exchange, rows, matrices.shape[2]):
             return out + biases
 
