@@ -293,7 +293,7 @@ def test_any_token_counts_work_and_the_shape_grows(rank):
         ([1, 1], 2, 8),
         ([8, 600], 6, 24),
         ([4095, 4095], 6, 8),
-        ([5, 6], 8, 200_000),
+        ([5, 6], 8, 300_000),
     ):
         work = Work(tokens, experts, hidden, topk=2)
         x, ids, weights = work.arguments(rank)
@@ -303,7 +303,7 @@ def test_any_token_counts_work_and_the_shape_grows(rank):
         check_permuted(rank, work, rows, probs, None)
         trips.append((rows, handle, x * (ids >= 0).sum(1, keepdim=True)))
     assert buffer.runtime.window_bytes > first_window
-    assert (config.hidden_dim, config.max_num_of_tokens_per_rank) == (200_000, 4096)
+    assert (config.hidden_dim, config.max_num_of_tokens_per_rank) == (300_000, 4096)
     for rows, handle, want in trips:
         assert torch.equal(buffer.combine_with_unpermute(hidden=rows, handle=handle)[0], want)
 

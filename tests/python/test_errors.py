@@ -218,8 +218,8 @@ def test_a_rank_that_is_ahead_does_not_wait_for_one_that_an_overflow_has_stopped
 
     with torch.no_grad(), rank.exchange(timeout=2 * PATIENCE) as ex:
         ex.step = 0
-        layer(32)
-        ex.synchronize()
+        # CUDA loads a kernel at its first use, and that waits for the calls in progress.
+        assert not layer(32).isnan().all()
         rank.delay(0.3)
         layer(4)
         if rank.index == 1:
@@ -230,8 +230,9 @@ def test_a_rank_that_is_ahead_does_not_wait_for_one_that_an_overflow_has_stopped
             ex.synchronize()
         assert not isinstance(caught.value, ferry_ep.PeerError)
         dist.barrier()
-        ex.exclude([])
-        assert torch.equal(layer(32), 2 * x)
+        if rank.provider not in ("gin", "nvshmem"):  # They cannot regroup.
+            ex.exclude([])
+            assert torch.equal(layer(32), 2 * x)
 
 
 @on_ranks(2, across=False)
