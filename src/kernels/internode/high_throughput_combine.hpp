@@ -145,8 +145,9 @@ class CombineRelay {
     const bool is_remote = due && mine.source >= shape_.node_ranks;
     const bool sends =
         is_remote || (due && mine.source != Task::kHole && mine.source != ctx_.node.rank && !sums_.direct());
-    if (is_remote && Order::forwarded(call_))
+    if (is_remote && Order::forwarded(call_)) {
       mine.peer_index = static_cast<uint8_t>(route_.last_column(mine));
+    }
     const StagingSlot ring_slot = is_remote ? ring_slot_of(mine.source, mine.token) : StagingSlot{};
     Records records{ring_slot.records, static_cast<int32_t>(call_.ring.record_bytes), 0};
     if (sends && !is_remote) records = sums_.in_ring(mine.source, call_.ring.position_of(mine.token));
