@@ -12,6 +12,8 @@ add_library(ferry_objects OBJECT
   backend/cuda/geometry.cpp)
 target_include_directories(ferry_objects PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ferry_objects PUBLIC Threads::Threads ferry_flags ${CMAKE_DL_LIBS})
+# For python/native/decode_code.ld. Builds without Python have it too, so that all share a compiler cache.
+target_compile_options(ferry_objects PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-ffunction-sections>)
 include(${PROJECT_SOURCE_DIR}/cmake/Plugin.cmake)
 file(GLOB ferry_plugins CONFIGURE_DEPENDS net/plugins/*/CMakeLists.txt)
 foreach(plugin IN LISTS ferry_plugins)

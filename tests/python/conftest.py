@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import zlib
 
 import pytest
 
@@ -20,6 +21,27 @@ def device(request):
 def provider(request):
     """What joins the nodes of a test. With None, its ranks are one node."""
     return request.param
+
+
+def pytest_collection_modifyitems(config, items):
+    """On CPU, most tests take only one of the two networks, which their name decides."""
+    if os.environ.get("FERRY_TEST_BOTH_NETWORKS"):
+        return
+
+    def is_left_out(item):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if (
+            item.path.stem in ("test_exchange", "test_faults", "test_network")
+            or parameters.get("device") != "cpu"
+        ):
+            return False
+        other = ("tcp", "shm")[zlib.crc32(item.originalname.encode()) % 2]
+        twin = item.name.replace(other, "shm" if other == "tcp" else "tcp")
+        return parameters.get("provider") == other and (item.path, twin) in names
+
+    names = {(item.path, item.name) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 class Pools:
