@@ -30,10 +30,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_left_out(item):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if (
-            item.path.stem in ("test_exchange", "test_faults", "test_network")
-            or parameters.get("device") != "cpu"
-        ):
+        if item.path.stem == "test_network" or parameters.get("device") != "cpu":
             return False
         other = ("tcp", "shm")[zlib.crc32(item.originalname.encode()) % 2]
         twin = item.name.replace(other, "shm" if other == "tcp" else "tcp")
