@@ -70,7 +70,7 @@ class ControlSocket {
     enum Kind : std::uint32_t {
       kMessage,
       kRequest,   ///< For `ask` and its answer, which have no secret.
-      kLifeline,  ///< The greeting of one, after which the connection carries nothing.
+      kLifeline,  ///< The header of one, after which the connection carries nothing.
     };
 
     std::uint64_t secret;

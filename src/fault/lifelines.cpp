@@ -55,9 +55,9 @@ void Lifelines::hold(Descriptor socket) {
   if (send(socket.get(), &answer, 1, MSG_NOSIGNAL) == 1) held_.emplace_back(std::move(socket));
 }
 
-void Lifelines::serve(const std::string& greeting) {
+void Lifelines::serve(const std::string& header) {
   for (auto& [rank, line] : lines_) {
-    const int error = advance(line, greeting);
+    const int error = advance(line, header);
     if (error == 0) continue;
     disconnect(line);
     if (line.hung_up && error == ECONNREFUSED) line.state = Line::State::kEnded;
@@ -76,7 +76,7 @@ void Lifelines::add_awaited(std::vector<pollfd>& awaited) const {
   }
 }
 
-int Lifelines::advance(Line& line, const std::string& greeting) {
+int Lifelines::advance(Line& line, const std::string& header) {
   using State = Line::State;
   if (line.state == State::kUnconnected && Clock::now() >= line.next_change) {
     Descriptor opened(socket(line.address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -91,16 +91,16 @@ int Lifelines::advance(Line& line, const std::string& greeting) {
   const Descriptor& connected = line.connection->socket;
   if (line.state == State::kConnecting) {
     // A new connection has room for all of it.
-    const ssize_t count = send(connected.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
+    const ssize_t count = send(connected.get(), header.data(), header.size(), MSG_NOSIGNAL);
     if (count < 0 && errno != EAGAIN) return errno;
-    if (count >= 0) line.state = State::kGreeted;
+    if (count >= 0) line.state = State::kHeaderSent;
   } else if (const Input input = read_byte(connected); input == Input::kByte) {
     line.state = State::kOpen;
     line.tried = true;
     line.hung_up = false;
     return 0;
   } else if (input != Input::kNothing) {
-    // Until it has answered, a healthy process may hang up too, as when the greeting came late.
+    // Until it has answered, a healthy process may hang up too, as when the header came late.
     return ECONNRESET;
   }
   return Clock::now() < line.next_change ? 0 : ETIMEDOUT;

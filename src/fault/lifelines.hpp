@@ -3,7 +3,7 @@
 // A host refuses connections to a process that has ended, but a firewall can forge that reset. What a
 // firewall does not send is the orderly end of an open connection (a FIN), with which the kernel closes the
 // sockets of any process, even one that was killed. It sends a reset instead if the socket has unread data,
-// so a lifeline carries nothing after its greeting and the answer to that.
+// so a lifeline carries nothing after its header and the answer to that.
 //
 // The class is not thread-safe. `ControlSocket` calls it under a lock.
 #pragma once
@@ -37,11 +37,11 @@ class Lifelines {
   /// Whether each lifeline has been made, or has failed once.
   bool all_tried() const;
 
-  /// Takes the other end of a peer's lifeline, whose greeting has been read, and answers that.
+  /// Takes the other end of a peer's lifeline, whose header has been read, and answers that.
   void hold(Descriptor socket);
 
-  /// Never blocks. It makes the lifelines that are missing, each of which begins with `greeting`.
-  void serve(const std::string& greeting);
+  /// Never blocks. It makes the lifelines that are missing, each of which begins with `header`.
+  void serve(const std::string& header);
   /// Adds the sockets for which `serve` waits.
   void add_awaited(std::vector<pollfd>& awaited) const;
 
@@ -57,7 +57,7 @@ class Lifelines {
   };
 
   struct Line {
-    enum class State { kUnconnected, kConnecting, kGreeted, kOpen, kEnded };
+    enum class State { kUnconnected, kConnecting, kHeaderSent, kOpen, kEnded };
 
     SocketAddress address;
     State state = State::kUnconnected;
@@ -68,7 +68,7 @@ class Lifelines {
   };
 
   /// Returns the error that ends the attempt, or 0.
-  static int advance(Line& line, const std::string& greeting);
+  static int advance(Line& line, const std::string& header);
   static void check_open_line(Line& line);
   static void disconnect(Line& line);
 

@@ -24,13 +24,13 @@ class Lifeline : public testing::Test {
     }));
   }
 
-  /// Waits for the watcher's next connection, and reads its greeting.
-  Descriptor greeted() {
+  /// Waits for the watcher's next connection, and reads its header.
+  Descriptor next_connection() {
     Descriptor connection;
     serve_until([&] {
       if (!connection) connection = Descriptor(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK));
-      char greeting = 0;
-      return connection && recv(connection.get(), &greeting, 1, 0) == 1;
+      char header = 0;
+      return connection && recv(connection.get(), &header, 1, 0) == 1;
     });
     return connection;
   }
@@ -43,7 +43,7 @@ class Lifeline : public testing::Test {
 };
 
 TEST_F(Lifeline, AResetProvesNothingAndTheNextLifelineSeesTheEnd) {
-  Descriptor first = greeted();
+  Descriptor first = next_connection();
   const linger reset_at_close{1, 0};
   ASSERT_EQ(setsockopt(first.get(), SOL_SOCKET, SO_LINGER, &reset_at_close, sizeof reset_at_close), 0);
   {
@@ -52,7 +52,7 @@ TEST_F(Lifeline, AResetProvesNothingAndTheNextLifelineSeesTheEnd) {
     serve_until([&] { return watcher_.all_tried(); });
   }
   EXPECT_FALSE(hung_up());
-  Descriptor second = greeted();
+  Descriptor second = next_connection();
   EXPECT_FALSE(hung_up());
   Lifelines().hold(std::move(second));
   serve_until([&] { return hung_up(); });
@@ -60,7 +60,7 @@ TEST_F(Lifeline, AResetProvesNothingAndTheNextLifelineSeesTheEnd) {
 }
 
 TEST_F(Lifeline, AnEndBeforeTheAnswerProvesNothing) {
-  greeted();
+  next_connection();
   serve_until([&] { return watcher_.all_tried(); });
   EXPECT_FALSE(hung_up());
 }
