@@ -76,20 +76,26 @@ class PacketPlanner {
   /// For one lane. `rank` is in the group.
   FERRY_WORK int32_t* summary(int32_t rank) const { return scratch_.summaries + rank * words_; }
 
-  /// Pushes those of this node's ranks, as tagged data.
+  /// Pushes those of this node's ranks, as tagged data. The last warps come first, since the first may
+  /// be sending the header.
   FERRY_WORK void send_summaries() {
     const int32_t units = Summary{words_}.units();
-    delay_stores(warp_);
-    for_each_in_block(warp_, shape_.node_ranks * units, [&](int32_t i) {
+    const int32_t first = (warp_.warps_per_block() - 1 - warp_.warp_in_block()) * Warp::kLanes;
+    if (first < shape_.node_ranks * units) delay_stores(warp_);
+    FERRY_ROLLED
+    for (int32_t base = first; base < shape_.node_ranks * units;
+         base += warp_.warps_per_block() * Warp::kLanes) {
+      const int32_t i = base + warp_.lane();
+      if (i >= shape_.node_ranks * units) continue;
       const int32_t rank = small_quotient(i, units);
       const int32_t unit = i - rank * units;
-      if (ctx_.excluded(rank) || ctx_.to_skip(rank)) return;
+      if (ctx_.excluded(rank) || ctx_.to_skip(rank)) continue;
       const auto* words =
           reinterpret_cast<const uint32_t*>(summary(kAcross ? ctx_.group_rank(rank) : rank)) + unit * 3;
       warp_.store_atomic(at_offset<Tagged>(ctx_.slot(rank).tagged, 0) + ctx_.node.rank * units + unit,
                          {{words[0], words[1], words[2]}, tag_of(ctx_.epoch)});
       count_link(ctx_, rank, sizeof(Tagged));
-    });
+    }
   }
 
   FERRY_WORK void find_positions() {

@@ -62,7 +62,8 @@ FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter, bool fast = false,
   warp.sync();
   before = warp.shuffle(before, 0);
   if (static_cast<int32_t>(before % kMayHaveFailed) + 1 != warp.num_blocks()) return false;
-  if (warp.lane() == 0) *counter = 0;
+  // An atomic operation, so that a warp that reads the zero acquires what all blocks have released.
+  if (warp.lane() == 0) warp.swap(counter, 0);
   ctx.all_fast = fast && before < kMayHaveFailed;
   return true;
 }

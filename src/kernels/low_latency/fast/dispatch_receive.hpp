@@ -53,14 +53,21 @@ class FastReceiver {
     const RowChunks chunks(tokens, call_.pieces.count, call_.pieces.max_chunk, workers.count, true);
     if (!tagged_) write_what_no_token_does();
     Tickets tickets(&ctx_.state.tickets, workers.count, chunks.items);
+    // This rank's own tokens come first. They need no header, so they keep the memory busy while the headers
+    // are on their way. That takes one more barrier, which is not worth it if each warp has only one item.
+    const bool own_first = !tagged_ && ctx_.halves.sends() && chunks.items > workers.count;
+    bool has_headers = tagged_;
     FERRY_ROLLED
     for (int32_t item = workers.index;; item = tickets.item(warp_)) {
       const bool has = item < chunks.items;
       const int32_t number = chunks.row_of(has ? item : 0);
       const Incoming incoming = has ? locate(number, tokens) : Incoming{};
-      if (!tagged_ && item == workers.index &&
-          !warp_.sync_block(!leads || step_.await_headers(plan_.signature))) {
+      if (own_first && item == workers.index && !warp_.sync_block(!leads || step_.await_own_blocks())) {
         return false;
+      }
+      if (!has_headers && (!own_first || leads || !has || incoming.source != me_)) {
+        if (!warp_.sync_block(!leads || step_.await_headers(plan_.signature))) return false;
+        has_headers = true;
       }
       if (!has) break;
       tickets.take(warp_);
@@ -161,9 +168,9 @@ class FastReceiver {
     return totals.dropped == 0;
   }
 
-  /// Each rank starts with the source after itself, so that the links are used evenly.
+  /// Each rank starts with itself and goes on in turn, so that the links are used evenly.
   FERRY_WORK Incoming locate(int32_t number, int32_t tokens) const {
-    number += scratch_.tokens_before[me_ + 1];
+    number += scratch_.tokens_before[me_];
     if (number >= tokens) number -= tokens;
     int32_t source = -1;
     FERRY_ROLLED

@@ -1,6 +1,6 @@
-// The send half of a dispatch on the fast path. The last block plans the batch and pushes a summary to each
-// rank. The one before it plans too, and writes the route, which the header need not wait for. The other
-// blocks copy the rows, in one of two ways:
+// The send half of a dispatch on the fast path. The last block plans the batch and sends its top-k entries.
+// The one before it plans too, and does what the header need not wait for: it pushes a summary to each rank,
+// and writes the route. The other blocks copy the rows, in one of two ways:
 // - A few tokens are pushed to their ranks as tagged data, and the header goes out at once.
 // - More tokens make a packet in this rank's slot, which the header follows after a fence.
 #pragma once
@@ -71,9 +71,9 @@ class FastSender {
   FERRY_WORK bool run() {
     const bool many = warp_.num_blocks() >= FastStep<Warp>::kManyBlocks;
     const int32_t from_last = warp_.num_blocks() - 1 - warp_.block_index();
-    const bool sends_plan = from_last == 0;
+    const bool sends_entries = from_last == 0;
     const bool writes_route = from_last == (many ? 1 : 0);
-    const bool plans = sends_plan || writes_route;
+    const bool plans = sends_entries || writes_route;
     PacketPlanner<Warp, false> planner(ctx_, call_, {});
     if (plans) planner.start();
     const bool ok = warp_.warp_in_block() != warp_.warps_per_block() - 1 || step_.begin();
@@ -81,17 +81,23 @@ class FastSender {
     const Workers workers(warp_, warp_.warp_in_block(), many ? 2 : 0);
     if (!(tagged_ ? push_rows(workers, ok) : write_rows(workers, ok))) return false;
     if (tagged_ && warp_.index() == 0) send_tagged_header(ctx_, call_.plan.signature, tokens_);
-    if (plans) {
-      planner.count(tokens_ | (tagged_ ? Summary::kTagged : 0), sends_plan);
-      if (sends_plan) planner.send_summaries();
+    if (plans) planner.count(tokens_ | (tagged_ ? Summary::kTagged : 0), sends_entries);
+    if (sends_entries) {
       planner.find_positions();
-      if (sends_plan) send_entries(planner);
+      send_entries(planner);
     }
     if (tagged_) warp_.wake_peers();
     step_.end_sending(!tagged_, call_.plan.signature, tokens_);
-    if (writes_route) planner.write_route();
+    if (writes_route) {
+      // A release that followed them would wait until they have crossed the link.
+      planner.send_summaries();
+      warp_.wake_peers();
+      if (!sends_entries) planner.find_positions();
+      planner.write_route();
+      if (!ctx_.halves.receives()) flush_link_bytes(ctx_);
+    }
     // After this the receive half may take over the scratch memory.
-    if (writes_route || (tagged_ && sends_plan)) warp_.sync_block(true);
+    if (writes_route || (tagged_ && sends_entries)) warp_.sync_block(true);
     return true;
   }
 
@@ -176,6 +182,7 @@ class FastSender {
   }
 
   FERRY_WORK void send_entries(PacketPlanner<Warp, false>& planner) {
+    if (tagged_) delay_stores(warp_);
     planner.write_entries([&](int32_t token, int32_t column, Packet::Entry entry) {
       if (!tagged_) {
         return warp_.store(

@@ -111,6 +111,17 @@ class FastStep {
     return true;
   }
 
+  /// After `end_sending` and the block's barrier, in a call whose header follows: waits until all blocks of
+  /// this rank have sent, which is a fence and a flag's trip sooner than the headers come.
+  FERRY_WORK bool await_own_blocks() {
+    FERRY_ROLLED
+    for (Deadline deadline; ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.senders) != 0) != 0;) {
+      if (!keep_waiting(deadline, [] { return kNobody; })) return false;
+    }
+    ctx.warp.acquire();
+    return true;
+  }
+
   /// After a poll that was in vain. `missing()` is the rank that this lane waits for, if any.
   template <class Missing>
   FERRY_WORK bool keep_waiting(Deadline& deadline, Missing missing) {
