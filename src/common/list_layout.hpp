@@ -12,13 +12,17 @@ struct ListLink {
   int32_t next;   ///< The index in the tile of the second entry. Each later one lies just before that.
   int32_t index;  ///< Of the first among the token's entries. See `Shape::peer_index` for when it is needed.
 
-  /// The fields are as wide as the routing needs. `index` fits whenever top-k is below `kMaxNodeRanks`.
-  FERRY_SHARED uint32_t pack(const Shape& shape) const {
-    const int width = width_for(shape);
+  static constexpr int kNarrowWidth = 5;
+  static constexpr int32_t kNarrowTopk = 1 << kNarrowWidth;
+
+  /// The bits of `others`. `index` fits beside them whenever top-k is below `kMaxNodeRanks`.
+  FERRY_SHARED static int width_for(const Shape& shape) {
+    return highest_bit(max(shape.num_topk, int32_t{kNarrowTopk}) - 1) + 1;
+  }
+  FERRY_SHARED uint32_t pack(int width) const {
     return (static_cast<uint32_t>(index) << (width + kTileBits) | next) << width | others;
   }
-  FERRY_SHARED static ListLink unpack(uint32_t word, const Shape& shape) {
-    const int width = width_for(shape);
+  FERRY_SHARED static ListLink unpack(uint32_t word, int width) {
     return {static_cast<int32_t>(word & bits_below(width)),
             static_cast<int32_t>(word >> width & bits_below(width + kTileBits)),
             static_cast<int32_t>(word >> (2 * width + kTileBits))};
@@ -27,8 +31,6 @@ struct ListLink {
  private:
   static constexpr int kTileBits = 5;
   static_assert(kTileTokens == 1 << kTileBits && kMaxExperts <= 1 << 13 && kMaxNodeRanks <= 1 << 9);
-
-  FERRY_SHARED static int width_for(const Shape& shape) { return highest_bit((shape.num_topk - 1) | 1) + 1; }
 };
 
 /// A top-k entry in a source's `Lists`.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 // FERRY_SHARED marks arithmetic that the host and the kernels both do, and FERRY_WORK code that a warp
 // runs. FERRY_UNROLL is for a loop of independent loads, and FERRY_ROLLED for a short one, whose copies
@@ -79,6 +80,15 @@ FERRY_SHARED T opaque(T value) {
   }
 #endif
   return value;
+}
+
+/// `std::bit_cast`, which NVRTC lacks.
+template <class To, class From>
+FERRY_SHARED To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
 }
 
 FERRY_SHARED int count_bits(uint32_t bits) {

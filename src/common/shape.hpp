@@ -29,6 +29,10 @@ struct Shape {
     return node_ranks < ranks ? ranks * experts_per_rank : experts;
   }
 
+  FERRY_SHARED bool has_expert(int64_t id) const {
+    return static_cast<uint64_t>(id) < static_cast<uint32_t>(experts);
+  }
+
   /// `expert / experts_per_rank`, exact while their product is below 2^31.
   FERRY_SHARED int32_t rank_of(int32_t expert) const {
     return static_cast<int32_t>(static_cast<uint64_t>(static_cast<uint32_t>(expert) * 2) * reciprocal >> 32);

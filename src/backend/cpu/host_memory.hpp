@@ -8,6 +8,7 @@
 #include <chrono>
 
 #include "common/records.hpp"
+#include "common/tagged.hpp"
 
 namespace ferry {
 
@@ -38,6 +39,11 @@ struct HostMemory {
   template <class T>
   static void store(T* to, const T& record) {
     *to = record;
+  }
+
+  template <class T>
+  static Vector load_bits(const T* record) {
+    return bits_as<Vector>(*record);
   }
 
   template <class T>

@@ -242,7 +242,9 @@ class CudaDevice final : public Device {
   void plan(const Node& node, const PlanCall& call, Stream stream) override {
     const int sms = call.step == PlanStep::kWaitForPeers ? 1 : resources_for(call.sms).sms;
     const ProfilerRange range(call.step == PlanStep::kWaitForPeers ? "ferry wait for peers" : "ferry plan");
-    launcher_.launch(Launch::Step::kPlan, key_of_plan(node), {sms, kPlannerWarps, 0}, stream, node, call);
+    const PlanGeometry geometry = plan_geometry(call, resources_);
+    launcher_.launch(Launch::Step::kPlan, key_of_plan(node), {sms, geometry.warps, geometry.shared_bytes},
+                     stream, node, call);
   }
 
   [[gnu::flatten]] void dispatch(const Node& node, const DispatchCall& call, Stream stream) override {

@@ -41,6 +41,7 @@ class CudaWarp : public CudaClock {
     extern __shared__ __align__(128) std::byte shared[];
     return shared;
   }
+  static FERRY_WORK int32_t scratch_bytes() { return ptx::dynamic_shared_bytes(); }
 
   static FERRY_WORK void sync() { __syncwarp(); }
   static FERRY_WORK uint32_t ballot(bool bit) { return __ballot_sync(kAllLanes, bit); }
@@ -91,6 +92,11 @@ class CudaWarp : public CudaClock {
   template <class T>
   static FERRY_WORK void store(T* to, const T& record) {
     ptx::store_whole(to, record);
+  }
+
+  template <class T>
+  static FERRY_WORK Vector load_bits(const T* record) {
+    return load(reinterpret_cast<const Vector*>(record));
   }
 
   static FERRY_WORK Vector load_once(const Vector* from) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/tile_scratch.hpp"
+
 namespace ferry {
 namespace {
 
@@ -49,6 +51,15 @@ bool few_stages_suffice(const CombineCall& call, const Resources& resources) {
 }
 
 }  // namespace
+
+PlanGeometry plan_geometry(const PlanCall& call, const Resources& resources) {
+  // Fewer would not hide the latency of the lists.
+  constexpr int32_t kFewestWarps = 12;
+  const Shape& shape = call.route.shape;
+  if (call.step == PlanStep::kWaitForPeers || call.repeats() || !TileScratch::serves(shape)) return {};
+  const int32_t warps = std::min(kPlannerWarps, resources.shared_bytes / TileScratch::bytes(shape));
+  return warps < kFewestWarps ? PlanGeometry{} : PlanGeometry{warps, warps * TileScratch::bytes(shape)};
+}
 
 ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources) {
   ScatterGeometry geometry;

@@ -36,6 +36,12 @@ struct ReduceGeometry {
   int32_t shared_bytes() const { return kRowWarps * (buffer_bytes() + kBarrierBytes); }
 };
 
+/// Each warp of the planner's fast path has a `TileScratch`.
+struct PlanGeometry {
+  int32_t warps = kPlannerWarps;
+  int32_t shared_bytes = 0;
+};
+
 /// What the kernels can count on.
 struct Resources {
   int32_t sms = 0;           ///< Of a high-throughput call.
@@ -44,6 +50,7 @@ struct Resources {
   int64_t cache_bytes = 40 << 20;  ///< This rank's share of L2.
 };
 
+PlanGeometry plan_geometry(const PlanCall& call, const Resources& resources);
 ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources);
 ReduceGeometry reduce_geometry(const CombineCall& call, const Resources& resources);
 

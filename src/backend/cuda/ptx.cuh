@@ -292,6 +292,12 @@ FERRY_WORK void discard_line(const void* address) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
 
+FERRY_WORK int32_t dynamic_shared_bytes() {
+  int32_t bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
+}
+
 FERRY_WORK uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -23,8 +23,8 @@ class CountExchange {
   /// The last warp is the least likely to have a segment.
   FERRY_WORK bool is_leader() const { return warp_.index() == warp_.num_warps() - 1; }
 
+  /// Once this warp has counted its segment.
   FERRY_WORK bool send(Sorter& sorter) {
-    sorter.sort();
     if (!grid_barrier(ctx_)) return false;
 
     if (ctx_.state.bad_ids != 0) {

@@ -7,6 +7,47 @@
 
 namespace ferry {
 
+/// Calls `visit(rank, run)` in some lane for each rank of the node. Returns the entries of all runs.
+template <class Warp, class MaskOf, class Visit>
+FERRY_WORK int32_t for_each_run(Warp& warp, const Shape& shape, MaskOf mask_of, Visit visit) {
+  uint32_t mask = 0;
+  return scan_range(
+      warp, shape.node_ranks,
+      [&](int32_t rank) {
+        mask = mask_of(rank);
+        return count_bits(mask);
+      },
+      [&](int32_t rank, int32_t first) { visit(rank, ListRun{mask, first}); });
+}
+
+/// For one lane.
+template <class Warp>
+FERRY_WORK void send_run(WarpContext<Warp>& ctx, const PlanCall& call, int32_t source, int32_t tile,
+                         int32_t rank, ListRun run) {
+  const Shape& shape = call.route.shape;
+  ctx.warp.store(call.lists.in(ctx.slot(rank).data, shape).runs + tile * shape.ranks + source, run);
+  count_link(ctx, rank, sizeof run);
+}
+
+/// Fills a tile from the back with the entries that follow another of their token on their rank.
+class LaterEntries {
+ public:
+  FERRY_WORK explicit LaterEntries(const Shape& shape) : last_free_(kTileTokens * shape.num_topk - 1) {}
+
+  FERRY_WORK int32_t last_free() const { return last_free_; }
+
+  /// For each step of up to 32 sorted entries, with a bit in `followers` for each that follows. Returns the
+  /// link of the one at `place`. If that follows, `next` is where it lies itself.
+  FERRY_WORK ListLink link(uint32_t followers, int32_t place, int32_t index) {
+    const int32_t next = last_free_ - count_bits(followers & bits_below(place));
+    last_free_ -= count_bits(followers);
+    return {lowest_bit(~(followers >> place >> 1)), next, index};
+  }
+
+ private:
+  int32_t last_free_;
+};
+
 /// `Routing` describes the tile. Its tokens count from the start of the tile, and their top-k entries on this
 /// node are sorted by rank:
 ///
@@ -20,25 +61,17 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
   Warp& warp = ctx.warp;
   const Shape& shape = call.route.shape;
   ListRun* const runs = opaque(lists.sent_runs + tile * shape.node_ranks);
-  uint32_t mask = 0;
-  scan_range(
-      warp, shape.node_ranks,
-      [&](int32_t rank) {
-        mask = routing.mask_of(rank);
-        return count_bits(mask);
-      },
-      [&](int32_t rank, int32_t first) {
-        warp.store(runs + rank, {mask, first});
-        if (ctx.excluded(rank)) return;
-        warp.store(call.lists.in(ctx.slot(rank).data, shape).runs + tile * shape.ranks + source,
-                   {mask, first});
-        count_link(ctx, rank, sizeof(ListRun));
+  for_each_run(
+      warp, shape, [&](int32_t rank) { return routing.mask_of(rank); },
+      [&](int32_t rank, ListRun run) {
+        warp.store(runs + rank, run);
+        if (!ctx.excluded(rank)) send_run(ctx, call, source, tile, rank, run);
       });
   warp.sync();
 
   ListEntry* const entries = opaque(lists.entries_of(tile, shape));
   const bool several_steps = shape.num_topk > Warp::kLanes;
-  int32_t last_free = kTileTokens * shape.num_topk - 1;
+  LaterEntries later(shape);
   for_each_entry(
       warp, routing.tokens, [&](int32_t token) { return routing.count_of(token); },
       [&](int32_t token, int32_t index) { return routing.entry_at(token, index); },
@@ -51,19 +84,16 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
         int32_t previous = warp.shuffle(rank, max(warp.lane() - 1, 0));
         if (several_steps && warp.lane() == 0 && valid && index > 0) previous = rank_at(index - 1);
         const bool follows = valid && index > 0 && previous == rank;
-        const uint32_t followers = warp.ballot(follows);
-        const int32_t free = last_free - count_bits(followers & bits_below(warp.lane()));
-        last_free -= count_bits(followers);
+        ListLink link = later.link(warp.ballot(follows), warp.lane(), index);
         if (!valid) return;
         const float weight = call.weighted ? routing.weight_at(token, index, topk_entry) : 0;
-        int32_t others = lowest_bit(~(followers >> warp.lane() >> 1));
-        if (several_steps && !follows && warp.lane() + others == Warp::kLanes - 1) {
-          const int32_t later = routing.count_of(token) - index - 1;
+        if (several_steps && !follows && warp.lane() + link.others == Warp::kLanes - 1) {
+          const int32_t left = routing.count_of(token) - index - 1;
           FERRY_ROLLED
-          while (others < later && rank_at(index + others + 1) == rank) ++others;
+          while (link.others < left && rank_at(index + link.others + 1) == rank) ++link.others;
         }
-        warp.store(entries + (follows ? free : warp.load(runs + rank).index_of(token)),
-                   {topk_entry, weight, ListLink{others, free, index}.pack(shape)});
+        warp.store(entries + (follows ? link.next : warp.load(runs + rank).index_of(token)),
+                   {topk_entry, weight, link.pack(ListLink::width_for(shape))});
       });
 }
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/plan/counts.hpp"
+#include "kernels/plan/fast/sort.hpp"
 #include "kernels/plan/tasks.hpp"
 
 namespace ferry {
@@ -21,21 +22,32 @@ struct NoRelay {
 };
 
 /// Returns whether the lists can be read now.
-template <class Warp, class Relay>
+template <class Warp, class Relay, bool kHasFastPath>
 FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call,
-                                  TaskBuilder<Warp, Relay>& builder) {
-  TopkSorter<Warp, Relay::kAcross> sorter(ctx, call);
+                                  TaskBuilder<Warp, Relay, kHasFastPath>& builder) {
+  const bool fast = builder.is_fast();
+  // On the fast path the leader lays out the output while the other warps sort.
+  TopkSorter<Warp, Relay::kAcross> sorter(ctx, call, max(ctx.warp.num_warps() - (fast ? 1 : 0), 1));
   CountExchange<Warp, Relay> counts(ctx, relay, call);
+  if (!fast) {
+    sorter.sort();
+  } else if constexpr (kHasFastPath) {
+    FastSorter(ctx, call, sorter).count();
+  }
   if (!counts.send(sorter)) return false;
-  sorter.number();
+  if (!fast) sorter.number();
   if constexpr (!Relay::kAcross) {
     if (counts.is_leader() && !counts.lay_out()) return false;
   }
   builder.clear_outputs();
   ctx.warp.sync();
-  // A warp that publishes only what it numbered itself needs no barrier.
-  if (sorter.segment_tiles() != builder.tiles_each(0) && !grid_barrier(ctx)) return false;
-  if (!builder.publish(0)) return false;
+  if (!fast) {
+    // A warp that publishes only what it numbered itself needs no barrier.
+    if (sorter.segment_tiles() != builder.tiles_each(0) && !grid_barrier(ctx)) return false;
+    if (!builder.publish(0)) return false;
+  } else if constexpr (kHasFastPath) {
+    if (!FastSorter(ctx, call, sorter).publish() || !builder.end_publishing(0)) return false;
+  }
   // The remote ranks' counts come with their first lists, which saves a trip over the network.
   if constexpr (Relay::kAcross) {
     if (counts.is_leader() && !(builder.await_published(0) && counts.lay_out())) return false;
@@ -53,10 +65,12 @@ FERRY_WORK bool reopen(WarpContext<Warp>& ctx, const PlanCall& call) {
   return true;
 }
 
-template <class Relay, class Warp>
+template <class Relay, bool kHasFastPath, class Warp>
 FERRY_WORK void plan(WarpContext<Warp>& ctx, const PlanCall& call) {
   Relay relay(ctx, call);
-  TaskBuilder<Warp, Relay> builder(ctx, relay, call);
+  bool fast = false;
+  if constexpr (kHasFastPath) fast = plans_fast(ctx, call);
+  TaskBuilder<Warp, Relay, kHasFastPath> builder(ctx, relay, call, fast);
   if (call.repeats() && !reopen<Relay>(ctx, call)) return;
   if (call.step != PlanStep::kAll || count_and_publish(ctx, relay, call, builder)) builder.run();
 }
@@ -64,7 +78,7 @@ FERRY_WORK void plan(WarpContext<Warp>& ctx, const PlanCall& call) {
 /// For a step that goes on to move the rows.
 template <class Relay, class Warp>
 FERRY_WORK bool plan_within(WarpContext<Warp>& ctx, const PlanCall& call) {
-  plan<Relay>(ctx, call);
+  plan<Relay, false>(ctx, call);
   if (has_failed(ctx) || !grid_barrier(ctx)) return false;
   if (ctx.warp.index() == 0) Relay(ctx, call).end_step();
   return !Relay::kAcross || grid_barrier(ctx);
@@ -85,7 +99,7 @@ FERRY_WORK void run_plan(Warp& warp, const Node& node, const PlanCall& call) {
   if (call.step == PlanStep::kWaitForPeers) {
     wait_for_peers(ctx);
   } else if (begin_step(ctx)) {
-    plan<Relay>(ctx, call);
+    plan<Relay, !Relay::kAcross && Warp::kLanes == kTileTokens>(ctx, call);
   }
   if (!leave_step(ctx)) return;
   Relay(ctx, call).end_step();

@@ -91,4 +91,59 @@ class RowCells {
   const int32_t columns_;
 };
 
+/// The same on the fast path, where a row has no more cells than a warp has lanes. Each lane keeps to one pair
+/// of columns, if the call is of the usual kind.
+template <class Warp>
+class RowPairs : public RowCells<Warp> {
+ public:
+  FERRY_WORK RowPairs(Warp& warp, const PlanCall& call)
+      : RowCells<Warp>(warp, call, call.route.shape.num_topk), warp_(warp), call_(call) {
+    pairs_ = call.route.shape.num_topk >> 1;
+    usual_ = call.route.shape.num_topk % 2 == 0 && call.weighted && call.wide_ids;
+    step_rows_ = small_quotient(Warp::kLanes, max(pairs_, 1));
+    own_row_ = small_quotient(warp.lane(), max(pairs_, 1));
+    pair_ = warp.lane() - own_row_ * pairs_;
+    if (own_row_ >= step_rows_) own_row_ = Warp::kLanes;
+  }
+
+  FERRY_WORK void fill_rows(int32_t row, int32_t expert, int32_t column, float weight) const {
+    if (!usual_) return RowCells<Warp>::fill_rows({row, expert, column, weight});
+    const uint32_t cell = expert << 5 | column;
+    std::byte* const weights = opaque(reinterpret_cast<std::byte*>(call_.out_weights) + pair_ * 8);
+    std::byte* const narrow = opaque(reinterpret_cast<std::byte*>(call_.route.ids) + pair_ * 4);
+    std::byte* const ids = opaque(static_cast<std::byte*>(call_.out_ids) + pair_ * 16);
+    FERRY_ROLLED
+    for (int32_t first = 0; first < Warp::kLanes; first += step_rows_) {
+      const int32_t lane = first + own_row_;
+      const int32_t their_row = warp_.shuffle(row, lane & 31);
+      const uint32_t their_cell = warp_.shuffle(cell, lane & 31) ^ pair_ * 2;
+      const float their_weight = warp_.shuffle(weight, lane & 31);
+      const bool is_low = (their_cell & 31) == 0;
+      const bool is_high = (their_cell & 31) == 1;
+      const int32_t low = is_low ? int32_t(their_cell >> 5) : -1;
+      const int32_t high = is_high ? int32_t(their_cell >> 5) : -1;
+      struct alignas(8) W { float a, b; };
+      const W w{is_low ? their_weight : 0, is_high ? their_weight : 0};
+      const Vector v{{uint32_t(low), uint32_t(low >> 31), uint32_t(high), uint32_t(high >> 31)}};
+      const uint32_t n = (low & 0xffff) | high << 16;
+      const uint64_t r = static_cast<uint32_t>(their_row);
+      const uint32_t p = pairs_;
+      auto* a = reinterpret_cast<W*>(weights + r * (p * 8));
+      auto* b = reinterpret_cast<uint32_t*>(narrow + r * (p * 4));
+      auto* c = reinterpret_cast<Vector*>(ids + r * (p * 16));
+      if (lane >= Warp::kLanes || their_row < 0) continue;
+      warp_.store(a, w);
+      *b = n;
+      warp_.store(c, v);
+    }
+    warp_.sync();
+  }
+
+ private:
+  Warp& warp_;
+  const PlanCall& call_;
+  bool usual_;
+  int32_t pairs_, step_rows_, own_row_, pair_;
+};
+
 }  // namespace ferry

@@ -67,14 +67,15 @@ class TopkSorter {
   /// The experts that a warp scans at once.
   static constexpr int32_t kScanExperts = min(4, Warp::kLanes);
 
-  FERRY_WORK TopkSorter(WarpContext<Warp>& ctx, const PlanCall& call)
+  /// The first `warps` take segments.
+  FERRY_WORK TopkSorter(WarpContext<Warp>& ctx, const PlanCall& call, int32_t warps)
       : ctx_(ctx),
         warp_(ctx.warp),
         state_(ctx.state),
         call_(call),
         route_(call.route),
         shape_(call.route.shape) {
-    const int32_t limit = min(warp_.num_warps(), kHistogramEntries / shape_.expert_numbers());
+    const int32_t limit = min(warps, kHistogramEntries / shape_.expert_numbers());
     segment_tiles_ = max(1, ceil_div(route_.tiles(), limit));
     segments_ = ceil_div(route_.tiles(), segment_tiles_);
     first_tile_ = warp_.index() * segment_tiles_;
@@ -82,6 +83,8 @@ class TopkSorter {
   }
 
   FERRY_WORK int32_t segment_tiles() const { return segment_tiles_; }
+  /// This warp's tiles. Without any, the end is not above the beginning.
+  FERRY_WORK Part::Range segment() const { return {first_tile_, end_tile_}; }
 
   /// Step 1: sorts this warp's segment, and fills its histogram and masks.
   FERRY_WORK void sort() {
@@ -166,8 +169,7 @@ class TopkSorter {
     }
   }
 
- private:
-  static constexpr int32_t kMapRun = 16;
+  // The fast path shares the rest.
 
   FERRY_WORK int32_t* histogram(int32_t segment) const {
     return state_.histogram + int64_t{segment} * shape_.expert_numbers();
@@ -181,6 +183,34 @@ class TopkSorter {
                    cells * call_.id_bytes());
     if (call_.weighted) warp_.prefetch(call_.weights + first, cells * 4);
   }
+
+  /// Notes if a sorted tile's tokens go to other ranks than the caller expects.
+  FERRY_WORK void compare_ranks(int32_t tile, int32_t tokens) {
+    const uint8_t* expected = call_.expected_ranks + int64_t{tile} * kTileTokens * shape_.ranks;
+    bool differs = false;
+    warp_.sync();
+    for_each(warp_, tokens * shape_.ranks, [&](int32_t i) {
+      const int32_t token = small_quotient(i, shape_.ranks);
+      const int32_t position = ctx_.position_of(i - token * shape_.ranks);
+      // The masks were set by atomic operations, which a plain load might not see.
+      const int32_t mask =
+          warp_.load_flag(reinterpret_cast<const int32_t*>(route_.masks + route_.mask_index(position, tile)));
+      differs = differs || (((mask >> token & 1) != 0) != (expected[i] != 0) && !ctx_.excluded(position));
+    });
+    if (warp_.ballot(differs) != 0) warp_.signal(&state_.unexpected, ctx_.epoch);
+  }
+
+  /// `cell` counts from the token `first`, and is all ones if this lane found no bad id.
+  FERRY_WORK void note_bad_cell(int32_t first, uint32_t cell) {
+    if (cell == ~0U || call_.bad_ids == BadIds::kKnown) return;
+    const auto token = static_cast<int32_t>(cell / shape_.num_topk);
+    const auto column = static_cast<int32_t>(cell % shape_.num_topk);
+    const int64_t id = call_.id_in(call_.routing, int64_t{first} * shape_.num_topk + cell);
+    note_bad_id(ctx_, {first + token, column, id, shape_.experts});
+  }
+
+ private:
+  static constexpr int32_t kMapRun = 16;
 
   FERRY_WORK int32_t number_of(int32_t id) const { return ferry::number_of<kAcross>(ctx_, shape_, id); }
 
@@ -210,22 +240,6 @@ class TopkSorter {
     warp_.set_bits(arrays.masks + shape_.rank_of(expert), 1U << token);
   }
 
-  /// Notes if a sorted tile's tokens go to other ranks than the caller expects.
-  FERRY_WORK void compare_ranks(int32_t tile, int32_t tokens) {
-    const uint8_t* expected = call_.expected_ranks + int64_t{tile} * kTileTokens * shape_.ranks;
-    bool differs = false;
-    warp_.sync();
-    for_each(warp_, tokens * shape_.ranks, [&](int32_t i) {
-      const int32_t token = small_quotient(i, shape_.ranks);
-      const int32_t position = ctx_.position_of(i - token * shape_.ranks);
-      // The masks were set by atomic operations, which a plain load might not see.
-      const int32_t mask =
-          warp_.load_flag(reinterpret_cast<const int32_t*>(route_.masks + route_.mask_index(position, tile)));
-      differs = differs || (((mask >> token & 1) != 0) != (expected[i] != 0) && !ctx_.excluded(position));
-    });
-    if (warp_.ballot(differs) != 0) warp_.signal(&state_.unexpected, ctx_.epoch);
-  }
-
   /// A lane takes an id. `kInLanes` says that all ids of a token fit the lanes.
   template <bool kInLanes>
   FERRY_WORK void sort_ids(int32_t first, int32_t tokens) {
@@ -237,19 +251,16 @@ class TopkSorter {
     const auto id_at = [&](int32_t token, int32_t column) {
       return call_.id_in(ids, token * num_topk + column);
     };
-    const auto in_range = [&](int64_t id) {
-      return static_cast<uint64_t>(id) < static_cast<uint32_t>(shape_.experts);
-    };
     const auto number_for = [&](int64_t id) {
       const auto expert = static_cast<int32_t>(id);
-      return in_range(id) && !(degraded && ctx_.expert_excluded(shape_, expert)) ? number_of(expert) : -1;
+      return shape_.has_expert(id) && !(degraded && ctx_.expert_excluded(shape_, expert)) ? number_of(expert) : -1;
     };
 
     uint32_t bad = ~0U;
     for_each_entry<kInLanes>(
         warp_, tokens, [&](int32_t /*token*/) { return num_topk; }, id_at,
         [&](bool valid, int32_t token, int32_t column, int64_t id) {
-          if (id != -1 && !in_range(id)) bad = min<uint32_t>(bad, token * num_topk + column);
+          if (id != -1 && !shape_.has_expert(id)) bad = min<uint32_t>(bad, token * num_topk + column);
           const int32_t expert = valid ? number_for(id) : -1;
           SortedIndex sorted;
           if constexpr (kInLanes) {
@@ -261,11 +272,7 @@ class TopkSorter {
           if (valid && column == 0) set_chosen(first + token, sorted.on_node, sorted.chosen);
           if (expert >= 0) add_entry(arrays, token, sorted.index, expert, column);
         });
-    if (bad != ~0U && call_.bad_ids != BadIds::kKnown) {
-      const auto token = static_cast<int32_t>(bad / num_topk);
-      const auto column = static_cast<int32_t>(bad % num_topk);
-      note_bad_id(ctx_, {first + token, column, id_at(token, column), shape_.experts});
-    }
+    note_bad_cell(first, bad);
   }
 
   /// Collective: `sorted_index_of` for a token whose columns are in adjacent lanes.

@@ -7,22 +7,26 @@
 // of deadlock.
 #pragma once
 
+#include "kernels/plan/fast/tile_tasks.hpp"
 #include "kernels/plan/lists.hpp"
-#include "kernels/plan/tile_tasks.hpp"
 
 namespace ferry {
 
-template <class Warp, class Relay>
+/// For `kHasFastPath`, see fast/sort.hpp.
+template <class Warp, class Relay, bool kHasFastPath>
 class TaskBuilder {
  public:
-  FERRY_WORK TaskBuilder(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call)
+  FERRY_WORK TaskBuilder(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call, bool fast)
       : ctx_(ctx),
         warp_(ctx.warp),
         relay_(relay),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
-        me_(ctx.node.rank) {}
+        me_(ctx.node.rank),
+        fast_(fast) {}
+
+  FERRY_WORK bool is_fast() const { return kHasFastPath && fast_; }
 
   FERRY_WORK void run() {
     if (call_.step != PlanStep::kAll) clear_outputs();
@@ -55,6 +59,11 @@ class TaskBuilder {
       write_lists(ctx_, call_, own_lists(), me_, tile, OwnTile(warp_, call_, first_tile + tile));
       if constexpr (kAcross) relay_.pack(round, tile);
     }
+    return end_publishing(round);
+  }
+
+  /// Once this warp has written its lists.
+  FERRY_WORK bool end_publishing(int32_t round) {
     if (!grid_barrier(ctx_)) return false;
     if constexpr (kAcross) {
       if (!relay_.exchange(round)) return false;
@@ -156,15 +165,25 @@ class TaskBuilder {
     if (kAcross && end > (repeat() ? route_.totals->tasks : call_.room + route_.tokens)) {
       return fail(ctx_, Failure::kCorrupt, kNobody);
     }
+    const int32_t first_task = tasks;
+    tasks = end;
+    if constexpr (kHasFastPath) {
+      // The barrier above lets `TaskScratch` take the place of `SortScratch`.
+      if (fast_ && route_.totals->dropped == 0) return build<FastTileTasks<Warp>>(first_tile, tiles, first_task);
+    }
+    return build<TileTasks<Warp, kAcross>>(first_tile, tiles, first_task);
+  }
+
+  template <class Tasks>
+  FERRY_WORK bool build(int32_t first_tile, int32_t tiles, int32_t first_task) {
     const int32_t parts = max(1, small_quotient(warp_.num_warps(), tiles));
     for (int32_t item = warp_.index(); item < tiles * parts; item += warp_.num_warps()) {
       const int32_t tile = small_quotient(item, parts);
-      if (!TileTasks<Warp, kAcross>(ctx_, call_, first_tile, tile)
-               .build(tasks + tasks_before(tile), {item - tile * parts, parts})) {
+      if (!Tasks(ctx_, call_, first_tile, tile)
+               .build(first_task + tasks_before(tile), {item - tile * parts, parts})) {
         return false;
       }
     }
-    tasks = end;
     return true;
   }
 
@@ -183,6 +202,7 @@ class TaskBuilder {
   const RouteView& route_;
   const Shape& shape_;
   const int32_t me_;
+  const bool fast_;
 };
 
 }  // namespace ferry

@@ -48,8 +48,7 @@ class TileTasks {
     return shape_.by_expert ? build_all<true>(first_task, part) : build_all<false>(first_task, part);
   }
 
- private:
-  static constexpr int32_t kLanes = Warp::kLanes;
+  // The fast path shares the rest.
 
   /// Of the sources that the lanes stand for: those with a task for one token, and the index of the first.
   struct Takers {
@@ -57,9 +56,27 @@ class TileTasks {
     uint32_t lanes;
   };
 
-  /// Instructions limit it, so each layout has a loop of its own.
-  template <bool kByExpert>
-  FERRY_WORK bool build_all(int32_t first_task, Part part) {
+  /// What a source sends here in this tile.
+  struct Sent {
+    const ListEntry* entries;
+    ListRun run;
+    int32_t source;
+    int32_t first_row;  ///< In the rank layout.
+  };
+
+  FERRY_WORK Sent sent_by(int32_t source) const {
+    return {entries_from(source), run_from(source), source, *route_.first_rows_of(source)};
+  }
+
+  /// The sources in the order of a token's tasks.
+  FERRY_WORK int32_t source_at(int32_t turn) const {
+    const int32_t source = me_ + 1 + turn;
+    return source < shape_.ranks ? source : source - shape_.ranks;
+  }
+  /// Calls `visit(base, mask, takers)` for each group of sources, of which a lane stands for the one at
+  /// `base` plus its index, and has the `mask` of its tasks. Stops if that returns false.
+  template <class Visit>
+  FERRY_WORK bool for_each_group(int32_t first_task, Visit visit) {
     TokenValues<Warp, Takers> takers;
     for (int32_t base = 0; base < shape_.ranks; base += kLanes) {
       const uint32_t mask = task_mask_at(base + warp_.lane());
@@ -75,10 +92,30 @@ class TileTasks {
 
     for (int32_t base = 0; base < shape_.ranks; base += kLanes) {
       const uint32_t mask = task_mask_at(base + warp_.lane());
-      const Sent sent = mask != 0 ? sent_by(source_at(base + warp_.lane())) : Sent{};
       takers.update(warp_, [&](int32_t token, Takers earlier) {
         return Takers{earlier.first_task + count_bits(earlier.lanes), lanes_with(token, mask)};
       });
+      if (!visit(base, mask, takers)) return false;
+    }
+    return true;
+  }
+
+  /// Where a task's targets lie depends on timing, but no result does.
+  FERRY_WORK int32_t reserve_targets(int32_t count) {
+    const Scanned<int32_t> sums = scan(warp_, count);
+    const int32_t first =
+        warp_.lane() == 0 && sums.total != 0 ? warp_.add(&route_.totals->targets, sums.total) : 0;
+    return warp_.shuffle(first, 0) + sums.before;
+  }
+
+ private:
+  static constexpr int32_t kLanes = Warp::kLanes;
+
+  /// Instructions limit it, so each layout has a loop of its own.
+  template <bool kByExpert>
+  FERRY_WORK bool build_all(int32_t first_task, Part part) {
+    return for_each_group(first_task, [&](int32_t base, uint32_t mask, const auto& takers) {
+      const Sent sent = mask != 0 ? sent_by(source_at(base + warp_.lane())) : Sent{};
       const Scanned<int32_t> sums = scan(warp_, count_bits(mask));
       FERRY_ROLLED
       for (int32_t first = part.index * kLanes; first < sums.total; first += part.count * kLanes) {
@@ -94,8 +131,8 @@ class TileTasks {
             build_task<kByExpert>(first + warp_.lane() < sums.total, index, warp_.shuffle(sent, lane), token);
         if (kAcross && !fail_if_any(ctx_, suspect)) return false;
       }
-    }
-    return true;
+      return true;
+    });
   }
 
   FERRY_WORK bool is_remote(int32_t source) const { return kAcross && source >= shape_.node_ranks; }
@@ -111,11 +148,6 @@ class TileTasks {
     return call_.lists.in(data, shape_).entries_of(tile_, shape_);
   }
 
-  /// The sources in the order of a token's tasks.
-  FERRY_WORK int32_t source_at(int32_t turn) const {
-    const int32_t source = me_ + 1 + turn;
-    return source < shape_.ranks ? source : source - shape_.ranks;
-  }
   FERRY_WORK uint32_t task_mask_at(int32_t turn) const {
     return turn < shape_.ranks ? task_mask(source_at(turn)) : 0;
   }
@@ -126,18 +158,6 @@ class TileTasks {
     return transpose_bits(warp_, mask);
   }
 
-  /// What a source sends here in this tile.
-  struct Sent {
-    const ListEntry* entries;
-    ListRun run;
-    int32_t source;
-    int32_t first_row;  ///< In the rank layout.
-  };
-
-  FERRY_WORK Sent sent_by(int32_t source) const {
-    return {entries_from(source), run_from(source), source, *route_.first_rows_of(source)};
-  }
-
   /// The entries of a token of a source on this rank.
   struct Entries {
     ListEntry first;
@@ -146,11 +166,15 @@ class TileTasks {
     int32_t count;
   };
 
+  FERRY_WORK ListLink link_of(ListEntry entry) const {
+    return ListLink::unpack(entry.link, ListLink::width_for(shape_));
+  }
+
   FERRY_WORK Entries entries_of(const Sent& sent, int32_t token) const {
     const ListEntry* entries = sent.entries;
     delay_loads(warp_, sent.source != me_);
     const ListEntry first = warp_.load(entries + sent.run.index_of(token));
-    const ListLink link = ListLink::unpack(first.link, shape_);
+    const ListLink link = link_of(first);
     delay_loads(warp_, sent.source != me_ && link.others > 0);
     return {first, link.others > 0 ? warp_.load(entries + link.next) : ListEntry{}, entries + link.next,
             link.others + 1};
@@ -210,8 +234,7 @@ class TileTasks {
     const Entries entries = listed ? entries_of(sent, token) : Entries{};
     count_link(ctx_, listed && is_remote(source) ? ctx_.cluster().remote_ranks[source].relay : source,
                entries.count * int64_t{sizeof(ListEntry)});
-    task.peer_index =
-        static_cast<uint8_t>(shape_.peer_index(me_, ListLink::unpack(entries.first.link, shape_).index));
+    task.peer_index = static_cast<uint8_t>(shape_.peer_index(me_, link_of(entries.first).index));
     task.shared = entries.count < chosen;
     const bool ok = kByExpert ? write_rows(task, entries) : write_row(task, entries, sent.first_row);
     if (valid && !call_.repeats()) {
@@ -284,14 +307,6 @@ class TileTasks {
       }
     });
     return ok;
-  }
-
-  /// Where a task's targets lie depends on timing, but no result does.
-  FERRY_WORK int32_t reserve_targets(int32_t count) {
-    const Scanned<int32_t> sums = scan(warp_, count);
-    const int32_t first =
-        warp_.lane() == 0 && sums.total != 0 ? warp_.add(&route_.totals->targets, sums.total) : 0;
-    return warp_.shuffle(first, 0) + sums.before;
   }
 
   WarpContext<Warp>& ctx_;

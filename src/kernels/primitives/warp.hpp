@@ -8,6 +8,7 @@
 //                                                           on, and returns true in those
 //   sync_block(bit), scratch()                              the block's barrier, which returns whether all
 //                                                           bits are set, and its shared memory
+//   scratch_bytes()                                         the size of that, for warps of 32 lanes
 //   sync(), ballot(bit), shuffle(value, lane), match(key)   collective, as in a CUDA warp
 //   release(), then signal(flag, value)                     release() is collective, at system scope
 //   release_loads()                                         like release(), but only for loads, and for

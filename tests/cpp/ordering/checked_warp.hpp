@@ -113,6 +113,8 @@ class CheckedWarp final : public HostMemory, public Observer {
   int num_warps() const;
   bool use_blocks(int num_blocks);
   std::byte* scratch() const;
+  /// Launches of three blocks have too little for the fast path of planning.
+  int32_t scratch_bytes() const { return num_blocks_ != 3 ? kScratchBytes : 0; }
 
   bool sync_block(bool bit);
   void sync();

@@ -86,6 +86,8 @@ class SimulatedWarp : public HostMemory {
     return block_index_ < num_blocks;
   }
   std::byte* scratch() const { return shared_.scratch(); }
+  /// Launches of three blocks have too little for the fast path of planning.
+  int32_t scratch_bytes() const { return num_blocks_ < 3 ? kScratchBytes : 0; }
   bool sync_block(bool bit) {
     const bool all = ballot(!bit) == 0;
     return shuffle(lane_ == 0 && shared_.sync_block(warp_in_block_, all), 0);
