@@ -52,7 +52,7 @@ struct Summary {
 struct Packet {
   struct alignas(8) Entry {
     int16_t expert;    ///< -1 for none.
-    int16_t position;  ///< See `TopkEntry`.
+    int16_t position;  ///< See `TopkEntry`. By rank within one node, a packet's may be left 0.
     float weight;
 
     FERRY_SHARED Tagged tagged(uint32_t tag) const {

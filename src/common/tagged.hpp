@@ -7,6 +7,8 @@
 // an area that holds nothing else, so that no other data can be taken for a tag.
 #pragma once
 
+#include <type_traits>
+
 #include "common/records.hpp"
 
 namespace ferry {
@@ -34,6 +36,10 @@ FERRY_SHARED constexpr bool clears_tags(uint64_t epoch) { return (epoch / kSlots
 struct alignas(16) Vector {
   uint32_t words[4];
 };
+
+/// The bits of a record of 8 or 16 bytes.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, Vector>;
 
 /// A piece of a row: 32 vectors, one for each lane of a warp.
 struct TaggedPiece {

@@ -37,48 +37,49 @@ struct TaskScratch {
   uint32_t items[32 * kTileTokens];
 };
 
-/// Of a source.
-struct TileScratch {
+/// Of a source, for one segment of tiles.
+struct SortScratch {
+  /// A lane keeps a token's top-k entries in registers.
+  static constexpr int32_t kMaxTopk = 8;
+
   /// A rank's `ListRun`, and the tokens that earlier tiles send it.
   struct alignas(16) Run {
     ListRun run;
     int32_t before;
   };
-  struct alignas(16) Keys {
-    static constexpr int32_t kCount = 4;
-    int32_t at[kCount];
-  };
 
-  /// Each token's keys are padded to whole `Keys`, so there are the most at top-1.
-  static constexpr int32_t kKeys = kTileTokens;
-
-  Vector* entries;  ///< Each a `ListEntry`, where it will lie in the `Lists`.
-  Keys* keys;
+  /// The bits of a tile's `TopkEntry`s, and then of its `ListEntry`s, on their way to device memory.
+  std::byte* entries;
   Run* runs;        ///< [rank]
   int32_t* counts;  ///< [expert]
-  uint32_t* lanes;  ///< [expert], by expert: those that have it in this step
+  uint32_t* lanes;  ///< [expert], by expert: the tokens of the tile that have it
 
-  /// The fast path serves ids within one node, if a token's fit the lanes of a warp.
-  FERRY_SHARED static bool serves(const Shape& shape) {
-    return !shape.is_map && shape.num_topk <= ListLink::kNarrowTopk && shape.node_ranks == shape.ranks;
-  }
-
-  /// For one warp.
+  /// For one warp. By rank the counts are done with before the first entry, and share its memory.
   FERRY_SHARED static int32_t bytes(const Shape& shape) {
-    const int32_t records = kTileTokens * shape.num_topk + kKeys + shape.ranks;
-    const int32_t words = shape.experts * (shape.by_expert ? 2 : 1);
-    return max<int32_t>((records + ((words + 3) >> 2)) * 16, sizeof(TaskScratch));
+    const int32_t table = (shape.experts * 4 + 15) & -16;
+    return shape.ranks * int32_t{sizeof(Run)} +
+           (shape.by_expert ? kEntryBytes + 2 * table : max(int32_t{kEntryBytes}, table));
   }
 
   /// `memory` is the block's.
-  FERRY_SHARED static TileScratch in(std::byte* memory, int32_t warp_in_block, const Shape& shape) {
-    memory += warp_in_block * bytes(shape);
-    auto* const entries = at_offset<Vector>(memory, 0);
-    auto* const keys = reinterpret_cast<Keys*>(entries + kTileTokens * shape.num_topk);
-    auto* const runs = reinterpret_cast<Run*>(keys + kKeys);
-    auto* const counts = reinterpret_cast<int32_t*>(runs + shape.ranks);
-    return {entries, keys, runs, counts, reinterpret_cast<uint32_t*>(counts + shape.experts)};
+  FERRY_SHARED static SortScratch in(std::byte* memory, int32_t warp_in_block, const Shape& shape) {
+    auto* const runs = at_offset<Run>(memory, opaque(warp_in_block * bytes(shape)));
+    auto* const entries = reinterpret_cast<std::byte*>(runs + shape.ranks);
+    auto* const counts = at_offset<int32_t>(entries, shape.by_expert ? kEntryBytes : 0);
+    return {entries, runs, counts, reinterpret_cast<uint32_t*>(counts + shape.experts)};
   }
+
+ private:
+  static constexpr int32_t kEntryBytes = kTileTokens * kMaxTopk * sizeof(ListEntry);
 };
+
+/// Whether a warp with a `TaskScratch` can build the tasks.
+FERRY_SHARED bool has_fast_tasks(const Shape& shape) {
+  return !shape.is_map && shape.num_topk <= ListLink::kNarrowTopk && shape.node_ranks == shape.ranks;
+}
+/// Whether one with a `SortScratch` can sort too.
+FERRY_SHARED bool has_fast_sort(const Shape& shape) {
+  return has_fast_tasks(shape) && shape.num_topk <= SortScratch::kMaxTopk;
+}
 
 }  // namespace ferry

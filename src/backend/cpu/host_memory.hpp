@@ -42,8 +42,8 @@ struct HostMemory {
   }
 
   template <class T>
-  static Vector load_bits(const T* record) {
-    return bits_as<Vector>(*record);
+  static Bits<T> load_bits(const T* record) {
+    return bits_as<Bits<T>>(*record);
   }
 
   template <class T>

@@ -95,8 +95,8 @@ class CudaWarp : public CudaClock {
   }
 
   template <class T>
-  static FERRY_WORK Vector load_bits(const T* record) {
-    return load(reinterpret_cast<const Vector*>(record));
+  static FERRY_WORK Bits<T> load_bits(const T* record) {
+    return load(reinterpret_cast<const Bits<T>*>(record));
   }
 
   static FERRY_WORK Vector load_once(const Vector* from) {

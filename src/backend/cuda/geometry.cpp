@@ -6,6 +6,7 @@
 
 namespace ferry {
 namespace {
+int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
 
 /// The lead, as a percentage of the tasks that a rank has in flight. A shorter one makes warps wait for
 /// rows, and a longer one pushes the rows out of L2 before they are read.
@@ -53,12 +54,12 @@ bool few_stages_suffice(const CombineCall& call, const Resources& resources) {
 }  // namespace
 
 PlanGeometry plan_geometry(const PlanCall& call, const Resources& resources) {
-  // Fewer would not hide the latency of the lists.
-  constexpr int32_t kFewestWarps = 12;
   const Shape& shape = call.route.shape;
-  if (call.step == PlanStep::kWaitForPeers || call.repeats() || !TileScratch::serves(shape)) return {};
-  const int32_t warps = std::min(kPlannerWarps, resources.shared_bytes / TileScratch::bytes(shape));
-  return warps < kFewestWarps ? PlanGeometry{} : PlanGeometry{warps, warps * TileScratch::bytes(shape)};
+  if (call.step == PlanStep::kWaitForPeers || call.repeats() || !has_fast_tasks(shape)) return {};
+  constexpr int32_t kTaskBytes = sizeof(TaskScratch);
+  const int32_t warps = std::min(knob("WARPS", kPlannerWarps), resources.shared_bytes / kTaskBytes);
+  // More would take from L1. Where a `SortScratch` is larger, fewer warps sort.
+  return {warps, warps * kTaskBytes};
 }
 
 ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources) {

@@ -36,7 +36,7 @@ struct ReduceGeometry {
   int32_t shared_bytes() const { return kRowWarps * (buffer_bytes() + kBarrierBytes); }
 };
 
-/// Each warp of the planner's fast path has a `TileScratch`.
+/// The planner's fast path needs scratch memory for each warp: see common/tile_scratch.hpp.
 struct PlanGeometry {
   int32_t warps = kPlannerWarps;
   int32_t shared_bytes = 0;

@@ -219,7 +219,7 @@ class CudaReducer {
       ptx::bulk_wait_read();
       if (ptx::elect()) {
         ptx::barrier_expect(barrier_, bytes);
-        ptx::bulk_load(buffer_, from + offset, bytes, barrier_, ptx::cache_policy(ptx::Keep::kBriefly));
+        ptx::bulk_load(buffer_, from + offset, bytes, barrier_, ptx::cache_policy(kKeep));
       }
       ptx::barrier_wait(barrier_, parity_);
       parity_ ^= 1;

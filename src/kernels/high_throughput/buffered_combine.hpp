@@ -49,7 +49,9 @@ class BufferedCombiner {
   }
 
   FERRY_WORK void fill(int32_t begin, int32_t end) {
-    for_each_batch(ctx_, begin, end, batch_, [&](int32_t index, bool valid) {
+    for_each_batch(ctx_, begin, end, batch_, [&](int32_t item, bool valid) {
+      // The records that are read first are written last, so that they are still in L2.
+      const int32_t index = buffer_.pushed ? item : end - 1 - (item - begin);
       const Task mine = valid ? warp_.load(route_.tasks + index) : Task{};
       const bool sends = valid && has_partial(mine);
       sums_.write_partials(warp_.ballot(sends), mine, sends ? records_of(mine, index) : Records{},

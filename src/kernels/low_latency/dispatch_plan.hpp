@@ -55,11 +55,12 @@ class PacketPlanner {
   }
 
   /// Makes the summaries, with `batch` as their batch word. Of the blocks that have them, one `reports` a bad
-  /// id.
-  FERRY_WORK void count(int32_t batch, bool reports) {
+  /// id. If the block needs neither summaries nor positions by rank, it may leave out all that `counts`.
+  FERRY_WORK void count(int32_t batch, bool reports, bool counts = true) {
+    counts_ = counts;
     bool ok = true;
     for_each_in_block(warp_, end_, [&](int32_t i) { call_.repeats() ? recall(i) : read(i, reports, ok); });
-    if (warp_.warp_in_block() == warp_.warps_per_block() - 1) {
+    if (counts && warp_.warp_in_block() == warp_.warps_per_block() - 1) {
       for_each(warp_, shape_.ranks, [&](int32_t rank) {
         summary(rank)[Summary::batch_at(shape_)] = batch;
         summary(rank)[Summary::signature_at(shape_)] = Summary::word_for(call_.signature);
@@ -115,7 +116,7 @@ class PacketPlanner {
       const float weight = !call_.weighted || (first_ == 0 && is_first(i)) ? first_weight_ : call_.weights[i];
       const int32_t token = small_quotient(i, shape_.num_topk);
       const int32_t expert = scratch_.experts[i];
-      const int32_t position = expert >= 0 ? position_of(i, token, expert) : 0;
+      const int32_t position = expert >= 0 && (counts_ || shape_.by_expert) ? position_of(i, token, expert) : 0;
       write(token, i - token * shape_.num_topk,
             Packet::Entry{static_cast<int16_t>(expert), static_cast<int16_t>(position), weight});
     });
@@ -155,7 +156,7 @@ class PacketPlanner {
     if constexpr (kAcross) {
       scratch_.numbers[i] = static_cast<int16_t>(expert < 0 ? -1 : number_of<true>(ctx_, shape_, expert));
     }
-    if (expert < 0) return;
+    if (expert < 0 || !counts_) return;
     const int32_t rank = shape_.rank_of(expert);
     const auto token = static_cast<uint32_t>(small_quotient(i, shape_.num_topk));
     const uint32_t bit = 1U << token % kTileTokens;
@@ -277,6 +278,7 @@ class PacketPlanner {
   int32_t first_ = 0;  ///< The share's top-k entries, with `end_`.
   int32_t end_ = 0;
   int32_t shift_ = 5;  ///< A segment has 2 to this power of top-k entries.
+  bool counts_ = true;
   int64_t first_id_ = -1;
   float first_weight_ = 0;
 };

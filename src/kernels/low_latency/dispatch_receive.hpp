@@ -188,6 +188,17 @@ class PacketReceiver {
     return {item, source, token, token};
   }
 
+  /// Collective: how many earlier tokens of its source come here.
+  FERRY_WORK int32_t tokens_before(const SourceToken& incoming) const {
+    int32_t tokens = 0;
+    for_each(warp_, ceil_div(incoming.token, kTileTokens), [&](int32_t tile) {
+      const auto mask = static_cast<uint32_t>(counts_.of(incoming.source, Summary::masks_at(shape_) + tile));
+      const int32_t earlier = incoming.token - tile * kTileTokens;
+      tokens += count_bits(earlier < kTileTokens ? mask & bits_below(earlier) : mask);
+    });
+    return total(warp_, tokens);
+  }
+
   /// A lane takes a column, and with it the row that the column's top-k entry has here.
   FERRY_WORK bool gather_token(const SourceToken& incoming) {
     const Part part = incoming.item.part;
@@ -229,6 +240,7 @@ class PacketReceiver {
         const auto* entries = reinterpret_cast<const Packet::Entry*>(packet + layout.entries_at);
         delay_loads(warp_, incoming.source != me_ && !call_.pushes());
         if (column < shape_.num_topk) entry = warp_.load(entries + incoming.token * shape_.num_topk + column);
+        if (!kAcross && !shape_.by_expert) entry.position = static_cast<int16_t>(tokens_before(incoming));
         scatter_.gather_part(packet + layout.record_at(incoming.record, call_.record_bytes), part,
                              destination);
       }

@@ -29,24 +29,12 @@ FERRY_WORK void send_run(WarpContext<Warp>& ctx, const PlanCall& call, int32_t s
   count_link(ctx, rank, sizeof run);
 }
 
-/// Fills a tile from the back with the entries that follow another of their token on their rank.
-class LaterEntries {
- public:
-  FERRY_WORK explicit LaterEntries(const Shape& shape) : last_free_(kTileTokens * shape.num_topk - 1) {}
-
-  FERRY_WORK int32_t last_free() const { return last_free_; }
-
-  /// For each step of up to 32 sorted entries, with a bit in `followers` for each that follows. Returns the
-  /// link of the one at `place`. If that follows, `next` is where it lies itself.
-  FERRY_WORK ListLink link(uint32_t followers, int32_t place, int32_t index) {
-    const int32_t next = last_free_ - count_bits(followers & bits_below(place));
-    last_free_ -= count_bits(followers);
-    return {lowest_bit(~(followers >> place >> 1)), next, index};
-  }
-
- private:
-  int32_t last_free_;
-};
+/// A tile is filled from the back, from `last_free` on, with the entries that follow another of their token
+/// on their rank. `followers` has a bit for each such among some sorted entries. Returns the link of the one
+/// at `place`. If that follows another, `next` is where it lies itself.
+FERRY_WORK ListLink link_at(uint32_t followers, int32_t place, int32_t last_free, int32_t index) {
+  return {lowest_bit(~(followers >> place >> 1)), last_free - count_bits(followers & bits_below(place)), index};
+}
 
 /// `Routing` describes the tile. Its tokens count from the start of the tile, and their top-k entries on this
 /// node are sorted by rank:
@@ -71,7 +59,7 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
 
   ListEntry* const entries = opaque(lists.entries_of(tile, shape));
   const bool several_steps = shape.num_topk > Warp::kLanes;
-  LaterEntries later(shape);
+  int32_t last_free = kTileTokens * shape.num_topk - 1;
   for_each_entry(
       warp, routing.tokens, [&](int32_t token) { return routing.count_of(token); },
       [&](int32_t token, int32_t index) { return routing.entry_at(token, index); },
@@ -84,7 +72,9 @@ FERRY_WORK void write_lists(WarpContext<Warp>& ctx, const PlanCall& call, const 
         int32_t previous = warp.shuffle(rank, max(warp.lane() - 1, 0));
         if (several_steps && warp.lane() == 0 && valid && index > 0) previous = rank_at(index - 1);
         const bool follows = valid && index > 0 && previous == rank;
-        ListLink link = later.link(warp.ballot(follows), warp.lane(), index);
+        const uint32_t followers = warp.ballot(follows);
+        ListLink link = link_at(followers, warp.lane(), last_free, index);
+        last_free -= count_bits(followers);
         if (!valid) return;
         const float weight = call.weighted ? routing.weight_at(token, index, topk_entry) : 0;
         if (several_steps && !follows && warp.lane() + link.others == Warp::kLanes - 1) {

@@ -25,9 +25,10 @@ struct NoRelay {
 template <class Warp, class Relay, bool kHasFastPath>
 FERRY_WORK bool count_and_publish(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call,
                                   TaskBuilder<Warp, Relay, kHasFastPath>& builder) {
-  const bool fast = builder.is_fast();
-  // On the fast path the leader lays out the output while the other warps sort.
-  TopkSorter<Warp, Relay::kAcross> sorter(ctx, call, max(ctx.warp.num_warps() - (fast ? 1 : 0), 1));
+  int32_t sorters = 0;
+  if constexpr (kHasFastPath) sorters = fast_sorters(ctx, call.route.shape);
+  const bool fast = sorters > 0;
+  TopkSorter<Warp, Relay::kAcross> sorter(ctx, call, fast ? sorters : ctx.warp.num_warps());
   CountExchange<Warp, Relay> counts(ctx, relay, call);
   if (!fast) {
     sorter.sort();
@@ -68,9 +69,7 @@ FERRY_WORK bool reopen(WarpContext<Warp>& ctx, const PlanCall& call) {
 template <class Relay, bool kHasFastPath, class Warp>
 FERRY_WORK void plan(WarpContext<Warp>& ctx, const PlanCall& call) {
   Relay relay(ctx, call);
-  bool fast = false;
-  if constexpr (kHasFastPath) fast = plans_fast(ctx, call);
-  TaskBuilder<Warp, Relay, kHasFastPath> builder(ctx, relay, call, fast);
+  TaskBuilder<Warp, Relay, kHasFastPath> builder(ctx, relay, call);
   if (call.repeats() && !reopen<Relay>(ctx, call)) return;
   if (call.step != PlanStep::kAll || count_and_publish(ctx, relay, call, builder)) builder.run();
 }

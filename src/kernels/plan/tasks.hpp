@@ -12,21 +12,18 @@
 
 namespace ferry {
 
-/// For `kHasFastPath`, see fast/sort.hpp.
+/// `kHasFastPath` says that the kernel has the code of the folder fast.
 template <class Warp, class Relay, bool kHasFastPath>
 class TaskBuilder {
  public:
-  FERRY_WORK TaskBuilder(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call, bool fast)
+  FERRY_WORK TaskBuilder(WarpContext<Warp>& ctx, Relay& relay, const PlanCall& call)
       : ctx_(ctx),
         warp_(ctx.warp),
         relay_(relay),
         call_(call),
         route_(call.route),
         shape_(call.route.shape),
-        me_(ctx.node.rank),
-        fast_(fast) {}
-
-  FERRY_WORK bool is_fast() const { return kHasFastPath && fast_; }
+        me_(ctx.node.rank) {}
 
   FERRY_WORK void run() {
     if (call_.step != PlanStep::kAll) clear_outputs();
@@ -169,7 +166,8 @@ class TaskBuilder {
     tasks = end;
     if constexpr (kHasFastPath) {
       // The barrier above lets `TaskScratch` take the place of `SortScratch`.
-      if (fast_ && route_.totals->dropped == 0) return build<FastTileTasks<Warp>>(first_tile, tiles, first_task);
+      using Fast = FastTileTasks<Warp>;
+      if (Fast::serves(warp_, call_)) return build<Fast>(first_tile, tiles, first_task);
     }
     return build<TileTasks<Warp, kAcross>>(first_tile, tiles, first_task);
   }
@@ -202,7 +200,6 @@ class TaskBuilder {
   const RouteView& route_;
   const Shape& shape_;
   const int32_t me_;
-  const bool fast_;
 };
 
 }  // namespace ferry

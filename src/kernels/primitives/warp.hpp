@@ -16,6 +16,7 @@
 //   release_earlier_kernels()                               like release(), but only for what they wrote
 //   load_flag(flag), then acquire()                         acquire() is collective, at system scope
 //   load(record), store(to, record)                         8 or 16 aligned bytes at once
+//   load_bits(record)                                       the same load, as plain `Bits`
 //   load_once(unit), store_once(to, unit)                   a vector or a word of a row, past L1
 //   load_last(unit), store_last(to, unit)                   a vector that is also the first to leave L2
 //   load_atomic(record), store_atomic(to, record)           16 bytes as one access at system scope, with no

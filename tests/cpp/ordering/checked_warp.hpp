@@ -22,6 +22,7 @@
 #include <span>
 
 #include "backend/cpu/host_memory.hpp"
+#include "common/packet.hpp"
 #include "common/wire.hpp"
 #include "ordering/happens_before.hpp"
 #include "support/coroutine.hpp"

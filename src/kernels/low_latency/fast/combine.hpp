@@ -490,16 +490,17 @@ class FastCombiner {
 /// Brings some of this rank's rows to L2 while the call waits for its slot and its peers, since the experts'
 /// weights may have pushed them out. Many rows that are pushed keep the memory busy anyway.
 template <class Warp>
-FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, const RouteTotals& totals, bool pushes) {
+FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, int32_t first, int32_t end, bool pushes) {
   constexpr int32_t kMaxBytes = 2 << 20;
   constexpr int32_t kStep = 4096;
-  const int64_t all = totals.used_rows * call.row_bytes;
+  const int64_t all = end * call.row_bytes;
   if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > 2 * kMaxBytes)) {
     return;
   }
+  const auto begin = static_cast<int32_t>(min<int64_t>(first * call.row_bytes, kMaxBytes));
   const auto bytes = static_cast<int32_t>(min<int64_t>(all, kMaxBytes));
   FERRY_ROLLED
-  for (int32_t at = (warp.num_warps() - 1 - warp.index()) * kStep; at < bytes;
+  for (int32_t at = begin + (warp.num_warps() - 1 - warp.index()) * kStep; at < bytes;
        at += warp.num_warps() * kStep) {
     if (warp.lane() == 0) warp.prefetch_range(call.input + at, min(kStep, bytes - at));
   }
@@ -513,10 +514,12 @@ FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node,
   CombineCall call = specialized<LowLatencyFastPath>(given);
   const RouteTotals totals = *call.route.totals;
   FastStep<Warp> step(warp, node, call.halves);
+  // The first rows need not wait for the totals: a rank nearly always has two for each of its tokens.
+  const bool prefetches = !path.has(FastPath::kTagged) && call.halves.sends();
+  const auto likely_rows = static_cast<int32_t>(min<int64_t>(call.rows, 2 * call.route.tokens));
+  if (prefetches) prefetch_rows(warp, call, 0, likely_rows, path.has(FastPath::kPushes));
   const bool begun = warp.warp_in_block() != 0 || step.begin();
-  if (!path.has(FastPath::kTagged) && call.halves.sends()) {
-    prefetch_rows(warp, call, totals, path.has(FastPath::kPushes));
-  }
+  if (prefetches) prefetch_rows(warp, call, likely_rows, totals.used_rows, path.has(FastPath::kPushes));
   if (totals.dropped != 0 || totals.max_tokens > call.low_latency_tokens) return false;
   call.signature |= totals.origin;
   // Only the route knows whether the other ranks have few tokens too.

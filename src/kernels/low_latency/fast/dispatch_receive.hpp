@@ -49,31 +49,8 @@ class FastReceiver {
     // a few tokens, so does the block that wrote the route.
     const int32_t late = warp_.num_blocks() < FastStep<Warp>::kManyBlocks ? 0 : (tagged_ ? 2 : 1);
     const Workers workers(warp_, warp_.warp_in_block(), late);
-    const int32_t tokens = scratch_.tokens_before[shape_.ranks];
-    const RowChunks chunks(tokens, call_.pieces.count, call_.pieces.max_chunk, workers.count, true);
     if (!tagged_) write_what_no_token_does();
-    Tickets tickets(&ctx_.state.tickets, workers.count, chunks.items);
-    // This rank's own tokens come first. They need no header, so they keep the memory busy while the headers
-    // are on their way. That takes one more barrier, which is not worth it if each warp has only one item.
-    const bool own_first = !tagged_ && ctx_.halves.sends() && chunks.items > workers.count;
-    bool has_headers = tagged_;
-    FERRY_ROLLED
-    for (int32_t item = workers.index;; item = tickets.item(warp_)) {
-      const bool has = item < chunks.items;
-      const int32_t number = chunks.row_of(has ? item : 0);
-      const Incoming incoming = has ? locate(number, tokens) : Incoming{};
-      if (own_first && item == workers.index && !warp_.sync_block(!leads || step_.await_own_blocks())) {
-        return false;
-      }
-      if (!has_headers && (!own_first || leads || !has || incoming.source != me_)) {
-        if (!warp_.sync_block(!leads || step_.await_headers(plan_.signature))) return false;
-        has_headers = true;
-      }
-      if (!has) break;
-      tickets.take(warp_);
-      const int32_t chunk = item - number * chunks.per_row;
-      if (!(ok = gather(incoming, chunk * chunks.pieces, chunks.pieces, chunk == chunks.per_row - 1))) break;
-    }
+    if (!copy_tokens(workers, leads, ok)) return false;
     if (tagged_) write_what_no_token_does();
     // Only now is it certain that the general code will not count the call as well.
     if (from_last() == 0) count_experts();
@@ -86,6 +63,26 @@ class FastReceiver {
     int32_t source;
     int32_t token;
     int32_t number;  ///< Among those that come here, by source. In the rank layout that is its row.
+  };
+
+  /// Where it lies if it is not tagged. A lane has a column, and with it that top-k entry.
+  struct InPacket {
+    const std::byte* record = nullptr;
+    const Packet::Entry* entry = nullptr;
+  };
+
+  /// A chunk of such a token.
+  struct Work {
+    Incoming incoming{};
+    int32_t chunk = -1;  ///< Negative if there is none.
+    InPacket in_packet;  ///< Worked out ahead, unless this rank's own tokens are tagged.
+  };
+
+  /// A token whose last chunk has been copied.
+  struct Copied {
+    Incoming incoming{kNobody, 0, 0};
+    Packet::Entry entry{};
+    int32_t row = 0;
   };
 
   /// The last warps are the least likely to have rows, so they get the other jobs.
@@ -189,30 +186,92 @@ class FastReceiver {
     }
   }
 
-  /// Copies a chunk of a token to its rows. The warp with the `last` chunk also writes the token's task. A
-  /// lane has a column, and with it the row that the column's top-k entry has here.
-  FERRY_WORK bool gather(const Incoming& incoming, int32_t piece, int32_t pieces, bool last) {
-    const bool tagged = batch_of(incoming.source) >= Summary::kTagged;
+  FERRY_WORK Work work_for(int32_t item, const RowChunks& chunks) const {
+    if (item >= chunks.items) return {};
+    const int32_t number = chunks.row_of(item);
+    const Incoming incoming = locate(number, scratch_.tokens_before[shape_.ranks]);
+    return {incoming, item - number * chunks.per_row, tagged_ ? InPacket{} : in_packet(incoming)};
+  }
+
+  FERRY_WORK InPacket in_packet(const Incoming& incoming) const {
+    const Packet layout(shape_, call_.summary, tokens_of(incoming.source), false);
+    const std::byte* packet = packet_between(ctx_, call_, incoming.source, me_);
+    return {packet + layout.record_at(incoming.token, call_.record_bytes),
+            reinterpret_cast<const Packet::Entry*>(packet + layout.entries_at) +
+                (incoming.token * shape_.num_topk + warp_.lane())};
+  }
+
+  /// Its results are those of `run`.
+  FERRY_WORK bool copy_tokens(const Workers& workers, bool leads, bool& ok) {
+    const RowChunks chunks(scratch_.tokens_before[shape_.ranks], call_.pieces.count, call_.pieces.max_chunk,
+                           workers.count, true);
+    Tickets tickets(&ctx_.state.tickets, workers.count, chunks.items);
+    Work work = work_for(workers.index, chunks);
+    // This rank's own tokens come first. They need no header, so they keep the memory busy while the headers
+    // are on their way. That takes one more barrier, which is not worth it if each warp has only one item.
+    const bool own_first = !tagged_ && ctx_.halves.sends() && chunks.items > workers.count;
+    if (own_first && !warp_.sync_block(!leads || step_.await_own_blocks())) return false;
+    // If each chunk is a token with one row, a warp would take nearly as long between two as it waits for
+    // one. So it does both at once.
+    const bool overlaps = !tagged_ && !shape_.by_expert && chunks.per_row == 1;
+    Copied copied;
+    FERRY_ROLLED
+    for (bool has_headers = tagged_;;) {
+      const bool has = work.chunk >= 0;
+      if (!has_headers && (!own_first || leads || !has || work.incoming.source != me_)) {
+        if (!warp_.sync_block(!leads || step_.await_headers(plan_.signature))) return false;
+        if (leads && !ctx_.node.await_readers) warp_.let_next_kernel_start();
+        has_headers = true;
+      }
+      if (!has && !overlaps) return true;
+      if (has) tickets.take(warp_);
+      Work next;
+      const auto between_chunks = [&] {
+        if (copied.incoming.source != kNobody) describe(copied.incoming, copied.entry, copied.row);
+        if (has) next = work_for(tickets.item(warp_), chunks);
+      };
+      ok = gather(work, chunks, copied, [&] {
+        if (overlaps) between_chunks();
+      });
+      if (!ok || !has) return true;
+      if (!overlaps) between_chunks();
+      work = next;
+    }
+  }
+
+  /// Copies a chunk to its token's rows, and calls `meanwhile` once while it is on its way. Then notes the
+  /// token as `copied` if the chunk was its last.
+  template <class Meanwhile>
+  FERRY_WORK bool gather(const Work& work, const RowChunks& chunks, Copied& copied, Meanwhile meanwhile) {
+    const Incoming& incoming = work.incoming;
+    const bool has = work.chunk >= 0;
+    const bool last = work.chunk == chunks.per_row - 1;
+    const bool tagged = has && batch_of(incoming.source) >= Summary::kTagged;
     const bool has_column = (shape_.by_expert || last) && warp_.lane() < shape_.num_topk;
-    const int32_t end = min(piece + pieces, call_.pieces.count);
+    int32_t piece = work.chunk * chunks.pieces;
+    const int32_t end = min(piece + chunks.pieces, call_.pieces.count);
     Packet::Entry entry{-1, 0, 0};
     int32_t row = incoming.number;
     // Tagged data is polled a piece at a time.
     FERRY_ROLLED
-    do {
-      TokenChunk<RowPieces::kMaxChunk> chunk(call_, warp_.lane(), piece, tagged ? 1 : pieces);
+    for (;;) {
+      TokenChunk<RowPieces::kMaxChunk> chunk(call_, warp_.lane(), piece, tagged ? 1 : chunks.pieces);
+      const LinkTrip trip(warp_);
+      // As bits, because nvcc would wait here to take the entry's fields apart.
+      auto bits = bits_as<uint64_t>(entry);
       if (tagged) {
         if (!poll(incoming, has_column, chunk, entry)) return false;
-      } else {
-        const Packet layout(shape_, call_.summary, tokens_of(incoming.source), false);
-        const std::byte* packet = packet_between(ctx_, call_, incoming.source, me_);
-        const auto* entries = reinterpret_cast<const Packet::Entry*>(packet + layout.entries_at);
-        const LinkTrip trip(warp_);
-        if (has_column) entry = warp_.load(entries + incoming.token * shape_.num_topk + warp_.lane());
-        const std::byte* record = packet + layout.record_at(incoming.token, call_.record_bytes);
-        chunk.load(warp_, record, record + call_.fields[1].offset);
-        trip.hold(warp_, incoming.source != me_);
+        bits = bits_as<uint64_t>(entry);
+      } else if (has) {
+        const InPacket from = tagged_ ? in_packet(incoming) : work.in_packet;
+        if (has_column) bits = warp_.load_bits(from.entry);
+        chunk.load(warp_, from.record, from.record + call_.fields[1].offset);
       }
+      const bool ends = !tagged || ++piece >= end;
+      if (ends) meanwhile();
+      if (!has) return true;
+      trip.hold(warp_, !tagged && incoming.source != me_);
+      entry = bits_as<Packet::Entry>(opaque(bits));
       if (shape_.by_expert && is_here(entry)) {
         row = scratch_.first_rows[incoming.source * shape_.experts_per_rank + local_expert(entry)] +
               entry.position;
@@ -227,10 +286,10 @@ class FastReceiver {
                         : Destination{call_.fields[0].output + to * call_.fields[0].bytes},
                     true);
       }
-    } while (tagged && ++piece < end);
-    if (!last) return true;
-    describe(incoming, entry, row);
-    if (!tagged && !call_.pushes() && warp_.lane() == 0) {
+      if (ends) break;
+    }
+    copied = {{last ? incoming.source : kNobody, incoming.token, incoming.number}, entry, row};
+    if (last && !tagged && !call_.pushes() && warp_.lane() == 0) {
       count_link(
           ctx_, incoming.source,
           shape_.num_topk * int64_t{sizeof(Packet::Entry)} + call_.fields[0].bytes + call_.fields[1].bytes);

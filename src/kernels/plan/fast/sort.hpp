@@ -1,9 +1,9 @@
-// The fast path of a source's planning: see `TileScratch::serves`. It gives the same route and the same first
-// round of lists as sort.hpp and lists.hpp, in a third of the instructions.
+// The fast path of a source's planning: see `has_fast_sort`. It gives the same route and the same first round
+// of lists as ../sort.hpp and ../lists.hpp, in a quarter of the instructions. A lane takes a token.
 //
 // The first pass over the ids only counts them, so the peers and the host get the counts early. The second
-// sorts, numbers and lists each top-k entry at once. All that is scattered goes to scratch memory, and from
-// there to device memory in whole lines.
+// sorts, numbers and lists them at once. All that is scattered goes to scratch memory, and from there to
+// device memory in whole lines.
 #pragma once
 
 #include "common/tile_scratch.hpp"
@@ -12,12 +12,16 @@
 
 namespace ferry {
 
-/// Whether a kernel that has the fast path takes it. The host gives it the scratch memory if it can.
+/// How many warps sort on the fast path, or 0 if the call does not take it.
 template <class Warp>
-FERRY_WORK bool plans_fast(const WarpContext<Warp>& ctx, const PlanCall& call) {
-  const Shape& shape = call.route.shape;
-  return TileScratch::serves(shape) && !call.repeats() && !ctx.any_excluded() &&
-         ctx.warp.warps_per_block() * TileScratch::bytes(shape) <= ctx.warp.scratch_bytes();
+FERRY_WORK int32_t fast_sorters(const WarpContext<Warp>& ctx, const Shape& shape) {
+  const Warp& warp = ctx.warp;
+  if (!has_fast_sort(shape) || ctx.any_excluded()) return 0;
+  const int32_t in_block = small_quotient(warp.scratch_bytes(), SortScratch::bytes(shape));
+  // With so many experts that few warps have room, the general code is faster.
+  if (4 * in_block < warp.warps_per_block()) return 0;
+  // The last warp lays out the output meanwhile.
+  return min(in_block * warp.num_blocks(), max(warp.num_warps() - 1, 1));
 }
 
 template <class Warp>
@@ -33,17 +37,18 @@ class FastSorter {
         route_(call.route),
         shape_(call.route.shape),
         sorter_(sorter),
-        scratch_(TileScratch::in(warp_.scratch(), warp_.warp_in_block(), shape_)) {}
+        scratch_(SortScratch::in(warp_.scratch(), warp_.warp_in_block(), shape_)) {}
 
   /// The first pass: fills the segment's histogram and masks.
   FERRY_WORK void count() {
+    constexpr int32_t kTilesAhead = 4;
     const Part::Range tiles = sorter_.segment();
     if (tiles.begin >= tiles.end) return;
-    sorter_.prefetch(tiles.begin);
     for_each(warp_, shape_.experts, [&](int32_t expert) { scratch_.counts[expert] = 0; });
     FERRY_ROLLED
-    for (int32_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      if (tile + 1 < tiles.end) sorter_.prefetch(tile + 1);
+    for (int32_t tile = tiles.begin, ahead = tile; tile < tiles.end; ++tile) {
+      FERRY_ROLLED
+      for (; ahead < min(tile + kTilesAhead, tiles.end); ++ahead) sorter_.prefetch(ahead);
       count_tile(tile);
     }
     int32_t* histogram = sorter_.histogram(warp_.index());
@@ -61,12 +66,9 @@ class FastSorter {
         scratch_.lanes[expert] = 0;
       }
     }
-    constexpr int32_t kNoKey = 1 << 30;
-    scratch_.keys[warp_.lane()] = Keys{{kNoKey, kNoKey, kNoKey, kNoKey}};
     FERRY_ROLLED
     for (int32_t tile = tiles.begin;; ++tile) {
-      Filled filled{};
-      if (tile < tiles.end) filled = shape_.by_expert ? sort_tile<true>(tile) : sort_tile<false>(tile);
+      const Filled filled = tile < tiles.end ? sort_tile(tile) : Filled{};
       // Until its header has arrived, a peer may be writing a packet where the lists go.
       if (!wait_for_headers(ctx_)) return false;
       if (tile < min(tiles.end, call_.lists.tiles)) send_tile(tile, filled);
@@ -75,88 +77,96 @@ class FastSorter {
   }
 
  private:
-  using Keys = TileScratch::Keys;
+  static constexpr int32_t kColumns = SortScratch::kMaxTopk;
+  // A top-k entry's key is its rank, its column and its expert, from the upper bits down.
+  static constexpr int kColumnShift = 16;
+  static constexpr int kRankShift = 19;
+  static constexpr int32_t kUnused = kMaxNodeRanks << kRankShift;
 
-  /// The first and the last word of an id, which are one if it is narrow. So loading it needs no branch, and
-  /// no arithmetic that would wait for the load.
-  struct Id {
-    uint32_t low;
-    uint32_t high;
-  };
-  struct Cell {
-    Id id;
-    float weight;
-  };
-  /// A tile's entries are those before `runs_end` and those after `last_free`.
+  using Words = int32_t[kColumns];
+
+  /// A tile's list entries are those before `runs_end` and those after `last_free`.
   struct Filled {
     int32_t runs_end;
     int32_t last_free;
   };
 
+  static FERRY_WORK int32_t expert_in(int32_t key) { return key & bits_below(kColumnShift); }
+  static FERRY_WORK int32_t column_in(int32_t key) { return key >> kColumnShift & (kColumns - 1); }
+  static FERRY_WORK TopkEntry entry_for(int32_t key, int32_t position) {
+    return {position, static_cast<int16_t>(expert_in(key)), static_cast<int16_t>(column_in(key))};
+  }
+
   FERRY_WORK int32_t tokens_in(int32_t tile) const {
     return min(kTileTokens, route_.tokens - tile * kTileTokens);
   }
-  FERRY_WORK int64_t first_cell(int32_t tile) const { return int64_t{tile} * kTileTokens * shape_.num_topk; }
-  FERRY_WORK const std::byte* ids_of(int32_t tile) const {
-    return opaque(static_cast<const std::byte*>(call_.routing) + first_cell(tile) * call_.id_bytes());
-  }
+  FERRY_WORK int64_t first_cell(int32_t token) const { return int64_t{token} * shape_.num_topk; }
+  FERRY_WORK int32_t own_token(int32_t tile) const { return tile * kTileTokens + warp_.lane(); }
 
-  FERRY_WORK Id load_id(const std::byte* ids, uint32_t cell) const {
-    const auto* words = reinterpret_cast<const uint32_t*>(ids + uint64_t{cell} * uint32_t(call_.id_bytes()));
-    return {words[0], words[call_.wide_ids ? 1 : 0]};
+  /// Loads the experts of this lane's token, with -1 for none. Returns a bit for each column with a bad id.
+  FERRY_WORK uint32_t load_experts(int32_t tile, Words& experts) const {
+    return call_.wide_ids ? load_experts<int64_t>(tile, experts) : load_experts<int32_t>(tile, experts);
   }
-  FERRY_WORK bool is_expert(Id id) const {
-    return (id.low < static_cast<uint32_t>(shape_.experts)) & ((id.high & (call_.wide_ids ? ~0U : 0)) == 0);
+  template <class Id>
+  FERRY_WORK uint32_t load_experts(int32_t tile, Words& experts) const {
+    const int32_t columns = own_token(tile) < route_.tokens ? shape_.num_topk : 0;
+    const Id* row = static_cast<const Id*>(call_.routing) + first_cell(min(own_token(tile), route_.tokens));
+    Id ids[kColumns];
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) ids[i] = i < columns ? row[i] : -1;
+    uint32_t bad = 0;
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) {
+      experts[i] = shape_.has_expert(ids[i]) ? static_cast<int32_t>(ids[i]) : -1;
+      bad |= experts[i] != ids[i] ? 1U << i : 0;
+    }
+    return bad;
   }
 
   FERRY_WORK void count_tile(int32_t tile) {
-    constexpr int32_t kInFlight = 8;
-    const int32_t cells = tokens_in(tile) * shape_.num_topk;
-    const std::byte* ids = ids_of(tile);
     auto* const masks = reinterpret_cast<uint32_t*>(scratch_.runs);
     for_each(warp_, shape_.ranks, [&](int32_t rank) { masks[rank] = 0; });
     warp_.sync();
-    uint32_t bad = ~0U;
-    FERRY_ROLLED
-    for (int32_t base = 0; base < cells; base += kInFlight * Warp::kLanes) {
-      const auto cell_at = [&](int32_t i) { return base + i * Warp::kLanes + warp_.lane(); };
-      Id loaded[kInFlight];
-      FERRY_UNROLL_ALL
-      for (int32_t i = 0; i < kInFlight; ++i) {
-        loaded[i] = load_id(ids, min(cell_at(i), cells - 1));
-      }
-      FERRY_UNROLL_ALL
-      for (int32_t i = 0; i < kInFlight; ++i) {
-        if (cell_at(i) >= cells) continue;
-        if (is_expert(loaded[i])) {
-          const auto expert = static_cast<int32_t>(loaded[i].low);
-          warp_.add(scratch_.counts + expert, 1);
-          warp_.set_bits(masks + shape_.rank_of(expert), 1U << small_quotient(cell_at(i), shape_.num_topk));
-        } else if ((loaded[i].low & loaded[i].high) != ~0U) {
-          bad = min<uint32_t>(bad, cell_at(i));
-        }
-      }
+    Words experts;
+    const uint32_t bad = load_experts(tile, experts);
+    FERRY_UNROLL_ALL
+    for (const int32_t expert : experts) {
+      if (expert < 0) continue;
+      warp_.add(scratch_.counts + expert, 1);
+      warp_.set_bits(masks + shape_.rank_of(expert), 1U << warp_.lane());
     }
     warp_.sync();
     for_each(warp_, shape_.ranks,
              [&](int32_t rank) { route_.masks[route_.mask_index(rank, tile)] = masks[rank]; });
-    sorter_.note_bad_cell(tile * kTileTokens, bad);
+    sorter_.note_bad_cell(own_token(tile), bad != 0 ? lowest_bit(bad) : ~0U);
     if (call_.expected_ranks != nullptr) sorter_.compare_ranks(tile, tokens_in(tile));
   }
 
-  /// Writes the tile's part of the route, and leaves its lists in scratch memory.
-  template <bool kByExpert>
-  FERRY_WORK Filled sort_tile(int32_t tile) {
-    const int32_t num_topk = shape_.num_topk;
-    const std::byte* ids = ids_of(tile);
-    const float* weights = opaque(call_.weighted ? call_.weights + first_cell(tile) : nullptr);
-    TopkEntry* const topk_entries = opaque(route_.topk_entries + first_cell(tile));
-    int32_t* const chosen = opaque(route_.chosen + tile * kTileTokens);
-    const int32_t token_keys = (num_topk + Keys::kCount - 1) / Keys::kCount;
-    Keys* const keys = scratch_.keys + small_quotient(warp_.lane(), num_topk) * token_keys;
+  /// Batcher's merge sort, whose 19 steps do not depend on the keys.
+  static FERRY_WORK void sort(Words& keys) {
+    FERRY_UNROLL_ALL
+    for (int32_t merged = 1; merged < kColumns; merged *= 2) {
+      FERRY_UNROLL_ALL
+      for (int32_t gap = kColumns / 2; gap > 0; gap /= 2) {
+        FERRY_UNROLL_ALL
+        for (int32_t i = 0; i < kColumns; ++i) {
+          const int32_t other = (i + gap) % kColumns;
+          const bool together = other > i && i / (2 * merged) == other / (2 * merged);
+          if (gap > merged || !together || ((i & gap) != 0) != (gap < merged)) continue;
+          const int32_t lower = min(keys[i], keys[other]);
+          keys[other] = max(keys[i], keys[other]);
+          keys[i] = lower;
+        }
+      }
+    }
+  }
 
-    warp_.sync();
+  /// Writes the tile's part of the route, and leaves its lists in scratch memory.
+  FERRY_WORK Filled sort_tile(int32_t tile) {
+    Words keys;
+    load_experts(tile, keys);
     int32_t before = 0;
+    warp_.sync();
     const int32_t runs_end = for_each_run(
         warp_, shape_,
         [&](int32_t rank) {
@@ -164,87 +174,118 @@ class FastSorter {
           return route_.masks[route_.mask_index(rank, tile)];
         },
         [&](int32_t rank, ListRun run) { scratch_.runs[rank] = {run, before}; });
+    warp_.sync();
 
-    LaterEntries later(shape_);
-    for_each_entry<true>(
-        warp_, tokens_in(tile), [&](int32_t /*token*/) { return num_topk; },
-        [&](int32_t token, int32_t column) {
-          const int32_t cell = token * num_topk + column;
-          return Cell{load_id(ids, cell), call_.weighted ? weights[cell] : 0};
-        },
-        [&](bool valid, int32_t token, int32_t column, Cell cell) {
-          const bool used = valid && is_expert(cell.id);
-          const int32_t expert = used ? static_cast<int32_t>(cell.id.low) : 0;
-          const int32_t rank = shape_.rank_of(expert);
-          const Sorted sorted = sort(keys, token_keys, used ? rank : kMaxRanks, column);
-          const int32_t first_lane = warp_.lane() - column;
-          const int32_t count = count_bits(warp_.ballot(used) >> first_lane << (32 - num_topk));
-          if (valid && column == 0) chosen[token] = count;
-          const bool follows = used && sorted.follows;
-          const int32_t place = first_lane + sorted.index;
-          const uint32_t followers = total<Warp, int32_t>(warp_, follows ? 1U << place : 0);
-          const ListLink link = later.link(followers, place & (Warp::kLanes - 1), sorted.index);
-          const TileScratch::Run run = scratch_.runs[rank];
-          const int32_t in_run = count_bits(run.run.mask & bits_below(token & (kTileTokens - 1)));
-          const TopkEntry entry{kByExpert ? next_position(used, expert) : run.before + in_run,
-                                static_cast<int16_t>(expert), static_cast<int16_t>(column)};
-          if (!used) return;
-          warp_.store(topk_entries + (token * num_topk + sorted.index), entry);
-          scratch_.entries[follows ? link.next : run.run.first + in_run] =
-              bits_as<Vector>(ListEntry{entry, cell.weight, link.pack(ListLink::kNarrowWidth)});
-        });
-    warp_.sync();
-    return {runs_end, later.last_free()};
-  }
-
-  struct Sorted {
-    int32_t index;  ///< Among the token's sorted entries.
-    bool follows;   ///< Whether the one before it is on the same rank.
-  };
-
-  /// Collective. Each lane compares its key with all `keys` of its token.
-  FERRY_WORK Sorted sort(Keys* keys, int32_t count, int32_t rank, int32_t column) {
-    const int32_t key = rank * ListLink::kNarrowTopk + column;
-    warp_.sync();
-    reinterpret_cast<int32_t*>(keys)[column] = key;
-    warp_.sync();
-    uint32_t index = 0;
-    // Without signs, the nearest of the lower keys has the greatest difference.
-    uint32_t nearest = 0;
-    FERRY_ROLLED
-    do {
-      const Keys others = keys[--count];
-      FERRY_UNROLL_ALL
-      for (const int32_t other : others.at) {
-        index += static_cast<uint32_t>(other - key) >> 31;
-        nearest = max<uint32_t>(nearest, other - key);
-      }
-    } while (count > 0);
-    return {static_cast<int32_t>(index), nearest > ~static_cast<uint32_t>(column)};
-  }
-
-  /// Collective. Lanes with the same expert take consecutive positions, in lane order.
-  FERRY_WORK int32_t next_position(bool used, int32_t expert) {
-    if (used) warp_.set_bits(scratch_.lanes + expert, 1U << warp_.lane());
-    warp_.sync();
-    const uint32_t same = scratch_.lanes[expert];
-    const int32_t position = scratch_.counts[expert] + count_bits(same & bits_below(warp_.lane()));
-    warp_.sync();
-    if (same >> warp_.lane() == 1) {
-      scratch_.counts[expert] = position + 1;
-      scratch_.lanes[expert] = 0;
+    int32_t chosen = 0;
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) {
+      const int32_t expert = keys[i];
+      chosen += expert >= 0 ? 1 : 0;
+      keys[i] = expert >= 0 ? shape_.rank_of(expert) << kRankShift | i << kColumnShift | expert : kUnused;
     }
-    return position;
+    if (own_token(tile) < route_.tokens) route_.chosen[own_token(tile)] = chosen;
+    sort(keys);
+
+    Words positions = {};
+    if (shape_.by_expert) number_by_expert(keys, positions);
+    Words firsts;  // In the tile's lists, of the token's entries on each one's rank.
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) {
+      const SortScratch::Run run = scratch_.runs[keys[i] < kUnused ? keys[i] >> kRankShift : 0];
+      const int32_t earlier = count_bits(run.run.mask & bits_below(warp_.lane()));
+      firsts[i] = run.run.first + earlier;
+      if (!shape_.by_expert) positions[i] = run.before + earlier;
+    }
+    write_topk_entries(tile, keys, positions);
+    return {runs_end, list(tile, keys, positions, firsts)};
+  }
+
+  /// An expert's top-k entries take consecutive positions, by token and then by column.
+  FERRY_WORK void number_by_expert(const Words& keys, Words& positions) {
+    const auto for_each_used = [&](auto visit) {
+      FERRY_UNROLL_ALL
+      for (int32_t i = 0; i < kColumns; ++i) {
+        if (keys[i] < kUnused) visit(i, expert_in(keys[i]));
+      }
+      warp_.sync();
+    };
+    const uint32_t own = 1U << warp_.lane();
+    uint32_t seen = 0;
+    for_each_used([&](int32_t /*i*/, int32_t expert) { seen |= warp_.set_bits(scratch_.lanes + expert, own); });
+    const bool twice = warp_.ballot((seen & own) != 0) != 0;
+    uint32_t lasts = 0;  // A bit for each entry that is its expert's last in the tile.
+    for_each_used([&](int32_t i, int32_t expert) {
+      const uint32_t lanes = scratch_.lanes[expert];
+      positions[i] = scratch_.counts[expert] + count_bits(lanes & (own - 1));
+      lasts |= lanes >> warp_.lane() == 1 ? 1U << i : 0;
+    });
+    // A bit cannot count an expert that a token has twice. Then the lanes take turns.
+    FERRY_ROLLED
+    for (int32_t turn = 0; turn < (twice ? Warp::kLanes : 1); ++turn) {
+      for_each_used([&](int32_t i, int32_t expert) {
+        if (twice ? turn != warp_.lane() : (lasts >> i & 1) == 0) return;
+        if (twice) positions[i] = scratch_.counts[expert];
+        scratch_.counts[expert] = positions[i] + 1;
+        scratch_.lanes[expert] = 0;
+      });
+    }
+  }
+
+  FERRY_WORK void write_topk_entries(int32_t tile, const Words& keys, const Words& positions) {
+    // With an odd stride, the lanes use different banks.
+    constexpr int32_t kStride = kColumns + 1;
+    auto* const staged = at_offset<Bits<TopkEntry>>(scratch_.entries, 0);
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) {
+      staged[warp_.lane() * kStride + i] = bits_as<Bits<TopkEntry>>(entry_for(keys[i], positions[i]));
+    }
+    warp_.sync();
+    const int32_t index = warp_.lane() % kColumns;
+    const int32_t tokens = index < shape_.num_topk ? tokens_in(tile) : 0;
+    TopkEntry* const to = route_.topk_entries_of(tile * kTileTokens) + index;
+    FERRY_UNROLL_ALL
+    for (int32_t first = 0; first < kTileTokens; first += Warp::kLanes / kColumns) {
+      const int32_t token = first + warp_.lane() / kColumns;
+      if (token >= tokens) continue;
+      warp_.store(to + token * shape_.num_topk, bits_as<TopkEntry>(staged[token * kStride + index]));
+    }
+    warp_.sync();
+  }
+
+  /// Returns the last entry that stays free.
+  FERRY_WORK int32_t list(int32_t tile, const Words& keys, const Words& positions, const Words& firsts) {
+    float weights[kColumns] = {};
+    uint32_t followers = 0;
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) {
+      if (keys[i] == kUnused) continue;
+      if (call_.weighted) weights[i] = call_.weights[first_cell(own_token(tile)) + column_in(keys[i])];
+      if (i > 0 && (keys[i] ^ keys[max(i - 1, 0)]) >> kRankShift == 0) followers |= 1U << i;
+    }
+    const Scanned<int32_t> later = scan(warp_, count_bits(followers));
+    const int32_t last = kTileTokens * shape_.num_topk - 1;
+    FERRY_UNROLL_ALL
+    for (int32_t i = 0; i < kColumns; ++i) {
+      const ListLink link = link_at(followers, i, last - later.before, i);
+      const ListEntry entry{entry_for(keys[i], positions[i]), weights[i], link.pack(ListLink::kNarrowWidth)};
+      const int32_t index = (followers >> i & 1) != 0 ? link.next : firsts[i];
+      if (keys[i] != kUnused) at_offset<Vector>(scratch_.entries, 0)[index] = bits_as<Vector>(entry);
+    }
+    warp_.sync();
+    return last - later.total;
   }
 
   FERRY_WORK void send_tile(int32_t tile, Filled filled) {
     const int32_t me = ctx_.node.rank;
     for_each(warp_, shape_.ranks,
              [&](int32_t rank) { send_run(ctx_, call_, me, tile, rank, scratch_.runs[rank].run); });
-    ListEntry* const entries = opaque(call_.lists.in(ctx_.slot(me).data, shape_).entries_of(tile, shape_));
-    for_each(warp_, kTileTokens * shape_.num_topk, [&](int32_t i) {
-      if (i < filled.runs_end || i > filled.last_free) warp_.store(entries + i, bits_as<ListEntry>(scratch_.entries[i]));
-    });
+    ListEntry* const to = opaque(call_.lists.in(ctx_.slot(me).data, shape_).entries_of(tile, shape_));
+    FERRY_UNROLL_ALL
+    for (int32_t column = 0; column < kColumns; ++column) {
+      const int32_t i = column * Warp::kLanes + warp_.lane();
+      if (column >= shape_.num_topk || (i >= filled.runs_end && i <= filled.last_free)) continue;
+      warp_.store(to + i, bits_as<ListEntry>(at_offset<Vector>(scratch_.entries, 0)[i]));
+    }
   }
 
   WarpContext<Warp>& ctx_;
@@ -253,7 +294,7 @@ class FastSorter {
   const RouteView& route_;
   const Shape& shape_;
   TopkSorter<Warp, false>& sorter_;
-  const TileScratch scratch_;
+  const SortScratch scratch_;
 };
 
 }  // namespace ferry

@@ -22,6 +22,12 @@ class FastTileTasks {
         me_(ctx.node.rank),
         first_token_((first_tile + tile) * kTileTokens) {}
 
+  /// Once the output is laid out. The host gives the kernel scratch memory if the GPU has enough.
+  static FERRY_WORK bool serves(const Warp& warp, const PlanCall& call) {
+    return has_fast_tasks(call.route.shape) && !call.repeats() && call.route.totals->dropped == 0 &&
+           warp.warps_per_block() * int32_t{sizeof(TaskScratch)} <= warp.scratch_bytes();
+  }
+
   FERRY_WORK bool build(int32_t first_task, Part part) {
     const int32_t own_token = first_token_ + warp_.lane();
     const int32_t chosen = own_token < route_.tokens ? route_.chosen[own_token] : 0;
@@ -49,17 +55,6 @@ class FastTileTasks {
   using Tile = TileTasks<Warp, false>;
   using Item = TaskScratch::Item;
 
-  /// A `ListEntry` in registers. With its 16-bit fields, nvcc would wait for the load where it is issued.
-  struct Loaded {
-    Vector words{};
-
-    FERRY_WORK ListEntry entry() const { return bits_as<ListEntry>(words); }
-  };
-
-  FERRY_WORK Loaded load(const ListEntry* entry) const {
-    return {warp_.load_bits(entry)};
-  }
-
   FERRY_WORK void list_items(ListRun run, int32_t before) const {
     FERRY_ROLLED
     for (; run.mask != 0; run.mask &= run.mask - 1) {
@@ -69,17 +64,18 @@ class FastTileTasks {
 
   template <bool kByExpert>
   FERRY_WORK void build_items(int32_t count, Part part) {
-    const RowPairs<Warp> cells(warp_, call_);
+    const RowCells<Warp> cells(warp_, call_, shape_.num_topk);
     int32_t remote_entries = 0;
     uint32_t next_item = 0;
-    Loaded next;
+    // Entries on their way are bits, because nvcc would wait for them at once to take their fields apart.
+    Vector next{};
     LinkTrip trip(warp_);
     const auto fetch = [&](int32_t index) {
       trip = LinkTrip(warp_);
       if (index >= count) return;
       next_item = scratch_.items[index];
       const Item item = Item::unpack(next_item);
-      next = load(scratch_.sources[item.lane].entries + item.entry);
+      next = warp_.load_bits(scratch_.sources[item.lane].entries + item.entry);
     };
     fetch(part.index * Warp::kLanes + warp_.lane());
     FERRY_ROLLED
@@ -88,11 +84,11 @@ class FastTileTasks {
       const Item item = Item::unpack(next_item);
       const TaskScratch::Source from = scratch_.sources[item.lane];
       trip.hold(warp_);
-      const ListEntry first = next.entry();
+      const ListEntry first = bits_as<ListEntry>(next);
       const ListLink link = ListLink::unpack(first.link, ListLink::kNarrowWidth);
       const int32_t entries = valid ? link.others + 1 : 0;
-      Loaded later;
-      if (entries > 1) later = load(from.entries + link.next);
+      Vector later{};
+      if (entries > 1) later = warp_.load_bits(from.entries + link.next);
       fetch(base + part.count * Warp::kLanes + warp_.lane());
       remote_entries += from.source != me_ ? entries : 0;
 
@@ -102,13 +98,13 @@ class FastTileTasks {
       if constexpr (kByExpert) {
         if (valid) target = write_row(from.source, token, first, entries > 1 ? first_target : -1);
       } else {
-        cells.fill_rows(valid ? target.row : -1, local_expert(first), target.column, first.weight);
+        cells.fill_rows({valid ? target.row : -1, local_expert(first), target.column, first.weight});
       }
       trip.hold(warp_, entries > 1);
       FERRY_ROLLED
       for (int32_t i = 1; i < entries; ++i) {
-        if (i > 1) later = load(from.entries + link.next - (i - 1));
-        const ListEntry entry = later.entry();
+        if (i > 1) later = warp_.load_bits(from.entries + link.next - (i - 1));
+        const ListEntry entry = bits_as<ListEntry>(later);
         if constexpr (kByExpert) {
           write_row(from.source, token, entry, first_target + i);
         } else {
