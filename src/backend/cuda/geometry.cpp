@@ -6,7 +6,6 @@
 
 namespace ferry {
 namespace {
-int knob(const char* name, int usual) { const char* v = getenv(name); return v ? atoi(v) : usual; }
 
 /// The lead, as a percentage of the tasks that a rank has in flight. A shorter one makes warps wait for
 /// rows, and a longer one pushes the rows out of L2 before they are read.
@@ -57,7 +56,7 @@ PlanGeometry plan_geometry(const PlanCall& call, const Resources& resources) {
   const Shape& shape = call.route.shape;
   if (call.step == PlanStep::kWaitForPeers || call.repeats() || !has_fast_tasks(shape)) return {};
   constexpr int32_t kTaskBytes = sizeof(TaskScratch);
-  const int32_t warps = std::min(knob("WARPS", kPlannerWarps), resources.shared_bytes / kTaskBytes);
+  const int32_t warps = std::min(kPlannerWarps, resources.shared_bytes / kTaskBytes);
   // More would take from L1. Where a `SortScratch` is larger, fewer warps sort.
   return {warps, warps * kTaskBytes};
 }

@@ -6,7 +6,8 @@
 namespace ferry {
 
 inline constexpr int kRowWarps = 16;
-inline constexpr int kPlannerWarps = 32;
+/// With more, the planner's registers would spill, and each reload would queue behind its stores.
+inline constexpr int kPlannerWarps = 24;
 inline constexpr int kBarrierBytes = 8;
 
 /// Each of a warp's first `buffers` lanes has a buffer, and moves a row through it in pieces.

@@ -43,10 +43,10 @@ FERRY_WORK bool ends_with_stores(const Context& ctx) {
 }
 
 /// For all warps. True in one warp of the last block to get here, which follows the others' accesses. `fast`
-/// says that this block is on the fast path, and has not failed.
+/// says that this block is on the fast path, and has not failed. If all are, the counter may be `kept` full.
 template <class Context>
 FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter, bool fast = false,
-                             After after = After::kLoadsAndStores) {
+                             After after = After::kLoadsAndStores, bool kept = false) {
   auto& warp = ctx.warp;
   flush_link_bytes(ctx);
   warp.sync_block(true);
@@ -62,9 +62,8 @@ FERRY_WORK bool is_last_warp(Context& ctx, uint64_t* counter, bool fast = false,
   warp.sync();
   before = warp.shuffle(before, 0);
   if (static_cast<int32_t>(before % kMayHaveFailed) + 1 != warp.num_blocks()) return false;
-  // An atomic operation, so that a warp that reads the zero acquires what all blocks have released.
-  if (warp.lane() == 0) warp.swap(counter, 0);
   ctx.all_fast = fast && before < kMayHaveFailed;
+  if (warp.lane() == 0 && !(kept && ctx.all_fast)) *counter = 0;
   return true;
 }
 
@@ -102,7 +101,9 @@ template <class Context>
 FERRY_WORK bool leave_step(Context& ctx, bool left_last = false) {
   if (!left_last && !is_last_warp(ctx, &ctx.state.exits)) return false;
   State& state = ctx.state;
-  if (ctx.warp.lane() == 0) state.tickets = state.send_tickets = state.arrivals = state.bad_ids = 0;
+  if (ctx.warp.lane() == 0) {
+    state.tickets = state.send_tickets = state.senders = state.arrivals = state.bad_ids = 0;
+  }
   return true;
 }
 

@@ -189,6 +189,16 @@ FERRY_WORK bool await_experts(Context& ctx, Ready ready) {
   return true;
 }
 
+/// Waits until the collective `ready()` holds, for what this rank's other warps write.
+template <class Context, class Ready>
+FERRY_WORK bool await_own_warps(Context& ctx, Ready ready) {
+  for (Deadline deadline; !ready();) {
+    if (!idle_or_fail(ctx, deadline, Wait::kForOwnWarps, Failure::kStalled)) return false;
+  }
+  ctx.warp.acquire();
+  return true;
+}
+
 /// Waits for all of this rank's warps, and sees what they wrote.
 template <class Context>
 FERRY_WORK bool grid_barrier(Context& ctx) {
@@ -196,11 +206,7 @@ FERRY_WORK bool grid_barrier(Context& ctx) {
   ctx.arrivals += warp.num_warps();
   warp.sync();
   if (warp.lane() == 0) warp.arrive(&ctx.state.arrivals, 1);
-  for (Deadline deadline; warp.ballot(warp.load_flag(&ctx.state.arrivals) < ctx.arrivals) != 0;) {
-    if (!idle_or_fail(ctx, deadline, Wait::kForOwnWarps, Failure::kStalled)) return false;
-  }
-  warp.acquire();
-  return true;
+  return await_own_warps(ctx, [&] { return warp.ballot(warp.load_flag(&ctx.state.arrivals) < ctx.arrivals) == 0; });
 }
 
 }  // namespace ferry

@@ -45,8 +45,8 @@ class FastReceiver {
     if (leads) ok = (ctx_.halves.sends() || step_.begin()) && await_summaries() && lay_out();
     if (!warp_.sync_block(ok)) return false;
 
-    // The last block comes too late for rows: it has planned, and so mostly has the header's fence too. After
-    // a few tokens, so does the block that wrote the route.
+    // The last block comes too late for rows: it has planned, and has the header's fence too. After a few
+    // tokens, so does the block that wrote the route.
     const int32_t late = warp_.num_blocks() < FastStep<Warp>::kManyBlocks ? 0 : (tagged_ ? 2 : 1);
     const Workers workers(warp_, warp_.warp_in_block(), late);
     if (!tagged_) write_what_no_token_does();
@@ -54,6 +54,7 @@ class FastReceiver {
     if (tagged_) write_what_no_token_does();
     // Only now is it certain that the general code will not count the call as well.
     if (from_last() == 0) count_experts();
+    if (from_last() == min(1, warp_.num_warps() - 1) && !call_.pushes()) count_packets();
     return true;
   }
 
@@ -75,7 +76,7 @@ class FastReceiver {
   struct Work {
     Incoming incoming{};
     int32_t chunk = -1;  ///< Negative if there is none.
-    InPacket in_packet;  ///< Worked out ahead, unless this rank's own tokens are tagged.
+    InPacket in_packet;  ///< If it `overlaps`.
   };
 
   /// A token whose last chunk has been copied.
@@ -186,11 +187,14 @@ class FastReceiver {
     }
   }
 
+  /// By rank, a warp would take nearly as long between two chunks as it waits for one. So it does both at once.
+  FERRY_WORK bool overlaps() const { return !tagged_ && !shape_.by_expert; }
+
   FERRY_WORK Work work_for(int32_t item, const RowChunks& chunks) const {
     if (item >= chunks.items) return {};
     const int32_t number = chunks.row_of(item);
     const Incoming incoming = locate(number, scratch_.tokens_before[shape_.ranks]);
-    return {incoming, item - number * chunks.per_row, tagged_ ? InPacket{} : in_packet(incoming)};
+    return {incoming, item - number * chunks.per_row, overlaps() ? in_packet(incoming) : InPacket{}};
   }
 
   FERRY_WORK InPacket in_packet(const Incoming& incoming) const {
@@ -211,9 +215,6 @@ class FastReceiver {
     // are on their way. That takes one more barrier, which is not worth it if each warp has only one item.
     const bool own_first = !tagged_ && ctx_.halves.sends() && chunks.items > workers.count;
     if (own_first && !warp_.sync_block(!leads || step_.await_own_blocks())) return false;
-    // If each chunk is a token with one row, a warp would take nearly as long between two as it waits for
-    // one. So it does both at once.
-    const bool overlaps = !tagged_ && !shape_.by_expert && chunks.per_row == 1;
     Copied copied;
     FERRY_ROLLED
     for (bool has_headers = tagged_;;) {
@@ -223,7 +224,7 @@ class FastReceiver {
         if (leads && !ctx_.node.await_readers) warp_.let_next_kernel_start();
         has_headers = true;
       }
-      if (!has && !overlaps) return true;
+      if (!has && !overlaps()) return true;
       if (has) tickets.take(warp_);
       Work next;
       const auto between_chunks = [&] {
@@ -231,10 +232,10 @@ class FastReceiver {
         if (has) next = work_for(tickets.item(warp_), chunks);
       };
       ok = gather(work, chunks, copied, [&] {
-        if (overlaps) between_chunks();
+        if (overlaps()) between_chunks();
       });
       if (!ok || !has) return true;
-      if (!overlaps) between_chunks();
+      if (!overlaps()) between_chunks();
       work = next;
     }
   }
@@ -263,7 +264,7 @@ class FastReceiver {
         if (!poll(incoming, has_column, chunk, entry)) return false;
         bits = bits_as<uint64_t>(entry);
       } else if (has) {
-        const InPacket from = tagged_ ? in_packet(incoming) : work.in_packet;
+        const InPacket from = overlaps() ? work.in_packet : in_packet(incoming);
         if (has_column) bits = warp_.load_bits(from.entry);
         chunk.load(warp_, from.record, from.record + call_.fields[1].offset);
       }
@@ -289,11 +290,6 @@ class FastReceiver {
       if (ends) break;
     }
     copied = {{last ? incoming.source : kNobody, incoming.token, incoming.number}, entry, row};
-    if (last && !tagged && !call_.pushes() && warp_.lane() == 0) {
-      count_link(
-          ctx_, incoming.source,
-          shape_.num_topk * int64_t{sizeof(Packet::Entry)} + call_.fields[0].bytes + call_.fields[1].bytes);
-    }
     return true;
   }
 
@@ -412,6 +408,15 @@ class FastReceiver {
     }
     if (plan_.align > 1 || call_.zero_unused) pad_rows_out_of_line<Warp>(warp_, ctx_.node, given_);
     warp_.sync();
+  }
+
+  FERRY_WORK void count_packets() {
+    const int64_t token_bytes =
+        shape_.num_topk * int64_t{sizeof(Packet::Entry)} + call_.fields[0].bytes + call_.fields[1].bytes;
+    for_each(warp_, shape_.ranks, [&](int32_t source) {
+      if (batch_of(source) >= Summary::kTagged) return;
+      count_link(ctx_, source, counts_.of(source, shape_.experts_per_rank) * token_bytes);
+    });
   }
 
   FERRY_WORK void count_experts() {

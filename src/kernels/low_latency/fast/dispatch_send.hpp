@@ -87,14 +87,14 @@ class FastSender {
       send_entries(planner);
     }
     if (tagged_) warp_.wake_peers();
-    step_.end_sending(!tagged_, call_.plan.signature, tokens_);
+    step_.end_sending(!tagged_, call_.plan.signature, tokens_, true);
     if (writes_route) {
       // A release that followed them would wait until they have crossed the link.
       planner.send_summaries();
       warp_.wake_peers();
       if (!sends_entries) planner.find_positions();
       planner.write_route();
-      if (!ctx_.halves.receives()) flush_link_bytes(ctx_);
+      flush_link_bytes(ctx_);
     }
     // After this the receive half may take over the scratch memory.
     if (writes_route || (tagged_ && sends_entries)) warp_.sync_block(true);

@@ -36,6 +36,19 @@ FERRY_OUT_OF_LINE void report_failed_send(WarpArgument<Warp> warp, const Node& n
   report_failure(ctx);
 }
 
+/// It never holds if a block has failed.
+template <class Warp>
+FERRY_WORK bool have_all_arrived(WarpContext<Warp>& ctx) {
+  const uint64_t blocks = ctx.warp.num_blocks();
+  return ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.senders) != blocks) == 0;
+}
+
+template <class Warp>
+FERRY_OUT_OF_LINE bool await_own_blocks_slowly(WarpArgument<Warp> warp, const Node& node, Halves halves) {
+  WarpContext<Warp> ctx(warp, node, halves);
+  return await_own_warps(ctx, [&] { return have_all_arrived(ctx); });
+}
+
 /// What a warp sees in one look at the node's headers. The first two are ready, and the second says that
 /// some `CallHeader` has that bit.
 enum class Headers { kReady, kSplit, kMissing, kUnusual };
@@ -111,14 +124,18 @@ class FastStep {
     return true;
   }
 
-  /// After `end_sending` and the block's barrier, in a call whose header follows: waits until all blocks of
-  /// this rank have sent, which is a fence and a flag's trip sooner than the headers come.
+  /// After `end_sending` with a `last_block`: waits until all blocks of this rank have got there. That is a
+  /// fence and a flag's trip sooner than the headers come.
   FERRY_WORK bool await_own_blocks() {
+    Warp& warp = ctx.warp;
     FERRY_ROLLED
-    for (Deadline deadline; ctx.warp.ballot(ctx.warp.load_flag(&ctx.state.senders) != 0) != 0;) {
-      if (!keep_waiting(deadline, [] { return kNobody; })) return false;
+    for (uint32_t polls = 0; !have_all_arrived(ctx); ++polls) {
+      if (polls == Warp::kFastPathPolls) {
+        return warp.ballot(await_own_blocks_slowly<Warp>(warp, ctx.node, ctx.halves)) != 0;
+      }
+      warp.idle(0);
     }
-    ctx.warp.acquire();
+    warp.acquire();
     return true;
   }
 
@@ -135,9 +152,15 @@ class FastStep {
     return deadline.polls != 0;
   }
 
-  /// The fast path's `end_sending`, for all warps. If `header_follows`, the last sends the header.
-  FERRY_WORK void end_sending(bool header_follows, uint64_t signature, int32_t ready_tokens) {
-    if ((!header_follows && ctx.halves.receives()) || !is_last_warp(ctx, &ctx.state.senders, true)) return;
+  /// The fast path's `end_sending`, for all warps. If `header_follows`, the last to arrive sends the header.
+  /// Its fence makes that block late for the receive half, so a whole call may leave it to its `last_block`.
+  FERRY_WORK void end_sending(bool header_follows, uint64_t signature, int32_t ready_tokens,
+                              bool last_block = false) {
+    if (!header_follows && ctx.halves.receives()) return;
+    last_block = last_block && ctx.halves.receives();
+    const bool last = is_last_warp(ctx, &ctx.state.senders, true, After::kLoadsAndStores, last_block);
+    if (!(last_block ? ctx.warp.index() == ctx.warp.num_blocks() - 1 : last)) return;
+    if (!last) ctx.all_fast = await_own_blocks();
     // Only a failure makes one block of several give up here.
     if (!ctx.all_fast) {
       if (!ctx.halves.receives()) report_failed_send<Warp>(ctx.warp, ctx.node, ctx.halves);
@@ -177,7 +200,7 @@ class FastStep {
     if (await_readers) warp.acquire();
     if (warp.lane() != 0) return true;
     if (ctx.halves.sends()) ctx.state.epoch = ctx.epoch;
-    ctx.state.tickets = ctx.state.send_tickets = 0;
+    ctx.state.tickets = ctx.state.send_tickets = ctx.state.senders = 0;
     return true;
   }
 

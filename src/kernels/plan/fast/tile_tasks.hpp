@@ -93,10 +93,11 @@ class FastTileTasks {
       remote_entries += from.source != me_ ? entries : 0;
 
       const int32_t token = first_token_ + item.token;
+      const int32_t first_row = kByExpert && valid ? first_row_of(from.source, first) : from.first_row;
       const int32_t first_target = kByExpert ? tile_.reserve_targets(entries > 1 ? entries : 0) : 0;
-      Target target{from.first_row + first.topk_entry.position, first.topk_entry.column};
+      Target target{first_row + first.topk_entry.position, first.topk_entry.column};
       if constexpr (kByExpert) {
-        if (valid) target = write_row(from.source, token, first, entries > 1 ? first_target : -1);
+        if (valid) write_row(target, token, first.weight, entries > 1 ? first_target : -1);
       } else {
         cells.fill_rows({valid ? target.row : -1, local_expert(first), target.column, first.weight});
       }
@@ -105,10 +106,11 @@ class FastTileTasks {
       for (int32_t i = 1; i < entries; ++i) {
         if (i > 1) later = warp_.load_bits(from.entries + link.next - (i - 1));
         const ListEntry entry = bits_as<ListEntry>(later);
+        target.column = entry.topk_entry.column;
         if constexpr (kByExpert) {
-          write_row(from.source, token, entry, first_target + i);
+          target.row = first_row_of(from.source, entry) + entry.topk_entry.position;
+          write_row(target, token, entry.weight, first_target + i);
         } else {
-          target.column = entry.topk_entry.column;
           cells.write({target.row, local_expert(entry), target.column, entry.weight});
         }
       }
@@ -124,14 +126,17 @@ class FastTileTasks {
     return entry.topk_entry.expert - me_ * shape_.experts_per_rank;
   }
 
-  /// By expert. It is also the route's target with this `index`, unless that is negative.
-  FERRY_WORK Target write_row(int32_t source, int32_t token, ListEntry entry, int32_t index) const {
-    const int32_t first_row = route_.first_rows[source * shape_.experts_per_rank + local_expert(entry)];
-    const Target target{first_row + entry.topk_entry.position, entry.topk_entry.column};
-    if (call_.weighted) call_.out_weights[target.row] = entry.weight;
+  // These two are for the layouts by expert.
+
+  FERRY_WORK int32_t first_row_of(int32_t source, ListEntry entry) const {
+    return route_.first_rows[source * shape_.experts_per_rank + local_expert(entry)];
+  }
+
+  /// It is also the route's target with this `index`, unless that is negative.
+  FERRY_WORK void write_row(Target target, int32_t token, float weight, int32_t index) const {
+    if (call_.weighted) call_.out_weights[target.row] = weight;
     call_.write_source(target, token);
     if (index >= 0) warp_.store(route_.targets + index, target);
-    return target;
   }
 
   /// The token has this many `entries` here, of which the first has this `index` among all of its.
