@@ -116,7 +116,8 @@ class PacketPlanner {
       const float weight = !call_.weighted || (first_ == 0 && is_first(i)) ? first_weight_ : call_.weights[i];
       const int32_t token = small_quotient(i, shape_.num_topk);
       const int32_t expert = scratch_.experts[i];
-      const int32_t position = expert >= 0 && (counts_ || shape_.by_expert) ? position_of(i, token, expert) : 0;
+      const int32_t position =
+          expert >= 0 && (counts_ || shape_.by_expert) ? position_of(i, token, expert) : 0;
       write(token, i - token * shape_.num_topk,
             Packet::Entry{static_cast<int16_t>(expert), static_cast<int16_t>(position), weight});
     });

@@ -17,7 +17,9 @@ FERRY_WORK int32_t for_each_run(Warp& warp, const Shape& shape, MaskOf mask_of, 
         mask = mask_of(rank);
         return count_bits(mask);
       },
-      [&](int32_t rank, int32_t first) { visit(rank, ListRun{mask, first}); });
+      [&](int32_t rank, int32_t first) {
+        visit(rank, ListRun{mask, first});
+      });
 }
 
 /// For one lane.
@@ -33,7 +35,8 @@ FERRY_WORK void send_run(WarpContext<Warp>& ctx, const PlanCall& call, int32_t s
 /// on their rank. `followers` has a bit for each such among some sorted entries. Returns the link of the one
 /// at `place`. If that follows another, `next` is where it lies itself.
 FERRY_WORK ListLink link_at(uint32_t followers, int32_t place, int32_t last_free, int32_t index) {
-  return {lowest_bit(~(followers >> place >> 1)), last_free - count_bits(followers & bits_below(place)), index};
+  return {lowest_bit(~(followers >> place >> 1)), last_free - count_bits(followers & bits_below(place)),
+          index};
 }
 
 /// `Routing` describes the tile. Its tokens count from the start of the tile, and their top-k entries on this

@@ -253,7 +253,8 @@ class TopkSorter {
     };
     const auto number_for = [&](int64_t id) {
       const auto expert = static_cast<int32_t>(id);
-      return shape_.has_expert(id) && !(degraded && ctx_.expert_excluded(shape_, expert)) ? number_of(expert) : -1;
+      return shape_.has_expert(id) && !(degraded && ctx_.expert_excluded(shape_, expert)) ? number_of(expert)
+                                                                                          : -1;
     };
 
     uint32_t bad = ~0U;

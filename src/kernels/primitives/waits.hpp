@@ -206,7 +206,8 @@ FERRY_WORK bool grid_barrier(Context& ctx) {
   ctx.arrivals += warp.num_warps();
   warp.sync();
   if (warp.lane() == 0) warp.arrive(&ctx.state.arrivals, 1);
-  return await_own_warps(ctx, [&] { return warp.ballot(warp.load_flag(&ctx.state.arrivals) < ctx.arrivals) == 0; });
+  return await_own_warps(
+      ctx, [&] { return warp.ballot(warp.load_flag(&ctx.state.arrivals) < ctx.arrivals) == 0; });
 }
 
 }  // namespace ferry

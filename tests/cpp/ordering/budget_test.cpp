@@ -110,12 +110,13 @@ TEST(Budgets, TaggedCalls) {
 }
 
 /// One release precedes the header, unless the rows are read in place. Acquires are for the
-/// slot, the headers, and the readers of rows in place. A whole dispatch also waits for its own blocks: to send
-/// the header, and to copy its own tokens.
+/// slot, the headers, and the readers of rows in place. A whole dispatch also waits for its own blocks: to
+/// send the header, and to copy its own tokens.
 TEST(Budgets, PlainLowLatencyCalls) {
   const auto budget = [](const Calls& calls) {
     const bool in_place = calls.direct && !calls.split;
-    return Costs{{calls.push ? 0 : 1, 0, 1, calls.split ? 2 : 4}, {in_place ? 1 : 0, 0, in_place ? 0 : 1, in_place ? 3 : 2}};
+    return Costs{{calls.push ? 0 : 1, 0, 1, calls.split ? 2 : 4},
+                 {in_place ? 1 : 0, 0, in_place ? 0 : 1, in_place ? 3 : 2}};
   };
   for (const bool push : {false, true}) expect_budgets({.tokens = kPlainBatch, .push = push}, budget);
 }

@@ -173,7 +173,9 @@ class FastSorter {
           before = route_.masks_before[route_.mask_index(rank, tile)];
           return route_.masks[route_.mask_index(rank, tile)];
         },
-        [&](int32_t rank, ListRun run) { scratch_.runs[rank] = {run, before}; });
+        [&](int32_t rank, ListRun run) {
+          scratch_.runs[rank] = {run, before};
+        });
     warp_.sync();
 
     int32_t chosen = 0;
@@ -211,7 +213,8 @@ class FastSorter {
     };
     const uint32_t own = 1U << warp_.lane();
     uint32_t seen = 0;
-    for_each_used([&](int32_t /*i*/, int32_t expert) { seen |= warp_.set_bits(scratch_.lanes + expert, own); });
+    for_each_used(
+        [&](int32_t /*i*/, int32_t expert) { seen |= warp_.set_bits(scratch_.lanes + expert, own); });
     const bool twice = warp_.ballot((seen & own) != 0) != 0;
     uint32_t lasts = 0;  // A bit for each entry that is its expert's last in the tile.
     for_each_used([&](int32_t i, int32_t expert) {
