@@ -99,6 +99,8 @@ class Device {
   virtual void use_kernels(const std::function<void(const Launch&)>& /*launch*/) {}
   /// False once it uses such kernels, which leave that call out to keep their plugins' builds short.
   virtual bool has_quantized_combine() const { return true; }
+  /// See `SendBuffer::overlaps`. The ranks need not agree.
+  virtual bool overlaps_passes(int64_t buffer_bytes) const = 0;
 
   /// How many slots of a ring that fits the window are worth using. It must not depend on the rank.
   virtual int32_t ring_depth_to_use(const Ring& ring) const { return ring.depth; }

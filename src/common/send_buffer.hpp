@@ -17,7 +17,6 @@ struct SendBuffer {
     kAllRounds,   ///< The whole call.
     kFirstPass,   ///< Fills the buffer for the first round. It waits for nothing, and uses no link.
     kLaterPass,   ///< The same for another round.
-    kSparePass,   ///< The same for a round that only uneven loads bring about.
     kOneRound,    ///< The rest of that round.
     kLastRounds,  ///< The same, and then all later rounds, whole.
   };
@@ -28,6 +27,10 @@ struct SendBuffer {
   int32_t table_tokens = 0;
   Step step = Step::kAllRounds;
   bool pushed = false;
+  /// Whether a combine's later passes overlap its rounds. A `kOneRound` then follows another.
+  bool overlaps = false;
+  bool follows_round = false;
+  bool spare = false;  ///< Whether the step's pass is for a round that only uneven loads bring about.
   int64_t record_bytes = 0;
 
   /// With the records and peer indices of `ring`. A round holds at least two tokens of every rank.
@@ -35,12 +38,10 @@ struct SendBuffer {
     const int64_t records = min(node.layout.send_buffer_bytes / ring.record_bytes, kMaxTokens);
     if (records < 2 * node.ranks) return {};
     const int64_t table_tokens = min(node.layout.data_bytes / 4 / ring.num_peers, kMaxTokens);
-    return {static_cast<int32_t>(records),
-            ring.num_peers,
-            static_cast<int32_t>(table_tokens),
-            Step::kAllRounds,
-            false,
-            ring.record_bytes};
+    return {.records = static_cast<int32_t>(records),
+            .num_peers = ring.num_peers,
+            .table_tokens = static_cast<int32_t>(table_tokens),
+            .record_bytes = ring.record_bytes};
   }
 
   /// If a ring holds this many tokens of each rank.
@@ -50,12 +51,12 @@ struct SendBuffer {
 
   FERRY_SHARED bool used() const { return records > 0; }
   FERRY_SHARED bool has_local_pass() const { return used() && !pushed; }
+  /// Whether the step has the pass for the next round.
+  FERRY_SHARED bool fills_ahead() const { return overlaps && step == Step::kOneRound; }
   FERRY_SHARED static bool ends_call(Step step) {
     return step == Step::kAllRounds || step == Step::kLastRounds;
   }
-  FERRY_SHARED static bool is_pass(Step step) {
-    return step == Step::kFirstPass || step == Step::kLaterPass || step == Step::kSparePass;
-  }
+  FERRY_SHARED static bool is_pass(Step step) { return step == Step::kFirstPass || step == Step::kLaterPass; }
   /// Whether the kernel of a combine may start before the one before it has ended.
   FERRY_SHARED static bool starts_early(Step step) {
     return step != Step::kAllRounds && step != Step::kFirstPass;

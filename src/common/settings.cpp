@@ -122,6 +122,7 @@ void for_each_setting(Settings& settings, Visit visit) {
         WordForm<CudaWindow>{{std::begin(kCudaWindowWords), std::end(kCudaWindowWords)}});
   visit("FERRY_PUSH", settings.push, toggle);
   visit("FERRY_LOCAL_PASS", settings.local_pass, toggle);
+  visit("FERRY_OVERLAP_PASSES", settings.overlap_passes, toggle);
   visit("FERRY_TRANSPORT", settings.transport, TextForm{});
   visit("FERRY_NICS", settings.nics, TextForm{});
   visit("FERRY_TRAFFIC_CLASS", settings.traffic_marks.traffic_class, kTrafficClassForm);

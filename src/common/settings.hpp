@@ -36,19 +36,20 @@ struct Settings {
   std::string rdma_list;                       ///< NCCL_IB_HCA
   std::string interface_list;  ///< NCCL_SOCKET_IFNAME, or else GLOO_SOCKET_IFNAME in the same syntax
   TrafficMarks traffic_marks;
-  Toggle gpu_direct = Toggle::kAuto;  ///< FERRY_GPU_DIRECT
-  bool jit = false;                   ///< FERRY_JIT
-  std::int64_t link_delay_ns = 0;     ///< FERRY_LINK_DELAY
-  std::string cache_dir;              ///< FERRY_CACHE_DIR, or its default
-  Toggle push = Toggle::kAuto;        ///< FERRY_PUSH
-  Toggle local_pass = Toggle::kAuto;  ///< FERRY_LOCAL_PASS
-  LogLevel log = LogLevel::kWarn;     ///< FERRY_LOG
-  std::string control_interface;      ///< FERRY_CONTROL_INTERFACE
-  int ranks_per_node = 0;             ///< FERRY_RANKS_PER_NODE, or 0
-  double timeout_seconds = 0;         ///< FERRY_TIMEOUT, or 0
-  bool vllm = false;                  ///< FERRY_VLLM. Python acts on these two, and the doctor shows them.
-  bool sglang = false;                ///< FERRY_SGLANG
-  std::uint64_t first_epoch = 0;      ///< For tests, the number of calls that a new window counts as past.
+  Toggle gpu_direct = Toggle::kAuto;      ///< FERRY_GPU_DIRECT
+  bool jit = false;                       ///< FERRY_JIT
+  std::int64_t link_delay_ns = 0;         ///< FERRY_LINK_DELAY
+  std::string cache_dir;                  ///< FERRY_CACHE_DIR, or its default
+  Toggle push = Toggle::kAuto;            ///< FERRY_PUSH
+  Toggle local_pass = Toggle::kAuto;      ///< FERRY_LOCAL_PASS
+  Toggle overlap_passes = Toggle::kAuto;  ///< FERRY_OVERLAP_PASSES
+  LogLevel log = LogLevel::kWarn;         ///< FERRY_LOG
+  std::string control_interface;          ///< FERRY_CONTROL_INTERFACE
+  int ranks_per_node = 0;                 ///< FERRY_RANKS_PER_NODE, or 0
+  double timeout_seconds = 0;             ///< FERRY_TIMEOUT, or 0
+  bool vllm = false;              ///< FERRY_VLLM. Python acts on these two, and the doctor shows them.
+  bool sglang = false;            ///< FERRY_SGLANG
+  std::uint64_t first_epoch = 0;  ///< For tests, the number of calls that a new window counts as past.
 };
 
 /// Throws `std::invalid_argument` for a bad value. Warns once per process of each unknown `FERRY_*` name.

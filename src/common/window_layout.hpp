@@ -55,7 +55,8 @@ struct BufferRound {
   uint64_t epoch;
   int32_t index;
   int32_t first_token;
-  int32_t end_record;  ///< Those before it have been written.
+  int32_t end_record;           ///< Those before it have been announced.
+  int32_t previous_token = -1;  ///< The first of the round before, if there was one.
 };
 
 /// What a rank keeps between steps. Only its own warps touch it. Each contended word has its own cache line.
@@ -69,6 +70,8 @@ struct State {
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
   QueuedPackets queued[kSlots];
   BufferRound buffer_round;
+  BufferRound
+      later_round;  ///< It becomes the above when the step ends, since a late block may yet read that.
   int64_t pass_began_ns;
   uint64_t bad_calls;
   uint64_t global_scales[kSlots];  ///< How each changed its call's signature: see signature.hpp.

@@ -6,6 +6,6 @@
 namespace ferry {
 
 /// Changes with any record or layout that ranks share.
-inline constexpr std::int64_t kWireVersion = 14;
+inline constexpr std::int64_t kWireVersion = 15;
 
 }  // namespace ferry

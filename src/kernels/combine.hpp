@@ -65,7 +65,7 @@ template <class Order, class Warp, class Reducer>
 FERRY_WORK void run_buffered_combine(WarpContext<Warp>& ctx, Reducer& reducer, const CombineCall& call,
                                      Tuning tuning, bool header_sent) {
   if (!begin_step(ctx, call.buffer.step)) return;
-  BufferRounds<Warp> rounds(ctx, call.route, call.buffer.step);
+  BufferRounds<Warp> rounds(ctx, call.route, call.buffer);
   BufferedCombiner<Warp, Reducer, Order> combiner(ctx, reducer, call, tuning);
   if (rounds.opens_call()) {
     if (!header_sent && ctx.warp.index() == 0) send_header(ctx, signature_of(ctx, call));
@@ -92,13 +92,15 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
 
   const CombineCall& call = specialized<Path>(given);
   const bool buffered = takes_buffer<kScope>(call.buffer);
-  if (buffered && SendBuffer::is_pass(call.buffer.step)) warp.await_previous_kernel();
+  if (buffered && (SendBuffer::is_pass(call.buffer.step) || call.buffer.follows_round))
+    warp.await_previous_kernel();
   Reducer reducer = rows.bulk_reducer(call);
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.arrivals = progress.arrivals;
   const bool header_sent = call.route.totals->max_tokens <= call.low_latency_tokens || !call.halves.sends();
   if (buffered) {
-    if (warp.use_blocks(tuning.num_blocks)) {
+    ctx.beyond_budget = !warp.use_blocks(tuning.num_blocks);
+    if (!ctx.beyond_budget || call.buffer.fills_ahead()) {
       run_buffered_combine<Order>(ctx, reducer, call, tuning, header_sent);
     }
   } else if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {

@@ -78,7 +78,7 @@ FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, con
   ctx.arrivals = progress.arrivals;
   // The host has queued a planning kernel before this one, unless it expected low-latency mode.
   const auto open = [&] {
-    if (buffered && !BufferRounds<Warp>(ctx, call.plan.route, step).opens_call()) return true;
+    if (buffered && !BufferRounds<Warp>(ctx, call.plan.route, call.buffer).opens_call()) return true;
     return call.planned() ? !low_latency || plan_within<Relay>(ctx, call.plan)
                           : reopen<Relay>(ctx, call.plan);
   };

@@ -36,6 +36,7 @@ struct HighThroughputPath : GeneralPath {
     static_assert(static_cast<int>(Quantize::kMxFp8) == 3);
     assume.equal(call.quantizer.format, static_cast<Quantize>(static_cast<int>(call.quantizer.format) & 3));
     assume.equal(call.plan.global_scale, nullptr);
+    assume.equal(call.buffer.overlaps, false);
   }
   template <class Assume>
   static FERRY_SHARED void assumptions(CombineCall& call, Assume& assume) {

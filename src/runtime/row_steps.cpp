@@ -16,18 +16,28 @@ struct RecordGuess {
 
 /// The general kernel takes no local pass.
 template <class Call, class Queue>
-void queue_with_passes(ErrorReporter& errors, const Call& given, RecordGuess records, Queue queue) {
+void queue_with_passes(ErrorReporter& errors, const Call& given, RecordGuess records, bool overlaps,
+                       Queue queue) {
   if (records.most == 0 || !serves<HighThroughputPath>(given)) return queue(given);
   using enum SendBuffer::Step;
   Call call = given;
-  const int64_t passes = ceil_div<int64_t>(records.most, call.buffer.records);
-  for (int64_t pass = 1; pass <= passes; ++pass) {
-    const bool spare = (pass - 1) * call.buffer.records >= records.own;
-    call.buffer.step = pass == 1 ? kFirstPass : (spare ? kSparePass : kLaterPass);
+  SendBuffer& buffer = call.buffer;
+  buffer.overlaps = overlaps && records.own > buffer.records / 2;
+  const int64_t in_round = buffer.overlaps ? buffer.records / 2 : buffer.records;
+  // With short rounds, the last kernel can well do a part of one alone.
+  const int64_t rounds = buffer.overlaps ? std::max(ceil_div(records.own, in_round), records.most / in_round)
+                                         : ceil_div(records.most, in_round);
+  for (int64_t round = 0; round < rounds; ++round) {
+    buffer.follows_round = buffer.overlaps && round > 0;
+    if (!buffer.follows_round) {
+      buffer.step = round == 0 ? kFirstPass : kLaterPass;
+      buffer.spare = round > 0 && round * in_round >= records.own;
+      queue(call);
+    }
+    buffer.step = round + 1 < rounds ? kOneRound : kLastRounds;
+    buffer.spare = (round + 1) * in_round >= records.own;
     queue(call);
-    call.buffer.step = pass < passes ? kOneRound : kLastRounds;
-    queue(call);
-    errors.set_mid_call(pass < passes);
+    errors.set_mid_call(round + 1 < rounds);
   }
 }
 
@@ -49,7 +59,7 @@ RecordGuess guess_tasks(const CombineCall& call, const Route::Plan& route) {
 void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const DispatchCall& call,
                 Stream stream) {
   const int64_t tokens = call.buffer.has_local_pass() && !call.has_packet ? call.plan.route.tokens : 0;
-  queue_with_passes(errors, call, {tokens, tokens},
+  queue_with_passes(errors, call, {tokens, tokens}, false,
                     [&](const DispatchCall& step) { device.dispatch(node, step, stream); });
 }
 
@@ -58,6 +68,7 @@ void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const C
   const bool passes = call.buffer.has_local_pass() && !call.may_be_low_latency() &&
                       call.direct_offset == RowOffsets::kNotDirect;
   queue_with_passes(errors, call, passes ? guess_tasks(call, route) : RecordGuess{},
+                    passes && device.overlaps_passes(call.buffer.records * call.buffer.record_bytes),
                     [&](const CombineCall& step) { device.combine(node, step, stream); });
 }
 

@@ -24,7 +24,12 @@ class Protocol : public BackendTest {
     run(bounds.ranks, [&](Rank& rank) {
       Config config = Scenario::config(bounds, window_tokens);
       config.direct_bytes += rank.index() * std::int64_t{5000};
-      if (local_pass) rank.adjust = [](Settings& settings) { settings.local_pass = Toggle::kOn; };
+      if (local_pass) {
+        rank.adjust = [overlaps = rank.index() != 1](Settings& settings) {
+          settings.local_pass = Toggle::kOn;
+          settings.overlap_passes = overlaps ? Toggle::kOn : Toggle::kOff;
+        };
+      }
       Exchange exchange = rank.connect(config, first_seed);
       for (const Scenario& scenario : scenarios) scenario.run(rank, exchange);
       // Freeing pinned memory waits for the other threads' kernels, and holds up their proxies' copies.
@@ -97,13 +102,29 @@ TEST_P(Protocol, FastPaths) {
   }
 }
 
-/// In one round and in many, with more ranks than top-k, and with more operands than lanes.
+/// In one round and in many, with more ranks than top-k, and with more operands than lanes. All ranks but
+/// one overlap their passes.
 TEST_P(Protocol, LocalPass) {
   if (across()) GTEST_SKIP() << "it has none";
   sweep({.ranks = 3, .tokens = 60}, 100, 18000, 24, true);
   sweep({.ranks = 3, .tokens = 300, .hidden = 256, .experts = 12}, 1, 18100, 24, true);
   sweep({.ranks = 7, .tokens = 70, .hidden = 512, .experts = 9, .topk = 3}, 1, 18200, 16, true);
   sweep({.ranks = 3, .tokens = 20, .experts = 90, .topk = kMaxTopk}, 4, 18300, 8, true);
+}
+
+/// Ids that repeat, in segments of several tiles and in several rounds of lists. Above top-8 only the tasks
+/// have a fast path.
+TEST_P(Protocol, FastPlanning) {
+  if (across() || (backend() != Backend::kWarps && backend() != Backend::kCuda)) {
+    GTEST_SKIP() << "it has none";
+  }
+  unsigned seed = 22000;
+  for (const int topk : {1, 5, 8, 11, 32}) {
+    for (const int window_tokens : {1, 400}) {
+      sweep({.ranks = 3, .tokens = 140, .hidden = 16, .experts = 20, .topk = topk, .exact = true},
+            window_tokens, seed += 100, 24);
+    }
+  }
 }
 
 /// Every third first seed pushes. The small windows take many rounds, or leave a dispatch to the rings.

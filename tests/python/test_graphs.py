@@ -91,10 +91,12 @@ def test_batches_of_several_rounds_replay(rank):
         assert ex.stats()["host_waits"] == 0
 
 
+@pytest.mark.parametrize("overlap", ["on", "off"])
 @on_ranks(3, across=False)
-def test_calls_with_local_passes_replay(rank):
+def test_calls_with_local_passes_replay(rank, overlap):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FERRY_LOCAL_PASS", "on")
+        patch.setenv("FERRY_OVERLAP_PASSES", overlap)
         ex = rank.exchange(6)
     with torch.no_grad(), ex:
         # The small batch and the idle rank have no passes of their own.

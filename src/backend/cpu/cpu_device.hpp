@@ -12,7 +12,8 @@ class CpuDevice : public Device {
  public:
   explicit CpuDevice(const Settings& settings)
       : quantize_row_(choose_quantize_row(settings.widest_isa)),
-        sum_rows_(choose_sum_rows(settings.widest_isa)) {}
+        sum_rows_(choose_sum_rows(settings.widest_isa)),
+        overlaps_passes_(settings.overlap_passes == Toggle::kOn) {}
 
   Cliques find_cliques(const Group& group, double timeout_seconds) override;
   Connection connect(const Group& group, const Nodes& nodes, const Config& config) override;
@@ -20,6 +21,7 @@ class CpuDevice : public Device {
   void prepare_window(int64_t bytes) override;
   Windows map_windows(const Group& group, const std::vector<int>& members, int64_t bytes,
                       double timeout_seconds) override;
+  bool overlaps_passes(int64_t /*buffer_bytes*/) const override { return overlaps_passes_; }
   void trim() override { outputs_ = std::make_shared<OutputCache>(); }
   Buffer allocate_status() override { return std::make_shared<int32_t>(0); }
   void read(void* to, const void* from, int64_t bytes) override;
@@ -39,6 +41,7 @@ class CpuDevice : public Device {
  private:
   QuantizeRow quantize_row_;
   SumRows sum_rows_;
+  bool overlaps_passes_;
   Report report_{};
   PreparedWindow prepared_;
   std::shared_ptr<OutputCache> outputs_ = std::make_shared<OutputCache>();

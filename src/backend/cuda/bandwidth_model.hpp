@@ -38,6 +38,13 @@ inline bool takes_local_pass(const Hardware& hardware, const Settings& settings,
   return hardware.ranks_on_gpu == 1 && is_for_large_batches(config);
 }
 
+/// Overlapping a combine's passes with its rounds doubles their number. That gains nothing if the rounds are
+/// short, or if the link is itself the GPU's memory.
+inline bool overlaps_passes(const Hardware& hardware, const Settings& settings, int64_t buffer_bytes) {
+  if (settings.overlap_passes != Toggle::kAuto) return settings.overlap_passes == Toggle::kOn;
+  return hardware.ranks_on_gpu == 1 && buffer_bytes >= 64'000'000;
+}
+
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
 inline int max_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
 

@@ -172,6 +172,9 @@ class CudaDevice final : public Device {
     }
     launcher_.use_plugin(launch);
   }
+  bool overlaps_passes(int64_t buffer_bytes) const override {
+    return ferry::overlaps_passes(hardware_, settings_, buffer_bytes);
+  }
   bool has_quantized_combine() const override { return !launcher_.uses_plugin(); }
   Report& report() override { return *static_cast<Report*>(report_.get()); }
   bool captured() const override { return captured_; }
@@ -251,9 +254,11 @@ class CudaDevice final : public Device {
     ScatterGeometry geometry = scatter_geometry(call, resources_for(call.plan.sms, call.has_packet));
     const Halves halves = call.plan.halves;
     // No step starts beside a pass. It would get neighbouring SMs, which write more slowly together.
-    const int sms = SendBuffer::is_pass(call.buffer.step)
-                        ? widen_pass(call.buffer, call.plan.route.tokens, hardware_.sms, geometry.tuning)
-                        : sms_for(call.plan.sms, call.has_packet, halves);
+    int sms = sms_for(call.plan.sms, call.has_packet, halves);
+    if (SendBuffer::is_pass(call.buffer.step)) {
+      geometry.tuning.num_blocks = sms = hardware_.sms;
+      widen_pass(call.buffer, call.plan.route.tokens, sms, geometry.tuning);
+    }
     const ProfilerRange range(
         name_of(halves, call.buffer, "ferry dispatch: send", "ferry dispatch: receive", "ferry dispatch"));
     const Scope scope = scope_for(node, call);
@@ -273,10 +278,13 @@ class CudaDevice final : public Device {
     int sms = sms_for(asked, call.may_be_low_latency() || copies, call.halves);
     // A pass leaves room for the step that starts beside it. A spare one has little or nothing to do, and
     // should not have to wait until other kernels have left most SMs.
+    const int free_sms = std::min(call.buffer.spare ? hardware_.sms / 8 : hardware_.sms, hardware_.sms - sms);
     if (SendBuffer::is_pass(call.buffer.step)) {
-      const bool spare = call.buffer.step == SendBuffer::Step::kSparePass;
-      const int blocks = std::max(spare ? hardware_.sms / 8 : hardware_.sms - sms, sms);
-      sms = widen_pass(call.buffer, call.rows, blocks, geometry.tuning);
+      geometry.tuning.num_blocks = sms = std::max(free_sms, sms);
+      widen_pass(call.buffer, call.rows, sms, geometry.tuning);
+    } else if (call.buffer.fills_ahead() && free_sms > 0) {
+      widen_pass(call.buffer, call.rows, free_sms, geometry.tuning);
+      sms += free_sms;
     }
     const Scope scope = scope_for(node, call);
     const Grid grid{sms, kRowWarps, geometry.shared_bytes(),
@@ -390,11 +398,9 @@ class CudaDevice final : public Device {
 
   /// A local pass waits for nothing, so it takes whichever SMs are free, and its `blocks` need not run at the
   /// same time. It reads about this many `rows`.
-  static int widen_pass(const SendBuffer& buffer, int64_t rows, int blocks, Tuning& tuning) {
+  static void widen_pass(const SendBuffer& buffer, int64_t rows, int blocks, Tuning& tuning) {
     const int64_t per_warp = std::min<int64_t>(rows, buffer.records) / (int64_t{blocks} * kRowWarps);
     tuning.batch = static_cast<int32_t>(std::clamp<int64_t>(per_warp / 2, 1, tuning.batch));
-    tuning.num_blocks = blocks;
-    return blocks;
   }
 
   int device_;

@@ -10,12 +10,16 @@
 // In a combine, the kernel that follows a pass starts beside it. It does all that needs no record, and then
 // waits for the pass.
 //
+// A combine's passes may overlap its rounds, so that the link need not wait for them. The first pass then
+// fills half of the buffer. The kernel of a round has further blocks, which fill the rest while that half is
+// read, and then end. The halves go on taking turns.
+//
 // A pushed call has no local pass. Its ranks fill their readers' windows, and then read their own.
 //
 // A round covers the tokens that fit every rank's buffer. A rank may have filled in more, and keeps those for
 // the next round. Its part in a dispatch or a combine is a `Copier`, whose methods are collective:
 //
-//   fill_from(token)      the `Fill` of a round that begins at this token
+//   fill_from(token)      the `Fill` of a round that begins at this token. With -1, it is half that of 0
 //   fill(begin, end)      writes these records, with all warps
 //   announce(begin, end)  tells their readers where they lie, with all warps
 //   read(begin, end)      reads the records of these tokens, with all warps
@@ -62,15 +66,20 @@ FERRY_WORK void for_each_batch(WarpContext<Warp>& ctx, int32_t begin, int32_t en
 template <class Warp>
 class BufferRounds {
  public:
-  FERRY_WORK BufferRounds(WarpContext<Warp>& ctx, const RouteView& route, SendBuffer::Step step)
-      : ctx_(ctx), warp_(ctx.warp), route_(route), step_(step), round_(ctx.state.buffer_round) {
+  FERRY_WORK BufferRounds(WarpContext<Warp>& ctx, const RouteView& route, const SendBuffer& buffer)
+      : ctx_(ctx),
+        warp_(ctx.warp),
+        route_(route),
+        buffer_(buffer),
+        step_(buffer.step),
+        round_(ctx.state.buffer_round) {
     if (round_.epoch == ctx.epoch) return;
     round_ = {ctx.epoch, 0, 0, 0};
-    if (SendBuffer::is_pass(step)) start_pass_clock();
+    if (SendBuffer::is_pass(step_)) start_pass_clock();
   }
 
   /// Whether this is the call's first kernel that reaches the peers.
-  FERRY_WORK bool opens_call() const { return round_.index == 0 && !SendBuffer::is_pass(step_); }
+  FERRY_WORK bool opens_call() const { return round_.index == 0 && !only_fills(); }
 
   template <class Copier>
   FERRY_WORK bool run(Copier& copier) {
@@ -78,21 +87,26 @@ class BufferRounds {
     // Even a call without tokens has a round, in which the ranks compare their headers.
     for (bool filled = SendBuffer::follows_pass(step_);
          round_.index == 0 || round_.first_token < route_.totals->max_tokens; filled = false) {
-      const Fill fill = copier.fill_from(round_.first_token);
-      if (!filled) copier.fill(round_.end_record, fill.end_record);
-      if (!filled) copier.flush();
-      if (SendBuffer::is_pass(step_)) break;
+      const bool from_before = buffer_.overlaps && (filled || step_ == Step::kFirstPass);
+      const Fill fill = copier.fill_from(from_before ? round_.previous_token : round_.first_token);
+      if (!filled || fills_ahead()) {
+        if (filled) warp_.await_previous_kernel();
+        copier.fill(filled ? fill.end_record : round_.end_record,
+                    filled ? copier.fill_from(round_.first_token).end_record : fill.end_record);
+        copier.flush();
+      }
+      if (only_fills()) break;
 
       copier.announce(round_.end_record, fill.end_record);
       if (filled) warp_.await_previous_kernel();
       if (!barrier(2 * round_.index, [&] { send_end_token(fill.end_token); })) return false;
-      if (filled) stop_pass_clock();
+      if (filled && !buffer_.follows_round) stop_pass_clock();
       const int32_t end_token = least_end_token();
       copier.read(round_.first_token, end_token);
       copier.flush();
-      const BufferRound next{ctx_.epoch, round_.index + 1, end_token, fill.end_record};
+      const BufferRound next{ctx_.epoch, round_.index + 1, end_token, fill.end_record, round_.first_token};
       const auto keep_round = [&] {
-        if (warp_.lane() == 0) ctx_.state.buffer_round = next;
+        if (warp_.lane() == 0) ctx_.state.later_round = next;
       };
       if (!barrier(2 * round_.index + 1, keep_round)) return false;
       round_ = next;
@@ -105,6 +119,13 @@ class BufferRounds {
   }
 
  private:
+  FERRY_WORK bool only_fills() const { return SendBuffer::is_pass(step_) || ctx_.beyond_budget; }
+  /// A kernel that has no further blocks does that with its own.
+  FERRY_WORK bool fills_ahead() const {
+    return buffer_.fills_ahead() &&
+           (ctx_.beyond_budget || warp_.num_warps() == warp_.num_blocks() * warp_.warps_per_block());
+  }
+
   // See `Stats::local_pass_ns`.
   FERRY_WORK void start_pass_clock() {
     if (warp_.index() == 0 && warp_.lane() == 0) ctx_.state.pass_began_ns = warp_.now_ns();
@@ -145,6 +166,7 @@ class BufferRounds {
   WarpContext<Warp>& ctx_;
   Warp& warp_;
   const RouteView& route_;
+  const SendBuffer& buffer_;
   const SendBuffer::Step step_;
   BufferRound round_;
 };
@@ -152,6 +174,7 @@ class BufferRounds {
 /// Begins a step of a high-throughput call. A local pass touches no slot, so it waits for none.
 template <class Warp>
 FERRY_WORK bool begin_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
+  if (ctx.beyond_budget) return !sees_error(ctx);
   if (!SendBuffer::is_pass(step)) return begin_step(ctx);
   ctx.warp.let_next_kernel_start();
   return !sees_error(ctx);
@@ -162,7 +185,10 @@ template <class Warp>
 FERRY_WORK bool leave_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
   // A kernel that has failed, or has no round left, has not yet waited for its pass.
   if (SendBuffer::follows_pass(step)) ctx.warp.await_previous_kernel();
-  return leave_step(ctx) && SendBuffer::ends_call(step);
+  if (!leave_step(ctx)) return false;
+  State& state = ctx.state;
+  if (step == SendBuffer::Step::kOneRound && ctx.warp.lane() == 0) state.buffer_round = state.later_round;
+  return SendBuffer::ends_call(step);
 }
 
 }  // namespace ferry

@@ -32,8 +32,8 @@ class BufferedDispatcher {
   FERRY_WORK void run() {
     // Until its header has arrived, a peer may be pushing a packet into the same memory.
     if (call_.buffer.pushed && !wait_for_headers(ctx_)) return;
-    const SendBuffer::Step step = call_.buffer.step;
-    if (BufferRounds<Warp>(ctx_, route_, step).run(*this) && SendBuffer::ends_call(step)) {
+    if (BufferRounds<Warp>(ctx_, route_, call_.buffer).run(*this) &&
+        SendBuffer::ends_call(call_.buffer.step)) {
       pad_rows(ctx_, call_, route_.extents, route_.totals->used_rows);
     }
   }

@@ -62,6 +62,9 @@ struct WarpContext {
   /// Across nodes, once the headers are in: whether any rank is skipped. It spares healthy calls some loads.
   bool any_skipped = false;
   bool has_headers = false;
+  /// Whether this block lies beyond the call's SMs, and only takes part in a local pass: see
+  /// buffer_rounds.hpp.
+  bool beyond_budget = false;
   bool all_fast =
       false;  ///< In the last warp: whether every block was on the fast path, so that none has failed.
 

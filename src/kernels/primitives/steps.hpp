@@ -27,7 +27,8 @@ FERRY_WORK bool begin_step(Context& ctx) {
 /// Returns the first of the next `count` work items, which the rank's warps take in order.
 template <class Context>
 FERRY_WORK int64_t take_tickets(Context& ctx, int32_t count) {
-  const uint64_t first = ctx.warp.lane() == 0 ? ctx.warp.add(&ctx.state.tickets, uint64_t(count)) : 0;
+  uint64_t* const counter = ctx.beyond_budget ? &ctx.state.send_tickets : &ctx.state.tickets;
+  const uint64_t first = ctx.warp.lane() == 0 ? ctx.warp.add(counter, uint64_t(count)) : 0;
   return static_cast<int64_t>(ctx.warp.shuffle(first, 0));
 }
 

@@ -210,6 +210,7 @@ Findings run_hosts(const CheckedOptions& options,
         settings.log = LogLevel::kOff;
         settings.push = options.push ? Toggle::kOn : Toggle::kOff;
         settings.local_pass = options.local_pass ? Toggle::kOn : Toggle::kOff;
+        settings.overlap_passes = options.overlap_passes ? Toggle::kOn : Toggle::kOff;
         settings.first_epoch = options.first_epoch;
         return std::make_unique<CheckedDevice>(settings, scheduler);
       };

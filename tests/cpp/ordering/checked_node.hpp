@@ -20,6 +20,7 @@ struct CheckedOptions {
   unsigned seed = 0;
   std::optional<Site> removed{};
   bool local_pass = false;
+  bool overlap_passes = false;
 };
 
 struct Findings {

@@ -116,12 +116,13 @@ Workload ring_phases(unsigned seed) {
 
 /// Calls with a local pass, whose rows are so wide that they take several rounds. The last rank's batch is so
 /// much smaller that its host queues too few passes. With `direct`, one rank's rows are read in place.
-/// With `push` they take their rounds that way instead.
+/// With `push` they take their rounds that way instead. From seed 2 on, the passes overlap the rounds.
 Workload buffer_rounds(unsigned seed, bool direct, bool push = false) {
   return [=](std::optional<Site> removed) {
     constexpr int kHidden = 2048;
     const Config config{.window_bytes = window_bytes_for({3, 3, kHidden / 4, 2, 1}), .direct_bytes = 1 << 20};
-    return run_checked_node({3, config, push, 0, seed, removed, !push}, [&](Rank& rank, Exchange& exchange) {
+    return run_checked_node({3, config, push, 0, seed, removed, !push, seed >= 2}, [&](Rank& rank,
+                                                                                       Exchange& exchange) {
       const int tokens = rank.index() == 2 ? 7 : 60;
       std::vector<int32_t> pairs;
       for (int token = 0; token < tokens; ++token) pairs.insert(pairs.end(), {token % 3, (token + 1) % 3});
@@ -259,7 +260,7 @@ std::vector<Workload> workloads() {
                             packet_after_tagged_calls,
                             packet_beside_tagged_tokens};
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(ring_phases(seed));
-  for (unsigned seed = 0; seed < 2; ++seed) all.push_back(buffer_rounds(seed, seed == 1));
+  for (unsigned seed = 0; seed < 4; ++seed) all.push_back(buffer_rounds(seed, seed == 1));
   for (unsigned seed = 0; seed < 2; ++seed) all.push_back(buffer_rounds(seed, seed == 1, true));
   all.emplace_back(pushed_rows_after_packet);
   for (unsigned seed = 1; seed < 19; seed += 6) {
