@@ -337,6 +337,7 @@ class Estimate:
         on_cpu: bool,
         host_staged: bool,
         push: bool,
+        local_pass: bool,
         layout: Layout,
         quantize: Quantize,
         has_capacity: bool,

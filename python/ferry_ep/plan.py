@@ -37,6 +37,7 @@ class Options(Workload):
     nic_gbit_per_s: float
     gpu_direct: bool
     push: bool
+    local_pass: bool
     max_tokens: int
     layout: str
     quantize: str | None
@@ -62,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-gpu-direct", dest="gpu_direct", action="store_false", help="NICs write to host memory, like tcp"
     )
     add("--push", action="store_true", help="senders write to their peers, as without NVLink")
+    add("--no-local-pass", dest="local_pass", action="store_false", help="as if ranks share their GPUs")
     add("--tokens", type=int, metavar="T", help="per rank; default: 4096, or 128 for --decode")
     add("--max-tokens", type=int, metavar="T", help="sizes the window; default: --tokens")
     add_model_arguments(parser)
@@ -105,6 +107,7 @@ def estimate(options: Options) -> dict[str, Any]:
         on_cpu=options.device == "cpu",
         host_staged=not options.gpu_direct,
         push=options.push,
+        local_pass=options.local_pass,
         layout=LAYOUTS[options.layout],
         quantize=_native.Quantize[(options.quantize or "none").upper()],
         has_capacity=options.decode,

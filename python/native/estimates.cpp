@@ -13,11 +13,11 @@ using Ids = nb::ndarray<std::int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu
 
 void construct_estimate(Estimate* self, int64_t ranks, int64_t num_experts, int64_t hidden, int64_t topk,
                         int64_t max_tokens, int64_t ranks_per_node, int64_t tokens, bool on_cpu,
-                        bool host_staged, bool push, Layout layout, Quantize quantize, bool has_capacity,
-                        bool rank_partials) {
+                        bool host_staged, bool push, bool local_pass, Layout layout, Quantize quantize,
+                        bool has_capacity, bool rank_partials) {
   const Sizing sizing{ranks, num_experts, hidden, topk, max_tokens};
-  new (self) Estimate({sizing, ranks_per_node, tokens, on_cpu, host_staged, push, layout, quantize,
-                       has_capacity, rank_partials});
+  new (self) Estimate({sizing, ranks_per_node, tokens, on_cpu, host_staged, push, local_pass, layout,
+                       quantize, has_capacity, rank_partials});
 }
 
 }  // namespace
@@ -48,8 +48,8 @@ void define_estimates(nb::module_& module) {
       .def_ro("ranks", &CallTraffic::ranks);
   nb::class_<Estimate>(module, "Estimate")
       .def("__init__", construct_estimate, "ranks"_a, "num_experts"_a, "hidden"_a, "topk"_a, "max_tokens"_a,
-           "ranks_per_node"_a, "tokens"_a, "on_cpu"_a, "host_staged"_a, "push"_a, "layout"_a, "quantize"_a,
-           "has_capacity"_a, "rank_partials"_a)
+           "ranks_per_node"_a, "tokens"_a, "on_cpu"_a, "host_staged"_a, "push"_a, "local_pass"_a, "layout"_a,
+           "quantize"_a, "has_capacity"_a, "rank_partials"_a)
       .def("route",
            [](Estimate& self, int source, const Ids& ids) {
              self.route(source, {ids.data(), ids.size()});

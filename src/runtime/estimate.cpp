@@ -68,8 +68,8 @@ Estimate::Estimate(const Workload& workload)
   require_range("tokens", workload.tokens, 1, kMaxTokens);
   const Config config{.window_bytes = window_bytes_for(workload.sizing), .low_latency = workload.sizing};
   const LowLatencySizes sizes = low_latency_sizes(config, nodes_, workload.push);
-  const bool local_pass = !workload.on_cpu && !workload.push && nodes_.count() == 1 && nodes_.ranks() > 1 &&
-                          is_for_large_batches(config);
+  const bool local_pass = workload.local_pass && !workload.on_cpu && !workload.push && nodes_.count() == 1 &&
+                          nodes_.ranks() > 1 && is_for_large_batches(config);
   const WindowLayout layout = layout_for(config, sizes, local_pass);
   const int64_t message_bytes = message_bytes_for(workload.sizing);
   // Sizing a network region takes a pass over the group for each rank of the node. Most ranks of a node have

@@ -22,6 +22,7 @@ struct Workload {
   bool on_cpu = false;
   bool host_staged = false;  ///< The NICs write to host memory, and not to the window.
   bool push = false;         ///< See `Node::push`.
+  bool local_pass = true;    ///< Whether the machine and the settings allow one.
   Layout layout = Layout::kExpert;
   Quantize quantize = Quantize::kNone;
   bool has_capacity = false;

@@ -130,6 +130,9 @@ int32_t fit_packets(const Network& net, CombineCall& call) {
   return std::max(call.packets.chunked_tokens, static_cast<int32_t>(indices / net.max_node_ranks));
 }
 
+/// Of a row in a 2-byte type, in a ring or a packet.
+int64_t record_bytes_of(const Sizing& sizing) { return round_up(sizing.hidden * 2, kLineBytes); }
+
 /// The shape as the largest possible node has it.
 Shape shape_of(const Sizing& sizing, bool is_map) {
   require_range("ranks", sizing.ranks, 1, kMaxRanks);
@@ -311,7 +314,7 @@ int32_t slice_tokens(const Node& node, const CombineCall& call) {
 int64_t window_bytes_for(const Sizing& sizing) {
   const Shape ids = shape_of(sizing, false);
   const Shape map = shape_of(sizing, true);
-  const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
+  const int64_t row = record_bytes_of(sizing);
 
   // A small batch has a record for each peer index of each token: its partials, or its packets if they are
   // pushed.
@@ -346,7 +349,7 @@ LowLatencySizes low_latency_sizes(const Config& config, const Nodes& nodes, bool
 
   const bool across = nodes.count() > 1;
   const bool once = config.low_latency_round_once;
-  const int64_t row = round_up(sizing.hidden * 2, kLineBytes);
+  const int64_t row = record_bytes_of(sizing);
   const int64_t packet = round_up(
       Packet(shape, Summary::make(shape, packet_tokens), tokens, across).record_at(tokens, row), kLineBytes);
   const int64_t peers = once ? shape.num_topk : shape.num_peers();
@@ -384,7 +387,7 @@ WindowLayout layout_for(const Config& config, const LowLatencySizes& sizes, bool
     Sizing decode = *config.low_latency;
     decode.max_tokens = std::min(decode.max_tokens, kDecodeTokens);
     const int64_t partials =
-        decode.max_tokens * shape_of(decode, false).num_peers() * round_up(decode.hidden * 2, kLineBytes);
+        decode.max_tokens * shape_of(decode, false).num_peers() * record_bytes_of(decode);
     const int64_t kept = std::max({window_bytes_for(decode), WindowLayout::window_bytes_with(partials),
                                    config.window_bytes - std::min(config.window_bytes / 2, kMaxMovedBytes)});
     layout = within(std::min(kept, config.window_bytes));

@@ -1,6 +1,7 @@
 // Tests of the arithmetic that sizes windows, rings and launches.
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/geometry.hpp"
+#include "common/tile_scratch.hpp"
 #include "runtime/sizing.hpp"
 #include "support/harness.hpp"
 
@@ -116,6 +117,33 @@ TEST(Geometry, ReduceFitsEachGpu) {
     EXPECT_LE(reduce_geometry(call, gpu).shared_bytes(), gpu.shared_bytes);
     EXPECT_LE(kScratchBytes, gpu.shared_bytes);
   }
+}
+
+TEST(Geometry, PlanHasRoomForItsFastPathOnEachGpu) {
+  PlanCall call;
+  for (const Resources& gpu : {Resources{8, 101376, false}, {8, 166912, false}, {8, 232448, true}}) {
+    call.route.shape = Shape::make(8, 256, 8, false, Layout::kExpert);
+    const PlanGeometry geometry = plan_geometry(call, gpu);
+    EXPECT_LE(geometry.shared_bytes, gpu.shared_bytes);
+    EXPECT_GE(geometry.warps, 16);
+    EXPECT_GE(geometry.shared_bytes, geometry.warps * int32_t{sizeof(TaskScratch)});
+    call.route.shape = Shape::make(8, 256, 8, true, Layout::kExpert);
+    EXPECT_EQ(plan_geometry(call, gpu).shared_bytes, 0);
+  }
+}
+
+TEST(BandwidthModel, LargePassesOverlapTheRoundsWithAGpuEach) {
+  constexpr int64_t kLarge = 180'000'000;
+  const Hardware own{.ranks = 8, .ranks_on_gpu = 1, .nvlinks = 18};
+  const Hardware shared{.ranks = 8, .ranks_on_gpu = 8, .nvlinks = 18};
+  Settings settings;
+  EXPECT_TRUE(overlaps_passes(own, settings, kLarge));
+  EXPECT_FALSE(overlaps_passes(own, settings, kLarge / 10));
+  EXPECT_FALSE(overlaps_passes(shared, settings, kLarge));
+  settings.overlap_passes = Toggle::kOn;
+  EXPECT_TRUE(overlaps_passes(shared, settings, kLarge / 10));
+  settings.overlap_passes = Toggle::kOff;
+  EXPECT_FALSE(overlaps_passes(own, settings, kLarge));
 }
 
 TEST(BandwidthModel, FollowsTheLink) {

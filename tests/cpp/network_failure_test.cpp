@@ -26,8 +26,10 @@ T& at(NetPacket& packet, int64_t offset) {
   return *at_offset<T>(packet.bytes.data(), offset);
 }
 
-void round_trip(const SmallCall& call, Exchange& exchange, bool low_latency = false) {
+void round_trip(const SmallCall& call, Exchange& exchange, bool low_latency = false,
+                Layout layout = Layout::kExpert) {
   DispatchArgs rows = call.dispatch();
+  rows.layout = layout;
   if (low_latency) rows.capacity = 3 * SmallCall::kTokens;
   const Dispatched got = exchange.dispatch(rows);
   CombineArgs sums = call.combine(got);
@@ -40,7 +42,7 @@ void round_trip(const SmallCall& call, Exchange& exchange, bool low_latency = fa
 /// and then the combine's header and sums. A low-latency one sends two packets.
 using Faults = std::vector<std::pair<uint32_t, std::function<void(NetPacket&)>>>;
 
-void expect_caught(const Faults& faults, bool low_latency) {
+void expect_caught(const Faults& faults, bool low_latency, Layout layout = Layout::kExpert) {
   for (size_t i = 0; i < faults.size(); ++i) {
     run_ranks(NetworkFailures::GetParam(), 2, [&](Rank& rank) {
       rank.tamper = [&](NetPacket& packet) {
@@ -50,8 +52,8 @@ void expect_caught(const Faults& faults, bool low_latency) {
       const SmallCall call(rank);
       // Rank 0 may finish a round trip before it learns of the failure.
       const auto calls = [&] {
-        round_trip(call, exchange, low_latency);
-        round_trip(call, exchange, low_latency);
+        round_trip(call, exchange, low_latency, layout);
+        round_trip(call, exchange, low_latency, layout);
       };
       EXPECT_THAT(calls, throws<Error>("rank 1 received a message with a length or an index out of range"))
           << "fault " << i;
@@ -112,6 +114,10 @@ TEST_P(NetworkFailures, EachIndexFromTheNetworkIsChecked) {
       {2, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }},
       {4, [](NetPacket& packet) { at<uint16_t>(packet, sizeof(MessageHeader) + 6) = SmallCall::kTokens; }}};
   expect_caught(faults, false);
+  // By rank, a position also decides where a row's ids and weights go.
+  expect_caught({{1, [&](NetPacket& packet) { entry(packet).position = 2 * SmallCall::kTokens; }},
+                 {1, [&](NetPacket& packet) { entry(packet).position = INT32_MAX; }}},
+                false, Layout::kRank);
 }
 
 TEST_P(NetworkFailures, EachIndexInAPacketIsChecked) {

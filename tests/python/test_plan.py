@@ -136,6 +136,13 @@ def planned(capsys, words):
     return json.loads(capsys.readouterr().out)
 
 
+def test_a_local_pass_adds_to_the_window_and_can_be_left_out():
+    usual, without, pushed = (
+        estimate(options_for(words))["window_bytes"][0] for words in ("", "--no-local-pass", "--push")
+    )
+    assert without == pushed < usual <= 256e6
+
+
 def test_times_follow_the_busiest_link(capsys):
     shape = "--nodes 2 --gpus-per-node 4 --tokens 256 --routing skewed --link-gb-per-s 100"
     own, shared, striped = (planned(capsys, f"{shape} --nics-per-node {nics}") for nics in (4, 1, 8))

@@ -51,17 +51,26 @@ TEST_P(Stopping, ACallThatIsCutShortEndsThePeersWait) {
   });
 }
 
+/// Begins a step with a dispatch that has too little capacity on rank 0, and sends its combine.
+Pending<void> send_after_overflow(const Rank& rank, Exchange& exchange, const SmallCall& call,
+                                  Dispatched& got) {
+  exchange.set_step(0);
+  DispatchArgs args = call.dispatch();
+  args.capacity = rank.index() == 0 ? 8 : 2 * SmallCall::kTokens;
+  got = exchange.dispatch(args);
+  return exchange.send(call.combine(got));
+}
+
 TEST_P(Stopping, ACallThatWasSentBeforeAnOverflowShowedFailsWithIt) {
   run(2, [](Rank& rank) {
     Config config = SmallCall::config(kEndlessSeconds);
     config.auto_exclude = true;
     Exchange exchange = rank.connect(config);
     const SmallCall call(rank);
-    exchange.set_step(0);
+    Dispatched got;
+    const Pending<void> combine = send_after_overflow(rank, exchange, call, got);
     DispatchArgs args = call.dispatch();
-    args.capacity = rank.index() == 0 ? 8 : 2 * SmallCall::kTokens;
-    const Dispatched got = exchange.dispatch(args);
-    const Pending<void> combine = exchange.send(call.combine(got));
+    args.capacity = 2 * SmallCall::kTokens;
     Pending<Dispatched> ahead;
     if (rank.index() == 1) ahead = exchange.send(args);
     const auto receive = [&](const auto& pending) {
@@ -87,11 +96,9 @@ TEST_P(Stopping, AStepThatIsRedoneAfterAnOverflowMeetsNoCallOfTheOldOne) {
   run(2, [](Rank& rank) {
     Exchange exchange = rank.connect(SmallCall::config(kEndlessSeconds));
     const SmallCall call(rank);
-    exchange.set_step(0);
+    Dispatched got;
+    const Pending<void> combine = send_after_overflow(rank, exchange, call, got);
     DispatchArgs args = call.dispatch();
-    args.capacity = rank.index() == 0 ? 8 : 2 * SmallCall::kTokens;
-    const Dispatched got = exchange.dispatch(args);
-    const Pending<void> combine = exchange.send(call.combine(got));
     args.capacity = 2 * SmallCall::kTokens;
     Pending<Dispatched> next;
     if (rank.index() == 1) next = exchange.send(args);
