@@ -332,7 +332,8 @@ struct Stats {
   /// By local expert: how often new dispatches chose it, dropped rows too. With balancing, those that were
   /// balanced, wherever the rows went.
   std::vector<std::int64_t> expert_rows{};
-  /// From when each local pass of this rank was due until all ranks had ended theirs.
+  /// From when each local pass of this rank was due until all ranks had ended theirs. Those that overlap the
+  /// link do not count.
   std::int64_t local_pass_ns = 0;
 };
 
