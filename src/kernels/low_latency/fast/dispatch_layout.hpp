@@ -83,15 +83,18 @@ class FastLayout {
   FERRY_WORK bool lay_out() {
     int32_t max_tokens = 0;
     int32_t other_call = 0;
+    int32_t batches = 0;
     const int32_t tokens = scan_range(
         warp_, shape_.ranks, [&](int32_t source) { return counts_.of(source, shape_.experts_per_rank); },
         [&](int32_t source, int32_t before) {
           scratch_.tokens_before[source] = before;
           max_tokens = max(max_tokens, tokens_of(source));
+          batches |= batch_of(source);
           other_call |=
               counts_.of(source, Summary::signature_at(shape_)) ^ Summary::word_for(plan_.signature);
         });
     if (warp_.ballot(other_call != 0) != 0) return false;
+    any_tagged_ = warp_.ballot(batches >= Summary::kTagged) != 0;
     max_tokens = maximum(warp_, max_tokens);
     const auto capacity = static_cast<int32_t>(plan_.capacity);
     RouteTotals totals{capacity, tokens, max(0, tokens - capacity),      max_tokens, 0,
@@ -109,6 +112,9 @@ class FastLayout {
     }
     return totals.dropped == 0;
   }
+
+  /// For that warp, afterwards: whether any rank's tokens are tagged.
+  FERRY_WORK bool any_tagged() const { return any_tagged_; }
 
   FERRY_WORK void write_cell(int64_t cell, int32_t id, float weight) {
     if (plan_.weighted) plan_.out_weights[cell] = weight;
@@ -209,6 +215,7 @@ class FastLayout {
   const SourceCounts counts_;
   const int32_t me_;
   const bool tagged_;
+  bool any_tagged_ = true;
 };
 
 }  // namespace ferry

@@ -130,7 +130,8 @@ class FastReceiver {
       const bool has = work.chunk >= 0;
       if (!has_headers && (!own_first || leads || !has || work.incoming.source != me_)) {
         if (!warp_.sync_block(!leads || step_.await_headers(plan_.signature))) return false;
-        if (leads && !ctx_.node.await_readers) warp_.let_next_kernel_start();
+        // Unless tagged data is yet to come, the block has all that it waits for: see `FastStep::end`.
+        if (leads && !layout_.any_tagged() && !ctx_.node.await_readers) warp_.let_next_kernel_start();
         has_headers = true;
       }
       if (!has && !overlaps()) return true;
