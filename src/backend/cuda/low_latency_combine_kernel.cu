@@ -23,7 +23,6 @@ __global__ void __launch_bounds__(kRowWarps * 32, 1)
                               const __grid_constant__ ReduceGeometry geometry) {
   CudaWarp warp;
   StepProgress progress;
-  prefetch_rows(warp, given, {kPath}, 0, likely_rows(given));
   await_previous_kernel(node, given);
   if (!run_fast_combine(warp, CudaReducers<kType>{geometry}, node, with_constants(given), geometry.tuning,
                         {kPath}, progress)) {

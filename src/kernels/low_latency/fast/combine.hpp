@@ -24,30 +24,20 @@ FERRY_WORK bool run_fast_halves(FastStep<Warp>& step, const Rows& rows, const Co
   step.take_epoch();
   // A discarded line must be gone before a peer may write it again.
   const After after = kTagged || form.direct() ? After::kLoads : After::kLoadsAndStores;
-  if (FastTokenSummer(step, rows, call, form).run(ok, tuning)) {
+  if (FastTokenSummer(step, rows, call, form).run(ok, tuning))
     return step.end(ok, after, form.direct(), progress);
-  }
   flush_link_bytes(step.ctx);
   return false;
 }
 
-/// The rows that a combine can expect before it has read its route: nearly always two for each token.
-FERRY_WORK int32_t likely_rows(const CombineCall& call) {
-  return static_cast<int32_t>(min<int64_t>(call.rows, 2 * call.route.tokens));
-}
-
-/// Brings some of this rank's rows to L2 while the call waits for the kernel before it, its slot and its
-/// peers, since the experts' weights may have pushed them out. Many rows that are pushed keep the memory busy
-/// anyway.
+/// Brings some of this rank's rows to L2 while the call waits for its slot and its peers, since the experts'
+/// weights may have pushed them out. Many rows that are pushed keep the memory busy anyway.
 template <class Warp>
-FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, FastPath path, int32_t first,
-                              int32_t end) {
+FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, int32_t first, int32_t end, bool pushes) {
   constexpr int32_t kMaxBytes = 2 << 20;
   constexpr int32_t kStep = 4096;
-  if (!path.has(FastPath::kExists) || path.has(FastPath::kTagged) || !call.halves.sends()) return;
   const int64_t all = end * call.row_bytes;
-  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes ||
-      (path.has(FastPath::kPushes) && all > 2 * kMaxBytes)) {
+  if (call.route.expert_rows > 0 || call.input_stride != call.row_bytes || (pushes && all > 2 * kMaxBytes)) {
     return;
   }
   const auto begin = static_cast<int32_t>(min<int64_t>(first * call.row_bytes, kMaxBytes));
@@ -59,8 +49,7 @@ FERRY_WORK void prefetch_rows(Warp& warp, const CombineCall& call, FastPath path
   }
 }
 
-/// Returns whether the step is over for this warp. If not, `run_combine` goes on from `progress`. The kernel
-/// has prefetched the `likely_rows`.
+/// Returns whether the step is over for this warp. If not, `run_combine` goes on from `progress`.
 template <class Warp, class Rows>
 FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node, const CombineCall& given,
                                  Tuning tuning, FastPath path, StepProgress& progress) {
@@ -68,8 +57,12 @@ FERRY_WORK bool run_fast_combine(Warp& warp, const Rows& rows, const Node& node,
   CombineCall call = specialized<LowLatencyFastPath>(given);
   const RouteTotals totals = *call.route.totals;
   FastStep<Warp> step(warp, node, call.halves);
+  // The first rows need not wait for the totals: a rank nearly always has two for each of its tokens.
+  const bool prefetches = !path.has(FastPath::kTagged) && call.halves.sends();
+  const auto likely_rows = static_cast<int32_t>(min<int64_t>(call.rows, 2 * call.route.tokens));
+  if (prefetches) prefetch_rows(warp, call, 0, likely_rows, path.has(FastPath::kPushes));
   const bool begun = warp.warp_in_block() != 0 || step.begin();
-  prefetch_rows(warp, call, path, likely_rows(call), totals.used_rows);
+  if (prefetches) prefetch_rows(warp, call, likely_rows, totals.used_rows, path.has(FastPath::kPushes));
   if (totals.dropped != 0 || totals.max_tokens > call.low_latency_tokens) return false;
   call.signature |= totals.origin;
   // Only the route knows whether the other ranks have few tokens too.
