@@ -30,7 +30,7 @@ struct SendBuffer {
   /// Whether a combine's later passes overlap its rounds. A `kOneRound` then follows another.
   bool overlaps = false;
   bool follows_round = false;
-  bool spare = false;  ///< Whether the step's pass is for a round that only uneven loads bring about.
+  bool spare = false;  ///< Whether a `kLaterPass` is for a round that only uneven loads bring about.
   int64_t record_bytes = 0;
 
   /// With the records and peer indices of `ring`. A round holds at least two tokens of every rank.

@@ -35,7 +35,6 @@ void queue_with_passes(ErrorReporter& errors, const Call& given, RecordGuess rec
       queue(call);
     }
     buffer.step = round + 1 < rounds ? kOneRound : kLastRounds;
-    buffer.spare = (round + 1) * in_round >= records.own;
     queue(call);
     errors.set_mid_call(round + 1 < rounds);
   }

@@ -276,15 +276,18 @@ class CudaDevice final : public Device {
     const ProfilerRange range(
         name_of(call.halves, call.buffer, "ferry combine: send", "ferry combine: receive", "ferry combine"));
     int sms = sms_for(asked, call.may_be_low_latency() || copies, call.halves);
-    // A pass leaves room for the step that starts beside it. A spare one has little or nothing to do, and
-    // should not have to wait until other kernels have left most SMs.
-    const int free_sms = std::min(call.buffer.spare ? hardware_.sms / 8 : hardware_.sms, hardware_.sms - sms);
     if (SendBuffer::is_pass(call.buffer.step)) {
-      geometry.tuning.num_blocks = sms = std::max(free_sms, sms);
+      // A pass leaves room for the step that starts beside it. A spare one has little or nothing to do, and
+      // should not have to wait until other kernels have left most SMs.
+      sms = std::max(call.buffer.spare ? hardware_.sms / 8 : hardware_.sms - sms, sms);
+      geometry.tuning.num_blocks = sms;
       widen_pass(call.buffer, call.rows, sms, geometry.tuning);
-    } else if (call.buffer.fills_ahead() && free_sms > 0) {
-      widen_pass(call.buffer, call.rows, free_sms, geometry.tuning);
-      sms += free_sms;
+    } else if (call.buffer.fills_ahead()) {
+      // These keep ahead of the link. More would fill the memory's queues, and slow the peers' reads.
+      constexpr int kFewestBlocks = 12;
+      const int blocks = std::min(std::max(kFewestBlocks, sms), hardware_.sms - sms);
+      widen_pass(call.buffer, call.rows, std::max(blocks, 1), geometry.tuning);
+      sms += blocks;
     }
     const Scope scope = scope_for(node, call);
     const Grid grid{sms, kRowWarps, geometry.shared_bytes(),
