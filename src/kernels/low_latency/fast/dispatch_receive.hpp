@@ -64,7 +64,8 @@ class FastReceiver {
   struct Work {
     Incoming incoming{};
     int32_t chunk = -1;  ///< Negative if there is none.
-    InPacket in_packet;  ///< If it `overlaps`.
+    InPacket
+        in_packet;  ///< Unless this rank expects tagged tokens. The first is ready when the headers come.
   };
 
   /// A token whose last chunk has been copied.
@@ -95,15 +96,15 @@ class FastReceiver {
     }
   }
 
-  /// By rank, a warp would take nearly as long between two chunks as it waits for one. So it does both at
-  /// once.
-  FERRY_WORK bool overlaps() const { return !tagged_ && !shape_.by_expert; }
+  /// By rank, a warp has so few stores for each load that it would mostly wait for the link. So it describes
+  /// a token while its next chunk is on its way.
+  FERRY_WORK bool describes_later() const { return !tagged_ && !shape_.by_expert; }
 
   FERRY_WORK Work work_for(int32_t item, const RowChunks& chunks) const {
     if (item >= chunks.items) return {};
     const int32_t number = chunks.row_of(item);
     const Incoming incoming = locate(number, scratch_.tokens_before[shape_.ranks]);
-    return {incoming, item - number * chunks.per_row, overlaps() ? in_packet(incoming) : InPacket{}};
+    return {incoming, item - number * chunks.per_row, tagged_ ? InPacket{} : in_packet(incoming)};
   }
 
   FERRY_WORK InPacket in_packet(const Incoming& incoming) const {
@@ -134,26 +135,18 @@ class FastReceiver {
         if (leads && !layout_.any_tagged() && !ctx_.node.await_readers) warp_.let_next_kernel_start();
         has_headers = true;
       }
-      if (!has && !overlaps()) return true;
+      if (!has && !describes_later()) return true;
       if (has) tickets.take(warp_);
-      Work next;
-      const auto between_chunks = [&] {
-        if (copied.incoming.source != kNobody) describe(copied.incoming, copied.entry, copied.row);
-        if (has) next = work_for(tickets.item(warp_), chunks);
-      };
-      ok = gather(work, chunks, copied, [&] {
-        if (overlaps()) between_chunks();
-      });
+      ok = gather(work, chunks, copied);
       if (!ok || !has) return true;
-      if (!overlaps()) between_chunks();
-      work = next;
+      if (!describes_later()) describe(copied);
+      work = work_for(tickets.item(warp_), chunks);
     }
   }
 
-  /// Copies a chunk to its token's rows, and calls `meanwhile` once while it is on its way. Then notes the
-  /// token as `copied` if the chunk was its last.
-  template <class Meanwhile>
-  FERRY_WORK bool gather(const Work& work, const RowChunks& chunks, Copied& copied, Meanwhile meanwhile) {
+  /// Copies a chunk, if there is one, to its token's rows. `copied` is the token of the chunk before, and
+  /// then that of this one. A lane has a column, and with it the row that the column's top-k entry has here.
+  FERRY_WORK bool gather(const Work& work, const RowChunks& chunks, Copied& copied) {
     const Incoming& incoming = work.incoming;
     const bool has = work.chunk >= 0;
     const bool last = work.chunk == chunks.per_row - 1;
@@ -165,7 +158,7 @@ class FastReceiver {
     int32_t row = incoming.number;
     // Tagged data is polled a piece at a time.
     FERRY_ROLLED
-    for (;;) {
+    for (bool ends = false; !ends;) {
       TokenChunk<RowPieces::kMaxChunk> chunk(call_, warp_.lane(), piece, tagged ? 1 : chunks.pieces);
       const LinkTrip trip(warp_);
       // As bits, because nvcc would wait here to take the entry's fields apart.
@@ -174,12 +167,12 @@ class FastReceiver {
         if (!poll(incoming, has_column, chunk, entry)) return false;
         bits = bits_as<uint64_t>(entry);
       } else if (has) {
-        const InPacket from = overlaps() ? work.in_packet : in_packet(incoming);
+        const InPacket from = tagged_ ? in_packet(incoming) : work.in_packet;
         if (has_column) bits = warp_.load_bits(from.entry);
         chunk.load(warp_, from.record, from.record + call_.fields[1].offset);
       }
-      const bool ends = !tagged || ++piece >= end;
-      if (ends) meanwhile();
+      ends = !tagged || ++piece >= end;
+      if (ends && describes_later()) describe(copied);
       if (!has) return true;
       trip.hold(warp_, !tagged && incoming.source != me_);
       entry = bits_as<Packet::Entry>(opaque(bits));
@@ -197,7 +190,6 @@ class FastReceiver {
                         : Destination{call_.fields[0].output + to * call_.fields[0].bytes},
                     true);
       }
-      if (ends) break;
     }
     copied = {{last ? incoming.source : kNobody, incoming.token, incoming.number}, entry, row};
     return true;
@@ -239,7 +231,11 @@ class FastReceiver {
   }
 
   /// Writes the token's task, and its ids, weights and sources.
-  FERRY_WORK void describe(const Incoming& incoming, const Packet::Entry& entry, int32_t row) {
+  FERRY_WORK void describe(const Copied& copied) {
+    const Incoming& incoming = copied.incoming;
+    const Packet::Entry& entry = copied.entry;
+    const int32_t row = copied.row;
+    if (incoming.source == kNobody) return;
     const bool here = is_here(entry);
     const uint32_t lanes = warp_.ballot(here);
     const int32_t index = task_index(shape_, me_, incoming.source, incoming.token);
