@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-gpu-direct", dest="gpu_direct", action="store_false", help="NICs write to host memory, like tcp"
     )
     add("--push", action="store_true", help="senders write to their peers, as without NVLink")
-    add("--no-local-pass", dest="local_pass", action="store_false", help="as if ranks share their GPUs")
+    add("--no-local-pass", dest="local_pass", action="store_false", help="as with FERRY_LOCAL_PASS=off")
     add("--tokens", type=int, metavar="T", help="per rank; default: 4096, or 128 for --decode")
     add("--max-tokens", type=int, metavar="T", help="sizes the window; default: --tokens")
     add_model_arguments(parser)
