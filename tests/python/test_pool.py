@@ -175,6 +175,7 @@ def test_any_size_that_fits_gets_the_pool_even_after_it_was_full(rank):
 @on_ranks(1)
 def test_small_tensors_that_live_on_take_no_room(rank):
     with rank.exchange(direct_bytes=40 * MIB) as ex:
+        torch.cuda.current_blas_handle()  # Or the first pool would reserve cuBLAS's workspace.
         kept, reserved, direct = [], torch.cuda.memory_reserved(), []
         for mebibytes in [20] * 8 + [40] * 3:
             with ex.pool():
