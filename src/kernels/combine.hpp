@@ -92,8 +92,9 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
 
   const CombineCall& call = specialized<Path>(given);
   const bool buffered = takes_buffer<kScope>(call.buffer);
-  if (buffered && (SendBuffer::is_pass(call.buffer.step) || call.buffer.follows_round))
+  if (buffered && (SendBuffer::is_pass(call.buffer.step) || call.buffer.follows_round)) {
     warp.await_previous_kernel();
+  }
   Reducer reducer = rows.bulk_reducer(call);
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.arrivals = progress.arrivals;

@@ -24,8 +24,9 @@ FERRY_WORK bool run_fast_halves(FastStep<Warp>& step, const Rows& rows, const Co
   step.take_epoch();
   // A discarded line must be gone before a peer may write it again.
   const After after = kTagged || form.direct() ? After::kLoads : After::kLoadsAndStores;
-  if (FastTokenSummer(step, rows, call, form).run(ok, tuning))
+  if (FastTokenSummer(step, rows, call, form).run(ok, tuning)) {
     return step.end(ok, after, form.direct(), progress);
+  }
   flush_link_bytes(step.ctx);
   return false;
 }

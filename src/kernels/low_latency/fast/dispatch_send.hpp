@@ -81,8 +81,9 @@ class FastSender {
     const Workers workers(warp_, warp_.warp_in_block(), many ? 2 : 0);
     if (!(tagged_ ? push_rows(workers, ok) : write_rows(workers, ok))) return false;
     if (tagged_ && warp_.index() == 0) send_tagged_header(ctx_, call_.plan.signature, tokens_);
-    if (plans)
+    if (plans) {
       planner.count(tokens_ | (tagged_ ? Summary::kTagged : 0), sends_entries, tagged_ || writes_route);
+    }
     if (sends_entries) {
       planner.find_positions();
       send_entries(planner);
