@@ -2,24 +2,13 @@
 // every device gives the same bits.
 #pragma once
 
-#include <cstring>
-
 #include "common/portable.hpp"
 #include "ferry/types.hpp"
 
 namespace ferry {
 
-FERRY_SHARED uint32_t bits_of(float value) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
-
-FERRY_SHARED float float_of(uint32_t bits) {
-  float value = 0;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
+FERRY_SHARED uint32_t bits_of(float value) { return bits_as<uint32_t>(value); }
+FERRY_SHARED float float_of(uint32_t bits) { return bits_as<float>(bits); }
 
 inline constexpr uint32_t kMagnitudeBits = 0x7fffffff;
 inline constexpr uint32_t kInfinityBits = 0x7f800000;
