@@ -70,8 +70,8 @@ struct State {
   uint64_t sent_epochs[kSentEpochs];  ///< The epochs of split calls.
   QueuedPackets queued[kSlots];
   BufferRound buffer_round;
-  BufferRound
-      later_round;  ///< It becomes the above when the step ends, since a late block may yet read that.
+  /// It becomes `buffer_round` only when the step ends, since a late block may yet read that.
+  BufferRound later_round;
   int64_t pass_began_ns;
   uint64_t bad_calls;
   uint64_t global_scales[kSlots];  ///< How each changed its call's signature: see signature.hpp.

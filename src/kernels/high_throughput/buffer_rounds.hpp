@@ -19,7 +19,8 @@
 // A round covers the tokens that fit every rank's buffer. A rank may have filled in more, and keeps those for
 // the next round. Its part in a dispatch or a combine is a `Copier`, whose methods are collective:
 //
-//   fill_from(token)      the `Fill` of a round that begins at this token. With -1, it is half that of 0
+//   fill_from(token)      the `Fill` of a round that begins at this token. With -1, it begins at 0 and
+//                         takes half of the buffer
 //   fill(begin, end)      writes these records, with all warps
 //   announce(begin, end)  tells their readers where they lie, with all warps
 //   read(begin, end)      reads the records of these tokens, with all warps
@@ -120,7 +121,7 @@ class BufferRounds {
 
  private:
   FERRY_WORK bool only_fills() const { return SendBuffer::is_pass(step_) || ctx_.beyond_budget; }
-  /// A kernel that has no further blocks does that with its own.
+  /// Whether this block fills for the next round. Those beyond the budget do, or all if there are none such.
   FERRY_WORK bool fills_ahead() const {
     return buffer_.fills_ahead() &&
            (ctx_.beyond_budget || warp_.num_warps() == warp_.num_blocks() * warp_.warps_per_block());

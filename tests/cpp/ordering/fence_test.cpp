@@ -121,8 +121,8 @@ Workload buffer_rounds(unsigned seed, bool direct, bool push = false) {
   return [=](std::optional<Site> removed) {
     constexpr int kHidden = 2048;
     const Config config{.window_bytes = window_bytes_for({3, 3, kHidden / 4, 2, 1}), .direct_bytes = 1 << 20};
-    return run_checked_node({3, config, push, 0, seed, removed, !push, seed >= 2}, [&](Rank& rank,
-                                                                                       Exchange& exchange) {
+    const CheckedOptions options{3, config, push, 0, seed, removed, !push, seed >= 2};
+    return run_checked_node(options, [&](Rank& rank, Exchange& exchange) {
       const int tokens = rank.index() == 2 ? 7 : 60;
       std::vector<int32_t> pairs;
       for (int token = 0; token < tokens; ++token) pairs.insert(pairs.end(), {token % 3, (token + 1) % 3});

@@ -64,8 +64,8 @@ class FastReceiver {
   struct Work {
     Incoming incoming{};
     int32_t chunk = -1;  ///< Negative if there is none.
-    InPacket
-        in_packet;  ///< Unless this rank expects tagged tokens. The first is ready when the headers come.
+    /// Empty if this rank expects tagged tokens. A warp finds its first before the headers come.
+    InPacket in_packet;
   };
 
   /// A token whose last chunk has been copied.
