@@ -50,13 +50,20 @@ struct QueuedPackets {
   int32_t messages;  ///< In each packet.
 };
 
+/// How far a rank's send buffer is filled.
+struct Fill {
+  int32_t end_token = 0;   ///< It has all its records for the tokens before this.
+  int32_t end_record = 0;  ///< See `SendBuffer::record`.
+};
+
 /// The next round of a call with a local pass.
 struct BufferRound {
-  uint64_t epoch;
-  int32_t index;
-  int32_t first_token;
-  int32_t end_record;           ///< Those before it have been announced.
-  int32_t previous_token = -1;  ///< The first of the round before, if there was one.
+  uint64_t epoch = 0;
+  int32_t index = 0;
+  int32_t first_token = 0;
+  int32_t end_record = 0;  ///< Those before it have been announced.
+  Fill room{};             ///< What the buffer can hold from `first_token` on.
+  Fill earlier_room{};     ///< What a pass could fill in while the round before was read.
 };
 
 /// What a rank keeps between steps. Only its own warps touch it. Each contended word has its own cache line.

@@ -6,6 +6,6 @@
 namespace ferry {
 
 /// Changes with any record or layout that ranks share.
-inline constexpr std::int64_t kWireVersion = 15;
+inline constexpr std::int64_t kWireVersion = 16;
 
 }  // namespace ferry

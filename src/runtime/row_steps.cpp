@@ -8,25 +8,17 @@
 namespace ferry {
 namespace {
 
-/// Guesses at the records that go through the send buffers.
-struct RecordGuess {
-  int64_t own = 0;
-  int64_t most = 0;  ///< On the fullest rank, which decides the number of rounds.
-};
-
 /// The general kernel takes no local pass.
 template <class Call, class Queue>
 void queue_with_passes(ErrorReporter& errors, const Call& given, RecordGuess records, bool overlaps,
                        Queue queue) {
-  if (records.most == 0 || !serves<HighThroughputPath>(given)) return queue(given);
+  if (records.own == 0 || !serves<HighThroughputPath>(given)) return queue(given);
   using enum SendBuffer::Step;
   Call call = given;
   SendBuffer& buffer = call.buffer;
   buffer.overlaps = overlaps && records.own > buffer.records / 2;
   const int64_t in_round = buffer.overlaps ? buffer.records / 2 : buffer.records;
-  // With short rounds, the last kernel can well do a part of one alone.
-  const int64_t rounds = buffer.overlaps ? std::max(ceil_div(records.own, in_round), records.most / in_round)
-                                         : ceil_div(records.most, in_round);
+  const int64_t rounds = records.rounds(in_round);
   for (int64_t round = 0; round < rounds; ++round) {
     buffer.follows_round = buffer.overlaps && round > 0;
     if (!buffer.follows_round) {
@@ -50,10 +42,18 @@ RecordGuess guess_tasks(const CombineCall& call, const Route::Plan& route) {
   const double share = 1 - std::pow(1 - 1.0 / shape.ranks, shape.num_topk);
   const auto even = static_cast<int64_t>(static_cast<double>(tokens) * (1 + (shape.ranks - 1) * share));
   return {std::max(even, shape.by_expert ? known - tokens * shape.num_topk + even : known),
-          std::max(tokens * std::min(shape.ranks, 2 * shape.num_topk), known)};
+          std::max(tokens * std::min(shape.ranks, 2 * shape.num_topk), known), !route.has_capacity};
 }
 
 }  // namespace
+
+int64_t RecordGuess::rounds(int64_t in_round) const {
+  // The fullest rank cuts the rounds short, so a later pass may find room for fewer of this rank's records.
+  const auto at_worst = static_cast<double>(own_is_known ? own : most);
+  const double later = (1 - static_cast<double>(in_round) / at_worst) * most / in_round;
+  // The last kernel can well fill half a round alone, which spares each call two launches.
+  return std::max<int64_t>(ceil_div(own, in_round), 1 + std::llround(later));
+}
 
 void queue_rows(Device& device, ErrorReporter& errors, const Node& node, const DispatchCall& call,
                 Stream stream) {

@@ -2,6 +2,7 @@
 #include "backend/cuda/bandwidth_model.hpp"
 #include "backend/cuda/geometry.hpp"
 #include "common/tile_scratch.hpp"
+#include "runtime/row_steps.hpp"
 #include "runtime/sizing.hpp"
 #include "support/harness.hpp"
 
@@ -161,6 +162,23 @@ TEST(BandwidthModel, FollowsTheLink) {
   EXPECT_TRUE(link_bound(hardware, 4));
   hardware.ranks = hardware.ranks_on_gpu = 64;
   EXPECT_EQ(default_sms(hardware), 2);
+}
+
+TEST(BandwidthModel, APassTakesMoreSmsForAFasterMemory) {
+  EXPECT_EQ(sms_that_fill_memory({.sms = 108, .memory_rate = 2039}), 54);
+  EXPECT_EQ(sms_that_fill_memory({.sms = 132, .memory_rate = 4800}), 96);
+  EXPECT_EQ(sms_that_fill_memory({.sms = 148, .memory_rate = 8000}), 148);
+}
+
+TEST(LocalPasses, AreQueuedOnlyWhileTheRankMayHaveRecordsLeft) {
+  constexpr int64_t kInRound = 100;
+  EXPECT_EQ((RecordGuess{100, 900}.rounds(kInRound)), 1);
+  EXPECT_EQ((RecordGuess{101, 101}.rounds(kInRound)), 2);
+  EXPECT_EQ((RecordGuess{170, 260}.rounds(kInRound)), 2);
+  // Each later pass would find room for only 50.
+  EXPECT_EQ((RecordGuess{400, 800}.rounds(kInRound)), 7);
+  // With a capacity, this rank may itself be the fullest.
+  EXPECT_EQ((RecordGuess{170, 260, false}.rounds(kInRound)), 3);
 }
 
 TEST(BandwidthModel, LargeBatchesTakeALocalPassWithAGpuEachOnNvlink) {

@@ -1,4 +1,4 @@
-"""Times a call's local passes apart. They take the whole GPU, so ranks that share one take turns."""
+"""Times a call's local passes apart. They fill the GPU's memory bandwidth, so ranks that share one wait."""
 
 import statistics
 from collections.abc import Callable

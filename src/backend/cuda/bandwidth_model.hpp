@@ -45,6 +45,12 @@ inline bool overlaps_passes(const Hardware& hardware, const Settings& settings, 
   return hardware.ranks_on_gpu == 1 && buffer_bytes >= 64'000'000;
 }
 
+/// The SMs of a local pass that does not quantise. One moves about 100 GB/s of the memory's traffic, and
+/// twice those that would just fill it are the fastest on an H100. More only lengthen its queues.
+inline int sms_that_fill_memory(const Hardware& hardware) {
+  return std::clamp(static_cast<int>(hardware.memory_rate / 50), hardware.sms / 2, hardware.sms);
+}
+
 /// All ranks' kernels wait for each other, so they must fit on their GPU together.
 inline int max_sms(const Hardware& hardware) { return hardware.sms / hardware.ranks_on_gpu; }
 

@@ -256,7 +256,7 @@ class CudaDevice final : public Device {
     // No step starts beside a pass. It would get neighbouring SMs, which write more slowly together.
     int sms = sms_for(call.plan.sms, call.has_packet, halves);
     if (SendBuffer::is_pass(call.buffer.step)) {
-      geometry.tuning.num_blocks = sms = hardware_.sms;
+      geometry.tuning.num_blocks = sms = sms_for_pass(call.quantizer.active());
       widen_pass(call.buffer, call.plan.route.tokens, sms, geometry.tuning);
     }
     const ProfilerRange range(
@@ -279,7 +279,8 @@ class CudaDevice final : public Device {
     if (SendBuffer::is_pass(call.buffer.step)) {
       // A pass leaves room for the step that starts beside it. A spare one has little or nothing to do, and
       // should not have to wait until other kernels have left most SMs.
-      sms = std::max(call.buffer.spare ? hardware_.sms / 8 : hardware_.sms - sms, sms);
+      const int wanted = call.buffer.spare ? hardware_.sms / 8 : sms_for_pass(call.quantized);
+      sms = std::max(std::min(wanted, hardware_.sms - sms), sms);
       geometry.tuning.num_blocks = sms;
       widen_pass(call.buffer, call.rows, sms, geometry.tuning);
     } else if (call.buffer.fills_ahead()) {
@@ -397,6 +398,10 @@ class CudaDevice final : public Device {
   int sms_for(int asked, bool may_be_low_latency, Halves halves) const {
     if (may_be_low_latency) return asked > 0 ? asked : low_latency_sms_;
     return halves.receives() ? resources_for(asked).sms : 1;
+  }
+
+  int sms_for_pass(bool quantizes) const {
+    return quantizes ? hardware_.sms : sms_that_fill_memory(hardware_);
   }
 
   /// A local pass waits for nothing, so it takes whichever SMs are free, and its `blocks` need not run at the

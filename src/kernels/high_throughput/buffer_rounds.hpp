@@ -19,8 +19,7 @@
 // A round covers the tokens that fit every rank's buffer. A rank may have filled in more, and keeps those for
 // the next round. Its part in a dispatch or a combine is a `Copier`, whose methods are collective:
 //
-//   fill_from(token)      the `Fill` of a round that begins at this token. With -1, it begins at 0 and
-//                         takes half of the buffer
+//   room(token, records)  the `Fill` of so many records, from this token on
 //   fill(begin, end)      writes these records, with all warps
 //   announce(begin, end)  tells their readers where they lie, with all warps
 //   read(begin, end)      reads the records of these tokens, with all warps
@@ -30,12 +29,6 @@
 #include "kernels/primitives/rounds.hpp"
 
 namespace ferry {
-
-/// How far a rank's send buffer is filled.
-struct Fill {
-  int32_t end_token;   ///< It has all its records for the tokens before this.
-  int32_t end_record;  ///< See `SendBuffer::record`.
-};
 
 /// The index of the first task at or after a token. Each step of the search has a probe in every lane.
 template <class Warp>
@@ -68,15 +61,10 @@ template <class Warp>
 class BufferRounds {
  public:
   FERRY_WORK BufferRounds(WarpContext<Warp>& ctx, const RouteView& route, const SendBuffer& buffer)
-      : ctx_(ctx),
-        warp_(ctx.warp),
-        route_(route),
-        buffer_(buffer),
-        step_(buffer.step),
-        round_(ctx.state.buffer_round) {
+      : ctx_(ctx), warp_(ctx.warp), route_(route), buffer_(buffer), round_(ctx.state.buffer_round) {
     if (round_.epoch == ctx.epoch) return;
-    round_ = {ctx.epoch, 0, 0, 0};
-    if (SendBuffer::is_pass(step_)) start_pass_clock();
+    round_ = {ctx.epoch};
+    if (SendBuffer::is_pass(buffer.step)) start_pass_clock();
   }
 
   /// Whether this is the call's first kernel that reaches the peers.
@@ -85,15 +73,19 @@ class BufferRounds {
   template <class Copier>
   FERRY_WORK bool run(Copier& copier) {
     using Step = SendBuffer::Step;
+    const Step step = buffer_.step;
+    if (round_.index == 0) {
+      round_.room = copier.room(0, buffer_.records);
+      if (buffer_.overlaps) round_.earlier_room = copier.room(0, buffer_.records / 2);
+    }
     // Even a call without tokens has a round, in which the ranks compare their headers.
-    for (bool filled = SendBuffer::follows_pass(step_);
+    for (bool filled = SendBuffer::follows_pass(step);
          round_.index == 0 || round_.first_token < route_.totals->max_tokens; filled = false) {
-      const bool from_before = buffer_.overlaps && (filled || step_ == Step::kFirstPass);
-      const Fill fill = copier.fill_from(from_before ? round_.previous_token : round_.first_token);
+      const Fill fill =
+          buffer_.overlaps && (filled || step == Step::kFirstPass) ? round_.earlier_room : round_.room;
       if (!filled || fills_ahead()) {
         if (filled) warp_.await_previous_kernel();
-        copier.fill(filled ? fill.end_record : round_.end_record,
-                    filled ? copier.fill_from(round_.first_token).end_record : fill.end_record);
+        copier.fill(filled ? fill.end_record : round_.end_record, (filled ? round_.room : fill).end_record);
         copier.flush();
       }
       if (only_fills()) break;
@@ -103,24 +95,28 @@ class BufferRounds {
       if (!barrier(2 * round_.index, [&] { send_end_token(fill.end_token); })) return false;
       if (filled && !buffer_.follows_round) stop_pass_clock();
       const int32_t end_token = least_end_token();
+      // Finding the room takes a chain of loads, for which the next pass should not have to wait.
+      if (warp_.index() == 0) {
+        const Fill room = copier.room(end_token, buffer_.records);
+        const BufferRound next{ctx_.epoch, round_.index + 1, end_token, fill.end_record, room, round_.room};
+        if (warp_.lane() == 0) ctx_.state.later_round = next;
+      }
       copier.read(round_.first_token, end_token);
       copier.flush();
-      const BufferRound next{ctx_.epoch, round_.index + 1, end_token, fill.end_record, round_.first_token};
-      const auto keep_round = [&] {
-        if (warp_.lane() == 0) ctx_.state.later_round = next;
-      };
-      if (!barrier(2 * round_.index + 1, keep_round)) return false;
-      round_ = next;
-      if (step_ != Step::kOneRound) continue;
-      warp_.let_next_kernel_start();
-      start_pass_clock();  // The next pass may have to wait for SMs.
-      break;
+      if (!barrier(2 * round_.index + 1, [] {})) return false;
+      if (step == Step::kOneRound) {
+        warp_.let_next_kernel_start();
+        start_pass_clock();  // The next pass may have to wait for SMs.
+        break;
+      }
+      if (end_token >= route_.totals->max_tokens) break;
+      round_ = ctx_.state.later_round;
     }
     return true;
   }
 
  private:
-  FERRY_WORK bool only_fills() const { return SendBuffer::is_pass(step_) || ctx_.beyond_budget; }
+  FERRY_WORK bool only_fills() const { return SendBuffer::is_pass(buffer_.step) || ctx_.beyond_budget; }
   /// Whether this block fills for the next round. Those beyond the budget do, or all if there are none such.
   FERRY_WORK bool fills_ahead() const {
     return buffer_.fills_ahead() &&
@@ -168,7 +164,6 @@ class BufferRounds {
   Warp& warp_;
   const RouteView& route_;
   const SendBuffer& buffer_;
-  const SendBuffer::Step step_;
   BufferRound round_;
 };
 

@@ -34,12 +34,10 @@ class BufferedCombiner {
 
   FERRY_WORK bool start() { return sums_.start(); }
 
-  FERRY_WORK Fill fill_from(int32_t token) {
+  FERRY_WORK Fill room(int32_t token, int32_t records) {
     if (sums_.direct()) return {route_.totals->max_tokens, 0};
-    const int32_t records = token < 0 ? buffer_.records / 2 : buffer_.records;
-    token = max(token, 0);
     const int32_t end =
-        min(token + (buffer_.pushed ? buffer_.records : buffer_.table_tokens), route_.totals->max_tokens);
+        min(token + (buffer_.pushed ? records : buffer_.table_tokens), route_.totals->max_tokens);
     if (!buffer_.pushed) {
       // A token has at most one task for each rank, so the buffer holds at least one token's.
       const int64_t beyond = int64_t{first_task_at(warp_, route_, token)} + records;

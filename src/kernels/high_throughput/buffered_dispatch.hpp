@@ -38,8 +38,8 @@ class BufferedDispatcher {
     }
   }
 
-  FERRY_WORK Fill fill_from(int32_t token) const {
-    const int32_t end = min(token + call_.buffer.records, route_.totals->max_tokens);
+  FERRY_WORK Fill room(int32_t token, int32_t records) const {
+    const int32_t end = min(token + records, route_.totals->max_tokens);
     return {end, min(end, route_.tokens)};
   }
 

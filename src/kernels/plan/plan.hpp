@@ -104,7 +104,7 @@ FERRY_WORK void run_plan(Warp& warp, const Node& node, const PlanCall& call) {
   Relay(ctx, call).end_step();
   // A local pass is due from now on: see `Stats::local_pass_ns`.
   if (ctx.has_headers && warp.lane() == 0) {
-    ctx.state.buffer_round = {ctx.epoch, 0, 0, 0};
+    ctx.state.buffer_round = {ctx.epoch};
     ctx.state.pass_began_ns = warp.now_ns();
   }
   if (report_failure(ctx)) poison_plan(ctx, call);
