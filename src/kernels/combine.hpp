@@ -107,7 +107,7 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
   } else if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx)) {
     if (!header_sent && warp.index() == 0) send_header(ctx, signature_of(ctx, call));
     bool ok = true;
-    if constexpr (kAcross) ok = clear_channels(ctx, call.route);
+    if constexpr (kAcross) ok = clear_channels(ctx);
     if (ok) {
       HighThroughput(ctx, reducer, call, tuning).run();
       reducer.flush();

@@ -76,13 +76,12 @@ FERRY_WORK void run_dispatch(Warp& warp, const Rows& rows, const Node& node, con
   const SendBuffer::Step step = buffered ? call.buffer.step : SendBuffer::Step::kAllRounds;
   WarpContext<Warp> ctx(warp, node, call.plan.halves);
   ctx.arrivals = progress.arrivals;
-  // The host has queued a planning kernel before this one, unless it expected low-latency mode.
-  const auto open = [&] {
-    if (buffered && !BufferRounds<Warp>(ctx, call.plan.route, call.buffer).opens_call()) return true;
-    return call.planned() ? !low_latency || plan_within<Relay>(ctx, call.plan)
-                          : reopen<Relay>(ctx, call.plan);
-  };
-  if (warp.use_blocks(tuning.num_blocks) && begin_step(ctx, step) && open()) {
+  bool ok = warp.use_blocks(tuning.num_blocks) && begin_step(ctx, step);
+  if (ok && (!buffered || BufferRounds<Warp>(ctx, call.plan.route, call.buffer).opens_call())) {
+    // The host has queued a planning kernel before this one, unless it expected low-latency mode.
+    ok = call.planned() ? !low_latency || plan_within<Relay>(ctx, call.plan) : reopen<Relay>(ctx, call.plan);
+  }
+  if (ok) {
     BulkScatter bulk_scatter = rows.bulk_scatter(call);
     if (buffered) {
       BufferedDispatcher<Warp, BulkScatter>(ctx, bulk_scatter, call, tuning).run();

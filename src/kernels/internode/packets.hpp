@@ -44,6 +44,37 @@ FERRY_WORK void say_unpacked(WarpContext<Warp>& ctx, uint64_t call) {
   if (ctx.warp.lane() == 0) ProxyEndpoint<Warp>(ctx).say_unpacked(call);
 }
 
+template <class Warp>
+class PacketChannels;
+
+struct Unpacked {
+  bool ok;
+  uint64_t arrivals;  ///< See `WarpContext`.
+};
+
+/// It is static because a plugin's sources, which are linked, differ in their limits on registers.
+template <class Warp>
+static FERRY_OUT_OF_LINE Unpacked unpack_out_of_line(WarpArgument<Warp> warp, const Node& node, Halves halves,
+                                                     bool skips, uint64_t arrivals, uint64_t last) {
+  WarpContext<Warp> ctx(warp, node, halves);
+  ctx.skips = skips;
+  ctx.arrivals = arrivals;
+  // Packets say themselves how long they are.
+  const RouteView no_route;
+  const bool ok = PacketChannels<Warp>(ctx, no_route).unpack(last);
+  flush_link_bytes(ctx);
+  return {ok, ctx.arrivals};
+}
+
+/// `PacketChannels::unpack` where there is rarely any packet. Each inlined copy would be a tenth of a kernel.
+template <class Warp>
+FERRY_WORK bool unpack_rarely(WarpContext<Warp>& ctx, uint64_t last) {
+  const Unpacked unpacked =
+      unpack_out_of_line<Warp>(ctx.warp, ctx.node, ctx.halves, ctx.skips, ctx.arrivals, last);
+  ctx.arrivals = unpacked.arrivals;
+  return unpacked.ok;
+}
+
 /// All warps call each method, unless it says otherwise.
 template <class Warp>
 class PacketChannels {
@@ -66,7 +97,7 @@ class PacketChannels {
     FERRY_ROLLED
     for (uint64_t call = ctx_.epoch - 1; call >= first_open(ctx_.epoch); --call) {
       messages += queued_messages(call);
-      if (messages > kInboxes) return !sees_error(ctx_) && unpack(call);
+      if (messages > kInboxes) return !sees_error(ctx_) && unpack_rarely(ctx_, call);
     }
     return true;
   }
@@ -270,10 +301,10 @@ class PacketChannels {
 
 /// For all warps, at the start of a high-throughput call across nodes: unpacks all packets that are queued.
 template <class Warp>
-FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const RouteView& route) {
+FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx) {
   if (!wait_for_headers(ctx)) return false;
   const uint64_t last = max(ctx.epoch, ctx.state.epoch);
-  if (!PacketChannels<Warp>(ctx, route).unpack(last)) return false;
+  if (!unpack_rarely(ctx, last)) return false;
   say_unpacked(ctx, last);
   return true;
 }
@@ -293,7 +324,7 @@ FERRY_WORK bool clear_channels(WarpContext<Warp>& ctx, const PlanCall& call) {
     }
     if (!grid_barrier(ctx)) return false;
   }
-  return clear_channels(ctx, call.route);
+  return clear_channels(ctx);
 }
 
 }  // namespace ferry
