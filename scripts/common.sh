@@ -63,11 +63,11 @@ END
 install_requirements() { requirements "$@" | uv pip install -q -r -; }
 
 # Sets `options` for a build of the library. The trees in build/ that use the same ones compile it once.
-# With `quick`, the kernels are only checked, and not made to run.
+# With `quick`, the kernels are only checked, and not made to run. They are for Ampere, which has the fewest features.
 share_builds() {
   options=(CMAKE_BUILD_TYPE=Release FERRY_WERROR=ON "Python_EXECUTABLE=$VIRTUAL_ENV/bin/python")
   if [[ $1 == quick ]]; then
-    options+=(FERRY_BUILD_QUICK_KERNELS=ON CMAKE_CUDA_ARCHITECTURES=90-real)
+    options+=(FERRY_BUILD_QUICK_KERNELS=ON CMAKE_CUDA_ARCHITECTURES=86-real)
   else
     options+=(FERRY_BUILD_QUICK_KERNELS=OFF CMAKE_CUDA_ARCHITECTURES=native)
   fi

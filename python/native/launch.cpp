@@ -128,6 +128,7 @@ nb::object Launcher::receive(nb::handle_t<StartedCall> started) {
     queue_receive_half(*this, *nb::inst_ptr<StartedCall>(started), nullptr);
     throw std::logic_error("the library had an open call that Python had dropped");
   }
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): receiving erases the original.
   const nb::object pending = *found;
   return nb::inst_ptr<PendingCall>(pending)->receive(pending);
 }

@@ -51,6 +51,7 @@ void copy_memory(const Route::Plan& plan, Device& device, void* memory, Stream s
 
 Route route_from(const RankContext& context, const RouteDescription& description, const Buffer& memory) {
   const std::shared_ptr<Route::Plan> plan = context.routes.next();
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the original is overwritten.
   const Route::Plan here = *plan;
   const size_t count = description_of(here).numbers.size();
   if (description.numbers.size() != count) {

@@ -379,10 +379,16 @@ TEST_F(NvrtcTest, CompilesAQuantizedCombine) {
   }
 }
 
+TEST_F(NvrtcTest, CompilesTheLowLatencyKernels) {
+  for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
+    EXPECT_THAT(compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 7168}), HasSubstr("\177ELF"));
+  }
+}
+
 TEST_F(NvrtcTest, KeyReachesTheCode) {
   for (const Kernel kernel : {Kernel::kDispatch, Kernel::kCombine}) {
-    EXPECT_TRUE(compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 7168}) !=
-                compile({kernel, Scope::kLowLatency, Type::kBFloat16, 8, 256}));
+    EXPECT_TRUE(compile({kernel, Scope::kBuffered, Type::kBFloat16, 8, 7168}) !=
+                compile({kernel, Scope::kBuffered, Type::kBFloat16, 8, 256}));
   }
 }
 

@@ -165,16 +165,16 @@ def test_offsets_beyond_32_bits(rank):
     def rows(source):
         """Each token's index as two digits, all along its row."""
         index = torch.arange(tokens, device=rank.device) + source * tokens
-        return torch.stack([index // 2048, index % 2048], 1).half()[:, None].expand(-1, hidden // 2, -1)
+        digits = torch.stack([index // 2048, index % 2048] * 2, 1).half()
+        # Wide words are far quicker to copy and to compare.
+        return digits.view(torch.int64).expand(-1, hidden // 4)
 
     def matches(got, source):
-        pieces = zip(got.view(tokens, -1, 2).split(4096), rows(source).split(4096), strict=True)
-        return all(torch.equal(piece, want) for piece, want in pieces)
+        return torch.equal(got.view(torch.int64), rows(source))
 
     with rank.exchange(hidden=hidden, topk=1, max_tokens=1024, timeout=120) as ex:
-        got = ex.dispatch(
-            rows(rank.index).reshape(tokens, hidden), torch.zeros(tokens, 1, device=rank.device).long()
-        )
+        ids = torch.zeros(tokens, 1, device=rank.device).long()
+        got = ex.dispatch(rows(rank.index).contiguous().view(torch.half), ids)
         assert len(got.x) == (2 * tokens if rank.index == 0 else 0)
         assert rank.index == 1 or (matches(got.x[:tokens], 0) and matches(got.x[tokens:], 1))
         assert matches(ex.combine(got.x, got.route), rank.index)

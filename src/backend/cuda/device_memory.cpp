@@ -31,6 +31,7 @@ void zero(std::byte* memory, int64_t bytes) {
 struct Allocation {
   Allocation() = default;
   Allocation(const Allocation&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now.
   ~Allocation() {
     if (handle != 0) Driver::get().release(handle);
   }

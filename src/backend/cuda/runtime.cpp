@@ -67,6 +67,7 @@ void DeviceScope::enter() {
   cudaSetDevice(device_);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now.
 DeviceScope::~DeviceScope() {
   if (previous_ == device_ || previous_ < 0) return;
   unsigned flags = 0;

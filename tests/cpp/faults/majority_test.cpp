@@ -46,7 +46,7 @@ std::vector<int> survivors_of(int ranks, const std::vector<RankSet>& sides, cons
   RankSet open = everyone & ~ended;
   for (int poll = 0; poll < 10'000 && open.any(); ++poll, std::this_thread::sleep_for(2ms)) {
     for (; !queue.empty(); queue.pop_front()) {
-      const Message message = queue.front();
+      const Message& message = queue.front();
       for (const int to : ranks_in(message.body.kind != ControlMessage::kPing ? message.to : RankSet())) {
         if (message.body.kind != ControlMessage::kEnded) {
           members[to].on_message(message.from, message.body, {});
