@@ -57,8 +57,10 @@ PlanGeometry plan_geometry(const PlanCall& call, const Resources& resources) {
   if (call.step == PlanStep::kWaitForPeers || call.repeats() || !has_fast_tasks(shape)) return {};
   constexpr int32_t kTaskBytes = sizeof(TaskScratch);
   const int32_t warps = std::min(kPlannerWarps, resources.shared_bytes / kTaskBytes);
-  // More would take from L1. Where a `SortScratch` is larger, fewer warps sort.
-  return {warps, warps * kTaskBytes};
+  // Much more would take from L1. Where a `SortScratch` is larger still, fewer warps sort.
+  const int32_t sort_bytes = has_fast_sort(shape) ? SortScratch::bytes(shape) : 0;
+  const int32_t each = std::clamp(sort_bytes, kTaskBytes, kTaskBytes * 3 / 2);
+  return {warps, std::min(warps * each, resources.shared_bytes)};
 }
 
 ScatterGeometry scatter_geometry(const DispatchCall& call, const Resources& resources) {

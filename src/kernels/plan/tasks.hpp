@@ -175,7 +175,7 @@ class TaskBuilder {
   template <class Tasks>
   FERRY_WORK bool build(int32_t first_tile, int32_t tiles, int32_t first_task) {
     const int32_t parts = max(1, small_quotient(warp_.num_warps(), tiles));
-    for (int32_t item = warp_.index(); item < tiles * parts; item += warp_.num_warps()) {
+    for (int32_t item = warp_.index(); item < tiles * parts; item = next_item(item, first_tile, tiles)) {
       const int32_t tile = small_quotient(item, parts);
       if (!Tasks(ctx_, call_, first_tile, tile)
                .build(first_task + tasks_before(tile), {item - tile * parts, parts})) {
@@ -183,6 +183,13 @@ class TaskBuilder {
       }
     }
     return true;
+  }
+
+  /// An SM favours some of its warps, so a kernel that only plans, and thus has the tickets to itself, hands
+  /// out tiles by them. A round uses up one for each tile.
+  FERRY_WORK int32_t next_item(int32_t item, int32_t first_tile, int32_t tiles) {
+    if (!kHasFastPath || tiles <= warp_.num_warps()) return item + warp_.num_warps();
+    return warp_.num_warps() + static_cast<int32_t>(take_tickets(ctx_, 1)) - first_tile;
   }
 
   FERRY_WORK int32_t tasks_before(int32_t tile) {
