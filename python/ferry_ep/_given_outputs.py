@@ -9,7 +9,10 @@ from ._requests import Call, CombineCall, DispatchCall
 
 
 def _check(name: str, value: Any, device: torch.device, like: torch.Tensor) -> torch.Tensor:
-    out = _checks.tensor(name, value, device, tuple(like.shape), "the result's shape", like.dtype)
+    if isinstance(value, torch.Tensor) and value.layout is not torch.strided:
+        raise ValueError(f"{name} has layout {value.layout}; pass a dense tensor")
+    meaning = "[rows, columns]" if like.dim() == 2 else "[experts, rows, columns]"
+    out = _checks.tensor(name, value, device, tuple(like.shape), meaning, like.dtype)
     strides = zip(out.shape, out.stride(), like.stride(), strict=True)
     if out.numel() > 0 and any(size > 1 and has != want for size, has, want in strides):
         raise ValueError(f"{name} has strides {list(out.stride())}; pass the result's, {list(like.stride())}")

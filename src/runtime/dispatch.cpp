@@ -49,6 +49,7 @@ struct HostDispatcher::Work {
   void allocate_route();
   void allocate_lists(int64_t room);
   void allocate_rows(int64_t rows);
+  void check_apart_from_inputs(const void* out, int64_t bytes) const;
   void copy_counts();
 };
 
@@ -382,7 +383,7 @@ void HostDispatcher::Work::allocate_rows(int64_t rows) {
     route->view = call.plan.route;
   }
   got.x = allocate(Output::kX, rows, rows * call.fields[0].bytes);
-  check_apart(got.x.get(), rows * call.fields[0].bytes, "x", args.x);
+  check_apart_from_inputs(got.x.get(), rows * call.fields[0].bytes);
   call.fields[0].output = as<std::byte>(got.x);
   if (call.fields[1].bytes == 0) return;
   const int64_t expert_rows = call.plan.route.expert_rows;
@@ -390,8 +391,20 @@ void HostDispatcher::Work::allocate_rows(int64_t rows) {
       ScaleMap::make(args.scale_layout, call.fields[1].bytes, expert_rows > 0 ? rows / expert_rows : 1,
                      expert_rows > 0 ? expert_rows : rows);
   got.scales = allocate(Output::kScales, rows, call.scale_map.total_bytes);
-  if (args.scales) check_apart(got.scales.get(), call.scale_map.total_bytes, "scales", *args.scales);
+  check_apart_from_inputs(got.scales.get(), call.scale_map.total_bytes);
+  check_apart(got.x.get(), rows * call.fields[0].bytes, "the output's scales", got.scales.get(),
+              call.scale_map.total_bytes);
   call.fields[1].output = as<std::byte>(got.scales);
+}
+
+void HostDispatcher::Work::check_apart_from_inputs(const void* out, int64_t bytes) const {
+  const PlanCall& plan = call.plan;
+  const int64_t cells = args.x.count * plan.route.shape.num_topk;
+  check_apart(out, bytes, "x", args.x);
+  if (args.scales) check_apart(out, bytes, "scales", *args.scales);
+  check_apart(out, bytes, "topk_idx", plan.routing, cells * (plan.route.shape.is_map ? 1 : plan.id_bytes()));
+  check_apart(out, bytes, "topk_weights", plan.weights, cells * 4);
+  check_apart(out, bytes, "global_scale", args.global_scale, 4);
 }
 
 Buffer HostDispatcher::Work::allocate(Output what, int64_t rows, int64_t bytes) {

@@ -118,6 +118,21 @@ void check_ready(const CombineArgs::Ready& ready, int rank, CombineCall& call) {
   call.ready.value = ready.value;
 }
 
+/// Biases have a rule of their own.
+void check_apart_from_inputs(const CombineArgs& args, int rank, const CombineCall& call) {
+  const Shape& shape = call.route.shape;
+  const int64_t bytes = call.output_bytes();
+  const int64_t cells = call.route.tokens * (args.given_ids ? args.given_ids->ids.topk : shape.num_topk);
+  const CombineCall::TokenWeights& given = call.token_weights;
+  if (!args.copy || !args.copy->always) check_apart(args.out, bytes, "y", args.y);
+  check_apart(args.out, bytes, "weights", args.weights, call.rows * 4);
+  check_apart(args.out, bytes, "topk_weights", args.topk_weights, cells * 4);
+  check_apart(args.out, bytes, "topk_idx", given.given_ids, cells * (given.wide_ids ? 8 : 4));
+  if (!args.scalars) return;
+  check_apart(args.out, bytes, "scalars.in", args.scalars->in, call.rows * shape.cells_per_row(rank) * 4);
+  check_apart(args.out, bytes, "scalars.out", args.scalars->out, cells * 4);
+}
+
 }  // namespace
 
 CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, int64_t rows, const Node& node,
@@ -144,7 +159,7 @@ CombineCall make_combine_call(const CombineArgs& args, const RouteView& route, i
   check_sum(args, node, call);
   check_terms(args, node, call);
   check_quantize(args, call);
-  if (!args.copy || !args.copy->always) check_apart(args.out, call.output_bytes(), "y", args.y);
+  check_apart_from_inputs(args, node.group_rank, call);
   call.aligned =
       all_aligned(16, {y.input, args.out, call.biases.first, call.biases.second}, {y.input_stride, y.bytes});
   call.narrow = max(route.shape.num_topk, node.net.other_nodes + 1) + call.biases.count <= 32;

@@ -156,14 +156,18 @@ void check_pointer(const char* name, const void* pointer, int64_t elements, int6
   }
 }
 
+void check_apart(const void* out, int64_t out_bytes, const char* name, const void* other, int64_t bytes) {
+  const int64_t ahead = reinterpret_cast<std::intptr_t>(out) - reinterpret_cast<std::intptr_t>(other);
+  if (other != nullptr && bytes > 0 && out_bytes > 0 && ahead < bytes && -ahead < out_bytes) {
+    reject("out overlaps ", name, ", which the call still needs while it writes; pass other memory");
+  }
+}
+
 void check_apart(const void* out, int64_t out_bytes, const char* name, const Rows& rows) {
   const int64_t row_bytes = rows.columns * size_of(rows.type);
   const int64_t bytes =
       (rows.count - 1) * (rows.stride_bytes == Rows::kDense ? row_bytes : rows.stride_bytes) + row_bytes;
-  const int64_t ahead = reinterpret_cast<std::intptr_t>(out) - reinterpret_cast<std::intptr_t>(rows.data);
-  if (rows.count > 0 && out_bytes > 0 && ahead < bytes && -ahead < out_bytes) {
-    reject("out overlaps ", name, ", which the call reads while it writes; pass other memory");
-  }
+  if (rows.count > 0) check_apart(out, out_bytes, name, rows.data, bytes);
 }
 
 bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,

@@ -14,7 +14,8 @@ namespace ferry {
 inline constexpr int64_t kMaxRowBytes = int64_t{1} << 30;
 inline constexpr int64_t kMaxMessageBytes = int64_t{1} << 30;
 
-/// Rejects an output that shares memory with the rows that the call reads.
+/// These two reject an output that shares memory with another argument of the call, which may be null.
+void check_apart(const void* out, int64_t out_bytes, const char* name, const void* other, int64_t bytes);
 void check_apart(const void* out, int64_t out_bytes, const char* name, const Rows& rows);
 
 bool all_aligned(int64_t unit, std::initializer_list<const void*> pointers,

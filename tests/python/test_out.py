@@ -62,6 +62,12 @@ def test_bad_out_is_refused_and_loses_nothing(rank):
     y, _ = job.combine_arguments(rank)
     flat = y.new_zeros(y.numel() + 1)
     holds_x = y.clone()
+    codes = torch.empty(y.shape, dtype=torch.float8_e4m3fn, device=y.device)
+
+    def within(out, tensor):
+        """A copy of `tensor` in the last bytes of `out`."""
+        return out.view(-1).view(tensor.dtype)[-tensor.numel() :].view_as(tensor).copy_(tensor)
+
     with rank.exchange() as ex:
         route = ex.dispatch(x, *routing, **job.options, out=torch.empty_like(y)).route
         for rows, options, message in [
@@ -77,6 +83,19 @@ def test_bad_out_is_refused_and_loses_nothing(rank):
         ]:
             with pytest.raises(ValueError, match=message):
                 ex.dispatch(rows, *routing, **job.options | options)
+        for index, name in enumerate(["topk_idx", "topk_weights"]):
+            moved = [within(holds_x, each) if i == index else each for i, each in enumerate(routing)]
+            with pytest.raises(ValueError, match=f"out overlaps {name}"):
+                ex.dispatch(x, *moved, **job.options, out=holds_x)
+        scales = torch.empty(len(y), y.shape[1] // 128, device=y.device)
+        for out, message in [
+            ((codes, within(codes, scales)), "the output's scales"),
+            ((codes, within(holds_x, scales)), "x"),
+        ]:
+            with pytest.raises(ValueError, match=f"out overlaps {message}"):
+                ex.dispatch(holds_x[8:], route=route, quantize="fp8", out=out)
+        with pytest.raises(ValueError, match="out overlaps weights"):
+            ex.combine(y, route, within(holds_x[:8], torch.ones(len(y))), out=holds_x[:8])
         with pytest.raises(ValueError, match="out overlaps y"):
             ex.combine(y, route, out=y[4:12])
         assert_bits(ex.combine(y, route), job.combined(rank, weighted=False))
