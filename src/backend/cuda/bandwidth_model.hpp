@@ -30,8 +30,8 @@ inline double link_rate(const Hardware& hardware) {
   return hardware.nvlinks * (hardware.generation < 10 ? 25 : 50);
 }
 
-/// For a group of one node. A local pass uses the whole GPU, so by default only ranks that have one each take
-/// it.
+/// For a group of one node. A local pass fills its GPU's memory bandwidth, so by default only ranks that have
+/// a GPU each take it.
 inline bool takes_local_pass(const Hardware& hardware, const Settings& settings, const Config& config) {
   if (settings.push == Toggle::kOn || (settings.push == Toggle::kAuto && hardware.nvlinks == 0)) return false;
   if (settings.local_pass != Toggle::kAuto) return settings.local_pass == Toggle::kOn;

@@ -3,7 +3,7 @@
 // each of the two steps, and there is no other flag. So no rank polls a peer's memory, and a round has two
 // system fences, however many rows it moves.
 //
-// Filling uses no link and waits for nothing. So the host queues it as a kernel of its own, on all SMs: the
+// Filling uses no link and waits for nothing. So the host queues it as a kernel of its own, on more SMs: the
 // local pass. The host has to guess the number of rounds, and the last kernel does any that remain by itself.
 // The peers cannot tell the difference, so the hosts need not agree.
 //
