@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -85,6 +86,8 @@ def _serve(pipe, index, size, device, store, environment):
             getattr(importlib.import_module(module), name).body(
                 Rank(index, size, torch.device(device), provider), **arguments
             )
+            if device != "cpu":
+                gc.collect()  # A graph that is collected during a later capture would break it.
             pipe.send(None)
         except BaseException:
             pipe.send(traceback.format_exc())

@@ -1,5 +1,8 @@
 """Calls in CUDA graphs."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -138,3 +141,21 @@ def test_what_cannot_be_captured_fails_at_once(rank):
                 rank.exchange()
         job.check_dispatch(rank, outside.receive())
         job.round_trip(rank, ex)
+
+
+@ONLY_ON_GPU
+@pytest.mark.parametrize("closed", [False, True])
+@on_ranks(1)
+def test_an_exchange_may_be_collected_during_a_capture(rank, closed):
+    job, ex = Job([4]), rank.exchange()
+    job.round_trip(rank, ex)
+    if closed:
+        ex.close()
+    ones, gone = torch.ones(4, device=rank.device), weakref.ref(ex)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del ex
+        gc.collect()
+        assert gone() is None
+        twos = ones + ones
+    graph.replay()
+    assert twos.tolist() == [2] * 4

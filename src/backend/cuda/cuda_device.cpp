@@ -308,8 +308,9 @@ class CudaDevice final : public Device {
   }
 
   void drain(bool all_work) override {
-    synchronize();
     const DeviceScope scope(device_);
+    const RelaxedCapture relaxed;
+    synchronize();
     if (captured_ || all_work) check(cudaDeviceSynchronize(), "work on the GPU");
   }
 

@@ -47,6 +47,7 @@ void grant_access(int device, std::byte* memory, int64_t bytes) {
 Mapping own(int device, void* base, cudaError_t (*release)(void*)) {
   return {static_cast<std::byte*>(base), [release, device](std::byte* memory) {
             const DeviceScope scope(device);
+            const RelaxedCapture relaxed;  // A garbage collector may get here during a capture.
             release(memory);
           }};
 }
@@ -240,7 +241,7 @@ Buffer pin_host_memory(int device, int64_t bytes) {
   check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         concat("pinning ", bytes, " bytes of host memory"));
   std::memset(memory, 0, bytes);
-  return {memory, cudaFreeHost};
+  return own(device, memory, cudaFreeHost);
 }
 
 std::unique_ptr<WindowMemory> make_device_memory(CudaWindow kind, int device) {
