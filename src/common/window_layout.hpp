@@ -109,7 +109,6 @@ struct State {
 struct Control {
   uint64_t done[kSlots][kMaxNodeRanks];    ///< The last epoch that each rank completed in the slot.
   uint64_t closed[kSlots][kMaxNodeRanks];  ///< The sequence number of the last round that each rank closed.
-  uint64_t read[kSlots][kMaxNodeRanks];    ///< The same for the end of a round: see buffer_rounds.hpp.
   uint64_t suspects[kMaxRanks];            ///< By rank in the group.
   // See skipping.hpp.
   uint64_t to_skip[kMaxRanks];      ///< By position. This rank's own entry says that the others skip it.

@@ -85,10 +85,6 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
   using Reducer = decltype(rows.bulk_reducer(given));
   using HighThroughput =
       std::conditional_t<kAcross, CombineRelay<Warp, Reducer, Order>, Combiner<Warp, Reducer, Order>>;
-  if (takes_buffer<kScope>(given.buffer) &&
-      (SendBuffer::is_pass(given.buffer.step) || given.buffer.follows_round)) {
-    warp.await_previous_kernel();
-  }
   if (Path::kHasLowLatency &&
       run_low_latency_combine<kAcross, Path>(warp, rows, node, given, tuning, progress)) {
     return;
@@ -96,6 +92,9 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
 
   const CombineCall& call = specialized<Path>(given);
   const bool buffered = takes_buffer<kScope>(call.buffer);
+  if (buffered && (SendBuffer::is_pass(call.buffer.step) || call.buffer.follows_round)) {
+    warp.await_previous_kernel();
+  }
   Reducer reducer = rows.bulk_reducer(call);
   WarpContext<Warp> ctx(warp, node, call.halves);
   ctx.arrivals = progress.arrivals;
@@ -115,9 +114,8 @@ FERRY_WORK void run_combine(Warp& warp, const Rows& rows, const Node& node, cons
     }
   }
   if (!leave_step(ctx, buffered ? call.buffer.step : SendBuffer::Step::kAllRounds)) return;
-  // The barriers of a buffered call have released its stores, and waited for those that read its rows.
-  if (complete_call(ctx, kAcross || (!buffered && call.direct_offset != RowOffsets::kNotDirect),
-                    buffered ? After::kLoads : After::kLoadsAndStores)) {
+  // The last barrier of a buffered call has waited for those that read its rows.
+  if (complete_call(ctx, kAcross || (!buffered && call.direct_offset != RowOffsets::kNotDirect))) {
     if (report_lost_rows(ctx)) poison(ctx, call);
     if constexpr (kAcross) HighThroughput(ctx, reducer, call, tuning).complete();
   }

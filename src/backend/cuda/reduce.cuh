@@ -263,8 +263,7 @@ class CudaReducer {
     for (int i = 0; i < Stream::kVectors; ++i) {
       const uint4 vector{words[i * 4], words[i * 4 + 1], words[i * 4 + 2], words[i * 4 + 3]};
       if (i * Stream::kVectorStride >= left) continue;
-      const bool briefly = kSum == Sum::kFinal && kKeep == ptx::Keep::kBriefly;
-      briefly ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
+      kSum == Sum::kFinal ? __stcs(first + i * kLanes, vector) : __stcg(first + i * kLanes, vector);
     }
   }
 
@@ -351,8 +350,8 @@ class CudaReducer {
   Stream stream_;
 };
 
-/// The `Rows` of kernels/combine.hpp. Operands and results leave L2 first, or they would push out the
-/// partials in a ring. A kernel that has no ring is 5% faster without that hint.
+/// The `Rows` of kernels/combine.hpp. Operands leave L2 first, or they would push out the partials in a ring.
+/// A kernel that has no ring reads 5% faster without that hint.
 template <Type kType, ptx::Keep kKeep = ptx::Keep::kBriefly>
 struct CudaReducers {
   const ReduceGeometry& geometry;

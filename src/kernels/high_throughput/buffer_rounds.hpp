@@ -1,7 +1,7 @@
 // The rounds of a high-throughput call with a local pass, within one node. In each round every rank fills its
 // send buffer, and then reads what is meant for it from the peers' buffers. A barrier of the node follows
-// each of the two steps, and there is no other flag. So no rank polls a peer's memory, and a round has at
-// most two system fences, however many rows it moves.
+// each of the two steps, and there is no other flag. So no rank polls a peer's memory, and a round has two
+// system fences, however many rows it moves.
 //
 // Filling uses no link and waits for nothing. So the host queues it as a kernel of its own, on more SMs: the
 // local pass. The host has to guess the number of rounds, and the last kernel does any that remain by itself.
@@ -91,6 +91,7 @@ class BufferRounds {
       if (only_fills()) break;
 
       copier.announce(round_.end_record, fill.end_record);
+      if (filled) warp_.await_previous_kernel();
       if (!barrier(2 * round_.index, [&] { send_end_token(fill.end_token); })) return false;
       if (filled && !buffer_.follows_round) stop_pass_clock();
       const int32_t end_token = least_end_token();
@@ -102,8 +103,13 @@ class BufferRounds {
       }
       copier.read(round_.first_token, end_token);
       copier.flush();
-      if (step == Step::kOneRound || end_token >= route_.totals->max_tokens) return end_last_round();
       if (!barrier(2 * round_.index + 1, [] {})) return false;
+      if (step == Step::kOneRound) {
+        warp_.let_next_kernel_start();
+        start_pass_clock();  // The next pass may have to wait for SMs.
+        break;
+      }
+      if (end_token >= route_.totals->max_tokens) break;
       round_ = ctx_.state.later_round;
     }
     return true;
@@ -130,28 +136,13 @@ class BufferRounds {
   /// For all warps of the node. Each rank's last runs `on_last` before it signals the others.
   template <class OnLast>
   FERRY_WORK bool barrier(int32_t number, OnLast on_last) {
-    Rounds<Warp> rounds(ctx_, number % 2 == 0 ? &Control::closed : &Control::read);
+    Rounds<Warp> rounds(ctx_);
     rounds.close(number, [&] {
-      // The others arrive while the pass still runs, and learn of its end through this warp.
-      warp_.await_previous_kernel();
       if (warp_.lane() == 0) ctx_.state.tickets = 0;
       on_last();
     });
     // A peer that makes another call never comes to the barrier, and its header says why.
     return wait_for_headers(ctx_) && rounds.open(number + 1, 1);
-  }
-
-  /// Of this kernel. The peers wait only for its loads, unless it has discarded records that they pushed.
-  FERRY_WORK bool end_last_round() {
-    const int32_t number = 2 * round_.index + 1;
-    Rounds<Warp> rounds(ctx_, &Control::read);
-    buffer_.pushed ? rounds.close(number, [] {}) : rounds.close_after_loads(number);
-    if (!rounds.open(number + 1, 1)) return false;
-    if (buffer_.step == SendBuffer::Step::kOneRound) {
-      warp_.let_next_kernel_start();
-      start_pass_clock();  // The next pass may have to wait for SMs.
-    }
-    return true;
   }
 
   FERRY_WORK void send_end_token(int32_t end_token) {
@@ -188,7 +179,7 @@ FERRY_WORK bool begin_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
 /// Ends such a step. True for the last warp of the call's last step.
 template <class Warp>
 FERRY_WORK bool leave_step(WarpContext<Warp>& ctx, SendBuffer::Step step) {
-  // A kernel that has failed, or has no round left, may not yet have waited for its pass.
+  // A kernel that has failed, or has no round left, has not yet waited for its pass.
   if (SendBuffer::follows_pass(step)) ctx.warp.await_previous_kernel();
   if (!leave_step(ctx)) return false;
   State& state = ctx.state;

@@ -14,7 +14,6 @@
 
 #include "kernels/high_throughput/buffer_rounds.hpp"
 #include "kernels/high_throughput/sums.hpp"
-#include "kernels/low_latency/work_split.hpp"
 
 namespace ferry {
 
@@ -31,8 +30,7 @@ class BufferedCombiner {
         buffer_(call.buffer),
         sums_(ctx, reducer, call),
         me_(ctx.node.rank),
-        batch_(tuning.batch),
-        last_parts_(quantizes<Reducer>(call) ? 1 : min(max_parts(call.row_bytes, tuning.part_bytes), 4)) {}
+        batch_(tuning.batch) {}
 
   FERRY_WORK bool start() { return sums_.start(); }
 
@@ -77,20 +75,11 @@ class BufferedCombiner {
   }
 
   FERRY_WORK void read(int32_t begin, int32_t end) {
-    end = min(end, route_.tokens);
-    const int32_t whole_end = max(begin, end - warp_.num_warps());
-    for_each_batch(ctx_, begin, whole_end + (end - whole_end) * last_parts_, 1,
-                   [&](int32_t own, bool /*valid*/) {
-                     int32_t token = warp_.shuffle(own, 0);
-                     Part part;
-                     if (const int32_t item = token - whole_end; item >= 0) {
-                       const int32_t row = small_quotient(item, last_parts_);
-                       token = whole_end + row;
-                       part = {item - row * last_parts_, last_parts_};
-                     }
-                     prefetch_routing(token + 2 * warp_.num_warps());
-                     sums_.finish_arrived(token, true, NoRemoteRows{}, part);
-                   });
+    for_each_batch(ctx_, begin, min(end, route_.tokens), 1, [&](int32_t own, bool /*valid*/) {
+      const int32_t token = warp_.shuffle(own, 0);
+      prefetch_routing(token + 2 * warp_.num_warps());
+      sums_.finish(token);
+    });
   }
 
   FERRY_WORK void flush() { reducer_.flush(); }
@@ -124,7 +113,6 @@ class BufferedCombiner {
   Sums<Warp, Reducer, Order, true> sums_;
   const int32_t me_;
   const int32_t batch_;
-  const int32_t last_parts_;  ///< Of each of a round's last tokens, so that the warps end together.
 };
 
 }  // namespace ferry

@@ -66,7 +66,7 @@ class Sums {
   /// Sums one of this rank's tokens. Unless that `is_total`, it is this node's sum, which has no biases yet
   /// and goes to the token's last output row. `await(awaited)` waits for each lane's operand, and may fail.
   template <class Remote, class Await>
-  FERRY_WORK bool finish(int32_t index, bool is_total, Remote remote, Await await, Part part = {}) {
+  FERRY_WORK bool finish(int32_t index, bool is_total, Remote remote, Await await) {
     const Token token = operands.token(index, call_.ring.position_of(index));
     const int32_t biases = is_total ? call_.biases.count : 0;
     const int32_t count = biases + operands.count(token);
@@ -77,7 +77,7 @@ class Sums {
     FERRY_ROLLED
     for (int32_t base = max(count - 1, 0) / Warp::kLanes * Warp::kLanes; base >= 0; base -= Warp::kLanes) {
       first = operand_at(base + warp_.lane());
-      if (part.index == 0) operands.template count_read<Reducer>(first);
+      operands.template count_read<Reducer>(first);
       if (!await(first)) return false;
     }
     FERRY_ROLLED
@@ -86,17 +86,16 @@ class Sums {
         const Operand operand = i < Warp::kLanes ? first.operand : operand_at(i).operand;
         return !is_total || call_.is_in_term(operand.group, term) ? operand : Operand{};
       };
-      reducer_.template reduce<Sum::kFinal>(count, operand_of, call_.output_row(index, term), part);
+      reducer_.template reduce<Sum::kFinal>(count, operand_of, call_.output_row(index, term), {});
     }
-    if (call_.scalars.present && part.index == 0) ScalarCopier(ctx_, operands).receive(token);
+    if (call_.scalars.present) ScalarCopier(ctx_, operands).receive(token);
     return true;
   }
 
   /// The same after a barrier, which has waited for all operands.
   template <class Remote = NoRemoteRows>
-  FERRY_WORK void finish_arrived(int32_t index, bool is_total = true, Remote remote = {}, Part part = {}) {
-    finish(
-        index, is_total, remote, [](const Awaited& /*awaited*/) { return true; }, part);
+  FERRY_WORK void finish(int32_t index, bool is_total = true, Remote remote = {}) {
+    finish(index, is_total, remote, [](const Awaited& /*awaited*/) { return true; });
   }
 
  private:

@@ -135,7 +135,7 @@ class CombineRelay {
       const auto remote = [&](TopkEntry entry) {
         return sum_from(node_of(entry), chunk, token, suspect, entry.column);
       };
-      sums_.finish_arrived(token, Order::forwarded(call_), remote);
+      sums_.finish(token, Order::forwarded(call_), remote);
       if (!fail_if_any(ctx_, suspect)) return false;
     }
     return true;

@@ -13,16 +13,13 @@ namespace ferry {
 template <class Warp>
 class Rounds {
  public:
-  using Flags = uint64_t (Control::*)[kSlots][kMaxNodeRanks];
-
-  FERRY_WORK explicit Rounds(WarpContext<Warp>& ctx, Flags flags = &Control::closed)
-      : ctx_(ctx), warp_(ctx.warp), flags_(flags) {}
+  FERRY_WORK explicit Rounds(WarpContext<Warp>& ctx) : ctx_(ctx), warp_(ctx.warp) {}
 
   FERRY_WORK bool open(int32_t round, int32_t lag = kRoundLag) {
     // The warps take turns at the first work item of a round.
     first_work_item_ = (warp_.index() + round) % warp_.num_warps();
     if (round < lag) return true;
-    const uint64_t* closed = (ctx_.control(ctx_.node.rank).*flags_)[ctx_.slot_index()];
+    const uint64_t* closed = ctx_.control(ctx_.node.rank).closed[ctx_.slot_index()];
     const uint64_t needed = sequence(ctx_.epoch, round - lag);
     return await_ranks(ctx_,
                        [&](int32_t rank) { return has_reached(warp_.load_flag(closed + rank), needed); });
@@ -37,32 +34,16 @@ class Rounds {
   FERRY_WORK void close(int32_t round, OnLast on_last) {
     if (!arrives_last(warp_, ctx_.state.closers + round % kRoundLag, warp_.num_warps())) return;
     on_last();
-    signal(round, After::kLoadsAndStores);
-  }
-
-  /// In place of `close`, for a kernel's last round, if no other warp waits for its stores. It has no fence,
-  /// so its signal could overtake that of the round before, which must therefore have used other flags.
-  FERRY_WORK void close_after_loads(int32_t round) {
-    uint64_t* const counter = ctx_.state.closers + round % kRoundLag;
-    warp_.sync();
-    const uint64_t before = warp_.lane() == 0 ? warp_.arrive_after_loads(counter, 1) : 0;
-    if (static_cast<int32_t>(warp_.shuffle(before, 0)) + 1 != warp_.num_warps()) return;
-    if (warp_.lane() == 0) *counter = 0;
-    signal(round, After::kLoads);
-  }
-
- private:
-  FERRY_WORK void signal(int32_t round, After after) {
     const int32_t me = ctx_.node.rank;
     signal_all(
-        ctx_, [&](int32_t rank) { return (ctx_.control(rank).*flags_)[ctx_.slot_index()] + me; },
-        sequence(ctx_.epoch, round), after);
+        ctx_, [&](int32_t rank) { return ctx_.control(rank).closed[ctx_.slot_index()] + me; },
+        sequence(ctx_.epoch, round));
     warp_.wake_peers();
   }
 
+ private:
   WarpContext<Warp>& ctx_;
   Warp& warp_;
-  const Flags flags_;
   int32_t first_work_item_ = 0;
 };
 

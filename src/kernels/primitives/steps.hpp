@@ -32,10 +32,12 @@ FERRY_WORK int64_t take_tickets(Context& ctx, int32_t count) {
   return static_cast<int64_t>(ctx.warp.shuffle(first, 0));
 }
 
-/// At the end of a low-latency call only loads are left, because its stores to the windows precede its header
-/// or are awaited as tagged data. Only `DirectRows` may still be on their way, to a place that no other rank
-/// writes. The exceptions: a call that clears its tags, and windows that their owner frees once its peers are
-/// done.
+/// The accesses that a signal must follow. Loads need no fence: see `Warp::release_loads`. At the end of a
+/// low-latency call they are all that is left, because its stores to the windows precede its header or are
+/// awaited as tagged data. Only `DirectRows` may still be on their way, to a place that no other rank writes.
+enum class After { kLoads, kLoadsAndStores };
+
+/// The exceptions: a call that clears its tags, and windows that their owner frees once its peers are done.
 template <class Context>
 FERRY_WORK bool ends_with_stores(const Context& ctx) {
   return clears_tags(ctx.epoch) || ctx.node.await_readers;
@@ -143,9 +145,9 @@ FERRY_WORK bool free_slot(Context& ctx, bool await_readers, After after = After:
 
 /// The same for the last warp of a high-throughput call.
 template <class Context>
-FERRY_WORK bool complete_call(Context& ctx, bool await_readers, After after = After::kLoadsAndStores) {
+FERRY_WORK bool complete_call(Context& ctx, bool await_readers) {
   if (!ctx.halves.sends() && ctx.warp.lane() == 0) ++ctx.state.counters.fallbacks;
-  return !has_failed(ctx) && wait_for_headers(ctx) && free_slot(ctx, await_readers, after);
+  return !has_failed(ctx) && wait_for_headers(ctx) && free_slot(ctx, await_readers);
 }
 
 }  // namespace ferry

@@ -121,18 +121,10 @@ FERRY_WORK bool idle_for(Context& ctx, Deadline& deadline, int32_t peer, Wait wa
   return fail(ctx, Failure::kTimeout, ctx.warp.shuffle(peer, lowest_bit(waiting)));
 }
 
-/// The accesses that a signal must follow. Loads need no fence: see `Warp::release_loads`.
-enum class After { kLoads, kLoadsAndStores };
-
 /// Releases, and then signals `flag_of(rank)` for every rank of the node.
 template <class Context, class FlagOf>
-FERRY_WORK void signal_all(Context& ctx, FlagOf flag_of, uint64_t value,
-                           After after = After::kLoadsAndStores) {
-  if (after == After::kLoads) {
-    ctx.warp.release_loads();
-  } else {
-    ctx.warp.release();
-  }
+FERRY_WORK void signal_all(Context& ctx, FlagOf flag_of, uint64_t value) {
+  ctx.warp.release();
   delay_stores(ctx.warp);
   ctx.for_each_present([&](int32_t rank) {
     ctx.warp.signal(flag_of(rank), value);

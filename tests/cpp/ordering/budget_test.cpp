@@ -131,10 +131,10 @@ TEST(Budgets, HighThroughputCalls) {
   });
 }
 
-/// No remote polls, and one release for the one round, in which a rank sends 340 rows. A dispatch's round
-/// trips and its other fences are those of planning. A combine's other is for its header.
+/// No remote polls, and two releases for the one round, in which a rank sends 340 rows. A dispatch's round
+/// trips and its other fences are those of planning. A combine's others are for its header and its slot.
 TEST(Budgets, CallsWithALocalPass) {
-  const auto budget = [](const Calls& /*calls*/) { return Costs{{26, 0, 11, 32}, {1, 0, 2, 6}}; };
+  const auto budget = [](const Calls& /*calls*/) { return Costs{{26, 0, 12, 32}, {1, 0, 4, 6}}; };
   expect_budgets({.tokens = 256, .low_latency = false, .local_pass = true}, budget);
 }
 
