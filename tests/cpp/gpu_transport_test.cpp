@@ -47,6 +47,7 @@ void run_gpu_initiated(const GpuInitiatedSetup& setup,
 void sweep_gpu_initiated(const GpuInitiatedSetup& setup, Bounds bounds, int window_tokens, unsigned seeds) {
   bounds.ranks = static_cast<int>(setup.cliques.size());
   std::vector<Scenario> scenarios;
+  scenarios.reserve(seeds);
   for (unsigned seed = 0; seed < seeds; ++seed) scenarios.emplace_back(setup.options.seed + seed, bounds);
   run_gpu_initiated(setup, [&](Rank& rank, const Connect& connect) {
     Config config = Scenario::config(bounds, window_tokens);
@@ -78,6 +79,7 @@ TEST_P(GpuTransports, Warps) {
 TEST_P(GpuTransports, FourCallsOverlapAndEndInAnyOrder) {
   const Bounds bounds{.ranks = 3, .tokens = 24, .experts = 12};
   std::vector<Scenario> scenarios;
+  scenarios.reserve(kSlots);
   for (unsigned seed = 0; seed < kSlots; ++seed) scenarios.emplace_back(36000 + seed, bounds);
   run_gpu_initiated({{0, 1, 1}, {36000, true, GetParam()}}, [&](Rank& rank, const Connect& connect) {
     Config config = Scenario::config(bounds, 24);

@@ -27,6 +27,7 @@ void overlap_four_calls(Platform platform, bool sized) {
   const Bounds bounds{.ranks = 4, .tokens = 24, .experts = 12, .quantized_one_in = 4};
   const unsigned rounds = platform.backend == Backend::kWarps ? 1 : 4;
   std::vector<Scenario> scenarios;
+  scenarios.reserve(4 * rounds);
   for (unsigned seed = 0; seed < 4 * rounds; ++seed) scenarios.emplace_back(21000 + seed, bounds);
   run_ranks(platform, bounds.ranks, [&](Rank& rank) {
     Config config = Scenario::config(bounds, 24);
@@ -36,6 +37,7 @@ void overlap_four_calls(Platform platform, bool sized) {
     std::mt19937 random(1);
     for (unsigned round = 0; round < rounds; ++round) {
       std::vector<std::unique_ptr<RoundTrip>> trips;
+      trips.reserve(4);
       for (unsigned i = 0; i < 4; ++i) {
         trips.push_back(std::make_unique<RoundTrip>(scenarios[4 * round + i], rank, exchange));
       }

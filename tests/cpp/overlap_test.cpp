@@ -183,6 +183,7 @@ TEST_P(Overlap, FourOfTheLargestCallsCanBeOpen) {
     for (const Batch& batch : batches) got.push_back(exchange.dispatch(batch.dispatch()));
     for (const int last : {0, 1, 2}) {
       std::vector<Pending<void>> open;
+      open.reserve(got.size());
       for (size_t i = 0; i < got.size(); ++i) open.push_back(exchange.send(batches[i].combine(got[i])));
       const Batch batch(rank, sizing, Skew::kEven);
       DispatchArgs args = batch.dispatch();

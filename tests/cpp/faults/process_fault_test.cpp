@@ -30,6 +30,7 @@ class FaultRun {
     config.auto_exclude = automatic_;
     // The scenarios are made beforehand, so that most of a rank's time is spent within calls.
     std::vector<Scenario> scenarios;
+    scenarios.reserve(4);
     for (unsigned i = 0; i < 4; ++i) scenarios.emplace_back(50000 + seed_ * 4 + i, bounds_);
     rank.barrier();
     Exchange exchange = rank.connect(config, seed_);

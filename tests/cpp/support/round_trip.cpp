@@ -227,6 +227,7 @@ CombineArgs RoundTrip::combine_args() {
   if (inputs_.signals) {
     // An expert without rows need not signal.
     std::vector<std::int32_t> signals;
+    signals.reserve(expected_.counts.size());
     for (const int count : expected_.counts) signals.push_back(count > 0 ? 7 : 0);
     args.ready = {hold(signals), 7};
   }
